@@ -1,0 +1,1 @@
+"""A durable, replicated message queue."""

@@ -1,0 +1,1 @@
+"""One node: its configuration and the supervision of its processes."""

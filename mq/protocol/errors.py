@@ -1,0 +1,118 @@
+"""Every error mq raises, and the form in which one crosses the wire."""
+
+from typing import ClassVar
+
+from msgspec import Struct
+
+_BY_CODE: dict[int, type["Error"]] = {}
+
+
+class Error(Exception):
+    """The base of every mq error. Its text says what happened and what to do."""
+
+    code: ClassVar[int] = 0
+    """The error's number on the wire. Numbers are never reused."""
+
+    retriable: ClassVar[bool] = False
+    """Whether the same request may succeed later. The SDK retries these until its timeout."""
+
+    def __init__(self, message: str, *, maybe_written: bool = False) -> None:
+        super().__init__(message)
+        self.maybe_written = maybe_written
+        """For a failed send: whether the record may be in the log all the same."""
+
+    def __init_subclass__(cls, code: int | None = None, retriable: bool | None = None) -> None:
+        if code is not None:
+            assert code not in _BY_CODE, f"error code {code} is taken"
+            cls.code = code
+            _BY_CODE[code] = cls
+        if retriable is not None:
+            cls.retriable = retriable
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    """An error as it travels."""
+
+    code: int
+    message: str
+    maybe_written: bool = False
+
+    @classmethod
+    def of(cls, error: Error) -> "Failure":
+        return cls(error.code, str(error), error.maybe_written)
+
+    def error(self) -> Error:
+        """The error to raise. A code from a later release becomes a plain `Error`."""
+        return _BY_CODE.get(self.code, Error)(self.message, maybe_written=self.maybe_written)
+
+
+class InvalidRequest(Error, code=1):
+    """A message that does not follow the wire protocol."""
+
+
+class UnsupportedVersion(Error, code=2):
+    """A message or a file in a format that this release does not know."""
+
+
+class InvalidConfig(Error, ValueError, code=3):
+    """A name, setting or argument that mq cannot accept."""
+
+
+class UnknownTopic(Error, code=4):
+    """No topic or partition of that name exists."""
+
+
+class TopicExists(Error, code=5):
+    """A topic of that name exists already."""
+
+
+class MessageTooLarge(Error, code=6):
+    """A record, batch or request is above its limit."""
+
+
+class CorruptRecord(Error, code=7):
+    """Records fail their checksum or framing, in a request or on disk."""
+
+
+class OffsetOutOfRange(Error, code=8):
+    """The records at a consumer's position are gone."""
+
+
+class DiskFull(Error, code=9):
+    """A node has only its reserve of disk space left."""
+
+
+class StorageFailed(Error, code=10):
+    """A partition is offline on its node after a disk error."""
+
+
+class OutOfSequence(Error, code=11):
+    """A batch does not follow the last one that the partition has from its producer."""
+
+
+class Fenced(Error, code=12):
+    """A newer incarnation has taken this one's place."""
+
+
+class Unauthorized(Error, code=13):
+    """The client's key does not allow the request."""
+
+
+class NotEnoughReplicas(Error, code=14, retriable=True):
+    """Fewer replicas are in sync than `min.insync.replicas` asks for."""
+
+
+class Unavailable(Error, code=15, retriable=True):
+    """The cluster, or the part of it that is needed, does not answer."""
+
+
+class NotLeader(Unavailable, code=16):
+    """The request reached a shard that does not lead the partition: refresh the metadata."""
+
+
+class NotCoordinator(Unavailable, code=17):
+    """The request reached a node whose coordinator is a standby: refresh the metadata."""
+
+
+class Busy(Unavailable, code=18):
+    """The node has no room for the request or its reply just now."""

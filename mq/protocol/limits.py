@@ -1,0 +1,27 @@
+"""The sizes that no setting can raise."""
+
+MAX_RECORD_BYTES = 16 << 20
+"""The highest `max.message.bytes`: a record's key, value and headers together."""
+
+MAX_BATCH_BYTES = MAX_RECORD_BYTES + (64 << 10)
+"""One batch, compressed or expanded: the largest record and room for its framing."""
+
+MAX_BODY_BYTES = 17 << 20
+"""The body of a request, and the batches of a produce request once expanded."""
+
+MAX_CONTROL_BYTES = 1 << 20
+"""The body of any request but produce."""
+
+MAX_REQUEST_ENTRIES = 4096
+"""The batches of one produce request."""
+
+MAX_FETCH_BYTES = 4 << 20
+"""The records in one fetch reply, unless its first batch alone is larger."""
+
+MAX_BATCHES_IN_FLIGHT = 16
+"""Per producer and partition. A shard remembers this many, to recognise any retry."""
+
+MAX_PARTITIONS = 10_000
+"""Per topic."""
+
+MAX_TOPIC_NAME_LENGTH = 249

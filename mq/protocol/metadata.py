@@ -1,0 +1,91 @@
+"""What the coordinator knows about a cluster, and the changes by which nodes learn it."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from mq.protocol.settings import TopicConfig
+
+
+class PartitionId(NamedTuple):
+    topic_id: int
+    number: int
+
+
+class Node(Struct, frozen=True, omit_defaults=True):
+    id: int
+    epoch: int
+    """Rises each time the node's router and shards start."""
+
+    alive: bool
+    address: str
+    coordinator_address: str
+    shard_addresses: tuple[str, ...]
+    rack: str | None = None
+
+    def shard_for(self, slot: int) -> int:
+        """The shard to which a replica is pinned."""
+        return slot % len(self.shard_addresses)
+
+
+class Topic(Struct, frozen=True):
+    id: int
+    """Random, below 2**53, and never reused: a topic made again under one name is another."""
+
+    name: str
+    partition_count: int
+    config: TopicConfig
+
+
+class Partition(Struct, frozen=True, omit_defaults=True):
+    id: PartitionId
+    version: int
+    """Rises with every change to this record. ISR proposals compare and swap on it."""
+
+    replicas: tuple[int, ...]
+    """Node ids, the preferred leader first."""
+
+    slots: tuple[int, ...]
+    """One for each replica: it lives on shard `slot % shard count`, whatever that count is."""
+
+    leader: int | None
+    leader_epoch: int
+    """Rises whenever the leader changes, leaves or restarts, and when a replica is dropped."""
+
+    isr: tuple[int, ...]
+    min_isr: int
+    eligible: tuple[int, ...] = ()
+    """Out of the ISR, but left it below `min_isr`: they hold every committed record."""
+
+    last_full_isr: tuple[int, ...] = ()
+    """While the ISR is below `min_isr`, its members when it last was not."""
+
+    def slot_of(self, node_id: int) -> int:
+        return self.slots[self.replicas.index(node_id)]
+
+    def may_lead(self, node_id: int) -> bool:
+        return node_id in self.isr or node_id in self.eligible
+
+
+class Change(Struct, frozen=True, omit_defaults=True):
+    """The records that differ between two revisions of the cluster's metadata."""
+
+    cluster_id: str
+    base: int | None
+    """The revision that this follows, or `None` for a snapshot, which replaces everything."""
+
+    revision: int
+    nodes: tuple[Node, ...] = ()
+    topics: tuple[Topic, ...] = ()
+    partitions: tuple[Partition, ...] = ()
+    deleted_topics: tuple[int, ...] = ()
+    """Files are deleted on this word alone, never because a topic is absent. Snapshots repeat
+    an id until every node has applied its deletion."""
+
+
+class ReplicaLabel(Struct, frozen=True):
+    """What a partition's folder says about itself, so that a lost store can be rebuilt."""
+
+    topic: Topic
+    number: int
+    replicas: tuple[int, ...]

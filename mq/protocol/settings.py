@@ -1,0 +1,162 @@
+"""A topic's name and settings: one definition, from which parsing and the manual follow."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct, structs
+
+from mq.protocol import units
+from mq.protocol.errors import InvalidConfig
+from mq.protocol.limits import MAX_RECORD_BYTES, MAX_TOPIC_NAME_LENGTH
+
+UNLIMITED = -1
+"""Kafka's spelling of "keep for ever", for `retention.ms` and `retention.bytes`."""
+
+SettingValue = int | bool | str
+_LARGEST = (1 << 63) - 1
+_TOPIC_NAME = re.compile(rf"[A-Za-z0-9_][A-Za-z0-9._-]{{0,{MAX_TOPIC_NAME_LENGTH - 1}}}")
+
+
+class TopicConfig(Struct, frozen=True, omit_defaults=True, rename=lambda f: f.replace("_", ".")):
+    """A topic's settings. A field is Kafka's name for it, with underscores for the dots."""
+
+    retention_ms: int = 7 * 86_400_000
+    retention_bytes: int = UNLIMITED
+    segment_bytes: int = 1 << 30
+    segment_ms: int = 7 * 86_400_000
+    cleanup_policy: str = "delete"
+    min_insync_replicas: int | None = None
+    unclean_leader_election_enable: bool = False
+    max_message_bytes: int = 1 << 20
+    flush_messages: int | None = None
+
+    def altered(self, changes: Mapping[str, str | None]) -> "TopicConfig":
+        """A copy with settings changed by name. `None` brings back the default."""
+        values = {}
+        for name, text in changes.items():
+            setting = find_setting(name)
+            values[setting.field] = setting.default if text is None else setting.read(text)
+        return structs.replace(self, **values)
+
+    def by_name(self) -> dict[str, SettingValue | None]:
+        return {setting.name: getattr(self, setting.field) for setting in SETTINGS}
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    meaning: str
+    parse: Callable[[str], Any]
+    show: Callable[[Any], str] = str
+    bounds: tuple[int, int] | None = None
+
+    @property
+    def field(self) -> str:
+        return self.name.replace(".", "_")
+
+    @property
+    def default(self) -> SettingValue | None:
+        value: SettingValue | None = getattr(TopicConfig(), self.field)
+        return value
+
+    def read(self, text: str) -> SettingValue:
+        try:
+            value = self.parse(text)
+        except ValueError as error:
+            raise InvalidConfig(f"{self.name}: {error}") from None
+        if self.bounds:
+            low, high = self.bounds
+            if value < low:
+                raise InvalidConfig(f"{self.name} must be at least {self.show(low)}, not {text!r}")
+            if value > high:
+                raise InvalidConfig(f"{self.name} must be at most {self.show(high)}, not {text!r}")
+        parsed: SettingValue = value
+        return parsed
+
+
+def _parse_policy(text: str) -> str:
+    if text.strip().lower() != "delete":
+        raise ValueError(f"{text!r} is not a policy; use delete")
+    return "delete"
+
+
+_DURATION = (units.parse_milliseconds, units.format_milliseconds)
+_SIZE = (units.parse_bytes, units.format_bytes)
+
+SETTINGS = (
+    Setting(
+        "retention.ms",
+        "How long records are kept; -1 keeps them for ever",
+        *_DURATION,
+        bounds=(UNLIMITED, _LARGEST),
+    ),
+    Setting(
+        "retention.bytes",
+        "How much each partition keeps; -1 sets no limit",
+        *_SIZE,
+        bounds=(UNLIMITED, _LARGEST),
+    ),
+    Setting(
+        "segment.bytes",
+        "The size at which a new segment file begins. Retention deletes whole segments",
+        *_SIZE,
+        bounds=(64 << 10, 64 << 30),
+    ),
+    Setting(
+        "segment.ms",
+        "The age at which a new segment file begins",
+        *_DURATION,
+        bounds=(1, _LARGEST),
+    ),
+    Setting("cleanup.policy", "What happens to old records", _parse_policy),
+    Setting(
+        "min.insync.replicas",
+        'The copies that `acks="all"` needs. Unset, it is 2, or 1 with one replica',
+        units.parse_count,
+        bounds=(1, 255),
+    ),
+    Setting(
+        "unclean.leader.election.enable",
+        "Whether a replica that may lack acknowledged records can lead when no other is left",
+        units.parse_switch,
+        lambda switch: str(switch).lower(),
+    ),
+    Setting(
+        "max.message.bytes",
+        "The largest record: key, value and headers together, before compression",
+        *_SIZE,
+        bounds=(1, MAX_RECORD_BYTES),
+    ),
+    Setting(
+        "flush.messages",
+        "Sync after this many records; 1 syncs before every acknowledgement. "
+        "Unset, logs are synced every few seconds",
+        units.parse_count,
+        bounds=(1, _LARGEST),
+    ),
+)
+_BY_NAME = {setting.name: setting for setting in SETTINGS}
+
+
+def find_setting(name: str) -> Setting:
+    if setting := _BY_NAME.get(name.strip().lower()):
+        return setting
+    hint = did_you_mean(name, _BY_NAME) or f"The settings are {', '.join(_BY_NAME)}."
+    raise InvalidConfig(f"There is no topic setting {name[:80]!r}. {hint}")
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str | None:
+    """A sentence that suggests the nearest known word, if one is near."""
+    nearest = difflib.get_close_matches(word[:MAX_TOPIC_NAME_LENGTH], list(known), n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else None
+
+
+def check_topic_name(name: str) -> None:
+    if not _TOPIC_NAME.fullmatch(name):
+        raise InvalidConfig(
+            f"{name[:80]!r} is not a topic name. Use 1 to {MAX_TOPIC_NAME_LENGTH} letters, "
+            "digits, '_', '.' or '-', and begin with neither '.' nor '-'."
+        )

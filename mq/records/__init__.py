@@ -1,0 +1,1 @@
+"""The record batch, which is the same from producer to disk to consumer."""

@@ -1,0 +1,1 @@
+"""Shared-memory rings that carry messages between two processes."""

@@ -1,0 +1,1 @@
+"""The process that owns a share of a node's partitions."""
