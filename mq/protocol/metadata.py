@@ -75,12 +75,16 @@ class Change(Struct, frozen=True, omit_defaults=True):
     """The revision that this follows, or `None` for a snapshot, which replaces everything."""
 
     revision: int
+    coordinator: int
+    """The node whose coordinator is active."""
+
+    coordinator_epoch: int
     nodes: tuple[Node, ...] = ()
     topics: tuple[Topic, ...] = ()
     partitions: tuple[Partition, ...] = ()
     deleted_topics: tuple[int, ...] = ()
     """Files are deleted on this word alone, never because a topic is absent. Snapshots repeat
-    an id until every node has applied its deletion."""
+    the latest deletions, for nodes that were away."""
 
 
 class ReplicaLabel(Struct, frozen=True):

@@ -1,0 +1,80 @@
+"""How every child of a supervisor starts, and its end of the pipe."""
+
+import ctypes
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+
+from mq.cluster.supervision import STATUS_INTERVAL, ChildSpec, FromChild, Status, ToChild, Update
+from mq.transport.loop import Loop
+from mq.transport.pipe import Pipe
+
+Spec = TypeVar("Spec", bound=ChildSpec)
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+def start_child(spec_type: type[Spec], role: Callable[[Spec], str]) -> Spec:
+    """Read this process's spec and bind its life to the supervisor's."""
+    spec = msgspec.json.decode(sys.argv[1], type=spec_type)
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != spec.supervisor_pid:
+        sys.exit(1)
+    # A terminal or an init system signals the whole group; the supervisor orders the stop.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    # Left alone, glibc returns each large frame to the kernel and faults it in again.
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+    configure_logging(spec.log_level, f"node {spec.node_id} {role(spec)}")
+    gc.freeze()
+    return spec
+
+
+def configure_logging(level: str, speaker: str) -> None:
+    logging.basicConfig(
+        level=level.upper(), format=f"%(asctime)s %(levelname)s {speaker}: %(message)s"
+    )
+
+
+class SupervisorLink:
+    """Passes on updates, sends signs of life, and knows when to stop."""
+
+    def __init__(self, loop: Loop, spec: ChildSpec, on_update: Callable[[Update], object]) -> None:
+        self._pipe = Pipe(loop, spec.pipe_fd, msgspec.json.Decoder(ToChild), self._receive)
+        self._on_update = on_update
+        self._revision = 0
+        self._told_to_stop = False
+        loop.every(STATUS_INTERVAL, self._send_status)
+        self._send_status()
+
+    @property
+    def running(self) -> bool:
+        return not (self._told_to_stop or self._pipe.closed)
+
+    def send(self, message: FromChild) -> None:
+        self._pipe.send(message)
+
+    def settled(self, revision: int) -> None:
+        """Say that this process has fully acted on the metadata up to `revision`."""
+        if revision > self._revision:
+            self._revision = revision
+            self._send_status()
+
+    def _send_status(self) -> None:
+        self._pipe.send(Status(self._revision))
+
+    def _receive(self, message: ToChild) -> None:
+        if isinstance(message, Update):
+            self._on_update(message)
+        else:
+            self._told_to_stop = True

@@ -1,0 +1,117 @@
+"""What a supervisor gives its children at launch, and the messages between them afterwards.
+
+A child runs as `python -m mq.<role> <spec as JSON>` in the node's data folder. It exits with 0
+only after a `Stop`, and a shard only once everything it wrote is durable.
+"""
+
+from msgspec import Struct
+
+from mq.protocol.metadata import Change
+from mq.protocol.replication import Report
+from mq.ring import RingFiles
+
+STATUS_INTERVAL = 0.25
+"""Seconds between a child's signs of life."""
+
+RING_BYTES = 12 << 20
+"""A ring's largest record is about half of it, and a full fetch reply should fit in one."""
+
+PARTITIONS_FOLDER = "partitions"
+COORDINATOR_ENDPOINT = "ipc://coordinator.sock"
+"""Where a router forwards requests to its node's coordinator, as frames of client, header and
+body. Replies come back the same way. The path is relative, as a socket's may not be long."""
+
+
+class ChildSpec(Struct, frozen=True, kw_only=True):
+    node_id: int
+    supervisor_pid: int
+    pipe_fd: int
+    listener_fd: int
+    """A listening TCP socket. The supervisor keeps it, so addresses outlive restarts."""
+
+    log_level: str
+
+
+class RingPair(Struct, frozen=True):
+    requests: RingFiles
+    replies: RingFiles
+
+
+class RouterSpec(ChildSpec, frozen=True):
+    rings: tuple[RingPair, ...]
+    """One pair for each shard."""
+
+
+class ShardSpec(ChildSpec, frozen=True):
+    number: int
+    rings: RingPair
+    hot_tail_bytes: int
+    """This shard's share of the page cache that the node keeps for recent records."""
+
+    reserve_bytes: int
+    replica_lag_seconds: float
+
+
+class CoordinatorSpec(ChildSpec, frozen=True):
+    store: str
+    """`sqlite:PATH` with an absolute path, or `etcd://HOST:PORT,...`."""
+
+    store_ca_file: str | None
+    store_cert_file: str | None
+    store_key_file: str | None
+    address: str
+    """Where other nodes reach `listener_fd`."""
+
+    folder_id: str
+    cluster_id: str | None
+    highest_revision: int
+    """What the data folder remembers. A store that does not match is never written to."""
+
+
+# To a child.
+
+
+class Update(Struct, frozen=True, tag=True):
+    """For the router and shards. The first comes once the node's return is stored."""
+
+    node_epoch: int
+    change: Change
+
+
+class Stop(Struct, frozen=True, tag=True):
+    pass
+
+
+ToChild = Update | Stop
+
+
+# From a child.
+
+
+class Status(Struct, frozen=True, tag=True):
+    """A sign of life, sent at once when `revision` rises."""
+
+    revision: int
+    """The metadata that the child has fully acted on: a shard has opened those logs."""
+
+
+class Reports(Struct, frozen=True, tag=True):
+    """From a shard, for the active coordinator."""
+
+    reports: tuple[Report, ...]
+
+
+class ActiveCoordinator(Struct, frozen=True, tag=True):
+    """From the coordinator process: who holds the lease, as the store has it."""
+
+    address: str
+    epoch: int
+
+
+class Fatal(Struct, frozen=True, tag=True):
+    """The node must not run. The supervisor prints the reason and exits."""
+
+    reason: str
+
+
+FromChild = Status | Reports | ActiveCoordinator | Fatal

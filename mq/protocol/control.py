@@ -1,0 +1,184 @@
+"""The requests that clients send as JSON, and their replies.
+
+Each request is safe to repeat. Its `type` field is the name of its class, and unknown fields are
+ignored, so a later release can add some.
+"""
+
+from functools import cache
+from typing import Annotated, Any, Generic, TypeVar, get_args
+
+import msgspec
+from msgspec import Meta, Struct
+
+from mq.protocol.errors import Failure
+from mq.protocol.metadata import PartitionId
+from mq.protocol.settings import TopicConfig
+from mq.protocol.wire import Buffer, decode_json
+
+Reply = TypeVar("Reply")
+TopicId = Annotated[int, Meta(ge=1, lt=1 << 53)]
+
+
+class Request(Struct, Generic[Reply], frozen=True, tag=True):
+    """A request whose reply is a `Reply`."""
+
+    def decode_reply(self, body: Buffer) -> Reply:
+        reply: Reply = decode_json(body, _reply_decoder(type(self)))
+        return reply
+
+
+@cache
+def _reply_decoder(request_type: Any) -> "msgspec.json.Decoder[Any]":
+    return msgspec.json.Decoder(get_args(request_type.__orig_bases__[0])[0])
+
+
+class Done(Struct, frozen=True):
+    pass
+
+
+# Answered by any router.
+
+
+class NodeInfo(Struct, frozen=True):
+    id: int
+    epoch: int
+    """When this rises the node has restarted, and has forgotten the requests it held."""
+
+    address: str
+    alive: bool
+    shards: int
+    rack: str | None
+
+
+class PartitionInfo(Struct, frozen=True):
+    leader: int | None
+    shard: int | None
+    """The route to the partition on its leader."""
+
+    leader_epoch: int
+    replicas: tuple[int, ...]
+    isr: tuple[int, ...]
+    min_isr: int
+    awaited: tuple[int, ...]
+    """With no leader: the nodes whose return the election waits for."""
+
+
+class TopicInfo(Struct, frozen=True):
+    id: int
+    name: str
+    config: TopicConfig
+    partitions: tuple[PartitionInfo, ...]
+
+
+class Metadata(Struct, frozen=True):
+    cluster_id: str
+    revision: int
+    """A node that is cut off answers from what it last heard: trust the highest revision."""
+
+    answered_by: int
+    coordinator: int
+    nodes: tuple[NodeInfo, ...]
+    topics: tuple[TopicInfo, ...]
+    """Those asked for that exist."""
+
+
+class GetMetadata(Request[Metadata], frozen=True):
+    topics: tuple[str, ...] | None = None
+    """`None` asks for all."""
+
+
+# Answered by the shard that leads the partitions.
+
+
+class Offsets(Struct, frozen=True, tag=True):
+    start: int
+    end: int
+    """The high watermark."""
+
+    size_bytes: int
+    at_time: int | None = None
+    """The first offset with a timestamp at or after the one asked for, or else `end`."""
+
+
+class NoOffsets(Struct, frozen=True, tag=True):
+    failure: Failure
+
+
+class ListOffsets(Request[tuple[Offsets | NoOffsets, ...]], frozen=True):
+    partitions: tuple[PartitionId, ...]
+    timestamp_ms: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
+
+
+# Answered by the active coordinator, once every live node has applied the change.
+
+
+class CreateTopic(Request[Done], frozen=True):
+    id: TopicId
+    """Drawn at random by the client, so that a repeat differs from a second topic of the name."""
+
+    name: str
+    partitions: int
+    replicas: int | None
+    config: dict[str, str | None]
+
+
+class DeleteTopic(Request[Done], frozen=True):
+    id: TopicId
+
+
+class AlterTopic(Request[Done], frozen=True):
+    id: TopicId
+    config: dict[str, str | None]
+
+
+class AddPartitions(Request[Done], frozen=True):
+    id: TopicId
+    total: int
+
+
+class MoveReplicas(Request[Done], frozen=True):
+    """Give a partition these replicas: new ones catch up and join before old ones are dropped."""
+
+    partition: PartitionId
+    replicas: tuple[int, ...]
+
+
+class Election(Struct, frozen=True):
+    topic: str
+    partition: int
+    leader: int
+
+
+class ElectAcceptingLoss(Request[tuple[Election, ...]], frozen=True):
+    """Give leaderless partitions the best live replica, though it may lack acknowledged records."""
+
+    partitions: tuple[PartitionId, ...]
+
+
+class PossibleLoss(Struct, frozen=True):
+    """An election that may have dropped acknowledged records."""
+
+    election: Election
+    timestamp_ms: int
+    cause: str
+
+
+class CoordinatorStatus(Struct, frozen=True):
+    store: str
+    store_error: str | None
+    possible_losses: tuple[PossibleLoss, ...]
+
+
+class DescribeCoordinator(Request[CoordinatorStatus], frozen=True):
+    pass
+
+
+CoordinatorRequest = (
+    CreateTopic
+    | DeleteTopic
+    | AlterTopic
+    | AddPartitions
+    | MoveReplicas
+    | ElectAcceptingLoss
+    | DescribeCoordinator
+)

@@ -1,0 +1,132 @@
+"""The bodies of a fetch request and its reply. Followers get their records in the same form.
+
+    position  topic id u64, partition u32, leader epoch i32, offset i64, last epoch i32 (-1: none)
+    request   wait in ms u32, most bytes u32, then positions
+    reply     sections: the position asked for, is-notice u8, high watermark i64,
+              next offset i64, size u32, then that many bytes of batches or of a notice as JSON
+
+A fetch is a long poll. The reply has a section only for the partitions that have news, and is
+empty when the wait ran out. A shard holds one fetch for each connection: the next one ends it.
+Partitions are served in the order given, so a client rotates them to be fair.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from mq.protocol.errors import Failure, InvalidRequest
+from mq.protocol.metadata import PartitionId
+from mq.protocol.wire import Buffer, decode_json, take, unpack
+
+MAX_WAIT_MS = 5000
+
+POSITION = struct.Struct("<QIiqi")
+_OPENING = struct.Struct("<II")
+_SECTION = struct.Struct(POSITION.format + "BqqI")
+SECTION_BYTES = _SECTION.size
+
+
+class Position(NamedTuple):
+    """Where a reader stands. An offset past the high watermark just waits for its record."""
+
+    partition: PartitionId
+    leader_epoch: int
+    """The current one, as the reader knows it. Any other is refused."""
+
+    offset: int
+    last_epoch: int | None
+    """The leader epoch of the batch before `offset`, by which the leader sees a divergence."""
+
+    def fields(self) -> tuple[int, ...]:
+        last_epoch = -1 if self.last_epoch is None else self.last_epoch
+        return (*self.partition, self.leader_epoch, self.offset, last_epoch)
+
+    @classmethod
+    def from_fields(cls, fields: Sequence[int]) -> "Position":
+        topic_id, number, leader_epoch, offset, last_epoch = fields
+        partition = PartitionId(topic_id, number)
+        return cls(partition, leader_epoch, offset, None if last_epoch < 0 else last_epoch)
+
+
+class Fetch(NamedTuple):
+    wait_ms: int
+    max_bytes: int
+    positions: list[Position]
+
+
+class Records(NamedTuple):
+    """Whole batches, of which the first may begin before the offset asked for."""
+
+    batches: memoryview
+    next_offset: int
+    high_watermark: int
+
+
+class Diverged(msgspec.Struct, frozen=True, tag=True):
+    """The reader has records that the leader lacks: the leader's `epoch` ends at `end_offset`."""
+
+    epoch: int | None
+    end_offset: int
+
+
+class Expired(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
+    """Retention has passed the reader."""
+
+    start_offset: int
+    origin: bytes = b""
+    """For a follower: what a log needs to begin at `start_offset`."""
+
+
+class Refused(msgspec.Struct, frozen=True, tag=True):
+    failure: Failure
+
+
+Notice = Diverged | Expired | Refused
+_NOTICE = msgspec.json.Decoder(Notice)
+
+
+def encode_request(fetch: Fetch) -> bytes:
+    positions = [POSITION.pack(*position.fields()) for position in fetch.positions]
+    return _OPENING.pack(fetch.wait_ms, fetch.max_bytes) + b"".join(positions)
+
+
+def decode_request(body: memoryview) -> Fetch:
+    wait_ms, max_bytes = unpack(_OPENING, body)
+    rows = unpack_rows(POSITION, body[_OPENING.size :])
+    return Fetch(wait_ms, max_bytes, [Position.from_fields(row) for row in rows])
+
+
+def unpack_rows(layout: struct.Struct, table: memoryview) -> Iterator[tuple[int, ...]]:
+    if len(table) % layout.size:
+        raise InvalidRequest("The message ends inside a position.")
+    return layout.iter_unpack(table)
+
+
+def encode_records_opening(
+    position: Position, size: int, next_offset: int, high_watermark: int
+) -> bytes:
+    """The part of a section that goes before its batches, which are read into place."""
+    return _SECTION.pack(*position.fields(), False, high_watermark, next_offset, size)
+
+
+def encode_notice(position: Position, notice: Notice) -> bytes:
+    payload = msgspec.json.encode(notice)
+    return _SECTION.pack(*position.fields(), True, 0, 0, len(payload)) + payload
+
+
+def decode_reply(body: Buffer) -> list[tuple[Position, Records | Notice]]:
+    view = memoryview(body)
+    sections: list[tuple[Position, Records | Notice]] = []
+    start = 0
+    while start < len(view):
+        *asked, is_notice, high_watermark, next_offset, size = unpack(_SECTION, view, start)
+        payload = take(view, start + SECTION_BYTES, size)
+        position = Position.from_fields(asked)
+        if is_notice:
+            sections.append((position, decode_json(payload, _NOTICE)))
+        else:
+            sections.append((position, Records(payload, next_offset, high_watermark)))
+        start += SECTION_BYTES + size
+    return sections

@@ -1,0 +1,78 @@
+"""The bodies of a produce request and its reply.
+
+    request  flags (1 = wait for the ISR) u8, unused u8, count u16,
+             count x (topic id u64, partition u32, size u32), then the batches
+    reply    count x (base offset i64, size u32, then that many bytes of a `Failure` as JSON)
+
+A partition may appear several times; its batches are appended in order.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from mq.protocol.errors import Error, Failure, InvalidRequest
+from mq.protocol.limits import MAX_REQUEST_ENTRIES
+from mq.protocol.metadata import PartitionId
+from mq.protocol.wire import Buffer, decode_error, take, unpack
+
+_OPENING = struct.Struct("<BxH")
+_ENTRY = struct.Struct("<QII")
+_RESULT = struct.Struct("<qI")
+
+ProduceResult = int | Error
+"""The offset of a batch's first record, or why it has none."""
+
+
+class Produce(NamedTuple):
+    wait_for_isr: bool
+    batches: list[tuple[PartitionId, memoryview]]
+
+
+def encode_table(wait_for_isr: bool, sizes: Sequence[tuple[PartitionId, int]]) -> bytes:
+    """The part of a request that goes before the batches, which are sent as they are."""
+    entries = [_ENTRY.pack(*partition, size) for partition, size in sizes]
+    return _OPENING.pack(wait_for_isr, len(entries)) + b"".join(entries)
+
+
+def decode_request(body: memoryview) -> Produce:
+    flags, count = unpack(_OPENING, body)
+    if flags > 1 or not 0 < count <= MAX_REQUEST_ENTRIES:
+        raise InvalidRequest(
+            f"A produce request has flags 0 or 1 and 1 to {MAX_REQUEST_ENTRIES} batches, "
+            f"not flags {flags} and {count}."
+        )
+    table = take(body, _OPENING.size, count * _ENTRY.size)
+    position = _OPENING.size + len(table)
+    batches = []
+    for topic_id, number, size in _ENTRY.iter_unpack(table):
+        batches.append((PartitionId(topic_id, number), body[position : position + size]))
+        position += size
+    if position != len(body):
+        raise InvalidRequest(f"The request lists {position:,} bytes but has {len(body):,}.")
+    return Produce(bool(flags), batches)
+
+
+def encode_reply(results: Sequence[ProduceResult]) -> bytes:
+    parts = []
+    for result in results:
+        if isinstance(result, int):
+            parts.append(_RESULT.pack(result, 0))
+        else:
+            failure = msgspec.json.encode(Failure.of(result))
+            parts += _RESULT.pack(0, len(failure)), failure
+    return b"".join(parts)
+
+
+def decode_reply(body: Buffer) -> list[ProduceResult]:
+    view = memoryview(body)
+    results: list[ProduceResult] = []
+    position = 0
+    while position < len(view):
+        offset, size = unpack(_RESULT, view, position)
+        position += _RESULT.size
+        results.append(decode_error(take(view, position, size)) if size else offset)
+        position += size
+    return results

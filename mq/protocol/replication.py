@@ -1,0 +1,129 @@
+"""What a shard says to the shards of other nodes, and reports to the coordinator.
+
+A follower shard holds one session with each leader shard. A `Pull` lists only the partitions
+whose position changed, so idle ones cost nothing. The leader answers a position once, when it has
+news for it, and sends at most one reply for each pull.
+
+    pull   version u8, node u32, node epoch u64, shard u16, session u64, sequence u64,
+           then positions as in a fetch, each followed by the durable offset i64
+    reply  version u8, session u64, sequence u64, then the sections of a fetch reply
+
+Each side numbers its messages from 0. After a gap or a silence the follower starts a new session,
+whose first pull lists everything.
+"""
+
+import struct
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from mq.protocol.errors import UnsupportedVersion
+from mq.protocol.fetch import POSITION, Position, unpack_rows
+from mq.protocol.metadata import PartitionId
+from mq.protocol.wire import VERSION, unpack
+
+_PULL = struct.Struct("<BIQHQQ")
+_PROGRESS = struct.Struct(POSITION.format + "q")
+_REPLY = struct.Struct("<BQQ")
+
+SESSION_LOST = (1 << 64) - 1
+"""The sequence number of a reply that says: start a new session."""
+
+
+class ShardId(NamedTuple):
+    node: int
+    number: int
+
+
+class Progress(NamedTuple):
+    position: Position
+    durable_offset: int
+    """How far the follower vouches for its copy: with `flush.messages=1`, only what is synced."""
+
+
+class Pull(NamedTuple):
+    follower: ShardId
+    node_epoch: int
+    session: int
+    sequence: int
+    progress: list[Progress]
+
+
+class PullReply(NamedTuple):
+    session: int
+    sequence: int
+    sections: memoryview
+
+
+def encode_pull(pull: Pull) -> bytes:
+    node, shard = pull.follower
+    rows = [_PROGRESS.pack(*position.fields(), durable) for position, durable in pull.progress]
+    opening = _PULL.pack(VERSION, node, pull.node_epoch, shard, pull.session, pull.sequence)
+    return opening + b"".join(rows)
+
+
+def decode_pull(message: memoryview) -> Pull:
+    version, node, node_epoch, shard, session, sequence = unpack(_PULL, message)
+    _check_version(version)
+    rows = unpack_rows(_PROGRESS, message[_PULL.size :])
+    progress = [Progress(Position.from_fields(row[:-1]), row[-1]) for row in rows]
+    return Pull(ShardId(node, shard), node_epoch, session, sequence, progress)
+
+
+def encode_reply_opening(session: int, sequence: int) -> bytes:
+    return _REPLY.pack(VERSION, session, sequence)
+
+
+def decode_reply(message: memoryview) -> PullReply:
+    version, session, sequence = unpack(_REPLY, message)
+    _check_version(version)
+    return PullReply(session, sequence, message[_REPLY.size :])
+
+
+def _check_version(version: int) -> None:
+    if version != VERSION:
+        raise UnsupportedVersion(f"A peer replicates in version {version}, this node in {VERSION}.")
+
+
+# Reports get no reply. A shard repeats each until a change to the partition makes it moot.
+
+
+class ProposeIsr(Struct, frozen=True, tag=True):
+    """A leader asks for another ISR.
+
+    If `version` is current the coordinator raises it, whether it accepts the ISR or not. So a
+    higher version is the leader's only proof that no copy of the proposal can still succeed.
+    """
+
+    partition: PartitionId
+    version: int
+    isr: tuple[int, ...]
+    joining: dict[int, int]
+    """For each node that is new to the ISR, the node epoch in which it caught up."""
+
+
+class ReplicaFault(Struct, frozen=True, tag=True):
+    """A replica is damaged or its disk has failed.
+
+    If `leader_epoch` is current and another replica may lead, the coordinator takes this one out of
+    the ISR and the eligible set, and raises the leader epoch even if it was in neither: that voids
+    the progress that the leader has on record for it. The last that may lead is left as it is.
+    """
+
+    partition: PartitionId
+    leader_epoch: int
+    cause: str
+
+
+class LogEnd(Struct, frozen=True, tag=True):
+    """How far a replica of a leaderless partition reaches. It holds for `leader_epoch` only."""
+
+    partition: PartitionId
+    leader_epoch: int
+    last_epoch: int | None
+    end_offset: int
+    damaged: bool = False
+    """The log does not open, so its end is unknown. It ranks below every other."""
+
+
+Report = ProposeIsr | ReplicaFault | LogEnd

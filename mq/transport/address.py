@@ -1,0 +1,30 @@
+"""Network addresses as users write them."""
+
+import re
+from typing import NamedTuple
+
+from mq.protocol.errors import InvalidConfig
+
+DEFAULT_PORT = 7650
+_ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_][a-z0-9_.-]*))(?::([0-9]{1,5}))?")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        match = _ADDRESS.fullmatch(text.strip().lower())
+        if not match or (port := int(match[3] or DEFAULT_PORT)) > 65535:
+            raise InvalidConfig(
+                f"{text[:80]!r} is not an address. Write host:port, as in 127.0.0.1:{DEFAULT_PORT}."
+            )
+        return cls(match[1] or match[2], port)
+
+    @property
+    def is_ipv6(self) -> bool:
+        return ":" in self.host
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if self.is_ipv6 else f"{self.host}:{self.port}"

@@ -1,0 +1,101 @@
+"""The poll loop of a broker process: descriptors, ZeroMQ sockets and repeating timers."""
+
+import select
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import zmq
+
+from mq.transport import sockets
+from mq.transport.sockets import Frame, Socket
+
+Callback = Callable[[], object]
+
+_MESSAGES_PER_TURN = 32
+_EVENTS = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
+
+
+@dataclass
+class _Timer:
+    interval: float
+    due: float
+    callback: Callback
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self._callbacks: dict[int, Callback] = {}
+        self._timers: list[_Timer] = []
+        self._soon: dict[Callback, None] = {}
+
+    def watch(self, fd: int, callback: Callback) -> None:
+        """Call back whenever the descriptor is readable."""
+        self._callbacks[fd] = callback
+        self._epoll.register(fd, select.EPOLLIN)
+
+    def watch_writable(self, fd: int, wanted: bool) -> None:
+        """Whether a watched descriptor also calls back when it is writable."""
+        self._epoll.modify(fd, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
+
+    def unwatch(self, fd: int) -> None:
+        self._soon.pop(self._callbacks.pop(fd), None)
+        self._epoll.unregister(fd)
+
+    def every(self, seconds: float, callback: Callback) -> None:
+        self._timers.append(_Timer(seconds, time.monotonic() + seconds, callback))
+
+    def soon(self, callback: Callback) -> None:
+        """Call back once in the next turn, which will not sleep."""
+        self._soon[callback] = None
+
+    def turn(self, timeout: float = 60.0) -> None:
+        """Sleep until something is ready, for `timeout` seconds at most, and run its callbacks."""
+        now = time.monotonic()
+        for timer in self._timers:
+            timeout = min(timeout, timer.due - now)
+        ready, self._soon = self._soon, {}
+        for fd, _ in self._epoll.poll(0 if ready else max(timeout, 0)):
+            ready[self._callbacks[fd]] = None
+        for callback in ready:
+            callback()
+        # Timers go last: after a pause, what arrived meanwhile is heard before anything expires.
+        now = time.monotonic()
+        for timer in self._timers:
+            if timer.due <= now:
+                timer.due = now + timer.interval
+                timer.callback()
+
+
+class Port:
+    """A ZeroMQ socket on a loop. `receive` is called for each message and must read all of it."""
+
+    def __init__(self, loop: Loop, socket: Socket, receive: Callable[[Socket], object]) -> None:
+        self._loop = loop
+        self._socket = socket
+        self._receive = receive
+        loop.watch(socket.fileno(), self._drain)
+        loop.soon(self._drain)
+
+    def send(self, *frames: Frame) -> bool:
+        """See `sockets.send`."""
+        # The descriptor is edge-triggered, and a send can swallow the edge of a message.
+        self._loop.soon(self._drain)
+        return sockets.send(self._socket, frames)
+
+    def close(self) -> None:
+        self._loop.unwatch(self._socket.fileno())
+        self._socket.close()
+
+    def _drain(self) -> None:
+        for _ in range(_MESSAGES_PER_TURN):
+            if self._socket.closed or not self._has_message():
+                return
+            self._receive(self._socket)
+        self._loop.soon(self._drain)
+
+    def _has_message(self) -> bool:
+        events = self._socket.get(_EVENTS)
+        return isinstance(events, int) and bool(events & _POLLIN)

@@ -1,0 +1,88 @@
+"""ZeroMQ sockets with the options that mq relies on, and sends that never block."""
+
+import socket
+from collections.abc import Sequence
+
+import zmq
+
+from mq.protocol.limits import MAX_BODY_BYTES
+from mq.protocol.wire import Buffer
+from mq.transport.address import Address
+
+Socket = zmq.Socket[bytes]
+Context = zmq.Context[Socket]
+Frame = Buffer | zmq.Frame
+
+MAX_FRAME_BYTES = MAX_BODY_BYTES + (1 << 20)
+"""libzmq drops a connection that sends more. A little above the limit for a body, so that a
+request just over that limit still gets its named error."""
+
+_RECONNECT_MS = 50
+_RECONNECT_MAX_MS = 250
+_UNANSWERED_MS = 10_000
+_SEND_MORE = int(zmq.SNDMORE | zmq.DONTWAIT)
+_SEND_LAST = int(zmq.DONTWAIT)
+
+
+def router(context: Context, *, send_queue: int, receive_queue: int) -> Socket:
+    """An unbound ROUTER. The queues count messages for each peer."""
+    made = _socket(context, zmq.ROUTER, send_queue, receive_queue)
+    made.router_mandatory = True
+    made.maxmsgsize = MAX_FRAME_BYTES
+    return made
+
+
+def adopt(unbound: Socket, listener_fd: int) -> None:
+    """Accept connections on a listening TCP socket that the supervisor opened."""
+    listener = socket.socket(fileno=listener_fd)
+    address = Address(*listener.getsockname()[:2])
+    listener.setblocking(False)
+    unbound.ipv6 = address.is_ipv6
+    unbound.set(zmq.USE_FD, listener.detach())
+    unbound.bind(f"tcp://{address}")
+
+
+def dealer(context: Context, *, send_queue: int = 64, receive_queue: int = 64) -> Socket:
+    """An unconnected DEALER. It queues nothing while it has no peer, so sends fail until then."""
+    made = _socket(context, zmq.DEALER, send_queue, receive_queue)
+    made.immediate = True
+    made.reconnect_ivl = _RECONNECT_MS
+    made.reconnect_ivl_max = _RECONNECT_MAX_MS
+    # TCP's own backoff would leave a healed network unused for many seconds.
+    made.connect_timeout = 1000
+    return made
+
+
+def connect(unconnected: Socket, address: Address) -> None:
+    unconnected.ipv6 = address.is_ipv6
+    unconnected.connect(f"tcp://{address}")
+
+
+def send(target: Socket, frames: Sequence[Frame]) -> bool:
+    """Queue one message, or return False if its peer is absent or has a full queue.
+
+    Frames of 64 KiB and more are not copied, and must stay as they are while anything refers to
+    them.
+    """
+    last = len(frames) - 1
+    try:
+        for number, frame in enumerate(frames):
+            target.send(frame, _SEND_LAST if number == last else _SEND_MORE, copy=False)
+    except zmq.ZMQError as error:
+        if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
+            raise
+        return False
+    return True
+
+
+def _socket(context: Context, kind: int, send_queue: int, receive_queue: int) -> Socket:
+    made = context.socket(kind)
+    made.linger = 0
+    made.sndhwm = send_queue
+    made.rcvhwm = receive_queue
+    # ZeroMQ's own heartbeats can abort the process when a queue is full (libzmq #3937).
+    made.tcp_keepalive = 1
+    made.tcp_keepalive_idle = 10
+    made.tcp_keepalive_intvl = 2
+    made.tcp_maxrt = _UNANSWERED_MS
+    return made
