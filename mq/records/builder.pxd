@@ -1,0 +1,33 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t
+
+from mq.records.memory cimport Block
+
+cdef enum:
+    # The most that a record takes beyond its key, value and encoded headers.
+    MAX_FRAMING_BYTES = 32
+
+
+@cython.final
+cdef class BatchBuilder:
+    cdef Block block  # None once finished
+    cdef readonly Py_ssize_t size, capacity
+    cdef readonly int32_t count
+    cdef int64_t base_timestamp, max_timestamp
+
+    # Says whether the record fitted. A null key or value is a NULL pointer with size 0.
+    # `headers` comes from `encode_headers`; size 0 means none. It never releases the GIL.
+    cdef bint append_raw(
+        self,
+        const char* key,
+        Py_ssize_t key_size,
+        const char* value,
+        Py_ssize_t value_size,
+        const char* headers,
+        Py_ssize_t headers_size,
+        int64_t timestamp,
+    ) noexcept
+    cpdef grow(self, Py_ssize_t capacity)
+
+
+cpdef bytes encode_headers(object headers)

@@ -1,0 +1,175 @@
+"""Encoding: records go into a batch, in memory from the pool."""
+
+cimport cython
+from libc.stdint cimport uint8_t
+from libc.string cimport memcpy, memset
+
+from mq.records cimport layout
+from mq.records.compression cimport compress
+from mq.records.layout cimport put16, put32, put64, put_varint, subtract_overflows, varint_size
+from mq.records.memory cimport take_block
+
+from mq.protocol import limits
+
+RECORD_FRAMING_BYTES = MAX_FRAMING_BYTES
+
+cdef Py_ssize_t MAX_BATCH_BYTES = limits.MAX_BATCH_BYTES
+
+
+cdef inline uint8_t* _put_field(uint8_t* at, const char* field, Py_ssize_t size) noexcept:
+    if field == NULL:
+        return put_varint(at, -1)
+    at = put_varint(at, size)
+    memcpy(at, field, size)
+    return at + size
+
+
+cdef Block _block_for(Py_ssize_t capacity):
+    if not layout.AT_RECORDS <= capacity <= MAX_BATCH_BYTES:
+        raise ValueError(f"a batch has {layout.AT_RECORDS} to {MAX_BATCH_BYTES} B, not {capacity}")
+    return take_block(capacity)
+
+
+@cython.final
+cdef class BatchBuilder:
+    def __cinit__(self, Py_ssize_t capacity):
+        self.block = _block_for(capacity)
+        self.capacity = capacity
+        self.size = layout.AT_RECORDS
+
+    cdef bint append_raw(
+        self,
+        const char* key,
+        Py_ssize_t key_size,
+        const char* value,
+        Py_ssize_t value_size,
+        const char* headers,
+        Py_ssize_t headers_size,
+        int64_t timestamp,
+    ) noexcept:
+        cdef int64_t timestamp_delta = 0
+        if self.block is None:
+            return False
+        if self.count == 0:
+            self.base_timestamp = self.max_timestamp = timestamp
+        elif subtract_overflows(timestamp, self.base_timestamp, &timestamp_delta):
+            return False
+        if headers_size == 0:
+            headers, headers_size = b"\0", 1
+
+        # The size of a null field, -1, takes one byte, as 0 does.
+        cdef Py_ssize_t body_size = (
+            1 + varint_size(timestamp_delta) + varint_size(self.count)
+            + varint_size(key_size) + key_size
+            + varint_size(value_size) + value_size
+            + headers_size
+        )
+        cdef Py_ssize_t new_size = self.size + varint_size(body_size) + body_size
+        if new_size > self.capacity:
+            return False
+
+        cdef uint8_t* at = put_varint(self.block.start + self.size, body_size)
+        at[0] = 0
+        at = put_varint(at + 1, timestamp_delta)
+        at = put_varint(at, self.count)
+        at = _put_field(at, key, key_size)
+        at = _put_field(at, value, value_size)
+        memcpy(at, headers, headers_size)
+        self.size = new_size
+        self.count += 1
+        self.max_timestamp = max(self.max_timestamp, timestamp)
+        return True
+
+    def append(self, value, key=None, headers=(), int64_t timestamp=0):
+        cdef bytes key_bytes = _as_bytes(key)
+        cdef bytes value_bytes = _as_bytes(value)
+        cdef bytes encoded = encode_headers(headers)
+        return self.append_raw(
+            NULL if key is None else <char*>key_bytes,
+            0 if key is None else len(key_bytes),
+            NULL if value is None else <char*>value_bytes,
+            0 if value is None else len(value_bytes),
+            encoded,
+            len(encoded),
+            timestamp,
+        )
+
+    cpdef grow(self, Py_ssize_t capacity):
+        if self.block is None:
+            raise ValueError("a finished batch cannot grow")
+        if capacity <= self.capacity:
+            return
+        cdef Block larger = _block_for(capacity)
+        memcpy(larger.start, self.block.start, self.size)
+        self.block = larger
+        self.capacity = capacity
+
+    def finish(self, compression=None):
+        if compression is not None and compression != "lz4":
+            raise ValueError(f"compression is None or 'lz4', not {compression!r}")
+        if self.block is None or self.count == 0:
+            raise ValueError("a batch is finished once, with at least one record in it")
+        # From here on appends fail, as they must: LZ4 lets other threads run.
+        cdef Block block = self.block
+        self.block = None
+
+        cdef Py_ssize_t size = self.size
+        cdef int codec = layout.CODEC_NONE
+        cdef bytes frame
+        if compression is not None:
+            frame = compress(block.start + layout.AT_RECORDS, size - layout.AT_RECORDS)
+            if layout.AT_RECORDS + len(frame) < size:
+                size = layout.AT_RECORDS + len(frame)
+                codec = layout.CODEC_LZ4
+                block = take_block(size)
+                memcpy(block.start + layout.AT_RECORDS, <const char*>frame, len(frame))
+        _write_header(self, block.start, size, codec)
+        return memoryview(block)[:size]
+
+
+cdef void _write_header(BatchBuilder batch, uint8_t* start, Py_ssize_t size, int codec) noexcept:
+    memset(start, 0, layout.AT_RECORDS)
+    put32(start + layout.AT_LENGTH, size - layout.AT_LEADER_EPOCH)
+    put32(start + layout.AT_LEADER_EPOCH, -1)
+    start[layout.AT_MAGIC] = layout.MAGIC
+    put16(start + layout.AT_ATTRIBUTES, codec)
+    put32(start + layout.AT_LAST_OFFSET_DELTA, batch.count - 1)
+    put64(start + layout.AT_BASE_TIMESTAMP, batch.base_timestamp)
+    put64(start + layout.AT_MAX_TIMESTAMP, batch.max_timestamp)
+    put32(start + layout.AT_COUNT, batch.count)
+
+
+cdef bytes _as_bytes(object field):
+    if field is None or type(field) is bytes:
+        return field
+    if isinstance(field, str):
+        return str.encode(field)
+    try:
+        return bytes(memoryview(field))
+    except TypeError:
+        raise TypeError(f"expected bytes, str or None, not {type(field).__name__}") from None
+
+
+cdef bytes _varint(int64_t number):
+    cdef uint8_t[10] encoded
+    return encoded[: put_varint(encoded, number) - &encoded[0]]
+
+
+cpdef bytes encode_headers(object headers):
+    cdef list parts = []
+    cdef Py_ssize_t count = 0
+    cdef bytes field
+    for pair in headers.items() if hasattr(headers, "items") else headers:
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+            raise TypeError("headers are a mapping, or a list of (name, value) pairs")
+        name, value = pair
+        if not isinstance(name, str):
+            raise TypeError(f"a header's name is a str, not {type(name).__name__}")
+        try:
+            fields = _as_bytes(name), _as_bytes(value)
+        except TypeError as error:
+            raise TypeError(f"header {name!r}: {error}") from None
+        for field in fields:
+            parts.append(_varint(-1) if field is None else _varint(len(field)) + field)
+        count += 1
+    return _varint(count) + b"".join(parts) if count else b""

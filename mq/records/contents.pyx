@@ -1,0 +1,88 @@
+"""What a shard looks inside a batch for: to admit it, and to find a time in it."""
+
+from libc.stdint cimport INT64_MIN, int32_t, int64_t
+
+from mq.records cimport layout
+from mq.records.batch cimport BatchHeader, verified_header_at
+from mq.records.compression cimport find_records
+from mq.records.framing cimport RawRecord, Span, take_record
+from mq.records.memory cimport Borrowed, borrow
+
+from mq.protocol import limits
+from mq.protocol.errors import CorruptRecord, MessageTooLarge
+
+cdef Py_ssize_t MAX_BATCH_BYTES = limits.MAX_BATCH_BYTES
+
+
+cdef int _check_header(BatchHeader header, Py_ssize_t received_bytes) except -1:
+    if header.size != received_bytes:
+        raise CorruptRecord(f"a batch of {header.size} bytes came in an entry of {received_bytes}")
+    if header.attributes & ~layout.CODEC_MASK:
+        raise CorruptRecord(
+            f"a batch has the attributes {header.attributes & 0xFFFF:#06x}, "
+            "but a producer may set only the codec"
+        )
+    if header.count - 1 != header.last_offset_delta:
+        raise CorruptRecord(
+            f"a batch claims {header.count} records "
+            f"but {header.next_offset - header.base_offset} offsets"
+        )
+    if not (
+        header.producer_id == header.producer_epoch == header.base_sequence == -1
+        or (header.producer_id >= 0 and header.producer_epoch >= 0 and header.base_sequence >= 0)
+    ):
+        raise CorruptRecord(
+            f"a batch has producer id {header.producer_id}, epoch {header.producer_epoch} and "
+            f"sequence {header.base_sequence}; all must be -1, or none negative"
+        )
+    return 0
+
+
+cdef int _check_records(BatchHeader header, Span rest, Py_ssize_t max_record_bytes) except -1:
+    cdef RawRecord record
+    cdef int64_t max_timestamp = INT64_MIN
+    cdef Py_ssize_t size
+    cdef int32_t index
+    for index in range(header.count):
+        if not take_record(&rest, header.base_timestamp, &record) or record.offset_delta != index:
+            raise CorruptRecord(f"record {index} of a batch is malformed")
+        size = record.key.size + record.value.size + record.headers.size
+        if size > max_record_bytes:
+            raise MessageTooLarge(
+                f"a record of {size} bytes is above the topic's limit of {max_record_bytes}; "
+                "send less, or raise max.message.bytes"
+            )
+        max_timestamp = max(max_timestamp, record.timestamp)
+    if rest.size > 0:
+        raise CorruptRecord(f"a batch has {rest.size} bytes after its last record")
+    if max_timestamp != header.max_timestamp:
+        raise CorruptRecord(
+            f"a batch gives {header.max_timestamp} as its latest timestamp, "
+            f"but its records give {max_timestamp}"
+        )
+    return 0
+
+
+def check_produced(batch, Py_ssize_t max_record_bytes, Py_ssize_t expansion_budget):
+    cdef Borrowed data = borrow(batch)
+    cdef BatchHeader header = verified_header_at(data.start, data.size)
+    cdef Span records
+    _check_header(header, data.size)
+    keep_alive = find_records(data.start, header, min(MAX_BATCH_BYTES, expansion_budget), &records)
+    _check_records(header, records, max_record_bytes)
+    return header, layout.AT_RECORDS + records.size
+
+
+def first_at_or_after(batch, int64_t timestamp):
+    cdef Borrowed data = borrow(batch)
+    cdef BatchHeader header = verified_header_at(data.start, data.size)
+    cdef Span rest
+    cdef RawRecord record
+    cdef int32_t index
+    keep_alive = find_records(data.start, header, MAX_BATCH_BYTES, &rest)
+    for index in range(header.count):
+        if not take_record(&rest, header.base_timestamp, &record):
+            raise CorruptRecord(f"record {index} of a batch is malformed")
+        if record.timestamp >= timestamp:
+            return header.base_offset + record.offset_delta
+    return None

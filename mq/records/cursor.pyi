@@ -1,0 +1,30 @@
+from typing import Self, final
+
+from typing_extensions import Buffer
+
+from mq.records.record import Record
+
+@final
+class RecordCursor:
+    """The records in a buffer of whole batches, from `start_offset` on.
+
+    Each batch is checked when it is reached. Damage is a `CorruptRecord` after the last good
+    record, and again on every later call. The buffer must not change while the cursor lives.
+    One thread takes records; others may read `position`, or call `stop_at` or `close`.
+    """
+
+    def __new__(cls, buffer: Buffer, topic: str, partition: int, start_offset: int) -> Self: ...
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Record: ...
+    def take(self, n: int) -> list[Record]:
+        """Up to `n` records. It raises for damage only when no good record comes before it."""
+    @property
+    def position(self) -> int:
+        """The next offset to hand out, past any gap. At the end, the end of the last batch."""
+    @property
+    def exhausted(self) -> bool:
+        """Whether there is neither a record to hand out nor damage to report."""
+    def stop_at(self, offset: int) -> None:
+        """Hands out nothing at or past `offset`, and crosses no gap beyond it."""
+    def close(self) -> None:
+        """Ends iteration, and leaves `position` where it is."""

@@ -1,0 +1,83 @@
+"""The record that a consumer hands to its user."""
+
+cimport cython
+
+import msgspec
+
+
+cdef tuple _fields(Record record):
+    return (
+        record.topic,
+        record.partition,
+        record.offset,
+        record.timestamp,
+        record.key,
+        record.value,
+        record.header_pairs,
+    )
+
+
+# A record holds only text and bytes, so it is in no cycle and the collector need not track it.
+@cython.no_gc
+@cython.final
+@cython.freelist(64)
+cdef class Record:
+    """Record(topic="", partition=0, offset=0, timestamp=0, key=None, value=None, headers=())
+
+    One message, as read from a partition. To test a handler, make one yourself:
+    `Record("orders", value=b"paid")`.
+    """
+
+    def __init__(
+        self,
+        str topic not None="",
+        int32_t partition=0,
+        int64_t offset=0,
+        int64_t timestamp=0,
+        bytes key=None,
+        bytes value=None,
+        headers=(),
+    ):
+        self.topic = topic
+        self.partition = partition
+        self.offset = offset
+        self.timestamp = timestamp
+        self.key = key
+        self.value = value
+        pairs = headers.items() if hasattr(headers, "items") else headers
+        self.header_pairs = tuple([(name, content) for name, content in pairs])
+
+    @property
+    def headers(self):
+        """A list of (name, bytes or None) pairs, in the order sent. Names may repeat."""
+        return list(self.header_pairs)
+
+    def json(self):
+        """The value parsed as JSON, or None if there is no value. Bad JSON is a `ValueError`."""
+        if self.value is None:
+            return None
+        try:
+            return msgspec.json.decode(self.value)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ValueError(
+                f"the value at offset {self.offset} of topic {self.topic!r}, "
+                f"partition {self.partition}, cannot be read as JSON: {error}"
+            ) from None
+
+    def __eq__(self, other):
+        if not isinstance(other, Record):
+            return NotImplemented
+        return _fields(self) == _fields(other)
+
+    def __hash__(self):
+        return hash(_fields(self))
+
+    def __reduce__(self):
+        return Record, _fields(self)
+
+    def __repr__(self):
+        return (
+            f"Record(topic={self.topic!r}, partition={self.partition}, offset={self.offset}, "
+            f"timestamp={self.timestamp}, key={self.key!r}, value={self.value!r}, "
+            f"headers={self.headers!r})"
+        )
