@@ -1,0 +1,31 @@
+"""Fixtures for every test that needs real processes."""
+
+import re
+import uuid
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """One node, shared by all the tests of a worker. Tests that harm a node start their own."""
+    from mq.testing import Cluster
+
+    with Cluster(directory=tmp_path_factory.mktemp("cluster")) as shared:
+        yield shared
+
+
+@pytest.fixture
+def topic(request):
+    """`topic()` gives a name that no other test uses. It does not create the topic."""
+    stem = re.sub(r"[^A-Za-z0-9_]", "-", request.node.name)[:60]
+    return lambda: f"{stem}-{uuid.uuid4().hex[:8]}"
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if count := sum("etcd is not installed" in str(report.longrepr) for report in skipped):
+        terminalreporter.write_line(
+            f"{count} tests were skipped because etcd is not installed (Debian: etcd-server).",
+            yellow=True,
+        )

@@ -1,0 +1,118 @@
+"""A real etcd cluster on loopback, whose members tests can kill and start."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+import urllib3
+
+from mq.testing.ports import reserved_port
+from tests.waiting import eventually
+
+
+def require_etcd():
+    if not shutil.which("etcd"):
+        if os.environ.get("MQ_REQUIRE_ETCD") == "1":
+            pytest.fail("MQ_REQUIRE_ETCD=1, but etcd is not installed", pytrace=False)
+        pytest.skip("etcd is not installed")
+
+
+class Etcd:
+    """A context manager. Members count from 0, and `url` is what a node's `store` takes.
+
+    `tls` is a folder with ca.pem, and cert.pem and key.pem for both the server and its clients.
+    """
+
+    def __init__(self, folder, members=1, *, tls=None, flags=()):
+        require_etcd()
+        self.members = range(members)
+        self._folder = folder
+        self._tls = tls
+        self._flags = list(flags)
+        self._processes = {}
+        self._cleanup = ExitStack()
+        self.ports = [self._cleanup.enter_context(reserved_port()) for _ in self.members]
+        self._peers = [
+            f"http://127.0.0.1:{self._cleanup.enter_context(reserved_port())}" for _ in self.members
+        ]
+        self.url = "etcd://" + ",".join(f"127.0.0.1:{port}" for port in self.ports)
+        self._scheme = "https" if tls else "http"
+        self._http = urllib3.PoolManager(retries=False, timeout=2)
+        if tls:
+            self._http.connection_pool_kw.update(
+                ca_certs=tls / "ca.pem", cert_file=tls / "cert.pem", key_file=tls / "key.pem"
+            )
+            self._flags += [f"--cert-file={tls}/cert.pem", f"--key-file={tls}/key.pem"]
+            self._flags += [f"--trusted-ca-file={tls}/ca.pem", "--client-cert-auth"]
+        if members == 1:  # Nobody to vote against, so it need not wait for an election.
+            self._flags += ["--heartbeat-interval=10", "--election-timeout=100"]
+
+    def __enter__(self):
+        with ExitStack() as on_failure:
+            on_failure.push(self)
+            for member in self.members:
+                self.start(member)
+            self.leader()
+            on_failure.pop_all()
+        return self
+
+    def __exit__(self, *exception):
+        for member in list(self._processes):
+            self.kill(member)
+        self._http.clear()
+        self._cleanup.close()
+        for member in self.members:  # Each holds 128 MB of preallocated log.
+            shutil.rmtree(self._folder / f"etcd-{member}", ignore_errors=True)
+
+    def start(self, member):
+        """Launch a member. `leader()` waits until the cluster works."""
+        everybody = ",".join(f"m{number}={peer}" for number, peer in enumerate(self._peers))
+        command = [
+            *("setpriv", "--pdeathsig=KILL", "etcd"),
+            f"--name=m{member}",
+            f"--data-dir={self._folder}/etcd-{member}",
+            f"--listen-client-urls={self._client_url(member)}",
+            f"--advertise-client-urls={self._client_url(member)}",
+            f"--listen-peer-urls={self._peers[member]}",
+            f"--initial-advertise-peer-urls={self._peers[member]}",
+            f"--initial-cluster={everybody}",
+            *self._flags,
+        ]
+        with open(self._folder / f"etcd-{member}.log", "ab") as log:
+            self._processes[member] = subprocess.Popen(command, stdout=log, stderr=log)
+
+    def kill(self, member):
+        process = self._processes.pop(member)
+        process.kill()
+        process.wait()
+
+    def pause(self, member):
+        self._processes[member].send_signal(signal.SIGSTOP)
+
+    def resume(self, member):
+        self._processes[member].send_signal(signal.SIGCONT)
+
+    def leader(self):
+        """The member that leads, once every running member follows it."""
+
+        def agreed():
+            statuses = {each: self.call(each, "maintenance/status") for each in self._processes}
+            leaders = {status.get("leader") for status in statuses.values()}
+            return [
+                member
+                for member, status in statuses.items()
+                if leaders == {status["header"]["member_id"]}
+            ]
+
+        return eventually(agreed, ignoring=(urllib3.exceptions.HTTPError, KeyError, ValueError))[0]
+
+    def call(self, member, method, **request):
+        url = f"{self._client_url(member)}/v3/{method}"
+        return json.loads(self._http.request("POST", url, json=request).data)
+
+    def _client_url(self, member):
+        return f"{self._scheme}://127.0.0.1:{self.ports[member]}"
