@@ -1,0 +1,127 @@
+# cython: cdivision=True
+"""The reading end of a ring. It checks every number that the writer gives it before using it."""
+
+cimport cython
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
+
+from mq.ring.doorbell cimport Doorbell, open_doorbell
+from mq.ring.layout cimport PADDING, PREFIX_BYTES, Prefix, footprint, load, store
+from mq.ring.memory cimport RingMemory, damaged
+
+from mq.protocol.errors import MessageTooLarge
+
+
+@cython.final
+cdef class RingReader:
+    cdef RingMemory ring
+    cdef Doorbell own_bell, writer_bell
+    cdef uint64_t max_message_bytes
+    cdef uint64_t head
+
+    # The message that `peek` found: in the record at the head, or else in `assembly`.
+    cdef bint holding
+    cdef Prefix prefix  # a private copy, which cannot change after it is checked
+    cdef bytearray assembly
+    cdef uint64_t missing_bytes  # of `assembly`
+
+    def __cinit__(self, files, uint64_t max_message_bytes):
+        self.ring = RingMemory(files.memory)
+        self.own_bell = open_doorbell(files.readable, self.ring.reader_sleeps)
+        self.writer_bell = open_doorbell(files.writable, self.ring.writer_sleeps)
+        self.max_message_bytes = max_message_bytes
+        self.head = load(self.ring.head)
+        if self.head % 8:
+            raise damaged(f"its head is at {self.head}")
+
+    def fileno(self):
+        return self.own_bell.fd
+
+    def peek(self):
+        while not self.holding:
+            if not self._find_record():
+                return None
+            if self.assembly is None and self.prefix.following == 0:
+                self.holding = True
+            else:
+                self._assemble()
+                self.holding = self.missing_bytes == 0
+        if self.assembly is not None:
+            return memoryview(self.assembly)
+        cdef Py_ssize_t start = self._payload_position()
+        return self.ring.view[start : start + self.prefix.size]
+
+    def release(self):
+        if not self.holding:
+            raise ValueError("there is no message to release: peek first")
+        self.holding = False
+        if self.assembly is None:
+            self._free_record()
+        self.assembly = None
+
+    def sleep(self):
+        self.own_bell.announce()
+        if self.holding or load(self.ring.tail) != self.head:
+            self.own_bell.withdraw()
+            return False
+        return True
+
+    def wake(self):
+        self.own_bell.withdraw()
+
+    cdef bint _find_record(self) except -1:
+        """Moves the head to the next record, if there is one, and reads its prefix."""
+        cdef uint64_t capacity = self.ring.capacity
+        cdef uint64_t tail = load(self.ring.tail)
+        if tail == self.head:
+            return False
+        # The writer restarts only an empty ring, so this cannot move while a record waits.
+        cdef uint64_t at = max(self.head, load(self.ring.restart))
+        if at % 8 or at >= tail or tail - at > capacity:
+            raise damaged(f"its head is at {at} and its tail at {tail}")
+        cdef uint64_t unread_bytes = tail - at
+        cdef uint64_t padding_bytes = 0
+        self._read_prefix(at)
+        if self.prefix.size == PADDING:
+            padding_bytes = capacity - at % capacity
+            at += padding_bytes
+            self._read_prefix(at)
+        cdef uint64_t record_bytes = footprint(self.prefix.size)
+        if padding_bytes + record_bytes > unread_bytes or at % capacity + record_bytes > capacity:
+            raise damaged(f"a record of {self.prefix.size} bytes at {at} overruns it")
+        cdef uint64_t message_bytes = <uint64_t>self.prefix.size + self.prefix.following
+        if self.assembly is not None and message_bytes != self.missing_bytes:
+            raise damaged(f"a message lacks {self.missing_bytes} bytes, but {message_bytes} follow")
+        if message_bytes > self.max_message_bytes:
+            raise MessageTooLarge(
+                f"a ring holds a message of {message_bytes} bytes, "
+                f"but its reader takes at most {self.max_message_bytes}"
+            )
+        self.head = at
+        return True
+
+    cdef inline void _read_prefix(self, uint64_t at) noexcept:
+        cdef uint64_t raw = load(<uint64_t*>(self.ring.data + at % self.ring.capacity))
+        memcpy(&self.prefix, &raw, PREFIX_BYTES)
+
+    cdef inline Py_ssize_t _payload_position(self) noexcept:
+        return self.head % self.ring.capacity + PREFIX_BYTES
+
+    cdef int _assemble(self) except -1:
+        """Copies out one piece of a message that spans records, and frees its record."""
+        if self.assembly is None:
+            self.missing_bytes = <uint64_t>self.prefix.size + self.prefix.following
+            self.assembly = PyByteArray_FromStringAndSize(NULL, self.missing_bytes)
+        memcpy(
+            PyByteArray_AS_STRING(self.assembly) + (len(self.assembly) - self.missing_bytes),
+            self.ring.data + self._payload_position(),
+            self.prefix.size,
+        )
+        self.missing_bytes = self.prefix.following
+        return self._free_record()
+
+    cdef int _free_record(self) except -1:
+        self.head += footprint(self.prefix.size)
+        store(self.ring.head, self.head)
+        return self.writer_bell.ring()
