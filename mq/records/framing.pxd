@@ -92,7 +92,8 @@ cdef inline bint take_headers(Span* rest, Span* headers) noexcept:
 cdef inline bint take_record(Span* rest, int64_t base_timestamp, RawRecord* record) noexcept:
     cdef Span body
     cdef int64_t timestamp_delta = 0
-    if not take_field(rest, &body) or body.size == 0:
+    # The unused byte must be 0: kafka-python reads it as a varint, and others as a byte.
+    if not take_field(rest, &body) or body.size == 0 or body.start[0] != 0:
         return False
     skip(&body, 1)
     return (
