@@ -1,1 +1,36 @@
-"""One partition on disk."""
+"""One partition on disk, through one file interface that the simulator replaces.
+
+`Storage` opens a shard's logs and `Log` is one of them. Everything is called on the shard's
+loop unless it says otherwise; whatever waits for the device runs on `Workers`.
+"""
+
+from mq.log.disk import Disk, File, LocalDisk, replace_file
+from mq.log.epochs import EpochEnd
+from mq.log.errors import LogDamaged, ReadStale, WouldBlock
+from mq.log.limits import StorageLimits
+from mq.log.log import Listener, Log
+from mq.log.reading import Filled, Read, TimeSearch
+from mq.log.storage import Storage
+from mq.log.workers import Lane, Outcome, ThreadWorkers, Workers
+
+__all__ = [
+    "Disk",
+    "EpochEnd",
+    "File",
+    "Filled",
+    "Lane",
+    "Listener",
+    "LocalDisk",
+    "Log",
+    "LogDamaged",
+    "Outcome",
+    "Read",
+    "ReadStale",
+    "Storage",
+    "StorageLimits",
+    "ThreadWorkers",
+    "TimeSearch",
+    "Workers",
+    "WouldBlock",
+    "replace_file",
+]

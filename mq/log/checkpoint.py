@@ -1,0 +1,74 @@
+"""Taking a checkpoint: captured on the loop, then written off it once its batches are synced."""
+
+from typing import NamedTuple
+
+from mq.log import formats, layout
+from mq.log.contents import Contents
+from mq.log.disk import Disk, replace_file, write_file
+from mq.log.formats import Checkpoint, SegmentSummary
+from mq.log.index import ENTRY_BYTES
+from mq.log.producers import ProducerStates
+from mq.log.segment import Segment
+from mq.log.trash import Trash
+
+
+class _SegmentFiles(NamedTuple):
+    segment: Segment
+    summary: SegmentSummary
+    first_entry: int
+    entries: bytes
+    snapshot: ProducerStates | None
+
+
+class Capture:
+    """All that a checkpoint will write. Until `note_saved`, the next one would write it too."""
+
+    def __init__(self, contents: Contents, high_watermark: int) -> None:
+        self._contents = contents
+        self._expired = tuple(contents.expired)
+        self._files = [
+            _SegmentFiles(
+                segment,
+                segment.summarize(),
+                segment.saved_entries,
+                segment.index.encode(segment.saved_entries) if segment.index else b"",
+                segment.unsaved_snapshot,
+            )
+            for segment in contents.unsaved
+        ]
+        self.checkpoint = Checkpoint(
+            tuple(segment.summary for segment in contents.segments),
+            high_watermark,
+            contents.epochs,
+            contents.producers.snapshot(),
+        )
+        contents.changed = False
+
+    def save(self, disk: Disk, trash: Trash) -> None:
+        """Off the loop. Each step is durable before the one that relies on it."""
+        folder = self._contents.folder
+        for segment, _, first_entry, entries, snapshot in self._files:
+            if entries:
+                write_file(disk, segment.sibling(layout.INDEX), entries, first_entry * ENTRY_BYTES)
+            if snapshot:
+                path = segment.sibling(layout.PRODUCERS)
+                replace_file(disk, path, formats.SNAPSHOT.encode(snapshot))
+        replace_file(disk, folder / layout.CHECKPOINT, formats.CHECKPOINT.encode(self.checkpoint))
+        for segment in self._expired:
+            for suffix in (layout.BATCHES, layout.INDEX, layout.PRODUCERS):
+                trash.throw(segment.sibling(suffix))
+
+    def note_saved(self) -> list[Segment]:
+        """Return the full segments whose indexes need no longer stay in memory."""
+        contents = self._contents
+        contents.saved_high_watermark = self.checkpoint.high_watermark
+        del contents.expired[: len(self._expired)]
+        finished = []
+        for segment, summary, *_ in self._files:
+            segment.saved_entries = summary.index_entries
+            segment.unsaved_snapshot = None
+            is_full = segment is not contents.active
+            if is_full and segment in contents.unsaved and segment.size_bytes == summary.size_bytes:
+                del contents.unsaved[segment]
+                finished.append(segment)
+        return finished

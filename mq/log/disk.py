@@ -1,0 +1,188 @@
+"""The one file interface, and its implementation on Linux. Failures are `OSError`s."""
+
+import ctypes
+import errno
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Protocol
+
+from mq.log.errors import SyncFailed
+
+_START_WRITEBACK = 2
+_FINISH_WRITEBACK = 7
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+
+
+class File(Protocol):
+    """An open file. Any thread may use it."""
+
+    def size(self) -> int: ...
+
+    def read_into(self, buffer: memoryview, position: int) -> int:
+        """Fill the buffer, unless the file ends first. Return the bytes read."""
+
+    def read_cached_into(self, buffer: memoryview, position: int) -> int:
+        """Like `read_into`, but stop at the first byte that is not in memory."""
+
+    def write(self, data: bytes | memoryview, position: int) -> None:
+        """Write everything. After an error, a part may have been written."""
+
+    def truncate(self, size: int) -> None: ...
+
+    def sync(self) -> None:
+        """Make the bytes and the size durable, or raise `SyncFailed`."""
+
+    def write_back(self, position: int, length: int, *, wait: bool) -> None:
+        """Send a range to the device. This makes nothing durable."""
+
+    def drop_cached(self, position: int, length: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Disk(Protocol):
+    """Names change durably only when their folder is synced."""
+
+    def open(self, path: Path, *, create: bool = False) -> File: ...
+
+    def exists(self, path: Path) -> bool: ...
+
+    def is_folder(self, path: Path) -> bool: ...
+
+    def names(self, folder: Path) -> list[str]:
+        """What a folder holds, sorted."""
+
+    def make_folder(self, path: Path) -> None:
+        """Make a folder and its parents, unless they exist."""
+
+    def rename(self, source: Path, target: Path) -> None: ...
+
+    def remove(self, path: Path) -> None:
+        """Remove a file or an empty folder."""
+
+    def sync_folder(self, path: Path) -> None:
+        """Make a folder's names durable, or raise `SyncFailed`."""
+
+    def free_bytes(self, path: Path) -> int: ...
+
+
+def read_range(file: File, position: int, length: int) -> memoryview:
+    """Up to `length` bytes, in a new buffer."""
+    buffer = memoryview(bytearray(length))
+    return buffer[: file.read_into(buffer, position)]
+
+
+def read_file(disk: Disk, path: Path) -> bytes:
+    with closing(disk.open(path)) as file:
+        return bytes(read_range(file, 0, file.size()))
+
+
+def write_file(disk: Disk, path: Path, data: bytes, position: int = 0) -> None:
+    """Replace what follows `position`, and sync. A crash may leave it half done."""
+    with closing(disk.open(path, create=True)) as file:
+        file.write(data, position)
+        file.truncate(position + len(data))
+        file.sync()
+
+
+def replace_file(disk: Disk, path: Path, data: bytes) -> None:
+    """Replace a small file durably. A crash leaves the old bytes or the new."""
+    draft = path.with_name(f"{path.name}.new")
+    write_file(disk, draft, data)
+    disk.rename(draft, path)
+    disk.sync_folder(path.parent)
+
+
+class LocalFile:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def read_into(self, buffer: memoryview, position: int) -> int:
+        filled = 0
+        while filled < len(buffer):
+            count = os.preadv(self._descriptor, [buffer[filled:]], position + filled)
+            if not count:
+                break
+            filled += count
+        return filled
+
+    def read_cached_into(self, buffer: memoryview, position: int) -> int:
+        try:
+            return os.preadv(self._descriptor, [buffer], position, os.RWF_NOWAIT)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            if error.errno != errno.EOPNOTSUPP:
+                raise
+        # tmpfs refuses the flag, and has no device to wait for.
+        return self.read_into(buffer, position)
+
+    def write(self, data: bytes | memoryview, position: int) -> None:
+        written = os.pwrite(self._descriptor, data, position)
+        while written < len(data):
+            written += os.pwrite(self._descriptor, data[written:], position + written)
+
+    def truncate(self, size: int) -> None:
+        os.ftruncate(self._descriptor, size)
+
+    def sync(self) -> None:
+        try:
+            os.fdatasync(self._descriptor)
+        except OSError as error:
+            raise SyncFailed(*error.args) from None
+
+    def write_back(self, position: int, length: int, *, wait: bool) -> None:
+        flags = _FINISH_WRITEBACK if wait else _START_WRITEBACK
+        if _libc.sync_file_range(self._descriptor, position, length, flags):
+            code = ctypes.get_errno()
+            raise SyncFailed(code, os.strerror(code))
+
+    def drop_cached(self, position: int, length: int) -> None:
+        os.posix_fadvise(self._descriptor, position, length, os.POSIX_FADV_DONTNEED)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class LocalDisk:
+    def open(self, path: Path, *, create: bool = False) -> File:
+        return LocalFile(os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o640))
+
+    def exists(self, path: Path) -> bool:
+        return path.exists()
+
+    def is_folder(self, path: Path) -> bool:
+        return path.is_dir()
+
+    def names(self, folder: Path) -> list[str]:
+        return sorted(os.listdir(folder))
+
+    def make_folder(self, path: Path) -> None:
+        path.mkdir(parents=True, exist_ok=True)
+
+    def rename(self, source: Path, target: Path) -> None:
+        source.rename(target)
+
+    def remove(self, path: Path) -> None:
+        try:
+            path.unlink()
+        except IsADirectoryError:
+            path.rmdir()
+
+    def sync_folder(self, path: Path) -> None:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            raise SyncFailed(*error.args) from None
+        finally:
+            os.close(descriptor)
+
+    def free_bytes(self, path: Path) -> int:
+        status = os.statvfs(path)
+        return status.f_bavail * status.f_frsize

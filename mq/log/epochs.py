@@ -1,0 +1,43 @@
+"""A log's history of leader epochs: where the batches of each begin (KIP-101)."""
+
+from bisect import bisect_left, bisect_right
+from operator import attrgetter
+from typing import NamedTuple
+
+
+class EpochStart(NamedTuple):
+    epoch: int
+    offset: int
+
+
+class EpochEnd(NamedTuple):
+    epoch: int | None
+    end_offset: int
+
+
+Epochs = tuple[EpochStart, ...]
+"""Rising in both fields. A tuple, so that a helper thread can keep one while the log grows."""
+
+_EPOCH = attrgetter("epoch")
+_OFFSET = attrgetter("offset")
+
+
+def end_of_epoch(epochs: Epochs, epoch: int, end_offset: int) -> EpochEnd:
+    later = bisect_right(epochs, epoch, key=_EPOCH)
+    return EpochEnd(
+        epochs[later - 1].epoch if later else None,
+        epochs[later].offset if later < len(epochs) else end_offset,
+    )
+
+
+def epoch_at(epochs: Epochs, offset: int, end_offset: int) -> EpochEnd:
+    """The epoch of the batch that begins at `offset`, and where that epoch ends."""
+    later = bisect_right(epochs, offset, key=_OFFSET)
+    return EpochEnd(
+        epochs[later - 1].epoch if later else None,
+        epochs[later].offset if later < len(epochs) else end_offset,
+    )
+
+
+def epochs_below(epochs: Epochs, offset: int) -> Epochs:
+    return epochs[: bisect_left(epochs, offset, key=_OFFSET)]

@@ -1,0 +1,100 @@
+"""The small files of a log. Each is a line, `mq KIND VERSION CRC`, and then JSON."""
+
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from mq.log.disk import Disk, read_file
+from mq.log.epochs import Epochs
+from mq.log.errors import LogDamaged
+from mq.log.producers import ProducerStates
+from mq.protocol.errors import CorruptRecord, UnsupportedVersion
+from mq.protocol.metadata import ReplicaLabel
+
+T = TypeVar("T")
+
+VERSION = 1
+"""The checkpoint's version also stands for the segments and indexes that it describes."""
+
+_FIRST_LINE = re.compile(rb"(mq ([a-z]+) ([0-9]{1,9}) )([0-9a-f]{8})\n")
+
+
+class SegmentSummary(Struct, frozen=True):
+    base_offset: int
+    next_offset: int
+    size_bytes: int
+    largest_batch_bytes: int
+    max_timestamp: int
+    first_append_ms: int | None
+    last_append_ms: int | None
+    index_entries: int
+    index_crc: int
+    has_snapshot: bool
+
+
+class Checkpoint(Struct, frozen=True):
+    """A log as of its synced point, which is where the last segment listed here ends."""
+
+    segments: tuple[SegmentSummary, ...]
+    high_watermark: int
+    epochs: Epochs
+    producers: ProducerStates
+    cutting: bool = False
+    """Whatever follows the synced point is being cut off, and must not be recovered."""
+
+
+class Origin(Struct, frozen=True):
+    """What a log knows of the batches before its start."""
+
+    offset: int
+    epochs: Epochs
+    producers: ProducerStates
+
+
+@dataclass(frozen=True)
+class Format(Generic[T]):
+    kind: str
+    decoder: msgspec.json.Decoder[T]
+
+    def encode(self, value: T) -> bytes:
+        title = f"mq {self.kind} {VERSION} ".encode()
+        body = msgspec.json.encode(value) + b"\n"
+        return b"%b%08x\n%b" % (title, zlib.crc32(body, zlib.crc32(title)), body)
+
+    def decode(self, data: bytes) -> T:
+        # The CRC covers the version, so that a flipped bit is not taken for a later release.
+        line = _FIRST_LINE.match(data)
+        if not line or int(line[4], 16) != zlib.crc32(data[line.end() :], zlib.crc32(line[1])):
+            raise CorruptRecord(f"the {self.kind} fails its checksum")
+        if line[2].decode() != self.kind:
+            raise CorruptRecord(f"it is marked {line[2].decode()}, not {self.kind}")
+        if int(line[3]) != VERSION:
+            raise UnsupportedVersion(
+                f"A log's {self.kind} has format version {int(line[3])}, and this release of mq "
+                f"reads version {VERSION}. Run the release that wrote it."
+            )
+        try:
+            return self.decoder.decode(data[line.end() :])
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise CorruptRecord(f"the {self.kind} is malformed ({error})") from None
+
+    def load(self, disk: Disk, path: Path) -> T:
+        try:
+            return self.decode(read_file(disk, path))
+        except FileNotFoundError:
+            raise LogDamaged.at(path, "the file is missing") from None
+        except CorruptRecord as error:
+            raise LogDamaged.at(path, str(error)) from None
+        except UnsupportedVersion as error:
+            raise UnsupportedVersion(f"{path}: {error}") from None
+
+
+CHECKPOINT = Format("checkpoint", msgspec.json.Decoder(Checkpoint))
+LABEL = Format("label", msgspec.json.Decoder(ReplicaLabel))
+ORIGIN = Format("origin", msgspec.json.Decoder(Origin))
+SNAPSHOT: Format[ProducerStates] = Format("snapshot", msgspec.json.Decoder(ProducerStates))

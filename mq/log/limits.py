@@ -1,0 +1,24 @@
+"""What one shard's logs may use."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class StorageLimits:
+    hot_tail_bytes: int = 128 << 20
+    """The newest bytes of all logs together, kept in the page cache for live readers."""
+
+    reserve_bytes: int = 256 << 20
+    """The free space at which `Storage.full` turns true."""
+
+    max_open_files: int = 512
+    """Segment files kept open between uses."""
+
+    max_backlog_bytes: int = 64 << 20
+    """The bytes waiting for write-behind at which `Storage.congested` turns true."""
+
+    index_cache_bytes: int = 32 << 20
+    """The indexes of full segments that stay in memory."""
+
+    sync_interval_ms: int = 3000
+    """How long a change waits for its checkpoint."""

@@ -1,0 +1,381 @@
+"""One partition's log, as the shard's loop sees it. Nothing here waits for the device."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from mq.log import formats, layout, retention
+from mq.log.checkpoint import Capture
+from mq.log.contents import Contents
+from mq.log.disk import replace_file
+from mq.log.epochs import EpochEnd, end_of_epoch, epochs_below
+from mq.log.errors import explain
+from mq.log.formats import Checkpoint, Origin
+from mq.log.reading import Lease, Read, TimeSearch
+from mq.log.recovery import Recovery
+from mq.log.resources import Resources
+from mq.log.segment import Segment
+from mq.log.syncer import Syncer
+from mq.log.workers import Lane, Outcome
+from mq.log.write_behind import CHUNK_BYTES
+from mq.protocol.errors import CorruptRecord, DiskFull, Error, StorageFailed
+from mq.protocol.metadata import PartitionId, ReplicaLabel
+from mq.records import BatchHeader, headers, scan, stamp
+
+_VISIT_MS = 1000
+"""How often a log that is written to, or waits for something, is looked after."""
+
+
+class Listener(Protocol):
+    def log_synced(self, log: "Log") -> None:
+        """`synced_offset` rose."""
+
+    def log_failed(self, log: "Log", error: Error) -> None:
+        """The log is dead until it is opened again. Never called from inside a log's method."""
+
+
+class Log:
+    def __init__(
+        self,
+        resources: Resources,
+        listener: Listener,
+        id: PartitionId,
+        label: ReplicaLabel,
+        contents: Contents,
+        *,
+        has_label: bool,
+    ) -> None:
+        self.id = id
+        self._resources = resources
+        self._listener = listener
+        self._label = label
+        self._wants_label = not has_label
+        self._dead: Error | None = None
+        self._unflushed_records = 0
+        self._changed_ms: int | None = None
+        self.high_watermark = contents.saved_high_watermark
+        """Set by the replica and saved with checkpoints. Retention deletes only below it."""
+
+        self._adopt(contents)
+        self._save_label()
+
+    @property
+    def start_offset(self) -> int:
+        return self._contents.start_offset
+
+    @property
+    def end_offset(self) -> int:
+        return self._contents.active.next_offset
+
+    @property
+    def synced_offset(self) -> int:
+        return self._syncer.synced_offset
+
+    @property
+    def size_bytes(self) -> int:
+        return self._contents.size_bytes
+
+    @property
+    def last_epoch(self) -> int | None:
+        """The leader epoch of the last batch, even if retention has taken it."""
+        return self._contents.last_epoch
+
+    def end_of_epoch(self, epoch: int) -> EpochEnd:
+        """The largest epoch not above this one, and its end; or `None` and the history's start."""
+        return end_of_epoch(self._contents.epochs, epoch, self.end_offset)
+
+    def relabel(self, label: ReplicaLabel) -> None:
+        if label == self._label or self._dead:
+            return
+        self._label = label
+        self._wants_label = True
+        self._save_label()
+        self._visit_soon()
+        if label.topic.config.flush_messages is not None:
+            self.sync()
+
+    def append(self, batch: memoryview, header: BatchHeader, leader_epoch: int, now_ms: int) -> int:
+        """Stamp a producer's batch in place and store it. Return its base offset."""
+        contents = self._contents
+        assert not contents.epochs or leader_epoch >= contents.epochs[-1].epoch
+        offset = contents.active.next_offset
+        stamp(batch, offset, leader_epoch)
+        self._write(batch)
+        contents.record(header, offset, leader_epoch, now_ms)
+        self._appended(header.count, now_ms)
+        return offset
+
+    def append_copied(self, batches: memoryview, now_ms: int) -> None:
+        """Store a leader's batches as they are. After `DiskFull` the first few may be stored."""
+        contents = self._contents
+        copied, has_gaps = _check_copied(batches, self.end_offset, self.last_epoch or 0)
+        if has_gaps and not contents.has_gaps:
+            self._allow_gaps()
+        segment_bytes = self._label.topic.config.segment_bytes
+        first = 0
+        while first < len(copied):  # One write for each segment that they reach.
+            last, length = first + 1, copied[first].size
+            room = segment_bytes - contents.active.size_bytes
+            room = room if length <= room else segment_bytes
+            while last < len(copied) and length + copied[last].size <= room:
+                length += copied[last].size
+                last += 1
+            self._write(batches[:length])
+            for header in copied[first:last]:
+                contents.record(header, header.base_offset, header.leader_epoch, now_ms)
+            self._appended(sum(header.count for header in copied[first:last]), now_ms)
+            first, batches = last, batches[length:]
+
+    def sync(self) -> None:
+        """Ask for `synced_offset` to reach the present end."""
+        self._unflushed_records = 0
+        if self.synced_offset < self.end_offset:
+            self._syncer.sync()
+
+    def plan_read(self, offset: int, below: int, max_bytes: int) -> Read | None:
+        assert offset >= self.start_offset
+        if offset >= min(below, self.end_offset):
+            return None
+        segment = self._contents.segments[self._contents.segment_number(offset)]
+        return Read(self._lease(segment), offset, below, max_bytes)
+
+    def plan_time_search(self, timestamp_ms: int, below: int) -> TimeSearch:
+        for segment in self._contents.segments:
+            is_readable = segment.size_bytes and segment.base_offset < below
+            if is_readable and segment.max_timestamp >= timestamp_ms:
+                return TimeSearch(self._lease(segment), timestamp_ms, below)
+        return TimeSearch(None, timestamp_ms, below)
+
+    def origin(self) -> bytes:
+        """What `restart_from` needs to continue at this log's start. May read one small file."""
+        contents = self._contents
+        try:
+            producers = contents.segments[0].load_snapshot(self._resources.disk)
+        except OSError as error:
+            raise explain(error, contents.folder) from None
+        epochs = epochs_below(contents.epochs, self.start_offset)
+        return formats.ORIGIN.encode(Origin(self.start_offset, epochs, producers))
+
+    def truncate(self, offset: int, done: Callable[[], object]) -> None:
+        """Cut to the batch boundary at or below `offset`, durably.
+
+        Until `done`, the log shows its old state and takes no appends. If it fails or is
+        closed first, `done` is never called.
+        """
+        self._cut(lambda recovery, checkpoint: recovery.truncate(checkpoint, offset), done)
+
+    def restart_from(self, origin: bytes, done: Callable[[], object]) -> None:
+        """Drop everything and continue from another log's `origin()`. Otherwise as `truncate`."""
+        self._cut(lambda recovery, _: recovery.restart(formats.ORIGIN.decode(origin)), done)
+
+    # What follows is for the rest of this package.
+
+    def fail(self, cause: OSError | Error) -> None:
+        if self._dead is None:
+            error = explain(cause, self._contents.folder)
+            self._die(error)
+
+            def report(_: object) -> None:
+                if self._dead is error:
+                    self._listener.log_failed(self, error)
+
+            # Through a job, so that the caller of a failing append is not interrupted.
+            self._resources.workers.submit(lambda: None, report, Lane.UPKEEP)
+
+    def close(self) -> None:
+        """Let go of the files, syncing nothing. The listener hears no more of this log."""
+        self._die(StorageFailed(f"{self._contents.folder} is closed."))
+
+    def checkpoint(self) -> None:
+        if self._contents.changed or self.high_watermark != self._contents.saved_high_watermark:
+            self._syncer.checkpoint()
+
+    @property
+    def is_durable(self) -> bool:
+        return self._dead is None and self.synced_offset == self.end_offset
+
+    def _die(self, error: Error) -> None:
+        self._dead = error
+        self._syncer.stop()
+        self._resources.retire(self._contents.segments)
+        self._resources.alarms.cancel(self._visit)
+
+    def _adopt(self, contents: Contents) -> None:
+        self._contents = contents
+        self.producers = contents.producers
+        self.high_watermark = max(self.start_offset, min(self.high_watermark, self.end_offset))
+        on_synced = partial(self._listener.log_synced, self)
+        self._syncer = Syncer(self._resources, self, contents, on_synced, self._visit_soon)
+        self._cutting = self._visit_is_near = False
+        self._visit_soon()
+
+    def _write(self, data: memoryview) -> None:
+        if self._dead:
+            raise StorageFailed(str(self._dead))
+        assert not self._cutting
+        segment = self._contents.active
+        segment_bytes = self._label.topic.config.segment_bytes
+        if segment.size_bytes and segment.size_bytes + len(data) > segment_bytes:
+            segment = self._roll()
+        resources = self._resources
+        try:
+            if handle := resources.files.find(segment):
+                file = handle.file
+            else:
+                file = resources.disk.open(segment.path, create=segment.size_bytes == 0)
+                resources.files.keep(segment, file)
+            try:
+                file.write(data, segment.size_bytes)
+            except OSError:
+                file.truncate(segment.size_bytes)
+                raise
+        except OSError as error:
+            raise self._refusal(error) from None
+        resources.space.written_bytes += len(data)
+
+    def _refusal(self, cause: OSError) -> Error:
+        """Act on a failed write, and say what it means."""
+        error = explain(cause, self._contents.folder)
+        if isinstance(error, DiskFull):
+            self._resources.space.ran_out()
+        else:
+            self.fail(error)
+        return error
+
+    def _appended(self, records: int, now_ms: int) -> None:
+        segment = self._contents.active
+        whole_chunks_end = segment.size_bytes - segment.size_bytes % CHUNK_BYTES
+        if whole_chunks_end > segment.written_back_bytes:
+            self._resources.write_behind.add(segment, whole_chunks_end, self.fail)
+        if not self._visit_is_near:
+            self._visit_is_near = True
+            self._resources.alarms.set(self._visit, now_ms + _VISIT_MS)
+        if self._changed_ms is None:
+            self._changed_ms = now_ms
+        if (flush_messages := self._label.topic.config.flush_messages) is not None:
+            self._unflushed_records += records
+            if self._unflushed_records >= flush_messages:
+                self.sync()
+
+    def _roll(self) -> Segment:
+        full = self._contents.active
+        self._contents.roll()
+        self._resources.write_behind.add(full, full.size_bytes, self.fail)
+        self._syncer.checkpoint()
+        self._visit_soon()
+        return self._contents.active
+
+    def _allow_gaps(self) -> None:
+        if self._dead:
+            raise StorageFailed(str(self._dead))
+        try:
+            self._resources.disk.open(self._contents.folder / layout.GAPS, create=True).close()
+        except OSError as error:
+            raise self._refusal(error) from None
+        self._contents.has_gaps = self._syncer.has_new_names = True
+
+    def _lease(self, segment: Segment) -> Lease:
+        return Lease(self._resources, self._contents, segment, self._save_rebuilt_index)
+
+    def _save_rebuilt_index(self, segment: Segment) -> None:
+        self._contents.unsaved[segment] = None
+        self._contents.changed = True
+        self._visit_soon()
+
+    def _save_label(self) -> None:
+        if self._wants_label:
+            self._wants_label = False
+            path = self._contents.folder / layout.LABEL
+            job = partial(
+                replace_file, self._resources.disk, path, formats.LABEL.encode(self._label)
+            )
+            self._resources.chores.add(self.id, job, self._label_saved, Lane.RECOVERY)
+
+    def _label_saved(self, outcome: Outcome[None]) -> None:
+        try:
+            outcome.result()
+        except OSError as error:
+            self._refusal(error)
+            self._wants_label = True
+            self._visit_soon()
+
+    def _visit_soon(self) -> None:
+        if self._dead is None:
+            self._resources.alarms.set(self._visit)
+
+    def _visit(self, now_ms: int) -> None:
+        """Do what is due, and set the alarm for what is due next."""
+        if self._dead or self._cutting:
+            return
+        contents, config = self._contents, self._label.topic.config
+        self._save_label()
+        retention.date_recovered_segments(contents, now_ms)
+        roll_ms = retention.roll_due_ms(contents.active, config)
+        expiry = retention.find_expired(contents, config, self.high_watermark, now_ms)
+        if expiry.segments == len(contents.segments) or (roll_ms is not None and roll_ms <= now_ms):
+            self._roll()
+        if expiry.segments:
+            self._resources.retire(contents.expire(expiry.segments))
+            self._syncer.checkpoint()
+        self._visit_is_near = False
+        checkpoint_ms = self._checkpoint_if_due(now_ms)
+        for due_ms in (roll_ms, expiry.next_ms, checkpoint_ms, self.producers.expire(now_ms)):
+            if due_ms is not None:
+                self._resources.alarms.set(self._visit, max(due_ms, now_ms + _VISIT_MS))
+
+    def _checkpoint_if_due(self, now_ms: int) -> int | None:
+        if self._contents.changed:
+            if self._changed_ms is None:
+                self._changed_ms = now_ms
+            due_ms = self._changed_ms + self._resources.limits.sync_interval_ms
+            if self._changed_ms <= now_ms < due_ms:
+                return due_ms
+            self._syncer.checkpoint()
+        self._changed_ms = None
+        return None
+
+    def _cut(
+        self, cut: Callable[[Recovery, Checkpoint], Contents], done: Callable[[], object]
+    ) -> None:
+        assert not self._cutting
+        resources, old = self._resources, self._contents
+
+        def start(capture: Capture) -> None:
+            resources.retire(old.segments)
+            resources.chores.add(self.id, partial(run, capture), finish, Lane.RECOVERY)
+
+        def run(capture: Capture) -> Contents:
+            capture.save(resources.disk, resources.trash)
+            return cut(Recovery(resources.disk, resources.trash, old.folder), capture.checkpoint)
+
+        def finish(outcome: Outcome[Contents]) -> None:
+            resources.trash.empty()
+            try:
+                contents = outcome.result()
+            except (OSError, Error) as error:
+                self.fail(error)
+                return
+            if self._dead is None:
+                self._adopt(contents)
+                done()
+
+        self._cutting = True
+        self._syncer.hand_over(start)
+
+
+def _check_copied(batches: memoryview, offset: int, epoch: int) -> tuple[list[BatchHeader], bool]:
+    """The headers of batches that can follow `offset` and `epoch`, and whether they leave gaps."""
+    good_bytes = scan(batches).length
+    if good_bytes < len(batches):
+        raise CorruptRecord(f"The batches copied from offset {offset} on fail their checksum.")
+    copied = headers(batches)
+    has_gaps = False
+    for header in copied:
+        if header.base_offset < offset or header.leader_epoch < epoch:
+            raise CorruptRecord(
+                f"A copied batch at offset {header.base_offset}, epoch {header.leader_epoch}, "
+                f"cannot follow one that ends at offset {offset}, epoch {epoch}."
+            )
+        has_gaps |= header.base_offset > offset
+        offset, epoch = header.next_offset, header.leader_epoch
+    return copied, has_gaps

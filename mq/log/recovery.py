@@ -1,0 +1,184 @@
+"""From a folder to a log's contents: creating, recovering and cutting. All of it blocks.
+
+A cut is a checkpoint marked `cutting`, followed by an ordinary recovery. So it is atomic, and
+a crash in the middle of one needs no code of its own.
+"""
+
+import logging
+from contextlib import closing, suppress
+from pathlib import Path
+
+from msgspec import structs
+
+from mq.log import formats, layout
+from mq.log.checkpoint import Capture
+from mq.log.contents import Contents
+from mq.log.disk import Disk, read_file, replace_file, write_file
+from mq.log.epochs import epochs_below
+from mq.log.errors import LogDamaged
+from mq.log.formats import Checkpoint, Origin, SegmentSummary
+from mq.log.index import NO_TIMESTAMP, Entry
+from mq.log.producers import Producers, ProducerStates, can_forget_from, forget_from
+from mq.log.segment import Segment, empty_summary, walk
+from mq.log.trash import Trash
+from mq.protocol.metadata import ReplicaLabel
+
+_logger = logging.getLogger(__name__)
+
+
+class Recovery:
+    def __init__(self, disk: Disk, trash: Trash, folder: Path) -> None:
+        self._disk = disk
+        self._trash = trash
+        self._folder = folder
+
+    def open(self, label: ReplicaLabel) -> Contents:
+        if not self._disk.exists(self._folder):
+            self._create(label)
+        contents = self._recover()
+        self._disk.sync_folder(self._folder.parent)
+        return contents
+
+    def has_label(self, label: ReplicaLabel) -> bool:
+        with suppress(FileNotFoundError):
+            return read_file(self._disk, self._folder / layout.LABEL) == formats.LABEL.encode(label)
+        return False
+
+    def truncate(self, checkpoint: Checkpoint, offset: int) -> Contents:
+        """Cut a log, whose last checkpoint describes all of it."""
+        if offset >= checkpoint.segments[-1].next_offset:
+            return self._recover()
+        has_gaps = self._disk.exists(self._folder / layout.GAPS)
+        contents = Contents(self._folder, checkpoint, has_gaps=has_gaps)
+        if offset < contents.start_offset:
+            producers = forget_from(contents.segments[0].load_snapshot(self._disk), offset)
+            return self.restart(Origin(offset, epochs_below(contents.epochs, offset), producers))
+        number = contents.segment_number(offset)
+        segment = contents.segments[number]
+        last = self._shortened(segment, offset, has_gaps)
+        if can_forget_from(checkpoint.producers, last.next_offset):
+            producers = forget_from(checkpoint.producers, last.next_offset)
+        else:
+            producers = self._replay_producers(segment, last.size_bytes, has_gaps)
+        return self._cut_to(
+            Checkpoint(
+                (*checkpoint.segments[:number], last),
+                min(checkpoint.high_watermark, last.next_offset),
+                epochs_below(checkpoint.epochs, last.next_offset),
+                producers,
+            )
+        )
+
+    def restart(self, origin: Origin) -> Contents:
+        return self._cut_to(_checkpoint_at(origin))
+
+    def _create(self, label: ReplicaLabel) -> None:
+        """The folder appears whole, so one without a checkpoint is damaged and never new."""
+        draft = self._folder.with_suffix(layout.DRAFT)
+        self._disk.make_folder(draft)
+        write_file(self._disk, draft / layout.LABEL, formats.LABEL.encode(label))
+        checkpoint = _checkpoint_at(Origin(0, (), {}))
+        write_file(self._disk, draft / layout.CHECKPOINT, formats.CHECKPOINT.encode(checkpoint))
+        self._disk.sync_folder(draft)
+        self._disk.rename(draft, self._folder)
+
+    def _recover(self) -> Contents:
+        checkpoint = formats.CHECKPOINT.load(self._disk, self._folder / layout.CHECKPOINT)
+        names = self._disk.names(self._folder)
+        contents = Contents(self._folder, checkpoint, has_gaps=layout.GAPS in names)
+        self._check_synced_part(contents)
+        # Nothing above this line changes a file, and nothing below it finds damage.
+        self._disk.sync_folder(self._folder)  # A kill may have left the checkpoint's name unsynced.
+        if checkpoint.cutting and contents.active.size_bytes == 0:
+            contents.active.has_snapshot = bool(checkpoint.producers)
+            contents.active.unsaved_snapshot = checkpoint.producers or None
+        self._recover_tail(contents, cutting=checkpoint.cutting)
+        kept = {None, *(segment.base_offset for segment in contents.segments)}
+        if strays := [name for name in names if layout.parse_segment_file(name) not in kept]:
+            for name in strays:
+                self._trash.throw(self._folder / name)
+            self._disk.sync_folder(self._folder)
+        if checkpoint.cutting:
+            capture = Capture(contents, checkpoint.high_watermark)
+            capture.save(self._disk, self._trash)
+            capture.note_saved()
+        return contents
+
+    def _check_synced_part(self, contents: Contents) -> None:
+        for segment in contents.segments:
+            if segment.size_bytes == 0:
+                continue
+            with closing(segment.open(self._disk)) as file:
+                if (size := file.size()) < segment.size_bytes:
+                    problem = f"it has {size} of the {segment.size_bytes} bytes that were synced"
+                    raise LogDamaged.at(segment.path, problem, segment.base_offset)
+                if segment is contents.active:
+                    segment.index, segment.saved_entries = segment.load_index(
+                        self._disk, file, has_gaps=contents.has_gaps
+                    )
+                    contents.changed = segment.saved_entries < segment.index.entries
+
+    def _recover_tail(self, contents: Contents, *, cutting: bool) -> None:
+        """Keep the whole batches that follow the synced point, from one file to the next."""
+        while self._disk.exists((segment := contents.active).path):
+            with closing(self._disk.open(segment.path)) as file:
+                size = file.size()
+                if size > segment.size_bytes and not cutting:
+                    # After a failed fsync the cache can show bytes that the device lacks.
+                    file.sync()
+                    file.drop_cached(segment.size_bytes, size - segment.size_bytes)
+                    start = (segment.next_offset, segment.size_bytes)
+                    for header, _ in walk(file, *start, size, has_gaps=contents.has_gaps):
+                        if header.leader_epoch < (contents.last_epoch or 0):
+                            break
+                        contents.record(header, header.base_offset, header.leader_epoch, None)
+                    if torn_bytes := size - segment.size_bytes:
+                        _logger.warning("%s: cut a torn tail of %d bytes", segment.path, torn_bytes)
+                if size > segment.size_bytes:
+                    file.truncate(segment.size_bytes)
+                file.sync()
+            segment.synced_bytes = segment.size_bytes
+            segment.written_back_bytes = segment.cold_bytes = segment.size_bytes
+            successor = layout.segment_file(self._folder, segment.next_offset, layout.BATCHES)
+            if cutting or segment.size_bytes == 0 or not self._disk.exists(successor):
+                return
+            contents.roll()
+
+    def _shortened(self, segment: Segment, offset: int, has_gaps: bool) -> SegmentSummary:
+        """The segment without the batches that hold `offset` and what follows."""
+        with closing(segment.open(self._disk)) as file:
+            index, _ = segment.load_index(self._disk, file, has_gaps=has_gaps)
+            start = index.before_offset(offset)
+            next_offset, size, timestamp = start
+            batches = segment.walk_all(file, start, segment.size_bytes, has_gaps=has_gaps)
+            while next_offset < offset and (header := next(batches)[0]).next_offset <= offset:
+                next_offset = header.next_offset
+                size += header.size
+                timestamp = max(timestamp, header.max_timestamp)
+        index = index.up_to(size)
+        return structs.replace(
+            segment.summary,
+            next_offset=next_offset,
+            size_bytes=size,
+            max_timestamp=timestamp,
+            index_entries=index.entries,
+            index_crc=index.crc,
+        )
+
+    def _replay_producers(self, segment: Segment, size: int, has_gaps: bool) -> ProducerStates:
+        producers = Producers(segment.load_snapshot(self._disk))
+        start = Entry(segment.base_offset, 0, NO_TIMESTAMP)
+        with closing(segment.open(self._disk)) as file:
+            for header, _ in segment.walk_all(file, start, size, has_gaps=has_gaps):
+                producers.record(header, header.base_offset, None)
+        return producers.snapshot()
+
+    def _cut_to(self, checkpoint: Checkpoint) -> Contents:
+        data = formats.CHECKPOINT.encode(structs.replace(checkpoint, cutting=True))
+        replace_file(self._disk, self._folder / layout.CHECKPOINT, data)
+        return self._recover()
+
+
+def _checkpoint_at(origin: Origin) -> Checkpoint:
+    segment = empty_summary(origin.offset, has_snapshot=bool(origin.producers))
+    return Checkpoint((segment,), origin.offset, origin.epochs, origin.producers)

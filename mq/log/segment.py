@@ -1,0 +1,161 @@
+"""One segment file: what is known of it in memory, and how to walk through its batches."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from mq.log import formats, layout
+from mq.log.disk import Disk, File, read_file, read_range
+from mq.log.errors import LogDamaged
+from mq.log.formats import SegmentSummary
+from mq.log.index import ENTRY_BYTES, NO_TIMESTAMP, Entry, Index
+from mq.log.producers import ProducerStates
+from mq.protocol.errors import CorruptRecord
+from mq.records import HEADER_BYTES, BatchHeader, headers, read_header, scan
+
+_WALK_BYTES = 1 << 20
+
+
+def empty_summary(base_offset: int, *, has_snapshot: bool) -> SegmentSummary:
+    return SegmentSummary(
+        base_offset, base_offset, 0, 0, NO_TIMESTAMP, None, None, 0, 0, has_snapshot
+    )
+
+
+class Segment:
+    """Its base offset is where the one before ends, even if its first batch begins later."""
+
+    def __init__(self, folder: Path, summary: SegmentSummary) -> None:
+        """A segment as a checkpoint describes it: all of it is synced."""
+        self.folder = folder
+        self.path = layout.segment_file(folder, summary.base_offset, layout.BATCHES)
+        self.base_offset = summary.base_offset
+        self.next_offset = summary.next_offset
+        self.size_bytes = summary.size_bytes
+        self.largest_batch_bytes = summary.largest_batch_bytes
+        self.max_timestamp = summary.max_timestamp
+        self.first_append_ms = summary.first_append_ms
+        self.last_append_ms = summary.last_append_ms
+        self.has_snapshot = summary.has_snapshot
+        self.summary = summary
+        """As of the last call to `summarize`."""
+
+        self.index = None if summary.size_bytes else Index(summary.base_offset)
+        """Always there for the active segment, and until the entries are saved."""
+
+        self.saved_entries = summary.index_entries
+        self.unsaved_snapshot: ProducerStates | None = None
+        self.synced_bytes = summary.size_bytes
+        self.written_back_bytes = summary.size_bytes
+        self.cold_bytes = summary.size_bytes
+        """The length of the prefix that has left the hot tail."""
+
+        self.stale = False
+        """Set before the file is cut or deleted, so a reader that looks afterwards can tell."""
+
+    def add(self, header: BatchHeader, next_offset: int, now_ms: int | None) -> None:
+        assert self.index is not None
+        if self.size_bytes == 0:
+            self.first_append_ms = now_ms
+        self.last_append_ms = now_ms
+        self.next_offset = next_offset
+        self.size_bytes += header.size
+        if header.size > self.largest_batch_bytes:
+            self.largest_batch_bytes = header.size
+        if header.max_timestamp > self.max_timestamp:
+            self.max_timestamp = header.max_timestamp
+        self.index.add(next_offset, self.size_bytes, self.max_timestamp)
+
+    def summarize(self) -> SegmentSummary:
+        self.summary = SegmentSummary(
+            self.base_offset,
+            self.next_offset,
+            self.size_bytes,
+            self.largest_batch_bytes,
+            self.max_timestamp,
+            self.first_append_ms,
+            self.last_append_ms,
+            self.index.entries if self.index else self.summary.index_entries,
+            self.index.crc if self.index else self.summary.index_crc,
+            self.has_snapshot,
+        )
+        return self.summary
+
+    def sibling(self, suffix: str) -> Path:
+        return self.path.with_suffix(suffix)
+
+    def open(self, disk: Disk) -> File:
+        try:
+            return disk.open(self.path)
+        except FileNotFoundError:
+            raise LogDamaged.at(self.path, "the file is missing", self.base_offset) from None
+
+    def load_snapshot(self, disk: Disk) -> ProducerStates:
+        """Producer state as of the base offset."""
+        if self.unsaved_snapshot is not None:
+            return self.unsaved_snapshot
+        if not self.has_snapshot:
+            return {}
+        return formats.SNAPSHOT.load(disk, self.sibling(layout.PRODUCERS))
+
+    def load_index(self, disk: Disk, file: File, *, has_gaps: bool) -> tuple[Index, int]:
+        """The index that the summary describes, and how many of its entries the disk has."""
+        summary = self.summary
+        stored = b""
+        with suppress(FileNotFoundError):
+            stored = read_file(disk, self.sibling(layout.INDEX))
+        length = summary.index_entries * ENTRY_BYTES
+        if len(stored) >= length:
+            index = Index(self.base_offset, stored[:length])
+            if index.crc == summary.index_crc:
+                return index, index.entries
+        rebuilt = Segment(self.folder, empty_summary(self.base_offset, has_snapshot=False))
+        start = Entry(self.base_offset, 0, NO_TIMESTAMP)
+        for header, _ in self.walk_all(file, start, summary.size_bytes, has_gaps=has_gaps):
+            rebuilt.add(header, header.next_offset, None)
+        assert rebuilt.index is not None
+        return rebuilt.index, 0
+
+    def walk_all(
+        self, file: File, start: Entry, end: int, *, has_gaps: bool
+    ) -> Iterator[tuple[BatchHeader, memoryview]]:
+        """Like `walk`, where anything short of `end` is damage."""
+        offset, position, _ = start
+        for header, batch in walk(file, offset, position, end, has_gaps=has_gaps):
+            yield header, batch
+            offset = header.next_offset
+            position += header.size
+        if position < end:
+            raise self.damaged(offset, position)
+
+    def damaged(self, offset: int, position: int) -> LogDamaged:
+        return LogDamaged.at(self.path, f"the batch at byte {position} is damaged", offset)
+
+
+def follows(header: BatchHeader, offset: int, has_gaps: bool) -> bool:
+    """Whether a batch may come after one that ends at `offset`. No CRC covers its base offset."""
+    return header.base_offset == offset or (has_gaps and header.base_offset > offset)
+
+
+def walk(
+    file: File, offset: int, position: int, end: int, *, has_gaps: bool
+) -> Iterator[tuple[BatchHeader, memoryview]]:
+    """The batches between two positions, up to the first that is damaged or out of order."""
+    while end - position >= HEADER_BYTES:
+        data = read_range(file, position, min(_WALK_BYTES, end - position))
+        try:
+            first_bytes = read_header(data).size
+        except CorruptRecord:
+            return
+        if len(data) < first_bytes <= end - position:
+            data = read_range(file, position, first_bytes)
+        data = data[: scan(data).length]
+        if not data:
+            return
+        for header in headers(data):
+            if not follows(header, offset, has_gaps):
+                return
+            yield header, data[: header.size]
+            data = data[header.size :]
+            offset = header.next_offset
+            position += header.size

@@ -1,0 +1,158 @@
+"""One shard's logs: opening, deleting and setting aside their folders, and their upkeep."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from mq.log import layout
+from mq.log.contents import Contents
+from mq.log.disk import Disk
+from mq.log.errors import explain
+from mq.log.limits import StorageLimits
+from mq.log.log import Listener, Log
+from mq.log.recovery import Recovery
+from mq.log.resources import Resources
+from mq.log.workers import Lane, Outcome, Workers
+from mq.protocol.errors import DiskFull, Error
+from mq.protocol.metadata import PartitionId, ReplicaLabel
+
+_ASIDES = (layout.LATEST_ASIDE, layout.FIRST_ASIDE)
+_logger = logging.getLogger(__name__)
+
+
+class Storage:
+    """The shards of a node share `root`. Operations on one partition take effect in call order."""
+
+    def __init__(
+        self, disk: Disk, workers: Workers, root: Path, limits: StorageLimits, listener: Listener
+    ) -> None:
+        disk.make_folder(root)
+        disk.sync_folder(root.parent)
+        self._disk = disk
+        self._root = root
+        self._listener = listener
+        self._resources = Resources(disk, workers, root, limits)
+        self._logs: dict[PartitionId, Log] = {}
+        self._last_opening: dict[PartitionId, object] = {}
+        found = [folder for name in disk.names(root) if (folder := layout.parse_folder(name))]
+        self._stored = sorted({id for id, _ in found})
+        self._with_aside = {id for id, suffix in found if suffix in _ASIDES}
+
+    @property
+    def full(self) -> bool:
+        """Whether free space is down to the reserve."""
+        return self._resources.space.full
+
+    @property
+    def congested(self) -> bool:
+        """Whether writers are too far ahead of the device. It clears in a worker's callback."""
+        return self._resources.write_behind.congested or bool(self._resources.outrunning)
+
+    def stored(self) -> list[PartitionId]:
+        """The partitions that had a folder at start-up, whichever shard owns them."""
+        return list(self._stored)
+
+    def open(
+        self, id: PartitionId, label: ReplicaLabel, done: Callable[[Log | Error], object]
+    ) -> None:
+        """Create or recover a log, closing any that is open under this id.
+
+        `done` is called once. If a later call has ended the log by then, it arrives closed.
+        """
+        self._close(id)
+        opening = self._last_opening[id] = object()
+        folder = layout.partition_folder(self._root, id)
+        recovery = Recovery(self._disk, self._resources.trash, folder)
+
+        def finish(outcome: Outcome[tuple[Contents, bool]]) -> None:
+            is_wanted = self._last_opening.get(id) is opening
+            try:
+                contents, has_label = outcome.result()
+            except (OSError, Error) as cause:
+                error = explain(cause, folder)
+                if isinstance(error, DiskFull):
+                    self._resources.space.ran_out()
+                done(error)
+                return
+            has_label |= not is_wanted
+            log = Log(self._resources, self._listener, id, label, contents, has_label=has_label)
+            if is_wanted:
+                self._logs[id] = log
+            else:
+                log.close()
+            done(log)
+
+        self._resources.chores.add(
+            id, lambda: (recovery.open(label), recovery.has_label(label)), finish, Lane.RECOVERY
+        )
+
+    def delete(self, id: PartitionId) -> None:
+        self._close(id)
+        self._with_aside.discard(id)
+        self._move_folders(id, partial(self._throw, id, ("", layout.DRAFT, *_ASIDES)))
+
+    def set_aside(self, id: PartitionId) -> None:
+        """Keep the files under another name, so that the next `open` starts empty."""
+        self._close(id)
+        self._with_aside.add(id)
+        self._move_folders(id, partial(self._rename_aside, id))
+
+    def discard_set_aside(self, id: PartitionId) -> None:
+        if id in self._with_aside:
+            self._with_aside.remove(id)
+            self._move_folders(id, partial(self._throw, id, _ASIDES))
+
+    def tick(self, now_ms: int) -> None:
+        """Call a few times a second, with the wall clock."""
+        self._resources.alarms.ring(now_ms)
+        self._resources.space.tick(now_ms)
+        self._resources.trash.empty()
+
+    def close(self) -> bool:
+        """Block until every log is synced and closed. Return whether all of them are durable."""
+        workers = self._resources.workers
+        self._resources.trash.stop()
+        workers.drain()
+        for log in self._logs.values():
+            log.checkpoint()
+        workers.drain()
+        is_durable = all(log.is_durable for log in self._logs.values())
+        for id in list(self._logs):
+            self._close(id)
+        workers.drain()
+        return is_durable
+
+    def _close(self, id: PartitionId) -> None:
+        self._last_opening.pop(id, None)
+        if log := self._logs.pop(id, None):
+            log.close()
+
+    def _move_folders(self, id: PartitionId, move: Callable[[], None]) -> None:
+        def run() -> None:
+            move()
+            self._disk.sync_folder(self._root)
+
+        def finish(outcome: Outcome[None]) -> None:
+            try:
+                outcome.result()
+            except OSError as error:
+                _logger.error("Cannot move %s: %s", layout.partition_folder(self._root, id), error)
+            self._resources.trash.empty()
+
+        self._resources.chores.add(id, run, finish, Lane.RECOVERY)
+
+    def _throw(self, id: PartitionId, suffixes: tuple[str, ...]) -> None:
+        for suffix in suffixes:
+            self._resources.trash.throw(layout.partition_folder(self._root, id, suffix))
+
+    def _rename_aside(self, id: PartitionId) -> None:
+        """The first copy stays, since later ones may be only partial copies of the leader's."""
+        folder = layout.partition_folder(self._root, id)
+        if not self._disk.exists(folder):
+            return
+        target = layout.partition_folder(self._root, id, layout.FIRST_ASIDE)
+        if self._disk.exists(target):
+            target = layout.partition_folder(self._root, id, layout.LATEST_ASIDE)
+            self._resources.trash.throw(target)
+        self._disk.rename(folder, target)

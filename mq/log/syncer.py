@@ -1,0 +1,197 @@
+"""Making a log durable: group commit, checkpoints, and the hand-over to a cut.
+
+One fdatasync is in flight at a time, and the next covers all that came meanwhile. A checkpoint
+is captured as such a sync begins and written after it ends, beside the syncs that follow.
+"""
+
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from mq.log.caches import Handle
+from mq.log.checkpoint import Capture
+from mq.log.contents import Contents
+from mq.log.errors import explain
+from mq.log.resources import Resources
+from mq.log.segment import Segment
+from mq.log.workers import Lane, Outcome
+from mq.protocol.errors import DiskFull, Error
+from mq.protocol.metadata import PartitionId
+
+_MAX_UNSAVED_SEGMENTS = 64
+
+
+class Owner(Protocol):
+    id: PartitionId
+    high_watermark: int
+
+    def fail(self, error: OSError | Error) -> None: ...
+
+
+class _Unsynced(NamedTuple):
+    segment: Segment
+    size_bytes: int
+    handle: Handle | None
+
+
+class Syncer:
+    """Serves one `Contents`, until `stop` or `hand_over`."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        owner: Owner,
+        contents: Contents,
+        on_synced: Callable[[], None],
+        on_postponed: Callable[[], None],
+    ) -> None:
+        self._resources = resources
+        self._owner = owner
+        self._contents = contents
+        self._on_synced = on_synced
+        self._on_postponed = on_postponed
+        self.synced_offset = contents.active.next_offset
+        self.has_new_names = False
+        """Whether the folder needs a sync too."""
+
+        self._stopped = False
+        self._wants_sync = self._syncing = False
+        self._wants_checkpoint = self._checkpointing = False
+        self._may_capture = False
+        self._heir: Callable[[Capture], None] | None = None
+
+    def sync(self) -> None:
+        self._wants_sync = True
+        if not self._syncing:
+            self._syncing = True
+            self._resources.sync_gate.enter(self._start_sync)
+
+    def checkpoint(self) -> None:
+        if len(self._contents.unsaved) > _MAX_UNSAVED_SEGMENTS:
+            self._resources.outrunning.add(self._owner.id)
+        self._wants_checkpoint = True
+        if not self._checkpointing:
+            self._checkpointing = True
+            self._resources.checkpoint_gate.enter(self._start_checkpoint)
+
+    def hand_over(self, heir: Callable[[Capture], None]) -> None:
+        """Sync everything, stop, and pass on a capture of the whole log, yet to be saved."""
+        self._heir = heir
+        self.sync()
+
+    def stop(self) -> None:
+        if not self._stopped:
+            self._stopped = True
+            self._resources.outrunning.discard(self._owner.id)
+        if self._may_capture:
+            self._may_capture = False
+            self._resources.checkpoint_gate.leave()
+
+    def _start_checkpoint(self) -> bool:
+        if self._stopped:
+            return False
+        self._may_capture = True
+        self.sync()
+        return True
+
+    def _start_sync(self) -> bool:
+        if self._stopped:
+            return False
+        contents = self._contents
+        unsynced = []
+        for segment in (*contents.expired, *contents.unsaved):
+            if segment.synced_bytes < segment.size_bytes:
+                handle = self._resources.files.find(segment)
+                unsynced.append(_Unsynced(segment, segment.size_bytes, handle and handle.hold()))
+                self.has_new_names |= segment.synced_bytes == 0
+        then: Callable[[], None] | None = None
+        if self._heir:
+            then = partial(self._pass_on, Capture(contents, self._owner.high_watermark))
+        elif self._may_capture:
+            self._may_capture = self._wants_checkpoint = False
+            then = partial(self._save, Capture(contents, self._owner.high_watermark))
+        job = partial(self._sync_files, unsynced, self.has_new_names)
+        done = partial(self._sync_ended, unsynced, contents.active.next_offset, then)
+        self._wants_sync = self.has_new_names = False
+        self._resources.workers.submit(job, done, Lane.SYNC)
+        return True
+
+    def _sync_files(self, unsynced: list[_Unsynced], has_new_names: bool) -> None:
+        disk = self._resources.disk
+        for segment, _, handle in unsynced:
+            if handle:
+                handle.file.sync()
+                continue
+            try:
+                with closing(disk.open(segment.path)) as file:
+                    file.sync()
+            except FileNotFoundError:
+                if not segment.stale:  # An expired segment's file may go at any moment.
+                    raise
+        if has_new_names:
+            disk.sync_folder(self._contents.folder)
+
+    def _sync_ended(
+        self,
+        unsynced: list[_Unsynced],
+        offset: int,
+        then: Callable[[], None] | None,
+        outcome: Outcome[None],
+    ) -> None:
+        for segment, size_bytes, handle in unsynced:
+            segment.synced_bytes = size_bytes
+            if handle:
+                handle.release()
+        try:
+            outcome.result()
+        except OSError as error:
+            if not self._stopped:
+                self._owner.fail(error)
+        if then:
+            then()
+        self._syncing = False
+        self._resources.sync_gate.leave()
+        if self._wants_sync:
+            self.sync()
+        if offset > self.synced_offset and not self._stopped and not self._heir:
+            self.synced_offset = offset
+            self._on_synced()
+
+    def _pass_on(self, capture: Capture) -> None:
+        if self._heir and not self._stopped:
+            self.stop()
+            self._heir(capture)
+
+    def _save(self, capture: Capture) -> None:
+        resources = self._resources
+        if self._stopped:
+            resources.checkpoint_gate.leave()
+            return
+        job = partial(capture.save, resources.disk, resources.trash)
+        resources.chores.add(self._owner.id, job, partial(self._saved, capture), Lane.CHECKPOINT)
+
+    def _saved(self, capture: Capture, outcome: Outcome[None]) -> None:
+        self._checkpointing = False
+        try:
+            outcome.result()
+        except OSError as error:
+            self._save_failed(error)
+        else:
+            for segment in capture.note_saved():
+                if not segment.stale:
+                    self._resources.indexes.keep(segment)
+        self._resources.checkpoint_gate.leave()
+        self._resources.trash.empty()
+        if not self._stopped:
+            self._resources.outrunning.discard(self._owner.id)
+            if self._wants_checkpoint:
+                self.checkpoint()
+
+    def _save_failed(self, error: OSError) -> None:
+        if isinstance(explain(error, self._contents.folder), DiskFull):
+            self._resources.space.ran_out()
+            self._contents.changed = True
+            self._on_postponed()
+        else:
+            self._owner.fail(error)

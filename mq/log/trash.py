@@ -1,0 +1,88 @@
+"""Deletion in two parts: a quick rename, and then erasing in steps that stall no writer."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+from mq.log.disk import Disk
+from mq.log.workers import Lane, Outcome, Workers
+
+_SUFFIX = ".trash"
+
+_STEP_BYTES = 32 << 20
+"""Freeing 1 GiB at once can hold up the file system's other writers for 150 ms."""
+
+_STEPS_PER_JOB = 8
+_logger = logging.getLogger(__name__)
+
+
+class Trash:
+    """The `*.trash` names in the root. Any shard may erase any of them."""
+
+    def __init__(self, disk: Disk, workers: Workers, root: Path) -> None:
+        self._disk = disk
+        self._workers = workers
+        self._root = root
+        self._has_new = True
+        self._steps: Iterator[None] | None = None
+        self._stopped = False
+
+    def throw(self, path: Path) -> None:
+        """Off the loop: move a file or folder here, if it exists. Its name is free at once."""
+        if not self._disk.exists(path):
+            return
+        name = ".".join(path.relative_to(self._root).parts)
+        targets = (self._root / f"{name}.{number}{_SUFFIX}" for number in itertools.count())
+        self._disk.rename(path, next(free for free in targets if not self._disk.exists(free)))
+        self._has_new = True
+
+    def empty(self) -> None:
+        """Start erasing whatever was thrown since the last call."""
+        if self._has_new and self._steps is None and not self._stopped:
+            self._has_new = False
+            self._steps = self._erase_all()
+            self._workers.submit(self._take_steps, self._stepped, Lane.ERASE)
+
+    def stop(self) -> None:
+        """Leave the rest for the next start."""
+        self._stopped = True
+
+    def _take_steps(self) -> bool:
+        assert self._steps is not None
+        return len(list(itertools.islice(self._steps, _STEPS_PER_JOB))) == _STEPS_PER_JOB
+
+    def _stepped(self, outcome: Outcome[bool]) -> None:
+        try:
+            if outcome.result() and not self._stopped:
+                self._workers.submit(self._take_steps, self._stepped, Lane.ERASE)
+                return
+        except OSError as error:
+            _logger.warning("Cannot erase the deleted files in %s: %s", self._root, error)
+        self._steps = None
+        self.empty()
+
+    def _erase_all(self) -> Iterator[None]:
+        names = [name for name in self._disk.names(self._root) if name.endswith(_SUFFIX)]
+        if names:  # A crash must not bring a half-erased folder back under its old name.
+            self._disk.sync_folder(self._root)
+        for name in names:
+            yield from self._erase(self._root / name)
+
+    def _erase(self, path: Path) -> Iterator[None]:
+        with suppress(FileNotFoundError):  # Another shard got there first.
+            if self._disk.is_folder(path):
+                for name in self._disk.names(path):
+                    yield from self._erase(path / name)
+            else:
+                while self._shrink(path):
+                    yield
+            self._disk.remove(path)
+        yield
+
+    def _shrink(self, path: Path) -> int:
+        with closing(self._disk.open(path)) as file:
+            size = max(file.size() - _STEP_BYTES, 0)
+            file.truncate(size)
+        return size

@@ -1,0 +1,92 @@
+"""Helper threads: work leaves the loop on a lane, and its outcome comes back to the loop."""
+
+import os
+import select
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from enum import Enum, auto
+from functools import partial
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Lane(Enum):
+    """Each lane has its own threads, so that slow work delays only its own kind."""
+
+    READ = auto()
+    SYNC = auto()
+    CHECKPOINT = auto()
+    WRITE_BEHIND = auto()
+    RECOVERY = auto()
+    ERASE = auto()
+    UPKEEP = auto()
+
+    @property
+    def threads(self) -> int:
+        """How many of the lane's jobs run at once. They start in the order submitted."""
+        return 1 if self in (Lane.WRITE_BEHIND, Lane.ERASE, Lane.UPKEEP) else 4
+
+
+class Outcome(Protocol[T_co]):
+    def result(self) -> T_co:
+        """Return what the job returned, or raise what it raised."""
+
+
+class Workers(Protocol):
+    def submit(
+        self, job: Callable[[], T], done: Callable[[Outcome[T]], object], lane: Lane = Lane.READ
+    ) -> None:
+        """Run `job` off the loop, and later `done` on it."""
+
+    def drain(self) -> None:
+        """Block, running callbacks, until no job is left."""
+
+
+class ThreadWorkers:
+    """Poll `fileno()`, and call `run_callbacks()` when it is readable."""
+
+    def __init__(self) -> None:
+        self._pools = {
+            lane: ThreadPoolExecutor(lane.threads, f"mq-{lane.name.lower()}") for lane in Lane
+        }
+        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._finished: deque[Callable[[], object]] = deque()
+        self._pending = 0
+
+    def fileno(self) -> int:
+        return self._bell
+
+    def submit(
+        self, job: Callable[[], T], done: Callable[[Outcome[T]], object], lane: Lane = Lane.READ
+    ) -> None:
+        def report(future: Future[T]) -> None:
+            self._finished.append(partial(done, future))
+            os.eventfd_write(self._bell, 1)
+
+        self._pending += 1
+        self._pools[lane].submit(job).add_done_callback(report)
+
+    def run_callbacks(self) -> None:
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._bell)
+        for _ in range(len(self._finished)):
+            self._pending -= 1
+            self._finished.popleft()()
+
+    def drain(self) -> None:
+        poller = select.poll()
+        poller.register(self._bell, select.POLLIN)
+        self.run_callbacks()
+        while self._pending:
+            poller.poll()
+            self.run_callbacks()
+
+    def close(self) -> None:
+        """Wait for the jobs that have started, and drop the rest and all callbacks."""
+        for pool in self._pools.values():
+            pool.shutdown(cancel_futures=True)
+        os.close(self._bell)
