@@ -1,1 +1,5 @@
-"""Real clusters for tests."""
+"""Real clusters on this machine, for tests."""
+
+from mq.testing.cluster import Cluster
+
+__all__ = ["Cluster"]

@@ -35,15 +35,9 @@ def parse_location(text: str) -> Location:
     if match := _SQLITE.fullmatch(text.strip()):
         return SqliteLocation(Path(match[1]))
     if match := _ETCD.fullmatch(text.strip()):
-        endpoints = tuple(parse_address(each, ETCD_PORT) for each in match[1].split(","))
+        endpoints = tuple(Address.parse(each, ETCD_PORT) for each in match[1].split(","))
         return EtcdLocation(endpoints, match[2] or "mq")
     raise InvalidConfig(
         f"{text[:200]!r} is not a store. Write sqlite:PATH, or etcd://a:2379,b:2379 and "
         "optionally /NAME."
     )
-
-
-def parse_address(text: str, default_port: int) -> Address:
-    address = Address.parse(text)
-    has_port = re.search(r":[0-9]+\s*$", text)
-    return address if has_port else address._replace(port=default_port)

@@ -1,0 +1,176 @@
+"""A node's data folder: its lock, and what it remembers from one start to the next."""
+
+import fcntl
+import logging
+import os
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+import msgspec
+from msgspec import Struct, structs
+
+from mq.cluster.supervision import PARTITIONS_FOLDER
+from mq.log import LocalDisk, replace_file
+from mq.protocol.errors import InvalidConfig, StorageFailed, UnsupportedVersion
+from mq.protocol.metadata import Change
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+RECORD_FILE = "node.json"
+STORE_FILE = "store.db"
+
+_LOCK_WAIT_SECONDS = 2.0
+"""Long enough for the processes of a node that was just killed to go."""
+
+
+class CleanStop(Struct, frozen=True):
+    node_epoch: int
+    partitions: frozenset[str]
+
+
+class _Versioned(Struct, frozen=True):
+    version: int
+
+
+class NodeRecord(_Versioned, frozen=True):
+    node_id: int
+    folder_id: str
+    incarnation: int = 0
+    pid: int = 0
+    """The latest supervisor, for the message that a second one gets."""
+
+    cluster_id: str | None = None
+    highest_revision: int = 0
+    clean_stop: CleanStop | None = None
+
+
+class DataFolder:
+    """A context manager. `record` changes at once; a helper thread takes it to the disk."""
+
+    def __init__(self, path: Path, node_id: int | None) -> None:
+        self.path = path.absolute()
+        self._file = self.path / RECORD_FILE
+        self._partitions = self.path / PARTITIONS_FOLDER
+        self._saving: Future[None] | None = None
+        with ExitStack() as cleanup:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                self.lock_fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+                """Children inherit it: the folder stays locked while any of them could write."""
+                cleanup.callback(os.close, self.lock_fd)
+                self._lock()
+                self.record = self._load() if self._file.exists() else self._create(node_id or 1)
+                self._check_node_id(node_id)
+                self._partitions.mkdir(exist_ok=True)
+            except OSError as error:
+                raise InvalidConfig(
+                    f"Cannot use the data folder {self.path}: {error.strerror}. "
+                    "Give --data-dir a folder that this user can write."
+                ) from None
+            self._writer = cleanup.enter_context(ThreadPoolExecutor(1))
+            self._cleanup = cleanup.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def check_clean_stop(self) -> None:
+        """A node that has lost a partition since it stopped must return as after a crash."""
+        stop = self.record.clean_stop
+        if stop and (missing := stop.partitions.difference(os.listdir(self._partitions))):
+            logger.warning(
+                "%s is gone (%d missing in all), so the last stop does not count as clean.",
+                self._partitions / min(missing),
+                len(missing),
+            )
+            self.record = structs.replace(self.record, clean_stop=None)
+
+    def begin_incarnation(self) -> Future[None]:
+        """No message may carry the new incarnation until this is done."""
+        return self._save(incarnation=self.record.incarnation + 1, pid=os.getpid())
+
+    def begin_writing(self, first: Change) -> Future[None]:
+        """No shard may write until this is done, or a crash could pass for a clean stop."""
+        self.remember(first)
+        return self._save(clean_stop=None)
+
+    def remember(self, change: Change) -> None:
+        """Nothing waits for this, and if it fails the next change tries again."""
+        if change.revision > self.record.highest_revision:
+            self._save(cluster_id=change.cluster_id, highest_revision=change.revision)
+
+    def record_clean_stop(self, node_epoch: int) -> None:
+        partitions = frozenset(os.listdir(self._partitions))
+        self._save(clean_stop=CleanStop(node_epoch, partitions)).result()
+
+    def _save(self, **changes: object) -> Future[None]:
+        self.record = structs.replace(self.record, **changes)
+        # A save that has not begun will write the latest record, so at most one is ever queued.
+        if not self._saving or self._saving.running() or self._saving.done():
+            self._saving = self._writer.submit(self._write_latest)
+        return self._saving
+
+    def _write_latest(self) -> None:
+        try:
+            self._write(self.record)
+        except OSError as error:
+            message = f"Cannot write {self._file}: {error.strerror}. Check the disk and its space."
+            logger.warning("%s", message)
+            raise StorageFailed(message) from None
+
+    def _write(self, record: NodeRecord) -> None:
+        replace_file(LocalDisk(), self._file, msgspec.json.encode(record) + b"\n")
+
+    def _lock(self) -> None:
+        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                return fcntl.flock(self.lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.02)
+        holder = f" (process {self._load().pid} or its children)" if self._file.exists() else ""
+        raise InvalidConfig(
+            f"The data folder {self.path} is in use by another broker{holder}. "
+            "Stop that one, or give this one another --data-dir."
+        )
+
+    def _create(self, node_id: int) -> NodeRecord:
+        # A mount point has lost+found, and a crash in the first write leaves a temporary file.
+        for name in sorted(os.listdir(self.path)):
+            if name != "lost+found" and not name.startswith(RECORD_FILE):
+                raise InvalidConfig(
+                    f"{self.path} is not an mq data folder: it holds {name!r} and no "
+                    f"{RECORD_FILE}. Give --data-dir a new or empty folder."
+                )
+        record = NodeRecord(FORMAT_VERSION, node_id, os.urandom(8).hex(), pid=os.getpid())
+        self._write(record)
+        LocalDisk().sync_folder(self.path.parent)
+        return record
+
+    def _load(self) -> NodeRecord:
+        text = self._file.read_bytes()
+        try:
+            if (version := msgspec.json.decode(text, type=_Versioned).version) == FORMAT_VERSION:
+                return msgspec.json.decode(text, type=NodeRecord)
+        except msgspec.DecodeError as error:
+            raise StorageFailed(
+                f"{self._file} is damaged or not mq's: {error}. "
+                "Check --data-dir, or start this node on an empty folder to copy it from its peers."
+            ) from None
+        raise UnsupportedVersion(
+            f"The data folder {self.path} has format version {version}, and this release knows "
+            f"{FORMAT_VERSION}. Run the release that wrote it."
+        )
+
+    def _check_node_id(self, node_id: int | None) -> None:
+        if node_id not in (None, self.record.node_id):
+            raise InvalidConfig(
+                f"The data folder {self.path} belongs to node {self.record.node_id}, not node "
+                f"{node_id}. Leave out --node-id, or give node {node_id} its own --data-dir."
+            )

@@ -1,0 +1,143 @@
+"""What each child of a node is started with: its spec, descriptors, rings and cores."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+from mq.cluster.supervision import (
+    RING_BYTES,
+    ChildSpec,
+    CoordinatorSpec,
+    FromChild,
+    RingPair,
+    RouterSpec,
+    ShardSpec,
+)
+from mq.coordinator.store.location import SqliteLocation
+from mq.node.children import AwakeClock, Child
+from mq.node.config import NodeConfig
+from mq.node.cores import CorePlan, Cores
+from mq.node.folder import STORE_FILE, DataFolder
+from mq.node.listeners import Listeners
+from mq.protocol.membership import Identity, Register
+from mq.ring import create_ring
+from mq.transport.loop import Loop
+
+Receive = Callable[[FromChild], object]
+
+
+class Launcher:
+    def __init__(
+        self, config: NodeConfig, folder: DataFolder, listeners: Listeners, cores: CorePlan
+    ) -> None:
+        self.loop = Loop()
+        self.clock = AwakeClock()
+        self._config = config
+        self._folder = folder
+        self._listeners = listeners
+        self._cores = cores
+        self._children: list[Child] = []
+        store = config.store or SqliteLocation(folder.path / STORE_FILE)
+        if isinstance(store, SqliteLocation):
+            store = SqliteLocation(store.path.absolute())
+        self.store = str(store)
+
+    def registration(self, *, may_be_clean: bool) -> Register:
+        record = self._folder.record
+        clean_stop = record.clean_stop if may_be_clean else None
+        return Register(
+            Identity(record.node_id, record.folder_id, record.incarnation),
+            cluster_id=record.cluster_id,
+            highest_revision=record.highest_revision,
+            clean_epoch=clean_stop.node_epoch if clean_stop else None,
+            address=str(self._listeners.router.advertised),
+            coordinator_address=str(self._listeners.coordinator.advertised),
+            shard_addresses=tuple(str(shard.advertised) for shard in self._listeners.shards),
+            rack=self._config.rack,
+        )
+
+    def coordinator(self, receive: Receive) -> Child:
+        child = Child("the coordinator", self.loop, self.clock, receive, started_at_revision=0)
+        config, record = self._config, self._folder.record
+        spec = CoordinatorSpec(
+            node_id=record.node_id,
+            supervisor_pid=os.getpid(),
+            pipe_fd=child.pipe_fd,
+            listener_fd=self._listeners.coordinator.fd,
+            log_level=config.log_level,
+            store=self.store,
+            store_ca_file=_absolute(config.store_ca_file),
+            store_cert_file=_absolute(config.store_cert_file),
+            store_key_file=_absolute(config.store_key_file),
+            address=str(self._listeners.coordinator.advertised),
+            folder_id=record.folder_id,
+            cluster_id=record.cluster_id,
+            highest_revision=record.highest_revision,
+        )
+        return self._spawn(child, "mq.coordinator", spec, (), self._cores.node)
+
+    def router_and_shards(self, receive: Receive) -> tuple[Child, list[Child]]:
+        """They get fresh rings, which vanish with them."""
+        with ExitStack() as own_copies:
+            pairs = tuple(_create_pair(own_copies) for _ in self._cores.shards)
+            shards = [self._shard(number, pair, receive) for number, pair in enumerate(pairs)]
+            return self._router(pairs, receive), shards
+
+    def alive(self) -> list[Child]:
+        self._children = [child for child in self._children if not child.gone]
+        return self._children
+
+    def kill_all(self) -> None:
+        for child in self._children:
+            child.kill()
+        for child in self._children:
+            child.reap()
+
+    def _router(self, pairs: tuple[RingPair, ...], receive: Receive) -> Child:
+        child = Child("the router", self.loop, self.clock, receive, started_at_revision=1)
+        spec = RouterSpec(
+            node_id=self._folder.record.node_id,
+            supervisor_pid=os.getpid(),
+            pipe_fd=child.pipe_fd,
+            listener_fd=self._listeners.router.fd,
+            log_level=self._config.log_level,
+            rings=pairs,
+        )
+        return self._spawn(child, "mq.router", spec, pairs, self._cores.router)
+
+    def _shard(self, number: int, pair: RingPair, receive: Receive) -> Child:
+        child = Child(f"shard {number}", self.loop, self.clock, receive, started_at_revision=1)
+        spec = ShardSpec(
+            node_id=self._folder.record.node_id,
+            supervisor_pid=os.getpid(),
+            pipe_fd=child.pipe_fd,
+            listener_fd=self._listeners.shards[number].fd,
+            log_level=self._config.log_level,
+            number=number,
+            rings=pair,
+            hot_tail_bytes=self._config.hot_tail // len(self._cores.shards),
+            reserve_bytes=self._config.disk_reserve,
+            replica_lag_seconds=self._config.replica_lag / 1000,
+        )
+        return self._spawn(child, "mq.shard", spec, [pair], self._cores.shards[number])
+
+    def _spawn(
+        self, child: Child, module: str, spec: ChildSpec, pairs: Iterable[RingPair], cores: Cores
+    ) -> Child:
+        ring_fds = [fd for pair in pairs for fd in pair.requests.fds + pair.replies.fds]
+        child.spawn(module, spec, self._folder.path, [self._folder.lock_fd, *ring_fds], cores)
+        self._children.append(child)
+        return child
+
+
+def _create_pair(cleanup: ExitStack) -> RingPair:
+    rings = []
+    for _ in ("requests", "replies"):
+        rings.append(ring := create_ring(RING_BYTES))
+        cleanup.callback(ring.close)
+    return RingPair(*rings)
+
+
+def _absolute(path: Path | None) -> str | None:
+    return str(path.absolute()) if path else None

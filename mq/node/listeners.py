@@ -1,0 +1,63 @@
+"""A node's listening sockets. The supervisor holds them, so addresses outlive its children."""
+
+import errno
+import os
+import socket
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from mq.node.config import NodeConfig
+from mq.protocol.errors import InvalidConfig
+from mq.transport.address import Address
+
+_BACKLOG = 1024
+
+
+class Listener(NamedTuple):
+    fd: int
+    advertised: Address
+
+
+class Listeners(NamedTuple):
+    router: Listener
+    coordinator: Listener
+    shards: tuple[Listener, ...]
+
+
+def open_listeners(config: NodeConfig, shards: int, cleanup: ExitStack) -> Listeners:
+    host = (config.advertise or config.listen).host
+
+    def listen(port: int, setting: str, advertised_port: int = 0) -> Listener:
+        opened = cleanup.enter_context(_listen(config.listen._replace(port=port), setting))
+        return Listener(opened.fileno(), Address(host, advertised_port or opened.getsockname()[1]))
+
+    router = listen(
+        config.listen.port, "--listen", config.advertise.port if config.advertise else 0
+    )
+    coordinator, *for_shards = (
+        listen(config.peer_port + number if config.peer_port else 0, "peer_port")
+        for number in range(1 + shards)
+    )
+    return Listeners(router, coordinator, tuple(for_shards))
+
+
+def _listen(address: Address, setting: str) -> socket.socket:
+    family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
+    try:
+        resolved = socket.getaddrinfo(*address, family, socket.SOCK_STREAM)[0][4]
+        return socket.create_server(
+            resolved, family=family, backlog=_BACKLOG, dualstack_ipv6=address.host == "::"
+        )
+    except (socket.gaierror, UnicodeError):
+        cause = "the name is unknown"
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise InvalidConfig(
+                f"Cannot listen on {address}: the port is in use. "
+                f"Stop the program that has it, or choose another with {setting}."
+            ) from None
+        cause = os.strerror(error.errno or 0).lower()
+    raise InvalidConfig(
+        f"Cannot listen on {address}: {cause}. "
+        "Give --listen an address of this machine and a port above 1023."
+    )

@@ -1,0 +1,174 @@
+"""Keeps a node's processes running, and stops them in the order that loses nothing."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from mq.cluster.supervision import ActiveCoordinator, Fatal, FromChild, Stop
+from mq.node.children import LONGEST_SLEEP_SECONDS, Child, Restarts
+from mq.node.data_plane import DataPlane
+from mq.node.folder import DataFolder
+from mq.node.launcher import Launcher
+from mq.node.links import CoordinatorLinks
+from mq.node.signals import StopSignals
+from mq.protocol.errors import InvalidConfig, Unavailable
+
+logger = logging.getLogger(__name__)
+
+_HANDOVER_SECONDS = 3.0
+_SHARD_STOP_SECONDS = 30.0
+_OTHER_STOP_SECONDS = 3.0
+_EXPLAIN_AFTER_SECONDS = 3.0
+_EXPLAIN_EVERY_SECONDS = 15.0
+
+_POLL_SECONDS = 0.005
+"""The longest sleep while a process exits or the folder is written; neither wakes the loop."""
+
+
+class Supervisor:
+    def __init__(self, launcher: Launcher, folder: DataFolder, signals: StopSignals) -> None:
+        self._launcher = launcher
+        self._folder = folder
+        self._signals = signals
+        self._loop = launcher.loop
+        self._clock = launcher.clock
+        self._active: ActiveCoordinator | None = None
+        self._links = CoordinatorLinks(self._loop, lambda notice: self._plane.receive(notice))
+        self._plane_restarts = Restarts(self._clock.now())
+        self._coordinator_restarts = Restarts(self._clock.now())
+        self._explain_at = self._clock.now() + _EXPLAIN_AFTER_SECONDS
+
+    def run(self, on_ready: Callable[[], None]) -> None:
+        """Returns after a clean stop. However it ends, no child is left."""
+        try:
+            self._coordinator = self._launcher.coordinator(self._hear_coordinator)
+            self._plane = DataPlane(self._launcher, self._folder, self._links, is_first=True)
+            self._loop.every(1.0, lambda: self._plane.connect_to_standbys())
+            if self._start():
+                on_ready()
+                self._keep_running()
+            self._stop()
+        finally:
+            self._launcher.kill_all()
+            self._links.close()
+
+    def _start(self) -> bool:
+        while not (self._plane.ready or self._signals.count):
+            self._turn()
+            self._explain_wait()
+            if cause := self._plane.failure() or self._coordinator.failure():
+                self._raise_unless_stopping(cause)
+        return not self._signals.count
+
+    def _raise_unless_stopping(self, cause: str) -> None:
+        # Ctrl-C reaches the whole group, and ends a child too young to ignore it.
+        if not self._signals.count:
+            raise Unavailable(f"The node could not start: {cause}. The log above has the cause.")
+
+    def _keep_running(self) -> None:
+        while not self._signals.count:
+            self._keep_data_plane()
+            self._keep_coordinator()
+            self._explain_wait()
+            self._turn()
+
+    def _keep_data_plane(self) -> None:
+        now, restarts = self._clock.now(), self._plane_restarts
+        if restarts.due is None and (cause := self._plane.failure()):
+            self._plane.kill()
+            restarts.schedule(cause, now)
+            logger.error("Restarting the router and shards: %s.", cause)
+        if _may_restart(restarts, self._plane.children, now):
+            restarts.done(now)
+            self._plane = DataPlane(self._launcher, self._folder, self._links, is_first=False)
+            self._explain_at = now + _EXPLAIN_AFTER_SECONDS
+            if self._active:
+                self._plane.hint(self._active)
+
+    def _keep_coordinator(self) -> None:
+        now, restarts = self._clock.now(), self._coordinator_restarts
+        if restarts.due is None and (cause := self._coordinator.failure()):
+            self._coordinator.kill()
+            restarts.schedule(cause, now)
+            logger.error("Restarting the coordinator: %s.", cause)
+        if _may_restart(restarts, [self._coordinator], now):
+            restarts.done(now)
+            self._coordinator = self._launcher.coordinator(self._hear_coordinator)
+
+    def _stop(self) -> None:
+        logger.info("Stopping. A second signal kills the node.")
+        plane = self._plane
+        plane.leave()
+        self._wait(lambda: plane.left or plane.failure() is not None, _HANDOVER_SECONDS)
+        if not plane.left:
+            logger.warning("Stopping without a handover: clients will wait for an election.")
+        self._wait(lambda: not plane.waits_for_disk, _SHARD_STOP_SECONDS)
+        # The coordinator gives up its lease now, so that a standby takes over while logs sync.
+        self._coordinator.send(Stop())
+        self._end(plane.shards, _SHARD_STOP_SECONDS)
+        # The router goes after the shards, so that their last replies reach the clients.
+        self._end([plane.router, self._coordinator], _OTHER_STOP_SECONDS)
+        if plane.node_epoch is None:
+            return
+        for shard in plane.shards:
+            if shard.exit_code != 0:
+                raise Unavailable(
+                    f"The stop was not clean: {shard.failure() or f'{shard.name} did not finish'}. "
+                    "The next start recovers as after a crash."
+                )
+        self._folder.record_clean_stop(plane.node_epoch)
+        logger.info("Stopped cleanly.")
+
+    def _end(self, children: Sequence[Child], seconds: float) -> None:
+        for child in children:
+            child.send(Stop())
+        self._wait(lambda: all(child.gone for child in children), seconds)
+
+    def _wait(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = self._clock.now() + seconds
+        while not condition() and self._clock.now() < deadline:
+            if self._signals.count > 1:
+                raise Unavailable(
+                    "Killed by a second signal. The next start recovers as after a crash."
+                )
+            self._turn()
+
+    def _turn(self) -> None:
+        timeout = LONGEST_SLEEP_SECONDS
+        if self._plane_restarts.due is None:
+            timeout = min(timeout, self._plane.due - time.monotonic())
+            if self._plane.waits_for_disk:
+                timeout = _POLL_SECONDS
+        restarting = self._plane_restarts.due or self._coordinator_restarts.due
+        if restarting or any(child.exiting for child in self._launcher.alive()):
+            timeout = _POLL_SECONDS
+        self._loop.turn(timeout)
+        self._clock.now()
+        self._plane.step()
+
+    def _hear_coordinator(self, message: FromChild) -> None:
+        if isinstance(message, Fatal):
+            raise InvalidConfig(message.reason)
+        assert isinstance(message, ActiveCoordinator), f"the coordinator sent {message}"
+        self._active = message
+        self._plane.hint(message)
+
+    def _explain_wait(self) -> None:
+        if self._plane.ready or self._clock.now() < self._explain_at:
+            return
+        self._explain_at = self._clock.now() + _EXPLAIN_EVERY_SECONDS
+        if self._plane.node_epoch is not None:
+            logger.warning("Waiting for the shards to open their logs.")
+        elif self._active:
+            logger.warning(
+                "Waiting for the coordinator at %s to admit this node. If this lasts, check that "
+                "the address can be reached from here, and that the store is up.",
+                self._active.address,
+            )
+        else:
+            logger.warning("Waiting for the store %s to name a coordinator.", self._launcher.store)
+
+
+def _may_restart(restarts: Restarts, old: Sequence[Child], now: float) -> bool:
+    """A killed process can still be in the middle of a write, so it must be gone first."""
+    return restarts.due is not None and now >= restarts.due and all(child.gone for child in old)

@@ -1,0 +1,56 @@
+"""A throwaway cluster of real processes."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from mq.protocol.errors import InvalidConfig
+from mq.testing.local import LocalCluster, Settings
+from mq.testing.ports import reserved_port
+
+
+class Cluster(LocalCluster):
+    """A context manager that runs nodes 1 to `nodes` on free ports, in a temporary folder.
+
+    Entering returns once every node is ready and knows of the others. Leaving kills them and
+    deletes the folder; they also die with this process, however it ends.
+
+    `config` holds node settings by name, and `node_config` further ones for single nodes, by id.
+    The nodes share one SQLite file unless `store` is given. The temporary folder is made inside
+    `directory`. `prefixes` holds, by id, a command to run a node under.
+    """
+
+    def __init__(
+        self,
+        nodes: int = 1,
+        shards: int = 1,
+        store: str | None = None,
+        config: Settings | None = None,
+        *,
+        directory: str | os.PathLike[str] | None = None,
+        node_config: Mapping[int, Settings] | None = None,
+        prefixes: Mapping[int, Sequence[str]] | None = None,
+    ) -> None:
+        if nodes < 1:
+            raise InvalidConfig(f"A cluster needs at least one node, not {nodes}.")
+        self._borrowed = ExitStack()
+        folder = self._borrowed.enter_context(TemporaryDirectory(prefix="mq-", dir=directory))
+        shared = {"shards": shards, **({"store": store} if store else {}), **(config or {})}
+        settings = {
+            node_id: {
+                "listen": f"127.0.0.1:{self._borrowed.enter_context(reserved_port())}",
+                **shared,
+                **(node_config or {}).get(node_id, {}),
+            }
+            for node_id in range(1, nodes + 1)
+        }
+        super().__init__(Path(folder), settings, capture_logs=True, prefixes=prefixes)
+
+    def __exit__(self, *exception: object) -> None:
+        self._release()
+
+    def _release(self) -> None:
+        with self._borrowed:
+            super()._release()
