@@ -11,7 +11,7 @@ Partitions are served in the order given, so a client rotates them to be fair.
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -22,9 +22,9 @@ from mq.protocol.wire import Buffer, decode_json, take, unpack
 
 MAX_WAIT_MS = 5000
 
-POSITION = struct.Struct("<QIiqi")
+_POSITION = struct.Struct("<QIiqi")
 _OPENING = struct.Struct("<II")
-_SECTION = struct.Struct(POSITION.format + "BqqI")
+_SECTION = struct.Struct(_POSITION.format + "BqqI")
 SECTION_BYTES = _SECTION.size
 
 
@@ -88,20 +88,22 @@ _NOTICE = msgspec.json.Decoder(Notice)
 
 
 def encode_request(fetch: Fetch) -> bytes:
-    positions = [POSITION.pack(*position.fields()) for position in fetch.positions]
-    return _OPENING.pack(fetch.wait_ms, fetch.max_bytes) + b"".join(positions)
+    return _OPENING.pack(fetch.wait_ms, fetch.max_bytes) + encode_positions(fetch.positions)
 
 
 def decode_request(body: memoryview) -> Fetch:
     wait_ms, max_bytes = unpack(_OPENING, body)
-    rows = unpack_rows(POSITION, body[_OPENING.size :])
-    return Fetch(wait_ms, max_bytes, [Position.from_fields(row) for row in rows])
+    return Fetch(wait_ms, max_bytes, decode_positions(body[_OPENING.size :]))
 
 
-def unpack_rows(layout: struct.Struct, table: memoryview) -> Iterator[tuple[int, ...]]:
-    if len(table) % layout.size:
+def encode_positions(positions: Sequence[Position]) -> bytes:
+    return b"".join([_POSITION.pack(*position.fields()) for position in positions])
+
+
+def decode_positions(table: memoryview) -> list[Position]:
+    if len(table) % _POSITION.size:
         raise InvalidRequest("The message ends inside a position.")
-    return layout.iter_unpack(table)
+    return [Position.from_fields(fields) for fields in _POSITION.iter_unpack(table)]
 
 
 def encode_records_opening(

@@ -66,6 +66,10 @@ class Partition(Struct, frozen=True, omit_defaults=True):
     def may_lead(self, node_id: int) -> bool:
         return node_id in self.isr or node_id in self.eligible
 
+    def has_successor(self, node_id: int) -> bool:
+        """Whether a replica other than this node's may lead."""
+        return any(other != node_id for other in self.isr + self.eligible)
+
 
 class Change(Struct, frozen=True, omit_defaults=True):
     """The records that differ between two revisions of the cluster's metadata."""

@@ -5,11 +5,11 @@ whose position changed, so idle ones cost nothing. The leader answers a position
 news for it, and sends at most one reply for each pull.
 
     pull   version u8, node u32, node epoch u64, shard u16, session u64, sequence u64,
-           then positions as in a fetch, each followed by the durable offset i64
+           then positions as in a fetch
     reply  version u8, session u64, sequence u64, then the sections of a fetch reply
 
-Each side numbers its messages from 0. After a gap or a silence the follower starts a new session,
-whose first pull lists everything.
+A position vouches for every record below it. Each side numbers its messages from 0. After a gap or
+a silence the follower starts a session with a higher number, whose first pull lists everything.
 """
 
 import struct
@@ -18,12 +18,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from mq.protocol.errors import UnsupportedVersion
-from mq.protocol.fetch import POSITION, Position, unpack_rows
+from mq.protocol.fetch import Position, decode_positions, encode_positions
 from mq.protocol.metadata import PartitionId
 from mq.protocol.wire import VERSION, unpack
 
 _PULL = struct.Struct("<BIQHQQ")
-_PROGRESS = struct.Struct(POSITION.format + "q")
 _REPLY = struct.Struct("<BQQ")
 
 SESSION_LOST = (1 << 64) - 1
@@ -35,18 +34,12 @@ class ShardId(NamedTuple):
     number: int
 
 
-class Progress(NamedTuple):
-    position: Position
-    durable_offset: int
-    """How far the follower vouches for its copy: with `flush.messages=1`, only what is synced."""
-
-
 class Pull(NamedTuple):
     follower: ShardId
     node_epoch: int
     session: int
     sequence: int
-    progress: list[Progress]
+    positions: list[Position]
 
 
 class PullReply(NamedTuple):
@@ -57,17 +50,15 @@ class PullReply(NamedTuple):
 
 def encode_pull(pull: Pull) -> bytes:
     node, shard = pull.follower
-    rows = [_PROGRESS.pack(*position.fields(), durable) for position, durable in pull.progress]
     opening = _PULL.pack(VERSION, node, pull.node_epoch, shard, pull.session, pull.sequence)
-    return opening + b"".join(rows)
+    return opening + encode_positions(pull.positions)
 
 
 def decode_pull(message: memoryview) -> Pull:
     version, node, node_epoch, shard, session, sequence = unpack(_PULL, message)
     _check_version(version)
-    rows = unpack_rows(_PROGRESS, message[_PULL.size :])
-    progress = [Progress(Position.from_fields(row[:-1]), row[-1]) for row in rows]
-    return Pull(ShardId(node, shard), node_epoch, session, sequence, progress)
+    positions = decode_positions(message[_PULL.size :])
+    return Pull(ShardId(node, shard), node_epoch, session, sequence, positions)
 
 
 def encode_reply_opening(session: int, sequence: int) -> bytes:

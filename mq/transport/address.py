@@ -14,11 +14,11 @@ class Address(NamedTuple):
     port: int
 
     @classmethod
-    def parse(cls, text: str) -> "Address":
+    def parse(cls, text: str, default_port: int = DEFAULT_PORT) -> "Address":
         match = _ADDRESS.fullmatch(text.strip().lower())
-        if not match or (port := int(match[3] or DEFAULT_PORT)) > 65535:
+        if not match or (port := int(match[3] or default_port)) > 65535:
             raise InvalidConfig(
-                f"{text[:80]!r} is not an address. Write host:port, as in 127.0.0.1:{DEFAULT_PORT}."
+                f"{text[:80]!r} is not an address. Write host:port, as in 127.0.0.1:{default_port}."
             )
         return cls(match[1] or match[2], port)
 

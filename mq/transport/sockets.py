@@ -22,6 +22,8 @@ _RECONNECT_MAX_MS = 250
 _UNANSWERED_MS = 10_000
 _SEND_MORE = int(zmq.SNDMORE | zmq.DONTWAIT)
 _SEND_LAST = int(zmq.DONTWAIT)
+_HAS_MORE = int(zmq.RCVMORE)
+_NOWHERE = memoryview(bytearray())
 
 
 def router(context: Context, *, send_queue: int, receive_queue: int) -> Socket:
@@ -73,6 +75,21 @@ def send(target: Socket, frames: Sequence[Frame]) -> bool:
             raise
         return False
     return True
+
+
+def receive_rest(source: Socket, buffer: memoryview) -> int:
+    """Read the remaining frames of a message into a buffer, and return their true size.
+
+    What does not fit is dropped.
+    """
+    size = 0
+    while source.get(_HAS_MORE):
+        size += source.recv_into(buffer[size:])
+    return size
+
+
+def discard_rest(source: Socket) -> None:
+    receive_rest(source, _NOWHERE)
 
 
 def _socket(context: Context, kind: int, send_queue: int, receive_queue: int) -> Socket:

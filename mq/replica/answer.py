@@ -1,0 +1,119 @@
+"""A reply to a fetch or a pull: planned on the loop, then read into the buffer that carries it."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from mq.log import Log, LogDamaged, Read, ReadStale
+from mq.protocol import fetch
+from mq.protocol.errors import Error, Failure, NotLeader, StorageFailed
+from mq.protocol.fetch import SECTION_BYTES, Notice, Position, Refused
+
+_OVERSHOOT_BYTES = 1 << 20
+"""Batches are whole, so a reply may pass its budget by this much, or by its first batch."""
+
+_FAILURE_CHARACTERS = 400
+_FAILURE_BYTES = 6 * _FAILURE_CHARACTERS + 100
+
+
+class Source(Protocol):
+    """The leader from which records are read."""
+
+    log: Log
+
+    @property
+    def replaceable(self) -> bool: ...
+    def read_failed(self, error: Error) -> None: ...
+
+
+class _PlannedRead(NamedTuple):
+    source: Source
+    position: Position
+    read: Read
+    high_watermark: int
+    replaceable: bool
+
+
+class Answer:
+    def __init__(
+        self, budget_bytes: int, opening: bytes = b"", on_finish: Callable[[], None] | None = None
+    ) -> None:
+        self._budget_bytes = budget_bytes
+        self._known = [opening]
+        self._reads: list[_PlannedRead] = []
+        self._failures: list[tuple[Source, Error]] = []
+        self._on_finish = on_finish
+        self.size = len(opening)
+        """The room that `fill` needs."""
+
+    @property
+    def empty(self) -> bool:
+        return len(self._known) == 1 and not self._reads
+
+    def add_notice(self, position: Position, notice: Notice) -> None:
+        self._add_known(fetch.encode_notice(position, notice))
+
+    def add_watermark(self, position: Position, high_watermark: int) -> None:
+        self._add_known(fetch.encode_records_opening(position, 0, position.offset, high_watermark))
+
+    def add_records(self, source: Source, position: Position, below: int) -> bool:
+        """Plan to read from the position on. False if the answer has no room for that."""
+        if self._reads and self._budget_bytes <= 0:
+            return False
+        read = source.log.plan_read(position.offset, below, max(self._budget_bytes, 1))
+        if read is None:
+            return True
+        if self._reads and read.size > self._budget_bytes + _OVERSHOOT_BYTES:
+            read.close()
+            return False
+        high_watermark = source.log.high_watermark
+        self._reads.append(_PlannedRead(source, position, read, high_watermark, source.replaceable))
+        room = SECTION_BYTES + max(read.size, _FAILURE_BYTES)
+        self._budget_bytes -= room
+        self.size += room
+        return True
+
+    def fill(self, buffer: memoryview, *, wait: bool) -> int:
+        """Write the reply and return its length. Safe on any thread.
+
+        Without `wait` this raises `WouldBlock` rather than go to the disk, and can be called again.
+        """
+        known = b"".join(self._known)
+        length = len(known)
+        buffer[:length] = known
+        self._failures.clear()
+        for planned in self._reads:
+            length += self._fill_section(planned, buffer[length:], wait)
+        return length
+
+    def finish(self) -> None:
+        """Call on the loop, once the reply has gone."""
+        for planned in self._reads:
+            planned.read.close()
+        for source, error in self._failures:
+            source.read_failed(error)
+        if self._on_finish:
+            self._on_finish()
+
+    def _add_known(self, section: bytes) -> None:
+        self._known.append(section)
+        self.size += len(section)
+
+    def _fill_section(self, planned: _PlannedRead, buffer: memoryview, wait: bool) -> int:
+        position, read = planned.position, planned.read
+        error: Error
+        try:
+            length, next_offset = read.into(buffer[SECTION_BYTES : SECTION_BYTES + read.size], wait)
+        except ReadStale:
+            error = NotLeader("The log changed during the read.")
+        except (LogDamaged, StorageFailed) as fault:
+            self._failures.append((planned.source, fault))
+            error = NotLeader(f"The leader steps down: {fault}") if planned.replaceable else fault
+        else:
+            buffer[:SECTION_BYTES] = fetch.encode_records_opening(
+                position, length, next_offset, planned.high_watermark
+            )
+            return SECTION_BYTES + length
+        failure = Failure(error.code, str(error)[:_FAILURE_CHARACTERS])
+        section = fetch.encode_notice(position, Refused(failure))
+        buffer[: len(section)] = section
+        return len(section)

@@ -1,0 +1,184 @@
+"""The leader's side of replication: a session with each follower shard that pulls from this one."""
+
+from dataclasses import dataclass, field
+
+from mq.protocol.errors import Error, Failure
+from mq.protocol.fetch import Diverged, Expired, Position, Refused
+from mq.protocol.limits import MAX_FETCH_BYTES
+from mq.protocol.metadata import PartitionId
+from mq.protocol.replication import SESSION_LOST, Pull, ShardId, encode_reply_opening
+from mq.replica.answer import Answer
+from mq.replica.context import Context
+from mq.replica.effects import AnswerPull
+from mq.replica.leader import Leader
+from mq.replica.replicas import Replicas
+
+KEEPALIVE_SECONDS = 0.5
+"""A pull with no news is answered after this long. A high watermark that moved with no records to
+carry it is sent as often."""
+
+
+@dataclass(eq=False)
+class _Session:
+    follower: ShardId
+    node_epoch: int
+    number: int
+    peer: bytes
+    pulls: int = 0
+    replies: int = 0
+    asked_at: float | None = None
+    """When the pull that is still to be answered came."""
+
+    filling: bool = False
+    """An answer is being read from disk. The next must not overtake it."""
+
+    watermarks_sent_at: float = 0.0
+    positions: dict[PartitionId, Position] = field(default_factory=dict)
+    """Those not answered yet. One of a leader epoch that is not this shard's waits: either side
+    may be the first to hear of an election, and the other soon will."""
+
+    ready: dict[PartitionId, None] = field(default_factory=dict)
+    new_watermarks: dict[PartitionId, None] = field(default_factory=dict)
+
+
+class Downstream:
+    def __init__(self, context: Context, replicas: Replicas) -> None:
+        self._context = context
+        self._replicas = replicas
+        self._sessions: dict[ShardId, _Session] = {}
+        self._due: dict[_Session, None] = {}
+        self._awaiting: dict[PartitionId, dict[ShardId, _Session]] = {}
+        """For each partition, the sessions that have an unanswered position in it."""
+
+    def receive(self, peer: bytes, pull: Pull) -> None:
+        session = self._session_for(peer, pull)
+        if session is None:
+            return
+        session.pulls += 1
+        session.peer = peer
+        session.asked_at = self._context.clock.monotonic()
+        for position in pull.positions:
+            session.positions[position.partition] = position
+            session.ready.pop(position.partition, None)
+            self._awaiting.setdefault(position.partition, {})[session.follower] = session
+            self._consider(session, position)
+        self._due[session] = None
+
+    def adopt(self, partition: PartitionId) -> None:
+        """Show a new leader the positions that were waiting for it."""
+        for session in self._awaiting.get(partition, {}).values():
+            self._consider(session, session.positions[partition])
+
+    def wake(self, partition: PartitionId) -> None:
+        for session in self._awaiting.get(partition, {}).values():
+            position = session.positions[partition]
+            if leader := self._leader_for(position):
+                if position.offset < leader.log.end_offset:
+                    session.ready[partition] = None
+                    self._due[session] = None
+                else:
+                    session.new_watermarks[partition] = None
+
+    def tick(self) -> None:
+        self._due.update(dict.fromkeys(self._sessions.values()))
+
+    def answer(self, now: float) -> None:
+        """Answer each open pull that has news, or has waited long enough."""
+        due, self._due = self._due, {}
+        for session in due:
+            if session.asked_at is None or session.filling:
+                continue
+            if session.ready or session.asked_at + KEEPALIVE_SECONDS <= now:
+                self._answer(session, now)
+
+    def _session_for(self, peer: bytes, pull: Pull) -> _Session | None:
+        """The session that the pull continues or begins, unless the pull is stale or astray."""
+        session = self._sessions.get(pull.follower)
+        if session:
+            ours = (session.node_epoch, session.number, session.pulls)
+            theirs = (pull.node_epoch, pull.session, pull.sequence)
+            if theirs <= ours:
+                return session if theirs == ours else None
+        if pull.sequence > 0 or pull.follower.node not in self._context.view.nodes:
+            lost = Answer(0, encode_reply_opening(pull.session, SESSION_LOST))
+            self._context.effects.append(AnswerPull(peer, lost))
+            return None
+        if session:
+            session.asked_at = None
+            for partition in list(session.positions):
+                self._retire(session, partition)
+        session = _Session(pull.follower, pull.node_epoch, pull.session, peer)
+        self._sessions[pull.follower] = session
+        return session
+
+    def _leader_for(self, position: Position) -> Leader | None:
+        """Every pull is checked against the current leader epoch (KIP-320)."""
+        leader = self._replicas.leader(position.partition)
+        return leader if leader and leader.state.leader_epoch == position.leader_epoch else None
+
+    def _consider(self, session: _Session, position: Position) -> None:
+        if leader := self._leader_for(position):
+            leader.follower_reached(session.follower.node, session.node_epoch, position)
+            if position.offset != leader.log.end_offset or leader.divergence(position):
+                session.ready[position.partition] = None
+                self._due[session] = None
+            else:
+                session.new_watermarks[position.partition] = None
+
+    def _answer(self, session: _Session, now: float) -> None:
+        def finished() -> None:
+            session.filling = False
+            self._due[session] = None
+
+        opening = encode_reply_opening(session.number, session.replies)
+        answer = Answer(MAX_FETCH_BYTES, opening, finished)
+        for partition in list(session.ready):
+            position = session.positions[partition]
+            if leader := self._leader_for(position):
+                if not _add_news(answer, leader, position):
+                    break
+                self._retire(session, partition)
+            else:
+                del session.ready[partition]
+        if session.watermarks_sent_at + KEEPALIVE_SECONDS <= now:
+            session.watermarks_sent_at = now
+            self._add_watermarks(answer, session)
+        session.replies += 1
+        session.asked_at = None
+        session.filling = True
+        self._context.effects.append(AnswerPull(session.peer, answer))
+
+    def _add_watermarks(self, answer: Answer, session: _Session) -> None:
+        for partition in session.new_watermarks:
+            position = session.positions[partition]
+            # A position that is ready may be one that diverges, and must learn nothing from ours.
+            if partition not in session.ready and (leader := self._leader_for(position)):
+                answer.add_watermark(position, leader.log.high_watermark)
+        session.new_watermarks.clear()
+
+    def _retire(self, session: _Session, partition: PartitionId) -> None:
+        del session.positions[partition]
+        session.ready.pop(partition, None)
+        session.new_watermarks.pop(partition, None)
+        awaiting = self._awaiting[partition]
+        del awaiting[session.follower]
+        if not awaiting:
+            del self._awaiting[partition]
+
+
+def _add_news(answer: Answer, leader: Leader, position: Position) -> bool:
+    """Add what the follower must do next. False if the answer has no room for it."""
+    log = leader.log
+    if position.offset < log.start_offset:
+        try:
+            answer.add_notice(position, Expired(log.start_offset, log.origin()))
+        except Error as error:
+            answer.add_notice(position, Refused(Failure.of(error)))
+            leader.read_failed(error)
+    elif diverged := leader.divergence(position):
+        answer.add_notice(position, diverged)
+    elif position.offset > log.end_offset:
+        answer.add_notice(position, Diverged(None, 0))
+    else:
+        return answer.add_records(leader, position, below=log.end_offset)
+    return True

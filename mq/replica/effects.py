@@ -1,0 +1,49 @@
+"""What the replicas of a shard ask their shell to do."""
+
+from typing import NamedTuple
+
+from mq.protocol.replication import Report, ShardId
+from mq.protocol.wire import Header
+from mq.replica.answer import Answer
+
+
+class Caller(NamedTuple):
+    """A request that awaits its reply."""
+
+    client: bytes
+    header: Header
+
+
+class Reply(NamedTuple):
+    client: bytes
+    header: bytes
+    body: bytes
+
+
+class AnswerFetch(NamedTuple):
+    """Fill the answer, send it as the reply's body, then finish it."""
+
+    caller: Caller
+    answer: Answer
+
+
+class AnswerPull(NamedTuple):
+    """Fill the answer, send it to the peer, then finish it."""
+
+    peer: bytes
+    answer: Answer
+
+
+class SendPull(NamedTuple):
+    """Send to a leader's shard, connecting first if need be. The message may be lost."""
+
+    leader: ShardId
+    address: str
+    message: bytes
+
+
+class Disconnect(NamedTuple):
+    leader: ShardId
+
+
+Effect = Reply | AnswerFetch | AnswerPull | SendPull | Disconnect | Report

@@ -1,0 +1,119 @@
+"""One partition's follower for one leader epoch: makes its log equal to the leader's."""
+
+import logging
+from collections.abc import Callable
+
+from mq.log import Log
+from mq.protocol.errors import Error
+from mq.protocol.fetch import Diverged, Expired, Notice, Position, Records, Refused
+from mq.protocol.metadata import Partition
+from mq.protocol.settings import TopicConfig
+from mq.replica.context import Context
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0
+
+Done = Callable[[], None]
+Rewrite = Callable[[Callable[[Done], None]], None]
+"""Runs a slow change to the log. It ends this follower; a new one begins when it is durable."""
+
+
+class Follower:
+    def __init__(
+        self, context: Context, state: Partition, config: TopicConfig, log: Log, rewrite: Rewrite
+    ) -> None:
+        self._context = context
+        self._log = log
+        self._rewrite = rewrite
+        self._asked: Position | None = None
+        self._retry_at: float | None = None
+        self._complaint = ""
+        self.update(state, config)
+
+    @property
+    def at_rest(self) -> bool:
+        return self._retry_at is None
+
+    def update(self, state: Partition, config: TopicConfig) -> None:
+        self.state, self._config = state, config
+        if self._must_sync():
+            self._log.sync()
+
+    def next_position(self) -> Position | None:
+        """What to ask the leader for, unless that is asked already or cannot be vouched for yet."""
+        if self._asked or self._retry_at is not None or self._must_sync():
+            return None
+        state, log = self.state, self._log
+        self._asked = Position(state.id, state.leader_epoch, log.end_offset, log.last_epoch)
+        return self._asked
+
+    def forget_question(self) -> None:
+        """The session that carried the last position is over."""
+        self._asked = None
+
+    def receive(self, position: Position, news: Records | Notice) -> None:
+        if position != self._asked:
+            return
+        match news:
+            case Records(batches, _, high_watermark):
+                if batches:
+                    self._copy(batches)
+                log = self._log
+                log.high_watermark = max(log.high_watermark, min(high_watermark, log.end_offset))
+            case Diverged():
+                self._truncate(truncation_point(self._log, news))
+            case Expired(start_offset, origin):
+                logger.info("%s begins again at offset %d", self._name(), start_offset)
+                self._rewrite(lambda done: self._log.restart_from(origin, done))
+            case Refused(failure):
+                self._retry_later(failure.message)
+
+    def review(self, now: float) -> None:
+        if self._retry_at is not None and self._retry_at <= now:
+            self._retry_at = None
+            self._context.touched[self.state.id] = None
+
+    def _copy(self, batches: memoryview) -> None:
+        if self._context.storage.full:
+            self._retry_later("the disk has only its reserve left")
+            return
+        try:
+            self._log.append_copied(batches, self._context.wall_ms())
+        except Error as error:
+            self._retry_later(str(error))
+        else:
+            self._asked, self._complaint = None, ""
+            self._context.touched[self.state.id] = None
+
+    def _truncate(self, offset: int) -> None:
+        log = self._log
+        level = logging.WARNING if offset < log.high_watermark else logging.INFO
+        logger.log(level, "%s drops offsets %d to %d", self._name(), offset, log.end_offset - 1)
+        # Producer state cannot be wound back past the start, so such a log is copied afresh.
+        offset = offset if offset >= log.start_offset else 0
+        self._rewrite(lambda done: log.truncate(offset, done))
+
+    def _retry_later(self, reason: str) -> None:
+        if reason != self._complaint:
+            logger.warning("%s cannot follow its leader: %s", self._name(), reason)
+        self._asked, self._complaint = None, reason
+        self._retry_at = self._context.clock.monotonic() + _RETRY_SECONDS
+        self._context.touched[self.state.id] = None
+
+    def _must_sync(self) -> bool:
+        return self._config.flush_messages == 1 and self._log.synced_offset < self._log.end_offset
+
+    def _name(self) -> str:
+        return self._context.view.name_of(self.state.id)
+
+
+def truncation_point(log: Log, leader: Diverged) -> int:
+    """Where the last epoch that both logs may share ends in the shorter of them.
+
+    Never the follower's own high watermark, which trails the leader's: acknowledged records lie
+    beyond it (KIP-101). If the epochs differ still, the next pull diverges again (KIP-279).
+    """
+    if leader.epoch is None:
+        return 0
+    return min(leader.end_offset, log.end_of_epoch(leader.epoch).end_offset)

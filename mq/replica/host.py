@@ -1,0 +1,136 @@
+"""A shard without its sockets: events go in, and `end_turn` gives the effects."""
+
+from collections.abc import Callable
+
+from mq.cluster.supervision import Update
+from mq.log import Log, Storage, Workers
+from mq.protocol import replication
+from mq.protocol.errors import Error, InvalidRequest
+from mq.protocol.metadata import PartitionId
+from mq.protocol.replication import ShardId
+from mq.protocol.wire import Header, Kind
+from mq.replica.context import Clock, Context
+from mq.replica.downstream import Downstream
+from mq.replica.effects import Caller, Effect, Reply
+from mq.replica.fetches import Fetches
+from mq.replica.leader import Leader
+from mq.replica.offsets import OffsetQueries
+from mq.replica.produce import Produces
+from mq.replica.replica import Replica
+from mq.replica.replicas import Replicas
+from mq.replica.upstream import Upstream
+
+TICK_SECONDS = 0.125
+
+
+class ReplicaHost:
+    def __init__(
+        self,
+        me: ShardId,
+        clock: Clock,
+        make_storage: Callable[["ReplicaHost"], Storage],
+        workers: Workers,
+        lag_seconds: float,
+    ) -> None:
+        """`make_storage` gets the host, which is the listener of its storage."""
+        context = self._context = Context(me, clock, make_storage(self), workers, lag_seconds)
+        self.replicas = Replicas(context)
+        self._produces = Produces(context, self.replicas)
+        self._fetches = Fetches(context, self.replicas)
+        self._downstream = Downstream(context, self.replicas)
+        self._upstream = Upstream(context)
+        self._handlers = {
+            Kind.PRODUCE: self._produces.receive,
+            Kind.FETCH: self._fetches.receive,
+            Kind.CONTROL: OffsetQueries(context, self.replicas).receive,
+        }
+        self._leaders: dict[PartitionId, Leader] = {}
+        self._restless: dict[PartitionId, Replica] = {}
+        """The replicas that a tick looks at, so that idle ones cost nothing."""
+
+        self.settled_revision = 0
+        """The last metadata for which every log is open."""
+
+    def update(self, update: Update) -> None:
+        self._context.node_epoch = update.node_epoch
+        self._context.view.apply(update.change)
+        self.replicas.apply(update.change)
+
+    def request(self, client: bytes, header: Header, body: memoryview) -> None:
+        """Serve a client. The body may be written to, and is not kept."""
+        try:
+            if header.kind not in self._handlers:
+                raise InvalidRequest(f"A shard serves no request of kind {header.kind.name}.")
+            self._handlers[header.kind](Caller(client, header), body)
+        except Error as error:
+            self._context.effects.append(Reply(client, *header.refusal(error)))
+
+    def pull(self, peer: bytes, message: memoryview) -> None:
+        """Serve a follower. Raises an `Error` if the message is no pull."""
+        self._downstream.receive(peer, replication.decode_pull(message))
+
+    def pull_reply(self, leader: ShardId, message: memoryview) -> None:
+        self._upstream.receive(leader, replication.decode_reply(message))
+
+    def log_synced(self, log: Log) -> None:
+        if (replica := self.replicas.get(log.id)) and replica.log is log:
+            replica.synced()
+
+    def log_failed(self, log: Log, error: Error) -> None:
+        if (replica := self.replicas.get(log.id)) and replica.log is log:
+            replica.failed(error)
+
+    def tick(self) -> None:
+        """Call every `TICK_SECONDS`."""
+        now = self._context.clock.monotonic()
+        self._context.storage.tick(self._context.wall_ms())
+        self._fetches.expire(now)
+        self._downstream.tick()
+        self._upstream.tick(now)
+        for partition, replica in list(self._restless.items()):
+            replica.review(now)
+            if replica.at_rest:
+                del self._restless[partition]
+
+    def end_turn(self) -> list[Effect]:
+        """Act on what the turn's events changed. Repeat until this returns nothing."""
+        context = self._context
+        now = context.clock.monotonic()
+        while context.touched:
+            touched, context.touched = context.touched, {}
+            for partition in touched:
+                self._spread(partition, now)
+        self._downstream.answer(now)
+        self._upstream.pull(now)
+        self._produces.release()
+        if self.replicas.all_open:
+            self.settled_revision = context.view.revision
+        effects, context.effects = context.effects, []
+        return effects
+
+    def stop(self) -> None:
+        """Give up every role. The next `end_turn` tells the clients that still wait."""
+        self.replicas.close()
+        self._produces.release(despite_the_disk=True)
+
+    def close(self) -> bool:
+        """Sync and close the logs, blocking. True if everything is durable."""
+        return self._context.storage.close()
+
+    def _spread(self, partition: PartitionId, now: float) -> None:
+        """Tell everything that watches a partition that it has changed."""
+        replica = self.replicas.get(partition)
+        leader = replica.leader if replica else None
+        if leader is None:
+            self._leaders.pop(partition, None)
+        elif self._leaders.get(partition) is not leader:
+            self._leaders[partition] = leader
+            self._downstream.adopt(partition)
+        self._fetches.wake(partition)
+        self._downstream.wake(partition)
+        self._upstream.follow(partition, replica.follower if replica else None)
+        if replica and not replica.at_rest:
+            self._restless[partition] = replica
+            replica.report(now)
+        else:
+            self._restless.pop(partition, None)

@@ -1,0 +1,98 @@
+"""A leader's account of its followers: how far all of them reach, and who belongs in the ISR."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mq.protocol.metadata import Node, Partition
+from mq.protocol.replication import ProposeIsr
+
+
+@dataclass(slots=True)
+class Progress:
+    """One follower, within one leader epoch."""
+
+    node_epoch: int = 0
+    """The node epoch in which it vouched for `offset`; 0 until it has."""
+
+    offset: int = 0
+    behind_since: float | None = None
+    """When it last had all that the leader had; `None` while it still does."""
+
+    target: int = 0
+    target_time: float = 0.0
+    """The leader's end, and when it was that. Under load a follower never draws level with the
+    end, so it counts as caught up as of the last target that it reached."""
+
+    def fall_behind(self, leader_end: int, now: float) -> None:
+        if self.behind_since is None:
+            self.behind_since = now
+            self.target, self.target_time = leader_end, now
+
+    def advance(self, node_epoch: int, offset: int, leader_end: int, now: float) -> None:
+        self.node_epoch, self.offset = node_epoch, offset
+        if offset >= leader_end:
+            self.behind_since = None
+        elif self.behind_since is None:
+            self.fall_behind(leader_end, now)
+        elif offset >= self.target:
+            self.behind_since = self.target_time
+            self.target, self.target_time = leader_end, now
+
+    def lags(self, since: float) -> bool:
+        return self.behind_since is not None and self.behind_since < since
+
+
+def awaited(state: Partition, proposal: ProposeIsr | None) -> tuple[int, ...]:
+    """The replicas that must have a record before it is committed.
+
+    An open proposal may be stored at any moment, or never, so both of its outcomes count (KIP-497).
+    """
+    return state.isr if proposal is None else state.isr + proposal.isr
+
+
+def meets_minimum(state: Partition) -> bool:
+    """Whether anything may be committed.
+
+    Below the minimum the high watermark stands still, which is what keeps the replicas that left
+    fit to lead (KIP-966).
+    """
+    return len(state.isr) >= state.min_isr
+
+
+def has_caught_up(progress: Progress, high_watermark: int, epoch_start: int) -> bool:
+    """Whether a follower holds every committed record.
+
+    A new leader's high watermark can trail its predecessor's, but the start of its epoch cannot.
+    """
+    return progress.offset >= max(high_watermark, epoch_start)
+
+
+def vouching_epoch(progress: Progress, node: Node) -> int | None:
+    """The node epoch under which a follower may join, if its progress is from its present life.
+
+    What it fetched before a restart may have been lost with the page cache (KIP-903).
+    """
+    return progress.node_epoch if node.alive and progress.node_epoch == node.epoch else None
+
+
+def propose(
+    state: Partition,
+    followers: Mapping[int, Progress],
+    nodes: Mapping[int, Node],
+    *,
+    high_watermark: int,
+    epoch_start: int,
+    lagging_since: float,
+) -> ProposeIsr | None:
+    """The ISR that the followers' progress calls for, if it is not the stored one."""
+    leaving = set()
+    joining = {}
+    for node_id, progress in followers.items():
+        if progress.lags(lagging_since):
+            leaving.add(node_id)
+        elif node_id not in state.isr and has_caught_up(progress, high_watermark, epoch_start):
+            node_epoch = vouching_epoch(progress, nodes[node_id])
+            if node_epoch is not None:
+                joining[node_id] = node_epoch
+    isr = (*(node_id for node_id in state.isr if node_id not in leaving), *joining)
+    return None if isr == state.isr else ProposeIsr(state.id, state.version, isr, joining)

@@ -1,0 +1,207 @@
+"""One partition's leader for one leader epoch: appends, the high watermark, acknowledgements."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mq.log import Log
+from mq.protocol.errors import DiskFull, Error, NotEnoughReplicas, NotLeader, Unavailable
+from mq.protocol.fetch import Diverged, Position
+from mq.protocol.metadata import Partition
+from mq.protocol.produce import ProduceResult
+from mq.protocol.replication import ProposeIsr
+from mq.protocol.settings import TopicConfig
+from mq.records import BatchHeader
+from mq.replica import isr
+from mq.replica.context import Context
+
+ACKNOWLEDGE_SECONDS = 5.0
+"""How long a batch waits for replicas or the disk before its producer is told to try again."""
+
+Resolve = Callable[[ProduceResult], None]
+
+
+class _Waiter(NamedTuple):
+    base_offset: int
+    next_offset: int
+    deadline: float
+    resolve: Resolve
+
+
+class Leader:
+    def __init__(
+        self,
+        context: Context,
+        state: Partition,
+        config: TopicConfig,
+        log: Log,
+        read_failed: Callable[[Error], None],
+    ) -> None:
+        self._context = context
+        self.state = state
+        self.config = config
+        self.log = log
+        self.read_failed = read_failed
+        self.proposal: ProposeIsr | None = None
+        self._epoch_start = log.end_offset
+        self._followers: dict[int, isr.Progress] = {}
+        self._awaiting_isr: deque[_Waiter] = deque()
+        self._awaiting_sync: deque[_Waiter] = deque()
+        self.update(state, config)
+
+    @property
+    def replaceable(self) -> bool:
+        return self.state.has_successor(self._context.me.node)
+
+    @property
+    def knows_its_end(self) -> bool:
+        """Until then the high watermark may be below one that readers have seen (KIP-207)."""
+        return self.log.high_watermark >= self._epoch_start
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether `review` can have nothing to do until the next event."""
+        return (
+            self.proposal is None
+            and self.log.high_watermark == self.log.end_offset
+            and len(self.state.isr) == len(self.state.replicas)
+        )
+
+    def update(self, state: Partition, config: TopicConfig) -> None:
+        """Take in a change that leaves the leader epoch as it is."""
+        if self.proposal and state.version > self.proposal.version:
+            self.proposal = None
+        self.state, self.config = state, config
+        for node_id in state.replicas:
+            if node_id != self._context.me.node and node_id not in self._followers:
+                self._followers[node_id] = isr.Progress()
+        if self.log.high_watermark < self.log.end_offset:
+            self._leave_followers_behind(self._context.clock.monotonic())
+        if self._durable_offset() < self.log.end_offset:
+            self.log.sync()
+        if not isr.meets_minimum(state):
+            _fail(self._awaiting_isr, self._too_few_replicas(maybe_written=True))
+        self.advance()
+
+    def append(
+        self, batch: memoryview, header: BatchHeader, wait_for_isr: bool, resolve: Resolve
+    ) -> None:
+        """Write a checked batch, unless it is a retry, and resolve it once it is safe.
+
+        An error raised here means that this call wrote nothing, unless it says otherwise.
+        """
+        context, log = self._context, self.log
+        now = context.clock.monotonic()
+        base_offset = log.producers.check(header)
+        is_retry = base_offset is not None
+        if base_offset is not None and base_offset < log.high_watermark:
+            resolve(base_offset)
+            return
+        if wait_for_isr and not isr.meets_minimum(self.state):
+            raise self._too_few_replicas(maybe_written=is_retry)
+        if base_offset is None:
+            if context.storage.full:
+                raise DiskFull(
+                    f"Node {context.me.node} has only its reserve of disk space left. Free some, "
+                    "or lower a topic's retention; writes then resume by themselves."
+                )
+            base_offset = log.append(batch, header, self.state.leader_epoch, context.wall_ms())
+            context.touched[self.state.id] = None
+            self._leave_followers_behind(now)
+        waiters = self._awaiting_isr if wait_for_isr else self._awaiting_sync
+        next_offset = base_offset + header.last_offset_delta + 1
+        waiters.append(_Waiter(base_offset, next_offset, now + ACKNOWLEDGE_SECONDS, resolve))
+        self.advance()
+
+    def divergence(self, position: Position) -> Diverged | None:
+        """Whether the reader's log ends in records that this one lacks (KIP-101, KIP-279)."""
+        if position.last_epoch is None:
+            return None
+        epoch, end_offset = self.log.end_of_epoch(position.last_epoch)
+        if epoch == position.last_epoch and position.offset <= end_offset:
+            return None
+        return Diverged(epoch, end_offset)
+
+    def follower_reached(self, node_id: int, node_epoch: int, position: Position) -> None:
+        """Count a position of the current leader epoch as progress, unless it diverges."""
+        progress = self._followers.get(node_id)
+        if progress is None or node_epoch < progress.node_epoch:
+            return
+        if position.offset > self.log.end_offset or self.divergence(position):
+            return
+        now = self._context.clock.monotonic()
+        progress.advance(node_epoch, position.offset, self.log.end_offset, now)
+        self.advance()
+        if node_id not in self.state.isr:
+            self._reconsider_isr(now)
+
+    def advance(self) -> None:
+        """Move the high watermark as far as it may go, and acknowledge what is now safe."""
+        reach = self._durable_offset()
+        _acknowledge(self._awaiting_sync, reach)
+        if not isr.meets_minimum(self.state):
+            return
+        for node_id in isr.awaited(self.state, self.proposal):
+            if progress := self._followers.get(node_id):
+                reach = min(reach, progress.offset)
+        if reach > self.log.high_watermark:
+            self.log.high_watermark = reach
+            self._context.touched[self.state.id] = None
+            _acknowledge(self._awaiting_isr, reach)
+
+    def review(self, now: float) -> None:
+        """Give up on waits that have lasted too long, and on followers that lag."""
+        for waiters, awaited in ((self._awaiting_isr, "replicas"), (self._awaiting_sync, "disk")):
+            while waiters and waiters[0].deadline <= now:
+                message = f"{self._name()} waited {ACKNOWLEDGE_SECONDS:g} s for its {awaited}."
+                waiters.popleft().resolve(Unavailable(message, maybe_written=True))
+        self._reconsider_isr(now)
+
+    def resign(self) -> None:
+        if self._awaiting_isr or self._awaiting_sync:
+            error = NotLeader(f"The leader of {self._name()} has changed.", maybe_written=True)
+            _fail(self._awaiting_isr, error)
+            _fail(self._awaiting_sync, error)
+
+    def _reconsider_isr(self, now: float) -> None:
+        if self.proposal is None:
+            self.proposal = isr.propose(
+                self.state,
+                self._followers,
+                self._context.view.nodes,
+                high_watermark=self.log.high_watermark,
+                epoch_start=self._epoch_start,
+                lagging_since=now - self._context.lag_seconds,
+            )
+            if self.proposal:
+                self._context.touched[self.state.id] = None
+
+    def _durable_offset(self) -> int:
+        return self.log.synced_offset if self.config.flush_messages == 1 else self.log.end_offset
+
+    def _leave_followers_behind(self, now: float) -> None:
+        end_offset = self.log.end_offset
+        for progress in self._followers.values():
+            if progress.offset < end_offset:
+                progress.fall_behind(end_offset, now)
+
+    def _too_few_replicas(self, *, maybe_written: bool) -> NotEnoughReplicas:
+        return NotEnoughReplicas(
+            f"{self._name()} has {len(self.state.isr)} of its replicas in sync and needs "
+            f"{self.state.min_isr}. Run `mq cluster health` to see which nodes to bring back.",
+            maybe_written=maybe_written,
+        )
+
+    def _name(self) -> str:
+        return self._context.view.name_of(self.state.id)
+
+
+def _acknowledge(waiters: deque[_Waiter], reach: int) -> None:
+    while waiters and waiters[0].next_offset <= reach:
+        waiter = waiters.popleft()
+        waiter.resolve(waiter.base_offset)
+
+
+def _fail(waiters: deque[_Waiter], error: Error) -> None:
+    while waiters:
+        waiters.popleft().resolve(error)

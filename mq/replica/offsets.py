@@ -1,0 +1,85 @@
+"""Questions about where partitions start and end, and where a time falls in them."""
+
+import msgspec
+
+from mq.log import LogDamaged, ReadStale, TimeSearch
+from mq.protocol.control import ListOffsets, NoOffsets, Offsets
+from mq.protocol.errors import Busy, Error, Failure, NotLeader, StorageFailed, Unavailable
+from mq.protocol.metadata import PartitionId
+from mq.protocol.wire import decode_json
+from mq.replica.context import Context
+from mq.replica.effects import Caller, Reply
+from mq.replica.leader import Leader
+from mq.replica.replicas import Replicas
+
+_REQUEST = msgspec.json.Decoder(ListOffsets)
+_MAX_SEARCHING = 64
+
+
+class OffsetQueries:
+    def __init__(self, context: Context, replicas: Replicas) -> None:
+        self._context = context
+        self._replicas = replicas
+        self._searching = 0
+
+    def receive(self, caller: Caller, body: memoryview) -> None:
+        request = decode_json(body, _REQUEST)
+        found = {partition: self._offsets(partition) for partition in request.partitions}
+
+        def reply() -> None:
+            body = msgspec.json.encode([found[partition] for partition in request.partitions])
+            self._context.effects.append(Reply(caller.client, caller.header.reply(len(body)), body))
+
+        if request.timestamp_ms is None:
+            reply()
+            return
+        if self._searching >= _MAX_SEARCHING:
+            raise Busy(f"Node {self._context.me.node} has too many searches by time under way.")
+        searches: list[tuple[Leader, Offsets, TimeSearch]] = [
+            (leader, offsets, leader.log.plan_time_search(request.timestamp_ms, offsets.end))
+            for partition, offsets in found.items()
+            if isinstance(offsets, Offsets) and (leader := self._replicas.leader(partition))
+        ]
+
+        def searched(outcomes: list[int | Error]) -> None:
+            self._searching -= 1
+            for (leader, offsets, search), outcome in zip(searches, outcomes, strict=True):
+                search.close()
+                found[leader.state.id] = _with_time(leader, offsets, outcome)
+            reply()
+
+        self._searching += 1
+        self._context.workers.submit(
+            lambda: [_run(search) for _, _, search in searches], lambda job: searched(job.result())
+        )
+
+    def _offsets(self, partition: PartitionId) -> Offsets | NoOffsets:
+        leader = self._replicas.leader(partition)
+        if leader is None:
+            return NoOffsets(Failure.of(self._replicas.refusal(partition)))
+        if not leader.knows_its_end:
+            name = self._context.view.name_of(partition)
+            waiting = Unavailable(
+                f"The new leader of {name} waits for its followers. Run `mq cluster health`."
+            )
+            return NoOffsets(Failure.of(waiting))
+        return Offsets(leader.log.start_offset, leader.log.high_watermark, leader.log.size_bytes)
+
+
+def _run(search: TimeSearch) -> int | Error:
+    try:
+        return search.run()
+    except ReadStale:
+        return NotLeader("The log changed during the search.")
+    except (LogDamaged, StorageFailed) as error:
+        return error
+
+
+def _with_time(leader: Leader, offsets: Offsets, outcome: int | Error) -> Offsets | NoOffsets:
+    if isinstance(outcome, int):
+        return msgspec.structs.replace(offsets, at_time=outcome)
+    if not outcome.retriable:
+        leader.read_failed(outcome)
+        if leader.replaceable:
+            outcome = NotLeader(f"The leader steps down: {outcome}")
+    return NoOffsets(Failure.of(outcome))

@@ -1,0 +1,69 @@
+"""Produce requests: each batch is checked and given to its leader; one reply covers them all."""
+
+from collections import deque
+from functools import partial
+
+from mq.protocol import produce
+from mq.protocol.errors import Busy, Error
+from mq.protocol.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
+from mq.protocol.produce import ProduceResult
+from mq.records import check_produced
+from mq.replica.context import Context
+from mq.replica.effects import Caller, Reply
+from mq.replica.replicas import Replicas
+
+_MAX_WITHHELD = 4096
+
+
+class _Request:
+    __slots__ = ("_caller", "_replies", "_results", "_unresolved")
+
+    def __init__(self, caller: Caller, batch_count: int, replies: deque[Reply]) -> None:
+        self._caller = caller
+        self._results: list[ProduceResult] = [0] * batch_count
+        self._unresolved = batch_count
+        self._replies = replies
+
+    def resolve(self, number: int, result: ProduceResult) -> None:
+        self._results[number] = result
+        self._unresolved -= 1
+        if not self._unresolved:
+            client, header = self._caller
+            body = produce.encode_reply(self._results)
+            self._replies.append(Reply(client, header.reply(len(body)), body))
+
+
+class Produces:
+    def __init__(self, context: Context, replicas: Replicas) -> None:
+        self._context = context
+        self._replicas = replicas
+        self._replies: deque[Reply] = deque()
+
+    def receive(self, caller: Caller, body: memoryview) -> None:
+        wait_for_isr, batches = produce.decode_request(body)
+        if len(self._replies) >= _MAX_WITHHELD:
+            raise Busy(f"The disk of node {self._context.me.node} is behind.")
+        request = _Request(caller, len(batches), self._replies)
+        checked_bytes = 0
+        for number, (partition, batch) in enumerate(batches):
+            try:
+                leader = self._replicas.leader(partition)
+                if leader is None:
+                    raise self._replicas.refusal(partition)
+                if checked_bytes >= MAX_BODY_BYTES:
+                    raise Busy("The request expands to more than a shard checks at one time.")
+                # A batch that fails its check may have been expanded to the limit first.
+                checked_bytes += MAX_BATCH_BYTES
+                header, expanded_bytes = check_produced(
+                    batch, leader.config.max_message_bytes, MAX_BATCH_BYTES
+                )
+                checked_bytes += expanded_bytes - MAX_BATCH_BYTES
+                leader.append(batch, header, wait_for_isr, partial(request.resolve, number))
+            except Error as error:
+                request.resolve(number, error)
+
+    def release(self, *, despite_the_disk: bool = False) -> None:
+        """Send the finished replies. While the disk is behind they wait, and so do producers."""
+        if self._replies and (despite_the_disk or not self._context.storage.congested):
+            self._context.effects.extend(self._replies)
+            self._replies.clear()

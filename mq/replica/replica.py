@@ -1,0 +1,198 @@
+"""One partition on this shard: opens its log, takes the role that the metadata gives it, and
+steps aside when the log is damaged."""
+
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mq.log import Log, LogDamaged
+from mq.protocol.errors import DiskFull, Error, NotLeader
+from mq.protocol.metadata import Partition, ReplicaLabel, Topic
+from mq.protocol.replication import LogEnd, ReplicaFault, Report
+from mq.replica.context import Context
+from mq.replica.follower import Done, Follower
+from mq.replica.leader import Leader
+
+logger = logging.getLogger(__name__)
+
+_REPEAT_REPORT_SECONDS = 0.4
+
+
+class _Fault(NamedTuple):
+    error: Error
+    leader_epoch: int
+    """When it was found. The replica has vouched for nothing since."""
+
+
+class Replica:
+    def __init__(self, context: Context, state: Partition, topic: Topic) -> None:
+        self._context = context
+        self._me = context.me.node
+        self.state = state
+        self._topic = topic
+        self.log: Log | None = None
+        self.leader: Leader | None = None
+        self.follower: Follower | None = None
+        self.opening = False
+        self._rewriting = False
+        self._closed = False
+        self._fault: _Fault | None = None
+        self._may_have_old_files = True
+        self._last_report: Report | None = None
+        self._repeat_at = 0.0
+        self._open()
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether `review` can have nothing to do until the next event."""
+        role = self.leader or self.follower
+        return role is not None and role.at_rest and self._fault is None
+
+    def update(self, state: Partition, topic: Topic) -> None:
+        self.state, self._topic = state, topic
+        self._reconcile()
+
+    def refusal(self) -> Error:
+        """Why a request for the leader is not served here."""
+        state = self.state
+        if self._fault and state.leader == self._me and not state.has_successor(self._me):
+            return self._fault.error
+        return not_leader(self._context, state)
+
+    def synced(self) -> None:
+        if self.leader:
+            self.leader.advance()
+        self._context.touched[self.state.id] = None
+
+    def failed(self, error: Error) -> None:
+        """The log can be neither read nor written any more."""
+        self.log = None
+        self._note_fault(error)
+
+    def review(self, now: float) -> None:
+        if role := self.leader or self.follower:
+            role.review(now)
+        elif not (self.log or self.opening or self._fault):
+            self._open()
+        self.report(now)
+
+    def report(self, now: float) -> None:
+        """Tell the coordinator what it must decide, and repeat that until it has."""
+        report = self._pending_report()
+        if report and (report != self._last_report or self._repeat_at <= now):
+            self._context.effects.append(report)
+            self._last_report, self._repeat_at = report, now + _REPEAT_REPORT_SECONDS
+
+    def close(self) -> None:
+        self._closed = True
+        self._drop_role()
+
+    def _open(self) -> None:
+        self.opening = True
+        self._context.storage.open(self.state.id, self._label(), self._opened)
+
+    def _opened(self, outcome: Log | Error) -> None:
+        self.opening = False
+        if isinstance(outcome, Log):
+            self.log = outcome
+        elif not isinstance(outcome, DiskFull):  # With a full disk, `review` tries again.
+            self._note_fault(outcome)
+        self._reconcile()
+
+    def _note_fault(self, error: Error) -> None:
+        if self._fault is None or self.log is None:
+            logger.error("%s: %s", self._context.view.name_of(self.state.id), error)
+            self._fault = _Fault(error, self.state.leader_epoch)
+            self._reconcile()
+
+    def _rewrite(self, change: Callable[[Done], None]) -> None:
+        def done() -> None:
+            self._rewriting = False
+            self._reconcile()
+
+        self._rewriting = True
+        self._drop_role()
+        change(done)
+
+    def _reconcile(self) -> None:
+        """Bring the role in line with the metadata and the state of the log."""
+        if self._closed:
+            return
+        state, config, log = self.state, self._topic.config, self.log
+        self._context.touched[state.id] = None
+        role = self.leader or self.follower
+        if role and (role.state.leader_epoch != state.leader_epoch or not self._may_serve()):
+            self._drop_role()
+        if self._may_copy_afresh():
+            self._copy_afresh()
+        if log is None or not self._may_serve():
+            return
+        log.relabel(self._label())
+        if role := self.leader or self.follower:
+            role.update(state, config)
+        elif state.leader == self._me:
+            self.leader = Leader(self._context, state, config, log, self._note_fault)
+        elif state.leader is not None:
+            self.follower = Follower(self._context, state, config, log, self._rewrite)
+        if self._may_have_old_files and self._fault is None and self._me in state.isr:
+            self._may_have_old_files = False
+            self._context.storage.discard_set_aside(state.id)
+
+    def _may_serve(self) -> bool:
+        if self.log is None or self._rewriting:
+            return False
+        # With damage, only the last replica that may lead goes on, for the records it still has.
+        state = self.state
+        return not self._fault or (state.leader == self._me and not state.has_successor(self._me))
+
+    def _may_copy_afresh(self) -> bool:
+        """Whether nobody counts on the damaged copy any more, and there is a leader to copy."""
+        state, fault = self.state, self._fault
+        return (
+            fault is not None
+            and isinstance(fault.error, LogDamaged)
+            and not self._rewriting
+            and state.leader not in (None, self._me)
+            and state.leader_epoch > fault.leader_epoch
+            and not state.may_lead(self._me)
+        )
+
+    def _copy_afresh(self) -> None:
+        name = self._context.view.name_of(self.state.id)
+        logger.warning("%s is copied again; its old files stay until it is back in the ISR", name)
+        self.log = self._fault = None
+        self._may_have_old_files = True
+        self._context.storage.set_aside(self.state.id)
+        self._open()
+
+    def _drop_role(self) -> None:
+        if self.leader:
+            self.leader.resign()
+        self.leader = self.follower = None
+        self._context.touched[self.state.id] = None
+
+    def _pending_report(self) -> Report | None:
+        state, fault, log = self.state, self._fault, self.log
+        if self.leader:
+            return self.leader.proposal
+        if fault and state.has_successor(self._me):
+            counted_on = state.may_lead(self._me) or state.leader_epoch == fault.leader_epoch
+            if counted_on:
+                return ReplicaFault(state.id, state.leader_epoch, str(fault.error))
+        if state.leader is not None:
+            return None
+        if log is None:
+            return LogEnd(state.id, state.leader_epoch, None, 0, damaged=True) if fault else None
+        if self._rewriting:
+            return None
+        return LogEnd(state.id, state.leader_epoch, log.last_epoch, log.end_offset)
+
+    def _label(self) -> ReplicaLabel:
+        return ReplicaLabel(self._topic, self.state.id.number, self.state.replicas)
+
+
+def not_leader(context: Context, state: Partition) -> NotLeader:
+    name = context.view.name_of(state.id)
+    if state.leader is None:
+        return NotLeader(f"{name} has no leader. Run `mq cluster health` to see why.")
+    return NotLeader(f"Shard {context.me.number} of node {context.me.node} does not lead {name}.")

@@ -1,0 +1,126 @@
+"""The follower's side of replication: a session with each leader shard that this one pulls from."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from mq.protocol import fetch
+from mq.protocol.metadata import PartitionId
+from mq.protocol.replication import Pull, PullReply, ShardId, encode_pull
+from mq.replica.context import Context
+from mq.replica.effects import Disconnect, SendPull
+from mq.replica.follower import Follower
+
+SILENCE_SECONDS = 2.0
+"""A leader answers within its keepalive, so after this long the session is taken for lost."""
+
+
+@dataclass(eq=False)
+class _Session:
+    leader: ShardId
+    leader_node_epoch: int
+    number: int
+    followers: dict[PartitionId, Follower] = field(default_factory=dict)
+    moved: dict[PartitionId, None] = field(default_factory=dict)
+    pulls: int = 0
+    replies: int = 0
+    expires_at: float | None = None
+    """`None` while the leader has no pull to answer."""
+
+
+class Upstream:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._sessions: dict[ShardId, _Session] = {}
+        self._session_of: dict[PartitionId, _Session] = {}
+        self._due: dict[_Session, None] = {}
+        self._numbers = itertools.count(1)
+
+    def follow(self, partition: PartitionId, follower: Follower | None) -> None:
+        """Note that the partition's follower has moved on, begun or ended."""
+        session = self._session_of.get(partition)
+        if session and session.followers[partition] is not follower:
+            del self._session_of[partition], session.followers[partition]
+            session.moved.pop(partition, None)
+            session = None
+        if follower is None:
+            return
+        if session is None:
+            session = self._session_of[partition] = self._session_for(follower)
+            session.followers[partition] = follower
+        session.moved[partition] = None
+        self._due[session] = None
+
+    def receive(self, leader: ShardId, reply: PullReply) -> None:
+        session = self._sessions.get(leader)
+        if session is None or reply.session != session.number or reply.sequence < session.replies:
+            return
+        if reply.sequence > session.replies:
+            session.expires_at = 0.0  # The next tick begins a new session, which paces retries.
+            return
+        sections = fetch.decode_reply(reply.sections)
+        session.replies += 1
+        session.expires_at = None
+        self._due[session] = None
+        for position, news in sections:
+            if follower := session.followers.get(position.partition):
+                follower.receive(position, news)
+
+    def tick(self, now: float) -> None:
+        for session in list(self._sessions.values()):
+            if not session.followers:
+                self._end(session)
+            elif session.expires_at is not None and session.expires_at <= now:
+                self._restart(session)
+
+    def pull(self, now: float) -> None:
+        """Send the pulls that are due, unless the disk has yet to take in the last replies."""
+        if not self._due or self._context.storage.congested:
+            return
+        due, self._due = self._due, {}
+        for session in due:
+            self._pull(session, now)
+
+    def _session_for(self, follower: Follower) -> _Session:
+        view, state = self._context.view, follower.state
+        assert state.leader is not None
+        leader = ShardId(state.leader, view.shard_of(state, state.leader))
+        node_epoch = view.nodes[state.leader].epoch
+        session = self._sessions.get(leader)
+        if session is None:
+            session = self._sessions[leader] = _Session(leader, node_epoch, next(self._numbers))
+        elif session.leader_node_epoch != node_epoch:
+            session.leader_node_epoch = node_epoch
+            self._restart(session)
+        return session
+
+    def _pull(self, session: _Session, now: float) -> None:
+        context = self._context
+        addresses = context.view.nodes[session.leader.node].shard_addresses
+        if not session.followers or session.leader.number >= len(addresses):
+            return
+        asked = (session.followers[partition].next_position() for partition in session.moved)
+        positions = [position for position in asked if position]
+        session.moved.clear()
+        if not positions and session.expires_at is not None:
+            return
+        pull = Pull(context.me, context.node_epoch, session.number, session.pulls, positions)
+        address = addresses[session.leader.number]
+        context.effects.append(SendPull(session.leader, address, encode_pull(pull)))
+        session.pulls += 1
+        if session.expires_at is None:
+            session.expires_at = now + SILENCE_SECONDS
+
+    def _restart(self, session: _Session) -> None:
+        self._context.effects.append(Disconnect(session.leader))
+        session.number = next(self._numbers)
+        session.pulls = session.replies = 0
+        session.expires_at = None
+        for partition, follower in session.followers.items():
+            follower.forget_question()
+            session.moved[partition] = None
+        self._due[session] = None
+
+    def _end(self, session: _Session) -> None:
+        self._context.effects.append(Disconnect(session.leader))
+        del self._sessions[session.leader]
+        self._due.pop(session, None)

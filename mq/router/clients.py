@@ -1,0 +1,73 @@
+"""The socket that clients connect to, and the bound on what waits there for each of them."""
+
+from collections import deque
+from collections.abc import Callable
+
+import zmq
+
+from mq.protocol import wire
+from mq.protocol.errors import Busy, Error
+from mq.protocol.wire import Header
+from mq.transport import sockets
+from mq.transport.loop import Loop, Port
+from mq.transport.sockets import Context, Socket
+
+_QUEUED_REQUESTS = 8
+_QUEUED_REPLIES = 512
+_LARGE_REPLY_BYTES = 32 << 10
+_UNSENT_BYTES = 32 << 20
+"""ZeroMQ counts messages, which bounds a client's small replies. Large ones are counted here, and
+past this many unsent bytes the client is told `Busy` in their place."""
+
+_FORGET_SECONDS = 1.0
+
+
+class _Unsent:
+    """The large replies that ZeroMQ still holds for one client."""
+
+    def __init__(self) -> None:
+        self._replies: deque[tuple[zmq.MessageTracker, int]] = deque()
+        self._bytes = 0
+
+    def add(self, body: memoryview) -> zmq.Frame:
+        frame = zmq.Frame(body.tobytes(), track=True, copy=False)
+        assert frame.tracker is not None
+        self._replies.append((frame.tracker, len(body)))
+        self._bytes += len(body)
+        return frame
+
+    def size_bytes(self) -> int:
+        while self._replies and self._replies[0][0].done:
+            self._bytes -= self._replies.popleft()[1]
+        return self._bytes
+
+
+class Clients:
+    def __init__(
+        self, loop: Loop, context: Context, listener_fd: int, receive: Callable[[Socket], None]
+    ) -> None:
+        socket = sockets.router(context, send_queue=_QUEUED_REPLIES, receive_queue=_QUEUED_REQUESTS)
+        sockets.adopt(socket, listener_fd)
+        self._port = Port(loop, socket, receive)
+        self._unsent: dict[bytes, _Unsent] = {}
+        loop.every(_FORGET_SECONDS, self._forget_sent)
+
+    def reply(self, client: bytes, header: bytes, body: memoryview) -> None:
+        """Send a copy of the body. To a client that has left, or reads nothing, it is dropped."""
+        if len(body) < _LARGE_REPLY_BYTES:
+            self._port.send(client, header, body.tobytes())
+            return
+        unsent = self._unsent.setdefault(client, _Unsent())
+        if unsent.size_bytes() < _UNSENT_BYTES:
+            self._port.send(client, header, unsent.add(body))
+        else:
+            busy = Busy("The client has not read its earlier replies.")
+            self.refuse(client, wire.decode_header(header), busy)
+
+    def refuse(self, client: bytes, request: Header, error: Error) -> None:
+        self._port.send(client, *request.refusal(error))
+
+    def _forget_sent(self) -> None:
+        self._unsent = {
+            client: unsent for client, unsent in self._unsent.items() if unsent.size_bytes()
+        }

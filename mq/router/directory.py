@@ -1,0 +1,60 @@
+"""Tells clients where everything is, from the node's view and with no help from the coordinator."""
+
+import msgspec
+
+from mq.cluster.view import View
+from mq.protocol.control import GetMetadata, Metadata, NodeInfo, PartitionInfo, TopicInfo
+from mq.protocol.errors import Unavailable
+from mq.protocol.metadata import Change, Partition
+from mq.protocol.wire import decode_json
+
+_REQUEST = msgspec.json.Decoder(GetMetadata)
+
+
+class Directory:
+    def __init__(self, node_id: int) -> None:
+        self._node_id = node_id
+        self._view = View()
+        self._described: dict[int, TopicInfo] = {}
+
+    def apply(self, change: Change) -> None:
+        self._view.apply(change)
+        self._described.clear()
+
+    def answer(self, request: bytes) -> bytes:
+        names = decode_json(request, _REQUEST).topics
+        view = self._view
+        if not view.revision:
+            raise Unavailable(f"Node {self._node_id} has not joined its cluster yet. See its log.")
+        wanted = view.topic_ids.keys() if names is None else view.topic_ids.keys() & set(names)
+        metadata = Metadata(
+            view.cluster_id,
+            view.revision,
+            answered_by=self._node_id,
+            coordinator=view.coordinator,
+            nodes=tuple(
+                NodeInfo(n.id, n.epoch, n.address, n.alive, len(n.shard_addresses), n.rack)
+                for _, n in sorted(view.nodes.items())
+            ),
+            topics=tuple(self._describe_topic(view.topic_ids[name]) for name in sorted(wanted)),
+        )
+        return msgspec.json.encode(metadata)
+
+    def _describe_topic(self, topic_id: int) -> TopicInfo:
+        if topic_id not in self._described:
+            topic = self._view.topics[topic_id]
+            partitions = tuple(map(self._describe_partition, self._view.partitions_of(topic)))
+            self._described[topic_id] = TopicInfo(topic.id, topic.name, topic.config, partitions)
+        return self._described[topic_id]
+
+    def _describe_partition(self, state: Partition) -> PartitionInfo:
+        leader = state.leader
+        return PartitionInfo(
+            leader,
+            shard=None if leader is None else self._view.shard_of(state, leader),
+            leader_epoch=state.leader_epoch,
+            replicas=state.replicas,
+            isr=state.isr,
+            min_isr=state.min_isr,
+            awaited=(state.isr + state.eligible or state.last_full_isr) if leader is None else (),
+        )

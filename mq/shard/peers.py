@@ -1,0 +1,65 @@
+"""A shard's sockets to the shards of other nodes: one that followers pull from, and one to each
+leader that it follows."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from mq.protocol.errors import Error
+from mq.protocol.replication import ShardId
+from mq.replica.host import ReplicaHost
+from mq.transport import sockets
+from mq.transport.address import Address
+from mq.transport.loop import Loop, Port
+from mq.transport.sockets import Context, Socket
+
+logger = logging.getLogger(__name__)
+
+_QUEUED_MESSAGES = 32
+
+
+class Peers:
+    def __init__(self, loop: Loop, listener_fd: int, host: ReplicaHost) -> None:
+        self._loop = loop
+        self._host = host
+        self._context = Context()
+        self._leaders: dict[ShardId, Port] = {}
+        self._has_complained = False
+        listening = sockets.router(
+            self._context, send_queue=_QUEUED_MESSAGES, receive_queue=_QUEUED_MESSAGES
+        )
+        sockets.adopt(listening, listener_fd)
+        self._followers = Port(loop, listening, self._receive_pull)
+
+    def pull(self, leader: ShardId, address: str, message: bytes) -> None:
+        if leader not in self._leaders:
+            socket = sockets.dealer(self._context, receive_queue=_QUEUED_MESSAGES)
+            # The first pull waits for the connection. Should it go stale, the leader can tell.
+            socket.immediate = False
+            sockets.connect(socket, Address.parse(address))
+            self._leaders[leader] = Port(self._loop, socket, partial(self._receive_reply, leader))
+        self._leaders[leader].send(message)
+
+    def disconnect(self, leader: ShardId) -> None:
+        if port := self._leaders.pop(leader, None):
+            port.close()
+
+    def answer(self, peer: bytes, message: memoryview) -> None:
+        self._followers.send(peer, message)
+
+    def _receive_pull(self, socket: Socket) -> None:
+        peer = socket.recv()
+        self._deliver(socket, partial(self._host.pull, peer))
+
+    def _receive_reply(self, leader: ShardId, socket: Socket) -> None:
+        self._deliver(socket, partial(self._host.pull_reply, leader))
+
+    def _deliver(self, socket: Socket, handle: Callable[[memoryview], None]) -> None:
+        frame = socket.recv(copy=False)
+        sockets.discard_rest(socket)
+        try:
+            handle(frame.buffer)
+        except Error as error:
+            if not self._has_complained:
+                logger.warning("Ignoring what is not replication on the peer port: %s", error)
+            self._has_complained = True
