@@ -1,5 +1,6 @@
 """Every error mq raises, and the form in which one crosses the wire."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from msgspec import Struct
@@ -116,3 +117,23 @@ class NotCoordinator(Unavailable, code=17):
 
 class Busy(Unavailable, code=18):
     """The node has no room for the request or its reply just now."""
+
+
+# Raised by clients alone, so they have no code of their own.
+
+
+class TimedOut(Unavailable, TimeoutError):
+    """The time given to `flush` or `result` ran out. The sends go on."""
+
+
+class ClientClosed(Error, RuntimeError):
+    """The client was closed, or belongs to the process that this one was forked from."""
+
+
+class DeliveryError(Error):
+    """Sends failed, and nobody has looked at their errors."""
+
+    def __init__(self, message: str, failures: Sequence[Error] = ()) -> None:
+        super().__init__(message, maybe_written=any(error.maybe_written for error in failures))
+        self.failures = list(failures)
+        """One error for each record."""
