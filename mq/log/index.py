@@ -39,7 +39,7 @@ class Index:
         self.crc = zlib.crc32(stored)
 
     def add(self, offset: int, position: int, timestamp: int) -> None:
-        """Note a boundary between batches."""
+        """Note the start of a batch other than the first."""
         if position - self._positions[self.entries] >= INTERVAL_BYTES:
             self.entries += 1
             self.crc = zlib.crc32(array("q", (offset, position, timestamp)), self.crc)
@@ -60,9 +60,9 @@ class Index:
         values[2::3] = self._timestamps[wanted]
         return values.tobytes()
 
-    def up_to(self, position: int) -> "Index":
-        """A copy with the stored entries at or before a position."""
-        entries = min(bisect_right(self._positions, position) - 1, self.entries)
+    def up_to(self, size: int) -> "Index":
+        """The stored entries of a segment that is cut to this size."""
+        entries = min(bisect_left(self._positions, size, lo=1) - 1, self.entries)
         return Index(self._offsets[0], self.encode()[: entries * ENTRY_BYTES])
 
     def before_offset(self, offset: int) -> Entry:

@@ -57,6 +57,8 @@ class Segment:
         assert self.index is not None
         if self.size_bytes == 0:
             self.first_append_ms = now_ms
+        else:
+            self.index.add(self.next_offset, self.size_bytes, self.max_timestamp)
         self.last_append_ms = now_ms
         self.next_offset = next_offset
         self.size_bytes += header.size
@@ -64,7 +66,6 @@ class Segment:
             self.largest_batch_bytes = header.size
         if header.max_timestamp > self.max_timestamp:
             self.max_timestamp = header.max_timestamp
-        self.index.add(next_offset, self.size_bytes, self.max_timestamp)
 
     def summarize(self) -> SegmentSummary:
         self.summary = SegmentSummary(

@@ -35,6 +35,7 @@ class Storage:
         self._resources = Resources(disk, workers, root, limits)
         self._logs: dict[PartitionId, Log] = {}
         self._last_opening: dict[PartitionId, object] = {}
+        self._moves = 0
         found = [folder for name in disk.names(root) if (folder := layout.parse_folder(name))]
         self._stored = sorted({id for id, _ in found})
         self._with_aside = {id for id, suffix in found if suffix in _ASIDES}
@@ -48,6 +49,11 @@ class Storage:
     def congested(self) -> bool:
         """Whether writers are too far ahead of the device. It clears in a worker's callback."""
         return self._resources.write_behind.congested or bool(self._resources.outrunning)
+
+    @property
+    def moving_folders(self) -> bool:
+        """Whether a deletion or setting aside has yet to free its folder's name."""
+        return self._moves > 0
 
     def stored(self) -> list[PartitionId]:
         """The partitions that had a folder at start-up, whichever shard owns them."""
@@ -134,12 +140,14 @@ class Storage:
             self._disk.sync_folder(self._root)
 
         def finish(outcome: Outcome[None]) -> None:
+            self._moves -= 1
             try:
                 outcome.result()
             except OSError as error:
                 _logger.error("Cannot move %s: %s", layout.partition_folder(self._root, id), error)
             self._resources.trash.empty()
 
+        self._moves += 1
         self._resources.chores.add(id, run, finish, Lane.RECOVERY)
 
     def _throw(self, id: PartitionId, suffixes: tuple[str, ...]) -> None:

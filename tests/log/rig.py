@@ -1,0 +1,153 @@
+"""A `Storage` with one log, on the real or the simulated disk, driven as a shard would."""
+
+from pathlib import Path
+
+from mq.log import LocalDisk, Log, Storage, StorageLimits, ThreadWorkers
+from mq.protocol.metadata import PartitionId, ReplicaLabel, Topic
+from mq.protocol.settings import TopicConfig
+from mq.records import RecordCursor, read_header, stamp
+from tests.records.batches import build_batch
+from tests.simulation.disk import SimulatedDisk, SimulatedWorkers
+
+ID = PartitionId(7, 0)
+SEGMENT_BYTES = 64 << 10
+HOUR_MS = 3_600_000
+
+
+def label(**settings):
+    config = TopicConfig(**{"segment_bytes": SEGMENT_BYTES} | settings)
+    return ReplicaLabel(Topic(ID.topic_id, "orders", 1, config), ID.number, (1,))
+
+
+def stamped(values, offset, epoch=0, **options):
+    batch = build_batch(values, **options)
+    stamp(batch, offset, epoch)
+    return batch
+
+
+def sequenced(producer_id, sequence, count=1, epoch=0, size=1):
+    return build_batch(
+        [b"x" * size] * count, producer_id=producer_id, producer_epoch=epoch, base_sequence=sequence
+    )
+
+
+class Rig:
+    def __init__(self, folder=None, *, seed=0, capacity_bytes=None, **limits):
+        self.is_real = folder is not None
+        self.disk = LocalDisk() if self.is_real else SimulatedDisk(seed, capacity_bytes)
+        self.root = (folder or Path("/data")) / "logs"
+        self.folder = self.root / "7-0"
+        self.limits = StorageLimits(**{"reserve_bytes": 0} | limits)
+        self.seed = seed
+        self.now_ms = 1_700_000_000_000
+        self.label = label()
+        self.failures = []
+        self.workers = ThreadWorkers() if self.is_real else None
+        self.start()
+
+    def log_synced(self, log):
+        self.synced_offset = log.synced_offset
+
+    def log_failed(self, log, error):
+        self.failures.append(error)
+
+    def start(self):
+        self.seed += 1
+        if not self.is_real:
+            self.workers = SimulatedWorkers(self.seed)
+        self.storage = Storage(self.disk, self.workers, self.root, self.limits, self)
+
+    def try_open(self, id=ID):
+        opened = []
+        self.storage.open(id, self.label, opened.append)
+        self.workers.drain()
+        (result,) = opened
+        return result
+
+    def open(self, **settings):
+        if settings:
+            self.label = label(**settings)
+        self.log = self.try_open()
+        assert isinstance(self.log, Log), self.log
+        self.synced_offset = self.log.synced_offset
+        return self.log
+
+    def stop(self):
+        assert self.storage.close()
+
+    def restart(self):
+        self.stop()
+        self.start()
+        return self.open()
+
+    def crash(self):
+        self.disk.crash()
+        self.start()
+        return self.open()
+
+    def tick(self, elapsed_ms=250):
+        self.now_ms += elapsed_ms
+        self.storage.tick(self.now_ms)
+        self.workers.drain()
+
+    def append_batch(self, batch, epoch=0):
+        return self.log.append(memoryview(batch), read_header(batch), epoch, self.now_ms)
+
+    def append(self, *values, epoch=0, **options):
+        return self.append_batch(build_batch(values, **options), epoch)
+
+    def fill(self, count, size=1000, epoch=0):
+        """Append one-record batches whose values name their offsets."""
+        values = [b"%*d" % (size, self.log.end_offset + n) for n in range(count)]
+        for value in values:
+            self.append(value, epoch=epoch)
+        return values
+
+    def check(self, batch):
+        return self.log.producers.check(read_header(batch))
+
+    def truncate(self, offset):
+        self._wait(self.log.truncate, offset)
+
+    def restart_from(self, origin):
+        self._wait(self.log.restart_from, origin)
+
+    def read(self, offset, below=None, max_bytes=1 << 20, wait=True):
+        """The bytes of one read, and the next offset."""
+        read = self.log.plan_read(offset, below or self.log.end_offset, max_bytes)
+        try:
+            buffer = bytearray(read.size)
+            length, next_offset = read.into(memoryview(buffer), wait)
+        finally:
+            read.close()
+        return bytes(buffer[:length]), next_offset
+
+    def read_all(self, offset=None):
+        offset = self.log.start_offset if offset is None else offset
+        parts = []
+        while offset < self.log.end_offset:
+            data, offset = self.read(offset)
+            assert data
+            parts.append(data)
+        return b"".join(parts)
+
+    def values(self, offset=None):
+        records = RecordCursor(self.read_all(offset), "orders", 0, offset or 0)
+        return [record.value for record in records]
+
+    def search(self, timestamp_ms, below=None):
+        search = self.log.plan_time_search(timestamp_ms, below or self.log.end_offset)
+        try:
+            return search.run()
+        finally:
+            search.close()
+
+    def files(self, suffix):
+        names = self.disk.names(self.folder)
+        return [self.folder / name for name in names if name.endswith(suffix)]
+
+    def _wait(self, operation, argument):
+        done = []
+        operation(argument, lambda: done.append(True))
+        self.workers.drain()
+        assert done, self.failures
