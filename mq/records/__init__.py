@@ -19,6 +19,7 @@ from mq.records.batch import (
 from mq.records.builder import RECORD_FRAMING_BYTES, BatchBuilder, encode_headers
 from mq.records.contents import check_produced, first_at_or_after
 from mq.records.cursor import RecordCursor
+from mq.records.memory import scratch
 from mq.records.partitioner import murmur2, partition_for
 from mq.records.record import Record
 
@@ -38,6 +39,7 @@ __all__ = [
     "partition_for",
     "read_header",
     "scan",
+    "scratch",
     "set_producer",
     "skip_to",
     "stamp",

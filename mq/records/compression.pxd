@@ -5,6 +5,4 @@ from mq.records.framing cimport Span
 
 
 cdef bytes compress(const uint8_t* start, Py_ssize_t size)
-cdef bytes find_records(
-    const uint8_t* batch, BatchHeader header, Py_ssize_t limit_bytes, Span* records
-)
+cdef bytes find_records(const uint8_t* batch, BatchHeader header, Span* records)

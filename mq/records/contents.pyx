@@ -8,10 +8,7 @@ from mq.records.compression cimport find_records
 from mq.records.framing cimport RawRecord, Span, take_record
 from mq.records.memory cimport Borrowed, borrow
 
-from mq.protocol import limits
 from mq.protocol.errors import CorruptRecord, MessageTooLarge
-
-cdef Py_ssize_t MAX_BATCH_BYTES = limits.MAX_BATCH_BYTES
 
 
 cdef int _check_header(BatchHeader header, Py_ssize_t received_bytes) except -1:
@@ -63,12 +60,12 @@ cdef int _check_records(BatchHeader header, Span rest, Py_ssize_t max_record_byt
     return 0
 
 
-def check_produced(batch, Py_ssize_t max_record_bytes, Py_ssize_t expansion_budget):
+def check_produced(batch, Py_ssize_t max_record_bytes):
     cdef Borrowed data = borrow(batch)
     cdef BatchHeader header = verified_header_at(data.start, data.size)
     cdef Span records
     _check_header(header, data.size)
-    keep_alive = find_records(data.start, header, min(MAX_BATCH_BYTES, expansion_budget), &records)
+    keep_alive = find_records(data.start, header, &records)
     _check_records(header, records, max_record_bytes)
     return header, layout.AT_RECORDS + records.size
 
@@ -79,7 +76,7 @@ def first_at_or_after(batch, int64_t timestamp):
     cdef Span rest
     cdef RawRecord record
     cdef int32_t index
-    keep_alive = find_records(data.start, header, MAX_BATCH_BYTES, &rest)
+    keep_alive = find_records(data.start, header, &rest)
     for index in range(header.count):
         if not take_record(&rest, header.base_timestamp, &record):
             raise CorruptRecord(f"record {index} of a batch is malformed")

@@ -10,10 +10,7 @@ from mq.records.framing cimport RawRecord, Span, take_field, take_record, take_v
 from mq.records.memory cimport Borrowed, borrow
 from mq.records.record cimport Record
 
-from mq.protocol import limits
 from mq.protocol.errors import CorruptRecord, MessageTooLarge
-
-cdef Py_ssize_t MAX_BATCH_BYTES = limits.MAX_BATCH_BYTES
 
 
 cdef inline bytes _copy(Span field):
@@ -143,7 +140,7 @@ cdef class RecordCursor:
         cdef Span records
         try:
             batch = verified_header_at(self.reply.start + start, self.reply.size - start)
-            expanded = find_records(self.reply.start + start, batch, MAX_BATCH_BYTES, &records)
+            expanded = find_records(self.reply.start + start, batch, &records)
         except (CorruptRecord, MessageTooLarge) as error:
             self.damage = str(error)
             return 0

@@ -114,3 +114,9 @@ cdef Block take_block(Py_ssize_t size):
     if block.start == NULL:
         raise MemoryError
     return block
+
+
+def scratch(Py_ssize_t size):
+    if not 0 <= size <= _class_bytes(CLASS_COUNT - 1):
+        raise ValueError(f"the pool has no block of {size} bytes")
+    return memoryview(take_block(size))[:size]

@@ -54,9 +54,7 @@ class Produces:
                     raise Busy("The request expands to more than a shard checks at one time.")
                 # A batch that fails its check may have been expanded to the limit first.
                 checked_bytes += MAX_BATCH_BYTES
-                header, expanded_bytes = check_produced(
-                    batch, leader.config.max_message_bytes, MAX_BATCH_BYTES
-                )
+                header, expanded_bytes = check_produced(batch, leader.config.max_message_bytes)
                 checked_bytes += expanded_bytes - MAX_BATCH_BYTES
                 leader.append(batch, header, wait_for_isr, partial(request.resolve, number))
             except Error as error:

@@ -13,6 +13,7 @@ from mq.records import (
     check_produced,
     encode_headers,
     read_header,
+    scratch,
     set_producer,
 )
 from tests.records.batches import build_batch
@@ -32,7 +33,7 @@ def test_kafka_reads_what_the_builder_writes(records, compression):
     batch = builder.finish(compression)
     set_producer(batch, 7, 0, 0)
     assert kafka_decode(batch) == records
-    assert check_produced(batch, 1 << 20, 1 << 20)[1] == builder.size
+    assert check_produced(batch, 1 << 20)[1] == builder.size
 
 
 def test_a_record_fits_to_the_byte_and_one_that_does_not_changes_nothing():
@@ -80,7 +81,7 @@ def test_a_finished_batch_takes_nothing_more():
 def test_a_batch_can_be_renumbered():
     batch = build_batch([b"a"], producer_id=1, producer_epoch=0, base_sequence=5)
     set_producer(batch, 2, 3, 4)
-    header, _ = check_produced(batch, 100, 100)
+    header, _ = check_produced(batch, 100)
     assert (header.producer_id, header.producer_epoch, header.base_sequence) == (2, 3, 4)
 
 
@@ -95,6 +96,15 @@ def test_memory_is_not_reused_while_a_view_of_it_lives():
     for _ in range(10):
         finished(b"b" * 500)
     assert view == b"a" * 100
+
+
+def test_scratch_memory_is_writable_and_returns_to_the_pool():
+    first, second = scratch(1000), scratch(1000)
+    first[:], second[:] = b"a" * 1000, b"b" * 1000
+    del first
+    assert scratch(1000)[-100:] == b"a" * 100
+    with pytest.raises(ValueError, match="no block"):
+        scratch((32 << 20) + 1)
 
 
 def test_batches_in_steady_state_touch_no_fresh_pages():

@@ -4,6 +4,7 @@ import lz4.frame
 import pytest
 
 from mq.protocol.errors import CorruptRecord, MessageTooLarge
+from mq.protocol.limits import MAX_BATCH_BYTES
 from mq.records import (
     HEADER_BYTES,
     Record,
@@ -61,39 +62,45 @@ FLAWS = {
 
 def test_the_batches_that_the_flaws_are_made_from_are_sound():
     for batch in (ONE, with_record("00 00 00 01 01 02 0261 01"), altered(ONE, FRAME, attributes=3)):
-        assert check_produced(batch, PLENTY, PLENTY)[0].count == 1
+        assert check_produced(batch, PLENTY)[0].count == 1
 
 
 @pytest.mark.parametrize("flaw", FLAWS)
 def test_a_flawed_batch_is_refused_with_its_reason(flaw):
     batch, reason = FLAWS[flaw]
     with pytest.raises(CorruptRecord, match=reason):
-        check_produced(exact(batch), PLENTY, PLENTY)
+        check_produced(exact(batch), PLENTY)
 
 
 @pytest.mark.parametrize("compression", [None, "lz4"])
-def test_both_limits_hold_to_the_byte(compression):
+def test_the_limit_on_a_record_holds_to_the_byte(compression):
     records = [Record(key=bytes(10), value=bytes(900), headers={"name": b"value"})]
     record_bytes = 910 + len(encode_headers(records[0].headers))
-    batch, expanded_bytes = kafka_encode(records, compression), len(kafka_encode(records))
-    assert check_produced(batch, record_bytes, expanded_bytes)[1] == expanded_bytes
+    batch = kafka_encode(records, compression)
+    assert check_produced(batch, record_bytes)[1] == len(kafka_encode(records))
     with pytest.raises(MessageTooLarge, match=r"max\.message\.bytes"):
-        check_produced(batch, record_bytes - 1, PLENTY)
-    for budget in (expanded_bytes - 1, 0, -(2**63)):
-        with pytest.raises(MessageTooLarge, match="expands"):
-            check_produced(batch, PLENTY, budget)
+        check_produced(batch, record_bytes - 1)
 
 
-@pytest.mark.parametrize(("budget", "max_peak_bytes"), [(1 << 20, 3 << 20), (PLENTY, 40 << 20)])
-def test_an_lz4_bomb_is_refused_without_being_expanded(budget, max_peak_bytes):
+def test_the_limit_on_expansion_holds_to_the_byte():
+    value_bytes = MAX_BATCH_BYTES - HEADER_BYTES - 13
+    assert (
+        check_produced(kafka_encode([Record(value=bytes(value_bytes))], "lz4"), PLENTY)[1]
+        == MAX_BATCH_BYTES
+    )
+    with pytest.raises(MessageTooLarge, match="expands"):
+        check_produced(kafka_encode([Record(value=bytes(value_bytes + 1))], "lz4"), PLENTY)
+
+
+def test_an_lz4_bomb_is_refused_without_being_expanded():
     with lz4.frame.LZ4FrameCompressor(block_linked=False, auto_flush=True) as compressor:
         frame = compressor.begin() + compressor.compress(bytes(1 << 20)) * 1024 + compressor.flush()
     bomb = altered(ONE, frame, attributes=3)
     tracemalloc.start()
     try:
         with pytest.raises(MessageTooLarge, match="expands"):
-            check_produced(bomb, PLENTY, budget)
-        assert tracemalloc.get_traced_memory()[1] < max_peak_bytes
+            check_produced(bomb, PLENTY)
+        assert tracemalloc.get_traced_memory()[1] < 3 * MAX_BATCH_BYTES
     finally:
         tracemalloc.stop()
 

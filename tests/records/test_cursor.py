@@ -29,7 +29,7 @@ def offsets(records):
 @given(RECORDS, st.sampled_from([None, "lz4"]))
 def test_what_kafka_writes_is_accepted_and_read(records, compression):
     batch = exact(kafka_encode(records, compression))
-    assert check_produced(batch, 1 << 20, 1 << 20)[0].count == len(records)
+    assert check_produced(batch, 1 << 20)[0].count == len(records)
     assert list(RecordCursor(batch, "t", 0, 0)) == records
 
 

@@ -82,7 +82,7 @@ def test_bad_bytes_get_a_named_error_and_whatever_is_accepted_can_be_read(kind):
             with suppress(CorruptRecord):
                 decode(exact(data))
         try:
-            check_produced(exact(data), 1000, 1000)
+            check_produced(exact(data), 1000)
         except (CorruptRecord, MessageTooLarge):
             refused += 1
         else:
