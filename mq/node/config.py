@@ -237,5 +237,5 @@ def _as_text(value: object) -> str:
 
 def _anchored(value: object, base: Path) -> object:
     if isinstance(value, SqliteLocation):
-        return SqliteLocation(base / value.path.expanduser())
+        return SqliteLocation(base / _parse_path(str(value.path)))
     return base / value if isinstance(value, Path) else value

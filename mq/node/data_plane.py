@@ -37,7 +37,7 @@ class DataPlane:
 
     @property
     def ready(self) -> bool:
-        return not any(child.starting for child in self.children)
+        return not (self._killed or any(child.starting for child in self.children))
 
     @property
     def due(self) -> float:
@@ -79,6 +79,7 @@ class DataPlane:
 
     def kill(self) -> None:
         self._killed = True
+        self._held.clear()
         for child in self.children:
             child.kill()
 

@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 
 from mq.cluster.supervision import PARTITIONS_FOLDER
 from mq.log import LocalDisk, replace_file
+from mq.log.layout import parse_folder
 from mq.protocol.errors import InvalidConfig, StorageFailed, UnsupportedVersion
 from mq.protocol.metadata import Change
 
@@ -106,7 +107,7 @@ class DataFolder:
             self._save(cluster_id=change.cluster_id, highest_revision=change.revision)
 
     def record_clean_stop(self, node_epoch: int) -> None:
-        partitions = frozenset(os.listdir(self._partitions))
+        partitions = frozenset(name for name in os.listdir(self._partitions) if _is_partition(name))
         self._save(clean_stop=CleanStop(node_epoch, partitions)).result()
 
     def _save(self, **changes: object) -> Future[None]:
@@ -158,7 +159,7 @@ class DataFolder:
         try:
             if (version := msgspec.json.decode(text, type=_Versioned).version) == FORMAT_VERSION:
                 return msgspec.json.decode(text, type=NodeRecord)
-        except msgspec.DecodeError as error:
+        except ValueError as error:
             raise StorageFailed(
                 f"{self._file} is damaged or not mq's: {error}. "
                 "Check --data-dir, or start this node on an empty folder to copy it from its peers."
@@ -174,3 +175,9 @@ class DataFolder:
                 f"The data folder {self.path} belongs to node {self.record.node_id}, not node "
                 f"{node_id}. Leave out --node-id, or give node {node_id} its own --data-dir."
             )
+
+
+def _is_partition(name: str) -> bool:
+    """Trash, drafts and copies set aside may go at any time."""
+    parsed = parse_folder(name)
+    return parsed is not None and not parsed[1]

@@ -76,12 +76,12 @@ class Supervisor:
         now, restarts = self._clock.now(), self._plane_restarts
         if restarts.due is None and (cause := self._plane.failure()):
             self._plane.kill()
+            self._explain_at = now + _EXPLAIN_AFTER_SECONDS
             restarts.schedule(cause, now)
             logger.error("Restarting the router and shards: %s.", cause)
         if _may_restart(restarts, self._plane.children, now):
             restarts.done(now)
             self._plane = DataPlane(self._launcher, self._folder, self._links, is_first=False)
-            self._explain_at = now + _EXPLAIN_AFTER_SECONDS
             if self._active:
                 self._plane.hint(self._active)
 
@@ -157,7 +157,9 @@ class Supervisor:
         if self._plane.ready or self._clock.now() < self._explain_at:
             return
         self._explain_at = self._clock.now() + _EXPLAIN_EVERY_SECONDS
-        if self._plane.node_epoch is not None:
+        if self._plane_restarts.due is not None:
+            logger.warning("Waiting for killed processes to end. A disk may be holding them.")
+        elif self._plane.node_epoch is not None:
             logger.warning("Waiting for the shards to open their logs.")
         elif self._active:
             logger.warning(
