@@ -103,7 +103,7 @@ class ReplicaHost:
         self._downstream.answer(now)
         self._upstream.pull(now)
         self._produces.release()
-        if self.replicas.all_open:
+        if self.replicas.settled:
             self.settled_revision = context.view.revision
         effects, context.effects = context.effects, []
         return effects

@@ -13,15 +13,17 @@ class Replicas:
         self._replicas: dict[PartitionId, Replica] = {}
         self._opening: list[Replica] = []
         self._strays = context.storage.stored() if context.me.number == 0 else []
-        """The folders found at start-up. Those that no shard is given are shard 0's to delete."""
+        """Folders that no replica here holds, but that this shard deletes once that is decided.
+        Shard 0 takes on all that are found at start-up."""
 
         self.get = self._replicas.get
 
     @property
-    def all_open(self) -> bool:
+    def settled(self) -> bool:
+        """Whether every log is open, and every dropped one out of another shard's way."""
         while self._opening and not self._opening[-1].opening:
             self._opening.pop()
-        return not self._opening
+        return not (self._opening or self._context.storage.moving_folders)
 
     def leader(self, partition: PartitionId) -> Leader | None:
         replica = self._replicas.get(partition)
@@ -70,8 +72,7 @@ class Replicas:
                 self._opening.append(replica)
         elif replica:
             self._replicas.pop(partition).close()
-            if self._is_dropped(partition):
-                self._context.storage.delete(partition)
+            self._strays.append(partition)
 
     def _is_dropped(self, partition: PartitionId) -> bool:
         """Whether the cluster has decided that this node shall not keep the partition.

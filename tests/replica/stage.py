@@ -1,0 +1,190 @@
+"""Shards on simulated disks. The test plays the coordinator, the network and the clients."""
+
+import itertools
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from mq.cluster.supervision import Update
+from mq.log import Storage, StorageLimits
+from mq.protocol import fetch, produce
+from mq.protocol.control import ListOffsets
+from mq.protocol.metadata import Change, Node, Partition, PartitionId, Topic
+from mq.protocol.replication import ShardId
+from mq.protocol.settings import TopicConfig
+from mq.protocol.wire import Header, Kind, decode_error, decode_header
+from mq.records import RecordCursor
+from mq.replica.effects import AnswerFetch, AnswerPull, Disconnect, Reply, SendPull
+from mq.replica.host import TICK_SECONDS, ReplicaHost
+from tests.records.batches import build_batch
+from tests.simulation.disk import SimulatedDisk, SimulatedWorkers
+
+PARTITION = PartitionId(7, 0)
+ROOT = Path("/partitions")
+LAG_SECONDS = 3.0
+
+
+class Call:
+    """A request to a shard. `result` stays `None` until the reply comes."""
+
+    def __init__(self, decode):
+        self._decode = decode
+        self.result = None
+
+    def answer(self, header, body):
+        refused = decode_header(header).kind is Kind.ERROR
+        self.result = decode_error(body) if refused else self._decode(body)
+
+
+class Shard:
+    def __init__(self, stage, node_id):
+        self.id = ShardId(node_id, 0)
+        self.disk = SimulatedDisk()
+        self.epoch = 0
+        self.reports = []
+        self._stage = stage
+        self.boot()
+
+    def boot(self):
+        self.epoch += 1
+        self.workers = SimulatedWorkers()
+        limits = StorageLimits(reserve_bytes=1 << 20)
+        self.host = ReplicaHost(
+            self.id,
+            self._stage,
+            lambda listener: Storage(self.disk, self.workers, ROOT, limits, listener),
+            self.workers,
+            LAG_SECONDS,
+        )
+
+    @property
+    def log(self):
+        return self.host.replicas.get(PARTITION).log
+
+    def segment_files(self):
+        return [path for path in self.disk.files(ROOT) if path.suffix == ".log"]
+
+
+class Stage:
+    def __init__(self, nodes=3, min_isr=2, **settings):
+        self.now = 1000.0
+        self.cut_off = set()
+        """Nodes whose messages to and from peers are lost."""
+        self.slow_disks = set()
+        """Nodes whose helper threads stand still."""
+        self.shards = {node_id: Shard(self, node_id) for node_id in range(1, nodes + 1)}
+        self.topic = Topic(PARTITION.topic_id, "orders", 1, TopicConfig(**settings))
+        ids = tuple(self.shards)
+        self.state = Partition(PARTITION, 0, ids, (0,) * nodes, 1, 0, ids, min_isr)
+        self._numbers = itertools.count(1)
+        self._calls = {}
+        self.decide()
+
+    def __getitem__(self, node_id):
+        return self.shards[node_id]
+
+    def monotonic(self):
+        return self.now
+
+    time = monotonic
+
+    # The coordinator.
+
+    def decide(self, tell=None, **changes):
+        """Store a change to the partition, and tell every node or only some."""
+        self.state = replace(self.state, version=self.state.version + 1, **changes)
+        self.publish(tell, topics=(self.topic,), partitions=(self.state,))
+
+    def elect(self, leader, tell=None, **changes):
+        self.decide(tell, leader=leader, leader_epoch=self.state.leader_epoch + 1, **changes)
+
+    def publish(self, tell=None, **records):
+        nodes = tuple(Node(n, s.epoch, True, "", "", ("",)) for n, s in self.shards.items())
+        snapshot = Change("cluster", None, next(self._numbers), 1, 1, nodes, **records)
+        for node_id in self.shards if tell is None else tell:
+            self[node_id].host.update(Update(self[node_id].epoch, snapshot))
+        self.settle()
+
+    # Clients.
+
+    def produce(self, node_id, *values, wait_for_isr=True, **batch_options):
+        batch = build_batch(values, timestamp=int(self.now * 1000), **batch_options)
+        body = produce.encode_table(wait_for_isr, [(PARTITION, len(batch))]) + batch
+        return self.call(node_id, Kind.PRODUCE, body, lambda body: produce.decode_reply(body)[0])
+
+    def fetch(self, node_id, offset=0, *, wait_ms=0, leader_epoch=None, last_epoch=None):
+        """The result is a list of values, or a notice."""
+
+        def decode(body):
+            for _, news in fetch.decode_reply(body):
+                if not isinstance(news, fetch.Records):
+                    return news
+                return [record.value for record in RecordCursor(news.batches, "orders", 0, offset)]
+            return []
+
+        epoch = self.state.leader_epoch if leader_epoch is None else leader_epoch
+        position = fetch.Position(PARTITION, epoch, offset, last_epoch)
+        body = fetch.encode_request(fetch.Fetch(wait_ms, 1 << 20, [position]))
+        return self.call(node_id, Kind.FETCH, body, decode)
+
+    def offsets(self, node_id, timestamp_ms=None):
+        request = ListOffsets((PARTITION,), timestamp_ms)
+        body = msgspec.json.encode(request)
+        return self.call(node_id, Kind.CONTROL, body, request.decode_reply).result[0]
+
+    def call(self, node_id, kind, body, decode):
+        client = b"%d" % next(self._numbers)
+        call = self._calls[client] = Call(decode)
+        header = Header(kind, 1, 0, len(body))
+        self[node_id].host.request(client, header, memoryview(bytearray(body)))
+        self.settle()
+        return call
+
+    # The network and time.
+
+    def wait(self, seconds):
+        for _ in range(round(seconds / TICK_SECONDS)):
+            self.now += TICK_SECONDS
+            for shard in self.shards.values():
+                shard.host.tick()
+            self.settle()
+
+    def heal(self):
+        """Reconnect everybody, and wait for the followers to begin new sessions."""
+        self.cut_off.clear()
+        self.wait(2.5)
+
+    def settle(self):
+        while sum(map(self._step, self.shards.values())):
+            pass
+
+    def _step(self, shard):
+        if shard.id.node not in self.slow_disks:
+            shard.workers.drain()
+        effects = shard.host.end_turn()
+        for effect in effects:
+            match effect:
+                case Reply(client, header, body):
+                    self._calls[client].answer(header, body)
+                case AnswerFetch((client, header), answer):
+                    self._calls[client].answer(header.reply(0), _read(answer))
+                case AnswerPull(peer, answer):
+                    message = _read(answer)
+                    if not self.cut_off & {shard.id.node, int(peer)}:
+                        self[int(peer)].host.pull_reply(shard.id, message)
+                case SendPull(leader, _, message):
+                    if not self.cut_off & {shard.id.node, leader.node}:
+                        self[leader.node].host.pull(b"%d" % shard.id.node, memoryview(message))
+                case Disconnect():
+                    pass
+                case report:
+                    shard.reports.append(report)
+        return len(effects)
+
+
+def _read(answer):
+    buffer = memoryview(bytearray(answer.size))
+    length = answer.fill(buffer, wait=True)
+    answer.finish()
+    return buffer[:length]
