@@ -7,6 +7,7 @@ from collections.abc import Callable
 from mq.cluster import envelope
 from mq.log import Outcome, Workers, WouldBlock
 from mq.protocol.errors import Busy
+from mq.records import scratch
 from mq.replica.answer import Answer
 from mq.replica.effects import AnswerFetch, AnswerPull
 from mq.ring import RingWriter
@@ -42,7 +43,7 @@ class Answers:
 
     def to_follower(self, effect: AnswerPull) -> None:
         peer, answer = effect
-        buffer = memoryview(bytearray(answer.size))
+        buffer = scratch(answer.size)
         try:
             length = answer.fill(buffer, wait=False)
         except WouldBlock:
@@ -72,7 +73,7 @@ class Answers:
         (client, header), answer = effect
         body_at = envelope.opening_bytes(client)
         slot = self._replies.reserve(body_at + answer.size)
-        buffer = memoryview(bytearray(body_at + answer.size)) if slot is None else slot
+        buffer = scratch(body_at + answer.size) if slot is None else slot
         length = answer.fill(buffer[body_at:], wait=False)
         buffer[:body_at] = envelope.opening(client, header.reply(length))
         if slot is None:
@@ -89,7 +90,7 @@ class Answers:
             self._replies.send(envelope.opening(client, header.reply(len(body))), body)
 
         self._cold_reads += 1
-        self._read_cold(answer, memoryview(bytearray(answer.size)), send)
+        self._read_cold(answer, scratch(answer.size), send)
 
     def _read_cold(
         self, answer: Answer, buffer: memoryview, send: Callable[[memoryview], None]
