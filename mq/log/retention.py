@@ -32,12 +32,14 @@ def roll_due_ms(active: Segment, config: TopicConfig) -> int | None:
     """No segment stays active beyond `retention.ms`, or a trickle would keep it from expiring."""
     if active.size_bytes == 0 or active.first_append_ms is None:
         return None
-    if config.retention_ms == UNLIMITED:
+    if config.retention_ms == UNLIMITED or not config.deletes:
         return active.first_append_ms + config.segment_ms
     return active.first_append_ms + min(config.segment_ms, config.retention_ms)
 
 
 def find_expired(contents: Contents, config: TopicConfig, below: int, now_ms: int) -> Expiry:
+    if not config.deletes:
+        return Expiry(0, None)
     left_bytes = contents.size_bytes
     for count, segment in enumerate(contents.segments):
         left_bytes -= segment.size_bytes

@@ -15,8 +15,9 @@ from mq.protocol.limits import MAX_RECORD_BYTES, MAX_TOPIC_NAME_LENGTH
 UNLIMITED = -1
 """Kafka's spelling of "keep for ever", for `retention.ms` and `retention.bytes`."""
 
-SettingValue = int | bool | str
+SettingValue = int | float | bool | str
 _LARGEST = (1 << 63) - 1
+_RATIO = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE]-[0-9]{1,3})?")
 _TOPIC_NAME = re.compile(rf"[A-Za-z0-9_][A-Za-z0-9._-]{{0,{MAX_TOPIC_NAME_LENGTH - 1}}}")
 
 
@@ -28,10 +29,21 @@ class TopicConfig(Struct, frozen=True, omit_defaults=True, rename=lambda f: f.re
     segment_bytes: int = 1 << 30
     segment_ms: int = 7 * 86_400_000
     cleanup_policy: str = "delete"
+    delete_retention_ms: int = 86_400_000
+    min_cleanable_dirty_ratio: float = 0.5
     min_insync_replicas: int | None = None
     unclean_leader_election_enable: bool = False
     max_message_bytes: int = 1 << 20
     flush_messages: int | None = None
+
+    @property
+    def deletes(self) -> bool:
+        """Whether `retention.ms` and `retention.bytes` apply."""
+        return "delete" in self.cleanup_policy
+
+    @property
+    def compacts(self) -> bool:
+        return "compact" in self.cleanup_policy
 
     def altered(self, changes: Mapping[str, str | None]) -> "TopicConfig":
         """A copy with settings changed by name. `None` brings back the default."""
@@ -78,9 +90,16 @@ class Setting:
 
 
 def _parse_policy(text: str) -> str:
-    if text.strip().lower() != "delete":
-        raise ValueError(f"{text!r} is not a policy; use delete")
-    return "delete"
+    policies = {word.strip() for word in text.lower().split(",")}
+    if not policies <= {"compact", "delete"}:
+        raise ValueError(f"{text[:80]!r} is not a policy; use delete, compact or compact,delete")
+    return ",".join(sorted(policies))
+
+
+def _parse_ratio(text: str) -> float:
+    if not _RATIO.fullmatch(text.strip()):
+        raise ValueError(f"{text[:80]!r} is not a ratio; use a number from 0 to 1, such as 0.5")
+    return float(text)
 
 
 _DURATION = (units.parse_milliseconds, units.format_milliseconds)
@@ -111,7 +130,24 @@ SETTINGS = (
         *_DURATION,
         bounds=(1, _LARGEST),
     ),
-    Setting("cleanup.policy", "What happens to old records", _parse_policy),
+    Setting(
+        "cleanup.policy",
+        "`delete` applies retention, `compact` keeps the latest record of each key, "
+        "and `compact,delete` does both",
+        _parse_policy,
+    ),
+    Setting(
+        "delete.retention.ms",
+        "How long compaction keeps a tombstone, so that slow consumers see it",
+        *_DURATION,
+        bounds=(0, _LARGEST),
+    ),
+    Setting(
+        "min.cleanable.dirty.ratio",
+        "The share of a partition's full segments that is new when compaction begins",
+        _parse_ratio,
+        bounds=(0, 1),
+    ),
     Setting(
         "min.insync.replicas",
         'The copies that `acks="all"` needs. Unset, it is 2, or 1 with one replica',

@@ -15,6 +15,9 @@ from mq.protocol.settings import SETTINGS, TopicConfig, check_topic_name
         ("segment.bytes", "65536", 65536),
         ("unclean.leader.election.enable", "TRUE", True),
         ("max.message.bytes", "16MiB", 16 << 20),
+        ("cleanup.policy", "Compact", "compact"),
+        ("cleanup.policy", "DELETE, compact", "compact,delete"),
+        ("min.cleanable.dirty.ratio", " .25", 0.25),
     ],
 )
 def test_settings_are_read_as_people_write_them(name, text, value):
@@ -31,6 +34,9 @@ def test_settings_are_read_as_people_write_them(name, text, value):
         ("retention.ms", "9" * 19 + "d", "at most"),
         ("segment.bytes", "1KiB", "at least 64KiB"),
         ("max.message.bytes", "17MiB", "at most 16MiB"),
+        ("cleanup.policy", "compact,", "not a policy"),
+        ("min.cleanable.dirty.ratio", "nan", "not a ratio"),
+        ("min.cleanable.dirty.ratio", "50", "at most 1"),
         ("min.insync.replicas", "0", "at least 1"),
         ("unclean.leader.election.enable", "yes", "true or false"),
     ],
