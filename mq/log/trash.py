@@ -11,8 +11,9 @@ from mq.log.workers import Lane, Outcome, Workers
 
 _SUFFIX = ".trash"
 
-_STEP_BYTES = 32 << 20
-"""Freeing 1 GiB at once can hold up the file system's other writers for 150 ms."""
+_STEP_BYTES = 4 << 20
+"""Freeing blocks holds up the file system's other writers, above all if it discards them:
+32 MiB at a time took 50 to 100 ms."""
 
 _STEPS_PER_JOB = 8
 _logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple
 
-from mq.log.disk import Disk, File
+from mq.log.disk import Disk
 from mq.log.limits import StorageLimits
 from mq.log.segment import Segment
 from mq.log.workers import Lane, Outcome, Workers
@@ -21,6 +21,11 @@ CHUNK_BYTES = 2 << 20
 
 _WRITING_BYTES = 32 << 20
 """Enough to keep the device busy, and little for an fsync to wait behind."""
+
+_FLUSH_BYTES = 24 << 20
+"""A device with a large cache, such as a virtual disk, takes no writes while it empties it.
+Left to the fsync at a roll, that stopped writers for 1.1 s. At 16 or 32 MiB a time it was about
+30 or 50 ms, for a tenth of the throughput at most."""
 
 _JOB_BYTES = 8 << 20
 """Congestion eases only when a job ends, so jobs are short."""
@@ -33,7 +38,7 @@ class _Chunk(NamedTuple):
     fail: Callable[[OSError], None]
 
 
-_Step = tuple[Callable[[File, int, int], None], _Chunk]
+_Step = tuple[Callable[[Disk, _Chunk], None], _Chunk]
 
 
 class _Queue:
@@ -57,7 +62,7 @@ class WriteBehind:
         self._workers = workers
         self._limits = limits
         self._waiting, self._writing, self._cached = _Queue(), _Queue(), _Queue()
-        self._job_bytes = 0
+        self._job_bytes = self._unflushed_bytes = 0
 
     @property
     def congested(self) -> bool:
@@ -93,6 +98,10 @@ class WriteBehind:
         while self._writing.size_bytes > min(_WRITING_BYTES, hot_tail_bytes):
             self._cached.push(chunk := self._writing.pop())
             steps.append((_wait, chunk))
+            self._unflushed_bytes += chunk.length
+            if self._unflushed_bytes >= _FLUSH_BYTES:
+                self._unflushed_bytes = 0
+                steps.append((_flush_device, chunk))
         while self._writing.size_bytes + self._cached.size_bytes > hot_tail_bytes:
             chunk = self._cached.pop()
             chunk.segment.cold_bytes = chunk.position + chunk.length
@@ -100,15 +109,12 @@ class WriteBehind:
         self._workers.submit(partial(self._run, steps), self._job_ended, Lane.WRITE_BEHIND)
 
     def _run(self, steps: list[_Step]) -> list[tuple[_Chunk, OSError]]:
-        # Linux reports a failed writeback once to each open file. Waiting on the writer's own
-        # would take the report away from its next fsync.
         failures = []
         for action, chunk in steps:
-            if chunk.segment.stale:
-                continue
             try:
-                with suppress(FileNotFoundError), closing(self._disk.open(chunk.segment.path)) as f:
-                    action(f, chunk.position, chunk.length)
+                if not chunk.segment.stale:
+                    with suppress(FileNotFoundError):
+                        action(self._disk, chunk)
             except OSError as error:
                 failures.append((chunk, error))
         return failures
@@ -124,13 +130,23 @@ def _report(outcome: Outcome[list[tuple[_Chunk, OSError]]]) -> None:
         chunk.fail(error)
 
 
-def _start(file: File, position: int, length: int) -> None:
-    file.write_back(position, length, wait=False)
+def _start(disk: Disk, chunk: _Chunk) -> None:
+    with closing(disk.open(chunk.segment.path)) as file:
+        file.write_back(chunk.position, chunk.length, wait=False)
 
 
-def _wait(file: File, position: int, length: int) -> None:
-    file.write_back(position, length, wait=True)
+def _wait(disk: Disk, chunk: _Chunk) -> None:
+    # Linux reports a failed writeback once to each open file. Waiting on the writer's own
+    # would take the report away from its next fsync.
+    with closing(disk.open(chunk.segment.path)) as file:
+        file.write_back(chunk.position, chunk.length, wait=True)
 
 
-def _drop(file: File, position: int, length: int) -> None:
-    file.drop_cached(position, length)
+def _drop(disk: Disk, chunk: _Chunk) -> None:
+    with closing(disk.open(chunk.segment.path)) as file:
+        file.drop_cached(chunk.position, chunk.length)
+
+
+def _flush_device(disk: Disk, chunk: _Chunk) -> None:
+    """Syncing the folder empties the device's cache without waiting for any file's pages."""
+    disk.sync_folder(chunk.segment.folder)

@@ -277,6 +277,15 @@ def test_pages_are_dropped_behind_the_hot_tail_and_behind_cold_readers():
     assert rig.disk.bytes_dropped == 12 * MIB
 
 
+def test_write_behind_keeps_emptying_the_device_cache_but_claims_no_durability():
+    rig = Rig(hot_tail_bytes=0)
+    rig.open(segment_bytes=1 << 30)
+    syncs = rig.disk.syncs
+    rig.fill(50, size=MIB)
+    rig.workers.drain()
+    assert (rig.disk.syncs - syncs, rig.log.synced_offset) == (2, 0)
+
+
 def test_rolling_faster_than_the_disk_syncs_is_congestion(sim):
     sim.fill(70, size=SEGMENT_BYTES)
     assert sim.storage.congested
