@@ -119,6 +119,18 @@ class Busy(Unavailable, code=18):
     """The node has no room for the request or its reply just now."""
 
 
+class PartitionsLost(Error, code=19):
+    """A consumer was removed from its group, or no longer owns the partitions it named."""
+
+
+class UnknownGroup(Error, code=20):
+    """No consumer group of that name exists."""
+
+
+class GroupInUse(Error, code=21):
+    """A group cannot be sought or deleted while it has members."""
+
+
 # Raised by clients alone, so they have no code of their own.
 
 

@@ -1,0 +1,322 @@
+"""The control requests of consumer groups, which the active coordinator answers.
+
+A member sends `JoinGroup`, then keeps one `GroupHeartbeat` open at all times, commits with
+`CommitOffsets`, and ends with `LeaveGroup`. Every request may be repeated unchanged, at this
+coordinator or its successor, and one that arrives late does no harm. A reply shows only what is
+durable. Any request can fail with a retriable `Unavailable`, and may have taken effect even so.
+
+A member's requests have two more errors:
+
+- `PartitionsLost`: it is not in the group, and the text says why. It owns nothing any more, and
+  may join again under a new member id.
+- `Fenced`: another process has its instance id. It must not join again.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from mq.protocol.control import Done, Request
+from mq.protocol.errors import InvalidConfig
+from mq.protocol.metadata import PartitionId
+
+MAX_NAME_LENGTH = 249
+MAX_GROUPS = 10_000
+MAX_GROUP_MEMBERS = 1000
+MAX_MEMBERS = 10_000
+"""In all groups together."""
+
+MAX_MEMBER_TOPICS = 1000
+MAX_GROUP_SUBSCRIPTIONS = 20_000
+"""The topics of each member of a group, added up."""
+
+MAX_OFFSETS = 1_000_000
+"""The partitions of each group, added up. Past it, no group takes on another topic."""
+
+MAX_METADATA_BYTES = 1024
+MAX_GROUP_METADATA_BYTES = 4 << 20
+MAX_STUCK_RECORDS = 100
+SESSION_TIMEOUT_MS = (1000, 30 * 60_000)
+MAX_POLL_INTERVAL_MS = (100, 24 * 3_600_000)
+"""Each is the lowest and the highest value allowed."""
+
+MAX_HEARTBEAT_WAIT_MS = 5000
+EMPTY_GROUP_RETENTION_MS = 7 * 86_400_000
+
+Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+LeaderEpoch = Annotated[int, Meta(ge=0, lt=1 << 31)]
+MemberId = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]
+
+
+def check_name(name: str, of: str) -> None:
+    """For the name `of` a "group", an "instance" or a "member"."""
+    if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and name == name.strip()):
+        raise InvalidConfig(
+            f"{name[:80]!r} is not a valid {of} name. Use 1 to {MAX_NAME_LENGTH} printable "
+            "characters, with no space at either end."
+        )
+
+
+class Sender(Struct, frozen=True, omit_defaults=True):
+    """Who a member is, the same in all its requests."""
+
+    group: str
+    member_id: MemberId
+    """Drawn at random for each membership. Once that has ended, the id is refused."""
+
+    instance_id: str | None = None
+    """Makes the member static: its partitions outlast its process, for one session timeout."""
+
+
+class Bookmark(Struct, frozen=True, array_like=True):
+    """A committed offset."""
+
+    offset: Number
+    """The next one to read."""
+
+    leader_epoch: LeaderEpoch | None = None
+    """Of the batch before `offset`, if known."""
+
+    metadata: str = ""
+    """The client's own, up to `MAX_METADATA_BYTES` as UTF-8."""
+
+
+# What a member hears.
+
+
+class Grant(Struct, frozen=True, omit_defaults=True):
+    """One spell of owning a partition."""
+
+    partition: PartitionId
+    number: int
+    """Goes with each commit. If it changes for a partition that the member holds, an operator has
+    skipped a record: drop what was read and not committed, and go on from `committed`."""
+
+    committed: Bookmark | None = None
+    """Where a new grant begins. Ignore it for a grant that is held already."""
+
+    added_later: bool = False
+    """The partition came after the group began on its topic, or the topic after the member
+    subscribed. With nothing committed, read it from its beginning."""
+
+    abandoned: bool = False
+    """An earlier owner never let go: it expired, stalled, or was replaced without leaving. This
+    stays, from owner to owner, until a commit says `recovered`."""
+
+
+class Assignment(Struct, frozen=True, tag=True):
+    """All that the member may read.
+
+    To give up a partition that is no longer listed: stop reading it, commit under its old grant,
+    wait for that reply, and only then name this version as `released`. Nobody else gets the
+    partition before that, and it does not come back before that. A deleted topic's partitions
+    drop out in the same way, but their commits are refused.
+    """
+
+    version: int
+    """Above 0. Ignore an assignment unless this is the highest yet. A new coordinator sends the
+    same grants once more under a higher version."""
+
+    grants: tuple[Grant, ...]
+    topic_names: dict[int, str]
+    """By id, for the topics in `grants`."""
+
+    awaited: int
+    """How many more partitions the member gets once their owners have let go."""
+
+
+class Unchanged(Struct, frozen=True, tag=True):
+    """The heartbeat was heard. Send the next."""
+
+
+class InstanceInUse(Struct, frozen=True, tag=True):
+    """Nothing happened. To take over the instance, join again with `replaces=member_id`."""
+
+    member_id: str
+
+
+class Committed(Struct, frozen=True):
+    refused: tuple[PartitionId, ...] = ()
+    """Not held under the grant named. The others are durable, or a later commit of theirs is."""
+
+
+# What a member sends.
+
+
+class JoinGroup(Request[Assignment | InstanceInUse], frozen=True):
+    """Makes the group if need be. The reply does not wait for other members to let go."""
+
+    sender: Sender
+    name: str
+    """For operators: a host and a process id, say."""
+
+    topics: tuple[str, ...]
+    """Fixed for the membership. One that does not exist is assigned when it does."""
+
+    session_timeout_ms: int
+    """The member is removed this long after the last of its requests arrived."""
+
+    max_poll_interval_ms: int
+    """It is also removed if it takes this plus the session timeout to give up a partition."""
+
+    replaces: MemberId | None = None
+    """From `InstanceInUse`. The second step keeps the late request of a dead process from fencing
+    its successor. The new member has the same partitions under new grants."""
+
+
+class Stuck(Struct, frozen=True, array_like=True):
+    """A record that the member has been working on or retrying for a while."""
+
+    partition: PartitionId
+    grant: Number
+    offset: Number
+
+
+class GroupHeartbeat(Request[Assignment | Unchanged], frozen=True, omit_defaults=True):
+    """A long poll, answered as soon as there is an assignment above `seen`.
+
+    Otherwise `Unchanged` comes after `wait_ms`, a third of the session timeout or
+    `MAX_HEARTBEAT_WAIT_MS`, whichever is least, or when a later heartbeat takes its place. So to
+    report `released`, send another at once; follow only the newest one's reply with the next.
+    """
+
+    sender: Sender
+    sequence: Number
+    """Rises with each new heartbeat of the member."""
+
+    seen: Number
+    """The highest version received."""
+
+    released: Number
+    """The highest version such that the member has given up all that it does not list."""
+
+    wait_ms: Number = MAX_HEARTBEAT_WAIT_MS
+    stuck: Annotated[tuple[Stuck, ...], Meta(max_length=MAX_STUCK_RECORDS)] = ()
+    """What `SkipRecord` may pass, besides committed offsets. Each heartbeat replaces the list."""
+
+
+class Commit(Struct, frozen=True, array_like=True):
+    partition: PartitionId
+    grant: Number
+    bookmark: Bookmark
+    """It may lie before the one stored."""
+
+    recovered: bool = False
+    """Clears `Grant.abandoned`."""
+
+
+class CommitOffsets(Request[Committed], frozen=True):
+    """Like any control request it has at most 1 MiB: 10,000 commits without metadata fit."""
+
+    sender: Sender
+    sequence: Number
+    """Rises with each new request of this kind, and stays in a repeat. For each partition the
+    highest wins, whatever the order of arrival."""
+
+    commits: tuple[Commit, ...]
+
+
+class LeaveGroup(Request[Done], frozen=True):
+    """Ends the membership, even one whose `JoinGroup` is unanswered. Commit first.
+
+    It succeeds for a member that is gone already. A static member that is `closed` keeps its
+    partitions for a successor, until its session runs out.
+    """
+
+    sender: Sender
+    reason: Literal["closed", "stalled"] = "closed"
+    """`stalled`: it is past its `max_poll_interval`, and its partitions count as abandoned."""
+
+
+# What an administrator sends. A group that does not exist is `UnknownGroup`.
+
+
+class GroupSummary(Struct, frozen=True):
+    name: str
+    kind: str
+    members: int
+    topics: tuple[str, ...]
+    """Those that exist, and that it reads or has offsets for."""
+
+
+class ListGroups(Request[tuple[GroupSummary, ...]], frozen=True):
+    """Sorted by name."""
+
+
+class MemberInfo(Struct, frozen=True):
+    member_id: str
+    instance_id: str | None
+    name: str
+    topics: tuple[str, ...]
+    away: bool
+    """A static member that has closed, and whose partitions wait for its successor."""
+
+
+class ProgressInfo(Struct, frozen=True, omit_defaults=True):
+    partition: PartitionId
+    committed: Bookmark | None = None
+    owner: str | None = None
+    """A member id."""
+
+    moving: bool = False
+    """The owner has been asked to give it up."""
+
+    stuck_at: int | None = None
+    abandoned: bool = False
+
+
+class GroupInfo(Struct, frozen=True):
+    name: str
+    kind: str
+    token: int
+    """Changes when the group is made, gains its first member, loses its last, or is sought."""
+
+    members: tuple[MemberInfo, ...]
+    partitions: tuple[ProgressInfo, ...]
+    """Those with an owner or an offset, in order of id."""
+
+    topic_names: dict[int, str]
+
+
+class DescribeGroup(Request[GroupInfo], frozen=True):
+    group: str
+
+
+class DeleteGroup(Request[Done], frozen=True):
+    """Describe the group first. If it is gone by now, that is success.
+
+    `GroupInUse` if it has members, whom the text names, or if its token has changed.
+    """
+
+    group: str
+    token: Number
+
+
+class SeekGroup(Request[Done], frozen=True):
+    """Store offsets for a group without members. Refused like `DeleteGroup`."""
+
+    group: str
+    token: Number | None
+    """`None` makes a group that does not exist."""
+
+    next_token: Number
+    """Drawn at random. It becomes the group's token, by which a repeat is known."""
+
+    offsets: tuple[tuple[PartitionId, Number], ...]
+
+
+class SkipRecord(Request[Done], frozen=True):
+    """Commit `offset + 1`, and give the owner, if there is one, a new grant from there.
+
+    `InvalidConfig` unless `offset` is the committed offset, or one beyond it at which the owner
+    says that it is stuck.
+    """
+
+    group: str
+    partition: PartitionId
+    offset: Annotated[int, Meta(ge=0, lt=(1 << 63) - 1)]
+
+
+MemberRequest = JoinGroup | GroupHeartbeat | CommitOffsets | LeaveGroup
+AdminRequest = ListGroups | DescribeGroup | DeleteGroup | SeekGroup | SkipRecord
+GroupRequest = MemberRequest | AdminRequest
