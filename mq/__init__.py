@@ -1,1 +1,95 @@
-"""A durable, replicated message queue."""
+"""A durable, replicated message queue. These names are the SDK; docs/sdk.md is its manual."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from mq.protocol.control import CoordinatorStatus, Election, NodeInfo, PossibleLoss
+from mq.protocol.errors import (
+    ClientClosed,
+    CorruptRecord,
+    DeliveryError,
+    DiskFull,
+    Error,
+    Fenced,
+    InvalidConfig,
+    InvalidRequest,
+    MessageTooLarge,
+    NotEnoughReplicas,
+    OffsetOutOfRange,
+    OutOfSequence,
+    StorageFailed,
+    TimedOut,
+    TopicExists,
+    Unauthorized,
+    Unavailable,
+    UnknownTopic,
+    UnsupportedVersion,
+)
+from mq.records import Record
+
+if TYPE_CHECKING:
+    from mq.client.admin import Admin
+    from mq.client.consumer import Consumer
+    from mq.client.delivery import Delivery
+    from mq.client.descriptions import ClusterDescription, PartitionDescription, TopicDescription
+    from mq.client.outcome import Receipt
+    from mq.client.producer import Producer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Admin",
+    "ClientClosed",
+    "ClusterDescription",
+    "Consumer",
+    "CoordinatorStatus",
+    "CorruptRecord",
+    "Delivery",
+    "DeliveryError",
+    "DiskFull",
+    "Election",
+    "Error",
+    "Fenced",
+    "InvalidConfig",
+    "InvalidRequest",
+    "MessageTooLarge",
+    "NodeInfo",
+    "NotEnoughReplicas",
+    "OffsetOutOfRange",
+    "OutOfSequence",
+    "PartitionDescription",
+    "PossibleLoss",
+    "Producer",
+    "Receipt",
+    "Record",
+    "StorageFailed",
+    "TimedOut",
+    "TopicDescription",
+    "TopicExists",
+    "Unauthorized",
+    "Unavailable",
+    "UnknownTopic",
+    "UnsupportedVersion",
+]
+
+_CLIENT_MODULES = {
+    "Admin": "admin",
+    "ClusterDescription": "descriptions",
+    "Consumer": "consumer",
+    "Delivery": "delivery",
+    "PartitionDescription": "descriptions",
+    "Producer": "producer",
+    "Receipt": "outcome",
+    "TopicDescription": "descriptions",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """The clients load on first use, since broker processes import this package too."""
+        if name not in _CLIENT_MODULES:
+            raise AttributeError(f"module 'mq' has no attribute {name!r}")
+        return getattr(import_module(f"mq.client.{_CLIENT_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,172 @@
+"""The calls of `Admin`, as operations."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from mq.client import calls
+from mq.client.descriptions import ClusterDescription, PartitionDescription, TopicDescription
+from mq.client.directory import EVERY_TOPIC, Destination, Leader, unknown_partition
+from mq.client.exchange import Backoff
+from mq.client.session import Operation, Session
+from mq.protocol import control
+from mq.protocol.control import CoordinatorStatus, Election, Offsets, TopicInfo
+from mq.protocol.errors import Error, TopicExists
+from mq.protocol.metadata import PartitionId
+
+log = logging.getLogger("mq")
+
+Settings = dict[str, str | None]
+
+
+class Administration:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def create_topic(
+        self, name: str, partitions: int, replicas: int | None, config: Settings, exist_ok: bool
+    ) -> Operation[None]:
+        deadline = self._deadline()
+        topic_id = self._session.random.randrange(1, 1 << 53)
+        request = control.CreateTopic(topic_id, name, partitions, replicas, config)
+        try:
+            yield from calls.ask_coordinator(self._session, request, deadline)
+        except TopicExists:
+            if not exist_ok:
+                raise
+        topic, _ = yield from self._survey(name, deadline)
+        first = topic.partitions[0]
+        if topic.id == topic_id and len(first.replicas) == first.min_isr == 2:
+            log.warning(
+                "Topic %r has two replicas, so writes stop while either is down. Three avoid that.",
+                name,
+            )
+
+    def delete_topic(self, name: str) -> Operation[None]:
+        deadline = self._deadline()
+        topic = yield from calls.find_topic(self._session, name, deadline)
+        yield from calls.ask_coordinator(self._session, control.DeleteTopic(topic.id), deadline)
+
+    def alter_topic(self, name: str, config: Settings) -> Operation[None]:
+        deadline = self._deadline()
+        topic = yield from calls.find_topic(self._session, name, deadline)
+        request = control.AlterTopic(topic.id, config)
+        yield from calls.ask_coordinator(self._session, request, deadline)
+
+    def add_partitions(self, name: str, total: int) -> Operation[None]:
+        deadline = self._deadline()
+        topic = yield from calls.find_topic(self._session, name, deadline)
+        request = control.AddPartitions(topic.id, total)
+        yield from calls.ask_coordinator(self._session, request, deadline)
+
+    def list_topics(self) -> Operation[list[str]]:
+        metadata = yield from calls.look_up(self._session, [EVERY_TOPIC], self._deadline())
+        return sorted(topic.name for topic in metadata.topics)
+
+    def describe_topic(self, name: str) -> Operation[TopicDescription]:
+        topic, offsets = yield from self._survey(name, self._deadline())
+        return _describe(topic, offsets)
+
+    def describe_cluster(self) -> Operation[ClusterDescription]:
+        metadata = yield from calls.look_up(self._session, [EVERY_TOPIC], self._deadline())
+        return ClusterDescription(
+            metadata.cluster_id,
+            sorted(metadata.nodes, key=lambda node: node.id),
+            metadata.coordinator,
+            [_describe(topic, {}) for topic in sorted(metadata.topics, key=lambda t: t.name)],
+        )
+
+    def describe_coordinator(self) -> Operation[CoordinatorStatus]:
+        request = control.DescribeCoordinator()
+        return (yield from calls.ask_coordinator(self._session, request, self._deadline()))
+
+    def move_replicas(self, name: str, number: int, replicas: Sequence[int]) -> Operation[None]:
+        deadline = self._deadline()
+        topic = yield from calls.find_topic(self._session, name, deadline)
+        request = control.MoveReplicas(_partition_id(topic, number), tuple(replicas))
+        yield from calls.ask_coordinator(self._session, request, deadline)
+
+    def elect_accepting_loss(
+        self, name: str | None, numbers: Sequence[int] | None
+    ) -> Operation[list[Election]]:
+        deadline = self._deadline()
+        if name is None:
+            topics = (yield from calls.look_up(self._session, [EVERY_TOPIC], deadline)).topics
+        else:
+            topics = ((yield from calls.find_topic(self._session, name, deadline)),)
+        chosen = tuple(
+            _partition_id(topic, number)
+            for topic in topics
+            for number in (_leaderless(topic) if numbers is None else numbers)
+        )
+        request = control.ElectAcceptingLoss(chosen)
+        return list((yield from calls.ask_coordinator(self._session, request, deadline)))
+
+    def _deadline(self) -> float:
+        return self._session.now + self._session.timeout
+
+    def _survey(
+        self, name: str, deadline: float
+    ) -> Operation[tuple[TopicInfo, dict[int, Offsets]]]:
+        """A topic, once each partition that has a leader has told its offsets."""
+        session, backoff = self._session, Backoff()
+        offsets: dict[int, Offsets] = {}
+        session.directory.watch([name])
+        try:
+            while True:
+                topic = yield from calls.find_topic(session, name, deadline)
+                by_shard: dict[Destination, dict[int, Leader]] = defaultdict(dict)
+                for number in range(len(topic.partitions)):
+                    if number not in offsets and (
+                        leader := session.directory.leader(topic, number)
+                    ):
+                        by_shard[leader.shard][number] = leader
+                results: dict[int, Offsets | Error] = {}
+                for leaders in by_shard.values():
+                    results |= yield from calls.list_offsets(
+                        session, topic, leaders, None, deadline
+                    )
+                offsets |= {n: found for n, found in results.items() if isinstance(found, Offsets)}
+                errors = {n: error for n, error in results.items() if isinstance(error, Error)}
+                if not errors:
+                    return topic, offsets
+                retry_at = session.now + backoff.next()
+                for number, error in errors.items():
+                    if not calls.may_pass(error) or retry_at >= deadline:
+                        raise session.directory.explain(topic, number, error)
+                yield from calls.sleep(session, retry_at)
+        finally:
+            session.directory.unwatch([name])
+
+
+def _leaderless(topic: TopicInfo) -> list[int]:
+    return [number for number, found in enumerate(topic.partitions) if found.leader is None]
+
+
+def _partition_id(topic: TopicInfo, number: int) -> PartitionId:
+    if not 0 <= number < len(topic.partitions):
+        raise unknown_partition(topic, number)
+    return PartitionId(topic.id, number)
+
+
+def _describe(topic: TopicInfo, offsets: Mapping[int, Offsets]) -> TopicDescription:
+    partitions = []
+    for number, partition in enumerate(topic.partitions):
+        found = offsets.get(number)
+        partitions.append(
+            PartitionDescription(
+                number,
+                partition.leader,
+                list(partition.replicas),
+                list(partition.isr),
+                partition.min_isr,
+                list(partition.awaited),
+                found.start if found else None,
+                found.end if found else None,
+                found.size_bytes if found else None,
+            )
+        )
+    config = topic.config.by_name()
+    if config["min.insync.replicas"] is None:
+        config["min.insync.replicas"] = topic.partitions[0].min_isr
+    return TopicDescription(topic.name, config, partitions)

@@ -1,0 +1,87 @@
+"""Checks of what users pass to clients, made before anything is sent."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime, timedelta
+from random import SystemRandom
+
+from mq.client.session import Session
+from mq.protocol.errors import InvalidConfig
+from mq.protocol.settings import SettingValue, TopicConfig, check_topic_name
+from mq.transport.address import DEFAULT_PORT, Address
+
+Servers = str | Iterable[str] | None
+Credentials = str | os.PathLike[str] | None
+Config = Mapping[str, SettingValue | None]
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_LARGEST = (1 << 63) - 1
+
+
+def new_session(
+    servers: Servers, timeout: float, credentials: Credentials, transport: str | None
+) -> Session:
+    """A session from the arguments that every client takes."""
+    if credentials is not None:
+        raise InvalidConfig("This release has no client keys. Leave out `credentials`.")
+    transport = (transport or os.environ.get("MQ_TRANSPORT") or "auto").strip().lower()
+    if transport not in ("auto", "tcp"):
+        raise InvalidConfig(
+            f"This release has no transport {transport[:80]!r}. "
+            "Set `transport` or $MQ_TRANSPORT to 'auto' or 'tcp'."
+        )
+    if seconds("timeout", timeout) == 0:
+        raise InvalidConfig("timeout must be more than 0 seconds.")
+    # The system's randomness, because a forked child must not repeat its parent's ids.
+    return Session(addresses(servers), timeout, SystemRandom())
+
+
+def addresses(servers: Servers) -> list[Address]:
+    if servers is None:
+        servers = os.environ.get("MQ_SERVERS", "").strip() or f"127.0.0.1:{DEFAULT_PORT}"
+    joined = servers if isinstance(servers, str) else ",".join(map(str, servers))
+    found = [Address.parse(text) for text in joined.split(",") if text.strip()]
+    if not found:
+        raise InvalidConfig(f"`servers` is empty. Give host:port, as in 127.0.0.1:{DEFAULT_PORT}.")
+    return list(dict.fromkeys(found))
+
+
+def seconds(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
+        raise InvalidConfig(f"{name} is a number of seconds, 0 or more, not {value!r}.")
+    return value
+
+
+def wait_seconds(value: object) -> float:
+    """A call's own `timeout`, where `None` sets no limit."""
+    return math.inf if value is None else seconds("timeout", value)
+
+
+def whole(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= _LARGEST:
+        raise InvalidConfig(f"{name} is a whole number, {least:,} or more, not {value!r}.")
+    return value
+
+
+def topic_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise InvalidConfig(f"A topic's name is a str, not {type(name).__name__}.")
+    check_topic_name(name)
+    return name
+
+
+def settings(config: Config) -> dict[str, str | None]:
+    texts = {name: None if value is None else str(value) for name, value in config.items()}
+    TopicConfig().altered(texts)
+    return texts
+
+
+def timestamp_ms(moment: datetime) -> int:
+    """The first record timestamp that is not before the moment."""
+    if moment.utcoffset() is None:
+        raise InvalidConfig(
+            f"{moment.isoformat()} has no time zone. Give one, as in datetime.now(timezone.utc), "
+            "or call .astimezone() on it for local time."
+        )
+    return -((_EPOCH - moment) // timedelta(milliseconds=1))

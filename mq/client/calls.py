@@ -1,0 +1,147 @@
+"""Control requests as operations: to the routers, the coordinator and the leaders."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from mq.client.directory import Destination, Leader, unknown_topic
+from mq.client.exchange import Answer, Backoff, silence
+from mq.client.session import Operation, Session
+from mq.protocol.control import ListOffsets, Metadata, NoOffsets, Offsets, Request, TopicInfo
+from mq.protocol.errors import Error, InvalidRequest, Unavailable, UnknownTopic
+from mq.protocol.metadata import PartitionId
+from mq.protocol.wire import Kind
+
+Reply = TypeVar("Reply")
+
+_PATIENCE_SECONDS = 7.0
+
+
+def sleep(session: Session, until: float) -> Operation[None]:
+    while session.now < until:
+        yield until
+
+
+def look_up(session: Session, names: Sequence[str], deadline: float) -> Operation[Metadata]:
+    """Metadata, with these topics, that a node gave after this call began."""
+    directory = session.directory
+    directory.watch(names)
+    try:
+        ticket = directory.look()
+        while not directory.has_answered(ticket):
+            if directory.refusal and not directory.refusal.retriable:
+                raise directory.refusal
+            if session.now >= deadline:
+                raise directory.outage() or Unavailable("The cluster does not answer.")
+            yield deadline
+    finally:
+        directory.unwatch(names)
+    assert directory.metadata is not None
+    return directory.metadata
+
+
+def find_topic(session: Session, name: str, deadline: float) -> Operation[TopicInfo]:
+    yield from look_up(session, [name], deadline)
+    if topic := session.directory.topics.get(name):
+        return topic
+    raise unknown_topic(name)
+
+
+def ask(
+    session: Session,
+    destination: Destination,
+    request: Request[Reply],
+    deadline: float,
+    is_current: Callable[[], bool],
+) -> Operation[Reply]:
+    """One attempt, which ends early once the destination is no longer the right one."""
+    exchange, address = session.exchange, destination.address
+    answers: list[Answer] = []
+    request_id = None
+    try:
+        while not answers:
+            if session.now >= deadline or not is_current():
+                raise Unavailable(str(silence(address)))
+            if request_id is None and exchange.reach(address):
+                request_id = exchange.send(
+                    address,
+                    Kind.CONTROL,
+                    destination.route,
+                    [msgspec.json.encode(request)],
+                    answers.append,
+                    patience=_PATIENCE_SECONDS,
+                )
+            elif request_id is None:
+                session.directory.doubt()
+            yield deadline
+    finally:
+        if request_id is not None:
+            exchange.abandon(request_id)
+    if isinstance(answers[0], Error):
+        raise answers[0]
+    return request.decode_reply(answers[0])
+
+
+def ask_coordinator(session: Session, request: Request[Reply], deadline: float) -> Operation[Reply]:
+    """Repeat a request until the active coordinator has answered it."""
+    directory, backoff = session.directory, Backoff()
+    if directory.metadata is None:
+        yield from look_up(session, [], deadline)
+    reason: Error = Unavailable("No coordinator answers. See `mq cluster health`.")
+    while session.now < deadline:
+        if destination := directory.coordinator():
+
+            def is_current(asked: Destination = destination) -> bool:
+                return directory.coordinator() == asked
+
+            try:
+                return (yield from ask(session, destination, request, deadline, is_current))
+            except Error as error:
+                if not error.retriable:
+                    raise
+                if session.now < deadline:
+                    reason = error
+        directory.doubt()
+        yield from sleep(session, min(session.now + backoff.next(), deadline))
+    raise directory.outage() or reason
+
+
+def list_offsets(
+    session: Session,
+    topic: TopicInfo,
+    leaders: dict[int, Leader],
+    timestamp_ms: int | None,
+    deadline: float,
+) -> Operation[dict[int, Offsets | Error]]:
+    """One attempt for some partitions of a watched topic, which one shard leads."""
+    directory = session.directory
+    version = directory.version
+
+    def is_current() -> bool:
+        nonlocal version
+        if version == directory.version:
+            return True
+        version = directory.version
+        latest = directory.topics.get(topic.name)
+        if latest is None or latest.id != topic.id:
+            return False
+        return all(directory.leader(latest, n) == leader for n, leader in leaders.items())
+
+    shard = next(iter(leaders.values())).shard
+    request = ListOffsets(tuple(PartitionId(topic.id, n) for n in leaders), timestamp_ms)
+    try:
+        reply = yield from ask(session, shard, request, deadline, is_current)
+        if len(reply) != len(leaders):
+            raise InvalidRequest(f"The node at {shard.address} answered for other partitions.")
+    except Error as error:
+        return dict.fromkeys(leaders, error)
+    return {
+        number: result.failure.error() if isinstance(result, NoOffsets) else result
+        for number, result in zip(leaders, reply, strict=True)
+    }
+
+
+def may_pass(error: Error) -> bool:
+    """Whether to retry after a shard's error. Only metadata can say that a topic is gone."""
+    return error.retriable or isinstance(error, UnknownTopic)

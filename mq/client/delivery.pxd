@@ -1,0 +1,16 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t
+
+
+cdef class Delivery:
+    cdef object outcome
+    cdef int64_t timestamp
+    cdef int32_t index
+
+
+@cython.final
+cdef class BulkDelivery(Delivery):
+    cdef list runs  # its records, as stretches of neighbours in a batch
+    cdef dict latest  # by outcome, the run that may still grow
+
+    cdef include_last(self, Delivery delivery)

@@ -1,0 +1,45 @@
+"""What `Admin` tells about topics and the cluster."""
+
+from dataclasses import dataclass
+
+from mq.protocol.control import NodeInfo
+from mq.protocol.settings import SettingValue
+
+
+@dataclass(frozen=True)
+class PartitionDescription:
+    """The offsets and the size are `None` while the partition has no leader."""
+
+    partition: int
+    leader: int | None
+    replicas: list[int]
+    isr: list[int]
+    min_isr: int
+    awaited: list[int]
+    """With no leader: the nodes whose return the election waits for."""
+
+    start_offset: int | None
+    end_offset: int | None
+    """One past the last record that consumers can read."""
+
+    size_bytes: int | None
+
+
+@dataclass(frozen=True)
+class TopicDescription:
+    name: str
+    config: dict[str, SettingValue | None]
+    """Every setting by its name, defaults included."""
+
+    partitions: list[PartitionDescription]
+
+
+@dataclass(frozen=True)
+class ClusterDescription:
+    id: str
+    nodes: list[NodeInfo]
+    coordinator: int
+    """The node whose coordinator is active."""
+
+    topics: list[TopicDescription]
+    """Leaders and replicas only: `Admin.describe_topic` has the offsets and sizes."""

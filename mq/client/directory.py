@@ -1,0 +1,221 @@
+"""A client's picture of the cluster: where partitions are led, and when to ask again."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from functools import partial
+from random import Random
+from typing import NamedTuple
+
+import msgspec
+
+from mq.client.exchange import Answer, Backoff, Exchange
+from mq.protocol import wire
+from mq.protocol.control import GetMetadata, Metadata, NodeInfo, TopicInfo
+from mq.protocol.errors import Error, Unavailable, UnknownTopic
+from mq.protocol.wire import Kind
+from mq.transport.address import Address
+
+_ROUTINE_SECONDS = 3.0
+_CALM_SECONDS = 1.0
+_PATIENCE_SECONDS = 2.0
+_NODES_ASKED = 3
+"""Several, because one that is cut off from the rest answers with old news."""
+
+EVERY_TOPIC = "*"
+"""To watch this is to watch them all. No topic can have the name."""
+
+
+class Destination(NamedTuple):
+    """One process in one life of a node. When it changes, what was sent there is lost."""
+
+    address: Address
+    node_epoch: int
+    route: int
+
+
+class Leader(NamedTuple):
+    shard: Destination
+    epoch: int
+
+
+class Directory:
+    def __init__(self, exchange: Exchange, servers: Sequence[Address], random: Random) -> None:
+        self.metadata: Metadata | None = None
+        self.nodes: dict[int, NodeInfo] = {}
+        self.topics: dict[str, TopicInfo] = {}
+        self.version = 0
+        """Rises whenever anything here changes."""
+
+        self.refusal: Error | None = None
+        """Why the latest answer held no metadata."""
+
+        self.poll_at = -math.inf
+        self._exchange = exchange
+        self._servers = servers
+        self._random = random
+        self._candidates = deque(random.sample(servers, len(servers)))
+        self._watched: Counter[str] = Counter()
+        self._advertised: dict[int, Address] = {}
+        self._reached: dict[int, Address] = {}
+        self._asking: set[Address] = set()
+        self._backoff = Backoff()
+        self._polled_at, self._next_gap = -math.inf, 0.0
+        self._asked = self._wanted = self._answered = 0
+
+    def watch(self, names: Iterable[str]) -> None:
+        """Keep these topics current, from the next `look` until as many calls of `unwatch`."""
+        self._watched.update(names)
+
+    def unwatch(self, names: Iterable[str]) -> None:
+        self._watched -= Counter(names)
+
+    def look(self) -> int:
+        """Ask at once. The ticket tells `has_answered` to ignore what was asked before."""
+        self._wanted = self._asked + 1
+        self.poll_at = -math.inf
+        self.refusal = None
+        return self._wanted
+
+    def has_answered(self, ticket: int) -> bool:
+        return self._answered >= ticket
+
+    def doubt(self) -> None:
+        """Something suggests that the picture is stale: ask soon."""
+        self.poll_at = min(self.poll_at, self._polled_at + self._next_gap)
+
+    def leader(self, topic: TopicInfo, number: int) -> Leader | None:
+        partition = topic.partitions[number]
+        if partition.leader is None or partition.shard is None:
+            return None
+        shard = self._destination(partition.leader, partition.shard)
+        return shard and Leader(shard, partition.leader_epoch)
+
+    def coordinator(self) -> Destination | None:
+        if self.metadata is None:
+            return None
+        return self._destination(self.metadata.coordinator, wire.COORDINATOR)
+
+    def outage(self) -> Error | None:
+        """The error to give up with if no node is connected, or none will tell anything."""
+        if self._exchange.connected and (self.refusal or self._answered >= self._wanted):
+            return self.refusal
+        return Unavailable(
+            f"No broker answers at {', '.join(map(str, self._servers))}. Start one with "
+            "`mq serve`, or give the right address as `servers`, --servers or $MQ_SERVERS."
+        )
+
+    def explain(self, topic: TopicInfo, number: int, last_error: Error | None) -> Error:
+        """The most telling reason why a partition has not been served."""
+        if last_error is not None and not isinstance(last_error, Unavailable):
+            return last_error
+        if outage := self.outage():
+            return outage
+        partition = topic.partitions[number]
+        subject = f"Partition {number} of topic {topic.name!r}"
+        if leader := self.leader(topic, number):
+            cause = last_error or "Check it with `mq cluster health`."
+            return Unavailable(
+                f"{subject} is not served by node {partition.leader} at "
+                f"{leader.shard.address}. {cause}"
+            )
+        nodes = ", ".join(map(str, partition.awaited or partition.replicas))
+        return Unavailable(
+            f"{subject} has no leader. Bring back node {nodes}, or see `mq cluster health`."
+        )
+
+    def connected(self, address: Address) -> None:
+        self._ask(address)
+
+    def poll(self) -> None:
+        """Ask a few nodes, and connect to more if too few can be asked. Due at `poll_at`."""
+        exchange = self._exchange
+        if exchange.now > self._polled_at + _CALM_SECONDS:
+            self._backoff.reset()
+        self._polled_at, self._next_gap = exchange.now, self._backoff.next()
+        self._candidates.rotate()
+        free = [a for a in self._candidates if a in exchange.connected and a not in self._asking]
+        for address in free[:_NODES_ASKED]:
+            self._ask(address)
+        unopened = [a for a in self._candidates if a not in exchange.opened]
+        for address in unopened[: max(_NODES_ASKED - len(free), 0)]:
+            exchange.reach(address)
+        awaited = self._answered < self._wanted
+        self.poll_at = exchange.now + (self._next_gap if awaited else _ROUTINE_SECONDS)
+
+    def _destination(self, node_id: int, route: int) -> Destination | None:
+        if node := self.nodes.get(node_id):
+            address = self._reached.get(node_id) or self._advertised[node_id]
+            return Destination(address, node.epoch, route)
+        return None
+
+    def _ask(self, address: Address) -> None:
+        self._asked += 1
+        self._asking.add(address)
+        request = GetMetadata(None if EVERY_TOPIC in self._watched else tuple(self._watched))
+        self._exchange.send(
+            address,
+            Kind.CONTROL,
+            wire.ROUTER,
+            [msgspec.json.encode(request)],
+            partial(self._hear, address, self._asked, request),
+            patience=_PATIENCE_SECONDS,
+        )
+
+    def _hear(self, address: Address, ticket: int, request: GetMetadata, answer: Answer) -> None:
+        self._asking.discard(address)
+        try:
+            if isinstance(answer, Error):
+                raise answer
+            metadata = request.decode_reply(answer)
+            advertised = {node.id: Address.parse(node.address) for node in metadata.nodes}
+        except Error as error:
+            self.refusal = type(error)(str(error))
+            return
+        known = self.metadata
+        if known is not None and known.cluster_id != metadata.cluster_id:
+            if any(a != address and a in self._exchange.connected for a in self._reached.values()):
+                return
+            known = None  # The cluster was replaced by a new one at the same address.
+            self._reached.clear()
+        # An older request may have named fewer topics, so its reply would seem to delete some.
+        if ticket < self._wanted:
+            if self._answered < self._wanted:
+                self.poll_at = -math.inf
+        elif known is None or metadata.revision >= known.revision:
+            self._answered = max(self._answered, ticket)
+            self.refusal = None
+            self._adopt(metadata, advertised)
+        self._note_reached(metadata.answered_by, address)
+
+    def _adopt(self, metadata: Metadata, advertised: dict[int, Address]) -> None:
+        known, self.metadata = self.metadata, metadata
+        if known and (known.nodes, known.topics) == (metadata.nodes, metadata.topics):
+            return
+        for node_id, address in advertised.items():
+            if self._advertised.get(node_id, address) != address:
+                self._reached.pop(node_id, None)
+            if node_id != metadata.answered_by and address not in self._candidates:
+                self._candidates.insert(self._random.randint(0, len(self._candidates)), address)
+        self._advertised = advertised
+        self.nodes = {node.id: node for node in metadata.nodes}
+        self.topics = {topic.name: topic for topic in metadata.topics}
+        self.version += 1
+
+    def _note_reached(self, node_id: int, address: Address) -> None:
+        """An address that works is kept: the advertised one may be useless from here."""
+        if self._reached.get(node_id) not in self._exchange.connected:
+            others = {other: a for other, a in self._reached.items() if a != address}
+            self._reached = others | {node_id: address}
+            self.version += 1
+
+
+def unknown_topic(name: str) -> UnknownTopic:
+    return UnknownTopic(f"There is no topic {name!r}. Create it with `mq topic create {name}`.")
+
+
+def unknown_partition(topic: TopicInfo, number: int) -> UnknownTopic:
+    return UnknownTopic(
+        f"Topic {topic.name!r} has no partition {number}. "
+        f"Use one from 0 to {len(topic.partitions) - 1}."
+    )

@@ -1,0 +1,75 @@
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, TypeAlias, final
+
+from typing_extensions import Buffer
+
+from mq.client.delivery import Delivery
+from mq.client.outcome import Outcome
+from mq.records import BatchBuilder
+
+_Field: TypeAlias = Buffer | str | None
+
+@final
+class Entry:
+    """A record on the slow path, with its own copy of the data."""
+
+    def __new__(
+        cls,
+        value: bytes | None,
+        key: bytes | None,
+        headers: bytes,
+        partition: int | None,
+        timestamp: int,
+    ) -> Self:
+        """`headers` comes from `encode_headers`."""
+    @property
+    def size(self) -> int:
+        """What counts against `max.message.bytes`."""
+    def place(self, partition_count: int) -> int | None:
+        """The partition asked for, or the key's, or `None` if any will do."""
+
+@final
+class Slot:
+    """An open batch, as far as `send` needs to know it."""
+
+    def __new__(cls, builder: BatchBuilder, outcome: Outcome) -> Self: ...
+    @property
+    def builder(self) -> BatchBuilder: ...
+    @property
+    def outcome(self) -> Outcome: ...
+    def append(self, entry: Entry) -> Delivery | None:
+        """Adds the record if it fits."""
+
+@final
+class Slots:
+    """One topic's open batches. Any thread may append to them at any time."""
+
+    sticky: int
+    """The partition for records without a key."""
+    max_record_bytes: int
+    @property
+    def by_partition(self) -> list[Slot | None]: ...
+
+class Intake:
+    def __init__(
+        self,
+        slots: dict[str, Slots],
+        serializer: Callable[[Any], _Field] | None,
+        send_slowly: Callable[[str, Entry], Delivery],
+        pump: Callable[[], object],
+    ) -> None: ...
+    def send(
+        self,
+        topic: str,
+        value: Any,
+        key: _Field = None,
+        *,
+        headers: Mapping[str, _Field] | Iterable[tuple[str, _Field]] | None = None,
+        partition: int | None = None,
+        timestamp: int | None = None,
+    ) -> Delivery:
+        """Queue a copy of one record. It waits only for a new topic, or for room in the buffer."""
+    def send_many(
+        self, topic: str, values: Iterable[Any], keys: Iterable[_Field] | None = None
+    ) -> Delivery:
+        """Queue a record for each value, and return one `Delivery` for them all."""

@@ -1,0 +1,230 @@
+"""The fast path of `send`: a record goes into its partition's open batch.
+
+It takes no lock. From finding the batch to numbering the delivery it runs no Python code, so the
+GIL makes that one step. Whatever else a send needs is left to the accumulator.
+"""
+
+cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
+from libc.stdint cimport int32_t, int64_t
+from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
+
+from mq.client.delivery cimport BulkDelivery, Delivery
+from mq.records.builder cimport BatchBuilder, encode_headers
+from mq.records.partitioner cimport partition_for_raw
+
+from operator import index
+
+from mq.protocol.errors import InvalidConfig
+
+cdef extern from "Python.h":
+    const char* PyUnicode_AsUTF8AndSize(object, Py_ssize_t*) except NULL
+
+cdef enum:
+    ANY_PARTITION = -1
+    # A thread that sends without pause keeps the GIL from the background thread, so it reads the
+    # replies itself this often.
+    PUMP_EVERY_MS = 2
+
+
+cdef struct Field:
+    const char* start
+    Py_ssize_t size
+    Py_buffer* borrowed
+
+
+cdef struct Fields:
+    Field key, value, headers
+    int32_t partition
+    int64_t timestamp
+
+
+cdef inline int _read(object source, Field* field, Py_buffer* view) except -1:
+    """Points at the bytes of a key or a value. The caller keeps `source` alive."""
+    if type(source) is bytes:
+        field.start, field.size = PyBytes_AS_STRING(source), PyBytes_GET_SIZE(source)
+    elif source is None:
+        field.start, field.size = NULL, 0
+    elif isinstance(source, str):
+        field.start = PyUnicode_AsUTF8AndSize(source, &field.size)
+    else:
+        try:
+            PyObject_GetBuffer(source, view, PyBUF_SIMPLE)
+        except TypeError:
+            raise TypeError(
+                f"A key or value is bytes, str or None, not {type(source).__name__}. Encode it, "
+                "or give the Producer a serializer for values."
+            ) from None
+        except (BufferError, ValueError):
+            PyObject_GetBuffer(memoryview(source).tobytes(), view, PyBUF_SIMPLE)  # strided
+        field.borrowed = view
+        field.start, field.size = <const char*>view.buf, view.len
+        if field.start == NULL:
+            field.start = b""
+    return 0
+
+
+cdef inline bytes _copy(Field* field):
+    return None if field.start == NULL else field.start[: field.size]
+
+
+@cython.final
+cdef class Entry:
+    """A record on the slow path, with its own copy of the data."""
+
+    cdef bytes key, value, headers
+    cdef object partition
+    cdef int64_t timestamp
+    cdef readonly Py_ssize_t size
+
+    def __cinit__(self, bytes value, bytes key, bytes headers, partition, int64_t timestamp):
+        self.value, self.key, self.headers = value, key, headers
+        self.partition, self.timestamp = partition, timestamp
+        self.size = len(value or b"") + len(key or b"") + len(headers)
+
+    def place(self, int32_t partition_count):
+        if self.partition is not None or self.key is None:
+            return self.partition
+        return partition_for_raw(self.key, len(self.key), partition_count)
+
+
+@cython.final
+cdef class Slot:
+    cdef readonly BatchBuilder builder
+    cdef readonly object outcome
+
+    def __cinit__(self, BatchBuilder builder not None, outcome):
+        self.builder, self.outcome = builder, outcome
+
+    def append(self, Entry entry not None):
+        cdef Fields fields
+        _read(entry.key, &fields.key, NULL)
+        _read(entry.value, &fields.value, NULL)
+        _read(entry.headers, &fields.headers, NULL)
+        fields.timestamp = entry.timestamp
+        return self.put(&fields)
+
+    cdef inline Delivery put(self, Fields* fields):
+        cdef Delivery delivery = Delivery.__new__(Delivery)
+        delivery.index = self.builder.count
+        if not self.builder.append_raw(
+            fields.key.start, fields.key.size,
+            fields.value.start, fields.value.size,
+            fields.headers.start, fields.headers.size,
+            fields.timestamp,
+        ):
+            return None
+        delivery.outcome = self.outcome
+        delivery.timestamp = fields.timestamp
+        return delivery
+
+
+@cython.final
+cdef class Slots:
+    cdef readonly list by_partition
+    cdef public Py_ssize_t sticky, max_record_bytes
+
+    def __cinit__(self):
+        self.by_partition = []
+
+    cdef inline Delivery put(self, Fields* fields):
+        cdef Py_ssize_t count = len(self.by_partition)
+        cdef Py_ssize_t number = fields.partition
+        if number == ANY_PARTITION:
+            number = self.sticky
+            if fields.key.start != NULL and count > 1:
+                number = partition_for_raw(fields.key.start, fields.key.size, count)
+        if number >= count:
+            return None
+        if fields.key.size + fields.value.size + fields.headers.size > self.max_record_bytes:
+            return None
+        cdef Slot slot = self.by_partition[number]
+        return None if slot is None else slot.put(fields)
+
+
+cdef inline int64_t _now_ms() noexcept:
+    cdef timespec now
+    clock_gettime(CLOCK_REALTIME, &now)
+    return now.tv_sec * 1000 + now.tv_nsec // 1_000_000
+
+
+cdef int64_t _whole(str name, object number, int64_t most) except -1:
+    try:
+        if 0 <= index(number) <= most:
+            return index(number)
+    except TypeError:
+        pass
+    raise InvalidConfig(f"{name} is a whole number, 0 or more, not {number!r}.")
+
+
+cdef class Intake:
+    cdef dict slots
+    cdef object serializer, send_slowly, pump
+    cdef int64_t pumped_ms
+
+    def __init__(self, dict slots not None, serializer, send_slowly, pump):
+        self.slots, self.serializer = slots, serializer
+        self.send_slowly, self.pump = send_slowly, pump
+
+    @cython.embedsignature(True)
+    def send(self, topic, value, key=None, *, headers=None, partition=None, timestamp=None):
+        """Queue a copy of one record, and return its `Delivery`."""
+        return self._send(topic, value, key, headers, partition, timestamp)
+
+    @cython.embedsignature(True)
+    def send_many(self, topic, values, keys=None):
+        """Queue a record for each value, and return one `Delivery` for them all."""
+        for name, many in ("values", values), ("keys", keys):
+            if isinstance(many, (str, bytes, bytearray)):
+                raise TypeError(f"{name} is a list, not one {type(many).__name__}. Use send().")
+        cdef BulkDelivery bulk = BulkDelivery.__new__(BulkDelivery)
+        if keys is None:
+            for value in values:
+                bulk.include_last(self._send(topic, value, None, None, None, None))
+            return bulk
+        values, keys = list(values), list(keys)
+        if len(values) != len(keys):
+            raise InvalidConfig(f"There are {len(values)} values but {len(keys)} keys.")
+        for value, key in zip(values, keys):
+            bulk.include_last(self._send(topic, value, key, None, None, None))
+        return bulk
+
+    cdef Delivery _send(self, topic, value, key, headers, partition, timestamp):
+        cdef Fields fields
+        cdef Py_buffer key_view, value_view
+        cdef bytes encoded = b"" if headers is None else encode_headers(headers)
+        cdef int64_t now_ms = _now_ms()
+        cdef Delivery delivery
+        cdef Slots slots
+        if self.serializer is not None and value is not None:
+            value = self.serializer(value)
+        fields.partition = (
+            ANY_PARTITION if partition is None else _whole("partition", partition, (1 << 31) - 1)
+        )
+        fields.timestamp = (
+            now_ms if timestamp is None else _whole("timestamp (in ms)", timestamp, (1 << 63) - 1)
+        )
+        fields.key.borrowed = fields.value.borrowed = NULL
+        try:
+            _read(key, &fields.key, &key_view)
+            _read(value, &fields.value, &value_view)
+            _read(encoded, &fields.headers, NULL)
+            slots = self.slots.get(topic)
+            delivery = None if slots is None else slots.put(&fields)
+            if delivery is None:
+                number = None if partition is None else fields.partition
+                value, key = _copy(&fields.value), _copy(&fields.key)
+        finally:
+            if fields.key.borrowed != NULL:
+                PyBuffer_Release(&key_view)
+            if fields.value.borrowed != NULL:
+                PyBuffer_Release(&value_view)
+
+        if delivery is None:
+            delivery = self.send_slowly(topic, Entry(value, key, encoded, number, fields.timestamp))
+            self.pumped_ms = now_ms
+        elif not 0 <= now_ms - self.pumped_ms < PUMP_EVERY_MS:
+            self.pumped_ms = now_ms
+            self.pump()
+        return delivery

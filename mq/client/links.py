@@ -1,0 +1,112 @@
+"""A session's sockets: one DEALER for each node, all behind one descriptor to wait on."""
+
+import select
+import sys
+import time
+from dataclasses import dataclass
+
+import zmq
+
+from mq.client.exchange import Connect
+from mq.client.session import Session
+from mq.protocol.wire import Buffer
+from mq.transport import sockets
+from mq.transport.address import Address
+from mq.transport.sockets import Socket
+
+_QUEUE_MESSAGES = 256
+"""The windows bound the bytes; this only has to be above what they allow for one node."""
+
+_ROUNDS = 8
+_EVENTS = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
+
+
+@dataclass(eq=False)
+class _Link:
+    address: Address
+    dealer: Socket
+    monitor: Socket
+
+
+class Links:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._context: sockets.Context = zmq.Context()
+        self._epoll = select.epoll()
+        self._by_address: dict[Address, _Link] = {}
+        self._by_fd: dict[int, tuple[_Link, Socket]] = {}
+
+    def fileno(self) -> int:
+        """Readable when `pump` has something to read."""
+        return self._epoll.fileno()
+
+    def pump(self) -> None:
+        """Tell the session what has arrived, advance it, and carry out its effects."""
+        session = self._session
+        for fd, _ in self._epoll.poll(0, 64):
+            link, socket = self._by_fd[fd]
+            self._read_replies(link)
+            if socket is link.monitor:
+                self._read_events(link)
+        for _ in range(_ROUNDS):
+            now = time.monotonic()
+            used: set[_Link] = set()
+            for effect in session.advance(now):
+                if isinstance(effect, Connect):
+                    self._open(effect.address)
+                    continue
+                link = self._by_address[effect.address]
+                used.add(link)
+                if not sockets.send(link.dealer, effect.frames):
+                    session.unsent(effect.request_id, now)
+            for link in used:
+                # ZeroMQ's descriptor is edge-triggered, and a send can swallow the edge.
+                self._read_replies(link)
+            if session.deadline > now:
+                return
+
+    def close(self) -> None:
+        self._epoll.close()
+        for link in self._by_address.values():
+            link.dealer.disable_monitor()
+        self._context.destroy(linger=0)
+
+    def _open(self, address: Address) -> None:
+        dealer = sockets.dealer(
+            self._context, send_queue=_QUEUE_MESSAGES, receive_queue=_QUEUE_MESSAGES
+        )
+        monitor = dealer.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        link = self._by_address[address] = _Link(address, dealer, monitor)
+        for socket in dealer, monitor:
+            self._by_fd[socket.fileno()] = link, socket
+            self._epoll.register(socket.fileno(), select.EPOLLIN)
+        sockets.connect(dealer, address)
+        self._read_events(link)
+
+    def _read_replies(self, link: _Link) -> None:
+        """Read until nothing is left, which arms the descriptor. Requests bound the replies."""
+        while _has_message(link.dealer):
+            frames: list[Buffer] = [link.dealer.recv()]
+            more = link.dealer.get(zmq.RCVMORE)
+            while more:
+                frame = link.dealer.recv(copy=False)
+                frames.append(frame.buffer)
+                more = frame.more
+            self._session.received(link.address, frames, time.monotonic())
+            self._session.again()
+
+    def _read_events(self, link: _Link) -> None:
+        while _has_message(link.monitor):
+            event = int.from_bytes(link.monitor.recv_multipart()[0][:2], sys.byteorder)
+            if event == zmq.EVENT_DISCONNECTED:
+                self._session.disconnected(link.address, time.monotonic())
+            else:
+                self._read_replies(link)  # The socket learns of its new peer only when it is used.
+                self._session.connected(link.address, time.monotonic())
+            self._session.again()
+
+
+def _has_message(socket: Socket) -> bool:
+    events = socket.get(_EVENTS)
+    return isinstance(events, int) and bool(events & _POLLIN)

@@ -1,0 +1,147 @@
+"""The calls of `Consumer`, as operations: waiting for records, seeking, and when to give up."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from mq.client.fetcher import PREFETCH_BYTES, Fetcher
+from mq.client.session import Operation, Session
+from mq.client.stream import Start, Stream
+from mq.client.subscription import Subscription
+from mq.protocol.errors import CorruptRecord, Error, InvalidConfig
+from mq.records import Record, RecordCursor
+
+TopicPartition = tuple[str, int]
+
+
+class Reader:
+    def __init__(self, session: Session, fetcher: Fetcher, subscription: Subscription) -> None:
+        self.stopped = False
+        """Any thread may set this. Waits then end, and nothing more is handed out."""
+
+        self._session = session
+        self._fetcher = fetcher
+        self._subscription = subscription
+        self._outage_raised_at = -math.inf
+
+    def cursors(
+        self, timeout: float, wanted: int = 1, gather: float = 0.0
+    ) -> Operation[list[RecordCursor] | None]:
+        """The records that are ready, or `None` if there will be no more.
+
+        It waits `timeout` for a first record, then `gather` until there are `wanted`. Nothing is
+        handed out until the caller reads a cursor, so a cancelled call loses nothing.
+        """
+        session, fetcher = self._session, self._fetcher
+        deadline, gathered_at = session.now + timeout, math.inf
+        fetcher.start()
+        while not self.stopped:
+            settled = self._subscription.is_settled()
+            fetcher.retire()
+            if failure := fetcher.take_failure():
+                raise failure
+            outage_at = self._outage_at()
+            # A lasting outage is raised by each empty poll, and now and then between records.
+            due = max(outage_at, self._outage_raised_at + session.timeout)
+            if session.now >= (outage_at if session.now >= deadline and not fetcher.ready else due):
+                self._outage_raised_at = session.now
+                raise self._explain(fetcher.unserved)
+            if fetcher.ready:
+                gathered_at = min(gathered_at, session.now + gather)
+                if session.now >= gathered_at or self._has_gathered(wanted):
+                    return [chunk.cursor for chunk in fetcher.ready]
+            elif settled and all(s.has_reached(s.stop) for s in fetcher.streams.values()):
+                return None
+            elif session.now >= deadline:
+                return []
+            # The fetcher may begin to wait for a leader after this step, so look again by then.
+            recheck_at = min(due, session.now + session.timeout)
+            yield min(gathered_at if fetcher.ready else deadline, recheck_at)
+        return None
+
+    def seek(self, partition: TopicPartition, start: Start) -> Operation[None]:
+        (stream,) = yield from self._find([partition])
+        self._fetcher.seek(stream, start)
+        yield from self._await([stream], lambda stream: stream.offset is not None)
+
+    def position(self, partition: TopicPartition) -> Operation[int]:
+        (stream,) = yield from self._find([partition])
+        yield from self._await([stream], lambda stream: stream.offset is not None)
+        self._retire()
+        return stream.position
+
+    def assignment(self) -> Operation[set[TopicPartition]]:
+        streams = yield from self._find(None)
+        yield from self._await(streams, lambda stream: stream.is_located or not stream.leader)
+        return set(self._fetcher.streams)
+
+    def caught_up(self) -> Operation[bool]:
+        streams = yield from self._find(None)
+        yield from self._await(streams, lambda stream: stream.is_located or not stream.leader)
+        self._retire()
+        return all(stream.has_reached(stream.first_end) for stream in streams)
+
+    def set_paused(self, partitions: Sequence[TopicPartition], paused: bool) -> Operation[None]:
+        """With no partitions it covers them all."""
+        for stream in (yield from self._find(partitions or None)):
+            self._fetcher.set_paused(stream, paused)
+
+    def _find(self, partitions: Iterable[TopicPartition] | None) -> Operation[list[Stream]]:
+        while not self._subscription.is_settled():
+            yield math.inf  # Joining has a timeout of its own.
+        streams = self._fetcher.streams
+        if partitions is None:
+            return list(streams.values())
+        try:
+            return [streams[partition] for partition in partitions]
+        except KeyError as missing:
+            raise InvalidConfig(
+                f"This consumer does not read {missing}. assignment() tells what it reads."
+            ) from None
+
+    def _await(self, streams: list[Stream], is_known: Callable[[Stream], bool]) -> Operation[None]:
+        deadline = self._session.now + self._session.timeout
+        for stream in streams:
+            while not is_known(stream):
+                self._subscription.is_settled()
+                if stream.failure is not None:
+                    raise self._fetcher.take_failure() or stream.failure
+                if self._session.now >= deadline:
+                    raise self._explain(stream)
+                yield deadline
+
+    def _retire(self) -> None:
+        # After a stop a cursor may be closed with records unread: it marks the position.
+        if not self.stopped:
+            self._fetcher.retire()
+
+    def _has_gathered(self, wanted: int) -> bool:
+        fetcher = self._fetcher
+        if fetcher.ready_bytes >= PREFETCH_BYTES or fetcher.failed:
+            return True
+        count = sum(chunk.next_offset - chunk.cursor.position for chunk in fetcher.ready)
+        streams = fetcher.streams.values()
+        return count >= wanted or not any(s.wants_records or not s.is_located for s in streams)
+
+    def _outage_at(self) -> float:
+        stream = self._fetcher.unserved
+        if stream is None or stream.unserved_since is None:
+            return math.inf
+        return stream.unserved_since + self._session.timeout
+
+    def _explain(self, stream: Stream | None) -> Error:
+        assert stream is not None
+        return self._session.directory.explain(stream.topic, stream.number, stream.last_error)
+
+
+def take(cursors: Iterable[RecordCursor], most: int) -> list[Record]:
+    """Hand out records. Damage is raised only when no good record comes before it."""
+    records: list[Record] = []
+    for cursor in cursors:
+        try:
+            records += cursor.take(most - len(records))
+        except CorruptRecord:
+            if not records:
+                raise
+        if not cursor.exhausted or len(records) == most:
+            break
+    return records

@@ -1,0 +1,4 @@
+from collections.abc import Callable
+
+def uninterrupted(function: Callable[[], object]) -> None:
+    """Calls the function with signals blocked in this thread. They arrive when it returns."""

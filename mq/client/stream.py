@@ -1,0 +1,148 @@
+"""One partition as a consumer reads it: where it stands, and what has been fetched ahead."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from mq.client.directory import Leader
+from mq.client.exchange import Backoff
+from mq.protocol.control import Offsets, TopicInfo
+from mq.protocol.errors import CorruptRecord, Error
+from mq.protocol.fetch import Position, Records
+from mq.protocol.metadata import PartitionId
+from mq.records import RecordCursor, headers
+
+
+class AtTime(NamedTuple):
+    """The first record with a timestamp at or after this one."""
+
+    timestamp_ms: int
+
+
+Start = Literal["earliest", "latest"] | int | AtTime
+
+
+@dataclass(eq=False, slots=True)
+class Chunk:
+    """The records of one partition in one reply."""
+
+    stream: "Stream"
+    cursor: RecordCursor
+    batches: memoryview
+    next_offset: int
+    epoch_before: int | None
+
+
+class Stream:
+    def __init__(self, topic: TopicInfo, number: int, start: Start) -> None:
+        self.topic = topic
+        self.number = number
+        self.partition = PartitionId(topic.id, number)
+        self.leader: Leader | None = None
+        self.chunks: deque[Chunk] = deque()
+        self.paused = False
+        self.first_end: int | None = None
+        """The partition's end when it was assigned."""
+
+        self.stop: int | None = None
+        """The offset at which reading ends."""
+
+        self.stop_time_located = False
+        self.locating = False
+        self.turn = 0
+        """Says how recently it got records, compared with the other streams."""
+
+        self.backoff = Backoff()
+        self.retry_at = -math.inf
+        self.unserved_since: float | None = None
+        self.last_error: Error | None = None
+        self.seek(start)
+
+    def seek(self, start: Start) -> None:
+        self.start = start
+        self.offset = start if isinstance(start, int) else None
+        """The next one to fetch, once `start` has been located."""
+
+        self.last_epoch: int | None = None
+        self.failure: Error | None = None
+        """To be raised after the chunks. Nothing is fetched until then."""
+
+    @property
+    def is_located(self) -> bool:
+        return self.offset is not None and self.first_end is not None
+
+    @property
+    def position(self) -> int:
+        """The next offset to hand out."""
+        if self.chunks:
+            return self.chunks[0].cursor.position
+        assert self.offset is not None
+        return self.offset
+
+    def has_reached(self, offset: int | None) -> bool:
+        return offset is not None and self.is_located and self.position >= offset
+
+    @property
+    def wants_records(self) -> bool:
+        if self.offset is None or self.paused or self.failure is not None:
+            return False
+        return self.stop is None or self.offset < self.stop
+
+    def fetch_position(self) -> Position:
+        assert self.leader is not None
+        assert self.offset is not None
+        return Position(self.partition, self.leader.epoch, self.offset, self.last_epoch)
+
+    def locate(self, offsets: Offsets) -> None:
+        if self.first_end is None:
+            self.first_end = offsets.end
+        if self.offset is None:
+            named = {"earliest": offsets.start, "latest": offsets.end}
+            self.offset = named[self.start] if isinstance(self.start, str) else offsets.at_time
+
+    def stop_at(self, offset: int) -> None:
+        self.stop = offset if self.stop is None else min(self.stop, offset)
+        for chunk in self.chunks:
+            chunk.cursor.stop_at(self.stop)
+
+    def add(self, records: Records, until: AtTime | None) -> Chunk:
+        assert self.offset is not None
+        cursor = self._cursor(records)
+        chunk = Chunk(self, cursor, records.batches, records.next_offset, self.last_epoch)
+        self.chunks.append(chunk)
+        try:
+            found = headers(records.batches)
+            self.last_epoch = found[-1].leader_epoch if found else self.last_epoch
+            if until and any(header.max_timestamp >= until.timestamp_ms for header in found):
+                late = (r for r in self._cursor(records) if r.timestamp >= until.timestamp_ms)
+                if first := next(late, None):
+                    self.stop_at(first.offset)
+        except CorruptRecord:
+            self.last_epoch = None  # The cursor reports the damage when it gets there.
+        if self.stop is not None:
+            cursor.stop_at(self.stop)
+        self.offset = records.next_offset
+        if self.stop is not None and self.offset > self.stop:
+            self.offset, self.last_epoch = self.stop, None
+        return chunk
+
+    def unfetch(self) -> None:
+        """Forget what was fetched ahead, so that it will be fetched again."""
+        for chunk in self.chunks:
+            chunk.cursor.close()
+        if self.chunks:
+            first = self.chunks[0]
+            self.offset, self.last_epoch = first.cursor.position, first.epoch_before
+            try:
+                for header in headers(first.batches):
+                    if header.base_offset < self.offset:
+                        self.last_epoch = header.leader_epoch
+            except CorruptRecord:
+                self.last_epoch = None
+        self.chunks.clear()
+        self.failure = None
+
+    def _cursor(self, records: Records) -> RecordCursor:
+        assert self.offset is not None
+        return RecordCursor(records.batches, self.topic.name, self.number, self.offset)
