@@ -11,9 +11,11 @@ from mq.log.workers import Lane, Outcome, Workers
 
 _SUFFIX = ".trash"
 
-_STEP_BYTES = 4 << 20
-"""Freeing blocks holds up the file system's other writers, above all if it discards them:
-32 MiB at a time took 50 to 100 ms."""
+_MIN_STEP_BYTES = 4 << 20
+_MAX_STEP_BYTES = 128 << 20
+_STEPS_PER_ROUND = 64
+"""Freeing blocks holds up the file system's other writers, so steps are small. But each also
+queues behind them, and at 4 MiB erasing fell behind a full load: so they grow with the backlog."""
 
 _STEPS_PER_JOB = 8
 _logger = logging.getLogger(__name__)
@@ -68,22 +70,25 @@ class Trash:
         names = [name for name in self._disk.names(self._root) if name.endswith(_SUFFIX)]
         if names:  # A crash must not bring a half-erased folder back under its old name.
             self._disk.sync_folder(self._root)
-        for name in names:
-            yield from self._erase(self._root / name)
+        found = [item for name in names for item in self._find(self._root / name)]
+        step_bytes = sum(size for _, size in found) // _STEPS_PER_ROUND
+        step_bytes = min(max(step_bytes, _MIN_STEP_BYTES), _MAX_STEP_BYTES)
+        for path, size in found:
+            with suppress(FileNotFoundError):  # Another shard got there first.
+                for smaller in reversed(range(0, size, step_bytes)):
+                    with closing(self._disk.open(path)) as file:
+                        file.truncate(min(smaller, file.size()))
+                    yield
+                self._disk.remove(path)
+            yield
 
-    def _erase(self, path: Path) -> Iterator[None]:
-        with suppress(FileNotFoundError):  # Another shard got there first.
+    def _find(self, path: Path) -> Iterator[tuple[Path, int]]:
+        """Paths and their sizes, each folder after what it holds."""
+        with suppress(FileNotFoundError):
             if self._disk.is_folder(path):
                 for name in self._disk.names(path):
-                    yield from self._erase(path / name)
+                    yield from self._find(path / name)
+                yield path, 0
             else:
-                while self._shrink(path):
-                    yield
-            self._disk.remove(path)
-        yield
-
-    def _shrink(self, path: Path) -> int:
-        with closing(self._disk.open(path)) as file:
-            size = max(file.size() - _STEP_BYTES, 0)
-            file.truncate(size)
-        return size
+                with closing(self._disk.open(path)) as file:
+                    yield path, file.size()

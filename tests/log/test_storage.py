@@ -1,5 +1,6 @@
 """Syncs, retention, a full or failing disk, folders, and the bounds on what a shard uses."""
 
+import os
 import sys
 import threading
 
@@ -284,6 +285,20 @@ def test_write_behind_keeps_emptying_the_device_cache_but_claims_no_durability()
     rig.fill(50, size=MIB)
     rig.workers.drain()
     assert (rig.disk.syncs - syncs, rig.log.synced_offset) == (2, 0)
+
+
+def test_erasing_takes_larger_steps_as_its_backlog_grows(tmp_path, monkeypatch):
+    truncate, steps = os.ftruncate, []
+    monkeypatch.setattr(os, "ftruncate", lambda *args: steps.append(truncate(*args)))
+    rig = Rig(tmp_path)
+    for size, expected_steps in [(16 * MIB, 4), (4096 * MIB, 64)]:
+        steps.clear()
+        with (rig.root / "left.trash").open("wb") as sparse:
+            sparse.truncate(size)
+        rig.start()
+        rig.tick()
+        assert (len(steps), rig.disk.names(rig.root)) == (expected_steps, [])
+    rig.workers.close()
 
 
 def test_rolling_faster_than_the_disk_syncs_is_congestion(sim):
