@@ -1,0 +1,5 @@
+"""What the supervisor runs."""
+
+from mq.coordinator.process import main
+
+main()

@@ -1,0 +1,179 @@
+"""One term as the active coordinator: hear the nodes, decide in batches, store, publish.
+
+What arrives during a write waits for the next batch. Nobody learns of a decision, a refusal
+included, before a write that began after it has succeeded: only that proves the lease was held.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from logging import WARNING
+from random import Random
+
+from mq.coordinator import admin, elections, narration, nodes, partitions
+from mq.coordinator.draft import Draft
+from mq.coordinator.effects import Log, Result, Script, Turn, Wait
+from mq.coordinator.liveness import Liveness
+from mq.coordinator.publisher import Publisher
+from mq.coordinator.reports import Reports
+from mq.coordinator.requests import Requests
+from mq.coordinator.roster import Roster
+from mq.coordinator.standby import Takeover
+from mq.coordinator.state import Entry
+from mq.protocol.errors import Error
+from mq.protocol.membership import Changes, Heartbeat, Refused, Register, ToCoordinator
+from mq.protocol.metadata import Change, Partition, PartitionId
+
+RENEW_INTERVAL = 0.4
+
+CONFIDENT_SECONDS = 0.9
+"""This long after its last write the coordinator stops answering heartbeats, so that nodes look
+for a successor."""
+
+PREFERRED_LEADER_DELAY = 3.0
+
+
+class Term:
+    def __init__(
+        self, turn: Turn, takeover: Takeover, random: Random, wall_clock_ms: Callable[[], int]
+    ) -> None:
+        self._turn = turn
+        self._random = random
+        self._wall_clock_ms = wall_clock_ms
+        self.state = takeover.state
+        self._ledger = takeover.ledger
+        view, holder = self.state.view, self._ledger.head.holder
+        predecessor = takeover.predecessor.node_id if takeover.predecessor else None
+        self.liveness = Liveness(holder.node_id, predecessor, turn.now)
+        self.liveness.follow(view.nodes.values(), turn.now)
+        self.requests = Requests(turn)
+        self._publisher = Publisher(turn, view, holder.address, takeover.changes)
+        self._roster = Roster(turn, self.state, self.liveness, self._publisher)
+        self._reports = Reports(view)
+        self._dropped_in = {node.id: view.revision for node in view.nodes.values() if node.alive}
+        """By node, the last revision that may have dropped a replica from it."""
+
+        self._return_at: OrderedDict[PartitionId, float] = OrderedDict()
+        """When each partition goes back to its preferred leader, the soonest first."""
+
+        for partition in view.partitions.values():
+            self._schedule_return(partition)
+
+    def receive(self, peer: bytes, message: ToCoordinator) -> None:
+        if isinstance(message, Register):
+            self._roster.register(peer, message)
+            return
+        view, sender = self.state.view, message.sender
+        node = view.nodes.get(sender.node_id)
+        if message.cluster_id != view.cluster_id or node is None:
+            return
+        if message.node_epoch < node.epoch:
+            self._publisher.send(peer, Refused(sender, nodes.superseded(node)))
+        elif message.node_epoch == node.epoch and self._roster.is_current(sender):
+            if isinstance(message, Heartbeat):
+                self._hear(peer, message)
+            else:
+                for report in message.reports:
+                    self._reports.add(node, report)
+
+    def serve(self, *, may_resign: bool, stopping: Callable[[], bool]) -> Script[None]:
+        """Returns when the lease should be released, and raises `Deposed` if it is lost."""
+        turn, ledger = self._turn, self._ledger
+        while not stopping():
+            expired = self.liveness.expired(turn.now)
+            if not self.liveness.may_be_cut_off(turn.now):
+                may_resign = True
+            elif expired and may_resign:
+                turn.emit(Log(WARNING, "Most nodes are silent, so another coordinator may try"))
+                return
+            self._answer_requests()
+            has_news = expired or self._roster.has_news or self._reports.have_news
+            if has_news or self._is_return_due() or self.requests.any_queued:
+                yield from self._decide_for_nodes(expired)
+                if self.requests.any_queued:
+                    yield from self._decide_request()
+                if ledger.needs_snapshot(self.state):
+                    yield from ledger.append(self.state.snapshot())
+            elif turn.now >= (renew_at := ledger.written_at + RENEW_INTERVAL):
+                yield from ledger.renew()
+            else:
+                yield Wait(min(renew_at, self.liveness.next_expiry(turn.now)))
+
+    def _hear(self, peer: bytes, heartbeat: Heartbeat) -> None:
+        if heartbeat.revision > self.state.view.revision:
+            return  # It has heard from a successor, which the next write will reveal.
+        answered = self._publisher.catch_up(peer, heartbeat)
+        if not answered and self._turn.now - self._ledger.written_at < CONFIDENT_SECONDS:
+            self._publisher.send(peer, Changes())
+        self._roster.hear(peer, heartbeat)
+        self._answer_requests()
+
+    def _answer_requests(self) -> None:
+        if self.requests.any_stored:
+            self.requests.answer(self._publisher.settled_everywhere())
+
+    def _decide_for_nodes(self, expired: list[int]) -> Script[None]:
+        draft = Draft(self.state, self._wall_clock_ms())
+        answers = self._roster.decide(draft, expired)
+        partitions.hear(draft, self._reports)
+        while self._is_return_due():
+            partition_id, _ = self._return_at.popitem(last=False)
+            if partition_id in self.state.view.partitions:
+                partitions.return_to_preferred(draft, partition_id)
+        partitions.settle(draft, self._reports)
+        entry = draft.entry()
+        if entry or answers.refused:
+            yield from self._store(entry, draft.lines)
+        self._roster.answer(answers)
+
+    def _decide_request(self) -> Script[None]:
+        draft, request = Draft(self.state, self._wall_clock_ms()), self.requests.begin()
+        result: Result
+        try:
+            result = admin.decide(draft, request, self._reports, self._is_dropping, self._random)
+        except Error as error:
+            result, entry = error, None
+        else:
+            partitions.settle(draft, self._reports)
+            entry = draft.entry()
+        yield from self._store(entry, draft.lines)
+        self.requests.finish(result, self.state.view.revision)
+
+    def _store(self, entry: Entry | None, lines: list[Log]) -> Script[None]:
+        yield from self._ledger.append(entry) if entry else self._ledger.renew()
+        self._turn.effects += lines
+        if entry:
+            self._apply(entry)
+
+    def _apply(self, entry: Entry) -> None:
+        change, view = entry.change, self.state.view
+        self._turn.effects += narration.narrate(entry, view)
+        for node in change.nodes:
+            if node.id in view.nodes and node.epoch != view.nodes[node.id].epoch:
+                self._publisher.disconnect(node.id)
+        self._note_drops(change)
+        self.state.apply(entry)
+        self.liveness.follow(change.nodes, self._turn.now)
+        self._reports.forget_moot(change)
+        for partition in change.partitions:
+            self._schedule_return(partition)
+        self._publisher.publish(change)
+
+    def _note_drops(self, change: Change) -> None:
+        for new in change.partitions:
+            old = self.state.view.partitions.get(new.id)
+            if old and old.replicas != new.replicas:
+                for node_id in set(old.replicas).difference(new.replicas):
+                    self._dropped_in[node_id] = change.revision
+
+    def _is_dropping(self, node_id: int) -> bool:
+        return self._publisher.settled_on(node_id) < self._dropped_in.get(node_id, 0)
+
+    def _schedule_return(self, partition: Partition) -> None:
+        if elections.prefers_another_leader(partition):
+            self._return_at.setdefault(partition.id, self._turn.now + PREFERRED_LEADER_DELAY)
+        else:
+            self._return_at.pop(partition.id, None)
+
+    def _is_return_due(self) -> bool:
+        soonest = next(iter(self._return_at.values()), None)
+        return soonest is not None and soonest <= self._turn.now

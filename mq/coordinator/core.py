@@ -1,0 +1,186 @@
+"""The coordinator without I/O: events and the time go in, and effects come out.
+
+It stands by until the lease is free, serves a term, and stands by again. That life is one script,
+which stops at each store call and goes on when the answer comes in as an event.
+"""
+
+import math
+from collections.abc import Callable
+from logging import INFO, WARNING
+from random import Random
+
+from mq.cluster.supervision import Fatal
+from mq.coordinator.active import Term
+from mq.coordinator.effects import Effect, Log, Reply, Script, Turn, Wait
+from mq.coordinator.ledger import Deposed, Holder, UnusableStore
+from mq.coordinator.standby import Standby, Takeover
+from mq.coordinator.store import StoreUnavailable
+from mq.protocol.control import CoordinatorRequest, CoordinatorStatus, DescribeCoordinator
+from mq.protocol.errors import NotCoordinator, Unavailable
+from mq.protocol.membership import ToCoordinator
+
+StoreAnswer = dict[str, bytes] | bool | StoreUnavailable
+
+TICK_INTERVAL = 0.4
+PAUSE_SECONDS = 0.7
+"""No event for this long, though ticks were due, means that the process itself stood still."""
+
+RESIGNED_SECONDS = 1.0
+"""How long a coordinator that resigned leaves the lease to the others."""
+
+
+class Coordinator:
+    """Each method returns the effects to carry out, in order. Times are monotonic."""
+
+    def __init__(
+        self,
+        holder: Holder,
+        *,
+        cluster_id: str | None,
+        highest_revision: int,
+        store_name: str,
+        random: Random,
+        wall_clock_ms: Callable[[], int],
+    ) -> None:
+        """`cluster_id` and `highest_revision` are what the node's data folder remembers."""
+        self.due = -math.inf
+        """When to call `tick`. Any event may change it."""
+
+        self.finished = False
+        """After `stop` or a `Fatal`: it will not call the store again."""
+
+        self._store_name = store_name
+        self._random = random
+        self._wall_clock_ms = wall_clock_ms
+        self._turn = Turn(now=-math.inf)
+        self._standby = Standby(self._turn, holder, cluster_id, highest_revision, random)
+        self._term: Term | None = None
+        self._script = self._live()
+        self._wait: Wait | None = Wait(-math.inf)
+        """What the script waits for, unless that is the store."""
+
+        self._store_error: str | None = None
+        self._stopping = False
+
+    @property
+    def is_active(self) -> bool:
+        """As far as it knows."""
+        return self._term is not None
+
+    def tick(self, now: float) -> list[Effect]:
+        self._begin(now)
+        return self._end()
+
+    def receive(self, peer: bytes, message: ToCoordinator, now: float) -> list[Effect]:
+        """A message from a node, which `peer` reaches."""
+        self._begin(now)
+        if self._term:
+            self._term.receive(peer, message)
+        return self._end()
+
+    def request(self, caller: object, request: CoordinatorRequest, now: float) -> list[Effect]:
+        """A client's request. Exactly one `Reply` will name `caller`."""
+        self._begin(now)
+        if self._term is None:
+            self._turn.emit(Reply(caller, _not_coordinator()))
+        elif isinstance(request, DescribeCoordinator):
+            losses = tuple(self._term.state.losses)
+            status = CoordinatorStatus(self._store_name, self._store_error, losses)
+            self._turn.emit(Reply(caller, status))
+        elif self._store_error is not None:
+            self._turn.emit(Reply(caller, self._store_is_down()))
+        else:
+            self._term.requests.add(caller, request)
+        return self._end()
+
+    def store_answered(self, answer: StoreAnswer, now: float) -> list[Effect]:
+        """What the open `Read` or `Swap` returned or raised."""
+        self._begin(now)
+        if not self.finished:
+            assert self._wait is None, "no store call is open"
+            self._note_store_health(answer)
+            self._resume(answer)
+        return self._end(resume=False)
+
+    def stop(self, now: float) -> list[Effect]:
+        """Release the lease if the store allows. Go on passing events in until `finished`."""
+        self._begin(now)
+        self._stopping = True
+        return self._end()
+
+    def _live(self) -> Script[None]:
+        not_before, resigned = -math.inf, False
+        while not self._stopping:
+            values = yield from self._standby.wait_for_vacancy(not_before)
+            try:
+                takeover = yield from self._standby.take_over(values)
+            except Deposed:
+                continue
+            try:
+                yield from self._serve(takeover, may_resign=not resigned)
+                not_before, resigned = self._turn.now + RESIGNED_SECONDS, True
+            except Deposed:
+                self._turn.emit(Log(INFO, "Another coordinator has taken over"))
+                resigned = False
+            self._standby.remember(takeover.ledger.head)
+
+    def _serve(self, takeover: Takeover, *, may_resign: bool) -> Script[None]:
+        epoch = takeover.ledger.head.epoch
+        self._turn.emit(Log(INFO, f"This is the active coordinator, in epoch {epoch}"))
+        self._term = term = Term(self._turn, takeover, self._random, self._wall_clock_ms)
+        try:
+            yield from term.serve(may_resign=may_resign, stopping=lambda: self._stopping)
+            yield from takeover.ledger.release()
+        finally:
+            self._term = None
+            term.requests.fail_all(_not_coordinator())
+
+    def _begin(self, now: float) -> None:
+        if self._term and now - self._turn.now > PAUSE_SECONDS:
+            self._term.liveness.excuse(now)
+        self._turn.now = now
+
+    def _end(self, *, resume: bool = True) -> list[Effect]:
+        if self._stopping and (self._term is None or self._store_error is not None):
+            self._script.close()
+            self.finished = True
+        if resume and self._wait and not self.finished:
+            self._resume(None)
+        self.due = self._turn.now + TICK_INTERVAL
+        if self._wait and not self.finished:
+            self.due = min(self.due, self._wait.until)
+        effects, self._turn.effects = self._turn.effects, []
+        return effects
+
+    def _resume(self, answer: StoreAnswer | None) -> None:
+        script = self._script
+        try:
+            step = script.throw(answer) if isinstance(answer, Exception) else script.send(answer)
+        except StopIteration:
+            self.finished = True
+        except UnusableStore as error:
+            self.finished = True
+            self._turn.emit(Fatal(f"The store {self._store_name} {error}"))
+        else:
+            self._wait = step if isinstance(step, Wait) else None
+            if not isinstance(step, Wait):
+                self._turn.emit(step)
+
+    def _note_store_health(self, answer: StoreAnswer) -> None:
+        was_down = self._store_error is not None
+        self._store_error = str(answer) if isinstance(answer, StoreUnavailable) else None
+        if self._store_error is not None and not was_down:
+            self._turn.emit(Log(WARNING, f"Waiting for the store: {answer}"))
+            if self._term:
+                self._term.requests.fail_all(self._store_is_down())
+        elif self._store_error is None and was_down:
+            self._turn.emit(Log(INFO, "The store answers again"))
+            if self._term:
+                self._term.liveness.excuse(self._turn.now)
+
+    def _store_is_down(self) -> Unavailable:
+        return Unavailable(f"Nothing can change while the store is down. {self._store_error}")
+
+
+def _not_coordinator() -> NotCoordinator:
+    return NotCoordinator("This node's coordinator is a standby. Refresh the metadata.")

@@ -1,0 +1,94 @@
+"""Decisions that are not stored yet: a layer over the state, which becomes one entry."""
+
+from msgspec.structs import replace
+
+from mq.coordinator.effects import Log
+from mq.coordinator.state import REMEMBERED_LOSSES, Entry, Member, Notes, State
+from mq.protocol.control import Election, PossibleLoss
+from mq.protocol.metadata import Change, Partition, PartitionId, Topic
+
+
+class Draft:
+    def __init__(self, state: State, timestamp_ms: int) -> None:
+        self.state = state
+        self.nodes = dict(state.view.nodes)
+        self.members = dict(state.members)
+        self.topics: dict[int, Topic] = {}
+        self.deleted_topics: list[int] = []
+        self.unsettled: dict[PartitionId, None] = {}
+        """The partitions to look at again, for an election or the end of a move."""
+
+        self.lines: list[Log] = []
+        """For the log, once the draft is stored."""
+
+        self._partitions: dict[PartitionId, Partition] = {}
+        self._notes: dict[PartitionId, Notes] = {}
+        self._losses: list[PossibleLoss] = []
+        self._timestamp_ms = timestamp_ms
+
+    def live_nodes(self) -> set[int]:
+        return {node.id for node in self.nodes.values() if node.alive}
+
+    def topic(self, topic_id: int) -> Topic:
+        return self.topics.get(topic_id) or self.state.view.topics[topic_id]
+
+    def partition(self, partition_id: PartitionId) -> Partition:
+        return self._partitions.get(partition_id) or self.state.view.partitions[partition_id]
+
+    def partitions_on(self, node_id: int) -> list[Partition]:
+        """Those that the stored state has there."""
+        return [self.partition(held) for held in self.state.loads[node_id].partitions]
+
+    def notes(self, partition_id: PartitionId) -> Notes:
+        written = self._notes.get(partition_id) or self.state.notes.get(partition_id)
+        return written or Notes(partition_id)
+
+    def put(self, partition: Partition) -> None:
+        """Store the partition under its next version, even if nothing else differs."""
+        stored = self.state.view.partitions.get(partition.id)
+        version = stored.version + 1 if stored else 1
+        self._partitions[partition.id] = replace(partition, version=version)
+        self.unsettled[partition.id] = None
+
+    def update(self, partition: Partition) -> None:
+        """Store the partition if it differs."""
+        if partition != self.partition(partition.id):
+            self.put(partition)
+        self.unsettled[partition.id] = None
+
+    def put_notes(self, notes: Notes) -> None:
+        if notes != self.notes(notes.id):
+            self._notes[notes.id] = notes
+
+    def put_member(self, member: Member) -> None:
+        self.members[member.identity.node_id] = member
+
+    def log(self, level: int, text: str) -> None:
+        self.lines.append(Log(level, text))
+
+    def report_loss(self, partition: PartitionId, leader: int, cause: str) -> Election:
+        election = Election(self.topic(partition.topic_id).name, partition.number, leader)
+        self._losses.append(PossibleLoss(election, self._timestamp_ms, cause))
+        return election
+
+    def entry(self) -> Entry | None:
+        """What was decided, if anything."""
+        state, view = self.state, self.state.view
+        nothing = Change(
+            view.cluster_id,
+            base=view.revision,
+            revision=view.revision + 1,
+            coordinator=view.coordinator,
+            coordinator_epoch=view.coordinator_epoch,
+        )
+        change = replace(
+            nothing,
+            nodes=tuple(node for key, node in self.nodes.items() if node != view.nodes.get(key)),
+            topics=tuple(self.topics.values()),
+            partitions=tuple(self._partitions.values()),
+            deleted_topics=tuple(self.deleted_topics),
+        )
+        members = tuple(new for key, new in self.members.items() if new != state.members.get(key))
+        losses = tuple(self._losses[-REMEMBERED_LOSSES:])
+        entry = Entry(change, members, tuple(self._notes.values()), losses)
+        return None if entry == Entry(nothing) else entry

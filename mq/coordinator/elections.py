@@ -1,0 +1,63 @@
+"""The rules for who leads a partition, each a pure function (KIP-966)."""
+
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
+
+from mq.coordinator import isr
+from mq.protocol.metadata import Node, Partition
+from mq.protocol.replication import LogEnd
+
+LogEnds = Mapping[int, LogEnd]
+"""By node."""
+
+
+def complete_replica(partition: Partition, live: Collection[int]) -> int | None:
+    """A live replica that is known to hold every committed record."""
+    for candidates in (partition.isr, partition.eligible):
+        for node_id in partition.replicas:
+            if node_id in candidates and node_id in live:
+                return node_id
+    return None
+
+
+def still_holds(end: LogEnd, reported_in_epoch: int, partition: Partition, node: Node) -> bool:
+    """A log may have changed under any later leader, and in any restart."""
+    return end.leader_epoch == partition.leader_epoch and reported_in_epoch == node.epoch
+
+
+def awaited(partition: Partition, ends: LogEnds) -> tuple[int, ...]:
+    """Who must be heard before logs are compared: any one of them may alone have kept a record."""
+    unheard = tuple(node_id for node_id in partition.last_full_isr if node_id not in ends)
+    return partition.eligible or unheard
+
+
+def reach(end: LogEnd) -> tuple[bool, bool, int, int]:
+    """Orders logs. Length counts only within an epoch: an older, longer tail was not committed."""
+    return not end.damaged, end.last_epoch is not None, end.last_epoch or 0, end.end_offset
+
+
+def furthest(
+    candidates: Collection[int], ends: LogEnds, live: Collection[int], emptied: Collection[int]
+) -> int:
+    """Of those that have reported. Among equals: one that kept its disk, is alive, comes first."""
+    return max(
+        (node_id for node_id in candidates if node_id in ends),
+        key=lambda node_id: (reach(ends[node_id]), node_id not in emptied, node_id in live),
+    )
+
+
+def led_by(partition: Partition, leader: int) -> Partition:
+    """Under a leader that holds every committed record."""
+    if leader not in partition.isr:
+        partition = isr.with_isr(partition, (leader,))
+    return replace(partition, leader=leader, leader_epoch=partition.leader_epoch + 1)
+
+
+def led_despite_loss(partition: Partition, leader: int) -> Partition:
+    """The leader's log is the truth from now on, and what others hold counts for nothing."""
+    return led_by(replace(partition, isr=(), eligible=(), last_full_isr=(leader,)), leader)
+
+
+def prefers_another_leader(partition: Partition) -> bool:
+    return partition.leader != partition.replicas[0] and partition.replicas[0] in partition.isr

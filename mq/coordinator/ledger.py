@@ -1,0 +1,173 @@
+"""The store's format, and the only code that writes it.
+
+    mq/head        JSON: the lease, the revision, and which chunks count
+    mq/log/<n>     chunks; those from `first` up to `end`, joined, are a run of entries
+
+An entry is a u32 length and that much zlib-compressed JSON. The first is a snapshot.
+
+Every write compares the whole head and replaces it with one that never stood before. So a deposed
+coordinator cannot write, a write that timed out cannot land after a later one, and every write
+renews the lease. An entry may take many writes, and counts only once the last moves `end`.
+"""
+
+import struct
+import zlib
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mq.coordinator.effects import Read, Script, Swap, Turn
+from mq.coordinator.state import Entry, State
+from mq.coordinator.store import MAX_WRITE_BYTES, MAX_WRITES, StoreUnavailable
+from mq.coordinator.store.contract import Values
+
+FORMAT = 1
+PREFIX = "mq/"
+HEAD_KEY = PREFIX + "head"
+CHUNK_BYTES = MAX_WRITE_BYTES - (64 << 10)
+RETRY_INTERVAL = 0.1
+
+ENTRY_WEIGHT = 50
+BACKLOG_ALLOWANCE = 20_000
+"""A new snapshot is due once the entries after the last outweigh it by this much. An entry weighs
+its partitions and `ENTRY_WEIGHT`, so a takeover reads at most about twice the state."""
+
+_LENGTH = struct.Struct("<I")
+
+
+class Holder(Struct, frozen=True):
+    node_id: int
+    folder_id: str
+    address: str
+
+
+class Head(Struct, frozen=True):
+    format: int
+    cluster_id: str
+    holder: Holder
+    epoch: int
+    released: bool = False
+    writes: int = 0
+    revision: int = 0
+    oldest: int = 0
+    """The chunks from here up to `first` are obsolete, and not yet deleted."""
+
+    first: int = 0
+    end: int = 0
+
+
+class _Versioned(Struct):
+    format: int
+
+
+class UnusableStore(Exception):
+    """The store must not be written. The text says why, and what to do."""
+
+
+class Deposed(Exception):
+    """Somebody else has written the head."""
+
+
+def decode_head(values: Mapping[str, bytes]) -> Head | None:
+    """`None` for an empty store."""
+    if not values:
+        return None
+    try:
+        version = msgspec.json.decode(values[HEAD_KEY], type=_Versioned).format
+        if version != FORMAT:
+            raise UnusableStore(
+                f"is in format version {version}, and this release knows {FORMAT}. "
+                "Run the release that wrote it, or a later one."
+            )
+        return msgspec.json.decode(values[HEAD_KEY], type=Head)
+    except (KeyError, ValueError) as error:
+        raise _damaged(error) from None
+
+
+def decode_entries(head: Head, values: Mapping[str, bytes]) -> list[Entry]:
+    entries, position = [], 0
+    try:
+        run = b"".join(values[_chunk_key(number)] for number in range(head.first, head.end))
+        while position < len(run):
+            start = position + _LENGTH.size
+            position = start + _LENGTH.unpack_from(run, position)[0]
+            entries.append(msgspec.json.decode(zlib.decompress(run[start:position]), type=Entry))
+    except (KeyError, ValueError, struct.error, zlib.error) as error:
+        raise _damaged(error) from None
+    bases = [entry.change.base for entry in entries]
+    revisions = [entry.change.revision for entry in entries]
+    if [*bases, head.revision] != [None, *revisions]:
+        raise _damaged(ValueError("its entries do not follow each other"))
+    return entries
+
+
+class Ledger:
+    """One coordinator's writes. Each goes on until it is known to be stored, or is `Deposed`."""
+
+    def __init__(self, turn: Turn, head: Head, stored: bytes | None, entries: list[Entry]) -> None:
+        """`head` names this coordinator. Its first write replaces `stored`, taking the lease."""
+        self.head = head
+        self.written_at = turn.now
+        """When the last write that succeeded began."""
+
+        self._turn = turn
+        self._stored = stored
+        self._backlog = sum(_weight(entry) for entry in entries[1:])
+
+    def append(self, entry: Entry) -> Script[None]:
+        blob = zlib.compress(msgspec.json.encode(entry), level=1)
+        run = _LENGTH.pack(len(blob)) + blob
+        is_snapshot = entry.change.base is None
+        number = self.head.end
+        for start in range(0, len(run), CHUNK_BYTES):
+            head, chunk = self.head, {_chunk_key(number): run[start : start + CHUNK_BYTES]}
+            number += 1
+            if start + CHUNK_BYTES >= len(run):
+                first = head.end if is_snapshot else head.first
+                head = replace(head, revision=entry.change.revision, first=first, end=number)
+            yield from self._write(head, chunk)
+        self._backlog = 0 if is_snapshot else self._backlog + _weight(entry)
+
+    def needs_snapshot(self, state: State) -> bool:
+        return self._backlog > len(state.view.partitions) + BACKLOG_ALLOWANCE
+
+    def renew(self) -> Script[None]:
+        return self._write(self.head, {})
+
+    def release(self) -> Script[None]:
+        return self._write(replace(self.head, released=True), {})
+
+    def _write(self, head: Head, chunks: Values) -> Script[None]:
+        obsolete = range(head.oldest, head.first)[: MAX_WRITES - 2]
+        head = replace(head, writes=head.writes + 1, oldest=head.oldest + len(obsolete))
+        encoded = msgspec.json.encode(head)
+        writes = {**dict.fromkeys(map(_chunk_key, obsolete)), **chunks, HEAD_KEY: encoded}
+        while True:
+            began = self._turn.now
+            try:
+                # After a timeout the same write is made again: at most one of them can apply.
+                if not (yield Swap({HEAD_KEY: self._stored}, writes)):
+                    found = yield Read(HEAD_KEY)
+                    if found.get(HEAD_KEY) != encoded:
+                        raise Deposed
+                break
+            except StoreUnavailable:
+                yield from self._turn.sleep_until(self._turn.now + RETRY_INTERVAL)
+        self.head, self._stored, self.written_at = head, encoded, began
+
+
+def _chunk_key(number: int) -> str:
+    return f"{PREFIX}log/{number:016d}"
+
+
+def _weight(entry: Entry) -> int:
+    return ENTRY_WEIGHT + len(entry.change.partitions)
+
+
+def _damaged(error: Exception) -> UnusableStore:
+    detail = f"the key {error} is missing" if isinstance(error, KeyError) else str(error)[:200]
+    return UnusableStore(
+        f"is damaged, or is not mq's: {detail}. Point --store at the cluster's own store."
+    )

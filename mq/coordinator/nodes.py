@@ -1,0 +1,119 @@
+"""Decides who may join the cluster, and what a node's coming and going does to partitions."""
+
+from collections.abc import Collection
+from logging import INFO
+
+from msgspec.structs import replace
+
+from mq.coordinator import isr, partitions
+from mq.coordinator.draft import Draft
+from mq.coordinator.state import Member
+from mq.protocol.limits import MAX_NODES
+from mq.protocol.membership import Identity, Register
+from mq.protocol.metadata import Node
+
+
+def objection(draft: Draft, registration: Register) -> str | None:
+    """Why the node must not run, whatever the other nodes do."""
+    view, sender = draft.state.view, registration.sender
+    if registration.cluster_id not in (None, view.cluster_id):
+        return (
+            f"Node {sender.node_id}'s data folder belongs to another cluster, "
+            f"{registration.cluster_id!r}, and this is {view.cluster_id!r}. "
+            "Point --store at the folder's own cluster, or use an empty data folder."
+        )
+    if is_rolled_back(view.revision, registration.highest_revision):
+        return (
+            f"The store was rolled back: it is at revision {view.revision}, and node "
+            f"{sender.node_id} has seen {registration.highest_revision}. "
+            "Point every node's --store at the cluster's current store."
+        )
+    member = draft.members.get(sender.node_id)
+    if member is None:
+        full = len(draft.members) >= MAX_NODES
+        return f"A cluster has {MAX_NODES:,} nodes at most. Reuse a node id." if full else None
+    if member.identity == sender:
+        is_copy = draft.nodes[sender.node_id].address != registration.address
+        return superseded(draft.nodes[sender.node_id]) if is_copy else None
+    for known in (member.identity, member.replaced):
+        if known and known.folder_id == sender.folder_id:
+            is_stale = sender.incarnation <= known.incarnation
+            return superseded(draft.nodes[sender.node_id]) if is_stale else None
+    return None
+
+
+def superseded(node: Node) -> str:
+    return (
+        f"A later start of node {node.id}, at {node.address}, has taken this one's place. "
+        "If this data folder is a copy or a backup, use an empty one; "
+        "if two nodes share the id, give one another --node-id."
+    )
+
+
+def duplicate(node: Node) -> str:
+    return (
+        f"Two nodes have the id {node.id}: the other is running at {node.address}. "
+        "Give this one another --node-id, or stop the other first."
+    )
+
+
+def is_rolled_back(store_revision: int, highest_seen: int) -> bool:
+    return store_revision < highest_seen
+
+
+def is_clean_return(registration: Register, node: Node) -> bool:
+    """A clean stop in an earlier epoch says nothing about how the last one ended."""
+    return registration.clean_epoch == node.epoch
+
+
+def is_taken(draft: Draft, sender: Identity) -> bool:
+    """Whether a live node on another data folder has the id."""
+    member = draft.members.get(sender.node_id)
+    other_folder = member is not None and member.identity.folder_id != sender.folder_id
+    return other_folder and draft.nodes[sender.node_id].alive
+
+
+def admit(draft: Draft, registration: Register) -> None:
+    """Give the node its next epoch, unless this start has one already."""
+    sender = registration.sender
+    node_id = sender.node_id
+    before, member = draft.nodes.get(node_id), draft.members.get(node_id)
+    if member and member.identity == sender:
+        return
+    draft.nodes[node_id] = Node(
+        node_id,
+        epoch=before.epoch + 1 if before else 1,
+        alive=True,
+        address=registration.address,
+        coordinator_address=registration.coordinator_address,
+        shard_addresses=registration.shard_addresses,
+        rack=registration.rack,
+    )
+    if before is None or member is None:
+        draft.put_member(Member(sender))
+        draft.log(INFO, f"Node {node_id} has joined, at {registration.address}")
+        return
+    new_disk = member.identity.folder_id != sender.folder_id
+    draft.put_member(Member(sender, replaced=member.identity if new_disk else member.replaced))
+    clean = not new_disk and is_clean_return(registration, before)
+    after_return = isr.after_clean_return if clean else isr.after_unclean_return
+    for partition in draft.partitions_on(node_id):
+        draft.update(after_return(partition, node_id))
+        if new_disk:
+            partitions.note_emptied(draft, partition.id, node_id)
+    stop = "from a clean stop" if clean else "from an unclean stop"
+    how = "with an empty disk" if new_disk else stop
+    draft.log(INFO, f"Node {node_id} is back {how}, at {registration.address}")
+
+
+def bury(draft: Draft, node_ids: Collection[int]) -> None:
+    """Nodes that go together leave each ISR in one step, so all of them stay eligible."""
+    for node_id in node_ids:
+        draft.nodes[node_id] = replace(draft.nodes[node_id], alive=False)
+        for partition in draft.partitions_on(node_id):
+            draft.update(isr.without(partition, node_ids))
+
+
+def revive(draft: Draft, node_id: int) -> None:
+    draft.nodes[node_id] = replace(draft.nodes[node_id], alive=True)
+    draft.unsettled.update(draft.state.loads[node_id].partitions)

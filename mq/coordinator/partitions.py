@@ -1,0 +1,112 @@
+"""Applies the ISR and election rules to a draft, as reports and other decisions call for."""
+
+from logging import WARNING
+
+from msgspec.structs import replace
+
+from mq.coordinator import elections, isr, narration
+from mq.coordinator.draft import Draft
+from mq.coordinator.reports import Reports
+from mq.protocol.control import Election
+from mq.protocol.metadata import Partition, PartitionId
+from mq.protocol.replication import ProposeIsr
+
+
+def hear(draft: Draft, reports: Reports) -> None:
+    """Act on what shards have reported since the last draft."""
+    faults = []
+    for node_id, node_epoch, report in reports.take_petitions():
+        if node_epoch != draft.nodes[node_id].epoch:
+            continue
+        partition = draft.partition(report.partition)
+        if isinstance(report, ProposeIsr):
+            if isr.is_current(report, partition):
+                accepted = isr.is_acceptable(report, node_id, partition, draft.nodes)
+                draft.put(isr.with_isr(partition, report.isr) if accepted else partition)
+        elif report.leader_epoch == partition.leader_epoch and partition.has_successor(node_id):
+            draft.put(isr.after_fault(partition, node_id))
+            note_emptied(draft, partition.id, node_id)
+            name = draft.state.view.name_of(partition.id)
+            faults.append(f"Node {node_id}'s replica of {name} failed: {report.cause[:300]!r}")
+    draft.lines += narration.briefly(WARNING, faults, str, "replicas have failed")
+    draft.unsettled.update(dict.fromkeys(reports.take_partitions_with_new_ends()))
+
+
+def note_emptied(draft: Draft, partition_id: PartitionId, node_id: int) -> None:
+    notes = draft.notes(partition_id)
+    if node_id in draft.partition(partition_id).last_full_isr and node_id not in notes.emptied:
+        draft.put_notes(replace(notes, emptied=(*notes.emptied, node_id)))
+
+
+def return_to_preferred(draft: Draft, partition_id: PartitionId) -> None:
+    partition = draft.partition(partition_id)
+    if elections.prefers_another_leader(partition):
+        draft.put(elections.led_by(partition, partition.replicas[0]))
+
+
+def settle(draft: Draft, reports: Reports) -> None:
+    """Hold the elections, and end the moves, that the draft has made possible."""
+    live = draft.live_nodes()
+    for partition_id in list(draft.unsettled):
+        partition = draft.partition(partition_id)
+        if partition.leader is None:
+            _elect(draft, partition, live, reports)
+        notes = draft.notes(partition_id)
+        if notes.target:
+            _end_move(draft, draft.partition(partition_id), notes.target)
+        if notes.emptied:
+            _forget_refilled(draft, draft.partition(partition_id))
+    draft.unsettled.clear()
+
+
+def elect_accepting_loss(
+    draft: Draft, partition: Partition, reports: Reports, cause: str
+) -> Election | None:
+    """Elect the furthest live replica, provided that there is one and all have reported."""
+    ends = reports.log_ends(partition, draft.nodes)
+    live = [node_id for node_id in partition.replicas if draft.nodes[node_id].alive]
+    if not live or any(node_id not in ends for node_id in live):
+        return None
+    leader = elections.furthest(live, ends, live, draft.notes(partition.id).emptied)
+    draft.put(elections.led_despite_loss(partition, leader))
+    return draft.report_loss(partition.id, leader, cause)
+
+
+def _elect(draft: Draft, partition: Partition, live: set[int], reports: Reports) -> None:
+    leader = elections.complete_replica(partition, live)
+    if leader is not None:
+        draft.put(elections.led_by(partition, leader))
+        return
+    ends = reports.log_ends(partition, draft.nodes)
+    any_heard = not ends.keys().isdisjoint(partition.last_full_isr)
+    if any_heard and not elections.awaited(partition, ends):
+        emptied = draft.notes(partition.id).emptied
+        best = elections.furthest(partition.last_full_isr, ends, live, emptied)
+        if best in live:
+            if ends[best].damaged or best in emptied:
+                # Loss cannot be ruled out, so a replica outside the last full ISR may do better.
+                harm = "a damaged log" if ends[best].damaged else "an empty disk"
+                cause = f"node {best}, the best of the last full ISR, came back with {harm}"
+                elect_accepting_loss(draft, partition, reports, cause)
+            else:
+                draft.put(elections.led_by(partition, best))
+            return
+    if draft.topic(partition.id.topic_id).config.unclean_leader_election_enable:
+        elect_accepting_loss(draft, partition, reports, "unclean.leader.election.enable is on")
+
+
+def _end_move(draft: Draft, partition: Partition, target: tuple[int, ...]) -> None:
+    if isr.may_end_move(partition, target):
+        min_isr = isr.min_isr_for(draft.topic(partition.id.topic_id).config, len(target))
+        draft.update(isr.after_move(partition, target, min_isr))
+        draft.put_notes(replace(draft.notes(partition.id), target=()))
+
+
+def _forget_refilled(draft: Draft, partition: Partition) -> None:
+    notes = draft.notes(partition.id)
+    emptied = tuple(
+        node_id
+        for node_id in notes.emptied
+        if node_id in partition.last_full_isr and node_id not in partition.isr
+    )
+    draft.put_notes(replace(notes, emptied=emptied))

@@ -1,0 +1,170 @@
+"""The coordinator's process: its sockets, its clock and its store, around the core."""
+
+import logging
+import math
+import time
+from random import Random
+from typing import NamedTuple
+
+import msgspec
+
+from mq.cluster.child import SupervisorLink, start_child
+from mq.cluster.supervision import COORDINATOR_ENDPOINT, CoordinatorSpec, Fatal
+from mq.coordinator.core import Coordinator, StoreAnswer
+from mq.coordinator.effects import Effect, Log, Notify, Read, Reply, Result, Swap
+from mq.coordinator.ledger import Holder
+from mq.coordinator.store import Store, open_store
+from mq.coordinator.store_thread import StoreThread
+from mq.protocol import membership, wire
+from mq.protocol.control import CoordinatorRequest
+from mq.protocol.errors import Error, InvalidRequest
+from mq.transport import sockets
+from mq.transport.address import Address
+from mq.transport.loop import Loop, Port
+
+RELEASE_SECONDS = 1.0
+"""How long a stop waits for the store. A lease that is not released soon lapses anyway."""
+
+COMPLAINT_INTERVAL = 10.0
+
+_REQUEST: "msgspec.json.Decoder[CoordinatorRequest]" = msgspec.json.Decoder(CoordinatorRequest)
+log = logging.getLogger(__name__)
+
+
+class _Caller(NamedTuple):
+    envelope: list[bytes]
+    header: wire.Header
+
+
+class Process:
+    def __init__(
+        self, spec: CoordinatorSpec, loop: Loop, link: SupervisorLink, store: Store
+    ) -> None:
+        self._loop = loop
+        self._link = link
+        self._store = store
+        self._store_thread = StoreThread(loop, store, self._on_store_answer)
+        self._core = Coordinator(
+            Holder(spec.node_id, spec.folder_id, spec.address),
+            cluster_id=spec.cluster_id,
+            highest_revision=spec.highest_revision,
+            store_name=store.name,
+            random=Random(),
+            wall_clock_ms=lambda: time.time_ns() // 1_000_000,
+        )
+        context = sockets.Context()
+        for_nodes = sockets.router(context, send_queue=256, receive_queue=64)
+        sockets.adopt(for_nodes, spec.listener_fd)
+        self._nodes = Port(loop, for_nodes, self._on_node_message)
+        for_clients = sockets.router(context, send_queue=4096, receive_queue=64)
+        for_clients.bind(COORDINATOR_ENDPOINT)
+        self._clients = Port(loop, for_clients, self._hold_request)
+        self._held_requests: list[list[bytes]] = []
+        self._complained_at = -math.inf
+
+    def run(self) -> None:
+        while self._link.running:
+            self._turn()
+        self._carry_out(self._core.stop(time.monotonic()))
+        deadline = time.monotonic() + RELEASE_SECONDS
+        while not self._core.finished and time.monotonic() < deadline:
+            self._turn()
+        if self._store_thread.is_idle:
+            self._store.close()
+
+    def _turn(self) -> None:
+        """Nodes are heard first, and clients after them."""
+        self._loop.turn(max(0.0, self._core.due - time.monotonic()))
+        requests, self._held_requests = self._held_requests, []
+        for frames in requests:
+            self._on_request(frames)
+        if (now := time.monotonic()) >= self._core.due:
+            self._carry_out(self._core.tick(now))
+
+    def _on_store_answer(self, answer: StoreAnswer) -> None:
+        self._carry_out(self._core.store_answered(answer, time.monotonic()))
+
+    def _on_node_message(self, socket: sockets.Socket) -> None:
+        frames = socket.recv_multipart()
+        now = time.monotonic()
+        try:
+            message = _read_node_message(frames[-1])
+        except Error as error:
+            if now - self._complained_at > COMPLAINT_INTERVAL:
+                self._complained_at = now
+                log.warning("Ignoring a message on the port for nodes. %s", error)
+        else:
+            self._carry_out(self._core.receive(frames[0], message, now))
+
+    def _hold_request(self, socket: sockets.Socket) -> None:
+        self._held_requests.append(socket.recv_multipart())
+
+    def _on_request(self, frames: list[bytes]) -> None:
+        envelope, header = frames[:2], wire.UNREADABLE
+        try:
+            header = wire.decode_header(frames[2] if len(frames) > 2 else b"")
+            request = _read_request(header, b"".join(frames[3:]))
+        except Error as error:
+            self._reply(_Caller(envelope, header), error)
+        else:
+            caller = _Caller(envelope, header)
+            self._carry_out(self._core.request(caller, request, time.monotonic()))
+
+    def _reply(self, caller: _Caller, result: Result) -> None:
+        if isinstance(result, Error):
+            self._clients.send(*caller.envelope, *caller.header.refusal(result))
+        else:
+            body = msgspec.json.encode(result)
+            self._clients.send(*caller.envelope, caller.header.reply(len(body)), body)
+
+    def _carry_out(self, effects: list[Effect]) -> None:
+        for effect in effects:
+            match effect:
+                case Notify():
+                    frame = membership.encode(effect.notice)
+                    for peer in effect.peers:
+                        self._nodes.send(peer, frame)
+                case Read() | Swap():
+                    self._store_thread.call(effect)
+                case Reply():
+                    self._reply(effect.caller, effect.result)
+                case Log():
+                    log.log(effect.level, "%s", effect.text)
+                case _:
+                    self._link.send(effect)
+
+
+def _read_node_message(frame: bytes) -> membership.ToCoordinator:
+    message = membership.decode_to_coordinator(frame)
+    if isinstance(message, membership.Register):
+        # Every other node will connect to these, and they appear in logs.
+        for address in (message.address, message.coordinator_address, *message.shard_addresses):
+            if address != address.strip():
+                raise InvalidRequest(f"{address!r} is not an address.")
+            Address.parse(address)
+    return message
+
+
+def _read_request(header: wire.Header, body: bytes) -> CoordinatorRequest:
+    header.check_size()
+    if header.kind is not wire.Kind.CONTROL:
+        raise InvalidRequest("The coordinator takes only control requests. Route this to a shard.")
+    if len(body) != header.body_bytes:
+        raise InvalidRequest(
+            f"The header announces a body of {header.body_bytes:,} bytes, but {len(body):,} came."
+        )
+    return wire.decode_json(body, _REQUEST)
+
+
+def main() -> None:
+    spec = start_child(CoordinatorSpec, lambda _: "coordinator")
+    loop = Loop()
+    link = SupervisorLink(loop, spec, on_update=lambda _: None)
+    try:
+        store = open_store(spec)
+    except Error as error:
+        link.send(Fatal(str(error)))
+        while link.running:
+            loop.turn()
+    else:
+        Process(spec, loop, link, store).run()

@@ -1,0 +1,111 @@
+"""Brings stored changes to the nodes, and knows how far each has acted on them."""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+from mq.cluster.view import View
+from mq.coordinator.effects import Notify, Turn
+from mq.protocol.membership import Admitted, Changes, Heartbeat, Identity, Notice, NoticeBody
+from mq.protocol.metadata import Change
+
+JOURNAL_CHANGES = 256
+JOURNAL_PARTITIONS = 50_000
+"""A node that is further behind than either gets a snapshot."""
+
+RESEND_SECONDS = 0.2
+SECONDS_PER_PARTITION = 20e-6
+"""A message counts as lost after `RESEND_SECONDS`, and this much for each partition in it."""
+
+
+@dataclass
+class _Link:
+    peer: bytes
+    settled: int = 0
+    resend_at: float = -math.inf
+    """When the last catch-up or snapshot counts as lost."""
+
+
+class Publisher:
+    def __init__(self, turn: Turn, view: View, address: str, recent: Iterable[Change]) -> None:
+        self._turn = turn
+        self._view = view
+        self._address = address
+        self._links: dict[int, _Link] = {}
+        self._journal: deque[tuple[Change, float]] = deque()
+        """Each change, and when its first sending counts as lost."""
+
+        self._journal_partitions = 0
+        for change in recent:
+            self._record(change, lost_at=-math.inf)
+
+    def send(self, peer: bytes, body: NoticeBody) -> None:
+        self._notify((peer,), body)
+
+    def publish(self, change: Change) -> None:
+        self._record(change, self._lost_at([change]))
+        self._notify(tuple(link.peer for link in self._links.values()), Changes((change,)))
+
+    def disconnect(self, node_id: int) -> None:
+        self._links.pop(node_id, None)
+
+    def admit(self, peer: bytes, identity: Identity) -> None:
+        link = self._link(identity.node_id, peer)
+        if self._turn.now >= link.resend_at:
+            snapshot = self._view.snapshot()
+            link.resend_at = self._lost_at([snapshot])
+            self.send(peer, Admitted(identity, self._view.nodes[identity.node_id].epoch, snapshot))
+
+    def catch_up(self, peer: bytes, heartbeat: Heartbeat) -> bool:
+        """Note how far the node is, and send what it has missed. Returns whether there was any."""
+        is_new = heartbeat.sender.node_id not in self._links
+        link = self._link(heartbeat.sender.node_id, peer)
+        link.settled = max(link.settled, heartbeat.settled)
+        behind = self._view.revision - heartbeat.revision
+        if not behind or self._turn.now < link.resend_at:
+            return False
+        if behind > len(self._journal):
+            changes = [self._view.snapshot()]
+        else:
+            missed = list(islice(self._journal, len(self._journal) - behind, None))
+            if self._turn.now < missed[0][1] and not is_new:
+                return False
+            changes = [change for change, _ in missed]
+        link.resend_at = self._lost_at(changes)
+        self.send(peer, Changes(tuple(changes)))
+        return True
+
+    def settled_on(self, node_id: int) -> int:
+        """The revision that the node is known to have acted on."""
+        link = self._links.get(node_id)
+        return link.settled if link else 0
+
+    def settled_everywhere(self) -> int:
+        """The revision that every live node has acted on."""
+        settled = (self.settled_on(node.id) for node in self._view.nodes.values() if node.alive)
+        return min(settled, default=self._view.revision)
+
+    def _link(self, node_id: int, peer: bytes) -> _Link:
+        link = self._links.setdefault(node_id, _Link(peer))
+        link.peer = peer
+        return link
+
+    def _notify(self, peers: tuple[bytes, ...], body: NoticeBody) -> None:
+        if peers:
+            view = self._view
+            notice = Notice(view.cluster_id, view.coordinator_epoch, self._address, body)
+            self._turn.emit(Notify(peers, notice))
+
+    def _lost_at(self, changes: list[Change]) -> float:
+        partitions = sum(len(change.partitions) for change in changes)
+        return self._turn.now + RESEND_SECONDS + partitions * SECONDS_PER_PARTITION
+
+    def _record(self, change: Change, lost_at: float) -> None:
+        self._journal.append((change, lost_at))
+        self._journal_partitions += len(change.partitions)
+        while len(self._journal) > 1 and (
+            len(self._journal) > JOURNAL_CHANGES or self._journal_partitions > JOURNAL_PARTITIONS
+        ):
+            self._journal_partitions -= len(self._journal.popleft()[0].partitions)

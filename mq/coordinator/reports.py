@@ -1,0 +1,67 @@
+"""What shards have reported and the coordinator has yet to act on. Nothing here is stored."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from mq.cluster.view import View
+from mq.coordinator import elections
+from mq.protocol.metadata import Change, Node, Partition, PartitionId
+from mq.protocol.replication import LogEnd, ProposeIsr, ReplicaFault, Report
+
+
+class Petition(NamedTuple):
+    node_id: int
+    node_epoch: int
+    report: ProposeIsr | ReplicaFault
+
+
+class Reports:
+    """Keeps the latest of each kind from each replica, so the cluster's size bounds it."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._petitions: dict[tuple[PartitionId, int, type], Petition] = {}
+        self._ends: dict[PartitionId, dict[int, tuple[LogEnd, int]]] = {}
+        self._with_new_ends: dict[PartitionId, None] = {}
+
+    @property
+    def have_news(self) -> bool:
+        return bool(self._petitions or self._with_new_ends)
+
+    def add(self, node: Node, report: Report) -> None:
+        partition = self._view.partitions.get(report.partition)
+        if partition is None or node.id not in partition.replicas:
+            return
+        if not isinstance(report, LogEnd):
+            petition = Petition(node.id, node.epoch, report)
+            self._petitions[partition.id, node.id, type(report)] = petition
+        elif partition.leader is None and elections.still_holds(
+            report, node.epoch, partition, node
+        ):
+            ends = self._ends.setdefault(partition.id, {})
+            if ends.get(node.id) != (report, node.epoch):
+                ends[node.id] = report, node.epoch
+                self._with_new_ends[partition.id] = None
+
+    def take_petitions(self) -> list[Petition]:
+        taken, self._petitions = self._petitions.values(), {}
+        return [each for each in taken if each.report.partition in self._view.partitions]
+
+    def take_partitions_with_new_ends(self) -> list[PartitionId]:
+        taken, self._with_new_ends = self._with_new_ends, {}
+        return [each for each in taken if each in self._view.partitions]
+
+    def log_ends(self, partition: Partition, nodes: Mapping[int, Node]) -> elections.LogEnds:
+        return {
+            node_id: end
+            for node_id, (end, node_epoch) in self._ends.get(partition.id, {}).items()
+            if elections.still_holds(end, node_epoch, partition, nodes[node_id])
+        }
+
+    def forget_moot(self, change: Change) -> None:
+        for partition in change.partitions:
+            if partition.leader is not None:
+                self._ends.pop(partition.id, None)
+        if change.deleted_topics:
+            known = self._view.partitions
+            self._ends = {key: ends for key, ends in self._ends.items() if key in known}

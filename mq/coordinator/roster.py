@@ -1,0 +1,106 @@
+"""Gathers the nodes' comings and goings, drafts them, and answers them once they are stored."""
+
+from dataclasses import dataclass, field
+from logging import INFO, WARNING
+
+from msgspec.structs import replace
+
+from mq.coordinator import nodes
+from mq.coordinator.draft import Draft
+from mq.coordinator.effects import Turn
+from mq.coordinator.liveness import Liveness
+from mq.coordinator.publisher import Publisher
+from mq.coordinator.state import State
+from mq.protocol.limits import MAX_NODES
+from mq.protocol.membership import Dismissed, Heartbeat, Identity, Refused, Register
+
+
+@dataclass
+class Answers:
+    """By peer: what to say once the draft is stored."""
+
+    admitted: list[tuple[bytes, Identity]] = field(default_factory=list)
+    dismissed: list[tuple[bytes, Identity]] = field(default_factory=list)
+    refused: list[tuple[bytes, Refused]] = field(default_factory=list)
+
+
+class Roster:
+    def __init__(self, turn: Turn, state: State, liveness: Liveness, publisher: Publisher) -> None:
+        self._turn = turn
+        self._state = state
+        self._liveness = liveness
+        self._publisher = publisher
+        self._registrations: dict[Identity, tuple[bytes, Register]] = {}
+        self._leaving: dict[Identity, bytes] = {}
+        self._resumed: dict[Identity, None] = {}
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._registrations or self._leaving or self._resumed)
+
+    def is_current(self, identity: Identity) -> bool:
+        return self._state.members[identity.node_id].identity == identity
+
+    def register(self, peer: bytes, registration: Register) -> None:
+        if len(self._registrations) < MAX_NODES:
+            self._registrations[registration.sender] = peer, registration
+
+    def hear(self, peer: bytes, heartbeat: Heartbeat) -> None:
+        """A heartbeat from a node's current start."""
+        view, sender = self._state.view, heartbeat.sender
+        self._liveness.hear(sender.node_id, self._turn.now)
+        if self._state.members[sender.node_id].left:
+            self._publisher.send(peer, Dismissed(sender, view.revision))
+        elif heartbeat.leaving:
+            self._leaving[sender] = peer
+        elif not view.nodes[sender.node_id].alive:
+            self._resumed[sender] = None
+
+    def decide(self, draft: Draft, expired: list[int]) -> Answers:
+        answers = Answers()
+        self._decide_departures(draft, expired, answers)
+        resumed, self._resumed = self._resumed, {}
+        for identity in filter(self.is_current, resumed):
+            node_id = identity.node_id
+            if not draft.members[node_id].left and not draft.nodes[node_id].alive:
+                nodes.revive(draft, node_id)
+                draft.log(INFO, f"Node {node_id} is alive again")
+        registrations, self._registrations = self._registrations, {}
+        for peer, registration in registrations.values():
+            sender = registration.sender
+            if reason := nodes.objection(draft, registration) or self._duplicate(draft, sender):
+                answers.refused.append((peer, Refused(sender, reason)))
+                draft.log(WARNING, f"Refused the node at {registration.address}. {reason}")
+            elif not nodes.is_taken(draft, sender):
+                nodes.admit(draft, registration)
+                self._liveness.hear(sender.node_id, self._turn.now)
+                answers.admitted.append((peer, sender))
+        return answers
+
+    def answer(self, answers: Answers) -> None:
+        for peer, identity in answers.admitted:
+            if self.is_current(identity):
+                self._publisher.admit(peer, identity)
+        for peer, identity in answers.dismissed:
+            self._publisher.send(peer, Dismissed(identity, self._state.view.revision))
+        for peer, refusal in answers.refused:
+            self._publisher.send(peer, refusal)
+
+    def _decide_departures(self, draft: Draft, expired: list[int], answers: Answers) -> None:
+        gone = dict.fromkeys(expired)
+        for node_id in expired:
+            draft.log(WARNING, f"Node {node_id} is dead: it has fallen silent")
+        leaving, self._leaving = self._leaving, {}
+        for identity in filter(self.is_current, leaving):
+            member = draft.members[identity.node_id]
+            if not member.left:
+                draft.put_member(replace(member, left=True))
+                draft.log(INFO, f"Node {identity.node_id} is leaving")
+                answers.dismissed.append((leaving[identity], identity))
+                gone[identity.node_id] = None
+        nodes.bury(draft, gone)
+
+    def _duplicate(self, draft: Draft, sender: Identity) -> str | None:
+        if nodes.is_taken(draft, sender) and self._liveness.outlasts(sender, self._turn.now):
+            return nodes.duplicate(draft.nodes[sender.node_id])
+        return None

@@ -1,0 +1,141 @@
+"""Watches the lease, checks that the store is this cluster's, and takes over when it may."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from random import Random
+
+from msgspec.structs import replace
+
+from mq.cluster.supervision import ActiveCoordinator
+from mq.coordinator import nodes
+from mq.coordinator.effects import Read, Script, Turn
+from mq.coordinator.ledger import (
+    FORMAT,
+    HEAD_KEY,
+    PREFIX,
+    Head,
+    Holder,
+    Ledger,
+    UnusableStore,
+    decode_entries,
+    decode_head,
+)
+from mq.coordinator.state import Entry, State
+from mq.coordinator.store import StoreUnavailable
+from mq.protocol.metadata import Change
+
+POLL_INTERVAL = 0.25
+LEASE_SECONDS = 1.5
+
+
+@dataclass(frozen=True)
+class Takeover:
+    ledger: Ledger
+    state: State
+    changes: list[Change]
+    """The latest, for nodes that are behind."""
+
+    predecessor: Holder | None
+
+
+class Standby:
+    def __init__(
+        self,
+        turn: Turn,
+        holder: Holder,
+        cluster_id: str | None,
+        highest_revision: int,
+        random: Random,
+    ) -> None:
+        self._turn = turn
+        self._holder = holder
+        self._cluster_id = cluster_id
+        self._highest_revision = highest_revision
+        self._random = random
+        self._announced_epoch = 0
+        self._has_held_lease = False
+
+    def wait_for_vacancy(self, not_before: float) -> Script[Mapping[str, bytes]]:
+        """Returns all that the store holds, as of a moment when the lease was free."""
+        turn = self._turn
+        watched: Head | None = None
+        lapses_at = turn.now
+        while True:
+            began = turn.now
+            next_poll = began + POLL_INTERVAL
+            try:
+                head = self._check((yield Read(HEAD_KEY)))
+                if head != watched:
+                    watched, lapses_at = head, turn.now + LEASE_SECONDS
+                if began >= not_before and (began >= lapses_at or self._is_free(head)):
+                    values: Mapping[str, bytes] = yield Read(PREFIX)
+                    if self._check(values) == head:
+                        return values
+                elif began < lapses_at:
+                    next_poll = min(next_poll, lapses_at)
+            except StoreUnavailable:
+                watched = None  # The holder could not renew either, and gets a whole lease to.
+            yield from turn.sleep_until(next_poll)
+
+    def take_over(self, values: Mapping[str, bytes]) -> Script[Takeover]:
+        """Raises `Deposed` if the store has changed since it held `values`."""
+        found = decode_head(values)
+        state = State()
+        if found:
+            entries = decode_entries(found, values)
+            for entry in entries:
+                state.apply(entry)
+            head = replace(found, holder=self._holder, epoch=found.epoch + 1, released=False)
+        else:
+            entries = []
+            head = Head(FORMAT, f"{self._random.getrandbits(64):016x}", self._holder, epoch=1)
+        base = found.revision if found else None
+        claim = Entry(
+            Change(head.cluster_id, base, head.revision + 1, self._holder.node_id, head.epoch)
+        )
+        ledger = Ledger(self._turn, head, values.get(HEAD_KEY), entries)
+        yield from ledger.append(claim)
+        state.apply(claim)
+        self._has_held_lease = True
+        self.remember(ledger.head)
+        changes = [entry.change for entry in [*entries, claim][1:]]
+        return Takeover(ledger, state, changes, found.holder if found else None)
+
+    def remember(self, head: Head) -> None:
+        """The store has held this, and must never be found behind it."""
+        self._cluster_id = head.cluster_id
+        self._highest_revision = head.revision
+        if head.epoch > self._announced_epoch:
+            self._announced_epoch = head.epoch
+            self._turn.emit(ActiveCoordinator(head.holder.address, head.epoch))
+
+    def _is_free(self, head: Head | None) -> bool:
+        if head is None or head.released:
+            return True
+        # A data folder is locked, so an earlier process on it is gone. Should a copy of the folder
+        # take the lease this way, taking it back the same way would never end.
+        return head.holder.folder_id == self._holder.folder_id and not self._has_held_lease
+
+    def _check(self, values: Mapping[str, bytes]) -> Head | None:
+        head = decode_head(values)
+        advice = "Point --store at the cluster's current store. Nothing was written or deleted."
+        if head is None:
+            if self._cluster_id is not None:
+                raise UnusableStore(
+                    f"is empty, but this data folder belongs to cluster {self._cluster_id}. "
+                    + advice
+                )
+            return None
+        if self._cluster_id not in (None, head.cluster_id):
+            raise UnusableStore(
+                f"belongs to another cluster, {head.cluster_id}, and this data folder to "
+                f"{self._cluster_id}. Point --store at the folder's own cluster, "
+                "or use an empty data folder."
+            )
+        if nodes.is_rolled_back(head.revision, self._highest_revision):
+            raise UnusableStore(
+                f"was rolled back: it is at revision {head.revision}, and this node has seen "
+                f"{self._highest_revision}. {advice}"
+            )
+        self.remember(head)
+        return head

@@ -1,0 +1,107 @@
+"""The stored state of a cluster, and the entries that alone change it."""
+
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from mq.cluster.view import View
+from mq.protocol.control import PossibleLoss
+from mq.protocol.membership import Identity
+from mq.protocol.metadata import Change, Partition, PartitionId
+
+REMEMBERED_LOSSES = 1000
+
+
+class Member(Struct, frozen=True, omit_defaults=True):
+    """What only the coordinator knows about a node."""
+
+    identity: Identity
+    left: bool = False
+    """It asked to leave, so no heartbeat revives it in this epoch."""
+
+    replaced: Identity | None = None
+    """The last start on the data folder that this one took over from."""
+
+
+class Notes(Struct, frozen=True, omit_defaults=True):
+    """What only the coordinator knows about a partition."""
+
+    id: PartitionId
+    target: tuple[int, ...] = ()
+    """During a move, the replicas that it will end with."""
+
+    emptied: tuple[int, ...] = ()
+    """The members of `last_full_isr` that have since lost their copy."""
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    """Decisions that take effect together. Nodes see `change` alone."""
+
+    change: Change
+    members: tuple[Member, ...] = ()
+    notes: tuple[Notes, ...] = ()
+    losses: tuple[PossibleLoss, ...] = ()
+
+
+@dataclass
+class Load:
+    """The replicas on one node."""
+
+    partitions: dict[PartitionId, None] = field(default_factory=dict)
+    leader_slots: Counter[int] = field(default_factory=Counter)
+    """Those of the partitions that prefer this node as their leader."""
+
+    follower_slots: Counter[int] = field(default_factory=Counter)
+
+
+class State:
+    def __init__(self) -> None:
+        self.view = View()
+        self.members: dict[int, Member] = {}
+        self.notes: dict[PartitionId, Notes] = {}
+        self.losses: deque[PossibleLoss] = deque(maxlen=REMEMBERED_LOSSES)
+        self.loads: defaultdict[int, Load] = defaultdict(Load)
+
+    def apply(self, entry: Entry) -> None:
+        change = entry.change
+        assert change.base is not None or not self.view.revision, "a snapshot comes only first"
+        for topic_id in change.deleted_topics:
+            if topic := self.view.topics.get(topic_id):
+                for partition in self.view.partitions_of(topic):
+                    self._unload(partition)
+                    self.notes.pop(partition.id, None)
+        for partition in change.partitions:
+            old = self.view.partitions.get(partition.id)
+            if old is None or old.replicas != partition.replicas:
+                if old:
+                    self._unload(old)
+                self._load(partition)
+        self.view.apply(change)
+        self.members.update((member.identity.node_id, member) for member in entry.members)
+        for notes in entry.notes:
+            if notes.target or notes.emptied:
+                self.notes[notes.id] = notes
+            else:
+                self.notes.pop(notes.id, None)
+        self.losses.extend(entry.losses)
+
+    def snapshot(self) -> Entry:
+        members, notes = tuple(self.members.values()), tuple(self.notes.values())
+        return Entry(self.view.snapshot(), members, notes, tuple(self.losses))
+
+    def _load(self, partition: Partition) -> None:
+        for rank, node_id in enumerate(partition.replicas):
+            load = self.loads[node_id]
+            load.partitions[partition.id] = None
+            slots, slot = load.follower_slots if rank else load.leader_slots, partition.slots[rank]
+            slots[slot] = slots.get(slot, 0) + 1
+
+    def _unload(self, partition: Partition) -> None:
+        for rank, node_id in enumerate(partition.replicas):
+            load = self.loads[node_id]
+            del load.partitions[partition.id]
+            slots, slot = load.follower_slots if rank else load.leader_slots, partition.slots[rank]
+            slots[slot] -= 1
+            if not slots[slot]:
+                slots.pop(slot)

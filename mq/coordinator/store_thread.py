@@ -1,0 +1,49 @@
+"""Makes store calls on a helper thread, so that a slow store delays no heartbeat."""
+
+import os
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from mq.coordinator.core import StoreAnswer
+from mq.coordinator.effects import Read, Swap
+from mq.coordinator.store import Store, StoreUnavailable
+from mq.transport.loop import Loop
+
+
+class StoreThread:
+    """One call is open at a time. Its answer is passed on from the loop's own thread."""
+
+    def __init__(self, loop: Loop, store: Store, answered: Callable[[StoreAnswer], object]) -> None:
+        self._store = store
+        self._answered = answered
+        self._calls: SimpleQueue[Read | Swap] = SimpleQueue()
+        self._answers: SimpleQueue[StoreAnswer | Exception] = SimpleQueue()
+        self._bell = os.eventfd(0)
+        self.is_idle = True
+        loop.watch(self._bell, self._deliver)
+        threading.Thread(target=self._work, name="store", daemon=True).start()
+
+    def call(self, call: Read | Swap) -> None:
+        self.is_idle = False
+        self._calls.put(call)
+
+    def _work(self) -> None:
+        while True:
+            call = self._calls.get()
+            try:
+                if isinstance(call, Read):
+                    self._answers.put(self._store.read(call.prefix))
+                else:
+                    self._answers.put(self._store.swap(call.expected, call.writes))
+            except Exception as error:
+                self._answers.put(error)
+            os.eventfd_write(self._bell, 1)
+
+    def _deliver(self) -> None:
+        os.eventfd_read(self._bell)
+        answer = self._answers.get()
+        self.is_idle = True
+        if isinstance(answer, Exception) and not isinstance(answer, StoreUnavailable):
+            raise answer
+        self._answered(answer)
