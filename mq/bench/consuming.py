@@ -1,0 +1,107 @@
+"""A consumer's load: reading a filled topic over and over, or following the producers."""
+
+import time
+from itertools import islice
+from multiprocessing.connection import Connection
+from typing import Literal
+
+from mq import Admin, Consumer, Record
+from mq.bench.job import Finish, Job, Outcome
+from mq.bench.latency import STEP_SECONDS, Tally
+from mq.bench.messages import STAMP, pool_length
+from mq.bench.producing import WARM_UP_MESSAGES
+
+_RECORDS_BETWEEN_CLOCKS = 1024
+_POLL_SECONDS = 0.1
+
+
+class Rereading:
+    """Reads its partitions from start to end, again and again, until the time is up."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._partitions = job.settings.partitions_of(job.number)
+        with Admin(job.servers) as admin:
+            described = admin.describe_topic(job.topic).partitions
+        self._stored = sum(
+            (described[number].end_offset or 0) - (described[number].start_offset or 0)
+            for number in self._partitions
+        )
+        self._consumer = _connect(job, "earliest")
+        self.done = 0
+
+    def run(self, start: float) -> Outcome:
+        end = start + self._job.settings.duration_seconds
+        with self._consumer:
+            while self._stored and time.monotonic() < end:
+                self._read_through(end)
+            return Outcome(self.done, time.monotonic(), Tally().encode())
+
+    def _read_through(self, end: float) -> None:
+        records = iter(self._consumer)
+        for read in range(0, self._stored, _RECORDS_BETWEEN_CLOCKS):
+            count = min(_RECORDS_BETWEEN_CLOCKS, self._stored - read)
+            for record in islice(records, count):
+                _ = record.value
+            self.done += count
+            if time.monotonic() >= end:
+                return
+        for partition in self._partitions:
+            self._consumer.seek(self._job.topic, partition, "earliest")
+
+
+class Following:
+    """Reads what the producers send, and times each message from when it was due to be sent."""
+
+    def __init__(self, job: Job, parent: Connection) -> None:
+        self._job = job
+        self._parent = parent
+        self._consumer = _connect(job, "latest")
+        self._latencies = Tally()
+        self._pool_length = pool_length(job.settings)
+        self.done = 0
+
+    def run(self, start: float) -> Outcome:
+        finish: Finish | None = None
+        received_at = next_look = start
+        with self._consumer:
+            while finish is None or not self._has_reached(finish):
+                records = self._consumer.poll(_POLL_SECONDS)
+                now = time.monotonic()
+                if records:
+                    received_at = now
+                    self._count(records, now - start)
+                if now >= next_look:
+                    next_look = now + _POLL_SECONDS
+                    if self._parent.poll():
+                        finish = self._parent.recv()
+        return Outcome(self.done, received_at, self._latencies.encode())
+
+    def _count(self, records: list[Record], elapsed: float) -> None:
+        self.done += len(records)
+        settings = self._job.settings
+        if settings.rate is None:
+            return
+        # All in steps, so that a message costs one unpack and a little arithmetic.
+        interval = settings.producers / settings.rate / STEP_SECONDS
+        lap_time = interval * self._pool_length
+        now = elapsed / STEP_SECONDS + WARM_UP_MESSAGES * interval
+        stamps = map(STAMP.unpack_from, [record.value or b"" for record in records])
+        self._latencies.add(
+            [int(now - lap * lap_time - index * interval) for _, index, lap in stamps]
+        )
+
+    def _has_reached(self, finish: Finish) -> bool:
+        return all(
+            self._consumer.position(self._job.topic, partition) >= finish.end_offsets[partition]
+            for _, partition in self._consumer.assignment()
+        )
+
+
+def _connect(job: Job, start: Literal["earliest", "latest"]) -> Consumer:
+    partitions = job.settings.partitions_of(job.number)
+    consumer = Consumer(
+        job.servers, job.topic, partitions=partitions, start=start, on_data_loss="raise"
+    )
+    consumer.assignment()
+    return consumer

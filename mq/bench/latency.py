@@ -1,0 +1,60 @@
+"""Latencies: counted cheaply while the load runs, and summed up in an HdrHistogram after it."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from hdrh.histogram import HdrHistogram
+from msgspec import Struct
+
+STEP_SECONDS = 10e-6
+"""Latencies are counted in steps of this length, and reported as the step's upper end."""
+
+_MOST_STEPS = 1 << 34
+_MOST_PENDING = 100_000
+
+
+class Latency(Struct, frozen=True):
+    count: int
+    p50_ms: float
+    p99_ms: float
+    p999_ms: float
+    max_ms: float
+
+
+class Tally:
+    """Counts whole steps. A histogram costs over a microsecond an entry; a `Counter` is C."""
+
+    def __init__(self) -> None:
+        self._pending: Counter[int] = Counter()
+        self._histogram = _new_histogram()
+
+    def add(self, steps: Iterable[int]) -> None:
+        self._pending.update(steps)
+        if len(self._pending) > _MOST_PENDING:
+            self._fold()
+
+    def encode(self) -> bytes:
+        self._fold()
+        return bytes(self._histogram.encode())
+
+    def _fold(self) -> None:
+        for steps, count in self._pending.items():
+            recorded = self._histogram.record_value(steps + 1, count)
+            assert recorded, f"a latency of {steps} steps cannot be"
+        self._pending.clear()
+
+
+def summarise(tallies: Iterable[bytes]) -> Latency | None:
+    """The percentiles of several encoded tallies together, if they counted anything."""
+    histogram = _new_histogram()
+    for encoded in tallies:
+        histogram.decode_and_add(encoded)
+    if not histogram.get_total_count():
+        return None
+    steps = [histogram.get_value_at_percentile(percentile) for percentile in (50, 99, 99.9, 100)]
+    milliseconds = [round(each * STEP_SECONDS * 1000, 2) for each in steps]
+    return Latency(histogram.get_total_count(), *milliseconds)
+
+
+def _new_histogram() -> HdrHistogram:
+    return HdrHistogram(1, _MOST_STEPS, 3)

@@ -1,0 +1,205 @@
+"""One run from beginning to end: set up, load, check, report, clean up."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from mq import Consumer
+from mq.bench.check import Check, Checker
+from mq.bench.crew import Crew
+from mq.bench.faults import Lookout, injecting
+from mq.bench.job import Finish, Job, Role, Start
+from mq.bench.latency import summarise
+from mq.bench.producing import WARM_UP_MESSAGES
+from mq.bench.report import Phase, Report, Rereads, Schedule, Status, Throughput
+from mq.bench.settings import Settings, Workload
+from mq.bench.target import Target, open_target
+from mq.bench.usage import Meter
+
+log = logging.getLogger("mq")
+
+_STATUS_SECONDS = 1.0
+_LEAD_SECONDS = 0.02
+"""Time for the word to start to reach every worker."""
+
+_SETTLE_SECONDS = 5.0
+"""How long what was sent with `acks` of 0 or 1 may take to become readable."""
+
+_SILENCE_SECONDS = 10.0
+
+
+def run(settings: Settings, on_status: Callable[[Status], object] = lambda status: None) -> Report:
+    """Run a benchmark. Its processes, topic and cluster are gone afterwards, however it ends.
+
+    A send that fails raises its `mq.Error`. What the read-back finds is in the report's `check`.
+    """
+    with open_target(settings) as target, Crew() as crew:
+        return _Run(settings, target, crew, on_status).report()
+
+
+class _Pulse:
+    """Reports a phase's status once a second, and has `also` done each time."""
+
+    def __init__(
+        self,
+        phase: Phase,
+        on_status: Callable[[Status], object],
+        also: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._phase = phase
+        self._on_status = on_status
+        self._also = also
+        self._messages = 0
+        self._beat_at = time.monotonic()
+
+    def beat(self, fraction: float, messages: int) -> None:
+        now = time.monotonic()
+        if now - self._beat_at >= _STATUS_SECONDS:
+            rate = (messages - self._messages) / (now - self._beat_at)
+            self._messages, self._beat_at = messages, now
+            self._on_status(Status(self._phase, min(fraction, 1.0), rate))
+            self._also()
+
+
+class _Run:
+    def __init__(
+        self, settings: Settings, target: Target, crew: Crew, on_status: Callable[[Status], object]
+    ) -> None:
+        self._settings = settings
+        self._target = target
+        self._crew = crew
+        self._on_status = on_status
+        self._rereading = settings.workload is Workload.CONSUME
+
+    def report(self) -> Report:
+        settings, target, crew = self._settings, self._target, self._crew
+        self._hire("producer", settings.producers)
+        if settings.workload in (Workload.CONSUME, Workload.IDLE):
+            self._fill()
+        if settings.has_consumers:
+            self._hire("consumer", settings.consumers)
+
+        lookout = Lookout(target) if target.replicas > 1 else None
+        meter = Meter(crew.pids(), target.broker_pids, target.directory)
+
+        def look_around() -> None:
+            meter.sample()
+            # Asking for metadata would be most of what an idle cluster does.
+            if lookout and settings.workload is not Workload.IDLE:
+                lookout.look()
+
+        start = self._load(_Pulse(Phase.RUNNING, self._on_status, look_around))
+        usage = meter.finish()
+        if lookout:
+            lookout.look()
+
+        check = self._check()
+        produced = consumed = None
+        if settings.workload not in (Workload.CONSUME, Workload.IDLE):
+            stored = check.stored - WARM_UP_MESSAGES * settings.producers
+            messages = min(stored, crew.messages("producer")) if settings.acks == 0 else None
+            produced = self._throughput("producer", start, messages)
+        if settings.has_consumers:
+            consumed = self._throughput("consumer", start)
+        timed = produced is not None and settings.acks != 0
+        return Report(
+            settings=settings,
+            topic_config=settings.topic_config(),
+            replicas=target.replicas,
+            directory=str(target.directory) if target.directory else None,
+            ready_seconds=target.ready_seconds,
+            produced=produced,
+            consumed=consumed,
+            schedule=_schedule(settings, produced, consumed),
+            rereads=self._rereads(check) if self._rereading else None,
+            acknowledgement=summarise(o.latencies for o in crew.outcomes("producer") if timed),
+            end_to_end=summarise(outcome.latencies for outcome in crew.outcomes("consumer")),
+            upheaval=lookout.seen if lookout else None,
+            usage=usage,
+            check=check,
+        )
+
+    def _hire(self, role: Role, count: int) -> None:
+        settings, target = self._settings, self._target
+        self._crew.hire(
+            [Job(role, n, settings, target.servers, target.topic) for n in range(count)]
+        )
+
+    def _fill(self) -> None:
+        crew, pulse = self._crew, _Pulse(Phase.FILLING, self._on_status)
+        total = self._settings.keep_bytes / self._settings.size_bytes
+        crew.tell(Start(time.monotonic()))
+        crew.wait_until(
+            lambda: crew.has_finished("producer"),
+            lambda: pulse.beat(crew.messages("producer") / total, crew.messages("producer")),
+        )
+        self._settled_offsets()
+        crew.dismiss()
+
+    def _load(self, pulse: _Pulse) -> float:
+        """The part that is measured. Returns when it began."""
+        settings, crew = self._settings, self._crew
+        start = time.monotonic() + _LEAD_SECONDS
+
+        def beat() -> None:
+            messages = crew.messages("consumer" if self._rereading else "producer")
+            pulse.beat((time.monotonic() - start) / settings.duration_seconds, messages)
+
+        crew.tell(Start(start))
+        with injecting(settings, self._target) as fault_is_over:
+            crew.wait_until(lambda: crew.has_finished("producer"), beat)
+            if settings.workload is Workload.IDLE:
+                crew.wait_until(lambda: time.monotonic() > start + settings.duration_seconds, beat)
+            elif settings.has_consumers and not self._rereading:
+                crew.tell(Finish([offsets.stop for offsets in self._settled_offsets()]))
+            crew.wait_until(lambda: crew.has_finished("consumer"), beat)
+            if settings.fault and not fault_is_over():
+                log.warning("The load ended before the fault did. Ask for a longer --duration.")
+        return start
+
+    def _sent(self) -> list[int]:
+        return [outcome.messages + WARM_UP_MESSAGES for outcome in self._crew.outcomes("producer")]
+
+    def _settled_offsets(self) -> list[range]:
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while True:
+            held = self._target.offsets()
+            if sum(each.stop for each in held) >= sum(self._sent()) or time.monotonic() > deadline:
+                return held
+            time.sleep(0.02)
+
+    def _check(self) -> Check:
+        target = self._target
+        self._crew.dismiss()
+        # Nothing more is written, so retention can stop: it would delete what is being read.
+        target.admin.alter_topic(target.topic, {"retention.bytes": -1, "retention.ms": -1})
+        kept = self._settled_offsets()
+        total = sum(map(len, kept))
+        checker = Checker(self._settings, self._sent(), kept)
+        pulse = _Pulse(Phase.CHECKING, self._on_status)
+        with Consumer(target.servers, target.topic, on_data_loss="raise") as consumer:
+            while checker.read < total and (records := consumer.poll(_SILENCE_SECONDS)):
+                checker.add(records)
+                pulse.beat(checker.read / total, checker.read)
+        return checker.finish()
+
+    def _throughput(self, role: Role, start: float, messages: int | None = None) -> Throughput:
+        finished_at = max(outcome.finished_at for outcome in self._crew.outcomes(role))
+        count = self._crew.messages(role) if messages is None else messages
+        return Throughput.of(count, finished_at - start, self._settings.size_bytes)
+
+    def _rereads(self, check: Check) -> Rereads:
+        partitions = self._target.admin.describe_topic(self._target.topic).partitions
+        stored_bytes = sum(partition.size_bytes or 0 for partition in partitions)
+        return Rereads(stored_bytes, round(self._crew.messages("consumer") / check.stored, 2))
+
+
+def _schedule(
+    settings: Settings, produced: Throughput | None, consumed: Throughput | None
+) -> Schedule | None:
+    if not (settings.rate and settings.messages_per_producer and produced):
+        return None
+    messages = settings.messages_per_producer * settings.producers
+    seconds = max(produced.seconds, consumed.seconds if consumed else 0.0)
+    in_time = seconds <= settings.duration_seconds * 1.01 + 0.1
+    return Schedule(messages, in_time and produced.messages == messages)
