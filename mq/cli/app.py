@@ -1,0 +1,94 @@
+"""Finds the command, and turns whatever goes wrong into one line and an exit code."""
+
+import logging
+import os
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from mq import __version__
+from mq.cli.output import respelled, say
+from mq.protocol.errors import Error, InvalidConfig, Unavailable
+
+FAILED = 1
+WRONG_USAGE = 2
+UNREACHABLE = 3
+
+_COMMANDS = ("serve", "dev", "topic", "produce", "consume", "cluster", "bench")
+"""Each is a module here, with a Typer called `app`. A command imports only its own."""
+
+
+def run(arguments: list[str]) -> int:
+    named = [name for name in _COMMANDS if [name] == arguments[:1]]
+    try:
+        code = _build(named or list(_COMMANDS))(
+            arguments or ["--help"], prog_name="mq", standalone_mode=False
+        )
+        sys.stdout.flush()
+    except typer.TyperException as error:
+        return _report_usage(error)
+    except typer.Abort:
+        return _report("Nothing was changed.", FAILED)
+    except Error as error:
+        return _report(str(error), exit_code_of(error))
+    except OSError as error:
+        # Whatever is still buffered for stdout would fail again, noisily, at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return FAILED
+        return _report(f"{error.filename or 'mq'}: {error.strerror or error}.", FAILED)
+    return code or 0
+
+
+def exit_code_of(error: Error) -> int:
+    if isinstance(error, Unavailable):
+        return UNREACHABLE
+    return WRONG_USAGE if isinstance(error, InvalidConfig) else FAILED
+
+
+def _build(commands: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    for name in commands:
+        app.add_typer(import_module(f"mq.cli.{name}").app)
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"mq {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """A durable, replicated message queue. Begin with `mq serve`."""
+    logging.getLogger("mq").addHandler(_Warnings(logging.WARNING))
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"Warning: {respelled(record.getMessage())}")
+
+
+def _report_usage(error: typer.TyperException) -> int:
+    message = error.format_message()
+    if context := getattr(error, "ctx", None):
+        stop = "" if message.endswith((".", "?", "?)")) else "."
+        message += f"{stop} See `{context.command_path} --help`."
+    return _report(message, error.exit_code)
+
+
+def _report(message: str, code: int) -> int:
+    say(f"Error: {respelled(message)}")
+    return code

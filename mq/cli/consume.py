@@ -1,0 +1,206 @@
+"""`mq consume`: one line for each record of some topics."""
+
+import select
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+from typing import Annotated, Literal
+
+import typer
+
+from mq import Consumer, Record, TopicDescription
+from mq.cli import record_json
+from mq.cli.options import (
+    Json,
+    Servers,
+    Timeout,
+    connect,
+    parse_numbers,
+    parse_separator,
+    working_seconds,
+)
+from mq.cli.output import visible, visible_json
+from mq.cli.places import END, FORMS, BeforeEnd, Place, Start, parse_place
+from mq.client.arguments import timestamp_ms
+from mq.protocol.errors import InvalidConfig, Unavailable
+
+app = typer.Typer()
+
+_RECORDS_A_WRITE = 4096
+
+TopicPartition = tuple[str, int]
+
+
+@app.command()
+def consume(
+    topics: Annotated[list[str], typer.Argument(metavar="TOPIC", help="The topics to read.")],
+    partitions: Annotated[
+        list[str] | None,
+        typer.Option("-p", "--partition", metavar="N,...", help="Only these partitions."),
+    ] = None,
+    offset: Annotated[
+        str,
+        typer.Option(
+            "-o", "--offset", metavar="PLACE", help=f"Where to begin in each partition: {FORMS}."
+        ),
+    ] = "start",
+    until: Annotated[
+        str | None,
+        typer.Option(metavar="PLACE", help="Exit before this place, spelled as for -o."),
+    ] = None,
+    count: Annotated[
+        int | None,
+        typer.Option("-n", "--count", min=0, metavar="COUNT", help="Exit after so many records."),
+    ] = None,
+    to_end: Annotated[
+        bool, typer.Option("-e", "--exit", help="Exit at the end, instead of waiting for more.")
+    ] = False,
+    separator: Annotated[
+        str | None,
+        typer.Option(
+            "-K", "--key-separator", metavar="SEPARATOR", help="Print the key and this first."
+        ),
+    ] = None,
+    as_json: Json = False,
+    servers: Servers = None,
+    timeout: Timeout = None,
+) -> None:
+    """Print each record's value on a line."""
+    if as_json and separator is not None:
+        raise InvalidConfig("--json prints the keys already. Leave out -K.")
+    render = _renderer(as_json, None if separator is None else parse_separator(separator))
+    start = _place(offset, "-o")
+    stop = None if until is None else _place(until, "--until")
+    numbers = parse_numbers(partitions, "-p") if partitions else None
+    with connect(servers, timeout) as admin:
+        relative = any(isinstance(place, BeforeEnd) and place != END for place in (start, stop))
+        described = [admin.describe_topic(topic) for topic in topics] if relative else []
+    offsets_before_end = partial(_offsets_before_end, described, numbers)
+
+    # A consumer takes one bound for all its partitions. Any other is applied to what it returns.
+    bound: Literal["end"] | int | datetime | None = "end"
+    is_beyond = None
+    if isinstance(stop, Start):
+        bound = 0
+    elif isinstance(stop, BeforeEnd):
+        is_beyond = _beyond_offsets(offsets_before_end(stop.count)) if stop != END else None
+    elif not to_end:
+        bound = stop
+    elif stop is not None:
+        is_beyond = _beyond(stop)
+
+    with Consumer(
+        servers,
+        topics,
+        partitions=numbers,
+        start=_consumer_start(start),
+        until=bound,
+        timeout=working_seconds(timeout),
+    ) as consumer:
+        consumer.assignment()
+        if isinstance(start, BeforeEnd) and start != END:
+            for (topic, number), first in offsets_before_end(start.count).items():
+                consumer.seek(topic, number, first)
+        threading.Thread(target=_stop_when_unread, args=[consumer], daemon=True).start()
+        batches = consumer.batches(_RECORDS_A_WRITE, wait=0)
+        _write(_cut(consumer, batches, is_beyond) if is_beyond else batches, render, count)
+
+
+def _place(text: str, option: str) -> Place:
+    try:
+        return parse_place(text)
+    except ValueError as error:
+        raise InvalidConfig(f"{option}: {error}.") from None
+
+
+def _consumer_start(place: Place) -> Literal["earliest", "latest"] | int | datetime:
+    if isinstance(place, Start):
+        return "earliest"
+    return "latest" if isinstance(place, BeforeEnd) else place
+
+
+def _offsets_before_end(
+    topics: list[TopicDescription], numbers: list[int] | None, count: int
+) -> dict[TopicPartition, int]:
+    offsets = {}
+    for topic in topics:
+        for each in topic.partitions:
+            if numbers and each.partition not in numbers:
+                continue
+            if each.start_offset is None or each.end_offset is None:
+                raise Unavailable(
+                    f"Partition {each.partition} of topic {topic.name!r} has no leader. "
+                    "See `mq cluster health`."
+                )
+            offsets[topic.name, each.partition] = max(each.end_offset - count, each.start_offset)
+    return offsets
+
+
+def _beyond_offsets(stops: dict[TopicPartition, int]) -> Callable[[Record], bool]:
+    return lambda record: record.offset >= stops.get((record.topic, record.partition), 0)
+
+
+def _beyond(stop: int | datetime) -> Callable[[Record], bool]:
+    if isinstance(stop, int):
+        return lambda record: record.offset >= stop
+    stop_ms = timestamp_ms(stop)
+    return lambda record: record.timestamp >= stop_ms
+
+
+def _cut(
+    consumer: Consumer, batches: Iterator[list[Record]], is_beyond: Callable[[Record], bool]
+) -> Iterator[list[Record]]:
+    """End each partition at its first record beyond the bound, by skipping to its end."""
+    ended: set[TopicPartition] = set()
+    for batch in batches:
+        wanted = []
+        for record in batch:
+            if (partition := (record.topic, record.partition)) in ended:
+                continue
+            if is_beyond(record):
+                ended.add(partition)
+                consumer.seek(*partition, "latest")
+            else:
+                wanted.append(record)
+        yield wanted
+
+
+def _renderer(as_json: bool, separator: bytes | None) -> Callable[[list[Record]], list[bytes]]:
+    def exact(records: list[Record]) -> list[bytes]:
+        if as_json:
+            return list(map(record_json.encode, records))
+        if separator:
+            return [(record.key or b"") + separator + (record.value or b"") for record in records]
+        return [record.value or b"" for record in records]
+
+    def for_terminal(records: list[Record]) -> list[bytes]:
+        escape = visible_json if as_json else visible
+        return [escape(line.decode(errors="backslashreplace")).encode() for line in exact(records)]
+
+    return for_terminal if sys.stdout.isatty() else exact
+
+
+def _write(
+    batches: Iterator[list[Record]],
+    render: Callable[[list[Record]], list[bytes]],
+    count: int | None,
+) -> None:
+    """Nothing is held back: a batch is whatever has come, and is flushed at once."""
+    left = sys.maxsize if count is None else count
+    with suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as output:
+        while left and (batch := next(batches, None)) is not None:
+            lines = render(batch[:left])
+            left -= len(lines)
+            output.write(b"\n".join([*lines, b""]))
+            output.flush()
+
+
+def _stop_when_unread(consumer: Consumer) -> None:
+    """`mq consume | head` should end when `head` does, even if no further record comes."""
+    poller = select.poll()
+    poller.register(sys.stdout, 0)
+    poller.poll()
+    consumer.stop()

@@ -1,0 +1,214 @@
+"""`mq topic`: create, list, describe, alter, grow, move and delete."""
+
+from typing import Annotated
+
+import typer
+
+from mq import TopicDescription
+from mq.cli.options import Config, Json, Servers, Timeout, Yes, connect, parse_numbers, parse_pairs
+from mq.cli.output import (
+    approximate_bytes,
+    command,
+    confirm,
+    counted,
+    joined,
+    say,
+    show,
+    show_json,
+    show_table,
+)
+from mq.protocol.errors import InvalidConfig, UnknownTopic
+from mq.protocol.settings import SettingValue, find_setting
+
+app = typer.Typer(name="topic", help="Create, inspect, change and delete topics.")
+
+Name = Annotated[str, typer.Argument(metavar="TOPIC", help="The topic's name.")]
+
+
+@app.command()
+def create(
+    name: Name,
+    partitions: Annotated[
+        int, typer.Option("-p", "--partitions", min=1, metavar="N", help="How many partitions.")
+    ] = 1,
+    replicas: Annotated[
+        int | None,
+        typer.Option(
+            "-r",
+            "--replicas",
+            min=1,
+            metavar="N",
+            help="Copies of each partition. Default: 3, or every node if there are fewer.",
+        ),
+    ] = None,
+    config: Config = None,
+    exist_ok: Annotated[
+        bool, typer.Option("--exist-ok", help="Leave a topic that exists as it is, and succeed.")
+    ] = False,
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Create a topic, and wait until it can be written."""
+    settings = dict(parse_pairs(config, "-c"))
+    with connect(servers, timeout) as admin:
+        admin.create_topic(name, partitions, replicas, settings, exist_ok)
+        topic = admin.describe_topic(name)
+    copies = counted(len(topic.partitions[0].replicas), "replica")
+    size = counted(len(topic.partitions), "partition")
+    _conclude(topic, f"Topic {name} is ready, with {size} and {copies}.", as_json)
+
+
+@app.command("list")
+def list_topics(servers: Servers = None, timeout: Timeout = None, as_json: Json = False) -> None:
+    """List the topics."""
+    with connect(servers, timeout) as admin:
+        topics = admin.describe_cluster().topics
+    rows = [(t.name, len(t.partitions), len(t.partitions[0].replicas)) for t in topics]
+    columns = ("name", "partitions", "replicas")
+    if as_json:
+        show_json([dict(zip(columns, row, strict=True)) for row in rows])
+    elif rows:
+        show_table([[column.upper() for column in columns], *rows])
+    else:
+        say(f"There are no topics. Create one with `{command('topic create NAME', servers)}`.")
+
+
+@app.command()
+def describe(
+    name: Name, servers: Servers = None, timeout: Timeout = None, as_json: Json = False
+) -> None:
+    """Show a topic's partitions and settings."""
+    with connect(servers, timeout) as admin:
+        topic = admin.describe_topic(name)
+    if as_json:
+        show_json(topic)
+        return
+    rows = [
+        (
+            *(each.partition, each.leader, joined(each.replicas), joined(each.isr)),
+            *(each.start_offset, each.end_offset),
+            None if each.size_bytes is None else approximate_bytes(each.size_bytes),
+        )
+        for each in topic.partitions
+    ]
+    show_table([("PARTITION", "LEADER", "REPLICAS", "ISR", "START", "END", "SIZE"), *rows])
+    show()
+    settings = [(setting, _spelled(setting, value)) for setting, value in topic.config.items()]
+    show_table([("SETTING", "VALUE"), *settings])
+
+
+@app.command()
+def alter(
+    name: Name,
+    config: Config = None,
+    reset: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A setting to put back to its default. May be repeated."),
+    ] = None,
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Change a topic's settings."""
+    changes = dict.fromkeys(reset or ()) | dict(parse_pairs(config, "-c"))
+    if not changes:
+        raise InvalidConfig("Name a setting to change, as in -c retention.ms=3d.")
+    names = [find_setting(setting).name for setting in changes]
+    with connect(servers, timeout) as admin:
+        admin.alter_topic(name, changes)
+        topic = admin.describe_topic(name)
+    values = ", ".join(f"{each}={_spelled(each, topic.config[each])}" for each in names)
+    _conclude(topic, f"Topic {name} now has {values}.", as_json)
+
+
+@app.command("add-partitions")
+def add_partitions(
+    name: Name,
+    total: Annotated[
+        int,
+        typer.Option(
+            "-p", "--partitions", min=1, metavar="TOTAL", help="How many it is to have in all."
+        ),
+    ],
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Raise a topic's number of partitions. Most keys then go to another one."""
+    with connect(servers, timeout) as admin:
+        before = len(admin.describe_topic(name).partitions)
+        if total < before:
+            raise InvalidConfig(
+                f"Topic {name} has {before} partitions already. -p is the total to reach."
+            )
+        admin.add_partitions(name, total)
+        topic = admin.describe_topic(name)
+    if total > before:
+        say(
+            "Warning: Most keys now move to another partition, so a key's new records may be "
+            "read before its old ones."
+        )
+    _conclude(topic, f"Topic {name} has {counted(total, 'partition')}.", as_json)
+
+
+@app.command()
+def move(
+    name: Name,
+    partition: Annotated[
+        int, typer.Option("-p", "--partition", min=0, metavar="N", help="The partition to move.")
+    ],
+    replicas: Annotated[
+        str,
+        typer.Option(
+            "-r", "--replicas", metavar="ID,...", help="Its nodes, the preferred leader first."
+        ),
+    ],
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Move a partition to other nodes. New replicas catch up before old ones are dropped."""
+    nodes = parse_numbers([replicas], "--replicas")
+    with connect(servers, timeout) as admin:
+        admin.move_replicas(name, partition, nodes)
+        topic = admin.describe_topic(name)
+    if len(nodes) == 2:
+        say("Warning: With two replicas, writes stop while either is down. Three avoid that.")
+    _conclude(
+        topic,
+        f"Partition {partition} of {name} is moving to {joined(nodes)}. "
+        f"Follow it with `{command(f'topic describe {name}', servers)}`.",
+        as_json,
+    )
+
+
+@app.command()
+def delete(
+    name: Name,
+    yes: Yes = False,
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Delete a topic and all its records."""
+    with connect(servers, timeout) as admin:
+        if name not in admin.list_topics():
+            raise UnknownTopic(f"There is no topic {name[:80]!r}. See `mq topic list`.")
+        confirm(f"Delete topic {name} and all its records?", yes)
+        admin.delete_topic(name)
+    if as_json:
+        show_json({"deleted": name})
+    else:
+        say(f"Topic {name} is deleted.")
+
+
+def _conclude(topic: TopicDescription, sentence: str, as_json: bool) -> None:
+    if as_json:
+        show_json(topic)
+    else:
+        say(sentence)
+
+
+def _spelled(setting: str, value: SettingValue | None) -> str:
+    return "unset" if value is None else find_setting(setting).show(value)
