@@ -131,6 +131,14 @@ class GroupInUse(Error, code=21):
     """A group cannot be sought or deleted while it has members."""
 
 
+class MissingKey(Error, ValueError, code=22):
+    """A record without a key was sent to a compacted topic."""
+
+
+class NotEnrolled(Error, code=23):
+    """A partition's leader does not know of the transaction: enrol again, and send again."""
+
+
 # Raised by clients alone, so they have no code of their own.
 
 
