@@ -1,0 +1,52 @@
+"""Looking at a real cluster from outside."""
+
+import os
+import signal
+from contextlib import contextmanager
+
+import mq
+from tests.waiting import eventually
+
+
+def create(cluster, topic="orders", **options):
+    with mq.Admin(cluster.servers) as admin:
+        admin.create_topic(topic, **options)
+    return topic
+
+
+def describe(cluster):
+    with mq.Admin(cluster.servers) as admin:
+        return admin.describe_cluster()
+
+
+def partitions(cluster, topic):
+    return next(each.partitions for each in describe(cluster).topics if each.name == topic)
+
+
+def await_isr(cluster, topic, nodes):
+    eventually(lambda: all(set(p.isr) == set(nodes) for p in partitions(cluster, topic)), 60)
+
+
+def values(cluster, topic):
+    with mq.Consumer(cluster.servers, topic, until="end") as consumer:
+        return [record.value for record in consumer]
+
+
+def segment_files(cluster, node_id):
+    """Of every partition on the node, those set aside too."""
+    return sorted(cluster.data_dir(node_id).glob("partitions/*/*.log"))
+
+
+def flip_a_bit(path, position):
+    with path.open("r+b") as file:
+        (byte,) = os.pread(file.fileno(), 1, position)
+        os.pwrite(file.fileno(), bytes([byte ^ 1]), position)
+
+
+@contextmanager
+def paused(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
