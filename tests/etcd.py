@@ -41,7 +41,7 @@ class Etcd:
         ]
         self.url = "etcd://" + ",".join(f"127.0.0.1:{port}" for port in self.ports)
         self._scheme = "https" if tls else "http"
-        self._http = urllib3.PoolManager(retries=False, timeout=2)
+        self._http = urllib3.PoolManager(retries=False, timeout=10)
         if tls:
             self._http.connection_pool_kw.update(
                 ca_certs=tls / "ca.pem", cert_file=tls / "cert.pem", key_file=tls / "key.pem"

@@ -25,7 +25,12 @@ KEPT_REVISIONS = 10_000
 """About an hour of lease renewals. etcd drops no history unless asked, and stops at its quota."""
 
 _PAGE_KEYS = 2000
-_TIMEOUT = urllib3.Timeout(connect=TIMEOUT_SECONDS / 2, read=TIMEOUT_SECONDS)
+_PAGE_BYTES = 2 << 20
+"""A guess, from which a page's timeout follows."""
+
+_SLOWEST_BYTES_PER_SECOND = 512 << 10
+"""Large calls get more time, or a busy member might never finish one within it."""
+
 # Without this header a member that has no leader holds a request instead of refusing it.
 _HEADERS = {"Content-Type": "application/json", "Grpc-Metadata-Hasleader": "true"}
 
@@ -99,16 +104,17 @@ class EtcdStore:
     def read(self, prefix: str) -> dict[str, bytes]:
         start, end = key_range(self._root + prefix)
         values = {}
-        revision = 0  # The first page is of the present, and the others are of that same moment.
+        # A first page of one key finds a live endpoint quickly, and fixes the moment for the rest.
+        revision, limit, reply_bytes = 0, 1, 0
         while True:
-            request = {"key": start, "range_end": end, "limit": _PAGE_KEYS, "revision": revision}
-            page = self._call("range", request, _Page, repeatable=True)
+            request = {"key": start, "range_end": end, "limit": limit, "revision": revision}
+            page = self._call("range", request, _Page, repeatable=True, reply_bytes=reply_bytes)
             for entry in page.kvs:
                 values[entry.key.decode().removeprefix(self._root)] = entry.value
             if not page.more:
                 return values
             start = page.kvs[-1].key + b"\0"
-            revision = revision or page.header.revision
+            revision, limit, reply_bytes = revision or page.header.revision, _PAGE_KEYS, _PAGE_BYTES
 
     def swap(self, expected: Values, writes: Values) -> bool:
         check_limits(expected, writes)
@@ -136,12 +142,20 @@ class EtcdStore:
                 # Usually another coordinator, or etcd itself, has compacted further already.
                 logger.debug("etcd's history was not compacted: %s", error)
 
-    def _call(self, method: str, request: object, reply: type[Reply], *, repeatable: bool) -> Reply:
+    def _call(
+        self,
+        method: str,
+        request: object,
+        reply: type[Reply],
+        *,
+        repeatable: bool,
+        reply_bytes: int = 0,
+    ) -> Reply:
         """Try each endpoint once, but repeat what may have been heard only if `repeatable`."""
         causes = []
         for _ in range(len(self._endpoints)):
             try:
-                return self._post(method, request, reply)
+                return self._post(method, request, reply, reply_bytes)
             except HTTPError as error:
                 failed = self._endpoints.pop(0)
                 self._endpoints.append(failed)
@@ -151,15 +165,19 @@ class EtcdStore:
                     break
         raise StoreUnavailable(f"The store {self.name} is unavailable: {'; '.join(causes)}.")
 
-    def _post(self, method: str, request: object, reply: type[Reply]) -> Reply:
+    def _post(
+        self, method: str, request: object, reply: type[Reply], reply_bytes: int = 0
+    ) -> Reply:
+        body = msgspec.json.encode(request)
+        seconds = TIMEOUT_SECONDS + (len(body) + reply_bytes) / _SLOWEST_BYTES_PER_SECOND
         response = self._endpoints[0].urlopen(
             "POST",
             f"/v3/kv/{method}",
-            msgspec.json.encode(request),
+            body,
             _HEADERS,
             retries=False,
             redirect=False,
-            timeout=_TIMEOUT,
+            timeout=urllib3.Timeout(connect=seconds / 2, read=seconds),
         )
         try:
             return msgspec.json.decode(response.data, type=reply, strict=False)

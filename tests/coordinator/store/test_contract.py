@@ -9,14 +9,7 @@ import pytest
 from mq.coordinator.store import MAX_WRITE_BYTES, MAX_WRITES, StoreUnavailable
 from mq.coordinator.store.contract import MAX_EXPECTED_BYTES
 from tests.coordinator.store.opening import open_at
-from tests.etcd import Etcd
 from tests.waiting import eventually
-
-
-@pytest.fixture(scope="module")
-def etcd(tmp_path_factory):
-    with Etcd(tmp_path_factory.mktemp("etcd")) as running:
-        yield running
 
 
 @pytest.fixture(params=["sqlite", "etcd"])

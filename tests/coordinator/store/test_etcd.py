@@ -1,7 +1,8 @@
 import json
 import subprocess
 import threading
-from contextlib import closing
+import time
+from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -16,10 +17,14 @@ from tests.etcd import Etcd, require_etcd
 from tests.waiting import eventually
 
 
-@pytest.fixture(scope="module")
-def etcd(tmp_path_factory):
-    with Etcd(tmp_path_factory.mktemp("etcd")) as running:
-        yield running
+@contextmanager
+def serving(handler):
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
 
 
 @pytest.fixture
@@ -31,10 +36,8 @@ def forgetful_member(etcd):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             etcd.call(0, self.path.removeprefix("/v3/"), **request)
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server.server_port
-        server.shutdown()
+    with serving(Handler) as port:
+        yield port
 
 
 def test_a_swap_that_may_have_applied_is_not_tried_elsewhere(etcd, forgetful_member):
@@ -45,6 +48,24 @@ def test_a_swap_that_may_have_applied_is_not_tried_elsewhere(etcd, forgetful_mem
         assert store.swap({"key": b"1"}, {"key": b"2"}), "the next call uses the next endpoint"
     with closing(open_at(location)) as store:
         assert store.read("") == {"key": b"2"}, "a read is repeated at once"
+
+
+def test_large_calls_get_more_time_than_small_ones(monkeypatch):
+    class SlowMember(BaseHTTPRequestHandler):
+        def do_POST(self):
+            if len(self.rfile.read(int(self.headers["Content-Length"]))) < 1000:
+                self.rfile.read()  # Until the store gives up and hangs up.
+                return
+            time.sleep(0.1)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"header": {"revision": "1"}, "succeeded": true}')
+
+    monkeypatch.setattr("mq.coordinator.store.etcd.TIMEOUT_SECONDS", 0.01)
+    with serving(SlowMember) as port, closing(open_at(f"etcd://127.0.0.1:{port}")) as store:
+        assert store.swap({}, {"key": bytes(1_000_000)})
+        with pytest.raises(StoreUnavailable, match="timed out"):
+            store.swap({}, {"key": b"1"})
 
 
 def test_a_swap_passes_over_an_endpoint_that_refuses_connections(etcd):
@@ -127,6 +148,7 @@ def make_certificate(folder):
     return folder / "ca.pem", folder / "cert.pem", folder / "key.pem"
 
 
+@pytest.mark.usefixtures("patient")
 def test_tls_checks_the_server_and_shows_the_client_certificate(tmp_path):
     require_etcd()
     ca, cert, key = make_certificate(tmp_path / "ours")
