@@ -14,6 +14,7 @@ import msgspec
 
 from mq.cluster.supervision import ChildSpec, FromChild, Status, ToChild
 from mq.node.cores import Cores
+from mq.node.signals import STOP_SIGNALS
 from mq.protocol.errors import Unavailable
 from mq.transport.loop import Loop
 from mq.transport.pipe import Pipe
@@ -82,7 +83,9 @@ class Child:
     def spawn(
         self, module: str, spec: ChildSpec, folder: Path, fds: Iterable[int], cores: Cores
     ) -> None:
-        # Inheriting the mask leaves no moment in which the child could start an unpinned thread.
+        # Inheriting both masks leaves no moment in which the child could start an unpinned
+        # thread, or die of a Ctrl-C that it has yet to ignore.
+        own_signals = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         own_cores = os.sched_getaffinity(0)
         os.sched_setaffinity(0, cores)
         try:
@@ -97,6 +100,7 @@ class Child:
             raise Unavailable(f"Cannot start {self.name}: {error}.") from None
         finally:
             os.sched_setaffinity(0, own_cores)
+            signal.pthread_sigmask(signal.SIG_SETMASK, own_signals)
             self._theirs.close()
 
     @property

@@ -30,7 +30,7 @@ _LOCK_WAIT_SECONDS = 2.0
 
 class CleanStop(Struct, frozen=True):
     node_epoch: int
-    partitions: frozenset[str]
+    partitions: tuple[str, ...]
 
 
 class _Versioned(Struct, frozen=True):
@@ -84,7 +84,7 @@ class DataFolder:
     def check_clean_stop(self) -> None:
         """A node that has lost a partition since it stopped must return as after a crash."""
         stop = self.record.clean_stop
-        if stop and (missing := stop.partitions.difference(os.listdir(self._partitions))):
+        if stop and (missing := set(stop.partitions) - set(os.listdir(self._partitions))):
             logger.warning(
                 "%s is gone (%d missing in all), so the last stop does not count as clean.",
                 self._partitions / min(missing),
@@ -107,7 +107,7 @@ class DataFolder:
             self._save(cluster_id=change.cluster_id, highest_revision=change.revision)
 
     def record_clean_stop(self, node_epoch: int) -> None:
-        partitions = frozenset(name for name in os.listdir(self._partitions) if _is_partition(name))
+        partitions = tuple(sorted(filter(_is_partition, os.listdir(self._partitions))))
         self._save(clean_stop=CleanStop(node_epoch, partitions)).result()
 
     def _save(self, **changes: object) -> Future[None]:

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 
 from mq.transport.loop import Loop
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 
 class StopSignals:
     def __init__(self, loop: Loop, cleanup: ExitStack) -> None:
@@ -15,11 +17,10 @@ class StopSignals:
         cleanup.callback(os.close, writer)
         cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
         loop.watch(reader, lambda: os.read(reader, 64))
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
-            numbers.append(signal.SIGHUP)
-        for number in numbers:
-            cleanup.callback(signal.signal, number, signal.signal(number, self._note))
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        for number in STOP_SIGNALS:
+            if not (number == signal.SIGHUP and under_nohup):
+                cleanup.callback(signal.signal, number, signal.signal(number, self._note))
 
     def _note(self, number: int, frame: object) -> None:
         self.count += 1

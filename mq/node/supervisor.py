@@ -57,13 +57,10 @@ class Supervisor:
             self._turn()
             self._explain_wait()
             if cause := self._plane.failure() or self._coordinator.failure():
-                self._raise_unless_stopping(cause)
+                raise Unavailable(
+                    f"The node could not start: {cause}. The log above has the cause."
+                )
         return not self._signals.count
-
-    def _raise_unless_stopping(self, cause: str) -> None:
-        # Ctrl-C reaches the whole group, and ends a child too young to ignore it.
-        if not self._signals.count:
-            raise Unavailable(f"The node could not start: {cause}. The log above has the cause.")
 
     def _keep_running(self) -> None:
         while not self._signals.count:

@@ -65,17 +65,7 @@ class LocalNode:
         self._ready = True
 
     def processes(self) -> dict[str, int]:
-        if not self.running:
-            return {}
-        roles = {"supervisor": self._process.pid}
-        for child in self._children():
-            with suppress(psutil.NoSuchProcess):
-                match child.cmdline():
-                    case [*_, "mq.shard", spec]:
-                        roles[f"shard-{msgspec.json.decode(spec)['number']}"] = child.pid
-                    case [*_, "mq.router" | "mq.coordinator" as module, _]:
-                        roles[module.removeprefix("mq.")] = child.pid
-        return roles
+        return processes_under(self._process.pid) if self.running else {}
 
     def ask_to_stop(self) -> None:
         self._process.terminate()
@@ -91,7 +81,7 @@ class LocalNode:
         with ExitStack() as cleanup:
             exits = []
             if self.running:
-                for child in self._children():
+                for child in psutil.Process(self._process.pid).children():
                     with suppress(ProcessLookupError):
                         exits.append(os.pidfd_open(child.pid))
                         cleanup.callback(os.close, exits[-1])
@@ -102,9 +92,6 @@ class LocalNode:
         assert self._process.stdout
         self._process.stdout.close()
 
-    def _children(self) -> list[psutil.Process]:
-        return psutil.Process(self._process.pid).children()
-
     def _failure(self, what: str) -> Unavailable:
         if not self._log_file:
             return Unavailable(f"{self._name} {what}. Its log above has the cause.")
@@ -112,6 +99,19 @@ class LocalNode:
         return Unavailable(
             "\n".join([f"{self._name} {what}. Its log ends:", *lines[-_LAST_LINES:]])
         )
+
+
+def processes_under(supervisor_pid: int) -> dict[str, int]:
+    """The pids of a node on this machine, by role."""
+    roles = {"supervisor": supervisor_pid}
+    for child in psutil.Process(supervisor_pid).children():
+        with suppress(psutil.NoSuchProcess):
+            match child.cmdline():
+                case [*_, "mq.shard", spec]:
+                    roles[f"shard-{msgspec.json.decode(spec)['number']}"] = child.pid
+                case [*_, "mq.router" | "mq.coordinator" as module, _]:
+                    roles[module.removeprefix("mq.")] = child.pid
+    return roles
 
 
 def _readable(fd: int) -> bool:
