@@ -20,7 +20,7 @@ from mq.coordinator.roster import Roster
 from mq.coordinator.standby import Takeover
 from mq.coordinator.state import Entry
 from mq.protocol.errors import Error
-from mq.protocol.membership import Changes, Heartbeat, Refused, Register, ToCoordinator
+from mq.protocol.membership import Heartbeat, Refused, Register, ToCoordinator
 from mq.protocol.metadata import Change, Partition, PartitionId
 
 RENEW_INTERVAL = 0.4
@@ -101,9 +101,9 @@ class Term:
     def _hear(self, peer: bytes, heartbeat: Heartbeat) -> None:
         if heartbeat.revision > self.state.view.revision:
             return  # It has heard from a successor, which the next write will reveal.
-        answered = self._publisher.catch_up(peer, heartbeat)
-        if not answered and self._turn.now - self._ledger.written_at < CONFIDENT_SECONDS:
-            self._publisher.send(peer, Changes())
+        self._publisher.catch_up(peer, heartbeat)
+        if self._turn.now - self._ledger.written_at < CONFIDENT_SECONDS:
+            self._publisher.reassure(heartbeat.sender.node_id)
         self._roster.hear(peer, heartbeat)
         self._answer_requests()
 

@@ -1,5 +1,6 @@
 """The coordinator's process: its sockets, its clock and its store, around the core."""
 
+import gc
 import logging
 import math
 import time
@@ -26,6 +27,9 @@ RELEASE_SECONDS = 1.0
 """How long a stop waits for the store. A lease that is not released soon lapses anyway."""
 
 COMPLAINT_INTERVAL = 10.0
+
+GC_THRESHOLD = 50_000
+"""At Python's default, loading 50,000 partitions takes 690 ms, and at this 270 ms."""
 
 _REQUEST: "msgspec.json.Decoder[CoordinatorRequest]" = msgspec.json.Decoder(CoordinatorRequest)
 log = logging.getLogger(__name__)
@@ -158,6 +162,7 @@ def _read_request(header: wire.Header, body: bytes) -> CoordinatorRequest:
 
 def main() -> None:
     spec = start_child(CoordinatorSpec, lambda _: "coordinator")
+    gc.set_threshold(GC_THRESHOLD)
     loop = Loop()
     link = SupervisorLink(loop, spec, on_update=lambda _: None)
     try:

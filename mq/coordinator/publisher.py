@@ -15,6 +15,9 @@ JOURNAL_CHANGES = 256
 JOURNAL_PARTITIONS = 50_000
 """A node that is further behind than either gets a snapshot."""
 
+REASSURE_SECONDS = 0.4
+"""Answering every second heartbeat keeps a node from looking for another coordinator."""
+
 RESEND_SECONDS = 0.2
 SECONDS_PER_PARTITION = 20e-6
 """A message counts as lost after `RESEND_SECONDS`, and this much for each partition in it."""
@@ -24,6 +27,7 @@ SECONDS_PER_PARTITION = 20e-6
 class _Link:
     peer: bytes
     settled: int = 0
+    reassured_at: float = -math.inf
     resend_at: float = -math.inf
     """When the last catch-up or snapshot counts as lost."""
 
@@ -58,24 +62,30 @@ class Publisher:
             link.resend_at = self._lost_at([snapshot])
             self.send(peer, Admitted(identity, self._view.nodes[identity.node_id].epoch, snapshot))
 
-    def catch_up(self, peer: bytes, heartbeat: Heartbeat) -> bool:
-        """Note how far the node is, and send what it has missed. Returns whether there was any."""
+    def catch_up(self, peer: bytes, heartbeat: Heartbeat) -> None:
+        """Note how far the node is, and send what it has missed."""
         is_new = heartbeat.sender.node_id not in self._links
         link = self._link(heartbeat.sender.node_id, peer)
         link.settled = max(link.settled, heartbeat.settled)
         behind = self._view.revision - heartbeat.revision
         if not behind or self._turn.now < link.resend_at:
-            return False
+            return
         if behind > len(self._journal):
             changes = [self._view.snapshot()]
         else:
             missed = list(islice(self._journal, len(self._journal) - behind, None))
             if self._turn.now < missed[0][1] and not is_new:
-                return False
+                return
             changes = [change for change, _ in missed]
         link.resend_at = self._lost_at(changes)
         self.send(peer, Changes(tuple(changes)))
-        return True
+
+    def reassure(self, node_id: int) -> None:
+        """Show a node that has just been heard that the coordinator is at work."""
+        link = self._links[node_id]
+        if self._turn.now - link.reassured_at >= REASSURE_SECONDS:
+            link.reassured_at = self._turn.now
+            self.send(link.peer, Changes())
 
     def settled_on(self, node_id: int) -> int:
         """The revision that the node is known to have acted on."""
