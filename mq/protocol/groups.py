@@ -130,7 +130,11 @@ class Unchanged(Struct, frozen=True, tag=True):
 
 
 class InstanceInUse(Struct, frozen=True, tag=True):
-    """Nothing happened. To take over the instance, join again with `replaces=member_id`."""
+    """Nothing happened. To take over the instance, join again with `replaces=member_id`.
+
+    A process that has been a member before takes over only from its own former member ids. Any
+    other is its successor, so it counts as fenced.
+    """
 
     member_id: str
 

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from mq.protocol.settings import TopicConfig
 
+INTERNAL_PREFIX = "__"
+
 
 class PartitionId(NamedTuple):
     topic_id: int
@@ -35,6 +37,11 @@ class Topic(Struct, frozen=True):
     name: str
     partition_count: int
     config: TopicConfig
+
+    @property
+    def internal(self) -> bool:
+        """Whether it is the coordinator's own. Users may only read it."""
+        return self.name.startswith(INTERNAL_PREFIX)
 
 
 class Partition(Struct, frozen=True, omit_defaults=True):

@@ -3,6 +3,7 @@
     request  flags (1 = wait for the ISR) u8, unused u8, count u16,
              count x (topic id u64, partition u32, size u32), then the batches
     reply    count x (base offset i64, size u32, then that many bytes of a `Failure` as JSON)
+    journal  coordinator epoch u64, then a request; the reply is the same
 
 A partition may appear several times; its batches are appended in order.
 """
@@ -20,6 +21,7 @@ from mq.protocol.wire import Buffer, decode_error, take, unpack
 
 _OPENING = struct.Struct("<BxH")
 _ENTRY = struct.Struct("<QII")
+_EPOCH = struct.Struct("<Q")
 _RESULT = struct.Struct("<qI")
 
 ProduceResult = int | Error
@@ -53,6 +55,16 @@ def decode_request(body: memoryview) -> Produce:
     if position != len(body):
         raise InvalidRequest(f"The request lists {position:,} bytes but has {len(body):,}.")
     return Produce(bool(flags), batches)
+
+
+def encode_journal_request(epoch: int, batches: Sequence[tuple[PartitionId, Buffer]]) -> bytes:
+    table = encode_table(True, [(partition, len(batch)) for partition, batch in batches])
+    return b"".join([_EPOCH.pack(epoch), table, *(batch for _, batch in batches)])
+
+
+def decode_journal_request(body: memoryview) -> tuple[int, Produce]:
+    (epoch,) = unpack(_EPOCH, body)
+    return epoch, decode_request(body[_EPOCH.size :])
 
 
 def encode_reply(results: Sequence[ProduceResult]) -> bytes:

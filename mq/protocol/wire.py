@@ -36,9 +36,12 @@ class Kind(IntEnum):
     PRODUCE = 1
     FETCH = 2
     CONTROL = 3
+    JOURNAL = 4
+    """A produce request from the coordinator, fenced by its epoch."""
 
 
 _KINDS = {kind.value: kind for kind in Kind}
+_WITH_BATCHES = (Kind.PRODUCE, Kind.JOURNAL)
 
 
 class Header(NamedTuple):
@@ -60,7 +63,7 @@ class Header(NamedTuple):
 
     def check_size(self) -> None:
         """Refuse a request whose body is above the limit for its kind."""
-        limit = MAX_BODY_BYTES if self.kind is Kind.PRODUCE else MAX_CONTROL_BYTES
+        limit = MAX_BODY_BYTES if self.kind in _WITH_BATCHES else MAX_CONTROL_BYTES
         if self.body_bytes > limit:
             raise MessageTooLarge(
                 f"A request of {self.body_bytes:,} bytes is above the limit of {limit:,}. "

@@ -33,5 +33,9 @@ class Context:
     """An ordered set: the partitions whose role, end or high watermark changed in this turn.
     Their readers are woken when the turn ends, so that many appends share one reply."""
 
+    def has_room_for(self, partition: PartitionId) -> bool:
+        """Internal topics may use the reserve, so that commits go on when the disk is full."""
+        return not self.storage.full or self.view.topics[partition.topic_id].internal
+
     def wall_ms(self) -> int:
         return int(self.clock.time() * 1000)

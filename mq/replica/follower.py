@@ -75,7 +75,7 @@ class Follower:
             self._context.touched[self.state.id] = None
 
     def _copy(self, batches: memoryview) -> None:
-        if self._context.storage.full:
+        if not self._context.has_room_for(self.state.id):
             self._retry_later("the disk has only its reserve left")
             return
         try:

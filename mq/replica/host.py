@@ -41,6 +41,7 @@ class ReplicaHost:
         self._upstream = Upstream(context)
         self._handlers = {
             Kind.PRODUCE: self._produces.receive,
+            Kind.JOURNAL: self._produces.receive_journal,
             Kind.FETCH: self._fetches.receive,
             Kind.CONTROL: OffsetQueries(context, self.replicas).receive,
         }

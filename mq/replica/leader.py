@@ -40,6 +40,7 @@ class Leader:
         self._context = context
         self.state = state
         self.config = config
+        self.internal = context.view.topics[state.id.topic_id].internal
         self.log = log
         self.read_failed = read_failed
         self.proposal: ProposeIsr | None = None
@@ -100,7 +101,7 @@ class Leader:
         if wait_for_isr and not isr.meets_minimum(self.state):
             raise self._too_few_replicas(maybe_written=is_retry)
         if base_offset is None:
-            if context.storage.full:
+            if not context.has_room_for(self.state.id):
                 raise DiskFull(
                     f"Node {context.me.node} has only its reserve of disk space left. Free some, "
                     "or lower a topic's retention; writes then resume by themselves."

@@ -4,8 +4,9 @@ from collections import deque
 from functools import partial
 
 from mq.protocol import produce
-from mq.protocol.errors import Busy, Error
+from mq.protocol.errors import Busy, Error, Fenced, InvalidRequest, Unavailable
 from mq.protocol.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
+from mq.protocol.metadata import PartitionId
 from mq.protocol.produce import ProduceResult
 from mq.records import check_produced
 from mq.replica.context import Context
@@ -40,7 +41,31 @@ class Produces:
         self._replies: deque[Reply] = deque()
 
     def receive(self, caller: Caller, body: memoryview) -> None:
-        wait_for_isr, batches = produce.decode_request(body)
+        self._append(caller, *produce.decode_request(body), from_coordinator=False)
+
+    def receive_journal(self, caller: Caller, body: memoryview) -> None:
+        """A write of the coordinator's counts only in the epoch that this shard knows.
+
+        That needs no state on disk. Whoever leads the partition later is elected at a later
+        revision, and so knows this epoch or a higher one.
+        """
+        epoch, request = produce.decode_journal_request(body)
+        known = self._context.view.coordinator_epoch
+        if epoch < known:
+            raise Fenced(f"The coordinator of epoch {epoch} has a successor, in epoch {known}.")
+        if epoch > known:
+            node = self._context.me.node
+            raise Unavailable(f"Node {node} has yet to hear of coordinator epoch {epoch}.")
+        self._append(caller, *request, from_coordinator=True)
+
+    def _append(
+        self,
+        caller: Caller,
+        wait_for_isr: bool,
+        batches: list[tuple[PartitionId, memoryview]],
+        *,
+        from_coordinator: bool,
+    ) -> None:
         if len(self._replies) >= _MAX_WITHHELD:
             raise Busy(f"The disk of node {self._context.me.node} is behind.")
         request = _Request(caller, len(batches), self._replies)
@@ -50,6 +75,11 @@ class Produces:
                 leader = self._replicas.leader(partition)
                 if leader is None:
                     raise self._replicas.refusal(partition)
+                if leader.internal and not from_coordinator:
+                    raise InvalidRequest(
+                        f"{self._context.view.name_of(partition)} belongs to an internal topic, "
+                        "which you can read but not write. Send to another topic."
+                    )
                 if checked_bytes >= MAX_BODY_BYTES:
                     raise Busy("The request expands to more than a shard checks at one time.")
                 # A batch that fails its check may have been expanded to the limit first.
