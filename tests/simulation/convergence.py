@@ -1,0 +1,71 @@
+"""What a cluster must come to once the faults stop."""
+
+from mq.protocol.limits import MAX_BATCHES_IN_FLIGHT
+from tests.simulation.events import Violation
+
+_READ_BYTES = 1 << 20
+
+
+def unrecovered(world):
+    """What keeps the cluster from full health, if anything."""
+    view = world.watcher.view
+    for node in world.nodes.values():
+        if node.plane is None or node.plane.is_stopping:
+            return f"{node} is down"
+        if any(child.settled_revision != view.revision for child in node.plane.children):
+            return f"{node} has not acted on revision {view.revision}"
+        if node.id not in view.nodes or not view.nodes[node.id].alive:
+            return f"{node} counts as dead"
+    for partition in view.partitions.values():
+        if partition.leader is None or len(partition.isr) < len(partition.replicas):
+            return f"it stays at {partition}"
+        if partition.id in world.watcher.state.notes:
+            return f"it stays at {world.watcher.state.notes[partition.id]}"
+        committed = len(world.watcher.committed[partition.id])
+        for node_id, replica in _replicas(world, partition).items():
+            if not (replica.leader or replica.follower):
+                return f"node {node_id} neither leads nor follows {partition}"
+            if not replica.log.high_watermark == replica.log.end_offset == committed:
+                return f"node {node_id} does not end at offset {committed} of {partition}"
+    return None
+
+
+def compare_replicas(world):
+    """They hold the same bytes and know the same producers, unless damage lies unread in one."""
+    for partition in world.watcher.view.partitions.values():
+        logs = {
+            node_id: replica.log
+            for node_id, replica in _replicas(world, partition).items()
+            if not world.losses.is_damaged(partition.id, node_id)
+        }
+        start = max(log.start_offset for log in logs.values())
+        if len({_batches(log, start) for log in logs.values()}) > 1:
+            raise Violation(f"the replicas of {partition} differ in their bytes")
+        producers = {node_id: _producers(log) for node_id, log in logs.items()}
+        if len(set(producers.values())) > 1:
+            raise Violation(f"the replicas of {partition} differ in their producers: {producers}")
+
+
+def _replicas(world, partition):
+    view = world.watcher.view
+    shards = {
+        n: world.nodes[n].plane.shards[view.shard_of(partition, n)] for n in partition.replicas
+    }
+    return {node_id: shard.host.replicas.get(partition.id) for node_id, shard in shards.items()}
+
+
+def _batches(log, offset):
+    parts = []
+    while read := log.plan_read(offset, log.end_offset, _READ_BYTES):
+        buffer = bytearray(read.size)
+        length, offset = read.into(buffer, True)
+        read.close()
+        parts.append(buffer[:length])
+    return b"".join(parts)
+
+
+def _producers(log):
+    return tuple(
+        (producer_id, state.epoch, state.batches[:MAX_BATCHES_IN_FLIGHT])
+        for producer_id, state in sorted(log.producers.snapshot().items())
+    )

@@ -1,0 +1,85 @@
+"""The shell of a coordinator, as in `mq.coordinator.process`, around the real core."""
+
+from random import Random
+
+import msgspec
+
+from mq.cluster.supervision import ActiveCoordinator
+from mq.coordinator.core import Coordinator
+from mq.coordinator.effects import Log, Notify, Read, Reply, Swap
+from mq.coordinator.ledger import Holder
+from mq.protocol import membership, wire
+from mq.protocol.control import CoordinatorRequest
+from mq.protocol.errors import Error
+from tests.simulation.events import Process, Violation
+from tests.simulation.network import Traffic
+
+_REQUEST = msgspec.json.Decoder(CoordinatorRequest)
+
+
+class CoordinatorProcess(Process):
+    def __init__(self, node):
+        world = self._world = node.world
+        super().__init__(world.clock, f"coordinator {node.id}")
+        self.node = node
+        self._core = Coordinator(
+            Holder(node.id, node.folder.id, node.coordinator_address),
+            cluster_id=node.folder.cluster_id,
+            highest_revision=node.folder.highest_revision,
+            store_name="simulated",
+            random=Random(world.random.getrandbits(64)),
+            wall_clock_ms=lambda: int(world.clock.time() * 1000),
+        )
+        self.wake_by(world.clock.now)
+
+    def receive(self, peer, frame):
+        message = membership.decode_to_coordinator(frame)
+        self._carry_out(self._core.receive(peer, message, self.clock.now))
+
+    def request(self, client, header, body):
+        caller = (self.node.plane, client, header)
+        request = wire.decode_json(body, _REQUEST)
+        self._carry_out(self._core.request(caller, request, self.clock.now))
+
+    def stop(self):
+        self._carry_out(self._core.stop(self.clock.now))
+
+    def end_turn(self):
+        if self.clock.now >= self._core.due:
+            self._carry_out(self._core.tick(self.clock.now))
+        self.wake_by(self._core.due)
+
+    def _store_answered(self, answer):
+        self._carry_out(self._core.store_answered(answer, self.clock.now))
+
+    def _carry_out(self, effects):
+        world = self._world
+        for effect in effects:
+            match effect:
+                case Notify():
+                    frame = membership.encode(effect.notice)
+                    for peer in effect.peers:
+                        node = world.nodes[int(peer)]
+                        world.network.send(
+                            self.node.id, node.id, Traffic.MEMBERSHIP, node.hear, frame
+                        )
+                case Read() | Swap():
+                    world.store.call(self, effect, self._store_answered)
+                case Reply():
+                    _reply(*effect.caller, effect.result)
+                case Log():
+                    self.clock.note(self, "%s", effect.text)
+                case ActiveCoordinator():
+                    self.after(0, self.node.hint, effect)
+                case _:
+                    raise Violation(f"{self} gives up: {effect}")
+
+
+def _reply(plane, client, header, result):
+    if plane is None:
+        return
+    if isinstance(result, Error):
+        plane.router.pass_on(client, *header.refusal(result))
+    else:
+        body = msgspec.json.encode(result)
+        plane.router.pass_on(client, header.reply(len(body)), body)

@@ -1,0 +1,88 @@
+"""Keeps the faults within what mq promises to survive.
+
+The promise: no committed record is lost while fewer than `min.insync.replicas` replicas of its
+partition are harmed at one time. A replica is harmed when it loses bytes that it may have vouched
+for, or its disk damages or refuses them. It is whole again once the damage is gone, the store has
+heard of any restart, and it is either back in the ISR or counted on for nothing.
+
+Every ISR that meets the minimum then has a member with all the records.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mq.protocol.metadata import PartitionId
+
+
+@dataclass(frozen=True)
+class _Harm:
+    partition_id: PartitionId
+    node_id: int
+    needs_start: int
+    """The first of the node's starts, counted from 0, that the store must have heard of."""
+
+    lingers: Callable[[], bool]
+
+
+class Losses:
+    def __init__(self, world):
+        self._world = world
+        self._watcher = world.watcher
+        self._harms = []
+
+    def held_by(self, node):
+        partitions = self._watcher.view.partitions.values()
+        return [partition for partition in partitions if node.id in partition.replicas]
+
+    def unsynced_on(self, node):
+        """The partitions that a power cut would harm.
+
+        With `flush.messages=1` there are none, as a replica vouches only for what it has synced.
+        """
+        if self._world.shape.flush_messages == 1:
+            return []
+        return [
+            partition
+            for partition in self.held_by(node)
+            if (log := self._watcher.log_of(partition, node.id))
+            and log.synced_offset < log.end_offset
+        ]
+
+    def can_bear(self, node, partitions):
+        self._harms = [harm for harm in self._harms if not self._is_over(harm)]
+        for partition in partitions:
+            harmed = {harm.node_id for harm in self._harms if harm.partition_id == partition.id}
+            if len(harmed | {node.id}) >= self._world.shape.min_isr:
+                return False
+        return True
+
+    def note_loss(self, node, partitions):
+        """The node has stopped, or soon will, and these replicas may come back shorter."""
+        for partition in partitions:
+            self._harms.append(_Harm(partition.id, node.id, len(node.starts), lambda: False))
+            self._watcher.forget(partition.id, node.id)
+
+    def note_damage(self, node, partition, lingers):
+        self._harms.append(_Harm(partition.id, node.id, 0, lingers))
+
+    def is_damaged(self, partition_id, node_id):
+        return any(harm.lingers() for harm in self._of(partition_id, node_id))
+
+    def is_unreported(self, partition_id, node_id):
+        """Whether the replica has lost records, and the coordinator cannot know that yet."""
+        return any(self._is_unreported(harm) for harm in self._of(partition_id, node_id))
+
+    def _of(self, partition_id, node_id):
+        return [h for h in self._harms if (h.partition_id, h.node_id) == (partition_id, node_id)]
+
+    def _is_unreported(self, harm):
+        stored = self._watcher.state.members[harm.node_id].identity
+        return self._world.nodes[harm.node_id].starts.index(stored) < harm.needs_start
+
+    def _is_over(self, harm):
+        if harm.lingers() or self._is_unreported(harm):
+            return False
+        partition = self._watcher.view.partitions[harm.partition_id]
+        if harm.node_id in partition.isr:
+            return self._watcher.holds_all(partition, harm.node_id)
+        return harm.node_id not in partition.eligible + partition.last_full_isr

@@ -1,0 +1,32 @@
+"""Runs for a cluster whose rules a test has patched out. Only the clients' history can fail them.
+
+The watcher's invariants come close to restating the rules, so here they prove nothing. They only
+tell the nemesis which replica to make the leader, for the loss to reach the clients.
+"""
+
+from tests.history.checker import Kind, check
+from tests.simulation.runs import contained
+from tests.simulation.world import World
+
+_HARM = (Kind.LOST, Kind.INCONSISTENT_OFFSET, Kind.DUPLICATE)
+
+
+class _Trial(World):
+    patience_seconds = 6.0
+    has_promoted = False
+
+    def breach(self, text, partition=None, lacking=None):
+        self.clock.note("watcher", "%s", text)
+        if lacking is not None and not self.has_promoted:
+            self.has_promoted = True
+            self.clock.after(0, self.nemesis.promote, partition, lacking)
+
+    def judge(self):
+        self.history.retained_from = self.watcher.retained_from
+
+
+def harm_done(seed, mix, trace=None):
+    """The records that were lost, overwritten or doubled in this run."""
+    with contained(_Trial(seed, mix, trace)) as world:
+        world.run()
+    return [anomaly for anomaly in check(world.history) if anomaly.kind in _HARM]

@@ -1,0 +1,119 @@
+"""The shell of a shard, as in `mq.shard`, around the real replicas and the real log."""
+
+from pathlib import Path
+
+from mq.log import Storage, StorageLimits, WouldBlock
+from mq.protocol.replication import ShardId
+from mq.replica.effects import AnswerFetch, AnswerPull, Disconnect, Reply, SendPull
+from mq.replica.host import TICK_SECONDS, ReplicaHost
+from tests.simulation.disk import PowerCut, SimulatedWorkers
+from tests.simulation.events import Process
+from tests.simulation.network import Traffic
+
+ROOT = Path("/partitions")
+
+
+class Shard(Process):
+    def __init__(self, plane, number):
+        node = self.node = plane.node
+        world = self._world = node.world
+        super().__init__(world.clock, f"shard {node.id}.{number}")
+        self.id = ShardId(node.id, number)
+        self.settled_revision = 0
+        self.stopped_durably = False
+        self._plane = plane
+        self._workers = SimulatedWorkers(world.random.getrandbits(32))
+        self._working = False
+        limits = StorageLimits(reserve_bytes=0, sync_interval_ms=world.shape.sync_interval_ms)
+        self.host = ReplicaHost(
+            self.id,
+            world.clock,
+            lambda listener: Storage(node.disk, self._workers, ROOT, limits, listener),
+            self._workers,
+            world.shape.lag_seconds,
+        )
+        self.after(world.random.random() * TICK_SECONDS, self._tick)
+
+    def call(self, handler, *arguments):
+        try:
+            super().call(handler, *arguments)
+        except PowerCut:
+            self.node.on_power_cut()
+
+    def stop(self):
+        self.host.stop()
+        self.end_turn()
+        self.stopped_durably = self.host.close()
+        self.kill()
+
+    def end_turn(self):
+        host = self.host
+        while effects := host.end_turn():
+            self._world.watcher.inspect(self)
+            for effect in effects:
+                self._carry_out(effect)
+        self._world.watcher.inspect(self)
+        if host.settled_revision != self.settled_revision:
+            self.settled_revision = host.settled_revision
+            self._plane.after(0, self._plane.hear_status)
+        if not self._working and self._workers.pending:
+            self._working = True
+            self.after(self.node.disk_seconds * self._world.random.random(), self._work)
+
+    def _tick(self):
+        self.host.tick()
+        self.after(TICK_SECONDS, self._tick)
+
+    def _work(self):
+        self._working = False
+        for _ in range(1 + self._world.random.getrandbits(3)):
+            if not self._workers.step():
+                return
+
+    def _carry_out(self, effect):
+        match effect:
+            case SendPull(leader, _, message):
+                self._send(leader.node, self._pull_arrives, leader, memoryview(message))
+            case AnswerPull(peer, answer):
+                self._fill(answer, self._answer_follower, peer)
+            case Reply(client, header, body):
+                self._plane.router.pass_on(client, header, body)
+            case AnswerFetch(caller, answer):
+                self._fill(answer, self._answer_consumer, caller)
+            case Disconnect():
+                pass  # Late replies still arrive, which is harsher than a closed socket.
+            case _:
+                self.clock.note(self, "reports %s", effect)
+                self._world.nemesis.reported(effect, self.node)
+                self._plane.after(0, self._plane.hear_report, effect)
+
+    def _fill(self, answer, send, recipient):
+        buffer = memoryview(bytearray(answer.size))
+
+        def filled(length):
+            send(recipient, buffer[:length])
+            answer.finish()
+
+        try:
+            length = answer.fill(buffer, wait=False)
+        except WouldBlock:
+            self._workers.submit(
+                lambda: answer.fill(buffer, wait=True), lambda job: filled(job.result())
+            )
+        else:
+            filled(length)
+
+    def _answer_consumer(self, caller, body):
+        self._plane.router.pass_on(caller.client, caller.header.reply(len(body)), body)
+
+    def _answer_follower(self, follower, message):
+        self._send(follower.node.id, follower.call, follower.host.pull_reply, self.id, message)
+
+    def _pull_arrives(self, leader, message):
+        """A pull finds whichever process listens by then. The puller is its own return address."""
+        if plane := self._world.nodes[leader.node].plane:
+            shard = plane.shards[leader.number]
+            shard.call(shard.host.pull, self, message)
+
+    def _send(self, target, deliver, *arguments):
+        self._world.network.send(self.id.node, target, Traffic.REPLICATION, deliver, *arguments)

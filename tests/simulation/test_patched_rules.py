@@ -1,0 +1,78 @@
+"""The simulator proves itself: without any one of these rules, clients lose records."""
+
+import pytest
+
+from mq.coordinator import elections, nodes
+from mq.coordinator import isr as stored_isr
+from mq.replica import follower, isr
+from mq.replica.leader import Leader
+from tests.simulation.mixes import AIMED
+from tests.simulation.proofs import harm_done
+from tests.simulation.runs import run_seed
+
+SEEDS = range(1, 201)
+
+PATCHES = {
+    "a follower truncates by epoch, not to its high watermark": (
+        "diverging-logs",
+        (follower, "truncation_point", lambda log, leader: log.high_watermark),
+    ),
+    "a diverging fetch is not progress": (
+        "diverging-logs",
+        (Leader, "divergence", lambda leader, position: None),
+    ),
+    "the high watermark waits for a follower that may have joined": (
+        "open-proposals",
+        (isr, "awaited", lambda state, proposal: state.isr),
+    ),
+    "the high watermark waits for a follower that may not have left": (
+        "open-proposals",
+        (isr, "awaited", lambda state, proposal: (proposal or state).isr),
+    ),
+    "the ISR changes by compare-and-swap": (
+        "repeated-proposals",
+        (stored_isr, "is_current", lambda proposal, partition: True),
+    ),
+    "a follower catches up before it joins": (
+        "trailing-watermark",
+        (isr, "has_caught_up", lambda progress, high_watermark, epoch_start: True),
+    ),
+    "a follower reaches the epoch's start before it joins": (
+        "trailing-watermark",
+        (isr, "has_caught_up", lambda progress, watermark, _: progress.offset >= watermark),
+    ),
+    "a fetch from before a restart admits nobody": (
+        "stale-progress",
+        (stored_isr, "may_join", lambda node, caught_up_in_epoch: node.alive),
+    ),
+    "nothing commits below the minimum ISR": (
+        "too-few-replicas",
+        (isr, "meets_minimum", lambda state: True),
+    ),
+    "restoring the minimum clears the eligible set": (
+        "too-few-replicas",
+        (stored_isr, "eligible_after", lambda old, new: tuple({*old.isr, *old.eligible} - {*new})),
+    ),
+    "an unclean return disqualifies": (
+        "blackouts",
+        (nodes, "is_clean_return", lambda registration, node: True),
+    ),
+    "recovery waits for all of the last full ISR": (
+        "blackouts",
+        (elections, "awaited", lambda partition, ends: ()),
+    ),
+    "recovery elects the log that reaches furthest": (
+        "blackouts",
+        (elections, "reach", lambda end: 0),
+    ),
+}
+
+
+@pytest.mark.parametrize("rule", PATCHES)
+def test_records_are_harmed_unless(rule, monkeypatch):
+    mix_name, patch = PATCHES[rule]
+    with monkeypatch.context() as patched:
+        patched.setattr(*patch)
+        seed = next((seed for seed in SEEDS if harm_done(seed, AIMED[mix_name])), None)
+    assert seed is not None, "no seed shows any harm"
+    assert run_seed(seed, mix_name).failure is None

@@ -1,0 +1,131 @@
+"""Sees everything, and asserts what must hold at every moment.
+
+A record is committed once a leader's high watermark has passed it. Its offset and leader epoch
+name it, and with it all the records before it, so logs are compared without being read.
+"""
+
+import zlib
+
+import msgspec
+
+from mq.coordinator.ledger import HEAD_KEY
+from mq.coordinator.state import Entry, State
+from mq.protocol.replication import ShardId
+
+_ENTRY = msgspec.json.Decoder(Entry)
+_LENGTH_BYTES = 4
+
+
+class Watcher:
+    def __init__(self, world):
+        self.state = State()
+        """What the store holds."""
+
+        self.view = self.state.view
+        self.committed = {}
+        """For each partition, the leader epoch of each committed record."""
+
+        self.retained_from = dict.fromkeys(range(world.shape.partitions), 0)
+        """By partition number, the highest start that retention has given a log."""
+
+        self._world = world
+        self._seen = {}
+        """By shard and partition: the log last open there, its high watermark and its end."""
+
+    def log_of(self, partition, node_id):
+        """The log that the node last had open for a partition, even if it has since stopped."""
+        shard = ShardId(node_id, self.view.shard_of(partition, node_id))
+        seen = self._seen.get((shard, partition.id))
+        return seen and seen[0]
+
+    def forget(self, partition_id, node_id):
+        for number in range(self._world.shape.shards):
+            self._seen.pop((ShardId(node_id, number), partition_id), None)
+
+    def holds_all(self, partition, node_id):
+        committed, log = self.committed[partition.id], self.log_of(partition, node_id)
+        return not committed or (log is not None and _holds(log, committed[-1], len(committed)))
+
+    def store_written(self, writes):
+        for key, chunk in writes.items():
+            if key != HEAD_KEY and chunk is not None:
+                entry = _ENTRY.decode(zlib.decompress(chunk[_LENGTH_BYTES:]))
+                if entry.change.revision > self.view.revision:
+                    self._apply(entry)
+
+    def inspect(self, shard):
+        """Call before a shard's effects are carried out."""
+        for partition_id in self.committed:
+            replica = shard.host.replicas.get(partition_id)
+            if replica is None or (log := replica.log) is None:
+                continue
+            if self._world.shape.retention:
+                number = partition_id.number
+                self.retained_from[number] = max(self.retained_from[number], log.start_offset)
+            key, now = (shard.id, partition_id), (log, log.high_watermark, log.end_offset)
+            before = self._seen.get(key)
+            if now != before:
+                self._seen[key] = now
+                self._log_changed(shard, replica, before)
+
+    def _apply(self, entry):
+        world, before = self._world, dict(self.view.partitions)
+        self.state.apply(entry)
+        for loss in entry.losses:
+            world.breach(f"the coordinator reports a possible loss: {loss}")
+        for partition in entry.change.partitions:
+            world.clock.note("store", "%s", partition)
+            self.committed.setdefault(partition.id, [])
+            self._check_candidates(partition)
+            if old := before.get(partition.id):
+                elected = partition.leader not in (None, old.leader)
+                world.coverage["elections"] += elected
+                world.coverage["elections by comparing logs"] += elected and not old.may_lead(
+                    partition.leader
+                )
+                world.coverage["ISR changes"] += partition.isr != old.isr
+                world.nemesis.stored(old, partition)
+
+    def _log_changed(self, shard, replica, before):
+        log, committed = replica.log, self.committed[replica.state.id]
+        is_same = before is not None and before[0] is log
+        was_cut = is_same and log.end_offset < before[2]
+        self._world.coverage["truncations"] += was_cut
+        self._world.clock.note(
+            shard,
+            "partition %d: high watermark %d, end %d",
+            log.id.number,
+            log.high_watermark,
+            log.end_offset,
+        )
+        if is_same and not was_cut and log.high_watermark == before[1]:
+            return
+        shared = min(log.high_watermark, len(committed))
+        if shared and not _holds(log, committed[shared - 1], shared):
+            self._world.breach(f"{shard} has other records below {shared} than were committed")
+        if log.high_watermark > shared and replica.leader is None:
+            self._world.breach(f"{shard} takes offset {shared} for committed, and no leader did")
+        committed += (_epoch_at(log, offset) for offset in range(shared, log.high_watermark))
+        self._check_candidates(self.view.partitions[log.id])
+
+    def _check_candidates(self, partition):
+        """Every replica that may lead holds every committed record."""
+        for node_id in partition.isr + partition.eligible:
+            if self.holds_all(partition, node_id):
+                continue
+            if not self._world.losses.is_unreported(partition.id, node_id):
+                end = len(self.committed[partition.id])
+                text = f"node {node_id} lacks committed records below {end} of {partition}"
+                self._world.breach(text, partition, node_id)
+
+
+def _holds(log, epoch, end_offset):
+    found = log.end_of_epoch(epoch)
+    return found.epoch == epoch and found.end_offset >= end_offset
+
+
+def _epoch_at(log, offset):
+    epoch = log.last_epoch
+    while (earlier := log.end_of_epoch(epoch - 1)).end_offset > offset:
+        epoch = earlier.epoch
+    return epoch

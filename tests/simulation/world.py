@@ -1,0 +1,112 @@
+"""One run: a seed becomes a cluster, its clients and its faults, and then a verdict."""
+
+import dataclasses
+import itertools
+from collections import Counter
+from random import Random
+
+from mq.client.administration import Administration
+from tests.history.checker import check
+from tests.history.history import History, Outcome
+from tests.simulation import convergence, mixes
+from tests.simulation.client import Client
+from tests.simulation.events import Clock, Violation
+from tests.simulation.losses import Losses
+from tests.simulation.nemesis import Nemesis
+from tests.simulation.network import Network
+from tests.simulation.node import Node
+from tests.simulation.shape import TOPIC, Shape
+from tests.simulation.store import Store
+from tests.simulation.watcher import Watcher
+from tests.simulation.workloads import Reading
+
+FAULT_SECONDS = 8.0
+_ADMIN_SECONDS = 3.0
+_LOOK_SECONDS = 0.1
+
+
+class World:
+    patience_seconds = 45.0
+
+    def __init__(self, seed, mix=None, trace=None):
+        """Without a mix the seed draws one. `trace` is called with a line for all that happens."""
+        self.random = random = Random(seed)
+        self._mix = mix or mixes.draw(random)
+        self.shape = dataclasses.replace(Shape.draw(random), **self._mix.shape)
+        self.clock = Clock(trace)
+        self.serial_numbers = itertools.count(1)
+        self.coverage = Counter()
+        self.history = History()
+        self.network = Network(self.clock, random, self.shape.latency_seconds)
+        self.store = Store(self)
+        self.watcher = Watcher(self)
+        self.losses = Losses(self)
+        self.nemesis = Nemesis(self, self._mix)
+        self.nodes = {n: Node(self, n) for n in range(1, self.shape.nodes + 1)}
+        self.coordinator_hosts = {node.coordinator_address: node for node in self.nodes.values()}
+        self.workloads = []
+        self.faults_end_at = 0.0
+
+    def run(self):
+        """Raises `Violation`, or whatever the code under test raises."""
+        self.start()
+        self.workloads = [workload(self) for workload in self._mix.workloads]
+        self.faults_end_at = self.clock.now + FAULT_SECONDS
+        self.nemesis.start()
+        while self.clock.now < self.faults_end_at:
+            self.clock.run(_LOOK_SECONDS)
+        self.nemesis.heal()
+        self._finish()
+        self.judge()
+
+    def start(self):
+        """Bring up the nodes, and create the topic."""
+        shape = self.shape
+        self.clock.note("world", "%s", shape)
+        for node in self.nodes.values():
+            node.start()
+        self.wait_for(lambda: convergence.unrecovered(self))
+        self.admin = Client(self, "admin", _ADMIN_SECONDS)
+        self.administration = Administration(self.admin.session)
+        creation = self.admin.start(
+            self.administration.create_topic(
+                TOPIC, shape.partitions, shape.replicas, shape.topic_config(), exist_ok=False
+            )
+        )
+        self.wait_for(lambda: None if creation.done else "the topic is not created")
+        creation.result()
+
+    def wait_for(self, *hindrances):
+        """Run until none of these functions names anything to wait for."""
+        deadline = self.clock.now + self.patience_seconds
+        while hindrance := next(filter(None, (name() for name in hindrances)), None):
+            if self.clock.now >= deadline:
+                self.breach(f"no convergence in {self.patience_seconds:g} s: {hindrance}")
+                return
+            self.clock.run(_LOOK_SECONDS)
+
+    def breach(self, text, partition=None, lacking=None):
+        """An invariant is broken. If a replica that may lead lacks records, these say which."""
+        raise Violation(text)
+
+    def _finish(self):
+        def unrecovered():
+            return self.admin.unfinished() or convergence.unrecovered(self)
+
+        self.wait_for(unrecovered)
+        for workload in self.workloads:
+            workload.finish()
+        self.wait_for(*(workload.unfinished for workload in self.workloads))
+        self.wait_for(Reading(self, self.history.final).unfinished, unrecovered)
+
+    def judge(self):
+        self.history.retained_from = self.watcher.retained_from
+        if anomalies := check(self.history):
+            raise Violation("\n".join(map(str, anomalies)))
+        convergence.compare_replicas(self)
+        self.coverage["acknowledged records"] = self.history.count(Outcome.ACKNOWLEDGED)
+        self.coverage["sends that failed"] = self.history.count(Outcome.FAILED)
+        self.coverage["sends with an unknown outcome"] = self.history.count(Outcome.UNKNOWN)
+        self.coverage["coordinator takeovers"] = self.watcher.view.coordinator_epoch - 1
+        self.coverage["simulated seconds"] = round(self.clock.now)
+        self.coverage["events"] = self.clock.events
