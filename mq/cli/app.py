@@ -4,35 +4,67 @@ import logging
 import os
 import sys
 from importlib import import_module
-from typing import Annotated
 
-import typer
+import click
 
 from mq import __version__
 from mq.cli.output import respelled, say
 from mq.protocol.errors import Error, InvalidConfig, Unavailable
+from mq.protocol.settings import did_you_mean
 
 FAILED = 1
 WRONG_USAGE = 2
 UNREACHABLE = 3
+INTERRUPTED = 130
 
 _COMMANDS = ("serve", "dev", "topic", "produce", "consume", "cluster", "bench")
-"""Each is a module here, with a Typer called `app`. A command imports only its own."""
+"""Each is a module here that holds a command or a group of the same name."""
+
+
+class _Commands(click.Group):
+    """Imports only the command that is run: the broker and the benchmark are slow to load."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in _COMMANDS:
+            ctx.fail(
+                f"No such command {cmd_name[:80]!r}. {did_you_mean(cmd_name, _COMMANDS) or ''}"
+            )
+        command: click.Command = getattr(import_module(f"mq.cli.{cmd_name}"), cmd_name)
+        return command
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "show_default": True,
+    },
+)
+@click.version_option(__version__, message="mq %(version)s")
+def _mq() -> None:
+    """A durable, replicated message queue. Begin with `mq serve`."""
+    logging.getLogger("mq").addHandler(_Warnings(logging.WARNING))
 
 
 def run(arguments: list[str]) -> int:
-    named = [name for name in _COMMANDS if [name] == arguments[:1]]
     try:
-        code = _build(named or list(_COMMANDS))(
-            arguments or ["--help"], prog_name="mq", standalone_mode=False
-        )
+        code: int | None = _mq.main(arguments, prog_name="mq", standalone_mode=False)
         sys.stdout.flush()
-    except typer.TyperException as error:
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return WRONG_USAGE
+    except click.UsageError as error:
         return _report_usage(error)
-    except typer.Abort:
+    except click.Abort as abort:
+        if isinstance(abort.__cause__, KeyboardInterrupt):
+            return INTERRUPTED
         return _report("Nothing was changed.", FAILED)
     except Error as error:
-        return _report(str(error), exit_code_of(error))
+        return _report(str(error), _exit_code_of(error))
     except OSError as error:
         # Whatever is still buffered for stdout would fail again, noisily, at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -42,38 +74,10 @@ def run(arguments: list[str]) -> int:
     return code or 0
 
 
-def exit_code_of(error: Error) -> int:
+def _exit_code_of(error: Error) -> int:
     if isinstance(error, Unavailable):
         return UNREACHABLE
     return WRONG_USAGE if isinstance(error, InvalidConfig) else FAILED
-
-
-def _build(commands: list[str]) -> typer.Typer:
-    app = typer.Typer(
-        add_completion=False,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    )
-    app.callback()(_root)
-    for name in commands:
-        app.add_typer(import_module(f"mq.cli.{name}").app)
-    return app
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"mq {__version__}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """A durable, replicated message queue. Begin with `mq serve`."""
-    logging.getLogger("mq").addHandler(_Warnings(logging.WARNING))
 
 
 class _Warnings(logging.Handler):
@@ -81,12 +85,12 @@ class _Warnings(logging.Handler):
         say(f"Warning: {respelled(record.getMessage())}")
 
 
-def _report_usage(error: typer.TyperException) -> int:
-    message = error.format_message()
-    if context := getattr(error, "ctx", None):
+def _report_usage(error: click.UsageError) -> int:
+    message = " ".join(error.format_message().split())
+    if error.ctx:
         stop = "" if message.endswith((".", "?", "?)")) else "."
-        message += f"{stop} See `{context.command_path} --help`."
-    return _report(message, error.exit_code)
+        message += f"{stop} See `{error.ctx.command_path} --help`."
+    return _report(message, WRONG_USAGE)
 
 
 def _report(message: str, code: int) -> int:

@@ -2,39 +2,43 @@
 
 import time
 from collections import Counter
-from typing import Annotated
 
-import typer
+import click
 
 from mq import Admin, ClusterDescription, CoordinatorStatus
+from mq.cli import options
 from mq.cli.health import Diagnosis, Verdict, diagnose
-from mq.cli.options import Json, Servers, Timeout, Yes, connect, contact_seconds, parse_numbers
+from mq.cli.options import connect, contact_seconds, parse_numbers
 from mq.cli.output import confirm, counted, respelled, say, show, show_json, show_table
 from mq.protocol.errors import Error, InvalidConfig, Unavailable, UnknownTopic
-
-app = typer.Typer(name="cluster", help="See how the cluster is doing, and repair it.")
 
 _WAIT_SECONDS = 300.0
 _RETRY_SECONDS = 0.25
 
 
-@app.command()
-def status(servers: Servers = None, timeout: Timeout = None, as_json: Json = False) -> None:
+@click.group()
+def cluster() -> None:
+    """See how the cluster is doing, and repair it."""
+
+
+@cluster.command()
+@options.client
+def status(servers: str | None, timeout: float | None, as_json: bool) -> None:
     """Show the nodes, and how many partitions each leads and holds."""
-    cluster, coordinator = _survey(servers, contact_seconds(timeout))
-    partitions = [partition for topic in cluster.topics for partition in topic.partitions]
+    described, coordinator = _survey(servers, contact_seconds(timeout))
+    partitions = [partition for topic in described.topics for partition in topic.partitions]
     leads = Counter(partition.leader for partition in partitions)
     holds = Counter(node for partition in partitions for node in partition.replicas)
-    active = cluster.coordinator if coordinator else None
+    active = described.coordinator if coordinator else None
     if as_json:
         nodes = [
             {"id": node.id, "address": node.address, "alive": node.alive, "rack": node.rack}
             | {"shards": node.shards, "leaders": leads[node.id], "replicas": holds[node.id]}
-            for node in cluster.nodes
+            for node in described.nodes
         ]
         show_json(
             {
-                "id": cluster.id,
+                "id": described.id,
                 "coordinator": active,
                 "store": coordinator and coordinator.store,
                 "nodes": nodes,
@@ -44,31 +48,25 @@ def status(servers: Servers = None, timeout: Timeout = None, as_json: Json = Fal
         return
     show_table(
         [
-            ("Cluster", cluster.id),
+            ("Cluster", described.id),
             ("Coordinator", "none answers" if active is None else f"node {active}"),
             ("Store", coordinator and coordinator.store),
-            ("Topics", f"{len(cluster.topics):,}, with {counted(len(partitions), 'partition')}"),
-            ("Health", diagnose(cluster, coordinator).verdict),
+            ("Topics", f"{len(described.topics):,}, with {counted(len(partitions), 'partition')}"),
+            ("Health", diagnose(described, coordinator).verdict),
         ]
     )
     show()
     rows = [
         (n.id, n.address, "up" if n.alive else "down", n.rack, n.shards, leads[n.id], holds[n.id])
-        for n in cluster.nodes
+        for n in described.nodes
     ]
     show_table([("NODE", "ADDRESS", "STATE", "RACK", "SHARDS", "LEADERS", "REPLICAS"), *rows])
 
 
-@app.command()
-def health(
-    wait: Annotated[
-        bool,
-        typer.Option("--wait", help="Wait until it is healthy: for --timeout, or 5 minutes."),
-    ] = False,
-    servers: Servers = None,
-    timeout: Timeout = None,
-    as_json: Json = False,
-) -> None:
+@cluster.command()
+@click.option("--wait", is_flag=True, help="Wait until it is healthy: for --timeout, or 5 minutes.")
+@options.client
+def health(wait: bool, servers: str | None, timeout: float | None, as_json: bool) -> None:
     """Give a verdict, its causes and what to do. Exits with 0 only when healthy."""
     if wait:
         diagnosis = _wait_until_healthy(servers, _WAIT_SECONDS if timeout is None else timeout)
@@ -83,25 +81,25 @@ def health(
             show(finding.cause)
             show(f"  Next: {respelled(finding.advice, servers)}")
     if diagnosis.verdict is not Verdict.HEALTHY:
-        raise typer.Exit(1)
+        raise click.exceptions.Exit(1)
 
 
-@app.command()
+@cluster.command()
+@click.argument("topic", required=False)
+@click.option("--accept-loss", is_flag=True, help="Accept that acknowledged records may be lost.")
+@click.option(
+    "-p", "--partition", "partitions", multiple=True, metavar="N,...", help="Only these of TOPIC."
+)
+@options.yes
+@options.client
 def elect(
-    topic: Annotated[
-        str | None, typer.Argument(metavar="TOPIC", help="Only this topic's partitions.")
-    ] = None,
-    accept_loss: Annotated[
-        bool, typer.Option("--accept-loss", help="Accept that acknowledged records may be lost.")
-    ] = False,
-    partitions: Annotated[
-        list[str] | None,
-        typer.Option("-p", "--partition", metavar="N,...", help="Only these partitions of TOPIC."),
-    ] = None,
-    yes: Yes = False,
-    servers: Servers = None,
-    timeout: Timeout = None,
-    as_json: Json = False,
+    topic: str | None,
+    accept_loss: bool,
+    partitions: tuple[str, ...],
+    yes: bool,
+    servers: str | None,
+    timeout: float | None,
+    as_json: bool,
 ) -> None:
     """Give partitions without a leader their best live replica, which may lack records."""
     if not accept_loss:
@@ -111,7 +109,7 @@ def elect(
         )
     if partitions and not topic:
         raise InvalidConfig("-p needs a topic. Name one, as in `mq cluster elect orders -p 0`.")
-    numbers = parse_numbers(partitions or (), "-p")
+    numbers = parse_numbers(partitions, "-p")
     with connect(servers, timeout) as admin:
         leaderless = _leaderless(admin.describe_cluster(), topic, numbers)
         wanted = sum(map(len, leaderless.values()))
@@ -140,9 +138,9 @@ def elect(
 
 
 def _leaderless(
-    cluster: ClusterDescription, name: str | None, numbers: list[int]
+    described: ClusterDescription, name: str | None, numbers: list[int]
 ) -> dict[str, list[int]]:
-    topics = [topic for topic in cluster.topics if name in (None, topic.name)]
+    topics = [topic for topic in described.topics if name in (None, topic.name)]
     if name and not topics:
         raise UnknownTopic(f"There is no topic {name[:80]!r}. See `mq topic list`.")
     if numbers and (unknown := set(numbers) - set(range(len(topics[0].partitions)))):
@@ -159,11 +157,11 @@ def _survey(
     servers: str | None, timeout: float
 ) -> tuple[ClusterDescription, CoordinatorStatus | None]:
     with Admin(servers, timeout=timeout) as admin:
-        cluster = admin.describe_cluster()
+        described = admin.describe_cluster()
         try:
             coordinator = admin.describe_coordinator()
         except Unavailable:
-            return cluster, None
+            return described, None
         # The answer may have had to wait for a takeover, which changes the picture.
         return admin.describe_cluster(), coordinator
 

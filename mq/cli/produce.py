@@ -2,34 +2,18 @@
 
 import os
 import signal
-import sys
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from pathlib import Path
-from typing import Annotated
+from typing import BinaryIO
 
+import click
 import msgspec
-import typer
 
 from mq import Producer
-from mq.cli import record_json
+from mq.cli import options, record_json
 from mq.cli.lines import Lines, read_lines, too_long
-from mq.cli.options import (
-    Acks,
-    AcksOption,
-    Codec,
-    CodecOption,
-    Servers,
-    Timeout,
-    connect,
-    parse_pairs,
-    parse_separator,
-    working_seconds,
-)
+from mq.cli.options import connect, parse_pairs, parse_separator, working_seconds
 from mq.cli.output import counted, say
 from mq.protocol.errors import DeliveryError, Error, InvalidConfig, MessageTooLarge, UnknownTopic
-
-app = typer.Typer()
 
 _FLUSH_BYTES = 16 << 20
 """No more than this is sent after a record that fails."""
@@ -42,47 +26,45 @@ class _BadLine(Exception):
     """Its text finishes a sentence that begins with the line's number."""
 
 
-@app.command()
+@click.command()
+@click.argument("topic")
+@click.argument("file", type=click.File("rb"), default="-")
+@click.option("-k", "--key", metavar="KEY", help="The key of every record.")
+@click.option(
+    "-K",
+    "--key-separator",
+    "separator",
+    metavar="SEPARATOR",
+    help="Each line is a key, this, and a value. \\t means a tab.",
+)
+@click.option(
+    "-H", "--header", multiple=True, metavar="NAME=VALUE", help="A header for all. May be repeated."
+)
+@options.count("-p", "--partition", least=0, help="The partition for all.")
+@options.compression
+@options.acks
+@click.option("--json", "as_json", is_flag=True, help="Read lines as `consume --json` prints them.")
+@click.option("--keep-partitions", is_flag=True, help="With --json: use each line's partition.")
+@options.servers
+@options.timeout
 def produce(
-    topic: Annotated[str, typer.Argument(metavar="TOPIC", help="The topic to write to.")],
-    file: Annotated[
-        Path | None, typer.Argument(metavar="FILE", help="The file to read. Default: stdin.")
-    ] = None,
-    key: Annotated[
-        str | None, typer.Option("-k", "--key", metavar="KEY", help="The key of every record.")
-    ] = None,
-    separator: Annotated[
-        str | None,
-        typer.Option(
-            "-K",
-            "--key-separator",
-            metavar="SEPARATOR",
-            help="Each line is a key, this, and a value. \\t means a tab.",
-        ),
-    ] = None,
-    header: Annotated[
-        list[str] | None,
-        typer.Option(
-            "-H", "--header", metavar="NAME=VALUE", help="A header for all. May be repeated."
-        ),
-    ] = None,
-    partition: Annotated[
-        int | None,
-        typer.Option("-p", "--partition", min=0, metavar="N", help="The partition for all."),
-    ] = None,
-    compression: CodecOption = Codec.NONE,
-    acks: AcksOption = Acks.ALL,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Each line is a record as `consume --json` prints it.")
-    ] = False,
-    keep_partitions: Annotated[
-        bool,
-        typer.Option("--keep-partitions", help="With --json: use each line's partition number."),
-    ] = False,
-    servers: Servers = None,
-    timeout: Timeout = None,
+    topic: str,
+    file: BinaryIO,
+    key: str | None,
+    separator: str | None,
+    header: tuple[str, ...],
+    partition: int | None,
+    compression: options.Codec,
+    acks: options.Acks,
+    as_json: bool,
+    keep_partitions: bool,
+    servers: str | None,
+    timeout: float | None,
 ) -> None:
-    """Write one record for each line that is not empty."""
+    """Write one record for each line of FILE, or of stdin.
+
+    Empty lines are skipped.
+    """
     if (key is not None) + (separator is not None) + as_json > 1:
         raise InvalidConfig("-k, -K and --json each say where keys come from. Use one of them.")
     if keep_partitions and (partition is not None or not as_json):
@@ -92,35 +74,34 @@ def produce(
     if not all(name.isprintable() for name, _ in headers):
         raise InvalidConfig("A header's name is printable text. Check -H.")
 
-    with nullcontext(sys.stdin) if file in (None, Path("-")) else open(file or "", "rb") as source:
-        with connect(servers, timeout) as admin:
-            described = admin.describe_topic(topic)
-        if partition is not None and partition >= len(described.partitions):
-            raise UnknownTopic(
-                f"Topic {topic!r} has no partition {partition}. "
-                f"Use one from 0 to {len(described.partitions) - 1}."
-            )
-        max_record_bytes = int(described.config["max.message.bytes"] or 0)
-        max_line_bytes = max_record_bytes + len(split_at or b"")
-        if source.isatty():
-            say("Type one record a line. Ctrl-D ends.")
-        with Producer(
-            servers,
-            acks=acks.argument,
-            compression=compression.argument,
-            timeout=working_seconds(timeout),
-        ) as producer:
-            if as_json:
-                send = _json_sender(producer, topic, headers, partition, keep_partitions)
-                max_line_bytes = record_json.longest_line(max_record_bytes)
-            elif split_at:
-                send = _keyed_sender(producer, topic, headers, partition, split_at)
-            else:
-                send = _plain_sender(producer, topic, headers, partition, key)
-            feed = _Feed(producer, send, max_record_bytes)
-            feed.end_on_interrupt(source.fileno())
-            feed.run(read_lines(source.fileno(), max_record_bytes, max_line_bytes))
-    say(f"{'Sent' if acks is Acks.NONE else 'Wrote'} {counted(feed.sent, 'record')} to {topic}.")
+    with connect(servers, timeout) as admin:
+        described = admin.describe_topic(topic)
+    if partition is not None and partition >= len(described.partitions):
+        raise UnknownTopic(
+            f"Topic {topic!r} has no partition {partition}. "
+            f"Use one from 0 to {len(described.partitions) - 1}."
+        )
+    max_record_bytes = int(described.config["max.message.bytes"] or 0)
+    max_line_bytes = max_record_bytes + len(split_at or b"")
+    if file.isatty():
+        say("Type one record a line. Ctrl-D ends.")
+    with Producer(
+        servers,
+        acks=acks,
+        compression=compression,
+        timeout=working_seconds(timeout),
+    ) as producer:
+        if as_json:
+            send = _json_sender(producer, topic, headers, partition, keep_partitions)
+            max_line_bytes = record_json.longest_line(max_record_bytes)
+        elif split_at:
+            send = _keyed_sender(producer, topic, headers, partition, split_at)
+        else:
+            send = _plain_sender(producer, topic, headers, partition, key)
+        feed = _Feed(producer, send, max_record_bytes)
+        feed.end_on_interrupt(file.fileno())
+        feed.run(read_lines(file.fileno(), max_record_bytes, max_line_bytes))
+    say(f"{'Sent' if acks == 0 else 'Wrote'} {counted(feed.sent, 'record')} to {topic}.")
     if feed.interrupted:
         raise KeyboardInterrupt
 
