@@ -7,8 +7,8 @@ from typing import Literal
 
 from mq import Admin, Consumer, Record
 from mq.bench.job import Finish, Job, Outcome
-from mq.bench.latency import STEP_SECONDS, Tally
-from mq.bench.messages import STAMP, pool_length
+from mq.bench.latency import Tally
+from mq.bench.messages import pool_length
 from mq.bench.producing import WARM_UP_MESSAGES
 
 _RECORDS_BETWEEN_CLOCKS = 1024
@@ -80,16 +80,10 @@ class Following:
     def _count(self, records: list[Record], elapsed: float) -> None:
         self.done += len(records)
         settings = self._job.settings
-        if settings.rate is None:
-            return
-        # All in steps, so that a message costs one unpack and a little arithmetic.
-        interval = settings.producers / settings.rate / STEP_SECONDS
-        lap_time = interval * self._pool_length
-        now = elapsed / STEP_SECONDS + WARM_UP_MESSAGES * interval
-        stamps = map(STAMP.unpack_from, [record.value or b"" for record in records])
-        self._latencies.add(
-            [int(now - lap * lap_time - index * interval) for _, index, lap in stamps]
-        )
+        if settings.rate is not None:
+            interval = settings.producers / settings.rate
+            now = elapsed + WARM_UP_MESSAGES * interval
+            self._latencies.add_ages(records, now, interval, self._pool_length)
 
     def _has_reached(self, finish: Finish) -> bool:
         return all(

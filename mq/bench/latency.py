@@ -1,12 +1,14 @@
 """Latencies: counted cheaply while the load runs, and summed up in an HdrHistogram after it."""
 
-from collections import Counter
 from collections.abc import Iterable
 
 from hdrh.histogram import HdrHistogram
 from msgspec import Struct
 
-STEP_SECONDS = 10e-6
+from mq import Record
+from mq.bench.ages import count_ages
+
+_STEP_SECONDS = 10e-6
 """Latencies are counted in steps of this length, and reported as the step's upper end."""
 
 _MOST_STEPS = 1 << 34
@@ -22,14 +24,22 @@ class Latency(Struct, frozen=True):
 
 
 class Tally:
-    """Counts whole steps. A histogram costs over a microsecond an entry; a `Counter` is C."""
+    """Counts by step in a dict, since a histogram takes over a microsecond an entry."""
 
     def __init__(self) -> None:
-        self._pending: Counter[int] = Counter()
+        self._pending: dict[int, int] = {}
         self._histogram = _new_histogram()
 
-    def add(self, steps: Iterable[int]) -> None:
-        self._pending.update(steps)
+    def add(self, seconds: float) -> None:
+        steps = int(seconds / _STEP_SECONDS)
+        self._pending[steps] = self._pending.get(steps, 0) + 1
+        if len(self._pending) > _MOST_PENDING:
+            self._fold()
+
+    def add_ages(self, records: list[Record], now: float, interval: float, lap_length: int) -> None:
+        """Add how late each record is `now`, where message number `n` was due at `n * interval`."""
+        now_steps, interval_steps = now / _STEP_SECONDS, interval / _STEP_SECONDS
+        count_ages(self._pending, records, now_steps, interval_steps, lap_length)
         if len(self._pending) > _MOST_PENDING:
             self._fold()
 
@@ -52,7 +62,7 @@ def summarise(tallies: Iterable[bytes]) -> Latency | None:
     if not histogram.get_total_count():
         return None
     steps = [histogram.get_value_at_percentile(percentile) for percentile in (50, 99, 99.9, 100)]
-    milliseconds = [round(each * STEP_SECONDS * 1000, 2) for each in steps]
+    milliseconds = [round(each * _STEP_SECONDS * 1000, 2) for each in steps]
     return Latency(histogram.get_total_count(), *milliseconds)
 
 

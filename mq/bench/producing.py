@@ -6,7 +6,7 @@ from functools import partial
 
 from mq import Delivery, Error, Producer
 from mq.bench.job import Job, Outcome
-from mq.bench.latency import STEP_SECONDS, Tally
+from mq.bench.latency import Tally
 from mq.bench.messages import Messages
 from mq.bench.settings import Workload
 
@@ -103,5 +103,5 @@ class Producing:
         except Error as error:
             self._failure = error
         else:
-            self._latencies.add([int((time.monotonic() - due_at) / STEP_SECONDS)])
+            self._latencies.add(time.monotonic() - due_at)
             self.done = max(self.done, sent)
