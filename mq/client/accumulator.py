@@ -5,24 +5,22 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from mq.client import calls
 from mq.client.delivery import Delivery
 from mq.client.directory import unknown_partition, unknown_topic
-from mq.client.intake import Entry, Slot, Slots
+from mq.client.intake import Budget, Entry, Slots
 from mq.client.lane import Batch, Lane
 from mq.client.outcome import Outcome, UnseenFailures, Wait, restate
 from mq.client.session import Operation, Session
 from mq.protocol.control import TopicInfo
 from mq.protocol.errors import ClientClosed, Error, MessageTooLarge, TimedOut, UnknownTopic
 from mq.protocol.metadata import PartitionId
-from mq.records import HEADER_BYTES, RECORD_FRAMING_BYTES, BatchBuilder
 
 log = logging.getLogger("mq")
 
-BATCH_BYTES = 512 << 10
-_SMALLEST_BATCH_BYTES = 1 << 10
 _STICKY_TRIES = 32
 
 
@@ -45,9 +43,13 @@ class Accumulator:
         self.slots: dict[str, Slots] = {}
         """What the fast path of `send` appends to."""
 
+        self.budget = Budget(settings.buffer_bytes)
         self.failures = UnseenFailures()
         self.hurried = 0
         """How many callers wait for the buffer to drain, so that nothing should linger."""
+
+        self.awaited = 0
+        """How many wait for a delivery."""
 
         self._session = session
         self._settings = settings
@@ -57,7 +59,6 @@ class Accumulator:
         self._lane_count = 0
         self._unresolved: OrderedDict[Batch, None] = OrderedDict()  # oldest first
         self._serial = 0
-        self._free_bytes = settings.buffer_bytes
         self._last_expiry: Error | None = None
         self._closing = False
 
@@ -74,6 +75,7 @@ class Accumulator:
                 self._adopt((yield from calls.find_topic(session, name, deadline)))
                 if objection := self._objection(name, entry):
                     raise objection
+                continue
             if delivery := self._append(self._lanes[name], entry):
                 return delivery
             self.hurried += 1
@@ -88,6 +90,7 @@ class Accumulator:
 
     def flush(self, timeout: float) -> Operation[None]:
         """Wait until what has been sent so far is resolved."""
+        self.register_opened()
         deadline, last = self._session.now + timeout, self._serial
         self.hurried += 1
         try:
@@ -99,32 +102,48 @@ class Accumulator:
             self.hurried -= 1
 
     def close(self) -> Operation[None]:
-        self._closing = True
-        self.slots.clear()
+        self._shut()
         yield from self.flush(math.inf)
 
     def settled(self, outcome: Outcome, timeout: float) -> Operation[None]:
         deadline = self._session.now + timeout
-        while not outcome.done:
-            if self._session.now >= deadline:
-                raise _still_waiting(timeout)
-            yield deadline
+        self.awaited += 1
+        try:
+            while not outcome.done:
+                if self._session.now >= deadline:
+                    raise _still_waiting(timeout)
+                yield deadline
+        finally:
+            self.awaited -= 1
 
     def report(self) -> Operation[None]:
         """Raise the failures that nobody has seen."""
         self.failures.raise_any()
         yield from ()
 
+    def register_opened(self) -> None:
+        """Take charge of the batches that `send` has opened."""
+        if not self.budget.opened:
+            return
+        for slot in self.budget.take_opened():
+            lane = self._lanes[slot.outcome.topic][slot.number]
+            self._serial += 1
+            lane.open = Batch(lane, self._serial, self._session.now, slot.outcome, slot)
+            self._unresolved[lane.open] = None
+            self._on_change(lane)
+
     def seal(self, lane: Lane) -> None:
         """Close the lane's open batch."""
-        batch, slot = lane.open, lane.slot
+        batch = lane.open
         assert batch is not None
-        assert slot is not None
-        lane.open = lane.slots.by_partition[lane.partition.number] = None
-        batch.count, batch.plain_bytes = slot.builder.count, slot.builder.size
-        batch.data = slot.builder.finish(self._settings.compression)
+        assert batch.slot is not None
+        lane.slots.close(batch.slot)
+        builder = batch.slot.builder
+        lane.open = batch.slot = None
+        batch.count, batch.plain_bytes = builder.count, builder.size
+        batch.held_bytes = builder.capacity
+        batch.data = builder.finish(self._settings.compression)
         lane.add_sealed(batch)
-        lane.usual_bytes = max(batch.plain_bytes, lane.usual_bytes // 2)
 
     def announce(self, batch: Batch, result: int | Error | None) -> None:
         """Tell the batch's deliveries, unless they have been told."""
@@ -152,7 +171,7 @@ class Accumulator:
         self.announce(batch, result)
         lane.resolve(batch, succeeded=not isinstance(result, Error))
         del self._unresolved[batch]
-        self._free_bytes += batch.held_bytes
+        self.budget.release(batch.held_bytes)
 
     def expire(self) -> float:
         """Fail the batches whose time is up, and say when the next one's is."""
@@ -169,7 +188,7 @@ class Accumulator:
         return math.inf
 
     def abort(self, error: Error) -> None:
-        self.slots.clear()
+        self._shut()
         for batch in list(self._unresolved):
             self.resolve(batch, error)
 
@@ -180,10 +199,17 @@ class Accumulator:
             if topic := directory.topics.get(name):
                 self._adopt(topic)
             else:
+                self._drop(self._lanes[name], 0, unknown_topic(name))
                 self.slots.pop(name, None)
-                self._drop(self._lanes.pop(name), unknown_topic(name))
+                del self._lanes[name]
                 directory.unwatch([name])
         return [lane for lanes in self._lanes.values() for lane in lanes]
+
+    def _shut(self) -> None:
+        self._closing = True
+        while self.slots:
+            self.slots.popitem()[1].resize(0)
+        self.register_opened()
 
     def _objection(self, name: str, entry: Entry) -> Error | None:
         if name not in self._lanes:
@@ -207,84 +233,59 @@ class Accumulator:
     def _adopt(self, topic: TopicInfo) -> None:
         session, count = self._session, len(topic.partitions)
         lanes = self._lanes.setdefault(topic.name, [])
-        slots = lanes[0].slots if lanes else Slots()
+        slots = (
+            lanes[0].slots
+            if lanes
+            else Slots(self.budget, partial(Outcome, topic.name, self._wait))
+        )
         if not lanes:
             session.directory.watch([topic.name])
             slots.sticky = session.random.randrange(count)
         elif lanes[0].topic.id != topic.id:
             # What is certainly unwritten goes to the new topic of that name, if it can.
             error = UnknownTopic(f"Topic {topic.name!r} was deleted and made again. Send again.")
-            self._drop(lanes[count:], error)
-            del lanes[count:], slots.by_partition[count:]
-            slots.sticky %= count
+            self._drop(lanes, min(count, len(lanes)), error)
             for lane in lanes:
                 lane.partition = PartitionId(topic.id, lane.partition.number)
                 lane.break_sequence()
         for number in range(len(lanes), count):
             lanes.append(Lane(topic, number, slots, session.random))
             self._lane_count += 1
-        slots.by_partition.extend([None] * (count - len(slots.by_partition)))
-        slots.max_record_bytes = topic.config.max_message_bytes
+        self.budget.share_bytes = self._settings.buffer_bytes // (4 * self._lane_count)
+        slots.max_record_bytes = min(topic.config.max_message_bytes, self._settings.buffer_bytes)
         for lane in lanes:
             lane.topic = topic
             leader = session.directory.leader(topic, lane.partition.number)
             if leader != lane.leader:
                 lane.leader, lane.retry_at = leader, -math.inf
         if not self._closing:
+            slots.resize(count)
             self.slots[topic.name] = slots
 
-    def _drop(self, lanes: list[Lane], error: Error) -> None:
-        self._lane_count -= len(lanes)
-        for lane in lanes:
+    def _drop(self, lanes: list[Lane], keep: int, error: Error) -> None:
+        lanes[0].slots.resize(keep)
+        self.register_opened()
+        for lane in lanes[keep:]:
             for batch in lane.unresolved():
                 self.resolve(batch, error)
             lane.leader = None
+            self._lane_count -= 1
+        del lanes[keep:]
 
     def _append(self, lanes: list[Lane], entry: Entry) -> Delivery | None:
-        """Add a record, by growing its partition's batch or opening another, if there is room."""
+        """Add a record, sealing its partition's batch if that is full, unless the buffer is."""
         number, slots = entry.place(len(lanes)), lanes[0].slots
-        needed = entry.size + RECORD_FRAMING_BYTES
         while True:
+            self.register_opened()
             lane = lanes[slots.sticky if number is None else number]
             if number is None and lane.open is None and len(lanes) > 1:
                 lane = self._choose_sticky(lanes)
-            batch, slot = lane.open, lane.slot
-            if batch is None or slot is None:
-                return self._open(lane, entry)
-            if delivery := slot.append(entry):
+            delivery = slots.append(entry, lane.partition.number, use_reserve=not lane.has_sealed)
+            self.register_opened()
+            if delivery or lane.open is None:
                 return delivery
-            capacity = _power_of_two(max(slot.builder.size + needed, batch.held_bytes + 1))
-            if capacity <= BATCH_BYTES and self._take(lane, capacity - batch.held_bytes):
-                slot.builder.grow(capacity)
-                batch.held_bytes = capacity
-            else:
-                self.seal(lane)
-                self._on_change(lane)
-
-    def _open(self, lane: Lane, entry: Entry) -> Delivery | None:
-        least = HEADER_BYTES + entry.size + RECORD_FRAMING_BYTES
-        share = self._settings.buffer_bytes // (4 * self._lane_count)
-        wanted = max(min(lane.usual_bytes, share, BATCH_BYTES), _SMALLEST_BATCH_BYTES, least)
-        capacity = _power_of_two(wanted) if least <= BATCH_BYTES else least
-        if not self._take(lane, capacity):
-            return None
-        outcome = Outcome(lane.topic.name, lane.partition.number, self._wait)
-        slot = Slot(BatchBuilder(capacity), outcome)
-        delivery = slot.append(entry)
-        self._serial += 1
-        lane.open = Batch(lane, self._serial, self._session.now, outcome, capacity)
-        self._unresolved[lane.open] = None
-        lane.slots.by_partition[lane.partition.number] = slot
-        self._on_change(lane)
-        return delivery
-
-    def _take(self, lane: Lane, size: int) -> bool:
-        # The last eighth is kept for partitions that keep up, so a stuck one cannot take it all.
-        reserve = self._settings.buffer_bytes // 8 if lane.has_sealed else 0
-        if self._unresolved and size > self._free_bytes - reserve:
-            return False
-        self._free_bytes -= size
-        return True
+            self.seal(lane)
+            self._on_change(lane)
 
     def _choose_sticky(self, lanes: list[Lane]) -> Lane:
         """The next partition for records without a key. Any that are stuck are passed over."""
@@ -297,11 +298,6 @@ class Accumulator:
         # Under a backlog everywhere they take turns.
         slots.sticky = (slots.sticky + 1) % len(lanes)
         return lanes[slots.sticky]
-
-
-def _power_of_two(size: int) -> int:
-    """The pool's blocks come in these sizes, so a batch may as well use all of one."""
-    return 1 << (size - 1).bit_length()
 
 
 def _still_waiting(timeout: float) -> TimedOut:

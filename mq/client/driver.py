@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from zmq.utils import garbage
+
 from mq.client.links import Links
 from mq.client.session import Operation, Session
 from mq.client.signals import uninterrupted
@@ -71,9 +73,7 @@ class Driver:
 
     def pump(self) -> None:
         """Let the session act on what has happened, on this thread if that is safe."""
-        # Blocking signals protects the main thread only if no other thread will take them.
-        others = threading.active_count() - 1 - len(_running)
-        if others > 0 and threading.current_thread() is threading.main_thread():
+        if _may_be_interrupted():
             self.wake()
         else:
             uninterrupted(self._turn_for_caller)
@@ -172,6 +172,14 @@ class Driver:
         callbacks = self._session.callbacks
         for _ in range(len(callbacks)):
             callbacks.popleft()()
+
+
+def _may_be_interrupted() -> bool:
+    """Whether a handler could run here with signals blocked, because another thread took one."""
+    # pyzmq's thread starts within a pump, and so inherits the mask.
+    shielded = len(_running) + (garbage.gc.thread is not None)
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and threading.active_count() > 1 + shielded
 
 
 _inherited: list[Driver] = []

@@ -38,6 +38,8 @@ class FetchSettings:
     """When a time in `until` passes, on the session's clock."""
 
     on_data_loss: Literal["log", "raise"] = "log"
+    committed: bool = True
+    """Whether the records of open and aborted transactions stay unseen."""
 
 
 @dataclass(eq=False)
@@ -225,7 +227,7 @@ class Fetcher:
                 continue
             self._served(stream)
             if stream.start is start and (not isinstance(start, AtTime) or start == time):
-                stream.locate(offsets)
+                stream.locate(offsets, committed=self._settings.committed)
             if self._settings.until == "end" and stream.first_end is not None:
                 stream.stop_at(stream.first_end)
             if for_stop and offsets.at_time is not None:
@@ -240,12 +242,13 @@ class Fetcher:
         streams.sort(key=lambda stream: stream.turn)
         wait = min(wait, self._session.timeout / 4)
         positions = [stream.fetch_position() for stream in streams]
+        request = Fetch(int(wait * 1000), MAX_FETCH_BYTES, positions, self._settings.committed)
         poll = self._polls[shard] = _Poll(0, {stream.partition: stream for stream in streams})
         poll.id = self._session.exchange.send(
             shard.address,
             Kind.FETCH,
             shard.route,
-            [fetch.encode_request(Fetch(int(wait * 1000), MAX_FETCH_BYTES, positions))],
+            [fetch.encode_request(request)],
             partial(self._hear, shard, poll),
             patience=_PATIENCE_SECONDS,
             expected=wait,

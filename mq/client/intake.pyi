@@ -30,25 +30,45 @@ class Entry:
 
 @final
 class Slot:
-    """An open batch, as far as `send` needs to know it."""
+    """An open batch, as far as `send` needs to know it. It is never empty."""
 
-    def __new__(cls, builder: BatchBuilder, outcome: Outcome) -> Self: ...
     @property
     def builder(self) -> BatchBuilder: ...
     @property
     def outcome(self) -> Outcome: ...
-    def append(self, entry: Entry) -> Delivery | None:
-        """Adds the record if it fits."""
+    @property
+    def number(self) -> int:
+        """Its partition."""
+
+@final
+class Budget:
+    """A producer's `buffer_bytes`. A batch takes its builder's capacity from it."""
+
+    share_bytes: int
+    """The most that a batch takes before its records need it."""
+    watched: bool
+    """Whether the session will advance within `linger`, so a new batch need not be announced."""
+    def __new__(cls, total_bytes: int) -> Self: ...
+    @property
+    def opened(self) -> list[Slot]: ...
+    def take_opened(self) -> list[Slot]:
+        """The batches opened since the last call."""
+    def release(self, size: int) -> None: ...
 
 @final
 class Slots:
-    """One topic's open batches. Any thread may append to them at any time."""
+    """One topic's open batches. Any thread may open, grow and append to them at any time."""
 
     sticky: int
     """The partition for records without a key."""
     max_record_bytes: int
-    @property
-    def by_partition(self) -> list[Slot | None]: ...
+    def __new__(cls, budget: Budget, new_outcome: Callable[[int], Outcome]) -> Self: ...
+    def resize(self, count: int) -> None:
+        """Sets the number of partitions. Nothing more is added to those beyond it."""
+    def append(self, entry: Entry, number: int, use_reserve: bool) -> Delivery | None:
+        """Adds a record, unless the partition's open batch or the budget is full."""
+    def close(self, slot: Slot) -> None:
+        """Takes a batch out of reach of `send`."""
 
 class Intake:
     def __init__(

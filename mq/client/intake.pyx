@@ -1,7 +1,7 @@
 """The fast path of `send`: a record goes into its partition's open batch.
 
-It takes no lock. From finding the batch to numbering the delivery it runs no Python code, so the
-GIL makes that one step. Whatever else a send needs is left to the accumulator.
+It takes no lock: each change runs no Python code, so the GIL makes it one step. It can also open
+and grow a batch. Whatever else a send needs is left to the accumulator.
 """
 
 cimport cython
@@ -11,7 +11,8 @@ from libc.stdint cimport int32_t, int64_t
 from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
 from mq.client.delivery cimport BulkDelivery, Delivery
-from mq.records.builder cimport BatchBuilder, encode_headers
+from mq.records cimport layout
+from mq.records.builder cimport MAX_FRAMING_BYTES, BatchBuilder, encode_headers
 from mq.records.partitioner cimport partition_for_raw
 
 from operator import index
@@ -23,6 +24,8 @@ cdef extern from "Python.h":
 
 cdef enum:
     ANY_PARTITION = -1
+    MAX_BATCH = 512 << 10
+    MIN_BATCH = 1 << 10
     # A thread that sends without pause keeps the GIL from the background thread, so it reads the
     # replies itself this often.
     PUMP_EVERY_MS = 2
@@ -93,17 +96,7 @@ cdef class Entry:
 cdef class Slot:
     cdef readonly BatchBuilder builder
     cdef readonly object outcome
-
-    def __cinit__(self, BatchBuilder builder not None, outcome):
-        self.builder, self.outcome = builder, outcome
-
-    def append(self, Entry entry not None):
-        cdef Fields fields
-        _read(entry.key, &fields.key, NULL)
-        _read(entry.value, &fields.value, NULL)
-        _read(entry.headers, &fields.headers, NULL)
-        fields.timestamp = entry.timestamp
-        return self.put(&fields)
+    cdef readonly Py_ssize_t number
 
     cdef inline Delivery put(self, Fields* fields):
         cdef Delivery delivery = Delivery.__new__(Delivery)
@@ -121,26 +114,128 @@ cdef class Slot:
 
 
 @cython.final
+cdef class Budget:
+    cdef readonly Py_ssize_t total_bytes
+    cdef Py_ssize_t free_bytes
+    cdef public Py_ssize_t share_bytes
+    cdef readonly list opened
+    cdef public bint watched
+
+    def __cinit__(self, Py_ssize_t total_bytes):
+        self.total_bytes = self.free_bytes = self.share_bytes = total_bytes
+        self.opened = []
+
+    def release(self, Py_ssize_t size):
+        self.free_bytes += size
+
+    def take_opened(self):
+        cdef list empty = []
+        taken, self.opened = self.opened, empty
+        return taken
+
+    cdef inline bint has_room(self, Py_ssize_t size, bint use_reserve) noexcept:
+        # The last eighth is kept for partitions that keep up, so a stuck one cannot take it all.
+        cdef Py_ssize_t reserve = 0 if use_reserve else self.total_bytes // 8
+        return size <= self.free_bytes - reserve or self.free_bytes == self.total_bytes
+
+
+cdef inline Py_ssize_t _power_of_two(Py_ssize_t least) noexcept:
+    """The pool's blocks come in these sizes, so a batch may as well use all of one."""
+    cdef Py_ssize_t size = MIN_BATCH
+    while size < least:
+        size *= 2
+    return size
+
+
+@cython.final
 cdef class Slots:
-    cdef readonly list by_partition
+    cdef Budget budget
+    cdef object new_outcome
+    cdef list by_partition, usual_bytes
     cdef public Py_ssize_t sticky, max_record_bytes
 
-    def __cinit__(self):
-        self.by_partition = []
+    def __cinit__(self, Budget budget not None, new_outcome):
+        self.budget, self.new_outcome = budget, new_outcome
+        self.by_partition, self.usual_bytes = [], []
+
+    def resize(self, Py_ssize_t count):
+        cdef Py_ssize_t added = count - len(self.by_partition)
+        self.usual_bytes += [0] * added
+        self.by_partition += [None] * added
+        del self.by_partition[count:]
+        self.sticky = self.sticky % count if count else 0
+
+    def close(self, Slot slot not None):
+        if slot.number < len(self.by_partition):
+            self.by_partition[slot.number] = None
+        self.usual_bytes[slot.number] = max(slot.builder.size, self.usual_bytes[slot.number] // 2)
+
+    def append(self, Entry entry not None, Py_ssize_t number, bint use_reserve):
+        cdef Fields fields
+        _read(entry.key, &fields.key, NULL)
+        _read(entry.value, &fields.value, NULL)
+        _read(entry.headers, &fields.headers, NULL)
+        fields.timestamp = entry.timestamp
+        return self._make_room(&fields, number, use_reserve)
 
     cdef inline Delivery put(self, Fields* fields):
         cdef Py_ssize_t count = len(self.by_partition)
         cdef Py_ssize_t number = fields.partition
-        if number == ANY_PARTITION:
+        cdef bint any_will_do = number == ANY_PARTITION and fields.key.start == NULL and count > 1
+        if any_will_do:
             number = self.sticky
-            if fields.key.start != NULL and count > 1:
-                number = partition_for_raw(fields.key.start, fields.key.size, count)
-        if number >= count:
-            return None
-        if fields.key.size + fields.value.size + fields.headers.size > self.max_record_bytes:
+        elif number == ANY_PARTITION:
+            number = partition_for_raw(fields.key.start, fields.key.size, count) if count > 1 else 0
+        if number >= count or _size(fields) > self.max_record_bytes:
             return None
         cdef Slot slot = self.by_partition[number]
-        return None if slot is None else slot.put(fields)
+        cdef Delivery delivery = None if slot is None else slot.put(fields)
+        if delivery is not None or (slot is None and any_will_do):
+            return delivery
+        return self._make_room(fields, number, False)
+
+    cdef Delivery _make_room(self, Fields* fields, Py_ssize_t number, bint use_reserve):
+        """Adds the record to the open batch, doubled if need be, or else to a new one."""
+        cdef Py_ssize_t needed = _size(fields) + MAX_FRAMING_BYTES
+        cdef Py_ssize_t capacity
+        cdef Delivery delivery
+        cdef Slot slot = self.by_partition[number]
+        if slot is None:
+            return self._open(fields, number, layout.AT_RECORDS + needed, use_reserve)
+        delivery = slot.put(fields)
+        if delivery is not None:
+            return delivery
+        capacity = _power_of_two(slot.builder.size + needed)
+        if not slot.builder.capacity < capacity <= MAX_BATCH:
+            return None
+        needed = capacity - slot.builder.capacity
+        if not self.budget.has_room(needed, use_reserve):
+            return None
+        slot.builder.grow(capacity)
+        self.budget.free_bytes -= needed
+        return slot.put(fields)
+
+    cdef Delivery _open(self, Fields* fields, Py_ssize_t number, Py_ssize_t least, bint use_reserve):
+        cdef Py_ssize_t usual = min(<Py_ssize_t>self.usual_bytes[number], self.budget.share_bytes)
+        cdef Py_ssize_t capacity = least
+        if least <= MAX_BATCH:
+            capacity = _power_of_two(max(least, min(usual, MAX_BATCH)))
+        cdef Slot slot = Slot.__new__(Slot)
+        slot.number, slot.outcome = number, self.new_outcome(number)
+        slot.builder = BatchBuilder(capacity)
+        # Other threads may have run up to here.
+        if number >= len(self.by_partition) or self.by_partition[number] is not None:
+            return None
+        if not self.budget.has_room(capacity, use_reserve):
+            return None
+        self.budget.free_bytes -= capacity
+        self.by_partition[number] = slot
+        self.budget.opened.append(slot)
+        return slot.put(fields)
+
+
+cdef inline Py_ssize_t _size(Fields* fields) noexcept:
+    return fields.key.size + fields.value.size + fields.headers.size
 
 
 cdef inline int64_t _now_ms() noexcept:
@@ -224,7 +319,9 @@ cdef class Intake:
         if delivery is None:
             delivery = self.send_slowly(topic, Entry(value, key, encoded, number, fields.timestamp))
             self.pumped_ms = now_ms
-        elif not 0 <= now_ms - self.pumped_ms < PUMP_EVERY_MS:
+        elif not 0 <= now_ms - self.pumped_ms < PUMP_EVERY_MS or (
+            delivery.index == 0 and not slots.budget.watched
+        ):
             self.pumped_ms = now_ms
             self.pump()
         return delivery

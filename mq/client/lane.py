@@ -30,7 +30,10 @@ class Batch:
     serial: int
     opened_at: float
     outcome: Outcome
-    held_bytes: int
+    slot: Slot | None
+    """While it is open."""
+
+    held_bytes: int = 0
     """What it takes of the buffer."""
 
     data: memoryview = NO_DATA
@@ -54,9 +57,6 @@ class Lane:
         self.slots = slots
         self.leader: Leader | None = None
         self.open: Batch | None = None
-        self.usual_bytes = 0
-        """The size that its batches have reached of late."""
-
         self.retry_at = -math.inf
         self.last_error: Error | None = None
         """The most telling one since a batch last succeeded."""
@@ -70,10 +70,6 @@ class Lane:
         self._backoff = Backoff()
         self._producer_id = random.getrandbits(63)
         self._epoch = self._next_sequence = 0
-
-    @property
-    def slot(self) -> Slot | None:
-        return self.slots.by_partition[self.partition.number]
 
     @property
     def has_backlog(self) -> bool:

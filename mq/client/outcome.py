@@ -34,7 +34,7 @@ class Outcome:
 
     __slots__ = ("base_offset", "callbacks", "done", "error", "partition", "seen", "topic", "wait")
 
-    def __init__(self, topic: str, partition: int, wait: Wait) -> None:
+    def __init__(self, topic: str, wait: Wait, partition: int) -> None:
         self.topic = topic
         self.partition = partition
         self.wait = wait

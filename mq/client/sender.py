@@ -28,8 +28,15 @@ WINDOW_BYTES = 4 << 20
 _WINDOW_REQUESTS = 16
 _OWN_FRAME_BYTES = 64 << 10  # pyzmq copies anything smaller
 _SATURATED_LINGER_SECONDS = 0.04
+_BURST_SECONDS = 0.002
+_MAX_PACE_SECONDS = 0.02
+_SECONDS_PER_BATCH = 0.0005
+"""Unless somebody waits for them, batches leave ahead of `linger` at this pace only. The cost of
+tiny batches keeps them tiny: without it, keys over 64 partitions ran at 7,000 records a second."""
+
 _PATIENCE_SECONDS = 7.0  # A shard waits 5 s for its replicas before it answers.
 _RECHECK_SECONDS = 0.1
+_WATCHED_SECONDS = 0.005
 
 
 @dataclass(eq=False, slots=True)
@@ -49,6 +56,7 @@ class _Outlet:
         self.filling: OrderedDict[Lane, None] = OrderedDict()  # oldest batch first
         self.requests: set[_Request] = set()
         self.bytes_in_flight = 0
+        self.paced_until = -math.inf
 
 
 class Sender:
@@ -64,7 +72,9 @@ class Sender:
         session.parts.append(self)
 
     def advance(self) -> float:
-        session = self._session
+        session, budget = self._session, self.accumulator.budget
+        budget.watched = False
+        self.accumulator.register_opened()
         if self._version != session.directory.version:
             self._version = session.directory.version
             self._reroute()
@@ -77,7 +87,9 @@ class Sender:
             deadline = min(deadline, self._dispatch(outlet))
             if not (outlet.sealed or outlet.filling):
                 del self._busy[outlet]
-        return min(deadline, self._rested_at)
+        deadline = min(deadline, self._rested_at)
+        budget.watched = deadline <= session.now + min(self._settings.linger, _WATCHED_SECONDS)
+        return deadline
 
     def abort(self, error: Error) -> None:
         self.accumulator.abort(error)
@@ -157,21 +169,25 @@ class Sender:
         now, linger = self._session.now, self._settings.linger
         if outlet.bytes_in_flight >= REQUEST_BYTES:
             linger = max(linger, _SATURATED_LINGER_SECONDS)
-        if not outlet.sealed and (self.accumulator.hurried or not outlet.requests):
-            linger = 0.0
+        due = math.inf
+        if self.accumulator.hurried and not outlet.sealed:
+            due = now
+        elif not (outlet.requests or outlet.sealed):
+            due = now if self.accumulator.awaited else outlet.paced_until
         while outlet.filling:
             lane = next(iter(outlet.filling))
-            batch, slot = lane.open, lane.slot
+            batch = lane.open
+            slot = batch.slot if batch else None
             if batch and slot and lane.may_send and lane.retry_at <= now and not lane.has_backlog:
-                if now < batch.opened_at + linger:
-                    return batch.opened_at + linger
+                if now < min(due, batch.opened_at + linger):
+                    return min(due, batch.opened_at + linger)
                 if not _fits(request, slot.builder.size):
                     return now
                 self.accumulator.seal(lane)
                 if sealed := lane.next_batch():
                     _add(request, sealed)
                 if linger <= self._settings.linger:
-                    linger = 0.0  # A request is leaving anyway, so the younger ones go with it.
+                    due = now  # A request is leaving anyway, so the younger ones go with it.
             del outlet.filling[lane]
         return math.inf
 
@@ -191,6 +207,9 @@ class Sender:
             partial(self._hear, outlet, request),
             patience=_PATIENCE_SECONDS,
         )
+        now, cost = self._session.now, len(request.batches) * _SECONDS_PER_BATCH
+        paced_until = max(outlet.paced_until, now - _BURST_SECONDS) + cost
+        outlet.paced_until = min(paced_until, now + _MAX_PACE_SECONDS)
         outlet.requests.add(request)
         outlet.bytes_in_flight += request.plain_bytes
         if self._settings.acks == 0:

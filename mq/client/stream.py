@@ -94,11 +94,12 @@ class Stream:
         assert self.offset is not None
         return Position(self.partition, self.leader.epoch, self.offset, self.last_epoch)
 
-    def locate(self, offsets: Offsets) -> None:
+    def locate(self, offsets: Offsets, *, committed: bool) -> None:
+        end = offsets.stable if committed else offsets.end
         if self.first_end is None:
-            self.first_end = offsets.end
+            self.first_end = end
         if self.offset is None:
-            named = {"earliest": offsets.start, "latest": offsets.end}
+            named = {"earliest": offsets.start, "latest": end}
             self.offset = named[self.start] if isinstance(self.start, str) else offsets.at_time
 
     def stop_at(self, offset: int) -> None:
