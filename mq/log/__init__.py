@@ -9,6 +9,7 @@ from mq.log.epochs import EpochEnd
 from mq.log.errors import LogDamaged, ReadStale, WouldBlock
 from mq.log.limits import StorageLimits
 from mq.log.log import Listener, Log
+from mq.log.producers import ProducerState
 from mq.log.reading import Filled, Read, TimeSearch
 from mq.log.storage import Storage
 from mq.log.workers import Lane, Outcome, ThreadWorkers, Workers
@@ -24,6 +25,7 @@ __all__ = [
     "Log",
     "LogDamaged",
     "Outcome",
+    "ProducerState",
     "Read",
     "ReadStale",
     "Storage",

@@ -72,7 +72,8 @@ class LoadedIndexes:
     def keep(self, segment: Segment) -> None:
         assert segment.index is not None
         self.forget(segment)
-        self._sizes[segment] = segment.index.entries * ENTRY_BYTES + _INDEX_OVERHEAD_BYTES
+        entries = segment.index.entries + segment.index.aborted.entries
+        self._sizes[segment] = entries * ENTRY_BYTES + _INDEX_OVERHEAD_BYTES
         self._room_bytes -= self._sizes[segment]
         while self._room_bytes < 0 and len(self._sizes) > 1:
             oldest = next(iter(self._sizes))

@@ -6,7 +6,7 @@ from mq.log import formats, layout
 from mq.log.contents import Contents
 from mq.log.disk import Disk, replace_file, write_file
 from mq.log.formats import Checkpoint, SegmentSummary
-from mq.log.index import ENTRY_BYTES
+from mq.log.index import ENTRY_BYTES, Index
 from mq.log.producers import ProducerStates
 from mq.log.segment import Segment
 from mq.log.trash import Trash
@@ -17,7 +17,23 @@ class _SegmentFiles(NamedTuple):
     summary: SegmentSummary
     first_entry: int
     entries: bytes
+    first_aborted: int
+    aborted: bytes
     snapshot: ProducerStates | None
+
+    @classmethod
+    def of(cls, segment: Segment) -> "_SegmentFiles":
+        index = segment.index or Index(segment.base_offset)
+        first_entry = segment.saved_entries if segment.index else 0
+        return cls(
+            segment,
+            segment.summarize(),
+            first_entry,
+            index.encode(first_entry),
+            index.aborted.saved_entries,
+            index.aborted.encode(index.aborted.saved_entries),
+            segment.unsaved_snapshot,
+        )
 
 
 class Capture:
@@ -26,46 +42,45 @@ class Capture:
     def __init__(self, contents: Contents, high_watermark: int) -> None:
         self._contents = contents
         self._expired = tuple(contents.expired)
-        self._files = [
-            _SegmentFiles(
-                segment,
-                segment.summarize(),
-                segment.saved_entries,
-                segment.index.encode(segment.saved_entries) if segment.index else b"",
-                segment.unsaved_snapshot,
-            )
-            for segment in contents.unsaved
-        ]
+        self._files = [_SegmentFiles.of(segment) for segment in contents.unsaved]
         self.checkpoint = Checkpoint(
             tuple(segment.summary for segment in contents.segments),
             high_watermark,
             contents.epochs,
             contents.producers.snapshot(),
+            contents.cleaning,
+            tuple(ended for ended in contents.ending if ended.marker_offset >= high_watermark),
         )
         contents.changed = False
 
     def save(self, disk: Disk, trash: Trash) -> None:
         """Off the loop. Each step is durable before the one that relies on it."""
         folder = self._contents.folder
-        for segment, _, first_entry, entries, snapshot in self._files:
+        for segment, _, first_entry, entries, first_aborted, aborted, snapshot in self._files:
             if entries:
                 write_file(disk, segment.sibling(layout.INDEX), entries, first_entry * ENTRY_BYTES)
+            if aborted:
+                path = segment.sibling(layout.ABORTED)
+                write_file(disk, path, aborted, first_aborted * ENTRY_BYTES)
             if snapshot:
                 path = segment.sibling(layout.PRODUCERS)
                 replace_file(disk, path, formats.SNAPSHOT.encode(snapshot))
         replace_file(disk, folder / layout.CHECKPOINT, formats.CHECKPOINT.encode(self.checkpoint))
         for segment in self._expired:
-            for suffix in (layout.BATCHES, layout.INDEX, layout.PRODUCERS):
+            for suffix in layout.SEGMENT_FILES:
                 trash.throw(segment.sibling(suffix))
 
     def note_saved(self) -> list[Segment]:
         """Return the full segments whose indexes need no longer stay in memory."""
         contents = self._contents
         contents.saved_high_watermark = self.checkpoint.high_watermark
+        contents.saved_cleaned_offset = self.checkpoint.cleaning.offset
         del contents.expired[: len(self._expired)]
         finished = []
         for segment, summary, *_ in self._files:
             segment.saved_entries = summary.index_entries
+            if segment.index and summary.aborted:
+                segment.index.aborted.saved_entries = summary.aborted.entries
             segment.unsaved_snapshot = None
             is_full = segment is not contents.active
             if is_full and segment in contents.unsaved and segment.size_bytes == summary.size_bytes:

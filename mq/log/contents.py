@@ -1,6 +1,7 @@
 """What a log holds, in memory. Appends and recovery both change it only through `record`."""
 
 from bisect import bisect_right
+from collections import deque
 from operator import attrgetter
 from pathlib import Path
 
@@ -21,7 +22,11 @@ class Contents:
         self.size_bytes = sum(segment.size_bytes for segment in self.segments)
         self.epochs = checkpoint.epochs
         self.producers = Producers(checkpoint.producers)
+        self.ending = deque(checkpoint.ending)
+        self.with_aborts = [s for s in self.segments if s.aborts_from is not None]
         self.has_gaps = has_gaps
+        self.cleaning = checkpoint.cleaning
+        self.saved_cleaned_offset = checkpoint.cleaning.offset
         self.saved_high_watermark = checkpoint.high_watermark
 
         self.changed = False
@@ -44,11 +49,27 @@ class Contents:
     def segment_number(self, offset: int) -> int:
         return bisect_right(self.segments, offset, key=_BASE_OFFSET) - 1
 
+    def stable_offset(self, high_watermark: int) -> int:
+        """Below this every transaction has ended, and its marker is committed."""
+        ending, still_open = self.ending, self.producers.transactions
+        while ending and ending[0].marker_offset < high_watermark:
+            ending.popleft()
+        if not (ending or still_open):
+            return high_watermark
+        first_open = next(iter(still_open.values()), high_watermark)
+        first = min(high_watermark, first_open, *(ended.first_offset for ended in ending))
+        return max(first, self.start_offset)
+
     def record(self, header: BatchHeader, offset: int, epoch: int, now_ms: int | None) -> None:
         """Take note of a batch that was written at the end of the active segment."""
         if not self.epochs or self.epochs[-1].epoch != epoch:
             self.epochs += (EpochStart(epoch, offset),)
-        self.producers.record(header, offset, now_ms)
+        if ended := self.producers.record(header, offset, now_ms):
+            self.ending.append(ended)
+            if header.aborts:
+                if self.active.aborts_from is None:
+                    self.with_aborts.append(self.active)
+                self.active.add_aborted(ended)
         self.active.add(header, offset + header.last_offset_delta + 1, now_ms)
         self.size_bytes += header.size
         self.changed = True
@@ -68,9 +89,25 @@ class Contents:
         """Take the oldest segments out of the log."""
         assert count < len(self.segments)
         expired, self.segments = self.segments[:count], self.segments[count:]
-        for segment in expired:
+        self._drop(expired)
+        return expired
+
+    def replace(self, old: list[Segment], new: Segment) -> None:
+        """Put a compacted segment in the place of full ones."""
+        first = self.segment_number(new.base_offset)
+        assert self.segments[first : first + len(old)] == old
+        assert new.next_offset == self.segments[first + len(old)].base_offset
+        self.segments[first : first + len(old)] = [new]
+        self.size_bytes += new.size_bytes
+        self.unsaved[new] = None
+        self.has_gaps = True
+        self._drop(old)
+
+    def _drop(self, segments: list[Segment]) -> None:
+        for segment in segments:
             self.size_bytes -= segment.size_bytes
             self.unsaved.pop(segment, None)
-        self.expired += expired
+            if segment.aborts_from is not None:
+                self.with_aborts.remove(segment)
+        self.expired += segments
         self.changed = True
-        return expired

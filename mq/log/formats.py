@@ -9,10 +9,11 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
+from mq.log.cleaning import Cleaning
 from mq.log.disk import Disk, read_file
 from mq.log.epochs import Epochs
 from mq.log.errors import LogDamaged
-from mq.log.producers import ProducerStates
+from mq.log.producers import ProducerStates, Transaction
 from mq.protocol.errors import CorruptRecord, UnsupportedVersion
 from mq.protocol.metadata import ReplicaLabel
 
@@ -24,7 +25,14 @@ VERSION = 1
 _FIRST_LINE = re.compile(rb"(mq ([a-z]+) ([0-9]{1,9}) )([0-9a-f]{8})\n")
 
 
-class SegmentSummary(Struct, frozen=True):
+class AbortedSummary(Struct, frozen=True):
+    entries: int
+    crc: int
+    first_offset: int
+    """No transaction that the segment aborts began before this."""
+
+
+class SegmentSummary(Struct, frozen=True, omit_defaults=True):
     base_offset: int
     next_offset: int
     size_bytes: int
@@ -35,6 +43,10 @@ class SegmentSummary(Struct, frozen=True):
     index_entries: int
     index_crc: int
     has_snapshot: bool
+    generation: int = 0
+    """Rises each time compaction replaces the segment, and is part of its files' names."""
+
+    aborted: AbortedSummary | None = None
 
 
 class Checkpoint(Struct, frozen=True):
@@ -44,6 +56,10 @@ class Checkpoint(Struct, frozen=True):
     high_watermark: int
     epochs: Epochs
     producers: ProducerStates
+    cleaning: Cleaning = Cleaning()
+    ending: tuple[Transaction, ...] = ()
+    """The transactions whose markers the high watermark may not have passed."""
+
     cutting: bool = False
     """Whatever follows the synced point is being cut off, and must not be recovered."""
 

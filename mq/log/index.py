@@ -14,6 +14,8 @@ from array import array
 from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
+from mq.log.aborted import Aborted
+
 INTERVAL_BYTES = 32 << 10
 """A batch gets an entry if it starts this far past the last one: 768 KiB per GiB at most."""
 
@@ -37,6 +39,8 @@ class Index:
         self._offsets, self._positions, self._timestamps = values[::3], values[1::3], values[2::3]
         self.entries = len(stored) // ENTRY_BYTES
         self.crc = zlib.crc32(stored)
+        self.aborted = Aborted()
+        """It has a file of its own, but is loaded, rebuilt and dropped together with this."""
 
     def add(self, offset: int, position: int, timestamp: int) -> None:
         """Note the start of a batch other than the first."""

@@ -12,14 +12,16 @@ GAPS = "gaps"
 
 BATCHES = ".log"
 INDEX = ".index"
+ABORTED = ".aborted"
 PRODUCERS = ".producers"
+SEGMENT_FILES = (BATCHES, INDEX, ABORTED, PRODUCERS)
 
 DRAFT = ".new"
 FIRST_ASIDE = ".aside"
 LATEST_ASIDE = ".aside-latest"
 
 _FOLDER = re.compile(r"([0-9]+)-([0-9]+)(|\.new|\.aside|\.aside-latest)")
-_SEGMENT_FILE = re.compile(r"([0-9]{20})\.(?:log|index|producers)(?:\.new)?")
+_SEGMENT_FILE = re.compile(r"([0-9]{20}(?:-[0-9]+)?)\.(?:log|index|aborted|producers)(?:\.new)?")
 
 
 def partition_folder(root: Path, id: PartitionId, suffix: str = "") -> Path:
@@ -32,11 +34,12 @@ def parse_folder(name: str) -> tuple[PartitionId, str] | None:
     return (PartitionId(int(match[1]), int(match[2])), match[3]) if match else None
 
 
-def segment_file(folder: Path, base_offset: int, suffix: str) -> Path:
-    return folder / f"{base_offset:020}{suffix}"
+def segment_file(folder: Path, base_offset: int, suffix: str, generation: int = 0) -> Path:
+    stem = f"{base_offset:020}-{generation}" if generation else f"{base_offset:020}"
+    return folder / f"{stem}{suffix}"
 
 
-def parse_segment_file(name: str) -> int | None:
-    """The base offset, if this is the name of one of a segment's files."""
+def parse_segment_file(name: str) -> str | None:
+    """The stem that a segment's files share, if this is the name of one."""
     match = _SEGMENT_FILE.fullmatch(name)
-    return int(match[1]) if match else None
+    return match[1] if match else None

@@ -20,5 +20,8 @@ class StorageLimits:
     index_cache_bytes: int = 32 << 20
     """The indexes of full segments that stay in memory."""
 
+    compaction_bytes: int = 64 << 20
+    """The table of keys. A pass of compaction ends where it is full, and another follows."""
+
     sync_interval_ms: int = 3000
     """How long a change waits for its checkpoint."""

@@ -4,23 +4,25 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from mq.log import formats, layout, retention
+from mq.log import aborted, formats, layout, retention
 from mq.log.checkpoint import Capture
+from mq.log.cleaner import Cleaner
 from mq.log.contents import Contents
-from mq.log.disk import replace_file
 from mq.log.epochs import EpochEnd, end_of_epoch, epochs_below
 from mq.log.errors import explain
 from mq.log.formats import Checkpoint, Origin
-from mq.log.reading import Lease, Read, TimeSearch
+from mq.log.label import Label
+from mq.log.lease import Lease
+from mq.log.reading import Read, TimeSearch
 from mq.log.recovery import Recovery
 from mq.log.resources import Resources
-from mq.log.segment import Segment
+from mq.log.segment import Segment, bearing_on, check_copied
 from mq.log.syncer import Syncer
 from mq.log.workers import Lane, Outcome
 from mq.log.write_behind import CHUNK_BYTES
-from mq.protocol.errors import CorruptRecord, DiskFull, Error, StorageFailed
+from mq.protocol.errors import DiskFull, Error, StorageFailed
 from mq.protocol.metadata import PartitionId, ReplicaLabel
-from mq.records import BatchHeader, headers, scan, stamp
+from mq.records import BatchHeader, stamp
 
 _VISIT_MS = 1000
 """How often a log that is written to, or waits for something, is looked after."""
@@ -28,7 +30,10 @@ _VISIT_MS = 1000
 
 class Listener(Protocol):
     def log_synced(self, log: "Log") -> None:
-        """`synced_offset` rose."""
+        """`synced_offset` or `cleaned_offset` rose."""
+
+    def log_damaged(self, log: "Log", error: Error) -> None:
+        """Compaction found damage and has stopped. The rest of the log can still be used."""
 
     def log_failed(self, log: "Log", error: Error) -> None:
         """The log is dead until it is opened again. Never called from inside a log's method."""
@@ -48,16 +53,17 @@ class Log:
         self.id = id
         self._resources = resources
         self._listener = listener
-        self._label = label
-        self._wants_label = not has_label
+        self._label = Label(resources, id, contents.folder, label, self._label_failed)
+        self._label.is_saved = has_label
+        self.config = label.topic.config
         self._dead: Error | None = None
         self._unflushed_records = 0
         self._changed_ms: int | None = None
         self.high_watermark = contents.saved_high_watermark
-        """Set by the replica and saved with checkpoints. Retention deletes only below it."""
+        """Set by the replica and saved with checkpoints."""
 
         self._adopt(contents)
-        self._save_label()
+        self._label.save()
 
     @property
     def start_offset(self) -> int:
@@ -70,6 +76,30 @@ class Log:
     @property
     def synced_offset(self) -> int:
         return self._syncer.synced_offset
+
+    @property
+    def stable_offset(self) -> int:
+        """The high watermark, or the start of the first transaction that is undecided below it.
+
+        Retention and compaction stay below this.
+        """
+        return self._contents.stable_offset(self.high_watermark)
+
+    @property
+    def cleaned_offset(self) -> int:
+        """How far the log is durably compacted."""
+        return self._contents.saved_cleaned_offset
+
+    @property
+    def cleaned_by_all(self) -> int:
+        """The lowest `cleaned_offset` of all replicas. Tombstones and markers go only below it."""
+        return self._cleaner.cleaned_by_all
+
+    @cleaned_by_all.setter
+    def cleaned_by_all(self, offset: int) -> None:
+        if offset != self._cleaner.cleaned_by_all:
+            self._cleaner.cleaned_by_all = offset
+            self._visit_soon()
 
     @property
     def size_bytes(self) -> int:
@@ -85,11 +115,11 @@ class Log:
         return end_of_epoch(self._contents.epochs, epoch, self.end_offset)
 
     def relabel(self, label: ReplicaLabel) -> None:
-        if label == self._label or self._dead:
+        if label == self._label.text or self._dead:
             return
-        self._label = label
-        self._wants_label = True
-        self._save_label()
+        self._label.text, self._label.is_saved = label, False
+        self.config = label.topic.config
+        self._label.save()
         self._visit_soon()
         if label.topic.config.flush_messages is not None:
             self.sync()
@@ -108,10 +138,10 @@ class Log:
     def append_copied(self, batches: memoryview, now_ms: int) -> None:
         """Store a leader's batches as they are. After `DiskFull` the first few may be stored."""
         contents = self._contents
-        copied, has_gaps = _check_copied(batches, self.end_offset, self.last_epoch or 0)
+        copied, has_gaps = check_copied(batches, self.end_offset, self.last_epoch or 0)
         if has_gaps and not contents.has_gaps:
             self._allow_gaps()
-        segment_bytes = self._label.topic.config.segment_bytes
+        segment_bytes = self.config.segment_bytes
         first = 0
         while first < len(copied):  # One write for each segment that they reach.
             last, length = first + 1, copied[first].size
@@ -132,12 +162,17 @@ class Log:
         if self.synced_offset < self.end_offset:
             self._syncer.sync()
 
-    def plan_read(self, offset: int, below: int, max_bytes: int) -> Read | None:
+    def plan_read(
+        self, offset: int, below: int, max_bytes: int, *, committed: bool = False
+    ) -> Read | None:
+        """With `committed`, aborted batches come without their records."""
         assert offset >= self.start_offset
         if offset >= min(below, self.end_offset):
             return None
         segment = self._contents.segments[self._contents.segment_number(offset)]
-        return Read(self._lease(segment), offset, below, max_bytes)
+        with_aborts = self._contents.with_aborts if committed else ()
+        aborts = [self._lease(s) for s in bearing_on(with_aborts, offset, segment.next_offset)]
+        return Read(self._lease(segment), offset, below, max_bytes, aborts)
 
     def plan_time_search(self, timestamp_ms: int, below: int) -> TimeSearch:
         for segment in self._contents.segments:
@@ -186,6 +221,9 @@ class Log:
         """Let go of the files, syncing nothing. The listener hears no more of this log."""
         self._die(StorageFailed(f"{self._contents.folder} is closed."))
 
+    def stop_compaction(self) -> None:
+        self._cleaner.stop()
+
     def checkpoint(self) -> None:
         if self._contents.changed or self.high_watermark != self._contents.saved_high_watermark:
             self._syncer.checkpoint()
@@ -197,6 +235,7 @@ class Log:
     def _die(self, error: Error) -> None:
         self._dead = error
         self._syncer.stop()
+        self._cleaner.stop()
         self._resources.retire(self._contents.segments)
         self._resources.alarms.cancel(self._visit)
 
@@ -206,6 +245,10 @@ class Log:
         self.high_watermark = max(self.start_offset, min(self.high_watermark, self.end_offset))
         on_synced = partial(self._listener.log_synced, self)
         self._syncer = Syncer(self._resources, self, contents, on_synced, self._visit_soon)
+        on_damage = partial(self._listener.log_damaged, self)
+        self._cleaner = Cleaner(
+            self._resources, self, contents, self._syncer, self._visit_soon, on_damage
+        )
         self._cutting = self._visit_is_near = False
         self._visit_soon()
 
@@ -214,8 +257,10 @@ class Log:
             raise StorageFailed(str(self._dead))
         assert not self._cutting
         segment = self._contents.active
-        segment_bytes = self._label.topic.config.segment_bytes
-        if segment.size_bytes and segment.size_bytes + len(data) > segment_bytes:
+        if segment.size_bytes and (
+            segment.size_bytes + len(data) > self.config.segment_bytes
+            or (segment.index and segment.index.aborted.entries >= aborted.MAX_ENTRIES)
+        ):
             segment = self._roll()
         resources = self._resources
         try:
@@ -252,7 +297,7 @@ class Log:
             self._resources.alarms.set(self._visit, now_ms + _VISIT_MS)
         if self._changed_ms is None:
             self._changed_ms = now_ms
-        if (flush_messages := self._label.topic.config.flush_messages) is not None:
+        if (flush_messages := self.config.flush_messages) is not None:
             self._unflushed_records += records
             if self._unflushed_records >= flush_messages:
                 self.sync()
@@ -282,22 +327,9 @@ class Log:
         self._contents.changed = True
         self._visit_soon()
 
-    def _save_label(self) -> None:
-        if self._wants_label:
-            self._wants_label = False
-            path = self._contents.folder / layout.LABEL
-            job = partial(
-                replace_file, self._resources.disk, path, formats.LABEL.encode(self._label)
-            )
-            self._resources.chores.add(self.id, job, self._label_saved, Lane.RECOVERY)
-
-    def _label_saved(self, outcome: Outcome[None]) -> None:
-        try:
-            outcome.result()
-        except OSError as error:
-            self._refusal(error)
-            self._wants_label = True
-            self._visit_soon()
+    def _label_failed(self, error: OSError) -> None:
+        self._refusal(error)
+        self._visit_soon()
 
     def _visit_soon(self) -> None:
         if self._dead is None:
@@ -307,11 +339,11 @@ class Log:
         """Do what is due, and set the alarm for what is due next."""
         if self._dead or self._cutting:
             return
-        contents, config = self._contents, self._label.topic.config
-        self._save_label()
+        contents, config = self._contents, self.config
+        self._label.save()
         retention.date_recovered_segments(contents, now_ms)
         roll_ms = retention.roll_due_ms(contents.active, config)
-        expiry = retention.find_expired(contents, config, self.high_watermark, now_ms)
+        expiry = retention.find_expired(contents, config, self.stable_offset, now_ms)
         if expiry.segments == len(contents.segments) or (roll_ms is not None and roll_ms <= now_ms):
             self._roll()
         if expiry.segments:
@@ -319,7 +351,8 @@ class Log:
             self._syncer.checkpoint()
         self._visit_is_near = False
         checkpoint_ms = self._checkpoint_if_due(now_ms)
-        for due_ms in (roll_ms, expiry.next_ms, checkpoint_ms, self.producers.expire(now_ms)):
+        sweep_ms, cleaning_ms = self.producers.expire(now_ms), self._cleaner.review(now_ms)
+        for due_ms in (roll_ms, expiry.next_ms, checkpoint_ms, sweep_ms, cleaning_ms):
             if due_ms is not None:
                 self._resources.alarms.set(self._visit, max(due_ms, now_ms + _VISIT_MS))
 
@@ -360,22 +393,5 @@ class Log:
                 done()
 
         self._cutting = True
+        self._cleaner.stop()
         self._syncer.hand_over(start)
-
-
-def _check_copied(batches: memoryview, offset: int, epoch: int) -> tuple[list[BatchHeader], bool]:
-    """The headers of batches that can follow `offset` and `epoch`, and whether they leave gaps."""
-    good_bytes = scan(batches).length
-    if good_bytes < len(batches):
-        raise CorruptRecord(f"The batches copied from offset {offset} on fail their checksum.")
-    copied = headers(batches)
-    has_gaps = False
-    for header in copied:
-        if header.base_offset < offset or header.leader_epoch < epoch:
-            raise CorruptRecord(
-                f"A copied batch at offset {header.base_offset}, epoch {header.leader_epoch}, "
-                f"cannot follow one that ends at offset {offset}, epoch {epoch}."
-            )
-        has_gaps |= header.base_offset > offset
-        offset, epoch = header.next_offset, header.leader_epoch
-    return copied, has_gaps

@@ -1,4 +1,8 @@
-"""What a log remembers of each producer, to store every batch once and in order (KIP-98)."""
+"""What a log remembers of each producer: enough to store every batch once and in order, and
+where its open transaction begins (KIP-98)."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec import Struct, structs
 
@@ -23,10 +27,24 @@ class StoredBatch(Struct, frozen=True, array_like=True, gc=False):
 class ProducerState(Struct, frozen=True, array_like=True, gc=False):
     epoch: int
     batches: tuple[StoredBatch, ...]
-    """The newest first."""
+    """Those of this epoch, the newest first. After a marker there may be none."""
 
     seen_ms: int | None
     """`None` after recovery, which has no clock, until the next sweep."""
+
+    transaction_start: int | None = None
+    """The first offset of its open transaction."""
+
+    marker_offset: int | None = None
+    """Where its last transaction ended."""
+
+
+class Transaction(NamedTuple):
+    """One that has ended."""
+
+    producer_id: int
+    first_offset: int
+    marker_offset: int
 
 
 ProducerStates = dict[int, ProducerState]
@@ -36,6 +54,10 @@ class Producers:
     def __init__(self, states: ProducerStates) -> None:
         self._states = dict(states)
         self._sweep_ms = 0
+        self.get = self._states.get
+        starts = [(at, id) for id, s in states.items() if (at := s.transaction_start) is not None]
+        self.transactions = {id: start for start, id in sorted(starts)}
+        """The first offset of each open transaction by producer, the oldest first."""
 
     def check(self, header: BatchHeader) -> int | None:
         """The offset that the batch already has if it is a retry, or `None` to append it."""
@@ -43,13 +65,9 @@ class Producers:
             return None
         state = self._states.get(header.producer_id)
         sequence = header.base_sequence
-        if state is None or header.producer_epoch > state.epoch:
+        refuse_old_epoch(header.producer_id, header.producer_epoch, state)
+        if state is None or header.producer_epoch != state.epoch or not state.batches:
             expected = 0
-        elif header.producer_epoch < state.epoch:
-            raise Fenced(
-                f"Producer {header.producer_id} is at epoch {state.epoch}, so its batch from "
-                f"epoch {header.producer_epoch} is refused."
-            )
         elif sequence == (expected := state.batches[0].next_sequence):
             return None
         else:
@@ -63,16 +81,31 @@ class Producers:
             )
         return None
 
-    def record(self, header: BatchHeader, offset: int, now_ms: int | None) -> None:
-        if header.producer_id < 0:
-            return
-        batches: tuple[StoredBatch, ...] = (
-            StoredBatch(header.base_sequence, _next_sequence(header), offset),
+    def check_epoch(self, producer_id: int, epoch: int) -> None:
+        refuse_old_epoch(producer_id, epoch, self._states.get(producer_id))
+
+    def record(self, header: BatchHeader, offset: int, now_ms: int | None) -> Transaction | None:
+        """Take note of a stored batch. If it is a marker, return the transaction that it ends."""
+        id, epoch = header.producer_id, header.producer_epoch
+        if id < 0:
+            return None
+        state = self._states.get(id)
+        batches = state.batches if state is not None and state.epoch == epoch else ()
+        if header.control:
+            self._states[id] = ProducerState(epoch, batches, now_ms, None, offset)
+            start = self.transactions.pop(id, None)
+            return None if start is None else Transaction(id, start, offset)
+        if header.transactional:
+            self.transactions.setdefault(id, offset)
+        stored = StoredBatch(header.base_sequence, _next_sequence(header), offset)
+        self._states[id] = ProducerState(
+            epoch,
+            (stored, *batches[: _REMEMBERED - 1]),
+            now_ms,
+            self.transactions.get(id),
+            None if state is None else state.marker_offset,
         )
-        state = self._states.get(header.producer_id)
-        if state is not None and state.epoch == header.producer_epoch:
-            batches += state.batches[: _REMEMBERED - 1]
-        self._states[header.producer_id] = ProducerState(header.producer_epoch, batches, now_ms)
+        return None
 
     def snapshot(self) -> ProducerStates:
         return self._states.copy()
@@ -80,28 +113,64 @@ class Producers:
     def expire(self, now_ms: int) -> int | None:
         """Forget idle producers. Return when to call again, if any are left."""
         if now_ms >= self._sweep_ms:
-            self._states = {
-                id: structs.replace(state, seen_ms=now_ms) if state.seen_ms is None else state
-                for id, state in self._states.items()
-                if state.seen_ms is None or now_ms - state.seen_ms < IDLE_LIMIT_MS
-            }
+            for id, state in list(self._states.items()):
+                if state.seen_ms is None or not may_expire(state):
+                    self._states[id] = structs.replace(state, seen_ms=now_ms)
+                elif now_ms - state.seen_ms >= IDLE_LIMIT_MS:
+                    del self._states[id]
             oldest_ms = min((s.seen_ms or now_ms for s in self._states.values()), default=now_ms)
             self._sweep_ms = max(oldest_ms + IDLE_LIMIT_MS, now_ms + _SWEEP_INTERVAL_MS)
         return self._sweep_ms if self._states else None
 
 
+def refuse_old_epoch(producer_id: int, epoch: int, state: ProducerState | None) -> None:
+    if state is not None and epoch < state.epoch:
+        raise Fenced(
+            f"Producer {producer_id} is at epoch {state.epoch}, so nothing more is taken from "
+            f"epoch {epoch}."
+        )
+
+
+def may_expire(state: ProducerState) -> bool:
+    """Only a marker ends a transaction, however long its producer is silent."""
+    return state.transaction_start is None
+
+
+def remembered_offsets(states: ProducerStates) -> Iterator[int]:
+    """The batches from which a replay learns all that `check` relies on."""
+    for state in states.values():
+        yield from (batch.offset for batch in state.batches[:MAX_BATCHES_IN_FLIGHT])
+        if state.marker_offset is not None:
+            yield state.marker_offset
+
+
+def without_transactions(states: ProducerStates) -> ProducerStates:
+    return {id: structs.replace(state, transaction_start=None) for id, state in states.items()}
+
+
 def forget_from(states: ProducerStates, offset: int) -> ProducerStates:
     """The states without the batches from `offset` on."""
-    return {
-        id: structs.replace(state, batches=kept)
+
+    def if_kept(at: int | None) -> int | None:
+        return at if at is not None and at < offset else None
+
+    kept = {
+        id: structs.replace(
+            state,
+            batches=tuple(batch for batch in state.batches if batch.offset < offset),
+            transaction_start=if_kept(state.transaction_start),
+            marker_offset=if_kept(state.marker_offset),
+        )
         for id, state in states.items()
-        if (kept := tuple(batch for batch in state.batches if batch.offset < offset))
     }
+    return {id: s for id, s in kept.items() if s.batches or s.marker_offset is not None}
 
 
 def can_forget_from(states: ProducerStates, offset: int) -> bool:
     """Whether `forget_from` leaves all that a replay of the log up to `offset` would find."""
     for state in states.values():
+        if state.marker_offset is not None and state.marker_offset >= offset:
+            return False
         kept = sum(batch.offset < offset for batch in state.batches)
         if kept >= min(len(state.batches), MAX_BATCHES_IN_FLIGHT):
             continue

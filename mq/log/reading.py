@@ -1,20 +1,18 @@
 """Reads and look-ups by time: planned and closed on the loop, run on any thread."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple
 
-from mq.log.contents import Contents
-from mq.log.disk import File
+from mq.log.aborted import AbortedBatches
 from mq.log.epochs import epoch_at
-from mq.log.errors import LogDamaged, ReadStale, WouldBlock, explain
+from mq.log.errors import WouldBlock
 from mq.log.index import INTERVAL_BYTES, Entry, Index
-from mq.log.resources import Resources
-from mq.log.segment import Segment, follows
+from mq.log.lease import Lease
+from mq.log.segment import follows
 from mq.protocol.errors import CorruptRecord
-from mq.records import HEADER_BYTES, first_at_or_after, headers, read_header, scan
-
-T = TypeVar("T")
+from mq.records import HEADER_BYTES, first_at_or_after, headers, hollow, read_header, scan
 
 
 class Filled(NamedTuple):
@@ -24,70 +22,15 @@ class Filled(NamedTuple):
     next_offset: int
 
 
-class Lease:
-    """One segment as it was at the planning. What the run had to load is cached afterwards."""
-
-    def __init__(
-        self,
-        resources: Resources,
-        contents: Contents,
-        segment: Segment,
-        on_rebuilt: Callable[[Segment], None],
-    ) -> None:
-        self.resources = resources
-        self.segment = segment
-        self.size_bytes = segment.size_bytes
-        self.next_offset = segment.next_offset
-        self.epochs = contents.epochs
-        self.has_gaps = contents.has_gaps
-        self._on_rebuilt = on_rebuilt
-        self._handle = resources.files.find(segment)
-        self.file = self._handle.hold().file if self._handle else None
-        self._loaded: tuple[Index, int] | None = None
-        resources.indexes.touch(segment)
-
-    def open(self) -> File:
-        if self.file is None:
-            self.file = self.segment.open(self.resources.disk)
-        return self.file
-
-    def load_index(self) -> Index:
-        disk = self.resources.disk
-        self._loaded = self.segment.load_index(disk, self.open(), has_gaps=self.has_gaps)
-        return self._loaded[0]
-
-    def run(self, work: Callable[[], T]) -> T:
-        """Whatever came of the work, it counts only if the segment is still in the log."""
-        try:
-            if not self.segment.stale:
-                result = work()
-                if not self.segment.stale:
-                    return result
-        except (OSError, LogDamaged) as error:
-            if not self.segment.stale:
-                raise explain(error, self.segment.folder) from None
-        raise ReadStale
-
-    def close(self) -> None:
-        segment = self.segment
-        if self._handle:
-            self._handle.release()
-        elif self.file:
-            self.resources.files.keep(segment, self.file)
-        if self._loaded and segment.index is None and not segment.stale:
-            segment.index, segment.saved_entries = self._loaded
-            if segment.saved_entries < segment.index.entries:
-                self._on_rebuilt(segment)
-            else:
-                self.resources.indexes.keep(segment)
-        self._handle = self.file = self._loaded = None
-
-
 class Read:
     """Whole batches from one segment, beginning with the one that holds an offset."""
 
-    def __init__(self, lease: Lease, offset: int, below: int, max_bytes: int) -> None:
+    def __init__(
+        self, lease: Lease, offset: int, below: int, max_bytes: int, aborts: Sequence[Lease]
+    ) -> None:
+        """A batch that a marker in one of `aborts` aborted is served without its records."""
         self._lease = lease
+        self._aborts = aborts
         self._offset = offset
         self._below = below
         self._max_bytes = max_bytes
@@ -111,7 +54,8 @@ class Read:
         lease = self._lease
         if self._served and self._served[0] < lease.segment.cold_bytes:
             lease.resources.write_behind.drop_behind_reader(lease.segment, *self._served)
-        lease.close()
+        for held in (lease, *self._aborts):
+            held.close()
 
     def _look_up(self, index: Index) -> tuple[Entry, int]:
         start = index.before_offset(self._offset)
@@ -124,6 +68,7 @@ class Read:
             raise WouldBlock
         if self._range is None:
             self._range = self._look_up(lease.load_index())
+        indexes = [held.run(partial(held.load_index, wait=wait)).aborted for held in self._aborts]
         (offset, position, _), end = self._range
         if offset < self._offset:
             offset, position = self._skip_to_batch(offset, position, end, wait)
@@ -132,6 +77,11 @@ class Read:
         if filled is None:
             raise lease.segment.damaged(offset, position)
         self._served = (position, position + filled.length)
+        if indexes and filled.length:
+            served = data[: filled.length]
+            first = read_header(served).base_offset
+            if aborted := AbortedBatches(indexes, first, filled.next_offset):
+                return Filled(hide_aborted(served, aborted), filled.next_offset)
         return filled
 
     def _read(self, buffer: memoryview, position: int, wait: bool) -> memoryview:
@@ -178,6 +128,19 @@ class Read:
             length += header.size
             offset = header.next_offset
         return Filled(length, offset) if length else None
+
+
+def hide_aborted(batches: memoryview, aborted: AbortedBatches) -> int:
+    """Cut aborted batches down to their headers, in place. Return the length that is left."""
+    read = written = 0
+    for header in headers(batches):
+        batch = batches[read : read + header.size]
+        kept = hollow(batch) if header in aborted else batch
+        if written < read or kept is not batch:
+            batches[written : written + len(kept)] = kept
+        read += header.size
+        written += len(kept)
+    return written
 
 
 class TimeSearch:

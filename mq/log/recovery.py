@@ -66,6 +66,8 @@ class Recovery:
                 min(checkpoint.high_watermark, last.next_offset),
                 epochs_below(checkpoint.epochs, last.next_offset),
                 producers,
+                checkpoint.cleaning.below(last.next_offset),
+                tuple(t for t in checkpoint.ending if t.marker_offset < last.next_offset),
             )
         )
 
@@ -93,7 +95,7 @@ class Recovery:
             contents.active.has_snapshot = bool(checkpoint.producers)
             contents.active.unsaved_snapshot = checkpoint.producers or None
         self._recover_tail(contents, cutting=checkpoint.cutting)
-        kept = {None, *(segment.base_offset for segment in contents.segments)}
+        kept = {None, *(segment.path.stem for segment in contents.segments)}
         if strays := [name for name in names if layout.parse_segment_file(name) not in kept]:
             for name in strays:
                 self._trash.throw(self._folder / name)
@@ -116,7 +118,7 @@ class Recovery:
                     segment.index, segment.saved_entries = segment.load_index(
                         self._disk, file, has_gaps=contents.has_gaps
                     )
-                    contents.changed = segment.saved_entries < segment.index.entries
+                    contents.changed = segment.has_unsaved_entries
 
     def _recover_tail(self, contents: Contents, *, cutting: bool) -> None:
         """Keep the whole batches that follow the synced point, from one file to the next."""
@@ -155,7 +157,7 @@ class Recovery:
                 next_offset = header.next_offset
                 size += header.size
                 timestamp = max(timestamp, header.max_timestamp)
-        index = index.up_to(size)
+        aborted, index = index.aborted.below(next_offset), index.up_to(size)
         return structs.replace(
             segment.summary,
             next_offset=next_offset,
@@ -163,6 +165,7 @@ class Recovery:
             max_timestamp=timestamp,
             index_entries=index.entries,
             index_crc=index.crc,
+            aborted=segment.summarize_aborted(aborted),
         )
 
     def _replay_producers(self, segment: Segment, size: int, has_gaps: bool) -> ProducerStates:

@@ -29,6 +29,7 @@ class Resources:
         self.chores = Chores(workers)
         self.sync_gate = Gate(4 * Lane.SYNC.threads)
         self.checkpoint_gate = Gate(Lane.CHECKPOINT.threads)
+        self.compaction_gate = Gate(Lane.COMPACTION.threads)
         self.outrunning: set[PartitionId] = set()
         """The logs that roll faster than their segments are synced."""
 

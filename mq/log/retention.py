@@ -16,7 +16,7 @@ class Expiry(NamedTuple):
     """How many of the oldest segments go now. It may include the active one."""
 
     next_ms: int | None
-    """When the next is due. In the past if only the high watermark keeps it."""
+    """When the next is due. In the past if only the stable offset keeps it."""
 
 
 def date_recovered_segments(contents: Contents, now_ms: int) -> None:

@@ -74,7 +74,8 @@ class Alarms:
         self._due_ms: dict[Visit, int] = {}
         self._heap: list[tuple[int, int, Visit]] = []
         self._order = itertools.count()
-        self._now_ms = 0
+        self.now_ms = 0
+        """As of the last tick."""
 
     def set(self, visit: Visit, due_ms: int = 0) -> None:
         """Visit at that time, unless an earlier visit is set; by default at the next tick."""
@@ -89,10 +90,10 @@ class Alarms:
         self._due_ms.pop(visit, None)
 
     def ring(self, now_ms: int) -> None:
-        if now_ms < self._now_ms:  # The clock was set back: a sync must not wait for it.
+        if now_ms < self.now_ms:  # The clock was set back: a sync must not wait for it.
             self._due_ms = dict.fromkeys(self._due_ms, now_ms)
             self._drop_superseded()
-        self._now_ms = now_ms
+        self.now_ms = now_ms
         ringing = []
         while self._heap and self._heap[0][0] <= now_ms:
             due_ms, _, visit = heapq.heappop(self._heap)

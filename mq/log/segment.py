@@ -1,24 +1,26 @@
 """One segment file: what is known of it in memory, and how to walk through its batches."""
 
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from mq.log import formats, layout
+from mq.log.aborted import Aborted
 from mq.log.disk import Disk, File, read_file, read_range
 from mq.log.errors import LogDamaged
-from mq.log.formats import SegmentSummary
+from mq.log.formats import AbortedSummary, SegmentSummary
 from mq.log.index import ENTRY_BYTES, NO_TIMESTAMP, Entry, Index
-from mq.log.producers import ProducerStates
+from mq.log.producers import Producers, ProducerStates, Transaction
 from mq.protocol.errors import CorruptRecord
 from mq.records import HEADER_BYTES, BatchHeader, headers, read_header, scan
 
 _WALK_BYTES = 1 << 20
 
 
-def empty_summary(base_offset: int, *, has_snapshot: bool) -> SegmentSummary:
+def empty_summary(base_offset: int, generation: int = 0, *, has_snapshot: bool) -> SegmentSummary:
     return SegmentSummary(
-        base_offset, base_offset, 0, 0, NO_TIMESTAMP, None, None, 0, 0, has_snapshot
+        base_offset, base_offset, 0, 0, NO_TIMESTAMP, None, None, 0, 0, has_snapshot, generation
     )
 
 
@@ -28,7 +30,10 @@ class Segment:
     def __init__(self, folder: Path, summary: SegmentSummary) -> None:
         """A segment as a checkpoint describes it: all of it is synced."""
         self.folder = folder
-        self.path = layout.segment_file(folder, summary.base_offset, layout.BATCHES)
+        self.path = layout.segment_file(
+            folder, summary.base_offset, layout.BATCHES, summary.generation
+        )
+        self.generation = summary.generation
         self.base_offset = summary.base_offset
         self.next_offset = summary.next_offset
         self.size_bytes = summary.size_bytes
@@ -37,6 +42,9 @@ class Segment:
         self.first_append_ms = summary.first_append_ms
         self.last_append_ms = summary.last_append_ms
         self.has_snapshot = summary.has_snapshot
+        self.aborts_from = summary.aborted.first_offset if summary.aborted else None
+        """The lowest offset in any transaction that its markers abort."""
+
         self.summary = summary
         """As of the last call to `summarize`."""
 
@@ -67,6 +75,17 @@ class Segment:
         if header.max_timestamp > self.max_timestamp:
             self.max_timestamp = header.max_timestamp
 
+    def add_aborted(self, transaction: Transaction) -> None:
+        assert self.index is not None
+        self.index.aborted.add(transaction)
+        if self.aborts_from is None or transaction.first_offset < self.aborts_from:
+            self.aborts_from = transaction.first_offset
+
+    def summarize_aborted(self, aborted: Aborted) -> AbortedSummary | None:
+        if self.aborts_from is None or not aborted.entries:
+            return None
+        return AbortedSummary(aborted.entries, aborted.crc, self.aborts_from)
+
     def summarize(self) -> SegmentSummary:
         self.summary = SegmentSummary(
             self.base_offset,
@@ -79,6 +98,8 @@ class Segment:
             self.index.entries if self.index else self.summary.index_entries,
             self.index.crc if self.index else self.summary.index_crc,
             self.has_snapshot,
+            self.generation,
+            self.summarize_aborted(self.index.aborted) if self.index else self.summary.aborted,
         )
         return self.summary
 
@@ -93,8 +114,8 @@ class Segment:
 
     def load_snapshot(self, disk: Disk) -> ProducerStates:
         """Producer state as of the base offset."""
-        if self.unsaved_snapshot is not None:
-            return self.unsaved_snapshot
+        if (unsaved := self.unsaved_snapshot) is not None:
+            return unsaved
         if not self.has_snapshot:
             return {}
         return formats.SNAPSHOT.load(disk, self.sibling(layout.PRODUCERS))
@@ -102,20 +123,36 @@ class Segment:
     def load_index(self, disk: Disk, file: File, *, has_gaps: bool) -> tuple[Index, int]:
         """The index that the summary describes, and how many of its entries the disk has."""
         summary = self.summary
-        stored = b""
-        with suppress(FileNotFoundError):
-            stored = read_file(disk, self.sibling(layout.INDEX))
-        length = summary.index_entries * ENTRY_BYTES
-        if len(stored) >= length:
-            index = Index(self.base_offset, stored[:length])
-            if index.crc == summary.index_crc:
-                return index, index.entries
+        offsets = self._load_entries(disk, layout.INDEX, summary.index_entries, summary.index_crc)
+        aborts: bytes | None = b""
+        if aborted := summary.aborted:
+            aborts = self._load_entries(disk, layout.ABORTED, aborted.entries, aborted.crc)
+        if offsets is not None and aborts is not None:
+            index = Index(self.base_offset, offsets)
+            index.aborted = Aborted(aborts)
+            return index, index.entries
         rebuilt = Segment(self.folder, empty_summary(self.base_offset, has_snapshot=False))
+        producers = Producers(self.load_snapshot(disk)) if aborted else None
         start = Entry(self.base_offset, 0, NO_TIMESTAMP)
         for header, _ in self.walk_all(file, start, summary.size_bytes, has_gaps=has_gaps):
             rebuilt.add(header, header.next_offset, None)
+            ended = producers.record(header, header.base_offset, None) if producers else None
+            if ended and header.aborts:
+                rebuilt.add_aborted(ended)
         assert rebuilt.index is not None
         return rebuilt.index, 0
+
+    @property
+    def has_unsaved_entries(self) -> bool:
+        assert self.index is not None
+        aborted = self.index.aborted
+        return self.saved_entries < self.index.entries or aborted.saved_entries < aborted.entries
+
+    def _load_entries(self, disk: Disk, suffix: str, count: int, crc: int) -> bytes | None:
+        stored = b""
+        with suppress(FileNotFoundError):
+            stored = read_file(disk, self.sibling(suffix))[: count * ENTRY_BYTES]
+        return stored if len(stored) == count * ENTRY_BYTES and zlib.crc32(stored) == crc else None
 
     def walk_all(
         self, file: File, start: Entry, end: int, *, has_gaps: bool
@@ -131,6 +168,35 @@ class Segment:
 
     def damaged(self, offset: int, position: int) -> LogDamaged:
         return LogDamaged.at(self.path, f"the batch at byte {position} is damaged", offset)
+
+
+def bearing_on(with_aborts: Sequence[Segment], start: int, end: int) -> list[Segment]:
+    """Those of the segments whose markers may abort a batch between two offsets."""
+    found = []
+    for segment in reversed(with_aborts):
+        if segment.next_offset <= start:
+            break
+        if segment.aborts_from is not None and segment.aborts_from < end:
+            found.append(segment)
+    return found[::-1]
+
+
+def check_copied(batches: memoryview, offset: int, epoch: int) -> tuple[list[BatchHeader], bool]:
+    """The headers of batches that can follow `offset` and `epoch`, and whether they leave gaps."""
+    good_bytes = scan(batches).length
+    if good_bytes < len(batches):
+        raise CorruptRecord(f"The batches copied from offset {offset} on fail their checksum.")
+    copied = headers(batches)
+    has_gaps = False
+    for header in copied:
+        if header.base_offset < offset or header.leader_epoch < epoch:
+            raise CorruptRecord(
+                f"A copied batch at offset {header.base_offset}, epoch {header.leader_epoch}, "
+                f"cannot follow one that ends at offset {offset}, epoch {epoch}."
+            )
+        has_gaps |= header.base_offset > offset
+        offset, epoch = header.next_offset, header.leader_epoch
+    return copied, has_gaps
 
 
 def follows(header: BatchHeader, offset: int, has_gaps: bool) -> bool:

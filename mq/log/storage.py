@@ -119,6 +119,8 @@ class Storage:
         """Block until every log is synced and closed. Return whether all of them are durable."""
         workers = self._resources.workers
         self._resources.trash.stop()
+        for log in self._logs.values():
+            log.stop_compaction()
         workers.drain()
         for log in self._logs.values():
             log.checkpoint()

@@ -173,6 +173,7 @@ class Syncer:
 
     def _saved(self, capture: Capture, outcome: Outcome[None]) -> None:
         self._checkpointing = False
+        cleaned_offset = self._contents.saved_cleaned_offset
         try:
             outcome.result()
         except OSError as error:
@@ -187,6 +188,8 @@ class Syncer:
             self._resources.outrunning.discard(self._owner.id)
             if self._wants_checkpoint:
                 self.checkpoint()
+            if self._contents.saved_cleaned_offset > cleaned_offset and not self._heir:
+                self._on_synced()
 
     def _save_failed(self, error: OSError) -> None:
         if isinstance(explain(error, self._contents.folder), DiskFull):

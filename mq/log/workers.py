@@ -22,13 +22,14 @@ class Lane(Enum):
     CHECKPOINT = auto()
     WRITE_BEHIND = auto()
     RECOVERY = auto()
+    COMPACTION = auto()
     ERASE = auto()
     UPKEEP = auto()
 
     @property
     def threads(self) -> int:
         """How many of the lane's jobs run at once. They start in the order submitted."""
-        return 1 if self in (Lane.WRITE_BEHIND, Lane.ERASE, Lane.UPKEEP) else 4
+        return 4 if self in (Lane.READ, Lane.SYNC, Lane.CHECKPOINT, Lane.RECOVERY) else 1
 
 
 class Outcome(Protocol[T_co]):

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from mq.protocol.errors import Failure
+from mq.protocol.limits import MAX_TRANSACTION_EPOCH
 from mq.protocol.metadata import PartitionId
 from mq.protocol.settings import TopicConfig
 from mq.protocol.wire import Buffer, decode_json
@@ -90,14 +91,26 @@ class GetMetadata(Request[Metadata], frozen=True):
 # Answered by the shard that leads the partitions.
 
 
+class OpenTransaction(Struct, frozen=True):
+    producer_id: int
+    producer_epoch: int
+    first_offset: int
+
+
 class Offsets(Struct, frozen=True, tag=True):
     start: int
     end: int
     """The high watermark."""
 
+    stable: int
+    """The last stable offset, which is the end for a reader of committed records."""
+
     size_bytes: int
     at_time: int | None = None
     """The first offset with a timestamp at or after the one asked for, or else `end`."""
+
+    transactions: tuple[OpenTransaction, ...] = ()
+    """If asked for: the oldest first, up to `MAX_LISTED_TRANSACTIONS`."""
 
 
 class NoOffsets(Struct, frozen=True, tag=True):
@@ -107,6 +120,21 @@ class NoOffsets(Struct, frozen=True, tag=True):
 class ListOffsets(Request[tuple[Offsets | NoOffsets, ...]], frozen=True):
     partitions: tuple[PartitionId, ...]
     timestamp_ms: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
+    with_transactions: bool = False
+
+
+class Enrol(Request[tuple[Failure | None, ...]], frozen=True):
+    """The coordinator lets a producer's transaction of this epoch write to the partitions.
+
+    It has stored them as part of the transaction first, so each is sure to get a marker. A leader
+    keeps this in memory only, and answers `NotEnrolled` to a first batch if it has forgotten.
+    The reply has an entry for each partition: `None`, or why it is not enrolled.
+    """
+
+    coordinator_epoch: int
+    producer_id: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+    producer_epoch: Annotated[int, Meta(ge=0, le=MAX_TRANSACTION_EPOCH)]
+    partitions: tuple[PartitionId, ...]
 
 
 # Answered by the active coordinator, once every live node has applied the change.

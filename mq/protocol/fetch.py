@@ -1,9 +1,10 @@
 """The bodies of a fetch request and its reply. Followers get their records in the same form.
 
     position  topic id u64, partition u32, leader epoch i32, offset i64, last epoch i32 (-1: none)
-    request   wait in ms u32, most bytes u32, then positions
+    request   wait in ms u32, most bytes u32, read-committed u8, then positions
     reply     sections: the position asked for, is-notice u8, high watermark i64,
-              next offset i64, size u32, then that many bytes of batches or of a notice as JSON
+              cleaned by all i64, next offset i64, size u32,
+              then that many bytes of batches or of a notice as JSON
 
 A fetch is a long poll. The reply has a section only for the partitions that have news, and is
 empty when the wait ran out. A shard holds one fetch for each connection: the next one ends it.
@@ -11,7 +12,7 @@ Partitions are served in the order given, so a client rotates them to be fair.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -22,9 +23,9 @@ from mq.protocol.wire import Buffer, decode_json, take, unpack
 
 MAX_WAIT_MS = 5000
 
-_POSITION = struct.Struct("<QIiqi")
-_OPENING = struct.Struct("<II")
-_SECTION = struct.Struct(_POSITION.format + "BqqI")
+POSITION = struct.Struct("<QIiqi")
+_OPENING = struct.Struct("<IIB")
+_SECTION = struct.Struct(POSITION.format + "BqqqI")
 SECTION_BYTES = _SECTION.size
 
 
@@ -54,14 +55,21 @@ class Fetch(NamedTuple):
     wait_ms: int
     max_bytes: int
     positions: list[Position]
+    committed: bool = False
+    """Stop at the last stable offset, and serve aborted batches as headers without records."""
 
 
 class Records(NamedTuple):
-    """Whole batches, of which the first may begin before the offset asked for."""
+    """Whole batches, of which the first may begin before the offset asked for.
+
+    Compaction leaves gaps between batches and inside them, and batches without any records.
+    """
 
     batches: memoryview
     next_offset: int
     high_watermark: int
+    cleaned_by_all: int = 0
+    """For a follower: every replica has durably compacted its log up to here."""
 
 
 class Diverged(msgspec.Struct, frozen=True, tag=True):
@@ -88,34 +96,35 @@ _NOTICE = msgspec.json.Decoder(Notice)
 
 
 def encode_request(fetch: Fetch) -> bytes:
-    return _OPENING.pack(fetch.wait_ms, fetch.max_bytes) + encode_positions(fetch.positions)
+    opening = _OPENING.pack(fetch.wait_ms, fetch.max_bytes, fetch.committed)
+    return b"".join([opening, *(POSITION.pack(*position.fields()) for position in fetch.positions)])
 
 
 def decode_request(body: memoryview) -> Fetch:
-    wait_ms, max_bytes = unpack(_OPENING, body)
-    return Fetch(wait_ms, max_bytes, decode_positions(body[_OPENING.size :]))
+    wait_ms, max_bytes, committed = unpack(_OPENING, body)
+    if committed > 1:
+        raise InvalidRequest(f"A fetch has an isolation of 0 or 1, not {committed}.")
+    rows = decode_rows(POSITION, body[_OPENING.size :])
+    return Fetch(wait_ms, max_bytes, [Position.from_fields(row) for row in rows], bool(committed))
 
 
-def encode_positions(positions: Sequence[Position]) -> bytes:
-    return b"".join([_POSITION.pack(*position.fields()) for position in positions])
-
-
-def decode_positions(table: memoryview) -> list[Position]:
-    if len(table) % _POSITION.size:
+def decode_rows(layout: struct.Struct, table: memoryview) -> Iterator[tuple[int, ...]]:
+    if len(table) % layout.size:
         raise InvalidRequest("The message ends inside a position.")
-    return [Position.from_fields(fields) for fields in _POSITION.iter_unpack(table)]
+    return layout.iter_unpack(table)
 
 
 def encode_records_opening(
-    position: Position, size: int, next_offset: int, high_watermark: int
+    position: Position, size: int, next_offset: int, high_watermark: int, cleaned_by_all: int
 ) -> bytes:
     """The part of a section that goes before its batches, which are read into place."""
-    return _SECTION.pack(*position.fields(), False, high_watermark, next_offset, size)
+    asked = position.fields()
+    return _SECTION.pack(*asked, False, high_watermark, cleaned_by_all, next_offset, size)
 
 
 def encode_notice(position: Position, notice: Notice) -> bytes:
     payload = msgspec.json.encode(notice)
-    return _SECTION.pack(*position.fields(), True, 0, 0, len(payload)) + payload
+    return _SECTION.pack(*position.fields(), True, 0, 0, 0, len(payload)) + payload
 
 
 def decode_reply(body: Buffer) -> list[tuple[Position, Records | Notice]]:
@@ -123,12 +132,12 @@ def decode_reply(body: Buffer) -> list[tuple[Position, Records | Notice]]:
     sections: list[tuple[Position, Records | Notice]] = []
     start = 0
     while start < len(view):
-        *asked, is_notice, high_watermark, next_offset, size = unpack(_SECTION, view, start)
+        *asked, is_notice, watermark, cleaned, next_offset, size = unpack(_SECTION, view, start)
         payload = take(view, start + SECTION_BYTES, size)
         position = Position.from_fields(asked)
         if is_notice:
             sections.append((position, decode_json(payload, _NOTICE)))
         else:
-            sections.append((position, Records(payload, next_offset, high_watermark)))
+            sections.append((position, Records(payload, next_offset, watermark, cleaned)))
         start += SECTION_BYTES + size
     return sections

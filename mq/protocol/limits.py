@@ -21,6 +21,12 @@ MAX_FETCH_BYTES = 4 << 20
 MAX_BATCHES_IN_FLIGHT = 16
 """Per producer and partition. A shard remembers this many, to recognise any retry."""
 
+MAX_TRANSACTION_EPOCH = (1 << 15) - 2
+"""The highest producer epoch of a transaction. Its markers carry the next, the last that fits."""
+
+MAX_LISTED_TRANSACTIONS = 1000
+"""Per partition, in one reply."""
+
 MAX_PARTITIONS = 10_000
 """Per topic."""
 

@@ -6,6 +6,10 @@
     journal  coordinator epoch u64, then a request; the reply is the same
 
 A partition may appear several times; its batches are appended in order.
+
+Only a journal request may hold a marker (`mq.records.build_marker`). It carries a producer epoch
+above that of the transaction that it ends. If the partition has seen that epoch already, nothing
+is written, and the answer comes once the producer's last batch there is committed.
 """
 
 import struct

@@ -1,11 +1,11 @@
 """What a shard says to the shards of other nodes, and reports to the coordinator.
 
 A follower shard holds one session with each leader shard. A `Pull` lists only the partitions
-whose position changed, so idle ones cost nothing. The leader answers a position once, when it has
-news for it, and sends at most one reply for each pull.
+whose position or cleaned offset changed, so idle ones cost nothing. The leader answers a position
+once, when it has news for it, and sends at most one reply for each pull.
 
     pull   version u8, node u32, node epoch u64, shard u16, session u64, sequence u64,
-           then positions as in a fetch
+           then for each partition a position as in a fetch, and the cleaned offset i64
     reply  version u8, session u64, sequence u64, then the sections of a fetch reply
 
 A position vouches for every record below it. Each side numbers its messages from 0. After a gap or
@@ -18,11 +18,12 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from mq.protocol.errors import UnsupportedVersion
-from mq.protocol.fetch import Position, decode_positions, encode_positions
+from mq.protocol.fetch import POSITION, Position, decode_rows
 from mq.protocol.metadata import PartitionId
 from mq.protocol.wire import VERSION, unpack
 
 _PULL = struct.Struct("<BIQHQQ")
+_STANDING = struct.Struct(POSITION.format + "q")
 _REPLY = struct.Struct("<BQQ")
 
 SESSION_LOST = (1 << 64) - 1
@@ -34,12 +35,18 @@ class ShardId(NamedTuple):
     number: int
 
 
+class Standing(NamedTuple):
+    position: Position
+    cleaned_offset: int
+    """How far the follower's log is durably compacted."""
+
+
 class Pull(NamedTuple):
     follower: ShardId
     node_epoch: int
     session: int
     sequence: int
-    positions: list[Position]
+    standings: list[Standing]
 
 
 class PullReply(NamedTuple):
@@ -51,14 +58,16 @@ class PullReply(NamedTuple):
 def encode_pull(pull: Pull) -> bytes:
     node, shard = pull.follower
     opening = _PULL.pack(VERSION, node, pull.node_epoch, shard, pull.session, pull.sequence)
-    return opening + encode_positions(pull.positions)
+    rows = (_STANDING.pack(*position.fields(), cleaned) for position, cleaned in pull.standings)
+    return b"".join([opening, *rows])
 
 
 def decode_pull(message: memoryview) -> Pull:
     version, node, node_epoch, shard, session, sequence = unpack(_PULL, message)
     _check_version(version)
-    positions = decode_positions(message[_PULL.size :])
-    return Pull(ShardId(node, shard), node_epoch, session, sequence, positions)
+    rows = decode_rows(_STANDING, message[_PULL.size :])
+    standings = [Standing(Position.from_fields(row[:-1]), row[-1]) for row in rows]
+    return Pull(ShardId(node, shard), node_epoch, session, sequence, standings)
 
 
 def encode_reply_opening(session: int, sequence: int) -> bytes:

@@ -7,7 +7,10 @@ cdef class BatchHeader:
     cdef readonly int32_t leader_epoch, last_offset_delta, base_sequence, count
     cdef readonly int16_t producer_epoch
     cdef int16_t attributes
+    cdef readonly bint aborts
 
 
 cdef BatchHeader header_at(const uint8_t* start, Py_ssize_t available)
 cdef BatchHeader verified_header_at(const uint8_t* start, Py_ssize_t available)
+cdef BatchHeader whole_header_at(const uint8_t* start, Py_ssize_t available)
+cdef int seal(uint8_t* start, Py_ssize_t size) except -1

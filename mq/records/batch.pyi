@@ -37,7 +37,11 @@ class BatchHeader:
     @property
     def transactional(self) -> bool: ...
     @property
-    def control(self) -> bool: ...
+    def control(self) -> bool:
+        """Whether it is a marker, which ends its producer's transaction."""
+    @property
+    def aborts(self) -> bool:
+        """Whether it is an abort marker. Known only if the buffer held the whole batch."""
 
 @final
 class Scan:
@@ -59,7 +63,9 @@ def read_header(buffer: Buffer, position: int = 0) -> BatchHeader:
 def stamp(batch: Buffer, base_offset: int, leader_epoch: int) -> None:
     """Gives a batch its place in the log. Neither field is under the CRC."""
 
-def set_producer(batch: Buffer, producer_id: int, epoch: int, base_sequence: int) -> None:
+def set_producer(
+    batch: Buffer, producer_id: int, epoch: int, base_sequence: int, transactional: bool = False
+) -> None:
     """Numbers a batch, or renumbers it, and writes its CRC. Three times -1 means no producer."""
 
 def scan(buffer: Buffer, below: int = ...) -> Scan:

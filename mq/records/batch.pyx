@@ -76,6 +76,11 @@ cdef bint _crc_matches(const uint8_t* start, Py_ssize_t size) except -1:
     return _crc(start, size) == <uint32_t>get32(start + layout.AT_CRC)
 
 
+cdef int seal(uint8_t* start, Py_ssize_t size) except -1:
+    put32(start + layout.AT_CRC, <int32_t>_crc(start, size))
+    return 0
+
+
 cdef BatchHeader header_at(const uint8_t* start, Py_ssize_t available):
     if available < layout.AT_RECORDS:
         raise CorruptRecord(f"a batch ends after {available} bytes, inside its header")
@@ -95,10 +100,12 @@ cdef BatchHeader header_at(const uint8_t* start, Py_ssize_t available):
     header.producer_epoch = get16(start + layout.AT_PRODUCER_EPOCH)
     header.base_sequence = get32(start + layout.AT_BASE_SEQUENCE)
     header.count = get32(start + layout.AT_COUNT)
+    if header.attributes & layout.CONTROL and header.size == layout.MARKER_BYTES <= available:
+        header.aborts = get16(start + layout.AT_MARKER_TYPE) == layout.MARKER_ABORT
     return header
 
 
-cdef BatchHeader _whole_header_at(const uint8_t* start, Py_ssize_t available):
+cdef BatchHeader whole_header_at(const uint8_t* start, Py_ssize_t available):
     cdef BatchHeader header = header_at(start, available)
     if header.size > available:
         raise CorruptRecord(f"a batch of {header.size} bytes ends after {available}")
@@ -107,7 +114,7 @@ cdef BatchHeader _whole_header_at(const uint8_t* start, Py_ssize_t available):
 
 cdef BatchHeader verified_header_at(const uint8_t* start, Py_ssize_t available):
     """The header of a batch that is all there and passes its CRC."""
-    cdef BatchHeader header = _whole_header_at(start, available)
+    cdef BatchHeader header = whole_header_at(start, available)
     if not _crc_matches(start, header.size):
         raise CorruptRecord("a batch fails its CRC, so its bytes have changed since it was made")
     return header
@@ -129,13 +136,17 @@ def stamp(batch, int64_t base_offset, int32_t leader_epoch):
     put32(data.start + layout.AT_LEADER_EPOCH, leader_epoch)
 
 
-def set_producer(batch, int64_t producer_id, int16_t epoch, int32_t base_sequence):
+def set_producer(
+    batch, int64_t producer_id, int16_t epoch, int32_t base_sequence, bint transactional=False
+):
     cdef Borrowed data = borrow_writable(batch)
-    cdef Py_ssize_t size = _whole_header_at(data.start, data.size).size
+    cdef BatchHeader header = whole_header_at(data.start, data.size)
+    cdef int flag = layout.TRANSACTIONAL if transactional else 0
+    put16(data.start + layout.AT_ATTRIBUTES, header.attributes & ~layout.TRANSACTIONAL | flag)
     put64(data.start + layout.AT_PRODUCER_ID, producer_id)
     put16(data.start + layout.AT_PRODUCER_EPOCH, epoch)
     put32(data.start + layout.AT_BASE_SEQUENCE, base_sequence)
-    put32(data.start + layout.AT_CRC, <int32_t>_crc(data.start, size))
+    seal(data.start, header.size)
 
 
 def scan(buffer, int64_t below=INT64_MAX):

@@ -35,6 +35,11 @@ class BatchBuilder:
         the last view of it goes.
         """
 
+def build_marker(
+    producer_id: int, epoch: int, *, commit: bool, coordinator_epoch: int, timestamp: int
+) -> memoryview:
+    """The control batch that commits or aborts a producer's transaction."""
+
 def encode_headers(headers: _Headers) -> bytes:
     """Headers as a record holds them, or nothing if there are none.
 

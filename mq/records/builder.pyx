@@ -9,7 +9,10 @@ from mq.records.compression cimport compress
 from mq.records.layout cimport put16, put32, put64, put_varint, subtract_overflows, varint_size
 from mq.records.memory cimport take_block
 
+import struct
+
 from mq.protocol import limits
+from mq.records.batch import set_producer
 
 RECORD_FRAMING_BYTES = MAX_FRAMING_BYTES
 
@@ -137,6 +140,17 @@ cdef void _write_header(BatchBuilder batch, uint8_t* start, Py_ssize_t size, int
     put64(start + layout.AT_BASE_TIMESTAMP, batch.base_timestamp)
     put64(start + layout.AT_MAX_TIMESTAMP, batch.max_timestamp)
     put32(start + layout.AT_COUNT, batch.count)
+
+
+def build_marker(producer_id, epoch, *, bint commit, coordinator_epoch, timestamp):
+    cdef BatchBuilder builder = BatchBuilder(layout.MARKER_BYTES)
+    key = struct.pack(">hh", 0, layout.MARKER_COMMIT if commit else layout.MARKER_ABORT)
+    builder.append(struct.pack(">hi", 0, coordinator_epoch), key, (), timestamp)
+    cdef Block block = builder.block
+    marker = builder.finish()
+    put16(block.start + layout.AT_ATTRIBUTES, layout.CONTROL)
+    set_producer(marker, producer_id, epoch, -1, True)
+    return marker
 
 
 cdef bytes _as_bytes(object field):

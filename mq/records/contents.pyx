@@ -8,16 +8,17 @@ from mq.records.compression cimport find_records
 from mq.records.framing cimport RawRecord, Span, take_record
 from mq.records.memory cimport Borrowed, borrow
 
-from mq.protocol.errors import CorruptRecord, MessageTooLarge
+from mq.protocol.errors import CorruptRecord, MessageTooLarge, MissingKey
 
 
 cdef int _check_header(BatchHeader header, Py_ssize_t received_bytes) except -1:
     if header.size != received_bytes:
         raise CorruptRecord(f"a batch of {header.size} bytes came in an entry of {received_bytes}")
-    if header.attributes & ~layout.CODEC_MASK:
+    cdef int allowed = layout.CODEC_MASK | (layout.TRANSACTIONAL if header.producer_id >= 0 else 0)
+    if header.attributes & ~allowed:
         raise CorruptRecord(
             f"a batch has the attributes {header.attributes & 0xFFFF:#06x}, "
-            "but a producer may set only the codec"
+            "but a producer may set only the codec and, if it has an id, the transactional flag"
         )
     if header.count - 1 != header.last_offset_delta:
         raise CorruptRecord(
@@ -35,7 +36,9 @@ cdef int _check_header(BatchHeader header, Py_ssize_t received_bytes) except -1:
     return 0
 
 
-cdef int _check_records(BatchHeader header, Span rest, Py_ssize_t max_record_bytes) except -1:
+cdef int _check_records(
+    BatchHeader header, Span rest, Py_ssize_t max_record_bytes, bint needs_keys
+) except -1:
     cdef RawRecord record
     cdef int64_t max_timestamp = INT64_MIN
     cdef Py_ssize_t size
@@ -43,6 +46,11 @@ cdef int _check_records(BatchHeader header, Span rest, Py_ssize_t max_record_byt
     for index in range(header.count):
         if not take_record(&rest, header.base_timestamp, &record) or record.offset_delta != index:
             raise CorruptRecord(f"record {index} of a batch is malformed")
+        if needs_keys and record.key.start == NULL:
+            raise MissingKey(
+                "a record has no key, and the topic is compacted, so it keeps the latest record "
+                "of each key; give every record a key, or set cleanup.policy=delete"
+            )
         size = record.key.size + record.value.size + record.headers.size
         if size > max_record_bytes:
             raise MessageTooLarge(
@@ -60,13 +68,13 @@ cdef int _check_records(BatchHeader header, Span rest, Py_ssize_t max_record_byt
     return 0
 
 
-def check_produced(batch, Py_ssize_t max_record_bytes):
+def check_produced(batch, Py_ssize_t max_record_bytes, bint needs_keys=False):
     cdef Borrowed data = borrow(batch)
     cdef BatchHeader header = verified_header_at(data.start, data.size)
     cdef Span records
     _check_header(header, data.size)
     keep_alive = find_records(data.start, header, &records)
-    _check_records(header, records, max_record_bytes)
+    _check_records(header, records, max_record_bytes, needs_keys)
     return header, layout.AT_RECORDS + records.size
 
 

@@ -6,7 +6,7 @@ from mq.records.record import Record
 
 @final
 class RecordCursor:
-    """The records in a buffer of whole batches, from `start_offset` on.
+    """The records in a buffer of whole batches, from `start_offset` on. Markers are passed over.
 
     Each batch is checked when it is reached. Damage is a `CorruptRecord` after the last good
     record, and again on every later call. The buffer must not change while the cursor lives.

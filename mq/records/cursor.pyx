@@ -4,6 +4,7 @@ cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport INT64_MAX, int32_t, int64_t
 
+from mq.records cimport layout
 from mq.records.batch cimport BatchHeader, verified_header_at
 from mq.records.compression cimport find_records
 from mq.records.framing cimport RawRecord, Span, take_field, take_record, take_varint
@@ -155,6 +156,8 @@ cdef class RecordCursor:
         self.unread = records
         self.unread_count = batch.count
         self.last_offset_delta = -1
+        if batch.attributes & layout.CONTROL:
+            self.unread.size = self.unread_count = 0
         return 0
 
     cdef inline Record _hand_out(self):

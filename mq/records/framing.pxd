@@ -24,12 +24,12 @@ cdef struct RawRecord:
     Span headers  # as `encode_headers` gives them: empty when there are none
 
 
-cdef inline void skip(Span* rest, Py_ssize_t size) noexcept:
+cdef inline void skip(Span* rest, Py_ssize_t size) noexcept nogil:
     rest.start += size
     rest.size -= size
 
 
-cdef inline bint take_varint(Span* rest, int width_bits, int64_t* number) noexcept:
+cdef inline bint take_varint(Span* rest, int width_bits, int64_t* number) noexcept nogil:
     cdef uint64_t bits = 0
     cdef uint64_t byte
     cdef int shift = 0
@@ -46,7 +46,7 @@ cdef inline bint take_varint(Span* rest, int width_bits, int64_t* number) noexce
     return False
 
 
-cdef inline bint take_field(Span* rest, Span* field) noexcept:
+cdef inline bint take_field(Span* rest, Span* field) noexcept nogil:
     """A size, then that many bytes."""
     cdef int64_t size = 0
     if not take_varint(rest, 32, &size) or size < -1 or size > rest.size:
@@ -89,19 +89,28 @@ cdef inline bint take_headers(Span* rest, Span* headers) noexcept:
     return True
 
 
-cdef inline bint take_record(Span* rest, int64_t base_timestamp, RawRecord* record) noexcept:
-    cdef Span body
+cdef inline bint take_up_to_headers(
+    Span* rest, int64_t base_timestamp, RawRecord* record, Span* body
+) noexcept nogil:
+    """Consumes a whole record, but leaves its headers unparsed in `body`."""
     cdef int64_t timestamp_delta = 0
     # The unused byte must be 0: kafka-python reads it as a varint, and others as a byte.
-    if not take_field(rest, &body) or body.size == 0 or body.start[0] != 0:
+    if not take_field(rest, body) or body.size == 0 or body.start[0] != 0:
         return False
-    skip(&body, 1)
+    skip(body, 1)
     return (
-        take_varint(&body, 64, &timestamp_delta)
+        take_varint(body, 64, &timestamp_delta)
         and not add_overflows(base_timestamp, timestamp_delta, &record.timestamp)
-        and take_varint(&body, 32, &record.offset_delta)
-        and take_field(&body, &record.key)
-        and take_field(&body, &record.value)
+        and take_varint(body, 32, &record.offset_delta)
+        and take_field(body, &record.key)
+        and take_field(body, &record.value)
+    )
+
+
+cdef inline bint take_record(Span* rest, int64_t base_timestamp, RawRecord* record) noexcept:
+    cdef Span body
+    return (
+        take_up_to_headers(rest, base_timestamp, record, &body)
         and take_headers(&body, &record.headers)
         and body.size == 0
     )

@@ -10,6 +10,9 @@
 #
 #   size | unused byte | timestamp delta | offset delta | key size, key | value size, value
 #        | header count | for each header: name size, name, value size, value
+#
+# A marker is a control batch of one record. Its key is version 0 and the type, 2 bytes each; its
+# value is version 0 in 2 bytes and the coordinator's epoch in 4.
 
 from libc.stdint cimport int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
@@ -38,6 +41,12 @@ cdef enum:
     CODEC_LZ4 = 3
     TRANSACTIONAL = 0x10
     CONTROL = 0x20
+
+    # A marker.
+    MARKER_BYTES = 78
+    AT_MARKER_TYPE = 68
+    MARKER_ABORT = 0
+    MARKER_COMMIT = 1
 
 cdef extern from "<endian.h>" nogil:
     uint16_t be16toh(uint16_t)

@@ -30,6 +30,7 @@ class _PlannedRead(NamedTuple):
     position: Position
     read: Read
     high_watermark: int
+    cleaned_by_all: int
     replaceable: bool
 
 
@@ -52,21 +53,25 @@ class Answer:
     def add_notice(self, position: Position, notice: Notice) -> None:
         self._add_known(fetch.encode_notice(position, notice))
 
-    def add_watermark(self, position: Position, high_watermark: int) -> None:
-        self._add_known(fetch.encode_records_opening(position, 0, position.offset, high_watermark))
+    def add_watermark(self, position: Position, log: Log) -> None:
+        marks = (log.high_watermark, log.cleaned_by_all)
+        self._add_known(fetch.encode_records_opening(position, 0, position.offset, *marks))
 
-    def add_records(self, source: Source, position: Position, below: int) -> bool:
+    def add_records(
+        self, source: Source, position: Position, below: int, *, committed: bool = False
+    ) -> bool:
         """Plan to read from the position on. False if the answer has no room for that."""
         if self._reads and self._budget_bytes <= 0:
             return False
-        read = source.log.plan_read(position.offset, below, max(self._budget_bytes, 1))
+        log, max_bytes = source.log, max(self._budget_bytes, 1)
+        read = log.plan_read(position.offset, below, max_bytes, committed=committed)
         if read is None:
             return True
         if self._reads and read.size > self._budget_bytes + _OVERSHOOT_BYTES:
             read.close()
             return False
-        high_watermark = source.log.high_watermark
-        self._reads.append(_PlannedRead(source, position, read, high_watermark, source.replaceable))
+        marks = (log.high_watermark, log.cleaned_by_all)
+        self._reads.append(_PlannedRead(source, position, read, *marks, source.replaceable))
         room = SECTION_BYTES + max(read.size, _FAILURE_BYTES)
         self._budget_bytes -= room
         self.size += room
@@ -110,7 +115,7 @@ class Answer:
             error = NotLeader(f"The leader steps down: {fault}") if planned.replaceable else fault
         else:
             buffer[:SECTION_BYTES] = fetch.encode_records_opening(
-                position, length, next_offset, planned.high_watermark
+                position, length, next_offset, planned.high_watermark, planned.cleaned_by_all
             )
             return SECTION_BYTES + length
         failure = Failure(error.code, str(error)[:_FAILURE_CHARACTERS])

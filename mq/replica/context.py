@@ -5,9 +5,11 @@ from typing import Protocol
 
 from mq.cluster.view import View
 from mq.log import Storage, Workers
+from mq.protocol.errors import Fenced, Unavailable
 from mq.protocol.metadata import PartitionId
 from mq.protocol.replication import ShardId
 from mq.replica.effects import Effect
+from mq.replica.transactions import Enrolments
 
 
 class Clock(Protocol):
@@ -29,6 +31,7 @@ class Context:
     node_epoch: int = 0
     view: View = field(default_factory=View)
     effects: list[Effect] = field(default_factory=list)
+    enrolments: Enrolments = field(default_factory=Enrolments)
     touched: dict[PartitionId, None] = field(default_factory=dict)
     """An ordered set: the partitions whose role, end or high watermark changed in this turn.
     Their readers are woken when the turn ends, so that many appends share one reply."""
@@ -36,6 +39,18 @@ class Context:
     def has_room_for(self, partition: PartitionId) -> bool:
         """Internal topics may use the reserve, so that commits go on when the disk is full."""
         return not self.storage.full or self.view.topics[partition.topic_id].internal
+
+    def check_coordinator(self, epoch: int) -> None:
+        """A request of the coordinator's counts only in the epoch that this shard knows.
+
+        That needs no state on disk. Whoever leads a partition later is elected at a later
+        revision, and so knows this epoch or a higher one.
+        """
+        known = self.view.coordinator_epoch
+        if epoch < known:
+            raise Fenced(f"The coordinator of epoch {epoch} has a successor, in epoch {known}.")
+        if epoch > known:
+            raise Unavailable(f"Node {self.me.node} has yet to hear of coordinator epoch {epoch}.")
 
     def wall_ms(self) -> int:
         return int(self.clock.time() * 1000)

@@ -6,7 +6,7 @@ from mq.protocol.errors import Error, Failure
 from mq.protocol.fetch import Diverged, Expired, Position, Refused
 from mq.protocol.limits import MAX_FETCH_BYTES
 from mq.protocol.metadata import PartitionId
-from mq.protocol.replication import SESSION_LOST, Pull, ShardId, encode_reply_opening
+from mq.protocol.replication import SESSION_LOST, Pull, ShardId, Standing, encode_reply_opening
 from mq.replica.answer import Answer
 from mq.replica.context import Context
 from mq.replica.effects import AnswerPull
@@ -33,7 +33,7 @@ class _Session:
     """An answer is being read from disk. The next must not overtake it."""
 
     watermarks_sent_at: float = 0.0
-    positions: dict[PartitionId, Position] = field(default_factory=dict)
+    standings: dict[PartitionId, Standing] = field(default_factory=dict)
     """Those not answered yet. One of a leader epoch that is not this shard's waits: either side
     may be the first to hear of an election, and the other soon will."""
 
@@ -57,21 +57,22 @@ class Downstream:
         session.pulls += 1
         session.peer = peer
         session.asked_at = self._context.clock.monotonic()
-        for position in pull.positions:
-            session.positions[position.partition] = position
-            session.ready.pop(position.partition, None)
-            self._awaiting.setdefault(position.partition, {})[session.follower] = session
-            self._consider(session, position)
+        for standing in pull.standings:
+            partition = standing.position.partition
+            session.standings[partition] = standing
+            session.ready.pop(partition, None)
+            self._awaiting.setdefault(partition, {})[session.follower] = session
+            self._consider(session, standing)
         self._due[session] = None
 
     def adopt(self, partition: PartitionId) -> None:
         """Show a new leader the positions that were waiting for it."""
         for session in self._awaiting.get(partition, {}).values():
-            self._consider(session, session.positions[partition])
+            self._consider(session, session.standings[partition])
 
     def wake(self, partition: PartitionId) -> None:
         for session in self._awaiting.get(partition, {}).values():
-            position = session.positions[partition]
+            position = session.standings[partition].position
             if leader := self._leader_for(position):
                 if position.offset < leader.log.end_offset:
                     session.ready[partition] = None
@@ -105,7 +106,7 @@ class Downstream:
             return None
         if session:
             session.asked_at = None
-            for partition in list(session.positions):
+            for partition in list(session.standings):
                 self._retire(session, partition)
         session = _Session(pull.follower, pull.node_epoch, pull.session, peer)
         self._sessions[pull.follower] = session
@@ -116,9 +117,10 @@ class Downstream:
         leader = self._replicas.leader(position.partition)
         return leader if leader and leader.state.leader_epoch == position.leader_epoch else None
 
-    def _consider(self, session: _Session, position: Position) -> None:
+    def _consider(self, session: _Session, standing: Standing) -> None:
+        position = standing.position
         if leader := self._leader_for(position):
-            leader.follower_reached(session.follower.node, session.node_epoch, position)
+            leader.follower_reached(session.follower.node, session.node_epoch, standing)
             if position.offset != leader.log.end_offset or leader.divergence(position):
                 session.ready[position.partition] = None
                 self._due[session] = None
@@ -133,7 +135,7 @@ class Downstream:
         opening = encode_reply_opening(session.number, session.replies)
         answer = Answer(MAX_FETCH_BYTES, opening, finished)
         for partition in list(session.ready):
-            position = session.positions[partition]
+            position = session.standings[partition].position
             if leader := self._leader_for(position):
                 if not _add_news(answer, leader, position):
                     break
@@ -150,14 +152,14 @@ class Downstream:
 
     def _add_watermarks(self, answer: Answer, session: _Session) -> None:
         for partition in session.new_watermarks:
-            position = session.positions[partition]
+            position = session.standings[partition].position
             # A position that is ready may be one that diverges, and must learn nothing from ours.
             if partition not in session.ready and (leader := self._leader_for(position)):
-                answer.add_watermark(position, leader.log.high_watermark)
+                answer.add_watermark(position, leader.log)
         session.new_watermarks.clear()
 
     def _retire(self, session: _Session, partition: PartitionId) -> None:
-        del session.positions[partition]
+        del session.standings[partition]
         session.ready.pop(partition, None)
         session.new_watermarks.pop(partition, None)
         awaiting = self._awaiting[partition]

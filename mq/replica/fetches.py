@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mq.log import Log
 from mq.protocol import fetch
 from mq.protocol.errors import Failure
 from mq.protocol.fetch import MAX_WAIT_MS, Expired, Position, Refused
@@ -18,7 +19,13 @@ class _Poll:
     caller: Caller
     positions: dict[PartitionId, Position]
     max_bytes: int
+    committed: bool
     deadline: float
+
+
+def visible_end(log: Log, committed: bool) -> int:
+    """A reader of committed records stops before the first transaction that may yet abort."""
+    return log.stable_offset if committed else log.high_watermark
 
 
 class Fetches:
@@ -29,13 +36,14 @@ class Fetches:
         self._watchers: dict[PartitionId, dict[bytes, _Poll]] = {}
 
     def receive(self, caller: Caller, body: memoryview) -> None:
-        wait_ms, max_bytes, positions = fetch.decode_request(body)
+        wait_ms, max_bytes, positions, committed = fetch.decode_request(body)
         if earlier := self._parked.get(caller.client):
             self._end_empty(earlier)
         poll = _Poll(
             caller,
             {position.partition: position for position in positions},
             min(max_bytes, MAX_FETCH_BYTES),
+            committed,
             self._context.clock.monotonic() + min(wait_ms, MAX_WAIT_MS) / 1000,
         )
         answer = self._plan(poll)
@@ -54,7 +62,7 @@ class Fetches:
             if (
                 leader is None
                 or position.leader_epoch != leader.state.leader_epoch
-                or position.offset < leader.log.high_watermark
+                or position.offset < visible_end(leader.log, poll.committed)
             ):
                 self._unpark(poll)
                 self._context.effects.append(AnswerFetch(poll.caller, self._plan(poll)))
@@ -74,8 +82,10 @@ class Fetches:
                 answer.add_notice(position, Expired(leader.log.start_offset))
             elif diverged := leader.divergence(position):
                 answer.add_notice(position, diverged)
-            elif not answer.add_records(leader, position, below=leader.log.high_watermark):
-                break
+            else:
+                below = visible_end(leader.log, poll.committed)
+                if not answer.add_records(leader, position, below, committed=poll.committed):
+                    break
             if answer.size > MAX_FETCH_BYTES:
                 break
         return answer

@@ -4,10 +4,12 @@ import logging
 from collections.abc import Callable
 
 from mq.log import Log
-from mq.protocol.errors import Error
+from mq.protocol.errors import DiskFull, Error
 from mq.protocol.fetch import Diverged, Expired, Notice, Position, Records, Refused
 from mq.protocol.metadata import Partition
+from mq.protocol.replication import Standing
 from mq.protocol.settings import TopicConfig
+from mq.records import headers
 from mq.replica.context import Context
 
 logger = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ class Follower:
         self._log = log
         self._rewrite = rewrite
         self._asked: Position | None = None
+        self._reported_cleaned = 0
         self._retry_at: float | None = None
         self._complaint = ""
         self.update(state, config)
@@ -40,13 +43,17 @@ class Follower:
         if self._must_sync():
             self._log.sync()
 
-    def next_position(self) -> Position | None:
-        """What to ask the leader for, unless that is asked already or cannot be vouched for yet."""
-        if self._asked or self._retry_at is not None or self._must_sync():
-            return None
+    def next_standing(self) -> Standing | None:
+        """What to tell the leader, unless that is told already or cannot be vouched for yet."""
         state, log = self.state, self._log
-        self._asked = Position(state.id, state.leader_epoch, log.end_offset, log.last_epoch)
-        return self._asked
+        if self._asked is None:
+            if self._retry_at is not None or self._must_sync():
+                return None
+            self._asked = Position(state.id, state.leader_epoch, log.end_offset, log.last_epoch)
+        elif self._reported_cleaned == log.cleaned_offset:
+            return None
+        self._reported_cleaned = log.cleaned_offset
+        return Standing(self._asked, self._reported_cleaned)
 
     def forget_question(self) -> None:
         """The session that carried the last position is over."""
@@ -56,11 +63,12 @@ class Follower:
         if position != self._asked:
             return
         match news:
-            case Records(batches, _, high_watermark):
+            case Records(batches, _, high_watermark, cleaned_by_all):
                 if batches:
                     self._copy(batches)
                 log = self._log
                 log.high_watermark = max(log.high_watermark, min(high_watermark, log.end_offset))
+                log.cleaned_by_all = min(cleaned_by_all, log.cleaned_offset)
             case Diverged():
                 self._truncate(truncation_point(self._log, news))
             case Expired(start_offset, origin):
@@ -75,10 +83,10 @@ class Follower:
             self._context.touched[self.state.id] = None
 
     def _copy(self, batches: memoryview) -> None:
-        if not self._context.has_room_for(self.state.id):
-            self._retry_later("the disk has only its reserve left")
-            return
         try:
+            has_room = self._context.has_room_for(self.state.id)
+            if not (has_room or all(header.control for header in headers(batches))):
+                raise DiskFull("the disk has only its reserve left")
             self._log.append_copied(batches, self._context.wall_ms())
         except Error as error:
             self._retry_later(str(error))
@@ -90,8 +98,7 @@ class Follower:
         log = self._log
         level = logging.WARNING if offset < log.high_watermark else logging.INFO
         logger.log(level, "%s drops offsets %d to %d", self._name(), offset, log.end_offset - 1)
-        # Producer state cannot be wound back past the start, so such a log is copied afresh.
-        offset = offset if offset >= log.start_offset else 0
+        offset = offset if can_wind_back(log, offset) else 0
         self._rewrite(lambda done: log.truncate(offset, done))
 
     def _retry_later(self, reason: str) -> None:
@@ -117,3 +124,13 @@ def truncation_point(log: Log, leader: Diverged) -> int:
     if leader.epoch is None:
         return 0
     return min(leader.end_offset, log.end_of_epoch(leader.epoch).end_offset)
+
+
+def can_wind_back(log: Log, offset: int) -> bool:
+    """Whether a cut leaves the log as it once was. If not, it is copied afresh.
+
+    Producer state is gone below the start. And committed records, which only an unclean election
+    takes away, may have displaced earlier ones in compaction, here or on the leader of the time.
+    """
+    was_compacted = log.config.compacts or log.cleaned_offset > 0
+    return offset >= (log.high_watermark if was_compacted else log.start_offset)

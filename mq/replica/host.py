@@ -10,11 +10,11 @@ from mq.protocol.metadata import PartitionId
 from mq.protocol.replication import ShardId
 from mq.protocol.wire import Header, Kind
 from mq.replica.context import Clock, Context
+from mq.replica.control import ControlRequests
 from mq.replica.downstream import Downstream
 from mq.replica.effects import Caller, Effect, Reply
 from mq.replica.fetches import Fetches
 from mq.replica.leader import Leader
-from mq.replica.offsets import OffsetQueries
 from mq.replica.produce import Produces
 from mq.replica.replica import Replica
 from mq.replica.replicas import Replicas
@@ -43,7 +43,7 @@ class ReplicaHost:
             Kind.PRODUCE: self._produces.receive,
             Kind.JOURNAL: self._produces.receive_journal,
             Kind.FETCH: self._fetches.receive,
-            Kind.CONTROL: OffsetQueries(context, self.replicas).receive,
+            Kind.CONTROL: ControlRequests(context, self.replicas).receive,
         }
         self._leaders: dict[PartitionId, Leader] = {}
         self._restless: dict[PartitionId, Replica] = {}
@@ -76,6 +76,10 @@ class ReplicaHost:
     def log_synced(self, log: Log) -> None:
         if (replica := self.replicas.get(log.id)) and replica.log is log:
             replica.synced()
+
+    def log_damaged(self, log: Log, error: Error) -> None:
+        if (replica := self.replicas.get(log.id)) and replica.log is log:
+            replica.damaged(error)
 
     def log_failed(self, log: Log, error: Error) -> None:
         if (replica := self.replicas.get(log.id)) and replica.log is log:

@@ -15,6 +15,7 @@ class Progress:
     """The node epoch in which it vouched for `offset`; 0 until it has."""
 
     offset: int = 0
+    cleaned_offset: int = 0
     behind_since: float | None = None
     """When it last had all that the leader had; `None` while it still does."""
 
@@ -57,6 +58,16 @@ def meets_minimum(state: Partition) -> bool:
     fit to lead (KIP-966).
     """
     return len(state.isr) >= state.min_isr
+
+
+def cleaned_by_all(state: Partition, own_offset: int, followers: Mapping[int, Progress]) -> int:
+    """How far every replica has compacted. One that has not said counts as not at all.
+
+    The ISR is not enough: a replica that is away would come back with keys whose tombstones, or
+    aborted records whose markers, it can no longer get.
+    """
+    others = (followers[node_id] for node_id in state.replicas if node_id in followers)
+    return min((own_offset, *(progress.cleaned_offset for progress in others)))
 
 
 def has_caught_up(progress: Progress, high_watermark: int, epoch_start: int) -> bool:

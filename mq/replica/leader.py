@@ -9,11 +9,12 @@ from mq.protocol.errors import DiskFull, Error, NotEnoughReplicas, NotLeader, Un
 from mq.protocol.fetch import Diverged, Position
 from mq.protocol.metadata import Partition
 from mq.protocol.produce import ProduceResult
-from mq.protocol.replication import ProposeIsr
+from mq.protocol.replication import ProposeIsr, Standing
 from mq.protocol.settings import TopicConfig
 from mq.records import BatchHeader
-from mq.replica import isr
+from mq.replica import isr, transactions
 from mq.replica.context import Context
+from mq.replica.transactions import Seat
 
 ACKNOWLEDGE_SECONDS = 5.0
 """How long a batch waits for replicas or the disk before its producer is told to try again."""
@@ -76,6 +77,7 @@ class Leader:
         for node_id in state.replicas:
             if node_id != self._context.me.node and node_id not in self._followers:
                 self._followers[node_id] = isr.Progress()
+        self.share_cleaning()
         if self.log.high_watermark < self.log.end_offset:
             self._leave_followers_behind(self._context.clock.monotonic())
         if self._durable_offset() < self.log.end_offset:
@@ -91,28 +93,26 @@ class Leader:
 
         An error raised here means that this call wrote nothing, unless it says otherwise.
         """
-        context, log = self._context, self.log
-        now = context.clock.monotonic()
-        base_offset = log.producers.check(header)
-        is_retry = base_offset is not None
-        if base_offset is not None and base_offset < log.high_watermark:
-            resolve(base_offset)
-            return
-        if wait_for_isr and not isr.meets_minimum(self.state):
-            raise self._too_few_replicas(maybe_written=is_retry)
-        if base_offset is None:
+        context, producers = self._context, self.log.producers
+        offset = producers.check(header)
+        if offset is None:
+            if header.transactional or producers.transactions:
+                self._admit_to_transaction(header)
             if not context.has_room_for(self.state.id):
                 raise DiskFull(
                     f"Node {context.me.node} has only its reserve of disk space left. Free some, "
                     "or lower a topic's retention; writes then resume by themselves."
                 )
-            base_offset = log.append(batch, header, self.state.leader_epoch, context.wall_ms())
-            context.touched[self.state.id] = None
-            self._leave_followers_behind(now)
-        waiters = self._awaiting_isr if wait_for_isr else self._awaiting_sync
-        next_offset = base_offset + header.last_offset_delta + 1
-        waiters.append(_Waiter(base_offset, next_offset, now + ACKNOWLEDGE_SECONDS, resolve))
-        self.advance()
+        self._store(batch, header, offset, wait_for_isr, resolve)
+
+    def append_marker(self, batch: memoryview, header: BatchHeader, resolve: Resolve) -> None:
+        """Like `append`, but on a full disk too: readers wait until the transaction has ended."""
+        state = self.log.producers.get(header.producer_id)
+        self._store(batch, header, transactions.repeated_marker(header, state), True, resolve)
+
+    def enrol(self, producer_id: int, producer_epoch: int) -> None:
+        self.log.producers.check_epoch(producer_id, producer_epoch)
+        self._context.enrolments.add(self._seat(producer_id), producer_epoch)
 
     def divergence(self, position: Position) -> Diverged | None:
         """Whether the reader's log ends in records that this one lacks (KIP-101, KIP-279)."""
@@ -123,18 +123,31 @@ class Leader:
             return None
         return Diverged(epoch, end_offset)
 
-    def follower_reached(self, node_id: int, node_epoch: int, position: Position) -> None:
+    def follower_reached(self, node_id: int, node_epoch: int, standing: Standing) -> None:
         """Count a position of the current leader epoch as progress, unless it diverges."""
+        position, cleaned_offset = standing
         progress = self._followers.get(node_id)
         if progress is None or node_epoch < progress.node_epoch:
             return
-        if position.offset > self.log.end_offset or self.divergence(position):
+        diverges = position.offset > self.log.end_offset or self.divergence(position)
+        cleaned_offset = 0 if diverges else cleaned_offset
+        if cleaned_offset != progress.cleaned_offset:  # It falls when a replica is copied afresh.
+            progress.cleaned_offset = cleaned_offset
+            self.share_cleaning()
+        if diverges:
             return
         now = self._context.clock.monotonic()
         progress.advance(node_epoch, position.offset, self.log.end_offset, now)
         self.advance()
         if node_id not in self.state.isr:
             self._reconsider_isr(now)
+
+    def share_cleaning(self) -> None:
+        """Work out how far every replica has compacted, and let the followers know."""
+        offset = isr.cleaned_by_all(self.state, self.log.cleaned_offset, self._followers)
+        if offset != self.log.cleaned_by_all:
+            self.log.cleaned_by_all = offset
+            self._context.touched[self.state.id] = None
 
     def advance(self) -> None:
         """Move the high watermark as far as it may go, and acknowledge what is now safe."""
@@ -163,6 +176,43 @@ class Leader:
             error = NotLeader(f"The leader of {self._name()} has changed.", maybe_written=True)
             _fail(self._awaiting_isr, error)
             _fail(self._awaiting_sync, error)
+
+    def _admit_to_transaction(self, header: BatchHeader) -> None:
+        state = self.log.producers.get(header.producer_id)
+        transactions.refuse_overlap(header, state)
+        if header.transactional:
+            enrolled = self._context.enrolments.epoch_of(self._seat(header.producer_id))
+            transactions.require_enrolment(header, state, enrolled)
+
+    def _seat(self, producer_id: int) -> Seat:
+        return Seat(self.state.id, self.state.leader_epoch, producer_id)
+
+    def _store(
+        self,
+        batch: memoryview,
+        header: BatchHeader,
+        base_offset: int | None,
+        wait_for_isr: bool,
+        resolve: Resolve,
+    ) -> None:
+        """Write a batch, unless it has its `base_offset` already, and wait for it to be safe."""
+        context, log = self._context, self.log
+        now = context.clock.monotonic()
+        if base_offset is not None and base_offset < log.high_watermark:
+            resolve(base_offset)
+            return
+        if wait_for_isr and not isr.meets_minimum(self.state):
+            raise self._too_few_replicas(maybe_written=base_offset is not None)
+        if base_offset is None:
+            base_offset = log.append(batch, header, self.state.leader_epoch, context.wall_ms())
+            context.touched[self.state.id] = None
+            self._leave_followers_behind(now)
+            if header.transactional:
+                context.enrolments.settle(self._seat(header.producer_id), header)
+        waiters = self._awaiting_isr if wait_for_isr else self._awaiting_sync
+        next_offset = base_offset + header.last_offset_delta + 1
+        waiters.append(_Waiter(base_offset, next_offset, now + ACKNOWLEDGE_SECONDS, resolve))
+        self.advance()
 
     def _reconsider_isr(self, now: float) -> None:
         if self.proposal is None:

@@ -1,18 +1,27 @@
 """Questions about where partitions start and end, and where a time falls in them."""
 
+from itertools import islice
+
 import msgspec
 
-from mq.log import LogDamaged, ReadStale, TimeSearch
-from mq.protocol.control import ListOffsets, NoOffsets, Offsets
-from mq.protocol.errors import Busy, Error, Failure, NotLeader, StorageFailed, Unavailable
+from mq.log import Log, LogDamaged, ReadStale, TimeSearch
+from mq.protocol.control import ListOffsets, NoOffsets, Offsets, OpenTransaction
+from mq.protocol.errors import (
+    Busy,
+    Error,
+    Failure,
+    InvalidRequest,
+    NotLeader,
+    StorageFailed,
+    Unavailable,
+)
+from mq.protocol.limits import MAX_LISTED_TRANSACTIONS
 from mq.protocol.metadata import PartitionId
-from mq.protocol.wire import decode_json
 from mq.replica.context import Context
 from mq.replica.effects import Caller, Reply
 from mq.replica.leader import Leader
 from mq.replica.replicas import Replicas
 
-_REQUEST = msgspec.json.Decoder(ListOffsets)
 _MAX_SEARCHING = 64
 
 
@@ -22,9 +31,10 @@ class OffsetQueries:
         self._replicas = replicas
         self._searching = 0
 
-    def receive(self, caller: Caller, body: memoryview) -> None:
-        request = decode_json(body, _REQUEST)
-        found = {partition: self._offsets(partition) for partition in request.partitions}
+    def receive(self, caller: Caller, request: ListOffsets) -> None:
+        if request.with_transactions and len(set(request.partitions)) < len(request.partitions):
+            raise InvalidRequest("A request for transactions names each partition once.")
+        found = {p: self._offsets(p, request.with_transactions) for p in request.partitions}
 
         def reply() -> None:
             body = msgspec.json.encode([found[partition] for partition in request.partitions])
@@ -53,7 +63,7 @@ class OffsetQueries:
             lambda: [_run(search) for _, _, search in searches], lambda job: searched(job.result())
         )
 
-    def _offsets(self, partition: PartitionId) -> Offsets | NoOffsets:
+    def _offsets(self, partition: PartitionId, with_transactions: bool) -> Offsets | NoOffsets:
         leader = self._replicas.leader(partition)
         if leader is None:
             return NoOffsets(Failure.of(self._replicas.refusal(partition)))
@@ -63,7 +73,18 @@ class OffsetQueries:
                 f"The new leader of {name} waits for its followers. Run `mq cluster health`."
             )
             return NoOffsets(Failure.of(waiting))
-        return Offsets(leader.log.start_offset, leader.log.high_watermark, leader.log.size_bytes)
+        log = leader.log
+        listed = _open_transactions(log) if with_transactions else ()
+        ends = (log.high_watermark, log.stable_offset)
+        return Offsets(log.start_offset, *ends, log.size_bytes, transactions=listed)
+
+
+def _open_transactions(log: Log) -> tuple[OpenTransaction, ...]:
+    return tuple(
+        OpenTransaction(id, state.epoch, first_offset)
+        for id, first_offset in islice(log.producers.transactions.items(), MAX_LISTED_TRANSACTIONS)
+        if (state := log.producers.get(id))
+    )
 
 
 def _run(search: TimeSearch) -> int | Error:

@@ -4,11 +4,12 @@ from collections import deque
 from functools import partial
 
 from mq.protocol import produce
-from mq.protocol.errors import Busy, Error, Fenced, InvalidRequest, Unavailable
+from mq.protocol.errors import Busy, Error, InvalidRequest
 from mq.protocol.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
 from mq.protocol.metadata import PartitionId
 from mq.protocol.produce import ProduceResult
-from mq.records import check_produced
+from mq.records import check_produced, read_header
+from mq.replica import transactions
 from mq.replica.context import Context
 from mq.replica.effects import Caller, Reply
 from mq.replica.replicas import Replicas
@@ -44,18 +45,8 @@ class Produces:
         self._append(caller, *produce.decode_request(body), from_coordinator=False)
 
     def receive_journal(self, caller: Caller, body: memoryview) -> None:
-        """A write of the coordinator's counts only in the epoch that this shard knows.
-
-        That needs no state on disk. Whoever leads the partition later is elected at a later
-        revision, and so knows this epoch or a higher one.
-        """
         epoch, request = produce.decode_journal_request(body)
-        known = self._context.view.coordinator_epoch
-        if epoch < known:
-            raise Fenced(f"The coordinator of epoch {epoch} has a successor, in epoch {known}.")
-        if epoch > known:
-            node = self._context.me.node
-            raise Unavailable(f"Node {node} has yet to hear of coordinator epoch {epoch}.")
+        self._context.check_coordinator(epoch)
         self._append(caller, *request, from_coordinator=True)
 
     def _append(
@@ -80,13 +71,23 @@ class Produces:
                         f"{self._context.view.name_of(partition)} belongs to an internal topic, "
                         "which you can read but not write. Send to another topic."
                     )
+                resolve = partial(request.resolve, number)
+                if from_coordinator and read_header(batch).control:
+                    epoch = self._context.view.coordinator_epoch
+                    leader.append_marker(batch, transactions.check_marker(batch, epoch), resolve)
+                    continue
                 if checked_bytes >= MAX_BODY_BYTES:
                     raise Busy("The request expands to more than a shard checks at one time.")
                 # A batch that fails its check may have been expanded to the limit first.
                 checked_bytes += MAX_BATCH_BYTES
-                header, expanded_bytes = check_produced(batch, leader.config.max_message_bytes)
+                config = leader.config
+                header, expanded_bytes = check_produced(
+                    batch, config.max_message_bytes, config.compacts
+                )
                 checked_bytes += expanded_bytes - MAX_BATCH_BYTES
-                leader.append(batch, header, wait_for_isr, partial(request.resolve, number))
+                if from_coordinator and header.transactional:
+                    leader.enrol(header.producer_id, header.producer_epoch)
+                leader.append(batch, header, wait_for_isr, resolve)
             except Error as error:
                 request.resolve(number, error)
 

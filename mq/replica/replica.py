@@ -3,6 +3,7 @@ steps aside when the log is damaged."""
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from mq.log import Log, LogDamaged
@@ -62,12 +63,21 @@ class Replica:
     def synced(self) -> None:
         if self.leader:
             self.leader.advance()
+            self.leader.share_cleaning()
         self._context.touched[self.state.id] = None
+
+    def damaged(self, error: Error) -> None:
+        """A part of the log cannot be read."""
+        self._note_fault(error)
 
     def failed(self, error: Error) -> None:
         """The log can be neither read nor written any more."""
+        was_rewriting, self._rewriting = self._rewriting, False
         self.log = None
-        self._note_fault(error)
+        if was_rewriting and isinstance(error, DiskFull):
+            self._reconcile()  # A cut is atomic, so `review` may open the log and begin again.
+        else:
+            self._note_fault(error)
 
     def review(self, now: float) -> None:
         if role := self.leader or self.follower:
@@ -98,6 +108,11 @@ class Replica:
         elif not isinstance(outcome, DiskFull):  # With a full disk, `review` tries again.
             self._note_fault(outcome)
         self._reconcile()
+
+    def _read_failed(self, log: Log, error: Error) -> None:
+        """A read on a helper thread can end after its log has been replaced."""
+        if log is self.log:
+            self._note_fault(error)
 
     def _note_fault(self, error: Error) -> None:
         if self._fault is None or self.log is None:
@@ -131,7 +146,7 @@ class Replica:
         if role := self.leader or self.follower:
             role.update(state, config)
         elif state.leader == self._me:
-            self.leader = Leader(self._context, state, config, log, self._note_fault)
+            self.leader = Leader(self._context, state, config, log, partial(self._read_failed, log))
         elif state.leader is not None:
             self.follower = Follower(self._context, state, config, log, self._rewrite)
         if self._may_have_old_files and self._fault is None and self._me in state.isr:

@@ -98,12 +98,12 @@ class Upstream:
         addresses = context.view.nodes[session.leader.node].shard_addresses
         if not session.followers or session.leader.number >= len(addresses):
             return
-        asked = (session.followers[partition].next_position() for partition in session.moved)
-        positions = [position for position in asked if position]
+        asked = (session.followers[partition].next_standing() for partition in session.moved)
+        standings = [standing for standing in asked if standing]
         session.moved.clear()
-        if not positions and session.expires_at is not None:
+        if not standings and session.expires_at is not None:
             return
-        pull = Pull(context.me, context.node_epoch, session.number, session.pulls, positions)
+        pull = Pull(context.me, context.node_epoch, session.number, session.pulls, standings)
         address = addresses[session.leader.number]
         context.effects.append(SendPull(session.leader, address, encode_pull(pull)))
         session.pulls += 1

@@ -51,6 +51,8 @@ class Rig:
     def log_failed(self, log, error):
         self.failures.append(error)
 
+    log_damaged = log_failed
+
     def start(self):
         self.seed += 1
         if not self.is_real:

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mq.log import LogDamaged, formats, replace_file
+from mq.log.cleaning import Cleaning, Tombstones
 from mq.log.epochs import EpochStart
 from mq.log.index import INTERVAL_BYTES, Index
-from mq.log.producers import ProducerState, StoredBatch
+from mq.log.producers import ProducerState, StoredBatch, Transaction
 from mq.protocol.errors import CorruptRecord, UnsupportedVersion
 from tests.log.rig import Rig, label
 
@@ -24,10 +25,14 @@ def tuples_of(elements):
 
 epochs = tuples_of(st.builds(EpochStart, numbers, numbers))
 batches = tuples_of(st.builds(StoredBatch, numbers, numbers, numbers))
-states = st.builds(ProducerState, numbers, batches, st.none() | numbers)
+states = st.builds(ProducerState, numbers, batches, *[st.none() | numbers] * 3)
 producers = st.dictionaries(numbers, states, max_size=2)
 summaries = tuples_of(st.builds(formats.SegmentSummary, *[numbers] * 9, st.booleans()))
-checkpoints = st.builds(formats.Checkpoint, summaries, numbers, epochs, producers, st.booleans())
+cleanings = st.builds(Cleaning, numbers, tuples_of(st.builds(Tombstones, *[numbers] * 3)))
+ending = tuples_of(st.builds(Transaction, *[numbers] * 3))
+checkpoints = st.builds(
+    formats.Checkpoint, summaries, numbers, epochs, producers, cleanings, ending, st.booleans()
+)
 files = st.one_of(
     st.tuples(st.just(formats.CHECKPOINT), checkpoints),
     st.tuples(st.just(formats.ORIGIN), st.builds(formats.Origin, numbers, epochs, producers)),

@@ -29,6 +29,7 @@ notices = st.one_of(
 )
 
 POSITION = fetch.Position(PartitionId(1, 2), 3, 4, None)
+STANDING = replication.Standing(POSITION, 7)
 ONE_POSITION = "0100000000000000 02000000 03000000 0400000000000000 ffffffff"
 REQUESTS = msgspec.json.Decoder(control.CoordinatorRequest)
 
@@ -51,18 +52,20 @@ SAMPLES = [
     ),
     (
         fetch.decode_request,
-        fetch.encode_request(fetch.Fetch(500, 256, [POSITION])),
-        "f4010000 00010000" + ONE_POSITION,
+        fetch.encode_request(fetch.Fetch(500, 256, [POSITION], committed=True)),
+        "f4010000 00010000 01" + ONE_POSITION,
     ),
     (
         fetch.decode_reply,
-        fetch.encode_records_opening(POSITION, 2, 5, 6) + b"ab",
-        ONE_POSITION + "00 0600000000000000 0500000000000000 02000000 6162",
+        fetch.encode_records_opening(POSITION, 2, 5, 6, 3) + b"ab",
+        ONE_POSITION + "00 0600000000000000 0300000000000000 0500000000000000 02000000 6162",
     ),
     (
         replication.decode_pull,
-        replication.encode_pull(replication.Pull(replication.ShardId(2, 1), 3, 4, 5, [POSITION])),
-        "01 02000000 0300000000000000 0100 0400000000000000 0500000000000000" + ONE_POSITION,
+        replication.encode_pull(replication.Pull(replication.ShardId(2, 1), 3, 4, 5, [STANDING])),
+        "01 02000000 0300000000000000 0100 0400000000000000 0500000000000000"
+        + ONE_POSITION
+        + "0700000000000000",
     ),
     (
         replication.decode_reply,

@@ -13,6 +13,7 @@ def build_batch(
     producer_id=-1,
     producer_epoch=-1,
     base_sequence=-1,
+    transactional=False,
 ):
     """A valid batch at offset 0. `timestamp` is one for all the records, or a list of them."""
     values = list(values)
@@ -24,5 +25,5 @@ def build_batch(
             assert builder.capacity < MAX_BATCH_BYTES, "the values do not fit one batch"
             builder.grow(min(2 * builder.capacity, MAX_BATCH_BYTES))
     batch = bytearray(builder.finish(compression))
-    set_producer(batch, producer_id, producer_epoch, base_sequence)
+    set_producer(batch, producer_id, producer_epoch, base_sequence, transactional)
     return batch

@@ -1,0 +1,219 @@
+"""Compaction as the loop sees it: plans passes, paces their steps, and swaps their files in.
+
+A swap only changes the list of segments. It becomes durable, all at once, when the next checkpoint
+is renamed into place; the old files go after that.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from itertools import takewhile
+from typing import Protocol, TypeVar
+
+from mq.log.cleaning import find_horizon
+from mq.log.compaction import Pass, Plan, Replacement
+from mq.log.contents import Contents
+from mq.log.errors import LogDamaged, explain
+from mq.log.resources import Resources
+from mq.log.segment import Segment
+from mq.log.syncer import Syncer
+from mq.log.workers import Lane, Outcome
+from mq.protocol.errors import DiskFull, Error
+from mq.protocol.metadata import PartitionId
+from mq.protocol.settings import UNLIMITED, TopicConfig
+from mq.records import BYTES_PER_KEY
+
+T = TypeVar("T")
+
+_RETRY_MS = 10_000
+_logger = logging.getLogger(__name__)
+
+
+class Owner(Protocol):
+    id: PartitionId
+
+    @property
+    def config(self) -> TopicConfig: ...
+    @property
+    def stable_offset(self) -> int: ...
+    def fail(self, error: OSError | Error) -> None: ...
+
+
+def cleanable(segments: list[Segment], stable_offset: int) -> list[Segment]:
+    """The full segments that no truncation can reach, and no transaction can still change."""
+    return list(takewhile(lambda segment: segment.next_offset <= stable_offset, segments[:-1]))
+
+
+class Cleaner:
+    """Serves one `Contents`, until `stop`."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        owner: Owner,
+        contents: Contents,
+        syncer: Syncer,
+        on_idle: Callable[[], None],
+        on_damage: Callable[[LogDamaged], None],
+    ) -> None:
+        self._resources = resources
+        self._owner = owner
+        self._contents = contents
+        self._syncer = syncer
+        self._on_idle = on_idle
+        self._on_damage = on_damage
+        self.cleaned_by_all = 0
+        self._stopped = self._busy = self._found_damage = False
+        self._goal = 0
+        """Passes follow each other until they have cleaned up to here, whatever the ratio."""
+
+        self._retry_ms = 0
+        self._paused: Callable[[], None] | None = None
+
+    def review(self, now_ms: int) -> int | None:
+        """Ask for a pass if one is due. Otherwise return when to look again, if ever."""
+        if self._busy or not self._is_wanted():
+            return None
+        if now_ms < self._retry_ms <= now_ms + _RETRY_MS:
+            return self._retry_ms
+        if self._plan(now_ms):
+            self._busy = True
+            self._resources.compaction_gate.enter(self._start)
+            return None
+        if self._contents.active.base_offset > self._owner.stable_offset:
+            return now_ms
+        cleaning, config = self._contents.cleaning, self._owner.config
+        return find_horizon(cleaning, config, self.cleaned_by_all, now_ms).next_ms
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._resources.alarms.cancel(self._resume)
+        self._resume(0)
+
+    def _plan(self, now_ms: int) -> Plan | None:
+        contents, config = self._contents, self._owner.config
+        cleaning = contents.cleaning
+        segments = cleanable(contents.segments, self._owner.stable_offset)
+        successor = contents.segments[len(segments)]
+        horizon = find_horizon(cleaning, config, self.cleaned_by_all, now_ms).offset
+        dirty = range(max(cleaning.offset, contents.start_offset), successor.base_offset)
+        dirty_bytes = sum(s.size_bytes for s in segments if s.next_offset > dirty.start)
+        due_bytes = config.min_cleanable_dirty_ratio * sum(s.size_bytes for s in segments)
+        if not (dirty and (dirty_bytes >= due_bytes or dirty.start < self._goal)):
+            first = cleaning.tombstones[0].first_offset if cleaning.tombstones else horizon
+            if first >= horizon:
+                return None
+            segments = [s for s in segments if first < s.next_offset and s.base_offset < horizon]
+            dirty = range(cleaning.offset, cleaning.offset)
+        expires = config.deletes and config.retention_ms != UNLIMITED
+        return Plan(
+            segments,
+            dirty,
+            horizon,
+            max_keys=max(self._resources.limits.compaction_bytes // BYTES_PER_KEY, 1),
+            # Merging holds on to more old files at a time.
+            merge_below_bytes=0 if self._resources.space.full else config.segment_bytes // 2,
+            merge_within_ms=config.retention_ms if expires else None,
+            successor=successor,
+            with_aborts=list(contents.with_aborts),
+            epochs=contents.epochs,
+            has_gaps=contents.has_gaps,
+        )
+
+    def _start(self) -> bool:
+        plan = self._plan(self._resources.alarms.now_ms) if self._is_wanted() else None
+        if plan is None:
+            self._busy = False
+            self._on_idle()
+            return False
+        self._goal = max(self._goal, plan.dirty.stop)
+        work = Pass(self._resources.disk, plan)
+        steps = work.steps()
+
+        def step() -> None:
+            if self._is_wanted():
+                self._add_chore(partial(next, steps, plan), stepped)
+            else:
+                self._add_chore(give_up, self._end)
+
+        def stepped(outcome: Outcome[Replacement | Plan | None]) -> None:
+            try:
+                result = outcome.result()
+            except (OSError, Error) as error:
+                self._add_chore(give_up, self._end)
+                self._note_failure(error)
+                return
+            if isinstance(result, Plan):
+                self._finish(plan, work)
+                self._end(outcome)
+                return
+            if result:
+                self._swap(result)
+            self._paused = step
+            if self._resources.write_behind.congested and not self._stopped:
+                self._resources.alarms.set(self._resume)  # Writers go first: one step a tick.
+            else:
+                self._resume(0)
+
+        def give_up() -> None:
+            steps.close()
+            # Once the log has let go of its folder, the next recovery removes the draft.
+            if work.draft and not self._stopped:
+                self._resources.trash.throw(work.draft)
+
+        step()
+        return True
+
+    def _is_wanted(self) -> bool:
+        return self._owner.config.compacts and not (self._stopped or self._found_damage)
+
+    def _add_chore(self, job: Callable[[], T], done: Callable[[Outcome[T]], None]) -> None:
+        self._resources.chores.add(self._owner.id, job, done, Lane.COMPACTION)
+
+    def _resume(self, now_ms: int) -> None:
+        step, self._paused = self._paused, None
+        if step:
+            step()
+
+    def _swap(self, replacement: Replacement) -> None:
+        if self._stopped:
+            return
+        old, new = replacement
+        if any(segment.stale for segment in old):
+            self._contents.expired.append(new)
+        else:
+            self._contents.replace(old, new)
+            self._resources.retire(old)
+        self._syncer.checkpoint()
+
+    def _finish(self, plan: Plan, work: Pass) -> None:
+        if self._stopped:
+            return
+        contents, latest = self._contents, work.latest
+        contents.cleaning = contents.cleaning.after_pass(
+            latest.next_offset, latest.first_tombstone, plan.horizon, self._resources.alarms.now_ms
+        )
+        contents.changed = True
+        self._syncer.checkpoint()
+
+    def _note_failure(self, cause: OSError | Error) -> None:
+        if self._stopped:
+            return
+        error = explain(cause, self._contents.folder)
+        if isinstance(error, LogDamaged):
+            self._found_damage = True
+            self._on_damage(error)
+        elif isinstance(error, DiskFull):
+            _logger.warning("Compaction has no room for its new file. %s", error)
+            self._retry_ms = self._resources.alarms.now_ms + _RETRY_MS
+        else:
+            self._owner.fail(error)
+
+    def _end(self, outcome: Outcome[object]) -> None:
+        try:
+            outcome.result()
+        except OSError as error:
+            self._note_failure(error)
+        self._busy = False
+        self._resources.compaction_gate.leave()
+        self._on_idle()

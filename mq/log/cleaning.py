@@ -1,0 +1,78 @@
+"""How far a log is compacted, when the next pass is due, and which tombstones may go.
+
+Markers of transactions count as tombstones here.
+"""
+
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from mq.protocol.settings import TopicConfig
+
+_MAX_RUNS = 32
+
+
+class Tombstones(Struct, frozen=True):
+    """A run of offsets with tombstones in it, and when the records that they delete went."""
+
+    first_offset: int
+    end_offset: int
+    cleaned_ms: int
+
+
+class Cleaning(Struct, frozen=True):
+    offset: int = 0
+    """Below this, no record is aborted, and none has the key of a later one that is below it."""
+
+    tombstones: tuple[Tombstones, ...] = ()
+    """Every tombstone below `offset` is in one of these, which rise."""
+
+    def after_pass(
+        self, offset: int, first_tombstone: int | None, horizon: int, now_ms: int
+    ) -> "Cleaning":
+        runs = [
+            structs.replace(run, first_offset=max(run.first_offset, horizon))
+            for run in self.tombstones
+            if run.end_offset > horizon
+        ]
+        if first_tombstone is not None:
+            runs.append(Tombstones(first_tombstone, offset, now_ms))
+        if len(runs) > _MAX_RUNS:  # Joining two runs only delays the earlier one.
+            at = min(range(2, len(runs)), key=lambda n: runs[n].cleaned_ms - runs[n - 2].cleaned_ms)
+            joined = structs.replace(runs[at], first_offset=runs[at - 1].first_offset)
+            runs[at - 1 : at + 1] = [joined]
+        return Cleaning(max(offset, self.offset), tuple(runs))
+
+    def below(self, offset: int) -> "Cleaning":
+        """What holds for a log that is cut to this offset."""
+        runs = tuple(
+            structs.replace(run, end_offset=min(run.end_offset, offset))
+            for run in self.tombstones
+            if run.first_offset < offset
+        )
+        return Cleaning(min(self.offset, offset), runs)
+
+
+class Horizon(NamedTuple):
+    offset: int
+    """Tombstones below this may go."""
+
+    next_ms: int | None
+    """When time alone will next move it."""
+
+
+def find_horizon(
+    cleaning: Cleaning, config: TopicConfig, cleaned_by_all: int, now_ms: int
+) -> Horizon:
+    aged_offset, next_ms = 0, None
+    for run in cleaning.tombstones:
+        if (due_ms := run.cleaned_ms + config.delete_retention_ms) > now_ms:
+            next_ms = due_ms
+            break
+        aged_offset = run.end_offset
+    return Horizon(known_to_all(aged_offset, cleaned_by_all), next_ms)
+
+
+def known_to_all(aged_offset: int, cleaned_by_all: int) -> int:
+    """Age is not enough (KIP-534): a replica that missed a tombstone would keep its key."""
+    return min(aged_offset, cleaned_by_all)

@@ -1,0 +1,249 @@
+"""One pass of compaction. All of it blocks, and it changes no file that the log uses.
+
+A pass notes the latest offset of each key in the dirty range, as far as its table holds them, and
+then copies the segments up to there, oldest first, to new files without the superseded records.
+"""
+
+import os
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from mq.log import layout
+from mq.log.aborted import AbortedBatches
+from mq.log.disk import Disk, File
+from mq.log.epochs import Epochs, epoch_at
+from mq.log.errors import LogDamaged
+from mq.log.index import NO_TIMESTAMP, Entry
+from mq.log.producers import ProducerStates, remembered_offsets, without_transactions
+from mq.log.segment import Segment, bearing_on, empty_summary
+from mq.protocol.errors import CorruptRecord, MessageTooLarge
+from mq.records import BatchHeader, LatestOffsets, hollow, read_header, thin
+
+_STEP_BYTES = 2 << 20
+"""Read between two pauses. The partition's checkpoints and cuts wait for a step to end."""
+
+_WRITE_BYTES = 4 << 20
+"""Written and synced at a time, so that other writers never queue behind much."""
+
+
+class Plan(NamedTuple):
+    segments: list[Segment]
+    """Full ones that follow each other, all below the last stable offset."""
+
+    dirty: range
+    """The offsets whose keys are noted. It is empty if only tombstones are due."""
+
+    horizon: int
+    max_keys: int
+    merge_below_bytes: int
+    """A new file takes in the next segment too while it is smaller than this..."""
+
+    merge_within_ms: int | None
+    """...and would span no more time than this, since retention waits for its last batch."""
+
+    successor: Segment
+    """The first segment that may not be compacted yet."""
+
+    with_aborts: list[Segment]
+    epochs: Epochs
+    has_gaps: bool
+
+
+class Replacement(NamedTuple):
+    """A synced file that can stand for some segments, unless retention has taken one of them."""
+
+    old: list[Segment]
+    new: Segment
+
+
+def landmarks(producers: ProducerStates, epochs: Epochs) -> set[int]:
+    """The batches that stay even without records, so that a copy of the log has the same epoch
+    history, and knows each producer's epoch and last sequences."""
+    return {start.offset for start in epochs}.union(remembered_offsets(producers))
+
+
+class Pass:
+    def __init__(self, disk: Disk, plan: Plan) -> None:
+        self._disk = disk
+        self._plan = plan
+        self._unpaused_bytes = 0
+        self._landmarks: set[int] = set()
+        max_keys = min(plan.max_keys, len(plan.dirty))
+        self.latest = LatestOffsets(plan.dirty.start, max_keys, os.urandom(16))
+        self.draft: Path | None = None
+        """The file being written, which whoever gives up the pass throws away."""
+
+    def steps(self) -> Generator[Replacement | None, None, None]:
+        """The work, in short steps. A `Replacement` is dealt with before the next step."""
+        plan = self._plan
+        waiting = deque(plan.segments)
+        if plan.dirty:
+            yield from self._note_keys()
+            waiting = deque(s for s in waiting if s.base_offset < self.latest.next_offset)
+        self._landmarks = landmarks(self._snapshot(plan.successor), plan.epochs)
+        while waiting := deque(segment for segment in waiting if not segment.stale):
+            # Whatever is replaced turns stale, and the rest of a refused replacement comes again.
+            replacement = yield from self._rewrite(waiting)
+            if replacement:
+                yield replacement
+            else:
+                waiting.popleft()
+
+    def _note_keys(self) -> Iterator[None]:
+        for segment in self._plan.segments:
+            if segment.next_offset <= self.latest.next_offset:
+                continue
+            aborted = self._aborted_in(segment)
+            for header, batch in self._read(segment):
+                if header.next_offset > self.latest.next_offset:
+                    try:
+                        if not self.latest.note(hollow(batch) if header in aborted else batch):
+                            return
+                    except (CorruptRecord, MessageTooLarge) as error:
+                        raise LogDamaged.at(segment.path, str(error), header.base_offset) from None
+                if self._should_pause(header):
+                    yield
+
+    def _rewrite(self, waiting: deque[Segment]) -> Generator[None, None, Replacement | None]:
+        """Copy the first segments to one file. `None` if that is one segment, unchanged."""
+        first = waiting[0]
+        snapshot = self._snapshot(first)
+        # The markers of transactions that were open here are going to be removed.
+        settled = without_transactions(snapshot)
+        summary = empty_summary(first.base_offset, first.generation + 1, has_snapshot=bool(settled))
+        new = Segment(first.folder, summary)
+        new.unsaved_snapshot = settled or None
+        self.draft = new.path
+        old: list[Segment] = []
+        with closing(self._disk.open(new.path, create=True)) as file:
+            output = _Output(new, file)
+            for segment in waiting:
+                if old and not self._may_merge(first, segment, new.size_bytes):
+                    break
+                old.append(segment)
+                yield from self._copy(segment, output)
+            output.finish()
+        if len(old) == 1 and not output.differs and settled == snapshot:
+            self._disk.remove(new.path)
+            self.draft = None
+            return None
+        new.first_append_ms, new.last_append_ms = first.first_append_ms, old[-1].last_append_ms
+        self._disk.open(new.folder / layout.GAPS, create=True).close()
+        self._disk.sync_folder(new.folder)
+        self.draft = None
+        return Replacement(old, new)
+
+    def _may_merge(self, first: Segment, last: Segment, size_bytes: int) -> bool:
+        plan = self._plan
+        span_ms = (last.last_append_ms or 0) - (first.first_append_ms or 0)
+        is_recent = plan.merge_within_ms is None or span_ms <= plan.merge_within_ms
+        return size_bytes < plan.merge_below_bytes and is_recent
+
+    def _copy(self, segment: Segment, output: "_Output") -> Iterator[None]:
+        aborted = self._aborted_in(segment)
+        horizon = self._plan.horizon
+        for header, batch in self._read(segment):
+            try:
+                kept = hollow(batch) if header in aborted else thin(batch, self.latest, horizon)
+            except (CorruptRecord, MessageTooLarge) as error:
+                raise LogDamaged.at(segment.path, str(error), header.base_offset) from None
+            output.differs |= kept is not batch
+            output.add(kept, is_landmark=header.base_offset in self._landmarks)
+            if self._should_pause(header):
+                yield
+
+    def _read(self, segment: Segment) -> Iterator[tuple[BatchHeader, memoryview]]:
+        """A segment's batches, each checked as for a reader. They stop if retention takes it."""
+        epochs, end = self._plan.epochs, segment.next_offset
+        start = Entry(segment.base_offset, 0, NO_TIMESTAMP)
+        offset, position, dropped = segment.base_offset, 0, 0
+        epoch, epoch_end = None, offset
+        try:
+            with closing(segment.open(self._disk)) as file:
+                size, has_gaps = segment.size_bytes, self._plan.has_gaps
+                for header, batch in segment.walk_all(file, start, size, has_gaps=has_gaps):
+                    if header.base_offset >= epoch_end:
+                        epoch, epoch_end = epoch_at(epochs, header.base_offset, end)
+                    is_last = position + header.size == size
+                    fits = header.next_offset == end if is_last else header.next_offset < end
+                    if header.leader_epoch != epoch or not fits:
+                        raise segment.damaged(offset, position)
+                    yield header, batch
+                    offset, position = header.next_offset, position + header.size
+                    if is_last or position - dropped >= _STEP_BYTES:
+                        # What is still part of the hot tail stays for the live readers.
+                        if (cold := min(position, segment.cold_bytes)) > dropped:
+                            file.drop_cached(0, cold)
+                        dropped = position
+        except (OSError, LogDamaged):
+            if not segment.stale:
+                raise
+
+    def _aborted_in(self, segment: Segment) -> AbortedBatches:
+        indexes = []
+        for holder in bearing_on(self._plan.with_aborts, segment.base_offset, segment.next_offset):
+            try:
+                if (index := holder.index) is None:
+                    with closing(holder.open(self._disk)) as file:
+                        index, _ = holder.load_index(self._disk, file, has_gaps=self._plan.has_gaps)
+                indexes.append(index.aborted)
+            except (OSError, LogDamaged):
+                if not segment.stale:
+                    raise
+        return AbortedBatches(indexes, segment.base_offset, segment.next_offset)
+
+    def _snapshot(self, segment: Segment) -> ProducerStates:
+        try:
+            return segment.load_snapshot(self._disk)
+        except LogDamaged:
+            if not segment.stale:
+                raise
+            return {}
+
+    def _should_pause(self, header: BatchHeader) -> bool:
+        self._unpaused_bytes += header.size
+        if self._unpaused_bytes < _STEP_BYTES:
+            return False
+        self._unpaused_bytes = 0
+        return True
+
+
+class _Output:
+    """A new segment's file. It never ends in a gap: its last batch stays, if only as a header."""
+
+    def __init__(self, segment: Segment, file: File) -> None:
+        self._segment = segment
+        self._file = file
+        self._unwritten = bytearray()
+        self._left_out: memoryview | bytearray | None = None
+        self.differs = False
+
+    def add(self, batch: memoryview | bytearray, *, is_landmark: bool) -> None:
+        header = read_header(batch)
+        self.differs |= self._left_out is not None
+        if not (header.count or is_landmark):
+            self._left_out = batch
+            return
+        self._left_out = None
+        self._segment.add(header, header.next_offset, None)
+        self._unwritten += batch
+        if len(self._unwritten) >= _WRITE_BYTES:
+            self._write()
+
+    def finish(self) -> None:
+        if (last := self._left_out) is not None:
+            self._left_out = None
+            self.add(last, is_landmark=True)
+        self._write()
+
+    def _write(self) -> None:
+        segment = self._segment
+        self._file.write(memoryview(self._unwritten), segment.synced_bytes)
+        self._file.truncate(segment.size_bytes)
+        self._file.sync()
+        self._file.drop_cached(0, segment.size_bytes)
+        segment.synced_bytes = segment.written_back_bytes = segment.cold_bytes = segment.size_bytes
+        self._unwritten = bytearray()

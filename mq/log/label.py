@@ -1,0 +1,43 @@
+"""Keeping a folder's label up to date."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from mq.log import formats, layout
+from mq.log.disk import replace_file
+from mq.log.resources import Resources
+from mq.log.workers import Lane, Outcome
+from mq.protocol.metadata import PartitionId, ReplicaLabel
+
+
+class Label:
+    def __init__(
+        self,
+        resources: Resources,
+        id: PartitionId,
+        folder: Path,
+        text: ReplicaLabel,
+        on_failure: Callable[[OSError], None],
+    ) -> None:
+        self._resources = resources
+        self._id = id
+        self._path = folder / layout.LABEL
+        self._on_failure = on_failure
+        self.text = text
+        self.is_saved = False
+        """True from the moment that a write is queued, unless it fails."""
+
+    def save(self) -> None:
+        if not self.is_saved:
+            self.is_saved = True
+            data = formats.LABEL.encode(self.text)
+            job = partial(replace_file, self._resources.disk, self._path, data)
+            self._resources.chores.add(self._id, job, self._saved, Lane.RECOVERY)
+
+    def _saved(self, outcome: Outcome[None]) -> None:
+        try:
+            outcome.result()
+        except OSError as error:
+            self.is_saved = False
+            self._on_failure(error)

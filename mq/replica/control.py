@@ -1,0 +1,40 @@
+"""The requests that reach a shard as JSON."""
+
+import msgspec
+
+from mq.protocol.control import Enrol, ListOffsets
+from mq.protocol.errors import Error, Failure
+from mq.protocol.metadata import PartitionId
+from mq.protocol.wire import decode_json
+from mq.replica.context import Context
+from mq.replica.effects import Caller, Reply
+from mq.replica.offsets import OffsetQueries
+from mq.replica.replicas import Replicas
+
+_REQUEST = msgspec.json.Decoder(ListOffsets | Enrol)
+
+
+class ControlRequests:
+    def __init__(self, context: Context, replicas: Replicas) -> None:
+        self._context = context
+        self._replicas = replicas
+        self._offsets = OffsetQueries(context, replicas)
+
+    def receive(self, caller: Caller, body: memoryview) -> None:
+        request = decode_json(body, _REQUEST)
+        if isinstance(request, ListOffsets):
+            self._offsets.receive(caller, request)
+            return
+        self._context.check_coordinator(request.coordinator_epoch)
+        reply = msgspec.json.encode([self._enrol(request, p) for p in request.partitions])
+        self._context.effects.append(Reply(caller.client, caller.header.reply(len(reply)), reply))
+
+    def _enrol(self, request: Enrol, partition: PartitionId) -> Failure | None:
+        leader = self._replicas.leader(partition)
+        if leader is None:
+            return Failure.of(self._replicas.refusal(partition))
+        try:
+            leader.enrol(request.producer_id, request.producer_epoch)
+        except Error as error:
+            return Failure.of(error)
+        return None
