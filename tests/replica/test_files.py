@@ -1,5 +1,6 @@
 """What becomes of a replica's files: damage, a failing disk, deletion."""
 
+from mq.log import LogDamaged
 from mq.protocol.errors import CorruptRecord, NotLeader, StorageFailed
 from mq.protocol.replication import LogEnd, ReplicaFault
 from tests.replica.stage import PARTITION, Stage
@@ -27,6 +28,51 @@ def test_a_damaged_leader_steps_down_and_keeps_its_old_files_until_it_is_back_in
     stage.elect(1, isr=(1, 2, 3))
     stage.wait(1)
     assert len(stage[1].segment_files()) == 1
+    assert stage.fetch(1).result == [b"a" * 100]
+
+
+def leave_node_1_with_a_tail_to_cut(stage):
+    stage.produce(1, b"a" * 100)
+    stage.cut_off = {1}
+    stage.produce(1, b"uncommitted")
+    stage.elect(2, isr=(2, 3))
+    stage.produce(2, b"b")
+
+
+def test_damage_that_a_truncation_meets_is_repaired_too():
+    stage = Stage()
+    leave_node_1_with_a_tail_to_cut(stage)
+    flip_a_bit(stage[1])
+    stage.heal()
+    assert isinstance(stage[1].reports[-1], ReplicaFault)
+
+    stage.elect(2)
+    stage.elect(1, isr=(1, 2, 3))
+    assert stage.fetch(1).result == [b"a" * 100, b"b"]
+
+
+def test_a_truncation_that_meets_a_full_disk_goes_on_once_there_is_room():
+    stage = Stage()
+    leave_node_1_with_a_tail_to_cut(stage)
+    stage[1].disk.capacity_bytes = 0
+    stage.heal()
+    stage[1].disk.capacity_bytes = None
+    stage.wait(2)
+
+    stage.elect(1, isr=(1, 2, 3))
+    assert stage.fetch(1).result == [b"a" * 100, b"b"]
+
+
+def test_a_late_word_of_damage_does_not_condemn_the_fresh_copy():
+    stage = Stage()
+    stage.produce(1, b"a" * 100)
+    flip_a_bit(stage[1])
+    old_leader = stage[1].host.replicas.leader(PARTITION)
+    stage.fetch(1)
+    stage.elect(2, isr=(2, 3))
+
+    old_leader.read_failed(LogDamaged("A slow read of the old files has ended."))
+    stage.elect(1, isr=(1, 2, 3))
     assert stage.fetch(1).result == [b"a" * 100]
 
 
