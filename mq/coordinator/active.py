@@ -12,6 +12,9 @@ from random import Random
 from mq.coordinator import admin, elections, narration, nodes, partitions
 from mq.coordinator.draft import Draft
 from mq.coordinator.effects import Log, Result, Script, Turn, Wait
+from mq.coordinator.groups import Groups
+from mq.coordinator.internal import InternalTopics
+from mq.coordinator.journal import Courier
 from mq.coordinator.liveness import Liveness
 from mq.coordinator.publisher import Publisher
 from mq.coordinator.reports import Reports
@@ -57,6 +60,14 @@ class Term:
 
         for partition in view.partitions.values():
             self._schedule_return(partition)
+        self._internal = InternalTopics(turn, self._is_dropping, random)
+        self.courier = Courier(turn, view, random)
+        self.groups = Groups(turn, view, self.courier, random, wall_clock_ms, self._internal.want)
+
+    @property
+    def is_confident(self) -> bool:
+        """Whether it has renewed its lease too recently for anyone to have taken over."""
+        return self._turn.now - self._ledger.written_at < CONFIDENT_SECONDS
 
     def receive(self, peer: bytes, message: ToCoordinator) -> None:
         if isinstance(message, Register):
@@ -87,8 +98,11 @@ class Term:
                 return
             self._answer_requests()
             has_news = expired or self._roster.has_news or self._reports.have_news
-            if has_news or self._is_return_due() or self.requests.any_queued:
+            is_due = self._is_return_due() or turn.now >= self._internal.due
+            if has_news or is_due or self.requests.any_queued:
                 yield from self._decide_for_nodes(expired)
+                if turn.now >= self._internal.due:
+                    yield from self._decide_for_internal_topics()
                 if self.requests.any_queued:
                     yield from self._decide_request()
                 if ledger.needs_snapshot(self.state):
@@ -102,7 +116,7 @@ class Term:
         if heartbeat.revision > self.state.view.revision:
             return  # It has heard from a successor, which the next write will reveal.
         self._publisher.catch_up(peer, heartbeat)
-        if self._turn.now - self._ledger.written_at < CONFIDENT_SECONDS:
+        if self.is_confident:
             self._publisher.reassure(heartbeat.sender.node_id)
         self._roster.hear(peer, heartbeat)
         self._answer_requests()
@@ -124,6 +138,12 @@ class Term:
         if entry or answers.refused:
             yield from self._store(entry, draft.lines)
         self._roster.answer(answers)
+
+    def _decide_for_internal_topics(self) -> Script[None]:
+        draft = Draft(self.state, self._wall_clock_ms())
+        if self._internal.decide(draft):
+            partitions.settle(draft, self._reports)
+            yield from self._store(draft.entry(), draft.lines)
 
     def _decide_request(self) -> Script[None]:
         draft, request = Draft(self.state, self._wall_clock_ms()), self.requests.begin()
@@ -157,6 +177,8 @@ class Term:
         for partition in change.partitions:
             self._schedule_return(partition)
         self._publisher.publish(change)
+        self._internal.follow(change)
+        self.groups.follow(change)
 
     def _note_drops(self, change: Change) -> None:
         for new in change.partitions:

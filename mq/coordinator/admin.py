@@ -27,11 +27,10 @@ from mq.protocol.errors import (
     UnknownTopic,
 )
 from mq.protocol.limits import MAX_CLUSTER_PARTITIONS, MAX_CLUSTER_REPLICAS, MAX_PARTITIONS
-from mq.protocol.metadata import Partition, PartitionId, Topic
+from mq.protocol.metadata import INTERNAL_PREFIX, Partition, PartitionId, Topic
 from mq.protocol.settings import TopicConfig, check_topic_name
 
 DEFAULT_REPLICAS = 3
-RESERVED_PREFIX = "__"
 
 Request = CreateTopic | DeleteTopic | AlterTopic | AddPartitions | MoveReplicas | ElectAcceptingLoss
 
@@ -52,13 +51,13 @@ def decide(
             _create(draft, request, random)
         case DeleteTopic():
             if request.id not in draft.state.view.deleted_topics:
-                draft.deleted_topics.append(_find_topic(draft, request.id).id)
+                draft.deleted_topics.append(_find_user_topic(draft, request.id).id)
         case AlterTopic():
             _alter(draft, request)
         case AddPartitions():
             _add_partitions(draft, request, random)
         case MoveReplicas():
-            _move(draft, request, is_dropping)
+            move(draft, request, is_dropping)
         case ElectAcceptingLoss():
             return _elect(draft, request, reports)
     return Done()
@@ -67,9 +66,9 @@ def decide(
 def _create(draft: Draft, request: CreateTopic, random: Random) -> None:
     view, name = draft.state.view, request.name
     check_topic_name(name)
-    if name.startswith(RESERVED_PREFIX):
+    if name.startswith(INTERNAL_PREFIX):
         raise InvalidConfig(
-            f"Names that begin with {RESERVED_PREFIX!r} are kept for mq's own topics. "
+            f"Names that begin with {INTERNAL_PREFIX!r} are kept for mq's own topics. "
             f"Choose another than {name!r}."
         )
     if view.topic_ids.get(name) == request.id or request.id in view.deleted_topics:
@@ -88,11 +87,11 @@ def _create(draft: Draft, request: CreateTopic, random: Random) -> None:
             f"A topic cannot have {replicas} replicas: it needs at least one, each on a node of "
             f"its own, and the cluster has {registered}."
         )
-    _grow(draft, topic, request.partitions, replicas, random)
+    grow(draft, topic, request.partitions, replicas, random)
 
 
 def _add_partitions(draft: Draft, request: AddPartitions, random: Random) -> None:
-    topic = _find_topic(draft, request.id)
+    topic = _find_user_topic(draft, request.id)
     if request.total < topic.partition_count:
         raise InvalidConfig(
             f"Topic {topic.name!r} has {topic.partition_count} partitions, and none can be "
@@ -100,10 +99,10 @@ def _add_partitions(draft: Draft, request: AddPartitions, random: Random) -> Non
         )
     if request.total > topic.partition_count:
         first = draft.partition(PartitionId(topic.id, 0))
-        _grow(draft, topic, request.total, _final_replica_count(draft, first), random)
+        grow(draft, topic, request.total, _final_replica_count(draft, first), random)
 
 
-def _grow(draft: Draft, topic: Topic, total: int, replica_count: int, random: Random) -> None:
+def grow(draft: Draft, topic: Topic, total: int, replica_count: int, random: Random) -> None:
     state, live = draft.state, draft.live_nodes()
     if not 1 <= total <= MAX_PARTITIONS:
         raise InvalidConfig(f"A topic has 1 to {MAX_PARTITIONS:,} partitions, not {total:,}.")
@@ -133,7 +132,7 @@ def _grow(draft: Draft, topic: Topic, total: int, replica_count: int, random: Ra
 
 
 def _alter(draft: Draft, request: AlterTopic) -> None:
-    topic = _find_topic(draft, request.id)
+    topic = _find_user_topic(draft, request.id)
     config = topic.config.altered(request.config)
     if config == topic.config:
         return
@@ -149,7 +148,7 @@ def _alter(draft: Draft, request: AlterTopic) -> None:
         draft.update(partition)
 
 
-def _move(draft: Draft, request: MoveReplicas, is_dropping: Callable[[int], bool]) -> None:
+def move(draft: Draft, request: MoveReplicas, is_dropping: Callable[[int], bool]) -> None:
     partition, target = _find_partition(draft, request.partition), request.replicas
     if not target or len(set(target)) < len(target):
         raise InvalidConfig("A partition needs one replica or more. Name each node once.")
@@ -195,6 +194,15 @@ def _find_topic(draft: Draft, topic_id: int) -> Topic:
     if topic := draft.state.view.topics.get(topic_id):
         return topic
     raise UnknownTopic(f"No topic has the id {topic_id}. `mq topic list` shows those that exist.")
+
+
+def _find_user_topic(draft: Draft, topic_id: int) -> Topic:
+    topic = _find_topic(draft, topic_id)
+    if topic.internal:
+        raise InvalidConfig(
+            f"Topic {topic.name!r} is internal. You can read it, but not change or delete it."
+        )
+    return topic
 
 
 def _find_partition(draft: Draft, partition_id: PartitionId) -> Partition:

@@ -16,9 +16,11 @@ from mq.coordinator.ledger import Deposed, Holder, UnusableStore
 from mq.coordinator.standby import Standby, Takeover
 from mq.coordinator.store import StoreUnavailable
 from mq.protocol.control import CoordinatorRequest, CoordinatorStatus, DescribeCoordinator
-from mq.protocol.errors import NotCoordinator, Unavailable
+from mq.protocol.errors import Error, NotCoordinator, Unavailable
+from mq.protocol.groups import GroupRequest
 from mq.protocol.membership import ToCoordinator
 
+Request = CoordinatorRequest | GroupRequest
 StoreAnswer = dict[str, bytes] | bool | StoreUnavailable
 
 TICK_INTERVAL = 0.4
@@ -69,6 +71,8 @@ class Coordinator:
 
     def tick(self, now: float) -> list[Effect]:
         self._begin(now)
+        if self._term:
+            self._term.groups.tick()
         return self._end()
 
     def receive(self, peer: bytes, message: ToCoordinator, now: float) -> list[Effect]:
@@ -78,11 +82,13 @@ class Coordinator:
             self._term.receive(peer, message)
         return self._end()
 
-    def request(self, caller: object, request: CoordinatorRequest, now: float) -> list[Effect]:
+    def request(self, caller: object, request: Request, now: float) -> list[Effect]:
         """A client's request. Exactly one `Reply` will name `caller`."""
         self._begin(now)
         if self._term is None:
             self._turn.emit(Reply(caller, _not_coordinator()))
+        elif isinstance(request, GroupRequest):
+            self._term.groups.request(caller, request)
         elif isinstance(request, DescribeCoordinator):
             losses = tuple(self._term.state.losses)
             status = CoordinatorStatus(self._store_name, self._store_error, losses)
@@ -101,6 +107,13 @@ class Coordinator:
             self._note_store_health(answer)
             self._resume(answer)
         return self._end(resume=False)
+
+    def router_answered(self, request_id: int, answer: bytes | Error, now: float) -> list[Effect]:
+        """The body of the reply to an `Ask`, or the error that failed it."""
+        self._begin(now)
+        if self._term:
+            self._term.courier.answered(request_id, answer)
+        return self._end()
 
     def stop(self, now: float) -> list[Effect]:
         """Release the lease if the store allows. Go on passing events in until `finished`."""
@@ -134,11 +147,14 @@ class Coordinator:
         finally:
             self._term = None
             term.requests.fail_all(_not_coordinator())
+            term.groups.close(_not_coordinator())
 
     def _begin(self, now: float) -> None:
         if self._term and now - self._turn.now > PAUSE_SECONDS:
             self._term.liveness.excuse(now)
         self._turn.now = now
+        if self._term:
+            self._term.groups.begin(sure_of_lease=self._term.is_confident)
 
     def _end(self, *, resume: bool = True) -> list[Effect]:
         if self._stopping and (self._term is None or self._store_error is not None):
@@ -149,6 +165,10 @@ class Coordinator:
         self.due = self._turn.now + TICK_INTERVAL
         if self._wait and not self.finished:
             self.due = min(self.due, self._wait.until)
+        if term := self._term:
+            term.courier.review()
+            term.groups.end()
+            self.due = min(self.due, term.courier.due, term.groups.due)
         effects, self._turn.effects = self._turn.effects, []
         return effects
 

@@ -8,12 +8,12 @@ from msgspec import Struct
 
 from mq.cluster.supervision import ActiveCoordinator, Fatal
 from mq.coordinator.store.contract import Values
-from mq.protocol.control import Election
 from mq.protocol.errors import Error
 from mq.protocol.membership import Notice
+from mq.protocol.wire import Header
 
 T = TypeVar("T")
-Result = Struct | tuple[Election, ...] | Error
+Result = Struct | tuple[Struct, ...] | Error
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,21 @@ class Reply:
 
 
 @dataclass(frozen=True)
+class Ask:
+    """Send to the router at this address, as a client would, and pass on its answer, if any."""
+
+    address: str
+    header: Header
+    body: bytes
+
+
+@dataclass(frozen=True)
 class Log:
     level: int
     text: str
 
 
-Effect = Read | Swap | Notify | Reply | Log | ActiveCoordinator | Fatal
+Effect = Read | Swap | Notify | Reply | Ask | Log | ActiveCoordinator | Fatal
 """The last two go to the supervisor."""
 
 

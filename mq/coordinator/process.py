@@ -11,13 +11,13 @@ import msgspec
 
 from mq.cluster.child import SupervisorLink, start_child
 from mq.cluster.supervision import COORDINATOR_ENDPOINT, CoordinatorSpec, Fatal
-from mq.coordinator.core import Coordinator, StoreAnswer
-from mq.coordinator.effects import Effect, Log, Notify, Read, Reply, Result, Swap
+from mq.coordinator.core import Coordinator, Request, StoreAnswer
+from mq.coordinator.effects import Ask, Effect, Log, Notify, Read, Reply, Result, Swap
 from mq.coordinator.ledger import Holder
+from mq.coordinator.routers import Routers
 from mq.coordinator.store import Store, open_store
 from mq.coordinator.store_thread import StoreThread
 from mq.protocol import membership, wire
-from mq.protocol.control import CoordinatorRequest
 from mq.protocol.errors import Error, InvalidRequest
 from mq.transport import sockets
 from mq.transport.address import Address
@@ -31,7 +31,7 @@ COMPLAINT_INTERVAL = 10.0
 GC_THRESHOLD = 50_000
 """At Python's default, loading 50,000 partitions takes 690 ms, and at this 270 ms."""
 
-_REQUEST: "msgspec.json.Decoder[CoordinatorRequest]" = msgspec.json.Decoder(CoordinatorRequest)
+_REQUEST: "msgspec.json.Decoder[Request]" = msgspec.json.Decoder(Request)
 log = logging.getLogger(__name__)
 
 
@@ -60,9 +60,10 @@ class Process:
         for_nodes = sockets.router(context, send_queue=256, receive_queue=64)
         sockets.adopt(for_nodes, spec.listener_fd)
         self._nodes = Port(loop, for_nodes, self._on_node_message)
-        for_clients = sockets.router(context, send_queue=4096, receive_queue=64)
+        for_clients = sockets.router(context, send_queue=32_768, receive_queue=64)
         for_clients.bind(COORDINATOR_ENDPOINT)
         self._clients = Port(loop, for_clients, self._hold_request)
+        self._routers = Routers(loop, context, self._on_router_answer)
         self._held_requests: list[list[bytes]] = []
         self._complained_at = -math.inf
 
@@ -87,6 +88,9 @@ class Process:
 
     def _on_store_answer(self, answer: StoreAnswer) -> None:
         self._carry_out(self._core.store_answered(answer, time.monotonic()))
+
+    def _on_router_answer(self, request_id: int, answer: bytes | Error) -> None:
+        self._carry_out(self._core.router_answered(request_id, answer, time.monotonic()))
 
     def _on_node_message(self, socket: sockets.Socket) -> None:
         frames = socket.recv_multipart()
@@ -132,6 +136,8 @@ class Process:
                     self._store_thread.call(effect)
                 case Reply():
                     self._reply(effect.caller, effect.result)
+                case Ask():
+                    self._routers.send(effect)
                 case Log():
                     log.log(effect.level, "%s", effect.text)
                 case _:
@@ -149,7 +155,7 @@ def _read_node_message(frame: bytes) -> membership.ToCoordinator:
     return message
 
 
-def _read_request(header: wire.Header, body: bytes) -> CoordinatorRequest:
+def _read_request(header: wire.Header, body: bytes) -> Request:
     header.check_size()
     if header.kind is not wire.Kind.CONTROL:
         raise InvalidRequest("The coordinator takes only control requests. Route this to a shard.")

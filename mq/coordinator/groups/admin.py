@@ -1,0 +1,178 @@
+"""What administrators do with groups: list, describe, delete, seek and skip."""
+
+from msgspec.structs import replace
+
+from mq.coordinator.effects import Result
+from mq.coordinator.groups.context import Context
+from mq.coordinator.groups.records import GroupKey, Progress, Standing, TopicKey
+from mq.coordinator.groups.state import Group
+from mq.protocol.control import Done
+from mq.protocol.errors import GroupInUse, InvalidConfig, UnknownGroup, UnknownTopic
+from mq.protocol.groups import (
+    AdminRequest,
+    Bookmark,
+    DeleteGroup,
+    DescribeGroup,
+    GroupInfo,
+    GroupSummary,
+    ListGroups,
+    MemberInfo,
+    ProgressInfo,
+    SeekGroup,
+    SkipRecord,
+)
+from mq.protocol.metadata import PartitionId, Topic
+from mq.protocol.settings import did_you_mean
+
+_MEMBERS_NAMED = 5
+_GROUPS_SUGGESTED_FROM = 200
+"""With more groups than this, looking for a near name would hold up the coordinator."""
+
+
+def decide(context: Context, request: AdminRequest) -> Result:
+    groups = context.state.groups
+    match request:
+        case ListGroups():
+            return tuple(_summarize(context, groups[name]) for name in sorted(groups))
+        case DescribeGroup():
+            return _describe(context, _find(context, request.group))
+        case DeleteGroup():
+            if group := groups.get(request.group):
+                _check_unused(group, request.token)
+                erase(context, group)
+        case SeekGroup():
+            _seek(context, request)
+        case SkipRecord():
+            _skip(context, _find(context, request.group), request)
+    return Done()
+
+
+def erase(context: Context, group: Group) -> None:
+    """The token goes last, so that a request that was cut short can be repeated."""
+    for partition in list(group.partitions):
+        context.write_progress(group, partition, None)
+    for topic_id in list(group.topics):
+        context.write(TopicKey(group.name, topic_id), None)
+    context.write(GroupKey(group.name), None)
+
+
+def _summarize(context: Context, group: Group) -> GroupSummary:
+    topics = context.view.topics
+    names = sorted(topics[topic_id].name for topic_id in group.topics if topic_id in topics)
+    return GroupSummary(group.name, _standing(group).kind, len(group.seats), tuple(names))
+
+
+def _describe(context: Context, group: Group) -> GroupInfo:
+    members = tuple(
+        MemberInfo(seat.member_id, seat.instance_id, seat.name, seat.topics, seat.away)
+        for seat in group.seats.values()
+    )
+    stuck = _stuck_offsets(context, group)
+    partitions, names = [], {}
+    for partition, progress in sorted(group.partitions.items()):
+        topic = context.view.topics.get(partition.topic_id)
+        seat = group.seats.get(progress.owner) if progress.owner else None
+        if topic and (seat or progress.bookmark):
+            names[topic.id] = topic.name
+            info = ProgressInfo(
+                partition,
+                progress.bookmark,
+                owner=seat.member_id if seat else None,
+                moving=progress.revoked is not None,
+                stuck_at=stuck.get(partition),
+                abandoned=progress.abandoned,
+            )
+            partitions.append(info)
+    standing = _standing(group)
+    return GroupInfo(group.name, standing.kind, standing.token, members, tuple(partitions), names)
+
+
+def _seek(context: Context, request: SeekGroup) -> None:
+    name, group = request.group, context.state.groups.get(request.group)
+    unfinished = request.next_token ^ 1  # Marks a group that this request is still making.
+    token = _standing(group).token if group else None
+    if token == request.next_token:
+        return
+    if token not in (request.token, unfinished) or (group and group.seats):
+        _check_unused(_find(context, name), request.token)
+    topics = {each.topic_id: _topic_of(context, each) for each, _ in request.offsets}
+    context.check_room(name, topics.values())
+    group = group or context.write_standing(name, unfinished, empty=True)
+    context.begin_topics(group, topics.values())
+    for partition, offset in request.offsets:
+        context.write_progress(group, partition, Progress(Bookmark(offset)))
+    context.write_standing(name, request.next_token, empty=True)
+
+
+def _skip(context: Context, group: Group, request: SkipRecord) -> None:
+    partition, offset = request.partition, request.offset
+    _topic_of(context, partition)
+    progress = group.partitions.get(partition, Progress())
+    committed = progress.bookmark.offset if progress.bookmark else None
+    stuck_at = _stuck_offsets(context, group).get(partition)
+    if offset in (committed, stuck_at):
+        skipped = replace(
+            progress,
+            bookmark=Bookmark(offset + 1),
+            grant=context.stamp() if progress.owner else 0,
+            sequence=None,
+            abandoned=False,
+            skipped=offset,
+        )
+        context.write_progress(group, partition, skipped)
+    elif offset != progress.skipped:
+        where = "has committed nothing" if committed is None else f"is at offset {committed}"
+        stuck = "" if stuck_at is None else f", and is stuck at {stuck_at}"
+        raise InvalidConfig(
+            f"Group {group.name!r} {where} in {context.view.name_of(partition)}{stuck}, so it "
+            f"cannot skip {offset}. Name the record it is at, or stop it and use `mq group seek`."
+        )
+
+
+def _stuck_offsets(context: Context, group: Group) -> dict[PartitionId, int]:
+    """What owners have reported, less what a commit or a new grant has since overtaken."""
+    return {
+        stuck.partition: stuck.offset
+        for seat in group.seats
+        for stuck in context.sessions[group.name, seat].stuck
+        if (progress := group.partitions.get(stuck.partition))
+        and (progress.owner, progress.grant) == (seat, stuck.grant)
+        and (progress.bookmark is None or progress.bookmark.offset <= stuck.offset)
+    }
+
+
+def _check_unused(group: Group, token: int | None) -> None:
+    name = group.name
+    if group.seats:
+        seats = list(group.seats.values())
+        who = ", ".join(
+            f"{seat.name!r}" + " (closed, but static until its session ends)" * seat.away
+            for seat in seats[:_MEMBERS_NAMED]
+        )
+        more = f" and {len(seats) - _MEMBERS_NAMED:,} more" if len(seats) > _MEMBERS_NAMED else ""
+        raise GroupInUse(f"Group {name!r} has members: {who}{more}. Stop them first.")
+    if _standing(group).token != token:
+        raise GroupInUse(f"Group {name!r} has been used since it was described. Try again.")
+
+
+def _find(context: Context, name: str) -> Group:
+    groups = context.state.groups
+    if name not in groups:
+        near = did_you_mean(name, groups) if len(groups) <= _GROUPS_SUGGESTED_FROM else None
+        hint = near or "`mq group list` shows those that exist."
+        raise UnknownGroup(f"There is no group {name!r}. {hint}")
+    return groups[name]
+
+
+def _standing(group: Group) -> Standing:
+    assert group.standing, "every group has one from the end of the replay on"
+    return group.standing
+
+
+def _topic_of(context: Context, partition: PartitionId) -> Topic:
+    if partition not in context.view.partitions:
+        raise UnknownTopic(
+            f"There is no partition {context.view.name_of(partition)}. "
+            "`mq topic describe` shows a topic's partitions."
+        )
+    return context.view.topics[partition.topic_id]

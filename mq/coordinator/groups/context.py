@@ -1,0 +1,97 @@
+"""What the parts of the group core have in common, and the one way in which they change state."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from mq.cluster.view import View
+from mq.coordinator.effects import Result, Turn
+from mq.coordinator.groups import records
+from mq.coordinator.groups.records import (
+    Beginning,
+    GroupKey,
+    Key,
+    PartitionKey,
+    Progress,
+    Standing,
+    TopicKey,
+    Value,
+)
+from mq.coordinator.groups.sessions import ServiceClock, Session
+from mq.coordinator.groups.state import Group, State
+from mq.protocol.errors import InvalidConfig
+from mq.protocol.groups import MAX_GROUPS, MAX_OFFSETS
+from mq.protocol.metadata import PartitionId, Topic
+
+_STAMP_BITS = 36
+
+
+@dataclass
+class Context:
+    turn: Turn
+    view: View
+    clock: ServiceClock
+    wall_clock_ms: Callable[[], int]
+    state: State
+    append: Callable[[bytes, bytes | None], None]
+    reply: Callable[[object, Result], None]
+    """The reply leaves once all that was written before it is durable."""
+
+    sessions: dict[tuple[str, str], Session] = field(default_factory=dict)
+    """One for each seat, by group and seat."""
+
+    unbalanced: dict[str, None] = field(default_factory=dict)
+    """An ordered set: the groups whose members or topics have changed."""
+
+    news: dict[str, dict[str, None]] = field(default_factory=dict)
+    """By group, the seats whose assignment has changed since it last got a version."""
+
+    _stamps: int = 0
+
+    def stamp(self) -> int:
+        """A number above all that this or an earlier coordinator has drawn."""
+        self._stamps += 1
+        return (self.view.coordinator_epoch << _STAMP_BITS) + self._stamps
+
+    def write(self, key: Key, value: Value | None) -> None:
+        """A crash may keep any prefix of the writes, so each must leave a safe state."""
+        self.state.apply(key, value)
+        self.append(*records.encode(key, value))
+
+    def write_progress(self, group: Group, partition: PartitionId, new: Progress | None) -> None:
+        old = group.partitions.get(partition)
+        self.write(PartitionKey(group.name, *partition), new)
+        if old and new and (old.grant, old.revoked, old.heir) == (new.grant, new.revoked, new.heir):
+            return
+        news = self.news.setdefault(group.name, {})
+        for progress in (old, new):
+            if progress and progress.destination:
+                news[progress.destination] = None
+
+    def write_standing(self, name: str, token: int, *, empty: bool) -> Group:
+        since_ms = self.wall_clock_ms() if empty else None
+        self.write(GroupKey(name), Standing(records.CONSUMER, token, since_ms))
+        return self.state.groups[name]
+
+    def begin_topics(self, group: Group, topics: Iterable[Topic]) -> None:
+        for topic in topics:
+            if topic.id not in group.topics:
+                self.write(TopicKey(group.name, topic.id), Beginning(topic.partition_count))
+
+    def check_room(self, name: str, topics: Iterable[Topic]) -> None:
+        """Refuse to let a group come into being, or begin on topics, past the limits."""
+        groups = self.state.groups
+        group = groups.get(name)
+        advice = "Delete groups that are no longer needed."
+        if group is None and len(groups) >= MAX_GROUPS:
+            raise InvalidConfig(f"The cluster has its limit of {MAX_GROUPS:,} groups. {advice}")
+        begun = group.topics if group else {}
+        added = sum(topic.partition_count for topic in topics if topic.id not in begun)
+        if added and added + sum(each.size for each in groups.values()) > MAX_OFFSETS:
+            raise InvalidConfig(
+                f"Groups would have more than their limit of {MAX_OFFSETS:,} offsets. {advice}"
+            )
+
+    def topics_named(self, names: Iterable[str]) -> list[Topic]:
+        """Those that exist."""
+        view = self.view
+        return [view.topics[view.topic_ids[name]] for name in names if name in view.topic_ids]

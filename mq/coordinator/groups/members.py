@@ -1,0 +1,240 @@
+"""Who is in a group: joins, heartbeats, leaves and expiry."""
+
+from logging import INFO, WARNING
+
+from msgspec.structs import replace
+
+from mq.coordinator.effects import Log, Result
+from mq.coordinator.groups import ownership
+from mq.coordinator.groups.context import Context
+from mq.coordinator.groups.records import Departure, DepartureKey, Reason, Seat, SeatKey
+from mq.coordinator.groups.sessions import Poll, Session
+from mq.coordinator.groups.state import Group
+from mq.protocol import groups
+from mq.protocol.errors import Busy, Error, Fenced, InvalidConfig, PartitionsLost
+from mq.protocol.groups import (
+    GroupHeartbeat,
+    InstanceInUse,
+    JoinGroup,
+    LeaveGroup,
+    Sender,
+    Unchanged,
+)
+
+REMEMBERED_DEPARTURES = 10_000
+
+_WHY: dict[Reason, str] = {
+    "closed": "it has left",
+    "stalled": "it went longer than max_poll_interval without polling",
+    "expired": "no heartbeat came within its session_timeout",
+    "unyielding": "it did not give up a partition within its max_poll_interval",
+    "replaced": "another process took over its instance_id",
+}
+
+
+def identify(context: Context, sender: Sender) -> tuple[Group, Session]:
+    """Count a request as a sign of life, or raise why its sender is no member."""
+    group, seat = _find_seat(context, sender)
+    if group and seat and seat.member_id == sender.member_id and not _departure(context, sender):
+        session = context.sessions[group.name, _seat_id(sender)]
+        session.expires_at = context.clock.now + seat.session_timeout_ms / 1000
+        return group, session
+    raise _rejection(context, sender)
+
+
+def join(context: Context, caller: object, request: JoinGroup) -> None:
+    sender = request.sender
+    if _departure(context, sender):
+        raise _rejection(context, sender)
+    _, former = _find_seat(context, sender)
+    if former and former.member_id not in (sender.member_id, request.replaces):
+        context.reply(caller, InstanceInUse(former.member_id))
+        return
+    if former is None or former.member_id != sender.member_id:
+        _admit(context, request, former)
+    group, session = identify(context, sender)
+    if session.sequence is not None:  # It sends heartbeats, so nobody waits for this copy.
+        context.reply(caller, ownership.assignment(context, group, session))
+    else:
+        _hold(context, group, session, Poll(caller, 0, _wait_until(context, group, session), True))
+
+
+def heartbeat(context: Context, caller: object, request: GroupHeartbeat) -> None:
+    group, session = identify(context, request.sender)
+    for partition in list(group.revoked.get(session.seat, ())):
+        if (group.partitions[partition].revoked or 0) <= request.released:
+            ownership.pass_on(context, group, partition, abandoned=False)
+    while session.revocations and session.revocations[0][0] <= request.released:
+        session.revocations.popleft()
+    if request.sequence < (session.sequence or 0):
+        context.reply(caller, Unchanged())
+        return
+    session.sequence, session.stuck = request.sequence, request.stuck
+    deadline = min(_wait_until(context, group, session), context.turn.now + request.wait_ms / 1000)
+    _hold(context, group, session, Poll(caller, request.seen, deadline, False))
+
+
+def leave(context: Context, request: LeaveGroup) -> None:
+    sender = request.sender
+    group, seat = _find_seat(context, sender)
+    if not (group and seat and seat.member_id == sender.member_id):
+        _note_departure(context, sender, request.reason)  # Its join may still be on its way.
+    elif seat.away:
+        return
+    elif request.reason == "closed" and seat.instance_id is not None:
+        session = context.sessions[group.name, _seat_id(sender)]
+        _dismiss(context, group, session, "closed")
+        session.expires_at = context.clock.now + seat.session_timeout_ms / 1000
+        for partition in list(group.revoked.get(session.seat, ())):
+            ownership.pass_on(context, group, partition, abandoned=False)
+        context.write(SeatKey(group.name, session.seat), replace(seat, away=True))
+    else:
+        remove(context, context.sessions[group.name, _seat_id(sender)], request.reason)
+
+
+def open_session(context: Context, group: Group, seat: str) -> None:
+    expires_at = context.clock.now + group.seats[seat].session_timeout_ms / 1000
+    context.sessions[group.name, seat] = Session(group.name, seat, expires_at)
+    context.unbalanced[group.name] = None
+
+
+def overdue(context: Context, session: Session) -> Reason | None:
+    if context.clock.now >= session.expires_at:
+        return "expired"
+    if session.revocations and context.clock.now >= session.revocations[0][1]:
+        return "unyielding"
+    return None
+
+
+def remove(context: Context, session: Session, reason: Reason) -> None:
+    """The departure goes first: from then on the member hears nothing and commits nothing."""
+    group = context.state.groups[session.group]
+    seat = group.seats[session.seat]
+    abandoned = reason != "closed" and not seat.away
+    if abandoned:
+        line = f"Removed {seat.name!r} from group {group.name!r}: {_WHY[reason]}"
+        context.turn.emit(Log(WARNING, line))
+    _dismiss(context, group, session, reason)
+    for partition in group.owned_by(session.seat):
+        if group.partitions[partition].heir == session.seat:
+            ownership.steer(context, group, partition, None)
+        ownership.pass_on(context, group, partition, abandoned=abandoned)
+    context.write(SeatKey(group.name, session.seat), None)
+    del context.sessions[group.name, session.seat]
+    context.unbalanced[group.name] = None
+    if not group.seats:
+        context.write_standing(group.name, context.stamp(), empty=True)
+
+
+def end_poll(context: Context, session: Session, result: Result | None = None) -> None:
+    """Answer an open poll without an assignment."""
+    if poll := session.poll:
+        if result is None:
+            result = Busy("The group is being balanced.") if poll.is_join else Unchanged()
+        context.reply(poll.caller, result)
+        session.poll = None
+
+
+def _admit(context: Context, request: JoinGroup, former: Seat | None) -> None:
+    sender, seat_id = request.sender, _seat_id(request.sender)
+    seat = Seat(
+        sender.member_id,
+        request.name,
+        tuple(sorted(set(request.topics))),
+        request.session_timeout_ms,
+        request.max_poll_interval_ms,
+        sender.instance_id,
+    )
+    topics = context.topics_named(seat.topics)
+    group = context.state.groups.get(sender.group)
+    context.check_room(sender.group, topics)
+    _check_seats(context, group, seat_id, seat)
+    if group is None or not group.seats:
+        group = context.write_standing(sender.group, context.stamp(), empty=False)
+    awaited = {name for each in group.seats.values() for name in each.topics}
+    context.begin_topics(group, [topic for topic in topics if topic.name not in awaited])
+    if former:
+        line = f"{seat.name!r} takes over instance {seat.instance_id!r} of group {group.name!r}"
+        context.turn.emit(Log(INFO, line))
+        _dismiss(context, group, context.sessions[group.name, seat_id], "replaced")
+        for partition in list(group.granted.get(seat_id, ())):
+            progress = group.partitions[partition]
+            progress = replace(progress, abandoned=progress.abandoned or not former.away)
+            context.write_progress(group, partition, ownership.granted(context, progress, seat_id))
+        for partition in list(group.revoked.get(seat_id, ())):
+            ownership.pass_on(context, group, partition, abandoned=True)
+    context.write(SeatKey(group.name, seat_id), seat)
+    open_session(context, group, seat_id)
+
+
+def _check_seats(context: Context, group: Group | None, seat_id: str, seat: Seat) -> None:
+    seats = group.seats if group else {}
+    added = seat_id not in seats
+    others = sum(len(each.topics) for key, each in seats.items() if key != seat_id)
+    for what, count, limit in (
+        ("members in a group", len(seats) + added, groups.MAX_GROUP_MEMBERS),
+        ("members in all groups", len(context.sessions) + added, groups.MAX_MEMBERS),
+        ("subscriptions in a group", others + len(seat.topics), groups.MAX_GROUP_SUBSCRIPTIONS),
+    ):
+        if count > limit:
+            raise InvalidConfig(
+                f"This member would pass the limit of {limit:,} {what}. Run fewer consumers."
+            )
+
+
+def _hold(context: Context, group: Group, session: Session, poll: Poll) -> None:
+    end_poll(context, session)
+    session.poll = poll
+    ownership.answer_poll(context, group, session)
+    if poll.deadline <= context.turn.now:
+        end_poll(context, session)
+
+
+def _wait_until(context: Context, group: Group, session: Session) -> float:
+    wait_ms = min(group.seats[session.seat].session_timeout_ms / 3, groups.MAX_HEARTBEAT_WAIT_MS)
+    return context.turn.now + wait_ms / 1000
+
+
+def _dismiss(context: Context, group: Group, session: Session, reason: Reason) -> None:
+    seat = group.seats[session.seat]
+    sender = Sender(group.name, seat.member_id, seat.instance_id)
+    _note_departure(context, sender, reason)
+    session.revocations.clear()
+    session.stuck = ()
+    end_poll(context, session, _rejection(context, sender))
+
+
+def _note_departure(context: Context, sender: Sender, reason: Reason) -> None:
+    if not _departure(context, sender):
+        context.write(DepartureKey(sender.group, sender.member_id), Departure(reason))
+    if len(context.state.departures) > REMEMBERED_DEPARTURES:
+        context.write(next(iter(context.state.departures)), None)
+
+
+def _rejection(context: Context, sender: Sender) -> Error:
+    departure, (_, seat) = _departure(context, sender), _find_seat(context, sender)
+    if departure == Departure("replaced") or (seat and seat.member_id != sender.member_id):
+        successor = repr(seat.name) if seat else "Another process"
+        return Fenced(
+            f"{successor} has taken over instance {sender.instance_id!r} of group "
+            f"{sender.group!r}. Give each running consumer an instance_id of its own."
+        )
+    why = _WHY[departure.reason] if departure else "the coordinator does not know it"
+    return PartitionsLost(f"The consumer is no longer in group {sender.group!r}: {why}.")
+
+
+def _departure(context: Context, sender: Sender) -> Departure | None:
+    """A seat that is away shows a departure for as long as it lasts, even a forgotten one."""
+    _, seat = _find_seat(context, sender)
+    if seat and seat.away and seat.member_id == sender.member_id:
+        return Departure("closed")
+    return context.state.departures.get(DepartureKey(sender.group, sender.member_id))
+
+
+def _find_seat(context: Context, sender: Sender) -> tuple[Group | None, Seat | None]:
+    group = context.state.groups.get(sender.group)
+    return group, group.seats.get(_seat_id(sender)) if group else None
+
+
+def _seat_id(sender: Sender) -> str:
+    return sender.member_id if sender.instance_id is None else f"@{sender.instance_id}"

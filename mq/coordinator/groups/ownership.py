@@ -1,0 +1,83 @@
+"""The steps by which a partition passes from one owner to the next, and what members hear of it.
+
+    unowned ──grant──► granted ──revoke──► revoked ──pass on──► granted to the heir, or unowned
+
+A revocation is never taken back: only its heir can change.
+"""
+
+from msgspec.structs import replace
+
+from mq.coordinator.groups.context import Context
+from mq.coordinator.groups.records import Progress
+from mq.coordinator.groups.sessions import Session
+from mq.coordinator.groups.state import Group
+from mq.protocol.groups import Assignment, Grant
+from mq.protocol.metadata import PartitionId
+
+UNTOUCHED = Progress()
+
+
+def granted(context: Context, progress: Progress, seat: str | None) -> Progress:
+    """Under a new number, which voids the commits that are still on their way."""
+    grant = context.stamp() if seat else 0
+    return replace(progress, owner=seat, grant=grant, sequence=None, revoked=None, heir=None)
+
+
+def steer(context: Context, group: Group, partition: PartitionId, target: str | None) -> None:
+    """Take the next step that brings a partition to this seat, or to none."""
+    progress = group.partitions.get(partition, UNTOUCHED)
+    owner = group.seats.get(progress.owner) if progress.owner else None
+    if target == progress.destination:
+        return
+    if owner is None or owner.away:
+        progress = granted(context, progress, target)
+    else:
+        progress = replace(progress, revoked=progress.revoked or context.stamp(), heir=target)
+    context.write_progress(group, partition, progress)
+
+
+def pass_on(context: Context, group: Group, partition: PartitionId, *, abandoned: bool) -> None:
+    """The owner has let go, or is gone."""
+    progress = group.partitions[partition]
+    heir = progress.heir if may_own(context, group, progress.heir, partition) else None
+    progress = replace(progress, abandoned=progress.abandoned or abandoned)
+    context.write_progress(group, partition, granted(context, progress, heir))
+    if heir is None:
+        context.unbalanced[group.name] = None
+
+
+def may_own(context: Context, group: Group, seat: str | None, partition: PartitionId) -> bool:
+    member = group.seats.get(seat) if seat else None
+    topic = context.view.topics.get(partition.topic_id)
+    return member is not None and topic is not None and topic.name in member.topics
+
+
+def announce(context: Context, group: Group, session: Session) -> None:
+    """Give the seat's assignment a new version, and tell the member if it is listening."""
+    session.version = context.stamp()
+    if revoked := group.revoked.get(session.seat):
+        latest = max(group.partitions[partition].revoked or 0 for partition in revoked)
+        if not session.revocations or session.revocations[-1][0] < latest:
+            seat = group.seats[session.seat]
+            seconds = (seat.max_poll_interval_ms + seat.session_timeout_ms) / 1000
+            session.revocations.append((latest, context.clock.now + seconds))
+    answer_poll(context, group, session)
+
+
+def answer_poll(context: Context, group: Group, session: Session) -> None:
+    if session.poll and session.poll.seen < session.version:
+        context.reply(session.poll.caller, assignment(context, group, session))
+        session.poll = None
+
+
+def assignment(context: Context, group: Group, session: Session) -> Assignment:
+    grants, names = [], {}
+    for partition in sorted(group.granted.get(session.seat, ())):
+        if topic := context.view.topics.get(partition.topic_id):
+            names[topic.id] = topic.name
+            progress, beginning = group.partitions[partition], group.topics.get(topic.id)
+            added_later = beginning is None or partition.number >= beginning.partitions
+            grants.append(
+                Grant(partition, progress.grant, progress.bookmark, added_later, progress.abandoned)
+            )
+    return Assignment(session.version, tuple(grants), names, group.awaited[session.seat])

@@ -1,0 +1,106 @@
+"""The stored state of all groups. Only records change it, live and in a replay alike.
+
+Compaction leaves each key's last record, so a replay may meet them in any order.
+"""
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+
+from mq.coordinator.groups.records import (
+    Beginning,
+    Departure,
+    DepartureKey,
+    GroupKey,
+    Key,
+    PartitionKey,
+    Progress,
+    Seat,
+    SeatKey,
+    Standing,
+    Value,
+)
+from mq.protocol.metadata import PartitionId
+
+BySeat = dict[str, dict[PartitionId, None]]
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    name: str
+    standing: Standing | None = None
+    seats: dict[str, Seat] = field(default_factory=dict)
+    topics: dict[int, Beginning] = field(default_factory=dict)
+    partitions: dict[PartitionId, Progress] = field(default_factory=dict)
+
+    # These follow from `partitions`.
+    granted: BySeat = field(default_factory=dict)
+    revoked: BySeat = field(default_factory=dict)
+    awaited: Counter[str] = field(default_factory=Counter)
+    metadata_bytes: int = 0
+
+    @property
+    def size(self) -> int:
+        """Its partitions, with those that a join has brought and that have no record yet."""
+        return max(len(self.partitions), sum(each.partitions for each in self.topics.values()))
+
+    def owned_by(self, seat: str) -> list[PartitionId]:
+        return [*self.granted.get(seat, ()), *self.revoked.get(seat, ())]
+
+    def put(self, partition: PartitionId, new: Progress | None) -> None:
+        old = self.partitions.get(partition)
+        self.metadata_bytes += metadata_bytes(new) - metadata_bytes(old)
+        _put(self.partitions, partition, new)
+        if old and new and (old.owner, old.revoked, old.heir) == (new.owner, new.revoked, new.heir):
+            return
+        if old and old.owner:
+            index = self.revoked if old.revoked else self.granted
+            del index[old.owner][partition]
+            if not index[old.owner]:
+                del index[old.owner]
+        if old and old.heir:
+            _put(self.awaited, old.heir, self.awaited[old.heir] - 1 or None)
+        if new and new.owner:
+            index = self.revoked if new.revoked else self.granted
+            index.setdefault(new.owner, {})[partition] = None
+        if new and new.heir:
+            self.awaited[new.heir] += 1
+
+
+class State:
+    def __init__(self) -> None:
+        self.groups: dict[str, Group] = {}
+        self.departures: OrderedDict[DepartureKey, Departure] = OrderedDict()
+        """The oldest first. They outlast their group."""
+
+    def apply(self, key: Key, value: Value | None) -> None:
+        if isinstance(key, DepartureKey):
+            self.departures.pop(key, None)
+            _put(self.departures, key, value)
+            return
+        group = self.groups.get(key.group)
+        if group is None:
+            group = self.groups[key.group] = Group(key.group)
+        if isinstance(key, PartitionKey):
+            assert value is None or isinstance(value, Progress)
+            group.put(PartitionId(key.topic_id, key.number), value)
+        elif isinstance(key, GroupKey):
+            assert value is None or isinstance(value, Standing)
+            group.standing = value
+        elif isinstance(key, SeatKey):
+            _put(group.seats, key.seat, value)
+        else:
+            _put(group.topics, key.topic_id, value)
+        if not (group.standing or group.partitions or group.seats or group.topics):
+            del self.groups[group.name]
+
+
+def metadata_bytes(progress: Progress | None) -> int:
+    return len(progress.bookmark.metadata.encode()) if progress and progress.bookmark else 0
+
+
+def _put(table: dict[Any, Any], key: object, value: object) -> None:
+    if value is None:
+        table.pop(key, None)
+    else:
+        table[key] = value

@@ -1,0 +1,81 @@
+"""Makes each internal topic when it is first needed, and adds replicas as the cluster grows."""
+
+import math
+from collections.abc import Callable
+from logging import WARNING
+from random import Random
+
+from mq.coordinator import admin
+from mq.coordinator.draft import Draft
+from mq.coordinator.effects import Log, Turn
+from mq.protocol.control import MoveReplicas
+from mq.protocol.errors import Error
+from mq.protocol.metadata import Change, PartitionId, Topic
+from mq.protocol.settings import UNLIMITED, TopicConfig
+
+OFFSETS = "__offsets"
+NAMES = (OFFSETS,)
+
+CONFIG = TopicConfig(
+    cleanup_policy="compact", flush_messages=1, segment_bytes=8 << 20, retention_ms=UNLIMITED
+)
+"""Only full segments are compacted, so small ones keep a replay short."""
+
+RETRY_SECONDS = 1.0
+
+
+class InternalTopics:
+    def __init__(self, turn: Turn, is_dropping: Callable[[int], bool], random: Random) -> None:
+        self.due = -math.inf
+        """When to call `decide`."""
+
+        self._turn = turn
+        self._is_dropping = is_dropping
+        self._random = random
+        self._wanted: set[str] = set()
+        self._complaint = ""
+
+    def want(self, name: str) -> None:
+        if name not in self._wanted:
+            self._wanted.add(name)
+            self.due = -math.inf
+
+    def follow(self, change: Change) -> None:
+        if change.nodes:
+            self.due = -math.inf
+
+    def decide(self, draft: Draft) -> bool:
+        """Draft the next step into an empty draft, which is void unless this returns True."""
+        view = draft.state.view
+        try:
+            for name in NAMES:
+                if name in view.topic_ids:
+                    if self._add_replicas(draft, PartitionId(view.topic_ids[name], 0)):
+                        return True
+                elif name in self._wanted:
+                    topic = Topic(self._random.randrange(1, 1 << 53), name, 0, CONFIG)
+                    admin.grow(draft, topic, 1, _replica_count(draft), self._random)
+                    return True
+        except Error as error:
+            self.due = self._turn.now + RETRY_SECONDS
+            if not error.retriable and str(error) != self._complaint:
+                self._complaint = str(error)
+                self._turn.emit(Log(WARNING, f"An internal topic has to wait. {error}"))
+        else:
+            self.due = math.inf
+        return False
+
+    def _add_replicas(self, draft: Draft, partition_id: PartitionId) -> bool:
+        """By a move, so that the minimum ISR rises only once the newcomers have joined."""
+        target = draft.notes(partition_id).target or draft.partition(partition_id).replicas
+        spare = sorted(draft.live_nodes().difference(target))
+        if not spare or len(target) >= _replica_count(draft):
+            return False
+        racks = [draft.nodes[node_id].rack for node_id in target]
+        added = min(spare, key=lambda node_id: racks.count(draft.nodes[node_id].rack))
+        admin.move(draft, MoveReplicas(partition_id, (*target, added)), self._is_dropping)
+        return True
+
+
+def _replica_count(draft: Draft) -> int:
+    return max(1, min(admin.DEFAULT_REPLICAS, len(draft.nodes)))

@@ -1,0 +1,50 @@
+"""The coordinator's sockets to nodes' routers, over which it is a client of their shards."""
+
+from collections.abc import Callable
+
+from mq.coordinator.effects import Ask
+from mq.protocol import wire
+from mq.protocol.errors import Error
+from mq.transport import sockets
+from mq.transport.address import Address
+from mq.transport.loop import Loop, Port
+
+IDLE_SECONDS = 30.0
+"""A socket that has sent nothing for this long, or twice that at most, is closed."""
+
+
+class Routers:
+    def __init__(
+        self, loop: Loop, context: sockets.Context, on_answer: Callable[[int, bytes | Error], None]
+    ) -> None:
+        self._loop = loop
+        self._context = context
+        self._on_answer = on_answer
+        self._ports: dict[str, Port] = {}
+        self._used: set[str] = set()
+        loop.every(IDLE_SECONDS, self._close_idle)
+
+    def send(self, ask: Ask) -> None:
+        """Or drop it: the core asks again."""
+        if ask.address not in self._ports:
+            socket = sockets.dealer(self._context)
+            socket.immediate = False  # The first request waits for the connection.
+            sockets.connect(socket, Address.parse(ask.address))
+            self._ports[ask.address] = Port(self._loop, socket, self._receive)
+        self._used.add(ask.address)
+        self._ports[ask.address].send(ask.header.encode(), ask.body)
+
+    def _receive(self, socket: sockets.Socket) -> None:
+        first, *rest = socket.recv_multipart()
+        body = b"".join(rest)
+        try:
+            header = wire.decode_header(first)
+            answer = wire.decode_error(body) if header.kind is wire.Kind.ERROR else body
+        except Error:
+            return  # No router sent this, so it counts as silence.
+        self._on_answer(header.request_id, answer)
+
+    def _close_idle(self) -> None:
+        for address in self._ports.keys() - self._used:
+            self._ports.pop(address).close()
+        self._used.clear()

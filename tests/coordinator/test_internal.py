@@ -1,0 +1,59 @@
+"""How internal topics come into being, and grow with the cluster."""
+
+import pytest
+
+from mq.protocol.control import AddPartitions, AlterTopic, DeleteTopic
+from mq.protocol.errors import InvalidConfig, Unavailable, UnknownGroup
+from mq.protocol.groups import DescribeGroup, JoinGroup, ListGroups, Sender
+from mq.protocol.metadata import PartitionId
+from tests.coordinator.rig import Rig
+
+JOIN = JoinGroup(Sender("billing", "m1"), "host:1", ("orders",), 10_000, 10_000)
+
+
+def offsets_partition(rig):
+    rig.submit(JOIN)
+    rig.until(lambda: "__offsets" in rig.view.topic_ids)
+    return PartitionId(rig.view.topic_ids["__offsets"], 0)
+
+
+def test_the_topic_is_made_only_when_a_group_needs_it():
+    rig = Rig(4)
+    assert rig.ask(ListGroups()) == ()
+    with pytest.raises(UnknownGroup):
+        rig.ask(DescribeGroup("billing"))
+    rig.run(2)
+    assert not rig.view.topics
+    partition = rig[offsets_partition(rig)]
+    config = rig.view.topics[partition.id.topic_id].config
+    assert (len(partition.replicas), partition.min_isr) == (3, 2)
+    assert (config.cleanup_policy, config.flush_messages) == ("compact", 1)
+
+
+def test_replicas_grow_to_three_and_the_minimum_rises_only_after_the_join():
+    rig = Rig(1)
+    partition = offsets_partition(rig)
+    for node_id in (2, 3, 4):
+        rig.add(node_id)
+        rig.until(lambda node_id=node_id: node_id in rig.view.nodes)
+    rig.run(1)
+    assert (rig[partition].replicas, rig[partition].min_isr) == ((1, 2, 3), 1)
+    rig.propose(partition, 1, 2, 3)
+    assert rig[partition].min_isr == 2
+
+
+def test_users_cannot_change_or_delete_it():
+    rig = Rig(1)
+    topic_id = offsets_partition(rig).topic_id
+    for request in (DeleteTopic(topic_id), AlterTopic(topic_id, {}), AddPartitions(topic_id, 2)):
+        with pytest.raises(InvalidConfig, match="is internal"):
+            rig.ask(request)
+
+
+def test_cluster_control_goes_on_while_the_journal_gets_no_answer():
+    rig = Rig(3)
+    offsets_partition(rig)
+    assert rig.create().partition_count == 1
+    with pytest.raises(Unavailable, match="waiting for the topic __offsets"):
+        rig.ask(JOIN)
+    assert all(node.alive for node in rig.view.nodes.values())
