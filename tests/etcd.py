@@ -1,4 +1,4 @@
-"""A real etcd cluster on loopback, whose members tests can kill and start."""
+"""A real etcd cluster, whose members tests can kill and start."""
 
 import json
 import os
@@ -25,9 +25,10 @@ class Etcd:
     """A context manager. Members count from 0, and `url` is what a node's `store` takes.
 
     `tls` is a folder with ca.pem, and cert.pem and key.pem for both the server and its clients.
+    `hosts` has an address for each member, and `prefixes` a command that each runs under.
     """
 
-    def __init__(self, folder, members=1, *, tls=None, flags=()):
+    def __init__(self, folder, members=1, *, tls=None, flags=(), hosts=None, prefixes=None):
         require_etcd()
         self.members = range(members)
         self._folder = folder
@@ -35,11 +36,14 @@ class Etcd:
         self._flags = list(flags)
         self._processes = {}
         self._cleanup = ExitStack()
-        self.ports = [self._cleanup.enter_context(reserved_port()) for _ in self.members]
+        self._prefixes = prefixes or [()] * members
+        hosts = hosts or ["127.0.0.1"] * members
+        self.ports = [self._cleanup.enter_context(reserved_port()) for _ in hosts]
+        self._addresses = [f"{host}:{port}" for host, port in zip(hosts, self.ports, strict=True)]
         self._peers = [
-            f"http://127.0.0.1:{self._cleanup.enter_context(reserved_port())}" for _ in self.members
+            f"http://{host}:{self._cleanup.enter_context(reserved_port())}" for host in hosts
         ]
-        self.url = "etcd://" + ",".join(f"127.0.0.1:{port}" for port in self.ports)
+        self.url = "etcd://" + ",".join(self._addresses)
         self._scheme = "https" if tls else "http"
         self._http = urllib3.PoolManager(retries=False, timeout=10)
         if tls:
@@ -72,6 +76,7 @@ class Etcd:
         """Launch a member. `leader()` waits until the cluster works."""
         everybody = ",".join(f"m{number}={peer}" for number, peer in enumerate(self._peers))
         command = [
+            *self._prefixes[member],
             *("setpriv", "--pdeathsig=KILL", "etcd"),
             f"--name=m{member}",
             f"--data-dir={self._folder}/etcd-{member}",
@@ -115,4 +120,4 @@ class Etcd:
         return json.loads(self._http.request("POST", url, json=request).data)
 
     def _client_url(self, member):
-        return f"{self._scheme}://127.0.0.1:{self.ports[member]}"
+        return f"{self._scheme}://{self._addresses[member]}"

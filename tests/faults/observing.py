@@ -1,8 +1,9 @@
 """Looking at a real cluster from outside."""
 
 import os
-import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import psutil
 
 import mq
 from tests.waiting import eventually
@@ -37,16 +38,21 @@ def segment_files(cluster, node_id):
     return sorted(cluster.data_dir(node_id).glob("partitions/*/*.log"))
 
 
-def flip_a_bit(path, position):
+def flip_a_bit(path, position, bit=0):
     with path.open("r+b") as file:
         (byte,) = os.pread(file.fileno(), 1, position)
-        os.pwrite(file.fileno(), bytes([byte ^ 1]), position)
+        os.pwrite(file.fileno(), bytes([byte ^ 1 << bit]), position)
 
 
 @contextmanager
-def paused(pid):
-    os.kill(pid, signal.SIGSTOP)
+def paused(*pids):
+    """A supervisor may kill a paused child meanwhile."""
+    processes = [psutil.Process(pid) for pid in pids]
     try:
+        for process in processes:
+            process.suspend()
         yield
     finally:
-        os.kill(pid, signal.SIGCONT)
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()

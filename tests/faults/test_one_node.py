@@ -4,21 +4,14 @@ import os
 import signal
 from pathlib import Path
 
-import psutil
 import pytest
 
 import mq
 from mq.testing import Cluster
 from tests.faults.load import Load
 from tests.faults.observing import create, flip_a_bit, segment_files, values
+from tests.node.observing import is_gone
 from tests.waiting import eventually
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_sigkill_of_the_router_a_shard_or_the_node_loses_nothing_and_leaves_nothing():
@@ -31,14 +24,14 @@ def test_sigkill_of_the_router_a_shard_or_the_node_loses_nothing_and_leaves_noth
                 processes = cluster.processes(1)
                 pids.update(processes.values())
                 os.kill(processes[role], signal.SIGKILL)
-                eventually(lambda old=processes: has_ended(old["shard-0"]))
+                eventually(lambda old=processes: is_gone(old["shard-0"]))
             load.flows()
             pids.update(cluster.pids(1))
             maps = Path(f"/proc/{cluster.processes(1)['router']}/maps").read_text().splitlines()
             cluster.kill(1)
             cluster.start(1)
             load.flows()
-        assert all(map(has_ended, pids))
+        assert all(map(is_gone, pids))
     rings = [line for line in maps if "/dev/shm/" in line]
     assert rings
     assert all(line.endswith("(deleted)") for line in rings)

@@ -1,0 +1,89 @@
+"""One chaos run: workloads on a bed, a seeded schedule of faults, and the verdict.
+
+A workload is a context manager made from a `Bed`, like `stream.Stream`. It has:
+
+- `faults`, those that harm its own clients;
+- `flows()`, which waits until new work gets through;
+- `stop()`, and after it `anomalies()`, `summary()` and `errors`, its failed sends by class.
+"""
+
+import time
+from contextlib import ExitStack
+from random import Random
+
+import mq
+from tests.chaos.bed import Bed
+from tests.chaos.faults import FAULTS, Scene
+from tests.chaos.replicas import disagreements
+from tests.chaos.stream import Stream
+from tests.faults.load import PATIENCE_SECONDS
+
+WORKLOADS = {"stream": Stream}
+
+
+def all_faults(workloads):
+    return [*FAULTS, *(fault for name in workloads for fault in WORKLOADS[name].faults)]
+
+
+def schedule(seed, faults, count):
+    """Shuffled rounds of all the kinds, so that each comes equally often."""
+    random, drawn = Random(seed), []
+    while len(drawn) < count:
+        drawn += random.sample(faults, len(faults))
+    return drawn[:count]
+
+
+def run(folder, seed, faults, workload_names, report, *, isolated):
+    """Fills in the report. It raises if the cluster does not heal, or if there is an anomaly."""
+    with ExitStack() as cleanup:
+        bed = cleanup.enter_context(Bed(folder, isolated=isolated))
+        workloads = {name: cleanup.enter_context(WORKLOADS[name](bed)) for name in workload_names}
+        probe = workloads["stream"]
+        _heal(bed, workloads)
+        for number, fault in enumerate(faults):
+            scene = Scene(bed, probe, workloads, Random(f"{seed} {number}"))
+            report.begin(fault.name, scene)
+            began = time.monotonic()
+            fault.inflict(scene)
+            _heal(bed, workloads)
+            report.end(fault.name, probe.longest_gap(began), time.monotonic() - began)
+        for workload in workloads.values():
+            workload.stop()
+        may_be_full = any(fault.name.startswith("fill-disk") for fault in faults)
+        for name, workload in workloads.items():
+            found = [*workload.anomalies(), *_failed_sends(workload.errors, may_be_full)]
+            report.judge(name, workload.summary(), found)
+        report.judge("replicas", "compared", [*_lasting_disagreements(bed), *_losses(bed)])
+        assert not report.anomalies, "there are anomalies"
+
+
+def _heal(bed, workloads):
+    # Until a record gets through, the nodes may not have noticed that anything is wrong.
+    workloads["stream"].flows()
+    bed.await_health()
+    for workload in workloads.values():
+        workload.flows()
+
+
+def _failed_sends(errors, may_be_full):
+    for error, count in errors.items():
+        if not (may_be_full and error is mq.DiskFull):
+            yield f"failed sends: {count} with {error.__name__}"
+
+
+def _lasting_disagreements(bed):
+    """A follower may be a moment behind, and compaction replaces files while they are read."""
+    deadline = time.monotonic() + PATIENCE_SECONDS / 3
+    while True:
+        try:
+            found = disagreements(bed.cluster)
+        except (FileNotFoundError, mq.CorruptRecord) as error:
+            found = [f"unreadable replica: {error}"]
+        if not found or time.monotonic() > deadline:
+            return found
+        time.sleep(0.5)
+
+
+def _losses(bed):
+    with mq.Admin(bed.cluster.servers) as admin:
+        return [f"possible loss: {loss}" for loss in admin.describe_coordinator().possible_losses]
