@@ -83,16 +83,25 @@ def _elect(draft: Draft, partition: Partition, live: set[int], reports: Reports)
         emptied = draft.notes(partition.id).emptied
         best = elections.furthest(partition.last_full_isr, ends, live, emptied)
         if best in live:
-            if ends[best].damaged or best in emptied:
-                # Loss cannot be ruled out, so a replica outside the last full ISR may do better.
-                harm = "a damaged log" if ends[best].damaged else "an empty disk"
-                cause = f"node {best}, the best of the last full ISR, came back with {harm}"
-                elect_accepting_loss(draft, partition, reports, cause)
-            else:
-                draft.put(elections.led_by(partition, best))
+            _recover(draft, partition, best, reports)
             return
     if draft.topic(partition.id.topic_id).config.unclean_leader_election_enable:
         elect_accepting_loss(draft, partition, reports, "unclean.leader.election.enable is on")
+
+
+def _recover(draft: Draft, partition: Partition, best: int, reports: Reports) -> None:
+    """All of the last full ISR have reported their logs, and this live one reaches furthest."""
+    ends, emptied = reports.log_ends(partition, draft.nodes), draft.notes(partition.id).emptied
+    intact = [n for n, end in ends.items() if not end.damaged and n not in emptied]
+    harm = "a damaged log" if ends[best].damaged else "an empty disk"
+    cause = f"node {best}, the best of the last full ISR, came back with {harm}"
+    if set(intact).isdisjoint(partition.last_full_isr):
+        elect_accepting_loss(draft, partition, reports, cause)
+        return
+    # It has all that an intact member has. An outsider may not, however high its epoch.
+    draft.put(elections.led_by(partition, best))
+    if best not in intact:
+        draft.report_loss(partition.id, best, cause)
 
 
 def _end_move(draft: Draft, partition: Partition, target: tuple[int, ...]) -> None:

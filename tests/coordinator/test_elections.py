@@ -146,6 +146,17 @@ def test_an_empty_disk_that_returns_last_does_not_lead(rig, end):
     assert (rig[p].leader, rig.losses()) == (3, ())
 
 
+def test_an_intact_member_of_the_last_full_isr_keeps_outsiders_from_leading(rig):
+    p = crash_all(rig)
+    rig.wipe(2)
+    rig.restart(3, 2)
+    rig.log_ends_at(4, p, 2, 10)
+    rig.log_ends_at(3, p, 1, 60)
+    rig.log_ends_at(2, p, 1, 70)
+    assert (rig[p].leader, set(rig[p].last_full_isr)) == (2, {2, 3})
+    assert len(rig.losses()) == 1
+
+
 def test_a_damaged_log_ranks_last(rig):
     p = crash_all(rig)
     rig.restart(2, 3)
