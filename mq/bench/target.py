@@ -17,6 +17,7 @@ from mq import Admin
 from mq.bench.settings import Settings
 from mq.protocol.errors import DiskFull, Error, InvalidConfig
 from mq.testing import Cluster
+from mq.testing.node import processes_under
 from mq.transport.address import Address
 
 log = logging.getLogger("mq")
@@ -133,15 +134,6 @@ def _find_here(nodes: dict[int, Address]) -> tuple[dict[str, int], Path | None]:
             for node_id in [by_address[at[:2]] for at in listening if at[:2] in by_address]:
                 # A supervisor's children run in its data folder.
                 directory = Path(process.cwd())
-                for role, pid in _family(process).items():
+                for role, pid in processes_under(process.ppid()).items():
                     pids[f"node {node_id} {role}"] = pid
     return pids, directory
-
-
-def _family(router: psutil.Process) -> dict[str, int]:
-    """A node's pids by role. Its children run as `python -m mq.<role> <spec>`."""
-    supervisor = psutil.Process(router.ppid())
-    children = {
-        f"{c.cmdline()[-2].removeprefix('mq.')} {c.pid}": c.pid for c in supervisor.children()
-    }
-    return {"supervisor": supervisor.pid} | children

@@ -4,64 +4,30 @@ import logging
 import os
 import sys
 from importlib import import_module
+from typing import Annotated
 
-import click
+import typer
 
 from mq import __version__
 from mq.cli.output import respelled, say
 from mq.protocol.errors import Error, InvalidConfig, Unavailable
-from mq.protocol.settings import did_you_mean
 
 FAILED = 1
 WRONG_USAGE = 2
 UNREACHABLE = 3
-INTERRUPTED = 130
 
 _COMMANDS = ("serve", "dev", "topic", "produce", "consume", "cluster", "bench")
-"""Each is a module here that holds a command or a group of the same name."""
-
-
-class _Commands(click.Group):
-    """Imports only the command that is run: the broker and the benchmark are slow to load."""
-
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        if cmd_name not in _COMMANDS:
-            ctx.fail(
-                f"No such command {cmd_name[:80]!r}. {did_you_mean(cmd_name, _COMMANDS) or ''}"
-            )
-        command: click.Command = getattr(import_module(f"mq.cli.{cmd_name}"), cmd_name)
-        return command
-
-
-@click.group(
-    cls=_Commands,
-    context_settings={
-        "help_option_names": ["-h", "--help"],
-        "max_content_width": 100,
-        "show_default": True,
-    },
-)
-@click.version_option(__version__, message="mq %(version)s")
-def _mq() -> None:
-    """A durable, replicated message queue. Begin with `mq serve`."""
-    logging.getLogger("mq").addHandler(_Warnings(logging.WARNING))
+"""Each is a module here, with a Typer called `app`. A command imports only its own."""
 
 
 def run(arguments: list[str]) -> int:
+    arguments = arguments or ["--help"]
     try:
-        code: int | None = _mq.main(arguments, prog_name="mq", standalone_mode=False)
+        code = _build(_needed(arguments[0]))(arguments, prog_name="mq", standalone_mode=False)
         sys.stdout.flush()
-    except click.exceptions.NoArgsIsHelpError as error:
-        error.show()
-        return WRONG_USAGE
-    except click.UsageError as error:
+    except typer.TyperException as error:
         return _report_usage(error)
-    except click.Abort as abort:
-        if isinstance(abort.__cause__, KeyboardInterrupt):
-            return INTERRUPTED
+    except typer.Abort:
         return _report("Nothing was changed.", FAILED)
     except Error as error:
         return _report(str(error), _exit_code_of(error))
@@ -70,7 +36,8 @@ def run(arguments: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return FAILED
-        return _report(f"{error.filename or 'mq'}: {error.strerror or error}.", FAILED)
+        where = f"{error.filename}: " if error.filename else ""
+        return _report(f"{where}{error.strerror or error}.", FAILED)
     return code or 0
 
 
@@ -80,17 +47,52 @@ def _exit_code_of(error: Error) -> int:
     return WRONG_USAGE if isinstance(error, InvalidConfig) else FAILED
 
 
+def _needed(first_word: str) -> tuple[str, ...]:
+    """Help, and the suggestions for a misspelt command, need them all."""
+    if first_word in _COMMANDS:
+        return (first_word,)
+    return () if first_word == "--version" else _COMMANDS
+
+
+def _build(commands: tuple[str, ...]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    for name in commands:
+        app.add_typer(import_module(f"mq.cli.{name}").app)
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"mq {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """A durable, replicated message queue. Begin with `mq serve`."""
+    logging.getLogger("mq").addHandler(_Warnings(logging.WARNING))
+
+
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(f"Warning: {respelled(record.getMessage())}")
 
 
-def _report_usage(error: click.UsageError) -> int:
-    message = " ".join(error.format_message().split())
-    if error.ctx:
+def _report_usage(error: typer.TyperException) -> int:
+    message = error.format_message()
+    if context := getattr(error, "ctx", None):
         stop = "" if message.endswith((".", "?", "?)")) else "."
-        message += f"{stop} See `{error.ctx.command_path} --help`."
-    return _report(message, WRONG_USAGE)
+        message += f"{stop} See `{context.command_path} --help`."
+    return _report(message, error.exit_code)
 
 
 def _report(message: str, code: int) -> int:

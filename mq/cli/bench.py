@@ -4,83 +4,103 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import StrEnum
-from typing import Any
+from typing import Annotated, Any
 
-import click
+import typer
 
 from mq.bench import Fault, Settings, Status, Values, Workload, run
-from mq.cli import options
 from mq.cli.bench_report import show_report
-from mq.cli.options import parse_pairs
+from mq.cli.options import (
+    Acks,
+    AcksOption,
+    Codec,
+    CodecOption,
+    Config,
+    Json,
+    Timeout,
+    connect,
+    parse_pairs,
+    parse_seconds,
+    parser,
+)
 from mq.cli.output import say, show_json
 from mq.protocol.errors import Error, InvalidConfig
-from mq.protocol.units import format_bytes, parse_bytes
+from mq.protocol.units import parse_bytes
+
+app = typer.Typer()
 
 _DEFAULT_RATES = {Workload.BOTH: 100_000.0, Workload.SINGLE: 200.0}
 _SCALES = {"k": 1e3, "m": 1e6}
-_DEFAULTS = Settings()
 
 
-def _count(*names: str, help: str) -> options.Decorator:
-    default = getattr(_DEFAULTS, names[-1].removeprefix("--"))
-    return options.count(*names, least=0, default=default, help=help)
+def _number(*names: str, help: str) -> Any:
+    return typer.Option(*names, metavar="N", help=help)
 
 
-def _size(flag: str, field: str, help: str) -> options.Decorator:
-    default = format_bytes(getattr(_DEFAULTS, field))
-    return options.parsed(
-        flag, field, parse=parse_bytes, default=default, metavar="SIZE", help=help
-    )
+def _size(name: str, help: str) -> Any:
+    return typer.Option(name, parser=parser(parse_bytes), metavar="SIZE", help=help)
 
 
-def _time(*names: str, help: str) -> options.Decorator:
-    default = f"{getattr(_DEFAULTS, names[-1]):g}"
-    return options.parsed(
-        *names, parse=options.parse_seconds, default=default, metavar="SECONDS", help=help
-    )
+def _time(*names: str, help: str) -> Any:
+    return typer.Option(*names, parser=parser(parse_seconds), metavar="SECONDS", help=help)
 
 
-def _one_of(kind: type[StrEnum]) -> dict[str, object]:
-    return {member.value: member for member in kind}
-
-
-@click.command()
-@click.argument(
-    "workload", type=click.Choice(list(_one_of(Workload)), case_sensitive=False), default="ingest"
-)
-@_time("-d", "--duration", "duration_seconds", help="How long to measure.")
-@click.option(
-    "--rate",
-    metavar="N",
-    help="Messages a second in all, such as 300k, or max. "
-    "Default: 100k for both, 200 for single, otherwise max.",
-)
-@_size("--size", "size_bytes", help="Of each value.")
-@options.choice("--values", among=_one_of(Values), default="random", help="Their contents.")
-@_count("--keys", help="Distinct keys; 0 sends none.")
-@_count("--producers", help="Producer processes.")
-@_count("--consumers", help="Consumer processes.")
-@options.acks
-@options.compression
-@_time("--linger", "linger_seconds", help="Each producer's linger.")
-@_size("--buffer", "buffer_bytes", help="Each producer's buffer.")
-@_count("-p", "--partitions", help="Of the topic.")
-@_count("-r", "--replicas", help="Default: 3, or every node if fewer.")
-@options.config
-@_size("--keep", "keep_bytes", help="What retention keeps, and what consume reads.")
-@click.option(
-    "-s", "--servers", metavar="HOST:PORT,...", help="Load this cluster, not a temporary one."
-)
-@_count("--nodes", help="Nodes of the temporary cluster.")
-@_count("--shards", help="Shards on each of them.")
-@click.option(
-    "--dir", "directory", metavar="FOLDER", help="For their data. Default: $TMPDIR, or /var/tmp."
-)
-@options.choice("--fault", among=_one_of(Fault), help="Harm them a quarter into the run.")
-@options.as_json
+@app.command()
 def bench(
-    workload: str, rate: str | None, config: tuple[str, ...], as_json: bool, **fields: Any
+    workload: Annotated[Workload, typer.Argument(case_sensitive=False)] = Workload.INGEST,
+    duration: Annotated[float, _time("-d", "--duration", help="How long to measure.")] = 10,
+    rate: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N",
+            help="Messages a second in all, such as 300k, or max. "
+            "Default: 100k for both, 200 for single, otherwise max.",
+        ),
+    ] = None,
+    size: Annotated[int, _size("--size", "Bytes in each value.")] = 1000,
+    values: Annotated[
+        Values, typer.Option(case_sensitive=False, help="Incompressible, or like JSON.")
+    ] = Values.RANDOM,
+    keys: Annotated[int, _number("--keys", help="Distinct keys; 0 sends none.")] = 0,
+    producers: Annotated[int, _number("--producers", help="Producer processes.")] = 1,
+    consumers: Annotated[int, _number("--consumers", help="Consumer processes.")] = 1,
+    acks: AcksOption = Acks.ALL,
+    compression: CodecOption = Codec.NONE,
+    linger: Annotated[float, _time("--linger", help="Each producer's linger.")] = 0.005,
+    buffer: Annotated[
+        int | None, _size("--buffer", "Each producer's buffer. Default: 64MiB.")
+    ] = None,
+    partitions: Annotated[int, _number("-p", "--partitions", help="Of the topic.")] = 1,
+    replicas: Annotated[
+        int | None, _number("-r", "--replicas", help="Default: 3, or every node if fewer.")
+    ] = None,
+    config: Config = None,
+    keep: Annotated[
+        int | None,
+        _size("--keep", "What retention keeps, and what consume reads. Default: 1GiB."),
+    ] = None,
+    servers: Annotated[
+        str | None,
+        typer.Option(
+            "-s",
+            "--servers",
+            metavar="HOST:PORT,...",
+            help="Load this cluster instead of a temporary one.",
+        ),
+    ] = None,
+    nodes: Annotated[int, _number("--nodes", help="Nodes of the temporary cluster.")] = 1,
+    shards: Annotated[int, _number("--shards", help="Shards on each of them.")] = 1,
+    directory: Annotated[
+        str | None,
+        typer.Option(
+            "--dir", metavar="FOLDER", help="Where their data goes. Default: $TMPDIR, or /var/tmp."
+        ),
+    ] = None,
+    fault: Annotated[
+        Fault | None, typer.Option(case_sensitive=False, help="Harm them a quarter into the run.")
+    ] = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
 ) -> None:
     """Measure throughput and latency, and check what was stored.
 
@@ -91,14 +111,33 @@ def bench(
     single   the same, but each send waits for its acknowledgement
     idle     no load: what the broker costs at rest
     """
+    defaults = Settings()
     settings = Settings(
-        workload=Workload(workload),
-        rate=_DEFAULT_RATES.get(Workload(workload)) if rate is None else _parse_rate(rate),
+        workload=workload,
+        duration_seconds=duration,
+        rate=_DEFAULT_RATES.get(workload) if rate is None else _parse_rate(rate),
+        size_bytes=size,
+        values=values,
+        keys=keys,
+        producers=producers,
+        consumers=consumers,
+        acks=acks.argument,
+        compression=compression.argument,
+        linger_seconds=linger,
+        buffer_bytes=defaults.buffer_bytes if buffer is None else buffer,
+        partitions=partitions,
+        replicas=replicas,
         config=dict(parse_pairs(config, "-c")),
-        **fields,
+        keep_bytes=defaults.keep_bytes if keep is None else keep,
+        servers=servers,
+        nodes=nodes,
+        shards=shards,
+        directory=directory,
+        fault=fault,
     )
-    if settings.servers:
-        options.make_contact(settings.servers, None)
+    if servers:
+        with connect(servers, timeout):
+            pass
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _interrupt_once)
     with _progress() as on_status:

@@ -2,43 +2,39 @@
 
 import time
 from collections import Counter
+from typing import Annotated
 
-import click
+import typer
 
 from mq import Admin, ClusterDescription, CoordinatorStatus
-from mq.cli import options
 from mq.cli.health import Diagnosis, Verdict, diagnose
-from mq.cli.options import connect, contact_seconds, parse_numbers
+from mq.cli.options import Json, Servers, Timeout, Yes, connect, contact_seconds, parse_numbers
 from mq.cli.output import confirm, counted, respelled, say, show, show_json, show_table
 from mq.protocol.errors import Error, InvalidConfig, Unavailable, UnknownTopic
+
+app = typer.Typer(name="cluster", help="See how the cluster is doing, and repair it.")
 
 _WAIT_SECONDS = 300.0
 _RETRY_SECONDS = 0.25
 
 
-@click.group()
-def cluster() -> None:
-    """See how the cluster is doing, and repair it."""
-
-
-@cluster.command()
-@options.client
-def status(servers: str | None, timeout: float | None, as_json: bool) -> None:
+@app.command()
+def status(servers: Servers = None, timeout: Timeout = None, as_json: Json = False) -> None:
     """Show the nodes, and how many partitions each leads and holds."""
-    described, coordinator = _survey(servers, contact_seconds(timeout))
-    partitions = [partition for topic in described.topics for partition in topic.partitions]
+    cluster, coordinator = _survey(servers, contact_seconds(timeout))
+    partitions = [partition for topic in cluster.topics for partition in topic.partitions]
     leads = Counter(partition.leader for partition in partitions)
     holds = Counter(node for partition in partitions for node in partition.replicas)
-    active = described.coordinator if coordinator else None
+    active = cluster.coordinator if coordinator else None
     if as_json:
         nodes = [
             {"id": node.id, "address": node.address, "alive": node.alive, "rack": node.rack}
             | {"shards": node.shards, "leaders": leads[node.id], "replicas": holds[node.id]}
-            for node in described.nodes
+            for node in cluster.nodes
         ]
         show_json(
             {
-                "id": described.id,
+                "id": cluster.id,
                 "coordinator": active,
                 "store": coordinator and coordinator.store,
                 "nodes": nodes,
@@ -48,25 +44,31 @@ def status(servers: str | None, timeout: float | None, as_json: bool) -> None:
         return
     show_table(
         [
-            ("Cluster", described.id),
+            ("Cluster", cluster.id),
             ("Coordinator", "none answers" if active is None else f"node {active}"),
             ("Store", coordinator and coordinator.store),
-            ("Topics", f"{len(described.topics):,}, with {counted(len(partitions), 'partition')}"),
-            ("Health", diagnose(described, coordinator).verdict),
+            ("Topics", f"{len(cluster.topics):,}, with {counted(len(partitions), 'partition')}"),
+            ("Health", diagnose(cluster, coordinator).verdict),
         ]
     )
     show()
     rows = [
         (n.id, n.address, "up" if n.alive else "down", n.rack, n.shards, leads[n.id], holds[n.id])
-        for n in described.nodes
+        for n in cluster.nodes
     ]
     show_table([("NODE", "ADDRESS", "STATE", "RACK", "SHARDS", "LEADERS", "REPLICAS"), *rows])
 
 
-@cluster.command()
-@click.option("--wait", is_flag=True, help="Wait until it is healthy: for --timeout, or 5 minutes.")
-@options.client
-def health(wait: bool, servers: str | None, timeout: float | None, as_json: bool) -> None:
+@app.command()
+def health(
+    wait: Annotated[
+        bool,
+        typer.Option("--wait", help="Wait until it is healthy: for --timeout, or 5 minutes."),
+    ] = False,
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
     """Give a verdict, its causes and what to do. Exits with 0 only when healthy."""
     if wait:
         diagnosis = _wait_until_healthy(servers, _WAIT_SECONDS if timeout is None else timeout)
@@ -81,25 +83,25 @@ def health(wait: bool, servers: str | None, timeout: float | None, as_json: bool
             show(finding.cause)
             show(f"  Next: {respelled(finding.advice, servers)}")
     if diagnosis.verdict is not Verdict.HEALTHY:
-        raise click.exceptions.Exit(1)
+        raise typer.Exit(1)
 
 
-@cluster.command()
-@click.argument("topic", required=False)
-@click.option("--accept-loss", is_flag=True, help="Accept that acknowledged records may be lost.")
-@click.option(
-    "-p", "--partition", "partitions", multiple=True, metavar="N,...", help="Only these of TOPIC."
-)
-@options.yes
-@options.client
+@app.command()
 def elect(
-    topic: str | None,
-    accept_loss: bool,
-    partitions: tuple[str, ...],
-    yes: bool,
-    servers: str | None,
-    timeout: float | None,
-    as_json: bool,
+    topic: Annotated[
+        str | None, typer.Argument(metavar="TOPIC", help="Only this topic's partitions.")
+    ] = None,
+    accept_loss: Annotated[
+        bool, typer.Option("--accept-loss", help="Accept that acknowledged records may be lost.")
+    ] = False,
+    partitions: Annotated[
+        list[str] | None,
+        typer.Option("-p", "--partition", metavar="N,...", help="Only these partitions of TOPIC."),
+    ] = None,
+    yes: Yes = False,
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
 ) -> None:
     """Give partitions without a leader their best live replica, which may lack records."""
     if not accept_loss:
@@ -109,7 +111,7 @@ def elect(
         )
     if partitions and not topic:
         raise InvalidConfig("-p needs a topic. Name one, as in `mq cluster elect orders -p 0`.")
-    numbers = parse_numbers(partitions, "-p")
+    numbers = parse_numbers(partitions or (), "-p")
     with connect(servers, timeout) as admin:
         leaderless = _leaderless(admin.describe_cluster(), topic, numbers)
         wanted = sum(map(len, leaderless.values()))
@@ -138,9 +140,9 @@ def elect(
 
 
 def _leaderless(
-    described: ClusterDescription, name: str | None, numbers: list[int]
+    cluster: ClusterDescription, name: str | None, numbers: list[int]
 ) -> dict[str, list[int]]:
-    topics = [topic for topic in described.topics if name in (None, topic.name)]
+    topics = [topic for topic in cluster.topics if name in (None, topic.name)]
     if name and not topics:
         raise UnknownTopic(f"There is no topic {name[:80]!r}. See `mq topic list`.")
     if numbers and (unknown := set(numbers) - set(range(len(topics[0].partitions)))):
@@ -157,11 +159,11 @@ def _survey(
     servers: str | None, timeout: float
 ) -> tuple[ClusterDescription, CoordinatorStatus | None]:
     with Admin(servers, timeout=timeout) as admin:
-        described = admin.describe_cluster()
+        cluster = admin.describe_cluster()
         try:
             coordinator = admin.describe_coordinator()
         except Unavailable:
-            return described, None
+            return cluster, None
         # The answer may have had to wait for a takeover, which changes the picture.
         return admin.describe_cluster(), coordinator
 

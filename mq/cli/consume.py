@@ -7,62 +7,73 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from typing import Literal
+from typing import Annotated, Literal
 
-import click
+import typer
 
 from mq import Consumer, Record, TopicDescription
-from mq.cli import options, record_json
-from mq.cli.options import connect, parse_numbers, parse_separator, working_seconds
+from mq.cli import record_json
+from mq.cli.options import (
+    Json,
+    Servers,
+    Timeout,
+    connect,
+    parse_numbers,
+    parse_separator,
+    working_seconds,
+)
 from mq.cli.output import visible, visible_json
 from mq.cli.places import END, FORMS, BeforeEnd, Place, Start, parse_place
 from mq.client.arguments import timestamp_ms
 from mq.protocol.errors import InvalidConfig, Unavailable
+
+app = typer.Typer()
 
 _RECORDS_A_WRITE = 4096
 
 TopicPartition = tuple[str, int]
 
 
-@click.command()
-@click.argument("topics", metavar="TOPIC...", nargs=-1, required=True)
-@click.option(
-    "-p", "--partition", "partitions", multiple=True, metavar="N,...", help="Only these partitions."
-)
-@options.parsed(
-    "-o",
-    "--offset",
-    "start",
-    parse=parse_place,
-    default="start",
-    metavar="PLACE",
-    help=f"Where to begin in each partition: {FORMS}.",
-)
-@options.parsed(
-    "--until", "stop", parse=parse_place, metavar="PLACE", help="Exit before this place."
-)
-@options.count("-n", "--count", least=0, help="Exit after so many records.")
-@click.option("-e", "--exit", "to_end", is_flag=True, help="Exit at the end, instead of waiting.")
-@click.option(
-    "-K", "--key-separator", "separator", metavar="SEPARATOR", help="Print the key and this first."
-)
-@options.client
+@app.command()
 def consume(
-    topics: tuple[str, ...],
-    partitions: tuple[str, ...],
-    start: Place,
-    stop: Place | None,
-    count: int | None,
-    to_end: bool,
-    separator: str | None,
-    servers: str | None,
-    timeout: float | None,
-    as_json: bool,
+    topics: Annotated[list[str], typer.Argument(metavar="TOPIC...", help="The topics to read.")],
+    partitions: Annotated[
+        list[str] | None,
+        typer.Option("-p", "--partition", metavar="N,...", help="Only these partitions."),
+    ] = None,
+    offset: Annotated[
+        str,
+        typer.Option(
+            "-o", "--offset", metavar="PLACE", help=f"Where to begin in each partition: {FORMS}."
+        ),
+    ] = "start",
+    until: Annotated[
+        str | None,
+        typer.Option(metavar="PLACE", help="Exit before this place, spelled as for -o."),
+    ] = None,
+    count: Annotated[
+        int | None,
+        typer.Option("-n", "--count", min=0, metavar="COUNT", help="Exit after so many records."),
+    ] = None,
+    to_end: Annotated[
+        bool, typer.Option("-e", "--exit", help="Exit at the end, instead of waiting for more.")
+    ] = False,
+    separator: Annotated[
+        str | None,
+        typer.Option(
+            "-K", "--key-separator", metavar="SEPARATOR", help="Print the key and this first."
+        ),
+    ] = None,
+    as_json: Json = False,
+    servers: Servers = None,
+    timeout: Timeout = None,
 ) -> None:
     """Print each record's value on a line."""
     if as_json and separator is not None:
         raise InvalidConfig("--json prints the keys already. Leave out -K.")
     render = _renderer(as_json, None if separator is None else parse_separator(separator))
+    start = _place(offset, "-o")
+    stop = None if until is None else _place(until, "--until")
     numbers = parse_numbers(partitions, "-p") if partitions else None
     with connect(servers, timeout) as admin:
         relative = any(isinstance(place, BeforeEnd) and place != END for place in (start, stop))
@@ -96,6 +107,13 @@ def consume(
         threading.Thread(target=_stop_when_unread, args=[consumer], daemon=True).start()
         batches = consumer.batches(_RECORDS_A_WRITE, wait=0)
         _write(_cut(consumer, batches, is_beyond) if is_beyond else batches, render, count)
+
+
+def _place(text: str, option: str) -> Place:
+    try:
+        return parse_place(text)
+    except ValueError as error:
+        raise InvalidConfig(f"{option}: {error}.") from None
 
 
 def _consumer_start(place: Place) -> Literal["earliest", "latest"] | int | datetime:

@@ -4,10 +4,10 @@ import shlex
 import signal
 import threading
 from pathlib import Path
+from typing import Annotated
 
-import click
+import typer
 
-from mq.cli import options
 from mq.cli.output import command, counted, say
 from mq.cli.welcome import suggest_first_steps
 from mq.node.folder import STORE_FILE
@@ -15,21 +15,23 @@ from mq.protocol.errors import Error, Unavailable
 from mq.testing.local import LocalCluster
 from mq.transport.address import DEFAULT_PORT, Address
 
+app = typer.Typer()
 
-@click.command()
-@click.option("--nodes", type=click.IntRange(1, 9), default=3, metavar="N", help="How many nodes.")
-@options.count("--shards", least=1, default="1", help="Shards on each node.")
-@click.option(
-    "--port",
-    type=click.IntRange(1, 65_000),
-    default=DEFAULT_PORT,
-    metavar="PORT",
-    help="Node 1's port; the others follow.",
-)
-@click.option(
-    "--data-dir", type=Path, default="mq-dev-data", metavar="FOLDER", help="For all nodes' data."
-)
-def dev(nodes: int, shards: int, port: int, data_dir: Path) -> None:
+
+@app.command()
+def dev(
+    nodes: Annotated[int, typer.Option(min=1, max=9, metavar="N", help="How many nodes.")] = 3,
+    shards: Annotated[int, typer.Option(min=1, metavar="N", help="Shards on each node.")] = 1,
+    port: Annotated[
+        int,
+        typer.Option(
+            "--port", min=1, max=65_000, metavar="PORT", help="Node 1's port; the others follow."
+        ),
+    ] = DEFAULT_PORT,
+    data_dir: Annotated[
+        Path, typer.Option(metavar="FOLDER", help="The folder for all the nodes' data.")
+    ] = Path("mq-dev-data"),
+) -> None:
     """Run a cluster on this machine until Ctrl-C. It needs no etcd."""
     addresses = [Address("127.0.0.1", port + index) for index in range(nodes)]
     settings = {

@@ -1,47 +1,33 @@
 """The options that several commands share, and the first contact with a cluster."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from typing import Annotated, Literal, TypeVar
 
-import click
+import typer
 
 from mq import Admin
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.units import parse_count, parse_milliseconds
 
+T = TypeVar("T")
+
 _CONTACT_SECONDS = 3.0
 _WORKING_SECONDS = 30.0
 
-Decorator = Callable[[Any], Any]
-Acks = Literal["all", 1, 0]
-Codec = Literal["lz4"] | None
 
+def parser(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Have Typer show the reason for a `ValueError`, beside the option's name."""
 
-def parsed(*names: str, parse: Callable[[str], object], **details: Any) -> Decorator:
-    """An option read by `parse`, whose `ValueError` is shown beside the option's name."""
-
-    def read(_context: click.Context, _option: click.Parameter, text: str | None) -> object:
+    def checked(text: str) -> T:
         try:
-            return None if text is None else parse(text)
+            return parse(str(text))
         except ValueError as error:
-            raise click.BadParameter(str(error)) from None
+            raise typer.BadParameter(str(error)) from None
 
-    return click.option(*names, callback=read, **details)
-
-
-def count(*names: str, least: int, **details: Any) -> Decorator:
-    def parse(text: str) -> int:
-        if (number := parse_count(text)) < least:
-            raise ValueError(f"{number} is less than {least}")
-        return number
-
-    return parsed(*names, parse=parse, type=str, **{"metavar": "N", **details})
-
-
-def choice(*names: str, among: Mapping[str, object], **details: Any) -> Decorator:
-    kind = click.Choice(list(among), case_sensitive=False)
-    return parsed(*names, parse=among.__getitem__, type=kind, **details)
+    return checked
 
 
 def parse_seconds(text: str) -> float:
@@ -67,9 +53,9 @@ def parse_separator(text: str) -> bytes:
     return os.fsencode(text.replace("\\t", "\t"))
 
 
-def parse_pairs(texts: Iterable[str], option: str) -> list[tuple[str, str]]:
+def parse_pairs(texts: Iterable[str] | None, option: str) -> list[tuple[str, str]]:
     pairs = []
-    for text in texts:
+    for text in texts or ():
         name, equals, value = text.partition("=")
         if not (name and equals):
             raise InvalidConfig(f"{option} takes name=value, not {text[:80]!r}.")
@@ -77,38 +63,60 @@ def parse_pairs(texts: Iterable[str], option: str) -> list[tuple[str, str]]:
     return pairs
 
 
-servers = click.option(
-    "-s",
-    "--servers",
-    metavar="HOST:PORT,...",
-    help="Nodes to ask. Default: $MQ_SERVERS, or 127.0.0.1:7650.",
-)
-timeout = parsed(
-    "--timeout",
-    parse=parse_seconds,
-    metavar="SECONDS",
-    help="How long to wait for the cluster. Default: 3 for its first answer, then 30.",
-)
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-yes = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
-config = click.option(
-    "-c",
-    "--config",
-    multiple=True,
-    metavar="NAME=VALUE",
-    help="A topic setting, such as retention.ms=3d. May be repeated.",
-)
-acks = choice(
-    "--acks", among={"all": "all", "1": 1, "0": 0}, default="all", help="Who must confirm a write."
-)
-compression = choice(
-    "-z", "--compression", among={"none": None, "lz4": "lz4"}, default="none", help="The codec."
-)
+class Acks(StrEnum):
+    ALL = "all"
+    LEADER = "1"
+    NONE = "0"
+
+    @property
+    def argument(self) -> Literal["all", 1, 0]:
+        return "all" if self is Acks.ALL else 1 if self is Acks.LEADER else 0
 
 
-def client(command: Callable[..., None]) -> Any:
-    """The options of every command that talks to a cluster: `servers`, `timeout` and `as_json`."""
-    return servers(timeout(as_json(command)))
+class Codec(StrEnum):
+    NONE = "none"
+    LZ4 = "lz4"
+
+    @property
+    def argument(self) -> Literal["lz4"] | None:
+        return "lz4" if self is Codec.LZ4 else None
+
+
+AcksOption = Annotated[
+    Acks, typer.Option("--acks", case_sensitive=False, help="Which replicas must confirm.")
+]
+CodecOption = Annotated[
+    Codec, typer.Option("-z", "--compression", case_sensitive=False, help="How to compress.")
+]
+Servers = Annotated[
+    str | None,
+    typer.Option(
+        "-s",
+        "--servers",
+        metavar="HOST:PORT,...",
+        help="Nodes to ask. Default: $MQ_SERVERS, or 127.0.0.1:7650.",
+    ),
+]
+Timeout = Annotated[
+    float | None,
+    typer.Option(
+        "--timeout",
+        parser=parser(parse_seconds),
+        metavar="SECONDS",
+        help="How long to wait for the cluster. Default: 3 for its first answer, then 30.",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("-y", "--yes", help="Do not ask first.")]
+Config = Annotated[
+    list[str] | None,
+    typer.Option(
+        "-c",
+        "--config",
+        metavar="NAME=VALUE",
+        help="A topic setting, such as retention.ms=3d. May be repeated.",
+    ),
+]
 
 
 def contact_seconds(timeout: float | None) -> float:
@@ -121,12 +129,10 @@ def working_seconds(timeout: float | None) -> float:
     return _WORKING_SECONDS if timeout is None else timeout
 
 
-def make_contact(servers: str | None, timeout: float | None) -> None:
+@contextmanager
+def connect(servers: str | None, timeout: float | None) -> Iterator[Admin]:
+    """A patient `Admin` for a cluster that has just answered an impatient one."""
     with Admin(servers, timeout=contact_seconds(timeout)) as admin:
         admin.list_topics()
-
-
-def connect(servers: str | None, timeout: float | None) -> Admin:
-    """A patient `Admin` for a cluster that has just answered an impatient one."""
-    make_contact(servers, timeout)
-    return Admin(servers, timeout=working_seconds(timeout))
+    with Admin(servers, timeout=working_seconds(timeout)) as admin:
+        yield admin

@@ -7,8 +7,8 @@ import shlex
 import sys
 from collections.abc import Iterable, Sequence
 
-import click
 import msgspec
+import typer
 
 from mq.protocol.errors import InvalidConfig
 
@@ -54,7 +54,7 @@ def confirm(question: str, yes: bool) -> None:
         return
     if not sys.stdin.isatty():
         raise InvalidConfig(f"{question} There is no terminal to ask on: add --yes to agree.")
-    click.confirm(visible(question), abort=True, err=True)
+    typer.confirm(visible(question), abort=True, err=True)
 
 
 def command(words: str, servers: str | None = None) -> str:

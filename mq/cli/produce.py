@@ -3,17 +3,30 @@
 import os
 import signal
 from collections.abc import Callable, Iterable
-from typing import BinaryIO
+from typing import Annotated
 
-import click
 import msgspec
+import typer
 
 from mq import Producer
-from mq.cli import options, record_json
+from mq.cli import record_json
 from mq.cli.lines import Lines, read_lines, too_long
-from mq.cli.options import connect, parse_pairs, parse_separator, working_seconds
+from mq.cli.options import (
+    Acks,
+    AcksOption,
+    Codec,
+    CodecOption,
+    Servers,
+    Timeout,
+    connect,
+    parse_pairs,
+    parse_separator,
+    working_seconds,
+)
 from mq.cli.output import counted, say
 from mq.protocol.errors import DeliveryError, Error, InvalidConfig, MessageTooLarge, UnknownTopic
+
+app = typer.Typer()
 
 _FLUSH_BYTES = 16 << 20
 """No more than this is sent after a record that fails."""
@@ -26,45 +39,47 @@ class _BadLine(Exception):
     """Its text finishes a sentence that begins with the line's number."""
 
 
-@click.command()
-@click.argument("topic")
-@click.argument("file", type=click.File("rb"), default="-")
-@click.option("-k", "--key", metavar="KEY", help="The key of every record.")
-@click.option(
-    "-K",
-    "--key-separator",
-    "separator",
-    metavar="SEPARATOR",
-    help="Each line is a key, this, and a value. \\t means a tab.",
-)
-@click.option(
-    "-H", "--header", multiple=True, metavar="NAME=VALUE", help="A header for all. May be repeated."
-)
-@options.count("-p", "--partition", least=0, help="The partition for all.")
-@options.compression
-@options.acks
-@click.option("--json", "as_json", is_flag=True, help="Read lines as `consume --json` prints them.")
-@click.option("--keep-partitions", is_flag=True, help="With --json: use each line's partition.")
-@options.servers
-@options.timeout
+@app.command()
 def produce(
-    topic: str,
-    file: BinaryIO,
-    key: str | None,
-    separator: str | None,
-    header: tuple[str, ...],
-    partition: int | None,
-    compression: options.Codec,
-    acks: options.Acks,
-    as_json: bool,
-    keep_partitions: bool,
-    servers: str | None,
-    timeout: float | None,
+    topic: Annotated[str, typer.Argument(metavar="TOPIC", help="The topic to write to.")],
+    file: Annotated[
+        typer.FileBinaryRead, typer.Argument(metavar="FILE", help="The file to read; - is stdin.")
+    ] = "-",  # type: ignore[assignment]
+    key: Annotated[
+        str | None, typer.Option("-k", "--key", metavar="KEY", help="The key of every record.")
+    ] = None,
+    separator: Annotated[
+        str | None,
+        typer.Option(
+            "-K",
+            "--key-separator",
+            metavar="SEPARATOR",
+            help="Each line is a key, this, and a value. \\t means a tab.",
+        ),
+    ] = None,
+    header: Annotated[
+        list[str] | None,
+        typer.Option(
+            "-H", "--header", metavar="NAME=VALUE", help="A header for all. May be repeated."
+        ),
+    ] = None,
+    partition: Annotated[
+        int | None,
+        typer.Option("-p", "--partition", min=0, metavar="N", help="The partition for all."),
+    ] = None,
+    compression: CodecOption = Codec.NONE,
+    acks: AcksOption = Acks.ALL,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Each line is a record as `consume --json` prints it.")
+    ] = False,
+    keep_partitions: Annotated[
+        bool,
+        typer.Option("--keep-partitions", help="With --json: use each line's partition number."),
+    ] = False,
+    servers: Servers = None,
+    timeout: Timeout = None,
 ) -> None:
-    """Write one record for each line of FILE, or of stdin.
-
-    Empty lines are skipped.
-    """
+    """Write one record for each line that is not empty."""
     if (key is not None) + (separator is not None) + as_json > 1:
         raise InvalidConfig("-k, -K and --json each say where keys come from. Use one of them.")
     if keep_partitions and (partition is not None or not as_json):
@@ -87,8 +102,8 @@ def produce(
         say("Type one record a line. Ctrl-D ends.")
     with Producer(
         servers,
-        acks=acks,
-        compression=compression,
+        acks=acks.argument,
+        compression=compression.argument,
         timeout=working_seconds(timeout),
     ) as producer:
         if as_json:
@@ -101,7 +116,7 @@ def produce(
         feed = _Feed(producer, send, max_record_bytes)
         feed.end_on_interrupt(file.fileno())
         feed.run(read_lines(file.fileno(), max_record_bytes, max_line_bytes))
-    say(f"{'Sent' if acks == 0 else 'Wrote'} {counted(feed.sent, 'record')} to {topic}.")
+    say(f"{'Sent' if acks is Acks.NONE else 'Wrote'} {counted(feed.sent, 'record')} to {topic}.")
     if feed.interrupted:
         raise KeyboardInterrupt
 

@@ -1,10 +1,11 @@
 """`mq topic`: create, list, describe, alter, grow, move and delete."""
 
-import click
+from typing import Annotated
+
+import typer
 
 from mq import TopicDescription
-from mq.cli import options
-from mq.cli.options import connect, parse_numbers, parse_pairs
+from mq.cli.options import Config, Json, Servers, Timeout, Yes, connect, parse_numbers, parse_pairs
 from mq.cli.output import (
     approximate_bytes,
     command,
@@ -19,49 +20,47 @@ from mq.cli.output import (
 from mq.protocol.errors import InvalidConfig, UnknownTopic
 from mq.protocol.settings import SettingValue, find_setting
 
-_name = click.argument("name", metavar="TOPIC")
+app = typer.Typer(name="topic", help="Create, inspect, change and delete topics.")
+
+Name = Annotated[str, typer.Argument(metavar="TOPIC", help="The topic's name.")]
 
 
-@click.group()
-def topic() -> None:
-    """Create, inspect, change and delete topics."""
-
-
-@topic.command()
-@_name
-@options.count("-p", "--partitions", least=1, default="1", help="How many partitions.")
-@options.count(
-    "-r",
-    "--replicas",
-    least=1,
-    help="Copies of each partition. Default: 3, or every node if fewer.",
-)
-@options.config
-@click.option("--exist-ok", is_flag=True, help="Leave a topic that exists as it is, and succeed.")
-@options.client
+@app.command()
 def create(
-    name: str,
-    partitions: int,
-    replicas: int | None,
-    config: tuple[str, ...],
-    exist_ok: bool,
-    servers: str | None,
-    timeout: float | None,
-    as_json: bool,
+    name: Name,
+    partitions: Annotated[
+        int, typer.Option("-p", "--partitions", min=1, metavar="N", help="How many partitions.")
+    ] = 1,
+    replicas: Annotated[
+        int | None,
+        typer.Option(
+            "-r",
+            "--replicas",
+            min=1,
+            metavar="N",
+            help="Copies of each partition. Default: 3, or every node if there are fewer.",
+        ),
+    ] = None,
+    config: Config = None,
+    exist_ok: Annotated[
+        bool, typer.Option("--exist-ok", help="Leave a topic that exists as it is, and succeed.")
+    ] = False,
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
 ) -> None:
     """Create a topic, and wait until it can be written."""
     settings = dict(parse_pairs(config, "-c"))
     with connect(servers, timeout) as admin:
         admin.create_topic(name, partitions, replicas, settings, exist_ok)
-        described = admin.describe_topic(name)
-    copies = counted(len(described.partitions[0].replicas), "replica")
-    size = counted(len(described.partitions), "partition")
-    _conclude(described, f"Topic {name} is ready, with {size} and {copies}.", as_json)
+        topic = admin.describe_topic(name)
+    copies = counted(len(topic.partitions[0].replicas), "replica")
+    size = counted(len(topic.partitions), "partition")
+    _conclude(topic, f"Topic {name} is ready, with {size} and {copies}.", as_json)
 
 
-@topic.command("list")
-@options.client
-def list_topics(servers: str | None, timeout: float | None, as_json: bool) -> None:
+@app.command("list")
+def list_topics(servers: Servers = None, timeout: Timeout = None, as_json: Json = False) -> None:
     """List the topics."""
     with connect(servers, timeout) as admin:
         topics = admin.describe_cluster().topics
@@ -75,15 +74,15 @@ def list_topics(servers: str | None, timeout: float | None, as_json: bool) -> No
         say(f"There are no topics. Create one with `{command('topic create NAME', servers)}`.")
 
 
-@topic.command()
-@_name
-@options.client
-def describe(name: str, servers: str | None, timeout: float | None, as_json: bool) -> None:
+@app.command()
+def describe(
+    name: Name, servers: Servers = None, timeout: Timeout = None, as_json: Json = False
+) -> None:
     """Show a topic's partitions and settings."""
     with connect(servers, timeout) as admin:
-        described = admin.describe_topic(name)
+        topic = admin.describe_topic(name)
     if as_json:
-        show_json(described)
+        show_json(topic)
         return
     rows = [
         (
@@ -91,47 +90,50 @@ def describe(name: str, servers: str | None, timeout: float | None, as_json: boo
             *(each.start_offset, each.end_offset),
             None if each.size_bytes is None else approximate_bytes(each.size_bytes),
         )
-        for each in described.partitions
+        for each in topic.partitions
     ]
     show_table([("PARTITION", "LEADER", "REPLICAS", "ISR", "START", "END", "SIZE"), *rows])
     show()
-    settings = [(setting, _spelled(setting, value)) for setting, value in described.config.items()]
+    settings = [(setting, _spelled(setting, value)) for setting, value in topic.config.items()]
     show_table([("SETTING", "VALUE"), *settings])
 
 
-@topic.command()
-@_name
-@options.config
-@click.option(
-    "--reset", multiple=True, metavar="NAME", help="A setting to put back to its default."
-)
-@options.client
+@app.command()
 def alter(
-    name: str,
-    config: tuple[str, ...],
-    reset: tuple[str, ...],
-    servers: str | None,
-    timeout: float | None,
-    as_json: bool,
+    name: Name,
+    config: Config = None,
+    reset: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A setting to put back to its default. May be repeated."),
+    ] = None,
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
 ) -> None:
     """Change a topic's settings."""
-    changes = dict.fromkeys(reset) | dict(parse_pairs(config, "-c"))
+    changes = dict.fromkeys(reset or ()) | dict(parse_pairs(config, "-c"))
     if not changes:
         raise InvalidConfig("Name a setting to change, as in -c retention.ms=3d.")
     names = [find_setting(setting).name for setting in changes]
     with connect(servers, timeout) as admin:
         admin.alter_topic(name, changes)
-        described = admin.describe_topic(name)
-    values = ", ".join(f"{each}={_spelled(each, described.config[each])}" for each in names)
-    _conclude(described, f"Topic {name} now has {values}.", as_json)
+        topic = admin.describe_topic(name)
+    values = ", ".join(f"{each}={_spelled(each, topic.config[each])}" for each in names)
+    _conclude(topic, f"Topic {name} now has {values}.", as_json)
 
 
-@topic.command("add-partitions")
-@_name
-@options.count("-p", "--partitions", "total", least=1, required=True, help="How many in all.")
-@options.client
+@app.command("add-partitions")
 def add_partitions(
-    name: str, total: int, servers: str | None, timeout: float | None, as_json: bool
+    name: Name,
+    total: Annotated[
+        int,
+        typer.Option(
+            "-p", "--partitions", min=1, metavar="TOTAL", help="How many it is to have in all."
+        ),
+    ],
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
 ) -> None:
     """Raise a topic's number of partitions. Most keys then go to another one."""
     with connect(servers, timeout) as admin:
@@ -141,54 +143,54 @@ def add_partitions(
                 f"Topic {name} has {before} partitions already. -p is the total to reach."
             )
         admin.add_partitions(name, total)
-        described = admin.describe_topic(name)
+        topic = admin.describe_topic(name)
     if total > before:
         say(
             "Warning: Most keys now move to another partition, so a key's new records may be "
             "read before its old ones."
         )
-    _conclude(described, f"Topic {name} has {counted(total, 'partition')}.", as_json)
+    _conclude(topic, f"Topic {name} has {counted(total, 'partition')}.", as_json)
 
 
-@topic.command()
-@_name
-@options.count("-p", "--partition", least=0, required=True, help="The partition to move.")
-@click.option(
-    "-r",
-    "--replicas",
-    required=True,
-    metavar="ID,...",
-    help="Its nodes, the preferred leader first.",
-)
-@options.client
+@app.command()
 def move(
-    name: str,
-    partition: int,
-    replicas: str,
-    servers: str | None,
-    timeout: float | None,
-    as_json: bool,
+    name: Name,
+    partition: Annotated[
+        int, typer.Option("-p", "--partition", min=0, metavar="N", help="The partition to move.")
+    ],
+    replicas: Annotated[
+        str,
+        typer.Option(
+            "-r", "--replicas", metavar="ID,...", help="Its nodes, the preferred leader first."
+        ),
+    ],
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
 ) -> None:
     """Move a partition to other nodes. New replicas catch up before old ones are dropped."""
     nodes = parse_numbers([replicas], "--replicas")
     with connect(servers, timeout) as admin:
         admin.move_replicas(name, partition, nodes)
-        described = admin.describe_topic(name)
+        topic = admin.describe_topic(name)
     if len(nodes) == 2:
         say("Warning: With two replicas, writes stop while either is down. Three avoid that.")
     _conclude(
-        described,
+        topic,
         f"Partition {partition} of {name} is moving to {joined(nodes)}. "
         f"Follow it with `{command(f'topic describe {name}', servers)}`.",
         as_json,
     )
 
 
-@topic.command()
-@_name
-@options.yes
-@options.client
-def delete(name: str, yes: bool, servers: str | None, timeout: float | None, as_json: bool) -> None:
+@app.command()
+def delete(
+    name: Name,
+    yes: Yes = False,
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
     """Delete a topic and all its records."""
     with connect(servers, timeout) as admin:
         if name not in admin.list_topics():
@@ -201,9 +203,9 @@ def delete(name: str, yes: bool, servers: str | None, timeout: float | None, as_
         say(f"Topic {name} is deleted.")
 
 
-def _conclude(described: TopicDescription, sentence: str, as_json: bool) -> None:
+def _conclude(topic: TopicDescription, sentence: str, as_json: bool) -> None:
     if as_json:
-        show_json(described)
+        show_json(topic)
     else:
         say(sentence)
 
