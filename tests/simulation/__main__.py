@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 import time
 from collections import Counter
@@ -67,6 +68,8 @@ def main():
     add("--trace", action="store_true", help="print all that happens")
     add("--jobs", type=positive, default=len(os.sched_getaffinity(0)), help="(one for each core)")
     arguments = parser.parse_args()
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     if arguments.trace:
         return replay(arguments.seeds, arguments.mix)
     return run_many(arguments.seeds, arguments.mix, arguments.jobs)

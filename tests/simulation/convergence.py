@@ -1,5 +1,6 @@
 """What a cluster must come to once the faults stop."""
 
+from mq.log import LogDamaged
 from mq.protocol.limits import MAX_BATCHES_IN_FLIGHT
 from tests.simulation.events import Violation
 
@@ -28,6 +29,26 @@ def unrecovered(world):
             if not replica.log.high_watermark == replica.log.end_offset == committed:
                 return f"node {node_id} does not end at offset {committed} of {partition}"
     return None
+
+
+def play_operator(world):
+    """The last replica that may lead stays put when its log does not open, to keep the bytes.
+
+    Killing its node makes the coordinator compare the logs of the last full ISR instead.
+    """
+    view = world.watcher.view
+    for partition in view.partitions.values():
+        node = world.nodes.get(partition.leader)
+        if node is None or node.plane is None or partition.has_successor(node.id):
+            continue
+        shard = node.plane.shards[view.shard_of(partition, node.id)]
+        if isinstance(shard.host.replicas.refusal(partition.id), LogDamaged):
+            replica = shard.host.replicas.get(partition.id)
+            if replica.log is None:
+                world.clock.note("operator", "kills and starts %s", node)
+                world.coverage["restarts by an operator"] += 1
+                node.kill()
+                node.start()
 
 
 def compare_replicas(world):

@@ -29,6 +29,7 @@ class Losses:
         self._world = world
         self._watcher = world.watcher
         self._harms = []
+        self._past_harms = []
 
     def held_by(self, node):
         partitions = self._watcher.view.partitions.values()
@@ -49,7 +50,9 @@ class Losses:
         ]
 
     def can_bear(self, node, partitions):
-        self._harms = [harm for harm in self._harms if not self._is_over(harm)]
+        for harm in list(filter(self._is_over, self._harms)):
+            self._harms.remove(harm)
+            self._past_harms.append(harm)
         for partition in partitions:
             harmed = {harm.node_id for harm in self._harms if harm.partition_id == partition.id}
             if len(harmed | {node.id}) >= self._world.shape.min_isr:
@@ -64,6 +67,9 @@ class Losses:
 
     def note_damage(self, node, partition, lingers):
         self._harms.append(_Harm(partition.id, node.id, 0, lingers))
+
+    def has_harmed(self, node_id):
+        return any(harm.node_id == node_id for harm in self._harms + self._past_harms)
 
     def is_damaged(self, partition_id, node_id):
         return any(harm.lingers() for harm in self._of(partition_id, node_id))

@@ -123,6 +123,14 @@ AIMED = {
         Ambush(Moment.LEAVING, 0.8, (Blow(starve, _OTHER),)),
         Ambush(Moment.BELOW_MINIMUM, 0.5, (Blow(crash, _LEADER, 1.0),)),
     ),
+    # Damage comes to light while few replicas may lead.
+    "latent-damage": _aimed(
+        _STARVE,
+        Ambush(Moment.RANDOM, 0.5, (Blow(faults.flip_bit, _LEADER),)),
+        Ambush(Moment.LEAVING, 0.7, (Blow(kill_data_plane, _OTHER), Blow(starve, _OTHER))),
+        Ambush(Moment.BELOW_MINIMUM, 0.7, (Blow(faults.stop_cleanly, _LEADER, 0.5),)),
+        Ambush(Moment.LEADERLESS, 0.7, (Blow(faults.flip_bit, _LEADER, 0.1),)),
+    ),
     # Everything goes down, and one node comes back with less than it had.
     "blackouts": _aimed(
         Ambush(Moment.RANDOM, 0.4, (Blow(faults.crash_all, _LEADER),)),

@@ -72,7 +72,9 @@ class Watcher:
         world, before = self._world, dict(self.view.partitions)
         self.state.apply(entry)
         for loss in entry.losses:
-            world.breach(f"the coordinator reports a possible loss: {loss}")
+            world.coverage["warnings of possible loss"] += 1
+            if not world.losses.has_harmed(loss.election.leader):
+                world.breach(f"the coordinator warns of a loss for no reason: {loss}")
         for partition in entry.change.partitions:
             world.clock.note("store", "%s", partition)
             self.committed.setdefault(partition.id, [])

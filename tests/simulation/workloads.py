@@ -46,7 +46,7 @@ class Producing:
         self._client = Client(world, name, world.shape.client_timeout_seconds)
         self._buffer = Sender(self._client.session, ProducerSettings(), wait=_done).accumulator
         self._wanted = []
-        self._finishing = False
+        self._last_task = None
         self._client.start(self._send_wanted())
         self._client.call(self._send_now_and_then)
 
@@ -54,15 +54,15 @@ class Producing:
         self._client.call(self._want_some)
 
     def finish(self):
-        self._finishing = True
-        self._client.call(self._wanted.extend, range(self._world.shape.partitions))
+        self._last_task = self._client.start(self._send_to_all())
 
     def unfinished(self):
         waiting = len(self._wanted) + self._sends.outcomes.count(Outcome.PENDING)
-        return f"{self._client} has {waiting} sends open" if waiting else None
+        is_done = self._last_task.done and not waiting
+        return None if is_done else f"{self._client} has {waiting} sends open"
 
     def _send_now_and_then(self):
-        if not self._finishing:
+        if self._last_task is None:
             self._want_some()
             gap = self._world.random.expovariate(1 / _SEND_GAP_SECONDS)
             self._client.after(gap, self._send_now_and_then)
@@ -77,16 +77,23 @@ class Producing:
                 yield from self._send(self._wanted.pop())
             yield math.inf
 
-    def _send(self, partition):
+    def _send_to_all(self):
+        # A record shares the deadline of the batch that it joins, so older ones go first.
+        while self._wanted or Outcome.PENDING in self._sends.outcomes:
+            yield self._client.session.now + _REST_SECONDS
+        for partition in range(self._world.shape.partitions):
+            yield from self._send(partition, must_succeed=True)
+
+    def _send(self, partition, *, must_succeed=False):
         world, send = self._world, self._sends.invoke()
         value = tag(send) + bytes(world.random.randrange(world.shape.value_bytes))
         entry = Entry(value, None, b"", partition, int(world.clock.time() * 1000))
         try:
             delivery = yield from self._buffer.send(TOPIC, entry)
         except Error as error:
-            self._failed(send, error, self._finishing)
+            self._failed(send, error, must_succeed)
         else:
-            delivery.add_done_callback(partial(self._resolved, send, self._finishing))
+            delivery.add_done_callback(partial(self._resolved, send, must_succeed))
 
     def _resolved(self, send, must_succeed, delivery):
         if error := delivery.exception():

@@ -91,6 +91,7 @@ class World:
 
     def _finish(self):
         def unrecovered():
+            convergence.play_operator(self)
             return self.admin.unfinished() or convergence.unrecovered(self)
 
         self.wait_for(unrecovered)
