@@ -16,7 +16,8 @@ NODE_HOSTS = {node_id: f"node-{node_id}" for node_id in NODES}
 ETCD_HOSTS = ("etcd-0", "etcd-1", "etcd-2")
 ALL_HOSTS = (*NODE_HOSTS.values(), *ETCD_HOSTS, CLIENTS)
 SHARDS = 2
-DISK_BYTES = 1 << 30
+DISK_BYTES = 4 << 30
+_SLACK_BYTES = 8 << 20
 
 
 class Bed:
@@ -28,7 +29,7 @@ class Bed:
 
     def __init__(self, folder, *, isolated):
         self.folder = folder
-        self.network = Namespaces(folder, ALL_HOSTS[:-1]) if isolated else None
+        self.namespaces = Namespaces(folder, ALL_HOSTS[:-1]) if isolated else None
 
     def __enter__(self):
         with ExitStack() as cleanup:
@@ -36,14 +37,14 @@ class Bed:
                 self.disk(node_id).mkdir()
             settings = {node_id: {"data_dir": self.disk(node_id) / "data"} for node_id in NODES}
             etcd_options, prefixes = {}, {}
-            if network := self.network:
-                cleanup.enter_context(network)
-                etcd_options["hosts"] = [network.addresses[host] for host in ETCD_HOSTS]
-                etcd_options["prefixes"] = [network.prefix(host) for host in ETCD_HOSTS]
+            if namespaces := self.namespaces:
+                cleanup.enter_context(namespaces)
+                etcd_options["hosts"] = [namespaces.addresses[host] for host in ETCD_HOSTS]
+                etcd_options["prefixes"] = [namespaces.prefix(host) for host in ETCD_HOSTS]
                 for node_id, host in NODE_HOSTS.items():
-                    settings[node_id]["listen"] = f"{network.addresses[host]}:{DEFAULT_PORT}"
-                    prefixes[node_id] = network.prefix(host)
-                    network.mount_disk(self.disk(node_id), DISK_BYTES)
+                    settings[node_id]["listen"] = f"{namespaces.addresses[host]}:{DEFAULT_PORT}"
+                    prefixes[node_id] = namespaces.prefix(host)
+                    namespaces.mount_disk(self.disk(node_id), DISK_BYTES)
                 cleanup.push(self._save_disks)
             self.etcd = cleanup.enter_context(Etcd(self.folder, len(ETCD_HOSTS), **etcd_options))
             self.cluster = cleanup.enter_context(
@@ -77,12 +78,25 @@ class Bed:
     def dropping(self, *directions):
         """Each direction is a list of senders and a list of receivers."""
         for senders, receivers in directions:
-            self.network.drop(senders, receivers)
+            self.namespaces.drop(senders, receivers)
         yield
-        self.network.mend()
+        self.namespaces.mend()
 
     def parted(self, some, others):
         return self.dropping((some, others), (others, some))
+
+    @contextmanager
+    def filled(self, node_id, leaving_bytes):
+        """Shrinking the disk does most of it, since writing a gigabyte would take seconds."""
+        disk = self.disk(node_id)
+        self.namespaces.resize_disk(
+            disk, shutil.disk_usage(disk).used + leaving_bytes + _SLACK_BYTES
+        )
+        with (disk / "filler").open("wb", buffering=0) as filler:
+            filler.write(bytes(_SLACK_BYTES))
+        yield
+        (disk / "filler").unlink()
+        self.namespaces.resize_disk(disk, DISK_BYTES)
 
     def _assert_health(self):
         coordinators = set()

@@ -9,7 +9,7 @@ import shutil
 import signal
 import time
 from collections.abc import Callable
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -216,13 +216,8 @@ def damage_while_up(scene, harm):
 
 def fill_disk(scene, *, leaving_bytes):
     """The node's partitions refuse writes for as long as this lasts."""
-    disk = scene.bed.disk(scene.leader)
-    filler = disk / "filler"
-    with filler.open("wb", buffering=0) as file, suppress(OSError):  # The node may get there first.
-        while (excess := shutil.disk_usage(disk).free - leaving_bytes) > 0:
-            file.write(bytes(min(excess, 1 << 20)))
-    scene.linger()
-    filler.unlink()
+    with scene.bed.filled(scene.leader, leaving_bytes):
+        scene.linger()
 
 
 def _some_file(scene, node_id, pattern):

@@ -92,6 +92,9 @@ class Namespaces:
         _run("mount", "-t", "tmpfs", "-o", f"size={size_bytes}", "chaos", path)
         self._mounts.callback(_run, "umount", "--lazy", path)
 
+    def resize_disk(self, path, size_bytes):
+        _run("mount", "-o", f"remount,size={size_bytes}", path)
+
     def _handle(self, host):
         return self._folder / f"{host}.net"
 

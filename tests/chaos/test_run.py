@@ -1,0 +1,18 @@
+from collections import Counter
+
+from tests.chaos.apart import run_apart
+from tests.chaos.faults import FAULTS
+from tests.chaos.run import schedule
+
+
+def test_a_short_run_heals_after_each_fault_and_has_no_anomaly():
+    faults = ["kill-coordinators-node", "cut-one-way", "flip-bit", "fill-disk"]
+    output = run_apart("-m", "tests.chaos", len(faults), "--seed=1", "--only", ",".join(faults))
+    assert all(f"\n{fault} " in output for fault in faults)
+    assert output.endswith("No anomaly.\n")
+
+
+def test_a_seed_fixes_the_schedule_and_every_kind_comes_equally_often():
+    count = 3 * len(FAULTS)
+    assert schedule(1, FAULTS, count) == schedule(1, FAULTS, count) != schedule(2, FAULTS, count)
+    assert Counter(schedule(1, FAULTS, count)) == dict.fromkeys(FAULTS, 3)
