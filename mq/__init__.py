@@ -11,17 +11,21 @@ from mq.protocol.errors import (
     DiskFull,
     Error,
     Fenced,
+    GroupInUse,
     InvalidConfig,
     InvalidRequest,
     MessageTooLarge,
+    MissingKey,
     NotEnoughReplicas,
     OffsetOutOfRange,
     OutOfSequence,
+    PartitionsLost,
     StorageFailed,
     TimedOut,
     TopicExists,
     Unauthorized,
     Unavailable,
+    UnknownGroup,
     UnknownTopic,
     UnsupportedVersion,
 )
@@ -30,8 +34,16 @@ from mq.records import Record
 if TYPE_CHECKING:
     from mq.client.admin import Admin
     from mq.client.consumer import Consumer
+    from mq.client.dead_letters import DeadLetter
     from mq.client.delivery import Delivery
     from mq.client.descriptions import ClusterDescription, PartitionDescription, TopicDescription
+    from mq.client.group.descriptions import (
+        GroupDescription,
+        GroupSummary,
+        MemberDescription,
+        OffsetChange,
+        PartitionProgress,
+    )
     from mq.client.outcome import Receipt
     from mq.client.producer import Producer
 
@@ -44,20 +56,29 @@ __all__ = [
     "Consumer",
     "CoordinatorStatus",
     "CorruptRecord",
+    "DeadLetter",
     "Delivery",
     "DeliveryError",
     "DiskFull",
     "Election",
     "Error",
     "Fenced",
+    "GroupDescription",
+    "GroupInUse",
+    "GroupSummary",
     "InvalidConfig",
     "InvalidRequest",
+    "MemberDescription",
     "MessageTooLarge",
+    "MissingKey",
     "NodeInfo",
     "NotEnoughReplicas",
+    "OffsetChange",
     "OffsetOutOfRange",
     "OutOfSequence",
     "PartitionDescription",
+    "PartitionProgress",
+    "PartitionsLost",
     "PossibleLoss",
     "Producer",
     "Receipt",
@@ -68,6 +89,7 @@ __all__ = [
     "TopicExists",
     "Unauthorized",
     "Unavailable",
+    "UnknownGroup",
     "UnknownTopic",
     "UnsupportedVersion",
 ]
@@ -76,8 +98,14 @@ _CLIENT_MODULES = {
     "Admin": "admin",
     "ClusterDescription": "descriptions",
     "Consumer": "consumer",
+    "DeadLetter": "dead_letters",
     "Delivery": "delivery",
+    "GroupDescription": "group.descriptions",
+    "GroupSummary": "group.descriptions",
+    "MemberDescription": "group.descriptions",
+    "OffsetChange": "group.descriptions",
     "PartitionDescription": "descriptions",
+    "PartitionProgress": "group.descriptions",
     "Producer": "producer",
     "Receipt": "outcome",
     "TopicDescription": "descriptions",

@@ -16,7 +16,14 @@ from mq.client.lane import Batch, Lane
 from mq.client.outcome import Outcome, UnseenFailures, Wait, restate
 from mq.client.session import Operation, Session
 from mq.protocol.control import TopicInfo
-from mq.protocol.errors import ClientClosed, Error, MessageTooLarge, TimedOut, UnknownTopic
+from mq.protocol.errors import (
+    ClientClosed,
+    Error,
+    MessageTooLarge,
+    MissingKey,
+    TimedOut,
+    UnknownTopic,
+)
 from mq.protocol.metadata import PartitionId
 
 log = logging.getLogger("mq")
@@ -217,6 +224,8 @@ class Accumulator:
         topic = self._lanes[name][0].topic
         if (number := entry.place(len(topic.partitions))) and number >= len(topic.partitions):
             return unknown_partition(topic, number)
+        if entry.key is None and topic.config.compacts:
+            return MissingKey(f"Topic {name!r} is compacted, so each record needs a key. Give one.")
         if entry.size > topic.config.max_message_bytes:
             return MessageTooLarge(
                 f"A record of {entry.size:,} bytes is above the limit of "
@@ -252,6 +261,7 @@ class Accumulator:
             lanes.append(Lane(topic, number, slots, session.random))
             self._lane_count += 1
         self.budget.share_bytes = self._settings.buffer_bytes // (4 * self._lane_count)
+        slots.needs_key = topic.config.compacts
         slots.max_record_bytes = min(topic.config.max_message_bytes, self._settings.buffer_bytes)
         for lane in lanes:
             lane.topic = topic

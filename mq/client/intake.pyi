@@ -23,6 +23,8 @@ class Entry:
     ) -> Self:
         """`headers` comes from `encode_headers`."""
     @property
+    def key(self) -> bytes | None: ...
+    @property
     def size(self) -> int:
         """What counts against `max.message.bytes`."""
     def place(self, partition_count: int) -> int | None:
@@ -62,6 +64,7 @@ class Slots:
     sticky: int
     """The partition for records without a key."""
     max_record_bytes: int
+    needs_key: bool
     def __new__(cls, budget: Budget, new_outcome: Callable[[int], Outcome]) -> Self: ...
     def resize(self, count: int) -> None:
         """Sets the number of partitions. Nothing more is added to those beyond it."""

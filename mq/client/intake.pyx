@@ -76,7 +76,8 @@ cdef inline bytes _copy(Field* field):
 cdef class Entry:
     """A record on the slow path, with its own copy of the data."""
 
-    cdef bytes key, value, headers
+    cdef readonly bytes key
+    cdef bytes value, headers
     cdef object partition
     cdef int64_t timestamp
     cdef readonly Py_ssize_t size
@@ -153,6 +154,7 @@ cdef class Slots:
     cdef object new_outcome
     cdef list by_partition, usual_bytes
     cdef public Py_ssize_t sticky, max_record_bytes
+    cdef public bint needs_key
 
     def __cinit__(self, Budget budget not None, new_outcome):
         self.budget, self.new_outcome = budget, new_outcome
@@ -188,6 +190,8 @@ cdef class Slots:
             number = partition_for_raw(fields.key.start, fields.key.size, count) if count > 1 else 0
         if number >= count or _size(fields) > self.max_record_bytes:
             return None
+        if self.needs_key and fields.key.start == NULL:
+            return None
         cdef Slot slot = self.by_partition[number]
         cdef Delivery delivery = None if slot is None else slot.put(fields)
         if delivery is not None or (slot is None and any_will_do):
@@ -201,7 +205,7 @@ cdef class Slots:
         cdef Delivery delivery
         cdef Slot slot = self.by_partition[number]
         if slot is None:
-            return self._open(fields, number, layout.AT_RECORDS + needed, use_reserve)
+            return self._open(fields, number, use_reserve)
         delivery = slot.put(fields)
         if delivery is not None:
             return delivery
@@ -215,7 +219,8 @@ cdef class Slots:
         self.budget.free_bytes -= needed
         return slot.put(fields)
 
-    cdef Delivery _open(self, Fields* fields, Py_ssize_t number, Py_ssize_t least, bint use_reserve):
+    cdef Delivery _open(self, Fields* fields, Py_ssize_t number, bint use_reserve):
+        cdef Py_ssize_t least = layout.AT_RECORDS + _size(fields) + MAX_FRAMING_BYTES
         cdef Py_ssize_t usual = min(<Py_ssize_t>self.usual_bytes[number], self.budget.share_bytes)
         cdef Py_ssize_t capacity = least
         if least <= MAX_BATCH:

@@ -2,25 +2,32 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 from mq.client.fetcher import PREFETCH_BYTES, Fetcher
 from mq.client.session import Operation, Session
 from mq.client.stream import Start, Stream
-from mq.client.subscription import Subscription
 from mq.protocol.errors import CorruptRecord, Error, InvalidConfig
 from mq.records import Record, RecordCursor
 
 TopicPartition = tuple[str, int]
 
 
+class Assigner(Protocol):
+    """What gives the fetcher its partitions: a subscription, or a group."""
+
+    def is_settled(self) -> bool:
+        """Whether the partitions are assigned. If not, it starts on that, or raises why not."""
+
+
 class Reader:
-    def __init__(self, session: Session, fetcher: Fetcher, subscription: Subscription) -> None:
+    def __init__(self, session: Session, fetcher: Fetcher, assigner: Assigner) -> None:
         self.stopped = False
         """Any thread may set this. Waits then end, and nothing more is handed out."""
 
         self._session = session
         self._fetcher = fetcher
-        self._subscription = subscription
+        self._assigner = assigner
         self._outage_raised_at = -math.inf
 
     def cursors(
@@ -35,7 +42,7 @@ class Reader:
         deadline, gathered_at = session.now + timeout, math.inf
         fetcher.start()
         while not self.stopped:
-            settled = self._subscription.is_settled()
+            settled = self._assigner.is_settled()
             fetcher.retire()
             if failure := fetcher.take_failure():
                 raise failure
@@ -52,6 +59,8 @@ class Reader:
             elif settled and all(s.has_reached(s.stop) for s in fetcher.streams.values()):
                 return None
             elif session.now >= deadline:
+                if self._subscription.outage:
+                    raise self._subscription.outage
                 return []
             # The fetcher may begin to wait for a leader after this step, so look again by then.
             recheck_at = min(due, session.now + session.timeout)
@@ -66,7 +75,7 @@ class Reader:
     def position(self, partition: TopicPartition) -> Operation[int]:
         (stream,) = yield from self._find([partition])
         yield from self._await([stream], lambda stream: stream.offset is not None)
-        self._retire()
+        self._fetcher.retire()
         return stream.position
 
     def assignment(self) -> Operation[set[TopicPartition]]:
@@ -77,7 +86,7 @@ class Reader:
     def caught_up(self) -> Operation[bool]:
         streams = yield from self._find(None)
         yield from self._await(streams, lambda stream: stream.is_located or not stream.leader)
-        self._retire()
+        self._fetcher.retire()
         return all(stream.has_reached(stream.first_end) for stream in streams)
 
     def set_paused(self, partitions: Sequence[TopicPartition], paused: bool) -> Operation[None]:
@@ -86,7 +95,7 @@ class Reader:
             self._fetcher.set_paused(stream, paused)
 
     def _find(self, partitions: Iterable[TopicPartition] | None) -> Operation[list[Stream]]:
-        while not self._subscription.is_settled():
+        while not self._assigner.is_settled():
             yield math.inf  # Joining has a timeout of its own.
         streams = self._fetcher.streams
         if partitions is None:
@@ -102,17 +111,12 @@ class Reader:
         deadline = self._session.now + self._session.timeout
         for stream in streams:
             while not is_known(stream):
-                self._subscription.is_settled()
+                self._assigner.is_settled()
                 if stream.failure is not None:
                     raise self._fetcher.take_failure() or stream.failure
                 if self._session.now >= deadline:
                     raise self._explain(stream)
                 yield deadline
-
-    def _retire(self) -> None:
-        # After a stop a cursor may be closed with records unread: it marks the position.
-        if not self.stopped:
-            self._fetcher.retire()
 
     def _has_gathered(self, wanted: int) -> bool:
         fetcher = self._fetcher
