@@ -5,7 +5,7 @@ from pathlib import Path
 from mq.log import LocalDisk, Log, Storage, StorageLimits, ThreadWorkers
 from mq.protocol.metadata import PartitionId, ReplicaLabel, Topic
 from mq.protocol.settings import TopicConfig
-from mq.records import RecordCursor, read_header, stamp
+from mq.records import RecordCursor, build_marker, read_header, stamp
 from tests.records.batches import build_batch
 from tests.simulation.disk import SimulatedDisk, SimulatedWorkers
 
@@ -29,6 +29,18 @@ def sequenced(producer_id, sequence, count=1, epoch=0, size=1):
     return build_batch(
         [b"x" * size] * count, producer_id=producer_id, producer_epoch=epoch, base_sequence=sequence
     )
+
+
+def marker(producer_id, epoch, *, commit, coordinator_epoch=1):
+    """It ends the producer's transaction of `epoch`."""
+    options = {"commit": commit, "coordinator_epoch": coordinator_epoch, "timestamp": 0}
+    return bytearray(build_marker(producer_id, epoch + 1, **options))
+
+
+def in_transaction(producer_id, epoch=0, sequence=0):
+    """Options for `build_batch`."""
+    numbers = {"producer_id": producer_id, "producer_epoch": epoch, "base_sequence": sequence}
+    return {"transactional": True, **numbers}
 
 
 class Rig:
@@ -114,9 +126,10 @@ class Rig:
     def restart_from(self, origin):
         self._wait(self.log.restart_from, origin)
 
-    def read(self, offset, below=None, max_bytes=1 << 20, wait=True):
+    def read(self, offset, below=None, max_bytes=1 << 20, wait=True, committed=False):
         """The bytes of one read, and the next offset."""
-        read = self.log.plan_read(offset, below or self.log.end_offset, max_bytes)
+        below = below or self.log.end_offset
+        read = self.log.plan_read(offset, below, max_bytes, committed=committed)
         try:
             buffer = bytearray(read.size)
             length, next_offset = read.into(memoryview(buffer), wait)
@@ -136,6 +149,15 @@ class Rig:
     def values(self, offset=None):
         records = RecordCursor(self.read_all(offset), "orders", 0, offset or 0)
         return [record.value for record in records]
+
+    def records(self, committed=False, max_bytes=1 << 20):
+        offset, found = self.log.start_offset, []
+        below = self.log.stable_offset if committed else self.log.end_offset
+        while offset < below:
+            data, next_offset = self.read(offset, below, max_bytes, committed=committed)
+            found += RecordCursor(data, "orders", 0, offset)
+            offset = next_offset
+        return found
 
     def search(self, timestamp_ms, below=None):
         search = self.log.plan_time_search(timestamp_ms, below or self.log.end_offset)

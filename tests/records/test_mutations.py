@@ -9,15 +9,19 @@ import pytest
 from mq.protocol.errors import CorruptRecord, MessageTooLarge
 from mq.records import (
     HEADER_BYTES,
+    LatestOffsets,
     Record,
     RecordCursor,
+    build_marker,
     check_produced,
     first_at_or_after,
     headers,
+    hollow,
     read_header,
     scan,
     set_producer,
     skip_to,
+    thin,
 )
 from tests.records.oracle import altered, exact, kafka_decode, kafka_encode
 
@@ -30,6 +34,7 @@ SOUND = kafka_encode(
     ]
 )
 BODY = SOUND[HEADER_BYTES:]
+MARKER = bytes(build_marker(1, 1, commit=False, coordinator_epoch=1, timestamp=0))
 
 
 def mutate(data, rng):
@@ -52,6 +57,7 @@ def mutate(data, rng):
 MUTATIONS = {
     "anywhere": lambda rng: mutate(SOUND * 2, rng),
     "header": lambda rng: altered(mutate(SOUND[:61], rng).ljust(61, b"\0")[:61] + BODY),
+    "marker": lambda rng: altered(MARKER, mutate(MARKER[HEADER_BYTES:], rng)),
     "records": lambda rng: altered(SOUND, mutate(BODY, rng)),
     "compressed records": lambda rng: altered(
         SOUND, lz4.frame.compress(mutate(BODY, rng)), attributes=3
@@ -61,7 +67,17 @@ MUTATIONS = {
     "random": lambda rng: rng.randbytes(rng.randrange(130)),
 }
 
+
+def compact(data):
+    latest = LatestOffsets(0, 1, bytes(16))
+    with suppress(CorruptRecord):
+        latest.note(data)
+    thin(data, latest, 2)
+
+
 DECODERS = [
+    compact,
+    hollow,
     read_header,
     headers,
     lambda data: skip_to(data, 4),

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from mq.cluster.supervision import Update
 from mq.log import Storage, StorageLimits
 from mq.protocol import fetch, produce
-from mq.protocol.control import ListOffsets
+from mq.protocol.control import Enrol, ListOffsets
 from mq.protocol.metadata import Change, Node, Partition, PartitionId, Topic
 from mq.protocol.replication import ShardId
 from mq.protocol.settings import TopicConfig
@@ -106,14 +106,29 @@ class Stage:
             self[node_id].host.update(Update(self[node_id].epoch, snapshot))
         self.settle()
 
+    def enrol(self, node_id, producer_id, epoch=0, coordinator_epoch=1):
+        """`None`, or why the partition is not enrolled."""
+        request = Enrol(coordinator_epoch, producer_id, epoch, (PARTITION,))
+        result = self._ask(node_id, request).result
+        return result[0] and result[0].error() if isinstance(result, tuple) else result
+
+    def journal(self, node_id, batch, coordinator_epoch=1):
+        body = produce.encode_journal_request(coordinator_epoch, [(PARTITION, batch)])
+        return self.call(node_id, Kind.JOURNAL, body, lambda body: produce.decode_reply(body)[0])
+
     # Clients.
 
     def produce(self, node_id, *values, wait_for_isr=True, **batch_options):
         batch = build_batch(values, timestamp=int(self.now * 1000), **batch_options)
+        return self.send(node_id, batch, wait_for_isr)
+
+    def send(self, node_id, batch, wait_for_isr=True):
         body = produce.encode_table(wait_for_isr, [(PARTITION, len(batch))]) + batch
         return self.call(node_id, Kind.PRODUCE, body, lambda body: produce.decode_reply(body)[0])
 
-    def fetch(self, node_id, offset=0, *, wait_ms=0, leader_epoch=None, last_epoch=None):
+    def fetch(
+        self, node_id, offset=0, *, wait_ms=0, leader_epoch=None, last_epoch=None, committed=False
+    ):
         """The result is a list of values, or a notice."""
 
         def decode(body):
@@ -125,13 +140,15 @@ class Stage:
 
         epoch = self.state.leader_epoch if leader_epoch is None else leader_epoch
         position = fetch.Position(PARTITION, epoch, offset, last_epoch)
-        body = fetch.encode_request(fetch.Fetch(wait_ms, 1 << 20, [position]))
+        body = fetch.encode_request(fetch.Fetch(wait_ms, 1 << 20, [position], committed))
         return self.call(node_id, Kind.FETCH, body, decode)
 
     def offsets(self, node_id, timestamp_ms=None):
-        request = ListOffsets((PARTITION,), timestamp_ms)
+        return self._ask(node_id, ListOffsets((PARTITION,), timestamp_ms, True)).result[0]
+
+    def _ask(self, node_id, request):
         body = msgspec.json.encode(request)
-        return self.call(node_id, Kind.CONTROL, body, request.decode_reply).result[0]
+        return self.call(node_id, Kind.CONTROL, body, request.decode_reply)
 
     def call(self, node_id, kind, body, decode):
         client = b"%d" % next(self._numbers)
