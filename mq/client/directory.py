@@ -62,6 +62,7 @@ class Directory:
         self._backoff = Backoff()
         self._polled_at, self._next_gap = -math.inf, 0.0
         self._asked = self._wanted = self._answered = 0
+        self._since = math.inf  # when the oldest unanswered `look` began
 
     def watch(self, names: Iterable[str]) -> None:
         """Keep these topics current, from the next `look` until as many calls of `unwatch`."""
@@ -72,6 +73,8 @@ class Directory:
 
     def look(self) -> int:
         """Ask at once. The ticket tells `has_answered` to ignore what was asked before."""
+        if self._answered >= self._wanted:
+            self._since = self._exchange.now
         self._wanted = self._asked + 1
         self.poll_at = -math.inf
         self.refusal = None
@@ -104,6 +107,11 @@ class Directory:
             f"No broker answers at {', '.join(map(str, self._servers))}. Start one with "
             "`mq serve`, or give the right address as `servers`, --servers or $MQ_SERVERS."
         )
+
+    def lasting_outage(self, seconds: float) -> Error | None:
+        """The `outage`, if a `look` has gone unanswered for this long."""
+        unanswered = self._answered < self._wanted
+        return self.outage() if unanswered and self._exchange.now >= self._since + seconds else None
 
     def explain(self, topic: TopicInfo, number: int, last_error: Error | None) -> Error:
         """The most telling reason why a partition has not been served."""

@@ -59,8 +59,8 @@ class Reader:
             elif settled and all(s.has_reached(s.stop) for s in fetcher.streams.values()):
                 return None
             elif session.now >= deadline:
-                if self._subscription.outage:
-                    raise self._subscription.outage
+                if not settled and (outage := session.directory.lasting_outage(session.timeout)):
+                    raise outage
                 return []
             # The fetcher may begin to wait for a leader after this step, so look again by then.
             recheck_at = min(due, session.now + session.timeout)

@@ -9,7 +9,7 @@ from mq.client.fetcher import Fetcher
 from mq.client.session import Operation, Session, Task
 from mq.client.stream import Start
 from mq.protocol.control import TopicInfo
-from mq.protocol.errors import Error, Unavailable, UnknownTopic
+from mq.protocol.errors import Error, UnknownTopic
 
 
 class Subscription:
@@ -21,9 +21,6 @@ class Subscription:
         partitions: Sequence[int] | None,
         start: Start,
     ) -> None:
-        self.outage: Unavailable | None = None
-        """Why the last attempt to find the topics timed out, until one succeeds."""
-
         self._session = session
         self._fetcher = fetcher
         self._names = topics
@@ -69,12 +66,7 @@ class Subscription:
 
     def _join(self) -> Operation[None]:
         session = self._session
-        try:
-            yield from calls.look_up(session, self._names, session.now + session.timeout)
-        except Unavailable as error:
-            self.outage = error
-            raise
-        self.outage = None
+        yield from calls.look_up(session, self._names, session.now + session.timeout)
         for name in self._names:
             topic = session.directory.topics.get(name)
             if topic is None:
