@@ -1,8 +1,10 @@
 """What a cluster must come to once the faults stop."""
 
 from mq.log import LogDamaged
+from mq.log.layout import partition_folder
 from mq.protocol.limits import MAX_BATCHES_IN_FLIGHT
 from tests.simulation.events import Violation
+from tests.simulation.shard import ROOT
 
 _READ_BYTES = 1 << 20
 
@@ -32,9 +34,10 @@ def unrecovered(world):
 
 
 def play_operator(world):
-    """The last replica that may lead stays put when its log does not open, to keep the bytes.
+    """The last replica that may lead stays put when it is damaged, to keep the bytes.
 
-    Killing its node makes the coordinator compare the logs of the last full ISR instead.
+    If no follower can get past the damage, the way out is to move its folder away. The coordinator
+    then compares the logs of the last full ISR.
     """
     view = world.watcher.view
     for partition in view.partitions.values():
@@ -43,12 +46,13 @@ def play_operator(world):
             continue
         shard = node.plane.shards[view.shard_of(partition, node.id)]
         if isinstance(shard.host.replicas.refusal(partition.id), LogDamaged):
-            replica = shard.host.replicas.get(partition.id)
-            if replica.log is None:
-                world.clock.note("operator", "kills and starts %s", node)
-                world.coverage["restarts by an operator"] += 1
-                node.kill()
-                node.start()
+            world.clock.note("operator", "takes partition %d off %s", partition.id.number, node)
+            world.coverage["damaged logs removed by an operator"] += 1
+            world.losses.note_loss(node, [partition])
+            node.kill()
+            salvage = ROOT.with_name(f"salvage-{next(world.serial_numbers)}")
+            node.disk.rename(partition_folder(ROOT, partition.id), salvage)
+            node.start()
 
 
 def compare_replicas(world):

@@ -67,6 +67,9 @@ class Process:
     def end_turn(self):
         """Carry out what the events of a turn called for."""
 
+    def between_events(self):
+        """Within a turn that handles several."""
+
     def call(self, handler, *arguments):
         if not self.alive:
             return
@@ -103,6 +106,7 @@ class Process:
         for handler, arguments in backlog:
             if self.alive:
                 handler(*arguments)
+                self.between_events()
 
     def _ring(self, alarm):
         if alarm == self._alarm:

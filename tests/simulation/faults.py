@@ -3,11 +3,7 @@
 One that does not apply just now, or would pass what mq promises to survive, returns `SPARED`.
 """
 
-from contextlib import suppress
-
 from mq.log import layout
-from mq.protocol.errors import CorruptRecord
-from mq.records import read_header
 from tests.simulation.network import OUTSIDE, Traffic, Weather
 from tests.simulation.shape import TOPIC
 from tests.simulation.shard import ROOT
@@ -174,37 +170,22 @@ def wipe(nemesis, node):
 
 
 def flip_bit(nemesis, node):
-    """In a committed batch, or in any other file of a partition."""
+    """In any file of a partition, most often among its batches."""
     world, disk = nemesis.world, node.disk
     partition = nemesis.some_partition()
     folder = layout.partition_folder(ROOT, partition.id)
     if not (disk.exists(folder) and world.losses.can_bear(node, [partition])):
         return SPARED
-    committed = len(world.watcher.committed[partition.id])
-    sizes = {path: _flippable(disk.contents(path), path, committed) for path in disk.files(folder)}
-    weights = [
-        min(size, 1) * (5 if path.suffix == layout.BATCHES else 1) for path, size in sizes.items()
-    ]
-    if not any(weights):
-        return SPARED
-    (path,) = nemesis.random.choices(list(sizes), weights)
-    position = nemesis.random.randrange(sizes[path])
+    paths = [path for path in disk.files(folder) if disk.contents(path)]
+    weights = [5 if path.suffix == layout.BATCHES else 1 for path in paths]
+    (path,) = nemesis.random.choices(paths, weights)
+    position = nemesis.random.randrange(len(disk.contents(path)))
     world.clock.note(node, "has a bit flipped at byte %d of %s", position, path)
     disk.flip_bit(path, position)
     damaged = disk.contents(path)[: position + 1]
     return world.losses.note_damage(
         node, partition, lambda: disk.exists(path) and disk.contents(path).startswith(damaged)
     )
-
-
-def _flippable(contents, path, committed):
-    if path.suffix != layout.BATCHES:
-        return len(contents)
-    size = 0
-    with suppress(CorruptRecord):
-        while (header := read_header(contents, size)).next_offset <= committed:
-            size += header.size
-    return min(size, len(contents))
 
 
 def fail_disk(nemesis, node):

@@ -46,6 +46,9 @@ class Shard(Process):
         self.stopped_durably = self.host.close()
         self.kill()
 
+    def between_events(self):
+        self._world.watcher.inspect(self)  # A leader may commit and resign in one turn.
+
     def end_turn(self):
         host = self.host
         while effects := host.end_turn():

@@ -23,6 +23,7 @@ from tests.simulation.workloads import Reading
 FAULT_SECONDS = 8.0
 _ADMIN_SECONDS = 3.0
 _LOOK_SECONDS = 0.1
+_OPERATOR_SECONDS = 10.0  # What heals by itself has done so by then.
 
 
 class World:
@@ -91,7 +92,8 @@ class World:
 
     def _finish(self):
         def unrecovered():
-            convergence.play_operator(self)
+            if self.clock.now > self.faults_end_at + _OPERATOR_SECONDS:
+                convergence.play_operator(self)
             return self.admin.unfinished() or convergence.unrecovered(self)
 
         self.wait_for(unrecovered)
