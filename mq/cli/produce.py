@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from mq import Producer
+from mq import Delivery, Producer
 from mq.cli import record_json
 from mq.cli.lines import Lines, read_lines, too_long
 from mq.cli.options import (
@@ -32,7 +32,8 @@ _FLUSH_BYTES = 16 << 20
 """No more than this is sent after a record that fails."""
 
 Headers = list[tuple[str, bytes | str | None]]
-SendLine = Callable[[bytes], object]
+SendLine = Callable[[bytes], Delivery | None]
+"""Sends a line's record, or returns `None` for a line that is only blanks and holds none."""
 
 
 class _BadLine(Exception):
@@ -131,9 +132,11 @@ def _plain_sender(
 def _keyed_sender(
     producer: Producer, topic: str, headers: Headers, partition: int | None, separator: bytes
 ) -> SendLine:
-    def send_line(line: bytes) -> object:
+    def send_line(line: bytes) -> Delivery | None:
         key, found, value = line.partition(separator)
         if not found:
+            if line.isspace():
+                return None
             raise _BadLine(f"has no {os.fsdecode(separator)!r} after a key. Check -K.")
         return producer.send(topic, value, key, headers=headers or None, partition=partition)
 
@@ -143,7 +146,7 @@ def _keyed_sender(
 def _json_sender(
     producer: Producer, topic: str, headers: Headers, partition: int | None, keep_partitions: bool
 ) -> SendLine:
-    def send_line(line: bytes) -> object:
+    def send_line(line: bytes) -> Delivery | None:
         if line.isspace():
             return None
         try:

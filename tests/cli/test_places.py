@@ -1,0 +1,65 @@
+import time
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from mq.cli.places import END, BeforeEnd, Start, parse_place
+
+NINE = datetime(2026, 1, 31, 9, tzinfo=UTC)
+
+
+@pytest.fixture(autouse=True)
+def central_european_time(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        ("start", Start()),
+        (" Earliest ", Start()),
+        ("END", END),
+        ("17", 17),
+        ("-5", BeforeEnd(5)),
+        ("@2026-01-31T09:00Z", NINE),
+        ("@2026-01-31t10:00", NINE),
+        ("@2026/1/31 9:00 utc", NINE),
+        ("@2026-01-31 04:00:00.000 -05:00", NINE),
+        ("@2026-01-31", NINE - timedelta(hours=10)),
+        ("@1769850000000", NINE),
+        ("@1950-01-01", datetime.fromtimestamp(0, UTC)),
+    ],
+)
+def test_a_place_is_read_as_people_write_it(text, place):
+    assert parse_place(text) == place
+
+
+def test_a_relative_time_counts_back_from_now():
+    before = datetime.now(UTC)
+    moment = parse_place("@-1.5H")
+    assert before <= moment + timedelta(minutes=90) <= datetime.now(UTC)
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("2026-01-31", "@2026-01-31T09:00"),
+        ("@01/02/2026", "year first"),
+        ("@1.2.26 09:00", "year first"),
+        ("@20260131", "could be a date"),
+        ("@1769850000", "seconds or milliseconds"),
+        ("@-5", "no unit"),
+        ("@2026-02-30", "no time"),
+        ("@2026-10-25T02:30", "clocks change"),
+        ("@2026-03-29T02:30", "clocks change"),
+        ("@-99999999999d", "too far"),
+        ("@yesterday", "not a time"),
+    ],
+)
+def test_an_unclear_place_is_refused_with_the_reason(text, reason):
+    with pytest.raises(ValueError, match=reason):
+        parse_place(text)

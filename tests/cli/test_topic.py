@@ -1,0 +1,32 @@
+def test_a_topic_is_created_listed_altered_grown_and_described(mq, admin, topic):
+    name = topic()
+    created = mq("topic", "create", name, "-p", 2, "-c", "retention.ms=3d", "-c", "segment.ms=1h")
+    assert (created.code, created.out) == (0, b"")
+    assert {"name": name, "partitions": 2, "replicas": 1} in mq("topic", "list", "--json").json()
+
+    altered = mq("topic", "alter", name, "-c", "retention.bytes=1GiB", "--reset", "segment.ms")
+    assert "segment.ms=7d, retention.bytes=1GiB" in altered.err
+    grown = mq("topic", "add-partitions", name, "-p", 3, "--json")
+    assert "keys now move" in grown.err
+    assert len(grown.json()["partitions"]) == 3
+
+    rows = [line.split() for line in mq("topic", "describe", name).lines]
+    assert ["2", "1", "1", "1", "0", "0", "0B"] in rows
+    assert ["retention.ms", "3d"] in rows
+    assert admin.describe_topic(name).config["retention.bytes"] == 1 << 30
+
+
+def test_creating_a_topic_twice_fails(mq, new_topic):
+    assert "exists already" in mq("topic", "create", new_topic()).refusal(1)
+
+
+def test_deleting_needs_a_yes(mq, admin, new_topic):
+    name = new_topic()
+    assert "--yes" in mq("topic", "delete", name, stdin=b"y\n").refusal(2)
+    code, shown = mq.on_terminal("topic", "delete", name, typed=b"n\n")
+    assert code == 1
+    assert b"[y/N]" in shown
+    assert name in admin.list_topics()
+
+    assert mq("topic", "delete", name, "--yes").code == 0
+    assert name not in admin.list_topics()
