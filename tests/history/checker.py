@@ -7,7 +7,7 @@ first lays all sightings over each other, then holds each client's story against
 import enum
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import compress
 
@@ -26,6 +26,10 @@ class Kind(enum.Enum):
     REWOUND = "rewound"
     ABORTED_READ = "aborted read"
     PHANTOM = "phantom"  # a value that nobody sent
+    REPEATED = "repeated"  # handled twice in a group that promises at most once
+    TWO_OWNERS = "two owners"
+    STALE = "stale"  # a key has a value that a later one replaced
+    REVIVED = "revived"  # a key has a value from before its tombstone
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,13 @@ class Anomaly:
 
 def check(history: History) -> list[Anomaly]:
     """The first few anomalies of each kind. A sound history has none."""
+    return first_few(_Picture(history).anomalies())
+
+
+def first_few(anomalies: Iterable[Anomaly]) -> list[Anomaly]:
     counts: Counter[Kind] = Counter()
     examples = []
-    for anomaly in _Picture(history).anomalies():
+    for anomaly in anomalies:
         counts[anomaly.kind] += 1
         if counts[anomaly.kind] <= MAX_EXAMPLES:
             examples.append(anomaly)
