@@ -1,11 +1,12 @@
 """A consumer's load: reading a filled topic over and over, or following the producers."""
 
 import time
+from functools import partial
 from itertools import islice
 from multiprocessing.connection import Connection
 from typing import Literal
 
-from mq import Admin, Consumer, Record
+from mq import Admin, Consumer, Error, Record
 from mq.bench.job import Finish, Job, Outcome
 from mq.bench.latency import Tally
 from mq.bench.messages import pool_length
@@ -13,6 +14,7 @@ from mq.bench.producing import WARM_UP_MESSAGES
 
 _RECORDS_BETWEEN_CLOCKS = 1024
 _POLL_SECONDS = 0.1
+_FORMING_SECONDS = 60
 
 
 class Rereading:
@@ -20,14 +22,14 @@ class Rereading:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._partitions = job.settings.partitions_of(job.number)
+        self._consumer = _connect(job, "earliest")
+        self._partitions = [number for _, number in self._consumer.assignment()]
         with Admin(job.servers) as admin:
             described = admin.describe_topic(job.topic).partitions
         self._stored = sum(
             (described[number].end_offset or 0) - (described[number].start_offset or 0)
             for number in self._partitions
         )
-        self._consumer = _connect(job, "earliest")
         self.done = 0
 
     def run(self, start: float) -> Outcome:
@@ -93,9 +95,26 @@ class Following:
 
 
 def _connect(job: Job, start: Literal["earliest", "latest"]) -> Consumer:
-    partitions = job.settings.partitions_of(job.number)
-    consumer = Consumer(
-        job.servers, job.topic, partitions=partitions, start=start, on_data_loss="raise"
-    )
+    connect = partial(Consumer, job.servers, job.topic, start=start, on_data_loss="raise")
+    if job.settings.group:
+        consumer = connect(group=job.topic, commit=job.settings.group)
+        _await_the_others(job, consumer)
+    else:
+        consumer = connect(partitions=job.settings.partitions_of(job.number))
     consumer.assignment()
     return consumer
+
+
+def _await_the_others(job: Job, consumer: Consumer) -> None:
+    """Give up and take on partitions until the group is whole, so that none moves under load."""
+    settings, deadline = job.settings, time.monotonic() + _FORMING_SECONDS
+    with Admin(job.servers) as admin:
+        while time.monotonic() < deadline:
+            consumer.assignment()
+            group = admin.describe_group(job.topic)
+            owned = [each for each in group.partitions if each.member and not each.moving]
+            placed = [each for each in owned if each.committed is not None]
+            if (len(group.members), len(placed)) == (settings.consumers, settings.partitions):
+                return
+            time.sleep(_POLL_SECONDS)
+    raise Error(f"The benchmark's group did not settle within {_FORMING_SECONDS} s.")

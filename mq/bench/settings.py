@@ -53,6 +53,9 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     producers: int = 1
     consumers: int = 1
+    group: Literal["after", "before"] | None = None
+    """With a commit mode, the consumers are the members of one group."""
+
     acks: Literal["all", 1, 0] = "all"
     compression: Literal["lz4"] | None = None
     linger_seconds: float = 0.005
@@ -85,6 +88,8 @@ class Settings(Struct, frozen=True, kw_only=True):
             _check("The rate", self.rate, 1, 1e9)
             if self.workload in (Workload.CONSUME, Workload.IDLE):
                 raise InvalidConfig(f"The {self.workload} workload has no rate. Leave it out.")
+        if self.group and not self.has_consumers:
+            raise InvalidConfig(f"The {self.workload} workload has no consumers to form a group.")
         if self.servers and (self.nodes > 1 or self.shards > 1 or self.directory or self.fault):
             raise InvalidConfig(
                 "Nodes, shards, a directory and a fault are for a temporary cluster. "

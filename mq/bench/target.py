@@ -15,7 +15,7 @@ import psutil
 
 from mq import Admin
 from mq.bench.settings import Settings
-from mq.protocol.errors import DiskFull, Error, InvalidConfig
+from mq.protocol.errors import DiskFull, Error, InvalidConfig, UnknownGroup
 from mq.testing import Cluster
 from mq.testing.node import processes_under
 from mq.transport.address import Address
@@ -65,6 +65,8 @@ def open_target(settings: Settings) -> Iterator[Target]:
             if directory:
                 _check_disk(settings, directory, _copies(settings, len(nodes)))
             cleanup.callback(_delete_topic, servers, topic)
+            if settings.group:
+                cleanup.callback(_delete_group, servers, topic)
         else:
             # Many systems keep /tmp in memory; /var/tmp is on a disk.
             directory = Path(settings.directory or os.environ.get("TMPDIR") or "/var/tmp")
@@ -111,6 +113,14 @@ def _delete_topic(servers: str, topic: str) -> None:
                 admin.delete_topic(topic)
     except Error as error:
         log.warning("Remove the benchmark's topic with `mq topic delete %s`. %s", topic, error)
+
+
+def _delete_group(servers: str, group: str) -> None:
+    try:
+        with suppress(UnknownGroup), Admin(servers, timeout=5.0) as admin:
+            admin.delete_group(group)
+    except Error as error:
+        log.warning("Remove the benchmark's group with `mq group delete %s`. %s", group, error)
 
 
 def _pids_of(cluster: Cluster) -> dict[str, int]:

@@ -16,7 +16,7 @@ FAILED = 1
 WRONG_USAGE = 2
 UNREACHABLE = 3
 
-_COMMANDS = ("serve", "dev", "topic", "produce", "consume", "cluster", "bench")
+_COMMANDS = ("serve", "dev", "topic", "produce", "consume", "group", "dlq", "cluster", "bench")
 """Each is a module here, with a Typer called `app`. A command imports only its own."""
 
 

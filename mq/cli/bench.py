@@ -64,6 +64,12 @@ def bench(
     keys: Annotated[int, _number("--keys", help="Distinct keys; 0 sends none.")] = 0,
     producers: Annotated[int, _number("--producers", help="Producer processes.")] = 1,
     consumers: Annotated[int, _number("--consumers", help="Consumer processes.")] = 1,
+    group: Annotated[
+        bool, typer.Option("-g", "--group", help="Make the consumers the members of one group.")
+    ] = False,
+    commit_before: Annotated[
+        bool, typer.Option("--commit-before", help="The same, and commit before handing out.")
+    ] = False,
     acks: AcksOption = Acks.ALL,
     compression: CodecOption = Codec.NONE,
     linger: Annotated[float, _time("--linger", help="Each producer's linger.")] = 0.005,
@@ -121,6 +127,7 @@ def bench(
         keys=keys,
         producers=producers,
         consumers=consumers,
+        group="before" if commit_before else "after" if group else None,
         acks=acks.argument,
         compression=compression.argument,
         linger_seconds=linger,

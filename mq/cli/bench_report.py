@@ -28,6 +28,8 @@ def _settings(report: Report) -> Iterator[Row]:
         load += [pace, counted(settings.producers, "producer")]
     if settings.has_consumers:
         load.append(counted(settings.consumers, "consumer"))
+    if settings.group:
+        load.append(f"in a group with commit={settings.group}")
     yield "Workload", ", ".join(load)
     keys = counted(settings.keys, "key") if settings.keys else "no keys"
     yield (

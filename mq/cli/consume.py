@@ -1,6 +1,8 @@
 """`mq consume`: one line for each record of some topics."""
 
+import os
 import select
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -23,7 +25,7 @@ from mq.cli.options import (
     working_seconds,
 )
 from mq.cli.output import visible, visible_json
-from mq.cli.places import END, FORMS, BeforeEnd, Place, Start, parse_place
+from mq.cli.places import END, FORMS, BeforeEnd, Place, Start, place_option
 from mq.client.arguments import timestamp_ms
 from mq.protocol.errors import InvalidConfig, Unavailable
 
@@ -37,6 +39,16 @@ TopicPartition = tuple[str, int]
 @app.command()
 def consume(
     topics: Annotated[list[str], typer.Argument(metavar="TOPIC...", help="The topics to read.")],
+    group: Annotated[
+        str | None,
+        typer.Option(
+            "-g",
+            "--group",
+            metavar="GROUP",
+            help="Share the partitions with this group, go on from its offsets, and commit what "
+            "has been printed. -o then applies only where nothing is committed.",
+        ),
+    ] = None,
     partitions: Annotated[
         list[str] | None,
         typer.Option("-p", "--partition", metavar="N,...", help="Only these partitions."),
@@ -72,9 +84,14 @@ def consume(
     if as_json and separator is not None:
         raise InvalidConfig("--json prints the keys already. Leave out -K.")
     render = _renderer(as_json, None if separator is None else parse_separator(separator))
-    start = _place(offset, "-o")
-    stop = None if until is None else _place(until, "--until")
+    start = place_option(offset, "-o")
+    stop = None if until is None else place_option(until, "--until")
     numbers = parse_numbers(partitions, "-p") if partitions else None
+    if group is not None:
+        _check_for_group(start, stop, to_end, numbers)
+        # Leaving the group spares the other members a session timeout.
+        for ending in signal.SIGTERM, signal.SIGHUP:
+            signal.signal(ending, lambda received, _: sys.exit(128 + received))
     with connect(servers, timeout) as admin:
         relative = any(isinstance(place, BeforeEnd) and place != END for place in (start, stop))
         described = [admin.describe_topic(topic) for topic in topics] if relative else []
@@ -92,28 +109,31 @@ def consume(
     elif stop is not None:
         is_beyond = _beyond(stop)
 
-    with Consumer(
+    consumer = Consumer(
         servers,
         topics,
+        group=group,
         partitions=numbers,
         start=_consumer_start(start),
         until=bound,
         timeout=working_seconds(timeout),
-    ) as consumer:
+    )
+    with suppress(BrokenPipeError), consumer:
         consumer.assignment()
         if isinstance(start, BeforeEnd) and start != END:
             for (topic, number), first in offsets_before_end(start.count).items():
                 consumer.seek(topic, number, first)
         threading.Thread(target=_stop_when_unread, args=[consumer], daemon=True).start()
-        batches = consumer.batches(_RECORDS_A_WRITE, wait=0)
-        _write(_cut(consumer, batches, is_beyond) if is_beyond else batches, render, count)
+        _write(_batches(consumer, count, is_beyond), render)
 
 
-def _place(text: str, option: str) -> Place:
-    try:
-        return parse_place(text)
-    except ValueError as error:
-        raise InvalidConfig(f"{option}: {error}.") from None
+def _check_for_group(start: Place, stop: Place | None, to_end: bool, partitions: object) -> None:
+    if partitions:
+        raise InvalidConfig("A group shares out all partitions. Leave out -p, or -g.")
+    if any(isinstance(place, BeforeEnd) and place != END for place in (start, stop)):
+        raise InvalidConfig("With -g no place counts from the end. See `mq group seek --help`.")
+    if to_end and stop not in (None, END):
+        raise InvalidConfig("With -g, give either -e or --until.")
 
 
 def _consumer_start(place: Place) -> Literal["earliest", "latest"] | int | datetime:
@@ -150,22 +170,34 @@ def _beyond(stop: int | datetime) -> Callable[[Record], bool]:
     return lambda record: record.timestamp >= stop_ms
 
 
-def _cut(
-    consumer: Consumer, batches: Iterator[list[Record]], is_beyond: Callable[[Record], bool]
+def _batches(
+    consumer: Consumer, count: int | None, is_beyond: Callable[[Record], bool] | None
 ) -> Iterator[list[Record]]:
-    """End each partition at its first record beyond the bound, by skipping to its end."""
+    """It takes no more than it yields, since a group would count the rest as done."""
+    left = sys.maxsize if count is None else count
     ended: set[TopicPartition] = set()
-    for batch in batches:
-        wanted = []
-        for record in batch:
-            if (partition := (record.topic, record.partition)) in ended:
-                continue
-            if is_beyond(record):
-                ended.add(partition)
-                consumer.seek(*partition, "latest")
-            else:
-                wanted.append(record)
-        yield wanted
+    while left and (batch := consumer.poll(None, min(left, _RECORDS_A_WRITE))):
+        if is_beyond:
+            batch = list(_cut(consumer, batch, is_beyond, ended))
+        left -= len(batch)
+        yield batch
+
+
+def _cut(
+    consumer: Consumer,
+    batch: list[Record],
+    is_beyond: Callable[[Record], bool],
+    ended: set[TopicPartition],
+) -> Iterator[Record]:
+    """End each partition at its first record beyond the bound, by skipping to its end."""
+    for record in batch:
+        if (partition := (record.topic, record.partition)) in ended:
+            continue
+        if is_beyond(record):
+            ended.add(partition)
+            consumer.seek(*partition, "latest")
+        else:
+            yield record
 
 
 def _renderer(as_json: bool, separator: bytes | None) -> Callable[[list[Record]], list[bytes]]:
@@ -183,19 +215,12 @@ def _renderer(as_json: bool, separator: bytes | None) -> Callable[[list[Record]]
     return for_terminal if sys.stdout.isatty() else exact
 
 
-def _write(
-    batches: Iterator[list[Record]],
-    render: Callable[[list[Record]], list[bytes]],
-    count: int | None,
-) -> None:
-    """Nothing is held back: a batch is whatever has come, and is flushed at once."""
-    left = sys.maxsize if count is None else count
-    with suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as output:
-        while left and (batch := next(batches, None)) is not None:
-            lines = render(batch[:left])
-            left -= len(lines)
-            output.write(b"\n".join([*lines, b""]))
-            output.flush()
+def _write(batches: Iterator[list[Record]], render: Callable[[list[Record]], list[bytes]]) -> None:
+    """Each batch has left the process before the next is asked for, which makes it done."""
+    for batch in batches:
+        unwritten = memoryview(b"\n".join([*render(batch), b""]))
+        while unwritten:
+            unwritten = unwritten[os.write(sys.stdout.fileno(), unwritten) :]
 
 
 def _stop_when_unread(consumer: Consumer) -> None:

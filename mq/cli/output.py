@@ -81,3 +81,10 @@ def approximate_bytes(size: int) -> str:
         if size >> shift:
             return f"{size / (1 << shift):.1f}{unit}"
     return f"{size}B"
+
+
+def approximate_seconds(seconds: float) -> str:
+    for unit, length in (("d", 86_400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f}{unit}"
+    return f"{seconds:.1f}s" if seconds else "0s"

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
+from mq.protocol.errors import InvalidConfig
 from mq.protocol.units import parse_milliseconds
 
 FORMS = "start, end, an offset, -N for N before the end, @-1h, or @2026-01-31T09:00"
@@ -49,6 +50,13 @@ def parse_place(text: str) -> Place:
         return max(_parse_time(word[1:].strip().upper()), _EPOCH)
     except OverflowError:
         raise ValueError(f"{text[:80]!r} is too far from now") from None
+
+
+def place_option(text: str, option: str) -> Place:
+    try:
+        return parse_place(text)
+    except ValueError as error:
+        raise InvalidConfig(f"{option}: {error}.") from None
 
 
 def _parse_time(text: str) -> datetime:

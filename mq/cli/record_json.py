@@ -36,16 +36,18 @@ _encode = msgspec.json.Encoder().encode
 
 
 def encode(record: Record) -> bytes:
-    return _encode(
-        RecordJson(
-            topic=record.topic,
-            partition=record.partition,
-            offset=record.offset,
-            timestamp=record.timestamp,
-            key=_field_of(record.key),
-            value=_field_of(record.value),
-            headers=[(name, _field_of(value)) for name, value in record.headers],
-        )
+    return _encode(as_json_record(record))
+
+
+def as_json_record(record: Record) -> RecordJson:
+    return RecordJson(
+        topic=record.topic,
+        partition=record.partition,
+        offset=record.offset,
+        timestamp=record.timestamp,
+        key=_field_of(record.key),
+        value=_field_of(record.value),
+        headers=[(name, _field_of(value)) for name, value in record.headers],
     )
 
 

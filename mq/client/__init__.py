@@ -4,8 +4,11 @@ A `Session` is one client's whole state. It tracks requests (`exchange`) and met
 (`directory`), and runs operations: generators that wait by yielding.
 
     Producer   intake (compiled `send`) -> accumulator -> lane -> sender
-    Consumer   reader <- fetcher <- stream
-    Admin      administration
+    Consumer   handling -> reading -> feed (or group.feed) -> reader <- fetcher <- stream
+    Admin      administration, group.administration
+
+A consumer's calls are scripts (`script`): they run on the caller's thread, and yield operations and
+calls of the user's code for the facade to carry out.
 
 Only `driver`, `links` and the three public classes touch threads, sockets or clocks.
 """

@@ -1,17 +1,16 @@
 """The calls of `Admin`, as operations."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from mq.client import calls
 from mq.client.descriptions import ClusterDescription, PartitionDescription, TopicDescription
-from mq.client.directory import EVERY_TOPIC, Destination, Leader, unknown_partition
-from mq.client.exchange import Backoff
+from mq.client.directory import EVERY_TOPIC, unknown_partition
 from mq.client.session import Operation, Session
+from mq.client.survey import survey
 from mq.protocol import control
 from mq.protocol.control import CoordinatorStatus, Election, Offsets, TopicInfo
-from mq.protocol.errors import Error, TopicExists
+from mq.protocol.errors import TopicExists
 from mq.protocol.metadata import PartitionId
 
 log = logging.getLogger("mq")
@@ -34,7 +33,7 @@ class Administration:
         except TopicExists:
             if not exist_ok:
                 raise
-        topic, _ = yield from self._survey(name, deadline)
+        topic, _ = yield from survey(self._session, name, deadline)
         first = topic.partitions[0]
         if topic.id == topic_id and len(first.replicas) == first.min_isr == 2:
             log.warning(
@@ -64,7 +63,7 @@ class Administration:
         return sorted(topic.name for topic in metadata.topics)
 
     def describe_topic(self, name: str) -> Operation[TopicDescription]:
-        topic, offsets = yield from self._survey(name, self._deadline())
+        topic, offsets = yield from survey(self._session, name, self._deadline())
         return _describe(topic, offsets)
 
     def describe_cluster(self) -> Operation[ClusterDescription]:
@@ -104,39 +103,6 @@ class Administration:
 
     def _deadline(self) -> float:
         return self._session.now + self._session.timeout
-
-    def _survey(
-        self, name: str, deadline: float
-    ) -> Operation[tuple[TopicInfo, dict[int, Offsets]]]:
-        """A topic, once each partition that has a leader has told its offsets."""
-        session, backoff = self._session, Backoff()
-        offsets: dict[int, Offsets] = {}
-        session.directory.watch([name])
-        try:
-            while True:
-                topic = yield from calls.find_topic(session, name, deadline)
-                by_shard: dict[Destination, dict[int, Leader]] = defaultdict(dict)
-                for number in range(len(topic.partitions)):
-                    if number not in offsets and (
-                        leader := session.directory.leader(topic, number)
-                    ):
-                        by_shard[leader.shard][number] = leader
-                results: dict[int, Offsets | Error] = {}
-                for leaders in by_shard.values():
-                    results |= yield from calls.list_offsets(
-                        session, topic, leaders, None, deadline
-                    )
-                offsets |= {n: found for n, found in results.items() if isinstance(found, Offsets)}
-                errors = {n: error for n, error in results.items() if isinstance(error, Error)}
-                if not errors:
-                    return topic, offsets
-                retry_at = session.now + backoff.next()
-                for number, error in errors.items():
-                    if not calls.may_pass(error) or retry_at >= deadline:
-                        raise session.directory.explain(topic, number, error)
-                yield from calls.sleep(session, retry_at)
-        finally:
-            session.directory.unwatch([name])
 
 
 def _leaderless(topic: TopicInfo) -> list[int]:

@@ -8,6 +8,7 @@ from random import SystemRandom
 
 from mq.client.session import Session
 from mq.protocol.errors import InvalidConfig
+from mq.protocol.groups import check_name
 from mq.protocol.settings import SettingValue, TopicConfig, check_topic_name
 from mq.transport.address import DEFAULT_PORT, Address
 
@@ -68,6 +69,14 @@ def topic_name(name: object) -> str:
     if not isinstance(name, str):
         raise InvalidConfig(f"A topic's name is a str, not {type(name).__name__}.")
     check_topic_name(name)
+    return name
+
+
+def group_name(name: object, of: str = "group") -> str:
+    """Or the name `of` an "instance"."""
+    if not isinstance(name, str):
+        raise InvalidConfig(f"The {of}'s name is a str, not {type(name).__name__}.")
+    check_name(name, of)
     return name
 
 

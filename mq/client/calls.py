@@ -54,8 +54,24 @@ def ask(
     request: Request[Reply],
     deadline: float,
     is_current: Callable[[], bool],
+    wait: float = 0.0,
 ) -> Operation[Reply]:
     """One attempt, which ends early once the destination is no longer the right one."""
+    body = msgspec.json.encode(request)
+    answer = yield from send(session, destination, Kind.CONTROL, body, deadline, is_current, wait)
+    return request.decode_reply(answer)
+
+
+def send(
+    session: Session,
+    destination: Destination,
+    kind: Kind,
+    body: bytes,
+    deadline: float,
+    is_current: Callable[[], bool],
+    wait: float = 0.0,
+) -> Operation[memoryview]:
+    """As `ask`, for a request of any kind. The node may hold it for `wait` seconds."""
     exchange, address = session.exchange, destination.address
     answers: list[Answer] = []
     request_id = None
@@ -66,11 +82,12 @@ def ask(
             if request_id is None and exchange.reach(address):
                 request_id = exchange.send(
                     address,
-                    Kind.CONTROL,
+                    kind,
                     destination.route,
-                    [msgspec.json.encode(request)],
+                    [body],
                     answers.append,
-                    patience=_PATIENCE_SECONDS,
+                    patience=_PATIENCE_SECONDS + wait,
+                    expected=wait,
                 )
             elif request_id is None:
                 session.directory.doubt()
@@ -80,7 +97,7 @@ def ask(
             exchange.abandon(request_id)
     if isinstance(answers[0], Error):
         raise answers[0]
-    return request.decode_reply(answers[0])
+    return answers[0]
 
 
 def ask_coordinator(session: Session, request: Request[Reply], deadline: float) -> Operation[Reply]:

@@ -70,13 +70,19 @@ class Fetcher:
         self._version = session.directory.version
         session.parts.append(self)
 
-    def assign(self, topic: TopicInfo, number: int, start: Start) -> None:
+    @property
+    def ends(self) -> bool:
+        """Whether reading is to end somewhere."""
+        return self._settings.until is not None
+
+    def assign(self, topic: TopicInfo, number: int, start: Start) -> Stream:
         """Begin to read a partition. The caller has the directory watch its topic."""
         stream = self.streams[topic.name, number] = Stream(topic, number, start)
         stream.leader = self._session.directory.leader(topic, number)
         if isinstance(self._settings.until, int):
             stream.stop_at(self._settings.until)
         self._replan()
+        return stream
 
     def unassign(self, stream: Stream) -> None:
         self._unfetch(stream)
@@ -231,6 +237,8 @@ class Fetcher:
             if self._settings.until == "end" and stream.first_end is not None:
                 stream.stop_at(stream.first_end)
             if for_stop and offsets.at_time is not None:
+                if stream.chunks and stream.chunks[-1].next_offset > offsets.at_time:
+                    self._unfetch(stream)  # Or the position would pass records never handed out.
                 stream.stop_at(offsets.at_time)
                 stream.stop_time_located = True
             self._interrupt(stream)

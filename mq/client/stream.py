@@ -30,6 +30,7 @@ class Chunk:
     stream: "Stream"
     cursor: RecordCursor
     batches: memoryview
+    first_offset: int
     next_offset: int
     epoch_before: int | None
 
@@ -75,10 +76,23 @@ class Stream:
     @property
     def position(self) -> int:
         """The next offset to hand out."""
-        if self.chunks:
-            return self.chunks[0].cursor.position
+        if chunk := self._front():
+            return chunk.cursor.position
         assert self.offset is not None
         return self.offset
+
+    def epoch_before(self, offset: int) -> int | None:
+        """The leader epoch of the batch before an offset, if that is still known."""
+        if offset == self.offset:
+            return self.last_epoch
+        chunk = next((c for c in self.chunks if c.first_offset <= offset <= c.next_offset), None)
+        if chunk is None:
+            return None
+        try:
+            earlier = [found for found in headers(chunk.batches) if found.base_offset < offset]
+        except CorruptRecord:
+            return None
+        return earlier[-1].leader_epoch if earlier else chunk.epoch_before
 
     def has_reached(self, offset: int | None) -> bool:
         return offset is not None and self.is_located and self.position >= offset
@@ -110,7 +124,9 @@ class Stream:
     def add(self, records: Records, until: AtTime | None) -> Chunk:
         assert self.offset is not None
         cursor = self._cursor(records)
-        chunk = Chunk(self, cursor, records.batches, records.next_offset, self.last_epoch)
+        chunk = Chunk(
+            self, cursor, records.batches, self.offset, records.next_offset, self.last_epoch
+        )
         self.chunks.append(chunk)
         try:
             found = headers(records.batches)
@@ -131,18 +147,23 @@ class Stream:
     def unfetch(self) -> None:
         """Forget what was fetched ahead, so that it will be fetched again."""
         for chunk in self.chunks:
-            chunk.cursor.close()
+            chunk.cursor.gate = 0
         if self.chunks:
-            first = self.chunks[0]
-            self.offset, self.last_epoch = first.cursor.position, first.epoch_before
-            try:
-                for header in headers(first.batches):
-                    if header.base_offset < self.offset:
-                        self.last_epoch = header.leader_epoch
-            except CorruptRecord:
-                self.last_epoch = None
+            position = self.position
+            self.offset, self.last_epoch = position, self.epoch_before(position)
+        for chunk in self.chunks:
+            chunk.cursor.close()
         self.chunks.clear()
         self.failure = None
+
+    def _front(self) -> Chunk | None:
+        """The chunk being read. Those before it have been read, and are yet to be retired."""
+        for chunk in self.chunks:
+            cursor = chunk.cursor
+            is_stopped = self.stop is not None and cursor.position >= self.stop
+            if is_stopped or not cursor.exhausted or chunk is self.chunks[-1]:
+                return chunk
+        return None
 
     def _cursor(self, records: Records) -> RecordCursor:
         assert self.offset is not None

@@ -13,6 +13,8 @@ class RecordCursor:
     One thread takes records; others may read `position`, or call `stop_at` or `close`.
     """
 
+    gate: int
+    """Records from this offset on are held back. Unlike `stop_at`, that does not exhaust it."""
     def __new__(cls, buffer: Buffer, topic: str, partition: int, start_offset: int) -> Self: ...
     def __iter__(self) -> Self: ...
     def __next__(self) -> Record: ...
@@ -21,6 +23,9 @@ class RecordCursor:
     @property
     def position(self) -> int:
         """The next offset to hand out, past any gap. At the end, the end of the last batch."""
+    @property
+    def last_offset(self) -> int | None:
+        """That of the latest record handed out."""
     @property
     def exhausted(self) -> bool:
         """Whether there is neither a record to hand out nor damage to report."""

@@ -37,6 +37,8 @@ cdef class RecordCursor:
     cdef str topic
     cdef int32_t partition
     cdef int64_t next_offset, stop_offset
+    cdef public int64_t gate
+    cdef int64_t handed_offset
     cdef bint closed
     cdef str damage  # what is wrong at `next_offset`, once that is known
 
@@ -57,20 +59,21 @@ cdef class RecordCursor:
         self.topic = topic
         self.partition = partition
         self.next_offset = start_offset
-        self.stop_offset = INT64_MAX
+        self.stop_offset = self.gate = INT64_MAX
+        self.handed_offset = -1
 
     def __iter__(self):
         return self
 
     def __next__(self):
-        if self._look_ahead():
+        if self._look_ahead() and self.next_offset < self.gate:
             return self._hand_out()
         self._raise_damage()
         raise StopIteration
 
     def take(self, Py_ssize_t n):
         cdef list records = []
-        while len(records) < n and self._look_ahead():
+        while len(records) < n and self._look_ahead() and self.next_offset < self.gate:
             records.append(self._hand_out())
         if not records:
             self._raise_damage()
@@ -80,6 +83,10 @@ cdef class RecordCursor:
     def position(self):
         self._look_ahead()
         return self.next_offset
+
+    @property
+    def last_offset(self):
+        return None if self.handed_offset < 0 else self.handed_offset
 
     @property
     def exhausted(self):
@@ -170,5 +177,6 @@ cdef class RecordCursor:
         record.value = _copy(self.ahead.value)
         record.header_pairs = _header_pairs(self.ahead.headers) if self.ahead.headers.size else ()
         self.has_ahead = False
+        self.handed_offset = self.next_offset
         self.next_offset += 1
         return record

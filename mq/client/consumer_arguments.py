@@ -1,0 +1,160 @@
+"""Checks of what users pass to a consumer, and the settings that follow from it."""
+
+import inspect
+import os
+import socket
+import time
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any, Literal
+
+from mq.client.arguments import group_name, seconds, timestamp_ms, topic_name, whole
+from mq.client.fetcher import FetchSettings
+from mq.client.group.settings import CommitMode, GroupSettings
+from mq.client.handling import RetryPolicy
+from mq.client.reader import TopicPartition
+from mq.client.stream import AtTime, Start
+from mq.protocol import groups
+from mq.protocol.errors import InvalidConfig
+
+Place = Literal["earliest", "latest"] | int | datetime
+ErrorTypes = type[Exception] | Iterable[type[Exception]]
+
+
+def topic_names(topics: str | Iterable[str] | None) -> list[str]:
+    listed = [topics] if isinstance(topics, str) else topics or []
+    return list(dict.fromkeys(map(topic_name, listed)))
+
+
+def start(place: object) -> Start:
+    if isinstance(place, datetime):
+        return AtTime(timestamp_ms(place))
+    if place == "earliest":
+        return "earliest"
+    if place == "latest":
+        return "latest"
+    if not isinstance(place, int):
+        raise InvalidConfig(
+            f"A place to start is 'earliest', 'latest', an offset or a datetime, not {place!r}."
+        )
+    return whole("An offset", place, 0)
+
+
+def fetch_settings(until: object, on_data_loss: Literal["log", "raise"]) -> FetchSettings:
+    if on_data_loss not in ("log", "raise"):
+        raise InvalidConfig(f"on_data_loss is 'log' or 'raise', not {on_data_loss!r}.")
+    if isinstance(until, datetime):
+        moment = AtTime(timestamp_ms(until))
+        due = time.monotonic() + moment.timestamp_ms / 1000 - time.time()
+        return FetchSettings(moment, due, on_data_loss)
+    if isinstance(until, int):
+        return FetchSettings(whole("until", until, 0), on_data_loss=on_data_loss)
+    if until not in (None, "end"):
+        raise InvalidConfig(f"until is 'end', an offset or a datetime, not {until!r}.")
+    return FetchSettings("end" if until else None, on_data_loss=on_data_loss)
+
+
+def group_settings(
+    group: str | None,
+    topics: list[str],
+    first: Start,
+    commit: CommitMode,
+    commit_interval: float,
+    instance_id: str | None,
+    session_timeout: float,
+    max_poll_interval: float,
+) -> GroupSettings | None:
+    if commit not in ("after", "before", "manual"):
+        raise InvalidConfig(f"commit is 'after', 'before' or 'manual', not {commit!r}.")
+    seconds("commit_interval", commit_interval)
+    _check_within("session_timeout", session_timeout, groups.SESSION_TIMEOUT_MS)
+    _check_within("max_poll_interval", max_poll_interval, groups.MAX_POLL_INTERVAL_MS)
+    if group is None:
+        if instance_id is not None or commit == "before":
+            raise needs_group("instance_id" if instance_id is not None else 'commit="before"')
+        return None
+    if len(topics) > groups.MAX_MEMBER_TOPICS:
+        raise InvalidConfig(f"A group's member reads {groups.MAX_MEMBER_TOPICS:,} topics at most.")
+    return GroupSettings(
+        group_name(group),
+        tuple(topics),
+        _process_name,
+        first,
+        commit,
+        commit_interval,
+        None if instance_id is None else group_name(instance_id, "instance"),
+        session_timeout,
+        max_poll_interval,
+    )
+
+
+def check_blocking(name: str, function: object) -> None:
+    """Refuse what would return without having done its work."""
+    if not callable(function):
+        raise InvalidConfig(f"{name} is a function, not {function!r}.")
+    tests = inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction
+    if any(test(part) for test in tests for part in (function, type(function).__call__)):
+        raise not_blocking(name)
+
+
+def not_blocking(name: str) -> InvalidConfig:
+    return InvalidConfig(
+        f"{name} is async or a generator, so calling it would do nothing. Use a plain function."
+    )
+
+
+def retry_policy(
+    retries: int, backoff: float, max_backoff: float, transient: ErrorTypes, dead_letter: str | None
+) -> RetryPolicy:
+    kinds: tuple[Any, ...] = tuple(transient) if isinstance(transient, Iterable) else (transient,)
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+        raise InvalidConfig(
+            f"transient lists exception classes, as in (ConnectionError,), not {transient!r}."
+        )
+    return RetryPolicy(
+        whole("retries", retries, 0),
+        seconds("backoff", backoff),
+        seconds("max_backoff", max_backoff),
+        kinds,
+        None if dead_letter is None else topic_name(dead_letter),
+    )
+
+
+def numbers(partitions: object) -> list[int] | None:
+    if partitions is None:
+        return None
+    listed = partitions if isinstance(partitions, Iterable) else [partitions]
+    found = sorted({whole("A partition", number, 0) for number in listed})
+    if not found:
+        raise InvalidConfig("`partitions` is empty. Leave it out to have them all.")
+    return found
+
+
+def partition(pair: object) -> TopicPartition:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise InvalidConfig(f"A partition is a (topic, number) pair, not {pair!r}.")
+    return topic_name(pair[0]), whole("A partition", pair[1], 0)
+
+
+def offsets(given: object) -> dict[TopicPartition, int] | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping):
+        raise InvalidConfig(
+            f"Offsets are given as {{(topic, partition): next_offset}}, not {type(given).__name__}."
+        )
+    return {partition(pair): whole("An offset", offset, 0) for pair, offset in given.items()}
+
+
+def needs_group(what: str) -> InvalidConfig:
+    return InvalidConfig(f'{what} needs a group. Give the consumer one, as in group="billing".')
+
+
+def _check_within(name: str, value: float, bounds_ms: tuple[int, int]) -> None:
+    low, high = (bound / 1000 for bound in bounds_ms)
+    if not low <= seconds(name, value) <= high:
+        raise InvalidConfig(f"{name} is from {low:g} to {high:,g} seconds, not {value!r}.")
+
+
+def _process_name() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"

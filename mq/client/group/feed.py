@@ -1,0 +1,276 @@
+"""Lending records in a group: only while the partitions are certainly held, and by commit mode."""
+
+import math
+from collections.abc import Mapping
+from itertools import islice
+
+from mq.client.feed import Ask, Change, Feed, Loan, Rest
+from mq.client.fetcher import Fetcher
+from mq.client.group.holding import Holding
+from mq.client.group.member import Member
+from mq.client.group.pace import Pace
+from mq.client.group.settings import GroupSettings
+from mq.client.group.trials import Plan, Trials
+from mq.client.group.watch import Watch
+from mq.client.hand import OPEN
+from mq.client.outcome import restate
+from mq.client.reader import TopicPartition
+from mq.client.session import Operation, Session
+from mq.client.stream import Chunk
+from mq.protocol.errors import ClientClosed, Error, Fenced, PartitionsLost, Unavailable
+
+_LEAST_PARTING_SECONDS = 1.0
+
+
+class GroupFeed(Feed):
+    """It joins on first use, and again at the next read after it has been removed."""
+
+    def __init__(self, session: Session, fetcher: Fetcher, settings: GroupSettings) -> None:
+        super().__init__(session, fetcher, self)
+        self.group = settings.group
+        self.member: Member | None = None
+        self._settings = settings
+        self._watch = Watch(session, self.hand, settings.max_poll_interval)
+        self._trials = Trials(session)
+        self._claims = Pace()
+        self._iterated: Holding | None = None
+        self._outage_raised_at = -math.inf
+        self._was_removed = self._is_closing = False
+        self._has_failed = False
+        """What is in hand will not be finished, so a callback's `commit()` must leave it out."""
+
+        session.directory.watch(settings.topics)
+        session.parts.insert(0, self)
+
+    def lend(self, ask: Ask) -> Operation[Loan | Change | None]:
+        session, reading = self._session, None
+        self._finish()
+        with self._watch.waiting():
+            while not self.reader.stopped:
+                if change := self._next_change():
+                    return change
+                member = self._joined()
+                wake_at = session.now + ask.remaining(session.now)
+                if not member.is_proven or member.membership.assignment is None:
+                    reading = None
+                else:
+                    member.check_topics()
+                    reading = reading or self._ready(ask)
+                    try:
+                        wake_at = next(reading)
+                    except StopIteration as ready:
+                        reading = None
+                        if ready.value and (loan := self._permit(member, ask)):
+                            return loan
+                        if ready.value is None and self._fetcher.ends and member.is_complete:
+                            break
+                if reading is None and ask.remaining(session.now) <= 0:
+                    if session.now >= member.outage_at:
+                        raise member.membership.outage()
+                    return Loan([])
+                yield min(wake_at, self._check_outage(member))
+        self._trials.conclude()
+        return None
+
+    def rest(self, rest: Rest) -> Operation[bool | Change]:
+        session, holding, member = self._session, self._iterated, self.member
+        if holding is None or member is None or holding.state == "released":
+            return False
+        until, offset = rest.until(session.now), rest.record.offset
+        attempts = rest.attempts if self._settings.commit == "after" else None
+        self._has_failed = True
+        self._watch.failed()
+        if attempts is not None:
+            self._trials.failed(member, holding, offset, attempts, retrying=False)
+        with self._watch.waiting():
+            while not self.reader.stopped:
+                if change := self._next_change():
+                    return change
+                if member.holdings.get(holding.grant.partition) is not holding:
+                    break
+                is_due = session.now >= until and member.is_proven and not holding.is_refused
+                if is_due and attempts is not None:
+                    self._trials.failed(member, holding, offset, attempts, rest.then_retry)
+                if is_due and member.committer.is_clear:
+                    self._has_failed = False
+                    return True
+                yield min(self._check_outage(member), until if session.now < until else math.inf)
+        return False
+
+    def settle(self, refresh: bool) -> Operation[Change | None]:
+        if self.member and self.member.has_adopted and (not refresh or self.hand.undone()):
+            return None
+        with self._watch.waiting():
+            while not (change := self._next_change()):
+                member = self._joined()
+                if member.has_adopted and member.lost is None:
+                    break
+                yield self._check_outage(member)
+        return change
+
+    def assignment(self) -> Operation[set[TopicPartition]]:
+        member = self._joined()
+        partitions = yield from self.reader.assignment()
+        member.store_starts()
+        while member.lost is None and not member.committer.is_clear:
+            yield self._check_outage(member)
+        return set() if member.lost else partitions
+
+    def caught_up(self) -> Operation[bool]:
+        member = self._joined()
+        return (yield from self.reader.caught_up()) and member.is_complete
+
+    def commit(self, offsets: Mapping[TopicPartition, int] | None) -> Operation[None]:
+        member, is_before = self._joined(), self._settings.commit == "before"
+        _raise_if_lost(member)
+        if is_before:
+            self.hand.shut()
+        if offsets is None and (is_before or not self._has_failed):
+            self.hand.accept()
+        chosen = member.positions() if offsets is None else member.find(offsets)
+        member.commit_asked(chosen, barrier=is_before)
+        ticket, deadline = member.committer.ticket, self._session.now + self._session.timeout
+        while not member.committer.has_answered(ticket):
+            _raise_if_lost(member)
+            if self._session.now >= deadline:
+                raise member.membership.outage()
+            yield deadline
+        if refused := sorted(holding.name for holding in chosen if holding.is_refused):
+            raise PartitionsLost(
+                f"The offsets of {refused[:10]} were not committed: a record there was skipped, "
+                "or the topic deleted. Poll again."
+            )
+
+    def put_back(self) -> Operation[None]:
+        if self._settings.commit != "before":
+            yield from super().put_back()
+        self._finish()
+
+    def rewind(self) -> Operation[None]:
+        yield from super().put_back()
+        if self.member and self._settings.commit == "manual":
+            for holding, position in self.member.positions().items():
+                if holding.offset is not None and holding.offset != position:
+                    self._fetcher.seek(holding.stream, holding.offset)
+
+    def part(self, finished: bool) -> Operation[Change | None]:
+        self._is_closing = self._has_failed = True
+        self.hand.shut()
+        if finished:
+            self.hand.finish()
+        self._trials.conclude()
+        yield from ()
+        if self.member is None:
+            return None
+        return self.member.drop_all() if self.member.lost else self.member.revoke_all()
+
+    def leave(self) -> Operation[None]:
+        session, member = self._session, self.member
+        self._is_closing = True
+        if member is None:
+            return
+        membership, was_lost = member.membership, member.lost is not None
+        self._trials.conclude()
+        session.spawn(member.depart("closed"))
+        given_up_at = min(membership.silent_since, session.now) + session.timeout
+        deadline = max(given_up_at, session.now + _LEAST_PARTING_SECONDS)
+        expired_at = session.now + self._settings.session_timeout
+        while membership.ended is None and session.now < deadline:
+            if session.now >= expired_at and member.has_stored_all():
+                break
+            yield min(deadline, expired_at) if session.now < expired_at else deadline
+        if not (was_lost or member.has_stored_all() or isinstance(member.lost, PartitionsLost)):
+            cause = member.lost or membership.outage()
+            kind = type(cause) if member.lost else Unavailable
+            raise kind(f"The last offsets of group {self.group!r} may not be committed. {cause}")
+
+    def is_settled(self) -> bool:
+        """For the reader: the streams that there are now are those to read."""
+        return True
+
+    def advance(self) -> float:
+        return self.member.advance() if self.member else math.inf
+
+    def abort(self, error: Error) -> None:
+        self.hand.finish()
+
+    def _joined(self) -> Member:
+        if self.member is None:
+            # A member that was removed must not take its instance id back from a successor.
+            self.member = Member(
+                *(self._session, self._fetcher, self.hand, self._watch, self._settings),
+                may_replace=not self._was_removed,
+            )
+        return self.member
+
+    def _check_outage(self, member: Member) -> float:
+        """Raise an outage once in each timeout, or say when that is due."""
+        due = max(member.outage_at, self._outage_raised_at + self._session.timeout)
+        if self._session.now >= due:
+            self._outage_raised_at = self._session.now
+            raise member.membership.outage()
+        return due
+
+    def _finish(self) -> None:
+        self.hand.finish()
+        self._iterated, self._has_failed = None, False
+        self._claims.close(self._session.now)
+        self._trials.conclude()
+        self._watch.moved()
+
+    def _next_change(self) -> Change | None:
+        if self._is_closing:
+            raise ClientClosed("This client is closed. Make a new one.")
+        member = self._joined()
+        if (lost := member.lost) is None:
+            return member.next_change() if member.has_news else None
+        if change := member.drop_all():
+            return change
+        if isinstance(ended := member.membership.ended, Fenced):
+            raise restate(ended, maybe_written=False)
+        if ended is not None:
+            self.member, self._trials = None, Trials(self._session)
+            if not isinstance(lost, PartitionsLost):
+                raise restate(lost, maybe_written=False)
+            self._was_removed = True
+        return None
+
+    def _permit(self, member: Member, ask: Ask) -> Loan | None:
+        """Lend what is ready, unless a commit has to be durable first."""
+        ask.gather = 0.0
+        chunks = list(islice(self._fetcher.ready, None if ask.most else 1))
+        holdings = [member.holdings[chunk.stream.partition] for chunk in chunks]
+        if any(holding.is_refused for holding in holdings):
+            return None
+        plan, gates = Plan(OPEN), [OPEN] * len(chunks)
+        if self._settings.commit == "before":
+            gates = self._claim(member, chunks, holdings, ask.most or self._claims.size)
+        elif self._settings.commit == "after" and ask.retries is not None:
+            plan = self._trials.plan(member, holdings[0], chunks[0], ask.retries)
+            gates = [plan.gate]
+        if not member.committer.is_clear:
+            return None
+        self._iterated = holdings[0]
+        return Loan(self._lend(gates, ask).cursors, plan.attempts, plan.is_fatal)
+
+    def _claim(
+        self, member: Member, chunks: list[Chunk], holdings: list[Holding], count: int
+    ) -> list[int]:
+        """Commit `count` records ahead, once those committed ahead before are used up."""
+        position = chunks[0].cursor.position
+        if position >= (holdings[0].offset or 0):
+            for chunk, holding in zip(chunks, holdings, strict=True):
+                first = chunk.cursor.position
+                end = max(min(first + count, chunk.next_offset), first + 1)
+                if end > (holding.offset or 0):
+                    member.committer.store(holding, end, barrier=True)
+                if (count := count - (end - first)) <= 0:
+                    break
+        gates = [holding.offset or 0 for holding in holdings]
+        self._claims.open(self._session.now, gates[0] - position)
+        return gates
+
+
+def _raise_if_lost(member: Member) -> None:
+    if member.lost is not None:
+        raise restate(member.lost, maybe_written=False)

@@ -1,0 +1,84 @@
+"""One partition under one grant: what is read of it, and what is committed."""
+
+from typing import Literal
+
+import msgspec
+
+from mq.client.stream import Stream
+from mq.protocol.groups import Bookmark, Commit, Grant
+
+
+class Note(msgspec.Struct, frozen=True, tag="mq.attempts.1"):
+    """A commit's metadata: what has been tried on the records from its offset up to `end`."""
+
+    end: int
+    deaths: int
+    """The consumers that died while these records were among several that they could be on."""
+
+    attempts: int
+    """On the record before `end`, alone. With none, the note is about several records."""
+
+
+_decode_note = msgspec.json.Decoder(Note).decode
+
+
+class Holding:
+    def __init__(self, grant: Grant, stream: Stream) -> None:
+        self.grant = grant
+        self.stream = stream
+        self.name = stream.topic.name, stream.number
+        self.state: Literal["read", "revoked", "released"] = "read"
+        self.offset = grant.committed.offset if grant.committed else None
+        """The latest one committed, or on its way to be."""
+
+        self.done = self.offset
+        """How far the records were done when that was last committed unasked."""
+
+        self.is_refused = False
+        """The grant has been withdrawn, and the next assignment will say how."""
+
+        self.is_abandoned = grant.abandoned
+        self.note = _inherited_note(grant)
+        """True of the attempts that are over."""
+
+        self.trial: Note | None = None
+        """Stands in for `note` during an attempt, and will be true if this process dies."""
+
+        self.suspect = self.note if self.note and not self.note.attempts else None
+        """The records that the last owner died among."""
+
+        self._metadata = grant.committed.metadata if grant.committed else ""
+
+    def would_change(self, offset: int) -> bool:
+        """Whether a commit of this offset would say anything new."""
+        news = offset, self._metadata_at(offset)
+        return news != (self.offset, self._metadata) or self._recovers_at(offset)
+
+    def commit(self, offset: int) -> Commit:
+        """The commit for an offset, which counts as this holding's from now on."""
+        self.offset, self._metadata = offset, self._metadata_at(offset)
+        self.is_abandoned = self.is_abandoned and not self._recovers_at(offset)
+        bookmark = Bookmark(offset, self.stream.epoch_before(offset), self._metadata)
+        recovered = self.grant.abandoned and not self.is_abandoned
+        return Commit(self.grant.partition, self.grant.number, bookmark, recovered)
+
+    def _metadata_at(self, offset: int) -> str:
+        note = self.trial or self.note
+        return msgspec.json.encode(note).decode() if note and offset < note.end else ""
+
+    def _recovers_at(self, offset: int) -> bool:
+        # No earlier owner can have read past the end that the partition had when it came here.
+        return (
+            self.is_abandoned
+            and self.stream.first_end is not None
+            and (offset >= self.stream.first_end)
+        )
+
+
+def _inherited_note(grant: Grant) -> Note | None:
+    if not (grant.abandoned and grant.committed):
+        return None
+    try:
+        return _decode_note(grant.committed.metadata)
+    except ValueError:
+        return None  # The metadata is empty, or another client's.

@@ -1,0 +1,24 @@
+"""How a consumer takes part in its group."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from mq.client.stream import Start
+
+CommitMode = Literal["after", "before", "manual"]
+
+
+@dataclass(frozen=True)
+class GroupSettings:
+    group: str
+    topics: tuple[str, ...]
+    name: Callable[[], str]
+    """How operators see the member. It is asked for late, since a fork changes it."""
+
+    start: Start = "earliest"
+    commit: CommitMode = "after"
+    commit_interval: float = 1.0
+    instance_id: str | None = None
+    session_timeout: float = 10.0
+    max_poll_interval: float = 300.0

@@ -1,0 +1,72 @@
+"""What a consumer has handed out and its caller has not finished.
+
+Nothing here runs for each record. The caller reads lent cursors by itself, and how far it has come
+is read from them when somebody wants to know.
+"""
+
+from collections.abc import Iterable
+
+from mq.client.stream import Stream
+from mq.records import RecordCursor
+
+OPEN = (1 << 63) - 1
+"""A gate that holds nothing back."""
+
+
+class Hand:
+    def __init__(self) -> None:
+        self.iterated: RecordCursor | None = None
+        """The cursor whose records go out one by one. Each is done when the next is taken."""
+
+        self._iterated_stream: Stream | None = None
+        self._cursors: list[RecordCursor] = []
+        self._floors: dict[Stream, int] = {}
+        self._loans = 0
+
+    def lend(self, gates: Iterable[tuple[Stream, RecordCursor, int]], singly: bool) -> None:
+        """Open each cursor up to its gate."""
+        self._loans += 1
+        for stream, cursor, gate in gates:
+            if stream not in self._floors:
+                self._floors[stream] = stream.position
+            self._cursors.append(cursor)
+            cursor.gate = gate
+            if singly:
+                self.iterated, self._iterated_stream = cursor, stream
+
+    def shut(self) -> None:
+        """Hand out no more until the next loan. Safe from any thread or signal handler."""
+        for cursor in self._cursors:
+            cursor.gate = 0
+
+    def finish(self) -> None:
+        """All that was handed out is done, and the loan is over."""
+        self.shut()
+        self._cursors, self._floors = [], {}
+        self.iterated = self._iterated_stream = None
+
+    def accept(self) -> None:
+        """All that was handed out is done, and the loan goes on."""
+        self._floors = {s: s.position for s in self._floors if s.offset is not None}
+
+    def forget(self, stream: Stream) -> None:
+        self._floors.pop(stream, None)
+
+    def first_undone(self, stream: Stream) -> int:
+        """Every record of the stream before this offset is done."""
+        floor = self._floors.get(stream)
+        if floor is None:
+            return stream.position
+        if self.iterated is not None and stream is self._iterated_stream:
+            floor = max(floor, self.iterated.last_offset or 0)
+        return min(floor, stream.position)
+
+    def undone(self) -> list[tuple[Stream, int]]:
+        """Each stream with records in hand, and the first of them."""
+        firsts = [(s, self.first_undone(s)) for s in self._floors if s.offset is not None]
+        return [(stream, first) for stream, first in firsts if first < stream.position]
+
+    @property
+    def progress(self) -> tuple[int, int | None]:
+        """Changes whenever the caller gets further records."""
+        return self._loans, self.iterated and self.iterated.last_offset

@@ -1,0 +1,113 @@
+"""The calls of `Consumer`, as scripts: the feed's operations with the callbacks between them."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from mq.client.feed import Ask, Change, Feed, Loan, Rest
+from mq.client.reader import TopicPartition, take
+from mq.client.script import Script, call, perform
+from mq.client.session import Operation
+from mq.client.stream import Start
+from mq.protocol.errors import Error, InvalidConfig
+from mq.records import Record, RecordCursor
+
+log = logging.getLogger("mq")
+
+T = TypeVar("T")
+Callback = Callable[[set[TopicPartition]], object] | None
+
+
+class Callbacks(NamedTuple):
+    assigned: Callback = None
+    revoked: Callback = None
+    lost: Callback = None
+
+
+class Reading:
+    def __init__(self, feed: Feed, callbacks: Callbacks) -> None:
+        self.feed = feed
+        self._callbacks = callbacks
+        self._in_callback = False
+
+    def loan(self, ask: Ask) -> Script[Loan | None]:
+        if self._in_callback:
+            raise InvalidConfig("A callback cannot read records. Return from it first.")
+        loan = yield from self._through_changes(partial(self.feed.lend, ask))
+        # A stop that came as the loan was made may have shut the one before it.
+        return None if self.feed.reader.stopped else loan
+
+    def cursor(self) -> Script[RecordCursor | None]:
+        """For iteration: read this until it ends, then ask again."""
+        loan = yield from self.loan(Ask(math.inf))
+        return loan.cursors[0] if loan else None
+
+    def records(self, timeout: float, most: int, gather: float = 0.0) -> Script[list[Record]]:
+        """A list, which is empty only if the time ran out or there will be no more."""
+        ask = Ask(timeout, most, gather)
+        while (loan := (yield from self.loan(ask))) and loan.cursors:
+            records = take(loan.cursors, most)
+            self.feed.hand.shut()
+            if records:
+                return records
+        return []
+
+    def rest(self, rest: Rest) -> Script[bool]:
+        return self._through_changes(partial(self.feed.rest, rest))
+
+    def seek(self, partition: TopicPartition, start: Start) -> Script[None]:
+        return self._settled(self.feed.reader.seek(partition, start))
+
+    def position(self, partition: TopicPartition) -> Script[int]:
+        return self._settled(self.feed.reader.position(partition))
+
+    def set_paused(self, partitions: Sequence[TopicPartition], paused: bool) -> Script[None]:
+        return self._settled(self.feed.reader.set_paused(partitions, paused))
+
+    def commit(self, offsets: Mapping[TopicPartition, int] | None) -> Script[None]:
+        return self._settled(self.feed.commit(offsets))
+
+    def rewind(self) -> Script[None]:
+        return perform(self.feed.rewind())
+
+    def assignment(self) -> Script[set[TopicPartition]]:
+        return self._settled(self.feed.assignment(), refresh=True)
+
+    def caught_up(self) -> Script[bool]:
+        return self._settled(self.feed.caught_up(), refresh=True)
+
+    def close(self, finished: bool, quietly: bool) -> Script[None]:
+        """`quietly` logs a failure to commit, so that it hides no other exception."""
+        try:
+            if change := (yield from perform(self.feed.part(finished))):
+                yield from self._announce(change)
+        finally:
+            try:
+                yield from perform(self.feed.leave())
+            except Error as error:
+                if not quietly:
+                    raise
+                log.error("%s", error)
+
+    def _settled(self, operation: Operation[T], refresh: bool = False) -> Script[T]:
+        if self.feed.group is not None and not self._in_callback:
+            yield from self._through_changes(partial(self.feed.settle, refresh))
+        return (yield from perform(operation))
+
+    def _through_changes(self, attempt: Callable[[], Operation[T | Change]]) -> Script[T]:
+        while isinstance(result := (yield from perform(attempt())), Change):
+            yield from self._announce(result)
+        return result
+
+    def _announce(self, change: Change) -> Script[None]:
+        callback: Callback = getattr(self._callbacks, change.kind)
+        if callback is None or self._in_callback:
+            return
+        self._in_callback = True
+        try:
+            if raised := (yield from call(callback, [change.partitions])):
+                raise raised.error
+        finally:
+            self._in_callback = False
