@@ -65,6 +65,7 @@ class CoordinatorSpec(ChildSpec, frozen=True):
     folder_id: str
     cluster_id: str | None
     highest_revision: int
+    term_id: int = 0
     """What the data folder remembers. A store that does not match is never written to."""
 
 

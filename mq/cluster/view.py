@@ -12,6 +12,7 @@ class View:
         self.revision = 0
         self.coordinator = 0
         self.coordinator_epoch = 0
+        self.term_id = 0
         self.nodes: dict[int, Node] = {}
         self.topics: dict[int, Topic] = {}
         self.topic_ids: dict[str, int] = {}
@@ -29,6 +30,7 @@ class View:
         self.revision = change.revision
         self.coordinator = change.coordinator
         self.coordinator_epoch = change.coordinator_epoch
+        self.term_id = change.term_id
         for topic_id in change.deleted_topics:
             self._delete_topic(topic_id)
         self.nodes.update((node.id, node) for node in change.nodes)
@@ -47,6 +49,7 @@ class View:
             topics=tuple(self.topics.values()),
             partitions=tuple(self.partitions.values()),
             deleted_topics=tuple(self.deleted_topics),
+            term_id=self.term_id,
         )
 
     def partitions_of(self, topic: Topic) -> list[Partition]:

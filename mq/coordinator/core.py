@@ -40,11 +40,12 @@ class Coordinator:
         *,
         cluster_id: str | None,
         highest_revision: int,
+        term_id: int = 0,
         store_name: str,
         random: Random,
         wall_clock_ms: Callable[[], int],
     ) -> None:
-        """`cluster_id` and `highest_revision` are what the node's data folder remembers."""
+        """`cluster_id`, `highest_revision` and `term_id` are what the data folder remembers."""
         self.due = -math.inf
         """When to call `tick`. Any event may change it."""
 
@@ -55,7 +56,7 @@ class Coordinator:
         self._random = random
         self._wall_clock_ms = wall_clock_ms
         self._turn = Turn(now=-math.inf)
-        self._standby = Standby(self._turn, holder, cluster_id, highest_revision, random)
+        self._standby = Standby(self._turn, holder, cluster_id, highest_revision, term_id, random)
         self._term: Term | None = None
         self._script = self._live()
         self._wait: Wait | None = Wait(-math.inf)

@@ -80,6 +80,7 @@ class Draft:
             revision=view.revision + 1,
             coordinator=view.coordinator,
             coordinator_epoch=view.coordinator_epoch,
+            term_id=view.term_id,
         )
         change = replace(
             nothing,

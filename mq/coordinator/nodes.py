@@ -28,13 +28,18 @@ def objection(draft: Draft, registration: Register) -> str | None:
             f"{sender.node_id} has seen {registration.highest_revision}. "
             "Point every node's --store at the cluster's current store."
         )
+    if draft.state.has_forked_from(registration.highest_revision, registration.term_id):
+        return (
+            f"The store was rolled back and written again: node {sender.node_id} has seen another "
+            f"revision {registration.highest_revision}. "
+            "Point every node's --store at the cluster's current store."
+        )
     member = draft.members.get(sender.node_id)
     if member is None:
         full = len(draft.members) >= MAX_NODES
         return f"A cluster has {MAX_NODES:,} nodes at most. Reuse a node id." if full else None
     if member.identity == sender:
-        is_copy = draft.nodes[sender.node_id].address != registration.address
-        return superseded(draft.nodes[sender.node_id]) if is_copy else None
+        return None
     for known in (member.identity, member.replaced):
         if known and known.folder_id == sender.folder_id:
             is_stale = sender.incarnation <= known.incarnation

@@ -52,6 +52,7 @@ class Process:
             Holder(spec.node_id, spec.folder_id, spec.address),
             cluster_id=spec.cluster_id,
             highest_revision=spec.highest_revision,
+            term_id=spec.term_id,
             store_name=store.name,
             random=Random(),
             wall_clock_ms=lambda: time.time_ns() // 1_000_000,

@@ -20,12 +20,14 @@ from mq.coordinator.ledger import (
     decode_entries,
     decode_head,
 )
-from mq.coordinator.state import Entry, State
+from mq.coordinator.state import Entry, State, TermStart
 from mq.coordinator.store import StoreUnavailable
 from mq.protocol.metadata import Change
 
 POLL_INTERVAL = 0.25
 LEASE_SECONDS = 1.5
+
+_ADVICE = "Point --store at the cluster's current store. Nothing was written or deleted."
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,14 @@ class Standby:
         holder: Holder,
         cluster_id: str | None,
         highest_revision: int,
+        term_id: int,
         random: Random,
     ) -> None:
         self._turn = turn
         self._holder = holder
         self._cluster_id = cluster_id
         self._highest_revision = highest_revision
+        self._seen_at_start = highest_revision, term_id
         self._random = random
         self._announced_epoch = 0
         self._has_held_lease = False
@@ -85,14 +89,21 @@ class Standby:
             entries = decode_entries(found, values)
             for entry in entries:
                 state.apply(entry)
+            if state.has_forked_from(*self._seen_at_start):
+                raise UnusableStore(
+                    "was rolled back and written again: this node has seen another revision "
+                    f"{self._seen_at_start[0]}. {_ADVICE}"
+                )
             head = replace(found, holder=self._holder, epoch=found.epoch + 1, released=False)
         else:
             entries = []
             head = Head(FORMAT, f"{self._random.getrandbits(64):016x}", self._holder, epoch=1)
         base = found.revision if found else None
-        claim = Entry(
-            Change(head.cluster_id, base, head.revision + 1, self._holder.node_id, head.epoch)
+        revision, term_id = head.revision + 1, self._random.getrandbits(53)
+        change = Change(
+            head.cluster_id, base, revision, self._holder.node_id, head.epoch, term_id=term_id
         )
+        claim = Entry(change, terms=(TermStart(revision, term_id),))
         ledger = Ledger(self._turn, head, values.get(HEAD_KEY), entries)
         yield from ledger.append(claim)
         state.apply(claim)
@@ -118,12 +129,11 @@ class Standby:
 
     def _check(self, values: Mapping[str, bytes]) -> Head | None:
         head = decode_head(values)
-        advice = "Point --store at the cluster's current store. Nothing was written or deleted."
         if head is None:
             if self._cluster_id is not None:
                 raise UnusableStore(
                     f"is empty, but this data folder belongs to cluster {self._cluster_id}. "
-                    + advice
+                    + _ADVICE
                 )
             return None
         if self._cluster_id not in (None, head.cluster_id):
@@ -135,7 +145,7 @@ class Standby:
         if nodes.is_rolled_back(head.revision, self._highest_revision):
             raise UnusableStore(
                 f"was rolled back: it is at revision {head.revision}, and this node has seen "
-                f"{self._highest_revision}. {advice}"
+                f"{self._highest_revision}. {_ADVICE}"
             )
         self.remember(head)
         return head

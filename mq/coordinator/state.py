@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -11,6 +12,12 @@ from mq.protocol.membership import Identity
 from mq.protocol.metadata import Change, Partition, PartitionId
 
 REMEMBERED_LOSSES = 1000
+REMEMBERED_TERMS = 1000
+
+
+class TermStart(NamedTuple):
+    revision: int
+    term_id: int
 
 
 class Member(Struct, frozen=True, omit_defaults=True):
@@ -42,6 +49,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     members: tuple[Member, ...] = ()
     notes: tuple[Notes, ...] = ()
     losses: tuple[PossibleLoss, ...] = ()
+    terms: tuple[TermStart, ...] = ()
 
 
 @dataclass
@@ -61,6 +69,7 @@ class State:
         self.members: dict[int, Member] = {}
         self.notes: dict[PartitionId, Notes] = {}
         self.losses: deque[PossibleLoss] = deque(maxlen=REMEMBERED_LOSSES)
+        self.terms: deque[TermStart] = deque(maxlen=REMEMBERED_TERMS)
         self.loads: defaultdict[int, Load] = defaultdict(Load)
 
     def apply(self, entry: Entry) -> None:
@@ -85,10 +94,16 @@ class State:
             else:
                 self.notes.pop(notes.id, None)
         self.losses.extend(entry.losses)
+        self.terms.extend(entry.terms)
+
+    def has_forked_from(self, revision: int, term_id: int) -> bool:
+        """Whether this history has another revision of that number, as far as it remembers."""
+        ours = next((term for term in reversed(self.terms) if term.revision <= revision), None)
+        return ours is not None and ours.term_id != term_id
 
     def snapshot(self) -> Entry:
         members, notes = tuple(self.members.values()), tuple(self.notes.values())
-        return Entry(self.view.snapshot(), members, notes, tuple(self.losses))
+        return Entry(self.view.snapshot(), members, notes, tuple(self.losses), tuple(self.terms))
 
     def _load(self, partition: Partition) -> None:
         for rank, node_id in enumerate(partition.replicas):

@@ -46,6 +46,7 @@ class NodeRecord(_Versioned, frozen=True):
 
     cluster_id: str | None = None
     highest_revision: int = 0
+    term_id: int = 0
     clean_stop: CleanStop | None = None
 
 
@@ -104,7 +105,11 @@ class DataFolder:
     def remember(self, change: Change) -> None:
         """Nothing waits for this, and if it fails the next change tries again."""
         if change.revision > self.record.highest_revision:
-            self._save(cluster_id=change.cluster_id, highest_revision=change.revision)
+            self._save(
+                cluster_id=change.cluster_id,
+                highest_revision=change.revision,
+                term_id=change.term_id,
+            )
 
     def record_clean_stop(self, node_epoch: int) -> None:
         partitions = tuple(sorted(filter(_is_partition, os.listdir(self._partitions))))

@@ -1,6 +1,7 @@
 """What each child of a node is started with: its spec, descriptors, rings and cores."""
 
 import os
+import secrets
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -47,7 +48,7 @@ class Launcher:
         record = self._folder.record
         clean_stop = record.clean_stop if may_be_clean else None
         return Register(
-            Identity(record.node_id, record.folder_id, record.incarnation),
+            Identity(record.node_id, record.folder_id, record.incarnation, secrets.randbits(53)),
             cluster_id=record.cluster_id,
             highest_revision=record.highest_revision,
             clean_epoch=clean_stop.node_epoch if clean_stop else None,
@@ -55,6 +56,7 @@ class Launcher:
             coordinator_address=str(self._listeners.coordinator.advertised),
             shard_addresses=tuple(str(shard.advertised) for shard in self._listeners.shards),
             rack=self._config.rack,
+            term_id=record.term_id,
         )
 
     def coordinator(self, receive: Receive) -> Child:
@@ -74,6 +76,7 @@ class Launcher:
             folder_id=record.folder_id,
             cluster_id=record.cluster_id,
             highest_revision=record.highest_revision,
+            term_id=record.term_id,
         )
         return self._spawn(child, "mq.coordinator", spec, (), self._cores.node)
 

@@ -29,6 +29,9 @@ class Identity(Struct, frozen=True):
     incarnation: Count
     """Counts the starts on that folder. It is on disk before any message carries it."""
 
+    nonce: int = 0
+    """Drawn at each start, since a restored or copied folder counts the same starts again."""
+
 
 # To the coordinator.
 
@@ -46,6 +49,8 @@ class Register(Struct, frozen=True, tag=True):
     coordinator_address: Label
     shard_addresses: Annotated[tuple[Label, ...], Meta(min_length=1, max_length=4096)]
     rack: Label | None
+    term_id: Count = 0
+    """That of `highest_revision`."""
 
 
 class Heartbeat(Struct, frozen=True, tag=True):

@@ -97,6 +97,9 @@ class Change(Struct, frozen=True, omit_defaults=True):
     """Files are deleted on this word alone, never because a topic is absent. Snapshots repeat
     the latest deletions, for nodes that were away."""
 
+    term_id: int = 0
+    """Drawn at each takeover. A store that is restored uses revisions again, but not this."""
+
 
 class ReplicaLabel(Struct, frozen=True):
     """What a partition's folder says about itself, so that a lost store can be rebuilt."""

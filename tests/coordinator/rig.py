@@ -64,7 +64,7 @@ class Host:
         self.folder_id = f"folder-{name}"
         self.incarnation = 0
         self.cluster_id = None
-        self.highest_revision = 0
+        self.highest_revision = self.term_id = 0
         self.clean_epoch = None
 
         self.coordinator = None
@@ -125,6 +125,7 @@ class Rig:
             Holder(host.node_id, host.folder_id, host.address),
             cluster_id=host.cluster_id,
             highest_revision=host.highest_revision,
+            term_id=host.term_id,
             store_name="memory",
             random=self.random,
             wall_clock_ms=lambda: int(self.now * 1000),
@@ -137,7 +138,9 @@ class Rig:
         host.updates, host.left = [], False
         host.membership = Membership(
             Register(
-                Identity(host.node_id, host.folder_id, host.incarnation),
+                Identity(
+                    host.node_id, host.folder_id, host.incarnation, self.random.getrandbits(53)
+                ),
                 host.cluster_id,
                 host.highest_revision,
                 host.clean_epoch,
@@ -145,6 +148,7 @@ class Rig:
                 host.address,
                 (host.address,),
                 host.rack,
+                host.term_id,
             )
         )
         if host.hint:
@@ -308,6 +312,7 @@ class Rig:
                     host.updates.append(effect)
                     host.cluster_id = effect.change.cluster_id
                     host.highest_revision = effect.change.revision
+                    host.term_id = effect.change.term_id
                 case Left():
                     host.left = True
                 case Fatal():

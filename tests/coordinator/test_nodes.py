@@ -80,6 +80,39 @@ def test_a_copy_of_a_data_folder_does_not_share_its_epoch(rig):
     assert (twin.updates, rig.hosts[2].fatal) == ([], None)
 
 
+def test_a_backup_from_before_the_latest_start_does_not_pass_for_that_start(rig):
+    rig.restart(2)
+    rig.hosts[2].incarnation -= 1
+    rig.start(2)
+    rig.until(lambda: rig.hosts[2].fatal)
+    assert rig.hosts[2].updates == []
+
+
+@pytest.mark.parametrize("finds_a_coordinator", [True, False])
+def test_a_restored_store_is_refused_even_once_it_is_ahead_again(rig, finds_a_coordinator):
+    rig.bury(3)
+    rig.run(1)
+    backup = dict(rig.store.values)
+    rig.restart(1)
+    rig.create()
+    rig.kill(1, 2)
+
+    rig.store.values = backup
+    rig.restart(3)
+    rig.run(10)
+    while rig.view.revision <= rig.hosts[1].highest_revision:
+        rig.create()
+    if not finds_a_coordinator:
+        rig.stop(3)
+    writes = len(rig.store.swaps)
+    rig.start(1)
+    rig.until(lambda: rig.hosts[1].fatal)
+
+    assert "rolled back and written again" in rig.hosts[1].fatal
+    assert rig.hosts[1].updates == []
+    assert finds_a_coordinator or len(rig.store.swaps) == writes
+
+
 def test_a_second_node_with_one_id_is_refused_by_name(rig):
     twin = rig.add(2, name="twin")
     rig.until(lambda: twin.fatal)

@@ -26,6 +26,7 @@ class CoordinatorProcess(Process):
             Holder(node.id, node.folder.id, node.coordinator_address),
             cluster_id=node.folder.cluster_id,
             highest_revision=node.folder.highest_revision,
+            term_id=node.folder.term_id,
             store_name="simulated",
             random=Random(world.random.getrandbits(64)),
             wall_clock_ms=lambda: int(world.clock.time() * 1000),

@@ -27,6 +27,7 @@ class Folder:
     incarnation: int = 0
     cluster_id: str | None = None
     highest_revision: int = 0
+    term_id: int = 0
     clean_epoch: int | None = None
 
 
@@ -74,6 +75,8 @@ class Node:
             for process in (plane, *plane.children):
                 process.kill()
             self.disk.kill()
+            if plane.is_stopping:  # Its supervisor restarts nothing any more.
+                self.kill_coordinator()
 
     def kill_coordinator(self):
         if self.coordinator:
@@ -123,6 +126,7 @@ class Node:
             self.coordinator_address,
             tuple(f"node{self.id}:{3 + number}" for number in range(self.world.shape.shards)),
             rack=None,
+            term_id=folder.term_id,
         )
 
 
@@ -196,7 +200,8 @@ class DataPlane(Process):
     def _take(self, update):
         folder = self.node.folder
         folder.cluster_id = update.change.cluster_id
-        folder.highest_revision = max(folder.highest_revision, update.change.revision)
+        if update.change.revision > folder.highest_revision:
+            folder.highest_revision, folder.term_id = update.change.revision, update.change.term_id
         folder.clean_epoch = None
         self.router.after(0, self.router.update, update)
         for shard in self.shards:
