@@ -175,9 +175,9 @@ def _elect(draft: Draft, request: ElectAcceptingLoss, reports: Reports) -> tuple
     asked = [_find_partition(draft, each) for each in dict.fromkeys(request.partitions)]
     draft.unsettled.update((partition.id, None) for partition in asked)
     partitions.settle(draft, reports)  # An election that loses nothing may have become possible.
-    live, held = draft.live_nodes(), []
+    held = []
     for partition in [draft.partition(each.id) for each in asked]:
-        if partition.leader is not None or live.isdisjoint(partition.replicas):
+        if partition.leader is not None or not partitions.able_replicas(draft, partition):
             continue
         cause = "an operator accepted the loss"
         election = partitions.elect_accepting_loss(draft, partition, reports, cause)

@@ -104,6 +104,7 @@ def admit(draft: Draft, registration: Register) -> None:
     after_return = isr.after_clean_return if clean else isr.after_unclean_return
     for partition in draft.partitions_on(node_id):
         draft.update(after_return(partition, node_id))
+        partitions.note_restarted(draft, partition.id, node_id)
         if new_disk:
             partitions.note_emptied(draft, partition.id, node_id)
     stop = "from a clean stop" if clean else "from an unclean stop"

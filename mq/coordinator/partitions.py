@@ -9,7 +9,7 @@ from mq.coordinator.draft import Draft
 from mq.coordinator.reports import Reports
 from mq.protocol.control import Election
 from mq.protocol.metadata import Partition, PartitionId
-from mq.protocol.replication import ProposeIsr
+from mq.protocol.replication import ProposeIsr, ReplicaFault
 
 
 def hear(draft: Draft, reports: Reports) -> None:
@@ -23,9 +23,7 @@ def hear(draft: Draft, reports: Reports) -> None:
             if isr.is_current(report, partition):
                 accepted = isr.is_acceptable(report, node_id, partition, draft.nodes)
                 draft.put(isr.with_isr(partition, report.isr) if accepted else partition)
-        elif report.leader_epoch == partition.leader_epoch and partition.has_successor(node_id):
-            draft.put(isr.after_fault(partition, node_id))
-            note_emptied(draft, partition.id, node_id)
+        elif _act_on_fault(draft, partition, node_id, report):
             name = draft.state.view.name_of(partition.id)
             faults.append(f"Node {node_id}'s replica of {name} failed: {report.cause[:300]!r}")
     draft.lines += narration.briefly(WARNING, faults, str, "replicas have failed")
@@ -38,6 +36,16 @@ def note_emptied(draft: Draft, partition_id: PartitionId, node_id: int) -> None:
         draft.put_notes(replace(notes, emptied=(*notes.emptied, node_id)))
 
 
+def note_restarted(draft: Draft, partition_id: PartitionId, node_id: int) -> None:
+    if (notes := draft.notes(partition_id)).offline == node_id:
+        draft.put_notes(replace(notes, offline=None))
+
+
+def able_replicas(draft: Draft, partition: Partition) -> list[int]:
+    offline = draft.notes(partition.id).offline
+    return [each for each in partition.replicas if draft.nodes[each].alive and each != offline]
+
+
 def return_to_preferred(draft: Draft, partition_id: PartitionId) -> None:
     partition = draft.partition(partition_id)
     if elections.prefers_another_leader(partition):
@@ -46,14 +54,15 @@ def return_to_preferred(draft: Draft, partition_id: PartitionId) -> None:
 
 def settle(draft: Draft, reports: Reports) -> None:
     """Hold the elections, and end the moves, that the draft has made possible."""
-    live = draft.live_nodes()
     for partition_id in list(draft.unsettled):
         partition = draft.partition(partition_id)
         if partition.leader is None:
-            _elect(draft, partition, live, reports)
+            _elect(draft, partition, reports)
         notes = draft.notes(partition_id)
         if notes.target:
             _end_move(draft, draft.partition(partition_id), notes.target)
+        if notes.offline is not None and draft.partition(partition_id).leader is not None:
+            draft.put_notes(replace(draft.notes(partition_id), offline=None))
         if notes.emptied:
             _forget_refilled(draft, draft.partition(partition_id))
     draft.unsettled.clear()
@@ -64,7 +73,7 @@ def elect_accepting_loss(
 ) -> Election | None:
     """Elect the furthest live replica, provided that there is one and all have reported."""
     ends = reports.log_ends(partition, draft.nodes)
-    live = [node_id for node_id in partition.replicas if draft.nodes[node_id].alive]
+    live = able_replicas(draft, partition)
     if not live or any(node_id not in ends for node_id in live):
         return None
     leader = elections.furthest(live, ends, live, draft.notes(partition.id).emptied)
@@ -72,7 +81,23 @@ def elect_accepting_loss(
     return draft.report_loss(partition.id, leader, cause)
 
 
-def _elect(draft: Draft, partition: Partition, live: set[int], reports: Reports) -> None:
+def _act_on_fault(draft: Draft, partition: Partition, node_id: int, fault: ReplicaFault) -> bool:
+    if fault.leader_epoch != partition.leader_epoch:
+        return False
+    if partition.has_successor(node_id):
+        draft.put(isr.after_fault(partition, node_id))
+        note_emptied(draft, partition.id, node_id)
+        return True
+    if fault.offline and partition.leader == node_id:
+        # It stays eligible, so the partition waits: for a repair, or for the loss to be accepted.
+        draft.put(isr.without(partition, (node_id,)))
+        draft.put_notes(replace(draft.notes(partition.id), offline=node_id))
+        return True
+    return False
+
+
+def _elect(draft: Draft, partition: Partition, reports: Reports) -> None:
+    live = able_replicas(draft, partition)
     leader = elections.complete_replica(partition, live)
     if leader is not None:
         draft.put(elections.led_by(partition, leader))
@@ -82,26 +107,37 @@ def _elect(draft: Draft, partition: Partition, live: set[int], reports: Reports)
     if any_heard and not elections.awaited(partition, ends):
         emptied = draft.notes(partition.id).emptied
         best = elections.furthest(partition.last_full_isr, ends, live, emptied)
-        if best in live:
-            _recover(draft, partition, best, reports)
+        if best in live and _recover(draft, partition, best, reports):
             return
     if draft.topic(partition.id.topic_id).config.unclean_leader_election_enable:
         elect_accepting_loss(draft, partition, reports, "unclean.leader.election.enable is on")
 
 
-def _recover(draft: Draft, partition: Partition, best: int, reports: Reports) -> None:
-    """All of the last full ISR have reported their logs, and this live one reaches furthest."""
+def _recover(draft: Draft, partition: Partition, best: int, reports: Reports) -> bool:
+    """All of the last full ISR have reported their logs, and this live one reaches furthest.
+
+    False if the records may survive only in a log that does not open. Another leader would have it
+    replaced, where an operator might repair it.
+    """
     ends, emptied = reports.log_ends(partition, draft.nodes), draft.notes(partition.id).emptied
     intact = [n for n, end in ends.items() if not end.damaged and n not in emptied]
     harm = "a damaged log" if ends[best].damaged else "an empty disk"
     cause = f"node {best}, the best of the last full ISR, came back with {harm}"
+    damaged = [
+        node_id for node_id in partition.last_full_isr if node_id in ends and ends[node_id].damaged
+    ]
     if set(intact).isdisjoint(partition.last_full_isr):
+        if damaged and len(partition.replicas) > 1:
+            return False
         elect_accepting_loss(draft, partition, reports, cause)
-        return
+        return True
     # It has all that an intact member has. An outsider may not, however high its epoch.
     draft.put(elections.led_by(partition, best))
+    for node_id in damaged:
+        note_emptied(draft, partition.id, node_id)
     if best not in intact:
         draft.report_loss(partition.id, best, cause)
+    return True
 
 
 def _end_move(draft: Draft, partition: Partition, target: tuple[int, ...]) -> None:

@@ -41,6 +41,9 @@ class Notes(Struct, frozen=True, omit_defaults=True):
     emptied: tuple[int, ...] = ()
     """The members of `last_full_isr` that have since lost their copy."""
 
+    offline: int | None = None
+    """The last replica that may lead, from when it cannot use its log until its node restarts."""
+
 
 class Entry(Struct, frozen=True, omit_defaults=True):
     """Decisions that take effect together. Nodes see `change` alone."""
@@ -89,7 +92,7 @@ class State:
         self.view.apply(change)
         self.members.update((member.identity.node_id, member) for member in entry.members)
         for notes in entry.notes:
-            if notes.target or notes.emptied:
+            if notes != Notes(notes.id):
                 self.notes[notes.id] = notes
             else:
                 self.notes.pop(notes.id, None)

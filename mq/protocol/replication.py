@@ -107,12 +107,15 @@ class ReplicaFault(Struct, frozen=True, tag=True):
 
     If `leader_epoch` is current and another replica may lead, the coordinator takes this one out of
     the ISR and the eligible set, and raises the leader epoch even if it was in neither: that voids
-    the progress that the leader has on record for it. The last that may lead is left as it is.
+    the progress that the leader has on record for it. The last that may lead stays eligible, and
+    goes on leading unless it is `offline` and the partition has other replicas.
     """
 
     partition: PartitionId
     leader_epoch: int
     cause: str
+    offline: bool = False
+    """No part of the log can be read, until the node is restarted."""
 
 
 class LogEnd(Struct, frozen=True, tag=True):

@@ -56,7 +56,7 @@ class Replica:
     def refusal(self) -> Error:
         """Why a request for the leader is not served here."""
         state = self.state
-        if self._fault and state.leader == self._me and not state.has_successor(self._me):
+        if self._fault and state.may_lead(self._me) and not state.has_successor(self._me):
             return self._fault.error
         return not_leader(self._context, state)
 
@@ -190,10 +190,11 @@ class Replica:
         state, fault, log = self.state, self._fault, self.log
         if self.leader:
             return self.leader.proposal
-        if fault and state.has_successor(self._me):
+        leads_in_vain = log is None and state.leader == self._me and len(state.replicas) > 1
+        if fault and (state.has_successor(self._me) or leads_in_vain):
             counted_on = state.may_lead(self._me) or state.leader_epoch == fault.leader_epoch
             if counted_on:
-                return ReplicaFault(state.id, state.leader_epoch, str(fault.error))
+                return ReplicaFault(state.id, state.leader_epoch, str(fault.error), log is None)
         if state.leader is not None:
             return None
         if log is None:

@@ -4,7 +4,7 @@ import pytest
 
 from mq.protocol.control import AlterTopic, ElectAcceptingLoss, Election
 from mq.protocol.errors import Unavailable
-from mq.protocol.replication import LogEnd
+from mq.protocol.replication import LogEnd, ReplicaFault
 from tests.coordinator.rig import Rig
 
 
@@ -186,6 +186,55 @@ def test_electing_a_damaged_log_is_reported(rig):
     rig.restart(2)
     rig.log_ends_at(2, p, None, 0, damaged=True)
     assert "damaged" in rig.losses()[0].cause
+
+
+def last_replica_goes_offline(rig):
+    p = rig.partition_on(2, 3, config={"min.insync.replicas": "1"})
+    rig.propose(p, 2)
+    rig.report(2, ReplicaFault(p, rig[p].leader_epoch, "the checkpoint is missing", offline=True))
+    rig.log_ends_at(2, p, None, 0, damaged=True)
+    rig.log_ends_at(3, p, 1, 60)
+    return p
+
+
+def test_the_last_replica_that_cannot_use_its_log_is_awaited_until_it_is_restarted(rig):
+    p = last_replica_goes_offline(rig)
+    rig.bury(1)
+    assert (rig[p].leader, rig[p].eligible) == (None, (2,))
+    assert any("the checkpoint is missing" in line for line in rig.log)
+    rig.stop(2)
+    rig.restart(2)
+    assert (rig[p].leader, rig.losses()) == (2, ())
+
+
+def test_an_operator_may_give_up_on_the_last_replica_that_cannot_use_its_log(rig):
+    p = last_replica_goes_offline(rig)
+    rig.ask(ElectAcceptingLoss((p,)))
+    assert (rig[p].leader, rig[p].eligible, len(rig.losses())) == (3, (), 1)
+
+
+def test_a_lagging_replica_does_not_replace_a_log_that_may_yet_be_repaired(rig):
+    p = rig.partition_on(2, 3, config={"min.insync.replicas": "1"})
+    rig.propose(p, 2)
+    rig.restart(2)
+    rig.log_ends_at(3, p, 1, 60)
+    rig.log_ends_at(2, p, None, 0, damaged=True)
+    assert rig[p].leader is None
+    rig.restart(2)
+    rig.log_ends_at(2, p, 1, 100)
+    assert (rig[p].leader, rig.losses()) == (2, ())
+
+
+def test_a_damaged_log_that_lost_an_election_no_longer_counts_as_intact(rig):
+    p = crash_all(rig)
+    rig.restart(2, 3)
+    rig.log_ends_at(2, p, None, 0, damaged=True)
+    rig.log_ends_at(3, p, 1, 60)
+    rig.wipe(3)
+    rig.restart(3)
+    for node_id, last_epoch, end_offset in [(2, 1, 20), (3, None, 0), (4, 1, 10)]:
+        rig.log_ends_at(node_id, p, last_epoch, end_offset)
+    assert (rig[p].leader, len(rig.losses())) == (2, 1)
 
 
 def test_a_lagging_replica_leads_rather_than_an_empty_disk(rig):

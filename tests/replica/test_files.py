@@ -116,6 +116,15 @@ def test_a_failed_sync_takes_the_partition_offline_for_good():
     assert not stage[1].host.close()
 
 
+def test_the_last_replica_that_may_lead_says_when_its_log_is_offline():
+    stage = Stage(min_isr=1, flush_messages=1)
+    stage.cut_off = {2, 3}
+    stage.decide(isr=(1,))
+    stage[1].disk.failing_syncs = True
+    stage.produce(1, b"a")
+    assert stage[1].reports[-1].offline
+
+
 def test_a_leaderless_replica_reports_how_far_it_reaches():
     stage = Stage()
     stage.produce(1, b"a", b"b")

@@ -17,6 +17,8 @@ def unrecovered(world):
             return f"{node} is down"
         if any(child.settled_revision != view.revision for child in node.plane.children):
             return f"{node} has not acted on revision {view.revision}"
+        if any(shard.storage.full for shard in node.plane.shards):
+            return f"{node} takes its disk for full"
         if node.id not in view.nodes or not view.nodes[node.id].alive:
             return f"{node} counts as dead"
     for partition in view.partitions.values():
@@ -41,7 +43,8 @@ def play_operator(world):
     """
     view = world.watcher.view
     for partition in view.partitions.values():
-        node = world.nodes.get(partition.leader)
+        notes = world.watcher.state.notes.get(partition.id)
+        node = world.nodes.get(partition.leader or (notes and notes.offline))
         if node is None or node.plane is None or partition.has_successor(node.id):
             continue
         shard = node.plane.shards[view.shard_of(partition, node.id)]
