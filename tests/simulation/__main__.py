@@ -1,6 +1,7 @@
 """Runs seeds on all cores, or replays one with a trace. `scripts/simulate` calls this."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -32,6 +33,7 @@ def positive(text):
 def run_many(seeds, mix_name, jobs):
     began = told_at = time.monotonic()
     coverage, failed, cpu_seconds = Counter(), [], 0.0
+    gc.freeze()  # Or the collection after each run would walk every module too.
     with ProcessPoolExecutor(jobs) as pool:
         results = pool.map(partial(run_seed, mix_name=mix_name), seeds, chunksize=_SEEDS_PER_JOB)
         for done, result in enumerate(results, 1):

@@ -12,6 +12,8 @@ _READ_BYTES = 1 << 20
 def unrecovered(world):
     """What keeps the cluster from full health, if anything."""
     view = world.watcher.view
+    if world.clock.now < world.nemesis.calm_at:
+        return "a fault has only just ended"
     for node in world.nodes.values():
         if node.plane is None or node.plane.is_stopping:
             return f"{node} is down"

@@ -10,6 +10,8 @@ from tests.simulation.shard import ROOT
 
 SPARED = object()
 
+_SPACE_NOTICED_SECONDS = 2.0  # An idle shard looks at its free space once a second.
+
 
 # The network.
 
@@ -207,7 +209,12 @@ def fail_disk(nemesis, node):
 
 def fill_disk(nemesis, node):
     node.disk.capacity_bytes = node.disk.used_bytes() + nemesis.random.randrange(2000)
-    nemesis.later(setattr, node.disk, "capacity_bytes", None)
+
+    def make_room():
+        node.disk.capacity_bytes = None
+        nemesis.calm_at = nemesis.world.clock.now + _SPACE_NOTICED_SECONDS
+
+    nemesis.later(make_room)
 
 
 def slow_disk(nemesis, node):

@@ -63,11 +63,12 @@ class Mix:
 def _aimed(*ambushes, **shape):
     usual = {"nodes": 3, "shards": 1, "partitions": 1, "replicas": 3, "min_isr": 2}
     quick = {"flush_messages": None, "retention": None, "lag_seconds": 0.5}
-    return Mix({}, gap_seconds=1.5, ambushes=ambushes, shape=usual | quick | shape)
+    return Mix({}, gap_seconds=1.2, ambushes=ambushes, shape=usual | quick | shape)
 
 
 _LEADER, _OTHER = Role.LEADER, Role.OTHER
-_STARVE = Ambush(Moment.RANDOM, 1.0, (Blow(starve, _OTHER),))
+_LAG = Blow(starve, _OTHER, lasts_seconds=1.2)  # Long enough to be dropped from the ISR.
+_STARVE = Ambush(Moment.RANDOM, 1.0, (_LAG,))
 
 AIMED = {
     # A leader dies while one follower has more than the other, and neither knows what is committed.
@@ -86,13 +87,13 @@ AIMED = {
     # The leader does not know how its proposal fared, and the follower concerned falls behind.
     "open-proposals": _aimed(
         _STARVE,
-        Ambush(Moment.JOINING, 0.7, (Blow(hold_news, _LEADER), Blow(starve, _OTHER))),
+        Ambush(Moment.JOINING, 0.9, (Blow(hold_news, _LEADER, lasts_seconds=1.5), _LAG)),
         Ambush(Moment.LEAVING, 0.7, (Blow(hold_reports, _LEADER),)),
     ),
     # Copies of old proposals arrive long after the ISR has moved on.
     "repeated-proposals": _aimed(
         _STARVE,
-        Ambush(Moment.JOINING, 1.0, (Blow(faults.echo, _LEADER), Blow(starve, _OTHER))),
+        Ambush(Moment.JOINING, 1.0, (Blow(faults.echo, _LEADER), _LAG)),
         Ambush(Moment.LEAVING, 1.0, (Blow(faults.echo, _LEADER),)),
     ),
     # A follower loses its records while the proposal to admit it is on its way.
@@ -145,5 +146,5 @@ def draw(random):
     share = random.choice((0.25, 0.5, 1.0))
     weights = {fault: n for fault, n in faults.WEIGHTS.items() if random.random() < share}
     ambushes = random.choice(list(AIMED.values())).ambushes if random.random() < 0.4 else ()
-    gap_seconds = random.choice((1.0, 2.0) if ambushes else (0.4, 0.8))
+    gap_seconds = random.choice((0.8, 1.5) if ambushes else (0.3, 0.6))
     return Mix(weights or faults.WEIGHTS, gap_seconds, random.choice((0.15, 0.4)), ambushes)

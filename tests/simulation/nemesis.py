@@ -13,6 +13,9 @@ class Nemesis:
     def __init__(self, world, mix):
         self.world = world
         self.random = world.random
+        self.calm_at = 0.0
+        """Until then a fault that has ended may still fail a send."""
+
         self._mix = mix
         self._faults_left = 0
         self._endings = {}

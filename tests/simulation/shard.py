@@ -25,12 +25,13 @@ class Shard(Process):
         self._workers = SimulatedWorkers(world.random.getrandbits(32))
         self._working = False
         limits = StorageLimits(reserve_bytes=0, sync_interval_ms=world.shape.sync_interval_ms)
+
+        def make_storage(listener):
+            self.storage = Storage(node.disk, self._workers, ROOT, limits, listener)
+            return self.storage
+
         self.host = ReplicaHost(
-            self.id,
-            world.clock,
-            lambda listener: Storage(node.disk, self._workers, ROOT, limits, listener),
-            self._workers,
-            world.shape.lag_seconds,
+            self.id, world.clock, make_storage, self._workers, world.shape.lag_seconds
         )
         self.after(world.random.random() * TICK_SECONDS, self._tick)
 
@@ -65,7 +66,7 @@ class Shard(Process):
 
     def _tick(self):
         self.host.tick()
-        self.after(TICK_SECONDS, self._tick)
+        self.after(TICK_SECONDS * (1 + 2 * self._world.random.random()), self._tick)  # Often late.
 
     def _work(self):
         self._working = False

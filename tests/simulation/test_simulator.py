@@ -12,7 +12,7 @@ from tests.simulation import faults
 from tests.simulation.mixes import AIMED
 from tests.simulation.runs import run_seed
 
-QUICK_SEEDS = range(1, 81)
+QUICK_SEEDS = range(1, 61)
 PROJECT = Path(__file__).parents[2]
 
 

@@ -18,7 +18,7 @@ from tests.simulation.client import Client
 from tests.simulation.events import Violation
 from tests.simulation.shape import TOPIC
 
-_SEND_GAP_SECONDS = 0.6
+_SEND_GAP_SECONDS = 0.9
 _SEEK_GAP_SECONDS = 6.0
 _REST_SECONDS = 0.3
 

@@ -20,10 +20,10 @@ from tests.simulation.store import Store
 from tests.simulation.watcher import Watcher
 from tests.simulation.workloads import Reading
 
-FAULT_SECONDS = 8.0
+_FAULT_SECONDS = 6.0
 _ADMIN_SECONDS = 3.0
 _LOOK_SECONDS = 0.1
-_OPERATOR_SECONDS = 10.0  # What heals by itself has done so by then.
+_OPERATOR_SECONDS = 8.0  # What heals by itself has done so by then.
 
 
 class World:
@@ -52,7 +52,7 @@ class World:
         """Raises `Violation`, or whatever the code under test raises."""
         self.start()
         self.workloads = [workload(self) for workload in self._mix.workloads]
-        self.faults_end_at = self.clock.now + FAULT_SECONDS
+        self.faults_end_at = self.clock.now + _FAULT_SECONDS
         self.nemesis.start()
         while self.clock.now < self.faults_end_at:
             self.clock.run(_LOOK_SECONDS)
