@@ -45,6 +45,9 @@ class Leader:
         self.log = log
         self.read_failed = read_failed
         self.proposal: ProposeIsr | None = None
+        self._may_readmit = False
+        """New metadata may let a follower join that has caught up already."""
+
         self._epoch_start = log.end_offset
         self._followers: dict[int, isr.Progress] = {}
         self._awaiting_isr: deque[_Waiter] = deque()
@@ -63,17 +66,15 @@ class Leader:
     @property
     def at_rest(self) -> bool:
         """Whether `review` can have nothing to do until the next event."""
-        return (
-            self.proposal is None
-            and self.log.high_watermark == self.log.end_offset
-            and len(self.state.isr) == len(self.state.replicas)
-        )
+        is_committed = self.log.high_watermark == self.log.end_offset
+        return is_committed and self.proposal is None and not self._may_readmit
 
     def update(self, state: Partition, config: TopicConfig) -> None:
         """Take in a change that leaves the leader epoch as it is."""
         if self.proposal and state.version > self.proposal.version:
             self.proposal = None
         self.state, self.config = state, config
+        self._may_readmit = len(state.isr) < len(state.replicas)
         for node_id in state.replicas:
             if node_id != self._context.me.node and node_id not in self._followers:
                 self._followers[node_id] = isr.Progress()
@@ -169,6 +170,7 @@ class Leader:
             while waiters and waiters[0].deadline <= now:
                 message = f"{self._name()} waited {ACKNOWLEDGE_SECONDS:g} s for its {awaited}."
                 waiters.popleft().resolve(Unavailable(message, maybe_written=True))
+        self._may_readmit = False
         self._reconsider_isr(now)
 
     def resign(self) -> None:

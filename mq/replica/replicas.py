@@ -42,7 +42,8 @@ class Replicas:
         view = self._context.view
         affected = {state.id: None for state in change.partitions}
         topic_ids = {topic.id for topic in change.topics}.union(change.deleted_topics)
-        if change.base is None:
+        # A follower that caught up while its node counted as dead may join once that is alive.
+        if change.base is None or any(node.alive for node in change.nodes):
             affected.update(dict.fromkeys(self._replicas))
         elif topic_ids:
             affected.update((held, None) for held in self._replicas if held.topic_id in topic_ids)

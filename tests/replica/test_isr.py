@@ -1,5 +1,7 @@
 """How a leader changes its ISR: only through the coordinator."""
 
+from mq.cluster.supervision import Update
+from mq.protocol.metadata import Change, Node
 from mq.protocol.replication import ProposeIsr
 from tests.replica.stage import LAG_SECONDS, PARTITION, Stage
 
@@ -76,3 +78,22 @@ def test_a_follower_at_the_high_watermark_but_short_of_the_epochs_start_stays_ou
     stage[3].disk.capacity_bytes = None
     stage.wait(3)
     assert stage[2].reports[-1].isr == (2, 3)
+
+
+def test_an_idle_partition_costs_no_ticks_while_a_replica_is_dead_and_proposes_it_once_alive():
+    stage = without_node_3()
+    host = stage[1].host
+
+    def tell_whether_node_3_is(alive):
+        node = Node(3, stage[3].epoch, alive, "", "", ("",))
+        base = host.settled_revision
+        host.update(Update(stage[1].epoch, Change("cluster", base, base + 1, 1, 1, (node,))))
+        stage.wait(0.25)
+
+    tell_whether_node_3_is(alive=False)
+    stage.heal()
+    assert (stage[3].log.end_offset, stage[1].reports) == (1, [])
+    assert host.replicas.get(PARTITION).at_rest
+
+    tell_whether_node_3_is(alive=True)
+    assert stage[1].reports[-1].isr == (1, 2, 3)
