@@ -17,6 +17,10 @@ KEEPALIVE_SECONDS = 0.5
 """A pull with no news is answered after this long. A high watermark that moved with no records to
 carry it is sent as often."""
 
+_FIRST_REPLY_BYTES = 128 << 10
+"""A follower gives up its session if a reply takes too long. Replies start at this size and double,
+so that over a crowded link or from a slow disk every session still gets something through."""
+
 
 @dataclass(eq=False)
 class _Session:
@@ -32,6 +36,7 @@ class _Session:
     filling: bool = False
     """An answer is being read from disk. The next must not overtake it."""
 
+    budget_bytes: int = _FIRST_REPLY_BYTES
     watermarks_sent_at: float = 0.0
     standings: dict[PartitionId, Standing] = field(default_factory=dict)
     """Those not answered yet. One of a leader epoch that is not this shard's waits: either side
@@ -133,7 +138,8 @@ class Downstream:
             self._due[session] = None
 
         opening = encode_reply_opening(session.number, session.replies)
-        answer = Answer(MAX_FETCH_BYTES, opening, finished)
+        answer = Answer(session.budget_bytes, opening, finished)
+        session.budget_bytes = min(2 * session.budget_bytes, MAX_FETCH_BYTES)
         for partition in list(session.ready):
             position = session.standings[partition].position
             if leader := self._leader_for(position):

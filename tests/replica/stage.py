@@ -1,6 +1,7 @@
 """Shards on simulated disks. The test plays the coordinator, the network and the clients."""
 
 import itertools
+import math
 from pathlib import Path
 
 import msgspec
@@ -71,6 +72,8 @@ class Stage:
         self.now = 1000.0
         self.cut_off = set()
         """Nodes whose messages to and from peers are lost."""
+        self.largest_reply_bytes = math.inf
+        """A longer reply to a pull takes more time than its follower waits."""
         self.slow_disks = set()
         """Nodes whose helper threads stand still."""
         self.shards = {node_id: Shard(self, node_id) for node_id in range(1, nodes + 1)}
@@ -188,7 +191,8 @@ class Stage:
                     self._calls[client].answer(header.reply(0), _read(answer))
                 case AnswerPull(peer, answer):
                     message = _read(answer)
-                    if not self.cut_off & {shard.id.node, int(peer)}:
+                    in_time = len(message) <= self.largest_reply_bytes
+                    if in_time and not self.cut_off & {shard.id.node, int(peer)}:
                         self[int(peer)].host.pull_reply(shard.id, message)
                 case SendPull(leader, _, message):
                     if not self.cut_off & {shard.id.node, leader.node}:

@@ -94,3 +94,15 @@ def test_a_follower_that_hears_of_an_election_before_the_leader_loses_no_time():
     stage.elect(2, tell=[1, 3])
     stage.decide(tell=[2])
     assert stage.produce(2, b"a").result == 0
+
+
+def test_a_follower_catches_up_over_a_link_too_slow_for_a_full_reply():
+    stage = Stage(nodes=2, min_isr=1)
+    stage.cut_off.add(2)
+    stage.decide(isr=(1,))
+    for _ in range(30):
+        stage.produce(1, bytes(50_000))
+    stage.largest_reply_bytes = 600_000
+    stage.heal()
+    stage.wait(10)
+    assert stage[2].log.end_offset == 30
