@@ -21,6 +21,7 @@ from mq.log.index import NO_TIMESTAMP, Entry
 from mq.log.producers import Producers, ProducerStates, can_forget_from, forget_from
 from mq.log.segment import Segment, empty_summary, walk
 from mq.log.trash import Trash
+from mq.log.write_behind import CHUNK_BYTES
 from mq.protocol.metadata import ReplicaLabel
 
 _logger = logging.getLogger(__name__)
@@ -33,9 +34,7 @@ class Recovery:
         self._folder = folder
 
     def open(self, label: ReplicaLabel) -> Contents:
-        if not self._disk.exists(self._folder):
-            self._create(label)
-        contents = self._recover()
+        contents = self._recover() if self._disk.exists(self._folder) else self._create(label)
         self._disk.sync_folder(self._folder.parent)
         return contents
 
@@ -74,7 +73,7 @@ class Recovery:
     def restart(self, origin: Origin) -> Contents:
         return self._cut_to(_checkpoint_at(origin))
 
-    def _create(self, label: ReplicaLabel) -> None:
+    def _create(self, label: ReplicaLabel) -> Contents:
         """The folder appears whole, so one without a checkpoint is damaged and never new."""
         draft = self._folder.with_suffix(layout.DRAFT)
         self._disk.make_folder(draft)
@@ -83,6 +82,7 @@ class Recovery:
         write_file(self._disk, draft / layout.CHECKPOINT, formats.CHECKPOINT.encode(checkpoint))
         self._disk.sync_folder(draft)
         self._disk.rename(draft, self._folder)
+        return Contents(self._folder, checkpoint, has_gaps=False)
 
     def _recover(self) -> Contents:
         checkpoint = formats.CHECKPOINT.load(self._disk, self._folder / layout.CHECKPOINT)
@@ -126,9 +126,11 @@ class Recovery:
             with closing(self._disk.open(segment.path)) as file:
                 size = file.size()
                 if size > segment.size_bytes and not cutting:
-                    # After a failed fsync the cache can show bytes that the device lacks.
+                    # After a failed fsync the cache can show bytes that the device lacks. Only
+                    # whole pages are dropped, so the range begins before the synced point.
                     file.sync()
-                    file.drop_cached(segment.size_bytes, size - segment.size_bytes)
+                    first_page = segment.size_bytes - segment.size_bytes % CHUNK_BYTES
+                    file.drop_cached(first_page, size - first_page)
                     start = (segment.next_offset, segment.size_bytes)
                     for header, _ in walk(file, *start, size, has_gaps=contents.has_gaps):
                         if header.leader_epoch < (contents.last_epoch or 0):

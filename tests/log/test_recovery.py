@@ -207,3 +207,12 @@ def test_indexes_and_the_label_are_rebuilt(sim, harm):
     assert sim.values(40) == values[40:]
     sim.stop()
     assert {path: sim.disk.contents(path) for path in sound} == sound
+
+
+def test_recovery_reads_from_the_device_even_the_page_that_holds_the_synced_point(sim):
+    sim.fill(2)
+    sim.restart()
+    sim.fill(1)
+    dropped = sim.disk.bytes_dropped
+    killed(sim)
+    assert sim.disk.bytes_dropped - dropped == 3 * BATCH_BYTES
