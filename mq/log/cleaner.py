@@ -6,12 +6,11 @@ is renamed into place; the old files go after that.
 
 import logging
 from collections.abc import Callable
-from functools import partial
 from itertools import takewhile
 from typing import Protocol, TypeVar
 
 from mq.log.cleaning import find_horizon
-from mq.log.compaction import Pass, Plan, Replacement
+from mq.log.compaction import Cleaned, Pass, Plan, Replacement
 from mq.log.contents import Contents
 from mq.log.errors import LogDamaged, explain
 from mq.log.resources import Resources
@@ -132,19 +131,19 @@ class Cleaner:
 
         def step() -> None:
             if self._is_wanted():
-                self._add_chore(partial(next, steps, plan), stepped)
+                self._add_chore(steps.__next__, stepped)
             else:
                 self._add_chore(give_up, self._end)
 
-        def stepped(outcome: Outcome[Replacement | Plan | None]) -> None:
+        def stepped(outcome: Outcome[Replacement | Cleaned | None]) -> None:
             try:
                 result = outcome.result()
             except (OSError, Error) as error:
                 self._add_chore(give_up, self._end)
                 self._note_failure(error)
                 return
-            if isinstance(result, Plan):
-                self._finish(plan, work)
+            if isinstance(result, Cleaned):
+                self._finish(result)
                 self._end(outcome)
                 return
             if result:
@@ -186,13 +185,11 @@ class Cleaner:
             self._resources.retire(old)
         self._syncer.checkpoint()
 
-    def _finish(self, plan: Plan, work: Pass) -> None:
+    def _finish(self, cleaned: Cleaned) -> None:
         if self._stopped:
             return
-        contents, latest = self._contents, work.latest
-        contents.cleaning = contents.cleaning.after_pass(
-            latest.next_offset, latest.first_tombstone, plan.horizon, self._resources.alarms.now_ms
-        )
+        contents = self._contents
+        contents.cleaning = contents.cleaning.after_pass(*cleaned, self._resources.alarms.now_ms)
         contents.changed = True
         self._syncer.checkpoint()
 

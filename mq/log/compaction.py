@@ -59,6 +59,14 @@ class Replacement(NamedTuple):
     new: Segment
 
 
+class Cleaned(NamedTuple):
+    """What a finished pass has achieved."""
+
+    offset: int
+    first_tombstone: int | None
+    horizon: int
+
+
 def landmarks(producers: ProducerStates, epochs: Epochs) -> set[int]:
     """The batches that stay even without records, so that a copy of the log has the same epoch
     history, and knows each producer's epoch and last sequences."""
@@ -71,43 +79,51 @@ class Pass:
         self._plan = plan
         self._unpaused_bytes = 0
         self._landmarks: set[int] = set()
-        max_keys = min(plan.max_keys, len(plan.dirty))
-        self.latest = LatestOffsets(plan.dirty.start, max_keys, os.urandom(16))
         self.draft: Path | None = None
         """The file being written, which whoever gives up the pass throws away."""
 
-    def steps(self) -> Generator[Replacement | None, None, None]:
+    def steps(self) -> Generator[Replacement | Cleaned | None, None, None]:
         """The work, in short steps. A `Replacement` is dealt with before the next step."""
+        cleaned = yield from self._clean()
+        yield cleaned
+
+    def _clean(self) -> Generator[Replacement | None, None, Cleaned]:
+        """The table is a local, so that its memory is gone as soon as the work is."""
         plan = self._plan
+        max_keys = min(plan.max_keys, len(plan.dirty))
+        latest = LatestOffsets(plan.dirty.start, max_keys, os.urandom(16))
         waiting = deque(plan.segments)
         if plan.dirty:
-            yield from self._note_keys()
-            waiting = deque(s for s in waiting if s.base_offset < self.latest.next_offset)
+            yield from self._note_keys(latest)
+            waiting = deque(s for s in waiting if s.base_offset < latest.next_offset)
         self._landmarks = landmarks(self._snapshot(plan.successor), plan.epochs)
         while waiting := deque(segment for segment in waiting if not segment.stale):
             # Whatever is replaced turns stale, and the rest of a refused replacement comes again.
-            replacement = yield from self._rewrite(waiting)
+            replacement = yield from self._rewrite(waiting, latest)
             if replacement:
                 yield replacement
             else:
                 waiting.popleft()
+        return Cleaned(latest.next_offset, latest.first_tombstone, plan.horizon)
 
-    def _note_keys(self) -> Iterator[None]:
+    def _note_keys(self, latest: LatestOffsets) -> Iterator[None]:
         for segment in self._plan.segments:
-            if segment.next_offset <= self.latest.next_offset:
+            if segment.next_offset <= latest.next_offset:
                 continue
             aborted = self._aborted_in(segment)
             for header, batch in self._read(segment):
-                if header.next_offset > self.latest.next_offset:
+                if header.next_offset > latest.next_offset:
                     try:
-                        if not self.latest.note(hollow(batch) if header in aborted else batch):
+                        if not latest.note(hollow(batch) if header in aborted else batch):
                             return
                     except (CorruptRecord, MessageTooLarge) as error:
                         raise LogDamaged.at(segment.path, str(error), header.base_offset) from None
                 if self._should_pause(header):
                     yield
 
-    def _rewrite(self, waiting: deque[Segment]) -> Generator[None, None, Replacement | None]:
+    def _rewrite(
+        self, waiting: deque[Segment], latest: LatestOffsets
+    ) -> Generator[None, None, Replacement | None]:
         """Copy the first segments to one file. `None` if that is one segment, unchanged."""
         first = waiting[0]
         snapshot = self._snapshot(first)
@@ -124,7 +140,7 @@ class Pass:
                 if old and not self._may_merge(first, segment, new.size_bytes):
                     break
                 old.append(segment)
-                yield from self._copy(segment, output)
+                yield from self._copy(segment, latest, output)
             output.finish()
         if len(old) == 1 and not output.differs and settled == snapshot:
             self._disk.remove(new.path)
@@ -142,12 +158,12 @@ class Pass:
         is_recent = plan.merge_within_ms is None or span_ms <= plan.merge_within_ms
         return size_bytes < plan.merge_below_bytes and is_recent
 
-    def _copy(self, segment: Segment, output: "_Output") -> Iterator[None]:
+    def _copy(self, segment: Segment, latest: LatestOffsets, output: "_Output") -> Iterator[None]:
         aborted = self._aborted_in(segment)
         horizon = self._plan.horizon
         for header, batch in self._read(segment):
             try:
-                kept = hollow(batch) if header in aborted else thin(batch, self.latest, horizon)
+                kept = hollow(batch) if header in aborted else thin(batch, latest, horizon)
             except (CorruptRecord, MessageTooLarge) as error:
                 raise LogDamaged.at(segment.path, str(error), header.base_offset) from None
             output.differs |= kept is not batch

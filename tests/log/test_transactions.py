@@ -3,7 +3,7 @@
 import pytest
 
 from mq.log import WouldBlock, aborted
-from tests.log.rig import HOUR_MS, Rig, in_transaction, marker
+from tests.log.rig import HOUR_MS, Rig, in_transaction, marker, sequenced
 
 
 def committed(rig):
@@ -49,6 +49,7 @@ def test_an_open_transaction_neither_expires_nor_is_taken_by_retention():
     rig.log.high_watermark = 1
     for _ in range(3):
         rig.tick(HOUR_MS)
+    assert rig.check(sequenced(1, sequence=1)) is None
     rig.append_batch(marker(1, 0, commit=True))
     assert rig.log.stable_offset == 0
     assert committed(rig) == [b"a"]
