@@ -161,6 +161,10 @@ def move(draft: Draft, request: MoveReplicas, is_dropping: Callable[[int], bool]
     for node_id in filter(is_dropping, added):
         # Another shard could open this partition's folder while the last is still removing it.
         raise Busy(f"Node {node_id} has yet to apply an earlier move. Try again shortly.")
+    for node_id in added:
+        if draft.topic(partition.id.topic_id).config.compacts and not draft.nodes[node_id].alive:
+            # A copy that it was too far away to drop may hold keys whose tombstones have gone.
+            raise Busy(f"Node {node_id} is down. Start it before it joins a compacted partition.")
     slots = placement.Slots(draft.state)
     added_slots = tuple(slots.take(node_id, preferred=node_id == target[0]) for node_id in added)
     replicas = partition.replicas + added

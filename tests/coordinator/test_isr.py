@@ -163,6 +163,15 @@ def test_a_node_gets_no_new_replica_while_it_may_be_removing_an_old_one(rig):
     assert rig[p].replicas == (2, 3, 4)
 
 
+def test_a_node_that_is_down_cannot_bring_an_old_copy_back_to_a_compacted_partition(rig):
+    p = rig.partition_on(2, 3, 4, config={"cleanup.policy": "compact"})
+    rig.bury(4)
+    rig.ask(MoveReplicas(p, (2, 3)))
+    rig.bury(1)
+    with pytest.raises(Busy, match="Node 4 is down"):
+        rig.ask(MoveReplicas(p, (2, 3, 4)))
+
+
 @pytest.mark.parametrize("target", [(), (2, 2, 3), (2, 99), (2,)])
 def test_an_impossible_move_is_refused(rig, target):
     p = rig.partition_on(2, 3, config={"min.insync.replicas": "2"})
