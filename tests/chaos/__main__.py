@@ -67,17 +67,20 @@ def main():
         faults = schedule(seed, kinds, arguments.faults)
         run(folder, seed, faults, workloads, report, isolated=not reason)
     except KeyboardInterrupt:
-        shutil.rmtree(folder)
-        print(f"\n{report}\nInterrupted, so nothing was judged.")
-        return 130
+        status, verdict = 130, "Interrupted, so nothing was judged."
     except Exception:
         print(f"\n{traceback.format_exc()}{report}")
         print(f"FAILED. Repeat it with --seed {seed}. The logs and the data are in {folder}")
         return 1
+    else:
+        status, verdict = (
+            0,
+            f"{len(faults)} faults in {time.monotonic() - began:.0f} s. No anomaly.",
+        )
     if not arguments.keep:
         shutil.rmtree(folder)
-    print(f"{report}\n{len(faults)} faults in {time.monotonic() - began:.0f} s. No anomaly.")
-    return 0
+    print(f"{report}\n{verdict}")
+    return status
 
 
 if __name__ == "__main__":

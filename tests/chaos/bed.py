@@ -124,7 +124,8 @@ class Bed:
         if error_type:
             for node_id in NODES:
                 if (data := self.disk(node_id) / "data").exists():
-                    shutil.copytree(data, self.folder / f"data-{node_id}")
+                    sockets = shutil.ignore_patterns("*.sock")
+                    shutil.copytree(data, self.folder / f"data-{node_id}", ignore=sockets)
 
 
 def peers_of(node_id):

@@ -3,7 +3,7 @@
 import hashlib
 
 from mq.log import formats
-from mq.log.layout import LABEL
+from mq.log.layout import BATCHES, CHECKPOINT, LABEL, segment_file
 from mq.records import RecordCursor
 from tests.faults.observing import describe
 
@@ -18,7 +18,7 @@ def folders(cluster, node_id):
 
 
 def records(folder):
-    for path in sorted(folder.glob("*.log")):
+    for path in _segments(folder):
         yield from RecordCursor(path.read_bytes(), "", 0, 0)
 
 
@@ -34,6 +34,15 @@ def disagreements(cluster):
     return found
 
 
+def _segments(folder):
+    """Those that a start would read. Compaction's drafts and leftovers lie beside them."""
+    listed = formats.CHECKPOINT.decode((folder / CHECKPOINT).read_bytes()).segments
+    *full, last = (segment_file(folder, s.base_offset, BATCHES, s.generation) for s in listed)
+    # The last has no file while it is empty. Those rolled since then have no generation.
+    since = (path for path in folder.glob(f"*{BATCHES}") if path.stem.isdecimal() or path == last)
+    return full + sorted(path for path in since if path >= last)
+
+
 def _label(folder):
     return formats.LABEL.decode((folder / LABEL).read_bytes())
 
@@ -45,6 +54,6 @@ def _digest(folder):
         live = sorted(item for item in latest.items() if item[1][1] is not None)
         digest.update(repr(live).encode())
     else:
-        for path in sorted(folder.glob("*.log")):
+        for path in _segments(folder):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:12]

@@ -18,7 +18,7 @@ class Report:
             f"partition {scene.partition.partition}, leader {scene.leader}, "
             f"coordinator {scene.coordinator}"
         )
-        print(f"{time.strftime('%H:%M:%S')} {number:>4}  {fault:<27} {aim}: ", end="", flush=True)
+        print(f"{time.strftime('%H:%M:%S')} {number:>4}  {fault:<28} {aim}: ", end="", flush=True)
 
     def end(self, fault, downtime, seconds):
         self.downtimes[fault].append(downtime)
@@ -30,8 +30,8 @@ class Report:
 
     def __str__(self):
         rows = [
-            f"{fault:<27} {len(seconds):>5} {median(seconds):>8.2f} s {max(seconds):>8.2f} s"
+            f"{fault:<28} {len(seconds):>5} {median(seconds):>8.2f} s {max(seconds):>8.2f} s"
             for fault, seconds in sorted(self.downtimes.items())
         ]
-        title = f"{'Downtime by fault':<27} {'count':>5} {'median':>10} {'longest':>10}"
+        title = f"{'Downtime by fault':<28} {'count':>5} {'median':>10} {'longest':>10}"
         return "\n".join(["", title, *rows, "", *self._summaries, *self.anomalies])

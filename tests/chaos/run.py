@@ -14,11 +14,13 @@ from random import Random
 import mq
 from tests.chaos.bed import Bed
 from tests.chaos.faults import FAULTS, Scene
+from tests.chaos.groups import Groups
 from tests.chaos.replicas import disagreements
 from tests.chaos.stream import Stream
+from tests.chaos.table import Table
 from tests.faults.load import PATIENCE_SECONDS
 
-WORKLOADS = {"stream": Stream}
+WORKLOADS = {"stream": Stream, "groups": Groups, "table": Table}
 
 
 def all_faults(workloads):
