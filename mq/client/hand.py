@@ -18,6 +18,9 @@ class Hand:
         self.iterated: RecordCursor | None = None
         """The cursor whose records go out one by one. Each is done when the next is taken."""
 
+        self.has_real_clock = False
+        """Whether the session's time is `time.monotonic()`, which a cursor can read by itself."""
+
         self._iterated_stream: Stream | None = None
         self._cursors: list[RecordCursor] = []
         self._floors: dict[Stream, int] = {}
@@ -33,6 +36,11 @@ class Hand:
             cursor.gate = gate
             if singly:
                 self.iterated, self._iterated_stream = cursor, stream
+
+    def end_at(self, deadline: float) -> None:
+        """After a pause of the process, the caller may run before anybody can call `shut`."""
+        if self.iterated is not None and self.has_real_clock:
+            self.iterated.open_until = deadline
 
     def shut(self) -> None:
         """Hand out no more until the next loan. Safe from any thread or signal handler."""

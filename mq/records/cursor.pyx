@@ -2,7 +2,9 @@
 
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
+from libc.math cimport INFINITY
 from libc.stdint cimport INT64_MAX, int32_t, int64_t
+from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 
 from mq.records cimport layout
 from mq.records.batch cimport BatchHeader, verified_header_at
@@ -38,6 +40,7 @@ cdef class RecordCursor:
     cdef int32_t partition
     cdef int64_t next_offset, stop_offset
     cdef public int64_t gate
+    cdef public double open_until
     cdef int64_t handed_offset
     cdef bint closed
     cdef str damage  # what is wrong at `next_offset`, once that is known
@@ -60,13 +63,14 @@ cdef class RecordCursor:
         self.partition = partition
         self.next_offset = start_offset
         self.stop_offset = self.gate = INT64_MAX
+        self.open_until = INFINITY
         self.handed_offset = -1
 
     def __iter__(self):
         return self
 
     def __next__(self):
-        if self._look_ahead() and self.next_offset < self.gate:
+        if self._look_ahead() and self.next_offset < self.gate and self._is_in_time():
             return self._hand_out()
         self._raise_damage()
         raise StopIteration
@@ -100,6 +104,13 @@ cdef class RecordCursor:
 
     cdef inline bint _stopped(self) noexcept:
         return self.closed or self.next_offset >= self.stop_offset
+
+    cdef inline bint _is_in_time(self) noexcept:
+        cdef timespec now
+        if self.open_until == INFINITY:
+            return True
+        clock_gettime(CLOCK_MONOTONIC_COARSE, &now)  # Up to a tick behind, and much cheaper.
+        return now.tv_sec + now.tv_nsec * 1e-9 < self.open_until
 
     cdef inline void _move_to(self, int64_t offset) noexcept:
         self.next_offset = max(self.next_offset, min(offset, self.stop_offset))

@@ -11,17 +11,23 @@ class Pace:
         self.size = 1
         self._singles = singles
         self._opened: tuple[float, int] | None = None
+        self._records, self._seconds = 0, 0.0
 
     def open(self, now: float, size: int) -> None:
         self._opened = now, size
 
     def close(self, now: float) -> None:
-        """The window that was opened has been handled."""
+        """What was opened has been handled. Small parts add up until they fill a window."""
         if self._opened is None:
             return
         (opened_at, size), self._opened = self._opened, None
         self._singles = max(self._singles - 1, 0)
-        if now - opened_at > 2 * _BRISK_SECONDS:
-            self.size = max(int(size * _BRISK_SECONDS / (now - opened_at)), 1)
-        elif now - opened_at < _BRISK_SECONDS and size >= self.size and not self._singles:
+        self._records += size
+        self._seconds += now - opened_at
+        if self._seconds > 2 * _BRISK_SECONDS:
+            self.size = max(min(int(self._records * _BRISK_SECONDS / self._seconds), self.size), 1)
+        elif self._records < self.size:
+            return
+        elif self._seconds < _BRISK_SECONDS and not self._singles:
             self.size = min(2 * self.size, _MOST_RECORDS)
+        self._records, self._seconds = 0, 0.0

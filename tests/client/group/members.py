@@ -62,7 +62,8 @@ class Running:
 class Worker:
     """A process that notes each value in a journal as its handler begins.
 
-    `die_on`, `fail_on` and `hang_on` list values; `consumer` and `run` hold further arguments.
+    `die_on`, `stop_on`, `fail_on` and `hang_on` list values; `consumer` and `run` hold further
+    arguments.
     """
 
     def __init__(self, servers, topic, group, journal, **plan):
@@ -102,6 +103,8 @@ def _work(plan):
         if value in plan.get("hang_on", ()):
             threading.Event().wait()
         time.sleep(plan.get("seconds", 0))
+        if value in plan.get("stop_on", ()):
+            os.kill(os.getpid(), signal.SIGSTOP)
 
     options = plan.get("consumer", {})
     with mq.Consumer(plan["servers"], plan["topic"], group=plan["group"], **options) as consumer:
