@@ -106,3 +106,19 @@ def test_a_follower_catches_up_over_a_link_too_slow_for_a_full_reply():
     stage.heal()
     stage.wait(10)
     assert stage[2].log.end_offset == 30
+
+
+def test_a_follower_pulls_nothing_until_its_truncation_is_on_disk():
+    stage = Stage()
+    stage.cut_off.add(1)
+    stage.produce(1, b"lost", wait_for_isr=False)
+    stage.elect(2, isr=(2, 3))
+    stage.produce(2, b"new")
+    stage.slow_disks.add(1)
+    stage.heal()
+    assert (stage[1].log.last_epoch, stage[2].reports) == (0, [])
+
+    stage.slow_disks.clear()
+    stage.wait(0.25)
+    assert contents(stage[1]) == contents(stage[2])
+    assert 1 in stage[2].reports[-1].isr
