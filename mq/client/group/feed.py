@@ -11,12 +11,12 @@ from mq.client.group.member import Member
 from mq.client.group.pace import Pace
 from mq.client.group.settings import GroupSettings
 from mq.client.group.trials import Plan, Trials
+from mq.client.group.vigil import await_the_silent
 from mq.client.group.watch import Watch
 from mq.client.hand import OPEN
 from mq.client.outcome import restate
 from mq.client.reader import TopicPartition
-from mq.client.session import Operation, Session
-from mq.client.stream import Chunk
+from mq.client.session import Operation, Session, Task
 from mq.protocol.errors import ClientClosed, Error, Fenced, PartitionsLost, Unavailable
 
 _LEAST_PARTING_SECONDS = 1.0
@@ -34,6 +34,7 @@ class GroupFeed(Feed):
         self._trials = Trials(session)
         self._claims = Pace()
         self._iterated: Holding | None = None
+        self._vigil: Task[None] | None = None
         self._outage_raised_at = -math.inf
         self._was_removed = self._is_closing = False
         self._has_failed = False
@@ -62,7 +63,7 @@ class GroupFeed(Feed):
                         reading = None
                         if ready.value and (loan := self._permit(member, ask)):
                             return loan
-                        if ready.value is None and self._fetcher.ends and member.is_complete:
+                        if ready.value is None and self._may_end(member):
                             break
                 if reading is None and ask.remaining(session.now) <= 0:
                     if session.now >= member.outage_at:
@@ -229,11 +230,20 @@ class GroupFeed(Feed):
         if isinstance(ended := member.membership.ended, Fenced):
             raise restate(ended, maybe_written=False)
         if ended is not None:
-            self.member, self._trials = None, Trials(self._session)
+            self.member, self._vigil, self._trials = None, None, Trials(self._session)
             if not isinstance(lost, PartitionsLost):
                 raise restate(lost, maybe_written=False)
             self._was_removed = True
         return None
+
+    def _may_end(self, member: Member) -> bool:
+        """Whether reading is over, given that each partition held has reached its end."""
+        if not (self._fetcher.ends and member.is_complete):
+            return False
+        if self._vigil is None:
+            vigil = await_the_silent(self._session, member, self._settings)
+            self._vigil = self._session.spawn(vigil, self._session.again)
+        return self._vigil.done
 
     def _permit(self, member: Member, ask: Ask) -> Loan | None:
         """Lend what is ready, unless a commit has to be durable first."""
@@ -242,33 +252,31 @@ class GroupFeed(Feed):
         holdings = [member.holdings[chunk.stream.partition] for chunk in chunks]
         if any(holding.is_refused for holding in holdings):
             return None
-        plan, gates = Plan(OPEN), [OPEN] * len(chunks)
+        plan, gates, first = Plan(OPEN), [OPEN] * len(chunks), chunks[0].cursor.position
         if self._settings.commit == "before":
-            gates = self._claim(member, chunks, holdings, ask.most or self._claims.size)
+            if first >= (holdings[0].offset or 0):
+                self._claim(member, ask.most or self._claims.size)
+            gates = [holding.offset or 0 for holding in holdings]
         elif self._settings.commit == "after" and ask.retries is not None:
             plan = self._trials.plan(member, holdings[0], chunks[0], ask.retries)
             gates = [plan.gate]
         if not member.committer.is_clear:
             return None
         self._iterated = holdings[0]
-        return Loan(self._lend(gates, ask).cursors, plan.attempts, plan.is_fatal)
+        self._claims.open(self._session.now, min(gates[0], chunks[0].next_offset) - first)
+        cursors = self._lend(gates, ask).cursors
+        self.hand.end_at(member.membership.proven_until)
+        return Loan(cursors, plan.attempts, plan.is_fatal)
 
-    def _claim(
-        self, member: Member, chunks: list[Chunk], holdings: list[Holding], count: int
-    ) -> list[int]:
-        """Commit `count` records ahead, once those committed ahead before are used up."""
-        position = chunks[0].cursor.position
-        if position >= (holdings[0].offset or 0):
-            for chunk, holding in zip(chunks, holdings, strict=True):
-                first = chunk.cursor.position
-                end = max(min(first + count, chunk.next_offset), first + 1)
-                if end > (holding.offset or 0):
-                    member.committer.store(holding, end, barrier=True)
-                if (count := count - (end - first)) <= 0:
-                    break
-        gates = [holding.offset or 0 for holding in holdings]
-        self._claims.open(self._session.now, gates[0] - position)
-        return gates
+    def _claim(self, member: Member, count: int) -> None:
+        """Commit `count` of the ready records ahead, in however many chunks they lie."""
+        for chunk in self._fetcher.ready:
+            holding, first = member.holdings[chunk.stream.partition], chunk.cursor.position
+            end = max(min(first + count, chunk.next_offset), first + 1)
+            if end > (holding.offset or 0):
+                member.committer.store(holding, end, barrier=True)
+            if (count := count - (end - first)) <= 0:
+                break
 
 
 def _raise_if_lost(member: Member) -> None:

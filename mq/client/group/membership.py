@@ -35,6 +35,7 @@ class Membership:
         self.sender = Sender(settings.group, member_id, settings.instance_id)
         self.assignment: Assignment | None = None
         self.grants: dict[PartitionId, Grant] = {}
+        self.joined_at = math.inf
         self.released = 0
         self.stuck: tuple[Stuck, ...] = ()
         self.ended: Error | None = None
@@ -173,7 +174,7 @@ class Membership:
         return reply
 
     def _adopt(self, assignment: Assignment) -> None:
-        self.assignment = assignment
+        self.assignment, self.joined_at = assignment, min(self.joined_at, self._session.now)
         self.grants = {grant.partition: grant for grant in assignment.grants}
 
     def _is_staying(self) -> bool:
