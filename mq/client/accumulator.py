@@ -69,10 +69,10 @@ class Accumulator:
         self._last_expiry: Error | None = None
         self._closing = False
 
-    def send(self, name: str, entry: Entry) -> Operation[Delivery]:
+    def send(self, name: str, entry: Entry, deadline: float = math.inf) -> Operation[Delivery]:
         """Put a record in a batch, once its topic is known and the buffer has room."""
         session = self._session
-        deadline = session.now + session.timeout
+        deadline = min(deadline, session.now + session.timeout)
         expiry = self._last_expiry
         while True:
             if self._closing:
@@ -103,7 +103,7 @@ class Accumulator:
         try:
             while self._unresolved and next(iter(self._unresolved)).serial <= last:
                 if self._session.now >= deadline:
-                    raise _still_waiting(timeout)
+                    raise still_waiting(timeout)
                 yield deadline
         finally:
             self.hurried -= 1
@@ -118,7 +118,7 @@ class Accumulator:
         try:
             while not outcome.done:
                 if self._session.now >= deadline:
-                    raise _still_waiting(timeout)
+                    raise still_waiting(timeout)
                 yield deadline
         finally:
             self.awaited -= 1
@@ -310,5 +310,5 @@ class Accumulator:
         return lanes[slots.sticky]
 
 
-def _still_waiting(timeout: float) -> TimedOut:
+def still_waiting(timeout: float) -> TimedOut:
     return TimedOut(f"No acknowledgement came within {timeout:g} s. Sending goes on: wait again.")

@@ -88,18 +88,26 @@ def group_settings(
     )
 
 
-def check_blocking(name: str, function: object) -> None:
+def check_function(name: str, function: object) -> None:
     """Refuse what would return without having done its work."""
     if not callable(function):
         raise InvalidConfig(f"{name} is a function, not {function!r}.")
-    tests = inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction
+    tests = inspect.isasyncgenfunction, inspect.isgeneratorfunction
     if any(test(part) for test in tests for part in (function, type(function).__call__)):
+        raise InvalidConfig(
+            f"{name} is a generator, so calling it would do nothing. Take `yield` out of it."
+        )
+
+
+def check_blocking(name: str, function: object) -> None:
+    check_function(name, function)
+    if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
         raise not_blocking(name)
 
 
 def not_blocking(name: str) -> InvalidConfig:
     return InvalidConfig(
-        f"{name} is async or a generator, so calling it would do nothing. Use a plain function."
+        f"{name} is async, so calling it would do nothing. Use a plain function, or mq.aio."
     )
 
 

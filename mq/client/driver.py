@@ -13,12 +13,14 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+import zmq
 from zmq.utils import garbage
 
 from mq.client.links import Links
 from mq.client.session import Operation, Session
 from mq.client.signals import uninterrupted
 from mq.protocol.errors import ClientClosed
+from mq.transport.sockets import Context
 
 T = TypeVar("T")
 
@@ -116,7 +118,8 @@ class Driver:
         self._check_open()
         with self._lock:
             if self._thread is None:
-                self._links = Links(self._session)
+                self._context: Context = zmq.Context()
+                self._links = Links(self._session, self._context)
                 self._alarm: int | None = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
                 self._poller = select.poll()
                 self._poller.register(self._links, select.POLLIN)
@@ -161,6 +164,7 @@ class Driver:
             with self._lock:
                 self._session.abort(ClientClosed(self._ended))
                 self._links.close()
+                self._context.destroy(linger=0)
             with self._wake_lock:
                 alarm, self._alarm = self._alarm, None
             if alarm is not None:

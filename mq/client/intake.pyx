@@ -15,6 +15,7 @@ from mq.records cimport layout
 from mq.records.builder cimport MAX_FRAMING_BYTES, BatchBuilder, encode_headers
 from mq.records.partitioner cimport partition_for_raw
 
+from itertools import repeat
 from operator import index
 
 from mq.protocol.errors import InvalidConfig
@@ -258,11 +259,20 @@ cdef int64_t _whole(str name, object number, int64_t most) except -1:
     raise InvalidConfig(f"{name} is a whole number, 0 or more, not {number!r}.")
 
 
-cdef class Intake:
-    cdef dict slots
-    cdef object serializer, send_slowly, pump
-    cdef int64_t pumped_ms
+cdef paired(values, keys):
+    """The arguments of `send_many`, as an iterator of (value, key)."""
+    for name, many in ("values", values), ("keys", keys):
+        if isinstance(many, (str, bytes, bytearray)):
+            raise TypeError(f"{name} is a list, not one {type(many).__name__}. Use send().")
+    if keys is None:
+        return zip(values, repeat(None))
+    values, keys = list(values), list(keys)
+    if len(values) != len(keys):
+        raise InvalidConfig(f"There are {len(values)} values but {len(keys)} keys.")
+    return zip(values, keys)
 
+
+cdef class Intake:
     def __init__(self, dict slots not None, serializer, send_slowly, pump):
         self.slots, self.serializer = slots, serializer
         self.send_slowly, self.pump = send_slowly, pump
@@ -275,22 +285,17 @@ cdef class Intake:
     @cython.embedsignature(True)
     def send_many(self, topic, values, keys=None):
         """Queue a record for each value, and return one `Delivery` for them all."""
-        for name, many in ("values", values), ("keys", keys):
-            if isinstance(many, (str, bytes, bytearray)):
-                raise TypeError(f"{name} is a list, not one {type(many).__name__}. Use send().")
         cdef BulkDelivery bulk = BulkDelivery.__new__(BulkDelivery)
-        if keys is None:
-            for value in values:
-                bulk.include_last(self._send(topic, value, None, None, None, None))
-            return bulk
-        values, keys = list(values), list(keys)
-        if len(values) != len(keys):
-            raise InvalidConfig(f"There are {len(values)} values but {len(keys)} keys.")
-        for value, key in zip(values, keys):
+        for value, key in paired(values, keys):
             bulk.include_last(self._send(topic, value, key, None, None, None))
         return bulk
 
-    cdef Delivery _send(self, topic, value, key, headers, partition, timestamp):
+    cdef _open_slots(self, topic):
+        """The batches that a send may add to by itself, if any."""
+        return self.slots.get(topic)
+
+    cdef _send(self, topic, value, key, headers, partition, timestamp):
+        """Returns a `Delivery`, or what `send_slowly` does."""
         cdef Fields fields
         cdef Py_buffer key_view, value_view
         cdef bytes encoded = b"" if headers is None else encode_headers(headers)
@@ -310,7 +315,7 @@ cdef class Intake:
             _read(key, &fields.key, &key_view)
             _read(value, &fields.value, &value_view)
             _read(encoded, &fields.headers, NULL)
-            slots = self.slots.get(topic)
+            slots = self._open_slots(topic)
             delivery = None if slots is None else slots.put(&fields)
             if delivery is None:
                 number = None if partition is None else fields.partition
@@ -322,9 +327,9 @@ cdef class Intake:
                 PyBuffer_Release(&value_view)
 
         if delivery is None:
-            delivery = self.send_slowly(topic, Entry(value, key, encoded, number, fields.timestamp))
             self.pumped_ms = now_ms
-        elif not 0 <= now_ms - self.pumped_ms < PUMP_EVERY_MS or (
+            return self.send_slowly(topic, Entry(value, key, encoded, number, fields.timestamp))
+        if not 0 <= now_ms - self.pumped_ms < PUMP_EVERY_MS or (
             delivery.index == 0 and not slots.budget.watched
         ):
             self.pumped_ms = now_ms

@@ -30,9 +30,9 @@ class _Link:
 
 
 class Links:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, context: sockets.Context) -> None:
         self._session = session
-        self._context: sockets.Context = zmq.Context()
+        self._context = context
         self._epoll = select.epoll()
         self._by_address: dict[Address, _Link] = {}
         self._by_fd: dict[int, tuple[_Link, Socket]] = {}
@@ -67,10 +67,12 @@ class Links:
                 return
 
     def close(self) -> None:
+        """Close the sockets, which never waits. The context is the caller's to end."""
         self._epoll.close()
         for link in self._by_address.values():
             link.dealer.disable_monitor()
-        self._context.destroy(linger=0)
+            link.monitor.close(linger=0)
+            link.dealer.close(linger=0)
 
     def _open(self, address: Address) -> None:
         dealer = sockets.dealer(

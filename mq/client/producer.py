@@ -8,15 +8,16 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from mq.client import arguments
-from mq.client.accumulator import Accumulator, ProducerSettings
+from mq.client.accumulator import Accumulator
 from mq.client.arguments import Credentials, Servers, wait_seconds
 from mq.client.delivery import Delivery
 from mq.client.driver import Driver
 from mq.client.intake import Entry, Intake
 from mq.client.outcome import Outcome
+from mq.client.producer_arguments import producer_settings
 from mq.client.sender import Sender
 from mq.client.session import Operation
-from mq.protocol.errors import DeliveryError, InvalidConfig
+from mq.protocol.errors import DeliveryError
 from mq.protocol.wire import Buffer
 
 log = logging.getLogger("mq")
@@ -42,18 +43,7 @@ class Producer(Intake):
         credentials: Credentials = None,
         transport: str | None = None,
     ) -> None:
-        if acks not in ("all", 1, 0) or isinstance(acks, bool):
-            raise InvalidConfig(f"acks is 'all', 1 or 0, not {acks!r}.")
-        if compression not in (None, "lz4"):
-            raise InvalidConfig(f"compression is None or 'lz4', not {compression!r}.")
-        if serializer is not None and not callable(serializer):
-            raise InvalidConfig(f"serializer is a function such as json.dumps, not {serializer!r}.")
-        settings = ProducerSettings(
-            acks,
-            arguments.seconds("linger", linger),
-            compression,
-            arguments.whole("buffer_bytes", buffer_bytes, 1),
-        )
+        settings = producer_settings(acks, linger, compression, buffer_bytes, serializer)
         session = arguments.new_session(servers, timeout, credentials, transport)
         driver = self._driver = Driver(session)
 

@@ -1,0 +1,145 @@
+"""The calls of both `Admin` classes: each checks its arguments and returns an operation."""
+
+import time
+from collections.abc import Iterable
+
+from mq.client import arguments, consumer_arguments
+from mq.client.administration import Administration
+from mq.client.arguments import Config, group_name, topic_name, whole
+from mq.client.consumer_arguments import Place
+from mq.client.descriptions import ClusterDescription, TopicDescription
+from mq.client.group.administration import BeforeEnd, GroupAdministration
+from mq.client.group.descriptions import GroupDescription, OffsetChange
+from mq.client.session import Operation, Session
+from mq.protocol.control import CoordinatorStatus, Election
+from mq.protocol.errors import InvalidConfig
+from mq.protocol.groups import GroupSummary
+from mq.records import Record
+
+
+class AdminCalls:
+    def __init__(self, session: Session) -> None:
+        self._topics = Administration(session)
+        self._groups = GroupAdministration(session)
+
+    def create_topic(
+        self,
+        name: str,
+        partitions: int = 1,
+        replicas: int | None = None,
+        config: Config | None = None,
+        exist_ok: bool = False,
+    ) -> Operation[None]:
+        """Create a topic, and return once it is writable.
+
+        `replicas` defaults to 3, or to every registered node if there are fewer. With `exist_ok`,
+        a topic that exists is left as it is.
+        """
+        return self._topics.create_topic(
+            topic_name(name),
+            whole("partitions", partitions, 1),
+            None if replicas is None else whole("replicas", replicas, 1),
+            arguments.settings(config or {}),
+            exist_ok,
+        )
+
+    def delete_topic(self, name: str) -> Operation[None]:
+        """Delete a topic and all its records."""
+        return self._topics.delete_topic(topic_name(name))
+
+    def alter_topic(self, name: str, config: Config) -> Operation[None]:
+        """Change the settings named. `None` brings back a setting's default."""
+        return self._topics.alter_topic(topic_name(name), arguments.settings(config))
+
+    def add_partitions(self, name: str, total: int) -> Operation[None]:
+        """Raise the number of partitions to `total`. Most keys then go to another partition."""
+        return self._topics.add_partitions(topic_name(name), whole("total", total, 1))
+
+    def list_topics(self) -> Operation[list[str]]:
+        """The names of all topics, sorted."""
+        return self._topics.list_topics()
+
+    def describe_topic(self, name: str) -> Operation[TopicDescription]:
+        """A topic's settings, and the leader, replicas, offsets and size of each partition."""
+        return self._topics.describe_topic(topic_name(name))
+
+    def list_groups(self) -> Operation[list[str]]:
+        """The names of all consumer groups, sorted."""
+        return [group.name for group in (yield from self.summarize_groups())]
+
+    def summarize_groups(self) -> Operation[list[GroupSummary]]:
+        """Each group's name, number of members and topics."""
+        return self._groups.summarize()
+
+    def describe_group(self, name: str) -> Operation[GroupDescription]:
+        """A group's members, and each partition's owner, offset and lag, the worst first."""
+        now_ms = time.time_ns() // 1_000_000
+        return self._groups.describe(group_name(name), now_ms)
+
+    def seek_group(
+        self,
+        name: str,
+        to: Place,
+        topics: str | Iterable[str] | None = None,
+        *,
+        partitions: Iterable[int] | None = None,
+        dry_run: bool = False,
+    ) -> Operation[list[OffsetChange]]:
+        """Set the offsets of a group without members, and return them as they were and are.
+
+        `to` is "earliest", "latest", a datetime, an offset in a single partition, or a negative
+        number for so many before the end. It covers all the group's topics unless `topics` are
+        named, and then it also makes a group that does not exist.
+        """
+        target = BeforeEnd(-to) if isinstance(to, int) and to < 0 else consumer_arguments.start(to)
+        names = None if topics is None else consumer_arguments.topic_names(topics)
+        if names == []:
+            raise InvalidConfig("`topics` is empty. Leave it out to seek in them all.")
+        numbers = consumer_arguments.numbers(partitions)
+        return self._groups.seek(group_name(name), target, names, numbers, dry_run)
+
+    def skip_record(
+        self, group: str, topic: str, partition: int, offset: int
+    ) -> Operation[Record | None]:
+        """Move a group, live or not, past the record at which it stands or is stuck.
+
+        Returns the record, unless it can no longer be read.
+        """
+        place = topic_name(topic), whole("partition", partition, 0), whole("offset", offset, 0)
+        return self._groups.skip(group_name(group), *place)
+
+    def delete_group(self, name: str) -> Operation[None]:
+        """Delete a group without members, and its offsets."""
+        return self._groups.delete(group_name(name))
+
+    def describe_cluster(self) -> Operation[ClusterDescription]:
+        """The nodes, and where every partition is. It needs no coordinator."""
+        return self._topics.describe_cluster()
+
+    def describe_coordinator(self) -> Operation[CoordinatorStatus]:
+        """The state of the coordinator's store, and the elections that may have lost records."""
+        return self._topics.describe_coordinator()
+
+    def move_replicas(self, topic: str, partition: int, replicas: Iterable[int]) -> Operation[None]:
+        """Begin to move a partition to these nodes, the preferred leader first.
+
+        New replicas catch up and join before old ones are dropped; `describe_topic` shows how far
+        that has come.
+        """
+        nodes = [whole("A node id", node, 0) for node in replicas]
+        return self._topics.move_replicas(
+            topic_name(topic), whole("partition", partition, 0), nodes
+        )
+
+    def elect_accepting_loss(
+        self, topic: str | None = None, partitions: Iterable[int] | None = None
+    ) -> Operation[list[Election]]:
+        """Give leaderless partitions their best live replica, which may lack acknowledged records.
+
+        It covers all of them, or those of `topic`, or only its `partitions`.
+        """
+        if topic is None and partitions is not None:
+            raise InvalidConfig("`partitions` needs a `topic`.")
+        name = None if topic is None else topic_name(topic)
+        numbers = None if partitions is None else [whole("partition", n, 0) for n in partitions]
+        return self._topics.elect_accepting_loss(name, numbers)

@@ -1,0 +1,142 @@
+"""What both `Consumer` classes share: their construction, and the checks of their calls."""
+
+import math
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from functools import partial
+from typing import Literal
+
+from mq.client import arguments
+from mq.client import consumer_arguments as checked
+from mq.client.arguments import Credentials, Servers, whole
+from mq.client.consumer_arguments import Place
+from mq.client.dead_letters import DeadLetters
+from mq.client.feed import Feed
+from mq.client.fetcher import Fetcher
+from mq.client.group.feed import GroupFeed
+from mq.client.group.settings import CommitMode
+from mq.client.reader import TopicPartition
+from mq.client.reading import Callback, Callbacks, Reading
+from mq.client.script import Script
+from mq.client.session import Session
+from mq.client.subscription import Subscription
+from mq.protocol.errors import InvalidConfig
+from mq.records import Record
+
+
+class ConsumerBase(ABC):
+    def __init__(
+        self,
+        servers: Servers = None,
+        topics: str | Iterable[str] | None = None,
+        *,
+        group: str | None = None,
+        partitions: Iterable[int] | None = None,
+        start: Place = "earliest",
+        until: Literal["end"] | int | datetime | None = None,
+        commit: CommitMode = "after",
+        commit_interval: float = 1.0,
+        instance_id: str | None = None,
+        session_timeout: float = 10.0,
+        max_poll_interval: float = 300.0,
+        on_assign: Callback = None,
+        on_revoke: Callback = None,
+        on_lost: Callback = None,
+        on_data_loss: Literal["log", "raise"] = "log",
+        timeout: float = 30.0,
+        credentials: Credentials = None,
+        transport: str | None = None,
+    ) -> None:
+        if not (names := checked.topic_names(topics)):
+            raise InvalidConfig('A consumer needs topics, as in Consumer(topics=["orders"]).')
+        first, callbacks = checked.start(start), Callbacks(on_assign, on_revoke, on_lost)
+        for name, callback in zip(("on_assign", "on_revoke", "on_lost"), callbacks, strict=True):
+            if callback is not None:
+                self._check_function(name, callback)
+        settings = checked.group_settings(
+            *(group, names, first, commit, commit_interval),
+            *(instance_id, session_timeout, max_poll_interval),
+        )
+        if settings is None and any(callbacks):
+            raise checked.needs_group("A callback")
+        if settings is not None and partitions is not None:
+            raise InvalidConfig("A group shares out all partitions. Leave out one or the other.")
+        session = arguments.new_session(servers, timeout, credentials, transport)
+        fetcher = Fetcher(session, checked.fetch_settings(until, on_data_loss))
+        if settings is None:
+            subscription = Subscription(session, fetcher, names, checked.numbers(partitions), first)
+            feed = Feed(session, fetcher, subscription)
+        else:
+            feed = GroupFeed(session, fetcher, settings)
+        feed.hand.has_real_clock = True
+        self._feed = feed
+        self._letters = DeadLetters(session, names, group, lambda: time.time_ns() // 1_000_000)
+        self._attach(session, callbacks)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether `stop` has been called."""
+        return self._feed.reader.stopped
+
+    @abstractmethod
+    def _check_function(self, name: str, function: object) -> None:
+        """Refuse a callback or handler that this kind of consumer cannot call."""
+
+    @abstractmethod
+    def _attach(self, session: Session, callbacks: Callbacks) -> None:
+        """Give the session a driver."""
+
+
+class ConsumerCalls:
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+
+    def batches(self, size: int, wait: float) -> Callable[[], Script[list[Record]]]:
+        """Gives the script for each list, the last of which is empty."""
+        size, wait = whole("size", size, 1), arguments.seconds("wait", wait)
+        return partial(self._reading.records, math.inf, size, wait)
+
+    def poll(
+        self, timeout: float | None = 1.0, max_records: int | None = None
+    ) -> Script[list[Record]]:
+        """The records that have come, after waiting `timeout` seconds at most for the first."""
+        most = sys.maxsize if max_records is None else whole("max_records", max_records, 1)
+        return self._reading.records(arguments.wait_seconds(timeout), most)
+
+    def commit(self, offsets: Mapping[TopicPartition, int] | None = None) -> Script[None]:
+        """Store the position, or `{(topic, partition): next_offset}`, and wait until it is durable.
+
+        Raises `PartitionsLost` if the consumer has been removed from its group.
+        """
+        return self._reading.commit(checked.offsets(offsets))
+
+    def seek(self, topic: str, partition: int, to: Place) -> Script[None]:
+        """Go to "earliest", "latest", an offset, or the first record at or after a time."""
+        return self._reading.seek(checked.partition((topic, partition)), checked.start(to))
+
+    def rewind(self) -> Script[None]:
+        """Go back to the first record not done. With `commit="manual"`, to the last commit."""
+        return self._reading.rewind()
+
+    def position(self, topic: str, partition: int) -> Script[int]:
+        """The next offset to be handed out."""
+        return self._reading.position(checked.partition((topic, partition)))
+
+    def assignment(self) -> Script[set[TopicPartition]]:
+        """The `(topic, partition)` pairs being read. After this call their starts are fixed."""
+        return self._reading.assignment()
+
+    def caught_up(self) -> Script[bool]:
+        """Whether each partition has reached the end that it had when it was assigned."""
+        return self._reading.caught_up()
+
+    def pause(self, *partitions: TopicPartition) -> Script[None]:
+        """Hand out nothing from these `(topic, partition)` pairs, or from any if none is given."""
+        return self._reading.set_paused(list(map(checked.partition, partitions)), True)
+
+    def resume(self, *partitions: TopicPartition) -> Script[None]:
+        """Undo `pause` for these pairs, or for all if none is given."""
+        return self._reading.set_paused(list(map(checked.partition, partitions)), False)

@@ -1,0 +1,13 @@
+from libc.stdint cimport int64_t
+
+
+cdef paired(values, keys)
+
+
+cdef class Intake:
+    cdef dict slots
+    cdef object serializer, send_slowly, pump
+    cdef int64_t pumped_ms
+
+    cdef _open_slots(self, topic)
+    cdef _send(self, topic, value, key, headers, partition, timestamp)
