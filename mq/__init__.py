@@ -32,6 +32,8 @@ from mq.protocol.errors import (
 from mq.records import Record
 
 if TYPE_CHECKING:
+    from mq import aio as aio
+    from mq import testing as testing
     from mq.client.admin import Admin
     from mq.client.consumer import Consumer
     from mq.client.dead_letters import DeadLetter
@@ -115,6 +117,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """The clients load on first use, since broker processes import this package too."""
+        if name in ("aio", "testing"):
+            return import_module(f"mq.{name}")
         if name not in _CLIENT_MODULES:
             raise AttributeError(f"module 'mq' has no attribute {name!r}")
         return getattr(import_module(f"mq.client.{_CLIENT_MODULES[name]}"), name)

@@ -1,0 +1,60 @@
+"""`Admin`: topics, groups and the cluster, for asyncio."""
+
+from typing import Self, TypeVar
+
+from mq.aio.driver import Driver
+from mq.aio.facade import awaited
+from mq.client import arguments
+from mq.client.admin_calls import AdminCalls
+from mq.client.arguments import Credentials, Servers
+from mq.client.session import Operation
+
+T = TypeVar("T")
+
+
+class Admin:
+    """`mq.Admin` for asyncio. A call that is cancelled may still take effect."""
+
+    def __init__(
+        self,
+        servers: Servers = None,
+        *,
+        timeout: float = 30.0,
+        credentials: Credentials = None,
+        transport: str | None = None,
+    ) -> None:
+        session = arguments.new_session(servers, timeout, credentials, transport)
+        self._calls = AdminCalls(session)
+        self._driver = Driver(self, session)
+
+    create_topic = awaited(AdminCalls.create_topic)
+    delete_topic = awaited(AdminCalls.delete_topic)
+    alter_topic = awaited(AdminCalls.alter_topic)
+    add_partitions = awaited(AdminCalls.add_partitions)
+    list_topics = awaited(AdminCalls.list_topics)
+    describe_topic = awaited(AdminCalls.describe_topic)
+    list_groups = awaited(AdminCalls.list_groups)
+    summarize_groups = awaited(AdminCalls.summarize_groups)
+    describe_group = awaited(AdminCalls.describe_group)
+    seek_group = awaited(AdminCalls.seek_group)
+    skip_record = awaited(AdminCalls.skip_record)
+    delete_group = awaited(AdminCalls.delete_group)
+    describe_cluster = awaited(AdminCalls.describe_cluster)
+    describe_coordinator = awaited(AdminCalls.describe_coordinator)
+    move_replicas = awaited(AdminCalls.move_replicas)
+    elect_accepting_loss = awaited(AdminCalls.elect_accepting_loss)
+
+    async def close(self) -> None:
+        """Release the connections."""
+        with self._driver.closing():
+            pass
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _carry_out(self, operation: Operation[T]) -> T:
+        await self._driver.give_way()
+        return await self._driver.run(operation)

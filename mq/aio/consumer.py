@@ -1,0 +1,187 @@
+"""`Consumer`: reading records, for asyncio. It follows the same scripts as the blocking one."""
+
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable
+from types import TracebackType
+from typing import Self, TypeVar
+
+from mq.aio.driver import Driver
+from mq.aio.facade import awaited
+from mq.aio.fast_path import Records
+from mq.aio.reading import SharedReading
+from mq.client import consumer_arguments as checked
+from mq.client.consumer_arguments import ErrorTypes
+from mq.client.consumer_calls import ConsumerBase, ConsumerCalls
+from mq.client.handling import Handling
+from mq.client.reading import Callbacks
+from mq.client.script import Call, Raised, Script
+from mq.client.session import Operation, Session
+from mq.protocol.errors import InvalidConfig
+from mq.records import Record
+
+T = TypeVar("T")
+
+
+class Consumer(ConsumerBase):
+    """`mq.Consumer` for asyncio. One task reads, and any may make the other calls.
+
+    A read that is cancelled hands out no record and skips none. Handlers and callbacks may be
+    async. Heartbeats run on the loop, so code that blocks it for `session_timeout` loses the
+    group's partitions.
+    """
+
+    def _attach(self, session: Session, callbacks: Callbacks) -> None:
+        feed = self._feed
+
+        def last() -> Operation[None]:
+            yield from feed.part(finished=False)
+            yield from feed.leave()
+
+        self._driver = Driver(self, session, last)
+        self._reading = SharedReading(feed, callbacks, self._driver.wake)
+        self._calls = ConsumerCalls(self._reading)
+        self._is_reading = False
+
+    commit = awaited(ConsumerCalls.commit)
+    seek = awaited(ConsumerCalls.seek)
+    rewind = awaited(ConsumerCalls.rewind)
+    position = awaited(ConsumerCalls.position)
+    assignment = awaited(ConsumerCalls.assignment)
+    caught_up = awaited(ConsumerCalls.caught_up)
+    pause = awaited(ConsumerCalls.pause)
+    resume = awaited(ConsumerCalls.resume)
+
+    def __aiter__(self) -> AsyncIterator[Record]:
+        return Records(
+            self._driver.turn, self._feed.hand, lambda: self._read(self._reading.cursor())
+        )
+
+    async def __anext__(self) -> Record:
+        return await anext(aiter(self))
+
+    async def poll(
+        self, timeout: float | None = 1.0, max_records: int | None = None
+    ) -> list[Record]:
+        """The records that have come, after waiting `timeout` seconds at most for the first."""
+        return await self._read(self._calls.poll(timeout, max_records))
+
+    def batches(self, size: int = 500, wait: float = 1.0) -> AsyncIterator[list[Record]]:
+        """Lists of 1 to `size` records. A list waits `wait` seconds at most to fill."""
+        gather = self._calls.batches(size, wait)
+        return _Batches(lambda: self._read(gather()))
+
+    async def run(
+        self,
+        handler: Callable[[Record], object],
+        *,
+        retries: int = 3,
+        backoff: float = 0.1,
+        max_backoff: float = 30.0,
+        transient: ErrorTypes = (),
+        dead_letter: str | None = None,
+    ) -> None:
+        """Call `handler(record)` for each record and await its result, until `stop` or `until`.
+
+        Retries and dead letters are those of `mq.Consumer.run`. Cancelling this cancels the
+        handler, whose record stays uncommitted and is the next to be handed out.
+        """
+        self._check_function("The handler", handler)
+        policy = checked.retry_policy(retries, backoff, max_backoff, transient, dead_letter)
+        await self._read(Handling(self._reading, self._letters, handler, policy).run())
+
+    def stop(self) -> None:
+        """End iteration, `run` and their waits. Safe from any thread or signal handler."""
+        self._feed.stop()
+        self._driver.call_from_anywhere(self._driver.pump)
+
+    async def close(self) -> None:
+        """Commit what is done, and leave the group. The records last handed out are not done.
+
+        If it is cancelled it goes on by itself, and logs a failure.
+        """
+        await self._close(finished=False, quietly=False)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # Another task's `run` may be halfway through its record.
+        finished = kind is None and not self._is_reading
+        await self._close(finished, quietly=kind is not None)
+
+    def _check_function(self, name: str, function: object) -> None:
+        checked.check_function(name, function)
+
+    async def _close(self, finished: bool, quietly: bool) -> None:
+        with self._driver.closing():
+            if self._driver.is_running:
+                await self._follow(self._reading.close(finished, quietly))
+
+    async def _read(self, script: Script[T]) -> T:
+        # A second reader would mark the first one's records as done.
+        if self._is_reading:
+            raise InvalidConfig(
+                "This consumer is being read already. Read it from one task, and not from its "
+                "handler or callbacks; give other tasks consumers of their own, in one group."
+            )
+        self._driver.check()
+        self._is_reading = True
+        try:
+            return await self._carry_out(script)
+        finally:
+            self._is_reading = False
+
+    async def _carry_out(self, script: Script[T]) -> T:
+        await self._driver.give_way()
+        return await self._follow(script)
+
+    async def _follow(self, script: Script[T]) -> T:
+        try:
+            step = next(script)
+            while True:
+                work = self._call(step) if isinstance(step, Call) else self._driver.run(step)
+                try:
+                    result = await work
+                except GeneratorExit:
+                    raise
+                except BaseException as error:
+                    step = script.throw(error)
+                else:
+                    step = script.send(result)
+        except StopIteration as end:
+            value: T = end.value
+            return value
+
+    async def _call(self, call: Call) -> Raised | None:
+        function, turn = call.function, self._driver.turn
+        for item in call.items:
+            try:
+                result = function(item)
+                if result is not None and inspect.isawaitable(result):
+                    await result
+            except Exception as error:
+                return Raised(item, error)
+            if isinstance(item, Record) and turn.is_over():
+                self._feed.hand.accept()
+                await turn.give_way()
+        return None
+
+
+class _Batches:
+    """Not a generator, which one cancelled wait would end for good."""
+
+    def __init__(self, gather: Callable[[], Awaitable[list[Record]]]) -> None:
+        self._gather = gather
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Record]:
+        if records := await self._gather():
+            return records
+        raise StopAsyncIteration

@@ -1,0 +1,72 @@
+from asyncio import AbstractEventLoop
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
+from typing import Any, Self, final
+
+from mq.aio.confirmations import Confirmations
+from mq.aio.driver import Driver
+from mq.aio.lines import Lines
+from mq.client.hand import Hand
+from mq.client.intake import Slots, _Field
+from mq.client.outcome import Receipt
+from mq.protocol.errors import Error
+from mq.records import Record, RecordCursor
+
+@final
+class Turn:
+    """A client's use of one round of the loop."""
+
+    def __new__(cls, attend: Callable[[], AbstractEventLoop]) -> Self:
+        """`attend` is called at the first use in each round, and may refuse it."""
+    def is_over(self) -> bool:
+        """Whether the round has lasted long enough for others to need the loop."""
+    async def give_way(self) -> None:
+        """Let the loop go round, and begin a new turn."""
+    def end(self) -> None: ...
+
+@final
+class Delivery:
+    """The result of a send. Await it for the `Receipt`, or for the send's error."""
+
+    def __await__(self) -> Generator[Any, None, Receipt]: ...
+    def done(self) -> bool:
+        """Whether the send has succeeded or failed."""
+    def result(self) -> Receipt:
+        """Where the record was written, or raises its error. The delivery must be done."""
+    def exception(self) -> Error | None:
+        """The send's error, or `None`. The delivery must be done."""
+    def add_done_callback(self, callback: Callable[[Delivery], object]) -> None:
+        """Call `callback(delivery)` once it is done. An async function runs as a task."""
+
+class LoopIntake:
+    def __init__(
+        self,
+        slots: dict[str, Slots],
+        serializer: Callable[[Any], _Field] | None,
+        lines: Lines,
+        driver: Driver,
+        confirmations: Confirmations,
+    ) -> None: ...
+    async def send(
+        self,
+        topic: str,
+        value: Any,
+        key: _Field = None,
+        *,
+        headers: Mapping[str, _Field] | Iterable[tuple[str, _Field]] | None = None,
+        partition: int | None = None,
+        timestamp: int | None = None,
+    ) -> Delivery:
+        """Queue a copy of one record. It waits only for a new topic, or for room in the buffer."""
+    async def send_many(
+        self, topic: str, values: Iterable[Any], keys: Iterable[_Field] | None = None
+    ) -> Delivery:
+        """Queue a record for each value, and return one `Delivery` for them all."""
+
+@final
+class Records:
+    def __new__(
+        cls, turn: Turn, hand: Hand, borrow: Callable[[], Awaitable[RecordCursor | None]]
+    ) -> Self:
+        """`borrow` gives the next cursor, or `None` if there will be no more."""
+    def __aiter__(self) -> Self: ...
+    async def __anext__(self) -> Record: ...

@@ -1,0 +1,107 @@
+"""Sends that must wait, for a new topic or for room in the buffer: one line for each topic.
+
+A line keeps its records in the order of their calls, and sends them whether or not their callers
+are still waiting. While a topic has a line, no record passes it on the fast path.
+"""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from time import monotonic
+
+from mq.aio.driver import Driver, resolve
+from mq.client import arguments
+from mq.client.accumulator import Accumulator, still_waiting
+from mq.client.delivery import Delivery
+from mq.client.intake import Entry
+from mq.client.outcome import Outcome
+from mq.client.session import Operation
+from mq.protocol.errors import ClientClosed, Error
+
+_RECORDS_A_STEP = 64
+"""A pump takes up to 8 steps, so a long line holds the loop for a few milliseconds at a time."""
+
+
+@dataclass(slots=True)
+class Place:
+    entry: Entry
+    deadline: float
+    left: "asyncio.Future[None]"
+    result: Delivery | Outcome | None = None
+    """An `Outcome` holds the error of a record that was never queued."""
+
+    async def delivery(self) -> Delivery:
+        await self.left
+        if isinstance(self.result, Delivery):
+            return self.result
+        assert self.result is not None
+        error = self.result.show_error(0, 1)
+        assert error is not None
+        raise error
+
+
+class Lines:
+    def __init__(self, driver: Driver, buffer: Accumulator) -> None:
+        self.by_topic: dict[str, deque[Place]] = {}
+        self._driver = driver
+        self._buffer = buffer
+        self._is_closing = False
+
+    def send(self, topic: str, entry: Entry) -> Delivery | Place:
+        driver = self._driver
+        left = driver.check().create_future()
+        if self._is_closing:
+            raise ClientClosed("This producer is closed. Make a new one.")
+        place = Place(entry, monotonic() + driver.session.timeout, left)
+        if topic in self.by_topic:
+            self.by_topic[topic].append(place)
+            return place
+        if topic not in self._buffer.slots:
+            arguments.topic_name(topic)
+        self.by_topic[topic] = deque([place])
+        driver.session.spawn(self._serve(topic), partial(self._disband, topic))
+        driver.pump()
+        return place.result if isinstance(place.result, Delivery) else place
+
+    def emptied(self, timeout: float) -> Operation[float]:
+        """Wait until those now in line have left it. Returns what remains of the timeout."""
+        session = self._driver.session
+        deadline = session.now + timeout
+        for place in [line[-1] for line in self.by_topic.values()]:
+            while place.result is None:
+                if session.now >= deadline:
+                    raise still_waiting(timeout)
+                yield deadline
+        return max(deadline - session.now, 0.0)
+
+    def close(self) -> None:
+        self._is_closing = True
+
+    def _serve(self, topic: str) -> Operation[None]:
+        line, session = self.by_topic[topic], self._driver.session
+        for served in count(1):
+            place = line[0]
+            try:
+                place.result = yield from self._buffer.send(topic, place.entry, place.deadline)
+            except Error as error:
+                self._fail(topic, place, error)
+            resolve(line.popleft().left)
+            session.again()
+            if not line:
+                return
+            if served % _RECORDS_A_STEP == 0:
+                yield session.now
+
+    def _disband(self, topic: str) -> None:
+        """Places are left only if the session was cut short."""
+        for place in self.by_topic.pop(topic):
+            self._fail(topic, place, ClientClosed("This producer is closed. Make a new one."))
+            resolve(place.left)
+
+    def _fail(self, topic: str, place: Place, error: Error) -> None:
+        """Its caller gets the error, or else the next flush does."""
+        place.result = outcome = Outcome(topic, lambda *_: None, 0)
+        outcome.error, outcome.done = error.with_traceback(None), True
+        self._buffer.failures.add(outcome, 1)

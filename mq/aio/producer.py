@@ -1,0 +1,104 @@
+"""`Producer`: sending records, for asyncio."""
+
+import logging
+import math
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Literal, Self
+
+from mq.aio.confirmations import Confirmations, refuse_to_block
+from mq.aio.driver import Driver
+from mq.aio.fast_path import LoopIntake
+from mq.aio.lines import Lines
+from mq.client import arguments
+from mq.client.accumulator import Accumulator
+from mq.client.arguments import Credentials, Servers, wait_seconds
+from mq.client.producer_arguments import producer_settings
+from mq.client.sender import Sender
+from mq.client.session import Operation
+from mq.protocol.errors import DeliveryError
+from mq.protocol.wire import Buffer
+
+log = logging.getLogger("mq")
+
+
+class Producer(LoopIntake):
+    """`mq.Producer` for asyncio. Any number of tasks of one loop may share it.
+
+    `await send()` queues a record and returns its `Delivery`; awaiting that confirms it. Cancelling
+    either withdraws nothing, and an error that is then left unseen comes from `flush` or `close`.
+    """
+
+    def __init__(
+        self,
+        servers: Servers = None,
+        *,
+        acks: Literal["all", 1, 0] = "all",
+        linger: float = 0.005,
+        compression: Literal["lz4"] | None = None,
+        buffer_bytes: int = 64 << 20,
+        serializer: Callable[[Any], Buffer | str | None] | None = None,
+        timeout: float = 30.0,
+        credentials: Credentials = None,
+        transport: str | None = None,
+    ) -> None:
+        settings = producer_settings(acks, linger, compression, buffer_bytes, serializer)
+        session = arguments.new_session(servers, timeout, credentials, transport)
+        buffer = self._buffer = Sender(session, settings, refuse_to_block).accumulator
+
+        def last() -> Operation[None]:
+            yield from _drain(lines, buffer)
+            yield from buffer.report()
+
+        driver = self._driver = Driver(self, session, last)
+        lines = self._lines = Lines(driver, buffer)
+        self._confirmations = Confirmations(driver, buffer)
+        super().__init__(buffer.slots, serializer, lines, driver, self._confirmations)
+
+    async def flush(self, timeout: float | None = None) -> None:
+        """Wait for everything sent so far, and for its callbacks.
+
+        Raises `DeliveryError` if a send failed whose error the caller has not seen.
+        """
+        seconds = wait_seconds(timeout)
+        await self._driver.give_way()
+        await self._driver.run(_flush(self._lines, self._buffer, seconds))
+        await self._confirmations.await_callbacks()
+        self._buffer.failures.raise_any()
+
+    async def close(self) -> None:
+        """Flush, and release the connections. It raises as `flush` does.
+
+        If it is cancelled the flush goes on, and failures are logged. Await it again to see them.
+        """
+        with self._driver.closing():
+            if self._driver.is_running:
+                await self._driver.run(_drain(self._lines, self._buffer))
+                await self._confirmations.await_callbacks()
+        self._buffer.failures.raise_any()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            await self.close()
+        except DeliveryError as failure:
+            if error is None:
+                raise
+            log.error("%s", failure)
+
+
+def _flush(lines: Lines, buffer: Accumulator, timeout: float) -> Operation[None]:
+    yield from buffer.flush((yield from lines.emptied(timeout)))
+
+
+def _drain(lines: Lines, buffer: Accumulator) -> Operation[None]:
+    lines.close()
+    yield from lines.emptied(math.inf)
+    yield from buffer.close()

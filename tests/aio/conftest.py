@@ -1,0 +1,43 @@
+"""Runs each `async def` test in a loop of its own, which must report no stray error."""
+
+import asyncio
+import inspect
+import os
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+from tests.client.conftest import admin, new_topic, producer, read
+
+__all__ = ["admin", "new_topic", "producer", "read"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    test = pyfuncitem.obj
+    if not inspect.iscoroutinefunction(test):
+        return None
+    strays = []
+    with asyncio.Runner() as runner:
+        runner.get_loop().set_exception_handler(lambda _, context: strays.append(context))
+        fixtures = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
+        runner.run(test(**fixtures))
+    assert not strays
+    return True
+
+
+@pytest.fixture
+def frozen(cluster):
+    """`with frozen():` the node answers nothing. Keep it brief, or its supervisor steps in."""
+
+    @contextmanager
+    def freeze():
+        router = cluster.processes(1)["router"]
+        os.kill(router, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(router, signal.SIGCONT)
+
+    return freeze
