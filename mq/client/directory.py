@@ -32,6 +32,8 @@ class Destination(NamedTuple):
     address: Address
     node_epoch: int
     route: int
+    coordinator_epoch: int = 0
+    """For a coordinator, which can be restarted within its node's epoch."""
 
 
 class Leader(NamedTuple):
@@ -97,7 +99,8 @@ class Directory:
     def coordinator(self) -> Destination | None:
         if self.metadata is None:
             return None
-        return self._destination(self.metadata.coordinator, wire.COORDINATOR)
+        process = self._destination(self.metadata.coordinator, wire.COORDINATOR)
+        return process and process._replace(coordinator_epoch=self.metadata.coordinator_epoch)
 
     def outage(self) -> Error | None:
         """The error to give up with if no node is connected, or none will tell anything."""

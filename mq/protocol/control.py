@@ -78,6 +78,7 @@ class Metadata(Struct, frozen=True):
 
     answered_by: int
     coordinator: int
+    coordinator_epoch: int
     nodes: tuple[NodeInfo, ...]
     topics: tuple[TopicInfo, ...]
     """Those asked for that exist."""

@@ -32,6 +32,7 @@ class Directory:
             view.revision,
             answered_by=self._node_id,
             coordinator=view.coordinator,
+            coordinator_epoch=view.coordinator_epoch,
             nodes=tuple(
                 NodeInfo(n.id, n.epoch, n.address, n.alive, len(n.shard_addresses), n.rack)
                 for _, n in sorted(view.nodes.items())

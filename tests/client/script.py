@@ -82,7 +82,7 @@ class Script:
         self.metadata_requests = 0
         self._requests = []
         nodes = tuple(NodeInfo(n, 1, str(a), True, 1, None) for n, a in ADDRESSES.items())
-        self.metadata = Metadata("cluster", 0, 1, 1, nodes, ())
+        self.metadata = Metadata("cluster", 0, 1, 1, 1, nodes, ())
         self.set_topic(leaders, config=config)
 
     def set_topic(self, leaders, epoch=0, topic_id=7, config=None):
