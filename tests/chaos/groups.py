@@ -15,7 +15,7 @@ from tests.chaos.member import SESSION_SECONDS, Assigned, Handled, Released
 from tests.faults.load import PATIENCE_SECONDS, Writes
 from tests.faults.observing import create, paused
 from tests.history.checker import check
-from tests.history.groups import Member, Moment, check_group
+from tests.history.groups import Member, Moment, check_group, handled
 from tests.waiting import eventually
 
 _COMMITS = ("after", "before")
@@ -187,13 +187,11 @@ class Groups(Writes):
 
     def summary(self):
         total = len(self.history.final.offsets)
-        after, before = (
-            sum(len(member.reads.offsets) for member in self._records(commit))
-            for commit in _COMMITS
-        )
+        after, before = (list(handled(self._records(commit))) for commit in _COMMITS)
+        repeated, skipped = len(after) - len(set(after)), total - len(set(before))
         return (
-            f"{total:,} records; as each may, commit=after repeated {after - total:,} "
-            f"and commit=before skipped {total - before:,}"
+            f"{total:,} records; as each may, commit=after repeated {repeated:,} "
+            f"and commit=before skipped {skipped:,}"
         )
 
     def _records(self, commit):

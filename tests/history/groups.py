@@ -62,25 +62,25 @@ def check_group(
     return first_few([*promise, *_find_two_owners(members)])
 
 
-def _handled(members: Iterable[Member]) -> Iterator[tuple[int, int]]:
+def handled(members: Iterable[Member]) -> Iterator[tuple[int, int]]:
     for member in members:
         yield from zip(member.reads.partitions, member.reads.offsets, strict=True)
 
 
 def _find_skips(history: History, members: list[Member]) -> Iterator[Anomaly]:
     """The group must have been given the time to reach the end."""
-    handled = set(_handled(members))
+    seen = set(handled(members))
     for partition, offset in zip(history.final.partitions, history.final.offsets, strict=True):
-        if (partition, offset) not in handled:
+        if (partition, offset) not in seen:
             yield Anomaly(Kind.SKIPPED, f"nobody handled partition {partition} offset {offset}")
 
 
 def _find_repeats(members: list[Member]) -> Iterator[Anomaly]:
-    handled = set()
-    for partition, offset in _handled(members):
-        if (partition, offset) in handled:
+    seen = set()
+    for partition, offset in handled(members):
+        if (partition, offset) in seen:
             yield Anomaly(Kind.REPEATED, f"partition {partition} offset {offset} was handled again")
-        handled.add((partition, offset))
+        seen.add((partition, offset))
 
 
 def _find_two_owners(members: list[Member]) -> Iterator[Anomaly]:
