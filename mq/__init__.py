@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from mq.protocol.control import CoordinatorStatus, Election, NodeInfo, PossibleLoss
 from mq.protocol.errors import (
     ClientClosed,
+    CommitUnknown,
     CorruptRecord,
     DeliveryError,
     DiskFull,
@@ -23,6 +24,7 @@ from mq.protocol.errors import (
     StorageFailed,
     TimedOut,
     TopicExists,
+    TransactionAborted,
     Unauthorized,
     Unavailable,
     UnknownGroup,
@@ -48,6 +50,8 @@ if TYPE_CHECKING:
     )
     from mq.client.outcome import Receipt
     from mq.client.producer import Producer
+    from mq.client.transaction.blocking import Transaction
+    from mq.protocol.transactions import TransactionDescription
 
 __version__ = "0.1.0"
 
@@ -55,6 +59,7 @@ __all__ = [
     "Admin",
     "ClientClosed",
     "ClusterDescription",
+    "CommitUnknown",
     "Consumer",
     "CoordinatorStatus",
     "CorruptRecord",
@@ -89,6 +94,9 @@ __all__ = [
     "TimedOut",
     "TopicDescription",
     "TopicExists",
+    "Transaction",
+    "TransactionAborted",
+    "TransactionDescription",
     "Unauthorized",
     "Unavailable",
     "UnknownGroup",
@@ -111,6 +119,8 @@ _CLIENT_MODULES = {
     "Producer": "producer",
     "Receipt": "outcome",
     "TopicDescription": "descriptions",
+    "Transaction": "transaction.blocking",
+    "TransactionDescription": "transaction.administration",
 }
 
 if not TYPE_CHECKING:

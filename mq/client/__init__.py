@@ -4,6 +4,7 @@ A `Session` is one client's whole state. It tracks requests (`exchange`) and met
 (`directory`), and runs operations: generators that wait by yielding.
 
     Producer   intake (compiled `send`) -> accumulator -> lane -> sender
+               transaction.block -> transaction.transactor
     Consumer   handling -> reading -> feed (or group.feed) -> reader <- fetcher <- stream
     Admin      administration, group.administration
 

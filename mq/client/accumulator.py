@@ -12,7 +12,7 @@ from mq.client import calls
 from mq.client.delivery import Delivery
 from mq.client.directory import unknown_partition, unknown_topic
 from mq.client.intake import Budget, Entry, Slots
-from mq.client.lane import Batch, Lane
+from mq.client.lane import Batch, Lane, NewLane
 from mq.client.outcome import Outcome, UnseenFailures, Wait, restate
 from mq.client.session import Operation, Session
 from mq.protocol.control import TopicInfo
@@ -46,6 +46,7 @@ class Accumulator:
         settings: ProducerSettings,
         wait: Wait,
         on_change: Callable[[Lane], None],
+        new_lane: NewLane,
     ) -> None:
         self.slots: dict[str, Slots] = {}
         """What the fast path of `send` appends to."""
@@ -62,6 +63,8 @@ class Accumulator:
         self._settings = settings
         self._wait = wait
         self._on_change = on_change
+        self._new_lane = new_lane
+        self._refusal: Error | None = None
         self._lanes: dict[str, list[Lane]] = {}
         self._lane_count = 0
         self._unresolved: OrderedDict[Batch, None] = OrderedDict()  # oldest first
@@ -77,6 +80,8 @@ class Accumulator:
         while True:
             if self._closing:
                 raise ClientClosed("This producer is closed. Make a new one.")
+            if self._refusal:
+                raise restate(self._refusal, maybe_written=False)
             if self._objection(name, entry):
                 # The topic may be new, or have been changed since the last look.
                 self._adopt((yield from calls.find_topic(session, name, deadline)))
@@ -196,6 +201,14 @@ class Accumulator:
 
     def abort(self, error: Error) -> None:
         self._shut()
+        self.fail_all(error)
+
+    def refuse(self, error: Error | None) -> None:
+        """Have every send raise this, or with `None` work again."""
+        self._refusal, self.budget.shut = error, error is not None
+        self.register_opened()
+
+    def fail_all(self, error: Error) -> None:
         for batch in list(self._unresolved):
             self.resolve(batch, error)
 
@@ -258,7 +271,7 @@ class Accumulator:
                 lane.partition = PartitionId(topic.id, lane.partition.number)
                 lane.break_sequence()
         for number in range(len(lanes), count):
-            lanes.append(Lane(topic, number, slots, session.random))
+            lanes.append(self._new_lane(topic, number, slots, session.random))
             self._lane_count += 1
         self.budget.share_bytes = self._settings.buffer_bytes // (4 * self._lane_count)
         slots.needs_key = topic.config.compacts

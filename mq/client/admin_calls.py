@@ -11,14 +11,17 @@ from mq.client.descriptions import ClusterDescription, TopicDescription
 from mq.client.group.administration import BeforeEnd, GroupAdministration
 from mq.client.group.descriptions import GroupDescription, OffsetChange
 from mq.client.session import Operation, Session
+from mq.client.transaction import administration as transactions
 from mq.protocol.control import CoordinatorStatus, Election
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.groups import GroupSummary
+from mq.protocol.transactions import TransactionDescription
 from mq.records import Record
 
 
 class AdminCalls:
     def __init__(self, session: Session) -> None:
+        self._session = session
         self._topics = Administration(session)
         self._groups = GroupAdministration(session)
 
@@ -111,6 +114,25 @@ class AdminCalls:
     def delete_group(self, name: str) -> Operation[None]:
         """Delete a group without members, and its offsets."""
         return self._groups.delete(group_name(name))
+
+    def list_transactions(
+        self, transactional_id: str | None = None
+    ) -> Operation[list[TransactionDescription]]:
+        """The unfinished transactions, of all ids or of one: the oldest first, 1,000 at most."""
+        if transactional_id is not None:
+            group_name(transactional_id, "transactional_id")
+        return transactions.list_transactions(self._session, transactional_id)
+
+    def abort_transaction(
+        self, transactional_id: str, number: int | None = None
+    ) -> Operation[bool]:
+        """Abort the id's open transaction, or only the one with this `number`.
+
+        Returns `False` if there is none, or it was committed first. The producer keeps its id.
+        """
+        name = group_name(transactional_id, "transactional_id")
+        checked = None if number is None else whole("number", number, 0)
+        return transactions.abort_transaction(self._session, name, checked)
 
     def describe_cluster(self) -> Operation[ClusterDescription]:
         """The nodes, and where every partition is. It needs no coordinator."""

@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Iterable, Mapping
 from datetime import datetime
+from functools import partial
 from typing import Any, Literal
 
 from mq.client.arguments import group_name, seconds, timestamp_ms, topic_name, whole
@@ -40,18 +41,27 @@ def start(place: object) -> Start:
     return whole("An offset", place, 0)
 
 
-def fetch_settings(until: object, on_data_loss: Literal["log", "raise"]) -> FetchSettings:
+def fetch_settings(
+    until: object, on_data_loss: Literal["log", "raise"], isolation: object
+) -> FetchSettings:
+    if isolation not in ("read_committed", "read_uncommitted"):
+        raise InvalidConfig(
+            f"isolation is 'read_committed' or 'read_uncommitted', not {isolation!r}."
+        )
     if on_data_loss not in ("log", "raise"):
         raise InvalidConfig(f"on_data_loss is 'log' or 'raise', not {on_data_loss!r}.")
+    settings = partial(
+        FetchSettings, on_data_loss=on_data_loss, committed=isolation == "read_committed"
+    )
     if isinstance(until, datetime):
         moment = AtTime(timestamp_ms(until))
         due = time.monotonic() + moment.timestamp_ms / 1000 - time.time()
-        return FetchSettings(moment, due, on_data_loss)
+        return settings(moment, due)
     if isinstance(until, int):
-        return FetchSettings(whole("until", until, 0), on_data_loss=on_data_loss)
+        return settings(whole("until", until, 0))
     if until not in (None, "end"):
         raise InvalidConfig(f"until is 'end', an offset or a datetime, not {until!r}.")
-    return FetchSettings("end" if until else None, on_data_loss=on_data_loss)
+    return settings("end" if until else None)
 
 
 def group_settings(

@@ -17,6 +17,7 @@ from mq.client.dead_letters import DeadLetters
 from mq.client.feed import Feed
 from mq.client.fetcher import Fetcher
 from mq.client.group.feed import GroupFeed
+from mq.client.group.participant import Participant
 from mq.client.group.settings import CommitMode
 from mq.client.reader import TopicPartition
 from mq.client.reading import Callback, Callbacks, Reading
@@ -39,6 +40,7 @@ class ConsumerBase(ABC):
         until: Literal["end"] | int | datetime | None = None,
         commit: CommitMode = "after",
         commit_interval: float = 1.0,
+        isolation: Literal["read_committed", "read_uncommitted"] = "read_committed",
         instance_id: str | None = None,
         session_timeout: float = 10.0,
         max_poll_interval: float = 300.0,
@@ -65,7 +67,7 @@ class ConsumerBase(ABC):
         if settings is not None and partitions is not None:
             raise InvalidConfig("A group shares out all partitions. Leave out one or the other.")
         session = arguments.new_session(servers, timeout, credentials, transport)
-        fetcher = Fetcher(session, checked.fetch_settings(until, on_data_loss))
+        fetcher = Fetcher(session, checked.fetch_settings(until, on_data_loss, isolation))
         if settings is None:
             subscription = Subscription(session, fetcher, names, checked.numbers(partitions), first)
             feed = Feed(session, fetcher, subscription)
@@ -88,6 +90,21 @@ class ConsumerBase(ABC):
     @abstractmethod
     def _attach(self, session: Session, callbacks: Callbacks) -> None:
         """Give the session a driver."""
+
+
+def participant_of(consumer: object, kind: type[ConsumerBase]) -> Participant | None:
+    """The part that a consumer, which must be of this kind, takes in a transaction."""
+    if consumer is None:
+        return None
+    if not isinstance(consumer, kind):
+        name = f"{kind.__module__.removesuffix('.consumer').removesuffix('.client')}.Consumer"
+        raise InvalidConfig(f"This transaction takes an {name}, not {consumer!r}.")
+    if not isinstance(consumer._feed, GroupFeed):
+        raise InvalidConfig(
+            "A transaction commits a consumer's offsets to its group. Make the consumer with one, "
+            'as in group="billing", and with commit="manual".'
+        )
+    return consumer._feed.participant()
 
 
 class ConsumerCalls:

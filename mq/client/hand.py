@@ -21,8 +21,12 @@ class Hand:
         self.has_real_clock = False
         """Whether the session's time is `time.monotonic()`, which a cursor can read by itself."""
 
+        self.has_orphans = False
+        """Whether records that were handed out and not committed have lost their partition."""
+
         self._iterated_stream: Stream | None = None
-        self._cursors: list[RecordCursor] = []
+        self._cursors: list[tuple[Stream, RecordCursor]] = []
+        self._last_offsets: dict[Stream, int] = {}
         self._floors: dict[Stream, int] = {}
         self._loans = 0
 
@@ -32,7 +36,7 @@ class Hand:
         for stream, cursor, gate in gates:
             if stream not in self._floors:
                 self._floors[stream] = stream.position
-            self._cursors.append(cursor)
+            self._cursors.append((stream, cursor))
             cursor.gate = gate
             if singly:
                 self.iterated, self._iterated_stream = cursor, stream
@@ -44,12 +48,13 @@ class Hand:
 
     def shut(self) -> None:
         """Hand out no more until the next loan. Safe from any thread or signal handler."""
-        for cursor in self._cursors:
+        for _, cursor in self._cursors:
             cursor.gate = 0
 
     def finish(self) -> None:
         """All that was handed out is done, and the loan is over."""
         self.shut()
+        self._note_last_offsets()
         self._cursors, self._floors = [], {}
         self.iterated = self._iterated_stream = None
 
@@ -57,8 +62,20 @@ class Hand:
         """All that was handed out is done, and the loan goes on."""
         self._floors = {s: s.position for s in self._floors if s.offset is not None}
 
-    def forget(self, stream: Stream) -> None:
+    def forget(self, stream: Stream, committed: int | None) -> None:
+        self.has_orphans |= self.has_handed_out(stream, committed)
         self._floors.pop(stream, None)
+        self._last_offsets.pop(stream, None)
+        self._cursors = [lent for lent in self._cursors if lent[0] is not stream]
+
+    def disown(self) -> None:
+        """After a rewind: what was handed out so far no longer counts."""
+        self._last_offsets, self.has_orphans = {}, False
+
+    def has_handed_out(self, stream: Stream, since: int | None) -> bool:
+        """Whether a record at or after the offset went to the caller. Markers do not count."""
+        self._note_last_offsets()
+        return since is not None and self._last_offsets.get(stream, -1) >= since
 
     def first_undone(self, stream: Stream) -> int:
         """Every record of the stream before this offset is done."""
@@ -78,3 +95,8 @@ class Hand:
     def progress(self) -> tuple[int, int | None]:
         """Changes whenever the caller gets further records."""
         return self._loans, self.iterated and self.iterated.last_offset
+
+    def _note_last_offsets(self) -> None:
+        for stream, cursor in self._cursors:
+            if cursor.last_offset is not None:
+                self._last_offsets[stream] = cursor.last_offset

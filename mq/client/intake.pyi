@@ -50,6 +50,8 @@ class Budget:
     """The most that a batch takes before its records need it."""
     watched: bool
     """Whether the session will advance within `linger`, so a new batch need not be announced."""
+    shut: bool
+    """Whether `send` must leave every record to the accumulator."""
     def __new__(cls, total_bytes: int) -> Self: ...
     @property
     def opened(self) -> list[Slot]: ...

@@ -121,7 +121,7 @@ cdef class Budget:
     cdef Py_ssize_t free_bytes
     cdef public Py_ssize_t share_bytes
     cdef readonly list opened
-    cdef public bint watched
+    cdef public bint watched, shut
 
     def __cinit__(self, Py_ssize_t total_bytes):
         self.total_bytes = self.free_bytes = self.share_bytes = total_bytes
@@ -189,7 +189,7 @@ cdef class Slots:
             number = self.sticky
         elif number == ANY_PARTITION:
             number = partition_for_raw(fields.key.start, fields.key.size, count) if count > 1 else 0
-        if number >= count or _size(fields) > self.max_record_bytes:
+        if number >= count or _size(fields) > self.max_record_bytes or self.budget.shut:
             return None
         if self.needs_key and fields.key.start == NULL:
             return None
@@ -232,7 +232,7 @@ cdef class Slots:
         # Other threads may have run up to here.
         if number >= len(self.by_partition) or self.by_partition[number] is not None:
             return None
-        if not self.budget.has_room(capacity, use_reserve):
+        if self.budget.shut or not self.budget.has_room(capacity, use_reserve):
             return None
         self.budget.free_bytes -= capacity
         self.by_partition[number] = slot

@@ -6,6 +6,7 @@ safe, and renumbering is safe only for a batch that is certainly not in the log 
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
@@ -51,6 +52,8 @@ class Batch:
 
 
 class Lane:
+    is_transactional = False
+
     def __init__(self, topic: TopicInfo, number: int, slots: Slots, random: Random) -> None:
         self.topic = topic
         self.partition = PartitionId(topic.id, number)
@@ -86,6 +89,10 @@ class Lane:
             return self._in_flight == 0
         return self._sent < MAX_BATCHES_IN_FLIGHT
 
+    def awaits_enrolment(self) -> bool:
+        """Whether its batches must wait for the partition to join a transaction."""
+        return False
+
     def is_flowing(self, exchange: Exchange) -> bool:
         """Whether a batch opened now should leave without delay."""
         if self.leader is None or self.has_backlog:
@@ -116,7 +123,8 @@ class Lane:
             if self._next_sequence + batch.count > _LAST_SEQUENCE:
                 self.break_sequence()
                 return self.next_batch()
-            set_producer(batch.data, self._producer_id, self._epoch, self._next_sequence)
+            numbers = self._producer_id, self._epoch, self._next_sequence
+            set_producer(batch.data, *numbers, self.is_transactional)
             self._next_sequence += batch.count
             batch.numbered = True
         return batch
@@ -172,10 +180,16 @@ class Lane:
         self._broken, self._sent = True, 0
 
     def _start_epoch(self) -> None:
-        self._epoch += 1
-        if self._epoch > _LAST_EPOCH:
-            self._producer_id, self._epoch = self._random.getrandbits(63), 0
-        self._next_sequence = 0
+        if self._epoch < _LAST_EPOCH:
+            self._number_under(self._producer_id, self._epoch + 1)
+        else:
+            self._number_under(self._random.getrandbits(63), 0)
+
+    def _number_under(self, producer_id: int, epoch: int) -> None:
+        self._producer_id, self._epoch, self._next_sequence = producer_id, epoch, 0
         self._broken = False
         for batch in self._sealed:
             batch.numbered = False
+
+
+NewLane = Callable[[TopicInfo, int, Slots, Random], Lane]

@@ -10,17 +10,24 @@ from typing import Any, Literal, Self
 from mq.client import arguments
 from mq.client.accumulator import Accumulator
 from mq.client.arguments import Credentials, Servers, wait_seconds
+from mq.client.consumer import Consumer
+from mq.client.consumer_calls import participant_of
 from mq.client.delivery import Delivery
 from mq.client.driver import Driver
 from mq.client.intake import Entry, Intake
 from mq.client.outcome import Outcome
-from mq.client.producer_arguments import producer_settings
+from mq.client.producer_arguments import producer_settings, transaction_settings
 from mq.client.sender import Sender
 from mq.client.session import Operation
+from mq.client.transaction.block import Block
+from mq.client.transaction.blocking import Transaction
+from mq.client.transaction.transactor import Transactor
 from mq.protocol.errors import DeliveryError
 from mq.protocol.wire import Buffer
 
 log = logging.getLogger("mq")
+
+Drain = Callable[[], Operation[None]]
 
 
 class Producer(Intake):
@@ -39,11 +46,14 @@ class Producer(Intake):
         compression: Literal["lz4"] | None = None,
         buffer_bytes: int = 64 << 20,
         serializer: Callable[[Any], Buffer | str | None] | None = None,
+        transactional_id: str | None = None,
+        transaction_timeout: float = 60.0,
         timeout: float = 30.0,
         credentials: Credentials = None,
         transport: str | None = None,
     ) -> None:
         settings = producer_settings(acks, linger, compression, buffer_bytes, serializer)
+        transactions = transaction_settings(transactional_id, transaction_timeout, settings)
         session = arguments.new_session(servers, timeout, credentials, transport)
         driver = self._driver = Driver(session)
 
@@ -56,10 +66,13 @@ class Producer(Intake):
                 arguments.topic_name(topic)
             return driver.run(buffer.send(topic, entry))
 
-        buffer = self._buffer = Sender(session, settings, wait).accumulator
+        transactor = Transactor(session, settings, transactions, wait) if transactions else None
+        buffer = (transactor or Sender(session, settings, wait)).accumulator
+        drain = (transactor or buffer).close
+        self._transactor, self._buffer, self._drain = transactor, buffer, drain
         driver.on_fork = buffer.slots.clear
-        driver.on_exit = partial(_close_and_log, driver, buffer)
-        weakref.finalize(self, _close_dropped, driver, buffer).atexit = False
+        driver.on_exit = partial(_close_and_log, driver, buffer, drain)
+        weakref.finalize(self, _close_dropped, driver, buffer, drain).atexit = False
         super().__init__(buffer.slots, serializer, send_slowly, driver.pump)
 
     def flush(self, timeout: float | None = None) -> None:
@@ -73,9 +86,19 @@ class Producer(Intake):
             self._driver.await_callbacks()
             self._driver.run(self._buffer.report())
 
+    def transaction(self, consumer: Consumer | None = None) -> Transaction:
+        """A `with` block whose sends are committed together, or not at all.
+
+        The same commit covers every record that `consumer` has handed out. It needs a group and
+        `commit="manual"`. An exception aborts, and rewinds the consumer to its committed offsets.
+        After `TransactionAborted` or `CommitUnknown`, poll again; `Fenced` is fatal.
+        """
+        block = Block(self._transactor, participant_of(consumer, Consumer))
+        return Transaction(block, self._driver, (consumer or self)._driver)
+
     def close(self) -> None:
         """Flush, and release the connections. It raises as `flush` does."""
-        _close(self._driver, self._buffer)
+        _close(self._driver, self._buffer, self._drain)
 
     def __enter__(self) -> Self:
         return self
@@ -89,29 +112,29 @@ class Producer(Intake):
         if error is None:
             self.close()
         else:
-            _close_and_log(self._driver, self._buffer)
+            _close_and_log(self._driver, self._buffer, self._drain)
 
 
-def _close(driver: Driver, buffer: Accumulator) -> None:
+def _close(driver: Driver, buffer: Accumulator, drain: Drain) -> None:
     try:
         if driver.is_running:
-            driver.run(buffer.close())
+            driver.run(drain())
     finally:
         driver.close()
     if not driver.is_inherited:
         buffer.failures.raise_any()
 
 
-def _close_and_log(driver: Driver, buffer: Accumulator) -> None:
+def _close_and_log(driver: Driver, buffer: Accumulator, drain: Drain) -> None:
     try:
-        _close(driver, buffer)
+        _close(driver, buffer, drain)
     except DeliveryError as error:
         log.error("%s", error)
 
 
-def _close_dropped(driver: Driver, buffer: Accumulator) -> None:
+def _close_dropped(driver: Driver, buffer: Accumulator, drain: Drain) -> None:
     def finish() -> Operation[None]:
-        yield from buffer.close()
+        yield from drain()
         try:
             buffer.failures.raise_any()
         except DeliveryError as error:

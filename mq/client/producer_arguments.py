@@ -4,7 +4,9 @@ from typing import Literal
 
 from mq.client import arguments
 from mq.client.accumulator import ProducerSettings
+from mq.client.transaction.transactor import TransactionSettings
 from mq.protocol.errors import InvalidConfig
+from mq.protocol.transactions import TRANSACTION_TIMEOUT_MS
 
 
 def producer_settings(
@@ -26,3 +28,21 @@ def producer_settings(
         compression,
         arguments.whole("buffer_bytes", buffer_bytes, 1),
     )
+
+
+def transaction_settings(
+    transactional_id: str | None, timeout: float, sending: ProducerSettings
+) -> TransactionSettings | None:
+    low, high = (bound_ms / 1000 for bound_ms in TRANSACTION_TIMEOUT_MS)
+    if not low <= arguments.seconds("transaction_timeout", timeout) <= high:
+        raise InvalidConfig(
+            f"transaction_timeout is from {low:g} to {high:g} seconds, not {timeout!r}."
+        )
+    if transactional_id is None:
+        return None
+    if sending.acks != "all":
+        raise InvalidConfig(
+            f"With acks={sending.acks} a committed record could be lost. Leave out `acks`, or "
+            "the transactional_id."
+        )
+    return TransactionSettings(arguments.group_name(transactional_id, "transactional_id"), timeout)

@@ -13,7 +13,7 @@ from itertools import groupby
 from mq.client.accumulator import Accumulator, ProducerSettings
 from mq.client.directory import Destination, Leader
 from mq.client.exchange import Answer
-from mq.client.lane import Batch, Lane
+from mq.client.lane import Batch, Lane, NewLane
 from mq.client.outcome import Wait
 from mq.client.session import Session
 from mq.protocol import produce
@@ -60,8 +60,10 @@ class _Outlet:
 
 
 class Sender:
-    def __init__(self, session: Session, settings: ProducerSettings, wait: Wait) -> None:
-        self.accumulator = Accumulator(session, settings, wait, self._queue)
+    def __init__(
+        self, session: Session, settings: ProducerSettings, wait: Wait, new_lane: NewLane = Lane
+    ) -> None:
+        self.accumulator = Accumulator(session, settings, wait, self.queue, new_lane)
         self._session = session
         self._settings = settings
         self._outlets: dict[Destination, _Outlet] = {}
@@ -82,7 +84,7 @@ class Sender:
         if session.now >= self._rested_at:
             resting, self._resting, self._rested_at = self._resting, {}, math.inf
             for lane in resting:
-                self._queue(lane)
+                self.queue(lane)
         for outlet in list(self._busy):
             deadline = min(deadline, self._dispatch(outlet))
             if not (outlet.sealed or outlet.filling):
@@ -94,9 +96,9 @@ class Sender:
     def abort(self, error: Error) -> None:
         self.accumulator.abort(error)
 
-    def _queue(self, lane: Lane) -> None:
+    def queue(self, lane: Lane) -> None:
         """Put a lane in line after any change. The lines may hold lanes with nothing to send."""
-        if not (lane.has_backlog or lane.open):
+        if not (lane.has_backlog or lane.open) or lane.awaits_enrolment():
             return
         now = self._session.now
         if lane.leader is None or lane.retry_at > now:
@@ -128,7 +130,7 @@ class Sender:
         self._busy.clear()
         self._resting.clear()
         for lane in lanes:
-            self._queue(lane)
+            self.queue(lane)
 
     def _dispatch(self, outlet: _Outlet) -> float:
         """Send what is due, and say when more will be."""
@@ -230,7 +232,7 @@ class Sender:
                 lane.retry_at = -math.inf
             elif error is not None and not isinstance(error, Busy | OutOfSequence):
                 self._session.directory.doubt()
-            self._queue(lane)
+            self.queue(lane)
 
 
 def _fits(request: _Request, size: int) -> bool:

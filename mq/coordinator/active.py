@@ -22,6 +22,7 @@ from mq.coordinator.requests import Requests
 from mq.coordinator.roster import Roster
 from mq.coordinator.standby import Takeover
 from mq.coordinator.state import Entry
+from mq.coordinator.transactions import Transactions
 from mq.protocol.errors import Error
 from mq.protocol.membership import Heartbeat, Refused, Register, ToCoordinator
 from mq.protocol.metadata import Change, Partition, PartitionId
@@ -62,7 +63,11 @@ class Term:
             self._schedule_return(partition)
         self._internal = InternalTopics(turn, self._is_dropping, random)
         self.courier = Courier(turn, view, random)
-        self.groups = Groups(turn, view, self.courier, random, wall_clock_ms, self._internal.want)
+        want = self._internal.want
+        self.groups = Groups(turn, view, self.courier, random, wall_clock_ms, want)
+        self.transactions = Transactions(
+            turn, view, self.courier, self.groups.transactional, random, wall_clock_ms, want
+        )
 
     @property
     def is_confident(self) -> bool:

@@ -19,8 +19,9 @@ from mq.protocol.control import CoordinatorRequest, CoordinatorStatus, DescribeC
 from mq.protocol.errors import Error, NotCoordinator, Unavailable
 from mq.protocol.groups import GroupRequest
 from mq.protocol.membership import ToCoordinator
+from mq.protocol.transactions import TransactionRequest
 
-Request = CoordinatorRequest | GroupRequest
+Request = CoordinatorRequest | GroupRequest | TransactionRequest
 StoreAnswer = dict[str, bytes] | bool | StoreUnavailable
 
 TICK_INTERVAL = 0.4
@@ -74,6 +75,7 @@ class Coordinator:
         self._begin(now)
         if self._term:
             self._term.groups.tick()
+            self._term.transactions.tick()
         return self._end()
 
     def receive(self, peer: bytes, message: ToCoordinator, now: float) -> list[Effect]:
@@ -90,6 +92,8 @@ class Coordinator:
             self._turn.emit(Reply(caller, _not_coordinator()))
         elif isinstance(request, GroupRequest):
             self._term.groups.request(caller, request)
+        elif isinstance(request, TransactionRequest):
+            self._term.transactions.request(caller, request)
         elif isinstance(request, DescribeCoordinator):
             losses = tuple(self._term.state.losses)
             status = CoordinatorStatus(self._store_name, self._store_error, losses)
@@ -148,6 +152,7 @@ class Coordinator:
         finally:
             self._term = None
             term.requests.fail_all(_not_coordinator())
+            term.transactions.close(_not_coordinator())
             term.groups.close(_not_coordinator())
 
     def _begin(self, now: float) -> None:
@@ -168,8 +173,9 @@ class Coordinator:
             self.due = min(self.due, self._wait.until)
         if term := self._term:
             term.courier.review()
+            term.transactions.end()
             term.groups.end()
-            self.due = min(self.due, term.courier.due, term.groups.due)
+            self.due = min(self.due, term.courier.due, term.groups.due, term.transactions.due)
         effects, self._turn.effects = self._turn.effects, []
         return effects
 

@@ -14,7 +14,8 @@ from mq.protocol.metadata import Change, PartitionId, Topic
 from mq.protocol.settings import UNLIMITED, TopicConfig
 
 OFFSETS = "__offsets"
-NAMES = (OFFSETS,)
+TRANSACTIONS = "__transactions"
+NAMES = (OFFSETS, TRANSACTIONS)
 
 CONFIG = TopicConfig(
     cleanup_policy="compact", flush_messages=1, segment_bytes=8 << 20, retention_ms=UNLIMITED

@@ -139,7 +139,19 @@ class NotEnrolled(Error, code=23):
     """A partition's leader does not know of the transaction: enrol again, and send again."""
 
 
+class TransactionAborted(Error, code=24):
+    """Nothing of the transaction counts. Its consumer is rewound: poll again, and begin another."""
+
+    @classmethod
+    def because(cls, cause: object) -> "TransactionAborted":
+        return cls(f"The transaction was aborted. {cause}")
+
+
 # Raised by clients alone, so they have no code of their own.
+
+
+class CommitUnknown(Error):
+    """A transaction is committed whole or not at all, but the cluster has not said which."""
 
 
 class TimedOut(Unavailable, TimeoutError):

@@ -42,6 +42,8 @@ MAX_POLL_INTERVAL_MS = (100, 24 * 3_600_000)
 
 MAX_HEARTBEAT_WAIT_MS = 5000
 EMPTY_GROUP_RETENTION_MS = 7 * 86_400_000
+REPLAY_GROUP_PREFIX = "mq.dlq.replay:"
+"""These groups record which dead letters were replayed, so they last as long as their topics."""
 
 Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 LeaderEpoch = Annotated[int, Meta(ge=0, lt=1 << 31)]
@@ -228,8 +230,9 @@ class LeaveGroup(Request[Done], frozen=True):
     """
 
     sender: Sender
-    reason: Literal["closed", "stalled"] = "closed"
-    """`stalled`: it is past its `max_poll_interval`, and its partitions count as abandoned."""
+    reason: Literal["closed", "stalled", "unsure"] = "closed"
+    """`stalled`: it is past its `max_poll_interval`, and its partitions count as abandoned.
+    `unsure`: it does not know whether a transaction moved its offsets, and will join again."""
 
 
 # What an administrator sends. A group that does not exist is `UnknownGroup`.

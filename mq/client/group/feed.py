@@ -9,6 +9,7 @@ from mq.client.fetcher import Fetcher
 from mq.client.group.holding import Holding
 from mq.client.group.member import Member
 from mq.client.group.pace import Pace
+from mq.client.group.participant import Participant
 from mq.client.group.settings import GroupSettings
 from mq.client.group.trials import Plan, Trials
 from mq.client.group.vigil import await_the_silent
@@ -17,7 +18,14 @@ from mq.client.hand import OPEN
 from mq.client.outcome import restate
 from mq.client.reader import TopicPartition
 from mq.client.session import Operation, Session, Task
-from mq.protocol.errors import ClientClosed, Error, Fenced, PartitionsLost, Unavailable
+from mq.protocol.errors import (
+    ClientClosed,
+    Error,
+    Fenced,
+    InvalidConfig,
+    PartitionsLost,
+    Unavailable,
+)
 
 _LEAST_PARTING_SECONDS = 1.0
 
@@ -29,6 +37,7 @@ class GroupFeed(Feed):
         super().__init__(session, fetcher, self)
         self.group = settings.group
         self.member: Member | None = None
+        self._participant = Participant(session, self.hand, lambda: self.member, self.rewind)
         self._settings = settings
         self._watch = Watch(session, self.hand, settings.max_poll_interval)
         self._trials = Trials(session)
@@ -45,6 +54,7 @@ class GroupFeed(Feed):
 
     def lend(self, ask: Ask) -> Operation[Loan | Change | None]:
         session, reading = self._session, None
+        self._participant.must_poll = False
         self._finish()
         with self._watch.waiting():
             while not self.reader.stopped:
@@ -122,6 +132,7 @@ class GroupFeed(Feed):
         return (yield from self.reader.caught_up()) and member.is_complete
 
     def commit(self, offsets: Mapping[TopicPartition, int] | None) -> Operation[None]:
+        self._participant.refuse_commit()
         member, is_before = self._joined(), self._settings.commit == "before"
         _raise_if_lost(member)
         if is_before:
@@ -141,6 +152,14 @@ class GroupFeed(Feed):
                 f"The offsets of {refused[:10]} were not committed: a record there was skipped, "
                 "or the topic deleted. Poll again."
             )
+
+    def participant(self) -> Participant:
+        if self._settings.commit != "manual":
+            raise InvalidConfig(
+                f"With commit={self._settings.commit!r} this consumer commits by itself, outside "
+                'the transaction. Make it with commit="manual".'
+            )
+        return self._participant
 
     def put_back(self) -> Operation[None]:
         if self._settings.commit != "before":

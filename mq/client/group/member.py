@@ -50,7 +50,7 @@ class Member:
         self._hand = hand
         self._watch = watch
         self._settings = settings
-        self._stall: Error | None = None
+        self._resignation: Error | None = None
         self._is_departing = self._has_told_loss = False
         self._unstarted: list[Holding] = []
         self._lacks_metadata = False
@@ -61,7 +61,7 @@ class Member:
     @property
     def lost(self) -> Error | None:
         """Why the member owns nothing any more."""
-        return self._stall or self.membership.ended
+        return self._resignation or self.membership.ended
 
     @property
     def has_news(self) -> bool:
@@ -165,6 +165,12 @@ class Member:
             yield math.inf
         self.membership.leave(reason)
 
+    def resign(self, reason: Reason, why: PartitionsLost) -> None:
+        """Count as lost from now on, and leave in the background."""
+        self._resignation = self._resignation or why
+        self._hand.shut()
+        self._session.spawn(self.depart(reason))
+
     def has_stored_all(self) -> bool:
         return self.committer.has_answered(self.committer.ticket)
 
@@ -250,7 +256,7 @@ class Member:
         del self.holdings[holding.grant.partition]
         if holding.offset is None:
             self._unstarted.remove(holding)
-        self._hand.forget(holding.stream)
+        self._hand.forget(holding.stream, holding.offset)
         self._fetcher.unassign(holding.stream)
 
     def _released(self) -> int:
@@ -271,13 +277,12 @@ class Member:
         )
 
     def _give_up(self) -> None:
-        self._stall = PartitionsLost(
+        stall = PartitionsLost(
             f"This consumer was removed from group {self._settings.group!r}, because it asked for "
             f"no records within its max_poll_interval of {self._settings.max_poll_interval:g} s. "
             "Handle records sooner, take fewer at a time, or raise max_poll_interval."
         )
-        self._hand.shut()
-        self._session.spawn(self.depart("stalled"))
+        self.resign("stalled", stall)
 
 
 def _revoke(holdings: Iterable[Holding]) -> Change | None:

@@ -25,7 +25,7 @@ from mq.protocol.groups import (
 from mq.protocol.metadata import PartitionId
 
 Reply = TypeVar("Reply")
-Reason = Literal["closed", "stalled"]
+Reason = Literal["closed", "stalled", "unsure"]
 
 
 class Membership:

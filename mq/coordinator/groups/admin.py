@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from mq.coordinator.effects import Result
+from mq.coordinator.groups import pending
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.records import GroupKey, Progress, Standing, TopicKey
 from mq.coordinator.groups.state import Group
@@ -39,6 +40,7 @@ def decide(context: Context, request: AdminRequest) -> Result:
         case DeleteGroup():
             if group := groups.get(request.group):
                 _check_unused(group, request.token)
+                pending.refuse_change(context.pending, group.name, None)
                 erase(context, group)
         case SeekGroup():
             _seek(context, request)
@@ -95,6 +97,7 @@ def _seek(context: Context, request: SeekGroup) -> None:
         return
     if token not in (request.token, unfinished) or (group and group.seats):
         _check_unused(_find(context, name), request.token)
+    pending.refuse_change(context.pending, name, None)
     topics = {each.topic_id: _topic_of(context, each) for each, _ in request.offsets}
     context.check_room(name, topics.values())
     group = group or context.write_standing(name, unfinished, empty=True)
@@ -107,6 +110,7 @@ def _seek(context: Context, request: SeekGroup) -> None:
 def _skip(context: Context, group: Group, request: SkipRecord) -> None:
     partition, offset = request.partition, request.offset
     _topic_of(context, partition)
+    pending.refuse_change(context.pending, group.name, [partition])
     progress = group.partitions.get(partition, Progress())
     committed = progress.bookmark.offset if progress.bookmark else None
     stuck_at = _stuck_offsets(context, group).get(partition)

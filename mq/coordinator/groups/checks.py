@@ -23,12 +23,16 @@ def check(request: GroupRequest) -> None:
     if isinstance(request, JoinGroup):
         _check_join(request)
     elif isinstance(request, CommitOffsets):
-        for each in request.commits:
-            if (size := len(each.bookmark.metadata.encode())) > groups.MAX_METADATA_BYTES:
-                raise MessageTooLarge(
-                    f"An offset's metadata has {size:,} bytes, above the limit of "
-                    f"{groups.MAX_METADATA_BYTES:,}. Keep it elsewhere."
-                )
+        check_commits(request.commits)
+
+
+def check_commits(commits: tuple[groups.Commit, ...]) -> None:
+    for each in commits:
+        if (size := len(each.bookmark.metadata.encode())) > groups.MAX_METADATA_BYTES:
+            raise MessageTooLarge(
+                f"An offset's metadata has {size:,} bytes, above the limit of "
+                f"{groups.MAX_METADATA_BYTES:,}. Keep it elsewhere."
+            )
 
 
 def _check_join(request: JoinGroup) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from mq.cluster.view import View
 from mq.coordinator.effects import Result, Turn
 from mq.coordinator.groups import records
+from mq.coordinator.groups.pending import Pending
 from mq.coordinator.groups.records import (
     Beginning,
     GroupKey,
@@ -32,6 +33,7 @@ class Context:
     clock: ServiceClock
     wall_clock_ms: Callable[[], int]
     state: State
+    pending: Pending
     append: Callable[[bytes, bytes | None], None]
     reply: Callable[[object, Result], None]
     """The reply leaves once all that was written before it is durable."""

@@ -26,6 +26,7 @@ REMEMBERED_DEPARTURES = 10_000
 _WHY: dict[Reason, str] = {
     "closed": "it has left",
     "stalled": "it went longer than max_poll_interval without polling",
+    "unsure": "it left to learn the outcome of a transaction",
     "expired": "no heartbeat came within its session_timeout",
     "unyielding": "it did not give up a partition within its max_poll_interval",
     "replaced": "another process took over its instance_id",
@@ -110,7 +111,7 @@ def remove(context: Context, session: Session, reason: Reason) -> None:
     """The departure goes first: from then on the member hears nothing and commits nothing."""
     group = context.state.groups[session.group]
     seat = group.seats[session.seat]
-    abandoned = reason != "closed" and not seat.away
+    abandoned = reason not in ("closed", "unsure") and not seat.away
     if abandoned:
         line = f"Removed {seat.name!r} from group {group.name!r}: {_WHY[reason]}"
         context.turn.emit(Log(WARNING, line))

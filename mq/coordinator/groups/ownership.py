@@ -7,6 +7,7 @@ A revocation is never taken back: only its heir can change.
 
 from msgspec.structs import replace
 
+from mq.coordinator.groups import pending
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.records import Progress
 from mq.coordinator.groups.sessions import Session
@@ -65,7 +66,11 @@ def announce(context: Context, group: Group, session: Session) -> None:
 
 
 def answer_poll(context: Context, group: Group, session: Session) -> None:
-    if session.poll and session.poll.seen < session.version:
+    if session.poll is None or session.poll.seen >= session.version:
+        return
+    if pending.must_wait(context.pending, group, session.seat):
+        context.pending.waiting[group.name, session.seat] = None
+    else:
         context.reply(session.poll.caller, assignment(context, group, session))
         session.poll = None
 

@@ -12,7 +12,7 @@ VERSION = 1
 CONSUMER = "consumer"
 """The kind of a group whose partitions the coordinator assigns."""
 
-Reason = Literal["closed", "stalled", "expired", "unyielding", "replaced"]
+Reason = Literal["closed", "stalled", "unsure", "expired", "unyielding", "replaced"]
 
 
 class _Key(Struct, frozen=True, array_like=True, gc=False):

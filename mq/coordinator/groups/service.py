@@ -10,14 +10,17 @@ from mq.coordinator.effects import Reply, Turn
 from mq.coordinator.groups import admin, checks, commits, members, ownership, records
 from mq.coordinator.groups.balancing import Balancer
 from mq.coordinator.groups.context import Context
+from mq.coordinator.groups.pending import Pending
 from mq.coordinator.groups.sessions import ServiceClock
 from mq.coordinator.groups.state import State
-from mq.coordinator.internal import OFFSETS
+from mq.coordinator.groups.transactional import TransactionalOffsets
+from mq.coordinator.internal import OFFSETS, TRANSACTIONS
 from mq.coordinator.journal import Courier, Gate, Journal
 from mq.protocol.control import Done
 from mq.protocol.errors import Error
 from mq.protocol.groups import (
     EMPTY_GROUP_RETENTION_MS,
+    REPLAY_GROUP_PREFIX,
     CommitOffsets,
     DeleteGroup,
     DescribeGroup,
@@ -62,7 +65,11 @@ class Groups:
         )
         self._gate = gate = Gate(turn, journal)
         clock = ServiceClock(turn.now)
-        self._context = Context(turn, view, clock, wall_clock_ms, state, journal.append, gate.reply)
+        pending = Pending(is_known=TRANSACTIONS not in view.topic_ids)
+        self._context = Context(
+            turn, view, clock, wall_clock_ms, state, pending, journal.append, gate.reply
+        )
+        self.transactional = TransactionalOffsets(self._context, journal)
         self._balancer = Balancer(self._context)
         self._want_topic = want_topic
         self._open = False
@@ -131,6 +138,8 @@ class Groups:
             return
         if journal.loaded and not self._open:
             self._resume()
+        if self._open:
+            self.transactional.advance()
         self._announce()
         self._gate.release()
         journal.advance()
@@ -203,7 +212,8 @@ class Groups:
         cutoff_ms = context.wall_clock_ms() - EMPTY_GROUP_RETENTION_MS
         for group in list(context.state.groups.values()):
             since_ms = group.standing.empty_since_ms if group.standing else None
-            if since_ms is not None and since_ms <= cutoff_ms:
+            lasts = group.topics and group.name.startswith(REPLAY_GROUP_PREFIX)
+            if since_ms is not None and since_ms <= cutoff_ms and not lasts:
                 admin.erase(context, group)
                 if self._journal.appended >= limit:
                     return

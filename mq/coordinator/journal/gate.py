@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from logging import INFO, WARNING
 from typing import NamedTuple
 
@@ -26,7 +27,8 @@ class _Request(NamedTuple):
 
 
 class _Reply(NamedTuple):
-    reply: Reply
+    caller: object
+    send: Callable[[], None]
     appended: int
     deadline: float
 
@@ -68,15 +70,19 @@ class Gate:
 
     def reply(self, caller: object, result: Result) -> None:
         """Send it once all that has been appended so far is durable."""
+        self.then(caller, partial(self._turn.emit, Reply(caller, result)))
+
+    def then(self, caller: object, send: Callable[[], None]) -> None:
+        """As `reply`, but hand the caller on to `send`, which sees to the answer."""
         deadline = self._turn.now + PATIENCE_SECONDS
-        self._replies.append(_Reply(Reply(caller, result), self._journal.appended, deadline))
+        self._replies.append(_Reply(caller, send, self._journal.appended, deadline))
 
     def release(self) -> None:
         """Call after every event."""
         journal, replies = self._journal, self._replies
         held = len(replies)
         while replies and replies[0].appended <= journal.durable:
-            self._turn.emit(replies.popleft().reply)
+            replies.popleft().send()
         journal.served(held - len(replies))
         if journal.failure:
             self.fail_all(journal.failure)
@@ -90,7 +96,7 @@ class Gate:
         while requests and requests[0].deadline <= now:
             self._turn.emit(Reply(requests.popleft().caller, self._delay()))
         while replies and replies[0].deadline <= now:
-            self._turn.emit(Reply(replies.popleft().reply.caller, self._delay()))
+            self._turn.emit(Reply(replies.popleft().caller, self._delay()))
         stalled = self._journal.stalled_seconds >= PATIENCE_SECONDS and not self._journal.failure
         if stalled and not self._complained:
             self._turn.emit(Log(WARNING, str(self._delay())))
@@ -102,7 +108,7 @@ class Gate:
         while self._requests:
             self._turn.emit(Reply(self._requests.popleft().caller, error))
         while self._replies:
-            self._turn.emit(Reply(self._replies.popleft().reply.caller, error))
+            self._turn.emit(Reply(self._replies.popleft().caller, error))
 
     def _delay(self) -> Unavailable:
         journal = self._journal

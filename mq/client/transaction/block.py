@@ -1,0 +1,90 @@
+"""`with producer.transaction(consumer):`, as scripts whose steps run in either client's session."""
+
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from mq.client.group.participant import Contribution, Participant
+from mq.client.session import Operation
+from mq.client.transaction.lane import Attempt
+from mq.client.transaction.transactor import Transactor
+from mq.protocol.errors import ClientClosed, InvalidConfig
+from mq.protocol.transactions import Outcome
+
+T = TypeVar("T")
+
+
+class Step(NamedTuple):
+    """The facade runs it, and sends its result back in or throws any exception in."""
+
+    operation: Operation[Any]
+    on_consumer: bool = False
+
+
+Steps = Generator[Step, Any, T]
+
+
+class Block:
+    """Follow `enter`; if that succeeds, follow `commit` or `abort`."""
+
+    def __init__(self, transactor: Transactor | None, participant: Participant | None) -> None:
+        if transactor is None:
+            raise InvalidConfig(
+                "A transaction needs a transactional_id. Give the producer one that stays the same "
+                'when its process restarts, as in Producer(transactional_id="billing-1").'
+            )
+        self._transactor = transactor
+        self._participant = participant
+        self._attempt = Attempt()
+
+    def enter(self) -> Steps[None]:
+        if self._attempt.ticket is not None:
+            raise InvalidConfig("A transaction is used once. Call producer.transaction() again.")
+        try:
+            yield Step(self._transactor.begin(self._attempt))
+            if self._participant:
+                self._participant.enlist(self)
+        except GeneratorExit:
+            raise
+        except BaseException:
+            yield from self._abort_producer()
+            raise
+
+    def commit(self) -> Steps[None]:
+        participant, contribution = self._participant, Contribution()
+        try:
+            if participant:
+                contribution = yield Step(participant.contribute(), on_consumer=True)
+            yield Step(self._transactor.commit(self._attempt, contribution))
+            yield from self._tell_consumer("committed")
+        except GeneratorExit:
+            raise
+        except BaseException:
+            yield from self.abort()
+            raise
+
+    def abort(self) -> Steps[None]:
+        """It raises no error of its own, which would hide the one that it is called for."""
+        outcome: Outcome = "unknown"
+        try:
+            outcome = yield from self._abort_producer()
+        except GeneratorExit:
+            raise
+        except BaseException:
+            yield from self._tell_consumer(outcome)
+            raise
+        yield from self._tell_consumer(outcome)
+
+    def is_committed(self, timeout: float) -> Operation[bool]:
+        return self._transactor.is_committed(self._attempt, timeout)
+
+    def _abort_producer(self) -> Steps[Outcome]:
+        outcome: Outcome = "aborted" if self._attempt.request is None else "unknown"
+        with suppress(ClientClosed):
+            outcome = yield Step(self._transactor.give_up(self._attempt))
+        return outcome
+
+    def _tell_consumer(self, outcome: Outcome) -> Steps[None]:
+        if self._participant:
+            with suppress(ClientClosed):
+                yield Step(self._participant.conclude(self, outcome), on_consumer=True)

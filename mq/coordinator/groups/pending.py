@@ -1,0 +1,50 @@
+"""Offsets that a transaction has committed, or is about to, and that may still be written.
+
+Until then nobody else may move them, and no new owner may learn where to begin (KIP-447).
+"""
+
+from typing import NamedTuple
+
+from mq.coordinator.groups.state import Group
+from mq.protocol.errors import Busy
+from mq.protocol.metadata import PartitionId
+from mq.protocol.transactions import GroupOffsets
+
+
+class Hold(NamedTuple):
+    transactional_id: str
+    grant: int
+    offsets: GroupOffsets
+
+
+class Pending:
+    def __init__(self, *, is_known: bool) -> None:
+        self.is_known = is_known
+        """False until `__transactions` is replayed. Any offset may be pending until then."""
+
+        self.by_group: dict[str, dict[PartitionId, Hold]] = {}
+        self.waiting: dict[tuple[str, str], None] = {}
+        """The groups and seats whose assignments are withheld."""
+
+
+def must_wait(pending: Pending, group: Group, seat: str) -> bool:
+    """Whether the seat has a new grant whose committed offset may be out of date."""
+    return not pending.is_known or any(
+        (progress := group.partitions.get(partition))
+        and progress.owner == seat
+        and progress.grant != hold.grant
+        for partition, hold in pending.by_group.get(group.name, {}).items()
+    )
+
+
+def refuse_change(
+    pending: Pending, group: str, partitions: list[PartitionId] | None, by: str | None = None
+) -> None:
+    """Raise unless these offsets, or else all, may be set now, perhaps `by` a transactional id."""
+    holds = pending.by_group.get(group, {})
+    found = holds.values() if partitions is None else map(holds.get, partitions)
+    if not pending.is_known or any(hold and hold.transactional_id != by for hold in found):
+        raise Busy(
+            f"The offsets of group {group!r} wait for the outcome of a transaction. "
+            "See `mq txn list`."
+        )

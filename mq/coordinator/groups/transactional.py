@@ -1,0 +1,93 @@
+"""The groups' side of a transaction: check its offsets, hold them, store them, let them go."""
+
+from collections import deque
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from mq.coordinator.groups import commits, members, ownership, pending
+from mq.coordinator.groups.context import Context
+from mq.coordinator.groups.pending import Hold
+from mq.coordinator.journal import Journal
+from mq.protocol.errors import PartitionsLost, Unavailable
+from mq.protocol.transactions import GroupOffsets
+
+Stored = Callable[[], None]
+
+
+class TransactionalOffsets:
+    def __init__(self, context: Context, journal: Journal) -> None:
+        self._context = context
+        self._journal = journal
+        self._unwritten: deque[tuple[GroupOffsets, Stored]] = deque()
+        self._written: deque[tuple[int, Stored]] = deque()
+
+    def check(self, transactional_id: str, offsets: GroupOffsets) -> None:
+        """Raise `PartitionsLost` or `Fenced` if they may not be committed, or else why not yet."""
+        context, journal = self._context, self._journal
+        if journal.failure or (journal.exists and not journal.loaded):
+            raise Unavailable(f"The coordinator is waiting for the topic {journal.topic}.")
+        require_grants(context, offsets)
+        if group := context.state.groups.get(offsets.sender.group):
+            added_bytes = sum(len(each.bookmark.metadata.encode()) for each in offsets.commits)
+            commits.check_metadata_room(group, added_bytes)
+        partitions = [each.partition for each in offsets.commits]
+        pending.refuse_change(context.pending, offsets.sender.group, partitions, transactional_id)
+
+    def hold(self, transactional_id: str, offsets: GroupOffsets) -> None:
+        holds = self._context.pending.by_group.setdefault(offsets.sender.group, {})
+        for each in offsets.commits:
+            holds[each.partition] = Hold(transactional_id, each.grant, offsets)
+
+    def all_are_held(self) -> None:
+        """The replay of `__transactions` is over."""
+        self._context.pending.is_known = True
+        self._wake()
+
+    def store(self, offsets: GroupOffsets, stored: Stored) -> None:
+        """Write held offsets, whoever owns them by now, and call back once they are durable."""
+        self._unwritten.append((offsets, stored))
+
+    def release(self, offsets: GroupOffsets) -> None:
+        """Call once no coordinator will store them again."""
+        by_group, name = self._context.pending.by_group, offsets.sender.group
+        holds = by_group.get(name, {})
+        for each in offsets.commits:
+            if (hold := holds.get(each.partition)) and hold.offsets is offsets:
+                del holds[each.partition]
+        if not holds:
+            by_group.pop(name, None)
+        self._wake()
+
+    def advance(self) -> None:
+        """Call after every event, once the groups are replayed."""
+        while self._unwritten:
+            offsets, stored = self._unwritten.popleft()
+            self._write(offsets)
+            self._written.append((self._journal.appended, stored))
+        while self._written and self._written[0][0] <= self._journal.durable:
+            self._written.popleft()[1]()
+
+    def _write(self, offsets: GroupOffsets) -> None:
+        group = self._context.state.groups.get(offsets.sender.group)
+        for each in offsets.commits:
+            if group and (old := group.partitions.get(each.partition)):
+                abandoned = old.abandoned and not each.recovered
+                new = replace(old, bookmark=each.bookmark, abandoned=abandoned)
+                self._context.write_progress(group, each.partition, new)
+
+    def _wake(self) -> None:
+        context = self._context
+        waiting, context.pending.waiting = context.pending.waiting, {}
+        for name, seat in waiting:
+            if session := context.sessions.get((name, seat)):
+                ownership.answer_poll(context, context.state.groups[name], session)
+
+
+def require_grants(context: Context, offsets: GroupOffsets) -> None:
+    """A former owner's results would repeat those of the present one (KIP-447)."""
+    group, session = members.identify(context, offsets.sender)
+    for each in offsets.commits:
+        if not commits.is_granted(context, group, session.seat, each):
+            name = context.view.name_of(each.partition)
+            raise PartitionsLost(f"The consumer no longer holds {name} as it did when it read it.")

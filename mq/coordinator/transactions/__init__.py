@@ -1,0 +1,9 @@
+"""Transactions, without I/O. One record in `__transactions` decides each; the rest follows from it.
+
+open ──decision durable──► markers to its partitions ─┬─► finished
+                           offsets to `__offsets` ────┘
+"""
+
+from mq.coordinator.transactions.service import Transactions
+
+__all__ = ["Transactions"]

@@ -1,0 +1,68 @@
+"""The records of `__transactions`: one for each transactional id, which holds all its state.
+
+A key is `["id", name]`; a value is `[version, {...}]`, or null.
+"""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from mq.protocol.errors import CorruptRecord, UnsupportedVersion
+from mq.protocol.metadata import PartitionId
+from mq.protocol.transactions import GroupOffsets, Ticket
+
+VERSION = 1
+
+
+class Decision(Struct, frozen=True, omit_defaults=True):
+    """An ended transaction, with the work that may still be left of it."""
+
+    ticket: Ticket
+    commit: bool
+    opened_ms: int
+    partitions: tuple[PartitionId, ...] = ()
+    offsets: GroupOffsets | None = None
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    owner: str
+    timeout_ms: int
+    ticket: Ticket
+    """Of the open transaction, or else of the next."""
+
+    since_ms: int
+    """When that transaction was opened, or else when the ticket was drawn."""
+
+    last_commit: int
+    former_commit: int
+    """The highest ticket numbers that may have committed: under any owner, and under an earlier."""
+
+    partitions: tuple[PartitionId, ...] = ()
+    """With any, a transaction is open."""
+
+    decision: Decision | None = None
+    cause: str = ""
+    """Why the last transaction was aborted."""
+
+
+_KEY = msgspec.json.Decoder(tuple[Literal["id"], str])
+_VALUE = msgspec.json.Decoder(tuple[int, Entry])
+_OPENING = b"[%d," % VERSION
+
+
+def encode(name: str, entry: Entry | None) -> tuple[bytes, bytes | None]:
+    value = None if entry is None else msgspec.json.encode((VERSION, entry))
+    return msgspec.json.encode(("id", name)), value
+
+
+def decode(key: bytes, value: bytes | None) -> tuple[str, Entry | None]:
+    if value is not None and not value.startswith(_OPENING):
+        raise UnsupportedVersion(
+            f"The record begins {value[:12]!r}, and this release reads version {VERSION}. "
+            "Upgrade this node."
+        )
+    try:
+        return _KEY.decode(key)[1], None if value is None else _VALUE.decode(value)[1]
+    except ValueError as error:
+        raise CorruptRecord(f"The record is malformed: {str(error)[:200]!r}") from None

@@ -1,0 +1,65 @@
+"""Which transaction a request may touch, and how one gives way to the next (KIP-890)."""
+
+from random import Random
+
+from msgspec.structs import replace
+
+from mq.coordinator.transactions.records import Decision, Entry
+from mq.protocol.errors import Fenced
+from mq.protocol.limits import MAX_TRANSACTION_EPOCH
+from mq.protocol.transactions import Claim, GroupOffsets, InitProducer, Outcome, Ticket
+
+
+def is_current(entry: Entry, number: int) -> bool:
+    """A request for any other ticket is late, and must leave the present transaction alone."""
+    return number == entry.ticket.number
+
+
+def may_take_over(entry: Entry, request: InitProducer) -> bool:
+    """Only from the owner that the producer has seen, so not by a request that was long delayed."""
+    return request.replaces == entry.owner
+
+
+def next_ticket(last: Ticket | None, number: int, random: Random) -> Ticket:
+    if last is None or last.epoch >= MAX_TRANSACTION_EPOCH:
+        return Ticket(number, random.getrandbits(63), 0)
+    return Ticket(number, last.producer_id, last.epoch + 1)
+
+
+def marker_epoch(ticket: Ticket) -> int:
+    """Above the transaction's, so that a partition refuses its late writes."""
+    return ticket.epoch + 1
+
+
+def ended(
+    entry: Entry, ticket: Ticket, now_ms: int, cause: str | None, offsets: GroupOffsets | None
+) -> Entry:
+    """The entry once its transaction is aborted for a `cause`, or else committed."""
+    decision = entry.decision
+    if entry.partitions or offsets:
+        opened_ms = entry.since_ms if entry.partitions else now_ms
+        decision = Decision(entry.ticket, cause is None, opened_ms, entry.partitions, offsets)
+    return replace(
+        entry,
+        ticket=ticket,
+        since_ms=now_ms,
+        last_commit=entry.ticket.number if cause is None else entry.last_commit,
+        partitions=(),
+        decision=decision,
+        cause=cause or "",
+    )
+
+
+def outcome(number: int, last_commit: int) -> Outcome:
+    """Of a transaction that has ended."""
+    if number == last_commit:
+        return "committed"
+    return "aborted" if number > last_commit else "unknown"
+
+
+def fenced(entry: Entry, claim: Claim) -> Fenced:
+    return Fenced(
+        f"Another producer has taken over the transactional_id {claim.transactional_id!r}. Close "
+        "this one, and give each running producer an id of its own.",
+        maybe_written=outcome(claim.number, entry.former_commit) != "aborted",
+    )

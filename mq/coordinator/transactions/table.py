@@ -1,0 +1,78 @@
+"""The state of every transactional id. Only records change it, live and in a replay alike."""
+
+from collections import deque
+from collections.abc import Callable
+from random import Random
+
+from mq.cluster.view import View
+from mq.coordinator.effects import Turn
+from mq.coordinator.internal import TRANSACTIONS
+from mq.coordinator.journal import Courier, Journal
+from mq.coordinator.transactions import records
+from mq.coordinator.transactions.records import Entry
+
+_NUMBER_BITS = 36
+
+
+class Table:
+    def __init__(
+        self,
+        turn: Turn,
+        view: View,
+        courier: Courier,
+        random: Random,
+        wall_clock_ms: Callable[[], int],
+    ) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.unfinished: dict[str, Entry] = {}
+        """Those with a transaction that is open, or has work left."""
+
+        self.enrolments = 0
+        """Their partitions and offsets."""
+
+        self.journal = Journal(
+            TRANSACTIONS, turn, view, courier, random, wall_clock_ms, self._replay
+        )
+        self._last_number = view.coordinator_epoch << _NUMBER_BITS
+        self._waiting: deque[tuple[int, Callable[[], None]]] = deque()
+
+    def draw_number(self) -> int:
+        """One above all that this or an earlier coordinator has drawn."""
+        self._last_number += 1
+        return self._last_number
+
+    def has_drawn(self, number: int) -> bool:
+        """If not, the number is a later coordinator's."""
+        return number <= self._last_number
+
+    def write(self, name: str, entry: Entry | None) -> None:
+        self._apply(name, entry)
+        self.journal.append(*records.encode(name, entry))
+
+    def when_durable(self, action: Callable[[], None]) -> None:
+        """Act once all that has been written so far is sure to outlive this coordinator."""
+        self._waiting.append((self.journal.appended, action))
+
+    def release(self) -> None:
+        while self._waiting and self._waiting[0][0] <= self.journal.durable:
+            self._waiting.popleft()[1]()
+
+    def _replay(self, key: bytes, value: bytes | None) -> None:
+        self._apply(*records.decode(key, value))
+
+    def _apply(self, name: str, entry: Entry | None) -> None:
+        if old := self.unfinished.pop(name, None):
+            self.enrolments -= _size(old)
+        if entry is None:
+            self.entries.pop(name, None)
+            return
+        self.entries[name] = entry
+        if entry.partitions or entry.decision:
+            self.unfinished[name] = entry
+            self.enrolments += _size(entry)
+
+
+def _size(entry: Entry) -> int:
+    if (decision := entry.decision) is None:
+        return len(entry.partitions)
+    return len(decision.partitions) + (len(decision.offsets.commits) if decision.offsets else 0)
