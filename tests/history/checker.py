@@ -26,8 +26,9 @@ class Kind(enum.Enum):
     REWOUND = "rewound"
     ABORTED_READ = "aborted read"
     PHANTOM = "phantom"  # a value that nobody sent
-    REPEATED = "repeated"  # handled twice in a group that promises at most once
+    REPEATED = "repeated"  # handled twice where at most once is promised
     TWO_OWNERS = "two owners"
+    TORN = "torn"  # only part of a transaction is there
     STALE = "stale"  # a key has a value that a later one replaced
     REVIVED = "revived"  # a key has a value from before its tombstone
 
@@ -56,7 +57,7 @@ def first_few(anomalies: Iterable[Anomaly]) -> list[Anomaly]:
     return examples
 
 
-def _name(send: int) -> str:
+def name_of(send: int) -> str:
     producer, number = split(send)
     return f"send {number} of producer {producer}"
 
@@ -117,7 +118,7 @@ class _Picture:
         for partition, offset, send in self._sightings():
             first = self._layouts[partition].claim(offset, send)
             if first != send:
-                detail = f"{_place(partition, offset)} is {_name(first)} and {_name(send)}"
+                detail = f"{_place(partition, offset)} is {name_of(first)} and {name_of(send)}"
                 yield Anomaly(Kind.INCONSISTENT_OFFSET, detail)
 
     def _judge_sends(self) -> Iterator[Anomaly]:
@@ -131,14 +132,14 @@ class _Picture:
                     yield Anomaly(Kind.PHANTOM, f"nobody sent {_place(partition, offset)}")
                     continue
                 if self._outcomes[producer][number] == Outcome.FAILED:
-                    detail = f"{_name(send)} failed, yet is at {_place(partition, offset)}"
+                    detail = f"{name_of(send)} failed, yet is at {_place(partition, offset)}"
                     yield Anomaly(Kind.ABORTED_READ, detail)
                 if sighted[producer][number]:
-                    detail = f"{_name(send)} is there again at {_place(partition, offset)}"
+                    detail = f"{name_of(send)} is there again at {_place(partition, offset)}"
                     yield Anomaly(Kind.DUPLICATE, detail)
                 elif send < latest.get(producer, send):
                     where = _place(partition, offset)
-                    detail = f"{_name(send)}, at {where}, follows {_name(latest[producer])}"
+                    detail = f"{name_of(send)}, at {where}, follows {name_of(latest[producer])}"
                     yield Anomaly(Kind.REORDERED, detail)
                 else:
                     latest[producer] = send
@@ -157,7 +158,7 @@ class _Picture:
             for offset, send in layout:
                 if offset >= start and not kept[partition].holds(offset, send):
                     kind = Kind.LOST if offset < end else Kind.UNSEEN
-                    yield Anomaly(kind, f"{_name(send)} was at {_place(partition, offset)}")
+                    yield Anomaly(kind, f"{name_of(send)} was at {_place(partition, offset)}")
 
     def _find_jumps(self, reads: Reads) -> Iterator[Anomaly]:
         """A consumer may pass offsets that hold no record, and may jump only by a seek."""
