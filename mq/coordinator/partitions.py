@@ -103,6 +103,9 @@ def _elect(draft: Draft, partition: Partition, reports: Reports) -> None:
         draft.put(elections.led_by(partition, leader))
         return
     ends = reports.log_ends(partition, draft.nodes)
+    for node_id, end in ends.items():
+        if end.missing:
+            note_emptied(draft, partition.id, node_id)
     any_heard = not ends.keys().isdisjoint(partition.last_full_isr)
     if any_heard and not elections.awaited(partition, ends):
         emptied = draft.notes(partition.id).emptied

@@ -128,5 +128,8 @@ class LogEnd(Struct, frozen=True, tag=True):
     damaged: bool = False
     """The log does not open, so its end is unknown. It ranks below every other."""
 
+    missing: bool = False
+    """The node started without the log's folder, and has not been in the ISR since."""
+
 
 Report = ProposeIsr | ReplicaFault | LogEnd

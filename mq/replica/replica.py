@@ -26,7 +26,7 @@ class _Fault(NamedTuple):
 
 
 class Replica:
-    def __init__(self, context: Context, state: Partition, topic: Topic) -> None:
+    def __init__(self, context: Context, state: Partition, topic: Topic, missing: bool) -> None:
         self._context = context
         self._me = context.me.node
         self.state = state
@@ -38,6 +38,7 @@ class Replica:
         self._rewriting = False
         self._closed = False
         self._fault: _Fault | None = None
+        self._missing = missing
         self._may_have_old_files = True
         self._last_report: Report | None = None
         self._repeat_at = 0.0
@@ -150,7 +151,7 @@ class Replica:
         elif state.leader is not None:
             self.follower = Follower(self._context, state, config, log, self._rewrite)
         if self._may_have_old_files and self._fault is None and self._me in state.isr:
-            self._may_have_old_files = False
+            self._may_have_old_files = self._missing = False
             self._context.storage.discard_set_aside(state.id)
 
     def _may_serve(self) -> bool:
@@ -201,7 +202,9 @@ class Replica:
             return LogEnd(state.id, state.leader_epoch, None, 0, damaged=True) if fault else None
         if self._rewriting:
             return None
-        return LogEnd(state.id, state.leader_epoch, log.last_epoch, log.end_offset)
+        return LogEnd(
+            state.id, state.leader_epoch, log.last_epoch, log.end_offset, missing=self._missing
+        )
 
     def _label(self) -> ReplicaLabel:
         return ReplicaLabel(self._topic, self.state.id.number, self.state.replicas)

@@ -16,6 +16,9 @@ class Replicas:
         """Folders that no replica here holds, but that this shard deletes once that is decided.
         Shard 0 takes on all that are found at start-up."""
 
+        self._found_at_start: set[PartitionId] | None = set(context.storage.stored())
+        """Kept until the first metadata, whose replicas should all have had a folder."""
+
         self.get = self._replicas.get
 
     @property
@@ -49,6 +52,7 @@ class Replicas:
             affected.update((held, None) for held in self._replicas if held.topic_id in topic_ids)
         for partition in affected:
             self._place(partition)
+        self._found_at_start = None
         strays, self._strays = self._strays, []
         for partition in strays:
             if self._is_dropped(partition):
@@ -69,7 +73,8 @@ class Replicas:
             if replica:
                 replica.update(state, topic)
             else:
-                replica = self._replicas[partition] = Replica(self._context, state, topic)
+                missing = self._found_at_start is not None and partition not in self._found_at_start
+                replica = self._replicas[partition] = Replica(self._context, state, topic, missing)
                 self._opening.append(replica)
         elif replica:
             self._replicas.pop(partition).close()

@@ -1,6 +1,7 @@
 """One node, harmed while clients use it."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -68,6 +69,20 @@ def test_a_torn_tail_is_cut_off_but_damage_before_it_is_named_and_kept():
         assert segment.stat().st_size == len(whole)
         with mq.Consumer(cluster.servers, topic, start=1) as consumer:
             assert next(consumer).value == b"second"
+
+
+def test_a_partition_whose_folder_is_gone_is_reported_as_possible_loss():
+    with Cluster() as cluster, mq.Admin(cluster.servers) as admin:
+        lost, kept = create(cluster, "lost"), create(cluster, "kept")
+        with mq.Producer(cluster.servers) as producer:
+            producer.send(lost, b"gone")
+        cluster.stop(1)
+        (segment,) = [path for path in segment_files(cluster, 1) if path.stat().st_size]
+        shutil.rmtree(segment.parent)
+        cluster.start(1)
+        assert values(cluster, lost) == values(cluster, kept) == []
+        losses = admin.describe_coordinator().possible_losses
+        assert [loss.election.topic for loss in losses] == [lost]
 
 
 def test_at_the_reserve_writes_are_refused_while_reads_and_deletion_go_on():
