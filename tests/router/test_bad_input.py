@@ -71,7 +71,7 @@ def header(kind=Kind.PRODUCE, route=0, size=0):
         ([header(size=MAX_BODY_BYTES + 1), bytes(MAX_BODY_BYTES + 1)], MessageTooLarge),
         ([header(route=99)], NotLeader),
         ([header(route=ROUTER)], InvalidRequest),
-        ([header(Kind.FETCH, size=9), bytes(9)], InvalidRequest),
+        ([header(Kind.FETCH, size=11), bytes(11)], InvalidRequest),
         ([header(Kind.CONTROL, 0, 2), b"{]"], InvalidRequest),
         ([header(Kind.CONTROL, ROUTER, 2), b"\xff\xfe"], InvalidRequest),
         ([header(Kind.CONTROL, COORDINATOR, 2), b"{}"], InvalidRequest),
