@@ -16,7 +16,18 @@ FAILED = 1
 WRONG_USAGE = 2
 UNREACHABLE = 3
 
-_COMMANDS = ("serve", "dev", "topic", "produce", "consume", "group", "dlq", "cluster", "bench")
+_COMMANDS = (
+    "serve",
+    "dev",
+    "topic",
+    "produce",
+    "consume",
+    "group",
+    "dlq",
+    "txn",
+    "cluster",
+    "bench",
+)
 """Each is a module here, with a Typer called `app`. A command imports only its own."""
 
 
@@ -79,7 +90,7 @@ def _root(
     ] = False,
 ) -> None:
     """A durable, replicated message queue. Begin with `mq serve`."""
-    logging.getLogger("mq").addHandler(_Warnings(logging.WARNING))
+    logging.lastResort = _Warnings(logging.WARNING)  # A node sets up a log of its own.
 
 
 class _Warnings(logging.Handler):

@@ -18,6 +18,7 @@ from mq.cli.output import (
     show_table,
 )
 from mq.protocol.errors import InvalidConfig, UnknownTopic
+from mq.protocol.metadata import is_internal
 from mq.protocol.settings import SettingValue, find_setting
 
 app = typer.Typer(name="topic", help="Create, inspect, change and delete topics.")
@@ -60,10 +61,15 @@ def create(
 
 
 @app.command("list")
-def list_topics(servers: Servers = None, timeout: Timeout = None, as_json: Json = False) -> None:
+def list_topics(
+    internal: Annotated[bool, typer.Option("--internal", help="Include mq's own topics.")] = False,
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
     """List the topics."""
     with connect(servers, timeout) as admin:
-        topics = admin.describe_cluster().topics
+        topics = [t for t in admin.describe_cluster().topics if internal or not is_internal(t.name)]
     rows = [(t.name, len(t.partitions), len(t.partitions[0].replicas)) for t in topics]
     columns = ("name", "partitions", "replicas")
     if as_json:
@@ -193,7 +199,7 @@ def delete(
 ) -> None:
     """Delete a topic and all its records."""
     with connect(servers, timeout) as admin:
-        if name not in admin.list_topics():
+        if name not in admin.list_topics(internal=True):
             raise UnknownTopic(f"There is no topic {name[:80]!r}. See `mq topic list`.")
         confirm(f"Delete topic {name} and all its records?", yes)
         admin.delete_topic(name)

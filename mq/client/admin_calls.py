@@ -58,9 +58,9 @@ class AdminCalls:
         """Raise the number of partitions to `total`. Most keys then go to another partition."""
         return self._topics.add_partitions(topic_name(name), whole("total", total, 1))
 
-    def list_topics(self) -> Operation[list[str]]:
-        """The names of all topics, sorted."""
-        return self._topics.list_topics()
+    def list_topics(self, *, internal: bool = False) -> Operation[list[str]]:
+        """The names of the topics, sorted. `internal` adds mq's own, such as `__offsets`."""
+        return self._topics.list_topics(internal)
 
     def describe_topic(self, name: str) -> Operation[TopicDescription]:
         """A topic's settings, and the leader, replicas, offsets and size of each partition."""

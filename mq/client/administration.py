@@ -11,7 +11,7 @@ from mq.client.survey import survey
 from mq.protocol import control
 from mq.protocol.control import CoordinatorStatus, Election, Offsets, TopicInfo
 from mq.protocol.errors import TopicExists
-from mq.protocol.metadata import PartitionId
+from mq.protocol.metadata import PartitionId, is_internal
 
 log = logging.getLogger("mq")
 
@@ -58,9 +58,9 @@ class Administration:
         request = control.AddPartitions(topic.id, total)
         yield from calls.ask_coordinator(self._session, request, deadline)
 
-    def list_topics(self) -> Operation[list[str]]:
+    def list_topics(self, internal: bool) -> Operation[list[str]]:
         metadata = yield from calls.look_up(self._session, [EVERY_TOPIC], self._deadline())
-        return sorted(topic.name for topic in metadata.topics)
+        return sorted(t.name for t in metadata.topics if internal or not is_internal(t.name))
 
     def describe_topic(self, name: str) -> Operation[TopicDescription]:
         topic, offsets = yield from survey(self._session, name, self._deadline())

@@ -17,6 +17,7 @@ from mq.client.intake import Entry
 from mq.client.sender import Sender
 from mq.client.session import Operation, Session
 from mq.protocol.errors import Error, InvalidConfig, MessageTooLarge, UnsupportedVersion
+from mq.protocol.metadata import is_internal
 from mq.records import Record, encode_headers
 
 MAX_ERROR_BYTES = 2048
@@ -28,6 +29,8 @@ Header = tuple[str, bytes | None]
 
 
 class DeadLetter(NamedTuple):
+    """A record that a consumer gave up, and why."""
+
     record: Record
     """As its consumer read it."""
 
@@ -97,7 +100,7 @@ class DeadLetters:
 
     def check(self, name: str) -> Operation[None]:
         """Refuse a topic that would not keep dead letters."""
-        if name in self._sources or name.startswith("__"):
+        if name in self._sources or is_internal(name):
             reason = "is read by this consumer" if name in self._sources else "is internal"
             raise InvalidConfig(f"Topic {name!r} {reason}. Give `dead_letter` a topic of its own.")
         session = self._session

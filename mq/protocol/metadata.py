@@ -9,6 +9,11 @@ from mq.protocol.settings import TopicConfig
 INTERNAL_PREFIX = "__"
 
 
+def is_internal(topic_name: str) -> bool:
+    """Whether the topic is the coordinator's own. Users may only read it."""
+    return topic_name.startswith(INTERNAL_PREFIX)
+
+
 class PartitionId(NamedTuple):
     topic_id: int
     number: int
@@ -40,8 +45,7 @@ class Topic(Struct, frozen=True):
 
     @property
     def internal(self) -> bool:
-        """Whether it is the coordinator's own. Users may only read it."""
-        return self.name.startswith(INTERNAL_PREFIX)
+        return is_internal(self.name)
 
 
 class Partition(Struct, frozen=True, omit_defaults=True):

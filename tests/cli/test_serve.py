@@ -67,3 +67,12 @@ def test_dev_runs_a_cluster_and_says_how_to_bring_back_a_node(tmp_path):
 
         dev.send_signal(signal.SIGINT)
         assert dev.wait() == 0
+
+
+def test_a_nodes_warnings_are_logged_once(tmp_path):
+    with reserved_port() as port, reserved_port() as silent:
+        listen, store = f"127.0.0.1:{port}", f"etcd://127.0.0.1:{silent}"
+        with Mq("").start(
+            "serve", "--listen", listen, "--data-dir", tmp_path, "--store", store
+        ) as node:
+            assert "Warning: " not in read_until(node.stderr, "supervisor: Waiting for")

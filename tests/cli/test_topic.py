@@ -30,3 +30,11 @@ def test_deleting_needs_a_yes(mq, admin, new_topic):
 
     assert mq("topic", "delete", name, "--yes").code == 0
     assert name not in admin.list_topics()
+
+
+def test_internal_topics_are_listed_only_on_request(mq, admin, new_topic):
+    name = new_topic()
+    assert mq("consume", name, "-g", name, "-e").code == 0
+    assert b"__offsets" not in mq("topic", "list").out
+    assert b"__offsets" in mq("topic", "list", "--internal").out
+    assert "__offsets" in set(admin.list_topics(internal=True)) - set(admin.list_topics())
