@@ -39,6 +39,8 @@ class Admin:
     seek_group = awaited(AdminCalls.seek_group)
     skip_record = awaited(AdminCalls.skip_record)
     delete_group = awaited(AdminCalls.delete_group)
+    list_transactions = awaited(AdminCalls.list_transactions)
+    abort_transaction = awaited(AdminCalls.abort_transaction)
     describe_cluster = awaited(AdminCalls.describe_cluster)
     describe_coordinator = awaited(AdminCalls.describe_coordinator)
     move_replicas = awaited(AdminCalls.move_replicas)

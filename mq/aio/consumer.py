@@ -3,10 +3,10 @@
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from mq.aio.driver import Driver
-from mq.aio.facade import awaited
+from mq.aio.facade import awaited, follow
 from mq.aio.fast_path import Records
 from mq.aio.reading import SharedReading
 from mq.client import consumer_arguments as checked
@@ -120,7 +120,7 @@ class Consumer(ConsumerBase):
     async def _close(self, finished: bool, quietly: bool) -> None:
         with self._driver.closing():
             if self._driver.is_running:
-                await self._follow(self._reading.close(finished, quietly))
+                await follow(self._reading.close(finished, quietly), self._take)
 
     async def _read(self, script: Script[T]) -> T:
         # A second reader would mark the first one's records as done.
@@ -138,24 +138,10 @@ class Consumer(ConsumerBase):
 
     async def _carry_out(self, script: Script[T]) -> T:
         await self._driver.give_way()
-        return await self._follow(script)
+        return await follow(script, self._take)
 
-    async def _follow(self, script: Script[T]) -> T:
-        try:
-            step = next(script)
-            while True:
-                work = self._call(step) if isinstance(step, Call) else self._driver.run(step)
-                try:
-                    result = await work
-                except GeneratorExit:
-                    raise
-                except BaseException as error:
-                    step = script.throw(error)
-                else:
-                    step = script.send(result)
-        except StopIteration as end:
-            value: T = end.value
-            return value
+    def _take(self, step: Operation[Any] | Call) -> Awaitable[object]:
+        return self._call(step) if isinstance(step, Call) else self._driver.run(step)
 
     async def _call(self, call: Call) -> Raised | None:
         function, turn = call.function, self._driver.turn

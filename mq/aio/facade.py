@@ -1,11 +1,12 @@
-"""Async methods made from the calls that the blocking clients have too."""
+"""Awaiting the calls and scripts that the blocking clients have too."""
 
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from mq.client.facade import presented_as
 
 P = ParamSpec("P")
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -19,3 +20,21 @@ def awaited(
         return result
 
     return presented_as(call, method)
+
+
+async def follow(script: Generator[S, Any, T], take: Callable[[S], Awaitable[object]]) -> T:
+    """Take each step, and give the script its result or its exception, a cancellation included."""
+    try:
+        step = next(script)
+        while True:
+            try:
+                result = await take(step)
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                step = script.throw(error)
+            else:
+                step = script.send(result)
+    except StopIteration as end:
+        value: T = end.value
+        return value

@@ -18,7 +18,7 @@ class Turn:
     def __new__(cls, attend: Callable[[], AbstractEventLoop]) -> Self:
         """`attend` is called at the first use in each round, and may refuse it."""
     def is_over(self) -> bool:
-        """Whether the round has lasted long enough for others to need the loop."""
+        """Whether the round has lasted into another tick, so that others should have the loop."""
     async def give_way(self) -> None:
         """Let the loop go round, and begin a new turn."""
     def end(self) -> None: ...

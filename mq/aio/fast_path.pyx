@@ -1,11 +1,13 @@
 """What runs for each record: `await send()`, `async for`, and sharing the loop meanwhile.
 
-Neither has to wait while there is room or there are records, so each gives way by the clock.
+Neither has to wait while there is room or there are records, so each gives way at every tick of
+the kernel's clock.
 """
 
 cimport cython
+from cpython.ref cimport Py_INCREF, PyObject
 from libc.stdint cimport int64_t
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 
 from mq.client.delivery cimport BulkDelivery
 from mq.client.delivery cimport Delivery as Share
@@ -16,15 +18,20 @@ from collections.abc import Sized
 
 cdef extern from "Python.h":
     unsigned long PyThread_get_thread_ident()
+    ctypedef enum PySendResult:
+        PYGEN_RETURN
+        PYGEN_ERROR
+    PySendResult PyIter_Send(object, PyObject*, PyObject**) except PYGEN_ERROR
+    ctypedef struct PyAsyncMethods:
+        PySendResult (*am_send)(PyObject*, PyObject*, PyObject**) except PYGEN_ERROR
+    ctypedef struct AsyncType "PyTypeObject":
+        PyAsyncMethods* tp_as_async
 
-cdef enum:
-    # A round of the loop costs some 20 µs, so giving way this often costs a few percent.
-    TURN_NS = 1_000_000
 
-
-cdef inline int64_t _now_ns() noexcept:
+cdef inline int64_t _tick_ns() noexcept:
+    """It moves with the kernel's tick, and is much cheaper to read than the exact time."""
     cdef timespec now
-    clock_gettime(CLOCK_MONOTONIC, &now)
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now)
     return now.tv_sec * 1_000_000_000 + now.tv_nsec
 
 
@@ -33,22 +40,25 @@ cdef class Turn:
     cdef object attend
     cdef bint has_begun
     cdef unsigned long thread
-    cdef int64_t ends_ns
+    cdef int64_t began_ns
 
     def __cinit__(self, attend):
         self.attend = attend
 
     cpdef bint is_over(self) except -1:
-        if self.has_begun and self.thread == PyThread_get_thread_ident():
-            return _now_ns() >= self.ends_ns
-        self.attend().call_soon(self.end)
-        self.has_begun, self.thread = True, PyThread_get_thread_ident()
-        self.ends_ns = _now_ns() + TURN_NS
-        return False
+        self.begin()
+        return _tick_ns() != self.began_ns
+
+    cdef inline int begin(self) except -1:
+        if not self.has_begun or self.thread != PyThread_get_thread_ident():
+            self.attend().call_soon(self.end)
+            self.has_begun, self.thread = True, PyThread_get_thread_ident()
+            self.began_ns = _tick_ns()
+        return 0
 
     async def give_way(self):
         await sleep(0)
-        self.is_over()
+        self.begin()
 
     def end(self):
         self.has_begun = False
@@ -97,27 +107,26 @@ cdef class LoopIntake(Intake):
 
     async def send(self, topic, value, key=None, *, headers=None, partition=None, timestamp=None):
         """Queue a copy of one record, and return its `Delivery`."""
-        cdef bint is_late = self.turn.is_over()
+        self.turn.begin()
         queued = self._send(topic, value, key, headers, partition, timestamp)
         if type(queued) is not Share:
             queued = await queued.delivery()
-        elif is_late:
+        elif self.turn.is_over():
             await sleep(0)
         return self._delivery(queued)
 
     async def send_many(self, topic, values, keys=None):
         """Queue a record for each value, and return one `Delivery` for them all."""
         cdef BulkDelivery bulk = BulkDelivery.__new__(BulkDelivery)
-        cdef bint is_late = self.turn.is_over()
+        self.turn.begin()
         pairs = paired(values, keys)
         try:
             for value, key in pairs:
-                is_late = self.turn.is_over()
                 queued = self._send(topic, value, key, None, None, None)
                 if type(queued) is not Share:
                     queued = await queued.delivery()
-                elif is_late:
-                    await sleep(0)
+                elif self.turn.is_over():
+                    await self.turn.give_way()
                 bulk.include_last(queued)
         except CancelledError:
             # The caller cannot tell how far a list has come, so all of it goes.
@@ -125,7 +134,7 @@ cdef class LoopIntake(Intake):
                 for value, key in pairs:
                     self._send(topic, value, key, None, None, None)
             raise
-        if is_late and bulk.outcome is None:
+        if self.turn.is_over():
             await sleep(0)
         return self._delivery(bulk)
 
@@ -149,13 +158,77 @@ cdef class Records:
     def __aiter__(self):
         return self
 
-    async def __anext__(self):
+    def __anext__(self):
+        cdef NextRecord next_record = NextRecord.__new__(NextRecord)
+        next_record.records = self
+        return next_record
+
+    cdef inline _take(self):
+        cursor = self.hand.iterated
+        return None if cursor is None else next(cursor, None)
+
+    async def _wait(self):
         # Every wait comes before the record is taken, so a cancelled call has taken none.
         if self.turn.is_over():
             self.hand.accept()
             await self.turn.give_way()
-        cursor = self.hand.iterated
-        while cursor is None or (record := next(cursor, None)) is None:
-            if (cursor := await self.borrow()) is None:
+        while (record := self._take()) is None:
+            if await self.borrow() is None:
                 raise StopAsyncIteration
         return record
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class NextRecord:
+    """A coroutine that makes a real one only if it has to wait. A real one for each record halved
+    the rate of `async for`."""
+
+    cdef Records records
+    cdef object waiting
+
+    def __await__(self):
+        return self
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return self.send(None)
+
+    def send(self, value):
+        if (record := self._ready()) is not None:
+            raise StopIteration(record)
+        return self._waiting().send(value)
+
+    def throw(self, *error):
+        return self._waiting().throw(*error)
+
+    def close(self):
+        self._waiting().close()
+
+    cdef inline _ready(self):
+        if self.waiting is not None or self.records.turn.is_over():
+            return None
+        return self.records._take()
+
+    cdef inline _waiting(self):
+        if self.waiting is None:
+            self.waiting = self.records._wait()
+        return self.waiting
+
+
+cdef PySendResult _send(PyObject* target, PyObject* value, PyObject** result) except PYGEN_ERROR:
+    """`NextRecord.send` without the cost of a StopIteration."""
+    result[0] = NULL
+    record = (<NextRecord>target)._ready()
+    if record is None:
+        return PyIter_Send((<NextRecord>target)._waiting(), value, result)
+    Py_INCREF(record)
+    result[0] = <PyObject*>record
+    return PYGEN_RETURN
+
+
+# Cython has no syntax for this slot.
+(<AsyncType*>NextRecord).tp_as_async.am_send = _send

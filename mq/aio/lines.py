@@ -17,7 +17,7 @@ from mq.client.accumulator import Accumulator, still_waiting
 from mq.client.delivery import Delivery
 from mq.client.intake import Entry
 from mq.client.outcome import Outcome
-from mq.client.session import Operation
+from mq.client.session import Operation, Task
 from mq.protocol.errors import ClientClosed, Error
 
 _RECORDS_A_STEP = 64
@@ -41,12 +41,19 @@ class Place:
         assert error is not None
         raise error
 
+    def refuse(self, topic: str, error: Error) -> Outcome:
+        self.result = outcome = Outcome(topic, lambda *_: None, 0)
+        outcome.error, outcome.done = error.with_traceback(None), True
+        resolve(self.left)
+        return outcome
+
 
 class Lines:
     def __init__(self, driver: Driver, buffer: Accumulator) -> None:
         self.by_topic: dict[str, deque[Place]] = {}
         self._driver = driver
-        self._buffer = buffer
+        self.buffer = buffer
+        self._servers: dict[str, Task[None]] = {}
         self._is_closing = False
 
     def send(self, topic: str, entry: Entry) -> Delivery | Place:
@@ -58,10 +65,11 @@ class Lines:
         if topic in self.by_topic:
             self.by_topic[topic].append(place)
             return place
-        if topic not in self._buffer.slots:
+        if topic not in self.buffer.slots:
             arguments.topic_name(topic)
         self.by_topic[topic] = deque([place])
-        driver.session.spawn(self._serve(topic), partial(self._disband, topic))
+        disband = partial(self._disband, topic)
+        self._servers[topic] = driver.session.spawn(self._serve(topic), disband)
         driver.pump()
         return place.result if isinstance(place.result, Delivery) else place
 
@@ -76,6 +84,14 @@ class Lines:
                 yield deadline
         return max(deadline - session.now, 0.0)
 
+    def withdraw(self, error: Error) -> None:
+        """Empty the lines. Only the callers who still wait get the error."""
+        while self.by_topic:
+            topic, line = self.by_topic.popitem()
+            self._servers.pop(topic).cancelled = True
+            for place in line:
+                place.refuse(topic, error)
+
     def close(self) -> None:
         self._is_closing = True
 
@@ -84,9 +100,10 @@ class Lines:
         for served in count(1):
             place = line[0]
             try:
-                place.result = yield from self._buffer.send(topic, place.entry, place.deadline)
+                place.result = yield from self.buffer.send(topic, place.entry, place.deadline)
             except Error as error:
-                self._fail(topic, place, error)
+                # Its caller gets the error, or else the next flush does.
+                self.buffer.failures.add(place.refuse(topic, error), 1)
             resolve(line.popleft().left)
             session.again()
             if not line:
@@ -96,12 +113,7 @@ class Lines:
 
     def _disband(self, topic: str) -> None:
         """Places are left only if the session was cut short."""
+        del self._servers[topic]
         for place in self.by_topic.pop(topic):
-            self._fail(topic, place, ClientClosed("This producer is closed. Make a new one."))
-            resolve(place.left)
-
-    def _fail(self, topic: str, place: Place, error: Error) -> None:
-        """Its caller gets the error, or else the next flush does."""
-        place.result = outcome = Outcome(topic, lambda *_: None, 0)
-        outcome.error, outcome.done = error.with_traceback(None), True
-        self._buffer.failures.add(outcome, 1)
+            error = ClientClosed("This producer is closed. Make a new one.")
+            self.buffer.failures.add(place.refuse(topic, error), 1)

@@ -7,15 +7,20 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from mq.aio.confirmations import Confirmations, refuse_to_block
+from mq.aio.consumer import Consumer
 from mq.aio.driver import Driver
 from mq.aio.fast_path import LoopIntake
 from mq.aio.lines import Lines
+from mq.aio.transaction import Transaction
 from mq.client import arguments
 from mq.client.accumulator import Accumulator
 from mq.client.arguments import Credentials, Servers, wait_seconds
-from mq.client.producer_arguments import producer_settings
+from mq.client.consumer_calls import participant_of
+from mq.client.producer_arguments import producer_settings, transaction_settings
 from mq.client.sender import Sender
 from mq.client.session import Operation
+from mq.client.transaction.block import Block
+from mq.client.transaction.transactor import Transactor
 from mq.protocol.errors import DeliveryError
 from mq.protocol.wire import Buffer
 
@@ -38,18 +43,29 @@ class Producer(LoopIntake):
         compression: Literal["lz4"] | None = None,
         buffer_bytes: int = 64 << 20,
         serializer: Callable[[Any], Buffer | str | None] | None = None,
+        transactional_id: str | None = None,
+        transaction_timeout: float = 60.0,
         timeout: float = 30.0,
         credentials: Credentials = None,
         transport: str | None = None,
     ) -> None:
         settings = producer_settings(acks, linger, compression, buffer_bytes, serializer)
+        transactions = transaction_settings(transactional_id, transaction_timeout, settings)
         session = arguments.new_session(servers, timeout, credentials, transport)
-        buffer = self._buffer = Sender(session, settings, refuse_to_block).accumulator
+        wait = refuse_to_block
+        transactor = Transactor(session, settings, transactions, wait) if transactions else None
+        buffer = (transactor or Sender(session, settings, wait)).accumulator
+
+        def drain() -> Operation[None]:
+            lines.close()
+            yield from lines.emptied(math.inf)
+            yield from (transactor or buffer).close()
 
         def last() -> Operation[None]:
-            yield from _drain(lines, buffer)
+            yield from drain()
             yield from buffer.report()
 
+        self._transactor, self._buffer, self._drain = transactor, buffer, drain
         driver = self._driver = Driver(self, session, last)
         lines = self._lines = Lines(driver, buffer)
         self._confirmations = Confirmations(driver, buffer)
@@ -66,6 +82,15 @@ class Producer(LoopIntake):
         await self._confirmations.await_callbacks()
         self._buffer.failures.raise_any()
 
+    def transaction(self, consumer: Consumer | None = None) -> Transaction:
+        """An `async with` block whose sends, from any task, are committed together or not at all.
+
+        It is `mq.Producer.transaction` otherwise. Cancelling the block aborts; a commit that has
+        been asked for goes on, and `Transaction.committed` tells how it ended.
+        """
+        block = Block(self._transactor, participant_of(consumer, Consumer))
+        return Transaction(block, self._lines, self._driver, (consumer or self)._driver)
+
     async def close(self) -> None:
         """Flush, and release the connections. It raises as `flush` does.
 
@@ -73,7 +98,7 @@ class Producer(LoopIntake):
         """
         with self._driver.closing():
             if self._driver.is_running:
-                await self._driver.run(_drain(self._lines, self._buffer))
+                await self._driver.run(self._drain())
                 await self._confirmations.await_callbacks()
         self._buffer.failures.raise_any()
 
@@ -96,9 +121,3 @@ class Producer(LoopIntake):
 
 def _flush(lines: Lines, buffer: Accumulator, timeout: float) -> Operation[None]:
     yield from buffer.flush((yield from lines.emptied(timeout)))
-
-
-def _drain(lines: Lines, buffer: Accumulator) -> Operation[None]:
-    lines.close()
-    yield from lines.emptied(math.inf)
-    yield from buffer.close()

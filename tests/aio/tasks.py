@@ -3,6 +3,9 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+TICK_SECONDS = 0.02
+"""Longer than any kernel's tick."""
+
 
 async def cancel_after(rounds, work):
     """Cancel the work after so many rounds of the loop. Gives its result, or None if cancelled."""

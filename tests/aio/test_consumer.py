@@ -6,7 +6,7 @@ import time
 import pytest
 
 import mq
-from tests.aio.tasks import bystander, cancel_after, numbers, until
+from tests.aio.tasks import TICK_SECONDS, bystander, cancel_after, numbers, until
 
 
 @pytest.fixture
@@ -177,18 +177,18 @@ async def test_a_second_reader_is_refused(cluster, new_topic):
 
 
 async def test_reads_that_never_wait_let_other_tasks_run(cluster, filled):
-    name = filled(40)
+    name = filled(11)
     async with mq.aio.Consumer(cluster.servers, name, until="end") as consumer:
         await anext(consumer)
         async with bystander() as rounds:
             async for record in consumer:
-                time.sleep(0.002)
-                if record.offset == 20:
+                time.sleep(TICK_SECONDS)
+                if record.offset == 5:
                     break
-            assert len(rounds) >= 15
+            assert len(rounds) >= 4
             seen = []
-            await consumer.run(lambda _: (time.sleep(0.002), seen.append(len(rounds))))
-            assert len(set(seen)) == 19
+            await consumer.run(lambda _: (time.sleep(TICK_SECONDS), seen.append(len(rounds))))
+            assert len(set(seen)) == 5
 
 
 async def test_a_cancelled_close_still_commits_and_leaves(cluster, filled, admin, frozen):

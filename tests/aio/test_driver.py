@@ -38,11 +38,11 @@ def name(new_topic, producer):
     return made
 
 
-@pytest.mark.parametrize("kind", USES)
+@pytest.mark.parametrize("kind", [*USES, "Transaction"])
 def test_every_call_and_argument_of_the_blocking_client_is_mirrored(kind):
     blocking, mirror = getattr(mq, kind), getattr(mq.aio, kind)
     assert public(mirror) == public(blocking)
-    assert arguments(mirror) == arguments(blocking)
+    assert kind == "Transaction" or arguments(mirror) == arguments(blocking)
     for name in public(blocking):
         call = getattr(mirror, name)
         assert inspect.iscoroutinefunction(call) == (name not in NEVER_WAIT), name
@@ -91,10 +91,11 @@ def test_use_from_another_loop_or_after_close_is_refused(cluster, name, kind):
 @pytest.mark.parametrize("kind", USES)
 async def test_forgetting_to_close_warns(cluster, name, kind):
     client = make(kind, cluster.servers, name)
-    await USES[kind](client, name)
+    result = await USES[kind](client, name)
     with pytest.warns(ResourceWarning, match=f"mq.aio.{kind} was never closed"):
         del client
-    await asyncio.sleep(0)
+    if kind == "Producer":
+        assert (await result).offset == 5
 
 
 def test_records_that_outlive_their_loop_are_flushed_at_exit(cluster, new_topic, read):

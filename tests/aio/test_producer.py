@@ -5,16 +5,13 @@ import pytest
 
 import mq
 from mq.testing.ports import reserved_port
-from tests.aio.tasks import bystander, cancel_after, numbers, until
+from tests.aio.tasks import TICK_SECONDS, bystander, cancel_after, numbers, until
 
 
 async def test_awaiting_a_delivery_confirms_its_record(cluster, new_topic, read):
     name = new_topic(2)
     async with mq.aio.Producer(cluster.servers, serializer=str) as producer:
         delivery = await producer.send(name, 7, "k", headers={"h": "v"}, partition=1, timestamp=5)
-        assert not delivery.done()
-        with pytest.raises(mq.InvalidConfig, match="await delivery"):
-            delivery.result()
         assert await delivery == delivery.result() == mq.Receipt(name, 1, 0, 5)
         assert delivery.exception() is None
         assert read(name) == [mq.Record(name, 1, 0, 5, b"k", b"7", {"h": b"v"})]
@@ -79,6 +76,9 @@ async def test_a_cancelled_wait_leaves_its_delivery_to_be_awaited_again(cluster,
         with frozen():
             delivery = await producer.send(name, b"second")
             assert await cancel_after(2, delivery) is None
+            assert not delivery.done()
+            with pytest.raises(mq.InvalidConfig, match="await delivery"):
+                delivery.result()
         assert (await delivery).offset == 1
 
 
@@ -128,15 +128,15 @@ async def test_flush_waits_for_plain_and_async_callbacks(cluster, new_topic, cap
 
 async def test_a_loop_of_sends_that_never_wait_lets_other_tasks_run(cluster, new_topic):
     def slowly(value):
-        time.sleep(0.002)
+        time.sleep(TICK_SECONDS)
         return value
 
     name = new_topic()
     async with mq.aio.Producer(cluster.servers, serializer=slowly) as producer:
         await producer.send(name, b"")
         async with bystander() as rounds:
-            for _ in range(20):
+            for _ in range(5):
                 await producer.send(name, b"")
+            assert len(rounds) >= 5
+            await producer.send_many(name, [b""] * 5)
             assert len(rounds) >= 10
-            await producer.send_many(name, [b""] * 20)
-            assert len(rounds) >= 19
