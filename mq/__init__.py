@@ -3,36 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from mq.protocol.control import CoordinatorStatus, Election, NodeInfo, PossibleLoss
-from mq.protocol.errors import (
-    ClientClosed,
-    CommitUnknown,
-    CorruptRecord,
-    DeliveryError,
-    DiskFull,
-    Error,
-    Fenced,
-    GroupInUse,
-    InvalidConfig,
-    InvalidRequest,
-    MessageTooLarge,
-    MissingKey,
-    NotEnoughReplicas,
-    OffsetOutOfRange,
-    OutOfSequence,
-    PartitionsLost,
-    StorageFailed,
-    TimedOut,
-    TopicExists,
-    TransactionAborted,
-    Unauthorized,
-    Unavailable,
-    UnknownGroup,
-    UnknownTopic,
-    UnsupportedVersion,
-)
-from mq.records import Record
-
 if TYPE_CHECKING:
     from mq import aio as aio
     from mq import testing as testing
@@ -51,7 +21,36 @@ if TYPE_CHECKING:
     from mq.client.outcome import Receipt
     from mq.client.producer import Producer
     from mq.client.transaction.blocking import Transaction
+    from mq.protocol.control import CoordinatorStatus, Election, NodeInfo, PossibleLoss
+    from mq.protocol.errors import (
+        ClientClosed,
+        CommitUnknown,
+        CorruptRecord,
+        DeliveryError,
+        DiskFull,
+        Error,
+        Fenced,
+        GroupInUse,
+        InvalidConfig,
+        InvalidRequest,
+        MessageTooLarge,
+        MissingKey,
+        NotEnoughReplicas,
+        OffsetOutOfRange,
+        OutOfSequence,
+        PartitionsLost,
+        StorageFailed,
+        TimedOut,
+        TopicExists,
+        TransactionAborted,
+        Unauthorized,
+        Unavailable,
+        UnknownGroup,
+        UnknownTopic,
+        UnsupportedVersion,
+    )
     from mq.protocol.transactions import TransactionDescription
+    from mq.records import Record
 
 __version__ = "0.1.0"
 
@@ -104,34 +103,41 @@ __all__ = [
     "UnsupportedVersion",
 ]
 
-_CLIENT_MODULES = {
-    "Admin": "admin",
-    "ClusterDescription": "descriptions",
-    "Consumer": "consumer",
-    "DeadLetter": "dead_letters",
-    "Delivery": "delivery",
-    "GroupDescription": "group.descriptions",
-    "GroupSummary": "group.descriptions",
-    "MemberDescription": "group.descriptions",
-    "OffsetChange": "group.descriptions",
-    "PartitionDescription": "descriptions",
-    "PartitionProgress": "group.descriptions",
-    "Producer": "producer",
-    "Receipt": "outcome",
-    "TopicDescription": "descriptions",
-    "Transaction": "transaction.blocking",
-    "TransactionDescription": "transaction.administration",
+_MODULES = {
+    "Admin": "client.admin",
+    "ClusterDescription": "client.descriptions",
+    "Consumer": "client.consumer",
+    "CoordinatorStatus": "protocol.control",
+    "DeadLetter": "client.dead_letters",
+    "Delivery": "client.delivery",
+    "Election": "protocol.control",
+    "GroupDescription": "client.group.descriptions",
+    "GroupSummary": "client.group.descriptions",
+    "MemberDescription": "client.group.descriptions",
+    "NodeInfo": "protocol.control",
+    "OffsetChange": "client.group.descriptions",
+    "PartitionDescription": "client.descriptions",
+    "PartitionProgress": "client.group.descriptions",
+    "PossibleLoss": "protocol.control",
+    "Producer": "client.producer",
+    "Receipt": "client.outcome",
+    "Record": "records",
+    "TopicDescription": "client.descriptions",
+    "Transaction": "client.transaction.blocking",
+    "TransactionDescription": "client.transaction.administration",
 }
+"""Where each name that is not an error comes from."""
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """The clients load on first use, since broker processes import this package too."""
+        """Names load on first use, since brokers and every run of pytest import this package."""
         if name in ("aio", "testing"):
             return import_module(f"mq.{name}")
-        if name not in _CLIENT_MODULES:
+        if name not in __all__:
             raise AttributeError(f"module 'mq' has no attribute {name!r}")
-        return getattr(import_module(f"mq.client.{_CLIENT_MODULES[name]}"), name)
+        module = import_module(f"mq.{_MODULES.get(name, 'protocol.errors')}")
+        return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -27,6 +27,8 @@ class PartitionDescription:
 
 @dataclass(frozen=True)
 class TopicDescription:
+    """A topic's settings and partitions."""
+
     name: str
     config: dict[str, SettingValue | None]
     """Every setting by its name, defaults included."""
@@ -36,6 +38,8 @@ class TopicDescription:
 
 @dataclass(frozen=True)
 class ClusterDescription:
+    """The nodes, and where every partition is."""
+
     id: str
     nodes: list[NodeInfo]
     coordinator: int

@@ -41,6 +41,8 @@ class Done(Struct, frozen=True):
 
 
 class NodeInfo(Struct, frozen=True):
+    """A registered node."""
+
     id: int
     epoch: int
     """When this rises the node has restarted, and has forgotten the requests it held."""
@@ -173,6 +175,8 @@ class MoveReplicas(Request[Done], frozen=True):
 
 
 class Election(Struct, frozen=True):
+    """The choice of a partition's leader."""
+
     topic: str
     partition: int
     leader: int
@@ -193,6 +197,8 @@ class PossibleLoss(Struct, frozen=True):
 
 
 class CoordinatorStatus(Struct, frozen=True):
+    """The state of the coordinator's store, and the elections that may have lost records."""
+
     store: str
     store_error: str | None
     possible_losses: tuple[PossibleLoss, ...]

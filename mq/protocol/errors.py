@@ -144,6 +144,7 @@ class TransactionAborted(Error, code=24):
 
     @classmethod
     def because(cls, cause: object) -> "TransactionAborted":
+        """The error for a transaction that this cause has ended."""
         return cls(f"The transaction was aborted. {cause}")
 
 

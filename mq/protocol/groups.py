@@ -239,6 +239,8 @@ class LeaveGroup(Request[Done], frozen=True):
 
 
 class GroupSummary(Struct, frozen=True):
+    """A group, without its offsets."""
+
     name: str
     kind: str
     members: int

@@ -119,6 +119,8 @@ class EndTransaction(Request[Ended], frozen=True):
 
 
 class TransactionDescription(Struct, frozen=True):
+    """A transaction that has not finished."""
+
     transactional_id: str
     number: int
     state: Literal["open", "committing", "aborting"]

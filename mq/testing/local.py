@@ -83,6 +83,7 @@ class LocalCluster:
 
     @property
     def ids(self) -> list[int]:
+        """Those of all nodes, running or not."""
         return list(self._settings)
 
     @property
@@ -95,6 +96,7 @@ class LocalCluster:
         return str(self._settings_of(node_id)["listen"])
 
     def data_dir(self, node_id: int) -> Path:
+        """The node's data folder."""
         return Path(str(self._settings_of(node_id)["data_dir"]))
 
     def log(self, node_id: int) -> str:
@@ -106,6 +108,7 @@ class LocalCluster:
         return self._node(node_id).processes()
 
     def pids(self, node_id: int) -> list[int]:
+        """Those of all the node's processes. Empty if it is down."""
         return list(self.processes(node_id).values())
 
     def start(self, node_id: int, wait: bool = True, *, config: Settings | None = None) -> None:

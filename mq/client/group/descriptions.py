@@ -7,6 +7,8 @@ from mq.protocol.groups import GroupSummary as GroupSummary
 
 @dataclass(frozen=True)
 class MemberDescription:
+    """One consumer in a group."""
+
     id: str
     name: str
     """Its host and process id."""
@@ -43,6 +45,8 @@ class PartitionProgress:
 
 @dataclass(frozen=True)
 class GroupDescription:
+    """A group's members, and how far it has come in each partition."""
+
     name: str
     members: list[MemberDescription]
     partitions: list[PartitionProgress]
@@ -51,6 +55,8 @@ class GroupDescription:
 
 @dataclass(frozen=True)
 class OffsetChange:
+    """A group's offset in one partition, before and after a seek."""
+
     topic: str
     partition: int
     before: int | None

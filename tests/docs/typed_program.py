@@ -1,0 +1,39 @@
+"""A user's program, for mypy alone. Under --strict an ignore that is not needed is an error."""
+
+import json
+from typing import assert_type
+
+import mq
+from mq.testing import Cluster
+
+
+def blocking(cluster: Cluster) -> None:
+    with mq.Admin(cluster.servers) as admin:
+        admin.create_topic("orders", partitions=6, config={"retention.ms": "1d"})
+        assert_type(admin.describe_topic("orders").partitions[0].leader, int | None)
+        admin.create_topic("orders", partitions="6")  # type: ignore[arg-type]
+    with (
+        mq.Producer(serializer=json.dumps, transactional_id="one") as producer,
+        mq.Consumer(topics="orders", group="billing", commit="manual") as consumer,
+    ):
+        assert_type(consumer.poll(), list[mq.Record])
+        for record in consumer:
+            with producer.transaction(consumer):
+                assert_type(producer.send("out", record.json(), record.key).result(), mq.Receipt)
+        consumer.seek("orders", 0, "start")  # type: ignore[arg-type]
+
+
+async def asynchronous() -> None:
+    async def handle(record: mq.Record) -> None: ...
+
+    async with mq.aio.Admin() as admin:
+        assert_type(await admin.list_topics(), list[str])
+    async with mq.aio.Producer() as producer, mq.aio.Consumer(topics="orders") as consumer:
+        async for record in consumer:
+            async with producer.transaction(consumer):
+                assert_type(await (await producer.send("out", record.value)), mq.Receipt)
+        async for records in consumer.batches():
+            assert_type(records, list[mq.Record])
+        await consumer.run(handle, transient=(ConnectionError, mq.Unavailable))
+        consumer.commit()  # type: ignore[unused-coroutine]
+    mq.Prodcer()  # type: ignore[attr-defined]
