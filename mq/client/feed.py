@@ -8,6 +8,7 @@ from mq.client.fetcher import Fetcher
 from mq.client.hand import OPEN, Hand
 from mq.client.reader import Assigner, Reader, TopicPartition
 from mq.client.session import Operation, Session
+from mq.client.stream import Start
 from mq.protocol.errors import InvalidConfig
 from mq.records import Record, RecordCursor
 
@@ -100,6 +101,13 @@ class Feed:
         while self._session.now < until and not self.reader.stopped:
             yield until
         return not self.reader.stopped
+
+    def pass_over(self, record: Record) -> Operation[None]:
+        """The record in hand has been copied to the dead-letter topic."""
+        yield from ()
+
+    def seek(self, partition: TopicPartition, start: Start) -> Operation[None]:
+        return self.reader.seek(partition, start)
 
     def settle(self, refresh: bool) -> Operation[Change | None]:
         """Get the first partitions. With `refresh` and an empty hand, take in later changes too."""

@@ -41,6 +41,10 @@ class Hand:
             if singly:
                 self.iterated, self._iterated_stream = cursor, stream
 
+    def hold(self, stream: Stream, offset: int) -> None:
+        """The caller has this one record in hand again, and the stream stands after it."""
+        self._floors[stream] = self._last_offsets[stream] = offset
+
     def end_at(self, deadline: float) -> None:
         """After a pause of the process, the caller may run before anybody can call `shut`."""
         if self.iterated is not None and self.has_real_clock:

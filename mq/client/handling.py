@@ -95,6 +95,7 @@ class Handling:
         if not (yield from self._reading.rest(Rest(record, 0.0, None, then_retry=False))):
             return False
         yield from perform(self._letters.send(topic, record, error, attempts))
+        yield from perform(self._reading.feed.pass_over(record))
         log.warning("%s went to topic %r: %r", _name(record), topic, error)
         return True
 

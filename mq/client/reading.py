@@ -58,7 +58,7 @@ class Reading:
         return self._through_changes(partial(self.feed.rest, rest))
 
     def seek(self, partition: TopicPartition, start: Start) -> Script[None]:
-        return self._settled(self.feed.reader.seek(partition, start))
+        return self._settled(self.feed.seek(partition, start))
 
     def position(self, partition: TopicPartition) -> Script[int]:
         return self._settled(self.feed.reader.position(partition))

@@ -18,6 +18,7 @@ from mq.client.hand import OPEN
 from mq.client.outcome import restate
 from mq.client.reader import TopicPartition
 from mq.client.session import Operation, Session, Task
+from mq.client.stream import Start
 from mq.protocol.errors import (
     ClientClosed,
     Error,
@@ -26,6 +27,7 @@ from mq.protocol.errors import (
     PartitionsLost,
     Unavailable,
 )
+from mq.records import Record
 
 _LEAST_PARTING_SECONDS = 1.0
 
@@ -103,10 +105,21 @@ class GroupFeed(Feed):
                 if is_due and attempts is not None:
                     self._trials.failed(member, holding, offset, attempts, rest.then_retry)
                 if is_due and member.committer.is_clear:
-                    self._has_failed = False
+                    self._hand_out_again(holding, offset)
                     return True
                 yield min(self._check_outage(member), until if session.now < until else math.inf)
         return False
+
+    def pass_over(self, record: Record) -> Operation[None]:
+        """Among transactions it is committed at once, or each abort would bring it back."""
+        holding, member = self._iterated, self.member
+        if self._participant.has_taken_part and member and holding and holding.state == "read":
+            member.commit_asked({holding: record.offset + 1}, barrier=True)
+        yield from ()
+
+    def seek(self, partition: TopicPartition, start: Start) -> Operation[None]:
+        yield from super().seek(partition, start)
+        self._participant.must_poll = False
 
     def settle(self, refresh: bool) -> Operation[Change | None]:
         if self.member and self.member.has_adopted and (not refresh or self.hand.undone()):
@@ -237,6 +250,14 @@ class GroupFeed(Feed):
         self._claims.close(self._session.now)
         self._trials.conclude()
         self._watch.moved()
+
+    def _hand_out_again(self, holding: Holding, offset: int) -> None:
+        """A failed record is back with the caller, even if its handler's transaction rewound."""
+        self._has_failed = False
+        if self._participant.must_poll:
+            self._participant.must_poll = False
+            self._fetcher.seek(holding.stream, offset + 1)
+            self.hand.hold(holding.stream, offset)
 
     def _next_change(self) -> Change | None:
         if self._is_closing:

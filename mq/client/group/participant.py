@@ -27,7 +27,9 @@ class Participant:
         rewind: Callable[[], Operation[None]],
     ) -> None:
         self.must_poll = False
-        """Records were taken back, and the caller has not asked for any since."""
+        """Records were taken back, and the caller has neither asked for any nor moved since."""
+
+        self.has_taken_part = False
 
         self._session = session
         self._hand = hand
@@ -36,12 +38,16 @@ class Participant:
         self._block: object | None = None
         self._offered: dict[Holding, int] = {}
 
+    @property
+    def is_enlisted(self) -> bool:
+        return self._block is not None
+
     def enlist(self, block: object) -> None:
         if self._block is not None:
             raise InvalidConfig(
                 "This consumer is part of another transaction. Leave that block first."
             )
-        self._block = block
+        self._block, self.has_taken_part = block, True
 
     def refuse_commit(self) -> None:
         if self._block is not None:
@@ -98,7 +104,7 @@ class Participant:
             cause = str(member.lost)
         elif self._hand.has_orphans:
             cause = "Its consumer has given up a partition of which it had handed out records."
-        elif self.must_poll and not self._offered:
+        elif self.must_poll:
             cause = "The records in hand were taken back when the last transaction failed."
         else:
             return None
