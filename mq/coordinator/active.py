@@ -184,6 +184,7 @@ class Term:
         self._publisher.publish(change)
         self._internal.follow(change)
         self.groups.follow(change)
+        self.transactions.follow(change)
 
     def _note_drops(self, change: Change) -> None:
         for new in change.partitions:

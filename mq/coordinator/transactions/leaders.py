@@ -29,7 +29,7 @@ _MAX_REQUESTS = 256
 _Shard = tuple[int, int] | None
 
 
-def _shard_of(view: View, partition: Partition) -> _Shard:
+def shard_of(view: View, partition: Partition) -> _Shard:
     leader = partition.leader
     return None if leader is None else (leader, view.shard_of(partition, leader))
 
@@ -51,7 +51,7 @@ class Enrolments:
         shares: dict[_Shard, list[PartitionId]] = defaultdict(list)
         for partition_id in partitions:
             if partition := view.partitions.get(partition_id):
-                shares[_shard_of(view, partition)].append(partition_id)
+                shares[shard_of(view, partition)].append(partition_id)
         enrolled: set[PartitionId] = set()
         if not shares or self._requests >= _MAX_REQUESTS:
             done(enrolled)
@@ -129,7 +129,7 @@ class Markers:
         for _ in range(min(len(queue), MAX_REQUEST_ENTRIES)):
             marker = queue.popleft()
             if partition := view.partitions.get(marker.partition):
-                shares[_shard_of(view, partition)].append(marker)
+                shares[shard_of(view, partition)].append(marker)
             else:
                 marker.done(marker.partition)
         for share in shares.values():

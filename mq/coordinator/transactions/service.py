@@ -20,11 +20,12 @@ from mq.coordinator.transactions.finisher import Finisher
 from mq.coordinator.transactions.leaders import Enrolments, Markers
 from mq.coordinator.transactions.producers import Producers
 from mq.coordinator.transactions.records import Entry
+from mq.coordinator.transactions.strays import Strays
 from mq.coordinator.transactions.table import Table
 from mq.protocol import transactions as limits
 from mq.protocol.errors import Error, InvalidConfig, MessageTooLarge
 from mq.protocol.groups import check_name
-from mq.protocol.metadata import PartitionId
+from mq.protocol.metadata import Change, PartitionId
 from mq.protocol.transactions import (
     AbortTransaction,
     Ended,
@@ -64,6 +65,7 @@ class Transactions:
         self._markers = Markers(turn, view, courier, wall_clock_ms)
         self._finisher = finisher = Finisher(turn, table, self._markers, offsets)
         self._producers = Producers(turn, view, table, finisher, offsets, random, wall_clock_ms)
+        self._strays = Strays(turn, view, courier, table, finisher, self._markers)
         self._announcing: dict[Callable[[], None], object] = {}
         """The callers whose enrolments are on their way to leaders."""
 
@@ -76,7 +78,7 @@ class Transactions:
         if not self._open:
             return due
         review_at = self._review_at if self._table.unfinished else self._cleanup_at
-        return min(due, self._markers.due, review_at)
+        return min(due, self._markers.due, self._strays.due, review_at)
 
     def request(self, caller: object, request: TransactionRequest) -> None:
         try:
@@ -90,6 +92,11 @@ class Transactions:
                 return
             self._want_topic(TRANSACTIONS)
         self._gate.admit(caller, partial(self._serve, caller, request))
+
+    def follow(self, change: Change) -> None:
+        """Act on a change that the view has taken in."""
+        if self._open:
+            self._strays.check(partition.id for partition in change.partitions)
 
     def tick(self) -> None:
         now = self._turn.now
@@ -110,8 +117,10 @@ class Transactions:
         if journal.loaded and not self._open:
             self._open = True
             self._producers.resume()
+            self._strays.check(self._view.partitions)
         self._table.release()
         self._gate.release()
+        self._strays.advance()
         self._markers.advance()
         journal.advance()
 
@@ -159,12 +168,14 @@ class Transactions:
         self._gate.then(caller, partial(self._finisher.answer, caller, name, number, ended))
 
     def _list(self, wanted: str | None) -> tuple[TransactionDescription, ...]:
-        found = [
-            (entry.decision.opened_ms if entry.decision else entry.since_ms, name)
-            for name, entry in self._table.unfinished.items()
-            if wanted in (None, name)
-            and (entry.partitions or self._finisher.unmarked(name) is not None)
-        ]
+        found = []
+        for name, entry in self._table.unfinished.items():
+            if wanted not in (None, name):
+                continue
+            if entry.decision and self._finisher.unmarked(name) is not None:
+                found.append((entry.decision.opened_ms, name))
+            elif entry.partitions:
+                found.append((entry.since_ms, name))
         return tuple(
             self._describe(name, self._table.entries[name], opened_ms)
             for opened_ms, name in heapq.nsmallest(limits.MAX_LISTED, found)
@@ -173,15 +184,16 @@ class Transactions:
     def _describe(self, name: str, entry: Entry, opened_ms: int) -> TransactionDescription:
         state: Literal["open", "committing", "aborting"] = "open"
         partitions: Collection[PartitionId] = entry.partitions
-        if decision := entry.decision:
+        ticket, unmarked = entry.ticket, self._finisher.unmarked(name)
+        if (decision := entry.decision) and unmarked is not None:
             state = "committing" if decision.commit else "aborting"
-            partitions = self._finisher.unmarked(name) or ()
+            ticket, partitions = decision.ticket, unmarked
         topics = self._view.topics
         existing = [each for each in partitions if each.topic_id in topics]
         named = ((topics[each.topic_id].name, each.number) for each in existing)
         return TransactionDescription(
             name,
-            (decision or entry).ticket.number,
+            ticket.number,
             state,
             max(self._wall_clock_ms() - opened_ms, 0) / 1000,
             entry.timeout_ms / 1000,

@@ -1,0 +1,131 @@
+"""Ends the transactions that are open in a log although the coordinator has finished them.
+
+A partition that loses its tail, in a power cut or an unclean election, can keep a transaction's
+batches and lose its marker. Readers would wait for ever, so each new leader is asked what is open.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from itertools import islice
+from logging import WARNING
+
+import msgspec
+
+from mq.cluster.view import View
+from mq.coordinator.effects import Log, Turn
+from mq.coordinator.journal import Courier
+from mq.coordinator.transactions.finisher import Finisher
+from mq.coordinator.transactions.leaders import Markers, shard_of
+from mq.coordinator.transactions.records import Decision
+from mq.coordinator.transactions.table import Table
+from mq.protocol.control import ListOffsets, Offsets
+from mq.protocol.errors import Error
+from mq.protocol.metadata import PartitionId
+from mq.protocol.transactions import Ticket
+from mq.protocol.wire import Kind
+
+ROUND_SECONDS = 0.25
+_PARTITIONS_PER_ROUND = 1000
+
+_Producer = tuple[int, int]
+"""Its id and its epoch."""
+
+
+class Strays:
+    def __init__(
+        self,
+        turn: Turn,
+        view: View,
+        courier: Courier,
+        table: Table,
+        finisher: Finisher,
+        markers: Markers,
+    ) -> None:
+        self._turn = turn
+        self._view = view
+        self._courier = courier
+        self._table = table
+        self._finisher = finisher
+        self._markers = markers
+        self._unchecked: dict[PartitionId, None] = {}
+        self._suspects: dict[PartitionId, set[_Producer]] = {}
+        """One sighting proves nothing: the marker may have been written since."""
+
+        self._ending: set[tuple[_Producer, PartitionId]] = set()
+        self._round_at = -math.inf
+
+    @property
+    def due(self) -> float:
+        return self._round_at if self._unchecked else math.inf
+
+    def check(self, partitions: Iterable[PartitionId]) -> None:
+        self._unchecked.update(dict.fromkeys(partitions))
+
+    def advance(self) -> None:
+        if self._turn.now < self.due:
+            return
+        self._round_at = self._turn.now + ROUND_SECONDS
+        view = self._view
+        shares: dict[object, list[PartitionId]] = defaultdict(list)
+        for partition_id in list(islice(self._unchecked, _PARTITIONS_PER_ROUND)):
+            del self._unchecked[partition_id]
+            partition = view.partitions.get(partition_id)
+            if partition and partition.leader is not None:
+                shares[shard_of(view, partition)].append(partition_id)
+            else:
+                self._suspects.pop(partition_id, None)
+        for share in shares.values():
+            request = ListOffsets(tuple(share), with_transactions=True)
+            body, first = msgspec.json.encode(request), view.partitions[share[0]]
+            self._courier.send(first, Kind.CONTROL, body, partial(self._hear, request))
+
+    def _hear(self, request: ListOffsets, answer: bytes | Error) -> None:
+        results = () if isinstance(answer, Error) else request.decode_reply(answer)
+        found = {
+            partition: {(each.producer_id, each.producer_epoch) for each in result.transactions}
+            for partition, result in zip(request.partitions, results, strict=False)
+            if isinstance(result, Offsets)
+        }
+        self.check(each for each in request.partitions if each not in found)
+        awaited = self._awaited() if any(found.values()) else {}
+        for partition, producers in found.items():
+            strays = {each for each in producers if partition not in awaited.get(each, ())}
+            earlier = self._suspects.pop(partition, set())
+            for producer in sorted(strays & earlier):
+                self._end(producer, partition)
+            if suspects := strays - earlier:
+                self._suspects[partition] = suspects
+                self.check([partition])
+
+    def _awaited(self) -> dict[_Producer, set[PartitionId]]:
+        """The markers that are sure to be written."""
+        awaited = {}
+        for name, entry in self._table.unfinished.items():
+            awaited[_producer_of(entry.ticket)] = set(entry.partitions)
+            if entry.decision and (unmarked := self._finisher.unmarked(name)):
+                awaited[_producer_of(entry.decision.ticket)] = unmarked
+        return awaited
+
+    def _end(self, producer: _Producer, partition: PartitionId) -> None:
+        """Only an id's last outcome is remembered. Anything older is aborted."""
+        if (producer, partition) in self._ending:
+            return
+        self._ending.add((producer, partition))
+        producer_id, epoch = producer
+        commit = any(
+            _producer_of(entry.ticket) == (producer_id, epoch + 1) and not entry.cause
+            for entry in self._table.entries.values()
+        )
+        line = (
+            f"{self._view.name_of(partition)} has lost the end of a transaction of producer "
+            f"{producer_id}. What is left of it there is {'committed' if commit else 'aborted'}"
+        )
+        self._turn.emit(Log(WARNING, line))
+        decision = Decision(Ticket(0, producer_id, epoch), commit, 0, (partition,))
+        self._markers.write(decision, lambda _: self._ending.remove((producer, partition)))
+
+
+def _producer_of(ticket: Ticket) -> _Producer:
+    return ticket.producer_id, ticket.epoch
