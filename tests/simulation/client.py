@@ -25,15 +25,20 @@ class Client(Process):
         self._tasks = []
         self._timer_slack_seconds = world.shape.metadata_seconds / 2
 
-    def start(self, operation):
+    def start(self, operation, on_done=None):
         """Run an operation of the session, and return its task."""
-        task = self.session.spawn(operation)
+        task = self.session.spawn(operation, on_done)
         self._tasks.append(task)
         self.wake_by(self.clock.now)
         return task
 
     def unfinished(self):
         return None if all(task.done for task in self._tasks) else f"{self} is still at work"
+
+    def kill(self):
+        super().kill()
+        for connection in self.connections.values():
+            connection.abandon()
 
     def received(self, address, frames):
         self.session.received(address, frames, self.clock.now)
@@ -52,7 +57,7 @@ class Client(Process):
                 connection.send(effect.frames)
             else:
                 session.unsent(effect.request_id, now)
-        while session.callbacks:
+        while session.callbacks and self.alive:
             session.callbacks.popleft()()
         slack = self._timer_slack_seconds if session.deadline > now + _PROMPT_SECONDS else 0
         self.wake_by(session.deadline + slack)

@@ -3,6 +3,7 @@
 from mq.log import LogDamaged
 from mq.log.layout import partition_folder
 from mq.protocol.limits import MAX_BATCHES_IN_FLIGHT
+from mq.records import RecordCursor
 from tests.simulation.events import Violation
 from tests.simulation.shard import ROOT
 
@@ -32,8 +33,20 @@ def unrecovered(world):
         for node_id, replica in _replicas(world, partition).items():
             if not (replica.leader or replica.follower):
                 return f"node {node_id} neither leads nor follows {partition}"
-            if not replica.log.high_watermark == replica.log.end_offset == committed:
+            if replica.log.end_offset != committed:
                 return f"node {node_id} does not end at offset {committed} of {partition}"
+    return None
+
+
+def unsettled(world):
+    """A follower hears of a commit late, so its high watermark trails for as long as writes go on.
+
+    Call this on a cluster that has recovered.
+    """
+    for partition in world.watcher.view.partitions.values():
+        for node_id, replica in _replicas(world, partition).items():
+            if replica.log.high_watermark != replica.log.end_offset:
+                return f"node {node_id} does not know all of {partition} to be committed"
     return None
 
 
@@ -61,19 +74,45 @@ def play_operator(world):
 
 
 def compare_replicas(world):
-    """They hold the same bytes and know the same producers, unless damage lies unread in one."""
-    for partition in world.watcher.view.partitions.values():
-        logs = {
-            node_id: replica.log
-            for node_id, replica in _replicas(world, partition).items()
-            if not world.losses.is_damaged(partition.id, node_id)
-        }
-        start = max(log.start_offset for log in logs.values())
-        if len({_batches(log, start) for log in logs.values()}) > 1:
-            raise Violation(f"the replicas of {partition} differ in their bytes")
+    """They hold the same bytes and know the same producers, unless damage lies unread in one.
+
+    Each replica compacts at its own pace, so those of a compacted topic need only give one table.
+    """
+    view = world.watcher.view
+    for partition in view.partitions.values():
+        logs = _intact_logs(world, partition)
+        if view.topics[partition.id.topic_id].config.compacts:
+            tables = map(_table, stored_records(world, partition).values())
+            if len(set(tables)) > 1:
+                raise Violation(f"the replicas of {partition} differ in their latest records")
+        else:
+            start = max(log.start_offset for log in logs.values())
+            if len({_batches(log, start) for log in logs.values()}) > 1:
+                raise Violation(f"the replicas of {partition} differ in their bytes")
         producers = {node_id: _producers(log) for node_id, log in logs.items()}
         if len(set(producers.values())) > 1:
             raise Violation(f"the replicas of {partition} differ in their producers: {producers}")
+
+
+def stored_records(world, partition):
+    """By node, the records on its disk that no transaction has aborted."""
+    return {
+        node_id: list(RecordCursor(_batches(log, 0, committed=True), "", partition.id.number, 0))
+        for node_id, log in _intact_logs(world, partition).items()
+    }
+
+
+def _table(records):
+    latest = {record.key: record for record in records}
+    return frozenset((key, r.offset, r.value) for key, r in latest.items() if r.value is not None)
+
+
+def _intact_logs(world, partition):
+    return {
+        node_id: replica.log
+        for node_id, replica in _replicas(world, partition).items()
+        if not world.losses.is_damaged(partition.id, node_id)
+    }
 
 
 def _replicas(world, partition):
@@ -84,9 +123,9 @@ def _replicas(world, partition):
     return {node_id: shard.host.replicas.get(partition.id) for node_id, shard in shards.items()}
 
 
-def _batches(log, offset):
+def _batches(log, offset, *, committed=False):
     parts = []
-    while read := log.plan_read(offset, log.end_offset, _READ_BYTES):
+    while read := log.plan_read(offset, log.end_offset, _READ_BYTES, committed=committed):
         buffer = bytearray(read.size)
         length, offset = read.into(buffer, True)
         read.close()

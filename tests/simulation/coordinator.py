@@ -5,16 +5,16 @@ from random import Random
 import msgspec
 
 from mq.cluster.supervision import ActiveCoordinator
-from mq.coordinator.core import Coordinator
-from mq.coordinator.effects import Log, Notify, Read, Reply, Swap
+from mq.coordinator.core import Coordinator, Request
+from mq.coordinator.effects import Ask, Log, Notify, Read, Reply, Swap
 from mq.coordinator.ledger import Holder
 from mq.protocol import membership, wire
-from mq.protocol.control import CoordinatorRequest
 from mq.protocol.errors import Error
 from tests.simulation.events import Process, Violation
 from tests.simulation.network import Traffic
+from tests.simulation.router import Connection
 
-_REQUEST = msgspec.json.Decoder(CoordinatorRequest)
+_REQUEST = msgspec.json.Decoder(Request)
 
 
 class CoordinatorProcess(Process):
@@ -31,6 +31,7 @@ class CoordinatorProcess(Process):
             random=Random(world.random.getrandbits(64)),
             wall_clock_ms=lambda: int(world.clock.time() * 1000),
         )
+        self._connections = {}
         self.wake_by(world.clock.now)
 
     def receive(self, peer, frame):
@@ -41,6 +42,19 @@ class CoordinatorProcess(Process):
         caller = (self.node.plane, client, header)
         request = wire.decode_json(body, _REQUEST)
         self._carry_out(self._core.request(caller, request, self.clock.now))
+
+    def received(self, address, frames):
+        header, body = wire.decode_header(bytes(frames[0])), bytes(frames[1])
+        answer = wire.decode_error(body) if header.kind is wire.Kind.ERROR else body
+        self._carry_out(self._core.router_answered(header.request_id, answer, self.clock.now))
+
+    def disconnected(self, address):
+        del self._connections[address]
+
+    def kill(self):
+        super().kill()
+        for connection in self._connections.values():
+            connection.abandon()
 
     def stop(self):
         self._carry_out(self._core.stop(self.clock.now))
@@ -68,12 +82,25 @@ class CoordinatorProcess(Process):
                     world.store.call(self, effect, self._store_answered)
                 case Reply():
                     _reply(*effect.caller, effect.result)
+                case Ask():
+                    self._ask(effect)
                 case Log():
                     self.clock.note(self, "%s", effect.text)
                 case ActiveCoordinator():
                     self.after(0, self.node.hint, effect)
                 case _:
                     raise Violation(f"{self} gives up: {effect}")
+
+    def _ask(self, ask):
+        """A router that is down never hears it."""
+        world, address = self._world, ask.address
+        plane = next(node.plane for node in world.nodes.values() if str(node.address) == address)
+        if plane and address not in self._connections:
+            self._connections[address] = Connection(
+                world, self, address, plane.router, self.node.id
+            )
+        if connection := self._connections.get(address):
+            connection.send([ask.header.encode(), ask.body])
 
 
 def _reply(plane, client, header, result):

@@ -5,7 +5,6 @@ One that does not apply just now, or would pass what mq promises to survive, ret
 
 from mq.log import layout
 from tests.simulation.network import OUTSIDE, Traffic, Weather
-from tests.simulation.shape import TOPIC
 from tests.simulation.shard import ROOT
 
 SPARED = object()
@@ -134,6 +133,14 @@ def stop_cleanly(nemesis, node):
     return node.plane.call(node.plane.stop, lambda: nemesis.later(node.start))
 
 
+def stay_away(nemesis, node):
+    """A clean stop, unless another node is down, so that the rest go on working."""
+    if any(each.plane is None or each.plane.is_stopping for each in nemesis.world.nodes.values()):
+        return SPARED
+    seconds = nemesis.duration()
+    return node.plane.call(node.plane.stop, lambda: nemesis.later(node.start, seconds=seconds))
+
+
 # Disks.
 
 
@@ -230,16 +237,17 @@ def move_replicas(nemesis, _):
     world = nemesis.world
     count = nemesis.random.randint(world.shape.min_isr, min(len(world.nodes), 4))
     replicas = nemesis.random.sample(list(world.nodes), max(count, world.shape.replicas - 1))
-    number = nemesis.some_partition().id.number
-    world.clock.note("admin", "moves partition %d to %s", number, replicas)
-    world.admin.start(world.administration.move_replicas(TOPIC, number, replicas))
+    topic_id, number = nemesis.some_partition().id
+    topic = world.watcher.view.topics[topic_id].name
+    world.clock.note("admin", "moves partition %d of %s to %s", number, topic, replicas)
+    world.admin.start(world.administration.move_replicas(topic, number, replicas))
 
 
 def change_min_isr(nemesis, _):
     world = nemesis.world
     config = {"min.insync.replicas": str(world.shape.min_isr + nemesis.random.randrange(2))}
     world.clock.note("admin", "sets %s", config)
-    world.admin.start(world.administration.alter_topic(TOPIC, config))
+    world.admin.start(world.administration.alter_topic(world.shape.topics[-1], config))
 
 
 WEIGHTS = {

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 
 from mq.protocol.metadata import PartitionId
 
+_INTERNAL_MIN_ISR = 2
+
 
 @dataclass(frozen=True)
 class _Harm:
@@ -55,7 +57,7 @@ class Losses:
             self._past_harms.append(harm)
         for partition in partitions:
             harmed = {harm.node_id for harm in self._harms if harm.partition_id == partition.id}
-            if len(harmed | {node.id}) >= self._world.shape.min_isr:
+            if len(harmed | {node.id}) >= self._min_isr(partition):
                 return False
         return True
 
@@ -77,6 +79,11 @@ class Losses:
     def is_unreported(self, partition_id, node_id):
         """Whether the replica has lost records, and the coordinator cannot know that yet."""
         return any(self._is_unreported(harm) for harm in self._of(partition_id, node_id))
+
+    def _min_isr(self, partition):
+        lowest = self._world.shape.min_isr
+        is_internal = self._watcher.view.topics[partition.id.topic_id].internal
+        return min(lowest, _INTERNAL_MIN_ISR) if is_internal else lowest
 
     def _of(self, partition_id, node_id):
         return [h for h in self._harms if (h.partition_id, h.node_id) == (partition_id, node_id)]

@@ -1,45 +1,18 @@
 """Which faults a run uses: some at random times, and some aimed at dangerous moments."""
 
-import enum
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-from tests.simulation import faults, workloads
+from tests.simulation import faults, program_faults
 from tests.simulation.faults import crash, hold_news, hold_reports, kill_data_plane, starve, wipe
-
-
-class Moment(enum.Enum):
-    """Each concerns a partition, its leader and one other replica."""
-
-    RANDOM = "a random time"
-    ELECTED = "just after an election"
-    JOINING = "a proposal to add the other replica is open"
-    LEAVING = "a proposal to drop the other replica is open"
-    BELOW_MINIMUM = "the ISR has just fallen below the minimum"
-    LEADERLESS = "nobody leads; the last leader stands for the leader"
-
-
-class Role(enum.Enum):
-    LEADER = enum.auto()
-    OTHER = enum.auto()
-    COORDINATOR = enum.auto()
-
-
-@dataclass(frozen=True)
-class Blow:
-    fault: Callable
-    role: Role
-    within_seconds: float = 0.0
-    """It falls at a random time from half of this to all of it."""
-
-    lasts_seconds: float | None = None
-
-
-@dataclass(frozen=True)
-class Ambush:
-    moment: Moment
-    chance: float
-    blows: tuple[Blow, ...]
+from tests.simulation.groups import Grouping
+from tests.simulation.moments import Ambush, Blow, Moment, Role
+from tests.simulation.program_faults import kill_program, stall_program, strand_requests
+from tests.simulation.shape import LEDGER, TABLE, TOPIC
+from tests.simulation.tables import Updating, UpdatingInTransactions
+from tests.simulation.transactions import Piping, Transacting
+from tests.simulation.workloads import Consuming, Producing
 
 
 @dataclass(frozen=True)
@@ -57,20 +30,20 @@ class Mix:
     shape: Mapping[str, object] = field(default_factory=dict)
     """What it fixes of the shape."""
 
-    workloads: tuple[Callable, ...] = workloads.PLAIN
+    workloads: tuple[Callable, ...] = (Producing, Producing, Consuming)
 
 
-def _aimed(*ambushes, **shape):
+def _aimed(*ambushes, workloads=Mix.workloads, **shape):
     usual = {"nodes": 3, "shards": 1, "partitions": 1, "replicas": 3, "min_isr": 2}
     quick = {"flush_messages": None, "retention": None, "lag_seconds": 0.5}
-    return Mix({}, gap_seconds=1.2, ambushes=ambushes, shape=usual | quick | shape)
+    return Mix({}, 1.2, ambushes=ambushes, shape=usual | quick | shape, workloads=workloads)
 
 
 _LEADER, _OTHER = Role.LEADER, Role.OTHER
 _LAG = Blow(starve, _OTHER, lasts_seconds=1.2)  # Long enough to be dropped from the ISR.
 _STARVE = Ambush(Moment.RANDOM, 1.0, (_LAG,))
 
-AIMED = {
+_AT_REPLICATION = {
     # A leader dies while one follower has more than the other, and neither knows what is committed.
     "diverging-logs": _aimed(
         Ambush(
@@ -141,10 +114,119 @@ AIMED = {
 }
 
 
-def draw(random):
+_WITH_LEDGER = {"topics": (TOPIC, LEDGER)}
+_WITH_TABLE = {"topics": (TOPIC, TABLE)}
+_BRISK = {
+    "latency_seconds": 0.002,
+    "disk_seconds": 0.001,
+    "metadata_seconds": 0.22,
+    "value_bytes": 16,
+    "client_timeout_seconds": 30.0,
+    "session_seconds": 1.0,
+    "transaction_seconds": 5.0,
+}
+
+_AT_COMPACTION = {
+    # A replica stays away while keys are deleted and their tombstones grow old, and then leads.
+    "missed-tombstones": _aimed(
+        Ambush(Moment.RANDOM, 1.0, (Blow(faults.stay_away, _LEADER, lasts_seconds=4.5),)),
+        workloads=(Updating,),
+        **_BRISK | _WITH_TABLE,
+    ),
+}
+
+_AT_TRANSACTIONS = {
+    # A write arrives again during a later transaction.
+    "late-writes": _aimed(
+        Ambush(Moment.WRITING, 0.7, (Blow(strand_requests, _LEADER, 0.01, lasts_seconds=0.4),)),
+        workloads=(Transacting,),
+        **_BRISK | _WITH_LEDGER,
+    ),
+    # So does a commit or an abort.
+    "late-ends": _aimed(
+        Ambush(Moment.ENDING, 0.7, (Blow(strand_requests, Role.COORDINATOR, lasts_seconds=0.4),)),
+        workloads=(Transacting,),
+        **_BRISK | _WITH_LEDGER,
+    ),
+    # A worker's commit arrives after its partitions have gone to the other.
+    "former-owners": _aimed(
+        Ambush(Moment.ENDING, 0.3, (Blow(stall_program, _LEADER, lasts_seconds=2.5),)),
+        workloads=(Producing, Piping),
+        **_BRISK | _WITH_LEDGER | {"partitions": 2},
+    ),
+    # A worker dies while its commit is slow to become durable.
+    "pending-offsets": _aimed(
+        Ambush(
+            Moment.ENDING,
+            0.3,
+            (
+                Blow(starve, _OTHER, lasts_seconds=2.5),
+                Blow(kill_program, _LEADER, 0.02, lasts_seconds=0.1),
+            ),
+        ),
+        workloads=(Producing, Piping),
+        **_BRISK | _WITH_LEDGER | {"lag_seconds": 5.0},
+    ),
+}
+
+AIMED = _AT_REPLICATION | _AT_COMPACTION | _AT_TRANSACTIONS
+
+
+def _draw_faults(random, aimed):
     """Each run leaves out some kinds of fault, so that the others meet more often."""
     share = random.choice((0.25, 0.5, 1.0))
     weights = {fault: n for fault, n in faults.WEIGHTS.items() if random.random() < share}
-    ambushes = random.choice(list(AIMED.values())).ambushes if random.random() < 0.4 else ()
+    ambushes = random.choice(list(aimed.values())).ambushes if random.random() < 0.4 else ()
     gap_seconds = random.choice((0.8, 1.5) if ambushes else (0.3, 0.6))
     return Mix(weights or faults.WEIGHTS, gap_seconds, random.choice((0.15, 0.4)), ambushes)
+
+
+def _with_programs(random, mix, workloads, **shape):
+    """A quarter to three quarters of the faults fall on programs. Retention would excuse skips."""
+    odds = random.choice((1 / 3, 1, 3))
+    scale = odds * sum(mix.weights.values()) / sum(program_faults.WEIGHTS.values())
+    weights = {fault: n * scale for fault, n in program_faults.WEIGHTS.items()}
+    shape |= {
+        "retention": None,
+        "session_seconds": random.choice((1.0, 2.0, 4.0)),
+        "transaction_seconds": random.choice((1.0, 3.0)),
+        "compacts_internal_topics": random.random() < 0.5,
+    }
+    return replace(mix, weights={**mix.weights, **weights}, workloads=workloads, shape=shape)
+
+
+def _groups(random):
+    group = partial(Grouping, commit=random.choice(("after", "before")))
+    mix = _draw_faults(random, _AT_REPLICATION)
+    workloads = (Producing, Producing, group)
+    return _with_programs(random, mix, workloads, partitions=random.randint(2, 4))
+
+
+def _compaction(random):
+    mix = _draw_faults(random, random.choice((_AT_REPLICATION, _AT_COMPACTION)))
+    shape = _WITH_TABLE | {"retention": None, "compaction_keys": random.choice((4, 1000))}
+    if random.random() < 0.6:
+        return replace(mix, workloads=(Updating,), shape=shape)
+    return _with_programs(random, mix, (UpdatingInTransactions,), **shape)
+
+
+def _transactions(random):
+    mix = _draw_faults(random, random.choice((_AT_REPLICATION, _AT_TRANSACTIONS)))
+    writers = random.choice(
+        ((Transacting, Transacting), (Producing, Piping), (Producing, Piping, Transacting))
+    )
+    shape = _WITH_LEDGER | {"partitions": random.randint(2, 3)}
+    return _with_programs(random, mix, (*writers, Consuming), **shape)
+
+
+GENERAL = {
+    "replication": partial(_draw_faults, aimed=_AT_REPLICATION),
+    "groups": _groups,
+    "compaction": _compaction,
+    "transactions": _transactions,
+}
+
+
+def draw(name, random):
+    """An aimed mix is the same for every seed, unlike a general one."""
+    return AIMED[name] if name in AIMED else GENERAL[name](random)

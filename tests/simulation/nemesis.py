@@ -2,10 +2,11 @@
 
 from mq.protocol.replication import ProposeIsr
 from tests.simulation.faults import SPARED
-from tests.simulation.mixes import Blow, Moment, Role
+from tests.simulation.moments import Blow, Moment, Role
 from tests.simulation.network import Block, Traffic
 
 _MAX_FAULTS = 40
+_PROGRAM_AIM = 0.3  # Programs have many more moments than partitions.
 _TAKEOVER_SECONDS = 6.0
 
 
@@ -21,7 +22,7 @@ class Nemesis:
         self._endings = {}
         self._healed = False
         self._proposals = set()
-        self._striking = None
+        self._striking = self._concerned_program = None
 
     def start(self):
         self._faults_left = _MAX_FAULTS
@@ -70,6 +71,13 @@ class Nemesis:
             moment = Moment.JOINING if report.joining else Moment.LEAVING
             self._seize(moment, partition, node.id, list(report.joining or leaving))
 
+    def reached(self, moment, program):
+        """For a program to call. Any partition may be the one concerned."""
+        if self._faults_left > 0:
+            partition = self.some_partition()
+            leader = partition.leader or partition.replicas[0]
+            self._seize(moment, partition, leader, program=program)
+
     # For faults.
 
     def others(self, node):
@@ -77,6 +85,17 @@ class Nemesis:
 
     def some_partition(self):
         return self.random.choice(list(self.world.watcher.view.partitions.values()))
+
+    def some_program(self):
+        """The one whose moment this is, or else any that is running, if there is one."""
+        concerned = self._concerned_program
+        running = [program for job in self.world.jobs for program in job.running]
+        programs = [program for program in running if concerned in (None, program)]
+        if not programs:
+            return None
+        program = self.random.choice(programs)
+        program.note("is hit")
+        return program
 
     def duration(self):
         """From a blink to longer than any timeout of the cluster's."""
@@ -119,7 +138,7 @@ class Nemesis:
             self._seize(Moment.RANDOM, partition, partition.leader or partition.replicas[0])
             self._await_random_moment()
 
-    def _seize(self, moment, partition, leader, concerned=()):
+    def _seize(self, moment, partition, leader, concerned=(), program=None):
         if self._faults_left <= 0:
             return
         random, mix = self.random, self._mix
@@ -135,7 +154,8 @@ class Nemesis:
             if ambush.moment is moment and random.random() < ambush.chance
             for blow in ambush.blows
         ]
-        if mix.weights and (moment is Moment.RANDOM or random.random() < mix.aim):
+        aim = mix.aim if program is None else mix.aim * _PROGRAM_AIM
+        if mix.weights and (moment is Moment.RANDOM or random.random() < aim):
             (fault,) = random.choices(list(mix.weights), list(mix.weights.values()))
             (role,) = random.choices(list(Role), (4, 4, 1))
             delay = self.world.shape.latency_seconds * random.choice((0, 2, 5, 20))
@@ -143,17 +163,17 @@ class Nemesis:
         for blow in blows:
             delay = blow.within_seconds * random.uniform(0.5, 1.0)
             node = self.world.nodes[cast[blow.role]]
-            self.world.clock.after(delay, self._strike, blow, node, moment)
+            self.world.clock.after(delay, self._strike, blow, node, moment, program)
             self.world.clock.after(delay / 2, random.choice(self.world.workloads).hurry)
 
-    def _strike(self, blow, node, moment):
+    def _strike(self, blow, node, moment, program):
         if self._faults_left <= 0:
             return
         world, fault = self.world, blow.fault
         world.clock.note("nemesis", "%s on %s (%s)", fault.__name__, node, moment.value)
-        self._striking = blow
+        self._striking, self._concerned_program = blow, program
         outcome = fault(self, node)
-        self._striking = None
+        self._striking = self._concerned_program = None
         if outcome is SPARED:
             world.clock.note("nemesis", "spares it")
             return

@@ -4,11 +4,15 @@ The watcher's invariants come close to restating the rules, so here they prove n
 tell the nemesis which replica to make the leader, for the loss to reach the clients.
 """
 
-from tests.history.checker import Kind, check
+from tests.history.checker import Kind
 from tests.simulation.runs import contained
 from tests.simulation.world import World
 
-_HARM = (Kind.LOST, Kind.INCONSISTENT_OFFSET, Kind.DUPLICATE)
+# A run that does not converge ends with reads missing, which causes none of these.
+_HARM = (
+    *(Kind.LOST, Kind.INCONSISTENT_OFFSET, Kind.DUPLICATE),
+    *(Kind.ABORTED_READ, Kind.REPEATED, Kind.REVIVED),
+)
 
 
 class _Trial(World):
@@ -22,11 +26,11 @@ class _Trial(World):
             self.clock.after(0, self.nemesis.promote, partition, lacking)
 
     def judge(self):
-        self.history.retained_from = self.watcher.retained_from
+        pass
 
 
-def harm_done(seed, mix, trace=None):
-    """The records that were lost, overwritten or doubled in this run."""
-    with contained(_Trial(seed, mix, trace)) as world:
+def harm_done(seed, mix_name, trace=None):
+    """The records that were lost, overwritten, doubled or brought back in this run."""
+    with contained(_Trial(seed, mix_name, trace)) as world:
         world.run()
-    return [anomaly for anomaly in check(world.history) if anomaly.kind in _HARM]
+    return [anomaly for anomaly in world.anomalies() if anomaly.kind in _HARM]

@@ -58,9 +58,9 @@ class Router(Process):
 class _Stream:
     """One direction of a connection: in order and once, however late."""
 
-    def __init__(self, world, source, target):
+    def __init__(self, world, source, target, traffic):
         self._clock, self._network = world.clock, world.network
-        self._route = (source, target, Traffic.CLIENT)
+        self._route = (source, target, traffic)
         self._queue = deque()
         self.stalled_until = 0.0
 
@@ -82,10 +82,13 @@ class _Stream:
 class Connection:
     """What was sent before it broke still reaches the router, perhaps after its own retry."""
 
-    def __init__(self, world, client, address, router):
+    def __init__(self, world, client, address, router, source=OUTSIDE):
+        """`source` is the node of a client that is a coordinator."""
         self.router = router
-        self.to_client = _Stream(world, router.node.id, OUTSIDE)
-        self._to_router = _Stream(world, OUTSIDE, router.node.id)
+        # A coordinator is cut off from a router when it is from the rest of that node.
+        traffic = Traffic.CLIENT if source == OUTSIDE else Traffic.REPORTS
+        self.to_client = _Stream(world, router.node.id, source, traffic)
+        self._to_router = _Stream(world, source, router.node.id, traffic)
         self._client = client
         self._address = address
         self._id = next(world.serial_numbers).to_bytes(4, "big")
@@ -105,9 +108,16 @@ class Connection:
         """From the router's side. The client notices after the last reply."""
         self.to_client.put(self.reset)
 
+    def stall(self, seconds):
+        self._to_router.stalled_until = self._client.clock.now + seconds
+
+    def abandon(self):
+        """Nothing comes back any more."""
+        self._open = False
+        self.router.connections.pop(self._id, None)
+
     def reset(self, linger_seconds=0.0):
         if self._open:
-            self._to_router.stalled_until = self._client.clock.now + linger_seconds
-            self._open = False
-            del self.router.connections[self._id]
+            self.stall(linger_seconds)
+            self.abandon()
             self._client.call(self._client.disconnected, self._address)

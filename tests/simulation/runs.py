@@ -7,15 +7,17 @@ import traceback
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest.mock import patch
 
+from mq.coordinator import internal
 from tests.simulation.events import Violation
-from tests.simulation.mixes import AIMED
 from tests.simulation.world import World
 
 
 @dataclass(frozen=True)
 class Result:
     seed: int
+    mix_name: str
     failure: str | None
     coverage: Counter
     cpu_seconds: float
@@ -32,7 +34,7 @@ class _ToTrace(logging.Handler):
 
 @contextmanager
 def contained(world):
-    """Send mq's log to the trace, and put off collecting garbage until the run is over."""
+    """For one run: trace mq's log, size the internal topics, and collect no garbage."""
     logger, handler = logging.getLogger("mq"), _ToTrace(world.clock)
     level, propagate = logger.level, logger.propagate
     logger.setLevel(logging.INFO if world.clock.trace else logging.CRITICAL)
@@ -40,7 +42,8 @@ def contained(world):
     logger.addHandler(handler)
     gc.disable()
     try:
-        yield world
+        with patch.object(internal, "CONFIG", world.shape.internal_config()):
+            yield world
     finally:
         gc.enable()
         logger.removeHandler(handler)
@@ -48,17 +51,16 @@ def contained(world):
         logger.propagate = propagate
 
 
-def run_seed(seed, mix_name=None, trace=None):
+def run_seed(seed, mix_name, trace=None):
     began = time.process_time()
     failure = None
-    with contained(World(seed, AIMED[mix_name] if mix_name else None, trace)) as world:
+    with contained(World(seed, mix_name, trace)) as world:
         try:
             world.run()
         except Exception as error:
             cause = error if isinstance(error, Violation) else traceback.format_exc()
-            mix = f" --mix {mix_name}" if mix_name else ""
             failure = (
                 f"Seed {seed} fails at {world.clock.now:.4f} s: {cause}\n"
-                f"Replay it with: scripts/simulate {seed}{mix} --trace"
+                f"Replay it with: scripts/simulate {seed} --mix {mix_name} --trace"
             )
-    return Result(seed, failure, world.coverage, time.process_time() - began)
+    return Result(seed, mix_name, failure, world.coverage, time.process_time() - began)

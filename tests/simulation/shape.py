@@ -1,8 +1,16 @@
-"""The cluster, the topic and the load of one run."""
+"""The cluster, the topics and the load of one run."""
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
+from mq.coordinator.internal import CONFIG
+
 TOPIC = "simulated"
+LEDGER = "ledger"  # Written in transactions.
+TABLE = "table"  # Compacted.
+
+_EAGER = {"segment_ms": 500, "delete_retention_ms": 100, "min_cleanable_dirty_ratio": 0.1}
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,13 @@ class Shape:
     value_bytes: int
     client_timeout_seconds: float
 
+    # Only a mix changes these.
+    topics: tuple[str, ...] = (TOPIC,)
+    session_seconds: float = 2.0
+    transaction_seconds: float = 3.0
+    compaction_keys: int = 1000
+    compacts_internal_topics: bool = False
+
     @classmethod
     def draw(cls, random):
         pick = random.choice
@@ -50,7 +65,16 @@ class Shape:
             client_timeout_seconds=pick((1.5, 4.0, 30.0)),
         )
 
-    def topic_config(self):
+    @property
+    def streams(self):
+        """The topics that keep every record, and so belong in the history."""
+        return [topic for topic in self.topics if topic != TABLE]
+
+    def place(self, topic, number):
+        """The history's number for a partition."""
+        return self.topics.index(topic) * self.partitions + number
+
+    def topic_config(self, topic):
         settings = {
             "segment.bytes": "64KiB",
             "segment.ms": self.segment_ms,
@@ -58,4 +82,11 @@ class Shape:
             "flush.messages": self.flush_messages,
         }
         settings.update([self.retention] if self.retention else [])
+        if topic == TABLE:
+            settings |= {name.replace("_", "."): value for name, value in _EAGER.items()}
+            settings["cleanup.policy"] = "compact"
         return {name: str(value) for name, value in settings.items() if value is not None}
+
+    def internal_config(self):
+        """The usual segments of internal topics take far longer than a run to fill."""
+        return replace(CONFIG, **_EAGER) if self.compacts_internal_topics else CONFIG

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mq.log import Storage, StorageLimits, WouldBlock
 from mq.protocol.replication import ShardId
+from mq.records import BYTES_PER_KEY
 from mq.replica.effects import AnswerFetch, AnswerPull, Disconnect, Reply, SendPull
 from mq.replica.host import TICK_SECONDS, ReplicaHost
 from tests.simulation.disk import PowerCut, SimulatedWorkers
@@ -24,7 +25,11 @@ class Shard(Process):
         self._plane = plane
         self._workers = SimulatedWorkers(world.random.getrandbits(32))
         self._working = False
-        limits = StorageLimits(reserve_bytes=0, sync_interval_ms=world.shape.sync_interval_ms)
+        limits = StorageLimits(
+            reserve_bytes=0,
+            sync_interval_ms=world.shape.sync_interval_ms,
+            compaction_bytes=world.shape.compaction_keys * BYTES_PER_KEY,
+        )
 
         def make_storage(listener):
             self.storage = Storage(node.disk, self._workers, ROOT, limits, listener)

@@ -1,12 +1,14 @@
-"""The simulator proves itself: without any one of these rules, clients lose records."""
+"""The simulator proves itself: without any one of these rules, clients come to harm."""
 
 import pytest
 
 from mq.coordinator import elections, nodes
 from mq.coordinator import isr as stored_isr
+from mq.coordinator.groups import pending, transactional
+from mq.coordinator.transactions import rules
+from mq.log import cleaning, producers
 from mq.replica import follower, isr
 from mq.replica.leader import Leader
-from tests.simulation.mixes import AIMED
 from tests.simulation.proofs import harm_done
 from tests.simulation.runs import run_seed
 
@@ -65,6 +67,26 @@ PATCHES = {
         "blackouts",
         (elections, "reach", lambda end: 0),
     ),
+    "a partition refuses the writes of a transaction that has ended": (
+        "late-writes",
+        (producers, "refuse_old_epoch", lambda producer_id, epoch, state: None),
+    ),
+    "a late commit or abort leaves the next transaction alone": (
+        "late-ends",
+        (rules, "is_current", lambda entry, number: True),
+    ),
+    "a former owner's transaction cannot commit offsets": (
+        "former-owners",
+        (transactional, "require_grants", lambda context, offsets: None),
+    ),
+    "a new owner waits for the offsets of a decided transaction": (
+        "pending-offsets",
+        (pending, "must_wait", lambda pending, group, seat: False),
+    ),
+    "a tombstone stays until every replica has compacted past it": (
+        "missed-tombstones",
+        (cleaning, "known_to_all", lambda aged_offset, cleaned_by_all: aged_offset),
+    ),
 }
 
 
@@ -73,6 +95,6 @@ def test_records_are_harmed_unless(rule, monkeypatch):
     mix_name, patch = PATCHES[rule]
     with monkeypatch.context() as patched:
         patched.setattr(*patch)
-        seed = next((seed for seed in SEEDS if harm_done(seed, AIMED[mix_name])), None)
+        seed = next((seed for seed in SEEDS if harm_done(seed, mix_name)), None)
     assert seed is not None, "no seed shows any harm"
     assert run_seed(seed, mix_name).failure is None

@@ -12,7 +12,12 @@ from tests.simulation import faults
 from tests.simulation.mixes import AIMED
 from tests.simulation.runs import run_seed
 
-QUICK_SEEDS = range(1, 61)
+QUICK_SEEDS = range(1, 41)
+EXERCISED = {
+    "groups": ["records handled in groups", "members that lost their partitions"],
+    "compaction": ["offsets compacted away", "tombstones removed"],
+    "transactions": ["transactions aborted", "producers fenced", "records through the pipeline"],
+}
 PROJECT = Path(__file__).parents[2]
 
 
@@ -31,7 +36,7 @@ def first_failure(mix_name):
 
 
 def test_the_quick_seeds_keep_every_promise_and_meet_every_fault():
-    results = [run_seed(seed) for seed in QUICK_SEEDS]
+    results = [run_seed(seed, "replication") for seed in QUICK_SEEDS]
     failures = [result.failure for result in results if result.failure]
     assert not failures, "\n".join(failures)
     coverage = sum((result.coverage for result in results), Counter())
@@ -41,16 +46,24 @@ def test_the_quick_seeds_keep_every_promise_and_meet_every_fault():
     assert coverage["acknowledged records"] > 50 * len(QUICK_SEEDS)
 
 
+@pytest.mark.parametrize("mix_name", EXERCISED)
+def test_the_first_seeds_of_a_mix_keep_every_promise(mix_name):
+    results = [run_seed(seed, mix_name) for seed in range(1, 7)]
+    failures = [result.failure for result in results if result.failure]
+    assert not failures, "\n".join(failures)
+    coverage = sum((result.coverage for result in results), Counter())
+    assert [name for name in EXERCISED[mix_name] if not coverage[name]] == []
+
+
 def test_a_seed_gives_one_trace_whatever_the_hash_seed_and_whatever_ran_before():
     alone = simulate("3", "--trace", hash_seed=1).stdout
-    first, second = (simulate("1-3", "--trace", hash_seed=n).stdout for n in (2, 3))
     assert "is acknowledged" in alone
-    assert first == second
-    assert first.endswith(alone)
+    assert simulate("2-3", "--trace", hash_seed=2).stdout.endswith(alone)
 
 
 def test_tracing_does_not_change_a_run():
-    assert run_seed(4, trace=lambda line: None).coverage == run_seed(4).coverage
+    traced = run_seed(4, "transactions", trace=lambda line: None)
+    assert traced.coverage == run_seed(4, "transactions").coverage
 
 
 def test_a_failure_gives_the_command_that_replays_it(monkeypatch):

@@ -38,6 +38,10 @@ class Watcher:
         seen = self._seen.get((shard, partition.id))
         return seen and seen[0]
 
+    def partitions_of(self, topic):
+        topic_id = self.view.topic_ids.get(topic)
+        return [each for each in self.view.partitions.values() if each.id.topic_id == topic_id]
+
     def forget(self, partition_id, node_id):
         for number in range(self._world.shape.shards):
             self._seen.pop((ShardId(node_id, number), partition_id), None)
@@ -95,7 +99,8 @@ class Watcher:
         self._world.coverage["truncations"] += was_cut
         self._world.clock.note(
             shard,
-            "partition %d: high watermark %d, end %d",
+            "%s/%d: high watermark %d, end %d",
+            self.view.topics[log.id.topic_id].name,
             log.id.number,
             log.high_watermark,
             log.end_offset,

@@ -3,7 +3,6 @@
 import math
 import sys
 from functools import partial
-from typing import Protocol
 
 from mq.client import calls
 from mq.client.accumulator import ProducerSettings
@@ -20,23 +19,31 @@ from tests.simulation.shape import TOPIC
 
 _SEND_GAP_SECONDS = 0.9
 _SEEK_GAP_SECONDS = 6.0
-_REST_SECONDS = 0.3
+REST_SECONDS = 0.3
+OUTAGES = (Unavailable, CorruptRecord, StorageFailed)
 
 
-class Workload(Protocol):
-    """Made with the world as its argument, once the topic exists, and busy from then on."""
+class Workload:
+    """Made with the world as its argument, once the topics exist, and busy from then on."""
 
-    def hurry(self) -> None:
+    def hurry(self):
         """A fault is about to strike: put something in flight."""
 
-    def finish(self) -> None:
+    def finish(self):
         """The cluster has recovered. Show that it works, and start nothing after that."""
 
-    def unfinished(self) -> str | None:
+    def unfinished(self):
         """What it still waits for, if anything."""
 
+    def anomalies(self):
+        """What its clients saw that they should not have, beyond what `checker.check` finds."""
+        return []
 
-class Producing:
+    def inspect(self):
+        """At the end, look at what clients cannot see. Raises `Violation`."""
+
+
+class Producing(Workload):
     """An idempotent producer, which goes on after its sends fail."""
 
     def __init__(self, world):
@@ -44,7 +51,7 @@ class Producing:
         self._sends = world.history.add_producer()
         name = f"producer {self._sends.producer}"
         self._client = Client(world, name, world.shape.client_timeout_seconds)
-        self._buffer = Sender(self._client.session, ProducerSettings(), wait=_done).accumulator
+        self._buffer = Sender(self._client.session, ProducerSettings(), never_wait).accumulator
         self._wanted = []
         self._last_task = None
         self._client.start(self._send_wanted())
@@ -80,7 +87,7 @@ class Producing:
     def _send_to_all(self):
         # A record shares the deadline of the batch that it joins, so older ones go first.
         while self._wanted or Outcome.PENDING in self._sends.outcomes:
-            yield self._client.session.now + _REST_SECONDS
+            yield self._client.session.now + REST_SECONDS
         for partition in range(self._world.shape.partitions):
             yield from self._send(partition, must_succeed=True)
 
@@ -113,32 +120,36 @@ class Producing:
             self._world.clock.after(0, self._world.breach, text)
 
 
-def _done(outcome, _timeout):
+def never_wait(outcome, _timeout):
     assert outcome.done, "a simulated client never blocks"
 
 
 class Reading:
-    """A consumer that reads every partition from its start."""
+    """A consumer that reads the committed records of every partition from its start."""
 
-    def __init__(self, world, reads):
+    def __init__(self, world, reads, topics):
         self._world = world
         self._reads = reads
         self._client = Client(world, reads.consumer, world.shape.client_timeout_seconds)
         session = self._client.session
-        fetcher = Fetcher(session, FetchSettings())
-        subscription = Subscription(session, fetcher, [TOPIC], None, "earliest")
-        self._reader = Reader(session, fetcher, subscription)
-        self._positions = [0] * world.shape.partitions
-        for partition in range(world.shape.partitions):
-            reads.seek(partition, 0)
+        self._fetcher = Fetcher(session, FetchSettings())
+        subscription = Subscription(session, self._fetcher, topics, None, "earliest")
+        self._reader = Reader(session, self._fetcher, subscription)
+        self._topics = topics
+        self._positions = {(t, n): 0 for t in topics for n in range(world.shape.partitions)}
+        for name in self._positions:
+            reads.seek(world.shape.place(*name), 0)
         self._client.start(self._read())
 
     def unfinished(self):
         watcher = self._world.watcher
-        for partition_id, committed in watcher.committed.items():
-            position = self._positions[partition_id.number]
-            if max(position, watcher.retained_from[partition_id.number]) < len(committed):
-                return f"{self._client} is at {position} of {len(committed)} in {partition_id}"
+        for topic in self._topics:
+            for partition in watcher.partitions_of(topic):
+                number, end = partition.id.number, len(watcher.committed[partition.id])
+                stream = self._fetcher.streams.get((topic, number))
+                position = 0 if stream is None or stream.offset is None else stream.position
+                if max(position, watcher.retained_from[number]) < end:
+                    return f"{self._client} is at {position} of {end} in {topic}/{number}"
         return None
 
     def _read(self):
@@ -146,34 +157,34 @@ class Reading:
         while True:
             try:
                 yield from self._poll()
-            except (Unavailable, CorruptRecord, StorageFailed) as error:
+            except OUTAGES as error:
                 self._world.clock.note(self._client, "%r", error)
-                yield from calls.sleep(session, session.now + _REST_SECONDS)
+                yield from calls.sleep(session, session.now + REST_SECONDS)
             except Error as error:
                 raise Violation(f"{self._client} fails: {error!r}") from error
 
     def _poll(self):
         for record in take((yield from self._reader.cursors(math.inf)), sys.maxsize):
-            partition, offset = record.partition, record.offset
-            if self._positions[partition] < offset <= self._world.watcher.retained_from[partition]:
-                self._reads.seek(partition, offset)
-            self._world.clock.note(
-                self._client, "reads send %s at %d/%d", record.value[:8].hex(), partition, offset
-            )
-            self._reads.read(partition, offset, record.value)
-            self._positions[partition] = offset + 1
+            self._take(record)
+
+    def _take(self, record):
+        world, name, offset = self._world, (record.topic, record.partition), record.offset
+        place = world.shape.place(*name)
+        if self._positions[name] < offset <= world.watcher.retained_from[record.partition]:
+            self._reads.seek(place, offset)
+        send = record.value[:8].hex()
+        world.clock.note(self._client, "reads send %s at %s/%d/%d", send, *name, offset)
+        self._reads.read(place, offset, record.value)
+        self._positions[name] = offset + 1
 
 
-class Consuming(Reading):
+class Consuming(Reading, Workload):
     """Now and then it goes back, which also brings latent damage to light."""
 
     def __init__(self, world):
-        history = world.history
-        super().__init__(world, history.add_consumer(f"consumer {len(history.consumers)}"))
+        reads = world.history.add_consumer(f"consumer {len(world.history.consumers)}")
+        super().__init__(world, reads, world.shape.streams)
         self._seek_at = self._next_seek()
-
-    def hurry(self):
-        pass
 
     def finish(self):
         self._seek_at = math.inf
@@ -185,11 +196,8 @@ class Consuming(Reading):
         yield from super()._poll()
         if self._world.clock.now >= self._seek_at:
             self._seek_at = self._next_seek()
-            partition = self._world.random.randrange(len(self._positions))
-            offset = self._world.random.randint(0, self._positions[partition])
-            yield from self._reader.seek((TOPIC, partition), offset)
-            self._reads.seek(partition, offset)
-            self._positions[partition] = offset
-
-
-PLAIN = (Producing, Producing, Consuming)
+            name = self._world.random.choice(list(self._positions))
+            offset = self._world.random.randint(0, self._positions[name])
+            yield from self._reader.seek(name, offset)
+            self._reads.seek(self._world.shape.place(*name), offset)
+            self._positions[name] = offset

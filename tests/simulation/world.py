@@ -15,7 +15,7 @@ from tests.simulation.losses import Losses
 from tests.simulation.nemesis import Nemesis
 from tests.simulation.network import Network
 from tests.simulation.node import Node
-from tests.simulation.shape import TOPIC, Shape
+from tests.simulation.shape import Shape
 from tests.simulation.store import Store
 from tests.simulation.watcher import Watcher
 from tests.simulation.workloads import Reading
@@ -29,10 +29,10 @@ _OPERATOR_SECONDS = 8.0  # What heals by itself has done so by then.
 class World:
     patience_seconds = 45.0
 
-    def __init__(self, seed, mix=None, trace=None):
-        """Without a mix the seed draws one. `trace` is called with a line for all that happens."""
+    def __init__(self, seed, mix_name, trace=None):
+        """`trace` is called with a line for all that happens."""
         self.random = random = Random(seed)
-        self._mix = mix or mixes.draw(random)
+        self._mix = mixes.draw(mix_name, random)
         self.shape = dataclasses.replace(Shape.draw(random), **self._mix.shape)
         self.clock = Clock(trace)
         self.serial_numbers = itertools.count(1)
@@ -46,6 +46,7 @@ class World:
         self.nodes = {n: Node(self, n) for n in range(1, self.shape.nodes + 1)}
         self.coordinator_hosts = {node.coordinator_address: node for node in self.nodes.values()}
         self.workloads = []
+        self.jobs = []
         self.faults_end_at = 0.0
 
     def run(self):
@@ -61,7 +62,7 @@ class World:
         self.judge()
 
     def start(self):
-        """Bring up the nodes, and create the topic."""
+        """Bring up the nodes, and create the topics."""
         shape = self.shape
         self.clock.note("world", "%s", shape)
         for node in self.nodes.values():
@@ -69,13 +70,18 @@ class World:
         self.wait_for(lambda: convergence.unrecovered(self))
         self.admin = Client(self, "admin", _ADMIN_SECONDS)
         self.administration = Administration(self.admin.session)
-        creation = self.admin.start(
-            self.administration.create_topic(
-                TOPIC, shape.partitions, shape.replicas, shape.topic_config(), exist_ok=False
+        for topic in shape.topics:
+            config = shape.topic_config(topic)
+            self._administer(
+                self.administration.create_topic(
+                    topic, shape.partitions, shape.replicas, config, exist_ok=False
+                )
             )
-        )
-        self.wait_for(lambda: None if creation.done else "the topic is not created")
-        creation.result()
+
+    def await_topic(self, internal_topic):
+        """`Losses` knows of no harm to a partition from before it was made."""
+        known = self.watcher.view.topic_ids
+        self.wait_for(lambda: None if internal_topic in known else f"there is no {internal_topic}")
 
     def wait_for(self, *hindrances):
         """Run until none of these functions names anything to wait for."""
@@ -99,14 +105,30 @@ class World:
         self.wait_for(unrecovered)
         for workload in self.workloads:
             workload.finish()
-        self.wait_for(*(workload.unfinished for workload in self.workloads))
-        self.wait_for(Reading(self, self.history.final).unfinished, unrecovered)
+        unfinished = [workload.unfinished for workload in self.workloads]
+        self.wait_for(*unfinished)
+        final = Reading(self, self.history.final, self.shape.streams)
+        self.wait_for(
+            final.unfinished, *unfinished, unrecovered, lambda: convergence.unsettled(self)
+        )
+
+    def _administer(self, operation):
+        task = self.admin.start(operation)
+        self.wait_for(self.admin.unfinished)
+        task.result()
+
+    def anomalies(self):
+        """Those in what the clients saw."""
+        self.history.retained_from = self.watcher.retained_from
+        found = [anomaly for workload in self.workloads for anomaly in workload.anomalies()]
+        return check(self.history) + found
 
     def judge(self):
-        self.history.retained_from = self.watcher.retained_from
-        if anomalies := check(self.history):
+        if anomalies := self.anomalies():
             raise Violation("\n".join(map(str, anomalies)))
         convergence.compare_replicas(self)
+        for workload in self.workloads:
+            workload.inspect()
         self.coverage["acknowledged records"] = self.history.count(Outcome.ACKNOWLEDGED)
         self.coverage["sends that failed"] = self.history.count(Outcome.FAILED)
         self.coverage["sends with an unknown outcome"] = self.history.count(Outcome.UNKNOWN)
