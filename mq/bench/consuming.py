@@ -35,8 +35,10 @@ class Rereading:
     def run(self, start: float) -> Outcome:
         end = start + self._job.settings.duration_seconds
         with self._consumer:
-            while self._stored and time.monotonic() < end:
+            while self._stored:
                 self._read_through(end)
+                if time.monotonic() >= end:
+                    break
             return Outcome(self.done, time.monotonic(), Tally().encode())
 
     def _read_through(self, end: float) -> None:

@@ -70,7 +70,10 @@ class Producing:
 
     def _follow_schedule(self, start: float, end: float, total: int, interval: float) -> None:
         """The nth message is due at `start + n * interval`, however late the ones before it are."""
-        while self._sent < total and (now := time.monotonic()) < end + _GRACE_SECONDS:
+        now = start
+        # The time is read after the test, so a producer that was paused still sends one burst.
+        while self._sent < total and now < end + _GRACE_SECONDS:
+            now = time.monotonic()
             due = min(total, math.floor((now - start) / interval) + 1)
             if self._sent < due:
                 self._send_burst(due - self._sent, start + self._sent * interval)

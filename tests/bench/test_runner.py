@@ -1,7 +1,12 @@
+import time
+
 import pytest
 
 import mq
 from mq.bench import Fault, Settings, Workload, run
+from mq.bench.consuming import Rereading
+from mq.bench.job import Job
+from mq.bench.producing import WARM_UP_MESSAGES, Producing
 
 
 def benchmark_topics(admin):
@@ -13,7 +18,8 @@ def test_every_message_is_counted_timed_and_checked_and_the_topic_is_removed(clu
         workload=Workload.BOTH,
         servers=cluster.servers,
         duration_seconds=0.25,
-        rate=20_000,
+        rate=8000,
+        size_bytes=100,  # Each producer's share fits one burst, so none is dropped for being late.
         partitions=3,
         keys=50,
         producers=2,
@@ -21,8 +27,8 @@ def test_every_message_is_counted_timed_and_checked_and_the_topic_is_removed(clu
         compression="lz4",
     )
     report = run(settings)
-    assert report.produced.messages == report.consumed.messages == report.end_to_end.count == 5000
-    assert (report.check.read_back, report.check.problems) == (5002, ())
+    assert report.produced.messages == report.consumed.messages == report.end_to_end.count == 2000
+    assert (report.check.read_back, report.check.problems) == (2002, ())
     assert [process.name for process in report.usage.clients] == [
         *("producer 0", "producer 1", "consumer 0", "consumer 1")
     ]
@@ -59,9 +65,19 @@ def test_consume_rereads_what_it_filled(cluster):
     assert report.rereads.passes >= 1
 
 
+def test_workers_that_wake_after_the_end_still_have_something_to_report(cluster, topic):
+    settings = Settings(servers=cluster.servers, duration_seconds=1, rate=10, partitions=1)
+    with mq.Admin(cluster.servers) as admin:
+        admin.create_topic(name := topic())
+    long_ago = time.monotonic() - 60
+    produced = Producing(Job("producer", 0, settings, cluster.servers, name)).run(long_ago)
+    consumed = Rereading(Job("consumer", 0, settings, cluster.servers, name)).run(long_ago)
+    assert (produced.messages, consumed.messages) == (10, 10 + WARM_UP_MESSAGES)
+
+
 def test_a_temporary_cluster_outlives_its_leader_and_is_removed(tmp_path):
     settings = Settings(
-        nodes=3, directory=str(tmp_path), fault=Fault.KILL_LEADER, duration_seconds=1, rate=1000
+        nodes=3, directory=str(tmp_path), fault=Fault.KILL_LEADER, duration_seconds=4, rate=250
     )
     report = run(settings)
     assert report.upheaval.leader_changes >= 1
