@@ -1,9 +1,24 @@
-"""Fixtures for every test that needs real processes."""
+"""The order of the tests, and fixtures for every test that needs real processes."""
 
 import re
+import signal
 import uuid
 
 import pytest
+
+SLOWEST_FIRST = ["chaos", "simulation", "faults", "node", "cli", "testing", "bench", "client"]
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would the processes that tests send it to.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    """The quick tests go last, where they let the workers finish together."""
+    ranks = {f"tests/{folder}": rank for rank, folder in enumerate(SLOWEST_FIRST)}
+    items.sort(key=lambda item: ranks.get("/".join(item.nodeid.split("/")[:2]), len(ranks)))
 
 
 @pytest.fixture(scope="session")

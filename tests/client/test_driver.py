@@ -29,7 +29,6 @@ def program(cluster, new_topic):
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         )
         return started[-1]
@@ -122,7 +121,7 @@ def test_ctrl_c_or_a_handler_that_stops_ends_a_wait(program, number):
 
 def test_clients_that_are_closed_or_dropped_flush_and_leave_nothing(cluster, new_topic, read):
     def usage():
-        return threading.active_count(), psutil.Process().num_fds()
+        return set(threading.enumerate()), psutil.Process().num_fds()
 
     name = new_topic()
     threads, descriptors = usage()
