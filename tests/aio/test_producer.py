@@ -97,16 +97,18 @@ async def test_a_cancelled_close_goes_on_flushing(cluster, new_topic, read, froz
 
 
 @pytest.mark.parametrize("closed_again", [False, True])
-async def test_a_cancelled_close_reports_what_then_fails(caplog, closed_again):
-    with reserved_port() as port:
-        producer = mq.aio.Producer(f"127.0.0.1:{port}", timeout=0.3)
-        await cancel_after(1, producer.send("orders", b"lost"))
+async def test_a_cancelled_close_reports_what_then_fails(
+    cluster, topic, frozen, caplog, closed_again
+):
+    producer = mq.aio.Producer(cluster.servers)
+    with frozen():
+        await cancel_after(1, producer.send(topic(), b"lost"))
         await cancel_after(1, producer.close())
-        if closed_again:
-            with pytest.raises(mq.DeliveryError, match="1 send failed"):
-                await producer.close()
-        else:
-            await until(lambda: "1 send failed" in caplog.text)
+    if closed_again:
+        with pytest.raises(mq.DeliveryError, match="1 send failed"):
+            await producer.close()
+    else:
+        await until(lambda: "1 send failed" in caplog.text)
 
 
 async def test_flush_waits_for_plain_and_async_callbacks(cluster, new_topic, caplog):

@@ -89,26 +89,35 @@ def test_a_record_without_a_key_does_not_fail_its_neighbours_when_compacted(prod
     assert neighbours.result().offset == 1
 
 
-def test_a_failure_that_nobody_saw_is_raised_once_by_flush(producer, admin, new_topic):
+@pytest.fixture
+def refusing(admin, new_topic):
+    """A topic whose sends fail only at the broker, so that `send` itself never raises."""
     name = new_topic()
-    producer.send(name, b"").result()
-    admin.delete_topic(name)
-    bulk = producer.send_many(name, [b"a", b"b", b"c"])
-    with pytest.raises(mq.DeliveryError) as raised:
+    admin.seek_group(name, "latest", name)
+    return "__offsets"
+
+
+def test_a_failure_that_nobody_saw_is_raised_once_by_flush(producer, refusing):
+    bulk = producer.send_many(refusing, [b"a", b"b", b"c"], keys=[b"k"] * 3)
+    with pytest.raises(mq.DeliveryError, match=r"3 sends failed.*internal topic") as raised:
         producer.flush()
-    assert [type(failure) for failure in raised.value.failures] == [mq.UnknownTopic] * 3
     producer.flush()
-    with pytest.raises(mq.UnknownTopic):
-        bulk.result()
+    assert [type(failure) for failure in raised.value.failures] == [type(bulk.exception())] * 3
 
 
-def test_a_failure_that_a_callback_saw_is_not_raised_again(producer, admin, new_topic):
-    name, seen = new_topic(), []
-    producer.send(name, b"").result()
-    admin.delete_topic(name)
-    producer.send(name, b"").add_done_callback(lambda delivery: seen.append(delivery.exception()))
+def test_flush_reports_the_records_before_the_one_at_which_send_many_raised(producer, refusing):
+    with pytest.raises(mq.MissingKey):
+        producer.send_many(refusing, [b"v"] * 4, keys=[b"k", b"k", None, b"k"])
+    with pytest.raises(mq.DeliveryError, match="2 sends failed"):
+        producer.flush()
+
+
+def test_a_failure_that_a_callback_saw_is_not_raised_again(producer, refusing):
+    seen = []
+    producer.send(refusing, b"", b"k").add_done_callback(lambda done: seen.append(done.exception()))
     producer.flush()
-    assert [type(error) for error in seen] == [mq.UnknownTopic]
+    (error,) = seen
+    assert "internal topic" in str(error)
 
 
 def test_a_topic_made_again_takes_sends_from_the_same_producer(producer, admin, new_topic):

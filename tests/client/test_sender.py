@@ -220,6 +220,22 @@ def test_a_send_reaches_a_topic_that_was_deleted_and_made_again():
     assert delivery.result().offset == 0
 
 
+def test_a_deletion_fails_what_was_queued_and_refuses_what_follows():
+    script = Producing()
+    ((_, request),) = script.pipeline(b"a")
+    script.send(b"b")
+    script.set_topic(())
+    request.results(NotLeader("unknown partition"))
+    script.run(1)
+    refused = script.try_send(b"c")
+    script.run(1)
+    with pytest.raises(mq.UnknownTopic):
+        refused.result()
+    with pytest.raises(mq.DeliveryError) as raised:
+        script.start(script.buffer.report()).result()
+    assert [type(failure) for failure in raised.value.failures] == [mq.UnknownTopic] * 2
+
+
 def test_a_full_buffer_blocks_and_then_raises():
     script = Producing(ProducerSettings(buffer_bytes=1 << 20), timeout=2)
     while (blocked := script.try_send(bytes(10_000))).done:

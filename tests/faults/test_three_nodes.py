@@ -17,7 +17,9 @@ from tests.faults.observing import (
     segment_files,
     values,
 )
+from tests.records.batches import build_batch
 from tests.waiting import eventually
+from tests.wire_client import WireClient
 
 ALL = (1, 2, 3)
 
@@ -135,12 +137,10 @@ def test_too_few_replicas_refuse_a_send_and_only_an_operator_accepts_loss(cluste
         producer.send(topic, b"on two").result()
     cluster.stop(others[1])
     await_isr(cluster, topic, [last])
-    with (
-        mq.Producer(cluster.servers, timeout=2) as producer,
-        pytest.raises(mq.NotEnoughReplicas) as refusal,
-    ):
-        producer.send(topic, b"refused").result()
-    assert not refusal.value.maybe_written
+    # A producer would retry, and could not vouch for an attempt that its timeout cuts short.
+    with WireClient(cluster.address(last)) as client:
+        (refusal,) = client.produce(topic, build_batch([b"refused"]))
+    assert (type(refusal), refusal.maybe_written) == (mq.NotEnoughReplicas, False)
 
     cluster.stop(last)
     cluster.start(others[0])

@@ -23,7 +23,7 @@ def test_a_leader_the_coordinator_and_etcds_leader_die_together(tmp_path):
             etcd.kill(etcd.leader())
             cluster.kill(victim)
             load.flows()
-            assert victim not in {partition.leader for partition in partitions(cluster, topic)}
+            eventually(lambda: victim not in {each.leader for each in partitions(cluster, topic)})
 
 
 def test_produce_and_consume_go_on_while_etcd_is_down(tmp_path):

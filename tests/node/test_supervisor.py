@@ -118,7 +118,8 @@ def test_a_stop_needs_no_coordinator():
         os.kill(coordinator, signal.SIGSTOP)
         os.kill(supervisor, signal.SIGTERM)
         eventually(lambda: "without a handover" in cluster.log(1))
-        os.kill(coordinator, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # This only saves the wait until the supervisor does it.
+            os.kill(coordinator, signal.SIGKILL)
         assert cluster.wait(1) == 0
         assert record_of(cluster)["clean_stop"]
 

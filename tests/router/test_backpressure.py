@@ -1,7 +1,6 @@
 """Whoever is slow, a node's memory stays bounded and everybody else is served."""
 
 import os
-import signal
 
 import psutil
 import pytest
@@ -10,6 +9,7 @@ import mq
 from mq.protocol.errors import Busy
 from mq.protocol.wire import Kind
 from mq.testing import Cluster
+from tests.faults.observing import paused
 from tests.records.batches import build_batch
 from tests.wire_client import WireClient
 
@@ -56,11 +56,8 @@ def test_a_stalled_shard_turns_requests_away_and_holds_up_no_other(node):
     shard = node.processes(1)["shard-0"]
     with WireClient(node.address(1)) as flood, mq.Producer(node.servers) as producer:
         request = flood.produce_body("wide", build_batch([bytes(MIB)]))
-        os.kill(shard, signal.SIGSTOP)
-        try:
+        with paused(shard):
             for _ in range(40):
                 flood.send(Kind.PRODUCE, 0, request)
             assert isinstance(flood.receive(), Busy)
             assert producer.send("wide", b"other shard", partition=1).result().partition == 1
-        finally:
-            os.kill(shard, signal.SIGCONT)

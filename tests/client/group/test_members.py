@@ -2,8 +2,11 @@
 
 import os
 import signal
+import sqlite3
 import threading
+import time
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
@@ -13,6 +16,10 @@ from tests.client.group.members import Running, offsets, take
 from tests.waiting import eventually
 
 QUICK = {"session_timeout": 1, "commit_interval": 0.01}
+"""For members that are meant to expire."""
+
+SESSION_SECONDS = 5
+"""For members that must not, even on a machine that stalls."""
 
 
 def owners(admin, group):
@@ -123,21 +130,21 @@ def test_a_killed_worker_is_followed_from_the_record_in_its_hand(filled, spawn, 
 
 
 def test_before_repeats_nothing_after_a_kill(filled, spawn, join):
-    name = filled(1500)
-    worker = spawn(name, die_on=["0:100"], consumer=QUICK | {"commit": "before"})
+    name, options = filled(1500), {"commit": "before", "instance_id": "a"}
+    worker = spawn(name, die_on=["0:100"], consumer=options)
     worker.wait()
-    rest = offsets(join(name, commit="before", until="end"))
+    rest = offsets(join(name, until="end", **options))
     assert worker.handled()[-1] == "0:100"
     assert rest[0] > 100
 
 
 def test_heartbeats_go_on_during_a_slow_handler(filled, join, admin, group):
     name = filled(2)
-    slow = join(name, session_timeout=1)
+    slow = join(name, session_timeout=SESSION_SECONDS)
     next(slow)
-    # A partition is reported stuck only after a second, and this wait adds as much again.
+    # A partition is reported stuck only after a second, and the poll adds a whole session.
     eventually(lambda: admin.describe_group(group).partitions[0].stuck_at == 0)
-    assert join(name).poll(1) == []
+    assert join(name).poll(SESSION_SECONDS) == []
     slow.commit()
     assert next(slow).offset == 1
 
@@ -146,11 +153,11 @@ def test_a_member_past_max_poll_interval_is_removed_told_why_and_rejoins(
     filled, join, admin, group, committed, caplog
 ):
     name, lost = filled(5), []
-    consumer = join(name, max_poll_interval=0.3, on_lost=lost.append)
+    consumer = join(name, max_poll_interval=3, on_lost=lost.append)
     take(consumer, 3)
     eventually(lambda: not admin.describe_group(group).members)
     assert committed() == [2]
-    assert "max_poll_interval of 0.3 s" in caplog.text
+    assert "max_poll_interval of 3 s" in caplog.text
     with pytest.raises(mq.PartitionsLost, match="max_poll_interval"):
         consumer.commit()
     assert next(consumer).offset == 2
@@ -159,8 +166,8 @@ def test_a_member_past_max_poll_interval_is_removed_told_why_and_rejoins(
 
 def test_a_member_that_waits_for_records_does_not_stall(new_topic, join):
     lost = []
-    consumer = join(new_topic(), max_poll_interval=0.2, on_lost=lost.append)
-    assert consumer.poll(0.6) == []
+    consumer = join(new_topic(), max_poll_interval=3, on_lost=lost.append)
+    assert consumer.poll(3.5) == []
     consumer.commit()
     assert lost == []
 
@@ -262,7 +269,8 @@ def test_a_coordinator_takeover_raises_nothing_and_moves_nothing(tmp_path):
 
     def member():
         callbacks = dict.fromkeys(["on_assign", "on_revoke", "on_lost"], events.append)
-        consumer = mq.Consumer(cluster.servers, "orders", group="g", **QUICK, **callbacks)
+        options = QUICK | {"session_timeout": SESSION_SECONDS}
+        consumer = mq.Consumer(cluster.servers, "orders", group="g", **options, **callbacks)
         return Running(consumer, lambda record: seen.append(record.value))
 
     def send_and_await_commits(values):
@@ -276,7 +284,11 @@ def test_a_coordinator_takeover_raises_nothing_and_moves_nothing(tmp_path):
             eventually(lambda: shares(admin, "g") == [2, 2], ignoring=(mq.UnknownGroup,))
             send_and_await_commits(values[:100])
             before = owners(admin, "g"), list(events)
-            cluster.kill(admin.describe_cluster().coordinator)
+            coordinator = admin.describe_cluster().coordinator
+            with closing(sqlite3.connect(cluster.folder / "store.db", timeout=30)) as store:
+                cluster.kill(coordinator)
+                store.execute("BEGIN IMMEDIATE")  # Nobody can take over for a whole session.
+                time.sleep(SESSION_SECONDS)
             send_and_await_commits(values[100:])
             assert (owners(admin, "g"), events) == before
     assert sorted(seen) == sorted(values)

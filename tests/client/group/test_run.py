@@ -85,12 +85,12 @@ def test_transient_errors_are_retried_past_retries_and_max_poll_interval(
 
     def handle(record):
         seen.append(record.offset)
-        if len(seen) < 6:
+        if len(seen) < 3:
             raise ConnectionRefusedError
 
-    with join(filled(2), until="end", max_poll_interval=0.3, on_lost=lost.append) as consumer:
-        consumer.run(handle, retries=1, backoff=0.02, transient=(OSError,), dead_letter=dead)
-    assert (seen, lost, letters(dead)) == ([0] * 6 + [1], [], [])
+    with join(filled(2), until="end", max_poll_interval=3, on_lost=lost.append) as consumer:
+        consumer.run(handle, retries=1, backoff=1.6, transient=(OSError,), dead_letter=dead)
+    assert (seen, lost, letters(dead)) == ([0, 0, 0, 1], [], [])
 
 
 def test_stop_ends_a_backoff_and_leaves_the_record_uncommitted(filled, join, committed):

@@ -49,13 +49,13 @@ def test_a_partition_passes_from_one_member_to_another_with_its_offset(cluster, 
         whole = insist(one, first)
         waiting = insist(two, second)
         assert (len(whole.grants), waiting.grants, waiting.awaited) == (2, (), 1)
-        half = ask(one, GroupHeartbeat(first.sender, 1, whole.version, whole.version))
+        half = insist(one, GroupHeartbeat(first.sender, 1, whole.version, whole.version))
         (moving,) = set(whole.grants) - set(half.grants)
-        assert ask(one, committing(first.sender, moving, 7)).refused == ()
-        ask(one, GroupHeartbeat(first.sender, 2, half.version, half.version, wait_ms=0))
-        (grant,) = ask(two, GroupHeartbeat(second.sender, 1, waiting.version, 0)).grants
+        assert insist(one, committing(first.sender, moving, 7)).refused == ()
+        insist(one, GroupHeartbeat(first.sender, 2, half.version, half.version, wait_ms=0))
+        (grant,) = insist(two, GroupHeartbeat(second.sender, 1, waiting.version, 0)).grants
         assert (grant.partition, grant.committed) == (moving.partition, Bookmark(7))
-        assert ask(one, committing(first.sender, moving, 8)).refused == (moving.partition,)
+        assert insist(one, committing(first.sender, moving, 8)).refused == (moving.partition,)
 
 
 def test_users_can_read_the_offsets_topic_but_not_write_it(cluster, name):
@@ -96,7 +96,7 @@ def test_mangled_requests_are_answered_and_harm_nobody(cluster, name):
             assert not isinstance(client.ask(Kind.CONTROL, COORDINATOR, body), Unavailable), body
         for body in (b"", b"\x01" * 8, b"\x01" + bytes(11)):
             assert isinstance(client.ask(Kind.JOURNAL, 0, body), InvalidRequest)
-        assert ask(client, committing(join.sender, grant, 2)).refused == ()
+        assert insist(client, committing(join.sender, grant, 2)).refused == ()
 
 
 def test_members_and_offsets_outlive_the_coordinators_node(tmp_path):
