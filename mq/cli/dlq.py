@@ -1,20 +1,22 @@
 """`mq dlq`: the records that consumers gave up on."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
-from itertools import islice
+from itertools import groupby, islice
 from typing import Annotated
 
 import typer
 from msgspec import Struct, json
 
-from mq import Consumer, DeadLetter, Record
-from mq.cli.options import Json, Servers, Timeout, connect, working_seconds
-from mq.cli.output import counted, say, show_table, visible_json
+from mq import Admin, Consumer, DeadLetter, Error, Fenced, InvalidConfig, Record
+from mq.cli.options import Json, Servers, Timeout, Yes, connect, working_seconds
+from mq.cli.output import confirm, counted, say, show_json, show_table, visible_json
 from mq.cli.record_json import RecordJson, as_json_record
+from mq.cli.replay import Backlog, Replay
 
-app = typer.Typer(name="dlq", help="Inspect dead letters.")
+app = typer.Typer(name="dlq", help="List and replay dead letters.")
 
 _TABLE_ROWS = 1000
 """Columns are aligned for so many rows at a time, so that a large topic takes little memory."""
@@ -65,6 +67,89 @@ def list_letters(
         show_table([_HEADINGS, *first])
         while more := list(islice(rows, _TABLE_ROWS)):
             show_table(more)
+
+
+@app.command()
+def replay(
+    topic: Annotated[str, typer.Argument(metavar="TOPIC", help="The dead-letter topic.")],
+    to: Annotated[
+        str | None, typer.Option("--to", metavar="TOPIC", help="Default: each letter's origin.")
+    ] = None,
+    group: Annotated[
+        str | None, typer.Option("-g", "--group", metavar="GROUP", help="Only this group's.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    yes: Yes = False,
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Send back the dead letters that are there now. Each goes once, however often this is run."""
+    with connect(servers, timeout) as admin:
+        job = Replay(admin, servers, working_seconds(timeout), topic, to)
+        with Consumer(servers, topic, until="end", timeout=job.timeout) as consumer:
+            backlogs = job.find(_letters(consumer, group))
+        counts = _check_destinations(job, backlogs)
+        shared = to is None and _warn_of_other_groups(admin, backlogs)
+        if counts and not dry_run:
+            confirm("Replay all the same?", yes or not shared or not sys.stdin.isatty())
+            counts = _send_all(job, backlogs)
+    if as_json:
+        show_json({"replayed": counts.total(), "topics": dict(counts), "dry_run": dry_run})
+        return
+    verb = "Would replay" if dry_run else "Replayed"
+    for name, count in sorted(counts.items()):
+        say(f"{verb} {counted(count, 'dead letter')} to {name}.")
+    if not counts:
+        say(f"Topic {topic} has no dead letters{f' of group {group}' if group else ''} to replay.")
+
+
+def _check_destinations(job: Replay, backlogs: dict[str | None, Backlog]) -> Counter[str]:
+    """How many letters go to each topic, all of which exist."""
+    counts = sum((backlog.origins for backlog in backlogs.values()), Counter[str]())
+    if job.to is not None:
+        counts = Counter({job.to: counts.total()})
+    if job.topic in counts:
+        raise InvalidConfig(f"{job.topic!r} holds the dead letters. Name another topic with --to.")
+    for name in counts:
+        job.admin.describe_topic(name)
+    return +counts
+
+
+def _warn_of_other_groups(admin: Admin, backlogs: dict[str | None, Backlog]) -> bool:
+    """Name the groups that have had these records already, and say whether there are any."""
+    others = sorted(
+        {
+            (origin, summary.name)
+            for summary in admin.summarize_groups()
+            for group, backlog in backlogs.items()
+            for origin in backlog.origins
+            if origin in summary.topics and summary.name != group
+        }
+    )
+    for origin, pairs in groupby(others, lambda pair: pair[0]):
+        names = ", ".join(name for _, name in pairs)
+        say(
+            f"Warning: Other groups read {origin}, and will see the records again: {names}. "
+            "To spare them, replay --to another topic."
+        )
+    return bool(others)
+
+
+def _send_all(job: Replay, backlogs: dict[str | None, Backlog]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    try:
+        for group, backlog in backlogs.items():
+            for sent in job.send(group, backlog):
+                counts += sent
+    except Fenced:
+        raise Error(f"Another replay of {job.topic!r} has taken over. Let it finish.") from None
+    except Error as error:
+        raise type(error)(
+            f"The replay stopped after {counted(counts.total(), 'dead letter')}. Run it again to "
+            f"go on: none is sent twice. {error}"
+        ) from None
+    return counts
 
 
 def _letters(consumer: Consumer, group: str | None) -> Iterator[tuple[Record, DeadLetter]]:

@@ -101,7 +101,7 @@ class Finisher:
             if not work.was_reviewed:
                 work.was_reviewed = True
             elif work.is_done:
-                self.write_finished(name, replace(entry, decision=None))
+                self.write_finished(name, replace(entry, decision=None, reserved=()))
             elif work.held and work.has_stored_offsets:
                 # The group need not wait for a partition that cannot take its marker.
                 decision = replace(work.decision, offsets=None)

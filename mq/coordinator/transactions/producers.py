@@ -69,7 +69,7 @@ class Producers:
         for name, entry in self._table.unfinished.items():
             if entry.decision:
                 self._finisher.take_on(name, entry.decision)
-            else:
+            if entry.partitions:
                 age_ms = max(self._wall_clock_ms() - entry.since_ms, 0)
                 self._deadlines[name] = self._turn.now + (entry.timeout_ms - age_ms) / 1000
         self._offsets.all_are_held()
@@ -82,8 +82,6 @@ class Producers:
         elif entry.owner != request.owner:
             if not rules.may_take_over(entry, request):
                 return IdInUse(entry.owner)
-            if entry.partitions:
-                self._turn.emit(Log(INFO, f"A new producer aborts the transaction of {name!r}"))
             entry = replace(
                 entry,
                 owner=request.owner,
@@ -91,6 +89,8 @@ class Producers:
                 former_commit=entry.last_commit,
             )
             self._decide(name, entry, "Another producer took over its transactional_id.")
+            if entry.partitions:
+                self._turn.emit(Log(INFO, f"A new producer aborted the transaction of {name!r}"))
         return table.entries[name].ticket
 
     def enrol(self, request: EnrolPartitions) -> tuple[Ticket, list[PartitionId]]:
@@ -113,10 +113,7 @@ class Producers:
             )
         if added := len(partitions) - len(entry.partitions):
             self._check_room(name, added)
-            if not entry.partitions:
-                self._deadlines[name] = self._turn.now + entry.timeout_ms / 1000
-                entry = replace(entry, since_ms=self._wall_clock_ms(), decision=None)
-            self._finisher.write_finished(name, replace(entry, partitions=partitions))
+            self._widen(name, entry, partitions)
         return entry.ticket, existing
 
     def end(self, request: EndTransaction) -> Ended:
@@ -142,12 +139,16 @@ class Producers:
         if entry is None:
             return Ended("unknown", _EXPIRED)
         if rules.is_current(entry, request.number):
-            self._turn.emit(Log(INFO, f"An operator aborts the transaction of {name!r}"))
             self._decide(name, entry, "An operator ended it with `mq txn abort`.")
+            self._turn.emit(Log(INFO, f"An operator aborted the transaction of {name!r}"))
         return Ended(rules.outcome(request.number, entry.last_commit))
 
     def abort_overdue(self) -> None:
-        overdue = (name for name, at in self._deadlines.items() if at <= self._turn.now)
+        overdue = (
+            name
+            for name, deadline in self._deadlines.items()
+            if deadline <= self._turn.now and self._finisher.unmarked(name) is None
+        )
         for name in list(islice(overdue, _ENDS_PER_REVIEW)):
             entry = self._table.entries[name]
             limit = f"its transaction_timeout of {entry.timeout_ms / 1000:g} s"
@@ -187,9 +188,19 @@ class Producers:
         )
         table.write(request.transactional_id, entry)
 
+    def _widen(self, name: str, entry: Entry, partitions: tuple[PartitionId, ...]) -> None:
+        widened = replace(entry, partitions=partitions)
+        if not entry.partitions:
+            self._deadlines[name] = self._turn.now + entry.timeout_ms / 1000
+            is_hot = entry.decision is not None
+            widened = replace(widened, since_ms=self._wall_clock_ms(), is_hot=is_hot)
+        if rules.is_stored(entry, partitions):
+            self._table.assume(name, widened)
+        else:
+            self._finisher.write_finished(name, replace(widened, decision=None, reserved=()))
+
     def _commit(self, name: str, entry: Entry, offsets: GroupOffsets | None) -> None:
         if offsets:
-            self._finisher.require_finished(name)
             try:
                 self._offsets.check(name, offsets)
             except (PartitionsLost, Fenced) as error:
@@ -202,6 +213,8 @@ class Producers:
         self, name: str, entry: Entry, cause: str | None, offsets: GroupOffsets | None = None
     ) -> None:
         """Abort the transaction for a `cause`, or else commit it, and draw the next ticket."""
+        if entry.partitions or offsets:
+            self._finisher.require_finished(name)
         ticket = rules.next_ticket(entry.ticket, self._table.draw_number(), self._random)
         ended = rules.ended(entry, ticket, self._wall_clock_ms(), cause, offsets)
         self._deadlines.pop(name, None)

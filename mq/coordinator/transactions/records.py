@@ -41,6 +41,14 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     partitions: tuple[PartitionId, ...] = ()
     """With any, a transaction is open."""
 
+    reserved: tuple[PartitionId, ...] = ()
+    """The transaction may take these on without a further record, so a successor counts them in.
+
+    They are those of the commit in `decision`, and lapse with it."""
+
+    is_hot: bool = False
+    """The transaction began right after the last, so its commit reserves for the next."""
+
     decision: Decision | None = None
     cause: str = ""
     """Why the last transaction was aborted."""

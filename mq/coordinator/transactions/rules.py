@@ -7,7 +7,11 @@ from msgspec.structs import replace
 from mq.coordinator.transactions.records import Decision, Entry
 from mq.protocol.errors import Fenced
 from mq.protocol.limits import MAX_TRANSACTION_EPOCH
+from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import Claim, GroupOffsets, InitProducer, Outcome, Ticket
+
+_MAX_RESERVED = 1000
+"""With the most partitions and offsets of a decision, so many still fit one record."""
 
 
 def is_current(entry: Entry, number: int) -> bool:
@@ -18,6 +22,17 @@ def is_current(entry: Entry, number: int) -> bool:
 def may_take_over(entry: Entry, request: InitProducer) -> bool:
     """Only from the owner that the producer has seen, so not by a request that was long delayed."""
     return request.replaces == entry.owner
+
+
+def is_stored(entry: Entry, partitions: tuple[PartitionId, ...]) -> bool:
+    """Whether any coordinator would give these partitions a marker. Only then may they enrol."""
+    return {*entry.partitions, *entry.reserved}.issuperset(partitions)
+
+
+def with_reservation(entry: Entry) -> Entry:
+    """As a successor must see it, which cannot know what the transaction has taken on."""
+    partitions = tuple(dict.fromkeys((*entry.partitions, *entry.reserved)))
+    return replace(entry, partitions=partitions, reserved=())
 
 
 def next_ticket(last: Ticket | None, number: int, random: Random) -> Ticket:
@@ -36,6 +51,7 @@ def ended(
 ) -> Entry:
     """The entry once its transaction is aborted for a `cause`, or else committed."""
     decision = entry.decision
+    reserves = entry.is_hot and cause is None and len(entry.partitions) <= _MAX_RESERVED
     if entry.partitions or offsets:
         opened_ms = entry.since_ms if entry.partitions else now_ms
         decision = Decision(entry.ticket, cause is None, opened_ms, entry.partitions, offsets)
@@ -45,6 +61,8 @@ def ended(
         since_ms=now_ms,
         last_commit=entry.ticket.number if cause is None else entry.last_commit,
         partitions=(),
+        reserved=entry.partitions if reserves else (),
+        is_hot=False,
         decision=decision,
         cause=cause or "",
     )

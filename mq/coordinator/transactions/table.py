@@ -1,4 +1,4 @@
-"""The state of every transactional id. Only records change it, live and in a replay alike."""
+"""The state of every transactional id. A replay finds it, or more partitions enrolled."""
 
 from collections import deque
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from mq.cluster.view import View
 from mq.coordinator.effects import Turn
 from mq.coordinator.internal import TRANSACTIONS
 from mq.coordinator.journal import Courier, Journal
-from mq.coordinator.transactions import records
+from mq.coordinator.transactions import records, rules
 from mq.coordinator.transactions.records import Entry
 
 _NUMBER_BITS = 36
@@ -49,6 +49,10 @@ class Table:
         self._apply(name, entry)
         self.journal.append(*records.encode(name, entry))
 
+    def assume(self, name: str, entry: Entry) -> None:
+        """Change an entry in a way that its last record allows for."""
+        self._apply(name, entry)
+
     def when_durable(self, action: Callable[[], None]) -> None:
         """Act once all that has been written so far is sure to outlive this coordinator."""
         self._waiting.append((self.journal.appended, action))
@@ -58,7 +62,8 @@ class Table:
             self._waiting.popleft()[1]()
 
     def _replay(self, key: bytes, value: bytes | None) -> None:
-        self._apply(*records.decode(key, value))
+        name, entry = records.decode(key, value)
+        self._apply(name, entry and rules.with_reservation(entry))
 
     def _apply(self, name: str, entry: Entry | None) -> None:
         if old := self.unfinished.pop(name, None):
@@ -73,6 +78,7 @@ class Table:
 
 
 def _size(entry: Entry) -> int:
-    if (decision := entry.decision) is None:
-        return len(entry.partitions)
-    return len(decision.partitions) + (len(decision.offsets.commits) if decision.offsets else 0)
+    size = len(entry.partitions)
+    if decision := entry.decision:
+        size += len(decision.partitions) + len(decision.offsets.commits if decision.offsets else ())
+    return size

@@ -144,10 +144,13 @@ class Stage(replicas.Stage):
         self.term, self.writes_allowed = None, None
         self.epoch += 1
         self.publish(tell)
-        self.term = Term(self)
+        self.term = self.new_term()
         for member in self.members:
             member.poll = None
         self.run()
+
+    def new_term(self):
+        return Term(self)
 
     # Clients.
 
