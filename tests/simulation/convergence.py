@@ -13,7 +13,7 @@ _READ_BYTES = 1 << 20
 def unrecovered(world):
     """What keeps the cluster from full health, if anything."""
     view = world.watcher.view
-    if world.clock.now < world.nemesis.calm_at:
+    if world.clock.now < max(world.nemesis.calm_at, world.network.late_until):
         return "a fault has only just ended"
     for node in world.nodes.values():
         if node.plane is None or node.plane.is_stopping:

@@ -119,7 +119,13 @@ class _Handler(Program):
         members.append(self._member)
         callbacks = Callbacks(self._assigned, self._revoked, self._lost)
         self.consumer = Consumer(self, commit, commit, callbacks, instance_id)
-        self._asked_at = self.world.clock.now
+        self._asked_at = now = self.world.clock.now
+        self.sole_until = math.inf
+        """Of two processes with one instance id, the fenced one reads on until it hears of that."""
+
+        if instance_id and job.running:
+            for twin in (*job.running, self):
+                twin.sole_until = min(twin.sole_until, now)
 
     def stop(self):
         super().stop()
@@ -165,7 +171,7 @@ class _Handler(Program):
             yield from self.sleep(seconds)
 
     def _moment(self):
-        return Moment(self._asked_at, self.world.clock.now)
+        return Moment(min(self._asked_at, self.sole_until), self.world.clock.now)
 
     def _assigned(self, partitions):
         self.note("is assigned %s", sorted(partitions))

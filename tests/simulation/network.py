@@ -41,6 +41,9 @@ class Block:
 class Network:
     def __init__(self, clock, random, latency_seconds):
         self.weather = Weather()
+        self.late_until = 0.0
+        """Until then a message that the weather has delayed may hold up a client's connection."""
+
         self._clock = clock
         self._random = random.random
         self._latency_seconds = latency_seconds

@@ -44,7 +44,8 @@ def stall_program(nemesis, _):
     for client in program.clients:
         for connection in client.connections.values():
             connection.stall(seconds)
-    return nemesis.later(lambda: None, seconds=seconds)
+            nemesis.later(connection.stall, 0, seconds=seconds)
+    return None
 
 
 def strand_requests(nemesis, node):

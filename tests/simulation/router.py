@@ -67,7 +67,10 @@ class _Stream:
     def put(self, deliver, *arguments):
         self._queue.append((deliver, arguments))
         if len(self._queue) == 1:
-            self._clock.after(self._network.delay(), self._arrive)
+            network, arrival = self._network, self._clock.now + self._network.delay()
+            if network.weather.delayed:
+                network.late_until = max(network.late_until, arrival)
+            self._clock.at(arrival, self._arrive)
 
     def _arrive(self):
         if self._clock.now < self.stalled_until or self._network.block_on(*self._route):

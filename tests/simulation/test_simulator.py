@@ -9,7 +9,7 @@ import pytest
 from mq.log.producers import Producers
 from mq.replica import follower, isr
 from tests.simulation import faults
-from tests.simulation.mixes import AIMED
+from tests.simulation.mixes import AIMED, GENERAL
 from tests.simulation.runs import run_seed
 
 QUICK_SEEDS = range(1, 41)
@@ -56,14 +56,17 @@ def test_the_first_seeds_of_a_mix_keep_every_promise(mix_name):
 
 
 def test_a_seed_gives_one_trace_whatever_the_hash_seed_and_whatever_ran_before():
-    alone = simulate("3", "--trace", hash_seed=1).stdout
-    assert "is acknowledged" in alone
-    assert simulate("2-3", "--trace", hash_seed=2).stdout.endswith(alone)
+    lines = []
+    for mix_name in reversed(GENERAL):
+        run_seed(3, mix_name, trace=(trace := []).append)
+        lines[:0] = trace
+    assert any("is acknowledged" in line for line in lines)
+    assert simulate("3", "--trace", hash_seed=1).stdout.splitlines() == [*lines, "No violation."]
 
 
 def test_tracing_does_not_change_a_run():
-    traced = run_seed(4, "transactions", trace=lambda line: None)
-    assert traced.coverage == run_seed(4, "transactions").coverage
+    traced = run_seed(4, "compaction", trace=lambda line: None)
+    assert traced.coverage == run_seed(4, "compaction").coverage
 
 
 def test_a_failure_gives_the_command_that_replays_it(monkeypatch):
