@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -267,7 +268,7 @@ def test_misuse_names_the_fix(writer, output, source, member, producer, clients,
     assert values(output) == [b"inside"]
 
 
-def test_an_unknown_commit_is_settled_and_a_new_coordinator_finishes_a_decided_one(tmp_path):
+def test_an_unknown_commit_is_settled_and_both_clients_go_on(tmp_path):
     with (
         Cluster(directory=tmp_path) as cluster,
         mq.Admin(cluster.servers) as admin,
@@ -293,6 +294,25 @@ def test_an_unknown_commit_is_settled_and_a_new_coordinator_finishes_a_decided_o
         with frozen(cluster.processes(1)["coordinator"]), pytest.raises(mq.CommitUnknown):
             transaction.__exit__(None, None, None)
         assert transaction.committed()
-        os.kill(cluster.processes(1)["coordinator"], signal.SIGKILL)
-        eventually(lambda: not admin.list_transactions() and values("out") == ALL[:4])
+        eventually(lambda: values("out") == ALL[:4])
         assert drain(writer, [consumer], "out", values) == ALL
+
+
+def test_a_new_coordinator_finishes_a_decided_transaction(tmp_path):
+    with Cluster(nodes=3, directory=tmp_path) as cluster, mq.Admin(cluster.servers) as admin:
+        admin.create_topic("out", partitions=3, replicas=1)
+        leaders = [partition.leader for partition in admin.describe_topic("out").partitions]
+        with mq.Producer(cluster.servers, transactional_id="copy") as writer:
+            transaction = writer.transaction().__enter__()
+            for number in range(3):
+                writer.send("out", b"%d" % number, partition=number).result()
+            first = admin.describe_cluster().coordinator
+            cluster.stop(away := next(node for node in leaders if node != first))
+            with ThreadPoolExecutor() as pool:
+                committing = pool.submit(transaction.__exit__, None, None, None)
+                eventually(lambda: admin.list_transactions()[0].state == "committing")
+                os.kill(cluster.processes(first)["coordinator"], signal.SIGKILL)
+                cluster.start(away)
+                committing.result()
+        with mq.Consumer(cluster.servers, "out", until="end") as reader:
+            assert sorted(record.value for record in reader) == ALL[:3]
