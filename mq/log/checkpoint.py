@@ -1,5 +1,6 @@
 """Taking a checkpoint: captured on the loop, then written off it once its batches are synced."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from mq.log import formats, layout
@@ -42,6 +43,7 @@ class Capture:
     def __init__(self, contents: Contents, high_watermark: int) -> None:
         self._contents = contents
         self._expired = tuple(contents.expired)
+        self._new_epochs = tuple(contents.unsaved_epochs)
         self._files = [_SegmentFiles.of(segment) for segment in contents.unsaved]
         self.checkpoint = Checkpoint(
             tuple(segment.summary for segment in contents.segments),
@@ -66,6 +68,9 @@ class Capture:
                 path = segment.sibling(layout.PRODUCERS)
                 replace_file(disk, path, formats.SNAPSHOT.encode(snapshot))
         replace_file(disk, folder / layout.CHECKPOINT, formats.CHECKPOINT.encode(self.checkpoint))
+        for start in self._new_epochs:
+            with suppress(FileNotFoundError):
+                disk.remove(layout.epoch_file(folder, start))
         for segment in self._expired:
             for suffix in layout.SEGMENT_FILES:
                 trash.throw(segment.sibling(suffix))
@@ -76,6 +81,7 @@ class Capture:
         contents.saved_high_watermark = self.checkpoint.high_watermark
         contents.saved_cleaned_offset = self.checkpoint.cleaning.offset
         del contents.expired[: len(self._expired)]
+        del contents.unsaved_epochs[: len(self._new_epochs)]
         finished = []
         for segment, summary, *_ in self._files:
             segment.saved_entries = summary.index_entries

@@ -35,6 +35,9 @@ class Contents:
         self.unsaved = {self.active: None}
         """The segments that may differ from their summary or their small files, as a set."""
 
+        self.unsaved_epochs: list[EpochStart] = []
+        """Those that began after the last checkpoint. Each has a file until the next."""
+
         self.expired: list[Segment] = []
         """Out of the log; their files go once a checkpoint without them is durable."""
 
@@ -64,6 +67,7 @@ class Contents:
         """Take note of a batch that was written at the end of the active segment."""
         if not self.epochs or self.epochs[-1].epoch != epoch:
             self.epochs += (EpochStart(epoch, offset),)
+            self.unsaved_epochs.append(self.epochs[-1])
         if ended := self.producers.record(header, offset, now_ms):
             self.ending.append(ended)
             if header.aborts:

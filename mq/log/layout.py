@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from mq.log.epochs import EpochStart
 from mq.protocol.metadata import PartitionId
 
 CHECKPOINT = "checkpoint"
@@ -22,6 +23,7 @@ LATEST_ASIDE = ".aside-latest"
 
 _FOLDER = re.compile(r"([0-9]+)-([0-9]+)(|\.new|\.aside|\.aside-latest)")
 _SEGMENT_FILE = re.compile(r"([0-9]{20}(?:-[0-9]+)?)\.(?:log|index|aborted|producers)(?:\.new)?")
+_EPOCH_FILE = re.compile(r"([0-9]{20})\.epoch-([0-9]+)")
 
 
 def partition_folder(root: Path, id: PartitionId, suffix: str = "") -> Path:
@@ -43,3 +45,18 @@ def parse_segment_file(name: str) -> str | None:
     """The stem that a segment's files share, if this is the name of one."""
     match = _SEGMENT_FILE.fullmatch(name)
     return match[1] if match else None
+
+
+def epoch_file(folder: Path, start: EpochStart) -> Path:
+    """An empty file that vouches for the start of a leader epoch, until a checkpoint does.
+
+    A batch's CRC does not cover its epoch, and a log that recovered with a wrong one could win an
+    election against a longer log.
+    """
+    epoch, offset = start
+    return folder / f"{offset:020}.epoch-{epoch}"
+
+
+def parse_epoch_file(name: str) -> EpochStart | None:
+    match = _EPOCH_FILE.fullmatch(name)
+    return EpochStart(int(match[2]), int(match[1])) if match else None

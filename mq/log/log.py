@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 from mq.log import aborted, formats, layout, retention
 from mq.log.checkpoint import Capture
 from mq.log.cleaner import Cleaner
 from mq.log.contents import Contents
-from mq.log.epochs import EpochEnd, end_of_epoch, epochs_below
+from mq.log.epochs import EpochEnd, EpochStart, end_of_epoch, epochs_below
 from mq.log.errors import explain
 from mq.log.formats import Checkpoint, Origin
 from mq.log.label import Label
@@ -130,7 +131,7 @@ class Log:
         assert not contents.epochs or leader_epoch >= contents.epochs[-1].epoch
         offset = contents.active.next_offset
         stamp(batch, offset, leader_epoch)
-        self._write(batch)
+        self._write(batch, offset, leader_epoch)
         contents.record(header, offset, leader_epoch, now_ms)
         self._appended(header.count, now_ms)
         return offset
@@ -143,16 +144,19 @@ class Log:
             self._allow_gaps()
         segment_bytes = self.config.segment_bytes
         first = 0
-        while first < len(copied):  # One write for each segment that they reach.
+        while first < len(copied):  # One write for each segment and epoch that they reach.
             last, length = first + 1, copied[first].size
+            epoch = copied[first].leader_epoch
             room = segment_bytes - contents.active.size_bytes
             room = room if length <= room else segment_bytes
             while last < len(copied) and length + copied[last].size <= room:
+                if copied[last].leader_epoch != epoch:
+                    break
                 length += copied[last].size
                 last += 1
-            self._write(batches[:length])
+            self._write(batches[:length], copied[first].base_offset, epoch)
             for header in copied[first:last]:
-                contents.record(header, header.base_offset, header.leader_epoch, now_ms)
+                contents.record(header, header.base_offset, epoch, now_ms)
             self._appended(sum(header.count for header in copied[first:last]), now_ms)
             first, batches = last, batches[length:]
 
@@ -252,7 +256,7 @@ class Log:
         self._cutting = self._visit_is_near = False
         self._visit_soon()
 
-    def _write(self, data: memoryview) -> None:
+    def _write(self, data: memoryview, offset: int, epoch: int) -> None:
         if self._dead:
             raise StorageFailed(str(self._dead))
         assert not self._cutting
@@ -271,6 +275,10 @@ class Log:
                 resources.files.keep(segment, file)
             try:
                 file.write(data, segment.size_bytes)
+                if epoch != self._contents.last_epoch:
+                    self._make_empty_file(
+                        layout.epoch_file(self._contents.folder, EpochStart(epoch, offset))
+                    )
             except OSError:
                 file.truncate(segment.size_bytes)
                 raise
@@ -314,10 +322,14 @@ class Log:
         if self._dead:
             raise StorageFailed(str(self._dead))
         try:
-            self._resources.disk.open(self._contents.folder / layout.GAPS, create=True).close()
+            self._make_empty_file(self._contents.folder / layout.GAPS)
         except OSError as error:
             raise self._refusal(error) from None
-        self._contents.has_gaps = self._syncer.has_new_names = True
+        self._contents.has_gaps = True
+
+    def _make_empty_file(self, path: Path) -> None:
+        self._resources.disk.open(path, create=True).close()
+        self._syncer.has_new_names = True
 
     def _lease(self, segment: Segment) -> Lease:
         return Lease(self._resources, self._contents, segment, self._save_rebuilt_index)

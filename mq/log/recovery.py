@@ -94,9 +94,13 @@ class Recovery:
         if checkpoint.cutting and contents.active.size_bytes == 0:
             contents.active.has_snapshot = bool(checkpoint.producers)
             contents.active.unsaved_snapshot = checkpoint.producers or None
-        self._recover_tail(contents, cutting=checkpoint.cutting)
+        starts = {name: start for name in names if (start := layout.parse_epoch_file(name))}
+        epoch_at = {offset: epoch for epoch, offset in starts.values()}
+        self._recover_tail(contents, epoch_at, cutting=checkpoint.cutting)
         kept = {None, *(segment.path.stem for segment in contents.segments)}
-        if strays := [name for name in names if layout.parse_segment_file(name) not in kept]:
+        strays = [name for name in names if layout.parse_segment_file(name) not in kept]
+        strays += [name for name, start in starts.items() if start not in contents.unsaved_epochs]
+        if strays:
             for name in strays:
                 self._trash.throw(self._folder / name)
             self._disk.sync_folder(self._folder)
@@ -120,7 +124,7 @@ class Recovery:
                     )
                     contents.changed = segment.has_unsaved_entries
 
-    def _recover_tail(self, contents: Contents, *, cutting: bool) -> None:
+    def _recover_tail(self, contents: Contents, epoch_at: dict[int, int], *, cutting: bool) -> None:
         """Keep the whole batches that follow the synced point, from one file to the next."""
         while self._disk.exists((segment := contents.active).path):
             with closing(self._disk.open(segment.path)) as file:
@@ -133,7 +137,9 @@ class Recovery:
                     file.drop_cached(first_page, size - first_page)
                     start = (segment.next_offset, segment.size_bytes)
                     for header, _ in walk(file, *start, size, has_gaps=contents.has_gaps):
-                        if header.leader_epoch < (contents.last_epoch or 0):
+                        if header.leader_epoch != epoch_at.get(
+                            header.base_offset, contents.last_epoch
+                        ):
                             break
                         contents.record(header, header.base_offset, header.leader_epoch, None)
                     if torn_bytes := size - segment.size_bytes:

@@ -216,3 +216,23 @@ def test_recovery_reads_from_the_device_even_the_page_that_holds_the_synced_poin
     dropped = sim.disk.bytes_dropped
     killed(sim)
     assert sim.disk.bytes_dropped - dropped == 3 * BATCH_BYTES
+
+
+@pytest.mark.parametrize("damaged", range(4))
+@pytest.mark.parametrize("bit", range(3))
+def test_recovery_takes_no_epoch_from_a_batch_alone(damaged, bit):
+    """The CRC leaves the epoch out, and elections rank logs by it."""
+    epochs = [1, 1, 3, 3]
+    rig = Rig()
+    rig.open()
+    batches = [sequenced(9, sequence) for sequence in range(4)]
+    for batch, epoch in zip(batches, epochs, strict=True):
+        rig.append_batch(batch, epoch=epoch)
+    (segment,) = [path for path in rig.disk.files() if path.suffix == ".log"]
+    rig.disk.flip_bit(segment, position=damaged * len(batches[0]) + 15, bit=bit)
+    rig.disk.kill()
+    rig.start()
+    log = rig.open()
+    assert (log.end_offset, log.last_epoch) == (damaged, [None, *epochs][damaged])
+    rig.restart()
+    assert not [path for path in rig.disk.files() if ".epoch-" in path.name]
