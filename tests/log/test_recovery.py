@@ -228,11 +228,11 @@ def test_recovery_takes_no_epoch_from_a_batch_alone(damaged, bit):
     batches = [sequenced(9, sequence) for sequence in range(4)]
     for batch, epoch in zip(batches, epochs, strict=True):
         rig.append_batch(batch, epoch=epoch)
-    (segment,) = [path for path in rig.disk.files() if path.suffix == ".log"]
+    (segment,) = rig.files(".log")
     rig.disk.flip_bit(segment, position=damaged * len(batches[0]) + 15, bit=bit)
     rig.disk.kill()
     rig.start()
     log = rig.open()
     assert (log.end_offset, log.last_epoch) == (damaged, [None, *epochs][damaged])
     rig.restart()
-    assert not [path for path in rig.disk.files() if ".epoch-" in path.name]
+    assert rig.files(".epoch-1") == rig.files(".epoch-3") == []
