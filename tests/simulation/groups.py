@@ -10,6 +10,7 @@ from mq.client.reading import Callbacks, Reading
 from mq.coordinator.internal import OFFSETS
 from mq.protocol.errors import Fenced, PartitionsLost
 from tests.history.groups import Member, Moment, check_group
+from tests.simulation import moments
 from tests.simulation.programs import Job, Program
 from tests.simulation.shape import TOPIC
 from tests.simulation.workloads import OUTAGES, REST_SECONDS, Workload
@@ -168,7 +169,10 @@ class _Handler(Program):
     def _work(self):
         (seconds,) = self.world.random.choices((0, 0.05, 1.3), (40, 20, 1))
         if seconds:
+            # Late in the work, so that a commit in the background has had its chance.
             yield from self.sleep(seconds)
+            self.world.nemesis.reached(moments.Moment.HANDLING, self)
+            yield from self.sleep(0.001)
 
     def _moment(self):
         return Moment(min(self._asked_at, self.sole_until), self.world.clock.now)

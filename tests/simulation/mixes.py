@@ -8,7 +8,12 @@ from tests.simulation import faults, program_faults
 from tests.simulation.faults import crash, hold_news, hold_reports, kill_data_plane, starve, wipe
 from tests.simulation.groups import Grouping
 from tests.simulation.moments import Ambush, Blow, Moment, Role
-from tests.simulation.program_faults import kill_program, stall_program, strand_requests
+from tests.simulation.program_faults import (
+    kill_program,
+    pause_program,
+    stall_program,
+    strand_requests,
+)
 from tests.simulation.shape import LEDGER, TABLE, TOPIC
 from tests.simulation.tables import Updating, UpdatingInTransactions
 from tests.simulation.transactions import Piping, Transacting
@@ -126,6 +131,17 @@ _BRISK = {
     "transaction_seconds": 5.0,
 }
 
+_AT_GROUPS = {
+    # A member dies, or sleeps past its session, with records in hand.
+    f"busy-members-{commit}": _aimed(
+        Ambush(Moment.HANDLING, 0.25, (Blow(kill_program, _LEADER, lasts_seconds=0.1),)),
+        Ambush(Moment.HANDLING, 0.15, (Blow(pause_program, _LEADER, lasts_seconds=2.0),)),
+        workloads=(Producing, Producing, partial(Grouping, commit=commit)),
+        **_BRISK | {"partitions": 2},
+    )
+    for commit in ("after", "before")
+}
+
 _AT_COMPACTION = {
     # A replica stays away while keys are deleted and their tombstones grow old, and then leads.
     "missed-tombstones": _aimed(
@@ -169,7 +185,7 @@ _AT_TRANSACTIONS = {
     ),
 }
 
-AIMED = _AT_REPLICATION | _AT_COMPACTION | _AT_TRANSACTIONS
+AIMED = _AT_REPLICATION | _AT_GROUPS | _AT_COMPACTION | _AT_TRANSACTIONS
 
 
 def _draw_faults(random, aimed):
@@ -197,7 +213,7 @@ def _with_programs(random, mix, workloads, **shape):
 
 def _groups(random):
     group = partial(Grouping, commit=random.choice(("after", "before")))
-    mix = _draw_faults(random, _AT_REPLICATION)
+    mix = _draw_faults(random, random.choice((_AT_REPLICATION, _AT_GROUPS)))
     workloads = (Producing, Producing, group)
     return _with_programs(random, mix, workloads, partitions=random.randint(2, 4))
 

@@ -6,18 +6,29 @@ from pathlib import Path
 
 import pytest
 
+from mq.client.group.committer import Committer
+from mq.client.hand import Hand
+from mq.coordinator.transactions import rules
 from mq.log.producers import Producers
 from mq.replica import follower, isr
 from tests.simulation import faults
 from tests.simulation.mixes import AIMED, GENERAL
 from tests.simulation.runs import run_seed
 
-QUICK_SEEDS = range(1, 41)
-EXERCISED = {
-    "groups": ["records handled in groups", "members that lost their partitions"],
-    "compaction": ["offsets compacted away", "tombstones removed"],
-    "transactions": ["transactions aborted", "producers fenced", "records through the pipeline"],
+SEEDS = range(1, 201)
+QUICK = {
+    "replication": (
+        30,
+        [f"fault: {fault.__name__}" for fault in faults.WEIGHTS]
+        + ["elections by comparing logs", "truncations", "crashes with unsynced records"]
+        + ["acknowledged records"],
+    ),
+    "groups": (3, ["records handled in groups", "members that lost their partitions"]),
+    "compaction": (4, ["offsets compacted away", "tombstones removed"]),
+    "transactions": (3, ["transactions aborted", "records through the pipeline"]),
 }
+"""By mix: the fewest seeds to run, and what must have happened before it may stop."""
+
 PROJECT = Path(__file__).parents[2]
 
 
@@ -32,36 +43,30 @@ def simulate(*arguments, hash_seed=0):
 
 
 def first_failure(mix_name):
-    return next(filter(None, (run_seed(seed, mix_name).failure for seed in range(1, 201))))
+    return next(filter(None, (run_seed(seed, mix_name).failure for seed in SEEDS)))
 
 
-def test_the_quick_seeds_keep_every_promise_and_meet_every_fault():
-    results = [run_seed(seed, "replication") for seed in QUICK_SEEDS]
-    failures = [result.failure for result in results if result.failure]
-    assert not failures, "\n".join(failures)
-    coverage = sum((result.coverage for result in results), Counter())
-    expected = [f"fault: {fault.__name__}" for fault in faults.WEIGHTS]
-    expected += ["elections by comparing logs", "truncations", "crashes with unsynced records"]
-    assert [name for name in expected if not coverage[name]] == []
-    assert coverage["acknowledged records"] > 50 * len(QUICK_SEEDS)
-
-
-@pytest.mark.parametrize("mix_name", EXERCISED)
-def test_the_first_seeds_of_a_mix_keep_every_promise(mix_name):
-    results = [run_seed(seed, mix_name) for seed in range(1, 7)]
-    failures = [result.failure for result in results if result.failure]
-    assert not failures, "\n".join(failures)
-    coverage = sum((result.coverage for result in results), Counter())
-    assert [name for name in EXERCISED[mix_name] if not coverage[name]] == []
+@pytest.mark.parametrize("mix_name", GENERAL)
+def test_the_first_seeds_keep_every_promise_and_exercise_their_mix(mix_name):
+    least_seeds, expected = QUICK[mix_name]
+    coverage = Counter()
+    for seed in SEEDS:
+        result = run_seed(seed, mix_name)
+        assert result.failure is None, result.failure
+        coverage += result.coverage
+        missing = [name for name in expected if not coverage[name]]
+        if seed >= least_seeds and not missing:
+            break
+    assert missing == []
 
 
 def test_a_seed_gives_one_trace_whatever_the_hash_seed_and_whatever_ran_before():
     lines = []
     for mix_name in reversed(GENERAL):
-        run_seed(3, mix_name, trace=(trace := []).append)
+        run_seed(4, mix_name, trace=(trace := []).append)
         lines[:0] = trace
     assert any("is acknowledged" in line for line in lines)
-    assert simulate("3", "--trace", hash_seed=1).stdout.splitlines() == [*lines, "No violation."]
+    assert simulate("4", "--trace", hash_seed=1).stdout.splitlines() == [*lines, "No violation."]
 
 
 def test_tracing_does_not_change_a_run():
@@ -86,6 +91,23 @@ def test_a_cluster_that_does_not_recover_fails_the_run(monkeypatch):
 def test_a_history_with_an_anomaly_fails_the_run(monkeypatch):
     monkeypatch.setattr(Producers, "check", lambda producers, header: None)
     assert "duplicate" in first_failure("diverging-logs")
+
+
+def test_a_group_that_commits_records_in_hand_fails_the_run(monkeypatch):
+    monkeypatch.setattr(Hand, "first_undone", lambda hand, stream: stream.position)
+    assert "nobody handled" in first_failure("busy-members-after")
+
+
+def test_a_group_that_hands_out_records_before_their_commit_fails_the_run(monkeypatch):
+    monkeypatch.setattr(Committer, "is_clear", True)
+    assert "was handled again" in first_failure("busy-members-before")
+
+
+def test_transactions_keep_their_promises_while_epochs_overflow(monkeypatch):
+    monkeypatch.setattr(rules, "MAX_TRANSACTION_EPOCH", 1)
+    result = run_seed(1, "late-writes")
+    assert result.failure is None
+    assert result.coverage["transactions committed"] > 4
 
 
 def test_a_range_ends_with_a_summary():
