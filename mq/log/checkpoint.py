@@ -79,6 +79,7 @@ class Capture:
         """Return the full segments whose indexes need no longer stay in memory."""
         contents = self._contents
         contents.saved_high_watermark = self.checkpoint.high_watermark
+        contents.saved_end_offset = self.checkpoint.segments[-1].next_offset
         contents.saved_cleaned_offset = self.checkpoint.cleaning.offset
         del contents.expired[: len(self._expired)]
         del contents.unsaved_epochs[: len(self._new_epochs)]

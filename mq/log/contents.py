@@ -28,6 +28,7 @@ class Contents:
         self.cleaning = checkpoint.cleaning
         self.saved_cleaned_offset = checkpoint.cleaning.offset
         self.saved_high_watermark = checkpoint.high_watermark
+        self.saved_end_offset = self.active.next_offset
 
         self.changed = False
         """Whether there is anything for a new checkpoint to say."""

@@ -234,7 +234,8 @@ class Log:
 
     @property
     def is_durable(self) -> bool:
-        return self._dead is None and self.synced_offset == self.end_offset
+        """Synced is not enough: recovery takes damage past the checkpoint for a torn tail."""
+        return self._dead is None and self._contents.saved_end_offset == self.end_offset
 
     def _die(self, error: Error) -> None:
         self._dead = error

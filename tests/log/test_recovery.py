@@ -236,3 +236,11 @@ def test_recovery_takes_no_epoch_from_a_batch_alone(damaged, bit):
     assert (log.end_offset, log.last_epoch) == (damaged, [None, *epochs][damaged])
     rig.restart()
     assert rig.files(".epoch-1") == rig.files(".epoch-3") == []
+
+
+def test_a_stop_with_no_room_for_a_checkpoint_is_not_clean():
+    rig = Rig(reserve_bytes=0)
+    rig.open()
+    rig.append(b"synced, but not in a checkpoint")
+    rig.disk.capacity_bytes = rig.disk.used_bytes()
+    assert not rig.storage.close()
