@@ -8,7 +8,7 @@ from mq.client.group.participant import Contribution, Participant
 from mq.client.session import Operation
 from mq.client.transaction.lane import Attempt
 from mq.client.transaction.transactor import Transactor
-from mq.protocol.errors import ClientClosed, InvalidConfig
+from mq.protocol.errors import ClientClosed, Error, InvalidConfig
 from mq.protocol.transactions import Outcome
 
 T = TypeVar("T")
@@ -47,8 +47,14 @@ class Block:
         except GeneratorExit:
             raise
         except BaseException:
-            yield from self._abort_producer()
+            yield from self.forgo()
             raise
+
+    def forgo(self) -> Steps[None]:
+        """It cannot begin. Take back the records in hand, or the next would commit past them."""
+        if self._participant and not self._participant.is_enlisted:
+            self._participant.enlist(self)
+        yield from self.abort()
 
     def commit(self) -> Steps[None]:
         participant, contribution = self._participant, Contribution()
@@ -74,6 +80,10 @@ class Block:
             yield from self._tell_consumer(outcome)
             raise
         yield from self._tell_consumer(outcome)
+
+    def fail(self, error: Error) -> None:
+        """One of its sends has failed unseen, so `commit` must abort."""
+        self._attempt.fail(error)
 
     def is_committed(self, timeout: float) -> Operation[bool]:
         return self._transactor.is_committed(self._attempt, timeout)
