@@ -1,15 +1,12 @@
 """The group workload: one group commits after handling and one before, each with two members."""
 
 import signal
-import subprocess
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-import msgspec
-
-from tests.chaos.apart import ROOT, python_command
 from tests.chaos.bed import ETCD_HOSTS, NODE_HOSTS, peers_of
+from tests.chaos.child import Child
 from tests.chaos.faults import Fault
 from tests.chaos.member import SESSION_SECONDS, Assigned, Handled, Released
 from tests.faults.load import PATIENCE_SECONDS, Writes
@@ -21,49 +18,30 @@ from tests.waiting import eventually
 _COMMITS = ("after", "before")
 _SEATS = 2
 _PARTITIONS = 4
-_EVENTS = msgspec.json.Decoder(Assigned | Released | Handled)
 
 
-class Process:
+class Process(Child):
     """A member, from its start to its death. `record` is its part of the history."""
 
     def __init__(self, name, folder, writes, commit):
-        self.name = name
         self.record = Member(writes.history, name)
         self.latest_sends = {}  # by partition
-        self._events = folder / f"{name}.events"
-        self._read_bytes = 0
-        command = python_command("-m", "tests.chaos.member", writes.servers, writes.topic, commit)
-        with self._events.open("wb") as events, (folder / f"{name}.log").open("wb") as log:
-            self.process = subprocess.Popen(
-                command, cwd=ROOT, stdout=events, stderr=log, start_new_session=True
-            )
+        events, arguments = Assigned | Released | Handled, (writes.servers, writes.topic, commit)
+        super().__init__(name, folder, events, "tests.chaos.member", *arguments)
 
-    def catch_up(self):
-        """Take in the whole lines that it has written since the last call."""
-        with self._events.open("rb") as events:
-            events.seek(self._read_bytes)
-            lines, newline, _ = events.read().rpartition(b"\n")
-        self._read_bytes += len(lines + newline)
-        for event in _EVENTS.decode_lines(lines):
-            moment = Moment(event.asked_at, event.got_at)
-            if isinstance(event, Assigned):
-                self.record.assign(event.partition, moment)
-            elif isinstance(event, Released):
-                self.record.release(event.partition)
-            else:
-                self.record.handle(event.partition, event.offset, event.tag, moment)
-                self.latest_sends[event.partition] = self.record.reads.sends[-1]
+    def note(self, event):
+        moment = Moment(event.asked_at, event.got_at)
+        if isinstance(event, Assigned):
+            self.record.assign(event.partition, moment)
+        elif isinstance(event, Released):
+            self.record.release(event.partition)
+        else:
+            self.record.handle(event.partition, event.offset, event.tag, moment)
+            self.latest_sends[event.partition] = self.record.reads.sends[-1]
 
     def has_joined(self):
         self.catch_up()
         return bool(self.record.spells)
-
-    def end(self, signal_number):
-        self.process.send_signal(signal_number)
-        status = self.process.wait(PATIENCE_SECONDS)
-        assert status == 0 or signal_number == signal.SIGKILL, f"{self.name} exited with {status}"
-        self.catch_up()
 
 
 @contextmanager
@@ -153,8 +131,7 @@ class Groups(Writes):
 
         def fresh(members):
             for member in members:
-                assert member.process.poll() is None, f"{member.name} has died: see its log"
-                member.catch_up()
+                member.follow()
                 yield from (p for p, send in member.latest_sends.items() if send >= first)
 
         for members in self._present.values():

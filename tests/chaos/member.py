@@ -1,15 +1,13 @@
-"""A group member in a process of its own. It writes what happens to it to stdout, line by line."""
+"""A group member, as a `Child`. It tells what it is assigned and handed."""
 
-import logging
-import os
 import signal
-import sys
 import time
 from functools import partial
 
 import msgspec
 
 import mq
+from tests.chaos.telling import run, tell
 from tests.history.history import TAG_BYTES
 
 SESSION_SECONDS = 2.0
@@ -37,9 +35,6 @@ class Handled(Event):
 
 
 def consume(servers, topic, commit):
-    def tell(event):
-        os.write(sys.stdout.fileno(), msgspec.json.encode(event) + b"\n")
-
     def tell_each(kind, pairs):
         for _, partition in pairs:
             tell(kind(partition, asked_at, time.monotonic()))
@@ -68,5 +63,4 @@ def consume(servers, topic, commit):
 
 
 if __name__ == "__main__":
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    consume(*sys.argv[1:])
+    run(consume)
