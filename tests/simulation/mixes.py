@@ -46,7 +46,19 @@ def _aimed(*ambushes, workloads=Mix.workloads, **shape):
 
 _LEADER, _OTHER = Role.LEADER, Role.OTHER
 _LAG = Blow(starve, _OTHER, lasts_seconds=1.2)  # Long enough to be dropped from the ISR.
+_ECHO = Blow(faults.echo, _LEADER)
 _STARVE = Ambush(Moment.RANDOM, 1.0, (_LAG,))
+_WITH_LEDGER = {"topics": (TOPIC, LEDGER)}
+_WITH_TABLE = {"topics": (TOPIC, TABLE)}
+_BRISK = {
+    "latency_seconds": 0.002,
+    "disk_seconds": 0.001,
+    "metadata_seconds": 0.22,
+    "value_bytes": 16,
+    "client_timeout_seconds": 30.0,
+    "session_seconds": 1.0,
+    "transaction_seconds": 5.0,
+}
 
 _AT_REPLICATION = {
     # A leader dies while one follower has more than the other, and neither knows what is committed.
@@ -71,8 +83,9 @@ _AT_REPLICATION = {
     # Copies of old proposals arrive long after the ISR has moved on.
     "repeated-proposals": _aimed(
         _STARVE,
-        Ambush(Moment.JOINING, 1.0, (Blow(faults.echo, _LEADER), _LAG)),
-        Ambush(Moment.LEAVING, 1.0, (Blow(faults.echo, _LEADER),)),
+        Ambush(Moment.LEAVING, 1.0, (_ECHO, Blow(starve, _OTHER, lasts_seconds=0.1))),
+        Ambush(Moment.JOINING, 1.0, (_ECHO, Blow(starve, _OTHER, 0.05, lasts_seconds=3.0))),
+        **_BRISK,
     ),
     # A follower loses its records while the proposal to admit it is on its way.
     "stale-progress": _aimed(
@@ -118,18 +131,6 @@ _AT_REPLICATION = {
     ),
 }
 
-
-_WITH_LEDGER = {"topics": (TOPIC, LEDGER)}
-_WITH_TABLE = {"topics": (TOPIC, TABLE)}
-_BRISK = {
-    "latency_seconds": 0.002,
-    "disk_seconds": 0.001,
-    "metadata_seconds": 0.22,
-    "value_bytes": 16,
-    "client_timeout_seconds": 30.0,
-    "session_seconds": 1.0,
-    "transaction_seconds": 5.0,
-}
 
 _AT_GROUPS = {
     # A member dies, or sleeps past its session, with records in hand.
