@@ -10,6 +10,7 @@ from mq.protocol.errors import Error, MessageTooLarge
 from mq.protocol.units import format_bytes
 
 _READ_BYTES = 256 << 10
+_WAKE_SECONDS = 0.1
 _QUIET_SECONDS = 0.05
 _ENDING_BYTES = len(codecs.BOM_UTF8 + b"\r")
 
@@ -31,7 +32,9 @@ def read_lines(descriptor: int, max_record_bytes: int, max_line_bytes: int) -> I
     while True:
         if not select.select([descriptor], [], [], _QUIET_SECONDS)[0]:
             yield Lines(number, [])
-            select.select([descriptor], [], [])
+            # Not for ever: a Ctrl-C that another thread takes is acted on only when this one wakes.
+            while not select.select([descriptor], [], [], _WAKE_SECONDS)[0]:
+                pass
         if not (chunk := os.read(descriptor, _READ_BYTES)):
             break
         finished, newline, rest = chunk.rpartition(b"\n")

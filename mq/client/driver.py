@@ -27,6 +27,10 @@ T = TypeVar("T")
 _MAX_CALLBACKS = 1024
 """Callers wait when the user's callbacks fall this many batches behind."""
 
+_SIGNAL_CHECK_SECONDS = 0.1
+"""A signal does not end a wait if another thread takes it, or if it comes just as the wait begins.
+Python runs its handler when the main thread next wakes."""
+
 _running: set["Driver"] = set()
 
 
@@ -68,7 +72,7 @@ class Driver:
                 self.await_callbacks()
             if not task.done:
                 self._check_open()
-                done.acquire()
+                _wait(lambda seconds: done.acquire(timeout=seconds))
         finally:
             task.cancelled = True
         return task.result()
@@ -95,7 +99,7 @@ class Driver:
             self._session.callbacks.append(reached.set)
             self.wake()
             if self.is_running:
-                reached.wait(min(self._session.timeout, threading.TIMEOUT_MAX))
+                _wait(reached.wait, self._session.timeout)
 
     def release(self, last: Operation[object] | None = None) -> None:
         """Close without waiting, after a last operation if there is one."""
@@ -176,6 +180,12 @@ class Driver:
         callbacks = self._session.callbacks
         for _ in range(len(callbacks)):
             callbacks.popleft()()
+
+
+def _wait(for_seconds: Callable[[float], bool], timeout: float = math.inf) -> None:
+    deadline = time.monotonic() + timeout
+    while not for_seconds(_SIGNAL_CHECK_SECONDS) and time.monotonic() < deadline:
+        pass
 
 
 def _may_be_interrupted() -> bool:

@@ -119,6 +119,17 @@ def test_ctrl_c_or_a_handler_that_stops_ends_a_wait(program, number):
     assert child.returncode == (-signal.SIGINT if number == signal.SIGINT else 0)
 
 
+def test_ctrl_c_ends_a_wait_though_another_thread_takes_the_signal(program):
+    child = program("""
+        with mq.Consumer(topics=T) as consumer:
+            consumer.assignment()
+            threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+            list(consumer)
+    """)
+    child.communicate()
+    assert child.returncode == -signal.SIGINT
+
+
 def test_clients_that_are_closed_or_dropped_flush_and_leave_nothing(cluster, new_topic, read):
     def usage():
         return set(threading.enumerate()), psutil.Process().num_fds()
