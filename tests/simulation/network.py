@@ -3,6 +3,8 @@
 import enum
 from dataclasses import dataclass, field
 
+from mq.replica.upstream import SILENCE_SECONDS
+
 OUTSIDE = 0  # Where clients and the store are. Nodes count from 1.
 
 
@@ -42,7 +44,8 @@ class Network:
     def __init__(self, clock, random, latency_seconds):
         self.weather = Weather()
         self.late_until = 0.0
-        """Until then a message that the weather has delayed may hold up a client's connection."""
+        """Until then a message that the weather has delayed may hold up a client's connection,
+        or a follower may not have noticed that a message was lost."""
 
         self._clock = clock
         self._random = random.random
@@ -83,9 +86,17 @@ class Network:
         if self._blocks and (block := self.block_on(source, target, traffic)):
             if block.holds:
                 block.held.append((source, target, traffic, deliver, *arguments))
+            else:
+                self._lose(traffic)
             return
         weather, luck = self.weather, self._random()
         if luck >= weather.dropped:
             self._clock.after(self.delay(), deliver, *arguments)
+        else:
+            self._lose(traffic)
         if luck > 1 - weather.duplicated:
             self._clock.after(weather.longest_delay_seconds * self._random(), deliver, *arguments)
+
+    def _lose(self, traffic):
+        if traffic is Traffic.REPLICATION:
+            self.late_until = max(self.late_until, self._clock.now + SILENCE_SECONDS)
