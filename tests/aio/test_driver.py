@@ -110,7 +110,15 @@ if not os.fork():
 os.wait()
 """
     name = new_topic()
-    command = [sys.executable, "-c", program, cluster.servers, name]
+    command = [
+        sys.executable,
+        "-W",
+        "ignore:This process:DeprecationWarning",
+        "-c",
+        program,
+        cluster.servers,
+        name,
+    ]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
     assert (
         ended.stderr == "An mq.aio.Producer was never closed. Use `async with`, or await close().\n"
@@ -125,4 +133,6 @@ mq.Producer, mq.Consumer, mq.Admin
 assert "asyncio" not in sys.modules
 mq.aio.Producer
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run(
+        [sys.executable, "-W", "ignore:This process:DeprecationWarning", "-c", program], check=True
+    )

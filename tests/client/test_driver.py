@@ -24,7 +24,7 @@ def program(cluster, new_topic):
         source = f"import mq, os, signal, threading\nT = {start.topic!r}\n{textwrap.dedent(code)}"
         started.append(
             subprocess.Popen(
-                [sys.executable, "-c", source],
+                [sys.executable, "-W", "ignore:This process:DeprecationWarning", "-c", source],
                 env=os.environ | {"MQ_SERVERS": cluster.servers},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
