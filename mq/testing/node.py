@@ -13,7 +13,8 @@ import msgspec
 import psutil
 
 from mq.node.children import python_command, python_environment
-from mq.node.config import MEANINGS, variable_of
+from mq.node.config import SETTINGS
+from mq.node.config_sources import variable_of
 from mq.protocol.errors import Unavailable
 
 PATIENCE_SECONDS = 60.0
@@ -35,7 +36,7 @@ class LocalNode:
         self._ready = False
         arguments = str(os.getpid()), msgspec.json.encode(settings, enc_hook=str).decode()
         environment = python_environment()
-        for setting in MEANINGS:
+        for setting in SETTINGS:
             environment.pop(variable_of(setting), None)
         with ExitStack() as cleanup:
             self._process = parent.submit(

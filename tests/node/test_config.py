@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mq.node import MEANINGS, NodeConfig, load_config
+from mq.node import SETTINGS, NodeConfig, load_config
 from mq.protocol.errors import InvalidConfig
 
 CLEAN = 'listen = "127.0.0.1:9000"\nnode_id = 2\nhot_tail = "1GiB"\ncpus = "0-1"\n'
@@ -80,7 +80,7 @@ def test_store_locations(given, meant):
         ('rack = "a\\u001b[2J"', r"'a\x1b[2J'"),
         ("replica_lag = 5", "replica_lag: '5' is not between 500ms and 1h"),
         ('hot_tail = "lots"', "hot_tail: 'lots' is not a size"),
-        ('cpus = "3-1"', "cpus: '3-1' is not a list of cores"),
+        ('cpus = "3-1"', "cpus: '3-1' is not a list of CPUs"),
         ("listen = 7650", "Write 127.0.0.1:7650"),
         ('listen = "0.0.0.0:7650"', "Set advertise"),
         ('listen = "[::]"\nadvertise = "0.0.0.0"', "advertise: nobody can connect"),
@@ -115,5 +115,5 @@ def test_a_misspelt_variable_is_refused_and_those_of_other_programs_are_not(monk
 def test_the_manual_lists_every_setting_and_its_example_loads(load):
     manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     table = manual.split("## Settings")[1].split("\n## ")[0]
-    assert re.findall(r"^\| `(\w+)`", table, re.MULTILINE) == list(MEANINGS)
+    assert re.findall(r"^\| `(\w+)`", table, re.MULTILINE) == list(SETTINGS)
     assert load(manual.split("```toml")[1].split("```")[0]).node_id == 2

@@ -1,0 +1,100 @@
+"""Reads a node's settings from its file, the environment and flags, and names their mistakes."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mq.coordinator.store.location import SqliteLocation
+from mq.node.config import SETTINGS, NodeConfig, Setting, parse_path
+from mq.protocol import units
+from mq.protocol.errors import InvalidConfig
+from mq.protocol.settings import did_you_mean
+
+_MAX_FILE_BYTES = 64 << 10
+
+
+def load_config(file: Path | None, flags: Mapping[str, object]) -> NodeConfig:
+    """The file, then `MQ_*` variables, then flags, of which those that are `None` do not count."""
+    values: dict[str, Any] = {}
+    if file:
+        values |= _read(_load_toml(file), f"{file}: ", file.absolute().parent)
+    values |= _read(_variables(), "In the MQ_* variables: ", Path())
+    values |= _read({key: flag for key, flag in flags.items() if flag is not None}, "", Path())
+    return NodeConfig(**values)
+
+
+def flag_of(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
+
+
+def variable_of(setting: str) -> str:
+    return f"MQ_{setting.upper()}"
+
+
+def _load_toml(file: Path) -> dict[str, Any]:
+    try:
+        with file.open(encoding="utf-8-sig") as opened:
+            text = opened.read(_MAX_FILE_BYTES + 1)
+        if len(text) <= _MAX_FILE_BYTES:
+            return tomllib.loads(text)
+    except OSError as error:
+        raise InvalidConfig(f"Cannot read {file}: {error.strerror}. Check --config.") from None
+    except UnicodeDecodeError:
+        raise InvalidConfig(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidConfig(
+            f'{file} is not TOML: {error}. Write one setting a line, as in listen = "host:7650".'
+        ) from None
+    raise InvalidConfig(f"{file} is over {units.format_bytes(_MAX_FILE_BYTES)}. Check --config.")
+
+
+def _variables() -> dict[str, str]:
+    """Clients and other programs have `MQ_*` variables too, so only a near miss is refused."""
+    settings = {variable_of(setting): setting for setting in SETTINGS}
+    values = {}
+    for variable, text in os.environ.items():
+        if not (variable.startswith("MQ_") and text):
+            continue
+        if variable in settings:
+            values[settings[variable]] = text
+        elif nearest := difflib.get_close_matches(variable.upper(), settings, n=1, cutoff=0.85):
+            raise InvalidConfig(f"There is no setting {variable!r}. Did you mean {nearest[0]!r}?")
+    return values
+
+
+def _read(given: Mapping[str, object], source: str, base: Path) -> dict[str, Any]:
+    """Parse the settings of one source, whose relative paths begin at `base`."""
+    values = {}
+    for key, value in given.items():
+        name = key.lower().replace("-", "_")
+        if isinstance(value, dict):
+            raise InvalidConfig(f"{source}Settings have no sections, but {key[:80]!r} is one.")
+        if name not in SETTINGS:
+            hint = did_you_mean(name, SETTINGS) or f"The settings are {', '.join(SETTINGS)}."
+            raise InvalidConfig(f"{source}There is no setting {key[:80]!r}. {hint}")
+        if name in values:
+            raise InvalidConfig(f"{source}{name} is set twice. Remove one.")
+        try:
+            values[name] = _anchored(_parse(SETTINGS[name], value), base)
+        except ValueError as error:
+            raise InvalidConfig(f"{source}{name}: {error}") from None
+    return values
+
+
+def _parse(setting: Setting, value: object) -> object:
+    if type(value) is list and all(type(item) is int for item in value):
+        value = ",".join(map(str, value))
+    text = str(value).strip()
+    misplaced_switch = isinstance(value, bool) and setting.placeholder is not None
+    if misplaced_switch or isinstance(value, list) or not (text and text.isprintable()):
+        raise ValueError(f"{text[:80]!r} is not a number or one line of text")
+    return setting.parse(text)
+
+
+def _anchored(value: object, base: Path) -> object:
+    if isinstance(value, SqliteLocation):
+        return SqliteLocation(base / parse_path(str(value.path)))
+    return base / value if isinstance(value, Path) else value
