@@ -25,6 +25,7 @@ class Contents:
         self.ending = deque(checkpoint.ending)
         self.with_aborts = [s for s in self.segments if s.aborts_from is not None]
         self.has_gaps = has_gaps
+        self.was_repaired = False
         self.cleaning = checkpoint.cleaning
         self.saved_cleaned_offset = checkpoint.cleaning.offset
         self.saved_high_watermark = checkpoint.high_watermark

@@ -11,6 +11,9 @@ LABEL = "label"
 GAPS = "gaps"
 """An empty file. Without it, a jump in offsets is damage."""
 
+REPAIRED = "repaired"
+"""An empty file, in a log from which a repair has dropped batches."""
+
 BATCHES = ".log"
 INDEX = ".index"
 ABORTED = ".aborted"

@@ -111,12 +111,17 @@ class Log:
         """The leader epoch of the last batch, even if retention has taken it."""
         return self._contents.last_epoch
 
+    @property
+    def was_repaired(self) -> bool:
+        """Whether a repair has dropped batches that other replicas may still hold."""
+        return self._contents.was_repaired
+
     def end_of_epoch(self, epoch: int) -> EpochEnd:
         """The largest epoch not above this one, and its end; or `None` and the history's start."""
         return end_of_epoch(self._contents.epochs, epoch, self.end_offset)
 
     def relabel(self, label: ReplicaLabel) -> None:
-        if label == self._label.text or self._dead:
+        if label.agrees_with(self._label.text) or self._dead:
             return
         self._label.text, self._label.is_saved = label, False
         self.config = label.topic.config

@@ -13,7 +13,7 @@ from msgspec import structs
 from mq.log import formats, layout
 from mq.log.checkpoint import Capture
 from mq.log.contents import Contents
-from mq.log.disk import Disk, read_file, replace_file, write_file
+from mq.log.disk import Disk, replace_file, write_file
 from mq.log.epochs import epochs_below
 from mq.log.errors import LogDamaged
 from mq.log.formats import Checkpoint, Origin, SegmentSummary
@@ -22,6 +22,7 @@ from mq.log.producers import Producers, ProducerStates, can_forget_from, forget_
 from mq.log.segment import Segment, empty_summary, walk
 from mq.log.trash import Trash
 from mq.log.write_behind import CHUNK_BYTES
+from mq.protocol.errors import UnsupportedVersion
 from mq.protocol.metadata import ReplicaLabel
 
 _logger = logging.getLogger(__name__)
@@ -39,8 +40,8 @@ class Recovery:
         return contents
 
     def has_label(self, label: ReplicaLabel) -> bool:
-        with suppress(FileNotFoundError):
-            return read_file(self._disk, self._folder / layout.LABEL) == formats.LABEL.encode(label)
+        with suppress(LogDamaged, UnsupportedVersion):
+            return formats.LABEL.load(self._disk, self._folder / layout.LABEL).agrees_with(label)
         return False
 
     def truncate(self, checkpoint: Checkpoint, offset: int) -> Contents:
@@ -88,6 +89,7 @@ class Recovery:
         checkpoint = formats.CHECKPOINT.load(self._disk, self._folder / layout.CHECKPOINT)
         names = self._disk.names(self._folder)
         contents = Contents(self._folder, checkpoint, has_gaps=layout.GAPS in names)
+        contents.was_repaired = layout.REPAIRED in names
         self._check_synced_part(contents)
         # Nothing above this line changes a file, and nothing below it finds damage.
         self._disk.sync_folder(self._folder)  # A kill may have left the checkpoint's name unsynced.

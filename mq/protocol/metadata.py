@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from mq.protocol.settings import TopicConfig
 
@@ -111,3 +111,11 @@ class ReplicaLabel(Struct, frozen=True):
     topic: Topic
     number: int
     replicas: tuple[int, ...]
+    min_isr: int
+    cluster_id: str
+    revision: int
+    """One at which the rest was true. Of two labels that disagree, the later is right."""
+
+    def agrees_with(self, other: "ReplicaLabel") -> bool:
+        """A label is not written again merely because the revision has moved on."""
+        return self == structs.replace(other, revision=self.revision)

@@ -136,6 +136,9 @@ class Replica:
             return
         state, config, log = self.state, self._topic.config, self.log
         self._context.touched[state.id] = None
+        if log and log.was_repaired and not self._fault and state.has_successor(self._me):
+            self._note_fault(LogDamaged("A repair dropped batches, so another replica is copied."))
+            return
         role = self.leader or self.follower
         if role and (role.state.leader_epoch != state.leader_epoch or not self._may_serve()):
             self._drop_role()
@@ -202,12 +205,13 @@ class Replica:
             return LogEnd(state.id, state.leader_epoch, None, 0, damaged=True) if fault else None
         if self._rewriting:
             return None
-        return LogEnd(
-            state.id, state.leader_epoch, log.last_epoch, log.end_offset, missing=self._missing
-        )
+        missing = self._missing or (log.was_repaired and len(state.replicas) > 1)
+        return LogEnd(state.id, state.leader_epoch, log.last_epoch, log.end_offset, missing=missing)
 
     def _label(self) -> ReplicaLabel:
-        return ReplicaLabel(self._topic, self.state.id.number, self.state.replicas)
+        state, view = self.state, self._context.view
+        places = state.id.number, state.replicas, state.min_isr
+        return ReplicaLabel(self._topic, *places, view.cluster_id, view.revision)
 
 
 def not_leader(context: Context, state: Partition) -> NotLeader:

@@ -16,7 +16,7 @@ HOUR_MS = 3_600_000
 
 def label(**settings):
     config = TopicConfig(**{"segment_bytes": SEGMENT_BYTES} | settings)
-    return ReplicaLabel(Topic(ID.topic_id, "orders", 1, config), ID.number, (1,))
+    return ReplicaLabel(Topic(ID.topic_id, "orders", 1, config), ID.number, (1,), 1, "cluster", 1)
 
 
 def stamped(values, offset, epoch=0, **options):
