@@ -9,6 +9,7 @@ from mq.log import aborted, formats, layout, retention
 from mq.log.checkpoint import Capture
 from mq.log.cleaner import Cleaner
 from mq.log.contents import Contents
+from mq.log.dating import Dating
 from mq.log.epochs import EpochEnd, EpochStart, end_of_epoch, epochs_below
 from mq.log.errors import explain
 from mq.log.formats import Checkpoint, Origin
@@ -189,6 +190,10 @@ class Log:
             if is_readable and segment.max_timestamp >= timestamp_ms:
                 return TimeSearch(self._lease(segment), timestamp_ms, below)
         return TimeSearch(None, timestamp_ms, below)
+
+    def plan_dating(self, offset: int) -> Dating:
+        segment = self._contents.segments[self._contents.segment_number(offset)]
+        return Dating(self._lease(segment), offset)
 
     def origin(self) -> bytes:
         """What `restart_from` needs to continue at this log's start. May read one small file."""

@@ -31,6 +31,10 @@ class Space:
         """Since the last look began."""
 
     @property
+    def free_bytes(self) -> int:
+        return max(self._free_bytes - self.written_bytes, 0)
+
+    @property
     def full(self) -> bool:
         return self._free_bytes - self.written_bytes <= self._reserve_bytes
 

@@ -41,6 +41,10 @@ class Storage:
         self._with_aside = {id for id, suffix in found if suffix in _ASIDES}
 
     @property
+    def free_bytes(self) -> int:
+        return self._resources.space.free_bytes
+
+    @property
     def full(self) -> bool:
         """Whether free space is down to the reserve."""
         return self._resources.space.full

@@ -7,6 +7,7 @@ from mq.log import Log, LogDamaged, Read, ReadStale
 from mq.protocol import fetch
 from mq.protocol.errors import Error, Failure, NotLeader, StorageFailed
 from mq.protocol.fetch import SECTION_BYTES, Notice, Position, Refused
+from mq.protocol.stats import Traffic
 
 _OVERSHOOT_BYTES = 1 << 20
 """Batches are whole, so a reply may pass its budget by this much, or by its first batch."""
@@ -19,10 +20,15 @@ class Source(Protocol):
     """The leader from which records are read."""
 
     log: Log
+    traffic: Traffic
 
     @property
     def replaceable(self) -> bool: ...
     def read_failed(self, error: Error) -> None: ...
+
+
+Served = tuple[Source, int, int]
+"""So many offsets and bytes of one log."""
 
 
 class _PlannedRead(NamedTuple):
@@ -36,13 +42,17 @@ class _PlannedRead(NamedTuple):
 
 class Answer:
     def __init__(
-        self, budget_bytes: int, opening: bytes = b"", on_finish: Callable[[], None] | None = None
+        self,
+        budget_bytes: int,
+        opening: bytes = b"",
+        on_finish: Callable[[list[Served]], None] | None = None,
     ) -> None:
         self._budget_bytes = budget_bytes
         self._known = [opening]
         self._reads: list[_PlannedRead] = []
         self._failures: list[tuple[Source, Error]] = []
         self._on_finish = on_finish
+        self._served: list[Served] = []
         self.size = len(opening)
         """The room that `fill` needs."""
 
@@ -86,8 +96,10 @@ class Answer:
         length = len(known)
         buffer[:length] = known
         self._failures.clear()
+        served: list[Served] = []
         for planned in self._reads:
-            length += self._fill_section(planned, buffer[length:], wait)
+            length += self._fill_section(planned, buffer[length:], wait, served)
+        self._served = served
         return length
 
     def finish(self) -> None:
@@ -97,13 +109,15 @@ class Answer:
         for source, error in self._failures:
             source.read_failed(error)
         if self._on_finish:
-            self._on_finish()
+            self._on_finish(self._served)
 
     def _add_known(self, section: bytes) -> None:
         self._known.append(section)
         self.size += len(section)
 
-    def _fill_section(self, planned: _PlannedRead, buffer: memoryview, wait: bool) -> int:
+    def _fill_section(
+        self, planned: _PlannedRead, buffer: memoryview, wait: bool, served: list[Served]
+    ) -> int:
         position, read = planned.position, planned.read
         error: Error
         try:
@@ -117,6 +131,7 @@ class Answer:
             buffer[:SECTION_BYTES] = fetch.encode_records_opening(
                 position, length, next_offset, planned.high_watermark, planned.cleaned_by_all
             )
+            served.append((planned.source, next_offset - position.offset, length))
             return SECTION_BYTES + length
         failure = Failure(error.code, str(error)[:_FAILURE_CHARACTERS])
         section = fetch.encode_notice(position, Refused(failure))

@@ -9,6 +9,7 @@ from mq.protocol.errors import Fenced, Unavailable
 from mq.protocol.metadata import PartitionId
 from mq.protocol.replication import ShardId
 from mq.replica.effects import Effect
+from mq.replica.meters import Meters
 from mq.replica.transactions import Enrolments
 
 
@@ -29,6 +30,10 @@ class Context:
     """A follower that has not caught up for this long leaves the ISR."""
 
     node_epoch: int = 0
+    started: bool = False
+    """Whether the logs that the first metadata put here have been opened."""
+
+    meters: Meters = field(default_factory=Meters)
     view: View = field(default_factory=View)
     effects: list[Effect] = field(default_factory=list)
     enrolments: Enrolments = field(default_factory=Enrolments)

@@ -5,13 +5,16 @@ import msgspec
 from mq.protocol.control import Enrol, ListOffsets
 from mq.protocol.errors import Error, Failure
 from mq.protocol.metadata import PartitionId
+from mq.protocol.stats import GetShardStats, MeasureBacklogs
 from mq.protocol.wire import decode_json
+from mq.replica.backlogs import Backlogs
+from mq.replica.census import Census
 from mq.replica.context import Context
 from mq.replica.effects import Caller, Reply
 from mq.replica.offsets import OffsetQueries
 from mq.replica.replicas import Replicas
 
-_REQUEST = msgspec.json.Decoder(ListOffsets | Enrol)
+_REQUEST = msgspec.json.Decoder(ListOffsets | Enrol | GetShardStats | MeasureBacklogs)
 
 
 class ControlRequests:
@@ -19,12 +22,22 @@ class ControlRequests:
         self._context = context
         self._replicas = replicas
         self._offsets = OffsetQueries(context, replicas)
+        self._census = Census(context, replicas)
+        self._backlogs = Backlogs(context, replicas)
 
     def receive(self, caller: Caller, body: memoryview) -> None:
         request = decode_json(body, _REQUEST)
-        if isinstance(request, ListOffsets):
-            self._offsets.receive(caller, request)
-            return
+        match request:
+            case ListOffsets():
+                self._offsets.receive(caller, request)
+            case GetShardStats():
+                self._census.receive(caller)
+            case MeasureBacklogs():
+                self._backlogs.receive(caller, request)
+            case Enrol():
+                self._enrol_all(caller, request)
+
+    def _enrol_all(self, caller: Caller, request: Enrol) -> None:
         self._context.check_coordinator(request.coordinator_epoch)
         reply = msgspec.json.encode([self._enrol(request, p) for p in request.partitions])
         self._context.effects.append(Reply(caller.client, caller.header.reply(len(reply)), reply))

@@ -7,7 +7,7 @@ from mq.protocol.fetch import Diverged, Expired, Position, Refused
 from mq.protocol.limits import MAX_FETCH_BYTES
 from mq.protocol.metadata import PartitionId
 from mq.protocol.replication import SESSION_LOST, Pull, ShardId, Standing, encode_reply_opening
-from mq.replica.answer import Answer
+from mq.replica.answer import Answer, Served
 from mq.replica.context import Context
 from mq.replica.effects import AnswerPull
 from mq.replica.leader import Leader
@@ -133,8 +133,9 @@ class Downstream:
                 session.new_watermarks[position.partition] = None
 
     def _answer(self, session: _Session, now: float) -> None:
-        def finished() -> None:
+        def finished(served: list[Served]) -> None:
             session.filling = False
+            self._context.meters.replication_bytes_out += sum(size for *_, size in served)
             self._due[session] = None
 
         opening = encode_reply_opening(session.number, session.replies)

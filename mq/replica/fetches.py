@@ -8,7 +8,7 @@ from mq.protocol.errors import Failure
 from mq.protocol.fetch import MAX_WAIT_MS, Expired, Position, Refused
 from mq.protocol.limits import MAX_FETCH_BYTES
 from mq.protocol.metadata import PartitionId
-from mq.replica.answer import Answer
+from mq.replica.answer import Answer, Served
 from mq.replica.context import Context
 from mq.replica.effects import AnswerFetch, Caller, Reply
 from mq.replica.replicas import Replicas
@@ -72,11 +72,17 @@ class Fetches:
             self._end_empty(poll)
 
     def _plan(self, poll: _Poll) -> Answer:
-        answer = Answer(poll.max_bytes)
+        def count(served: list[Served]) -> None:
+            if served:
+                meters.fetched(served, clock.monotonic() - planned_at)
+
+        meters, clock = self._context.meters, self._context.clock
+        answer, planned_at = Answer(poll.max_bytes, on_finish=count), clock.monotonic()
         for position in poll.positions.values():
             leader = self._replicas.leader(position.partition)
             if leader is None or position.leader_epoch != leader.state.leader_epoch:
                 refusal = self._replicas.refusal(position.partition)
+                meters.refused(refusal)
                 answer.add_notice(position, Refused(Failure.of(refusal)))
             elif position.offset < leader.log.start_offset:
                 answer.add_notice(position, Expired(leader.log.start_offset))

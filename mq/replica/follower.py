@@ -92,6 +92,7 @@ class Follower:
             self._retry_later(str(error))
         else:
             self._asked, self._complaint = None, ""
+            self._context.meters.replication_bytes_in += len(batches)
             self._context.touched[self.state.id] = None
 
     def _truncate(self, offset: int) -> None:

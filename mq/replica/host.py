@@ -56,6 +56,7 @@ class ReplicaHost:
         self._context.node_epoch = update.node_epoch
         self._context.view.apply(update.change)
         self.replicas.apply(update.change)
+        self._context.meters.forget(update.change.deleted_topics)
 
     def request(self, client: bytes, header: Header, body: memoryview) -> None:
         """Serve a client. The body may be written to, and is not kept."""
@@ -64,6 +65,7 @@ class ReplicaHost:
                 raise InvalidRequest(f"A shard serves no request of kind {header.kind.name}.")
             self._handlers[header.kind](Caller(client, header), body)
         except Error as error:
+            self._context.meters.refused(error)
             self._context.effects.append(Reply(client, *header.refusal(error)))
 
     def pull(self, peer: bytes, message: memoryview) -> None:
@@ -110,6 +112,7 @@ class ReplicaHost:
         self._produces.release()
         if self.replicas.settled:
             self.settled_revision = context.view.revision
+            context.started = self.settled_revision > 0
         effects, context.effects = context.effects, []
         return effects
 

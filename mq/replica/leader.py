@@ -43,6 +43,7 @@ class Leader:
         self.config = config
         self.internal = context.view.topics[state.id.topic_id].internal
         self.log = log
+        self.traffic = context.meters.traffic_of(state.id)
         self.read_failed = read_failed
         self.proposal: ProposeIsr | None = None
         self._may_readmit = False
@@ -207,6 +208,9 @@ class Leader:
             raise self._too_few_replicas(maybe_written=base_offset is not None)
         if base_offset is None:
             base_offset = log.append(batch, header, self.state.leader_epoch, context.wall_ms())
+            if not header.control:
+                self.traffic.messages_in += header.count
+                self.traffic.bytes_in += len(batch)
             context.touched[self.state.id] = None
             self._leave_followers_behind(now)
             if header.transactional:

@@ -12,15 +12,23 @@ from mq.records import check_produced, read_header
 from mq.replica import transactions
 from mq.replica.context import Context
 from mq.replica.effects import Caller, Reply
+from mq.replica.meters import observe
 from mq.replica.replicas import Replicas
 
 _MAX_WITHHELD = 4096
 
+_Finished = deque[tuple[Reply, float]]
+"""Replies, each with the time at which its request came."""
+
 
 class _Request:
-    __slots__ = ("_caller", "_replies", "_results", "_unresolved")
+    __slots__ = ("_caller", "_came_at", "_meters", "_replies", "_results", "_unresolved")
 
-    def __init__(self, caller: Caller, batch_count: int, replies: deque[Reply]) -> None:
+    def __init__(
+        self, context: Context, caller: Caller, batch_count: int, replies: _Finished
+    ) -> None:
+        self._came_at = context.clock.monotonic()
+        self._meters = context.meters
         self._caller = caller
         self._results: list[ProduceResult] = [0] * batch_count
         self._unresolved = batch_count
@@ -29,17 +37,19 @@ class _Request:
     def resolve(self, number: int, result: ProduceResult) -> None:
         self._results[number] = result
         self._unresolved -= 1
+        if not isinstance(result, int):
+            self._meters.refused(result)
         if not self._unresolved:
             client, header = self._caller
             body = produce.encode_reply(self._results)
-            self._replies.append(Reply(client, header.reply(len(body)), body))
+            self._replies.append((Reply(client, header.reply(len(body)), body), self._came_at))
 
 
 class Produces:
     def __init__(self, context: Context, replicas: Replicas) -> None:
         self._context = context
         self._replicas = replicas
-        self._replies: deque[Reply] = deque()
+        self._replies: _Finished = deque()
 
     def receive(self, caller: Caller, body: memoryview) -> None:
         self._append(caller, *produce.decode_request(body), from_coordinator=False)
@@ -59,7 +69,7 @@ class Produces:
     ) -> None:
         if len(self._replies) >= _MAX_WITHHELD:
             raise Busy(f"The disk of node {self._context.me.node} is behind.")
-        request = _Request(caller, len(batches), self._replies)
+        request = _Request(self._context, caller, len(batches), self._replies)
         checked_bytes = 0
         for number, (partition, batch) in enumerate(batches):
             try:
@@ -94,5 +104,9 @@ class Produces:
     def release(self, *, despite_the_disk: bool = False) -> None:
         """Send the finished replies. While the disk is behind they wait, and so do producers."""
         if self._replies and (despite_the_disk or not self._context.storage.congested):
-            self._context.effects.extend(self._replies)
+            context = self._context
+            now = context.clock.monotonic()
+            for reply, came_at in self._replies:
+                context.effects.append(reply)
+                observe(context.meters.produce_latencies, now - came_at)
             self._replies.clear()

@@ -50,6 +50,11 @@ class Replica:
         role = self.leader or self.follower
         return role is not None and role.at_rest and self._fault is None
 
+    @property
+    def faulty(self) -> bool:
+        """Whether its log is damaged, or has failed."""
+        return self._fault is not None
+
     def update(self, state: Partition, topic: Topic) -> None:
         self.state, self._topic = state, topic
         self._reconcile()

@@ -28,6 +28,9 @@ class Replicas:
             self._opening.pop()
         return not (self._opening or self._context.storage.moving_folders)
 
+    def held(self) -> list[Replica]:
+        return list(self._replicas.values())
+
     def leader(self, partition: PartitionId) -> Leader | None:
         replica = self._replicas.get(partition)
         return replica.leader if replica else None

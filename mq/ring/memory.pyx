@@ -58,3 +58,8 @@ cdef class RingMemory:
         self.head = <uint64_t*>(start + layout.AT_HEAD)
         self.reader_sleeps = <uint64_t*>(start + layout.AT_READER_SLEEPS)
         self.writer_sleeps = <uint64_t*>(start + layout.AT_WRITER_SLEEPS)
+
+    def fill(self):
+        cdef uint64_t tail = layout.load(self.tail)
+        cdef uint64_t head = max(layout.load(self.head), layout.load(self.restart))
+        return min((tail - head) / self.capacity, 1.0) if head < tail else 0.0

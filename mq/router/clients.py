@@ -1,6 +1,6 @@
 """The socket that clients connect to, and the bound on what waits there for each of them."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 import zmq
@@ -50,6 +50,7 @@ class Clients:
         sockets.adopt(socket, listener_fd)
         self._port = Port(loop, socket, receive)
         self._unsent: dict[bytes, _Unsent] = {}
+        self.refusals: Counter[str] = Counter()
         loop.every(_FORGET_SECONDS, self._forget_sent)
 
     def reply(self, client: bytes, header: bytes, body: memoryview) -> None:
@@ -65,6 +66,7 @@ class Clients:
             self.refuse(client, wire.decode_header(header), busy)
 
     def refuse(self, client: bytes, request: Header, error: Error) -> None:
+        self.refusals[type(error).__name__] += 1
         self._port.send(client, *request.refusal(error))
 
     def _forget_sent(self) -> None:

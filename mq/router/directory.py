@@ -6,24 +6,24 @@ from mq.cluster.view import View
 from mq.protocol.control import GetMetadata, Metadata, NodeInfo, PartitionInfo, TopicInfo
 from mq.protocol.errors import Unavailable
 from mq.protocol.metadata import Change, Partition
-from mq.protocol.wire import decode_json
-
-_REQUEST = msgspec.json.Decoder(GetMetadata)
+from mq.router.tally import Tally
 
 
 class Directory:
     def __init__(self, node_id: int) -> None:
         self._node_id = node_id
-        self._view = View()
+        self.view = View()
+        self.tally = Tally(self.view)
         self._described: dict[int, TopicInfo] = {}
 
     def apply(self, change: Change) -> None:
-        self._view.apply(change)
+        self.tally.foresee(change)
+        self.view.apply(change)
         self._described.clear()
 
-    def answer(self, request: bytes) -> bytes:
-        names = decode_json(request, _REQUEST).topics
-        view = self._view
+    def answer(self, request: GetMetadata) -> bytes:
+        names = request.topics
+        view = self.view
         if not view.revision:
             raise Unavailable(f"Node {self._node_id} has not joined its cluster yet. See its log.")
         wanted = view.topic_ids.keys() if names is None else view.topic_ids.keys() & set(names)
@@ -43,8 +43,8 @@ class Directory:
 
     def _describe_topic(self, topic_id: int) -> TopicInfo:
         if topic_id not in self._described:
-            topic = self._view.topics[topic_id]
-            partitions = tuple(map(self._describe_partition, self._view.partitions_of(topic)))
+            topic = self.view.topics[topic_id]
+            partitions = tuple(map(self._describe_partition, self.view.partitions_of(topic)))
             self._described[topic_id] = TopicInfo(topic.id, topic.name, topic.config, partitions)
         return self._described[topic_id]
 
@@ -52,7 +52,7 @@ class Directory:
         leader = state.leader
         return PartitionInfo(
             leader,
-            shard=None if leader is None else self._view.shard_of(state, leader),
+            shard=None if leader is None else self.view.shard_of(state, leader),
             leader_epoch=state.leader_epoch,
             replicas=state.replicas,
             isr=state.isr,

@@ -3,17 +3,22 @@
 It reads headers, never records.
 """
 
+import msgspec
+
 from mq.cluster import envelope
 from mq.cluster.child import SupervisorLink
 from mq.cluster.envelope import Envelope
 from mq.cluster.ring_port import RingPort
 from mq.cluster.supervision import COORDINATOR_ENDPOINT, RouterSpec, Update
 from mq.protocol import wire
+from mq.protocol.control import GetMetadata
 from mq.protocol.errors import Busy, Error, InvalidRequest, NotCoordinator, NotLeader
+from mq.protocol.stats import GetRouterStats
 from mq.protocol.wire import Header, Kind
 from mq.ring import RingWriter
 from mq.router.clients import Clients
 from mq.router.directory import Directory
+from mq.router.stats import Stats
 from mq.transport import sockets
 from mq.transport.loop import Loop, Port
 from mq.transport.sockets import Context, Socket
@@ -27,6 +32,7 @@ _SMALL_BACKLOG_BYTES = 2 * _BACKLOG_BYTES + (4 << 20)
 """Fetches and light producers still get in when heavy ones are turned away."""
 
 _FAREWELL_MS = 100
+_OWN_REQUEST = msgspec.json.Decoder(GetMetadata | GetRouterStats)
 
 
 class Router:
@@ -39,6 +45,7 @@ class Router:
         self._shards = [
             RingPort(loop, pair.replies, pair.requests, self._pass_on_reply) for pair in spec.rings
         ]
+        self._stats = Stats(spec, self._directory, self._shards, self._clients.refusals)
         coordinator = sockets.dealer(self._context, send_queue=1024, receive_queue=1024)
         coordinator.connect(COORDINATOR_ENDPOINT)
         self._coordinator = Port(loop, coordinator, self._pass_on_coordinator_reply)
@@ -54,6 +61,7 @@ class Router:
 
     def _update(self, update: Update) -> None:
         self._directory.apply(update.change)
+        self._stats.node_epoch = update.node_epoch
         self._supervisor.settled(update.change.revision)
 
     def _receive(self, socket: Socket) -> None:
@@ -65,7 +73,7 @@ class Router:
             if header.route < len(self._shards):
                 self._to_shard(socket, client, header, self._shards[header.route].writer)
             elif header.route == wire.ROUTER:
-                body = self._directory.answer(_receive_control(socket, header))
+                body = self._answer(_receive_control(socket, header))
                 self._clients.reply(client, header.reply(len(body)), memoryview(body))
             elif header.route == wire.COORDINATOR:
                 body = _receive_control(socket, header)
@@ -76,6 +84,12 @@ class Router:
         except Error as error:
             sockets.discard_rest(socket)
             self._clients.refuse(client, header, error)
+
+    def _answer(self, body: bytes) -> bytes:
+        request = wire.decode_json(body, _OWN_REQUEST)
+        if isinstance(request, GetRouterStats):
+            return self._stats.answer()
+        return self._directory.answer(request)
 
     def _to_shard(self, socket: Socket, client: bytes, header: Header, ring: RingWriter) -> None:
         opening = envelope.opening(client, header.encode())

@@ -2,7 +2,10 @@
 
 from collections import deque
 
+import msgspec
+
 from mq.protocol import wire
+from mq.protocol.control import GetMetadata
 from mq.protocol.errors import Error, NotCoordinator
 from mq.router.directory import Directory
 from tests.simulation.events import Process
@@ -29,7 +32,7 @@ class Router(Process):
         header = wire.decode_header(header_frame)
         try:
             if header.route == wire.ROUTER:
-                answer = self._directory.answer(bytes(body))
+                answer = self._directory.answer(msgspec.json.decode(body, type=GetMetadata))
                 seconds = self.node.world.shape.metadata_seconds
                 self.after(seconds, self._reply, client, header.reply(len(answer)), answer)
             elif header.route != wire.COORDINATOR:

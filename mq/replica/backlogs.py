@@ -1,0 +1,46 @@
+"""Answers `MeasureBacklogs`: how much lies beyond a reader's offset, and how old it is."""
+
+import msgspec
+
+from mq.log import Outcome
+from mq.log.dating import Dating
+from mq.protocol.errors import Busy
+from mq.protocol.stats import Backlog, MeasureBacklogs
+from mq.replica.context import Context
+from mq.replica.effects import Caller, Reply
+from mq.replica.replicas import Replicas
+
+_MAX_MEASURING = 2
+"""They share the threads of cold reads, and must leave some to consumers."""
+
+
+class Backlogs:
+    def __init__(self, context: Context, replicas: Replicas) -> None:
+        self._context = context
+        self._replicas = replicas
+        self._measuring = 0
+
+    def receive(self, caller: Caller, request: MeasureBacklogs) -> None:
+        if self._measuring >= _MAX_MEASURING:
+            raise Busy(f"Node {self._context.me.node} is measuring lag for others.")
+        sizes: list[int | None] = []
+        datings: list[Dating | None] = []
+        for partition, offset in request.places:
+            size = dating = None
+            if (leader := self._replicas.leader(partition)) and leader.knows_its_end:
+                first = max(offset, leader.log.start_offset)
+                if size := max(leader.log.high_watermark - first, 0):
+                    dating = leader.log.plan_dating(first)
+            sizes.append(size)
+            datings.append(dating)
+
+        def reply(outcome: Outcome[list[int | None]]) -> None:
+            self._measuring -= 1
+            for dating in filter(None, datings):
+                dating.close()
+            found = zip(sizes, outcome.result(), strict=True)
+            body = msgspec.json.encode([None if n is None else Backlog(n, at) for n, at in found])
+            self._context.effects.append(Reply(caller.client, caller.header.reply(len(body)), body))
+
+        self._measuring += 1
+        self._context.workers.submit(lambda: [d.run() if d else None for d in datings], reply)

@@ -1,0 +1,48 @@
+"""Answers `GetRouterStats`, at a cost that does not grow with the partitions."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from mq.cluster.ring_port import RingPort
+from mq.cluster.supervision import RouterSpec
+from mq.cluster.usage import own_usage
+from mq.protocol.stats import RingFill, RouterStats
+from mq.ring.memory import RingMemory
+from mq.router.directory import Directory
+
+
+class Stats:
+    def __init__(
+        self,
+        spec: RouterSpec,
+        directory: Directory,
+        shards: Sequence[RingPort],
+        errors: Mapping[str, int],
+    ) -> None:
+        self.node_epoch: int | None = None
+        self._node_id = spec.node_id
+        self._directory = directory
+        self._errors = errors
+        self._rings = [
+            (RingMemory(pair.requests.memory), RingMemory(pair.replies.memory), shard.writer)
+            for pair, shard in zip(spec.rings, shards, strict=True)
+        ]
+
+    def answer(self) -> bytes:
+        view = self._directory.view
+        node = view.nodes.get(self._node_id)
+        stats = RouterStats(
+            self._node_id,
+            self.node_epoch,
+            alive=node is not None and node.alive,
+            revision=view.revision,
+            usage=own_usage(),
+            rings=tuple(
+                RingFill(requests.fill(), replies.fill(), writer.backlog_bytes)
+                for requests, replies, writer in self._rings
+            ),
+            errors=dict(self._errors),
+            cluster=self._directory.tally.counts(),
+        )
+        return msgspec.json.encode(stats)
