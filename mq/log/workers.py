@@ -21,6 +21,7 @@ class Lane(Enum):
     SYNC = auto()
     CHECKPOINT = auto()
     WRITE_BEHIND = auto()
+    DEVICE_FLUSH = auto()
     RECOVERY = auto()
     COMPACTION = auto()
     ERASE = auto()

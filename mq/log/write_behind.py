@@ -39,6 +39,7 @@ class _Chunk(NamedTuple):
 
 
 _Step = tuple[Callable[[Disk, _Chunk], None], _Chunk]
+_Failures = list[tuple[_Chunk, OSError]]
 
 
 class _Queue:
@@ -63,6 +64,7 @@ class WriteBehind:
         self._limits = limits
         self._waiting, self._writing, self._cached = _Queue(), _Queue(), _Queue()
         self._job_bytes = self._unflushed_bytes = 0
+        self._flushing = False
 
     @property
     def congested(self) -> bool:
@@ -99,16 +101,25 @@ class WriteBehind:
             self._cached.push(chunk := self._writing.pop())
             steps.append((_wait, chunk))
             self._unflushed_bytes += chunk.length
-            if self._unflushed_bytes >= _FLUSH_BYTES:
-                self._unflushed_bytes = 0
-                steps.append((_flush_device, chunk))
+            if self._unflushed_bytes >= _FLUSH_BYTES and not self._flushing:
+                self._start_flush(chunk)
         while self._writing.size_bytes + self._cached.size_bytes > hot_tail_bytes:
             chunk = self._cached.pop()
             chunk.segment.cold_bytes = chunk.position + chunk.length
             steps.append((_drop, chunk))
         self._workers.submit(partial(self._run, steps), self._job_ended, Lane.WRITE_BEHIND)
 
-    def _run(self, steps: list[_Step]) -> list[tuple[_Chunk, OSError]]:
+    def _start_flush(self, chunk: _Chunk) -> None:
+        """On a lane of its own, so that writes queue up behind it and the device never idles."""
+        self._flushing, self._unflushed_bytes = True, 0
+        job = partial(self._run, [(_flush_device, chunk)])
+        self._workers.submit(job, self._flush_ended, Lane.DEVICE_FLUSH)
+
+    def _flush_ended(self, outcome: Outcome[_Failures]) -> None:
+        self._flushing = False
+        _report(outcome)
+
+    def _run(self, steps: list[_Step]) -> _Failures:
         failures = []
         for action, chunk in steps:
             try:
@@ -119,13 +130,13 @@ class WriteBehind:
                 failures.append((chunk, error))
         return failures
 
-    def _job_ended(self, outcome: Outcome[list[tuple[_Chunk, OSError]]]) -> None:
+    def _job_ended(self, outcome: Outcome[_Failures]) -> None:
         self._job_bytes = 0
         self._start_job()
         _report(outcome)
 
 
-def _report(outcome: Outcome[list[tuple[_Chunk, OSError]]]) -> None:
+def _report(outcome: Outcome[_Failures]) -> None:
     for chunk, error in outcome.result():
         chunk.fail(error)
 
