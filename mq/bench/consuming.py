@@ -24,7 +24,7 @@ class Rereading:
         self._job = job
         self._consumer = _connect(job, "earliest")
         self._partitions = [number for _, number in self._consumer.assignment()]
-        with Admin(job.servers) as admin:
+        with Admin(job.servers, credentials=job.settings.credentials) as admin:
             described = admin.describe_topic(job.topic).partitions
         self._stored = sum(
             (described[number].end_offset or 0) - (described[number].start_offset or 0)
@@ -97,23 +97,33 @@ class Following:
 
 
 def _connect(job: Job, start: Literal["earliest", "latest"]) -> Consumer:
-    connect = partial(Consumer, job.servers, job.topic, start=start, on_data_loss="raise")
-    if job.settings.group:
-        consumer = connect(group=job.topic, commit=job.settings.group)
-        _await_the_others(job, consumer)
+    settings = job.settings
+    connect = partial(
+        Consumer,
+        job.servers,
+        job.topic,
+        start=start,
+        on_data_loss="raise",
+        credentials=settings.credentials,
+        transport=settings.transport,
+    )
+    if settings.group:
+        group = settings.group_names(job.topic)[job.number // settings.consumers]
+        consumer = connect(group=group, commit=settings.group)
+        _await_the_others(job, group, consumer)
     else:
-        consumer = connect(partitions=job.settings.partitions_of(job.number))
+        consumer = connect(partitions=settings.partitions_of(job.number))
     consumer.assignment()
     return consumer
 
 
-def _await_the_others(job: Job, consumer: Consumer) -> None:
+def _await_the_others(job: Job, name: str, consumer: Consumer) -> None:
     """Give up and take on partitions until the group is whole, so that none moves under load."""
     settings, deadline = job.settings, time.monotonic() + _FORMING_SECONDS
-    with Admin(job.servers) as admin:
+    with Admin(job.servers, credentials=job.settings.credentials) as admin:
         while time.monotonic() < deadline:
             consumer.assignment()
-            group = admin.describe_group(job.topic)
+            group = admin.describe_group(name)
             owned = [each for each in group.partitions if each.member and not each.moving]
             placed = [each for each in owned if each.committed is not None]
             if (len(group.members), len(placed)) == (settings.consumers, settings.partitions):

@@ -77,7 +77,7 @@ class _Run:
         if settings.workload in (Workload.CONSUME, Workload.IDLE):
             self._fill()
         if settings.has_consumers:
-            self._hire("consumer", settings.consumers)
+            self._hire("consumer", settings.consumers * settings.groups)
 
         lookout = Lookout(target) if target.replicas > 1 else None
         meter = Meter(crew.pids(), target.broker_pids, target.directory)
@@ -169,15 +169,20 @@ class _Run:
             time.sleep(0.02)
 
     def _check(self) -> Check:
-        target = self._target
+        settings, target = self._settings, self._target
         self._crew.dismiss()
+        if not settings.read_back:
+            ends = [range(each.stop, each.stop) for each in self._settled_offsets()]
+            return Checker(settings, self._sent(), ends).finish()
         # Nothing more is written, so retention can stop: it would delete what is being read.
         target.admin.alter_topic(target.topic, {"retention.bytes": -1, "retention.ms": -1})
         kept = self._settled_offsets()
         total = sum(map(len, kept))
-        checker = Checker(self._settings, self._sent(), kept)
+        checker = Checker(settings, self._sent(), kept)
         pulse = _Pulse(Phase.CHECKING, self._on_status)
-        with Consumer(target.servers, target.topic, on_data_loss="raise") as consumer:
+        with Consumer(
+            target.servers, target.topic, on_data_loss="raise", credentials=settings.credentials
+        ) as consumer:
             while checker.read < total and (records := consumer.poll(_SILENCE_SECONDS)):
                 checker.add(records)
                 pulse.beat(checker.read / total, checker.read)
@@ -201,5 +206,4 @@ def _schedule(
         return None
     messages = settings.messages_per_producer * settings.producers
     seconds = max(produced.seconds, consumed.seconds if consumed else 0.0)
-    in_time = seconds <= settings.duration_seconds * 1.01 + 0.1
-    return Schedule(messages, in_time and produced.messages == messages)
+    return Schedule(messages, settings.held(produced.messages, seconds))

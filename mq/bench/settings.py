@@ -56,16 +56,24 @@ class Settings(Struct, frozen=True, kw_only=True):
     group: Literal["after", "before"] | None = None
     """With a commit mode, the consumers are the members of one group."""
 
+    groups: int = 1
+    """How many such groups read the topic, each with `consumers` members of its own."""
+
     acks: Literal["all", 1, 0] = "all"
     compression: Literal["lz4"] | None = None
     linger_seconds: float = 0.005
     buffer_bytes: int = 64 << 20
+    transport: str | None = None
+    credentials: str | None = None
 
     partitions: int = 1
     replicas: int | None = None
     config: dict[str, str] = field(default_factory=dict)
     keep_bytes: int = 1 << 30
     """What retention keeps of all partitions together, and what `consume` fills them with."""
+
+    read_back: bool = True
+    """Without it the check is of the count alone."""
 
     servers: str | None = None
     """With `None` the run starts a temporary cluster, which the fields below describe."""
@@ -81,6 +89,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         _check("The number of keys", self.keys, 0, 1_000_000)
         _check("The number of producers", self.producers, 1, 256)
         _check("The number of consumers", self.consumers, 1, 256)
+        _check("The number of groups", self.groups, 1, 256 // self.consumers)
         _check("The number of partitions", self.partitions, 1, MAX_PARTITIONS)
         _check("The number of nodes", self.nodes, 1, 9)
         _check("The bytes to keep", self.keep_bytes, 64 << 10, 1 << 50)
@@ -90,6 +99,8 @@ class Settings(Struct, frozen=True, kw_only=True):
                 raise InvalidConfig(f"The {self.workload} workload has no rate. Leave it out.")
         if self.group and not self.has_consumers:
             raise InvalidConfig(f"The {self.workload} workload has no consumers to form a group.")
+        if self.groups > 1 and not self.group:
+            raise InvalidConfig("Several groups need a commit mode.")
         if self.servers and (self.nodes > 1 or self.shards > 1 or self.directory or self.fault):
             raise InvalidConfig(
                 "Nodes, shards, a directory and a fault are for a temporary cluster. "
@@ -112,6 +123,15 @@ class Settings(Struct, frozen=True, kw_only=True):
         if self.rate is not None:
             return math.ceil(self.rate * self.duration_seconds / self.producers)
         return 0 if self.workload is Workload.IDLE else None
+
+    def held(self, acknowledged: int, seconds: float) -> bool:
+        """Whether a fixed rate's messages were all sent, and done with in time."""
+        assert self.messages_per_producer
+        in_time = seconds <= self.duration_seconds * 1.01 + 0.1
+        return in_time and acknowledged >= self.messages_per_producer * self.producers
+
+    def group_names(self, topic: str) -> list[str]:
+        return [f"{topic}-{number}" for number in range(self.groups)] if self.group else []
 
     def partitions_of(self, consumer: int) -> list[int]:
         """Partitions are dealt out. With more consumers than partitions, several read each."""

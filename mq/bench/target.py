@@ -58,15 +58,16 @@ def open_target(settings: Settings) -> Iterator[Target]:
         cluster = ready_seconds = None
         if settings.servers:
             servers = settings.servers
-            admin = cleanup.enter_context(Admin(servers))
+            connect = partial(Admin, servers, credentials=settings.credentials)
+            admin = cleanup.enter_context(connect())
             nodes = admin.describe_cluster().nodes
             pids, directory = _find_here({node.id: Address.parse(node.address) for node in nodes})
             broker_pids = pids.copy
             if directory:
                 _check_disk(settings, directory, _copies(settings, len(nodes)))
-            cleanup.callback(_delete_topic, servers, topic)
-            if settings.group:
-                cleanup.callback(_delete_group, servers, topic)
+            cleanup.callback(_delete_topic, connect, topic)
+            for group in settings.group_names(topic):
+                cleanup.callback(_delete_group, connect, group)
         else:
             # Many systems keep /tmp in memory; /var/tmp is on a disk.
             directory = Path(settings.directory or os.environ.get("TMPDIR") or "/var/tmp")
@@ -76,7 +77,7 @@ def open_target(settings: Settings) -> Iterator[Target]:
             servers = cleanup.enter_context(cluster).servers
             ready_seconds = round(time.monotonic() - began, 2)
             admin = cleanup.enter_context(Admin(servers))
-            broker_pids = partial(_pids_of, cluster)
+            broker_pids = partial(pids_of, cluster)
         admin.create_topic(topic, settings.partitions, settings.replicas, settings.topic_config())
         replicas = len(admin.describe_topic(topic).partitions[0].replicas)
         yield Target(
@@ -106,24 +107,24 @@ def _is_within(directory: Path, mount_point: str) -> bool:
     return directory.resolve().is_relative_to(mount_point)
 
 
-def _delete_topic(servers: str, topic: str) -> None:
+def _delete_topic(connect: Callable[..., Admin], topic: str) -> None:
     try:
-        with Admin(servers, timeout=5.0) as admin:
+        with connect(timeout=5.0) as admin:
             if topic in admin.list_topics():
                 admin.delete_topic(topic)
     except Error as error:
         log.warning("Remove the benchmark's topic with `mq topic delete %s`. %s", topic, error)
 
 
-def _delete_group(servers: str, group: str) -> None:
+def _delete_group(connect: Callable[..., Admin], group: str) -> None:
     try:
-        with suppress(UnknownGroup), Admin(servers, timeout=5.0) as admin:
+        with suppress(UnknownGroup), connect(timeout=5.0) as admin:
             admin.delete_group(group)
     except Error as error:
         log.warning("Remove the benchmark's group with `mq group delete %s`. %s", group, error)
 
 
-def _pids_of(cluster: Cluster) -> dict[str, int]:
+def pids_of(cluster: Cluster) -> dict[str, int]:
     return {
         f"node {node_id} {role}": pid
         for node_id in cluster.ids

@@ -67,6 +67,9 @@ def bench(
     group: Annotated[
         bool, typer.Option("-g", "--group", help="Make the consumers the members of one group.")
     ] = False,
+    groups: Annotated[
+        int | None, _number("--groups", help="As many groups, each with --consumers members.")
+    ] = None,
     commit_before: Annotated[
         bool, typer.Option("--commit-before", help="The same, and commit before handing out.")
     ] = False,
@@ -84,6 +87,13 @@ def bench(
     keep: Annotated[
         int | None,
         _size("--keep", "What retention keeps, and what consume reads. Default: 1GiB."),
+    ] = None,
+    read_back: Annotated[
+        bool, typer.Option(help="Read what was kept and check it, or check only the count.")
+    ] = True,
+    transport: Annotated[
+        str | None,
+        typer.Option(metavar="auto|tcp|shm", help="Default: $MQ_TRANSPORT, or auto."),
     ] = None,
     servers: Annotated[
         str | None,
@@ -127,7 +137,8 @@ def bench(
         keys=keys,
         producers=producers,
         consumers=consumers,
-        group="before" if commit_before else "after" if group else None,
+        group="before" if commit_before else "after" if group or groups else None,
+        groups=1 if groups is None else groups,
         acks=acks.argument,
         compression=compression.argument,
         linger_seconds=linger,
@@ -136,6 +147,8 @@ def bench(
         replicas=replicas,
         config=dict(parse_pairs(config, "-c")),
         keep_bytes=defaults.keep_bytes if keep is None else keep,
+        read_back=read_back,
+        transport=transport,
         servers=servers,
         nodes=nodes,
         shards=shards,

@@ -29,7 +29,8 @@ def _settings(report: Report) -> Iterator[Row]:
     if settings.has_consumers:
         load.append(counted(settings.consumers, "consumer"))
     if settings.group:
-        load.append(f"in a group with commit={settings.group}")
+        groups = f"each of {settings.groups} groups" if settings.groups > 1 else "a group"
+        load.append(f"in {groups} with commit={settings.group}")
     yield "Workload", ", ".join(load)
     keys = counted(settings.keys, "key") if settings.keys else "no keys"
     yield (
@@ -83,7 +84,9 @@ def _results(report: Report) -> Iterator[Row]:
 def _check(check: Check) -> Iterator[Row]:
     for problem in check.problems:
         yield "Check", f"FAILED: {problem}"
-    if not check.problems:
+    if not check.problems and not check.read_back:
+        yield "Check", f"passed: {check.stored:,} stored; none read back"
+    elif not check.problems:
         part = "all" if check.read_back == check.stored else f"the last {check.read_back:,}"
         yield "Check", f"passed: {check.stored:,} stored; {part} read back, in order and intact"
 
