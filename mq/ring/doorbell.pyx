@@ -2,7 +2,9 @@
 
 The sleeper raises a shared flag and then looks at the ring once more. The other side moves its
 counter and then looks at the flag. Whichever way they interleave, one sees what the other wrote,
-so no wake-up is lost. Whoever lowers the flag decides whether the eventfd is rung.
+so no wake-up is lost. Whoever lowers the flag decides whether the bell is rung.
+
+The bell is an eventfd, or a socket. Several bells can share a socket, so its owner clears it.
 """
 
 cimport cython
@@ -17,6 +19,10 @@ import os
 cdef extern from "<sys/eventfd.h>" nogil:
     int eventfd_read(int fd, uint64_t* count)
     int eventfd_write(int fd, uint64_t count)
+
+cdef extern from "<sys/socket.h>" nogil:
+    int MSG_DONTWAIT, MSG_NOSIGNAL
+    ssize_t send(int fd, const void* data, size_t size, int flags)
 
 
 @cython.final
@@ -40,7 +46,7 @@ cdef class Doorbell:
         cdef uint64_t count = 0
         if self.announced:
             self.announced = False
-            if not exchange(self.sleeps, 0):
+            if not exchange(self.sleeps, 0) and self.socket is None:
                 self.rings_due += 1
         if self.rings_due > 0:
             if eventfd_read(self.fd, &count) == 0:
@@ -51,13 +57,21 @@ cdef class Doorbell:
 
     cdef int ring(self) except -1:
         """For the other side, after it has moved its counter."""
-        if load(self.sleeps) and exchange(self.sleeps, 0) and eventfd_write(self.fd, 1) != 0:
+        if not (load(self.sleeps) and exchange(self.sleeps, 0)):
+            return 0
+        if self.socket is not None:
+            # A full socket wakes its reader anyway, and the owner hears of a closed one by reading.
+            send(self.socket.fileno(), <const char*>b"!", 1, MSG_DONTWAIT | MSG_NOSIGNAL)
+        elif eventfd_write(self.fd, 1) != 0:
             PyErr_SetFromErrno(OSError)
         return 0
 
 
-cdef Doorbell open_doorbell(int eventfd, uint64_t* sleeps):
-    cdef Doorbell bell = Doorbell.__new__(Doorbell)
-    bell.fd = os.dup(eventfd)
-    bell.sleeps = sleeps
-    return bell
+cdef Doorbell open_doorbell(object bell, uint64_t* sleeps):
+    cdef Doorbell opened = Doorbell.__new__(Doorbell)
+    if isinstance(bell, int):
+        opened.fd = os.dup(bell)
+    else:
+        opened.socket = bell
+    opened.sleeps = sleeps
+    return opened

@@ -1,6 +1,7 @@
 """Making a ring, and the descriptors by which its two ends find it."""
 
 import os
+from socket import socket
 
 import posix_ipc
 from msgspec import Struct
@@ -26,6 +27,14 @@ class RingFiles(Struct, frozen=True):
         """Ends that are open already keep working: they hold descriptors of their own."""
         for fd in self.fds:
             os.close(fd)
+
+
+class SocketRing(Struct, frozen=True):
+    """A ring whose bells ring through a socket, which its owner reads. See `connection.py`."""
+
+    memory: int
+    readable: socket
+    writable: socket
 
 
 def create_ring(capacity_bytes: int) -> RingFiles:

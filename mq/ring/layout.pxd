@@ -1,6 +1,6 @@
 # The bytes of a ring, in the machine's own byte order.
 #
-#      0  version
+#      0  version        0 once the ring is discarded
 #    128  tail           the writer's: everything before it is committed
 #    136  restart        the writer's: where it began again when it last found the ring empty
 #    256  head           the reader's: everything before it is released
@@ -16,6 +16,7 @@
 #                               ^ tail   ^ head
 #
 # A message too large for one record spans several, and `following` counts its bytes in later ones.
+# All but the last hold `piece_bytes`.
 
 from libc.stdint cimport uint32_t, uint64_t
 
@@ -43,7 +44,9 @@ cdef extern from * nogil:
     #define mq_load(at) __atomic_load_n(at, __ATOMIC_SEQ_CST)
     #define mq_store(at, value) __atomic_store_n(at, value, __ATOMIC_SEQ_CST)
     #define mq_exchange(at, value) __atomic_exchange_n(at, value, __ATOMIC_SEQ_CST)
+    #define mq_finish_loads() __atomic_thread_fence(__ATOMIC_ACQUIRE)
     """
+    void finish_loads "mq_finish_loads"()
     uint64_t load "mq_load"(uint64_t* at)
     void store "mq_store"(uint64_t* at, uint64_t value)
     uint64_t exchange "mq_exchange"(uint64_t* at, uint64_t value)
@@ -52,3 +55,12 @@ cdef extern from * nogil:
 cdef inline uint64_t footprint(uint64_t size) noexcept nogil:
     """The bytes of the ring that a record with this payload takes."""
     return PREFIX_BYTES + (size + 7) // 8 * 8
+
+
+cdef inline uint64_t largest_payload(uint64_t capacity) noexcept nogil:
+    return capacity // 16 * 8 - PREFIX_BYTES
+
+
+cdef inline uint64_t piece_bytes(uint64_t capacity) noexcept nogil:
+    """A quarter of the ring, so that the reader can copy some pieces while others are filled."""
+    return largest_payload(capacity) // 2

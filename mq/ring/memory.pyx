@@ -53,11 +53,18 @@ cdef class RingMemory:
         self.view = whole[layout.AT_DATA :]
         self.data = start + layout.AT_DATA
         self.capacity = len(self.view)
+        self.version = <uint64_t*>(start + layout.AT_VERSION)
         self.tail = <uint64_t*>(start + layout.AT_TAIL)
         self.restart = <uint64_t*>(start + layout.AT_RESTART)
         self.head = <uint64_t*>(start + layout.AT_HEAD)
         self.reader_sleeps = <uint64_t*>(start + layout.AT_READER_SLEEPS)
         self.writer_sleeps = <uint64_t*>(start + layout.AT_WRITER_SLEEPS)
+
+    cdef int discard(self) except -1:
+        # The version goes first, so a reader can tell whether what it copied was still there.
+        layout.store(self.version, 0)
+        self.view.obj.madvise(mmap.MADV_REMOVE)
+        return 0
 
     def fill(self):
         cdef uint64_t tail = layout.load(self.tail)

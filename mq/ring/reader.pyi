@@ -1,6 +1,7 @@
+from collections.abc import Callable
 from typing import Self, final
 
-from mq.ring.files import RingFiles
+from mq.ring.files import RingFiles, SocketRing
 
 @final
 class RingReader:
@@ -15,7 +16,13 @@ class RingReader:
             reader.wake()
     """
 
-    def __new__(cls, files: RingFiles, max_message_bytes: int) -> Self: ...
+    def __new__(
+        cls,
+        files: RingFiles | SocketRing,
+        max_message_bytes: int,
+        allocate: Callable[[int], memoryview | bytearray] = ...,
+    ) -> Self:
+        """`allocate` gives the memory for a message that is copied out of the ring."""
     def peek(self) -> memoryview | None:
         """The next whole message, writable, and the same one until `release`.
 
@@ -24,6 +31,10 @@ class RingReader:
         """
     def release(self) -> None:
         """Gives the message's room back to the writer. Its view must not be used again."""
+    def take(self) -> memoryview | None:
+        """In place of `peek` and `release`: a copy, which the writer cannot change any more."""
+    def discard(self) -> None:
+        """Frees the ring's pages. Neither end can use the ring again."""
     def sleep(self) -> bool:
         """Asks to be woken through `fileno()`. If false, there is more to `peek` at instead."""
     def wake(self) -> None:

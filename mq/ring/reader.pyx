@@ -2,12 +2,22 @@
 """The reading end of a ring. It checks every number that the writer gives it before using it."""
 
 cimport cython
-from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
-from libc.stdint cimport uint64_t
+from cpython.memoryview cimport PyMemoryView_GET_BUFFER
+from libc.stdint cimport uint8_t, uint64_t
 from libc.string cimport memcpy
 
 from mq.ring.doorbell cimport Doorbell, open_doorbell
-from mq.ring.layout cimport PADDING, PREFIX_BYTES, Prefix, footprint, load, store
+from mq.ring.layout cimport (
+    PADDING,
+    PREFIX_BYTES,
+    VERSION,
+    Prefix,
+    finish_loads,
+    footprint,
+    load,
+    piece_bytes,
+    store,
+)
 from mq.ring.memory cimport RingMemory, damaged
 
 from mq.protocol.errors import MessageTooLarge
@@ -18,15 +28,17 @@ cdef class RingReader:
     cdef RingMemory ring
     cdef Doorbell own_bell, writer_bell
     cdef uint64_t max_message_bytes
+    cdef object allocate
     cdef uint64_t head
 
     # The message that `peek` found: in the record at the head, or else in `assembly`.
     cdef bint holding
     cdef Prefix prefix  # a private copy, which cannot change after it is checked
-    cdef bytearray assembly
+    cdef object assembly  # a memoryview
     cdef uint64_t missing_bytes  # of `assembly`
 
-    def __cinit__(self, files, uint64_t max_message_bytes):
+    def __cinit__(self, files, uint64_t max_message_bytes, allocate=bytearray):
+        self.allocate = allocate
         self.ring = RingMemory(files.memory)
         self.own_bell = open_doorbell(files.readable, self.ring.reader_sleeps)
         self.writer_bell = open_doorbell(files.writable, self.ring.writer_sleeps)
@@ -48,7 +60,7 @@ cdef class RingReader:
                 self._assemble()
                 self.holding = self.missing_bytes == 0
         if self.assembly is not None:
-            return memoryview(self.assembly)
+            return self.assembly
         cdef Py_ssize_t start = self._payload_position()
         return self.ring.view[start : start + self.prefix.size]
 
@@ -59,6 +71,20 @@ cdef class RingReader:
         if self.assembly is None:
             self._free_record()
         self.assembly = None
+
+    def take(self):
+        if self.holding:
+            raise ValueError("release the message that was peeked at first")
+        while self._find_record():
+            self._assemble()
+            if self.missing_bytes == 0:
+                message, self.assembly = self.assembly, None
+                return message
+        return None
+
+    def discard(self):
+        self.assembly = None
+        self.ring.discard()
 
     def sleep(self):
         self.own_bell.announce()
@@ -93,6 +119,9 @@ cdef class RingReader:
         cdef uint64_t message_bytes = <uint64_t>self.prefix.size + self.prefix.following
         if self.assembly is not None and message_bytes != self.missing_bytes:
             raise damaged(f"a message lacks {self.missing_bytes} bytes, but {message_bytes} follow")
+        # Or a writer could keep the reader busy for ever with pieces that hold nothing.
+        if self.prefix.following and self.prefix.size != piece_bytes(capacity):
+            raise damaged(f"a message goes on after a piece of {self.prefix.size} bytes")
         if message_bytes > self.max_message_bytes:
             raise MessageTooLarge(
                 f"a ring holds a message of {message_bytes} bytes, "
@@ -109,15 +138,20 @@ cdef class RingReader:
         return self.head % self.ring.capacity + PREFIX_BYTES
 
     cdef int _assemble(self) except -1:
-        """Copies out one piece of a message that spans records, and frees its record."""
+        """Copies out one record of a message, and frees it."""
         if self.assembly is None:
             self.missing_bytes = <uint64_t>self.prefix.size + self.prefix.following
-            self.assembly = PyByteArray_FromStringAndSize(NULL, self.missing_bytes)
+            self.assembly = memoryview(self.allocate(self.missing_bytes))
+        cdef Py_buffer* copy = PyMemoryView_GET_BUFFER(self.assembly)
+        assert <uint64_t>copy.len >= self.missing_bytes
         memcpy(
-            PyByteArray_AS_STRING(self.assembly) + (len(self.assembly) - self.missing_bytes),
+            <uint8_t*>copy.buf + (copy.len - self.missing_bytes),
             self.ring.data + self._payload_position(),
             self.prefix.size,
         )
+        finish_loads()
+        if load(self.ring.version) != VERSION:
+            raise damaged("it has been discarded")
         self.missing_bytes = self.prefix.following
         return self._free_record()
 

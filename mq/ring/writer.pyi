@@ -2,13 +2,13 @@ from typing import Self, final
 
 from typing_extensions import Buffer
 
-from mq.ring.files import RingFiles
+from mq.ring.files import RingFiles, SocketRing
 
 @final
 class RingWriter:
     """Puts messages into a ring: filled in place, or copied by `send`. It never blocks."""
 
-    def __new__(cls, files: RingFiles) -> Self: ...
+    def __new__(cls, files: RingFiles | SocketRing) -> Self: ...
     @property
     def max_record_bytes(self) -> int:
         """The most that `reserve` gives: just under half the capacity."""
@@ -31,5 +31,7 @@ class RingWriter:
         """
     def flush(self) -> None:
         """Moves the backlog on. Call it whenever `fileno()` is readable, which it clears."""
+    def discard(self) -> None:
+        """Drops the backlog and frees the ring's pages. Neither end can use the ring again."""
     def fileno(self) -> int:
         """Becomes readable when room appears while a backlog waits."""

@@ -7,7 +7,16 @@ from libc.stdint cimport UINT32_MAX, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from mq.ring.doorbell cimport Doorbell, open_doorbell
-from mq.ring.layout cimport PADDING, PREFIX_BYTES, Prefix, footprint, load, store
+from mq.ring.layout cimport (
+    PADDING,
+    PREFIX_BYTES,
+    Prefix,
+    footprint,
+    largest_payload,
+    load,
+    piece_bytes,
+    store,
+)
 from mq.ring.memory cimport RingMemory, damaged
 
 from collections import deque
@@ -68,7 +77,7 @@ cdef class RingWriter:
         self.tail = max(load(self.ring.tail), self.restart)
         if self.tail % 8:
             raise damaged(f"its tail is at {self.tail}")
-        self.max_record_bytes = self.ring.capacity // 16 * 8 - PREFIX_BYTES
+        self.max_record_bytes = largest_payload(self.ring.capacity)
         self.backlog = deque()
 
     def fileno(self):
@@ -112,6 +121,11 @@ cdef class RingWriter:
             if self._drain():
                 self.own_bell.withdraw()
 
+    def discard(self):
+        self.backlog.clear()
+        self.backlog_bytes = 0
+        self.ring.discard()
+
     cdef int _require_no_reservation(self) except -1:
         if self.reserving:
             raise ValueError("commit or abort the open reservation first")
@@ -127,11 +141,12 @@ cdef class RingWriter:
 
     cdef bint _write(self, _Message message) except -1:
         """Writes what fits of a message, and says whether that was all of it."""
-        # With pieces of a quarter of the ring, the reader can copy some while we fill others.
-        cdef Py_ssize_t piece_bytes = self.max_record_bytes // (2 if message.spans else 1)
+        cdef Py_ssize_t most = self.max_record_bytes
+        if message.spans:
+            most = piece_bytes(self.ring.capacity)
         cdef Py_ssize_t size
         while True:
-            size = min(message.unsent_bytes, piece_bytes)
+            size = min(message.unsent_bytes, most)
             if not self._claim(size):
                 return False
             message.copy_out(self.ring.data + self._payload_position(), size)
