@@ -91,6 +91,10 @@ class Producer(LoopIntake):
         block = Block(self._transactor, participant_of(consumer, Consumer))
         return Transaction(block, self._lines, self._driver, (consumer or self)._driver)
 
+    def transports(self) -> frozenset[str]:
+        """How records last went to each shard: "tcp", "shm" (shared memory), both or neither."""
+        return self._driver.session.transports
+
     async def close(self) -> None:
         """Flush, and release the connections. It raises as `flush` does.
 

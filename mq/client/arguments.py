@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from random import SystemRandom
+from typing import get_args
 
-from mq.client.session import Session
+from mq.client.session import Session, Transport
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.groups import check_name
 from mq.protocol.settings import SettingValue, TopicConfig, check_topic_name
@@ -26,16 +27,23 @@ def new_session(
     """A session from the arguments that every client takes."""
     if credentials is not None:
         raise InvalidConfig("This release has no client keys. Leave out `credentials`.")
-    transport = (transport or os.environ.get("MQ_TRANSPORT") or "auto").strip().lower()
-    if transport not in ("auto", "tcp"):
-        raise InvalidConfig(
-            f"This release has no transport {transport[:80]!r}. "
-            "Set `transport` or $MQ_TRANSPORT to 'auto' or 'tcp'."
-        )
     if seconds("timeout", timeout) == 0:
         raise InvalidConfig("timeout must be more than 0 seconds.")
     # The system's randomness, because a forked child must not repeat its parent's ids.
-    return Session(addresses(servers), timeout, SystemRandom())
+    session = Session(addresses(servers), timeout, SystemRandom())
+    session.transport = transport_name(transport)
+    return session
+
+
+def transport_name(transport: str | None) -> Transport:
+    asked = str(transport or os.environ.get("MQ_TRANSPORT", "").strip() or "tcp").strip().lower()
+    names: tuple[Transport, ...] = get_args(Transport)
+    if asked not in names:
+        raise InvalidConfig(
+            f"There is no transport {asked[:80]!r}. "
+            "Set `transport` or $MQ_TRANSPORT to 'auto', 'tcp' or 'shm'."
+        )
+    return names[names.index(asked)]
 
 
 def addresses(servers: Servers) -> list[Address]:

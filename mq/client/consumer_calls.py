@@ -66,7 +66,7 @@ class ConsumerBase(ABC):
             raise checked.needs_group("A callback")
         if settings is not None and partitions is not None:
             raise InvalidConfig("A group shares out all partitions. Leave out one or the other.")
-        session = arguments.new_session(servers, timeout, credentials, transport)
+        session = self._session = arguments.new_session(servers, timeout, credentials, transport)
         fetcher = Fetcher(session, checked.fetch_settings(until, on_data_loss, isolation))
         if settings is None:
             subscription = Subscription(session, fetcher, names, checked.numbers(partitions), first)
@@ -82,6 +82,10 @@ class ConsumerBase(ABC):
     def stopped(self) -> bool:
         """Whether `stop` has been called."""
         return self._feed.reader.stopped
+
+    def transports(self) -> frozenset[str]:
+        """How records last came from each shard: "tcp", "shm" (shared memory), both or neither."""
+        return self._session.transports
 
     @abstractmethod
     def _check_function(self, name: str, function: object) -> None:

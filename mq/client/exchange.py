@@ -1,6 +1,7 @@
 """Which connections are up, and which requests await their replies."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,6 +16,7 @@ OVERDUE_SECONDS = 0.25
 
 _RECHECK_SECONDS = 0.15
 _LAST_REQUEST_ID = (1 << 32) - 1
+_WITH_RECORDS = (Kind.PRODUCE, Kind.FETCH)
 
 Answer = memoryview | Error
 """A reply's body, or why there is none. `maybe_written` says that the node may have acted."""
@@ -26,12 +28,21 @@ class Connect(NamedTuple):
     address: Address
 
 
+class Flow(NamedTuple):
+    """The records that go to one shard, or those that come from it."""
+
+    address: Address
+    route: int
+    kind: Kind
+
+
 class Send(NamedTuple):
     """Send one message, or report it as `unsent`."""
 
     address: Address
     request_id: int
     frames: list[Buffer]
+    flow: Flow | None
 
 
 Effect = Connect | Send
@@ -40,6 +51,7 @@ Effect = Connect | Send
 @dataclass(slots=True)
 class _Pending:
     address: Address
+    flow: Flow | None
     on_answer: Callable[[Answer], None]
     overdue_at: float
     lost_at: float
@@ -55,6 +67,7 @@ class Exchange:
         self.opened: set[Address] = set()
         self.connected: set[Address] = set()
         self.check_at = math.inf
+        self.moved_bytes: Counter[Flow] = Counter()
         self._pending: dict[int, _Pending] = {}
         self._last_id = 0
         self._last_reply: dict[Address, tuple[int, float]] = {}
@@ -80,13 +93,23 @@ class Exchange:
         """Send a request that should take `expected` seconds, and is lost after `patience`."""
         request_id = self._last_id = self._last_id % _LAST_REQUEST_ID + 1
         overdue_at = self.now + expected + OVERDUE_SECONDS
+        flow = Flow(address, route, kind) if kind in _WITH_RECORDS else None
         self._pending[request_id] = _Pending(
-            address, on_answer, overdue_at, self.now + patience, patience
+            address, flow, on_answer, overdue_at, self.now + patience, patience
         )
         self.check_at = min(self.check_at, overdue_at)
         header = Header(kind, request_id, route, sum(map(len, body)))
-        self.effects.append(Send(address, request_id, [header.encode(), *body]))
+        self.effects.append(Send(address, request_id, [header.encode(), *body], flow))
+        if flow:
+            self.moved_bytes[flow] += header.body_bytes
         return request_id
+
+    def awaits(self, request_id: int) -> bool:
+        return request_id in self._pending
+
+    def fail(self, request_id: int, error: Error) -> None:
+        if pending := self._pending.pop(request_id, None):
+            pending.on_answer(error)
 
     def abandon(self, request_id: int) -> None:
         """Stop waiting: the request counts as unanswered, and a late reply is dropped."""
@@ -107,6 +130,8 @@ class Exchange:
             return
         if pending := self._pending.pop(header.request_id, None):
             self._last_reply[address] = header.request_id, self.now
+            if pending.flow:
+                self.moved_bytes[pending.flow] += len(body)
             pending.on_answer(answer)
 
     def unsent(self, request_id: int) -> None:

@@ -1,4 +1,4 @@
-"""A session's sockets: one DEALER for each node, all behind one descriptor to wait on."""
+"""A session's sockets and rings, all behind one descriptor to wait on."""
 
 import select
 import sys
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import zmq
 
 from mq.client.exchange import Connect
+from mq.client.same_host import SameHost
 from mq.client.session import Session
 from mq.protocol.wire import Buffer
 from mq.transport import sockets
@@ -34,6 +35,7 @@ class Links:
         self._session = session
         self._context = context
         self._epoll = select.epoll()
+        self._same_host = SameHost(session, self._epoll)
         self._by_address: dict[Address, _Link] = {}
         self._by_fd: dict[int, tuple[_Link, Socket]] = {}
 
@@ -45,6 +47,9 @@ class Links:
         """Tell the session what has arrived, advance it, and carry out its effects."""
         session = self._session
         for fd, _ in self._epoll.poll(0, 64):
+            if fd not in self._by_fd:
+                self._same_host.hear(fd, time.monotonic())
+                continue
             link, socket = self._by_fd[fd]
             self._read_replies(link)
             if socket is link.monitor:
@@ -55,6 +60,8 @@ class Links:
             for effect in session.advance(now):
                 if isinstance(effect, Connect):
                     self._open(effect.address)
+                    continue
+                if self._same_host.takes(effect):
                     continue
                 link = self._by_address[effect.address]
                 used.add(link)
@@ -68,6 +75,7 @@ class Links:
 
     def close(self) -> None:
         """Close the sockets, which never waits. The context is the caller's to end."""
+        self._same_host.close()
         self._epoll.close()
         for link in self._by_address.values():
             link.dealer.disable_monitor()
@@ -103,6 +111,7 @@ class Links:
             event = int.from_bytes(link.monitor.recv_multipart()[0][:2], sys.byteorder)
             if event == zmq.EVENT_DISCONNECTED:
                 self._session.disconnected(link.address, time.monotonic())
+                self._same_host.disconnected(link.address)
             else:
                 self._read_replies(link)  # The socket learns of its new peer only when it is used.
                 self._session.connected(link.address, time.monotonic())

@@ -54,7 +54,7 @@ class Producer(Intake):
     ) -> None:
         settings = producer_settings(acks, linger, compression, buffer_bytes, serializer)
         transactions = transaction_settings(transactional_id, transaction_timeout, settings)
-        session = arguments.new_session(servers, timeout, credentials, transport)
+        session = self._session = arguments.new_session(servers, timeout, credentials, transport)
         driver = self._driver = Driver(session)
 
         # Nothing that the driver holds refers to the producer, so one that is dropped is closed.
@@ -95,6 +95,10 @@ class Producer(Intake):
         """
         block = Block(self._transactor, participant_of(consumer, Consumer))
         return Transaction(block, self._driver, (consumer or self)._driver)
+
+    def transports(self) -> frozenset[str]:
+        """How records last went to each shard: "tcp", "shm" (shared memory), both or neither."""
+        return self._session.transports
 
     def close(self) -> None:
         """Flush, and release the connections. It raises as `flush` does."""

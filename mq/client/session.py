@@ -8,7 +8,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from random import Random
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from mq.client.directory import Directory
 from mq.client.exchange import Effect, Exchange
@@ -17,6 +17,8 @@ from mq.protocol.wire import Buffer
 from mq.transport.address import Address
 
 T = TypeVar("T")
+
+Transport = Literal["auto", "tcp", "shm"]
 
 Operation = Generator[float, None, T]
 """A call that takes time. It is resumed after every event, and by the time that it yields."""
@@ -78,6 +80,10 @@ class Session:
     def __init__(self, servers: Sequence[Address], timeout: float, random: Random) -> None:
         self.timeout = timeout
         self.random = random
+        self.transport: Transport = "tcp"
+        self.transports: frozenset[str] = frozenset()
+        """Those in use for records, where `transport` is what the user asked for."""
+
         self.exchange = Exchange()
         self.directory = Directory(self.exchange, servers, random)
         self.parts: list[Part] = []

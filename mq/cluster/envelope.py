@@ -5,11 +5,11 @@
 
 from typing import NamedTuple
 
-from mq.protocol.limits import MAX_BODY_BYTES
+from mq.protocol.limits import MAX_REPLY_BYTES
 from mq.protocol.wire import HEADER_BYTES
 
-MAX_MESSAGE_BYTES = MAX_BODY_BYTES + (4 << 20)
-"""A fetch reply can be a full budget of notices and then the largest batch."""
+MAX_MESSAGE_BYTES = MAX_REPLY_BYTES
+"""The largest reply leaves room for what goes before it."""
 
 
 class Envelope(NamedTuple):

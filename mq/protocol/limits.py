@@ -9,6 +9,9 @@ MAX_BATCH_BYTES = MAX_RECORD_BYTES + (64 << 10)
 MAX_BODY_BYTES = 17 << 20
 """The body of a request, and the batches of a produce request once expanded."""
 
+MAX_REPLY_BYTES = MAX_BODY_BYTES + (4 << 20)
+"""A fetch reply can be a full budget of notices and then the largest batch."""
+
 MAX_CONTROL_BYTES = 1 << 20
 """The body of any request but produce."""
 

@@ -36,6 +36,7 @@ SIGNATURES = {
         "send_many": "topic, values, keys=None",
         "flush": "timeout=None",
         "transaction": "consumer=None",
+        "transports": "",
         "close": "",
     },
     mq.Delivery: {
@@ -58,7 +59,7 @@ SIGNATURES = {
         "resume": "*partitions",
         "run": "handler, *, retries=3, backoff=0.1, max_backoff=30.0, transient=(), "
         "dead_letter=None",
-        **dict.fromkeys(["rewind", "assignment", "caught_up", "stop", "close"], ""),
+        **dict.fromkeys(["rewind", "assignment", "caught_up", "stop", "transports", "close"], ""),
     },
     mq.Admin: {
         "__init__": f"servers=None, *, {EVERY_CLIENT}",

@@ -1,0 +1,68 @@
+"""How a client on a node's own machine gets a pair of rings to a shard.
+
+1. Over its usual connection the client sends the shard a `GetTicket`.
+2. It connects a packet socket to `socket_name(ticket.door)`, and sends the ticket's `secret`.
+3. The shard answers with the ticket's `proof` and two memfds: the requests' ring and the replies'.
+
+The secret tells the shard who the client is, and the proof tells the client that this is the shard
+that it asked. A message in either ring is a wire header and its body.
+"""
+
+import hashlib
+import os
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from mq.protocol.control import Request
+
+TOKEN_BYTES = 16
+TICKET_SECONDS = 5.0
+
+Token = Annotated[bytes, Meta(min_length=TOKEN_BYTES, max_length=TOKEN_BYTES)]
+Purpose = Literal["produce", "fetch"]
+
+
+class Ticket(Struct, frozen=True, tag=True):
+    """Good for one use, within `TICKET_SECONDS`."""
+
+    door: Token
+    secret: Token
+    proof: Token
+
+
+class NoTicket(Struct, frozen=True, tag=True):
+    reason: str
+    lasting: bool
+    """Whether it holds until the node restarts."""
+
+
+class GetTicket(Request[Ticket | NoTicket], frozen=True):
+    place: Token
+    """The client's `place()`."""
+
+    purpose: Purpose
+    """The one kind of request that the rings will carry, for which they are sized."""
+
+
+def socket_name(door: bytes) -> str:
+    """An abstract name: it needs no file, and goes when the shard does."""
+    return f"\0mq-{door.hex()}"
+
+
+def place() -> bytes:
+    """The same for processes that see the same abstract sockets.
+
+    Anywhere else a stranger could take the name of a shard's socket, and be handed the secret.
+    """
+    network_namespace = os.readlink("/proc/thread-self/ns/net")
+    return hashlib.blake2b(
+        f"{_boot_id()} {network_namespace}".encode(), digest_size=TOKEN_BYTES
+    ).digest()
+
+
+@cache
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii")
