@@ -1,34 +1,30 @@
-"""Keeps a consumer's partitions fetched ahead: one long poll for each shard, within a bound."""
+"""Keeps a consumer's partitions fetched ahead: a session with each shard, within a bound."""
 
 import logging
 import math
 from collections import defaultdict, deque
 from dataclasses import dataclass
-from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mq.client import calls
 from mq.client.directory import Destination, Leader
 from mq.client.exchange import Answer
+from mq.client.fetch_session import FETCH_BYTES, PATIENCE_SECONDS, FetchSession, Poll
 from mq.client.session import Operation, Session
 from mq.client.stream import AtTime, Chunk, Start, Stream
 from mq.protocol import fetch
 from mq.protocol.control import Offsets, TopicInfo
 from mq.protocol.errors import Busy, Error, OffsetOutOfRange, Unavailable
-from mq.protocol.fetch import Diverged, Expired, Fetch, Notice, Records, Refused
-from mq.protocol.limits import MAX_FETCH_BYTES
-from mq.protocol.metadata import PartitionId
-from mq.protocol.wire import Kind
+from mq.protocol.fetch import Diverged, Expired, Fetch, Notice, Position, Records, Refused
 from mq.transport.address import Address
 
 log = logging.getLogger("mq")
 
-PREFETCH_BYTES = 2 * MAX_FETCH_BYTES
+PREFETCH_BYTES = 3 * FETCH_BYTES
 """No fetch is sent while this much waits to be read."""
 
 _WAIT_SECONDS = 0.5
 _RECHECK_SECONDS = 0.1
-_PATIENCE_SECONDS = 7.0
 
 
 @dataclass(frozen=True)
@@ -42,10 +38,9 @@ class FetchSettings:
     """Whether the records of open and aborted transactions stay unseen."""
 
 
-@dataclass(eq=False)
-class _Poll:
-    id: int
-    streams: dict[PartitionId, Stream]
+class Unserved(NamedTuple):
+    since: float
+    stream: Stream
 
 
 class Fetcher:
@@ -56,14 +51,16 @@ class Fetcher:
 
         self.ready_bytes = 0
         self.failed: deque[Stream] = deque()
-        self.unserved: Stream | None = None
-        """The stream that has waited longest for its leader to answer."""
-
         self._session = session
         self._settings = settings
         self._until_time = settings.until if isinstance(settings.until, AtTime) else None
         self._fetching = False
-        self._polls: dict[Destination, _Poll] = {}
+        self._shards: dict[Destination, FetchSession] = {}
+        self._sessions_begun = 0
+        self._unserved: Unserved | None = None
+        self._awaits_room = False
+        """Whether streams are to join a session once the caller has read some more."""
+
         self._links: set[Address] = set()
         self._turns = 0
         self._plan_at = math.inf
@@ -74,6 +71,14 @@ class Fetcher:
     def ends(self) -> bool:
         """Whether reading is to end somewhere."""
         return self._settings.until is not None
+
+    def longest_unserved(self) -> Unserved | None:
+        """The stream that has waited longest for its leader to answer."""
+        longest = self._unserved
+        for shard in self._shards.values():
+            if shard.polls and (longest is None or shard.polls[0].sent_at < longest.since):
+                longest = Unserved(shard.polls[0].sent_at, next(iter(shard.streams.values())))
+        return longest
 
     def assign(self, topic: TopicInfo, number: int, start: Start) -> Stream:
         """Begin to read a partition. The caller has the directory watch its topic."""
@@ -108,9 +113,9 @@ class Fetcher:
         while self.ready and self.ready[0].cursor.exhausted:
             chunk = self.ready.popleft()
             chunk.stream.chunks.popleft()
-            if self.ready_bytes >= PREFETCH_BYTES:
-                self._replan()
             self.ready_bytes -= len(chunk.batches)
+        if self._awaits_room and self.ready_bytes < PREFETCH_BYTES:
+            self._replan()
 
     def take_failure(self) -> Error | None:
         """An error whose turn has come. Its partition is then tried again."""
@@ -134,6 +139,9 @@ class Fetcher:
         if self._session.now >= self._plan_at or self._links != self._session.exchange.connected:
             self._links = set(self._session.exchange.connected)
             self._plan()
+        if self.ready_bytes < PREFETCH_BYTES:
+            for shard in self._shards.values():
+                shard.top_up()
         return self._plan_at
 
     def abort(self, error: Error) -> None:
@@ -141,6 +149,7 @@ class Fetcher:
             chunk.cursor.close()
         self.ready.clear()
         self.streams.clear()
+        self._shards.clear()
 
     def _follow(self, stream: Stream, leader: Leader | None) -> None:
         if leader != stream.leader:
@@ -156,9 +165,19 @@ class Fetcher:
         self._interrupt(stream)
 
     def _interrupt(self, stream: Stream) -> None:
-        """Have the long poll to the stream's shard replaced, since it asks for the wrong thing."""
-        if stream.leader is not None and (poll := self._polls.pop(stream.leader.shard, None)):
-            self._session.exchange.abandon(poll.id)
+        """End the session that has the stream, since it now brings the wrong thing."""
+        shard = self._session_of(stream)
+        if shard is not None:
+            self._end(shard)
+        self._replan()
+
+    def _session_of(self, stream: Stream) -> FetchSession | None:
+        shard = self._shards.get(stream.leader.shard) if stream.leader else None
+        return shard if shard and shard.streams.get(stream.partition) is stream else None
+
+    def _end(self, shard: FetchSession) -> None:
+        del self._shards[shard.shard]
+        shard.end()
         self._replan()
 
     def _replan(self) -> None:
@@ -171,23 +190,26 @@ class Fetcher:
         has_room = self._fetching and self.ready_bytes < PREFETCH_BYTES
         to_fetch: dict[Destination, list[Stream]] = defaultdict(list)
         to_locate: dict[tuple[Destination, int, AtTime | None], list[Stream]] = defaultdict(list)
-        resting: set[Destination] = set()
-        longest, self.unserved = math.inf, None
+        self._unserved, self._awaits_room = None, False
         for stream in self.streams.values():
             locate = stream.failure is None and not (stream.is_located and self._knows_stop(stream))
+            is_fetched = not locate and self._session_of(stream) is not None
             if not (locate or (has_room and stream.wants_records)):
+                self._awaits_room |= self._fetching and stream.wants_records and not is_fetched
                 stream.unserved_since = None
                 continue
-            if stream.unserved_since is None:
+            if stream.unserved_since is None and not is_fetched:
                 stream.unserved_since = now
-            if stream.unserved_since < longest:
-                longest, self.unserved = stream.unserved_since, stream
+            since = stream.unserved_since
+            if since is not None and (self._unserved is None or since < self._unserved.since):
+                self._unserved = Unserved(since, stream)
+            if is_fetched:
+                continue
             leader = stream.leader
             if leader is None or not session.exchange.reach(leader.shard.address):
                 session.directory.doubt()
                 self._plan_at = min(self._plan_at, now + _RECHECK_SECONDS)
             elif stream.retry_at > now:
-                resting.add(leader.shard)
                 self._plan_at = min(self._plan_at, stream.retry_at)
             elif not locate:
                 to_fetch[leader.shard].append(stream)
@@ -199,8 +221,7 @@ class Fetcher:
             leaders = {stream.number: stream.leader for stream in streams if stream.leader}
             session.spawn(self._locate(streams, [s.start for s in streams], leaders, time))
         for shard, streams in to_fetch.items():
-            if shard not in self._polls:
-                self._fetch(shard, streams, _RECHECK_SECONDS if shard in resting else _WAIT_SECONDS)
+            (self._shards.get(shard) or self._begin(shard)).add(streams)
 
     def _knows_stop(self, stream: Stream) -> bool:
         due = self._until_time is not None and self._session.now >= self._settings.until_due
@@ -220,7 +241,7 @@ class Fetcher:
     ) -> Operation[None]:
         session = self._session
         for_stop = time == self._until_time and session.now >= self._settings.until_due
-        deadline = session.now + _PATIENCE_SECONDS
+        deadline = session.now + PATIENCE_SECONDS
         timestamp_ms = time.timestamp_ms if time else None
         found = yield from calls.list_offsets(
             session, streams[0].topic, leaders, timestamp_ms, deadline
@@ -245,51 +266,50 @@ class Fetcher:
         self._replan()
         session.again()
 
-    def _fetch(self, shard: Destination, streams: list[Stream], wait: float) -> None:
-        # A shard serves partitions in the order given, so the longest unserved go first.
-        streams.sort(key=lambda stream: stream.turn)
-        wait = min(wait, self._session.timeout / 4)
-        positions = [stream.fetch_position() for stream in streams]
-        request = Fetch(int(wait * 1000), MAX_FETCH_BYTES, positions, self._settings.committed)
-        poll = self._polls[shard] = _Poll(0, {stream.partition: stream for stream in streams})
-        poll.id = self._session.exchange.send(
-            shard.address,
-            Kind.FETCH,
-            shard.route,
-            [fetch.encode_request(request)],
-            partial(self._hear, shard, poll),
-            patience=_PATIENCE_SECONDS,
-            expected=wait,
-        )
+    def _begin(self, shard: Destination) -> FetchSession:
+        wait_ms = int(1000 * min(_WAIT_SECONDS, self._session.timeout / 4))
+        number = self._sessions_begun = (self._sessions_begun + 1) % (1 << 32)
+        opening = Fetch(wait_ms, FETCH_BYTES, [], self._settings.committed, number)
+        self._shards[shard] = FetchSession(self._session.exchange, shard, opening, self._hear)
+        return self._shards[shard]
 
-    def _hear(self, shard: Destination, poll: _Poll, answer: Answer) -> None:
-        if self._polls.get(shard) is not poll:
-            return
-        del self._polls[shard]
-        self._replan()
+    def _hear(self, shard: FetchSession, poll: Poll, answer: Answer) -> None:
         try:
             if isinstance(answer, Error):
                 raise answer
-            news = {position.partition: found for position, found in fetch.decode_reply(answer)}
+            sections = fetch.decode_reply(answer)
         except Error as error:
-            for stream in poll.streams.values():
+            self._end(shard)
+            for stream in shard.streams.values():
                 self._refused(stream, error)
             return
-        for partition, stream in poll.streams.items():
-            self._take_in(stream, news.get(partition))
+        taken = [self._take_in(shard, position, news) for position, news in sections]
+        shard.polls.remove(poll)
+        if poll.listed:
+            for stream in poll.listed:
+                self._served(stream)
+            self._replan()
+        if not (all(taken) and shard.streams):
+            self._end(shard)
 
-    def _take_in(self, stream: Stream, news: Records | Notice | None) -> None:
+    def _take_in(self, shard: FetchSession, position: Position, news: Records | Notice) -> bool:
+        """False if the stream no longer stands where the shard believes, or wants no more."""
+        stream = shard.streams.get(position.partition)
+        if stream is None or stream.offset != position.offset or not stream.wants_records:
+            return False
+        if isinstance(news, Records):
+            self._turns = stream.turn = self._turns + 1
+            self.ready.append(stream.add(news, self._until_time))
+            self.ready_bytes += len(news.batches)
+            return True
+        shard.remove(stream)
+        self._replan()
         if isinstance(news, Refused):
             self._refused(stream, news.failure.error())
-            return
-        self._served(stream)
-        if isinstance(news, Records):
-            if stream.wants_records:
-                self._turns = stream.turn = self._turns + 1
-                self.ready.append(stream.add(news, self._until_time))
-                self.ready_bytes += len(news.batches)
-        elif news is not None:
+        else:
+            self._served(stream)
             self._lost(stream, news)
+        return True
 
     def _served(self, stream: Stream) -> None:
         stream.unserved_since = stream.last_error = None

@@ -46,12 +46,14 @@ class Reader:
             fetcher.retire()
             if failure := fetcher.take_failure():
                 raise failure
-            outage_at = self._outage_at()
+            unserved = fetcher.longest_unserved()
+            outage_at = unserved.since + session.timeout if unserved else math.inf
             # A lasting outage is raised by each empty poll, and now and then between records.
             due = max(outage_at, self._outage_raised_at + session.timeout)
             if session.now >= (outage_at if session.now >= deadline and not fetcher.ready else due):
+                assert unserved is not None
                 self._outage_raised_at = session.now
-                raise self._explain(fetcher.unserved)
+                raise self._explain(unserved.stream)
             if fetcher.ready:
                 gathered_at = min(gathered_at, session.now + gather)
                 if session.now >= gathered_at or self._has_gathered(wanted):
@@ -126,14 +128,7 @@ class Reader:
         streams = fetcher.streams.values()
         return count >= wanted or not any(s.wants_records or not s.is_located for s in streams)
 
-    def _outage_at(self) -> float:
-        stream = self._fetcher.unserved
-        if stream is None or stream.unserved_since is None:
-            return math.inf
-        return stream.unserved_since + self._session.timeout
-
-    def _explain(self, stream: Stream | None) -> Error:
-        assert stream is not None
+    def _explain(self, stream: Stream) -> Error:
         return self._session.directory.explain(stream.topic, stream.number, stream.last_error)
 
 

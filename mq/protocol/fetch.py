@@ -1,14 +1,20 @@
 """The bodies of a fetch request and its reply. Followers get their records in the same form.
 
     position  topic id u64, partition u32, leader epoch i32, offset i64, last epoch i32 (-1: none)
-    request   wait in ms u32, most bytes u32, read-committed u8, then positions
+    request   wait in ms u32, most bytes u32, read-committed u8, session u32, sequence u64,
+              then positions
     reply     sections: the position asked for, is-notice u8, high watermark i64,
               cleaned by all i64, next offset i64, size u32,
               then that many bytes of batches or of a notice as JSON
 
 A fetch is a long poll. The reply has a section only for the partitions that have news, and is
-empty when the wait ran out. A shard holds one fetch for each connection: the next one ends it.
-Partitions are served in the order given, so a client rotates them to be fair.
+empty when the wait ran out.
+
+A shard keeps one session for each connection. A fetch with sequence 0 begins one and ends the last;
+the others count up from there, and may be sent without waiting. A fetch adds its positions to the
+session. Records move a position to their next offset, and a notice takes it out. Partitions with
+news take turns. A fetch that is out of sequence, or whose session has been idle too long, is told
+`Busy`. After that, or a reply that is lost, the client begins another session.
 """
 
 import struct
@@ -18,15 +24,18 @@ from typing import NamedTuple
 import msgspec
 
 from mq.protocol.errors import Failure, InvalidRequest
+from mq.protocol.limits import MAX_CONTROL_BYTES
 from mq.protocol.metadata import PartitionId
 from mq.protocol.wire import Buffer, decode_json, take, unpack
 
 MAX_WAIT_MS = 5000
 
 POSITION = struct.Struct("<QIiqi")
-_OPENING = struct.Struct("<IIB")
+_OPENING = struct.Struct("<IIBIQ")
 _SECTION = struct.Struct(POSITION.format + "BqqqI")
 SECTION_BYTES = _SECTION.size
+MAX_POSITIONS = (MAX_CONTROL_BYTES - _OPENING.size) // POSITION.size
+"""In a session: as many as one fetch can list."""
 
 
 class Position(NamedTuple):
@@ -56,7 +65,11 @@ class Fetch(NamedTuple):
     max_bytes: int
     positions: list[Position]
     committed: bool = False
-    """Stop at the last stable offset, and serve aborted batches as headers without records."""
+    """Stop at the last stable offset, and serve aborted batches as headers without records.
+    The first fetch of a session decides."""
+
+    session: int = 0
+    sequence: int = 0
 
 
 class Records(NamedTuple):
@@ -96,16 +109,17 @@ _NOTICE = msgspec.json.Decoder(Notice)
 
 
 def encode_request(fetch: Fetch) -> bytes:
-    opening = _OPENING.pack(fetch.wait_ms, fetch.max_bytes, fetch.committed)
-    return b"".join([opening, *(POSITION.pack(*position.fields()) for position in fetch.positions)])
+    wait_ms, max_bytes, positions, committed, session, sequence = fetch
+    opening = _OPENING.pack(wait_ms, max_bytes, committed, session, sequence)
+    return b"".join([opening, *(POSITION.pack(*position.fields()) for position in positions)])
 
 
 def decode_request(body: memoryview) -> Fetch:
-    wait_ms, max_bytes, committed = unpack(_OPENING, body)
+    wait_ms, max_bytes, committed, session, sequence = unpack(_OPENING, body)
     if committed > 1:
         raise InvalidRequest(f"A fetch has an isolation of 0 or 1, not {committed}.")
-    rows = decode_rows(POSITION, body[_OPENING.size :])
-    return Fetch(wait_ms, max_bytes, [Position.from_fields(row) for row in rows], bool(committed))
+    positions = [Position.from_fields(row) for row in decode_rows(POSITION, body[_OPENING.size :])]
+    return Fetch(wait_ms, max_bytes, positions, bool(committed), session, sequence)
 
 
 def decode_rows(layout: struct.Struct, table: memoryview) -> Iterator[tuple[int, ...]]:

@@ -21,6 +21,9 @@ MAX_REQUEST_ENTRIES = 4096
 MAX_FETCH_BYTES = 4 << 20
 """The records in one fetch reply, unless its first batch alone is larger."""
 
+MAX_FETCHES_IN_FLIGHT = 4
+"""Per connection and shard."""
+
 MAX_BATCHES_IN_FLIGHT = 16
 """Per producer and partition. A shard remembers this many, to recognise any retry."""
 

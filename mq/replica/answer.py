@@ -1,7 +1,9 @@
 """A reply to a fetch or a pull: planned on the loop, then read into the buffer that carries it."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from mq.log import Log, LogDamaged, Read, ReadStale
 from mq.protocol import fetch
@@ -21,23 +23,25 @@ class Source(Protocol):
 
     log: Log
     traffic: Traffic
+    replaceable: bool
 
-    @property
-    def replaceable(self) -> bool: ...
     def read_failed(self, error: Error) -> None: ...
 
 
-Served = tuple[Source, int, int]
-"""So many offsets and bytes of one log."""
+class Served(Struct):
+    """The records of one partition in an answer."""
 
-
-class _PlannedRead(NamedTuple):
     source: Source
     position: Position
     read: Read
     high_watermark: int
     cleaned_by_all: int
     replaceable: bool
+    next_offset: int | None = None
+    """`None` if they were not read after all."""
+
+    size_bytes: int = 0
+    fault: Error | None = None
 
 
 class Answer:
@@ -49,10 +53,8 @@ class Answer:
     ) -> None:
         self._budget_bytes = budget_bytes
         self._known = [opening]
-        self._reads: list[_PlannedRead] = []
-        self._failures: list[tuple[Source, Error]] = []
+        self._reads: list[Served] = []
         self._on_finish = on_finish
-        self._served: list[Served] = []
         self.size = len(opening)
         """The room that `fill` needs."""
 
@@ -68,20 +70,25 @@ class Answer:
         self._add_known(fetch.encode_records_opening(position, 0, position.offset, *marks))
 
     def add_records(
-        self, source: Source, position: Position, below: int, *, committed: bool = False
+        self, source: Source, position: Position, below: int, committed: bool = False
     ) -> bool:
         """Plan to read from the position on. False if the answer has no room for that."""
         if self._reads and self._budget_bytes <= 0:
             return False
-        log, max_bytes = source.log, max(self._budget_bytes, 1)
-        read = log.plan_read(position.offset, below, max_bytes, committed=committed)
+        log = source.log
+        read = log.plan_read(
+            position.offset, below, max(self._budget_bytes, 1), committed=committed
+        )
         if read is None:
             return True
         if self._reads and read.size > self._budget_bytes + _OVERSHOOT_BYTES:
             read.close()
             return False
-        marks = (log.high_watermark, log.cleaned_by_all)
-        self._reads.append(_PlannedRead(source, position, read, *marks, source.replaceable))
+        self._reads.append(
+            Served(
+                source, position, read, log.high_watermark, log.cleaned_by_all, source.replaceable
+            )
+        )
         room = SECTION_BYTES + max(read.size, _FAILURE_BYTES)
         self._budget_bytes -= room
         self.size += room
@@ -95,45 +102,43 @@ class Answer:
         known = b"".join(self._known)
         length = len(known)
         buffer[:length] = known
-        self._failures.clear()
-        served: list[Served] = []
-        for planned in self._reads:
-            length += self._fill_section(planned, buffer[length:], wait, served)
-        self._served = served
+        for served in self._reads:
+            length += _fill_section(served, buffer, length, wait)
         return length
 
     def finish(self) -> None:
         """Call on the loop, once the reply has gone."""
-        for planned in self._reads:
-            planned.read.close()
-        for source, error in self._failures:
-            source.read_failed(error)
+        for served in self._reads:
+            served.read.close()
+        for served in self._reads:
+            if served.fault:
+                served.source.read_failed(served.fault)
         if self._on_finish:
-            self._on_finish(self._served)
+            self._on_finish(self._reads)
 
     def _add_known(self, section: bytes) -> None:
         self._known.append(section)
         self.size += len(section)
 
-    def _fill_section(
-        self, planned: _PlannedRead, buffer: memoryview, wait: bool, served: list[Served]
-    ) -> int:
-        position, read = planned.position, planned.read
-        error: Error
-        try:
-            length, next_offset = read.into(buffer[SECTION_BYTES : SECTION_BYTES + read.size], wait)
-        except ReadStale:
-            error = NotLeader("The log changed during the read.")
-        except (LogDamaged, StorageFailed) as fault:
-            self._failures.append((planned.source, fault))
-            error = NotLeader(f"The leader steps down: {fault}") if planned.replaceable else fault
-        else:
-            buffer[:SECTION_BYTES] = fetch.encode_records_opening(
-                position, length, next_offset, planned.high_watermark, planned.cleaned_by_all
-            )
-            served.append((planned.source, next_offset - position.offset, length))
-            return SECTION_BYTES + length
-        failure = Failure(error.code, str(error)[:_FAILURE_CHARACTERS])
-        section = fetch.encode_notice(position, Refused(failure))
-        buffer[: len(section)] = section
-        return len(section)
+
+def _fill_section(served: Served, buffer: memoryview, start: int, wait: bool) -> int:
+    position, read, records_at = served.position, served.read, start + SECTION_BYTES
+    served.next_offset, served.size_bytes, served.fault = None, 0, None
+    error: Error
+    try:
+        length, next_offset = read.into(buffer[records_at : records_at + read.size], wait)
+    except ReadStale:
+        error = NotLeader("The log changed during the read.")
+    except (LogDamaged, StorageFailed) as fault:
+        served.fault = fault
+        error = NotLeader(f"The leader steps down: {fault}") if served.replaceable else fault
+    else:
+        buffer[start:records_at] = fetch.encode_records_opening(
+            position, length, next_offset, served.high_watermark, served.cleaned_by_all
+        )
+        served.next_offset, served.size_bytes = next_offset, length
+        return SECTION_BYTES + length
+    failure = Failure(error.code, str(error)[:_FAILURE_CHARACTERS])
+    section = fetch.encode_notice(position, Refused(failure))
+    buffer[start : start + len(section)] = section
+    return len(section)

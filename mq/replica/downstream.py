@@ -133,9 +133,9 @@ class Downstream:
                 session.new_watermarks[position.partition] = None
 
     def _answer(self, session: _Session, now: float) -> None:
-        def finished(served: list[Served]) -> None:
+        def finished(reads: list[Served]) -> None:
             session.filling = False
-            self._context.meters.replication_bytes_out += sum(size for *_, size in served)
+            self._context.meters.replication_bytes_out += sum(read.size_bytes for read in reads)
             self._due[session] = None
 
         opening = encode_reply_opening(session.number, session.replies)

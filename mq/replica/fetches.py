@@ -1,26 +1,51 @@
-"""Consumers' long polls. They see only what lies below the high watermark."""
+"""Consumers' fetch sessions and their long polls. They see only what lies below the high watermark.
 
-from dataclasses import dataclass
+A session remembers where its client stands, so a fetch costs what its news costs, however many
+partitions are quiet.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
 from mq.log import Log
 from mq.protocol import fetch
-from mq.protocol.errors import Failure
-from mq.protocol.fetch import MAX_WAIT_MS, Expired, Position, Refused
-from mq.protocol.limits import MAX_FETCH_BYTES
+from mq.protocol.errors import Busy, Failure, InvalidRequest
+from mq.protocol.fetch import MAX_WAIT_MS, Expired, Fetch, Notice, Position, Refused
+from mq.protocol.limits import MAX_FETCH_BYTES, MAX_FETCHES_IN_FLIGHT
 from mq.protocol.metadata import PartitionId
 from mq.replica.answer import Answer, Served
 from mq.replica.context import Context
 from mq.replica.effects import AnswerFetch, Caller, Reply
+from mq.replica.leader import Leader
 from mq.replica.replicas import Replicas
 
+IDLE_SECONDS = 5.0
+"""Nothing tells a shard that a client has left, so a session with no fetch ends after this long."""
 
-@dataclass(slots=True)
-class _Poll:
+
+class _Poll(NamedTuple):
     caller: Caller
-    positions: dict[PartitionId, Position]
     max_bytes: int
-    committed: bool
     deadline: float
+
+
+@dataclass(eq=False, slots=True)
+class _Session:
+    client: bytes
+    number: int
+    committed: bool
+    fetches: int = 0
+    polls: deque[_Poll] = field(default_factory=deque)
+    positions: dict[PartitionId, Position] = field(default_factory=dict)
+    ready: dict[PartitionId, None] = field(default_factory=dict)
+    """The partitions that may have news. One that is served goes to the back."""
+
+    filling: bool = False
+    """An answer is being read. Only then is it known where the next begins."""
+
+    idle_since: float = 0.0
 
 
 def visible_end(log: Log, committed: bool) -> int:
@@ -32,84 +57,149 @@ class Fetches:
     def __init__(self, context: Context, replicas: Replicas) -> None:
         self._context = context
         self._replicas = replicas
-        self._parked: dict[bytes, _Poll] = {}
-        self._watchers: dict[PartitionId, dict[bytes, _Poll]] = {}
+        self._sessions: dict[bytes, _Session] = {}
+        self._watchers: dict[PartitionId, dict[_Session, None]] = {}
+        self._due: dict[_Session, None] = {}
 
     def receive(self, caller: Caller, body: memoryview) -> None:
-        wait_ms, max_bytes, positions, committed = fetch.decode_request(body)
-        if earlier := self._parked.get(caller.client):
-            self._end_empty(earlier)
-        poll = _Poll(
-            caller,
-            {position.partition: position for position in positions},
-            min(max_bytes, MAX_FETCH_BYTES),
-            committed,
-            self._context.clock.monotonic() + min(wait_ms, MAX_WAIT_MS) / 1000,
-        )
-        answer = self._plan(poll)
-        if answer.empty and wait_ms:
-            self._park(poll)
-        else:
-            self._context.effects.append(AnswerFetch(caller, answer))
+        request = fetch.decode_request(body)
+        session = self._session_for(caller.client, request)
+        session.fetches += 1
+        for position in request.positions:
+            session.positions[position.partition] = position
+            session.ready[position.partition] = None
+            self._watchers.setdefault(position.partition, {})[session] = None
+        now = self._context.clock.monotonic()
+        deadline = now + min(request.wait_ms, MAX_WAIT_MS) / 1000
+        session.polls.append(_Poll(caller, min(request.max_bytes, MAX_FETCH_BYTES), deadline))
+        self._answer(session, now)
 
     def wake(self, partition: PartitionId) -> None:
-        """Answer the polls for which a change to the partition is news."""
-        if not (watchers := self._watchers.get(partition)):
-            return
-        leader = self._replicas.leader(partition)
-        for poll in list(watchers.values()):
-            position = poll.positions[partition]
-            if (
-                leader is None
-                or position.leader_epoch != leader.state.leader_epoch
-                or position.offset < visible_end(leader.log, poll.committed)
-            ):
-                self._unpark(poll)
-                self._context.effects.append(AnswerFetch(poll.caller, self._plan(poll)))
+        """Tell the sessions for which a change to the partition is news."""
+        if watchers := self._watchers.get(partition):
+            leader = self._replicas.leader(partition)
+            for session in watchers:
+                if _has_news(leader, session.positions[partition], session.committed):
+                    session.ready[partition] = None
+                    self._due[session] = None
 
-    def expire(self, now: float) -> None:
-        for poll in [poll for poll in self._parked.values() if poll.deadline <= now]:
-            self._end_empty(poll)
+    def tick(self, now: float) -> None:
+        for session in list(self._sessions.values()):
+            if session.polls:
+                self._due[session] = None
+            elif not session.filling and session.idle_since + IDLE_SECONDS <= now:
+                self._end(session)
 
-    def _plan(self, poll: _Poll) -> Answer:
-        def count(served: list[Served]) -> None:
-            if served:
-                meters.fetched(served, clock.monotonic() - planned_at)
+    def answer(self, now: float) -> None:
+        """Answer each open fetch that has news, or has waited long enough."""
+        if self._due:
+            due, self._due = self._due, {}
+            for session in due:
+                self._answer(session, now)
 
-        meters, clock = self._context.meters, self._context.clock
-        answer, planned_at = Answer(poll.max_bytes, on_finish=count), clock.monotonic()
-        for position in poll.positions.values():
-            leader = self._replicas.leader(position.partition)
-            if leader is None or position.leader_epoch != leader.state.leader_epoch:
-                refusal = self._replicas.refusal(position.partition)
-                meters.refused(refusal)
-                answer.add_notice(position, Refused(Failure.of(refusal)))
-            elif position.offset < leader.log.start_offset:
-                answer.add_notice(position, Expired(leader.log.start_offset))
-            elif diverged := leader.divergence(position):
-                answer.add_notice(position, diverged)
+    def _session_for(self, client: bytes, request: Fetch) -> _Session:
+        session = self._sessions.get(client)
+        if request.sequence == 0:
+            if session:
+                self._end(session)
+            session = self._sessions[client] = _Session(client, request.session, request.committed)
+        elif not session or (session.number, session.fetches) != (
+            request.session,
+            request.sequence,
+        ):
+            raise Busy("The shard has no such fetch session. Begin another.")
+        elif (
+            len(session.polls) >= MAX_FETCHES_IN_FLIGHT
+            or len(session.positions) + len(request.positions) > fetch.MAX_POSITIONS
+        ):
+            raise InvalidRequest(
+                f"A fetch session has at most {MAX_FETCHES_IN_FLIGHT} fetches in flight and "
+                f"{fetch.MAX_POSITIONS:,} partitions."
+            )
+        return session
+
+    def _answer(self, session: _Session, now: float) -> None:
+        while session.polls and not session.filling:
+            poll = session.polls[0]
+            if session.ready and not (answer := self._plan(session, poll, now)).empty:
+                session.filling = True
+                self._context.effects.append(AnswerFetch(poll.caller, answer))
+            elif poll.deadline <= now:
+                self._answer_empty(poll)
             else:
-                below = visible_end(leader.log, poll.committed)
-                if not answer.add_records(leader, position, below, committed=poll.committed):
-                    break
+                return
+            session.polls.popleft()
+            session.idle_since = now
+
+    def _plan(self, session: _Session, poll: _Poll, now: float) -> Answer:
+        answer = Answer(poll.max_bytes, on_finish=partial(self._move_on, session, now))
+        ready, committed = session.ready, session.committed
+        for partition in list(ready):
+            position = session.positions[partition]
+            leader = self._replicas.leader(partition)
+            if leader is None or position.leader_epoch != leader.state.leader_epoch:
+                refusal = self._replicas.refusal(partition)
+                self._context.meters.refused(refusal)
+                self._drop(session, answer, position, Refused(Failure.of(refusal)))
+            elif position.offset < leader.log.start_offset:
+                self._drop(session, answer, position, Expired(leader.log.start_offset))
+            elif diverged := leader.divergence(position):
+                self._drop(session, answer, position, diverged)
+            elif answer.add_records(
+                leader, position, visible_end(leader.log, committed), committed
+            ):
+                del ready[partition]
+            else:
+                break
             if answer.size > MAX_FETCH_BYTES:
                 break
         return answer
 
-    def _park(self, poll: _Poll) -> None:
-        self._parked[poll.caller.client] = poll
-        for partition in poll.positions:
-            self._watchers.setdefault(partition, {})[poll.caller.client] = poll
+    def _drop(self, session: _Session, answer: Answer, position: Position, notice: Notice) -> None:
+        answer.add_notice(position, notice)
+        self._forget(session, position.partition)
 
-    def _unpark(self, poll: _Poll) -> None:
-        del self._parked[poll.caller.client]
-        for partition in poll.positions:
-            watchers = self._watchers[partition]
-            del watchers[poll.caller.client]
-            if not watchers:
-                del self._watchers[partition]
+    def _move_on(self, session: _Session, planned_at: float, reads: list[Served]) -> None:
+        """An answer has gone: its partitions stand where it ended."""
+        self._context.meters.fetched(reads, self._context.clock.monotonic() - planned_at)
+        session.filling = False
+        self._due[session] = None
+        for read in reads:
+            partition, leader_epoch, _, _ = read.position
+            if session.positions.get(partition) is not read.position:
+                continue
+            if read.next_offset is None:
+                self._forget(session, partition)
+                continue
+            # A leader's log only grows, so a position that it gave cannot diverge from it.
+            position = Position(partition, leader_epoch, read.next_offset, None)
+            session.positions[partition] = position
+            if _has_news(self._replicas.leader(partition), position, session.committed):
+                session.ready[partition] = None
 
-    def _end_empty(self, poll: _Poll) -> None:
-        self._unpark(poll)
-        client, header = poll.caller
-        self._context.effects.append(Reply(client, header.reply(0), b""))
+    def _forget(self, session: _Session, partition: PartitionId) -> None:
+        del session.positions[partition]
+        session.ready.pop(partition, None)
+        watchers = self._watchers[partition]
+        del watchers[session]
+        if not watchers:
+            del self._watchers[partition]
+
+    def _end(self, session: _Session) -> None:
+        del self._sessions[session.client]
+        for partition in list(session.positions):
+            self._forget(session, partition)
+        while session.polls:
+            self._answer_empty(session.polls.popleft())
+
+    def _answer_empty(self, poll: _Poll) -> None:
+        caller = poll.caller
+        self._context.effects.append(Reply(caller.client, caller.header.reply(0), b""))
+
+
+def _has_news(leader: Leader | None, position: Position, committed: bool) -> bool:
+    return (
+        leader is None
+        or position.leader_epoch != leader.state.leader_epoch
+        or position.offset < visible_end(leader.log, committed)
+    )

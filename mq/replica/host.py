@@ -91,7 +91,7 @@ class ReplicaHost:
         """Call every `TICK_SECONDS`."""
         now = self._context.clock.monotonic()
         self._context.storage.tick(self._context.wall_ms())
-        self._fetches.expire(now)
+        self._fetches.tick(now)
         self._downstream.tick()
         self._upstream.tick(now)
         for partition, replica in list(self._restless.items()):
@@ -108,6 +108,7 @@ class ReplicaHost:
             for partition in touched:
                 self._spread(partition, now)
         self._downstream.answer(now)
+        self._fetches.answer(now)
         self._upstream.pull(now)
         self._produces.release()
         if self.replicas.settled:

@@ -56,10 +56,6 @@ class Leader:
         self.update(state, config)
 
     @property
-    def replaceable(self) -> bool:
-        return self.state.has_successor(self._context.me.node)
-
-    @property
     def knows_its_end(self) -> bool:
         """Until then the high watermark may be below one that readers have seen (KIP-207)."""
         return self.log.high_watermark >= self._epoch_start
@@ -75,6 +71,7 @@ class Leader:
         if self.proposal and state.version > self.proposal.version:
             self.proposal = None
         self.state, self.config = state, config
+        self.replaceable = state.has_successor(self._context.me.node)
         self._may_readmit = len(state.isr) < len(state.replicas)
         for node_id in state.replicas:
             if node_id != self._context.me.node and node_id not in self._followers:

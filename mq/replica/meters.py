@@ -26,11 +26,13 @@ class Meters:
         """The same for each of the partition's leaders here, so that its counts never fall."""
         return self.traffic[partition.topic_id].setdefault(partition.number, Traffic())
 
-    def fetched(self, served: list[Served], seconds: float) -> None:
-        for source, offsets, size_bytes in served:
-            source.traffic.messages_out += offsets
-            source.traffic.bytes_out += size_bytes
-        observe(self.fetch_latencies, seconds)
+    def fetched(self, reads: list[Served], seconds: float) -> None:
+        for read in reads:
+            if read.next_offset is not None:
+                read.source.traffic.messages_out += read.next_offset - read.position.offset
+                read.source.traffic.bytes_out += read.size_bytes
+        if reads:
+            observe(self.fetch_latencies, seconds)
 
     def refused(self, error: Error) -> None:
         self.errors[type(error).__name__] += 1

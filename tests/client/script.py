@@ -28,6 +28,8 @@ class Request:
     address: Address
     header: wire.Header
     frames: list
+    session: dict | None = None
+    """For a fetch: the positions that the shard keeps."""
 
     @property
     def node(self):
@@ -53,8 +55,22 @@ class Request:
         return [record.value for batch in self.batches for record in RecordCursor(batch, "", 0, 0)]
 
     @property
+    def fetch(self):
+        return fetch.decode_request(self.body)
+
+    @property
     def positions(self):
-        return fetch.decode_request(self.body).positions
+        """Where the partitions of a fetch's session stand, the next to be served first."""
+        return list(self.session.values())
+
+    def sections(self, body):
+        """Reply to a fetch, and move its session on as a shard does."""
+        session = self.session
+        for position, news in fetch.decode_reply(body):
+            if session.pop(position.partition, None) and isinstance(news, fetch.Records):
+                moved = position._replace(offset=news.next_offset, last_epoch=None)
+                session[position.partition] = moved
+        self.reply(body)
 
     def reply(self, body):
         self._deliver([self.header.reply(len(body)), body])
@@ -80,6 +96,7 @@ class Script:
         """What a node that is cut off goes on answering."""
         self.offsets = offsets(0, 0)
         self.metadata_requests = 0
+        self.fetch_sessions = {}
         self._requests = []
         nodes = tuple(NodeInfo(n, 1, str(a), True, 1, None) for n, a in ADDRESSES.items())
         self.metadata = Metadata("cluster", 0, 1, 1, 1, nodes, ())
@@ -132,6 +149,11 @@ class Script:
             return
         header, *frames = map(bytes, effect.frames)
         request = Request(self, effect.address, wire.decode_header(header), frames)
+        if request.header.kind is wire.Kind.FETCH:
+            if request.fetch.sequence == 0:
+                self.fetch_sessions[effect.address] = {}
+            request.session = self.fetch_sessions[effect.address]
+            request.session |= {p.partition: p for p in request.fetch.positions}
         asked = msgspec.json.decode(frames[0]) if request.header.kind is wire.Kind.CONTROL else {}
         if asked.get("type") == "GetMetadata":
             self.metadata_requests += 1

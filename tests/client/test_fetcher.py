@@ -5,12 +5,13 @@ import math
 import pytest
 
 import mq
+from mq.client.fetch_session import FETCH_BYTES
 from mq.client.fetcher import PREFETCH_BYTES, Fetcher, FetchSettings
 from mq.client.reader import Reader, take
 from mq.client.stream import AtTime
 from mq.client.subscription import Subscription
 from mq.protocol import fetch
-from mq.protocol.errors import Failure, NotLeader
+from mq.protocol.errors import Busy, Failure, NotLeader
 from mq.records import stamp
 from tests.client.script import Script, offsets
 from tests.records.batches import build_batch
@@ -36,51 +37,89 @@ class Consuming(Script):
         return self.start(self.reader.position(("t", 0))).result()
 
 
-def serve(request, *sizes, epoch=0, value=b"v", timestamp=0, damaged=None):
+def serve(request, *sizes, epoch=0, value=b"v", timestamp=0, damaged=None, position=None):
     """Reply for the first partition asked for, with batches of these numbers of records."""
-    position = request.positions[0]
+    position = position or request.positions[0]
     offset, data = position.offset, b""
     for number, size in enumerate(sizes):
         batch = build_batch([value] * size, timestamp=timestamp)
         stamp(batch, offset, epoch)
         batch[-1] ^= number == damaged
         offset, data = offset + size, data + batch
-    request.reply(fetch.encode_records_opening(position, len(data), offset, offset, 0) + data)
+    request.sections(fetch.encode_records_opening(position, len(data), offset, offset, 0) + data)
 
 
 def notify(request, notice):
-    request.reply(fetch.encode_notice(request.positions[0], notice))
+    request.sections(fetch.encode_notice(request.positions[0], notice))
 
 
-def test_the_next_fetch_follows_at_once_and_names_the_last_epoch():
-    script = Consuming()
-    serve(script.first_fetch(), 2, epoch=4)
-    (position,) = script.expect(within=0).positions
-    assert (position.offset, position.last_epoch) == (2, 4)
+def test_the_next_fetch_follows_at_once_and_lists_nothing():
+    script = Consuming(leaders=(1,) * 50)
+    first = script.first_fetch()
+    serve(first, 2)
+    assert len(first.fetch.positions) == 50
+    assert script.expect(within=0).fetch == first.fetch._replace(positions=[], sequence=1)
     assert (script.position(), script.poll(), script.position()) == (0, [0, 1], 2)
+
+
+def test_a_forgotten_session_is_begun_again_with_the_last_epoch_and_the_longest_unserved_first():
+    script = Consuming(leaders=(1, 1))
+    first = script.first_fetch()
+    serve(first, 2, epoch=4)
+    script.expect().refuse(Busy("no such session"))
+    again = script.expect().fetch
+    assert (again.sequence, again.session) == (0, first.fetch.session + 1)
+    assert [(p.partition.number, *p[2:]) for p in again.positions] == [(1, 0, None), (0, 2, 4)]
+
+
+def test_records_after_a_lost_reply_are_not_taken():
+    script = Consuming()
+    request = script.first_fetch()
+    serve(request, 2, position=request.positions[0]._replace(offset=5))
+    assert script.poll() == []
+    assert script.expect().fetch.positions[0].offset == 0
+
+
+def test_a_consumer_that_is_behind_has_several_fetches_in_flight_until_it_catches_up():
+    script = Consuming()
+    serve(script.first_fetch(), 1, value=bytes(FETCH_BYTES))
+    requests = script.take()
+    assert len(requests) == 3
+    for request in requests:
+        assert script.take() == []
+        serve(request, 1)
+    script.expect(within=0)
+    assert script.poll() == [0, 1, 2, 3]
 
 
 def test_a_consumer_that_stops_reading_stops_fetching():
     script = Consuming(timeout=1)
     requests, served = [script.first_fetch()], 0
     while requests:
-        serve(requests[0], 1, value=bytes(1 << 20))
-        requests, served = script.take(), served + 1
-    assert served == PREFETCH_BYTES >> 20
+        serve(requests.pop(0), 1, value=bytes(FETCH_BYTES))
+        requests, served = requests + script.take(), served + 1
+    assert served == PREFETCH_BYTES // FETCH_BYTES + 2
     script.run(60)
     assert script.take() == []
     assert len(script.poll()) == served
-    assert script.first_fetch().positions[0].offset == served
+    assert script.poll() == []
+    assert script.take()[0].positions[0].offset == served
 
 
-def test_partitions_of_one_shard_take_turns():
-    script = Consuming(leaders=(1, 1, 1))
-    request, firsts = script.first_fetch(), []
-    for _ in range(6):
-        firsts.append(request.positions[0].partition.number)
-        serve(request, 1)
-        request = script.expect()
-    assert firsts == [0, 1, 2, 0, 1, 2]
+def test_a_refused_partition_rejoins_the_session_without_disturbing_the_others():
+    script = Consuming(leaders=(1, 1))
+    notify(script.first_fetch(), fetch.Refused(Failure.of(NotLeader("not yet"))))
+    assert script.expect(within=0).fetch.positions == []
+    rejoining = script.expect().fetch
+    assert (rejoining.sequence, [p.partition.number for p in rejoining.positions]) == (2, [0])
+
+
+def test_a_shard_that_falls_silent_in_mid_session_raises_after_the_timeout():
+    script = Consuming(timeout=2)
+    serve(script.first_fetch(), 1)
+    assert (script.poll(), script.poll(1.9)) == ([0], [])
+    with pytest.raises(mq.Unavailable):
+        script.poll(0.2)
 
 
 def test_a_reply_from_before_a_seek_is_dropped():

@@ -28,6 +28,16 @@ notices = st.one_of(
     st.builds(fetch.Refused, st.builds(Failure, unsigned(8), st.text(), st.booleans())),
 )
 
+fetches = st.builds(
+    fetch.Fetch,
+    unsigned(32),
+    unsigned(32),
+    st.lists(positions),
+    st.booleans(),
+    unsigned(32),
+    unsigned(64),
+)
+
 POSITION = fetch.Position(PartitionId(1, 2), 3, 4, None)
 STANDING = replication.Standing(POSITION, 7)
 ONE_POSITION = "0100000000000000 02000000 03000000 0400000000000000 ffffffff"
@@ -52,8 +62,10 @@ SAMPLES = [
     ),
     (
         fetch.decode_request,
-        fetch.encode_request(fetch.Fetch(500, 256, [POSITION], committed=True)),
-        "f4010000 00010000 01" + ONE_POSITION,
+        fetch.encode_request(
+            fetch.Fetch(500, 256, [POSITION], committed=True, session=7, sequence=9)
+        ),
+        "f4010000 00010000 01 07000000 0900000000000000" + ONE_POSITION,
     ),
     (
         fetch.decode_reply,
@@ -123,7 +135,7 @@ def test_produce_requests_round_trip(wait_for_isr, batches):
 
 
 @quick
-@given(st.builds(fetch.Fetch, unsigned(32), unsigned(32), st.lists(positions)))
+@given(fetches)
 def test_fetch_requests_round_trip(request):
     assert fetch.decode_request(memoryview(fetch.encode_request(request))) == request
 

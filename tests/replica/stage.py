@@ -130,9 +130,20 @@ class Stage:
         return self.call(node_id, Kind.PRODUCE, body, lambda body: produce.decode_reply(body)[0])
 
     def fetch(
-        self, node_id, offset=0, *, wait_ms=0, leader_epoch=None, last_epoch=None, committed=False
+        self,
+        node_id,
+        offset=0,
+        *,
+        wait_ms=0,
+        leader_epoch=None,
+        last_epoch=None,
+        committed=False,
+        client=None,
+        session=0,
+        sequence=0,
+        max_bytes=1 << 20,
     ):
-        """The result is a list of values, or a notice."""
+        """The result is a list of values, or a notice. Only a session's first lists a position."""
 
         def decode(body):
             for _, news in fetch.decode_reply(body):
@@ -143,8 +154,9 @@ class Stage:
 
         epoch = self.state.leader_epoch if leader_epoch is None else leader_epoch
         position = fetch.Position(PARTITION, epoch, offset, last_epoch)
-        body = fetch.encode_request(fetch.Fetch(wait_ms, 1 << 20, [position], committed))
-        return self.call(node_id, Kind.FETCH, body, decode)
+        listed = [] if sequence else [position]
+        request = fetch.Fetch(wait_ms, max_bytes, listed, committed, session, sequence)
+        return self.call(node_id, Kind.FETCH, fetch.encode_request(request), decode, client)
 
     def offsets(self, node_id, timestamp_ms=None):
         return self._ask(node_id, ListOffsets((PARTITION,), timestamp_ms, True)).result[0]
@@ -153,10 +165,11 @@ class Stage:
         body = msgspec.json.encode(request)
         return self.call(node_id, Kind.CONTROL, body, request.decode_reply)
 
-    def call(self, node_id, kind, body, decode):
-        client = b"%d" % next(self._numbers)
-        call = self._calls[client] = Call(decode)
-        header = Header(kind, 1, 0, len(body))
+    def call(self, node_id, kind, body, decode, client=None):
+        number = next(self._numbers)
+        client = client or b"%d" % number
+        call = self._calls[number] = Call(decode)
+        header = Header(kind, number, 0, len(body))
         self[node_id].host.request(client, header, memoryview(bytearray(body)))
         self.settle()
         return call
@@ -185,10 +198,11 @@ class Stage:
         effects = shard.host.end_turn()
         for effect in effects:
             match effect:
-                case Reply(client, header, body):
-                    self._calls[client].answer(header, body)
-                case AnswerFetch((client, header), answer):
-                    self._calls[client].answer(header.reply(0), _read(answer))
+                case Reply(_, header, body):
+                    self._calls[decode_header(header).request_id].answer(header, body)
+                case AnswerFetch(caller, answer):
+                    header = caller.header
+                    self._calls[header.request_id].answer(header.reply(0), _read(answer))
                 case AnswerPull(peer, answer):
                     message = _read(answer)
                     in_time = len(message) <= self.largest_reply_bytes
