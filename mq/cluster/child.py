@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import logging
 import os
 import signal
 import sys
@@ -11,6 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
+from mq.cluster.logs import configure_logging
 from mq.cluster.supervision import STATUS_INTERVAL, ChildSpec, FromChild, Status, ToChild, Update
 from mq.transport.loop import Loop
 from mq.transport.pipe import Pipe
@@ -35,15 +35,14 @@ def start_child(spec_type: type[Spec], role: Callable[[Spec], str]) -> Spec:
     # Left alone, glibc returns each large frame to the kernel and faults it in again.
     libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
     libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-    configure_logging(spec.log_level, f"node {spec.node_id} {role(spec)}")
+    configure_logging(spec.log_level, spec.log_format, spec.node_id, role(spec))
     gc.freeze()
     return spec
 
 
-def configure_logging(level: str, speaker: str) -> None:
-    logging.basicConfig(
-        level=level.upper(), format=f"%(asctime)s %(levelname)s {speaker}: %(message)s"
-    )
+def pin_loop(cpus: frozenset[int]) -> None:
+    """Move this thread alone. Call it once ZeroMQ's threads run: they stay on the helpers' CPUs."""
+    os.sched_setaffinity(0, cpus)
 
 
 class SupervisorLink:

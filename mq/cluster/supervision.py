@@ -30,6 +30,7 @@ class ChildSpec(Struct, frozen=True, kw_only=True):
     """A listening TCP socket. The supervisor keeps it, so addresses outlive restarts."""
 
     log_level: str
+    log_format: str = "text"
 
 
 class RingPair(Struct, frozen=True):
@@ -41,9 +42,13 @@ class RouterSpec(ChildSpec, frozen=True):
     rings: tuple[RingPair, ...]
     """One pair for each shard."""
 
+    loop_cpus: frozenset[int]
+    io_threads: int
+
 
 class ShardSpec(ChildSpec, frozen=True):
     number: int
+    loop_cpus: frozenset[int]
     rings: RingPair
     hot_tail_bytes: int
     """This shard's share of the page cache that the node keeps for recent records."""

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from mq.cluster.supervision import ChildSpec, FromChild, Status, ToChild
-from mq.node.cores import Cores
+from mq.machine.cpu_list import Cpus
 from mq.node.signals import STOP_SIGNALS
 from mq.protocol.errors import Unavailable
 from mq.transport.loop import Loop
@@ -81,13 +81,13 @@ class Child:
         self._pipe = Pipe(loop, ours.detach(), _FROM_CHILD, self._hear)
 
     def spawn(
-        self, module: str, spec: ChildSpec, folder: Path, fds: Iterable[int], cores: Cores
+        self, module: str, spec: ChildSpec, folder: Path, fds: Iterable[int], cpus: Cpus
     ) -> None:
         # Inheriting both masks leaves no moment in which the child could start an unpinned
         # thread, or die of a Ctrl-C that it has yet to ignore.
         own_signals = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        own_cores = os.sched_getaffinity(0)
-        os.sched_setaffinity(0, cores)
+        own_cpus = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, cpus)
         try:
             self._process = subprocess.Popen(
                 python_command(module, msgspec.json.encode(spec).decode()),
@@ -99,7 +99,7 @@ class Child:
         except OSError as error:
             raise Unavailable(f"Cannot start {self.name}: {error}.") from None
         finally:
-            os.sched_setaffinity(0, own_cores)
+            os.sched_setaffinity(0, own_cpus)
             signal.pthread_sigmask(signal.SIG_SETMASK, own_signals)
             self._theirs.close()
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from mq.coordinator.store.location import EtcdLocation, Location, parse_location
-from mq.node.cores import MAX_SHARDS
-from mq.node.cpu_list import format_cpus, parse_cpus
+from mq.machine.cpu_list import format_cpus, parse_cpus
 from mq.protocol import units
 from mq.protocol.errors import InvalidConfig
 from mq.transport.address import DEFAULT_PORT, Address
+
+MAX_SHARDS = 256
 
 _LOOPBACK = Address("127.0.0.1", DEFAULT_PORT)
 _SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True} | dict.fromkeys(
@@ -134,6 +135,9 @@ class NodeConfig:
             parse_cpus, "LIST", "The CPUs to use and pin shards to, such as 0-3,8", format_cpus
         ),
     ] = None
+    nic: Annotated[
+        str | None, Setting(str, "NAME", "The network interface that the router should be near")
+    ] = None
     store: Annotated[
         Location | None,
         Setting(parse_location, "URL", "Where metadata lives: sqlite:PATH or etcd://a:2379,b:2379"),
@@ -170,6 +174,9 @@ class NodeConfig:
     log_level: Annotated[
         str, _choice("The least that is logged", "debug", "info", "warning", "error")
     ] = "info"
+    log_format: Annotated[str, _choice("How each line of the log is written", "text", "json")] = (
+        "text"
+    )
 
     def __post_init__(self) -> None:
         if _is_wildcard(self.listen) and not self.advertise:

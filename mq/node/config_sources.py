@@ -5,7 +5,7 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mq.coordinator.store.location import SqliteLocation
 from mq.node.config import SETTINGS, NodeConfig, Setting, parse_path
@@ -16,14 +16,29 @@ from mq.protocol.settings import did_you_mean
 _MAX_FILE_BYTES = 64 << 10
 
 
+class Loaded(NamedTuple):
+    config: NodeConfig
+    sources: dict[str, str]
+    """The file, variable or flag that decided each setting that is not left to its default."""
+
+
 def load_config(file: Path | None, flags: Mapping[str, object]) -> NodeConfig:
+    return load_with_sources(file, flags).config
+
+
+def load_with_sources(file: Path | None, flags: Mapping[str, object]) -> Loaded:
     """The file, then `MQ_*` variables, then flags, of which those that are `None` do not count."""
-    values: dict[str, Any] = {}
-    if file:
-        values |= _read(_load_toml(file), f"{file}: ", file.absolute().parent)
-    values |= _read(_variables(), "In the MQ_* variables: ", Path())
-    values |= _read({key: flag for key, flag in flags.items() if flag is not None}, "", Path())
-    return NodeConfig(**values)
+    in_file = _read(_load_toml(file), f"{file}: ", file.absolute().parent) if file else {}
+    in_variables = {}
+    for name, text in _variables().items():
+        in_variables |= _read({name: text}, f"{variable_of(name)}: ", Path())
+    in_flags = _read({key: flag for key, flag in flags.items() if flag is not None}, "", Path())
+    sources = (
+        dict.fromkeys(in_file, str(file))
+        | {name: variable_of(name) for name in in_variables}
+        | {name: flag_of(name) for name in in_flags}
+    )
+    return Loaded(NodeConfig(**in_file | in_variables | in_flags), sources)
 
 
 def flag_of(setting: str) -> str:

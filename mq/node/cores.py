@@ -1,58 +1,147 @@
-"""How many shards a node runs, and on which cores each of its processes may run."""
+"""How many shards a node runs, and on which CPUs each of its threads may run.
 
-import re
-from collections.abc import Collection
+`mq serve` follows this plan and `mq tune` prints it. Cores are dealt out in order of their distance
+from the network card:
+
+    │ interrupts │ router's loop │ router's I/O threads │ shard 0 │ shard 1 │ ... │ spare │
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
+from mq.cluster.supervision import RING_BYTES
+from mq.machine.cpu_list import Cpus, format_cpus
+from mq.machine.files import SystemFiles
+from mq.machine.survey import Machine, survey
+from mq.machine.topology import Core, cpus_of
+from mq.node.config import NodeConfig
 from mq.protocol.errors import InvalidConfig
 
-MAX_SHARDS = 256
 MAX_DEFAULT_SHARDS = 32
-_FEWEST_CORES_TO_PIN = 4
-_RANGE = re.compile(r"\s*([0-9]{1,4})\s*(?:-\s*([0-9]{1,4})\s*)?")
+SHM_BYTES_PER_SHARD = 2 * RING_BYTES + (1 << 20)
 
-Cores = frozenset[int]
+_FEWEST_CORES_TO_PIN = 4
+_MAX_IO_THREADS = 4
+_MAX_INTERRUPT_CORES = 3
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where one process runs."""
+
+    loop: Cpus
+    helpers: Cpus
+    """For all its other threads: ZeroMQ's, and those that wait for the disk."""
 
 
 @dataclass(frozen=True)
 class CorePlan:
-    node: Cores
+    node: Cpus
     """For the supervisor and the coordinator, which must run promptly wherever there is room."""
 
-    router: Cores
-    shards: tuple[Cores, ...]
+    router: Seat
+    router_io_threads: int
+    shards: tuple[Seat, ...]
+    interrupts: Cpus = frozenset()
+    """Kept free for the network card's interrupts."""
+
+    spare: Cpus = frozenset()
+    unpinned_because: str | None = None
 
 
-def parse_cpus(text: str) -> tuple[int, ...]:
-    cores: set[int] = set()
-    for part in text.split(","):
-        match = _RANGE.fullmatch(part)
-        if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
-            raise ValueError(f"{text[:80]!r} is not a list of cores such as 0-3,8")
-        cores.update(span)
-    return tuple(sorted(cores))
+def survey_for(config: NodeConfig, files: SystemFiles) -> Machine:
+    hosts = [address.host for address in (config.listen, config.advertise) if address]
+    return survey(files, config.nic, hosts)
 
 
-def plan_cores(
-    cpus: Collection[int] | None, shards: int | None, allowed: Collection[int], ring_room: int
-) -> CorePlan:
-    """`allowed` is the affinity mask, and `ring_room` how many shards' rings would fit.
-
-    Unless `cpus` is given, shards are pinned only when they and the router fill the machine
-    exactly. Several such nodes still load all cores alike; smaller ones would all pick the same
-    cores and leave the rest idle. A small machine is left to the scheduler, since clients and the
-    kernel's own work take too large a part of it.
-    """
-    if cpus and (denied := set(cpus) - set(allowed)):
+def plan_cores(config: NodeConfig, machine: Machine) -> CorePlan:
+    usable = Cpus(config.cpus or machine.allowed)
+    if denied := usable - machine.allowed:
         raise InvalidConfig(
-            f"cpus names core {min(denied)}, which this process may not use. "
-            f"Choose from {','.join(map(str, sorted(allowed)))}."
+            f"cpus names CPU {min(denied)}, which is offline or not for this process to use. "
+            f"Choose from {format_cpus(machine.allowed)}."
         )
-    cores = sorted(cpus or allowed)
-    every = frozenset(cores)
-    count = shards or max(1, min(len(cores) - 1, MAX_DEFAULT_SHARDS, ring_room))
-    if not (cpus or count + 1 == len(cores) >= _FEWEST_CORES_TO_PIN):
-        return CorePlan(every, every, (every,) * count)
-    spare = max(len(cores) - count, 0)
-    pins = tuple(frozenset([cores[(spare + number) % len(cores)]]) for number in range(count))
-    return CorePlan(every, frozenset(cores[:spare]) or every, pins)
+    cores = _nearest_first(machine, usable)
+    filling = default_shards(machine, usable)
+    shards = config.shards or max(1, min(filling, machine.shm_free_bytes // SHM_BYTES_PER_SHARD))
+    if config.cpus or not (reason := _why_not_pin(machine, len(cores), shards, filling)):
+        return _pinned(cores, shards)
+    anywhere = Seat(usable, usable)
+    io_threads = _support_cores(min(_budget(machine, usable), 2 * shards))[0] or 1
+    return CorePlan(usable, anywhere, io_threads, (anywhere,) * shards, unpinned_because=reason)
+
+
+def default_shards(machine: Machine, usable: Cpus) -> int:
+    """How many fill these CPUs, if /dev/shm has room for their rings."""
+    cores = _budget(machine, usable)
+    return max(1, min(cores - 1 - sum(_support_cores(cores)), MAX_DEFAULT_SHARDS))
+
+
+def _budget(machine: Machine, usable: Cpus) -> int:
+    """How many cores the node can keep busy."""
+    cores = len(machine.topology.within(usable))
+    return int(min(cores, machine.cgroup.cpu_quota or cores))
+
+
+def _nearest_first(machine: Machine, usable: Cpus) -> list[Core]:
+    """By distance from the usable NUMA node that is nearest to the card."""
+    distance, cores = machine.topology.distance, machine.topology.within(usable)
+    home = cores[0].numa_node
+    if (card := machine.network.numa_node) is not None:
+        home = min(cores, key=lambda core: distance(card, core.numa_node)).numa_node
+    return sorted(cores, key=lambda core: (distance(home, core.numa_node), core.numa_node))
+
+
+def _support_cores(cores: int) -> tuple[int, int]:
+    """For I/O threads and for interrupts. Staggered, so that a core more is never a shard less."""
+    return min(cores // 8, _MAX_IO_THREADS), min(max(cores - 4, 0) // 8, _MAX_INTERRUPT_CORES)
+
+
+def _why_not_pin(machine: Machine, cores: int, shards: int, filling: int) -> str | None:
+    quota = machine.cgroup.cpu_quota
+    if quota and quota < len(machine.allowed):
+        return "a CPU quota means that these cores are shared"
+    if cores < _FEWEST_CORES_TO_PIN:
+        return f"with fewer than {_FEWEST_CORES_TO_PIN} cores the scheduler does better"
+    if shards >= cores:
+        return "there are not enough cores for the router and each shard to have one"
+    if shards < filling:
+        return "small nodes that share a machine would all pick the same cores"
+    return None
+
+
+def _pinned(cores: list[Core], shards: int) -> CorePlan:
+    every = cpus_of(cores)
+    if shards >= len(cores):
+        cores = _as_threads(cores)
+    if shards >= len(cores):
+        pins = (Cpus(cores[number % len(cores)].cpus) for number in range(shards))
+        return CorePlan(every, Seat(every, every), 1, tuple(Seat(pin, pin) for pin in pins))
+    io_wanted, interrupts_wanted = _support_cores(len(cores))
+    left = len(cores) - 1 - shards
+    io_count = min(io_wanted, left)
+    counts = (min(interrupts_wanted, left - io_count), 1, io_count, shards, None)
+    deck = iter(cores)
+    interrupts, (router,), io, for_shards, spare = (list(islice(deck, n)) for n in counts)
+    return CorePlan(
+        node=every,
+        router=Seat(Cpus(router.cpus[:1]), cpus_of(io)) if io else _seat(router, spare),
+        router_io_threads=io_count or 1,
+        shards=tuple(_seat(core, spare) for core in for_shards),
+        interrupts=cpus_of(interrupts),
+        spare=cpus_of(spare),
+    )
+
+
+def _as_threads(cores: Sequence[Core]) -> list[Core]:
+    """Each hardware thread as a core of its own, and no second thread before all first ones."""
+    threads = [(rank, cpu, core) for core in cores for rank, cpu in enumerate(core.cpus)]
+    threads.sort(key=lambda thread: thread[0])
+    return [Core((cpu,), core.numa_node, core.socket) for _, cpu, core in threads]
+
+
+def _seat(core: Core, spare: Sequence[Core]) -> Seat:
+    """Helpers get the loop's own CPU only if it has no sibling, since spare cores are shared."""
+    nearby = cpus_of(each for each in spare if each.numa_node == core.numa_node)
+    return Seat(Cpus(core.cpus[:1]), nearby.union(core.cpus[1:] or core.cpus))

@@ -16,9 +16,10 @@ from mq.cluster.supervision import (
     ShardSpec,
 )
 from mq.coordinator.store.location import SqliteLocation
+from mq.machine.cpu_list import Cpus
 from mq.node.children import AwakeClock, Child
 from mq.node.config import NodeConfig
-from mq.node.cores import CorePlan, Cores
+from mq.node.cores import CorePlan
 from mq.node.folder import STORE_FILE, DataFolder
 from mq.node.listeners import Listeners
 from mq.protocol.membership import Identity, Register
@@ -68,6 +69,7 @@ class Launcher:
             pipe_fd=child.pipe_fd,
             listener_fd=self._listeners.coordinator.fd,
             log_level=config.log_level,
+            log_format=config.log_format,
             store=self.store,
             store_ca_file=_absolute(config.store_ca_file),
             store_cert_file=_absolute(config.store_cert_file),
@@ -105,9 +107,12 @@ class Launcher:
             pipe_fd=child.pipe_fd,
             listener_fd=self._listeners.router.fd,
             log_level=self._config.log_level,
+            log_format=self._config.log_format,
             rings=pairs,
+            loop_cpus=self._cores.router.loop,
+            io_threads=self._cores.router_io_threads,
         )
-        return self._spawn(child, "mq.router", spec, pairs, self._cores.router)
+        return self._spawn(child, "mq.router", spec, pairs, self._cores.router.helpers)
 
     def _shard(self, number: int, pair: RingPair, receive: Receive) -> Child:
         child = Child(f"shard {number}", self.loop, self.clock, receive, started_at_revision=1)
@@ -117,19 +122,21 @@ class Launcher:
             pipe_fd=child.pipe_fd,
             listener_fd=self._listeners.shards[number].fd,
             log_level=self._config.log_level,
+            log_format=self._config.log_format,
             number=number,
+            loop_cpus=self._cores.shards[number].loop,
             rings=pair,
             hot_tail_bytes=self._config.hot_tail // len(self._cores.shards),
             reserve_bytes=self._config.disk_reserve,
             replica_lag_seconds=self._config.replica_lag / 1000,
         )
-        return self._spawn(child, "mq.shard", spec, [pair], self._cores.shards[number])
+        return self._spawn(child, "mq.shard", spec, [pair], self._cores.shards[number].helpers)
 
     def _spawn(
-        self, child: Child, module: str, spec: ChildSpec, pairs: Iterable[RingPair], cores: Cores
+        self, child: Child, module: str, spec: ChildSpec, pairs: Iterable[RingPair], cpus: Cpus
     ) -> Child:
         ring_fds = [fd for pair in pairs for fd in pair.requests.fds + pair.replies.fds]
-        child.spawn(module, spec, self._folder.path, [self._folder.lock_fd, *ring_fds], cores)
+        child.spawn(module, spec, self._folder.path, [self._folder.lock_fd, *ring_fds], cpus)
         self._children.append(child)
         return child
 

@@ -25,6 +25,7 @@ class Listeners(NamedTuple):
 
 
 def open_listeners(config: NodeConfig, shards: int, cleanup: ExitStack) -> Listeners:
+    check_peer_ports(config, shards)
     host = (config.advertise or config.listen).host
 
     def listen(port: int, setting: str, advertised_port: int = 0) -> Listener:
@@ -39,6 +40,15 @@ def open_listeners(config: NodeConfig, shards: int, cleanup: ExitStack) -> Liste
         for number in range(1 + shards)
     )
     return Listeners(router, coordinator, tuple(for_shards))
+
+
+def check_peer_ports(config: NodeConfig, shards: int) -> None:
+    first = config.peer_port
+    if first and first <= config.listen.port <= first + shards:
+        raise InvalidConfig(
+            f"The coordinator and the shards need the ports {first} to {first + shards}, and "
+            f"listen has {config.listen.port}. Set peer_port to {config.listen.port + 10}."
+        )
 
 
 def _listen(address: Address, setting: str) -> socket.socket:

@@ -11,6 +11,7 @@ from mq.node.folder import DataFolder
 from mq.node.launcher import Launcher
 from mq.node.links import CoordinatorLinks
 from mq.node.signals import StopSignals
+from mq.node.systemd import Systemd
 from mq.protocol.errors import InvalidConfig, Unavailable
 
 logger = logging.getLogger(__name__)
@@ -26,10 +27,13 @@ _POLL_SECONDS = 0.005
 
 
 class Supervisor:
-    def __init__(self, launcher: Launcher, folder: DataFolder, signals: StopSignals) -> None:
+    def __init__(
+        self, launcher: Launcher, folder: DataFolder, signals: StopSignals, systemd: Systemd
+    ) -> None:
         self._launcher = launcher
         self._folder = folder
         self._signals = signals
+        self._systemd = systemd
         self._loop = launcher.loop
         self._clock = launcher.clock
         self._active: ActiveCoordinator | None = None
@@ -45,6 +49,7 @@ class Supervisor:
             self._plane = DataPlane(self._launcher, self._folder, self._links, is_first=True)
             self._loop.every(1.0, lambda: self._plane.connect_to_standbys())
             if self._start():
+                self._systemd.ready()
                 on_ready()
                 self._keep_running()
             self._stop()
@@ -94,6 +99,7 @@ class Supervisor:
 
     def _stop(self) -> None:
         logger.info("Stopping. A second signal kills the node.")
+        self._systemd.stopping()
         plane = self._plane
         plane.leave()
         self._wait(lambda: plane.left or plane.failure() is not None, _HANDOVER_SECONDS)
@@ -142,6 +148,9 @@ class Supervisor:
         self._loop.turn(timeout)
         self._clock.now()
         self._plane.step()
+        admitted = self._plane.node_epoch is not None
+        recovering = admitted and not (self._plane.ready or self._signals.count)
+        self._systemd.report(self._status(), recovering=recovering)
 
     def _hear_coordinator(self, message: FromChild) -> None:
         if isinstance(message, Fatal):
@@ -154,18 +163,24 @@ class Supervisor:
         if self._plane.ready or self._clock.now() < self._explain_at:
             return
         self._explain_at = self._clock.now() + _EXPLAIN_EVERY_SECONDS
+        logger.warning("%s", self._status())
+
+    def _status(self) -> str:
+        if self._signals.count:
+            return "Stopping."
+        if self._plane.ready:
+            return f"Serving as node {self._folder.record.node_id}."
         if self._plane_restarts.due is not None:
-            logger.warning("Waiting for killed processes to end. A disk may be holding them.")
-        elif self._plane.node_epoch is not None:
-            logger.warning("Waiting for the shards to open their logs.")
-        elif self._active:
-            logger.warning(
-                "Waiting for the coordinator at %s to admit this node. If this lasts, check that "
-                "the address can be reached from here, and that the store is up.",
-                self._active.address,
+            return "Waiting for killed processes to end. A disk may be holding them."
+        if self._plane.node_epoch is not None:
+            return "Waiting for the shards to open their logs."
+        if self._active:
+            return (
+                f"Waiting for the coordinator at {self._active.address} to admit this node. If "
+                "this lasts, check that the address can be reached from here, and that the store "
+                "is up."
             )
-        else:
-            logger.warning("Waiting for the store %s to name a coordinator.", self._launcher.store)
+        return f"Waiting for the store {self._launcher.store} to name a coordinator."
 
 
 def _may_restart(restarts: Restarts, old: Sequence[Child], now: float) -> bool:

@@ -2,10 +2,12 @@
 
 import sys
 
-from mq.cluster.child import start_child
+from mq.cluster.child import pin_loop, start_child
 from mq.cluster.supervision import ShardSpec
 from mq.shard.process import Shard
 
 if __name__ == "__main__":
     spec = start_child(ShardSpec, lambda spec: f"shard {spec.number}")
-    sys.exit(0 if Shard(spec).run() else 1)
+    shard = Shard(spec)
+    pin_loop(spec.loop_cpus)
+    sys.exit(0 if shard.run() else 1)

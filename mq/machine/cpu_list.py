@@ -6,6 +6,8 @@ from itertools import groupby
 
 _RANGE = re.compile(r"\s*([0-9]{1,4})\s*(?:-\s*([0-9]{1,4})\s*)?")
 
+Cpus = frozenset[int]
+
 
 def parse_cpus(text: str) -> tuple[int, ...]:
     cpus: set[int] = set()
