@@ -27,6 +27,8 @@ _COMMANDS = (
     "txn",
     "cluster",
     "bench",
+    "tune",
+    "plan",
 )
 """Each is a module here, with a Typer called `app`. A command imports only its own."""
 

@@ -1,0 +1,1 @@
+"""How many nodes a workload needs, by arithmetic alone."""
