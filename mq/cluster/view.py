@@ -33,6 +33,8 @@ class View:
         self.term_id = change.term_id
         for topic_id in change.deleted_topics:
             self._delete_topic(topic_id)
+        for node_id in change.removed_nodes:
+            del self.nodes[node_id]
         self.nodes.update((node.id, node) for node in change.nodes)
         self.topics.update((topic.id, topic) for topic in change.topics)
         self.topic_ids.update((topic.name, topic.id) for topic in change.topics)

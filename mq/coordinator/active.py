@@ -5,7 +5,7 @@ included, before a write that began after it has succeeded: only that proves the
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from logging import WARNING
 from random import Random
 
@@ -16,6 +16,8 @@ from mq.coordinator.groups import Groups
 from mq.coordinator.internal import InternalTopics
 from mq.coordinator.journal import Courier
 from mq.coordinator.liveness import Liveness
+from mq.coordinator.moves import progress
+from mq.coordinator.moves.scheduler import Scheduler
 from mq.coordinator.publisher import Publisher
 from mq.coordinator.reports import Reports
 from mq.coordinator.requests import Requests
@@ -26,6 +28,7 @@ from mq.coordinator.transactions import Transactions
 from mq.protocol.errors import Error
 from mq.protocol.membership import Heartbeat, Refused, Register, ToCoordinator
 from mq.protocol.metadata import Change, Partition, PartitionId
+from mq.protocol.moves import MoveStatus
 
 RENEW_INTERVAL = 0.4
 
@@ -34,6 +37,9 @@ CONFIDENT_SECONDS = 0.9
 for a successor."""
 
 PREFERRED_LEADER_DELAY = 3.0
+
+STEPS_PER_RENEWAL = 5000
+"""Of a long decision. That many take some tens of milliseconds."""
 
 
 class Term:
@@ -53,8 +59,9 @@ class Term:
         self._publisher = Publisher(turn, view, holder.address, takeover.changes)
         self._roster = Roster(turn, self.state, self.liveness, self._publisher)
         self._reports = Reports(view)
-        self._dropped_in = {node.id: view.revision for node in view.nodes.values() if node.alive}
-        """By node, the last revision that may have dropped a replica from it."""
+        self._dropped_in = dict.fromkeys(view.nodes, view.revision)
+        """By node, the last revision that may have dropped a replica from it. A dead node counts
+        too: it may only be paused, and go on from where it stood."""
 
         self._return_at: OrderedDict[PartitionId, float] = OrderedDict()
         """When each partition goes back to its preferred leader, the soonest first."""
@@ -62,6 +69,7 @@ class Term:
         for partition in view.partitions.values():
             self._schedule_return(partition)
         self._internal = InternalTopics(turn, self._is_dropping, random)
+        self._scheduler = Scheduler(turn, self.state, self._is_dropping)
         self.courier = Courier(turn, view, random)
         want = self._internal.want
         self.groups = Groups(turn, view, self.courier, random, wall_clock_ms, want)
@@ -74,13 +82,21 @@ class Term:
         """Whether it has renewed its lease too recently for anyone to have taken over."""
         return self._turn.now - self._ledger.written_at < CONFIDENT_SECONDS
 
+    def describe_moves(self) -> MoveStatus:
+        return progress.describe(self.state, self._reports, self._scheduler.awaited_nodes())
+
     def receive(self, peer: bytes, message: ToCoordinator) -> None:
         if isinstance(message, Register):
             self._roster.register(peer, message)
             return
         view, sender = self.state.view, message.sender
         node = view.nodes.get(sender.node_id)
-        if message.cluster_id != view.cluster_id or node is None:
+        if message.cluster_id != view.cluster_id:
+            return
+        if sender.folder_id in self.state.removals:
+            self._publisher.send(peer, Refused(sender, nodes.removed(sender.node_id)))
+            return
+        if node is None:
             return
         if message.node_epoch < node.epoch:
             self._publisher.send(peer, Refused(sender, nodes.superseded(node)))
@@ -103,11 +119,14 @@ class Term:
                 return
             self._answer_requests()
             has_news = expired or self._roster.has_news or self._reports.have_news
-            is_due = self._is_return_due() or turn.now >= self._internal.due
+            due = min(self._internal.due, self._scheduler.due)
+            is_due = self._is_return_due() or turn.now >= due
             if has_news or is_due or self.requests.any_queued:
                 yield from self._decide_for_nodes(expired)
                 if turn.now >= self._internal.due:
                     yield from self._decide_for_internal_topics()
+                if turn.now >= self._scheduler.due:
+                    yield from self._decide_for_plan()
                 if self.requests.any_queued:
                     yield from self._decide_request()
                 if ledger.needs_snapshot(self.state):
@@ -115,7 +134,7 @@ class Term:
             elif turn.now >= (renew_at := ledger.written_at + RENEW_INTERVAL):
                 yield from ledger.renew()
             else:
-                yield Wait(min(renew_at, self.liveness.next_expiry(turn.now)))
+                yield Wait(min(renew_at, due, self.liveness.next_expiry(turn.now)))
 
     def _hear(self, peer: bytes, heartbeat: Heartbeat) -> None:
         if heartbeat.revision > self.state.view.revision:
@@ -137,7 +156,7 @@ class Term:
         while self._is_return_due():
             partition_id, _ = self._return_at.popitem(last=False)
             if partition_id in self.state.view.partitions:
-                partitions.return_to_preferred(draft, partition_id)
+                partitions.hand_to_rightful_leader(draft, partition_id)
         partitions.settle(draft, self._reports)
         entry = draft.entry()
         if entry or answers.refused:
@@ -150,18 +169,38 @@ class Term:
             partitions.settle(draft, self._reports)
             yield from self._store(draft.entry(), draft.lines)
 
+    def _decide_for_plan(self) -> Script[None]:
+        draft = Draft(self.state, self._wall_clock_ms())
+        self._scheduler.decide(draft)
+        partitions.settle(draft, self._reports)
+        if entry := draft.entry():
+            yield from self._store(entry, draft.lines)
+
     def _decide_request(self) -> Script[None]:
         draft, request = Draft(self.state, self._wall_clock_ms()), self.requests.begin()
         result: Result
+        steps = admin.decide(draft, request, self._reports, self._is_dropping, self._random)
         try:
-            result = admin.decide(draft, request, self._reports, self._is_dropping, self._random)
+            result = yield from self._keeping_lease(steps)
         except Error as error:
-            result, entry = error, None
+            result = error
+        if isinstance(result, Error) or admin.is_dry_run(request):
+            yield from self._ledger.renew()
         else:
             partitions.settle(draft, self._reports)
-            entry = draft.entry()
-        yield from self._store(entry, draft.lines)
+            yield from self._store(draft.entry(), draft.lines)
         self.requests.finish(result, self.state.view.revision)
+
+    def _keeping_lease(self, steps: Generator[None, None, Result]) -> Script[Result]:
+        """Heartbeats and groups are served during each renewal. The state stays as it is."""
+        while True:
+            try:
+                for _ in range(STEPS_PER_RENEWAL):
+                    next(steps)
+            except StopIteration as end:
+                result: Result = end.value
+                return result
+            yield from self._ledger.renew()
 
     def _store(self, entry: Entry | None, lines: list[Log]) -> Script[None]:
         yield from self._ledger.append(entry) if entry else self._ledger.renew()
@@ -175,6 +214,9 @@ class Term:
         for node in change.nodes:
             if node.id in view.nodes and node.epoch != view.nodes[node.id].epoch:
                 self._publisher.disconnect(node.id)
+        for node_id in change.removed_nodes:
+            self._publisher.disconnect(node_id)
+            self.liveness.forget(node_id)
         self._note_drops(change)
         self.state.apply(entry)
         self.liveness.follow(change.nodes, self._turn.now)
@@ -183,6 +225,7 @@ class Term:
             self._schedule_return(partition)
         self._publisher.publish(change)
         self._internal.follow(change)
+        self._scheduler.follow(entry)
         self.groups.follow(change)
         self.transactions.follow(change)
 
@@ -197,7 +240,7 @@ class Term:
         return self._publisher.settled_on(node_id) < self._dropped_in.get(node_id, 0)
 
     def _schedule_return(self, partition: Partition) -> None:
-        if elections.prefers_another_leader(partition):
+        if elections.rightful_leader(partition, self.state.view.nodes) is not None:
             self._return_at.setdefault(partition.id, self._turn.now + PREFERRED_LEADER_DELAY)
         else:
             self._return_at.pop(partition.id, None)

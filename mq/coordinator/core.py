@@ -19,9 +19,10 @@ from mq.protocol.control import CoordinatorRequest, CoordinatorStatus, DescribeC
 from mq.protocol.errors import Error, NotCoordinator, Unavailable
 from mq.protocol.groups import GroupRequest
 from mq.protocol.membership import ToCoordinator
+from mq.protocol.moves import DescribeMoves, MoveRequest
 from mq.protocol.transactions import TransactionRequest
 
-Request = CoordinatorRequest | GroupRequest | TransactionRequest
+Request = CoordinatorRequest | MoveRequest | DescribeMoves | GroupRequest | TransactionRequest
 StoreAnswer = dict[str, bytes] | bool | StoreUnavailable
 
 TICK_INTERVAL = 0.4
@@ -98,6 +99,8 @@ class Coordinator:
             losses = tuple(self._term.state.losses)
             status = CoordinatorStatus(self._store_name, self._store_error, losses)
             self._turn.emit(Reply(caller, status))
+        elif isinstance(request, DescribeMoves):
+            self._turn.emit(Reply(caller, self._term.describe_moves()))
         elif self._store_error is not None:
             self._turn.emit(Reply(caller, self._store_is_down()))
         else:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from mq.coordinator.effects import Log
-from mq.coordinator.state import REMEMBERED_LOSSES, Entry, Member, Notes, State
+from mq.coordinator.state import REMEMBERED_LOSSES, Entry, Member, Notes, Removal, State
 from mq.protocol.control import Election, PossibleLoss
 from mq.protocol.metadata import Change, Partition, PartitionId, Topic
 
@@ -15,6 +15,8 @@ class Draft:
         self.members = dict(state.members)
         self.topics: dict[int, Topic] = {}
         self.deleted_topics: list[int] = []
+        self.plan = state.plan
+        self.removals: list[Removal] = []
         self.unsettled: dict[PartitionId, None] = {}
         """The partitions to look at again, for an election or the end of a move."""
 
@@ -42,6 +44,10 @@ class Draft:
     def notes(self, partition_id: PartitionId) -> Notes:
         written = self._notes.get(partition_id) or self.state.notes.get(partition_id)
         return written or Notes(partition_id)
+
+    def destination(self, partition_id: PartitionId) -> tuple[int, ...]:
+        """Its replicas, once any move that is under way has ended."""
+        return self.notes(partition_id).target or self.partition(partition_id).replicas
 
     def put(self, partition: Partition) -> None:
         """Store the partition under its next version, even if nothing else differs."""
@@ -88,8 +94,11 @@ class Draft:
             topics=tuple(self.topics.values()),
             partitions=tuple(self._partitions.values()),
             deleted_topics=tuple(self.deleted_topics),
+            removed_nodes=tuple(sorted(view.nodes.keys() - self.nodes.keys())),
         )
         members = tuple(new for key, new in self.members.items() if new != state.members.get(key))
         losses = tuple(self._losses[-REMEMBERED_LOSSES:])
-        entry = Entry(change, members, tuple(self._notes.values()), losses)
+        plan = None if self.plan == state.plan else self.plan
+        notes, removals = tuple(self._notes.values()), tuple(self.removals)
+        entry = Entry(change, members, notes, losses, plan=plan, removals=removals)
         return None if entry == Entry(nothing) else entry

@@ -59,5 +59,13 @@ def led_despite_loss(partition: Partition, leader: int) -> Partition:
     return led_by(replace(partition, isr=(), eligible=(), last_full_isr=(leader,)), leader)
 
 
-def prefers_another_leader(partition: Partition) -> bool:
-    return partition.leader != partition.replicas[0] and partition.replicas[0] in partition.isr
+def rightful_leader(partition: Partition, nodes: Mapping[int, Node]) -> int | None:
+    """The in-sync replica that should take over: the preferred one, or any from a drained node."""
+    leader, preferred = partition.leader, partition.replicas[0]
+    if leader is None:
+        return None
+    if nodes[leader].drained:
+        in_sync = (node_id for node_id in partition.replicas if node_id in partition.isr)
+        return next((node_id for node_id in in_sync if not nodes[node_id].drained), None)
+    may_return = leader != preferred and preferred in partition.isr
+    return preferred if may_return and not nodes[preferred].drained else None

@@ -1,15 +1,15 @@
 """Makes each internal topic when it is first needed, and adds replicas as the cluster grows."""
 
 import math
-from collections.abc import Callable
 from logging import WARNING
 from random import Random
 
-from mq.coordinator import admin
+from mq.coordinator import topics
 from mq.coordinator.draft import Draft
 from mq.coordinator.effects import Log, Turn
+from mq.coordinator.moves.partition import IsDropping, move
 from mq.protocol.control import MoveReplicas
-from mq.protocol.errors import Error
+from mq.protocol.errors import Busy, Error
 from mq.protocol.metadata import Change, PartitionId, Topic
 from mq.protocol.settings import UNLIMITED, TopicConfig
 
@@ -26,7 +26,7 @@ RETRY_SECONDS = 1.0
 
 
 class InternalTopics:
-    def __init__(self, turn: Turn, is_dropping: Callable[[int], bool], random: Random) -> None:
+    def __init__(self, turn: Turn, is_dropping: IsDropping, random: Random) -> None:
         self.due = -math.inf
         """When to call `decide`."""
 
@@ -55,7 +55,7 @@ class InternalTopics:
                         return True
                 elif name in self._wanted:
                     topic = Topic(self._random.randrange(1, 1 << 53), name, 0, CONFIG)
-                    admin.grow(draft, topic, 1, _replica_count(draft), self._random)
+                    topics.grow(draft, topic, 1, topics.default_replica_count(draft), self._random)
                     return True
         except Error as error:
             self.due = self._turn.now + RETRY_SECONDS
@@ -68,15 +68,15 @@ class InternalTopics:
 
     def _add_replicas(self, draft: Draft, partition_id: PartitionId) -> bool:
         """By a move, so that the minimum ISR rises only once the newcomers have joined."""
-        target = draft.notes(partition_id).target or draft.partition(partition_id).replicas
-        spare = sorted(draft.live_nodes().difference(target))
-        if not spare or len(target) >= _replica_count(draft):
+        target = draft.destination(partition_id)
+        spare = sorted(
+            n.id for n in draft.nodes.values() if n.takes_replicas and n.id not in target
+        )
+        if not spare or len(target) >= topics.default_replica_count(draft):
             return False
+        if draft.notes(partition_id).planned:
+            raise Busy("The running plan moves it first.")
         racks = [draft.nodes[node_id].rack for node_id in target]
         added = min(spare, key=lambda node_id: racks.count(draft.nodes[node_id].rack))
-        admin.move(draft, MoveReplicas(partition_id, (*target, added)), self._is_dropping)
+        move(draft, MoveReplicas(partition_id, (*target, added)), self._is_dropping)
         return True
-
-
-def _replica_count(draft: Draft) -> int:
-    return max(1, min(admin.DEFAULT_REPLICAS, len(draft.nodes)))

@@ -124,6 +124,30 @@ def after_move(partition: Partition, target: tuple[int, ...], min_isr: int) -> P
         min_isr=min_isr,
         eligible=(),
         last_full_isr=(),
+        newcomers=(),
+        throttle=None,
+    )
+
+
+def may_drop_newcomers(partition: Partition) -> bool:
+    """Whether nothing rests on them: they have never counted, or enough others are in sync."""
+    counted = partition.isr + partition.eligible + partition.last_full_isr
+    others = _except(partition.isr, partition.newcomers)
+    return len(others) >= partition.min_isr or set(counted).isdisjoint(partition.newcomers)
+
+
+def without_newcomers(partition: Partition) -> Partition:
+    """Undo a move, dropping what it added from everything at once."""
+    in_sync = _except(partition.isr, partition.newcomers)
+    return replace(
+        partition,
+        replicas=partition.origin,
+        slots=tuple(partition.slot_of(node_id) for node_id in partition.origin),
+        leader=in_sync[0] if partition.leader in partition.newcomers else partition.leader,
+        leader_epoch=partition.leader_epoch + bool(partition.newcomers),
+        isr=in_sync,
+        newcomers=(),
+        throttle=None,
     )
 
 

@@ -163,7 +163,7 @@ def _chunk_key(number: int) -> str:
 
 
 def _weight(entry: Entry) -> int:
-    return ENTRY_WEIGHT + len(entry.change.partitions)
+    return ENTRY_WEIGHT + max(len(entry.change.partitions), len(entry.notes))
 
 
 def _damaged(error: Exception) -> UnusableStore:

@@ -36,6 +36,10 @@ class Liveness:
             else:
                 self._deadlines.pop(node.id, None)
 
+    def forget(self, node_id: int) -> None:
+        self._deadlines.pop(node_id, None)
+        self._heard_at.pop(node_id, None)
+
     def hear(self, node_id: int, now: float) -> None:
         self._heard_at[node_id] = now
         if node_id in self._deadlines:

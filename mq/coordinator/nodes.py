@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from mq.coordinator import isr, partitions
 from mq.coordinator.draft import Draft
-from mq.coordinator.state import Member
+from mq.coordinator.state import Member, Removal
 from mq.protocol.limits import MAX_NODES
 from mq.protocol.membership import Identity, Register
 from mq.protocol.metadata import Node
@@ -34,6 +34,8 @@ def objection(draft: Draft, registration: Register) -> str | None:
             f"revision {registration.highest_revision}. "
             "Point every node's --store at the cluster's current store."
         )
+    if sender.folder_id in draft.state.removals:
+        return removed(sender.node_id)
     member = draft.members.get(sender.node_id)
     if member is None:
         full = len(draft.members) >= MAX_NODES
@@ -52,6 +54,13 @@ def superseded(node: Node) -> str:
         f"A later start of node {node.id}, at {node.address}, has taken this one's place. "
         "If this data folder is a copy or a backup, use an empty one; "
         "if two nodes share the id, give one another --node-id."
+    )
+
+
+def removed(node_id: int) -> str:
+    return (
+        f"Node {node_id} was removed from its cluster, which no longer needs this data folder. "
+        "To join again, start on an empty one."
     )
 
 
@@ -87,12 +96,14 @@ def admit(draft: Draft, registration: Register) -> None:
         return
     draft.nodes[node_id] = Node(
         node_id,
-        epoch=before.epoch + 1 if before else 1,
+        epoch=(before.epoch if before else _last_epoch_of_removed(draft, node_id)) + 1,
         alive=True,
         address=registration.address,
         coordinator_address=registration.coordinator_address,
         shard_addresses=registration.shard_addresses,
         rack=registration.rack,
+        drained=before is not None and before.drained,
+        removing=before is not None and before.removing,
     )
     if before is None or member is None:
         draft.put_member(Member(sender))
@@ -123,3 +134,17 @@ def bury(draft: Draft, node_ids: Collection[int]) -> None:
 def revive(draft: Draft, node_id: int) -> None:
     draft.nodes[node_id] = replace(draft.nodes[node_id], alive=True)
     draft.unsettled.update(draft.state.loads[node_id].partitions)
+
+
+def forget(draft: Draft, node_id: int) -> None:
+    """Its id is free again, but its data folders are refused from now on."""
+    assert not draft.state.loads[node_id].partitions, f"node {node_id} still has replicas"
+    node, member = draft.nodes.pop(node_id), draft.members.pop(node_id)
+    starts = filter(None, (member.replaced, member.identity))
+    draft.removals += (Removal(start.folder_id, node_id, node.epoch) for start in starts)
+    draft.log(INFO, f"Node {node_id} is removed")
+
+
+def _last_epoch_of_removed(draft: Draft, node_id: int) -> int:
+    removals = draft.state.removals.values()
+    return max((each.node_epoch for each in removals if each.node_id == node_id), default=0)

@@ -16,7 +16,7 @@ def hear(draft: Draft, reports: Reports) -> None:
     """Act on what shards have reported since the last draft."""
     faults = []
     for node_id, node_epoch, report in reports.take_petitions():
-        if node_epoch != draft.nodes[node_id].epoch:
+        if node_id not in draft.nodes or node_epoch != draft.nodes[node_id].epoch:
             continue
         partition = draft.partition(report.partition)
         if isinstance(report, ProposeIsr):
@@ -46,14 +46,15 @@ def able_replicas(draft: Draft, partition: Partition) -> list[int]:
     return [each for each in partition.replicas if draft.nodes[each].alive and each != offline]
 
 
-def return_to_preferred(draft: Draft, partition_id: PartitionId) -> None:
+def hand_to_rightful_leader(draft: Draft, partition_id: PartitionId) -> None:
     partition = draft.partition(partition_id)
-    if elections.prefers_another_leader(partition):
-        draft.put(elections.led_by(partition, partition.replicas[0]))
+    if (successor := elections.rightful_leader(partition, draft.nodes)) is not None:
+        draft.put(elections.led_by(partition, successor))
 
 
 def settle(draft: Draft, reports: Reports) -> None:
     """Hold the elections, and end the moves, that the draft has made possible."""
+    drained = {node.id for node in draft.nodes.values() if node.drained}
     for partition_id in list(draft.unsettled):
         partition = draft.partition(partition_id)
         if partition.leader is None:
@@ -61,6 +62,8 @@ def settle(draft: Draft, reports: Reports) -> None:
         notes = draft.notes(partition_id)
         if notes.target:
             _end_move(draft, draft.partition(partition_id), notes.target)
+        if drained and draft.partition(partition_id).leader in drained:
+            hand_to_rightful_leader(draft, partition_id)
         if notes.offline is not None and draft.partition(partition_id).leader is not None:
             draft.put_notes(replace(draft.notes(partition_id), offline=None))
         if notes.emptied:
@@ -147,7 +150,10 @@ def _end_move(draft: Draft, partition: Partition, target: tuple[int, ...]) -> No
     if isr.may_end_move(partition, target):
         min_isr = isr.min_isr_for(draft.topic(partition.id.topic_id).config, len(target))
         draft.update(isr.after_move(partition, target, min_isr))
-        draft.put_notes(replace(draft.notes(partition.id), target=()))
+        hand_to_rightful_leader(draft, partition.id)
+        notes = draft.notes(partition.id)
+        planned = () if notes.planned == target else notes.planned
+        draft.put_notes(replace(notes, target=(), planned=planned))
 
 
 def _forget_refilled(draft: Draft, partition: Partition) -> None:

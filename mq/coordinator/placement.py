@@ -38,10 +38,23 @@ class Slots:
 
     def take(self, node_id: int, *, preferred: bool) -> int:
         if (node_id, preferred) not in self._free:
-            load = self._state.loads[node_id]
-            taken, first = (load.leader_slots, 0) if preferred else (load.follower_slots, 1)
-            self._free[node_id, preferred] = filterfalse(taken.__contains__, count(first))
+            taken, first = self._taken(node_id, preferred), 0 if preferred else 1
+            self._free[node_id, preferred] = filterfalse(taken.get, count(first))
         return next(self._free[node_id, preferred])
+
+    def _taken(self, node_id: int, preferred: bool) -> Counter[int]:
+        """A replica in a move counts as the kind that it will be."""
+        state, load = self._state, self._state.loads[node_id]
+        taken = (load.leader_slots if preferred else load.follower_slots).copy()
+        for partition_id in filter(load.partitions.__contains__, state.moving):
+            partition, target = (
+                state.view.partitions[partition_id],
+                state.notes[partition_id].target,
+            )
+            was = (partition.replicas[0] == node_id) == preferred
+            will_be = node_id in target and (target[0] == node_id) == preferred
+            taken[partition.slot_of(node_id)] += will_be - was
+        return taken
 
 
 def place(
@@ -64,19 +77,19 @@ def place(
 
 
 def _pool(state: State, replicas: int) -> list[Node]:
-    """The live nodes, and as few dead ones as will do."""
+    """The nodes that take replicas, and as few drained or dead ones as will do."""
     nodes = state.view.nodes.values()
-    live = [node for node in nodes if node.alive]
-    dead = [node for node in nodes if not node.alive]
-    dead.sort(key=lambda node: len(state.loads[node.id].partitions))
-    return live + dead[: max(0, replicas - len(live))]
+    takers = [node for node in nodes if node.takes_replicas]
+    others = [node for node in nodes if not node.takes_replicas and not node.removing]
+    others.sort(key=lambda node: (not node.alive, len(state.loads[node.id].partitions)))
+    return takers + others[: max(0, replicas - len(takers))]
 
 
 def _choose_leaders(
     state: State, pool: list[Node], siblings: Sequence[Partition], partitions: int, random: Random
 ) -> list[int]:
     led = Counter(sibling.replicas[0] for sibling in siblings)
-    live = [node.id for node in pool if node.alive]
+    live = [n.id for n in pool if n.takes_replicas] or [n.id for n in pool if n.alive]
     queue = sorted(
         _Burden(led[node_id], len(state.loads[node_id].leader_slots), random.random(), node_id)
         for node_id in live

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mq.cluster.view import View
 from mq.coordinator import elections
 from mq.protocol.metadata import Change, Node, Partition, PartitionId
-from mq.protocol.replication import LogEnd, ProposeIsr, ReplicaFault, Report
+from mq.protocol.replication import CopyProgress, LogEnd, ProposeIsr, ReplicaFault, Report
 
 
 class Petition(NamedTuple):
@@ -23,6 +23,7 @@ class Reports:
         self._petitions: dict[tuple[PartitionId, int, type], Petition] = {}
         self._ends: dict[PartitionId, dict[int, tuple[LogEnd, int]]] = {}
         self._with_new_ends: dict[PartitionId, None] = {}
+        self.copies: dict[PartitionId, CopyProgress] = {}
 
     @property
     def have_news(self) -> bool:
@@ -32,7 +33,10 @@ class Reports:
         partition = self._view.partitions.get(report.partition)
         if partition is None or node.id not in partition.replicas:
             return
-        if not isinstance(report, LogEnd):
+        if isinstance(report, CopyProgress):
+            if partition.newcomers and node.id == partition.leader:
+                self.copies[partition.id] = report
+        elif not isinstance(report, LogEnd):
             petition = Petition(node.id, node.epoch, report)
             self._petitions[partition.id, node.id, type(report)] = petition
         elif partition.leader is None and elections.still_holds(
@@ -55,13 +59,17 @@ class Reports:
         return {
             node_id: end
             for node_id, (end, node_epoch) in self._ends.get(partition.id, {}).items()
-            if elections.still_holds(end, node_epoch, partition, nodes[node_id])
+            if node_id in partition.replicas
+            and elections.still_holds(end, node_epoch, partition, nodes[node_id])
         }
 
     def forget_moot(self, change: Change) -> None:
         for partition in change.partitions:
             if partition.leader is not None:
                 self._ends.pop(partition.id, None)
+            if self.copies and not partition.newcomers:
+                self.copies.pop(partition.id, None)
         if change.deleted_topics:
             known = self._view.partitions
             self._ends = {key: ends for key, ends in self._ends.items() if key in known}
+            self.copies = {key: copy for key, copy in self.copies.items() if key in known}

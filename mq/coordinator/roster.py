@@ -39,7 +39,8 @@ class Roster:
         return bool(self._registrations or self._leaving or self._resumed)
 
     def is_current(self, identity: Identity) -> bool:
-        return self._state.members[identity.node_id].identity == identity
+        member = self._state.members.get(identity.node_id)
+        return member is not None and member.identity == identity
 
     def register(self, peer: bytes, registration: Register) -> None:
         if len(self._registrations) < MAX_NODES:

@@ -10,9 +10,11 @@ from mq.cluster.view import View
 from mq.protocol.control import PossibleLoss
 from mq.protocol.membership import Identity
 from mq.protocol.metadata import Change, Partition, PartitionId
+from mq.protocol.moves import Goal, PlanState
 
 REMEMBERED_LOSSES = 1000
 REMEMBERED_TERMS = 1000
+REMEMBERED_REMOVALS = 10_000
 
 
 class TermStart(NamedTuple):
@@ -31,12 +33,36 @@ class Member(Struct, frozen=True, omit_defaults=True):
     """The last start on the data folder that this one took over from."""
 
 
+class Removal(Struct, frozen=True):
+    """A data folder of a node that was removed. It may never join again."""
+
+    folder_id: str
+    node_id: int
+    node_epoch: int
+    """The last. A new node that takes the id counts on from there."""
+
+
+class Plan(Struct, frozen=True, omit_defaults=True):
+    """The latest rebalance, removal or change of replica count. Its moves are in `Notes`."""
+
+    id: int
+    goal: Goal
+    moves: int
+    throttle: int | None
+    state: PlanState = PlanState.RUNNING
+    cancelled: int = 0
+    """The moves that were left when it was cancelled."""
+
+
 class Notes(Struct, frozen=True, omit_defaults=True):
     """What only the coordinator knows about a partition."""
 
     id: PartitionId
     target: tuple[int, ...] = ()
     """During a move, the replicas that it will end with."""
+
+    planned: tuple[int, ...] = ()
+    """The replicas that the running plan gives it. That move waits until this is the `target`."""
 
     emptied: tuple[int, ...] = ()
     """The members of `last_full_isr` that have since lost their copy."""
@@ -53,6 +79,8 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     notes: tuple[Notes, ...] = ()
     losses: tuple[PossibleLoss, ...] = ()
     terms: tuple[TermStart, ...] = ()
+    plan: Plan | None = None
+    removals: tuple[Removal, ...] = ()
 
 
 @dataclass
@@ -74,6 +102,19 @@ class State:
         self.losses: deque[PossibleLoss] = deque(maxlen=REMEMBERED_LOSSES)
         self.terms: deque[TermStart] = deque(maxlen=REMEMBERED_TERMS)
         self.loads: defaultdict[int, Load] = defaultdict(Load)
+        self.plan: Plan | None = None
+        self.removals: dict[str, Removal] = {}
+        """By folder id, the oldest first."""
+
+        self.moving: dict[PartitionId, None] = {}
+        """The partitions whose notes have a `target`."""
+
+        self.planned: dict[PartitionId, None] = {}
+        """Those whose notes have `planned` replicas."""
+
+    @property
+    def running_plan(self) -> Plan | None:
+        return self.plan if self.plan and self.plan.state is PlanState.RUNNING else None
 
     def apply(self, entry: Entry) -> None:
         change = entry.change
@@ -82,7 +123,7 @@ class State:
             if topic := self.view.topics.get(topic_id):
                 for partition in self.view.partitions_of(topic):
                     self._unload(partition)
-                    self.notes.pop(partition.id, None)
+                    self._note(Notes(partition.id))
         for partition in change.partitions:
             old = self.view.partitions.get(partition.id)
             if old is None or old.replicas != partition.replicas:
@@ -92,10 +133,13 @@ class State:
         self.view.apply(change)
         self.members.update((member.identity.node_id, member) for member in entry.members)
         for notes in entry.notes:
-            if notes != Notes(notes.id):
-                self.notes[notes.id] = notes
-            else:
-                self.notes.pop(notes.id, None)
+            self._note(notes)
+        for node_id in change.removed_nodes:
+            del self.members[node_id]
+        self.removals.update((removal.folder_id, removal) for removal in entry.removals)
+        while len(self.removals) > REMEMBERED_REMOVALS:
+            del self.removals[next(iter(self.removals))]
+        self.plan = entry.plan or self.plan
         self.losses.extend(entry.losses)
         self.terms.extend(entry.terms)
 
@@ -105,8 +149,26 @@ class State:
         return ours is not None and ours.term_id != term_id
 
     def snapshot(self) -> Entry:
-        members, notes = tuple(self.members.values()), tuple(self.notes.values())
-        return Entry(self.view.snapshot(), members, notes, tuple(self.losses), tuple(self.terms))
+        return Entry(
+            self.view.snapshot(),
+            tuple(self.members.values()),
+            tuple(self.notes.values()),
+            tuple(self.losses),
+            tuple(self.terms),
+            self.plan,
+            tuple(self.removals.values()),
+        )
+
+    def _note(self, notes: Notes) -> None:
+        if notes != Notes(notes.id):
+            self.notes[notes.id] = notes
+        else:
+            self.notes.pop(notes.id, None)
+        for index, replicas in ((self.moving, notes.target), (self.planned, notes.planned)):
+            if replicas:
+                index[notes.id] = None
+            else:
+                index.pop(notes.id, None)
 
     def _load(self, partition: Partition) -> None:
         for rank, node_id in enumerate(partition.replicas):

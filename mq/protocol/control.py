@@ -18,6 +18,8 @@ from mq.protocol.wire import Buffer, decode_json
 
 Reply = TypeVar("Reply")
 TopicId = Annotated[int, Meta(ge=1, lt=1 << 53)]
+Throttle = Annotated[int, Meta(ge=1, lt=1 << 53)]
+"""The bytes a second that each node may send, and receive, to fill new replicas."""
 
 
 class Request(Struct, Generic[Reply], frozen=True, tag=True):
@@ -51,6 +53,8 @@ class NodeInfo(Struct, frozen=True):
     alive: bool
     shards: int
     rack: str | None
+    drained: bool = False
+    removing: bool = False
 
 
 class PartitionInfo(Struct, frozen=True):
@@ -172,6 +176,7 @@ class MoveReplicas(Request[Done], frozen=True):
 
     partition: PartitionId
     replicas: tuple[int, ...]
+    throttle: Throttle | None = None
 
 
 class Election(Struct, frozen=True):

@@ -29,6 +29,15 @@ class Node(Struct, frozen=True, omit_defaults=True):
     coordinator_address: str
     shard_addresses: tuple[str, ...]
     rack: str | None = None
+    drained: bool = False
+    """For maintenance: it leads only what no other node can, and gets no new replica."""
+
+    removing: bool = False
+    """Its replicas are moving off, and then it will be forgotten."""
+
+    @property
+    def takes_replicas(self) -> bool:
+        return self.alive and not self.drained and not self.removing
 
     def shard_for(self, slot: int) -> int:
         """The shard to which a replica is pinned."""
@@ -71,6 +80,21 @@ class Partition(Struct, frozen=True, omit_defaults=True):
     last_full_isr: tuple[int, ...] = ()
     """While the ISR is below `min_isr`, its members when it last was not."""
 
+    newcomers: tuple[int, ...] = ()
+    """During a move, the replicas that it has added."""
+
+    throttle: int | None = None
+    """The bytes a second that a node may spend on filling newcomers, this partition's included."""
+
+    @property
+    def origin(self) -> tuple[int, ...]:
+        """The replicas from before any move that is under way."""
+        return tuple([node_id for node_id in self.replicas if node_id not in self.newcomers])
+
+    @property
+    def catching_up(self) -> tuple[int, ...]:
+        return tuple([node_id for node_id in self.newcomers if node_id not in self.isr])
+
     def slot_of(self, node_id: int) -> int:
         return self.slots[self.replicas.index(node_id)]
 
@@ -103,6 +127,9 @@ class Change(Struct, frozen=True, omit_defaults=True):
 
     term_id: int = 0
     """Drawn at each takeover. A store that is restored uses revisions again, but not this."""
+
+    removed_nodes: tuple[int, ...] = ()
+    """None of them has a replica any more."""
 
 
 class ReplicaLabel(Struct, frozen=True):

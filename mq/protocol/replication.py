@@ -132,4 +132,17 @@ class LogEnd(Struct, frozen=True, tag=True):
     """The node started without the log's folder, and has not been in the ISR since."""
 
 
-Report = ProposeIsr | ReplicaFault | LogEnd
+class CopyProgress(Struct, frozen=True, tag=True):
+    """How far a leader has filled a move's new replicas. It decides nothing, and is only shown."""
+
+    partition: PartitionId
+    copy_bytes: int
+    copied_bytes: int
+    outpaced: bool
+    """One of them has lately gained nothing on the partition's writers."""
+
+    throttled: bool
+    """The throttle held that one back."""
+
+
+Report = ProposeIsr | ReplicaFault | LogEnd | CopyProgress

@@ -70,15 +70,19 @@ class Answer:
         self._add_known(fetch.encode_records_opening(position, 0, position.offset, *marks))
 
     def add_records(
-        self, source: Source, position: Position, below: int, committed: bool = False
+        self,
+        source: Source,
+        position: Position,
+        below: int,
+        committed: bool = False,
+        limit_bytes: int | None = None,
     ) -> bool:
         """Plan to read from the position on. False if the answer has no room for that."""
         if self._reads and self._budget_bytes <= 0:
             return False
         log = source.log
-        read = log.plan_read(
-            position.offset, below, max(self._budget_bytes, 1), committed=committed
-        )
+        max_bytes = min(self._budget_bytes, limit_bytes or self._budget_bytes)
+        read = log.plan_read(position.offset, below, max(max_bytes, 1), committed=committed)
         if read is None:
             return True
         if self._reads and read.size > self._budget_bytes + _OVERSHOOT_BYTES:

@@ -9,6 +9,7 @@ from mq.protocol.metadata import PartitionId
 from mq.protocol.replication import SESSION_LOST, Pull, ShardId, Standing, encode_reply_opening
 from mq.replica.answer import Answer, Served
 from mq.replica.context import Context
+from mq.replica.copies import Copies
 from mq.replica.effects import AnswerPull
 from mq.replica.leader import Leader
 from mq.replica.replicas import Replicas
@@ -43,13 +44,17 @@ class _Session:
     may be the first to hear of an election, and the other soon will."""
 
     ready: dict[PartitionId, None] = field(default_factory=dict)
+    held: dict[PartitionId, None] = field(default_factory=dict)
+    """Ready but for a move's throttle. Each tick tries them again."""
+
     new_watermarks: dict[PartitionId, None] = field(default_factory=dict)
 
 
 class Downstream:
-    def __init__(self, context: Context, replicas: Replicas) -> None:
+    def __init__(self, context: Context, replicas: Replicas, copies: Copies) -> None:
         self._context = context
         self._replicas = replicas
+        self._copies = copies
         self._sessions: dict[ShardId, _Session] = {}
         self._due: dict[_Session, None] = {}
         self._awaiting: dict[PartitionId, dict[ShardId, _Session]] = {}
@@ -66,6 +71,7 @@ class Downstream:
             partition = standing.position.partition
             session.standings[partition] = standing
             session.ready.pop(partition, None)
+            session.held.pop(partition, None)
             self._awaiting.setdefault(partition, {})[session.follower] = session
             self._consider(session, standing)
         self._due[session] = None
@@ -86,7 +92,13 @@ class Downstream:
                     session.new_watermarks[partition] = None
 
     def tick(self) -> None:
-        self._due.update(dict.fromkeys(self._sessions.values()))
+        for session in list(self._sessions.values()):
+            if session.follower.node in self._context.view.nodes:
+                session.ready.update(session.held)
+                session.held.clear()
+                self._due[session] = None
+            else:
+                self._end(session)
 
     def answer(self, now: float) -> None:
         """Answer each open pull that has news, or has waited long enough."""
@@ -94,8 +106,9 @@ class Downstream:
         for session in due:
             if session.asked_at is None or session.filling:
                 continue
+            limits = self._throttle(session, now) if self._copies.under_way else {}
             if session.ready or session.asked_at + KEEPALIVE_SECONDS <= now:
-                self._answer(session, now)
+                self._answer(session, limits, now)
 
     def _session_for(self, peer: bytes, pull: Pull) -> _Session | None:
         """The session that the pull continues or begins, unless the pull is stale or astray."""
@@ -110,12 +123,16 @@ class Downstream:
             self._context.effects.append(AnswerPull(peer, lost))
             return None
         if session:
-            session.asked_at = None
-            for partition in list(session.standings):
-                self._retire(session, partition)
+            self._end(session)
         session = _Session(pull.follower, pull.node_epoch, pull.session, peer)
         self._sessions[pull.follower] = session
         return session
+
+    def _end(self, session: _Session) -> None:
+        del self._sessions[session.follower]
+        session.asked_at = None
+        for partition in list(session.standings):
+            self._retire(session, partition)
 
     def _leader_for(self, position: Position) -> Leader | None:
         """Every pull is checked against the current leader epoch (KIP-320)."""
@@ -132,9 +149,24 @@ class Downstream:
             else:
                 session.new_watermarks[position.partition] = None
 
-    def _answer(self, session: _Session, now: float) -> None:
+    def _throttle(self, session: _Session, now: float) -> dict[PartitionId, int]:
+        """Hold back the new replicas that have had their share, and give the others' limits."""
+        limits = {}
+        for partition in list(session.ready):
+            if leader := self._replicas.leader(partition):
+                allowance = self._copies.allowance_bytes(leader, session.follower.node, now)
+                if allowance == 0:
+                    session.held[partition] = session.ready.pop(partition)
+                elif allowance is not None:
+                    limits[partition] = allowance
+        return limits
+
+    def _answer(self, session: _Session, limits: dict[PartitionId, int], now: float) -> None:
         def finished(reads: list[Served]) -> None:
             session.filling = False
+            for each in reads if limits else ():
+                if (partition := each.position.partition) in limits:
+                    self._copies.charge(partition, session.follower.node, each.size_bytes)
             self._context.meters.replication_bytes_out += sum(read.size_bytes for read in reads)
             self._due[session] = None
 
@@ -144,7 +176,7 @@ class Downstream:
         for partition in list(session.ready):
             position = session.standings[partition].position
             if leader := self._leader_for(position):
-                if not _add_news(answer, leader, position):
+                if not _add_news(answer, leader, position, limits.get(partition)):
                     break
                 self._retire(session, partition)
             else:
@@ -161,13 +193,15 @@ class Downstream:
         for partition in session.new_watermarks:
             position = session.standings[partition].position
             # A position that is ready may be one that diverges, and must learn nothing from ours.
-            if partition not in session.ready and (leader := self._leader_for(position)):
+            has_news = partition in session.ready or partition in session.held
+            if not has_news and (leader := self._leader_for(position)):
                 answer.add_watermark(position, leader.log)
         session.new_watermarks.clear()
 
     def _retire(self, session: _Session, partition: PartitionId) -> None:
         del session.standings[partition]
         session.ready.pop(partition, None)
+        session.held.pop(partition, None)
         session.new_watermarks.pop(partition, None)
         awaiting = self._awaiting[partition]
         del awaiting[session.follower]
@@ -175,7 +209,7 @@ class Downstream:
             del self._awaiting[partition]
 
 
-def _add_news(answer: Answer, leader: Leader, position: Position) -> bool:
+def _add_news(answer: Answer, leader: Leader, position: Position, limit_bytes: int | None) -> bool:
     """Add what the follower must do next. False if the answer has no room for it."""
     log = leader.log
     if position.offset < log.start_offset:
@@ -189,5 +223,5 @@ def _add_news(answer: Answer, leader: Leader, position: Position) -> bool:
     elif position.offset > log.end_offset:
         answer.add_notice(position, Diverged(None, 0))
     else:
-        return answer.add_records(leader, position, below=log.end_offset)
+        return answer.add_records(leader, position, below=log.end_offset, limit_bytes=limit_bytes)
     return True

@@ -11,6 +11,7 @@ from mq.protocol.replication import ShardId
 from mq.protocol.wire import Header, Kind
 from mq.replica.context import Clock, Context
 from mq.replica.control import ControlRequests
+from mq.replica.copies import Copies
 from mq.replica.downstream import Downstream
 from mq.replica.effects import Caller, Effect, Reply
 from mq.replica.fetches import Fetches
@@ -37,7 +38,8 @@ class ReplicaHost:
         self.replicas = Replicas(context)
         self._produces = Produces(context, self.replicas)
         self._fetches = Fetches(context, self.replicas)
-        self._downstream = Downstream(context, self.replicas)
+        self._copies = Copies(context, self.replicas)
+        self._downstream = Downstream(context, self.replicas, self._copies)
         self._upstream = Upstream(context)
         self._handlers = {
             Kind.PRODUCE: self._produces.receive,
@@ -56,6 +58,7 @@ class ReplicaHost:
         self._context.node_epoch = update.node_epoch
         self._context.view.apply(update.change)
         self.replicas.apply(update.change)
+        self._copies.apply(update.change)
         self._context.meters.forget(update.change.deleted_topics)
 
     def request(self, client: bytes, header: Header, body: memoryview) -> None:
@@ -92,6 +95,7 @@ class ReplicaHost:
         now = self._context.clock.monotonic()
         self._context.storage.tick(self._context.wall_ms())
         self._fetches.tick(now)
+        self._copies.tick(now)
         self._downstream.tick()
         self._upstream.tick(now)
         for partition, replica in list(self._restless.items()):

@@ -141,6 +141,11 @@ class Leader:
         if node_id not in self.state.isr:
             self._reconsider_isr(now)
 
+    def reach_of(self, node_id: int) -> int:
+        """The end of a replica's log, as far as this leader knows."""
+        progress = self._followers.get(node_id)
+        return progress.offset if progress else self.log.end_offset
+
     def share_cleaning(self) -> None:
         """Work out how far every replica has compacted, and let the followers know."""
         offset = isr.cleaned_by_all(self.state, self.log.cleaned_offset, self._followers)

@@ -95,8 +95,10 @@ class Upstream:
 
     def _pull(self, session: _Session, now: float) -> None:
         context = self._context
+        if not session.followers:
+            return  # Its leader's node may have been removed.
         addresses = context.view.nodes[session.leader.node].shard_addresses
-        if not session.followers or session.leader.number >= len(addresses):
+        if session.leader.number >= len(addresses):
             return
         asked = (session.followers[partition].next_standing() for partition in session.moved)
         standings = [standing for standing in asked if standing]

@@ -5,7 +5,7 @@ import msgspec
 from mq.cluster.view import View
 from mq.protocol.control import GetMetadata, Metadata, NodeInfo, PartitionInfo, TopicInfo
 from mq.protocol.errors import Unavailable
-from mq.protocol.metadata import Change, Partition
+from mq.protocol.metadata import Change, Node, Partition
 from mq.router.tally import Tally
 
 
@@ -33,10 +33,7 @@ class Directory:
             answered_by=self._node_id,
             coordinator=view.coordinator,
             coordinator_epoch=view.coordinator_epoch,
-            nodes=tuple(
-                NodeInfo(n.id, n.epoch, n.address, n.alive, len(n.shard_addresses), n.rack)
-                for _, n in sorted(view.nodes.items())
-            ),
+            nodes=tuple(_describe_node(node) for _, node in sorted(view.nodes.items())),
             topics=tuple(self._describe_topic(view.topic_ids[name]) for name in sorted(wanted)),
         )
         return msgspec.json.encode(metadata)
@@ -59,3 +56,16 @@ class Directory:
             min_isr=state.min_isr,
             awaited=(state.isr + state.eligible or state.last_full_isr) if leader is None else (),
         )
+
+
+def _describe_node(node: Node) -> NodeInfo:
+    return NodeInfo(
+        node.id,
+        node.epoch,
+        node.address,
+        node.alive,
+        len(node.shard_addresses),
+        node.rack,
+        node.drained,
+        node.removing,
+    )

@@ -56,4 +56,5 @@ def _condition_of(partition: Partition) -> _Condition:
     if partition.leader is None:
         return _Condition(offline=True)
     in_sync = len(partition.isr)
-    return _Condition(False, in_sync < len(partition.replicas), in_sync < partition.min_isr)
+    expected = len(partition.replicas) - len(partition.catching_up)
+    return _Condition(False, in_sync < expected, in_sync < partition.min_isr)

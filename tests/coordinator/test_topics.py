@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from mq.coordinator import admin
+from mq.coordinator import topics
 from mq.coordinator.requests import MAX_OPEN_REQUESTS
 from mq.protocol.control import AddPartitions, AlterTopic, CreateTopic, DeleteTopic, Done
 from mq.protocol.errors import Busy, InvalidConfig, InvalidRequest, TopicExists, UnknownTopic
@@ -72,7 +72,7 @@ def test_a_bad_request_is_named_and_changes_nothing(rig, request_, error, words)
 
 
 def test_the_cluster_has_a_limit_on_partitions(rig, monkeypatch):
-    monkeypatch.setattr(admin, "MAX_CLUSTER_PARTITIONS", 6)
+    monkeypatch.setattr(topics, "MAX_CLUSTER_PARTITIONS", 6)
     rig.ask(ORDERS)
     with pytest.raises(InvalidConfig, match="limit of 6"):
         rig.create(partitions=3)

@@ -1,0 +1,139 @@
+"""What each type of request needs of its sender. One that is not listed is for nodes alone."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from mq.cluster.access import Need, Rights
+from mq.protocol import access, control, groups, moves, stats, transactions
+from mq.protocol.control import Request
+from mq.protocol.wire import Kind
+
+Check = Callable[[Rights, Any], None]
+
+_OPEN_KINDS = frozenset((Kind.PRODUCE, Kind.FETCH, Kind.CONTROL))
+"""Their bodies say more. Each batch needs write on its topic and a producer id of the sender's
+own, each position needs read on its topic, and control requests follow `NEEDS`."""
+
+
+def authorize_kind(rights: Rights, kind: Kind) -> None:
+    if kind not in _OPEN_KINDS:
+        rights.require_node(f"requests of kind {kind.name}")
+
+
+def authorize(rights: Rights, request: Request[Any]) -> None:
+    """Raises `Unauthorized`."""
+    if rights.limited:
+        NEEDS.get(type(request), _nodes_only)(rights, request)
+
+
+def _nodes_only(rights: Rights, request: Request[Any]) -> None:
+    rights.require_node(type(request).__name__)
+
+
+def _any_key(rights: Rights, request: Request[Any]) -> None:
+    """The reply leaves out what the sender may not see."""
+
+
+def _cluster(need: Need) -> Check:
+    return lambda rights, _: rights.require(need, "cluster")
+
+
+def _group(need: Need) -> Check:
+    return lambda rights, request: rights.require(need, "group", request.group)
+
+
+def _create_topic(rights: Rights, request: control.CreateTopic) -> None:
+    rights.require("admin", "topic", request.name)
+
+
+def _topic_admin(rights: Rights, request: control.DeleteTopic) -> None:
+    rights.require_topic("admin", request.id)
+
+
+def _list_offsets(rights: Rights, request: control.ListOffsets) -> None:
+    rights.require_partitions("see", request.partitions)
+    if request.with_transactions:
+        rights.require("read", "cluster")
+
+
+def _member(rights: Rights, request: groups.MemberRequest) -> None:
+    rights.require("read", "group", request.sender.group)
+
+
+def _join(rights: Rights, request: groups.JoinGroup) -> None:
+    _member(rights, request)
+    for name in request.topics:
+        rights.require("read", "topic", name)
+
+
+def _commits(rights: Rights, sender: groups.Sender, commits: Iterable[groups.Commit]) -> None:
+    rights.require("read", "group", sender.group)
+    rights.require_partitions("read", (commit.partition for commit in commits))
+
+
+def _seek(rights: Rights, request: groups.SeekGroup) -> None:
+    rights.require("write", "group", request.group)
+    rights.require_partitions("see", (partition for partition, _ in request.offsets))
+
+
+def _skip(rights: Rights, request: groups.SkipRecord) -> None:
+    rights.require("write", "group", request.group)
+    rights.require_topic("see", request.partition.topic_id)
+
+
+def _transactional_id(need: Need) -> Check:
+    return lambda rights, asked: rights.require(need, "transactional-id", asked.transactional_id)
+
+
+def _enrol(rights: Rights, request: transactions.EnrolPartitions) -> None:
+    rights.require("write", "transactional-id", request.claim.transactional_id)
+    rights.require_partitions("write", request.partitions)
+
+
+def _end(rights: Rights, request: transactions.EndTransaction) -> None:
+    rights.require("write", "transactional-id", request.claim.transactional_id)
+    if request.offsets:
+        _commits(rights, request.offsets.sender, request.offsets.commits)
+
+
+NEEDS: dict[type[Request[Any]], Check] = {
+    control.GetMetadata: _any_key,
+    control.ListOffsets: _list_offsets,
+    control.Enrol: _nodes_only,
+    control.CreateTopic: _create_topic,
+    control.DeleteTopic: _topic_admin,
+    control.AlterTopic: _topic_admin,
+    control.AddPartitions: _topic_admin,
+    control.MoveReplicas: _cluster("admin"),
+    control.ElectAcceptingLoss: _cluster("admin"),
+    control.DescribeCoordinator: _cluster("read"),
+    moves.StartPlan: _cluster("admin"),
+    moves.CancelPlan: _cluster("admin"),
+    moves.ThrottleMoves: _cluster("admin"),
+    moves.DrainNode: _cluster("admin"),
+    moves.UndrainNode: _cluster("admin"),
+    moves.DescribeMoves: _cluster("read"),
+    groups.JoinGroup: _join,
+    groups.GroupHeartbeat: _member,
+    groups.CommitOffsets: lambda rights, asked: _commits(rights, asked.sender, asked.commits),
+    groups.LeaveGroup: _member,
+    groups.ListGroups: _any_key,
+    groups.DescribeGroup: _group("see"),
+    groups.DeleteGroup: _group("admin"),
+    groups.SeekGroup: _seek,
+    groups.SkipRecord: _skip,
+    transactions.InitProducer: _transactional_id("write"),
+    transactions.EnrolPartitions: _enrol,
+    transactions.EndTransaction: _end,
+    transactions.ListTransactions: _any_key,
+    transactions.AbortTransaction: _transactional_id("admin"),
+    stats.GetRouterStats: _cluster("read"),
+    stats.GetShardStats: _cluster("read"),
+    stats.MeasureBacklogs: _cluster("read"),
+    access.AllowKey: _cluster("admin"),
+    access.RevokeKeys: _cluster("admin"),
+    access.AddRules: _cluster("admin"),
+    access.RemoveRules: _cluster("admin"),
+    access.ListPrincipals: _cluster("admin"),
+    access.DescribeSelf: _any_key,
+}

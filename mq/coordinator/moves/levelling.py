@@ -1,0 +1,158 @@
+"""Evens out a layout's replicas, or its leaders, until no node has two more than it need have.
+
+The fullest node gives one to the emptiest that can take it, so nothing moves that need not. Where
+no direct step is allowed it looks for a chain: A gives to B, and B gives another to C.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Generator, Iterator
+from itertools import islice
+from typing import Protocol
+
+from mq.coordinator.moves.layout import Layout, Shelf
+
+_CANDIDATES = 16
+"""Leaderships compared for one step. More would hardly make the shards more even."""
+
+
+class _Goods(Protocol):
+    counts: dict[int, int]
+
+    def find(self, donor: int, taker: int) -> int | None:
+        """A partition in which the donor's place may go to the taker."""
+
+    def give(self, number: int, donor: int, taker: int) -> None: ...
+
+
+def level_replicas(layout: Layout, *, only_new: bool) -> Iterator[None]:
+    """Yields at each step. With `only_new`, it redirects copies but causes no further one."""
+    return _level(layout.takers, _Replicas(layout, only_new))
+
+
+def level_leaders(layout: Layout) -> Iterator[None]:
+    """Yields at each step. It only reorders replicas."""
+    leaders = _Leaders(layout)
+    for number in range(len(layout.targets)):
+        leaders.note(number)
+        yield
+    yield from _level(layout.takers, leaders)
+
+
+def _level(nodes: list[int], goods: _Goods) -> Iterator[None]:
+    counts, order = goods.counts, list(nodes)
+    while order:
+        order.sort(key=counts.__getitem__)
+        donor = order[-1]
+        if counts[donor] - counts[order[0]] <= 1:
+            return
+        givers, taker = yield from _search(donor, order, goods)
+        if taker is None:  # All that it reaches are about as full, and reach nobody else.
+            order = [node_id for node_id in order if node_id not in givers]
+            continue
+        while taker != donor:
+            giver = givers[taker]
+            # An earlier step of this chain may have used up the only partition that would do.
+            if (number := goods.find(giver, taker)) is None:
+                order.remove(donor)
+                break
+            goods.give(number, giver, taker)
+            taker = giver
+
+
+def _search(
+    donor: int, order: list[int], goods: _Goods
+) -> Generator[None, None, tuple[dict[int, int], int | None]]:
+    """For each node reached, the one that can give to it; and one with two fewer than the donor."""
+    givers, frontier = {donor: donor}, deque([donor])
+    while frontier:
+        giver = frontier.popleft()
+        for taker in order:
+            if taker in givers:
+                continue
+            yield
+            if goods.find(giver, taker) is not None:
+                givers[taker] = giver
+                if goods.counts[taker] <= goods.counts[donor] - 2:
+                    return givers, taker
+                frontier.append(taker)
+    return givers, None
+
+
+class _Replicas:
+    def __init__(self, layout: Layout, only_new: bool) -> None:
+        self.counts = layout.replica_counts
+        self._layout = layout
+        self._only_new = only_new
+        self._closed_racks: defaultdict[int, set[str | None]] = defaultdict(set)
+        """By node, the racks to which none of its replicas may go."""
+
+    def find(self, donor: int, taker: int) -> int | None:
+        layout = self._layout
+        rack, is_closed = layout.rack_of[taker], True
+        if rack in self._closed_racks[donor]:
+            return None
+        for shelf in self._shelves_in_turn(donor, taker):
+            numbers = layout.shelves[donor][shelf]
+            for _ in range(len(numbers)):
+                number = next(iter(numbers))
+                if layout.keeps_spread(number, donor, taker):
+                    if taker not in layout.targets[number]:
+                        return number
+                    is_closed = False
+                numbers.move_to_end(number)  # So that the next search need not pass it again.
+        if is_closed:
+            self._closed_racks[donor].add(rack)
+        return None
+
+    def give(self, number: int, donor: int, taker: int) -> None:
+        self._layout.swap(number, donor, taker)
+        for node_id in self._layout.targets[number]:
+            if node_id == taker or self._layout.rack_of[donor] != self._layout.rack_of[taker]:
+                self._closed_racks[node_id].clear()
+
+    def _shelves_in_turn(self, donor: int, taker: int) -> list[Shelf]:
+        """First what is free to move, then the kind that evens out leaders too, by shard."""
+        shelves, leaders = self._layout.shelves[donor], self._layout.leader_counts
+        surplus = self.counts[donor] - self.counts[taker]
+        leader_surplus = leaders[donor] - leaders[taker]
+        # Leaders go in proportion, so that every donor gives up its share of them.
+        leads = (
+            leader_surplus > 1 and leader_surplus * self.counts[donor] >= surplus * leaders[donor]
+        )
+        movable = (shelf for shelf in shelves if shelf.shard is None or not self._only_new)
+        return sorted(
+            movable, key=lambda s: (s.shard is not None, s.leads != leads, -len(shelves[s]))
+        )
+
+
+class _Leaders:
+    def __init__(self, layout: Layout) -> None:
+        self.counts = layout.leader_counts
+        self._layout = layout
+        self._followed: defaultdict[tuple[int, int], dict[int, None]] = defaultdict(dict)
+        """By leader and follower, the partitions that they share."""
+
+    def note(self, number: int) -> None:
+        leader, *followers = self._layout.targets[number]
+        for follower in followers:
+            self._followed[leader, follower][number] = None
+
+    def find(self, donor: int, taker: int) -> int | None:
+        """From the donor's fullest shard to the taker's emptiest."""
+        layout = self._layout
+
+        def leaders_beside(number: int, node_id: int) -> int:
+            shard = layout.shard_of(number, node_id)
+            return 0 if shard is None else len(layout.shelves[node_id][Shelf(True, shard)])
+
+        return min(
+            islice(reversed(self._followed.get((donor, taker), {})), _CANDIDATES),
+            key=lambda number: leaders_beside(number, taker) - leaders_beside(number, donor),
+            default=None,
+        )
+
+    def give(self, number: int, donor: int, taker: int) -> None:
+        for follower in self._layout.targets[number][1:]:
+            del self._followed[donor, follower][number]
+        self._layout.swap(number, donor, taker)
+        self.note(number)

@@ -1,0 +1,77 @@
+"""Tells how far the moves have come, and why any stands still."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from mq.coordinator.reports import Reports
+from mq.coordinator.state import State
+from mq.protocol.metadata import Partition
+from mq.protocol.moves import MoveProgress, MoveStatus, PlanProgress
+from mq.protocol.replication import CopyProgress
+
+MAX_LISTED_MOVES = 5000
+_MAX_OBSTACLES = 10
+
+
+def describe(state: State, reports: Reports, awaited_nodes: Iterable[int]) -> MoveStatus:
+    """`awaited_nodes` are those that the plan has yet to begin copying to."""
+    view, plan = state.view, state.plan
+    moving = (view.partitions[each] for each in islice(state.moving, MAX_LISTED_MOVES))
+    moves = tuple(_describe_move(state, each, reports.copies.get(each.id)) for each in moving)
+    obstacles = dict.fromkeys(move.obstacle for move in moves)
+    for node_id in awaited_nodes:
+        if not view.nodes[node_id].alive:
+            obstacles[_down(node_id)] = None
+        elif view.nodes[node_id].drained:
+            advice = f"Run `mq cluster undrain {node_id}`."
+            obstacles[f"Node {node_id} is drained, and moves wait for it. {advice}"] = None
+    progress = None
+    if plan:
+        done = plan.moves - plan.cancelled - len(state.planned)
+        progress = PlanProgress(
+            plan.id, str(plan.goal), plan.state, plan.moves, done, plan.throttle
+        )
+    return MoveStatus(progress, moves, tuple(islice(filter(None, obstacles), _MAX_OBSTACLES)))
+
+
+def _describe_move(state: State, partition: Partition, copy: CopyProgress | None) -> MoveProgress:
+    notes = state.notes[partition.id]
+    return MoveProgress(
+        state.view.topics[partition.id.topic_id].name,
+        partition.id.number,
+        partition.origin,
+        notes.target,
+        planned=bool(notes.planned),
+        copy_bytes=copy.copy_bytes if copy else None,
+        copied_bytes=copy.copied_bytes if copy else None,
+        obstacle=_obstacle(state, partition, notes.target, copy),
+    )
+
+
+def _obstacle(
+    state: State, partition: Partition, target: tuple[int, ...], copy: CopyProgress | None
+) -> str | None:
+    name = state.view.name_of(partition.id)
+    for node_id in target:
+        if not state.view.nodes[node_id].alive:
+            return _down(node_id)
+    if partition.leader is None:
+        return f"{name} has no leader to copy from. See `mq cluster health`."
+    if copy is None or not copy.outpaced:
+        return None
+    if copy.throttled:
+        return (
+            f"{name} is written faster than the throttle lets it be copied. "
+            "Raise that with `mq cluster throttle RATE`."
+        )
+    return (
+        f"{name} is written faster than it is copied, though no throttle holds it back. "
+        "See the logs of its new replicas' nodes."
+    )
+
+
+def _down(node_id: int) -> str:
+    return (
+        f"Node {node_id} is down, and moves wait for it. Start it, or run `mq cluster cancel` "
+        "and remove it."
+    )

@@ -1,0 +1,126 @@
+"""The new replicas that this shard's leaders are filling: their pace, and how far they have come.
+
+A throttle is for a whole node, whose shards and peers share no memory. They all have the metadata,
+though, so each gives a copy an equal share: of what its leader's node may send, or of what the new
+replica's node may receive, whichever is less.
+"""
+
+import logging
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from mq.protocol.metadata import Change, PartitionId
+from mq.protocol.replication import CopyProgress
+from mq.replica import isr
+from mq.replica.context import Context
+from mq.replica.leader import Leader
+from mq.replica.replicas import Replicas
+
+logger = logging.getLogger(__name__)
+
+BURST_SECONDS = 0.5
+"""A copy may save up this much of its share, which bridges late ticks."""
+
+REPORT_SECONDS = 0.5
+JUDGING_SECONDS = 3.0
+"""A copy that has gained nothing on the writers in this long is outpaced."""
+
+
+@dataclass(slots=True)
+class _Copy:
+    credited_at: float
+    judged_at: float
+    lag_when_judged: float = math.inf
+    end_when_judged: int = 0
+    credit_bytes: float = 0.0
+    """Below zero after a batch larger than the credit, as batches are whole."""
+
+    was_held: bool = False
+    outpaced: bool = False
+    throttled: bool = False
+
+
+class Copies:
+    def __init__(self, context: Context, replicas: Replicas) -> None:
+        self._context = context
+        self._replicas = replicas
+        self._moving: dict[PartitionId, None] = {}
+        """The partitions with a new replica to fill, in the whole cluster."""
+
+        self._received: Counter[int] = Counter()
+        self._copies: dict[tuple[PartitionId, int], _Copy] = {}
+        """Those from this node, by partition and new replica."""
+
+        self._report_at = 0.0
+
+    @property
+    def under_way(self) -> bool:
+        return bool(self._copies)
+
+    def apply(self, change: Change) -> None:
+        """Act on a change that the view has taken in."""
+        view, now = self._context.view, self._context.clock.monotonic()
+        concerned = self._moving | {each.id: None for each in change.partitions if each.newcomers}
+        states = [s for each in concerned if (s := view.partitions.get(each)) and s.newcomers]
+        self._moving = {state.id: None for state in states}
+        copying = [(s, n) for s in states for n in s.catching_up if view.nodes[n].alive]
+        self._received = Counter(node_id for _, node_id in copying)
+        ours = [(s.id, node_id) for s, node_id in copying if s.leader == self._context.me.node]
+        self._copies = {key: self._copies.get(key) or _Copy(now, now) for key in ours}
+
+    def allowance_bytes(self, leader: Leader, node_id: int, now: float) -> int | None:
+        """What a follower may be sent now, or `None` if there is no limit.
+
+        Nothing that producers wait for is held back: a replica that is in the ISR or proposed for
+        it, and one that an ISR below the minimum needs.
+        """
+        state = leader.state
+        if state.throttle is None or (copy := self._copies.get((state.id, node_id))) is None:
+            return None
+        if node_id in isr.awaited(state, leader.proposal) or not isr.meets_minimum(state):
+            return None
+        share = state.throttle / max(len(self._copies), self._received[node_id])
+        earned = share * (now - copy.credited_at)
+        copy.credit_bytes = min(copy.credit_bytes + earned, max(share * BURST_SECONDS, 1))
+        copy.credited_at = now
+        copy.was_held |= copy.credit_bytes < 1
+        return max(int(copy.credit_bytes), 0)
+
+    def charge(self, partition: PartitionId, node_id: int, sent_bytes: int) -> None:
+        """For what was sent under an allowance."""
+        if copy := self._copies.get((partition, node_id)):
+            copy.credit_bytes -= sent_bytes
+
+    def tick(self, now: float) -> None:
+        if now < self._report_at:
+            return
+        self._report_at = now + REPORT_SECONDS
+        for partition in dict.fromkeys(partition for partition, _ in self._copies):
+            if leader := self._replicas.leader(partition):
+                self._context.effects.append(self._progress(leader, now))
+
+    def _progress(self, leader: Leader, now: float) -> CopyProgress:
+        """Bytes are estimated from offsets, as if all records were of one size."""
+        state, log = leader.state, leader.log
+        records, copied_bytes, outpaced = log.end_offset - log.start_offset, 0, []
+        for node_id in state.newcomers:
+            lag = log.end_offset - max(leader.reach_of(node_id), log.start_offset)
+            copied_bytes += log.size_bytes * (records - lag) // max(records, 1)
+            if copy := self._copies.get((state.id, node_id)):
+                self._judge(copy, leader, lag, now)
+                outpaced += [copy] * copy.outpaced
+        copy_bytes = log.size_bytes * len(state.newcomers)
+        throttled = any(copy.throttled for copy in outpaced)
+        return CopyProgress(state.id, copy_bytes, copied_bytes, bool(outpaced), throttled)
+
+    def _judge(self, copy: _Copy, leader: Leader, lag: int, now: float) -> None:
+        if now < copy.judged_at + JUDGING_SECONDS and copy.lag_when_judged < math.inf:
+            return
+        end_offset = leader.log.end_offset
+        outpaced = lag >= copy.lag_when_judged and end_offset > copy.end_when_judged
+        if outpaced and not copy.outpaced:
+            name = self._context.view.name_of(leader.state.id)
+            logger.warning("%s is written faster than its new replica is filled", name)
+        copy.outpaced, copy.throttled, copy.was_held = outpaced, copy.was_held, False
+        copy.judged_at, copy.lag_when_judged, copy.end_when_judged = now, lag, end_offset
