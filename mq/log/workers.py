@@ -52,8 +52,11 @@ class ThreadWorkers:
     """Poll `fileno()`, and call `run_callbacks()` when it is readable."""
 
     def __init__(self) -> None:
+        # A thread starts on its creator's CPUs, and the loop may be pinned to one by then.
+        settle = partial(_run_on, os.sched_getaffinity(0))
         self._pools = {
-            lane: ThreadPoolExecutor(lane.threads, f"mq-{lane.name.lower()}") for lane in Lane
+            lane: ThreadPoolExecutor(lane.threads, f"mq-{lane.name.lower()}", settle)
+            for lane in Lane
         }
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._finished: deque[Callable[[], object]] = deque()
@@ -92,3 +95,8 @@ class ThreadWorkers:
         for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
         os.close(self._bell)
+
+
+def _run_on(cpus: set[int]) -> None:
+    with suppress(OSError):  # A cpuset has taken them all away since.
+        os.sched_setaffinity(0, cpus)

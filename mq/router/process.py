@@ -39,7 +39,7 @@ class Router:
     def __init__(self, spec: RouterSpec) -> None:
         loop = self._loop = Loop()
         self._node_id = spec.node_id
-        self._context = Context()
+        self._context = Context(spec.io_threads)
         self._directory = Directory(spec.node_id)
         self._clients = Clients(loop, self._context, spec.listener_fd, self._receive)
         self._shards = [
