@@ -98,6 +98,21 @@ def test_a_mistake_gets_one_line_that_names_it(load, text, message):
     assert str(raised.value).isprintable()
 
 
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("MQ_SHARDS", "many")
+    with pytest.raises(InvalidConfig, match="MQ_SHARDS: shards: 'many' is not"):
+        load_config(None, {})
+
+
+def test_a_switch_takes_the_usual_words_and_can_be_turned_off_again(load, monkeypatch):
+    assert load("insecure = true").insecure is load('insecure = "Yes"').insecure is True
+    assert load("insecure = true", insecure=False).insecure is False
+    monkeypatch.setenv("MQ_INSECURE", "0")
+    assert load("insecure = true").insecure is False
+    with pytest.raises(InvalidConfig, match="'maybe' is not true or false"):
+        load('insecure = "maybe"')
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(InvalidConfig, match=r"Cannot read .*absent\.toml: No such file"):
         load_config(tmp_path / "absent.toml", {})
