@@ -5,16 +5,17 @@ import msgspec
 from mq.protocol.control import Enrol, ListOffsets
 from mq.protocol.errors import Error, Failure
 from mq.protocol.metadata import PartitionId
+from mq.protocol.same_host import GetTicket
 from mq.protocol.stats import GetShardStats, MeasureBacklogs
 from mq.protocol.wire import decode_json
 from mq.replica.backlogs import Backlogs
 from mq.replica.census import Census
 from mq.replica.context import Context
-from mq.replica.effects import Caller, Reply
+from mq.replica.effects import Caller, IssueTicket, Reply
 from mq.replica.offsets import OffsetQueries
 from mq.replica.replicas import Replicas
 
-_REQUEST = msgspec.json.Decoder(ListOffsets | Enrol | GetShardStats | MeasureBacklogs)
+_REQUEST = msgspec.json.Decoder(ListOffsets | Enrol | GetTicket | GetShardStats | MeasureBacklogs)
 
 
 class ControlRequests:
@@ -34,6 +35,8 @@ class ControlRequests:
                 self._census.receive(caller)
             case MeasureBacklogs():
                 self._backlogs.receive(caller, request)
+            case GetTicket():
+                self._context.effects.append(IssueTicket(caller, request))
             case Enrol():
                 self._enrol_all(caller, request)
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from mq.protocol.replication import Report, ShardId
+from mq.protocol.same_host import GetTicket
 from mq.protocol.wire import Header
 from mq.replica.answer import Answer
 
@@ -34,6 +35,13 @@ class AnswerPull(NamedTuple):
     answer: Answer
 
 
+class IssueTicket(NamedTuple):
+    """Reply with a ticket for rings, or with why there is none."""
+
+    caller: Caller
+    request: GetTicket
+
+
 class SendPull(NamedTuple):
     """Send to a leader's shard, connecting first if need be. The message may be lost."""
 
@@ -46,4 +54,4 @@ class Disconnect(NamedTuple):
     leader: ShardId
 
 
-Effect = Reply | AnswerFetch | AnswerPull | SendPull | Disconnect | Report
+Effect = Reply | AnswerFetch | AnswerPull | IssueTicket | SendPull | Disconnect | Report
