@@ -2,7 +2,9 @@
 
 import difflib
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,17 +55,39 @@ def _load_toml(file: Path) -> dict[str, Any]:
     try:
         with file.open(encoding="utf-8-sig") as opened:
             text = opened.read(_MAX_FILE_BYTES + 1)
-        if len(text) <= _MAX_FILE_BYTES:
-            return tomllib.loads(text)
     except OSError as error:
         raise InvalidConfig(f"Cannot read {file}: {error.strerror}. Check --config.") from None
     except UnicodeDecodeError:
         raise InvalidConfig(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
+    if len(text) > _MAX_FILE_BYTES:
         raise InvalidConfig(
-            f'{file} is not TOML: {error}. Write one setting a line, as in listen = "host:7650".'
-        ) from None
-    raise InvalidConfig(f"{file} is over {units.format_bytes(_MAX_FILE_BYTES)}. Check --config.")
+            f"{file} is over {units.format_bytes(_MAX_FILE_BYTES)}. Check --config."
+        )
+    if not text.strip():
+        # A failed copy would otherwise start a new cluster of one, on the defaults.
+        raise InvalidConfig(f"{file} is empty. Put settings in it, or leave out --config.")
+    try:
+        return tomllib.loads(text, parse_float=str)
+    except (ValueError, RecursionError) as error:
+        raise InvalidConfig(f"{file} is not TOML: {error}. {_advice(text, error)}") from None
+
+
+def _advice(text: str, error: Exception) -> str:
+    """It never quotes a value: the file may be a key, given by mistake."""
+    place = re.search(r"at line (\d+), column (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1] if place else text.rpartition("\n")[2]
+    culprit = line[int(place[2]) - 1 :][:1] if place else ""
+    name, equals, value = map(str.strip, line.partition("="))
+    if not culprit.isascii():
+        return f"Retype the {unicodedata.name(culprit, 'character')} there as plain ASCII."
+    if line.startswith("```"):
+        return "Remove the ``` lines, which are Markdown's."
+    if equals and (setting := SETTINGS.get(name)) and "overwrite" not in str(error):
+        if setting.placeholder is None:
+            return f"Write {name} = true or {name} = false."
+        if '"' not in value:
+            return f'Put the value in quotes, as in {name} = "{setting.placeholder}".'
+    return 'Write each setting once, on a line of its own, as in listen = "host:7650".'
 
 
 def _variables() -> dict[str, str]:
@@ -100,11 +124,12 @@ def _read(given: Mapping[str, object], source: str, base: Path) -> dict[str, Any
 
 
 def _parse(setting: Setting, value: object) -> object:
-    if type(value) is list and all(type(item) is int for item in value):
+    if isinstance(value, list) and setting.placeholder == "LIST":
         value = ",".join(map(str, value))
-    text = str(value).strip()
+    if not (text := str(value).strip()):
+        raise ValueError("it is empty. Give a value, or leave the setting out")
     misplaced_switch = isinstance(value, bool) and setting.placeholder is not None
-    if misplaced_switch or isinstance(value, list) or not (text and text.isprintable()):
+    if misplaced_switch or isinstance(value, list) or not text.isprintable():
         raise ValueError(f"{text[:80]!r} is not a number or one line of text")
     return setting.parse(text)
 

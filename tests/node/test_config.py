@@ -37,7 +37,7 @@ def test_paths_in_a_file_begin_at_its_folder_and_flags_at_the_working_folder(loa
     config = load('data_dir = "data"\nstore = "sqlite:meta.db"')
     assert config.data_dir == tmp_path / "data"
     assert str(config.store) == f"sqlite:{tmp_path}/meta.db"
-    assert load("", data_dir="data").data_dir == Path("data")
+    assert load("# nothing", data_dir="data").data_dir == Path("data")
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,14 @@ def test_store_locations(given, meant):
         ("zzz = 2", "The settings are data_dir, listen"),
         ("[node]\nshards = 2", "no sections"),
         ("node_id = 1\nnode-id = 2", "node_id is set twice"),
-        ("listen = localhost:7650", "is not TOML"),
+        ("listen = localhost:7650", 'in quotes, as in listen = "HOST:PORT"'),
+        ("listen = \u201clocalhost\u201d", "Retype the LEFT DOUBLE QUOTATION MARK"),
+        ("# a\r\nshards =\u00a02", "Retype the NO-BREAK SPACE"),
+        ("```toml\nshards = 2\n```", "Remove the ``` lines"),
+        ("shards = 1\nshards = 2", "Write each setting once"),
+        ("\n", "is empty. Put settings in it"),
+        ('rack = ""', "rack: it is empty"),
+        ('store = "etcd://me:secret@a"', "store: a store's address takes no user or password"),
         ("shards = " + "[" * 5000, "is not TOML"),
         ("shards = 0x" + "f" * 5000, "shards: "),
         ("#" * 70_000, "is over 64KiB"),
@@ -96,6 +103,10 @@ def test_a_mistake_gets_one_line_that_names_it(load, text, message):
     with pytest.raises(InvalidConfig, match=re.escape(message)) as raised:
         load(text)
     assert str(raised.value).isprintable()
+
+
+def test_a_name_that_looks_like_a_number_is_kept_as_typed(load):
+    assert load("rack = 1.10").rack == "1.10"
 
 
 def test_a_bad_variable_is_named(monkeypatch):

@@ -34,6 +34,11 @@ Location = SqliteLocation | EtcdLocation
 def parse_location(text: str) -> Location:
     if match := _SQLITE.fullmatch(text.strip()):
         return SqliteLocation(Path(match[1]))
+    if "@" in text:
+        raise InvalidConfig(
+            "a store's address takes no user or password. Show etcd a certificate, with "
+            "store_cert_file."
+        )
     if match := _ETCD.fullmatch(text.strip()):
         endpoints = tuple(Address.parse(each, ETCD_PORT) for each in match[1].split(","))
         return EtcdLocation(endpoints, match[2] or "mq")
