@@ -26,6 +26,7 @@ _COMMANDS = (
     "dlq",
     "txn",
     "cluster",
+    "top",
     "bench",
     "tune",
     "plan",

@@ -102,6 +102,10 @@ class Directory:
         process = self._destination(self.metadata.coordinator, wire.COORDINATOR)
         return process and process._replace(coordinator_epoch=self.metadata.coordinator_epoch)
 
+    def address_of(self, node_id: int) -> Address:
+        """For one of `nodes`."""
+        return self._reached.get(node_id) or self._advertised[node_id]
+
     def outage(self) -> Error | None:
         """The error to give up with if no node is connected, or none will tell anything."""
         if self._exchange.connected and (self.refusal or self._answered >= self._wanted):
@@ -156,8 +160,7 @@ class Directory:
 
     def _destination(self, node_id: int, route: int) -> Destination | None:
         if node := self.nodes.get(node_id):
-            address = self._reached.get(node_id) or self._advertised[node_id]
-            return Destination(address, node.epoch, route)
+            return Destination(self.address_of(node_id), node.epoch, route)
         return None
 
     def _ask(self, address: Address) -> None:

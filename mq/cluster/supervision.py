@@ -74,6 +74,11 @@ class CoordinatorSpec(ChildSpec, frozen=True):
     """What the data folder remembers. A store that does not match is never written to."""
 
 
+class ExporterSpec(ChildSpec, frozen=True):
+    router_address: str
+    reserve_bytes: int
+
+
 # To a child.
 
 

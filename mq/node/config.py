@@ -15,6 +15,7 @@ from mq.transport.address import DEFAULT_PORT, Address
 
 MAX_SHARDS = 256
 
+_METRICS_PORT = 7651
 _LOOPBACK = Address("127.0.0.1", DEFAULT_PORT)
 _SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True} | dict.fromkeys(
     ("false", "no", "off", "0"), False
@@ -75,10 +76,10 @@ def parse_path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def _parse_listen(text: str) -> Address:
+def _parse_listen(text: str, default_port: int = DEFAULT_PORT) -> Address:
     if text.isdecimal():
         raise ValueError(f"{text!r} has no host. Write 127.0.0.1:{text}")
-    return Address.parse(text)
+    return Address.parse(text, default_port)
 
 
 def _parse_advertise(text: str) -> Address:
@@ -157,6 +158,14 @@ class NodeConfig:
             _within("1", "65000"),
             "PORT",
             "The coordinator's port; the shards take those that follow",
+        ),
+    ] = None
+    metrics_listen: Annotated[
+        Address | None,
+        Setting(
+            lambda text: _parse_listen(text, _METRICS_PORT),
+            "HOST:PORT",
+            "The address for Prometheus's /metrics, and for /health and /ready",
         ),
     ] = None
     hot_tail: Annotated[

@@ -10,6 +10,7 @@ from mq.cluster.supervision import (
     RING_BYTES,
     ChildSpec,
     CoordinatorSpec,
+    ExporterSpec,
     FromChild,
     RingPair,
     RouterSpec,
@@ -44,6 +45,7 @@ class Launcher:
         if isinstance(store, SqliteLocation):
             store = SqliteLocation(store.path.absolute())
         self.store = str(store)
+        self.serves_metrics = listeners.metrics_fd is not None
 
     def registration(self, *, may_be_clean: bool) -> Register:
         record = self._folder.record
@@ -88,6 +90,21 @@ class Launcher:
             pairs = tuple(_create_pair(own_copies) for _ in self._cores.shards)
             shards = [self._shard(number, pair, receive) for number, pair in enumerate(pairs)]
             return self._router(pairs, receive), shards
+
+    def exporter(self) -> Child:
+        child = Child("the exporter", self.loop, self.clock, lambda _: None, started_at_revision=0)
+        assert self._listeners.metrics_fd is not None
+        spec = ExporterSpec(
+            node_id=self._folder.record.node_id,
+            supervisor_pid=os.getpid(),
+            pipe_fd=child.pipe_fd,
+            listener_fd=self._listeners.metrics_fd,
+            log_level=self._config.log_level,
+            log_format=self._config.log_format,
+            router_address=str(self._listeners.local_router),
+            reserve_bytes=self._config.disk_reserve,
+        )
+        return self._spawn(child, "mq.exporter", spec, (), self._cores.node)
 
     def alive(self) -> list[Child]:
         self._children = [child for child in self._children if not child.gone]

@@ -22,6 +22,9 @@ class Listeners(NamedTuple):
     router: Listener
     coordinator: Listener
     shards: tuple[Listener, ...]
+    metrics_fd: int | None
+    local_router: Address
+    """Where this machine reaches the router, which the advertised address may not tell."""
 
 
 def open_listeners(config: NodeConfig, shards: int, cleanup: ExitStack) -> Listeners:
@@ -39,7 +42,11 @@ def open_listeners(config: NodeConfig, shards: int, cleanup: ExitStack) -> Liste
         listen(config.peer_port + number if config.peer_port else 0, "peer_port")
         for number in range(1 + shards)
     )
-    return Listeners(router, coordinator, tuple(for_shards))
+    metrics_fd = None
+    if config.metrics_listen:
+        flag = "--metrics-listen"
+        metrics_fd = cleanup.enter_context(_listen(config.metrics_listen, flag, flag)).fileno()
+    return Listeners(router, coordinator, tuple(for_shards), metrics_fd, _local(router.fd))
 
 
 def check_peer_ports(config: NodeConfig, shards: int) -> None:
@@ -51,7 +58,13 @@ def check_peer_ports(config: NodeConfig, shards: int) -> None:
         )
 
 
-def _listen(address: Address, setting: str) -> socket.socket:
+def _local(listener_fd: int) -> Address:
+    with socket.socket(fileno=os.dup(listener_fd)) as listener:
+        host, port, *_ = listener.getsockname()
+    return Address("127.0.0.1" if host in ("0.0.0.0", "::") else host, port)
+
+
+def _listen(address: Address, setting: str, host_setting: str = "--listen") -> socket.socket:
     family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
     try:
         resolved = socket.getaddrinfo(*address, family, socket.SOCK_STREAM)[0][4]
@@ -69,5 +82,5 @@ def _listen(address: Address, setting: str) -> socket.socket:
         cause = os.strerror(error.errno or 0).lower()
     raise InvalidConfig(
         f"Cannot listen on {address}: {cause}. "
-        "Give --listen an address of this machine and a port above 1023."
+        f"Give {host_setting} an address of this machine and a port above 1023."
     )

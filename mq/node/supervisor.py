@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from mq.cluster.supervision import ActiveCoordinator, Fatal, FromChild, Stop
 from mq.node.children import LONGEST_SLEEP_SECONDS, Child, Restarts
 from mq.node.data_plane import DataPlane
+from mq.node.exporter import keep_exporter
 from mq.node.folder import DataFolder
 from mq.node.launcher import Launcher
 from mq.node.links import CoordinatorLinks
@@ -48,6 +49,8 @@ class Supervisor:
             self._coordinator = self._launcher.coordinator(self._hear_coordinator)
             self._plane = DataPlane(self._launcher, self._folder, self._links, is_first=True)
             self._loop.every(1.0, lambda: self._plane.connect_to_standbys())
+            if self._launcher.serves_metrics:
+                keep_exporter(self._launcher)
             if self._start():
                 self._systemd.ready()
                 on_ready()

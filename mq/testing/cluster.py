@@ -19,7 +19,8 @@ class Cluster(LocalCluster):
 
     `config` holds node settings by name, and `node_config` further ones for single nodes, by id.
     The nodes share one SQLite file unless `store` is given. The temporary folder is made inside
-    `directory`. `prefixes` holds, by id, a command to run a node under.
+    `directory`. `prefixes` holds, by id, a command to run a node under. With `metrics`, each node
+    serves them at its `metrics_url`.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class Cluster(LocalCluster):
         store: str | None = None,
         config: Settings | None = None,
         *,
+        metrics: bool = False,
         directory: str | os.PathLike[str] | None = None,
         node_config: Mapping[int, Settings] | None = None,
         prefixes: Mapping[int, Sequence[str]] | None = None,
@@ -40,7 +42,8 @@ class Cluster(LocalCluster):
         shared = {"shards": shards, **({"store": store} if store else {}), **(config or {})}
         settings = {
             node_id: {
-                "listen": f"127.0.0.1:{self._borrowed.enter_context(reserved_port())}",
+                "listen": self._free_address(),
+                **({"metrics_listen": self._free_address()} if metrics else {}),
                 **shared,
                 **(node_config or {}).get(node_id, {}),
             }
@@ -50,6 +53,9 @@ class Cluster(LocalCluster):
 
     def __exit__(self, *exception: object) -> None:
         self._release()
+
+    def _free_address(self) -> str:
+        return f"127.0.0.1:{self._borrowed.enter_context(reserved_port())}"
 
     def _release(self) -> None:
         with self._borrowed:

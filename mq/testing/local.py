@@ -95,6 +95,12 @@ class LocalCluster:
         """The node's `host:port`, the same across restarts."""
         return str(self._settings_of(node_id)["listen"])
 
+    def metrics_url(self, node_id: int, page: str = "metrics") -> str:
+        """Where the node serves `metrics`, `health` or `ready`."""
+        if not (address := self._settings_of(node_id).get("metrics_listen")):
+            raise InvalidConfig(f"Node {node_id} serves no metrics. Pass `metrics=True`.")
+        return f"http://{address}/{page}"
+
     def data_dir(self, node_id: int) -> Path:
         """The node's data folder."""
         return Path(str(self._settings_of(node_id)["data_dir"]))

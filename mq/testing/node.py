@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from mq.cluster.processes import processes_under
 from mq.node.children import python_command, python_environment
 from mq.node.config import SETTINGS
 from mq.node.config_sources import variable_of
@@ -100,19 +101,6 @@ class LocalNode:
         return Unavailable(
             "\n".join([f"{self._name} {what}. Its log ends:", *lines[-_LAST_LINES:]])
         )
-
-
-def processes_under(supervisor_pid: int) -> dict[str, int]:
-    """The pids of a node on this machine, by role."""
-    roles = {"supervisor": supervisor_pid}
-    for child in psutil.Process(supervisor_pid).children():
-        with suppress(psutil.NoSuchProcess):
-            match child.cmdline():
-                case [*_, "mq.shard", spec]:
-                    roles[f"shard-{msgspec.json.decode(spec)['number']}"] = child.pid
-                case [*_, "mq.router" | "mq.coordinator" as module, _]:
-                    roles[module.removeprefix("mq.")] = child.pid
-    return roles
 
 
 def _readable(fd: int) -> bool:

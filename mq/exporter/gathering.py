@@ -1,0 +1,94 @@
+"""Gathers what a scrape shows: from the node over the wire, and from the operating system."""
+
+import shutil
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+from mq.client import arguments
+from mq.client.driver import Driver
+from mq.client.group.lag import LagReport, LagWatch
+from mq.client.session import Operation
+from mq.client.watching import NodeSample, ask_once, sample_node
+from mq.cluster.processes import processes_under
+from mq.cluster.supervision import PARTITIONS_FOLDER, ExporterSpec
+from mq.protocol import wire
+from mq.protocol.control import CoordinatorStatus, DescribeCoordinator
+from mq.protocol.errors import Error
+from mq.transport.address import Address
+
+_PATIENCE_SECONDS = 2.0
+"""For each of the node, its coordinator and the lag. Prometheus waits 10 s for them all."""
+
+
+class ProcessFigures(NamedTuple):
+    cpu_seconds: float
+    resident_bytes: int
+    started_at: float
+
+
+class Gathered(NamedTuple):
+    node_id: int
+    sample: NodeSample | None
+    coordinator: CoordinatorStatus | None
+    """Only on the node whose coordinator is active, and so is the lag."""
+
+    lag: LagReport | None
+    now: float
+    processes: dict[str, ProcessFigures]
+    disk_size_bytes: int
+    disk_free_bytes: int
+    disk_reserve_bytes: int
+
+
+class Gatherer:
+    """Its calls block, and may come from several threads. It connects at the first."""
+
+    def __init__(self, spec: ExporterSpec) -> None:
+        self._spec = spec
+        self._router = Address.parse(spec.router_address)
+        self._session = arguments.new_session(spec.router_address, _PATIENCE_SECONDS, None, "tcp")
+        self._driver = Driver(self._session)
+        self._lag = LagWatch(self._session, time.time)
+
+    def sample(self) -> NodeSample | None:
+        with suppress(Error):
+            return self._driver.run(sample_node(self._session, self._router, _deadline()))
+        return None
+
+    def everything(self) -> Gathered:
+        sample = self.sample()
+        coordinator, lag = self._driver.run(self._ask_coordinator()) if sample else (None, None)
+        disk = shutil.disk_usage(PARTITIONS_FOLDER)
+        return Gathered(
+            *(self._spec.node_id, sample, coordinator, lag, time.monotonic(), self._processes()),
+            *(disk.total, disk.free, self._spec.reserve_bytes),
+        )
+
+    def _ask_coordinator(self) -> Operation[tuple[CoordinatorStatus | None, LagReport | None]]:
+        try:
+            status = yield from ask_once(
+                self._session, self._router, wire.COORDINATOR, DescribeCoordinator(), _deadline()
+            )
+        except Error:
+            self._lag.forget()
+            return None, None
+        report = yield from self._lag.report(_deadline())
+        return status, report if isinstance(report, LagReport) else None
+
+    def _processes(self) -> dict[str, ProcessFigures]:
+        figures = {}
+        for role, pid in processes_under(self._spec.supervisor_pid).items():
+            with suppress(psutil.NoSuchProcess):
+                process = psutil.Process(pid)
+                times = process.cpu_times()
+                figures[role] = ProcessFigures(
+                    times.user + times.system, process.memory_info().rss, process.create_time()
+                )
+        return figures
+
+
+def _deadline() -> float:
+    return time.monotonic() + _PATIENCE_SECONDS

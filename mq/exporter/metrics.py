@@ -1,0 +1,228 @@
+"""Every metric, defined once: the exposition and the manual's table both follow from `METRICS`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.metrics_core import Metric as Family
+from prometheus_client.registry import Collector
+
+from mq import __version__
+from mq.client.group.lag import GroupLag
+from mq.exporter import probes
+from mq.exporter.gathering import Gathered, ProcessFigures
+from mq.exporter.scrape import Scrape, TopicTotals
+from mq.protocol import errors
+from mq.protocol.control import CoordinatorStatus
+from mq.protocol.stats import LATENCY_BOUNDS_SECONDS, ClusterCounts, Latencies, ShardStats
+
+Series = Iterable[tuple[tuple[object, ...], float | Latencies]]
+
+_USUAL_ERRORS = (
+    *(errors.Busy, errors.NotLeader, errors.Unavailable, errors.NotEnoughReplicas),
+    *(errors.DiskFull, errors.StorageFailed, errors.CorruptRecord, errors.Unauthorized),
+)
+"""These begin at 0, because `rate` misses the step by which a series first appears."""
+
+
+class Source(NamedTuple):
+    labels: tuple[str, ...]
+    read: Callable[[Scrape], Series]
+
+
+class Metric(NamedTuple):
+    name: str
+    source: Source
+    meaning: str
+
+    @property
+    def kind(self) -> Literal["counter", "histogram", "gauge"]:
+        """Its name tells, by Prometheus's conventions."""
+        if self.name.endswith("_duration_seconds"):
+            return "histogram"
+        return "counter" if self.name.endswith("_total") else "gauge"
+
+
+def _node(read: Callable[[Gathered], float | None]) -> Source:
+    return Source((), lambda s: [] if (value := read(s.gathered)) is None else [((), value)])
+
+
+def _cluster(read: Callable[[ClusterCounts], float]) -> Source:
+    return _node(
+        lambda g: read(g.sample.router.cluster) if g.sample and g.sample.router.revision else None
+    )
+
+
+def _coordinator(read: Callable[[CoordinatorStatus], float]) -> Source:
+    return _node(lambda g: read(g.coordinator) if g.coordinator else None)
+
+
+def _shard(read: Callable[[ShardStats], float | Latencies]) -> Source:
+    return Source(("shard",), lambda s: (((n,), read(each)) for n, each in s.shards.items()))
+
+
+def _topic(read: Callable[[TopicTotals], float]) -> Source:
+    return Source(("topic",), lambda s: (((name,), read(t)) for name, t in s.topics.items()))
+
+
+def _group(read: Callable[[GroupLag], float]) -> Source:
+    return Source(("group", "topic"), lambda s: (((g.group, g.topic), read(g)) for g in s.lags))
+
+
+def _process(read: Callable[[ProcessFigures], float]) -> Source:
+    return Source(
+        ("process",), lambda s: (((role,), read(p)) for role, p in s.gathered.processes.items())
+    )
+
+
+def _ring_fills(scrape: Scrape) -> Series:
+    for number, fill in enumerate(scrape.router.rings if scrape.router else ()):
+        yield (number, "requests"), fill.requests
+        yield (number, "replies"), fill.replies
+
+
+def _ring_backlogs(scrape: Scrape) -> Series:
+    rings = scrape.router.rings if scrape.router else ()
+    return (((number,), fill.backlog_bytes) for number, fill in enumerate(rings))
+
+
+def _errors(scrape: Scrape) -> Series:
+    usual = {error.__name__ for error in _USUAL_ERRORS if scrape.has_totals}
+    return (((name,), scrape.errors[name]) for name in sorted(usual | set(scrape.errors)))
+
+
+# fmt: off
+METRICS = (
+    Metric("mq_node_info",
+           Source(("node", "version"), lambda s: [((s.gathered.node_id, __version__), 1)]),
+           "Always 1"),
+    Metric("mq_node_ready", _node(lambda g: probes.why_unready(g.sample) is None),
+           "1 while `/ready` succeeds"),
+    Metric("mq_messages_in_total", _shard(lambda s: s.traffic.messages_in),
+           "Records appended as leader. A retry counts once"),
+    Metric("mq_bytes_in_total", _shard(lambda s: s.traffic.bytes_in),
+           "Their bytes, as stored"),
+    Metric("mq_messages_out_total", _shard(lambda s: s.traffic.messages_out),
+           "Offsets served to consumers"),
+    Metric("mq_bytes_out_total", _shard(lambda s: s.traffic.bytes_out),
+           "Their bytes, as stored"),
+    Metric("mq_replication_bytes_in_total", _shard(lambda s: s.replication_bytes_in),
+           "Bytes copied from leaders"),
+    Metric("mq_replication_bytes_out_total", _shard(lambda s: s.replication_bytes_out),
+           "Bytes served to followers"),
+    Metric("mq_produce_duration_seconds", _shard(lambda s: s.produce_latencies),
+           "From a shard taking a produce request to its reply, with the wait for replicas"),
+    Metric("mq_fetch_duration_seconds", _shard(lambda s: s.fetch_latencies),
+           "From a fetch having records to its reply, without the wait for records"),
+    Metric("mq_errors_total", Source(("error",), _errors),
+           "Requests, batches and fetch positions that the router or a shard refused"),
+    Metric("mq_ring_fill_ratio", Source(("shard", "ring"), _ring_fills),
+           "How full the ring of `requests` or `replies` is at the scrape, from 0 to 1"),
+    Metric("mq_ring_backlog_bytes", Source(("shard",), _ring_backlogs),
+           "Requests that wait in the router for room in the ring"),
+    Metric("mq_replicas", _shard(lambda s: s.replicas),
+           "Replicas held"),
+    Metric("mq_leaders", _shard(lambda s: s.leaders),
+           "Partitions led"),
+    Metric("mq_under_replicated_leaders", _shard(lambda s: s.under_replicated),
+           "Partitions led that have a replica outside the ISR"),
+    Metric("mq_faulty_replicas", _shard(lambda s: s.faulty_replicas),
+           "Replicas whose log is damaged or has failed"),
+    Metric("mq_disk_size_bytes", _node(lambda g: g.disk_size_bytes),
+           "The size of the data folder's file system"),
+    Metric("mq_disk_free_bytes", _node(lambda g: g.disk_free_bytes),
+           "What is free on it"),
+    Metric("mq_disk_reserve_bytes", _node(lambda g: g.disk_reserve_bytes),
+           "The free space at which writes get `DiskFull`"),
+    Metric("mq_log_bytes", _shard(lambda s: sum(t.size_bytes for t in s.topics.values())),
+           "The records on disk, followers included"),
+    Metric("mq_process_cpu_seconds_total", _process(lambda p: p.cpu_seconds),
+           "CPU time of `supervisor`, `router`, `shard-N`, `coordinator` and `exporter`"),
+    Metric("mq_process_resident_bytes", _process(lambda p: p.resident_bytes),
+           "Resident memory. A ring counts at both its ends"),
+    Metric("mq_process_start_time_seconds", _process(lambda p: p.started_at),
+           "When the process started, in Unix time"),
+    Metric("mq_topic_messages_in_total", _topic(lambda t: t.traffic.messages_in),
+           "Records appended to the topic on this node"),
+    Metric("mq_topic_bytes_in_total", _topic(lambda t: t.traffic.bytes_in),
+           "Their bytes"),
+    Metric("mq_topic_messages_out_total", _topic(lambda t: t.traffic.messages_out),
+           "Offsets of the topic served on this node"),
+    Metric("mq_topic_bytes_out_total", _topic(lambda t: t.traffic.bytes_out),
+           "Their bytes"),
+    Metric("mq_topic_log_bytes", _topic(lambda t: t.size_bytes),
+           "The topic's records on this node's disk"),
+    Metric("mq_cluster_nodes", _cluster(lambda c: c.nodes),
+           "Registered nodes"),
+    Metric("mq_cluster_dead_nodes", _cluster(lambda c: c.dead_nodes),
+           "Those that are down"),
+    Metric("mq_cluster_partitions", _cluster(lambda c: c.partitions),
+           "Partitions, internal ones included"),
+    Metric("mq_cluster_offline_partitions", _cluster(lambda c: c.offline),
+           "Those without a leader"),
+    Metric("mq_cluster_under_replicated_partitions", _cluster(lambda c: c.under_replicated),
+           "Those with a leader, and a replica outside the ISR"),
+    Metric("mq_cluster_below_min_isr_partitions", _cluster(lambda c: c.below_min_isr),
+           "Those with a leader, and an ISR below `min.insync.replicas`"),
+    Metric("mq_cluster_elections_total", _cluster(lambda c: c.elections),
+           "Times that a partition got another leader"),
+    Metric("mq_cluster_isr_shrinks_total", _cluster(lambda c: c.isr_shrinks),
+           "Times that an ISR lost members"),
+    Metric("mq_cluster_isr_expansions_total", _cluster(lambda c: c.isr_expansions),
+           "Times that an ISR gained members"),
+    Metric("mq_coordinator_active", _node(lambda g: g.coordinator is not None),
+           "1 on the node whose coordinator is active"),
+    Metric("mq_coordinator_store_up", _coordinator(lambda c: c.store_error is None),
+           "1 while the store answers it"),
+    Metric("mq_coordinator_possible_loss_time_seconds",
+           _coordinator(lambda c: max([0, *(p.timestamp_ms for p in c.possible_losses)]) / 1000),
+           "When an election last may have lost acknowledged records, in Unix time, or 0"),
+    Metric("mq_group_lag_messages", _group(lambda g: g.messages),
+           "Offsets not yet committed, over all partitions"),
+    Metric("mq_group_lag_seconds", _group(lambda g: g.seconds),
+           "The age of the oldest record not yet committed"),
+    Metric("mq_group_members", _group(lambda g: g.members),
+           "Members of the group"),
+    Metric("mq_group_unmeasured_partitions", _group(lambda g: g.unmeasured_partitions),
+           "Partitions left out of the lag because no leader answered"),
+    Metric("mq_group_lag_age_seconds", _node(lambda g: g.now - g.lag.began_at if g.lag else None),
+           "How long ago the lag was measured. Absent if it could not be"),
+    Metric("mq_omitted_series",
+           Source(("of",), lambda s: (((of,), n) for of, n in s.omitted.items())),
+           "The `topics`, and the pairs of group and topic (`groups`), left out of this scrape"),
+)
+# fmt: on
+
+_BUCKETS = (*map(str, LATENCY_BOUNDS_SECONDS), "+Inf")
+
+
+def render(gathered: Gathered) -> bytes:
+    """Prometheus's text format."""
+    return generate_latest(_Families(Scrape(gathered)))
+
+
+class _Families(Collector):
+    def __init__(self, scrape: Scrape) -> None:
+        self._scrape = scrape
+
+    def collect(self) -> Iterator[Family]:
+        return (_family(metric, metric.source.read(self._scrape)) for metric in METRICS)
+
+
+def _family(metric: Metric, series: Series) -> Family:
+    name, (labels, _), meaning = metric
+    if metric.kind == "histogram":
+        histogram = HistogramMetricFamily(name, meaning, labels=labels)
+        for values, latencies in series:
+            assert isinstance(latencies, Latencies)
+            buckets = list(zip(_BUCKETS, accumulate(latencies.counts), strict=True))
+            histogram.add_metric([*map(str, values)], buckets, latencies.total_seconds)
+        return histogram
+    kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
+    family = kind(name, meaning, labels=labels)
+    for values, value in series:
+        assert not isinstance(value, Latencies)
+        family.add_metric([*map(str, values)], value)
+    return family

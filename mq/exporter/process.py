@@ -1,0 +1,55 @@
+"""The exporter's threads and its three pages."""
+
+import asyncio
+import os
+import socket
+import threading
+from http import HTTPStatus
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from mq.client.watching import NodeSample
+from mq.cluster.child import SupervisorLink
+from mq.cluster.supervision import ExporterSpec
+from mq.exporter import metrics, probes
+from mq.exporter.gathering import Gatherer
+from mq.exporter.http import Page, Server
+from mq.exporter.sharing import Shared
+from mq.transport.loop import Loop
+
+_NICENESS = 5
+"""Where it shares a core with a shard, the shard goes first."""
+
+
+def run(spec: ExporterSpec) -> None:
+    """The main thread only gives signs of life, so nothing a scraper does can silence them."""
+    os.nice(_NICENESS)
+    loop = Loop()
+    supervisor = SupervisorLink(loop, spec, lambda _: None)
+    serving = threading.Thread(target=asyncio.run, args=[_serve(spec)], daemon=True)
+    serving.start()
+    while supervisor.running and serving.is_alive():
+        loop.turn()
+    os._exit(1 if supervisor.running else 0)  # It has nothing to save, and waits for no scrape.
+
+
+async def _serve(spec: ExporterSpec) -> None:
+    gatherer = Gatherer(spec)
+    sample: Shared[NodeSample | None] = Shared(gatherer.sample)
+    exposition = Shared(lambda: metrics.render(gatherer.everything()))
+
+    async def scrape() -> Page:
+        return Page(HTTPStatus.OK, await exposition.get(), CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def health() -> Page:
+        return _verdict(probes.why_unhealthy(await sample.get()))
+
+    async def readiness() -> Page:
+        return _verdict(probes.why_unready(await sample.get()))
+
+    pages = {"/metrics": scrape, "/health": health, "/ready": readiness}
+    await Server(pages).serve(socket.socket(fileno=spec.listener_fd))
+
+
+def _verdict(trouble: str | None) -> Page:
+    return Page.saying(HTTPStatus.SERVICE_UNAVAILABLE if trouble else HTTPStatus.OK, trouble)
