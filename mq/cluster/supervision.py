@@ -29,6 +29,9 @@ class ChildSpec(Struct, frozen=True, kw_only=True):
     listener_fd: int
     """A listening TCP socket. The supervisor keeps it, so addresses outlive restarts."""
 
+    key_file: str | None = None
+    """The cluster key, unless the cluster is open. Only its path: anybody can read a spec."""
+
     log_level: str
     log_format: str = "text"
 

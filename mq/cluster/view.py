@@ -1,6 +1,7 @@
 """A process's copy of the cluster's metadata, kept by applying changes in order."""
 
 from mq.protocol.metadata import Change, Node, Partition, PartitionId, Topic
+from mq.protocol.principals import Principal
 
 REMEMBERED_DELETIONS = 10_000
 """A node that misses more topic deletions than this keeps the older topics' files."""
@@ -17,6 +18,10 @@ class View:
         self.topics: dict[int, Topic] = {}
         self.topic_ids: dict[str, int] = {}
         self.partitions: dict[PartitionId, Partition] = {}
+        self.principals: dict[str, Principal] = {}
+        self.key_names: dict[str, str] = {}
+        """The principal that each allowed public key stands for."""
+
         self.deleted_topics: dict[int, None] = {}
         """An ordered set, the oldest first."""
 
@@ -24,6 +29,8 @@ class View:
         if change.base is None:
             for records in (self.nodes, self.topics, self.topic_ids, self.partitions):
                 records.clear()
+            self.principals.clear()
+            self.key_names.clear()
         else:
             assert change.base == self.revision, f"{change.base} does not follow {self.revision}"
         self.cluster_id = change.cluster_id
@@ -39,6 +46,8 @@ class View:
         self.topics.update((topic.id, topic) for topic in change.topics)
         self.topic_ids.update((topic.name, topic.id) for topic in change.topics)
         self.partitions.update((partition.id, partition) for partition in change.partitions)
+        for principal in change.principals:
+            self._replace_principal(principal)
 
     def snapshot(self) -> Change:
         return Change(
@@ -52,6 +61,7 @@ class View:
             partitions=tuple(self.partitions.values()),
             deleted_topics=tuple(self.deleted_topics),
             term_id=self.term_id,
+            principals=tuple(self.principals.values()),
         )
 
     def partitions_of(self, topic: Topic) -> list[Partition]:
@@ -66,6 +76,14 @@ class View:
         """A partition as messages name it."""
         topic = self.topics.get(partition.topic_id)
         return f"{topic.name if topic else partition.topic_id}/{partition.number}"
+
+    def _replace_principal(self, principal: Principal) -> None:
+        if old := self.principals.pop(principal.name, None):
+            for key in old.keys:
+                del self.key_names[key]
+        if principal.exists:
+            self.principals[principal.name] = principal
+            self.key_names.update(dict.fromkeys(principal.keys, principal.name))
 
     def _delete_topic(self, topic_id: int) -> None:
         if topic := self.topics.pop(topic_id, None):

@@ -87,7 +87,16 @@ class Metadata(Struct, frozen=True):
     coordinator_epoch: int
     nodes: tuple[NodeInfo, ...]
     topics: tuple[TopicInfo, ...]
-    """Those asked for that exist."""
+    """Those asked for that exist, and that the sender may see."""
+
+    principal: str | None = None
+    """The name of the sender's key, on a secured cluster."""
+
+    id_space: int | None = None
+    """The upper bits that the sender's producer ids must have there."""
+
+    denied: tuple[str, ...] = ()
+    """The names asked for on which the sender has no right, whether or not they exist."""
 
 
 class GetMetadata(Request[Metadata], frozen=True):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
+from mq.protocol.principals import Principal
 from mq.protocol.settings import TopicConfig
 
 INTERNAL_PREFIX = "__"
@@ -127,6 +128,9 @@ class Change(Struct, frozen=True, omit_defaults=True):
 
     term_id: int = 0
     """Drawn at each takeover. A store that is restored uses revisions again, but not this."""
+
+    principals: tuple[Principal, ...] = ()
+    """Each replaces the one of its name."""
 
     removed_nodes: tuple[int, ...] = ()
     """None of them has a replica any more."""

@@ -71,6 +71,9 @@ class InitProducer(Request[Ticket | IdInUse], frozen=True):
     replaces: MemberId | None = None
     """The second step keeps the late request of a dead process from fencing its successor."""
 
+    id_space: int | None = None
+    """That of the sender's principal. The coordinator fills it in, whatever was sent."""
+
 
 class Enrolled(Struct, frozen=True):
     missed: tuple[PartitionId, ...] = ()

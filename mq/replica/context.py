@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from mq.cluster.access import Guard
 from mq.cluster.view import View
 from mq.log import Storage, Workers
 from mq.protocol.errors import Fenced, Unavailable
@@ -29,6 +30,7 @@ class Context:
     lag_seconds: float
     """A follower that has not caught up for this long leaves the ISR."""
 
+    secured: bool = False
     node_epoch: int = 0
     started: bool = False
     """Whether the logs that the first metadata put here have been opened."""
@@ -40,6 +42,9 @@ class Context:
     touched: dict[PartitionId, None] = field(default_factory=dict)
     """An ordered set: the partitions whose role, end or high watermark changed in this turn.
     Their readers are woken when the turn ends, so that many appends share one reply."""
+
+    def __post_init__(self) -> None:
+        self.guard = Guard(self.view, secured=self.secured)
 
     def has_room_for(self, partition: PartitionId) -> bool:
         """Internal topics may use the reserve, so that commits go on when the disk is full."""

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from mq.cluster import needs
 from mq.protocol.control import Enrol, ListOffsets
 from mq.protocol.errors import Error, Failure
 from mq.protocol.metadata import PartitionId
@@ -28,6 +29,7 @@ class ControlRequests:
 
     def receive(self, caller: Caller, body: memoryview) -> None:
         request = decode_json(body, _REQUEST)
+        needs.authorize(self._context.guard.rights_of(caller.client), request)
         match request:
             case ListOffsets():
                 self._offsets.receive(caller, request)

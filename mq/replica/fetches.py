@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from mq.cluster.access import Rights
 from mq.log import Log
 from mq.protocol import fetch
-from mq.protocol.errors import Busy, Failure, InvalidRequest
+from mq.protocol.errors import Busy, Failure, InvalidRequest, Unauthorized
 from mq.protocol.fetch import MAX_WAIT_MS, Expired, Fetch, Notice, Position, Refused
 from mq.protocol.limits import MAX_FETCH_BYTES, MAX_FETCHES_IN_FLIGHT
 from mq.protocol.metadata import PartitionId
@@ -97,6 +98,11 @@ class Fetches:
             for session in due:
                 self._answer(session, now)
 
+    def end_all(self) -> None:
+        """Have every reader begin again, as its key or its rights may be gone."""
+        for session in list(self._sessions.values()):
+            self._end(session)
+
     def _session_for(self, client: bytes, request: Fetch) -> _Session:
         session = self._sessions.get(client)
         if request.sequence == 0:
@@ -134,10 +140,14 @@ class Fetches:
     def _plan(self, session: _Session, poll: _Poll, now: float) -> Answer:
         answer = Answer(poll.max_bytes, on_finish=partial(self._move_on, session, now))
         ready, committed = session.ready, session.committed
+        rights = self._context.guard.rights_of(session.client)
         for partition in list(ready):
             position = session.positions[partition]
             leader = self._replicas.leader(partition)
-            if leader is None or position.leader_epoch != leader.state.leader_epoch:
+            if rights.limited and (denial := _denial(rights, partition)):
+                self._context.meters.refused(denial)
+                self._drop(session, answer, position, Refused(Failure.of(denial)))
+            elif leader is None or position.leader_epoch != leader.state.leader_epoch:
                 refusal = self._replicas.refusal(partition)
                 self._context.meters.refused(refusal)
                 self._drop(session, answer, position, Refused(Failure.of(refusal)))
@@ -195,6 +205,14 @@ class Fetches:
     def _answer_empty(self, poll: _Poll) -> None:
         caller = poll.caller
         self._context.effects.append(Reply(caller.client, caller.header.reply(0), b""))
+
+
+def _denial(rights: Rights, partition: PartitionId) -> Unauthorized | None:
+    try:
+        rights.require_topic("read", partition.topic_id)
+    except Unauthorized as error:
+        return error
+    return None
 
 
 def _has_news(leader: Leader | None, position: Position, committed: bool) -> bool:

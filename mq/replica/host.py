@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from mq.cluster import needs
 from mq.cluster.supervision import Update
 from mq.log import Log, Storage, Workers
 from mq.protocol import replication
@@ -32,9 +33,13 @@ class ReplicaHost:
         make_storage: Callable[["ReplicaHost"], Storage],
         workers: Workers,
         lag_seconds: float,
+        *,
+        secured: bool = False,
     ) -> None:
         """`make_storage` gets the host, which is the listener of its storage."""
-        context = self._context = Context(me, clock, make_storage(self), workers, lag_seconds)
+        context = self._context = Context(
+            me, clock, make_storage(self), workers, lag_seconds, secured
+        )
         self.replicas = Replicas(context)
         self._produces = Produces(context, self.replicas)
         self._fetches = Fetches(context, self.replicas)
@@ -58,6 +63,8 @@ class ReplicaHost:
         self._context.node_epoch = update.node_epoch
         self._context.view.apply(update.change)
         self.replicas.apply(update.change)
+        if update.change.principals:
+            self._fetches.end_all()
         self._copies.apply(update.change)
         self._context.meters.forget(update.change.deleted_topics)
 
@@ -66,6 +73,7 @@ class ReplicaHost:
         try:
             if header.kind not in self._handlers:
                 raise InvalidRequest(f"A shard serves no request of kind {header.kind.name}.")
+            needs.authorize_kind(self._context.guard.rights_of(client), header.kind)
             self._handlers[header.kind](Caller(client, header), body)
         except Error as error:
             self._context.meters.refused(error)

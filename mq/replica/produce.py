@@ -70,9 +70,12 @@ class Produces:
         if len(self._replies) >= _MAX_WITHHELD:
             raise Busy(f"The disk of node {self._context.me.node} is behind.")
         request = _Request(self._context, caller, len(batches), self._replies)
+        rights = self._context.guard.rights_of(caller.client)
         checked_bytes = 0
         for number, (partition, batch) in enumerate(batches):
             try:
+                if rights.limited:
+                    rights.require_topic("write", partition.topic_id)
                 leader = self._replicas.leader(partition)
                 if leader is None:
                     raise self._replicas.refusal(partition)
@@ -95,6 +98,8 @@ class Produces:
                     batch, config.max_message_bytes, config.compacts
                 )
                 checked_bytes += expanded_bytes - MAX_BATCH_BYTES
+                if rights.limited:
+                    rights.require_producer(header.producer_id)
                 if from_coordinator and header.transactional:
                     leader.enrol(header.producer_id, header.producer_epoch)
                 leader.append(batch, header, wait_for_isr, resolve)

@@ -5,10 +5,14 @@ from collections.abc import Callable
 
 import zmq
 
+from mq.cluster.access import connection_of
+from mq.cluster.view import View
 from mq.protocol import wire
 from mq.protocol.errors import Busy, Error
 from mq.protocol.wire import Header
+from mq.router.identities import Identities
 from mq.transport import sockets
+from mq.transport.keys import Key
 from mq.transport.loop import Loop, Port
 from mq.transport.sockets import Context, Socket
 
@@ -44,9 +48,16 @@ class _Unsent:
 
 class Clients:
     def __init__(
-        self, loop: Loop, context: Context, listener_fd: int, receive: Callable[[Socket], None]
+        self,
+        loop: Loop,
+        context: Context,
+        listener_fd: int,
+        receive: Callable[[Socket], None],
+        key: Key | None,
+        view: View,
     ) -> None:
         socket = sockets.router(context, send_queue=_QUEUED_REPLIES, receive_queue=_QUEUED_REQUESTS)
+        self.identities = Identities(loop, socket, key, view) if key else None
         sockets.adopt(socket, listener_fd)
         self._port = Port(loop, socket, receive)
         self._unsent: dict[bytes, _Unsent] = {}
@@ -55,6 +66,8 @@ class Clients:
 
     def reply(self, client: bytes, header: bytes, body: memoryview) -> None:
         """Send a copy of the body. To a client that has left, or reads nothing, it is dropped."""
+        if self.identities:
+            client = connection_of(client)
         if len(body) < _LARGE_REPLY_BYTES:
             self._port.send(client, header, body.tobytes())
             return
@@ -65,9 +78,9 @@ class Clients:
             busy = Busy("The client has not read its earlier replies.")
             self.refuse(client, wire.decode_header(header), busy)
 
-    def refuse(self, client: bytes, request: Header, error: Error) -> None:
+    def refuse(self, connection: bytes, request: Header, error: Error) -> None:
         self.refusals[type(error).__name__] += 1
-        self._port.send(client, *request.refusal(error))
+        self._port.send(connection, *request.refusal(error))
 
     def _forget_sent(self) -> None:
         self._unsent = {

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from mq.cluster.access import Guard
 from mq.cluster.view import View
 from mq.protocol.control import GetMetadata, Metadata, NodeInfo, PartitionInfo, TopicInfo
 from mq.protocol.errors import Unavailable
@@ -10,10 +11,11 @@ from mq.router.tally import Tally
 
 
 class Directory:
-    def __init__(self, node_id: int) -> None:
+    def __init__(self, node_id: int, *, secured: bool = False) -> None:
         self._node_id = node_id
         self.view = View()
         self.tally = Tally(self.view)
+        self.guard = Guard(self.view, secured=secured)
         self._described: dict[int, TopicInfo] = {}
 
     def apply(self, change: Change) -> None:
@@ -21,12 +23,15 @@ class Directory:
         self.view.apply(change)
         self._described.clear()
 
-    def answer(self, request: GetMetadata) -> bytes:
+    def answer(self, request: GetMetadata, client: bytes = b"") -> bytes:
         names = request.topics
         view = self.view
         if not view.revision:
             raise Unavailable(f"Node {self._node_id} has not joined its cluster yet. See its log.")
         wanted = view.topic_ids.keys() if names is None else view.topic_ids.keys() & set(names)
+        rights, secured = self.guard.rights_of(client), self.guard.secured
+        asked = (wanted if names is None else names) if rights.limited else ()
+        hidden = {name for name in asked if not rights.allows("see", "topic", name)}
         metadata = Metadata(
             view.cluster_id,
             view.revision,
@@ -34,7 +39,12 @@ class Directory:
             coordinator=view.coordinator,
             coordinator_epoch=view.coordinator_epoch,
             nodes=tuple(_describe_node(node) for _, node in sorted(view.nodes.items())),
-            topics=tuple(self._describe_topic(view.topic_ids[name]) for name in sorted(wanted)),
+            topics=tuple(
+                self._describe_topic(view.topic_ids[name]) for name in sorted(wanted - hidden)
+            ),
+            principal=rights.principal.name if secured else None,
+            id_space=rights.principal.id_space if secured else None,
+            denied=() if names is None else tuple(sorted(hidden)),
         )
         return msgspec.json.encode(metadata)
 

@@ -5,7 +5,7 @@ It reads headers, never records.
 
 import msgspec
 
-from mq.cluster import envelope
+from mq.cluster import envelope, needs
 from mq.cluster.child import SupervisorLink
 from mq.cluster.envelope import Envelope
 from mq.cluster.ring_port import RingPort
@@ -20,6 +20,7 @@ from mq.router.clients import Clients
 from mq.router.directory import Directory
 from mq.router.stats import Stats
 from mq.transport import sockets
+from mq.transport.keys import read_cluster_key
 from mq.transport.loop import Loop, Port
 from mq.transport.sockets import Context, Socket
 
@@ -40,8 +41,11 @@ class Router:
         loop = self._loop = Loop()
         self._node_id = spec.node_id
         self._context = Context(spec.io_threads)
-        self._directory = Directory(spec.node_id)
-        self._clients = Clients(loop, self._context, spec.listener_fd, self._receive)
+        key = read_cluster_key(spec.key_file)
+        self._directory = Directory(spec.node_id, secured=key is not None)
+        self._clients = Clients(
+            loop, self._context, spec.listener_fd, self._receive, key, self._directory.view
+        )
         self._shards = [
             RingPort(loop, pair.replies, pair.requests, self._pass_on_reply) for pair in spec.rings
         ]
@@ -61,19 +65,25 @@ class Router:
 
     def _update(self, update: Update) -> None:
         self._directory.apply(update.change)
+        if self._clients.identities:
+            self._clients.identities.open()
         self._stats.node_epoch = update.node_epoch
         self._supervisor.settled(update.change.revision)
 
     def _receive(self, socket: Socket) -> None:
-        client = socket.recv()
+        identities = self._clients.identities
+        first = socket.recv(copy=False) if identities else None
+        client = connection = socket.recv() if first is None else first.bytes
         header = wire.UNREADABLE
         try:
             header = wire.decode_header(self._header_frame[: socket.recv_into(self._header_frame)])
+            if identities and first is not None:
+                client = identities.client_of(first)
             header.check_size()
             if header.route < len(self._shards):
                 self._to_shard(socket, client, header, self._shards[header.route].writer)
             elif header.route == wire.ROUTER:
-                body = self._answer(_receive_control(socket, header))
+                body = self._answer(client, _receive_control(socket, header))
                 self._clients.reply(client, header.reply(len(body)), memoryview(body))
             elif header.route == wire.COORDINATOR:
                 body = _receive_control(socket, header)
@@ -83,13 +93,14 @@ class Router:
                 raise NotLeader(f"Node {self._node_id} has no shard {header.route}.")
         except Error as error:
             sockets.discard_rest(socket)
-            self._clients.refuse(client, header, error)
+            self._clients.refuse(connection, header, error)
 
-    def _answer(self, body: bytes) -> bytes:
+    def _answer(self, client: bytes, body: bytes) -> bytes:
         request = wire.decode_json(body, _OWN_REQUEST)
+        needs.authorize(self._directory.guard.rights_of(client), request)
         if isinstance(request, GetRouterStats):
             return self._stats.answer()
-        return self._directory.answer(request)
+        return self._directory.answer(request, client)
 
     def _to_shard(self, socket: Socket, client: bytes, header: Header, ring: RingWriter) -> None:
         opening = envelope.opening(client, header.encode())

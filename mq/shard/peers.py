@@ -8,8 +8,9 @@ from functools import partial
 from mq.protocol.errors import Error
 from mq.protocol.replication import ShardId
 from mq.replica.host import ReplicaHost
-from mq.transport import sockets
+from mq.transport import curve, sockets
 from mq.transport.address import Address
+from mq.transport.keys import Key
 from mq.transport.loop import Loop, Port
 from mq.transport.sockets import Context, Socket
 
@@ -19,7 +20,8 @@ _QUEUED_MESSAGES = 32
 
 
 class Peers:
-    def __init__(self, loop: Loop, listener_fd: int, host: ReplicaHost) -> None:
+    def __init__(self, loop: Loop, listener_fd: int, host: ReplicaHost, key: Key | None) -> None:
+        self._key = key
         self._loop = loop
         self._host = host
         self._context = Context()
@@ -28,6 +30,7 @@ class Peers:
         listening = sockets.router(
             self._context, send_queue=_QUEUED_MESSAGES, receive_queue=_QUEUED_MESSAGES
         )
+        curve.admit_nodes(loop, listening, key, "replication")
         sockets.adopt(listening, listener_fd)
         self._followers = Port(loop, listening, self._receive_pull)
 
@@ -36,6 +39,7 @@ class Peers:
             socket = sockets.dealer(self._context, receive_queue=_QUEUED_MESSAGES)
             # The first pull waits for the connection. Should it go stale, the leader can tell.
             socket.immediate = False
+            curve.present(socket, self._key)
             sockets.connect(socket, Address.parse(address))
             self._leaders[leader] = Port(self._loop, socket, partial(self._receive_reply, leader))
         self._leaders[leader].send(message)

@@ -13,6 +13,7 @@ from mq.shard.answers import answer_follower
 from mq.shard.peers import Peers
 from mq.shard.ports import Ports
 from mq.shard.router_port import RouterPort
+from mq.transport.keys import read_cluster_key
 from mq.transport.loop import Loop
 
 
@@ -29,10 +30,11 @@ class Shard:
             ),
             workers,
             spec.replica_lag_seconds,
+            secured=spec.key_file is not None,
         )
         self._ports = Ports(workers)
         RouterPort(loop, spec.rings, self._ports, host)
-        self._peers = Peers(loop, spec.listener_fd, host)
+        self._peers = Peers(loop, spec.listener_fd, host, read_cluster_key(spec.key_file))
         self._supervisor = SupervisorLink(loop, spec, host.update)
         loop.watch(workers.fileno(), workers.run_callbacks)
         loop.every(TICK_SECONDS, host.tick)

@@ -1,5 +1,6 @@
 """Network addresses as users write them."""
 
+import ipaddress
 import re
 from typing import NamedTuple
 
@@ -25,6 +26,14 @@ class Address(NamedTuple):
     @property
     def is_ipv6(self) -> bool:
         return ":" in self.host
+
+    @property
+    def is_loopback(self) -> bool:
+        """Whether only this machine can connect. A name other than localhost may mean anything."""
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if self.is_ipv6 else f"{self.host}:{self.port}"

@@ -1,0 +1,46 @@
+"""The control requests about keys and rules, which the active coordinator answers.
+
+A change is answered once every live node has applied it, with the principal as it then stands.
+"""
+
+from mq.protocol.control import Request
+from mq.protocol.principals import Principal, Rule
+
+
+class AllowKey(Request[Principal], frozen=True):
+    """Let a public key connect under a name, beside the keys that the name has."""
+
+    name: str
+    key: str
+
+
+class RevokeKeys(Request[Principal], frozen=True):
+    """The name keeps its rules."""
+
+    name: str
+    keys: tuple[str, ...]
+
+
+class AddRules(Request[Principal], frozen=True):
+    name: str
+    rules: tuple[Rule, ...]
+
+
+class RemoveRules(Request[Principal], frozen=True):
+    name: str
+    rules: tuple[Rule, ...]
+
+
+class ListPrincipals(Request[tuple[Principal, ...]], frozen=True):
+    """Sorted by name."""
+
+    name: str | None = None
+    """`None` asks for all."""
+
+
+class DescribeSelf(Request[Principal], frozen=True):
+    """The principal of the connection that asks."""
+
+
+AccessChange = AllowKey | RevokeKeys | AddRules | RemoveRules
+AccessQuery = ListPrincipals | DescribeSelf

@@ -1,0 +1,42 @@
+"""Who sent a request to a secured cluster: the handshake proves a key, and the view names it."""
+
+import zmq
+
+from mq.cluster.access import client_id
+from mq.cluster.view import View
+from mq.protocol.errors import InvalidRequest, Unauthorized
+from mq.protocol.principals import CLUSTER
+from mq.transport.curve import CONNECTION_ID_BYTES, Doorkeeper, key_of
+from mq.transport.keys import Key
+from mq.transport.loop import Loop
+from mq.transport.refusals import RefusalLog
+from mq.transport.sockets import Socket
+
+
+class Identities:
+    def __init__(self, loop: Loop, unbound: Socket, key: Key, view: View) -> None:
+        self._cluster_key = key.public
+        self._view = view
+        self._refusals = RefusalLog()
+        self._doorkeeper = Doorkeeper(
+            loop, unbound, key, "client", admits=lambda public: public in view.key_names
+        )
+
+    def open(self) -> None:
+        """Call once the view holds the cluster's keys."""
+        self._doorkeeper.open()
+
+    def client_of(self, first: zmq.Frame) -> bytes:
+        """From the frame that names a request's connection, which outlives its key's revocation."""
+        key = key_of(first)
+        name = CLUSTER if key == self._cluster_key else self._view.key_names.get(key)
+        if name is None:
+            reason = f"The key {key} has been revoked. Ask an administrator to allow another."
+            self._refusals.add(reason)
+            raise Unauthorized(reason)
+        if len(first) != CONNECTION_ID_BYTES:
+            raise InvalidRequest(
+                f"Give each connection to a secured cluster a random routing id of "
+                f"{CONNECTION_ID_BYTES} bytes, so that nobody else can claim its replies."
+            )
+        return client_id(first.bytes, name)
