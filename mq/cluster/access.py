@@ -134,7 +134,7 @@ class Guard:
 
     def __init__(self, view: View, *, secured: bool) -> None:
         self.secured = secured
-        self._view = view
+        self.view = view
         self._refusals = RefusalLog()
         self._unlimited = Rights(Principal(CLUSTER, id_space=0), view, self._refusals)
         self._known: dict[str, Rights] = {}
@@ -143,13 +143,13 @@ class Guard:
         """Ask for each request: the answer changes with the view."""
         if not self.secured or (name := principal_of(client)) == CLUSTER:
             return self._unlimited
-        principal = self._view.principals.get(name)
+        principal = self.view.principals.get(name)
         if principal is None:
             self._known.pop(name, None)
-            return Rights(Principal(name, id_space=0), self._view, self._refusals)
+            return Rights(Principal(name, id_space=0), self.view, self._refusals)
         rights = self._known.get(name)
         if rights is None or rights.principal is not principal:
-            if len(self._known) > 2 * len(self._view.principals):
+            if len(self._known) > 2 * len(self.view.principals):
                 self._known.clear()  # Most are forgotten.
-            rights = self._known[name] = Rights(principal, self._view, self._refusals)
+            rights = self._known[name] = Rights(principal, self.view, self._refusals)
         return rights

@@ -3,12 +3,13 @@
 from collections.abc import Generator
 from random import Random
 
-from mq.coordinator import partitions, topics
+from mq.coordinator import partitions, principals, topics
 from mq.coordinator.draft import Draft
 from mq.coordinator.effects import Result
 from mq.coordinator.moves import drain, plans
 from mq.coordinator.moves.partition import IsDropping, move
 from mq.coordinator.reports import Reports
+from mq.protocol.access import AccessChange
 from mq.protocol.control import (
     AddPartitions,
     AlterTopic,
@@ -30,7 +31,7 @@ from mq.protocol.moves import (
 )
 
 TopicRequest = CreateTopic | DeleteTopic | AlterTopic | AddPartitions
-Request = TopicRequest | MoveReplicas | MoveRequest | ElectAcceptingLoss
+Request = TopicRequest | MoveReplicas | MoveRequest | ElectAcceptingLoss | AccessChange
 
 
 def decide(
@@ -61,6 +62,8 @@ def decide(
             result = drain.undrain(draft, request)
         case ElectAcceptingLoss():
             result = _elect(draft, request, reports)
+        case _:
+            result = principals.decide(draft, request)
     return result
 
 

@@ -9,12 +9,14 @@ from collections.abc import Callable
 from logging import INFO, WARNING
 from random import Random
 
+from mq.cluster.access import Guard
 from mq.cluster.supervision import Fatal
 from mq.coordinator.active import Term
 from mq.coordinator.effects import Effect, Log, Reply, Script, Turn, Wait
 from mq.coordinator.ledger import Deposed, Holder, UnusableStore
 from mq.coordinator.standby import Standby, Takeover
 from mq.coordinator.store import StoreUnavailable
+from mq.protocol.access import AccessChange
 from mq.protocol.control import CoordinatorRequest, CoordinatorStatus, DescribeCoordinator
 from mq.protocol.errors import Error, NotCoordinator, Unavailable
 from mq.protocol.groups import GroupRequest
@@ -22,7 +24,14 @@ from mq.protocol.membership import ToCoordinator
 from mq.protocol.moves import DescribeMoves, MoveRequest
 from mq.protocol.transactions import TransactionRequest
 
-Request = CoordinatorRequest | MoveRequest | DescribeMoves | GroupRequest | TransactionRequest
+Request = (
+    CoordinatorRequest
+    | AccessChange
+    | MoveRequest
+    | DescribeMoves
+    | GroupRequest
+    | TransactionRequest
+)
 StoreAnswer = dict[str, bytes] | bool | StoreUnavailable
 
 TICK_INTERVAL = 0.4
@@ -54,6 +63,10 @@ class Coordinator:
         self.finished = False
         """After `stop` or a `Fatal`: it will not call the store again."""
 
+        self.guard: Guard | None = None
+        """While it is active: the rights that requests are to be checked against."""
+
+        self._secured = holder.key is not None
         self._store_name = store_name
         self._random = random
         self._wall_clock_ms = wall_clock_ms
@@ -90,7 +103,7 @@ class Coordinator:
         """A client's request. Exactly one `Reply` will name `caller`."""
         self._begin(now)
         if self._term is None:
-            self._turn.emit(Reply(caller, _not_coordinator()))
+            self._turn.emit(Reply(caller, not_coordinator()))
         elif isinstance(request, GroupRequest):
             self._term.groups.request(caller, request)
         elif isinstance(request, TransactionRequest):
@@ -149,14 +162,15 @@ class Coordinator:
         epoch = takeover.ledger.head.epoch
         self._turn.emit(Log(INFO, f"This is the active coordinator, in epoch {epoch}"))
         self._term = term = Term(self._turn, takeover, self._random, self._wall_clock_ms)
+        self.guard = Guard(term.state.view, secured=self._secured)
         try:
             yield from term.serve(may_resign=may_resign, stopping=lambda: self._stopping)
             yield from takeover.ledger.release()
         finally:
-            self._term = None
-            term.requests.fail_all(_not_coordinator())
-            term.transactions.close(_not_coordinator())
-            term.groups.close(_not_coordinator())
+            self._term = self.guard = None
+            term.requests.fail_all(not_coordinator())
+            term.transactions.close(not_coordinator())
+            term.groups.close(not_coordinator())
 
     def _begin(self, now: float) -> None:
         if self._term and now - self._turn.now > PAUSE_SECONDS:
@@ -212,5 +226,5 @@ class Coordinator:
         return Unavailable(f"Nothing can change while the store is down. {self._store_error}")
 
 
-def _not_coordinator() -> NotCoordinator:
+def not_coordinator() -> NotCoordinator:
     return NotCoordinator("This node's coordinator is a standby. Refresh the metadata.")

@@ -6,6 +6,7 @@ from mq.coordinator.effects import Log
 from mq.coordinator.state import REMEMBERED_LOSSES, Entry, Member, Notes, Removal, State
 from mq.protocol.control import Election, PossibleLoss
 from mq.protocol.metadata import Change, Partition, PartitionId, Topic
+from mq.protocol.principals import Principal
 
 
 class Draft:
@@ -15,6 +16,7 @@ class Draft:
         self.members = dict(state.members)
         self.topics: dict[int, Topic] = {}
         self.deleted_topics: list[int] = []
+        self.principals: list[Principal] = []
         self.plan = state.plan
         self.removals: list[Removal] = []
         self.unsettled: dict[PartitionId, None] = {}
@@ -94,6 +96,7 @@ class Draft:
             topics=tuple(self.topics.values()),
             partitions=tuple(self._partitions.values()),
             deleted_topics=tuple(self.deleted_topics),
+            principals=tuple(self.principals),
             removed_nodes=tuple(sorted(view.nodes.keys() - self.nodes.keys())),
         )
         members = tuple(new for key, new in self.members.items() if new != state.members.get(key))

@@ -41,6 +41,8 @@ class Holder(Struct, frozen=True):
     node_id: int
     folder_id: str
     address: str
+    key: str | None = None
+    """The public half of its cluster key."""
 
 
 class Head(Struct, frozen=True):

@@ -9,18 +9,22 @@ from typing import NamedTuple
 
 import msgspec
 
+from mq.cluster.access import Rights
 from mq.cluster.child import SupervisorLink, start_child
 from mq.cluster.supervision import COORDINATOR_ENDPOINT, CoordinatorSpec, Fatal
-from mq.coordinator.core import Coordinator, Request, StoreAnswer
+from mq.coordinator import admission
+from mq.coordinator.core import Coordinator, Request, StoreAnswer, not_coordinator
 from mq.coordinator.effects import Ask, Effect, Log, Notify, Read, Reply, Result, Swap
 from mq.coordinator.ledger import Holder
 from mq.coordinator.routers import Routers
 from mq.coordinator.store import Store, open_store
 from mq.coordinator.store_thread import StoreThread
 from mq.protocol import membership, wire
+from mq.protocol.access import AccessQuery
 from mq.protocol.errors import Error, InvalidRequest
-from mq.transport import sockets
+from mq.transport import curve, sockets
 from mq.transport.address import Address
+from mq.transport.keys import read_cluster_key
 from mq.transport.loop import Loop, Port
 
 RELEASE_SECONDS = 1.0
@@ -31,13 +35,17 @@ COMPLAINT_INTERVAL = 10.0
 GC_THRESHOLD = 50_000
 """At Python's default, loading 50,000 partitions takes 690 ms, and at this 270 ms."""
 
-_REQUEST: "msgspec.json.Decoder[Request]" = msgspec.json.Decoder(Request)
+_REQUEST: "msgspec.json.Decoder[Request | AccessQuery]" = msgspec.json.Decoder(
+    Request | AccessQuery
+)
 log = logging.getLogger(__name__)
 
 
 class _Caller(NamedTuple):
     envelope: list[bytes]
     header: wire.Header
+    rights: Rights | None = None
+    """Known once the request is admitted."""
 
 
 class Process:
@@ -48,8 +56,9 @@ class Process:
         self._link = link
         self._store = store
         self._store_thread = StoreThread(loop, store, self._on_store_answer)
+        key = read_cluster_key(spec.key_file)
         self._core = Coordinator(
-            Holder(spec.node_id, spec.folder_id, spec.address),
+            Holder(spec.node_id, spec.folder_id, spec.address, key.public if key else None),
             cluster_id=spec.cluster_id,
             highest_revision=spec.highest_revision,
             term_id=spec.term_id,
@@ -59,12 +68,13 @@ class Process:
         )
         context = sockets.Context()
         for_nodes = sockets.router(context, send_queue=256, receive_queue=64)
+        curve.admit_nodes(loop, for_nodes, key, "coordinator")
         sockets.adopt(for_nodes, spec.listener_fd)
         self._nodes = Port(loop, for_nodes, self._on_node_message)
         for_clients = sockets.router(context, send_queue=32_768, receive_queue=64)
         for_clients.bind(COORDINATOR_ENDPOINT)
         self._clients = Port(loop, for_clients, self._hold_request)
-        self._routers = Routers(loop, context, self._on_router_answer)
+        self._routers = Routers(loop, context, key, self._on_router_answer)
         self._held_requests: list[list[bytes]] = []
         self._complained_at = -math.inf
 
@@ -113,17 +123,25 @@ class Process:
         try:
             header = wire.decode_header(frames[2] if len(frames) > 2 else b"")
             request = _read_request(header, b"".join(frames[3:]))
+            if (guard := self._core.guard) is None:
+                raise not_coordinator()
+            rights = guard.rights_of(client=envelope[1])
+            request = admission.admit(request, rights, secured=guard.secured)
         except Error as error:
             self._reply(_Caller(envelope, header), error)
+            return
+        caller = _Caller(envelope, header, rights)
+        if isinstance(request, AccessQuery):
+            self._reply(caller, admission.answer(request, rights, guard.view))
         else:
-            caller = _Caller(envelope, header)
             self._carry_out(self._core.request(caller, request, time.monotonic()))
 
     def _reply(self, caller: _Caller, result: Result) -> None:
         if isinstance(result, Error):
             self._clients.send(*caller.envelope, *caller.header.refusal(result))
         else:
-            body = msgspec.json.encode(result)
+            assert caller.rights is not None
+            body = msgspec.json.encode(admission.shown(result, caller.rights))
             self._clients.send(*caller.envelope, caller.header.reply(len(body)), body)
 
     def _carry_out(self, effects: list[Effect]) -> None:
@@ -156,7 +174,7 @@ def _read_node_message(frame: bytes) -> membership.ToCoordinator:
     return message
 
 
-def _read_request(header: wire.Header, body: bytes) -> Request:
+def _read_request(header: wire.Header, body: bytes) -> Request | AccessQuery:
     header.check_size()
     if header.kind is not wire.Kind.CONTROL:
         raise InvalidRequest("The coordinator takes only control requests. Route this to a shard.")

@@ -1,12 +1,15 @@
 """The coordinator's sockets to nodes' routers, over which it is a client of their shards."""
 
+import time
 from collections.abc import Callable
+from functools import partial
 
 from mq.coordinator.effects import Ask
 from mq.protocol import wire
 from mq.protocol.errors import Error
-from mq.transport import sockets
+from mq.transport import curve, sockets
 from mq.transport.address import Address
+from mq.transport.keys import Key
 from mq.transport.loop import Loop, Port
 
 IDLE_SECONDS = 30.0
@@ -15,26 +18,37 @@ IDLE_SECONDS = 30.0
 
 class Routers:
     def __init__(
-        self, loop: Loop, context: sockets.Context, on_answer: Callable[[int, bytes | Error], None]
+        self,
+        loop: Loop,
+        context: sockets.Context,
+        key: Key | None,
+        on_answer: Callable[[int, bytes | Error], None],
     ) -> None:
         self._loop = loop
         self._context = context
+        self._key = key
         self._on_answer = on_answer
         self._ports: dict[str, Port] = {}
         self._used: set[str] = set()
+        self._unanswered_since: dict[str, float] = {}
         loop.every(IDLE_SECONDS, self._close_idle)
 
     def send(self, ask: Ask) -> None:
         """Or drop it: the core asks again."""
+        now = time.monotonic()
+        if now - self._unanswered_since.setdefault(ask.address, now) > sockets.REDIAL_SECONDS:
+            self._close(ask.address)
         if ask.address not in self._ports:
             socket = sockets.dealer(self._context)
             socket.immediate = False  # The first request waits for the connection.
+            curve.present(socket, self._key)
             sockets.connect(socket, Address.parse(ask.address))
-            self._ports[ask.address] = Port(self._loop, socket, self._receive)
+            self._ports[ask.address] = Port(self._loop, socket, partial(self._receive, ask.address))
         self._used.add(ask.address)
         self._ports[ask.address].send(ask.header.encode(), ask.body)
 
-    def _receive(self, socket: sockets.Socket) -> None:
+    def _receive(self, address: str, socket: sockets.Socket) -> None:
+        self._unanswered_since.pop(address, None)
         first, *rest = socket.recv_multipart()
         body = b"".join(rest)
         try:
@@ -46,5 +60,9 @@ class Routers:
 
     def _close_idle(self) -> None:
         for address in self._ports.keys() - self._used:
-            self._ports.pop(address).close()
+            self._close(address)
         self._used.clear()
+
+    def _close(self, address: str) -> None:
+        self._ports.pop(address).close()
+        self._unanswered_since.pop(address, None)

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from logging import WARNING
 from random import Random
 
 from msgspec.structs import replace
 
 from mq.cluster.supervision import ActiveCoordinator
 from mq.coordinator import nodes
-from mq.coordinator.effects import Read, Script, Turn
+from mq.coordinator.effects import Log, Read, Script, Turn
 from mq.coordinator.ledger import (
     FORMAT,
     HEAD_KEY,
@@ -58,6 +59,7 @@ class Standby:
         self._random = random
         self._announced_epoch = 0
         self._has_held_lease = False
+        self._has_seen_own_key = False
 
     def wait_for_vacancy(self, not_before: float) -> Script[Mapping[str, bytes]]:
         """Returns all that the store holds, as of a moment when the lease was free."""
@@ -70,6 +72,8 @@ class Standby:
             try:
                 head = self._check((yield Read(HEAD_KEY)))
                 if head != watched:
+                    if head and watched:
+                        self._check_key(head.holder)
                     watched, lapses_at = head, turn.now + LEASE_SECONDS
                 if began >= not_before and (began >= lapses_at or self._is_free(head)):
                     values: Mapping[str, bytes] = yield Read(PREFIX)
@@ -108,6 +112,9 @@ class Standby:
         yield from ledger.append(claim)
         state.apply(claim)
         self._has_held_lease = True
+        if found and found.holder.key != self._holder.key:
+            keys = (found.holder.key or "none", self._holder.key or "none")
+            self._turn.emit(Log(WARNING, "The cluster key was {}, and is now {}".format(*keys)))
         self.remember(ledger.head)
         changes = [entry.change for entry in [*entries, claim][1:]]
         return Takeover(ledger, state, changes, found.holder if found else None)
@@ -116,11 +123,24 @@ class Standby:
         """The store has held this, and must never be found behind it."""
         self._cluster_id = head.cluster_id
         self._highest_revision = head.revision
+        self._has_seen_own_key |= head.holder.key == self._holder.key
         if head.epoch > self._announced_epoch:
             self._announced_epoch = head.epoch
             self._turn.emit(ActiveCoordinator(head.holder.address, head.epoch))
 
+    def _check_key(self, active: Holder) -> None:
+        """The newcomer gives way, so that one stray node cannot stop those that were running."""
+        if not self._has_seen_own_key:
+            theirs = f"the cluster key {active.key}" if active.key else "no cluster key"
+            raise UnusableStore(
+                f"is in use by node {active.node_id}, which has {theirs}, and this node has "
+                f"{self._holder.key or 'none'}. Give every node the same key_file. To change the "
+                "key, stop them all first."
+            )
+
     def _is_free(self, head: Head | None) -> bool:
+        if head and head.holder.key != self._holder.key:
+            return False  # A whole lease shows whether nodes with that key still run.
         if head is None or head.released:
             return True
         # A data folder is locked, so an earlier process on it is gone. Should a copy of the folder

@@ -17,6 +17,10 @@ MAX_FRAME_BYTES = MAX_BODY_BYTES + (1 << 20)
 """libzmq drops a connection that sends more. A little above the limit for a body, so that a
 request just over that limit still gets its named error."""
 
+REDIAL_SECONDS = 3.0
+"""ZeroMQ never again connects a socket whose handshake was refused, though the node at that address
+may be given the right key later. So one that has been of no use for this long is replaced."""
+
 _RECONNECT_MS = 50
 _RECONNECT_MAX_MS = 250
 _UNANSWERED_MS = 10_000
@@ -52,6 +56,13 @@ def dealer(context: Context, *, send_queue: int = 64, receive_queue: int = 64) -
     made.reconnect_ivl_max = _RECONNECT_MAX_MS
     # TCP's own backoff would leave a healed network unused for many seconds.
     made.connect_timeout = 1000
+    return made
+
+
+def stream(context: Context) -> Socket:
+    """An unconnected STREAM, which is plain TCP."""
+    made = _socket(context, zmq.STREAM, send_queue=4, receive_queue=4)
+    made.reconnect_ivl = _RECONNECT_MAX_MS
     return made
 
 

@@ -88,7 +88,8 @@ class Producers:
                 timeout_ms=request.timeout_ms,
                 former_commit=entry.last_commit,
             )
-            self._decide(name, entry, "Another producer took over its transactional_id.")
+            cause = "Another producer took over its transactional_id."
+            self._decide(name, entry, cause, id_space=request.id_space)
             if entry.partitions:
                 self._turn.emit(Log(INFO, f"A new producer aborted the transaction of {name!r}"))
         return table.entries[name].ticket
@@ -182,7 +183,7 @@ class Producers:
             )
         # What became of the tickets before this number is forgotten, if the id had any.
         horizon = table.draw_number()
-        ticket = rules.next_ticket(None, table.draw_number(), self._random)
+        ticket = rules.next_ticket(None, table.draw_number(), self._random, request.id_space)
         entry = Entry(
             request.owner, request.timeout_ms, ticket, self._wall_clock_ms(), horizon, horizon
         )
@@ -210,12 +211,17 @@ class Producers:
         self._decide(name, entry, None, offsets if offsets and offsets.commits else None)
 
     def _decide(
-        self, name: str, entry: Entry, cause: str | None, offsets: GroupOffsets | None = None
+        self,
+        name: str,
+        entry: Entry,
+        cause: str | None,
+        offsets: GroupOffsets | None = None,
+        id_space: int | None = None,
     ) -> None:
         """Abort the transaction for a `cause`, or else commit it, and draw the next ticket."""
         if entry.partitions or offsets:
             self._finisher.require_finished(name)
-        ticket = rules.next_ticket(entry.ticket, self._table.draw_number(), self._random)
+        ticket = rules.next_ticket(entry.ticket, self._table.draw_number(), self._random, id_space)
         ended = rules.ended(entry, ticket, self._wall_clock_ms(), cause, offsets)
         self._deadlines.pop(name, None)
         if ended.decision is None or ended.decision is entry.decision:

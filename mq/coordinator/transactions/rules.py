@@ -8,6 +8,7 @@ from mq.coordinator.transactions.records import Decision, Entry
 from mq.protocol.errors import Fenced
 from mq.protocol.limits import MAX_TRANSACTION_EPOCH
 from mq.protocol.metadata import PartitionId
+from mq.protocol.principals import draw_producer_id, id_space_of
 from mq.protocol.transactions import Claim, GroupOffsets, InitProducer, Outcome, Ticket
 
 _MAX_RESERVED = 1000
@@ -35,9 +36,14 @@ def with_reservation(entry: Entry) -> Entry:
     return replace(entry, partitions=partitions, reserved=())
 
 
-def next_ticket(last: Ticket | None, number: int, random: Random) -> Ticket:
-    if last is None or last.epoch >= MAX_TRANSACTION_EPOCH:
-        return Ticket(number, random.getrandbits(63), 0)
+def next_ticket(
+    last: Ticket | None, number: int, random: Random, id_space: int | None = None
+) -> Ticket:
+    """In the id space of the last, unless a new owner brings its own."""
+    if last is None or id_space not in (None, id_space_of(last.producer_id)):
+        return Ticket(number, draw_producer_id(id_space, random), 0)
+    if last.epoch >= MAX_TRANSACTION_EPOCH:
+        return Ticket(number, draw_producer_id(id_space_of(last.producer_id), random), 0)
     return Ticket(number, last.producer_id, last.epoch + 1)
 
 

@@ -1,0 +1,81 @@
+"""Stands between clients and the core: what a principal may ask, and what it may be shown."""
+
+from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mq.cluster import needs
+from mq.cluster.access import Rights
+from mq.cluster.view import View
+from mq.coordinator.effects import Result
+from mq.protocol.access import AccessChange, AccessQuery, ListPrincipals
+from mq.protocol.control import Request
+from mq.protocol.errors import InvalidConfig
+from mq.protocol.groups import GroupInfo, GroupSummary
+from mq.protocol.transactions import InitProducer, TransactionDescription
+
+R = TypeVar("R", bound=Request[Any])
+
+
+def admit(request: R, rights: Rights, *, secured: bool) -> R:
+    """The request as it is to be served. Raises if it is not."""
+    needs.authorize(rights, request)
+    if isinstance(request, AccessChange | AccessQuery) and not secured:
+        # Else anybody could plant a key now, and be an administrator once the cluster is secured.
+        raise InvalidConfig(
+            "This cluster has no key, so everybody may do everything, and it keeps no keys or "
+            "rules. To secure it, run `mq key new-cluster` and set key_file on every node."
+        )
+    if isinstance(request, InitProducer):
+        return replace(request, id_space=rights.principal.id_space if secured else None)
+    return request
+
+
+def answer(query: AccessQuery, rights: Rights, view: View) -> Result:
+    if isinstance(query, ListPrincipals):
+        names = sorted(view.principals) if query.name is None else [query.name]
+        return tuple(view.principals[name] for name in names if name in view.principals)
+    return rights.principal
+
+
+def shown(result: Result, rights: Rights) -> Result:
+    """Without the groups, transactions and topics that the principal may not see."""
+    if not rights.limited:
+        return result
+    if isinstance(result, GroupInfo):
+        return _shown_group(result, rights)
+    if isinstance(result, tuple):
+        return tuple(kept for entry in result if (kept := _shown_entry(entry, rights)) is not None)
+    return result
+
+
+def _shown_entry(entry: Struct, rights: Rights) -> Struct | None:
+    if isinstance(entry, GroupSummary):
+        if not rights.allows("see", "group", entry.name):
+            return None
+        return replace(entry, topics=_seen(entry.topics, rights))
+    if isinstance(entry, TransactionDescription):
+        if not rights.allows("see", "transactional-id", entry.transactional_id):
+            return None
+        seen = (each for each in entry.partitions if rights.allows("see", "topic", each[0]))
+        return replace(entry, partitions=tuple(seen))
+    return entry
+
+
+def _shown_group(group: GroupInfo, rights: Rights) -> GroupInfo:
+    names = {
+        topic_id: name
+        for topic_id, name in group.topic_names.items()
+        if rights.allows("see", "topic", name)
+    }
+    return replace(
+        group,
+        members=tuple(replace(each, topics=_seen(each.topics, rights)) for each in group.members),
+        partitions=tuple(each for each in group.partitions if each.partition.topic_id in names),
+        topic_names=names,
+    )
+
+
+def _seen(topics: tuple[str, ...], rights: Rights) -> tuple[str, ...]:
+    return tuple(name for name in topics if rights.allows("see", "topic", name))
