@@ -49,6 +49,7 @@ if TYPE_CHECKING:
         UnknownTopic,
         UnsupportedVersion,
     )
+    from mq.protocol.moves import Handover, Move, MoveProgress, MoveStatus, PlanProgress
     from mq.protocol.transactions import TransactionDescription
     from mq.records import Record
 
@@ -72,11 +73,15 @@ __all__ = [
     "GroupDescription",
     "GroupInUse",
     "GroupSummary",
+    "Handover",
     "InvalidConfig",
     "InvalidRequest",
     "MemberDescription",
     "MessageTooLarge",
     "MissingKey",
+    "Move",
+    "MoveProgress",
+    "MoveStatus",
     "NodeInfo",
     "NotEnoughReplicas",
     "OffsetChange",
@@ -85,6 +90,7 @@ __all__ = [
     "PartitionDescription",
     "PartitionProgress",
     "PartitionsLost",
+    "PlanProgress",
     "PossibleLoss",
     "Producer",
     "Receipt",
@@ -113,11 +119,16 @@ _MODULES = {
     "Election": "protocol.control",
     "GroupDescription": "client.group.descriptions",
     "GroupSummary": "client.group.descriptions",
+    "Handover": "protocol.moves",
     "MemberDescription": "client.group.descriptions",
+    "Move": "protocol.moves",
+    "MoveProgress": "protocol.moves",
+    "MoveStatus": "protocol.moves",
     "NodeInfo": "protocol.control",
     "OffsetChange": "client.group.descriptions",
     "PartitionDescription": "client.descriptions",
     "PartitionProgress": "client.group.descriptions",
+    "PlanProgress": "protocol.moves",
     "PossibleLoss": "protocol.control",
     "Producer": "client.producer",
     "Receipt": "client.outcome",

@@ -44,6 +44,15 @@ class Admin:
     describe_cluster = awaited(AdminCalls.describe_cluster)
     describe_coordinator = awaited(AdminCalls.describe_coordinator)
     move_replicas = awaited(AdminCalls.move_replicas)
+    drain_node = awaited(AdminCalls.drain_node)
+    undrain_node = awaited(AdminCalls.undrain_node)
+    rebalance = awaited(AdminCalls.rebalance)
+    remove_nodes = awaited(AdminCalls.remove_nodes)
+    set_replicas = awaited(AdminCalls.set_replicas)
+    describe_moves = awaited(AdminCalls.describe_moves)
+    wait_for_moves = awaited(AdminCalls.wait_for_moves)
+    throttle_moves = awaited(AdminCalls.throttle_moves)
+    cancel_plan = awaited(AdminCalls.cancel_plan)
     elect_accepting_loss = awaited(AdminCalls.elect_accepting_loss)
 
     async def close(self) -> None:

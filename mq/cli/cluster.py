@@ -1,18 +1,23 @@
-"""`mq cluster`: its nodes, its health, and elections that accept loss."""
+"""`mq cluster`: its nodes and its health. The commands that change it are gathered here."""
 
 import time
 from collections import Counter
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
-from mq import Admin, ClusterDescription, CoordinatorStatus
+from mq import Admin, ClusterDescription, CoordinatorStatus, MoveStatus, NodeInfo
+from mq.cli import drain, elect, moves, plans
 from mq.cli.health import Diagnosis, Verdict, diagnose
-from mq.cli.options import Json, Servers, Timeout, Yes, connect, contact_seconds, parse_numbers
-from mq.cli.output import confirm, counted, respelled, say, show, show_json, show_table
-from mq.protocol.errors import Error, InvalidConfig, Unavailable, UnknownTopic
+from mq.cli.options import Json, Servers, Timeout, contact_seconds
+from mq.cli.output import counted, respelled, say, show, show_json, show_table
+from mq.protocol.errors import Unavailable
+from mq.protocol.moves import PlanState
 
-app = typer.Typer(name="cluster", help="See how the cluster is doing, and repair it.")
+app = typer.Typer(name="cluster", help="See how the cluster is doing, change it and repair it.")
+for commands in (drain, moves, elect):
+    app.add_typer(commands.app)
 
 _WAIT_SECONDS = 300.0
 _RETRY_SECONDS = 0.25
@@ -22,6 +27,7 @@ _RETRY_SECONDS = 0.25
 def status(servers: Servers = None, timeout: Timeout = None, as_json: Json = False) -> None:
     """Show the nodes, and how many partitions each leads and holds."""
     cluster, coordinator = _survey(servers, contact_seconds(timeout))
+    moving = _moves(servers, contact_seconds(timeout)) if coordinator else None
     partitions = [partition for topic in cluster.topics for partition in topic.partitions]
     leads = Counter(partition.leader for partition in partitions)
     holds = Counter(node for partition in partitions for node in partition.replicas)
@@ -30,6 +36,7 @@ def status(servers: Servers = None, timeout: Timeout = None, as_json: Json = Fal
         nodes = [
             {"id": node.id, "address": node.address, "alive": node.alive, "rack": node.rack}
             | {"shards": node.shards, "leaders": leads[node.id], "replicas": holds[node.id]}
+            | {"drained": node.drained, "removing": node.removing}
             for node in cluster.nodes
         ]
         show_json(
@@ -38,6 +45,7 @@ def status(servers: Servers = None, timeout: Timeout = None, as_json: Json = Fal
                 "coordinator": active,
                 "store": coordinator and coordinator.store,
                 "nodes": nodes,
+                "moves": moving,
                 "possible_losses": coordinator and coordinator.possible_losses,
             }
         )
@@ -49,11 +57,12 @@ def status(servers: Servers = None, timeout: Timeout = None, as_json: Json = Fal
             ("Store", coordinator and coordinator.store),
             ("Topics", f"{len(cluster.topics):,}, with {counted(len(partitions), 'partition')}"),
             ("Health", diagnose(cluster, coordinator).verdict),
+            *_rows_about(moving, servers),
         ]
     )
     show()
     rows = [
-        (n.id, n.address, "up" if n.alive else "down", n.rack, n.shards, leads[n.id], holds[n.id])
+        (n.id, n.address, _state(n), n.rack, n.shards, leads[n.id], holds[n.id])
         for n in cluster.nodes
     ]
     show_table([("NODE", "ADDRESS", "STATE", "RACK", "SHARDS", "LEADERS", "REPLICAS"), *rows])
@@ -86,73 +95,26 @@ def health(
         raise typer.Exit(1)
 
 
-@app.command()
-def elect(
-    topic: Annotated[
-        str | None, typer.Argument(metavar="TOPIC", help="Only this topic's partitions.")
-    ] = None,
-    accept_loss: Annotated[
-        bool, typer.Option("--accept-loss", help="Accept that acknowledged records may be lost.")
-    ] = False,
-    partitions: Annotated[
-        list[str] | None,
-        typer.Option("-p", "--partition", metavar="N,...", help="Only these partitions of TOPIC."),
-    ] = None,
-    yes: Yes = False,
-    servers: Servers = None,
-    timeout: Timeout = None,
-    as_json: Json = False,
-) -> None:
-    """Give partitions without a leader their best live replica, which may lack records."""
-    if not accept_loss:
-        raise InvalidConfig(
-            "Every safe election happens by itself. To force one that may lose acknowledged "
-            "records, add --accept-loss."
-        )
-    if partitions and not topic:
-        raise InvalidConfig("-p needs a topic. Name one, as in `mq cluster elect orders -p 0`.")
-    numbers = parse_numbers(partitions or (), "-p")
-    with connect(servers, timeout) as admin:
-        leaderless = _leaderless(admin.describe_cluster(), topic, numbers)
-        wanted = sum(map(len, leaderless.values()))
-        if wanted:
-            where = f"{counted(wanted, 'partition')} of {', '.join(leaderless)}"
-            confirm(f"Elect leaders for {where}, and give up the records that they lack?", yes)
-        # Only those that the user agreed to, whatever has lost its leader since.
-        elections = [
-            election
-            for name, chosen in leaderless.items()
-            for election in admin.elect_accepting_loss(name, chosen)
-        ]
-        remaining = _leaderless(admin.describe_cluster(), topic, numbers)
-    if as_json:
-        show_json(elections)
-    elif elections:
-        rows = [(each.topic, each.partition, each.leader) for each in elections]
-        show_table([("TOPIC", "PARTITION", "LEADER"), *rows])
-    if not wanted:
-        say("There is no partition without a leader, so nothing was changed.")
-    elif remaining:
-        raise Error(
-            f"Partitions of {', '.join(remaining)} still have no leader: none of their replicas "
-            "is up. See `mq cluster health`."
-        )
+def _state(node: NodeInfo) -> str:
+    return (
+        ("up" if node.alive else "down") + ",drained" * node.drained + ",removing" * node.removing
+    )
 
 
-def _leaderless(
-    cluster: ClusterDescription, name: str | None, numbers: list[int]
-) -> dict[str, list[int]]:
-    topics = [topic for topic in cluster.topics if name in (None, topic.name)]
-    if name and not topics:
-        raise UnknownTopic(f"There is no topic {name[:80]!r}. See `mq topic list`.")
-    if numbers and (unknown := set(numbers) - set(range(len(topics[0].partitions)))):
-        raise UnknownTopic(f"Topic {name} has no partition {min(unknown)}.")
-    found: dict[str, list[int]] = {}
-    for topic in topics:
-        for partition in topic.partitions:
-            if partition.leader is None and (not numbers or partition.partition in numbers):
-                found.setdefault(topic.name, []).append(partition.partition)
-    return found
+def _rows_about(moving: MoveStatus | None, servers: str | None) -> list[tuple[str, str]]:
+    if moving is None or moving.at_rest:
+        return []
+    rows = [("Moving", f"{counted(len(moving.moves), 'partition')}: see `mq cluster moves`")]
+    if moving.plan and moving.plan.state is PlanState.RUNNING:
+        rows.insert(0, ("Plan", f"The {plans.summary(moving.plan)}"))
+    rows += (("Held up", obstacle) for obstacle in moving.obstacles)
+    return [(name, respelled(text, servers)) for name, text in rows]
+
+
+def _moves(servers: str | None, timeout: float) -> MoveStatus | None:
+    with Admin(servers, timeout=timeout) as admin, suppress(Unavailable):
+        return admin.describe_moves()
+    return None
 
 
 def _survey(

@@ -105,16 +105,16 @@ def _of_partition(partition: PartitionDescription, dead: set[int]) -> Finding | 
         return Finding(
             Verdict.FAILING,
             'fewer replicas than min.insync.replicas, so writes with acks="all" are refused.',
-            "Add replicas with `mq topic move`, or run "
+            "Add replicas with `mq topic alter TOPIC -r N`, or run "
             "`mq topic alter TOPIC --reset min.insync.replicas`.",
         )
-    missing = set(partition.replicas) - set(partition.isr)
+    missing = set(partition.replicas).difference(partition.isr, partition.newcomers)
     if not missing:
         return None
     if missing & dead:
         advice = (
-            f"Bring back {_nodes(missing & dead)}, or choose other nodes with "
-            "`mq topic move TOPIC -p N --replicas ID,...`."
+            f"Bring back {_nodes(missing & dead)}, or copy to other nodes with "
+            f"`mq cluster remove {' '.join(map(str, sorted(missing & dead)))}`."
         )
     else:
         advice = "Let the copies catch up: `mq cluster health --wait`."

@@ -1,10 +1,12 @@
 """`mq topic`: create, list, describe, alter, grow, move and delete."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from mq import TopicDescription
+from mq.cli import plans
 from mq.cli.options import Config, Json, Servers, Timeout, Yes, connect, parse_numbers, parse_pairs
 from mq.cli.output import (
     approximate_bytes,
@@ -17,13 +19,17 @@ from mq.cli.output import (
     show_json,
     show_table,
 )
+from mq.cli.plans import DryRun, NoWait, Options, Throttle
 from mq.protocol.errors import InvalidConfig, UnknownTopic
 from mq.protocol.metadata import is_internal
+from mq.protocol.moves import DEFAULT_THROTTLE, SetReplicas
 from mq.protocol.settings import SettingValue, find_setting
 
 app = typer.Typer(name="topic", help="Create, inspect, change and delete topics.")
 
 Name = Annotated[str, typer.Argument(metavar="TOPIC", help="The topic's name.")]
+
+_TWO_REPLICAS = "Warning: With two replicas, writes stop while either is down. Three avoid that."
 
 
 @app.command()
@@ -55,7 +61,7 @@ def create(
     with connect(servers, timeout) as admin:
         admin.create_topic(name, partitions, replicas, settings, exist_ok)
         topic = admin.describe_topic(name)
-    copies = counted(len(topic.partitions[0].replicas), "replica")
+    copies = counted(_replica_count(topic), "replica")
     size = counted(len(topic.partitions), "partition")
     _conclude(topic, f"Topic {name} is ready, with {size} and {copies}.", as_json)
 
@@ -70,7 +76,7 @@ def list_topics(
     """List the topics."""
     with connect(servers, timeout) as admin:
         topics = [t for t in admin.describe_cluster().topics if internal or not is_internal(t.name)]
-    rows = [(t.name, len(t.partitions), len(t.partitions[0].replicas)) for t in topics]
+    rows = [(t.name, len(t.partitions), _replica_count(t)) for t in topics]
     columns = ("name", "partitions", "replicas")
     if as_json:
         show_json([dict(zip(columns, row, strict=True)) for row in rows])
@@ -112,14 +118,30 @@ def alter(
         list[str] | None,
         typer.Option(metavar="NAME", help="A setting to put back to its default. May be repeated."),
     ] = None,
+    replicas: Annotated[
+        int | None,
+        typer.Option("-r", "--replicas", min=1, metavar="N", help="Copies of each partition."),
+    ] = None,
+    throttle: Throttle = None,
+    dry_run: DryRun = False,
+    no_wait: NoWait = False,
+    yes: Yes = False,
     servers: Servers = None,
     timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
-    """Change a topic's settings."""
+    """Change a topic's settings, or with -r its number of replicas."""
     changes = dict.fromkeys(reset or ()) | dict(parse_pairs(config, "-c"))
+    if replicas is not None:
+        if changes:
+            raise InvalidConfig("Change the replicas and the settings in separate commands.")
+        options = Options(throttle, dry_run, no_wait, yes, servers, as_json)
+        _set_replicas(name, replicas, options, timeout)
+        return
+    if throttle is not None or dry_run or no_wait:
+        raise InvalidConfig("--throttle, --dry-run and --no-wait go with -r only.")
     if not changes:
-        raise InvalidConfig("Name a setting to change, as in -c retention.ms=3d.")
+        raise InvalidConfig("Name a setting to change, as in -c retention.ms=3d, or give -r.")
     names = [find_setting(setting).name for setting in changes]
     with connect(servers, timeout) as admin:
         admin.alter_topic(name, changes)
@@ -170,6 +192,7 @@ def move(
             "-r", "--replicas", metavar="ID,...", help="Its nodes, the preferred leader first."
         ),
     ],
+    throttle: Throttle = None,
     servers: Servers = None,
     timeout: Timeout = None,
     as_json: Json = False,
@@ -177,14 +200,15 @@ def move(
     """Move a partition to other nodes. New replicas catch up before old ones are dropped."""
     nodes = parse_numbers([replicas], "--replicas")
     with connect(servers, timeout) as admin:
-        admin.move_replicas(name, partition, nodes)
+        rate = DEFAULT_THROTTLE if throttle is None else throttle
+        admin.move_replicas(name, partition, nodes, throttle=rate)
         topic = admin.describe_topic(name)
     if len(nodes) == 2:
-        say("Warning: With two replicas, writes stop while either is down. Three avoid that.")
+        say(_TWO_REPLICAS)
     _conclude(
         topic,
         f"Partition {partition} of {name} is moving to {joined(nodes)}. "
-        f"Follow it with `{command(f'topic describe {name}', servers)}`.",
+        f"Follow it with `{command('cluster moves --wait', servers)}`.",
         as_json,
     )
 
@@ -207,6 +231,22 @@ def delete(
         show_json({"deleted": name})
     else:
         say(f"Topic {name} is deleted.")
+
+
+def _set_replicas(name: str, replicas: int, options: Options, timeout: float | None) -> None:
+    with connect(options.servers, timeout) as admin:
+        topic = next((each for each in admin.describe_cluster().topics if each.name == name), None)
+        lowers = topic is not None and any(len(p.replicas) > replicas for p in topic.partitions)
+        question = f"Keep only {counted(replicas, 'replica')} of {name}?" if lowers else None
+        if replicas == 2 and topic and topic.config["min.insync.replicas"] != 1:
+            say(_TWO_REPLICAS)
+        start = partial(admin.set_replicas, name, replicas)
+        plans.carry_out(admin, SetReplicas(name, replicas), start, options, question)
+
+
+def _replica_count(topic: TopicDescription) -> int:
+    first = topic.partitions[0]
+    return len(first.replicas) - len(first.newcomers)
 
 
 def _conclude(topic: TopicDescription, sentence: str, as_json: bool) -> None:

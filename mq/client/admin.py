@@ -44,6 +44,15 @@ class Admin:
     describe_cluster = blocking(AdminCalls.describe_cluster)
     describe_coordinator = blocking(AdminCalls.describe_coordinator)
     move_replicas = blocking(AdminCalls.move_replicas)
+    drain_node = blocking(AdminCalls.drain_node)
+    undrain_node = blocking(AdminCalls.undrain_node)
+    rebalance = blocking(AdminCalls.rebalance)
+    remove_nodes = blocking(AdminCalls.remove_nodes)
+    set_replicas = blocking(AdminCalls.set_replicas)
+    describe_moves = blocking(AdminCalls.describe_moves)
+    wait_for_moves = blocking(AdminCalls.wait_for_moves)
+    throttle_moves = blocking(AdminCalls.throttle_moves)
+    cancel_plan = blocking(AdminCalls.cancel_plan)
     elect_accepting_loss = blocking(AdminCalls.elect_accepting_loss)
 
     def close(self) -> None:

@@ -10,16 +10,18 @@ from mq.client.consumer_arguments import Place
 from mq.client.descriptions import ClusterDescription, TopicDescription
 from mq.client.group.administration import BeforeEnd, GroupAdministration
 from mq.client.group.descriptions import GroupDescription, OffsetChange
+from mq.client.move_calls import MoveCalls
 from mq.client.session import Operation, Session
 from mq.client.transaction import administration as transactions
 from mq.protocol.control import CoordinatorStatus, Election
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.groups import GroupSummary
+from mq.protocol.moves import DEFAULT_THROTTLE
 from mq.protocol.transactions import TransactionDescription
 from mq.records import Record
 
 
-class AdminCalls:
+class AdminCalls(MoveCalls):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._topics = Administration(session)
@@ -142,15 +144,22 @@ class AdminCalls:
         """The state of the coordinator's store, and the elections that may have lost records."""
         return self._topics.describe_coordinator()
 
-    def move_replicas(self, topic: str, partition: int, replicas: Iterable[int]) -> Operation[None]:
+    def move_replicas(
+        self,
+        topic: str,
+        partition: int,
+        replicas: Iterable[int],
+        *,
+        throttle: int | str | None = DEFAULT_THROTTLE,
+    ) -> Operation[None]:
         """Begin to move a partition to these nodes, the preferred leader first.
 
-        New replicas catch up and join before old ones are dropped; `describe_topic` shows how far
-        that has come.
+        New replicas catch up and join before old ones are dropped; `describe_moves` shows how far
+        that has come. `throttle` is as for `rebalance`.
         """
         nodes = [whole("A node id", node, 0) for node in replicas]
         return self._topics.move_replicas(
-            topic_name(topic), whole("partition", partition, 0), nodes
+            topic_name(topic), whole("partition", partition, 0), nodes, arguments.throttle(throttle)
         )
 
     def elect_accepting_loss(

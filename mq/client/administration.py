@@ -79,10 +79,12 @@ class Administration:
         request = control.DescribeCoordinator()
         return (yield from calls.ask_coordinator(self._session, request, self._deadline()))
 
-    def move_replicas(self, name: str, number: int, replicas: Sequence[int]) -> Operation[None]:
+    def move_replicas(
+        self, name: str, number: int, replicas: Sequence[int], throttle: int | None = None
+    ) -> Operation[None]:
         deadline = self._deadline()
         topic = yield from calls.find_topic(self._session, name, deadline)
-        request = control.MoveReplicas(_partition_id(topic, number), tuple(replicas))
+        request = control.MoveReplicas(_partition_id(topic, number), tuple(replicas), throttle)
         yield from calls.ask_coordinator(self._session, request, deadline)
 
     def elect_accepting_loss(
@@ -130,6 +132,7 @@ def _describe(topic: TopicInfo, offsets: Mapping[int, Offsets]) -> TopicDescript
                 found.start if found else None,
                 found.end if found else None,
                 found.size_bytes if found else None,
+                list(partition.newcomers),
             )
         )
     config = topic.config.by_name()

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from random import SystemRandom
 from typing import get_args
@@ -11,6 +12,7 @@ from mq.client.session import Session, Transport
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.groups import check_name
 from mq.protocol.settings import SettingValue, TopicConfig, check_topic_name
+from mq.protocol.units import parse_bytes
 from mq.transport.address import DEFAULT_PORT, Address
 
 Servers = str | Iterable[str] | None
@@ -71,6 +73,19 @@ def whole(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= _LARGEST:
         raise InvalidConfig(f"{name} is a whole number, {least:,} or more, not {value!r}.")
     return value
+
+
+def throttle(rate: object) -> int | None:
+    """Bytes a second, from a number or a size such as "50MiB/s". `None` or "none" is no limit."""
+    text = str(rate).strip().lower().removesuffix("/s")
+    if text == "none":
+        return None
+    with suppress(ValueError):
+        if 0 < (bytes_per_second := parse_bytes(text)) < 1 << 53:
+            return bytes_per_second
+    raise InvalidConfig(
+        f"A throttle is bytes a second, more than 0, as in 50MiB, or none; not {str(rate)[:80]!r}."
+    )
 
 
 def topic_name(name: object) -> str:

@@ -1,6 +1,6 @@
 """What `Admin` tells about topics and the cluster."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mq.protocol.control import NodeInfo
 from mq.protocol.settings import SettingValue
@@ -23,6 +23,8 @@ class PartitionDescription:
     """One past the last record that consumers can read."""
 
     size_bytes: int | None
+    newcomers: list[int] = field(default_factory=list)
+    """During a move: the replicas that it has added."""
 
 
 @dataclass(frozen=True)

@@ -206,9 +206,10 @@ class Directory:
         known, self.metadata = self.metadata, metadata
         if known and (known.nodes, known.topics) == (metadata.nodes, metadata.topics):
             return
-        for node_id, address in advertised.items():
-            if self._advertised.get(node_id, address) != address:
+        for node_id, address in self._advertised.items():
+            if advertised.get(node_id) != address:  # It has moved, or is removed.
                 self._reached.pop(node_id, None)
+        for node_id, address in advertised.items():
             if node_id != metadata.answered_by and address not in self._candidates:
                 self._candidates.insert(self._random.randint(0, len(self._candidates)), address)
         self._advertised = advertised

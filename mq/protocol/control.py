@@ -57,7 +57,7 @@ class NodeInfo(Struct, frozen=True):
     removing: bool = False
 
 
-class PartitionInfo(Struct, frozen=True):
+class PartitionInfo(Struct, frozen=True, omit_defaults=True):
     leader: int | None
     shard: int | None
     """The route to the partition on its leader."""
@@ -68,6 +68,8 @@ class PartitionInfo(Struct, frozen=True):
     min_isr: int
     awaited: tuple[int, ...]
     """With no leader: the nodes whose return the election waits for."""
+
+    newcomers: tuple[int, ...] = ()
 
 
 class TopicInfo(Struct, frozen=True):

@@ -120,6 +120,11 @@ class MoveStatus(Struct, frozen=True):
     obstacles: tuple[str, ...]
     """Why moves stand still or cannot begin, and what to do. The first few."""
 
+    @property
+    def at_rest(self) -> bool:
+        """Whether no plan runs and no replica moves."""
+        return not self.moves and (self.plan is None or self.plan.state is not PlanState.RUNNING)
+
 
 class DescribeMoves(Request[MoveStatus], frozen=True):
     pass

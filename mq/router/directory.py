@@ -65,6 +65,7 @@ class Directory:
             isr=state.isr,
             min_isr=state.min_isr,
             awaited=(state.isr + state.eligible or state.last_full_isr) if leader is None else (),
+            newcomers=state.newcomers,
         )
 
 

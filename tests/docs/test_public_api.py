@@ -15,6 +15,7 @@ NAMES = {
     mq: """
         Admin Consumer Producer Transaction Delivery Receipt Record DeadLetter
         ClusterDescription CoordinatorStatus Election NodeInfo PossibleLoss
+        Handover Move MoveProgress MoveStatus PlanProgress
         TopicDescription PartitionDescription TransactionDescription
         GroupDescription GroupSummary MemberDescription OffsetChange PartitionProgress
         Error ClientClosed CommitUnknown CorruptRecord DeliveryError DiskFull Fenced GroupInUse
@@ -27,6 +28,7 @@ NAMES = {
 }
 
 EVERY_CLIENT = "timeout=30.0, credentials=None, transport=None"
+EVERY_PLAN = f"*, throttle={100 << 20}, dry_run=False"
 SIGNATURES = {
     mq.Producer: {
         "__init__": "servers=None, *, acks='all', linger=0.005, compression=None, "
@@ -69,6 +71,14 @@ SIGNATURES = {
         "seek_group": "name, to, topics=None, *, partitions=None, dry_run=False",
         **dict.fromkeys(["describe_topic", "delete_topic"], "name"),
         **dict.fromkeys(["describe_group", "delete_group"], "name"),
+        "drain_node": "node, *, force=False, dry_run=False",
+        "undrain_node": "node, *, dry_run=False",
+        "rebalance": EVERY_PLAN,
+        "remove_nodes": f"nodes, {EVERY_PLAN}",
+        "set_replicas": f"topic, replicas, {EVERY_PLAN}",
+        "wait_for_moves": "timeout=None",
+        "throttle_moves": "throttle",
+        **dict.fromkeys(["describe_moves", "cancel_plan"], ""),
         "list_topics": "*, internal=False",
         **dict.fromkeys(["list_groups", "describe_cluster", "close"], ""),
     },
