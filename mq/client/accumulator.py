@@ -10,7 +10,7 @@ from typing import Literal
 
 from mq.client import calls
 from mq.client.delivery import Delivery
-from mq.client.directory import unknown_partition, unknown_topic
+from mq.client.directory import unknown_partition
 from mq.client.intake import Budget, Entry, Slots
 from mq.client.lane import Batch, Lane, NewLane
 from mq.client.outcome import Outcome, UnseenFailures, Wait, restate
@@ -219,7 +219,7 @@ class Accumulator:
             if topic := directory.topics.get(name):
                 self._adopt(topic)
             else:
-                self._drop(self._lanes[name], 0, unknown_topic(name))
+                self._drop(self._lanes[name], 0, directory.absence(name))
                 self.slots.pop(name, None)
                 del self._lanes[name]
                 directory.unwatch([name])
@@ -233,7 +233,7 @@ class Accumulator:
 
     def _objection(self, name: str, entry: Entry) -> Error | None:
         if name not in self._lanes:
-            return unknown_topic(name)
+            return self._session.directory.absence(name)
         topic = self._lanes[name][0].topic
         if (number := entry.place(len(topic.partitions))) and number >= len(topic.partitions):
             return unknown_partition(topic, number)
@@ -271,7 +271,7 @@ class Accumulator:
                 lane.partition = PartitionId(topic.id, lane.partition.number)
                 lane.break_sequence()
         for number in range(len(lanes), count):
-            lanes.append(self._new_lane(topic, number, slots, session.random))
+            lanes.append(self._new_lane(topic, number, slots, session.directory))
             self._lane_count += 1
         self.budget.share_bytes = self._settings.buffer_bytes // (4 * self._lane_count)
         slots.needs_key = topic.config.compacts

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from random import SystemRandom
 from typing import get_args
 
@@ -14,6 +15,7 @@ from mq.protocol.groups import check_name
 from mq.protocol.settings import SettingValue, TopicConfig, check_topic_name
 from mq.protocol.units import parse_bytes
 from mq.transport.address import DEFAULT_PORT, Address
+from mq.transport.keys import Key, read_key
 
 Servers = str | Iterable[str] | None
 Credentials = str | os.PathLike[str] | None
@@ -27,14 +29,23 @@ def new_session(
     servers: Servers, timeout: float, credentials: Credentials, transport: str | None
 ) -> Session:
     """A session from the arguments that every client takes."""
-    if credentials is not None:
-        raise InvalidConfig("This release has no client keys. Leave out `credentials`.")
     if seconds("timeout", timeout) == 0:
         raise InvalidConfig("timeout must be more than 0 seconds.")
     # The system's randomness, because a forked child must not repeat its parent's ids.
     session = Session(addresses(servers), timeout, SystemRandom())
     session.transport = transport_name(transport)
+    session.key = key_from(credentials)
     return session
+
+
+def key_from(credentials: Credentials) -> Key | None:
+    """An empty path means no key, whatever the environment says."""
+    if credentials is None:
+        credentials = os.environ.get("MQ_CREDENTIALS", "").strip()
+    if not isinstance(credentials, str | os.PathLike):
+        kind = type(credentials).__name__
+        raise InvalidConfig(f"`credentials` is the path of a key file, not {kind}.")
+    return read_key(Path(os.path.expanduser(credentials))) if credentials else None
 
 
 def transport_name(transport: str | None) -> Transport:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
-from mq.client.directory import Destination, Leader, unknown_topic
+from mq.client.directory import Destination, Leader
 from mq.client.exchange import Answer, Backoff, silence
 from mq.client.session import Operation, Session
 from mq.protocol.control import ListOffsets, Metadata, NoOffsets, Offsets, Request, TopicInfo
@@ -45,7 +45,7 @@ def find_topic(session: Session, name: str, deadline: float) -> Operation[TopicI
     yield from look_up(session, [name], deadline)
     if topic := session.directory.topics.get(name):
         return topic
-    raise unknown_topic(name)
+    raise session.directory.absence(name)
 
 
 def ask(

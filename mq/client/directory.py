@@ -12,7 +12,8 @@ import msgspec
 from mq.client.exchange import Answer, Backoff, Exchange
 from mq.protocol import wire
 from mq.protocol.control import GetMetadata, Metadata, NodeInfo, TopicInfo
-from mq.protocol.errors import Error, Unavailable, UnknownTopic
+from mq.protocol.errors import Error, Unauthorized, Unavailable, UnknownTopic
+from mq.protocol.principals import draw_producer_id, id_space_of
 from mq.protocol.wire import Kind
 from mq.transport.address import Address
 
@@ -106,8 +107,26 @@ class Directory:
         """For one of `nodes`."""
         return self._reached.get(node_id) or self._advertised[node_id]
 
+    def absence(self, name: str) -> Error:
+        """Why a topic that was asked for is not here."""
+        if self.metadata is None or name not in self.metadata.denied:
+            return unknown_topic(name)
+        who = self.metadata.principal
+        return Unauthorized(
+            f"The key {who!r} has no right on topic {name!r}. An administrator can run "
+            f"`mq acl add {who} read,write --topic {name}`, or give just one of those."
+        )
+
+    def draw_producer_id(self) -> int:
+        return draw_producer_id(self.metadata.id_space if self.metadata else None, self._random)
+
+    def may_produce_as(self, producer_id: int) -> bool:
+        return not self.metadata or self.metadata.id_space in (None, id_space_of(producer_id))
+
     def outage(self) -> Error | None:
         """The error to give up with if no node is connected, or none will tell anything."""
+        if lockout := self._exchange.lockout():
+            return lockout
         if self._exchange.connected and (self.refusal or self._answered >= self._wanted):
             return self.refusal
         return Unavailable(
@@ -155,7 +174,11 @@ class Directory:
         unopened = [a for a in self._candidates if a not in exchange.opened]
         for address in unopened[: max(_NODES_ASKED - len(free), 0)]:
             exchange.reach(address)
+        for address in exchange.refusals.lapsed(exchange.now):
+            exchange.reach(address)
         awaited = self._answered < self._wanted
+        if awaited and (lockout := exchange.lockout()):
+            self.refusal = lockout
         self.poll_at = exchange.now + (self._next_gap if awaited else _ROUTINE_SECONDS)
 
     def _destination(self, node_id: int, route: int) -> Destination | None:

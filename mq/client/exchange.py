@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mq.client.refusals import Refusals
 from mq.protocol import wire
 from mq.protocol.errors import Busy, Error, InvalidRequest, Unavailable
 from mq.protocol.wire import Buffer, Header, Kind
@@ -66,6 +67,7 @@ class Exchange:
         self.effects: list[Effect] = []
         self.opened: set[Address] = set()
         self.connected: set[Address] = set()
+        self.refusals = Refusals()
         self.check_at = math.inf
         self.moved_bytes: Counter[Flow] = Counter()
         self._pending: dict[int, _Pending] = {}
@@ -73,11 +75,18 @@ class Exchange:
         self._last_reply: dict[Address, tuple[int, float]] = {}
 
     def reach(self, address: Address) -> bool:
-        """Whether requests can go to the address. The first call for each starts connecting."""
-        if address not in self.opened:
+        """Whether requests can go to the address. The first call for each starts connecting.
+
+        A client that is locked out may send anywhere, and each request fails with the reason.
+        """
+        if address not in self.opened or self.refusals.take_lapsed(address, self.now):
             self.opened.add(address)
             self.effects.append(Connect(address))
-        return address in self.connected
+        return address in self.connected or self.lockout() is not None
+
+    def lockout(self) -> Error | None:
+        """Why nodes refuse this client, if none admits it. One alone may just be behind."""
+        return None if self.connected else self.refusals.standing(self.now)
 
     def send(
         self,
@@ -136,7 +145,8 @@ class Exchange:
 
     def unsent(self, request_id: int) -> None:
         if pending := self._pending.pop(request_id, None):
-            pending.on_answer(Busy(f"The node at {pending.address} takes no requests just now."))
+            busy = Busy(f"The node at {pending.address} takes no requests just now.")
+            pending.on_answer(self.lockout() or busy)
 
     def disconnected(self, address: Address) -> None:
         self.connected.discard(address)

@@ -8,9 +8,8 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from random import Random
 
-from mq.client.directory import Leader
+from mq.client.directory import Directory, Leader
 from mq.client.exchange import Backoff, Exchange
 from mq.client.intake import Slot, Slots
 from mq.client.outcome import Outcome
@@ -54,7 +53,7 @@ class Batch:
 class Lane:
     is_transactional = False
 
-    def __init__(self, topic: TopicInfo, number: int, slots: Slots, random: Random) -> None:
+    def __init__(self, topic: TopicInfo, number: int, slots: Slots, directory: Directory) -> None:
         self.topic = topic
         self.partition = PartitionId(topic.id, number)
         self.slots = slots
@@ -64,14 +63,14 @@ class Lane:
         self.last_error: Error | None = None
         """The most telling one since a batch last succeeded."""
 
-        self._random = random
+        self._directory = directory
         self._sealed: deque[Batch] = deque()  # from the oldest unresolved one on
         self._sent = 0  # how many of those have gone out since the last failure
         self._in_flight = 0
         self._probing = False  # After a failure batches go singly, until one succeeds.
         self._broken = False  # The sequence has a hole: what is not in the log needs new numbers.
         self._backoff = Backoff()
-        self._producer_id = random.getrandbits(63)
+        self._producer_id = directory.draw_producer_id()
         self._epoch = self._next_sequence = 0
 
     @property
@@ -180,10 +179,10 @@ class Lane:
         self._broken, self._sent = True, 0
 
     def _start_epoch(self) -> None:
-        if self._epoch < _LAST_EPOCH:
+        if self._epoch < _LAST_EPOCH and self._directory.may_produce_as(self._producer_id):
             self._number_under(self._producer_id, self._epoch + 1)
         else:
-            self._number_under(self._random.getrandbits(63), 0)
+            self._number_under(self._directory.draw_producer_id(), 0)
 
     def _number_under(self, producer_id: int, epoch: int) -> None:
         self._producer_id, self._epoch, self._next_sequence = producer_id, epoch, 0
@@ -192,4 +191,4 @@ class Lane:
             batch.numbered = False
 
 
-NewLane = Callable[[TopicInfo, int, Slots, Random], Lane]
+NewLane = Callable[[TopicInfo, int, Slots, Directory], Lane]

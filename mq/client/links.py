@@ -8,10 +8,12 @@ from dataclasses import dataclass
 import zmq
 
 from mq.client.exchange import Connect
+from mq.client.handshakes import Failures, Probe
 from mq.client.same_host import SameHost
 from mq.client.session import Session
+from mq.protocol.errors import Unauthorized
 from mq.protocol.wire import Buffer
-from mq.transport import sockets
+from mq.transport import curve, sockets
 from mq.transport.address import Address
 from mq.transport.sockets import Socket
 
@@ -19,6 +21,7 @@ _QUEUE_MESSAGES = 256
 """The windows bound the bytes; this only has to be above what they allow for one node."""
 
 _ROUNDS = 8
+_WATCHED_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | Failures.EVENTS
 _EVENTS = int(zmq.EVENTS)
 _POLLIN = int(zmq.POLLIN)
 
@@ -28,6 +31,8 @@ class _Link:
     address: Address
     dealer: Socket
     monitor: Socket
+    failures: Failures
+    probe: Probe | None = None
 
 
 class Links:
@@ -54,6 +59,8 @@ class Links:
             self._read_replies(link)
             if socket is link.monitor:
                 self._read_events(link)
+            elif socket is not link.dealer:
+                self._read_probe(link)
         for _ in range(_ROUNDS):
             now = time.monotonic()
             used: set[_Link] = set()
@@ -81,18 +88,28 @@ class Links:
             link.dealer.disable_monitor()
             link.monitor.close(linger=0)
             link.dealer.close(linger=0)
+            if link.probe:
+                link.probe.socket.close()
 
     def _open(self, address: Address) -> None:
+        if refused := self._by_address.get(address):
+            sockets.reconnect(refused.dealer, address)
+            return
         dealer = sockets.dealer(
             self._context, send_queue=_QUEUE_MESSAGES, receive_queue=_QUEUE_MESSAGES
         )
-        monitor = dealer.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
-        link = self._by_address[address] = _Link(address, dealer, monitor)
+        key = self._session.key
+        curve.present(dealer, key)
+        monitor = dealer.get_monitor_socket(_WATCHED_EVENTS)
+        link = self._by_address[address] = _Link(address, dealer, monitor, Failures(address, key))
         for socket in dealer, monitor:
-            self._by_fd[socket.fileno()] = link, socket
-            self._epoll.register(socket.fileno(), select.EPOLLIN)
+            self._watch(link, socket)
         sockets.connect(dealer, address)
         self._read_events(link)
+
+    def _watch(self, link: _Link, socket: Socket) -> None:
+        self._by_fd[socket.fileno()] = link, socket
+        self._epoll.register(socket.fileno(), select.EPOLLIN)
 
     def _read_replies(self, link: _Link) -> None:
         """Read until nothing is left, which arms the descriptor. Requests bound the replies."""
@@ -112,10 +129,33 @@ class Links:
             if event == zmq.EVENT_DISCONNECTED:
                 self._session.disconnected(link.address, time.monotonic())
                 self._same_host.disconnected(link.address)
-            else:
+            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._read_replies(link)  # The socket learns of its new peer only when it is used.
+                link.failures.clear()
                 self._session.connected(link.address, time.monotonic())
+            elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+                self._refuse(link, link.failures.not_allowed())
+            elif link.probe is None and link.address not in self._session.exchange.refusals:
+                link.probe = Probe(self._context, link.address)
+                self._watch(link, link.probe.socket)
+                self._read_probe(link)
             self._session.again()
+
+    def _read_probe(self, link: _Link) -> None:
+        if link.probe is None or (mechanism := link.probe.read()) is None:
+            return
+        del self._by_fd[link.probe.socket.fileno()]
+        self._epoll.unregister(link.probe.socket.fileno())
+        link.probe.socket.close()
+        link.probe = None
+        if link.address in self._session.exchange.connected:
+            return
+        if refusal := link.failures.judge(mechanism, time.monotonic()):
+            self._refuse(link, refusal)
+
+    def _refuse(self, link: _Link, refusal: Unauthorized) -> None:
+        self._session.refused(link.address, refusal, time.monotonic())
+        self._session.again()
 
 
 def _has_message(socket: Socket) -> bool:

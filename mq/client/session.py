@@ -15,6 +15,7 @@ from mq.client.exchange import Effect, Exchange
 from mq.protocol.errors import Error
 from mq.protocol.wire import Buffer
 from mq.transport.address import Address
+from mq.transport.keys import Key
 
 T = TypeVar("T")
 
@@ -80,6 +81,7 @@ class Session:
     def __init__(self, servers: Sequence[Address], timeout: float, random: Random) -> None:
         self.timeout = timeout
         self.random = random
+        self.key: Key | None = None
         self.transport: Transport = "tcp"
         self.transports: frozenset[str] = frozenset()
         """Those in use for records, where `transport` is what the user asked for."""
@@ -113,6 +115,7 @@ class Session:
     def connected(self, address: Address, now: float) -> None:
         self.exchange.now = now
         self.exchange.connected.add(address)
+        self.exchange.refusals.forget(address)
         self.directory.connected(address)
 
     def disconnected(self, address: Address, now: float) -> None:
@@ -120,6 +123,12 @@ class Session:
         if address in self.exchange.connected:
             self.exchange.disconnected(address)
             self.directory.doubt()
+
+    def refused(self, address: Address, error: Error, now: float) -> None:
+        """The node turned the handshake down. A later `Connect` tries again."""
+        self.exchange.now = now
+        self.exchange.refusals.add(address, error, now)
+        self.directory.doubt()
 
     def received(self, address: Address, frames: Sequence[Buffer], now: float) -> None:
         self.exchange.now = now

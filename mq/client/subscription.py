@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from mq.client import calls
-from mq.client.directory import unknown_partition, unknown_topic
+from mq.client.directory import unknown_partition
 from mq.client.fetcher import Fetcher
 from mq.client.session import Operation, Session, Task
 from mq.client.stream import Start
@@ -70,7 +70,7 @@ class Subscription:
         for name in self._names:
             topic = session.directory.topics.get(name)
             if topic is None:
-                raise unknown_topic(name)
+                raise session.directory.absence(name)
             numbers = range(len(topic.partitions)) if self._numbers is None else self._numbers
             if max(numbers) >= len(topic.partitions):
                 raise unknown_partition(topic, max(numbers))
@@ -89,5 +89,7 @@ class Subscription:
         for stream in [s for s in self._fetcher.streams.values() if s.topic.name == name]:
             self._fetcher.unassign(stream)
         self._joined = False
-        self._failure = UnknownTopic(f"Topic {name!r} was deleted while it was being read.")
+        self._failure = self._session.directory.absence(name)
+        if isinstance(self._failure, UnknownTopic):
+            self._failure = UnknownTopic(f"Topic {name!r} was deleted while it was being read.")
         self._session.again()

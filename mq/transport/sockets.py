@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 
 import zmq
 
@@ -69,6 +70,13 @@ def stream(context: Context) -> Socket:
 def connect(unconnected: Socket, address: Address) -> None:
     unconnected.ipv6 = address.is_ipv6
     unconnected.connect(f"tcp://{address}")
+
+
+def reconnect(refused: Socket, address: Address) -> None:
+    """See `REDIAL_SECONDS`."""
+    with suppress(zmq.ZMQError):  # It may have forgotten the address.
+        refused.disconnect(f"tcp://{address}")
+    connect(refused, address)
 
 
 def send(target: Socket, frames: Sequence[Frame]) -> bool:

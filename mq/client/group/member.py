@@ -9,7 +9,6 @@ import logging
 import math
 from collections.abc import Iterable, Mapping
 
-from mq.client.directory import unknown_topic
 from mq.client.feed import Change
 from mq.client.fetcher import Fetcher
 from mq.client.group.committer import Committer
@@ -82,7 +81,7 @@ class Member:
     def check_topics(self) -> None:
         for name in self._settings.topics:
             if name not in self._session.directory.topics:
-                raise unknown_topic(name)
+                raise self._session.directory.absence(name)
 
     @property
     def outage_at(self) -> float:

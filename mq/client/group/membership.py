@@ -6,7 +6,6 @@ from itertools import count
 from typing import Literal, TypeVar
 
 from mq.client import calls
-from mq.client.directory import unknown_topic
 from mq.client.exchange import Backoff
 from mq.client.group.settings import GroupSettings
 from mq.client.session import Operation, Session
@@ -95,7 +94,7 @@ class Membership:
         except Error as error:
             self._end(error)
         if missing := [name for name in names if name not in session.directory.topics]:
-            self._end(unknown_topic(missing[0]))
+            self._end(session.directory.absence(missing[0]))
 
     def _join(self) -> Operation[None]:
         settings, replaces = self._settings, None

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from random import Random
 
+from mq.client.directory import Directory
 from mq.client.intake import Slots
 from mq.client.lane import Batch, Lane
 from mq.protocol.control import TopicInfo
@@ -42,9 +42,9 @@ class TransactionalLane(Lane):
         topic: TopicInfo,
         number: int,
         slots: Slots,
-        random: Random,
+        directory: Directory,
     ) -> None:
-        super().__init__(topic, number, slots, random)
+        super().__init__(topic, number, slots, directory)
         self._current = current
         self._attempt = Attempt()
 
