@@ -2,7 +2,7 @@
 
 Requests to a shard are held from the moment that its ticket is asked for. That question queues
 behind the requests already sent by TCP, so none of them can be overtaken through the rings. Rings
-are given back only when nothing awaits a reply in them.
+are given back only when no batch awaits a reply in them. A fetch can just be asked again.
 """
 
 import logging
@@ -137,7 +137,7 @@ class SameHost:
                 yield path.period_ends_at
             elif session.exchange.moved_bytes[path.flow] >= _QUIET_BYTES:
                 self._begin_period(path)
-            elif path.awaited:
+            elif path.awaited and path.flow.kind is Kind.PRODUCE:
                 yield math.inf
             else:
                 break

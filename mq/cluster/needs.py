@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from mq.cluster.access import Need, Rights
-from mq.protocol import access, control, groups, moves, stats, transactions
+from mq.protocol import access, control, groups, moves, same_host, stats, transactions
 from mq.protocol.control import Request
 from mq.protocol.wire import Kind
 
@@ -127,6 +127,7 @@ NEEDS: dict[type[Request[Any]], Check] = {
     transactions.EndTransaction: _end,
     transactions.ListTransactions: _any_key,
     transactions.AbortTransaction: _transactional_id("admin"),
+    same_host.GetTicket: _any_key,
     stats.GetRouterStats: _cluster("read"),
     stats.GetShardStats: _cluster("read"),
     stats.MeasureBacklogs: _cluster("read"),

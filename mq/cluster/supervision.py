@@ -56,6 +56,9 @@ class ShardSpec(ChildSpec, frozen=True):
     hot_tail_bytes: int
     """This shard's share of the page cache that the node keeps for recent records."""
 
+    shm_limit_bytes: int
+    """The most that the rings of clients on this machine may take."""
+
     reserve_bytes: int
     replica_lag_seconds: float
 

@@ -172,6 +172,10 @@ class NodeConfig:
         Bytes,
         _size("1MiB", "1TiB", "The page cache kept for recent records, for all shards together"),
     ] = 128 << 20
+    shm_limit: Annotated[
+        Bytes,
+        _size("0", "64GiB", "Each shard's memory for the rings of same-host clients; 0 for none"),
+    ] = 256 << 20
     disk_reserve: Annotated[
         Bytes,
         _size("0", "1024TiB", "The free disk space at which writes are refused with DiskFull"),

@@ -145,6 +145,7 @@ class Launcher:
             rings=pair,
             hot_tail_bytes=self._config.hot_tail // len(self._cores.shards),
             reserve_bytes=self._config.disk_reserve,
+            shm_limit_bytes=self._config.shm_limit,
             replica_lag_seconds=self._config.replica_lag / 1000,
         )
         return self._spawn(child, "mq.shard", spec, [pair], self._cores.shards[number].helpers)

@@ -40,6 +40,7 @@ class ReplicaHost:
         context = self._context = Context(
             me, clock, make_storage(self), workers, lag_seconds, secured
         )
+        self.view = context.view
         self.replicas = Replicas(context)
         self._produces = Produces(context, self.replicas)
         self._fetches = Fetches(context, self.replicas)

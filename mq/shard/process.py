@@ -4,12 +4,21 @@ import time
 from pathlib import Path
 
 from mq.cluster.child import SupervisorLink
-from mq.cluster.supervision import PARTITIONS_FOLDER, Reports, ShardSpec
+from mq.cluster.supervision import PARTITIONS_FOLDER, Reports, ShardSpec, Update
 from mq.log import LocalDisk, Storage, StorageLimits, ThreadWorkers
 from mq.protocol.replication import Report, ShardId
-from mq.replica.effects import AnswerFetch, AnswerPull, Disconnect, Effect, Reply, SendPull
+from mq.replica.effects import (
+    AnswerFetch,
+    AnswerPull,
+    Disconnect,
+    Effect,
+    IssueTicket,
+    Reply,
+    SendPull,
+)
 from mq.replica.host import TICK_SECONDS, ReplicaHost
 from mq.shard.answers import answer_follower
+from mq.shard.door import Door
 from mq.shard.peers import Peers
 from mq.shard.ports import Ports
 from mq.shard.router_port import RouterPort
@@ -34,8 +43,9 @@ class Shard:
         )
         self._ports = Ports(workers)
         RouterPort(loop, spec.rings, self._ports, host)
+        self._door = Door(loop, spec.shm_limit_bytes, self._ports, host)
         self._peers = Peers(loop, spec.listener_fd, host, read_cluster_key(spec.key_file))
-        self._supervisor = SupervisorLink(loop, spec, host.update)
+        self._supervisor = SupervisorLink(loop, spec, self._update)
         loop.watch(workers.fileno(), workers.run_callbacks)
         loop.every(TICK_SECONDS, host.tick)
 
@@ -50,6 +60,11 @@ class Shard:
         durable = self._host.close()
         self._workers.close()
         return durable
+
+    def _update(self, update: Update) -> None:
+        self._host.update(update)
+        if update.change.principals or update.change.base is None:
+            self._door.review(self._host.view.principals)
 
     def _end_turn(self) -> None:
         while (effects := self._host.end_turn()) or self._ports.can_proceed:
@@ -67,6 +82,8 @@ class Shard:
                     self._ports.answer(effect)
                 case AnswerPull():
                     answer_follower(effect, self._peers, self._workers)
+                case IssueTicket():
+                    self._door.issue(effect)
                 case SendPull(leader, address, message):
                     self._peers.pull(leader, address, message)
                 case Disconnect(leader):
