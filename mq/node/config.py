@@ -12,6 +12,7 @@ from mq.machine.cpu_list import format_cpus, parse_cpus
 from mq.protocol import units
 from mq.protocol.errors import InvalidConfig
 from mq.transport.address import DEFAULT_PORT, Address
+from mq.transport.keys import read_cluster_key
 
 MAX_SHARDS = 256
 
@@ -120,6 +121,11 @@ class NodeConfig:
             lambda address: str(address).removesuffix(":0"),
         ),
     ] = None
+    key_file: Annotated[
+        Path | None,
+        Setting(parse_path, "FILE", "The cluster key, with which only allowed keys can connect"),
+    ] = None
+    insecure: Annotated[bool, switch("Listen beyond loopback without a key, open to all")] = False
     node_id: Annotated[
         int | None,
         Setting(_within("1", "1000000"), "N", "This node's number, unique in its cluster"),
@@ -196,6 +202,14 @@ class NodeConfig:
             raise InvalidConfig(
                 f"listen is {self.listen}, which tells clients nothing about where to connect. "
                 "Set advertise to this machine's name or address."
+            )
+        if read_cluster_key(self.key_file) and self.insecure:
+            raise InvalidConfig("key_file and insecure contradict each other. Remove one.")
+        if not (self.key_file or self.insecure or self.listen.is_loopback):
+            raise InvalidConfig(
+                f"listen is {self.listen}, where other machines could read, write and delete "
+                "everything. Make a key with `mq key new-cluster FILE` and set key_file, or, on a "
+                "network that you trust, pass --insecure."
             )
         if self.store_key_file and not self.store_cert_file:
             raise InvalidConfig("store_key_file is set without store_cert_file. Set both.")

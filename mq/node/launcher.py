@@ -25,6 +25,7 @@ from mq.node.folder import STORE_FILE, DataFolder
 from mq.node.listeners import Listeners
 from mq.protocol.membership import Identity, Register
 from mq.ring import create_ring
+from mq.transport.keys import read_cluster_key
 from mq.transport.loop import Loop
 
 Receive = Callable[[FromChild], object]
@@ -36,6 +37,7 @@ class Launcher:
     ) -> None:
         self.loop = Loop()
         self.clock = AwakeClock()
+        self.key = read_cluster_key(config.key_file)
         self._config = config
         self._folder = folder
         self._listeners = listeners
@@ -70,6 +72,7 @@ class Launcher:
             supervisor_pid=os.getpid(),
             pipe_fd=child.pipe_fd,
             listener_fd=self._listeners.coordinator.fd,
+            key_file=_absolute(config.key_file),
             log_level=config.log_level,
             log_format=config.log_format,
             store=self.store,
@@ -99,6 +102,7 @@ class Launcher:
             supervisor_pid=os.getpid(),
             pipe_fd=child.pipe_fd,
             listener_fd=self._listeners.metrics_fd,
+            key_file=_absolute(self._config.key_file),
             log_level=self._config.log_level,
             log_format=self._config.log_format,
             router_address=str(self._listeners.local_router),
@@ -123,6 +127,7 @@ class Launcher:
             supervisor_pid=os.getpid(),
             pipe_fd=child.pipe_fd,
             listener_fd=self._listeners.router.fd,
+            key_file=_absolute(self._config.key_file),
             log_level=self._config.log_level,
             log_format=self._config.log_format,
             rings=pairs,
@@ -138,6 +143,7 @@ class Launcher:
             supervisor_pid=os.getpid(),
             pipe_fd=child.pipe_fd,
             listener_fd=self._listeners.shards[number].fd,
+            key_file=_absolute(self._config.key_file),
             log_level=self._config.log_level,
             log_format=self._config.log_format,
             number=number,

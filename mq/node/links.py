@@ -8,8 +8,9 @@ import zmq
 
 from mq.protocol.errors import Error
 from mq.protocol.membership import Notice, ToCoordinator, decode_notice, encode
-from mq.transport import sockets
+from mq.transport import curve, sockets
 from mq.transport.address import Address
+from mq.transport.keys import Key
 from mq.transport.loop import Loop, Port
 
 logger = logging.getLogger(__name__)
@@ -18,24 +19,31 @@ _IDLE_SECONDS = 10.0
 
 
 class CoordinatorLinks:
-    def __init__(self, loop: Loop, on_notice: Callable[[Notice], object]) -> None:
+    def __init__(self, loop: Loop, key: Key | None, on_notice: Callable[[Notice], object]) -> None:
         self._loop = loop
+        self._key = key
         self._on_notice = on_notice
         self._context = zmq.Context()
         self._ports: dict[str, Port] = {}
         self._wanted_at: dict[str, float] = {}
+        self._failing_since: dict[str, float] = {}
         self._last_complaint = ""
         loop.every(_IDLE_SECONDS, self._close_idle)
 
     def send(self, address: str, message: ToCoordinator) -> None:
         """Dropped unless the connection is up."""
         self.keep_open(address)
-        self._ports[address].send(encode(message))
+        now = time.monotonic()
+        if self._ports[address].send(encode(message)):
+            self._failing_since.pop(address, None)
+        elif now - self._failing_since.setdefault(address, now) > sockets.REDIAL_SECONDS:
+            self._close(address)
 
     def keep_open(self, address: str) -> None:
         self._wanted_at[address] = time.monotonic()
         if address not in self._ports:
             dealer = sockets.dealer(self._context)
+            curve.present(dealer, self._key)
             sockets.connect(dealer, Address.parse(address))
             self._ports[address] = Port(self._loop, dealer, self._receive)
 
@@ -55,5 +63,9 @@ class CoordinatorLinks:
     def _close_idle(self) -> None:
         for address, wanted_at in list(self._wanted_at.items()):
             if time.monotonic() - wanted_at > _IDLE_SECONDS:
-                self._ports.pop(address).close()
-                del self._wanted_at[address]
+                self._close(address)
+
+    def _close(self, address: str) -> None:
+        self._ports.pop(address).close()
+        del self._wanted_at[address]
+        self._failing_since.pop(address, None)

@@ -12,6 +12,7 @@ from mq.node.cores import plan_cores, survey_for
 from mq.node.folder import DataFolder
 from mq.node.launcher import Launcher
 from mq.node.listeners import open_listeners
+from mq.node.secrecy import keep_files_private
 from mq.node.signals import StopSignals
 from mq.node.supervisor import Supervisor
 from mq.node.systemd import Systemd
@@ -31,6 +32,7 @@ def serve(
     os.sched_setaffinity(0, cores.node)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    keep_files_private(config)
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(DataFolder(config.data_dir, config.node_id))
         configure_logging(config.log_level, config.log_format, folder.record.node_id, "supervisor")

@@ -38,7 +38,9 @@ class Supervisor:
         self._loop = launcher.loop
         self._clock = launcher.clock
         self._active: ActiveCoordinator | None = None
-        self._links = CoordinatorLinks(self._loop, lambda notice: self._plane.receive(notice))
+        self._links = CoordinatorLinks(
+            self._loop, launcher.key, lambda notice: self._plane.receive(notice)
+        )
         self._plane_restarts = Restarts(self._clock.now())
         self._coordinator_restarts = Restarts(self._clock.now())
         self._explain_at = self._clock.now() + _EXPLAIN_AFTER_SECONDS

@@ -6,9 +6,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from mq.client.admin import Admin
 from mq.protocol.errors import InvalidConfig
 from mq.testing.local import LocalCluster, Settings
 from mq.testing.ports import reserved_port
+from mq.transport.keys import Key, read_cluster_key, write_key
 
 
 class Cluster(LocalCluster):
@@ -20,7 +22,8 @@ class Cluster(LocalCluster):
     `config` holds node settings by name, and `node_config` further ones for single nodes, by id.
     The nodes share one SQLite file unless `store` is given. The temporary folder is made inside
     `directory`. `prefixes` holds, by id, a command to run a node under. With `metrics`, each node
-    serves them at its `metrics_url`.
+    serves them at its `metrics_url`. With `secure`, the nodes share a new key, which is
+    `credentials`, and `new_key` makes those of clients.
     """
 
     def __init__(
@@ -31,6 +34,7 @@ class Cluster(LocalCluster):
         config: Settings | None = None,
         *,
         metrics: bool = False,
+        secure: bool = False,
         directory: str | os.PathLike[str] | None = None,
         node_config: Mapping[int, Settings] | None = None,
         prefixes: Mapping[int, Sequence[str]] | None = None,
@@ -40,6 +44,9 @@ class Cluster(LocalCluster):
         self._borrowed = ExitStack()
         folder = self._borrowed.enter_context(TemporaryDirectory(prefix="mq-", dir=directory))
         shared = {"shards": shards, **({"store": store} if store else {}), **(config or {})}
+        if secure:
+            shared["key_file"] = key_file = Path(folder) / "cluster.key"
+            write_key(key_file, Key.generate())
         settings = {
             node_id: {
                 "listen": self._free_address(),
@@ -50,6 +57,16 @@ class Cluster(LocalCluster):
             for node_id in range(1, nodes + 1)
         }
         super().__init__(Path(folder), settings, capture_logs=True, prefixes=prefixes)
+
+    def new_key(self, name: str) -> str:
+        """Make a key, allow it under the name, and return its file. It has the name's rules."""
+        if not (cluster_key := read_cluster_key(self.credentials)):
+            raise InvalidConfig("This cluster has no keys. Pass `secure=True`.")
+        key = Key.generate(cluster_key.public)
+        with Admin(self.servers, credentials=self.credentials) as admin:
+            admin.allow_key(name, key.public)
+        write_key(path := self.folder / f"{name}-{key.public[-8:]}.key", key)
+        return str(path)
 
     def __exit__(self, *exception: object) -> None:
         self._release()

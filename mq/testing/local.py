@@ -15,8 +15,9 @@ from mq.protocol.control import GetMetadata
 from mq.protocol.errors import InvalidConfig, Unavailable
 from mq.protocol.wire import ROUTER, Header, Kind, decode_header
 from mq.testing.node import PATIENCE_SECONDS, LocalNode
-from mq.transport import sockets
+from mq.transport import curve, sockets
 from mq.transport.address import Address
+from mq.transport.keys import Key, read_cluster_key
 
 Settings = Mapping[str, object]
 
@@ -90,6 +91,12 @@ class LocalCluster:
     def servers(self) -> str:
         """What a client's `servers` takes."""
         return ",".join(map(self.address, self.ids))
+
+    @property
+    def credentials(self) -> str | None:
+        """What a client's `credentials` takes: the cluster key, if there is one."""
+        path = self._settings[self.ids[0]].get("key_file")
+        return None if path is None else str(path)
 
     def address(self, node_id: int) -> str:
         """The node's `host:port`, the same across restarts."""
@@ -172,9 +179,12 @@ class LocalCluster:
 
     def _wait_until_acquainted(self) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
+        key = read_cluster_key(self.credentials)
         with zmq.Context() as context:
             for node_id in self.ids:
-                while unseen := set(self.ids) - _alive_according_to(context, self.address(node_id)):
+                while unseen := set(self.ids) - _alive_according_to(
+                    context, key, self.address(node_id)
+                ):
                     if time.monotonic() > deadline:
                         raise Unavailable(
                             f"Node {node_id} does not list node {min(unseen)} as alive. "
@@ -183,10 +193,11 @@ class LocalCluster:
                     time.sleep(0.01)
 
 
-def _alive_according_to(context: sockets.Context, address: str) -> set[int]:
+def _alive_according_to(context: sockets.Context, key: Key | None, address: str) -> set[int]:
     request = GetMetadata(topics=())
     body = msgspec.json.encode(request)
     with sockets.dealer(context) as dealer:
+        curve.present(dealer, key)
         sockets.connect(dealer, Address.parse(address))
         frames = [Header(Kind.CONTROL, 1, ROUTER, len(body)).encode(), body]
         if dealer.poll(1000, zmq.POLLOUT) and sockets.send(dealer, frames) and dealer.poll(1000):
