@@ -50,6 +50,7 @@ if TYPE_CHECKING:
         UnsupportedVersion,
     )
     from mq.protocol.moves import Handover, Move, MoveProgress, MoveStatus, PlanProgress
+    from mq.protocol.principals import Principal, Rule
     from mq.protocol.transactions import TransactionDescription
     from mq.records import Record
 
@@ -92,9 +93,11 @@ __all__ = [
     "PartitionsLost",
     "PlanProgress",
     "PossibleLoss",
+    "Principal",
     "Producer",
     "Receipt",
     "Record",
+    "Rule",
     "StorageFailed",
     "TimedOut",
     "TopicDescription",
@@ -130,9 +133,11 @@ _MODULES = {
     "PartitionProgress": "client.group.descriptions",
     "PlanProgress": "protocol.moves",
     "PossibleLoss": "protocol.control",
+    "Principal": "protocol.principals",
     "Producer": "client.producer",
     "Receipt": "client.outcome",
     "Record": "records",
+    "Rule": "protocol.principals",
     "TopicDescription": "client.descriptions",
     "Transaction": "client.transaction.blocking",
     "TransactionDescription": "client.transaction.administration",

@@ -54,6 +54,12 @@ class Admin:
     throttle_moves = awaited(AdminCalls.throttle_moves)
     cancel_plan = awaited(AdminCalls.cancel_plan)
     elect_accepting_loss = awaited(AdminCalls.elect_accepting_loss)
+    allow_key = awaited(AdminCalls.allow_key)
+    revoke_key = awaited(AdminCalls.revoke_key)
+    add_acl = awaited(AdminCalls.add_acl)
+    remove_acl = awaited(AdminCalls.remove_acl)
+    list_principals = awaited(AdminCalls.list_principals)
+    whoami = awaited(AdminCalls.whoami)
 
     async def close(self) -> None:
         """Release the connections."""

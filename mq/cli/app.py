@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from mq import __version__
+from mq.cli.credentials import offer_credentials
 from mq.cli.output import respelled, say
 from mq.protocol.errors import Error, InvalidConfig, Unavailable
 
@@ -26,6 +27,8 @@ _COMMANDS = (
     "dlq",
     "txn",
     "cluster",
+    "key",
+    "acl",
     "top",
     "bench",
     "tune",
@@ -37,7 +40,9 @@ _COMMANDS = (
 def run(arguments: list[str]) -> int:
     arguments = arguments or ["--help"]
     try:
-        code = _build(_needed(arguments[0]))(arguments, prog_name="mq", standalone_mode=False)
+        command = typer.main.get_command(_build(_needed(arguments[0])))
+        offer_credentials(command)
+        code = command(arguments, prog_name="mq", standalone_mode=False)
         sys.stdout.flush()
     except typer.TyperException as error:
         return _report_usage(error)

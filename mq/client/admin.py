@@ -54,6 +54,12 @@ class Admin:
     throttle_moves = blocking(AdminCalls.throttle_moves)
     cancel_plan = blocking(AdminCalls.cancel_plan)
     elect_accepting_loss = blocking(AdminCalls.elect_accepting_loss)
+    allow_key = blocking(AdminCalls.allow_key)
+    revoke_key = blocking(AdminCalls.revoke_key)
+    add_acl = blocking(AdminCalls.add_acl)
+    remove_acl = blocking(AdminCalls.remove_acl)
+    list_principals = blocking(AdminCalls.list_principals)
+    whoami = blocking(AdminCalls.whoami)
 
     def close(self) -> None:
         """Release the connections."""

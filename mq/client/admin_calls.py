@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 
 from mq.client import arguments, consumer_arguments
+from mq.client.access_calls import AccessCalls
 from mq.client.administration import Administration
 from mq.client.arguments import Config, group_name, topic_name, whole
 from mq.client.consumer_arguments import Place
@@ -21,7 +22,7 @@ from mq.protocol.transactions import TransactionDescription
 from mq.records import Record
 
 
-class AdminCalls(MoveCalls):
+class AdminCalls(MoveCalls, AccessCalls):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._topics = Administration(session)

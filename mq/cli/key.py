@@ -1,0 +1,142 @@
+"""`mq key`: making key files, and saying which keys a cluster admits."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mq.cli.acl import show_rules
+from mq.cli.options import Json, Servers, Timeout, Yes, connect
+from mq.cli.output import command, confirm, counted, say, show, show_json, show_table
+from mq.protocol.principals import CLUSTER, parse_public_key
+from mq.transport.keys import Key, read_key, write_key
+
+app = typer.Typer(name="key", help="Make, allow and revoke keys.")
+
+NewFile = Annotated[Path, typer.Argument(metavar="FILE", help="Where to write it.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The name that rules refer to.")]
+
+
+@app.command("new-cluster")
+def new_cluster(file: NewFile, as_json: Json = False) -> None:
+    """Make the key that a cluster's nodes share, and print its public half."""
+    write_key(file, key := Key.generate())
+    _show_key(key, as_json)
+    say(f"Copy {file} to every node, and start each with --key-file. It may do everything.")
+    say("Clients need only the public half, to make keys of their own:")
+    say(f"  {command(f'key new FILE --cluster {key.public}')}")
+
+
+@app.command()
+def new(
+    file: NewFile,
+    cluster: Annotated[
+        str,
+        typer.Option(metavar="KEY|FILE", help="The cluster's public key, or any key file for it."),
+    ],
+    as_json: Json = False,
+) -> None:
+    """Make a client's key, and print its public half. It needs no connection."""
+    public = (
+        read_key(Path(cluster)).cluster if os.path.exists(cluster) else parse_public_key(cluster)
+    )
+    write_key(file, key := Key.generate(public))
+    _show_key(key, as_json)
+    say(f"Keep {file} to yourself. To admit it, an administrator runs:")
+    say(f"  {command(f'key allow NAME {key.public}')}")
+
+
+@app.command("show")
+def show_public(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A key file.")], as_json: Json = False
+) -> None:
+    """Print the public half of a key file."""
+    _show_key(read_key(file), as_json)
+
+
+@app.command()
+def allow(
+    name: Name,
+    key: Annotated[str, typer.Argument(metavar="KEY|FILE", help="A public key, or its key file.")],
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Let a key connect under a name. A name can have several, so that one replaces another."""
+    public = _public_half(key)
+    with connect(servers, timeout) as admin:
+        principal = admin.allow_key(name, public)
+    if as_json:
+        show_json(principal)
+        return
+    keys, rules = counted(len(principal.keys), "key"), counted(len(principal.rules), "rule")
+    say(f"The key is allowed. {name} has {keys} and {rules}.")
+    if not principal.rules:
+        example = command(f"acl add {name} read,write --topic TOPIC", servers)
+        say(f"It may do nothing until it has rules, as from `{example}`.")
+
+
+@app.command()
+def revoke(
+    name: Name,
+    key: Annotated[
+        str | None, typer.Argument(metavar="[KEY|FILE]", help="One of its keys. Default: all.")
+    ] = None,
+    yes: Yes = False,
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Shut a name's keys out, on open connections too. The name keeps its rules."""
+    public = None if key is None else _public_half(key)
+    with connect(servers, timeout) as admin:
+        if any(each.keys for each in admin.list_principals(name)):
+            confirm(f"Revoke {'that key' if public else 'every key'} of {name}?", yes)
+        principal = admin.revoke_key(name, public)
+    if as_json:
+        show_json(principal)
+    else:
+        keys, rules = counted(len(principal.keys), "key"), counted(len(principal.rules), "rule")
+        say(f"Revoked on every live node. {name} has {keys} and {rules} left.")
+
+
+@app.command("list")
+def list_keys(servers: Servers = None, timeout: Timeout = None, as_json: Json = False) -> None:
+    """List the allowed keys, and the names that have rules but no key."""
+    with connect(servers, timeout) as admin:
+        principals = admin.list_principals()
+    if as_json:
+        show_json(principals)
+    elif principals:
+        rows = [
+            (each.name, len(each.rules), key) for each in principals for key in each.keys or [None]
+        ]
+        show_table([("NAME", "RULES", "KEY"), *rows])
+    else:
+        say(f"Only the cluster key is allowed. Add one with `{command('key allow', servers)}`.")
+
+
+@app.command()
+def whoami(servers: Servers = None, timeout: Timeout = None, as_json: Json = False) -> None:
+    """Show the name and the rules that your key has."""
+    with connect(servers, timeout) as admin:
+        principal = admin.whoami()
+    if as_json:
+        show_json(principal)
+    elif principal.rules:
+        show_rules([principal])
+    else:
+        show(principal.name)
+        say("This key may do everything." if principal.name == CLUSTER else "It has no rules.")
+
+
+def _show_key(key: Key, as_json: bool) -> None:
+    if as_json:
+        show_json({"public": key.public, "cluster": key.cluster})
+    else:
+        show(key.public)
+
+
+def _public_half(text: str) -> str:
+    return read_key(Path(text)).public if os.path.exists(text) else parse_public_key(text)
