@@ -1,5 +1,6 @@
 """Finds the command, and turns whatever goes wrong into one line and an exit code."""
 
+import io
 import logging
 import os
 import sys
@@ -39,6 +40,8 @@ _COMMANDS = (
 
 def run(arguments: list[str]) -> int:
     arguments = arguments or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command = typer.main.get_command(_build(_needed(arguments[0])))
         offer_credentials(command)
