@@ -1,4 +1,4 @@
-"""The store's format, and the only code that writes it.
+"""The store's format, and the only code that writes it while a cluster runs.
 
     mq/head        JSON: the lease, the revision, and which chunks count
     mq/log/<n>     chunks; those from `first` up to `end`, joined, are a run of entries
@@ -45,6 +45,11 @@ class Holder(Struct, frozen=True):
     """The public half of its cluster key."""
 
 
+class Departure(Struct, frozen=True):
+    transfer_id: str
+    to: str
+
+
 class Head(Struct, frozen=True):
     format: int
     cluster_id: str
@@ -58,6 +63,14 @@ class Head(Struct, frozen=True):
 
     first: int = 0
     end: int = 0
+    transfer_id: str | None = None
+    """Drawn by the migration or rebuild that filled this store."""
+
+    arriving: bool = False
+    """That has not finished, so no node may use the store yet."""
+
+    moved: Departure | None = None
+    """The cluster has gone to another store, so no node may use this one any more."""
 
 
 class _Versioned(Struct):
@@ -88,10 +101,17 @@ def decode_head(values: Mapping[str, bytes]) -> Head | None:
         raise _damaged(error) from None
 
 
+def encode_entry(entry: Entry) -> list[bytes]:
+    """Its chunks."""
+    blob = zlib.compress(msgspec.json.encode(entry), level=1)
+    run = _LENGTH.pack(len(blob)) + blob
+    return [run[start : start + CHUNK_BYTES] for start in range(0, len(run), CHUNK_BYTES)]
+
+
 def decode_entries(head: Head, values: Mapping[str, bytes]) -> list[Entry]:
     entries, position = [], 0
     try:
-        run = b"".join(values[_chunk_key(number)] for number in range(head.first, head.end))
+        run = b"".join(values[chunk_key(number)] for number in range(head.first, head.end))
         while position < len(run):
             start = position + _LENGTH.size
             position = start + _LENGTH.unpack_from(run, position)[0]
@@ -119,16 +139,14 @@ class Ledger:
         self._backlog = sum(_weight(entry) for entry in entries[1:])
 
     def append(self, entry: Entry) -> Script[None]:
-        blob = zlib.compress(msgspec.json.encode(entry), level=1)
-        run = _LENGTH.pack(len(blob)) + blob
+        parts = encode_entry(entry)
         is_snapshot = entry.change.base is None
-        number = self.head.end
-        for start in range(0, len(run), CHUNK_BYTES):
-            head, chunk = self.head, {_chunk_key(number): run[start : start + CHUNK_BYTES]}
-            number += 1
-            if start + CHUNK_BYTES >= len(run):
+        end = self.head.end + len(parts)
+        for number, part in enumerate(parts, self.head.end):
+            head, chunk = self.head, {chunk_key(number): part}
+            if number + 1 == end:
                 first = head.end if is_snapshot else head.first
-                head = replace(head, revision=entry.change.revision, first=first, end=number)
+                head = replace(head, revision=entry.change.revision, first=first, end=end)
             yield from self._write(head, chunk)
         self._backlog = 0 if is_snapshot else self._backlog + _weight(entry)
 
@@ -145,7 +163,7 @@ class Ledger:
         obsolete = range(head.oldest, head.first)[: MAX_WRITES - 2]
         head = replace(head, writes=head.writes + 1, oldest=head.oldest + len(obsolete))
         encoded = msgspec.json.encode(head)
-        writes = {**dict.fromkeys(map(_chunk_key, obsolete)), **chunks, HEAD_KEY: encoded}
+        writes = {**dict.fromkeys(map(chunk_key, obsolete)), **chunks, HEAD_KEY: encoded}
         while True:
             began = self._turn.now
             try:
@@ -160,7 +178,7 @@ class Ledger:
         self.head, self._stored, self.written_at = head, encoded, began
 
 
-def _chunk_key(number: int) -> str:
+def chunk_key(number: int) -> str:
     return f"{PREFIX}log/{number:016d}"
 
 
@@ -171,5 +189,6 @@ def _weight(entry: Entry) -> int:
 def _damaged(error: Exception) -> UnusableStore:
     detail = f"the key {error} is missing" if isinstance(error, KeyError) else str(error)[:200]
     return UnusableStore(
-        f"is damaged, or is not mq's: {detail}. Point --store at the cluster's own store."
+        f"is damaged, or is not mq's: {detail}. Point --store at the cluster's own store, "
+        "or make a new one with `mq store rebuild`."
     )

@@ -28,7 +28,10 @@ from mq.protocol.metadata import Change
 POLL_INTERVAL = 0.25
 LEASE_SECONDS = 1.5
 
-_ADVICE = "Point --store at the cluster's current store. Nothing was written or deleted."
+_ADVICE = (
+    "Point --store at the cluster's current store. `mq store migrate` moves one, and "
+    "`mq store rebuild` replaces one that is lost. Nothing was written or deleted."
+)
 
 
 @dataclass(frozen=True)
@@ -161,6 +164,13 @@ class Standby:
                 f"belongs to another cluster, {head.cluster_id}, and this data folder to "
                 f"{self._cluster_id}. Point --store at the folder's own cluster, "
                 "or use an empty data folder."
+            )
+        if head.moved:
+            raise UnusableStore(f"has moved. Point --store at {head.moved.to}.")
+        if head.arriving:
+            raise UnusableStore(
+                "is not complete. Run `mq store migrate` or `mq store rebuild`, whichever was "
+                "filling it, again."
             )
         if nodes.is_rolled_back(head.revision, self._highest_revision):
             raise UnusableStore(

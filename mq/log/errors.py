@@ -14,7 +14,7 @@ class LogDamaged(CorruptRecord):
         where = path if offset is None else f"{path} at offset {offset}"
         return cls(
             f"{where}: {problem}. The files are left as they are; "
-            "restore them from another replica or a backup."
+            "if no other replica has them, stop the node and run `mq log repair`."
         )
 
 

@@ -23,6 +23,8 @@ SEGMENT_FILES = (BATCHES, INDEX, ABORTED, PRODUCERS)
 DRAFT = ".new"
 FIRST_ASIDE = ".aside"
 LATEST_ASIDE = ".aside-latest"
+BEFORE_REPAIR = ".before-repair-"
+"""With a number. No node opens or deletes such a folder."""
 
 _FOLDER = re.compile(r"([0-9]+)-([0-9]+)(|\.new|\.aside|\.aside-latest)")
 _SEGMENT_FILE = re.compile(r"([0-9]{20}(?:-[0-9]+)?)\.(?:log|index|aborted|producers)(?:\.new)?")

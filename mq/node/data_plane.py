@@ -106,8 +106,8 @@ class DataPlane:
 
     def _take(self, update: Update) -> None:
         if not self._writing_allowed:
-            self._writing_allowed = self._folder.begin_writing(update.change)
-        self._folder.remember(update.change)
+            self._writing_allowed = self._folder.begin_writing(self._membership.view)
+        self._folder.remember(self._membership.view)
         self._held.append(update)
         if _succeeded(self._writing_allowed):
             self._release_updates()

@@ -13,10 +13,11 @@ import msgspec
 from msgspec import Struct, structs
 
 from mq.cluster.supervision import PARTITIONS_FOLDER
+from mq.cluster.view import View
 from mq.log import LocalDisk, replace_file
 from mq.log.layout import parse_folder
 from mq.protocol.errors import InvalidConfig, StorageFailed, UnsupportedVersion
-from mq.protocol.metadata import Change
+from mq.protocol.metadata import Node
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,10 @@ class NodeRecord(_Versioned, frozen=True):
     highest_revision: int = 0
     term_id: int = 0
     clean_stop: CleanStop | None = None
+    coordinator_epoch: int = 0
+    nodes: tuple[Node, ...] = ()
+    deleted_topics: tuple[int, ...] = ()
+    """These three are what rebuilding a lost store needs beyond the partitions' labels."""
 
 
 class DataFolder:
@@ -65,7 +70,8 @@ class DataFolder:
                 """Children inherit it: the folder stays locked while any of them could write."""
                 cleanup.callback(os.close, self.lock_fd)
                 self._lock()
-                self.record = self._load() if self._file.exists() else self._create(node_id or 1)
+                is_new = not self._file.exists()
+                self.record = self._create(node_id or 1) if is_new else load_record(self.path)
                 self._check_node_id(node_id)
                 self._partitions.mkdir(exist_ok=True)
             except OSError as error:
@@ -97,18 +103,21 @@ class DataFolder:
         """No message may carry the new incarnation until this is done."""
         return self._save(incarnation=self.record.incarnation + 1, pid=os.getpid())
 
-    def begin_writing(self, first: Change) -> Future[None]:
+    def begin_writing(self, view: View) -> Future[None]:
         """No shard may write until this is done, or a crash could pass for a clean stop."""
-        self.remember(first)
+        self.remember(view)
         return self._save(clean_stop=None)
 
-    def remember(self, change: Change) -> None:
+    def remember(self, view: View) -> None:
         """Nothing waits for this, and if it fails the next change tries again."""
-        if change.revision > self.record.highest_revision:
+        if view.revision > self.record.highest_revision:
             self._save(
-                cluster_id=change.cluster_id,
-                highest_revision=change.revision,
-                term_id=change.term_id,
+                cluster_id=view.cluster_id,
+                highest_revision=view.revision,
+                term_id=view.term_id,
+                coordinator_epoch=view.coordinator_epoch,
+                nodes=tuple(view.nodes.values()),
+                deleted_topics=tuple(view.deleted_topics),
             )
 
     def record_clean_stop(self, node_epoch: int) -> None:
@@ -140,7 +149,8 @@ class DataFolder:
                 return fcntl.flock(self.lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 time.sleep(0.02)
-        holder = f" (process {self._load().pid} or its children)" if self._file.exists() else ""
+        pid = load_record(self.path).pid if self._file.exists() else None
+        holder = f" (process {pid} or its children)" if pid else ""
         raise InvalidConfig(
             f"The data folder {self.path} is in use by another broker{holder}. "
             "Stop that one, or give this one another --data-dir."
@@ -159,27 +169,29 @@ class DataFolder:
         LocalDisk().sync_folder(self.path.parent)
         return record
 
-    def _load(self) -> NodeRecord:
-        text = self._file.read_bytes()
-        try:
-            if (version := msgspec.json.decode(text, type=_Versioned).version) == FORMAT_VERSION:
-                return msgspec.json.decode(text, type=NodeRecord)
-        except ValueError as error:
-            raise StorageFailed(
-                f"{self._file} is damaged or not mq's: {error}. "
-                "Check --data-dir, or start this node on an empty folder to copy it from its peers."
-            ) from None
-        raise UnsupportedVersion(
-            f"The data folder {self.path} has format version {version}, and this release knows "
-            f"{FORMAT_VERSION}. Run the release that wrote it."
-        )
-
     def _check_node_id(self, node_id: int | None) -> None:
         if node_id not in (None, self.record.node_id):
             raise InvalidConfig(
                 f"The data folder {self.path} belongs to node {self.record.node_id}, not node "
                 f"{node_id}. Leave out --node-id, or give node {node_id} its own --data-dir."
             )
+
+
+def load_record(data_dir: Path) -> NodeRecord:
+    file = data_dir / RECORD_FILE
+    text = file.read_bytes()
+    try:
+        if (version := msgspec.json.decode(text, type=_Versioned).version) == FORMAT_VERSION:
+            return msgspec.json.decode(text, type=NodeRecord)
+    except ValueError as error:
+        raise StorageFailed(
+            f"{file} is damaged or not mq's: {error}. "
+            "Check --data-dir, or start this node on an empty folder to copy it from its peers."
+        ) from None
+    raise UnsupportedVersion(
+        f"The data folder {data_dir} has format version {version}, and this release knows "
+        f"{FORMAT_VERSION}. Run the release that wrote it."
+    )
 
 
 def _is_partition(name: str) -> bool:

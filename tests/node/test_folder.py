@@ -2,13 +2,16 @@ import json
 
 import pytest
 
+from mq.cluster.view import View
 from mq.node.folder import DataFolder
 from mq.protocol.errors import InvalidConfig, StorageFailed, UnsupportedVersion
 from mq.protocol.metadata import Change
 
 
-def change(revision):
-    return Change("cluster", base=None, revision=revision, coordinator=1, coordinator_epoch=1)
+def view_at(revision):
+    view = View()
+    view.apply(Change("cluster", base=None, revision=revision, coordinator=1, coordinator_epoch=1))
+    return view
 
 
 def reopened(path):
@@ -21,7 +24,7 @@ def test_a_folder_remembers_who_it_is_and_what_it_has_seen(tmp_path):
     with DataFolder(tmp_path / "new" / "data", 7) as folder:
         folder.begin_incarnation()
         for revision in [*range(1, 200), 5]:
-            folder.remember(change(revision))
+            folder.remember(view_at(revision))
     record = reopened(tmp_path / "new" / "data")
     assert record == folder.record
     assert (record.node_id, record.incarnation) == (7, 1)
@@ -35,7 +38,7 @@ def test_a_clean_stop_is_forgotten_on_disk_before_writing_begins(tmp_path):
     with DataFolder(tmp_path, None) as folder:
         folder.begin_incarnation().result()
         assert json.loads((tmp_path / "node.json").read_text())["clean_stop"]["node_epoch"] == 3
-        folder.begin_writing(change(1)).result()
+        folder.begin_writing(view_at(1)).result()
         assert json.loads((tmp_path / "node.json").read_text())["clean_stop"] is None
 
 

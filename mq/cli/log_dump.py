@@ -1,0 +1,68 @@
+"""A log's batches or records as lines of text, none of which a terminal would obey."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from mq.cli import record_json
+from mq.cli.output import visible_json
+from mq.log.offline import Finding, Harm, Sound, StoredLog, finding_of
+from mq.records import RecordCursor
+
+
+def pieces(log: StoredLog, offset: int) -> Iterator[tuple[Path, Sound] | Finding]:
+    """The batches that end after `offset`, and what is wrong between them."""
+    for segment in log.segments:
+        if segment.next_offset > offset or log.is_guessed:
+            for piece in log.pieces(segment):
+                if not isinstance(piece, Sound):
+                    if piece.offsets.stop > offset or not piece.offsets:
+                        yield finding_of(Harm.DAMAGED, segment.path, piece)
+                elif piece.header.next_offset > offset:
+                    yield segment.path, piece
+    for path, piece in log.tail():
+        if not isinstance(piece, Sound):
+            yield finding_of(Harm.TORN_TAIL, path, piece)
+        elif piece.header.next_offset > offset:
+            yield path, piece
+
+
+def batch_line(path: Path, sound: Sound, as_json: bool) -> str:
+    header = sound.header
+    kind = "transactional" if header.transactional else "plain"
+    if header.control:
+        kind = "abort" if header.aborts else "commit" if header.count else "marker"
+    fields: dict[str, object] = {
+        "offset": header.base_offset,
+        "last_offset": header.next_offset - 1,
+        "records": header.count,
+        "kind": kind,
+        "leader_epoch": header.leader_epoch,
+        "max_timestamp": header.max_timestamp,
+        "compressed": header.compressed,
+        "file": path.name,
+        "position": sound.position,
+        "size_bytes": header.size,
+    }
+    if header.producer_id >= 0:
+        fields["producer_id"] = header.producer_id
+        fields["producer_epoch"] = header.producer_epoch
+        fields["sequence"] = header.base_sequence
+    return _json(fields) if as_json else _pairs(fields)
+
+
+def record_lines(log: StoredLog, sound: Sound, offset: int, as_json: bool) -> Iterator[str]:
+    topic, number = (log.label.topic.name, log.label.number) if log.label else ("", 0)
+    for record in map(record_json.as_json_record, RecordCursor(sound.batch, topic, number, offset)):
+        fields = {"offset": record.offset, "timestamp": record.timestamp, "key": record.key}
+        headers = {"headers": record.headers} if record.headers else {}
+        yield _json(record) if as_json else _pairs({**fields, **headers, "value": record.value})
+
+
+def _pairs(fields: dict[str, object]) -> str:
+    return " ".join(f"{name}={_json(value)}" for name, value in fields.items())
+
+
+def _json(value: object) -> str:
+    return visible_json(msgspec.json.encode(value).decode())

@@ -1,0 +1,1 @@
+"""What is done to a store while no coordinator runs: moving it, and making it again from disks."""

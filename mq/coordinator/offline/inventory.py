@@ -1,0 +1,43 @@
+"""What a rebuild needs to know of one stopped node's data folder. It holds no records."""
+
+import msgspec
+from msgspec import Struct
+
+from mq.log.epochs import Epochs
+from mq.log.formats import Format
+from mq.protocol.metadata import Node, PartitionId, ReplicaLabel
+
+
+class Reach(Struct, frozen=True):
+    """How far a log goes once its node has started."""
+
+    epochs: Epochs
+    end_offset: int
+    high_watermark: int
+
+
+class Copy(Struct, frozen=True, omit_defaults=True):
+    id: PartitionId
+    label: ReplicaLabel | None
+    reach: Reach | None
+    """`None` if the log does not open."""
+
+    is_partial: bool = False
+    """It was repaired, or is being copied again, so it may lack what it once vouched for."""
+
+
+class Inventory(Struct, frozen=True):
+    cluster_id: str
+    node_id: int
+    folder_id: str
+    incarnation: int
+    revision: int
+    """The latest that the node saw. The next three are as of then."""
+
+    coordinator_epoch: int
+    nodes: tuple[Node, ...]
+    deleted_topics: tuple[int, ...]
+    copies: tuple[Copy, ...]
+
+
+INVENTORY = Format("inventory", msgspec.json.Decoder(Inventory))

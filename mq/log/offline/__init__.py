@@ -1,0 +1,26 @@
+"""A log whose node is stopped: reading around damage, judging it, and repairing it.
+
+`StoredLog` reads a folder and changes nothing. `survey` says what is wrong with it and what a
+repair would cost, and `repair` carries that out.
+"""
+
+from mq.log.offline.markers import LostMarker
+from mq.log.offline.repair import repair
+from mq.log.offline.stored import ReadOnlyDisk, StoredLog, read_label
+from mq.log.offline.survey import Finding, Harm, Survey, finding_of, survey
+from mq.log.offline.sweep import Hole, Sound
+
+__all__ = [
+    "Finding",
+    "Harm",
+    "Hole",
+    "LostMarker",
+    "ReadOnlyDisk",
+    "Sound",
+    "StoredLog",
+    "Survey",
+    "finding_of",
+    "read_label",
+    "repair",
+    "survey",
+]

@@ -1,0 +1,178 @@
+"""A log as its folder holds it, however damaged. Nothing here changes a file."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+from msgspec import structs
+
+from mq.log import formats, layout
+from mq.log.aborted import Aborted
+from mq.log.disk import Disk, File, LocalDisk, LocalFile, read_file
+from mq.log.epochs import Epochs, EpochStart
+from mq.log.errors import LogDamaged
+from mq.log.formats import Checkpoint, SegmentSummary
+from mq.log.index import ENTRY_BYTES
+from mq.log.offline.sweep import Hole, Sound, Stretch, Sweep
+from mq.log.producers import ProducerStates
+from mq.log.segment import Segment, empty_summary
+from mq.protocol.metadata import ReplicaLabel
+
+
+class ReadOnlyDisk(LocalDisk):
+    """It needs no right to write, so it reads a disk that is mounted read-only too."""
+
+    def open(self, path: Path, *, create: bool = False) -> File:
+        assert not create
+        return LocalFile(os.open(path, os.O_RDONLY))
+
+
+def read_label(disk: Disk, folder: Path) -> ReplicaLabel | None:
+    """`None` if it is missing or damaged."""
+    with suppress(LogDamaged):
+        return formats.LABEL.load(disk, folder / layout.LABEL)
+    return None
+
+
+class StoredLog:
+    def __init__(self, disk: Disk, folder: Path, only: str | None = None) -> None:
+        """With `only`, the name of a segment file, the other segments are left out."""
+        self.disk = disk
+        self.folder = folder
+        self.only = only
+        self.label = read_label(disk, folder)
+        self._names = disk.names(folder)
+        self.has_gaps = layout.GAPS in self._names
+        self.was_repaired = layout.REPAIRED in self._names
+        self.is_guessed = False
+        """Whether the checkpoint is lost, so that `checkpoint` is made up from the batches."""
+
+        try:
+            self.checkpoint = formats.CHECKPOINT.load(disk, folder / layout.CHECKPOINT)
+        except LogDamaged:
+            self.is_guessed = True
+            self.has_gaps |= "-" in (only or "")  # Compaction wrote it, and it was copied here.
+            self.checkpoint = self._guess_checkpoint()
+        self._all = [Segment(folder, summary) for summary in self.checkpoint.segments]
+        self.segments = [each for each in self._all if only in (None, each.path.name)]
+        """What was synced. `tail` has the rest."""
+
+        self.epochs = self.checkpoint.epochs + self._vouched_epochs()
+
+    @property
+    def is_cut_short(self) -> bool:
+        return any(self.size_of(each.path) < each.size_bytes for each in self.segments)
+
+    def size_of(self, path: Path) -> int:
+        if not self.disk.exists(path):
+            return 0
+        with closing(self.disk.open(path)) as file:
+            return file.size()
+
+    def pieces(self, segment: Segment) -> Iterator[Sound | Hole]:
+        """The synced part of a segment."""
+        offsets = segment.base_offset, segment.next_offset
+        if self.disk.exists(segment.path):
+            stretch = Stretch(0, segment.size_bytes, *offsets, self.epochs, self.has_gaps)
+            yield from self._sweep(segment.path, stretch)
+        elif segment.size_bytes:
+            yield Hole(0, segment.size_bytes, range(*offsets), "the file is missing")
+
+    def tail(self) -> Iterator[tuple[Path, Sound | Hole]]:
+        """What follows the synced point, as a start would keep it. A hole is all that it cuts."""
+        last = self._all[-1]
+        path, position, offset = last.path, last.size_bytes, last.next_offset
+        while not self.checkpoint.cutting and (size := self.size_of(path)):
+            is_wanted = self.only in (None, path.name)
+            stretch = Stretch(position, size, offset, None, self.epochs, self.has_gaps)
+            for piece in self._sweep(path, stretch):
+                if isinstance(piece, Hole):
+                    piece = piece._replace(size_bytes=size - piece.position)
+                if is_wanted:
+                    yield path, piece
+                if isinstance(piece, Hole):
+                    break
+                offset = piece.header.next_offset
+            successor = layout.segment_file(self.folder, offset, layout.BATCHES)
+            if successor == path:
+                return
+            path, position = successor, 0
+
+    def snapshot(self, segment: Segment) -> ProducerStates | None:
+        """Producer state as of the segment's start, unless that is lost."""
+        if self.checkpoint.cutting and not segment.size_bytes:
+            return self.checkpoint.producers
+        if self.is_guessed and not segment.has_snapshot:
+            return None
+        with suppress(LogDamaged):
+            return segment.load_snapshot(self.disk)
+        return None
+
+    def aborted(self, segment: Segment) -> Aborted | None:
+        """The transactions that the segment's markers abort, unless that list is lost."""
+        if (summary := segment.summary.aborted) is None:
+            return None if self.is_guessed else Aborted()
+        stored = self._entries(segment.sibling(layout.ABORTED), summary.entries, summary.crc)
+        return None if stored is None else Aborted(stored)
+
+    def has_index(self, segment: Segment) -> bool:
+        path, summary = segment.sibling(layout.INDEX), segment.summary
+        return self._entries(path, summary.index_entries, summary.index_crc) is not None
+
+    def _entries(self, path: Path, count: int, crc: int) -> bytes | None:
+        stored = read_file(self.disk, path)[: count * ENTRY_BYTES] if self.size_of(path) else b""
+        return stored if (len(stored), zlib.crc32(stored)) == (count * ENTRY_BYTES, crc) else None
+
+    def _sweep(self, path: Path, stretch: Stretch) -> Iterator[Sound | Hole]:
+        with closing(self.disk.open(path)) as file:
+            yield from Sweep(file, stretch)
+
+    def _vouched_epochs(self) -> Epochs:
+        """Those that began after the checkpoint, of which each has a file."""
+        starts = filter(None, map(layout.parse_epoch_file, self._names))
+        synced = self._all[-1].next_offset
+        by_offset = {start.offset: start for start in starts if start.offset >= synced}
+        return tuple(by_offset[offset] for offset in sorted(by_offset))
+
+    def _guess_checkpoint(self) -> Checkpoint:
+        """Every byte counts as synced. Of two files that overlap, compaction may not have finished
+        the later generation, while the earlier stays whole until it has."""
+        summaries: list[SegmentSummary] = []
+        epochs: list[EpochStart] = []
+        for base, generation in self._segment_files():
+            path = layout.segment_file(self.folder, base, layout.BATCHES, generation)
+            if summaries and base < max(summaries[-1].next_offset, summaries[-1].base_offset + 1):
+                continue
+            size, end = self.size_of(path), base
+            stretch = Stretch(0, size, base, None, None, self.has_gaps)
+            for piece in self._sweep(path, stretch) if size else ():
+                if isinstance(piece, Sound):
+                    header, end = piece.header, piece.header.next_offset
+                    if not epochs or header.leader_epoch > epochs[-1].epoch:
+                        epochs.append(EpochStart(header.leader_epoch, header.base_offset))
+            if summaries:
+                summaries[-1] = structs.replace(summaries[-1], next_offset=base)
+            has_snapshot = path.with_suffix(layout.PRODUCERS).name in self._names
+            summary = empty_summary(base, generation, has_snapshot=has_snapshot)
+            summaries.append(structs.replace(summary, next_offset=end, size_bytes=size))
+        summaries = summaries or [empty_summary(0, has_snapshot=False)]
+        if (start := summaries[0].base_offset) < summaries[-1].next_offset:
+            epochs[:1] = [EpochStart(epochs[0].epoch if epochs else 0, start)]
+        return Checkpoint(tuple(summaries), start, tuple(epochs), {})
+
+    def _segment_files(self) -> list[tuple[int, int]]:
+        """Base offsets and generations. An empty segment may have nothing but its snapshot."""
+        parsed = [(layout.parse_segment_file(name), name) for name in self._names]
+        files = {
+            suffix: sorted(
+                (int(stem[:20]), int(stem[21:] or 0))
+                for stem, name in parsed
+                if stem and name.endswith(suffix) and self.only in (None, name)
+            )
+            for suffix in (layout.BATCHES, layout.PRODUCERS)
+        }
+        with_batches, last = files[layout.BATCHES], files[layout.PRODUCERS][-1:]
+        is_later = last and (not with_batches or last[0][0] > with_batches[-1][0])
+        return with_batches + last if is_later else with_batches

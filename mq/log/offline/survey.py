@@ -1,0 +1,142 @@
+"""Checks every file of a log, and says what each flaw means and what a repair would cost."""
+
+from enum import StrEnum
+from pathlib import Path
+
+from msgspec import Struct
+
+from mq.log import layout
+from mq.log.offline.markers import LostMarker, Markers
+from mq.log.offline.stored import StoredLog
+from mq.log.offline.sweep import Hole, Sound
+from mq.log.segment import Segment
+
+
+class Harm(StrEnum):
+    DAMAGED = "damaged"
+    """Something that was synced has changed, and the node cannot make it again."""
+
+    TORN_TAIL = "torn_tail"
+    """A write after the last sync is incomplete. The next start cuts it off."""
+
+    REBUILDABLE = "rebuildable"
+    """The node makes the file again by itself."""
+
+
+class Finding(Struct, frozen=True):
+    harm: Harm
+    file: str
+    problem: str
+    position: int | None = None
+    size_bytes: int | None = None
+    first_offset: int | None = None
+    last_offset: int | None = None
+    """`None` beside a first offset: nothing says how many offsets the bytes held."""
+
+    @property
+    def offsets(self) -> range:
+        if self.first_offset is None or self.last_offset is None:
+            return range(0)
+        return range(self.first_offset, self.last_offset + 1)
+
+
+class Survey(Struct):
+    start_offset: int
+    end_offset: int
+    synced_offset: int | None
+    """`None` if the checkpoint is lost."""
+
+    batches: int = 0
+    records: int = 0
+    size_bytes: int = 0
+    """These three count what is sound."""
+
+    has_transactions: bool = False
+    findings: list[Finding] = []
+    lost_markers: list[LostMarker] = []
+    harmed_transactions: list[tuple[int, int]] = []
+    """The producer and first offset of each that may have had records in the damaged bytes."""
+
+    harmed_producers: list[int] = []
+    """Those with a damaged batch so recent that a retry of it would count as stored."""
+
+    @property
+    def damage(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.harm is Harm.DAMAGED]
+
+
+def survey(log: StoredLog) -> Survey:
+    """Reads every byte once. Memory grows with the findings, and not with the log."""
+    listed = log.segments or [Segment(log.folder, log.checkpoint.segments[-1])]
+    start = listed[0].base_offset if log.segments else listed[0].next_offset
+    synced = None if log.is_guessed else log.checkpoint.segments[-1].next_offset
+    result, markers = Survey(start, listed[-1].next_offset, synced), Markers()
+    if log.only is None:
+        result.findings += _check_folder(log)
+    for segment in log.segments:
+        _check_segment(log, segment, result, markers)
+    if log.only is None and not log.is_guessed:
+        markers.compare(log.checkpoint.producers)
+    for path, piece in log.tail():
+        if isinstance(piece, Sound):
+            _count(piece, result)
+            result.end_offset = piece.header.next_offset
+        else:
+            result.findings.append(finding_of(Harm.TORN_TAIL, path, piece))
+    result.lost_markers = sorted(markers.lost.values(), key=lambda marker: marker.offset)
+    result.harmed_transactions = list(markers.harmed)
+    lost = [finding.offsets for finding in result.damage]
+    result.harmed_producers = [
+        id
+        for id, state in log.checkpoint.producers.items()
+        if any(batch.offset in offsets for offsets in lost for batch in state.batches)
+    ]
+    return result
+
+
+def _check_folder(log: StoredLog) -> list[Finding]:
+    findings = []
+    if log.label is None:
+        findings.append(_unreadable(log, Harm.REBUILDABLE, log.folder / layout.LABEL))
+    if log.is_guessed:
+        findings.append(_unreadable(log, Harm.DAMAGED, log.folder / layout.CHECKPOINT))
+    return findings
+
+
+def _check_segment(log: StoredLog, segment: Segment, result: Survey, markers: Markers) -> None:
+    snapshot, aborted = log.snapshot(segment), log.aborted(segment)
+    if snapshot is not None:
+        markers.compare(snapshot)
+    elif segment.has_snapshot:
+        result.findings.append(_unreadable(log, Harm.DAMAGED, segment.sibling(layout.PRODUCERS)))
+    if not log.has_index(segment):
+        result.findings.append(_unreadable(log, Harm.REBUILDABLE, segment.sibling(layout.INDEX)))
+    if aborted is None and not log.is_guessed:
+        result.findings.append(_unreadable(log, Harm.REBUILDABLE, segment.sibling(layout.ABORTED)))
+    markers.enter(aborted)
+    for piece in log.pieces(segment):
+        if isinstance(piece, Sound):
+            _count(piece, result)
+            markers.batch(piece.header)
+        else:
+            markers.hole(piece.offsets)
+            result.findings.append(finding_of(Harm.DAMAGED, segment.path, piece))
+
+
+def _count(sound: Sound, result: Survey) -> None:
+    result.batches += 1
+    result.has_transactions |= sound.header.transactional
+    result.records += 0 if sound.header.control else sound.header.count
+    result.size_bytes += sound.header.size
+
+
+def finding_of(harm: Harm, path: Path, hole: Hole) -> Finding:
+    last = hole.offsets[-1] if hole.offsets and harm is Harm.DAMAGED else None
+    where = hole.position, hole.size_bytes, hole.offsets.start, last
+    return Finding(harm, str(path), hole.problem, *where)
+
+
+def _unreadable(log: StoredLog, harm: Harm, path: Path) -> Finding:
+    return Finding(
+        harm, str(path), "it fails its checksum" if log.disk.exists(path) else "it is missing"
+    )

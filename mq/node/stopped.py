@@ -1,0 +1,99 @@
+"""A data folder as commands see it while its node is stopped."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mq.cluster.supervision import PARTITIONS_FOLDER
+from mq.coordinator.offline.inventory import Copy, Inventory, Reach
+from mq.log import layout
+from mq.log.epochs import epochs_below
+from mq.log.offline import ReadOnlyDisk, Sound, StoredLog
+from mq.node.folder import RECORD_FILE, load_record
+from mq.protocol.errors import Error, InvalidConfig
+from mq.protocol.metadata import PartitionId
+
+
+def is_data_folder(path: Path) -> bool:
+    return (path / RECORD_FILE).is_file()
+
+
+def is_running(data_dir: Path) -> bool:
+    with _locked(data_dir, fcntl.LOCK_SH) as is_ours:
+        return not is_ours
+
+
+@contextmanager
+def kept_stopped(data_dir: Path) -> Iterator[None]:
+    """No node can start on the folder meanwhile."""
+    with _locked(data_dir, fcntl.LOCK_EX) as is_ours:
+        if not is_ours:
+            raise Error(f"A node is running on {data_dir}. Stop it first.")
+        yield
+
+
+def check_owner(folder: Path) -> None:
+    """Call before making files in a node's folder."""
+    if os.geteuid() == 0 and folder.stat().st_uid != 0:
+        raise InvalidConfig(
+            f"{folder} belongs to user {folder.stat().st_uid}, whose node could not use files "
+            "that root makes there. Run this as that user."
+        )
+
+
+def partition_folders(data_dir: Path) -> dict[PartitionId, Path]:
+    """Those that a node would open: no drafts, trash or copies set aside."""
+    root = data_dir / PARTITIONS_FOLDER
+    found = filter(None, map(layout.parse_folder, os.listdir(root) if root.is_dir() else ()))
+    return {id: layout.partition_folder(root, id) for id, suffix in sorted(found) if not suffix}
+
+
+def take_inventory(data_dir: Path) -> Inventory:
+    """Reads labels, checkpoints, and only those batches that follow a checkpoint."""
+    if not is_data_folder(data_dir):
+        raise InvalidConfig(f"{data_dir} is not an mq data folder: it has no {RECORD_FILE}.")
+    with kept_stopped(data_dir):
+        record = load_record(data_dir)
+        if record.cluster_id is None:
+            raise InvalidConfig(f"{data_dir} has never been part of a cluster. Leave it out.")
+        return Inventory(
+            record.cluster_id,
+            record.node_id,
+            record.folder_id,
+            record.incarnation,
+            record.highest_revision,
+            record.coordinator_epoch,
+            record.nodes,
+            record.deleted_topics,
+            tuple(_describe(id, folder) for id, folder in partition_folders(data_dir).items()),
+        )
+
+
+def _describe(id: PartitionId, folder: Path) -> Copy:
+    disk = ReadOnlyDisk()
+    aside = folder.with_suffix(layout.FIRST_ASIDE)
+    log = StoredLog(disk, folder)
+    if log.is_guessed or log.is_cut_short:
+        return Copy(id, log.label, None)
+    end = log.segments[-1].next_offset
+    for _, piece in log.tail():
+        end = piece.header.next_offset if isinstance(piece, Sound) else end
+    reach = Reach(epochs_below(log.epochs, end), end, log.checkpoint.high_watermark)
+    return Copy(id, log.label, reach, is_partial=log.was_repaired or aside.exists())
+
+
+@contextmanager
+def _locked(data_dir: Path, mode: int) -> Iterator[bool]:
+    descriptor = os.open(data_dir, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        try:
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            is_ours = False
+        else:
+            is_ours = True
+        yield is_ours
+    finally:
+        os.close(descriptor)
