@@ -28,6 +28,8 @@ _COMMANDS = (
     "dlq",
     "txn",
     "cluster",
+    "log",
+    "store",
     "key",
     "acl",
     "top",
