@@ -15,7 +15,7 @@ from mq.protocol.stats import LATENCY_BOUNDS_SECONDS
 Cell = str | Text
 
 _TRAFFIC = ("IN/s", "BYTES", "OUT/s", "BYTES")
-_STATE_STYLES = {"up": "green", "starting": "yellow"}
+_STATE_STYLES = {"up": "green", "starting": "yellow", "drained": "yellow"}
 _SHORTEST_NAME = 8
 _WIDEST = 120
 """Any wider, and the eye loses the row between a name and its figures."""
@@ -117,7 +117,8 @@ def _sections(overview: Overview) -> list[_Section]:
 
 def _node_cells(node: NodeRow) -> list[Cell]:
     name = f"{node.id}{'*' if node.coordinator else ' '} {node.address}"
-    cells: list[Cell] = [name, Text(node.state, _STATE_STYLES.get(node.state, "bold red"))]
+    state = "drained" if node.drained and node.state == "up" else node.state
+    cells: list[Cell] = [name, Text(state, _STATE_STYLES.get(state, "bold red"))]
     if (load := node.load) is None:
         return cells + ["-"] * 7
     return [
@@ -218,6 +219,7 @@ def _table(section: _Section, most_rows: int, width: int | None) -> list[Text]:
         gap = _fit(widths, section.names, width)
     lines = []
     for row in rows:
+        del row[len(widths) :]
         for number, cell in enumerate(row):
             cell.truncate(widths[number], overflow="ellipsis")
             cell.align("left" if number < section.names else "right", widths[number])
@@ -232,7 +234,11 @@ def _fit(widths: list[int], names: int, width: int) -> int:
     """Change the columns to fill the width, and return the gap between them.
 
     Figures get equal room where there is enough, so that columns stay put as figures change.
+    Where there is too little, names are cut, and then the last columns are dropped whole.
     """
+    for_names = sum(min(each, _SHORTEST_NAME) + 1 for each in widths[:names])
+    while len(widths) > names + 1 and for_names + sum(w + 1 for w in widths[names:]) > width + 1:
+        widths.pop()
     gaps = len(widths) - 1
     gap = 2 if sum(widths) + 2 * gaps <= width else 1
     spare = width - gap * gaps - sum(widths)

@@ -74,6 +74,7 @@ class NodeRow(Struct, frozen=True):
     address: str
     state: NodeState
     coordinator: bool
+    drained: bool
     load: NodeLoad | None
     """It takes two whole samples from one start of the node."""
 
@@ -114,8 +115,8 @@ def overview(
                 partitions += _partition_rows(node.id, old.shards[number], new.shards[number])
             if len(numbers) == len(new.router.rings):
                 load = _load(old, new, rows)
-        is_coordinator = node.id == metadata.coordinator
-        nodes.append(NodeRow(node.id, node.address, _state(node, new), is_coordinator, load))
+        state, is_coordinator = _state(node, new), node.id == metadata.coordinator
+        nodes.append(NodeRow(node.id, node.address, state, is_coordinator, node.drained, load))
     best_informed = max((s.router for s in after.values()), key=lambda r: r.revision, default=None)
     return Overview(
         best_informed.cluster if best_informed else None,

@@ -49,7 +49,9 @@ class Gatherer:
     def __init__(self, spec: ExporterSpec) -> None:
         self._spec = spec
         self._router = Address.parse(spec.router_address)
-        self._session = arguments.new_session(spec.router_address, _PATIENCE_SECONDS, None, "tcp")
+        self._session = arguments.new_session(
+            spec.router_address, _PATIENCE_SECONDS, spec.key_file or "", "tcp"
+        )
         self._driver = Driver(self._session)
         self._lag = LagWatch(self._session, time.time)
 

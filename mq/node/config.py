@@ -174,6 +174,9 @@ class NodeConfig:
             "The address for Prometheus's /metrics, and for /health and /ready",
         ),
     ] = None
+    metrics_insecure: Annotated[
+        bool, switch("Serve metrics beyond loopback, though they have no authentication")
+    ] = False
     hot_tail: Annotated[
         Bytes,
         _size("1MiB", "1TiB", "The page cache kept for recent records, for all shards together"),
@@ -210,6 +213,13 @@ class NodeConfig:
                 f"listen is {self.listen}, where other machines could read, write and delete "
                 "everything. Make a key with `mq key new-cluster FILE` and set key_file, or, on a "
                 "network that you trust, pass --insecure."
+            )
+        is_exposed = self.metrics_listen and not self.metrics_listen.is_loopback
+        if is_exposed and not (self.metrics_insecure or self.insecure):
+            raise InvalidConfig(
+                f"metrics_listen is {self.metrics_listen}, where other machines could read the "
+                "names of topics and groups without a key. Use 127.0.0.1, or, behind a firewall, "
+                "pass --metrics-insecure."
             )
         if self.store_key_file and not self.store_cert_file:
             raise InvalidConfig("store_key_file is set without store_cert_file. Set both.")

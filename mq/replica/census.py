@@ -50,7 +50,7 @@ class Census:
             faulty += replica.faulty
             if replica.leader:
                 leaders += 1
-                under_replicated += len(state.isr) < len(state.replicas)
+                under_replicated += len(state.isr) + len(state.catching_up) < len(state.replicas)
             yield
         # These are taken together, so a topic that is deleted meanwhile counts exactly once.
         total, counted = Traffic(), meters.traffic.copy()

@@ -76,6 +76,11 @@ def test_a_small_window_cuts_names_but_not_figures_and_keeps_the_dead_node(crowd
         assert any(line.endswith(ending) for line in lines), "\n".join(lines)
 
 
+def test_a_narrow_window_drops_whole_columns(crowded):
+    lines = [line.plain.split() for line in screen(crowded, Text(), 50, 24)]
+    assert (lines[3][-1], lines[5][-1]) == ("MEM", "150MiB")
+
+
 def test_names_are_shown_as_text_and_a_report_cuts_nothing(crowded):
     assert report(crowded)[-1].startswith("[red]\\x1b[2J\\t" + "界" * 200 + "  " + "x" * 249)
 

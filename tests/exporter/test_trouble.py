@@ -7,8 +7,10 @@ import pytest
 from urllib3.exceptions import HTTPError
 
 import mq
+from mq.node import load_config
 from mq.testing import Cluster
 from mq.testing.ports import reserved_port
+from tests.cli.running import Mq
 from tests.exporter.scraping import Scraped, get, scrape
 from tests.waiting import eventually
 
@@ -65,3 +67,25 @@ def test_a_taken_metrics_port_stops_the_start_and_names_the_flag(cluster):
     taken = Cluster(config={"metrics_listen": cluster.address(1)})
     with pytest.raises(mq.Unavailable, match=r"the port is in use.*--metrics-listen"), taken:
         pass
+
+
+def test_metrics_go_beyond_loopback_only_when_asked_to():
+    exposed = {"metrics_listen": "0.0.0.0"}
+    with pytest.raises(mq.InvalidConfig, match="--metrics-insecure"):
+        load_config(None, exposed)
+    for consent in ("metrics_insecure", "insecure"):
+        assert load_config(None, exposed | {consent: "true"}).metrics_listen.port == 7651
+
+
+def test_a_secured_cluster_is_scraped_but_top_needs_a_right_on_it():
+    with Cluster(metrics=True, secure=True) as cluster:
+        with mq.Admin(cluster.servers, credentials=cluster.credentials) as admin:
+            admin.create_topic("t")
+            admin.seek_group("g", "earliest", "t")
+        scrape(cluster, until=lambda s: s("mq_group_unmeasured_partitions", group="g") == 0)
+        watcher = Mq(cluster.servers, MQ_CREDENTIALS=cluster.new_key("watcher"))
+        assert "cluster" in watcher("top").refusal(1)
+        with mq.Admin(cluster.servers, credentials=cluster.credentials) as admin:
+            admin.add_acl("watcher", "read", cluster=True)
+        seen = watcher("top", "--json", "-i", "200ms").json()
+        assert (seen["nodes"][0]["state"], seen["groups"]) == ("up", [])
