@@ -14,7 +14,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import zmq
-from zmq.utils import garbage
 
 from mq.client.links import Links
 from mq.client.session import Operation, Session
@@ -190,10 +189,8 @@ def _wait(for_seconds: Callable[[float], bool], timeout: float = math.inf) -> No
 
 def _may_be_interrupted() -> bool:
     """Whether a handler could run here with signals blocked, because another thread took one."""
-    # pyzmq's thread starts within a pump, and so inherits the mask.
-    shielded = len(_running) + (garbage.gc.thread is not None)
     is_main = threading.current_thread() is threading.main_thread()
-    return is_main and threading.active_count() > 1 + shielded
+    return is_main and threading.active_count() > 1 + len(_running)
 
 
 _inherited: list[Driver] = []

@@ -13,6 +13,7 @@ import zmq
 from mq.protocol.errors import Unauthorized
 from mq.transport import sockets
 from mq.transport.address import Address
+from mq.transport.channel import Channel
 from mq.transport.keys import Key
 from mq.transport.sockets import Context
 
@@ -32,16 +33,17 @@ class Probe:
 
     def __init__(self, context: Context, address: Address) -> None:
         self.socket = sockets.stream(context)
+        self._channel = Channel(self.socket)
         self._greeting = b""
         sockets.connect(self.socket, address)
 
     def read(self) -> Mechanism | None:
         """Call whenever the socket's descriptor is readable, and once at first."""
-        while self.socket.poll(0):
-            peer, data = self.socket.recv_multipart()
+        while frames := self._channel.receive():
+            peer, data = frames
             self._greeting = self._greeting + data if data else b""
             if not data:  # A connection has begun, or has ended.
-                sockets.send(self.socket, (peer, _OPENING))
+                self._channel.send((peer, _OPENING))
             elif len(self._greeting) >= _MECHANISM.stop:
                 name = self._greeting[_MECHANISM].rstrip(b"\0")
                 return "CURVE" if name == b"CURVE" else "NULL" if name == b"NULL" else "other"

@@ -12,9 +12,9 @@ from mq.client.handshakes import Failures, Probe
 from mq.client.same_host import SameHost
 from mq.client.session import Session
 from mq.protocol.errors import Unauthorized
-from mq.protocol.wire import Buffer
 from mq.transport import curve, sockets
 from mq.transport.address import Address
+from mq.transport.channel import Channel
 from mq.transport.sockets import Socket
 
 _QUEUE_MESSAGES = 256
@@ -22,8 +22,6 @@ _QUEUE_MESSAGES = 256
 
 _ROUNDS = 8
 _WATCHED_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | Failures.EVENTS
-_EVENTS = int(zmq.EVENTS)
-_POLLIN = int(zmq.POLLIN)
 
 
 @dataclass(eq=False)
@@ -33,6 +31,9 @@ class _Link:
     monitor: Socket
     failures: Failures
     probe: Probe | None = None
+
+    def __post_init__(self) -> None:
+        self.channel, self.events = Channel(self.dealer), Channel(self.monitor)
 
 
 class Links:
@@ -72,7 +73,7 @@ class Links:
                     continue
                 link = self._by_address[effect.address]
                 used.add(link)
-                if not sockets.send(link.dealer, effect.frames):
+                if not link.channel.send(effect.frames):
                     session.unsent(effect.request_id, now)
             for link in used:
                 # ZeroMQ's descriptor is edge-triggered, and a send can swallow the edge.
@@ -86,8 +87,8 @@ class Links:
         self._epoll.close()
         for link in self._by_address.values():
             link.dealer.disable_monitor()
-            link.monitor.close(linger=0)
-            link.dealer.close(linger=0)
+            link.events.close()
+            link.channel.close()
             if link.probe:
                 link.probe.socket.close()
 
@@ -101,6 +102,7 @@ class Links:
         key = self._session.key
         curve.present(dealer, key)
         monitor = dealer.get_monitor_socket(_WATCHED_EVENTS)
+        monitor.linger = 0
         link = self._by_address[address] = _Link(address, dealer, monitor, Failures(address, key))
         for socket in dealer, monitor:
             self._watch(link, socket)
@@ -113,19 +115,13 @@ class Links:
 
     def _read_replies(self, link: _Link) -> None:
         """Read until nothing is left, which arms the descriptor. Requests bound the replies."""
-        while _has_message(link.dealer):
-            frames: list[Buffer] = [link.dealer.recv()]
-            more = link.dealer.get(zmq.RCVMORE)
-            while more:
-                frame = link.dealer.recv(copy=False)
-                frames.append(frame.buffer)
-                more = frame.more
+        while frames := link.channel.receive():
             self._session.received(link.address, frames, time.monotonic())
             self._session.again()
 
     def _read_events(self, link: _Link) -> None:
-        while _has_message(link.monitor):
-            event = int.from_bytes(link.monitor.recv_multipart()[0][:2], sys.byteorder)
+        while frames := link.events.receive():
+            event = int.from_bytes(frames[0][:2], sys.byteorder)
             if event == zmq.EVENT_DISCONNECTED:
                 self._session.disconnected(link.address, time.monotonic())
                 self._same_host.disconnected(link.address)
@@ -156,8 +152,3 @@ class Links:
     def _refuse(self, link: _Link, refusal: Unauthorized) -> None:
         self._session.refused(link.address, refusal, time.monotonic())
         self._session.again()
-
-
-def _has_message(socket: Socket) -> bool:
-    events = socket.get(_EVENTS)
-    return isinstance(events, int) and bool(events & _POLLIN)

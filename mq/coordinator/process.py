@@ -103,20 +103,19 @@ class Process:
     def _on_router_answer(self, request_id: int, answer: bytes | Error) -> None:
         self._carry_out(self._core.router_answered(request_id, answer, time.monotonic()))
 
-    def _on_node_message(self, socket: sockets.Socket) -> None:
-        frames = socket.recv_multipart()
+    def _on_node_message(self, frames: sockets.Frames) -> None:
         now = time.monotonic()
         try:
-            message = _read_node_message(frames[-1])
+            message = _read_node_message(bytes(frames[-1]))
         except Error as error:
             if now - self._complained_at > COMPLAINT_INTERVAL:
                 self._complained_at = now
                 log.warning("Ignoring a message on the port for nodes. %s", error)
         else:
-            self._carry_out(self._core.receive(frames[0], message, now))
+            self._carry_out(self._core.receive(bytes(frames[0]), message, now))
 
-    def _hold_request(self, socket: sockets.Socket) -> None:
-        self._held_requests.append(socket.recv_multipart())
+    def _hold_request(self, frames: sockets.Frames) -> None:
+        self._held_requests.append([bytes(frame) for frame in frames])
 
     def _on_request(self, frames: list[bytes]) -> None:
         envelope, header = frames[:2], wire.UNREADABLE

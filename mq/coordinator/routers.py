@@ -47,9 +47,9 @@ class Routers:
         self._used.add(ask.address)
         self._ports[ask.address].send(ask.header.encode(), ask.body)
 
-    def _receive(self, address: str, socket: sockets.Socket) -> None:
+    def _receive(self, address: str, frames: sockets.Frames) -> None:
         self._unanswered_since.pop(address, None)
-        first, *rest = socket.recv_multipart()
+        first, *rest = frames
         body = b"".join(rest)
         try:
             header = wire.decode_header(first)

@@ -48,11 +48,13 @@ class CoordinatorLinks:
             self._ports[address] = Port(self._loop, dealer, self._receive)
 
     def close(self) -> None:
+        for address in list(self._ports):
+            self._close(address)
         self._context.destroy()
 
-    def _receive(self, dealer: sockets.Socket) -> None:
+    def _receive(self, frames: sockets.Frames) -> None:
         try:
-            notice = decode_notice(dealer.recv_multipart()[0])
+            notice = decode_notice(bytes(frames[0]))
         except Error as error:
             if str(error) != self._last_complaint:
                 self._last_complaint = str(error)

@@ -1,12 +1,10 @@
 """Who sent a request to a secured cluster: the handshake proves a key, and the view names it."""
 
-import zmq
-
 from mq.cluster.access import client_id
 from mq.cluster.view import View
 from mq.protocol.errors import InvalidRequest, Unauthorized
 from mq.protocol.principals import CLUSTER
-from mq.transport.curve import CONNECTION_ID_BYTES, Doorkeeper, key_of
+from mq.transport.curve import CONNECTION_ID_BYTES, Doorkeeper
 from mq.transport.keys import Key
 from mq.transport.loop import Loop
 from mq.transport.refusals import RefusalLog
@@ -26,17 +24,16 @@ class Identities:
         """Call once the view holds the cluster's keys."""
         self._doorkeeper.open()
 
-    def client_of(self, first: zmq.Frame) -> bytes:
-        """From the frame that names a request's connection, which outlives its key's revocation."""
-        key = key_of(first)
+    def client_of(self, connection: bytes, key: str) -> bytes:
+        """`key` is what the connection's handshake proved. It may have been revoked since."""
         name = CLUSTER if key == self._cluster_key else self._view.key_names.get(key)
         if name is None:
             reason = f"The key {key} has been revoked. Ask an administrator to allow another."
             self._refusals.add(reason)
             raise Unauthorized(reason)
-        if len(first) != CONNECTION_ID_BYTES:
+        if len(connection) != CONNECTION_ID_BYTES:
             raise InvalidRequest(
                 f"Give each connection to a secured cluster a random routing id of "
                 f"{CONNECTION_ID_BYTES} bytes, so that nobody else can claim its replies."
             )
-        return client_id(first.bytes, name)
+        return client_id(connection, name)

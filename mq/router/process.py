@@ -15,14 +15,13 @@ from mq.protocol.control import GetMetadata
 from mq.protocol.errors import Busy, Error, InvalidRequest, NotCoordinator, NotLeader
 from mq.protocol.stats import GetRouterStats
 from mq.protocol.wire import Header, Kind
-from mq.ring import RingWriter
 from mq.router.clients import Clients
 from mq.router.directory import Directory
 from mq.router.stats import Stats
 from mq.transport import sockets
 from mq.transport.keys import read_cluster_key
 from mq.transport.loop import Loop, Port
-from mq.transport.sockets import Context, Socket
+from mq.transport.sockets import Context, Frames
 
 _BACKLOG_BYTES = 16 << 20
 """What may wait for room in one shard's ring. A ROUTER socket cannot pause a single client, so
@@ -53,7 +52,6 @@ class Router:
         coordinator = sockets.dealer(self._context, send_queue=1024, receive_queue=1024)
         coordinator.connect(COORDINATOR_ENDPOINT)
         self._coordinator = Port(loop, coordinator, self._pass_on_coordinator_reply)
-        self._header_frame = memoryview(bytearray(wire.HEADER_BYTES + 1))
         self._supervisor = SupervisorLink(loop, spec, self._update)
 
     def run(self) -> None:
@@ -70,29 +68,28 @@ class Router:
         self._stats.node_epoch = update.node_epoch
         self._supervisor.settled(update.change.revision)
 
-    def _receive(self, socket: Socket) -> None:
-        identities = self._clients.identities
-        first = socket.recv(copy=False) if identities else None
-        client = connection = socket.recv() if first is None else first.bytes
+    def _receive(self, frames: Frames) -> None:
+        connection, header_frame, body = bytes(frames[0]), frames[1], frames[2:]
         header = wire.UNREADABLE
         try:
-            header = wire.decode_header(self._header_frame[: socket.recv_into(self._header_frame)])
-            if identities and first is not None:
-                client = identities.client_of(first)
+            header = wire.decode_header(header_frame)
+            client = self._clients.name_sender(connection)
             header.check_size()
+            if (size := sum(map(len, body))) != header.body_bytes:
+                raise InvalidRequest(
+                    f"The header promises {header.body_bytes:,} bytes, but {size:,} follow."
+                )
             if header.route < len(self._shards):
-                self._to_shard(socket, client, header, self._shards[header.route].writer)
+                self._to_shard(header, envelope.opening(client, bytes(header_frame)), body)
             elif header.route == wire.ROUTER:
-                body = self._answer(client, _receive_control(socket, header))
-                self._clients.reply(client, header.reply(len(body)), memoryview(body))
+                reply = self._answer(client, _control_body(header, body))
+                self._clients.reply(client, header.reply(len(reply)), memoryview(reply))
             elif header.route == wire.COORDINATOR:
-                body = _receive_control(socket, header)
-                if not self._coordinator.send(client, header.encode(), body):
+                if not self._coordinator.send(client, header_frame, _control_body(header, body)):
                     raise NotCoordinator(f"The coordinator of node {self._node_id} is not ready.")
             else:
                 raise NotLeader(f"Node {self._node_id} has no shard {header.route}.")
         except Error as error:
-            sockets.discard_rest(socket)
             self._clients.refuse(connection, header, error)
 
     def _answer(self, client: bytes, body: bytes) -> bytes:
@@ -102,42 +99,24 @@ class Router:
             return self._stats.answer()
         return self._directory.answer(request, client)
 
-    def _to_shard(self, socket: Socket, client: bytes, header: Header, ring: RingWriter) -> None:
-        opening = envelope.opening(client, header.encode())
-        size = len(opening) + header.body_bytes
-        if (slot := ring.reserve(size)) is not None:
-            slot[: len(opening)] = opening
-            try:
-                _receive_body(socket, slot[len(opening) :])
-            except InvalidRequest:
-                ring.abort()
-                raise
-            ring.commit(size)
-            return
-        limit = _SMALL_BACKLOG_BYTES if size <= _SMALL_REQUEST_BYTES else _BACKLOG_BYTES
-        if ring.backlog_bytes >= limit:
+    def _to_shard(self, header: Header, opening: bytes, body: Frames) -> None:
+        ring = self._shards[header.route].writer
+        is_small = header.body_bytes <= _SMALL_REQUEST_BYTES
+        if ring.backlog_bytes >= (_SMALL_BACKLOG_BYTES if is_small else _BACKLOG_BYTES):
             raise Busy(f"Shard {header.route} of node {self._node_id} has more than it can take.")
-        body = bytearray(header.body_bytes)
-        _receive_body(socket, memoryview(body))
-        ring.send(opening, body)
+        if ring.backlog_bytes:  # Frames that wait would hold more than the bytes that are counted.
+            body = [b"".join(body)]
+        ring.send(opening, *body)
 
     def _pass_on_reply(self, reply: Envelope) -> None:
         self._clients.reply(*reply)
 
-    def _pass_on_coordinator_reply(self, socket: Socket) -> None:
-        client, header, body = socket.recv_multipart()
-        self._clients.reply(client, header, memoryview(body))
+    def _pass_on_coordinator_reply(self, frames: Frames) -> None:
+        client, header, body = frames
+        self._clients.reply(bytes(client), bytes(header), memoryview(body))
 
 
-def _receive_control(socket: Socket, header: Header) -> bytes:
+def _control_body(header: Header, body: Frames) -> bytes:
     if header.kind is not Kind.CONTROL:
         raise InvalidRequest(f"A request of kind {header.kind.name} must be routed to a shard.")
-    body = bytearray(header.body_bytes)
-    _receive_body(socket, memoryview(body))
-    return bytes(body)
-
-
-def _receive_body(socket: Socket, buffer: memoryview) -> None:
-    size = sockets.receive_rest(socket, buffer)
-    if size != len(buffer):
-        raise InvalidRequest(f"The header promises {len(buffer):,} bytes, but {size:,} follow.")
+    return b"".join(body)

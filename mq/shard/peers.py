@@ -12,7 +12,7 @@ from mq.transport import curve, sockets
 from mq.transport.address import Address
 from mq.transport.keys import Key
 from mq.transport.loop import Loop, Port
-from mq.transport.sockets import Context, Socket
+from mq.transport.sockets import Context, Frames
 
 logger = logging.getLogger(__name__)
 
@@ -51,18 +51,15 @@ class Peers:
     def answer(self, peer: bytes, message: memoryview) -> None:
         self._followers.send(peer, message)
 
-    def _receive_pull(self, socket: Socket) -> None:
-        peer = socket.recv()
-        self._deliver(socket, partial(self._host.pull, peer))
+    def _receive_pull(self, frames: Frames) -> None:
+        self._deliver(frames[1], partial(self._host.pull, bytes(frames[0])))
 
-    def _receive_reply(self, leader: ShardId, socket: Socket) -> None:
-        self._deliver(socket, partial(self._host.pull_reply, leader))
+    def _receive_reply(self, leader: ShardId, frames: Frames) -> None:
+        self._deliver(frames[0], partial(self._host.pull_reply, leader))
 
-    def _deliver(self, socket: Socket, handle: Callable[[memoryview], None]) -> None:
-        frame = socket.recv(copy=False)
-        sockets.discard_rest(socket)
+    def _deliver(self, frame: bytes | memoryview, handle: Callable[[memoryview], None]) -> None:
         try:
-            handle(frame.buffer)
+            handle(memoryview(frame))
         except Error as error:
             if not self._has_complained:
                 logger.warning("Ignoring what is not replication on the peer port: %s", error)

@@ -17,6 +17,7 @@ from mq.protocol.wire import ROUTER, Header, Kind, decode_header
 from mq.testing.node import PATIENCE_SECONDS, LocalNode
 from mq.transport import curve, sockets
 from mq.transport.address import Address
+from mq.transport.channel import Channel
 from mq.transport.keys import Key, read_cluster_key
 
 Settings = Mapping[str, object]
@@ -200,7 +201,7 @@ def _alive_according_to(context: sockets.Context, key: Key | None, address: str)
         curve.present(dealer, key)
         sockets.connect(dealer, Address.parse(address))
         frames = [Header(Kind.CONTROL, 1, ROUTER, len(body)).encode(), body]
-        if dealer.poll(1000, zmq.POLLOUT) and sockets.send(dealer, frames) and dealer.poll(1000):
+        if dealer.poll(1000, zmq.POLLOUT) and Channel(dealer).send(frames) and dealer.poll(1000):
             header, *parts = dealer.recv_multipart()
             if decode_header(header).kind is Kind.CONTROL:
                 nodes = request.decode_reply(b"".join(parts)).nodes

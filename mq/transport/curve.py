@@ -10,7 +10,7 @@ from mq.transport import sockets
 from mq.transport.keys import Key, public_bytes, public_text
 from mq.transport.loop import Loop, Port
 from mq.transport.refusals import RefusalLog
-from mq.transport.sockets import Context, Socket
+from mq.transport.sockets import Context, Frames, Socket
 
 CONNECTION_ID_BYTES = 16
 """Replies go to whoever claims a connection's id, and those that ZeroMQ gives can be guessed. So
@@ -33,11 +33,6 @@ def admit_nodes(loop: Loop, unbound: Socket, key: Key | None, port: str) -> None
     """Let only the cluster key connect. Without a key, stay plain."""
     if key is not None:
         Doorkeeper(loop, unbound, key, port, admits=lambda _: False).open()
-
-
-def key_of(frame: zmq.Frame) -> str:
-    """The public key that the sender's handshake proved."""
-    return str(frame.get("User-Id"))  # type: ignore[arg-type]
 
 
 class Doorkeeper:
@@ -73,8 +68,8 @@ class Doorkeeper:
         while self._held:
             self._answer(self._held.popleft())
 
-    def _receive(self, handler: Socket) -> None:
-        self._held.append(handler.recv_multipart())
+    def _receive(self, frames: Frames) -> None:
+        self._held.append([bytes(frame) for frame in frames])
         if self._is_open:
             self._answer(self._held.pop())
 

@@ -5,16 +5,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import zmq
-
-from mq.transport import sockets
-from mq.transport.sockets import Frame, Socket
+from mq.protocol.wire import Buffer
+from mq.transport.channel import Channel
+from mq.transport.sockets import Frames, Socket
 
 Callback = Callable[[], object]
 
 _MESSAGES_PER_TURN = 32
-_EVENTS = int(zmq.EVENTS)
-_POLLIN = int(zmq.POLLIN)
 
 
 @dataclass
@@ -70,32 +67,30 @@ class Loop:
 
 
 class Port:
-    """A ZeroMQ socket on a loop. `receive` is called for each message and must read all of it."""
+    """A ZeroMQ socket on a loop. `receive` is called with the frames of each message."""
 
-    def __init__(self, loop: Loop, socket: Socket, receive: Callable[[Socket], object]) -> None:
+    def __init__(self, loop: Loop, socket: Socket, receive: Callable[[Frames], object]) -> None:
         self._loop = loop
-        self._socket = socket
+        self._fd = socket.fileno()
+        self._channel = Channel(socket)
         self._receive = receive
-        loop.watch(socket.fileno(), self._drain)
+        self.user_id = self._channel.user_id
+        loop.watch(self._fd, self._drain)
         loop.soon(self._drain)
 
-    def send(self, *frames: Frame) -> bool:
-        """See `sockets.send`."""
+    def send(self, *frames: Buffer) -> bool:
+        """See `Channel.send`."""
         # The descriptor is edge-triggered, and a send can swallow the edge of a message.
         self._loop.soon(self._drain)
-        return sockets.send(self._socket, frames)
+        return self._channel.send(frames)
 
     def close(self) -> None:
-        self._loop.unwatch(self._socket.fileno())
-        self._socket.close()
+        self._loop.unwatch(self._fd)
+        self._channel.close()
 
     def _drain(self) -> None:
         for _ in range(_MESSAGES_PER_TURN):
-            if self._socket.closed or not self._has_message():
+            if (frames := self._channel.receive()) is None:
                 return
-            self._receive(self._socket)
+            self._receive(frames)
         self._loop.soon(self._drain)
-
-    def _has_message(self) -> bool:
-        events = self._socket.get(_EVENTS)
-        return isinstance(events, int) and bool(events & _POLLIN)

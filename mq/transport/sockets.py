@@ -1,18 +1,16 @@
-"""ZeroMQ sockets with the options that mq relies on, and sends that never block."""
+"""ZeroMQ sockets with the options that mq relies on."""
 
 import socket
-from collections.abc import Sequence
 from contextlib import suppress
 
 import zmq
 
 from mq.protocol.limits import MAX_BODY_BYTES
-from mq.protocol.wire import Buffer
 from mq.transport.address import Address
 
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
-Frame = Buffer | zmq.Frame
+Frames = list[bytes | memoryview]
 
 MAX_FRAME_BYTES = MAX_BODY_BYTES + (1 << 20)
 """libzmq drops a connection that sends more. A little above the limit for a body, so that a
@@ -25,10 +23,6 @@ may be given the right key later. So one that has been of no use for this long i
 _RECONNECT_MS = 50
 _RECONNECT_MAX_MS = 250
 _UNANSWERED_MS = 10_000
-_SEND_MORE = int(zmq.SNDMORE | zmq.DONTWAIT)
-_SEND_LAST = int(zmq.DONTWAIT)
-_HAS_MORE = int(zmq.RCVMORE)
-_NOWHERE = memoryview(bytearray())
 
 
 def router(context: Context, *, send_queue: int, receive_queue: int) -> Socket:
@@ -77,38 +71,6 @@ def reconnect(refused: Socket, address: Address) -> None:
     with suppress(zmq.ZMQError):  # It may have forgotten the address.
         refused.disconnect(f"tcp://{address}")
     connect(refused, address)
-
-
-def send(target: Socket, frames: Sequence[Frame]) -> bool:
-    """Queue one message, or return False if its peer is absent or has a full queue.
-
-    Frames of 64 KiB and more are not copied, and must stay as they are while anything refers to
-    them.
-    """
-    last = len(frames) - 1
-    try:
-        for number, frame in enumerate(frames):
-            target.send(frame, _SEND_LAST if number == last else _SEND_MORE, copy=False)
-    except zmq.ZMQError as error:
-        if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
-            raise
-        return False
-    return True
-
-
-def receive_rest(source: Socket, buffer: memoryview) -> int:
-    """Read the remaining frames of a message into a buffer, and return their true size.
-
-    What does not fit is dropped.
-    """
-    size = 0
-    while source.get(_HAS_MORE):
-        size += source.recv_into(buffer[size:])
-    return size
-
-
-def discard_rest(source: Socket) -> None:
-    receive_rest(source, _NOWHERE)
 
 
 def _socket(context: Context, kind: int, send_queue: int, receive_queue: int) -> Socket:

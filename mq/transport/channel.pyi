@@ -1,0 +1,31 @@
+from collections.abc import Sequence
+
+import zmq
+
+from mq.protocol.wire import Buffer
+
+LARGE_FRAME_BYTES: int
+"""Frames of this size and more are never copied, going out or coming in."""
+
+def release_sent() -> None:
+    """Let go of the large frames that have left. Every send and receive does this too."""
+
+class Channel:
+    """The socket's descriptor is edge-triggered. Receive until nothing is left before waiting on
+    it, and again after a send, which can swallow the edge. Use it no more once the socket
+    is closed by other means."""
+
+    def __init__(self, socket: zmq.Socket[bytes]) -> None: ...
+    def send(self, frames: Sequence[Buffer]) -> bool:
+        """Queue one message, or return False if its peer is absent or has a full queue.
+
+        A large frame must stay as it is while anything refers to it.
+        """
+
+    def receive(self) -> list[bytes | memoryview] | None:
+        """The frames of the next message, if there is one. The large ones are memoryviews."""
+
+    def user_id(self) -> str:
+        """What the ZAP handler called the sender of the message that has just been received."""
+
+    def close(self) -> None: ...
