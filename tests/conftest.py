@@ -6,7 +6,17 @@ import uuid
 
 import pytest
 
-SLOWEST_FIRST = ["chaos", "simulation", "faults", "node", "cli", "testing", "bench", "client"]
+SLOWEST_FIRST = [
+    "chaos",
+    "simulation",
+    "faults",
+    "node",
+    "security",
+    "cli",
+    "testing",
+    "bench",
+    "client",
+]
 
 
 def pytest_configure():
@@ -27,6 +37,15 @@ def cluster(tmp_path_factory):
     from mq.testing import Cluster
 
     with Cluster(directory=tmp_path_factory.mktemp("cluster")) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def secured(tmp_path_factory):
+    """As `cluster`, with a key."""
+    from mq.testing import Cluster
+
+    with Cluster(directory=tmp_path_factory.mktemp("secured"), secure=True) as shared:
         yield shared
 
 

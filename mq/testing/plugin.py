@@ -16,4 +16,5 @@ def mq_cluster(monkeypatch: pytest.MonkeyPatch) -> Iterator["Cluster"]:
 
     with Cluster() as cluster:
         monkeypatch.setenv("MQ_SERVERS", cluster.servers)
+        monkeypatch.delenv("MQ_CREDENTIALS", raising=False)
         yield cluster

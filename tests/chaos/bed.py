@@ -43,6 +43,7 @@ class Bed:
                 etcd_options["prefixes"] = [namespaces.prefix(host) for host in ETCD_HOSTS]
                 for node_id, host in NODE_HOSTS.items():
                     settings[node_id]["listen"] = f"{namespaces.addresses[host]}:{DEFAULT_PORT}"
+                    settings[node_id]["insecure"] = True
                     prefixes[node_id] = namespaces.prefix(host)
                     namespaces.mount_disk(self.disk(node_id), DISK_BYTES)
                 cleanup.push(self._save_disks)

@@ -96,7 +96,7 @@ def test_no_broker_gives_one_line_with_the_address_and_the_fix():
         (lambda s: mq.Admin([]), "empty"),
         (lambda s: mq.Admin(s, timeout=float("nan")), "timeout"),
         (lambda s: mq.Admin(s, transport="udp"), "'tcp'"),
-        (lambda s: mq.Admin(s, credentials="key"), "credentials"),
+        (lambda s: mq.Admin(s, credentials="key"), "Cannot read the key file"),
         (lambda s: mq.Admin(s).create_topic("../x"), "not a topic name"),
         (lambda s: mq.Admin(s).create_topic("x", 0), "partitions"),
         (lambda s: mq.Admin(s).create_topic("x", config={"retention": 1}), "retention.ms"),

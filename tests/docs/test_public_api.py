@@ -15,7 +15,7 @@ NAMES = {
     mq: """
         Admin Consumer Producer Transaction Delivery Receipt Record DeadLetter
         ClusterDescription CoordinatorStatus Election NodeInfo PossibleLoss
-        Handover Move MoveProgress MoveStatus PlanProgress
+        Handover Move MoveProgress MoveStatus PlanProgress Principal Rule
         TopicDescription PartitionDescription TransactionDescription
         GroupDescription GroupSummary MemberDescription OffsetChange PartitionProgress
         Error ClientClosed CommitUnknown CorruptRecord DeliveryError DiskFull Fenced GroupInUse
@@ -79,14 +79,23 @@ SIGNATURES = {
         "wait_for_moves": "timeout=None",
         "throttle_moves": "throttle",
         **dict.fromkeys(["describe_moves", "cancel_plan"], ""),
+        "allow_key": "name, public_key",
+        "revoke_key": "name, public_key=None",
+        **dict.fromkeys(
+            ["add_acl", "remove_acl"],
+            "name, rights, *, topics=(), groups=(), transactional_ids=(), cluster=False",
+        ),
+        "list_principals": "name=None",
+        "whoami": "",
         "list_topics": "*, internal=False",
         **dict.fromkeys(["list_groups", "describe_cluster", "close"], ""),
     },
     mq.testing.Cluster: {
-        "__init__": "nodes=1, shards=1, store=None, config=None, *, metrics=False, "
+        "__init__": "nodes=1, shards=1, store=None, config=None, *, metrics=False, secure=False, "
         "directory=None, node_config=None, prefixes=None",
         "start": "node_id, wait=True, *, config=None",
         **dict.fromkeys(["kill", "stop", "pids", "data_dir"], "node_id"),
+        "new_key": "name",
     },
 }
 
