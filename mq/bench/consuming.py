@@ -39,7 +39,9 @@ class Rereading:
                 self._read_through(end)
                 if time.monotonic() >= end:
                     break
-            return Outcome(self.done, time.monotonic(), Tally().encode())
+            return Outcome(
+                self.done, time.monotonic(), Tally().encode(), self._consumer.transports()
+            )
 
     def _read_through(self, end: float) -> None:
         records = iter(self._consumer)
@@ -79,7 +81,8 @@ class Following:
                     next_look = now + _POLL_SECONDS
                     if self._parent.poll():
                         finish = self._parent.recv()
-        return Outcome(self.done, received_at, self._latencies.encode())
+            transports = self._consumer.transports()
+        return Outcome(self.done, received_at, self._latencies.encode(), transports)
 
     def _count(self, records: list[Record], elapsed: float) -> None:
         self.done += len(records)

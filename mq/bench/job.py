@@ -27,6 +27,9 @@ class Outcome(Struct, frozen=True):
     latencies: bytes
     """An encoded `Tally`."""
 
+    transports: frozenset[str]
+    """The paths that carried its records at the end."""
+
 
 class Load(Protocol):
     """A worker's work. Once made, it is connected and ready to start."""

@@ -64,11 +64,11 @@ class Producing:
             self._follow_schedule(start, end, total, settings.producers / settings.rate)
         # This raises unless every send was acknowledged.
         self._producer.flush()
-        finished_at = time.monotonic()
+        finished_at, transports = time.monotonic(), self._producer.transports()
         self._producer.close()
         if self._failure:
             raise self._failure
-        return Outcome(self._sent, finished_at, self._latencies.encode())
+        return Outcome(self._sent, finished_at, self._latencies.encode(), transports)
 
     def _follow_schedule(self, start: float, end: float, total: int, interval: float) -> None:
         """The nth message is due at `start + n * interval`, however late the ones before it are."""

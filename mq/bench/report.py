@@ -62,6 +62,9 @@ class Report(Struct, frozen=True, kw_only=True):
     ready_seconds: float | None
     """How long the temporary cluster took to start."""
 
+    transports: tuple[str, ...]
+    """The paths that the measured clients say carried their records: shm, tcp or both."""
+
     produced: Throughput | None
     consumed: Throughput | None
     schedule: Schedule | None

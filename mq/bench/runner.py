@@ -102,12 +102,16 @@ class _Run:
         if settings.has_consumers:
             consumed = self._throughput("consumer", start)
         timed = produced is not None and settings.acks != 0
+        measured = crew.outcomes("consumer") + (
+            [] if self._rereading else crew.outcomes("producer")
+        )
         return Report(
             settings=settings,
             topic_config=settings.topic_config(),
             replicas=target.replicas,
             directory=str(target.directory) if target.directory else None,
             ready_seconds=target.ready_seconds,
+            transports=tuple(sorted({name for each in measured for name in each.transports})),
             produced=produced,
             consumed=consumed,
             schedule=_schedule(settings, produced, consumed),

@@ -11,6 +11,8 @@ from mq.protocol.units import format_bytes
 
 Row = tuple[str, ...]
 
+_PATHS = {"tcp": "TCP", "shm": "shared memory"}
+
 
 def show_report(report: Report) -> None:
     show_table(_settings(report))
@@ -48,7 +50,8 @@ def _settings(report: Report) -> Iterator[Row]:
         f"temporary, {counted(settings.nodes, 'node')} of {counted(settings.shards, 'shard')} "
         f"in {report.directory}, ready in {report.ready_seconds} s"
     )
-    yield "Cluster", f"{settings.servers or temporary}, over TCP"
+    paths = " and ".join(_PATHS[name] for name in report.transports)
+    yield "Cluster", f"{settings.servers or temporary}, over {paths}"
     if settings.fault:
         yield "Fault", f"{settings.fault}, {settings.duration_seconds / 4:g} s into the run"
 
