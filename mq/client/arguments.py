@@ -49,7 +49,7 @@ def key_from(credentials: Credentials) -> Key | None:
 
 
 def transport_name(transport: str | None) -> Transport:
-    asked = str(transport or os.environ.get("MQ_TRANSPORT", "").strip() or "tcp").strip().lower()
+    asked = str(transport or os.environ.get("MQ_TRANSPORT", "").strip() or "auto").strip().lower()
     names: tuple[Transport, ...] = get_args(Transport)
     if asked not in names:
         raise InvalidConfig(

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.client.conftest import admin, new_topic, producer, read
+from tests.client.conftest import admin, either_transport, new_topic, producer, read
 
-__all__ = ["admin", "new_topic", "producer", "read"]
+__all__ = ["admin", "either_transport", "new_topic", "producer", "read"]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -33,11 +33,13 @@ def frozen(cluster):
 
     @contextmanager
     def freeze():
-        router = cluster.processes(1)["router"]
-        os.kill(router, signal.SIGSTOP)
+        pids = [cluster.processes(1)[role] for role in ("router", "shard-0")]
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
         try:
             yield
         finally:
-            os.kill(router, signal.SIGCONT)
+            for pid in pids:
+                os.kill(pid, signal.SIGCONT)
 
     return freeze

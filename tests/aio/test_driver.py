@@ -16,7 +16,7 @@ USES = {
     "Producer": lambda producer, name: producer.send(name, "0"),
     "Consumer": lambda consumer, name: anext(consumer),
 }
-NEVER_WAIT = {"batches", "stop", "stopped", "transaction"}
+NEVER_WAIT = {"batches", "stop", "stopped", "transaction", "transports"}
 
 
 def make(kind, servers, name):

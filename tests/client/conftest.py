@@ -1,6 +1,17 @@
+import os
+import zlib
+
 import pytest
 
 import mq
+
+
+@pytest.fixture(autouse=True)
+def either_transport(request, monkeypatch):
+    """Half of the tests take each path, always the same half, unless $MQ_TRANSPORT names one."""
+    if not os.environ.get("MQ_TRANSPORT"):
+        half = zlib.crc32(request.node.name.encode()) % 2
+        monkeypatch.setenv("MQ_TRANSPORT", ("tcp", "shm")[half])
 
 
 @pytest.fixture
