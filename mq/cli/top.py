@@ -20,6 +20,7 @@ from mq.protocol.errors import Unauthorized
 
 app = typer.Typer()
 
+_LAG_CPU_SHARE = 0.05
 _INTERVALS = (0.2, 3600.0)
 _LIVE_PATIENCE_SECONDS = 1.0
 """A node that takes longer is shown as silent, and holds up the others no further."""
@@ -78,7 +79,7 @@ def top(
 class _Watcher:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._lag = LagWatch(session, time.time)
+        self._lag = LagWatch(session, time.time, _LAG_CPU_SHARE)
         self._samples: Samples = {}
 
     def look(self, patience: float, after_seconds: float = 0.0) -> Operation[Overview]:

@@ -22,6 +22,8 @@ from mq.transport.address import Address
 _PATIENCE_SECONDS = 2.0
 """For each of the node, its coordinator and the lag. Prometheus waits 10 s for them all."""
 
+_LAG_CPU_SHARE = 0.01
+
 
 class ProcessFigures(NamedTuple):
     cpu_seconds: float
@@ -53,7 +55,7 @@ class Gatherer:
             spec.router_address, _PATIENCE_SECONDS, spec.key_file or "", "tcp"
         )
         self._driver = Driver(self._session)
-        self._lag = LagWatch(self._session, time.time)
+        self._lag = LagWatch(self._session, time.time, _LAG_CPU_SHARE)
 
     def sample(self) -> NodeSample | None:
         with suppress(Error):

@@ -78,7 +78,7 @@ def test_a_small_window_cuts_names_but_not_figures_and_keeps_the_dead_node(crowd
 
 def test_a_narrow_window_drops_whole_columns(crowded):
     lines = [line.plain.split() for line in screen(crowded, Text(), 50, 24)]
-    assert (lines[3][-1], lines[5][-1]) == ("MEM", "150MiB")
+    assert (lines[3][-1], lines[5][-1]) == ("LOGS", "0B")
 
 
 def test_names_are_shown_as_text_and_a_report_cuts_nothing(crowded):

@@ -88,4 +88,4 @@ def test_a_secured_cluster_is_scraped_but_top_needs_a_right_on_it():
         with mq.Admin(cluster.servers, credentials=cluster.credentials) as admin:
             admin.add_acl("watcher", "read", cluster=True)
         seen = watcher("top", "--json", "-i", "200ms").json()
-        assert (seen["nodes"][0]["state"], seen["groups"]) == ("up", [])
+        assert (seen["nodes"][0]["state"], seen["groups"][0]["group"]) == ("up", "g")

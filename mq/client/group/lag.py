@@ -21,8 +21,10 @@ from mq.protocol.metadata import PartitionId
 from mq.protocol.stats import MAX_BACKLOGS, Backlog, MeasureBacklogs
 
 _SHORTEST_REST_SECONDS = 0.5
-_RESTS_PER_MEASUREMENT = 9
-"""So that measuring takes a tenth of the time at most, however many groups there are."""
+_LONGEST_REST_SECONDS = 300.0
+_SECONDS_FOR_A_GROUP = 0.0003
+_SECONDS_FOR_A_BACKLOG = 0.0001
+"""The coordinator's and a shard's CPU, measured with 1,000 groups behind in 10,000 partitions."""
 
 _BUSY_PAUSE_SECONDS = 0.05
 _MOST_TOPICS_NAMED = 1000
@@ -56,7 +58,9 @@ class LagReport(NamedTuple):
 class LagWatch:
     """Keeps the latest report, and makes another when one is wanted and due."""
 
-    def __init__(self, session: Session, wall_clock: Callable[[], float]) -> None:
+    def __init__(self, session: Session, wall_clock: Callable[[], float], cpu_share: float) -> None:
+        """It rests so as to take about `cpu_share` of any broker process, at most."""
+        self._cpu_share = cpu_share
         self._session = session
         self._wall_clock = wall_clock
         self._latest: LagReport | Error | None = None
@@ -81,25 +85,25 @@ class LagWatch:
     def _renew(self) -> Operation[None]:
         session, began_at = self._session, self._session.now
         try:
-            self._latest = LagReport((yield from self._measure()), began_at)
+            lags, cpu_seconds = yield from self._measure()
         except Error as error:
             self._latest, rest = error, 0.0
         else:
-            rest = _RESTS_PER_MEASUREMENT * self._working_seconds
+            self._latest = LagReport(lags, began_at)
+            rest = min(cpu_seconds / self._cpu_share, _LONGEST_REST_SECONDS)
         self._due = session.now + max(rest, _SHORTEST_REST_SECONDS)
         self._measuring = None
 
-    def _measure(self) -> Operation[list[GroupLag]]:
-        session, began_at = self._session, self._session.now
+    def _measure(self) -> Operation[tuple[list[GroupLag], float]]:
+        """The lags, and about what they cost the process that did the most."""
         readers = yield from self._find_readers()
-        self._working_seconds = session.now - began_at
         by_shard = yield from self._locate(readers)
         backlogs: dict[_Place, Backlog | None] = {}
-        spent: list[float] = []
         yield from together(
-            session, (self._ask(shard, at, backlogs, spent) for shard, at in by_shard.items())
+            self._session, (self._ask(shard, at, backlogs) for shard, at in by_shard.items())
         )
-        self._working_seconds += max(spent, default=0.0)
+        most_places = max(map(len, by_shard.values()), default=0)
+        cpu_seconds = max(len(readers) * _SECONDS_FOR_A_GROUP, most_places * _SECONDS_FOR_A_BACKLOG)
         now = self._wall_clock()
         for lag, places in readers:
             for place in places:
@@ -109,7 +113,8 @@ class LagWatch:
                 lag.messages += backlog.offsets
                 if backlog.oldest_ms is not None:
                     lag.seconds = max(lag.seconds, now - backlog.oldest_ms / 1000)
-        return sorted((lag for lag, _ in readers), key=lambda lag: (-lag.seconds, -lag.messages))
+        lags = sorted((lag for lag, _ in readers), key=lambda lag: (-lag.seconds, -lag.messages))
+        return lags, cpu_seconds
 
     def _find_readers(self) -> Operation[list[tuple[GroupLag, list[_Place]]]]:
         session = self._session
@@ -141,25 +146,20 @@ class LagWatch:
         by_shard: dict[Destination, list[_Place]] = defaultdict(list)
         for place in {place for _, places in readers for place in places}:
             topic, number = topics.get(place[0].topic_id), place[0].number
-            is_known = topic is not None and number < len(topic.partitions)
-            if topic and is_known and (leader := directory.leader(topic, number)):
+            if topic is None or number >= len(topic.partitions):
+                continue
+            if leader := directory.leader(topic, number):
                 by_shard[leader.shard].append(place)
         return by_shard
 
     def _ask(
-        self,
-        shard: Destination,
-        places: list[_Place],
-        backlogs: dict[_Place, Backlog | None],
-        spent: list[float],
+        self, shard: Destination, places: list[_Place], backlogs: dict[_Place, Backlog | None]
     ) -> Operation[None]:
-        """Adds to `backlogs`, and to `spent` unless the shard fell silent, which is no work."""
-        session, began_at = self._session, self._session.now
+        """Adds to `backlogs`, until the shard falls silent."""
         for first in range(0, len(places), MAX_BACKLOGS):
             some = tuple(places[first : first + MAX_BACKLOGS])
             found = yield from self._ask_patiently(shard, MeasureBacklogs(some))
             backlogs.update(zip(some, found, strict=False))
-        spent.append(session.now - began_at)
 
     def _ask_patiently(
         self, shard: Destination, request: MeasureBacklogs
