@@ -9,7 +9,7 @@ import typer
 
 from mq.cli.node_flags import ConfigFile, with_flags
 from mq.cli.options import Json
-from mq.cli.output import command, counted, say, show, show_json, show_table, visible
+from mq.cli.output import counted, say, show, show_json, show_table, visible
 from mq.machine.cpu_list import format_cpus
 from mq.machine.files import SystemFiles
 from mq.node import load_config
@@ -91,4 +91,4 @@ def _show_findings(findings: list[Finding]) -> None:
     changes = sum(finding.verdict is Verdict.CHANGE for finding in findings)
     if changes:
         print(flush=True)
-        say(f"{counted(changes, 'change')} advised. `{command('tune --script')}` prints a script.")
+        say(f"{counted(changes, 'change')} advised. Add --script for a script to review.")

@@ -31,7 +31,7 @@ def load_config(file: Path | None, flags: Mapping[str, object]) -> NodeConfig:
 def load_with_sources(file: Path | None, flags: Mapping[str, object]) -> Loaded:
     """The file, then `MQ_*` variables, then flags, of which those that are `None` do not count."""
     in_file = _read(_load_toml(file), f"{file}: ", file.absolute().parent) if file else {}
-    in_variables = {}
+    in_variables: dict[str, Any] = {}
     for name, text in _variables().items():
         in_variables |= _read({name: text}, f"{variable_of(name)}: ", Path())
     in_flags = _read({key: flag for key, flag in flags.items() if flag is not None}, "", Path())

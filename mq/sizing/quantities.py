@@ -7,6 +7,7 @@ import re
 from fractions import Fraction
 
 _MAX_CHARACTERS = 40
+_LARGEST = 10**18
 _QUANTITY = re.compile(r"([0-9.,][0-9.,_' ]*)(?:[eE]\+?([0-9]{1,2}))?(.*)")
 _PREFIXES = "kmgtp"
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "million": 10**6, "billion": 10**9}
@@ -107,7 +108,9 @@ def _split(text: str, expected: str, *, may_be_zero: bool = False) -> tuple[Frac
         raise ValueError(f"{text[:_MAX_CHARACTERS]!r} is not {expected}")
     if not (number or may_be_zero):
         raise ValueError(f"{text!r} is nothing. Give {expected}")
-    return number * 10 ** int(match[2] or 0), match[3].replace(" ", "")
+    if (number := number * 10 ** int(match[2] or 0)) > _LARGEST:
+        raise ValueError(f"{text!r} is beyond any cluster. Give {expected}")
+    return number, match[3].replace(" ", "")
 
 
 def _number(digits: str) -> Fraction | None:
