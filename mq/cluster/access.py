@@ -88,8 +88,12 @@ class Rights:
                 # An id proves nothing, so the name is told only to those who may see it.
                 shown = topic.name if "see" in self._by_topic[topic_id] else None
                 self.refuse(self._lack(need, "topic", shown))
-        elif not self._allows_some_topic(need):
-            # Others go on to hear that the topic is gone, or is not known here yet.
+        else:
+            self.require_some_topic(need)  # To hear that it is gone, or is not known here yet.
+
+    def require_some_topic(self, need: Need) -> None:
+        key: tuple[Resource, Need] = "topic", need
+        if not (key in self._names or key in self._prefixes or self.allows(need, "topic")):
             self.refuse(self._lack(need, "topic", None))
 
     def require_partitions(self, need: Need, partitions: Iterable[PartitionId]) -> None:
@@ -109,10 +113,6 @@ class Rights:
     def refuse(self, reason: str) -> NoReturn:
         self._refusals.add(reason)
         raise Unauthorized(reason)
-
-    def _allows_some_topic(self, need: Need) -> bool:
-        key: tuple[Resource, Need] = "topic", need
-        return key in self._names or key in self._prefixes or self.allows(need, "topic")
 
     def _lack(self, need: Need, resource: Resource, name: str | None) -> str:
         who = self.principal.name

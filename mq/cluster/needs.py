@@ -56,6 +56,15 @@ def _list_offsets(rights: Rights, request: control.ListOffsets) -> None:
         rights.require("read", "cluster")
 
 
+def _measure_backlogs(rights: Rights, request: stats.MeasureBacklogs) -> None:
+    rights.require_partitions("see", (partition for partition, _ in request.places))
+
+
+def _get_ticket(rights: Rights, request: same_host.GetTicket) -> None:
+    """Rings take the node's memory. What goes through them is checked like any request."""
+    rights.require_some_topic("write" if request.purpose == "produce" else "read")
+
+
 def _member(rights: Rights, request: groups.MemberRequest) -> None:
     rights.require("read", "group", request.sender.group)
 
@@ -127,10 +136,10 @@ NEEDS: dict[type[Request[Any]], Check] = {
     transactions.EndTransaction: _end,
     transactions.ListTransactions: _any_key,
     transactions.AbortTransaction: _transactional_id("admin"),
-    same_host.GetTicket: _any_key,
+    same_host.GetTicket: _get_ticket,
     stats.GetRouterStats: _cluster("read"),
     stats.GetShardStats: _cluster("read"),
-    stats.MeasureBacklogs: _cluster("read"),
+    stats.MeasureBacklogs: _measure_backlogs,
     access.AllowKey: _cluster("admin"),
     access.RevokeKeys: _cluster("admin"),
     access.AddRules: _cluster("admin"),

@@ -1,0 +1,84 @@
+import logging
+
+import pytest
+from msgspec.structs import replace
+
+from mq import Unauthorized
+from mq.cluster import needs
+from mq.cluster.access import Guard, client_id
+from mq.cluster.view import View
+from mq.protocol.control import Done, Request
+from mq.protocol.metadata import Change, Topic
+from mq.protocol.principals import CLUSTER, Principal, Rule
+from mq.protocol.settings import TopicConfig
+
+ANN = client_id(b"connection", "ann")
+ORDERS = Topic(1, "orders", 0, TopicConfig())
+
+
+def guard_with(*rules):
+    view = View()
+    ann = Principal("ann", 1, ("key",), tuple(Rule(*rule) for rule in rules))
+    view.apply(Change("c", None, 1, 1, 1, topics=(ORDERS,), principals=(ann,)))
+    return Guard(view, secured=True)
+
+
+def change(view, principal):
+    view.apply(Change("c", view.revision, view.revision + 1, 1, 1, principals=(principal,)))
+
+
+@pytest.mark.parametrize(
+    ("rule", "asked", "met"),
+    [
+        (("read", "topic", "orders"), ("topic", "orders"), "read see"),
+        (("write", "topic", "orders"), ("topic", "orders"), "write see"),
+        (("admin", "topic", "orders"), ("topic", "orders"), "read write admin see"),
+        (("admin", "topic", "orders"), ("topic", "orders2"), ""),
+        (("admin", "topic", "orders"), ("group", "orders"), ""),
+        (("read", "group", "or*"), ("group", "orders"), "read see"),
+        (("read", "group", "or*"), ("group", "for"), ""),
+        (("admin", "topic", "*"), ("topic", "__offsets"), ""),
+        (("admin", "topic", "*"), ("cluster", ""), ""),
+        (("read", "cluster"), ("topic", "__offsets"), "see"),
+        (("read", "cluster"), ("cluster", ""), "read see"),
+        (("admin", "cluster"), ("topic", "__offsets"), "read write admin see"),
+    ],
+)
+def test_a_rule_allows_this_and_no_more(rule, asked, met):
+    rights = guard_with(rule).rights_of(ANN)
+    assert [n for n in ("read", "write", "admin", "see") if rights.allows(n, *asked)] == met.split()
+
+
+@pytest.mark.parametrize("loss", [{"rules": ()}, {"keys": ()}, {"rules": (), "keys": ()}])
+def test_a_right_that_was_used_ends_with_its_rule_or_the_last_key(loss):
+    guard = guard_with(("read", "topic", "orders"))
+    guard.rights_of(ANN).require_topic("read", ORDERS.id)
+    change(guard.view, replace(guard.view.principals["ann"], **loss))
+    with pytest.raises(Unauthorized):
+        guard.rights_of(ANN).require_topic("read", ORDERS.id)
+
+
+def test_a_connection_id_cannot_name_a_principal():
+    guard = guard_with()
+    assert not guard.rights_of(client_id(b"", CLUSTER)).limited
+    assert guard.rights_of(client_id(client_id(b"", CLUSTER), "ann")).limited
+
+
+def test_a_request_type_without_an_entry_is_for_nodes_alone():
+    class Novelty(Request[Done], frozen=True):
+        pass
+
+    guard = guard_with(("admin", "cluster"))
+    needs.authorize(guard.rights_of(client_id(b"", CLUSTER)), Novelty())
+    with pytest.raises(Unauthorized, match="Only nodes send Novelty"):
+        needs.authorize(guard.rights_of(ANN), Novelty())
+
+
+def test_a_flood_of_denials_makes_a_few_lines_of_plain_text(caplog):
+    rights = guard_with().rights_of(ANN)
+    with caplog.at_level(logging.WARNING):
+        for number in range(1000):
+            with pytest.raises(Unauthorized):
+                rights.require("read", "group", f"\x1b[2J\n{number}")
+    assert 0 < len(caplog.messages) < 50
+    assert all(line.isprintable() for line in caplog.messages)
