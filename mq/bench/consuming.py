@@ -24,7 +24,7 @@ class Rereading:
         self._job = job
         self._consumer = _connect(job, "earliest")
         self._partitions = [number for _, number in self._consumer.assignment()]
-        with Admin(job.servers, credentials=job.settings.credentials) as admin:
+        with Admin(job.servers, credentials=job.credentials) as admin:
             described = admin.describe_topic(job.topic).partitions
         self._stored = sum(
             (described[number].end_offset or 0) - (described[number].start_offset or 0)
@@ -107,7 +107,7 @@ def _connect(job: Job, start: Literal["earliest", "latest"]) -> Consumer:
         job.topic,
         start=start,
         on_data_loss="raise",
-        credentials=settings.credentials,
+        credentials=job.credentials,
         transport=settings.transport,
     )
     if settings.group:
@@ -123,7 +123,7 @@ def _connect(job: Job, start: Literal["earliest", "latest"]) -> Consumer:
 def _await_the_others(job: Job, name: str, consumer: Consumer) -> None:
     """Give up and take on partitions until the group is whole, so that none moves under load."""
     settings, deadline = job.settings, time.monotonic() + _FORMING_SECONDS
-    with Admin(job.servers, credentials=job.settings.credentials) as admin:
+    with Admin(job.servers, credentials=job.credentials) as admin:
         while time.monotonic() < deadline:
             consumer.assignment()
             group = admin.describe_group(name)

@@ -56,7 +56,7 @@ def _inject(settings: Settings, target: Target, cancelled: threading.Event) -> N
     cluster = target.cluster
     if not (settings.fault and cluster) or cancelled.wait(settings.duration_seconds / 4):
         return
-    with Admin(target.servers) as admin:
+    with Admin(target.servers, credentials=target.credentials) as admin:
         if settings.fault is Fault.KILL_LEADER:
             first = _placement(admin, target.topic)[0]
             cluster.kill(first.leader or first.replicas[0])

@@ -14,6 +14,7 @@ class Job(Struct, frozen=True):
     number: int
     settings: Settings
     servers: str
+    credentials: str | None
     topic: str
 
 

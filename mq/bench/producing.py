@@ -39,7 +39,7 @@ class Producing:
             linger=settings.linger_seconds,
             compression=settings.compression,
             buffer_bytes=settings.buffer_bytes,
-            credentials=settings.credentials,
+            credentials=job.credentials,
             transport=settings.transport,
         )
         self._send(self._messages.take(WARM_UP_MESSAGES)).result()

@@ -126,7 +126,10 @@ class _Run:
     def _hire(self, role: Role, count: int) -> None:
         settings, target = self._settings, self._target
         self._crew.hire(
-            [Job(role, n, settings, target.servers, target.topic) for n in range(count)]
+            [
+                Job(role, n, settings, target.servers, target.credentials, target.topic)
+                for n in range(count)
+            ]
         )
 
     def _fill(self) -> None:
@@ -185,7 +188,7 @@ class _Run:
         checker = Checker(settings, self._sent(), kept)
         pulse = _Pulse(Phase.CHECKING, self._on_status)
         with Consumer(
-            target.servers, target.topic, on_data_loss="raise", credentials=settings.credentials
+            target.servers, target.topic, on_data_loss="raise", credentials=target.credentials
         ) as consumer:
             while checker.read < total and (records := consumer.poll(_SILENCE_SECONDS)):
                 checker.add(records)

@@ -82,6 +82,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     shards: int = 1
     directory: str | None = None
     fault: Fault | None = None
+    secure: bool = False
+    """Give it a key, and run the load under a client's key and rules."""
 
     def __post_init__(self) -> None:
         _check("The duration in seconds", self.duration_seconds, 0.01, 86_400)
@@ -101,9 +103,10 @@ class Settings(Struct, frozen=True, kw_only=True):
             raise InvalidConfig(f"The {self.workload} workload has no consumers to form a group.")
         if self.groups > 1 and not self.group:
             raise InvalidConfig("Several groups need a commit mode.")
-        if self.servers and (self.nodes > 1 or self.shards > 1 or self.directory or self.fault):
+        shapes_cluster = self.nodes > 1 or self.shards > 1 or self.directory or self.secure
+        if self.servers and (shapes_cluster or self.fault):
             raise InvalidConfig(
-                "Nodes, shards, a directory and a fault are for a temporary cluster. "
+                "Nodes, shards, a directory, a fault and --secure are for a temporary cluster. "
                 "Leave them out, or leave out the servers."
             )
         if self.fault and self.nodes < 3:

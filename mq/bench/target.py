@@ -29,6 +29,7 @@ _SPARE_BYTES = 512 << 20
 @dataclass(frozen=True)
 class Target:
     servers: str
+    credentials: str | None
     admin: Admin
     topic: str
     replicas: int
@@ -56,6 +57,7 @@ def open_target(settings: Settings) -> Iterator[Target]:
     topic = f"bench-{secrets.token_hex(4)}"
     with ExitStack() as cleanup:
         cluster = ready_seconds = None
+        credentials = settings.credentials
         if settings.servers:
             servers = settings.servers
             connect = partial(Admin, servers, credentials=settings.credentials)
@@ -73,15 +75,28 @@ def open_target(settings: Settings) -> Iterator[Target]:
             directory = Path(settings.directory or os.environ.get("TMPDIR") or "/var/tmp")
             _check_disk(settings, directory, _copies(settings, settings.nodes))
             began = time.monotonic()
-            cluster = Cluster(settings.nodes, settings.shards, directory=directory)
+            cluster = Cluster(
+                settings.nodes, settings.shards, directory=directory, secure=settings.secure
+            )
             servers = cleanup.enter_context(cluster).servers
             ready_seconds = round(time.monotonic() - began, 2)
-            admin = cleanup.enter_context(Admin(servers))
+            admin = cleanup.enter_context(Admin(servers, credentials=cluster.credentials or ""))
+            credentials = cluster.new_key("bench") if settings.secure else ""
+            if settings.secure:
+                admin.add_acl("bench", "admin", topics=topic, groups="*")
             broker_pids = partial(pids_of, cluster)
         admin.create_topic(topic, settings.partitions, settings.replicas, settings.topic_config())
         replicas = len(admin.describe_topic(topic).partitions[0].replicas)
         yield Target(
-            servers, admin, topic, replicas, cluster, ready_seconds, directory, broker_pids
+            servers,
+            credentials,
+            admin,
+            topic,
+            replicas,
+            cluster,
+            ready_seconds,
+            directory,
+            broker_pids,
         )
 
 

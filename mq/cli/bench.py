@@ -115,6 +115,9 @@ def bench(
     fault: Annotated[
         Fault | None, typer.Option(case_sensitive=False, help="Harm them a quarter into the run.")
     ] = None,
+    secure: Annotated[
+        bool, typer.Option("--secure", help="Give them a key, so that TCP is encrypted.")
+    ] = False,
     timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
@@ -154,6 +157,7 @@ def bench(
         shards=shards,
         directory=directory,
         fault=fault,
+        secure=secure,
     )
     if servers:
         with connect(servers, timeout):

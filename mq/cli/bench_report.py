@@ -47,7 +47,8 @@ def _settings(report: Report) -> Iterator[Row]:
         topic.append(f"{name}={setting.show(setting.read(text))}")
     yield "Topic", ", ".join(topic)
     temporary = (
-        f"temporary, {counted(settings.nodes, 'node')} of {counted(settings.shards, 'shard')} "
+        f"temporary, {'secured, ' if settings.secure else ''}"
+        f"{counted(settings.nodes, 'node')} of {counted(settings.shards, 'shard')} "
         f"in {report.directory}, ready in {report.ready_seconds} s"
     )
     paths = " and ".join(_PATHS[name] for name in report.transports)

@@ -14,6 +14,7 @@ from mq.node.folder import STORE_FILE
 from mq.protocol.errors import Error, Unavailable
 from mq.testing.local import LocalCluster
 from mq.transport.address import DEFAULT_PORT, Address
+from mq.transport.keys import read_cluster_key
 
 app = typer.Typer()
 
@@ -31,11 +32,16 @@ def dev(
     data_dir: Annotated[
         Path, typer.Option(metavar="FOLDER", help="The folder for all the nodes' data.")
     ] = Path("mq-dev-data"),
+    key_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Secure it with this cluster key.")
+    ] = None,
 ) -> None:
     """Run a cluster on this machine until Ctrl-C. It needs no etcd."""
+    read_cluster_key(key_file)  # A bad one is told once, and not by every node.
+    keyed = {"key_file": key_file.absolute()} if key_file else {}
     addresses = [Address("127.0.0.1", port + index) for index in range(nodes)]
     settings = {
-        node_id: {"listen": str(address), "shards": shards, "log_level": "warning"}
+        node_id: {"listen": str(address), "shards": shards, "log_level": "warning", **keyed}
         for node_id, address in enumerate(addresses, 1)
     }
     try:
@@ -47,7 +53,7 @@ def dev(
             for node_id in cluster.ids:
                 pid = cluster.processes(node_id).get("supervisor")
                 say(f"  node {node_id}  {cluster.address(node_id)}  pid {pid}")
-            suggest_first_steps(addresses)
+            suggest_first_steps(addresses, key_file)
             _watch(cluster, shards, stopping)
     except Unavailable as error:
         # A node that will not start is this command's failure, not an unreachable cluster.
@@ -65,6 +71,7 @@ def _watch(cluster: LocalCluster, shards: int, stopping: threading.Event) -> Non
                     *("--data-dir", str(cluster.data_dir(node_id))),
                     *("--listen", cluster.address(node_id), "--shards", str(shards)),
                     *("--store", f"sqlite:{cluster.folder / STORE_FILE}"),
+                    *(("--key-file", cluster.credentials) if cluster.credentials else ()),
                 ]
                 say(f"Node {node_id} has ended. To bring it back:")
                 say(f"  {command(f'serve {shlex.join(flags)}')}")

@@ -67,7 +67,7 @@ def _serve_unattended(config: node.NodeConfig, systemd: Systemd) -> None:
 def _serve_for_a_person(config: node.NodeConfig) -> None:
     def announce(address: Address) -> None:
         say(f"mq is ready at {address}, with its data in {config.data_dir.absolute()}.")
-        suggest_first_steps([address])
+        suggest_first_steps([address], config.key_file)
 
     try:
         node.serve(config, announce)

@@ -17,7 +17,13 @@ from mq.client.stream import AtTime, Start
 from mq.client.survey import first_record, survey
 from mq.protocol import groups
 from mq.protocol.control import Offsets, Request, TopicInfo
-from mq.protocol.errors import CorruptRecord, InvalidConfig, UnknownGroup, UnknownTopic
+from mq.protocol.errors import (
+    CorruptRecord,
+    InvalidConfig,
+    Unauthorized,
+    UnknownGroup,
+    UnknownTopic,
+)
 from mq.protocol.groups import GroupInfo, GroupSummary, ProgressInfo
 from mq.protocol.metadata import PartitionId
 from mq.records import Record
@@ -128,8 +134,8 @@ class GroupAdministration:
     def _peek(self, topic: TopicInfo, number: int, offsets: range) -> Operation[Record | None]:
         try:
             return (yield from first_record(self._session, topic, number, offsets))
-        except CorruptRecord:
-            return None  # An operator needs these calls most when a record is damaged.
+        except (CorruptRecord, Unauthorized):
+            return None  # An operator may lack read, and needs these calls most for a bad record.
 
     def _locate(
         self, name: str, numbers: Sequence[int] | None, to: Target
