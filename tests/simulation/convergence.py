@@ -24,6 +24,10 @@ def unrecovered(world):
             return f"{node} takes its disk for full"
         if node.id not in view.nodes or not view.nodes[node.id].alive:
             return f"{node} counts as dead"
+        if view.nodes[node.id].drained:
+            return f"{node} is drained"
+    if plan := world.watcher.state.running_plan:
+        return f"the {plan.goal} does not end"
     for partition in view.partitions.values():
         if partition.leader is None or len(partition.isr) < len(partition.replicas):
             return f"it stays at {partition}"

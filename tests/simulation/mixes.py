@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from tests.simulation import faults, program_faults
+from tests.simulation import changes, faults, program_faults
 from tests.simulation.faults import crash, hold_news, hold_reports, kill_data_plane, starve, wipe
 from tests.simulation.groups import Grouping
 from tests.simulation.moments import Ambush, Blow, Moment, Role
@@ -236,11 +236,28 @@ def _transactions(random):
     return _with_programs(random, mix, (*writers, Consuming), **shape)
 
 
+def _moves(random):
+    """An operator's requests fall among the faults of any other mix, on a cluster with room."""
+    mix = random.choice((GENERAL["replication"], _groups, _compaction, _transactions))(random)
+    scale = random.choice((0.5, 2)) * sum(mix.weights.values()) / sum(changes.WEIGHTS.values())
+    weights = {change: n * scale for change, n in changes.WEIGHTS.items()}
+    weights[faults.kill_coordinator] = mix.weights.get(faults.kill_coordinator, 0) + scale
+    room = {"nodes": random.randint(4, 5), "replicas": 3, "min_isr": 2}
+    return replace(
+        mix,
+        weights={**mix.weights, **weights},
+        gap_seconds=min(mix.gap_seconds, 0.6),
+        shape={**mix.shape, **room, "partitions": random.randint(2, 4)},
+        workloads=(*mix.workloads, changes.Operating),
+    )
+
+
 GENERAL = {
     "replication": partial(_draw_faults, aimed=_AT_REPLICATION),
     "groups": _groups,
     "compaction": _compaction,
     "transactions": _transactions,
+    "moves": _moves,
 }
 
 

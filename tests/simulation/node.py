@@ -210,7 +210,11 @@ class DataPlane(Process):
     def _give_up(self, reason):
         """Late messages from a wiped disk's last life can pass for a second node with its id."""
         node = self.node
-        if node.folder.id == node.starts[0].folder_id:
+        if node.folder.id in self._world.watcher.state.removals:
+            self._world.coverage["removed nodes refused"] += 1
+            if self._world.random.random() < 0.7:
+                node.wipe()
+        elif node.folder.id == node.starts[0].folder_id:
             raise Violation(f"{node} is refused: {reason}")
         self.clock.note(self, "is refused: %s", reason)
         node.kill()

@@ -10,6 +10,7 @@ import msgspec
 
 from mq.coordinator.ledger import HEAD_KEY
 from mq.coordinator.state import Entry, State
+from mq.protocol.moves import PlanState
 from mq.protocol.replication import ShardId
 
 _ENTRY = msgspec.json.Decoder(Entry)
@@ -75,6 +76,11 @@ class Watcher:
     def _apply(self, entry):
         world, before = self._world, dict(self.view.partitions)
         self.state.apply(entry)
+        if entry.plan and entry.plan.state is not PlanState.RUNNING and entry.plan.moves:
+            world.coverage[f"plans {entry.plan.state}"] += 1
+        if entry.terms and self.state.running_plan:
+            world.coverage["takeovers during a plan"] += 1
+        world.coverage["nodes removed"] += len(entry.change.removed_nodes)
         for loss in entry.losses:
             world.coverage["warnings of possible loss"] += 1
             if not world.losses.has_harmed(loss.election.leader):
@@ -84,6 +90,7 @@ class Watcher:
             self.committed.setdefault(partition.id, [])
             self._check_candidates(partition)
             if old := before.get(partition.id):
+                self._check_drains(old, partition)
                 elected = partition.leader not in (None, old.leader)
                 world.coverage["elections"] += elected
                 world.coverage["elections by comparing logs"] += elected and not old.may_lead(
@@ -114,6 +121,13 @@ class Watcher:
             self._world.breach(f"{shard} takes offset {shared} for committed, and no leader did")
         committed += (_epoch_at(log, offset) for offset in range(shared, log.high_watermark))
         self._check_candidates(self.view.partitions[log.id])
+
+    def _check_drains(self, old, new):
+        nodes = self.view.nodes
+        if any(not nodes[n].takes_replicas for n in new.replicas if n not in old.replicas):
+            self._world.breach(f"a node that takes no replicas has joined {new}")
+        if new.leader and nodes[new.leader].drained and not all(nodes[n].drained for n in new.isr):
+            self._world.breach(f"a drained node leads {new}")
 
     def _check_candidates(self, partition):
         """Every replica that may lead holds every committed record."""
