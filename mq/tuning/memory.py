@@ -39,7 +39,7 @@ def check_memory(host: Host) -> Iterator[Finding]:
         return
     shards = len(host.plan.shards)
     needed = host.config.hot_tail + _backlog_bytes(host)
-    needed += shards * SHM_BYTES_PER_SHARD + (shards + 2) * _PROCESS_BYTES
+    needed += shards * (SHM_BYTES_PER_SHARD + host.config.shm_limit) + (shards + 2) * _PROCESS_BYTES
     bound = "The cgroup allows" if memory == host.machine.cgroup.memory_bytes else "There is"
     found = f"{bound} {_size(memory)}. Allow the node {_size(needed)}."
     if memory >= needed:
@@ -50,7 +50,7 @@ def check_memory(host: Host) -> Iterator[Finding]:
         Verdict.CHANGE,
         found,
         "Page cache counts too, so live readers would go to the disk, and then shards be killed.",
-        "Raise the limit (MemoryMax=), or lower shards or hot_tail.",
+        "Raise the limit (MemoryMax=), or lower shards, hot_tail or shm_limit.",
     )
 
 
