@@ -124,7 +124,7 @@ def _rules(
         for resource, patterns in named.items()
         for pattern in ([patterns] if isinstance(patterns, str) else patterns)
     ]
-    wanted: Iterable[Right] = [rights] if isinstance(rights, str) else rights  # type: ignore[list-item]
+    wanted: Iterable[Right] = [rights] if isinstance(rights, str) else rights
     rules = tuple(Rule(right, *thing) for right in wanted for thing in things)
     if not rules:
         raise InvalidConfig(
