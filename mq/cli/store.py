@@ -29,7 +29,8 @@ _SHOWN_LINES = 50
 _NOWHERE = SqliteLocation(Path(":memory:"))
 _NOT_ON_DISK = (
     "Allowed keys and ACLs. The cluster key still administers, so add them again with it.",
-    "The targets of unfinished moves, and the list of earlier possible losses.",
+    "An unfinished move, rebalance or removal. Ask for it again.",
+    "The lists of removed nodes and of earlier possible losses.",
 )
 
 

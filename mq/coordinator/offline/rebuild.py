@@ -103,7 +103,9 @@ class _Builder:
         topics = self._topics()
         partitions = [each for topic in topics for each in self._partitions_of(topic)]
         # Each node epoch took a revision, so none was as high as this.
-        nodes = tuple(replace(node, epoch=revision, alive=False) for node in self._nodes)
+        nodes = tuple(
+            replace(node, epoch=revision, alive=False, removing=False) for node in self._nodes
+        )
         change = Change(
             self._latest.cluster_id,
             base=None,
