@@ -12,6 +12,11 @@ from mq.protocol.limits import MAX_NODES
 from mq.protocol.membership import Identity, Register
 from mq.protocol.metadata import Node
 
+_FIND_THE_STORE = (
+    "Point every node's --store at the cluster's current store, or if that is lost, "
+    "run `mq store rebuild`."
+)
+
 
 def objection(draft: Draft, registration: Register) -> str | None:
     """Why the node must not run, whatever the other nodes do."""
@@ -25,14 +30,12 @@ def objection(draft: Draft, registration: Register) -> str | None:
     if is_rolled_back(view.revision, registration.highest_revision):
         return (
             f"The store was rolled back: it is at revision {view.revision}, and node "
-            f"{sender.node_id} has seen {registration.highest_revision}. "
-            "Point every node's --store at the cluster's current store."
+            f"{sender.node_id} has seen {registration.highest_revision}. {_FIND_THE_STORE}"
         )
     if draft.state.has_forked_from(registration.highest_revision, registration.term_id):
         return (
             f"The store was rolled back and written again: node {sender.node_id} has seen another "
-            f"revision {registration.highest_revision}. "
-            "Point every node's --store at the cluster's current store."
+            f"revision {registration.highest_revision}. {_FIND_THE_STORE}"
         )
     if sender.folder_id in draft.state.removals:
         return removed(sender.node_id)

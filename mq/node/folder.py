@@ -16,6 +16,7 @@ from mq.cluster.supervision import PARTITIONS_FOLDER
 from mq.cluster.view import View
 from mq.log import LocalDisk, replace_file
 from mq.log.layout import parse_folder
+from mq.node import spare
 from mq.protocol.errors import InvalidConfig, StorageFailed, UnsupportedVersion
 from mq.protocol.metadata import Node
 
@@ -73,6 +74,7 @@ class DataFolder:
                 is_new = not self._file.exists()
                 self.record = self._create(node_id or 1) if is_new else load_record(self.path)
                 self._check_node_id(node_id)
+                spare.give_up_or_renew(self.path)
                 self._partitions.mkdir(exist_ok=True)
             except OSError as error:
                 raise InvalidConfig(

@@ -32,6 +32,14 @@ def test_a_folder_remembers_who_it_is_and_what_it_has_seen(tmp_path):
     assert reopened(tmp_path / "other").folder_id != record.folder_id
 
 
+def test_a_start_on_a_full_disk_frees_the_room_that_an_earlier_one_took(tmp_path, monkeypatch):
+    reopened(tmp_path)
+    assert (tmp_path / "spare").stat().st_blocks * 512 >= 4 << 20
+    monkeypatch.setattr("mq.log.LocalDisk.free_bytes", lambda disk, path: 0)
+    reopened(tmp_path)
+    assert not (tmp_path / "spare").exists()
+
+
 def test_a_clean_stop_is_forgotten_on_disk_before_writing_begins(tmp_path):
     with DataFolder(tmp_path, None) as folder:
         folder.record_clean_stop(3)
