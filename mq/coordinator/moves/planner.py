@@ -97,6 +97,14 @@ def _remove(draft: Draft, layout: Layout, goal: RemoveNodes) -> Iterator[None]:
         yield
     yield from level_replicas(layout, only_new=True)
     yield from level_leaders(layout)
+    leaders = [layout.leader_counts[node_id] for node_id in layout.takers]
+    if leaders and max(leaders) - min(leaders) > 1:
+        for each in _shuffled(view.partitions.values()):
+            is_settled = len(each.isr) == len(each.replicas) and each.id not in draft.state.moving
+            if is_settled and each.id not in held:
+                layout.add(each, each.replicas)
+            yield
+        yield from level_leaders(layout)
 
 
 def _set_replicas(draft: Draft, layout: Layout, goal: SetReplicas) -> Iterator[None]:
