@@ -56,7 +56,7 @@ def test_a_quantity_means_the_same_however_it_is_typed(parse, meant, spellings):
         (parse_rate, "-5", "is not a number"),
         (parse_rate, "1MB/s", "is not a number"),
         (parse_rate, "1e99", "beyond any cluster"),
-        (parse_rate, "1e999", "is not a number"),
+        (parse_rate, "1e999", "beyond any cluster"),
         (parse_rate, "1,00,0", "is not a number"),
         (parse_rate, "9" * 41, "is not a number"),
     ],
