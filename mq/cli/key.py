@@ -38,9 +38,7 @@ def new(
     as_json: Json = False,
 ) -> None:
     """Make a client's key, and print its public half. It needs no connection."""
-    public = (
-        read_key(Path(cluster)).cluster if os.path.exists(cluster) else parse_public_key(cluster)
-    )
+    public = read_key(Path(cluster)).cluster if _is_path(cluster) else parse_public_key(cluster)
     write_key(file, key := Key.generate(public))
     _show_key(key, as_json)
     say(f"Keep {file} to yourself. To admit it, an administrator runs:")
@@ -139,4 +137,9 @@ def _show_key(key: Key, as_json: bool) -> None:
 
 
 def _public_half(text: str) -> str:
-    return read_key(Path(text)).public if os.path.exists(text) else parse_public_key(text)
+    return read_key(Path(text)).public if _is_path(text) else parse_public_key(text)
+
+
+def _is_path(text: str) -> bool:
+    """What merely resembles a key is not repeated in an error, as a path would be."""
+    return "." in text or "/" in text or os.path.exists(text)
