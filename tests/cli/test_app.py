@@ -22,7 +22,7 @@ def test_help_lists_every_command(mq):
 @pytest.mark.parametrize(
     ("arguments", "fix"),
     [
-        (["topics"], "Did you mean 'topic'?"),
+        (["topics"], "Did you mean 'topic', 'top'?"),
         (["topic", "create", "t", "-p", "many"], "not a valid int"),
         (["topic", "create", "t", "-c", "retention=1d"], "Did you mean 'retention.ms'?"),
         (["consume", "t", "-o", "@01/02/2026"], "Put the year first"),
