@@ -73,8 +73,8 @@ def cost(log: StoredLog, survey: Survey) -> Iterator[str]:
         yield "A transaction that loses records here keeps those in other partitions."
     if survey.harmed_producers:
         yield (
-            f"Producers {_some(survey.harmed_producers)} lose a recent batch. "
-            "A retry of it is acknowledged, and not stored again."
+            "A retry of a dropped batch is acknowledged, and not stored again. "
+            f"Producers that may still retry: {_some(survey.harmed_producers)}."
         )
     if ranges and log.label and log.label.topic.config.compacts:
         yield "A key whose latest record is dropped goes back to an older value, or to none."

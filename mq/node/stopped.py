@@ -81,7 +81,8 @@ def _describe(id: PartitionId, folder: Path) -> Copy:
     for _, piece in log.tail():
         end = piece.header.next_offset if isinstance(piece, Sound) else end
     reach = Reach(epochs_below(log.epochs, end), end, log.checkpoint.high_watermark)
-    return Copy(id, log.label, reach, is_partial=log.was_repaired or aside.exists())
+    is_thinned = log.was_repaired and not (log.label and len(log.label.replicas) == 1)
+    return Copy(id, log.label, reach, is_partial=is_thinned or aside.exists())
 
 
 @contextmanager

@@ -50,7 +50,7 @@ def repair(log: StoredLog, survey: Survey) -> Path:
     checkpoint = structs.replace(log.checkpoint, segments=tuple(summaries))
     if log.is_guessed:
         checkpoint = structs.replace(checkpoint, producers=rewriter.producers.snapshot())
-    if any(finding.offsets for finding in survey.damage):
+    if log.has_gaps or any(summary.generation for summary in summaries):
         write_file(disk, folder / layout.GAPS, b"")
     disk.sync_folder(folder)
     replace_file(disk, folder / layout.CHECKPOINT, formats.CHECKPOINT.encode(checkpoint))

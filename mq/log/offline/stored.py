@@ -53,9 +53,11 @@ class StoredLog:
             self.checkpoint = formats.CHECKPOINT.load(disk, folder / layout.CHECKPOINT)
         except LogDamaged:
             self.is_guessed = True
-            self.has_gaps |= "-" in (only or "")  # Compaction wrote it, and it was copied here.
+            self.has_gaps |= any(generation for _, generation in self._segment_files())
             self.checkpoint = self._guess_checkpoint()
         self._all = [Segment(folder, summary) for summary in self.checkpoint.segments]
+        # A segment that was rewritten has gaps, even if the file that says so is lost.
+        self.has_gaps |= any(each.generation for each in self._all)
         self.segments = [each for each in self._all if only in (None, each.path.name)]
         """What was synced. `tail` has the rest."""
 

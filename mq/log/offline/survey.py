@@ -100,6 +100,8 @@ def _check_folder(log: StoredLog) -> list[Finding]:
         findings.append(_unreadable(log, Harm.REBUILDABLE, log.folder / layout.LABEL))
     if log.is_guessed:
         findings.append(_unreadable(log, Harm.DAMAGED, log.folder / layout.CHECKPOINT))
+    if log.has_gaps and not log.disk.exists(gaps := log.folder / layout.GAPS):
+        findings.append(_unreadable(log, Harm.DAMAGED, gaps))
     return findings
 
 

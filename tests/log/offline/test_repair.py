@@ -179,6 +179,35 @@ def test_a_raised_offset_in_a_log_with_gaps_does_not_condemn_all_that_follows():
     assert rig.values() == [b"%d" % n for n in range(0, 400, 2) if n not in (10, 12)]
 
 
+def test_losing_the_file_that_allows_gaps_costs_no_batch():
+    rig, values = stopped_log()
+    harm(rig, 11)
+    harm(rig, 10)
+    repair(rig)
+    rig.stop()
+    rig.disk.remove(rig.folder / "gaps")
+    assert [finding.offsets for finding in repair(rig).damage] == [range(0)]
+    assert rig.values() == values[:10] + values[12:]
+
+
+def test_damage_in_a_compacted_log_costs_only_its_batch():
+    rig = Rig()
+    rig.open(cleanup_policy="compact", min_cleanable_dirty_ratio=0.01)
+    for number in range(300):
+        rig.append(b"%1000d" % number, keys=[b"%d" % (number if number % 7 == 0 else -1)])
+    rig.log.high_watermark = 300
+    for _ in range(20):
+        rig.tick(1000)
+    before = {record.offset: record.value for record in rig.records()}
+    rig.stop()
+    assert len(before) < 150
+    assert not survey(rig).findings
+    harm(rig, 14)
+    repair(rig)
+    del before[14]
+    assert {record.offset: record.value for record in rig.records()} == before
+
+
 def two_transactions(first_commits):
     """The first ends at offset 1, and the second the other way."""
     rig = Rig()
