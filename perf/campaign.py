@@ -1,0 +1,122 @@
+"""Runs scenarios in order, says how each run went, and saves it as soon as it is there."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import mq
+from perf import requirement
+from perf.cell import Failed, Scenario, System
+from perf.peers import install, tuning
+from perf.plan import Step, expected_seconds, steps_of
+from perf.results import Attempt, Measurement, Results, Run
+from perf.scenarios import REQUIREMENT
+from perf.session import Session, time_limit
+
+_SEARCH_SECONDS = 35.0
+"""What the requirement's probes take. About two whole runs follow them."""
+
+
+def say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def say_attempt(attempt: Attempt) -> None:
+    p99 = "" if attempt.p99_ms is None else f", p99 {attempt.p99_ms:,.1f} ms"
+    say(
+        f"{attempt.rate:>9,.0f} msg/s for {attempt.seconds:g} s{p99}: {attempt.shortfall or 'held'}"
+    )
+
+
+def summary(run: Run) -> str:
+    got = run.outcome
+    if isinstance(got, str):
+        return f"FAILED: {got}"
+    parts = [f"{got.rate:,.0f} msg/s over {got.path}"] if got.messages else []
+    if got.latency:
+        parts.append(f"p50 {got.latency.p50_ms:.1f} ms, p99 {got.latency.p99_ms:.1f} ms")
+    if got.held is False:
+        parts.append("rate NOT HELD")
+    if got.ready_seconds:
+        parts.append(f"ready in {got.ready_seconds:.2f} s")
+    if got.compiling_percent:
+        parts.append(f"compilers {got.compiling_percent:.0f}%")
+    return ", ".join([*parts, f"steal {got.usage.steal_percent:.0f}%"])
+
+
+class Campaign:
+    """Runs that `results` already has figures for are left out."""
+
+    def __init__(self, scenarios: Sequence[Scenario], results: Results) -> None:
+        done = {(r.cell.name, r.round) for r in results.runs if isinstance(r.outcome, Measurement)}
+        self._results = results
+        self._todo = [
+            (scenario, [s for s in steps_of(scenario) if (s.cell.name, s.round) not in done])
+            for scenario in scenarios
+            if not (scenario.name == REQUIREMENT and results.requirement)
+        ]
+
+    def announce(self) -> None:
+        each = expected_seconds(step for _, steps in self._todo for step in steps)
+        total = 0.0
+        for scenario, steps in self._todo:
+            seconds = sum(next(each) for _ in steps)
+            if scenario.name == REQUIREMENT:
+                seconds = _requirement_seconds(scenario)
+            total += seconds
+            say(f"{scenario.name:12} {seconds / 60:4.1f} min, done after {total / 60:4.1f}")
+        say(f"Planned: {total / 60:.0f} minutes.")
+
+    def prepare(self) -> None:
+        systems = {step.cell.broker.system for _, steps in self._todo for step in steps}
+        if systems & {System.KAFKA, System.NATS}:
+            say("Fetching and compiling what the peers need. The first time takes a minute or two.")
+            self._results.peer_settings = tuning.KAFKA_DESCRIPTION
+        for system in sorted(systems):
+            self._results.machine.versions.update(install.prepare(system))
+
+    def run(self, directory: Path, deadline: float, save: Callable[[], object]) -> None:
+        """What is not expected to end by `deadline`, a monotonic time, is not begun."""
+        began = time.monotonic()
+
+        def fits(name: str, seconds: float) -> bool:
+            if not (in_time := time.monotonic() + seconds <= deadline):
+                say(f"{name}: left out for lack of time")
+            return in_time
+
+        with Session(directory) as session:
+            for scenario, steps in self._todo:
+                if scenario.name == REQUIREMENT and fits(
+                    REQUIREMENT, _requirement_seconds(scenario)
+                ):
+                    self._check_requirement(scenario, directory)
+                    save()
+                for step in steps:
+                    if fits(step.cell.name, session.expected_seconds(step)):
+                        self._results.add(run := session.run(step, self._results))
+                        save()
+                        say(f"{_label(step, time.monotonic() - began)} {summary(run)}")
+
+    def _check_requirement(self, scenario: Scenario, directory: Path) -> None:
+        settings = requirement.settings_for(
+            nodes=requirement.REPLICAS,
+            directory=str(directory),
+            transport="tcp",
+            duration_seconds=scenario.seconds,
+        )
+        try:
+            with time_limit(2 * _requirement_seconds(scenario)):
+                self._results.requirement = requirement.check(settings, say_attempt)
+        except (mq.Error, Failed) as error:
+            say(f"requirement FAILED to run: {error}")
+        else:
+            say(requirement.verdict(self._results.requirement))
+
+
+def _requirement_seconds(scenario: Scenario) -> float:
+    return _SEARCH_SECONDS + 2 * (scenario.seconds + 4)
+
+
+def _label(step: Step, elapsed: float) -> str:
+    return f"{elapsed // 60:2.0f}:{int(elapsed % 60):02} {step.cell.name:18} {step.round}"

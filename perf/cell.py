@@ -1,0 +1,74 @@
+"""A cell: one broker under one load. Each figure of the report comes from the runs of one cell."""
+
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct, field
+
+from mq.bench import Settings
+
+
+class System(StrEnum):
+    MQ = "mq"
+    KAFKA = "Kafka"
+    NATS = "NATS JetStream"
+    BARE = "bare pipeline"
+
+
+class Driver(StrEnum):
+    """What puts the load on. The values are how the report names them."""
+
+    NONE = "none: the broker is only started"
+    BENCH = "mq bench"
+    REPLAY = "mq bench, beside a consumer of cold data"
+    RESTART = "mq bench, then SIGKILL"
+    WAITING = "mq.aio"
+    CONFLUENT = "confluent-kafka"
+    JAVA_TOOL = "Java perf tool"
+    JAVA = "Java client"
+    JNATS = "jnats"
+    BARE = "ready-made buffers"
+
+
+class BrokerSpec(Struct, frozen=True):
+    system: System
+    nodes: int = 1
+    in_memory: bool = False
+    """Whether its data is on tmpfs."""
+
+    variant: Literal["metrics", "curve", "syncing"] | None = None
+
+
+class Share(Struct, frozen=True):
+    """A rate that is a fraction of the highest median among other cells."""
+
+    fraction: float
+    of: tuple[str, ...]
+
+
+class Cell(Struct, frozen=True):
+    name: str
+    broker: BrokerSpec
+    driver: Driver
+    load: Settings
+    """In the bench's terms, whichever the driver."""
+
+    tuning: dict[str, str] = field(default_factory=dict)
+    """A peer's client settings, by that client's names."""
+
+    share: Share | None = None
+    waiting: int = 0
+    """How many producers, all in one process, wait for each acknowledgement."""
+
+
+class Scenario(Struct, frozen=True):
+    """Cells that take turns, so that a change in the machine's mood touches them all."""
+
+    name: str
+    cells: tuple[Cell, ...]
+    seconds: float = 30.0
+    rounds: int = 3
+
+
+class Failed(Exception):
+    """A run, or its set-up, gave no figure. The message says why."""

@@ -1,0 +1,33 @@
+"""Sends one ready-made buffer to the bare pipeline, over and over."""
+
+import time
+
+import zmq
+
+from perf.drivers.protocol import carry_out, read_order
+from perf.peers.bare_server import SLOT_BYTES, WINDOW
+
+
+def main() -> None:
+    order = read_order()
+    length = SLOT_BYTES // order.load.size_bytes
+    request = b"".join(order.values()[:length])
+    dealer = zmq.Context.instance().socket(zmq.DEALER)
+    dealer.connect(f"tcp://{order.servers}")
+
+    def load(seconds: float) -> tuple[int, float]:
+        sent, began = 0, time.monotonic()
+        while time.monotonic() < began + seconds:
+            if sent >= WINDOW:
+                dealer.recv()
+            dealer.send(request, copy=False)
+            sent += 1
+        for _ in range(min(sent, WINDOW)):
+            dealer.recv()
+        return sent * length, time.monotonic() - began
+
+    carry_out(order, load)
+
+
+if __name__ == "__main__":
+    main()

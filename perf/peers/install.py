@@ -1,0 +1,92 @@
+"""Fetches the peers into perf/.cache, through Maven and apt, and compiles the Java drivers."""
+
+import re
+import shutil
+import subprocess
+import zlib
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from perf.cell import Failed, System
+from perf.process import ROOT
+
+CACHE = ROOT / "perf" / ".cache"
+_JARS = CACHE / "jars"
+_CLASSES = CACHE / "classes"
+_POM = Path(__file__).with_name("pom.xml")
+_DRIVERS = sorted((ROOT / "perf" / "drivers").glob("*.java"))
+
+
+def prepare(system: System) -> dict[str, str]:
+    """Fetch what `system` and its drivers need, and return their versions by name."""
+    if system not in (System.KAFKA, System.NATS):
+        return {}
+    java = {"Java": _run(*java_program(), "--version").split()[1]}
+    if system is System.NATS:
+        server = _run(nats_server(), "--version").split()[-1].lstrip("v")
+        return java | {"nats-server": server, "jnats": _jar_version("jnats")}
+    return java | {
+        "Kafka": _jar_version("kafka_2.13"),
+        "confluent-kafka": version("confluent-kafka"),
+    }
+
+
+@cache
+def java_program(*options: str) -> tuple[str, ...]:
+    """The command to which a class and its arguments are added. It opens no JMX port."""
+    _rebuild(_JARS, [_POM], _fetch_jars)
+    _rebuild(_CLASSES, [_POM, *_DRIVERS], _compile_drivers)
+    return (
+        "java",
+        "-XX:-UsePerfData",
+        "-Djava.net.preferIPv4Stack=true",
+        "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
+        *options,
+        f"--class-path={_CLASSES}:{_JARS}/*",
+    )
+
+
+def nats_server() -> str:
+    """Debian's package is unpacked and not installed, which would need root and start a service."""
+    unpacked = CACHE / "nats"
+    _rebuild(unpacked, [], _unpack_nats)
+    return str(next(unpacked.glob("usr/*bin/nats-server")))
+
+
+def _rebuild(folder: Path, sources: list[Path], build: Callable[[Path], None]) -> None:
+    stamp = folder / f"made-from-{zlib.crc32(b''.join(map(Path.read_bytes, sources))):08x}"
+    if not stamp.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        build(folder)
+        stamp.touch()
+
+
+def _fetch_jars(folder: Path) -> None:
+    _run(
+        "mvn", "-B", "-q", "-f", _POM, "dependency:copy-dependencies", f"-DoutputDirectory={folder}"
+    )
+
+
+def _compile_drivers(folder: Path) -> None:
+    _run("javac", "-proc:none", "-cp", f"{_JARS}/*", "-d", folder, *_DRIVERS)
+
+
+def _unpack_nats(folder: Path) -> None:
+    _run("apt-get", "download", "nats-server", folder=folder)
+    _run("dpkg", "--extract", next(folder.glob("*.deb")), folder)
+
+
+def _jar_version(artifact: str) -> str:
+    return re.sub(r".*-", "", next(_JARS.glob(f"{artifact}-*.jar")).stem)
+
+
+def _run(*command: str | Path, folder: Path = ROOT) -> str:
+    if not shutil.which(command[0]):
+        raise Failed(f"{command[0]} is missing. On Debian: apt install default-jdk-headless maven")
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise Failed(f"{command[0]} failed: {(done.stdout + done.stderr)[-1500:]}")
+    return done.stdout

@@ -1,0 +1,67 @@
+"""Every setting of a peer that is not its default. The report lists them from here."""
+
+KAFKA_JVM = (
+    # The heap of kafka-server-start.sh, and the collector's flags from Kafka's operations guide.
+    "-Xms1g",
+    "-Xmx1g",
+    "-XX:MetaspaceSize=96m",
+    "-XX:+UseG1GC",
+    "-XX:MaxGCPauseMillis=20",
+    "-XX:InitiatingHeapOccupancyPercent=35",
+    "-XX:G1HeapRegionSize=16M",
+    "-XX:MinMetaspaceFreeRatio=50",
+    "-XX:MaxMetaspaceFreeRatio=80",
+    "-XX:+ExplicitGCInvokesConcurrent",
+)
+CLIENT_JVM = (
+    "-Xms1g",
+    "-Xmx1g",
+    "-XX:+UseG1GC",
+    "-XX:MaxGCPauseMillis=20",
+    "-XX:G1HeapRegionSize=16M",
+)
+
+KAFKA_BROKER = {
+    # With -1 the kernel sizes the buffers, as it does for mq. The defaults are 100 KiB or less.
+    "socket.send.buffer.bytes": "-1",
+    "socket.receive.buffer.bytes": "-1",
+    "replica.socket.receive.buffer.bytes": "-1",
+    "replica.fetch.max.bytes": "4194304",
+    # By default retention would not act within a run, and nothing would bound the disk.
+    "log.initial.task.delay.ms": "0",
+    "log.retention.check.interval.ms": "1000",
+    "log.segment.delete.delay.ms": "100",
+    # The nodes are frozen while other systems run, and must not take each other for dead.
+    "broker.session.timeout.ms": "7200000",
+}
+
+KAFKA_DURABILITY = {"acks": "all", "enable.idempotence": "true"}
+JAVA_PRODUCER = KAFKA_DURABILITY | {
+    "buffer.memory": "67108864",
+    "send.buffer.bytes": "-1",
+}
+JAVA_INGEST = JAVA_PRODUCER | {"batch.size": "1000000", "linger.ms": "5"}
+JAVA_TIMED = JAVA_PRODUCER | {
+    "batch.size": "524288",
+    "linger.ms": "1",
+    "receive.buffer.bytes": "-1",
+    "max.poll.records": "10000",
+    "max.partition.fetch.bytes": "4194304",
+}
+JAVA_WAITING = KAFKA_DURABILITY | {"linger.ms": "0"}
+
+CONFLUENT_INGEST = KAFKA_DURABILITY | {
+    "batch.size": "1000000",
+    "linger.ms": "10",
+    "queue.buffering.max.kbytes": "65536",
+    "socket.nagle.disable": "true",
+}
+CONFLUENT_KEYED = CONFLUENT_INGEST | {"linger.ms": "50", "partitioner": "murmur2_random"}
+
+JNATS = {"unacknowledged": "4096", "buffer.bytes": "1048576"}
+
+KAFKA_DESCRIPTION = {
+    "Kafka's brokers": " ".join(map("=".join, KAFKA_BROKER.items())),
+    "Their JVM": " ".join(KAFKA_JVM),
+    "The clients' JVM": " ".join(CLIENT_JVM),
+}

@@ -1,0 +1,1 @@
+"""Turns the results into docs/performance.md and its plots."""

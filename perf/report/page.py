@@ -1,0 +1,130 @@
+"""Fills template.md with what the results say."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+from string import Template
+
+from mq.protocol.units import format_bytes
+from perf import plan, requirement
+from perf.cell import Failed
+from perf.machine import Machine
+from perf.report import tables
+from perf.report.goals import Verdict, goals
+from perf.results import Results
+
+_TEMPLATE = Path(__file__).with_name("template.md")
+_MOST_ERROR_CHARACTERS = 200
+
+
+def write(results: Results, docs: Path) -> Path:
+    # Only a whole report needs matplotlib, which is slow to import.
+    from perf.report import plots
+
+    page = docs / "performance.md"
+    page.write_text(text(results))
+    (docs / "plots").mkdir(exist_ok=True)
+    plots.throughput(results, docs / "plots" / "throughput.png")
+    plots.latency(results, docs / "plots" / "latency.png")
+    return page
+
+
+def text(results: Results) -> str:
+    if not results.runs:
+        raise Failed("There are no runs to write a page about.")
+    found = list(goals(results))
+    counts = Counter(goal.finding.verdict for goal in found)
+    tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
+    return Template(_TEMPLATE.read_text()).substitute(
+        date=" and ".join(sorted({str(run.began.date()) for run in results.runs})),
+        machine=_machine(results.machine),
+        versions=", ".join(map(" ".join, results.machine.versions.items())),
+        tally=f"Of {len(found)} goals: {tally}.",
+        goals=tables.table(
+            ("Work", "Goal", "Measured", "Verdict"),
+            ((goal.work, goal.target, *goal.finding) for goal in found),
+        ),
+        requirement=_requirement(results),
+        throughput=tables.throughput(results, tables.COMPARISONS),
+        limits=tables.throughput(results, tables.LIMITS),
+        latency=tables.latency(results),
+        growth=tables.growth(results),
+        restarts=tables.restarts(results),
+        saturation=tables.saturation(results),
+        keep=format_bytes(results.runs[0].cell.load.keep_bytes),
+        warm_up=_warm_up(),
+        compilers=_compilers(results),
+        settings=_settings(results),
+        failures=_failures(results),
+    )
+
+
+def _machine(machine: Machine) -> str:
+    return (
+        f"{machine.cores} {'virtual ' * machine.virtual}cores ({machine.processor}), "
+        f"{machine.memory_bytes / 2**30:.0f} GiB, {machine.file_system}"
+    )
+
+
+def _requirement(results: Results) -> str:
+    if not (found := results.requirement):
+        return "Not measured."
+    rows = (
+        (
+            f"{a.rate:,.0f}",
+            f"{a.seconds:g} s",
+            f"{a.p99_ms:,.1f}" if a.p99_ms else "",
+            _cell(a.shortfall or "held"),
+        )
+        for a in found.attempts
+    )
+    attempts = tables.table(("msg/s", "For", "p99 ms", "Outcome"), rows)
+    return f"**{requirement.verdict(found)}** ({found.setup})\n\n{attempts}"
+
+
+def _warm_up() -> str:
+    each = ", ".join(f"{driver} {seconds:g} s" for driver, seconds in plan.WARM_UP_SECONDS.items())
+    one, three = plan.COLD_KAFKA_SECONDS.values()
+    return (
+        f"Before a run its client sends unmeasured ({each}), and a new cluster {one:g} s more, "
+        f"or {three:g} s on three nodes."
+    )
+
+
+def _compilers(results: Results) -> str:
+    medians = [
+        figure.median
+        for cell in {run.cell.name for run in results.runs}
+        if (figure := results.figure(cell, lambda each: each.compiling_percent or None))
+    ]
+    if not medians:
+        return ""
+    span = f"{min(medians):.0f}% to {max(medians):.0f}%"
+    return f"During the runs the JVMs' compilers still took {span} of one core, by cell."
+
+
+def _settings(results: Results) -> str:
+    users: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for cell in (run.cell for run in results.runs if run.cell.tuning):
+        users[cell.driver, " ".join(map("=".join, cell.tuning.items()))].add(cell.name)
+    rows = [(who, f"`{settings}`") for who, settings in results.peer_settings.items()]
+    rows += [
+        (f"{driver} ({', '.join(sorted(cells))})", f"`{settings}`")
+        for (driver, settings), cells in users.items()
+    ]
+    return tables.table(("Of", "Settings"), rows)
+
+
+def _failures(results: Results) -> str:
+    rows = [
+        (run.cell.name, str(run.round), _cell(run.outcome))
+        for run in results.runs
+        if isinstance(run.outcome, str)
+    ]
+    return (
+        f"\n## Runs that failed\n\n{tables.table(('Cell', 'Round', 'Why'), rows)}" if rows else ""
+    )
+
+
+def _cell(words: str) -> str:
+    """An error's words, fit for a table."""
+    return " ".join(words.replace("|", "/").replace("<", "&lt;").split())[:_MOST_ERROR_CHARACTERS]

@@ -1,0 +1,142 @@
+"""The results file: every run as it was measured. The page is made from nothing else."""
+
+import statistics
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from mq.bench.latency import Latency
+from mq.bench.usage import Usage
+from perf.cell import Cell, Failed
+from perf.machine import Machine
+
+VERSION = 1
+
+
+class Measurement(Struct, frozen=True, kw_only=True):
+    messages: int
+    """Acknowledged in `seconds`, or read where the load is only reading."""
+
+    seconds: float
+    path: str
+    """What carried the records, as the clients tell it: tcp or shm."""
+
+    usage: Usage
+    held: bool | None = None
+    """At a fixed rate: whether everything was sent and received in time."""
+
+    latency: Latency | None = None
+    """End to end, from when each message was due."""
+
+    ready_seconds: float | None = None
+    """Where the run is of a start, or of a start after a kill."""
+
+    compiling_percent: float = 0.0
+    """Of one core, in the compiler threads of every JVM. It is low once they are warm."""
+
+    @property
+    def rate(self) -> float:
+        return self.messages / self.seconds
+
+    @property
+    def broker_bytes(self) -> int:
+        return sum(process.memory_bytes for process in self.usage.brokers)
+
+    def cpu_microseconds(self, role: str = "") -> float:
+        """For each message, in the broker's processes that have `role` in their name."""
+        percent = sum(each.cpu_percent for each in self.usage.brokers if role in each.name)
+        return percent * 1e4 / self.rate
+
+
+class Run(Struct, frozen=True):
+    cell: Cell
+    """As it was run, with its rate and duration."""
+
+    round: int
+    began: datetime
+    outcome: Measurement | str
+    """The figures, or why there are none."""
+
+
+class Attempt(Struct, frozen=True):
+    """One try at the requirement."""
+
+    rate: float
+    seconds: float
+    p99_ms: float | None
+    shortfall: str | None
+    """Why the rate did not hold, if it did not."""
+
+
+class Requirement(Struct, frozen=True):
+    setup: str
+    seconds: float
+    """How long a rate must hold. Shorter attempts only guided the search."""
+
+    attempts: tuple[Attempt, ...]
+
+
+class Figure(Struct, frozen=True):
+    """One quantity over the runs of a cell."""
+
+    median: float
+    lowest: float
+    highest: float
+
+
+class Results(Struct):
+    machine: Machine
+    peer_settings: dict[str, str] = msgspec.field(default_factory=dict)
+    runs: list[Run] = msgspec.field(default_factory=list)
+    requirement: Requirement | None = None
+    version: int = VERSION
+
+    def runs_of(self, cell: str) -> list[Run]:
+        return [run for run in self.runs if run.cell.name == cell]
+
+    def measurements(self, cell: str) -> list[Measurement]:
+        return [run.outcome for run in self.runs_of(cell) if isinstance(run.outcome, Measurement)]
+
+    def figure(self, cell: str, read: Callable[[Measurement], float | None]) -> Figure | None:
+        values = [value for each in self.measurements(cell) if (value := read(each)) is not None]
+        return Figure(statistics.median(values), min(values), max(values)) if values else None
+
+    def rate(self, cell: str) -> Figure | None:
+        return self.figure(cell, lambda each: each.rate)
+
+    def p99(self, cell: str) -> Figure | None:
+        return self.figure(cell, lambda each: each.latency.p99_ms if each.latency else None)
+
+    def held(self, cell: str) -> bool:
+        """Whether most of its runs kept to their schedule."""
+        return 2 * sum(bool(each.held) for each in self.measurements(cell)) > len(
+            self.runs_of(cell)
+        )
+
+    def add(self, run: Run) -> None:
+        """It takes the place of an earlier run of the same cell and round."""
+        self.runs = [r for r in self.runs if (r.cell.name, r.round) != (run.cell.name, run.round)]
+        self.runs.append(run)
+
+    def save(self, file: Path) -> None:
+        """One run a line, and the old file stays whole until the new one is."""
+        draft = file.with_suffix(".draft")
+        draft.write_bytes(msgspec.json.encode(self).replace(b'{"cell":', b'\n{"cell":') + b"\n")
+        draft.replace(file)
+
+
+class _Versioned(Struct):
+    version: int
+
+
+def load(file: Path) -> Results:
+    try:
+        text = file.read_bytes()
+        if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
+            raise Failed(f"{file} has version {version}, not {VERSION}. Run the report again.")
+        return msgspec.json.decode(text, type=Results)
+    except (OSError, msgspec.DecodeError) as error:
+        raise Failed(f"Cannot read results from {file}: {error}. Run the report first.") from None

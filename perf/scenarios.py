@@ -1,0 +1,146 @@
+"""Everything that the report runs, the most important first."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from mq.bench import Settings, Values, Workload
+from perf.cell import BrokerSpec, Cell, Driver, Scenario, Share, System
+from perf.peers import tuning
+
+KEEP_BYTES = 4 << 30
+"""What retention keeps of each replica of a topic, in every system."""
+
+_MQ, _MQ_3 = BrokerSpec(System.MQ), BrokerSpec(System.MQ, nodes=3)
+_KAFKA, _KAFKA_3 = BrokerSpec(System.KAFKA), BrokerSpec(System.KAFKA, nodes=3)
+
+KAFKA_PEAKS = {1: ("kafka-java", "kafka-confluent"), 3: ("kafka-java-3", "kafka-confluent-3")}
+"""By the number of nodes. Kafka's peak is the better of the two."""
+
+REQUIREMENT = "requirement"
+"""The scenario that has no cells, but is the search of `perf.requirement`."""
+
+CURVE_FRACTIONS = (0.2, 0.5)
+
+
+def _load(**changes: Any) -> Settings:
+    return replace(Settings(keep_bytes=KEEP_BYTES, transport="tcp", read_back=False), **changes)
+
+
+def _mq(name: str, broker: BrokerSpec = _MQ, **changes: Any) -> Cell:
+    return Cell(name, broker, Driver.BENCH, _load(**changes))
+
+
+def _java(name: str, broker: BrokerSpec, **changes: Any) -> Cell:
+    return Cell(name, broker, Driver.JAVA_TOOL, _load(**changes), tuning.JAVA_INGEST)
+
+
+def _confluent(name: str, broker: BrokerSpec) -> Cell:
+    return Cell(name, broker, Driver.CONFLUENT, _load(), tuning.CONFLUENT_INGEST)
+
+
+def _waiting(name: str, producers: int) -> Cell:
+    return Cell(name, _MQ, Driver.WAITING, _load(), waiting=producers)
+
+
+def curve_point(system: System, nodes: int, fraction: float) -> str:
+    return f"{system.lower()}-{nodes}-at-{fraction * 100:.0f}"
+
+
+def _curve_points(nodes: int, fraction: float) -> tuple[Cell, Cell]:
+    def point(system: System, driver: Driver, settings: dict[str, str]) -> Cell:
+        name, share = curve_point(system, nodes, fraction), Share(fraction, KAFKA_PEAKS[nodes])
+        return Cell(name, BrokerSpec(system, nodes), driver, _load(**_BOTH), settings, share)
+
+    return point(System.MQ, Driver.BENCH, {}), point(System.KAFKA, Driver.JAVA, tuning.JAVA_TIMED)
+
+
+_KEYED: dict[str, Any] = {"partitions": 64, "keys": 10_000}
+_BOTH: dict[str, Any] = {"workload": Workload.BOTH}
+_STEADY: dict[str, Any] = _BOTH | {"rate": 100_000}
+_IN_MEMORY: dict[str, Any] = {"keep_bytes": 256 << 20}
+
+SCENARIOS = (
+    Scenario(
+        "one-node",
+        (
+            Cell("bare", BrokerSpec(System.BARE), Driver.BARE, _load()),
+            _mq("mq-shm", transport="shm"),
+            _waiting("mq-waiting", 200),
+            _mq("mq-keyed", **_KEYED),
+            _mq("mq"),
+            _java("kafka-java", _KAFKA),
+            _confluent("kafka-confluent", _KAFKA),
+            Cell("kafka-keyed", _KAFKA, Driver.CONFLUENT, _load(**_KEYED), tuning.CONFLUENT_KEYED),
+            Cell("kafka-waiting", _KAFKA, Driver.JAVA, _load(), tuning.JAVA_WAITING, waiting=200),
+        ),
+    ),
+    Scenario(
+        "three-nodes",
+        (
+            _mq("mq-3", _MQ_3),
+            _java("kafka-java-3", _KAFKA_3),
+            _confluent("kafka-confluent-3", _KAFKA_3),
+        ),
+    ),
+    Scenario(
+        "latency", (_mq("mq-keyed-200k", **_KEYED, **_BOTH, rate=200_000), *_curve_points(1, 0.5))
+    ),
+    Scenario("latency-3", _curve_points(3, 0.5)),
+    Scenario(
+        "start",
+        (
+            Cell("mq-start", _MQ, Driver.NONE, _load()),
+            Cell("kafka-start", _KAFKA, Driver.NONE, _load()),
+        ),
+    ),
+    Scenario("same-host", (_mq("mq-shm-1m", **_BOTH, rate=1e6, transport="shm"),), 60, 1),
+    Scenario("nats", (Cell("nats", BrokerSpec(System.NATS), Driver.JNATS, _load(), tuning.JNATS),)),
+    Scenario(
+        "costs",
+        (
+            _mq("mq-metrics", replace(_MQ, variant="metrics")),
+            _mq("mq-plain"),
+            _mq("mq-curve", replace(_MQ, variant="curve")),
+        ),
+        seconds=4,
+    ),
+    Scenario(
+        "growth",
+        (
+            *(_mq(f"partitions-{n}", partitions=n, keys=10_000) for n in (10, 100, 1000)),
+            *(_waiting(f"connections-{n}", n) for n in (10, 100, 1000)),
+            *(
+                Cell(f"restart-{n}gb", _MQ, Driver.RESTART, _load(keep_bytes=n * 10**9))
+                for n in (2, 20)
+            ),
+            _mq("steady", **_STEADY),
+            Cell("steady-replay", _MQ, Driver.REPLAY, _load(**_STEADY, keep_bytes=2 << 30)),
+            _mq("steady-groups", **_STEADY, group="after", groups=2),
+            _mq("fsync", config={"flush.messages": "1"}),
+            _mq("json-lz4", values=Values.JSON, compression="lz4"),
+            _mq("small", size_bytes=100),
+            _mq("consume", workload=Workload.CONSUME, keep_bytes=100 << 20),
+            _mq("both-shm", **_BOTH, transport="shm"),
+        ),
+        seconds=5,
+        rounds=1,
+    ),
+    Scenario(
+        "limits",
+        (
+            Cell("bare-syncing", BrokerSpec(System.BARE, variant="syncing"), Driver.BARE, _load()),
+            _mq("mq-tmpfs", replace(_MQ, in_memory=True), **_IN_MEMORY),
+            _mq("mq-shm-tmpfs", replace(_MQ, in_memory=True), **_IN_MEMORY, transport="shm"),
+            _java("kafka-tmpfs", replace(_KAFKA, in_memory=True), **_IN_MEMORY),
+        ),
+        seconds=10,
+        rounds=1,
+    ),
+    Scenario(REQUIREMENT, ()),
+    Scenario("curve", _curve_points(1, 0.2)),
+    Scenario("curve-3", _curve_points(3, 0.2)),
+)
+
+CELLS = {cell.name: cell for scenario in SCENARIOS for cell in scenario.cells}
+QUICK = ("bare", "mq", "mq-shm", "mq-keyed", "mq-keyed-200k", "mq-waiting", "mq-3")
