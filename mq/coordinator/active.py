@@ -25,7 +25,7 @@ from mq.coordinator.roster import Roster
 from mq.coordinator.standby import Takeover
 from mq.coordinator.state import Entry
 from mq.coordinator.transactions import Transactions
-from mq.protocol.errors import Error
+from mq.protocol.errors import Busy, Error
 from mq.protocol.membership import Heartbeat, Refused, Register, ToCoordinator
 from mq.protocol.metadata import Change, Partition, PartitionId
 from mq.protocol.moves import MoveStatus
@@ -201,6 +201,8 @@ class Term:
                 result: Result = end.value
                 return result
             yield from self._ledger.renew()
+            if self.liveness.expired(self._turn.now):
+                raise Busy("A node has failed, and its partitions come first. Try again shortly.")
 
     def _store(self, entry: Entry | None, lines: list[Log]) -> Script[None]:
         yield from self._ledger.append(entry) if entry else self._ledger.renew()

@@ -118,9 +118,11 @@ class Copies:
         if now < copy.judged_at + JUDGING_SECONDS and copy.lag_when_judged < math.inf:
             return
         end_offset = leader.log.end_offset
-        outpaced = lag >= copy.lag_when_judged and end_offset > copy.end_when_judged
+        # Without writes, a copy that is held back only waits out a large batch.
+        is_excused = copy.was_held and end_offset == copy.end_when_judged
+        outpaced = lag >= max(copy.lag_when_judged, 1) and not is_excused
         if outpaced and not copy.outpaced:
             name = self._context.view.name_of(leader.state.id)
-            logger.warning("%s is written faster than its new replica is filled", name)
+            logger.warning("The copy of %s to a new replica gains no ground", name)
         copy.outpaced, copy.throttled, copy.was_held = outpaced, copy.was_held, False
         copy.judged_at, copy.lag_when_judged, copy.end_when_judged = now, lag, end_offset

@@ -81,3 +81,13 @@ def test_a_partition_written_faster_than_the_throttle_is_reported_until_that_end
     assert (latest(stage, CopyProgress).outpaced, latest(stage, CopyProgress).throttled) == (1, 1)
     stage.wait(6)
     assert not latest(stage, CopyProgress).outpaced
+
+
+def test_a_copy_that_stands_still_is_reported_unless_it_waits_out_a_large_batch():
+    stage = moving_to(3, throttle=100, records=3)
+    stage.wait(7)
+    assert not latest(stage, CopyProgress).outpaced
+    stage.cut_off.add(3)
+    stage.decide(throttle=None)
+    stage.wait(7)
+    assert (latest(stage, CopyProgress).outpaced, latest(stage, CopyProgress).throttled) == (1, 0)

@@ -1,7 +1,7 @@
 """A scratch copy of where some partitions' replicas are, which a planner rearranges."""
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 from mq.coordinator.state import State
@@ -45,15 +45,19 @@ class Layout:
         return number
 
     def set(self, number: int, target: tuple[int, ...]) -> None:
-        for node_id, shelf in self._shelved(number):
-            del self.shelves[node_id][shelf][number]
-            self.replica_counts[node_id] -= 1
-            self.leader_counts[node_id] -= shelf.leads
-        self.targets[number] = target
-        for node_id, shelf in self._shelved(number):
-            self.shelves[node_id][shelf][number] = None
-            self.replica_counts[node_id] += 1
-            self.leader_counts[node_id] += shelf.leads
+        old, self.targets[number] = self.targets[number], target
+        for rank, node_id in enumerate(old):
+            if target[rank : rank + 1] != (node_id,):
+                del self.shelves[node_id][Shelf(not rank, self.shard_of(number, node_id))][number]
+                self.replica_counts[node_id] -= 1
+                self.leader_counts[node_id] -= not rank
+        for rank, node_id in enumerate(target):
+            if old[rank : rank + 1] != (node_id,):
+                self.shelves[node_id][Shelf(not rank, self.shard_of(number, node_id))][number] = (
+                    None
+                )
+                self.replica_counts[node_id] += 1
+                self.leader_counts[node_id] += not rank
 
     def swap(self, number: int, one: int, other: int) -> None:
         """Put each of two nodes in the place of the other, if that has one."""
@@ -90,7 +94,3 @@ class Layout:
             return True
         racks = [self.rack_of[node_id] for node_id in self.targets[number]]
         return racks.count(destination) < racks.count(source)
-
-    def _shelved(self, number: int) -> Iterator[tuple[int, Shelf]]:
-        for rank, node_id in enumerate(self.targets[number]):
-            yield node_id, Shelf(rank == 0, self.shard_of(number, node_id))

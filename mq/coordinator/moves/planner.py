@@ -30,11 +30,12 @@ def plan(draft: Draft, goal: Goal) -> Generator[None, None, Targets]:
             yield from _remove(draft, layout, goal)
         case SetReplicas():
             yield from _set_replicas(draft, layout, goal)
-    return {
-        partition.id: target
-        for partition, target in zip(layout.partitions, layout.targets, strict=True)
-        if target != partition.replicas or draft.destination(partition.id) != target
-    }
+    targets = {}
+    for partition, target in zip(layout.partitions, layout.targets, strict=True):
+        if target != partition.replicas or partition.id in draft.state.moving:
+            targets[partition.id] = target
+        yield
+    return targets
 
 
 def _rebalance(draft: Draft, layout: Layout) -> Iterator[None]:
@@ -72,6 +73,8 @@ def _spread(layout: Layout, number: int) -> bool:
 
 def _remove(draft: Draft, layout: Layout, goal: RemoveNodes) -> Iterator[None]:
     view, leaving = draft.state.view, {find_node(draft, node_id).id for node_id in goal.nodes}
+    if not leaving:
+        return
     staying = len(draft.nodes) - len(leaving)
     if not any(node.alive and node.id not in leaving for node in draft.nodes.values()):
         raise InvalidConfig("No live node would be left. Add or start another first.")

@@ -57,6 +57,8 @@ def _obstacle(
             return _down(node_id)
     if partition.leader is None:
         return f"{name} has no leader to copy from. See `mq cluster health`."
+    if behind := set(target).difference(partition.isr, partition.newcomers):
+        return f"Moves wait for node {min(behind)} to be in sync. See `mq cluster health`."
     if copy is None or not copy.outpaced:
         return None
     if copy.throttled:
@@ -65,7 +67,7 @@ def _obstacle(
             "Raise that with `mq cluster throttle RATE`."
         )
     return (
-        f"{name} is written faster than it is copied, though no throttle holds it back. "
+        f"The copy of {name} gains no ground, though no throttle holds it back. "
         "See the logs of its new replicas' nodes."
     )
 

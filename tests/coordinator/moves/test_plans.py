@@ -88,6 +88,17 @@ def test_the_lease_is_renewed_while_a_long_plan_is_worked_out(grown, monkeypatch
     assert len(grown.store.swaps) > writes + 5
 
 
+def test_a_failover_does_not_wait_for_a_long_plan(grown, monkeypatch):
+    def slow_store(call):
+        grown.now += 0.1
+        return grown.store.answer(call)
+
+    monkeypatch.setattr(active, "STEPS_PER_RENEWAL", 1)
+    grown.active.store = slow_store
+    with pytest.raises(Busy, match="A node has failed"):
+        start(grown, Rebalance())
+
+
 def test_the_same_goal_joins_the_running_plan_and_another_is_refused(grown):
     moves = start(grown, Rebalance(), throttle=1000)
     grown.run(1)
