@@ -7,12 +7,18 @@ no direct step is allowed it looks for a chain: A gives to B, and B gives anothe
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterator
 from itertools import islice
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from mq.coordinator.moves.layout import Layout, Shelf
 
 _CANDIDATES = 16
 """Leaderships compared for one step. More would hardly make the shards more even."""
+
+
+class _Step(NamedTuple):
+    number: int
+    giver: int
+    taker: int
 
 
 class _Goods(Protocol):
@@ -45,37 +51,41 @@ def _level(nodes: list[int], goods: _Goods) -> Iterator[None]:
         donor = order[-1]
         if counts[donor] - counts[order[0]] <= 1:
             return
-        givers, taker = yield from _search(donor, order, goods)
-        if taker is None:  # All that it reaches are about as full, and reach nobody else.
-            order = [node_id for node_id in order if node_id not in givers]
-            continue
-        while taker != donor:
-            giver = givers[taker]
-            # An earlier step of this chain may have used up the only partition that would do.
-            if (number := goods.find(giver, taker)) is None:
+        steps: dict[int, _Step | None] = {donor: None}
+        step = yield from _search(steps, order, goods)
+        if step is None:  # All that it reaches are about as full, and reach nobody else.
+            order = [node_id for node_id in order if node_id not in steps]
+        while step:
+            goods.give(step.number, step.giver, step.taker)
+            if (step := steps[step.giver]) is None:
+                break
+            # The step just made may have changed the partition that was found for this one.
+            if (number := goods.find(step.giver, step.taker)) is None:
                 order.remove(donor)
                 break
-            goods.give(number, giver, taker)
-            taker = giver
+            step = step._replace(number=number)
 
 
 def _search(
-    donor: int, order: list[int], goods: _Goods
-) -> Generator[None, None, tuple[dict[int, int], int | None]]:
-    """For each node reached, the one that can give to it; and one with two fewer than the donor."""
-    givers, frontier = {donor: donor}, deque([donor])
+    steps: dict[int, _Step | None], order: list[int], goods: _Goods
+) -> Generator[None, None, _Step | None]:
+    """The last step to a node with two fewer than the donor, which alone is in `steps` at first.
+
+    It adds each node that it reaches there, with the step that leads to it.
+    """
+    (donor,) = frontier = deque(steps)
     while frontier:
         giver = frontier.popleft()
         for taker in order:
-            if taker in givers:
+            if taker in steps:
                 continue
             yield
-            if goods.find(giver, taker) is not None:
-                givers[taker] = giver
+            if (number := goods.find(giver, taker)) is not None:
+                steps[taker] = _Step(number, giver, taker)
                 if goods.counts[taker] <= goods.counts[donor] - 2:
-                    return givers, taker
+                    return steps[taker]
                 frontier.append(taker)
-    return givers, None
+    return None
 
 
 class _Replicas:
@@ -119,7 +129,9 @@ class _Replicas:
         leads = (
             leader_surplus > 1 and leader_surplus * self.counts[donor] >= surplus * leaders[donor]
         )
-        movable = (shelf for shelf in shelves if shelf.shard is None or not self._only_new)
+        movable = [
+            s for s, held in shelves.items() if held and (s.shard is None or not self._only_new)
+        ]
         return sorted(
             movable, key=lambda s: (s.shard is not None, s.leads != leads, -len(shelves[s]))
         )

@@ -1,0 +1,181 @@
+"""Times the coordinator's decisions for a large cluster: a failover, and planning moves.
+
+    python -m perf.coordinator [--nodes 90] [--partitions 50000] [--racks 3]
+
+The real core runs alone, over a store in memory, and this file plays its nodes. The times are CPU
+time for deciding, encoding and compressing: no network, nor the 2 s in which a node falls silent.
+"""
+
+import argparse
+import gc
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+from random import Random
+from statistics import median
+
+from mq.cluster.view import View
+from mq.coordinator.core import Coordinator, Request
+from mq.coordinator.effects import Effect, Notify, Read, Reply, Result, Swap
+from mq.coordinator.ledger import Holder
+from mq.coordinator.process import GC_THRESHOLD
+from mq.protocol import membership
+from mq.protocol.control import CreateTopic
+from mq.protocol.errors import Error
+from mq.protocol.membership import Admitted, Changes, Heartbeat, Identity, Register
+from mq.protocol.moves import Goal, Rebalance, RemoveNodes, StartPlan
+
+STEP_SECONDS = 0.25
+SHARDS = 16
+TOPIC_PARTITIONS = 1000
+FAILOVERS = 5
+
+
+class Bench:
+    def __init__(self, racks: int) -> None:
+        self.view = View()
+        self.speaking: dict[int, Identity] = {}
+        self.longest_turn_seconds = 0.0
+        """The longest that the core went without a call to its store, or an end of work."""
+
+        self._racks = racks
+        self._now = 0.0
+        self._store: dict[str, bytes] = {}
+        self._replies: list[Result] = []
+        self._ids = itertools.count(1)
+        self._core = Coordinator(
+            Holder(1, "folder-1", "node1:2"),
+            cluster_id=None,
+            highest_revision=0,
+            store_name="memory",
+            random=Random(0),
+            wall_clock_ms=lambda: 0,
+        )
+        self._handle(lambda: self._core.tick(self._now))
+
+    def add_nodes(self, count: int) -> None:
+        for node_id in range(len(self.view.nodes) + 1, len(self.view.nodes) + count + 1):
+            identity = self.speaking[node_id] = Identity(node_id, f"folder-{node_id}", 1)
+            shards = tuple(f"node{node_id}:{3 + number}" for number in range(SHARDS))
+            addresses = f"node{node_id}:1", f"node{node_id}:2", shards
+            self._hear(
+                Register(identity, None, 0, None, *addresses, f"rack{node_id % self._racks}")
+            )
+
+    def add_partitions(self, count: int) -> None:
+        for first in range(0, count, TOPIC_PARTITIONS):
+            topic_id, size = next(self._ids), min(TOPIC_PARTITIONS, count - first)
+            self.ask(CreateTopic(topic_id, f"topic{topic_id}", size, 3, {}))
+
+    def fail_over(self, node_id: int) -> tuple[float, int]:
+        """The seconds of the step in which the node is found dead, and its leaderships."""
+        led = [each.id for each in self.view.partitions.values() if each.leader == node_id]
+        del self.speaking[node_id]
+        seconds = 0.0
+        while self.view.nodes[node_id].alive:
+            seconds = self._step()
+        assert all(self.view.partitions[each].leader not in (None, node_id) for each in led)
+        return seconds, len(led)
+
+    def plan(self, goal: Goal) -> tuple[float, int]:
+        """The seconds of a dry run, and its moves."""
+        self.longest_turn_seconds, began = 0.0, time.process_time()
+        moves = self.ask(StartPlan(next(self._ids), goal, None, dry_run=True))
+        assert isinstance(moves, tuple)
+        return time.process_time() - began, len(moves)
+
+    def ask(self, request: Request) -> Result:
+        self._handle(lambda: self._core.request(None, request, self._now))
+        while not self._replies:
+            self._step()
+        if isinstance(reply := self._replies.pop(), Error):
+            raise reply
+        return reply
+
+    def _step(self) -> float:
+        self._now += STEP_SECONDS
+        view, began = self.view, time.process_time()
+        for identity in self.speaking.values():
+            self._hear(Heartbeat(identity, view.cluster_id, 1, view.revision, view.revision))
+        self._handle(lambda: self._core.tick(self._now))
+        return time.process_time() - began
+
+    def _hear(self, message: Register | Heartbeat) -> None:
+        peer = b"%d" % message.sender.node_id
+        self._handle(lambda: self._core.receive(peer, message, self._now))
+
+    def _timed(self, event: Callable[[], list[Effect]]) -> list[Effect]:
+        began = time.process_time()
+        effects = event()
+        self.longest_turn_seconds = max(self.longest_turn_seconds, time.process_time() - began)
+        return effects
+
+    def _handle(self, event: Callable[[], list[Effect]]) -> None:
+        effects = deque(self._timed(event))
+        while effects:
+            match effect := effects.popleft():
+                case Read() | Swap():
+                    effects += self._answer(effect)
+                case Notify():
+                    membership.encode(effect.notice)
+                    self._follow(effect.notice.body)
+                case Reply():
+                    self._replies.append(effect.result)
+
+    def _answer(self, call: Read | Swap) -> list[Effect]:
+        answer: dict[str, bytes] | bool = True
+        if isinstance(call, Read):
+            answer = {key: kept for key, kept in self._store.items() if key.startswith(call.prefix)}
+        else:
+            written = (self._store | dict(call.writes)).items()
+            self._store = {key: value for key, value in written if value is not None}
+        return self._timed(lambda: self._core.store_answered(answer, self._now))
+
+    def _follow(self, body: membership.NoticeBody) -> None:
+        if isinstance(body, Admitted):
+            body = Changes((body.snapshot,))
+        for change in body.changes if isinstance(body, Changes) else ():
+            if change.revision > self.view.revision:
+                self.view.apply(change)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m perf.coordinator", description=__doc__)
+    for name, default in (("nodes", 90), ("partitions", 50_000), ("racks", 3)):
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"({default})")
+    asked = parser.parse_args()
+    if asked.nodes < 2 * FAILOVERS or min(asked.partitions, asked.racks) < 1:
+        parser.error(f"it needs {2 * FAILOVERS} nodes, a partition and a rack")
+    gc.set_threshold(GC_THRESHOLD)
+    bench = Bench(asked.racks)
+    bench.add_nodes(asked.nodes)
+    bench.add_partitions(asked.partitions)
+    print(
+        f"{asked.nodes} nodes in {asked.racks} racks, {asked.partitions:,} partitions, 3 replicas"
+    )
+
+    def plan(title: str, goal: Goal) -> None:
+        seconds, moves = bench.plan(goal)
+        longest_ms = bench.longest_turn_seconds * 1000
+        print(f"{title:32}{seconds * 1000:7.0f} ms  {moves:,} moves, {longest_ms:.0f} ms at a time")
+
+    plan("Plan a node's removal", RemoveNodes((2,)))
+    for added in (1, asked.nodes - 1):
+        bench.add_nodes(added)
+        plan(f"Plan a rebalance over {len(bench.view.nodes)} nodes", Rebalance())
+
+    bench = Bench(asked.racks)
+    bench.add_nodes(asked.nodes)
+    bench.add_partitions(asked.partitions)
+    # Those of one rack, so that no partition loses two replicas.
+    victims = range(2, asked.nodes + 1, asked.racks)[: FAILOVERS if asked.racks > 2 else 1]
+    times, led = zip(*map(bench.fail_over, victims), strict=True)
+    print(
+        f"{'Decide a failover':32}{median(times) * 1000:7.0f} ms  {median(led):,.0f} elections; "
+        f"the median of {len(times)}, and the worst {max(times) * 1000:.0f} ms"
+    )
+
+
+if __name__ == "__main__":
+    main()
