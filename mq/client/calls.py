@@ -100,8 +100,10 @@ def send(
     return answers[0]
 
 
-def ask_coordinator(session: Session, request: Request[Reply], deadline: float) -> Operation[Reply]:
-    """Repeat a request until the active coordinator has answered it."""
+def ask_coordinator(
+    session: Session, request: Request[Reply], deadline: float, wait: float = 0.0
+) -> Operation[Reply]:
+    """Repeat a request until the active coordinator has answered it, which may take it `wait`."""
     directory, backoff = session.directory, Backoff()
     if directory.metadata is None:
         yield from look_up(session, [], deadline)
@@ -113,7 +115,7 @@ def ask_coordinator(session: Session, request: Request[Reply], deadline: float) 
                 return directory.coordinator() == asked
 
             try:
-                return (yield from ask(session, destination, request, deadline, is_current))
+                return (yield from ask(session, destination, request, deadline, is_current, wait))
             except Error as error:
                 if not error.retriable:
                     raise

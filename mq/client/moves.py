@@ -25,6 +25,9 @@ from mq.protocol.moves import (
 
 Reply = TypeVar("Reply")
 
+_PLANNING_SECONDS = 15.0
+"""Beyond the usual patience. Planning for 90 new nodes and 50,000 partitions takes 6 s."""
+
 _POLL_SECONDS = 0.2
 _SIZE_SECONDS = 2.0
 """A leader that has not told its sizes by then leaves them unknown."""
@@ -40,7 +43,8 @@ def start(
     session: Session, goal: Goal, throttle: int | None, dry_run: bool
 ) -> Operation[list[Move]]:
     request = StartPlan(session.random.randrange(1, 1 << 53), goal, throttle, dry_run)
-    moves = yield from ask(session, request)
+    deadline = session.now + session.timeout
+    moves = yield from calls.ask_coordinator(session, request, deadline, _PLANNING_SECONDS)
     sizes = yield from _sizes(session, [move for move in moves if _copies(move)])
     return [_with_size(move, sizes.get((move.topic, move.partition))) for move in moves]
 
