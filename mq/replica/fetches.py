@@ -23,7 +23,7 @@ from mq.replica.leader import Leader
 from mq.replica.replicas import Replicas
 
 IDLE_SECONDS = 5.0
-"""Nothing tells a shard that a client has left, so a session with no fetch ends after this long."""
+"""The router cannot tell that a client has left, so a session ends after this long idle."""
 
 
 class _Poll(NamedTuple):
@@ -97,6 +97,10 @@ class Fetches:
             due, self._due = self._due, {}
             for session in due:
                 self._answer(session, now)
+
+    def end(self, client: bytes) -> None:
+        if session := self._sessions.get(client):
+            self._end(session)
 
     def end_all(self) -> None:
         """Have every reader begin again, as its key or its rights may be gone."""

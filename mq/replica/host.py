@@ -80,6 +80,10 @@ class ReplicaHost:
             self._context.meters.refused(error)
             self._context.effects.append(Reply(client, *header.refusal(error)))
 
+    def client_left(self, client: bytes) -> None:
+        """For a port that can tell. What is kept for other clients expires."""
+        self._fetches.end(client)
+
     def pull(self, peer: bytes, message: memoryview) -> None:
         """Serve a follower. Raises an `Error` if the message is no pull."""
         self._downstream.receive(peer, replication.decode_pull(message))

@@ -74,5 +74,6 @@ class RingConnection:
 
     def discard(self) -> None:
         """Free the rings' pages, whoever still maps them. To the other side they are damaged."""
-        self.reader.discard()
-        self.writer.discard()
+        for end in self.reader, self.writer:
+            with suppress(OSError):  # The pages then go with their last mapping.
+                end.discard()

@@ -104,6 +104,7 @@ class ClientPort:
         if rings is not None:
             self._loop.unwatch(self._fd)
             self._ports.remove(self._key)
+            self._host.client_left(self._client)
             rings.discard()
             rings.hang_up()
             self._on_close(self, fault)

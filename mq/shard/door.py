@@ -43,8 +43,8 @@ from mq.transport.loop import Loop
 logger = logging.getLogger(__name__)
 
 _WIDE_RING_BYTES = 6 << 20
-"""For the way that records go. It holds a producer's window, or a full fetch reply, so that neither
-waits for a client whose thread waits for the GIL."""
+"""For the way that records go. It holds about a window of requests or of replies, so that the
+shard seldom waits for a client whose thread waits for the GIL."""
 
 _NARROW_RING_BYTES = 256 << 10
 CLIENT_BYTES = _WIDE_RING_BYTES + _NARROW_RING_BYTES
@@ -81,11 +81,7 @@ class Door:
         self._handshakes: dict[socket.socket, float] = {}  # when each expires, oldest first
         self._clients: dict[ClientPort, str] = {}  # each one's principal
         self._is_accepting = self._has_complained = False
-        if self._max_clients:
-            self._place = place()
-            self._listener = _listen(socket_name(self._name))
-            self._tick()
-            loop.every(_TICK_SECONDS, self._tick)
+        self._why_shut = self._open() if self._max_clients else "Its `shm_limit` allows none."
 
     def issue(self, effect: IssueTicket) -> None:
         caller, request = effect
@@ -103,9 +99,21 @@ class Door:
         for port in [port for port, principal in self._clients.items() if principal in revoked]:
             port.close()
 
+    def _open(self) -> str | None:
+        """Start to listen, or say why not. A sandbox may hide /proc, or forbid the socket."""
+        try:
+            self._place = place()
+            self._listener = _listen(socket_name(self._name))
+        except OSError as error:
+            logger.warning("Clients on this machine will use TCP: %s.", error)
+            return "It could not open a socket for that: see its log."
+        self._tick()
+        self._loop.every(_TICK_SECONDS, self._tick)
+        return None
+
     def _ticket_for(self, client: bytes, request: GetTicket) -> Ticket | NoTicket:
-        if not self._max_clients:
-            return NoTicket("Its `shm_limit` allows none.", lasting=True)
+        if self._why_shut:
+            return NoTicket(self._why_shut, lasting=True)
         if request.place != self._place:
             return NoTicket("It runs on another machine or network namespace.", lasting=True)
         if len(self._clients) >= self._max_clients:

@@ -1,5 +1,7 @@
 """Access control holds through rings as it does over TCP."""
 
+from pathlib import Path
+
 import pytest
 
 import mq
@@ -48,7 +50,7 @@ def test_a_revoked_key_loses_its_rings_and_tickets_though_its_name_has_another(s
         ticket = get_ticket(wire)
         assert isinstance(ticket, Ticket)
         secured.new_key(user.name)
-        admin.revoke_key(user.name, read_key(user.file).public)
+        admin.revoke_key(user.name, read_key(Path(user.file)).public)
         eventually(client.is_dropped)
         peer, _, memories = present(ticket)
         peer.close()
