@@ -153,14 +153,10 @@ class SameHost:
         try:
             ticket = yield from self._get_ticket(path, deadline)
             attachment = path.attachment = Attachment(ticket, partial(self._receive, path))
+        except (ConnectionError, BlockingIOError) as error:  # The shard has just died, or is busy.
+            raise Unavailable(_no_rings(path, f"{error.strerror}.")) from None
         except OSError as error:
-            # Were the node gone, its connection would be too by the time of a retry.
-            kind = (
-                Unavailable
-                if isinstance(error, ConnectionError | BlockingIOError)
-                else InvalidConfig
-            )
-            raise kind(_no_rings(path, f"{error.strerror}.")) from None
+            raise InvalidConfig(_no_rings(path, f"{error}.")) from None
         self._by_fd[attachment.fileno()] = attachment
         self._epoll.register(attachment, select.EPOLLIN)
         while not attachment.is_open:

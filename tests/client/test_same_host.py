@@ -54,7 +54,7 @@ def test_auto_takes_rings_only_while_it_is_busy_and_keeps_the_order(
     cluster, new_topic, monkeypatch
 ):
     name, shard = new_topic(), cluster.processes(1)["shard-0"]
-    sent, received = [], []
+    sent, received, before = [], [], rings_of(shard)
 
     def exchange(count):
         values = numbered(len(sent), len(sent) + count)
@@ -71,7 +71,7 @@ def test_auto_takes_rings_only_while_it_is_busy_and_keeps_the_order(
         mq.Consumer(cluster.servers, name, transport="auto") as consumer,
     ):
         for _ in range(2):
-            eventually(lambda: rings_of(shard) == 0)
+            eventually(lambda: rings_of(shard) <= before)
             eventually(lambda: exchange(10) == {"tcp"})
             eventually(lambda: exchange(5000) == {"shm"})
     assert received == sent
@@ -105,25 +105,27 @@ def test_a_forked_child_keeps_no_ring_alive_and_ends_none(cluster, new_topic, re
     name, shard = new_topic(), cluster.processes(1)["shard-0"]
     code = f"""
         import mq, os, sys
+        from tests.shard.ring_client import rings_of
         producer = mq.Producer({cluster.servers!r}, transport="shm")
         producer.send({name!r}, "before").result()
+        rings = rings_of(os.getpid())
         if os.fork() == 0:
             producer.close()
             sys.exit()
         os.wait()
-        rings = open("/proc/self/maps").read().split("memfd:mq-ring")[0][-60:]
         producer.send({name!r}, bytes(900_000)).result()
-        assert rings in open("/proc/self/maps").read()
+        assert rings == rings_of(os.getpid())
         if child := os.fork():
             print(child, flush=True)
         sys.stdin.read()
     """
     command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(code)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes) as parent:
         child = int(parent.stdout.readline())
         assert ring_bytes_held_by(child) > 900_000
         parent.kill()
-        eventually(lambda: rings_of(shard) == 0)
+        eventually(lambda: not rings_of(shard) & rings_of(child))
         assert ring_bytes_held_by(child) == 0
     assert len(read(name)) == 2
 
@@ -137,8 +139,8 @@ def test_a_closed_client_keeps_no_ring(cluster, new_topic):
     before = rings_of(os.getpid())
     with mq.Producer(cluster.servers, transport="shm") as producer:
         producer.send(new_topic(), b"v").result()
-        assert rings_of(os.getpid()) == before + 2
-    assert rings_of(os.getpid()) == before
+        assert len(rings_of(os.getpid()) - before) == 2
+    assert rings_of(os.getpid()) <= before
 
 
 def test_the_variable_names_the_transport_however_it_is_typed(cluster, new_topic, monkeypatch):

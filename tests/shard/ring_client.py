@@ -42,8 +42,9 @@ def present(ticket, secret=None):
 
 
 def rings_of(pid):
-    """How many clients' rings a process has mapped."""
-    return Path(f"/proc/{pid}/maps").read_text().count("memfd:mq-ring")
+    """The clients' rings that a process has mapped, by inode."""
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return {line.split()[4] for line in lines if "memfd:mq-ring" in line}
 
 
 class RingClient:

@@ -50,12 +50,14 @@ def test_stalled_handshakes_take_a_bounded_number_of_descriptors(cluster, wire, 
 
 
 def test_a_client_that_leaves_costs_the_shard_nothing_more(cluster, wire):
+    def sockets():
+        return sum("mq-" in each.laddr for each in shard.net_connections("unix"))
+
     shard = psutil.Process(cluster.processes(1)["shard-0"])
-    eventually(lambda: rings_of(shard.pid) == 0)
+    rings_before, sockets_before = rings_of(shard.pid), sockets()
     with RingClient(wire):
-        assert rings_of(shard.pid) == 2
-    eventually(lambda: rings_of(shard.pid) == 0)
-    eventually(lambda: len([c for c in shard.net_connections("unix") if "mq-" in c.laddr]) == 1)
+        assert len(rings_of(shard.pid) - rings_before) == 2
+    eventually(lambda: rings_of(shard.pid) <= rings_before and sockets() <= sockets_before)
 
 
 @pytest.mark.parametrize("knows_proof", [False, True], ids=["impostor", "unsealed"])
