@@ -32,7 +32,8 @@ class Confirmations:
             done: asyncio.Future[None] = self._driver.check().create_future()
             delivery.add_done_callback(lambda _: resolve(done))
             self._buffer.awaited += 1
-            self._driver.wake()
+            if self._buffer.has_open_batches:
+                self._driver.wake()
             try:
                 await done
             finally:

@@ -99,17 +99,8 @@ class Driver:
 
     def pump(self) -> None:
         """Let the session act on what has happened."""
-        if self._ended is not None:
-            return
-        try:
-            uninterrupted(self._links.pump)
-        except BaseException as error:
-            self._end(f"This client was cut short by {error!r}. Make a new one.")
-            raise
-        if self._parting is not None and self._parting.done:
-            self._end(_CLOSED)
-        else:
-            self._wake_at(-math.inf if self.session.callbacks else self.session.deadline)
+        self._turn_session()
+        self._await_more()
 
     def wake(self) -> None:
         """Have the loop pump in its next round."""
@@ -160,8 +151,25 @@ class Driver:
         return loop
 
     def _serve(self) -> None:
-        self.pump()
-        self.run_callbacks()
+        self._turn_session()
+        try:
+            self.run_callbacks()
+        finally:
+            self._await_more()
+
+    def _turn_session(self) -> None:
+        if self._ended is not None:
+            return
+        try:
+            uninterrupted(self._links.pump)
+        except BaseException as error:
+            self._end(f"This client was cut short by {error!r}. Make a new one.")
+            raise
+        if self._parting is not None and self._parting.done:
+            self._end(_CLOSED)
+
+    def _await_more(self) -> None:
+        self._wake_at(-math.inf if self.session.callbacks else self.session.deadline)
 
     def _wake_at(self, deadline: float) -> None:
         loop = self._loop

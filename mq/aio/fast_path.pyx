@@ -165,7 +165,11 @@ cdef class Records:
 
     cdef inline _take(self):
         cursor = self.hand.iterated
-        return None if cursor is None else next(cursor, None)
+        while cursor is not None:
+            if (record := next(cursor, None)) is not None:
+                return record
+            cursor = self.hand.move_on()
+        return None
 
     async def _wait(self):
         # Every wait comes before the record is taken, so a cancelled call has taken none.

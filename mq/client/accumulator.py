@@ -68,9 +68,14 @@ class Accumulator:
         self._lanes: dict[str, list[Lane]] = {}
         self._lane_count = 0
         self._unresolved: OrderedDict[Batch, None] = OrderedDict()  # oldest first
-        self._serial = 0
+        self._serial = self._open_batches = 0
         self._last_expiry: Error | None = None
         self._closing = False
+
+    @property
+    def has_open_batches(self) -> bool:
+        """Only they leave sooner if somebody waits."""
+        return self._open_batches > 0 or bool(self.budget.opened)
 
     def send(self, name: str, entry: Entry, deadline: float = math.inf) -> Operation[Delivery]:
         """Put a record in a batch, once its topic is known and the buffer has room."""
@@ -140,6 +145,7 @@ class Accumulator:
         for slot in self.budget.take_opened():
             lane = self._lanes[slot.outcome.topic][slot.number]
             self._serial += 1
+            self._open_batches += 1
             lane.open = Batch(lane, self._serial, self._session.now, slot.outcome, slot)
             self._unresolved[lane.open] = None
             self._on_change(lane)
@@ -152,6 +158,7 @@ class Accumulator:
         lane.slots.close(batch.slot)
         builder = batch.slot.builder
         lane.open = batch.slot = None
+        self._open_batches -= 1
         batch.count, batch.plain_bytes = builder.count, builder.size
         batch.held_bytes = builder.capacity
         batch.data = builder.finish(self._settings.compression)

@@ -17,7 +17,7 @@ from mq.client.handling import Handling
 from mq.client.reading import Callbacks, Reading
 from mq.client.script import Call, Raised, Script
 from mq.client.session import Session
-from mq.records import Record
+from mq.records import Record, RecordCursor
 
 T = TypeVar("T")
 
@@ -57,12 +57,12 @@ class Consumer(ConsumerBase):
 
     def __iter__(self) -> Iterator[Record]:
         # Not `yield from`, which would close the cursor at a `break` and drop its other records.
-        return chain.from_iterable(iter(lambda: self._carry_out(self._reading.cursor()), None))
+        return chain.from_iterable(iter(self._next_cursor, None))
 
     def __next__(self) -> Record:
         cursor = self._feed.hand.iterated
         while not (cursor and (record := next(cursor, None))):
-            if not (cursor := self._carry_out(self._reading.cursor())):
+            if not (cursor := self._next_cursor()):
                 raise StopIteration
         return record
 
@@ -112,6 +112,9 @@ class Consumer(ConsumerBase):
         traceback: TracebackType | None,
     ) -> None:
         _close(self._driver, self._reading, finished=kind is None, quietly=kind is not None)
+
+    def _next_cursor(self) -> RecordCursor | None:
+        return self._feed.hand.move_on() or self._carry_out(self._reading.cursor())
 
     def _check_function(self, name: str, function: object) -> None:
         checked.check_blocking(name, function)

@@ -1,16 +1,23 @@
 """Lending records to a consumer's caller, as operations. `GroupFeed` adds a group to this."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate, islice
 from typing import Literal, NamedTuple
 
 from mq.client.fetcher import Fetcher
 from mq.client.hand import OPEN, Hand
 from mq.client.reader import Assigner, Reader, TopicPartition
 from mq.client.session import Operation, Session
-from mq.client.stream import Start
+from mq.client.stream import Chunk, Start
 from mq.protocol.errors import InvalidConfig
 from mq.records import Record, RecordCursor
+
+_CHAINED_CHUNKS = 256
+_CHAINED_BYTES = 1 << 20
+"""A loan costs as much as a hundred records, so small chunks share one. Nothing more is fetched
+in their place until it is over."""
 
 
 @dataclass
@@ -26,6 +33,9 @@ class Ask:
 
     retries: int | None = None
     """If given, a record may be blamed for the death of a consumer, after so many retries."""
+
+    chained: bool = False
+    """Whether records that go one by one may come from several chunks: see `Hand.move_on`."""
 
     deadline: float | None = None
 
@@ -93,7 +103,7 @@ class Feed:
         cursors = yield from self._ready(ask)
         if not cursors:
             return None if cursors is None else Loan([])
-        return self._lend([OPEN] * (len(cursors) if ask.most else 1), ask)
+        return self._lend([OPEN] * len(self._chunks_for(ask)), ask)
 
     def rest(self, rest: Rest) -> Operation[bool | Change]:
         """Wait, and say whether the record is still this consumer's to handle."""
@@ -146,6 +156,14 @@ class Feed:
 
     def _ready(self, ask: Ask) -> Operation[list[RecordCursor] | None]:
         return self.reader.cursors(ask.remaining(self._session.now), ask.most or 1, ask.gather)
+
+    def _chunks_for(self, ask: Ask) -> list[Chunk]:
+        ready = self._fetcher.ready
+        if ask.most:
+            return list(ready)
+        chunks = list(islice(ready, _CHAINED_CHUNKS if ask.chained else 1))
+        sizes = list(accumulate(len(chunk.batches) for chunk in chunks))
+        return chunks[: bisect_left(sizes, _CHAINED_BYTES) + 1]
 
     def _lend(self, gates: list[int], ask: Ask) -> Loan:
         """Lend the first chunks that are ready, one for each gate."""

@@ -4,6 +4,7 @@ Nothing here runs for each record. The caller reads lent cursors by itself, and 
 is read from them when somebody wants to know.
 """
 
+from collections import deque
 from collections.abc import Iterable
 
 from mq.client.stream import Stream
@@ -24,7 +25,8 @@ class Hand:
         self.has_orphans = False
         """Whether records that were handed out and not committed have lost their partition."""
 
-        self._iterated_stream: Stream | None = None
+        self._current: tuple[Stream, RecordCursor] | None = None
+        self._following: deque[tuple[Stream, RecordCursor]] = deque()
         self._cursors: list[tuple[Stream, RecordCursor]] = []
         self._last_offsets: dict[Stream, int] = {}
         self._floors: dict[Stream, int] = {}
@@ -34,12 +36,24 @@ class Hand:
         """Open each cursor up to its gate."""
         self._loans += 1
         for stream, cursor, gate in gates:
-            if stream not in self._floors:
+            if not singly and stream not in self._floors:
                 self._floors[stream] = stream.position
             self._cursors.append((stream, cursor))
             cursor.gate = gate
-            if singly:
-                self.iterated, self._iterated_stream = cursor, stream
+        if singly:
+            self._following = deque(self._cursors)
+            self._iterate_next()
+
+    def move_on(self) -> RecordCursor | None:
+        """The next cursor of the loan, if the caller has come to it and may read it.
+
+        The caller does this by itself, while the session may be running on another thread.
+        """
+        last, following = self.iterated, self._following
+        if not (last and last.gate and following and following[0][1].gate and last.exhausted):
+            return None
+        self._loans += 1
+        return self._iterate_next()
 
     def hold(self, stream: Stream, offset: int) -> None:
         """The caller has this one record in hand again, and the stream stands after it."""
@@ -48,7 +62,8 @@ class Hand:
     def end_at(self, deadline: float) -> None:
         """After a pause of the process, the caller may run before anybody can call `shut`."""
         if self.iterated is not None and self.has_real_clock:
-            self.iterated.open_until = deadline
+            for _, cursor in self._cursors:
+                cursor.open_until = deadline
 
     def shut(self) -> None:
         """Hand out no more until the next loan. Safe from any thread or signal handler."""
@@ -60,7 +75,8 @@ class Hand:
         self.shut()
         self._note_last_offsets()
         self._cursors, self._floors = [], {}
-        self.iterated = self._iterated_stream = None
+        self._following.clear()
+        self.iterated = self._current = None
 
     def accept(self) -> None:
         """All that was handed out is done, and the loan goes on."""
@@ -83,12 +99,13 @@ class Hand:
 
     def first_undone(self, stream: Stream) -> int:
         """Every record of the stream before this offset is done."""
-        floor = self._floors.get(stream)
+        position = stream.position  # First, since the caller may take more meanwhile.
+        floor, current = self._floors.get(stream), self._current
         if floor is None:
-            return stream.position
-        if self.iterated is not None and stream is self._iterated_stream:
-            floor = max(floor, self.iterated.last_offset or 0)
-        return min(floor, stream.position)
+            return position
+        if current is not None and current[0] is stream:
+            floor = max(floor, current[1].last_offset or 0)
+        return min(floor, position)
 
     def undone(self) -> list[tuple[Stream, int]]:
         """Each stream with records in hand, and the first of them."""
@@ -99,6 +116,12 @@ class Hand:
     def progress(self) -> tuple[int, int | None]:
         """Changes whenever the caller gets further records."""
         return self._loans, self.iterated and self.iterated.last_offset
+
+    def _iterate_next(self) -> RecordCursor:
+        stream, cursor = current = self._following.popleft()
+        self._floors = {stream: cursor.position}
+        self._current, self.iterated = current, cursor
+        return cursor
 
     def _note_last_offsets(self) -> None:
         for stream, cursor in self._cursors:

@@ -9,6 +9,7 @@ import zmq
 
 from mq.client.exchange import Connect
 from mq.client.handshakes import Failures, Probe
+from mq.client.readiness import ready_now
 from mq.client.same_host import SameHost
 from mq.client.session import Session
 from mq.protocol.errors import Unauthorized
@@ -52,7 +53,7 @@ class Links:
     def pump(self) -> None:
         """Tell the session what has arrived, advance it, and carry out its effects."""
         session = self._session
-        for fd, _ in self._epoll.poll(0, 64):
+        for fd in ready_now(self._epoll.fileno()):
             if fd not in self._by_fd:
                 self._same_host.hear(fd, time.monotonic())
                 continue

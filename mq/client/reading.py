@@ -40,8 +40,8 @@ class Reading:
         return None if self.feed.reader.stopped else loan
 
     def cursor(self) -> Script[RecordCursor | None]:
-        """For iteration: read this until it ends, then ask again."""
-        loan = yield from self.loan(Ask(math.inf))
+        """For iteration: read this until it ends, then move the hand on, or else ask again."""
+        loan = yield from self.loan(Ask(math.inf, chained=True))
         return loan.cursors[0] if loan else None
 
     def records(self, timeout: float, most: int, gather: float = 0.0) -> Script[list[Record]]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from itertools import islice
 
 from mq.client.feed import Ask, Change, Feed, Loan, Rest
 from mq.client.fetcher import Fetcher
@@ -288,7 +287,8 @@ class GroupFeed(Feed):
     def _permit(self, member: Member, ask: Ask) -> Loan | None:
         """Lend what is ready, unless a commit has to be durable first."""
         ask.gather = 0.0
-        chunks = list(islice(self._fetcher.ready, None if ask.most else 1))
+        ask.chained &= self._settings.commit != "before"
+        chunks = self._chunks_for(ask)
         holdings = [member.holdings[chunk.stream.partition] for chunk in chunks]
         if any(holding.is_refused for holding in holdings):
             return None

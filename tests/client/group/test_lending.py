@@ -1,6 +1,7 @@
 """How far a member may read by itself, without a word from the coordinator."""
 
 import psutil
+import pytest
 
 import mq
 from tests.client.group.members import offsets, take
@@ -30,3 +31,13 @@ def test_a_member_that_wakes_after_its_session_is_handed_no_further_record(
     process.resume()
     eventually(lambda: len(admin.describe_group(group).members) == 2)
     assert worker.handled() == ["0:0", "0:1", "0:2", "0:3"]
+
+
+@pytest.mark.parametrize("taken", [1, 3, 4, 11, 12])
+def test_iterating_over_many_small_chunks_commits_all_but_the_record_in_hand(
+    filled, join, committed, taken
+):
+    consumer = join(filled(3, partitions=4))
+    *done, _ = take(consumer, taken)
+    consumer.close()
+    assert committed() == [sum(r.partition == number for r in done) for number in range(4)]
