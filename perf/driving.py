@@ -7,7 +7,6 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from select import select
 
 import msgspec
 
@@ -49,7 +48,7 @@ def drive(order: Order, cell: Cell, broker: Broker) -> Measurement:
         driver.hear()
         meter, compilers = _begin(order, driver, broker)
         driver.tell(b"go")
-        while not select([driver.process.stdout], [], [], _SAMPLE_SECONDS)[0]:
+        while not driver.speaks_within(_SAMPLE_SECONDS):
             meter.sample()
         usage, compiling_percent = meter.finish(), compilers.percent()
         account = msgspec.json.decode(driver.hear(), type=Account)

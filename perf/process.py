@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from select import select
 from typing import Self
 
 from perf.cell import Failed
@@ -49,6 +50,10 @@ class Program:
     def tell(self, line: bytes) -> None:
         assert self.process.stdin
         os.write(self.process.stdin.fileno(), line + b"\n")
+
+    def speaks_within(self, seconds: float) -> bool:
+        assert self.process.stdout
+        return bool(select([self.process.stdout], [], [], seconds)[0])
 
     def hear(self) -> bytes:
         assert self.process.stdout

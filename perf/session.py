@@ -35,6 +35,8 @@ class Session:
     """Leaving the `with` block ends every broker, and removes its data."""
 
     def __init__(self, directory: Path) -> None:
+        # The user's key is for no cluster that is started here.
+        os.environ.pop("MQ_CREDENTIALS", None)
         self._directory = directory
         self._frozen: dict[BrokerSpec, tuple[Broker, ExitStack]] = {}
         """The brokers that serve many runs. Between those they are stopped, and cost no CPU."""

@@ -12,7 +12,7 @@ def main() -> None:
     order = read_order()
     length = SLOT_BYTES // order.load.size_bytes
     request = b"".join(order.values()[:length])
-    dealer = zmq.Context.instance().socket(zmq.DEALER)
+    dealer = zmq.Context().socket(zmq.DEALER)
     dealer.connect(f"tcp://{order.servers}")
 
     def load(seconds: float) -> tuple[int, float]:

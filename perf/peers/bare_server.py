@@ -44,7 +44,7 @@ class Log:
         self._behind, self._syncer, self._deleter = (ThreadPoolExecutor(1) for _ in range(3))
         self._hot: deque[tuple[Path, int, int]] = deque()
         self._starts: deque[int] = deque()
-        self._end = 0
+        self._end = self._handed_over = 0
         self._synced_at = time.monotonic()
         self._syncing = self._syncer.submit(os.sync)
         self._roll()
@@ -89,7 +89,7 @@ class Log:
 def route(address: str, slots: list[memoryview], lengths: int, answers: int) -> None:
     for option, threshold in _MALLOC_THRESHOLDS.items():
         ctypes.CDLL(None).mallopt(option, threshold)
-    router = zmq.Context.instance().socket(zmq.ROUTER)
+    router = zmq.Context().socket(zmq.ROUTER)
     router.bind(f"tcp://{address}")
     print("listening", flush=True)
     poller = zmq.Poller()

@@ -41,7 +41,9 @@ def goals(results: Results) -> Iterator[Goal]:
     def at_least(work: str, cell: str, least: int) -> Goal:
         rate = results.rate(cell)
         finding = (
-            Finding.of(f"{rate.median:,.0f} msg/s", rate.median >= least) if rate else _NOTHING
+            Finding.of(f"{rate.median:,.0f} msg/s", rate.median >= least)
+            if rate
+            else _without_figure(results, cell)
         )
         return Goal(work, f"{least:,} msg/s", finding)
 
@@ -86,6 +88,10 @@ def goals(results: Results) -> Iterator[Goal]:
     yield at_least("Consume from the page cache", "consume", 1_500_000)
 
 
+def _without_figure(results: Results, cell: str) -> Finding:
+    return Finding("every run failed", Verdict.MISSED) if results.runs_of(cell) else _NOTHING
+
+
 def _ratio(ours: Figure | None, theirs: Figure | None) -> float | None:
     return ours.median / theirs.median if ours and theirs and theirs.median else None
 
@@ -97,7 +103,7 @@ def _times(ratio: float) -> str:
 def _prompt(results: Results, cell: str) -> Finding:
     p99, rate = results.p99(cell), results.rate(cell)
     if not (p99 and rate):
-        return _NOTHING
+        return _without_figure(results, cell)
     if not results.held(cell):
         return Finding(f"fell behind, at {rate.median:,.0f} msg/s", Verdict.MISSED)
     return Finding.of(f"{p99.median:,.1f} ms", p99.median < _P99_MS)

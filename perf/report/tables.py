@@ -62,12 +62,13 @@ def throughput(results: Results, groups: dict[str, tuple[str, ...]]) -> str:
                     _standing(results, cells[0], cell),
                     _median(results.figure(cell, _device_megabytes), ",.0f"),
                     _median(results.figure(cell, Measurement.cpu_microseconds), ".2f"),
+                    _median(results.figure(cell, _client_microseconds), ".2f"),
                     _runs(results, cell),
                 )
                 work = ""
 
     header = "Work", "System", "Path", "msg/s", "mq over TCP is", "Device MB/s", "Broker µs/msg"
-    return table((*header, "Runs; steal"), rows())
+    return table((*header, "Client µs/msg", "Runs; steal"), rows())
 
 
 def latency(results: Results) -> str:
@@ -149,6 +150,10 @@ def saturation(results: Results) -> str:
     return table(
         ("Work", "Router µs/msg", "Shard µs/msg", f"{_PAPER_CORES} cores saturate at"), rows()
     )
+
+
+def _client_microseconds(each: Measurement) -> float:
+    return sum(client.cpu_percent for client in each.usage.clients) * 1e4 / each.rate
 
 
 def _device_megabytes(each: Measurement) -> float | None:

@@ -28,6 +28,10 @@ def test_a_peer_that_failed_is_not_beaten():
     assert "| kafka-confluent | 1 | it died |" in page.text(results_with(outcomes))
 
 
+def test_mq_misses_a_goal_whose_runs_all_failed():
+    assert finding({"mq-shm-1m": ["it died"]}, "1,000,000").verdict is Verdict.MISSED
+
+
 @pytest.mark.parametrize(("held", "verdict"), [(True, Verdict.MET), (False, Verdict.MISSED)])
 def test_a_low_p99_counts_only_at_a_rate_that_held(held, verdict):
     ours, theirs = [measured(p99_ms=5, held=held)], [measured(p99_ms=9, held=True)]

@@ -1,6 +1,6 @@
 """Compares mq.aio's throughput with the blocking clients', on a temporary one-node cluster.
 
-usage: python perf/aio.py [--size BYTES ...] [--rounds N]
+usage: python perf/features/aio.py [--size BYTES ...] [--rounds N]
 
 Each round produces a topic and reads it back, once with each kind of client, and the kinds take
 turns to go first. Every figure is a median, and every run checks its count.

@@ -4,7 +4,7 @@ The topic is filled under `cleanup.policy=delete` and then switched to `compact`
 the switch until a consumer would find no superseded record, so it includes the wait for the pass
 to begin. The same producer is measured before the switch, for comparison.
 
-usage: python perf/compaction.py [--help]
+usage: python perf/features/compaction.py [--help]
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""What transactions cost: `python perf/transactions.py ingest` or `... latency`.
+"""What transactions cost: `python perf/features/transactions.py ingest` or `... latency`.
 
 Plain and transactional rounds take turns on one cluster, so that noise falls on both alike.
 """

@@ -1,9 +1,9 @@
 """Measures consumer groups on temporary clusters.
 
-python perf/groups.py rate        reading in a group, against reading without one
-python perf/groups.py rebalance   how long partitions pause at a clean join or leave
-python perf/groups.py members     1,000 members in 100 groups, committing every second
-python perf/groups.py takeover    commits after the coordinator dies with 100,000 offsets
+python perf/features/groups.py rate        reading in a group, against reading without one
+python perf/features/groups.py rebalance   how long partitions pause at a clean join or leave
+python perf/features/groups.py members     1,000 members in 100 groups, committing every second
+python perf/features/groups.py takeover    commits after the coordinator dies with 100,000 offsets
 """
 
 import argparse
@@ -17,6 +17,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from itertools import cycle, islice, pairwise
+from multiprocessing.synchronize import Event
 
 import zmq
 
@@ -26,13 +27,17 @@ from mq.client.fetcher import Fetcher, FetchSettings
 from mq.client.group.feed import GroupFeed
 from mq.client.group.settings import GroupSettings
 from mq.client.links import Links
+from mq.client.session import Operation
 from mq.testing import Cluster
 
 FOLDER = "/var/tmp"
 SPAWN = multiprocessing.get_context("spawn")
 
+Sighting = tuple[int, float, int, int]
+"""A record's partition, when it came, its offset, and the membership that it came to."""
 
-def rate(seconds):
+
+def rate(seconds: float) -> None:
     """One consumer rereads 128 MB of 1,000-byte values, the two kinds taking turns."""
     count, rates = 128_000, defaultdict(list)
     with Cluster(directory=FOLDER) as cluster, mq.Admin(cluster.servers) as admin:
@@ -56,24 +61,24 @@ def rate(seconds):
                         rates[read, name].append(count / (time.monotonic() - began))
                 turns.reverse()
     for read in _iterate, _poll:
-        alone, grouped = (statistics.median(rates[read, name]) for name in ("alone", "group"))
+        without, within = (statistics.median(rates[read, name]) for name in ("alone", "group"))
         print(
-            f"{read.__name__[1:]}: {alone:,.0f}/s alone, {grouped:,.0f}/s in a group "
-            f"({grouped / alone:.0%}); medians of {len(rates[read, 'group'])} passes"
+            f"{read.__name__[1:]}: {without:,.0f}/s alone, {within:,.0f}/s in a group "
+            f"({within / without:.0%}); medians of {len(rates[read, 'group'])} passes"
         )
 
 
-def _iterate(consumer, count):
+def _iterate(consumer: mq.Consumer, count: int) -> None:
     for record in islice(consumer, count):
         _ = record.value
 
 
-def _poll(consumer, count):
+def _poll(consumer: mq.Consumer, count: int) -> None:
     while count:
         count -= len(consumer.poll(max_records=500))
 
 
-def rebalance(seconds):
+def rebalance(seconds: float) -> None:
     """Each of 12 partitions gets a record every 5 ms, while a third member comes and goes."""
     with Cluster(3, directory=FOLDER) as cluster, mq.Admin(cluster.servers) as admin:
         admin.create_topic("t", 12)
@@ -98,7 +103,8 @@ def rebalance(seconds):
         time.sleep(1)
         finished.set()
         seen = sorted(each for _ in members for each in results.get())
-    moved, stayed = [], []
+    moved: list[float] = []
+    stayed: list[float] = []
     for partition in range(12):
         times = [(moment, spell) for number, moment, _, spell in seen if number == partition]
         for (before, one), (after, other) in pairwise(times):
@@ -112,8 +118,13 @@ def rebalance(seconds):
     print(f"longest gap in a partition that did not move: {max(stayed):.0f} ms")
 
 
-def _member(servers, visiting, finished, results):
-    seen = []
+def _member(
+    servers: str,
+    visiting: Event | None,
+    finished: Event,
+    results: "multiprocessing.Queue[list[Sighting]]",
+) -> None:
+    seen: list[Sighting] = []
     if visiting:
         visiting.wait()
     while not finished.is_set():
@@ -127,7 +138,7 @@ def _member(servers, visiting, finished, results):
     results.put(seen)
 
 
-def members(seconds):
+def members(seconds: float) -> None:
     """Each member is the SDK's own session and sockets. To fit a small machine, they run on one
     thread in each of 4 processes, and commit a new offset each second without fetching records."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -154,21 +165,22 @@ def members(seconds):
 class _Headless:
     """A member without a thread."""
 
-    def __init__(self, servers, group):
+    def __init__(self, servers: str, group: str) -> None:
         self.session = arguments.new_session(servers, 30, None, None)
         settings = GroupSettings(group, ("t",), lambda: "perf", commit="manual")
         self.feed = GroupFeed(self.session, Fetcher(self.session, FetchSettings()), settings)
         self.links = Links(self.session, zmq.Context.instance())
-        self.commits = []
-        self.memberships = set()
+        self.commits: list[tuple[float, float]] = []
+        self.memberships: set[object] = set()
         self.task = self.session.spawn(self._live())
 
-    def _live(self):
+    def _live(self) -> Operation[None]:
         session, feed = self.session, self.feed
         due = session.now + session.random.random()
         for offset in range(1, 1 << 30):
             while (yield from feed.settle(refresh=True)):
                 pass
+            assert feed.member
             self.memberships.add(feed.member)
             began = session.now
             if owned := [holding.name for holding in feed.member.holdings.values()]:
@@ -178,13 +190,14 @@ class _Headless:
             while session.now < due:
                 yield due
 
-    def state(self):
-        if self.task.done or len(self.memberships) != 1 or self.feed.member.lost:
+    def state(self) -> str:
+        member = self.feed.member
+        if self.task.done or len(self.memberships) != 1 or not member or member.lost:
             return "failed or expired"
-        return f"never expired, owning {len(self.feed.member.holdings)}"
+        return f"never expired, owning {len(member.holdings)}"
 
 
-def _crowd(servers, groups, seconds):
+def _crowd(servers: str, groups: range, seconds: float) -> tuple[list[float], Counter[str]]:
     """Members join over 10 s, get 5 s to settle, and are then measured."""
     zmq.Context.instance().set(zmq.MAX_SOCKETS, 10_000)
     poller, crowd, began = select.epoll(), {}, time.monotonic()
@@ -205,14 +218,15 @@ def _crowd(servers, groups, seconds):
     return commits, Counter(member.state() for member in crowd.values())
 
 
-def takeover(seconds):
+def takeover(seconds: float) -> None:
     """250 groups hold offsets for 400 partitions each. One member commits without a pause."""
     with Cluster(3, directory=FOLDER) as cluster, mq.Admin(cluster.servers) as admin:
         admin.create_topic("wide", 400, replicas=1)
         admin.create_topic("t")
         stored = sum(len(admin.seek_group(f"g{n}", "earliest", "wide")) for n in range(250))
         print(f"{stored:,} offsets stored", flush=True)
-        events, acknowledged = [], []
+        events: list[object] = []
+        acknowledged = []
         consumer = mq.Consumer(
             cluster.servers, "t", group="g", on_revoke=events.append, on_lost=events.append
         )

@@ -1,0 +1,1 @@
+"""Scripts that each measure one feature, for docs/feature-costs.md."""
