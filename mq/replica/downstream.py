@@ -77,7 +77,7 @@ class Downstream:
         self._due[session] = None
 
     def adopt(self, partition: PartitionId) -> None:
-        """Show a new leader the positions that were waiting for it."""
+        """Show a leader the positions that came before it, or before it knew their follower."""
         for session in self._awaiting.get(partition, {}).values():
             self._consider(session, session.standings[partition])
 

@@ -67,6 +67,9 @@ class ReplicaHost:
         if update.change.principals or update.change.base is None:
             self._fetches.end_all()
         self._copies.apply(update.change)
+        for state in update.change.partitions:
+            if state.newcomers:  # One may have heard of the move first, and pulls only once.
+                self._downstream.adopt(state.id)
         self._context.meters.forget(update.change.deleted_topics)
 
     def request(self, client: bytes, header: Header, body: memoryview) -> None:
