@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from mq.coordinator import isr, partitions
 from mq.coordinator.draft import Draft
-from mq.coordinator.state import Member, Removal
+from mq.coordinator.state import UNKNOWN_FOLDER, Member, Removal
 from mq.protocol.limits import MAX_NODES
 from mq.protocol.membership import Identity, Register
 from mq.protocol.metadata import Node
@@ -45,6 +45,12 @@ def objection(draft: Draft, registration: Register) -> str | None:
         return f"A cluster has {MAX_NODES:,} nodes at most. Reuse a node id." if full else None
     if member.identity == sender:
         return None
+    if _has_run_since_inventory(registration, member):
+        return (
+            f"Node {sender.node_id} has run since the inventory from which this store was rebuilt, "
+            "so the store could drop its later records. Stop every node, take new inventories, "
+            "and run `mq store rebuild` into an empty store."
+        )
     for known in (member.identity, member.replaced):
         if known and known.folder_id == sender.folder_id:
             is_stale = sender.incarnation <= known.incarnation
@@ -112,7 +118,7 @@ def admit(draft: Draft, registration: Register) -> None:
         draft.put_member(Member(sender))
         draft.log(INFO, f"Node {node_id} has joined, at {registration.address}")
         return
-    new_disk = member.identity.folder_id != sender.folder_id
+    new_disk = _has_new_disk(registration, member)
     draft.put_member(Member(sender, replaced=member.identity if new_disk else member.replaced))
     clean = not new_disk and is_clean_return(registration, before)
     after_return = isr.after_clean_return if clean else isr.after_unclean_return
@@ -146,6 +152,18 @@ def forget(draft: Draft, node_id: int) -> None:
     starts = filter(None, (member.replaced, member.identity))
     draft.removals += (Removal(start.folder_id, node_id, node.epoch) for start in starts)
     draft.log(INFO, f"Node {node_id} is removed")
+
+
+def _has_run_since_inventory(registration: Register, member: Member) -> bool:
+    """A start serves nothing until it has saved a new revision. One that found no store has not."""
+    described = member.inventory_revision
+    return described is not None and registration.highest_revision > described
+
+
+def _has_new_disk(registration: Register, member: Member) -> bool:
+    if member.identity.folder_id == UNKNOWN_FOLDER:
+        return registration.cluster_id is None
+    return member.identity.folder_id != registration.sender.folder_id
 
 
 def _last_epoch_of_removed(draft: Draft, node_id: int) -> int:

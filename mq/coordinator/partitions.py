@@ -9,7 +9,7 @@ from mq.coordinator.draft import Draft
 from mq.coordinator.reports import Reports
 from mq.protocol.control import Election
 from mq.protocol.metadata import Partition, PartitionId
-from mq.protocol.replication import ProposeIsr, ReplicaFault
+from mq.protocol.replication import LogEnd, ProposeIsr, ReplicaFault
 
 
 def hear(draft: Draft, reports: Reports) -> None:
@@ -127,8 +127,7 @@ def _recover(draft: Draft, partition: Partition, best: int, reports: Reports) ->
     """
     ends, emptied = reports.log_ends(partition, draft.nodes), draft.notes(partition.id).emptied
     intact = [n for n, end in ends.items() if not end.damaged and n not in emptied]
-    harm = "a damaged log" if ends[best].damaged else "an empty disk"
-    cause = f"node {best}, the best of the last full ISR, came back with {harm}"
+    cause = f"node {best}, the best of the last full ISR, came back with {_harm(ends[best])}"
     damaged = [
         node_id for node_id in partition.last_full_isr if node_id in ends and ends[node_id].damaged
     ]
@@ -144,6 +143,14 @@ def _recover(draft: Draft, partition: Partition, best: int, reports: Reports) ->
     if best not in intact:
         draft.report_loss(partition.id, best, cause)
     return True
+
+
+def _harm(end: LogEnd) -> str:
+    if end.damaged:
+        return "a damaged log"
+    if end.last_epoch is None:
+        return "an empty disk, or without this partition's folder"
+    return "a log that was repaired, or had not been copied again in full"
 
 
 def _end_move(draft: Draft, partition: Partition, target: tuple[int, ...]) -> None:

@@ -16,6 +16,9 @@ REMEMBERED_LOSSES = 1000
 REMEMBERED_TERMS = 1000
 REMEMBERED_REMOVALS = 10_000
 
+UNKNOWN_FOLDER = ""
+"""The folder id of a node that was missing when the store was rebuilt, until it is back."""
+
 
 class TermStart(NamedTuple):
     revision: int
@@ -31,6 +34,9 @@ class Member(Struct, frozen=True, omit_defaults=True):
 
     replaced: Identity | None = None
     """The last start on the data folder that this one took over from."""
+
+    inventory_revision: int | None = None
+    """From a rebuild until the node is back: the latest that its inventory had seen."""
 
 
 class Removal(Struct, frozen=True):

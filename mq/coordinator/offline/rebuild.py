@@ -18,7 +18,15 @@ from mq.coordinator.ledger import FORMAT, Head, Holder, chunk_key, encode_entry
 from mq.coordinator.offline import heirs
 from mq.coordinator.offline.inventory import Copy, Inventory
 from mq.coordinator.placement import Slots
-from mq.coordinator.state import REMEMBERED_LOSSES, Entry, Member, Notes, State, TermStart
+from mq.coordinator.state import (
+    REMEMBERED_LOSSES,
+    UNKNOWN_FOLDER,
+    Entry,
+    Member,
+    Notes,
+    State,
+    TermStart,
+)
 from mq.protocol.control import Election, PossibleLoss
 from mq.protocol.errors import Error
 from mq.protocol.membership import Identity
@@ -70,6 +78,12 @@ def _check_one_cluster(inventories: Sequence[Inventory]) -> None:
         )
 
 
+def _highest_epoch(inventories: Sequence[Inventory]) -> int:
+    reaches = (copy.reach for each in inventories for copy in each.copies if copy.reach)
+    of_leaders = [reach.epochs[-1].epoch for reach in reaches if reach.epochs]
+    return max(of_leaders + [each.coordinator_epoch for each in inventories])
+
+
 class _Builder:
     def __init__(self, inventories: Sequence[Inventory], now_ms: int) -> None:
         self._now_ms = now_ms
@@ -96,6 +110,9 @@ class _Builder:
         self._nodes = [self._known[id] for id in sorted(current)]
         self._missing = sorted(current - self._given.keys())
         self._current = current
+        self._epoch = _highest_epoch(inventories) + EPOCH_LEAP
+        """The coordinator's and every partition's. Nodes remember the coordinator's, so a later
+        rebuild leaps over these leader epochs too, even if no batch that it finds has them."""
 
     def build(self, random: Random) -> Rebuilt:
         seen = [self._latest.revision, *(label.revision for label in self._labels.values())]
@@ -111,7 +128,7 @@ class _Builder:
             base=None,
             revision=revision,
             coordinator=nodes[0].id,
-            coordinator_epoch=max(i.coordinator_epoch for i in self._given.values()) + EPOCH_LEAP,
+            coordinator_epoch=self._epoch,
             nodes=nodes,
             topics=tuple(topics),
             partitions=tuple(partitions),
@@ -120,7 +137,7 @@ class _Builder:
         )
         entry = Entry(
             change,
-            members=tuple(Member(self._identity(node.id), left=True) for node in nodes),
+            members=tuple(self._member(node.id) for node in nodes),
             notes=tuple(self._notes),
             losses=tuple(self._stored_losses[-REMEMBERED_LOSSES:]),
             terms=(TermStart(revision, term_id),),
@@ -153,10 +170,11 @@ class _Builder:
             for name in sorted(deleted)
         ]
 
-    def _identity(self, node_id: int) -> Identity:
-        if given := self._given.get(node_id):
-            return Identity(node_id, given.folder_id, given.incarnation)
-        return Identity(node_id, "", 0)
+    def _member(self, node_id: int) -> Member:
+        if (given := self._given.get(node_id)) is None:
+            return Member(Identity(node_id, UNKNOWN_FOLDER, 0), left=True)
+        identity = Identity(node_id, given.folder_id, given.incarnation)
+        return Member(identity, left=True, inventory_revision=given.revision)
 
     def _topics(self) -> list[Topic]:
         by_id = {
@@ -210,14 +228,13 @@ class _Builder:
             self._notes.append(Notes(id, target=replicas))
         copies = {node_id: held[node_id] for node_id in replicas if node_id in held}
         promised = min(min_isr, label.min_isr) if label else 1
-        epochs = (each.epoch for c in held.values() if c.reach for each in c.reach.epochs)
         return Partition(
             id,
             version=1,
             replicas=replicas,
             slots=tuple(self._slots.take(n, preferred=n == replicas[0]) for n in replicas),
             leader=None,
-            leader_epoch=max(epochs, default=0) + EPOCH_LEAP,
+            leader_epoch=self._epoch,
             isr=(),
             min_isr=min_isr,
             last_full_isr=self._heirs(topic, id.number, replicas, copies, promised),

@@ -56,6 +56,16 @@ def test_every_epoch_and_the_revision_are_above_those_on_disk():
     assert not state.has_forked_from(90, term_id=123)
 
 
+def test_a_second_rebuild_uses_no_epoch_of_the_first_even_where_no_given_disk_shows_it():
+    wide = replace(ORDERS, partition_count=2)
+    given = node(1, copy(9, ((50_000, 0),), topic=wide))
+    first = build(given)[1].view
+    ran = replace(given, revision=first.revision + 9, coordinator_epoch=first.coordinator_epoch + 1)
+    second = build(ran)[1].view
+    highest = max(each.leader_epoch for each in first.partitions.values())
+    assert min(each.leader_epoch for each in second.partitions.values()) > highest + 1000
+
+
 def test_a_copy_that_lags_cannot_lead():
     assert heirs_among(copy(3), copy(9), copy(8)) == ((2, 3), [])
 
