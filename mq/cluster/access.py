@@ -1,8 +1,9 @@
 """What a principal may do, as a process's view has it. Whatever no rule allows is denied.
 
 On a secured cluster a client's id, in rings and on the way to the coordinator, is that of its
-connection followed by its principal's name. Only `client_id` makes one, from a name that a
-handshake has proved. So all that is kept for a client is kept apart from other principals'.
+connection followed by the public key that its handshake proved, or by `CLUSTER` for the cluster's.
+So what is kept for a client is kept apart from other keys', and each process sees for itself when
+a key is revoked.
 """
 
 import shlex
@@ -10,7 +11,7 @@ from collections.abc import Iterable
 from typing import Literal, NoReturn
 
 from mq.cluster.view import View
-from mq.protocol.errors import Unauthorized
+from mq.protocol.errors import Unauthorized, Unavailable
 from mq.protocol.metadata import PartitionId, is_internal
 from mq.protocol.principals import CLUSTER, RIGHTS, Principal, Resource, Right, id_space_of
 from mq.transport.refusals import RefusalLog
@@ -27,15 +28,15 @@ _MEETS: dict[Right, frozenset[Need]] = {
 }
 
 
-def client_id(connection: bytes, principal: str) -> bytes:
-    return connection + _SEPARATOR + principal.encode()
+def client_id(connection: bytes, key: str) -> bytes:
+    return connection + _SEPARATOR + key.encode()
 
 
 def connection_of(client: bytes) -> bytes:
     return client.rpartition(_SEPARATOR)[0]
 
 
-def principal_of(client: bytes) -> str:
+def key_of(client: bytes) -> str:
     return client.rpartition(_SEPARATOR)[2].decode("latin-1")
 
 
@@ -52,7 +53,7 @@ class Rights:
         self._by_topic: dict[int, frozenset[Need]] = {}
         self._names: dict[tuple[Resource, Need], set[str]] = {}
         prefixes: dict[tuple[Resource, Need], list[str]] = {}
-        for rule in principal.rules if principal.keys else ():
+        for rule in principal.rules:
             for need in _MEETS[rule.right]:
                 if rule.pattern.endswith("*"):
                     prefixes.setdefault((rule.resource, need), []).append(rule.pattern[:-1])
@@ -139,14 +140,18 @@ class Guard:
         self._unlimited = Rights(Principal(CLUSTER, id_space=0), view, self._refusals)
         self._known: dict[str, Rights] = {}
 
+    def admits(self, key: str) -> bool:
+        return not self.secured or key == CLUSTER or key in self.view.key_names
+
     def rights_of(self, client: bytes) -> Rights:
-        """Ask for each request: the answer changes with the view."""
-        if not self.secured or (name := principal_of(client)) == CLUSTER:
+        """Ask for each request: the answer changes with the view. Raises for an unknown key."""
+        if not self.secured or (key := key_of(client)) == CLUSTER:
             return self._unlimited
-        principal = self.view.principals.get(name)
-        if principal is None:
-            self._known.pop(name, None)
-            return Rights(Principal(name, id_space=0), self.view, self._refusals)
+        if (name := self.view.key_names.get(key)) is None:
+            # The router has let it in, so one of the two views is behind. The retry meets the
+            # router again, which has the last word.
+            raise Unavailable("The node is still taking in its keys. Try again shortly.")
+        principal = self.view.principals[name]
         rights = self._known.get(name)
         if rights is None or rights.principal is not principal:
             if len(self._known) > 2 * len(self.view.principals):

@@ -41,6 +41,7 @@ class ReplicaHost:
             me, clock, make_storage(self), workers, lag_seconds, secured
         )
         self.view = context.view
+        self.guard = context.guard
         self.replicas = Replicas(context)
         self._produces = Produces(context, self.replicas)
         self._fetches = Fetches(context, self.replicas)
@@ -77,7 +78,7 @@ class ReplicaHost:
         try:
             if header.kind not in self._handlers:
                 raise InvalidRequest(f"A shard serves no request of kind {header.kind.name}.")
-            needs.authorize_kind(self._context.guard.rights_of(client), header.kind)
+            needs.authorize_kind(self.guard.rights_of(client), header.kind)
             self._handlers[header.kind](Caller(client, header), body)
         except Error as error:
             self._context.meters.refused(error)

@@ -67,7 +67,7 @@ class Clients:
         """The client whose request has just been received."""
         if self.identities is None:
             return connection
-        return self.identities.client_of(connection, self._port.user_id())
+        return self.identities.client_of(connection, self._port.user_id(), self._port.source_fd())
 
     def reply(self, client: bytes, header: bytes, body: memoryview) -> None:
         """Send a copy of the body. To a client that has left, or reads nothing, it is dropped."""

@@ -9,17 +9,15 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
 
 import msgspec
 
-from mq.cluster.access import client_id, principal_of
-from mq.protocol.errors import Busy, Error
+from mq.cluster.access import client_id
+from mq.protocol.errors import Error
 from mq.protocol.limits import MAX_BODY_BYTES, MAX_CONTROL_BYTES
-from mq.protocol.principals import Principal
 from mq.protocol.same_host import (
     TICKET_SECONDS,
     TOKEN_BYTES,
@@ -79,25 +77,20 @@ class Door:
         self._tickets = Tickets()
         self._name = secrets.token_bytes(TOKEN_BYTES)
         self._handshakes: dict[socket.socket, float] = {}  # when each expires, oldest first
-        self._clients: dict[ClientPort, str] = {}  # each one's principal
+        self._clients: dict[ClientPort, str] = {}  # each one's key
         self._is_accepting = self._has_complained = False
         self._why_shut = self._open() if self._max_clients else "Its `shm_limit` allows none."
 
     def issue(self, effect: IssueTicket) -> None:
         caller, request = effect
-        try:
-            body = msgspec.json.encode(self._ticket_for(caller.client, request))
-        except Busy as error:
-            self._ports.reply(Reply(caller.client, *caller.header.refusal(error)))
-        else:
-            self._ports.reply(Reply(caller.client, caller.header.reply(len(body)), body))
+        body = msgspec.json.encode(self._ticket_for(caller.client, request))
+        self._ports.reply(Reply(caller.client, caller.header.reply(len(body)), body))
 
-    def review(self, principals: Mapping[str, Principal]) -> None:
-        """Rules are checked for each request, but keys only by the router: if a principal has lost
-        one, its clients must pass the router again."""
-        revoked = self._tickets.review(principals, time.monotonic())
-        for port in [port for port, principal in self._clients.items() if principal in revoked]:
-            port.close()
+    def drop_revoked(self) -> None:
+        """Call when keys have changed. Their clients go to the router, which tells them why."""
+        for port, key in list(self._clients.items()):
+            if not self._host.guard.admits(key):
+                port.close()
 
     def _open(self) -> str | None:
         """Start to listen, or say why not. A sandbox may hide /proc, or forbid the socket."""
@@ -118,7 +111,7 @@ class Door:
             return NoTicket("It runs on another machine or network namespace.", lasting=True)
         if len(self._clients) >= self._max_clients:
             return NoTicket("Other clients have all that its `shm_limit` allows.", lasting=False)
-        grant = self._tickets.issue(client, principal_of(client), request.purpose, time.monotonic())
+        grant = self._tickets.issue(client, request.purpose, time.monotonic())
         return Ticket(self._name, grant.secret, grant.proof)
 
     def _tick(self) -> None:
@@ -160,7 +153,8 @@ class Door:
         self._end_handshake(peer)
         try:
             grant = self._tickets.redeem(peer.recv(TOKEN_BYTES + 1), time.monotonic())
-            if grant and len(self._clients) < self._max_clients:
+            has_room = len(self._clients) < self._max_clients
+            if grant and has_room and self._host.guard.admits(grant.key):
                 self._admit(peer, grant)
                 return
         except ConnectionError:
@@ -180,11 +174,11 @@ class Door:
             largest = HEADER_BYTES + shape.max_body_bytes
             rings = RingConnection(peer, requests, replies, largest, scratch)
             socket.send_fds(peer, [grant.proof], [requests, replies])
-        name = client_id(b"", grant.principal)
+        name = client_id(b"", grant.key)
         port = ClientPort(
             self._loop, peer, rings, shape.kind, name, self._ports, self._host, self._closed
         )
-        self._clients[port] = grant.principal
+        self._clients[port] = grant.key
 
     def _closed(self, port: ClientPort, fault: Error | None) -> None:
         del self._clients[port]

@@ -64,7 +64,7 @@ class Shard:
     def _update(self, update: Update) -> None:
         self._host.update(update)
         if update.change.principals or update.change.base is None:
-            self._door.review(self._host.view.principals)
+            self._door.drop_revoked()
 
     def _end_turn(self) -> None:
         while (effects := self._host.end_turn()) or self._ports.can_proceed:

@@ -28,4 +28,7 @@ class Channel:
     def user_id(self) -> str:
         """What the ZAP handler called the sender of the message that has just been received."""
 
+    def source_fd(self) -> int:
+        """The descriptor of the TCP connection that it came by, which may have closed since."""
+
     def close(self) -> None: ...

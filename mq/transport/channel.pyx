@@ -11,7 +11,7 @@ from libc.errno cimport EAGAIN, EHOSTUNREACH, EINTR, errno
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from mq.transport.libzmq cimport DONTWAIT, SNDMORE, Library, Message, load
+from mq.transport.libzmq cimport DONTWAIT, SNDMORE, SRCFD, Library, Message, load
 
 import os
 
@@ -152,6 +152,11 @@ cdef class Channel:
             raise ValueError("no message has just been received")
         cdef const char* text = lib.gets(&self.first.message, b"User-Id")
         return "" if text == NULL else text.decode()
+
+    def source_fd(self):
+        if self.first is None:
+            raise ValueError("no message has just been received")
+        return lib.get(&self.first.message, SRCFD)
 
     def close(self):
         self.handle, self.first = NULL, None

@@ -6,6 +6,7 @@ from posix.dlfcn cimport RTLD_NOW, dlopen, dlsym
 cdef enum:
     DONTWAIT = 1
     SNDMORE = 2
+    SRCFD = 2
 
 cdef struct Message:
     uint64_t opaque[8]  # zmq_msg_t
@@ -20,6 +21,7 @@ cdef struct Library:
     void* (*data)(Message*) noexcept
     size_t (*size)(Message*) noexcept
     int (*more)(Message*) noexcept
+    int (*get)(Message*, int property) noexcept
     const char* (*gets)(Message*, const char* name) noexcept
     int (*send)(Message*, void* socket, int flags) noexcept
     int (*recv)(Message*, void* socket, int flags) noexcept
@@ -42,6 +44,7 @@ cdef inline bint load(Library* lib, const char* module_path) noexcept:
         and _find(module, "zmq_msg_data", &lib.data)
         and _find(module, "zmq_msg_size", &lib.size)
         and _find(module, "zmq_msg_more", &lib.more)
+        and _find(module, "zmq_msg_get", &lib.get)
         and _find(module, "zmq_msg_gets", &lib.gets)
         and _find(module, "zmq_msg_send", &lib.send)
         and _find(module, "zmq_msg_recv", &lib.recv)

@@ -75,6 +75,7 @@ class Port:
         self._channel = Channel(socket)
         self._receive = receive
         self.user_id = self._channel.user_id
+        self.source_fd = self._channel.source_fd
         loop.watch(self._fd, self._drain)
         loop.soon(self._drain)
 

@@ -3,7 +3,7 @@ import logging
 import pytest
 from msgspec.structs import replace
 
-from mq import Unauthorized
+from mq import Unauthorized, Unavailable
 from mq.cluster import needs
 from mq.cluster.access import Guard, client_id
 from mq.cluster.view import View
@@ -12,7 +12,7 @@ from mq.protocol.metadata import Change, Topic
 from mq.protocol.principals import CLUSTER, Principal, Rule
 from mq.protocol.settings import TopicConfig
 
-ANN = client_id(b"connection", "ann")
+ANN = client_id(b"connection", "key")
 ORDERS = Topic(1, "orders", 0, TopicConfig())
 
 
@@ -49,19 +49,32 @@ def test_a_rule_allows_this_and_no_more(rule, asked, met):
     assert [n for n in ("read", "write", "admin", "see") if rights.allows(n, *asked)] == met.split()
 
 
-@pytest.mark.parametrize("loss", [{"rules": ()}, {"keys": ()}, {"rules": (), "keys": ()}])
-def test_a_right_that_was_used_ends_with_its_rule_or_the_last_key(loss):
+def test_a_right_that_was_used_ends_with_its_rule():
     guard = guard_with(("read", "topic", "orders"))
     guard.rights_of(ANN).require_topic("read", ORDERS.id)
-    change(guard.view, replace(guard.view.principals["ann"], **loss))
+    change(guard.view, replace(guard.view.principals["ann"], rules=()))
     with pytest.raises(Unauthorized):
         guard.rights_of(ANN).require_topic("read", ORDERS.id)
+
+
+@pytest.mark.parametrize("keys", [(), ("successor",)])
+def test_a_request_that_passed_the_router_before_its_key_was_revoked_is_not_served(keys):
+    guard = guard_with(("read", "topic", "orders"))
+    guard.rights_of(ANN)
+    change(guard.view, replace(guard.view.principals["ann"], keys=keys))
+    with pytest.raises(Unavailable):
+        guard.rights_of(ANN)
+
+
+def test_a_process_that_knows_no_keys_yet_asks_for_a_retry_and_refuses_nobody():
+    with pytest.raises(Unavailable):
+        Guard(View(), secured=True).rights_of(ANN)
 
 
 def test_a_connection_id_cannot_name_a_principal():
     guard = guard_with()
     assert not guard.rights_of(client_id(b"", CLUSTER)).limited
-    assert guard.rights_of(client_id(client_id(b"", CLUSTER), "ann")).limited
+    assert guard.rights_of(client_id(client_id(b"", CLUSTER), "key")).limited
 
 
 def test_a_request_type_without_an_entry_is_for_nodes_alone():

@@ -6,12 +6,13 @@ import threading
 from pathlib import Path
 
 import pytest
+import zmq
 
 import mq
 from mq.protocol.control import GetMetadata
 from mq.protocol.wire import ROUTER, Kind
 from mq.transport.keys import Key, read_key, write_key
-from tests.secured import NO_TIMEOUT, User, batch, root
+from tests.secured import NO_TIMEOUT, KeyedWire, User, batch, root
 from tests.waiting import eventually
 
 
@@ -100,14 +101,39 @@ def test_a_refused_client_gets_in_once_its_key_is_allowed(secured, stranger):
         assert eventually(client.whoami, ignoring=mq.Unauthorized).name == "latecomer"
 
 
-def test_a_revoked_keys_connection_stays_out_though_its_name_has_another_key(secured):
+def test_a_revoked_keys_connection_is_closed_though_its_name_has_another_key(secured, topic):
+    user = User(secured, admin={"cluster": True})
+    successor = secured.new_key(user.name)
+    with (
+        KeyedWire(secured.address(1), successor) as new,
+        user.wire() as old,
+        user.admin() as admin,
+        user.producer() as producer,
+        old.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as old_closed,
+        new.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as new_closed,
+    ):
+        admin.create_topic(name := topic())
+        producer.send(name, b"before").result()
+        for wire in old, new:
+            assert wire.control(ROUTER, GetMetadata()).principal == user.name
+        admin.revoke_key(user.name, read_key(Path(user.file)).public)
+        assert old_closed.poll(30_000)
+        assert isinstance(producer.send(name, b"after").exception(), mq.Unauthorized)
+        with pytest.raises(mq.Unauthorized):
+            admin.whoami()
+        assert new.control(ROUTER, GetMetadata()).principal == user.name
+        assert not new_closed.poll(0)
+        for wire in old, new:
+            wire.socket.disable_monitor()
+
+
+def test_a_revoked_keys_open_connection_is_told_why_it_is_served_nothing(secured):
     user = User(secured)
+    secured.new_key(user.name)
     with root(secured) as admin, user.wire() as old:
         assert old.control(ROUTER, GetMetadata()).principal == user.name
-        successor = secured.new_key(user.name)
         admin.revoke_key(user.name, read_key(Path(user.file)).public)
         assert isinstance(old.control(ROUTER, GetMetadata()), mq.Unauthorized)
-    list_topics(secured.servers, credentials=successor)
 
 
 def test_revoking_a_key_ends_its_waiting_fetch(secured, topic):

@@ -55,3 +55,12 @@ def test_a_revoked_key_loses_its_rings_and_tickets_though_its_name_has_another(s
         peer, _, memories = present(ticket)
         peer.close()
         assert memories == []
+
+
+def test_the_other_keys_of_a_name_keep_their_rings_and_get_new_ones(secured, name):
+    user = User(secured, write={"topics": name})
+    old = secured.new_key(user.name)
+    with user.wire() as wire, RingClient(wire) as client, root(secured) as admin:
+        admin.revoke_key(user.name, read_key(Path(old)).public)
+        assert produce.decode_reply(client.ask(wire.produce_body(name, batch()))) == [0]
+        assert isinstance(get_ticket(wire), Ticket)
