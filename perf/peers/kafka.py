@@ -1,9 +1,10 @@
 """Apache Kafka in KRaft mode, where each node is both broker and controller."""
 
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 from confluent_kafka import OFFSET_END, KafkaException, TopicPartition
@@ -16,6 +17,7 @@ from perf.peers.install import java_program
 from perf.peers.tuning import KAFKA_BROKER, KAFKA_JVM
 from perf.process import Program
 
+_ANSWER_SECONDS = 3
 _DELETION_SECONDS = 10
 _SAY_WHEN_STARTED = "-Dorg.slf4j.simpleLogger.log.kafka.server.KafkaRaftServer=info"
 
@@ -40,7 +42,7 @@ class Kafka(Broker):
             node.wait_for_log("Kafka Server started")
         self.ready_seconds = time.monotonic() - began
         self.servers = ",".join(brokers.values())
-        self._admin = AdminClient({"bootstrap.servers": self.servers, "log_level": 0})
+        self._connect()
         # The client has no `close`, and would go on dialling these ports.
         cleanup.callback(delattr, self, "_admin")
         self._partitions: dict[str, int] = {}
@@ -55,29 +57,39 @@ class Kafka(Broker):
         # Node 1 leads every topic, so that its code for leading is warm.
         replicas = [list(range(1, self.spec.nodes + 1))] * load.partitions
         new = NewTopic(topic, load.partitions, replica_assignment=replicas, config=config)
+        # Nodes that were frozen for long close their idle connections as they wake.
+        self._connect()
         self._admin.create_topics([new])[topic].result()
         self._partitions[topic] = load.partitions
-        while True:
-            with suppress(KafkaException):
-                self.stored(topic)
-                return
-            time.sleep(0.1)
+        self.stored(topic)
 
     def stored(self, topic: str) -> int:
         ends = {
             TopicPartition(topic, n): OffsetSpec.latest() for n in range(self._partitions[topic])
         }
-        return sum(end.result().offset for end in self._admin.list_offsets(ends).values())
+        return sum(end.offset for end in self._ask_leaders(AdminClient.list_offsets, ends))
 
     def empty(self, topic: str) -> None:
         ends = [TopicPartition(topic, n, OFFSET_END) for n in range(self._partitions[topic])]
-        for deletion in self._admin.delete_records(ends).values():
-            deletion.result()
+        self._ask_leaders(AdminClient.delete_records, ends)
         self._await_deletion(f"node-*/{topic}-*/*.log*", left=len(ends) * self.spec.nodes)
 
     def delete(self, topic: str) -> None:
         self._admin.delete_topics([topic])[topic].result()
         self._await_deletion(f"node-*/{topic}-*", left=0)
+
+    def _ask_leaders(self, call: Callable[..., Any], partitions: object) -> list[Any]:
+        """Asked before a new topic's leader knows of it, a client can wait for a minute."""
+        while True:
+            try:
+                answers = call(self._admin, partitions)
+                return [answer.result(_ANSWER_SECONDS) for answer in answers.values()]
+            except (KafkaException, TimeoutError):
+                time.sleep(0.1)
+                self._connect()
+
+    def _connect(self) -> None:
+        self._admin = AdminClient({"bootstrap.servers": self.servers, "log_level": 0})
 
     def _await_deletion(self, pattern: str, left: int) -> None:
         """It gives up in the end: a send that was in flight can keep one segment more."""
