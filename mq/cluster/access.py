@@ -7,7 +7,7 @@ a key is revoked.
 """
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal, NoReturn
 
 from mq.cluster.view import View
@@ -19,6 +19,9 @@ from mq.transport.refusals import RefusalLog
 Need = Right | Literal["see"]
 """Any right on a thing lets a principal see it, and so does read on the cluster."""
 
+Sees = Callable[[Resource, str], bool]
+"""Whether the sender of a request may learn of the thing with this name."""
+
 _SEPARATOR = b"\0"
 _EVERYTHING: frozenset[Need] = frozenset((*RIGHTS, "see"))
 _MEETS: dict[Right, frozenset[Need]] = {
@@ -26,6 +29,10 @@ _MEETS: dict[Right, frozenset[Need]] = {
     "write": frozenset(("write", "see")),
     "admin": _EVERYTHING,
 }
+
+
+def sees_all(resource: Resource, name: str) -> bool:
+    return True
 
 
 def client_id(connection: bytes, key: str) -> bytes:
@@ -61,15 +68,18 @@ class Rights:
                     self._names.setdefault((rule.resource, need), set()).add(rule.pattern)
         self._prefixes = {key: tuple(found) for key, found in prefixes.items()}
         self._runs_cluster = not self.limited or ("cluster", "admin") in self._names
-        self._sees_all = ("cluster", "see") in self._names
+        self._watches_cluster = ("cluster", "see") in self._names
 
     def allows(self, need: Need, resource: Resource, name: str = "") -> bool:
-        if self._runs_cluster or (need == "see" and self._sees_all):
+        if self._runs_cluster or (need == "see" and self._watches_cluster):
             return True
         if resource == "topic" and is_internal(name):
             return False  # They hold every principal's offsets and transactions.
         key = resource, need
         return name in self._names.get(key, ()) or name.startswith(self._prefixes.get(key, ()))
+
+    def sees(self, resource: Resource, name: str) -> bool:
+        return self.allows("see", resource, name)
 
     def require(self, need: Need, resource: Resource, name: str = "") -> None:
         if not self.allows(need, resource, name):

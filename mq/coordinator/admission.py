@@ -40,34 +40,28 @@ def answer(query: AccessQuery, rights: Rights, view: View) -> Result:
 
 
 def shown(result: Result, rights: Rights) -> Result:
-    """Without the groups, transactions and topics that the principal may not see."""
+    """Without the topics that the principal may not see. The core has left out the rest."""
     if not rights.limited:
         return result
     if isinstance(result, GroupInfo):
         return _shown_group(result, rights)
     if isinstance(result, tuple):
-        return tuple(kept for entry in result if (kept := _shown_entry(entry, rights)) is not None)
+        return tuple(_shown_entry(entry, rights) for entry in result)
     return result
 
 
-def _shown_entry(entry: Struct, rights: Rights) -> Struct | None:
+def _shown_entry(entry: Struct, rights: Rights) -> Struct:
     if isinstance(entry, GroupSummary):
-        if not rights.allows("see", "group", entry.name):
-            return None
         return replace(entry, topics=_seen(entry.topics, rights))
     if isinstance(entry, TransactionDescription):
-        if not rights.allows("see", "transactional-id", entry.transactional_id):
-            return None
-        seen = (each for each in entry.partitions if rights.allows("see", "topic", each[0]))
+        seen = (each for each in entry.partitions if rights.sees("topic", each[0]))
         return replace(entry, partitions=tuple(seen))
     return entry
 
 
 def _shown_group(group: GroupInfo, rights: Rights) -> GroupInfo:
     names = {
-        topic_id: name
-        for topic_id, name in group.topic_names.items()
-        if rights.allows("see", "topic", name)
+        topic_id: name for topic_id, name in group.topic_names.items() if rights.sees("topic", name)
     }
     return replace(
         group,
@@ -78,4 +72,4 @@ def _shown_group(group: GroupInfo, rights: Rights) -> GroupInfo:
 
 
 def _seen(topics: tuple[str, ...], rights: Rights) -> tuple[str, ...]:
-    return tuple(name for name in topics if rights.allows("see", "topic", name))
+    return tuple(name for name in topics if rights.sees("topic", name))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from logging import INFO, WARNING
 from random import Random
 
-from mq.cluster.access import Guard
+from mq.cluster.access import Guard, Sees, sees_all
 from mq.cluster.supervision import Fatal
 from mq.coordinator.active import Term
 from mq.coordinator.effects import Effect, Log, Reply, Script, Turn, Wait
@@ -99,15 +99,17 @@ class Coordinator:
             self._term.receive(peer, message)
         return self._end()
 
-    def request(self, caller: object, request: Request, now: float) -> list[Effect]:
+    def request(
+        self, caller: object, request: Request, now: float, sees: Sees = sees_all
+    ) -> list[Effect]:
         """A client's request. Exactly one `Reply` will name `caller`."""
         self._begin(now)
         if self._term is None:
             self._turn.emit(Reply(caller, not_coordinator()))
         elif isinstance(request, GroupRequest):
-            self._term.groups.request(caller, request)
+            self._term.groups.request(caller, request, sees)
         elif isinstance(request, TransactionRequest):
-            self._term.transactions.request(caller, request)
+            self._term.transactions.request(caller, request, sees)
         elif isinstance(request, DescribeCoordinator):
             losses = tuple(self._term.state.losses)
             status = CoordinatorStatus(self._store_name, self._store_error, losses)

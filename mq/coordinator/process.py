@@ -133,7 +133,7 @@ class Process:
         if isinstance(request, AccessQuery):
             self._reply(caller, admission.answer(request, rights, guard.view))
         else:
-            self._carry_out(self._core.request(caller, request, time.monotonic()))
+            self._carry_out(self._core.request(caller, request, time.monotonic(), rights.sees))
 
     def _reply(self, caller: _Caller, result: Result) -> None:
         if isinstance(result, Error):

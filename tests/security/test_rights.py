@@ -148,6 +148,27 @@ def test_lists_and_descriptions_show_only_what_a_key_has_a_right_on(secured, adm
         assert [each.topic for each in limited.describe_group(name).partitions] == [name]
 
 
+def test_a_mistyped_group_suggests_only_those_that_the_key_may_see(secured, admin, name):
+    admin.seek_group(hidden := f"{name}-hidden", "earliest", name)
+    with pytest.raises(mq.UnknownGroup, match=hidden):
+        admin.describe_group(asked := f"{name}-hidde")
+    with User(secured, read={"groups": asked}).admin() as limited:
+        with pytest.raises(mq.UnknownGroup) as raised:
+            limited.describe_group(asked)
+        assert hidden not in str(raised.value)
+
+
+def test_a_key_lists_only_its_own_transactions(secured, name):
+    own, other = (
+        User(secured, write={"topics": name, "transactional_ids": name + n}) for n in "12"
+    )
+    with own.producer(transactional_id=f"{name}1") as producer, producer.transaction():
+        producer.send(name, b"value").result()
+        for user, listed in (own, [f"{name}1"]), (other, []):
+            with user.admin() as admin:
+                assert [each.transactional_id for each in admin.list_transactions()] == listed
+
+
 def test_read_on_the_cluster_describes_everything_but_reads_nothing(secured, name):
     watcher = User(secured, read={"cluster": True})
     with watcher.admin() as admin, watcher.consumer(name) as consumer:

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from mq.cluster.access import Sees
 from mq.coordinator.effects import Result
 from mq.coordinator.groups import pending
 from mq.coordinator.groups.context import Context
@@ -30,22 +31,23 @@ _GROUPS_SUGGESTED_FROM = 200
 """With more groups than this, looking for a near name would hold up the coordinator."""
 
 
-def decide(context: Context, request: AdminRequest) -> Result:
+def decide(context: Context, request: AdminRequest, sees: Sees) -> Result:
     groups = context.state.groups
     match request:
         case ListGroups():
-            return tuple(_summarize(context, groups[name]) for name in sorted(groups))
+            names = sorted(name for name in groups if sees("group", name))
+            return tuple(_summarize(context, groups[name]) for name in names)
         case DescribeGroup():
-            return _describe(context, _find(context, request.group))
+            return _describe(context, _find(context, request.group, sees))
         case DeleteGroup():
             if group := groups.get(request.group):
                 _check_unused(group, request.token)
                 pending.refuse_change(context.pending, group.name, None)
                 erase(context, group)
         case SeekGroup():
-            _seek(context, request)
+            _seek(context, request, sees)
         case SkipRecord():
-            _skip(context, _find(context, request.group), request)
+            _skip(context, _find(context, request.group, sees), request)
     return Done()
 
 
@@ -89,14 +91,14 @@ def _describe(context: Context, group: Group) -> GroupInfo:
     return GroupInfo(group.name, standing.kind, standing.token, members, tuple(partitions), names)
 
 
-def _seek(context: Context, request: SeekGroup) -> None:
+def _seek(context: Context, request: SeekGroup, sees: Sees) -> None:
     name, group = request.group, context.state.groups.get(request.group)
     unfinished = request.next_token ^ 1  # Marks a group that this request is still making.
     token = _standing(group).token if group else None
     if token == request.next_token:
         return
     if token not in (request.token, unfinished) or (group and group.seats):
-        _check_unused(_find(context, name), request.token)
+        _check_unused(_find(context, name, sees), request.token)
     pending.refuse_change(context.pending, name, None)
     topics = {each.topic_id: _topic_of(context, each) for each, _ in request.offsets}
     context.check_room(name, topics.values())
@@ -159,10 +161,11 @@ def _check_unused(group: Group, token: int | None) -> None:
         raise GroupInUse(f"Group {name!r} has been used since it was described. Try again.")
 
 
-def _find(context: Context, name: str) -> Group:
+def _find(context: Context, name: str, sees: Sees) -> Group:
     groups = context.state.groups
     if name not in groups:
-        near = did_you_mean(name, groups) if len(groups) <= _GROUPS_SUGGESTED_FROM else None
+        seen = (other for other in groups if sees("group", other))
+        near = did_you_mean(name, seen) if len(groups) <= _GROUPS_SUGGESTED_FROM else None
         hint = near or "`mq group list` shows those that exist."
         raise UnknownGroup(f"There is no group {name!r}. {hint}")
     return groups[name]

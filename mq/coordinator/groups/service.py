@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from random import Random
 
+from mq.cluster.access import Sees, sees_all
 from mq.cluster.view import View
 from mq.coordinator.effects import Reply, Turn
 from mq.coordinator.groups import admin, checks, commits, members, ownership, records
@@ -94,19 +95,19 @@ class Groups:
             self._confirm_at = now + CONFIRM_INTERVAL
             journal.append_barrier()
 
-    def request(self, caller: object, request: GroupRequest) -> None:
+    def request(self, caller: object, request: GroupRequest, sees: Sees = sees_all) -> None:
         turn, journal = self._context.turn, self._journal
         try:
             checks.check(request)
             if not journal.exists:
                 if isinstance(request, ListGroups | DescribeGroup | DeleteGroup | SkipRecord):
-                    turn.emit(Reply(caller, admin.decide(self._context, request)))
+                    turn.emit(Reply(caller, admin.decide(self._context, request, sees)))
                     return
                 self._want_topic(OFFSETS)
         except Error as error:
             turn.emit(Reply(caller, error))
         else:
-            self._gate.admit(caller, partial(self._serve, caller, request))
+            self._gate.admit(caller, partial(self._serve, caller, request, sees))
 
     def follow(self, change: Change) -> None:
         """Act on a change that the view has taken in."""
@@ -152,7 +153,7 @@ class Groups:
         self._open = False
         self._gate.fail_all(error)
 
-    def _serve(self, caller: object, request: GroupRequest) -> None:
+    def _serve(self, caller: object, request: GroupRequest, sees: Sees) -> None:
         context = self._context
         try:
             match request:
@@ -166,7 +167,7 @@ class Groups:
                     members.leave(context, request)
                     context.reply(caller, Done())
                 case _:
-                    context.reply(caller, admin.decide(context, request))
+                    context.reply(caller, admin.decide(context, request, sees))
         except Error as error:
             context.reply(caller, error)
 

@@ -10,6 +10,7 @@ from typing import Literal
 
 import msgspec
 
+from mq.cluster.access import Sees, sees_all
 from mq.cluster.view import View
 from mq.coordinator.effects import Reply, Turn
 from mq.coordinator.groups.checks import check_commits
@@ -80,7 +81,7 @@ class Transactions:
         review_at = self._review_at if self._table.unfinished else self._cleanup_at
         return min(due, self._markers.due, self._strays.due, review_at)
 
-    def request(self, caller: object, request: TransactionRequest) -> None:
+    def request(self, caller: object, request: TransactionRequest, sees: Sees = sees_all) -> None:
         try:
             _check(request)
         except Error as error:
@@ -91,7 +92,7 @@ class Transactions:
                 self._turn.emit(Reply(caller, ()))
                 return
             self._want_topic(TRANSACTIONS)
-        self._gate.admit(caller, partial(self._serve, caller, request))
+        self._gate.admit(caller, partial(self._serve, caller, request, sees))
 
     def follow(self, change: Change) -> None:
         """Act on a change that the view has taken in."""
@@ -132,7 +133,7 @@ class Transactions:
         while self._announcing:
             self._turn.emit(Reply(self._announcing.popitem()[1], error))
 
-    def _serve(self, caller: object, request: TransactionRequest) -> None:
+    def _serve(self, caller: object, request: TransactionRequest, sees: Sees) -> None:
         gate, producers = self._gate, self._producers
         try:
             match request:
@@ -145,7 +146,7 @@ class Transactions:
                 case InitProducer():
                     gate.reply(caller, producers.init(request))
                 case ListTransactions(wanted):
-                    gate.reply(caller, self._list(wanted))
+                    gate.reply(caller, self._list(wanted, sees))
         except Error as error:
             gate.reply(caller, error)
 
@@ -167,10 +168,10 @@ class Transactions:
     def _tell(self, caller: object, name: str, number: int, ended: Ended) -> None:
         self._gate.then(caller, partial(self._finisher.answer, caller, name, number, ended))
 
-    def _list(self, wanted: str | None) -> tuple[TransactionDescription, ...]:
+    def _list(self, wanted: str | None, sees: Sees) -> tuple[TransactionDescription, ...]:
         found = []
         for name, entry in self._table.unfinished.items():
-            if wanted not in (None, name):
+            if wanted not in (None, name) or not sees("transactional-id", name):
                 continue
             if entry.decision and self._finisher.unmarked(name) is not None:
                 found.append((entry.decision.opened_ms, name))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
+from mq.cluster.access import sees_all
 from mq.coordinator.core import Request
 from mq.coordinator.internal import TRANSACTIONS
 from mq.coordinator.transactions import Transactions
@@ -33,6 +34,7 @@ class Cores:
     """Stands where a `Term` has its groups, and calls both cores as `mq.coordinator.core` does."""
 
     def __init__(self, term, stage):
+        self._stage = stage
         self._groups = term.groups
         self._transactions = Transactions(
             *(term.turn, term.view, term.courier, term.groups.transactional),
@@ -46,7 +48,7 @@ class Cores:
 
     def request(self, caller, request):
         core = self._transactions if isinstance(request, TransactionRequest) else self._groups
-        core.request(caller, request)
+        core.request(caller, request, self._stage.sees)
 
     def follow(self, change):
         self._groups.follow(change)
@@ -65,6 +67,7 @@ class Stage(groups.Stage):
     def __init__(self):
         self.unreachable = set()
         """The topics to which the coordinator's requests are lost."""
+        self.sees = sees_all
         self.skipped_ms = 0
         self._producers = 0
         super().__init__(**{"orders": 2, "results": 2, TRANSACTIONS: 1})

@@ -213,6 +213,15 @@ def test_a_timeout_aborts_even_across_a_takeover_and_the_producer_goes_on(stage)
     assert (producer.end(), stage.results()) == ("committed", [b"next"])
 
 
+def test_hidden_transactions_take_no_room_in_a_list(stage, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_LISTED", 1)
+    for name in ("hidden", "own"):
+        stage.producer(name).send(b"value")
+        stage.wait(1)
+    stage.sees = lambda resource, name: (resource, name) == ("transactional-id", "own")
+    assert [each.transactional_id for each in stage.ask(ListTransactions())] == ["own"]
+
+
 def test_an_operator_aborts_only_the_transaction_that_was_listed(stage):
     producer = stage.producer()
     producer.send(b"first", 1)
