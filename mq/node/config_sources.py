@@ -128,6 +128,8 @@ def _parse(setting: Setting, value: object) -> object:
         value = ",".join(map(str, value))
     if not (text := str(value).strip()):
         raise ValueError("it is empty. Give a value, or leave the setting out")
+    if setting.placeholder == "FILE" and not text.isprintable():
+        raise ValueError("give the path of a file, not what it holds")  # which may be a secret
     misplaced_switch = isinstance(value, bool) and setting.placeholder is not None
     if misplaced_switch or isinstance(value, list) or not text.isprintable():
         raise ValueError(f"{text[:80]!r} is not a number or one line of text")

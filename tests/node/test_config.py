@@ -143,3 +143,10 @@ def test_the_manual_lists_every_setting_and_its_example_loads(load):
     table = manual.split("## Settings")[1].split("\n## ")[0]
     assert re.findall(r"^\| `(\w+)`", table, re.MULTILINE) == list(SETTINGS)
     assert load(manual.split("```toml")[1].split("```")[0]).node_id == 2
+
+
+@pytest.mark.parametrize("setting", ["key_file", "store_key_file"])
+def test_a_key_given_in_place_of_its_path_is_not_repeated(setting):
+    with pytest.raises(InvalidConfig, match="not what it holds") as raised:
+        load_config(None, {setting: "-----BEGIN PRIVATE KEY-----\nhush\n"})
+    assert "hush" not in str(raised.value)
