@@ -10,8 +10,9 @@ from mq.log.errors import LogDamaged, ReadStale, WouldBlock
 from mq.log.limits import StorageLimits
 from mq.log.log import Listener, Log
 from mq.log.producers import ProducerState
-from mq.log.reading import Filled, Read, TimeSearch
+from mq.log.reading import Filled, Read
 from mq.log.storage import Storage
+from mq.log.time_search import TimeSearch
 from mq.log.workers import Lane, Outcome, ThreadWorkers, Workers
 
 __all__ = [

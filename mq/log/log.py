@@ -15,11 +15,12 @@ from mq.log.errors import explain
 from mq.log.formats import Checkpoint, Origin
 from mq.log.label import Label
 from mq.log.lease import Lease
-from mq.log.reading import Read, TimeSearch
+from mq.log.reading import Read
 from mq.log.recovery import Recovery
 from mq.log.resources import Resources
 from mq.log.segment import Segment, bearing_on, check_copied
 from mq.log.syncer import Syncer
+from mq.log.time_search import TimeSearch
 from mq.log.workers import Lane, Outcome
 from mq.log.write_behind import CHUNK_BYTES
 from mq.protocol.errors import DiskFull, Error, StorageFailed
@@ -176,12 +177,18 @@ class Log:
         self, offset: int, below: int, max_bytes: int, *, committed: bool = False
     ) -> Read | None:
         """With `committed`, aborted batches come without their records."""
-        assert offset >= self.start_offset
-        if offset >= min(below, self.end_offset):
+        contents = self._contents
+        segment = contents.active
+        if offset >= below or offset >= segment.next_offset:
             return None
-        segment = self._contents.segments[self._contents.segment_number(offset)]
-        with_aborts = self._contents.with_aborts if committed else ()
-        aborts = [self._lease(s) for s in bearing_on(with_aborts, offset, segment.next_offset)]
+        if offset < segment.base_offset:
+            assert offset >= contents.start_offset
+            segment = contents.segments[contents.segment_number(offset)]
+        aborts: list[Lease] = []
+        if committed and contents.with_aborts:
+            aborts += map(
+                self._lease, bearing_on(contents.with_aborts, offset, segment.next_offset)
+            )
         return Read(self._lease(segment), offset, below, max_bytes, aborts)
 
     def plan_time_search(self, timestamp_ms: int, below: int) -> TimeSearch:

@@ -50,8 +50,8 @@ class Position(NamedTuple):
     """The leader epoch of the batch before `offset`, by which the leader sees a divergence."""
 
     def fields(self) -> tuple[int, ...]:
-        last_epoch = -1 if self.last_epoch is None else self.last_epoch
-        return (*self.partition, self.leader_epoch, self.offset, last_epoch)
+        (topic_id, number), leader_epoch, offset, last_epoch = self
+        return topic_id, number, leader_epoch, offset, -1 if last_epoch is None else last_epoch
 
     @classmethod
     def from_fields(cls, fields: Sequence[int]) -> "Position":
@@ -146,9 +146,10 @@ def decode_reply(body: Buffer) -> list[tuple[Position, Records | Notice]]:
     sections: list[tuple[Position, Records | Notice]] = []
     start = 0
     while start < len(view):
-        *asked, is_notice, watermark, cleaned, next_offset, size = unpack(_SECTION, view, start)
+        fields = unpack(_SECTION, view, start)
+        is_notice, watermark, cleaned, next_offset, size = fields[5:]
         payload = take(view, start + SECTION_BYTES, size)
-        position = Position.from_fields(asked)
+        position = Position.from_fields(fields[:5])
         if is_notice:
             sections.append((position, decode_json(payload, _NOTICE)))
         else:

@@ -105,11 +105,18 @@ def decode_error(body: Buffer) -> Error:
 
 def unpack(layout: struct.Struct, body: Buffer, position: int = 0) -> tuple[int, ...]:
     """Read integers from a body that may have been cut short."""
-    return layout.unpack(take(memoryview(body), position, layout.size))
+    try:
+        return layout.unpack_from(body, position)
+    except struct.error:
+        raise _cut_short(body) from None
 
 
 def take(body: memoryview, position: int, size: int) -> memoryview:
     """A part of a body that may have been cut short."""
     if position + size > len(body):
-        raise InvalidRequest(f"The message ends at byte {len(body):,}, inside one of its fields.")
+        raise _cut_short(body)
     return body[position : position + size]
+
+
+def _cut_short(body: Buffer) -> InvalidRequest:
+    return InvalidRequest(f"The message ends at byte {len(body):,}, inside one of its fields.")

@@ -65,7 +65,7 @@ class ReplicaHost:
         self._context.node_epoch = update.node_epoch
         self._context.view.apply(update.change)
         self.replicas.apply(update.change)
-        if update.change.principals or update.change.base is None:
+        if self._context.secured and (update.change.principals or update.change.base is None):
             self._fetches.end_all()
         self._copies.apply(update.change)
         for state in update.change.partitions:

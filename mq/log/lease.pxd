@@ -1,0 +1,17 @@
+from libc.stdint cimport int64_t
+
+from mq.log.index cimport Index
+
+
+cdef class Lease:
+    cdef readonly object resources, segment, file
+    cdef readonly int64_t size_bytes, next_offset
+    cdef readonly tuple epochs
+    cdef readonly bint has_gaps
+    cdef object on_rebuilt, handle, loaded
+    cdef Index index
+
+    cpdef object open(self)
+    cpdef Index load_index(self, bint wait=*)
+    cpdef object run(self, work)
+    cpdef close(self)

@@ -1,0 +1,35 @@
+from collections.abc import Callable
+from typing import TypeVar
+
+from mq.log.contents import Contents
+from mq.log.disk import File
+from mq.log.index import Index
+from mq.log.resources import Resources
+from mq.log.segment import Segment
+
+_T = TypeVar("_T")
+
+class Lease:
+    """One segment as it was at the planning. What the run had to load is cached afterwards."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        contents: Contents,
+        segment: Segment,
+        on_rebuilt: Callable[[Segment], None],
+    ) -> None: ...
+    @property
+    def segment(self) -> Segment: ...
+    @property
+    def size_bytes(self) -> int: ...
+    @property
+    def next_offset(self) -> int: ...
+    @property
+    def has_gaps(self) -> bool: ...
+    def open(self) -> File: ...
+    def load_index(self, wait: bool = True) -> Index: ...
+    def run(self, work: Callable[[], _T]) -> _T:
+        """Whatever came of the work, it counts only if the segment is still in the log."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,60 @@
+"""A reader's hold on one segment: taken and closed on the loop, used on any thread."""
+
+cimport cython
+
+from mq.log.errors import LogDamaged, ReadStale, WouldBlock, explain
+
+
+@cython.final
+cdef class Lease:
+    def __cinit__(self, resources, contents, segment, on_rebuilt):
+        self.resources = resources
+        self.segment = segment
+        self.size_bytes = segment.size_bytes
+        self.next_offset = segment.next_offset
+        self.epochs = contents.epochs
+        self.has_gaps = contents.has_gaps
+        self.on_rebuilt = on_rebuilt
+        self.handle = resources.files.find(segment)
+        self.file = self.handle.hold().file if self.handle else None
+        self.index = segment.index
+        resources.indexes.touch(segment)
+
+    cpdef object open(self):
+        if self.file is None:
+            self.file = self.segment.open(self.resources.disk)
+        return self.file
+
+    cpdef Index load_index(self, bint wait=True):
+        if self.index is None:
+            if not wait:
+                raise WouldBlock
+            disk = self.resources.disk
+            self.loaded = self.segment.load_index(disk, self.open(), has_gaps=self.has_gaps)
+            self.index = self.loaded[0]
+        return self.index
+
+    cpdef object run(self, work):
+        try:
+            if not self.segment.stale:
+                result = work()
+                if not self.segment.stale:
+                    return result
+        except (OSError, LogDamaged) as error:
+            if not self.segment.stale:
+                raise explain(error, self.segment.folder) from None
+        raise ReadStale
+
+    cpdef close(self):
+        segment = self.segment
+        if self.handle:
+            self.handle.release()
+        elif self.file:
+            self.resources.files.keep(segment, self.file)
+        if self.loaded and segment.index is None and not segment.stale:
+            segment.index, segment.saved_entries = self.loaded
+            if segment.has_unsaved_entries:
+                self.on_rebuilt(segment)
+            else:
+                self.resources.indexes.keep(segment)
+        self.handle = self.file = self.loaded = None

@@ -1,0 +1,153 @@
+"""Reads: planned and closed on the loop, run on any thread.
+
+It is compiled because every reader pays for one for each partition in each reply.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t
+
+from mq.log.index cimport Range
+from mq.log.lease cimport Lease
+from mq.records.batch cimport BatchHeader, verified_header_at
+from mq.records.memory cimport Borrowed, borrow
+
+from collections import namedtuple
+from contextlib import suppress
+from functools import partial
+
+from mq.log.aborted import AbortedBatches
+from mq.log.epochs import epoch_at
+from mq.log.errors import WouldBlock
+from mq.log.index import INTERVAL_BYTES
+from mq.log.segment import follows
+from mq.protocol.errors import CorruptRecord
+from mq.records import HEADER_BYTES, headers, hollow, read_header
+
+Filled = namedtuple("Filled", "length next_offset")
+
+
+@cython.final
+cdef class Read:
+    cdef Lease lease
+    cdef object aborts
+    cdef int64_t offset, below, max_bytes
+    cdef bint has_range
+    cdef Range range
+    cdef int64_t served_start, served_end
+    cdef readonly int64_t size
+
+    def __cinit__(self, Lease lease not None, offset, below, max_bytes, aborts):
+        self.lease, self.aborts = lease, aborts
+        self.offset, self.below, self.max_bytes = offset, below, max_bytes
+        cdef int64_t span = lease.size_bytes
+        cdef int64_t largest_batch_bytes = lease.segment.largest_batch_bytes
+        if lease.index is not None:
+            self._look_up()
+            span = self.range.end - self.range.start
+        self.size = min(span, max(self.max_bytes, largest_batch_bytes))
+
+    def into(self, buffer, bint wait):
+        assert len(buffer) >= self.size
+        return self.lease.run(lambda: self._fill(memoryview(buffer), wait))
+
+    def close(self):
+        segment = self.lease.segment
+        if self.served_end and self.served_start < segment.cold_bytes:
+            write_behind = self.lease.resources.write_behind
+            write_behind.drop_behind_reader(segment, self.served_start, self.served_end)
+        self.lease.close()
+        for held in self.aborts:
+            held.close()
+
+    cdef _look_up(self):
+        self.range = self.lease.load_index().range_of(
+            self.offset, self.below, self.max_bytes, self.lease.size_bytes
+        )
+        self.has_range = True
+
+    cdef _fill(self, buffer, bint wait):
+        if not wait and (not self.has_range or self.lease.file is None):
+            raise WouldBlock
+        if not self.has_range:
+            self._look_up()
+        indexes = [held.run(partial(held.load_index, wait)).aborted for held in self.aborts]
+        cdef int64_t offset = self.range.offset, position = self.range.start
+        if offset < self.offset:
+            offset, position = self._skip_to_batch(offset, position, wait)
+        data = self._read(buffer[: min(self.size, self.range.end - position)], position, wait)
+        filled = self._accept(borrow(data), offset)
+        if filled is None:
+            raise self.lease.segment.damaged(offset, position)
+        length, next_offset = filled
+        self.served_start, self.served_end = position, position + length
+        if indexes and length:
+            served = data[:length]
+            if aborted := AbortedBatches(indexes, read_header(served).base_offset, next_offset):
+                return Filled(_hide_aborted(served, aborted), next_offset)
+        return filled
+
+    cdef _read(self, buffer, position, bint wait):
+        if wait:
+            return buffer[: self.lease.open().read_into(buffer, position)]
+        if self.lease.open().read_cached_into(buffer, position) < len(buffer):
+            raise WouldBlock
+        return buffer
+
+    cdef tuple _skip_to_batch(self, int64_t offset, int64_t start, bint wait):
+        """From an index entry to the wanted batch, trusting base offsets only across gaps."""
+        length = min(INTERVAL_BYTES + HEADER_BYTES, self.range.end - start)
+        window = self._read(memoryview(bytearray(length)), start, wait)
+        cdef Py_ssize_t skipped = 0
+        cdef BatchHeader header
+        cdef int64_t base_offset, next_offset
+        with suppress(CorruptRecord):
+            while skipped < len(window):
+                header = read_header(window, skipped)
+                base_offset = header.base_offset if self.lease.has_gaps else offset
+                next_offset = base_offset + header.last_offset_delta + 1
+                if next_offset > self.offset:
+                    return offset, start + skipped
+                offset = next_offset
+                skipped += header.size
+        raise self.lease.segment.damaged(offset, start + skipped)
+
+    cdef _accept(self, Borrowed data, int64_t offset):
+        """The batches to serve, having checked their CRCs and the two fields outside those."""
+        cdef Lease lease = self.lease
+        cdef Py_ssize_t length = 0
+        cdef int64_t epoch_end = offset
+        cdef BatchHeader header
+        epoch = None
+        while length < data.size:
+            try:
+                header = verified_header_at(data.start + length, data.size - length)
+            except CorruptRecord:
+                break
+            if header.base_offset >= epoch_end:
+                epoch, epoch_end = epoch_at(lease.epochs, header.base_offset, lease.next_offset)
+            if (
+                not follows(header, offset, lease.has_gaps)
+                or header.leader_epoch != epoch
+                or header.next_offset > lease.next_offset
+            ):
+                break
+            if header.next_offset > self.below:
+                return Filled(length, max(self.offset, min(header.base_offset, self.below)))
+            if length and length + header.size > self.max_bytes:
+                break
+            length += header.size
+            offset = header.next_offset
+        return Filled(length, offset) if length else None
+
+
+cdef _hide_aborted(batches, aborted):
+    """Cut aborted batches down to their headers, in place. Return the length that is left."""
+    read = written = 0
+    for header in headers(batches):
+        batch = batches[read : read + header.size]
+        kept = hollow(batch) if header in aborted else batch
+        if written < read or kept is not batch:
+            batches[written : written + len(kept)] = kept
+        read += header.size
+        written += len(kept)
+    return written
