@@ -9,7 +9,7 @@ from mq.log.offline import Finding, Harm, StoredLog, Survey
 
 _MEANINGS = {
     Harm.DAMAGED: "DAMAGED",
-    Harm.TORN_TAIL: "torn tail, never synced, which the next start cuts off",
+    Harm.TORN_TAIL: "torn tail, not known to be synced, which the next start cuts off",
     Harm.REBUILDABLE: "harmless, as the node makes it again",
 }
 _LISTED = 10
@@ -51,7 +51,7 @@ def cost(log: StoredLog, survey: Survey) -> Iterator[str]:
     if log.is_guessed:
         yield (
             "The checkpoint is made again from the batches. If the log once went past offset "
-            f"{survey.end_offset}, nothing shows it, and those offsets will be used again."
+            f"{survey.end_offset}, those records are lost, and their offsets will be used again."
         )
     first = log.segments[0]
     if first.has_snapshot and log.snapshot(first) is None:
@@ -75,6 +75,11 @@ def cost(log: StoredLog, survey: Survey) -> Iterator[str]:
         yield (
             "A retry of a dropped batch is acknowledged, and not stored again. "
             f"Producers that may still retry: {_some(survey.harmed_producers)}."
+        )
+    if ranges and log.label and len(log.label.replicas) > 1:
+        yield (
+            "A replica that has the dropped records keeps them, and one that copies this log "
+            "lacks them, so readers may see them or not, depending on the leader."
         )
     if ranges and log.label and log.label.topic.config.compacts:
         yield "A key whose latest record is dropped goes back to an older value, or to none."

@@ -248,7 +248,10 @@ def _details(built: Rebuilt) -> dict[str, object]:
 
 def _report(built: Rebuilt) -> None:
     show(f"{_summary(built.entry.change)}, from revision {built.entry.change.revision:,} on.")
-    absent = f"{joined(built.missing_nodes)}. A topic that only they hold is left out."
+    absent = (
+        f"{joined(built.missing_nodes)}. A topic that only they hold is left out. "
+        "Make sure that they do not run on the old store."
+    )
     topics = built.entry.change.topics
     for title, lines in (
         (

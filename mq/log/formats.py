@@ -50,7 +50,7 @@ class SegmentSummary(Struct, frozen=True, omit_defaults=True):
 
 
 class Checkpoint(Struct, frozen=True):
-    """A log as of its synced point, which is where the last segment listed here ends."""
+    """A log as of a sync, up to where the last segment listed here ends."""
 
     segments: tuple[SegmentSummary, ...]
     high_watermark: int
@@ -62,6 +62,14 @@ class Checkpoint(Struct, frozen=True):
 
     cutting: bool = False
     """Whatever follows the synced point is being cut off, and must not be recovered."""
+
+
+class SyncedPoint(Struct, frozen=True):
+    """Every batch below `offset` is synced. That is so many bytes into the segment of that base."""
+
+    offset: int
+    base_offset: int
+    size_bytes: int
 
 
 class Origin(Struct, frozen=True):
@@ -113,4 +121,5 @@ class Format(Generic[T]):
 CHECKPOINT = Format("checkpoint", msgspec.json.Decoder(Checkpoint))
 LABEL = Format("label", msgspec.json.Decoder(ReplicaLabel))
 ORIGIN = Format("origin", msgspec.json.Decoder(Origin))
+SYNCED = Format("synced", msgspec.json.Decoder(SyncedPoint))
 SNAPSHOT: Format[ProducerStates] = Format("snapshot", msgspec.json.Decoder(ProducerStates))

@@ -8,6 +8,7 @@ from mq.protocol.metadata import PartitionId
 
 CHECKPOINT = "checkpoint"
 LABEL = "label"
+SYNCED = "synced"
 GAPS = "gaps"
 """An empty file. Without it, a jump in offsets is damage."""
 

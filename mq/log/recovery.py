@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from mq.log import formats, layout
+from mq.log import flushed, formats, layout
 from mq.log.checkpoint import Capture
 from mq.log.contents import Contents
 from mq.log.disk import Disk, replace_file, write_file
@@ -91,17 +91,30 @@ class Recovery:
         contents = Contents(self._folder, checkpoint, has_gaps=layout.GAPS in names)
         contents.was_repaired = layout.REPAIRED in names
         self._check_synced_part(contents)
+        starts = {name: start for name in names if (start := layout.parse_epoch_file(name))}
+        if not checkpoint.cutting:
+            self._read_tail(contents, {offset: epoch for epoch, offset in starts.values()})
+        point, last = flushed.beyond(self._disk, self._folder, checkpoint), contents.active
+        if point and last.next_offset < point.offset:
+            problem = (
+                f"the batch at byte {last.size_bytes} is damaged or missing, "
+                f"and all below offset {point.offset} were synced"
+            )
+            raise LogDamaged.at(last.path, problem, last.next_offset)
         # Nothing above this line changes a file, and nothing below it finds damage.
         self._disk.sync_folder(self._folder)  # A kill may have left the checkpoint's name unsynced.
-        if checkpoint.cutting and contents.active.size_bytes == 0:
-            contents.active.has_snapshot = bool(checkpoint.producers)
-            contents.active.unsaved_snapshot = checkpoint.producers or None
-        starts = {name: start for name in names if (start := layout.parse_epoch_file(name))}
-        epoch_at = {offset: epoch for epoch, offset in starts.values()}
-        self._recover_tail(contents, epoch_at, cutting=checkpoint.cutting)
+        if checkpoint.cutting and last.size_bytes == 0:
+            last.has_snapshot = bool(checkpoint.producers)
+            last.unsaved_snapshot = checkpoint.producers or None
+        for segment in contents.segments[len(checkpoint.segments) - 1 :]:
+            self._cut_tail(segment, is_torn=not checkpoint.cutting)
+        if last.next_offset > contents.saved_end_offset:
+            flushed.note(self._disk, self._folder, flushed.end_of(last))
         kept = {None, *(segment.path.stem for segment in contents.segments)}
         strays = [name for name in names if layout.parse_segment_file(name) not in kept]
         strays += [name for name, start in starts.items() if start not in contents.unsaved_epochs]
+        if checkpoint.cutting and layout.SYNCED in names:
+            strays.append(layout.SYNCED)
         if strays:
             for name in strays:
                 self._trash.throw(self._folder / name)
@@ -126,35 +139,39 @@ class Recovery:
                     )
                     contents.changed = segment.has_unsaved_entries
 
-    def _recover_tail(self, contents: Contents, epoch_at: dict[int, int], *, cutting: bool) -> None:
-        """Keep the whole batches that follow the synced point, from one file to the next."""
+    def _read_tail(self, contents: Contents, epoch_at: dict[int, int]) -> None:
+        """Take in the whole batches that follow the checkpoint, from one file to the next."""
         while self._disk.exists((segment := contents.active).path):
             with closing(self._disk.open(segment.path)) as file:
-                size = file.size()
-                if size > segment.size_bytes and not cutting:
+                if (size := file.size()) > segment.size_bytes:
                     # After a failed fsync the cache can show bytes that the device lacks. Only
                     # whole pages are dropped, so the range begins before the synced point.
                     file.sync()
                     first_page = segment.size_bytes - segment.size_bytes % CHUNK_BYTES
                     file.drop_cached(first_page, size - first_page)
-                    start = (segment.next_offset, segment.size_bytes)
-                    for header, _ in walk(file, *start, size, has_gaps=contents.has_gaps):
-                        if header.leader_epoch != epoch_at.get(
-                            header.base_offset, contents.last_epoch
-                        ):
-                            break
-                        contents.record(header, header.base_offset, header.leader_epoch, None)
-                    if torn_bytes := size - segment.size_bytes:
-                        _logger.warning("%s: cut a torn tail of %d bytes", segment.path, torn_bytes)
-                if size > segment.size_bytes:
-                    file.truncate(segment.size_bytes)
-                file.sync()
-            segment.synced_bytes = segment.size_bytes
-            segment.written_back_bytes = segment.cold_bytes = segment.size_bytes
+                start = (segment.next_offset, segment.size_bytes)
+                for header, _ in walk(file, *start, size, has_gaps=contents.has_gaps):
+                    if header.leader_epoch != epoch_at.get(header.base_offset, contents.last_epoch):
+                        break
+                    contents.record(header, header.base_offset, header.leader_epoch, None)
             successor = layout.segment_file(self._folder, segment.next_offset, layout.BATCHES)
-            if cutting or segment.size_bytes == 0 or not self._disk.exists(successor):
+            if segment.size_bytes == 0 or not self._disk.exists(successor):
                 return
             contents.roll()
+
+    def _cut_tail(self, segment: Segment, *, is_torn: bool) -> None:
+        """Make the file end, durably, where the segment does."""
+        if self._disk.exists(segment.path):
+            with closing(self._disk.open(segment.path)) as file:
+                if extra_bytes := file.size() - segment.size_bytes:
+                    if is_torn:
+                        _logger.warning(
+                            "%s: cut a torn tail of %d bytes", segment.path, extra_bytes
+                        )
+                    file.truncate(segment.size_bytes)
+                file.sync()
+        segment.synced_bytes = segment.size_bytes
+        segment.written_back_bytes = segment.cold_bytes = segment.size_bytes
 
     def _shortened(self, segment: Segment, offset: int, has_gaps: bool) -> SegmentSummary:
         """The segment without the batches that hold `offset` and what follows."""

@@ -9,15 +9,18 @@ from contextlib import closing
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from mq.log import flushed
 from mq.log.caches import Handle
 from mq.log.checkpoint import Capture
 from mq.log.contents import Contents
 from mq.log.errors import explain
+from mq.log.formats import SyncedPoint
 from mq.log.resources import Resources
 from mq.log.segment import Segment
 from mq.log.workers import Lane, Outcome
 from mq.protocol.errors import DiskFull, Error
 from mq.protocol.metadata import PartitionId
+from mq.protocol.settings import TopicConfig
 
 _MAX_UNSAVED_SEGMENTS = 64
 
@@ -26,6 +29,8 @@ class Owner(Protocol):
     id: PartitionId
     high_watermark: int
 
+    @property
+    def config(self) -> TopicConfig: ...
     def fail(self, error: OSError | Error) -> None: ...
 
 
@@ -112,7 +117,7 @@ class Syncer:
             self._may_capture = self._wants_checkpoint = False
             then = partial(self._save, Capture(contents, self._owner.high_watermark))
         job = partial(self._sync_files, unsynced, self.has_new_names)
-        done = partial(self._sync_ended, unsynced, contents.active.next_offset, then)
+        done = partial(self._sync_ended, unsynced, flushed.end_of(contents.active), then)
         self._wants_sync = self.has_new_names = False
         self._resources.workers.submit(job, done, Lane.SYNC)
         return True
@@ -135,7 +140,7 @@ class Syncer:
     def _sync_ended(
         self,
         unsynced: list[_Unsynced],
-        offset: int,
+        point: SyncedPoint,
         then: Callable[[], None] | None,
         outcome: Outcome[None],
     ) -> None:
@@ -154,8 +159,10 @@ class Syncer:
         self._resources.sync_gate.leave()
         if self._wants_sync:
             self.sync()
-        if offset > self.synced_offset and not self._stopped and not self._heir:
-            self.synced_offset = offset
+        if point.offset > self.synced_offset and not self._stopped and not self._heir:
+            if self._owner.config.flush_messages is not None:  # Else a checkpoint is on its way.
+                flushed.note(self._resources.disk, self._contents.folder, point)
+            self.synced_offset = point.offset
             self._on_synced()
 
     def _pass_on(self, capture: Capture) -> None:

@@ -45,7 +45,9 @@ class _Hole:
 class Markers:
     """Is shown a log from its start: each segment, and each batch and hole in it."""
 
-    def __init__(self) -> None:
+    def __init__(self, saved_offset: int) -> None:
+        """No list of aborts goes beyond `saved_offset`."""
+        self._saved_offset = saved_offset
         self.lost: dict[int, LostMarker] = {}
         """By offset."""
 
@@ -95,7 +97,7 @@ class Markers:
         )
 
     def _aborts_in(self, offsets: range) -> dict[int, Transaction] | None:
-        if self._aborted is None:
+        if self._aborted is None or offsets.stop > self._saved_offset:
             return None
         found = self._aborted.overlapping(offsets.start, offsets.stop)
         return {each.marker_offset: each for each in found if each.marker_offset in offsets}

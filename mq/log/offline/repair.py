@@ -21,7 +21,7 @@ from mq.log.offline.markers import LostMarker
 from mq.log.offline.stored import StoredLog
 from mq.log.offline.survey import Survey
 from mq.log.offline.sweep import WINDOW_BYTES, Sound, read_around_errors
-from mq.log.producers import Producers
+from mq.log.producers import Producers, Transaction
 from mq.log.segment import Segment, empty_summary
 from mq.records import BatchBuilder, build_marker, hollow, read_header, set_producer, stamp
 
@@ -43,13 +43,17 @@ def repair(log: StoredLog, survey: Survey) -> Path:
     for segment, successor in itertools.zip_longest(log.segments, log.segments[1:]):
         is_damaged = segment.path in damaged
         lacks_state = any(each and log.snapshot(each) is None for each in (segment, successor))
-        if is_damaged or lacks_state or log.is_guessed:
+        is_unsaved = log.is_guessed or segment.next_offset > log.saved_offset
+        if is_damaged or lacks_state or is_unsaved:
             summaries.append(rewriter.redo(segment, is_damaged))
         else:
             summaries.append(segment.summary)
     checkpoint = structs.replace(log.checkpoint, segments=tuple(summaries))
-    if log.is_guessed:
-        checkpoint = structs.replace(checkpoint, producers=rewriter.producers.snapshot())
+    if log.is_guessed or log.is_extended:
+        producers, ending = rewriter.producers.snapshot(), (*checkpoint.ending, *rewriter.ending)
+        checkpoint = structs.replace(checkpoint, producers=producers, ending=ending)
+    if log.is_guessed and disk.exists(folder / layout.SYNCED):
+        disk.remove(folder / layout.SYNCED)
     if log.has_gaps or any(summary.generation for summary in summaries):
         write_file(disk, folder / layout.GAPS, b"")
     disk.sync_folder(folder)
@@ -68,6 +72,9 @@ class _Rewriter:
         self._markers = markers
         self.producers = Producers({})
         """As of the end of the last segment done, for a next one whose own snapshot is lost."""
+
+        self.ending: list[Transaction] = []
+        """Those that ended after the checkpoint was saved."""
 
     def redo(self, old: Segment, is_damaged: bool) -> SegmentSummary:
         """Write a segment's small files again, and its batches too if some are damaged."""
@@ -104,6 +111,8 @@ class _Rewriter:
                 ended = self.producers.record(header, header.base_offset, None)
                 if ended and header.aborts:
                     new.add_aborted(ended)
+                if ended and ended.marker_offset >= self._log.saved_offset:
+                    self.ending.append(ended)
                 new.add(header, header.next_offset, None)
                 yield batch
 

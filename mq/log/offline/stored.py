@@ -8,12 +8,12 @@ from pathlib import Path
 
 from msgspec import structs
 
-from mq.log import formats, layout
+from mq.log import flushed, formats, layout
 from mq.log.aborted import Aborted
 from mq.log.disk import Disk, File, LocalDisk, LocalFile, read_file
-from mq.log.epochs import Epochs, EpochStart
+from mq.log.epochs import Epochs, EpochStart, epochs_below
 from mq.log.errors import LogDamaged
-from mq.log.formats import Checkpoint, SegmentSummary
+from mq.log.formats import Checkpoint, SegmentSummary, SyncedPoint
 from mq.log.index import ENTRY_BYTES
 from mq.log.offline.sweep import Hole, Sound, Stretch, Sweep
 from mq.log.producers import ProducerStates
@@ -53,15 +53,25 @@ class StoredLog:
             self.checkpoint = formats.CHECKPOINT.load(disk, folder / layout.CHECKPOINT)
         except LogDamaged:
             self.is_guessed = True
-            self.has_gaps |= any(generation for _, generation in self._segment_files())
+            self.has_gaps |= any(generation for _, generation in self._segment_files(only))
             self.checkpoint = self._guess_checkpoint()
+        self.saved_offset = self.checkpoint.segments[-1].next_offset
+        """Producer state and the lists of aborts were saved up to here."""
+
+        self._last_saved_base = self.checkpoint.segments[-1].base_offset
+        self.epochs = self.checkpoint.epochs + self._vouched_epochs()
+        if not self.is_guessed and (point := flushed.beyond(disk, folder, self.checkpoint)):
+            self.checkpoint = self._extend_checkpoint(point)
         self._all = [Segment(folder, summary) for summary in self.checkpoint.segments]
         # A segment that was rewritten has gaps, even if the file that says so is lost.
         self.has_gaps |= any(each.generation for each in self._all)
         self.segments = [each for each in self._all if only in (None, each.path.name)]
         """What was synced. `tail` has the rest."""
 
-        self.epochs = self.checkpoint.epochs + self._vouched_epochs()
+    @property
+    def is_extended(self) -> bool:
+        """Whether later syncs are known, so that `checkpoint` reaches further than its file."""
+        return self.checkpoint.segments[-1].next_offset > self.saved_offset
 
     @property
     def is_cut_short(self) -> bool:
@@ -79,7 +89,7 @@ class StoredLog:
         if self.disk.exists(segment.path):
             stretch = Stretch(0, segment.size_bytes, *offsets, self.epochs, self.has_gaps)
             yield from self._sweep(segment.path, stretch)
-        elif segment.size_bytes:
+        elif range(*offsets):
             yield Hole(0, segment.size_bytes, range(*offsets), "the file is missing")
 
     def tail(self) -> Iterator[tuple[Path, Sound | Hole]]:
@@ -106,7 +116,8 @@ class StoredLog:
         """Producer state as of the segment's start, unless that is lost."""
         if self.checkpoint.cutting and not segment.size_bytes:
             return self.checkpoint.producers
-        if self.is_guessed and not segment.has_snapshot:
+        is_unlisted = self.is_guessed or segment.base_offset > self._last_saved_base
+        if is_unlisted and not segment.has_snapshot:
             return None
         with suppress(LogDamaged):
             return segment.load_snapshot(self.disk)
@@ -134,16 +145,28 @@ class StoredLog:
     def _vouched_epochs(self) -> Epochs:
         """Those that began after the checkpoint, of which each has a file."""
         starts = filter(None, map(layout.parse_epoch_file, self._names))
-        synced = self._all[-1].next_offset
-        by_offset = {start.offset: start for start in starts if start.offset >= synced}
+        by_offset = {start.offset: start for start in starts if start.offset >= self.saved_offset}
         return tuple(by_offset[offset] for offset in sorted(by_offset))
+
+    def _extend_checkpoint(self, point: SyncedPoint) -> Checkpoint:
+        """With the later segments and epochs. Its producers stay as of `saved_offset`."""
+        *full, last = self.checkpoint.segments
+        bases = {base for base, generation in self._segment_files() if not generation}
+        for base in sorted(bases | {point.base_offset}):
+            if last.base_offset < base <= point.base_offset:
+                size = max(last.size_bytes, self.size_of(Segment(self.folder, last).path))
+                full.append(structs.replace(last, next_offset=base, size_bytes=size))
+                last = empty_summary(base, has_snapshot=False)
+        last = structs.replace(last, next_offset=point.offset, size_bytes=point.size_bytes)
+        epochs = epochs_below(self.epochs, point.offset)
+        return structs.replace(self.checkpoint, segments=(*full, last), epochs=epochs)
 
     def _guess_checkpoint(self) -> Checkpoint:
         """Every byte counts as synced. Of two files that overlap, compaction may not have finished
         the later generation, while the earlier stays whole until it has."""
         summaries: list[SegmentSummary] = []
         epochs: list[EpochStart] = []
-        for base, generation in self._segment_files():
+        for base, generation in self._segment_files(self.only):
             path = layout.segment_file(self.folder, base, layout.BATCHES, generation)
             if summaries and base < max(summaries[-1].next_offset, summaries[-1].base_offset + 1):
                 continue
@@ -164,14 +187,14 @@ class StoredLog:
             epochs[:1] = [EpochStart(epochs[0].epoch if epochs else 0, start)]
         return Checkpoint(tuple(summaries), start, tuple(epochs), {})
 
-    def _segment_files(self) -> list[tuple[int, int]]:
+    def _segment_files(self, only: str | None = None) -> list[tuple[int, int]]:
         """Base offsets and generations. An empty segment may have nothing but its snapshot."""
         parsed = [(layout.parse_segment_file(name), name) for name in self._names]
         files = {
             suffix: sorted(
                 (int(stem[:20]), int(stem[21:] or 0))
                 for stem, name in parsed
-                if stem and name.endswith(suffix) and self.only in (None, name)
+                if stem and name.endswith(suffix) and only in (None, name)
             )
             for suffix in (layout.BATCHES, layout.PRODUCERS)
         }

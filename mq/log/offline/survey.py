@@ -70,13 +70,11 @@ def survey(log: StoredLog) -> Survey:
     listed = log.segments or [Segment(log.folder, log.checkpoint.segments[-1])]
     start = listed[0].base_offset if log.segments else listed[0].next_offset
     synced = None if log.is_guessed else log.checkpoint.segments[-1].next_offset
-    result, markers = Survey(start, listed[-1].next_offset, synced), Markers()
+    result, markers = Survey(start, listed[-1].next_offset, synced), Markers(log.saved_offset)
     if log.only is None:
         result.findings += _check_folder(log)
     for segment in log.segments:
         _check_segment(log, segment, result, markers)
-    if log.only is None and not log.is_guessed:
-        markers.compare(log.checkpoint.producers)
     for path, piece in log.tail():
         if isinstance(piece, Sound):
             _count(piece, result)
@@ -85,7 +83,8 @@ def survey(log: StoredLog) -> Survey:
             result.findings.append(finding_of(Harm.TORN_TAIL, path, piece))
     result.lost_markers = sorted(markers.lost.values(), key=lambda marker: marker.offset)
     result.harmed_transactions = list(markers.harmed)
-    lost = [finding.offsets for finding in result.damage]
+    # The repair of an extended log replays its producers, which forgets the dropped batches.
+    lost = [] if log.is_extended else [finding.offsets for finding in result.damage]
     result.harmed_producers = [
         id
         for id, state in log.checkpoint.producers.items()
@@ -123,6 +122,9 @@ def _check_segment(log: StoredLog, segment: Segment, result: Survey, markers: Ma
         else:
             markers.hole(piece.offsets)
             result.findings.append(finding_of(Harm.DAMAGED, segment.path, piece))
+        reached = piece.header.next_offset if isinstance(piece, Sound) else piece.offsets.stop
+        if reached == log.saved_offset and not log.is_guessed:
+            markers.compare(log.checkpoint.producers)
 
 
 def _count(sound: Sound, result: Survey) -> None:
