@@ -23,7 +23,7 @@ COLD_KAFKA_SECONDS = {1: 20.0, 3: 50.0}
 """More warm-up in a Kafka cluster's first run, by its number of nodes."""
 
 _KAFKA_START_SECONDS = {1: 5.0, 3: 15.0}
-_OVERHEAD_SECONDS = {System.MQ: 3.0, System.BARE: 2.0, System.NATS: 3.0, System.KAFKA: 5.0}
+_OVERHEAD_SECONDS = {System.MQ: 4.0, System.BARE: 2.0, System.NATS: 3.0, System.KAFKA: 5.0}
 _FILL_BYTES_PER_SECOND = 500e6
 
 

@@ -52,11 +52,11 @@ JAVA_WAITING = KAFKA_DURABILITY | {"linger.ms": "0"}
 
 CONFLUENT_INGEST = KAFKA_DURABILITY | {
     "batch.size": "1000000",
-    "linger.ms": "10",
+    "linger.ms": "50",
     "queue.buffering.max.kbytes": "65536",
     "socket.nagle.disable": "true",
 }
-CONFLUENT_KEYED = CONFLUENT_INGEST | {"linger.ms": "50", "partitioner": "murmur2_random"}
+CONFLUENT_KEYED = CONFLUENT_INGEST | {"linger.ms": "100", "partitioner": "murmur2_random"}
 
 JNATS = {"unacknowledged": "4096", "buffer.bytes": "1048576"}
 

@@ -9,7 +9,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethod
 from perf.cell import System
 from perf.report.tables import COMPARISONS
 from perf.results import Results
-from perf.scenarios import CURVE_FRACTIONS, KAFKA_PEAKS, curve_point
+from perf.scenarios import CELLS, CURVE_FRACTIONS, KAFKA_PEAKS, curve_point
 
 _COLOURS = {
     System.MQ: "#0072b2",
@@ -17,6 +17,7 @@ _COLOURS = {
     System.NATS: "#009e73",
     System.BARE: "#999999",
 }
+_POINTS = [name for name, cell in CELLS.items() if cell.share]
 _MQ_PEAKS = {1: ("mq",), 3: ("mq-3",)}
 
 
@@ -49,6 +50,9 @@ def latency(results: Results, file: Path) -> None:
                 axes.axvline(
                     max(rates), color=_COLOURS[system], ls=":", label=f"{system}, peak ingest"
                 )
+        axes.set_ylim(
+            1, 1.3 * max([50, *(p99.highest for c in _POINTS if (p99 := results.p99(c)))])
+        )
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))

@@ -70,8 +70,8 @@ def test_workers_that_wake_after_the_end_still_have_something_to_report(cluster,
     with mq.Admin(cluster.servers) as admin:
         admin.create_topic(name := topic())
     long_ago = time.monotonic() - 60
-    produced = Producing(Job("producer", 0, settings, cluster.servers, name)).run(long_ago)
-    consumed = Rereading(Job("consumer", 0, settings, cluster.servers, name)).run(long_ago)
+    produced = Producing(Job("producer", 0, settings, cluster.servers, None, name)).run(long_ago)
+    consumed = Rereading(Job("consumer", 0, settings, cluster.servers, None, name)).run(long_ago)
     assert (produced.messages, consumed.messages) == (10, 10 + WARM_UP_MESSAGES)
 
 
@@ -103,3 +103,20 @@ def test_it_refuses_to_start_without_the_disk_space(tmp_path):
 def test_settings_that_cannot_work_are_refused(fields, reason):
     with pytest.raises(mq.InvalidConfig, match=reason):
         Settings(**fields)
+
+
+def test_each_group_reads_every_message_over_the_path_that_was_asked_for(cluster):
+    settings = Settings(
+        workload=Workload.BOTH,
+        servers=cluster.servers,
+        duration_seconds=0.2,
+        rate=500,
+        group="after",
+        groups=2,
+        transport="tcp",
+        read_back=False,
+    )
+    report = run(settings)
+    assert (report.produced.messages, report.consumed.messages) == (100, 200)
+    assert report.transports == ("tcp",)
+    assert (report.check.read_back, report.check.problems) == (0, ())
