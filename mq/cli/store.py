@@ -1,7 +1,7 @@
 """`mq store`: moves the cluster's metadata to another store, or makes it again from the disks."""
 
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from random import SystemRandom
@@ -143,6 +143,8 @@ def inventory(
 ) -> None:
     """Describe a stopped node's folder in a small file, for a rebuild on another machine."""
     found = stopped.take_inventory(data_dir)
+    if output.is_file() and output.stat().st_size:
+        _check_replaceable(output, found)
     output.write_bytes(INVENTORY.encode(found))
     replicas = counted(len(found.copies), "replica")
     say(f"{output} describes node {found.node_id}: {replicas}, as of revision {found.revision}.")
@@ -220,6 +222,16 @@ def _read(path: Path) -> Inventory:
         raise InvalidConfig(
             f"{path} is no sound inventory: {error}. `mq store inventory` makes one."
         ) from None
+
+
+def _check_replaceable(path: Path, new: Inventory) -> None:
+    with suppress(InvalidConfig):
+        old = _read(path)
+        if (old.cluster_id, old.node_id) == (new.cluster_id, new.node_id):
+            return
+    raise InvalidConfig(
+        f"{path} exists, and is no earlier inventory of node {new.node_id}. Name another file."
+    )
 
 
 def _counts(change: Change) -> dict[str, object]:

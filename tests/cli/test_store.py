@@ -80,7 +80,10 @@ def test_a_rebuilt_store_has_all_that_was_acknowledged_while_a_node_was_away(tmp
         for file in cluster.folder.glob("store.db*"):
             file.unlink()
 
-        assert mq(*inventory).code == 0
+        assert mq(*inventory).code == mq(*inventory).code == 0
+        for taken in (tmp_path / "inventory", cluster.data_dir(second) / "node.json"):
+            overwrite = mq("store", "inventory", cluster.data_dir(second), taken)
+            assert "Name another file" in overwrite.refusal(2)
         rebuild = ["store", "rebuild", "--to", f"sqlite:{cluster.folder}/store.db", "-y", "--json"]
         rebuild += [tmp_path / "inventory", cluster.data_dir(away)]
         refused = mq(*rebuild)
