@@ -19,14 +19,12 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
-import zmq
-
+from mq.aio.contexts import Contexts
 from mq.aio.fast_path import Turn
 from mq.client.links import Links
 from mq.client.session import Operation, Session, Task
 from mq.client.signals import uninterrupted
 from mq.protocol.errors import ClientClosed, Error
-from mq.transport.sockets import Context
 
 log = logging.getLogger("mq")
 
@@ -36,8 +34,7 @@ _CLOSED = "This client is closed. Make a new one."
 
 _running: set["Driver"] = set()
 
-_idle_contexts: list[Context] = []
-"""They are used again, never ended: that would wait for ZeroMQ's thread, which resolves names."""
+_contexts = Contexts()
 
 
 class Driver:
@@ -134,11 +131,7 @@ class Driver:
                 self._end(_CLOSED)
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> None:
-        try:
-            self._context = _idle_contexts.pop()
-        except IndexError:
-            self._context = zmq.Context()
-        self._links = Links(self.session, self._context)
+        self._links = Links(self.session, _contexts.take(self.session.servers))
         loop.add_reader(self._links.fileno(), self._serve)
         self._loop = loop
         _running.add(self)
@@ -207,7 +200,7 @@ class Driver:
             self._timer.cancel()
         self.session.abort(ClientClosed(reason))
         self._links.close()
-        _idle_contexts.append(self._context)
+        _contexts.give_back(self.session.servers)
         _running.discard(self)
         self._has_ended.set()
         self.run_callbacks()
@@ -244,12 +237,13 @@ _inherited: list[object] = []
 
 
 def _after_fork() -> None:
-    _inherited.extend([*_running, *_idle_contexts])
+    global _contexts
+    _inherited.extend([*_running, _contexts])
+    _contexts = Contexts()
     for driver in _running:
         driver._ended = "This client was in use before a fork. Make a new one in the child."
         driver.turn.end()
     _running.clear()
-    _idle_contexts.clear()
 
 
 @atexit.register

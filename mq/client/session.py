@@ -79,6 +79,7 @@ class Part(Protocol):
 
 class Session:
     def __init__(self, servers: Sequence[Address], timeout: float, random: Random) -> None:
+        self.servers = frozenset(servers)
         self.timeout = timeout
         self.random = random
         self.key: Key | None = None
