@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from mq import Admin, ClusterDescription, CoordinatorStatus, MoveStatus, NodeInfo
-from mq.cli import drain, elect, moves, plans
+from mq.cli import drain, elect, moves, relocation
 from mq.cli.health import Diagnosis, Verdict, diagnose
 from mq.cli.options import Json, Servers, Timeout, contact_seconds
 from mq.cli.output import counted, respelled, say, show, show_json, show_table
@@ -106,7 +106,7 @@ def _rows_about(moving: MoveStatus | None, servers: str | None) -> list[tuple[st
         return []
     rows = [("Moving", f"{counted(len(moving.moves), 'partition')}: see `mq cluster moves`")]
     if moving.plan and moving.plan.state is PlanState.RUNNING:
-        rows.insert(0, ("Plan", f"The {plans.summary(moving.plan)}"))
+        rows.insert(0, ("Plan", f"The {relocation.summary(moving.plan)}"))
     rows += (("Held up", obstacle) for obstacle in moving.obstacles)
     return [(name, respelled(text, servers)) for name, text in rows]
 

@@ -8,8 +8,8 @@ import typer
 from mq import Admin, ClusterDescription, Handover
 from mq.cli.options import Json, Servers, Timeout, connect
 from mq.cli.output import command, counted, say, show_json, show_table
-from mq.cli.plans import DryRun, NoWait, interruptible
 from mq.cli.progress import Step, progress
+from mq.cli.relocation import DryRun, NoWait, interruptible
 from mq.protocol.errors import Error
 
 app = typer.Typer()

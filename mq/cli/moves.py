@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from mq import MoveStatus
-from mq.cli import plans
+from mq.cli import relocation
 from mq.cli.options import Json, Servers, Timeout, Yes, connect, parse_numbers
 from mq.cli.output import approximate_bytes, joined, respelled, say, show, show_json, show_table
-from mq.cli.plans import DryRun, NoWait, Options, Throttle
+from mq.cli.relocation import DryRun, NoWait, Options, Throttle
 from mq.client import arguments
 from mq.protocol.errors import Error
 from mq.protocol.moves import Rebalance, RemoveNodes
@@ -29,7 +29,7 @@ def rebalance(
     """Even out replicas and leaders, as after adding a node."""
     options = Options(throttle, dry_run, no_wait, True, servers, as_json)
     with connect(servers, timeout) as admin:
-        plans.carry_out(admin, Rebalance(), admin.rebalance, options)
+        relocation.carry_out(admin, Rebalance(), admin.rebalance, options)
 
 
 @app.command()
@@ -48,7 +48,9 @@ def remove(
     options = Options(throttle, dry_run, no_wait, yes, servers, as_json)
     question = f"Remove node{'s' * (len(goal.nodes) > 1)} {joined(goal.nodes)} for good?"
     with connect(servers, timeout) as admin:
-        plans.carry_out(admin, goal, partial(admin.remove_nodes, goal.nodes), options, question)
+        relocation.carry_out(
+            admin, goal, partial(admin.remove_nodes, goal.nodes), options, question
+        )
 
 
 @app.command()
@@ -64,11 +66,11 @@ def moves(
         follows = wait and not status.at_rest
         before = status.plan
         if follows:
-            status = plans.follow(admin, lambda status: status.at_rest, servers)
+            status = relocation.follow(admin, lambda status: status.at_rest, servers)
     if as_json:
         show_json(status)
     if follows and status.plan and status.plan != before:
-        plans.conclude(status.plan)
+        relocation.conclude(status.plan)
     elif not as_json:
         _show(status, servers)
 
@@ -92,7 +94,7 @@ def throttle(
     if as_json:
         show_json({"throttle": limit})
     else:
-        say(f"The throttle is now {plans.rate(limit)}.")
+        say(f"The throttle is now {relocation.rate(limit)}.")
 
 
 @app.command()
@@ -103,12 +105,12 @@ def cancel(servers: Servers = None, timeout: Timeout = None, as_json: Json = Fal
     if as_json:
         show_json(plan)
     else:
-        say(f"The {plans.summary(plan)}." if plan else "No plan is running.")
+        say(f"The {relocation.summary(plan)}." if plan else "No plan is running.")
 
 
 def _show(status: MoveStatus, servers: str | None) -> None:
     if status.plan:
-        show(f"The {plans.summary(status.plan)}.")
+        show(f"The {relocation.summary(status.plan)}.")
     if not status.moves:
         show("No replica is moving.")
     rows = [

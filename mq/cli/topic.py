@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mq import TopicDescription
-from mq.cli import plans
+from mq.cli import relocation
 from mq.cli.options import Config, Json, Servers, Timeout, Yes, connect, parse_numbers, parse_pairs
 from mq.cli.output import (
     approximate_bytes,
@@ -19,7 +19,7 @@ from mq.cli.output import (
     show_json,
     show_table,
 )
-from mq.cli.plans import DryRun, NoWait, Options, Throttle
+from mq.cli.relocation import DryRun, NoWait, Options, Throttle
 from mq.protocol.errors import InvalidConfig, UnknownTopic
 from mq.protocol.metadata import is_internal
 from mq.protocol.moves import DEFAULT_THROTTLE, SetReplicas
@@ -241,7 +241,7 @@ def _set_replicas(name: str, replicas: int, options: Options, timeout: float | N
         if replicas == 2 and topic and topic.config["min.insync.replicas"] != 1:
             say(_TWO_REPLICAS)
         start = partial(admin.set_replicas, name, replicas)
-        plans.carry_out(admin, SetReplicas(name, replicas), start, options, question)
+        relocation.carry_out(admin, SetReplicas(name, replicas), start, options, question)
 
 
 def _replica_count(topic: TopicDescription) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from mq.client import arguments, moves
+from mq.client import arguments, move_operations
 from mq.client.arguments import topic_name, whole
 from mq.client.session import Operation, Session
 from mq.protocol.errors import InvalidConfig
@@ -34,12 +34,12 @@ class MoveCalls:
         node would leave a partition below its minimum ISR.
         """
         request = DrainNode(whole("node", node, 0), bool(force), bool(dry_run))
-        return list((yield from moves.ask(self._session, request)))
+        return list((yield from move_operations.ask(self._session, request)))
 
     def undrain_node(self, node: int, *, dry_run: bool = False) -> Operation[list[Handover]]:
         """Let a node lead again: at once where it is in sync, and elsewhere when it is."""
         request = UndrainNode(whole("node", node, 0), bool(dry_run))
-        return list((yield from moves.ask(self._session, request)))
+        return list((yield from move_operations.ask(self._session, request)))
 
     def rebalance(
         self, *, throttle: int | str | None = DEFAULT_THROTTLE, dry_run: bool = False
@@ -50,7 +50,9 @@ class MoveCalls:
         number, a size such as "50MiB", or `None` for no limit. If this plan is running already,
         it keeps its throttle, and what it has left is returned.
         """
-        return moves.start(self._session, Rebalance(), arguments.throttle(throttle), bool(dry_run))
+        return move_operations.start(
+            self._session, Rebalance(), arguments.throttle(throttle), bool(dry_run)
+        )
 
     def remove_nodes(
         self,
@@ -68,7 +70,9 @@ class MoveCalls:
         if not ids:
             raise InvalidConfig("`nodes` is empty. Name a node to remove.")
         goal = RemoveNodes(tuple(ids))
-        return moves.start(self._session, goal, arguments.throttle(throttle), bool(dry_run))
+        return move_operations.start(
+            self._session, goal, arguments.throttle(throttle), bool(dry_run)
+        )
 
     def set_replicas(
         self,
@@ -80,23 +84,25 @@ class MoveCalls:
     ) -> Operation[list[Move]]:
         """Begin to give each partition of a topic this many replicas. Otherwise as `rebalance`."""
         goal = SetReplicas(topic_name(topic), whole("replicas", replicas, 1))
-        return moves.start(self._session, goal, arguments.throttle(throttle), bool(dry_run))
+        return move_operations.start(
+            self._session, goal, arguments.throttle(throttle), bool(dry_run)
+        )
 
     def describe_moves(self) -> Operation[MoveStatus]:
         """How far the latest plan has come, the moves under way, and what holds them up."""
-        return moves.ask(self._session, DescribeMoves())
+        return move_operations.ask(self._session, DescribeMoves())
 
     def wait_for_moves(self, timeout: float | None = None) -> Operation[MoveStatus]:
         """Return once no plan runs and no replica moves, or raise `TimedOut` while they go on."""
-        return moves.wait(self._session, arguments.wait_seconds(timeout))
+        return move_operations.wait(self._session, arguments.wait_seconds(timeout))
 
     def throttle_moves(self, throttle: int | str | None) -> Operation[None]:
         """Change the throttle of the running plan, and of every move under way."""
-        yield from moves.ask(self._session, ThrottleMoves(arguments.throttle(throttle)))
+        yield from move_operations.ask(self._session, ThrottleMoves(arguments.throttle(throttle)))
 
     def cancel_plan(self) -> Operation[PlanProgress | None]:
         """End the running plan, if there is one, and return how far it came.
 
         Moves under way are undone, and finished ones stay.
         """
-        return moves.cancel(self._session)
+        return move_operations.cancel(self._session)

@@ -83,7 +83,7 @@ class Term:
         return self._turn.now - self._ledger.written_at < CONFIDENT_SECONDS
 
     def describe_moves(self) -> MoveStatus:
-        return progress.describe(self.state, self._reports, self._scheduler.awaited_nodes())
+        return progress.describe(self.state, self._reports)
 
     def receive(self, peer: bytes, message: ToCoordinator) -> None:
         if isinstance(message, Register):
@@ -226,7 +226,7 @@ class Term:
         for partition in change.partitions:
             self._schedule_return(partition)
         self._publisher.publish(change)
-        self._internal.follow(change)
+        self._internal.follow(entry)
         self._scheduler.follow(entry)
         self.groups.follow(change)
         self.transactions.follow(change)

@@ -6,8 +6,8 @@ from random import Random
 from mq.coordinator import partitions, principals, topics
 from mq.coordinator.draft import Draft
 from mq.coordinator.effects import Result
-from mq.coordinator.moves import drain, plans
-from mq.coordinator.moves.partition import IsDropping, move
+from mq.coordinator.moves import drain, lifecycle
+from mq.coordinator.moves.single import IsDropping, move
 from mq.coordinator.reports import Reports
 from mq.protocol.access import AccessChange
 from mq.protocol.control import (
@@ -51,11 +51,11 @@ def decide(
         case MoveReplicas():
             move(draft, request, is_dropping)
         case StartPlan():
-            result = yield from plans.start(draft, request)
+            result = yield from lifecycle.start(draft, request)
         case CancelPlan():
-            yield from plans.cancel(draft, request)
+            yield from lifecycle.cancel(draft, request)
         case ThrottleMoves():
-            plans.throttle(draft, request)
+            lifecycle.throttle(draft, request)
         case DrainNode():
             result = drain.drain(draft, request)
         case UndrainNode():

@@ -7,10 +7,11 @@ from random import Random
 from mq.coordinator import topics
 from mq.coordinator.draft import Draft
 from mq.coordinator.effects import Log, Turn
-from mq.coordinator.moves.partition import IsDropping, move
+from mq.coordinator.moves.single import IsDropping, move
+from mq.coordinator.state import Entry
 from mq.protocol.control import MoveReplicas
 from mq.protocol.errors import Busy, Error
-from mq.protocol.metadata import Change, PartitionId, Topic
+from mq.protocol.metadata import PartitionId, Topic
 from mq.protocol.settings import UNLIMITED, TopicConfig
 
 OFFSETS = "__offsets"
@@ -41,8 +42,8 @@ class InternalTopics:
             self._wanted.add(name)
             self.due = -math.inf
 
-    def follow(self, change: Change) -> None:
-        if change.nodes:
+    def follow(self, entry: Entry) -> None:
+        if entry.change.nodes or entry.plan:  # A cancelled plan may have undone a topic's growth.
             self.due = -math.inf
 
     def decide(self, draft: Draft) -> bool:

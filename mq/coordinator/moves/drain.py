@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from mq.coordinator import partitions
 from mq.coordinator.draft import Draft
-from mq.coordinator.moves.partition import find_node
+from mq.coordinator.moves.single import find_node
 from mq.protocol.errors import Error
 from mq.protocol.moves import DrainNode, Handover, UndrainNode
 

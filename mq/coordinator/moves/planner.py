@@ -10,7 +10,7 @@ from mq.coordinator import topics
 from mq.coordinator.draft import Draft
 from mq.coordinator.moves.layout import Layout
 from mq.coordinator.moves.levelling import level_leaders, level_replicas
-from mq.coordinator.moves.partition import find_node
+from mq.coordinator.moves.single import find_node
 from mq.protocol.errors import Error, InvalidConfig, UnknownTopic
 from mq.protocol.metadata import Partition, PartitionId
 from mq.protocol.moves import Goal, Rebalance, RemoveNodes, SetReplicas
@@ -127,19 +127,22 @@ def _set_replicas(draft: Draft, layout: Layout, goal: SetReplicas) -> Iterator[N
         while len(target) < wanted:
             target = (*target, _find_taker(draft, layout, partition, target))
         while len(target) > wanted:
-            dropped = _most_dispensable(layout, partition, target)
+            dropped = _most_dispensable(draft, layout, partition, target)
             target = tuple(node_id for node_id in target if node_id != dropped)
         layout.set(number, target)
         yield
     yield from level_replicas(layout, only_new=True)
 
 
-def _most_dispensable(layout: Layout, partition: Partition, target: tuple[int, ...]) -> int:
+def _most_dispensable(
+    draft: Draft, layout: Layout, partition: Partition, target: tuple[int, ...]
+) -> int:
     copies = layout.copies_by_rack(target)
     return max(
         target,
         key=lambda node_id: (
             node_id not in partition.isr,
+            draft.nodes[node_id].drained,
             node_id != target[0],
             copies[layout.rack_of[node_id]],
             layout.replica_counts[node_id],

@@ -1,8 +1,8 @@
 """Tells how far the moves have come, and why any stands still."""
 
-from collections.abc import Iterable
 from itertools import islice
 
+from mq.coordinator.moves.single import added_by
 from mq.coordinator.reports import Reports
 from mq.coordinator.state import State
 from mq.protocol.metadata import Partition
@@ -13,13 +13,12 @@ MAX_LISTED_MOVES = 5000
 _MAX_OBSTACLES = 10
 
 
-def describe(state: State, reports: Reports, awaited_nodes: Iterable[int]) -> MoveStatus:
-    """`awaited_nodes` are those that the plan has yet to begin copying to."""
+def describe(state: State, reports: Reports) -> MoveStatus:
     view, plan = state.view, state.plan
     moving = (view.partitions[each] for each in islice(state.moving, MAX_LISTED_MOVES))
     moves = tuple(_describe_move(state, each, reports.copies.get(each.id)) for each in moving)
     obstacles = dict.fromkeys(move.obstacle for move in moves)
-    for node_id in awaited_nodes:
+    for node_id in _awaited_nodes(state):
         if not view.nodes[node_id].alive:
             obstacles[_down(node_id)] = None
         elif view.nodes[node_id].drained:
@@ -32,6 +31,14 @@ def describe(state: State, reports: Reports, awaited_nodes: Iterable[int]) -> Mo
             plan.id, str(plan.goal), plan.state, plan.moves, done, plan.throttle
         )
     return MoveStatus(progress, moves, tuple(islice(filter(None, obstacles), _MAX_OBSTACLES)))
+
+
+def _awaited_nodes(state: State) -> list[int]:
+    """Those that the plan has yet to begin copying to. In the end only stuck moves are left."""
+    awaited: set[int] = set()
+    for each in islice(state.planned, MAX_LISTED_MOVES):
+        awaited.update(added_by(state.notes[each].planned, state.view.partitions[each]))
+    return sorted(awaited)
 
 
 def _describe_move(state: State, partition: Partition, copy: CopyProgress | None) -> MoveProgress:

@@ -11,8 +11,8 @@ from itertools import islice
 from mq.coordinator import placement
 from mq.coordinator.draft import Draft
 from mq.coordinator.effects import Turn
-from mq.coordinator.moves import plans
-from mq.coordinator.moves.partition import IsDropping, added_by, begin, objection
+from mq.coordinator.moves import lifecycle
+from mq.coordinator.moves.single import IsDropping, added_by, begin, objection
 from mq.coordinator.state import Entry, Notes, State
 from mq.protocol.metadata import Partition, PartitionId
 
@@ -48,10 +48,6 @@ class Scheduler:
         else:
             self._queues.clear()
 
-    def awaited_nodes(self) -> list[int]:
-        """Those that the waiting moves will copy to."""
-        return sorted(node_id for first_added in self._queues for node_id in first_added)
-
     def decide(self, draft: Draft) -> None:
         plan = self._state.running_plan
         if plan is None:
@@ -75,7 +71,7 @@ class Scheduler:
                     queue[each] = None
             if not queue:
                 del self._queues[first_added]
-        plans.finish(draft, self._is_dropping)
+        lifecycle.finish(draft, self._is_dropping)
 
     def _enqueue(self, written: Iterable[Notes]) -> None:
         for notes in filter(_waits, written):

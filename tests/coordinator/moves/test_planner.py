@@ -7,7 +7,7 @@ import pytest
 
 from mq.coordinator import isr, partitions, placement, topics
 from mq.coordinator.draft import Draft
-from mq.coordinator.moves import partition, planner
+from mq.coordinator.moves import planner, single
 from mq.coordinator.reports import Reports
 from mq.coordinator.state import State
 from mq.protocol.control import CreateTopic
@@ -48,10 +48,8 @@ class Model:
         for first in range(0, len(moves), 4):
             for each, target in moves[first : first + 4]:
                 draft = Draft(self.state, 0)
-                copies += len(partition.added_by(target, draft.partition(each)))
-                partition.begin(
-                    draft, draft.partition(each), target, 1, placement.Slots(self.state)
-                )
+                copies += len(single.added_by(target, draft.partition(each)))
+                single.begin(draft, draft.partition(each), target, 1, placement.Slots(self.state))
                 self._store(draft)
             draft = Draft(self.state, 0)
             for moving in map(draft.partition, self.state.moving):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from mq.coordinator import nodes
 from mq.coordinator.draft import Draft
-from mq.coordinator.moves import partition, planner
+from mq.coordinator.moves import planner, single
 from mq.coordinator.state import Plan
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
@@ -38,7 +38,7 @@ def start(draft: Draft, request: StartPlan) -> Generator[None, None, tuple[Move,
     return (yield from _describe(draft, targets))
 
 
-def finish(draft: Draft, is_dropping: partition.IsDropping) -> None:
+def finish(draft: Draft, is_dropping: single.IsDropping) -> None:
     """End the running plan if all its moves have ended. A live node first deletes its copies."""
     plan = draft.state.running_plan
     if plan is None or draft.state.planned:
@@ -60,7 +60,7 @@ def cancel(draft: Draft, request: CancelPlan) -> Generator[None, None, None]:
         notes = draft.notes(partition_id)
         draft.put_notes(replace(notes, planned=()))
         if notes.target == notes.planned:
-            partition.call_off(draft, draft.partition(partition_id))
+            single.call_off(draft, draft.partition(partition_id))
         yield
     draft.plan = replace(plan, state=PlanState.CANCELLED, cancelled=len(draft.state.planned))
     _mark_leaving(draft, plan, removing=False)

@@ -287,3 +287,38 @@ def test_a_node_paused_through_a_takeover_gets_no_replica_back_until_it_has_drop
     rig.hosts[4].settles = True
     rig.run(0.5)
     rig.ask(MoveReplicas(p, (2, 3, 4)))
+
+
+def test_an_internal_topic_grows_again_after_a_cancelled_plan_has_undone_that():
+    rig = Rig(1)
+    offsets = offsets_partition(rig)
+    grow(rig, 2, 3)
+    rig.until(lambda: len(rig[offsets].replicas) == 3)
+    start(rig, Rebalance())
+    cancel(rig)
+    rig.run(3)
+    finish(rig)
+    assert (len(rig[offsets].isr), rig[offsets].min_isr) == (3, 2)
+
+
+@pytest.mark.parametrize("drained", [2, 3])
+def test_every_node_that_a_waiting_move_adds_is_named_if_it_holds_that_up(drained):
+    rig = Rig(1)
+    topic = rig.create(COPIES_PER_NODE // 2 + 1, 1)
+    grow(rig, 2, 3)
+    start(rig, SetReplicas(topic.name, 3))
+    rig.ask(DrainNode(drained))
+    catch_up(rig)
+    rig.run(1)
+    (obstacle,) = status(rig).obstacles
+    assert f"undrain {drained}" in obstacle
+
+
+@pytest.mark.parametrize("drained", [1, 2, 3])
+def test_a_lower_count_drops_the_replica_whose_node_is_about_to_be_stopped(drained):
+    rig = Rig(3)
+    p = rig.partition_on(1, 2, 3)
+    rig.ask(DrainNode(drained))
+    start(rig, SetReplicas(rig.view.topics[p.topic_id].name, 2))
+    finish(rig)
+    assert set(rig[p].replicas) == {1, 2, 3} - {drained}
