@@ -6,7 +6,8 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class StorageLimits:
     hot_tail_bytes: int = 128 << 20
-    """The newest bytes of all logs together, kept in the page cache for live readers."""
+    """The newest bytes of all logs together, kept in the page cache for live readers. Those who
+    lag can stretch it."""
 
     reserve_bytes: int = 256 << 20
     """The free space at which `Storage.full` turns true."""

@@ -51,10 +51,9 @@ cdef class Read:
         return self.lease.run(lambda: self._fill(memoryview(buffer), wait))
 
     def close(self):
-        segment = self.lease.segment
-        if self.served_end and self.served_start < segment.cold_bytes:
+        if self.served_end:
             write_behind = self.lease.resources.write_behind
-            write_behind.drop_behind_reader(segment, self.served_start, self.served_end)
+            write_behind.note_read(self.lease.segment, self.served_start, self.served_end)
         self.lease.close()
         for held in self.aborts:
             held.close()

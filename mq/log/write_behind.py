@@ -4,6 +4,9 @@ Written bytes pass, in chunks, through three queues that all of a shard's logs s
 
     waiting ── start writeback ──► writing ── wait for it ──► cached ── drop the pages
                                    └────────── the hot tail ────────┘
+
+The tail stretches for a reader that lags within it, since one that falls out reads from a device
+that the writers keep busy, and lags all the more.
 """
 
 from collections import deque
@@ -29,6 +32,12 @@ Left to the fsync at a roll, that stopped writers for 1.1 s. At 16 or 32 MiB a t
 
 _JOB_BYTES = 8 << 20
 """Congestion eases only when a job ends, so jobs are short."""
+
+_MAX_STRETCH = 8
+"""How many times its usual length the hot tail can grow."""
+
+_SHRINKAGE = 8
+"""A stretched tail loses one byte for this many that are written."""
 
 
 class _Chunk(NamedTuple):
@@ -65,6 +74,9 @@ class WriteBehind:
         self._waiting, self._writing, self._cached = _Queue(), _Queue(), _Queue()
         self._job_bytes = self._unflushed_bytes = 0
         self._flushing = False
+        self._added_bytes = self._wanted_bytes = 0
+        self._added_at: dict[tuple[Segment, int], int] = {}
+        """For each chunk in the queues, by its number: `_added_bytes` as it came."""
 
     @property
     def congested(self) -> bool:
@@ -76,9 +88,21 @@ class WriteBehind:
             length = min(end - position, CHUNK_BYTES - position % CHUNK_BYTES)
             self._waiting.push(_Chunk(segment, position, length, fail))
             segment.written_back_bytes += length
+            self._added_at[segment, position // CHUNK_BYTES] = self._added_bytes
+            self._added_bytes += length
+            self._wanted_bytes -= length // _SHRINKAGE
         self._start_job()
 
-    def drop_behind_reader(self, segment: Segment, start: int, end: int) -> None:
+    def note_read(self, segment: Segment, start: int, end: int) -> None:
+        """Keep twice as much as a reader in the tail lags by, and nothing for one behind it."""
+        if start < segment.cold_bytes:
+            self._drop_behind_reader(segment, start, end)
+        elif (added_at := self._added_at.get((segment, start // CHUNK_BYTES))) is not None:
+            lag_bytes = self._added_bytes - added_at
+            most_bytes = _MAX_STRETCH * self._limits.hot_tail_bytes
+            self._wanted_bytes = max(self._wanted_bytes, min(2 * lag_bytes, most_bytes))
+
+    def _drop_behind_reader(self, segment: Segment, start: int, end: int) -> None:
         """Drop the cold chunks that a reader has just finished."""
         start -= start % CHUNK_BYTES
         if end < segment.size_bytes or end > segment.cold_bytes:
@@ -96,7 +120,7 @@ class WriteBehind:
             self._writing.push(chunk := self._waiting.pop())
             self._job_bytes += chunk.length
             steps.append((_start, chunk))
-        hot_tail_bytes = self._limits.hot_tail_bytes
+        hot_tail_bytes = max(self._limits.hot_tail_bytes, self._wanted_bytes)
         while self._writing.size_bytes > min(_WRITING_BYTES, hot_tail_bytes):
             self._cached.push(chunk := self._writing.pop())
             steps.append((_wait, chunk))
@@ -106,6 +130,7 @@ class WriteBehind:
         while self._writing.size_bytes + self._cached.size_bytes > hot_tail_bytes:
             chunk = self._cached.pop()
             chunk.segment.cold_bytes = chunk.position + chunk.length
+            del self._added_at[chunk.segment, chunk.position // CHUNK_BYTES]
             steps.append((_drop, chunk))
         self._workers.submit(partial(self._run, steps), self._job_ended, Lane.WRITE_BEHIND)
 

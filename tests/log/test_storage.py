@@ -278,6 +278,26 @@ def test_pages_are_dropped_behind_the_hot_tail_and_behind_cold_readers():
     assert rig.disk.bytes_dropped == 12 * MIB
 
 
+def test_the_hot_tail_stretches_for_a_lagging_reader_within_a_bound_and_shrinks_after_it():
+    rig = Rig(hot_tail_bytes=4 * MIB)
+    rig.open(segment_bytes=10 * MIB)
+
+    def cached_after_writing(batches):
+        for _ in range(batches):
+            rig.fill(1, size=MIB)
+            rig.workers.drain()
+        return (rig.log.size_bytes - rig.disk.bytes_dropped) // MIB
+
+    cached_after_writing(3)
+    for offset in range(36):  # The reader goes half as fast as the writer.
+        rig.read(offset)
+        cached = cached_after_writing(2)
+        if offset < 24:
+            assert cached >= rig.log.end_offset - offset - 1
+        assert cached <= 34
+    assert cached_after_writing(80) <= 24
+
+
 def test_write_behind_keeps_emptying_the_device_cache_but_claims_no_durability():
     rig = Rig(hot_tail_bytes=0)
     rig.open(segment_bytes=1 << 30)
