@@ -37,7 +37,7 @@ def objection(draft: Draft, registration: Register) -> str | None:
             f"The store was rolled back and written again: node {sender.node_id} has seen another "
             f"revision {registration.highest_revision}. {_FIND_THE_STORE}"
         )
-    if sender.folder_id in draft.state.removals:
+    if _was_removed(draft, registration):
         return removed(sender.node_id)
     member = draft.members.get(sender.node_id)
     if member is None:
@@ -149,9 +149,29 @@ def forget(draft: Draft, node_id: int) -> None:
     """Its id is free again, but its data folders are refused from now on."""
     assert not draft.state.loads[node_id].partitions, f"node {node_id} still has replicas"
     node, member = draft.nodes.pop(node_id), draft.members.pop(node_id)
-    starts = filter(None, (member.replaced, member.identity))
-    draft.removals += (Removal(start.folder_id, node_id, node.epoch) for start in starts)
+    for folder_id in _folders(member):
+        name = _unknown_folder_of(node_id) if folder_id == UNKNOWN_FOLDER else folder_id
+        draft.removals.append(Removal(name, node_id, node.epoch))
     draft.log(INFO, f"Node {node_id} is removed")
+
+
+def _was_removed(draft: Draft, registration: Register) -> bool:
+    """If a rebuilt store never learned the node's folder, any used one that is strange is it."""
+    sender, removals = registration.sender, draft.state.removals
+    if sender.folder_id in removals:
+        return True
+    member = draft.members.get(sender.node_id)
+    is_strange = member is None or sender.folder_id not in _folders(member)
+    is_used = registration.cluster_id is not None
+    return is_used and is_strange and _unknown_folder_of(sender.node_id) in removals
+
+
+def _folders(member: Member) -> list[str]:
+    return [start.folder_id for start in (member.replaced, member.identity) if start]
+
+
+def _unknown_folder_of(node_id: int) -> str:
+    return f"unknown-{node_id}"
 
 
 def _has_run_since_inventory(registration: Register, member: Member) -> bool:

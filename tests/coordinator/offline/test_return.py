@@ -11,7 +11,9 @@ from mq.coordinator.offline.rebuild import rebuild
 from mq.log.epochs import EpochStart
 from mq.protocol.control import AddPartitions
 from mq.protocol.metadata import PartitionId, ReplicaLabel
+from mq.protocol.moves import RemoveNodes
 from mq.protocol.replication import LogEnd
+from tests.coordinator.moves.steering import finish, start
 from tests.coordinator.rig import Rig
 
 
@@ -91,3 +93,21 @@ def test_a_repaired_log_is_not_called_an_empty_disk(away):
     rig.until(lambda: rig[partition].leader == 2)
     (loss,) = rig.losses()
     assert "repaired" in loss.cause
+
+
+def test_missing_nodes_that_were_removed_are_refused_and_their_ids_are_free():
+    rig = Rig(nodes=3)
+    rig.partition_on(1)
+    replace_store(rig, inventory(rig, 1))
+    rig.restart(1)
+    start(rig, RemoveNodes((2, 3)))
+    finish(rig)
+    rig.add(3, name="successor")
+    rig.until(lambda: rig.hosts["successor"].node_epoch)
+    for node_id in (2, 3):
+        old = rig.hosts[node_id]
+        rig.start(node_id)
+        rig.until(lambda old=old: old.fatal or old.node_epoch)
+        assert "was removed" in (old.fatal or "")
+    rig.kill("successor")
+    rig.restart("successor")
