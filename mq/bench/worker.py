@@ -3,8 +3,8 @@
 import gc
 import os
 import sys
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection
 
 from mq.bench.consuming import Following, Rereading
@@ -19,20 +19,18 @@ _PROGRESS_SECONDS = 0.25
 class _Worker:
     def __init__(self, parent: Connection) -> None:
         self._parent = parent
-        self._sending = threading.Lock()
 
     def work(self) -> None:
         try:
             load = self._prepare(self._parent.recv())
             # The pool of values is tens of thousands of objects, which no collection need visit.
             gc.freeze()
-            threading.Thread(target=self._report_progress, args=[load], daemon=True).start()
-            self._send(Ready())
+            self._parent.send(Ready())
             start: Start = self._parent.recv()
             time.sleep(max(0.0, start.at - time.monotonic()))
-            self._send(load.run(start.at))
+            self._parent.send(self._run(load, start.at))
         except Error as error:
-            self._send(Failure.of(error))
+            self._parent.send(Failure.of(error))
         # Stay until the parent has read this process's CPU time.
         while True:
             self._parent.recv()
@@ -44,17 +42,12 @@ class _Worker:
             return Rereading(job)
         return Following(job, self._parent)
 
-    def _report_progress(self, load: Load) -> None:
-        while True:
-            time.sleep(_PROGRESS_SECONDS)
-            self._send(Progress(load.done))
-
-    def _send(self, message: Ready | Progress | Outcome | Failure) -> None:
-        with self._sending:
-            try:
-                self._parent.send(message)
-            except ConnectionError:
-                os._exit(1)
+    def _run(self, load: Load, start: float) -> Outcome:
+        """The load gets the second thread, as a main thread in company cannot pump a client."""
+        running = ThreadPoolExecutor(1).submit(load.run, start)
+        while not wait([running], _PROGRESS_SECONDS).done:
+            self._parent.send(Progress(load.done))
+        return running.result()
 
 
 if __name__ == "__main__":
