@@ -78,6 +78,9 @@ class InternalTopics:
         if draft.notes(partition_id).planned:
             raise Busy("The running plan moves it first.")
         racks = [draft.nodes[node_id].rack for node_id in target]
-        added = min(spare, key=lambda node_id: racks.count(draft.nodes[node_id].rack))
+        loads = draft.state.loads
+        added = min(
+            spare, key=lambda n: (racks.count(draft.nodes[n].rack), len(loads[n].partitions))
+        )
         move(draft, MoveReplicas(partition_id, (*target, added)), self._is_dropping)
         return True

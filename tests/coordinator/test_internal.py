@@ -2,10 +2,11 @@
 
 import pytest
 
-from mq.protocol.control import AddPartitions, AlterTopic, DeleteTopic
+from mq.protocol.control import AddPartitions, AlterTopic, DeleteTopic, MoveReplicas
 from mq.protocol.errors import InvalidConfig, Unavailable, UnknownGroup
 from mq.protocol.groups import DescribeGroup, JoinGroup, ListGroups, Sender
 from mq.protocol.metadata import PartitionId
+from tests.coordinator.moves.steering import finish
 from tests.coordinator.rig import Rig
 
 JOIN = JoinGroup(Sender("billing", "m1"), "host:1", ("orders",), 10_000, 10_000)
@@ -40,6 +41,18 @@ def test_replicas_grow_to_three_and_the_minimum_rises_only_after_the_join():
     assert (rig[partition].replicas, rig[partition].min_isr) == ((1, 2, 3), 1)
     rig.propose(partition, 1, 2, 3)
     assert rig[partition].min_isr == 2
+
+
+def test_a_further_replica_goes_to_the_emptiest_node():
+    rig = Rig(4)
+    partition = offsets_partition(rig)
+    rig.partition_on(1, 2, 3)
+    rig.ask(MoveReplicas(partition, (1, 2)))
+    finish(rig)
+    rig.add(5)
+    rig.until(lambda: 5 in rig.view.nodes)
+    rig.run(2)
+    assert rig[partition].replicas == (1, 2, 4)
 
 
 def test_users_cannot_change_or_delete_it():

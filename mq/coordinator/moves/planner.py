@@ -50,8 +50,13 @@ def _rebalance(draft: Draft, layout: Layout) -> Iterator[None]:
                 f"Node {node.id} is drained, and a rebalance needs every node. "
                 f"Run `mq cluster undrain {node.id}`."
             )
-    for partition in _shuffled(draft.state.view.partitions.values()):
-        layout.add(partition, draft.destination(partition.id))
+    view, internal_replicas = draft.state.view, topics.default_replica_count(draft)
+    for partition in _shuffled(view.partitions.values()):
+        target = draft.destination(partition.id)
+        if view.topics[partition.id.topic_id].internal:
+            # Left short, it would grow by itself afterwards, and upset the counts.
+            target = _filled(draft, layout, partition, target, internal_replicas)
+        layout.add(partition, target)
         yield
     for number in range(len(layout.targets)):
         while layout.may_spread_further(number) and _spread(layout, number):
@@ -124,8 +129,7 @@ def _set_replicas(draft: Draft, layout: Layout, goal: SetReplicas) -> Iterator[N
         if len(target) != wanted:
             _check_has_source(draft, partition)
         number = layout.add(partition, target)
-        while len(target) < wanted:
-            target = (*target, _find_taker(draft, layout, partition, target))
+        target = _filled(draft, layout, partition, target, wanted)
         while len(target) > wanted:
             dropped = _most_dispensable(draft, layout, partition, target)
             target = tuple(node_id for node_id in target if node_id != dropped)
@@ -148,6 +152,14 @@ def _most_dispensable(
             layout.replica_counts[node_id],
         ),
     )
+
+
+def _filled(
+    draft: Draft, layout: Layout, partition: Partition, target: tuple[int, ...], count: int
+) -> tuple[int, ...]:
+    while len(target) < count:
+        target = (*target, _find_taker(draft, layout, partition, target))
+    return target
 
 
 def _find_taker(draft: Draft, layout: Layout, partition: Partition, kept: tuple[int, ...]) -> int:

@@ -301,6 +301,24 @@ def test_an_internal_topic_grows_again_after_a_cancelled_plan_has_undone_that():
     assert (len(rig[offsets].isr), rig[offsets].min_isr) == (3, 2)
 
 
+@pytest.mark.parametrize("short", [(1,), (3, 2), (4, 5)])
+@pytest.mark.parametrize("partitions", [3, 4, 5])
+def test_a_rebalance_counts_the_replicas_that_an_internal_topic_has_yet_to_gain(short, partitions):
+    rig = Rig(5)
+    rig.create(partitions)
+    offsets = offsets_partition(rig)
+    rig.ask(MoveReplicas(offsets, short))
+    finish(rig)
+    start(rig, Rebalance())
+    finish(rig)
+    ended_with = layout(rig)
+    rig.run(3)
+    finish(rig)
+    assert layout(rig) == ended_with
+    assert (len(rig[offsets].isr), rig[offsets].min_isr) == (3, 2)
+    assert_even(rig)
+
+
 @pytest.mark.parametrize("drained", [2, 3])
 def test_every_node_that_a_waiting_move_adds_is_named_if_it_holds_that_up(drained):
     rig = Rig(1)
