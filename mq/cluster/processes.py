@@ -7,9 +7,13 @@ import psutil
 
 
 def processes_under(supervisor_pid: int) -> dict[str, int]:
-    """The pids of a node on this machine, by role."""
+    """The pids of a node on this machine, by role. A node that has just died has none."""
+    try:
+        children = psutil.Process(supervisor_pid).children()
+    except psutil.NoSuchProcess:
+        return {}
     roles = {"supervisor": supervisor_pid}
-    for child in psutil.Process(supervisor_pid).children():
+    for child in children:
         with suppress(psutil.NoSuchProcess):
             match child.cmdline():
                 case [*_, "mq.shard", spec]:
