@@ -81,14 +81,15 @@ def test_an_empty_foreign_or_rolled_back_store_is_refused_and_nothing_is_lost(cl
         create_topic(ours, "orders", partitions=2)
         assert ours.stop(1) == 0
         partitions = ours.data_dir(1) / "partitions"
-        files, clean_stop = sorted(partitions.rglob("*")), record_of(ours)["clean_stop"]
+        files, clean_stop = sorted(partitions.glob("*-*/*")), record_of(ours)["clean_stop"]
+        assert files
         for store, cause in [
             (tmp_path / "empty.db", "empty"),
             (tmp_path / "old.db", "rolled back"),
             (cluster.folder / "store.db", record_of(cluster)["cluster_id"]),
         ]:
             assert cause in refusal(ours.start, 1, config={"store": f"sqlite:{store}"})
-            assert sorted(partitions.rglob("*")) == files
+            assert sorted(partitions.glob("*-*/*")) == files
             assert record_of(ours)["clean_stop"] == clean_stop
         ours.start(1, config={"store": f"sqlite:{ours.folder}/store.db"})
         with mq.Admin(ours.servers) as admin:
