@@ -38,6 +38,9 @@ class ProducerState(Struct, frozen=True, array_like=True, gc=False):
     marker_offset: int | None = None
     """Where its last transaction ended."""
 
+    round: int = 0
+    """The transactions of this epoch with a lower round have ended."""
+
 
 class Transaction(NamedTuple):
     """One that has ended."""
@@ -90,9 +93,11 @@ class Producers:
         if id < 0:
             return None
         state = self._states.get(id)
-        batches = state.batches if state is not None and state.epoch == epoch else ()
+        batches, round = (state.batches, state.round) if state and state.epoch == epoch else ((), 0)
         if header.control:
-            self._states[id] = ProducerState(epoch, batches, now_ms, None, offset)
+            self._states[id] = ProducerState(
+                epoch, batches, now_ms, None, offset, next_round(header)
+            )
             start = self.transactions.pop(id, None)
             return None if start is None else Transaction(id, start, offset)
         if header.transactional:
@@ -104,6 +109,7 @@ class Producers:
             now_ms,
             self.transactions.get(id),
             None if state is None else state.marker_offset,
+            round,
         )
         return None
 
@@ -129,6 +135,11 @@ def refuse_old_epoch(producer_id: int, epoch: int, state: ProducerState | None) 
             f"Producer {producer_id} is at epoch {state.epoch}, so nothing more is taken from "
             f"epoch {epoch}."
         )
+
+
+def next_round(marker: BatchHeader) -> int:
+    """A marker's sequence is the last round of its epoch that has ended: -1 if it begins one."""
+    return marker.base_sequence + 1
 
 
 def may_expire(state: ProducerState) -> bool:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from mq.protocol.errors import Failure
-from mq.protocol.limits import MAX_TRANSACTION_EPOCH
+from mq.protocol.limits import MAX_TRANSACTION_EPOCH, MAX_TRANSACTION_ROUND
 from mq.protocol.metadata import PartitionId
 from mq.protocol.settings import TopicConfig
 from mq.protocol.wire import Buffer, decode_json
@@ -113,6 +113,8 @@ class OpenTransaction(Struct, frozen=True):
     producer_id: int
     producer_epoch: int
     first_offset: int
+    round: int = 0
+    """The lowest that it can have."""
 
 
 class Offsets(Struct, frozen=True, tag=True):
@@ -142,7 +144,7 @@ class ListOffsets(Request[tuple[Offsets | NoOffsets, ...]], frozen=True):
 
 
 class Enrol(Request[tuple[Failure | None, ...]], frozen=True):
-    """The coordinator lets a producer's transaction of this epoch write to the partitions.
+    """The coordinator lets a producer's transaction of this epoch and round write to partitions.
 
     It has stored them as part of the transaction first, so each is sure to get a marker. A leader
     keeps this in memory only, and answers `NotEnrolled` to a first batch if it has forgotten.
@@ -153,6 +155,7 @@ class Enrol(Request[tuple[Failure | None, ...]], frozen=True):
     producer_id: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
     producer_epoch: Annotated[int, Meta(ge=0, le=MAX_TRANSACTION_EPOCH)]
     partitions: tuple[PartitionId, ...]
+    round: Annotated[int, Meta(ge=0, le=MAX_TRANSACTION_ROUND)] = 0
 
 
 # Answered by the active coordinator, once every live node has applied the change.

@@ -30,6 +30,9 @@ MAX_BATCHES_IN_FLIGHT = 16
 MAX_TRANSACTION_EPOCH = (1 << 15) - 2
 """The highest producer epoch of a transaction. Its markers carry the next, the last that fits."""
 
+MAX_TRANSACTION_ROUND = (1 << 31) - 1
+"""Rounds count the transactions of one epoch, in the field for a marker's sequence."""
+
 MAX_LISTED_TRANSACTIONS = 1000
 """Per partition, in one reply."""
 

@@ -8,8 +8,9 @@
 A partition may appear several times; its batches are appended in order.
 
 Only a journal request may hold a marker (`mq.records.build_marker`). It carries a producer epoch
-above that of the transaction that it ends. If the partition has seen that epoch already, nothing
-is written, and the answer comes once the producer's last batch there is committed.
+above that of the transaction that it ends, or else the same epoch and, as its sequence, the
+transaction's round. If the partition is past that already, nothing is written, and the answer
+comes once the producer's last batch there is committed.
 """
 
 import struct

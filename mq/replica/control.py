@@ -52,7 +52,7 @@ class ControlRequests:
         if leader is None:
             return Failure.of(self._replicas.refusal(partition))
         try:
-            leader.enrol(request.producer_id, request.producer_epoch)
+            leader.enrol(request.producer_id, request.producer_epoch, request.round)
         except Error as error:
             return Failure.of(error)
         return None

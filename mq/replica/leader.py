@@ -14,7 +14,7 @@ from mq.protocol.settings import TopicConfig
 from mq.records import BatchHeader
 from mq.replica import isr, transactions
 from mq.replica.context import Context
-from mq.replica.transactions import Seat
+from mq.replica.transactions import Rank, Seat
 
 ACKNOWLEDGE_SECONDS = 5.0
 """How long a batch waits for replicas or the disk before its producer is told to try again."""
@@ -109,9 +109,12 @@ class Leader:
         state = self.log.producers.get(header.producer_id)
         self._store(batch, header, transactions.repeated_marker(header, state), True, resolve)
 
-    def enrol(self, producer_id: int, producer_epoch: int) -> None:
-        self.log.producers.check_epoch(producer_id, producer_epoch)
-        self._context.enrolments.add(self._seat(producer_id), producer_epoch)
+    def enrol(self, producer_id: int, producer_epoch: int, round: int = 0) -> None:
+        """One that comes after its transaction's marker would let in a write that gets none."""
+        producers, rank = self.log.producers, Rank(producer_epoch, round)
+        producers.check_epoch(producer_id, producer_epoch)
+        if not transactions.has_ended(rank, producers.get(producer_id)):
+            self._context.enrolments.add(self._seat(producer_id), rank)
 
     def divergence(self, position: Position) -> Diverged | None:
         """Whether the reader's log ends in records that this one lacks (KIP-101, KIP-279)."""
@@ -186,7 +189,7 @@ class Leader:
         state = self.log.producers.get(header.producer_id)
         transactions.refuse_overlap(header, state)
         if header.transactional:
-            enrolled = self._context.enrolments.epoch_of(self._seat(header.producer_id))
+            enrolled = self._context.enrolments.rank_of(self._seat(header.producer_id))
             transactions.require_enrolment(header, state, enrolled)
 
     def _seat(self, producer_id: int) -> Seat:

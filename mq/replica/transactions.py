@@ -1,14 +1,30 @@
-"""What a partition's leader allows a transaction to do (KIP-98, KIP-890)."""
+"""What a partition's leader allows a transaction to do (KIP-98, KIP-890).
+
+A producer's transactions are ordered by epoch, and then by round. A native producer has one for
+each epoch. A Kafka producer keeps its epoch, and its batches do not show the round: only the
+coordinator's enrolments and markers do.
+"""
 
 from collections import OrderedDict
 from typing import NamedTuple
 
 from mq.log import ProducerState
+from mq.log.producers import next_round
 from mq.protocol.errors import Busy, CorruptRecord, InvalidRequest, NotEnrolled
 from mq.protocol.metadata import PartitionId
-from mq.records import BatchHeader, build_marker, read_header
+from mq.records import BatchHeader, build_marker, read_header, set_producer
 
 _MAX_ENROLMENTS = 1 << 16
+
+
+class Rank(NamedTuple):
+    """The place of a transaction among those of its producer."""
+
+    epoch: int
+    round: int
+
+
+_FIRST = Rank(0, 0)
 
 
 class Seat(NamedTuple):
@@ -23,25 +39,32 @@ class Enrolments:
     """A shard's transactions that are announced but have no batch yet. The oldest are forgotten."""
 
     def __init__(self) -> None:
-        self._epochs: OrderedDict[Seat, int] = OrderedDict()
-        self.epoch_of = self._epochs.get
+        self._ranks: OrderedDict[Seat, Rank] = OrderedDict()
+        self.rank_of = self._ranks.get
 
-    def add(self, seat: Seat, producer_epoch: int) -> None:
-        self._epochs[seat] = max(self._epochs.pop(seat, 0), producer_epoch)
-        if len(self._epochs) > _MAX_ENROLMENTS:
-            self._epochs.popitem(last=False)
+    def add(self, seat: Seat, rank: Rank) -> None:
+        self._ranks[seat] = max(self._ranks.pop(seat, _FIRST), rank)
+        if len(self._ranks) > _MAX_ENROLMENTS:
+            self._ranks.popitem(last=False)
 
     def settle(self, seat: Seat, header: BatchHeader) -> None:
         """Forget an enrolment that a stored batch proves, or that a marker ends."""
-        enrolled = self._epochs.get(seat)
-        if enrolled is not None and enrolled + header.control <= header.producer_epoch:
-            del self._epochs[seat]
+        rank = self._ranks.get(seat)
+        if rank and (
+            rank < _after(header) if header.control else rank.epoch <= header.producer_epoch
+        ):
+            del self._ranks[seat]
 
 
-def require_enrolment(header: BatchHeader, state: ProducerState | None, epoch: int | None) -> None:
+def has_ended(rank: Rank, state: ProducerState | None) -> bool:
+    """Whether the partition has seen the end of this transaction, or anything later."""
+    return state is not None and rank < (state.epoch, state.round)
+
+
+def require_enrolment(header: BatchHeader, state: ProducerState | None, rank: Rank | None) -> None:
     """A transaction that the coordinator does not know here would never get its marker."""
     is_open = state is not None and state.transaction_start is not None
-    if not is_open and epoch != header.producer_epoch:
+    if not is_open and (rank is None or rank.epoch != header.producer_epoch):
         raise NotEnrolled(
             f"The partition is not enrolled in the transaction of producer {header.producer_id}, "
             f"epoch {header.producer_epoch}. Enrol it through the coordinator, and send again."
@@ -66,7 +89,7 @@ def repeated_marker(marker: BatchHeader, state: ProducerState | None) -> int | N
 
     Written again, a late marker would end the producer's next transaction.
     """
-    if state is None or state.epoch < marker.producer_epoch:
+    if state is None or (state.epoch, state.round) < _after(marker):
         return None
     return max(state.marker_offset or 0, state.batches[0].offset if state.batches else 0)
 
@@ -81,6 +104,13 @@ def check_marker(batch: memoryview, coordinator_epoch: int) -> BatchHeader:
         coordinator_epoch=coordinator_epoch,
         timestamp=header.max_timestamp,
     )
-    if header.producer_id < 0 or header.producer_epoch <= 0 or batch != expected:
+    set_producer(expected, header.producer_id, header.producer_epoch, header.base_sequence, True)
+    ends_nothing = header.producer_id < 0 or header.base_sequence < -1 or _after(header) <= _FIRST
+    if ends_nothing or batch != expected:
         raise CorruptRecord(f"A control batch is no marker of coordinator {coordinator_epoch}.")
     return header
+
+
+def _after(marker: BatchHeader) -> Rank:
+    """The first transaction that a marker leaves alone."""
+    return Rank(marker.producer_epoch, next_round(marker))

@@ -5,7 +5,7 @@ from pathlib import Path
 from mq.log import LocalDisk, Log, Storage, StorageLimits, ThreadWorkers
 from mq.protocol.metadata import PartitionId, ReplicaLabel, Topic
 from mq.protocol.settings import TopicConfig
-from mq.records import RecordCursor, build_marker, read_header, stamp
+from mq.records import RecordCursor, build_marker, read_header, set_producer, stamp
 from tests.records.batches import build_batch
 from tests.simulation.disk import SimulatedDisk, SimulatedWorkers
 
@@ -31,10 +31,13 @@ def sequenced(producer_id, sequence, count=1, epoch=0, size=1):
     )
 
 
-def marker(producer_id, epoch, *, commit, coordinator_epoch=1):
-    """It ends the producer's transaction of `epoch`."""
+def marker(producer_id, epoch, *, commit, coordinator_epoch=1, round=None):
+    """It ends the producer's transaction of `epoch`. With a `round` the epoch goes on."""
     options = {"commit": commit, "coordinator_epoch": coordinator_epoch, "timestamp": 0}
-    return bytearray(build_marker(producer_id, epoch + 1, **options))
+    batch = bytearray(build_marker(producer_id, epoch + 1, **options))
+    if round is not None:
+        set_producer(batch, producer_id, epoch, round, True)
+    return batch
 
 
 def in_transaction(producer_id, epoch=0, sequence=0):

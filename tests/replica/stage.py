@@ -109,9 +109,9 @@ class Stage:
             self[node_id].host.update(Update(self[node_id].epoch, snapshot))
         self.settle()
 
-    def enrol(self, node_id, producer_id, epoch=0, coordinator_epoch=1):
+    def enrol(self, node_id, producer_id, epoch=0, coordinator_epoch=1, round=0):
         """`None`, or why the partition is not enrolled."""
-        request = Enrol(coordinator_epoch, producer_id, epoch, (PARTITION,))
+        request = Enrol(coordinator_epoch, producer_id, epoch, (PARTITION,), round)
         result = self._ask(node_id, request).result
         return result[0] and result[0].error() if isinstance(result, tuple) else result
 

@@ -29,8 +29,8 @@ def write(stage, value, epoch=0, sequence=0, producer_id=ID):
     return stage.produce(stage.state.leader, value, **options).result
 
 
-def end(stage, epoch=0, *, commit, producer_id=ID):
-    return stage.journal(stage.state.leader, marker(producer_id, epoch, commit=commit))
+def end(stage, epoch=0, *, producer_id=ID, **options):
+    return stage.journal(stage.state.leader, marker(producer_id, epoch, **options))
 
 
 def committed(stage):
@@ -102,6 +102,36 @@ def test_a_late_marker_cannot_end_the_next_transaction():
     begin(stage, b"second", epoch=1)
     assert isinstance(end(stage, commit=True).result, int)
     assert (stage.offsets(1).end, committed(stage)) == (3, [b"first"])
+
+
+@pytest.mark.parametrize("leader", [1, 2])
+@pytest.mark.parametrize("commit", [True, False])
+def test_a_late_marker_cannot_end_the_next_round_of_its_epoch(leader, commit):
+    stage = Stage()
+    begin(stage, b"first")
+    end(stage, commit=commit, round=0)
+    stage.enrol(1, ID, round=1)
+    assert end(stage, commit=commit, round=0).result == 1
+    assert write(stage, b"second", sequence=1) == 2
+    stage.elect(leader)
+    end(stage, commit=commit, round=0)
+    offsets = stage.offsets(leader)
+    assert (offsets.stable, offsets.end) == (2, 3)
+    end(stage, commit=not commit, round=1)
+    assert committed(stage) == [b"first" if commit else b"second"]
+
+
+@pytest.mark.parametrize("leader", [1, 2])
+def test_an_enrolment_does_not_outlive_its_round(leader):
+    stage = Stage()
+    begin(stage, b"first")
+    stage.enrol(1, ID)
+    end(stage, commit=False, round=0)
+    stage.elect(leader)
+    assert isinstance(write(stage, b"late", sequence=1), NotEnrolled)
+    stage.enrol(leader, ID)
+    assert isinstance(write(stage, b"late", sequence=1), NotEnrolled)
+    assert write(stage, b"first") == 0
 
 
 def test_nothing_else_from_a_producer_joins_its_open_transaction():
