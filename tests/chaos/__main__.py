@@ -34,6 +34,7 @@ def make_parser():
     add("--only", type=names, metavar="FAULT,...", help="use only these kinds of fault")
     add("--workloads", type=names, metavar="NAME,...", default=list(WORKLOADS), help="(all)")
     add("--loopback", action="store_true", help="make no namespaces, even as root")
+    add("--patient", action="store_true", help="give no client a short timeout: for busy machines")
     add("--keep", action="store_true", help="keep the logs of a run that passes")
     return parser
 
@@ -65,7 +66,7 @@ def main():
         signal.signal(number, signal.default_int_handler)
     try:
         faults = schedule(seed, kinds, arguments.faults)
-        run(folder, seed, faults, workloads, report, isolated=not reason)
+        run(folder, seed, faults, workloads, report, isolated=not reason, patient=arguments.patient)
     except KeyboardInterrupt:
         status, verdict = 130, "Interrupted, so nothing was judged."
     except Exception:

@@ -36,7 +36,7 @@ class Scene:
     def __init__(self, bed, probe, workloads, random):
         self.bed, self.cluster, self.etcd = bed, bed.cluster, bed.etcd
         self.probe, self.workloads, self.random = probe, workloads, random
-        view = bed.describe(NODES[0])
+        view = bed.await_view(NODES[0], lambda view: view)
         topic = next(topic for topic in view.topics if topic.name == probe.topic)
         self.partition = random.choice(topic.partitions)
         self.coordinator = view.coordinator

@@ -33,8 +33,9 @@ _OUTPUTS = (DEBITS, CREDITS)
 _OUTPUT_PARTITIONS = 3  # of each topic
 _ACCOUNTS = 50
 
-# By seat. The second gives up before a failover is over, and so meets unknown outcomes.
-_PRODUCER_TIMEOUTS = (PATIENCE_SECONDS, 1.0)
+HASTY_SECONDS = 1.0
+"""A worker with this timeout gives up before a failover is over, and so meets unknown outcomes.
+On a busy machine it may commit nothing at all."""
 
 
 class Entry(NamedTuple):
@@ -46,13 +47,13 @@ class Entry(NamedTuple):
 
 
 class Worker(Child):
-    def __init__(self, folder, servers, sends, seat, transactional_id=None):
+    def __init__(self, folder, servers, sends, seat, timeout, transactional_id=None):
         name = f"worker-{sends.producer}"
         self.seat, self.transactional_id = seat, transactional_id or name
         self.transactions = []
         self.committed = []  # transfers
         self._sends, self._in_hand = sends, []
-        arguments = servers, self.transactional_id, sends.producer, _PRODUCER_TIMEOUTS[seat]
+        arguments = servers, self.transactional_id, sends.producer, timeout
         super().__init__(name, folder, Began | Ended, "tests.chaos.worker", *arguments)
 
     def note(self, event):
@@ -141,20 +142,21 @@ class Pipeline(Writes):
         Fault("pause-and-replace-worker", pause_and_replace_worker),
     )
 
-    def __init__(self, bed):
+    def __init__(self, bed, second_timeout=HASTY_SECONDS):
         create(bed.cluster, TRANSFERS, partitions=_INPUT_PARTITIONS)
         for topic in _OUTPUTS:
             create(bed.cluster, topic, partitions=_OUTPUT_PARTITIONS)
         super().__init__(bed.cluster.servers, TRANSFERS, burst=_INPUT_PARTITIONS, pause=0.04)
         self.output = History()
         self._folder = bed.folder
+        self._timeouts = PATIENCE_SECONDS, second_timeout  # by seat
         self._random = Random(0)
         self._ever, self._present = [], {}
         self._transfers, self._live, self._final = [], [], []
         self._cleanup = ExitStack()
 
     def __enter__(self):
-        for seat in range(len(_PRODUCER_TIMEOUTS)):
+        for seat in range(len(self._timeouts)):
             self.start(seat)
         self._reader = self._output_consumer()
         self._cleanup.callback(self._reader.stop)
@@ -168,7 +170,9 @@ class Pipeline(Writes):
 
     def start(self, seat, transactional_id=None):
         sends = self.output.add_producer()
-        worker = Worker(self._folder, self.servers, sends, seat, transactional_id)
+        worker = Worker(
+            self._folder, self.servers, sends, seat, self._timeouts[seat], transactional_id
+        )
         self._ever.append(worker)
         self._present[seat] = worker
         self._cleanup.callback(worker.end, signal.SIGKILL)

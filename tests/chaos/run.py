@@ -9,6 +9,7 @@ A workload is a context manager made from a `Bed`, like `stream.Stream`. It has:
 
 import time
 from contextlib import ExitStack
+from functools import partial
 from random import Random
 
 import mq
@@ -36,11 +37,14 @@ def schedule(seed, faults, count):
     return drawn[:count]
 
 
-def run(folder, seed, faults, workload_names, report, *, isolated):
+def run(folder, seed, faults, workload_names, report, *, isolated, patient):
     """Fills in the report. It raises if the cluster does not heal, or if there is an anomaly."""
+    makers = dict(WORKLOADS)
+    if patient:
+        makers["pipeline"] = partial(Pipeline, second_timeout=PATIENCE_SECONDS)
     with ExitStack() as cleanup:
         bed = cleanup.enter_context(Bed(folder, isolated=isolated))
-        workloads = {name: cleanup.enter_context(WORKLOADS[name](bed)) for name in workload_names}
+        workloads = {name: cleanup.enter_context(makers[name](bed)) for name in workload_names}
         probe = workloads["stream"]
         _heal(bed, workloads)
         for number, fault in enumerate(faults):

@@ -1,13 +1,19 @@
 from collections import Counter
 
+import pytest
+
 from tests.chaos.apart import run_apart
 from tests.chaos.faults import FAULTS
 from tests.chaos.run import schedule
+from tests.faults.load import PATIENCE_SECONDS
 
 
+# Longer than the run's own patience, so that a run which is stuck gets to say where.
+@pytest.mark.timeout(4 * PATIENCE_SECONDS)
 def test_a_short_run_heals_after_each_fault_and_has_no_anomaly():
     faults = ["kill-coordinators-node", "cut-one-way", "flip-bit", "fill-disk"]
-    output = run_apart("-m", "tests.chaos", len(faults), "--seed=1", "--only", ",".join(faults))
+    flags = ["--seed=1", "--patient", "--only", ",".join(faults)]
+    output = run_apart("-m", "tests.chaos", len(faults), *flags)
     assert all(f"\n{fault} " in output for fault in faults)
     assert output.endswith("No anomaly.\n")
 
