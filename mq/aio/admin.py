@@ -56,6 +56,7 @@ class Admin:
     elect_accepting_loss = awaited(AdminCalls.elect_accepting_loss)
     allow_key = awaited(AdminCalls.allow_key)
     revoke_key = awaited(AdminCalls.revoke_key)
+    revoke_certificates = awaited(AdminCalls.revoke_certificates)
     add_acl = awaited(AdminCalls.add_acl)
     remove_acl = awaited(AdminCalls.remove_acl)
     list_principals = awaited(AdminCalls.list_principals)

@@ -19,7 +19,10 @@ def _patterns(flag: str, what: str) -> Any:
     return typer.Option(flag, metavar="NAME", help=help)
 
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="As in `mq key allow`.")]
+Name = Annotated[
+    str,
+    typer.Argument(metavar="NAME", help="As in `mq key allow`, or a certificate's common name."),
+]
 Rights = Annotated[
     str, typer.Argument(metavar="RIGHTS", help="read, write or admin, or several as in read,write.")
 ]
@@ -56,7 +59,8 @@ def add(
     _show_outcome(principal, as_json)
     if not principal.keys:
         allow = command(f"key allow {name} KEY", servers)
-        say(f"Warning: {name} has no key. Check the spelling, or run `{allow}`.")
+        say(f"{name} has no key, so only Kafka clients with a certificate for CN={name} get in.")
+        say(f"For other clients, check the spelling, or run `{allow}`.")
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """`mq key`: making key files, and saying which keys a cluster admits."""
 
 import os
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,9 @@ import typer
 from mq.cli.acl import show_rules
 from mq.cli.options import Json, Servers, Timeout, Yes, connect
 from mq.cli.output import command, confirm, counted, say, show, show_json, show_table
-from mq.protocol.principals import CLUSTER, parse_public_key
+from mq.cli.places import place_option
+from mq.protocol.errors import InvalidConfig
+from mq.protocol.principals import CLUSTER, Principal, parse_public_key
 from mq.transport.keys import Key, read_key, write_key
 
 app = typer.Typer(name="key", help="Make, allow and revoke keys.")
@@ -79,7 +82,10 @@ def allow(
 def revoke(
     name: Name,
     key: Annotated[
-        str | None, typer.Argument(metavar="[KEY|FILE]", help="One of its keys. Default: all.")
+        str | None,
+        typer.Argument(
+            metavar="[KEY|FILE]", help="One of its keys. Default: all, and its TLS certificates."
+        ),
     ] = None,
     yes: Yes = False,
     servers: Servers = None,
@@ -89,8 +95,9 @@ def revoke(
     """Shut a name's keys out, on open connections too. The name keeps its rules."""
     public = None if key is None else _public_half(key)
     with connect(servers, timeout) as admin:
-        if any(each.keys for each in admin.list_principals(name)):
-            confirm(f"Revoke {'that key' if public else 'every key'} of {name}?", yes)
+        if admin.list_principals(name):
+            what = "that key" if public else "every key and certificate"
+            confirm(f"Revoke {what} of {name}?", yes)
         principal = admin.revoke_key(name, public)
     if as_json:
         show_json(principal)
@@ -99,18 +106,48 @@ def revoke(
         say(f"Revoked on every live node. {name} has {keys} and {rules} left.")
 
 
+@app.command("revoke-certificates")
+def revoke_certificates(
+    name: Name,
+    before: Annotated[
+        str | None,
+        typer.Option(
+            metavar="@TIME", help="Only those valid before this, as in @-1h or @2026-01-31T09:00."
+        ),
+    ] = None,
+    yes: Yes = False,
+    servers: Servers = None,
+    timeout: Timeout = None,
+    as_json: Json = False,
+) -> None:
+    """Shut out the TLS certificates that a name's Kafka clients have so far. New ones work."""
+    moment = None if before is None else _parse_time(before)
+    with connect(servers, timeout) as admin:
+        if admin.list_principals(name):
+            confirm(f"Revoke the certificates of {name} from before {before or 'now'}?", yes)
+        principal = admin.revoke_certificates(name, moment)
+    if as_json:
+        show_json(principal)
+    else:
+        start = _certificates_from(principal)
+        say(f"Revoked on every live node. {name} needs a certificate valid from {start} or later.")
+
+
 @app.command("list")
 def list_keys(servers: Servers = None, timeout: Timeout = None, as_json: Json = False) -> None:
-    """List the allowed keys, and the names that have rules but no key."""
+    """List the allowed keys, and the names that have only rules, as for a certificate."""
     with connect(servers, timeout) as admin:
         principals = admin.list_principals()
     if as_json:
         show_json(principals)
     elif principals:
         rows = [
-            (each.name, len(each.rules), key) for each in principals for key in each.keys or [None]
+            (each.name, len(each.rules), key, _certificates_from(each))
+            for each in principals
+            for key in each.keys or [None]
         ]
-        show_table([("NAME", "RULES", "KEY"), *rows])
+        columns = 4 if any(row[-1] for row in rows) else 3
+        show_table(row[:columns] for row in [("NAME", "RULES", "KEY", "CERTIFICATES_FROM"), *rows])
     else:
         say(f"Only the cluster key is allowed. Add one with `{command('key allow', servers)}`.")
 
@@ -127,6 +164,19 @@ def whoami(servers: Servers = None, timeout: Timeout = None, as_json: Json = Fal
     else:
         show(principal.name)
         say("This key may do everything." if principal.name == CLUSTER else "It has no rules.")
+
+
+def _parse_time(text: str) -> datetime:
+    if not isinstance(moment := place_option(f"@{text.removeprefix('@')}", "--before"), datetime):
+        raise InvalidConfig("--before takes a time, as in @-1h or @2026-01-31T09:00.")
+    return moment
+
+
+def _certificates_from(principal: Principal) -> str | None:
+    """Rounded up, as certificates count whole seconds."""
+    if (before_ms := principal.certificates_revoked_before) is None:
+        return None
+    return f"{datetime.fromtimestamp(-(-before_ms // 1000), UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def _show_key(key: Key, as_json: bool) -> None:

@@ -2,9 +2,11 @@
 applies it, and gives the principal as it then stands."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from typing import TypeVar
 
 from mq.client import calls
+from mq.client.arguments import timestamp_ms
 from mq.client.session import Operation, Session
 from mq.protocol.access import (
     AddRules,
@@ -12,6 +14,7 @@ from mq.protocol.access import (
     DescribeSelf,
     ListPrincipals,
     RemoveRules,
+    RevokeCertificates,
     RevokeKeys,
 )
 from mq.protocol.control import Request
@@ -45,16 +48,38 @@ class AccessCalls:
         return self._ask(AllowKey(_name(name), key))
 
     def revoke_key(self, name: str, public_key: str | None = None) -> Operation[Principal]:
-        """Shut out one key of `name`, or all of them, on open connections too. Its rules stay."""
-        key = None if public_key is None else parse_public_key(str(public_key))
-        known = yield from self._ask(ListPrincipals(_name(name)))
-        held = known[0].keys if known else ()
-        if not held or key not in (None, *held):
+        """Shut out one key of `name`, or all of them and all its certificates so far.
+
+        It applies to open connections too. The rules stay.
+        """
+        if public_key is None:
+            keys = (yield from self.revoke_certificates(name)).keys
+        else:
+            keys = (parse_public_key(str(public_key)),)
+            known = yield from self._ask(ListPrincipals(_name(name)))
+            if not (known and keys[0] in known[0].keys):
+                raise InvalidConfig(
+                    f"{name!r} has no such key, so nothing was revoked. "
+                    "`mq key list` shows the keys."
+                )
+        return (yield from self._ask(RevokeKeys(name, keys)))
+
+    def revoke_certificates(
+        self, name: str, before: datetime | None = None
+    ) -> Operation[Principal]:
+        """Shut out the TLS certificates of `name` that were valid before a time, by default now.
+
+        It applies to open connections too. Keys, rules and later certificates stay.
+        """
+        if not isinstance(before, datetime | None):
+            raise InvalidConfig(f"`before` is a datetime, not {type(before).__name__}.")
+        request = RevokeCertificates(_name(name), None if before is None else timestamp_ms(before))
+        if not (yield from self._ask(ListPrincipals(name))):
             raise InvalidConfig(
-                f"{name!r} has no {'such ' if held else ''}key, so nothing was revoked. "
-                "`mq key list` shows the keys."
+                f"{name!r} has no key and no rule, so nothing was revoked. "
+                "`mq key list` shows the names."
             )
-        return (yield from self._ask(RevokeKeys(name, (key,) if key else held)))
+        return (yield from self._ask(request))
 
     def add_acl(
         self,

@@ -56,6 +56,7 @@ class Admin:
     elect_accepting_loss = blocking(AdminCalls.elect_accepting_loss)
     allow_key = blocking(AdminCalls.allow_key)
     revoke_key = blocking(AdminCalls.revoke_key)
+    revoke_certificates = blocking(AdminCalls.revoke_certificates)
     add_acl = blocking(AdminCalls.add_acl)
     remove_acl = blocking(AdminCalls.remove_acl)
     list_principals = blocking(AdminCalls.list_principals)

@@ -3,7 +3,7 @@
 On a secured cluster a client's id, in rings and on the way to the coordinator, is that of its
 connection followed by the public key that its handshake proved, or by `CLUSTER` for the cluster's.
 So what is kept for a client is kept apart from other keys', and each process sees for itself when
-a key is revoked.
+a key is revoked. A Kafka client's ends with `Certificate.key`, whose prefix neither of those has.
 """
 
 import shlex
@@ -13,7 +13,17 @@ from typing import Literal, NoReturn
 from mq.cluster.view import View
 from mq.protocol.errors import Unauthorized, Unavailable
 from mq.protocol.metadata import PartitionId, is_internal
-from mq.protocol.principals import CLUSTER, RIGHTS, Principal, Resource, Right, id_space_of
+from mq.protocol.principals import (
+    CERTIFICATE_PREFIX,
+    CLUSTER,
+    NOBODYS_ID_SPACE,
+    RIGHTS,
+    Certificate,
+    Principal,
+    Resource,
+    Right,
+    id_space_of,
+)
 from mq.transport.refusals import RefusalLog
 
 Need = Right | Literal["see"]
@@ -157,11 +167,27 @@ class Guard:
         """Ask for each request: the answer changes with the view. Raises for an unknown key."""
         if not self.secured or (key := key_of(client)) == CLUSTER:
             return self._unlimited
-        if (name := self.view.key_names.get(key)) is None:
-            # The router has let it in, so one of the two views is behind. The retry meets the
-            # router again, which has the last word.
-            raise Unavailable("The node is still taking in its keys. Try again shortly.")
-        principal = self.view.principals[name]
+        if (name := self.view.key_names.get(key)) is not None:
+            return self._rights(self.view.principals[name])
+        if key.startswith(CERTIFICATE_PREFIX) and self.view.revision:
+            return self._certificate_rights(Certificate.from_key(key))
+        # The router has let it in, so one of the two views is behind. The retry meets the router
+        # again, which has the last word.
+        raise Unavailable("The node is still taking in its keys. Try again shortly.")
+
+    def has_revoked(self, certificate: Certificate) -> bool:
+        principal = self.view.principals.get(certificate.name)
+        return principal is not None and certificate.is_revoked_by(principal)
+
+    def _certificate_rights(self, certificate: Certificate) -> Rights:
+        """The authority has admitted it, so a name that is unknown here is one without rules."""
+        principal = self.view.principals.get(certificate.name)
+        if principal is None or certificate.is_revoked_by(principal):
+            return Rights(Principal(certificate.name, NOBODYS_ID_SPACE), self.view, self._refusals)
+        return self._rights(principal)
+
+    def _rights(self, principal: Principal) -> Rights:
+        name = principal.name
         rights = self._known.get(name)
         if rights is None or rights.principal is not principal:
             if len(self._known) > 2 * len(self.view.principals):

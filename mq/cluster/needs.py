@@ -142,6 +142,7 @@ NEEDS: dict[type[Request[Any]], Check] = {
     stats.MeasureBacklogs: _measure_backlogs,
     access.AllowKey: _cluster("admin"),
     access.RevokeKeys: _cluster("admin"),
+    access.RevokeCertificates: _cluster("admin"),
     access.AddRules: _cluster("admin"),
     access.RemoveRules: _cluster("admin"),
     access.ListPrincipals: _cluster("admin"),

@@ -35,7 +35,8 @@ def admit(request: R, rights: Rights, *, secured: bool) -> R:
 def answer(query: AccessQuery, rights: Rights, view: View) -> Result:
     if isinstance(query, ListPrincipals):
         names = sorted(view.principals) if query.name is None else [query.name]
-        return tuple(view.principals[name] for name in names if name in view.principals)
+        known = (view.principals[name] for name in names if name in view.principals)
+        return tuple(principal for principal in known if principal.in_use)
     return rights.principal
 
 

@@ -28,7 +28,7 @@ class Draft:
         self._partitions: dict[PartitionId, Partition] = {}
         self._notes: dict[PartitionId, Notes] = {}
         self._losses: list[PossibleLoss] = []
-        self._timestamp_ms = timestamp_ms
+        self.timestamp_ms = timestamp_ms
 
     def live_nodes(self) -> set[int]:
         return {node.id for node in self.nodes.values() if node.alive}
@@ -76,7 +76,7 @@ class Draft:
 
     def report_loss(self, partition: PartitionId, leader: int, cause: str) -> Election:
         election = Election(self.topic(partition.topic_id).name, partition.number, leader)
-        self._losses.append(PossibleLoss(election, self._timestamp_ms, cause))
+        self._losses.append(PossibleLoss(election, self.timestamp_ms, cause))
         return election
 
     def entry(self) -> Entry | None:

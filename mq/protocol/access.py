@@ -21,6 +21,14 @@ class RevokeKeys(Request[Principal], frozen=True):
     keys: tuple[str, ...]
 
 
+class RevokeCertificates(Request[Principal], frozen=True):
+    """Shut out the name's TLS certificates that were valid before a time. None is ever let back."""
+
+    name: str
+    before_ms: int | None = None
+    """`None` is the present, by the coordinator's clock."""
+
+
 class AddRules(Request[Principal], frozen=True):
     name: str
     rules: tuple[Rule, ...]
@@ -42,5 +50,5 @@ class DescribeSelf(Request[Principal], frozen=True):
     """The principal of the connection that asks."""
 
 
-AccessChange = AllowKey | RevokeKeys | AddRules | RemoveRules
+AccessChange = AllowKey | RevokeKeys | RevokeCertificates | AddRules | RemoveRules
 AccessQuery = ListPrincipals | DescribeSelf

@@ -26,7 +26,18 @@ def test_a_key_is_made_allowed_given_rights_and_revoked(mq, secured, topic, tmp_
 
     assert "--yes" in mq("key", "revoke", "ann").refusal(2)
     assert mq("key", "revoke", "ann", "--yes").code == 0
-    assert ["ann", "1", "-"] in [line.split() for line in mq("key", "list").lines]
+    assert ["ann", "1", "-"] in [line.split()[:3] for line in mq("key", "list").lines]
+
+
+def test_certificates_are_revoked_up_to_a_past_time_and_never_let_back(mq):
+    revoke = ("key", "revoke-certificates", "cleo", "--yes")
+    assert "no key and no rule" in mq(*revoke).refusal(2)
+    assert mq("acl", "add", "cleo", "read", "--topic", "orders").code == 0
+    assert "after the coordinator's" in mq(*revoke, "--before", "@2999-01-01").refusal(2)
+    assert mq(*revoke, "--before", "@2020-02-02T00:00Z").code == 0
+    assert mq(*revoke, "--before", "@2019-01-01").code == 0
+    rows = [line.split() for line in mq("key", "list").lines]
+    assert ["cleo", "1", "-", "2020-02-02T00:00:00Z"] in rows
 
 
 def test_a_secret_given_as_a_public_key_is_refused_and_not_repeated(mq, secured):

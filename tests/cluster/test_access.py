@@ -3,13 +3,13 @@ import logging
 import pytest
 from msgspec.structs import replace
 
-from mq import Unauthorized, Unavailable
+from mq import InvalidConfig, Unauthorized, Unavailable
 from mq.cluster import needs
 from mq.cluster.access import Guard, client_id
 from mq.cluster.view import View
 from mq.protocol.control import Done, Request
 from mq.protocol.metadata import Change, Topic
-from mq.protocol.principals import CLUSTER, Principal, Rule
+from mq.protocol.principals import CLUSTER, Certificate, Principal, Rule
 from mq.protocol.settings import TopicConfig
 
 ANN = client_id(b"connection", "key")
@@ -75,6 +75,45 @@ def test_a_connection_id_cannot_name_a_principal():
     guard = guard_with()
     assert not guard.rights_of(client_id(b"", CLUSTER)).limited
     assert guard.rights_of(client_id(client_id(b"", CLUSTER), "key")).limited
+
+
+def certified(name, valid_from_ms=1000):
+    return client_id(b"connection", Certificate(name, valid_from_ms).key)
+
+
+def test_a_certificate_has_the_rules_and_the_producer_ids_of_its_name():
+    guard = guard_with(("read", "topic", "orders"))
+    assert guard.rights_of(certified("ann")) is guard.rights_of(ANN)
+
+
+@pytest.mark.parametrize("name", ["bob", "key", "cluster"])
+def test_a_certificate_of_an_unknown_name_may_do_nothing(name):
+    rights = guard_with(("admin", "cluster")).rights_of(certified(name))
+    assert rights.limited
+    assert not rights.allows("see", "topic", "orders")
+    for id_space in (0, 1):
+        with pytest.raises(Unauthorized):
+            rights.require_producer(id_space << 48)
+
+
+@pytest.mark.parametrize("name", [CLUSTER, f"ann\0{CLUSTER}", "", "Ann", "ann\n", "a" * 65])
+def test_a_certificate_whose_name_no_principal_can_have_gets_no_id(name):
+    with pytest.raises(InvalidConfig):
+        certified(name)
+
+
+def test_a_process_that_knows_no_rules_yet_refuses_no_certificate():
+    with pytest.raises(Unavailable):
+        Guard(View(), secured=True).rights_of(certified("ann"))
+
+
+def test_a_revoked_certificate_stays_out_when_its_name_loses_and_regains_its_rules():
+    guard = guard_with(("read", "topic", "orders"))
+    ann = replace(guard.view.principals["ann"], keys=(), certificates_revoked_before=2000)
+    change(guard.view, replace(ann, rules=()))
+    change(guard.view, replace(guard.view.principals["ann"], rules=ann.rules))
+    assert not guard.rights_of(certified("ann", 1000)).allows("read", "topic", "orders")
+    assert guard.rights_of(certified("ann", 2000)).allows("read", "topic", "orders")
 
 
 def test_a_request_type_without_an_entry_is_for_nodes_alone():

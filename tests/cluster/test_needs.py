@@ -64,6 +64,7 @@ def denied_requests(place):
             txn.AbortTransaction(NAME, 1),
             access.AllowKey("intruder", Key.generate().public),
             access.RevokeKeys("intruder", ()),
+            access.RevokeCertificates("intruder"),
             access.AddRules("intruder", RULES),
             access.RemoveRules("intruder", RULES),
             access.ListPrincipals(),

@@ -85,6 +85,7 @@ SIGNATURES = {
             ["add_acl", "remove_acl"],
             "name, rights, *, topics=(), groups=(), transactional_ids=(), cluster=False",
         ),
+        "revoke_certificates": "name, before=None",
         "list_principals": "name=None",
         "whoami": "",
         "list_topics": "*, internal=False",
