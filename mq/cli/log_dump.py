@@ -9,6 +9,7 @@ from mq.cli import record_json
 from mq.cli.output import visible_json
 from mq.log.offline import Finding, Harm, Sound, StoredLog, finding_of
 from mq.records import RecordCursor
+from mq.records.codecs import CODECS
 
 
 def pieces(log: StoredLog, offset: int) -> Iterator[tuple[Path, Sound] | Finding]:
@@ -40,7 +41,7 @@ def batch_line(path: Path, sound: Sound, as_json: bool) -> str:
         "kind": kind,
         "leader_epoch": header.leader_epoch,
         "max_timestamp": header.max_timestamp,
-        "compressed": header.compressed,
+        "compression": codec.name if (codec := CODECS.get(header.codec)) else None,
         "file": path.name,
         "position": sound.position,
         "size_bytes": header.size,

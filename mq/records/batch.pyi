@@ -35,6 +35,9 @@ class BatchHeader:
     @property
     def compressed(self) -> bool: ...
     @property
+    def codec(self) -> int:
+        """A key of `CODECS`, or 0 for none."""
+    @property
     def transactional(self) -> bool: ...
     @property
     def control(self) -> bool:

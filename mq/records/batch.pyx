@@ -26,6 +26,10 @@ cdef class BatchHeader:
         return self.attributes & layout.CODEC_MASK != layout.CODEC_NONE
 
     @property
+    def codec(self):
+        return self.attributes & layout.CODEC_MASK
+
+    @property
     def transactional(self):
         return self.attributes & layout.TRANSACTIONAL != 0
 

@@ -136,7 +136,9 @@ cdef class BatchBuilder:
         cdef int codec = layout.CODEC_NONE
         cdef bytes frame
         if compression is not None:
-            frame = compress(block.start + layout.AT_RECORDS, size - layout.AT_RECORDS)
+            frame = compress(
+                layout.CODEC_LZ4, block.start + layout.AT_RECORDS, size - layout.AT_RECORDS
+            )
             if layout.AT_RECORDS + len(frame) < size:
                 size = layout.AT_RECORDS + len(frame)
                 codec = layout.CODEC_LZ4

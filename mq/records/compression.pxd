@@ -4,5 +4,5 @@ from mq.records.batch cimport BatchHeader
 from mq.records.framing cimport Span
 
 
-cdef bytes compress(const uint8_t* start, Py_ssize_t size)
+cdef bytes compress(int codec, const uint8_t* start, Py_ssize_t size)
 cdef bytes find_records(const uint8_t* batch, BatchHeader header, Span* records)

@@ -10,7 +10,8 @@ def check_produced(
     Raises `MessageTooLarge` if a record's key, value and encoded headers are together above
     `max_record_bytes`, or if the batch expands past `MAX_BATCH_BYTES`. A compressed batch may be
     expanded that far before it is refused. With `needs_keys`, a record without one is
-    `MissingKey`. Any other flaw is `CorruptRecord`.
+    `MissingKey`. A header whose latest timestamp is not that of the records is corrected in
+    place. Any other flaw is `CorruptRecord`.
     """
 
 def first_at_or_after(batch: Buffer, timestamp: int) -> int | None:

@@ -3,10 +3,10 @@
 from libc.stdint cimport INT64_MIN, int32_t, int64_t
 
 from mq.records cimport layout
-from mq.records.batch cimport BatchHeader, verified_header_at
+from mq.records.batch cimport BatchHeader, seal, verified_header_at
 from mq.records.compression cimport find_records
 from mq.records.framing cimport RawRecord, Span, take_record
-from mq.records.memory cimport Borrowed, borrow
+from mq.records.memory cimport Borrowed, borrow, borrow_writable
 
 from mq.protocol.errors import CorruptRecord, MessageTooLarge, MissingKey
 
@@ -25,20 +25,19 @@ cdef int _check_header(BatchHeader header, Py_ssize_t received_bytes) except -1:
             f"a batch claims {header.count} records "
             f"but {header.next_offset - header.base_offset} offsets"
         )
-    if not (
-        header.producer_id == header.producer_epoch == header.base_sequence == -1
-        or (header.producer_id >= 0 and header.producer_epoch >= 0 and header.base_sequence >= 0)
-    ):
+    # Without an id the other two mean nothing, and some Kafka clients leave them at 0.
+    if header.producer_id >= 0 and (header.producer_epoch < 0 or header.base_sequence < 0):
         raise CorruptRecord(
             f"a batch has producer id {header.producer_id}, epoch {header.producer_epoch} and "
-            f"sequence {header.base_sequence}; all must be -1, or none negative"
+            f"sequence {header.base_sequence}; with an id, neither may be negative"
         )
     return 0
 
 
-cdef int _check_records(
+cdef int64_t _check_records(
     BatchHeader header, Span rest, Py_ssize_t max_record_bytes, bint needs_keys
-) except -1:
+) except? -1:
+    """Returns their latest timestamp."""
     cdef RawRecord record
     cdef int64_t max_timestamp = INT64_MIN
     cdef Py_ssize_t size
@@ -60,12 +59,15 @@ cdef int _check_records(
         max_timestamp = max(max_timestamp, record.timestamp)
     if rest.size > 0:
         raise CorruptRecord(f"a batch has {rest.size} bytes after its last record")
-    if max_timestamp != header.max_timestamp:
-        raise CorruptRecord(
-            f"a batch gives {header.max_timestamp} as its latest timestamp, "
-            f"but its records give {max_timestamp}"
-        )
-    return 0
+    return max_timestamp
+
+
+cdef int _correct_max_timestamp(batch, BatchHeader header, int64_t timestamp) except -1:
+    """Searches by time rely on it, and some Kafka clients leave it for the broker to fill in."""
+    cdef Borrowed data = borrow_writable(batch)
+    layout.put64(data.start + layout.AT_MAX_TIMESTAMP, timestamp)
+    header.max_timestamp = timestamp
+    return seal(data.start, data.size)
 
 
 def check_produced(batch, Py_ssize_t max_record_bytes, bint needs_keys=False):
@@ -74,7 +76,9 @@ def check_produced(batch, Py_ssize_t max_record_bytes, bint needs_keys=False):
     cdef Span records
     _check_header(header, data.size)
     keep_alive = find_records(data.start, header, &records)
-    _check_records(header, records, max_record_bytes, needs_keys)
+    cdef int64_t max_timestamp = _check_records(header, records, max_record_bytes, needs_keys)
+    if max_timestamp != header.max_timestamp:
+        _correct_max_timestamp(batch, header, max_timestamp)
     return header, layout.AT_RECORDS + records.size
 
 

@@ -4,7 +4,7 @@
 #    8  length - 12      4     23  last offset delta  4     51  producer epoch  2
 #   12  leader epoch     4     27  base timestamp     8     53  base sequence   4
 #   16  magic, 2         1     35  max timestamp      8     57  record count    4
-#   17  CRC-32C of 21..  4                                  61  records, or an LZ4 frame of them
+#   17  CRC-32C of 21..  4                                  61  records, plain or compressed
 #
 # Those are big-endian. A record's numbers are zigzag varints, and a size of -1 means null:
 #

@@ -85,10 +85,12 @@ def thin(batch, LatestOffsets latest not None, int64_t horizon):
     if kept.count == header.count and not header.transactional:
         return batch
 
+    # The codec stays, since the topic's consumers may have no library for another.
+    cdef int codec = header.attributes & layout.CODEC_MASK
     cdef bytes frame
     if header.compressed and kept.count:
-        frame = compress(block.start, kept.size)
+        frame = compress(codec, block.start, kept.size)
         if len(frame) < kept.size:
             kept.size = len(frame)
-            return _assemble(data.start, header, frame, kept, layout.CODEC_LZ4)
+            return _assemble(data.start, header, frame, kept, codec)
     return _assemble(data.start, header, block.start, kept, layout.CODEC_NONE)

@@ -31,7 +31,7 @@ FLAWS = {
     "cut short": (ONE[:-1], "ends after"),
     "two batches": (ONE + ONE, "came in an entry"),
     "wrong CRC": (ONE[:-2] + b"w\0", "CRC"),
-    "gzip": (altered(ONE, attributes=1), "codec 1"),
+    "unknown codec": (altered(ONE, attributes=5), "codec 5"),
     "log append time": (altered(ONE, attributes=8), "attributes"),
     "transactional": (altered(ONE, attributes=16), "attributes"),
     "control": (altered(ONE, attributes=32), "attributes"),
@@ -40,10 +40,7 @@ FLAWS = {
     "a missing record": (altered(ONE, count=2, last_offset_delta=1), "record 1"),
     "a repeated offset": (altered(ONE, BODY * 2, count=2, last_offset_delta=1), "record 1"),
     "an uncounted record": (altered(ONE, BODY * 2), "after its last record"),
-    "max timestamp too high": (altered(ONE, max_timestamp=1), "timestamp"),
-    "max timestamp too low": (altered(ONE, max_timestamp=-1), "timestamp"),
     "producer without sequence": (altered(ONE, producer_id=1, producer_epoch=0), "producer"),
-    "sequence without producer": (altered(ONE, base_sequence=0), "producer"),
     "timestamp overflow": (with_record("00 02 00 01 01 00", base_timestamp=2**63 - 1), "record 0"),
     "unused byte set": (with_record("80 00 00 01 01 00"), "record 0"),
     "key of size -2": (with_record("00 00 00 03 01 00"), "record 0"),
@@ -70,6 +67,18 @@ def test_a_flawed_batch_is_refused_with_its_reason(flaw):
     batch, reason = FLAWS[flaw]
     with pytest.raises(CorruptRecord, match=reason):
         check_produced(exact(batch), PLENTY)
+
+
+@pytest.mark.parametrize("claimed", [-1, 20, 99])
+def test_a_wrong_latest_timestamp_is_corrected_and_nothing_else_changes(claimed):
+    sound = build_batch([b"a", b"b", b"c"], timestamp=[20, 40, 30])
+    batch = altered(sound, max_timestamp=claimed)
+    assert check_produced(batch, PLENTY)[0].max_timestamp == 40
+    assert batch == sound
+
+
+def test_a_batch_without_a_producer_may_have_any_epoch_and_sequence():
+    assert check_produced(altered(ONE, producer_epoch=0, base_sequence=0), PLENTY)[0].count == 1
 
 
 @pytest.mark.parametrize("compression", [None, "lz4"])

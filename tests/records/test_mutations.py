@@ -98,9 +98,9 @@ def test_bad_bytes_get_a_named_error_and_whatever_is_accepted_can_be_read(kind):
             with suppress(CorruptRecord):
                 decode(exact(data))
         try:
-            check_produced(exact(data), 1000)
+            check_produced(accepted := exact(data), 1000)
         except (CorruptRecord, MessageTooLarge):
             refused += 1
         else:
-            assert list(RecordCursor(exact(data), "t", 0, 0)) == kafka_decode(data)
+            assert list(RecordCursor(accepted, "t", 0, 0)) == kafka_decode(accepted)
     assert refused > ROUNDS // 2
