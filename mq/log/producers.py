@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from mq.protocol.errors import Fenced, OutOfSequence
+from mq.protocol.errors import Fenced, OutOfSequence, UnknownProducer
 from mq.protocol.limits import MAX_BATCHES_IN_FLIGHT
 from mq.records import BatchHeader
 
@@ -62,15 +62,26 @@ class Producers:
         self.transactions = {id: start for start, id in sorted(starts)}
         """The first offset of each open transaction by producer, the oldest first."""
 
-    def check(self, header: BatchHeader) -> int | None:
-        """The offset that the batch already has if it is a retry, or `None` to append it."""
+    def check(self, header: BatchHeader, resumes: bool = False) -> int | None:
+        """The offset that the batch already has if it is a retry, or `None` to append it.
+
+        With `resumes` its sender vouches that no earlier batch is still to come, so a producer
+        that is not remembered may go on from any sequence.
+        """
         if header.producer_id < 0:
             return None
         state = self._states.get(header.producer_id)
         sequence = header.base_sequence
         refuse_old_epoch(header.producer_id, header.producer_epoch, state)
-        if state is None or header.producer_epoch != state.epoch or not state.batches:
+        if state is not None and header.producer_epoch != state.epoch:
             expected = 0
+        elif state is None or not state.batches:
+            if sequence == 0 or resumes:
+                return None
+            raise UnknownProducer(
+                f"Producer {header.producer_id} sent sequence {sequence} where 0 is next, since "
+                "the partition remembers no batch of it. Send any earlier batches first."
+            )
         elif sequence == (expected := state.batches[0].next_sequence):
             return None
         else:

@@ -148,6 +148,10 @@ class TransactionAborted(Error, code=24):
         return cls(f"The transaction was aborted. {cause}")
 
 
+class UnknownProducer(OutOfSequence, code=40):
+    """A batch is not its producer's first, and the partition remembers none before it."""
+
+
 # Raised by clients alone, so they have no code of their own.
 
 

@@ -1,9 +1,12 @@
 """The bodies of a produce request and its reply.
 
-    request  flags (1 = wait for the ISR) u8, unused u8, count u16,
+    request  flags u8, unused u8, count u16,
              count x (topic id u64, partition u32, size u32), then the batches
     reply    count x (base offset i64, size u32, then that many bytes of a `Failure` as JSON)
     journal  coordinator epoch u64, then a request; the reply is the same
+
+The flags are the fields of `Mode`, from the lowest bit up. With `tell_starts`, the reply begins
+with count x (the log's start offset i64, or -1 for a batch that reached no leader).
 
 A partition may appear several times; its batches are appended in order.
 
@@ -28,28 +31,48 @@ _OPENING = struct.Struct("<BxH")
 _ENTRY = struct.Struct("<QII")
 _EPOCH = struct.Struct("<Q")
 _RESULT = struct.Struct("<qI")
+_START = struct.Struct("<q")
+NO_START = -1
 
 ProduceResult = int | Error
 """The offset of a batch's first record, or why it has none."""
 
 
-class Produce(NamedTuple):
+class Mode(NamedTuple):
     wait_for_isr: bool
+    resumes: bool = False
+    """No earlier batch of these producers is to come, so a forgotten one may go on."""
+
+    tell_starts: bool = False
+
+
+_MODES = [Mode(bool(flags & 1), bool(flags & 2), bool(flags & 4)) for flags in range(8)]
+
+
+class Produce(NamedTuple):
+    mode: Mode
     batches: list[tuple[PartitionId, memoryview]]
 
 
-def encode_table(wait_for_isr: bool, sizes: Sequence[tuple[PartitionId, int]]) -> bytes:
+def encode_table(
+    wait_for_isr: bool,
+    sizes: Sequence[tuple[PartitionId, int]],
+    *,
+    resumes: bool = False,
+    tell_starts: bool = False,
+) -> bytes:
     """The part of a request that goes before the batches, which are sent as they are."""
     entries = [_ENTRY.pack(*partition, size) for partition, size in sizes]
-    return _OPENING.pack(wait_for_isr, len(entries)) + b"".join(entries)
+    flags = wait_for_isr | resumes << 1 | tell_starts << 2
+    return _OPENING.pack(flags, len(entries)) + b"".join(entries)
 
 
 def decode_request(body: memoryview) -> Produce:
     flags, count = unpack(_OPENING, body)
-    if flags > 1 or not 0 < count <= MAX_REQUEST_ENTRIES:
+    if flags >= len(_MODES) or not 0 < count <= MAX_REQUEST_ENTRIES:
         raise InvalidRequest(
-            f"A produce request has flags 0 or 1 and 1 to {MAX_REQUEST_ENTRIES} batches, "
-            f"not flags {flags} and {count}."
+            f"A produce request has flags below {len(_MODES)} and 1 to {MAX_REQUEST_ENTRIES} "
+            f"batches, not flags {flags} and {count}."
         )
     table = take(body, _OPENING.size, count * _ENTRY.size)
     position = _OPENING.size + len(table)
@@ -59,7 +82,7 @@ def decode_request(body: memoryview) -> Produce:
         position += size
     if position != len(body):
         raise InvalidRequest(f"The request lists {position:,} bytes but has {len(body):,}.")
-    return Produce(bool(flags), batches)
+    return Produce(_MODES[flags], batches)
 
 
 def encode_journal_request(epoch: int, batches: Sequence[tuple[PartitionId, Buffer]]) -> bytes:
@@ -72,8 +95,8 @@ def decode_journal_request(body: memoryview) -> tuple[int, Produce]:
     return epoch, decode_request(body[_EPOCH.size :])
 
 
-def encode_reply(results: Sequence[ProduceResult]) -> bytes:
-    parts = []
+def encode_reply(results: Sequence[ProduceResult], starts: Sequence[int] = ()) -> bytes:
+    parts = list(map(_START.pack, starts))
     for result in results:
         if isinstance(result, int):
             parts.append(_RESULT.pack(result, 0))
@@ -81,6 +104,12 @@ def encode_reply(results: Sequence[ProduceResult]) -> bytes:
             failure = msgspec.json.encode(Failure.of(result))
             parts += _RESULT.pack(0, len(failure)), failure
     return b"".join(parts)
+
+
+def decode_reply_with_starts(body: memoryview, count: int) -> list[tuple[ProduceResult, int]]:
+    starts = take(body, 0, count * _START.size)
+    results = decode_reply(body[len(starts) :])
+    return list(zip(results, (start for (start,) in _START.iter_unpack(starts)), strict=True))
 
 
 def decode_reply(body: Buffer) -> list[ProduceResult]:

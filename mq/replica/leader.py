@@ -8,7 +8,7 @@ from mq.log import Log
 from mq.protocol.errors import DiskFull, Error, NotEnoughReplicas, NotLeader, Unavailable
 from mq.protocol.fetch import Diverged, Position
 from mq.protocol.metadata import Partition
-from mq.protocol.produce import ProduceResult
+from mq.protocol.produce import Mode, ProduceResult
 from mq.protocol.replication import ProposeIsr, Standing
 from mq.protocol.settings import TopicConfig
 from mq.records import BatchHeader
@@ -85,15 +85,13 @@ class Leader:
             _fail(self._awaiting_isr, self._too_few_replicas(maybe_written=True))
         self.advance()
 
-    def append(
-        self, batch: memoryview, header: BatchHeader, wait_for_isr: bool, resolve: Resolve
-    ) -> None:
+    def append(self, batch: memoryview, header: BatchHeader, mode: Mode, resolve: Resolve) -> None:
         """Write a checked batch, unless it is a retry, and resolve it once it is safe.
 
         An error raised here means that this call wrote nothing, unless it says otherwise.
         """
         context, producers = self._context, self.log.producers
-        offset = producers.check(header)
+        offset = producers.check(header, mode.resumes)
         if offset is None:
             if header.transactional or producers.transactions:
                 self._admit_to_transaction(header)
@@ -102,7 +100,7 @@ class Leader:
                     f"Node {context.me.node} has only its reserve of disk space left. Free some, "
                     "or lower a topic's retention; writes then resume by themselves."
                 )
-        self._store(batch, header, offset, wait_for_isr, resolve)
+        self._store(batch, header, offset, mode.wait_for_isr, resolve)
 
     def append_marker(self, batch: memoryview, header: BatchHeader, resolve: Resolve) -> None:
         """Like `append`, but on a full disk too: readers wait until the transaction has ended."""

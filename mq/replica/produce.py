@@ -7,7 +7,7 @@ from mq.protocol import produce
 from mq.protocol.errors import Busy, Error, InvalidRequest
 from mq.protocol.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
 from mq.protocol.metadata import PartitionId
-from mq.protocol.produce import ProduceResult
+from mq.protocol.produce import NO_START, Mode, ProduceResult
 from mq.records import check_produced, read_header
 from mq.replica import transactions
 from mq.replica.context import Context
@@ -22,10 +22,10 @@ _Finished = deque[tuple[Reply, float]]
 
 
 class _Request:
-    __slots__ = ("_caller", "_came_at", "_meters", "_replies", "_results", "_unresolved")
+    __slots__ = ("_caller", "_came_at", "_meters", "_replies", "_results", "_unresolved", "starts")
 
     def __init__(
-        self, context: Context, caller: Caller, batch_count: int, replies: _Finished
+        self, context: Context, caller: Caller, batch_count: int, mode: Mode, replies: _Finished
     ) -> None:
         self._came_at = context.clock.monotonic()
         self._meters = context.meters
@@ -33,6 +33,7 @@ class _Request:
         self._results: list[ProduceResult] = [0] * batch_count
         self._unresolved = batch_count
         self._replies = replies
+        self.starts = [NO_START] * batch_count if mode.tell_starts else []
 
     def resolve(self, number: int, result: ProduceResult) -> None:
         self._results[number] = result
@@ -41,7 +42,7 @@ class _Request:
             self._meters.refused(result)
         if not self._unresolved:
             client, header = self._caller
-            body = produce.encode_reply(self._results)
+            body = produce.encode_reply(self._results, self.starts)
             self._replies.append((Reply(client, header.reply(len(body)), body), self._came_at))
 
 
@@ -62,14 +63,14 @@ class Produces:
     def _append(
         self,
         caller: Caller,
-        wait_for_isr: bool,
+        mode: Mode,
         batches: list[tuple[PartitionId, memoryview]],
         *,
         from_coordinator: bool,
     ) -> None:
         if len(self._replies) >= _MAX_WITHHELD:
             raise Busy(f"The disk of node {self._context.me.node} is behind.")
-        request = _Request(self._context, caller, len(batches), self._replies)
+        request = _Request(self._context, caller, len(batches), mode, self._replies)
         rights = self._context.guard.rights_of(caller.client)
         checked_bytes = 0
         for number, (partition, batch) in enumerate(batches):
@@ -84,6 +85,8 @@ class Produces:
                         f"{self._context.view.name_of(partition)} belongs to an internal topic, "
                         "which you can read but not write. Send to another topic."
                     )
+                if mode.tell_starts:
+                    request.starts[number] = leader.log.start_offset
                 resolve = partial(request.resolve, number)
                 if from_coordinator and read_header(batch).control:
                     epoch = self._context.view.coordinator_epoch
@@ -102,7 +105,7 @@ class Produces:
                     rights.require_producer(header.producer_id)
                 if from_coordinator and header.transactional:
                     leader.enrol(header.producer_id, header.producer_epoch)
-                leader.append(batch, header, wait_for_isr, resolve)
+                leader.append(batch, header, mode, resolve)
             except Error as error:
                 request.resolve(number, error)
 

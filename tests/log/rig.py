@@ -120,8 +120,8 @@ class Rig:
             self.append(value, epoch=epoch)
         return values
 
-    def check(self, batch):
-        return self.log.producers.check(read_header(batch))
+    def check(self, batch, resumes=False):
+        return self.log.producers.check(read_header(batch), resumes)
 
     def truncate(self, offset):
         self._wait(self.log.truncate, offset)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mq.protocol.errors import Fenced, OutOfSequence
+from mq.protocol.errors import Fenced, OutOfSequence, UnknownProducer
 from mq.protocol.limits import MAX_BATCHES_IN_FLIGHT
 from tests.log.rig import HOUR_MS, Rig, sequenced
 
@@ -23,6 +23,17 @@ def test_a_batch_cannot_overtake_a_failed_one_even_the_very_first(sim):
     sim.append_batch(sequenced(9, 0))
     with pytest.raises(OutOfSequence, match="2 where 1"):
         sim.check(sequenced(9, 2))
+
+
+def test_only_a_producer_that_is_not_remembered_may_resume_from_any_sequence(sim):
+    with pytest.raises(UnknownProducer):
+        sim.check(sequenced(9, 7))
+    assert sim.check(sequenced(9, 7), resumes=True) is None
+    sim.append_batch(sequenced(9, 7))
+    assert sim.check(sequenced(9, 7), resumes=True) == 0
+    for gap in (sequenced(9, 9), sequenced(9, 8, epoch=1)):
+        with pytest.raises(OutOfSequence, match="is next"):
+            sim.check(gap, resumes=True)
 
 
 def test_a_new_epoch_starts_at_zero_and_fences_the_old(sim):

@@ -131,7 +131,7 @@ def test_an_error_from_a_later_release_keeps_its_message():
 def test_produce_requests_round_trip(wait_for_isr, batches):
     table = produce.encode_table(wait_for_isr, [(p, len(batch)) for p, batch in batches])
     body = table + b"".join(batch for _, batch in batches)
-    assert produce.decode_request(memoryview(body)) == (wait_for_isr, batches)
+    assert produce.decode_request(memoryview(body)) == (produce.Mode(wait_for_isr), batches)
 
 
 @quick

@@ -90,7 +90,7 @@ def test_a_cluster_that_does_not_recover_fails_the_run(monkeypatch):
 
 
 def test_a_history_with_an_anomaly_fails_the_run(monkeypatch):
-    monkeypatch.setattr(Producers, "check", lambda producers, header: None)
+    monkeypatch.setattr(Producers, "check", lambda producers, header, resumes: None)
     assert "duplicate" in first_failure("diverging-logs")
 
 
