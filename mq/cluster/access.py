@@ -91,6 +91,10 @@ class Rights:
     def sees(self, resource: Resource, name: str) -> bool:
         return self.allows("see", resource, name)
 
+    def sees_topic(self, topic_id: int) -> bool:
+        topic = self._view.topics.get(topic_id)
+        return topic is not None and self.sees("topic", topic.name)
+
     def require(self, need: Need, resource: Resource, name: str = "") -> None:
         if not self.allows(need, resource, name):
             self.refuse(self._lack(need, resource, name))

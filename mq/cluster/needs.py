@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from mq.cluster.access import Need, Rights
-from mq.protocol import access, control, groups, moves, same_host, stats, transactions
+from mq.protocol import access, classic, control, groups, moves, same_host, stats, transactions
 from mq.protocol.control import Request
 from mq.protocol.wire import Kind
 
@@ -65,7 +65,7 @@ def _get_ticket(rights: Rights, request: same_host.GetTicket) -> None:
     rights.require_some_topic("write" if request.purpose == "produce" else "read")
 
 
-def _member(rights: Rights, request: groups.MemberRequest) -> None:
+def _member(rights: Rights, request: groups.MemberRequest | classic.ClassicMemberRequest) -> None:
     rights.require("read", "group", request.sender.group)
 
 
@@ -78,6 +78,15 @@ def _join(rights: Rights, request: groups.JoinGroup) -> None:
 def _commits(rights: Rights, sender: groups.Sender, commits: Iterable[groups.Commit]) -> None:
     rights.require("read", "group", sender.group)
     rights.require_partitions("read", (commit.partition for commit in commits))
+
+
+def _classic_commit(rights: Rights, request: classic.CommitClassic) -> None:
+    _member(rights, request)
+    rights.require_partitions("read", (partition for partition, _ in request.offsets))
+
+
+def _describe_group(rights: Rights, request: groups.DescribeGroup) -> None:
+    rights.require("read" if request.with_payloads else "see", "group", request.group)
 
 
 def _seek(rights: Rights, request: groups.SeekGroup) -> None:
@@ -127,10 +136,16 @@ NEEDS: dict[type[Request[Any]], Check] = {
     groups.CommitOffsets: lambda rights, asked: _commits(rights, asked.sender, asked.commits),
     groups.LeaveGroup: _member,
     groups.ListGroups: _any_key,
-    groups.DescribeGroup: _group("see"),
+    groups.DescribeGroup: _describe_group,
     groups.DeleteGroup: _group("admin"),
     groups.SeekGroup: _seek,
     groups.SkipRecord: _skip,
+    classic.JoinClassic: _member,
+    classic.SyncClassic: _member,
+    classic.ClassicHeartbeat: _member,
+    classic.LeaveClassic: _group("read"),
+    classic.CommitClassic: _classic_commit,
+    classic.FetchOffsets: _group("see"),
     transactions.InitProducer: _transactional_id("write"),
     transactions.EnrolPartitions: _enrol,
     transactions.EndTransaction: _end,

@@ -10,6 +10,7 @@ from mq.cluster.access import Rights
 from mq.cluster.view import View
 from mq.coordinator.effects import Result
 from mq.protocol.access import AccessChange, AccessQuery, ListPrincipals
+from mq.protocol.classic import Fetched
 from mq.protocol.control import Request
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.groups import GroupInfo, GroupSummary
@@ -46,12 +47,16 @@ def shown(result: Result, rights: Rights) -> Result:
         return result
     if isinstance(result, GroupInfo):
         return _shown_group(result, rights)
+    if isinstance(result, Fetched):
+        offsets = (each for each in result.offsets if rights.sees_topic(each[0].topic_id))
+        unstable = (each for each in result.unstable if rights.sees_topic(each.topic_id))
+        return Fetched(tuple(offsets), tuple(unstable))
     if isinstance(result, tuple):
         return tuple(_shown_entry(entry, rights) for entry in result)
     return result
 
 
-def _shown_entry(entry: Struct, rights: Rights) -> Struct:
+def _shown_entry(entry: Struct | None, rights: Rights) -> Struct | None:
     if isinstance(entry, GroupSummary):
         return replace(entry, topics=_seen(entry.topics, rights))
     if isinstance(entry, TransactionDescription):

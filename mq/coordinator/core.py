@@ -17,6 +17,7 @@ from mq.coordinator.ledger import Deposed, Holder, UnusableStore
 from mq.coordinator.standby import Standby, Takeover
 from mq.coordinator.store import StoreUnavailable
 from mq.protocol.access import AccessChange
+from mq.protocol.classic import ClassicRequest
 from mq.protocol.control import CoordinatorRequest, CoordinatorStatus, DescribeCoordinator
 from mq.protocol.errors import Error, NotCoordinator, Unavailable
 from mq.protocol.groups import GroupRequest
@@ -30,6 +31,7 @@ Request = (
     | MoveRequest
     | DescribeMoves
     | GroupRequest
+    | ClassicRequest
     | TransactionRequest
 )
 StoreAnswer = dict[str, bytes] | bool | StoreUnavailable
@@ -106,7 +108,7 @@ class Coordinator:
         self._begin(now)
         if self._term is None:
             self._turn.emit(Reply(caller, not_coordinator()))
-        elif isinstance(request, GroupRequest):
+        elif isinstance(request, GroupRequest | ClassicRequest):
             self._term.groups.request(caller, request, sees)
         elif isinstance(request, TransactionRequest):
             self._term.transactions.request(caller, request, sees)

@@ -13,7 +13,7 @@ from mq.protocol.membership import Notice
 from mq.protocol.wire import Header
 
 T = TypeVar("T")
-Result = Struct | tuple[Struct, ...] | Error
+Result = Struct | tuple[Struct | None, ...] | Error
 
 
 @dataclass(frozen=True)

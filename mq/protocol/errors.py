@@ -128,7 +128,7 @@ class UnknownGroup(Error, code=20):
 
 
 class GroupInUse(Error, code=21):
-    """A group cannot be sought or deleted while it has members."""
+    """A group has members, so it cannot be sought, deleted, or joined by another kind."""
 
 
 class MissingKey(Error, ValueError, code=22):
@@ -150,6 +150,18 @@ class TransactionAborted(Error, code=24):
 
 class UnknownProducer(OutOfSequence, code=40):
     """A batch is not its producer's first, and the partition remembers none before it."""
+
+
+class StaleGeneration(PartitionsLost, code=30):
+    """A Kafka client names a generation of its group that is not the present one."""
+
+
+class Rebalancing(Error, code=31):
+    """A Kafka client's group is being assigned anew, and the client must join it again."""
+
+
+class ProtocolMismatch(Error, code=32):
+    """A Kafka client cannot work with the members that its group has."""
 
 
 # Raised by clients alone, so they have no code of their own.

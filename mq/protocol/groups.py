@@ -49,6 +49,11 @@ Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 LeaderEpoch = Annotated[int, Meta(ge=0, lt=1 << 31)]
 MemberId = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]
 
+GroupKind = Literal["native", "kafka"]
+"""Which clients a group's members use, or last used. Kafka's are in `mq.protocol.classic`."""
+
+Phase = Literal["joining", "syncing", "stable"]
+
 
 def check_name(name: str, of: str) -> None:
     """For the name `of` a "group", an "instance" or a "member"."""
@@ -150,7 +155,10 @@ class Committed(Struct, frozen=True):
 
 
 class JoinGroup(Request[Assignment | InstanceInUse], frozen=True):
-    """Makes the group if need be. The reply does not wait for other members to let go."""
+    """Makes the group if need be. The reply does not wait for other members to let go.
+
+    `GroupInUse` while Kafka clients are its members.
+    """
 
     sender: Sender
     name: str
@@ -242,23 +250,47 @@ class GroupSummary(Struct, frozen=True):
     """A group, without its offsets."""
 
     name: str
-    kind: str
+    kind: GroupKind
     members: int
     topics: tuple[str, ...]
     """Those that exist, and that it reads or has offsets for."""
+
+    protocol_type: str = "consumer"
+    """What Kafka calls its members. Those of Kafka Connect, for one, are `connect`."""
 
 
 class ListGroups(Request[tuple[GroupSummary, ...]], frozen=True):
     """Sorted by name."""
 
 
-class MemberInfo(Struct, frozen=True):
+class Payloads(Struct, frozen=True):
+    """What a Kafka client and its group's leader have told each other."""
+
+    subscription: bytes
+    assignment: bytes
+
+
+class MemberInfo(Struct, frozen=True, omit_defaults=True):
     member_id: str
     instance_id: str | None
     name: str
     topics: tuple[str, ...]
     away: bool
     """A static member that has closed, and whose partitions wait for its successor."""
+
+    host: str | None = None
+    """Where a Kafka client connects from. Its `name` is its client id."""
+
+    payloads: Payloads | None = None
+
+
+class GenerationInfo(Struct, frozen=True):
+    """Where a group of Kafka clients stands."""
+
+    number: int
+    phase: Phase
+    protocol_type: str
+    protocol: str | None
 
 
 class ProgressInfo(Struct, frozen=True, omit_defaults=True):
@@ -276,7 +308,7 @@ class ProgressInfo(Struct, frozen=True, omit_defaults=True):
 
 class GroupInfo(Struct, frozen=True):
     name: str
-    kind: str
+    kind: GroupKind
     token: int
     """Changes when the group is made, gains its first member, loses its last, or is sought."""
 
@@ -285,10 +317,13 @@ class GroupInfo(Struct, frozen=True):
     """Those with an owner or an offset, in order of id."""
 
     topic_names: dict[int, str]
+    generation: GenerationInfo | None = None
 
 
-class DescribeGroup(Request[GroupInfo], frozen=True):
+class DescribeGroup(Request[GroupInfo], frozen=True, omit_defaults=True):
     group: str
+    with_payloads: bool = False
+    """They may name any topic, so this needs the right to join the group."""
 
 
 class DeleteGroup(Request[Done], frozen=True):
@@ -318,7 +353,7 @@ class SkipRecord(Request[Done], frozen=True):
     """Commit `offset + 1`, and give the owner, if there is one, a new grant from there.
 
     `InvalidConfig` unless `offset` is the committed offset, or one beyond it at which the owner
-    says that it is stuck.
+    says that it is stuck. `GroupInUse` while Kafka clients are members, since none would hear.
     """
 
     group: str

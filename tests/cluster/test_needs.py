@@ -8,7 +8,7 @@ import pytest
 import mq
 import mq.protocol
 from mq.cluster.needs import NEEDS
-from mq.protocol import access, control, fetch, groups, moves, produce, same_host, stats
+from mq.protocol import access, classic, control, fetch, groups, moves, produce, same_host, stats
 from mq.protocol import transactions as txn
 from mq.protocol.metadata import PartitionId
 from mq.protocol.principals import Rule
@@ -21,6 +21,7 @@ NAME = "needs"
 """Of a topic, a group and a transactional id, which all exist."""
 
 SENDER = groups.Sender(NAME, "member")
+CLASSIC = classic.ClassicSender(NAME, 1, "member")
 CLAIM = txn.Claim(NAME, "owner", 1)
 RULES = (Rule("admin", "cluster"),)
 
@@ -58,6 +59,12 @@ def denied_requests(place):
             groups.DeleteGroup(NAME, 1),
             groups.SeekGroup(NAME, None, 1, ((place, 0),)),
             groups.SkipRecord(NAME, place, 0),
+            classic.JoinClassic(CLASSIC, "", "", "consumer", (), 10_000, 10_000),
+            classic.SyncClassic(CLASSIC),
+            classic.ClassicHeartbeat(CLASSIC),
+            classic.LeaveClassic(NAME, ()),
+            classic.CommitClassic(CLASSIC, ((place, None),)),
+            classic.FetchOffsets(NAME),
             txn.InitProducer(NAME, "owner", 10_000),
             txn.EnrolPartitions(CLAIM, (place,)),
             txn.EndTransaction(CLAIM, commit=False),

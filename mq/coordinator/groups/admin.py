@@ -5,8 +5,10 @@ from msgspec.structs import replace
 from mq.cluster.access import Sees
 from mq.coordinator.effects import Result
 from mq.coordinator.groups import pending
+from mq.coordinator.groups.classic import descriptions
 from mq.coordinator.groups.context import Context
-from mq.coordinator.groups.records import GroupKey, Progress, Standing, TopicKey
+from mq.coordinator.groups.ownership import UNTOUCHED
+from mq.coordinator.groups.records import GenerationKey, GroupKey, Progress, Standing, TopicKey
 from mq.coordinator.groups.state import Group
 from mq.protocol.control import Done
 from mq.protocol.errors import GroupInUse, InvalidConfig, UnknownGroup, UnknownTopic
@@ -38,7 +40,8 @@ def decide(context: Context, request: AdminRequest, sees: Sees) -> Result:
             names = sorted(name for name in groups if sees("group", name))
             return tuple(_summarize(context, groups[name]) for name in names)
         case DescribeGroup():
-            return _describe(context, _find(context, request.group, sees))
+            found = _find(context, request.group, sees)
+            return _describe(context, found, with_payloads=request.with_payloads)
         case DeleteGroup():
             if group := groups.get(request.group):
                 _check_unused(group, request.token)
@@ -57,38 +60,51 @@ def erase(context: Context, group: Group) -> None:
         context.write_progress(group, partition, None)
     for topic_id in list(group.topics):
         context.write(TopicKey(group.name, topic_id), None)
+    if group.generation:
+        context.write(GenerationKey(group.name), None)
     context.write(GroupKey(group.name), None)
 
 
 def _summarize(context: Context, group: Group) -> GroupSummary:
     topics = context.view.topics
-    names = sorted(topics[topic_id].name for topic_id in group.topics if topic_id in topics)
-    return GroupSummary(group.name, _standing(group).kind, len(group.seats), tuple(names))
+    names = {topics[topic_id].name for topic_id in group.topics if topic_id in topics}
+    names |= descriptions.subscribed_topics(context, group)
+    summary = GroupSummary(group.name, group.kind, group.headcount, tuple(sorted(names)))
+    generation = descriptions.generation(group)
+    return replace(summary, protocol_type=generation.protocol_type) if generation else summary
 
 
-def _describe(context: Context, group: Group) -> GroupInfo:
-    members = tuple(
+def _describe(context: Context, group: Group, *, with_payloads: bool) -> GroupInfo:
+    members = descriptions.members(context, group, with_payloads=with_payloads) + [
         MemberInfo(seat.member_id, seat.instance_id, seat.name, seat.topics, seat.away)
         for seat in group.seats.values()
-    )
+    ]
+    owners = descriptions.owners(context, group) | {
+        partition: seat.member_id
+        for seat_id, seat in group.seats.items()
+        for partition in group.owned_by(seat_id)
+    }
+    rebalancing = bool(group.members) and group.current.phase != "stable"
     stuck = _stuck_offsets(context, group)
     partitions, names = [], {}
-    for partition, progress in sorted(group.partitions.items()):
-        topic = context.view.topics.get(partition.topic_id)
-        seat = group.seats.get(progress.owner) if progress.owner else None
-        if topic and (seat or progress.bookmark):
+    for partition in sorted(group.partitions.keys() | owners.keys()):
+        topic, owner = context.view.topics.get(partition.topic_id), owners.get(partition)
+        progress = group.partitions.get(partition, UNTOUCHED)
+        if topic and (owner or progress.bookmark):
             names[topic.id] = topic.name
             info = ProgressInfo(
                 partition,
                 progress.bookmark,
-                owner=seat.member_id if seat else None,
-                moving=progress.revoked is not None,
+                owner,
+                moving=progress.revoked is not None or (rebalancing and owner is not None),
                 stuck_at=stuck.get(partition),
                 abandoned=progress.abandoned,
             )
             partitions.append(info)
-    standing = _standing(group)
-    return GroupInfo(group.name, standing.kind, standing.token, members, tuple(partitions), names)
+    token, generation = _standing(group).token, descriptions.generation(group)
+    return GroupInfo(
+        group.name, group.kind, token, tuple(members), tuple(partitions), names, generation
+    )
 
 
 def _seek(context: Context, request: SeekGroup, sees: Sees) -> None:
@@ -97,7 +113,7 @@ def _seek(context: Context, request: SeekGroup, sees: Sees) -> None:
     token = _standing(group).token if group else None
     if token == request.next_token:
         return
-    if token not in (request.token, unfinished) or (group and group.seats):
+    if token not in (request.token, unfinished) or (group and group.headcount):
         _check_unused(_find(context, name, sees), request.token)
     pending.refuse_change(context.pending, name, None)
     topics = {each.topic_id: _topic_of(context, each) for each, _ in request.offsets}
@@ -112,6 +128,11 @@ def _seek(context: Context, request: SeekGroup, sees: Sees) -> None:
 def _skip(context: Context, group: Group, request: SkipRecord) -> None:
     partition, offset = request.partition, request.offset
     _topic_of(context, partition)
+    if group.members:
+        raise GroupInUse(
+            f"The members of group {group.name!r} are Kafka clients, which cannot be told to skip "
+            "a record. Stop them, skip it, and start them again."
+        )
     pending.refuse_change(context.pending, group.name, [partition])
     progress = group.partitions.get(partition, Progress())
     committed = progress.bookmark.offset if progress.bookmark else None
@@ -149,13 +170,13 @@ def _stuck_offsets(context: Context, group: Group) -> dict[PartitionId, int]:
 
 def _check_unused(group: Group, token: int | None) -> None:
     name = group.name
-    if group.seats:
-        seats = list(group.seats.values())
-        who = ", ".join(
+    if group.headcount:
+        names = [f"{each.client_id!r} at {each.host!r}" for each in group.members.values()] + [
             f"{seat.name!r}" + " (closed, but static until its session ends)" * seat.away
-            for seat in seats[:_MEMBERS_NAMED]
-        )
-        more = f" and {len(seats) - _MEMBERS_NAMED:,} more" if len(seats) > _MEMBERS_NAMED else ""
+            for seat in group.seats.values()
+        ]
+        who = ", ".join(names[:_MEMBERS_NAMED])
+        more = f" and {len(names) - _MEMBERS_NAMED:,} more" if len(names) > _MEMBERS_NAMED else ""
         raise GroupInUse(f"Group {name!r} has members: {who}{more}. Stop them first.")
     if _standing(group).token != token:
         raise GroupInUse(f"Group {name!r} has been used since it was described. Try again.")

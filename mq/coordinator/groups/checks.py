@@ -1,7 +1,8 @@
 """Refuses the group requests that are wrong whatever the state."""
 
-from mq.protocol import groups
-from mq.protocol.errors import InvalidConfig, MessageTooLarge
+from mq.protocol import classic, groups
+from mq.protocol.classic import ClassicMemberRequest, ClassicRequest, CommitClassic, JoinClassic
+from mq.protocol.errors import InvalidConfig, MessageTooLarge, ProtocolMismatch
 from mq.protocol.groups import (
     CommitOffsets,
     GroupRequest,
@@ -13,8 +14,8 @@ from mq.protocol.groups import (
 from mq.protocol.settings import check_topic_name
 
 
-def check(request: GroupRequest) -> None:
-    if isinstance(request, MemberRequest):
+def check(request: GroupRequest | ClassicRequest) -> None:
+    if isinstance(request, MemberRequest | ClassicMemberRequest):
         check_name(request.sender.group, "group")
         if request.sender.instance_id is not None:
             check_name(request.sender.instance_id, "instance")
@@ -24,15 +25,43 @@ def check(request: GroupRequest) -> None:
         _check_join(request)
     elif isinstance(request, CommitOffsets):
         check_commits(request.commits)
+    elif isinstance(request, JoinClassic):
+        _check_classic_join(request)
+    elif isinstance(request, CommitClassic):
+        check_offsets(request.offsets)
 
 
 def check_commits(commits: tuple[groups.Commit, ...]) -> None:
     for each in commits:
-        if (size := len(each.bookmark.metadata.encode())) > groups.MAX_METADATA_BYTES:
-            raise MessageTooLarge(
-                f"An offset's metadata has {size:,} bytes, above the limit of "
-                f"{groups.MAX_METADATA_BYTES:,}. Keep it elsewhere."
-            )
+        _check_bookmark(each.bookmark)
+
+
+def check_offsets(offsets: classic.Offsets) -> None:
+    for _, bookmark in offsets:
+        if bookmark:
+            _check_bookmark(bookmark)
+
+
+def _check_bookmark(bookmark: groups.Bookmark) -> None:
+    if (size := len(bookmark.metadata.encode())) > groups.MAX_METADATA_BYTES:
+        raise MessageTooLarge(
+            f"An offset's metadata has {size:,} bytes, above the limit of "
+            f"{groups.MAX_METADATA_BYTES:,}. Keep it elsewhere."
+        )
+
+
+def _check_classic_join(request: JoinClassic) -> None:
+    _check_range("session.timeout.ms", request.session_timeout_ms, groups.SESSION_TIMEOUT_MS)
+    if not (request.protocol_type and 1 <= len(request.protocols) <= classic.MAX_PROTOCOLS):
+        raise ProtocolMismatch(
+            f"A member names its protocol type, and 1 to {classic.MAX_PROTOCOLS} assignors."
+        )
+    size = sum(len(each.subscription) for each in request.protocols)
+    if size > classic.MAX_SUBSCRIPTION_BYTES:
+        raise MessageTooLarge(
+            f"A member's subscription has {size:,} bytes, above the limit of "
+            f"{classic.MAX_SUBSCRIPTION_BYTES:,}. Give it fewer topics or assignors."
+        )
 
 
 def _check_join(request: JoinGroup) -> None:
@@ -43,9 +72,11 @@ def _check_join(request: JoinGroup) -> None:
         )
     for name in request.topics:
         check_topic_name(name)
-    for name, value_ms, (low_ms, high_ms) in (
-        ("session_timeout", request.session_timeout_ms, groups.SESSION_TIMEOUT_MS),
-        ("max_poll_interval", request.max_poll_interval_ms, groups.MAX_POLL_INTERVAL_MS),
-    ):
-        if not low_ms <= value_ms <= high_ms:
-            raise InvalidConfig(f"{name} must be {low_ms / 1000:g} to {high_ms / 1000:g} seconds.")
+    _check_range("session_timeout", request.session_timeout_ms, groups.SESSION_TIMEOUT_MS)
+    _check_range("max_poll_interval", request.max_poll_interval_ms, groups.MAX_POLL_INTERVAL_MS)
+
+
+def _check_range(name: str, value_ms: int, allowed_ms: tuple[int, int]) -> None:
+    low_ms, high_ms = allowed_ms
+    if not low_ms <= value_ms <= high_ms:
+        raise InvalidConfig(f"{name} must be {low_ms / 1000:g} to {high_ms / 1000:g} seconds.")

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from random import Random
 
 from mq.cluster.view import View
 from mq.coordinator.effects import Result, Turn
 from mq.coordinator.groups import records
+from mq.coordinator.groups.classic.attendance import Attendance, Meeting
 from mq.coordinator.groups.pending import Pending
 from mq.coordinator.groups.records import (
     Beginning,
@@ -20,7 +22,7 @@ from mq.coordinator.groups.records import (
 from mq.coordinator.groups.sessions import ServiceClock, Session
 from mq.coordinator.groups.state import Group, State
 from mq.protocol.errors import InvalidConfig
-from mq.protocol.groups import MAX_GROUPS, MAX_OFFSETS
+from mq.protocol.groups import MAX_GROUP_MEMBERS, MAX_GROUPS, MAX_MEMBERS, MAX_OFFSETS, GroupKind
 from mq.protocol.metadata import PartitionId, Topic
 
 _STAMP_BITS = 36
@@ -32,6 +34,7 @@ class Context:
     view: View
     clock: ServiceClock
     wall_clock_ms: Callable[[], int]
+    random: Random
     state: State
     pending: Pending
     append: Callable[[bytes, bytes | None], None]
@@ -41,6 +44,7 @@ class Context:
     sessions: dict[tuple[str, str], Session] = field(default_factory=dict)
     """One for each seat, by group and seat."""
 
+    attendance: Attendance = field(default_factory=Attendance)
     unbalanced: dict[str, None] = field(default_factory=dict)
     """An ordered set: the groups whose members or topics have changed."""
 
@@ -69,10 +73,17 @@ class Context:
             if progress and progress.destination:
                 news[progress.destination] = None
 
-    def write_standing(self, name: str, token: int, *, empty: bool) -> Group:
+    def write_standing(
+        self, name: str, token: int, *, empty: bool, kind: GroupKind | None = None
+    ) -> Group:
+        """Without a kind, the group keeps the one that it has."""
         since_ms = self.wall_clock_ms() if empty else None
-        self.write(GroupKey(name), Standing(records.CONSUMER, token, since_ms))
+        kind = kind or (self.state.groups.get(name) or Group(name)).kind
+        self.write(GroupKey(name), Standing(kind, token, since_ms))
         return self.state.groups[name]
+
+    def meeting(self, group: Group) -> Meeting:
+        return self.attendance.meetings[group.name]
 
     def begin_topics(self, group: Group, topics: Iterable[Topic]) -> None:
         for topic in topics:
@@ -92,6 +103,18 @@ class Context:
             raise InvalidConfig(
                 f"Groups would have more than their limit of {MAX_OFFSETS:,} offsets. {advice}"
             )
+
+    def check_headcount(self, group: Group | None) -> None:
+        """Refuse one more member past the limits."""
+        for what, count, limit in (
+            ("in a group", group.headcount if group else 0, MAX_GROUP_MEMBERS),
+            ("in all groups", len(self.sessions) + self.state.classic_members, MAX_MEMBERS),
+        ):
+            if count >= limit:
+                raise InvalidConfig(
+                    f"This member would pass the limit of {limit:,} members {what}. "
+                    "Run fewer consumers."
+                )
 
     def topics_named(self, names: Iterable[str]) -> list[Topic]:
         """Those that exist."""

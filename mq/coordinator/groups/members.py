@@ -5,13 +5,13 @@ from logging import INFO, WARNING
 from msgspec.structs import replace
 
 from mq.coordinator.effects import Log, Result
-from mq.coordinator.groups import ownership
+from mq.coordinator.groups import ownership, records
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.records import Departure, DepartureKey, Reason, Seat, SeatKey
 from mq.coordinator.groups.sessions import Poll, Session
 from mq.coordinator.groups.state import Group
 from mq.protocol import groups
-from mq.protocol.errors import Busy, Error, Fenced, InvalidConfig, PartitionsLost
+from mq.protocol.errors import Busy, Error, Fenced, GroupInUse, InvalidConfig, PartitionsLost
 from mq.protocol.groups import (
     GroupHeartbeat,
     InstanceInUse,
@@ -151,7 +151,7 @@ def _admit(context: Context, request: JoinGroup, former: Seat | None) -> None:
     context.check_room(sender.group, topics)
     _check_seats(context, group, seat_id, seat)
     if group is None or not group.seats:
-        group = context.write_standing(sender.group, context.stamp(), empty=False)
+        group = context.write_standing(sender.group, context.stamp(), empty=False, kind="native")
     awaited = {name for each in group.seats.values() for name in each.topics}
     context.begin_topics(group, [topic for topic in topics if topic.name not in awaited])
     if former:
@@ -169,18 +169,20 @@ def _admit(context: Context, request: JoinGroup, former: Seat | None) -> None:
 
 
 def _check_seats(context: Context, group: Group | None, seat_id: str, seat: Seat) -> None:
+    if group and group.members:
+        raise GroupInUse(
+            f"Group {group.name!r} has Kafka clients as its members, and mq's own client cannot "
+            "share it with them. Stop them first, or use another group."
+        )
     seats = group.seats if group else {}
-    added = seat_id not in seats
+    if seat_id not in seats:
+        context.check_headcount(group)
     others = sum(len(each.topics) for key, each in seats.items() if key != seat_id)
-    for what, count, limit in (
-        ("members in a group", len(seats) + added, groups.MAX_GROUP_MEMBERS),
-        ("members in all groups", len(context.sessions) + added, groups.MAX_MEMBERS),
-        ("subscriptions in a group", others + len(seat.topics), groups.MAX_GROUP_SUBSCRIPTIONS),
-    ):
-        if count > limit:
-            raise InvalidConfig(
-                f"This member would pass the limit of {limit:,} {what}. Run fewer consumers."
-            )
+    if others + len(seat.topics) > groups.MAX_GROUP_SUBSCRIPTIONS:
+        raise InvalidConfig(
+            f"This member would pass the limit of {groups.MAX_GROUP_SUBSCRIPTIONS:,} "
+            "subscriptions in a group. Run fewer consumers."
+        )
 
 
 def _hold(context: Context, group: Group, session: Session, poll: Poll) -> None:
@@ -238,4 +240,4 @@ def _find_seat(context: Context, sender: Sender) -> tuple[Group | None, Seat | N
 
 
 def _seat_id(sender: Sender) -> str:
-    return sender.member_id if sender.instance_id is None else f"@{sender.instance_id}"
+    return records.seat_id(sender.member_id, sender.instance_id)

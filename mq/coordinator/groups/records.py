@@ -5,12 +5,11 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from mq.protocol.classic import Protocol
 from mq.protocol.errors import CorruptRecord, UnsupportedVersion
-from mq.protocol.groups import Bookmark
+from mq.protocol.groups import Bookmark, GroupKind, Phase
 
 VERSION = 1
-CONSUMER = "consumer"
-"""The kind of a group whose partitions the coordinator assigns."""
 
 Reason = Literal["closed", "stalled", "unsure", "expired", "unyielding", "replaced"]
 
@@ -41,12 +40,24 @@ class PartitionKey(_Key, frozen=True, tag="partition"):
     number: int
 
 
+class GenerationKey(_Key, frozen=True, tag="generation"):
+    pass
+
+
+class MemberKey(_Key, frozen=True, tag="member"):
+    seat: str
+
+
+class AllotmentKey(_Key, frozen=True, tag="allotment"):
+    seat: str
+
+
 class _Value(Struct, frozen=True, omit_defaults=True, gc=False):
     pass
 
 
 class Standing(_Value, frozen=True):
-    kind: str
+    kind: GroupKind
     token: int
     empty_since_ms: int | None = None
 
@@ -94,8 +105,37 @@ class Progress(_Value, frozen=True):
         return self.heir if self.revoked else self.owner
 
 
-Key = GroupKey | SeatKey | DepartureKey | TopicKey | PartitionKey
-Value = Standing | Seat | Departure | Beginning | Progress
+class Generation(_Value, frozen=True):
+    """Of a classic group. It outlasts the members, and means nothing while the group is native."""
+
+    number: int
+    protocol_type: str
+    phase: Phase
+    protocol: str | None = None
+    leader: str | None = None
+    """A seat. Neither it nor the protocol is known until the group's first members have joined."""
+
+
+class Member(_Value, frozen=True):
+    """Of a classic group."""
+
+    member_id: str
+    client_id: str
+    host: str
+    protocols: tuple[Protocol, ...]
+    session_timeout_ms: int
+    rebalance_timeout_ms: int
+    instance_id: str | None = None
+
+
+class Allotment(_Value, frozen=True):
+    data: bytes
+    """The assignment that a classic group's leader gave the seat."""
+
+
+ClassicKey = GenerationKey | MemberKey | AllotmentKey
+Key = GroupKey | SeatKey | DepartureKey | TopicKey | PartitionKey | ClassicKey
+Value = Standing | Seat | Departure | Beginning | Progress | Generation | Member | Allotment
 
 _KEY: "msgspec.json.Decoder[Key]" = msgspec.json.Decoder(Key)
 _VALUES: "dict[type[Key], msgspec.json.Decoder[Any]]" = {
@@ -104,8 +144,15 @@ _VALUES: "dict[type[Key], msgspec.json.Decoder[Any]]" = {
     DepartureKey: msgspec.json.Decoder(tuple[int, Departure]),
     TopicKey: msgspec.json.Decoder(tuple[int, Beginning]),
     PartitionKey: msgspec.json.Decoder(tuple[int, Progress]),
+    GenerationKey: msgspec.json.Decoder(tuple[int, Generation]),
+    MemberKey: msgspec.json.Decoder(tuple[int, Member]),
+    AllotmentKey: msgspec.json.Decoder(tuple[int, Allotment]),
 }
 _OPENING = b"[%d," % VERSION
+
+
+def seat_id(member_id: str, instance_id: str | None) -> str:
+    return member_id if instance_id is None else f"@{instance_id}"
 
 
 def encode(key: Key, value: Value | None) -> tuple[bytes, bytes | None]:

@@ -10,6 +10,8 @@ from mq.cluster.view import View
 from mq.coordinator.effects import Reply, Turn
 from mq.coordinator.groups import admin, checks, commits, members, ownership, records
 from mq.coordinator.groups.balancing import Balancer
+from mq.coordinator.groups.classic import members as classic_members
+from mq.coordinator.groups.classic import offsets, rebalance
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.pending import Pending
 from mq.coordinator.groups.sessions import ServiceClock
@@ -17,6 +19,15 @@ from mq.coordinator.groups.state import State
 from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.internal import OFFSETS, TRANSACTIONS
 from mq.coordinator.journal import Courier, Gate, Journal
+from mq.protocol.classic import (
+    ClassicHeartbeat,
+    ClassicRequest,
+    CommitClassic,
+    FetchOffsets,
+    JoinClassic,
+    LeaveClassic,
+    SyncClassic,
+)
 from mq.protocol.control import Done
 from mq.protocol.errors import Error
 from mq.protocol.groups import (
@@ -68,12 +79,13 @@ class Groups:
         clock = ServiceClock(turn.now)
         pending = Pending(is_known=TRANSACTIONS not in view.topic_ids)
         self._context = Context(
-            turn, view, clock, wall_clock_ms, state, pending, journal.append, gate.reply
+            turn, view, clock, wall_clock_ms, random, state, pending, journal.append, gate.reply
         )
         self.transactional = TransactionalOffsets(self._context, journal)
         self._balancer = Balancer(self._context)
         self._want_topic = want_topic
         self._open = False
+        self._sure_of_lease = True
         self._review_at = self._cleanup_at = self._confirm_at = -math.inf
 
     @property
@@ -83,19 +95,22 @@ class Groups:
             return due
         if not self._gate.congested:
             due = -math.inf if self._balancer.has_work else min(due, self._cleanup_at)
-        return min(due, self._review_at if self._context.sessions else math.inf)
+        has_members = self._context.sessions or self._context.attendance.meetings
+        return min(due, self._review_at if has_members else math.inf)
 
     def begin(self, *, sure_of_lease: bool) -> None:
         """Without the lease, only a write to the journal can show that nobody has taken over."""
         context, journal = self._context, self._journal
-        now = context.turn.now
+        now, self._sure_of_lease = context.turn.now, sure_of_lease
         context.clock.advance(now, serving=self._is_serving())
         idle = journal.durable == journal.appended
         if not sure_of_lease and self._open and idle and now >= self._confirm_at:
             self._confirm_at = now + CONFIRM_INTERVAL
             journal.append_barrier()
 
-    def request(self, caller: object, request: GroupRequest, sees: Sees = sees_all) -> None:
+    def request(
+        self, caller: object, request: GroupRequest | ClassicRequest, sees: Sees = sees_all
+    ) -> None:
         turn, journal = self._context.turn, self._journal
         try:
             checks.check(request)
@@ -150,10 +165,13 @@ class Groups:
         if self._open:
             for session in self._context.sessions.values():
                 members.end_poll(self._context, session, error)
+            for meeting in self._context.attendance.meetings.values():
+                for attendee in meeting.attendees.values():
+                    rebalance.end_wait(self._context, attendee, error)
         self._open = False
         self._gate.fail_all(error)
 
-    def _serve(self, caller: object, request: GroupRequest, sees: Sees) -> None:
+    def _serve(self, caller: object, request: GroupRequest | ClassicRequest, sees: Sees) -> None:
         context = self._context
         try:
             match request:
@@ -166,6 +184,21 @@ class Groups:
                 case LeaveGroup():
                     members.leave(context, request)
                     context.reply(caller, Done())
+                case ClassicHeartbeat():
+                    classic_members.heartbeat(context, request.sender)
+                    context.reply(caller, Done())
+                case CommitClassic():
+                    context.reply(caller, offsets.commit(context, request))
+                case FetchOffsets():
+                    if not self._sure_of_lease:  # A successor may have later offsets.
+                        self._journal.append_barrier()
+                    context.reply(caller, offsets.fetch(context, request))
+                case JoinClassic():
+                    classic_members.join(context, caller, request)
+                case SyncClassic():
+                    classic_members.sync(context, caller, request)
+                case LeaveClassic():
+                    context.reply(caller, classic_members.leave(context, request))
                 case _:
                     context.reply(caller, admin.decide(context, request, sees))
         except Error as error:
@@ -175,11 +208,13 @@ class Groups:
         """Start every member's clock, and finish what the last coordinator left half done."""
         context, self._open = self._context, True
         for group in list(context.state.groups.values()):
-            empty = not group.seats
+            empty = not group.headcount
             if group.standing is None or empty != (group.standing.empty_since_ms is not None):
                 context.write_standing(group.name, context.stamp(), empty=empty)
             for seat in group.seats:
                 members.open_session(context, group, seat)
+            if group.members:
+                classic_members.resume(context, group)
             if group.granted or any(each not in context.view.topics for each in group.topics):
                 context.unbalanced[group.name] = None
 
@@ -206,6 +241,9 @@ class Groups:
                     members.remove(context, session, reason)
             elif session.poll and session.poll.deadline <= context.turn.now:
                 members.end_poll(context, session)
+        for name in list(context.attendance.meetings):
+            may_write = self._journal.appended < limit and not self._gate.congested
+            classic_members.review(context, context.state.groups[name], may_write=may_write)
 
     def _erase_old_groups(self) -> None:
         context = self._context

@@ -8,11 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mq.coordinator.groups.records import (
+    Allotment,
+    AllotmentKey,
     Beginning,
     Departure,
     DepartureKey,
+    Generation,
+    GenerationKey,
     GroupKey,
     Key,
+    Member,
+    MemberKey,
     PartitionKey,
     Progress,
     Seat,
@@ -20,6 +26,7 @@ from mq.coordinator.groups.records import (
     Standing,
     Value,
 )
+from mq.protocol.groups import GroupKind
 from mq.protocol.metadata import PartitionId
 
 BySeat = dict[str, dict[PartitionId, None]]
@@ -39,6 +46,31 @@ class Group:
     awaited: Counter[str] = field(default_factory=Counter)
     metadata_bytes: int = 0
 
+    # A classic group has these in place of `seats`, and its partitions have no owners.
+    generation: Generation | None = None
+    members: dict[str, Member] = field(default_factory=dict)
+    allotments: dict[str, Allotment] = field(default_factory=dict)
+
+    # These follow from `members`.
+    seat_of: dict[str, str] = field(default_factory=dict)
+    support: Counter[str] = field(default_factory=Counter)
+    """How many members offer each protocol."""
+
+    subscription_bytes: int = 0
+
+    @property
+    def kind(self) -> GroupKind:
+        return self.standing.kind if self.standing else "native"
+
+    @property
+    def headcount(self) -> int:
+        return len(self.seats) + len(self.members)
+
+    @property
+    def current(self) -> Generation:
+        assert self.generation, "it is written before the first classic member"
+        return self.generation
+
     @property
     def size(self) -> int:
         """Its partitions, with those that a join has brought and that have no record yet."""
@@ -46,6 +78,21 @@ class Group:
 
     def owned_by(self, seat: str) -> list[PartitionId]:
         return [*self.granted.get(seat, ()), *self.revoked.get(seat, ())]
+
+    def assignment_of(self, seat: str) -> bytes:
+        return self.allotments[seat].data if seat in self.allotments else b""
+
+    def put_member(self, seat: str, new: Member | None) -> None:
+        old = self.members.get(seat)
+        self.subscription_bytes += subscription_bytes(new) - subscription_bytes(old)
+        _put(self.members, seat, new)
+        if old:
+            self.seat_of.pop(old.member_id, None)
+            for name in {each.name for each in old.protocols}:
+                _put(self.support, name, self.support[name] - 1 or None)
+        if new:
+            self.seat_of[new.member_id] = seat
+            self.support.update({each.name for each in new.protocols})
 
     def put(self, partition: PartitionId, new: Progress | None) -> None:
         old = self.partitions.get(partition)
@@ -73,6 +120,10 @@ class State:
         self.departures: OrderedDict[DepartureKey, Departure] = OrderedDict()
         """The oldest first. They outlast their group."""
 
+        self.classic_members = 0
+        self.payload_bytes = 0
+        """Their subscriptions and assignments."""
+
     def apply(self, key: Key, value: Value | None) -> None:
         if isinstance(key, DepartureKey):
             self.departures.pop(key, None)
@@ -89,10 +140,28 @@ class State:
             group.standing = value
         elif isinstance(key, SeatKey):
             _put(group.seats, key.seat, value)
+        elif isinstance(key, GenerationKey):
+            assert value is None or isinstance(value, Generation)
+            group.generation = value
+        elif isinstance(key, MemberKey):
+            assert value is None or isinstance(value, Member)
+            old = group.members.get(key.seat)
+            self.classic_members += (value is not None) - (old is not None)
+            self.payload_bytes += subscription_bytes(value) - subscription_bytes(old)
+            group.put_member(key.seat, value)
+        elif isinstance(key, AllotmentKey):
+            self.payload_bytes -= len(group.assignment_of(key.seat))
+            _put(group.allotments, key.seat, value)
+            self.payload_bytes += len(group.assignment_of(key.seat))
         else:
             _put(group.topics, key.topic_id, value)
-        if not (group.standing or group.partitions or group.seats or group.topics):
+        native = group.standing or group.partitions or group.seats or group.topics
+        if not (native or group.generation or group.members or group.allotments):
             del self.groups[group.name]
+
+
+def subscription_bytes(member: Member | None) -> int:
+    return sum(len(p.name) + len(p.subscription) for p in member.protocols) if member else 0
 
 
 def metadata_bytes(progress: Progress | None) -> int:

@@ -13,6 +13,7 @@ from mq.coordinator.effects import Ask, Log, Reply, Turn
 from mq.coordinator.groups import Groups
 from mq.coordinator.journal import Courier
 from mq.protocol import fetch
+from mq.protocol.classic import ClassicRequest
 from mq.protocol.errors import Error
 from mq.protocol.groups import (
     Assignment,
@@ -33,7 +34,7 @@ from mq.protocol.wire import Kind
 from mq.records import RecordCursor
 from tests.replica import stage as replicas
 
-_REQUEST = msgspec.json.Decoder(GroupRequest)
+_REQUEST = msgspec.json.Decoder(GroupRequest | ClassicRequest)
 STEP = 1 / 8
 
 

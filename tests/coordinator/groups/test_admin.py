@@ -22,7 +22,7 @@ def test_list_and_describe_show_members_owners_and_offsets():
     first.commit({0: 5})
     first.yielding = False
     second = stage.join()
-    assert stage.ask(ListGroups()) == (GroupSummary("billing", "consumer", 2, ("orders",)),)
+    assert stage.ask(ListGroups()) == (GroupSummary("billing", "native", 2, ("orders",)),)
     info = stage.describe()
     assert [(each.name, each.instance_id, each.topics) for each in info.members] == [
         (first.joining.name, "a", ("orders",)),

@@ -1,6 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
+from mq.coordinator.groups import context
 from mq.protocol import groups
 from mq.protocol.errors import Fenced, InvalidConfig, PartitionsLost, Unavailable
 from mq.protocol.groups import InstanceInUse, LeaveGroup, Sender, Unchanged
@@ -242,7 +243,7 @@ def test_a_bad_join_is_refused_by_name(changes, complaint):
 
 @pytest.mark.parametrize("limit", ["MAX_GROUP_MEMBERS", "MAX_MEMBERS", "MAX_GROUP_SUBSCRIPTIONS"])
 def test_a_full_group_takes_no_more_members_but_lets_static_ones_restart(limit, monkeypatch):
-    monkeypatch.setattr(groups, limit, 1)
+    monkeypatch.setattr(groups if "SUBSCRIPTIONS" in limit else context, limit, 1)
     stage = Stage()
     stage.join(instance="a")
     with pytest.raises(InvalidConfig, match="limit of 1 "):

@@ -1,0 +1,52 @@
+"""Shows a classic group's members and their partitions in the terms of a native one."""
+
+from mq.coordinator.groups.classic import payloads, rebalance
+from mq.coordinator.groups.context import Context
+from mq.coordinator.groups.state import Group
+from mq.protocol.classic import CONSUMER_PROTOCOL
+from mq.protocol.groups import GenerationInfo, MemberInfo, Payloads
+from mq.protocol.metadata import PartitionId
+
+
+def generation(group: Group) -> GenerationInfo | None:
+    if group.kind != "kafka" or group.generation is None:
+        return None
+    current = group.current
+    return GenerationInfo(current.number, current.phase, current.protocol_type, current.protocol)
+
+
+def members(context: Context, group: Group, *, with_payloads: bool) -> list[MemberInfo]:
+    return [
+        MemberInfo(
+            member.member_id,
+            member.instance_id,
+            member.client_id,
+            context.meeting(group).attendees[seat].topics,
+            away=False,
+            host=member.host,
+            payloads=Payloads(rebalance.subscription_of(group, member), group.assignment_of(seat))
+            if with_payloads
+            else None,
+        )
+        for seat, member in group.members.items()
+    ]
+
+
+def subscribed_topics(context: Context, group: Group) -> set[str]:
+    attendees = context.meeting(group).attendees.values() if group.members else ()
+    return {name for each in attendees for name in each.topics if name in context.view.topic_ids}
+
+
+def owners(context: Context, group: Group) -> dict[PartitionId, str]:
+    """Member ids, by the last assignment. A partition that does not exist is left out."""
+    if not group.members or group.current.protocol_type != CONSUMER_PROTOCOL:
+        return {}
+    view = context.view
+    return {
+        partition: member.member_id
+        for seat, member in group.members.items()
+        for name, numbers in payloads.assigned_partitions(group.assignment_of(seat)).items()
+        if name in view.topic_ids
+        for number in numbers
+        if (partition := PartitionId(view.topic_ids[name], number)) in view.partitions
+    }

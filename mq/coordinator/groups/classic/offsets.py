@@ -1,0 +1,83 @@
+"""Commits and reads offsets for Kafka's clients, in the records that native groups use."""
+
+from msgspec.structs import replace
+
+from mq.coordinator.groups import commits, pending
+from mq.coordinator.groups.classic import members, rebalance
+from mq.coordinator.groups.context import Context
+from mq.coordinator.groups.records import Progress
+from mq.coordinator.groups.state import Group, metadata_bytes
+from mq.protocol.classic import ClassicSender, CommitClassic, Fetched, FetchOffsets, Offsets
+from mq.protocol.errors import Busy, PartitionsLost
+from mq.protocol.groups import Committed
+from mq.protocol.metadata import Topic
+
+
+def commit(context: Context, request: CommitClassic) -> Committed:
+    name, offsets = request.sender.group, request.offsets
+    check_committer(context, request.sender, transactional=False)
+    pending.refuse_change(context.pending, name, [partition for partition, _ in offsets])
+    check_offsets(context, name, offsets)
+    store(context, name, offsets)
+    return Committed(tuple(each for each, _ in offsets if each not in context.view.partitions))
+
+
+def check_committer(context: Context, sender: ClassicSender, *, transactional: bool) -> None:
+    """A producer from before KIP-447 cannot name its consumer, so it passes as in Kafka."""
+    group = context.state.groups.get(sender.group)
+    if sender != ClassicSender(sender.group):
+        group, _ = members.identify(context, sender)
+        if group.current.phase == "syncing" and not transactional:
+            raise rebalance.rebalancing(group)
+    elif group and (group.seats or (group.members and not transactional)):
+        raise PartitionsLost(
+            f"Group {group.name!r} has members, and only they may commit. Stop them first."
+        )
+
+
+def check_offsets(context: Context, name: str, offsets: Offsets) -> None:
+    """Raise if storing them would pass a limit."""
+    group = context.state.groups.get(name) or Group(name)
+    context.check_room(name, _topics(context, offsets))
+    growth_bytes = sum(
+        metadata_bytes(Progress(bookmark)) - metadata_bytes(group.partitions.get(partition))
+        for partition, bookmark in dict(offsets).items()
+    )
+    commits.check_metadata_room(group, growth_bytes)
+
+
+def store(context: Context, name: str, offsets: Offsets) -> None:
+    """For a group without members it counts as a seek, which starts its retention anew."""
+    topics, group = _topics(context, offsets), context.state.groups.get(name)
+    if not topics:
+        return
+    if group is None or not group.headcount:
+        kind = group.kind if group else "kafka"
+        group = context.write_standing(name, context.stamp(), empty=True, kind=kind)
+    context.begin_topics(group, topics)
+    for partition, bookmark in offsets:
+        if partition in context.view.partitions:
+            old = group.partitions.get(partition, Progress())
+            new = replace(old, bookmark=bookmark, abandoned=False)
+            context.write_progress(group, partition, new)
+
+
+def fetch(context: Context, request: FetchOffsets) -> Fetched:
+    if not context.pending.is_known:
+        raise Busy("The coordinator is still learning which transactions are open.")
+    group = context.state.groups.get(request.group) or Group(request.group)
+    held = context.pending.by_group.get(request.group, {})
+    if request.partitions is None:
+        wanted, unstable = sorted(group.partitions), sorted(held)
+    else:
+        wanted = list(dict.fromkeys(request.partitions))
+        unstable = [each for each in wanted if each in held]
+    found = ((each, group.partitions.get(each)) for each in wanted)
+    offsets = tuple((each, at.bookmark) for each, at in found if at and at.bookmark)
+    return Fetched(offsets, tuple(unstable))
+
+
+def _topics(context: Context, offsets: Offsets) -> list[Topic]:
+    view = context.view
+    ids = dict.fromkeys(each.topic_id for each, _ in offsets if each in view.partitions)
+    return [view.topics[topic_id] for topic_id in ids]
