@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import os
 from contextlib import closing
 from pathlib import Path
@@ -38,6 +39,12 @@ class File(Protocol):
         """Send a range to the device. This makes nothing durable."""
 
     def drop_cached(self, position: int, length: int) -> None: ...
+
+    def lend(self) -> int:
+        """A descriptor to send to another process. The file is lent until both have closed it."""
+
+    def is_lent(self) -> bool:
+        """Whether it is lent through another open file, in whatever process."""
 
     def close(self) -> None: ...
 
@@ -144,6 +151,18 @@ class LocalFile:
 
     def drop_cached(self, position: int, length: int) -> None:
         os.posix_fadvise(self._descriptor, position, length, os.POSIX_FADV_DONTNEED)
+
+    def lend(self) -> int:
+        fcntl.flock(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return self._descriptor
+
+    def is_lent(self) -> bool:
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        return False
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -89,15 +89,19 @@ cdef class Index:
     def _entry(self, number):
         return Entry(self.offsets[number], self.positions[number], self.timestamps[number])
 
-    cdef Range range_of(self, int64_t offset, int64_t below, int64_t most, int64_t size) noexcept:
+    cdef Range range_of(
+        self, int64_t offset, int64_t below, int64_t most, int64_t size, int64_t next_offset
+    ) noexcept:
         """What to read of a segment of `size` bytes: about `most`, but at least one interval."""
+        cdef long long* offsets = self.offsets.data.as_longlongs
         cdef long long* positions = self.positions.data.as_longlongs
         cdef Py_ssize_t first = _last_up_to(self.offsets, offset)
         cdef Py_ssize_t last = _count_below(self.offsets, below)
         if positions[first] + most < size:
             last = min(last, max(_last_up_to(self.positions, positions[first] + most), first + 1))
+        if last < len(self.positions):
+            size, next_offset = positions[last], offsets[last]
+        last = max(last - 1, first)
         return Range(
-            self.offsets.data.as_longlongs[first],
-            positions[first],
-            positions[last] if last < len(self.positions) else size,
+            offsets[first], positions[first], size, offsets[last], positions[last], next_offset
         )

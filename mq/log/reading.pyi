@@ -9,6 +9,14 @@ class Filled(NamedTuple):
 
     next_offset: int
 
+class Located(NamedTuple):
+    length: int
+    next_offset: int
+    descriptor: int | None
+    """Of the file that has the batches at `position`. `None` if they are in the buffer."""
+
+    position: int
+
 class Read:
     """Whole batches from one segment, beginning with the one that holds an offset."""
 
@@ -26,6 +34,14 @@ class Read:
 
         Raises `LogDamaged` if that is the very first, `StorageFailed`, `ReadStale`, and
         without `wait`, `WouldBlock`. It can be called again.
+        """
+
+    def locate(self, buffer: memoryview | bytearray, wait: bool, may_lend: bool) -> Located:
+        """Like `into`, for a Kafka client. The descriptor is good until `close`.
+
+        Batches in the hot tail were checked as they were written, and are not read. Any others
+        are read and checked, which also brings them into memory. They stay in the buffer unless
+        `may_lend`, and if they had to be changed.
         """
 
     def close(self) -> None: ...

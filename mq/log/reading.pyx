@@ -8,8 +8,9 @@ from libc.stdint cimport int64_t
 
 from mq.log.index cimport Range
 from mq.log.lease cimport Lease
-from mq.records.batch cimport BatchHeader, verified_header_at
-from mq.records.memory cimport Borrowed, borrow
+from mq.records cimport layout
+from mq.records.batch cimport BatchHeader, seal, verified_header_at, whole_header_at
+from mq.records.memory cimport Borrowed, borrow, borrow_writable
 
 from collections import namedtuple
 from contextlib import suppress
@@ -24,6 +25,7 @@ from mq.protocol.errors import CorruptRecord
 from mq.records import HEADER_BYTES, headers, hollow, read_header
 
 Filled = namedtuple("Filled", "length next_offset")
+Located = namedtuple("Located", "length next_offset descriptor position")
 
 
 @cython.final
@@ -50,6 +52,10 @@ cdef class Read:
         assert len(buffer) >= self.size
         return self.lease.run(lambda: self._fill(memoryview(buffer), wait))
 
+    def locate(self, buffer, bint wait, bint may_lend):
+        assert len(buffer) >= self.size
+        return self.lease.run(lambda: self._locate(memoryview(buffer), wait, may_lend))
+
     def close(self):
         if self.served_end:
             write_behind = self.lease.resources.write_behind
@@ -60,16 +66,61 @@ cdef class Read:
 
     cdef _look_up(self):
         self.range = self.lease.load_index().range_of(
-            self.offset, self.below, self.max_bytes, self.lease.size_bytes
+            self.offset, self.below, self.max_bytes, self.lease.size_bytes, self.lease.next_offset
         )
         self.has_range = True
 
-    cdef _fill(self, buffer, bint wait):
+    cdef list _prepare(self, bint wait):
+        """Find the range. Return the indexes of aborted transactions that bear on it."""
         if not wait and (not self.has_range or self.lease.file is None):
             raise WouldBlock
         if not self.has_range:
             self._look_up()
-        indexes = [held.run(partial(held.load_index, wait)).aborted for held in self.aborts]
+        return [held.run(partial(held.load_index, wait)).aborted for held in self.aborts]
+
+    cdef _locate(self, buffer, bint wait, bint may_lend):
+        indexes = self._prepare(wait)
+        segment = self.lease.segment
+        filled = None
+        if may_lend and self.range.start >= segment.cold_bytes:
+            if not (segment.is_damaged or self.lease.has_gaps):
+                filled = self._measure(wait)
+        if filled is None or (indexes and AbortedBatches(indexes, self.offset, filled.next_offset)):
+            filled = self._fill(buffer, wait)
+            if self.lease.has_gaps and _unmark_emptied(borrow_writable(buffer[: filled.length])):
+                may_lend = False
+        if may_lend and 0 < filled.length == self.served_end - self.served_start:
+            return Located(*filled, self.lease.open().lend(), self.served_start)
+        return Located(*filled, None, 0)
+
+    cdef _measure(self, bint wait):
+        """Find the batches by the index and a few headers. `None` if those are not as they should
+        be, or if no batch is due: a full read then tells why."""
+        cdef int64_t offset = self.range.offset, start = self.range.start
+        if offset < self.offset:
+            offset, start = self._skip_to_batch(offset, start, wait)
+        cdef int64_t end = self.range.end, next_offset = self.range.next_offset
+        cdef BatchHeader header
+        if next_offset > self.below or end - start > self.max_bytes:
+            end, next_offset = max((start, offset), (self.range.last_start, self.range.last_offset))
+            window, window_start = self._read_interval(end, wait), end
+            while end - window_start < len(window):
+                try:
+                    header = read_header(window, end - window_start)
+                except CorruptRecord:
+                    return None
+                if header.base_offset != next_offset or end + header.size > self.range.end:
+                    return None
+                if header.next_offset > self.below:
+                    break
+                if end > start and end + header.size - start > self.max_bytes:
+                    break
+                end, next_offset = end + header.size, header.next_offset
+        self.served_start, self.served_end = start, end
+        return Filled(end - start, next_offset) if end > start else None
+
+    cdef _fill(self, buffer, bint wait):
+        indexes = self._prepare(wait)
         cdef int64_t offset = self.range.offset, position = self.range.start
         if offset < self.offset:
             offset, position = self._skip_to_batch(offset, position, wait)
@@ -92,10 +143,14 @@ cdef class Read:
             raise WouldBlock
         return buffer
 
+    cdef _read_interval(self, int64_t start, bint wait):
+        """Enough for the headers from here to the next index entry."""
+        length = min(INTERVAL_BYTES + HEADER_BYTES, self.range.end - start)
+        return self._read(memoryview(bytearray(length)), start, wait)
+
     cdef tuple _skip_to_batch(self, int64_t offset, int64_t start, bint wait):
         """From an index entry to the wanted batch, trusting base offsets only across gaps."""
-        length = min(INTERVAL_BYTES + HEADER_BYTES, self.range.end - start)
-        window = self._read(memoryview(bytearray(length)), start, wait)
+        window = self._read_interval(start, wait)
         cdef Py_ssize_t skipped = 0
         cdef BatchHeader header
         cdef int64_t base_offset, next_offset
@@ -137,6 +192,24 @@ cdef class Read:
             length += header.size
             offset = header.next_offset
         return Filled(length, offset) if length else None
+
+
+cdef bint _unmark_emptied(Borrowed batches) except -1:
+    """Turn the markers that compaction has emptied into plain empty batches. True if any were.
+
+    aiokafka and kafka-python fail on a control batch without a record.
+    """
+    cdef Py_ssize_t position = 0
+    cdef bint found = False
+    cdef BatchHeader header
+    while position < batches.size:
+        header = whole_header_at(batches.start + position, batches.size - position)
+        if header.attributes & layout.CONTROL and not header.count:
+            layout.put16(batches.start + position + layout.AT_ATTRIBUTES, 0)
+            seal(batches.start + position, header.size)
+            found = True
+        position += header.size
+    return found
 
 
 cdef _hide_aborted(batches, aborted):

@@ -58,6 +58,9 @@ class Segment:
         self.cold_bytes = summary.size_bytes
         """The length of the prefix that has left the hot tail."""
 
+        self.is_damaged = False
+        """Whether a reader has found a bad batch. From then on none is served unchecked."""
+
         self.stale = False
         """Set before the file is cut or deleted, so a reader that looks afterwards can tell."""
 
@@ -167,6 +170,7 @@ class Segment:
             raise self.damaged(offset, position)
 
     def damaged(self, offset: int, position: int) -> LogDamaged:
+        self.is_damaged = True
         return LogDamaged.at(self.path, f"the batch at byte {position} is damaged", offset)
 
 

@@ -73,10 +73,15 @@ class Trash:
         found = [item for name in names for item in self._find(self._root / name)]
         step_bytes = sum(size for _, size in found) // _STEPS_PER_ROUND
         step_bytes = min(max(step_bytes, _MIN_STEP_BYTES), _MAX_STEP_BYTES)
+        # A cut inside a page, even a huge one, zeroes the rest of it, which a socket may still
+        # hold after `sendfile`. Whole pages keep their bytes for as long as it does.
+        step_bytes -= step_bytes % _MIN_STEP_BYTES
         for path, size in found:
             with suppress(FileNotFoundError):  # Another shard got there first.
                 for smaller in reversed(range(0, size, step_bytes)):
                     with closing(self._disk.open(path)) as file:
+                        if file.is_lent():  # Its last close frees it, all at once.
+                            break
                         file.truncate(min(smaller, file.size()))
                     yield
                 self._disk.remove(path)

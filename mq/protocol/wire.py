@@ -39,6 +39,9 @@ class Kind(IntEnum):
     JOURNAL = 4
     """A produce request from the coordinator, fenced by its epoch."""
 
+    BORROW = 5
+    """A fetch from the Kafka listener, which only its own rings can carry."""
+
 
 _KINDS = {kind.value: kind for kind in Kind}
 _WITH_BATCHES = (Kind.PRODUCE, Kind.JOURNAL)

@@ -17,6 +17,8 @@ _OVERSHOOT_BYTES = 1 << 20
 _FAILURE_CHARACTERS = 400
 _FAILURE_BYTES = 6 * _FAILURE_CHARACTERS + 100
 
+READ_ERRORS = (ReadStale, LogDamaged, StorageFailed)
+
 
 class Source(Protocol):
     """The leader from which records are read."""
@@ -42,6 +44,20 @@ class Served(Struct):
 
     size_bytes: int = 0
     fault: Error | None = None
+
+    def succeed(self, next_offset: int, size_bytes: int) -> None:
+        self.next_offset, self.size_bytes, self.fault = next_offset, size_bytes, None
+
+    def fail(self, cause: ReadStale | Error) -> Failure:
+        """Take note of one of `READ_ERRORS`, and return what the reader is told."""
+        self.next_offset, self.size_bytes, self.fault = None, 0, None
+        error: Error
+        if isinstance(cause, ReadStale):
+            error = NotLeader("The log changed during the read.")
+        else:
+            self.fault = cause
+            error = NotLeader(f"The leader steps down: {cause}") if self.replaceable else cause
+        return Failure(error.code, str(error)[:_FAILURE_CHARACTERS])
 
 
 class Answer:
@@ -112,13 +128,16 @@ class Answer:
 
     def finish(self) -> None:
         """Call on the loop, once the reply has gone."""
-        for served in self._reads:
-            served.read.close()
+        self._close_reads()
         for served in self._reads:
             if served.fault:
                 served.source.read_failed(served.fault)
         if self._on_finish:
             self._on_finish(self._reads)
+
+    def _close_reads(self) -> None:
+        for served in self._reads:
+            served.read.close()
 
     def _add_known(self, section: bytes) -> None:
         self._known.append(section)
@@ -127,22 +146,14 @@ class Answer:
 
 def _fill_section(served: Served, buffer: memoryview, start: int, wait: bool) -> int:
     position, read, records_at = served.position, served.read, start + SECTION_BYTES
-    served.next_offset, served.size_bytes, served.fault = None, 0, None
-    error: Error
     try:
         length, next_offset = read.into(buffer[records_at : records_at + read.size], wait)
-    except ReadStale:
-        error = NotLeader("The log changed during the read.")
-    except (LogDamaged, StorageFailed) as fault:
-        served.fault = fault
-        error = NotLeader(f"The leader steps down: {fault}") if served.replaceable else fault
-    else:
-        buffer[start:records_at] = fetch.encode_records_opening(
-            position, length, next_offset, served.high_watermark, served.cleaned_by_all
-        )
-        served.next_offset, served.size_bytes = next_offset, length
-        return SECTION_BYTES + length
-    failure = Failure(error.code, str(error)[:_FAILURE_CHARACTERS])
-    section = fetch.encode_notice(position, Refused(failure))
-    buffer[start : start + len(section)] = section
-    return len(section)
+    except READ_ERRORS as error:
+        section = fetch.encode_notice(position, Refused(served.fail(error)))
+        buffer[start : start + len(section)] = section
+        return len(section)
+    buffer[start:records_at] = fetch.encode_records_opening(
+        position, length, next_offset, served.high_watermark, served.cleaned_by_all
+    )
+    served.succeed(next_offset, length)
+    return SECTION_BYTES + length

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from mq.cluster.access import Rights
 from mq.log import Log
-from mq.protocol import fetch
-from mq.protocol.errors import Busy, Failure, InvalidRequest, Unauthorized
+from mq.protocol import fetch, lending
+from mq.protocol.errors import Busy, Failure, InvalidRequest, OffsetOutOfRange, Unauthorized
 from mq.protocol.fetch import MAX_WAIT_MS, Expired, Fetch, Notice, Position, Refused
 from mq.protocol.limits import MAX_FETCH_BYTES, MAX_FETCHES_IN_FLIGHT
 from mq.protocol.metadata import PartitionId
@@ -20,16 +20,30 @@ from mq.replica.answer import Answer, Served
 from mq.replica.context import Context
 from mq.replica.effects import AnswerFetch, Caller, Reply
 from mq.replica.leader import Leader
+from mq.replica.lending import Lender, LendingAnswer
 from mq.replica.replicas import Replicas
 
 IDLE_SECONDS = 5.0
 """The router cannot tell that a client has left, so a session ends after this long idle."""
+
+_PAST_THE_END = Refused(Failure.of(OffsetOutOfRange("The offset is past the end of the log.")))
+"""Kafka's answer. A native consumer may wait there."""
 
 
 class _Poll(NamedTuple):
     caller: Caller
     max_bytes: int
     deadline: float
+
+
+@dataclass(slots=True)
+class _Borrowing:
+    """What a session of the Kafka listener has beyond any other."""
+
+    lender: Lender
+    max_bytes: dict[PartitionId, int] = field(default_factory=dict)
+    untold: dict[PartitionId, None] = field(default_factory=dict)
+    """The partitions whose marks go with the next answer, even if it has no room for records."""
 
 
 @dataclass(eq=False, slots=True)
@@ -47,6 +61,7 @@ class _Session:
     """An answer is being read. Only then is it known where the next begins."""
 
     idle_since: float = 0.0
+    borrowing: _Borrowing | None = None
 
 
 def visible_end(log: Log, committed: bool) -> int:
@@ -64,7 +79,30 @@ class Fetches:
 
     def receive(self, caller: Caller, body: memoryview) -> None:
         request = fetch.decode_request(body)
-        session = self._session_for(caller.client, request)
+        self._poll(self._session_for(caller.client, request), caller, request)
+
+    def borrow(self, caller: Caller, body: memoryview, lender: Lender) -> None:
+        match lending.decode_request(body):
+            case lending.Borrow(sequence, wait_ms, max_bytes, committed, added, removed):
+                positions = [Position(w.partition, w.leader_epoch, w.offset, None) for w in added]
+                request = Fetch(wait_ms, max_bytes, positions, committed, sequence=sequence)
+                session = self._session_for(caller.client, request)
+                borrowing = session.borrowing = session.borrowing or _Borrowing(lender)
+                for partition in removed:
+                    if partition in session.positions:
+                        self._forget(session, partition)
+                for wanted in added:
+                    borrowing.max_bytes[wanted.partition] = wanted.max_bytes
+                    borrowing.untold[wanted.partition] = None
+                self._poll(session, caller, request)
+            case lending.Hurry():
+                if hurried := self._sessions.get(caller.client):
+                    hurried.polls = deque(poll._replace(deadline=0) for poll in hurried.polls)
+                    self._due[hurried] = None
+            case lending.Leave():
+                self.end(caller.client)
+
+    def _poll(self, session: _Session, caller: Caller, request: Fetch) -> None:
         session.fetches += 1
         for position in request.positions:
             session.positions[position.partition] = position
@@ -83,6 +121,8 @@ class Fetches:
                 if _has_news(leader, session.positions[partition], session.committed):
                     session.ready[partition] = None
                     self._due[session] = None
+                    if session.borrowing:
+                        session.borrowing.untold[partition] = None
 
     def tick(self, now: float) -> None:
         for session in list(self._sessions.values()):
@@ -142,7 +182,20 @@ class Fetches:
             session.idle_since = now
 
     def _plan(self, session: _Session, poll: _Poll, now: float) -> Answer:
-        answer = Answer(poll.max_bytes, on_finish=partial(self._move_on, session, now))
+        move_on = partial(self._move_on, session, now)
+        if (borrowing := session.borrowing) is None:
+            answer = Answer(poll.max_bytes, on_finish=move_on)
+            self._add_news(session, answer, {})
+            return answer
+        answer = LendingAnswer(poll.max_bytes, borrowing.lender, move_on)
+        self._add_news(session, answer, borrowing.max_bytes)
+        for partition in borrowing.untold:
+            if leader := self._replicas.leader(partition):
+                answer.add_marks(leader.log)
+        borrowing.untold.clear()
+        return answer
+
+    def _add_news(self, session: _Session, answer: Answer, limits: dict[PartitionId, int]) -> None:
         ready, committed = session.ready, session.committed
         rights = self._context.guard.rights_of(session.client)
         for partition in list(ready):
@@ -159,15 +212,20 @@ class Fetches:
                 self._drop(session, answer, position, Expired(leader.log.start_offset))
             elif diverged := leader.divergence(position):
                 self._drop(session, answer, position, diverged)
+            elif session.borrowing and position.offset > leader.log.end_offset:
+                self._drop(session, answer, position, _PAST_THE_END)
             elif answer.add_records(
-                leader, position, visible_end(leader.log, committed), committed
+                leader,
+                position,
+                visible_end(leader.log, committed),
+                committed,
+                limits.get(partition),
             ):
                 del ready[partition]
             else:
                 break
             if answer.size > MAX_FETCH_BYTES:
                 break
-        return answer
 
     def _drop(self, session: _Session, answer: Answer, position: Position, notice: Notice) -> None:
         answer.add_notice(position, notice)
@@ -194,6 +252,9 @@ class Fetches:
     def _forget(self, session: _Session, partition: PartitionId) -> None:
         del session.positions[partition]
         session.ready.pop(partition, None)
+        if session.borrowing:
+            del session.borrowing.max_bytes[partition]
+            session.borrowing.untold.pop(partition, None)
         watchers = self._watchers[partition]
         del watchers[session]
         if not watchers:

@@ -17,6 +17,7 @@ from mq.replica.downstream import Downstream
 from mq.replica.effects import Caller, Effect, Reply
 from mq.replica.fetches import Fetches
 from mq.replica.leader import Leader
+from mq.replica.lending import Lender
 from mq.replica.produce import Produces
 from mq.replica.replica import Replica
 from mq.replica.replicas import Replicas
@@ -83,6 +84,13 @@ class ReplicaHost:
         except Error as error:
             self._context.meters.refused(error)
             self._context.effects.append(Reply(client, *header.refusal(error)))
+
+    def borrow(self, caller: Caller, body: memoryview, lender: Lender) -> None:
+        """Serve a fetch of the Kafka listener."""
+        try:
+            self._fetches.borrow(caller, body, lender)
+        except Error as error:
+            self._context.effects.append(Reply(caller.client, *caller.header.refusal(error)))
 
     def client_left(self, client: bytes) -> None:
         """For a port that can tell. What is kept for other clients expires."""

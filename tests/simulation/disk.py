@@ -110,6 +110,9 @@ class _SimulatedFile:
     def drop_cached(self, position, length):
         self._disk.bytes_dropped += length
 
+    def is_lent(self):
+        return False
+
     def close(self):
         assert self._open_inode is not None, "the file is closed"
         self._open_inode = None

@@ -1,0 +1,97 @@
+"""How the Kafka listener fetches from a shard, which lends it files in place of copying records.
+
+Requests are of kind `BORROW`, in MessagePack. They use a consumer's fetch session (see `fetch.py`),
+one for each connection and shard. The reply to a `Borrow` is empty if there is no news, or else
+
+    | the batches that were copied | a `Lent` in MessagePack | its size u32 |
+
+Beside the rings the two processes share a socket pair, whose packets are a loan's number u64. From
+the shard a packet brings the loan's descriptors, ahead of the reply. From the listener it says
+that they are closed again. Both sides are of one release, so nothing here has a version.
+"""
+
+import struct
+
+import msgspec
+from msgspec import Struct
+
+from mq.protocol.errors import Failure
+from mq.protocol.metadata import PartitionId
+
+LOAN = struct.Struct("<Q")
+
+MAX_LENT_FILES = 250
+"""The descriptors that one shard has out at a time. One packet can carry them all."""
+
+_SIZE = struct.Struct("<I")
+
+
+class Wanted(Struct, frozen=True, array_like=True):
+    partition: PartitionId
+    leader_epoch: int
+    offset: int
+    max_bytes: int
+
+
+class Borrow(Struct, frozen=True, tag=True, array_like=True):
+    """A fetch. Each partition that it adds is news at once, for the sake of its `Marks`."""
+
+    sequence: int
+    wait_ms: int
+    max_bytes: int
+    committed: bool
+    added: list[Wanted]
+    removed: list[PartitionId]
+
+
+class Hurry(Struct, frozen=True, tag=True, array_like=True):
+    """End the wait of the session's open fetch, if it has one. This has no reply of its own."""
+
+
+class Leave(Struct, frozen=True, tag=True, array_like=True):
+    """End the session. This has no reply."""
+
+
+class Marks(Struct, frozen=True, array_like=True):
+    start_offset: int
+    stable_offset: int
+    high_watermark: int
+
+
+class Batches(Struct, frozen=True, array_like=True):
+    """Whole batches of one partition, from where the session stood."""
+
+    partition: PartitionId
+    next_offset: int
+    file: int | None
+    """Which of the loan's descriptors has them. `None` if the reply does."""
+
+    position: int
+    size: int
+
+
+class Lent(Struct, frozen=True, array_like=True):
+    loan: int | None
+    batches: list[Batches]
+    marks: list[tuple[PartitionId, Marks]]
+    failures: list[tuple[PartitionId, Failure]]
+    """These partitions have left the session."""
+
+
+encode = msgspec.msgpack.encode
+decode_request = msgspec.msgpack.Decoder(Borrow | Hurry | Leave).decode
+_LENT = msgspec.msgpack.Decoder(Lent)
+
+
+def encode_closing(lent: Lent) -> bytes:
+    """What follows the copied batches."""
+    encoded = encode(lent)
+    return encoded + _SIZE.pack(len(encoded))
+
+
+def decode_reply(body: memoryview) -> Lent:
+    if not body:
+        return Lent(None, [], [], [])
+    end = len(body) - _SIZE.size
+    (size,) = _SIZE.unpack_from(body, end)
+    return _LENT.decode(body[end - size : end])

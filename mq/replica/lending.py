@@ -1,0 +1,118 @@
+"""An answer for the Kafka listener, which says where batches lie so that it can `sendfile` them."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from mq.log import Log, Read
+from mq.protocol import lending
+from mq.protocol.errors import Failure, OffsetOutOfRange
+from mq.protocol.fetch import Notice, Position, Refused
+from mq.protocol.lending import Batches, Lent, Marks
+from mq.protocol.metadata import PartitionId
+from mq.replica.answer import READ_ERRORS, Answer, Served, Source
+
+_LEAST_LENT_BYTES = 32 << 10
+"""Less is copied, which takes fewer system calls."""
+
+_ENTRY_BYTES = 80
+"""The most that one entry of a `Lent` takes, without the text of a failure."""
+
+
+class Lender(Protocol):
+    @property
+    def room(self) -> int:
+        """How many more descriptors may go out."""
+
+    def lend(self, descriptors: list[int]) -> int | None:
+        """Send them, from any thread. Return the loan's number, unless there is no room."""
+
+    def keep(self, loan: int, reads: list[Read]) -> None:
+        """Close the reads once the loan is returned."""
+
+
+class LendingAnswer(Answer):
+    def __init__(
+        self, budget_bytes: int, lender: Lender, on_finish: Callable[[list[Served]], None]
+    ) -> None:
+        super().__init__(budget_bytes, on_finish=on_finish)
+        self._lender = lender
+        self._marks: dict[PartitionId, Marks] = {}
+        self._failures: list[tuple[PartitionId, Failure]] = []
+        self._loan: int | None = None
+        self._lent: list[Served] = []
+        self.size = _ENTRY_BYTES
+
+    @property
+    def empty(self) -> bool:
+        return not (self._reads or self._marks or self._failures)
+
+    def add_notice(self, position: Position, notice: Notice) -> None:
+        if isinstance(notice, Refused):
+            failure = notice.failure
+        else:
+            failure = Failure.of(OffsetOutOfRange(f"The log has no offset {position.offset}."))
+        self._failures.append((position.partition, failure))
+        self.size += _ENTRY_BYTES + len(failure.message.encode())
+
+    def add_marks(self, log: Log) -> None:
+        if log.id not in self._marks:
+            self._marks[log.id] = Marks(log.start_offset, log.stable_offset, log.high_watermark)
+            self.size += _ENTRY_BYTES
+
+    def add_records(
+        self,
+        source: Source,
+        position: Position,
+        below: int,
+        committed: bool = False,
+        limit_bytes: int | None = None,
+    ) -> bool:
+        self.add_marks(source.log)
+        return super().add_records(source, position, below, committed, limit_bytes)
+
+    def fill(self, buffer: memoryview, *, wait: bool) -> int:
+        """As for any answer. Its last step sends the descriptors, so the reply must follow."""
+        length = self._fill(buffer, wait, self._lender.room)
+        return self._fill(buffer, wait, room=0) if length is None else length
+
+    def _fill(self, buffer: memoryview, wait: bool, room: int) -> int | None:
+        """`None` if other answers have taken the lender's room meanwhile."""
+        found: list[Batches] = []
+        failures = self._failures.copy()
+        lent: list[Served] = []
+        descriptors: list[int] = []
+        length = 0
+        for served in self._reads:
+            read, partition = served.read, served.position.partition
+            may_lend = len(lent) < room and read.size >= _LEAST_LENT_BYTES
+            try:
+                where = read.locate(buffer[length : length + read.size], wait, may_lend)
+            except READ_ERRORS as error:
+                failures.append((partition, served.fail(error)))
+                continue
+            served.succeed(where.next_offset, where.length)
+            if where.descriptor is None:
+                found.append(Batches(partition, where.next_offset, None, length, where.length))
+                length += where.length
+            else:
+                span = where.position, where.length
+                found.append(Batches(partition, where.next_offset, len(lent), *span))
+                lent.append(served)
+                descriptors.append(where.descriptor)
+        if lent:
+            self._loan = self._lender.lend(descriptors)
+            if self._loan is None:
+                return None
+        self._lent = lent
+        marks = list(self._marks.items())
+        closing = lending.encode_closing(Lent(self._loan, found, marks, failures))
+        buffer[length : length + len(closing)] = closing
+        return length + len(closing)
+
+    def _close_reads(self) -> None:
+        lent = [served.read for served in self._lent]
+        for served in self._reads:
+            if served.read not in lent:
+                served.read.close()
+        if self._loan is not None:
+            self._lender.keep(self._loan, lent)

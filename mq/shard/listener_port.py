@@ -1,0 +1,81 @@
+"""The port of the Kafka listener: rings like the router's, and the loans of segment files.
+
+A loan keeps its reads open. So the files are not shrunk, their pages are not dropped behind a
+reader that has yet to send them, and the slow last close of a deleted one is a helper thread's.
+"""
+
+import socket
+import threading
+from contextlib import suppress
+from itertools import count
+
+from mq.cluster.envelope import Envelope
+from mq.cluster.supervision import RingPair
+from mq.log import Read
+from mq.protocol.lending import LOAN, MAX_LENT_FILES
+from mq.protocol.wire import Kind, decode_header
+from mq.replica.effects import Caller
+from mq.replica.host import TICK_SECONDS, ReplicaHost
+from mq.shard.ports import Ports
+from mq.shard.router_port import RouterPort
+from mq.transport.loop import Loop
+
+_MAX_LOANS = 128
+"""Few enough for all their returns to fit in the socket's buffer."""
+
+
+class Loans:
+    """A `Lender` over the socket that the shard shares with the listener."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(False)
+        self._lock = threading.Lock()
+        self._numbers = count()
+        self._out = 0
+        self._reads: dict[int, list[Read]] = {}
+        self.room = MAX_LENT_FILES
+
+    def lend(self, descriptors: list[int]) -> int | None:
+        with self._lock:
+            if len(descriptors) > self.room or self._out >= _MAX_LOANS:
+                return None
+            loan = next(self._numbers)
+            try:
+                socket.send_fds(self._socket, [LOAN.pack(loan)], descriptors)
+            except OSError:  # The kernel has limits of its own, or the listener has stopped.
+                return None
+            self.room -= len(descriptors)
+            self._out += 1
+            return loan
+
+    def keep(self, loan: int, reads: list[Read]) -> None:
+        self._reads[loan] = reads
+
+    def take_back(self) -> None:
+        """Nothing waits for a return, so the shard looks when it is awake anyway."""
+        with suppress(BlockingIOError, ConnectionError):
+            while self._reads and (packet := self._socket.recv(LOAN.size)):
+                reads = self._reads.pop(*LOAN.unpack(packet))
+                for read in reads:
+                    read.close()
+                with self._lock:
+                    self.room += len(reads)
+                    self._out -= 1
+
+
+class ListenerPort(RouterPort):
+    def __init__(
+        self, loop: Loop, rings: RingPair, loans_fd: int, ports: Ports, host: ReplicaHost
+    ) -> None:
+        super().__init__(loop, rings, ports, host)
+        self._loans = Loans(loans_fd)
+        loop.every(TICK_SECONDS, self._loans.take_back)
+
+    def _serve(self, request: Envelope) -> None:
+        client, header = self._key + request.client, decode_header(request.header)
+        if header.kind is Kind.BORROW:
+            self._loans.take_back()
+            self._host.borrow(Caller(client, header), request.body, self._loans)
+        else:
+            self._host.request(client, header, request.body)
