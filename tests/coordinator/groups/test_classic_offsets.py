@@ -1,0 +1,177 @@
+"""The offsets of Kafka's classic groups, and what those groups share with native ones."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mq.coordinator.groups.classic import payloads
+from mq.protocol.classic import ClassicSender, CommitClassic, FetchOffsets
+from mq.protocol.errors import (
+    GroupInUse,
+    MessageTooLarge,
+    NotCoordinator,
+    PartitionsLost,
+    ProtocolMismatch,
+)
+from mq.protocol.groups import (
+    EMPTY_GROUP_RETENTION_MS,
+    Bookmark,
+    DeleteGroup,
+    GroupSummary,
+    ListGroups,
+    SeekGroup,
+    SkipRecord,
+)
+from tests.coordinator.groups.classic_clients import Client, assignment, settled, subscription
+from tests.coordinator.groups.stage import Stage
+
+
+def fetched(stage, group="billing"):
+    return {each.number: at for each, at in stage.ask(FetchOffsets(group)).offsets}
+
+
+def commit_from_outside(stage, bookmark):
+    return stage.ask(CommitClassic(ClassicSender("billing"), ((stage.partition(0), bookmark),)))
+
+
+def test_a_commit_keeps_its_leader_epoch_and_metadata_through_a_takeover():
+    stage = Stage()
+    (client,) = settled(stage)
+    client.commit({2: 9}, leader_epoch=3, metadata="é")
+    stage.take_over()
+    assert fetched(stage) == {2: Bookmark(9, 3, "é")}
+    assert fetched(stage, "unknown") == {}
+    with pytest.raises(MessageTooLarge):
+        client.commit({2: 10}, metadata="é" * 513)
+
+
+def test_an_offset_is_not_shown_before_it_is_durable():
+    stage = Stage()
+    (client,) = settled(stage)
+    stage.writes_allowed = 0
+    calls = [stage.submit(client.committing({0: 5})), stage.submit(FetchOffsets("billing"))]
+    stage.wait(1)
+    assert [call.result for call in calls] == [None, None]
+
+
+def test_a_coordinator_that_may_have_a_successor_shows_no_stale_offset():
+    stage = Stage()
+    commit_from_outside(stage, Bookmark(1))
+    old = stage.term
+    old.sure_of_lease = False
+    stage.ask(ListGroups())
+    stage.take_over(old_one_lives=True)
+    commit_from_outside(stage, Bookmark(2))
+    with pytest.raises(NotCoordinator):
+        stage.ask(FetchOffsets("billing"), old)
+
+
+def test_a_commit_without_membership_needs_a_group_without_members():
+    stage = Stage()
+    commit_from_outside(stage, Bookmark(4))
+    for start in (lambda: settled(stage)[0], stage.join):
+        member = start()
+        with pytest.raises(PartitionsLost, match="has members"):
+            commit_from_outside(stage, Bookmark(0))
+        member.leave()
+    assert stage.offsets() == {0: 4}
+    commit_from_outside(stage, None)
+    assert stage.offsets() == {}
+
+
+def test_a_stopped_group_resumes_from_either_side_and_a_running_one_from_neither():
+    stage = Stage()
+    (client,) = settled(stage)
+    client.commit({0: 5})
+    with pytest.raises(GroupInUse, match="Kafka clients"):
+        stage.join()
+    client.leave()
+
+    member = stage.join()
+    assert (member.grant(0).committed, stage.describe().kind) == (Bookmark(5), "native")
+    member.commit({0: 6})
+    with pytest.raises(ProtocolMismatch, match="mq's own client"):
+        stage.ask(Client(stage).joining())
+    member.leave()
+
+    settled(stage)
+    assert (fetched(stage), stage.describe().kind) == ({0: Bookmark(6)}, "kafka")
+
+
+def test_administrators_see_members_and_owners():
+    stage = Stage()
+    a, b = settled(stage, 2)
+    b.commit({1: 3})
+    assert stage.ask(ListGroups()) == (GroupSummary("billing", "kafka", 2, ("orders",)),)
+    group = stage.describe()
+    assert [(each.name, each.host, each.topics) for each in group.members] == [
+        (each.name, "10.0.0.1", ("orders",)) for each in (a, b)
+    ]
+    assert [each.owner for each in group.partitions] == [a.member_id, b.member_id] * 2
+    assert (group.generation.phase, group.generation.protocol) == ("stable", "range")
+
+
+def test_seek_skip_and_delete_wait_until_the_group_has_stopped():
+    stage = Stage()
+    (client,) = settled(stage)
+    client.commit({0: 5})
+    partition = stage.partition(0)
+
+    def changes():
+        yield SkipRecord("billing", partition, 5)
+        yield SeekGroup("billing", stage.describe().token, 7, ((partition, 2),))
+        yield DeleteGroup("billing", stage.describe().token)
+
+    for request in changes():
+        with pytest.raises(GroupInUse, match="Stop them"):
+            stage.ask(request)
+    client.leave()
+    for request, offsets in zip(changes(), ({0: Bookmark(6)}, {0: Bookmark(2)}, {}), strict=True):
+        stage.ask(request)
+        assert fetched(stage) == offsets
+    assert [key for key, value in dict(stage.journal()).items() if value] == [b'["barrier"]']
+
+
+def test_offsets_go_with_their_topic_and_a_stopped_group_with_its_retention():
+    stage = Stage(orders=4, refunds=1)
+    (client,) = settled(stage)
+    refund = stage.partition(0, "refunds")
+    client.commit({1: 5})
+    stage.ask(CommitClassic(client.sender, ((refund, Bookmark(1)),)))
+    stage.delete_topic("refunds")
+    assert stage.ask(CommitClassic(client.sender, ((refund, Bookmark(2)),))).refused == (refund,)
+    assert fetched(stage) == {1: Bookmark(5)}
+    client.leave()
+    stage.now += EMPTY_GROUP_RETENTION_MS / 1000
+    stage.wait(1)
+    assert stage.ask(ListGroups()) == ()
+
+
+def test_the_records_of_a_classic_group_keep_their_form():
+    stage = Stage()
+    (client,) = settled(stage, instance="a")
+    records = {key.decode(): value.decode() for key, value in stage.journal()}
+    assert records['["generation","billing"]'] == (
+        '[1,{"number":1,"protocol_type":"consumer","phase":"stable","protocol":"range",'
+        '"leader":"@a"}]'
+    )
+    assert records['["member","billing","@a"]'] == (
+        f'[1,{{"member_id":"{client.member_id}","client_id":"client1","host":"10.0.0.1",'
+        '"protocols":[["range","AAAAAAABAAZvcmRlcnNjbGllbnQx"]],"session_timeout_ms":3000,'
+        '"rebalance_timeout_ms":10000,"instance_id":"a"}]'
+    )
+    assert records['["allotment","billing","@a"]'] == (
+        '[1,{"data":"AAAAAAABAAZvcmRlcnMAAAAEAAAAAAAAAAEAAAACAAAAAw=="}]'
+    )
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(0, 1 << 30)), st.integers(0, 40), st.binary(max_size=8))
+def test_a_payload_is_read_whatever_follows_it_and_a_damaged_one_harms_nothing(numbers, at, junk):
+    whole = assignment(numbers)
+    assert payloads.assigned_partitions(whole + junk) == {"orders": tuple(numbers)}
+    assert payloads.subscribed_topics(subscription("b", "a") + junk) == ("a", "b")
+    assert payloads.assigned_partitions(whole[: at % len(whole)]) == {}
+    damaged = whole[:at] + junk + whole[at + len(junk) :]
+    names = [*payloads.assigned_partitions(damaged), *payloads.subscribed_topics(damaged)]
+    assert all(name.isascii() and name.isprintable() for name in names)
