@@ -18,6 +18,6 @@ def processes_under(supervisor_pid: int) -> dict[str, int]:
             match child.cmdline():
                 case [*_, "mq.shard", spec]:
                     roles[f"shard-{msgspec.json.decode(spec)['number']}"] = child.pid
-                case [*_, "mq.router" | "mq.coordinator" | "mq.exporter" as module, _]:
+                case [*_, "mq.router" | "mq.kafka" | "mq.coordinator" | "mq.exporter" as module, _]:
                     roles[module.removeprefix("mq.")] = child.pid
     return roles

@@ -13,7 +13,8 @@ _BYTES_PER_TURN = 1 << 20
 
 
 class RingPort:
-    """Calls `receive` for each message, whose body is valid during the call only."""
+    """Calls `receive` for each message, whose body is valid during the call only, and `on_room`
+    when the writer's backlog has gone into the ring."""
 
     def __init__(
         self,
@@ -21,13 +22,15 @@ class RingPort:
         incoming: RingFiles,
         outgoing: RingFiles,
         receive: Callable[[Envelope], object],
+        on_room: Callable[[], object] = lambda: None,
     ) -> None:
+        self._on_room = on_room
         self._loop = loop
         self._receive = receive
         self._reader = RingReader(incoming, envelope.MAX_MESSAGE_BYTES)
         self.writer = RingWriter(outgoing)
         loop.watch(self._reader.fileno(), self.drain)
-        loop.watch(self.writer.fileno(), self.writer.flush)
+        loop.watch(self.writer.fileno(), self._flush)
         loop.soon(self.drain)
 
     def drain(self) -> None:
@@ -42,3 +45,8 @@ class RingPort:
             reader.release()
         if not reader.sleep():
             self._loop.soon(self.drain)
+
+    def _flush(self) -> None:
+        self.writer.flush()
+        if not self.writer.backlog_bytes:
+            self._on_room()

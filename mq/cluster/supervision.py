@@ -49,10 +49,18 @@ class RouterSpec(ChildSpec, frozen=True):
     io_threads: int
 
 
+class KafkaSpec(ChildSpec, frozen=True):
+    rings: tuple[RingPair, ...]
+    """One pair for each shard."""
+
+    loop_cpus: frozenset[int]
+
+
 class ShardSpec(ChildSpec, frozen=True):
     number: int
     loop_cpus: frozenset[int]
     rings: RingPair
+    kafka_rings: RingPair | None
     hot_tail_bytes: int
     """This shard's share of the page cache that the node keeps for recent records."""
 
@@ -89,7 +97,7 @@ class ExporterSpec(ChildSpec, frozen=True):
 
 
 class Update(Struct, frozen=True, tag=True):
-    """For the router and shards. The first comes once the node's return is stored."""
+    """For the children of the data plane. The first comes once the node's return is stored."""
 
     node_epoch: int
     change: Change

@@ -111,6 +111,7 @@ def admit(draft: Draft, registration: Register) -> None:
         coordinator_address=registration.coordinator_address,
         shard_addresses=registration.shard_addresses,
         rack=registration.rack,
+        kafka_address=registration.kafka_address,
         drained=before is not None and before.drained,
         removing=before is not None and before.removing,
     )

@@ -166,7 +166,8 @@ def _read_node_message(frame: bytes) -> membership.ToCoordinator:
     message = membership.decode_to_coordinator(frame)
     if isinstance(message, membership.Register):
         # Every other node will connect to these, and they appear in logs.
-        for address in (message.address, message.coordinator_address, *message.shard_addresses):
+        addresses = message.address, message.coordinator_address, *message.shard_addresses
+        for address in (*addresses, *filter(None, [message.kafka_address])):
             if address != address.strip():
                 raise InvalidRequest(f"{address!r} is not an address.")
             Address.parse(address)

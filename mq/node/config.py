@@ -4,6 +4,7 @@ import ipaddress
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -16,7 +17,10 @@ from mq.transport.keys import read_cluster_key
 
 MAX_SHARDS = 256
 
+KAFKA_PORT = 9092
+
 _METRICS_PORT = 7651
+_KAFKA_LIBRARIES = ("kio",)
 _LOOPBACK = Address("127.0.0.1", DEFAULT_PORT)
 _SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True} | dict.fromkeys(
     ("false", "no", "off", "0"), False
@@ -89,6 +93,12 @@ def _parse_advertise(text: str) -> Address:
     return address
 
 
+def _advertised(meaning: str) -> Setting:
+    return Setting(
+        _parse_advertise, "HOST[:PORT]", meaning, lambda address: str(address).removesuffix(":0")
+    )
+
+
 def _parse_rack(text: str) -> str:
     if len(text) > 64:
         raise ValueError("a rack's name has 64 characters at most")
@@ -113,13 +123,7 @@ class NodeConfig:
         Address, Setting(_parse_listen, "HOST:PORT", "The address to accept clients on")
     ] = _LOOPBACK
     advertise: Annotated[
-        Address | None,
-        Setting(
-            _parse_advertise,
-            "HOST[:PORT]",
-            "The address by which clients and other nodes reach this one",
-            lambda address: str(address).removesuffix(":0"),
-        ),
+        Address | None, _advertised("The address by which clients and other nodes reach this one")
     ] = None
     key_file: Annotated[
         Path | None,
@@ -165,6 +169,17 @@ class NodeConfig:
             "PORT",
             "The coordinator's port; the shards take those that follow",
         ),
+    ] = None
+    kafka_listen: Annotated[
+        Address | None,
+        Setting(
+            lambda text: _parse_listen(text, KAFKA_PORT),
+            "HOST:PORT",
+            "The address to accept Kafka clients on",
+        ),
+    ] = None
+    kafka_advertise: Annotated[
+        Address | None, _advertised("The address by which Kafka clients reach this node")
     ] = None
     metrics_listen: Annotated[
         Address | None,
@@ -214,6 +229,7 @@ class NodeConfig:
                 "everything. Make a key with `mq key new-cluster FILE` and set key_file, or, on a "
                 "network that you trust, pass --insecure."
             )
+        self._check_kafka()
         is_exposed = self.metrics_listen and not self.metrics_listen.is_loopback
         if is_exposed and not (self.metrics_insecure or self.insecure):
             raise InvalidConfig(
@@ -228,6 +244,42 @@ class NodeConfig:
             raise InvalidConfig(
                 "The store's TLS files are for etcd. Set store to etcd://HOST:PORT."
             )
+
+    @property
+    def kafka_address(self) -> Address | None:
+        """What Kafka clients are told. A port of 0 stands for the one that the listener gets."""
+        if not (listen := self.kafka_listen):
+            return None
+        if told := self.kafka_advertise:
+            return told._replace(port=told.port or listen.port)
+        if self.advertise and (_is_wildcard(listen) or listen.host == self.listen.host):
+            return listen._replace(host=self.advertise.host)
+        return listen
+
+    def _check_kafka(self) -> None:
+        if not (self.kafka_listen and self.kafka_address):
+            if self.kafka_advertise:
+                raise InvalidConfig("kafka_advertise is set without kafka_listen. Set both.")
+            return
+        require_kafka_extra()
+        if _is_wildcard(self.kafka_address):
+            raise InvalidConfig(
+                f"kafka_listen is {self.kafka_listen}, which tells clients nothing about where to "
+                "connect. Set kafka_advertise to this machine's name or address."
+            )
+        if self.key_file:
+            raise InvalidConfig("kafka_listen would let clients in without a key. Remove it.")
+        if not (self.key_file or self.insecure or self.kafka_listen.is_loopback):
+            raise InvalidConfig(
+                f"kafka_listen is {self.kafka_listen}, where other machines could read, write and "
+                "delete everything. Secure the cluster with key_file, or, on a network that you "
+                "trust, pass --insecure."
+            )
+
+
+def require_kafka_extra() -> None:
+    if not all(map(find_spec, _KAFKA_LIBRARIES)):
+        raise InvalidConfig("The Kafka listener needs its libraries: pip install 'mq[kafka]'")
 
 
 SETTINGS: dict[str, Setting] = {

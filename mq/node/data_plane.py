@@ -1,4 +1,4 @@
-"""One start of a node's router and shards, and its membership of the cluster.
+"""One start of a node's router, Kafka listener and shards, and its membership of the cluster.
 
 They live and die together: what one had in a ring or promised to another cannot be rebuilt.
 """
@@ -27,8 +27,8 @@ class DataPlane:
         self._writing_allowed: Future[None] | None = None
         self._held: list[Update] = []
         self._membership = Membership(launcher.registration(may_be_clean=is_first))
-        self.router, self.shards = launcher.router_and_shards(self._hear)
-        self.children = [self.router, *self.shards]
+        self.fronts, self.shards = launcher.fronts_and_shards(self._hear)
+        self.children = [*self.fronts, *self.shards]
 
     @property
     def node_epoch(self) -> int | None:
@@ -87,7 +87,7 @@ class DataPlane:
         if isinstance(message, Reports):
             self._apply(self._membership.report(message.reports))
         else:
-            assert isinstance(message, Fatal), f"a router or shard sent {message}"
+            assert isinstance(message, Fatal), f"a child of the data plane sent {message}"
             self._apply([message])
 
     def _apply(self, effects: list[Effect]) -> None:

@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from itertools import zip_longest
 from pathlib import Path
 
 from mq.cluster.supervision import (
@@ -12,6 +13,7 @@ from mq.cluster.supervision import (
     CoordinatorSpec,
     ExporterSpec,
     FromChild,
+    KafkaSpec,
     RingPair,
     RouterSpec,
     ShardSpec,
@@ -52,6 +54,7 @@ class Launcher:
     def registration(self, *, may_be_clean: bool) -> Register:
         record = self._folder.record
         clean_stop = record.clean_stop if may_be_clean else None
+        kafka = self._listeners.kafka
         return Register(
             Identity(record.node_id, record.folder_id, record.incarnation, secrets.randbits(53)),
             cluster_id=record.cluster_id,
@@ -62,6 +65,7 @@ class Launcher:
             shard_addresses=tuple(str(shard.advertised) for shard in self._listeners.shards),
             rack=self._config.rack,
             term_id=record.term_id,
+            kafka_address=str(kafka.advertised) if kafka else None,
         )
 
     def coordinator(self, receive: Receive) -> Child:
@@ -87,12 +91,19 @@ class Launcher:
         )
         return self._spawn(child, "mq.coordinator", spec, (), self._cores.node)
 
-    def router_and_shards(self, receive: Receive) -> tuple[Child, list[Child]]:
-        """They get fresh rings, which vanish with them."""
+    def fronts_and_shards(self, receive: Receive) -> tuple[list[Child], list[Child]]:
+        """The fronts are the router and any Kafka listener. The rings vanish with them all."""
         with ExitStack() as own_copies:
             pairs = tuple(_create_pair(own_copies) for _ in self._cores.shards)
-            shards = [self._shard(number, pair, receive) for number, pair in enumerate(pairs)]
-            return self._router(pairs, receive), shards
+            for_kafka = tuple(_create_pair(own_copies) for _ in pairs if self._listeners.kafka)
+            shards = [
+                self._shard(number, pair, kafka_pair, receive)
+                for number, (pair, kafka_pair) in enumerate(zip_longest(pairs, for_kafka))
+            ]
+            fronts = [self._router(pairs, receive)]
+            if for_kafka:
+                fronts.append(self._kafka(for_kafka, receive))
+            return fronts, shards
 
     def exporter(self) -> Child:
         child = Child("the exporter", self.loop, self.clock, lambda _: None, started_at_revision=0)
@@ -136,7 +147,25 @@ class Launcher:
         )
         return self._spawn(child, "mq.router", spec, pairs, self._cores.router.helpers)
 
-    def _shard(self, number: int, pair: RingPair, receive: Receive) -> Child:
+    def _kafka(self, pairs: tuple[RingPair, ...], receive: Receive) -> Child:
+        child = Child("the Kafka listener", self.loop, self.clock, receive, started_at_revision=1)
+        assert self._listeners.kafka
+        spec = KafkaSpec(
+            node_id=self._folder.record.node_id,
+            supervisor_pid=os.getpid(),
+            pipe_fd=child.pipe_fd,
+            listener_fd=self._listeners.kafka.fd,
+            key_file=_absolute(self._config.key_file),
+            log_level=self._config.log_level,
+            log_format=self._config.log_format,
+            rings=pairs,
+            loop_cpus=self._cores.node,
+        )
+        return self._spawn(child, "mq.kafka", spec, pairs, self._cores.node)
+
+    def _shard(
+        self, number: int, pair: RingPair, kafka_pair: RingPair | None, receive: Receive
+    ) -> Child:
         child = Child(f"shard {number}", self.loop, self.clock, receive, started_at_revision=1)
         spec = ShardSpec(
             node_id=self._folder.record.node_id,
@@ -149,12 +178,14 @@ class Launcher:
             number=number,
             loop_cpus=self._cores.shards[number].loop,
             rings=pair,
+            kafka_rings=kafka_pair,
             hot_tail_bytes=self._config.hot_tail // len(self._cores.shards),
             reserve_bytes=self._config.disk_reserve,
             shm_limit_bytes=self._config.shm_limit,
             replica_lag_seconds=self._config.replica_lag / 1000,
         )
-        return self._spawn(child, "mq.shard", spec, [pair], self._cores.shards[number].helpers)
+        pairs = filter(None, (pair, kafka_pair))
+        return self._spawn(child, "mq.shard", spec, pairs, self._cores.shards[number].helpers)
 
     def _spawn(
         self, child: Child, module: str, spec: ChildSpec, pairs: Iterable[RingPair], cpus: Cpus

@@ -22,6 +22,7 @@ class Listeners(NamedTuple):
     router: Listener
     coordinator: Listener
     shards: tuple[Listener, ...]
+    kafka: Listener | None
     metrics_fd: int | None
     local_router: Address
     """Where this machine reaches the router, which the advertised address may not tell."""
@@ -42,11 +43,16 @@ def open_listeners(config: NodeConfig, shards: int, cleanup: ExitStack) -> Liste
         listen(config.peer_port + number if config.peer_port else 0, "peer_port")
         for number in range(1 + shards)
     )
+    kafka = None
+    if config.kafka_listen and (told := config.kafka_address):
+        flag = "--kafka-listen"
+        opened = cleanup.enter_context(_listen(config.kafka_listen, flag, flag))
+        kafka = Listener(opened.fileno(), told._replace(port=told.port or opened.getsockname()[1]))
     metrics_fd = None
     if config.metrics_listen:
         flag = "--metrics-listen"
         metrics_fd = cleanup.enter_context(_listen(config.metrics_listen, flag, flag)).fileno()
-    return Listeners(router, coordinator, tuple(for_shards), metrics_fd, _local(router.fd))
+    return Listeners(router, coordinator, tuple(for_shards), kafka, metrics_fd, _local(router.fd))
 
 
 def check_peer_ports(config: NodeConfig, shards: int) -> None:

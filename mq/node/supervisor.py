@@ -114,8 +114,8 @@ class Supervisor:
         # The coordinator gives up its lease now, so that a standby takes over while logs sync.
         self._coordinator.send(Stop())
         self._end(plane.shards, _SHARD_STOP_SECONDS)
-        # The router goes after the shards, so that their last replies reach the clients.
-        self._end([plane.router, self._coordinator], _OTHER_STOP_SECONDS)
+        # The fronts go after the shards, so that their last replies reach the clients.
+        self._end([*plane.fronts, self._coordinator], _OTHER_STOP_SECONDS)
         if plane.node_epoch is None:
             return
         for shard in plane.shards:

@@ -18,6 +18,7 @@ from mq.protocol.wire import Buffer, decode_json
 
 Reply = TypeVar("Reply")
 TopicId = Annotated[int, Meta(ge=1, lt=1 << 53)]
+Offset = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Throttle = Annotated[int, Meta(ge=1, lt=1 << 53)]
 """The bytes a second that each node may send, and receive, to fill new replicas."""
 
@@ -55,6 +56,8 @@ class NodeInfo(Struct, frozen=True):
     rack: str | None
     drained: bool = False
     removing: bool = False
+    kafka_address: str | None = None
+    """Where it serves Kafka clients, if it does."""
 
 
 class PartitionInfo(Struct, frozen=True, omit_defaults=True):
@@ -141,6 +144,15 @@ class ListOffsets(Request[tuple[Offsets | NoOffsets, ...]], frozen=True):
     partitions: tuple[PartitionId, ...]
     timestamp_ms: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
     with_transactions: bool = False
+
+
+class DeleteRecords(Request[tuple[int | Failure, ...]], frozen=True):
+    """Delete each partition's records below an offset, or with `None` below its high watermark.
+
+    The reply has each partition's start, once no restart or clean election can lower it again.
+    """
+
+    below: Annotated[tuple[tuple[PartitionId, Offset | None], ...], Meta(min_length=1)]
 
 
 class Enrol(Request[tuple[Failure | None, ...]], frozen=True):

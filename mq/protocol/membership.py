@@ -52,6 +52,8 @@ class Register(Struct, frozen=True, tag=True):
     term_id: Count = 0
     """That of `highest_revision`."""
 
+    kafka_address: Label | None = None
+
 
 class Heartbeat(Struct, frozen=True, tag=True):
     sender: Identity

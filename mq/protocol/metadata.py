@@ -36,6 +36,8 @@ class Node(Struct, frozen=True, omit_defaults=True):
     removing: bool = False
     """Its replicas are moving off, and then it will be forgotten."""
 
+    kafka_address: str | None = None
+
     @property
     def takes_replicas(self) -> bool:
         return self.alive and not self.drained and not self.removing

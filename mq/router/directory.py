@@ -79,4 +79,5 @@ def _describe_node(node: Node) -> NodeInfo:
         node.rack,
         node.drained,
         node.removing,
+        node.kafka_address,
     )

@@ -43,6 +43,8 @@ class Shard:
         )
         self._ports = Ports(workers)
         RouterPort(loop, spec.rings, self._ports, host)
+        if spec.kafka_rings:
+            RouterPort(loop, spec.kafka_rings, self._ports, host)
         self._door = Door(loop, spec.shm_limit_bytes, self._ports, host)
         self._peers = Peers(loop, spec.listener_fd, host, read_cluster_key(spec.key_file))
         self._supervisor = SupervisorLink(loop, spec, self._update)

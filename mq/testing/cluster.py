@@ -23,7 +23,8 @@ class Cluster(LocalCluster):
     The nodes share one SQLite file unless `store` is given. The temporary folder is made inside
     `directory`. `prefixes` holds, by id, a command to run a node under. With `metrics`, each node
     serves them at its `metrics_url`. With `secure`, the nodes share a new key, which is
-    `credentials`, and `new_key` makes those of clients.
+    `credentials`, and `new_key` makes those of clients. With `kafka`, Kafka clients can connect
+    to `kafka_servers`.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Cluster(LocalCluster):
         store: str | None = None,
         config: Settings | None = None,
         *,
+        kafka: bool = False,
         metrics: bool = False,
         secure: bool = False,
         directory: str | os.PathLike[str] | None = None,
@@ -50,6 +52,7 @@ class Cluster(LocalCluster):
         settings = {
             node_id: {
                 "listen": self._free_address(),
+                **({"kafka_listen": self._free_address()} if kafka else {}),
                 **({"metrics_listen": self._free_address()} if metrics else {}),
                 **shared,
                 **(node_config or {}).get(node_id, {}),

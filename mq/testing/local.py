@@ -94,6 +94,12 @@ class LocalCluster:
         return ",".join(map(self.address, self.ids))
 
     @property
+    def kafka_servers(self) -> str:
+        """What a Kafka client's `bootstrap.servers` takes."""
+        listening = [node for node in self.ids if self._settings[node].get("kafka_listen")]
+        return ",".join(map(self.kafka_address, listening or self.ids))
+
+    @property
     def credentials(self) -> str | None:
         """What a client's `credentials` takes: the cluster key, if there is one."""
         path = self._settings[self.ids[0]].get("key_file")
@@ -102,6 +108,12 @@ class LocalCluster:
     def address(self, node_id: int) -> str:
         """The node's `host:port`, the same across restarts."""
         return str(self._settings_of(node_id)["listen"])
+
+    def kafka_address(self, node_id: int) -> str:
+        """The `host:port` of the node's Kafka listener, the same across restarts."""
+        if not (address := self._settings_of(node_id).get("kafka_listen")):
+            raise InvalidConfig(f"Node {node_id} has no Kafka listener. Pass `kafka=True`.")
+        return str(address)
 
     def metrics_url(self, node_id: int, page: str = "metrics") -> str:
         """Where the node serves `metrics`, `health` or `ready`."""

@@ -23,6 +23,7 @@ class _Timer:
 
 class Loop:
     def __init__(self) -> None:
+        self.turns = 0
         self._epoll = select.epoll()
         self._callbacks: dict[int, Callback] = {}
         self._timers: list[_Timer] = []
@@ -33,9 +34,11 @@ class Loop:
         self._callbacks[fd] = callback
         self._epoll.register(fd, select.EPOLLIN)
 
-    def watch_writable(self, fd: int, wanted: bool) -> None:
-        """Whether a watched descriptor also calls back when it is writable."""
-        self._epoll.modify(fd, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
+    def watch_for(self, fd: int, readable: bool, writable: bool) -> None:
+        """Change when a watched descriptor calls back."""
+        events = select.EPOLLIN * readable | select.EPOLLOUT * writable
+        # A hang-up is reported unasked, and would be in every turn.
+        self._epoll.modify(fd, events or select.EPOLLONESHOT)
 
     def unwatch(self, fd: int) -> None:
         self._soon.pop(self._callbacks.pop(fd), None)
@@ -50,6 +53,7 @@ class Loop:
 
     def turn(self, timeout: float = 60.0) -> None:
         """Sleep until something is ready, for `timeout` seconds at most, and run its callbacks."""
+        self.turns += 1
         now = time.monotonic()
         for timer in self._timers:
             timeout = min(timeout, timer.due - now)

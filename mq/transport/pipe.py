@@ -56,7 +56,7 @@ class Pipe(Generic[Incoming]):
             pass
         except ConnectionError:
             self._outgoing.clear()  # Reading finds the end, after the other side's last words.
-        self._loop.watch_writable(self._socket.fileno(), bool(self._outgoing))
+        self._loop.watch_for(self._socket.fileno(), True, bool(self._outgoing))
 
     def _read(self) -> None:
         try:

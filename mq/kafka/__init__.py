@@ -1,0 +1,1 @@
+"""The process behind a node's Kafka address. It translates; `apis.py` lists what."""

@@ -1,0 +1,16 @@
+"""Runs a Kafka listener. The supervisor starts it."""
+
+import sys
+
+from mq.cluster.child import pin_loop, start_child
+from mq.cluster.supervision import KafkaSpec
+
+if __name__ == "__main__":
+    # kio imports hypothesis wherever that is installed, which doubles the time to start.
+    sys.modules["hypothesis"] = None  # type: ignore[assignment]
+    from mq.kafka.process import Process
+
+    spec = start_child(KafkaSpec, lambda _: "kafka")
+    process = Process(spec)
+    pin_loop(spec.loop_cpus)
+    process.run()

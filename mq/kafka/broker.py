@@ -1,0 +1,72 @@
+"""What every handler works with: the cluster as this node knows it, and the ways to ask it."""
+
+from collections.abc import Callable
+
+from mq.cluster.access import Guard, Rights
+from mq.cluster.supervision import KafkaSpec
+from mq.cluster.view import View
+from mq.kafka.call import Call
+from mq.kafka.coordinators import Coordinators
+from mq.kafka.shards import Shards
+from mq.kafka.tasks import Future
+from mq.kafka.timers import Timers
+from mq.protocol.errors import NotLeader, UnknownTopic
+from mq.protocol.metadata import Change, PartitionId, Topic
+from mq.transport.keys import read_cluster_key
+from mq.transport.loop import Loop
+
+
+class Broker:
+    def __init__(self, spec: KafkaSpec, loop: Loop) -> None:
+        key = read_cluster_key(spec.key_file)
+        self.spec = spec
+        self.node_id = spec.node_id
+        self.loop = loop
+        self.view = View()
+        self.guard = Guard(self.view, secured=key is not None)
+        self.timers = Timers()
+        self.shards = Shards(loop, spec.rings)
+        self.coordinators = Coordinators(loop, self.timers, spec.node_id, self.guard, key)
+        self._followers: list[Callable[[Change], object]] = []
+        self._awaited: dict[Future[bool], Callable[[], bool]] = {}
+
+    def apply(self, change: Change) -> None:
+        self.view.apply(change)
+        for follower in self._followers:
+            follower(change)
+        self.coordinators.follow()
+        for outcome, holds in list(self._awaited.items()):
+            if not outcome.done and holds():
+                outcome.set_result(True)
+
+    def on_change(self, callback: Callable[[Change], object]) -> None:
+        """Call back each time that the view has applied a change."""
+        self._followers.append(callback)
+
+    async def until(self, holds: Callable[[], bool], seconds: float) -> bool:
+        """Wait for something to be true of the view. False if the time ran out."""
+        if holds():
+            return True
+        outcome: Future[bool] = Future()
+        self._awaited[outcome] = holds
+        timer = self.timers.after(seconds, lambda: outcome.set_result(False))
+        try:
+            return await outcome
+        finally:
+            timer.cancel()
+            del self._awaited[outcome]
+
+    def rights(self, call: Call) -> Rights:
+        return self.guard.rights_of(call.connection.client)
+
+    def topic(self, name: str) -> Topic:
+        if (topic_id := self.view.topic_ids.get(name)) is None:
+            raise UnknownTopic(f"There is no topic {name[:250]!r}.")
+        return self.view.topics[topic_id]
+
+    def shard_leading(self, partition: PartitionId) -> int:
+        if (state := self.view.partitions.get(partition)) is None:
+            raise UnknownTopic(f"There is no partition {self.view.name_of(partition)}.")
+        if state.leader != self.node_id:
+            raise NotLeader(f"Node {self.node_id} does not lead {self.view.name_of(partition)}.")
+        return self.view.shard_of(state, self.node_id)

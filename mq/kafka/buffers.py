@@ -1,0 +1,105 @@
+"""Lends the memory that requests are read into, within one limit for all connections.
+
+While half of it is free a request gets room for the whole length that it promises. After that room
+must be earned: a request gets twice what it has sent. So promises alone keep nobody waiting, and
+when somebody does wait, those who have kept their room too long lose it.
+"""
+
+import mmap
+import time
+from typing import NamedTuple, Protocol
+
+from mq.kafka.limits import MAX_REQUEST_BYTES, Limits
+
+SMALL_BYTES = 8 << 10
+"""Every connection may have this much without asking, so small requests never wait."""
+
+_MAX_SPARE_BYTES = 32 << 20
+"""Returned buffers are kept, because fresh pages cost more than the copy into them."""
+
+
+class Borrower(Protocol):
+    def wake(self) -> None:
+        """Ask for room again."""
+
+    def evict(self) -> None:
+        """Give the room back, if that can be done."""
+
+
+class _Loan(NamedTuple):
+    buffer: memoryview
+    since: float
+
+
+class Buffers:
+    def __init__(self, limits: Limits) -> None:
+        self.lent_bytes = 0
+        self._limits = limits
+        self._loans: dict[Borrower, _Loan] = {}
+        self._waiting: dict[Borrower, None] = {}
+        self._spare: dict[int, list[memoryview]] = {}
+        self._spare_bytes = 0
+
+    def grow(self, borrower: Borrower, filled: memoryview, size: int) -> memoryview | None:
+        """More room for a request of `size` bytes, with what was `filled` at its start.
+
+        With `None` the borrower keeps what it has, and is woken when its turn may have come.
+        """
+        limit, capacity = self._limits.request_memory_bytes, _capacity(size)
+        if self._waiting or self.lent_bytes + capacity > limit // 2:
+            if not filled:
+                return memoryview(bytearray(SMALL_BYTES))
+            self._waiting[borrower] = None
+            if next(iter(self._waiting)) is not borrower:
+                return None
+            earned = min(capacity, 2 * len(filled))
+            if self.lent_bytes + earned <= limit:
+                capacity = earned
+            elif not self._loans.keys() <= self._waiting.keys():
+                return None
+            # Or else nobody can finish and make room, so this one may overdraw.
+        buffer = self._take(capacity)
+        buffer[: len(filled)] = filled
+        self.give_back(borrower)
+        self._loans[borrower] = _Loan(buffer, time.monotonic())
+        self.lent_bytes += capacity
+        return buffer
+
+    def give_back(self, borrower: Borrower, *, reusable: bool = True) -> None:
+        if loan := self._loans.pop(borrower, None):
+            self.lent_bytes -= len(loan.buffer)
+            if reusable:
+                self._keep(loan.buffer)
+        if self._waiting:
+            self._waiting.pop(borrower, None)
+            self._wake_first()
+
+    def reclaim(self, now: float) -> None:
+        """Call a few times a second."""
+        if self._waiting:
+            overdue = now - self._limits.contended_seconds
+            for borrower, loan in list(self._loans.items()):
+                if loan.since < overdue and borrower not in self._waiting:
+                    borrower.evict()
+            self._wake_first()
+
+    def _wake_first(self) -> None:
+        if first := next(iter(self._waiting), None):
+            first.wake()
+
+    def _keep(self, buffer: memoryview) -> None:
+        if self._spare_bytes + len(buffer) > _MAX_SPARE_BYTES:
+            self._spare.clear()  # The sizes in demand will come back.
+            self._spare_bytes = 0
+        self._spare.setdefault(len(buffer), []).append(buffer)
+        self._spare_bytes += len(buffer)
+
+    def _take(self, capacity: int) -> memoryview:
+        if spare := self._spare.get(capacity):
+            self._spare_bytes -= capacity
+            return spare.pop()
+        return memoryview(mmap.mmap(-1, capacity, mmap.MAP_PRIVATE))
+
+
+def _capacity(size: int) -> int:
+    return max(size, min(1 << (size - 1).bit_length(), MAX_REQUEST_BYTES + SMALL_BYTES))

@@ -1,0 +1,232 @@
+"""One client's connection: when each request may begin, and its replies in the order asked.
+
+Backpressure is not reading. The next request is left in the socket while an earlier one runs alone,
+too many are in flight, a reply is unsent, the connection is held, or there is no memory for it.
+"""
+
+import struct
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from mq.cluster.access import client_id
+from mq.kafka import decoding
+from mq.kafka.api import Api
+from mq.kafka.call import Call
+from mq.kafka.inbox import Inbox, Opening
+from mq.kafka.limits import MAX_CALLS_IN_FLIGHT
+from mq.kafka.outbox import Outbox
+from mq.kafka.stream import Stream
+from mq.protocol.errors import Error, InvalidRequest, MessageTooLarge
+
+if TYPE_CHECKING:
+    from mq.kafka.listener import Listener
+
+API_VERSIONS_KEY = 18
+"""Its reply has the oldest header in every version, so that any client can read it."""
+
+_HEADER = struct.Struct(">ih")
+_REQUESTS_PER_TURN = 16
+_BYTES_PER_TURN = 1 << 20
+
+
+class Connection:
+    def __init__(self, listener: "Listener", stream: Stream, host: str, name: bytes) -> None:
+        self.host = host
+        self.client = b""
+        """Who it is to shards, the coordinator and the guard. Known from its first request on."""
+
+        self.closed = False
+        self._listener = listener
+        self._loop = listener.loop
+        self._stream = stream
+        self._fd = stream.fileno()
+        self._name = name
+        self._inbox = Inbox(stream, listener.buffers, self)
+        self._outbox = Outbox(stream)
+        self._api: Api | None = None
+        """That of the request whose opening has come."""
+
+        self._calls: deque[Call] = deque()
+        self._alone: Call | None = None
+        self._holds = 0
+        """The reasons why the last request's buffer is still needed."""
+
+        self._when_closed: list[Callable[[], object]] = []
+        self._interest = True, False
+        self._moved_bytes = 0
+        self._moved_at = time.monotonic()
+        self._loop.watch(self._fd, self._proceed)
+
+    def on_close(self, callback: Callable[[], object]) -> None:
+        if self.closed:
+            callback()
+        else:
+            self._when_closed.append(callback)
+
+    def hold(self) -> Callable[[], None]:
+        """Until the result is called, once, no request begins and the last one's body is valid."""
+        self._holds += 1
+        return self._release
+
+    def close(self, reason: str | None = None) -> None:
+        """Replies that are not yet sent are dropped. A reason is logged."""
+        if self.closed:
+            return
+        self.closed = True
+        self._loop.unwatch(self._fd)
+        self._stream.close()
+        self._listener.forget(self, reason)
+        if self._alone or not self._holds:
+            self._inbox.close(in_use=self._holds > 0)
+        unsent = [call.done for call in self._calls if call.done]
+        self._calls.clear()
+        for callback in (*self._outbox.abandon(), *unsent, *self._when_closed):
+            try:
+                callback()
+            except Exception as error:
+                self._listener.log_bug(error)
+        self._when_closed.clear()
+
+    def fail(self, error: Exception) -> None:
+        """Close because of whatever serving it has raised."""
+        if isinstance(error, EOFError | ConnectionError):
+            self.close()
+        elif isinstance(error, Error | OSError):
+            self.close(str(error))
+        else:
+            self._listener.log_bug(error)
+            self.close()
+
+    def answered(self, call: Call) -> None:
+        if call is self._alone:
+            self._alone = None
+            self._release()
+        if not self.closed:
+            self.wake()
+        elif call.done:
+            call.done()
+
+    def wake(self) -> None:
+        self._loop.soon(self._proceed)
+
+    def evict(self) -> None:
+        if self._alone or not self._holds:
+            self.close("Its request kept memory that others were waiting for.")
+
+    def flush(self) -> None:
+        calls = self._calls
+        while calls and (parts := calls[0].parts) is not None:
+            self._outbox.add(parts, calls.popleft().done)
+        self._outbox.flush()
+
+    def expire(self, now: float) -> None:
+        """Close it if the peer has kept it waiting for too long. Call this about every second."""
+        limits, inbox = self._listener.limits, self._inbox
+        moved = inbox.received_bytes + self._outbox.sent_bytes
+        is_our_turn = not self._outbox.parts and (self._calls or self._holds or inbox.lacks_room)
+        if moved != self._moved_bytes or is_our_turn:
+            self._moved_bytes, self._moved_at = moved, now
+        elif now - self._moved_at > limits.stall_seconds:
+            if self._outbox.parts:
+                self.close(f"It read nothing of its reply for {limits.stall_seconds:g} s.")
+            elif inbox.has_begun:
+                self.close(f"It stalled for {limits.stall_seconds:g} s inside a request.")
+            elif not self.client or now - self._moved_at > limits.idle_seconds:
+                self.close()
+
+    def _release(self) -> None:
+        self._holds -= 1
+        if not self._holds:
+            self._let_go()
+            self.wake()
+
+    def _let_go(self) -> None:
+        if self.closed:
+            self._inbox.close(in_use=False)
+        else:
+            self._inbox.release()
+
+    def _proceed(self) -> None:
+        if self.closed:
+            return
+        try:
+            self.flush()
+            wants_bytes = self._read()
+            self.flush()
+        except Exception as error:
+            self.fail(error)
+        else:
+            if not self.closed:
+                self._watch(wants_bytes)
+
+    def _watch(self, wants_bytes: bool) -> None:
+        interest = wants_bytes, bool(self._outbox.parts) or self._stream.wants_write
+        if interest != self._interest:
+            self._interest = interest
+            self._loop.watch_for(self._fd, *interest)
+        self._listener.note_unsent(self, self._outbox.memory_bytes)
+
+    def _read(self) -> bool:
+        """Begin the requests that have come. False if the next one must wait for something else."""
+        inbox = self._inbox
+        enough = inbox.received_bytes + _BYTES_PER_TURN
+        try:
+            for _ in range(_REQUESTS_PER_TURN):
+                if self.closed or inbox.received_bytes > enough or self._listener.is_turn_over():
+                    break
+                opening = inbox.opening or inbox.read_opening()
+                api = self._api = self._api or self._find(opening)
+                if not self._may_begin(api) or (rest := inbox.read_rest()) is None:
+                    return False
+                self._api = None
+                self._begin(api, opening.version, rest)
+                if not (inbox.has_begun or self._stream.has_pending):
+                    return True
+        except BlockingIOError:
+            return True
+        self.wake()
+        return True
+
+    def _find(self, opening: Opening) -> Api:
+        api = self._listener.find_api(opening.key, opening.version)
+        if opening.length > api.max_bytes:
+            raise MessageTooLarge(
+                f"Its {api.name} request has {opening.length:,} bytes, and the limit is "
+                f"{api.max_bytes:,}."
+            )
+        return api
+
+    def _may_begin(self, api: Api) -> bool:
+        if self._holds or self._outbox.parts:
+            return False
+        return len(self._calls) < (MAX_CALLS_IN_FLIGHT if api.pipelined else 1)
+
+    def _begin(self, api: Api, version: int, rest: memoryview) -> None:
+        if not self.client:
+            self.client = client_id(self._name, self._stream.key)
+            self._listener.note_first_request(self)
+        correlation_id, name_bytes = _HEADER.unpack_from(rest)
+        body_at = _HEADER.size + max(name_bytes, 0)
+        if body_at > len(rest):
+            raise InvalidRequest(f"Its {api.name} request ends inside the header.")
+        name = rest[_HEADER.size : body_at].tobytes()
+        flexible = api.flexible_from is not None and version >= api.flexible_from
+        if flexible:
+            body_at = decoding.skip_tagged_fields(rest, body_at)
+        flexible_reply = flexible and api.key != API_VERSIONS_KEY
+        call = Call(
+            self, version, correlation_id, name, rest[body_at:], flexible_reply=flexible_reply
+        )
+        self._calls.append(call)
+        self._holds += 1
+        if not api.pipelined:
+            self._alone = call
+            self._holds += 1
+        try:
+            api.serve(call)
+        finally:
+            self._holds -= 1
+            if not self._holds:
+                self._let_go()

@@ -1,0 +1,79 @@
+"""Serves an API with a coroutine that takes and returns kio's classes of one version."""
+
+from collections.abc import Awaitable, Callable
+from functools import cache
+from io import BytesIO
+from typing import Any, TypeVar
+
+from kio.index import load_request_schema, load_response_schema
+from kio.serial import entity_writer
+
+from mq.kafka import decoding
+from mq.kafka.api import Api
+from mq.kafka.call import Call
+from mq.kafka.tasks import spawn
+from mq.protocol.errors import Error
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+
+def control(
+    request_type: type[Request],
+    response_type: type[Response],
+    handler: Callable[[Call, Request], Awaitable[Response]],
+    refuse: Callable[[Request, Error], Response],
+    first: int = 0,
+) -> Api:
+    """Serve the versions from `first` to that of the classes, which are all that the handler sees.
+
+    `refuse` makes the response when the handler raises an `Error`.
+    """
+
+    async def respond(call: Call, request: Request) -> None:
+        try:
+            response = await handler(call, request)
+        except Error as error:
+            response = refuse(request, error)
+        call.reply(encode(response, call.version))
+
+    return row(request_type, respond, first)
+
+
+def row(
+    request_type: type[Request], respond: Callable[[Call, Request], Awaitable[None]], first: int = 0
+) -> Api:
+    """For a coroutine that answers the call itself."""
+    schema: Any = request_type
+    key, versions = int(schema.__api_key__), range(first, schema.__version__ + 1)
+
+    async def run(call: Call) -> None:
+        try:
+            sent = _request_schema(key, call.version)
+            await respond(call, decoding.decode(call.body, sent, request_type))
+        except Exception as error:
+            call.connection.fail(error)
+
+    flexible_from = None
+    for version in reversed(versions):
+        if not _request_schema(key, version).__flexible__:
+            break
+        flexible_from = version
+    name = request_type.__name__.removesuffix("Request")
+    return Api(key, name, versions, lambda call: spawn(run(call)), flexible_from)
+
+
+def encode(response: Any, version: int) -> bytes:
+    """The fields that the version lacks are left out."""
+    written = BytesIO()
+    _writer(response.__api_key__, version)(written, response)
+    return written.getvalue()
+
+
+# A version's module is imported when a client first speaks it: each takes some milliseconds.
+_request_schema = cache(load_request_schema)
+
+
+@cache
+def _writer(key: int, version: int) -> Callable[[BytesIO, Any], None]:
+    return entity_writer(load_response_schema(key, version))

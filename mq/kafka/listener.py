@@ -1,0 +1,152 @@
+"""Accepts connections, and keeps what they cost together within the limits."""
+
+import errno
+import logging
+import math
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+
+from mq.kafka.api import Api
+from mq.kafka.buffers import Buffers
+from mq.kafka.connection import Connection
+from mq.kafka.limits import Limits
+from mq.kafka.stream import Stream
+from mq.protocol.errors import Error
+from mq.transport.loop import Loop
+from mq.transport.refusals import RefusalLog
+
+logger = logging.getLogger(__name__)
+
+_ACCEPTS_PER_TURN = 64
+_TURN_SECONDS = 0.05
+"""After this long no more requests begin until timers have run and the shards been heard."""
+
+_BUG_LOG_SECONDS = 10.0
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class Listener:
+    def __init__(
+        self,
+        loop: Loop,
+        listening: socket.socket,
+        find_api: Callable[[int, int], Api],
+        open_stream: Callable[[socket.socket], Stream],
+        limits: Limits,
+    ) -> None:
+        self.loop = loop
+        self.limits = limits
+        self.find_api = find_api
+        self.buffers = Buffers(limits)
+        self.connections: dict[Connection, None] = {}
+        self._listening = listening
+        self._open_stream = open_stream
+        self._silent: dict[Connection, None] = {}
+        """Those that have yet to send a request, the oldest first."""
+
+        self._unsent: dict[Connection, int] = {}
+        """The bytes in memory of those whose sockets are full, the longest so first."""
+
+        self._unsent_bytes = 0
+        self._refusals = RefusalLog()
+        self._bug_logged_at = -math.inf
+        # The coordinator outlives this process, and must not take a new client for an old one.
+        self._names = count(int.from_bytes(os.urandom(7)))
+        self._is_open = False
+        self._turn, self._turn_ends_at = loop.turns, 0.0
+        listening.setblocking(False)
+        loop.every(limits.contended_seconds / 8, lambda: self.buffers.reclaim(time.monotonic()))
+        loop.every(limits.stall_seconds / 30, self._sweep)
+
+    def open(self) -> None:
+        """Clients wait in the socket's backlog until there is something to tell them."""
+        if not self._is_open:
+            self._is_open = True
+            self.loop.watch(self._listening.fileno(), self._accept)
+
+    def close(self) -> None:
+        """Send the replies that are ready, as far as the sockets take them."""
+        for connection in list(self.connections):
+            with suppress(OSError, Error):
+                connection.flush()
+            connection.close()
+
+    def is_turn_over(self) -> bool:
+        """Ask before each request. The first one of a turn always begins."""
+        if self._turn != self.loop.turns:
+            self._turn, self._turn_ends_at = self.loop.turns, time.monotonic() + _TURN_SECONDS
+            return False
+        return time.monotonic() > self._turn_ends_at
+
+    def note_first_request(self, connection: Connection) -> None:
+        del self._silent[connection]
+
+    def note_unsent(self, connection: Connection, size_bytes: int) -> None:
+        self._unsent_bytes += size_bytes - self._unsent.get(connection, 0)
+        if not size_bytes:
+            self._unsent.pop(connection, None)
+            return
+        self._unsent[connection] = size_bytes
+        while self._unsent_bytes > self.limits.reply_memory_bytes:
+            next(iter(self._unsent)).close("It left a reply unread when memory was short.")
+
+    def forget(self, connection: Connection, reason: str | None) -> None:
+        del self.connections[connection]
+        self._silent.pop(connection, None)
+        self.note_unsent(connection, 0)
+        if reason:
+            self._refusals.add(f"The connection from {connection.host} is closed. {reason}")
+
+    def log_bug(self, error: Exception) -> None:
+        if (now := time.monotonic()) - self._bug_logged_at > _BUG_LOG_SECONDS:
+            self._bug_logged_at = now
+            logger.error("A request failed, and its connection is closed.", exc_info=error)
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_PER_TURN):
+            try:
+                peer, (host, *_) = self._listening.accept()
+            except BlockingIOError:
+                return
+            except OSError as error:
+                if error.errno in _EXHAUSTED and not self._make_room():
+                    self._refusals.add(f"No connection can be accepted: {error.strerror}.")
+                    self.loop.watch_for(self._listening.fileno(), False, False)
+                    return
+            else:
+                self._admit(peer, host.removeprefix("::ffff:"))
+
+    def _admit(self, peer: socket.socket, host: str) -> None:
+        if len(self.connections) >= self.limits.connections and not self._make_room():
+            self._refusals.add(
+                f"{host} came when {len(self.connections):,} connections were open, which is the "
+                "limit."
+            )
+            peer.close()
+            return
+        try:
+            peer.setblocking(False)
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            name = next(self._names).to_bytes(8)
+            connection = Connection(self, self._open_stream(peer), host, name)
+        except OSError:
+            peer.close()  # It has left already.
+        else:
+            self.connections[connection] = self._silent[connection] = None
+
+    def _make_room(self) -> bool:
+        if oldest := next(iter(self._silent), None):
+            oldest.close("It had sent no request, and another needed its place.")
+        return oldest is not None
+
+    def _sweep(self) -> None:
+        now = time.monotonic()
+        for connection in list(self.connections):
+            connection.expire(now)
+        if self._is_open:
+            self.loop.watch_for(self._listening.fileno(), True, False)

@@ -1,0 +1,40 @@
+"""The listener's process: connections on one side, and the node's other processes on the other."""
+
+import socket
+
+from mq.cluster.child import SupervisorLink
+from mq.cluster.supervision import KafkaSpec, Update
+from mq.kafka import apis
+from mq.kafka.broker import Broker
+from mq.kafka.limits import Limits
+from mq.kafka.listener import Listener
+from mq.kafka.stream import PlainStream
+from mq.kafka.versions import Directory
+from mq.transport.loop import Loop
+
+
+class Process:
+    def __init__(self, spec: KafkaSpec) -> None:
+        loop = self._loop = Loop()
+        broker = self._broker = Broker(spec, loop)
+        self._listener = Listener(
+            loop,
+            socket.socket(fileno=spec.listener_fd),
+            Directory(apis.table(broker)).find,
+            PlainStream,
+            Limits.of_this_process(),
+        )
+        self._supervisor = SupervisorLink(loop, spec, self._update)
+
+    def run(self) -> None:
+        timers = self._broker.timers
+        while self._supervisor.running:
+            self._loop.turn(timers.seconds_to_next())
+            timers.run_due()
+        self._broker.shards.drain()
+        self._listener.close()
+
+    def _update(self, update: Update) -> None:
+        self._broker.apply(update.change)
+        self._listener.open()
+        self._supervisor.settled(update.change.revision)
