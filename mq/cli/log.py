@@ -89,12 +89,13 @@ def dump(
 
     def lines() -> Iterator[str]:
         nonlocal damaged
-        for piece in log_dump.pieces(log, offset):
+        start = max(offset, log.checkpoint.deleted_below)
+        for piece in log_dump.pieces(log, start):
             if isinstance(piece, Finding):
                 damaged += piece.harm is Harm.DAMAGED
                 say(f"Warning: {piece.harm.replace('_', ' ')}: {log_report.explain(piece)}")
             elif records:
-                yield from log_dump.record_lines(log, piece[1], offset, as_json)
+                yield from log_dump.record_lines(log, piece[1], start, as_json)
             else:
                 yield log_dump.batch_line(*piece, as_json)
 

@@ -51,7 +51,8 @@ def cost(log: StoredLog, survey: Survey) -> Iterator[str]:
     if log.is_guessed:
         yield (
             "The checkpoint is made again from the batches. If the log once went past offset "
-            f"{survey.end_offset}, those records are lost, and their offsets will be used again."
+            f"{survey.end_offset}, those records are lost, and their offsets will be used again. "
+            "Records that were deleted by offset come back if a file still holds them."
         )
     first = log.segments[0]
     if first.has_snapshot and log.snapshot(first) is None:

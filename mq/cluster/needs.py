@@ -56,6 +56,10 @@ def _list_offsets(rights: Rights, request: control.ListOffsets) -> None:
         rights.require("read", "cluster")
 
 
+def _delete_records(rights: Rights, request: control.DeleteRecords) -> None:
+    rights.require_partitions("admin", (partition for partition, _ in request.below))
+
+
 def _measure_backlogs(rights: Rights, request: stats.MeasureBacklogs) -> None:
     rights.require_partitions("see", (partition for partition, _ in request.places))
 
@@ -117,6 +121,7 @@ def _end(rights: Rights, request: transactions.EndTransaction) -> None:
 NEEDS: dict[type[Request[Any]], Check] = {
     control.GetMetadata: _any_key,
     control.ListOffsets: _list_offsets,
+    control.DeleteRecords: _delete_records,
     control.Enrol: _nodes_only,
     control.CreateTopic: _create_topic,
     control.DeleteTopic: _topic_admin,

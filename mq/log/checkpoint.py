@@ -52,6 +52,7 @@ class Capture:
             contents.producers.snapshot(),
             contents.cleaning,
             tuple(ended for ended in contents.ending if ended.marker_offset >= high_watermark),
+            contents.deleted_below,
         )
         contents.changed = False
 
@@ -81,6 +82,7 @@ class Capture:
         contents.saved_high_watermark = self.checkpoint.high_watermark
         contents.saved_end_offset = self.checkpoint.segments[-1].next_offset
         contents.saved_cleaned_offset = self.checkpoint.cleaning.offset
+        contents.saved_deleted_below = self.checkpoint.deleted_below
         del contents.expired[: len(self._expired)]
         del contents.unsaved_epochs[: len(self._new_epochs)]
         finished = []

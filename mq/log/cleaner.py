@@ -30,11 +30,10 @@ _logger = logging.getLogger(__name__)
 
 class Owner(Protocol):
     id: PartitionId
+    high_watermark: int
 
     @property
     def config(self) -> TopicConfig: ...
-    @property
-    def stable_offset(self) -> int: ...
     def fail(self, error: OSError | Error) -> None: ...
 
 
@@ -79,7 +78,7 @@ class Cleaner:
             self._busy = True
             self._resources.compaction_gate.enter(self._start)
             return None
-        if self._contents.active.base_offset > self._owner.stable_offset:
+        if self._contents.active.base_offset > self._stable_offset():
             return now_ms
         cleaning, config = self._contents.cleaning, self._owner.config
         return find_horizon(cleaning, config, self.cleaned_by_all, now_ms).next_ms
@@ -89,13 +88,16 @@ class Cleaner:
         self._resources.alarms.cancel(self._resume)
         self._resume(0)
 
+    def _stable_offset(self) -> int:
+        return self._contents.stable_offset(self._owner.high_watermark)
+
     def _plan(self, now_ms: int) -> Plan | None:
         contents, config = self._contents, self._owner.config
         cleaning = contents.cleaning
-        segments = cleanable(contents.segments, self._owner.stable_offset)
+        segments = cleanable(contents.segments, self._stable_offset())
         successor = contents.segments[len(segments)]
         horizon = find_horizon(cleaning, config, self.cleaned_by_all, now_ms).offset
-        dirty = range(max(cleaning.offset, contents.start_offset), successor.base_offset)
+        dirty = range(max(cleaning.offset, contents.base_offset), successor.base_offset)
         dirty_bytes = sum(s.size_bytes for s in segments if s.next_offset > dirty.start)
         due_bytes = config.min_cleanable_dirty_ratio * sum(s.size_bytes for s in segments)
         if not (dirty and (dirty_bytes >= due_bytes or dirty.start < self._goal)):

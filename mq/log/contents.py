@@ -28,6 +28,7 @@ class Contents:
         self.was_repaired = False
         self.cleaning = checkpoint.cleaning
         self.saved_cleaned_offset = checkpoint.cleaning.offset
+        self.deleted_below = self.saved_deleted_below = checkpoint.deleted_below
         self.saved_high_watermark = checkpoint.high_watermark
         self.saved_end_offset = self.active.next_offset
 
@@ -44,7 +45,7 @@ class Contents:
         """Out of the log; their files go once a checkpoint without them is durable."""
 
     @property
-    def start_offset(self) -> int:
+    def base_offset(self) -> int:
         return self.segments[0].base_offset
 
     @property
@@ -63,7 +64,7 @@ class Contents:
             return high_watermark
         first_open = next(iter(still_open.values()), high_watermark)
         first = min(high_watermark, first_open, *(ended.first_offset for ended in ending))
-        return max(first, self.start_offset)
+        return max(first, self.base_offset)
 
     def record(self, header: BatchHeader, offset: int, epoch: int, now_ms: int | None) -> None:
         """Take note of a batch that was written at the end of the active segment."""

@@ -60,6 +60,9 @@ class Checkpoint(Struct, frozen=True):
     ending: tuple[Transaction, ...] = ()
     """The transactions whose markers the high watermark may not have passed."""
 
+    deleted_below: int = 0
+    """The records below this were deleted on request, though the first segments may hold some."""
+
     cutting: bool = False
     """Whatever follows the synced point is being cut off, and must not be recovered."""
 

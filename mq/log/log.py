@@ -20,7 +20,7 @@ from mq.log.recovery import Recovery
 from mq.log.resources import Resources
 from mq.log.segment import Segment, bearing_on, check_copied
 from mq.log.syncer import Syncer
-from mq.log.time_search import TimeSearch
+from mq.log.time_search import TimeSearch, candidates
 from mq.log.workers import Lane, Outcome
 from mq.log.write_behind import CHUNK_BYTES
 from mq.protocol.errors import DiskFull, Error, StorageFailed
@@ -33,7 +33,7 @@ _VISIT_MS = 1000
 
 class Listener(Protocol):
     def log_synced(self, log: "Log") -> None:
-        """`synced_offset` or `cleaned_offset` rose."""
+        """`synced_offset`, `cleaned_offset` or `saved_deleted_below` rose."""
 
     def log_damaged(self, log: "Log", error: Error) -> None:
         """Compaction found damage and has stopped. The rest of the log can still be used."""
@@ -69,8 +69,23 @@ class Log:
         self._label.save()
 
     @property
+    def base_offset(self) -> int:
+        """Where the files begin, and so does a copy of the log."""
+        return self._contents.base_offset
+
+    @property
     def start_offset(self) -> int:
-        return self._contents.start_offset
+        """Where readers begin. After a deletion that may be inside a segment, or a batch."""
+        contents = self._contents
+        return max(contents.segments[0].base_offset, contents.deleted_below)
+
+    @property
+    def deleted_below(self) -> int:
+        return self._contents.deleted_below
+
+    @property
+    def saved_deleted_below(self) -> int:
+        return self._contents.saved_deleted_below
 
     @property
     def end_offset(self) -> int:
@@ -84,9 +99,10 @@ class Log:
     def stable_offset(self) -> int:
         """The high watermark, or the start of the first transaction that is undecided below it.
 
-        Retention and compaction stay below this.
+        Never below the start, though a deletion may have passed such a transaction's first record.
         """
-        return self._contents.stable_offset(self.high_watermark)
+        contents = self._contents
+        return max(contents.stable_offset(self.high_watermark), contents.deleted_below)
 
     @property
     def cleaned_offset(self) -> int:
@@ -173,6 +189,15 @@ class Log:
         if self.synced_offset < self.end_offset:
             self._syncer.sync()
 
+    def delete_below(self, offset: int) -> None:
+        """Raise the start at once. The next checkpoint makes that durable, and then files go."""
+        assert offset <= self.high_watermark
+        if offset > self._contents.deleted_below:
+            self._contents.deleted_below = offset
+            self._contents.changed = True
+            self._syncer.checkpoint()
+            self._visit_soon()
+
     def plan_read(
         self, offset: int, below: int, max_bytes: int, *, committed: bool = False
     ) -> Read | None:
@@ -182,7 +207,7 @@ class Log:
         if offset >= below or offset >= segment.next_offset:
             return None
         if offset < segment.base_offset:
-            assert offset >= contents.start_offset
+            assert offset >= contents.base_offset
             segment = contents.segments[contents.segment_number(offset)]
         aborts: list[Lease] = []
         if committed and contents.with_aborts:
@@ -192,25 +217,23 @@ class Log:
         return Read(self._lease(segment), offset, below, max_bytes, aborts)
 
     def plan_time_search(self, timestamp_ms: int, below: int) -> TimeSearch:
-        for segment in self._contents.segments:
-            is_readable = segment.size_bytes and segment.base_offset < below
-            if is_readable and segment.max_timestamp >= timestamp_ms:
-                return TimeSearch(self._lease(segment), timestamp_ms, below)
-        return TimeSearch(None, timestamp_ms, below)
+        offsets = range(self.start_offset, below)
+        segments = candidates(self._contents.segments, timestamp_ms, offsets)
+        return TimeSearch([*map(self._lease, segments)], timestamp_ms, offsets)
 
     def plan_dating(self, offset: int) -> Dating:
         segment = self._contents.segments[self._contents.segment_number(offset)]
         return Dating(self._lease(segment), offset)
 
     def origin(self) -> bytes:
-        """What `restart_from` needs to continue at this log's start. May read one small file."""
+        """What `restart_from` needs to continue at `base_offset`. May read one small file."""
         contents = self._contents
         try:
             producers = contents.segments[0].load_snapshot(self._resources.disk)
         except OSError as error:
             raise explain(error, contents.folder) from None
-        epochs = epochs_below(contents.epochs, self.start_offset)
-        return formats.ORIGIN.encode(Origin(self.start_offset, epochs, producers))
+        epochs = epochs_below(contents.epochs, self.base_offset)
+        return formats.ORIGIN.encode(Origin(self.base_offset, epochs, producers))
 
     def truncate(self, offset: int, done: Callable[[], object]) -> None:
         """Cut to the batch boundary at or below `offset`, durably.
@@ -373,7 +396,8 @@ class Log:
         self._label.save()
         retention.date_recovered_segments(contents, now_ms)
         roll_ms = retention.roll_due_ms(contents.active, config)
-        expiry = retention.find_expired(contents, config, self.stable_offset, now_ms)
+        decided = contents.stable_offset(self.high_watermark)
+        expiry = retention.find_expired(contents, config, decided, now_ms)
         if expiry.segments == len(contents.segments) or (roll_ms is not None and roll_ms <= now_ms):
             self._roll()
         if expiry.segments:

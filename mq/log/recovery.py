@@ -50,7 +50,7 @@ class Recovery:
             return self._recover()
         has_gaps = self._disk.exists(self._folder / layout.GAPS)
         contents = Contents(self._folder, checkpoint, has_gaps=has_gaps)
-        if offset < contents.start_offset:
+        if offset < contents.base_offset:
             producers = forget_from(contents.segments[0].load_snapshot(self._disk), offset)
             return self.restart(Origin(offset, epochs_below(contents.epochs, offset), producers))
         number = contents.segment_number(offset)
@@ -68,6 +68,7 @@ class Recovery:
                 producers,
                 checkpoint.cleaning.below(last.next_offset),
                 tuple(t for t in checkpoint.ending if t.marker_offset < last.next_offset),
+                min(checkpoint.deleted_below, last.next_offset),
             )
         )
 

@@ -38,14 +38,16 @@ def roll_due_ms(active: Segment, config: TopicConfig) -> int | None:
 
 
 def find_expired(contents: Contents, config: TopicConfig, below: int, now_ms: int) -> Expiry:
-    if not config.deletes:
-        return Expiry(0, None)
     left_bytes = contents.size_bytes
     for count, segment in enumerate(contents.segments):
         left_bytes -= segment.size_bytes
         if segment.size_bytes == 0:
             return Expiry(count, None)
-        if config.retention_bytes != UNLIMITED and left_bytes >= config.retention_bytes:
+        if segment.next_offset <= contents.deleted_below:
+            due_ms = now_ms
+        elif not config.deletes:
+            return Expiry(count, None)
+        elif config.retention_bytes != UNLIMITED and left_bytes >= config.retention_bytes:
             due_ms = now_ms
         elif config.retention_ms != UNLIMITED:
             if segment.last_append_ms is None:

@@ -180,7 +180,7 @@ class Syncer:
 
     def _saved(self, capture: Capture, outcome: Outcome[None]) -> None:
         self._checkpointing = False
-        cleaned_offset = self._contents.saved_cleaned_offset
+        marks = self._saved_marks()
         try:
             outcome.result()
         except OSError as error:
@@ -195,8 +195,11 @@ class Syncer:
             self._resources.outrunning.discard(self._owner.id)
             if self._wants_checkpoint:
                 self.checkpoint()
-            if self._contents.saved_cleaned_offset > cleaned_offset and not self._heir:
+            if self._saved_marks() != marks and not self._heir:
                 self._on_synced()
+
+    def _saved_marks(self) -> tuple[int, int]:
+        return self._contents.saved_cleaned_offset, self._contents.saved_deleted_below
 
     def _save_failed(self, error: OSError) -> None:
         if isinstance(explain(error, self._contents.folder), DiskFull):

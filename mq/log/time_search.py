@@ -1,35 +1,56 @@
 """Look-ups by time: planned and closed on the loop, run on any other thread."""
 
+from collections.abc import Iterator
+from functools import partial
+
+from mq.log.index import Entry, Index
 from mq.log.lease import Lease
+from mq.log.segment import Segment
 from mq.records import first_at_or_after
 
 
-class TimeSearch:
-    """The first offset whose timestamp is at or after a time, or else `below`."""
+def candidates(segments: list[Segment], timestamp_ms: int, offsets: range) -> Iterator[Segment]:
+    """The first that reaches the time, and one more if it may do so with deleted records only."""
+    for segment in segments:
+        overlaps = offsets.start < segment.next_offset and segment.base_offset < offsets.stop
+        if overlaps and segment.size_bytes and segment.max_timestamp >= timestamp_ms:
+            yield segment
+            if segment.base_offset >= offsets.start:
+                return
 
-    def __init__(self, lease: Lease | None, timestamp_ms: int, below: int) -> None:
-        self._lease = lease
+
+class TimeSearch:
+    """The first of some offsets whose timestamp is at or after a time, or else their end."""
+
+    def __init__(self, leases: list[Lease], timestamp_ms: int, offsets: range) -> None:
+        self._leases = leases
         self._timestamp_ms = timestamp_ms
-        self._below = below
-        index = lease.segment.index if lease else None
-        self._start = index.before_time(timestamp_ms) if index else None
+        self._offsets = offsets
+        indexes = (lease.segment.index for lease in leases)
+        self._starts = [self._start_in(index) if index else None for index in indexes]
 
     def run(self) -> int:
         """Off the loop. Raises `LogDamaged`, `StorageFailed` or `ReadStale`."""
-        if (lease := self._lease) is None:
-            return self._below
-        return min(lease.run(lambda: self._search(lease)), self._below)
+        for lease, start in zip(self._leases, self._starts, strict=True):
+            offset = lease.run(partial(self._search, lease, start))
+            if offset is not None:
+                return min(offset, self._offsets.stop)
+        return self._offsets.stop
 
     def close(self) -> None:
-        if self._lease:
-            self._lease.close()
+        for lease in self._leases:
+            lease.close()
 
-    def _search(self, lease: Lease) -> int:
-        start = self._start or lease.load_index().before_time(self._timestamp_ms)
+    def _start_in(self, index: Index) -> Entry:
+        return max(index.before_time(self._timestamp_ms), index.before_offset(self._offsets.start))
+
+    def _search(self, lease: Lease, start: Entry | None) -> int | None:
+        start = start or self._start_in(lease.load_index())
         end, has_gaps = lease.size_bytes, lease.has_gaps
         for header, batch in lease.segment.walk_all(lease.open(), start, end, has_gaps=has_gaps):
             if header.max_timestamp >= self._timestamp_ms:
-                offset = first_at_or_after(batch, self._timestamp_ms)
+                offset = first_at_or_after(batch, self._timestamp_ms, self._offsets.start)
                 if offset is not None:
                     return offset
-        return lease.next_offset
+        # Compaction may have taken the record that gave the segment its time.
+        return lease.next_offset if lease.segment.base_offset >= self._offsets.start else None

@@ -4,7 +4,7 @@
     request   wait in ms u32, most bytes u32, read-committed u8, session u32, sequence u64,
               then positions
     reply     sections: the position asked for, is-notice u8, high watermark i64,
-              cleaned by all i64, next offset i64, size u32,
+              cleaned by all i64, deleted below i64, next offset i64, size u32,
               then that many bytes of batches or of a notice as JSON
 
 A fetch is a long poll. The reply has a section only for the partitions that have news, and is
@@ -32,7 +32,7 @@ MAX_WAIT_MS = 5000
 
 POSITION = struct.Struct("<QIiqi")
 _OPENING = struct.Struct("<IIBIQ")
-_SECTION = struct.Struct(POSITION.format + "BqqqI")
+_SECTION = struct.Struct(POSITION.format + "BqqqqI")
 SECTION_BYTES = _SECTION.size
 MAX_POSITIONS = (MAX_CONTROL_BYTES - _OPENING.size) // POSITION.size
 """In a session: as many as one fetch can list."""
@@ -72,6 +72,10 @@ class Fetch(NamedTuple):
     sequence: int = 0
 
 
+Marks = tuple[int, int, int]
+"""The last three fields of `Records`."""
+
+
 class Records(NamedTuple):
     """Whole batches, of which the first may begin before the offset asked for.
 
@@ -84,6 +88,9 @@ class Records(NamedTuple):
     cleaned_by_all: int = 0
     """For a follower: every replica has durably compacted its log up to here."""
 
+    deleted_below: int = 0
+    """For a follower: the records below this were deleted on request."""
+
 
 class Diverged(msgspec.Struct, frozen=True, tag=True):
     """The reader has records that the leader lacks: the leader's `epoch` ends at `end_offset`."""
@@ -93,7 +100,7 @@ class Diverged(msgspec.Struct, frozen=True, tag=True):
 
 
 class Expired(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
-    """Retention has passed the reader."""
+    """Retention or a deletion has passed the reader."""
 
     start_offset: int
     origin: bytes = b""
@@ -128,17 +135,14 @@ def decode_rows(layout: struct.Struct, table: memoryview) -> Iterator[tuple[int,
     return layout.iter_unpack(table)
 
 
-def encode_records_opening(
-    position: Position, size: int, next_offset: int, high_watermark: int, cleaned_by_all: int
-) -> bytes:
+def encode_records_opening(position: Position, size: int, next_offset: int, marks: Marks) -> bytes:
     """The part of a section that goes before its batches, which are read into place."""
-    asked = position.fields()
-    return _SECTION.pack(*asked, False, high_watermark, cleaned_by_all, next_offset, size)
+    return _SECTION.pack(*position.fields(), False, *marks, next_offset, size)
 
 
 def encode_notice(position: Position, notice: Notice) -> bytes:
     payload = msgspec.json.encode(notice)
-    return _SECTION.pack(*position.fields(), True, 0, 0, 0, len(payload)) + payload
+    return _SECTION.pack(*position.fields(), True, 0, 0, 0, 0, len(payload)) + payload
 
 
 def decode_reply(body: Buffer) -> list[tuple[Position, Records | Notice]]:
@@ -147,12 +151,12 @@ def decode_reply(body: Buffer) -> list[tuple[Position, Records | Notice]]:
     start = 0
     while start < len(view):
         fields = unpack(_SECTION, view, start)
-        is_notice, watermark, cleaned, next_offset, size = fields[5:]
+        is_notice, watermark, cleaned, deleted, next_offset, size = fields[5:]
         payload = take(view, start + SECTION_BYTES, size)
         position = Position.from_fields(fields[:5])
         if is_notice:
             sections.append((position, decode_json(payload, _NOTICE)))
         else:
-            sections.append((position, Records(payload, next_offset, watermark, cleaned)))
+            sections.append((position, Records(payload, next_offset, watermark, cleaned, deleted)))
         start += SECTION_BYTES + size
     return sections

@@ -1,11 +1,11 @@
 """What a shard says to the shards of other nodes, and reports to the coordinator.
 
 A follower shard holds one session with each leader shard. A `Pull` lists only the partitions
-whose position or cleaned offset changed, so idle ones cost nothing. The leader answers a position
+whose standing changed, so idle ones cost nothing. The leader answers a position
 once, when it has news for it, and sends at most one reply for each pull.
 
     pull   version u8, node u32, node epoch u64, shard u16, session u64, sequence u64,
-           then for each partition a position as in a fetch, and the cleaned offset i64
+           then for each partition a position as in a fetch, cleaned offset i64, deleted below i64
     reply  version u8, session u64, sequence u64, then the sections of a fetch reply
 
 A position vouches for every record below it. Each side numbers its messages from 0. After a gap or
@@ -23,7 +23,7 @@ from mq.protocol.metadata import PartitionId
 from mq.protocol.wire import VERSION, unpack
 
 _PULL = struct.Struct("<BIQHQQ")
-_STANDING = struct.Struct(POSITION.format + "q")
+_STANDING = struct.Struct(POSITION.format + "qq")
 _REPLY = struct.Struct("<BQQ")
 
 SESSION_LOST = (1 << 64) - 1
@@ -39,6 +39,9 @@ class Standing(NamedTuple):
     position: Position
     cleaned_offset: int
     """How far the follower's log is durably compacted."""
+
+    deleted_below: int
+    """How far it has durably deleted records on request."""
 
 
 class Pull(NamedTuple):
@@ -58,7 +61,7 @@ class PullReply(NamedTuple):
 def encode_pull(pull: Pull) -> bytes:
     node, shard = pull.follower
     opening = _PULL.pack(VERSION, node, pull.node_epoch, shard, pull.session, pull.sequence)
-    rows = (_STANDING.pack(*position.fields(), cleaned) for position, cleaned in pull.standings)
+    rows = (_STANDING.pack(*position.fields(), *marks) for position, *marks in pull.standings)
     return b"".join([opening, *rows])
 
 
@@ -66,7 +69,7 @@ def decode_pull(message: memoryview) -> Pull:
     version, node, node_epoch, shard, session, sequence = unpack(_PULL, message)
     _check_version(version)
     rows = decode_rows(_STANDING, message[_PULL.size :])
-    standings = [Standing(Position.from_fields(row[:-1]), row[-1]) for row in rows]
+    standings = [Standing(Position.from_fields(row[:-2]), *row[-2:]) for row in rows]
     return Pull(ShardId(node, shard), node_epoch, session, sequence, standings)
 
 

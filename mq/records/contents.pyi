@@ -14,5 +14,5 @@ def check_produced(
     place. Any other flaw is `CorruptRecord`.
     """
 
-def first_at_or_after(batch: Buffer, timestamp: int) -> int | None:
+def first_at_or_after(batch: Buffer, timestamp: int, from_offset: int = 0) -> int | None:
     """The offset of the first record that is not older than `timestamp`. Checks the CRC."""

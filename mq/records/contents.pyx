@@ -82,7 +82,7 @@ def check_produced(batch, Py_ssize_t max_record_bytes, bint needs_keys=False):
     return header, layout.AT_RECORDS + records.size
 
 
-def first_at_or_after(batch, int64_t timestamp):
+def first_at_or_after(batch, int64_t timestamp, int64_t from_offset=0):
     cdef Borrowed data = borrow(batch)
     cdef BatchHeader header = verified_header_at(data.start, data.size)
     cdef Span rest
@@ -92,6 +92,6 @@ def first_at_or_after(batch, int64_t timestamp):
     for index in range(header.count):
         if not take_record(&rest, header.base_timestamp, &record):
             raise CorruptRecord(f"record {index} of a batch is malformed")
-        if record.timestamp >= timestamp:
+        if record.timestamp >= timestamp and header.base_offset + record.offset_delta >= from_offset:
             return header.base_offset + record.offset_delta
     return None

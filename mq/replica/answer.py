@@ -8,7 +8,7 @@ from msgspec import Struct
 from mq.log import Log, LogDamaged, Read, ReadStale
 from mq.protocol import fetch
 from mq.protocol.errors import Error, Failure, NotLeader, StorageFailed
-from mq.protocol.fetch import SECTION_BYTES, Notice, Position, Refused
+from mq.protocol.fetch import SECTION_BYTES, Marks, Notice, Position, Refused
 from mq.protocol.stats import Traffic
 
 _OVERSHOOT_BYTES = 1 << 20
@@ -36,8 +36,7 @@ class Served(Struct):
     source: Source
     position: Position
     read: Read
-    high_watermark: int
-    cleaned_by_all: int
+    marks: Marks
     replaceable: bool
     next_offset: int | None = None
     """`None` if they were not read after all."""
@@ -82,8 +81,7 @@ class Answer:
         self._add_known(fetch.encode_notice(position, notice))
 
     def add_watermark(self, position: Position, log: Log) -> None:
-        marks = (log.high_watermark, log.cleaned_by_all)
-        self._add_known(fetch.encode_records_opening(position, 0, position.offset, *marks))
+        self._add_known(fetch.encode_records_opening(position, 0, position.offset, _marks(log)))
 
     def add_records(
         self,
@@ -104,11 +102,7 @@ class Answer:
         if self._reads and read.size > self._budget_bytes + _OVERSHOOT_BYTES:
             read.close()
             return False
-        self._reads.append(
-            Served(
-                source, position, read, log.high_watermark, log.cleaned_by_all, source.replaceable
-            )
-        )
+        self._reads.append(Served(source, position, read, _marks(log), source.replaceable))
         room = SECTION_BYTES + max(read.size, _FAILURE_BYTES)
         self._budget_bytes -= room
         self.size += room
@@ -144,6 +138,10 @@ class Answer:
         self.size += len(section)
 
 
+def _marks(log: Log) -> Marks:
+    return log.high_watermark, log.cleaned_by_all, log.deleted_below
+
+
 def _fill_section(served: Served, buffer: memoryview, start: int, wait: bool) -> int:
     position, read, records_at = served.position, served.read, start + SECTION_BYTES
     try:
@@ -153,7 +151,7 @@ def _fill_section(served: Served, buffer: memoryview, start: int, wait: bool) ->
         buffer[start : start + len(section)] = section
         return len(section)
     buffer[start:records_at] = fetch.encode_records_opening(
-        position, length, next_offset, served.high_watermark, served.cleaned_by_all
+        position, length, next_offset, served.marks
     )
     served.succeed(next_offset, length)
     return SECTION_BYTES + length

@@ -3,7 +3,7 @@
 import msgspec
 
 from mq.cluster import needs
-from mq.protocol.control import Enrol, ListOffsets
+from mq.protocol.control import DeleteRecords, Enrol, ListOffsets
 from mq.protocol.errors import Error, Failure
 from mq.protocol.metadata import PartitionId
 from mq.protocol.same_host import GetTicket
@@ -12,11 +12,14 @@ from mq.protocol.wire import decode_json
 from mq.replica.backlogs import Backlogs
 from mq.replica.census import Census
 from mq.replica.context import Context
+from mq.replica.deletions import Deletions
 from mq.replica.effects import Caller, IssueTicket, Reply
 from mq.replica.offsets import OffsetQueries
 from mq.replica.replicas import Replicas
 
-_REQUEST = msgspec.json.Decoder(ListOffsets | Enrol | GetTicket | GetShardStats | MeasureBacklogs)
+_REQUEST = msgspec.json.Decoder(
+    ListOffsets | DeleteRecords | Enrol | GetTicket | GetShardStats | MeasureBacklogs
+)
 
 
 class ControlRequests:
@@ -24,6 +27,7 @@ class ControlRequests:
         self._context = context
         self._replicas = replicas
         self._offsets = OffsetQueries(context, replicas)
+        self._deletions = Deletions(context, replicas)
         self._census = Census(context, replicas)
         self._backlogs = Backlogs(context, replicas)
 
@@ -33,6 +37,8 @@ class ControlRequests:
         match request:
             case ListOffsets():
                 self._offsets.receive(caller, request)
+            case DeleteRecords():
+                self._deletions.receive(caller, request)
             case GetShardStats():
                 self._census.receive(caller)
             case MeasureBacklogs():

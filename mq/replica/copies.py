@@ -103,9 +103,9 @@ class Copies:
     def _progress(self, leader: Leader, now: float) -> CopyProgress:
         """Bytes are estimated from offsets, as if all records were of one size."""
         state, log = leader.state, leader.log
-        records, copied_bytes, outpaced = log.end_offset - log.start_offset, 0, []
+        records, copied_bytes, outpaced = log.end_offset - log.base_offset, 0, []
         for node_id in state.newcomers:
-            lag = log.end_offset - max(leader.reach_of(node_id), log.start_offset)
+            lag = log.end_offset - max(leader.reach_of(node_id), log.base_offset)
             copied_bytes += log.size_bytes * (records - lag) // max(records, 1)
             if copy := self._copies.get((state.id, node_id)):
                 self._judge(copy, leader, lag, now)

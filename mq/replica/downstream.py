@@ -212,9 +212,9 @@ class Downstream:
 def _add_news(answer: Answer, leader: Leader, position: Position, limit_bytes: int | None) -> bool:
     """Add what the follower must do next. False if the answer has no room for it."""
     log = leader.log
-    if position.offset < log.start_offset:
+    if position.offset < log.base_offset:
         try:
-            answer.add_notice(position, Expired(log.start_offset, log.origin()))
+            answer.add_notice(position, Expired(log.base_offset, log.origin()))
         except Error as error:
             answer.add_notice(position, Refused(Failure.of(error)))
             leader.read_failed(error)

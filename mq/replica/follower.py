@@ -29,7 +29,7 @@ class Follower:
         self._log = log
         self._rewrite = rewrite
         self._asked: Position | None = None
-        self._reported_cleaned = 0
+        self._reported_marks = (0, 0)
         self._retry_at: float | None = None
         self._complaint = ""
         self.update(state, config)
@@ -46,14 +46,15 @@ class Follower:
     def next_standing(self) -> Standing | None:
         """What to tell the leader, unless that is told already or cannot be vouched for yet."""
         state, log = self.state, self._log
+        marks = (log.cleaned_offset, log.saved_deleted_below)
         if self._asked is None:
             if self._retry_at is not None or self._must_sync():
                 return None
             self._asked = Position(state.id, state.leader_epoch, log.end_offset, log.last_epoch)
-        elif self._reported_cleaned == log.cleaned_offset:
+        elif self._reported_marks == marks:
             return None
-        self._reported_cleaned = log.cleaned_offset
-        return Standing(self._asked, self._reported_cleaned)
+        self._reported_marks = marks
+        return Standing(self._asked, *marks)
 
     def forget_question(self) -> None:
         """The session that carried the last position is over."""
@@ -63,12 +64,14 @@ class Follower:
         if position != self._asked:
             return
         match news:
-            case Records(batches, _, high_watermark, cleaned_by_all):
+            case Records(batches, _, high_watermark, cleaned_by_all, deleted_below):
                 if batches:
                     self._copy(batches)
                 log = self._log
                 log.high_watermark = max(log.high_watermark, min(high_watermark, log.end_offset))
                 log.cleaned_by_all = min(cleaned_by_all, log.cleaned_offset)
+                if deleted_below > log.deleted_below:
+                    log.delete_below(min(deleted_below, log.high_watermark))
             case Diverged():
                 self._truncate(truncation_point(self._log, news))
             case Expired(start_offset, origin):
@@ -130,8 +133,8 @@ def truncation_point(log: Log, leader: Diverged) -> int:
 def can_wind_back(log: Log, offset: int) -> bool:
     """Whether a cut leaves the log as it once was. If not, it is copied afresh.
 
-    Producer state is gone below the start. And committed records, which only an unclean election
+    Producer state is gone below the base. And committed records, which only an unclean election
     takes away, may have displaced earlier ones in compaction, here or on the leader of the time.
     """
     was_compacted = log.config.compacts or log.cleaned_offset > 0
-    return offset >= (log.high_watermark if was_compacted else log.start_offset)
+    return offset >= (log.high_watermark if was_compacted else log.base_offset)

@@ -1,6 +1,6 @@
 """A leader's account of its followers: how far all of them reach, and who belongs in the ISR."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from mq.protocol.metadata import Node, Partition
@@ -16,6 +16,10 @@ class Progress:
 
     offset: int = 0
     cleaned_offset: int = 0
+    deleted_below: int = 0
+    deleting_since: float | None = None
+    """While it has yet to confirm a deletion: when that came, or when it last confirmed one."""
+
     behind_since: float | None = None
     """When it last had all that the leader had; `None` while it still does."""
 
@@ -39,8 +43,14 @@ class Progress:
             self.behind_since = self.target_time
             self.target, self.target_time = leader_end, now
 
+    def await_deletion(self, leader_deleted_below: int, now: float) -> None:
+        if self.deleted_below >= leader_deleted_below:
+            self.deleting_since = None
+        elif self.deleting_since is None:
+            self.deleting_since = now
+
     def lags(self, since: float) -> bool:
-        return self.behind_since is not None and self.behind_since < since
+        return any(at is not None and at < since for at in (self.behind_since, self.deleting_since))
 
 
 def awaited(state: Partition, proposal: ProposeIsr | None) -> tuple[int, ...]:
@@ -70,6 +80,14 @@ def cleaned_by_all(state: Partition, own_offset: int, followers: Mapping[int, Pr
     return min((own_offset, *(progress.cleaned_offset for progress in others)))
 
 
+def deleted_by_all(
+    own_offset: int, node_ids: Iterable[int], followers: Mapping[int, Progress]
+) -> int:
+    """How far these replicas have durably deleted: none of them could bring a record back."""
+    others = (followers[node_id] for node_id in node_ids if node_id in followers)
+    return min((own_offset, *(progress.deleted_below for progress in others)))
+
+
 def has_caught_up(progress: Progress, high_watermark: int, epoch_start: int) -> bool:
     """Whether a follower holds every committed record.
 
@@ -93,6 +111,7 @@ def propose(
     *,
     high_watermark: int,
     epoch_start: int,
+    deleted_below: int,
     lagging_since: float,
 ) -> ProposeIsr | None:
     """The ISR that the followers' progress calls for, if it is not the stored one."""
@@ -103,7 +122,7 @@ def propose(
             leaving.add(node_id)
         elif node_id not in state.isr and has_caught_up(progress, high_watermark, epoch_start):
             node_epoch = vouching_epoch(progress, nodes[node_id])
-            if node_epoch is not None:
+            if node_epoch is not None and progress.deleted_below >= deleted_below:
                 joining[node_id] = node_epoch
     isr = (*(node_id for node_id in state.isr if node_id not in leaving), *joining)
     return None if isr == state.isr else ProposeIsr(state.id, state.version, isr, joining)

@@ -5,7 +5,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mq.log import Log
-from mq.protocol.errors import DiskFull, Error, NotEnoughReplicas, NotLeader, Unavailable
+from mq.protocol.errors import (
+    DiskFull,
+    Error,
+    NotEnoughReplicas,
+    NotLeader,
+    OffsetOutOfRange,
+    Unavailable,
+)
 from mq.protocol.fetch import Diverged, Position
 from mq.protocol.metadata import Partition
 from mq.protocol.produce import Mode, ProduceResult
@@ -53,6 +60,7 @@ class Leader:
         self._followers: dict[int, isr.Progress] = {}
         self._awaiting_isr: deque[_Waiter] = deque()
         self._awaiting_sync: deque[_Waiter] = deque()
+        self._awaiting_deletion: deque[_Waiter] = deque()
         self.update(state, config)
 
     @property
@@ -64,7 +72,7 @@ class Leader:
     def at_rest(self) -> bool:
         """Whether `review` can have nothing to do until the next event."""
         is_committed = self.log.high_watermark == self.log.end_offset
-        return is_committed and self.proposal is None and not self._may_readmit
+        return is_committed and not (self.proposal or self._may_readmit or self._awaiting_deletion)
 
     def update(self, state: Partition, config: TopicConfig) -> None:
         """Take in a change that leaves the leader epoch as it is."""
@@ -107,6 +115,33 @@ class Leader:
         state = self.log.producers.get(header.producer_id)
         self._store(batch, header, transactions.repeated_marker(header, state), True, resolve)
 
+    def delete_records(self, below: int | None, resolve: Resolve) -> None:
+        """Raise the start, and resolve with it once every replica that may lead has saved it."""
+        log, now = self.log, self._context.clock.monotonic()
+        self.require_known_end()
+        below = log.high_watermark if below is None else below
+        if below > log.high_watermark:
+            raise OffsetOutOfRange(
+                f"{self._name()} ends at offset {log.high_watermark}, so the records below "
+                f"{below} cannot be deleted. Give an offset up to its end."
+            )
+        if not isr.meets_minimum(self.state):
+            raise self._too_few_replicas(maybe_written=False)
+        log.delete_below(below)
+        for progress in self._followers.values():
+            progress.await_deletion(log.deleted_below, now)
+        waiter = _Waiter(log.start_offset, log.deleted_below, now + ACKNOWLEDGE_SECONDS, resolve)
+        self._awaiting_deletion.append(waiter)
+        self._context.touched[self.state.id] = None
+        self.advance()
+
+    def require_known_end(self) -> None:
+        if not self.knows_its_end:
+            raise Unavailable(
+                f"The new leader of {self._name()} waits for its followers. "
+                "Run `mq cluster health`."
+            )
+
     def enrol(self, producer_id: int, producer_epoch: int, round: int = 0) -> None:
         """One that comes after its transaction's marker would let in a write that gets none."""
         producers, rank = self.log.producers, Rank(producer_epoch, round)
@@ -125,7 +160,7 @@ class Leader:
 
     def follower_reached(self, node_id: int, node_epoch: int, standing: Standing) -> None:
         """Count a position of the current leader epoch as progress, unless it diverges."""
-        position, cleaned_offset = standing
+        position, cleaned_offset, deleted_below = standing
         progress = self._followers.get(node_id)
         if progress is None or node_epoch < progress.node_epoch:
             return
@@ -137,6 +172,9 @@ class Leader:
         if diverges:
             return
         now = self._context.clock.monotonic()
+        if deleted_below != progress.deleted_below:
+            progress.deleted_below, progress.deleting_since = deleted_below, None
+            progress.await_deletion(self.log.deleted_below, now)
         progress.advance(node_epoch, position.offset, self.log.end_offset, now)
         self.advance()
         if node_id not in self.state.isr:
@@ -160,7 +198,11 @@ class Leader:
         _acknowledge(self._awaiting_sync, reach)
         if not isr.meets_minimum(self.state):
             return
-        for node_id in isr.awaited(self.state, self.proposal):
+        awaited = isr.awaited(self.state, self.proposal)
+        if self._awaiting_deletion:
+            deleted = isr.deleted_by_all(self.log.saved_deleted_below, awaited, self._followers)
+            _acknowledge(self._awaiting_deletion, deleted)
+        for node_id in awaited:
             if progress := self._followers.get(node_id):
                 reach = min(reach, progress.offset)
         if reach > self.log.high_watermark:
@@ -170,7 +212,7 @@ class Leader:
 
     def review(self, now: float) -> None:
         """Give up on waits that have lasted too long, and on followers that lag."""
-        for waiters, awaited in ((self._awaiting_isr, "replicas"), (self._awaiting_sync, "disk")):
+        for waiters, awaited in self._waits():
             while waiters and waiters[0].deadline <= now:
                 message = f"{self._name()} waited {ACKNOWLEDGE_SECONDS:g} s for its {awaited}."
                 waiters.popleft().resolve(Unavailable(message, maybe_written=True))
@@ -178,10 +220,17 @@ class Leader:
         self._reconsider_isr(now)
 
     def resign(self) -> None:
-        if self._awaiting_isr or self._awaiting_sync:
-            error = NotLeader(f"The leader of {self._name()} has changed.", maybe_written=True)
-            _fail(self._awaiting_isr, error)
-            _fail(self._awaiting_sync, error)
+        for waiters, _ in self._waits():
+            if waiters:
+                message = f"The leader of {self._name()} has changed."
+                _fail(waiters, NotLeader(message, maybe_written=True))
+
+    def _waits(self) -> tuple[tuple[deque[_Waiter], str], ...]:
+        return (
+            (self._awaiting_isr, "replicas"),
+            (self._awaiting_sync, "disk"),
+            (self._awaiting_deletion, "replicas"),
+        )
 
     def _admit_to_transaction(self, header: BatchHeader) -> None:
         state = self.log.producers.get(header.producer_id)
@@ -231,6 +280,7 @@ class Leader:
                 self._context.view.nodes,
                 high_watermark=self.log.high_watermark,
                 epoch_start=self._epoch_start,
+                deleted_below=self.log.deleted_below,
                 lagging_since=now - self._context.lag_seconds,
             )
             if self.proposal:

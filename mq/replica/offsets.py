@@ -67,11 +67,9 @@ class OffsetQueries:
         leader = self._replicas.leader(partition)
         if leader is None:
             return NoOffsets(Failure.of(self._replicas.refusal(partition)))
-        if not leader.knows_its_end:
-            name = self._context.view.name_of(partition)
-            waiting = Unavailable(
-                f"The new leader of {name} waits for its followers. Run `mq cluster health`."
-            )
+        try:
+            leader.require_known_end()
+        except Unavailable as waiting:
             return NoOffsets(Failure.of(waiting))
         log = leader.log
         listed = _open_transactions(log) if with_transactions else ()

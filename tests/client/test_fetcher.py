@@ -46,7 +46,9 @@ def serve(request, *sizes, epoch=0, value=b"v", timestamp=0, damaged=None, posit
         stamp(batch, offset, epoch)
         batch[-1] ^= number == damaged
         offset, data = offset + size, data + batch
-    request.sections(fetch.encode_records_opening(position, len(data), offset, offset, 0) + data)
+    request.sections(
+        fetch.encode_records_opening(position, len(data), offset, (offset, 0, 0)) + data
+    )
 
 
 def notify(request, notice):

@@ -10,6 +10,7 @@ from mq.log.offline.markers import LostMarker, Markers
 from mq.log.offline.stored import StoredLog
 from mq.log.offline.sweep import Hole, Sound
 from mq.log.segment import Segment
+from mq.records import RecordCursor
 
 
 class Harm(StrEnum):
@@ -69,6 +70,7 @@ def survey(log: StoredLog) -> Survey:
     """Reads every byte once. Memory grows with the findings, and not with the log."""
     listed = log.segments or [Segment(log.folder, log.checkpoint.segments[-1])]
     start = listed[0].base_offset if log.segments else listed[0].next_offset
+    start = min(max(start, log.checkpoint.deleted_below), listed[-1].next_offset)
     synced = None if log.is_guessed else log.checkpoint.segments[-1].next_offset
     result, markers = Survey(start, listed[-1].next_offset, synced), Markers(log.saved_offset)
     if log.only is None:
@@ -130,8 +132,17 @@ def _check_segment(log: StoredLog, segment: Segment, result: Survey, markers: Ma
 def _count(sound: Sound, result: Survey) -> None:
     result.batches += 1
     result.has_transactions |= sound.header.transactional
-    result.records += 0 if sound.header.control else sound.header.count
+    if not sound.header.control:
+        result.records += _undeleted(sound, result.start_offset)
     result.size_bytes += sound.header.size
+
+
+def _undeleted(sound: Sound, start_offset: int) -> int:
+    if sound.header.base_offset >= start_offset:
+        return sound.header.count
+    if sound.header.next_offset <= start_offset:
+        return 0
+    return sum(1 for _ in RecordCursor(sound.batch, "", 0, start_offset))
 
 
 def finding_of(harm: Harm, path: Path, hole: Hole) -> Finding:
