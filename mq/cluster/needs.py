@@ -4,7 +4,17 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from mq.cluster.access import Need, Rights
-from mq.protocol import access, classic, control, groups, moves, same_host, stats, transactions
+from mq.protocol import (
+    access,
+    classic,
+    classic_transactions,
+    control,
+    groups,
+    moves,
+    same_host,
+    stats,
+    transactions,
+)
 from mq.protocol.control import Request
 from mq.protocol.wire import Kind
 
@@ -118,6 +128,22 @@ def _end(rights: Rights, request: transactions.EndTransaction) -> None:
         _commits(rights, request.offsets.sender, request.offsets.commits)
 
 
+def _enrol_classic(rights: Rights, request: classic_transactions.EnrolClassic) -> None:
+    rights.require("write", "transactional-id", request.transactional_id)
+    rights.require_partitions("write", request.partitions)
+
+
+def _enrol_group(rights: Rights, request: classic_transactions.EnrolGroup) -> None:
+    rights.require("write", "transactional-id", request.transactional_id)
+    rights.require("read", "group", request.group)
+
+
+def _stage(rights: Rights, request: classic_transactions.StageOffsets) -> None:
+    rights.require("write", "transactional-id", request.transactional_id)
+    rights.require("read", "group", request.sender.group)
+    rights.require_partitions("read", (partition for partition, _ in request.offsets))
+
+
 NEEDS: dict[type[Request[Any]], Check] = {
     control.GetMetadata: _any_key,
     control.ListOffsets: _list_offsets,
@@ -156,6 +182,12 @@ NEEDS: dict[type[Request[Any]], Check] = {
     transactions.EndTransaction: _end,
     transactions.ListTransactions: _any_key,
     transactions.AbortTransaction: _transactional_id("admin"),
+    classic_transactions.InitClassic: _transactional_id("write"),
+    classic_transactions.EnrolClassic: _enrol_classic,
+    classic_transactions.EnrolAgain: _enrol_classic,
+    classic_transactions.EnrolGroup: _enrol_group,
+    classic_transactions.StageOffsets: _stage,
+    classic_transactions.EndClassic: _transactional_id("write"),
     same_host.GetTicket: _get_ticket,
     stats.GetRouterStats: _cluster("read"),
     stats.GetShardStats: _cluster("read"),

@@ -11,6 +11,7 @@ from mq.cluster.view import View
 from mq.coordinator.effects import Result
 from mq.protocol.access import AccessChange, AccessQuery, ListPrincipals
 from mq.protocol.classic import Fetched
+from mq.protocol.classic_transactions import InitClassic
 from mq.protocol.control import Request
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.groups import GroupInfo, GroupSummary
@@ -28,7 +29,7 @@ def admit(request: R, rights: Rights, *, secured: bool) -> R:
             "This cluster has no key, so everybody may do everything, and it keeps no keys or "
             "rules. To secure it, run `mq key new-cluster` and set key_file on every node."
         )
-    if isinstance(request, InitProducer):
+    if isinstance(request, InitProducer | InitClassic):
         return replace(request, id_space=rights.principal.id_space if secured else None)
     return request
 

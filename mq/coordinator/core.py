@@ -16,6 +16,7 @@ from mq.coordinator.effects import Effect, Log, Reply, Script, Turn, Wait
 from mq.coordinator.ledger import Deposed, Holder, UnusableStore
 from mq.coordinator.standby import Standby, Takeover
 from mq.coordinator.store import StoreUnavailable
+from mq.coordinator.transactions import TransactionalRequest
 from mq.protocol.access import AccessChange
 from mq.protocol.classic import ClassicRequest
 from mq.protocol.control import CoordinatorRequest, CoordinatorStatus, DescribeCoordinator
@@ -23,7 +24,6 @@ from mq.protocol.errors import Error, NotCoordinator, Unavailable
 from mq.protocol.groups import GroupRequest
 from mq.protocol.membership import ToCoordinator
 from mq.protocol.moves import DescribeMoves, MoveRequest
-from mq.protocol.transactions import TransactionRequest
 
 Request = (
     CoordinatorRequest
@@ -32,7 +32,7 @@ Request = (
     | DescribeMoves
     | GroupRequest
     | ClassicRequest
-    | TransactionRequest
+    | TransactionalRequest
 )
 StoreAnswer = dict[str, bytes] | bool | StoreUnavailable
 
@@ -110,7 +110,7 @@ class Coordinator:
             self._turn.emit(Reply(caller, not_coordinator()))
         elif isinstance(request, GroupRequest | ClassicRequest):
             self._term.groups.request(caller, request, sees)
-        elif isinstance(request, TransactionRequest):
+        elif isinstance(request, TransactionalRequest):
             self._term.transactions.request(caller, request, sees)
         elif isinstance(request, DescribeCoordinator):
             losses = tuple(self._term.state.losses)

@@ -164,6 +164,10 @@ class ProtocolMismatch(Error, code=32):
     """A Kafka client cannot work with the members that its group has."""
 
 
+class InstanceFenced(Fenced, code=25):
+    """Another consumer has the instance id in whose name a transaction brought offsets."""
+
+
 # Raised by clients alone, so they have no code of their own.
 
 

@@ -34,14 +34,16 @@ MAX_LISTED_PARTITIONS = 100
 Outcome = Literal["committed", "aborted", "unknown"]
 
 
-class Ticket(Struct, frozen=True, tag=True):
-    """Good for one transaction. Each has a higher epoch than the last, or a new producer id."""
+class Ticket(Struct, frozen=True, tag=True, omit_defaults=True):
+    """Good for one transaction. Each has a higher epoch or round than the last, or a new id."""
 
     number: int
     """Rises with every ticket of the cluster."""
 
     producer_id: int
     epoch: int
+    round: int = 0
+    """How many transactions the epoch has had. Only a classic producer's has several."""
 
 
 class Claim(Struct, frozen=True):

@@ -79,7 +79,7 @@ class OffsetQueries:
 
 def _open_transactions(log: Log) -> tuple[OpenTransaction, ...]:
     return tuple(
-        OpenTransaction(id, state.epoch, first_offset)
+        OpenTransaction(id, state.epoch, first_offset, state.round)
         for id, first_offset in islice(log.producers.transactions.items(), MAX_LISTED_TRANSACTIONS)
         if (state := log.producers.get(id))
     )

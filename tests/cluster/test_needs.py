@@ -9,6 +9,7 @@ import mq
 import mq.protocol
 from mq.cluster.needs import NEEDS
 from mq.protocol import access, classic, control, fetch, groups, moves, produce, same_host, stats
+from mq.protocol import classic_transactions as classic_txn
 from mq.protocol import transactions as txn
 from mq.protocol.metadata import PartitionId
 from mq.protocol.principals import Rule
@@ -23,6 +24,7 @@ NAME = "needs"
 SENDER = groups.Sender(NAME, "member")
 CLASSIC = classic.ClassicSender(NAME, 1, "member")
 CLAIM = txn.Claim(NAME, "owner", 1)
+IDENTITY = classic_txn.Identity(1, 0)
 RULES = (Rule("admin", "cluster"),)
 
 
@@ -69,6 +71,12 @@ def denied_requests(place):
             txn.EnrolPartitions(CLAIM, (place,)),
             txn.EndTransaction(CLAIM, commit=False),
             txn.AbortTransaction(NAME, 1),
+            classic_txn.InitClassic(NAME, 10_000),
+            classic_txn.EnrolClassic(NAME, IDENTITY, (place,)),
+            classic_txn.EnrolAgain(NAME, IDENTITY, (place,)),
+            classic_txn.EnrolGroup(NAME, IDENTITY, NAME),
+            classic_txn.StageOffsets(NAME, IDENTITY, classic_txn.ClassicSender(NAME), ()),
+            classic_txn.EndClassic(NAME, IDENTITY, commit=False),
             access.AllowKey("intruder", Key.generate().public),
             access.RevokeKeys("intruder", ()),
             access.RevokeCertificates("intruder"),

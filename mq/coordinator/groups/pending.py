@@ -1,20 +1,30 @@
-"""Offsets that a transaction has committed, or is about to, and that may still be written.
+"""Offsets that a transaction has staged or committed, and that may still be written.
 
 Until then nobody else may move them, and no new owner may learn where to begin (KIP-447).
 """
 
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from mq.coordinator.groups.state import Group
 from mq.protocol.errors import Busy
+from mq.protocol.groups import Commit
 from mq.protocol.metadata import PartitionId
-from mq.protocol.transactions import GroupOffsets
+
+
+class PendingOffsets(Struct, frozen=True):
+    """One group's, as `__transactions` stores them."""
+
+    group: str
+    commits: tuple[Commit, ...] = ()
+    """Those of Kafka's clients have grant 0, which no owner holds."""
 
 
 class Hold(NamedTuple):
     transactional_id: str
     grant: int
-    offsets: GroupOffsets
+    offsets: PendingOffsets
 
 
 class Pending:

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from mq.coordinator.groups import commits, members, ownership, pending
+from mq.coordinator.groups.classic import offsets as classic
 from mq.coordinator.groups.context import Context
-from mq.coordinator.groups.pending import Hold
+from mq.coordinator.groups.pending import Hold, PendingOffsets
 from mq.coordinator.journal import Journal
-from mq.protocol.errors import PartitionsLost, Unavailable
+from mq.protocol.classic import ClassicSender, Offsets
+from mq.protocol.errors import Fenced, InstanceFenced, PartitionsLost, Unavailable
 from mq.protocol.transactions import GroupOffsets
 
 Stored = Callable[[], None]
@@ -19,14 +21,14 @@ class TransactionalOffsets:
     def __init__(self, context: Context, journal: Journal) -> None:
         self._context = context
         self._journal = journal
-        self._unwritten: deque[tuple[GroupOffsets, Stored]] = deque()
+        self._unwritten: deque[tuple[tuple[PendingOffsets, ...], Stored]] = deque()
         self._written: deque[tuple[int, Stored]] = deque()
 
     def check(self, transactional_id: str, offsets: GroupOffsets) -> None:
         """Raise `PartitionsLost` or `Fenced` if they may not be committed, or else why not yet."""
         context, journal = self._context, self._journal
-        if journal.failure or (journal.exists and not journal.loaded):
-            raise Unavailable(f"The coordinator is waiting for the topic {journal.topic}.")
+        if journal.exists:
+            self._require_groups()
         require_grants(context, offsets)
         if group := context.state.groups.get(offsets.sender.group):
             added_bytes = sum(len(each.bookmark.metadata.encode()) for each in offsets.commits)
@@ -34,44 +36,64 @@ class TransactionalOffsets:
         partitions = [each.partition for each in offsets.commits]
         pending.refuse_change(context.pending, offsets.sender.group, partitions, transactional_id)
 
-    def hold(self, transactional_id: str, offsets: GroupOffsets) -> None:
-        holds = self._context.pending.by_group.setdefault(offsets.sender.group, {})
-        for each in offsets.commits:
-            holds[each.partition] = Hold(transactional_id, each.grant, offsets)
+    def check_classic(self, by: str, sender: ClassicSender, offsets: PendingOffsets) -> None:
+        """Raise unless the transactional id may stage these. Its commit checks nothing more."""
+        context = self._context
+        self._require_groups()
+        try:
+            classic.check_committer(context, sender, transactional=True)
+        except Fenced as error:
+            raise InstanceFenced(str(error)) from None
+        classic.check_offsets(context, offsets.group, _ungranted(offsets))
+        partitions = [each.partition for each in offsets.commits]
+        pending.refuse_change(context.pending, offsets.group, partitions, by)
+
+    def hold(self, transactional_id: str, all_offsets: tuple[PendingOffsets, ...]) -> None:
+        for offsets in all_offsets:
+            for each in offsets.commits:
+                holds = self._context.pending.by_group.setdefault(offsets.group, {})
+                holds[each.partition] = Hold(transactional_id, each.grant, offsets)
 
     def all_are_held(self) -> None:
         """The replay of `__transactions` is over."""
         self._context.pending.is_known = True
         self._wake()
 
-    def store(self, offsets: GroupOffsets, stored: Stored) -> None:
+    def store(self, offsets: tuple[PendingOffsets, ...], stored: Stored) -> None:
         """Write held offsets, whoever owns them by now, and call back once they are durable."""
         self._unwritten.append((offsets, stored))
 
-    def release(self, offsets: GroupOffsets) -> None:
+    def release(self, all_offsets: tuple[PendingOffsets, ...]) -> None:
         """Call once no coordinator will store them again."""
-        by_group, name = self._context.pending.by_group, offsets.sender.group
-        holds = by_group.get(name, {})
-        for each in offsets.commits:
-            if (hold := holds.get(each.partition)) and hold.offsets is offsets:
-                del holds[each.partition]
-        if not holds:
-            by_group.pop(name, None)
+        by_group = self._context.pending.by_group
+        for offsets in all_offsets:
+            holds = by_group.get(offsets.group, {})
+            for each in offsets.commits:
+                if (hold := holds.get(each.partition)) and hold.offsets is offsets:
+                    del holds[each.partition]
+            if not holds:
+                by_group.pop(offsets.group, None)
         self._wake()
 
     def advance(self) -> None:
         """Call after every event, once the groups are replayed."""
         while self._unwritten:
-            offsets, stored = self._unwritten.popleft()
-            self._write(offsets)
+            all_offsets, stored = self._unwritten.popleft()
+            for offsets in all_offsets:
+                self._write(offsets)
             self._written.append((self._journal.appended, stored))
         while self._written and self._written[0][0] <= self._journal.durable:
             self._written.popleft()[1]()
 
-    def _write(self, offsets: GroupOffsets) -> None:
-        group = self._context.state.groups.get(offsets.sender.group)
+    def _require_groups(self) -> None:
+        if self._journal.failure or not self._journal.loaded:
+            raise Unavailable(f"The coordinator is waiting for the topic {self._journal.topic}.")
+
+    def _write(self, offsets: PendingOffsets) -> None:
+        classic.store(self._context, offsets.group, _ungranted(offsets))
+        group = self._context.state.groups.get(offsets.group)
         for each in offsets.commits:
-            if group and (old := group.partitions.get(each.partition)):
+            if each.grant and group and (old := group.partitions.get(each.partition)):
                 abandoned = old.abandoned and not each.recovered
                 new = replace(old, bookmark=each.bookmark, abandoned=abandoned)
                 self._context.write_progress(group, each.partition, new)
@@ -82,6 +104,10 @@ class TransactionalOffsets:
         for name, seat in waiting:
             if session := context.sessions.get((name, seat)):
                 ownership.answer_poll(context, context.state.groups[name], session)
+
+
+def _ungranted(offsets: PendingOffsets) -> Offsets:
+    return tuple((each.partition, each.bookmark) for each in offsets.commits if not each.grant)
 
 
 def require_grants(context: Context, offsets: GroupOffsets) -> None:

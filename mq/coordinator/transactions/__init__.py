@@ -4,6 +4,6 @@ open ──decision durable──► markers to its partitions ─┬─► fini
                            offsets to `__offsets` ────┘
 """
 
-from mq.coordinator.transactions.service import Transactions
+from mq.coordinator.transactions.service import TransactionalRequest, Transactions
 
-__all__ = ["Transactions"]
+__all__ = ["TransactionalRequest", "Transactions"]

@@ -11,13 +11,14 @@ from functools import partial
 from msgspec.structs import replace
 
 from mq.coordinator.effects import Reply, Turn
+from mq.coordinator.groups.pending import PendingOffsets
 from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.transactions.leaders import Markers
 from mq.coordinator.transactions.records import Decision, Entry
 from mq.coordinator.transactions.table import Table
 from mq.protocol.errors import Busy, Error
 from mq.protocol.metadata import PartitionId
-from mq.protocol.transactions import Ended, GroupOffsets
+from mq.protocol.transactions import Ended
 
 ANSWER_SECONDS = 2.0
 """After so long a caller gets the outcome, although readers may not see it yet."""
@@ -30,7 +31,7 @@ class _Work:
     name: str
     decision: Decision
     unmarked: set[PartitionId]
-    held: GroupOffsets | None
+    held: tuple[PendingOffsets, ...]
     """Its offsets, for as long as a successor would store them again."""
 
     has_stored_offsets: bool
@@ -56,10 +57,9 @@ class Finisher:
     def take_on(self, name: str, decision: Decision) -> None:
         """Call as soon as the decision is in the table."""
         offsets = decision.offsets
-        work = _Work(name, decision, set(decision.partitions), offsets, offsets is None)
+        work = _Work(name, decision, set(decision.partitions), offsets, not offsets)
         self._work[name] = work
-        if offsets:
-            self._offsets.hold(name, offsets)
+        self._offsets.hold(name, offsets)
         self._table.when_durable(partial(self._begin, work))
 
     def unmarked(self, name: str) -> set[PartitionId] | None:
@@ -80,6 +80,10 @@ class Finisher:
         if work := self._work.pop(name, None):
             assert work.is_done, "a decision was dropped with work left"
             self._release(work)
+
+    def release(self, offsets: tuple[PendingOffsets, ...]) -> None:
+        """Call once the table no longer has them."""
+        self._table.when_durable(partial(self._offsets.release, offsets))
 
     def answer(self, caller: object, name: str, number: int, ended: Ended) -> None:
         """Tell a durable outcome, if possible once readers see it."""
@@ -104,7 +108,7 @@ class Finisher:
                 self.write_finished(name, replace(entry, decision=None, reserved=()))
             elif work.held and work.has_stored_offsets:
                 # The group need not wait for a partition that cannot take its marker.
-                decision = replace(work.decision, offsets=None)
+                decision = replace(work.decision, offsets=())
                 self._table.write(name, replace(entry, decision=decision))
                 self._release(work)
 
@@ -130,8 +134,8 @@ class Finisher:
 
     def _release(self, work: _Work) -> None:
         if work.held:
-            self._table.when_durable(partial(self._offsets.release, work.held))
-            work.held = None
+            self.release(work.held)
+            work.held = ()
 
     def _answer(self, work: _Work) -> None:
         for caller, ended in work.callers:

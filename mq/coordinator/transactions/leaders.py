@@ -11,7 +11,6 @@ import msgspec
 from mq.cluster.view import View
 from mq.coordinator.effects import Turn
 from mq.coordinator.journal import Courier
-from mq.coordinator.transactions import rules
 from mq.coordinator.transactions.records import Decision
 from mq.protocol import produce
 from mq.protocol.control import Enrol
@@ -20,7 +19,7 @@ from mq.protocol.limits import MAX_REQUEST_ENTRIES
 from mq.protocol.metadata import Partition, PartitionId
 from mq.protocol.transactions import Ticket
 from mq.protocol.wire import Kind
-from mq.records import build_marker
+from mq.records import build_marker, set_producer
 
 RETRY_SECONDS = 0.05
 _MAX_REQUESTS = 256
@@ -69,7 +68,9 @@ class Enrolments:
 
         for shard, share in shares.items():
             self._requests += 1
-            request = Enrol(view.coordinator_epoch, ticket.producer_id, ticket.epoch, tuple(share))
+            request = Enrol(
+                view.coordinator_epoch, ticket.producer_id, ticket.epoch, tuple(share), ticket.round
+            )
             body, first = msgspec.json.encode(request), view.partitions[share[0]]
             self._courier.send(first, Kind.CONTROL, body, partial(hear, shard, request))
 
@@ -105,13 +106,16 @@ class Markers:
 
     def write(self, decision: Decision, done: Callable[[PartitionId], None]) -> None:
         """`done` gets each partition once its marker is committed, or its topic deleted."""
+        ticket = decision.ticket
         batch = build_marker(
-            decision.ticket.producer_id,
-            rules.marker_epoch(decision.ticket),
+            ticket.producer_id,
+            ticket.epoch + 1,  # So that a partition refuses the transaction's late writes.
             commit=decision.commit,
             coordinator_epoch=self._view.coordinator_epoch,
             timestamp=self._wall_clock_ms(),
         )
+        if decision.keeps_epoch:
+            set_producer(batch, ticket.producer_id, ticket.epoch, ticket.round, True)
         self._fresh.extend(_Marker(partition, batch, done) for partition in decision.partitions)
 
     def advance(self) -> None:

@@ -8,9 +8,11 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from mq.coordinator.groups.pending import PendingOffsets
+from mq.protocol.classic_transactions import Identity
 from mq.protocol.errors import CorruptRecord, UnsupportedVersion
 from mq.protocol.metadata import PartitionId
-from mq.protocol.transactions import GroupOffsets, Ticket
+from mq.protocol.transactions import Ticket
 
 VERSION = 1
 
@@ -22,7 +24,9 @@ class Decision(Struct, frozen=True, omit_defaults=True):
     commit: bool
     opened_ms: int
     partitions: tuple[PartitionId, ...] = ()
-    offsets: GroupOffsets | None = None
+    offsets: tuple[PendingOffsets, ...] = ()
+    keeps_epoch: bool = False
+    """Its markers end the ticket's round alone."""
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
@@ -39,7 +43,8 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     """The highest ticket numbers that may have committed: under any owner, and under an earlier."""
 
     partitions: tuple[PartitionId, ...] = ()
-    """With any, a transaction is open."""
+    offsets: tuple[PendingOffsets, ...] = ()
+    """Both are those of the open transaction. Offsets are here for each of its groups."""
 
     reserved: tuple[PartitionId, ...] = ()
     """The transaction may take these on without a further record, so a successor counts them in.
@@ -52,6 +57,16 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     decision: Decision | None = None
     cause: str = ""
     """Why the last transaction was aborted."""
+
+    is_classic: bool = False
+    """The owner is a producer of Kafka's."""
+
+    former: Identity | None = None
+    """What that owner may still call itself, until the first transaction of the epoch ends."""
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.partitions or self.offsets)
 
 
 _KEY = msgspec.json.Decoder(tuple[Literal["id"], str])

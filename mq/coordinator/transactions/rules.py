@@ -4,12 +4,14 @@ from random import Random
 
 from msgspec.structs import replace
 
+from mq.coordinator.groups.pending import PendingOffsets
 from mq.coordinator.transactions.records import Decision, Entry
+from mq.protocol.classic_transactions import Identity
 from mq.protocol.errors import Fenced
-from mq.protocol.limits import MAX_TRANSACTION_EPOCH
+from mq.protocol.limits import MAX_TRANSACTION_EPOCH, MAX_TRANSACTION_ROUND
 from mq.protocol.metadata import PartitionId
 from mq.protocol.principals import draw_producer_id, id_space_of
-from mq.protocol.transactions import Claim, GroupOffsets, InitProducer, Outcome, Ticket
+from mq.protocol.transactions import Claim, InitProducer, Outcome, Ticket
 
 _MAX_RESERVED = 1000
 """With the most partitions and offsets of a decision, so many still fit one record."""
@@ -47,30 +49,43 @@ def next_ticket(
     return Ticket(number, last.producer_id, last.epoch + 1)
 
 
-def marker_epoch(ticket: Ticket) -> int:
-    """Above the transaction's, so that a partition refuses its late writes."""
-    return ticket.epoch + 1
+def next_round(last: Ticket, number: int) -> Ticket | None:
+    """Under the same epoch, unless that has run out of rounds."""
+    if last.round >= MAX_TRANSACTION_ROUND:
+        return None
+    return replace(last, number=number, round=last.round + 1)
 
 
-def ended(
-    entry: Entry, ticket: Ticket, now_ms: int, cause: str | None, offsets: GroupOffsets | None
-) -> Entry:
+def identity_of(ticket: Ticket) -> Identity:
+    return Identity(ticket.producer_id, ticket.epoch)
+
+
+def count(offsets: tuple[PendingOffsets, ...]) -> int:
+    """Against the limit on enrolments. A group takes room even before it has offsets."""
+    return sum(len(each.commits) or 1 for each in offsets)
+
+
+def ended(entry: Entry, ticket: Ticket, now_ms: int, cause: str | None) -> Entry:
     """The entry once its transaction is aborted for a `cause`, or else committed."""
     decision = entry.decision
     reserves = entry.is_hot and cause is None and len(entry.partitions) <= _MAX_RESERVED
+    offsets = tuple(each for each in entry.offsets if each.commits and cause is None)
     if entry.partitions or offsets:
         opened_ms = entry.since_ms if entry.partitions else now_ms
-        decision = Decision(entry.ticket, cause is None, opened_ms, entry.partitions, offsets)
+        commit, keeps_epoch = cause is None, ticket.round > 0
+        decision = Decision(entry.ticket, commit, opened_ms, entry.partitions, offsets, keeps_epoch)
     return replace(
         entry,
         ticket=ticket,
         since_ms=now_ms,
         last_commit=entry.ticket.number if cause is None else entry.last_commit,
         partitions=(),
+        offsets=(),
         reserved=entry.partitions if reserves else (),
         is_hot=False,
         decision=decision,
         cause=cause or "",
+        former=None,
     )
 
 

@@ -1,12 +1,9 @@
 """All transactions for one term: takes requests and ticks, and ties the core to its journal."""
 
-import heapq
 import math
 from collections.abc import Callable, Collection
 from functools import partial
-from itertools import islice
 from random import Random
-from typing import Literal
 
 import msgspec
 
@@ -15,17 +12,28 @@ from mq.cluster.view import View
 from mq.coordinator.effects import Reply, Turn
 from mq.coordinator.groups.checks import check_commits
 from mq.coordinator.groups.transactional import TransactionalOffsets
-from mq.coordinator.internal import TRANSACTIONS
+from mq.coordinator.internal import OFFSETS, TRANSACTIONS
 from mq.coordinator.journal import Courier, Gate
+from mq.coordinator.transactions.classic import ClassicProducers
 from mq.coordinator.transactions.finisher import Finisher
 from mq.coordinator.transactions.leaders import Enrolments, Markers
+from mq.coordinator.transactions.lifecycle import Lifecycle
+from mq.coordinator.transactions.listing import Listing
 from mq.coordinator.transactions.producers import Producers
-from mq.coordinator.transactions.records import Entry
 from mq.coordinator.transactions.strays import Strays
 from mq.coordinator.transactions.table import Table
 from mq.protocol import transactions as limits
+from mq.protocol.classic_transactions import (
+    ClassicTransactionRequest,
+    EnrolAgain,
+    EnrolClassic,
+    EnrolGroup,
+    InitClassic,
+    StageOffsets,
+)
+from mq.protocol.control import Done
 from mq.protocol.errors import Error, InvalidConfig, MessageTooLarge
-from mq.protocol.groups import check_name
+from mq.protocol.groups import Commit, check_name
 from mq.protocol.metadata import Change, PartitionId
 from mq.protocol.transactions import (
     AbortTransaction,
@@ -35,12 +43,14 @@ from mq.protocol.transactions import (
     EnrolPartitions,
     InitProducer,
     ListTransactions,
-    TransactionDescription,
+    Ticket,
     TransactionRequest,
 )
 
 REVIEW_INTERVAL = 0.05
 CLEANUP_INTERVAL = 60.0
+
+TransactionalRequest = TransactionRequest | ClassicTransactionRequest
 
 
 class Transactions:
@@ -58,15 +68,17 @@ class Transactions:
     ) -> None:
         self._turn = turn
         self._view = view
-        self._wall_clock_ms = wall_clock_ms
         self._want_topic = want_topic
         self._table = table = Table(turn, view, courier, random, wall_clock_ms)
         self._gate = Gate(turn, table.journal)
         self._enrolments = Enrolments(view, courier)
         self._markers = Markers(turn, view, courier, wall_clock_ms)
         self._finisher = finisher = Finisher(turn, table, self._markers, offsets)
-        self._producers = Producers(turn, view, table, finisher, offsets, random, wall_clock_ms)
-        self._strays = Strays(turn, view, courier, table, finisher, self._markers)
+        self._lifecycle = Lifecycle(turn, view, table, finisher, offsets, random, wall_clock_ms)
+        self._producers = Producers(turn, table, self._lifecycle, offsets)
+        self._classic = ClassicProducers(view, table, self._lifecycle, offsets)
+        self._listing = Listing(view, table, finisher, wall_clock_ms)
+        self._strays = Strays(turn, view, courier, table, finisher, self._markers, self._lifecycle)
         self._announcing: dict[Callable[[], None], object] = {}
         """The callers whose enrolments are on their way to leaders."""
 
@@ -81,7 +93,7 @@ class Transactions:
         review_at = self._review_at if self._table.unfinished else self._cleanup_at
         return min(due, self._markers.due, self._strays.due, review_at)
 
-    def request(self, caller: object, request: TransactionRequest, sees: Sees = sees_all) -> None:
+    def request(self, caller: object, request: TransactionalRequest, sees: Sees = sees_all) -> None:
         try:
             _check(request)
         except Error as error:
@@ -92,7 +104,12 @@ class Transactions:
                 self._turn.emit(Reply(caller, ()))
                 return
             self._want_topic(TRANSACTIONS)
-        self._gate.admit(caller, partial(self._serve, caller, request, sees))
+        if isinstance(request, EnrolGroup | StageOffsets) and OFFSETS not in self._view.topic_ids:
+            self._want_topic(OFFSETS)
+        if isinstance(request, ClassicTransactionRequest):
+            self._gate.admit(caller, partial(self._serve_classic, caller, request))
+        else:
+            self._gate.admit(caller, partial(self._serve, caller, request, sees))
 
     def follow(self, change: Change) -> None:
         """Act on a change that the view has taken in."""
@@ -105,9 +122,9 @@ class Transactions:
         if self._open and now >= self._review_at:
             self._review_at = now + REVIEW_INTERVAL
             self._finisher.review()
-            self._producers.abort_overdue()
+            self._lifecycle.abort_overdue()
         if self._open and now >= self._cleanup_at:
-            is_clean = not self._gate.congested and self._producers.erase_idle()
+            is_clean = not self._gate.congested and self._lifecycle.erase_idle()
             self._cleanup_at = now + (CLEANUP_INTERVAL if is_clean else REVIEW_INTERVAL)
 
     def end(self) -> None:
@@ -117,7 +134,7 @@ class Transactions:
             return
         if journal.loaded and not self._open:
             self._open = True
-            self._producers.resume()
+            self._lifecycle.resume()
             self._strays.check(self._view.partitions)
         self._table.release()
         self._gate.release()
@@ -138,7 +155,7 @@ class Transactions:
         try:
             match request:
                 case EnrolPartitions():
-                    self._enrol(caller, request)
+                    self._announce(caller, request.partitions, *producers.enrol(request))
                 case EndTransaction(claim):
                     self._tell(caller, claim.transactional_id, claim.number, producers.end(request))
                 case AbortTransaction(name, number):
@@ -146,13 +163,50 @@ class Transactions:
                 case InitProducer():
                     gate.reply(caller, producers.init(request))
                 case ListTransactions(wanted):
-                    gate.reply(caller, self._list(wanted, sees))
+                    gate.reply(caller, self._listing.unfinished(wanted, sees))
         except Error as error:
             gate.reply(caller, error)
 
-    def _enrol(self, caller: object, request: EnrolPartitions) -> None:
+    def _serve_classic(self, caller: object, request: ClassicTransactionRequest) -> None:
+        """No number in these shows that another coordinator has taken over. Only a write can."""
+        journal = self._table.journal
+        appended = journal.appended
+        try:
+            respond = self._decide_classic(caller, request)
+        except Error as error:
+            if error.retriable:
+                self._gate.reply(caller, error)
+                return
+            respond = partial(self._gate.reply, caller, error)
+        if journal.appended == appended:
+            journal.append_barrier()
+        respond()
+
+    def _decide_classic(
+        self, caller: object, request: ClassicTransactionRequest
+    ) -> Callable[[], None]:
+        classic, name = self._classic, request.transactional_id
+        if isinstance(request, EnrolClassic | EnrolAgain):
+            ticket = classic.enrol(request)
+            return partial(self._announce, caller, request.partitions, ticket, request.partitions)
+        if isinstance(request, EnrolGroup | StageOffsets):
+            if isinstance(request, EnrolGroup):
+                classic.enrol_group(request)
+            else:
+                classic.stage(request)
+            return partial(self._gate.reply, caller, Done())
+        ended = classic.init(request) if isinstance(request, InitClassic) else classic.end(request)
+        decision = self._table.entries[name].decision
+        return partial(self._tell, caller, name, decision.ticket.number if decision else 0, ended)
+
+    def _announce(
+        self,
+        caller: object,
+        wanted: Collection[PartitionId],
+        ticket: Ticket,
+        partitions: Collection[PartitionId],
+    ) -> None:
         """Leaders hear of it only once it is durable: until then no marker is sure to follow."""
-        ticket, partitions = self._producers.enrol(request)
 
         def announce() -> None:
             self._announcing[announce] = caller
@@ -160,7 +214,7 @@ class Transactions:
 
         def answer(enrolled: set[PartitionId]) -> None:
             if self._announcing.pop(announce, None) is not None:
-                missed = tuple(each for each in request.partitions if each not in enrolled)
+                missed = tuple(each for each in wanted if each not in enrolled)
                 self._turn.emit(Reply(caller, Enrolled(missed)))
 
         self._gate.then(caller, announce)
@@ -168,50 +222,20 @@ class Transactions:
     def _tell(self, caller: object, name: str, number: int, ended: Ended) -> None:
         self._gate.then(caller, partial(self._finisher.answer, caller, name, number, ended))
 
-    def _list(self, wanted: str | None, sees: Sees) -> tuple[TransactionDescription, ...]:
-        found = []
-        for name, entry in self._table.unfinished.items():
-            if wanted not in (None, name) or not sees("transactional-id", name):
-                continue
-            if entry.decision and self._finisher.unmarked(name) is not None:
-                found.append((entry.decision.opened_ms, name))
-            elif entry.partitions:
-                found.append((entry.since_ms, name))
-        return tuple(
-            self._describe(name, self._table.entries[name], opened_ms)
-            for opened_ms, name in heapq.nsmallest(limits.MAX_LISTED, found)
-        )
 
-    def _describe(self, name: str, entry: Entry, opened_ms: int) -> TransactionDescription:
-        state: Literal["open", "committing", "aborting"] = "open"
-        partitions: Collection[PartitionId] = entry.partitions
-        ticket, unmarked = entry.ticket, self._finisher.unmarked(name)
-        if (decision := entry.decision) and unmarked is not None:
-            state = "committing" if decision.commit else "aborting"
-            ticket, partitions = decision.ticket, unmarked
-        topics = self._view.topics
-        existing = [each for each in partitions if each.topic_id in topics]
-        named = ((topics[each.topic_id].name, each.number) for each in existing)
-        return TransactionDescription(
-            name,
-            ticket.number,
-            state,
-            max(self._wall_clock_ms() - opened_ms, 0) / 1000,
-            entry.timeout_ms / 1000,
-            len(existing),
-            tuple(sorted(islice(named, limits.MAX_LISTED_PARTITIONS))),
-        )
-
-
-def _check(request: TransactionRequest) -> None:
+def _check(request: TransactionalRequest) -> None:
     """Refuse what is wrong whatever the state."""
-    if isinstance(request, InitProducer):
+    if isinstance(request, InitProducer | InitClassic):
         check_name(request.transactional_id, "transactional_id")
         low_ms, high_ms = limits.TRANSACTION_TIMEOUT_MS
         if not low_ms <= request.timeout_ms <= high_ms:
             raise InvalidConfig(
                 f"transaction_timeout must be {low_ms / 1000:g} to {high_ms / 1000:g} seconds."
             )
+    elif isinstance(request, EnrolGroup):
+        check_name(request.group, "group")
+    elif isinstance(request, StageOffsets):
+        check_commits(tuple(Commit(place, 0, bookmark) for place, bookmark in request.offsets))
     elif isinstance(request, EndTransaction) and request.offsets:
         check_commits(request.offsets.commits)
         if len(msgspec.json.encode(request.offsets)) > limits.MAX_OFFSETS_BYTES:

@@ -18,9 +18,10 @@ from mq.coordinator.effects import Log, Turn
 from mq.coordinator.journal import Courier
 from mq.coordinator.transactions.finisher import Finisher
 from mq.coordinator.transactions.leaders import Markers, shard_of
+from mq.coordinator.transactions.lifecycle import Lifecycle
 from mq.coordinator.transactions.records import Decision
 from mq.coordinator.transactions.table import Table
-from mq.protocol.control import ListOffsets, Offsets
+from mq.protocol.control import ListOffsets, Offsets, OpenTransaction
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import Ticket
@@ -42,6 +43,7 @@ class Strays:
         table: Table,
         finisher: Finisher,
         markers: Markers,
+        lifecycle: Lifecycle,
     ) -> None:
         self._turn = turn
         self._view = view
@@ -49,8 +51,9 @@ class Strays:
         self._table = table
         self._finisher = finisher
         self._markers = markers
+        self._lifecycle = lifecycle
         self._unchecked: dict[PartitionId, None] = {}
-        self._suspects: dict[PartitionId, set[_Producer]] = {}
+        self._suspects: dict[PartitionId, set[OpenTransaction]] = {}
         """One sighting proves nothing: the marker may have been written since."""
 
         self._ending: set[tuple[_Producer, PartitionId]] = set()
@@ -84,38 +87,43 @@ class Strays:
     def _hear(self, request: ListOffsets, answer: bytes | Error) -> None:
         results = () if isinstance(answer, Error) else request.decode_reply(answer)
         found = {
-            partition: {(each.producer_id, each.producer_epoch) for each in result.transactions}
+            partition: result.transactions
             for partition, result in zip(request.partitions, results, strict=False)
             if isinstance(result, Offsets)
         }
         self.check(each for each in request.partitions if each not in found)
         awaited = self._awaited() if any(found.values()) else {}
-        for partition, producers in found.items():
-            strays = {each for each in producers if partition not in awaited.get(each, ())}
+        for partition, transactions in found.items():
+            strays = [
+                each
+                for each in transactions
+                if partition not in awaited.get((each.producer_id, each.producer_epoch), ())
+            ]
             earlier = self._suspects.pop(partition, set())
-            for producer in sorted(strays & earlier):
-                self._end(producer, partition)
-            if suspects := strays - earlier:
+            for stray in filter(earlier.__contains__, strays):
+                self._end(stray, partition)
+            if suspects := set(strays) - earlier:
                 self._suspects[partition] = suspects
                 self.check([partition])
 
     def _awaited(self) -> dict[_Producer, set[PartitionId]]:
         """The markers that are sure to be written."""
-        awaited = {}
+        awaited: dict[_Producer, set[PartitionId]] = defaultdict(set)
         for name, entry in self._table.unfinished.items():
-            awaited[_producer_of(entry.ticket)] = set(entry.partitions)
+            awaited[_producer_of(entry.ticket)].update(entry.partitions)
             if entry.decision and (unmarked := self._finisher.unmarked(name)):
-                awaited[_producer_of(entry.decision.ticket)] = unmarked
+                awaited[_producer_of(entry.decision.ticket)].update(unmarked)
         return awaited
 
-    def _end(self, producer: _Producer, partition: PartitionId) -> None:
-        """Only an id's last outcome is remembered. Anything older is aborted."""
+    def _end(self, stray: OpenTransaction, partition: PartitionId) -> None:
+        """Only an id's last outcome is remembered. Anything that may be older is aborted."""
+        producer = producer_id, epoch = stray.producer_id, stray.producer_epoch
         if (producer, partition) in self._ending:
             return
         self._ending.add((producer, partition))
-        producer_id, epoch = producer
+        following = (producer_id, epoch + 1, 0), (producer_id, epoch, stray.round + 1)
         commit = any(
-            _producer_of(entry.ticket) == (producer_id, epoch + 1) and not entry.cause
+            (*_producer_of(entry.ticket), entry.ticket.round) in following and not entry.cause
             for entry in self._table.entries.values()
         )
         line = (
@@ -124,7 +132,13 @@ class Strays:
         )
         self._turn.emit(Log(WARNING, line))
         decision = Decision(Ticket(0, producer_id, epoch), commit, 0, (partition,))
-        self._markers.write(decision, lambda _: self._ending.remove((producer, partition)))
+        # Under a live epoch, the producer's next transaction could get ahead of this marker.
+        self._lifecycle.end_epoch(*producer, "A partition lost the end of an earlier transaction.")
+        self._table.when_durable(
+            lambda: self._markers.write(
+                decision, lambda _: self._ending.remove((producer, partition))
+            )
+        )
 
 
 def _producer_of(ticket: Ticket) -> _Producer:

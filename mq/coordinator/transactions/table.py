@@ -72,13 +72,13 @@ class Table:
             self.entries.pop(name, None)
             return
         self.entries[name] = entry
-        if entry.partitions or entry.decision:
+        if entry.is_open or entry.decision:
             self.unfinished[name] = entry
             self.enrolments += _size(entry)
 
 
 def _size(entry: Entry) -> int:
-    size = len(entry.partitions)
+    size = len(entry.partitions) + rules.count(entry.offsets)
     if decision := entry.decision:
-        size += len(decision.partitions) + len(decision.offsets.commits if decision.offsets else ())
+        size += len(decision.partitions) + rules.count(decision.offsets)
     return size

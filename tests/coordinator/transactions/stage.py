@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from mq.cluster.access import sees_all
 from mq.coordinator.core import Request
 from mq.coordinator.internal import TRANSACTIONS
-from mq.coordinator.transactions import Transactions
+from mq.coordinator.transactions import TransactionalRequest, Transactions
 from mq.protocol import fetch, produce
 from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import (
@@ -19,7 +19,6 @@ from mq.protocol.transactions import (
     IdInUse,
     InitProducer,
     ListTransactions,
-    TransactionRequest,
 )
 from mq.protocol.wire import Kind
 from mq.records import RecordCursor
@@ -47,7 +46,7 @@ class Cores:
         return min(self._groups.due, self._transactions.due)
 
     def request(self, caller, request):
-        core = self._transactions if isinstance(request, TransactionRequest) else self._groups
+        core = self._transactions if isinstance(request, TransactionalRequest) else self._groups
         core.request(caller, request, self._stage.sees)
 
     def follow(self, change):

@@ -58,6 +58,6 @@ def test_the_largest_decision_fits_one_record():
     for count in (most // 10, most):
         partitions = tuple(PartitionId((1 << 53) - 1, 10_000 + n) for n in range(count))
         entry = records.Entry("owner", 1, ticket, 0, 0, 0, partitions, is_hot=True)
-        ended = rules.ended(entry, rules.next_ticket(ticket, 1, Random(0)), 0, None, None)
+        ended = rules.ended(entry, rules.next_ticket(ticket, 1, Random(0)), 0, None)
         size = sum(map(len, records.encode("x" * 255, ended))) + limits.MAX_OFFSETS_BYTES
         assert size < internal.CONFIG.max_message_bytes

@@ -1,0 +1,88 @@
+"""The control requests that the Kafka listener sends for a transactional producer of Kafka's.
+
+Such a classic producer knows no ticket's number. It keeps one epoch for many transactions, so a
+request is about whichever is open when it arrives. Each may be repeated until it is answered.
+Besides a retriable `Unavailable`, any of them can fail with:
+
+- `Fenced`: the epoch is over, since the id was taken or a transaction was aborted for the producer.
+- `TransactionAborted`: the transactional id has expired.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from mq.protocol.classic import ClassicSender
+from mq.protocol.control import Done, Request
+from mq.protocol.groups import Bookmark
+from mq.protocol.metadata import PartitionId
+from mq.protocol.transactions import Ended, Enrolled
+
+Partitions = Annotated[tuple[PartitionId, ...], Meta(min_length=1)]
+
+
+class Identity(Struct, frozen=True, array_like=True):
+    producer_id: int
+    epoch: int
+
+
+class InitClassic(Request[Ended], frozen=True):
+    """Abort the open transaction and begin an epoch, which the reply's `next` holds."""
+
+    transactional_id: str
+    timeout_ms: int
+    identity: Identity | None = None
+    """With the one that it has, a producer asks for the next, and fences no other (KIP-360)."""
+
+    id_space: int | None = None
+    """That of the sender's principal. The coordinator fills it in, whatever was sent."""
+
+
+class EnrolClassic(Request[Enrolled], frozen=True):
+    """Add partitions to the transaction, and open one if need be."""
+
+    transactional_id: str
+    identity: Identity
+    partitions: Partitions
+
+
+class EnrolAgain(Request[Enrolled], frozen=True):
+    """Tell leaders that have forgotten. `NotEnrolled` unless the open transaction has these."""
+
+    transactional_id: str
+    identity: Identity
+    partitions: Partitions
+
+
+class EnrolGroup(Request[Done], frozen=True):
+    """Add a group to the transaction, and open one if need be."""
+
+    transactional_id: str
+    identity: Identity
+    group: str
+
+
+class StageOffsets(Request[Done], frozen=True):
+    """Store offsets that are pending until the transaction ends (KIP-447).
+
+    `NotEnrolled` unless it has the group. The reply to a sender that may not commit is as in
+    `mq.protocol.classic`, except that `InstanceFenced` tells of its instance id.
+    """
+
+    transactional_id: str
+    identity: Identity
+    sender: ClassicSender
+    offsets: tuple[tuple[PartitionId, Bookmark], ...]
+
+
+class EndClassic(Request[Ended], frozen=True):
+    """Decide the open transaction. With none open, the outcome is that of the epoch's last."""
+
+    transactional_id: str
+    identity: Identity
+    commit: bool
+
+
+ClassicTransactionRequest = (
+    InitClassic | EnrolClassic | EnrolAgain | EnrolGroup | StageOffsets | EndClassic
+)
