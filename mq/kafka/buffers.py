@@ -7,6 +7,8 @@ when somebody does wait, those who have kept their room too long lose it.
 
 import mmap
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from mq.kafka.limits import MAX_REQUEST_BYTES, Limits
@@ -29,6 +31,14 @@ class Borrower(Protocol):
 class _Loan(NamedTuple):
     buffer: memoryview
     since: float
+
+
+class _Keeper:
+    """Has a whole request, and gives it back unasked as soon as a shard has answered."""
+
+    def wake(self) -> None: ...
+
+    def evict(self) -> None: ...
 
 
 class Buffers:
@@ -65,10 +75,17 @@ class Buffers:
         self.lent_bytes += capacity
         return buffer
 
+    def hand_over(self, borrower: Borrower) -> Callable[[], None]:
+        """The borrower's buffer, if it has one, stays lent until the result is called."""
+        keeper = _Keeper()
+        if loan := self._loans.pop(borrower, None):
+            self._loans[keeper] = loan
+        return partial(self.give_back, keeper)
+
     def give_back(self, borrower: Borrower, *, reusable: bool = True) -> None:
         if loan := self._loans.pop(borrower, None):
             self.lent_bytes -= len(loan.buffer)
-            if reusable:
+            if reusable and len(loan.buffer) <= _MAX_SPARE_BYTES:
                 self._keep(loan.buffer)
         if self._waiting:
             self._waiting.pop(borrower, None)

@@ -70,6 +70,10 @@ class Connection:
         self._holds += 1
         return self._release
 
+    def keep_body(self) -> Callable[[], None]:
+        """From `Api.serve`: the body is valid until the result is called, and reading goes on."""
+        return self._listener.buffers.hand_over(self)
+
     def close(self, reason: str | None = None) -> None:
         """Replies that are not yet sent are dropped. A reason is logged."""
         if self.closed:

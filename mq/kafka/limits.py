@@ -3,9 +3,8 @@
 import resource
 from dataclasses import dataclass
 
-from mq.protocol.limits import MAX_BODY_BYTES
-
-MAX_REQUEST_BYTES = MAX_BODY_BYTES
+MAX_REQUEST_BYTES = 100 << 20
+"""Kafka's `socket.request.max.bytes`. A producer would send a refused request again for ever."""
 
 MAX_ENTRIES = 1 << 16
 """In all the arrays of one control request. Serving that many takes some tenths of a second."""

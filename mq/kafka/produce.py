@@ -1,0 +1,217 @@
+"""Produce: each partition's batch goes to the shard that leads it, and one reply covers them."""
+
+import time
+from collections.abc import Callable
+
+from kio.schema.errors import ErrorCode
+
+from mq.cluster.access import Rights
+from mq.kafka import produce_wire
+from mq.kafka.api import Api
+from mq.kafka.broker import Broker
+from mq.kafka.call import Call
+from mq.kafka.codes import Refusal
+from mq.kafka.connection import Connection
+from mq.kafka.feeder import Entry, Feeder
+from mq.kafka.limits import MAX_REQUEST_BYTES
+from mq.kafka.produce_codes import produce_code_of
+from mq.kafka.produce_wire import Outcome, ProduceRequest
+from mq.protocol.errors import CorruptRecord, Error, MessageTooLarge
+from mq.protocol.limits import MAX_BATCH_BYTES
+from mq.protocol.metadata import PartitionId
+from mq.protocol.produce import ProduceResult
+from mq.records import BatchHeader, read_header, scan, stamp
+
+_KEY = 0
+_VERSIONS = range(9)
+"""Older librdkafka compresses nothing unless version 0 is offered."""
+
+_FIRST_SERVED_VERSION = 3
+_ALL, _NONE, _LEADER = -1, 0, 1
+_AT_MAGIC = 16
+
+_WINDOW_BYTES = 4 << 20
+"""With this much on its way to shards, a connection is not read."""
+
+_SWEEP_SECONDS = 0.1
+_TIMED_OUT = Outcome(
+    ErrorCode.request_timed_out, message="The batch was not acknowledged within the timeout."
+)
+
+
+class _Producer:
+    """What one connection has on its way to the shards."""
+
+    def __init__(self, broker: Broker, connection: Connection) -> None:
+        self.feeders = [Feeder(broker, connection, n) for n in range(len(broker.spec.rings))]
+        self._connection = connection
+        self._bytes = 0
+        self._resume: Callable[[], None] | None = None
+
+    def count(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes >= _WINDOW_BYTES:
+            self._resume = self._resume or self._connection.hold()
+        elif resume := self._resume:
+            self._resume = None
+            resume()
+
+
+class _Gathering:
+    """The outcomes of one request. Its batches go on after a timeout, in order, as in Kafka."""
+
+    __slots__ = ("_acks", "_call", "_end", "_layout", "_unsettled", "outcomes")
+
+    def __init__(self, call: Call, request: ProduceRequest, end: Callable[["_Gathering"], None]):
+        self._call = call
+        self._acks = request.acks
+        self._end = end
+        self._layout = [(name, [number for number, _ in each]) for name, each in request.topics]
+        self._unsettled = 1
+        self.outcomes: list[Outcome] = []
+
+    def expect(self) -> int:
+        """The number under which one more batch will be settled."""
+        self._unsettled += 1
+        self.outcomes.append(_TIMED_OUT)
+        return len(self.outcomes) - 1
+
+    def settle(self, entry: Entry, result: ProduceResult, log_start_offset: int) -> None:
+        if isinstance(result, int):
+            self.outcomes[entry.number] = Outcome(0, result, log_start_offset)
+        else:
+            if isinstance(result, CorruptRecord) and scan(entry.batch).damaged:
+                result = Refusal(ErrorCode.corrupt_message, str(result))  # Worth a retry.
+            self.outcomes[entry.number] = _failure(result, log_start_offset)
+        self.count_down()
+
+    def count_down(self) -> None:
+        """Once for each batch, and once when all are on their way."""
+        self._unsettled -= 1
+        if not self._unsettled:
+            self.answer()
+            self._end(self)
+
+    def answer(self) -> None:
+        call = self._call
+        if call.parts is not None:
+            return
+        if self._acks != _NONE:
+            call.reply(produce_wire.encode_response(self._layout, self.outcomes, call.version))
+            return
+        call.no_reply()
+        # Nothing else would make the client look for the new leader.
+        if failure := next((outcome for outcome in self.outcomes if outcome.code), None):
+            call.connection.close(f"A batch that it sent with acks=0 failed: {failure.message}")
+
+
+class Produce:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._producers: dict[Connection, _Producer] = {}
+        self._deadlines: dict[_Gathering, float] = {}
+        self._will_sweep = False
+
+    def api(self) -> Api:
+        return Api(
+            _KEY, "Produce", _VERSIONS, self._serve, pipelined=True, max_bytes=MAX_REQUEST_BYTES
+        )
+
+    def _serve(self, call: Call) -> None:
+        request = produce_wire.decode_request(call.body, call.version)
+        producer = self._producers.get(call.connection) or self._welcome(call.connection)
+        size, let_go, now = len(call.body), call.connection.keep_body(), time.monotonic()
+
+        def end(gathering: _Gathering) -> None:
+            self._deadlines.pop(gathering, None)
+            let_go()
+            producer.count(-size)
+
+        gathering = _Gathering(call, request, end)
+        producer.count(size)
+        for name, partitions in request.topics:
+            try:
+                _check_request(call.version, request.acks)
+                topic_id = self._writable_topic(self._broker.rights(call), name)
+            except Error as error:
+                gathering.outcomes += [_failure(error)] * len(partitions)
+                continue
+            for number, batch in partitions:
+                partition = PartitionId(topic_id, number)
+                try:
+                    feeder = producer.feeders[self._broker.shard_leading(partition)]
+                    header = _only_batch(batch)
+                except Error as error:
+                    gathering.outcomes.append(_failure(error))
+                    continue
+                terms = request.acks == _ALL, request.transactional_id, now
+                feeder.add(
+                    Entry(partition, batch, header, *terms, gathering.settle, gathering.expect())
+                )
+        if request.acks == _ALL:
+            self._deadlines[gathering] = now + max(request.timeout_ms / 1000, _SWEEP_SECONDS)
+            self._plan_sweep()
+        gathering.count_down()
+
+    def _welcome(self, connection: Connection) -> _Producer:
+        producer = self._producers[connection] = _Producer(self._broker, connection)
+        connection.on_close(lambda: self._producers.pop(connection))
+        return producer
+
+    def _writable_topic(self, rights: Rights, name: str) -> int:
+        if rights.limited:
+            rights.require("write", "topic", name)
+        topic = self._broker.topic(name)
+        if topic.internal:
+            raise Refusal(
+                ErrorCode.invalid_topic_exception,
+                f"{name} is an internal topic, which you can read but not write.",
+            )
+        return topic.id
+
+    def _plan_sweep(self) -> None:
+        if self._deadlines and not self._will_sweep:
+            self._will_sweep = True
+            self._broker.timers.after(_SWEEP_SECONDS, self._sweep)
+
+    def _sweep(self) -> None:
+        now, self._will_sweep = time.monotonic(), False
+        for gathering in [each for each, due in self._deadlines.items() if due <= now]:
+            del self._deadlines[gathering]
+            gathering.answer()
+        self._plan_sweep()
+
+
+def _check_request(version: int, acks: int) -> None:
+    if version < _FIRST_SERVED_VERSION:
+        raise Refusal(
+            ErrorCode.unsupported_version,
+            f"Produce version {version} is older than Kafka 0.11. Upgrade the client.",
+        )
+    if acks not in (_ALL, _NONE, _LEADER):
+        raise Refusal(ErrorCode.invalid_required_acks, f"acks is -1, 0 or 1, not {acks}.")
+
+
+def _only_batch(records: memoryview) -> BatchHeader:
+    """The shard checks the rest."""
+    if len(records) > MAX_BATCH_BYTES:
+        raise MessageTooLarge(
+            f"A batch of {len(records):,} bytes is above the limit of {MAX_BATCH_BYTES:,}. "
+            "Lower batch.size."
+        )
+    if len(records) > _AT_MAGIC and records[_AT_MAGIC] < 2:
+        raise CorruptRecord(
+            "The records are in a format from before Kafka 0.11. Upgrade the client."
+        )
+    stamp(records, 0, 0)  # Whatever the client has put there, these are the leader's to set.
+    header = read_header(records)
+    if header.size != len(records):
+        raise CorruptRecord(
+            f"A partition's records must be exactly one batch, but they have {len(records):,} "
+            f"bytes and the first batch {header.size:,}."
+        )
+    return header
+
+
+def _failure(error: Error, log_start_offset: int = produce_wire.NO_OFFSET) -> Outcome:
+    return Outcome(produce_code_of(error), produce_wire.NO_OFFSET, log_start_offset, str(error))
