@@ -10,7 +10,7 @@ from mq.log.checkpoint import Capture
 from mq.log.cleaner import Cleaner
 from mq.log.contents import Contents
 from mq.log.dating import Dating
-from mq.log.epochs import EpochEnd, EpochStart, end_of_epoch, epochs_below
+from mq.log.epochs import EpochEnd, EpochStart, end_of_epoch, epoch_at, epochs_below
 from mq.log.errors import explain
 from mq.log.formats import Checkpoint, Origin
 from mq.log.label import Label
@@ -64,6 +64,9 @@ class Log:
         self._changed_ms: int | None = None
         self.high_watermark = contents.saved_high_watermark
         """Set by the replica and saved with checkpoints."""
+
+        self.lent_below = 0
+        """Set by the replica: batches below this may be on their way to a socket, by `sendfile`."""
 
         self._adopt(contents)
         self._label.save()
@@ -137,6 +140,12 @@ class Log:
     def end_of_epoch(self, epoch: int) -> EpochEnd:
         """The largest epoch not above this one, and its end; or `None` and the history's start."""
         return end_of_epoch(self._contents.epochs, epoch, self.end_offset)
+
+    def epoch_at(self, offset: int) -> int | None:
+        """The leader epoch of the batch that holds the offset, if any does."""
+        if offset >= self.end_offset:
+            return None
+        return epoch_at(self._contents.epochs, offset, self.end_offset).epoch
 
     def relabel(self, label: ReplicaLabel) -> None:
         if label.agrees_with(self._label.text) or self._dead:
@@ -241,11 +250,11 @@ class Log:
         Until `done`, the log shows its old state and takes no appends. If it fails or is
         closed first, `done` is never called.
         """
-        self._cut(lambda recovery, checkpoint: recovery.truncate(checkpoint, offset), done)
+        self._cut(lambda recovery, checkpoint: recovery.truncate(checkpoint, offset), offset, done)
 
     def restart_from(self, origin: bytes, done: Callable[[], object]) -> None:
         """Drop everything and continue from another log's `origin()`. Otherwise as `truncate`."""
-        self._cut(lambda recovery, _: recovery.restart(formats.ORIGIN.decode(origin)), done)
+        self._cut(lambda recovery, _: recovery.restart(formats.ORIGIN.decode(origin)), 0, done)
 
     # What follows is for the rest of this package.
 
@@ -422,9 +431,13 @@ class Log:
         return None
 
     def _cut(
-        self, cut: Callable[[Recovery, Checkpoint], Contents], done: Callable[[], object]
+        self,
+        cut: Callable[[Recovery, Checkpoint], Contents],
+        offset: int,
+        done: Callable[[], object],
     ) -> None:
         assert not self._cutting
+        is_lent = offset < self.lent_below
         resources, old = self._resources, self._contents
 
         def start(capture: Capture) -> None:
@@ -433,7 +446,8 @@ class Log:
 
         def run(capture: Capture) -> Contents:
             capture.save(resources.disk, resources.trash)
-            return cut(Recovery(resources.disk, resources.trash, old.folder), capture.checkpoint)
+            recovery = Recovery(resources.disk, resources.trash, old.folder, is_lent=is_lent)
+            return cut(recovery, capture.checkpoint)
 
         def finish(outcome: Outcome[Contents]) -> None:
             resources.trash.empty()

@@ -13,7 +13,7 @@ from msgspec import structs
 from mq.log import flushed, formats, layout
 from mq.log.checkpoint import Capture
 from mq.log.contents import Contents
-from mq.log.disk import Disk, replace_file, write_file
+from mq.log.disk import Disk, read_range, replace_file, write_file
 from mq.log.epochs import epochs_below
 from mq.log.errors import LogDamaged
 from mq.log.formats import Checkpoint, Origin, SegmentSummary
@@ -29,7 +29,9 @@ _logger = logging.getLogger(__name__)
 
 
 class Recovery:
-    def __init__(self, disk: Disk, trash: Trash, folder: Path) -> None:
+    def __init__(self, disk: Disk, trash: Trash, folder: Path, *, is_lent: bool = False) -> None:
+        """`is_lent` says that what is cut off may still be on its way to a socket."""
+        self._is_lent = is_lent
         self._disk = disk
         self._trash = trash
         self._folder = folder
@@ -163,6 +165,8 @@ class Recovery:
     def _cut_tail(self, segment: Segment, *, is_torn: bool) -> None:
         """Make the file end, durably, where the segment does."""
         if self._disk.exists(segment.path):
+            if self._is_lent:
+                self._replace_by_copy(segment)
             with closing(self._disk.open(segment.path)) as file:
                 if extra_bytes := file.size() - segment.size_bytes:
                     if is_torn:
@@ -173,6 +177,26 @@ class Recovery:
                 file.sync()
         segment.synced_bytes = segment.size_bytes
         segment.written_back_bytes = segment.cold_bytes = segment.size_bytes
+
+    def _replace_by_copy(self, segment: Segment) -> None:
+        """Cut in place, the file would give `sendfile` whatever is written there next.
+
+        Only a loss of committed records leads here. The draft is named as compaction's would be,
+        so that after a crash it is a stray.
+        """
+        draft = layout.segment_file(
+            self._folder, segment.base_offset, layout.BATCHES, segment.generation + 1
+        )
+        with (
+            closing(self._disk.open(segment.path)) as old,
+            closing(self._disk.open(draft, create=True)) as new,
+        ):
+            for position in range(0, segment.size_bytes, CHUNK_BYTES):
+                new.write(read_range(old, position, CHUNK_BYTES), position)
+            new.truncate(segment.size_bytes)
+            new.sync()
+        self._disk.rename(draft, segment.path)
+        self._disk.sync_folder(self._folder)
 
     def _shortened(self, segment: Segment, offset: int, has_gaps: bool) -> SegmentSummary:
         """The segment without the batches that hold `offset` and what follows."""

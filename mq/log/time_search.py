@@ -6,7 +6,7 @@ from functools import partial
 from mq.log.index import Entry, Index
 from mq.log.lease import Lease
 from mq.log.segment import Segment
-from mq.records import first_at_or_after
+from mq.records import RecordCursor, first_at_or_after
 
 
 def candidates(segments: list[Segment], timestamp_ms: int, offsets: range) -> Iterator[Segment]:
@@ -28,6 +28,8 @@ class TimeSearch:
         self._offsets = offsets
         indexes = (lease.segment.index for lease in leases)
         self._starts = [self._start_in(index) if index else None for index in indexes]
+        self.record: tuple[int, int] | None = None
+        """The timestamp and leader epoch of the record that `run` found."""
 
     def run(self) -> int:
         """Off the loop. Raises `LogDamaged`, `StorageFailed` or `ReadStale`."""
@@ -51,6 +53,9 @@ class TimeSearch:
             if header.max_timestamp >= self._timestamp_ms:
                 offset = first_at_or_after(batch, self._timestamp_ms, self._offsets.start)
                 if offset is not None:
+                    record = next(RecordCursor(batch, "", 0, offset), None)  # A marker gives none.
+                    timestamp_ms = record.timestamp if record else header.max_timestamp
+                    self.record = timestamp_ms, header.leader_epoch
                     return offset
         # Compaction may have taken the record that gave the segment its time.
         return lease.next_offset if lease.segment.base_offset >= self._offsets.start else None

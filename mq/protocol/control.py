@@ -135,6 +135,17 @@ class Offsets(Struct, frozen=True, tag=True):
     transactions: tuple[OpenTransaction, ...] = ()
     """If asked for: the oldest first, up to `MAX_LISTED_TRANSACTIONS`."""
 
+    record_at_time: tuple[int, int] | None = None
+    """The timestamp and leader epoch of the record at `at_time`, if there is one."""
+
+    leader_epoch: int = 0
+    start_epoch: int = 0
+    """The leader epoch of the record at `start`."""
+
+    epoch_end: tuple[int, int] | None = None
+    """The largest leader epoch not above the one asked for, and the offset where it ends.
+    `None` for an epoch that has not begun."""
+
 
 class NoOffsets(Struct, frozen=True, tag=True):
     failure: Failure
@@ -144,6 +155,7 @@ class ListOffsets(Request[tuple[Offsets | NoOffsets, ...]], frozen=True):
     partitions: tuple[PartitionId, ...]
     timestamp_ms: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
     with_transactions: bool = False
+    leader_epoch: Annotated[int, Meta(ge=0)] | None = None
 
 
 class DeleteRecords(Request[tuple[int | Failure, ...]], frozen=True):

@@ -34,7 +34,7 @@ class OffsetQueries:
     def receive(self, caller: Caller, request: ListOffsets) -> None:
         if request.with_transactions and len(set(request.partitions)) < len(request.partitions):
             raise InvalidRequest("A request for transactions names each partition once.")
-        found = {p: self._offsets(p, request.with_transactions) for p in request.partitions}
+        found = {p: self._offsets(p, request) for p in request.partitions}
 
         def reply() -> None:
             body = msgspec.json.encode([found[partition] for partition in request.partitions])
@@ -55,7 +55,7 @@ class OffsetQueries:
             self._searching -= 1
             for (leader, offsets, search), outcome in zip(searches, outcomes, strict=True):
                 search.close()
-                found[leader.state.id] = _with_time(leader, offsets, outcome)
+                found[leader.state.id] = _with_time(leader, offsets, search, outcome)
             reply()
 
         self._searching += 1
@@ -63,7 +63,7 @@ class OffsetQueries:
             lambda: [_run(search) for _, _, search in searches], lambda job: searched(job.result())
         )
 
-    def _offsets(self, partition: PartitionId, with_transactions: bool) -> Offsets | NoOffsets:
+    def _offsets(self, partition: PartitionId, request: ListOffsets) -> Offsets | NoOffsets:
         leader = self._replicas.leader(partition)
         if leader is None:
             return NoOffsets(Failure.of(self._replicas.refusal(partition)))
@@ -71,10 +71,26 @@ class OffsetQueries:
             leader.require_known_end()
         except Unavailable as waiting:
             return NoOffsets(Failure.of(waiting))
-        log = leader.log
-        listed = _open_transactions(log) if with_transactions else ()
-        ends = (log.high_watermark, log.stable_offset)
-        return Offsets(log.start_offset, *ends, log.size_bytes, transactions=listed)
+        log, current = leader.log, leader.state.leader_epoch
+        start_epoch = log.epoch_at(log.start_offset)
+        return Offsets(
+            log.start_offset,
+            log.high_watermark,
+            log.stable_offset,
+            log.size_bytes,
+            transactions=_open_transactions(log) if request.with_transactions else (),
+            leader_epoch=current,
+            start_epoch=current if start_epoch is None else start_epoch,
+            epoch_end=_epoch_end(log, request.leader_epoch, current),
+        )
+
+
+def _epoch_end(log: Log, asked: int | None, current: int) -> tuple[int, int] | None:
+    """The log knows only of epochs in which something was written."""
+    if asked is None or asked > current:
+        return None
+    epoch, end_offset = log.end_of_epoch(asked)
+    return asked if epoch is None or asked == current else epoch, end_offset
 
 
 def _open_transactions(log: Log) -> tuple[OpenTransaction, ...]:
@@ -94,9 +110,12 @@ def _run(search: TimeSearch) -> int | Error:
         return error
 
 
-def _with_time(leader: Leader, offsets: Offsets, outcome: int | Error) -> Offsets | NoOffsets:
+def _with_time(
+    leader: Leader, offsets: Offsets, search: TimeSearch, outcome: int | Error
+) -> Offsets | NoOffsets:
     if isinstance(outcome, int):
-        return msgspec.structs.replace(offsets, at_time=outcome)
+        record = search.record if outcome < offsets.end else None
+        return msgspec.structs.replace(offsets, at_time=outcome, record_at_time=record)
     if not outcome.retriable:
         leader.read_failed(outcome)
         if leader.replaceable:
