@@ -1,6 +1,7 @@
 """`mq group`: list, describe, seek, skip and delete."""
 
 import sys
+from collections import Counter
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -36,8 +37,8 @@ def list_groups(servers: Servers = None, timeout: Timeout = None, as_json: Json 
     if as_json:
         show_json(groups)
     elif groups:
-        rows = [(group.name, group.members, ",".join(group.topics) or None) for group in groups]
-        show_table([("NAME", "MEMBERS", "TOPICS"), *rows])
+        rows = [(g.name, g.kind, g.members, ",".join(g.topics) or None) for g in groups]
+        show_table([("NAME", "KIND", "MEMBERS", "TOPICS"), *rows])
     else:
         say(f"There are no groups. Start one with `{command('consume TOPIC -g NAME', servers)}`.")
 
@@ -52,7 +53,11 @@ def describe(
     if as_json:
         show_json(group)
         return
-    owners = {member.id: member.instance_id or member.name for member in group.members}
+    names = Counter(member.name for member in group.members)
+    owners = {
+        member.id: member.instance_id or (member.name if names[member.name] == 1 else member.id)
+        for member in group.members
+    }
     rows = [
         (
             *(each.topic, each.partition, each.committed, each.end_offset, each.lag),
@@ -120,7 +125,10 @@ def skip(
     timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
-    """Pass the one record that a group is stuck on, and print it as JSON. Members may stay."""
+    """Pass the one record that a group is stuck on, and print it as JSON.
+
+    Members may stay, unless they are Kafka clients.
+    """
     place = f"offset {offset} of partition {partition} of {topic}"
     with connect(servers, timeout) as admin:
         confirm(f"Have group {name} skip {place}?", _is_agreed(yes))

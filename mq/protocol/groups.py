@@ -258,6 +258,9 @@ class GroupSummary(Struct, frozen=True):
     protocol_type: str = "consumer"
     """What Kafka calls its members. Those of Kafka Connect, for one, are `connect`."""
 
+    phase: Phase = "stable"
+    """Only Kafka clients stop to be assigned anew."""
+
 
 class ListGroups(Request[tuple[GroupSummary, ...]], frozen=True):
     """Sorted by name."""

@@ -66,7 +66,7 @@ def test_seek_skip_list_and_delete(mq, filled, admin, group):
     assert mq("group", "seek", group, "--to", "-1").lines[1].split() == [name, "0", "3", "2"]
     skipped = mq("group", "skip", group, name, "-p", 0, "--offset", 2)
     assert (skipped.json()["value"], b"\x1b" in skipped.out) == ("\x1b[2Jc", False)
-    assert [group, "0", name] in [line.split() for line in mq("group", "list").lines]
+    assert [group, "native", "0", name] in [line.split() for line in mq("group", "list").lines]
     assert "--yes" in mq("group", "delete", group).refusal(2)
     assert mq("group", "delete", group, "--yes").code == 0
     assert group not in admin.list_groups()

@@ -24,7 +24,7 @@ from mq.protocol.errors import (
     UnknownGroup,
     UnknownTopic,
 )
-from mq.protocol.groups import GroupInfo, GroupSummary, ProgressInfo
+from mq.protocol.groups import GroupInfo, GroupSummary, MemberInfo, ProgressInfo
 from mq.protocol.metadata import PartitionId
 from mq.records import Record
 
@@ -61,10 +61,10 @@ class GroupAdministration:
                     partitions.append((yield from self._measure(topic, progress, found, now_ms)))
         partitions.sort(key=_worst_first)
         members = [
-            MemberDescription(m.member_id, m.name, m.instance_id, list(m.topics), m.away)
+            MemberDescription(m.member_id, _process(m), m.instance_id, list(m.topics), m.away)
             for m in group.members
         ]
-        return GroupDescription(name, members, partitions)
+        return GroupDescription(name, group.kind, members, partitions)
 
     def seek(
         self,
@@ -156,6 +156,10 @@ class GroupAdministration:
 
     def _deadline(self) -> float:
         return self._session.now + self._session.timeout
+
+
+def _process(member: MemberInfo) -> str:
+    return member.name if member.host is None else f"{member.name}@{member.host}"
 
 
 def _resolve(to: Target, topic: TopicInfo, number: int, found: Offsets) -> int:

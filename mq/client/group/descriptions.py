@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mq.protocol.groups import GroupKind
 from mq.protocol.groups import GroupSummary as GroupSummary
 
 
@@ -11,7 +12,7 @@ class MemberDescription:
 
     id: str
     name: str
-    """Its host and process id."""
+    """Its host and process id, or a Kafka client's id and address."""
 
     instance_id: str | None
     topics: list[str]
@@ -48,6 +49,9 @@ class GroupDescription:
     """A group's members, and how far it has come in each partition."""
 
     name: str
+    kind: GroupKind
+    """Which clients its members use, or last used."""
+
     members: list[MemberDescription]
     partitions: list[PartitionProgress]
     """The worst lag first."""

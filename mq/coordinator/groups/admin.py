@@ -70,8 +70,9 @@ def _summarize(context: Context, group: Group) -> GroupSummary:
     names = {topics[topic_id].name for topic_id in group.topics if topic_id in topics}
     names |= descriptions.subscribed_topics(context, group)
     summary = GroupSummary(group.name, group.kind, group.headcount, tuple(sorted(names)))
-    generation = descriptions.generation(group)
-    return replace(summary, protocol_type=generation.protocol_type) if generation else summary
+    if generation := descriptions.generation(group):
+        return replace(summary, protocol_type=generation.protocol_type, phase=generation.phase)
+    return summary
 
 
 def _describe(context: Context, group: Group, *, with_payloads: bool) -> GroupInfo:

@@ -12,7 +12,8 @@ def generation(group: Group) -> GenerationInfo | None:
     if group.kind != "kafka" or group.generation is None:
         return None
     current = group.current
-    return GenerationInfo(current.number, current.phase, current.protocol_type, current.protocol)
+    phase = current.phase if group.members else "stable"
+    return GenerationInfo(current.number, phase, current.protocol_type, current.protocol)
 
 
 def members(context: Context, group: Group, *, with_payloads: bool) -> list[MemberInfo]:
