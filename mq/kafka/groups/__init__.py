@@ -1,0 +1,11 @@
+"""Kafka's group APIs. The coordinator runs the groups: see `mq.protocol.classic`."""
+
+from mq.kafka.api import Api
+from mq.kafka.broker import Broker
+from mq.kafka.groups.admin import GroupAdmin
+from mq.kafka.groups.members import Members
+from mq.kafka.groups.offsets import Offsets
+
+
+def apis(broker: Broker) -> tuple[Api, ...]:
+    return *Members(broker).apis(), *Offsets(broker).apis(), *GroupAdmin(broker).apis()

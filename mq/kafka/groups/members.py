@@ -1,0 +1,196 @@
+"""JoinGroup, SyncGroup, Heartbeat and LeaveGroup."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+from kio.schema.errors import ErrorCode
+from kio.schema.heartbeat.v3 import HeartbeatRequest, HeartbeatResponse
+from kio.schema.join_group.v5 import JoinGroupRequest, JoinGroupResponse
+from kio.schema.join_group.v5.response import JoinGroupResponseMember
+from kio.schema.leave_group import v2 as leave_one
+from kio.schema.leave_group.v3 import LeaveGroupRequest, LeaveGroupResponse
+from kio.schema.leave_group.v3.response import MemberResponse
+from kio.schema.sync_group.v3 import SyncGroupRequest, SyncGroupResponse
+from kio.static.primitive import i32
+from msgspec import structs
+
+from mq.kafka.api import Api
+from mq.kafka.broker import Broker
+from mq.kafka.call import Call
+from mq.kafka.codes import NO_THROTTLE, Refusal
+from mq.kafka.control import control
+from mq.kafka.groups.terms import check_group, member_code_of, sender_of
+from mq.protocol.classic import (
+    ClassicHeartbeat,
+    ClassicSender,
+    IdOffered,
+    JoinClassic,
+    LeaveClassic,
+    Protocol,
+    SyncClassic,
+    Waiting,
+)
+from mq.protocol.errors import Error, InvalidConfig, MessageTooLarge, ProtocolMismatch, Unavailable
+from mq.protocol.groups import MAX_NAME_LENGTH, SESSION_TIMEOUT_MS, check_name
+from mq.transport.refusals import RefusalLog
+
+_FIRST_JOIN_TAKING_OFFERS = 4
+_MILLISECOND = timedelta(milliseconds=1)
+
+
+class Members:
+    def __init__(self, broker: Broker) -> None:
+        self._coordinators = broker.coordinators
+        self._refusals = RefusalLog()
+
+    def apis(self) -> tuple[Api, ...]:
+        return (
+            control(JoinGroupRequest, JoinGroupResponse, self._join, self._refuse_join),
+            control(SyncGroupRequest, SyncGroupResponse, self._sync, self._refuse_sync),
+            control(HeartbeatRequest, HeartbeatResponse, self._heartbeat, _refuse_heartbeat),
+            control(
+                leave_one.LeaveGroupRequest,
+                leave_one.LeaveGroupResponse,
+                self._leave_one,
+                _refuse_leave_one,
+            ),
+            control(LeaveGroupRequest, LeaveGroupResponse, self._leave, _refuse_leave, first=3),
+        )
+
+    async def _join(self, call: Call, request: JoinGroupRequest) -> JoinGroupResponse:
+        join = _native_join(call, request)
+        while isinstance(reply := await self._coordinators.ask(call.connection, join), Waiting):
+            _check_awaited(call)
+            sender = structs.replace(join.sender, member_id=reply.member_id)
+            join = structs.replace(join, sender=sender)
+        if isinstance(reply, IdOffered):
+            return _not_joined(ErrorCode.member_id_required, reply.member_id)
+        return replace(
+            _not_joined(ErrorCode.none, reply.member_id),
+            generation_id=i32(reply.generation),
+            protocol_name=reply.protocol,
+            leader=reply.leader_id,
+            members=tuple(
+                JoinGroupResponseMember(
+                    member_id=each.member_id,
+                    group_instance_id=each.instance_id,
+                    metadata=each.subscription,
+                )
+                for each in reply.peers
+            ),
+        )
+
+    async def _sync(self, call: Call, request: SyncGroupRequest) -> SyncGroupResponse:
+        assignments = tuple((each.member_id, each.assignment) for each in request.assignments)
+        sync = SyncClassic(_sender(request), assignments)
+        while isinstance(reply := await self._coordinators.ask(call.connection, sync), Waiting):
+            _check_awaited(call)
+        return SyncGroupResponse(
+            throttle_time=NO_THROTTLE, error_code=ErrorCode.none, assignment=reply.assignment
+        )
+
+    async def _heartbeat(self, call: Call, request: HeartbeatRequest) -> HeartbeatResponse:
+        await self._coordinators.ask(call.connection, ClassicHeartbeat(_sender(request)))
+        return HeartbeatResponse(throttle_time=NO_THROTTLE, error_code=ErrorCode.none)
+
+    async def _leave_one(
+        self, call: Call, request: leave_one.LeaveGroupRequest
+    ) -> leave_one.LeaveGroupResponse:
+        (code,) = await self._remove(call, request.group_id, [(request.member_id, None)])
+        return leave_one.LeaveGroupResponse(throttle_time=NO_THROTTLE, error_code=code)
+
+    async def _leave(self, call: Call, request: LeaveGroupRequest) -> LeaveGroupResponse:
+        named = [(each.member_id, each.group_instance_id) for each in request.members]
+        codes = await self._remove(call, request.group_id, named)
+        members = tuple(
+            MemberResponse(member_id=member_id, group_instance_id=instance_id, error_code=code)
+            for (member_id, instance_id), code in zip(named, codes, strict=True)
+        )
+        return LeaveGroupResponse(
+            throttle_time=NO_THROTTLE, error_code=ErrorCode.none, members=members
+        )
+
+    async def _remove(
+        self, call: Call, group: str, named: list[tuple[str, str | None]]
+    ) -> list[ErrorCode]:
+        check_group(group)
+        members = tuple((member_id or None, instance or None) for member_id, instance in named)
+        failures = await self._coordinators.ask(call.connection, LeaveClassic(group, members))
+        return [member_code_of(each.error()) if each else ErrorCode.none for each in failures]
+
+    def _refuse_join(self, request: JoinGroupRequest, error: Error) -> JoinGroupResponse:
+        self._explain(request.group_id, error)
+        is_full = isinstance(error, InvalidConfig)
+        code = ErrorCode.group_max_size_reached if is_full else member_code_of(error)
+        return _not_joined(code, request.member_id)
+
+    def _refuse_sync(self, request: SyncGroupRequest, error: Error) -> SyncGroupResponse:
+        self._explain(request.group_id, error)
+        code = member_code_of(error)
+        return SyncGroupResponse(throttle_time=NO_THROTTLE, error_code=code, assignment=b"")
+
+    def _explain(self, group: str, error: Error) -> None:
+        """The responses have no room for a text, so what a person must mend goes to the log."""
+        if isinstance(error, Refusal | InvalidConfig | MessageTooLarge | ProtocolMismatch):
+            self._refusals.add(f"A Kafka client of group {group[:MAX_NAME_LENGTH]!r}. {error}")
+
+
+def _native_join(call: Call, request: JoinGroupRequest) -> JoinClassic:
+    sender = sender_of(request.group_id, -1, request.member_id, request.group_instance_id)
+    try:
+        if sender.instance_id is not None:
+            check_name(sender.instance_id, "instance")
+    except InvalidConfig as error:
+        raise Refusal(ErrorCode.invalid_request, str(error)) from None
+    session_ms, (low_ms, high_ms) = request.session_timeout // _MILLISECOND, SESSION_TIMEOUT_MS
+    if not low_ms <= session_ms <= high_ms:
+        advice = f"Set session.timeout.ms to between {low_ms} and {high_ms}, not {session_ms}."
+        raise Refusal(ErrorCode.invalid_session_timeout, advice)
+    rebalance_ms = request.rebalance_timeout // _MILLISECOND
+    return JoinClassic(
+        sender,
+        call.client_id[:MAX_NAME_LENGTH],
+        call.connection.host,
+        request.protocol_type,
+        tuple(Protocol(each.name, each.metadata) for each in request.protocols),
+        session_ms,
+        rebalance_ms if rebalance_ms >= 0 else session_ms,
+        takes_offer=call.version >= _FIRST_JOIN_TAKING_OFFERS,
+    )
+
+
+def _sender(request: SyncGroupRequest | HeartbeatRequest) -> ClassicSender:
+    instance_id = request.group_instance_id
+    return sender_of(request.group_id, request.generation_id, request.member_id, instance_id)
+
+
+def _check_awaited(call: Call) -> None:
+    """To ask again would keep up the session of a member that may have died."""
+    if call.connection.closed:
+        raise Unavailable("The client has closed its connection.")
+
+
+def _not_joined(code: ErrorCode, member_id: str) -> JoinGroupResponse:
+    return JoinGroupResponse(
+        throttle_time=NO_THROTTLE,
+        error_code=code,
+        protocol_name="",
+        leader="",
+        member_id=member_id,
+        members=(),
+    )
+
+
+def _refuse_heartbeat(request: HeartbeatRequest, error: Error) -> HeartbeatResponse:
+    return HeartbeatResponse(throttle_time=NO_THROTTLE, error_code=member_code_of(error))
+
+
+def _refuse_leave_one(
+    request: leave_one.LeaveGroupRequest, error: Error
+) -> leave_one.LeaveGroupResponse:
+    return leave_one.LeaveGroupResponse(throttle_time=NO_THROTTLE, error_code=member_code_of(error))
+
+
+def _refuse_leave(request: LeaveGroupRequest, error: Error) -> LeaveGroupResponse:
+    code = member_code_of(error)
+    return LeaveGroupResponse(throttle_time=NO_THROTTLE, error_code=code, members=())
