@@ -20,10 +20,10 @@ from mq.kafka.connection import Connection
 from mq.kafka.produce_codes import produce_code_of
 from mq.protocol import produce
 from mq.protocol.errors import (
-    Busy,
     Error,
     NotLeader,
     OutOfSequence,
+    Unavailable,
     UnknownProducer,
 )
 from mq.protocol.limits import MAX_REQUEST_ENTRIES
@@ -143,7 +143,7 @@ class Feeder:
                 return self._broker.shard_leading(entry.partition) == self._shard
             except Error:
                 return False
-        return isinstance(error, Busy)
+        return isinstance(error, Unavailable)
 
     def _fail_queued(self, errors: dict[PartitionId, Error]) -> None:
         if errors:

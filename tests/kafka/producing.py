@@ -1,9 +1,8 @@
 """Produce requests as kio builds them, and what a topic holds afterwards."""
 
 from datetime import timedelta
+from importlib import import_module
 from itertools import count
-
-from kio.index import load_request_module
 
 import mq
 
@@ -19,7 +18,7 @@ def new_topic(cluster, partitions=1, **options):
 
 def produce_request(topics, acks=-1, timeout_ms=60_000, version=8, transactional_id=None):
     """`topics` is pairs of a name and its (partition, records) pairs."""
-    schema = load_request_module(0, version)
+    schema = import_module(f"kio.schema.produce.v{version}.request")
     return schema.ProduceRequest(
         transactional_id=transactional_id,
         acks=acks,
