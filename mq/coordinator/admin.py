@@ -32,6 +32,7 @@ from mq.protocol.moves import (
 
 TopicRequest = CreateTopic | DeleteTopic | AlterTopic | AddPartitions
 Request = TopicRequest | MoveReplicas | MoveRequest | ElectAcceptingLoss | AccessChange
+_MayBeDry = CreateTopic | AlterTopic | AddPartitions | StartPlan | DrainNode | UndrainNode
 
 
 def decide(
@@ -69,7 +70,7 @@ def decide(
 
 def is_dry_run(request: Request) -> bool:
     """Whether its draft is to be thrown away."""
-    return isinstance(request, StartPlan | DrainNode | UndrainNode) and request.dry_run
+    return isinstance(request, _MayBeDry) and request.dry_run
 
 
 def _elect(draft: Draft, request: ElectAcceptingLoss, reports: Reports) -> tuple[Election, ...]:

@@ -6,20 +6,28 @@ from msgspec.structs import replace
 
 from mq.coordinator import isr, placement
 from mq.coordinator.draft import Draft
-from mq.protocol.control import AddPartitions, AlterTopic, CreateTopic, DeleteTopic
-from mq.protocol.errors import InvalidConfig, InvalidRequest, TopicExists, Unavailable, UnknownTopic
+from mq.protocol.control import AddPartitions, AlterTopic, CreateTopic, DeleteTopic, Placement
+from mq.protocol.errors import (
+    InvalidConfig,
+    InvalidPartitionCount,
+    InvalidPlacement,
+    InvalidReplicaCount,
+    InvalidRequest,
+    InvalidTopic,
+    TopicExists,
+    Unavailable,
+    UnknownTopic,
+)
 from mq.protocol.limits import MAX_CLUSTER_PARTITIONS, MAX_CLUSTER_REPLICAS, MAX_PARTITIONS
-from mq.protocol.metadata import INTERNAL_PREFIX, Partition, PartitionId, Topic
+from mq.protocol.metadata import INTERNAL_PREFIX, Partition, PartitionId, Topic, usual_replica_count
 from mq.protocol.settings import TopicConfig, check_topic_name
-
-DEFAULT_REPLICAS = 3
 
 
 def create(draft: Draft, request: CreateTopic, random: Random) -> None:
     view, name = draft.state.view, request.name
     check_topic_name(name)
     if name.startswith(INTERNAL_PREFIX):
-        raise InvalidConfig(
+        raise InvalidTopic(
             f"Names that begin with {INTERNAL_PREFIX!r} are kept for mq's own topics. "
             f"Choose another than {name!r}."
         )
@@ -33,14 +41,15 @@ def create(draft: Draft, request: CreateTopic, random: Random) -> None:
     if not view.nodes:
         raise Unavailable("No node has registered yet. Try again shortly.")
     replicas = default_replica_count(draft) if request.replicas is None else request.replicas
-    check_replica_count(draft, replicas)
-    grow(draft, topic, request.partitions, replicas, random)
+    if request.placement is None:
+        check_replica_count(draft, replicas)
+    grow(draft, topic, request.partitions, replicas, random, request.placement)
 
 
 def add_partitions(draft: Draft, request: AddPartitions, random: Random) -> None:
     topic = find_user_topic(draft, request.id)
     if request.total < topic.partition_count:
-        raise InvalidConfig(
+        raise InvalidPartitionCount(
             f"Topic {topic.name!r} has {topic.partition_count} partitions, and none can be "
             "removed. Give the total that it should have."
         )
@@ -48,14 +57,25 @@ def add_partitions(draft: Draft, request: AddPartitions, random: Random) -> None
         first = PartitionId(topic.id, 0)
         replicas = len(draft.notes(first).planned or draft.destination(first))
         check_replica_count(draft, replicas)
-        grow(draft, topic, request.total, replicas, random)
+        grow(draft, topic, request.total, replicas, random, request.placement)
 
 
-def grow(draft: Draft, topic: Topic, total: int, replica_count: int, random: Random) -> None:
+def grow(
+    draft: Draft,
+    topic: Topic,
+    total: int,
+    replica_count: int,
+    random: Random,
+    chosen: Placement | None = None,
+) -> None:
     state, live = draft.state, draft.live_nodes()
     if not 1 <= total <= MAX_PARTITIONS:
-        raise InvalidConfig(f"A topic has 1 to {MAX_PARTITIONS:,} partitions, not {total:,}.")
+        raise InvalidPartitionCount(
+            f"A topic has 1 to {MAX_PARTITIONS:,} partitions, not {total:,}."
+        )
     added = total - topic.partition_count
+    if chosen is not None:
+        _check_placement(draft, chosen, added, replica_count)
     check_room(draft, added, added * replica_count)
     check_min_isr(topic.config, replica_count)
     if all(draft.nodes[node_id].removing for node_id in live):
@@ -63,7 +83,8 @@ def grow(draft: Draft, topic: Topic, total: int, replica_count: int, random: Ran
     draft.topics[topic.id] = replace(topic, partition_count=total)
     min_isr = isr.min_isr_for(topic.config, replica_count)
     slots = placement.Slots(state)
-    places = placement.place(state, state.view.partitions_of(topic), added, replica_count, random)
+    siblings = state.view.partitions_of(topic)
+    places = chosen or placement.place(state, siblings, added, replica_count, random)
     for number, replicas in enumerate(places, topic.partition_count):
         in_sync = tuple(node_id for node_id in replicas if node_id in live)
         partition = Partition(
@@ -80,9 +101,29 @@ def grow(draft: Draft, topic: Topic, total: int, replica_count: int, random: Ran
         draft.put(partition)
 
 
+def _check_placement(draft: Draft, chosen: Placement, partitions: int, replica_count: int) -> None:
+    if len(chosen) != partitions:
+        raise InvalidPlacement(
+            f"Nodes are named for {len(chosen):,} partitions, but {partitions:,} are being added."
+        )
+    for replicas in chosen:
+        if not 0 < len(replicas) == len(set(replicas)) == replica_count:
+            raise InvalidPlacement(
+                f"Each partition needs {max(replica_count, 1)} different nodes, "
+                f"and one is given {list(replicas[:20])}."
+            )
+        for node_id in replicas:
+            if node_id not in draft.nodes or not draft.nodes[node_id].takes_replicas:
+                raise InvalidPlacement(
+                    f"Node {node_id} cannot take a replica: it is unknown, down, drained or being "
+                    "removed. `mq cluster status` shows the nodes."
+                )
+
+
 def alter(draft: Draft, request: AlterTopic) -> None:
     topic = find_user_topic(draft, request.id)
     config = topic.config.altered(request.config)
+    config = config.with_policies(request.add_policies, request.drop_policies)
     if config == topic.config:
         return
     draft.topics[topic.id] = replace(topic, config=config)
@@ -113,7 +154,7 @@ def _find_topic(draft: Draft, topic_id: int) -> Topic:
 def find_user_topic(draft: Draft, topic_id: int) -> Topic:
     topic = _find_topic(draft, topic_id)
     if topic.internal:
-        raise InvalidConfig(
+        raise InvalidTopic(
             f"Topic {topic.name!r} is internal. You can read it, but not change or delete it."
         )
     return topic
@@ -130,20 +171,16 @@ def find_partition(draft: Draft, partition_id: PartitionId) -> Partition:
 
 
 def default_replica_count(draft: Draft) -> int:
-    return max(1, min(DEFAULT_REPLICAS, _staying_nodes(draft)))
+    return usual_replica_count(draft.nodes.values())
 
 
 def check_replica_count(draft: Draft, replicas: int) -> None:
-    staying = _staying_nodes(draft)
+    staying = sum(not node.removing for node in draft.nodes.values())
     if not 1 <= replicas <= staying:
-        raise InvalidConfig(
+        raise InvalidReplicaCount(
             f"A topic cannot have {replicas} replicas: it needs at least one, each on a node of "
             f"its own, and the cluster has {staying}."
         )
-
-
-def _staying_nodes(draft: Draft) -> int:
-    return sum(not node.removing for node in draft.nodes.values())
 
 
 def check_min_isr(config: TopicConfig, replica_count: int) -> None:

@@ -42,6 +42,17 @@ def cleanable(segments: list[Segment], stable_offset: int) -> list[Segment]:
     return list(takewhile(lambda segment: segment.next_offset <= stable_offset, segments[:-1]))
 
 
+def _old_enough(
+    segments: list[Segment], config: TopicConfig, now_ms: int
+) -> tuple[list[Segment], int | None]:
+    """Those that `min.compaction.lag.ms` lets a pass have, and when the next one joins them."""
+    if lag_ms := config.min_compaction_lag_ms:
+        for count, segment in enumerate(segments):
+            if (due_ms := (segment.last_append_ms or now_ms) + lag_ms) > now_ms:
+                return segments[:count], due_ms
+    return segments, None
+
+
 class Cleaner:
     """Serves one `Contents`, until `stop`."""
 
@@ -81,7 +92,9 @@ class Cleaner:
         if self._contents.active.base_offset > self._stable_offset():
             return now_ms
         cleaning, config = self._contents.cleaning, self._owner.config
-        return find_horizon(cleaning, config, self.cleaned_by_all, now_ms).next_ms
+        aged_ms = find_horizon(cleaning, config, self.cleaned_by_all, now_ms).next_ms
+        _, ripe_ms = _old_enough(self._contents.segments[:-1], config, now_ms)
+        return min((due_ms for due_ms in (aged_ms, ripe_ms) if due_ms is not None), default=None)
 
     def stop(self) -> None:
         self._stopped = True
@@ -95,6 +108,7 @@ class Cleaner:
         contents, config = self._contents, self._owner.config
         cleaning = contents.cleaning
         segments = cleanable(contents.segments, self._stable_offset())
+        segments, _ = _old_enough(segments, config, now_ms)
         successor = contents.segments[len(segments)]
         horizon = find_horizon(cleaning, config, self.cleaned_by_all, now_ms).offset
         dirty = range(max(cleaning.offset, contents.base_offset), successor.base_offset)

@@ -19,6 +19,9 @@ from mq.protocol.wire import Buffer, decode_json
 Reply = TypeVar("Reply")
 TopicId = Annotated[int, Meta(ge=1, lt=1 << 53)]
 Offset = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Placement = tuple[tuple[int, ...], ...]
+"""The nodes of each new partition, its leader first. Without one the coordinator chooses."""
+
 Throttle = Annotated[int, Meta(ge=1, lt=1 << 53)]
 """The bytes a second that each node may send, and receive, to fill new replicas."""
 
@@ -193,6 +196,8 @@ class CreateTopic(Request[Done], frozen=True):
     partitions: int
     replicas: int | None
     config: dict[str, str | None]
+    placement: Placement | None = None
+    dry_run: bool = False
 
 
 class DeleteTopic(Request[Done], frozen=True):
@@ -202,11 +207,18 @@ class DeleteTopic(Request[Done], frozen=True):
 class AlterTopic(Request[Done], frozen=True):
     id: TopicId
     config: dict[str, str | None]
+    add_policies: tuple[str, ...] = ()
+    drop_policies: tuple[str, ...] = ()
+    """Both edit `cleanup.policy` as it stands at that moment."""
+
+    dry_run: bool = False
 
 
 class AddPartitions(Request[Done], frozen=True):
     id: TopicId
     total: int
+    placement: Placement | None = None
+    dry_run: bool = False
 
 
 class MoveReplicas(Request[Done], frozen=True):

@@ -168,6 +168,22 @@ class InstanceFenced(Fenced, code=25):
     """Another consumer has the instance id in whose name a transaction brought offsets."""
 
 
+class InvalidTopic(InvalidConfig, code=50):
+    """A name is not one that a topic may have, or the topic is internal."""
+
+
+class InvalidPartitionCount(InvalidConfig, code=51):
+    """A topic cannot have that many partitions, or that few."""
+
+
+class InvalidReplicaCount(InvalidConfig, code=52):
+    """The cluster cannot give a topic that many replicas."""
+
+
+class InvalidPlacement(InvalidConfig, code=53):
+    """The nodes that were named for new partitions cannot hold them."""
+
+
 # Raised by clients alone, so they have no code of their own.
 
 

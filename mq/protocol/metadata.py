@@ -1,5 +1,6 @@
 """What the coordinator knows about a cluster, and the changes by which nodes learn it."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec import Struct, structs
@@ -8,6 +9,7 @@ from mq.protocol.principals import Principal
 from mq.protocol.settings import TopicConfig
 
 INTERNAL_PREFIX = "__"
+DEFAULT_REPLICAS = 3
 
 
 def is_internal(topic_name: str) -> bool:
@@ -45,6 +47,10 @@ class Node(Struct, frozen=True, omit_defaults=True):
     def shard_for(self, slot: int) -> int:
         """The shard to which a replica is pinned."""
         return slot % len(self.shard_addresses)
+
+
+def usual_replica_count(nodes: Iterable[Node]) -> int:
+    return max(1, min(DEFAULT_REPLICAS, sum(not node.removing for node in nodes)))
 
 
 class Topic(Struct, frozen=True):

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from mq.protocol import units
-from mq.protocol.errors import InvalidConfig
+from mq.protocol.errors import InvalidConfig, InvalidTopic
 from mq.protocol.limits import MAX_RECORD_BYTES, MAX_TOPIC_NAME_LENGTH
 
 UNLIMITED = -1
@@ -31,6 +31,7 @@ class TopicConfig(Struct, frozen=True, omit_defaults=True, rename=lambda f: f.re
     cleanup_policy: str = "delete"
     delete_retention_ms: int = 86_400_000
     min_cleanable_dirty_ratio: float = 0.5
+    min_compaction_lag_ms: int = 0
     min_insync_replicas: int | None = None
     unclean_leader_election_enable: bool = False
     max_message_bytes: int = 1 << 20
@@ -52,6 +53,14 @@ class TopicConfig(Struct, frozen=True, omit_defaults=True, rename=lambda f: f.re
             setting = find_setting(name)
             values[setting.field] = setting.default if text is None else setting.read(text)
         return structs.replace(self, **values)
+
+    def with_policies(self, added: Iterable[str], dropped: Iterable[str]) -> "TopicConfig":
+        policies = _policies(self.cleanup_policy).union(*map(_policies, added))
+        if not (policies := policies.difference(*map(_policies, dropped))):
+            raise InvalidConfig(
+                "cleanup.policy cannot be empty. To keep records for ever, set retention.ms=-1."
+            )
+        return self.altered({"cleanup.policy": ",".join(sorted(policies))})
 
     def by_name(self) -> dict[str, SettingValue | None]:
         return {setting.name: getattr(self, setting.field) for setting in SETTINGS}
@@ -89,8 +98,12 @@ class Setting:
         return parsed
 
 
+def _policies(text: str) -> set[str]:
+    return {word.strip() for word in text.lower().split(",")}
+
+
 def _parse_policy(text: str) -> str:
-    policies = {word.strip() for word in text.lower().split(",")}
+    policies = _policies(text)
     if not policies <= {"compact", "delete"}:
         raise ValueError(f"{text[:80]!r} is not a policy; use delete, compact or compact,delete")
     return ",".join(sorted(policies))
@@ -149,6 +162,12 @@ SETTINGS = (
         bounds=(0, 1),
     ),
     Setting(
+        "min.compaction.lag.ms",
+        "How long a record is stored before compaction may touch it",
+        *_DURATION,
+        bounds=(0, _LARGEST),
+    ),
+    Setting(
         "min.insync.replicas",
         'The copies that `acks="all"` needs. Unset, it is 2, or 1 with one replica',
         units.parse_count,
@@ -192,7 +211,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str | None:
 
 def check_topic_name(name: str) -> None:
     if not _TOPIC_NAME.fullmatch(name):
-        raise InvalidConfig(
+        raise InvalidTopic(
             f"{name[:80]!r} is not a topic name. Use 1 to {MAX_TOPIC_NAME_LENGTH} letters, "
             "digits, '_', '.' or '-', and begin with neither '.' nor '-'."
         )

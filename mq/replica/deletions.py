@@ -5,7 +5,7 @@ from functools import partial
 import msgspec
 
 from mq.protocol.control import DeleteRecords
-from mq.protocol.errors import Busy, Error, Failure, InvalidConfig
+from mq.protocol.errors import Busy, Error, Failure, InvalidConfig, InvalidTopic
 from mq.protocol.metadata import PartitionId
 from mq.replica.context import Context
 from mq.replica.effects import Caller, Reply
@@ -50,7 +50,7 @@ class Deletions:
             raise self._replicas.refusal(partition)
         name = self._context.view.topics[partition.topic_id].name
         if leader.internal:
-            raise InvalidConfig(f"Topic {name!r} is internal, so its records cannot be deleted.")
+            raise InvalidTopic(f"Topic {name!r} is internal, so its records cannot be deleted.")
         if not leader.config.deletes:
             raise InvalidConfig(
                 f"Topic {name!r} keeps the latest record of each key. To delete records by "
