@@ -1,6 +1,6 @@
 """The APIs that the listener serves. ApiVersions follows from this table."""
 
-from mq.kafka import find_coordinator, groups, producer_ids
+from mq.kafka import configs, delete_records, find_coordinator, groups, producer_ids, topics
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.metadata import Metadata
@@ -13,5 +13,8 @@ def table(broker: Broker) -> tuple[Api, ...]:
         Produce(broker).api(),
         producer_ids.api(broker),
         find_coordinator.api(broker),
+        *topics.apis(broker),
+        *configs.apis(broker),
+        delete_records.api(broker),
         *groups.apis(broker),
     )

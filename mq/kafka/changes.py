@@ -1,0 +1,102 @@
+"""What the requests that change topics share: a time limit, and an outcome for each entry."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine, Hashable, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+from kio.schema.errors import ErrorCode
+
+from mq.kafka.broker import Broker
+from mq.kafka.call import Call
+from mq.kafka.codes import code_of
+from mq.kafka.tasks import gather
+from mq.protocol import errors
+from mq.protocol.control import Done, Request
+from mq.protocol.errors import Error, InvalidRequest, TimedOut
+from mq.protocol.metadata import Topic
+
+Entry = TypeVar("Entry")
+
+RETRY_SECONDS = 0.1
+_USUAL_SECONDS = 25.0
+"""Less than the 30 s for which clients wait by default."""
+
+_LONGEST_SECONDS = 300.0
+_AT_ONCE = 32
+_MESSAGE_CHARACTERS = 1000
+
+_CODES: dict[type[Error], ErrorCode] = {
+    errors.InvalidTopic: ErrorCode.invalid_topic_exception,
+    errors.InvalidPartitionCount: ErrorCode.invalid_partitions,
+    errors.InvalidReplicaCount: ErrorCode.invalid_replication_factor,
+    errors.InvalidPlacement: ErrorCode.invalid_replica_assignment,
+}
+
+
+class Outcome(NamedTuple):
+    code: ErrorCode = ErrorCode.none
+    message: str | None = None
+
+    @classmethod
+    def of(cls, error: Error | None) -> "Outcome":
+        if error is None:
+            return cls()
+        return cls(_CODES.get(type(error)) or code_of(error), str(error)[:_MESSAGE_CHARACTERS])
+
+
+def deadline_of(timeout: timedelta | None) -> float:
+    """Zero lets a broker answer before it knows the outcome. This one finds out all the same."""
+    seconds = timeout.total_seconds() if timeout else 0
+    return time.monotonic() + (min(seconds, _LONGEST_SECONDS) if seconds > 0 else _USUAL_SECONDS)
+
+
+class Changes:
+    """Those of one call."""
+
+    def __init__(self, broker: Broker, call: Call, timeout: timedelta | None = None) -> None:
+        self._broker = broker
+        self._call = call
+        self._deadline = deadline_of(timeout)
+
+    async def each(
+        self,
+        entries: Sequence[Entry],
+        subject: Callable[[Entry], Hashable],
+        change: Callable[[Entry], Coroutine[Any, Any, None]],
+    ) -> list[tuple[Entry, Outcome]]:
+        """One outcome for each subject. One that is named twice is left as it is, as in Kafka."""
+        mentions = Counter(map(subject, entries))
+        distinct = list({subject(entry): entry for entry in entries}.values())
+
+        async def change_once(entry: Entry) -> None:
+            if mentions[subject(entry)] > 1:
+                raise InvalidRequest("The request names this more than once. Name it once.")
+            await change(entry)
+
+        failures: list[Error | None] = []
+        for first in range(0, len(distinct), _AT_ONCE):
+            failures += await gather(map(change_once, distinct[first : first + _AT_ONCE]))
+        return list(zip(distinct, map(Outcome.of, failures), strict=True))
+
+    def topic(self, name: str) -> Topic:
+        """Rights come first, so that only those who have some learn whether it exists."""
+        self._broker.rights(self._call).require("admin", "topic", name)
+        return self._broker.topic(name)
+
+    async def make(self, request: Request[Done]) -> None:
+        """The very same request is repeated, which the coordinator tells from another like it."""
+        broker, connection = self._broker, self._call.connection
+        problem = "The request's timeout ran out."
+        while (left := self._deadline - time.monotonic()) > 0:
+            try:
+                await broker.coordinators.ask_active(connection, request, left)
+            except Error as error:
+                if not error.retriable or connection.closed:
+                    raise
+                problem = str(error)
+            else:
+                return
+            await broker.timers.sleep(RETRY_SECONDS)
+        raise TimedOut(f"{problem} The change may still be made: check before you repeat it.")

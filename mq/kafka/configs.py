@@ -1,0 +1,236 @@
+"""DescribeConfigs, from this node's view, and the two requests that alter a topic's settings."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import IntEnum
+from functools import partial
+from typing import Protocol, TypeVar
+
+from kio.schema.alter_configs.v1 import request as whole
+from kio.schema.alter_configs.v1 import response as whole_response
+from kio.schema.describe_configs.v2.request import DescribeConfigsRequest, DescribeConfigsResource
+from kio.schema.describe_configs.v2.response import (
+    DescribeConfigsResourceResult,
+    DescribeConfigsResponse,
+    DescribeConfigsResult,
+    DescribeConfigsSynonym,
+)
+from kio.schema.errors import ErrorCode
+from kio.schema.incremental_alter_configs.v0 import request as incremental
+from kio.schema.incremental_alter_configs.v0 import response as incremental_response
+from kio.static.primitive import i8
+
+from mq.kafka import settings
+from mq.kafka.api import Api
+from mq.kafka.broker import Broker
+from mq.kafka.call import Call
+from mq.kafka.changes import Changes, Outcome
+from mq.kafka.codes import NO_THROTTLE, Refusal
+from mq.kafka.control import control
+from mq.kafka.settings import Shown
+from mq.protocol.control import AlterTopic
+from mq.protocol.errors import Error, InvalidConfig, InvalidRequest, Unauthorized
+from mq.protocol.settings import SETTINGS, find_setting
+
+Response = TypeVar("Response")
+
+_TOPIC, _BROKER = 2, 4
+_EVERY_BROKER = ""
+"""The name of the settings that a Kafka cluster changes at run time for all its brokers."""
+
+
+class _Operation(IntEnum):
+    SET = 0
+    DELETE = 1
+    APPEND = 2
+    SUBTRACT = 3
+
+
+class _Resource(Protocol):
+    @property
+    def resource_type(self) -> i8: ...
+    @property
+    def resource_name(self) -> str: ...
+
+
+def apis(broker: Broker) -> tuple[Api, ...]:
+    return (
+        control(
+            DescribeConfigsRequest,
+            DescribeConfigsResponse,
+            partial(_describe, broker),
+            lambda request, error: _described(_result(r, error) for r in request.resources),
+            first=1,
+        ),
+        control(
+            whole.AlterConfigsRequest,
+            whole_response.AlterConfigsResponse,
+            partial(_replace, broker),
+            lambda request, error: _replaced((r, Outcome.of(error)) for r in request.resources),
+        ),
+        control(
+            incremental.IncrementalAlterConfigsRequest,
+            incremental_response.IncrementalAlterConfigsResponse,
+            partial(_edit, broker),
+            lambda request, error: _edited((r, Outcome.of(error)) for r in request.resources),
+        ),
+    )
+
+
+def _subject(resource: _Resource) -> tuple[int, str]:
+    return resource.resource_type, resource.resource_name
+
+
+async def _describe(
+    broker: Broker, call: Call, request: DescribeConfigsRequest
+) -> DescribeConfigsResponse:
+    results = []
+    for resource in {_subject(each): each for each in request.resources}.values():
+        wanted = set(resource.configuration_keys or ())
+        try:
+            shown = sorted(_settings_of(broker, call, resource))
+        except Error as error:
+            results.append(_result(resource, error))
+        else:
+            listed = (each for each in shown if not wanted or each.value.name in wanted)
+            entries = tuple(_entry(each, request.include_synonyms) for each in listed)
+            results.append(_result(resource, None, entries))
+    return _described(results)
+
+
+def _settings_of(broker: Broker, call: Call, resource: _Resource) -> Iterator[Shown]:
+    rights, view, (kind, name) = broker.rights(call), broker.view, _subject(resource)
+    if kind == _TOPIC:
+        rights.require("see", "topic", name)
+        return settings.of_topic(view, broker.topic(name))
+    if kind != _BROKER:
+        raise InvalidRequest("mq has settings for topics and brokers only.")
+    try:
+        rights.require("see", "cluster")
+    except Unauthorized as error:
+        raise Refusal(ErrorCode.cluster_authorization_failed, str(error)) from None
+    if name == _EVERY_BROKER:
+        return iter(())
+    if not (name.isdecimal() and len(name) <= 10 and (node := view.nodes.get(int(name)))):
+        raise InvalidRequest(f"There is no broker {name[:80]!r}. Give a node's id.")
+    return settings.of_broker(view, node)
+
+
+def _entry(shown: Shown, with_synonyms: bool) -> DescribeConfigsResourceResult:
+    return DescribeConfigsResourceResult(
+        name=shown.value.name,
+        value=shown.value.text,
+        read_only=shown.read_only,
+        config_source=i8(shown.value.source),
+        is_sensitive=False,
+        synonyms=tuple(
+            DescribeConfigsSynonym(name=name, value=text, source=i8(source))
+            for name, text, source in (shown.synonyms if with_synonyms else ())
+        ),
+    )
+
+
+def _result(
+    resource: DescribeConfigsResource,
+    error: Error | None,
+    entries: tuple[DescribeConfigsResourceResult, ...] = (),
+) -> DescribeConfigsResult:
+    code, message = Outcome.of(error)
+    return DescribeConfigsResult(
+        error_code=code,
+        error_message=message,
+        resource_type=resource.resource_type,
+        resource_name=resource.resource_name,
+        configs=entries,
+    )
+
+
+def _described(results: Iterable[DescribeConfigsResult]) -> DescribeConfigsResponse:
+    return DescribeConfigsResponse(throttle_time=NO_THROTTLE, results=tuple(results))
+
+
+def _topic_id(changes: Changes, resource: _Resource) -> int:
+    if resource.resource_type != _TOPIC:
+        raise InvalidRequest(
+            "mq changes the settings of topics only. A node reads its own when it starts."
+        )
+    return changes.topic(resource.resource_name).id
+
+
+async def _replace(
+    broker: Broker, call: Call, request: whole.AlterConfigsRequest
+) -> whole_response.AlterConfigsResponse:
+    changes = Changes(broker, call)
+
+    async def replace(resource: whole.AlterConfigsResource) -> None:
+        id = _topic_id(changes, resource)
+        defaults = dict.fromkeys(setting.name for setting in SETTINGS)
+        config = defaults | settings.to_native(resource.configs)
+        await changes.make(AlterTopic(id, config, dry_run=request.validate_only))
+
+    return _replaced(await changes.each(request.resources, _subject, replace))
+
+
+def _replaced(outcomes: Iterable[tuple[_Resource, Outcome]]) -> whole_response.AlterConfigsResponse:
+    responses = _responses(whole_response.AlterConfigsResourceResponse, outcomes)
+    return whole_response.AlterConfigsResponse(throttle_time=NO_THROTTLE, responses=responses)
+
+
+async def _edit(
+    broker: Broker, call: Call, request: incremental.IncrementalAlterConfigsRequest
+) -> incremental_response.IncrementalAlterConfigsResponse:
+    changes = Changes(broker, call)
+
+    async def edit(resource: incremental.AlterConfigsResource) -> None:
+        id = _topic_id(changes, resource)
+        await changes.make(_alteration(id, resource.configs, request.validate_only))
+
+    return _edited(await changes.each(request.resources, _subject, edit))
+
+
+def _alteration(id: int, edits: Sequence[incremental.AlterableConfig], dry_run: bool) -> AlterTopic:
+    settings.check_distinct(edits)
+    config: dict[str, str | None] = {}
+    added: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
+    for edit in edits:
+        match edit.config_operation:
+            case _Operation.SET:
+                config |= settings.setting_to(edit.name, settings.require_value(edit))
+            case _Operation.DELETE:
+                config |= settings.setting_to(edit.name, None)
+            case _Operation.APPEND:
+                added = (_policies_in(edit),)
+            case _Operation.SUBTRACT:
+                dropped = (_policies_in(edit),)
+            case unknown:
+                raise InvalidRequest(f"There is no operation {unknown} on a setting.")
+    return AlterTopic(id, config, added, dropped, dry_run)
+
+
+def _policies_in(edit: incremental.AlterableConfig) -> str:
+    if edit.name != "cleanup.policy":
+        raise InvalidConfig(f"Only cleanup.policy is a list. Set {edit.name[:80]!r} instead.")
+    return str(find_setting(edit.name).read(settings.require_value(edit)))
+
+
+def _edited(
+    outcomes: Iterable[tuple[_Resource, Outcome]],
+) -> incremental_response.IncrementalAlterConfigsResponse:
+    return incremental_response.IncrementalAlterConfigsResponse(
+        throttle_time=NO_THROTTLE,
+        responses=_responses(incremental_response.AlterConfigsResourceResponse, outcomes),
+    )
+
+
+def _responses(
+    make: Callable[..., Response], outcomes: Iterable[tuple[_Resource, Outcome]]
+) -> tuple[Response, ...]:
+    return tuple(
+        make(
+            error_code=code,
+            error_message=message,
+            resource_type=resource.resource_type,
+            resource_name=resource.resource_name,
+        )
+        for resource, (code, message) in outcomes
+    )

@@ -1,0 +1,124 @@
+"""DeleteRecords, which a client sends to each partition's leader."""
+
+import time
+from collections.abc import Mapping
+from functools import partial
+
+from kio.schema.delete_records.v1.request import DeleteRecordsRequest
+from kio.schema.delete_records.v1.response import (
+    DeleteRecordsPartitionResult,
+    DeleteRecordsResponse,
+    DeleteRecordsTopicResult,
+)
+from kio.schema.errors import ErrorCode
+from kio.static.primitive import i64
+
+from mq.kafka.api import Api
+from mq.kafka.broker import Broker
+from mq.kafka.call import Call
+from mq.kafka.changes import RETRY_SECONDS, Outcome, deadline_of
+from mq.kafka.codes import NO_THROTTLE
+from mq.kafka.control import control
+from mq.kafka.tasks import Future, gather, spawn
+from mq.protocol.control import DeleteRecords
+from mq.protocol.errors import Error, InvalidConfig, NotLeader, OffsetOutOfRange, TimedOut
+from mq.protocol.limits import MAX_REQUEST_ENTRIES
+from mq.protocol.metadata import PartitionId
+
+_HIGH_WATERMARK = -1
+_NO_OFFSET = -1
+
+_Place = tuple[str, int]
+"""A topic's name and a partition's number."""
+
+_Wanted = dict[_Place, tuple[PartitionId, int | None]]
+
+
+def api(broker: Broker) -> Api:
+    return control(
+        DeleteRecordsRequest,
+        DeleteRecordsResponse,
+        partial(_delete, broker),
+        lambda request, error: _response(request, {}, error),
+    )
+
+
+async def _delete(
+    broker: Broker, call: Call, request: DeleteRecordsRequest
+) -> DeleteRecordsResponse:
+    rights, deadline = broker.rights(call), deadline_of(request.timeout)
+    offsets = {(t.name, p.partition_index): p.offset for t in request.topics for p in t.partitions}
+    results: dict[_Place, int | Error] = {}
+    by_shard: dict[int, _Wanted] = {}
+    for place, offset in offsets.items():
+        name, number = place
+        try:
+            rights.require("admin", "topic", name)
+            partition = PartitionId(broker.topic(name).id, number)
+            shard = broker.shard_leading(partition)
+            if offset < _HIGH_WATERMARK:
+                raise OffsetOutOfRange(f"{offset} is not an offset.")
+        except Error as error:
+            results[place] = error
+        else:
+            below = None if offset == _HIGH_WATERMARK else offset
+            by_shard.setdefault(shard, {})[place] = partition, below
+
+    async def ask(shard: int, wanted: _Wanted) -> None:
+        while wanted and not (ended.done or call.connection.closed):
+            places = list(wanted)[:MAX_REQUEST_ENTRIES]
+            outcomes = await _ask_shard(broker, call, shard, [wanted[place] for place in places])
+            for place, outcome in zip(places, outcomes, strict=True):
+                results[place] = outcome
+                if not _may_pass(outcome):
+                    del wanted[place]
+            if wanted:
+                await broker.timers.sleep(RETRY_SECONDS)
+
+    ended: Future[None] = Future()
+    timer = broker.timers.after(deadline - time.monotonic(), lambda: ended.set_result(None))
+    asking = spawn(gather(ask(shard, wanted) for shard, wanted in by_shard.items()))
+    asking.when_done(lambda: ended.set_result(None))
+    await ended
+    timer.cancel()
+    return _response(request, results, TimedOut("The replicas have yet to save the deletion."))
+
+
+async def _ask_shard(
+    broker: Broker, call: Call, shard: int, below: list[tuple[PartitionId, int | None]]
+) -> list[int | Error]:
+    try:
+        starts = await broker.shards.ask(call.connection, shard, DeleteRecords(tuple(below)))
+    except Error as error:
+        return [error] * len(below)
+    return [start if isinstance(start, int) else start.error() for start in starts]
+
+
+def _may_pass(outcome: int | Error) -> bool:
+    """Whether this same leader may succeed later."""
+    return isinstance(outcome, Error) and outcome.retriable and not isinstance(outcome, NotLeader)
+
+
+def _response(
+    request: DeleteRecordsRequest, results: Mapping[_Place, int | Error], otherwise: Error
+) -> DeleteRecordsResponse:
+    topics = []
+    for topic in request.topics:
+        partitions = []
+        for number in (each.partition_index for each in topic.partitions):
+            start, code = _start_and_code(results.get((topic.name, number), otherwise))
+            partitions.append(
+                DeleteRecordsPartitionResult(
+                    partition_index=number, low_watermark=i64(start), error_code=code
+                )
+            )
+        topics.append(DeleteRecordsTopicResult(name=topic.name, partitions=tuple(partitions)))
+    return DeleteRecordsResponse(throttle_time=NO_THROTTLE, topics=tuple(topics))
+
+
+def _start_and_code(result: int | Error) -> tuple[int, ErrorCode]:
+    if isinstance(result, int):
+        return result, ErrorCode.none
+    if type(result) is InvalidConfig:  # The topic is only compacted.
+        return _NO_OFFSET, ErrorCode.policy_violation
+    return _NO_OFFSET, Outcome.of(result).code

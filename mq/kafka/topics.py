@@ -1,0 +1,139 @@
+"""CreateTopics, DeleteTopics and CreatePartitions. Any node passes them on to the coordinator."""
+
+import secrets
+from collections.abc import Iterable
+from functools import partial
+from operator import attrgetter
+
+from kio.schema.create_partitions.v1.request import CreatePartitionsRequest, CreatePartitionsTopic
+from kio.schema.create_partitions.v1.response import (
+    CreatePartitionsResponse,
+    CreatePartitionsTopicResult,
+)
+from kio.schema.create_topics.v4.request import CreatableTopic, CreateTopicsRequest
+from kio.schema.create_topics.v4.response import CreatableTopicResult, CreateTopicsResponse
+from kio.schema.delete_topics.v3.request import DeleteTopicsRequest
+from kio.schema.delete_topics.v3.response import DeletableTopicResult, DeleteTopicsResponse
+from kio.schema.types import TopicName
+
+from mq.kafka import settings
+from mq.kafka.api import Api
+from mq.kafka.broker import Broker
+from mq.kafka.call import Call
+from mq.kafka.changes import Changes, Outcome
+from mq.kafka.codes import NO_THROTTLE
+from mq.kafka.control import control
+from mq.protocol.control import AddPartitions, CreateTopic, DeleteTopic, Placement
+from mq.protocol.errors import InvalidPartitionCount, InvalidPlacement, InvalidRequest
+
+_UNSAID = -1
+"""Kafka's count for "as the broker likes"."""
+
+_NAME = attrgetter("name")
+
+
+def apis(broker: Broker) -> tuple[Api, ...]:
+    return (
+        control(
+            CreateTopicsRequest,
+            CreateTopicsResponse,
+            partial(_create, broker),
+            lambda request, error: _created((t, Outcome.of(error)) for t in request.topics),
+            first=2,
+        ),
+        control(
+            DeleteTopicsRequest,
+            DeleteTopicsResponse,
+            partial(_delete, broker),
+            lambda request, error: _deleted((n, Outcome.of(error)) for n in request.topic_names),
+            first=1,
+        ),
+        control(
+            CreatePartitionsRequest,
+            CreatePartitionsResponse,
+            partial(_grow, broker),
+            lambda request, error: _grown((t, Outcome.of(error)) for t in request.topics),
+        ),
+    )
+
+
+async def _create(broker: Broker, call: Call, request: CreateTopicsRequest) -> CreateTopicsResponse:
+    changes = Changes(broker, call, request.timeout)
+
+    async def create(topic: CreatableTopic) -> None:
+        broker.rights(call).require("admin", "topic", topic.name)
+        config = settings.to_native(topic.configs)
+        partitions, replicas, placement = _shape_of(topic)
+        id = secrets.randbelow((1 << 53) - 1) + 1
+        await changes.make(
+            CreateTopic(
+                id, topic.name, partitions, replicas, config, placement, request.validate_only
+            )
+        )
+
+    return _created(await changes.each(request.topics, _NAME, create))
+
+
+def _shape_of(topic: CreatableTopic) -> tuple[int, int | None, Placement | None]:
+    """Its partitions, its replicas, and their nodes."""
+    partitions, replicas = topic.num_partitions, topic.replication_factor
+    if not topic.assignments:
+        count = settings.DEFAULT_PARTITIONS if partitions == _UNSAID else partitions
+        return count, None if replicas == _UNSAID else replicas, None
+    if (partitions, replicas) != (_UNSAID, _UNSAID):
+        raise InvalidRequest(
+            "Give either a replica assignment, or the numbers of partitions and replicas."
+        )
+    assignments = sorted(topic.assignments, key=attrgetter("partition_index"))
+    if any(each.partition_index != number for number, each in enumerate(assignments)):
+        raise InvalidPlacement("An assignment names each partition once, counting from 0.")
+    placement = tuple(each.broker_ids for each in assignments)
+    return len(placement), len(placement[0]), placement
+
+
+def _created(outcomes: Iterable[tuple[CreatableTopic, Outcome]]) -> CreateTopicsResponse:
+    results = (
+        CreatableTopicResult(name=topic.name, error_code=code, error_message=message)
+        for topic, (code, message) in outcomes
+    )
+    return CreateTopicsResponse(throttle_time=NO_THROTTLE, topics=tuple(results))
+
+
+async def _delete(broker: Broker, call: Call, request: DeleteTopicsRequest) -> DeleteTopicsResponse:
+    changes = Changes(broker, call, request.timeout)
+
+    async def delete(name: TopicName) -> None:
+        await changes.make(DeleteTopic(changes.topic(name).id))
+
+    return _deleted(await changes.each(request.topic_names, str, delete))
+
+
+def _deleted(outcomes: Iterable[tuple[TopicName, Outcome]]) -> DeleteTopicsResponse:
+    results = (DeletableTopicResult(name=name, error_code=code) for name, (code, _) in outcomes)
+    return DeleteTopicsResponse(throttle_time=NO_THROTTLE, responses=tuple(results))
+
+
+async def _grow(
+    broker: Broker, call: Call, request: CreatePartitionsRequest
+) -> CreatePartitionsResponse:
+    changes = Changes(broker, call, request.timeout)
+
+    async def grow(asked: CreatePartitionsTopic) -> None:
+        topic = changes.topic(asked.name)
+        if asked.count == topic.partition_count:  # The coordinator would take it for a repeat.
+            raise InvalidPartitionCount(
+                f"Topic {topic.name!r} has {asked.count} partitions already. "
+                "Give the total that it should have."
+            )
+        placement = tuple(each.broker_ids for each in asked.assignments or ()) or None
+        await changes.make(AddPartitions(topic.id, asked.count, placement, request.validate_only))
+
+    return _grown(await changes.each(request.topics, _NAME, grow))
+
+
+def _grown(outcomes: Iterable[tuple[CreatePartitionsTopic, Outcome]]) -> CreatePartitionsResponse:
+    results = (
+        CreatePartitionsTopicResult(name=topic.name, error_code=code, error_message=message)
+        for topic, (code, message) in outcomes
+    )
+    return CreatePartitionsResponse(throttle_time=NO_THROTTLE, results=tuple(results))
