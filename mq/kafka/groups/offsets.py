@@ -1,10 +1,11 @@
 """OffsetCommit and OffsetFetch."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from kio.schema.errors import ErrorCode
 from kio.schema.offset_commit.v7 import OffsetCommitRequest, OffsetCommitResponse
+from kio.schema.offset_commit.v7.request import OffsetCommitRequestTopic
 from kio.schema.offset_commit.v7.response import (
     OffsetCommitResponsePartition,
     OffsetCommitResponseTopic,
@@ -14,6 +15,7 @@ from kio.schema.offset_fetch.v7.response import (
     OffsetFetchResponsePartition,
     OffsetFetchResponseTopic,
 )
+from kio.schema.txn_offset_commit.v3.request import TxnOffsetCommitRequestTopic
 from kio.schema.types import TopicName
 from kio.static.primitive import i32, i64
 
@@ -53,7 +55,7 @@ class Offsets:
         generation, instance_id = request.generation_id_or_member_epoch, request.group_instance_id
         sender = sender_of(request.group_id, generation, request.member_id, instance_id)
         self._broker.rights(call).require("read", "group", sender.group)
-        offsets, codes = self._sort_out(call, request)
+        offsets, codes = sort_out(self._broker, call, request.topics)
         places = {partition: place for place, (partition, _) in offsets.items()}
         try:
             commit = CommitClassic(sender, tuple(offsets.values()))
@@ -66,31 +68,6 @@ class Offsets:
             unknown = ErrorCode.unknown_topic_or_partition
             codes |= {places[partition]: unknown for partition in committed.refused}
         return _commit_response(request, lambda place: codes.get(place, ErrorCode.none))
-
-    def _sort_out(
-        self, call: Call, request: OffsetCommitRequest
-    ) -> tuple[dict[_Place, tuple[PartitionId, Bookmark | None]], dict[_Place, ErrorCode]]:
-        """The offsets to store, and why each of the others is not."""
-        offsets, codes = {}, {}
-        for topic in request.topics:
-            try:
-                self._broker.rights(call).require("read", "topic", topic.name)
-                known = self._broker.topic(topic.name)
-            except Error as error:
-                numbers = (each.partition_index for each in topic.partitions)
-                codes |= {(str(topic.name), int(number)): code_of(error) for number in numbers}
-                continue
-            for each in topic.partitions:
-                place: _Place = topic.name, each.partition_index
-                metadata = each.committed_metadata
-                if not 0 <= each.partition_index < known.partition_count:
-                    codes[place] = ErrorCode.unknown_topic_or_partition
-                elif len((metadata or "").encode()) > MAX_METADATA_BYTES:
-                    codes[place] = ErrorCode.offset_metadata_too_large
-                else:
-                    at = bookmark_of(each.committed_offset, each.committed_leader_epoch, metadata)
-                    offsets[place] = PartitionId(known.id, each.partition_index), at
-        return offsets, codes
 
     async def _fetch(self, call: Call, request: OffsetFetchRequest) -> OffsetFetchResponse:
         check_group(request.group_id)
@@ -133,6 +110,34 @@ class Offsets:
                 return fetched
             await self._broker.timers.sleep(pause_seconds)
         raise Busy("The offsets wait for the outcome of a transaction.")
+
+
+def sort_out(
+    broker: Broker,
+    call: Call,
+    topics: Iterable[OffsetCommitRequestTopic | TxnOffsetCommitRequestTopic],
+) -> tuple[dict[_Place, tuple[PartitionId, Bookmark | None]], dict[_Place, ErrorCode]]:
+    """The offsets to store, and why each of the others is not."""
+    offsets, codes = {}, {}
+    for topic in topics:
+        try:
+            broker.rights(call).require("read", "topic", topic.name)
+            known = broker.topic(topic.name)
+        except Error as error:
+            numbers = (each.partition_index for each in topic.partitions)
+            codes |= {(str(topic.name), int(number)): code_of(error) for number in numbers}
+            continue
+        for each in topic.partitions:
+            place: _Place = topic.name, each.partition_index
+            metadata = each.committed_metadata
+            if not 0 <= each.partition_index < known.partition_count:
+                codes[place] = ErrorCode.unknown_topic_or_partition
+            elif len((metadata or "").encode()) > MAX_METADATA_BYTES:
+                codes[place] = ErrorCode.offset_metadata_too_large
+            else:
+                at = bookmark_of(each.committed_offset, each.committed_leader_epoch, metadata)
+                offsets[place] = PartitionId(known.id, each.partition_index), at
+    return offsets, codes
 
 
 def _wanted(request: OffsetFetchRequest) -> _Wanted:

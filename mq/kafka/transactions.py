@@ -1,0 +1,310 @@
+"""A transactional producer's requests, and its enrolment with a leader that has forgotten it."""
+
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import TypeVar
+
+from kio.schema.add_offsets_to_txn.v1 import AddOffsetsToTxnRequest, AddOffsetsToTxnResponse
+from kio.schema.add_partitions_to_txn.v1 import (
+    AddPartitionsToTxnRequest,
+    AddPartitionsToTxnResponse,
+)
+from kio.schema.add_partitions_to_txn.v1.response import (
+    AddPartitionsToTxnPartitionResult,
+    AddPartitionsToTxnTopicResult,
+)
+from kio.schema.end_txn.v1 import EndTxnRequest, EndTxnResponse
+from kio.schema.errors import ErrorCode
+from kio.schema.init_producer_id.v4 import InitProducerIdRequest, InitProducerIdResponse
+from kio.schema.txn_offset_commit.v3 import TxnOffsetCommitRequest, TxnOffsetCommitResponse
+from kio.schema.txn_offset_commit.v3.response import (
+    TxnOffsetCommitResponsePartition,
+    TxnOffsetCommitResponseTopic,
+)
+from kio.schema.types import ProducerId
+from kio.static.primitive import i16
+
+from mq.kafka.api import Api
+from mq.kafka.broker import Broker
+from mq.kafka.call import Call
+from mq.kafka.codes import NO_THROTTLE, Refusal, code_of, coordinator_code_of
+from mq.kafka.connection import Connection
+from mq.kafka.control import control
+from mq.kafka.groups.offsets import sort_out
+from mq.kafka.groups.terms import check_group, sender_of
+from mq.protocol import errors
+from mq.protocol.classic_transactions import (
+    EndClassic,
+    EnrolAgain,
+    EnrolClassic,
+    EnrolGroup,
+    Identity,
+    InitClassic,
+    StageOffsets,
+)
+from mq.protocol.control import Request
+from mq.protocol.errors import Busy, Error, InvalidConfig, NotCoordinator, Unauthorized
+from mq.protocol.groups import check_name
+from mq.protocol.metadata import PartitionId
+from mq.protocol.transactions import TRANSACTION_TIMEOUT_MS, Ticket
+
+Reply = TypeVar("Reply")
+_CodeAt = Callable[[tuple[str, int]], ErrorCode]
+"""Takes a topic's name and a partition's number."""
+
+_HOLD_SECONDS = 2.0
+"""A request waits here for so long before its client is told to back off and ask again."""
+
+_PAUSE_SECONDS = (0.005, 0.1)
+"""The first, which doubles, and the longest."""
+
+_REENROL_SECONDS = 5.0
+_FIRST_INIT_KNOWING_FENCED = 4
+
+_CODES: dict[type[Error], ErrorCode] = {
+    errors.Busy: ErrorCode.concurrent_transactions,
+    errors.TransactionAborted: ErrorCode.invalid_producer_id_mapping,
+    errors.StaleGeneration: ErrorCode.illegal_generation,
+    errors.InstanceFenced: ErrorCode.fenced_instance_id,
+}
+
+
+def apis(broker: Broker) -> tuple[Api, ...]:
+    return (
+        control(
+            AddPartitionsToTxnRequest,
+            AddPartitionsToTxnResponse,
+            partial(_add_partitions, broker),
+            lambda request, error: _added(request, lambda _: _code_of(error)),
+        ),
+        control(
+            AddOffsetsToTxnRequest,
+            AddOffsetsToTxnResponse,
+            partial(_add_group, broker),
+            lambda _, error: _group_added(_code_of(error)),
+        ),
+        control(
+            TxnOffsetCommitRequest,
+            TxnOffsetCommitResponse,
+            partial(_stage, broker),
+            lambda request, error: _staged(request, lambda _: _staging_code_of(error)),
+        ),
+        control(
+            EndTxnRequest,
+            EndTxnResponse,
+            partial(_end, broker),
+            lambda _, error: _ended(_code_of(error)),
+        ),
+    )
+
+
+async def init_transactional(
+    broker: Broker, call: Call, request: InitProducerIdRequest
+) -> InitProducerIdResponse:
+    try:
+        ticket = await _init(broker, call, request)
+    except Error as error:
+        code, producer_id, epoch = _code_of(error), -1, -1
+        if isinstance(error, errors.Fenced) and call.version >= _FIRST_INIT_KNOWING_FENCED:
+            code = ErrorCode.producer_fenced
+    else:
+        code, producer_id, epoch = ErrorCode.none, ticket.producer_id, ticket.epoch
+    return InitProducerIdResponse(
+        throttle_time=NO_THROTTLE,
+        error_code=code,
+        producer_id=ProducerId(producer_id),
+        producer_epoch=i16(epoch),
+    )
+
+
+async def reenrol(
+    broker: Broker,
+    connection: Connection,
+    transactional_id: str | None,
+    producer_id: int,
+    epoch: int,
+    partition: PartitionId,
+) -> None:
+    """After `NotEnrolled`, since Kafka's clients enrol only once. Then send the batch again."""
+    if transactional_id is None:
+        raise Refusal(ErrorCode.invalid_txn_state, "The request names no transactional id.")
+    request = EnrolAgain(transactional_id, Identity(producer_id, epoch), (partition,))
+    try:
+        await broker.coordinators.ask_active(connection, request, _REENROL_SECONDS)
+    except Error as error:
+        # The coordinator's own codes would end a produce request for good.
+        code = ErrorCode.not_enough_replicas if error.retriable else _code_of(error)
+        raise Refusal(code, str(error)) from None
+
+
+async def _init(broker: Broker, call: Call, request: InitProducerIdRequest) -> Ticket:
+    name = _allowed(broker, call, request.transactional_id or "")
+    timeout_ms = request.transaction_timeout // timedelta(milliseconds=1)
+    if not TRANSACTION_TIMEOUT_MS[0] <= timeout_ms <= TRANSACTION_TIMEOUT_MS[1]:
+        raise Refusal(ErrorCode.invalid_transaction_timeout, "The timeout is out of range.")
+    if (request.producer_id < 0) != (request.producer_epoch < 0):
+        raise errors.InvalidRequest("A producer id and its epoch go together.")
+    identity = None if request.producer_id < 0 else _identity(request)
+    ended = await _ask(broker, call, InitClassic(name, timeout_ms, identity))
+    if not ended.finished:  # The producer's consumer is about to ask for the offsets.
+        raise Busy("The last transaction has yet to reach all its partitions.")
+    assert ended.next is not None
+    return ended.next
+
+
+async def _add_partitions(
+    broker: Broker, call: Call, request: AddPartitionsToTxnRequest
+) -> AddPartitionsToTxnResponse:
+    """All of them are added, or none."""
+    name = _allowed(broker, call, request.v3_and_below_transactional_id)
+    partitions: list[PartitionId] = []
+    codes: dict[tuple[str, int], ErrorCode] = {}
+    for topic in request.v3_and_below_topics:
+        try:
+            broker.rights(call).require("write", "topic", topic.name)
+            known = broker.topic(topic.name)
+            if known.internal:
+                raise Unauthorized("You can read an internal topic but not write it.")
+        except Error as error:
+            codes |= {(topic.name, number): code_of(error) for number in topic.partitions}
+            continue
+        for number in topic.partitions:
+            if 0 <= number < known.partition_count:
+                partitions.append(PartitionId(known.id, number))
+            else:
+                codes[topic.name, number] = ErrorCode.unknown_topic_or_partition
+    if codes:
+        return _added(request, lambda place: codes.get(place, ErrorCode.operation_not_attempted))
+    if partitions:
+        # A leader that misses it is told again when the first batch comes.
+        identity = Identity(request.v3_and_below_producer_id, request.v3_and_below_producer_epoch)
+        await _ask(broker, call, EnrolClassic(name, identity, tuple(partitions)))
+    return _added(request, lambda _: ErrorCode.none)
+
+
+async def _add_group(
+    broker: Broker, call: Call, request: AddOffsetsToTxnRequest
+) -> AddOffsetsToTxnResponse:
+    name = _allowed(broker, call, request.transactional_id, request.group_id)
+    await _ask(broker, call, EnrolGroup(name, _identity(request), request.group_id))
+    return _group_added(ErrorCode.none)
+
+
+async def _stage(
+    broker: Broker, call: Call, request: TxnOffsetCommitRequest
+) -> TxnOffsetCommitResponse:
+    name = _allowed(broker, call, request.transactional_id, request.group_id)
+    member = request.generation_id, request.member_id, request.group_instance_id
+    found, codes = sort_out(broker, call, request.topics)
+    codes |= {place: ErrorCode.offset_out_of_range for place, (_, at) in found.items() if not at}
+    offsets = tuple((partition, at) for partition, at in found.values() if at)
+    staging = StageOffsets(name, _identity(request), sender_of(request.group_id, *member), offsets)
+    await _ask(broker, call, staging)
+    return _staged(request, lambda place: codes.get(place, ErrorCode.none))
+
+
+async def _end(broker: Broker, call: Call, request: EndTxnRequest) -> EndTxnResponse:
+    name = _allowed(broker, call, request.transactional_id)
+    ended = await _ask(broker, call, EndClassic(name, _identity(request), request.committed))
+    as_asked = (ended.outcome == "committed") == request.committed
+    return _ended(ErrorCode.none if as_asked else ErrorCode.invalid_txn_state)
+
+
+async def _ask(broker: Broker, call: Call, request: Request[Reply]) -> Reply:
+    """It is never repeated once its client has gone, and so may be in its next transaction."""
+    deadline, pause_seconds = time.monotonic() + _HOLD_SECONDS, _PAUSE_SECONDS[0]
+    while True:
+        try:
+            return await broker.coordinators.ask(call.connection, request)
+        except errors.Unavailable as error:
+            if isinstance(error, NotCoordinator) or time.monotonic() >= deadline:
+                raise
+            await broker.timers.sleep(pause_seconds)
+            if call.connection.closed:
+                raise
+        pause_seconds = min(2 * pause_seconds, _PAUSE_SECONDS[1])
+
+
+def _allowed(broker: Broker, call: Call, transactional_id: str, group: str | None = None) -> str:
+    """The transactional id, if it is valid and the sender may use it, and the group."""
+    rights = broker.rights(call)
+    rights.require("write", "transactional-id", transactional_id)
+    try:
+        check_name(transactional_id, "transactional_id")
+    except InvalidConfig as error:
+        raise errors.InvalidRequest(str(error)) from None
+    if group is not None:
+        try:
+            rights.require("read", "group", group)
+        except Unauthorized as error:
+            raise Refusal(ErrorCode.group_authorization_failed, str(error)) from None
+        check_group(group)
+    return transactional_id
+
+
+def _identity(
+    request: InitProducerIdRequest
+    | AddOffsetsToTxnRequest
+    | TxnOffsetCommitRequest
+    | EndTxnRequest,
+) -> Identity:
+    return Identity(request.producer_id, request.producer_epoch)
+
+
+def _code_of(error: Error) -> ErrorCode:
+    denied = ErrorCode.transactional_id_authorization_failed
+    return _CODES.get(type(error)) or coordinator_code_of(error, denied)
+
+
+def _staging_code_of(error: Error) -> ErrorCode:
+    """In Kafka the group's coordinator answers this request, so clients expect its codes."""
+    if isinstance(error, Busy):
+        return ErrorCode.coordinator_load_in_progress
+    if isinstance(error, errors.MessageTooLarge | InvalidConfig):
+        return ErrorCode.invalid_commit_offset_size
+    return _code_of(error)
+
+
+def _added(request: AddPartitionsToTxnRequest, code: _CodeAt) -> AddPartitionsToTxnResponse:
+    topics = tuple(
+        AddPartitionsToTxnTopicResult(
+            name=topic.name,
+            results_by_partition=tuple(
+                AddPartitionsToTxnPartitionResult(
+                    partition_index=number, partition_error_code=code((topic.name, number))
+                )
+                for number in topic.partitions
+            ),
+        )
+        for topic in request.v3_and_below_topics
+    )
+    return AddPartitionsToTxnResponse(
+        throttle_time=NO_THROTTLE, results_by_topic_v3_and_below=topics
+    )
+
+
+def _group_added(code: ErrorCode) -> AddOffsetsToTxnResponse:
+    return AddOffsetsToTxnResponse(throttle_time=NO_THROTTLE, error_code=code)
+
+
+def _staged(request: TxnOffsetCommitRequest, code: _CodeAt) -> TxnOffsetCommitResponse:
+    topics = tuple(
+        TxnOffsetCommitResponseTopic(
+            name=topic.name,
+            partitions=tuple(
+                TxnOffsetCommitResponsePartition(
+                    partition_index=each.partition_index,
+                    error_code=code((topic.name, each.partition_index)),
+                )
+                for each in topic.partitions
+            ),
+        )
+        for topic in request.topics
+    )
+    return TxnOffsetCommitResponse(throttle_time=NO_THROTTLE, topics=topics)
+
+
+def _ended(code: ErrorCode) -> EndTxnResponse:
+    return EndTxnResponse(throttle_time=NO_THROTTLE, error_code=code)
