@@ -1,6 +1,14 @@
 """The APIs that the listener serves. ApiVersions follows from this table."""
 
-from mq.kafka import configs, delete_records, find_coordinator, groups, producer_ids, topics
+from mq.kafka import (
+    configs,
+    delete_records,
+    find_coordinator,
+    groups,
+    producer_ids,
+    topics,
+    transactions,
+)
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.metadata import Metadata
@@ -17,4 +25,5 @@ def table(broker: Broker) -> tuple[Api, ...]:
         *configs.apis(broker),
         delete_records.api(broker),
         *groups.apis(broker),
+        *transactions.apis(broker),
     )
