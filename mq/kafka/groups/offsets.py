@@ -99,7 +99,7 @@ class Offsets:
                 return ErrorCode.none
             if (partition := PartitionId(ids[name], number)) in unstable:
                 return ErrorCode.unstable_offset_commit
-            return found.get(partition, ErrorCode.none)
+            return found.get(partition) or ErrorCode.none
 
         return _fetch_response(wanted, outcome, ErrorCode.none)
 
@@ -118,14 +118,14 @@ def sort_out(
     topics: Iterable[OffsetCommitRequestTopic | TxnOffsetCommitRequestTopic],
 ) -> tuple[dict[_Place, tuple[PartitionId, Bookmark | None]], dict[_Place, ErrorCode]]:
     """The offsets to store, and why each of the others is not."""
-    offsets, codes = {}, {}
+    offsets: dict[_Place, tuple[PartitionId, Bookmark | None]] = {}
+    codes: dict[_Place, ErrorCode] = {}
     for topic in topics:
         try:
             broker.rights(call).require("read", "topic", topic.name)
             known = broker.topic(topic.name)
         except Error as error:
-            numbers = (each.partition_index for each in topic.partitions)
-            codes |= {(str(topic.name), int(number)): code_of(error) for number in numbers}
+            codes |= {(topic.name, p.partition_index): code_of(error) for p in topic.partitions}
             continue
         for each in topic.partitions:
             place: _Place = topic.name, each.partition_index
