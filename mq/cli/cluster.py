@@ -37,6 +37,7 @@ def status(servers: Servers = None, timeout: Timeout = None, as_json: Json = Fal
             {"id": node.id, "address": node.address, "alive": node.alive, "rack": node.rack}
             | {"shards": node.shards, "leaders": leads[node.id], "replicas": holds[node.id]}
             | {"drained": node.drained, "removing": node.removing}
+            | {"kafka_address": node.kafka_address}
             for node in cluster.nodes
         ]
         show_json(
@@ -62,10 +63,12 @@ def status(servers: Servers = None, timeout: Timeout = None, as_json: Json = Fal
     )
     show()
     rows = [
-        (n.id, n.address, _state(n), n.rack, n.shards, leads[n.id], holds[n.id])
+        (n.id, n.address, _state(n), n.rack, n.shards, leads[n.id], holds[n.id], n.kafka_address)
         for n in cluster.nodes
     ]
-    show_table([("NODE", "ADDRESS", "STATE", "RACK", "SHARDS", "LEADERS", "REPLICAS"), *rows])
+    titles = "NODE", "ADDRESS", "STATE", "RACK", "SHARDS", "LEADERS", "REPLICAS", "KAFKA"
+    has_kafka = any(node.kafka_address for node in cluster.nodes)
+    show_table([row if has_kafka else row[:-1] for row in (titles, *rows)])
 
 
 @app.command()

@@ -3,6 +3,7 @@
 import shlex
 import signal
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -10,11 +11,12 @@ import typer
 
 from mq.cli.output import command, counted, say
 from mq.cli.welcome import suggest_first_steps
+from mq.node.config import KAFKA_PORT, NodeConfig
+from mq.node.config_sources import flag_of
 from mq.node.folder import STORE_FILE
-from mq.protocol.errors import Error, Unavailable
-from mq.testing.local import LocalCluster
+from mq.protocol.errors import Error, InvalidConfig, Unavailable
+from mq.testing.local import LocalCluster, Settings
 from mq.transport.address import DEFAULT_PORT, Address
-from mq.transport.keys import read_cluster_key
 
 app = typer.Typer()
 
@@ -35,15 +37,25 @@ def dev(
     key_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Secure it with this cluster key.")
     ] = None,
+    kafka_listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="Accept Kafka clients here on node 1; the other ports follow."
+        ),
+    ] = None,
 ) -> None:
     """Run a cluster on this machine until Ctrl-C. It needs no etcd."""
-    read_cluster_key(key_file)  # A bad one is told once, and not by every node.
     keyed = {"key_file": key_file.absolute()} if key_file else {}
     addresses = [Address("127.0.0.1", port + index) for index in range(nodes)]
-    settings = {
+    settings: dict[int, dict[str, object]] = {
         node_id: {"listen": str(address), "shards": shards, "log_level": "warning", **keyed}
         for node_id, address in enumerate(addresses, 1)
     }
+    kafka = None if kafka_listen is None else _parse_kafka_listen(kafka_listen)
+    NodeConfig(key_file=key_file, kafka_listen=kafka)  # A mistake is told once, not by every node.
+    if kafka:
+        for index, each in enumerate(settings.values()):
+            each["kafka_listen"] = str(kafka._replace(port=kafka.port + index))
     try:
         with LocalCluster(data_dir, settings) as cluster:
             stopping = threading.Event()
@@ -53,14 +65,28 @@ def dev(
             for node_id in cluster.ids:
                 pid = cluster.processes(node_id).get("supervisor")
                 say(f"  node {node_id}  {cluster.address(node_id)}  pid {pid}")
+            if kafka:
+                say(f"Kafka clients connect to {cluster.kafka_servers}.")
             suggest_first_steps(addresses, key_file)
-            _watch(cluster, shards, stopping)
+            _watch(cluster, settings, stopping)
     except Unavailable as error:
         # A node that will not start is this command's failure, not an unreachable cluster.
         raise Error(str(error)) from None
 
 
-def _watch(cluster: LocalCluster, shards: int, stopping: threading.Event) -> None:
+def _parse_kafka_listen(text: str) -> Address:
+    address = Address.parse(text, KAFKA_PORT)
+    if not (address.is_loopback and 0 < address.port <= 65_000):
+        raise InvalidConfig(
+            f"Give --kafka-listen a loopback address with a port up to 65000, such as "
+            f"127.0.0.1:{KAFKA_PORT}. For other machines to connect, use `mq serve`."
+        )
+    return address
+
+
+def _watch(
+    cluster: LocalCluster, settings: Mapping[int, Settings], stopping: threading.Event
+) -> None:
     """A node that ends stays down, since seeing the others carry on is what this is for."""
     running = set(cluster.ids)
     while running and not stopping.wait(0.5):
@@ -69,9 +95,10 @@ def _watch(cluster: LocalCluster, shards: int, stopping: threading.Event) -> Non
                 running.remove(node_id)
                 flags = [
                     *("--data-dir", str(cluster.data_dir(node_id))),
-                    *("--listen", cluster.address(node_id), "--shards", str(shards)),
                     *("--store", f"sqlite:{cluster.folder / STORE_FILE}"),
-                    *(("--key-file", cluster.credentials) if cluster.credentials else ()),
                 ]
+                for name, value in settings[node_id].items():
+                    if name != "log_level":
+                        flags += flag_of(name), str(value)
                 say(f"Node {node_id} has ended. To bring it back:")
                 say(f"  {command(f'serve {shlex.join(flags)}')}")

@@ -12,9 +12,9 @@ from mq.cli.output import say
 from mq.cli.settings_check import check_settings
 from mq.cli.welcome import suggest_first_steps
 from mq.node.config_sources import load_with_sources
+from mq.node.serving import Advertised
 from mq.node.systemd import Systemd
 from mq.protocol.errors import Error, InvalidConfig, Unavailable
-from mq.transport.address import Address
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +52,11 @@ def serve(
 def _serve_unattended(config: node.NodeConfig, systemd: Systemd) -> None:
     """Whatever is said is a line of the log."""
 
-    def announce(address: Address) -> None:
-        folder = config.data_dir.absolute()
+    def announce(advertised: Advertised) -> None:
+        address, folder = advertised.address, config.data_dir.absolute()
         logger.info("mq %s is ready at %s, with its data in %s.", __version__, address, folder)
+        if advertised.kafka_address:
+            logger.info("Kafka clients connect to %s.", advertised.kafka_address)
 
     try:
         node.serve(config, announce, systemd)
@@ -65,8 +67,11 @@ def _serve_unattended(config: node.NodeConfig, systemd: Systemd) -> None:
 
 
 def _serve_for_a_person(config: node.NodeConfig) -> None:
-    def announce(address: Address) -> None:
+    def announce(advertised: Advertised) -> None:
+        address = advertised.address
         say(f"mq is ready at {address}, with its data in {config.data_dir.absolute()}.")
+        if advertised.kafka_address:
+            say(f"Kafka clients connect to {advertised.kafka_address}.")
         suggest_first_steps([address], config.key_file)
 
     try:

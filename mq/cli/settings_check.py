@@ -48,6 +48,7 @@ def _with_defaults_worked_out(config: NodeConfig) -> NodeConfig:
     return replace(
         config,
         advertise=advertise._replace(port=advertise.port or config.listen.port),
+        kafka_advertise=config.kafka_address,
         shards=len(plan.shards),
         cpus=tuple(plan.node),
         nic=machine.network.interface,

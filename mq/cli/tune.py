@@ -24,7 +24,7 @@ _WIDTH = 100
 
 
 @app.command()
-@with_flags("shards", "cpus", "nic")
+@with_flags("shards", "cpus", "nic", "kafka_listen")
 def tune(
     config: ConfigFile = None,
     as_script: Annotated[

@@ -22,7 +22,7 @@ def main(launcher_pid: str, settings: str) -> None:
         sys.exit(f"Process {launcher_pid} is not this node's parent. A command prefix must exec.")
     try:
         config = load_config(None, msgspec.json.decode(settings))
-        serve(config, lambda address: print(address, flush=True))
+        serve(config, lambda advertised: print(advertised.address, flush=True))
     except Error as error:
         sys.exit(str(error))
 

@@ -3,7 +3,7 @@
 `mq serve` follows this plan and `mq tune` prints it. Cores are dealt out in order of their distance
 from the network card:
 
-    │ interrupts │ router's loop │ router's I/O threads │ shard 0 │ shard 1 │ ... │ spare │
+    │ interrupts │ router's loop │ its I/O threads │ Kafka listener │ shard 0 │ ... │ spare │
 """
 
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ from mq.node.config import NodeConfig
 from mq.protocol.errors import InvalidConfig
 
 MAX_DEFAULT_SHARDS = 32
-SHM_BYTES_PER_SHARD = 2 * RING_BYTES + (1 << 20)
 
+_RING_PAIR_BYTES = 2 * RING_BYTES + (1 << 20)
 _FEWEST_CORES_TO_PIN = 4
 _MAX_IO_THREADS = 4
 _MAX_INTERRUPT_CORES = 3
@@ -48,6 +48,8 @@ class CorePlan:
 
     spare: Cpus = frozenset()
     unpinned_because: str | None = None
+    kafka: Seat | None = None
+    """With no core left, the Kafka listener shares the router's."""
 
 
 def survey_for(config: NodeConfig, files: SystemFiles) -> Machine:
@@ -63,19 +65,37 @@ def plan_cores(config: NodeConfig, machine: Machine) -> CorePlan:
             f"Choose from {format_cpus(machine.allowed)}."
         )
     cores = _nearest_first(machine, usable)
-    filling = default_shards(machine, usable)
-    shards = config.shards or max(1, min(filling, machine.shm_free_bytes // SHM_BYTES_PER_SHARD))
+    filling = default_shards(config, machine, usable)
+    fitting = machine.shm_free_bytes // shm_bytes_per_shard(config)
+    shards = config.shards or max(1, min(filling, fitting))
+    has_kafka = config.kafka_listen is not None
     if config.cpus or not (reason := _why_not_pin(machine, len(cores), shards, filling)):
-        return _pinned(cores, shards)
+        return _pinned(cores, shards, has_kafka)
     anywhere = Seat(usable, usable)
     io_threads = _support_cores(min(_budget(machine, usable), 2 * shards))[0] or 1
-    return CorePlan(usable, anywhere, io_threads, (anywhere,) * shards, unpinned_because=reason)
+    return CorePlan(
+        usable,
+        anywhere,
+        io_threads,
+        (anywhere,) * shards,
+        unpinned_because=reason,
+        kafka=anywhere if has_kafka else None,
+    )
 
 
-def default_shards(machine: Machine, usable: Cpus) -> int:
+def shm_bytes_per_shard(config: NodeConfig) -> int:
+    return _fronts(config) * _RING_PAIR_BYTES
+
+
+def default_shards(config: NodeConfig, machine: Machine, usable: Cpus) -> int:
     """How many fill these CPUs, if /dev/shm has room for their rings."""
     cores = _budget(machine, usable)
-    return max(1, min(cores - 1 - sum(_support_cores(cores)), MAX_DEFAULT_SHARDS))
+    return max(1, min(cores - _fronts(config) - sum(_support_cores(cores)), MAX_DEFAULT_SHARDS))
+
+
+def _fronts(config: NodeConfig) -> int:
+    """The processes that clients connect to. Each has a core, and a ring pair to every shard."""
+    return 2 if config.kafka_listen else 1
 
 
 def _budget(machine: Machine, usable: Cpus) -> int:
@@ -111,19 +131,21 @@ def _why_not_pin(machine: Machine, cores: int, shards: int, filling: int) -> str
     return None
 
 
-def _pinned(cores: list[Core], shards: int) -> CorePlan:
+def _pinned(cores: list[Core], shards: int, has_kafka: bool) -> CorePlan:
     every = cpus_of(cores)
     if shards >= len(cores):
         cores = _as_threads(cores)
     if shards >= len(cores):
         pins = (Cpus(cores[number % len(cores)].cpus) for number in range(shards))
-        return CorePlan(every, Seat(every, every), 1, tuple(Seat(pin, pin) for pin in pins))
+        anywhere, seats = Seat(every, every), tuple(Seat(pin, pin) for pin in pins)
+        return CorePlan(every, anywhere, 1, seats, kafka=anywhere if has_kafka else None)
     io_wanted, interrupts_wanted = _support_cores(len(cores))
-    left = len(cores) - 1 - shards
+    kafka_count = min(int(has_kafka), len(cores) - 1 - shards)
+    left = len(cores) - 1 - kafka_count - shards
     io_count = min(io_wanted, left)
-    counts = (min(interrupts_wanted, left - io_count), 1, io_count, shards, None)
+    counts = (min(interrupts_wanted, left - io_count), 1, io_count, kafka_count, shards, None)
     deck = iter(cores)
-    interrupts, (router,), io, for_shards, spare = (list(islice(deck, n)) for n in counts)
+    interrupts, (router,), io, kafka, for_shards, spare = (list(islice(deck, n)) for n in counts)
     return CorePlan(
         node=every,
         router=Seat(Cpus(router.cpus[:1]), cpus_of(io)) if io else _seat(router, spare),
@@ -131,6 +153,7 @@ def _pinned(cores: list[Core], shards: int) -> CorePlan:
         shards=tuple(_seat(core, spare) for core in for_shards),
         interrupts=cpus_of(interrupts),
         spare=cpus_of(spare),
+        kafka=_seat(kafka[0] if kafka else router, spare) if has_kafka else None,
     )
 
 

@@ -150,6 +150,7 @@ class Launcher:
     def _kafka(self, pairs: tuple[RingPair, ...], receive: Receive) -> Child:
         child = Child("the Kafka listener", self.loop, self.clock, receive, started_at_revision=1)
         assert self._listeners.kafka
+        assert self._cores.kafka
         spec = KafkaSpec(
             node_id=self._folder.record.node_id,
             supervisor_pid=os.getpid(),
@@ -159,9 +160,9 @@ class Launcher:
             log_level=self._config.log_level,
             log_format=self._config.log_format,
             rings=pairs,
-            loop_cpus=self._cores.node,
+            loop_cpus=self._cores.kafka.loop,
         )
-        return self._spawn(child, "mq.kafka", spec, pairs, self._cores.node)
+        return self._spawn(child, "mq.kafka", spec, pairs, self._cores.kafka.helpers)
 
     def _shard(
         self, number: int, pair: RingPair, kafka_pair: RingPair | None, receive: Receive

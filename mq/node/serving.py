@@ -4,6 +4,7 @@ import os
 import resource
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from mq.cluster.logs import configure_logging
 from mq.machine.files import SystemFiles
@@ -19,12 +20,17 @@ from mq.node.systemd import Systemd
 from mq.transport.address import Address
 
 
+class Advertised(NamedTuple):
+    address: Address
+    kafka_address: Address | None
+
+
 def serve(
-    config: NodeConfig, on_ready: Callable[[Address], None], systemd: Systemd | None = None
+    config: NodeConfig, on_ready: Callable[[Advertised], None], systemd: Systemd | None = None
 ) -> None:
     """Run a node until SIGTERM or SIGINT. Call it from the main thread.
 
-    `on_ready` gets the advertised address, once, when the node has joined its cluster and opened
+    `on_ready` gets the advertised addresses, once, when the node has joined its cluster and opened
     its logs. Raises `mq.Error` if the node cannot start, cannot go on, or does not stop cleanly.
     """
     configure_logging(config.log_level, config.log_format, config.node_id, "supervisor")
@@ -41,4 +47,5 @@ def serve(
         launcher = Launcher(config, folder, listeners, cores)
         signals = StopSignals(launcher.loop, cleanup)
         supervisor = Supervisor(launcher, folder, signals, systemd or Systemd())
-        supervisor.run(lambda: on_ready(listeners.router.advertised))
+        kafka = listeners.kafka.advertised if listeners.kafka else None
+        supervisor.run(lambda: on_ready(Advertised(listeners.router.advertised, kafka)))

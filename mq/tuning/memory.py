@@ -4,25 +4,29 @@ import re
 from collections.abc import Iterator
 
 from mq.log import StorageLimits
-from mq.node.cores import SHM_BYTES_PER_SHARD, default_shards
+from mq.node.cores import default_shards, shm_bytes_per_shard
 from mq.tuning.finding import Finding, Host, Verdict, Write
 
 _ENOUGH_FILES = 65_536
 _PROCESS_BYTES = 256 << 20
 """An allowance for one process: its interpreter, socket queues, indexes and compaction table."""
 
+_KAFKA_BYTES = 3 * _PROCESS_BYTES
+"""The Kafka listener may hold as much again in requests, and in replies."""
+
 _BACKGROUND_BYTES = 256 << 20
 _MOST_BACKGROUND_BYTES = 1 << 30
 
 
 def check_shared_memory(host: Host) -> Iterator[Finding]:
-    shards = host.config.shards or default_shards(host.machine, host.plan.node)
-    free, needed = host.machine.shm_free_bytes, shards * SHM_BYTES_PER_SHARD
+    shards = host.config.shards or default_shards(host.config, host.machine, host.plan.node)
+    per_shard = shm_bytes_per_shard(host.config)
+    free, needed = host.machine.shm_free_bytes, shards * per_shard
     found = f"{_size(free)} is free, and the rings take {_size(needed)}."
     if free >= needed:
         yield Finding("/dev/shm", Verdict.OK, found)
         return
-    cramped = host.config.shards or free < SHM_BYTES_PER_SHARD
+    cramped = host.config.shards or free < per_shard
     yield Finding(
         "/dev/shm",
         Verdict.CHANGE,
@@ -39,7 +43,8 @@ def check_memory(host: Host) -> Iterator[Finding]:
         return
     shards = len(host.plan.shards)
     needed = host.config.hot_tail + _backlog_bytes(host)
-    needed += shards * (SHM_BYTES_PER_SHARD + host.config.shm_limit) + (shards + 2) * _PROCESS_BYTES
+    needed += shards * (shm_bytes_per_shard(host.config) + host.config.shm_limit)
+    needed += (shards + 2) * _PROCESS_BYTES + (_KAFKA_BYTES if host.plan.kafka else 0)
     bound = "The cgroup allows" if memory == host.machine.cgroup.memory_bytes else "There is"
     found = f"{bound} {_size(memory)}. Allow the node {_size(needed)}."
     if memory >= needed:

@@ -54,6 +54,8 @@ def examine(config: NodeConfig, files: SystemFiles) -> Report:
     plan = plan_cores(config, machine)
     host = Host(files, machine, config, plan)
     processes = [Process("router", sorted(plan.router.loop), sorted(plan.router.helpers))]
+    if plan.kafka:
+        processes.append(Process("kafka", sorted(plan.kafka.loop), sorted(plan.kafka.helpers)))
     for number, seat in enumerate(plan.shards):
         processes.append(Process(f"shard {number}", sorted(seat.loop), sorted(seat.helpers)))
     return Report(
