@@ -49,11 +49,18 @@ class RouterSpec(ChildSpec, frozen=True):
     io_threads: int
 
 
+class TlsFiles(Struct, frozen=True):
+    cert_file: str
+    key_file: str | None
+    ca_file: str | None
+
+
 class KafkaSpec(ChildSpec, frozen=True):
     rings: tuple[RingPair, ...]
     """One pair for each shard."""
 
     loop_cpus: frozenset[int]
+    tls: TlsFiles | None
 
 
 class ShardSpec(ChildSpec, frozen=True):

@@ -23,6 +23,10 @@ class Limits:
     stall_seconds: float = 30.0
     """For the first request, and without progress in the middle of a request or a reply."""
 
+    handshakes: int = 1024
+    """Of TLS. One more ends the oldest, so that peers that stall cannot keep others out."""
+
+    handshake_seconds: float = 10.0
     contended_seconds: float = 2.0
     """How long a request may keep memory that others wait for."""
 

@@ -9,6 +9,7 @@ from mq.kafka.broker import Broker
 from mq.kafka.limits import Limits
 from mq.kafka.listener import Listener
 from mq.kafka.stream import PlainStream
+from mq.kafka.tls_gate import TlsGate
 from mq.kafka.versions import Directory
 from mq.transport.loop import Loop
 
@@ -17,12 +18,14 @@ class Process:
     def __init__(self, spec: KafkaSpec) -> None:
         loop = self._loop = Loop()
         broker = self._broker = Broker(spec, loop)
+        assert spec.tls or not broker.guard.secured, "A secured node's configuration has TLS."
+        limits = Limits.of_this_process()
         self._listener = Listener(
             loop,
             socket.socket(fileno=spec.listener_fd),
             Directory(apis.table(broker)).find,
-            PlainStream,
-            Limits.of_this_process(),
+            TlsGate(loop, spec.tls, broker.guard, limits).open if spec.tls else PlainStream,
+            limits,
         )
         self._supervisor = SupervisorLink(loop, spec, self._update)
 

@@ -181,6 +181,17 @@ class NodeConfig:
     kafka_advertise: Annotated[
         Address | None, _advertised("The address by which Kafka clients reach this node")
     ] = None
+    kafka_ca_file: Annotated[
+        Path | None,
+        Setting(parse_path, "FILE", "The authority that signs Kafka clients' certificates"),
+    ] = None
+    kafka_cert_file: Annotated[
+        Path | None,
+        Setting(parse_path, "FILE", "The certificate to show to Kafka clients, for TLS"),
+    ] = None
+    kafka_key_file: Annotated[
+        Path | None, Setting(parse_path, "FILE", "That certificate's key")
+    ] = None
     metrics_listen: Annotated[
         Address | None,
         Setting(
@@ -258,8 +269,9 @@ class NodeConfig:
 
     def _check_kafka(self) -> None:
         if not (self.kafka_listen and self.kafka_address):
-            if self.kafka_advertise:
-                raise InvalidConfig("kafka_advertise is set without kafka_listen. Set both.")
+            for name in SETTINGS:
+                if name.startswith("kafka_") and getattr(self, name):
+                    raise InvalidConfig(f"{name} is set without kafka_listen. Set both.")
             return
         require_kafka_extra()
         if _is_wildcard(self.kafka_address):
@@ -267,14 +279,28 @@ class NodeConfig:
                 f"kafka_listen is {self.kafka_listen}, which tells clients nothing about where to "
                 "connect. Set kafka_advertise to this machine's name or address."
             )
-        if self.key_file:
-            raise InvalidConfig("kafka_listen would let clients in without a key. Remove it.")
+        self._check_kafka_tls()
         if not (self.key_file or self.insecure or self.kafka_listen.is_loopback):
             raise InvalidConfig(
                 f"kafka_listen is {self.kafka_listen}, where other machines could read, write and "
                 "delete everything. Secure the cluster with key_file, or, on a network that you "
                 "trust, pass --insecure."
             )
+
+    def _check_kafka_tls(self) -> None:
+        if self.key_file and not (self.kafka_cert_file and self.kafka_ca_file):
+            raise InvalidConfig(
+                "This node has a key_file, so its Kafka clients must prove their names by TLS. Set "
+                "kafka_cert_file and kafka_key_file to its certificate and key, and kafka_ca_file "
+                "to the authority that signs theirs. Or remove kafka_listen."
+            )
+        if self.kafka_cert_file:
+            from mq.transport.tls_files import server_context  # Only TLS pays for OpenSSL.
+
+            server_context(self.kafka_cert_file, self.kafka_key_file, self.kafka_ca_file)
+        elif self.kafka_key_file or self.kafka_ca_file:
+            name = "kafka_key_file" if self.kafka_key_file else "kafka_ca_file"
+            raise InvalidConfig(f"{name} is set without kafka_cert_file. Set both.")
 
 
 def require_kafka_extra() -> None:

@@ -17,6 +17,7 @@ from mq.cluster.supervision import (
     RingPair,
     RouterSpec,
     ShardSpec,
+    TlsFiles,
 )
 from mq.coordinator.store.location import SqliteLocation
 from mq.machine.cpu_list import Cpus
@@ -161,6 +162,7 @@ class Launcher:
             log_format=self._config.log_format,
             rings=pairs,
             loop_cpus=self._cores.kafka.loop,
+            tls=_tls_files(self._config),
         )
         return self._spawn(child, "mq.kafka", spec, pairs, self._cores.kafka.helpers)
 
@@ -203,6 +205,12 @@ def _create_pair(cleanup: ExitStack) -> RingPair:
         rings.append(ring := create_ring(RING_BYTES))
         cleanup.callback(ring.close)
     return RingPair(*rings)
+
+
+def _tls_files(config: NodeConfig) -> TlsFiles | None:
+    if not (cert_file := _absolute(config.kafka_cert_file)):
+        return None
+    return TlsFiles(cert_file, _absolute(config.kafka_key_file), _absolute(config.kafka_ca_file))
 
 
 def _absolute(path: Path | None) -> str | None:
