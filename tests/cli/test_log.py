@@ -5,6 +5,7 @@ import json
 from mq import Admin, Consumer, Producer
 from mq.testing import Cluster
 from tests.cli.running import Mq
+from tests.log.rig import Rig
 from tests.waiting import eventually
 
 mq = Mq("")
@@ -31,6 +32,21 @@ def flip_a_bit(segment, value):
     data = bytearray(segment.read_bytes())
     data[data.index(value)] ^= 1
     segment.write_bytes(data)
+
+
+def test_deleted_records_are_neither_shown_nor_counted(tmp_path):
+    rig = Rig(tmp_path)
+    rig.open()
+    rig.append(*VALUES)
+    rig.log.high_watermark = 3
+    rig.log.delete_below(2)
+    rig.stop()
+    rig.workers.close()
+    (segment,) = rig.files(".log")
+    assert "1 record," in mq("log", "verify", segment).lines[0]
+    assert [line.split()[0] for line in mq("log", "dump", segment, "--records").lines] == [
+        "offset=2"
+    ]
 
 
 def test_a_single_nodes_damage_is_found_shown_and_repaired(tmp_path):

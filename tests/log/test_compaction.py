@@ -45,6 +45,17 @@ def table(rig, **options):
     return [(r.key, r.value) for r in rig.records(**options) if r.key != FILLER]
 
 
+def test_records_are_left_alone_for_the_minimum_lag_and_then_compacted_unprompted():
+    rig = Rig()
+    rig.open(**COMPACT, min_compaction_lag_ms=10 * HOUR_MS)
+    put_rounds(rig, 3)
+    clean(rig)
+    rig.tick(9 * HOUR_MS)
+    assert len(table(rig)) == 30
+    rig.tick(HOUR_MS)
+    assert len(table(rig)) == 10
+
+
 def test_the_latest_record_of_each_key_stays_at_its_offset_in_one_merged_segment(rig):
     rig.open(**COMPACT)
     for number in range(200):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tests.simulation import changes, faults, program_faults
+from tests.simulation.deletions import Deleting
 from tests.simulation.faults import crash, hold_news, hold_reports, kill_data_plane, starve, wipe
 from tests.simulation.groups import Grouping
 from tests.simulation.moments import Ambush, Blow, Moment, Role
@@ -236,6 +237,13 @@ def _transactions(random):
     return _with_programs(random, mix, (*writers, Consuming), **shape)
 
 
+def _deletions(random):
+    """Retention is on, so that readers may find the start risen, but it is never due."""
+    shape = {"retention": ("retention.ms", "7d")}
+    mix = _draw_faults(random, _AT_REPLICATION)
+    return replace(mix, workloads=(*mix.workloads, Deleting), shape=shape)
+
+
 def _moves(random):
     """An operator's requests fall among the faults of any other mix, on a cluster with room."""
     mix = random.choice((GENERAL["replication"], _groups, _compaction, _transactions))(random)
@@ -257,6 +265,7 @@ GENERAL = {
     "groups": _groups,
     "compaction": _compaction,
     "transactions": _transactions,
+    "deletions": _deletions,
     "moves": _moves,
 }
 

@@ -26,6 +26,7 @@ QUICK = {
     "groups": (3, ["records handled in groups", "members that lost their partitions"]),
     "compaction": (4, ["offsets compacted away", "tombstones removed"]),
     "transactions": (3, ["transactions aborted", "records through the pipeline"]),
+    "deletions": (3, ["deletions confirmed"]),
     "moves": (3, ["plans done", "plans cancelled", "nodes removed", "takeovers during a plan"]),
 }
 """By mix: the fewest seeds to run, and what must have happened before it may stop."""
