@@ -18,9 +18,12 @@ from functools import partial
 from mq.kafka.broker import Broker
 from mq.kafka.connection import Connection
 from mq.kafka.produce_codes import produce_code_of
+from mq.kafka.tasks import gather, spawn
+from mq.kafka.transactions import reenrol
 from mq.protocol import produce
 from mq.protocol.errors import (
     Error,
+    NotEnrolled,
     NotLeader,
     OutOfSequence,
     Unavailable,
@@ -130,7 +133,9 @@ class Feeder:
             entry.settle(entry, result, start)
         self._queue.extendleft(reversed(again))
         self._fail_queued(returned)
-        if len(again) == len(entries):
+        if unenrolled := [e for e, error in waiting.values() if isinstance(error, NotEnrolled)]:
+            spawn(self._enrol(unenrolled))
+        elif len(again) == len(entries):
             self._broker.timers.after(_PAUSE_SECONDS, self._send)
         else:
             self._send()
@@ -143,7 +148,18 @@ class Feeder:
                 return self._broker.shard_leading(entry.partition) == self._shard
             except Error:
                 return False
-        return isinstance(error, Unavailable)
+        return isinstance(error, Unavailable | NotEnrolled)
+
+    async def _enrol(self, entries: list[Entry]) -> None:
+        """A new leader knows no enrolments, and Kafka's clients never repeat theirs."""
+        results = await gather([self._enrol_one(entry) for entry in entries])
+        outcomes = zip(entries, results, strict=True)
+        self._fail_queued({e.partition: error for e, error in outcomes if isinstance(error, Error)})
+        self._broker.timers.after(_PAUSE_SECONDS, self._send)
+
+    async def _enrol_one(self, entry: Entry) -> None:
+        producer = entry.transactional_id, entry.header.producer_id, entry.header.producer_epoch
+        await reenrol(self._broker, self._connection, *producer, entry.partition)
 
     def _fail_queued(self, errors: dict[PartitionId, Error]) -> None:
         if errors:

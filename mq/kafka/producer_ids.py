@@ -13,6 +13,7 @@ from mq.kafka.broker import Broker
 from mq.kafka.call import Call
 from mq.kafka.codes import NO_THROTTLE, coordinator_code_of
 from mq.kafka.control import control
+from mq.kafka.transactions import init_transactional
 from mq.protocol.errors import Error
 from mq.protocol.principals import draw_producer_id
 
@@ -26,7 +27,7 @@ async def _init(
 ) -> InitProducerIdResponse:
     """A producer that asks for its next epoch gets a new id instead, as in Kafka (KIP-360)."""
     if request.transactional_id is not None:
-        return _response(ErrorCode.unsupported_version, -1, -1)
+        return await init_transactional(broker, call, request)
     rights = broker.rights(call)
     if rights.limited:
         rights.require_some_topic("write")
