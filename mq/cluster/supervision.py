@@ -40,6 +40,21 @@ class RingPair(Struct, frozen=True):
     requests: RingFiles
     replies: RingFiles
 
+    @property
+    def fds(self) -> tuple[int, ...]:
+        return (*self.requests.fds, *self.replies.fds)
+
+
+class LendingPair(RingPair, frozen=True):
+    """The rings between the Kafka listener and a shard."""
+
+    loans_fd: int
+    """This process's end of the socket pair over which the shard lends its files."""
+
+    @property
+    def fds(self) -> tuple[int, ...]:
+        return (*super().fds, self.loans_fd)
+
 
 class RouterSpec(ChildSpec, frozen=True):
     rings: tuple[RingPair, ...]
@@ -56,7 +71,7 @@ class TlsFiles(Struct, frozen=True):
 
 
 class KafkaSpec(ChildSpec, frozen=True):
-    rings: tuple[RingPair, ...]
+    rings: tuple[LendingPair, ...]
     """One pair for each shard."""
 
     loop_cpus: frozenset[int]
@@ -67,7 +82,7 @@ class ShardSpec(ChildSpec, frozen=True):
     number: int
     loop_cpus: frozenset[int]
     rings: RingPair
-    kafka_rings: RingPair | None
+    kafka_rings: LendingPair | None
     hot_tail_bytes: int
     """This shard's share of the page cache that the node keeps for recent records."""
 

@@ -5,12 +5,14 @@ from mq.kafka import (
     delete_records,
     find_coordinator,
     groups,
+    list_offsets,
     producer_ids,
     topics,
     transactions,
 )
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
+from mq.kafka.fetch import Fetches
 from mq.kafka.metadata import Metadata
 from mq.kafka.produce import Produce
 
@@ -18,6 +20,8 @@ from mq.kafka.produce import Produce
 def table(broker: Broker) -> tuple[Api, ...]:
     return (
         Metadata(broker).api(),
+        Fetches(broker).api(),
+        *list_offsets.apis(broker),
         Produce(broker).api(),
         producer_ids.api(broker),
         find_coordinator.api(broker),

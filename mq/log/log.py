@@ -457,6 +457,7 @@ class Log:
                 self.fail(error)
                 return
             if self._dead is None:
+                self.lent_below = min(self.lent_below, offset)
                 self._adopt(contents)
                 done()
 

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import socket
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from itertools import zip_longest
@@ -14,6 +15,7 @@ from mq.cluster.supervision import (
     ExporterSpec,
     FromChild,
     KafkaSpec,
+    LendingPair,
     RingPair,
     RouterSpec,
     ShardSpec,
@@ -96,10 +98,11 @@ class Launcher:
         """The fronts are the router and any Kafka listener. The rings vanish with them all."""
         with ExitStack() as own_copies:
             pairs = tuple(_create_pair(own_copies) for _ in self._cores.shards)
-            for_kafka = tuple(_create_pair(own_copies) for _ in pairs if self._listeners.kafka)
+            ends = [_create_lending_ends(own_copies) for _ in pairs if self._listeners.kafka]
+            for_shards, for_kafka = zip(*ends, strict=True) if ends else ((), ())
             shards = [
                 self._shard(number, pair, kafka_pair, receive)
-                for number, (pair, kafka_pair) in enumerate(zip_longest(pairs, for_kafka))
+                for number, (pair, kafka_pair) in enumerate(zip_longest(pairs, for_shards))
             ]
             fronts = [self._router(pairs, receive)]
             if for_kafka:
@@ -148,7 +151,7 @@ class Launcher:
         )
         return self._spawn(child, "mq.router", spec, pairs, self._cores.router.helpers)
 
-    def _kafka(self, pairs: tuple[RingPair, ...], receive: Receive) -> Child:
+    def _kafka(self, pairs: tuple[LendingPair, ...], receive: Receive) -> Child:
         child = Child("the Kafka listener", self.loop, self.clock, receive, started_at_revision=1)
         assert self._listeners.kafka
         assert self._cores.kafka
@@ -167,7 +170,7 @@ class Launcher:
         return self._spawn(child, "mq.kafka", spec, pairs, self._cores.kafka.helpers)
 
     def _shard(
-        self, number: int, pair: RingPair, kafka_pair: RingPair | None, receive: Receive
+        self, number: int, pair: RingPair, kafka_pair: LendingPair | None, receive: Receive
     ) -> Child:
         child = Child(f"shard {number}", self.loop, self.clock, receive, started_at_revision=1)
         spec = ShardSpec(
@@ -193,7 +196,7 @@ class Launcher:
     def _spawn(
         self, child: Child, module: str, spec: ChildSpec, pairs: Iterable[RingPair], cpus: Cpus
     ) -> Child:
-        ring_fds = [fd for pair in pairs for fd in pair.requests.fds + pair.replies.fds]
+        ring_fds = [fd for pair in pairs for fd in pair.fds]
         child.spawn(module, spec, self._folder.path, [self._folder.lock_fd, *ring_fds], cpus)
         self._children.append(child)
         return child
@@ -211,6 +214,12 @@ def _tls_files(config: NodeConfig) -> TlsFiles | None:
     if not (cert_file := _absolute(config.kafka_cert_file)):
         return None
     return TlsFiles(cert_file, _absolute(config.kafka_key_file), _absolute(config.kafka_ca_file))
+
+
+def _create_lending_ends(cleanup: ExitStack) -> tuple[LendingPair, ...]:
+    rings = _create_pair(cleanup)
+    ends = map(cleanup.enter_context, socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+    return tuple(LendingPair(rings.requests, rings.replies, end.fileno()) for end in ends)
 
 
 def _absolute(path: Path | None) -> str | None:

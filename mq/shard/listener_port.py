@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import count
 
 from mq.cluster.envelope import Envelope
-from mq.cluster.supervision import RingPair
+from mq.cluster.supervision import LendingPair
 from mq.log import Read
 from mq.protocol.lending import LOAN, MAX_LENT_FILES
 from mq.protocol.wire import Kind, decode_header
@@ -65,11 +65,9 @@ class Loans:
 
 
 class ListenerPort(RouterPort):
-    def __init__(
-        self, loop: Loop, rings: RingPair, loans_fd: int, ports: Ports, host: ReplicaHost
-    ) -> None:
+    def __init__(self, loop: Loop, rings: LendingPair, ports: Ports, host: ReplicaHost) -> None:
         super().__init__(loop, rings, ports, host)
-        self._loans = Loans(loans_fd)
+        self._loans = Loans(rings.loans_fd)
         loop.every(TICK_SECONDS, self._loans.take_back)
 
     def _serve(self, request: Envelope) -> None:

@@ -19,6 +19,7 @@ from mq.replica.effects import (
 from mq.replica.host import TICK_SECONDS, ReplicaHost
 from mq.shard.answers import answer_follower
 from mq.shard.door import Door
+from mq.shard.listener_port import ListenerPort
 from mq.shard.peers import Peers
 from mq.shard.ports import Ports
 from mq.shard.router_port import RouterPort
@@ -44,7 +45,7 @@ class Shard:
         self._ports = Ports(workers)
         RouterPort(loop, spec.rings, self._ports, host)
         if spec.kafka_rings:
-            RouterPort(loop, spec.kafka_rings, self._ports, host)
+            ListenerPort(loop, spec.kafka_rings, self._ports, host)
         self._door = Door(loop, spec.shm_limit_bytes, self._ports, host)
         self._peers = Peers(loop, spec.listener_fd, host, read_cluster_key(spec.key_file))
         self._supervisor = SupervisorLink(loop, spec, self._update)

@@ -1,0 +1,155 @@
+"""Fetch requests and responses, versions 4 to 11. Records are never copied out of their files."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+from mq.kafka.call import FileRange
+from mq.protocol.errors import InvalidRequest
+from mq.protocol.lending import Marks
+from mq.protocol.limits import MAX_TOPIC_NAME_LENGTH
+from mq.protocol.wire import take, unpack
+
+VERSIONS = range(4, 12)
+
+NO_EPOCH = -1
+NO_MARKS = Marks(-1, -1, -1)
+
+NO_SESSION = 0
+NEW_SESSION_EPOCH = 0
+NO_SESSION_EPOCH = -1
+
+_INT16 = struct.Struct(">h")
+_INT32 = struct.Struct(">i")
+_OPENING = struct.Struct(">4xiiib")  # The replica id is skipped: followers do not come this way.
+_SESSION = struct.Struct(">ii")
+_ASKED_4, _ASKED_5, _ASKED_9 = map(struct.Struct, (">iqi", ">iq8xi", ">iiq8xi"))
+
+_OUTCOME = struct.Struct(">hi")
+_FOUND = struct.Struct(">ihqq")
+_START_OFFSET = struct.Struct(">q")
+_NONE_ABORTED = _INT32.pack(0)
+"""The shard takes aborted records out, so a client has none to skip."""
+
+_NO_PREFERRED_REPLICA = _INT32.pack(-1)
+_MOST_JOINED_BYTES = 32 << 10
+
+Records = bytes | FileRange
+
+
+class Asked(NamedTuple):
+    leader_epoch: int
+    offset: int
+    max_bytes: int
+
+
+class FetchRequest(NamedTuple):
+    max_wait_ms: int
+    min_bytes: int
+    max_bytes: int
+    committed: bool
+    session_id: int
+    session_epoch: int
+    partitions: dict[tuple[str, int], Asked]
+    forgotten: list[tuple[str, int]]
+
+
+class Found(NamedTuple):
+    topic: str
+    number: int
+    code: int
+    marks: Marks
+    records: Sequence[Records]
+
+
+class _Reader:
+    def __init__(self, body: memoryview) -> None:
+        self._body = body
+        self._position = 0
+
+    def fields(self, layout: struct.Struct) -> tuple[int, ...]:
+        fields = unpack(layout, self._body, self._position)
+        self._position += layout.size
+        return fields
+
+    def topics(self, row: struct.Struct) -> Iterable[tuple[str, Iterable[tuple[int, ...]]]]:
+        for _ in range(self._count()):
+            (size,) = self.fields(_INT16)
+            if not 0 <= size <= MAX_TOPIC_NAME_LENGTH:
+                raise InvalidRequest(f"A fetch has a topic name of {size} bytes.")
+            try:
+                name = str(self._take(size), "utf-8")
+            except UnicodeDecodeError:
+                raise InvalidRequest("A fetch has a topic name that is not UTF-8.") from None
+            yield name, row.iter_unpack(self._take(self._count() * row.size))
+
+    def _count(self) -> int:
+        (count,) = self.fields(_INT32)
+        if count < 0:
+            raise InvalidRequest(f"A fetch has a list of {count} entries.")
+        return count
+
+    def _take(self, size: int) -> memoryview:
+        self._position += size
+        return take(self._body, self._position - size, size)
+
+
+def decode_request(body: memoryview, version: int) -> FetchRequest:
+    """The rack that ends version 11 is not read: only leaders serve."""
+    reader = _Reader(body)
+    max_wait_ms, min_bytes, max_bytes, isolation = reader.fields(_OPENING)
+    if isolation not in (0, 1):
+        raise InvalidRequest(f"A fetch has an isolation level of 0 or 1, not {isolation}.")
+    session_id, epoch = reader.fields(_SESSION) if version >= 7 else (NO_SESSION, NO_SESSION_EPOCH)
+    if version >= 9:
+        partitions = {
+            (name, number): Asked(leader_epoch, offset, limit)
+            for name, rows in reader.topics(_ASKED_9)
+            for number, leader_epoch, offset, limit in rows
+        }
+    else:
+        partitions = {
+            (name, number): Asked(NO_EPOCH, offset, limit)
+            for name, rows in reader.topics(_ASKED_5 if version >= 5 else _ASKED_4)
+            for number, offset, limit in rows
+        }
+    listed = reader.topics(_INT32) if version >= 7 else ()
+    forgotten = [(name, number) for name, rows in listed for (number,) in rows]
+    return FetchRequest(
+        max_wait_ms, min_bytes, max_bytes, bool(isolation), session_id, epoch, partitions, forgotten
+    )
+
+
+def encode_response(
+    version: int, session_id: int, partitions: Iterable[Found], code: int = 0
+) -> list[bytearray | Records]:
+    """The parts of a response. Neighbours of one topic share its entry."""
+    topics = [(name, list(found)) for name, found in groupby(partitions, attrgetter("topic"))]
+    parts: list[bytearray | Records] = []
+    out = bytearray(_INT32.pack(0))  # No throttle time.
+    if version >= 7:
+        out += _OUTCOME.pack(code, session_id)
+    out += _INT32.pack(len(topics))
+    before_records = _NONE_ABORTED + (_NO_PREFERRED_REPLICA if version >= 11 else b"")
+    for name, found in topics:
+        encoded = name.encode()
+        out += _INT16.pack(len(encoded)) + encoded + _INT32.pack(len(found))
+        for _, number, error, marks, records in found:
+            out += _FOUND.pack(number, error, marks.high_watermark, marks.stable_offset)
+            if version >= 5:
+                out += _START_OFFSET.pack(marks.start_offset)
+            out += before_records
+            out += _INT32.pack(sum(map(size_of, records)))
+            for piece in records:
+                if isinstance(piece, bytes) and len(piece) <= _MOST_JOINED_BYTES:
+                    out += piece
+                else:
+                    parts += (out, piece) if out else (piece,)
+                    out = bytearray()
+    return [*parts, out] if out else parts
+
+
+def size_of(records: Records) -> int:
+    return len(records) if isinstance(records, bytes) else records.size
