@@ -331,7 +331,8 @@ class Fetcher:
             offset, epoch = notice.start_offset, None
             # "earliest" means whatever is left when the first records are read.
             count = 0 if stream.start == "earliest" and not stream.turn else offset - stream.offset
-            message = f"{subject} lost {count:,} records to retention before they were read."
+            cause = "retention or deletion"
+            message = f"{subject} lost {count:,} records to {cause} before they were read."
         else:
             offset, epoch = min(notice.end_offset, stream.offset), notice.epoch
             count = stream.offset - offset
