@@ -12,6 +12,8 @@ from mq.kafka.decoding import blanks
 from mq.protocol.classic import MAX_ASSIGNMENT_BYTES
 from tests.coordinator.groups.classic_clients import assignment, subscription
 from tests.kafka.raw import RawClient, coordinator_of
+from tests.kafka.test_transactions import Producer
+from tests.waiting import eventually
 
 VERSIONS = {
     "join_group": range(6),
@@ -49,6 +51,9 @@ class Member:
         self.member_id, self.generation = "", -1
 
     def ask(self, api, **values):
+        return self.client.ask(self.request(api, **values))
+
+    def request(self, api, **values):
         version = min(max(self.level, VERSIONS[api][0]), VERSIONS[api][-1])
         module = import_module(f"kio.schema.{api}.v{version}")
         own = {
@@ -58,16 +63,19 @@ class Member:
             "generation_id_or_member_epoch": self.generation,
         }
         schema = getattr(module, api.title().replace("_", "") + "Request")
-        return self.client.ask(build(schema, own | values))
+        return build(schema, own | values)
 
-    def join(self, **changes):
+    def joining(self, **changes):
         values = {
             "session_timeout": timedelta(minutes=5),
             "rebalance_timeout": timedelta(days=24),
             "protocol_type": "consumer",
             "protocols": [{"name": "range", "metadata": subscription(self.topic)}],
         }
-        joined = self.ask("join_group", **values | changes)
+        return self.request("join_group", **values | changes)
+
+    def join(self, **changes):
+        joined = self.client.ask(self.joining(**changes))
         self.member_id, self.generation = joined.member_id, joined.generation_id
         return self.join(**changes) if joined.error_code == ErrorCode.member_id_required else joined
 
@@ -173,6 +181,31 @@ def test_a_member_hears_each_reason_for_a_refusal(member):
     assert member.commit((0, 1), generation_id_or_member_epoch=0) == [ErrorCode.illegal_generation]
     replaced = member.ask("heartbeat", member_id="former", group_instance_id="a")
     assert replaced.error_code == ErrorCode.fenced_instance_id
+
+
+def test_a_client_that_hangs_up_while_it_waits_to_join_expires(kafka3, member):
+    member.join()
+    with RawClient(coordinator_of(kafka3)) as client:
+        other = Member(client, member.topic, level=3)
+        client.send(other.joining(group_id=member.group, session_timeout=timedelta(seconds=1)))
+        eventually(lambda: member.describe().group_state == "PreparingRebalance")
+    eventually(lambda: len(member.describe().members) == 1)
+
+
+def test_no_version_takes_an_offset_for_stable_that_a_transaction_may_change(member, topic):
+    member.commit((0, 1))
+    producer = Producer(member.client)
+    producer.init()
+    producer.add_group(member.group)
+    producer.bring(member.group, (topic, 4, ""))
+    assert member.fetch(0)[0].committed_offset == 1
+    stable = member.ask("offset_fetch", topics=None, require_stable=True)
+    assert stable.topics[0].partitions[0].error_code == ErrorCode.unstable_offset_commit
+    member.level = 5
+    assert member.fetch(1)[0].error_code == ErrorCode.none
+    assert member.fetch(0)[0].error_code == ErrorCode.coordinator_load_in_progress
+    producer.end()
+    assert eventually(lambda: max(member.fetch(0)[0].committed_offset, 0)) == 4
 
 
 def test_a_commit_fails_partition_by_partition(member):
