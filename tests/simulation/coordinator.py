@@ -84,6 +84,9 @@ class CoordinatorProcess(Process):
                     _reply(*effect.caller, effect.result)
                 case Ask():
                     self._ask(effect)
+                    weather, random = world.network.weather, world.random.random
+                    if weather.duplicated and random() < weather.duplicated:
+                        self.after(weather.longest_delay_seconds * random(), self._ask, effect)
                 case Log():
                     self.clock.note(self, "%s", effect.text)
                 case ActiveCoordinator():

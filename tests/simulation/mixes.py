@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tests.simulation import changes, faults, program_faults
+from tests.simulation.classic import Counting
 from tests.simulation.deletions import Deleting
 from tests.simulation.faults import crash, hold_news, hold_reports, kill_data_plane, starve, wipe
 from tests.simulation.groups import Grouping
@@ -166,6 +167,12 @@ _AT_TRANSACTIONS = {
         workloads=(Transacting,),
         **_BRISK | _WITH_LEDGER,
     ),
+    # A marker arrives again during a later transaction of the same epoch.
+    "late-markers": _aimed(
+        Ambush(Moment.ENDING, 0.3, (Blow(faults.echo, _LEADER, lasts_seconds=0.1),)),
+        workloads=(Counting,),
+        **_BRISK | _WITH_LEDGER,
+    ),
     # A worker's commit arrives after its partitions have gone to the other.
     "former-owners": _aimed(
         Ambush(Moment.ENDING, 0.3, (Blow(stall_program, _LEADER, lasts_seconds=2.5),)),
@@ -231,7 +238,13 @@ def _compaction(random):
 def _transactions(random):
     mix = _draw_faults(random, random.choice((_AT_REPLICATION, _AT_TRANSACTIONS)))
     writers = random.choice(
-        ((Transacting, Transacting), (Producing, Piping), (Producing, Piping, Transacting))
+        (
+            (Transacting, Transacting),
+            (Transacting, Counting),
+            (Producing, Piping),
+            (Producing, Piping, Transacting),
+            (Producing, Piping, Counting),
+        )
     )
     shape = _WITH_LEDGER | {"partitions": random.randint(2, 3)}
     return _with_programs(random, mix, (*writers, Consuming), **shape)

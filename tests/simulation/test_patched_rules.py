@@ -7,7 +7,7 @@ from mq.coordinator import isr as stored_isr
 from mq.coordinator.groups import pending, transactional
 from mq.coordinator.transactions import rules
 from mq.log import cleaning, producers
-from mq.replica import follower, isr
+from mq.replica import follower, isr, transactions
 from mq.replica.leader import Leader
 from tests.simulation.proofs import harm_done
 from tests.simulation.runs import run_seed
@@ -74,6 +74,10 @@ PATCHES = {
     "a late commit or abort leaves the next transaction alone": (
         "late-ends",
         (rules, "is_current", lambda entry, number: True),
+    ),
+    "a late marker leaves the next transaction of its epoch alone": (
+        "late-markers",
+        (transactions, "repeated_marker", lambda marker, state: None),
     ),
     "a former owner's transaction cannot commit offsets": (
         "former-owners",

@@ -154,10 +154,11 @@ def _ledger_entry(world, send):
 class Transacting(Workload):
     """A producer that commits, aborts, and sometimes outstays its timeout."""
 
-    def __init__(self, world):
+    def __init__(self, world, program=None):
         self._world = world
         self._transactions = []
-        self._job = Job(world, f"writer {len(world.jobs)}", partial(_Scribe, self._transactions))
+        make = partial(program or _Scribe, self._transactions)
+        self._job = Job(world, f"writer {len(world.jobs)}", make)
         self._finished_at = math.inf
         world.await_topic(TRANSACTIONS)
 
