@@ -3,8 +3,11 @@
 import itertools
 import ssl
 import subprocess
+import uuid
 from pathlib import Path
 from typing import NamedTuple
+
+from tests.kafka.raw import RawClient
 
 _NEW_KEY = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes")
 
@@ -49,3 +52,26 @@ class Authority:
             *("-addext", "basicConstraints=CA:FALSE", "-addext", "subjectAltName=IP:127.0.0.1"),
         )
         return Identity(self.cert, cert, key)
+
+
+class Holder:
+    """A new name with a certificate, on a cluster from the fixture `kafka_tls`."""
+
+    def __init__(self, cluster, authority):
+        self.name = f"holder-{uuid.uuid4().hex[:8]}"
+        self.identity = authority.issue(f"/O=mq/CN={self.name}")
+        self._cluster = cluster
+        self._rules = set()
+
+    def connect(self, address=None):
+        return RawClient(address or self._cluster.kafka_address(1), self.identity.context())
+
+    def set_rules(self, admin, *rules):
+        """Each is a right, a keyword of `add_acl` and its value."""
+        for change, changed in (
+            (admin.add_acl, set(rules) - self._rules),
+            (admin.remove_acl, self._rules - set(rules)),
+        ):
+            for right, keyword, pattern in changed:
+                change(self.name, right, **{keyword: pattern})
+        self._rules = set(rules)
