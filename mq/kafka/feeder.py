@@ -32,7 +32,7 @@ from mq.protocol.errors import (
 from mq.protocol.limits import MAX_REQUEST_ENTRIES
 from mq.protocol.metadata import PartitionId
 from mq.protocol.produce import NO_START, ProduceResult
-from mq.protocol.wire import Kind
+from mq.protocol.wire import Buffer, Kind
 from mq.records import BatchHeader
 
 PATIENCE_SECONDS = 30.0
@@ -91,7 +91,7 @@ class Feeder:
             entries.append(queue.popleft())
         sizes = [(entry.partition, len(entry.batch)) for entry in entries]
         table = produce.encode_table(first.wait_for_isr, sizes, resumes=resumes, tell_starts=True)
-        parts = [table, *[entry.batch for entry in entries]]
+        parts: list[Buffer] = [table, *[entry.batch for entry in entries]]
         self._broker.shards.send(
             self._connection, self._shard, Kind.PRODUCE, parts, partial(self._receive, entries)
         )
