@@ -34,6 +34,7 @@ def denied_requests(place):
         ROUTER: [stats.GetRouterStats()],
         SHARD: [
             control.ListOffsets((place,)),
+            control.DeleteRecords(((place, 0),)),
             control.Enrol(1, 1, 1, (place,)),
             stats.GetShardStats(),
             stats.MeasureBacklogs(((place, 0),)),

@@ -31,7 +31,15 @@ summaries = tuples_of(st.builds(formats.SegmentSummary, *[numbers] * 9, st.boole
 cleanings = st.builds(Cleaning, numbers, tuples_of(st.builds(Tombstones, *[numbers] * 3)))
 ending = tuples_of(st.builds(Transaction, *[numbers] * 3))
 checkpoints = st.builds(
-    formats.Checkpoint, summaries, numbers, epochs, producers, cleanings, ending, st.booleans()
+    formats.Checkpoint,
+    summaries,
+    numbers,
+    epochs,
+    producers,
+    cleanings,
+    ending,
+    numbers,
+    st.booleans(),
 )
 files = st.one_of(
     st.tuples(st.just(formats.CHECKPOINT), checkpoints),
