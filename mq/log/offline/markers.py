@@ -2,6 +2,9 @@
 
 Without its marker a transaction would run on into its producer's next one and share that one's
 fate. The segment's list of aborted transactions tells the outcome: one that it lacks committed.
+
+Where a Kafka producer's transactions share an epoch, only that list shows that one has ended. Two
+in a row that it lacks stay one, which commits.
 """
 
 from dataclasses import dataclass
@@ -31,6 +34,9 @@ class LostMarker(Struct, frozen=True):
 class _Open:
     epoch: int
     first_offset: int
+    last_offset: int
+    """Of its latest batch that is known."""
+
     holes_before: int
     """How many holes there were when it was last known to be open."""
 
@@ -65,36 +71,59 @@ class Markers:
         """Take in the producer state that was saved at this point."""
         starts = {id: at for id, s in states.items() if (at := s.transaction_start) is not None}
         for id, transaction in list(self._open.items()):
+            if id in starts:
+                self._split(id, starts[id])
             if id not in starts or starts[id] > transaction.first_offset:
                 self._ended_unseen(id)
-        self._open = {id: _Open(states[id].epoch, starts[id], len(self._holes)) for id in starts}
+        holes = len(self._holes)
+        self._open = {id: _Open(states[id].epoch, at, at, holes) for id, at in starts.items()}
 
     def hole(self, offsets: range) -> None:
         self._holes.append(_Hole(offsets, self._aborts_in(offsets)))
+        for each in (self._holes[-1].aborts or {}).values():
+            self._split(each.producer_id, each.first_offset)
         self.harmed.update({(id, each.first_offset): None for id, each in self._open.items()})
 
     def batch(self, header: BatchHeader) -> None:
         if not (header.transactional or header.control):
             return
         id = header.producer_id
-        if id in self._open and not self._belongs_to(self._open[id], header):
+        offsets = range(header.base_offset, header.next_offset)
+        aborts = self._aborts_in(offsets) if header.aborts and self._holes else None
+        for each in (aborts or {}).values():
+            self._split(id, each.first_offset)
+        if id in self._open and not self._belongs_to(id, header, aborts):
             self._ended_unseen(id)
         if header.control:
             self._open.pop(id, None)
         else:
-            begun = _Open(header.producer_epoch, header.base_offset, 0)
-            self._open.setdefault(id, begun).holes_before = len(self._holes)
+            begun = _Open(header.producer_epoch, header.base_offset, 0, 0)
+            transaction = self._open.setdefault(id, begun)
+            transaction.last_offset, transaction.holes_before = header.base_offset, len(self._holes)
 
-    def _belongs_to(self, transaction: _Open, header: BatchHeader) -> bool:
-        """Each transaction has an epoch of its own, and its marker carries a later one."""
-        if header.producer_epoch <= transaction.epoch + header.control:
-            return True
-        if not header.aborts:
+    def _belongs_to(
+        self, id: int, header: BatchHeader, aborts: dict[int, Transaction] | None
+    ) -> bool:
+        """`aborts` are those of an abort marker. A marker may carry a later epoch."""
+        transaction = self._open[id]
+        if _own_aborts(id, transaction, self._holes[transaction.holes_before :]):
             return False
-        aborts = self._aborts_in(range(header.base_offset, header.next_offset))
-        return aborts is None or any(
-            each.first_offset <= transaction.first_offset for each in aborts.values()
-        )
+        if aborts is not None:
+            return any(each.first_offset <= transaction.first_offset for each in aborts.values())
+        return header.aborts or header.producer_epoch <= transaction.epoch + header.control
+
+    def _split(self, id: int, first_offset: int) -> None:
+        """A transaction is known to begin here. If one seems to run across that, it was two."""
+        seeming = self._open.get(id)
+        if seeming and seeming.first_offset < first_offset <= seeming.last_offset:
+            between = range(seeming.first_offset, first_offset)
+            holes = [
+                _Hole(range(hole.offsets.start, min(hole.offsets.stop, first_offset)), hole.aborts)
+                for hole in self._holes
+                if hole.offsets.start in between
+            ]
+            self._note_lost(id, seeming, holes)
+            seeming.first_offset = first_offset
 
     def _aborts_in(self, offsets: range) -> dict[int, Transaction] | None:
         if self._aborted is None or offsets.stop > self._saved_offset:
@@ -104,13 +133,11 @@ class Markers:
 
     def _ended_unseen(self, id: int) -> None:
         transaction = self._open.pop(id)
-        holes = self._holes[transaction.holes_before :]
-        aborts = {at: each for hole in holes for at, each in (hole.aborts or {}).items()}
-        own = [
-            at
-            for at, each in aborts.items()
-            if each.producer_id == id and each.first_offset <= transaction.first_offset
-        ]
+        self._note_lost(id, transaction, self._holes[transaction.holes_before :])
+
+    def _note_lost(self, id: int, transaction: _Open, holes: list[_Hole]) -> None:
+        aborts = {at for hole in holes for at in hole.aborts or ()}
+        own = _own_aborts(id, transaction, holes)
         # The latest offset, so that a follower that stopped short of the true one gets it too.
         free = (
             at
@@ -124,3 +151,13 @@ class Markers:
             self.lost[offset] = LostMarker(
                 offset, id, transaction.epoch, transaction.first_offset, commit, is_certain
             )
+
+
+def _own_aborts(id: int, transaction: _Open, holes: list[_Hole]) -> list[int]:
+    """The offset of its marker, if that was in one of the holes and aborted it."""
+    return [
+        at
+        for hole in holes
+        for at, each in (hole.aborts or {}).items()
+        if each.producer_id == id and each.first_offset <= transaction.first_offset
+    ]

@@ -109,7 +109,8 @@ class Sweep:
         if header.base_offset > self._offset and self._is_contradicted(header, position):
             self._doubtful = position + header.size
             return "two batches claim the same offsets"
-        return Sound(position, header, batch)
+        # Only the whole of a marker tells whether it aborts.
+        return Sound(position, read_header(batch) if header.control else header, batch)
 
     def _header_at(self, position: int) -> BatchHeader | str:
         if not (data := self._read(position, HEADER_BYTES)):

@@ -3,6 +3,7 @@
 import copy
 import errno
 import itertools
+from itertools import product
 from random import Random
 
 import pytest
@@ -233,6 +234,23 @@ def test_a_damaged_marker_is_written_again_with_its_outcome(first_commits, offse
     (lost,) = repair(rig).lost_markers
     assert (lost.offset, lost.producer_id, lost.is_certain) == (offset, 9, True)
     assert committed(rig) == [b"first" if first_commits else b"second"]
+
+
+@pytest.mark.parametrize("harmed", [[1], [3], [1, 3], [1, 2], [1, 3, 5]])
+def test_transactions_that_share_an_epoch_keep_their_outcomes(harmed):
+    for outcomes in product([True, False], repeat=3):
+        rig = Rig()
+        rig.open()
+        for round, commit in enumerate(outcomes):
+            rig.append(b"%d" % (2 * round), **in_transaction(9, 0, round))
+            rig.append_batch(marker(9, 0, commit=commit, round=round))
+        rig.log.high_watermark = 6
+        rig.stop()
+        for offset in reversed(harmed):
+            harm(rig, offset)
+        repair(rig)
+        kept = [2 * round for round, commit in enumerate(outcomes) if commit]
+        assert committed(rig) == [b"%d" % at for at in kept if at not in harmed], outcomes
 
 
 def test_a_transaction_whose_outcome_is_lost_too_is_aborted_and_reported():
