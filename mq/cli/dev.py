@@ -5,13 +5,13 @@ import signal
 import threading
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from mq.cli.output import command, counted, say
 from mq.cli.welcome import suggest_first_steps
-from mq.node.config import KAFKA_PORT, NodeConfig
+from mq.node.config import KAFKA_PORT, SETTINGS, NodeConfig
 from mq.node.config_sources import flag_of
 from mq.node.folder import STORE_FILE
 from mq.protocol.errors import Error, InvalidConfig, Unavailable
@@ -19,6 +19,10 @@ from mq.testing.local import LocalCluster, Settings
 from mq.transport.address import DEFAULT_PORT, Address
 
 app = typer.Typer()
+
+
+def _as_for_serve(setting: str) -> Any:
+    return typer.Option(metavar="FILE", help=f"{SETTINGS[setting].meaning}.")
 
 
 @app.command()
@@ -43,16 +47,25 @@ def dev(
             metavar="HOST:PORT", help="Accept Kafka clients here on node 1; the other ports follow."
         ),
     ] = None,
+    kafka_ca_file: Annotated[Path | None, _as_for_serve("kafka_ca_file")] = None,
+    kafka_cert_file: Annotated[Path | None, _as_for_serve("kafka_cert_file")] = None,
+    kafka_key_file: Annotated[Path | None, _as_for_serve("kafka_key_file")] = None,
 ) -> None:
     """Run a cluster on this machine until Ctrl-C. It needs no etcd."""
-    keyed = {"key_file": key_file.absolute()} if key_file else {}
+    files = {
+        "key_file": key_file,
+        "kafka_ca_file": kafka_ca_file,
+        "kafka_cert_file": kafka_cert_file,
+        "kafka_key_file": kafka_key_file,
+    }
+    keyed: dict[str, Any] = {name: file.absolute() for name, file in files.items() if file}
     addresses = [Address("127.0.0.1", port + index) for index in range(nodes)]
     settings: dict[int, dict[str, object]] = {
         node_id: {"listen": str(address), "shards": shards, "log_level": "warning", **keyed}
         for node_id, address in enumerate(addresses, 1)
     }
     kafka = None if kafka_listen is None else _parse_kafka_listen(kafka_listen)
-    NodeConfig(key_file=key_file, kafka_listen=kafka)  # A mistake is told once, not by every node.
+    NodeConfig(**keyed, kafka_listen=kafka)  # A mistake is told once, not by every node.
     if kafka:
         for index, each in enumerate(settings.values()):
             each["kafka_listen"] = str(kafka._replace(port=kafka.port + index))

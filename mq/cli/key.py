@@ -104,6 +104,8 @@ def revoke(
     else:
         keys, rules = counted(len(principal.keys), "key"), counted(len(principal.rules), "rule")
         say(f"Revoked on every live node. {name} has {keys} and {rules} left.")
+        if public is None:
+            say(_certificate_advice(principal))
 
 
 @app.command("revoke-certificates")
@@ -129,8 +131,7 @@ def revoke_certificates(
     if as_json:
         show_json(principal)
     else:
-        start = _certificates_from(principal)
-        say(f"Revoked on every live node. {name} needs a certificate valid from {start} or later.")
+        say(f"Revoked on every live node. {_certificate_advice(principal)}")
 
 
 @app.command("list")
@@ -177,6 +178,11 @@ def _certificates_from(principal: Principal) -> str | None:
     if (before_ms := principal.certificates_revoked_before) is None:
         return None
     return f"{datetime.fromtimestamp(-(-before_ms // 1000), UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _certificate_advice(principal: Principal) -> str:
+    start = _certificates_from(principal)
+    return f"A certificate for {principal.name} now has to start at {start} or later."
 
 
 def _show_key(key: Key, as_json: bool) -> None:

@@ -115,6 +115,11 @@ def _read_fields(path: Path) -> dict[str, object]:
         raise InvalidConfig(f"Cannot read the key file {path}: {error.strerror}.") from None
     if len(content) > _MAX_FILE_BYTES:
         raise _not_a_key(path, "it is too large")
+    if b"-----BEGIN " in content:
+        raise InvalidConfig(
+            f"{path} is not a key file but a PEM file, which only Kafka clients use. A certificate "
+            "is admitted by `mq acl add`, and shut out by `mq key revoke-certificates`."
+        )
     try:
         fields = tomllib.loads(content.decode("utf-8-sig"))
     except (ValueError, RecursionError):
