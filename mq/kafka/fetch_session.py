@@ -25,7 +25,7 @@ from mq.kafka.fetch_codec import (
     size_of,
 )
 from mq.kafka.leading import Led
-from mq.protocol.errors import Error, InvalidRequest
+from mq.protocol.errors import Error, InvalidRequest, NotLeader
 from mq.protocol.fetch import MAX_POSITIONS
 from mq.protocol.lending import Borrow, Marks, Wanted
 from mq.protocol.metadata import PartitionId
@@ -146,7 +146,8 @@ class FetchSession:
 
     def fail(self, place: Place, error: Error) -> None:
         self._take_out(place)
-        place.error = error
+        # The Java consumer gives up on most codes that say to try again.
+        place.error = NotLeader(str(error)) if error.retriable else error
         self.news[place] = self._unsettled[place] = None
 
     def finish(self, request: FetchRequest) -> list[Found]:

@@ -41,7 +41,8 @@ class Read:
 
         Batches in the hot tail were checked as they were written, and are not read. Any others
         are read and checked, which also brings them into memory. They stay in the buffer unless
-        `may_lend`, and if they had to be changed.
+        `may_lend`, and if empty or aborted ones had to be taken out. A marker may then be added,
+        for which the buffer needs 17 bytes beyond `size`.
         """
 
     def close(self) -> None: ...

@@ -8,9 +8,8 @@ from libc.stdint cimport int64_t
 
 from mq.log.index cimport Range
 from mq.log.lease cimport Lease
-from mq.records cimport layout
-from mq.records.batch cimport BatchHeader, seal, verified_header_at, whole_header_at
-from mq.records.memory cimport Borrowed, borrow, borrow_writable
+from mq.records.batch cimport BatchHeader, verified_header_at
+from mq.records.memory cimport Borrowed, borrow
 
 from collections import namedtuple
 from contextlib import suppress
@@ -22,7 +21,7 @@ from mq.log.errors import WouldBlock
 from mq.log.index import INTERVAL_BYTES
 from mq.log.segment import follows
 from mq.protocol.errors import CorruptRecord
-from mq.records import HEADER_BYTES, headers, hollow, read_header
+from mq.records import HEADER_BYTES, build_marker, headers, hollow, read_header, stamp
 
 Filled = namedtuple("Filled", "length next_offset")
 Located = namedtuple("Located", "length next_offset descriptor position")
@@ -87,9 +86,10 @@ cdef class Read:
                 filled = self._measure(wait)
         if filled is None or (indexes and AbortedBatches(indexes, self.offset, filled.next_offset)):
             filled = self._fill(buffer, wait)
-            if self.lease.has_gaps and _unmark_emptied(borrow_writable(buffer[: filled.length])):
-                may_lend = False
-        if may_lend and 0 < filled.length == self.served_end - self.served_start:
+            found = headers(buffer[: filled.length]) if indexes or self.lease.has_gaps else []
+            if not all([header.count for header in found]):
+                return Located(_drop_empty(buffer, found), filled.next_offset, None, 0)
+        if may_lend and filled.length:
             return Located(*filled, self.lease.open().lend(), self.served_start)
         return Located(*filled, None, 0)
 
@@ -194,22 +194,27 @@ cdef class Read:
         return Filled(length, offset) if length else None
 
 
-cdef bint _unmark_emptied(Borrowed batches) except -1:
-    """Turn the markers that compaction has emptied into plain empty batches. True if any were.
+cdef _drop_empty(buffer, list found):
+    """Take out the batches without records, in place. Return the length that is left.
 
-    aiokafka and kafka-python fail on a control batch without a record.
+    aiokafka and kafka-python fail on an emptied marker, and librdkafka on its tenth response that
+    has only empty batches. So a marker stands for one at the end, to move the reader past it.
     """
-    cdef Py_ssize_t position = 0
-    cdef bint found = False
-    cdef BatchHeader header
-    while position < batches.size:
-        header = whole_header_at(batches.start + position, batches.size - position)
-        if header.attributes & layout.CONTROL and not header.count:
-            layout.put16(batches.start + position + layout.AT_ATTRIBUTES, 0)
-            seal(batches.start + position, header.size)
-            found = True
-        position += header.size
-    return found
+    read = written = 0
+    for header in found:
+        if header.count:
+            buffer[written : written + header.size] = buffer[read : read + header.size]
+            written += header.size
+        read += header.size
+    last = found[-1]
+    if last.count:
+        return written
+    marker = build_marker(
+        last.producer_id, last.producer_epoch, commit=False, coordinator_epoch=0, timestamp=0
+    )
+    stamp(marker, last.next_offset - 1, last.leader_epoch)
+    buffer[written : written + len(marker)] = marker
+    return written + len(marker)
 
 
 cdef _hide_aborted(batches, aborted):

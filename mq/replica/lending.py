@@ -15,7 +15,8 @@ _LEAST_LENT_BYTES = 32 << 10
 """Less is copied, which takes fewer system calls."""
 
 _ENTRY_BYTES = 80
-"""The most that one entry of a `Lent` takes, without the text of a failure."""
+"""The most that one entry of a `Lent` takes, without the text of a failure. That of a partition's
+marks takes so much less that it leaves room for the marker which a read may add."""
 
 
 class Lender(Protocol):
@@ -74,7 +75,10 @@ class LendingAnswer(Answer):
     def fill(self, buffer: memoryview, *, wait: bool) -> int:
         """As for any answer. Its last step sends the descriptors, so the reply must follow."""
         length = self._fill(buffer, wait, self._lender.room)
-        return self._fill(buffer, wait, room=0) if length is None else length
+        if length is None:
+            length = self._fill(buffer, wait, room=0)
+        assert length is not None
+        return length
 
     def _fill(self, buffer: memoryview, wait: bool, room: int) -> int | None:
         """`None` if other answers have taken the lender's room meanwhile."""
@@ -87,7 +91,7 @@ class LendingAnswer(Answer):
             read, partition = served.read, served.position.partition
             may_lend = len(lent) < room and read.size >= _LEAST_LENT_BYTES
             try:
-                where = read.locate(buffer[length : length + read.size], wait, may_lend)
+                where = read.locate(buffer[length:], wait, may_lend)
             except READ_ERRORS as error:
                 failures.append((partition, served.fail(error)))
                 continue

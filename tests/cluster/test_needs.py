@@ -131,7 +131,7 @@ def test_every_type_of_request_has_a_need_and_a_case():
     cases = [request for _, request, _ in ANSWERED_WITH_NOTHING]
     cases += [each for listed in denied_requests(PartitionId(1, 0)).values() for each in listed]
     assert types == set(NEEDS) == set(map(type, cases))
-    assert set(Kind) == {Kind.ERROR, Kind.CONTROL, Kind.PRODUCE, Kind.FETCH, Kind.JOURNAL}
+    assert set(Kind.__members__) == {"ERROR", "CONTROL", "PRODUCE", "FETCH", "JOURNAL", "BORROW"}
 
 
 @pytest.mark.parametrize("topic_exists", [True, False])
@@ -157,6 +157,11 @@ def test_a_fetch_is_denied(nobody, place):
     body = fetch.encode_request(fetch.Fetch(0, 1000, [fetch.Position(place, 1, 0, None)]))
     ((_, notice),) = fetch.decode_reply(nobody.ask(Kind.FETCH, SHARD, body))
     assert isinstance(notice.failure.error(), mq.Unauthorized)
+
+
+def test_no_key_borrows_files_as_the_kafka_listener_does(secured):
+    with User(secured, admin={"cluster": True}).wire() as wire:
+        assert isinstance(wire.ask(Kind.BORROW, SHARD, b""), mq.InvalidRequest)
 
 
 def test_not_even_an_administrator_sends_what_the_coordinator_does(secured, place):

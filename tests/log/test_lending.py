@@ -1,0 +1,99 @@
+"""Reads that say where their batches lie, and what becomes of a file that is lent."""
+
+import os
+import random
+import socket
+from contextlib import closing
+
+import pytest
+
+from mq.log import LogDamaged, WouldBlock
+from tests.log.rig import ID, Rig
+
+LARGE_SEGMENTS = {"segment_bytes": 1 << 30}
+
+
+@pytest.fixture
+def real(tmp_path):
+    rig = Rig(tmp_path)
+    rig.open(**LARGE_SEGMENTS)
+    yield rig
+    rig.storage.close()
+    rig.workers.close()
+
+
+def locate(rig, offset, below=None, max_bytes=1 << 20, wait=True):
+    """The bytes that the listener would send, and the next offset."""
+    with closing(rig.log.plan_read(offset, below or rig.log.end_offset, max_bytes)) as read:
+        found = read.locate(bytearray(read.size), wait, True)
+        if not found.length:
+            return b"", found.next_offset
+        return os.pread(found.descriptor, found.length, found.position), found.next_offset
+
+
+def spoil(rig, position):
+    with next(rig.folder.glob("*.log")).open("r+b") as file:
+        file.seek(position)
+        file.write(b"?")
+
+
+def test_a_located_range_holds_what_a_read_gives_and_nothing_at_or_above_its_bound(real):
+    rng = random.Random(1)
+    for _ in range(300):
+        real.append(*[bytes(rng.choice((10, 3000, 20_000)))] * rng.randint(1, 3))
+    end = real.log.end_offset
+    for _ in range(1000):
+        offset = rng.randrange(end)
+        below = min(offset + rng.choice((1, 3, 20, end)), end)
+        max_bytes = rng.choice((1, 5000, 100_000))
+        assert locate(real, offset, below, max_bytes) == real.read(offset, below, max_bytes)
+
+
+def test_batches_that_come_from_the_disk_are_checked_and_never_on_the_loop(real):
+    real.fill(100)
+    sound, _ = real.read(0, 50)
+    real.restart()
+    spoil(real, len(sound) + 500)
+    with pytest.raises(WouldBlock):
+        locate(real, 0, wait=False)
+    assert locate(real, 0) == (sound, 50)
+    with pytest.raises(LogDamaged):
+        locate(real, 50)
+
+
+def test_damage_that_any_reader_has_found_is_not_lent_from_the_hot_tail(real):
+    real.fill(100)
+    spoil(real, 500)
+    with pytest.raises(LogDamaged):
+        real.read(0)
+    with pytest.raises(LogDamaged):
+        locate(real, 0)
+
+
+def test_a_cut_below_what_was_lent_leaves_the_borrower_its_bytes(real):
+    real.fill(100)
+    kept, before = real.read(0, 40)[0], real.read_all()
+    real.log.lent_below = 100
+    with closing(real.log.plan_read(0, 100, 1 << 20)) as read:
+        found = read.locate(bytearray(read.size), True, True)
+        real.truncate(40)
+        real.fill(60, epoch=1)
+        assert os.pread(found.descriptor, found.length, found.position) == before
+    real.restart()
+    assert (real.read(0, 40)[0], real.log.end_offset) == (kept, 100)
+
+
+def test_erasing_a_file_does_not_change_the_pages_that_a_socket_still_holds(real):
+    real.append(b"x" * 100)
+    path = next(real.folder.glob("*.log"))
+    size = (300 << 20) + 64 * 1000  # In 64 equal steps, the first cut would be inside a page.
+    position = size // 64 - 100
+    sending, receiving = socket.socketpair()
+    with sending, receiving, path.open("r+b", buffering=0) as file:
+        file.truncate(size)
+        os.pwrite(file.fileno(), b"x" * 200, position)
+        os.sendfile(sending.fileno(), file.fileno(), position, 200)
+        real.storage.delete(ID)
+        real.workers.drain()
+        assert os.fstat(file.fileno()).st_size == 0
+        assert receiving.recv(200) == b"x" * 200
