@@ -76,14 +76,18 @@ ADMIN, SEE_TOPIC, READ, WRITE = (
 MEMBER, SEE_GROUP, TRANSACT = ("read", GROUP), ("see", GROUP), ("write", ID)
 SETTING = {"name": "segment.ms", "value": "90000"}
 LIFE = (
-    # Of a topic, a group and a transactional id with one name. Each step would change something.
+    # Of a topic, a group and a transactional id with one name. A request that got through
+    # would find its member, its producer or its records, and so would have its effect.
     step("api_versions"),
+    step("create_topics", ADMIN, assignments=(), configs=(), validate_only=True),
     step("create_topics", ADMIN, at="standby", assignments=(), configs=()),
     step("metadata", SEE_TOPIC),
+    step("alter_configs", ADMIN, configs=SETTING, validate_only=True),
     step("alter_configs", ADMIN, at="standby", configs=SETTING),
     step("incremental_alter_configs", ADMIN, at="standby", configs=SETTING | {"value": "80000"}),
     step("describe_configs", SEE_TOPIC),
     step("describe_configs", ("see", "cluster"), resource_type=4, resource_name=""),
+    step("create_partitions", ADMIN, assignments=None, validate_only=True),
     step("create_partitions", ADMIN, at="standby", assignments=None),
     step("init_producer_id", WRITE, denial=DENIALS["cluster"], transactional_id=None),
     step("produce", WRITE, at="leader", versions=range(3, 100), transactional_id=None),
