@@ -32,7 +32,7 @@ cdef class Read:
     cdef Lease lease
     cdef object aborts
     cdef int64_t offset, below, max_bytes
-    cdef bint has_range
+    cdef bint has_range, is_lent
     cdef Range range
     cdef int64_t served_start, served_end
     cdef readonly int64_t size
@@ -56,6 +56,8 @@ cdef class Read:
         return self.lease.run(lambda: self._locate(memoryview(buffer), wait, may_lend))
 
     def close(self):
+        if self.is_lent:
+            self.lease.segment.lent.pop(self, None)
         if self.served_end:
             write_behind = self.lease.resources.write_behind
             write_behind.note_read(self.lease.segment, self.served_start, self.served_end)
@@ -81,6 +83,9 @@ cdef class Read:
         indexes = self._prepare(wait)
         segment = self.lease.segment
         filled = None
+        if may_lend:
+            self.is_lent = True
+            segment.lent[self] = range(self.range.start, self.range.end)
         if may_lend and self.range.start >= segment.cold_bytes:
             if not (segment.is_damaged or self.lease.has_gaps):
                 filled = self._measure(wait)

@@ -58,6 +58,9 @@ class Segment:
         self.cold_bytes = summary.size_bytes
         """The length of the prefix that has left the hot tail."""
 
+        self.lent: dict[object, range] = {}
+        """By read: the bytes whose pages must stay, so that `sendfile` does not wait for them."""
+
         self.is_damaged = False
         """Whether a reader has found a bad batch. From then on none is served unchecked."""
 
@@ -105,6 +108,11 @@ class Segment:
             self.summarize_aborted(self.index.aborted) if self.index else self.summary.aborted,
         )
         return self.summary
+
+    def is_lent(self, position: int, length: int) -> bool:
+        """Whether any of these bytes are. Safe on any thread."""
+        spans = self.lent.copy().values()
+        return any(span.start < position + length and position < span.stop for span in spans)
 
     def sibling(self, suffix: str) -> Path:
         return self.path.with_suffix(suffix)

@@ -70,6 +70,18 @@ def test_damage_that_any_reader_has_found_is_not_lent_from_the_hot_tail(real):
         locate(real, 0)
 
 
+def test_pages_are_not_dropped_behind_one_reader_while_another_has_yet_to_send_them(sim):
+    sim.fill(50)
+    sim.restart()
+    with closing(sim.log.plan_read(0, 50, 1 << 20)) as read:
+        read.locate(bytearray(read.size), True, True)
+        sim.read(0)
+        sim.workers.drain()
+        dropped_meanwhile = sim.disk.bytes_dropped
+    sim.workers.drain()
+    assert (dropped_meanwhile, sim.disk.bytes_dropped) == (0, sim.log.size_bytes)
+
+
 def test_a_cut_below_what_was_lent_leaves_the_borrower_its_bytes(real):
     real.fill(100)
     kept, before = real.read(0, 40)[0], real.read_all()

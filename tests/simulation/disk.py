@@ -110,6 +110,9 @@ class _SimulatedFile:
     def drop_cached(self, position, length):
         self._disk.bytes_dropped += length
 
+    def lend(self):
+        return 0
+
     def is_lent(self):
         return False
 
