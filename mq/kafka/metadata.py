@@ -1,11 +1,12 @@
 """Metadata, from the node's view. Each topic's partitions are encoded once, until they change.
 
-Only live nodes with a Kafka address are brokers. A partition whose leader is none has no leader as
-far as Kafka clients can tell.
+Only live nodes with a Kafka address are brokers, and for a while a coordinator that has died. A
+partition whose leader is none has no leader as far as Kafka clients can tell.
 """
 
 import logging
 import struct
+import time
 from collections.abc import Sequence
 
 from kio.schema.errors import ErrorCode
@@ -36,6 +37,10 @@ _LISTENER_NOT_FOUND = 6
 _LEADER_EPOCH = 7
 _OPERATIONS = 8
 
+_FAREWELL_SECONDS = 10.0
+"""A former coordinator stays listed for so long, even if it is dead. librdkafka 2.16 looks for a
+group's new coordinator only while the old one is listed: else a transaction's offsets hang."""
+
 _PARTITIONS_PER_TURN = 5000
 _SHARED_BYTES = 4096
 """A topic's partitions are sent from the cache from this size on. Smaller ones are copied."""
@@ -47,6 +52,8 @@ class Metadata:
         self._view = broker.view
         self._brokers: dict[int, Node] = {}
         self._without_listener: set[int] = set()
+        self._coordinator = self._view.coordinator
+        self._listed_until: dict[int, float] = {}
         self._encoded: dict[int, dict[int, bytes]] = {}
         """The partitions of each topic, by its id and then by version."""
 
@@ -56,6 +63,9 @@ class Metadata:
         return row(MetadataRequest, self._respond)
 
     def _follow(self, change: Change) -> None:
+        if self._coordinator != self._view.coordinator:
+            self._listed_until[self._coordinator] = time.monotonic() + _FAREWELL_SECONDS
+            self._coordinator = self._view.coordinator
         if change.base is None or change.nodes or change.removed_nodes:
             self._encoded.clear()
             self._follow_nodes()
@@ -131,9 +141,16 @@ class Metadata:
             return ErrorCode.invalid_topic_exception
         return ErrorCode.unknown_topic_or_partition
 
+    def _listed(self) -> list[Node]:
+        now, nodes = time.monotonic(), self._view.nodes
+        former = (nodes.get(each) for each, until in self._listed_until.items() if now < until)
+        lingering = {node.id: node for node in former if node and node.kafka_address}
+        return list((self._brokers | lingering).values())
+
     def _cluster(self, version: int) -> bytearray:
-        written = bytearray(4 if version >= _THROTTLE else 0) + _INT32.pack(len(self._brokers))
-        for node in self._brokers.values():
+        listed = self._listed()
+        written = bytearray(4 if version >= _THROTTLE else 0) + _INT32.pack(len(listed))
+        for node in listed:
             assert node.kafka_address
             host, port = Address.parse(node.kafka_address)
             written += _INT32.pack(node.id) + _string(host) + _INT32.pack(port)

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing
+from threading import Thread
 from uuid import uuid4
 
 import aiokafka
@@ -10,6 +11,7 @@ import kafka as kafka_python
 import pytest
 
 import mq
+from mq.testing import Cluster
 from tests.kafka.producing import new_topic, values_of
 from tests.waiting import eventually
 
@@ -108,3 +110,24 @@ def test_a_transaction_that_outstays_its_timeout_cannot_commit(kafka):
         slow.commit_transaction()
     begun(confluent_producer(kafka, name), topic, b"next").commit_transaction()
     assert values_of(kafka, topic) == [b"next"]
+
+
+def test_librdkafka_brings_offsets_after_the_coordinators_death(tmp_path):
+    """It would wait for ever if the dead node left the list of brokers at once."""
+    with Cluster(nodes=3, kafka=True, directory=tmp_path) as cluster:
+        topic, producer = new_topic(cluster), confluent_producer(cluster, "name")
+        settings = {"bootstrap.servers": cluster.kafka_servers, "group.id": "name"}
+        with closing(confluent_kafka.Consumer(settings)) as consumer:
+            group = consumer.consumer_group_metadata()
+        offsets = [confluent_kafka.TopicPartition(topic, 0, 1)]
+        begun(producer, topic, b"a").send_offsets_to_transaction(offsets, group)
+        with mq.Admin(cluster.servers) as admin:
+            cluster.kill(admin.describe_cluster().coordinator)
+        producer.produce(topic, b"b")
+        # The call ignores its timeout, so the test must be able to end without it.
+        sending = Thread(target=producer.send_offsets_to_transaction, args=(offsets, group))
+        sending.daemon = True
+        sending.start()
+        eventually(lambda: not sending.is_alive())
+        producer.commit_transaction(PATIENCE_SECONDS)
+        assert values_of(cluster, topic) == [b"a", b"b"]
