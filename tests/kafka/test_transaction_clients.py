@@ -115,7 +115,7 @@ def test_a_transaction_that_outstays_its_timeout_cannot_commit(kafka):
 def test_librdkafka_brings_offsets_after_the_coordinators_death(tmp_path):
     """It would wait for ever if the dead node left the list of brokers at once."""
     with Cluster(nodes=3, kafka=True, directory=tmp_path) as cluster:
-        topic, producer = new_topic(cluster), confluent_producer(cluster, "name")
+        topic, producer = new_topic(cluster, 3), confluent_producer(cluster, "name")
         settings = {"bootstrap.servers": cluster.kafka_servers, "group.id": "name"}
         with closing(confluent_kafka.Consumer(settings)) as consumer:
             group = consumer.consumer_group_metadata()
@@ -123,11 +123,13 @@ def test_librdkafka_brings_offsets_after_the_coordinators_death(tmp_path):
         begun(producer, topic, b"a").send_offsets_to_transaction(offsets, group)
         with mq.Admin(cluster.servers) as admin:
             cluster.kill(admin.describe_cluster().coordinator)
-        producer.produce(topic, b"b")
+        for partition in range(3):  # By these it learns of the death.
+            producer.produce(topic, b"b", partition=partition)
+        producer.flush()
         # The call ignores its timeout, so the test must be able to end without it.
         sending = Thread(target=producer.send_offsets_to_transaction, args=(offsets, group))
         sending.daemon = True
         sending.start()
         eventually(lambda: not sending.is_alive())
         producer.commit_transaction(PATIENCE_SECONDS)
-        assert values_of(cluster, topic) == [b"a", b"b"]
+        assert sorted(values_of(cluster, topic)) == [b"a", b"b", b"b", b"b"]
