@@ -53,12 +53,23 @@ class Walk:
         epoch = sent[-1].producer_epoch if sent else 0
         return epoch, [h for h in sent if h.producer_epoch == epoch and not h.control]
 
+    def round_of(self, id):
+        """How many of the producer's transactions have ended within its epoch."""
+        epoch, _ = self.standing_of(id)
+        markers = (stored.header for stored in self.history if stored.header.control)
+        return sum(
+            (h.producer_id, h.producer_epoch) == (id, epoch) and h.base_sequence >= 0
+            for h in markers
+        )
+
     def new_batch(self):
         rng = self.rng
         id = rng.choice(PLAIN + TRANSACTIONAL)
         epoch, sent = self.standing_of(id)
         if id in TRANSACTIONAL and rng.random() < 0.4:
-            return marker(id, epoch, commit=rng.random() < 0.5)
+            keeps_epoch = rng.random() < 0.6
+            round = self.round_of(id) if keeps_epoch else None
+            return marker(id, epoch, commit=rng.random() < 0.5, round=round)
         count = rng.randint(1, 4)
         values = [None if rng.random() < 0.2 else rng.randbytes(4) * 30 for _ in range(count)]
         options = {
@@ -190,6 +201,8 @@ class Walk:
             assert copy.log.end_of_epoch(epoch) == rig.log.end_of_epoch(epoch)
         for id in range(1, 4):
             epoch, sent = self.standing_of(id)
+            states = [each.log.producers.get(id) for each in (copy, rig)]
+            assert [state.round if state else 0 for state in states] == [self.round_of(id)] * 2
             for header in sent[-16:]:
                 retry = sequenced(id, header.base_sequence, header.count, epoch)
                 assert copy.check(retry) == rig.check(retry) == header.base_offset
