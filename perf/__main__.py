@@ -68,7 +68,8 @@ def report(
         for each in (_chosen(names) if names else SCENARIOS)
     ]
     adding = (names or resume) and file.exists()
-    found = results.load(file) if adding else Results(machine.describe(directory))
+    found = results.load(file) if adding else Results([])
+    found.sittings.append(machine.describe(directory))
     if not resume:
         again = {cell.name for scenario in scenarios for cell in scenario.cells}
         found.runs = [run for run in found.runs if run.cell.name not in again]
@@ -108,7 +109,7 @@ def quick(
         for scenario in _chosen(names or QUICK)
         for cell in scenario.cells
     ]
-    found = Results(machine.describe(directory))
+    found = Results([machine.describe(directory)])
     campaign = Campaign([Scenario("quick", tuple(cells), seconds, rounds)], found)
     campaign.prepare()
     campaign.run(directory, math.inf, lambda: None)
@@ -159,7 +160,7 @@ def list_cells() -> None:
     """Name the scenarios and their cells, and say how long the report takes."""
     for scenario in SCENARIOS:
         print(f"{scenario.name}:", *(cell.name for cell in scenario.cells), flush=True)
-    Campaign(SCENARIOS, Results(machine.describe(ROOT))).announce()
+    Campaign(SCENARIOS, Results([])).announce()
 
 
 def _chosen(names: Collection[str]) -> Iterable[Scenario]:

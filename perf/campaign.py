@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 import mq
 from perf import requirement
-from perf.cell import Failed, Scenario, System
+from perf.cell import Driver, Failed, Scenario, System
 from perf.peers import install, tuning
 from perf.plan import Step, expected_seconds, steps_of
 from perf.results import Attempt, Measurement, Results, Run
@@ -65,16 +67,19 @@ class Campaign:
             if scenario.name == REQUIREMENT:
                 seconds = _requirement_seconds(scenario)
             total += seconds
-            say(f"{scenario.name:12} {seconds / 60:4.1f} min, done after {total / 60:4.1f}")
+            say(f"{scenario.name:16} {seconds / 60:4.1f} min, done after {total / 60:4.1f}")
         say(f"Planned: {total / 60:.0f} minutes.")
 
     def prepare(self) -> None:
-        systems = {step.cell.broker.system for _, steps in self._todo for step in steps}
+        cells = [step.cell for _, steps in self._todo for step in steps]
+        systems = {cell.broker.system for cell in cells}
+        if any(cell.driver in (Driver.JAVA_TOOL, Driver.CONFLUENT) for cell in cells):
+            systems.add(System.KAFKA)
         if systems & {System.KAFKA, System.NATS}:
             say("Fetching and compiling what the peers need. The first time takes a minute or two.")
             self._results.peer_settings = tuning.KAFKA_DESCRIPTION
         for system in sorted(systems):
-            self._results.machine.versions.update(install.prepare(system))
+            self._results.sittings[-1].versions.update(install.prepare(system))
 
     def run(self, directory: Path, deadline: float, save: Callable[[], object]) -> None:
         """What is not expected to end by `deadline`, a monotonic time, is not begun."""
@@ -107,11 +112,12 @@ class Campaign:
         )
         try:
             with time_limit(2 * _requirement_seconds(scenario)):
-                self._results.requirement = requirement.check(settings, say_attempt)
+                found = requirement.check(settings, say_attempt)
         except (mq.Error, Failed) as error:
             say(f"requirement FAILED to run: {error}")
         else:
-            say(requirement.verdict(self._results.requirement))
+            self._results.requirement = replace(found, sitting=self._results.sitting)
+            say(requirement.verdict(found))
 
 
 def _requirement_seconds(scenario: Scenario) -> float:
@@ -119,4 +125,4 @@ def _requirement_seconds(scenario: Scenario) -> float:
 
 
 def _label(step: Step, elapsed: float) -> str:
-    return f"{elapsed // 60:2.0f}:{int(elapsed % 60):02} {step.cell.name:18} {step.round}"
+    return f"{elapsed // 60:2.0f}:{int(elapsed % 60):02} {step.cell.name:23} {step.round}"

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from mq.bench import Settings
+from mq.bench import Settings, Workload
 
 
 class System(StrEnum):
@@ -36,7 +36,9 @@ class BrokerSpec(Struct, frozen=True):
     in_memory: bool = False
     """Whether its data is on tmpfs."""
 
-    variant: Literal["metrics", "curve", "syncing"] | None = None
+    variant: Literal["metrics", "curve", "syncing", "listener"] | None = None
+    config: tuple[tuple[str, str], ...] = ()
+    """mq's node settings that are not the defaults."""
 
 
 class Share(Struct, frozen=True):
@@ -59,6 +61,13 @@ class Cell(Struct, frozen=True):
     share: Share | None = None
     waiting: int = 0
     """How many producers, all in one process, wait for each acknowledgement."""
+
+    from_disk: bool = False
+    """Whether a backlog is dropped from the page cache before each pass over it."""
+
+    @property
+    def reads_backlog(self) -> bool:
+        return self.load.workload is Workload.CONSUME and self.driver is not Driver.BENCH
 
 
 class Scenario(Struct, frozen=True):

@@ -27,13 +27,15 @@ _FILL_BURST = 1000
 
 
 class Mq(Broker):
-    """Each node has one shard, and default settings."""
+    """Each node has one shard, and default settings but for those of the spec."""
 
     def _start(self, cleanup: ExitStack) -> None:
         variant = self.spec.variant
         began = time.monotonic()
         self.cluster = Cluster(
             self.spec.nodes,
+            config=dict(self.spec.config),
+            kafka=variant == "listener",
             metrics=variant == "metrics",
             secure=variant == "curve",
             directory=self.folder,

@@ -48,7 +48,7 @@ class Step(Struct, frozen=True):
         seconds = _OVERHEAD_SECONDS[cell.broker.system] + self.warm_up_seconds(cold)
         if cold and self.shares_broker:
             seconds += _KAFKA_START_SECONDS[cell.broker.nodes]
-        if cell.driver in (Driver.RESTART, Driver.REPLAY):
+        if cell.driver in (Driver.RESTART, Driver.REPLAY) or cell.reads_backlog:
             seconds += cell.load.keep_bytes / _FILL_BYTES_PER_SECOND
         timed = cell.driver not in (Driver.RESTART, Driver.NONE)
         return seconds + (cell.load.duration_seconds if timed else 0.0)

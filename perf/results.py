@@ -13,7 +13,7 @@ from mq.bench.usage import Usage
 from perf.cell import Cell, Failed
 from perf.machine import Machine
 
-VERSION = 1
+VERSION = 2
 
 
 class Measurement(Struct, frozen=True, kw_only=True):
@@ -60,6 +60,9 @@ class Run(Struct, frozen=True):
     outcome: Measurement | str
     """The figures, or why there are none."""
 
+    sitting: int = 0
+    """Its place in `Results.sittings`."""
+
 
 class Attempt(Struct, frozen=True):
     """One try at the requirement."""
@@ -77,6 +80,7 @@ class Requirement(Struct, frozen=True):
     """How long a rate must hold. Shorter attempts only guided the search."""
 
     attempts: tuple[Attempt, ...]
+    sitting: int = 0
 
 
 class Figure(Struct, frozen=True):
@@ -88,11 +92,18 @@ class Figure(Struct, frozen=True):
 
 
 class Results(Struct):
-    machine: Machine
+    sittings: list[Machine]
+    """The machine and its software, each time that runs were added. The last is today's."""
+
     peer_settings: dict[str, str] = msgspec.field(default_factory=dict)
     runs: list[Run] = msgspec.field(default_factory=list)
     requirement: Requirement | None = None
     version: int = VERSION
+
+    @property
+    def sitting(self) -> int:
+        """The one to which new runs belong."""
+        return len(self.sittings) - 1
 
     def runs_of(self, cell: str) -> list[Run]:
         return [run for run in self.runs if run.cell.name == cell]

@@ -11,8 +11,14 @@ from perf.peers import tuning
 KEEP_BYTES = 4 << 30
 """What retention keeps of each replica of a topic, in every system."""
 
+BACKLOG_BYTES = 2 << 30
+BACKLOG_HOT_TAIL = "4GiB"
+"""With this mq leaves the whole backlog in the page cache, as Kafka does."""
+
 _MQ, _MQ_3 = BrokerSpec(System.MQ), BrokerSpec(System.MQ, nodes=3)
 _KAFKA, _KAFKA_3 = BrokerSpec(System.KAFKA), BrokerSpec(System.KAFKA, nodes=3)
+_LISTENER = replace(_MQ, variant="listener")
+_CACHING = replace(_LISTENER, config=(("hot_tail", BACKLOG_HOT_TAIL),))
 
 KAFKA_PEAKS = {1: ("kafka-java", "kafka-confluent"), 3: ("kafka-java-3", "kafka-confluent-3")}
 """By the number of nodes. Kafka's peak is the better of the two."""
@@ -55,6 +61,19 @@ def _curve_points(nodes: int, fraction: float) -> tuple[Cell, Cell]:
     return point(System.MQ, Driver.BENCH, {}), point(System.KAFKA, Driver.JAVA, tuning.JAVA_TIMED)
 
 
+def _same_client(
+    work: str,
+    driver: Driver,
+    load: Settings,
+    settings: dict[str, str],
+    ours: BrokerSpec = _LISTENER,
+) -> tuple[Cell, Cell]:
+    """Two cells that differ in nothing but the broker."""
+    cell = Cell(f"{work}-mq", ours, driver, load, settings)
+    return cell, replace(cell, name=f"{work}-kafka", broker=_KAFKA)
+
+
+_BACKLOG = _load(workload=Workload.CONSUME, keep_bytes=BACKLOG_BYTES)
 _KEYED: dict[str, Any] = {"partitions": 64, "keys": 10_000}
 _BOTH: dict[str, Any] = {"workload": Workload.BOTH}
 _STEADY: dict[str, Any] = _BOTH | {"rate": 100_000}
@@ -93,6 +112,32 @@ SCENARIOS = (
             Cell("mq-start", _MQ, Driver.NONE, _load()),
             Cell("kafka-start", _KAFKA, Driver.NONE, _load()),
         ),
+    ),
+    Scenario(
+        "listener-produce",
+        (
+            *_same_client("produce-java", Driver.JAVA_TOOL, _load(), tuning.JAVA_INGEST),
+            *_same_client("produce-confluent", Driver.CONFLUENT, _load(), tuning.CONFLUENT_INGEST),
+        ),
+    ),
+    Scenario(
+        "listener-consume",
+        (
+            *_same_client(
+                "consume-java", Driver.JAVA_TOOL, _BACKLOG, tuning.JAVA_BACKLOG, _CACHING
+            ),
+            *_same_client(
+                "consume-confluent", Driver.CONFLUENT, _BACKLOG, tuning.CONFLUENT_BACKLOG, _CACHING
+            ),
+        ),
+    ),
+    Scenario(
+        "listener-cold",
+        tuple(
+            replace(cell, from_disk=True)
+            for cell in _same_client("cold-java", Driver.JAVA_TOOL, _BACKLOG, tuning.JAVA_BACKLOG)
+        ),
+        seconds=10,
     ),
     Scenario("same-host", (_mq("mq-shm-1m", **_BOTH, rate=1e6, transport="shm"),), 60, 1),
     Scenario("nats", (Cell("nats", BrokerSpec(System.NATS), Driver.JNATS, _load(), tuning.JNATS),)),

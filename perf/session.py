@@ -16,6 +16,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from mq.bench.usage import Meter
+from perf.backlog import read_backlog
 from perf.broker import Broker
 from perf.cell import BrokerSpec, Cell, Driver, Failed, System
 from perf.drivers.protocol import Order
@@ -64,7 +65,7 @@ class Session:
             outcome = (
                 str(error) if isinstance(error, Failed) else f"{type(error).__name__}: {error}"
             )
-        return Run(step.cell, step.round, began, outcome)
+        return Run(step.cell, step.round, began, outcome, earlier.sitting)
 
     def _measure(self, step: Step) -> Measurement:
         cell, topic = step.cell, next(self._topics)
@@ -95,6 +96,11 @@ class Session:
 def _start(spec: BrokerSpec, parent: Path, cleanup: ExitStack) -> Broker:
     folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="mq-perf-", dir=parent)))
     match spec.system:
+        case System.MQ if spec.variant == "listener":
+            # Only this and Kafka need confluent-kafka.
+            from perf.listener import Listener
+
+            return Listener(spec, folder, cleanup)
         case System.MQ:
             return Mq(spec, folder, cleanup)
         case System.NATS:
@@ -102,7 +108,6 @@ def _start(spec: BrokerSpec, parent: Path, cleanup: ExitStack) -> Broker:
         case System.BARE:
             return Bare(spec, folder, cleanup)
         case System.KAFKA:
-            # It alone needs confluent-kafka.
             from perf.peers.kafka import Kafka
 
             return Kafka(spec, folder, cleanup)
@@ -125,6 +130,8 @@ def _load(order: Order, cell: Cell, broker: Broker) -> Measurement:
         case Driver.RESTART, Mq() as node:
             return run_restart(order, node)
     broker.create(order.topic, cell.load)
+    if cell.reads_backlog:
+        return read_backlog(order, cell, broker)
     if cell.driver is Driver.JAVA_TOOL:
         return drive_java_tool(order, broker)
     return drive(order, cell, broker)

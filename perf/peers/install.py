@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import zlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,9 +14,8 @@ from perf.process import ROOT
 
 CACHE = ROOT / "perf" / ".cache"
 _JARS = CACHE / "jars"
-_CLASSES = CACHE / "classes"
 _POM = Path(__file__).with_name("pom.xml")
-_DRIVERS = sorted((ROOT / "perf" / "drivers").glob("*.java"))
+_DRIVERS = ROOT / "perf" / "drivers"
 
 
 def prepare(system: System) -> dict[str, str]:
@@ -34,17 +33,21 @@ def prepare(system: System) -> dict[str, str]:
 
 
 @cache
-def java_program(*options: str) -> tuple[str, ...]:
-    """The command to which a class and its arguments are added. It opens no JMX port."""
+def java_program(*options: str, sources: Path = _DRIVERS) -> tuple[str, ...]:
+    """The command to which a class and its arguments are added. It opens no JMX port.
+
+    The class is one of the jars', or of the Java files in the folder `sources`.
+    """
+    files, classes = sorted(sources.glob("*.java")), CACHE / f"{sources.name}-classes"
     _rebuild(_JARS, [_POM], _fetch_jars)
-    _rebuild(_CLASSES, [_POM, *_DRIVERS], _compile_drivers)
+    _rebuild(classes, [_POM, *files], partial(_compile, files))
     return (
         "java",
         "-XX:-UsePerfData",
         "-Djava.net.preferIPv4Stack=true",
         "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
         *options,
-        f"--class-path={_CLASSES}:{_JARS}/*",
+        f"--class-path={classes}:{_JARS}/*",
     )
 
 
@@ -70,8 +73,8 @@ def _fetch_jars(folder: Path) -> None:
     )
 
 
-def _compile_drivers(folder: Path) -> None:
-    _run("javac", "-proc:none", "-cp", f"{_JARS}/*", "-d", folder, *_DRIVERS)
+def _compile(files: list[Path], folder: Path) -> None:
+    _run("javac", "-proc:none", "-cp", f"{_JARS}/*", "-d", folder, *files)
 
 
 def _unpack_nats(folder: Path) -> None:

@@ -33,6 +33,10 @@ KAFKA_BROKER = {
     "log.segment.delete.delay.ms": "100",
     # The nodes are frozen while other systems run, and must not take each other for dead.
     "broker.session.timeout.ms": "7200000",
+    # For the consumers' groups: one node cannot hold three replicas, and nobody else will join.
+    "offsets.topic.replication.factor": "1",
+    "offsets.topic.num.partitions": "1",
+    "group.initial.rebalance.delay.ms": "0",
 }
 
 KAFKA_DURABILITY = {"acks": "all", "enable.idempotence": "true"}
@@ -48,6 +52,12 @@ JAVA_TIMED = JAVA_PRODUCER | {
     "max.poll.records": "10000",
     "max.partition.fetch.bytes": "4194304",
 }
+JAVA_BACKLOG = {
+    # The tool sets these two properties from its flags.
+    "--fetch-size": "4194304",
+    "--socket-buffer-size": "-1",
+    "max.poll.records": "10000",
+}
 JAVA_WAITING = KAFKA_DURABILITY | {"linger.ms": "0"}
 
 CONFLUENT_INGEST = KAFKA_DURABILITY | {
@@ -57,6 +67,11 @@ CONFLUENT_INGEST = KAFKA_DURABILITY | {
     "socket.nagle.disable": "true",
 }
 CONFLUENT_KEYED = CONFLUENT_INGEST | {"linger.ms": "100", "partitioner": "murmur2_random"}
+CONFLUENT_BACKLOG = {
+    "max.partition.fetch.bytes": "4194304",
+    # By default it stops fetching for a second whenever its queue is full.
+    "fetch.queue.backoff.ms": "5",
+}
 
 JNATS = {"unacknowledged": "4096", "buffer.bytes": "1048576"}
 

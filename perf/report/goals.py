@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from perf.cell import System
+from perf.report.tables import SAME_CLIENT
 from perf.results import Figure, Results
 from perf.scenarios import curve_point
 
@@ -86,6 +87,14 @@ def goals(results: Results) -> Iterator[Goal]:
     yield against("Ingest with CURVE", "mq-curve", 0.4, "mq-plain", "plain")
     yield at_least("Ingest, 100 B", "small", 3_000_000)
     yield at_least("Consume from the page cache", "consume", 1_500_000)
+    for stem, (work, client) in SAME_CLIENT.items():
+        yield against(
+            f"Kafka listener: {work.lower()}",
+            f"{stem}-mq",
+            1,
+            f"{stem}-kafka",
+            f"Kafka, both with {client}",
+        )
 
 
 def _without_figure(results: Results, cell: str) -> Finding:

@@ -11,6 +11,7 @@ from perf.machine import Machine
 from perf.report import tables
 from perf.report.goals import Verdict, goals
 from perf.results import Results
+from perf.scenarios import BACKLOG_BYTES, BACKLOG_HOT_TAIL, REQUIREMENT, SCENARIOS
 
 _TEMPLATE = Path(__file__).with_name("template.md")
 _MOST_ERROR_CHARACTERS = 200
@@ -35,9 +36,7 @@ def text(results: Results) -> str:
     counts = Counter(goal.finding.verdict for goal in found)
     tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
     return Template(_TEMPLATE.read_text()).substitute(
-        date=" and ".join(sorted({str(run.began.date()) for run in results.runs})),
-        machine=_machine(results.machine),
-        versions=", ".join(map(" ".join, results.machine.versions.items())),
+        sittings=_sittings(results),
         tally=f"Of {len(found)} goals: {tally}.",
         goals=tables.table(
             ("Work", "Goal", "Measured", "Verdict"),
@@ -46,6 +45,9 @@ def text(results: Results) -> str:
         requirement=_requirement(results),
         throughput=tables.throughput(results, tables.COMPARISONS),
         limits=tables.throughput(results, tables.LIMITS),
+        same_client=tables.same_client(results),
+        backlog=format_bytes(BACKLOG_BYTES),
+        hot_tail=BACKLOG_HOT_TAIL,
         latency=tables.latency(results),
         growth=tables.growth(results),
         restarts=tables.restarts(results),
@@ -56,6 +58,39 @@ def text(results: Results) -> str:
         settings=_settings(results),
         failures=_failures(results),
     )
+
+
+def _sittings(results: Results) -> str:
+    """A row for each use of `report` that some figure still comes from."""
+    cells: dict[int, set[str]] = defaultdict(set)
+    for run in results.runs:
+        cells[run.sitting].add(run.cell.name)
+    if results.requirement:
+        cells[results.requirement.sitting].add(REQUIREMENT)
+    most = max(cells, key=lambda sitting: len(cells[sitting]))
+    others = "All but those named here" if len(cells) > 1 else "All"
+
+    def row(sitting: int) -> tables.Row:
+        machine = results.sittings[sitting]
+        times = [run.began for run in results.runs if run.sitting == sitting]
+        return (
+            others if sitting == most else _scenario_names(cells[sitting]),
+            f"{min(times):%Y-%m-%d %H:%M} UTC" if times else "",
+            _machine(machine),
+            ", ".join(map(" ".join, machine.versions.items())),
+        )
+
+    return tables.table(("Figures", "Measured from", "On", "Versions"), map(row, sorted(cells)))
+
+
+def _scenario_names(cells: set[str]) -> str:
+    """A scenario's name stands for its cells, where they are all there."""
+    names, left = [], set(cells)
+    for scenario in SCENARIOS:
+        if (own := {cell.name for cell in scenario.cells}) and own <= left:
+            names.append(scenario.name)
+            left -= own
+    return ", ".join(f"`{name}`" for name in [*names, *sorted(left)])
 
 
 def _machine(machine: Machine) -> str:
@@ -85,7 +120,7 @@ def _warm_up() -> str:
     each = ", ".join(f"{driver} {seconds:g} s" for driver, seconds in plan.WARM_UP_SECONDS.items())
     one, three = plan.COLD_KAFKA_SECONDS.values()
     return (
-        f"Before a run its client sends unmeasured ({each}), and a new cluster {one:g} s more, "
+        f"Before a run its client works unmeasured ({each}), and a new cluster {one:g} s more, "
         f"or {three:g} s on three nodes."
     )
 

@@ -21,6 +21,15 @@ LIMITS = {
     "On the disk, syncing as mq does": ("bare-syncing",),
 }
 
+SAME_CLIENT = {
+    "produce-java": ("Produce", "the Java perf tool"),
+    "produce-confluent": ("Produce", "confluent-kafka"),
+    "consume-java": ("Consume from the page cache", "the Java perf tool"),
+    "consume-confluent": ("Consume from the page cache", "confluent-kafka"),
+    "cold-java": ("Consume from the disk", "the Java perf tool"),
+}
+"""Work and client, by what the names of a pair of cells begin with."""
+
 _STEADY = "100,000 msg/s produced and consumed"
 _GROWTH = {
     **{f"partitions-{n}": f"Ingest, random keys over {n:,} partitions" for n in (10, 100, 1000)},
@@ -68,6 +77,28 @@ def throughput(results: Results, groups: dict[str, tuple[str, ...]]) -> str:
                 work = ""
 
     header = "Work", "System", "Path", "msg/s", "mq over TCP is", "Device MB/s", "Broker µs/msg"
+    return table((*header, "Client µs/msg", "Runs; steal"), rows())
+
+
+def same_client(results: Results) -> str:
+    def rows() -> Iterator[Row]:
+        for stem, (work, client) in SAME_CLIENT.items():
+            title = f"{work}, with {client}"
+            for cell in filter(results.rate, (f"{stem}-mq", f"{stem}-kafka")):
+                yield (
+                    title,
+                    results.runs_of(cell)[0].cell.broker.system,
+                    _spread(results.rate(cell), ",.0f"),
+                    _standing(results, f"{stem}-mq", cell),
+                    _median(results.figure(cell, _device_megabytes), ",.0f"),
+                    _median(results.figure(cell, _device_read_megabytes), ",.0f"),
+                    _median(results.figure(cell, Measurement.cpu_microseconds), ".2f"),
+                    _median(results.figure(cell, _client_microseconds), ".2f"),
+                    _runs(results, cell),
+                )
+                title = ""
+
+    header = "Work", "Broker", "msg/s", "mq is", "Device MB/s written", "read", "Broker µs/msg"
     return table((*header, "Client µs/msg", "Runs; steal"), rows())
 
 
@@ -158,6 +189,10 @@ def _client_microseconds(each: Measurement) -> float:
 
 def _device_megabytes(each: Measurement) -> float | None:
     return each.usage.device.written_bytes / each.seconds / 1e6 if each.usage.device else None
+
+
+def _device_read_megabytes(each: Measurement) -> float | None:
+    return each.usage.device.read_bytes / each.seconds / 1e6 if each.usage.device else None
 
 
 def _path(results: Results, cell: str) -> str:

@@ -12,7 +12,7 @@ from perf.scenarios import CELLS
 
 
 def no_results():
-    return Results(Machine("Some CPU", 2, True, 24 << 30, "ext4", {"mq": "abc"}))
+    return Results([Machine("Some CPU", 2, True, 24 << 30, "ext4", {"mq": "abc"})])
 
 
 def measured(rate=1000, p99_ms=None, held=None, ready_seconds=None, router=50.0, shard=50.0):

@@ -26,9 +26,9 @@ def test_every_second_round_runs_backwards():
     assert names == ["mq", "kafka-java", "kafka-java", "mq", "mq", "kafka-java"]
 
 
-def test_the_report_takes_under_an_hour_and_measures_each_peak_before_its_shares():
+def test_the_report_takes_under_80_minutes_and_measures_each_peak_before_its_shares():
     steps = [step for scenario in SCENARIOS for step in steps_of(scenario)]
-    assert sum(expected_seconds(steps)) < 3600
+    assert sum(expected_seconds(steps)) < 80 * 60
     names = [step.cell.name for step in steps]
     for at, step in enumerate(steps):
         if step.cell.share:

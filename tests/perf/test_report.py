@@ -1,10 +1,11 @@
 import pytest
+from msgspec.structs import replace
 
 from perf import results
 from perf.cell import Failed
 from perf.report import page
 from perf.report.goals import Verdict, goals
-from perf.scenarios import CELLS
+from perf.scenarios import CELLS, SCENARIOS
 from tests.perf.made_up import measured, results_with
 
 
@@ -74,6 +75,26 @@ def test_every_cell_has_a_place_on_the_page():
     assert [
         name for name in CELLS if page.text(results_with(usual | {name: outcome(2)})) == text
     ] == []
+
+
+def test_the_page_says_which_figures_a_later_commit_gave():
+    found = results_with({name: [measured(ready_seconds=1)] for name in CELLS})
+    found.sittings += [replace(found.sittings[0], versions={"mq": name}) for name in ("def", "fed")]
+    for name in "cold-java-mq", "cold-java-kafka", "nats", "small":
+        found.add(replace(found.runs_of(name)[0], sitting=found.sitting))
+    first, later = (line for line in page.text(found).splitlines() if "Some CPU" in line)
+    assert first.startswith("| All but those named here |")
+    assert first.endswith("| mq abc |")
+    assert later.startswith("| `listener-cold`, `nats`, `small` |")
+    assert later.endswith("| mq fed |")
+
+
+def test_the_cells_of_a_kafka_client_differ_only_in_their_broker():
+    cells = [cell for each in SCENARIOS if "listener" in each.name for cell in each.cells]
+    assert cells
+    for ours, theirs in zip(cells[::2], cells[1::2], strict=True):
+        assert (ours.broker.variant, theirs.broker) == ("listener", CELLS["kafka-java"].broker)
+        assert replace(ours, name=theirs.name, broker=theirs.broker) == theirs
 
 
 def test_results_are_read_as_they_were_saved_and_another_version_is_refused(tmp_path):
