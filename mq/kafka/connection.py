@@ -126,7 +126,7 @@ class Connection:
         self._outbox.flush()
 
     def expire(self, now: float) -> None:
-        """Close it if the peer has kept it waiting for too long. Call this about every second."""
+        """Close it if the peer has kept it waiting for too long. Call this every few seconds."""
         limits, inbox = self._listener.limits, self._inbox
         moved = inbox.received_bytes + self._outbox.sent_bytes
         is_our_turn = not self._outbox.parts and (self._calls or self._holds or inbox.lacks_room)
@@ -178,8 +178,10 @@ class Connection:
         enough = inbox.received_bytes + _BYTES_PER_TURN
         try:
             for _ in range(_REQUESTS_PER_TURN):
-                if self.closed or inbox.received_bytes > enough or self._listener.is_turn_over():
+                if self.closed or inbox.received_bytes > enough:
                     break
+                if not self._listener.turns.admit(self._proceed):
+                    return True
                 opening = inbox.opening or inbox.read_opening()
                 api = self._api = self._api or self._find(opening)
                 if not self._may_begin(api) or (rest := inbox.read_rest()) is None:

@@ -30,6 +30,9 @@ _RETRY_SECONDS = 0.1
 _QUEUED_MESSAGES = 16_384
 """More than there can be connections, all of which may be members that heartbeat at once."""
 
+_MAX_ASKED_BYTES = 64 << 20
+"""A handler outlives its connection, so the limit on those does not bound what waits here."""
+
 
 class Coordinators:
     def __init__(
@@ -51,6 +54,7 @@ class Coordinators:
         self._term: tuple[int, int] | None = None
         self._ids = request_ids()
         self._asked: dict[int, Future[bytes]] = {}
+        self._asked_bytes = 0
 
     def follow(self) -> None:
         """Call when the view has changed. A coordinator that has died answers nothing."""
@@ -104,14 +108,21 @@ class Coordinators:
         body = msgspec.json.encode(request)
         header = Header(Kind.CONTROL, next(self._ids), wire.COORDINATOR, len(body))
         header.check_size()
+        if len(self._asked) >= _QUEUED_MESSAGES or self._asked_bytes > _MAX_ASKED_BYTES:
+            raise Busy("The coordinator has too many requests open. Try again shortly.")
         if not send(header.encode(), body):
             raise NotCoordinator(f"The coordinator of node {self._view.coordinator} is not ready.")
         answer = self._asked[header.request_id] = Future[bytes]()
         late = TimedOut(f"The coordinator has not answered within {seconds:.3g} s.")
         timer = self._timers.after(seconds, lambda: answer.set_error(late))
         answer.when_done(timer.cancel)
-        answer.when_done(lambda: self._asked.pop(header.request_id))
+        self._asked_bytes += header.body_bytes
+        answer.when_done(lambda: self._forget(header))
         return answer
+
+    def _forget(self, request: Header) -> None:
+        del self._asked[request.request_id]
+        self._asked_bytes -= request.body_bytes
 
     def _send_remote(self, header: bytes, body: bytes) -> bool:
         if not self._remote:

@@ -15,6 +15,7 @@ from mq.kafka.buffers import Buffers
 from mq.kafka.connection import Connection
 from mq.kafka.limits import Limits
 from mq.kafka.stream import Stream
+from mq.kafka.turns import Turns
 from mq.protocol.errors import Error
 from mq.transport.loop import Loop
 from mq.transport.refusals import RefusalLog
@@ -22,9 +23,6 @@ from mq.transport.refusals import RefusalLog
 logger = logging.getLogger(__name__)
 
 _ACCEPTS_PER_TURN = 64
-_TURN_SECONDS = 0.05
-"""After this long no more requests begin until timers have run and the shards been heard."""
-
 _BUG_LOG_SECONDS = 10.0
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
@@ -42,6 +40,7 @@ class Listener:
         self.limits = limits
         self.find_api = find_api
         self.buffers = Buffers(limits)
+        self.turns = Turns(loop)
         self.connections: dict[Connection, None] = {}
         self._listening = listening
         self._open_stream = open_stream
@@ -57,15 +56,15 @@ class Listener:
         # The coordinator outlives this process, and must not take a new client for an old one.
         self._names = count(int.from_bytes(os.urandom(7)))
         self._is_open = False
-        self._turn, self._turn_ends_at = loop.turns, 0.0
+        self._is_accepting = False
         listening.setblocking(False)
-        loop.every(limits.contended_seconds / 8, lambda: self.buffers.reclaim(time.monotonic()))
-        loop.every(limits.stall_seconds / 30, self._sweep)
+        loop.every(limits.contended_seconds / 8, self._reclaim)
+        loop.every(limits.stall_seconds / 10, self._expire)
 
     def open(self) -> None:
         """Clients wait in the socket's backlog until there is something to tell them."""
         if not self._is_open:
-            self._is_open = True
+            self._is_open = self._is_accepting = True
             self.loop.watch(self._listening.fileno(), self._accept)
 
     def close(self) -> None:
@@ -74,13 +73,6 @@ class Listener:
             with suppress(OSError, Error):
                 connection.flush()
             connection.close()
-
-    def is_turn_over(self) -> bool:
-        """Ask before each request. The first one of a turn always begins."""
-        if self._turn != self.loop.turns:
-            self._turn, self._turn_ends_at = self.loop.turns, time.monotonic() + _TURN_SECONDS
-            return False
-        return time.monotonic() > self._turn_ends_at
 
     def note_first_request(self, connection: Connection) -> None:
         del self._silent[connection]
@@ -107,16 +99,17 @@ class Listener:
             logger.error("A request failed, and its connection is closed.", exc_info=error)
 
     def _accept(self) -> None:
-        for _ in range(_ACCEPTS_PER_TURN):
+        for accepted in range(_ACCEPTS_PER_TURN):
             try:
                 peer, (host, *_) = self._listening.accept()
             except BlockingIOError:
                 return
             except OSError as error:
-                if error.errno in _EXHAUSTED and not self._make_room():
+                # Linux says that descriptors are used up before it looks whether anybody waits.
+                if error.errno in _EXHAUSTED and not accepted and not self._make_room():
                     self._refusals.add(f"No connection can be accepted: {error.strerror}.")
-                    self.loop.watch_for(self._listening.fileno(), False, False)
-                    return
+                    self._set_accepting(False)
+                return
             else:
                 self._admit(peer, host.removeprefix("::ffff:"))
 
@@ -144,9 +137,16 @@ class Listener:
             oldest.close("It had sent no request, and another needed its place.")
         return oldest is not None
 
-    def _sweep(self) -> None:
+    def _set_accepting(self, accepting: bool) -> None:
+        self._is_accepting = accepting
+        self.loop.watch_for(self._listening.fileno(), accepting, False)
+
+    def _reclaim(self) -> None:
+        self.buffers.reclaim(time.monotonic())
+        if self._is_open and not self._is_accepting:
+            self._set_accepting(True)
+
+    def _expire(self) -> None:
         now = time.monotonic()
         for connection in list(self.connections):
             connection.expire(now)
-        if self._is_open:
-            self.loop.watch_for(self._listening.fileno(), True, False)
