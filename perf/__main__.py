@@ -177,7 +177,8 @@ def _chosen(names: Collection[str]) -> Iterable[Scenario]:
 
 
 def _exit_if_any_failed(found: Results) -> None:
-    if failed := sorted({run.cell.name for run in found.runs if isinstance(run.outcome, str)}):
+    runs = [run for run in found.runs if run.sitting == found.sitting]
+    if failed := sorted({run.cell.name for run in runs if isinstance(run.outcome, str)}):
         raise Failed(f"Runs of {', '.join(failed)} failed.")
 
 
