@@ -96,7 +96,8 @@ class _Shape(NamedTuple):
 
 def decode(body: memoryview, sent: type[Any], wanted: type[T]) -> T:
     """Read the version `sent` as the version `wanted`, by the names of their fields."""
-    request: T = _entity_reader(sent, wanted)(_Cursor(body))
+    versions: Any = sent, wanted
+    request: T = _entity_reader(*versions)(_Cursor(body))
     return request
 
 
@@ -132,7 +133,7 @@ def _shape_of(field: Field[Any]) -> _Shape:
 
 
 @cache
-def _entity_reader(sent: type[Any], wanted: type[Any]) -> _Reader:
+def _entity_reader(sent: Any, wanted: Any) -> _Reader:
     flexible = sent.__flexible__
     targets = {field.name: field for field in fields(wanted)}
     steps = [
@@ -157,7 +158,7 @@ def _entity_reader(sent: type[Any], wanted: type[Any]) -> _Reader:
 
 def _field_reader(field: Field[Any], target: Field[Any], flexible: bool) -> _Reader:
     shape = _shape_of(field)
-    if is_dataclass(shape.item):
+    if "kafka_type" not in field.metadata:
         read_item = _entity_reader(shape.item, _shape_of(target).item)
     else:
         is_nullable = shape.is_nullable and not shape.is_array

@@ -104,7 +104,7 @@ def _check_length(start: memoryview) -> None:
     length = int.from_bytes(start[:4], signed=True)
     if _SHORTEST_REQUEST_BYTES <= length <= MAX_REQUEST_BYTES:
         return
-    if start[:2] == b"\x16\x03":
+    if bytes(start[:2]) == b"\x16\x03":
         raise InvalidRequest("It began a TLS handshake. Set security.protocol to PLAINTEXT.")
     if bytes(start[:3]).isalpha():
         raise InvalidRequest("It sent text, such as HTTP. This port speaks Kafka's protocol.")

@@ -92,8 +92,8 @@ SIGNATURES = {
         **dict.fromkeys(["list_groups", "describe_cluster", "close"], ""),
     },
     mq.testing.Cluster: {
-        "__init__": "nodes=1, shards=1, store=None, config=None, *, metrics=False, secure=False, "
-        "directory=None, node_config=None, prefixes=None",
+        "__init__": "nodes=1, shards=1, store=None, config=None, *, kafka=False, metrics=False, "
+        "secure=False, directory=None, node_config=None, prefixes=None",
         "start": "node_id, wait=True, *, config=None",
         **dict.fromkeys(["kill", "stop", "pids", "data_dir"], "node_id"),
         "new_key": "name",

@@ -1,5 +1,6 @@
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -150,3 +151,38 @@ def test_a_key_given_in_place_of_its_path_is_not_repeated(setting):
     with pytest.raises(InvalidConfig, match="not what it holds") as raised:
         load_config(None, {setting: "-----BEGIN PRIVATE KEY-----\nhush\n"})
     assert "hush" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("flags", "told"),
+    [
+        ({"kafka_listen": "localhost"}, "localhost:9092"),
+        ({"kafka_listen": "0.0.0.0:9000", "advertise": "mq1:7000"}, "mq1:9000"),
+        ({"kafka_listen": "10.0.0.1", "listen": "10.0.0.1", "advertise": "mq1"}, "mq1:9092"),
+        ({"kafka_listen": "10.0.0.2", "listen": "10.0.0.1", "advertise": "mq1"}, "10.0.0.2:9092"),
+        ({"kafka_listen": "0.0.0.0:9000", "kafka_advertise": "outside"}, "outside:9000"),
+        ({"kafka_listen": "0.0.0.0", "kafka_advertise": "outside:19092"}, "outside:19092"),
+    ],
+)
+def test_kafka_clients_are_told_an_address_that_they_can_reach(flags, told):
+    assert str(load_config(None, flags | {"insecure": True}).kafka_address) == told
+
+
+@pytest.mark.parametrize(
+    ("flags", "fix"),
+    [
+        ({"kafka_listen": "0.0.0.0", "insecure": True}, "Set kafka_advertise"),
+        ({"kafka_listen": "10.0.0.1"}, "pass --insecure"),
+        ({"kafka_advertise": "mq1"}, "without kafka_listen"),
+    ],
+)
+def test_a_kafka_listener_that_is_unreachable_or_open_to_all_is_refused(flags, fix):
+    with pytest.raises(InvalidConfig, match=fix):
+        load_config(None, flags)
+
+
+def test_only_the_kafka_listener_needs_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kio", None)
+    assert load_config(None, {}).kafka_address is None
+    with pytest.raises(InvalidConfig, match=re.escape("pip install 'mq[kafka]'")):
+        load_config(None, {"kafka_listen": "127.0.0.1"})

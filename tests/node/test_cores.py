@@ -7,6 +7,7 @@ from mq.machine.topology import Core, Topology
 from mq.node import NodeConfig
 from mq.node.cores import Seat, plan_cores
 from mq.protocol.errors import InvalidConfig
+from mq.transport.address import Address
 from tests.machine.trees import Tree, two_sockets
 
 
@@ -129,3 +130,11 @@ def test_a_core_more_is_never_a_shard_less_and_no_loop_shares_its_cpu(threads):
         for seat in seats:
             assert seat.helpers
             assert seat.helpers & busy <= (seat.loop if threads == 1 else set())
+
+
+def test_the_kafka_listener_takes_a_shards_core_or_shares_the_routers():
+    listen = Address("127.0.0.1", 9092)
+    plan = plan_cores(NodeConfig(kafka_listen=listen), plain(4))
+    assert (plan.router.loop, plan.kafka.loop, loops(plan)) == ({0}, {1}, [2, 3])
+    plan = plan_cores(NodeConfig(kafka_listen=listen, shards=3), plain(4))
+    assert (plan.router.loop, plan.kafka.loop, loops(plan)) == ({0}, {0}, [1, 2, 3])
