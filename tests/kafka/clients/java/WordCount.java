@@ -2,6 +2,7 @@ import java.util.List;
 import java.util.Properties;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.serialization.Serdes;
+import org.apache.kafka.streams.CloseOptions;
 import org.apache.kafka.streams.KafkaStreams;
 import org.apache.kafka.streams.StreamsBuilder;
 import org.apache.kafka.streams.kstream.Consumed;
@@ -10,7 +11,7 @@ import org.apache.kafka.streams.kstream.Produced;
 import org.apache.kafka.streams.processor.StateRestoreListener;
 
 /**
- * Counts the words of the topic "lines" into "counts", until a line comes on stdin. Its arguments
+ * Counts the words of the topic "lines" into "counts", until stdin ends. Its arguments
  * are settings, as NAME=VALUE. It prints "restored N" for each part of its state that it restores.
  */
 public class WordCount implements StateRestoreListener {
@@ -33,6 +34,8 @@ public class WordCount implements StateRestoreListener {
             });
             streams.start();
             System.in.read();
+            // By default it stays a member, and its successor would wait out the 45 s session.
+            streams.close(CloseOptions.groupMembershipOperation(CloseOptions.GroupMembershipOperation.LEAVE_GROUP));
         }
     }
 
