@@ -151,7 +151,7 @@ def delete(
     """Delete a group that has no members, and its offsets."""
     with connect(servers, timeout) as admin:
         if not yes:
-            if members := admin.describe_group(name).members:
+            if members := [each for each in admin.describe_group(name).members if not each.away]:
                 raise GroupInUse(
                     f"Group {name!r} has {counted(len(members), 'member')}. "
                     "Stop them first: `mq group describe` names them."

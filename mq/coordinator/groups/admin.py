@@ -178,7 +178,9 @@ def _check_unused(group: Group, token: int | None) -> None:
         ]
         who = ", ".join(names[:_MEMBERS_NAMED])
         more = f" and {len(names) - _MEMBERS_NAMED:,} more" if len(names) > _MEMBERS_NAMED else ""
-        raise GroupInUse(f"Group {name!r} has members: {who}{more}. Stop them first.")
+        is_running = group.members or not all(seat.away for seat in group.seats.values())
+        advice = "Stop them first" if is_running else "Try again after their session timeout"
+        raise GroupInUse(f"Group {name!r} has members: {who}{more}. {advice}.")
     if _standing(group).token != token:
         raise GroupInUse(f"Group {name!r} has been used since it was described. Try again.")
 

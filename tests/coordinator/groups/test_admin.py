@@ -35,6 +35,18 @@ def test_list_and_describe_show_members_owners_and_offsets():
         stage.describe("biling")
 
 
+def test_a_static_member_that_has_closed_is_to_be_waited_for_and_not_stopped():
+    stage = Stage()
+    member = stage.join(instance="a")
+    with pytest.raises(GroupInUse, match="Stop them first"):
+        stage.ask(DeleteGroup("billing", stage.describe().token))
+    member.leave()
+    with pytest.raises(GroupInUse, match="Try again after their session timeout"):
+        stage.ask(DeleteGroup("billing", stage.describe().token))
+    stage.wait(3.25)
+    stage.ask(DeleteGroup("billing", stage.describe().token))
+
+
 def test_seek_and_delete_name_the_members_that_are_in_the_way():
     stage = Stage()
     member = stage.join()
