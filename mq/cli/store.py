@@ -29,6 +29,7 @@ _SHOWN_LINES = 50
 _NOWHERE = SqliteLocation(Path(":memory:"))
 _NOT_ON_DISK = (
     "Allowed keys and ACLs. The cluster key still administers, so add them again with it.",
+    "Revocations of certificates. Revoke them again before their names get rules.",
     "An unfinished move, rebalance or removal. Ask for it again.",
     "The lists of removed nodes and of earlier possible losses.",
 )

@@ -80,7 +80,8 @@ def _describe(id: PartitionId, folder: Path) -> Copy:
     end = log.segments[-1].next_offset
     for _, piece in log.tail():
         end = piece.header.next_offset if isinstance(piece, Sound) else end
-    reach = Reach(epochs_below(log.epochs, end), end, log.checkpoint.high_watermark)
+    saved = log.checkpoint
+    reach = Reach(epochs_below(log.epochs, end), end, saved.high_watermark, saved.deleted_below)
     is_thinned = log.was_repaired and not (log.label and len(log.label.replicas) == 1)
     return Copy(id, log.label, reach, is_partial=is_thinned or aside.exists())
 

@@ -40,8 +40,11 @@ def choose(copies: Mapping[int, Reach], unknown: int, min_isr: int) -> Heirs:
     ranked = sorted(copies, key=rank, reverse=True)
     with_best = shared[ranked[0]]
     saved = {node: min(possible[node], with_best[node]) for node in copies}
+    whole = [n for n in ranked if with_best[n] == copies[n].end_offset and holds(n, saved)]
+    # One that missed a deletion of records would bring them back.
+    deleted_below = max(copies[n].deleted_below for n in whole)
     return Heirs(
-        tuple(n for n in ranked if with_best[n] == copies[n].end_offset and holds(n, saved)),
+        tuple(n for n in whole if copies[n].deleted_below == deleted_below),
         {n: lost for n in copies if (lost := range(saved[n], possible[n]))},
     )
 

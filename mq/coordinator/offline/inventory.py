@@ -14,6 +14,7 @@ class Reach(Struct, frozen=True):
     epochs: Epochs
     end_offset: int
     high_watermark: int
+    deleted_below: int
 
 
 class Copy(Struct, frozen=True, omit_defaults=True):

@@ -22,7 +22,7 @@ def copy(
     end=5, epochs=((1, 0),), mark=0, *, topic=ORDERS, number=0, replicas=(1, 2, 3), **label_fields
 ):
     fields = {"min_isr": 2, "cluster_id": "ours", "revision": 5} | label_fields
-    reach = Reach(tuple(EpochStart(*each) for each in epochs), end, mark)
+    reach = Reach(tuple(EpochStart(*each) for each in epochs), end, mark, 0)
     return Copy(
         PartitionId(topic.id, number), ReplicaLabel(topic, number, replicas, **fields), reach
     )
@@ -68,6 +68,12 @@ def test_a_second_rebuild_uses_no_epoch_of_the_first_even_where_no_given_disk_sh
 
 def test_a_copy_that_lags_cannot_lead():
     assert heirs_among(copy(3), copy(9), copy(8)) == ((2, 3), [])
+
+
+def test_a_copy_that_missed_a_deletion_of_records_cannot_lead_unless_it_alone_has_the_rest():
+    trimmed = replace(copy(9), reach=replace(copy(9).reach, deleted_below=4))
+    assert heirs_among(copy(9), trimmed, trimmed) == ((2, 3), [])
+    assert heirs_among(copy(12), copy(12), trimmed) == ((1, 2), [])
 
 
 def test_a_longer_tail_of_an_older_epoch_does_not_lead():
