@@ -40,6 +40,7 @@ class Diagnosis(Struct, frozen=True):
 def diagnose(cluster: ClusterDescription, coordinator: CoordinatorStatus | None) -> Diagnosis:
     """`coordinator` is `None` if none answered."""
     findings = [*_of_coordinator(cluster, coordinator), *_of_nodes(cluster), *_of_topics(cluster)]
+    findings += _of_listeners(cluster)
     if coordinator and coordinator.possible_losses:
         findings.append(_of_losses(coordinator.possible_losses))
     findings.sort(key=lambda finding: list(Verdict).index(finding.verdict), reverse=True)
@@ -74,6 +75,19 @@ def _of_nodes(cluster: ClusterDescription) -> Iterator[Finding]:
                 f"Node {node.id} ({node.address}) is down.",
                 "Start it again as it was started before, then run `mq cluster health --wait`.",
             )
+
+
+def _of_listeners(cluster: ClusterDescription) -> Iterator[Finding]:
+    """It leaves the verdict alone, or the rolling restart that turns listeners on would stall."""
+    alive = [node for node in cluster.nodes if node.alive]
+    without = [node.id for node in alive if not node.kafka_address]
+    if 0 < len(without) < len(alive):
+        yield Finding(
+            Verdict.HEALTHY,
+            f"There is no Kafka listener on {_nodes(without)}, so Kafka clients cannot reach "
+            "what is led or coordinated there.",
+            "Set kafka_listen on every node, or on none.",
+        )
 
 
 def _of_topics(cluster: ClusterDescription) -> Iterator[Finding]:

@@ -87,10 +87,12 @@ def _sections(overview: Overview) -> list[_Section]:
     nodes = sorted(overview.nodes, key=lambda node: node.state == "up")
     # In steps of a tenth, so that shards which are about as busy keep their places.
     shards = sorted(overview.shards, key=lambda shard: -int(10 * shard.cpu_cores))
+    has_kafka = any(node.load and node.load.kafka_cpu_cores is not None for node in nodes)
+    fronts = ("ROUTER", "KAFKA") if has_kafka else ("ROUTER",)
     return [
         _Section(
-            ("NODE", "STATE", "IN/s", "OUT/s", "ERR/s", "ROUTER", "MEM", "LOGS", "FREE"),
-            list(map(_node_cells, nodes)),
+            ("NODE", "STATE", "IN/s", "OUT/s", "ERR/s", *fronts, "MEM", "LOGS", "FREE"),
+            [_node_cells(node, len(fronts)) for node in nodes],
             "No nodes.",
         ),
         _Section(
@@ -115,18 +117,18 @@ def _sections(overview: Overview) -> list[_Section]:
     ]
 
 
-def _node_cells(node: NodeRow) -> list[Cell]:
+def _node_cells(node: NodeRow, fronts: int) -> list[Cell]:
     name = f"{node.id}{'*' if node.coordinator else ' '} {node.address}"
     state = "drained" if node.drained and node.state == "up" else node.state
     cells: list[Cell] = [name, Text(state, _STATE_STYLES.get(state, "bold red"))]
     if (load := node.load) is None:
-        return cells + ["-"] * 7
+        return cells + ["-"] * (6 + fronts)
     return [
         *cells,
         _count(load.per_second.messages_in),
         _count(load.per_second.messages_out),
         Text(_count(load.errors_per_second), "yellow" if load.errors_per_second else ""),
-        Text(f"{load.router_cpu_cores:.0%}", _heat(load.router_cpu_cores)),
+        *map(_share_of_core, (load.router_cpu_cores, load.kafka_cpu_cores)[:fronts]),
         _size(load.resident_bytes),
         _size(load.log_bytes),
         Text("full", "bold red") if load.disk_full else _size(load.disk_free_bytes),
@@ -181,6 +183,10 @@ def _latency(seconds: float | None) -> str:
     if seconds == LATENCY_BOUNDS_SECONDS[-1]:
         return f">{LATENCY_BOUNDS_SECONDS[-2]:g}s"
     return f"<{seconds:g}s" if seconds >= 1 else f"<{seconds * 1000:g}ms"
+
+
+def _share_of_core(cores: float | None) -> Cell:
+    return "-" if cores is None else Text(f"{cores:.0%}", _heat(cores))
 
 
 def _gauge(share: float) -> Text:

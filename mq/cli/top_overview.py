@@ -61,8 +61,11 @@ class NodeLoad(Struct, frozen=True):
     per_second: Rates
     errors_per_second: float
     router_cpu_cores: float
+    kafka_cpu_cores: float | None
+    """`None` without a Kafka listener."""
+
     resident_bytes: int
-    """Of the router and the shards."""
+    """Of the router, any Kafka listener and the shards."""
 
     log_bytes: int
     disk_free_bytes: int
@@ -154,11 +157,14 @@ def _state(node: NodeInfo, sample: NodeSample | None) -> NodeState:
 
 def _load(old: NodeSample, new: NodeSample, rows: list[ShardRow]) -> NodeLoad:
     shards = new.shards.values()
+    kafka_before, kafka = old.router.kafka_usage, new.router.kafka_usage
+    usages = [new.router.usage, kafka, *(shard.usage for shard in shards)]
     return NodeLoad(
         Rates.sum([row.per_second for row in rows]),
         (_errors(new) - _errors(old)) / _seconds(old.router.usage, new.router.usage),
         _cores(old.router.usage, new.router.usage),
-        new.router.usage.resident_bytes + sum(shard.usage.resident_bytes for shard in shards),
+        _cores(kafka_before, kafka) if kafka_before and kafka else None,
+        sum(usage.resident_bytes for usage in usages if usage),
         sum(topic.size_bytes for shard in shards for topic in shard.topics.values()),
         min(shard.disk_free_bytes for shard in shards),
         any(shard.disk_full for shard in shards),

@@ -64,7 +64,8 @@ def _show_plan(report: Report) -> None:
     ]
     show(f"Machine: {', '.join(parts)}.")
     threads = counted(report.router_io_threads, "I/O thread")
-    show(f"Plan: {counted(report.shards, 'shard')}, and a router with {threads}.")
+    kafka = " the Kafka listener," * any(each.role == "kafka" for each in report.processes)
+    show(f"Plan: {counted(report.shards, 'shard')},{kafka} and a router with {threads}.")
     if report.unpinned_because:
         show(f"Nothing is pinned: {report.unpinned_because}. Setting cpus pins it anyway.")
     show()

@@ -62,6 +62,8 @@ class RouterSpec(ChildSpec, frozen=True):
 
     loop_cpus: frozenset[int]
     io_threads: int
+    kafka_pid: int | None
+    """The router reports what the Kafka listener takes of the machine."""
 
 
 class TlsFiles(Struct, frozen=True):

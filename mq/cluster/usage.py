@@ -1,6 +1,7 @@
-"""What this process has taken of its machine, at a price that a router or a shard can pay."""
+"""What a process has taken of its machine, at a price that a router or a shard can pay."""
 
 import mmap
+import os
 import time
 from pathlib import Path
 
@@ -10,3 +11,14 @@ from mq.protocol.stats import Usage
 def own_usage() -> Usage:
     resident_pages = int(Path("/proc/self/statm").read_bytes().split()[1])
     return Usage(time.monotonic(), time.process_time(), resident_pages * mmap.PAGESIZE)
+
+
+def usage_of(pid: int) -> Usage | None:
+    """`None` if the process is gone. Its CPU time counts in clock ticks, which last 10 ms."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    user_ticks, system_ticks, resident_pages = int(fields[11]), int(fields[12]), int(fields[21])
+    cpu_seconds = (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
+    return Usage(time.monotonic(), cpu_seconds, resident_pages * mmap.PAGESIZE)

@@ -104,6 +104,10 @@ class Child:
             self._theirs.close()
 
     @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
     def exit_code(self) -> int | None:
         """Known only after the child's last words have been read."""
         return self._process.poll() if self._pipe.closed else None

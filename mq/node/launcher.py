@@ -104,10 +104,9 @@ class Launcher:
                 self._shard(number, pair, kafka_pair, receive)
                 for number, (pair, kafka_pair) in enumerate(zip_longest(pairs, for_shards))
             ]
-            fronts = [self._router(pairs, receive)]
-            if for_kafka:
-                fronts.append(self._kafka(for_kafka, receive))
-            return fronts, shards
+            kafka = self._kafka(for_kafka, receive) if for_kafka else None
+            router = self._router(pairs, kafka, receive)
+            return [router, kafka] if kafka else [router], shards
 
     def exporter(self) -> Child:
         child = Child("the exporter", self.loop, self.clock, lambda _: None, started_at_revision=0)
@@ -135,7 +134,7 @@ class Launcher:
         for child in self._children:
             child.reap()
 
-    def _router(self, pairs: tuple[RingPair, ...], receive: Receive) -> Child:
+    def _router(self, pairs: tuple[RingPair, ...], kafka: Child | None, receive: Receive) -> Child:
         child = Child("the router", self.loop, self.clock, receive, started_at_revision=1)
         spec = RouterSpec(
             node_id=self._folder.record.node_id,
@@ -148,6 +147,7 @@ class Launcher:
             rings=pairs,
             loop_cpus=self._cores.router.loop,
             io_threads=self._cores.router_io_threads,
+            kafka_pid=kafka.pid if kafka else None,
         )
         return self._spawn(child, "mq.router", spec, pairs, self._cores.router.helpers)
 

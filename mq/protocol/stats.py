@@ -76,6 +76,8 @@ class RouterStats(Struct, frozen=True):
     """The requests that it refused itself, by the error's name."""
 
     cluster: ClusterCounts
+    kafka_usage: Usage | None = None
+    """Of the node's Kafka listener, if it has one."""
 
 
 class GetRouterStats(Request[RouterStats], frozen=True):

@@ -6,7 +6,7 @@ import msgspec
 
 from mq.cluster.ring_port import RingPort
 from mq.cluster.supervision import RouterSpec
-from mq.cluster.usage import own_usage
+from mq.cluster.usage import own_usage, usage_of
 from mq.protocol.stats import RingFill, RouterStats
 from mq.ring.memory import RingMemory
 from mq.router.directory import Directory
@@ -22,6 +22,7 @@ class Stats:
     ) -> None:
         self.node_epoch: int | None = None
         self._node_id = spec.node_id
+        self._kafka_pid = spec.kafka_pid
         self._directory = directory
         self._errors = errors
         self._rings = [
@@ -44,5 +45,6 @@ class Stats:
             ),
             errors=dict(self._errors),
             cluster=self._directory.tally.counts(),
+            kafka_usage=usage_of(self._kafka_pid) if self._kafka_pid else None,
         )
         return msgspec.json.encode(stats)

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from mq import (
     ClusterDescription,
@@ -70,3 +71,14 @@ def test_past_loss_is_told_but_a_whole_cluster_is_still_healthy():
     diagnosis = diagnose(cluster(), CoordinatorStatus("sqlite:store.db", None, (loss,)))
     assert diagnosis.verdict == "healthy"
     assert "orders/0, most recently at 2026-01-31 09:00:00 UTC" in diagnosis.findings[0].cause
+
+
+@pytest.mark.parametrize(("listening", "told"), [(1, ["on nodes 2 and 3"]), (3, [])])
+def test_nodes_that_lack_the_kafka_listener_of_the_others_are_told(listening, told):
+    described = cluster()
+    for number in range(listening):
+        described.nodes[number] = replace(described.nodes[number], kafka_address="host:9092")
+    diagnosis = diagnose(described, WORKING)
+    assert diagnosis.verdict == "healthy"
+    for words, finding in zip(told, diagnosis.findings, strict=True):
+        assert f"no Kafka listener {words}" in finding.cause

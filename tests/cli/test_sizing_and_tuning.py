@@ -24,3 +24,9 @@ def test_tune_prints_a_plan_for_a_copied_machine_with_its_names_as_text(tmp_path
     assert ["0", "1", "3,7", "shard", "2", "3", "7"] in map(str.split, lines)
     assert ["change", "governor", "slow\\x1b[2J", "on", "CPUs", "0-7."] in map(str.split, lines)
     assert "put performance " in mq("tune", "--root", tmp_path, "--script").out.decode()
+
+
+def test_tune_names_the_kafka_listener_in_its_plan(tmp_path):
+    Tree(tmp_path, cores=4, threads=2)
+    lines = mq("tune", "--root", tmp_path, "--kafka-listen", "127.0.0.1").lines
+    assert lines[1].startswith("Plan: 2 shards, the Kafka listener, and a router")

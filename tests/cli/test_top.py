@@ -13,7 +13,7 @@ from mq.cli.top_frame import report, screen
 from mq.cli.top_overview import overview
 from mq.client.group.lag import GroupLag
 from mq.protocol.control import Metadata, NodeInfo
-from mq.protocol.stats import LATENCY_BOUNDS_SECONDS, Latencies, TopicStats, Traffic
+from mq.protocol.stats import LATENCY_BOUNDS_SECONDS, Latencies, TopicStats, Traffic, Usage
 from mq.testing import Cluster
 from mq.testing.ports import reserved_port
 from tests.cli.running import Mq
@@ -51,6 +51,18 @@ def test_a_node_that_restarted_or_does_not_answer_shows_no_rates():
     assert [node.state for node in seen.nodes] == ["up", "stalled", "silent", "down"]
     assert [node.load for node in seen.nodes] == [None] * 4
     assert [(shard.node, shard.shard) for shard in seen.shards] == [(2, 1)]
+
+
+def test_a_kafka_listener_gets_a_column_and_counts_in_the_memory():
+    before = {1: sample(1, kafka=Usage(0, 1, 0)), 2: sample(2)}
+    after = {1: sample(1, at=2, kafka=Usage(2, 2.5, 40 << 20)), 2: sample(2, at=2)}
+    lines = screen(overview(metadata(3, dead=[3]), before, after, []), Text(), 80, 24)
+    assert [line.plain.split()[-4:-2] for line in lines[3:7]] == [
+        ["KAFKA", "MEM"],
+        ["-", "-"],
+        ["75%", "100MiB"],
+        ["-", "60.0MiB"],
+    ]
 
 
 @pytest.fixture(scope="module")

@@ -7,12 +7,12 @@ from mq.protocol import stats
 from mq.protocol.stats import ClusterCounts, Latencies, RingFill, Traffic, Usage
 
 
-def sample(node_id=1, *, shards=1, at=0.0, epoch=1, topics=None, **changes):
+def sample(node_id=1, *, shards=1, at=0.0, epoch=1, topics=None, kafka=None, **changes):
     """Every shard has the `topics` and the `changes`."""
     usage = Usage(at, at / 2, 30 << 20)
     counts = ClusterCounts(3, 0, 12, 0, 0, 0, 0, 0, 0)
     rings = (RingFill(0.25, 0.0, 0),) * shards
-    router = stats.RouterStats(node_id, epoch, True, 1, usage, rings, {}, counts)
+    router = stats.RouterStats(node_id, epoch, True, 1, usage, rings, {}, counts, kafka)
     total, none = Traffic(), Latencies([0] * (len(stats.LATENCY_BOUNDS_SECONDS) + 1))
     for topic in (topics or {}).values():
         for traffic in topic.partitions.values():

@@ -15,6 +15,7 @@ from kio.serial import entity_reader
 import mq
 from mq.kafka.decoding import blanks
 from mq.testing import Cluster
+from tests.cli.running import Mq
 from tests.kafka.raw import RawClient, coordinator_of
 from tests.waiting import eventually
 
@@ -149,3 +150,8 @@ def test_a_node_without_the_listener_is_no_broker_and_a_dead_listener_comes_back
         assert cluster.stop(2) == 0
         eventually(lambda: has_no_leader(ErrorCode.leader_not_available))
         assert cluster.stop(1) == 0
+
+
+def test_top_finds_the_listener(kafka):
+    (node,) = Mq(kafka.servers)("top", "-i", "200ms", "--json").json()["nodes"]
+    assert node["load"]["kafka_cpu_cores"] >= 0
