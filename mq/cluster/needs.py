@@ -99,6 +99,11 @@ def _classic_commit(rights: Rights, request: classic.CommitClassic) -> None:
     rights.require_partitions("read", (partition for partition, _ in request.offsets))
 
 
+def _delete_offsets(rights: Rights, request: classic.DeleteOffsets) -> None:
+    rights.require("admin", "group", request.group)
+    rights.require_partitions("read", request.partitions)
+
+
 def _describe_group(rights: Rights, request: groups.DescribeGroup) -> None:
     rights.require("read" if request.with_payloads else "see", "group", request.group)
 
@@ -177,6 +182,7 @@ NEEDS: dict[type[Request[Any]], Check] = {
     classic.LeaveClassic: _group("read"),
     classic.CommitClassic: _classic_commit,
     classic.FetchOffsets: _group("see"),
+    classic.DeleteOffsets: _delete_offsets,
     transactions.InitProducer: _transactional_id("write"),
     transactions.EnrolPartitions: _enrol,
     transactions.EndTransaction: _end,

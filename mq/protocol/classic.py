@@ -66,6 +66,9 @@ class Joined(Struct, frozen=True, tag=True):
     peers: tuple[Peer, ...] = ()
     """For the leader: every member, itself included."""
 
+    predecessor_id: str | None = None
+    """A static leader has restarted, and the assignment that it made under this id stands."""
+
 
 class IdOffered(Struct, frozen=True, tag=True):
     """Nothing is stored. Join again under this id (KIP-394)."""
@@ -151,5 +154,15 @@ class FetchOffsets(Request[Fetched], frozen=True):
     """`None` asks for all."""
 
 
+class DeleteOffsets(Request[Committed], frozen=True):
+    """For a group of either kind. Partitions of a topic that a member reads are `refused`.
+
+    `GroupInUse` if there is a member whose topics are unknown.
+    """
+
+    group: str
+    partitions: tuple[PartitionId, ...]
+
+
 ClassicMemberRequest = JoinClassic | SyncClassic | ClassicHeartbeat | CommitClassic
-ClassicRequest = ClassicMemberRequest | LeaveClassic | FetchOffsets
+ClassicRequest = ClassicMemberRequest | LeaveClassic | FetchOffsets | DeleteOffsets

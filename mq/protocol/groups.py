@@ -33,8 +33,9 @@ MAX_GROUP_SUBSCRIPTIONS = 20_000
 MAX_OFFSETS = 1_000_000
 """The partitions of each group, added up. Past it, no group takes on another topic."""
 
-MAX_METADATA_BYTES = 1024
+MAX_METADATA_BYTES = 4096
 MAX_GROUP_METADATA_BYTES = 4 << 20
+MAX_CLUSTER_METADATA_BYTES = 256 << 20
 MAX_STUCK_RECORDS = 100
 SESSION_TIMEOUT_MS = (1000, 30 * 60_000)
 MAX_POLL_INTERVAL_MS = (100, 24 * 3_600_000)
@@ -42,6 +43,9 @@ MAX_POLL_INTERVAL_MS = (100, 24 * 3_600_000)
 
 MAX_HEARTBEAT_WAIT_MS = 5000
 EMPTY_GROUP_RETENTION_MS = 7 * 86_400_000
+BLANK_GROUP_RETENTION_MS = 10 * 60_000
+"""For an empty Kafka group without offsets. Console consumers make a new one for each run."""
+
 REPLAY_GROUP_PREFIX = "mq.dlq.replay:"
 """These groups record which dead letters were replayed, so they last as long as their topics."""
 

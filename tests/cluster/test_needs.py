@@ -68,6 +68,7 @@ def denied_requests(place):
             classic.LeaveClassic(NAME, ()),
             classic.CommitClassic(CLASSIC, ((place, None),)),
             classic.FetchOffsets(NAME),
+            classic.DeleteOffsets(NAME, (place,)),
             txn.InitProducer(NAME, "owner", 10_000),
             txn.EnrolPartitions(CLAIM, (place,)),
             txn.EndTransaction(CLAIM, commit=False),

@@ -16,12 +16,13 @@ from tests.kafka.test_transactions import Producer
 from tests.waiting import eventually
 
 VERSIONS = {
-    "join_group": range(6),
+    "join_group": range(10),
     "sync_group": range(4),
     "heartbeat": range(4),
     "leave_group": range(4),
     "offset_commit": range(2, 8),
     "offset_fetch": range(1, 8),
+    "offset_delete": range(1),
     "describe_groups": range(5),
     "list_groups": range(5),
     "delete_groups": range(2),
@@ -45,7 +46,7 @@ def build(schema, values):
 class Member:
     """Speaks each API in the version `level`, or the nearest that is served."""
 
-    def __init__(self, client, topic, level=7):
+    def __init__(self, client, topic, level=9):
         self.client, self.topic, self.level = client, topic, level
         self.group = f"group-{uuid4().hex}"
         self.member_id, self.generation = "", -1
@@ -97,6 +98,11 @@ class Member:
     def describe(self):
         return self.ask("describe_groups", groups=[self.group]).groups[0]
 
+    def delete_offsets(self, *numbers):
+        topics = [{"name": self.topic, "partitions": [{"partition_index": n} for n in numbers]}]
+        reply = self.ask("offset_delete", topics=topics)
+        return reply.error_code or [each.error_code for each in reply.topics[0].partitions]
+
     def delete(self):
         return self.ask("delete_groups", groups_names=[self.group]).results[0].error_code
 
@@ -127,7 +133,7 @@ def member(kafka3, topic):
         yield Member(client, topic)
 
 
-@pytest.mark.parametrize("level", range(8))
+@pytest.mark.parametrize("level", range(10))
 def test_a_group_lives_and_ends_in_every_version(member, topic, level):
     member.level, share = level, assignment([0, 1], topic)
     joined = member.join()
@@ -183,6 +189,20 @@ def test_a_member_hears_each_reason_for_a_refusal(member):
     assert replaced.error_code == ErrorCode.fenced_instance_id
 
 
+@pytest.mark.parametrize("level", [5, 9])
+def test_a_static_leader_that_restarts_leads_on_if_it_can_be_told_not_to_assign(member, level):
+    former = member.join(group_instance_id="a")
+    member.sync(b"share")
+    member.level, member.member_id = level, ""
+    joined = member.join(group_instance_id="a")
+    if level == 9:
+        assert (joined.leader, joined.skip_assignment) == (joined.member_id, True)
+        assert (joined.protocol_type, len(joined.members)) == ("consumer", 1)
+    else:
+        assert (joined.leader, joined.members) == (former.member_id, ())
+    assert (joined.generation_id, member.sync(b"").assignment) == (1, b"share")
+
+
 def test_a_client_that_hangs_up_while_it_waits_to_join_expires(kafka3, member):
     member.join()
     with RawClient(coordinator_of(kafka3)) as client:
@@ -209,7 +229,7 @@ def test_no_version_takes_an_offset_for_stable_that_a_transaction_may_change(mem
 
 
 def test_a_commit_fails_partition_by_partition(member):
-    assert member.commit((0, 2), (1, 2, "m" * 1025), (2, 2), (-1, 2)) == [
+    assert member.commit((0, 2, "m" * 4096), (1, 2, "m" * 4097), (2, 2), (-1, 2)) == [
         ErrorCode.none,
         ErrorCode.offset_metadata_too_large,
         ErrorCode.unknown_topic_or_partition,
@@ -218,6 +238,27 @@ def test_a_commit_fails_partition_by_partition(member):
     assert member.commit((0, 2), topic="missing") == [ErrorCode.unknown_topic_or_partition]
     (everything,) = member.ask("offset_fetch", topics=None).topics
     assert [(p.partition_index, p.committed_offset) for p in everything.partitions] == [(0, 2)]
+
+
+def test_a_commit_that_is_too_large_is_refused_whole_and_the_next_is_stored(admin, member):
+    admin.create_topic(member.group, partitions=50)
+    escaped = "\0" * 4096  # JSON takes six bytes for each.
+    entries = [(number, 1, escaped) for number in range(50)]
+    codes = member.commit(*entries, topic=member.group)
+    assert set(codes) == {ErrorCode.invalid_commit_offset_size}
+    assert member.listed() == []
+    assert member.commit(entries[0], topic=member.group) == [ErrorCode.none]
+    admin.delete_topic(member.group)
+
+
+def test_offsets_are_deleted_once_no_member_reads_their_topic(member):
+    assert member.delete_offsets(0) == ErrorCode.group_id_not_found
+    member.commit((0, 1), (1, 1))
+    member.join()
+    assert member.delete_offsets(0) == [ErrorCode.group_subscribed_to_topic]
+    member.ask("leave_group", members=[{"member_id": member.member_id}])
+    assert member.delete_offsets(0, 2) == [ErrorCode.none, ErrorCode.unknown_topic_or_partition]
+    assert [each.committed_offset for each in member.fetch(0, 1)] == [-1, 1]
 
 
 def test_only_the_coordinators_node_serves_and_lists_a_group(kafka3, member):

@@ -109,6 +109,7 @@ LIFE = (
     step("txn_offset_commit", TRANSACT, MEMBER, READ),
     step("end_txn", TRANSACT),
     step("leave_group", MEMBER),
+    step("offset_delete", ("admin", GROUP), READ),
     step("delete_groups", ("admin", GROUP)),
     step("delete_records", ADMIN, at="leader"),
     step("delete_topics", ADMIN, at="standby"),

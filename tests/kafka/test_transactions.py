@@ -185,7 +185,7 @@ def test_partitions_are_added_all_or_none(kafka, client, producer):
 
 def test_each_offset_that_cannot_be_stored_gets_its_own_code(kafka, producer):
     topics, group = [new_topic(kafka) for _ in range(3)], producer.name
-    offsets = [(topics[0], 1, ""), (topics[1], 1, "x" * 2000), (topics[2], -1, ""), ("none", 1, "")]
+    offsets = [(topics[0], 1, ""), (topics[1], 1, "x" * 5000), (topics[2], -1, ""), ("none", 1, "")]
     assert producer.bring(group, offsets[0]) == ["invalid_txn_state"]
     assert (producer.add_group(""), producer.add_group(group)) == ("invalid_group_id", "none")
     assert producer.bring(group, offsets[0], generation_id=1, member_id="gone") == [

@@ -15,7 +15,7 @@ from mq.coordinator.groups.classic import offsets, rebalance
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.pending import Pending
 from mq.coordinator.groups.sessions import ServiceClock
-from mq.coordinator.groups.state import State
+from mq.coordinator.groups.state import Group, State
 from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.internal import OFFSETS, TRANSACTIONS
 from mq.coordinator.journal import Courier, Gate, Journal
@@ -23,6 +23,7 @@ from mq.protocol.classic import (
     ClassicHeartbeat,
     ClassicRequest,
     CommitClassic,
+    DeleteOffsets,
     FetchOffsets,
     JoinClassic,
     LeaveClassic,
@@ -31,6 +32,7 @@ from mq.protocol.classic import (
 from mq.protocol.control import Done
 from mq.protocol.errors import Error
 from mq.protocol.groups import (
+    BLANK_GROUP_RETENTION_MS,
     EMPTY_GROUP_RETENTION_MS,
     REPLAY_GROUP_PREFIX,
     CommitOffsets,
@@ -85,7 +87,6 @@ class Groups:
         self._balancer = Balancer(self._context)
         self._want_topic = want_topic
         self._open = False
-        self._sure_of_lease = True
         self._review_at = self._cleanup_at = self._confirm_at = -math.inf
 
     @property
@@ -101,7 +102,7 @@ class Groups:
     def begin(self, *, sure_of_lease: bool) -> None:
         """Without the lease, only a write to the journal can show that nobody has taken over."""
         context, journal = self._context, self._journal
-        now, self._sure_of_lease = context.turn.now, sure_of_lease
+        now = context.turn.now
         context.clock.advance(now, serving=self._is_serving())
         idle = journal.durable == journal.appended
         if not sure_of_lease and self._open and idle and now >= self._confirm_at:
@@ -190,9 +191,10 @@ class Groups:
                 case CommitClassic():
                     context.reply(caller, offsets.commit(context, request))
                 case FetchOffsets():
-                    if not self._sure_of_lease:  # A successor may have later offsets.
-                        self._journal.append_barrier()
+                    self._journal.append_barrier()  # A successor would have later offsets.
                     context.reply(caller, offsets.fetch(context, request))
+                case DeleteOffsets():
+                    context.reply(caller, offsets.delete(context, request))
                 case JoinClassic():
                     classic_members.join(context, caller, request)
                 case SyncClassic():
@@ -248,12 +250,18 @@ class Groups:
     def _erase_old_groups(self) -> None:
         context = self._context
         limit = self._journal.appended + _PARTITIONS_PER_REVIEW
-        cutoff_ms = context.wall_clock_ms() - EMPTY_GROUP_RETENTION_MS
+        now_ms = context.wall_clock_ms()
         for group in list(context.state.groups.values()):
             since_ms = group.standing.empty_since_ms if group.standing else None
-            lasts = group.topics and group.name.startswith(REPLAY_GROUP_PREFIX)
-            if since_ms is not None and since_ms <= cutoff_ms and not lasts:
+            if since_ms is not None and now_ms - since_ms >= _retention_ms(group):
                 admin.erase(context, group)
                 if self._journal.appended >= limit:
                     return
         self._cleanup_at = context.turn.now + CLEANUP_INTERVAL
+
+
+def _retention_ms(group: Group) -> float:
+    """How long it is kept without members."""
+    if group.topics:
+        return math.inf if group.name.startswith(REPLAY_GROUP_PREFIX) else EMPTY_GROUP_RETENTION_MS
+    return BLANK_GROUP_RETENTION_MS if group.kind == "kafka" else EMPTY_GROUP_RETENTION_MS

@@ -120,6 +120,7 @@ class State:
         self.departures: OrderedDict[DepartureKey, Departure] = OrderedDict()
         """The oldest first. They outlast their group."""
 
+        self.metadata_bytes = 0
         self.classic_members = 0
         self.payload_bytes = 0
         """Their subscriptions and assignments."""
@@ -134,7 +135,9 @@ class State:
             group = self.groups[key.group] = Group(key.group)
         if isinstance(key, PartitionKey):
             assert value is None or isinstance(value, Progress)
+            self.metadata_bytes -= group.metadata_bytes
             group.put(PartitionId(key.topic_id, key.number), value)
+            self.metadata_bytes += group.metadata_bytes
         elif isinstance(key, GroupKey):
             assert value is None or isinstance(value, Standing)
             group.standing = value

@@ -32,7 +32,7 @@ class TransactionalOffsets:
         require_grants(context, offsets)
         if group := context.state.groups.get(offsets.sender.group):
             added_bytes = sum(len(each.bookmark.metadata.encode()) for each in offsets.commits)
-            commits.check_metadata_room(group, added_bytes)
+            commits.check_metadata_room(context, group, added_bytes)
         partitions = [each.partition for each in offsets.commits]
         pending.refuse_change(context.pending, offsets.sender.group, partitions, transactional_id)
 

@@ -151,7 +151,7 @@ def _described(group: GroupInfo) -> DescribedGroup:
         _undescribed(group.name, ErrorCode.none),
         group_state=state,
         protocol_type=protocol_type,
-        protocol_data=protocol or "" if state == "Stable" else "",
+        protocol_data=(protocol or "") if state == "Stable" else "",
         members=tuple(map(member, group.members)),
     )
 

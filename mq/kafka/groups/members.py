@@ -5,8 +5,8 @@ from datetime import timedelta
 
 from kio.schema.errors import ErrorCode
 from kio.schema.heartbeat.v3 import HeartbeatRequest, HeartbeatResponse
-from kio.schema.join_group.v5 import JoinGroupRequest, JoinGroupResponse
-from kio.schema.join_group.v5.response import JoinGroupResponseMember
+from kio.schema.join_group.v9 import JoinGroupRequest, JoinGroupResponse
+from kio.schema.join_group.v9.response import JoinGroupResponseMember
 from kio.schema.leave_group import v2 as leave_one
 from kio.schema.leave_group.v3 import LeaveGroupRequest, LeaveGroupResponse
 from kio.schema.leave_group.v3.response import MemberResponse
@@ -35,6 +35,9 @@ from mq.protocol.groups import MAX_NAME_LENGTH, SESSION_TIMEOUT_MS, check_name
 from mq.transport.refusals import RefusalLog
 
 _FIRST_JOIN_TAKING_OFFERS = 4
+_FIRST_JOIN_SKIPPING_ASSIGNMENT = 9
+"""Java's consumer notices new partitions only while it knows that it leads (KIP-814)."""
+
 _MILLISECOND = timedelta(milliseconds=1)
 
 
@@ -65,11 +68,15 @@ class Members:
             join = structs.replace(join, sender=sender)
         if isinstance(reply, IdOffered):
             return _not_joined(ErrorCode.member_id_required, reply.member_id)
+        if reply.predecessor_id and call.version < _FIRST_JOIN_SKIPPING_ASSIGNMENT:
+            reply = structs.replace(reply, leader_id=reply.predecessor_id, peers=())
         return replace(
             _not_joined(ErrorCode.none, reply.member_id),
             generation_id=i32(reply.generation),
+            protocol_type=request.protocol_type,
             protocol_name=reply.protocol,
             leader=reply.leader_id,
+            skip_assignment=reply.predecessor_id is not None,
             members=tuple(
                 JoinGroupResponseMember(
                     member_id=each.member_id,

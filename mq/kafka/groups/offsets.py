@@ -1,7 +1,7 @@
 """OffsetCommit and OffsetFetch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from kio.schema.errors import ErrorCode
 from kio.schema.offset_commit.v7 import OffsetCommitRequest, OffsetCommitResponse
@@ -22,9 +22,9 @@ from kio.static.primitive import i32, i64
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import Call
-from mq.kafka.codes import NO_THROTTLE, code_of
+from mq.kafka.codes import NO_THROTTLE
 from mq.kafka.control import control
-from mq.kafka.groups.terms import bookmark_of, check_group, member_code_of, sender_of
+from mq.kafka.groups.terms import Place, bookmark_of, check_group, locate, member_code_of, sender_of
 from mq.protocol.classic import CommitClassic, Fetched, FetchOffsets
 from mq.protocol.errors import Busy, Error, InvalidConfig, MessageTooLarge, Unauthorized
 from mq.protocol.groups import MAX_METADATA_BYTES, MAX_NAME_LENGTH, Bookmark
@@ -35,7 +35,6 @@ _FIRST_FETCH_KNOWING_UNSTABLE = 7
 _STABILITY_PAUSES_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 1.0)
 """An older client cannot say whether it minds pending offsets, so it waits them out here."""
 
-_Place = tuple[str, int]
 _Wanted = dict[str, dict[int, None]]
 """The partitions' numbers by topic, each once."""
 
@@ -115,28 +114,22 @@ class Offsets:
 def sort_out(
     broker: Broker,
     call: Call,
-    topics: Iterable[OffsetCommitRequestTopic | TxnOffsetCommitRequestTopic],
-) -> tuple[dict[_Place, tuple[PartitionId, Bookmark | None]], dict[_Place, ErrorCode]]:
+    topics: Sequence[OffsetCommitRequestTopic | TxnOffsetCommitRequestTopic],
+) -> tuple[dict[Place, tuple[PartitionId, Bookmark | None]], dict[Place, ErrorCode]]:
     """The offsets to store, and why each of the others is not."""
-    offsets: dict[_Place, tuple[PartitionId, Bookmark | None]] = {}
-    codes: dict[_Place, ErrorCode] = {}
+    partitions, codes = locate(broker, call, topics)
+    offsets: dict[Place, tuple[PartitionId, Bookmark | None]] = {}
     for topic in topics:
-        try:
-            broker.rights(call).require("read", "topic", topic.name)
-            known = broker.topic(topic.name)
-        except Error as error:
-            codes |= {(topic.name, p.partition_index): code_of(error) for p in topic.partitions}
-            continue
         for each in topic.partitions:
-            place: _Place = topic.name, each.partition_index
+            place: Place = topic.name, each.partition_index
             metadata = each.committed_metadata
-            if not 0 <= each.partition_index < known.partition_count:
-                codes[place] = ErrorCode.unknown_topic_or_partition
-            elif len((metadata or "").encode()) > MAX_METADATA_BYTES:
+            if place not in partitions:
+                continue
+            if len((metadata or "").encode()) > MAX_METADATA_BYTES:
                 codes[place] = ErrorCode.offset_metadata_too_large
             else:
                 at = bookmark_of(each.committed_offset, each.committed_leader_epoch, metadata)
-                offsets[place] = PartitionId(known.id, each.partition_index), at
+                offsets[place] = partitions[place], at
     return offsets, codes
 
 
@@ -156,7 +149,7 @@ def _code_of(error: Error) -> ErrorCode:
 
 
 def _commit_response(
-    request: OffsetCommitRequest, code: Callable[[_Place], ErrorCode]
+    request: OffsetCommitRequest, code: Callable[[Place], ErrorCode]
 ) -> OffsetCommitResponse:
     topics = tuple(
         OffsetCommitResponseTopic(

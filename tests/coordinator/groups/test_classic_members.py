@@ -104,6 +104,19 @@ def test_a_silent_member_expires_and_one_that_waits_for_it_does_not():
     assert any("session timeout" in line for line in stage.log)
 
 
+def test_a_member_that_has_waited_for_its_share_gets_a_whole_session_with_it():
+    stage = Stage()
+    leader, follower = Client(stage), Client(stage, session_timeout_ms=6000)
+    leader.syncs = False
+    leader.start()
+    follower.start()
+    stage.wait(2)
+    follower.alive = False
+    stage.ask(leader.syncing())
+    stage.wait(5.5)
+    assert follower.commit({1: 1}).refused == ()
+
+
 def test_a_member_that_does_not_join_again_in_time_is_removed():
     stage = Stage()
     (stubborn,) = settled(stage)
@@ -145,7 +158,7 @@ def test_a_static_member_restarts_without_a_rebalance_and_fences_its_predecessor
     stage.wait(1)
     (successor,) = settled(stage, instance="a")
     assert successor.history == leader.history
-    assert successor.joined.leader_id != successor.member_id
+    assert successor.joined.predecessor_id == leader.member_id
     assert len(other.history) == 1
     assert isinstance(leader.error, Fenced)
     with pytest.raises(Fenced):

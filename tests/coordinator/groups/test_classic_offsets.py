@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mq.coordinator.groups.classic import payloads
-from mq.protocol.classic import ClassicSender, CommitClassic, FetchOffsets
+from mq.protocol.classic import ClassicSender, CommitClassic, DeleteOffsets, FetchOffsets
 from mq.protocol.errors import (
     GroupInUse,
     MessageTooLarge,
@@ -42,7 +42,7 @@ def test_a_commit_keeps_its_leader_epoch_and_metadata_through_a_takeover():
     assert fetched(stage) == {2: Bookmark(9, 3, "é")}
     assert fetched(stage, "unknown") == {}
     with pytest.raises(MessageTooLarge):
-        client.commit({2: 10}, metadata="é" * 513)
+        client.commit({2: 10}, metadata="é" * 2049)
 
 
 def test_an_offset_is_not_shown_before_it_is_durable():
@@ -54,12 +54,10 @@ def test_an_offset_is_not_shown_before_it_is_durable():
     assert [call.result for call in calls] == [None, None]
 
 
-def test_a_coordinator_that_may_have_a_successor_shows_no_stale_offset():
+def test_a_deposed_coordinator_shows_no_stale_offset_even_if_it_trusts_its_lease():
     stage = Stage()
     commit_from_outside(stage, Bookmark(1))
     old = stage.term
-    old.sure_of_lease = False
-    stage.ask(ListGroups())
     stage.take_over(old_one_lives=True)
     commit_from_outside(stage, Bookmark(2))
     with pytest.raises(NotCoordinator):
@@ -77,6 +75,20 @@ def test_a_commit_without_membership_needs_a_group_without_members():
     assert stage.offsets() == {0: 4}
     commit_from_outside(stage, None)
     assert stage.offsets() == {}
+
+
+def test_a_consumer_that_never_joins_may_commit_under_an_instance_id():
+    stage = Stage()
+    offsets = ((stage.partition(0), Bookmark(4)),)
+    commit = CommitClassic(ClassicSender("billing", instance_id="b"), offsets)
+    stage.ask(commit)
+    assert stage.offsets() == {0: 4}
+    (member,) = settled(stage, instance="a")
+    with pytest.raises(PartitionsLost):
+        stage.ask(commit)
+    member.leave()
+    with pytest.raises(PartitionsLost):
+        member.commit({0: 1})
 
 
 def test_a_stopped_group_resumes_from_either_side_and_a_running_one_from_neither():
@@ -145,6 +157,37 @@ def test_offsets_go_with_their_topic_and_a_stopped_group_with_its_retention():
     stage.now += EMPTY_GROUP_RETENTION_MS / 1000
     stage.wait(1)
     assert stage.ask(ListGroups()) == ()
+
+
+@pytest.mark.parametrize("start", [settled, Stage.join], ids=["kafka", "native"])
+def test_only_the_offsets_of_topics_that_no_member_reads_are_deleted(start):
+    stage = Stage(orders=4, refunds=1)
+    both = stage.partition(0), stage.partition(0, "refunds")
+    stage.ask(CommitClassic(ClassicSender("billing"), tuple((each, Bookmark(1)) for each in both)))
+    start(stage)
+    assert stage.ask(DeleteOffsets("billing", both)).refused == both[:1]
+    stage.take_over()
+    assert stage.ask(FetchOffsets("billing")).offsets == ((both[0], Bookmark(1)),)
+    assert stage.ask(ListGroups())[0].topics == ("orders",)
+
+
+def test_no_offset_is_deleted_while_a_members_topics_are_unknown():
+    stage = Stage()
+    settled(stage, protocol_type="connect")
+    with pytest.raises(GroupInUse):
+        stage.ask(DeleteOffsets("billing", (stage.partition(0),)))
+
+
+def test_a_stopped_group_without_offsets_is_soon_forgotten():
+    stage = Stage()
+    (idle,), (reader,) = settled(stage, group="console"), settled(stage)
+    reader.commit({0: 1})
+    for client in (idle, reader):
+        client.leave()
+    for minutes, kept in ((9, ["billing", "console"]), (2, ["billing"])):
+        stage.now += minutes * 60
+        stage.wait(1)
+        assert [each.name for each in stage.ask(ListGroups())] == kept
 
 
 def test_the_records_of_a_classic_group_keep_their_form():

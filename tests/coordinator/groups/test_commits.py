@@ -57,15 +57,16 @@ def test_a_partition_stays_abandoned_until_a_commit_says_recovered():
     assert [third.grant(number).abandoned for number in range(4)] == [True, False, True, True]
 
 
-def test_metadata_is_bounded_for_an_offset_and_for_a_group(monkeypatch):
-    monkeypatch.setattr("mq.coordinator.groups.commits.MAX_GROUP_METADATA_BYTES", 2048)
+@pytest.mark.parametrize(("scope", "whose"), [("GROUP", "billing"), ("CLUSTER", "all groups")])
+def test_metadata_is_bounded_for_an_offset_a_group_and_all_groups(monkeypatch, scope, whose):
+    monkeypatch.setattr(f"mq.coordinator.groups.commits.MAX_{scope}_METADATA_BYTES", 8192)
     stage = Stage()
     member = stage.join()
-    with pytest.raises(MessageTooLarge, match="1,026 bytes"):
-        member.commit({0: 1}, metadata="é" * 513)
+    with pytest.raises(MessageTooLarge, match="4,098 bytes"):
+        member.commit({0: 1}, metadata="é" * 2049)
     for offset in (1, 2):
         member.commit({0: offset, 1: offset}, metadata="x" * MAX_METADATA_BYTES)
-    with pytest.raises(MessageTooLarge, match="billing"):
+    with pytest.raises(MessageTooLarge, match=whose):
         member.commit({2: 1}, metadata="x")
     assert stage.offsets() == {0: 2, 1: 2}
 

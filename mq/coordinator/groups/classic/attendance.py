@@ -17,10 +17,10 @@ class Wait(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Attendee:
-    topics: tuple[str, ...]
+    topics: tuple[str, ...] = ()
     """Those that its subscription names."""
 
-    expires_at: float
+    expires_at: float = 0.0
     wait: Wait | None = None
 
 

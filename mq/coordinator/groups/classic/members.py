@@ -44,7 +44,7 @@ def identify(context: Context, sender: ClassicSender) -> tuple[Group, str]:
             f"Group {group.name!r} is in generation {group.current.number}, and the consumer in "
             f"{sender.generation}. Its partitions may have other owners."
         )
-    context.meeting(group).attendees[seat].expires_at = _expiry(context, group.members[seat])
+    rebalance.renew_session(context, group, seat)
     return group, seat
 
 
@@ -108,9 +108,10 @@ def resume(context: Context, group: Group) -> None:
     """Give the stored members a full session, and a phase that was under way its full time."""
     meeting = context.attendance.meetings[group.name] = Meeting()
     for seat, member in group.members.items():
-        meeting.attendees[seat] = Attendee(_topics(group, member), _expiry(context, member))
+        meeting.attendees[seat] = Attendee(_topics(group, member))
+        rebalance.renew_session(context, group, seat)
     if group.current.phase != "stable":
-        rebalance.await_everyone(context, group, meeting)
+        rebalance.await_everyone(context, group)
 
 
 def review(context: Context, group: Group, *, may_write: bool) -> None:
@@ -135,12 +136,13 @@ def review(context: Context, group: Group, *, may_write: bool) -> None:
         _remove(context, group, seat)
     if not group.members:
         return
-    if not (was_joining and late and meeting.owing):
+    only_static_ones_owe = was_joining and late and meeting.owing
+    if not only_static_ones_owe:
         rebalance.end_joining_if_complete(context, group)
     elif len(meeting.owing) < len(group.members):
         rebalance.end_joining(context, group)
-    else:
-        rebalance.extend_deadline(context, group, meeting)
+    else:  # Nobody is there to lead.
+        rebalance.extend_deadline(context, group)
 
 
 def _convene(context: Context, request: JoinClassic) -> Group:
@@ -160,8 +162,7 @@ def _seat(context: Context, caller: object, group: Group, seat: str, member: Mem
         rebalance.begin(context, group)
     if former is None and group.current.leader is None:
         meeting.gathers_until = min(now + GATHER_SECONDS, meeting.began_at + LONGEST_GATHER_SECONDS)
-    attendee = meeting.attendees.setdefault(seat, Attendee((), now))
-    attendee.expires_at = _expiry(context, member)
+    attendee = meeting.attendees.setdefault(seat, Attendee())
     if former and former.member_id != member.member_id:
         line = f"{member.member_id!r} takes over instance {member.instance_id!r}"
         context.turn.emit(Log(INFO, f"{line} of group {group.name!r}"))
@@ -169,6 +170,7 @@ def _seat(context: Context, caller: object, group: Group, seat: str, member: Mem
     if member != former:
         context.write(MemberKey(group.name, seat), member)
         attendee.topics = _topics(group, member)
+    rebalance.renew_session(context, group, seat)
     if group.current.phase == "joining":
         meeting.owing.discard(seat)
         rebalance.hold(context, group, seat, caller)
@@ -177,8 +179,7 @@ def _seat(context: Context, caller: object, group: Group, seat: str, member: Mem
     assert former, "a newcomer has begun a rebalance"
     reply = rebalance.joined(group, seat)
     if group.current.phase == "stable" and seat == group.current.leader:
-        # The leader's successor would assign anew, and a stable group has no use for that.
-        reply = replace(reply, leader_id=former.member_id, peers=())
+        reply = replace(reply, predecessor_id=former.member_id)
     context.reply(caller, reply)
 
 
@@ -230,10 +231,6 @@ def _topics(group: Group, member: Member) -> tuple[str, ...]:
     if group.current.protocol_type != CONSUMER_PROTOCOL:
         return ()
     return payloads.subscribed_topics(member.protocols[0].subscription)
-
-
-def _expiry(context: Context, member: Member) -> float:
-    return context.clock.now + member.session_timeout_ms / 1000
 
 
 def _unknown(name: str) -> PartitionsLost:

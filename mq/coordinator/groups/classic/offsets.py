@@ -1,14 +1,21 @@
-"""Commits and reads offsets for Kafka's clients, in the records that native groups use."""
+"""Commits, reads and deletes offsets for Kafka's clients, in the records that native groups use."""
 
 from msgspec.structs import replace
 
 from mq.coordinator.groups import commits, pending
-from mq.coordinator.groups.classic import members, rebalance
+from mq.coordinator.groups.classic import descriptions, members, rebalance
 from mq.coordinator.groups.context import Context
-from mq.coordinator.groups.records import Progress
+from mq.coordinator.groups.records import Progress, TopicKey
 from mq.coordinator.groups.state import Group, metadata_bytes
-from mq.protocol.classic import ClassicSender, CommitClassic, Fetched, FetchOffsets, Offsets
-from mq.protocol.errors import Busy, PartitionsLost
+from mq.protocol.classic import (
+    ClassicSender,
+    CommitClassic,
+    DeleteOffsets,
+    Fetched,
+    FetchOffsets,
+    Offsets,
+)
+from mq.protocol.errors import Busy, GroupInUse, PartitionsLost, UnknownGroup
 from mq.protocol.groups import Committed
 from mq.protocol.metadata import Topic
 
@@ -23,9 +30,13 @@ def commit(context: Context, request: CommitClassic) -> Committed:
 
 
 def check_committer(context: Context, sender: ClassicSender, *, transactional: bool) -> None:
-    """A producer from before KIP-447 cannot name its consumer, so it passes as in Kafka."""
+    """A producer from before KIP-447 cannot name its consumer, so it passes as in Kafka.
+
+    An instance id alone claims no membership: a consumer may have one and never join.
+    """
     group = context.state.groups.get(sender.group)
-    if sender != ClassicSender(sender.group):
+    has_joined = sender.generation is not None or sender.member_id is not None
+    if has_joined or (sender.instance_id and group and group.members):
         group, _ = members.identify(context, sender)
         if group.current.phase == "syncing" and not transactional:
             raise rebalance.rebalancing(group)
@@ -43,7 +54,7 @@ def check_offsets(context: Context, name: str, offsets: Offsets) -> None:
         metadata_bytes(Progress(bookmark)) - metadata_bytes(group.partitions.get(partition))
         for partition, bookmark in dict(offsets).items()
     )
-    commits.check_metadata_room(group, growth_bytes)
+    commits.check_metadata_room(context, group, growth_bytes)
 
 
 def store(context: Context, name: str, offsets: Offsets) -> None:
@@ -75,6 +86,32 @@ def fetch(context: Context, request: FetchOffsets) -> Fetched:
     found = ((each, group.partitions.get(each)) for each in wanted)
     offsets = tuple((each, at.bookmark) for each, at in found if at and at.bookmark)
     return Fetched(offsets, tuple(unstable))
+
+
+def delete(context: Context, request: DeleteOffsets) -> Committed:
+    if (group := context.state.groups.get(request.group)) is None:
+        raise UnknownGroup(f"There is no group {request.group!r}.")
+    read, named = _topics_being_read(context, group), dict.fromkeys(request.partitions)
+    doomed = [each for each in named if each.topic_id not in read]
+    pending.refuse_change(context.pending, group.name, doomed)
+    for partition in doomed:
+        if partition in group.partitions:
+            context.write_progress(group, partition, None)
+    touched = {each.topic_id for each in doomed} & group.topics.keys()
+    for topic_id in sorted(touched - {each.topic_id for each in group.partitions}):
+        context.write(TopicKey(group.name, topic_id), None)
+    return Committed(tuple(each for each in named if each.topic_id in read))
+
+
+def _topics_being_read(context: Context, group: Group) -> set[int]:
+    """A member may still hold partitions of a topic that it no longer subscribes to."""
+    if group.members and not all(a.topics for a in context.meeting(group).attendees.values()):
+        raise GroupInUse(f"Group {group.name!r} has members that may read any topic. Stop them.")
+    names = descriptions.subscribed_topics(context, group)
+    names.update(name for seat in group.seats.values() for name in seat.topics)
+    owned = [each for seat in group.seats for each in group.owned_by(seat)]
+    owned += descriptions.owners(context, group)
+    return {topic.id for topic in context.topics_named(names)} | {each.topic_id for each in owned}
 
 
 def _topics(context: Context, offsets: Offsets) -> list[Topic]:

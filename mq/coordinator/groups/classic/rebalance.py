@@ -9,11 +9,12 @@ crash keeps, the next coordinator goes on in the stored phase, and a stable grou
 """
 
 from collections import Counter
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from mq.coordinator.effects import Result
-from mq.coordinator.groups.classic.attendance import Attendee, Meeting, Wait
+from mq.coordinator.groups.classic.attendance import Attendee, Wait
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.records import Allotment, AllotmentKey, GenerationKey, Member
 from mq.coordinator.groups.state import Group
@@ -27,20 +28,23 @@ def begin(context: Context, group: Group) -> None:
     if group.current.phase == "joining":
         return
     context.write(GenerationKey(group.name), replace(group.current, phase="joining"))
-    meeting, error = context.meeting(group), rebalancing(group)
-    for attendee in meeting.attendees.values():
-        end_wait(context, attendee, error)
-    await_everyone(context, group, meeting)
+    _answer_those_waiting(context, group, lambda _: rebalancing(group))
+    await_everyone(context, group)
 
 
-def await_everyone(context: Context, group: Group, meeting: Meeting) -> None:
-    meeting.owing = set(group.members)
-    extend_deadline(context, group, meeting)
+def await_everyone(context: Context, group: Group) -> None:
+    context.meeting(group).owing = set(group.members)
+    extend_deadline(context, group)
 
 
-def extend_deadline(context: Context, group: Group, meeting: Meeting) -> None:
+def extend_deadline(context: Context, group: Group) -> None:
     timeout_ms = max((each.rebalance_timeout_ms for each in group.members.values()), default=0)
-    meeting.owed_by = context.clock.now + timeout_ms / 1000
+    context.meeting(group).owed_by = context.clock.now + timeout_ms / 1000
+
+
+def renew_session(context: Context, group: Group, seat: str) -> None:
+    seconds = group.members[seat].session_timeout_ms / 1000
+    context.meeting(group).attendees[seat].expires_at = context.clock.now + seconds
 
 
 def end_joining_if_complete(context: Context, group: Group) -> None:
@@ -59,10 +63,8 @@ def end_joining(context: Context, group: Group) -> None:
         old, number=old.number + 1, phase="syncing", protocol=_elect_protocol(group), leader=leader
     )
     context.write(GenerationKey(group.name), new)
-    for seat, attendee in meeting.attendees.items():
-        if attendee.wait:
-            end_wait(context, attendee, joined(group, seat))
-    await_everyone(context, group, meeting)
+    _answer_those_waiting(context, group, lambda seat: joined(group, seat))
+    await_everyone(context, group)
 
 
 def end_syncing(context: Context, group: Group, assignments: dict[str, bytes]) -> None:
@@ -79,8 +81,7 @@ def end_syncing(context: Context, group: Group, assignments: dict[str, bytes]) -
         if data != group.assignment_of(seat):
             context.write(AllotmentKey(group.name, seat), Allotment(data) if data else None)
     context.write(GenerationKey(group.name), replace(group.current, phase="stable"))
-    for seat, attendee in context.meeting(group).attendees.items():
-        end_wait(context, attendee, Share(shares[seat]))
+    _answer_those_waiting(context, group, lambda seat: Share(shares[seat]))
 
 
 def joined(group: Group, seat: str) -> Joined:
@@ -127,6 +128,14 @@ def check_payload_room(context: Context, growth_bytes: int) -> None:
             "The subscriptions and assignments of all groups would pass their limit of "
             f"{classic.MAX_PAYLOAD_BYTES:,} bytes. Run fewer consumers."
         )
+
+
+def _answer_those_waiting(context: Context, group: Group, answer: Callable[[str], Result]) -> None:
+    """A client times its next heartbeat from the answer, so its session starts there too."""
+    for seat, attendee in context.meeting(group).attendees.items():
+        if attendee.wait:
+            renew_session(context, group, seat)
+            end_wait(context, attendee, answer(seat))
 
 
 def _elect_protocol(group: Group) -> str:
