@@ -2,6 +2,8 @@
 
 import ipaddress
 import os
+import shlex
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -305,7 +307,9 @@ class NodeConfig:
 
 def require_kafka_extra() -> None:
     if not all(map(find_spec, _KAFKA_LIBRARIES)):
-        raise InvalidConfig("The Kafka listener needs its libraries: pip install 'mq[kafka]'")
+        # Another Python's pip would not find this mq, and would fetch a package of the same name.
+        pip = f"{shlex.quote(sys.executable)} -m pip"
+        raise InvalidConfig(f"The Kafka listener needs its libraries: {pip} install 'mq[kafka]'")
 
 
 SETTINGS: dict[str, Setting] = {

@@ -184,5 +184,7 @@ def test_a_kafka_listener_that_is_unreachable_or_open_to_all_is_refused(flags, f
 def test_only_the_kafka_listener_needs_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "kio", None)
     assert load_config(None, {}).kafka_address is None
-    with pytest.raises(InvalidConfig, match=re.escape("pip install 'mq[kafka]'")):
+    monkeypatch.setattr(sys, "executable", "/opt/my mq/bin/python")
+    command = "'/opt/my mq/bin/python' -m pip install 'mq[kafka]'"
+    with pytest.raises(InvalidConfig, match=re.escape(command)):
         load_config(None, {"kafka_listen": "127.0.0.1"})
