@@ -129,8 +129,11 @@ class Lifecycle:
         """Unless it is over already, so that a marker may carry the next."""
         for name, entry in self._table.entries.items():
             if (entry.ticket.producer_id, entry.ticket.epoch) == (producer_id, epoch):
-                if entry.is_classic:
-                    self.decide(name, entry, cause)
+                if not entry.is_classic:
+                    return
+                if not entry.cause and not entry.is_open:
+                    entry = replace(entry, after_commit=entry.ticket)
+                self.decide(name, entry, cause)
                 return
 
     def abort_overdue(self) -> None:

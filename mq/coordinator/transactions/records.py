@@ -64,6 +64,9 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     former: Identity | None = None
     """What that owner may still call itself, until the first transaction of the epoch ends."""
 
+    after_commit: Ticket | None = None
+    """The unused ticket of an epoch that ended on a commit, when a lost marker was repaired."""
+
     @property
     def is_open(self) -> bool:
         return bool(self.partitions or self.offsets)

@@ -19,7 +19,7 @@ from mq.coordinator.journal import Courier
 from mq.coordinator.transactions.finisher import Finisher
 from mq.coordinator.transactions.leaders import Markers, shard_of
 from mq.coordinator.transactions.lifecycle import Lifecycle
-from mq.coordinator.transactions.records import Decision
+from mq.coordinator.transactions.records import Decision, Entry
 from mq.coordinator.transactions.table import Table
 from mq.protocol.control import ListOffsets, Offsets, OpenTransaction
 from mq.protocol.errors import Error
@@ -121,11 +121,7 @@ class Strays:
         if (producer, partition) in self._ending:
             return
         self._ending.add((producer, partition))
-        following = (producer_id, epoch + 1, 0), (producer_id, epoch, stray.round + 1)
-        commit = any(
-            (*_producer_of(entry.ticket), entry.ticket.round) in following and not entry.cause
-            for entry in self._table.entries.values()
-        )
+        commit = any(_has_committed(entry, stray) for entry in self._table.entries.values())
         line = (
             f"{self._view.name_of(partition)} has lost the end of a transaction of producer "
             f"{producer_id}. What is left of it there is {'committed' if commit else 'aborted'}"
@@ -139,6 +135,14 @@ class Strays:
                 decision, lambda _: self._ending.remove((producer, partition))
             )
         )
+
+
+def _has_committed(entry: Entry, stray: OpenTransaction) -> bool:
+    """Whether the ticket that came right after the stray's is known to have followed a commit."""
+    id, epoch = stray.producer_id, stray.producer_epoch
+    following = (id, epoch + 1, 0), (id, epoch, stray.round + 1)
+    tickets = None if entry.cause else entry.ticket, entry.after_commit
+    return any(each and (*_producer_of(each), each.round) in following for each in tickets)
 
 
 def _producer_of(ticket: Ticket) -> _Producer:

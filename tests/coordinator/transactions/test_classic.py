@@ -387,6 +387,23 @@ def test_a_lost_marker_is_written_again_and_ends_the_epoch(stage, outcomes, kept
     assert (producer.end(), stage.results(1)) == ("committed", [*kept, b"next"])
 
 
+@pytest.mark.parametrize("writes", [None, *range(6)])
+def test_all_the_lost_markers_of_a_commit_are_commits_under_any_coordinator(stage, writes):
+    producer = Classic(stage)
+    stage.wait(1)
+    for number in (0, 1):
+        leave_unmarked(stage, producer.ticket, b"stray", number)
+    producer.bring({0: 1})
+    producer.end()
+    stage.wait(0.5)
+    stage.writes_allowed = writes
+    stage.publish()
+    stage.wait(1)
+    stage.take_over()
+    stage.wait(1)
+    assert stage.results(0) == stage.results(1) == [b"stray"]
+
+
 def test_a_successor_finds_rounds_and_pending_offsets_in_compacted_topics():
     stage = Compacting()
     producer, idle = Classic(stage), Classic(stage, "idle")

@@ -14,10 +14,12 @@ def stage():
     return Stage()
 
 
-def leave_unmarked(stage, ticket, value):
-    """Give partition 1 a batch of the transaction, as if its marker had come and been lost."""
+def leave_unmarked(stage, ticket, value, number=1):
+    """Give a partition a batch of the transaction, as if its marker had come and been lost."""
     batch = build_batch([value], **in_transaction(ticket.producer_id, ticket.epoch, 0))
-    body = produce.encode_journal_request(stage.epoch, [(stage.partition(1, "results"), batch)])
+    body = produce.encode_journal_request(
+        stage.epoch, [(stage.partition(number, "results"), batch)]
+    )
     assert isinstance(stage.call(1, Kind.JOURNAL, body, produce.decode_reply).result[0], int)
 
 
