@@ -3,10 +3,6 @@
 A single request is out at a time, and takes along all that gathered meanwhile. So many small
 Kafka requests cost the shard one, and a batch that the shard turns away for now goes again before
 any later one, even if it has no sequence to protect it.
-
-A partition forgets an idle producer, and a topic that is made again never knew it. Kafka then takes
-any sequence, and so lets a producer's second batch overtake its first. Here the batch is refused
-once. Clients retry their oldest batch first, so when it comes again it may resume the sequence.
 """
 
 import time
@@ -16,19 +12,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from mq.kafka.broker import Broker
+from mq.kafka.call import Call
 from mq.kafka.connection import Connection
 from mq.kafka.produce_codes import produce_code_of
+from mq.kafka.strangers import Strangers
 from mq.kafka.tasks import gather, spawn
 from mq.kafka.transactions import reenrol
 from mq.protocol import produce
-from mq.protocol.errors import (
-    Error,
-    NotEnrolled,
-    NotLeader,
-    OutOfSequence,
-    Unavailable,
-    UnknownProducer,
-)
+from mq.protocol.errors import Error, NotEnrolled, NotLeader, OutOfSequence, Unavailable
 from mq.protocol.limits import MAX_REQUEST_ENTRIES
 from mq.protocol.metadata import PartitionId
 from mq.protocol.produce import NO_START, ProduceResult
@@ -42,7 +33,7 @@ _PAUSE_SECONDS = 0.02
 _REQUEST_BYTES = 2 << 20
 """Fits in one record of a ring, which the shard reads in place. A larger batch goes alone."""
 
-_SEQUENCES = 1 << 31
+_GIVEN_UP = Unavailable("The client no longer waits for a batch of this transaction.")
 
 
 @dataclass(eq=False, slots=True)
@@ -52,6 +43,7 @@ class Entry:
     header: BatchHeader
     wait_for_isr: bool
     transactional_id: str | None
+    call: Call
     came_at: float
     settle: Callable[["Entry", ProduceResult, int], None]
     """Called once, with the result and the log's start offset."""
@@ -59,16 +51,22 @@ class Entry:
     number: int
     """Its place in its request."""
 
+    @property
+    def is_abandoned(self) -> bool:
+        """Its client has gone, or has been told that the time is up."""
+        return self.call.parts is not None or self.call.connection.closed
+
 
 class Feeder:
-    def __init__(self, broker: Broker, connection: Connection, shard: int) -> None:
+    def __init__(
+        self, broker: Broker, connection: Connection, shard: int, strangers: Strangers
+    ) -> None:
         self._broker = broker
         self._connection = connection
         self._shard = shard
         self._queue: deque[Entry] = deque()
         self._is_idle = True
-        self._strangers: dict[PartitionId, BatchHeader] = {}
-        """The earliest batch that each partition has refused for not knowing its producer."""
+        self._strangers = strangers
 
     def add(self, entry: Entry) -> None:
         self._queue.append(entry)
@@ -77,31 +75,46 @@ class Feeder:
             self._broker.loop.soon(self._send)
 
     def _send(self) -> None:
-        queue = self._queue
-        if not queue:
+        if not self._queue:
             self._is_idle = True
             return
+        entries = self._take()
+        # Its client may have aborted since, and the batch would join the next transaction.
+        if late := [e.partition for e in entries if e.transactional_id and e.is_abandoned]:
+            self._queue.extendleft(reversed(entries))
+            self._fail_queued(dict.fromkeys(late, _GIVEN_UP))
+            self._broker.loop.soon(self._send)
+            return
+        first, sizes = entries[0], [(entry.partition, len(entry.batch)) for entry in entries]
+        table = produce.encode_table(
+            first.wait_for_isr, sizes, resumes=self._resumes(first), tell_starts=True
+        )
+        parts: list[Buffer] = [table, *[entry.batch for entry in entries]]
+        self._broker.shards.send(
+            self._connection, self._shard, Kind.PRODUCE, parts, partial(self._receive, entries)
+        )
+
+    def _take(self) -> list[Entry]:
+        """As many as can share a request. One that resumes a sequence goes alone."""
+        queue = self._queue
         entries = [first := queue.popleft()]
-        resumes, room = self._resumes(first), _REQUEST_BYTES - len(first.batch)
-        while queue and not resumes and len(entries) < MAX_REQUEST_ENTRIES:
+        if self._resumes(first):
+            return entries
+        room = _REQUEST_BYTES - len(first.batch)
+        while queue and len(entries) < MAX_REQUEST_ENTRIES:
             entry = queue[0]
             room -= len(entry.batch)
             if room < 0 or entry.wait_for_isr != first.wait_for_isr or self._resumes(entry):
                 break
             entries.append(queue.popleft())
-        sizes = [(entry.partition, len(entry.batch)) for entry in entries]
-        table = produce.encode_table(first.wait_for_isr, sizes, resumes=resumes, tell_starts=True)
-        parts: list[Buffer] = [table, *[entry.batch for entry in entries]]
-        self._broker.shards.send(
-            self._connection, self._shard, Kind.PRODUCE, parts, partial(self._receive, entries)
-        )
+        return entries
 
     def _receive(self, entries: list[Entry], reply: memoryview | Error) -> None:
         if isinstance(reply, Error):
             results: list[tuple[ProduceResult, int]] = [(reply, NO_START)] * len(entries)
         else:
             results = produce.decode_reply_with_starts(reply, len(entries))
-        if self._strangers or any(isinstance(result, Error) for result, _ in results):
+        if self._strangers.earliest or any(isinstance(result, Error) for result, _ in results):
             self._recover(entries, results)
             return
         self._send()
@@ -116,21 +129,20 @@ class Feeder:
         for entry, (result, start) in zip(entries, results, strict=True):
             partition = entry.partition
             if isinstance(result, int):
-                self._strangers.pop(partition, None)
+                self._strangers.forget(partition)
+                entry.settle(entry, result, start)
             elif partition in waiting and not result.maybe_written:
                 again.append(entry)
-                continue
             elif partition in returned:
-                result = returned[partition] if isinstance(result, OutOfSequence) else result
+                is_knock_on = isinstance(result, OutOfSequence)
+                self._refuse(entry, returned[partition] if is_knock_on else result, start)
             elif self._may_wait(entry, result):
                 waiting[partition] = entry, result
                 again.append(entry)
-                continue
             else:
-                self._note_refusal(entry, result)
                 if produce_code_of(result).retriable:
                     returned[partition] = result
-            entry.settle(entry, result, start)
+                self._refuse(entry, result, start)
         self._queue.extendleft(reversed(again))
         self._fail_queued(returned)
         if unenrolled := [e for e, error in waiting.values() if isinstance(error, NotEnrolled)]:
@@ -167,25 +179,11 @@ class Feeder:
             self._queue.extend(entry for entry in queued if entry.partition not in errors)
             for entry in queued:
                 if entry.partition in errors:
-                    entry.settle(entry, errors[entry.partition], NO_START)
+                    self._refuse(entry, errors[entry.partition], NO_START)
+
+    def _refuse(self, entry: Entry, error: Error, start: int) -> None:
+        self._strangers.note_refusal(entry.partition, entry.header, error)
+        entry.settle(entry, error, start)
 
     def _resumes(self, entry: Entry) -> bool:
-        noted = self._strangers.get(entry.partition) if self._strangers else None
-        return noted is not None and _distance(noted, entry.header) == 0
-
-    def _note_refusal(self, entry: Entry, error: Error) -> None:
-        noted = self._strangers.get(entry.partition)
-        distance = _distance(noted, entry.header) if noted else None
-        if distance is not None and distance < _SEQUENCES // 2:
-            return  # It is the noted batch, or a later one.
-        if isinstance(error, UnknownProducer):
-            self._strangers[entry.partition] = entry.header
-        else:
-            self._strangers.pop(entry.partition, None)
-
-
-def _distance(first: BatchHeader, second: BatchHeader) -> int | None:
-    """How far the second sequence is ahead, if they are of one producer and epoch."""
-    if (first.producer_id, first.producer_epoch) != (second.producer_id, second.producer_epoch):
-        return None
-    return (second.base_sequence - first.base_sequence) % _SEQUENCES
+        return self._strangers.may_resume(entry.partition, entry.header)

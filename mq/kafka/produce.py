@@ -16,6 +16,7 @@ from mq.kafka.feeder import Entry, Feeder
 from mq.kafka.limits import MAX_REQUEST_BYTES
 from mq.kafka.produce_codes import produce_code_of
 from mq.kafka.produce_wire import Outcome, ProduceRequest
+from mq.kafka.strangers import Strangers
 from mq.protocol.errors import CorruptRecord, Error, MessageTooLarge
 from mq.protocol.limits import MAX_BATCH_BYTES
 from mq.protocol.metadata import PartitionId
@@ -43,7 +44,9 @@ class _Producer:
     """What one connection has on its way to the shards."""
 
     def __init__(self, broker: Broker, connection: Connection) -> None:
-        self.feeders = [Feeder(broker, connection, n) for n in range(len(broker.spec.rings))]
+        self.strangers = Strangers()
+        shards = range(len(broker.spec.rings))
+        self.feeders = [Feeder(broker, connection, shard, self.strangers) for shard in shards]
         self._connection = connection
         self._bytes = 0
         self._resume: Callable[[], None] | None = None
@@ -58,7 +61,7 @@ class _Producer:
 
 
 class _Gathering:
-    """The outcomes of one request. Its batches go on after a timeout, in order, as in Kafka."""
+    """The outcomes of one request. Batches outside a transaction go on after a timeout."""
 
     __slots__ = ("_acks", "_call", "_end", "_layout", "_unsettled", "outcomes")
 
@@ -142,9 +145,10 @@ class Produce:
                     feeder = producer.feeders[self._broker.shard_leading(partition)]
                     header = _only_batch(batch)
                 except Error as error:
+                    producer.strangers.forget(partition)
                     gathering.outcomes.append(_failure(error))
                     continue
-                terms = request.acks == _ALL, request.transactional_id, now
+                terms = request.acks == _ALL, request.transactional_id, call, now
                 feeder.add(
                     Entry(partition, batch, header, *terms, gathering.settle, gathering.expect())
                 )

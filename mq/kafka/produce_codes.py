@@ -8,6 +8,7 @@ from mq.protocol.errors import (
     Error,
     InvalidRequest,
     NotEnoughReplicas,
+    NotEnrolled,
     NotLeader,
     Unavailable,
     UnknownProducer,
@@ -27,6 +28,8 @@ def produce_code_of(error: Error) -> ErrorCode:
             # To every client this means: not written, so send the same batch again. Several stop
             # for good at UNKNOWN_PRODUCER_ID, which Kafka no longer sends either.
             return ErrorCode.not_enough_replicas
+        case NotEnrolled():
+            return ErrorCode.not_enough_replicas  # Only the coordinator's refusal is final.
         case CorruptRecord():
             return ErrorCode.invalid_record  # CORRUPT_MESSAGE would be retried.
         case InvalidRequest():

@@ -130,8 +130,6 @@ async def reenrol(
     """After `NotEnrolled`, since Kafka's clients enrol only once. Then send the batch again."""
     if transactional_id is None:
         raise Refusal(ErrorCode.invalid_txn_state, "The request names no transactional id.")
-    if connection.closed:
-        raise errors.Unavailable("The batch's client has gone, perhaps to its next transaction.")
     request = EnrolAgain(transactional_id, Identity(producer_id, epoch), (partition,))
     try:
         await broker.coordinators.ask_active(connection, request, _REENROL_SECONDS)
