@@ -113,7 +113,7 @@ class Directory:
             return unknown_topic(name)
         who = self.metadata.principal
         return Unauthorized(
-            f"The key {who!r} has no right on topic {name!r}. An administrator can run "
+            f"The name {who!r} has no right on topic {name!r}. An administrator can run "
             f"`mq acl add {who} read,write --topic {name}`, or give just one of those."
         )
 

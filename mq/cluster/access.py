@@ -142,7 +142,7 @@ class Rights:
     def _lack(self, need: Need, resource: Resource, name: str | None) -> str:
         who = self.principal.name
         right = "read" if need == "see" else need
-        lacks = f"The key {who!r} has no {'' if need == 'see' else f'{need} '}right on"
+        lacks = f"The name {who!r} has no {'' if need == 'see' else f'{need} '}right on"
         if name is None:
             return f"{lacks} that {resource}. `mq key whoami` shows the rights that it has."
         target, flag = "the cluster", "--cluster"

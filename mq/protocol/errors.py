@@ -96,7 +96,7 @@ class Fenced(Error, code=12):
 
 
 class Unauthorized(Error, code=13):
-    """The client's key does not allow the request."""
+    """The client is not admitted, or no rule of its name allows the request."""
 
 
 class NotEnoughReplicas(Error, code=14, retriable=True):

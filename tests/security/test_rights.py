@@ -87,7 +87,7 @@ def test_a_running_consumer_raises_when_it_loses_its_right(
 def test_a_topic_without_a_right_looks_the_same_whether_or_not_it_exists(secured, name):
     with User(secured).admin() as admin:
         for asked in (name, "missing"):
-            with pytest.raises(mq.Unauthorized, match=f"no right on topic '{asked}'"):
+            with pytest.raises(mq.Unauthorized, match=f"name '.+' has no right on topic '{asked}'"):
                 admin.describe_topic(asked)
 
 
@@ -112,7 +112,9 @@ def test_a_transaction_cannot_commit_the_offsets_of_anothers_group(secured, admi
     ):
         source.send(name, b"in").result()
         assert consumer.poll(NO_TIMEOUT)
-        aborted = pytest.raises(mq.TransactionAborted, match="no read right on group")
+        aborted = pytest.raises(
+            mq.TransactionAborted, match=r"name '.+' has no read right on group"
+        )
         with aborted, producer.transaction(consumer):
             producer.send(name, b"out")
     assert admin.describe_group(name).partitions[0].committed == 0
