@@ -139,7 +139,7 @@ METRICS = (
     Metric("mq_log_bytes", _shard(lambda s: sum(t.size_bytes for t in s.topics.values())),
            "The records on disk, followers included"),
     Metric("mq_process_cpu_seconds_total", _process(lambda p: p.cpu_seconds),
-           "CPU time of `supervisor`, `router`, `shard-N`, `coordinator` and `exporter`"),
+           "CPU time of `supervisor`, `router`, `kafka`, `shard-N`, `coordinator` and `exporter`"),
     Metric("mq_process_resident_bytes", _process(lambda p: p.resident_bytes),
            "Resident memory. A ring counts at both its ends"),
     Metric("mq_process_start_time_seconds", _process(lambda p: p.started_at),
