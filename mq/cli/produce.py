@@ -138,6 +138,8 @@ def _keyed_sender(
             if line.isspace():
                 return None
             raise _BadLine(f"has no {os.fsdecode(separator)!r} after a key. Check -K.")
+        if not (key or value):  # A spreadsheet's empty row.
+            return None
         return producer.send(topic, value, key, headers=headers or None, partition=partition)
 
     return send_line

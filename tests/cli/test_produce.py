@@ -22,6 +22,13 @@ def test_a_file_saved_on_windows_gives_the_records_of_a_clean_one(
     assert records[0].headers == [("from", b"a=b")]
 
 
+def test_a_line_with_only_the_separator_is_an_empty_row(mq, new_topic, records_of):
+    name = new_topic()
+    result = mq("produce", name, "-K", ",", stdin=b"k,v\r\n,\r\n,,\r\n")
+    assert (result.code, result.err) == (0, f"Wrote 2 records to {name}.\n")
+    assert [(r.key, r.value) for r in records_of(name)] == [(b"k", b"v"), (b"", b",")]
+
+
 def test_a_line_goes_at_once_and_ctrl_c_says_how_many_went(mq, new_topic, records_of):
     name = new_topic()
     with mq.start("produce", name, "-k", "key") as process:
