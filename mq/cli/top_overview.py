@@ -205,7 +205,9 @@ def _p99(old: Latencies, new: Latencies) -> float | None:
 
 def _errors(sample: NodeSample) -> int:
     in_shards = sum(sum(shard.errors.values()) for shard in sample.shards.values())
-    return in_shards + sum(sample.router.errors.values())
+    kafka = sample.router.kafka_counts
+    in_listener = sum(kafka.errors.values()) if kafka else 0
+    return in_shards + in_listener + sum(sample.router.errors.values())
 
 
 def _cores(old: Usage, new: Usage) -> float:

@@ -11,7 +11,16 @@ from typing import TypeVar
 import msgspec
 
 from mq.cluster.logs import configure_logging
-from mq.cluster.supervision import STATUS_INTERVAL, ChildSpec, FromChild, Status, ToChild, Update
+from mq.cluster.supervision import (
+    STATUS_INTERVAL,
+    ChildSpec,
+    FromChild,
+    KafkaReport,
+    Status,
+    ToChild,
+    Update,
+)
+from mq.protocol.stats import KafkaCounts
 from mq.transport.loop import Loop
 from mq.transport.pipe import Pipe
 
@@ -49,6 +58,9 @@ class SupervisorLink:
     """Passes on updates, sends signs of life, and knows when to stop."""
 
     def __init__(self, loop: Loop, spec: ChildSpec, on_update: Callable[[Update], object]) -> None:
+        self.kafka_counts: KafkaCounts | None = None
+        """Only a router is told them."""
+
         self._pipe = Pipe(loop, spec.pipe_fd, msgspec.json.Decoder(ToChild), self._receive)
         self._on_update = on_update
         self._revision = 0
@@ -75,5 +87,7 @@ class SupervisorLink:
     def _receive(self, message: ToChild) -> None:
         if isinstance(message, Update):
             self._on_update(message)
+        elif isinstance(message, KafkaReport):
+            self.kafka_counts = message.counts
         else:
             self._told_to_stop = True

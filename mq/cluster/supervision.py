@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from mq.protocol.metadata import Change
 from mq.protocol.replication import Report
+from mq.protocol.stats import KafkaCounts
 from mq.ring import RingFiles
 
 STATUS_INTERVAL = 0.25
@@ -131,7 +132,13 @@ class Stop(Struct, frozen=True, tag=True):
     pass
 
 
-ToChild = Update | Stop
+class KafkaReport(Struct, frozen=True, tag=True):
+    """From the Kafka listener, and passed on to the router, which answers for it."""
+
+    counts: KafkaCounts
+
+
+ToChild = Update | Stop | KafkaReport
 
 
 # From a child.
@@ -163,4 +170,4 @@ class Fatal(Struct, frozen=True, tag=True):
     reason: str
 
 
-FromChild = Status | Reports | ActiveCoordinator | Fatal
+FromChild = Status | Reports | KafkaReport | ActiveCoordinator | Fatal

@@ -117,7 +117,11 @@ METRICS = (
     Metric("mq_fetch_duration_seconds", _shard(lambda s: s.fetch_latencies),
            "From a fetch having records to its reply, without the wait for records"),
     Metric("mq_errors_total", Source(("error",), _errors),
-           "Requests, batches and fetch positions that the router or a shard refused"),
+           "Requests, batches and fetch positions that the router or a shard refused, "
+           "and batches that the Kafka listener did"),
+    Metric("mq_kafka_connections",
+           Source((), lambda s: [((), s.kafka.connections)] if s.kafka else []),
+           "Open connections of Kafka clients. Absent without `kafka_listen`"),
     Metric("mq_ring_fill_ratio", Source(("shard", "ring"), _ring_fills),
            "How full the ring of `requests` or `replies` is at the scrape, from 0 to 1"),
     Metric("mq_ring_backlog_bytes", Source(("shard",), _ring_backlogs),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from mq.client.group.lag import GroupLag
 from mq.exporter.gathering import Gathered
-from mq.protocol.stats import RouterStats, ShardStats, Traffic
+from mq.protocol.stats import KafkaCounts, RouterStats, ShardStats, Traffic
 
 MAX_TOPICS = 1000
 MAX_GROUP_TOPICS = 5000
@@ -23,10 +23,12 @@ class Scrape:
         self.gathered = gathered
         sample = gathered.sample
         self.router: RouterStats | None = sample.router if sample else None
+        self.kafka: KafkaCounts | None = self.router.kafka_counts if self.router else None
         self.shards: dict[int, ShardStats] = sample.shards if sample else {}
         # A sum that lacked a shard would fall, which Prometheus takes for a restart.
         whole = [*self.shards.values()] if sample and not sample.silent_shards else []
         self.errors: Counter[str] = Counter(self.router.errors if self.router and whole else {})
+        self.errors.update(self.kafka.errors if self.kafka and whole else {})
         topics: defaultdict[str, TopicTotals] = defaultdict(TopicTotals)
         for shard in whole:
             self.errors.update(shard.errors)

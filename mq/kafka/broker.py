@@ -1,5 +1,6 @@
 """What every handler works with: the cluster as this node knows it, and the ways to ask it."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from mq.cluster.access import Guard, Rights
@@ -27,6 +28,9 @@ class Broker:
         self.timers = Timers()
         self.shards = Shards(loop, spec.rings)
         self.coordinators = Coordinators(loop, self.timers, spec.node_id, self.guard, key)
+        self.refusals: Counter[str] = Counter()
+        """The batches that were refused on arrival, by the error's name."""
+
         self._followers: list[Callable[[Change], object]] = []
         self._awaited: dict[Future[bool], Callable[[], bool]] = {}
 

@@ -3,7 +3,7 @@
 import socket
 
 from mq.cluster.child import SupervisorLink
-from mq.cluster.supervision import KafkaSpec, Update
+from mq.cluster.supervision import STATUS_INTERVAL, KafkaReport, KafkaSpec, Update
 from mq.kafka import apis
 from mq.kafka.broker import Broker
 from mq.kafka.limits import Limits
@@ -11,6 +11,7 @@ from mq.kafka.listener import Listener
 from mq.kafka.stream import PlainStream
 from mq.kafka.tls_gate import TlsGate
 from mq.kafka.versions import Directory
+from mq.protocol.stats import KafkaCounts
 from mq.transport.loop import Loop
 
 
@@ -28,6 +29,9 @@ class Process:
             limits,
         )
         self._supervisor = SupervisorLink(loop, spec, self._update)
+        self._reported: KafkaCounts | None = None
+        self._report()
+        loop.every(STATUS_INTERVAL, self._report)
 
     def run(self) -> None:
         timers = self._broker.timers
@@ -36,6 +40,12 @@ class Process:
             timers.run_due()
         self._broker.shards.drain()
         self._listener.close()
+
+    def _report(self) -> None:
+        counts = KafkaCounts(len(self._listener.connections), dict(self._broker.refusals))
+        if counts != self._reported:
+            self._reported = counts
+            self._supervisor.send(KafkaReport(counts))
 
     def _update(self, update: Update) -> None:
         self._broker.apply(update.change)

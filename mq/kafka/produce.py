@@ -17,7 +17,7 @@ from mq.kafka.limits import MAX_REQUEST_BYTES
 from mq.kafka.produce_codes import produce_code_of
 from mq.kafka.produce_wire import Outcome, ProduceRequest
 from mq.kafka.strangers import Strangers
-from mq.protocol.errors import CorruptRecord, Error, MessageTooLarge
+from mq.protocol.errors import CorruptRecord, Error, InvalidRequest, MessageTooLarge
 from mq.protocol.limits import MAX_BATCH_BYTES
 from mq.protocol.metadata import PartitionId
 from mq.protocol.produce import ProduceResult
@@ -137,7 +137,7 @@ class Produce:
                 _check_request(call.version, request.acks)
                 topic_id = self._writable_topic(self._broker.rights(call), name)
             except Error as error:
-                gathering.outcomes += [_failure(error)] * len(partitions)
+                self._refuse(gathering, error, len(partitions))
                 continue
             for number, batch in partitions:
                 partition = PartitionId(topic_id, number)
@@ -146,7 +146,7 @@ class Produce:
                     header = _only_batch(batch)
                 except Error as error:
                     producer.strangers.forget(partition)
-                    gathering.outcomes.append(_failure(error))
+                    self._refuse(gathering, error, 1)
                     continue
                 terms = request.acks == _ALL, request.transactional_id, call, now
                 feeder.add(
@@ -156,6 +156,11 @@ class Produce:
             self._deadlines[gathering] = now + max(request.timeout_ms / 1000, _SWEEP_SECONDS)
             self._plan_sweep()
         gathering.count_down()
+
+    def _refuse(self, gathering: _Gathering, error: Error, batches: int) -> None:
+        gathering.outcomes += [_failure(error)] * batches
+        kind = InvalidRequest if isinstance(error, Refusal) else type(error)
+        self._broker.refusals[kind.__name__] += batches
 
     def _welcome(self, connection: Connection) -> _Producer:
         producer = self._producers[connection] = _Producer(self._broker, connection)

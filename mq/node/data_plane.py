@@ -7,7 +7,7 @@ import time
 from concurrent.futures import Future
 
 from mq.cluster.membership import Effect, Left, Membership, Send
-from mq.cluster.supervision import ActiveCoordinator, Fatal, FromChild, Reports, Update
+from mq.cluster.supervision import ActiveCoordinator, Fatal, FromChild, KafkaReport, Reports, Update
 from mq.node.folder import DataFolder
 from mq.node.launcher import Launcher
 from mq.node.links import CoordinatorLinks
@@ -86,6 +86,9 @@ class DataPlane:
     def _hear(self, message: FromChild) -> None:
         if isinstance(message, Reports):
             self._apply(self._membership.report(message.reports))
+        elif isinstance(message, KafkaReport):
+            router, _ = self.fronts
+            router.send(message)
         else:
             assert isinstance(message, Fatal), f"a child of the data plane sent {message}"
             self._apply([message])

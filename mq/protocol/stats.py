@@ -59,6 +59,12 @@ class ClusterCounts(Struct, frozen=True):
     isr_expansions: int
 
 
+class KafkaCounts(Struct, frozen=True):
+    connections: int
+    errors: dict[str, int]
+    """The batches that the listener refused itself, by the error's name."""
+
+
 class RouterStats(Struct, frozen=True):
     node_id: int
     node_epoch: int | None
@@ -78,6 +84,9 @@ class RouterStats(Struct, frozen=True):
     cluster: ClusterCounts
     kafka_usage: Usage | None = None
     """Of the node's Kafka listener, if it has one."""
+
+    kafka_counts: KafkaCounts | None = None
+    """The latest that the listener has reported."""
 
 
 class GetRouterStats(Request[RouterStats], frozen=True):

@@ -96,7 +96,7 @@ class Router:
         request = wire.decode_json(body, _OWN_REQUEST)
         needs.authorize(self._directory.guard.rights_of(client), request)
         if isinstance(request, GetRouterStats):
-            return self._stats.answer()
+            return self._stats.answer(self._supervisor.kafka_counts)
         return self._directory.answer(request, client)
 
     def _to_shard(self, header: Header, opening: bytes, body: Frames) -> None:

@@ -7,7 +7,7 @@ import msgspec
 from mq.cluster.ring_port import RingPort
 from mq.cluster.supervision import RouterSpec
 from mq.cluster.usage import own_usage, usage_of
-from mq.protocol.stats import RingFill, RouterStats
+from mq.protocol.stats import KafkaCounts, RingFill, RouterStats
 from mq.ring.memory import RingMemory
 from mq.router.directory import Directory
 
@@ -30,7 +30,7 @@ class Stats:
             for pair, shard in zip(spec.rings, shards, strict=True)
         ]
 
-    def answer(self) -> bytes:
+    def answer(self, kafka_counts: KafkaCounts | None) -> bytes:
         view = self._directory.view
         node = view.nodes.get(self._node_id)
         stats = RouterStats(
@@ -46,5 +46,6 @@ class Stats:
             errors=dict(self._errors),
             cluster=self._directory.tally.counts(),
             kafka_usage=usage_of(self._kafka_pid) if self._kafka_pid else None,
+            kafka_counts=kafka_counts,
         )
         return msgspec.json.encode(stats)
