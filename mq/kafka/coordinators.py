@@ -27,10 +27,10 @@ Reply = TypeVar("Reply")
 
 _PATIENCE_SECONDS = 30.0
 _RETRY_SECONDS = 0.1
-_QUEUED_MESSAGES = 16_384
+MAX_ASKED_REQUESTS = 16_384
 """More than there can be connections, all of which may be members that heartbeat at once."""
 
-_MAX_ASKED_BYTES = 64 << 20
+MAX_ASKED_BYTES = 64 << 20
 """A handler outlives its connection, so the limit on those does not bound what waits here."""
 
 
@@ -108,7 +108,7 @@ class Coordinators:
         body = msgspec.json.encode(request)
         header = Header(Kind.CONTROL, next(self._ids), wire.COORDINATOR, len(body))
         header.check_size()
-        if len(self._asked) >= _QUEUED_MESSAGES or self._asked_bytes > _MAX_ASKED_BYTES:
+        if len(self._asked) >= MAX_ASKED_REQUESTS or self._asked_bytes > MAX_ASKED_BYTES:
             raise Busy("The coordinator has too many requests open. Try again shortly.")
         if not send(header.encode(), body):
             raise NotCoordinator(f"The coordinator of node {self._view.coordinator} is not ready.")
@@ -136,7 +136,7 @@ class Coordinators:
         return self._remote.send(header, body)
 
     def _dealer(self) -> sockets.Socket:
-        size = _QUEUED_MESSAGES
+        size = MAX_ASKED_REQUESTS
         return sockets.dealer(self._context, send_queue=size, receive_queue=size)
 
     def _receive(self, frames: Frames) -> None:

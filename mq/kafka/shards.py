@@ -48,8 +48,8 @@ class Shards:
         kind: Kind,
         parts: Sequence[Buffer],
         on_reply: OnReply | None,
-    ) -> int:
-        """Returns the request's id. A part is a slice of the call's body, or never changes.
+    ) -> None:
+        """A part is a slice of the call's body, or never changes.
 
         If the ring is full the connection is held, so only those who use this shard wait for it.
         """
@@ -60,11 +60,8 @@ class Shards:
         writer.send(envelope.opening(connection.client, header.encode()), *parts)
         if writer.backlog_bytes:
             self._held[shard].append(connection.hold())
-        return header.request_id
-
-    def forget(self, request_id: int) -> None:
-        """Its reply, if one comes, is dropped."""
-        self._asked.pop(request_id, None)
+        elif self._held[shard]:  # This send took the backlog along, so the port will say nothing.
+            self._resume(shard)
 
     async def ask(self, connection: Connection, shard: int, request: Request[Reply]) -> Reply:
         """It needs no timeout: a shard that dies or hangs takes this process with it."""
