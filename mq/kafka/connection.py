@@ -130,7 +130,9 @@ class Connection:
         limits, inbox = self._listener.limits, self._inbox
         moved = inbox.received_bytes + self._outbox.sent_bytes
         is_our_turn = not self._outbox.parts and (self._calls or self._holds or inbox.lacks_room)
-        if moved != self._moved_bytes or is_our_turn:
+        if self._outbox.has_loan_from_before(now - limits.loan_seconds):
+            self.close(f"It did not take the response to a fetch within {limits.loan_seconds:g} s.")
+        elif moved != self._moved_bytes or is_our_turn:
             self._moved_bytes, self._moved_at = moved, now
         elif now - self._moved_at > limits.stall_seconds:
             if self._outbox.parts:

@@ -28,9 +28,6 @@ from mq.protocol.wire import Kind
 _GATHER_SECONDS = 5.0
 """How long a fetch that has borrowed files goes on waiting for its `min_bytes`."""
 
-_SEND_SECONDS = 60.0
-"""How long a client has to take a response that holds files. Clients give up sooner by default."""
-
 
 class Fetches:
     def __init__(self, broker: Broker) -> None:
@@ -171,16 +168,10 @@ class _Fetch:
         call, session = self._call, self._session
         if self._timer:
             self._timer.cancel()
-        if self._loans:
-            reason = f"It did not take the response to a fetch within {_SEND_SECONDS:g} s."
-            close = partial(call.connection.close, reason)
-            self._timer = self._broker.timers.after(_SEND_SECONDS, close)
         parts = fetch_codec.encode_response(call.version, session.id, session.finish(self._request))
-        call.reply(*parts, done=self._give_back)
+        call.reply(*parts, done=self._give_back if self._loans else None)
 
     def _give_back(self) -> None:
-        if self._timer:
-            self._timer.cancel()
         for lender, loan in self._loans:
             lender.give_back(loan)
 

@@ -59,7 +59,7 @@ class Listener:
         self._is_accepting = False
         listening.setblocking(False)
         loop.every(limits.contended_seconds / 8, self._reclaim)
-        loop.every(limits.stall_seconds / 10, self._expire)
+        loop.every(min(limits.stall_seconds, limits.loan_seconds) / 10, self._expire)
 
     def open(self) -> None:
         """Clients wait in the socket's backlog until there is something to tell them."""

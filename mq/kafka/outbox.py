@@ -1,5 +1,6 @@
 """What one connection has yet to send: buffers and ranges of files, in order."""
 
+import time
 from collections import deque
 from collections.abc import Iterable
 
@@ -18,8 +19,12 @@ class Outbox:
         self.sent_bytes = 0
         self._stream = stream
         self._added_bytes = 0
-        self._waiting: deque[tuple[int, Done]] = deque()
-        """Each is called once `sent_bytes` has reached its number."""
+        self._waiting: deque[tuple[int, Done, float]] = deque()
+        """Each is called once `sent_bytes` has reached its number. Last is when it was added."""
+
+    def has_loan_from_before(self, moment: float) -> bool:
+        """Whether the owner of some parts has been waiting since then to have them back."""
+        return bool(self._waiting) and self._waiting[0][2] < moment
 
     def add(self, parts: Iterable[Part], done: Done | None) -> None:
         for part in parts:
@@ -32,7 +37,7 @@ class Outbox:
                 self.parts.append(part)
                 self._added_bytes += size
         if done:
-            self._waiting.append((self._added_bytes, done))
+            self._waiting.append((self._added_bytes, done, time.monotonic()))
 
     def flush(self) -> None:
         """Send what the socket takes."""
@@ -49,7 +54,7 @@ class Outbox:
 
     def abandon(self) -> list[Done]:
         """Drops everything, and returns what is still to be called."""
-        waiting = [done for _, done in self._waiting]
+        waiting = [done for _, done, _ in self._waiting]
         self._waiting.clear()
         self.parts.clear()
         self.memory_bytes = 0

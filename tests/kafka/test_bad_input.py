@@ -1,5 +1,6 @@
 """Whatever one connection sends, or fails to, costs bounded memory and that connection alone."""
 
+import os
 import resource
 import socket
 import struct
@@ -10,6 +11,7 @@ import pytest
 from kio.schema.api_versions.v0 import ApiVersionsRequest
 from kio.schema.errors import ErrorCode
 
+from mq.kafka.call import FileRange
 from mq.transport.address import Address
 from tests.kafka.raw import RawClient, frame
 from tests.kafka.rig import ALONE, BROKEN, ECHO, Rig
@@ -75,7 +77,7 @@ def test_a_connection_that_stalls_is_closed(sent_bytes):
 
 
 def test_a_connection_that_waits_for_its_reply_or_rests_has_not_stalled():
-    with Rig(stall_seconds=0.05) as rig:
+    with Rig(stall_seconds=0.05, loan_seconds=0.05) as rig:
         peers = []
         for key in ALONE, ECHO:
             peers.append(rig.connect())
@@ -83,6 +85,18 @@ def test_a_connection_that_waits_for_its_reply_or_rests_has_not_stalled():
         for _ in range(2):
             rig.until(rig.connect().is_closed)
         assert not any(peer.is_closed() for peer in peers)
+
+
+def test_a_reader_has_only_so_long_to_take_borrowed_files_however_long_it_may_stall():
+    with Rig(stall_seconds=3600, loan_seconds=0.05) as rig, open(os.memfd_create("log")) as file:
+        peer, returned = rig.connect(), []
+        peer.send(frame(ALONE, 0, b""))
+        rig.until(lambda: rig.calls)
+        (call,) = rig.calls
+        os.truncate(file.fileno(), 64 * MIB)
+        call.reply(FileRange(file.fileno(), 0, 64 * MIB), done=lambda: returned.append(True))
+        rig.until(lambda: returned)
+        assert call.connection.closed
 
 
 def test_an_idle_connection_is_closed_in_the_end():
