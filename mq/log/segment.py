@@ -194,7 +194,10 @@ def bearing_on(with_aborts: Sequence[Segment], start: int, end: int) -> list[Seg
 
 
 def check_copied(batches: memoryview, offset: int, epoch: int) -> tuple[list[BatchHeader], bool]:
-    """The headers of batches that can follow `offset` and `epoch`, and whether they leave gaps."""
+    """The headers of batches that can follow `offset` and `epoch`, and whether they leave gaps.
+
+    A batch without records counts as one: only in a log with gaps do reads look out for those.
+    """
     good_bytes = scan(batches).length
     if good_bytes < len(batches):
         raise CorruptRecord(f"The batches copied from offset {offset} on fail their checksum.")
@@ -206,7 +209,7 @@ def check_copied(batches: memoryview, offset: int, epoch: int) -> tuple[list[Bat
                 f"A copied batch at offset {header.base_offset}, epoch {header.leader_epoch}, "
                 f"cannot follow one that ends at offset {offset}, epoch {epoch}."
             )
-        has_gaps |= header.base_offset > offset
+        has_gaps |= header.base_offset > offset or not header.count
         offset, epoch = header.next_offset, header.leader_epoch
     return copied, has_gaps
 

@@ -57,5 +57,5 @@ class TimeSearch:
                     timestamp_ms = record.timestamp if record else header.max_timestamp
                     self.record = timestamp_ms, header.leader_epoch
                     return offset
-        # Compaction may have taken the record that gave the segment its time.
+        # Deleted records may be all that give the segment its time. Then the next is searched.
         return lease.next_offset if lease.segment.base_offset >= self._offsets.start else None

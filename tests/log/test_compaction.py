@@ -1,7 +1,7 @@
 """What compaction keeps, when it runs, and what it does about crashes, damage and a full disk."""
 
 import itertools
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
@@ -69,6 +69,17 @@ def test_the_latest_record_of_each_key_stays_at_its_offset_in_one_merged_segment
         assert rig.search(50) == 197
         assert len(rig.files(".log")) == 2
         rig.restart()
+
+
+def test_a_search_by_time_passes_a_segment_whose_latest_record_was_compacted_away():
+    rig = compacted()
+    put(rig, b"b", b"replaced", timestamp=50, producer_id=5, producer_epoch=0, base_sequence=0)
+    put(rig, b"b", b"latest", timestamp=20)
+    clean(rig)
+    put(rig, b"c", b"later", timestamp=60)
+    assert (b"b", b"replaced") not in table(rig)
+    with closing(rig.log.plan_time_search(40, rig.log.end_offset)) as search:
+        assert (search.run(), search.record) == (3, (60, 0))
 
 
 def test_more_keys_than_the_table_holds_take_several_passes():

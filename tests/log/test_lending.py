@@ -1,14 +1,18 @@
 """Reads that say where their batches lie, and what becomes of a file that is lent."""
 
+import itertools
 import os
 import random
 import socket
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
 from mq.log import LogDamaged, WouldBlock
-from tests.log.rig import ID, Rig
+from mq.protocol.errors import DiskFull
+from mq.records import headers, hollow
+from tests.log.rig import ID, Rig, stamped
+from tests.simulation.disk import PowerCut
 
 LARGE_SEGMENTS = {"segment_bytes": 1 << 30}
 
@@ -93,6 +97,50 @@ def test_a_cut_below_what_was_lent_leaves_the_borrower_its_bytes(real):
         assert os.pread(found.descriptor, found.length, found.position) == before
     real.restart()
     assert (real.read(0, 40)[0], real.log.end_offset) == (kept, 100)
+
+
+def test_a_power_cut_at_any_step_of_a_cut_into_a_lent_file_leaves_the_old_log_or_the_new():
+    ends = set()
+    for steps in itertools.count():
+        rig = Rig(seed=steps)
+        rig.open()
+        values = rig.fill(100)
+        rig.restart().lent_below = 100
+        rig.disk.steps_left, is_done = steps, False
+        with suppress(PowerCut):
+            rig.truncate(40)
+            is_done = True
+        end = rig.crash().end_offset
+        assert rig.values() == values[:end]
+        assert len(rig.files(".log")) == {40: 1, 100: 2}[end]
+        ends.add(end)
+        if is_done:
+            break
+    assert (ends, end) == ({40, 100}, 40)
+
+
+def test_a_cut_into_a_lent_file_ends_at_the_next_opening_if_there_is_no_room_for_a_copy(sim):
+    values = sim.fill(50)
+    sim.restart().lent_below = 50
+    sim.disk.capacity_bytes = sim.disk.used_bytes() + 10_000
+    sim.log.truncate(40, lambda: None)
+    sim.workers.drain()
+    assert list(map(type, sim.failures)) == [DiskFull]
+    sim.open()
+    assert sim.values() == values[:40]
+
+
+@pytest.mark.parametrize("may_lend", [True, False])
+def test_a_copy_of_a_compacted_log_gives_no_empty_batch_even_if_its_offsets_never_jump(
+    sim, may_lend
+):
+    emptied = hollow(stamped([b"replaced"], 1))
+    batches = stamped([b"a"], 0) + emptied + stamped([b"b"], 2)
+    sim.log.append_copied(memoryview(batches), sim.now_ms)
+    with closing(sim.log.plan_read(0, 3, 1 << 20)) as read:
+        found = read.locate(buffer := bytearray(read.size), True, may_lend)
+    assert (found.descriptor, found.next_offset) == (None, 3)
+    assert [header.base_offset for header in headers(buffer[: found.length])] == [0, 2]
 
 
 def test_erasing_a_file_does_not_change_the_pages_that_a_socket_still_holds(real):
