@@ -40,11 +40,14 @@ def reach(end: LogEnd) -> tuple[bool, bool, int, int]:
 def furthest(
     candidates: Collection[int], ends: LogEnds, live: Collection[int], emptied: Collection[int]
 ) -> int:
-    """Of those that have reported. Among equals: one that kept its disk, is alive, comes first."""
-    return max(
-        (node_id for node_id in candidates if node_id in ends),
-        key=lambda node_id: (reach(ends[node_id]), node_id not in emptied, node_id in live),
-    )
+    """Of those that have reported. Among equals, first comes one that kept its disk, then one
+    that would bring back the fewest deleted records, then one that is alive."""
+
+    def rank(node_id: int) -> tuple[tuple[int, ...], bool, int, bool]:
+        end = ends[node_id]
+        return reach(end), node_id not in emptied, end.deleted_below, node_id in live
+
+    return max((node_id for node_id in candidates if node_id in ends), key=rank)
 
 
 def led_by(partition: Partition, leader: int) -> Partition:

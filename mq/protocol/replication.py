@@ -134,6 +134,9 @@ class LogEnd(Struct, frozen=True, tag=True):
     missing: bool = False
     """The node started without the log's folder, and has not been in the ISR since."""
 
+    deleted_below: int = 0
+    """How far it has durably deleted records on request."""
+
 
 class CopyProgress(Struct, frozen=True, tag=True):
     """How far a leader has filled a move's new replicas. It decides nothing, and is only shown."""

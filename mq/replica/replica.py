@@ -211,7 +211,8 @@ class Replica:
         if self._rewriting:
             return None
         missing = self._missing or (log.was_repaired and len(state.replicas) > 1)
-        return LogEnd(state.id, state.leader_epoch, log.last_epoch, log.end_offset, missing=missing)
+        end = state.id, state.leader_epoch, log.last_epoch, log.end_offset
+        return LogEnd(*end, missing=missing, deleted_below=log.saved_deleted_below)
 
     def _label(self) -> ReplicaLabel:
         state, view = self.state, self._context.view

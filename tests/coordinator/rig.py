@@ -260,9 +260,9 @@ class Rig:
         fields = {"version": partition.version, "joining": joining, **changes}
         self.report(partition.leader, ProposeIsr(partition_id, isr=isr, **fields))
 
-    def log_ends_at(self, name, partition_id, last_epoch, end_offset, damaged=False):
+    def log_ends_at(self, name, partition_id, last_epoch, end_offset, damaged=False, **marks):
         epoch = self[partition_id].leader_epoch
-        self.report(name, LogEnd(partition_id, epoch, last_epoch, end_offset, damaged))
+        self.report(name, LogEnd(partition_id, epoch, last_epoch, end_offset, damaged, **marks))
 
     # The machinery.
 

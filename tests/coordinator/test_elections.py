@@ -106,6 +106,23 @@ def test_a_later_epoch_beats_a_longer_log(rig):
     assert rig[p].leader == 3
 
 
+@pytest.mark.parametrize(("saved_by", "other"), [(2, 3), (3, 2)])
+def test_of_equal_logs_the_one_that_has_saved_a_deletion_leads(rig, saved_by, other):
+    p = crash_all(rig)
+    rig.restart(2, 3)
+    rig.log_ends_at(saved_by, p, 1, 60, deleted_below=40)
+    rig.log_ends_at(other, p, 1, 60)
+    assert rig[p].leader == saved_by
+
+
+def test_a_longer_log_beats_a_saved_deletion(rig):
+    p = crash_all(rig)
+    rig.restart(2, 3)
+    rig.log_ends_at(2, p, 1, 60, deleted_below=40)
+    rig.log_ends_at(3, p, 1, 61)
+    assert rig[p].leader == 3
+
+
 def test_a_log_end_from_before_a_restart_does_not_count(rig):
     p = crash_all(rig)
     rig.restart(2, 3)

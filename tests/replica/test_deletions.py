@@ -102,6 +102,12 @@ def test_a_new_replica_gets_the_start_and_the_producers_from_before_it():
     assert stage.produce(3, bytes(70_000), **sent).result == 0
 
 
+def test_a_replica_without_a_leader_reports_the_deletion_with_its_end(stage):
+    assert delete(stage, 1, 2).result == 2
+    stage.elect(None)
+    assert stage[2].reports[-1].deleted_below == 2
+
+
 def test_nothing_above_the_high_watermark_is_deleted(stage):
     stage.cut_off.add(3)
     stage.produce(1, b"uncommitted", wait_for_isr=False)
