@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Protocol
 
-from mq.log import aborted, formats, layout, retention
+from mq.log import formats, retention
+from mq.log.appender import Appender
 from mq.log.checkpoint import Capture
 from mq.log.cleaner import Cleaner
 from mq.log.contents import Contents
 from mq.log.dating import Dating
-from mq.log.epochs import EpochEnd, EpochStart, end_of_epoch, epoch_at, epochs_below
+from mq.log.epochs import EpochEnd, end_of_epoch, epoch_at, epochs_below
 from mq.log.errors import explain
 from mq.log.formats import Checkpoint, Origin
 from mq.log.label import Label
@@ -18,14 +18,12 @@ from mq.log.lease import Lease
 from mq.log.reading import Read
 from mq.log.recovery import Recovery
 from mq.log.resources import Resources
-from mq.log.segment import Segment, bearing_on, check_copied
+from mq.log.segment import Segment, bearing_on
 from mq.log.syncer import Syncer
 from mq.log.time_search import TimeSearch, candidates
 from mq.log.workers import Lane, Outcome
-from mq.log.write_behind import CHUNK_BYTES
 from mq.protocol.errors import DiskFull, Error, StorageFailed
 from mq.protocol.metadata import PartitionId, ReplicaLabel
-from mq.records import BatchHeader, stamp
 
 _VISIT_MS = 1000
 """How often a log that is written to, or waits for something, is looked after."""
@@ -43,6 +41,8 @@ class Listener(Protocol):
 
 
 class Log:
+    """Its `append`, `append_copied` and `sync` are those of an `Appender`."""
+
     def __init__(
         self,
         resources: Resources,
@@ -60,7 +60,6 @@ class Log:
         self._label.is_saved = has_label
         self.config = label.topic.config
         self._dead: Error | None = None
-        self._unflushed_records = 0
         self._changed_ms: int | None = None
         self.high_watermark = contents.saved_high_watermark
         """Set by the replica and saved with checkpoints."""
@@ -157,47 +156,6 @@ class Log:
         if label.topic.config.flush_messages is not None:
             self.sync()
 
-    def append(self, batch: memoryview, header: BatchHeader, leader_epoch: int, now_ms: int) -> int:
-        """Stamp a producer's batch in place and store it. Return its base offset."""
-        contents = self._contents
-        assert not contents.epochs or leader_epoch >= contents.epochs[-1].epoch
-        offset = contents.active.next_offset
-        stamp(batch, offset, leader_epoch)
-        self._write(batch, offset, leader_epoch)
-        contents.record(header, offset, leader_epoch, now_ms)
-        self._appended(header.count, now_ms)
-        return offset
-
-    def append_copied(self, batches: memoryview, now_ms: int) -> None:
-        """Store a leader's batches as they are. After `DiskFull` the first few may be stored."""
-        contents = self._contents
-        copied, has_gaps = check_copied(batches, self.end_offset, self.last_epoch or 0)
-        if has_gaps and not contents.has_gaps:
-            self._allow_gaps()
-        segment_bytes = self.config.segment_bytes
-        first = 0
-        while first < len(copied):  # One write for each segment and epoch that they reach.
-            last, length = first + 1, copied[first].size
-            epoch = copied[first].leader_epoch
-            room = segment_bytes - contents.active.size_bytes
-            room = room if length <= room else segment_bytes
-            while last < len(copied) and length + copied[last].size <= room:
-                if copied[last].leader_epoch != epoch:
-                    break
-                length += copied[last].size
-                last += 1
-            self._write(batches[:length], copied[first].base_offset, epoch)
-            for header in copied[first:last]:
-                contents.record(header, header.base_offset, epoch, now_ms)
-            self._appended(sum(header.count for header in copied[first:last]), now_ms)
-            first, batches = last, batches[length:]
-
-    def sync(self) -> None:
-        """Ask for `synced_offset` to reach the present end."""
-        self._unflushed_records = 0
-        if self.synced_offset < self.end_offset:
-            self._syncer.sync()
-
     def delete_below(self, offset: int) -> None:
         """Raise the start at once. The next checkpoint makes that durable, and then files go."""
         assert offset <= self.high_watermark
@@ -258,6 +216,15 @@ class Log:
 
     # What follows is for the rest of this package.
 
+    def refusal(self, cause: OSError) -> Error:
+        """Act on a failed write, and say what it means."""
+        error = explain(cause, self._contents.folder)
+        if isinstance(error, DiskFull):
+            self._resources.space.ran_out()
+        else:
+            self.fail(error)
+        return error
+
     def fail(self, cause: OSError | Error) -> None:
         if self._dead is None:
             error = explain(cause, self._contents.folder)
@@ -288,6 +255,7 @@ class Log:
 
     def _die(self, error: Error) -> None:
         self._dead = error
+        self._appender.stop(error)
         self._syncer.stop()
         self._cleaner.stop()
         self._resources.retire(self._contents.segments)
@@ -303,83 +271,14 @@ class Log:
         self._cleaner = Cleaner(
             self._resources, self, contents, self._syncer, self._visit_soon, on_damage
         )
-        self._cutting = self._visit_is_near = False
+        appender = self._appender = Appender(
+            self._resources, self, contents, self._syncer, self._written, self._visit_soon
+        )
+        # Bound here, so that no batch pays for a call that only passes it on.
+        self.append = appender.append
+        self.append_copied = appender.append_copied
+        self.sync = appender.sync
         self._visit_soon()
-
-    def _write(self, data: memoryview, offset: int, epoch: int) -> None:
-        if self._dead:
-            raise StorageFailed(str(self._dead))
-        assert not self._cutting
-        segment = self._contents.active
-        if segment.size_bytes and (
-            segment.size_bytes + len(data) > self.config.segment_bytes
-            or (segment.index and segment.index.aborted.entries >= aborted.MAX_ENTRIES)
-        ):
-            segment = self._roll()
-        resources = self._resources
-        try:
-            if handle := resources.files.find(segment):
-                file = handle.file
-            else:
-                file = resources.disk.open(segment.path, create=segment.size_bytes == 0)
-                resources.files.keep(segment, file)
-            try:
-                file.write(data, segment.size_bytes)
-                if epoch != self._contents.last_epoch:
-                    self._make_empty_file(
-                        layout.epoch_file(self._contents.folder, EpochStart(epoch, offset))
-                    )
-            except OSError:
-                file.truncate(segment.size_bytes)
-                raise
-        except OSError as error:
-            raise self._refusal(error) from None
-        resources.space.written_bytes += len(data)
-
-    def _refusal(self, cause: OSError) -> Error:
-        """Act on a failed write, and say what it means."""
-        error = explain(cause, self._contents.folder)
-        if isinstance(error, DiskFull):
-            self._resources.space.ran_out()
-        else:
-            self.fail(error)
-        return error
-
-    def _appended(self, records: int, now_ms: int) -> None:
-        segment = self._contents.active
-        whole_chunks_end = segment.size_bytes - segment.size_bytes % CHUNK_BYTES
-        if whole_chunks_end > segment.written_back_bytes:
-            self._resources.write_behind.add(segment, whole_chunks_end, self.fail)
-        if not self._visit_is_near:
-            self._visit_is_near = True
-            self._resources.alarms.set(self._visit, now_ms + _VISIT_MS)
-        if self._changed_ms is None:
-            self._changed_ms = now_ms
-        if (flush_messages := self.config.flush_messages) is not None:
-            self._unflushed_records += records
-            if self._unflushed_records >= flush_messages:
-                self.sync()
-
-    def _roll(self) -> Segment:
-        full = self._contents.active
-        self._contents.roll()
-        self._resources.write_behind.add(full, full.size_bytes, self.fail)
-        self._syncer.checkpoint()
-        self._visit_soon()
-        return self._contents.active
-
-    def _allow_gaps(self) -> None:
-        if self._dead:
-            raise StorageFailed(str(self._dead))
-        try:
-            self._make_empty_file(self._contents.folder / layout.GAPS)
-        except OSError as error:
-            raise self._refusal(error) from None
-        self._contents.has_gaps = True
-
-    def _make_empty_file(self, path: Path) -> None:
-        self._resources.disk.open(path, create=True).close()
-        self._syncer.has_new_names = True
 
     def _lease(self, segment: Segment) -> Lease:
         return Lease(self._resources, self._contents, segment, self._save_rebuilt_index)
@@ -390,8 +289,13 @@ class Log:
         self._visit_soon()
 
     def _label_failed(self, error: OSError) -> None:
-        self._refusal(error)
+        self.refusal(error)
         self._visit_soon()
+
+    def _written(self, now_ms: int) -> None:
+        self._resources.alarms.set(self._visit, now_ms + _VISIT_MS)
+        if self._changed_ms is None:
+            self._changed_ms = now_ms
 
     def _visit_soon(self) -> None:
         if self._dead is None:
@@ -399,7 +303,7 @@ class Log:
 
     def _visit(self, now_ms: int) -> None:
         """Do what is due, and set the alarm for what is due next."""
-        if self._dead or self._cutting:
+        if self._dead or self._appender.is_cutting:
             return
         contents, config = self._contents, self.config
         self._label.save()
@@ -408,11 +312,11 @@ class Log:
         decided = contents.stable_offset(self.high_watermark)
         expiry = retention.find_expired(contents, config, decided, now_ms)
         if expiry.segments == len(contents.segments) or (roll_ms is not None and roll_ms <= now_ms):
-            self._roll()
+            self._appender.roll()
         if expiry.segments:
             self._resources.retire(contents.expire(expiry.segments))
             self._syncer.checkpoint()
-        self._visit_is_near = False
+        self._appender.has_told = False
         checkpoint_ms = self._checkpoint_if_due(now_ms)
         sweep_ms, cleaning_ms = self.producers.expire(now_ms), self._cleaner.review(now_ms)
         for due_ms in (roll_ms, expiry.next_ms, checkpoint_ms, sweep_ms, cleaning_ms):
@@ -436,7 +340,7 @@ class Log:
         offset: int,
         done: Callable[[], object],
     ) -> None:
-        assert not self._cutting
+        assert not self._appender.is_cutting
         is_lent = offset < self.lent_below
         resources, old = self._resources, self._contents
 
@@ -461,6 +365,6 @@ class Log:
                 self._adopt(contents)
                 done()
 
-        self._cutting = True
+        self._appender.is_cutting = True
         self._cleaner.stop()
         self._syncer.hand_over(start)

@@ -1,0 +1,158 @@
+"""Writing at the end of a log: a producer's batches, a leader's, and the roll to a new segment."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from mq.log import aborted, layout
+from mq.log.contents import Contents
+from mq.log.epochs import EpochStart
+from mq.log.resources import Resources
+from mq.log.segment import Segment, check_copied
+from mq.log.syncer import Syncer
+from mq.log.write_behind import CHUNK_BYTES
+from mq.protocol.errors import Error, StorageFailed
+from mq.protocol.settings import TopicConfig
+from mq.records import BatchHeader, stamp
+
+
+class Owner(Protocol):
+    @property
+    def config(self) -> TopicConfig: ...
+    def fail(self, error: OSError | Error) -> None: ...
+    def refusal(self, cause: OSError) -> Error: ...
+
+
+class Appender:
+    """Serves one `Contents`, until it is cut or the log dies."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        owner: Owner,
+        contents: Contents,
+        syncer: Syncer,
+        on_written: Callable[[int], None],
+        on_rolled: Callable[[], None],
+    ) -> None:
+        self._resources = resources
+        self._owner = owner
+        self._contents = contents
+        self._syncer = syncer
+        self._on_written = on_written
+        self._on_rolled = on_rolled
+        self._unflushed_records = 0
+        self.has_told = False
+        """`on_written` gets the time of one write, and no more until the owner clears this."""
+
+        self.is_cutting = False
+        self._dead: Error | None = None
+
+    def stop(self, reason: Error) -> None:
+        self._dead = reason
+
+    def append(self, batch: memoryview, header: BatchHeader, leader_epoch: int, now_ms: int) -> int:
+        """Stamp a producer's batch in place and store it. Return its base offset."""
+        contents = self._contents
+        assert not contents.epochs or leader_epoch >= contents.epochs[-1].epoch
+        offset = contents.active.next_offset
+        stamp(batch, offset, leader_epoch)
+        self._write(batch, offset, leader_epoch)
+        contents.record(header, offset, leader_epoch, now_ms)
+        self._appended(header.count, now_ms)
+        return offset
+
+    def append_copied(self, batches: memoryview, now_ms: int) -> None:
+        """Store a leader's batches as they are. After `DiskFull` the first few may be stored."""
+        contents = self._contents
+        end_offset = contents.active.next_offset
+        copied, has_gaps = check_copied(batches, end_offset, contents.last_epoch or 0)
+        if has_gaps and not contents.has_gaps:
+            self._allow_gaps()
+        segment_bytes = self._owner.config.segment_bytes
+        first = 0
+        while first < len(copied):  # One write for each segment and epoch that they reach.
+            last, length = first + 1, copied[first].size
+            epoch = copied[first].leader_epoch
+            room = segment_bytes - contents.active.size_bytes
+            room = room if length <= room else segment_bytes
+            while last < len(copied) and length + copied[last].size <= room:
+                if copied[last].leader_epoch != epoch:
+                    break
+                length += copied[last].size
+                last += 1
+            self._write(batches[:length], copied[first].base_offset, epoch)
+            for header in copied[first:last]:
+                contents.record(header, header.base_offset, epoch, now_ms)
+            self._appended(sum(header.count for header in copied[first:last]), now_ms)
+            first, batches = last, batches[length:]
+
+    def sync(self) -> None:
+        """Ask for `synced_offset` to reach the present end."""
+        self._unflushed_records = 0
+        if self._syncer.synced_offset < self._contents.active.next_offset:
+            self._syncer.sync()
+
+    def roll(self) -> Segment:
+        full = self._contents.active
+        self._contents.roll()
+        self._resources.write_behind.add(full, full.size_bytes, self._owner.fail)
+        self._syncer.checkpoint()
+        self._on_rolled()
+        return self._contents.active
+
+    def _write(self, data: memoryview, offset: int, epoch: int) -> None:
+        if self._dead:
+            raise StorageFailed(str(self._dead))
+        assert not self.is_cutting
+        segment = self._contents.active
+        if segment.size_bytes and (
+            segment.size_bytes + len(data) > self._owner.config.segment_bytes
+            or (segment.index and segment.index.aborted.entries >= aborted.MAX_ENTRIES)
+        ):
+            segment = self.roll()
+        resources = self._resources
+        try:
+            if handle := resources.files.find(segment):
+                file = handle.file
+            else:
+                file = resources.disk.open(segment.path, create=segment.size_bytes == 0)
+                resources.files.keep(segment, file)
+            try:
+                file.write(data, segment.size_bytes)
+                if epoch != self._contents.last_epoch:
+                    self._make_empty_file(
+                        layout.epoch_file(self._contents.folder, EpochStart(epoch, offset))
+                    )
+            except OSError:
+                file.truncate(segment.size_bytes)
+                raise
+        except OSError as error:
+            raise self._owner.refusal(error) from None
+        resources.space.written_bytes += len(data)
+
+    def _appended(self, records: int, now_ms: int) -> None:
+        segment = self._contents.active
+        whole_chunks_end = segment.size_bytes - segment.size_bytes % CHUNK_BYTES
+        if whole_chunks_end > segment.written_back_bytes:
+            self._resources.write_behind.add(segment, whole_chunks_end, self._owner.fail)
+        if not self.has_told:
+            self.has_told = True
+            self._on_written(now_ms)
+        if (flush_messages := self._owner.config.flush_messages) is not None:
+            self._unflushed_records += records
+            if self._unflushed_records >= flush_messages:
+                self.sync()
+
+    def _allow_gaps(self) -> None:
+        if self._dead:
+            raise StorageFailed(str(self._dead))
+        try:
+            self._make_empty_file(self._contents.folder / layout.GAPS)
+        except OSError as error:
+            raise self._owner.refusal(error) from None
+        self._contents.has_gaps = True
+
+    def _make_empty_file(self, path: Path) -> None:
+        self._resources.disk.open(path, create=True).close()
+        self._syncer.has_new_names = True
