@@ -87,6 +87,9 @@ class Buffers:
             self.lent_bytes -= len(loan.buffer)
             if reusable and len(loan.buffer) <= _MAX_SPARE_BYTES:
                 self._keep(loan.buffer)
+        self.stop_waiting(borrower)
+
+    def stop_waiting(self, borrower: Borrower) -> None:
         if self._waiting:
             self._waiting.pop(borrower, None)
             self._wake_first()

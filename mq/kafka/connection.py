@@ -160,7 +160,9 @@ class Connection:
         try:
             self.flush()
             wants_bytes = self._read()
-            self.flush()
+            # A request that has just waited for the outbox is woken only by a writable socket.
+            if not self._outbox.parts:
+                self.flush()
         except Exception as error:
             self.fail(error)
         else:
@@ -186,7 +188,10 @@ class Connection:
                     return True
                 opening = inbox.opening or inbox.read_opening()
                 api = self._api = self._api or self._find(opening)
-                if not self._may_begin(api) or (rest := inbox.read_rest()) is None:
+                if not self._may_begin(api):
+                    inbox.pause()
+                    return False
+                if (rest := inbox.read_rest()) is None:
                     return False
                 self._api = None
                 self._begin(api, opening.version, rest)

@@ -73,6 +73,12 @@ class Inbox:
         self.opening, self._is_reading = None, False
         return self._buffer[:size]
 
+    def pause(self) -> None:
+        """It will not be read for a while, so nobody may queue behind it for room."""
+        if self.lacks_room:
+            self.lacks_room = False
+            self._buffers.stop_waiting(self._borrower)
+
     def release(self) -> None:
         """The last request is served. If the next is being read already, that goes on."""
         if not self._is_reading:

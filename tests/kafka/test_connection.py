@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from mq.kafka.call import FileRange
 from mq.kafka.limits import MAX_CALLS_IN_FLIGHT
+from mq.kafka.stream import PlainStream
 from mq.kafka.turns import Turns
 from mq.transport.loop import Loop
 from tests.kafka.raw import frame
@@ -103,6 +104,45 @@ def test_what_a_client_sent_before_it_closed_is_served_after_a_hold(rig):
     release()
     rig.until(lambda: not rig.listener.connections)
     assert len(rig.calls) == 3
+
+
+def test_a_request_is_served_whenever_the_socket_takes_the_reply_before_it():
+    class Full(PlainStream):
+        refusals = 0
+
+        def send(self, buffers, more):
+            if Full.refusals:
+                Full.refusals -= 1
+                raise BlockingIOError
+            return super().send(buffers, more)
+
+    with Rig(lambda loop, limits: Full) as rig:
+        peer = rig.connect()
+        for refusals in range(1, 5):
+            peer.send(numbered(ALONE, ECHO))
+            rig.until(lambda: rig.calls)
+            Full.refusals = refusals
+            rig.calls.pop().reply(b"first")
+            assert [peer.receive(), peer.receive()] == [(0, b"first"), (1, b"1")]
+
+
+def test_a_connection_that_cannot_go_on_gives_up_its_place_in_the_queue_for_memory():
+    body = b"a" * 20_000
+    with Rig(request_memory_bytes=40 << 10, contended_seconds=600, stall_seconds=600) as rig:
+        stuck = rig.connect()
+        stuck.send(numbered(PIPELINED))
+        rig.until(lambda: rig.calls)
+        rig.connect().send(frame(ALONE, 0, body))
+        rig.until(lambda: len(rig.calls) == 2)
+        stuck.send(frame(ECHO, 0, body, 5))
+        rig.settle()
+        release = rig.calls[0].connection.hold()
+        for call in rig.calls:
+            call.no_reply()
+        assert rig.connect().is_served(b"b" * 10_000)
+        assert not stuck.has_reply()
+        release()
+        assert stuck.receive() == (5, body)
 
 
 def test_a_reply_may_mix_buffers_and_ranges_of_a_file(rig, tmp_path):
