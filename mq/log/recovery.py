@@ -156,6 +156,8 @@ class Recovery:
                 for header, _ in walk(file, *start, size, has_gaps=contents.has_gaps):
                     if header.leader_epoch != epoch_at.get(header.base_offset, contents.last_epoch):
                         break
+                    if not (header.count or contents.has_gaps):  # Like a jump in offsets.
+                        break
                     contents.record(header, header.base_offset, header.leader_epoch, None)
             successor = layout.segment_file(self._folder, segment.next_offset, layout.BATCHES)
             if segment.size_bytes == 0 or not self._disk.exists(successor):

@@ -143,6 +143,15 @@ def test_a_copy_of_a_compacted_log_gives_no_empty_batch_even_if_its_offsets_neve
     assert [header.base_offset for header in headers(buffer[: found.length])] == [0, 2]
 
 
+def test_an_empty_batch_does_not_outlast_a_power_cut_that_takes_the_note_of_gaps(sim):
+    batches = stamped([b"a"], 0) + hollow(stamped([b"replaced"], 1))
+    sim.log.append_copied(memoryview(batches), sim.now_ms)
+    sim.disk.remove(*sim.files("gaps"))
+    sim.disk.kill()
+    sim.start()
+    assert sim.open().end_offset == 1
+
+
 def test_erasing_a_file_does_not_change_the_pages_that_a_socket_still_holds(real):
     real.append(b"x" * 100)
     path = next(real.folder.glob("*.log"))
