@@ -90,8 +90,14 @@ def compacted(kafka):
         transact(writer, topic, first, commit=True)
         transact(writer, topic, second, commit=True)
         transact(writer, topic, numbered(0, 100, 10), commit=False)
-    # The marker that stands for an empty batch has no time.
-    eventually(lambda: read_header(look(kafka, topic, 252).records).max_timestamp == 0)
+
+    def is_emptied():
+        """The marker that stands for an empty batch has no time. A fetch brings nothing if
+        compaction replaces the file as it is read."""
+        batches = look(kafka, topic, 252).records
+        return batches and read_header(batches).max_timestamp == 0
+
+    eventually(is_emptied)
     return Written(topic, first[:50] + second, 253)
 
 
