@@ -1,20 +1,14 @@
 """The APIs that the listener serves. ApiVersions follows from this table."""
 
-from mq.kafka import (
-    configs,
-    delete_records,
-    find_coordinator,
-    groups,
-    list_offsets,
-    producer_ids,
-    topics,
-    transactions,
-)
+from mq.kafka import find_coordinator, groups, transactions
+from mq.kafka.admin import configs, delete_records, topics
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
-from mq.kafka.fetch import Fetches
+from mq.kafka.fetch import list_offsets
+from mq.kafka.fetch.requests import Fetches
 from mq.kafka.metadata import Metadata
-from mq.kafka.produce import Produce
+from mq.kafka.produce import producer_ids
+from mq.kafka.produce.requests import Produce
 
 
 def table(broker: Broker) -> tuple[Api, ...]:

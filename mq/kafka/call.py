@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from mq.protocol.wire import Buffer
 
 if TYPE_CHECKING:
-    from mq.kafka.connection import Connection
+    from mq.kafka.connections.connection import Connection
 
 _HEADER = struct.Struct(">ii")
 _FLEXIBLE_HEADER = struct.Struct(">iix")

@@ -9,7 +9,7 @@ import msgspec
 from mq.cluster import needs
 from mq.cluster.access import Guard
 from mq.cluster.supervision import COORDINATOR_ENDPOINT
-from mq.kafka.connection import Connection
+from mq.kafka.connections.connection import Connection
 from mq.kafka.shards import request_ids
 from mq.kafka.tasks import Future
 from mq.kafka.timers import Timers

@@ -6,10 +6,10 @@ from mq.cluster.child import SupervisorLink
 from mq.cluster.supervision import STATUS_INTERVAL, KafkaReport, KafkaSpec, Update
 from mq.kafka import apis
 from mq.kafka.broker import Broker
+from mq.kafka.connections.listener import Listener
+from mq.kafka.connections.stream import PlainStream
+from mq.kafka.connections.tls_gate import TlsGate
 from mq.kafka.limits import Limits
-from mq.kafka.listener import Listener
-from mq.kafka.stream import PlainStream
-from mq.kafka.tls_gate import TlsGate
 from mq.kafka.versions import Directory
 from mq.protocol.stats import KafkaCounts
 from mq.transport.loop import Loop

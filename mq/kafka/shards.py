@@ -11,7 +11,7 @@ from mq.cluster import envelope
 from mq.cluster.envelope import Envelope
 from mq.cluster.ring_port import RingPort
 from mq.cluster.supervision import RingPair
-from mq.kafka.connection import Connection
+from mq.kafka.connections.connection import Connection
 from mq.kafka.tasks import Future
 from mq.protocol import wire
 from mq.protocol.control import Request

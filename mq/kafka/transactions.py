@@ -30,7 +30,7 @@ from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import Call
 from mq.kafka.codes import NO_THROTTLE, Refusal, code_of, coordinator_code_of
-from mq.kafka.connection import Connection
+from mq.kafka.connections.connection import Connection
 from mq.kafka.control import control
 from mq.kafka.groups.offsets import sort_out
 from mq.kafka.groups.terms import check_group, sender_of

@@ -6,9 +6,9 @@ import time
 from contextlib import ExitStack, suppress
 
 from mq.kafka.api import Api
+from mq.kafka.connections.listener import Listener
+from mq.kafka.connections.stream import PlainStream
 from mq.kafka.limits import MAX_REQUEST_BYTES, Limits
-from mq.kafka.listener import Listener
-from mq.kafka.stream import PlainStream
 from mq.kafka.versions import Directory
 from mq.transport.loop import Loop
 from tests.kafka.raw import PATIENCE_SECONDS, frame

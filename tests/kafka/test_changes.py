@@ -9,7 +9,7 @@ from kio.schema.errors import ErrorCode
 from kio.serial import entity_reader
 
 from mq.cluster.access import Guard
-from mq.kafka import topics
+from mq.kafka.admin import topics
 from mq.protocol.errors import Unavailable
 from tests.coordinator.rig import Rig
 from tests.kafka.raw import encode

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mq.kafka.call import FileRange
+from mq.kafka.connections.stream import PlainStream
+from mq.kafka.connections.turns import Turns
 from mq.kafka.limits import MAX_CALLS_IN_FLIGHT
-from mq.kafka.stream import PlainStream
-from mq.kafka.turns import Turns
 from mq.transport.loop import Loop
 from tests.kafka.raw import frame
 from tests.kafka.rig import ALONE, ECHO, PIPELINED, Rig

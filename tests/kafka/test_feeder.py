@@ -6,9 +6,9 @@ import pytest
 from kio.schema.produce.v8 import ProduceResponse
 from kio.serial import entity_reader
 
-from mq.kafka import feeder
 from mq.kafka.call import Call
-from mq.kafka.produce import Produce
+from mq.kafka.produce import feeder
+from mq.kafka.produce.requests import Produce
 from mq.log.producers import Producers
 from mq.protocol import produce
 from mq.protocol.errors import Busy, Error, NotEnrolled, NotLeader, TimedOut

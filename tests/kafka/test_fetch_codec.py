@@ -11,7 +11,7 @@ from kio.index import load_response_schema
 from kio.serial import entity_reader
 
 from mq.kafka.call import FileRange
-from mq.kafka.fetch_codec import VERSIONS, Asked, Found, decode_request, encode_response
+from mq.kafka.fetch.codec import VERSIONS, Asked, Found, decode_request, encode_response
 from mq.protocol.errors import InvalidRequest
 from mq.protocol.lending import Marks
 from tests.kafka.fetching import fetch_request, make

@@ -11,7 +11,7 @@ from kio.schema.init_producer_id import v0, v4
 
 import mq
 from mq.kafka.codes import NO_THROTTLE
-from mq.kafka.produce_codes import produce_code_of
+from mq.kafka.produce.codes import produce_code_of
 from mq.protocol import errors
 from mq.protocol.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES, MAX_REQUEST_ENTRIES
 from mq.records import HEADER_BYTES

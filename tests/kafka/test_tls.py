@@ -15,7 +15,7 @@ from mq.cluster.access import Guard, key_of
 from mq.cluster.supervision import TlsFiles
 from mq.cluster.view import View
 from mq.kafka.call import FileRange
-from mq.kafka.tls_gate import TlsGate
+from mq.kafka.connections.tls_gate import TlsGate
 from mq.node.config_sources import load_config
 from mq.protocol.metadata import Change
 from mq.protocol.principals import Certificate, Principal

@@ -8,16 +8,16 @@ import math
 import time
 from functools import partial
 
-from mq.kafka import fetch_codec
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import Call, FileRange
 from mq.kafka.codes import Refusal
-from mq.kafka.connection import Connection
-from mq.kafka.fetch_codec import NO_SESSION, FetchRequest, Records
-from mq.kafka.fetch_session import FetchSession, ShardSession
-from mq.kafka.leading import find_led
-from mq.kafka.loans import Loan, Loans
+from mq.kafka.connections.connection import Connection
+from mq.kafka.fetch import codec
+from mq.kafka.fetch.codec import NO_SESSION, FetchRequest, Records
+from mq.kafka.fetch.leading import find_led
+from mq.kafka.fetch.loans import Loan, Loans
+from mq.kafka.fetch.session import FetchSession, ShardSession
 from mq.kafka.timers import Timer
 from mq.protocol import lending
 from mq.protocol.errors import Busy, Error
@@ -36,10 +36,10 @@ class Fetches:
         self._sessions: dict[Connection, FetchSession] = {}
 
     def api(self) -> Api:
-        return Api(1, "Fetch", fetch_codec.VERSIONS, self._serve)
+        return Api(1, "Fetch", codec.VERSIONS, self._serve)
 
     def _serve(self, call: Call) -> None:
-        request = fetch_codec.decode_request(call.body, call.version)
+        request = codec.decode_request(call.body, call.version)
         connection = call.connection
         if connection.closed:
             call.no_reply()
@@ -52,9 +52,7 @@ class Fetches:
                 request, partial(find_led, self._broker, self._broker.rights(call), "read")
             )
         except Refusal as refusal:
-            call.reply(
-                *fetch_codec.encode_response(call.version, NO_SESSION, (), refusal.kafka_code)
-            )
+            call.reply(*codec.encode_response(call.version, NO_SESSION, (), refusal.kafka_code))
         else:
             _Fetch(self._broker, self._loans, call, request, session).start()
 
@@ -168,7 +166,7 @@ class _Fetch:
         call, session = self._call, self._session
         if self._timer:
             self._timer.cancel()
-        parts = fetch_codec.encode_response(call.version, session.id, session.finish(self._request))
+        parts = codec.encode_response(call.version, session.id, session.finish(self._request))
         call.reply(*parts, done=self._give_back if self._loans else None)
 
     def _give_back(self) -> None:

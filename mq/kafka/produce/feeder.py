@@ -13,9 +13,9 @@ from functools import partial
 
 from mq.kafka.broker import Broker
 from mq.kafka.call import Call
-from mq.kafka.connection import Connection
-from mq.kafka.produce_codes import produce_code_of
-from mq.kafka.strangers import Strangers
+from mq.kafka.connections.connection import Connection
+from mq.kafka.produce.codes import produce_code_of
+from mq.kafka.produce.strangers import Strangers
 from mq.kafka.tasks import gather, spawn
 from mq.kafka.transactions import reenrol
 from mq.protocol import produce

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from kio.schema.errors import ErrorCode
 
 from mq.kafka.codes import Refusal, code_of
-from mq.kafka.fetch_codec import (
+from mq.kafka.fetch.codec import (
     NEW_SESSION_EPOCH,
     NO_MARKS,
     NO_SESSION,
@@ -24,7 +24,7 @@ from mq.kafka.fetch_codec import (
     Records,
     size_of,
 )
-from mq.kafka.leading import Led
+from mq.kafka.fetch.leading import Led
 from mq.protocol.errors import Error, InvalidRequest, NotLeader
 from mq.protocol.fetch import MAX_POSITIONS
 from mq.protocol.lending import Borrow, Marks, Wanted

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from kio.schema.errors import ErrorCode
 
 from mq.cluster.access import Rights
-from mq.kafka import produce_wire
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import Call
 from mq.kafka.codes import Refusal
-from mq.kafka.connection import Connection
-from mq.kafka.feeder import Entry, Feeder
+from mq.kafka.connections.connection import Connection
 from mq.kafka.limits import MAX_REQUEST_BYTES
-from mq.kafka.produce_codes import produce_code_of
-from mq.kafka.produce_wire import Outcome, ProduceRequest
-from mq.kafka.strangers import Strangers
+from mq.kafka.produce import codec
+from mq.kafka.produce.codec import Outcome, ProduceRequest
+from mq.kafka.produce.codes import produce_code_of
+from mq.kafka.produce.feeder import Entry, Feeder
+from mq.kafka.produce.strangers import Strangers
 from mq.protocol.errors import CorruptRecord, Error, InvalidRequest, MessageTooLarge
 from mq.protocol.limits import MAX_BATCH_BYTES
 from mq.protocol.metadata import PartitionId
@@ -100,7 +100,7 @@ class _Gathering:
         if call.parts is not None:
             return
         if self._acks != _NONE:
-            call.reply(produce_wire.encode_response(self._layout, self.outcomes, call.version))
+            call.reply(codec.encode_response(self._layout, self.outcomes, call.version))
             return
         call.no_reply()
         # Nothing else would make the client look for the new leader.
@@ -121,7 +121,7 @@ class Produce:
         )
 
     def _serve(self, call: Call) -> None:
-        request = produce_wire.decode_request(call.body, call.version)
+        request = codec.decode_request(call.body, call.version)
         producer = self._producers.get(call.connection) or self._welcome(call.connection)
         size, let_go, now = len(call.body), call.connection.keep_body(), time.monotonic()
 
@@ -222,5 +222,5 @@ def _only_batch(records: memoryview) -> BatchHeader:
     return header
 
 
-def _failure(error: Error, log_start_offset: int = produce_wire.NO_OFFSET) -> Outcome:
-    return Outcome(produce_code_of(error), produce_wire.NO_OFFSET, log_start_offset, str(error))
+def _failure(error: Error, log_start_offset: int = codec.NO_OFFSET) -> Outcome:
+    return Outcome(produce_code_of(error), codec.NO_OFFSET, log_start_offset, str(error))

@@ -16,11 +16,11 @@ from kio.schema.delete_topics.v3.request import DeleteTopicsRequest
 from kio.schema.delete_topics.v3.response import DeletableTopicResult, DeleteTopicsResponse
 from kio.schema.types import TopicName
 
-from mq.kafka import settings
+from mq.kafka.admin import settings
+from mq.kafka.admin.changes import Changes, Outcome
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import Call
-from mq.kafka.changes import Changes, Outcome
 from mq.kafka.codes import NO_THROTTLE
 from mq.kafka.control import control
 from mq.protocol.control import AddPartitions, CreateTopic, DeleteTopic, Placement

@@ -13,10 +13,10 @@ from kio.schema.delete_records.v1.response import (
 from kio.schema.errors import ErrorCode
 from kio.static.primitive import i64
 
+from mq.kafka.admin.changes import RETRY_SECONDS, Outcome, deadline_of
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import Call
-from mq.kafka.changes import RETRY_SECONDS, Outcome, deadline_of
 from mq.kafka.codes import NO_THROTTLE
 from mq.kafka.control import control
 from mq.kafka.tasks import Future, gather, spawn

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from mq.kafka.call import Done, FileRange, Part
-from mq.kafka.stream import Stream
+from mq.kafka.connections.stream import Stream
 from mq.protocol.errors import StorageFailed
 from mq.protocol.wire import Buffer
 

@@ -17,7 +17,7 @@ from mq.kafka.broker import Broker
 from mq.kafka.call import Call
 from mq.kafka.codes import NO_THROTTLE, code_of
 from mq.kafka.control import control
-from mq.kafka.leading import find_led
+from mq.kafka.fetch.leading import find_led
 from mq.protocol.control import ListOffsets, Offsets
 from mq.protocol.errors import Error, InvalidRequest, NotLeader, Unavailable, UnsupportedVersion
 from mq.protocol.metadata import PartitionId

@@ -11,7 +11,7 @@ from kio.index import load_response_schema
 from kio.schema.errors import ErrorCode
 from kio.serial import entity_reader
 
-from mq.kafka.produce_wire import (
+from mq.kafka.produce.codec import (
     MAX_ENTRIES,
     MAX_MESSAGE_BYTES,
     Outcome,

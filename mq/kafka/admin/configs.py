@@ -19,14 +19,14 @@ from kio.schema.incremental_alter_configs.v0 import request as incremental
 from kio.schema.incremental_alter_configs.v0 import response as incremental_response
 from kio.static.primitive import i8
 
-from mq.kafka import settings
+from mq.kafka.admin import settings
+from mq.kafka.admin.changes import Changes, Outcome
+from mq.kafka.admin.settings import Shown
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import Call
-from mq.kafka.changes import Changes, Outcome
 from mq.kafka.codes import NO_THROTTLE, Refusal
 from mq.kafka.control import control
-from mq.kafka.settings import Shown
 from mq.protocol.control import AlterTopic
 from mq.protocol.errors import Error, InvalidConfig, InvalidRequest, Unauthorized
 from mq.protocol.settings import SETTINGS, find_setting

@@ -10,9 +10,9 @@ one request takes the next one's opening with it, so a busy connection costs one
 import struct
 from typing import NamedTuple
 
-from mq.kafka.buffers import SMALL_BYTES, Borrower, Buffers
+from mq.kafka.connections.buffers import SMALL_BYTES, Borrower, Buffers
+from mq.kafka.connections.stream import Stream
 from mq.kafka.limits import MAX_REQUEST_BYTES
-from mq.kafka.stream import Stream
 from mq.protocol.errors import InvalidRequest
 
 _OPENING = struct.Struct(">ihh")

@@ -11,11 +11,11 @@ from contextlib import suppress
 from itertools import count
 
 from mq.kafka.api import Api
-from mq.kafka.buffers import Buffers
-from mq.kafka.connection import Connection
+from mq.kafka.connections.buffers import Buffers
+from mq.kafka.connections.connection import Connection
+from mq.kafka.connections.stream import Stream
+from mq.kafka.connections.turns import Turns
 from mq.kafka.limits import Limits
-from mq.kafka.stream import Stream
-from mq.kafka.turns import Turns
 from mq.protocol.errors import Error
 from mq.transport.loop import Loop
 from mq.transport.refusals import RefusalLog

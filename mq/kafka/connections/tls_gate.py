@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from mq.cluster.access import Guard
 from mq.cluster.supervision import TlsFiles
+from mq.kafka.connections.tls_stream import TlsStream
 from mq.kafka.limits import Limits
-from mq.kafka.tls_stream import TlsStream
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.principals import Certificate, check_principal_name
 from mq.transport.loop import Loop

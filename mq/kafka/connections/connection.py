@@ -14,14 +14,14 @@ from mq.cluster.access import client_id
 from mq.kafka import decoding
 from mq.kafka.api import Api
 from mq.kafka.call import Call
-from mq.kafka.inbox import Inbox, Opening
+from mq.kafka.connections.inbox import Inbox, Opening
+from mq.kafka.connections.outbox import Outbox
+from mq.kafka.connections.stream import Stream
 from mq.kafka.limits import MAX_CALLS_IN_FLIGHT
-from mq.kafka.outbox import Outbox
-from mq.kafka.stream import Stream
 from mq.protocol.errors import Error, InvalidRequest, MessageTooLarge
 
 if TYPE_CHECKING:
-    from mq.kafka.listener import Listener
+    from mq.kafka.connections.listener import Listener
 
 API_VERSIONS_KEY = 18
 """Its reply has the oldest header in every version, so that any client can read it."""

@@ -1,0 +1,1 @@
+"""Kafka's readers: records that the shards lend, and the offsets to read from."""
