@@ -118,6 +118,7 @@ SCENARIOS = (
         (
             *_same_client("produce-java", Driver.JAVA_TOOL, _load(), tuning.JAVA_INGEST),
             *_same_client("produce-confluent", Driver.CONFLUENT, _load(), tuning.CONFLUENT_INGEST),
+            *_same_client("produce-untuned", Driver.JAVA_TOOL, _load(), tuning.KAFKA_DURABILITY),
         ),
     ),
     Scenario(

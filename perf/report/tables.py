@@ -24,6 +24,7 @@ LIMITS = {
 SAME_CLIENT = {
     "produce-java": ("Produce", "the Java perf tool"),
     "produce-confluent": ("Produce", "confluent-kafka"),
+    "produce-untuned": ("Produce in the default batches of 16 KiB", "the Java perf tool"),
     "consume-java": ("Consume from the page cache", "the Java perf tool"),
     "consume-confluent": ("Consume from the page cache", "confluent-kafka"),
     "cold-java": ("Consume from the disk", "the Java perf tool"),
