@@ -1,5 +1,6 @@
 """Batches between a connection and a shard whose answers the test times and spoils."""
 
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -38,6 +39,7 @@ class Node:
     """As much of a `Broker` as Produce uses, with one partition and the real sequence checks."""
 
     def __init__(self):
+        self.refusals = Counter()
         self.spec = SimpleNamespace(rings=[None])
         self.loop = self.timers = self.shards = self.coordinators = self
         self.connection = Connection()
