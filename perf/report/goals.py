@@ -89,7 +89,7 @@ def goals(results: Results) -> Iterator[Goal]:
     yield at_least("Consume from the page cache", "consume", 1_500_000)
     for stem, (work, client) in SAME_CLIENT.items():
         yield against(
-            f"Kafka listener: {work.lower()}",
+            f"{work}, through the Kafka listener",
             f"{stem}-mq",
             1,
             f"{stem}-kafka",
