@@ -29,11 +29,12 @@ from kio.static.primitive import i16
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import Call
-from mq.kafka.codes import NO_THROTTLE, Refusal, code_of, coordinator_code_of
+from mq.kafka.codes import NO_THROTTLE, Refusal, coordinator_code_of
 from mq.kafka.connections.connection import Connection
 from mq.kafka.control import control
 from mq.kafka.groups.offsets import sort_out
 from mq.kafka.groups.terms import check_group, sender_of
+from mq.kafka.places import Place, find_places
 from mq.protocol import errors
 from mq.protocol.classic_transactions import (
     EndClassic,
@@ -51,8 +52,7 @@ from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import TRANSACTION_TIMEOUT_MS, Ticket
 
 Reply = TypeVar("Reply")
-_CodeAt = Callable[[tuple[str, int]], ErrorCode]
-"""Takes a topic's name and a partition's number."""
+_CodeAt = Callable[[Place], ErrorCode]
 
 _HOLD_SECONDS = 2.0
 """A request waits here for so long before its client is told to back off and ask again."""
@@ -159,28 +159,14 @@ async def _add_partitions(
 ) -> AddPartitionsToTxnResponse:
     """All of them are added, or none."""
     name = _allowed(broker, call, request.v3_and_below_transactional_id)
-    partitions: list[PartitionId] = []
-    codes: dict[tuple[str, int], ErrorCode] = {}
-    for topic in request.v3_and_below_topics:
-        try:
-            broker.rights(call).require("write", "topic", topic.name)
-            known = broker.topic(topic.name)
-            if known.internal:
-                raise Unauthorized("You can read an internal topic but not write it.")
-        except Error as error:
-            codes |= {(topic.name, number): code_of(error) for number in topic.partitions}
-            continue
-        for number in topic.partitions:
-            if 0 <= number < known.partition_count:
-                partitions.append(PartitionId(known.id, number))
-            else:
-                codes[topic.name, number] = ErrorCode.unknown_topic_or_partition
+    named = ((topic.name, topic.partitions) for topic in request.v3_and_below_topics)
+    partitions, codes = find_places(broker, call, "write", named)
     if codes:
         return _added(request, lambda place: codes.get(place, ErrorCode.operation_not_attempted))
     if partitions:
         # A leader that misses it is told again when the first batch comes.
         identity = Identity(request.v3_and_below_producer_id, request.v3_and_below_producer_epoch)
-        await _ask(broker, call, EnrolClassic(name, identity, tuple(partitions)))
+        await _ask(broker, call, EnrolClassic(name, identity, tuple(partitions.values())))
     return _added(request, lambda _: ErrorCode.none)
 
 

@@ -24,7 +24,8 @@ from mq.kafka.broker import Broker
 from mq.kafka.call import Call
 from mq.kafka.codes import NO_THROTTLE
 from mq.kafka.control import control
-from mq.kafka.groups.terms import Place, bookmark_of, check_group, locate, member_code_of, sender_of
+from mq.kafka.groups.terms import bookmark_of, check_group, locate, member_code_of, sender_of
+from mq.kafka.places import Place
 from mq.protocol.classic import CommitClassic, Fetched, FetchOffsets
 from mq.protocol.errors import Busy, Error, InvalidConfig, MessageTooLarge, Unauthorized
 from mq.protocol.groups import MAX_METADATA_BYTES, MAX_NAME_LENGTH, Bookmark

@@ -10,14 +10,12 @@ from kio.schema.txn_offset_commit.v3.request import TxnOffsetCommitRequestTopic
 from mq.kafka.broker import Broker
 from mq.kafka.call import Call
 from mq.kafka.codes import Refusal, code_of
+from mq.kafka.places import Place, find_places
 from mq.protocol import errors
 from mq.protocol.classic import ClassicSender
 from mq.protocol.errors import Error, InvalidConfig
 from mq.protocol.groups import Bookmark, check_name
 from mq.protocol.metadata import PartitionId
-
-Place = tuple[str, int]
-"""A topic's name and a partition's number."""
 
 _Topic = OffsetCommitRequestTopic | OffsetDeleteRequestTopic | TxnOffsetCommitRequestTopic
 
@@ -50,22 +48,8 @@ def locate(
     broker: Broker, call: Call, topics: Iterable[_Topic]
 ) -> tuple[dict[Place, PartitionId], dict[Place, ErrorCode]]:
     """The partitions whose offsets the client may change, and a code for each of the others."""
-    partitions: dict[Place, PartitionId] = {}
-    codes: dict[Place, ErrorCode] = {}
-    for topic in topics:
-        numbers = [each.partition_index for each in topic.partitions]
-        try:
-            broker.rights(call).require("read", "topic", topic.name)
-            known = broker.topic(topic.name)
-        except Error as error:
-            codes |= {(topic.name, number): code_of(error) for number in numbers}
-            continue
-        for number in numbers:
-            if 0 <= number < known.partition_count:
-                partitions[topic.name, number] = PartitionId(known.id, number)
-            else:
-                codes[topic.name, number] = ErrorCode.unknown_topic_or_partition
-    return partitions, codes
+    named = ((topic.name, [each.partition_index for each in topic.partitions]) for topic in topics)
+    return find_places(broker, call, "read", named)
 
 
 def bookmark_of(offset: int, leader_epoch: int, metadata: str | None) -> Bookmark | None:

@@ -1,0 +1,38 @@
+"""The partitions that a request names, as far as they exist and its sender may use them."""
+
+from collections.abc import Iterable, Sequence
+
+from kio.schema.errors import ErrorCode
+
+from mq.kafka.broker import Broker
+from mq.kafka.call import Call
+from mq.kafka.codes import code_of
+from mq.protocol.errors import Error, Unauthorized
+from mq.protocol.metadata import PartitionId
+from mq.protocol.principals import Right
+
+Place = tuple[str, int]
+"""A topic's name and a partition's number."""
+
+
+def find_places(
+    broker: Broker, call: Call, right: Right, topics: Iterable[tuple[str, Sequence[int]]]
+) -> tuple[dict[Place, PartitionId], dict[Place, ErrorCode]]:
+    """Those on which the client has the right, and a code for each of the others."""
+    partitions: dict[Place, PartitionId] = {}
+    codes: dict[Place, ErrorCode] = {}
+    for name, numbers in topics:
+        try:
+            broker.rights(call).require(right, "topic", name)
+            topic = broker.topic(name)
+            if topic.internal and right != "read":
+                raise Unauthorized("You can read an internal topic but not write it.")
+        except Error as error:
+            codes |= {(name, number): code_of(error) for number in numbers}
+            continue
+        for number in numbers:
+            if 0 <= number < topic.partition_count:
+                partitions[name, number] = PartitionId(topic.id, number)
+            else:
+                codes[name, number] = ErrorCode.unknown_topic_or_partition
+    return partitions, codes
