@@ -23,7 +23,7 @@ from mq.coordinator.state import Entry, State
 from mq.coordinator.store import MAX_WRITE_BYTES, MAX_WRITES, StoreUnavailable
 from mq.coordinator.store.contract import Values
 
-FORMAT = 1
+FORMAT = 2
 PREFIX = "mq/"
 HEAD_KEY = PREFIX + "head"
 CHUNK_BYTES = MAX_WRITE_BYTES - (64 << 10)
@@ -91,9 +91,9 @@ def decode_head(values: Mapping[str, bytes]) -> Head | None:
         return None
     try:
         version = msgspec.json.decode(values[HEAD_KEY], type=_Versioned).format
-        if version != FORMAT:
+        if not 1 <= version <= FORMAT:
             raise UnusableStore(
-                f"is in format version {version}, and this release knows {FORMAT}. "
+                f"is in format version {version}, and this release reads 1 to {FORMAT}. "
                 "Run the release that wrote it, or a later one."
             )
         return msgspec.json.decode(values[HEAD_KEY], type=Head)

@@ -101,7 +101,9 @@ class Standby:
                     "was rolled back and written again: this node has seen another revision "
                     f"{self._seen_at_start[0]}. {_ADVICE}"
                 )
-            head = replace(found, holder=self._holder, epoch=found.epoch + 1, released=False)
+            head = replace(
+                found, format=FORMAT, holder=self._holder, epoch=found.epoch + 1, released=False
+            )
         else:
             entries = []
             head = Head(FORMAT, f"{self._random.getrandbits(64):016x}", self._holder, epoch=1)

@@ -19,7 +19,7 @@ from mq.protocol.metadata import ReplicaLabel
 
 T = TypeVar("T")
 
-VERSION = 1
+VERSION = 2
 """The checkpoint's version also stands for the segments and indexes that it describes."""
 
 _FIRST_LINE = re.compile(rb"(mq ([a-z]+) ([0-9]{1,9}) )([0-9a-f]{8})\n")
@@ -100,10 +100,10 @@ class Format(Generic[T]):
             raise CorruptRecord(f"the {self.kind} fails its checksum")
         if line[2].decode() != self.kind:
             raise CorruptRecord(f"it is marked {line[2].decode()}, not {self.kind}")
-        if int(line[3]) != VERSION:
+        if not 1 <= int(line[3]) <= VERSION:
             raise UnsupportedVersion(
                 f"A log's {self.kind} has format version {int(line[3])}, and this release of mq "
-                f"reads version {VERSION}. Run the release that wrote it."
+                f"reads 1 to {VERSION}. Run the release that wrote it."
             )
         try:
             return self.decoder.decode(data[line.end() :])

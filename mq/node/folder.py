@@ -22,7 +22,7 @@ from mq.protocol.metadata import Node
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD_FILE = "node.json"
 STORE_FILE = "store.db"
 
@@ -106,9 +106,12 @@ class DataFolder:
         return self._save(incarnation=self.record.incarnation + 1, pid=os.getpid())
 
     def begin_writing(self, view: View) -> Future[None]:
-        """No shard may write until this is done, or a crash could pass for a clean stop."""
+        """No shard may write until this is done, or a crash could pass for a clean stop.
+
+        From here on, a release with an earlier format refuses the folder.
+        """
         self.remember(view)
-        return self._save(clean_stop=None)
+        return self._save(clean_stop=None, version=FORMAT_VERSION)
 
     def remember(self, view: View) -> None:
         """Nothing waits for this, and if it fails the next change tries again."""
@@ -183,7 +186,7 @@ def load_record(data_dir: Path) -> NodeRecord:
     file = data_dir / RECORD_FILE
     text = file.read_bytes()
     try:
-        if (version := msgspec.json.decode(text, type=_Versioned).version) == FORMAT_VERSION:
+        if 1 <= (version := msgspec.json.decode(text, type=_Versioned).version) <= FORMAT_VERSION:
             return msgspec.json.decode(text, type=NodeRecord)
     except ValueError as error:
         raise StorageFailed(
@@ -191,8 +194,8 @@ def load_record(data_dir: Path) -> NodeRecord:
             "Check --data-dir, or start this node on an empty folder to copy it from its peers."
         ) from None
     raise UnsupportedVersion(
-        f"The data folder {data_dir} has format version {version}, and this release knows "
-        f"{FORMAT_VERSION}. Run the release that wrote it."
+        f"The data folder {data_dir} has format version {version}, and this release reads "
+        f"1 to {FORMAT_VERSION}. Run the release that wrote it."
     )
 
 

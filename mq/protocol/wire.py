@@ -21,7 +21,7 @@ from mq.protocol.limits import MAX_BODY_BYTES, MAX_CONTROL_BYTES
 Buffer = bytes | bytearray | memoryview
 T = TypeVar("T")
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"mq"
 _HEADER = struct.Struct("<2sBBIHxxI")
 HEADER_BYTES = _HEADER.size

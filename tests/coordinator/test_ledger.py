@@ -162,7 +162,7 @@ def with_head(values, **fields):
         (lambda early, late: {}, "is empty"),
         (lambda early, late: early, "was rolled back"),
         (lambda early, late: Rig(seed=1).store.values, "another cluster"),
-        (lambda early, late: with_head(late, format=2), "format version 2"),
+        (lambda early, late: with_head(late, format=3), "format version 3"),
         (lambda early, late: late | {ledger.HEAD_KEY: b"\xff"}, "is damaged"),
     ],
 )

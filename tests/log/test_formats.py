@@ -75,11 +75,11 @@ def test_garbage_is_refused_even_under_a_good_checksum(format, body):
 
 
 def test_a_log_from_a_later_release_is_refused_by_name(sim):
-    replace_file(sim.disk, sim.folder / "checkpoint", sealed(b"mq checkpoint 2 ", b"{}"))
+    replace_file(sim.disk, sim.folder / "checkpoint", sealed(b"mq checkpoint 3 ", b"{}"))
     error = sim.try_open()
     assert isinstance(error, UnsupportedVersion)
     assert "7-0/checkpoint" in str(error)
-    assert "version 2" in str(error)
+    assert "version 3" in str(error)
 
 
 @seeded

@@ -84,7 +84,7 @@ def test_another_nodes_folder_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("contents", "error", "message"),
     [
-        (b'{"version": 2, "node": "x"}', UnsupportedVersion, "format version 2"),
+        (b'{"version": 3, "node": "x"}', UnsupportedVersion, "format version 3"),
         (b'{"version": 1, "node_', StorageFailed, "damaged"),
         (b'{"version": 1, "node_id": 1, "folder_id": "\xff"}', StorageFailed, "damaged"),
     ],

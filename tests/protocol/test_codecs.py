@@ -43,12 +43,12 @@ STANDING = replication.Standing(POSITION, 7, 8)
 ONE_POSITION = "0100000000000000 02000000 03000000 0400000000000000 ffffffff"
 REQUESTS = msgspec.json.Decoder(control.CoordinatorRequest)
 
-# Each decoder, a message for it, and that message's bytes in wire version 1.
+# Each decoder, a message for it, and that message's bytes in wire version 2.
 SAMPLES = [
     (
         wire.decode_header,
         wire.Header(wire.Kind.FETCH, 7, 1, 256).encode(),
-        "6d71 01 02 07000000 0100 0000 00010000",
+        "6d71 02 02 07000000 0100 0000 00010000",
     ),
     (
         produce.decode_request,
@@ -77,14 +77,14 @@ SAMPLES = [
     (
         replication.decode_pull,
         replication.encode_pull(replication.Pull(replication.ShardId(2, 1), 3, 4, 5, [STANDING])),
-        "01 02000000 0300000000000000 0100 0400000000000000 0500000000000000"
+        "02 02000000 0300000000000000 0100 0400000000000000 0500000000000000"
         + ONE_POSITION
         + "0700000000000000 0800000000000000",
     ),
     (
         replication.decode_reply,
         replication.encode_reply_opening(4, 5),
-        "01 0400000000000000 0500000000000000",
+        "02 0400000000000000 0500000000000000",
     ),
     (
         lambda body: wire.decode_json(body, REQUESTS),
@@ -95,7 +95,7 @@ SAMPLES = [
 
 
 @pytest.mark.parametrize(("decode", "message", "expected"), SAMPLES, ids=range(len(SAMPLES)))
-def test_the_bytes_of_version_1_stay_as_they_are(decode, message, expected):
+def test_the_bytes_of_version_2_stay_as_they_are(decode, message, expected):
     assert message == bytes.fromhex(expected)
     assert decode(memoryview(message))
 
@@ -116,10 +116,11 @@ def test_json_nested_without_end_gets_a_named_error():
         wire.decode_json(b'{"type":"DeleteTopic","x":' + b"[" * 500_000, REQUESTS)
 
 
-def test_a_later_version_is_refused_by_name():
+@pytest.mark.parametrize("version", [1, 3])
+def test_another_version_is_refused_by_name(version):
     header = bytearray(wire.UNREADABLE.encode())
-    header[2] = 2
-    with pytest.raises(UnsupportedVersion, match="version 2"):
+    header[2] = version
+    with pytest.raises(UnsupportedVersion, match=f"wire version {version}"):
         wire.decode_header(header)
 
 
