@@ -18,9 +18,7 @@ OFFSETS = "__offsets"
 TRANSACTIONS = "__transactions"
 NAMES = (OFFSETS, TRANSACTIONS)
 
-CONFIG = TopicConfig(
-    cleanup_policy="compact", flush_messages=1, segment_bytes=8 << 20, retention_ms=UNLIMITED
-)
+CONFIG = TopicConfig(cleanup_policy="compact", segment_bytes=8 << 20, retention_ms=UNLIMITED)
 """Only full segments are compacted, so small ones keep a replay short."""
 
 RETRY_SECONDS = 1.0

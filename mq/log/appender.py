@@ -12,7 +12,7 @@ from mq.log.segment import Segment, check_copied
 from mq.log.syncer import Syncer
 from mq.log.write_behind import CHUNK_BYTES
 from mq.protocol.errors import Error, StorageFailed
-from mq.protocol.settings import TopicConfig
+from mq.protocol.settings import UNLIMITED, TopicConfig
 from mq.records import BatchHeader, stamp
 
 
@@ -139,7 +139,7 @@ class Appender:
         if not self.has_told:
             self.has_told = True
             self._on_written(now_ms)
-        if (flush_messages := self._owner.config.flush_messages) is not None:
+        if (flush_messages := self._owner.config.flush_messages) != UNLIMITED:
             self._unflushed_records += records
             if self._unflushed_records >= flush_messages:
                 self.sync()

@@ -24,6 +24,7 @@ from mq.log.time_search import TimeSearch, candidates
 from mq.log.workers import Lane, Outcome
 from mq.protocol.errors import DiskFull, Error, StorageFailed
 from mq.protocol.metadata import PartitionId, ReplicaLabel
+from mq.protocol.settings import UNLIMITED
 
 _VISIT_MS = 1000
 """How often a log that is written to, or waits for something, is looked after."""
@@ -153,7 +154,7 @@ class Log:
         self.config = label.topic.config
         self._label.save()
         self._visit_soon()
-        if label.topic.config.flush_messages is not None:
+        if label.topic.config.flush_messages != UNLIMITED:
             self.sync()
 
     def delete_below(self, offset: int) -> None:

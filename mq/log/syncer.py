@@ -160,8 +160,7 @@ class Syncer:
         if self._wants_sync:
             self.sync()
         if point.offset > self.synced_offset and not self._stopped and not self._heir:
-            if self._owner.config.flush_messages is not None:  # Else a checkpoint is on its way.
-                flushed.note(self._resources.disk, self._contents.folder, point)
+            flushed.note(self._resources.disk, self._contents.folder, point)
             self.synced_offset = point.offset
             self._on_synced()
 

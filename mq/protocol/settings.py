@@ -13,7 +13,7 @@ from mq.protocol.errors import InvalidConfig, InvalidTopic
 from mq.protocol.limits import MAX_RECORD_BYTES, MAX_TOPIC_NAME_LENGTH
 
 UNLIMITED = -1
-"""Kafka's spelling of "keep for ever", for `retention.ms` and `retention.bytes`."""
+"""No limit, as Kafka spells it for `retention.ms` and `retention.bytes`."""
 
 SettingValue = int | float | bool | str
 _LARGEST = (1 << 63) - 1
@@ -35,7 +35,7 @@ class TopicConfig(Struct, frozen=True, omit_defaults=True, rename=lambda f: f.re
     min_insync_replicas: int | None = None
     unclean_leader_election_enable: bool = False
     max_message_bytes: int = 1 << 20
-    flush_messages: int | None = None
+    flush_messages: int = 1
 
     @property
     def deletes(self) -> bool:
@@ -115,6 +115,13 @@ def _parse_ratio(text: str) -> float:
     return float(text)
 
 
+def _parse_flush_count(text: str) -> int:
+    count = units.parse_count(text)
+    if count == 0:
+        raise ValueError("use 1 to sync before every acknowledgement, or -1 not to, but not 0")
+    return count
+
+
 _DURATION = (units.parse_milliseconds, units.format_milliseconds)
 _SIZE = (units.parse_bytes, units.format_bytes)
 
@@ -187,10 +194,10 @@ SETTINGS = (
     ),
     Setting(
         "flush.messages",
-        "Sync after this many records; 1 syncs before every acknowledgement. "
-        "Unset, logs are synced every few seconds",
-        units.parse_count,
-        bounds=(1, _LARGEST),
+        "1 syncs before every acknowledgement. -1 acknowledges from the page cache and syncs "
+        "every few seconds; a higher number also syncs after that many records",
+        _parse_flush_count,
+        bounds=(UNLIMITED, _LARGEST),
     ),
 )
 _BY_NAME = {setting.name: setting for setting in SETTINGS}

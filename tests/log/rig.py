@@ -15,7 +15,8 @@ HOUR_MS = 3_600_000
 
 
 def label(**settings):
-    config = TopicConfig(**{"segment_bytes": SEGMENT_BYTES} | settings)
+    """Unless a test says otherwise, appends start no sync: it decides when they are synced."""
+    config = TopicConfig(**{"segment_bytes": SEGMENT_BYTES, "flush_messages": -1} | settings)
     return ReplicaLabel(Topic(ID.topic_id, "orders", 1, config), ID.number, (1,), 1, "cluster", 1)
 
 

@@ -27,7 +27,7 @@ class Walk:
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.rig = Rig(seed=seed, max_open_files=2, index_cache_bytes=1, hot_tail_bytes=1 << 16)
-        self.rig.open(flush_messages=self.rng.choice([None, 1, 5]), segment_bytes=100_000)
+        self.rig.open(flush_messages=self.rng.choice([-1, 1, 5]), segment_bytes=100_000)
         self.held = []
         self.epoch = 0
         self.gaps = seed % 3 == 0
@@ -90,7 +90,7 @@ class Walk:
         self.rig.label = label(
             segment_bytes=self.rng.choice([64 << 10, 200_000]),
             retention_bytes=self.rng.choice([-1, 0, 150_000]),
-            flush_messages=self.rng.choice([None, 1]),
+            flush_messages=self.rng.choice([-1, 1]),
         )
         self.rig.log.relabel(self.rig.label)
 

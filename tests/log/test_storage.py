@@ -82,7 +82,7 @@ def test_the_loop_neither_syncs_nor_reads_nor_deletes(sim):
 @pytest.mark.parametrize("size", [1000, 3 * MIB], ids=["fsync", "write-behind"])
 def test_a_failed_sync_kills_the_log_and_is_not_retried(size):
     rig = Rig(hot_tail_bytes=0)
-    rig.open(segment_bytes=1 << 30, flush_messages=1 if size == 1000 else None)
+    rig.open(segment_bytes=1 << 30, flush_messages=1 if size == 1000 else -1)
     rig.disk.failing_syncs = True
     rig.fill(1, size)
     rig.workers.drain()

@@ -139,9 +139,9 @@ def test_a_pipelined_batch_cannot_overtake_a_refused_first_one():
     assert isinstance(stage.produce(1, b"b", **SECOND).result, OutOfSequence)
 
 
-def test_with_flush_messages_1_every_replica_syncs_before_the_acknowledgement():
+def test_every_replica_syncs_before_the_acknowledgement():
     for slow in (1, 2):
-        stage = Stage(flush_messages=1)
+        stage = Stage()
         stage.slow_disks.add(slow)
         send = stage.produce(1, b"a")
         stage.wait(1)
@@ -151,8 +151,14 @@ def test_with_flush_messages_1_every_replica_syncs_before_the_acknowledgement():
         assert send.result == 0
 
 
-def test_with_flush_messages_1_acks_1_waits_for_the_leaders_sync():
-    stage = Stage(flush_messages=1)
+def test_with_flush_messages_off_the_page_cache_is_enough():
+    stage = Stage(flush_messages=-1)
+    stage.slow_disks.update((1, 2, 3))
+    assert stage.produce(1, b"a").result == 0
+
+
+def test_acks_1_waits_for_the_leaders_sync():
+    stage = Stage()
     stage.slow_disks.add(1)
     send = stage.produce(1, b"a", wait_for_isr=False)
     assert send.result is None

@@ -56,7 +56,7 @@ def test_the_latency_of_a_write_includes_the_wait_for_replicas():
 
 
 def test_many_replicas_are_counted_between_other_requests_and_for_few_callers():
-    stage = Stage(nodes=1, min_isr=1)
+    stage = Stage(nodes=1, min_isr=1, flush_messages=-1)
     states = tuple(replace(stage.state, id=PartitionId(7, number)) for number in range(300))
     stage.publish(topics=(replace(stage.topic, partition_count=300),), partitions=states)
     stage.slow_disks.add(1)

@@ -40,9 +40,9 @@ class Losses:
     def unsynced_on(self, node):
         """The partitions that a power cut would harm.
 
-        With `flush.messages=1` there are none, as a replica vouches only for what it has synced.
+        By default there are none, as a replica vouches only for what it has synced.
         """
-        if self._world.shape.flush_messages == 1:
+        if self._world.shape.flush_messages is None:
             return []
         return [
             partition

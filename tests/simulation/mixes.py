@@ -42,7 +42,7 @@ class Mix:
 
 def _aimed(*ambushes, workloads=Mix.workloads, **shape):
     usual = {"nodes": 3, "shards": 1, "partitions": 1, "replicas": 3, "min_isr": 2}
-    quick = {"flush_messages": None, "retention": None, "lag_seconds": 0.5}
+    quick = {"flush_messages": -1, "retention": None, "lag_seconds": 0.5}
     return Mix({}, 1.2, ambushes=ambushes, shape=usual | quick | shape, workloads=workloads)
 
 

@@ -23,6 +23,8 @@ class Shape:
     """The lowest that the run sets."""
 
     flush_messages: int | None
+    """`None` leaves the topics with the default."""
+
     segment_ms: int | None
     retention: tuple[str, str] | None
     lag_seconds: float
@@ -53,7 +55,7 @@ class Shape:
             partitions=pick((1, 1, 2, 2, 3)),
             replicas=replicas,
             min_isr=min(replicas, pick((1, 2, 2, 2, 2, 2, 2, 3))),
-            flush_messages=pick((None, None, None, None, 1, 1, 5)),
+            flush_messages=pick((None, None, None, -1, -1, -1, 5)),
             segment_ms=pick((None, None, 1000)),
             retention=pick((*[None] * 4, ("retention.bytes", "64KiB"), ("retention.ms", "1500"))),
             lag_seconds=pick((0.5, 0.5, 1.0, 5.0)),

@@ -98,9 +98,7 @@ def require_value(given: Given) -> str:
 def setting_to(name: str, text: str | None) -> dict[str, str | None]:
     """The native change that gives a setting this value, or with `None` its default."""
     if (fixed := _FIXED.get(_normal(name))) is None:
-        setting = find_setting(name)
-        is_unset = text is None or (setting.name, text.strip()) == ("flush.messages", _NEVER)
-        return {setting.name: None if is_unset else text}
+        return {find_setting(name).name: text}
     if text is not None and _normal(text) != _normal(fixed):
         raise InvalidConfig(
             f"mq always works as with {_normal(name)}={fixed}, so it cannot be {text[:80]!r}. "
