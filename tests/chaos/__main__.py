@@ -55,7 +55,7 @@ def main():
     if not shutil.which("etcd"):
         parser.error("etcd is not installed (Debian: etcd-server)")
     if reason := "--loopback was given" if arguments.loopback else obstacle():
-        print(f"On loopback, without network faults and full disks: {reason}.")
+        print(f"On loopback, without network faults, full disks and power cuts: {reason}.")
         if not (kinds := [fault for fault in kinds if not fault.needs_namespaces]):
             parser.error("that leaves none of the faults in --only")
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import mq
 from mq.testing import Cluster
 from mq.transport.address import DEFAULT_PORT
+from tests.chaos.disk import Disk
 from tests.chaos.namespaces import CLIENTS, Namespaces
 from tests.etcd import Etcd
 from tests.faults.load import PATIENCE_SECONDS
@@ -16,26 +17,25 @@ NODE_HOSTS = {node_id: f"node-{node_id}" for node_id in NODES}
 ETCD_HOSTS = ("etcd-0", "etcd-1", "etcd-2")
 ALL_HOSTS = (*NODE_HOSTS.values(), *ETCD_HOSTS, CLIENTS)
 SHARDS = 2
-DISK_BYTES = 4 << 30
-_SLACK_BYTES = 8 << 20
 
 
 class Bed:
     """A context manager. The logs stay in `folder`, and after an exception the nodes' data too.
 
-    If `isolated`, each node and member has a network namespace, and each node a disk that can be
-    filled. Otherwise all are on loopback. Every node setting but the shard count is the default.
+    If `isolated`, each node and member has a network namespace, and each node a `Disk`.
+    Otherwise all are on loopback. Nodes have two shards, a Kafka listener and default settings.
     """
 
     def __init__(self, folder, *, isolated):
         self.folder = folder
         self.namespaces = Namespaces(folder, ALL_HOSTS[:-1]) if isolated else None
+        self.disks = {}
 
     def __enter__(self):
         with ExitStack() as cleanup:
             for node_id in NODES:
-                self.disk(node_id).mkdir()
-            settings = {node_id: {"data_dir": self.disk(node_id) / "data"} for node_id in NODES}
+                self._mount_point(node_id).mkdir()
+            settings = {node: {"data_dir": self._mount_point(node) / "data"} for node in NODES}
             etcd_options, prefixes = {}, {}
             if namespaces := self.namespaces:
                 cleanup.enter_context(namespaces)
@@ -43,13 +43,21 @@ class Bed:
                 etcd_options["prefixes"] = [namespaces.prefix(host) for host in ETCD_HOSTS]
                 for node_id, host in NODE_HOSTS.items():
                     settings[node_id]["listen"] = f"{namespaces.addresses[host]}:{DEFAULT_PORT}"
+                    settings[node_id]["kafka_listen"] = namespaces.addresses[host]
                     settings[node_id]["insecure"] = True
                     prefixes[node_id] = namespaces.prefix(host)
-                    namespaces.mount_disk(self.disk(node_id), DISK_BYTES)
+                    self.disks[node_id] = cleanup.enter_context(Disk(self._mount_point(node_id)))
                 cleanup.push(self._save_disks)
             self.etcd = cleanup.enter_context(Etcd(self.folder, len(ETCD_HOSTS), **etcd_options))
             self.cluster = cleanup.enter_context(
-                Cluster(len(NODES), SHARDS, self.etcd.url, node_config=settings, prefixes=prefixes)
+                Cluster(
+                    len(NODES),
+                    SHARDS,
+                    self.etcd.url,
+                    kafka=True,
+                    node_config=settings,
+                    prefixes=prefixes,
+                )
             )
             cleanup.callback(self._save_logs)
             self._cleanup = cleanup.pop_all()
@@ -57,9 +65,6 @@ class Bed:
 
     def __exit__(self, *exception):
         self._cleanup.__exit__(*exception)
-
-    def disk(self, node_id):
-        return self.folder / f"disk-{node_id}"
 
     def describe(self, node_id):
         """The cluster as one node sees it."""
@@ -86,18 +91,8 @@ class Bed:
     def parted(self, some, others):
         return self.dropping((some, others), (others, some))
 
-    @contextmanager
-    def filled(self, node_id, leaving_bytes):
-        """Shrinking the disk does most of it, since writing a gigabyte would take seconds."""
-        disk = self.disk(node_id)
-        self.namespaces.resize_disk(
-            disk, shutil.disk_usage(disk).used + leaving_bytes + _SLACK_BYTES
-        )
-        with (disk / "filler").open("wb", buffering=0) as filler:
-            filler.write(bytes(_SLACK_BYTES))
-        yield
-        (disk / "filler").unlink()
-        self.namespaces.resize_disk(disk, DISK_BYTES)
+    def _mount_point(self, node_id):
+        return self.folder / f"disk-{node_id}"
 
     def _assert_health(self):
         coordinators = set()
@@ -124,7 +119,7 @@ class Bed:
     def _save_disks(self, error_type, *exception):
         if error_type:
             for node_id in NODES:
-                if (data := self.disk(node_id) / "data").exists():
+                if (data := self._mount_point(node_id) / "data").exists():
                     sockets = shutil.ignore_patterns("*.sock")
                     shutil.copytree(data, self.folder / f"data-{node_id}", ignore=sockets)
 

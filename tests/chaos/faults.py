@@ -97,10 +97,13 @@ def kill_child(scene, role):
         eventually(lambda: scene.pid(scene.coordinator, role) != pid)
 
 
-def kill_all(scene, *, wipe):
+def kill_all(scene, *, wipe=False, cut_power=False):
     order = scene.random.sample(NODES, len(NODES))
     for node_id in order:
         scene.cluster.kill(node_id)
+    if cut_power:
+        for disk in scene.bed.disks.values():
+            disk.cut_power()
     if wipe:
         shutil.rmtree(scene.cluster.data_dir(scene.leader))
     for node_id in order:
@@ -184,6 +187,11 @@ def cut_one_way(scene):
 # Disks
 
 
+def cut_power(scene):
+    with scene.down(scene.leader):
+        scene.bed.disks[scene.leader].cut_power()
+
+
 def wipe_disk(scene):
     with scene.down(scene.leader):
         shutil.rmtree(scene.cluster.data_dir(scene.leader))
@@ -216,7 +224,7 @@ def damage_while_up(scene, harm):
 
 def fill_disk(scene, *, leaving_bytes):
     """The node's partitions refuse writes for as long as this lasts."""
-    with scene.bed.filled(scene.leader, leaving_bytes):
+    with scene.bed.disks[scene.leader].filled(leaving_bytes):
         scene.linger()
 
 
@@ -244,7 +252,7 @@ FAULTS = (
     Fault("kill-router", partial(kill_child, role="router")),
     Fault("kill-shard", partial(kill_child, role="shard")),
     Fault("kill-coordinator", partial(kill_child, role="coordinator")),
-    Fault("kill-all", partial(kill_all, wipe=False)),
+    Fault("kill-all", kill_all),
     Fault("kill-all-and-wipe-one", partial(kill_all, wipe=True)),
     Fault("kill-etcd-leader", partial(kill_etcd, everybody=False)),
     Fault("kill-all-etcd", partial(kill_etcd, everybody=True)),
@@ -262,6 +270,8 @@ FAULTS = (
     Fault("cut-from-everything", cut_from_everything, True),
     Fault("cut-one-way", cut_one_way, True),
     Fault("cut-etcd-leader", cut_off_etcds_leader, True),
+    Fault("power-cut", cut_power, True),
+    Fault("power-cut-everywhere", partial(kill_all, cut_power=True), True),
     Fault("wipe-disk", wipe_disk),
     Fault("damage-while-down", damage_while_down),
     Fault("truncate-segment", partial(damage_while_up, harm=_cut)),

@@ -30,11 +30,13 @@ def obstacle():
     """Why namespaces cannot be made here, or `None` if they can."""
     if os.geteuid():
         return "network namespaces need root"
-    for tool in ("ip", "nft", "unshare", "nsenter"):
+    for tool in ("ip", "nft", "unshare", "nsenter", "mkfs.ext4"):
         if not shutil.which(tool, path=_PATH):
             return f"{tool} is not installed"
+    if not os.path.exists("/dev/loop-control"):
+        return "there are no loop devices"
     try:
-        _run("unshare", "--net", "--mount", "nft", "-f", "-", feed=_RULES)
+        run_tool("unshare", "--net", "--mount", "nft", "-f", "-", feed=_RULES)
     except OSError as error:
         return str(error)
     return None
@@ -56,17 +58,17 @@ class Namespaces:
         assert len(os.listdir("/proc/self/task")) == 1, "other threads would stay outside"
         if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET | _CLONE_NEWNS):
             raise OSError(ctypes.get_errno(), "cannot make namespaces")
-        _run("mount", "--make-rprivate", "/")
+        run_tool("mount", "--make-rprivate", "/")
         with ExitStack() as on_failure:
             on_failure.push(self)
             for host, address in self.addresses.items():
                 if host == CLIENTS:
-                    _run("ip", "link", "add", "name", "lan", "type", "bridge")
+                    run_tool("ip", "link", "add", "name", "lan", "type", "bridge")
                 else:
                     self._plug_in(host)
                 commands = f"link set lo up\naddr add {address}/24 dev lan\nlink set lan up\n"
-                _run(*self.prefix(host), "ip", "-batch", "-", feed=commands)
-                _run(*self.prefix(host), "nft", "-f", "-", feed=_RULES)
+                run_tool(*self.prefix(host), "ip", "-batch", "-", feed=commands)
+                run_tool(*self.prefix(host), "nft", "-f", "-", feed=_RULES)
             on_failure.pop_all()
         return self
 
@@ -82,18 +84,11 @@ class Namespaces:
         unheard = ", ".join(self.addresses[sender] for sender in senders)
         for receiver in receivers:
             self._deafened.add(receiver)
-            _run(*self.prefix(receiver), "nft", f"add element ip chaos unheard {{ {unheard} }}")
+            run_tool(*self.prefix(receiver), "nft", f"add element ip chaos unheard {{ {unheard} }}")
 
     def mend(self):
         while self._deafened:
-            _run(*self.prefix(self._deafened.pop()), "nft", "flush set ip chaos unheard")
-
-    def mount_disk(self, path, size_bytes):
-        _run("mount", "-t", "tmpfs", "-o", f"size={size_bytes}", "chaos", path)
-        self._mounts.callback(_run, "umount", "--lazy", path)
-
-    def resize_disk(self, path, size_bytes):
-        _run("mount", "-o", f"remount,size={size_bytes}", path)
+            run_tool(*self.prefix(self._deafened.pop()), "nft", "flush set ip chaos unheard")
 
     def _handle(self, host):
         return self._folder / f"{host}.net"
@@ -102,13 +97,13 @@ class Namespaces:
         handle = self._handle(host)
         handle.touch()
         self._mounts.callback(handle.unlink)
-        _run("unshare", f"--net={handle}", "true")
-        self._mounts.callback(_run, "umount", "--lazy", handle)
-        _run("ip", "link", "add", "name", host, "type", "veth", "peer", "lan", "netns", handle)
-        _run("ip", "link", "set", "dev", host, "master", "lan", "up")
+        run_tool("unshare", f"--net={handle}", "true")
+        self._mounts.callback(run_tool, "umount", "--lazy", handle)
+        run_tool("ip", "link", "add", "name", host, "type", "veth", "peer", "lan", "netns", handle)
+        run_tool("ip", "link", "set", "dev", host, "master", "lan", "up")
 
 
-def _run(*command, feed=""):
+def run_tool(*command, feed=""):
     environment = {**os.environ, "PATH": _PATH}
     done = subprocess.run(command, input=feed, text=True, capture_output=True, env=environment)
     if done.returncode:

@@ -16,13 +16,20 @@ import mq
 from tests.chaos.bed import Bed
 from tests.chaos.faults import FAULTS, Scene
 from tests.chaos.groups import Groups
+from tests.chaos.kafka_clients import KafkaClients
 from tests.chaos.pipeline import Pipeline
 from tests.chaos.replicas import disagreements
 from tests.chaos.stream import Stream
 from tests.chaos.table import Table
 from tests.faults.load import PATIENCE_SECONDS
 
-WORKLOADS = {"stream": Stream, "groups": Groups, "table": Table, "pipeline": Pipeline}
+WORKLOADS = {
+    "stream": Stream,
+    "groups": Groups,
+    "table": Table,
+    "pipeline": Pipeline,
+    "kafka": KafkaClients,
+}
 
 
 def all_faults(workloads):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from perf.cell import Failed
 from tests.kafka.clients import java_client, kcat, python_clients, streams, tools
-from tests.kafka.clients.programs import Bed, java
+from tests.kafka.clients.programs import java, three_nodes
 
 CHECKS = {
     "python-kills": python_clients.through_kills,
@@ -64,7 +64,7 @@ def _prepare(chosen):
 def _passes(name):
     folder, began = Path(tempfile.mkdtemp(prefix=f"mq-{name}-")), time.monotonic()
     try:
-        with Bed(folder) as bed:
+        with three_nodes(folder) as bed:
             CHECKS[name](bed)
     except Exception:
         print(f"FAILED {name:22} {time.monotonic() - began:3.0f} s  Logs: {folder}", flush=True)

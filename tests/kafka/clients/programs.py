@@ -4,7 +4,7 @@ import itertools
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import msgspec
@@ -95,23 +95,15 @@ class Player(Client):
             self._failed = name
 
 
-class Bed(ExitStack):
-    """Three nodes with the listener on, and the clients that use them. Leaving ends them all."""
+class Clients(ExitStack):
+    """The clients of a cluster that has the listener on. Leaving ends them all."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, cluster):
         super().__init__()
-        self.folder = folder
+        self.folder, self.cluster, self.servers = folder, cluster, cluster.kafka_servers
+        self.admin = self.enter_context(mq.Admin(cluster.servers))
         self._clients = []
         self._numbers = itertools.count(1)
-
-    def __enter__(self):
-        with ExitStack() as started:
-            self.cluster = started.enter_context(Cluster(3, kafka=True, directory=self.folder))
-            started.callback(self._keep_logs)
-            self.admin = started.enter_context(mq.Admin(self.cluster.servers))
-            self.push(started.pop_all())
-        self.servers = self.cluster.kafka_servers
-        return self
 
     def start(self, name, command, kind=Client):
         log = self.folder / f"{next(self._numbers)}-{name}.log"
@@ -180,6 +172,13 @@ class Bed(ExitStack):
         except AssertionError as error:
             raise AssertionError(f"Waited in vain until {what}: {error}") from None
 
-    def _keep_logs(self):
-        for node in self.cluster.ids:
-            (self.folder / f"node-{node}.log").write_text(self.cluster.log(node))
+
+@contextmanager
+def three_nodes(folder):
+    """The `Clients` of a new cluster, whose logs stay in the folder."""
+    with Cluster(3, kafka=True, directory=folder) as cluster, Clients(folder, cluster) as clients:
+        try:
+            yield clients
+        finally:
+            for node in cluster.ids:
+                (folder / f"node-{node}.log").write_text(cluster.log(node))
