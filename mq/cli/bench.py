@@ -26,11 +26,11 @@ from mq.cli.options import (
 from mq.cli.output import say, show_json
 from mq.protocol.errors import Error, InvalidConfig
 from mq.protocol.units import parse_bytes
+from mq.sizing.quantities import parse_rate
 
 app = typer.Typer()
 
 _DEFAULT_RATES = {Workload.BOTH: 100_000.0, Workload.SINGLE: 200.0}
-_SCALES = {"k": 1e3, "m": 1e6}
 
 
 def _number(*names: str, help: str) -> Any:
@@ -175,13 +175,12 @@ def bench(
 
 
 def _parse_rate(text: str) -> float | None:
-    word = text.strip().lower()
-    if word == "max":
+    if text.strip().lower() == "max":
         return None
     try:
-        return float(word[:-1]) * _SCALES[word[-1]] if word[-1:] in _SCALES else int(word)
-    except ValueError:
-        raise InvalidConfig(f"--rate is as in 500, 300k, 1.5M or max, not {text[:80]!r}.") from None
+        return float(parse_rate(text))
+    except ValueError as error:
+        raise InvalidConfig(f"--rate: {error}, or max.") from None
 
 
 def _interrupt_once(*_: object) -> None:

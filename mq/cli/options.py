@@ -32,7 +32,7 @@ def parser(parse: Callable[[str], T]) -> Callable[[str], T]:
 
 def parse_seconds(text: str) -> float:
     """A duration. Unlike in a topic's settings, a plain number counts seconds."""
-    plain = text.strip().replace(".", "", 1).isdecimal()
+    plain = not text.strip()[-1:].isalpha()
     milliseconds = parse_milliseconds(f"{text}s" if plain else text)
     if milliseconds < 0:
         raise ValueError(f"{text!r} is less than no time")

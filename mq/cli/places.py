@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from mq.protocol.errors import InvalidConfig
-from mq.protocol.units import parse_milliseconds
+from mq.protocol.units import duration
 
-FORMS = "start, end, an offset, -N for N before the end, @-1h, or @2026-01-31T09:00"
+FORMS = "start, end, an offset, -N for N before the end, @-1h, @10:00 or @2026-01-31T09:00"
 
 _NUMBER = re.compile(r"-?[0-9]{1,18}")
 _YEAR_FIRST = re.compile(r"([0-9]{4})[-/.]([0-9]{1,2})[-/.]([0-9]{1,2})(?:[T ]+(.+))?")
 _YEAR_LAST = re.compile(r"[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{2,4}\b.*")
+_RECENT_DAY = re.compile(r"(TODAY|YESTERDAY|(?=[0-9]{1,2}:))[T ]*([0-9].*)?")
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -47,7 +48,7 @@ def parse_place(text: str) -> Place:
     if not word.startswith("@"):
         raise ValueError(f"{text[:80]!r} is not one of {FORMS}")
     try:
-        return max(_parse_time(word[1:].strip().upper()), _EPOCH)
+        return max(_parse_time(text.strip()[1:].strip()), _EPOCH)
     except OverflowError:
         raise ValueError(f"{text[:80]!r} is too far from now") from None
 
@@ -60,10 +61,16 @@ def place_option(text: str, option: str) -> Place:
 
 
 def _parse_time(text: str) -> datetime:
-    if text.startswith("-"):
+    now = datetime.now(UTC)
+    if text.startswith("-") or text.lower().endswith("ago"):
         if _NUMBER.fullmatch(text):
             raise ValueError(f"@{text} has no unit. Write @{text}s, @{text}m, @{text}h or @{text}d")
-        return datetime.now(UTC) - timedelta(milliseconds=parse_milliseconds(text[1:].lower()))
+        length = duration(text[1:] if text.startswith("-") else text[:-3])
+        return now - timedelta(milliseconds=int(length))
+    if (text := text.upper()) == "NOW":
+        return now
+    if match := _RECENT_DAY.fullmatch(text):
+        return _parse_recent_day(*match.groups("00:00"), now)
     if _NUMBER.fullmatch(text):
         if len(text) != 13:
             raise ValueError(
@@ -77,6 +84,16 @@ def _parse_time(text: str) -> datetime:
             "Put the year first, as in @2026-01-31T09:00"
         )
     return _with_zone(_parse_year_first(text))
+
+
+def _parse_recent_day(day: str, clock: str, now: datetime) -> datetime:
+    date = now.astimezone().date() - timedelta(days=day == "YESTERDAY")
+    moment = _with_zone(_parse_year_first(f"{date} {clock}"))
+    if moment > now and not day:
+        raise ValueError(
+            f"{clock} has not come yet today. Write '@yesterday {clock}' or '@today {clock}'"
+        )
+    return moment
 
 
 def _parse_year_first(text: str) -> datetime:

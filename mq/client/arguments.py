@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from random import SystemRandom
@@ -91,12 +90,13 @@ def throttle(rate: object) -> int | None:
     text = str(rate).strip().lower().removesuffix("/s")
     if text == "none":
         return None
-    with suppress(ValueError):
-        if 0 < (bytes_per_second := parse_bytes(text)) < 1 << 53:
-            return bytes_per_second
-    raise InvalidConfig(
-        f"A throttle is bytes a second, more than 0, as in 50MiB, or none; not {str(rate)[:80]!r}."
-    )
+    try:
+        bytes_per_second = parse_bytes(text)
+    except ValueError as error:
+        raise InvalidConfig(f"A throttle is bytes a second, or none: {error}.") from None
+    if not 0 < bytes_per_second < 1 << 53:
+        raise InvalidConfig(f"A throttle is more than 0 bytes a second, or none; not {text!r}.")
+    return bytes_per_second
 
 
 def topic_name(name: object) -> str:

@@ -3,6 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from mq.cli import places
 from mq.cli.places import END, BeforeEnd, Start, parse_place
 
 NINE = datetime(2026, 1, 31, 9, tzinfo=UTC)
@@ -38,10 +39,41 @@ def test_a_place_is_read_as_people_write_it(text, place):
     assert parse_place(text) == place
 
 
-def test_a_relative_time_counts_back_from_now():
-    before = datetime.now(UTC)
-    moment = parse_place("@-1.5H")
-    assert before <= moment + timedelta(minutes=90) <= datetime.now(UTC)
+@pytest.fixture
+def at_noon(monkeypatch):
+    class Noon(datetime):
+        @staticmethod
+        def now(zone):
+            return NINE + timedelta(hours=2)
+
+    monkeypatch.setattr(places, "datetime", Noon)
+
+
+@pytest.mark.usefixtures("at_noon")
+@pytest.mark.parametrize(
+    ("text", "hours_ago"),
+    [
+        ("@now", 0),
+        ("@-1.5H", 1.5),
+        ("@-1h30m", 1.5),
+        ("@90 minutes ago", 1.5),
+        ("@-1w", 168),
+        ("@10:00", 2),
+        ("@9:30:00Z", 1.5),
+        ("@Today", 12),
+        ("@today 13:00", -1),
+        ("@yesterday", 36),
+        ("@yesterday 23:00", 13),
+    ],
+)
+def test_a_time_may_count_from_now_or_from_today(text, hours_ago):
+    assert parse_place(text) == NINE + timedelta(hours=2 - hours_ago)
+
+
+@pytest.mark.usefixtures("at_noon")
+def test_a_time_of_day_that_has_not_come_needs_its_day():
+    with pytest.raises(ValueError, match="'@yesterday 23:00' or '@today 23:00'"):
+        parse_place("@23:00")
 
 
 @pytest.mark.parametrize(
@@ -57,7 +89,10 @@ def test_a_relative_time_counts_back_from_now():
         ("@2026-10-25T02:30", "clocks change"),
         ("@2026-03-29T02:30", "clocks change"),
         ("@-99999999999d", "too far"),
-        ("@yesterday", "not a time"),
+        ("@-6M", "minutes or months"),
+        ("@-1,5", "not a duration"),
+        ("@25:00", "no time"),
+        ("@soon", "not a time"),
     ],
 )
 def test_an_unclear_place_is_refused_with_the_reason(text, reason):

@@ -30,7 +30,7 @@ def test_settings_are_read_as_people_write_them(name, text, value):
     [
         ("retension.ms", "1", "Did you mean 'retention.ms'"),
         ("retention.ms", "soon", "not a duration"),
-        ("retention.ms", "1.000", "not a duration"),
+        ("retention.ms", "1.000", "Write 1000 or 1"),
         ("retention.ms", "1GiB", "not a duration"),
         ("retention.ms", "9" * 19 + "d", "at most"),
         ("segment.bytes", "1KiB", "at least 64KiB"),
