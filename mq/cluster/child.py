@@ -61,6 +61,9 @@ class SupervisorLink:
         self.kafka_counts: KafkaCounts | None = None
         """Only a router is told them."""
 
+        self.disk_full = False
+        """Set by a shard, for its next sign of life."""
+
         self._pipe = Pipe(loop, spec.pipe_fd, msgspec.json.Decoder(ToChild), self._receive)
         self._on_update = on_update
         self._revision = 0
@@ -82,7 +85,7 @@ class SupervisorLink:
             self._send_status()
 
     def _send_status(self) -> None:
-        self._pipe.send(Status(self._revision))
+        self._pipe.send(Status(self._revision, self.disk_full))
 
     def _receive(self, message: ToChild) -> None:
         if isinstance(message, Update):

@@ -4,6 +4,7 @@ There is no I/O here. Each method takes an event and returns the effects to carr
 One instance serves one start of the node's router and shards.
 """
 
+import math
 from dataclasses import dataclass
 
 from mq.cluster.supervision import ActiveCoordinator, Fatal, Update
@@ -29,6 +30,10 @@ URGENT_INTERVAL = 0.04
 
 COORDINATOR_SILENCE = 0.7
 """After this long without a notice, heartbeats go to every node's coordinator."""
+
+ROOM_SECONDS = 3.0
+"""A disk counts as full until it has had room for this long, so that leaders do not go to and fro
+with space that comes and goes."""
 
 
 @dataclass(frozen=True)
@@ -61,13 +66,16 @@ class Membership:
         self._coordinator: ActiveCoordinator | None = None
         self._heard_at = 0.0
         self._healthy = False
+        self._full_until = -math.inf
         self._settled = 0
         self._leaving = False
         self._ended = False
 
-    def tick(self, now: float, *, healthy: bool) -> list[Effect]:
+    def tick(self, now: float, *, healthy: bool, disk_full: bool = False) -> list[Effect]:
         """Call at `due` or more often. A node whose children are not all healthy falls silent."""
         self._healthy = healthy
+        if disk_full:
+            self._full_until = now + ROOM_SECONDS
         return self._speak(now) if now >= self.due else []
 
     def hint(self, active: ActiveCoordinator, now: float) -> list[Effect]:
@@ -184,6 +192,7 @@ class Membership:
             self.view.revision,
             self._settled,
             self._leaving,
+            disk_full=now < self._full_until,
         )
         addresses = [self._coordinator.address]
         if now - self._heard_at > COORDINATOR_SILENCE:

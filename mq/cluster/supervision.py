@@ -150,6 +150,8 @@ class Status(Struct, frozen=True, tag=True):
     revision: int
     """The metadata that the child has fully acted on: a shard has opened those logs."""
 
+    disk_full: bool = False
+
 
 class Reports(Struct, frozen=True, tag=True):
     """From a shard, for the active coordinator."""

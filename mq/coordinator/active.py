@@ -220,11 +220,19 @@ class Term:
             self._publisher.disconnect(node_id)
             self.liveness.forget(node_id)
         self._note_drops(change)
+        relieved = [
+            node.id
+            for node in change.nodes
+            if node.id in view.nodes and view.nodes[node.id].disk_full and not node.disk_full
+        ]
         self.state.apply(entry)
         self.liveness.follow(change.nodes, self._turn.now)
         self._reports.forget_moot(change)
         for partition in change.partitions:
             self._schedule_return(partition)
+        for node_id in relieved:
+            for partition_id in self.state.loads[node_id].partitions:
+                self._schedule_return(view.partitions[partition_id])
         self._publisher.publish(change)
         self._internal.follow(entry)
         self._scheduler.follow(entry)

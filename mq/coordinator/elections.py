@@ -62,13 +62,19 @@ def led_despite_loss(partition: Partition, leader: int) -> Partition:
     return led_by(replace(partition, isr=(), eligible=(), last_full_isr=(leader,)), leader)
 
 
+def unfitness(node: Node) -> tuple[bool, bool]:
+    """Orders nodes as leaders. A drained one can at least take writes."""
+    return node.disk_full, node.drained
+
+
 def rightful_leader(partition: Partition, nodes: Mapping[int, Node]) -> int | None:
-    """The in-sync replica that should take over: the preferred one, or any from a drained node."""
+    """The in-sync replica that should take over: the preferred one, or any on a fitter node."""
     leader, preferred = partition.leader, partition.replicas[0]
     if leader is None:
         return None
-    if nodes[leader].drained:
+    if any(unfitness(nodes[leader])):
         in_sync = (node_id for node_id in partition.replicas if node_id in partition.isr)
-        return next((node_id for node_id in in_sync if not nodes[node_id].drained), None)
+        fittest = min((leader, *in_sync), key=lambda node_id: unfitness(nodes[node_id]))
+        return None if fittest == leader else fittest
     may_return = leader != preferred and preferred in partition.isr
-    return preferred if may_return and not nodes[preferred].drained else None
+    return preferred if may_return and not any(unfitness(nodes[preferred])) else None

@@ -1,7 +1,7 @@
 """Decides who may join the cluster, and what a node's coming and going does to partitions."""
 
 from collections.abc import Collection
-from logging import INFO
+from logging import INFO, WARNING
 
 from msgspec.structs import replace
 
@@ -144,6 +144,18 @@ def bury(draft: Draft, node_ids: Collection[int]) -> None:
 def revive(draft: Draft, node_id: int) -> None:
     draft.nodes[node_id] = replace(draft.nodes[node_id], alive=True)
     draft.unsettled.update(draft.state.loads[node_id].partitions)
+
+
+def note_disk(draft: Draft, node_id: int, *, full: bool) -> None:
+    """Its leaderships go at once. Each returns as after a restart, once it has caught up."""
+    if draft.nodes[node_id].disk_full == full:
+        return
+    draft.nodes[node_id] = replace(draft.nodes[node_id], disk_full=full)
+    draft.unsettled.update(draft.state.loads[node_id].partitions)
+    if full:
+        draft.log(WARNING, f"Node {node_id}'s disk is full, so it hands over what others can lead")
+    else:
+        draft.log(INFO, f"Node {node_id}'s disk has room again")
 
 
 def forget(draft: Draft, node_id: int) -> None:

@@ -54,7 +54,7 @@ def hand_to_rightful_leader(draft: Draft, partition_id: PartitionId) -> None:
 
 def settle(draft: Draft, reports: Reports) -> None:
     """Hold the elections, and end the moves, that the draft has made possible."""
-    drained = {node.id for node in draft.nodes.values() if node.drained}
+    unfit = {node.id for node in draft.nodes.values() if any(elections.unfitness(node))}
     for partition_id in list(draft.unsettled):
         partition = draft.partition(partition_id)
         if partition.leader is None:
@@ -62,7 +62,7 @@ def settle(draft: Draft, reports: Reports) -> None:
         notes = draft.notes(partition_id)
         if notes.target:
             _end_move(draft, draft.partition(partition_id), notes.target)
-        if drained and draft.partition(partition_id).leader in drained:
+        if unfit and draft.partition(partition_id).leader in unfit:
             hand_to_rightful_leader(draft, partition_id)
         if notes.offline is not None and draft.partition(partition_id).leader is not None:
             draft.put_notes(replace(draft.notes(partition_id), offline=None))

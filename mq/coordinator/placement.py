@@ -77,12 +77,18 @@ def place(
 
 
 def _pool(state: State, replicas: int) -> list[Node]:
-    """The nodes that take replicas, and as few drained or dead ones as will do."""
+    """The nodes that take replicas, and as few full, drained or dead ones as will do."""
     nodes = state.view.nodes.values()
-    takers = [node for node in nodes if node.takes_replicas]
-    others = [node for node in nodes if not node.takes_replicas and not node.removing]
-    others.sort(key=lambda node: (not node.alive, len(state.loads[node.id].partitions)))
+    takers = [node for node in nodes if _has_room(node)]
+    others = [node for node in nodes if not _has_room(node) and not node.removing]
+    others.sort(
+        key=lambda node: (not node.alive, node.disk_full, len(state.loads[node.id].partitions))
+    )
     return takers + others[: max(0, replicas - len(takers))]
+
+
+def _has_room(node: Node) -> bool:
+    return node.takes_replicas and not node.disk_full
 
 
 def _choose_leaders(

@@ -33,10 +33,12 @@ class Roster:
         self._registrations: dict[Identity, tuple[bytes, Register]] = {}
         self._leaving: dict[Identity, bytes] = {}
         self._resumed: dict[Identity, None] = {}
+        self._disks: dict[Identity, bool] = {}
+        """Whether each is full, where a heartbeat differed from the store."""
 
     @property
     def has_news(self) -> bool:
-        return bool(self._registrations or self._leaving or self._resumed)
+        return bool(self._registrations or self._leaving or self._resumed or self._disks)
 
     def is_current(self, identity: Identity) -> bool:
         member = self._state.members.get(identity.node_id)
@@ -56,6 +58,8 @@ class Roster:
             self._leaving[sender] = peer
         elif not view.nodes[sender.node_id].alive:
             self._resumed[sender] = None
+        if heartbeat.disk_full != view.nodes[sender.node_id].disk_full:
+            self._disks[sender] = heartbeat.disk_full
 
     def decide(self, draft: Draft, expired: list[int]) -> Answers:
         answers = Answers()
@@ -66,6 +70,9 @@ class Roster:
             if not draft.members[node_id].left and not draft.nodes[node_id].alive:
                 nodes.revive(draft, node_id)
                 draft.log(INFO, f"Node {node_id} is alive again")
+        disks, self._disks = self._disks, {}
+        for identity in filter(self.is_current, disks):
+            nodes.note_disk(draft, identity.node_id, full=disks[identity])
         registrations, self._registrations = self._registrations, {}
         for peer, registration in registrations.values():
             sender = registration.sender

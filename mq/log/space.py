@@ -11,6 +11,7 @@ from mq.log.workers import Lane, Outcome, Workers
 _BALLAST = "ballast"
 _BALLAST_BYTES = 1 << 20
 _IDLE_LOOK_MS = 1000
+_MAX_MARGIN_BYTES = 64 << 20
 _logger = logging.getLogger(__name__)
 
 
@@ -23,6 +24,9 @@ class Space:
         self._workers = workers
         self._root = root
         self._reserve_bytes = reserve_bytes
+        self._full_at_bytes = reserve_bytes
+        """Higher by a margin while it is full, so that space at the reserve does not flap."""
+
         self._free_bytes = disk.free_bytes(root)
         self._looked_ms = 0
         self._looking = False
@@ -36,7 +40,11 @@ class Space:
 
     @property
     def full(self) -> bool:
-        return self._free_bytes - self.written_bytes <= self._reserve_bytes
+        return self._free_bytes - self.written_bytes <= self._full_at_bytes
+
+    @property
+    def half_of_reserve_left(self) -> bool:
+        return self.free_bytes > self._reserve_bytes // 2
 
     def ran_out(self) -> None:
         """A write found no space."""
@@ -67,8 +75,12 @@ class Space:
 
     def _looked(self, counted_bytes: int, outcome: Outcome[int]) -> None:
         self._looking = False
+        margin_bytes = min(self._reserve_bytes // 4, _MAX_MARGIN_BYTES) if self.full else 0
         try:
             self._free_bytes = outcome.result()
             self.written_bytes -= counted_bytes
         except OSError as error:
             _logger.warning("Cannot check the free space of %s: %s", self._root, error)
+        self._full_at_bytes = self._reserve_bytes + margin_bytes
+        if not self.full:
+            self._full_at_bytes = self._reserve_bytes

@@ -46,8 +46,12 @@ class Storage:
 
     @property
     def full(self) -> bool:
-        """Whether free space is down to the reserve."""
+        """Whether free space has come down to the reserve, and is not yet well above it again."""
         return self._resources.space.full
+
+    @property
+    def half_of_reserve_left(self) -> bool:
+        return self._resources.space.half_of_reserve_left
 
     @property
     def congested(self) -> bool:

@@ -72,6 +72,7 @@ class Child:
         self.name = name
         self.revision = 0
         self.starting = True
+        self.disk_full = False
         self._clock = clock
         self._heard_at = clock.now()
         self._receive = receive
@@ -149,7 +150,7 @@ class Child:
     def _hear(self, message: FromChild) -> None:
         self._heard_at = self._clock.now()
         if isinstance(message, Status):
-            self.revision = message.revision
+            self.revision, self.disk_full = message.revision, message.disk_full
             self.starting &= message.revision < self._started_at_revision
         else:
             self._receive(message)

@@ -56,7 +56,8 @@ class DataPlane:
         now = time.monotonic()
         responsive = all(child.responsive for child in self.children)
         healthy = _succeeded(self._incarnation_saved) and responsive
-        self._apply(self._membership.tick(now, healthy=healthy))
+        disk_full = any(shard.disk_full for shard in self.shards)
+        self._apply(self._membership.tick(now, healthy=healthy, disk_full=disk_full))
         self._apply(self._membership.settled(min(child.revision for child in self.children), now))
 
     def connect_to_standbys(self) -> None:

@@ -62,6 +62,9 @@ class NodeInfo(Struct, frozen=True):
     kafka_address: str | None = None
     """Where it serves Kafka clients, if it does."""
 
+    disk_full: bool = False
+    """It is down to its reserve of disk space, and takes no records."""
+
 
 class PartitionInfo(Struct, frozen=True, omit_defaults=True):
     leader: int | None

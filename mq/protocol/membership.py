@@ -66,6 +66,7 @@ class Heartbeat(Struct, frozen=True, tag=True):
     """The metadata that its router and all its shards have acted on."""
 
     leaving: bool = False
+    disk_full: bool = False
 
 
 class ShardReports(Struct, frozen=True, tag=True):

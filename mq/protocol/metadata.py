@@ -39,6 +39,8 @@ class Node(Struct, frozen=True, omit_defaults=True):
     """Its replicas are moving off, and then it will be forgotten."""
 
     kafka_address: str | None = None
+    disk_full: bool = False
+    """It leads only what no node with room can, and no write waits for it if others suffice."""
 
     @property
     def takes_replicas(self) -> bool:

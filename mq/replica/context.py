@@ -6,8 +6,8 @@ from typing import Protocol
 from mq.cluster.access import Guard
 from mq.cluster.view import View
 from mq.log import Storage, Workers
-from mq.protocol.errors import Fenced, Unavailable
-from mq.protocol.metadata import PartitionId
+from mq.protocol.errors import DiskFull, Error, Fenced, NotLeader, Unavailable
+from mq.protocol.metadata import Partition, PartitionId
 from mq.protocol.replication import ShardId
 from mq.replica.effects import Effect
 from mq.replica.meters import Meters
@@ -49,6 +49,25 @@ class Context:
     def has_room_for(self, partition: PartitionId) -> bool:
         """Internal topics may use the reserve, so that commits go on when the disk is full."""
         return not self.storage.full or self.view.topics[partition.topic_id].internal
+
+    def lack_of_room(self, state: Partition) -> Error:
+        """Why a partition that is led here takes no write: final only if no handover can help."""
+        me, name = self.me.node, self.view.name_of(state.id)
+        full = [
+            node_id
+            for node_id in sorted(state.replicas)
+            if self.view.nodes[node_id].disk_full or (node_id == me and self.storage.full)
+        ]
+        if len(state.replicas) - len(full) >= state.min_isr:
+            return NotLeader(
+                f"The disk of node {me} is full, and another has yet to take over {name}. "
+                "See `mq cluster health`."
+            )
+        return DiskFull(
+            f"{name} takes no writes, since the disk is down to its reserve on node "
+            f"{', '.join(map(str, full))}. Free some space, or lower a topic's retention; writes "
+            "then resume by themselves."
+        )
 
     def check_coordinator(self, epoch: int) -> None:
         """A request of the coordinator's counts only in the epoch that this shard knows.

@@ -87,8 +87,7 @@ class Follower:
 
     def _copy(self, batches: memoryview) -> None:
         try:
-            has_room = self._context.has_room_for(self.state.id)
-            if not (has_room or all(header.control for header in headers(batches))):
+            if not (self._has_room() or all(header.control for header in headers(batches))):
                 raise DiskFull("the disk has only its reserve left")
             self._log.append_copied(batches, self._context.wall_ms())
         except Error as error:
@@ -97,6 +96,13 @@ class Follower:
             self._asked, self._complaint = None, ""
             self._context.meters.replication_bytes_in += len(batches)
             self._context.touched[self.state.id] = None
+
+    def _has_room(self) -> bool:
+        """Writes wait for a member of the ISR, so it goes on while its leader hears of the disk."""
+        context = self._context
+        return context.has_room_for(self.state.id) or (
+            context.me.node in self.state.isr and context.storage.half_of_reserve_left
+        )
 
     def _truncate(self, offset: int) -> None:
         log = self._log

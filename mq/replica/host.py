@@ -42,6 +42,7 @@ class ReplicaHost:
             me, clock, make_storage(self), workers, lag_seconds, secured
         )
         self.view = context.view
+        self.storage = context.storage
         self.guard = context.guard
         self.replicas = Replicas(context)
         self._produces = Produces(context, self.replicas)

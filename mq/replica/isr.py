@@ -1,5 +1,6 @@
 """A leader's account of its followers: how far all of them reach, and who belongs in the ISR."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -104,6 +105,10 @@ def vouching_epoch(progress: Progress, node: Node) -> int | None:
     return progress.node_epoch if node.alive and progress.node_epoch == node.epoch else None
 
 
+def with_room(node_ids: Iterable[int], nodes: Mapping[int, Node]) -> int:
+    return sum(not nodes[node_id].disk_full for node_id in node_ids)
+
+
 def propose(
     state: Partition,
     followers: Mapping[int, Progress],
@@ -114,11 +119,18 @@ def propose(
     deleted_below: int,
     lagging_since: float,
 ) -> ProposeIsr | None:
-    """The ISR that the followers' progress calls for, if it is not the stored one."""
+    """The ISR that the followers' progress calls for, if it is not the stored one.
+
+    While the others meet the minimum, no write waits for a follower whose disk is full.
+    """
+    others_suffice = with_room(state.isr, nodes) >= state.min_isr
     leaving = set()
     joining = {}
     for node_id, progress in followers.items():
-        if progress.lags(lagging_since):
+        if others_suffice and nodes[node_id].disk_full:
+            if progress.lags(math.inf):
+                leaving.add(node_id)
+        elif progress.lags(lagging_since):
             leaving.add(node_id)
         elif node_id not in state.isr and has_caught_up(progress, high_watermark, epoch_start):
             node_epoch = vouching_epoch(progress, nodes[node_id])

@@ -80,6 +80,11 @@ class Leader:
             self.proposal = None
         self.state, self.config = state, config
         self.replaceable = state.has_successor(self._context.me.node)
+        others = [node_id for node_id in state.replicas if node_id != self._context.me.node]
+        with_room = isr.with_room(others, self._context.view.nodes)
+        self._followers_lack_room = with_room < min(state.min_isr - 1, len(others))
+        """A record could not be committed, and would only cost the ISR its members."""
+
         self._may_readmit = len(state.isr) < len(state.replicas)
         for node_id in state.replicas:
             if node_id != self._context.me.node and node_id not in self._followers:
@@ -103,12 +108,14 @@ class Leader:
         if offset is None:
             if header.transactional or producers.transactions:
                 self._admit_to_transaction(header)
-            if not context.has_room_for(self.state.id):
-                raise DiskFull(
-                    f"Node {context.me.node} has only its reserve of disk space left. Free some, "
-                    "or lower a topic's retention; writes then resume by themselves."
-                )
-        self._store(batch, header, offset, mode.wait_for_isr, resolve)
+            if not context.has_room_for(self.state.id) or (
+                self._followers_lack_room and mode.wait_for_isr and not self.internal
+            ):
+                raise context.lack_of_room(self.state)
+        try:
+            self._store(batch, header, offset, mode.wait_for_isr, resolve)
+        except DiskFull:
+            raise context.lack_of_room(self.state) from None
 
     def append_marker(self, batch: memoryview, header: BatchHeader, resolve: Resolve) -> None:
         """Like `append`, but on a full disk too: readers wait until the transaction has ended."""

@@ -64,6 +64,8 @@ class Replica:
         state = self.state
         if self._fault and state.may_lead(self._me) and not state.has_successor(self._me):
             return self._fault.error
+        if state.leader == self._me and self.log is None and self._context.storage.full:
+            return self._context.lack_of_room(state)
         return not_leader(self._context, state)
 
     def synced(self) -> None:

@@ -80,4 +80,5 @@ def _describe_node(node: Node) -> NodeInfo:
         node.drained,
         node.removing,
         node.kafka_address,
+        node.disk_full,
     )

@@ -73,6 +73,7 @@ class Shard:
         while (effects := self._host.end_turn()) or self._ports.can_proceed:
             self._carry_out(effects)
             self._ports.proceed()
+        self._supervisor.disk_full = self._host.storage.full
         self._supervisor.settled(self._host.settled_revision)
 
     def _carry_out(self, effects: list[Effect]) -> None:

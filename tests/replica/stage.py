@@ -103,7 +103,10 @@ class Stage:
         self.decide(tell, leader=leader, leader_epoch=self.state.leader_epoch + 1, **changes)
 
     def publish(self, tell=None, **records):
-        nodes = tuple(Node(n, s.epoch, True, "", "", ("",)) for n, s in self.shards.items())
+        nodes = tuple(
+            Node(n, shard.epoch, True, "", "", ("",), disk_full=shard.host.storage.full)
+            for n, shard in self.shards.items()
+        )
         snapshot = Change("cluster", None, next(self._numbers), 1, 1, nodes, **records)
         for node_id in self.shards if tell is None else tell:
             self[node_id].host.update(Update(self[node_id].epoch, snapshot))

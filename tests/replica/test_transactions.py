@@ -184,5 +184,6 @@ def test_a_transaction_ends_on_full_disks(commit):
     for shard in stage.shards.values():
         shard.disk.capacity_bytes = shard.disk.used_bytes() + 100_000
     stage.wait(1.5)
+    stage.decide()
     assert isinstance(write(stage, b"b", sequence=1), DiskFull)
     assert end(stage, commit=commit).result == 1

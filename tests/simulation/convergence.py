@@ -24,6 +24,8 @@ def unrecovered(world):
             return f"{node} takes its disk for full"
         if node.id not in view.nodes or not view.nodes[node.id].alive:
             return f"{node} counts as dead"
+        if view.nodes[node.id].disk_full:
+            return f"{node} counts as full"
         if view.nodes[node.id].drained:
             return f"{node} is drained"
     if plan := world.watcher.state.running_plan:

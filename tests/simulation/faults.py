@@ -215,7 +215,9 @@ def fail_disk(nemesis, node):
 
 
 def fill_disk(nemesis, node):
-    node.disk.capacity_bytes = node.disk.used_bytes() + nemesis.random.randrange(2000)
+    """Wholly, or down to the reserve."""
+    left_bytes = nemesis.random.choice((0, nemesis.world.shape.reserve_bytes))
+    node.disk.capacity_bytes = node.disk.used_bytes() + left_bytes + nemesis.random.randrange(2000)
 
     def make_room():
         node.disk.capacity_bytes = None

@@ -125,6 +125,14 @@ _AT_REPLICATION = {
         Ambush(Moment.BELOW_MINIMUM, 0.7, (Blow(faults.stop_cleanly, _LEADER, 0.5),)),
         Ambush(Moment.LEADERLESS, 0.7, (Blow(faults.flip_bit, _LEADER, 0.1),)),
     ),
+    # Disks fill one after another, while leaders hand over and followers are dropped.
+    "full-disks": _aimed(
+        Ambush(Moment.RANDOM, 1.0, (Blow(faults.fill_disk, _LEADER),)),
+        Ambush(Moment.ELECTED, 0.3, (Blow(faults.fill_disk, _OTHER),)),
+        Ambush(Moment.LEAVING, 0.3, (Blow(kill_data_plane, _LEADER),)),
+        partitions=3,
+        lag_seconds=5.0,
+    ),
     # Everything goes down, and one node comes back with less than it had.
     "blackouts": _aimed(
         Ambush(Moment.RANDOM, 0.4, (Blow(faults.crash_all, _LEADER),)),

@@ -173,7 +173,8 @@ class DataPlane(Process):
         if now >= self._membership.due:
             quiet_since = now - QUIET_SECONDS
             healthy = all((child.paused_at or now) > quiet_since for child in self.children)
-            self._carry_out(self._membership.tick(now, healthy=healthy))
+            disk_full = any(shard.storage.full for shard in self.shards)
+            self._carry_out(self._membership.tick(now, healthy=healthy, disk_full=disk_full))
         self.wake_by(self._membership.due)
 
     def _carry_out(self, effects):

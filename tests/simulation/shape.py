@@ -36,6 +36,7 @@ class Shape:
 
     value_bytes: int
     client_timeout_seconds: float
+    reserve_bytes: int
 
     # Only a mix changes these.
     topics: tuple[str, ...] = (TOPIC,)
@@ -65,6 +66,7 @@ class Shape:
             metadata_seconds=pick((0.0, *[0.22] * 9)),
             value_bytes=pick((16, 16, 3000, 12_000)),
             client_timeout_seconds=pick((1.5, 4.0, 30.0)),
+            reserve_bytes=pick((0, 64 << 10)),
         )
 
     @property

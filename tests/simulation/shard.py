@@ -26,7 +26,7 @@ class Shard(Process):
         self._workers = SimulatedWorkers(world.random.getrandbits(32))
         self._working = False
         limits = StorageLimits(
-            reserve_bytes=0,
+            reserve_bytes=world.shape.reserve_bytes,
             sync_interval_ms=world.shape.sync_interval_ms,
             compaction_bytes=world.shape.compaction_keys * BYTES_PER_KEY,
         )

@@ -58,7 +58,7 @@ class World:
         while self.clock.now < self.faults_end_at:
             self.clock.run(_LOOK_SECONDS)
         self.nemesis.heal()
-        self._finish()
+        self.finish()
         self.judge()
 
     def start(self):
@@ -96,7 +96,9 @@ class World:
         """An invariant is broken. If a replica that may lead lacks records, these say which."""
         raise Violation(text)
 
-    def _finish(self):
+    def finish(self):
+        """Once the faults have ended: wait for recovery, and read everything."""
+
         def unrecovered():
             if self.clock.now > self.faults_end_at + _OPERATOR_SECONDS:
                 convergence.play_operator(self)
