@@ -10,7 +10,7 @@ import typer
 
 from mq import Admin
 from mq.protocol.errors import InvalidConfig
-from mq.protocol.units import parse_count, parse_milliseconds
+from mq.protocol.units import parse_count, parse_milliseconds, split
 
 T = TypeVar("T")
 
@@ -32,11 +32,8 @@ def parser(parse: Callable[[str], T]) -> Callable[[str], T]:
 
 def parse_seconds(text: str) -> float:
     """A duration. Unlike in a topic's settings, a plain number counts seconds."""
-    plain = not text.strip()[-1:].isalpha()
-    milliseconds = parse_milliseconds(f"{text}s" if plain else text)
-    if milliseconds < 0:
-        raise ValueError(f"{text!r} is less than no time")
-    return milliseconds / 1000
+    _, unit = split(text, "a duration such as 10, 500ms or 2min")
+    return parse_milliseconds(text if unit else f"{text}s") / 1000
 
 
 def parse_numbers(texts: Iterable[str], option: str) -> list[int]:
