@@ -6,7 +6,7 @@ from mq.aio.driver import Driver
 from mq.aio.facade import awaited
 from mq.client import arguments
 from mq.client.admin_calls import AdminCalls
-from mq.client.arguments import Credentials, Servers
+from mq.client.arguments import Credentials, Duration, Servers
 from mq.client.session import Operation
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ class Admin:
         self,
         servers: Servers = None,
         *,
-        timeout: float = 30.0,
+        timeout: Duration = 30.0,
         credentials: Credentials = None,
         transport: str | None = None,
     ) -> None:

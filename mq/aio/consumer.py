@@ -10,6 +10,7 @@ from mq.aio.facade import awaited, follow
 from mq.aio.fast_path import Records
 from mq.aio.reading import SharedReading
 from mq.client import consumer_arguments as checked
+from mq.client.arguments import Duration
 from mq.client.consumer_arguments import ErrorTypes
 from mq.client.consumer_calls import ConsumerBase, ConsumerCalls
 from mq.client.handling import Handling
@@ -60,12 +61,12 @@ class Consumer(ConsumerBase):
         return await anext(aiter(self))
 
     async def poll(
-        self, timeout: float | None = 1.0, max_records: int | None = None
+        self, timeout: Duration | None = 1.0, max_records: int | None = None
     ) -> list[Record]:
         """The records that have come, after waiting `timeout` seconds at most for the first."""
         return await self._read(self._calls.poll(timeout, max_records))
 
-    def batches(self, size: int = 500, wait: float = 1.0) -> AsyncIterator[list[Record]]:
+    def batches(self, size: int = 500, wait: Duration = 1.0) -> AsyncIterator[list[Record]]:
         """Lists of 1 to `size` records. A list waits `wait` seconds at most to fill."""
         gather = self._calls.batches(size, wait)
         return _Batches(lambda: self._read(gather()))
@@ -75,8 +76,8 @@ class Consumer(ConsumerBase):
         handler: Callable[[Record], object],
         *,
         retries: int = 3,
-        backoff: float = 0.1,
-        max_backoff: float = 30.0,
+        backoff: Duration = 0.1,
+        max_backoff: Duration = 30.0,
         transient: ErrorTypes = (),
         dead_letter: str | None = None,
     ) -> None:

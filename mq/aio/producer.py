@@ -14,7 +14,7 @@ from mq.aio.lines import Lines
 from mq.aio.transaction import Transaction
 from mq.client import arguments
 from mq.client.accumulator import Accumulator
-from mq.client.arguments import Credentials, Servers, wait_seconds
+from mq.client.arguments import Credentials, Duration, Servers, wait_seconds
 from mq.client.consumer_calls import participant_of
 from mq.client.producer_arguments import producer_settings, transaction_settings
 from mq.client.sender import Sender
@@ -39,13 +39,13 @@ class Producer(LoopIntake):
         servers: Servers = None,
         *,
         acks: Literal["all", 1, 0] = "all",
-        linger: float = 0.005,
+        linger: Duration = 0.005,
         compression: Literal["lz4"] | None = None,
         buffer_bytes: int = 64 << 20,
         serializer: Callable[[Any], Buffer | str | None] | None = None,
         transactional_id: str | None = None,
-        transaction_timeout: float = 60.0,
-        timeout: float = 30.0,
+        transaction_timeout: Duration = 60.0,
+        timeout: Duration = 30.0,
         credentials: Credentials = None,
         transport: str | None = None,
     ) -> None:
@@ -71,7 +71,7 @@ class Producer(LoopIntake):
         self._confirmations = Confirmations(driver, buffer)
         super().__init__(buffer.slots, serializer, lines, driver, self._confirmations)
 
-    async def flush(self, timeout: float | None = None) -> None:
+    async def flush(self, timeout: Duration | None = None) -> None:
         """Wait for everything sent so far, and for its callbacks.
 
         Raises `DeliveryError` if a send failed whose error the caller has not seen.

@@ -10,7 +10,7 @@ from typing import Any, Self
 from mq.aio.driver import Driver
 from mq.aio.facade import follow
 from mq.aio.lines import Lines
-from mq.client.arguments import wait_seconds
+from mq.client.arguments import Duration, wait_seconds
 from mq.client.transaction.block import Block, Step, Steps
 from mq.protocol.errors import DeliveryError, TransactionAborted
 
@@ -31,7 +31,7 @@ class Transaction:
         self._producer = producer
         self._consumer = consumer
 
-    async def committed(self, timeout: float | None = None) -> bool:
+    async def committed(self, timeout: Duration | None = None) -> bool:
         """After the block, wait for its outcome. That settles `CommitUnknown` and cancellation."""
         return await self._producer.run(self._block.is_committed(wait_seconds(timeout)))
 

@@ -26,8 +26,6 @@ from mq.protocol.errors import (
 )
 from mq.protocol.metadata import PartitionId
 
-log = logging.getLogger("mq")
-
 _STICKY_TRIES = 32
 
 
@@ -169,7 +167,9 @@ class Accumulator:
         outcome = batch.outcome
         if outcome.done:
             if isinstance(result, Error):
-                log.warning("%d records sent with acks=0 failed. %s", batch.count, result)
+                self._session.log(
+                    logging.WARNING, "%d records sent with acks=0 failed. %s", batch.count, result
+                )
             return
         if not isinstance(result, Error):
             outcome.base_offset = result

@@ -5,7 +5,7 @@ from typing import Self
 
 from mq.client import arguments
 from mq.client.admin_calls import AdminCalls
-from mq.client.arguments import Credentials, Servers
+from mq.client.arguments import Credentials, Duration, Servers
 from mq.client.driver import Driver
 from mq.client.facade import blocking
 
@@ -17,7 +17,7 @@ class Admin:
         self,
         servers: Servers = None,
         *,
-        timeout: float = 30.0,
+        timeout: Duration = 30.0,
         credentials: Credentials = None,
         transport: str | None = None,
     ) -> None:

@@ -11,24 +11,26 @@ from typing import get_args
 from mq.client.session import Session, Transport
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.groups import check_name
-from mq.protocol.settings import SettingValue, TopicConfig, check_topic_name
+from mq.protocol.settings import SettingValue, TopicConfig, check_topic_name, find_setting
 from mq.protocol.units import parse_bytes
 from mq.transport.address import DEFAULT_PORT, Address
 from mq.transport.keys import Key, read_key
 
 Servers = str | Iterable[str] | None
 Credentials = str | os.PathLike[str] | None
-Config = Mapping[str, SettingValue | None]
+Config = Mapping[str, SettingValue | timedelta | None]
+Duration = float | timedelta
+"""A number is seconds."""
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _LARGEST = (1 << 63) - 1
 
 
 def new_session(
-    servers: Servers, timeout: float, credentials: Credentials, transport: str | None
+    servers: Servers, timeout: Duration, credentials: Credentials, transport: str | None
 ) -> Session:
     """A session from the arguments that every client takes."""
-    if seconds("timeout", timeout) == 0:
+    if (timeout := seconds("timeout", timeout)) == 0:
         raise InvalidConfig("timeout must be more than 0 seconds.")
     # The system's randomness, because a forked child must not repeat its parent's ids.
     session = Session(addresses(servers), timeout, SystemRandom())
@@ -69,9 +71,19 @@ def addresses(servers: Servers) -> list[Address]:
 
 
 def seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
-        raise InvalidConfig(f"{name} is a number of seconds, 0 or more, not {value!r}.")
-    return value
+    count = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(count, bool) or not isinstance(count, int | float) or not count >= 0:
+        raise InvalidConfig(
+            f"{name} is a number of seconds or a timedelta, 0 or more, not {value!r}."
+        )
+    return count
+
+
+def seconds_within(name: str, value: object, bounds_ms: tuple[int, int]) -> float:
+    low, high = (bound / 1000 for bound in bounds_ms)
+    if not low <= (count := seconds(name, value)) <= high:
+        raise InvalidConfig(f"{name} is from {low:g} to {high:,g} seconds, not {value!r}.")
+    return count
 
 
 def wait_seconds(value: object) -> float:
@@ -115,9 +127,18 @@ def group_name(name: object, of: str = "group") -> str:
 
 
 def settings(config: Config) -> dict[str, str | None]:
-    texts = {name: None if value is None else str(value) for name, value in config.items()}
+    texts = {name: _setting_text(name, value) for name, value in config.items()}
     TopicConfig().altered(texts)
     return texts
+
+
+def _setting_text(name: str, value: SettingValue | timedelta | None) -> str | None:
+    if not isinstance(value, timedelta):
+        return None if value is None else str(value)
+    if not find_setting(name).name.endswith(".ms"):
+        raise InvalidConfig(f"{name} is no duration, so it cannot be {value!r}.")
+    seconds(name, value)  # As milliseconds, -1 would mean "for ever".
+    return f"{-(-value // timedelta(milliseconds=1))}ms"
 
 
 def timestamp_ms(moment: datetime) -> int:

@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Self, TypeVar
 
 from mq.client import consumer_arguments as checked
+from mq.client.arguments import Duration
 from mq.client.consumer_arguments import ErrorTypes
 from mq.client.consumer_calls import ConsumerBase, ConsumerCalls
 from mq.client.driver import Driver
@@ -66,7 +67,7 @@ class Consumer(ConsumerBase):
                 raise StopIteration
         return record
 
-    def batches(self, size: int = 500, wait: float = 1.0) -> Iterator[list[Record]]:
+    def batches(self, size: int = 500, wait: Duration = 1.0) -> Iterator[list[Record]]:
         """Lists of 1 to `size` records. A list waits `wait` seconds at most to fill."""
         gather = self._calls.batches(size, wait)
         while records := self._carry_out(gather()):
@@ -77,8 +78,8 @@ class Consumer(ConsumerBase):
         handler: Callable[[Record], object],
         *,
         retries: int = 3,
-        backoff: float = 0.1,
-        max_backoff: float = 30.0,
+        backoff: Duration = 0.1,
+        max_backoff: Duration = 30.0,
         transient: ErrorTypes = (),
         dead_letter: str | None = None,
     ) -> None:

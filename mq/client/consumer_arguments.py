@@ -9,7 +9,15 @@ from datetime import datetime
 from functools import partial
 from typing import Any, Literal
 
-from mq.client.arguments import group_name, seconds, timestamp_ms, topic_name, whole
+from mq.client.arguments import (
+    Duration,
+    group_name,
+    seconds,
+    seconds_within,
+    timestamp_ms,
+    topic_name,
+    whole,
+)
 from mq.client.fetcher import FetchSettings
 from mq.client.group.settings import CommitMode, GroupSettings
 from mq.client.handling import RetryPolicy
@@ -69,16 +77,18 @@ def group_settings(
     topics: list[str],
     first: Start,
     commit: CommitMode,
-    commit_interval: float,
+    commit_interval: Duration,
     instance_id: str | None,
-    session_timeout: float,
-    max_poll_interval: float,
+    session_timeout: Duration,
+    max_poll_interval: Duration,
 ) -> GroupSettings | None:
     if commit not in ("after", "before", "manual"):
         raise InvalidConfig(f"commit is 'after', 'before' or 'manual', not {commit!r}.")
-    seconds("commit_interval", commit_interval)
-    _check_within("session_timeout", session_timeout, groups.SESSION_TIMEOUT_MS)
-    _check_within("max_poll_interval", max_poll_interval, groups.MAX_POLL_INTERVAL_MS)
+    commit_interval = seconds("commit_interval", commit_interval)
+    session_timeout = seconds_within("session_timeout", session_timeout, groups.SESSION_TIMEOUT_MS)
+    max_poll_interval = seconds_within(
+        "max_poll_interval", max_poll_interval, groups.MAX_POLL_INTERVAL_MS
+    )
     if group is None:
         if instance_id is not None or commit == "before":
             raise needs_group("instance_id" if instance_id is not None else 'commit="before"')
@@ -122,7 +132,11 @@ def not_blocking(name: str) -> InvalidConfig:
 
 
 def retry_policy(
-    retries: int, backoff: float, max_backoff: float, transient: ErrorTypes, dead_letter: str | None
+    retries: int,
+    backoff: Duration,
+    max_backoff: Duration,
+    transient: ErrorTypes,
+    dead_letter: str | None,
 ) -> RetryPolicy:
     kinds: tuple[Any, ...] = tuple(transient) if isinstance(transient, Iterable) else (transient,)
     if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
@@ -166,12 +180,6 @@ def offsets(given: object) -> dict[TopicPartition, int] | None:
 
 def needs_group(what: str) -> InvalidConfig:
     return InvalidConfig(f'{what} needs a group. Give the consumer one, as in group="billing".')
-
-
-def _check_within(name: str, value: float, bounds_ms: tuple[int, int]) -> None:
-    low, high = (bound / 1000 for bound in bounds_ms)
-    if not low <= seconds(name, value) <= high:
-        raise InvalidConfig(f"{name} is from {low:g} to {high:,g} seconds, not {value!r}.")
 
 
 def _process_name() -> str:

@@ -11,7 +11,7 @@ from typing import Literal
 
 from mq.client import arguments
 from mq.client import consumer_arguments as checked
-from mq.client.arguments import Credentials, Servers, whole
+from mq.client.arguments import Credentials, Duration, Servers, whole
 from mq.client.consumer_arguments import Place
 from mq.client.dead_letters import DeadLetters
 from mq.client.feed import Feed
@@ -39,16 +39,16 @@ class ConsumerBase(ABC):
         start: Place = "earliest",
         until: Literal["end"] | int | datetime | None = None,
         commit: CommitMode = "after",
-        commit_interval: float = 1.0,
+        commit_interval: Duration = 1.0,
         isolation: Literal["read_committed", "read_uncommitted"] = "read_committed",
         instance_id: str | None = None,
-        session_timeout: float = 10.0,
-        max_poll_interval: float = 300.0,
+        session_timeout: Duration = 10.0,
+        max_poll_interval: Duration = 300.0,
         on_assign: Callback = None,
         on_revoke: Callback = None,
         on_lost: Callback = None,
         on_data_loss: Literal["log", "raise"] = "log",
-        timeout: float = 30.0,
+        timeout: Duration = 30.0,
         credentials: Credentials = None,
         transport: str | None = None,
     ) -> None:
@@ -115,13 +115,13 @@ class ConsumerCalls:
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
 
-    def batches(self, size: int, wait: float) -> Callable[[], Script[list[Record]]]:
+    def batches(self, size: int, wait: Duration) -> Callable[[], Script[list[Record]]]:
         """Gives the script for each list, the last of which is empty."""
         size, wait = whole("size", size, 1), arguments.seconds("wait", wait)
         return partial(self._reading.records, math.inf, size, wait)
 
     def poll(
-        self, timeout: float | None = 1.0, max_records: int | None = None
+        self, timeout: Duration | None = 1.0, max_records: int | None = None
     ) -> Script[list[Record]]:
         """The records that have come, after waiting `timeout` seconds at most for the first."""
         most = sys.maxsize if max_records is None else whole("max_records", max_records, 1)

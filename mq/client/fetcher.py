@@ -18,8 +18,6 @@ from mq.protocol.errors import Busy, Error, OffsetOutOfRange, Unavailable
 from mq.protocol.fetch import Diverged, Expired, Fetch, Notice, Position, Records, Refused
 from mq.transport.address import Address
 
-log = logging.getLogger("mq")
-
 PREFETCH_BYTES = 3 * FETCH_BYTES
 """No fetch is sent while this much waits to be read."""
 
@@ -341,7 +339,7 @@ class Fetcher:
             self._fail(stream, OffsetOutOfRange(f"{message} Seek to offset {offset} to go on."))
             return
         if count > 0:
-            log.warning("%s Reading goes on at offset %d.", message, offset)
+            self._session.log(logging.WARNING, "%s Reading goes on at offset %d.", message, offset)
         stream.offset, stream.last_epoch = offset, epoch
 
     def _fail(self, stream: Stream, error: Error) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from mq.client import arguments, move_operations
-from mq.client.arguments import topic_name, whole
+from mq.client.arguments import Duration, topic_name, whole
 from mq.client.session import Operation, Session
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.moves import (
@@ -92,7 +92,7 @@ class MoveCalls:
         """How far the latest plan has come, the moves under way, and what holds them up."""
         return move_operations.ask(self._session, DescribeMoves())
 
-    def wait_for_moves(self, timeout: float | None = None) -> Operation[MoveStatus]:
+    def wait_for_moves(self, timeout: Duration | None = None) -> Operation[MoveStatus]:
         """Return once no plan runs and no replica moves, or raise `TimedOut` while they go on."""
         return move_operations.wait(self._session, arguments.wait_seconds(timeout))
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from mq.client import arguments
 from mq.client.accumulator import Accumulator
-from mq.client.arguments import Credentials, Servers, wait_seconds
+from mq.client.arguments import Credentials, Duration, Servers, wait_seconds
 from mq.client.consumer import Consumer
 from mq.client.consumer_calls import participant_of
 from mq.client.delivery import Delivery
@@ -42,13 +42,13 @@ class Producer(Intake):
         servers: Servers = None,
         *,
         acks: Literal["all", 1, 0] = "all",
-        linger: float = 0.005,
+        linger: Duration = 0.005,
         compression: Literal["lz4"] | None = None,
         buffer_bytes: int = 64 << 20,
         serializer: Callable[[Any], Buffer | str | None] | None = None,
         transactional_id: str | None = None,
-        transaction_timeout: float = 60.0,
-        timeout: float = 30.0,
+        transaction_timeout: Duration = 60.0,
+        timeout: Duration = 30.0,
         credentials: Credentials = None,
         transport: str | None = None,
     ) -> None:
@@ -58,7 +58,7 @@ class Producer(Intake):
         driver = self._driver = Driver(session)
 
         # Nothing that the driver holds refers to the producer, so one that is dropped is closed.
-        def wait(outcome: Outcome, timeout: float | None) -> None:
+        def wait(outcome: Outcome, timeout: Duration | None) -> None:
             driver.run(buffer.settled(outcome, wait_seconds(timeout)))
 
         def send_slowly(topic: str, entry: Entry) -> Delivery:
@@ -75,7 +75,7 @@ class Producer(Intake):
         weakref.finalize(self, _close_dropped, driver, buffer, drain).atexit = False
         super().__init__(buffer.slots, serializer, send_slowly, driver.pump)
 
-    def flush(self, timeout: float | None = None) -> None:
+    def flush(self, timeout: Duration | None = None) -> None:
         """Wait for everything sent so far, and for its callbacks.
 
         Raises `DeliveryError` if a send failed whose error the caller has not seen.

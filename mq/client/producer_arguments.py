@@ -4,6 +4,7 @@ from typing import Literal
 
 from mq.client import arguments
 from mq.client.accumulator import ProducerSettings
+from mq.client.arguments import Duration
 from mq.client.transaction.transactor import TransactionSettings
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.transactions import TRANSACTION_TIMEOUT_MS
@@ -11,7 +12,7 @@ from mq.protocol.transactions import TRANSACTION_TIMEOUT_MS
 
 def producer_settings(
     acks: Literal["all", 1, 0],
-    linger: float,
+    linger: Duration,
     compression: Literal["lz4"] | None,
     buffer_bytes: int,
     serializer: object,
@@ -31,13 +32,9 @@ def producer_settings(
 
 
 def transaction_settings(
-    transactional_id: str | None, timeout: float, sending: ProducerSettings
+    transactional_id: str | None, timeout: Duration, sending: ProducerSettings
 ) -> TransactionSettings | None:
-    low, high = (bound_ms / 1000 for bound_ms in TRANSACTION_TIMEOUT_MS)
-    if not low <= arguments.seconds("transaction_timeout", timeout) <= high:
-        raise InvalidConfig(
-            f"transaction_timeout is from {low:g} to {high:g} seconds, not {timeout!r}."
-        )
+    timeout = arguments.seconds_within("transaction_timeout", timeout, TRANSACTION_TIMEOUT_MS)
     if transactional_id is None:
         return None
     if sending.acks != "all":

@@ -21,8 +21,6 @@ from mq.protocol.same_host import TICKET_SECONDS, GetTicket, NoTicket, Ticket, p
 from mq.protocol.wire import HEADER_BYTES, Kind, decode_header
 from mq.transport.address import Address
 
-log = logging.getLogger("mq")
-
 PERIOD_SECONDS = 10.0
 BUSY_BYTES = 1 << 20
 """With "auto", a flow that moves this much within a period asks for rings."""
@@ -124,7 +122,7 @@ class SameHost:
         try:
             attachment = yield from self._attach(path)
         except Error as error:
-            log.debug("No shared memory with %s: %s", address, error)
+            session.log(logging.DEBUG, "No shared memory with %s: %s", address, error)
             self._detach(path)
             self._release(path, error if session.transport == "shm" else None)
             return
@@ -142,7 +140,7 @@ class SameHost:
             else:
                 break
         if attachment.failure:
-            log.debug("The rings to %s are lost: %s", address, attachment.failure)
+            session.log(logging.DEBUG, "The rings to %s are lost: %s", address, attachment.failure)
             session.directory.doubt()
         self._detach(path)
         self._begin_period(path)

@@ -4,9 +4,11 @@ Whoever drives a session reports events, then calls `advance`, carries out its e
 the `callbacks`; and calls `advance` again at `deadline` at the latest.
 """
 
+import logging
 import math
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
+from functools import partial
 from random import Random
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
@@ -16,6 +18,8 @@ from mq.protocol.errors import Error
 from mq.protocol.wire import Buffer
 from mq.transport.address import Address
 from mq.transport.keys import Key
+
+log = logging.getLogger("mq")
 
 T = TypeVar("T")
 
@@ -108,6 +112,10 @@ class Session:
         self._tasks.append(task)
         self.again()
         return task
+
+    def log(self, level: int, message: str, *values: object) -> None:
+        """Log from within the session. A handler is the user's code, so it is a callback too."""
+        self.callbacks.append(partial(log.log, level, message, *values))
 
     def again(self) -> None:
         """Have `advance` called again at once: something that others may wait for has changed."""

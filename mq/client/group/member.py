@@ -23,8 +23,6 @@ from mq.protocol.errors import Error, PartitionsLost
 from mq.protocol.groups import MAX_STUCK_RECORDS, Grant, Stuck
 from mq.protocol.metadata import PartitionId
 
-log = logging.getLogger("mq")
-
 _LEAST_COMMIT_INTERVAL = 0.01
 
 
@@ -179,7 +177,7 @@ class Member:
             self._hand.shut()
         if isinstance(self.lost, PartitionsLost) and not self._has_told_loss:
             self._has_told_loss = True
-            log.warning("%s", self.lost)
+            self._session.log(logging.WARNING, "%s", self.lost)
         if self.lost or self._is_departing:
             return math.inf
         look_at = self._watch.advance()

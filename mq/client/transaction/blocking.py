@@ -4,7 +4,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Self
 
-from mq.client.arguments import wait_seconds
+from mq.client.arguments import Duration, wait_seconds
 from mq.client.driver import Driver
 from mq.client.transaction.block import Block, Steps
 
@@ -17,7 +17,7 @@ class Transaction:
         self._producer = producer
         self._consumer = consumer
 
-    def committed(self, timeout: float | None = None) -> bool:
+    def committed(self, timeout: Duration | None = None) -> bool:
         """After the block, wait for its outcome. That settles a `CommitUnknown`."""
         return self._producer.run(self._block.is_committed(wait_seconds(timeout)))
 
