@@ -8,8 +8,9 @@ from mq.records.record import Record
 class RecordCursor:
     """The records in a buffer of whole batches, from `start_offset` on. Markers are passed over.
 
-    Each batch is checked when it is reached. Damage is a `CorruptRecord` after the last good
-    record, and again on every later call. The buffer must not change while the cursor lives.
+    Each batch is checked when it is reached, and stays compressed until its records are wanted.
+    Damage is a `CorruptRecord` after the last good record, and again on every later call. The
+    buffer must not change while the cursor lives.
     One thread takes records; others may read `position`, or call `stop_at` or `close`.
     """
 
@@ -17,11 +18,21 @@ class RecordCursor:
     """Records from this offset on are held back. Unlike `stop_at`, that does not exhaust it."""
     open_until: float
     """From this `time.monotonic()` on, iteration is held back as by the gate."""
-    def __new__(cls, buffer: Buffer, topic: str, partition: int, start_offset: int) -> Self: ...
+    def __init__(self, buffer: Buffer, topic: str, partition: int, start_offset: int) -> None: ...
     def __iter__(self) -> Self: ...
     def __next__(self) -> Record: ...
-    def take(self, n: int) -> list[Record]:
-        """Up to `n` records. It raises for damage only when no good record comes before it."""
+    def take(self, n: int, max_bytes: int = ...) -> list[Record]:
+        """Up to `n` records, and no further one once they take `max_bytes` of memory.
+
+        It raises for damage only when no good record comes before it.
+        """
+    def skip(self, n: int, max_bytes: int = ...) -> int:
+        """Counts as handed out what `take` would give, and says how many. It never raises."""
+    def copy(self) -> Self:
+        """Another cursor at this place and with this gate, which has handed out nothing."""
+    @property
+    def handed_bytes(self) -> int:
+        """About how much memory the records handed out so far would take together."""
     @property
     def position(self) -> int:
         """The next offset to hand out, past any gap. At the end, the end of the last batch."""

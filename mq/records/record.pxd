@@ -10,8 +10,8 @@ cdef class Record:
     """The record's place in its partition."""
     cdef readonly int64_t timestamp
     """Milliseconds since the epoch."""
-    cdef readonly bytes key
-    """Bytes, or None."""
-    cdef readonly bytes value
-    """Bytes, or None."""
+    cdef readonly object key
+    """Bytes, or what the consumer's `key_deserializer` made of them, or None."""
+    cdef readonly object value
+    """Bytes, or what the consumer's `deserializer` made of them, or None."""
     cdef tuple header_pairs

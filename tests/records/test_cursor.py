@@ -1,3 +1,5 @@
+import tracemalloc
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -96,3 +98,39 @@ def test_damage_comes_after_the_good_records_and_stays(damaged):
             read(cursor)
     cursor.stop_at(17)
     assert (list(cursor), cursor.exhausted) == ([], True)
+
+
+def packed(base_offset, deltas, size=1):
+    records = [Record(offset=delta, value=bytes(size + 100)) for delta in deltas]
+    batch = kafka_encode(records, "lz4")
+    return altered(batch, base_offset=base_offset, last_offset_delta=deltas[-1])
+
+
+@pytest.mark.parametrize("start", range(8, 25))
+def test_the_position_is_exact_in_compressed_batches_too(start):
+    cursor = cursor_at(start, packed(10, [1, 2, 4]) + packed(20, [0, 1, 2]))
+    for offset in (offset for offset in (11, 12, 14, 20, 21, 22) if offset >= start):
+        assert (cursor.position, cursor.exhausted) == (offset, False)
+        assert next(cursor.copy()).offset == next(cursor).offset == offset
+    assert (cursor.position, cursor.exhausted) == (max(start, 23), True)
+
+
+@pytest.mark.parametrize("deltas", [[0, 1], [1, 3]], ids=["whole", "compacted"])
+def test_only_a_cursor_that_is_being_read_keeps_a_batch_expanded(deltas):
+    cursors = [cursor_at(0, packed(0, deltas, 400_000)) for _ in range(20)]
+    tracemalloc.start()
+    try:
+        assert {cursor.position for cursor in cursors} == {deltas[0]}
+        assert sum(len(list(cursor)) for cursor in cursors) == 40
+        assert tracemalloc.get_traced_memory()[1] < 5_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_take_and_skip_end_with_the_record_that_reaches_the_bytes_allowed():
+    cursor = cursor_at(0, packed(0, range(10), 10_000))
+    assert cursor.copy().skip(10, 25_000) == 3
+    assert [offsets(cursor.take(10, size)) for size in (25_000, 1, 0)] == [[0, 1, 2], [3], []]
+    cursor.gate = 6
+    assert (cursor.skip(10), cursor.last_offset) == (2, 5)
+    assert 60_000 < cursor.handed_bytes < 63_000
