@@ -1,7 +1,6 @@
 """`mq dlq`: the records that consumers gave up on."""
 
 import sys
-from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from itertools import groupby, islice
@@ -86,34 +85,31 @@ def replay(
 ) -> None:
     """Send back the dead letters that are there now. Each goes once, however often this is run."""
     with connect(servers, timeout) as admin:
+        if to is not None:
+            admin.describe_topic(to)
         job = Replay(admin, servers, working_seconds(timeout), topic, to)
         with Consumer(servers, topic, until="end", timeout=job.timeout) as consumer:
             backlogs = job.find(_letters(consumer, group))
-        counts = _check_destinations(job, backlogs)
+        tally = job.preview(backlogs)
+        if topic in tally.sent:
+            raise InvalidConfig(f"{topic!r} holds the dead letters. Name another topic with --to.")
         shared = to is None and _warn_of_other_groups(admin, backlogs)
-        if counts and not dry_run:
+        if backlogs and not dry_run:
             confirm("Replay all the same?", yes or not shared or not sys.stdin.isatty())
-            counts = _send_all(job, backlogs)
+            _send_all(job, backlogs)
+            tally = job.tally
     if as_json:
-        show_json({"replayed": counts.total(), "topics": dict(counts), "dry_run": dry_run})
+        counts = {"replayed": tally.sent.total(), "outdated": tally.outdated}
+        show_json(counts | {"topics": dict(tally.sent), "dry_run": dry_run})
         return
-    verb = "Would replay" if dry_run else "Replayed"
-    for name, count in sorted(counts.items()):
-        say(f"{verb} {counted(count, 'dead letter')} to {name}.")
-    if not counts:
+    replayed, left = ("Would replay", "Would leave") if dry_run else ("Replayed", "Left")
+    for name, count in sorted(tally.sent.items()):
+        say(f"{replayed} {counted(count, 'dead letter')} to {name}.")
+    if tally.outdated:
+        letters = counted(tally.outdated, "dead letter")
+        say(f"{left} out {letters}, whose key has been written or deleted since.")
+    if not backlogs:
         say(f"Topic {topic} has no dead letters{f' of group {group}' if group else ''} to replay.")
-
-
-def _check_destinations(job: Replay, backlogs: dict[str | None, Backlog]) -> Counter[str]:
-    """How many letters go to each topic, all of which exist."""
-    counts = sum((backlog.origins for backlog in backlogs.values()), Counter[str]())
-    if job.to is not None:
-        counts = Counter({job.to: counts.total()})
-    if job.topic in counts:
-        raise InvalidConfig(f"{job.topic!r} holds the dead letters. Name another topic with --to.")
-    for name in counts:
-        job.admin.describe_topic(name)
-    return +counts
 
 
 def _warn_of_other_groups(admin: Admin, backlogs: dict[str | None, Backlog]) -> bool:
@@ -136,20 +132,17 @@ def _warn_of_other_groups(admin: Admin, backlogs: dict[str | None, Backlog]) -> 
     return bool(others)
 
 
-def _send_all(job: Replay, backlogs: dict[str | None, Backlog]) -> Counter[str]:
-    counts: Counter[str] = Counter()
+def _send_all(job: Replay, backlogs: dict[str | None, Backlog]) -> None:
     try:
         for group, backlog in backlogs.items():
-            for sent in job.send(group, backlog):
-                counts += sent
+            job.send(group, backlog)
     except Fenced:
         raise Error(f"Another replay of {job.topic!r} has taken over. Let it finish.") from None
     except Error as error:
+        sent = counted(job.tally.sent.total(), "dead letter")
         raise type(error)(
-            f"The replay stopped after {counted(counts.total(), 'dead letter')}. Run it again to "
-            f"go on: none is sent twice. {error}"
+            f"The replay stopped after {sent}. Run it again to go on: none is sent twice. {error}"
         ) from None
-    return counts
 
 
 def _letters(consumer: Consumer, group: str | None) -> Iterator[tuple[Record, DeadLetter]]:

@@ -5,12 +5,25 @@ all never overlap. It is kept as the offsets of a consumer group.
 """
 
 import hashlib
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import filterfalse
 
-from mq import Admin, Consumer, DeadLetter, Producer, Record, UnknownGroup
+from mq import (
+    Admin,
+    Consumer,
+    DeadLetter,
+    Delivery,
+    Error,
+    InvalidConfig,
+    Producer,
+    Record,
+    UnknownGroup,
+)
+from mq.cli.replay_guard import Overtaken, ReplayGuard
 from mq.protocol.groups import MAX_NAME_LENGTH, REPLAY_GROUP_PREFIX
 
 _RECORDS_A_TRANSACTION = 500
@@ -25,14 +38,30 @@ class Backlog:
     ends: dict[int, int] = field(default_factory=dict)
     """By partition of the dead-letter topic, the offset after the last of them."""
 
+    guarded: list[Record] = field(default_factory=list)
+    """Those that go back to a compacted topic, without their values."""
 
-@dataclass(frozen=True)
+
+@dataclass
+class Tally:
+    sent: Counter[str] = field(default_factory=Counter)
+    """By topic."""
+
+    outdated: int = 0
+    """Left out, since their key has been written or deleted since."""
+
+
 class Replay:
-    admin: Admin
-    servers: str | None
-    timeout: float
-    topic: str
-    to: str | None
+    def __init__(
+        self, admin: Admin, servers: str | None, timeout: float, topic: str, to: str | None
+    ) -> None:
+        self.admin, self.servers, self.timeout = admin, servers, timeout
+        self.topic, self.to = topic, to
+        self.tally = Tally()
+        """What has been committed."""
+
+        self._describe = cache(admin.describe_topic)
+        self._guards: dict[tuple[str, int], ReplayGuard] = {}
 
     def find(self, letters: Iterator[tuple[Record, DeadLetter]]) -> dict[str | None, Backlog]:
         """Sort letters, each with the record that holds it, by the group that gave them up."""
@@ -40,15 +69,30 @@ class Replay:
         progress_of = cache(self._progress)
         for stored, letter in letters:
             if stored.offset >= progress_of(letter.group).get(stored.partition, 0):
-                backlog = backlogs.setdefault(letter.group, Backlog())
-                backlog.origins[letter.record.topic] += 1
+                record, backlog = letter.record, backlogs.setdefault(letter.group, Backlog())
+                backlog.origins[record.topic] += 1
                 backlog.ends[stored.partition] = stored.offset + 1
+                if guard := self._guard_of(record):
+                    guard.watch(record)
+                    place = record.topic, record.partition, record.offset, record.timestamp
+                    backlog.guarded.append(Record(*place, record.key, None, ()))
         return backlogs
 
-    def send(self, group: str | None, backlog: Backlog) -> Iterator[Counter[str]]:
-        """Yield how many went to each topic, once for each commit."""
+    def preview(self, backlogs: dict[str | None, Backlog]) -> Tally:
+        for guard in self._guards.values():
+            guard.catch_up()
+        tally = Tally()
+        for backlog in backlogs.values():
+            for origin, count in backlog.origins.items():
+                tally.sent[self.to or origin] += count
+            outdated = Counter(r.topic for r in backlog.guarded if self._is_outdated(r))
+            tally.sent -= outdated
+            tally.outdated += outdated.total()
+        return tally
+
+    def send(self, group: str | None, backlog: Backlog) -> None:
         name, servers, timeout = self._name_for(group), self.servers, self.timeout
-        ends, partition_count = dict(backlog.ends), cache(self._partition_count)
+        ends, committed_at = backlog.ends, time.monotonic()
         # As a static member it takes over from a replay that was killed, without a wait.
         with (
             Producer(servers, transactional_id=name, timeout=timeout) as producer,
@@ -62,12 +106,21 @@ class Replay:
             ) as consumer,
         ):
             while ends:
-                sent: Counter[str] = Counter()
-                with producer.transaction(consumer):
-                    for stored in self._take(consumer, ends):
-                        if (letter := DeadLetter.of(stored)) and letter.group == group:
-                            sent[self._copy(producer, letter.record, partition_count)] += 1
-                yield sent
+                try:
+                    with producer.transaction(consumer):
+                        taken = map(DeadLetter.of, self._take(consumer, left := dict(ends)))
+                        records = [each.record for each in taken if each and each.group == group]
+                        sent = self._copy(producer, records)
+                except Overtaken:
+                    if time.monotonic() > committed_at + timeout:
+                        raise Error(
+                            "An open transaction has written one of the keys. See `mq txn list`."
+                        ) from None
+                    time.sleep(_POLL_SECONDS)
+                    continue
+                ends, committed_at = left, time.monotonic()
+                self.tally.sent += sent
+                self.tally.outdated += len(records) - sent.total()
 
     def _take(self, consumer: Consumer, ends: dict[int, int]) -> list[Record]:
         """The next records before the ends. Those after them are put back for the next replay."""
@@ -83,13 +136,49 @@ class Replay:
                 del ends[partition]
         return due
 
-    def _copy(self, producer: Producer, record: Record, count_of: Callable[[str], int]) -> str:
-        """Back to its own partition, if that is where it goes. Returns the topic."""
+    def _copy(self, producer: Producer, records: list[Record]) -> Counter[str]:
+        """Each goes back to its own partition, if that is where it goes. Counts them by topic."""
+        guarded: dict[ReplayGuard, list[tuple[bytes | None, Delivery]]] = {
+            guard: [] for guard in map(self._guard_of, records) if guard
+        }
+        for each in guarded:
+            each.catch_up()
+        sent: Counter[str] = Counter()
+        for record in filterfalse(self._is_outdated, records):
+            topic = self.to or record.topic
+            partition = record.partition if self._goes_home(record) else None
+            delivery = producer.send(
+                topic, record.value, record.key, headers=record.headers, partition=partition
+            )
+            sent[topic] += 1
+            if guard := self._guard_of(record):
+                guarded[guard].append((record.key, delivery))
+        for guard, copies in guarded.items():
+            if copies:
+                guard.check([(key, delivery.result()) for key, delivery in copies])
+        return sent
+
+    def _goes_home(self, record: Record) -> bool:
+        if self.to not in (None, record.topic):
+            return False
+        return 0 <= record.partition < len(self._describe(record.topic).partitions)
+
+    def _guard_of(self, record: Record) -> ReplayGuard | None:
         topic = self.to or record.topic
-        is_home = topic == record.topic and 0 <= record.partition < count_of(topic)
-        partition = record.partition if is_home else None
-        producer.send(topic, record.value, record.key, headers=record.headers, partition=partition)
-        return topic
+        if "compact" not in str(self._describe(topic).config["cleanup.policy"]):
+            return None
+        if not self._goes_home(record):
+            raise InvalidConfig(
+                f"Topic {topic!r} is compacted, and has letters to take that did not come from it. "
+                "They could replace newer values: replay --to a topic that is not compacted."
+            )
+        if (place := (topic, record.partition)) not in self._guards:
+            self._guards[place] = ReplayGuard(self.admin, self.servers, self.timeout, *place)
+        return self._guards[place]
+
+    def _is_outdated(self, record: Record) -> bool:
+        guard = self._guard_of(record)
+        return guard is not None and not guard.is_latest(record)
 
     def _progress(self, group: str | None) -> dict[int, int]:
         try:
@@ -97,9 +186,6 @@ class Replay:
         except UnknownGroup:
             return {}
         return {each.partition: each.committed or 0 for each in partitions}
-
-    def _partition_count(self, topic: str) -> int:
-        return len(self.admin.describe_topic(topic).partitions)
 
     def _name_for(self, group: str | None) -> str:
         name = f"{REPLAY_GROUP_PREFIX}{self.topic}:{group or ''}"

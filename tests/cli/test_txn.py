@@ -1,6 +1,7 @@
 """`mq txn` and `mq dlq replay`."""
 
 import signal
+from contextlib import ExitStack
 
 import pytest
 
@@ -85,3 +86,43 @@ def test_a_replay_stops_at_the_end_it_found_and_a_killed_one_is_finished_by_the_
     replayed = sorted(record.value for record in records_of(origin))
     assert replayed == sorted([*first, b"last"])
     assert mq("dlq", "replay", dead, "--json").json()["replayed"] == len(later)
+
+
+@pytest.fixture
+def table(cluster, new_topic):
+    """A compacted topic with the keys a to d, and another topic with a dead letter for each."""
+    origin, dead = new_topic(config={"cleanup.policy": "compact"}), new_topic()
+    with Producer(cluster.servers) as producer:
+        producer.send_many(origin, ["old"] * 4, ["a", "b", "c", "d"])
+    with Consumer(cluster.servers, origin, until="end") as consumer:
+        consumer.run(lambda record: 1 / 0, retries=0, dead_letter=dead)
+    return origin, dead
+
+
+def test_a_replay_into_a_compacted_topic_leaves_newer_values_and_deletions_alone(
+    mq, cluster, table, new_topic, records_of
+):
+    origin, dead = table
+    with Producer(cluster.servers) as producer:
+        producer.send_many(origin, ["new", None], ["a", "b"])
+    stranger = new_topic(config={"cleanup.policy": "compact"})
+    assert "is compacted" in mq("dlq", "replay", dead, "--to", stranger).refusal(2)
+    assert "Would leave out 2 dead letters" in mq("dlq", "replay", dead, "--dry-run").err
+    done = mq("dlq", "replay", dead, "--json").json()
+    assert (done["replayed"], done["outdated"]) == (2, 2)
+    since = [(record.key, record.value) for record in records_of(origin)[4:]]
+    assert since == [(b"a", b"new"), (b"b", None), (b"c", b"old"), (b"d", b"old")]
+
+
+def test_a_replay_does_not_overtake_a_write_that_it_could_not_see_yet(
+    mq, admin, cluster, table, records_of
+):
+    origin, dead = table
+    with Producer(cluster.servers, transactional_id=origin) as producer, ExitStack() as later:
+        with producer.transaction():
+            producer.send(origin, "new", "a").result()
+            replay = later.enter_context(mq.start("dlq", "replay", dead))
+            eventually(lambda: admin.describe_topic(origin).partitions[0].end_offset > 5)
+        assert replay.wait() == 0
+    since = [(record.key, record.value) for record in records_of(origin)[4:]]
+    assert since == [(b"a", b"new"), (b"b", b"old"), (b"c", b"old"), (b"d", b"old")]
