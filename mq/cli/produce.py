@@ -153,16 +153,18 @@ def _json_sender(
             return None
         try:
             record = record_json.decode(line)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            key, value = record_json.payload_of(record.key), record_json.payload_of(record.value)
+            own_headers = record.header_pairs()
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise _BadLine(
                 f"is not a record: {str(error)[:200]}. With --json a line is like "
                 '{"key": "k", "value": "v"}; without it, each line is sent as it is.'
             ) from None
         return producer.send(
             topic,
-            record_json.payload_of(record.value),
-            record_json.payload_of(record.key),
-            headers=record.header_pairs() + headers or None,
+            value,
+            key,
+            headers=own_headers + headers or None,
             partition=record.partition if keep_partitions else partition,
             timestamp=record.timestamp,
         )
@@ -221,6 +223,8 @@ class _Feed:
                     self.sent += 1
         except MessageTooLarge:
             raise too_long(number, self._max_record_bytes) from None
+        except InvalidConfig as problem:
+            raise Error(f"Line {number:,} cannot be sent. {problem}") from None
         except _BadLine as problem:
             raise Error(f"Line {number:,} {problem}") from None
 

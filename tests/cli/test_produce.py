@@ -91,3 +91,32 @@ def test_json_copies_any_record_exactly(mq, cluster, new_topic, records_of):
 
     assert len(contents(source)) == 5
     assert contents(copy) == contents(source)
+
+
+def test_json_that_is_no_string_is_sent_as_it_was_written(mq, new_topic, records_of):
+    name = new_topic()
+    values = [
+        b'{"b": 1.50,  "a": [1e3, "\\u00e9"]}',
+        b"[ ]",
+        b"true",
+        b'{"base64": "AA==", "n": 1}',
+    ]
+    lines = [b'{"key": 17, "value": %b }\n' % value for value in values]
+    assert mq("produce", name, "--json", stdin=b"".join(lines)).code == 0
+    assert [(r.key, r.value) for r in records_of(name)] == [(b"17", value) for value in values]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"value": {"base64": "?"}}', "base64"),
+        (b'{"value": ' + b"[" * 100_000, "not a record"),
+    ],
+    ids=["base64", "nested"],
+)
+def test_a_line_that_cannot_be_meant_is_refused_by_number(mq, new_topic, records_of, line, cause):
+    name = new_topic()
+    refusal = mq("produce", name, "--json", stdin=b'{"value": "v"}\n' + line).refusal(1)
+    assert "Line 2 " in refusal
+    assert cause in refusal
+    assert len(records_of(name)) == 1
