@@ -1,6 +1,6 @@
 """An exactly-once pipeline: each transfer becomes one debit and one credit, whatever crashes.
 
-Start a broker, then: python examples/pipeline.py
+Start a broker with scripts/run, then: .venv/bin/python examples/pipeline.py
 """
 
 import json

@@ -1,6 +1,6 @@
 """An asyncio service: it stores each line that a client sends, while a consumer counts them.
 
-Start a broker, then: python examples/service.py [PORT]
+Start a broker with scripts/run, then: .venv/bin/python examples/service.py [PORT]
 Talk to it with `nc 127.0.0.1 PORT`, and stop it with Ctrl-C.
 """
 

@@ -1,6 +1,6 @@
 """A table rebuilt from a compacted topic, which keeps the latest record of each key.
 
-Start a broker, then: python examples/table.py
+Start a broker with scripts/run, then: .venv/bin/python examples/table.py
 """
 
 import mq

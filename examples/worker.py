@@ -1,6 +1,6 @@
 """A worker that retries what fails, and sets aside what keeps failing.
 
-Start a broker, then: python examples/worker.py
+Start a broker with scripts/run, then: .venv/bin/python examples/worker.py
 Afterwards `mq dlq list invoices-dead` shows the bad invoice, and why it failed.
 """
 

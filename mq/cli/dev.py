@@ -3,7 +3,8 @@
 import shlex
 import signal
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,9 +12,13 @@ import typer
 
 from mq.cli.output import command, counted, say
 from mq.cli.welcome import suggest_first_steps
+from mq.coordinator.offline.transfer import read_state
+from mq.coordinator.store.location import SqliteLocation
+from mq.coordinator.store.sqlite import SqliteStore
 from mq.node.config import KAFKA_PORT, SETTINGS, NodeConfig
 from mq.node.config_sources import flag_of
-from mq.node.folder import STORE_FILE
+from mq.node.folder import STORE_FILE, load_record
+from mq.node.stopped import is_data_folder
 from mq.protocol.errors import Error, InvalidConfig, Unavailable
 from mq.testing.local import LocalCluster, Settings
 from mq.transport.address import DEFAULT_PORT, Address
@@ -69,12 +74,18 @@ def dev(
     if kafka:
         for index, each in enumerate(settings.values()):
             each["kafka_listen"] = str(kafka._replace(port=kafka.port + index))
+    for node_id in _removed(data_dir, settings):
+        addresses.remove(Address.parse(str(settings.pop(node_id)["listen"])))
+        say(_stays_down(data_dir, node_id))
+    if not settings:
+        raise InvalidConfig("That leaves no node to start. Raise --nodes.")
     try:
         with LocalCluster(data_dir, settings) as cluster:
             stopping = threading.Event()
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 signal.signal(number, lambda *_: stopping.set())
-            say(f"mq is ready on {counted(nodes, 'node')}, with its data in {cluster.folder}.")
+            size = counted(len(settings), "node")
+            say(f"mq is ready on {size}, with its data in {cluster.folder}.")
             for node_id in cluster.ids:
                 pid = cluster.processes(node_id).get("supervisor")
                 say(f"  node {node_id}  {cluster.address(node_id)}  pid {pid}")
@@ -97,6 +108,23 @@ def _parse_kafka_listen(text: str) -> Address:
     return address
 
 
+def _removed(folder: Path, node_ids: Iterable[int]) -> list[int]:
+    """Those whose data folders the cluster refuses for good."""
+    if not (folder / STORE_FILE).exists():
+        return []
+    with closing(SqliteStore(SqliteLocation(folder / STORE_FILE))) as store:
+        removals = read_state(store).removals
+    used = {each: path for each in node_ids if is_data_folder(path := folder / f"node-{each}")}
+    return [each for each, path in used.items() if load_record(path).folder_id in removals]
+
+
+def _stays_down(folder: Path, node_id: int) -> str:
+    return (
+        f"Node {node_id} was removed from the cluster, and stays down. For a new node {node_id} "
+        f"at the next start, delete {folder / f'node-{node_id}'}."
+    )
+
+
 def _watch(
     cluster: LocalCluster, settings: Mapping[int, Settings], stopping: threading.Event
 ) -> None:
@@ -106,6 +134,9 @@ def _watch(
         for node_id in sorted(running):
             if not cluster.pids(node_id):
                 running.remove(node_id)
+                if _removed(cluster.folder, [node_id]):
+                    say(_stays_down(cluster.folder, node_id))
+                    continue
                 flags = [
                     *("--data-dir", str(cluster.data_dir(node_id))),
                     *("--store", f"sqlite:{cluster.folder / STORE_FILE}"),

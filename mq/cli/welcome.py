@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 from pathlib import Path
 
 from mq.cli.output import command, say
@@ -21,4 +22,5 @@ def suggest_first_steps(addresses: list[Address], key_file: Path | None) -> None
     say(f"  {command('consume greetings -e', servers)}")
     say(f"  {command('cluster status' if len(addresses) > 1 else 'bench', servers)}")
     say()
+    say(f"Programs that import mq run with {shlex.quote(sys.executable)}.")
     say("Ctrl-C stops it, and keeps the data.")

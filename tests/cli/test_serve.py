@@ -69,6 +69,23 @@ def test_dev_runs_a_cluster_and_says_how_to_bring_back_a_node(tmp_path):
         assert dev.wait() == 0
 
 
+def test_dev_starts_without_a_node_that_was_removed(tmp_path):
+    with ExitStack() as cleanup:
+        port = reserve_two_neighbours(cleanup)
+        mq = Mq(f"127.0.0.1:{port + 1}")
+        arguments = ["dev", "--nodes", 2, "--port", port, "--data-dir", tmp_path]
+        with mq.start(*arguments) as dev:
+            assert sys.executable in read_until(dev.stderr, "Ctrl-C")
+            assert mq("topic", "create", "kept", "-r", 1).code == 0
+            assert mq("cluster", "remove", 1, "--yes").code == 0
+            read_until(dev.stderr, "Node 1 was removed from the cluster, and stays down")
+            dev.send_signal(signal.SIGINT)
+            assert dev.wait() == 0
+        with mq.start(*arguments) as dev:
+            assert "Node 1 was removed" in read_until(dev.stderr, "is ready on 1 node")
+            assert mq("produce", "kept", stdin=b"still here\n").code == 0
+
+
 def test_a_nodes_warnings_are_logged_once(tmp_path):
     with reserved_port() as port, reserved_port() as silent:
         listen, store = f"127.0.0.1:{port}", f"etcd://127.0.0.1:{silent}"

@@ -51,9 +51,7 @@ def migrate(
             raise UnusableStore("is empty. Name the store that the nodes use with --from.")
         if head.arriving:
             raise UnusableStore("was never finished. Run the command that was filling it again.")
-        state = State()
-        for entry in decode_entries(head, values):
-            state.apply(entry)
+        state = _replayed(head, values)
     found = _head_of(target)
     is_its_copy = found and head.moved and found.transfer_id == head.moved.transfer_id
     if head.moved and not (found and is_its_copy and found.arriving):
@@ -128,6 +126,20 @@ def _open(target: Store, staged: Head) -> None:
 def _swap(target: Store, head: bytes | None, writes: Values) -> None:
     if not target.swap({HEAD_KEY: head}, writes):
         raise Error(f"Something else is writing to {target.name}. Stop it, and run this again.")
+
+
+def read_state(store: Store) -> State:
+    values = store.read(PREFIX)
+    with _blaming(store):
+        head = decode_head(values)
+        return _replayed(head, values) if head else State()
+
+
+def _replayed(head: Head, values: Chunks) -> State:
+    state = State()
+    for entry in decode_entries(head, values):
+        state.apply(entry)
+    return state
 
 
 def _head_of(store: Store) -> Head | None:
