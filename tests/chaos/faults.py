@@ -223,9 +223,9 @@ def damage_while_up(scene, harm):
 
 
 def fill_disk(scene, *, leaving_bytes):
-    """The node's partitions refuse writes for as long as this lasts."""
     with scene.bed.disks[scene.leader].filled(leaving_bytes):
         scene.linger()
+        scene.serves()
 
 
 def _some_file(scene, node_id, pattern):

@@ -63,9 +63,8 @@ def run(folder, seed, faults, workload_names, report, *, isolated, patient):
             report.end(fault.name, probe.longest_gap(began), time.monotonic() - began)
         for workload in workloads.values():
             workload.stop()
-        may_be_full = any(fault.name.startswith("fill-disk") for fault in faults)
         for name, workload in workloads.items():
-            found = [*workload.anomalies(), *_failed_sends(workload.errors, may_be_full)]
+            found = [*workload.anomalies(), *_failed_sends(workload.errors)]
             report.judge(name, workload.summary(), found)
         report.judge("replicas", "compared", [*_lasting_disagreements(bed), *_losses(bed)])
         assert not report.anomalies, "there are anomalies"
@@ -79,10 +78,8 @@ def _heal(bed, workloads):
         workload.flows()
 
 
-def _failed_sends(errors, may_be_full):
-    for error, count in errors.items():
-        if not (may_be_full and error is mq.DiskFull):
-            yield f"failed sends: {count} with {error.__name__}"
+def _failed_sends(errors):
+    return [f"failed sends: {count} with {error.__name__}" for error, count in errors.items()]
 
 
 def _lasting_disagreements(bed):

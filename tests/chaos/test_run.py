@@ -11,7 +11,7 @@ from tests.faults.load import PATIENCE_SECONDS
 # Longer than the run's own patience, so that a run which is stuck gets to say where.
 @pytest.mark.timeout(4 * PATIENCE_SECONDS)
 def test_a_short_run_heals_after_each_fault_and_has_no_anomaly():
-    faults = ["kill-coordinators-node", "cut-one-way", "flip-bit", "fill-disk"]
+    faults = ["power-cut-everywhere", "cut-one-way", "flip-bit", "fill-disk"]
     flags = ["--seed=1", "--patient", "--only", ",".join(faults)]
     output = run_apart("-m", "tests.chaos", len(faults), *flags)
     assert all(f"\n{fault} " in output for fault in faults)
