@@ -70,7 +70,7 @@ def _parse_time(text: str) -> datetime:
     if (text := text.upper()) == "NOW":
         return now
     if match := _RECENT_DAY.fullmatch(text):
-        return _parse_recent_day(*match.groups("00:00"), now)
+        return _parse_recent_day(match[1], match[2] or "00:00", now)
     if _NUMBER.fullmatch(text):
         if len(text) != 13:
             raise ValueError(

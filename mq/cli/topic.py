@@ -23,7 +23,7 @@ from mq.cli.relocation import DryRun, NoWait, Options, Throttle
 from mq.protocol.errors import InvalidConfig, UnknownTopic
 from mq.protocol.metadata import is_internal
 from mq.protocol.moves import DEFAULT_THROTTLE, SetReplicas
-from mq.protocol.settings import SettingValue, find_setting
+from mq.protocol.settings import find_setting
 
 app = typer.Typer(name="topic", help="Create, inspect, change and delete topics.")
 
@@ -36,8 +36,9 @@ _TWO_REPLICAS = "Warning: With two replicas, writes stop while either is down. T
 def create(
     name: Name,
     partitions: Annotated[
-        int, typer.Option("-p", "--partitions", min=1, metavar="N", help="How many partitions.")
-    ] = 1,
+        int | None,
+        typer.Option("-p", "--partitions", min=1, metavar="N", help="How many. Default: 1."),
+    ] = None,
     replicas: Annotated[
         int | None,
         typer.Option(
@@ -50,7 +51,11 @@ def create(
     ] = None,
     config: Config = None,
     exist_ok: Annotated[
-        bool, typer.Option("--exist-ok", help="Leave a topic that exists as it is, and succeed.")
+        bool,
+        typer.Option(
+            "--exist-ok",
+            help="Leave a topic that exists as it is, say how it differs, and succeed.",
+        ),
     ] = False,
     servers: Servers = None,
     timeout: Timeout = None,
@@ -59,11 +64,12 @@ def create(
     """Create a topic, and wait until it can be written."""
     settings = dict(parse_pairs(config, "-c"))
     with connect(servers, timeout) as admin:
-        admin.create_topic(name, partitions, replicas, settings, exist_ok)
+        is_new = admin.create_topic(name, partitions, replicas, settings, exist_ok)
         topic = admin.describe_topic(name)
     copies = counted(_replica_count(topic), "replica")
     size = counted(len(topic.partitions), "partition")
-    _conclude(topic, f"Topic {name} is ready, with {size} and {copies}.", as_json)
+    state = "is ready" if is_new else "is left as it was"
+    _conclude(topic, f"Topic {name} {state}, with {size} and {copies}.", as_json)
 
 
 @app.command("list")
@@ -106,7 +112,9 @@ def describe(
     ]
     show_table([("PARTITION", "LEADER", "REPLICAS", "ISR", "START", "END", "SIZE"), *rows])
     show()
-    settings = [(setting, _spelled(setting, value)) for setting, value in topic.config.items()]
+    settings = [
+        (setting, find_setting(setting).spell(value)) for setting, value in topic.config.items()
+    ]
     show_table([("SETTING", "VALUE"), *settings])
 
 
@@ -146,7 +154,7 @@ def alter(
     with connect(servers, timeout) as admin:
         admin.alter_topic(name, changes)
         topic = admin.describe_topic(name)
-    values = ", ".join(f"{each}={_spelled(each, topic.config[each])}" for each in names)
+    values = ", ".join(f"{each}={find_setting(each).spell(topic.config[each])}" for each in names)
     _conclude(topic, f"Topic {name} now has {values}.", as_json)
 
 
@@ -254,7 +262,3 @@ def _conclude(topic: TopicDescription, sentence: str, as_json: bool) -> None:
         show_json(topic)
     else:
         say(sentence)
-
-
-def _spelled(setting: str, value: SettingValue | None) -> str:
-    return "unset" if value is None else find_setting(setting).show(value)

@@ -31,19 +31,20 @@ class AdminCalls(MoveCalls, AccessCalls):
     def create_topic(
         self,
         name: str,
-        partitions: int = 1,
+        partitions: int | None = None,
         replicas: int | None = None,
         config: Config | None = None,
         exist_ok: bool = False,
-    ) -> Operation[None]:
-        """Create a topic, and return once it is writable.
+    ) -> Operation[bool]:
+        """Create a topic, and return `True` once it is writable.
 
-        `replicas` defaults to 3, or to every registered node if there are fewer. With `exist_ok`,
-        a topic that exists is left as it is.
+        `partitions` defaults to 1. `replicas` defaults to 3, or to every registered node if there
+        are fewer. With `exist_ok`, a topic that exists is left as it is and `False` is returned. A
+        warning then names each way in which it differs from the arguments given.
         """
         return self._topics.create_topic(
             topic_name(name),
-            whole("partitions", partitions, 1),
+            None if partitions is None else whole("partitions", partitions, 1),
             None if replicas is None else whole("replicas", replicas, 1),
             arguments.settings(config or {}),
             exist_ok,

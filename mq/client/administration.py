@@ -1,7 +1,9 @@
 """The calls of `Admin`, as operations."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
 
 from mq.client import calls
 from mq.client.descriptions import ClusterDescription, PartitionDescription, TopicDescription
@@ -12,6 +14,7 @@ from mq.protocol import control
 from mq.protocol.control import CoordinatorStatus, Election, Offsets, TopicInfo
 from mq.protocol.errors import TopicExists
 from mq.protocol.metadata import PartitionId, is_internal
+from mq.protocol.settings import SETTINGS
 
 log = logging.getLogger("mq")
 
@@ -23,23 +26,33 @@ class Administration:
         self._session = session
 
     def create_topic(
-        self, name: str, partitions: int, replicas: int | None, config: Settings, exist_ok: bool
-    ) -> Operation[None]:
+        self,
+        name: str,
+        partitions: int | None,
+        replicas: int | None,
+        config: Settings,
+        exist_ok: bool,
+    ) -> Operation[bool]:
         deadline = self._deadline()
         topic_id = self._session.random.randrange(1, 1 << 53)
-        request = control.CreateTopic(topic_id, name, partitions, replicas, config)
+        request = control.CreateTopic(topic_id, name, partitions or 1, replicas, config)
         try:
             yield from calls.ask_coordinator(self._session, request, deadline)
         except TopicExists:
             if not exist_ok:
                 raise
         topic, _ = yield from survey(self._session, name, deadline)
+        if topic.id != topic_id:
+            if found := "; ".join(_differences(topic, partitions, replicas, config)):
+                log.warning("Topic %r exists already, and differs: it has %s.", name, found)
+            return False
         first = topic.partitions[0]
-        if topic.id == topic_id and len(first.replicas) == first.min_isr == 2:
+        if len(first.replicas) == first.min_isr == 2:
             log.warning(
                 "Topic %r has two replicas, so writes stop while either is down. Three avoid that.",
                 name,
             )
+        return True
 
     def delete_topic(self, name: str) -> Operation[None]:
         deadline = self._deadline()
@@ -105,6 +118,21 @@ class Administration:
 
     def _deadline(self) -> float:
         return self._session.now + self._session.timeout
+
+
+def _differences(
+    topic: TopicInfo, partitions: int | None, replicas: int | None, config: Settings
+) -> Iterator[str]:
+    if partitions not in (None, count := len(topic.partitions)):
+        yield f"partitions={count}, not {partitions}"
+    first = topic.partitions[0]
+    if replicas not in (None, count := len(first.replicas) - len(first.newcomers)):
+        yield f"replicas={count}, not {replicas}"
+    asked = replace(topic, config=topic.config.altered(config))
+    present, wanted = _describe(topic, {}).config, _describe(asked, {}).config
+    for setting in SETTINGS:
+        if (has := present[setting.name]) != (wants := wanted[setting.name]):
+            yield f"{setting.name}={setting.spell(has)}, not {setting.spell(wants)}"
 
 
 def _leaderless(topic: TopicInfo) -> list[int]:

@@ -83,6 +83,9 @@ class Setting:
         value: SettingValue | None = getattr(TopicConfig(), self.field)
         return value
 
+    def spell(self, value: SettingValue | None) -> str:
+        return "unset" if value is None else self.show(value)
+
     def read(self, text: str) -> SettingValue:
         try:
             value = self.parse(text)

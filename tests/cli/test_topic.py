@@ -38,3 +38,14 @@ def test_internal_topics_are_listed_only_on_request(mq, admin, new_topic):
     assert b"__offsets" not in mq("topic", "list").out
     assert b"__offsets" in mq("topic", "list", "--internal").out
     assert "__offsets" in set(admin.list_topics(internal=True)) - set(admin.list_topics())
+
+
+def test_a_topic_that_may_exist_is_left_alone_and_each_difference_is_named(mq, admin, new_topic):
+    name = new_topic(2, {"retention.ms": "3d", "segment.ms": "1h"})
+    same = ["-c", "segment.ms=60min", "-c", "min.insync.replicas=1"]
+    assert "differs" not in mq("topic", "create", name, "--exist-ok", *same).err
+    other = mq("topic", "create", name, "--exist-ok", "-p", 6, "-c", "retention.ms=1w", *same)
+    assert other.code == 0
+    assert "it has partitions=2, not 6; retention.ms=3d, not 7d." in other.err
+    assert "is ready" not in other.err
+    assert len(admin.describe_topic(name).partitions) == 2
