@@ -9,9 +9,9 @@ from collections.abc import Callable, Generator
 from logging import WARNING
 from random import Random
 
-from mq.coordinator import admin, elections, narration, nodes, partitions
+from mq.coordinator import admin, compacted, elections, narration, nodes, partitions
 from mq.coordinator.draft import Draft
-from mq.coordinator.effects import Log, Result, Script, Turn, Wait
+from mq.coordinator.effects import Log, Reply, Result, Script, Turn, Wait
 from mq.coordinator.groups import Groups
 from mq.coordinator.internal import InternalTopics
 from mq.coordinator.journal import Courier
@@ -56,6 +56,9 @@ class Term:
         self.liveness = Liveness(holder.node_id, predecessor, turn.now)
         self.liveness.follow(view.nodes.values(), turn.now)
         self.requests = Requests(turn)
+        self._being_vetted: dict[object, object] = {}
+        """The callers whose requests wait for the leaders' answers, each under a key of its own."""
+
         self._publisher = Publisher(turn, view, holder.address, takeover.changes)
         self._roster = Roster(turn, self.state, self.liveness, self._publisher)
         self._reports = Reports(view)
@@ -84,6 +87,27 @@ class Term:
 
     def describe_moves(self) -> MoveStatus:
         return progress.describe(self.state, self._reports)
+
+    def administer(self, caller: object, request: admin.Request) -> None:
+        key = object()
+
+        def vetted(refusal: Error | None) -> None:
+            if key not in self._being_vetted:
+                return
+            del self._being_vetted[key]
+            if refusal is None:
+                self.requests.add(caller, request)
+            else:
+                self._turn.emit(Reply(caller, refusal))
+
+        self._being_vetted[key] = caller
+        compacted.vet(self.state.view, self.courier, request, vetted)
+
+    def fail_requests(self, error: Error) -> None:
+        for caller in self._being_vetted.values():
+            self._turn.emit(Reply(caller, error))
+        self._being_vetted.clear()
+        self.requests.fail_all(error)
 
     def receive(self, peer: bytes, message: ToCoordinator) -> None:
         if isinstance(message, Register):

@@ -121,7 +121,7 @@ class Coordinator:
         elif self._store_error is not None:
             self._turn.emit(Reply(caller, self._store_is_down()))
         else:
-            self._term.requests.add(caller, request)
+            self._term.administer(caller, request)
         return self._end()
 
     def store_answered(self, answer: StoreAnswer, now: float) -> list[Effect]:
@@ -172,7 +172,7 @@ class Coordinator:
             yield from takeover.ledger.release()
         finally:
             self._term = self.guard = None
-            term.requests.fail_all(not_coordinator())
+            term.fail_requests(not_coordinator())
             term.transactions.close(not_coordinator())
             term.groups.close(not_coordinator())
 
@@ -220,7 +220,7 @@ class Coordinator:
         if self._store_error is not None and not was_down:
             self._turn.emit(Log(WARNING, f"Waiting for the store: {answer}"))
             if self._term:
-                self._term.requests.fail_all(self._store_is_down())
+                self._term.fail_requests(self._store_is_down())
         elif self._store_error is None and was_down:
             self._turn.emit(Log(INFO, "The store answers again"))
             if self._term:

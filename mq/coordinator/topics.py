@@ -18,8 +18,20 @@ from mq.protocol.errors import (
     Unavailable,
     UnknownTopic,
 )
-from mq.protocol.limits import MAX_CLUSTER_PARTITIONS, MAX_CLUSTER_REPLICAS, MAX_PARTITIONS
-from mq.protocol.metadata import INTERNAL_PREFIX, Partition, PartitionId, Topic, usual_replica_count
+from mq.protocol.limits import (
+    MAX_CLUSTER_PARTITIONS,
+    MAX_CLUSTER_REPLICAS,
+    MAX_GROWTHS,
+    MAX_PARTITIONS,
+)
+from mq.protocol.metadata import (
+    INTERNAL_PREFIX,
+    Growth,
+    Partition,
+    PartitionId,
+    Topic,
+    usual_replica_count,
+)
 from mq.protocol.settings import TopicConfig, check_topic_name
 
 
@@ -57,7 +69,21 @@ def add_partitions(draft: Draft, request: AddPartitions, random: Random) -> None
         first = PartitionId(topic.id, 0)
         replicas = len(draft.notes(first).planned or draft.destination(first))
         check_replica_count(draft, replicas)
-        grow(draft, topic, request.total, replicas, random, request.placement)
+        grow(draft, _mark_growth(draft, topic), request.total, replicas, random, request.placement)
+
+
+def _mark_growth(draft: Draft, topic: Topic) -> Topic:
+    """Begin one leader epoch in every partition. Where it starts in a log is the boundary."""
+    if len(topic.growths) >= MAX_GROWTHS:
+        raise InvalidPartitionCount(
+            f"Topic {topic.name!r} has grown {MAX_GROWTHS:,} times, which is the limit. "
+            "Create a topic with more partitions, and switch the clients over."
+        )
+    partitions = draft.state.view.partitions_of(topic)
+    epoch = max(partition.leader_epoch for partition in partitions) + 1
+    for partition in partitions:
+        draft.put(replace(partition, leader_epoch=epoch))
+    return replace(topic, growths=(*topic.growths, Growth(topic.partition_count, epoch)))
 
 
 def grow(
@@ -93,7 +119,7 @@ def grow(
             replicas=replicas,
             slots=tuple(slots.take(each, preferred=each == replicas[0]) for each in replicas),
             leader=replicas[0],
-            leader_epoch=1,
+            leader_epoch=topic.growths[-1].leader_epoch if topic.growths else 1,
             isr=in_sync,
             min_isr=min_isr,
             last_full_isr=in_sync if len(in_sync) < min_isr else (),

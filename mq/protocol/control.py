@@ -5,14 +5,14 @@ ignored, so a later release can add some.
 """
 
 from functools import cache
-from typing import Annotated, Any, Generic, TypeVar, get_args
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
 from mq.protocol.errors import Failure
 from mq.protocol.limits import MAX_TRANSACTION_EPOCH, MAX_TRANSACTION_ROUND
-from mq.protocol.metadata import PartitionId
+from mq.protocol.metadata import Growth, PartitionId
 from mq.protocol.settings import TopicConfig
 from mq.protocol.wire import Buffer, decode_json
 
@@ -86,6 +86,7 @@ class TopicInfo(Struct, frozen=True):
     name: str
     config: TopicConfig
     partitions: tuple[PartitionInfo, ...]
+    growths: tuple[Growth, ...] = ()
 
 
 class Metadata(Struct, frozen=True):
@@ -126,6 +127,15 @@ class OpenTransaction(Struct, frozen=True):
     """The lowest that it can have."""
 
 
+class Boundary(NamedTuple):
+    """Where a partition's records from before a growth end."""
+
+    leader_epoch: int
+    """The growth's."""
+
+    offset: int
+
+
 class Offsets(Struct, frozen=True, tag=True):
     start: int
     end: int
@@ -151,6 +161,13 @@ class Offsets(Struct, frozen=True, tag=True):
     epoch_end: tuple[int, int] | None = None
     """The largest leader epoch not above the one asked for, and the offset where it ends.
     `None` for an epoch that has not begun."""
+
+    boundaries: tuple[Boundary, ...] = ()
+    """Those that no clean election can move, the oldest first. Of several at one offset only the
+    last is listed."""
+
+    has_kafka_clients: bool = False
+    """Whether any has written or read the topic on this shard since the shard started."""
 
 
 class NoOffsets(Struct, frozen=True, tag=True):

@@ -152,6 +152,10 @@ class UnknownProducer(OutOfSequence, code=40):
     """A batch is not its producer's first, and the partition remembers none before it."""
 
 
+class StalePlacement(Unavailable, code=60):
+    """A batch was placed before its topic grew, and is not in the log: place its records again."""
+
+
 class StaleGeneration(PartitionsLost, code=30):
     """A Kafka client names a generation of its group that is not the present one."""
 

@@ -39,6 +39,9 @@ MAX_LISTED_TRANSACTIONS = 1000
 MAX_PARTITIONS = 10_000
 """Per topic."""
 
+MAX_GROWTHS = 1000
+"""How often partitions can be added to one topic."""
+
 MAX_TOPIC_NAME_LENGTH = 249
 
 MAX_CLUSTER_PARTITIONS = 100_000

@@ -55,13 +55,24 @@ def usual_replica_count(nodes: Iterable[Node]) -> int:
     return max(1, min(DEFAULT_REPLICAS, sum(not node.removing for node in nodes)))
 
 
-class Topic(Struct, frozen=True):
+class Growth(NamedTuple):
+    """One rise in a topic's number of partitions, which moves keys between them."""
+
+    partitions_before: int
+    leader_epoch: int
+    """The same revision gave every partition this epoch, above any that one had. So the batches
+    of lower epochs were placed for `partitions_before` or fewer, and the others for more."""
+
+
+class Topic(Struct, frozen=True, omit_defaults=True):
     id: int
     """Random, below 2**53, and never reused: a topic made again under one name is another."""
 
     name: str
     partition_count: int
     config: TopicConfig
+    growths: tuple[Growth, ...] = ()
+    """The oldest first. Release 0.1.0 recorded none."""
 
     @property
     def internal(self) -> bool:
@@ -81,7 +92,8 @@ class Partition(Struct, frozen=True, omit_defaults=True):
 
     leader: int | None
     leader_epoch: int
-    """Rises whenever the leader changes, leaves or restarts, and when a replica is dropped."""
+    """Rises whenever the leader changes, leaves or restarts, a replica is dropped, or the topic
+    grows."""
 
     isr: tuple[int, ...]
     min_isr: int

@@ -1,12 +1,15 @@
 """The bodies of a produce request and its reply.
 
     request  flags u8, unused u8, count u16,
-             count x (topic id u64, partition u32, size u32), then the batches
+             count x (topic id u64, partition u32, size u32, placed for u32), then the batches
     reply    count x (base offset i64, size u32, then that many bytes of a `Failure` as JSON)
     journal  coordinator epoch u64, then a request; the reply is the same
 
 The flags are the fields of `Mode`, from the lowest bit up. With `tell_starts`, the reply begins
 with count x (the log's start offset i64, or -1 for a batch that reached no leader).
+
+"Placed for" is the number of partitions over which the sender spread its keys. A leader that knows
+another number takes no new batch. With 0, as for Kafka's clients, nothing is compared.
 
 A partition may appear several times; its batches are appended in order.
 
@@ -28,7 +31,7 @@ from mq.protocol.metadata import PartitionId
 from mq.protocol.wire import Buffer, decode_error, take, unpack
 
 _OPENING = struct.Struct("<BxH")
-_ENTRY = struct.Struct("<QII")
+_ENTRY = struct.Struct("<QIII")
 _EPOCH = struct.Struct("<Q")
 _RESULT = struct.Struct("<qI")
 _START = struct.Struct("<q")
@@ -52,17 +55,21 @@ _MODES = [Mode(bool(flags & 1), bool(flags & 2), bool(flags & 4)) for flags in r
 class Produce(NamedTuple):
     mode: Mode
     batches: list[tuple[PartitionId, memoryview]]
+    placed_for: list[int]
+    """One for each batch."""
 
 
 def encode_table(
     wait_for_isr: bool,
     sizes: Sequence[tuple[PartitionId, int]],
     *,
+    placed_for: Sequence[int] = (),
     resumes: bool = False,
     tell_starts: bool = False,
 ) -> bytes:
     """The part of a request that goes before the batches, which are sent as they are."""
-    entries = [_ENTRY.pack(*partition, size) for partition, size in sizes]
+    rows = zip(sizes, placed_for or [0] * len(sizes), strict=True)
+    entries = [_ENTRY.pack(*partition, size, count) for (partition, size), count in rows]
     flags = wait_for_isr | resumes << 1 | tell_starts << 2
     return _OPENING.pack(flags, len(entries)) + b"".join(entries)
 
@@ -76,13 +83,14 @@ def decode_request(body: memoryview) -> Produce:
         )
     table = take(body, _OPENING.size, count * _ENTRY.size)
     position = _OPENING.size + len(table)
-    batches = []
-    for topic_id, number, size in _ENTRY.iter_unpack(table):
+    batches, placed_for = [], []
+    for topic_id, number, size, partition_count in _ENTRY.iter_unpack(table):
         batches.append((PartitionId(topic_id, number), body[position : position + size]))
+        placed_for.append(partition_count)
         position += size
     if position != len(body):
         raise InvalidRequest(f"The request lists {position:,} bytes but has {len(body):,}.")
-    return Produce(_MODES[flags], batches)
+    return Produce(_MODES[flags], batches, placed_for)
 
 
 def encode_journal_request(epoch: int, batches: Sequence[tuple[PartitionId, Buffer]]) -> bytes:

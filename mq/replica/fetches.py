@@ -94,6 +94,8 @@ class Fetches:
                 for wanted in added:
                     borrowing.max_bytes[wanted.partition] = wanted.max_bytes
                     borrowing.untold[wanted.partition] = None
+                    if self._replicas.get(wanted.partition):
+                        self._context.meters.kafka_topics.add(wanted.partition.topic_id)
                 self._poll(session, caller, request)
             case lending.Hurry():
                 if hurried := self._sessions.get(caller.client):

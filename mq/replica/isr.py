@@ -71,6 +71,11 @@ def meets_minimum(state: Partition) -> bool:
     return len(state.isr) >= state.min_isr
 
 
+def all_have_vouched(node_ids: Iterable[int], followers: Mapping[int, Progress]) -> bool:
+    """Whether each has shown, in this leader epoch, that its log does not diverge."""
+    return all(followers[node_id].node_epoch for node_id in node_ids if node_id in followers)
+
+
 def cleaned_by_all(state: Partition, own_offset: int, followers: Mapping[int, Progress]) -> int:
     """How far every replica has compacted. One that has not said counts as not at all.
 

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mq.log import Log
+from mq.protocol.control import Boundary
 from mq.protocol.errors import (
     DiskFull,
     Error,
     NotEnoughReplicas,
     NotLeader,
     OffsetOutOfRange,
+    StalePlacement,
     Unavailable,
 )
 from mq.protocol.fetch import Diverged, Position
@@ -48,7 +50,11 @@ class Leader:
         self._context = context
         self.state = state
         self.config = config
-        self.internal = context.view.topics[state.id.topic_id].internal
+        topic = context.view.topics[state.id.topic_id]
+        self.internal = topic.internal
+        self._partition_count, self._growths = topic.partition_count, topic.growths
+        """They change only with the leader epoch."""
+
         self.log = log
         self.traffic = context.meters.traffic_of(state.id)
         self.read_failed = read_failed
@@ -57,6 +63,9 @@ class Leader:
         """New metadata may let a follower join that has caught up already."""
 
         self._epoch_start = log.end_offset
+        self._is_established = False
+        """Every replica that may lead has this log's records of earlier epochs, and no others."""
+
         self._followers: dict[int, isr.Progress] = {}
         self._awaiting_isr: deque[_Waiter] = deque()
         self._awaiting_sync: deque[_Waiter] = deque()
@@ -98,14 +107,27 @@ class Leader:
             _fail(self._awaiting_isr, self._too_few_replicas(maybe_written=True))
         self.advance()
 
-    def append(self, batch: memoryview, header: BatchHeader, mode: Mode, resolve: Resolve) -> None:
+    def succeed(self, predecessor: "Leader") -> None:
+        """Go on with the writes that wait in the same log. Failed, they would be sent again, and
+        a Kafka producer without idempotence would store them twice."""
+        self._awaiting_isr, predecessor._awaiting_isr = predecessor._awaiting_isr, deque()
+        self._awaiting_sync, predecessor._awaiting_sync = predecessor._awaiting_sync, deque()
+        predecessor.resign()
+
+    def append(
+        self, batch: memoryview, header: BatchHeader, mode: Mode, resolve: Resolve, placed_for: int
+    ) -> None:
         """Write a checked batch, unless it is a retry, and resolve it once it is safe.
 
         An error raised here means that this call wrote nothing, unless it says otherwise.
         """
         context, producers = self._context, self.log.producers
+        if placed_for > self._partition_count:
+            raise NotLeader(f"The leader of {self._name()} has yet to hear that its topic grew.")
         offset = producers.check(header, mode.resumes)
         if offset is None:
+            if 0 < placed_for < self._partition_count:
+                self._refuse_stale_placement()
             if header.transactional or producers.transactions:
                 self._admit_to_transaction(header)
             if not context.has_room_for(self.state.id) or (
@@ -141,6 +163,17 @@ class Leader:
         self._awaiting_deletion.append(waiter)
         self._context.touched[self.state.id] = None
         self.advance()
+
+    def boundaries(self) -> tuple[Boundary, ...]:
+        """Those that are final. One is once a later record is committed, or all replicas agree."""
+        log, by_offset = self.log, {}
+        for _, epoch in self._growths:
+            offset = log.end_of_epoch(epoch - 1).end_offset
+            if offset >= log.high_watermark and not self._is_established:
+                self._await_followers()
+                break
+            by_offset[offset] = Boundary(epoch, offset)
+        return tuple(by_offset.values())
 
     def require_known_end(self) -> None:
         if not self.knows_its_end:
@@ -216,6 +249,8 @@ class Leader:
             self.log.high_watermark = reach
             self._context.touched[self.state.id] = None
             _acknowledge(self._awaiting_isr, reach)
+        if not self._is_established and self.knows_its_end:
+            self._is_established = isr.all_have_vouched(awaited, self._followers)
 
     def review(self, now: float) -> None:
         """Give up on waits that have lasted too long, and on followers that lag."""
@@ -238,6 +273,26 @@ class Leader:
             (self._awaiting_sync, "disk"),
             (self._awaiting_deletion, "replicas"),
         )
+
+    def _refuse_stale_placement(self) -> None:
+        """Its producer will write the records elsewhere, so no later leader may have the batch."""
+        final = self.boundaries()[-1:]
+        if self._growths and not (final and final[0].leader_epoch == self._growths[-1][1]):
+            raise Unavailable(
+                f"The leader of {self._name()} waits for its followers. Run `mq cluster health`."
+            )
+        raise StalePlacement(
+            f"The topic of {self._name()} has grown to {self._partition_count} partitions, and no "
+            "node has told this producer of them. Run `mq cluster health`."
+        )
+
+    def _await_followers(self) -> None:
+        """Even with no record to copy, one that stays silent in this epoch leaves the ISR."""
+        now = self._context.clock.monotonic()
+        for progress in self._followers.values():
+            if not progress.node_epoch:
+                progress.fall_behind(self.log.end_offset, now)
+        self._reconsider_isr(now)
 
     def _admit_to_transaction(self, header: BatchHeader) -> None:
         state = self.log.producers.get(header.producer_id)

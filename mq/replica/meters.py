@@ -15,6 +15,9 @@ class Meters:
         self.traffic: defaultdict[int, dict[int, Traffic]] = defaultdict(dict)
         """By topic id and number, for each partition that has been led here."""
 
+        self.kafka_topics: set[int] = set()
+        """The ids of those that Kafka's clients have written or read here."""
+
         self.of_deleted_topics = Traffic()
         self.replication_bytes_in = 0
         self.replication_bytes_out = 0
@@ -39,6 +42,7 @@ class Meters:
 
     def forget(self, topic_ids: Iterable[int]) -> None:
         for topic_id in topic_ids:
+            self.kafka_topics.discard(topic_id)
             for traffic in self.traffic.pop(topic_id, {}).values():
                 self.of_deleted_topics.add(traffic)
 

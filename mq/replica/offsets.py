@@ -82,6 +82,8 @@ class OffsetQueries:
             leader_epoch=current,
             start_epoch=current if start_epoch is None else start_epoch,
             epoch_end=_epoch_end(log, request.leader_epoch, current),
+            boundaries=leader.boundaries(),
+            has_kafka_clients=partition.topic_id in self._context.meters.kafka_topics,
         )
 
 

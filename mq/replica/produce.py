@@ -65,6 +65,7 @@ class Produces:
         caller: Caller,
         mode: Mode,
         batches: list[tuple[PartitionId, memoryview]],
+        placed_for: list[int],
         *,
         from_coordinator: bool,
     ) -> None:
@@ -87,6 +88,7 @@ class Produces:
                     )
                 if mode.tell_starts:
                     request.starts[number] = leader.log.start_offset
+                    self._context.meters.kafka_topics.add(partition.topic_id)  # Only they ask.
                 resolve = partial(request.resolve, number)
                 if from_coordinator and read_header(batch).control:
                     epoch = self._context.view.coordinator_epoch
@@ -105,7 +107,7 @@ class Produces:
                     rights.require_producer(header.producer_id)
                 if from_coordinator and header.transactional:
                     leader.enrol(header.producer_id, header.producer_epoch)
-                leader.append(batch, header, mode, resolve)
+                leader.append(batch, header, mode, resolve, placed_for[number])
             except Error as error:
                 request.resolve(number, error)
 

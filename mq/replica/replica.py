@@ -146,8 +146,12 @@ class Replica:
         if log and log.was_repaired and not self._fault and state.has_successor(self._me):
             self._note_fault(LogDamaged("A repair dropped batches, so another replica is copied."))
             return
-        role = self.leader or self.follower
-        if role and (role.state.leader_epoch != state.leader_epoch or not self._may_serve()):
+        role, predecessor = self.leader or self.follower, self.leader
+        if predecessor and state.leader == self._me and log and self._may_serve():
+            if predecessor.state.leader_epoch != state.leader_epoch:
+                self.leader = Leader(self._context, state, config, log, predecessor.read_failed)
+                self.leader.succeed(predecessor)
+        elif role and (role.state.leader_epoch != state.leader_epoch or not self._may_serve()):
             self._drop_role()
         if self._may_copy_afresh():
             self._copy_afresh()

@@ -52,7 +52,9 @@ class Directory:
         if topic_id not in self._described:
             topic = self.view.topics[topic_id]
             partitions = tuple(map(self._describe_partition, self.view.partitions_of(topic)))
-            self._described[topic_id] = TopicInfo(topic.id, topic.name, topic.config, partitions)
+            self._described[topic_id] = TopicInfo(
+                topic.id, topic.name, topic.config, partitions, topic.growths
+            )
         return self._described[topic_id]
 
     def _describe_partition(self, state: Partition) -> PartitionInfo:

@@ -112,7 +112,11 @@ def test_added_partitions_even_out_the_topic(rig):
     rig.ask(ORDERS)
     before = dict(rig.view.partitions)
     rig.ask(AddPartitions(ORDERS.id, 6))
-    assert before.items() <= rig.view.partitions.items()
+    for id, old in before.items():
+        new = rig.view.partitions[id]
+        assert (new.replicas, new.slots, new.leader) == (old.replicas, old.slots, old.leader)
+    assert rig.view.topics[ORDERS.id].growths == ((len(before), 2),)
+    assert {each.leader_epoch for each in rig.view.partitions.values()} == {2}
     assert spread((each.leader for each in rig.view.partitions.values()), rig.hosts) == 0
 
 

@@ -53,7 +53,7 @@ SAMPLES = [
     (
         produce.decode_request,
         produce.encode_table(True, [(PartitionId(1, 2), 2)]) + b"ab",
-        "01 00 0100 0100000000000000 02000000 02000000 6162",
+        "01 00 0100 0100000000000000 02000000 02000000 00000000 6162",
     ),
     (
         produce.decode_reply,
@@ -132,9 +132,11 @@ def test_an_error_from_a_later_release_keeps_its_message():
 @quick
 @given(st.booleans(), st.lists(st.tuples(partitions, st.binary()), min_size=1))
 def test_produce_requests_round_trip(wait_for_isr, batches):
-    table = produce.encode_table(wait_for_isr, [(p, len(batch)) for p, batch in batches])
+    sizes, placed_for = [(p, len(batch)) for p, batch in batches], list(range(len(batches)))
+    table = produce.encode_table(wait_for_isr, sizes, placed_for=placed_for)
     body = table + b"".join(batch for _, batch in batches)
-    assert produce.decode_request(memoryview(body)) == (produce.Mode(wait_for_isr), batches)
+    mode = produce.Mode(wait_for_isr)
+    assert produce.decode_request(memoryview(body)) == (mode, batches, placed_for)
 
 
 @quick

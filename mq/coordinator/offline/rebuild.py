@@ -81,6 +81,8 @@ def _check_one_cluster(inventories: Sequence[Inventory]) -> None:
 def _highest_epoch(inventories: Sequence[Inventory]) -> int:
     reaches = (copy.reach for each in inventories for copy in each.copies if copy.reach)
     of_leaders = [reach.epochs[-1].epoch for reach in reaches if reach.epochs]
+    labels = (copy.label for each in inventories for copy in each.copies if copy.label)
+    of_leaders += [label.topic.growths[-1].leader_epoch for label in labels if label.topic.growths]
     return max(of_leaders + [each.coordinator_epoch for each in inventories])
 
 
