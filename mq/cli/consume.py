@@ -1,5 +1,6 @@
 """`mq consume`: one line for each record of some topics."""
 
+import math
 import os
 import select
 import signal
@@ -25,7 +26,7 @@ from mq.cli.options import (
     working_seconds,
 )
 from mq.cli.output import visible, visible_json
-from mq.cli.places import END, FORMS, BeforeEnd, Place, Start, place_option
+from mq.cli.places import END, FORMS, BeforeEnd, Place, Start, place_option, timestamp_spelling
 from mq.client.arguments import timestamp_ms
 from mq.protocol.errors import InvalidConfig, Unavailable
 
@@ -94,20 +95,22 @@ def consume(
             signal.signal(ending, lambda received, _: sys.exit(128 + received))
     with connect(servers, timeout) as admin:
         relative = any(isinstance(place, BeforeEnd) and place != END for place in (start, stop))
-        described = [admin.describe_topic(topic) for topic in topics] if relative else []
+        has_offset = isinstance(start, int) or isinstance(stop, int)
+        described = [admin.describe_topic(t) for t in topics] if relative or has_offset else []
+    _check_offsets(described, numbers, start, stop, to_end)
     offsets_before_end = partial(_offsets_before_end, described, numbers)
 
     # A consumer takes one bound for all its partitions. Any other is applied to what it returns.
     bound: Literal["end"] | int | datetime | None = "end"
-    is_beyond = None
+    is_wanted: Callable[[Record], bool] | None = None
     if isinstance(stop, Start):
         bound = 0
     elif isinstance(stop, BeforeEnd):
-        is_beyond = _beyond_offsets(offsets_before_end(stop.count)) if stop != END else None
+        is_wanted = _before_offsets(offsets_before_end(stop.count)) if stop != END else None
     elif not to_end:
         bound = stop
     elif stop is not None:
-        is_beyond = _beyond(stop)
+        is_wanted = _between(start, stop)
 
     consumer = Consumer(
         servers,
@@ -124,7 +127,7 @@ def consume(
             for (topic, number), first in offsets_before_end(start.count).items():
                 consumer.seek(topic, number, first)
         threading.Thread(target=_stop_when_unread, args=[consumer], daemon=True).start()
-        _write(_batches(consumer, count, is_beyond), render)
+        _write(_batches(consumer, count, is_wanted, skips=not isinstance(stop, datetime)), render)
 
 
 def _check_for_group(start: Place, stop: Place | None, to_end: bool, partitions: object) -> None:
@@ -159,45 +162,60 @@ def _offsets_before_end(
     return offsets
 
 
-def _beyond_offsets(stops: dict[TopicPartition, int]) -> Callable[[Record], bool]:
-    return lambda record: record.offset >= stops.get((record.topic, record.partition), 0)
+def _check_offsets(
+    topics: list[TopicDescription],
+    numbers: list[int] | None,
+    start: Place,
+    stop: Place | None,
+    to_end: bool,
+) -> None:
+    """An offset that no partition has reached is most often a time without its @."""
+    ends = [
+        each.end_offset
+        for topic in topics
+        for each in topic.partitions
+        if not numbers or each.partition in numbers
+    ]
+    if not ends or None in ends:
+        return
+    end = max(filter(None, ends), default=0)
+    for option, place in ("-o", start), ("--until", stop):
+        if isinstance(place, int) and place > end:
+            past = f"{option} {place} is past the end of every partition, which is {end:,} at most."
+            if place > 2 * end and (as_time := timestamp_spelling(place)):
+                raise InvalidConfig(f"{past} For a time, write {as_time}.")
+            if to_end and option == "-o":
+                raise InvalidConfig(f"{past} To wait for that offset, leave out -e.")
 
 
-def _beyond(stop: int | datetime) -> Callable[[Record], bool]:
+def _before_offsets(stops: dict[TopicPartition, int]) -> Callable[[Record], bool]:
+    return lambda record: record.offset < stops.get((record.topic, record.partition), 0)
+
+
+def _between(start: Place, stop: int | datetime) -> Callable[[Record], bool]:
     if isinstance(stop, int):
-        return lambda record: record.offset >= stop
-    stop_ms = timestamp_ms(stop)
-    return lambda record: record.timestamp >= stop_ms
+        return lambda record: record.offset < stop
+    since_ms = timestamp_ms(start) if isinstance(start, datetime) else -math.inf
+    until_ms = timestamp_ms(stop)
+    return lambda record: since_ms <= record.timestamp < until_ms
 
 
 def _batches(
-    consumer: Consumer, count: int | None, is_beyond: Callable[[Record], bool] | None
+    consumer: Consumer, count: int | None, is_wanted: Callable[[Record], bool] | None, skips: bool
 ) -> Iterator[list[Record]]:
-    """It takes no more than it yields, since a group would count the rest as done."""
+    """It takes no more than it yields, since a group would count the rest as done.
+
+    If it `skips`, a partition ends at its first record that is not wanted.
+    """
     left = sys.maxsize if count is None else count
-    ended: set[TopicPartition] = set()
     while left and (batch := consumer.poll(None, min(left, _RECORDS_A_WRITE))):
-        if is_beyond:
-            batch = list(_cut(consumer, batch, is_beyond, ended))
+        if is_wanted:
+            if skips:
+                for ended in {(r.topic, r.partition) for r in batch if not is_wanted(r)}:
+                    consumer.seek(*ended, "latest")
+            batch = list(filter(is_wanted, batch))
         left -= len(batch)
         yield batch
-
-
-def _cut(
-    consumer: Consumer,
-    batch: list[Record],
-    is_beyond: Callable[[Record], bool],
-    ended: set[TopicPartition],
-) -> Iterator[Record]:
-    """End each partition at its first record beyond the bound, by skipping to its end."""
-    for record in batch:
-        if (partition := (record.topic, record.partition)) in ended:
-            continue
-        if is_beyond(record):
-            ended.add(partition)
-            consumer.seek(*partition, "latest")
-        else:
-            yield record
 
 
 def _renderer(as_json: bool, separator: bytes | None) -> Callable[[list[Record]], list[bytes]]:

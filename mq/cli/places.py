@@ -60,6 +60,11 @@ def place_option(text: str, option: str) -> Place:
         raise InvalidConfig(f"{option}: {error}.") from None
 
 
+def timestamp_spelling(offset: int) -> str | None:
+    """The place that was meant, if the number has the digits of seconds or of milliseconds."""
+    return f"@{offset:0<13}" if len(str(offset)) in (10, 13) else None
+
+
 def _parse_time(text: str) -> datetime:
     now = datetime.now(UTC)
     if text.startswith("-") or text.lower().endswith("ago"):

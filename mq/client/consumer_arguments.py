@@ -50,7 +50,7 @@ def start(place: object) -> Start:
 
 
 def fetch_settings(
-    until: object, on_data_loss: Literal["log", "raise"], isolation: object
+    until: object, on_data_loss: Literal["log", "raise"], isolation: object, *, in_group: bool
 ) -> FetchSettings:
     if isolation not in ("read_committed", "read_uncommitted"):
         raise InvalidConfig(
@@ -64,7 +64,7 @@ def fetch_settings(
     if isinstance(until, datetime):
         moment = AtTime(timestamp_ms(until))
         due = time.monotonic() + moment.timestamp_ms / 1000 - time.time()
-        return settings(moment, due)
+        return settings(moment, due, is_window=not in_group)
     if isinstance(until, int):
         return settings(whole("until", until, 0))
     if until not in (None, "end"):

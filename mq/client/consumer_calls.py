@@ -67,7 +67,10 @@ class ConsumerBase(ABC):
         if settings is not None and partitions is not None:
             raise InvalidConfig("A group shares out all partitions. Leave out one or the other.")
         session = self._session = arguments.new_session(servers, timeout, credentials, transport)
-        fetcher = Fetcher(session, checked.fetch_settings(until, on_data_loss, isolation))
+        fetching = checked.fetch_settings(
+            until, on_data_loss, isolation, in_group=group is not None
+        )
+        fetcher = Fetcher(session, fetching)
         if settings is None:
             subscription = Subscription(session, fetcher, names, checked.numbers(partitions), first)
             feed = Feed(session, fetcher, subscription)

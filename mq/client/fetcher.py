@@ -31,6 +31,11 @@ class FetchSettings:
     until_due: float = -math.inf
     """When a time in `until` passes, on the session's clock."""
 
+    is_window: bool = False
+    """Timestamps need not rise with offsets. A window reads to the end that a partition has once
+    the time in `until` has passed, and leaves out what is stamped outside it. A group, which must
+    not commit past a record that it has not seen, stops at the first that is too late instead."""
+
     on_data_loss: Literal["log", "raise"] = "log"
     committed: bool = True
     """Whether the records of open and aborted transactions stay unseen."""
@@ -255,10 +260,12 @@ class Fetcher:
                 stream.locate(offsets, committed=self._settings.committed)
             if self._settings.until == "end" and stream.first_end is not None:
                 stream.stop_at(stream.first_end)
-            if for_stop and offsets.at_time is not None:
-                if stream.chunks and stream.chunks[-1].next_offset > offsets.at_time:
+            if for_stop and (stop := offsets.at_time) is not None:
+                if self._settings.is_window:
+                    stop = offsets.stable if self._settings.committed else offsets.end
+                if stream.chunks and stream.chunks[-1].next_offset > stop:
                     self._unfetch(stream)  # Or the position would pass records never handed out.
-                stream.stop_at(offsets.at_time)
+                stream.stop_at(stop)
                 stream.stop_time_located = True
             self._interrupt(stream)
         self._replan()
@@ -297,7 +304,9 @@ class Fetcher:
             return False
         if isinstance(news, Records):
             self._turns = stream.turn = self._turns + 1
-            self.ready.append(stream.add(news, self._until_time))
+            self.ready.append(
+                stream.add(news, self._until_time, is_window=self._settings.is_window)
+            )
             self.ready_bytes += len(news.batches)
             return True
         shard.remove(stream)

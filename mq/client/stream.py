@@ -37,6 +37,9 @@ class Chunk:
 
 class Stream:
     def __init__(self, topic: TopicInfo, number: int, start: Start) -> None:
+        self._since_ms: int | None = None
+        """Where a time window begins. A seek to an offset stays within it."""
+
         self.topic = topic
         self.number = number
         self.partition = PartitionId(topic.id, number)
@@ -62,6 +65,8 @@ class Stream:
 
     def seek(self, start: Start) -> None:
         self.start = start
+        if not isinstance(start, int):
+            self._since_ms = start.timestamp_ms if isinstance(start, AtTime) else None
         self.offset = start if isinstance(start, int) else None
         """The next one to fetch, once `start` has been located."""
 
@@ -121,9 +126,12 @@ class Stream:
         for chunk in self.chunks:
             chunk.cursor.stop_at(self.stop)
 
-    def add(self, records: Records, until: AtTime | None) -> Chunk:
+    def add(self, records: Records, until: AtTime | None, *, is_window: bool) -> Chunk:
         assert self.offset is not None
         cursor = self._cursor(records)
+        if until and is_window:
+            cursor.keep_window(self._since_ms, until.timestamp_ms)
+            until = None
         chunk = Chunk(
             self, cursor, records.batches, self.offset, records.next_offset, self.last_epoch
         )

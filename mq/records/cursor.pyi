@@ -44,5 +44,7 @@ class RecordCursor:
         """Whether there is neither a record to hand out nor damage to report."""
     def stop_at(self, offset: int) -> None:
         """Hands out nothing at or past `offset`, and crosses no gap beyond it."""
+    def keep_window(self, since_ms: int | None, until_ms: int) -> None:
+        """Passes over the records stamped outside these times, as over a gap. Call it first."""
     def close(self) -> None:
         """Ends iteration, and leaves `position` where it is."""

@@ -3,7 +3,7 @@
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.math cimport INFINITY
-from libc.stdint cimport INT64_MAX, int32_t, int64_t
+from libc.stdint cimport INT64_MAX, INT64_MIN, int32_t, int64_t
 from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 
 from mq.records cimport layout
@@ -49,6 +49,7 @@ cdef class RecordCursor:
     cdef str topic
     cdef int32_t partition
     cdef int64_t next_offset, stop_offset
+    cdef int64_t first_timestamp, last_timestamp
     cdef public int64_t gate
     cdef public double open_until
     cdef int64_t handed_offset
@@ -75,7 +76,8 @@ cdef class RecordCursor:
         self.topic = topic
         self.partition = partition
         self.next_offset = start_offset
-        self.stop_offset = self.gate = INT64_MAX
+        self.stop_offset = self.gate = self.last_timestamp = INT64_MAX
+        self.first_timestamp = INT64_MIN
         self.open_until = INFINITY
         self.handed_offset = -1
 
@@ -112,6 +114,7 @@ cdef class RecordCursor:
         new.reply, new.topic, new.partition = self.reply, self.topic, self.partition
         new.next_offset, new.stop_offset = self.next_offset, self.stop_offset
         new.gate, new.open_until, new.handed_offset = self.gate, self.open_until, -1
+        new.first_timestamp, new.last_timestamp = self.first_timestamp, self.last_timestamp
         new.closed, new.damage = self.closed, self.damage
         new.batch, new.batch_end, new.expanded = self.batch, self.batch_end, self.expanded
         new.is_packed, new.is_placed = self.is_packed, self.is_placed
@@ -135,6 +138,10 @@ cdef class RecordCursor:
 
     def stop_at(self, int64_t offset):
         self.stop_offset = offset
+
+    def keep_window(self, since_ms, int64_t until_ms):
+        self.first_timestamp = INT64_MIN if since_ms is None else since_ms
+        self.last_timestamp = until_ms - 1
 
     def close(self):
         self.closed = True
@@ -203,7 +210,10 @@ cdef class RecordCursor:
             return 0
         self.unread_count -= 1
         self.last_offset_delta = self.ahead.offset_delta
-        self.has_ahead = self.batch.base_offset + self.ahead.offset_delta >= self.next_offset
+        self.has_ahead = (
+            self.batch.base_offset + self.ahead.offset_delta >= self.next_offset
+            and self.first_timestamp <= self.ahead.timestamp <= self.last_timestamp
+        )
         return 0
 
     cdef int _enter_batch(self) except -1:
@@ -221,7 +231,9 @@ cdef class RecordCursor:
             return 0
         self.batch = batch
         self.batch_end = start + batch.size
-        cdef bint has_no_gap = batch.count == <int64_t>batch.last_offset_delta + 1
+        cdef bint has_no_gap = (
+            batch.count == <int64_t>batch.last_offset_delta + 1 and self.last_timestamp == INT64_MAX
+        )
         self._pack(is_placed=has_no_gap and self.next_offset < batch.next_offset)
         if batch.attributes & layout.CONTROL or not batch.attributes & layout.CODEC_MASK:
             self._expand()

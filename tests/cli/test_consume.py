@@ -1,5 +1,6 @@
 import json
 import signal
+import time
 
 import pytest
 
@@ -25,6 +26,7 @@ def minutes(cluster):
     [
         ("-p 0 -o 2 -n 3", "a2 a3 a4"),
         ("-o end -e", ""),
+        ("-o 6 -e", ""),
         ("-o -5 --until -3", "a1 a2 b0"),
         ("-o @2026-01-31T09:01Z --until @2026-01-31T09:03Z", "a1 a2 b1 b2"),
         ("-o 3 --until 5 -e", "a3 a4 b3"),
@@ -33,6 +35,33 @@ def minutes(cluster):
 )
 def test_it_reads_from_one_place_to_another(mq, minutes, flags, values):
     assert sorted(mq("consume", minutes, *flags.split()).lines) == values.split()
+
+
+@pytest.mark.parametrize("flags", [[], ["-e"]])
+@pytest.mark.parametrize("compression", [None, "lz4"])
+def test_a_time_window_gives_the_records_in_it_wherever_they_lie(
+    mq, cluster, new_topic, flags, compression
+):
+    name, now = new_topic(), time.time()
+    minutes = [60, *[-5] * 10, -20, 0, -4, 60]
+    with Producer(cluster.servers, compression=compression) as producer:
+        for minute in minutes:
+            producer.send(name, f"{minute:>99}", timestamp=int(1000 * (now + 60 * minute)))
+    printed = mq("consume", name, "-o", "@-10m", "--until", "@-3m", *flags).lines
+    assert list(map(int, printed)) == [*[-5] * 10, -4]
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        (f"-e -o {NINE_MS}", f"write @{NINE_MS}"),
+        (f"-o {NINE_MS // 1000}", f"write @{NINE_MS}"),
+        (f"--until {NINE_MS}", f"write @{NINE_MS}"),
+        ("-e -o 7", "which is 6 at most"),
+    ],
+)
+def test_an_offset_that_cannot_be_meant_is_refused(mq, minutes, flags, advice):
+    assert advice in mq("consume", minutes, *flags.split()).refusal(2)
 
 
 def test_a_pipe_gets_exact_bytes_and_a_terminal_gets_no_control_codes(mq, cluster, new_topic):

@@ -39,6 +39,20 @@ def test_reading_goes_from_start_up_to_until(ten, read, start, until, offsets):
     assert [(r.partition, r.offset) for r in records] == [(1, offset) for offset in offsets]
 
 
+def test_a_time_window_passes_over_late_records_and_a_group_stops_before_them(
+    cluster, producer, new_topic, read
+):
+    name = new_topic()
+    for at in (3, 9, 1, 4):
+        producer.send(name, b"", timestamp=at * 1000)
+    producer.flush()
+    assert [r.offset for r in read(name, start=second(2), until=second(5))] == [0, 3]
+    assert [r.offset for r in read(name, until=second(5))] == [0, 2, 3]
+    for until, offsets in (second(5), [0]), ("end", [1, 2, 3]):
+        with mq.Consumer(cluster.servers, name, group=name, until=until) as member:
+            assert [record.offset for record in member] == offsets
+
+
 def test_a_naive_datetime_is_refused(cluster):
     with pytest.raises(mq.InvalidConfig, match="time zone"):
         mq.Consumer(cluster.servers, "t", start=datetime(2026, 1, 1))
