@@ -42,9 +42,14 @@ MAX_POLL_INTERVAL_MS = (100, 24 * 3_600_000)
 """Each is the lowest and the highest value allowed."""
 
 MAX_HEARTBEAT_WAIT_MS = 5000
-EMPTY_GROUP_RETENTION_MS = 7 * 86_400_000
 BLANK_GROUP_RETENTION_MS = 10 * 60_000
-"""For an empty Kafka group without offsets. Console consumers make a new one for each run."""
+"""For a group with neither members nor topics. Console consumers make a new one for each run."""
+
+RESUMED_AFTER_MS = 10 * 60_000
+"""A group that is used again after so long a pause is never dropped to make room."""
+
+MAX_DROPPED_GROUPS = 100_000
+"""How many of the groups that were dropped to make room are told so if they return."""
 
 REPLAY_GROUP_PREFIX = "mq.dlq.replay:"
 """These groups record which dead letters were replayed, so they last as long as their topics."""

@@ -4,11 +4,11 @@ from msgspec.structs import replace
 
 from mq.cluster.access import Sees
 from mq.coordinator.effects import Result
-from mq.coordinator.groups import pending
+from mq.coordinator.groups import pending, room
 from mq.coordinator.groups.classic import descriptions
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.ownership import UNTOUCHED
-from mq.coordinator.groups.records import GenerationKey, GroupKey, Progress, Standing, TopicKey
+from mq.coordinator.groups.records import Progress, Standing
 from mq.coordinator.groups.state import Group
 from mq.protocol.control import Done
 from mq.protocol.errors import GroupInUse, InvalidConfig, UnknownGroup, UnknownTopic
@@ -46,23 +46,12 @@ def decide(context: Context, request: AdminRequest, sees: Sees) -> Result:
             if group := groups.get(request.group):
                 _check_unused(group, request.token)
                 pending.refuse_change(context.pending, group.name, None)
-                erase(context, group)
+                room.erase(context, group)
         case SeekGroup():
             _seek(context, request, sees)
         case SkipRecord():
             _skip(context, _find(context, request.group, sees), request)
     return Done()
-
-
-def erase(context: Context, group: Group) -> None:
-    """The token goes last, so that a request that was cut short can be repeated."""
-    for partition in list(group.partitions):
-        context.write_progress(group, partition, None)
-    for topic_id in list(group.topics):
-        context.write(TopicKey(group.name, topic_id), None)
-    if group.generation:
-        context.write(GenerationKey(group.name), None)
-    context.write(GroupKey(group.name), None)
 
 
 def _summarize(context: Context, group: Group) -> GroupSummary:
@@ -118,7 +107,7 @@ def _seek(context: Context, request: SeekGroup, sees: Sees) -> None:
         _check_unused(_find(context, name, sees), request.token)
     pending.refuse_change(context.pending, name, None)
     topics = {each.topic_id: _topic_of(context, each) for each, _ in request.offsets}
-    context.check_room(name, topics.values())
+    room.make_room(context, name, topics.values())
     group = group or context.write_standing(name, unfinished, empty=True)
     context.begin_topics(group, topics.values())
     for partition, offset in request.offsets:

@@ -2,18 +2,11 @@
 
 from msgspec.structs import replace
 
-from mq.coordinator.groups import members, pending
+from mq.coordinator.groups import members, pending, room
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.records import Progress
 from mq.coordinator.groups.state import Group, metadata_bytes
-from mq.protocol.errors import MessageTooLarge
-from mq.protocol.groups import (
-    MAX_CLUSTER_METADATA_BYTES,
-    MAX_GROUP_METADATA_BYTES,
-    Commit,
-    CommitOffsets,
-    Committed,
-)
+from mq.protocol.groups import Commit, CommitOffsets, Committed
 from mq.protocol.metadata import PartitionId
 
 
@@ -40,19 +33,7 @@ def commit(context: Context, request: CommitOffsets) -> Committed:
             )
             accepted[each.partition] = new
             growth_bytes += metadata_bytes(new) - metadata_bytes(old)
-    check_metadata_room(context, group, growth_bytes)
+    room.make_room_for_metadata(context, group, growth_bytes)
     for partition, progress in accepted.items():
         context.write_progress(group, partition, progress)
     return Committed(tuple(refused))
-
-
-def check_metadata_room(context: Context, group: Group, growth_bytes: int) -> None:
-    for whose, size, limit in (
-        (f"group {group.name!r}", group.metadata_bytes, MAX_GROUP_METADATA_BYTES),
-        ("all groups", context.state.metadata_bytes, MAX_CLUSTER_METADATA_BYTES),
-    ):
-        if growth_bytes > 0 and size + growth_bytes > limit:
-            raise MessageTooLarge(
-                f"The metadata of {whose} would pass its limit of {limit:,} bytes. "
-                "Commit less of it."
-            )

@@ -11,6 +11,7 @@ from mq.coordinator.groups.classic.attendance import Attendance, Meeting
 from mq.coordinator.groups.pending import Pending
 from mq.coordinator.groups.records import (
     Beginning,
+    DroppedKey,
     GroupKey,
     Key,
     PartitionKey,
@@ -22,7 +23,7 @@ from mq.coordinator.groups.records import (
 from mq.coordinator.groups.sessions import ServiceClock, Session
 from mq.coordinator.groups.state import Group, State
 from mq.protocol.errors import InvalidConfig
-from mq.protocol.groups import MAX_GROUP_MEMBERS, MAX_GROUPS, MAX_MEMBERS, MAX_OFFSETS, GroupKind
+from mq.protocol.groups import MAX_GROUP_MEMBERS, MAX_MEMBERS, RESUMED_AFTER_MS, GroupKind
 from mq.protocol.metadata import PartitionId, Topic
 
 _STAMP_BITS = 36
@@ -77,9 +78,17 @@ class Context:
         self, name: str, token: int, *, empty: bool, kind: GroupKind | None = None
     ) -> Group:
         """Without a kind, the group keeps the one that it has."""
-        since_ms = self.wall_clock_ms() if empty else None
-        kind = kind or (self.state.groups.get(name) or Group(name)).kind
-        self.write(GroupKey(name), Standing(kind, token, since_ms))
+        now_ms = self.wall_clock_ms()
+        group = self.state.groups.get(name) or Group(name)
+        old = group.standing or Standing(group.kind, token, made_ms=now_ms)
+        idle_ms = 0 if old.empty_since_ms is None else now_ms - old.empty_since_ms
+        resumed = old.resumed or idle_ms >= RESUMED_AFTER_MS
+        if name in self.state.dropped:
+            self.write(DroppedKey(name), None)
+        since_ms = now_ms if empty else None
+        self.write(
+            GroupKey(name), Standing(kind or old.kind, token, since_ms, old.made_ms, resumed)
+        )
         return self.state.groups[name]
 
     def meeting(self, group: Group) -> Meeting:
@@ -89,20 +98,6 @@ class Context:
         for topic in topics:
             if topic.id not in group.topics:
                 self.write(TopicKey(group.name, topic.id), Beginning(topic.partition_count))
-
-    def check_room(self, name: str, topics: Iterable[Topic]) -> None:
-        """Refuse to let a group come into being, or begin on topics, past the limits."""
-        groups = self.state.groups
-        group = groups.get(name)
-        advice = "Delete groups that are no longer needed."
-        if group is None and len(groups) >= MAX_GROUPS:
-            raise InvalidConfig(f"The cluster has its limit of {MAX_GROUPS:,} groups. {advice}")
-        begun = group.topics if group else {}
-        added = sum(topic.partition_count for topic in topics if topic.id not in begun)
-        if added and added + sum(each.size for each in groups.values()) > MAX_OFFSETS:
-            raise InvalidConfig(
-                f"Groups would have more than their limit of {MAX_OFFSETS:,} offsets. {advice}"
-            )
 
     def check_headcount(self, group: Group | None) -> None:
         """Refuse one more member past the limits."""

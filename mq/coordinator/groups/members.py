@@ -5,7 +5,7 @@ from logging import INFO, WARNING
 from msgspec.structs import replace
 
 from mq.coordinator.effects import Log, Result
-from mq.coordinator.groups import ownership, records
+from mq.coordinator.groups import ownership, records, room
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.records import Departure, DepartureKey, Reason, Seat, SeatKey
 from mq.coordinator.groups.sessions import Poll, Session
@@ -148,8 +148,9 @@ def _admit(context: Context, request: JoinGroup, former: Seat | None) -> None:
     )
     topics = context.topics_named(seat.topics)
     group = context.state.groups.get(sender.group)
-    context.check_room(sender.group, topics)
+    room.refuse_dropped(context, sender.group)
     _check_seats(context, group, seat_id, seat)
+    room.make_room(context, sender.group, topics)
     if group is None or not group.seats:
         group = context.write_standing(sender.group, context.stamp(), empty=False, kind="native")
     awaited = {name for each in group.seats.values() for name in each.topics}

@@ -9,7 +9,7 @@ from mq.protocol.classic import Protocol
 from mq.protocol.errors import CorruptRecord, UnsupportedVersion
 from mq.protocol.groups import Bookmark, GroupKind, Phase
 
-VERSION = 1
+VERSION = 2
 
 Reason = Literal["closed", "stalled", "unsure", "expired", "unyielding", "replaced"]
 
@@ -19,6 +19,10 @@ class _Key(Struct, frozen=True, array_like=True, gc=False):
 
 
 class GroupKey(_Key, frozen=True, tag="group"):
+    pass
+
+
+class DroppedKey(_Key, frozen=True, tag="dropped"):
     pass
 
 
@@ -60,6 +64,13 @@ class Standing(_Value, frozen=True):
     kind: GroupKind
     token: int
     empty_since_ms: int | None = None
+    made_ms: int = 0
+    resumed: bool = False
+    """It was used again after a pause, so it is no throwaway."""
+
+
+class Dropped(_Value, frozen=True):
+    """Stands for a group whose offsets were dropped to make room."""
 
 
 class Seat(_Value, frozen=True):
@@ -134,12 +145,15 @@ class Allotment(_Value, frozen=True):
 
 
 ClassicKey = GenerationKey | MemberKey | AllotmentKey
-Key = GroupKey | SeatKey | DepartureKey | TopicKey | PartitionKey | ClassicKey
-Value = Standing | Seat | Departure | Beginning | Progress | Generation | Member | Allotment
+Key = GroupKey | DroppedKey | SeatKey | DepartureKey | TopicKey | PartitionKey | ClassicKey
+Value = (
+    Standing | Dropped | Seat | Departure | Beginning | Progress | Generation | Member | Allotment
+)
 
 _KEY: "msgspec.json.Decoder[Key]" = msgspec.json.Decoder(Key)
 _VALUES: "dict[type[Key], msgspec.json.Decoder[Any]]" = {
     GroupKey: msgspec.json.Decoder(tuple[int, Standing]),
+    DroppedKey: msgspec.json.Decoder(tuple[int, Dropped]),
     SeatKey: msgspec.json.Decoder(tuple[int, Seat]),
     DepartureKey: msgspec.json.Decoder(tuple[int, Departure]),
     TopicKey: msgspec.json.Decoder(tuple[int, Beginning]),
@@ -148,7 +162,7 @@ _VALUES: "dict[type[Key], msgspec.json.Decoder[Any]]" = {
     MemberKey: msgspec.json.Decoder(tuple[int, Member]),
     AllotmentKey: msgspec.json.Decoder(tuple[int, Allotment]),
 }
-_OPENING = b"[%d," % VERSION
+_OPENINGS = tuple(b"[%d," % version for version in range(1, VERSION + 1))
 
 
 def seat_id(member_id: str, instance_id: str | None) -> str:
@@ -161,9 +175,9 @@ def encode(key: Key, value: Value | None) -> tuple[bytes, bytes | None]:
 
 
 def decode(key: bytes, value: bytes | None) -> tuple[Key, Value | None]:
-    if value is not None and not value.startswith(_OPENING):
+    if value is not None and not value.startswith(_OPENINGS):
         raise UnsupportedVersion(
-            f"The record begins {value[:12]!r}, and this release reads version {VERSION}. "
+            f"The record begins {value[:12]!r}, and this release reads versions 1 to {VERSION}. "
             "Upgrade this node."
         )
     try:

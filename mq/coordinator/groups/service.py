@@ -8,14 +8,14 @@ from random import Random
 from mq.cluster.access import Sees, sees_all
 from mq.cluster.view import View
 from mq.coordinator.effects import Reply, Turn
-from mq.coordinator.groups import admin, checks, commits, members, ownership, records
+from mq.coordinator.groups import admin, checks, commits, members, ownership, records, room
 from mq.coordinator.groups.balancing import Balancer
 from mq.coordinator.groups.classic import members as classic_members
 from mq.coordinator.groups.classic import offsets, rebalance
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.pending import Pending
 from mq.coordinator.groups.sessions import ServiceClock
-from mq.coordinator.groups.state import Group, State
+from mq.coordinator.groups.state import State
 from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.internal import OFFSETS, TRANSACTIONS
 from mq.coordinator.journal import Courier, Gate, Journal
@@ -33,8 +33,6 @@ from mq.protocol.control import Done
 from mq.protocol.errors import Error
 from mq.protocol.groups import (
     BLANK_GROUP_RETENTION_MS,
-    EMPTY_GROUP_RETENTION_MS,
-    REPLAY_GROUP_PREFIX,
     CommitOffsets,
     DeleteGroup,
     DescribeGroup,
@@ -145,7 +143,7 @@ class Groups:
             self._review_sessions()
         if not self._gate.congested:
             if now >= self._cleanup_at:
-                self._erase_old_groups()
+                self._erase_blank_groups()
             self._balancer.run_slice()
 
     def end(self) -> None:
@@ -210,6 +208,9 @@ class Groups:
         """Start every member's clock, and finish what the last coordinator left half done."""
         context, self._open = self._context, True
         for group in list(context.state.groups.values()):
+            if group.name in context.state.dropped:
+                room.erase(context, group)
+                continue
             empty = not group.headcount
             if group.standing is None or empty != (group.standing.empty_since_ms is not None):
                 context.write_standing(group.name, context.stamp(), empty=empty)
@@ -247,21 +248,16 @@ class Groups:
             may_write = self._journal.appended < limit and not self._gate.congested
             classic_members.review(context, context.state.groups[name], may_write=may_write)
 
-    def _erase_old_groups(self) -> None:
+    def _erase_blank_groups(self) -> None:
         context = self._context
         limit = self._journal.appended + _PARTITIONS_PER_REVIEW
         now_ms = context.wall_clock_ms()
         for group in list(context.state.groups.values()):
             since_ms = group.standing.empty_since_ms if group.standing else None
-            if since_ms is not None and now_ms - since_ms >= _retention_ms(group):
-                admin.erase(context, group)
+            if group.topics or since_ms is None:
+                continue
+            if now_ms - since_ms >= BLANK_GROUP_RETENTION_MS:
+                room.erase(context, group)
                 if self._journal.appended >= limit:
                     return
         self._cleanup_at = context.turn.now + CLEANUP_INTERVAL
-
-
-def _retention_ms(group: Group) -> float:
-    """How long it is kept without members."""
-    if group.topics:
-        return math.inf if group.name.startswith(REPLAY_GROUP_PREFIX) else EMPTY_GROUP_RETENTION_MS
-    return BLANK_GROUP_RETENTION_MS if group.kind == "kafka" else EMPTY_GROUP_RETENTION_MS

@@ -13,6 +13,7 @@ from mq.coordinator.groups.records import (
     Beginning,
     Departure,
     DepartureKey,
+    DroppedKey,
     Generation,
     GenerationKey,
     GroupKey,
@@ -76,6 +77,10 @@ class Group:
         """Its partitions, with those that a join has brought and that have no record yet."""
         return max(len(self.partitions), sum(each.partitions for each in self.topics.values()))
 
+    @property
+    def has_offsets(self) -> bool:
+        return any(progress.bookmark for progress in self.partitions.values())
+
     def owned_by(self, seat: str) -> list[PartitionId]:
         return [*self.granted.get(seat, ()), *self.revoked.get(seat, ())]
 
@@ -120,6 +125,9 @@ class State:
         self.departures: OrderedDict[DepartureKey, Departure] = OrderedDict()
         """The oldest first. They outlast their group."""
 
+        self.dropped: OrderedDict[str, Value] = OrderedDict()
+        """The groups whose offsets were dropped to make room, the oldest first."""
+
         self.metadata_bytes = 0
         self.classic_members = 0
         self.payload_bytes = 0
@@ -129,6 +137,9 @@ class State:
         if isinstance(key, DepartureKey):
             self.departures.pop(key, None)
             _put(self.departures, key, value)
+            return
+        if isinstance(key, DroppedKey):
+            _put(self.dropped, key.group, value)
             return
         group = self.groups.get(key.group)
         if group is None:

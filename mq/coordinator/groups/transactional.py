@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from mq.coordinator.groups import commits, members, ownership, pending
+from mq.coordinator.groups import commits, members, ownership, pending, room
 from mq.coordinator.groups.classic import offsets as classic
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.pending import Hold, PendingOffsets
@@ -32,7 +32,7 @@ class TransactionalOffsets:
         require_grants(context, offsets)
         if group := context.state.groups.get(offsets.sender.group):
             added_bytes = sum(len(each.bookmark.metadata.encode()) for each in offsets.commits)
-            commits.check_metadata_room(context, group, added_bytes)
+            room.make_room_for_metadata(context, group, added_bytes)
         partitions = [each.partition for each in offsets.commits]
         pending.refuse_change(context.pending, offsets.sender.group, partitions, transactional_id)
 

@@ -201,4 +201,5 @@ def _refuse(request: OffsetCommitRequest, error: Error) -> OffsetCommitResponse:
 
 def _refuse_fetch(request: OffsetFetchRequest, error: Error) -> OffsetFetchResponse:
     """Version 1 has a code only for each partition."""
-    return _fetch_response(_wanted(request), lambda *_: _code_of(error), _code_of(error))
+    code = member_code_of(error) if isinstance(error, InvalidConfig) else _code_of(error)
+    return _fetch_response(_wanted(request), lambda *_: code, code)

@@ -14,7 +14,6 @@ from mq.protocol.errors import (
     ProtocolMismatch,
 )
 from mq.protocol.groups import (
-    EMPTY_GROUP_RETENTION_MS,
     Bookmark,
     DeleteGroup,
     GroupSummary,
@@ -144,7 +143,7 @@ def test_seek_skip_and_delete_wait_until_the_group_has_stopped():
     assert [key for key, value in dict(stage.journal()).items() if value] == [b'["barrier"]']
 
 
-def test_offsets_go_with_their_topic_and_a_stopped_group_with_its_retention():
+def test_offsets_go_with_their_topic():
     stage = Stage(orders=4, refunds=1)
     (client,) = settled(stage)
     refund = stage.partition(0, "refunds")
@@ -153,10 +152,6 @@ def test_offsets_go_with_their_topic_and_a_stopped_group_with_its_retention():
     stage.delete_topic("refunds")
     assert stage.ask(CommitClassic(client.sender, ((refund, Bookmark(2)),))).refused == (refund,)
     assert fetched(stage) == {1: Bookmark(5)}
-    client.leave()
-    stage.now += EMPTY_GROUP_RETENTION_MS / 1000
-    stage.wait(1)
-    assert stage.ask(ListGroups()) == ()
 
 
 @pytest.mark.parametrize("start", [settled, Stage.join], ids=["kafka", "native"])
@@ -195,16 +190,16 @@ def test_the_records_of_a_classic_group_keep_their_form():
     (client,) = settled(stage, instance="a")
     records = {key.decode(): value.decode() for key, value in stage.journal()}
     assert records['["generation","billing"]'] == (
-        '[1,{"number":1,"protocol_type":"consumer","phase":"stable","protocol":"range",'
+        '[2,{"number":1,"protocol_type":"consumer","phase":"stable","protocol":"range",'
         '"leader":"@a"}]'
     )
     assert records['["member","billing","@a"]'] == (
-        f'[1,{{"member_id":"{client.member_id}","client_id":"client1","host":"10.0.0.1",'
+        f'[2,{{"member_id":"{client.member_id}","client_id":"client1","host":"10.0.0.1",'
         '"protocols":[["range","AAAAAAABAAZvcmRlcnNjbGllbnQx"]],"session_timeout_ms":3000,'
         '"rebalance_timeout_ms":10000,"instance_id":"a"}]'
     )
     assert records['["allotment","billing","@a"]'] == (
-        '[1,{"data":"AAAAAAABAAZvcmRlcnMAAAAEAAAAAAAAAAEAAAACAAAAAw=="}]'
+        '[2,{"data":"AAAAAAABAAZvcmRlcnMAAAAEAAAAAAAAAAEAAAACAAAAAw=="}]'
     )
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from mq.protocol.errors import MessageTooLarge, UnknownGroup
-from mq.protocol.groups import EMPTY_GROUP_RETENTION_MS, MAX_METADATA_BYTES, Bookmark
+from mq.protocol.errors import MessageTooLarge
+from mq.protocol.groups import MAX_METADATA_BYTES, Bookmark
 from tests.coordinator.groups.stage import Stage
 
 
@@ -59,7 +59,7 @@ def test_a_partition_stays_abandoned_until_a_commit_says_recovered():
 
 @pytest.mark.parametrize(("scope", "whose"), [("GROUP", "billing"), ("CLUSTER", "all groups")])
 def test_metadata_is_bounded_for_an_offset_a_group_and_all_groups(monkeypatch, scope, whose):
-    monkeypatch.setattr(f"mq.coordinator.groups.commits.MAX_{scope}_METADATA_BYTES", 8192)
+    monkeypatch.setattr(f"mq.coordinator.groups.room.MAX_{scope}_METADATA_BYTES", 8192)
     stage = Stage()
     member = stage.join()
     with pytest.raises(MessageTooLarge, match="4,098 bytes"):
@@ -69,22 +69,3 @@ def test_metadata_is_bounded_for_an_offset_a_group_and_all_groups(monkeypatch, s
     with pytest.raises(MessageTooLarge, match=whose):
         member.commit({2: 1}, metadata="x")
     assert stage.offsets() == {0: 2, 1: 2}
-
-
-def test_offsets_expire_only_a_week_after_the_last_member_left():
-    stage = Stage()
-
-    def pass_time(milliseconds):
-        stage.now += milliseconds / 1000
-        stage.wait(0.25)
-
-    member = stage.join()
-    member.commit({0: 5})
-    pass_time(2 * EMPTY_GROUP_RETENTION_MS)
-    member.leave()
-    stage.take_over()
-    pass_time(EMPTY_GROUP_RETENTION_MS - 100_000)
-    assert stage.offsets() == {0: 5}
-    pass_time(100_000)
-    with pytest.raises(UnknownGroup):
-        stage.describe()

@@ -253,7 +253,7 @@ def test_a_full_group_takes_no_more_members_but_lets_static_ones_restart(limit, 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_GROUPS", 1), ("MAX_OFFSETS", 7)])
 def test_groups_and_offsets_are_bounded(limit, value, monkeypatch):
-    monkeypatch.setattr(f"mq.coordinator.groups.context.{limit}", value)
+    monkeypatch.setattr(f"mq.coordinator.groups.room.{limit}", value)
     stage = Stage()
     stage.join()
     stage.join()

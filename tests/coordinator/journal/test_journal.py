@@ -138,7 +138,7 @@ def test_a_stalled_journal_says_why_and_takes_no_more_than_its_bound(monkeypatch
 @pytest.mark.parametrize(
     ("key", "value", "error"),
     [
-        (b'["group","g"]', b"[2,{}]", UnsupportedVersion),
+        (b'["group","g"]', b"[3,{}]", UnsupportedVersion),
         (b'["novelty","g"]', b"[1,{}]", UnsupportedVersion),
         (b'["group","g"]', b"[1,\xff", CorruptRecord),
     ],

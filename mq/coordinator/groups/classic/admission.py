@@ -3,6 +3,7 @@
 import re
 from uuid import UUID
 
+from mq.coordinator.groups import room
 from mq.coordinator.groups.classic import rebalance
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.records import Member
@@ -44,7 +45,8 @@ def check(context: Context, request: JoinClassic, seat: str, member: Member) -> 
     former = group.members.get(seat) if group else None
     if group:
         _check_protocols(group, request, former)
-    context.check_room(name, ())
+    room.refuse_dropped(context, name)
+    room.make_room(context, name, ())
     if former is None:
         context.check_headcount(group)
     growth_bytes = subscription_bytes(member) - subscription_bytes(former)

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from mq.coordinator.groups import commits, pending
+from mq.coordinator.groups import pending, room
 from mq.coordinator.groups.classic import descriptions, members, rebalance
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.records import Progress, TopicKey
@@ -47,18 +47,18 @@ def check_committer(context: Context, sender: ClassicSender, *, transactional: b
 
 
 def check_offsets(context: Context, name: str, offsets: Offsets) -> None:
-    """Raise if storing them would pass a limit."""
+    """Make room for them, or raise if storing them would pass a limit."""
     group = context.state.groups.get(name) or Group(name)
-    context.check_room(name, _topics(context, offsets))
+    room.make_room(context, name, _topics(context, offsets))
     growth_bytes = sum(
         metadata_bytes(Progress(bookmark)) - metadata_bytes(group.partitions.get(partition))
         for partition, bookmark in dict(offsets).items()
     )
-    commits.check_metadata_room(context, group, growth_bytes)
+    room.make_room_for_metadata(context, group, growth_bytes)
 
 
 def store(context: Context, name: str, offsets: Offsets) -> None:
-    """For a group without members it counts as a seek, which starts its retention anew."""
+    """For a group without members it counts as a seek."""
     topics, group = _topics(context, offsets), context.state.groups.get(name)
     if not topics:
         return
@@ -76,6 +76,7 @@ def store(context: Context, name: str, offsets: Offsets) -> None:
 def fetch(context: Context, request: FetchOffsets) -> Fetched:
     if not context.pending.is_known:
         raise Busy("The coordinator is still learning which transactions are open.")
+    room.refuse_dropped(context, request.group)
     group = context.state.groups.get(request.group) or Group(request.group)
     held = context.pending.by_group.get(request.group, {})
     if request.partitions is None:
