@@ -1,12 +1,14 @@
 """Writing at the end of a log: a producer's batches, a leader's, and the roll to a new segment."""
 
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from itertools import pairwise
 from typing import Protocol
 
-from mq.log import aborted, layout
+from mq.log import aborted, gaps, layout
 from mq.log.contents import Contents
 from mq.log.epochs import EpochStart
+from mq.log.gaps import Gaps
 from mq.log.resources import Resources
 from mq.log.segment import Segment, check_copied
 from mq.log.syncer import Syncer
@@ -66,9 +68,7 @@ class Appender:
         """Store a leader's batches as they are. After `DiskFull` the first few may be stored."""
         contents = self._contents
         end_offset = contents.active.next_offset
-        copied, has_gaps = check_copied(batches, end_offset, contents.last_epoch or 0)
-        if has_gaps and not contents.has_gaps:
-            self._allow_gaps()
+        copied = check_copied(batches, end_offset, contents.last_epoch or 0)
         segment_bytes = self._owner.config.segment_bytes
         first = 0
         while first < len(copied):  # One write for each segment and epoch that they reach.
@@ -81,7 +81,10 @@ class Appender:
                     break
                 length += copied[last].size
                 last += 1
-            self._write(batches[:length], copied[first].base_offset, epoch)
+            jumps = [(contents.active.next_offset, copied[first].base_offset)]
+            jumps += [(a.next_offset, b.base_offset) for a, b in pairwise(copied[first:last])]
+            jumps = [(start, end) for start, end in jumps if start < end]
+            self._write(batches[:length], copied[first].base_offset, epoch, jumps)
             for header in copied[first:last]:
                 contents.record(header, header.base_offset, epoch, now_ms)
             self._appended(sum(header.count for header in copied[first:last]), now_ms)
@@ -101,7 +104,9 @@ class Appender:
         self._on_rolled()
         return self._contents.active
 
-    def _write(self, data: memoryview, offset: int, epoch: int) -> None:
+    def _write(
+        self, data: memoryview, offset: int, epoch: int, jumps: Sequence[tuple[int, int]] = ()
+    ) -> None:
         if self._dead:
             raise StorageFailed(str(self._dead))
         assert not self.is_cutting
@@ -109,6 +114,7 @@ class Appender:
         if segment.size_bytes and (
             segment.size_bytes + len(data) > self._owner.config.segment_bytes
             or (segment.index and segment.index.aborted.entries >= aborted.MAX_ENTRIES)
+            or (jumps and segment.index and segment.index.gaps.entries >= gaps.MAX_ENTRIES)
         ):
             segment = self.roll()
         resources = self._resources
@@ -119,13 +125,17 @@ class Appender:
                 file = resources.disk.open(segment.path, create=segment.size_bytes == 0)
                 resources.files.keep(segment, file)
             try:
+                if jumps:
+                    self._list_gaps(segment, jumps)
                 file.write(data, segment.size_bytes)
                 if epoch != self._contents.last_epoch:
-                    self._make_empty_file(
-                        layout.epoch_file(self._contents.folder, EpochStart(epoch, offset))
-                    )
+                    path = layout.epoch_file(self._contents.folder, EpochStart(epoch, offset))
+                    resources.disk.open(path, create=True).close()
+                    self._syncer.has_new_names = True
             except OSError:
                 file.truncate(segment.size_bytes)
+                if jumps and resources.disk.exists(segment.sibling(layout.GAPS)):
+                    self._list_gaps(segment, ())
                 raise
         except OSError as error:
             raise self._owner.refusal(error) from None
@@ -144,15 +154,14 @@ class Appender:
             if self._unflushed_records >= flush_messages:
                 self.sync()
 
-    def _allow_gaps(self) -> None:
-        if self._dead:
-            raise StorageFailed(str(self._dead))
-        try:
-            self._make_empty_file(self._contents.folder / layout.GAPS)
-        except OSError as error:
-            raise self._owner.refusal(error) from None
-        self._contents.has_gaps = True
-
-    def _make_empty_file(self, path: Path) -> None:
-        self._resources.disk.open(path, create=True).close()
-        self._syncer.has_new_names = True
+    def _list_gaps(self, segment: Segment, jumps: Sequence[tuple[int, int]]) -> None:
+        """Make these the entries after those of the stored batches."""
+        assert segment.index is not None
+        position = segment.index.gaps.entries * gaps.ENTRY_BYTES
+        with closing(self._resources.disk.open(segment.sibling(layout.GAPS), create=True)) as file:
+            self._syncer.has_new_names |= file.size() == 0
+            segment.has_unsynced_gaps = True
+            if jumps:
+                file.write(Gaps.of(jumps).encode(), position)
+            elif file.size() > position:
+                file.truncate(position)

@@ -72,7 +72,7 @@ class LoadedIndexes:
     def keep(self, segment: Segment) -> None:
         assert segment.index is not None
         self.forget(segment)
-        entries = segment.index.entries + segment.index.aborted.entries
+        entries = segment.index.entries + segment.index.aborted.entries + segment.index.gaps.entries
         self._sizes[segment] = entries * ENTRY_BYTES + _INDEX_OVERHEAD_BYTES
         self._room_bytes -= self._sizes[segment]
         while self._room_bytes < 0 and len(self._sizes) > 1:

@@ -1,9 +1,9 @@
 """Taking a checkpoint: captured on the loop, then written off it once its batches are synced."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import NamedTuple
 
-from mq.log import formats, layout
+from mq.log import formats, gaps, layout
 from mq.log.contents import Contents
 from mq.log.disk import Disk, replace_file, write_file
 from mq.log.formats import Checkpoint, SegmentSummary
@@ -20,6 +20,8 @@ class _SegmentFiles(NamedTuple):
     entries: bytes
     first_aborted: int
     aborted: bytes
+    first_gap: int
+    gaps: bytes
     snapshot: ProducerStates | None
 
     @classmethod
@@ -33,8 +35,24 @@ class _SegmentFiles(NamedTuple):
             index.encode(first_entry),
             index.aborted.saved_entries,
             index.aborted.encode(index.aborted.saved_entries),
+            index.gaps.saved_entries,
+            index.gaps.encode(index.gaps.saved_entries),
             segment.unsaved_snapshot,
         )
+
+    def save(self, disk: Disk) -> None:
+        sibling = self.segment.sibling
+        if self.entries:
+            write_file(disk, sibling(layout.INDEX), self.entries, self.first_entry * ENTRY_BYTES)
+        if self.aborted:
+            position = self.first_aborted * ENTRY_BYTES
+            write_file(disk, sibling(layout.ABORTED), self.aborted, position)
+        if self.gaps:  # The loop may have listed more by now, so the file is not cut.
+            with closing(disk.open(sibling(layout.GAPS), create=True)) as file:
+                file.write(self.gaps, self.first_gap * gaps.ENTRY_BYTES)
+                file.sync()
+        if self.snapshot:
+            replace_file(disk, sibling(layout.PRODUCERS), formats.SNAPSHOT.encode(self.snapshot))
 
 
 class Capture:
@@ -59,15 +77,8 @@ class Capture:
     def save(self, disk: Disk, trash: Trash) -> None:
         """Off the loop. Each step is durable before the one that relies on it."""
         folder = self._contents.folder
-        for segment, _, first_entry, entries, first_aborted, aborted, snapshot in self._files:
-            if entries:
-                write_file(disk, segment.sibling(layout.INDEX), entries, first_entry * ENTRY_BYTES)
-            if aborted:
-                path = segment.sibling(layout.ABORTED)
-                write_file(disk, path, aborted, first_aborted * ENTRY_BYTES)
-            if snapshot:
-                path = segment.sibling(layout.PRODUCERS)
-                replace_file(disk, path, formats.SNAPSHOT.encode(snapshot))
+        for files in self._files:
+            files.save(disk)
         replace_file(disk, folder / layout.CHECKPOINT, formats.CHECKPOINT.encode(self.checkpoint))
         for start in self._new_epochs:
             with suppress(FileNotFoundError):
@@ -90,6 +101,8 @@ class Capture:
             segment.saved_entries = summary.index_entries
             if segment.index and summary.aborted:
                 segment.index.aborted.saved_entries = summary.aborted.entries
+            if segment.index:
+                segment.index.gaps.saved_entries = summary.gap_entries
             segment.unsaved_snapshot = None
             is_full = segment is not contents.active
             if is_full and segment in contents.unsaved and segment.size_bytes == summary.size_bytes:

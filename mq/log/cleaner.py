@@ -132,7 +132,6 @@ class Cleaner:
             successor=successor,
             with_aborts=list(contents.with_aborts),
             epochs=contents.epochs,
-            has_gaps=contents.has_gaps,
         )
 
     def _start(self) -> bool:

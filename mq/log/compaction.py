@@ -11,10 +11,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from mq.log import layout
+from mq.log import gaps
 from mq.log.aborted import AbortedBatches
 from mq.log.disk import Disk, File
-from mq.log.epochs import Epochs, epoch_at
+from mq.log.epochs import Epochs
 from mq.log.errors import LogDamaged
 from mq.log.index import NO_TIMESTAMP, Entry
 from mq.log.producers import ProducerStates, remembered_offsets, without_transactions
@@ -49,7 +49,6 @@ class Plan(NamedTuple):
 
     with_aborts: list[Segment]
     epochs: Epochs
-    has_gaps: bool
 
 
 class Replacement(NamedTuple):
@@ -137,7 +136,7 @@ class Pass:
         with closing(self._disk.open(new.path, create=True)) as file:
             output = _Output(new, file)
             for segment in waiting:
-                if old and not self._may_merge(first, segment, new.size_bytes):
+                if old and not self._may_merge(first, segment, new):
                     break
                 old.append(segment)
                 yield from self._copy(segment, latest, output)
@@ -147,16 +146,17 @@ class Pass:
             self.draft = None
             return None
         new.first_append_ms, new.last_append_ms = first.first_append_ms, old[-1].last_append_ms
-        self._disk.open(new.folder / layout.GAPS, create=True).close()
         self._disk.sync_folder(new.folder)
         self.draft = None
         return Replacement(old, new)
 
-    def _may_merge(self, first: Segment, last: Segment, size_bytes: int) -> bool:
+    def _may_merge(self, first: Segment, last: Segment, new: Segment) -> bool:
+        assert new.index is not None
         plan = self._plan
         span_ms = (last.last_append_ms or 0) - (first.first_append_ms or 0)
         is_recent = plan.merge_within_ms is None or span_ms <= plan.merge_within_ms
-        return size_bytes < plan.merge_below_bytes and is_recent
+        has_room = new.index.gaps.entries < gaps.MAX_ENTRIES
+        return new.size_bytes < plan.merge_below_bytes and is_recent and has_room
 
     def _copy(self, segment: Segment, latest: LatestOffsets, output: "_Output") -> Iterator[None]:
         aborted = self._aborted_in(segment)
@@ -173,23 +173,15 @@ class Pass:
 
     def _read(self, segment: Segment) -> Iterator[tuple[BatchHeader, memoryview]]:
         """A segment's batches, each checked as for a reader. They stop if retention takes it."""
-        epochs, end = self._plan.epochs, segment.next_offset
-        start = Entry(segment.base_offset, 0, NO_TIMESTAMP)
-        offset, position, dropped = segment.base_offset, 0, 0
-        epoch, epoch_end = None, offset
+        start, size = Entry(segment.base_offset, 0, NO_TIMESTAMP), segment.size_bytes
+        position = dropped = 0
         try:
             with closing(segment.open(self._disk)) as file:
-                size, has_gaps = segment.size_bytes, self._plan.has_gaps
-                for header, batch in segment.walk_all(file, start, size, has_gaps=has_gaps):
-                    if header.base_offset >= epoch_end:
-                        epoch, epoch_end = epoch_at(epochs, header.base_offset, end)
-                    is_last = position + header.size == size
-                    fits = header.next_offset == end if is_last else header.next_offset < end
-                    if header.leader_epoch != epoch or not fits:
-                        raise segment.damaged(offset, position)
+                listed = segment.load_gaps(self._disk, file)
+                for header, batch in segment.walk_all(file, start, size, listed, self._plan.epochs):
                     yield header, batch
-                    offset, position = header.next_offset, position + header.size
-                    if is_last or position - dropped >= _STEP_BYTES:
+                    position += header.size
+                    if position == size or position - dropped >= _STEP_BYTES:
                         # What is still part of the hot tail stays for the live readers.
                         if (cold := min(position, segment.cold_bytes)) > dropped:
                             file.drop_cached(0, cold)
@@ -204,7 +196,7 @@ class Pass:
             try:
                 if (index := holder.index) is None:
                     with closing(holder.open(self._disk)) as file:
-                        index, _ = holder.load_index(self._disk, file, has_gaps=self._plan.has_gaps)
+                        index, _ = holder.load_index(self._disk, file)
                 indexes.append(index.aborted)
             except (OSError, LogDamaged):
                 if not segment.stale:

@@ -15,7 +15,7 @@ _BASE_OFFSET = attrgetter("base_offset")
 
 
 class Contents:
-    def __init__(self, folder: Path, checkpoint: Checkpoint, *, has_gaps: bool) -> None:
+    def __init__(self, folder: Path, checkpoint: Checkpoint) -> None:
         self.folder = folder
         self.segments = [Segment(folder, summary) for summary in checkpoint.segments]
         self.active = self.segments[-1]
@@ -24,7 +24,6 @@ class Contents:
         self.producers = Producers(checkpoint.producers)
         self.ending = deque(checkpoint.ending)
         self.with_aborts = [s for s in self.segments if s.aborts_from is not None]
-        self.has_gaps = has_gaps
         self.was_repaired = False
         self.cleaning = checkpoint.cleaning
         self.saved_cleaned_offset = checkpoint.cleaning.offset
@@ -107,7 +106,6 @@ class Contents:
         self.segments[first : first + len(old)] = [new]
         self.size_bytes += new.size_bytes
         self.unsaved[new] = None
-        self.has_gaps = True
         self._drop(old)
 
     def _drop(self, segments: list[Segment]) -> None:

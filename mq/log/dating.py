@@ -1,16 +1,15 @@
-"""When the records at an offset were made, from batch headers alone."""
+"""When the records at an offset were made."""
 
 from contextlib import suppress
 
 from mq.log.errors import LogDamaged, ReadStale
 from mq.log.index import INTERVAL_BYTES
 from mq.log.lease import Lease
-from mq.protocol.errors import CorruptRecord, StorageFailed
-from mq.records import HEADER_BYTES, read_header
+from mq.log.segment import walk
+from mq.protocol.errors import StorageFailed
 
-_WINDOW_BYTES = INTERVAL_BYTES + HEADER_BYTES
-_MAX_WINDOWS = 2
-"""The first reaches the batch that holds the offset, and the second passes markers after it."""
+_REACH_BYTES = 2 * INTERVAL_BYTES
+"""One interval reaches the batch that holds the offset, and another passes markers after it."""
 
 
 class Dating:
@@ -25,9 +24,9 @@ class Dating:
     def run(self) -> int | None:
         """The timestamp at which the next batch of records begins, if one is near and readable.
 
-        No CRC is checked, so this is for watching only. Reads report any damage.
+        A damaged batch gives none. It is left to reads to report that.
         """
-        with suppress(CorruptRecord, LogDamaged, ReadStale, StorageFailed):
+        with suppress(LogDamaged, ReadStale, StorageFailed):
             return self._lease.run(self._search)
         return None
 
@@ -36,16 +35,10 @@ class Dating:
 
     def _search(self) -> int | None:
         lease = self._lease
-        position = (self._start or lease.load_index().before_offset(self._offset)).position
-        for _ in range(_MAX_WINDOWS):
-            if position >= lease.size_bytes:
-                break
-            window = bytearray(min(_WINDOW_BYTES, lease.size_bytes - position))
-            length, passed = lease.open().read_into(memoryview(window), position), 0
-            while passed + HEADER_BYTES <= length:
-                header = read_header(window, passed)
-                if header.next_offset > self._offset and header.count and not header.control:
-                    return header.base_timestamp
-                passed += header.size
-            position += passed
+        index = lease.load_index()
+        offset, position, _ = self._start or index.before_offset(self._offset)
+        end = min(position + _REACH_BYTES + lease.segment.largest_batch_bytes, lease.size_bytes)
+        for header, _ in walk(lease.open(), offset, position, end, index.gaps):
+            if header.next_offset > self._offset and header.count and not header.control:
+                return header.base_timestamp
         return None

@@ -4,7 +4,8 @@ import ctypes
 import errno
 import fcntl
 import os
-from contextlib import closing
+import threading
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +13,13 @@ from mq.log.errors import SyncFailed
 
 _START_WRITEBACK = 2
 _FINISH_WRITEBACK = 7
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_PIPE_BYTES = 1 << 20
+"""The most that Linux lets a pipe hold, by default."""
+
+MAX_PIPES = 48
+"""Those with which one process pins pages. Each takes a descriptor."""
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
 
@@ -74,6 +82,9 @@ class Disk(Protocol):
 
     def free_bytes(self, path: Path) -> int: ...
 
+    def pin(self, file: File, position: int, length: int) -> ExitStack | None:
+        """Bring a range into memory, and keep it there until the result is closed, if possible."""
+
 
 def read_range(file: File, position: int, length: int) -> memoryview:
     """Up to `length` bytes, in a new buffer."""
@@ -105,6 +116,9 @@ def replace_file(disk: Disk, path: Path, data: bytes) -> None:
 class LocalFile:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
+
+    def fileno(self) -> int:
+        return self._descriptor
 
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size
@@ -169,6 +183,9 @@ class LocalFile:
 
 
 class LocalDisk:
+    def __init__(self) -> None:
+        self._pipes = threading.Semaphore(MAX_PIPES)
+
     def open(self, path: Path, *, create: bool = False) -> File:
         return LocalFile(os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o640))
 
@@ -205,3 +222,24 @@ class LocalDisk:
     def free_bytes(self, path: Path) -> int:
         status = os.statvfs(path)
         return status.f_bavail * status.f_frsize
+
+    def pin(self, file: File, position: int, length: int) -> ExitStack | None:
+        """Splicing a page into a pipe copies nothing, and Linux evicts none that a pipe holds."""
+        assert isinstance(file, LocalFile)
+        end = position + length
+        with suppress(OSError), ExitStack() as pipes:
+            for start in range(position - position % _PAGE_BYTES, end, _PIPE_BYTES):
+                if not self._pipes.acquire(blocking=False):
+                    return None
+                pipes.callback(self._pipes.release)
+                size = min(_PIPE_BYTES, end - start)
+                kept, filled = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+                pipes.callback(os.close, kept)
+                try:
+                    fcntl.fcntl(filled, fcntl.F_SETPIPE_SZ, size)
+                    if os.splice(file.fileno(), filled, size, offset_src=start) < size:
+                        return None
+                finally:
+                    os.close(filled)
+            return pipes.pop_all()
+        return None

@@ -9,13 +9,19 @@ from mq.protocol.errors import CorruptRecord, DiskFull, Error, StorageFailed
 class LogDamaged(CorruptRecord):
     """Something that was synced is missing or has changed."""
 
+    path: Path | None = None
+    offset: int | None = None
+    """In a segment file, the batches are sound up to here."""
+
     @classmethod
     def at(cls, path: Path, problem: str, offset: int | None = None) -> "LogDamaged":
         where = path if offset is None else f"{path} at offset {offset}"
-        return cls(
+        error = cls(
             f"{where}: {problem}. The files are left as they are; "
             "if no other replica has them, stop the node and run `mq log repair`."
         )
+        error.path, error.offset = path, offset
+        return error
 
 
 class WouldBlock(Exception):

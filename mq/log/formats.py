@@ -47,6 +47,8 @@ class SegmentSummary(Struct, frozen=True, omit_defaults=True):
     """Rises each time compaction replaces the segment, and is part of its files' names."""
 
     aborted: AbortedSummary | None = None
+    gap_entries: int = 0
+    gap_crc: int = 0
 
 
 class Checkpoint(Struct, frozen=True):

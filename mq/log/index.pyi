@@ -1,6 +1,7 @@
 from typing import NamedTuple
 
 from mq.log.aborted import Aborted
+from mq.log.gaps import Gaps
 
 INTERVAL_BYTES: int
 """A batch gets an entry if it starts this far past the last one: 768 KiB per GiB at most."""
@@ -17,7 +18,8 @@ class Index:
     """In memory, every batch after the last entry has one too, so reads of the tail are exact."""
 
     aborted: Aborted
-    """It has a file of its own, but is loaded, rebuilt and dropped together with this."""
+    gaps: Gaps
+    """These two have files of their own, but are loaded, rebuilt and dropped with the index."""
 
     def __init__(self, base_offset: int, stored: bytes = b"") -> None:
         """The entry at position 0 is implied, and never stored."""
@@ -37,6 +39,9 @@ class Index:
 
     def before_offset(self, offset: int) -> Entry:
         """The batch that holds `offset` starts here, or less than an interval later."""
+
+    def before_position(self, position: int) -> Entry:
+        """The last entry at or before this byte."""
 
     def before_time(self, timestamp: int) -> Entry:
         """The last entry with only earlier timestamps before it."""

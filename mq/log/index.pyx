@@ -19,6 +19,7 @@ from bisect import bisect_left
 from collections import namedtuple
 
 from mq.log.aborted import Aborted
+from mq.log.gaps import Gaps
 
 cdef int64_t INTERVAL = 32 << 10
 
@@ -55,6 +56,7 @@ cdef class Index:
         self.entries = len(stored) // ENTRY_BYTES
         self.crc = zlib.crc32(stored)
         self.aborted = Aborted()
+        self.gaps = Gaps()
 
     def add(self, offset, position, timestamp):
         if <int64_t>position - self.positions.data.as_longlongs[self.entries] >= INTERVAL:
@@ -83,15 +85,16 @@ cdef class Index:
     def before_offset(self, int64_t offset):
         return self._entry(_last_up_to(self.offsets, offset))
 
+    def before_position(self, int64_t position):
+        return self._entry(_last_up_to(self.positions, position))
+
     def before_time(self, timestamp):
         return self._entry(max(bisect_left(self.timestamps, timestamp) - 1, 0))
 
     def _entry(self, number):
         return Entry(self.offsets[number], self.positions[number], self.timestamps[number])
 
-    cdef Range range_of(
-        self, int64_t offset, int64_t below, int64_t most, int64_t size, int64_t next_offset
-    ) noexcept:
+    cdef Range range_of(self, int64_t offset, int64_t below, int64_t most, int64_t size) noexcept:
         """What to read of a segment of `size` bytes: about `most`, but at least one interval."""
         cdef long long* offsets = self.offsets.data.as_longlongs
         cdef long long* positions = self.positions.data.as_longlongs
@@ -100,8 +103,5 @@ cdef class Index:
         if positions[first] + most < size:
             last = min(last, max(_last_up_to(self.positions, positions[first] + most), first + 1))
         if last < len(self.positions):
-            size, next_offset = positions[last], offsets[last]
-        last = max(last - 1, first)
-        return Range(
-            offsets[first], positions[first], size, offsets[last], positions[last], next_offset
-        )
+            size = positions[last]
+        return Range(offsets[first], positions[first], size)

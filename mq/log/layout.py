@@ -9,8 +9,8 @@ from mq.protocol.metadata import PartitionId
 CHECKPOINT = "checkpoint"
 LABEL = "label"
 SYNCED = "synced"
-GAPS = "gaps"
-"""An empty file. Without it, a jump in offsets is damage."""
+UNLISTED_GAPS = "gaps"
+"""An empty file, in a log of format 1 whose offsets may jump anywhere."""
 
 REPAIRED = "repaired"
 """An empty file, in a log from which a repair has dropped batches."""
@@ -18,8 +18,9 @@ REPAIRED = "repaired"
 BATCHES = ".log"
 INDEX = ".index"
 ABORTED = ".aborted"
+GAPS = ".gaps"
 PRODUCERS = ".producers"
-SEGMENT_FILES = (BATCHES, INDEX, ABORTED, PRODUCERS)
+SEGMENT_FILES = (BATCHES, INDEX, ABORTED, GAPS, PRODUCERS)
 
 DRAFT = ".new"
 FIRST_ASIDE = ".aside"
@@ -28,7 +29,9 @@ BEFORE_REPAIR = ".before-repair-"
 """With a number. No node opens or deletes such a folder."""
 
 _FOLDER = re.compile(r"([0-9]+)-([0-9]+)(|\.new|\.aside|\.aside-latest)")
-_SEGMENT_FILE = re.compile(r"([0-9]{20}(?:-[0-9]+)?)\.(?:log|index|aborted|producers)(?:\.new)?")
+_SEGMENT_FILE = re.compile(
+    r"([0-9]{20}(?:-[0-9]+)?)\.(?:log|index|aborted|gaps|producers)(?:\.new)?"
+)
 _EPOCH_FILE = re.compile(r"([0-9]{20})\.epoch-([0-9]+)")
 
 

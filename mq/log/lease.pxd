@@ -7,7 +7,6 @@ cdef class Lease:
     cdef readonly object resources, segment, file
     cdef readonly int64_t size_bytes, next_offset
     cdef readonly tuple epochs
-    cdef readonly bint has_gaps
     cdef object on_rebuilt, handle, loaded
     cdef Index index
 

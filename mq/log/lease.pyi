@@ -3,6 +3,7 @@ from typing import TypeVar
 
 from mq.log.contents import Contents
 from mq.log.disk import File
+from mq.log.epochs import Epochs
 from mq.log.index import Index
 from mq.log.resources import Resources
 from mq.log.segment import Segment
@@ -26,7 +27,7 @@ class Lease:
     @property
     def next_offset(self) -> int: ...
     @property
-    def has_gaps(self) -> bool: ...
+    def epochs(self) -> Epochs: ...
     def open(self) -> File: ...
     def load_index(self, wait: bool = True) -> Index: ...
     def run(self, work: Callable[[], _T]) -> _T:

@@ -13,7 +13,6 @@ cdef class Lease:
         self.size_bytes = segment.size_bytes
         self.next_offset = segment.next_offset
         self.epochs = contents.epochs
-        self.has_gaps = contents.has_gaps
         self.on_rebuilt = on_rebuilt
         self.handle = resources.files.find(segment)
         self.file = self.handle.hold().file if self.handle else None
@@ -29,8 +28,7 @@ cdef class Lease:
         if self.index is None:
             if not wait:
                 raise WouldBlock
-            disk = self.resources.disk
-            self.loaded = self.segment.load_index(disk, self.open(), has_gaps=self.has_gaps)
+            self.loaded = self.segment.load_index(self.resources.disk, self.open())
             self.index = self.loaded[0]
         return self.index
 

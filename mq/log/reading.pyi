@@ -39,10 +39,10 @@ class Read:
     def locate(self, buffer: memoryview | bytearray, wait: bool, may_lend: bool) -> Located:
         """Like `into`, for a Kafka client. The descriptor is good until `close`.
 
-        Batches in the hot tail were checked as they were written, and are not read. Any others
-        are read and checked, which also brings them into memory. They stay in the buffer unless
-        `may_lend`, and if empty or aborted ones had to be taken out. A marker may then be added,
-        for which the buffer needs 17 bytes beyond `size`.
+        The batches are read and checked, and their pages stay in memory until then. They are left
+        in the buffer unless `may_lend`, if no more pages can be pinned, and if empty or aborted
+        batches had to be taken out. A marker may then be added, for which the buffer needs 17
+        bytes beyond `size`.
         """
 
     def close(self) -> None: ...

@@ -19,7 +19,6 @@ from mq.log.aborted import AbortedBatches
 from mq.log.epochs import epoch_at
 from mq.log.errors import WouldBlock
 from mq.log.index import INTERVAL_BYTES
-from mq.log.segment import follows
 from mq.protocol.errors import CorruptRecord
 from mq.records import HEADER_BYTES, build_marker, headers, hollow, read_header, stamp
 
@@ -32,7 +31,8 @@ cdef class Read:
     cdef Lease lease
     cdef object aborts
     cdef int64_t offset, below, max_bytes
-    cdef bint has_range, is_lent
+    cdef bint has_range, has_empty_batch
+    cdef object pin
     cdef Range range
     cdef int64_t served_start, served_end
     cdef readonly int64_t size
@@ -56,8 +56,7 @@ cdef class Read:
         return self.lease.run(lambda: self._locate(memoryview(buffer), wait, may_lend))
 
     def close(self):
-        if self.is_lent:
-            self.lease.segment.lent.pop(self, None)
+        self._unpin()
         if self.served_end:
             write_behind = self.lease.resources.write_behind
             write_behind.note_read(self.lease.segment, self.served_start, self.served_end)
@@ -67,7 +66,7 @@ cdef class Read:
 
     cdef _look_up(self):
         self.range = self.lease.load_index().range_of(
-            self.offset, self.below, self.max_bytes, self.lease.size_bytes, self.lease.next_offset
+            self.offset, self.below, self.max_bytes, self.lease.size_bytes
         )
         self.has_range = True
 
@@ -80,49 +79,33 @@ cdef class Read:
         return [held.run(partial(held.load_index, wait)).aborted for held in self.aborts]
 
     cdef _locate(self, buffer, bint wait, bint may_lend):
-        indexes = self._prepare(wait)
-        segment = self.lease.segment
-        filled = None
+        self._prepare(wait)
+        self._unpin()
         if may_lend:
-            self.is_lent = True
-            segment.lent[self] = range(self.range.start, self.range.end)
-        if may_lend and self.range.start >= segment.cold_bytes:
-            if not (segment.is_damaged or self.lease.has_gaps):
-                filled = self._measure(wait)
-        if filled is None or (indexes and AbortedBatches(indexes, self.offset, filled.next_offset)):
-            filled = self._fill(buffer, wait)
-            found = headers(buffer[: filled.length]) if indexes or self.lease.has_gaps else []
-            if not all([header.count for header in found]):
-                return Located(_drop_empty(buffer, found), filled.next_offset, None, 0)
-        if may_lend and filled.length:
+            self._pin(wait)
+        filled = self._fill(buffer, wait)
+        if self.has_empty_batch:
+            filled = Filled(_drop_empty(buffer, headers(buffer[: filled.length])), filled.next_offset)
+        elif self.pin is not None and filled.length:
             return Located(*filled, self.lease.open().lend(), self.served_start)
+        self._unpin()
         return Located(*filled, None, 0)
 
-    cdef _measure(self, bint wait):
-        """Find the batches by the index and a few headers. `None` if those are not as they should
-        be, or if no batch is due: a full read then tells why."""
-        cdef int64_t offset = self.range.offset, start = self.range.start
-        if offset < self.offset:
-            offset, start = self._skip_to_batch(offset, start, wait)
-        cdef int64_t end = self.range.end, next_offset = self.range.next_offset
-        cdef BatchHeader header
-        if next_offset > self.below or end - start > self.max_bytes:
-            end, next_offset = max((start, offset), (self.range.last_start, self.range.last_offset))
-            window, window_start = self._read_interval(end, wait), end
-            while end - window_start < len(window):
-                try:
-                    header = read_header(window, end - window_start)
-                except CorruptRecord:
-                    return None
-                if header.base_offset != next_offset or end + header.size > self.range.end:
-                    return None
-                if header.next_offset > self.below:
-                    break
-                if end > start and end + header.size - start > self.max_bytes:
-                    break
-                end, next_offset = end + header.size, header.next_offset
-        self.served_start, self.served_end = start, end
-        return Filled(end - start, next_offset) if end > start else None
+    cdef _pin(self, bint wait):
+        """Before the check, so that `sendfile` gets the very pages that passed it. Nothing tells
+        whether a page has been in memory since it was written, or has come back from the disk."""
+        cdef int64_t start = self.range.start
+        if not wait:  # Pinning would wait for the device. The oldest page is the first to go.
+            if start < self.lease.segment.cold_bytes:
+                raise WouldBlock
+            self._read(memoryview(bytearray(1)), start, False)
+        length = min(INTERVAL_BYTES + self.size, self.range.end - start)
+        self.pin = self.lease.resources.disk.pin(self.lease.open(), start, length)
+
+    cdef _unpin(self):
+        if self.pin is not None:
+            self.pin.close()
+            self.pin = None
 
     cdef _fill(self, buffer, bint wait):
         indexes = self._prepare(wait)
@@ -138,7 +121,8 @@ cdef class Read:
         if indexes and length:
             served = data[:length]
             if aborted := AbortedBatches(indexes, read_header(served).base_offset, next_offset):
-                return Filled(_hide_aborted(served, aborted), next_offset)
+                filled = Filled(_hide_aborted(served, aborted), next_offset)
+                self.has_empty_batch |= filled.length < length
         return filled
 
     cdef _read(self, buffer, position, bint wait):
@@ -154,16 +138,16 @@ cdef class Read:
         return self._read(memoryview(bytearray(length)), start, wait)
 
     cdef tuple _skip_to_batch(self, int64_t offset, int64_t start, bint wait):
-        """From an index entry to the wanted batch, trusting base offsets only across gaps."""
+        """From an index entry to the wanted batch. No base offset is trusted."""
         window = self._read_interval(start, wait)
         cdef Py_ssize_t skipped = 0
         cdef BatchHeader header
-        cdef int64_t base_offset, next_offset
+        cdef int64_t next_offset
+        gaps = self.lease.index.gaps
         with suppress(CorruptRecord):
             while skipped < len(window):
                 header = read_header(window, skipped)
-                base_offset = header.base_offset if self.lease.has_gaps else offset
-                next_offset = base_offset + header.last_offset_delta + 1
+                next_offset = gaps.after(offset) + header.last_offset_delta + 1
                 if next_offset > self.offset:
                     return offset, start + skipped
                 offset = next_offset
@@ -176,6 +160,7 @@ cdef class Read:
         cdef Py_ssize_t length = 0
         cdef int64_t epoch_end = offset
         cdef BatchHeader header
+        gaps = lease.index.gaps if lease.index.gaps.entries else None
         epoch = None
         while length < data.size:
             try:
@@ -185,7 +170,7 @@ cdef class Read:
             if header.base_offset >= epoch_end:
                 epoch, epoch_end = epoch_at(lease.epochs, header.base_offset, lease.next_offset)
             if (
-                not follows(header, offset, lease.has_gaps)
+                header.base_offset != (offset if gaps is None else gaps.after(offset))
                 or header.leader_epoch != epoch
                 or header.next_offset > lease.next_offset
             ):
@@ -194,6 +179,7 @@ cdef class Read:
                 return Filled(length, max(self.offset, min(header.base_offset, self.below)))
             if length and length + header.size > self.max_bytes:
                 break
+            self.has_empty_batch |= not header.count
             length += header.size
             offset = header.next_offset
         return Filled(length, offset) if length else None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from mq.log import flushed, formats, layout
+from mq.log import flushed, formats, gaps, layout, upgrade
 from mq.log.checkpoint import Capture
 from mq.log.contents import Contents
 from mq.log.disk import Disk, read_range, replace_file, write_file
@@ -50,18 +50,17 @@ class Recovery:
         """Cut a log, whose last checkpoint describes all of it."""
         if offset >= checkpoint.segments[-1].next_offset:
             return self._recover()
-        has_gaps = self._disk.exists(self._folder / layout.GAPS)
-        contents = Contents(self._folder, checkpoint, has_gaps=has_gaps)
+        contents = Contents(self._folder, checkpoint)
         if offset < contents.base_offset:
             producers = forget_from(contents.segments[0].load_snapshot(self._disk), offset)
             return self.restart(Origin(offset, epochs_below(contents.epochs, offset), producers))
         number = contents.segment_number(offset)
         segment = contents.segments[number]
-        last = self._shortened(segment, offset, has_gaps)
+        last = self._shortened(segment, offset)
         if can_forget_from(checkpoint.producers, last.next_offset):
             producers = forget_from(checkpoint.producers, last.next_offset)
         else:
-            producers = self._replay_producers(segment, last.size_bytes, has_gaps)
+            producers = self._replay_producers(segment, last.size_bytes)
         return self._cut_to(
             Checkpoint(
                 (*checkpoint.segments[:number], last),
@@ -86,12 +85,14 @@ class Recovery:
         write_file(self._disk, draft / layout.CHECKPOINT, formats.CHECKPOINT.encode(checkpoint))
         self._disk.sync_folder(draft)
         self._disk.rename(draft, self._folder)
-        return Contents(self._folder, checkpoint, has_gaps=False)
+        return Contents(self._folder, checkpoint)
 
     def _recover(self) -> Contents:
+        if self._disk.exists(self._folder / layout.UNLISTED_GAPS):
+            upgrade.list_gaps(self._disk, self._folder)
         checkpoint = formats.CHECKPOINT.load(self._disk, self._folder / layout.CHECKPOINT)
         names = self._disk.names(self._folder)
-        contents = Contents(self._folder, checkpoint, has_gaps=layout.GAPS in names)
+        contents = Contents(self._folder, checkpoint)
         contents.was_repaired = layout.REPAIRED in names
         self._check_synced_part(contents)
         starts = {name: start for name in names if (start := layout.parse_epoch_file(name))}
@@ -137,9 +138,7 @@ class Recovery:
                     problem = f"it has {size} of the {segment.size_bytes} bytes that were synced"
                     raise LogDamaged.at(segment.path, problem, segment.base_offset)
                 if segment is contents.active:
-                    segment.index, segment.saved_entries = segment.load_index(
-                        self._disk, file, has_gaps=contents.has_gaps
-                    )
+                    segment.index, segment.saved_entries = segment.load_index(self._disk, file)
                     contents.changed = segment.has_unsaved_entries
 
     def _read_tail(self, contents: Contents, epoch_at: dict[int, int]) -> None:
@@ -153,10 +152,8 @@ class Recovery:
                     first_page = segment.size_bytes - segment.size_bytes % CHUNK_BYTES
                     file.drop_cached(first_page, size - first_page)
                 start = (segment.next_offset, segment.size_bytes)
-                for header, _ in walk(file, *start, size, has_gaps=contents.has_gaps):
+                for header, _ in walk(file, *start, size, segment.read_later_gaps(self._disk)):
                     if header.leader_epoch != epoch_at.get(header.base_offset, contents.last_epoch):
-                        break
-                    if not (header.count or contents.has_gaps):  # Like a jump in offsets.
                         break
                     contents.record(header, header.base_offset, header.leader_epoch, None)
             successor = layout.segment_file(self._folder, segment.next_offset, layout.BATCHES)
@@ -176,6 +173,11 @@ class Recovery:
                             "%s: cut a torn tail of %d bytes", segment.path, extra_bytes
                         )
                     file.truncate(segment.size_bytes)
+                file.sync()
+        if self._disk.exists(listed := segment.sibling(layout.GAPS)):
+            assert segment.index is not None
+            with closing(self._disk.open(listed)) as file:
+                file.truncate(min(file.size(), segment.index.gaps.entries * gaps.ENTRY_BYTES))
                 file.sync()
         segment.synced_bytes = segment.size_bytes
         segment.written_back_bytes = segment.cold_bytes = segment.size_bytes
@@ -200,18 +202,19 @@ class Recovery:
         self._disk.rename(draft, segment.path)
         self._disk.sync_folder(self._folder)
 
-    def _shortened(self, segment: Segment, offset: int, has_gaps: bool) -> SegmentSummary:
+    def _shortened(self, segment: Segment, offset: int) -> SegmentSummary:
         """The segment without the batches that hold `offset` and what follows."""
         with closing(segment.open(self._disk)) as file:
-            index, _ = segment.load_index(self._disk, file, has_gaps=has_gaps)
+            index, _ = segment.load_index(self._disk, file)
             start = index.before_offset(offset)
             next_offset, size, timestamp = start
-            batches = segment.walk_all(file, start, segment.size_bytes, has_gaps=has_gaps)
+            batches = segment.walk_all(file, start, segment.size_bytes, index.gaps)
             while next_offset < offset and (header := next(batches)[0]).next_offset <= offset:
                 next_offset = header.next_offset
                 size += header.size
                 timestamp = max(timestamp, header.max_timestamp)
-        aborted, index = index.aborted.below(next_offset), index.up_to(size)
+        aborted, listed = index.aborted.below(next_offset), index.gaps.below(next_offset)
+        index = index.up_to(size)
         return structs.replace(
             segment.summary,
             next_offset=next_offset,
@@ -220,13 +223,16 @@ class Recovery:
             index_entries=index.entries,
             index_crc=index.crc,
             aborted=segment.summarize_aborted(aborted),
+            gap_entries=listed.entries,
+            gap_crc=listed.crc,
         )
 
-    def _replay_producers(self, segment: Segment, size: int, has_gaps: bool) -> ProducerStates:
+    def _replay_producers(self, segment: Segment, size: int) -> ProducerStates:
         producers = Producers(segment.load_snapshot(self._disk))
         start = Entry(segment.base_offset, 0, NO_TIMESTAMP)
         with closing(segment.open(self._disk)) as file:
-            for header, _ in segment.walk_all(file, start, size, has_gaps=has_gaps):
+            listed = segment.load_gaps(self._disk, file)
+            for header, _ in segment.walk_all(file, start, size, listed):
                 producers.record(header, header.base_offset, None)
         return producers.snapshot()
 

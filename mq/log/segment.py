@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from mq.log import formats, layout
+from mq.log import formats, gaps, layout
 from mq.log.aborted import Aborted
 from mq.log.disk import Disk, File, read_file, read_range
+from mq.log.epochs import Epochs, epoch_at
 from mq.log.errors import LogDamaged
 from mq.log.formats import AbortedSummary, SegmentSummary
+from mq.log.gaps import Gaps
 from mq.log.index import ENTRY_BYTES, NO_TIMESTAMP, Entry, Index
 from mq.log.producers import Producers, ProducerStates, Transaction
 from mq.protocol.errors import CorruptRecord
@@ -58,11 +60,8 @@ class Segment:
         self.cold_bytes = summary.size_bytes
         """The length of the prefix that has left the hot tail."""
 
-        self.lent: dict[object, range] = {}
-        """By read: the bytes whose pages must stay, so that `sendfile` does not wait for them."""
-
-        self.is_damaged = False
-        """Whether a reader has found a bad batch. From then on none is served unchecked."""
+        self.has_unsynced_gaps = False
+        """Whether its next sync must take in the file of its gaps."""
 
         self.stale = False
         """Set before the file is cut or deleted, so a reader that looks afterwards can tell."""
@@ -73,6 +72,8 @@ class Segment:
             self.first_append_ms = now_ms
         else:
             self.index.add(self.next_offset, self.size_bytes, self.max_timestamp)
+        if (base_offset := next_offset - header.last_offset_delta - 1) > self.next_offset:
+            self.index.gaps.add(self.next_offset, base_offset)
         self.last_append_ms = now_ms
         self.next_offset = next_offset
         self.size_bytes += header.size
@@ -106,13 +107,10 @@ class Segment:
             self.has_snapshot,
             self.generation,
             self.summarize_aborted(self.index.aborted) if self.index else self.summary.aborted,
+            self.index.gaps.entries if self.index else self.summary.gap_entries,
+            self.index.gaps.crc if self.index else self.summary.gap_crc,
         )
         return self.summary
-
-    def is_lent(self, position: int, length: int) -> bool:
-        """Whether any of these bytes are. Safe on any thread."""
-        spans = self.lent.copy().values()
-        return any(span.start < position + length and position < span.stop for span in spans)
 
     def sibling(self, suffix: str) -> Path:
         return self.path.with_suffix(suffix)
@@ -131,46 +129,85 @@ class Segment:
             return {}
         return formats.SNAPSHOT.load(disk, self.sibling(layout.PRODUCERS))
 
-    def load_index(self, disk: Disk, file: File, *, has_gaps: bool) -> tuple[Index, int]:
+    def load_index(self, disk: Disk, file: File) -> tuple[Index, int]:
         """The index that the summary describes, and how many of its entries the disk has."""
         summary = self.summary
-        offsets = self._load_entries(disk, layout.INDEX, summary.index_entries, summary.index_crc)
-        aborts: bytes | None = b""
-        if aborted := summary.aborted:
-            aborts = self._load_entries(disk, layout.ABORTED, aborted.entries, aborted.crc)
-        if offsets is not None and aborts is not None:
-            index = Index(self.base_offset, offsets)
-            index.aborted = Aborted(aborts)
+        index, aborted, listed = (
+            self.read_index(disk),
+            self.read_aborted(disk),
+            self.read_gaps(disk),
+        )
+        if index is not None and aborted is not None and listed is not None:
+            index.aborted, index.gaps = aborted, listed
             return index, index.entries
         rebuilt = Segment(self.folder, empty_summary(self.base_offset, has_snapshot=False))
-        producers = Producers(self.load_snapshot(disk)) if aborted else None
+        producers = Producers(self.load_snapshot(disk)) if summary.aborted else None
         start = Entry(self.base_offset, 0, NO_TIMESTAMP)
-        for header, _ in self.walk_all(file, start, summary.size_bytes, has_gaps=has_gaps):
+        for header, _ in self.walk_all(file, start, summary.size_bytes, listed):
             rebuilt.add(header, header.next_offset, None)
             ended = producers.record(header, header.base_offset, None) if producers else None
             if ended and header.aborts:
                 rebuilt.add_aborted(ended)
         assert rebuilt.index is not None
+        if rebuilt.index.gaps.crc != summary.gap_crc:
+            raise LogDamaged.at(self.path, "a batch's offset is damaged, and its list of gaps too")
         return rebuilt.index, 0
+
+    def load_gaps(self, disk: Disk, file: File) -> Gaps:
+        if index := self.index:
+            return index.gaps
+        return self.read_gaps(disk) or self.load_index(disk, file)[0].gaps
+
+    def read_index(self, disk: Disk) -> Index | None:
+        """This and the next two are `None` unless the file holds what the summary describes."""
+        size, crc = self.summary.index_entries * ENTRY_BYTES, self.summary.index_crc
+        stored = self._read_entries(disk, layout.INDEX, size, crc)
+        return None if stored is None else Index(self.base_offset, stored)
+
+    def read_aborted(self, disk: Disk) -> Aborted | None:
+        if (listed := self.summary.aborted) is None:
+            return Aborted()
+        stored = self._read_entries(disk, layout.ABORTED, listed.entries * ENTRY_BYTES, listed.crc)
+        return None if stored is None else Aborted(stored)
+
+    def read_gaps(self, disk: Disk) -> Gaps | None:
+        size, crc = self.summary.gap_entries * gaps.ENTRY_BYTES, self.summary.gap_crc
+        stored = self._read_entries(disk, layout.GAPS, size, crc)
+        return None if stored is None else Gaps(stored)
+
+    def read_later_gaps(self, disk: Disk) -> Gaps:
+        """Those that were listed after the checkpoint. Each counts only if its batch agrees."""
+        with suppress(FileNotFoundError):
+            stored = read_file(disk, self.sibling(layout.GAPS))
+            return Gaps(stored[self.summary.gap_entries * gaps.ENTRY_BYTES :])
+        return Gaps()
 
     @property
     def has_unsaved_entries(self) -> bool:
         assert self.index is not None
-        aborted = self.index.aborted
-        return self.saved_entries < self.index.entries or aborted.saved_entries < aborted.entries
+        lists = self.index.aborted, self.index.gaps
+        return self.saved_entries < self.index.entries or any(
+            each.saved_entries < each.entries for each in lists
+        )
 
-    def _load_entries(self, disk: Disk, suffix: str, count: int, crc: int) -> bytes | None:
+    def _read_entries(self, disk: Disk, suffix: str, size: int, crc: int) -> bytes | None:
         stored = b""
         with suppress(FileNotFoundError):
-            stored = read_file(disk, self.sibling(suffix))[: count * ENTRY_BYTES]
-        return stored if len(stored) == count * ENTRY_BYTES and zlib.crc32(stored) == crc else None
+            stored = read_file(disk, self.sibling(suffix))[:size] if size else b""
+        return stored if len(stored) == size and zlib.crc32(stored) == crc else None
 
     def walk_all(
-        self, file: File, start: Entry, end: int, *, has_gaps: bool
+        self, file: File, start: Entry, end: int, gaps: Gaps | None, epochs: Epochs | None = None
     ) -> Iterator[tuple[BatchHeader, memoryview]]:
-        """Like `walk`, where anything short of `end` is damage."""
+        """Like `walk`, where anything short of `end` is damage. So is an epoch not in `epochs`."""
         offset, position, _ = start
-        for header, batch in walk(file, offset, position, end, has_gaps=has_gaps):
+        epoch, epoch_end = None, offset
+        for header, batch in walk(file, offset, position, end, gaps):
+            if epochs is not None:
+                if header.base_offset >= epoch_end:
+                    epoch, epoch_end = epoch_at(epochs, header.base_offset, self.next_offset)
+                if header.leader_epoch != epoch:
+                    break
             yield header, batch
             offset = header.next_offset
             position += header.size
@@ -178,7 +215,6 @@ class Segment:
             raise self.damaged(offset, position)
 
     def damaged(self, offset: int, position: int) -> LogDamaged:
-        self.is_damaged = True
         return LogDamaged.at(self.path, f"the batch at byte {position} is damaged", offset)
 
 
@@ -193,34 +229,34 @@ def bearing_on(with_aborts: Sequence[Segment], start: int, end: int) -> list[Seg
     return found[::-1]
 
 
-def check_copied(batches: memoryview, offset: int, epoch: int) -> tuple[list[BatchHeader], bool]:
-    """The headers of batches that can follow `offset` and `epoch`, and whether they leave gaps.
-
-    A batch without records counts as one: only in a log with gaps do reads look out for those.
-    """
+def check_copied(batches: memoryview, offset: int, epoch: int) -> list[BatchHeader]:
+    """The headers of batches that can follow `offset` and `epoch`."""
     good_bytes = scan(batches).length
     if good_bytes < len(batches):
         raise CorruptRecord(f"The batches copied from offset {offset} on fail their checksum.")
     copied = headers(batches)
-    has_gaps = False
     for header in copied:
         if header.base_offset < offset or header.leader_epoch < epoch:
             raise CorruptRecord(
                 f"A copied batch at offset {header.base_offset}, epoch {header.leader_epoch}, "
                 f"cannot follow one that ends at offset {offset}, epoch {epoch}."
             )
-        has_gaps |= header.base_offset > offset or not header.count
         offset, epoch = header.next_offset, header.leader_epoch
-    return copied, has_gaps
+    return copied
 
 
-def follows(header: BatchHeader, offset: int, has_gaps: bool) -> bool:
-    """Whether a batch may come after one that ends at `offset`. No CRC covers its base offset."""
-    return header.base_offset == offset or (has_gaps and header.base_offset > offset)
+def follows(header: BatchHeader, offset: int, gaps: Gaps | None) -> bool:
+    """Whether a batch may come after one that ends at `offset`. No CRC covers its base offset.
+
+    Without a list of gaps, any jump forward passes.
+    """
+    if gaps is None:
+        return header.base_offset >= offset
+    return header.base_offset == gaps.after(offset)
 
 
 def walk(
-    file: File, offset: int, position: int, end: int, *, has_gaps: bool
+    file: File, offset: int, position: int, end: int, gaps: Gaps | None
 ) -> Iterator[tuple[BatchHeader, memoryview]]:
     """The batches between two positions, up to the first that is damaged or out of order."""
     while end - position >= HEADER_BYTES:
@@ -235,7 +271,7 @@ def walk(
         if not data:
             return
         for header in headers(data):
-            if not follows(header, offset, has_gaps):
+            if not follows(header, offset, gaps):
                 return
             yield header, data[: header.size]
             data = data[header.size :]

@@ -9,7 +9,7 @@ from contextlib import closing
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from mq.log import flushed
+from mq.log import flushed, layout
 from mq.log.caches import Handle
 from mq.log.checkpoint import Capture
 from mq.log.contents import Contents
@@ -38,6 +38,7 @@ class _Unsynced(NamedTuple):
     segment: Segment
     size_bytes: int
     handle: Handle | None
+    has_gaps: bool
 
 
 class Syncer:
@@ -108,7 +109,9 @@ class Syncer:
         for segment in (*contents.expired, *contents.unsaved):
             if segment.synced_bytes < segment.size_bytes:
                 handle = self._resources.files.find(segment)
-                unsynced.append(_Unsynced(segment, segment.size_bytes, handle and handle.hold()))
+                held, has_gaps = handle and handle.hold(), segment.has_unsynced_gaps
+                unsynced.append(_Unsynced(segment, segment.size_bytes, held, has_gaps))
+                segment.has_unsynced_gaps = False
                 self.has_new_names |= segment.synced_bytes == 0
         then: Callable[[], None] | None = None
         if self._heir:
@@ -124,13 +127,16 @@ class Syncer:
 
     def _sync_files(self, unsynced: list[_Unsynced], has_new_names: bool) -> None:
         disk = self._resources.disk
-        for segment, _, handle in unsynced:
+        for segment, _, handle, has_gaps in unsynced:
+            paths = [segment.sibling(layout.GAPS)] if has_gaps else []
             if handle:
                 handle.file.sync()
-                continue
+            else:
+                paths.append(segment.path)
             try:
-                with closing(disk.open(segment.path)) as file:
-                    file.sync()
+                for path in paths:
+                    with closing(disk.open(path)) as file:
+                        file.sync()
             except FileNotFoundError:
                 if not segment.stale:  # An expired segment's file may go at any moment.
                     raise
@@ -144,7 +150,7 @@ class Syncer:
         then: Callable[[], None] | None,
         outcome: Outcome[None],
     ) -> None:
-        for segment, size_bytes, handle in unsynced:
+        for segment, size_bytes, handle, _ in unsynced:
             segment.synced_bytes = size_bytes
             if handle:
                 handle.release()

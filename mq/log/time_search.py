@@ -48,8 +48,8 @@ class TimeSearch:
 
     def _search(self, lease: Lease, start: Entry | None) -> int | None:
         start = start or self._start_in(lease.load_index())
-        end, has_gaps = lease.size_bytes, lease.has_gaps
-        for header, batch in lease.segment.walk_all(lease.open(), start, end, has_gaps=has_gaps):
+        end, gaps = lease.size_bytes, lease.load_index().gaps
+        for header, batch in lease.segment.walk_all(lease.open(), start, end, gaps, lease.epochs):
             if header.max_timestamp >= self._timestamp_ms:
                 offset = first_at_or_after(batch, self._timestamp_ms, self._offsets.start)
                 if offset is not None:

@@ -179,8 +179,6 @@ def _wait(disk: Disk, chunk: _Chunk) -> None:
 
 
 def _drop(disk: Disk, chunk: _Chunk) -> None:
-    if chunk.segment.is_lent(chunk.position, chunk.length):
-        return  # They are dropped behind the borrower instead.
     with closing(disk.open(chunk.segment.path)) as file:
         file.drop_cached(chunk.position, chunk.length)
 

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 import pytest
 
 from mq.log import LogDamaged, WouldBlock
+from mq.log.disk import MAX_PIPES
 from mq.protocol.errors import DiskFull
 from mq.records import headers, hollow
 from tests.log.rig import ID, Rig, stamped
@@ -65,25 +66,40 @@ def test_batches_that_come_from_the_disk_are_checked_and_never_on_the_loop(real)
         locate(real, 50)
 
 
-def test_damage_that_any_reader_has_found_is_not_lent_from_the_hot_tail(real):
+def test_the_hot_tail_is_checked_too_though_its_pages_are_in_memory(real):
     real.fill(100)
     spoil(real, 500)
     with pytest.raises(LogDamaged):
-        real.read(0)
-    with pytest.raises(LogDamaged):
-        locate(real, 0)
+        locate(real, 0, wait=False)
 
 
-def test_pages_are_not_dropped_behind_one_reader_while_another_has_yet_to_send_them(sim):
-    sim.fill(50)
-    sim.restart()
-    with closing(sim.log.plan_read(0, 50, 1 << 20)) as read:
-        read.locate(bytearray(read.size), True, True)
-        sim.read(0)
-        sim.workers.drain()
-        dropped_meanwhile = sim.disk.bytes_dropped
-    sim.workers.drain()
-    assert (dropped_meanwhile, sim.disk.bytes_dropped) == (0, sim.log.size_bytes)
+def drop_pages(rig):
+    """Returns whether the first is gone."""
+    with closing(rig.disk.open(next(rig.folder.glob("*.log")))) as file:
+        file.sync()
+        file.drop_cached(0, file.size())
+        return not file.read_cached_into(memoryview(bytearray(1)), 0)
+
+
+def test_checked_pages_cannot_leave_memory_while_they_are_lent(real):
+    real.fill(100)
+    if not drop_pages(real):
+        pytest.skip("this file system has no disk behind its pages")
+    with closing(real.log.plan_read(0, 100, 1 << 20)) as read:
+        assert read.locate(bytearray(read.size), True, True).descriptor is not None
+        assert not drop_pages(real)
+    assert drop_pages(real)
+
+
+def test_batches_are_copied_while_no_more_pages_can_be_pinned(real):
+    real.fill(50)
+    reads = [real.log.plan_read(0, 50, 1 << 20) for _ in range(MAX_PIPES + 1)]
+    found = [read.locate(buffer := bytearray(read.size), True, True) for read in reads]
+    assert [each.descriptor is None for each in found] == [False] * MAX_PIPES + [True]
+    assert buffer[: found[-1].length] == real.read_all()
+    for read in reads:
+        read.close()
+    assert locate(real, 0) == real.read(0)
 
 
 def test_a_cut_below_what_was_lent_leaves_the_borrower_its_bytes(real):
@@ -141,15 +157,6 @@ def test_a_copy_of_a_compacted_log_gives_no_empty_batch_even_if_its_offsets_neve
         found = read.locate(buffer := bytearray(read.size), True, may_lend)
     assert (found.descriptor, found.next_offset) == (None, 3)
     assert [header.base_offset for header in headers(buffer[: found.length])] == [0, 2]
-
-
-def test_an_empty_batch_does_not_outlast_a_power_cut_that_takes_the_note_of_gaps(sim):
-    batches = stamped([b"a"], 0) + hollow(stamped([b"replaced"], 1))
-    sim.log.append_copied(memoryview(batches), sim.now_ms)
-    sim.disk.remove(*sim.files("gaps"))
-    sim.disk.kill()
-    sim.start()
-    assert sim.open().end_offset == 1
 
 
 def test_erasing_a_file_does_not_change_the_pages_that_a_socket_still_holds(real):

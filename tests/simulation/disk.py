@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+from contextlib import ExitStack
 from pathlib import Path
 
 from mq.log import Lane
@@ -189,6 +190,9 @@ class SimulatedDisk:
         return total(self._top)
 
     # The `Disk` interface.
+
+    def pin(self, file, position, length):
+        return ExitStack()
 
     def open(self, path, *, create=False):
         if create and not self.exists(path):

@@ -17,6 +17,7 @@ from mq.log import formats, layout
 from mq.log.disk import Disk, replace_file, write_file
 from mq.log.epochs import epoch_at
 from mq.log.formats import SegmentSummary
+from mq.log.gaps import Gaps
 from mq.log.offline.markers import LostMarker
 from mq.log.offline.stored import StoredLog
 from mq.log.offline.survey import Survey
@@ -44,7 +45,7 @@ def repair(log: StoredLog, survey: Survey) -> Path:
         is_damaged = segment.path in damaged
         lacks_state = any(each and log.snapshot(each) is None for each in (segment, successor))
         is_unsaved = log.is_guessed or segment.next_offset > log.saved_offset
-        if is_damaged or lacks_state or is_unsaved:
+        if is_damaged or lacks_state or is_unsaved or segment.sibling(layout.GAPS) in damaged:
             summaries.append(rewriter.redo(segment, is_damaged))
         else:
             summaries.append(segment.summary)
@@ -54,8 +55,6 @@ def repair(log: StoredLog, survey: Survey) -> Path:
         checkpoint = structs.replace(checkpoint, producers=producers, ending=ending)
     if log.is_guessed and disk.exists(folder / layout.SYNCED):
         disk.remove(folder / layout.SYNCED)
-    if log.has_gaps or any(summary.generation for summary in summaries):
-        write_file(disk, folder / layout.GAPS, b"")
     disk.sync_folder(folder)
     replace_file(disk, folder / layout.CHECKPOINT, formats.CHECKPOINT.encode(checkpoint))
 
@@ -97,6 +96,8 @@ class _Rewriter:
         assert new.next_offset == old.next_offset
         new.first_append_ms, new.last_append_ms = old.first_append_ms, old.last_append_ms
         small = {layout.INDEX: new.index.encode(), layout.ABORTED: new.index.aborted.encode()}
+        later = Gaps.of(gap for gap in old.read_later_gaps(disk) if gap[0] >= old.next_offset)
+        small[layout.GAPS] = new.index.gaps.encode() + later.encode()
         small[layout.PRODUCERS] = formats.SNAPSHOT.encode(snapshot) if snapshot else b""
         for suffix, data in small.items():
             if data:

@@ -1,7 +1,6 @@
 """A log as its folder holds it, however damaged. Nothing here changes a file."""
 
 import os
-import zlib
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
@@ -10,11 +9,12 @@ from msgspec import structs
 
 from mq.log import flushed, formats, layout
 from mq.log.aborted import Aborted
-from mq.log.disk import Disk, File, LocalDisk, LocalFile, read_file
+from mq.log.disk import Disk, File, LocalDisk, LocalFile
 from mq.log.epochs import Epochs, EpochStart, epochs_below
 from mq.log.errors import LogDamaged
 from mq.log.formats import Checkpoint, SegmentSummary, SyncedPoint
-from mq.log.index import ENTRY_BYTES
+from mq.log.gaps import Gaps
+from mq.log.index import Index
 from mq.log.offline.sweep import Hole, Sound, Stretch, Sweep
 from mq.log.producers import ProducerStates
 from mq.log.segment import Segment, empty_summary
@@ -44,7 +44,10 @@ class StoredLog:
         self.only = only
         self.label = read_label(disk, folder)
         self._names = disk.names(folder)
-        self.has_gaps = layout.GAPS in self._names
+        self._has_unlisted_gaps = layout.UNLISTED_GAPS in self._names
+        self.has_gaps = self._has_unlisted_gaps or any(
+            name.endswith(layout.GAPS) for name in self._names
+        )
         self.was_repaired = layout.REPAIRED in self._names
         self.is_guessed = False
         """Whether the checkpoint is lost, so that `checkpoint` is made up from the batches."""
@@ -63,8 +66,6 @@ class StoredLog:
         if not self.is_guessed and (point := flushed.beyond(disk, folder, self.checkpoint)):
             self.checkpoint = self._extend_checkpoint(point)
         self._all = [Segment(folder, summary) for summary in self.checkpoint.segments]
-        # A segment that was rewritten has gaps, even if the file that says so is lost.
-        self.has_gaps |= any(each.generation for each in self._all)
         self.segments = [each for each in self._all if only in (None, each.path.name)]
         """What was synced. `tail` has the rest."""
 
@@ -87,7 +88,7 @@ class StoredLog:
         """The synced part of a segment."""
         offsets = segment.base_offset, segment.next_offset
         if self.disk.exists(segment.path):
-            stretch = Stretch(0, segment.size_bytes, *offsets, self.epochs, self.has_gaps)
+            stretch = Stretch(0, segment.size_bytes, *offsets, self.epochs, self.gaps(segment))
             yield from self._sweep(segment.path, stretch)
         elif range(*offsets):
             yield Hole(0, segment.size_bytes, range(*offsets), "the file is missing")
@@ -98,7 +99,8 @@ class StoredLog:
         path, position, offset = last.path, last.size_bytes, last.next_offset
         while not self.checkpoint.cutting and (size := self.size_of(path)):
             is_wanted = self.only in (None, path.name)
-            stretch = Stretch(position, size, offset, None, self.epochs, self.has_gaps)
+            gaps = None if self._may_jump_anywhere else last.read_later_gaps(self.disk)
+            stretch = Stretch(position, size, offset, None, self.epochs, gaps)
             for piece in self._sweep(path, stretch):
                 if isinstance(piece, Hole):
                     piece = piece._replace(size_bytes=size - piece.position)
@@ -110,6 +112,7 @@ class StoredLog:
             successor = layout.segment_file(self.folder, offset, layout.BATCHES)
             if successor == path:
                 return
+            last = Segment(self.folder, empty_summary(offset, has_snapshot=False))
             path, position = successor, 0
 
     def snapshot(self, segment: Segment) -> ProducerStates | None:
@@ -125,18 +128,36 @@ class StoredLog:
 
     def aborted(self, segment: Segment) -> Aborted | None:
         """The transactions that the segment's markers abort, unless that list is lost."""
-        if (summary := segment.summary.aborted) is None:
-            return None if self.is_guessed else Aborted()
-        stored = self._entries(segment.sibling(layout.ABORTED), summary.entries, summary.crc)
-        return None if stored is None else Aborted(stored)
+        return None if self.is_guessed else segment.read_aborted(self.disk)
 
-    def has_index(self, segment: Segment) -> bool:
-        path, summary = segment.sibling(layout.INDEX), segment.summary
-        return self._entries(path, summary.index_entries, summary.index_crc) is not None
+    def index(self, segment: Segment) -> Index | None:
+        return segment.read_index(self.disk)
 
-    def _entries(self, path: Path, count: int, crc: int) -> bytes | None:
-        stored = read_file(self.disk, path)[: count * ENTRY_BYTES] if self.size_of(path) else b""
-        return stored if (len(stored), zlib.crc32(stored)) == (count * ENTRY_BYTES, crc) else None
+    def gaps(self, segment: Segment) -> Gaps | None:
+        """Where the segment's offsets jump. `None` if nothing tells that for certain."""
+        if self._may_jump_anywhere:
+            return None
+        if self.is_guessed:
+            return Gaps()
+        saved = segment.read_gaps(self.disk) or self._rebuild_gaps(segment)
+        if saved is None or segment.next_offset <= self.saved_offset:
+            return saved
+        return Gaps(saved.encode() + segment.read_later_gaps(self.disk).encode())
+
+    @property
+    def _may_jump_anywhere(self) -> bool:
+        return self._has_unlisted_gaps or (self.is_guessed and self.has_gaps)
+
+    def _rebuild_gaps(self, segment: Segment) -> Gaps | None:
+        """From the batches, provided that they give the list which the checkpoint describes."""
+        gaps, offset, summary = Gaps(), segment.base_offset, segment.summary
+        stretch = Stretch(0, segment.size_bytes, offset, segment.next_offset, self.epochs, None)
+        for piece in self._sweep(segment.path, stretch) if self.size_of(segment.path) else ():
+            if isinstance(piece, Sound):
+                if piece.header.base_offset > offset and gaps.entries < summary.gap_entries:
+                    gaps.add(offset, piece.header.base_offset)
+                offset = piece.header.next_offset
+        return gaps if gaps.crc == summary.gap_crc else None
 
     def _sweep(self, path: Path, stretch: Stretch) -> Iterator[Sound | Hole]:
         with closing(self.disk.open(path)) as file:
@@ -171,7 +192,7 @@ class StoredLog:
             if summaries and base < max(summaries[-1].next_offset, summaries[-1].base_offset + 1):
                 continue
             size, end = self.size_of(path), base
-            stretch = Stretch(0, size, base, None, None, self.has_gaps)
+            stretch = Stretch(0, size, base, None, None, None if self.has_gaps else Gaps())
             for piece in self._sweep(path, stretch) if size else ():
                 if isinstance(piece, Sound):
                     header, end = piece.header, piece.header.next_offset

@@ -101,8 +101,6 @@ def _check_folder(log: StoredLog) -> list[Finding]:
         findings.append(_unreadable(log, Harm.REBUILDABLE, log.folder / layout.LABEL))
     if log.is_guessed:
         findings.append(_unreadable(log, Harm.DAMAGED, log.folder / layout.CHECKPOINT))
-    if log.has_gaps and not log.disk.exists(gaps := log.folder / layout.GAPS):
-        findings.append(_unreadable(log, Harm.DAMAGED, gaps))
     return findings
 
 
@@ -112,10 +110,13 @@ def _check_segment(log: StoredLog, segment: Segment, result: Survey, markers: Ma
         markers.compare(snapshot)
     elif segment.has_snapshot:
         result.findings.append(_unreadable(log, Harm.DAMAGED, segment.sibling(layout.PRODUCERS)))
-    if not log.has_index(segment):
+    if log.index(segment) is None:
         result.findings.append(_unreadable(log, Harm.REBUILDABLE, segment.sibling(layout.INDEX)))
     if aborted is None and not log.is_guessed:
         result.findings.append(_unreadable(log, Harm.REBUILDABLE, segment.sibling(layout.ABORTED)))
+    if segment.read_gaps(log.disk) is None:  # The node can list them again only from sound batches.
+        harm = Harm.REBUILDABLE if log.gaps(segment) else Harm.DAMAGED
+        result.findings.append(_unreadable(log, harm, segment.sibling(layout.GAPS)))
     markers.enter(aborted)
     for piece in log.pieces(segment):
         if isinstance(piece, Sound):

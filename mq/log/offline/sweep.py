@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from mq.log.disk import File
 from mq.log.epochs import Epochs, epoch_at
+from mq.log.gaps import Gaps
 from mq.log.segment import follows
 from mq.protocol.errors import CorruptRecord
 from mq.records import HEADER_BYTES, BatchHeader, read_header, scan
@@ -43,7 +44,8 @@ class Stretch(NamedTuple):
     offset: int
     next_offset: int | None
     epochs: Epochs | None
-    has_gaps: bool
+    gaps: Gaps | None
+    """`None` if they are not listed, so that offsets may jump anywhere."""
 
 
 def read_around_errors(file: File, position: int, length: int) -> memoryview:
@@ -74,16 +76,15 @@ class Sweep:
         """The position of a batch whose offsets overlap those of the one before."""
 
     def __iter__(self) -> Iterator[Sound | Hole]:
-        position, end, _, next_offset, _, has_gaps = self._stretch
+        position, end, _, next_offset, _, gaps = self._stretch
         while position < end:
-            found = self._judge(position, may_jump=has_gaps)
+            found = self._judge(position, gaps)
             if isinstance(found, str):
                 problem, resumed = found, self._resume(position)
                 if resumed is None:
-                    lost = range(self._offset, max(self._offset, next_offset or 0))
-                    yield Hole(position, end - position, lost, problem)
+                    yield Hole(position, end - position, self._lost(next_offset or 0), problem)
                     return
-                lost = range(self._offset, resumed.header.base_offset)
+                lost = self._lost(resumed.header.base_offset)
                 yield Hole(position, resumed.position - position, lost, problem)
                 found = resumed
             yield found
@@ -92,12 +93,18 @@ class Sweep:
         if next_offset is not None and self._offset < next_offset:
             yield Hole(end, 0, range(self._offset, next_offset), "no file holds these offsets")
 
-    def _judge(self, position: int, *, may_jump: bool) -> Sound | str:
+    def _lost(self, next_offset: int) -> range:
+        """The offsets from here to there, without a listed gap at either end."""
+        gaps = self._stretch.gaps or Gaps()
+        start = gaps.after(self._offset)
+        return range(start, max(start, gaps.before(next_offset)))
+
+    def _judge(self, position: int, gaps: Gaps | None) -> Sound | str:
         """The batch here, or what is wrong. No CRC covers its offset or its epoch."""
         header = self._header_at(position)
         if isinstance(header, str):
             return header
-        if not self._is_in_order(header, position, may_jump):
+        if not self._is_in_order(header, position, gaps):
             return f"a batch claims the offset {header.base_offset}, which is out of order"
         if not self._is_of_its_epoch(header):
             return f"a batch claims leader epoch {header.leader_epoch}, which nothing vouches for"
@@ -106,7 +113,8 @@ class Sweep:
             return f"a batch of {header.size} bytes ends after {len(batch)}"
         if scan(batch).length < header.size:
             return "a batch fails its CRC"
-        if header.base_offset > self._offset and self._is_contradicted(header, position):
+        is_unvouched = gaps is None and header.base_offset > self._offset
+        if is_unvouched and self._is_contradicted(header, position):
             self._doubtful = position + header.size
             return "two batches claim the same offsets"
         # Only the whole of a marker tells whether it aborts.
@@ -120,9 +128,9 @@ class Sweep:
         except CorruptRecord as error:
             return str(error)
 
-    def _is_in_order(self, header: BatchHeader, position: int, may_jump: bool) -> bool:
+    def _is_in_order(self, header: BatchHeader, position: int, gaps: Gaps | None) -> bool:
         bound = self._stretch.next_offset
-        if not follows(header, self._offset, may_jump) or position == self._doubtful:
+        if not follows(header, self._offset, gaps) or position == self._doubtful:
             return False
         if bound is None:
             return True
@@ -150,16 +158,17 @@ class Sweep:
     def _resume(self, position: int) -> Sound | None:
         """A record's value may hold a batch, so a header that adds up is believed first."""
         if not isinstance(header := self._header_at(position), str):
-            after, offset = position + header.size, self._offset + header.last_offset_delta + 1
+            gaps, after = self._stretch.gaps or Gaps(), position + header.size
+            offset = gaps.after(self._offset) + header.last_offset_delta + 1
             if after == self._stretch.end and offset == self._stretch.next_offset:
                 return None
-            found = self._judge(after, may_jump=True)
-            if isinstance(found, Sound) and found.header.base_offset == offset:
+            found = self._judge(after, None)
+            if isinstance(found, Sound) and found.header.base_offset == gaps.after(offset):
                 return found
         start = position + 1
         while len(window := self._read(start, WINDOW_BYTES)) >= HEADER_BYTES:
             for match in _LIKELY_MAGIC.finditer(window):
-                found = self._judge(start + match.start() - _AT_MAGIC, may_jump=True)
+                found = self._judge(start + match.start() - _AT_MAGIC, None)
                 if isinstance(found, Sound):
                     return found
             start += len(window) - _AT_MAGIC

@@ -168,7 +168,7 @@ def test_a_batch_inside_a_damaged_records_value_is_not_taken_for_one_of_the_log(
     assert rig.values() == [b"true"]
 
 
-def test_a_raised_offset_in_a_log_with_gaps_does_not_condemn_all_that_follows():
+def test_a_raised_offset_in_a_log_with_gaps_costs_only_its_batch():
     rig = Rig()
     rig.open()
     batches = [stamped([b"%d" % offset], offset) for offset in range(0, 400, 2)]
@@ -177,18 +177,7 @@ def test_a_raised_offset_in_a_log_with_gaps_does_not_condemn_all_that_follows():
     path, position, _ = places(rig)[10]
     rig.disk.flip_bit(path, position + 7, 7)
     repair(rig)
-    assert rig.values() == [b"%d" % n for n in range(0, 400, 2) if n not in (10, 12)]
-
-
-def test_losing_the_file_that_allows_gaps_costs_no_batch():
-    rig, values = stopped_log()
-    harm(rig, 11)
-    harm(rig, 10)
-    repair(rig)
-    rig.stop()
-    rig.disk.remove(rig.folder / "gaps")
-    assert [finding.offsets for finding in repair(rig).damage] == [range(0)]
-    assert rig.values() == values[:10] + values[12:]
+    assert rig.values() == [b"%d" % n for n in range(0, 400, 2) if n != 10]
 
 
 def test_damage_in_a_compacted_log_costs_only_its_batch():
