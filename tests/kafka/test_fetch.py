@@ -177,7 +177,7 @@ def test_an_incremental_fetch_names_and_hears_only_what_has_changed(client, topi
     assert ask(7, {}).error_code.name == "fetch_session_id_not_found"
 
 
-def test_records_go_from_the_file_to_the_socket_without_being_read(kafka, client, topic, write):
+def test_records_are_read_once_to_be_checked_and_then_go_from_the_file(kafka, client, topic, write):
     value = bytes(range(256)) * 8192
     write(0, value)
     processes = {role: psutil.Process(pid) for role, pid in kafka.processes(1).items()}
@@ -188,7 +188,7 @@ def test_records_go_from_the_file_to_the_socket_without_being_read(kafka, client
     sent_before, read_before = bytes_sent_from_files(kafka), read()
     assert values_in(client.ask(fetch_request(topic, {0: 0}))) == {0: [value]}
     eventually(lambda: bytes_sent_from_files(kafka) - sent_before >= len(value))
-    assert read() - read_before < len(value) / 2
+    assert len(value) <= read() - read_before < 2 * len(value)
 
 
 def test_a_slow_reader_gets_its_records_whole_after_their_topic_is_erased(
