@@ -25,6 +25,7 @@ from kio.schema.txn_offset_commit.v3.response import (
 )
 from kio.schema.types import ProducerId
 from kio.static.primitive import i16
+from msgspec.structs import replace
 
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
@@ -201,9 +202,13 @@ async def _end(broker: Broker, call: Call, request: EndTxnRequest) -> EndTxnResp
 async def _ask(broker: Broker, call: Call, request: Request[Reply]) -> Reply:
     """It is never repeated once its client has gone, and so may be in its next transaction."""
     deadline, pause_seconds = time.monotonic() + _HOLD_SECONDS, _PAUSE_SECONDS[0]
+    request = replace(request, connected_at=call.connection.accepted_at)
     while True:
         try:
             return await broker.coordinators.ask(call.connection, request)
+        except errors.StaleConnection as error:
+            call.connection.close(str(error))
+            raise
         except errors.Unavailable as error:
             if isinstance(error, NotCoordinator) or time.monotonic() >= deadline:
                 raise

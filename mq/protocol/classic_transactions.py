@@ -6,6 +6,7 @@ Besides a retriable `Unavailable`, any of them can fail with:
 
 - `Fenced`: the epoch is over, since the id was taken or a transaction was aborted for the producer.
 - `TransactionAborted`: the transactional id has expired.
+- `StaleConnection`: it may be late, and so belong to an earlier transaction.
 """
 
 from typing import Annotated
@@ -19,6 +20,8 @@ from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import Ended, Enrolled
 
 Partitions = Annotated[tuple[PartitionId, ...], Meta(min_length=1)]
+ConnectedAt = float | None
+"""When the listener accepted the client's connection, on its machine's monotonic clock."""
 
 
 class Identity(Struct, frozen=True, array_like=True):
@@ -37,6 +40,8 @@ class InitClassic(Request[Ended], frozen=True):
     id_space: int | None = None
     """That of the sender's principal. The coordinator fills it in, whatever was sent."""
 
+    connected_at: ConnectedAt = None
+
 
 class EnrolClassic(Request[Enrolled], frozen=True):
     """Add partitions to the transaction, and open one if need be."""
@@ -44,6 +49,7 @@ class EnrolClassic(Request[Enrolled], frozen=True):
     transactional_id: str
     identity: Identity
     partitions: Partitions
+    connected_at: ConnectedAt = None
 
 
 class EnrolAgain(Request[Enrolled], frozen=True):
@@ -60,6 +66,7 @@ class EnrolGroup(Request[Done], frozen=True):
     transactional_id: str
     identity: Identity
     group: str
+    connected_at: ConnectedAt = None
 
 
 class StageOffsets(Request[Done], frozen=True):
@@ -73,6 +80,7 @@ class StageOffsets(Request[Done], frozen=True):
     identity: Identity
     sender: ClassicSender
     offsets: tuple[tuple[PartitionId, Bookmark], ...]
+    connected_at: ConnectedAt = None
 
 
 class EndClassic(Request[Ended], frozen=True):
@@ -81,8 +89,10 @@ class EndClassic(Request[Ended], frozen=True):
     transactional_id: str
     identity: Identity
     commit: bool
+    connected_at: ConnectedAt = None
 
 
-ClassicTransactionRequest = (
-    InitClassic | EnrolClassic | EnrolAgain | EnrolGroup | StageOffsets | EndClassic
-)
+ClientRequest = InitClassic | EnrolClassic | EnrolGroup | StageOffsets | EndClassic
+"""Each stands for a request of the client's. `EnrolAgain` is the listener's own."""
+
+ClassicTransactionRequest = ClientRequest | EnrolAgain

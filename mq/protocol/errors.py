@@ -172,6 +172,10 @@ class InstanceFenced(Fenced, code=25):
     """Another consumer has the instance id in whose name a transaction brought offsets."""
 
 
+class StaleConnection(NotCoordinator, code=61):
+    """A Kafka producer's request came over a connection that a newer one may have overtaken."""
+
+
 class InvalidTopic(InvalidConfig, code=50):
     """A name is not one that a topic may have, or the topic is internal."""
 

@@ -1,5 +1,6 @@
 """The transaction APIs on the wire: what each version answers, and a leader's death."""
 
+from copy import copy
 from datetime import timedelta
 from importlib import import_module
 from uuid import uuid4
@@ -239,3 +240,43 @@ def test_a_transaction_rides_out_the_death_of_the_leader_that_enrolled_it(tmp_pa
             eventually(lambda: any(map(write, survivors)))
             assert producer.end() == "none"
         assert values_of(cluster, topic) == [b"a"]
+
+
+def is_refused(late):
+    try:
+        late()
+    except ConnectionError:
+        return True
+    return False
+
+
+@pytest.mark.parametrize("late", ["commit", "abort", "offsets", "init", "write"])
+def test_a_request_that_its_retry_has_overtaken_leaves_the_next_transaction_alone(
+    kafka, producer, late
+):
+    topic, group, given_up = new_topic(kafka), producer.name, producer.coordinator
+    producer.add((topic, 0))
+    producer.write(given_up, topic, b"first")
+    with RawClient(coordinator_of(kafka)) as client:
+        producer.coordinator = client
+        for value, offset in ((b"second", 1), (b"third", 2)):
+            producer.add((topic, 0))
+            producer.write(client, topic, value)
+            producer.add_group(group)
+            assert producer.bring(group, (topic, offset, None)) == ["none"]
+            if value == b"second":
+                assert producer.end() == "none"
+        earlier = copy(producer)
+        earlier.coordinator = given_up
+        requests = {
+            "commit": earlier.end,
+            "abort": lambda: earlier.end(commit=False),
+            "offsets": lambda: earlier.bring(group, (topic, 1, None)),
+            "init": Producer(given_up, producer.name).init,
+            "write": lambda: earlier.write(given_up, topic, b"late"),
+        }
+        assert is_refused(requests[late])
+        commit = late != "commit"
+        assert producer.end(commit) == "none"
+        eventually(lambda: producer.committed(group) == [2 if commit else 1])
+    assert values_of(kafka, topic) == [b"first", b"second", b"third"][: 3 if commit else 2]

@@ -1,17 +1,19 @@
 """A transactional producer of Kafka's kind, with the requests that the listener sends for it.
 
-It keeps its epoch and its sequences, with one exception. No broker can tell a client's own late
-request from one of its next transaction, so it takes a new epoch after repeating such a request.
+It keeps its epoch and its sequences for as long as it runs.
 """
 
 from collections import Counter
 from functools import partial
+
+from msgspec.structs import replace
 
 from mq.client import calls
 from mq.coordinator.internal import OFFSETS
 from mq.protocol import produce
 from mq.protocol.classic import ClassicSender, FetchOffsets
 from mq.protocol.classic_transactions import (
+    ClientRequest,
     EndClassic,
     EnrolAgain,
     EnrolClassic,
@@ -20,7 +22,7 @@ from mq.protocol.classic_transactions import (
     InitClassic,
     StageOffsets,
 )
-from mq.protocol.errors import Error, Fenced, NotEnrolled
+from mq.protocol.errors import Error, Fenced, NotEnrolled, StaleConnection
 from mq.protocol.groups import Bookmark
 from mq.protocol.metadata import PartitionId
 from mq.protocol.wire import Kind
@@ -63,7 +65,6 @@ class _Counter(Program):
         self._session = self._client.session
         self._id = job.name.replace(" ", "-")
         self._identity = self._topic_id = None
-        self._needs_epoch = True
 
     def main(self):
         self._session.directory.watch([LEDGER])
@@ -73,10 +74,12 @@ class _Counter(Program):
         except Fenced as error:
             self.note("%r", error)
             self.world.coverage["producers fenced"] += 1
+        except NotEnrolled:
+            self.world.clock.after(0, self.world.breach, f"{self._id} lost an open transaction")
 
     def _transact(self):
         random, nemesis = self.world.random, self.world.nemesis
-        if self._needs_epoch:
+        if self._topic_id is None:
             yield from self._init()
         count = yield from self._read_count()
         transaction = Transaction(f"transaction {len(self._transactions)} of {self._id}")
@@ -120,11 +123,11 @@ class _Counter(Program):
 
     def _init(self):
         timeout_ms = round(self.world.shape.transaction_seconds * 1000)
-        request = InitClassic(self._id, timeout_ms, self._identity)
+        request = InitClassic(self._id, timeout_ms)
         while not (ended := (yield from self._ask(request))).finished:
             yield from self._sleep(_PAUSE_SECONDS)
         self._identity = Identity(ended.next.producer_id, ended.next.epoch)
-        self._sequences, self._needs_epoch = Counter(), False
+        self._sequences = Counter()
         while LEDGER not in self._session.directory.topics:
             self._session.directory.doubt()
             yield from self._sleep(_PAUSE_SECONDS)
@@ -162,12 +165,25 @@ class _Counter(Program):
 
     def _ask(self, request):
         find = self._session.directory.coordinator
-        while isinstance(reply := (yield from self._attempt(find, calls.ask, request)), Error):
+        while isinstance(reply := (yield from self._attempt(find, self._pass_on, request)), Error):
             if not reply.retriable:
                 raise reply
-            self._needs_epoch |= isinstance(request, EndClassic | StageOffsets)
             yield from self._back_off()
         return reply
+
+    def _pass_on(self, session, destination, request, *patience):
+        """As the listener does, which knows when it accepted the connection, and can close it."""
+        connection = self._client.connections.get(destination.address)
+        if isinstance(request, ClientRequest):
+            accepted_at = connection.accepted_at if connection else 0.0
+            request = replace(request, connected_at=accepted_at)
+        try:
+            return (yield from calls.ask(session, destination, request, *patience))
+        except StaleConnection:
+            self.world.coverage["connections fenced"] += 1
+            if connection:
+                connection.close()
+            raise
 
     def _attempt(self, find, call, *arguments):
         """The answer or the error, once there is somebody to ask."""

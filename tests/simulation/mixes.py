@@ -175,6 +175,12 @@ _AT_TRANSACTIONS = {
         workloads=(Transacting,),
         **_BRISK | _WITH_LEDGER,
     ),
+    # The same for a producer of Kafka's kind, whose requests do not name their transaction.
+    "late-kafka-ends": _aimed(
+        Ambush(Moment.ENDING, 0.7, (Blow(strand_requests, Role.COORDINATOR, lasts_seconds=0.4),)),
+        workloads=(Counting,),
+        **_BRISK | _WITH_LEDGER,
+    ),
     # A marker arrives again during a later transaction of the same epoch.
     "late-markers": _aimed(
         Ambush(Moment.ENDING, 0.3, (Blow(faults.echo, _LEADER, lasts_seconds=0.1),)),

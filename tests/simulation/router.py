@@ -91,6 +91,7 @@ class Connection:
     def __init__(self, world, client, address, router, source=OUTSIDE):
         """`source` is the node of a client that is a coordinator."""
         self.router = router
+        self.accepted_at = world.clock.now
         # A coordinator is cut off from a router when it is from the rest of that node.
         traffic = Traffic.CLIENT if source == OUTSIDE else Traffic.REPORTS
         self.to_client = _Stream(world, router.node.id, source, traffic)

@@ -5,7 +5,7 @@ import pytest
 from mq.coordinator import elections, nodes
 from mq.coordinator import isr as stored_isr
 from mq.coordinator.groups import pending, transactional
-from mq.coordinator.transactions import rules
+from mq.coordinator.transactions import connections, rules
 from mq.log import cleaning, producers
 from mq.replica import follower, isr, transactions
 from mq.replica.leader import Leader
@@ -74,6 +74,10 @@ PATCHES = {
     "a late commit or abort leaves the next transaction alone": (
         "late-ends",
         (rules, "is_current", lambda entry, number: True),
+    ),
+    "a Kafka producer's newer connection fences its older ones": (
+        "late-kafka-ends",
+        (connections, "refuse_older", lambda name, connected_at, newest_at: None),
     ),
     "a late marker leaves the next transaction of its epoch alone": (
         "late-markers",

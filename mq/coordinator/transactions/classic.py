@@ -7,10 +7,12 @@ from mq.cluster.view import View
 from mq.coordinator.groups.pending import PendingOffsets
 from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.transactions import rules
+from mq.coordinator.transactions.connections import Connections
 from mq.coordinator.transactions.lifecycle import EXPIRED, GIVEN_UP, Lifecycle
 from mq.coordinator.transactions.records import Entry
 from mq.coordinator.transactions.table import Table
 from mq.protocol.classic_transactions import (
+    ClassicTransactionRequest,
     EndClassic,
     EnrolAgain,
     EnrolClassic,
@@ -34,27 +36,36 @@ class ClassicProducers:
     """What a method returns or raises may be told once all that was written is durable."""
 
     def __init__(
-        self, view: View, table: Table, lifecycle: Lifecycle, offsets: TransactionalOffsets
+        self,
+        view: View,
+        table: Table,
+        lifecycle: Lifecycle,
+        offsets: TransactionalOffsets,
+        connections: Connections,
     ) -> None:
         self._view = view
         self._table = table
         self._lifecycle = lifecycle
         self._offsets = offsets
+        self._connections = connections
 
     def init(self, request: InitClassic) -> Ended:
         name, table = request.transactional_id, self._table
         entry = table.entries.get(name)
         if entry is None or request.identity is None:
+            if entry:
+                self._connections.admit(request)
             owner = f"classic-{table.draw_number()}"
             self._lifecycle.take(name, owner, request.timeout_ms, request.id_space, is_classic=True)
+            self._connections.begin_owner(request)
         elif request.identity != entry.former:
-            entry = replace(self._owned(name, request.identity), timeout_ms=request.timeout_ms)
+            entry = replace(self._owned(request, request.identity), timeout_ms=request.timeout_ms)
             self._lifecycle.decide(name, entry, GIVEN_UP)
         return Ended("aborted", next=table.entries[name].ticket)
 
     def enrol(self, request: EnrolClassic | EnrolAgain) -> Ticket:
         """`EnrolAgain` adds nothing, so that a late write begins no transaction (KIP-890)."""
-        entry = self._owned(request.transactional_id, request.identity)
+        entry = self._owned(request, request.identity)
         if any(each not in self._view.partitions for each in request.partitions):
             raise UnknownTopic("A partition of the transaction does not exist.")
         if isinstance(request, EnrolClassic):
@@ -64,14 +75,14 @@ class ClassicProducers:
         return entry.ticket
 
     def enrol_group(self, request: EnrolGroup) -> None:
-        entry = self._owned(request.transactional_id, request.identity)
+        entry = self._owned(request, request.identity)
         if all(each.group != request.group for each in entry.offsets):
             offsets = _within_limit((*entry.offsets, PendingOffsets(request.group)))
             self._lifecycle.stage(request.transactional_id, entry, offsets)
 
     def stage(self, request: StageOffsets) -> None:
         name, group = request.transactional_id, request.sender.group
-        entry = self._owned(name, request.identity)
+        entry = self._owned(request, request.identity)
         by_group = {each.group: each for each in entry.offsets}
         if group not in by_group:
             raise NotEnrolled(f"Group {group!r} is not part of an open transaction of {name!r}.")
@@ -87,7 +98,7 @@ class ClassicProducers:
         # An epoch may have ended with the very outcome that its producer asks for.
         if entry and entry.former == request.identity and request.commit != bool(entry.cause):
             return _last_outcome(entry)
-        entry = self._owned(name, request.identity)
+        entry = self._owned(request, request.identity)
         if entry.is_open:
             cause = None if request.commit else GIVEN_UP
             self._lifecycle.decide(name, entry, cause, keep_epoch=True)
@@ -95,12 +106,15 @@ class ClassicProducers:
             return Ended("committed" if request.commit else "aborted")
         return _last_outcome(self._table.entries[name])
 
-    def _owned(self, name: str, identity: Identity) -> Entry:
+    def _owned(self, request: ClassicTransactionRequest, identity: Identity) -> Entry:
+        name = request.transactional_id
         entry = self._table.entries.get(name)
         if entry is None:
             raise TransactionAborted.because(EXPIRED)
         if not entry.is_classic or identity != rules.identity_of(entry.ticket):
             raise Fenced(f"Epoch {identity.epoch} of {name!r} is over. {entry.cause}".strip())
+        if not isinstance(request, EnrolAgain):
+            self._connections.admit(request)
         return entry
 
 

@@ -15,6 +15,7 @@ from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.internal import OFFSETS, TRANSACTIONS
 from mq.coordinator.journal import Courier, Gate
 from mq.coordinator.transactions.classic import ClassicProducers
+from mq.coordinator.transactions.connections import Connections
 from mq.coordinator.transactions.finisher import Finisher
 from mq.coordinator.transactions.leaders import Enrolments, Markers
 from mq.coordinator.transactions.lifecycle import Lifecycle
@@ -76,7 +77,8 @@ class Transactions:
         self._finisher = finisher = Finisher(turn, table, self._markers, offsets)
         self._lifecycle = Lifecycle(turn, view, table, finisher, offsets, random, wall_clock_ms)
         self._producers = Producers(turn, table, self._lifecycle, offsets)
-        self._classic = ClassicProducers(view, table, self._lifecycle, offsets)
+        self._connections = Connections(turn, table)
+        self._classic = ClassicProducers(view, table, self._lifecycle, offsets, self._connections)
         self._listing = Listing(view, table, finisher, wall_clock_ms)
         self._strays = Strays(turn, view, courier, table, finisher, self._markers, self._lifecycle)
         self._announcing: dict[Callable[[], None], object] = {}
@@ -134,6 +136,7 @@ class Transactions:
             return
         if journal.loaded and not self._open:
             self._open = True
+            self._connections.take_over()
             self._lifecycle.resume()
             self._strays.check(self._view.partitions)
         self._table.release()

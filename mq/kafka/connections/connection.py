@@ -37,6 +37,7 @@ class Connection:
         self.client = b""
         """Who it is to shards, the coordinator and the guard. Known from its first request on."""
 
+        self.accepted_at = time.monotonic()
         self.closed = False
         self._listener = listener
         self._loop = listener.loop

@@ -1,6 +1,7 @@
 """Produce: each partition's batch goes to the shard that leads it, and one reply covers them."""
 
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 
 from kio.schema.errors import ErrorCode
@@ -17,7 +18,7 @@ from mq.kafka.produce.codec import Outcome, ProduceRequest
 from mq.kafka.produce.codes import produce_code_of
 from mq.kafka.produce.feeder import Entry, Feeder
 from mq.kafka.produce.strangers import Strangers
-from mq.protocol.errors import CorruptRecord, Error, InvalidRequest, MessageTooLarge
+from mq.protocol.errors import CorruptRecord, Error, InvalidRequest, MessageTooLarge, Unavailable
 from mq.protocol.limits import MAX_BATCH_BYTES
 from mq.protocol.metadata import PartitionId
 from mq.protocol.produce import ProduceResult
@@ -33,6 +34,9 @@ _AT_MAGIC = 16
 
 _WINDOW_BYTES = 4 << 20
 """With this much on its way to shards, a connection is not read."""
+
+_MAX_WRITERS = 1 << 16
+"""The transactional producers whose newest connection is remembered."""
 
 _SWEEP_SECONDS = 0.1
 _TIMED_OUT = Outcome(
@@ -114,6 +118,8 @@ class Produce:
         self._producers: dict[Connection, _Producer] = {}
         self._deadlines: dict[_Gathering, float] = {}
         self._will_sweep = False
+        self._newest: OrderedDict[tuple[int, int], float] = OrderedDict()
+        """By producer id and epoch, when the newest connection that wrote for it was accepted."""
 
     def api(self) -> Api:
         return Api(
@@ -144,6 +150,8 @@ class Produce:
                 try:
                     feeder = producer.feeders[self._broker.shard_leading(partition)]
                     header = _only_batch(batch)
+                    if header.transactional:
+                        self._fence(call.connection, header)
                 except Error as error:
                     producer.strangers.forget(partition)
                     self._refuse(gathering, error, 1)
@@ -156,6 +164,18 @@ class Produce:
             self._deadlines[gathering] = now + max(request.timeout_ms / 1000, _SWEEP_SECONDS)
             self._plan_sweep()
         gathering.count_down()
+
+    def _fence(self, connection: Connection, header: BatchHeader) -> None:
+        """A batch that a newer connection has overtaken could join the next transaction."""
+        writer = header.producer_id, header.producer_epoch
+        if connection.accepted_at < self._newest.get(writer, connection.accepted_at):
+            reason = f"Producer {header.producer_id} has since written over a newer connection."
+            connection.close(reason)
+            raise Unavailable(reason)
+        self._newest[writer] = connection.accepted_at
+        self._newest.move_to_end(writer)
+        if len(self._newest) > _MAX_WRITERS:
+            self._newest.popitem(last=False)
 
     def _refuse(self, gathering: _Gathering, error: Error, batches: int) -> None:
         gathering.outcomes += [_failure(error)] * batches

@@ -1,6 +1,7 @@
 """Producers of Kafka's, which keep one epoch for many transactions and bring offsets early."""
 
 import pytest
+from msgspec.structs import replace
 
 from mq.coordinator.transactions import rules
 from mq.protocol import transactions as limits
@@ -22,6 +23,7 @@ from mq.protocol.errors import (
     NotCoordinator,
     NotEnrolled,
     PartitionsLost,
+    StaleConnection,
     StaleGeneration,
     TransactionAborted,
 )
@@ -418,3 +420,39 @@ def test_a_successor_finds_rounds_and_pending_offsets_in_compacted_topics():
             stage.take_over()
     assert (idle.end(), fetched(stage)[0]) == ("committed", {0: 20, 1: 9})
     assert stage.results() == [b"%d" % count for count in range(1, 21)]
+
+
+def over(stage, connected_at, request):
+    return stage.ask(replace(request, connected_at=connected_at))
+
+
+def test_a_new_coordinator_refuses_a_connection_from_before_it_took_over(stage):
+    producer, before = Classic(stage), stage.now - 1
+    producer.send(b"a")
+    stage.take_over()
+    with pytest.raises(StaleConnection):
+        over(stage, before, producer.ending())
+    assert stage.states() == ["open"]
+    assert over(stage, stage.now, producer.ending()).outcome == "committed"
+
+
+def test_offsets_have_a_connection_of_their_own_which_is_fenced_if_they_are_given_up(stage):
+    producer = Classic(stage)
+    for_groups, newer = stage.now, stage.now + 0.001
+    enrolling = EnrolGroup(producer.name, producer.identity, "billing")
+    stage.wait(1)
+    over(stage, newer, enrolling)
+    over(stage, for_groups, producer.staging({0: 1}))
+    over(stage, newer, producer.ending())
+    over(stage, newer, enrolling)
+    over(stage, newer, producer.ending(commit=False))
+    over(stage, newer, enrolling)
+    with pytest.raises(StaleConnection):
+        over(stage, for_groups, producer.staging({0: 2}))
+
+
+def test_a_former_owner_on_a_newer_connection_fences_nobody(stage):
+    former, producer, connected_at = Classic(stage), Classic(stage), stage.now
+    with pytest.raises(Fenced):
+        over(stage, connected_at + 1, former.ending())
+    assert over(stage, connected_at, producer.ending()).outcome == "committed"
