@@ -15,6 +15,7 @@ from mq.client.intake import Budget, Entry, Slots
 from mq.client.lane import Batch, Lane, NewLane
 from mq.client.outcome import Outcome, UnseenFailures, Wait, restate
 from mq.client.session import Operation, Session
+from mq.client.splitting import split
 from mq.protocol.control import TopicInfo
 from mq.protocol.errors import (
     ClientClosed,
@@ -65,6 +66,9 @@ class Accumulator:
         self._refusal: Error | None = None
         self._lanes: dict[str, list[Lane]] = {}
         self._lane_count = 0
+        self._outgrown: dict[str, None] = {}
+        """The topics whose records are still placed for an earlier number of partitions."""
+
         self._unresolved: OrderedDict[Batch, None] = OrderedDict()  # oldest first
         self._serial = self._open_batches = 0
         self._last_expiry: Error | None = None
@@ -154,7 +158,7 @@ class Accumulator:
         assert batch is not None
         assert batch.slot is not None
         lane.slots.close(batch.slot)
-        builder = batch.slot.builder
+        builder, batch.pinned = batch.slot.builder, batch.slot.pinned
         lane.open = batch.slot = None
         self._open_batches -= 1
         batch.count, batch.plain_bytes = builder.count, builder.size
@@ -176,9 +180,9 @@ class Accumulator:
         else:
             outcome.error = result
             self.failures.add(outcome, batch.count)
-        outcome.done = True
-        if outcome.callbacks:
-            self._session.callbacks.append(outcome.run_callbacks)
+        for finished in outcome.finish():
+            if finished.callbacks:
+                self._session.callbacks.append(finished.run_callbacks)
 
     def resolve(self, batch: Batch, result: int | Error) -> None:
         lane = batch.lane
@@ -229,8 +233,61 @@ class Accumulator:
                 self._drop(self._lanes[name], 0, directory.absence(name))
                 self.slots.pop(name, None)
                 del self._lanes[name]
+                self._outgrown.pop(name, None)
                 directory.unwatch([name])
         return [lane for lanes in self._lanes.values() for lane in lanes]
+
+    def follow_growth(self) -> None:
+        """Place a grown topic's records again, once none of them can be in a log already.
+
+        Until then new records queue behind them, so each key's stay in their order.
+        """
+        if self._outgrown:
+            for name in list(self._outgrown):
+                if all(lane.is_settled for lane in self._lanes[name]):
+                    del self._outgrown[name]
+                    self._place_again(self._lanes[name])
+
+    def _place_again(self, lanes: list[Lane]) -> None:
+        topic = lanes[0].topic
+        # Another thread may have chosen a partition and have yet to append. It finds these shut.
+        lanes[0].slots.resize(0)
+        self.register_opened()
+        slots = self._new_slots(topic)
+        for lane in lanes:
+            if lane.open:
+                self.seal(lane)
+            lane.take_back()
+            lane.slots, lane.placed_for = slots, len(topic.partitions)
+        self._add_lanes(topic, lanes, slots)
+        batches, self._unresolved = self._unresolved, OrderedDict()
+        for batch in batches:
+            if batch.lane.slots is not slots:
+                self._unresolved[batch] = None
+                continue
+            for share in self._split(batch, lanes):
+                self._unresolved[share] = None
+                share.lane.add_sealed(share)
+        self._adopt(topic)
+        for lane in lanes:
+            self._on_change(lane)
+        self._session.again()
+
+    def _split(self, batch: Batch, lanes: list[Lane]) -> list[Batch]:
+        """The shares take over its place in the order, its deadline and its part of the buffer."""
+        shares = split(batch, len(lanes), self._settings.compression)
+        if not shares:
+            return [batch]
+        outcomes = batch.outcome.split([(share.number, share.indexes) for share in shares])
+        pinned, batches = set(batch.pinned), []
+        for share, outcome in zip(shares, outcomes, strict=True):
+            new = Batch(lanes[share.number], batch.serial, batch.opened_at, outcome, None)
+            new.data, new.count, new.plain_bytes = share.data, len(share.indexes), share.plain_bytes
+            new.held_bytes = batch.held_bytes * new.count // batch.count
+            new.pinned = [n for n, index in enumerate(share.indexes) if index in pinned]
+            batches.append(new)
+        batches[0].held_bytes += batch.held_bytes - sum(new.held_bytes for new in batches)
+        return batches
 
     def _shut(self) -> None:
         self._closing = True
@@ -262,35 +319,41 @@ class Accumulator:
     def _adopt(self, topic: TopicInfo) -> None:
         session, count = self._session, len(topic.partitions)
         lanes = self._lanes.setdefault(topic.name, [])
-        slots = (
-            lanes[0].slots
-            if lanes
-            else Slots(self.budget, partial(Outcome, topic.name, self._wait))
-        )
         if not lanes:
             session.directory.watch([topic.name])
-            slots.sticky = session.random.randrange(count)
-        elif lanes[0].topic.id != topic.id:
+            self._add_lanes(topic, lanes, self._new_slots(topic))
+        if count != lanes[0].placed_for:
+            self._outgrown[topic.name] = None
+        if lanes[0].topic.id != topic.id:
             # What is certainly unwritten goes to the new topic of that name, if it can.
             error = UnknownTopic(f"Topic {topic.name!r} was deleted and made again. Send again.")
             self._drop(lanes, min(count, len(lanes)), error)
             for lane in lanes:
                 lane.partition = PartitionId(topic.id, lane.partition.number)
                 lane.break_sequence()
-        for number in range(len(lanes), count):
-            lanes.append(self._new_lane(topic, number, slots, session.directory))
-            self._lane_count += 1
+        slots = lanes[0].slots
         self.budget.share_bytes = self._settings.buffer_bytes // (4 * self._lane_count)
         slots.needs_key = topic.config.compacts
         slots.max_record_bytes = min(topic.config.max_message_bytes, self._settings.buffer_bytes)
         for lane in lanes:
-            lane.topic = topic
+            lane.topic, lane.placed_for = topic, len(lanes)
+            lane.is_outgrown = topic.name in self._outgrown
             leader = session.directory.leader(topic, lane.partition.number)
             if leader != lane.leader:
                 lane.leader, lane.retry_at = leader, -math.inf
         if not self._closing:
-            slots.resize(count)
+            slots.resize(len(lanes))
             self.slots[topic.name] = slots
+
+    def _new_slots(self, topic: TopicInfo) -> Slots:
+        slots = Slots(self.budget, partial(Outcome, topic.name, self._wait))
+        slots.sticky = self._session.random.randrange(len(topic.partitions))
+        return slots
+
+    def _add_lanes(self, topic: TopicInfo, lanes: list[Lane], slots: Slots) -> None:
+        for number in range(len(lanes), len(topic.partitions)):
+            lanes.append(self._new_lane(topic, number, slots, self._session.directory))
+            self._lane_count += 1
 
     def _drop(self, lanes: list[Lane], keep: int, error: Error) -> None:
         lanes[0].slots.resize(keep)
@@ -305,6 +368,8 @@ class Accumulator:
     def _append(self, lanes: list[Lane], entry: Entry) -> Delivery | None:
         """Add a record, sealing its partition's batch if that is full, unless the buffer is."""
         number, slots = entry.place(len(lanes)), lanes[0].slots
+        if number is not None and number >= len(lanes):
+            return None  # A new partition, which gets its lane once the others are settled.
         while True:
             self.register_opened()
             lane = lanes[slots.sticky if number is None else number]

@@ -41,6 +41,9 @@ class Slot:
     @property
     def number(self) -> int:
         """Its partition."""
+    @property
+    def pinned(self) -> list[int]:
+        """The indexes of the records that have a key and yet named their partition."""
 
 @final
 class Budget:

@@ -99,6 +99,7 @@ cdef class Slot:
     cdef readonly BatchBuilder builder
     cdef readonly object outcome
     cdef readonly Py_ssize_t number
+    cdef readonly list pinned
 
     cdef inline Delivery put(self, Fields* fields):
         cdef Delivery delivery = Delivery.__new__(Delivery)
@@ -110,6 +111,8 @@ cdef class Slot:
             fields.timestamp,
         ):
             return None
+        if fields.partition != ANY_PARTITION and fields.key.start != NULL:
+            self.pinned.append(delivery.index)
         delivery.outcome = self.outcome
         delivery.timestamp = fields.timestamp
         return delivery
@@ -178,6 +181,7 @@ cdef class Slots:
         _read(entry.key, &fields.key, NULL)
         _read(entry.value, &fields.value, NULL)
         _read(entry.headers, &fields.headers, NULL)
+        fields.partition = ANY_PARTITION if entry.partition is None else number
         fields.timestamp = entry.timestamp
         return self._make_room(&fields, number, use_reserve)
 
@@ -228,7 +232,7 @@ cdef class Slots:
             capacity = _power_of_two(max(least, min(usual, MAX_BATCH)))
         cdef Slot slot = Slot.__new__(Slot)
         slot.number, slot.outcome = number, self.new_outcome(number)
-        slot.builder = BatchBuilder(capacity)
+        slot.builder, slot.pinned = BatchBuilder(capacity), []
         # Other threads may have run up to here.
         if number >= len(self.by_partition) or self.by_partition[number] is not None:
             return None

@@ -2,19 +2,21 @@
 
 A shard takes a producer's batches only in sequence, and recognises repeats. So retrying is always
 safe, and renumbering is safe only for a batch that is certainly not in the log (KIP-360).
+The same goes for placing its records again after the topic has grown.
 """
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from mq.client.directory import Directory, Leader
 from mq.client.exchange import Backoff, Exchange
 from mq.client.intake import Slot, Slots
 from mq.client.outcome import Outcome
 from mq.protocol.control import TopicInfo
-from mq.protocol.errors import Error, OutOfSequence, Unavailable, UnknownTopic
+from mq.protocol.errors import Error, OutOfSequence, StalePlacement, Unavailable, UnknownTopic
 from mq.protocol.limits import MAX_BATCHES_IN_FLIGHT
 from mq.protocol.metadata import PartitionId
 from mq.records import set_producer
@@ -41,6 +43,9 @@ class Batch:
 
     count: int = 0
     plain_bytes: int = 0
+    pinned: Sequence[int] = ()
+    """As in `Slot`."""
+
     numbered: bool = False
     in_flight: bool = False
     sent_first: bool = False
@@ -58,6 +63,12 @@ class Lane:
         self.partition = PartitionId(topic.id, number)
         self.slots = slots
         self.leader: Leader | None = None
+        self.placed_for = len(topic.partitions)
+        """The number of partitions over which keys were spread when they were put here."""
+
+        self.is_outgrown = False
+        """The topic has another number now. Batches go out only to end a doubt about them."""
+
         self.open: Batch | None = None
         self.retry_at = -math.inf
         self.last_error: Error | None = None
@@ -83,7 +94,14 @@ class Lane:
         return bool(self._sealed)
 
     @property
+    def is_settled(self) -> bool:
+        """Whether none of its unresolved batches can be in the log."""
+        return not (self._in_flight or self._has_doubt())
+
+    @property
     def may_send(self) -> bool:
+        if self.is_outgrown and not self._has_doubt():
+            return False
         if self._probing or self._broken:
             return self._in_flight == 0
         return self._sent < MAX_BATCHES_IN_FLIGHT
@@ -104,6 +122,15 @@ class Lane:
 
     def add_sealed(self, batch: Batch) -> None:
         self._sealed.append(batch)
+
+    def take_back(self) -> None:
+        """Empty a settled lane. Its sequence goes on as if the batches had never been numbered."""
+        for batch in self.unresolved():
+            self._next_sequence -= batch.count if batch.numbered else 0
+            batch.numbered = False
+        self._sealed.clear()
+        self._sent, self._probing, self.is_outgrown = 0, False, False
+        self.retry_at, self.last_error = -math.inf, None
 
     def next_batch(self) -> Batch | None:
         """The sealed batch to send next, numbered, if one may go now."""
@@ -149,6 +176,10 @@ class Lane:
             return True
         batch.maybe_written |= error.maybe_written
         self._probing, self._sent = True, 0
+        if isinstance(error, StalePlacement):
+            # It was next in the sequence, so no later one is in the log either.
+            for later in islice(self._sealed, self._sealed.index(batch), None):
+                later.maybe_written = False
         if isinstance(error, OutOfSequence):
             if not batch.sent_first:
                 return False
@@ -177,6 +208,9 @@ class Lane:
 
     def break_sequence(self) -> None:
         self._broken, self._sent = True, 0
+
+    def _has_doubt(self) -> bool:
+        return any(batch.maybe_written and not batch.resolved for batch in self._sealed)
 
     def _start_epoch(self) -> None:
         if self._epoch < _LAST_EPOCH and self._directory.may_produce_as(self._producer_id):

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,10 @@ Wait = Callable[["Outcome", float | None], object]
 class Outcome:
     """It refers to no record data, so deliveries can be held for as long as one likes."""
 
-    __slots__ = ("base_offset", "callbacks", "done", "error", "partition", "seen", "topic", "wait")
+    __slots__ = (
+        *("base_offset", "callbacks", "done", "error", "open_shares", "partition", "places"),
+        *("seen", "topic", "wait", "whole"),
+    )
 
     def __init__(self, topic: str, wait: Wait, partition: int) -> None:
         self.topic = topic
@@ -45,14 +48,49 @@ class Outcome:
         """The records, by their index in the batch, whose error the user has been given."""
 
         self.callbacks: list[tuple[Callable[[Any], object], object]] = []
+        self.places: list[tuple[Outcome, int]] | None = None
+        """If the batch was split when its topic grew: each record's new outcome and index there.
+        This one is then done once they all are, and has the first of their errors."""
+
+        self.open_shares = 0
+        self.whole: Outcome | None = None
+        """Until it is done, the outcome of the batch that this one was split from."""
+
+    def split(self, shares: Sequence[tuple[int, Sequence[int]]]) -> list["Outcome"]:
+        """An outcome for each partition, given with the indexes of the records that go there."""
+        outcomes = [Outcome(self.topic, self.wait, number) for number, _ in shares]
+        places: dict[int, tuple[Outcome, int]] = {}
+        for outcome, (_, indexes) in zip(outcomes, shares, strict=True):
+            # With acks=0 its deliveries may have been told already.
+            outcome.done, outcome.whole = self.done, None if self.done else self
+            places.update((old, (outcome, new)) for new, old in enumerate(indexes))
+        if not self.done:
+            self.places, self.open_shares = [places[n] for n in range(len(places))], len(outcomes)
+        return outcomes
+
+    def finish(self) -> list["Outcome"]:
+        """Mark it as done. Returns it, and those of which it was the last open share."""
+        self.done = True
+        whole, self.whole = self.whole, None
+        if whole is None:
+            return [self]
+        whole.error = whole.error or self.error
+        whole.open_shares -= 1
+        return [self] if whole.open_shares else [self, *whole.finish()]
 
     def receipt(self, index: int, timestamp: int) -> Receipt:
+        if self.places:
+            outcome, index = self.places[index]
+            return outcome.receipt(index, timestamp)
         offset = None if self.base_offset is None else self.base_offset + index
         return Receipt(self.topic, self.partition, offset, timestamp)
 
     def show_error(self, first: int, count: int) -> Error | None:
         if self.error is None:
             return None
+        if self.places:
+            errors = [outcome.show_error(n, 1) for outcome, n in self.places[first : first + count]]
+            return next(filter(None, errors), None)
         self.seen.update(range(first, first + count))
         return restate(self.error, self.error.maybe_written)
 

@@ -81,6 +81,7 @@ class Sender:
             self._version = session.directory.version
             self._reroute()
         deadline = self.accumulator.expire()
+        self.accumulator.follow_growth()
         if session.now >= self._rested_at:
             resting, self._resting, self._rested_at = self._resting, {}, math.inf
             for lane in resting:
@@ -195,7 +196,9 @@ class Sender:
 
     def _send(self, outlet: _Outlet, request: _Request) -> None:
         sizes = [(batch.lane.partition, len(batch.data)) for batch in request.batches]
-        parts: list[Buffer] = [produce.encode_table(self._settings.acks == "all", sizes)]
+        placed_for = [batch.lane.placed_for for batch in request.batches]
+        table = produce.encode_table(self._settings.acks == "all", sizes, placed_for=placed_for)
+        parts: list[Buffer] = [table]
         parts += [batch.data for batch in request.batches]
         frames: list[Buffer] = []
         for is_large, run in groupby(parts, lambda part: len(part) >= _OWN_FRAME_BYTES):
