@@ -212,3 +212,13 @@ tests:
       - expr: sum without (alertname, alertstate) (ALERTS{alertname="MqLagUnknown", alertstate="firing"})
         eval_time: 60m
         exp_samples: [{labels: '{job="mq", instance="a", severity="warning"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - series: mq_short_of_files{job="mq", instance="a", shard="0"}
+        values: 0x57 1 0
+    promql_expr_test:
+      - {expr: 'ALERTS{alertname="MqOutOfFiles", alertstate="firing"}', eval_time: 30m}
+      - expr: sum without (alertname, alertstate) (ALERTS{alertname="MqOutOfFiles", alertstate="firing"})
+        eval_time: 60m
+        exp_samples: [{labels: '{job="mq", instance="a", shard="0", severity="warning"}', value: 1}]

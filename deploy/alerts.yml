@@ -88,7 +88,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has a damaged or failed log"
-          description: "Its log names the file. Check the disk."
+          description: "`mq cluster health` names the file, and the remedy."
 
       - alert: MqDiskLow
         expr: (mq_disk_free_bytes - mq_disk_reserve_bytes) / mq_disk_size_bytes < 0.15
@@ -99,12 +99,19 @@ groups:
           description: "Lower a retention, or add a node and rebalance."
 
       - alert: MqDiskFull
-        expr: mq_disk_free_bytes <= mq_disk_reserve_bytes
+        expr: mq_disk_free_bytes <= mq_disk_reserve_bytes or on (job, instance) max by (job, instance) (mq_disk_full) > 0
         for: 1m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} is down to its reserve of disk space"
-          description: "It refuses writes until some is freed."
+          description: "It takes no records until some is freed. `mq cluster health` tells which partitions refuse writes."
+
+      - alert: MqOutOfFiles
+        expr: max_over_time(mq_short_of_files[5m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has run out of file descriptors"
+          description: "Raise its hard limit on open files, and restart it."
 
       - alert: MqProcessRestarting
         expr: changes(mq_process_start_time_seconds[15m]) > 2

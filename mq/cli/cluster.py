@@ -2,16 +2,19 @@
 
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Annotated
 
 import typer
 
 from mq import Admin, ClusterDescription, CoordinatorStatus, MoveStatus, NodeInfo
 from mq.cli import drain, elect, moves, relocation
+from mq.cli.checkup import check_up
 from mq.cli.health import Diagnosis, Verdict, diagnose
 from mq.cli.options import Json, Servers, Timeout, contact_seconds
 from mq.cli.output import counted, respelled, say, show, show_json, show_table
+from mq.client import arguments
+from mq.client.driver import Driver
 from mq.protocol.errors import Unavailable
 from mq.protocol.moves import PlanState
 
@@ -36,7 +39,7 @@ def status(servers: Servers = None, timeout: Timeout = None, as_json: Json = Fal
         nodes = [
             {"id": node.id, "address": node.address, "alive": node.alive, "rack": node.rack}
             | {"shards": node.shards, "leaders": leads[node.id], "replicas": holds[node.id]}
-            | {"drained": node.drained, "removing": node.removing}
+            | {"drained": node.drained, "removing": node.removing, "disk_full": node.disk_full}
             | {"kafka_address": node.kafka_address}
             for node in cluster.nodes
         ]
@@ -51,13 +54,14 @@ def status(servers: Servers = None, timeout: Timeout = None, as_json: Json = Fal
             }
         )
         return
+    verdict = _diagnose(servers, contact_seconds(timeout), cluster, coordinator).verdict
     show_table(
         [
             ("Cluster", cluster.id),
             ("Coordinator", "none answers" if active is None else f"node {active}"),
             ("Store", coordinator and coordinator.store),
             ("Topics", f"{len(cluster.topics):,}, with {counted(len(partitions), 'partition')}"),
-            ("Health", diagnose(cluster, coordinator).verdict),
+            ("Health", verdict),
             *_rows_about(moving, servers),
         ]
     )
@@ -85,7 +89,7 @@ def health(
     if wait:
         diagnosis = _wait_until_healthy(servers, _WAIT_SECONDS if timeout is None else timeout)
     else:
-        diagnosis = diagnose(*_survey(servers, contact_seconds(timeout)))
+        diagnosis = _examine(servers, contact_seconds(timeout))
     if as_json:
         show_json(diagnosis)
     else:
@@ -99,9 +103,8 @@ def health(
 
 
 def _state(node: NodeInfo) -> str:
-    return (
-        ("up" if node.alive else "down") + ",drained" * node.drained + ",removing" * node.removing
-    )
+    state = ("up" + ",full" * node.disk_full) if node.alive else "down"
+    return state + ",drained" * node.drained + ",removing" * node.removing
 
 
 def _rows_about(moving: MoveStatus | None, servers: str | None) -> list[tuple[str, str]]:
@@ -133,13 +136,30 @@ def _survey(
         return admin.describe_cluster(), coordinator
 
 
+def _examine(servers: str | None, timeout: float) -> Diagnosis:
+    return _diagnose(servers, timeout, *_survey(servers, timeout))
+
+
+def _diagnose(
+    servers: str | None,
+    timeout: float,
+    cluster: ClusterDescription,
+    coordinator: CoordinatorStatus | None,
+) -> Diagnosis:
+    session = arguments.new_session(servers, timeout, None, "tcp")
+    with closing(Driver(session)) as driver:
+        given = arguments.addresses(servers)
+        checkup = driver.run(check_up(session, given, cluster.id, cluster.nodes))
+    return diagnose(cluster, coordinator, checkup)
+
+
 def _wait_until_healthy(servers: str | None, seconds: float) -> Diagnosis:
     """The first healthy diagnosis, or the last one made in time."""
     deadline = time.monotonic() + seconds
     told = None
     while True:
         try:
-            diagnosis = diagnose(*_survey(servers, min(seconds, contact_seconds(None))))
+            diagnosis = _examine(servers, min(seconds, contact_seconds(None)))
             if diagnosis.verdict is Verdict.HEALTHY or time.monotonic() >= deadline:
                 return diagnosis
             reason = diagnosis.findings[0].cause

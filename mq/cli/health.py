@@ -1,22 +1,34 @@
 """The diagnosis behind `mq cluster health`: a pure function of what the cluster says of itself."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from enum import StrEnum
+from itertools import islice
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from mq import ClusterDescription, CoordinatorStatus, PartitionDescription, PossibleLoss
+from mq.cli.checkup import Checkup
 from mq.cli.output import counted
+from mq.protocol.metadata import is_internal
+from mq.protocol.stats import Fault
 
 _MOST_NAMED = 3
+
+_FREE_SPACE = (
+    "Free space there: remove what other programs left, run `mq topic delete NAME`, or lower a "
+    "retention with `mq topic alter NAME -c retention.ms=1h`. Writes resume by themselves once "
+    "the free space is well above disk_reserve."
+)
 
 
 class Verdict(StrEnum):
     HEALTHY = "healthy"
     DEGRADED = "degraded"
-    """Every partition takes reads and writes, but with less to spare than it should have."""
+    """Every partition takes reads and writes, but with less to spare than it should have; or
+    records may have been lost, and nobody has acknowledged that."""
 
     FAILING = "failing"
     """Some partitions refuse reads, or writes with `acks="all"`."""
@@ -37,14 +49,80 @@ class Diagnosis(Struct, frozen=True):
     """The worst first."""
 
 
-def diagnose(cluster: ClusterDescription, coordinator: CoordinatorStatus | None) -> Diagnosis:
-    """`coordinator` is `None` if none answered."""
-    findings = [*_of_coordinator(cluster, coordinator), *_of_nodes(cluster), *_of_topics(cluster)]
-    findings += _of_listeners(cluster)
+class _Trouble(NamedTuple):
+    """What is wrong with nodes, and with one partition's replicas on them."""
+
+    dead: set[int]
+    full: set[int]
+    faults: Mapping[int, Fault]
+
+
+def diagnose(
+    cluster: ClusterDescription,
+    coordinator: CoordinatorStatus | None,
+    checkup: Checkup | None = None,
+) -> Diagnosis:
+    """`coordinator` is `None` if none answered. Without a `checkup`, only the metadata counts."""
+    full = {node.id for node in cluster.nodes if node.alive and node.disk_full}
+    faults: dict[tuple[str, int], dict[int, Fault]] = defaultdict(dict)
+    findings: list[Finding] = []
+    if checkup:
+        findings += [*_of_addresses(checkup.clusters), *_of_samples(cluster, checkup)]
+        for node_id, sample in checkup.samples.items():
+            for shard in sample.shards.values():
+                full.update([node_id] if shard.disk_full else [])
+                for fault in shard.faults:
+                    faults[fault.topic, fault.partition][node_id] = fault
+    findings += [*_of_coordinator(cluster, coordinator), *_of_nodes(cluster, full)]
+    findings += [*_of_topics(cluster, full, faults), *_of_listeners(cluster)]
     if coordinator and coordinator.possible_losses:
         findings.append(_of_losses(coordinator.possible_losses))
     findings.sort(key=lambda finding: list(Verdict).index(finding.verdict), reverse=True)
     return Diagnosis(findings[0].verdict if findings else Verdict.HEALTHY, tuple(findings))
+
+
+def _of_addresses(clusters: Mapping[str, str]) -> Iterator[Finding]:
+    by_cluster: dict[str, list[str]] = defaultdict(list)
+    for address, cluster_id in clusters.items():
+        by_cluster[cluster_id].append(address)
+    if len(by_cluster) > 1:
+        listed = "; ".join(f"{', '.join(found)} to {each}" for each, found in by_cluster.items())
+        yield Finding(
+            Verdict.FAILING,
+            f"The addresses belong to {len(by_cluster)} clusters: {listed}. A client that is given "
+            "them all uses whichever answers first.",
+            "Give clients the addresses of one cluster. If the nodes were meant to form one, start "
+            "those of the other on empty data folders, with the same store as the rest.",
+        )
+
+
+def _of_samples(cluster: ClusterDescription, checkup: Checkup) -> Iterator[Finding]:
+    for node in cluster.nodes:
+        if not node.alive:
+            continue
+        sample = checkup.samples.get(node.id)
+        if sample is None or sample.silent_shards:
+            yield Finding(
+                Verdict.DEGRADED,
+                f"Node {node.id} ({node.address}) counts as up, but "
+                f"{f'its shard {sample.silent_shards[0]}' if sample else 'it'} does not answer.",
+                "A node replaces a hung process within seconds: `mq cluster health --wait`. "
+                "If this lasts, check that clients can reach that address.",
+            )
+        elif not all(shard.started for shard in sample.shards.values()):
+            yield Finding(
+                Verdict.DEGRADED,
+                f"Node {node.id} ({node.address}) is opening its logs.",
+                "Let it finish: `mq cluster health --wait`.",
+            )
+        elif any(shard.short_of_files for shard in sample.shards.values()):
+            yield Finding(
+                Verdict.DEGRADED,
+                f"Node {node.id} ({node.address}) has run out of file descriptors, and turns "
+                "requests away for clients to retry.",
+                "Raise its hard limit on open files, which under systemd is LimitNOFILE, and "
+                "restart it.",
+            )
 
 
 def _of_coordinator(
@@ -67,13 +145,20 @@ def _of_coordinator(
         )
 
 
-def _of_nodes(cluster: ClusterDescription) -> Iterator[Finding]:
+def _of_nodes(cluster: ClusterDescription, full: set[int]) -> Iterator[Finding]:
     for node in cluster.nodes:
         if not node.alive:
             yield Finding(
                 Verdict.DEGRADED,
                 f"Node {node.id} ({node.address}) is down.",
                 "Start it again as it was started before, then run `mq cluster health --wait`.",
+            )
+        elif node.id in full:
+            yield Finding(
+                Verdict.DEGRADED,
+                f"Node {node.id} ({node.address}) is down to its reserve of disk space, and takes "
+                "no records.",
+                _FREE_SPACE,
             )
 
 
@@ -90,53 +175,108 @@ def _of_listeners(cluster: ClusterDescription) -> Iterator[Finding]:
         )
 
 
-def _of_topics(cluster: ClusterDescription) -> Iterator[Finding]:
+def _of_topics(
+    cluster: ClusterDescription,
+    full: set[int],
+    faults: Mapping[tuple[str, int], Mapping[int, Fault]],
+) -> Iterator[Finding]:
     """One finding for all the partitions that have the same trouble with the same nodes."""
     dead = {node.id for node in cluster.nodes if not node.alive}
     groups: dict[Finding, list[tuple[str, int]]] = defaultdict(list)
     for topic in cluster.topics:
         for partition in topic.partitions:
-            if finding := _of_partition(partition, dead):
-                groups[finding].append((topic.name, partition.partition))
+            place = topic.name, partition.partition
+            trouble = _Trouble(dead, full, faults.get(place, {}))
+            if finding := _of_partition(partition, trouble, is_internal(topic.name)):
+                groups[finding].append(place)
     for finding, places in groups.items():
-        subject = f"{counted(len(places), 'partition')} ({_named(places)})"
-        advice = finding.advice.replace("TOPIC", places[0][0])
-        yield Finding(finding.verdict, f"{subject}: {finding.cause}", advice)
+        cause = f"{counted(len(places), 'partition')} ({_named(places)}): {finding.cause}"
+        told = ((n, f) for place in places for n, f in faults.get(place, {}).items() if f.cause)
+        for node_id, fault in islice(told, 1):
+            cause += f" Node {node_id} says: {fault.cause}"
+        yield Finding(finding.verdict, cause, finding.advice.replace("TOPIC", places[0][0]))
 
 
-def _of_partition(partition: PartitionDescription, dead: set[int]) -> Finding | None:
-    if partition.leader is None:
-        awaited = partition.awaited or partition.replicas
-        advice = f"Bring back {_nodes(set(awaited) & dead or awaited)}."
-        if set(partition.replicas) - dead:
-            advice += (
-                " If that cannot be done, `mq cluster elect --accept-loss` elects a replica that "
-                "may lack acknowledged records."
-            )
-        cause = f"no leader, so no reads or writes. The election waits for {_nodes(awaited)}."
-        return Finding(Verdict.FAILING, cause, advice)
-    if len(partition.replicas) < partition.min_isr:
+def _of_partition(
+    partition: PartitionDescription, trouble: _Trouble, uses_reserve: bool
+) -> Finding | None:
+    replicas, leader = set(partition.replicas), partition.leader
+    if leader is None:
+        return _of_leaderless(partition, trouble)
+    if leader in trouble.faults and set(partition.isr) <= set(trouble.faults):
+        cause = (
+            f"damaged on node {leader}, the last replica in sync, so readers stop at the damage."
+            if trouble.faults[leader].damaged
+            else f"offline on node {leader} after a disk error, so no reads or writes."
+        )
+        return Finding(Verdict.FAILING, cause, _mend_last_copy(leader, trouble.faults[leader]))
+    if len(replicas) < partition.min_isr:
         return Finding(
             Verdict.FAILING,
             'fewer replicas than min.insync.replicas, so writes with acks="all" are refused.',
             "Add replicas with `mq topic alter TOPIC -r N`, or run "
             "`mq topic alter TOPIC --reset min.insync.replicas`.",
         )
-    missing = set(partition.replicas).difference(partition.isr, partition.newcomers)
+    if len(replicas - trouble.full) < partition.min_isr and not uses_reserve:
+        cause = f"writes get DiskFull, for lack of space on {_nodes(replicas & trouble.full)}."
+        return Finding(Verdict.FAILING, cause, _FREE_SPACE)
+    missing = replicas.difference(partition.isr, partition.newcomers).union(trouble.faults)
     if not missing:
         return None
-    if missing & dead:
-        advice = (
-            f"Bring back {_nodes(missing & dead)}, or copy to other nodes with "
-            f"`mq cluster remove {' '.join(map(str, sorted(missing & dead)))}`."
-        )
-    else:
-        advice = "Let the copies catch up: `mq cluster health --wait`."
+    advice = " ".join(_bring_in_sync(missing, trouble))
     behind = f"Out of sync: {_nodes(missing)}."
     if len(partition.isr) < partition.min_isr:
         cause = f'below the minimum ISR, so writes with acks="all" are refused. {behind}'
         return Finding(Verdict.FAILING, cause, advice)
     return Finding(Verdict.DEGRADED, f"under-replicated. {behind}", advice)
+
+
+def _of_leaderless(partition: PartitionDescription, trouble: _Trouble) -> Finding:
+    awaited = set(partition.awaited or partition.replicas)
+    if faulty := sorted(awaited.intersection(trouble.faults)):
+        advice = _mend_last_copy(faulty[0], trouble.faults[faulty[0]])
+        if awaited & trouble.dead:
+            advice = f"Bring back {_nodes(awaited & trouble.dead)}. If that is not enough: {advice}"
+    elif awaited & trouble.full and not awaited & trouble.dead:
+        advice = f"The disk is full on {_nodes(awaited & trouble.full)}. {_FREE_SPACE}"
+    else:
+        advice = f"Bring back {_nodes(awaited & trouble.dead or awaited)}."
+    if set(partition.replicas).difference(trouble.dead, trouble.faults):
+        advice += (
+            " If that cannot be done, `mq cluster elect --accept-loss` elects a replica that "
+            "may lack acknowledged records."
+        )
+    cause = f"no leader, so no reads or writes. The election waits for {_nodes(awaited)}."
+    return Finding(Verdict.FAILING, cause, advice)
+
+
+def _mend_last_copy(node_id: int, fault: Fault) -> str:
+    if fault.damaged:
+        return (
+            f"Stop node {node_id}, run `mq log repair DATA_DIR` on its data folder, and start it. "
+            "The repair first says which records it would drop."
+        )
+    return f"Mend the disk of node {node_id}, then restart that node."
+
+
+def _bring_in_sync(missing: set[int], trouble: _Trouble) -> Iterator[str]:
+    """Waiting is advised only for the replicas that it helps."""
+    dead, full = missing & trouble.dead, missing & trouble.full
+    failed = {node_id for node_id, fault in trouble.faults.items() if not fault.damaged}
+    if dead:
+        yield (
+            f"Bring back {_nodes(dead)}, or copy to other nodes with "
+            f"`mq cluster remove {' '.join(map(str, sorted(dead)))}`."
+        )
+    if failed:
+        yield (
+            "A disk error keeps a replica offline until its node restarts: mend or replace the "
+            f"disk, and restart {_nodes(failed)}."
+        )
+    if full:
+        yield f"The disk is full on {_nodes(full)}. {_FREE_SPACE}"
+    if not (dead or failed or full):
+        yield "Let the copies catch up: `mq cluster health --wait`."
 
 
 def _of_losses(losses: tuple[PossibleLoss, ...]) -> Finding:

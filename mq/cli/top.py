@@ -3,20 +3,29 @@
 import os
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Annotated
 
 import typer
+from msgspec import structs
 
+from mq.cli.checkup import Checkup, clusters_of, identify, sample_nodes
+from mq.cli.health import diagnose
 from mq.cli.options import Json, Servers, Timeout, contact_seconds, parse_seconds, parser
 from mq.cli.output import show_json
 from mq.cli.top_overview import Overview, Samples, overview
 from mq.client import arguments, calls
+from mq.client.administration import Administration
+from mq.client.descriptions import ClusterDescription
 from mq.client.driver import Driver
 from mq.client.group.lag import LagReport, LagWatch
 from mq.client.session import Operation, Session
-from mq.client.watching import NodeSample, sample_node, together
-from mq.protocol.errors import Unauthorized
+from mq.client.watching import ask_once
+from mq.protocol import wire
+from mq.protocol.control import CoordinatorStatus, DescribeCoordinator, Metadata
+from mq.protocol.errors import Unavailable
+from mq.transport.address import Address
 
 app = typer.Typer()
 
@@ -59,7 +68,7 @@ def top(
     from mq.cli.top_frame import report
     from mq.cli.top_live import show_live
 
-    watcher = _Watcher(session)
+    watcher = _Watcher(session, arguments.addresses(servers))
     with closing(Driver(session)) as driver:
         on_terminal = sys.stdin.isatty() and sys.stdout.isatty() and os.getenv("TERM") != "dumb"
         if on_terminal and not (once or as_json):
@@ -77,7 +86,10 @@ def top(
 
 
 class _Watcher:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, servers: Sequence[Address]) -> None:
+        self._servers = servers
+        self._clusters: dict[str, str] | None = None
+        self._described: tuple[tuple[str, int], ClusterDescription] | None = None
         self._session = session
         self._lag = LagWatch(session, time.time, _LAG_CPU_SHARE)
         self._samples: Samples = {}
@@ -87,16 +99,35 @@ class _Watcher:
         session = self._session
         yield from calls.sleep(session, session.now + after_seconds)
         metadata = yield from calls.look_up(session, [], session.now + session.timeout)
+        if self._clusters is None:
+            answers = yield from identify(session, self._servers, metadata.nodes)
+            self._clusters = clusters_of(answers)
+        cluster = yield from self._describe(metadata)
         deadline = session.now + patience
         yield from self._lag.report(session.now)  # This begins it, beside the samples.
-        addresses = [session.directory.address_of(n.id) for n in metadata.nodes if n.alive]
-        results = yield from together(
-            session, (sample_node(session, address, deadline) for address in addresses)
-        )
-        if refusal := next((r for r in results if isinstance(r, Unauthorized)), None):
-            raise refusal
+        alive = [node for node in session.directory.nodes.values() if node.alive]
+        addresses = [session.directory.address_of(node.id) for node in alive]
         before = self._samples
-        self._samples = {r.router.node_id: r for r in results if isinstance(r, NodeSample)}
+        self._samples = yield from sample_nodes(session, addresses, deadline)
         lag = yield from self._lag.report(deadline)
         groups = lag.lags if isinstance(lag, LagReport) else str(lag or "Measuring...")
-        return overview(metadata, before, self._samples, groups)
+        coordinator = yield from self._ask_coordinator(metadata, session.now + patience)
+        health = diagnose(cluster, coordinator, Checkup(self._samples, self._clusters))
+        return structs.replace(overview(metadata, before, self._samples, groups), health=health)
+
+    def _describe(self, metadata: Metadata) -> Operation[ClusterDescription]:
+        """Every partition is asked for only when something has changed."""
+        state = metadata.cluster_id, metadata.revision
+        if self._described is None or self._described[0] != state:
+            self._described = state, (yield from Administration(self._session).describe_cluster())
+        return self._described[1]
+
+    def _ask_coordinator(
+        self, metadata: Metadata, deadline: float
+    ) -> Operation[CoordinatorStatus | None]:
+        session, node_id = self._session, metadata.coordinator
+        if node_id in self._samples and node_id in session.directory.nodes:
+            address, request = session.directory.address_of(node_id), DescribeCoordinator()
+            with suppress(Unavailable):
+                return (yield from ask_once(session, address, wire.COORDINATOR, request, deadline))
+        return None

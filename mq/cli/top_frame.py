@@ -16,6 +16,7 @@ Cell = str | Text
 
 _TRAFFIC = ("IN/s", "BYTES", "OUT/s", "BYTES")
 _STATE_STYLES = {"up": "green", "starting": "yellow", "drained": "yellow"}
+_VERDICT_STYLES = {"healthy": "green", "degraded": "bold yellow", "failing": "bold red"}
 _SHORTEST_NAME = 8
 _WIDEST = 120
 """Any wider, and the eye loses the row between a name and its figures."""
@@ -72,10 +73,16 @@ def _summary(overview: Overview) -> list[Text]:
             if count
         ]
         state += [Text(counted(counts.partitions, "partition"))]
-        state += troubles or [Text("all in sync", "green")]
+        state += troubles
+    findings = []
+    if health := overview.health:
+        style = _VERDICT_STYLES[health.verdict]
+        state.append(Text(health.verdict, style))
+        findings = [Text(visible(finding.cause), style) for finding in health.findings[:1]]
     messages_in, bytes_in, messages_out, bytes_out = _traffic(overview.per_second)
     return [
         Text(", ").join(state),
+        *findings,
         Text.assemble(
             *("In ", (f"{messages_in} msg/s", "bold"), f", {bytes_in}/s. "),
             *("Out ", (f"{messages_out} msg/s", "bold"), f", {bytes_out}/s."),

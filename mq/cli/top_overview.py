@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
+from mq.cli.health import Diagnosis
 from mq.client.group.lag import GroupLag
 from mq.client.watching import NodeSample
 from mq.protocol.control import Metadata, NodeInfo
@@ -100,6 +101,8 @@ class Overview(Struct, frozen=True):
     groups: list[GroupLag]
     groups_error: str | None
     """Why there are no `groups`, if there may be some."""
+
+    health: Diagnosis | None = None
 
 
 Samples = Mapping[int, NodeSample]

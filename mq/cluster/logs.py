@@ -3,8 +3,11 @@
 import json
 import logging
 import os
+import re
 import sys
 import threading
+import time
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from types import TracebackType
 
@@ -13,11 +16,17 @@ logger = logging.getLogger(__name__)
 _MAX_TEXT_CHARACTERS = 8000
 _SYSLOG_PRIORITIES = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3, "CRITICAL": 2}
 
+_BURST = 5
+_WINDOW_SECONDS = 30.0
+_MAX_KINDS = 1000
+_NUMBERS = re.compile(r"\d+")
+
 
 def configure_logging(level: str, form: str, node_id: int | None, role: str) -> None:
     """`form` is `text` or `json`. What Python would print by itself goes to the log as well."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Line(form, node_id, role))
+    handler.addFilter(_Repeats())
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
     logging.captureWarnings(True)
     sys.excepthook = _log_uncaught
@@ -32,6 +41,45 @@ def _log_uncaught(
         logger.critical("Uncaught %s.", kind.__name__, exc_info=(kind, error or kind(), trace))
 
 
+@dataclass
+class _Window:
+    began: float
+    count: int = 0
+
+
+class _Repeats(logging.Filter):
+    """Lets a few warnings or errors of one kind through in each window, and counts the rest."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._windows: dict[tuple[str, int, str], _Window] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not logging.WARNING <= record.levelno <= logging.ERROR:
+            return True
+        # A kind is a template. A text that comes ready-made is told by what is not a number.
+        text = record.getMessage() if record.msg == "%s" else str(record.msg)
+        kind, left_out = (record.pathname, record.lineno, _NUMBERS.sub("", text[:200])), 0
+        with self._lock:
+            now = time.monotonic()
+            window = self._windows.pop(kind, None) or _Window(now)
+            if now - window.began >= _WINDOW_SECONDS:
+                left_out, window = window.count - _BURST, _Window(now)
+            count = window.count = window.count + 1
+            self._windows[kind] = window
+            if len(self._windows) > _MAX_KINDS:
+                del self._windows[next(iter(self._windows))]
+        if count == _BURST:
+            _remark(record, f"More like this are left out for up to {_WINDOW_SECONDS:g} s.")
+        elif left_out > 0:
+            _remark(record, f"{left_out:,} like this were left out.")
+        return count <= _BURST
+
+
+def _remark(record: logging.LogRecord, text: str) -> None:
+    record.msg, record.args = f"{record.getMessage()} ({text})", None
+
+
 class _Line(logging.Formatter):
     def __init__(self, form: str, node_id: int | None, role: str) -> None:
         super().__init__()
@@ -42,18 +90,18 @@ class _Line(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.fromtimestamp(record.created, UTC)
-        time = moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        stamp = moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
         texts = {"message": _shortened(record.getMessage())}
         if record.exc_info:
             texts["traceback"] = _shortened(self.formatException(record.exc_info))
         if self._form == "json":
             level = record.levelname.lower()
             line = json.dumps(
-                {"time": time, "level": level, "node": self._node_id, "role": self._role} | texts
+                {"time": stamp, "level": level, "node": self._node_id, "role": self._role} | texts
             )
         else:
             speaker = f"node {self._node_id or '-'} {self._role}"
-            line = f"{time} {record.levelname} {speaker}: {_escaped(' '.join(texts.values()))}"
+            line = f"{stamp} {record.levelname} {speaker}: {_escaped(' '.join(texts.values()))}"
         if self._to_journal:
             return f"<{_SYSLOG_PRIORITIES.get(record.levelname, 6)}>{line}"
         return line

@@ -26,3 +26,17 @@ def why_unready(sample: NodeSample | None) -> str | None:
     if not sample.router.alive:
         return "The cluster counts this node as down."
     return None
+
+
+def troubles(sample: NodeSample) -> str | None:
+    """What a node that passes the probes knows to be wrong. Failing them would not mend it."""
+    shards = sample.shards.values()
+    faulty = sum(shard.faulty_replicas for shard in shards)
+    found = {
+        "its disk is full": any(shard.disk_full for shard in shards),
+        f"{faulty:,} of its replicas are damaged or have failed": faulty > 0,
+        "it is out of file descriptors": any(shard.short_of_files for shard in shards),
+    }
+    if not (told := [text for text, holds in found.items() if holds]):
+        return None
+    return f"The node answers, but {' and '.join(told)}. See `mq cluster health`."

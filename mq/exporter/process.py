@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import threading
+from collections.abc import Callable
 from http import HTTPStatus
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -42,14 +43,17 @@ async def _serve(spec: ExporterSpec) -> None:
         return Page(HTTPStatus.OK, await exposition.get(), CONTENT_TYPE_PLAIN_0_0_4)
 
     async def health() -> Page:
-        return _verdict(probes.why_unhealthy(await sample.get()))
+        return _probe(probes.why_unhealthy, await sample.get())
 
     async def readiness() -> Page:
-        return _verdict(probes.why_unready(await sample.get()))
+        return _probe(probes.why_unready, await sample.get())
 
     pages = {"/metrics": scrape, "/health": health, "/ready": readiness}
     await Server(pages).serve(socket.socket(fileno=spec.listener_fd))
 
 
-def _verdict(trouble: str | None) -> Page:
-    return Page.saying(HTTPStatus.SERVICE_UNAVAILABLE if trouble else HTTPStatus.OK, trouble)
+def _probe(why_not: Callable[[NodeSample | None], str | None], sample: NodeSample | None) -> Page:
+    if reason := why_not(sample):
+        return Page.saying(HTTPStatus.SERVICE_UNAVAILABLE, reason)
+    assert sample is not None
+    return Page.saying(HTTPStatus.OK, probes.troubles(sample))

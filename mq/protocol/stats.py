@@ -57,6 +57,7 @@ class ClusterCounts(Struct, frozen=True):
     elections: int
     isr_shrinks: int
     isr_expansions: int
+    full_nodes: int = 0
 
 
 class KafkaCounts(Struct, frozen=True):
@@ -126,6 +127,16 @@ class TopicStats(Struct, gc=False):
     """By number: those that have had traffic here, even if they are now led elsewhere."""
 
 
+class Fault(Struct, frozen=True, array_like=True):
+    """A replica whose log is damaged, or has failed after a disk error."""
+
+    topic: str
+    partition: int
+    damaged: bool
+    cause: str
+    """Empty beyond a shard's first few, since one failed disk can take thousands."""
+
+
 class ShardStats(Struct, frozen=True):
     node_epoch: int
     started: bool
@@ -151,6 +162,9 @@ class ShardStats(Struct, frozen=True):
     disk_free_bytes: int
     disk_full: bool
     topics: dict[str, TopicStats]
+    faults: tuple[Fault, ...] = ()
+    short_of_files: bool = False
+    """Whether it has lately run out of file descriptors."""
 
 
 class GetShardStats(Request[ShardStats], frozen=True):

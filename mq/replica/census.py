@@ -7,15 +7,16 @@ from itertools import islice
 import msgspec
 
 from mq.cluster.usage import own_usage
-from mq.log import Lane
+from mq.log import Lane, LogDamaged
 from mq.protocol.errors import Busy
-from mq.protocol.stats import ShardStats, TopicStats, Traffic
+from mq.protocol.stats import Fault, ShardStats, TopicStats, Traffic
 from mq.replica.context import Context
 from mq.replica.effects import Caller, Reply
 from mq.replica.replicas import Replicas
 
 _STEPS_PER_TURN = 256
 _MAX_CALLERS = 32
+_MAX_CAUSES = 20
 _NO_TRAFFIC = Traffic()
 
 
@@ -43,11 +44,15 @@ class Census:
         context, meters = self._context, self._context.meters
         topics: defaultdict[int, TopicStats] = defaultdict(lambda: TopicStats(0, {}))
         replicas = self._replicas.held()
-        leaders = under_replicated = faulty = 0
+        leaders = under_replicated = 0
+        faults: list[Fault] = []
         for replica in replicas:
             state = replica.state
             topics[state.id.topic_id].size_bytes += replica.log.size_bytes if replica.log else 0
-            faulty += replica.faulty
+            if (error := replica.fault) and (topic := context.view.topics.get(state.id.topic_id)):
+                cause = str(error) if len(faults) < _MAX_CAUSES else ""
+                damaged = isinstance(error, LogDamaged)
+                faults.append(Fault(topic.name, state.id.number, damaged, cause))
             if replica.leader:
                 leaders += 1
                 under_replicated += len(state.isr) + len(state.catching_up) < len(state.replicas)
@@ -79,10 +84,11 @@ class Census:
             replicas=len(replicas),
             leaders=leaders,
             under_replicated=under_replicated,
-            faulty_replicas=faulty,
+            faulty_replicas=len(faults),
             disk_free_bytes=context.storage.free_bytes,
             disk_full=context.storage.full,
             topics=named,
+            faults=tuple(faults),
         )
         body = msgspec.json.encode(stats)
         for caller in self._callers:

@@ -51,9 +51,9 @@ class Replica:
         return role is not None and role.at_rest and self._fault is None
 
     @property
-    def faulty(self) -> bool:
-        """Whether its log is damaged, or has failed."""
-        return self._fault is not None
+    def fault(self) -> Error | None:
+        """How its log is damaged, or has failed."""
+        return self._fault.error if self._fault else None
 
     def update(self, state: Partition, topic: Topic) -> None:
         self.state, self._topic = state, topic

@@ -49,6 +49,7 @@ class Tally:
             elections=self._elections,
             isr_shrinks=self._shrinks,
             isr_expansions=self._expansions,
+            full_nodes=sum(node.alive and node.disk_full for node in nodes),
         )
 
 

@@ -10,7 +10,10 @@ from mq import (
     PossibleLoss,
     TopicDescription,
 )
+from mq.cli.checkup import Checkup
 from mq.cli.health import diagnose
+from mq.protocol.stats import Fault
+from tests.exporter.samples import sample
 
 WORKING = CoordinatorStatus("sqlite:store.db", None, ())
 
@@ -82,3 +85,43 @@ def test_nodes_that_lack_the_kafka_listener_of_the_others_are_told(listening, to
     assert diagnosis.verdict == "healthy"
     for words, finding in zip(told, diagnosis.findings, strict=True):
         assert f"no Kafka listener {words}" in finding.cause
+
+
+def checkup(**on_node_3):
+    samples = {1: sample(1), 2: sample(2), 3: sample(3, **on_node_3)}
+    return Checkup(samples, {"host1:7650": "id"})
+
+
+DAMAGED = (Fault("orders", 0, True, "a bad CRC"),)
+FAILED = (Fault("orders", 0, False, "an I/O error"),)
+LEADERLESS = cluster(leader=None, isr=[], awaited=[3])
+
+
+@pytest.mark.parametrize(
+    ("described", "found", "verdict", "advice"),
+    [
+        (cluster(), {"disk_full": True}, "degraded", "Free space"),
+        (cluster(isr=[1, 2]), {"disk_full": True}, "degraded", "Free space"),
+        (cluster(replicas=[1, 3], isr=[1, 3]), {"disk_full": True}, "failing", "Free space"),
+        (cluster(), {"short_of_files": True}, "degraded", "LimitNOFILE"),
+        (cluster(isr=[1, 2]), {"faults": FAILED}, "degraded", "restart node 3"),
+        (cluster(leader=3, isr=[3]), {"faults": DAMAGED}, "failing", "mq log repair"),
+        (LEADERLESS, {"faults": DAMAGED}, "failing", "mq log repair"),
+        (LEADERLESS, {"faults": FAILED}, "failing", "restart that node"),
+    ],
+)
+def test_what_only_a_node_knows_counts_and_waiting_is_not_advised(
+    described, found, verdict, advice
+):
+    diagnosis = diagnose(described, WORKING, checkup(**found))
+    assert diagnosis.verdict == verdict
+    for finding in diagnosis.findings:
+        assert advice in finding.advice
+        assert "--wait" not in finding.advice
+
+
+def test_a_node_that_counts_as_up_must_answer():
+    assert diagnose(cluster(), WORKING, checkup()).verdict == "healthy"
+    silent = Checkup({1: sample(1), 2: sample(2)}, {})
+    (finding,) = diagnose(cluster(), WORKING, silent).findings
+    assert (finding.verdict, finding.cause[:6]) == ("degraded", "Node 3")

@@ -60,3 +60,29 @@ def test_every_event_is_one_json_object_that_keeps_its_text(tmp_path):
 def test_the_journal_is_told_each_lines_priority(tmp_path):
     priorities = [line[:3] for line in log_of("text", tmp_path, journal=True)]
     assert priorities == ["<6>", "<6>", "<4>", "<2>", "<2>", "<2>"]
+
+
+REPEATING = """
+import logging, time
+from mq.cluster.logs import configure_logging
+
+configure_logging("info", "text", 7, "shard 2")
+for now in (0.0, 31.0):
+    time.monotonic = lambda: now
+    for number in range(153):
+        logging.warning("%s cannot follow", "abcdefg"[number % 7])
+        logging.warning("%s", f"Node {number} is dead")
+    logging.warning("%s", "Something else")
+"""
+
+
+def test_a_kind_of_warning_is_logged_a_few_times_and_then_counted():
+    lines = subprocess.run(
+        [sys.executable, "-c", REPEATING], capture_output=True, text=True
+    ).stderr.splitlines()
+    for words in ("cannot follow", "is dead"):
+        kept = [line for line in lines if words in line]
+        assert len(kept) == 10
+        assert kept[4].endswith("(More like this are left out for up to 30 s.)")
+        assert kept[5].endswith("(148 like this were left out.)")
+    assert sum("Something else" in line for line in lines) == 2

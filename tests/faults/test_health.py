@@ -1,0 +1,106 @@
+"""`mq cluster health` on harmed clusters. Each test then does as it advises."""
+
+import re
+from contextlib import suppress
+
+import pytest
+
+import mq
+from mq.testing import Cluster
+from tests.cli.running import Mq
+from tests.exporter.scraping import get, scrape
+from tests.faults.observing import await_isr, create, flip_a_bit, partitions, segment_files, values
+from tests.waiting import eventually
+
+
+def worst(cluster, verdict):
+    """The first finding, once there is this verdict."""
+
+    def diagnosis():
+        result = Mq(cluster.servers)("cluster", "health", "--json")
+        return result.json()["verdict"] == verdict and result.code == 1 and result.json()
+
+    return eventually(diagnosis)["findings"][0]
+
+
+def assert_heals(cluster):
+    assert Mq(cluster.servers)("cluster", "health", "--wait", "--timeout", 60).code == 0
+
+
+def send(cluster, topic, *sent):
+    with mq.Producer(cluster.servers) as producer:
+        for value in sent:
+            producer.send(topic, value).result()
+
+
+def break_the_disk_under(cluster, node_id):
+    """The next checkpoint of its one partition fails. Returns what mends that."""
+    (segment,) = segment_files(cluster, node_id)
+    obstacle = segment.with_name("checkpoint.new")
+    eventually(lambda: obstacle.mkdir() or True, ignoring=FileExistsError)
+    return obstacle.rmdir
+
+
+def test_a_lone_node_that_is_full_fails_the_verdict_everywhere():
+    with Cluster(metrics=True, config={"disk_reserve": "1000TiB"}) as cluster:
+        topic = create(cluster)
+        with pytest.raises(mq.DiskFull):
+            send(cluster, topic, b"refused")
+        assert "orders/0): writes get DiskFull" in worst(cluster, "failing")["cause"]
+        first, second, *_ = Mq(cluster.servers)("top", "-i", "200ms").lines
+        assert first.endswith("failing")
+        assert "DiskFull" in second
+        assert b"its disk is full" in get(cluster, 1, "health").data
+        scrape(cluster, until=lambda s: s("mq_disk_full") == s("mq_cluster_full_nodes") == 1)
+
+
+def test_the_only_replica_is_damaged_and_is_repaired_as_advised():
+    with Cluster() as cluster:
+        topic = create(cluster)
+        send(cluster, topic, b"first" * 20, b"second")
+        cluster.stop(1)
+        (segment,) = segment_files(cluster, 1)
+        flip_a_bit(segment, 100)
+        cluster.start(1)
+        with pytest.raises(mq.CorruptRecord):
+            values(cluster, topic)
+        finding = worst(cluster, "failing")
+        assert segment.name in finding["cause"]
+        advised = re.match(r"Stop node 1, run `mq (.*) DATA_DIR`", finding["advice"])[1]
+        cluster.stop(1)
+        assert Mq(cluster.servers)(*advised.split(), cluster.data_dir(1), "--yes").code == 0
+        cluster.start(1)
+        assert_heals(cluster)
+        assert values(cluster, topic) == [b"second"]
+
+
+@pytest.mark.parametrize(("nodes", "verdict"), [(1, "failing"), (3, "degraded")])
+def test_a_replica_that_a_disk_error_took_offline_returns_with_the_advised_restart(nodes, verdict):
+    with Cluster(nodes) as cluster:
+        topic = create(cluster)
+        send(cluster, topic, b"before")
+        victim = partitions(cluster, topic)[0].leader
+        mend = break_the_disk_under(cluster, victim)
+        with suppress(mq.StorageFailed):  # Unless one was due anyway.
+            send(cluster, topic, b"calls for a checkpoint")
+        eventually(lambda: "disk error" in cluster.log(victim))
+        finding = worst(cluster, verdict)
+        assert "Is a directory" in finding["cause"]
+        assert "restart" in finding["advice"]
+        assert "--wait" not in finding["advice"]
+        mend()
+        cluster.stop(victim)
+        cluster.start(victim)
+        await_isr(cluster, topic, cluster.ids)
+        assert_heals(cluster)
+        assert values(cluster, topic)[0] == b"before"
+
+
+def test_addresses_of_two_clusters_are_named(cluster):
+    with Cluster() as other:
+        result = Mq(f"{cluster.servers},{other.servers}")("cluster", "health", "--json")
+    assert (result.code, result.json()["verdict"]) == (1, "failing")
+    cause = result.json()["findings"][0]["cause"]
+    assert "2 clusters" in cause
+    assert cluster.servers in cause
+    assert other.servers in cause
