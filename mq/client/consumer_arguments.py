@@ -21,6 +21,7 @@ from mq.client.arguments import (
 from mq.client.fetcher import FetchSettings
 from mq.client.group.settings import CommitMode, GroupSettings
 from mq.client.handling import RetryPolicy
+from mq.client.processes import LocalProcesses
 from mq.client.reader import TopicPartition
 from mq.client.stream import AtTime, Start
 from mq.protocol import groups
@@ -105,6 +106,7 @@ def group_settings(
         None if instance_id is None else group_name(instance_id, "instance"),
         session_timeout,
         max_poll_interval,
+        LocalProcesses(),
     )
 
 

@@ -89,6 +89,12 @@ def _join(rights: Rights, request: groups.JoinGroup) -> None:
         rights.require("read", "topic", name)
 
 
+def _heartbeat(rights: Rights, request: groups.GroupHeartbeat) -> None:
+    _member(rights, request)
+    for name in request.matches.topics if request.matches else ():
+        rights.require("read", "topic", name)
+
+
 def _commits(rights: Rights, sender: groups.Sender, commits: Iterable[groups.Commit]) -> None:
     rights.require("read", "group", sender.group)
     rights.require_partitions("read", (commit.partition for commit in commits))
@@ -116,6 +122,11 @@ def _seek(rights: Rights, request: groups.SeekGroup) -> None:
 def _skip(rights: Rights, request: groups.SkipRecord) -> None:
     rights.require("write", "group", request.group)
     rights.require_topic("see", request.partition.topic_id)
+
+
+def _skip_lost(rights: Rights, request: groups.SkipLost) -> None:
+    rights.require("write", "group", request.group)
+    rights.require_partitions("see", (partition for partition, _ in request.bookmarks))
 
 
 def _transactional_id(need: Need) -> Check:
@@ -168,7 +179,7 @@ NEEDS: dict[type[Request[Any]], Check] = {
     moves.UndrainNode: _cluster("admin"),
     moves.DescribeMoves: _cluster("read"),
     groups.JoinGroup: _join,
-    groups.GroupHeartbeat: _member,
+    groups.GroupHeartbeat: _heartbeat,
     groups.CommitOffsets: lambda rights, asked: _commits(rights, asked.sender, asked.commits),
     groups.LeaveGroup: _member,
     groups.ListGroups: _any_key,
@@ -176,6 +187,7 @@ NEEDS: dict[type[Request[Any]], Check] = {
     groups.DeleteGroup: _group("admin"),
     groups.SeekGroup: _seek,
     groups.SkipRecord: _skip,
+    groups.SkipLost: _skip_lost,
     classic.JoinClassic: _member,
     classic.SyncClassic: _member,
     classic.ClassicHeartbeat: _member,

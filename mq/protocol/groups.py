@@ -9,7 +9,8 @@ A member's requests have two more errors:
 
 - `PartitionsLost`: it is not in the group, and the text says why. It owns nothing any more, and
   may join again under a new member id.
-- `Fenced`: another process has its instance id. It must not join again.
+- `Fenced`: another process has its instance id, or waits for it. It must hand out no more, say so
+  with `LeaveGroup`, and not join again.
 """
 
 from typing import Annotated, Literal
@@ -146,7 +147,10 @@ class Unchanged(Struct, frozen=True, tag=True):
 
 
 class InstanceInUse(Struct, frozen=True, tag=True):
-    """Nothing happened. To take over the instance, join again with `replaces=member_id`.
+    """To take over the instance, join again with `replaces=member_id`.
+
+    That fences the member. This is the answer once more for as long as the member may be handing
+    out records: until it leaves, or its session runs out.
 
     A process that has been a member before takes over only from its own former member ids. Any
     other is its successor, so it counts as fenced.
@@ -158,6 +162,9 @@ class InstanceInUse(Struct, frozen=True, tag=True):
 class Committed(Struct, frozen=True):
     refused: tuple[PartitionId, ...] = ()
     """Not held under the grant named. The others are durable, or a later commit of theirs is."""
+
+    deleted: tuple[PartitionId, ...] = ()
+    """Those of the refused whose topic is gone, if a native member asked."""
 
 
 # What a member sends.
@@ -174,7 +181,7 @@ class JoinGroup(Request[Assignment | InstanceInUse], frozen=True):
     """For operators: a host and a process id, say."""
 
     topics: tuple[str, ...]
-    """Fixed for the membership. One that does not exist is assigned when it does."""
+    """One that does not exist is assigned when it does."""
 
     session_timeout_ms: int
     """The member is removed this long after the last of its requests arrived."""
@@ -185,6 +192,19 @@ class JoinGroup(Request[Assignment | InstanceInUse], frozen=True):
     replaces: MemberId | None = None
     """From `InstanceInUse`. The second step keeps the late request of a dead process from fencing
     its successor. The new member has the same partitions under new grants."""
+
+    is_dead: bool = False
+    """The sender knows for certain that the process which it `replaces` has ended."""
+
+    pattern: str | None = None
+    """What chose the topics. A topic that no member with the same pattern has named yet is new."""
+
+
+class Matches(Struct, frozen=True):
+    """The topics that a member's pattern matches now."""
+
+    pattern: str
+    topics: tuple[str, ...]
 
 
 class Stuck(Struct, frozen=True, array_like=True):
@@ -216,6 +236,9 @@ class GroupHeartbeat(Request[Assignment | Unchanged], frozen=True, omit_defaults
     wait_ms: Number = MAX_HEARTBEAT_WAIT_MS
     stuck: Annotated[tuple[Stuck, ...], Meta(max_length=MAX_STUCK_RECORDS)] = ()
     """What `SkipRecord` may pass, besides committed offsets. Each heartbeat replaces the list."""
+
+    matches: Matches | None = None
+    """Replaces the member's topics. Each coordinator is told, since a late one may precede it."""
 
 
 class Commit(Struct, frozen=True, array_like=True):
@@ -373,6 +396,13 @@ class SkipRecord(Request[Done], frozen=True):
     offset: Annotated[int, Meta(ge=0, lt=(1 << 63) - 1)]
 
 
+class SkipLost(Request[Done], frozen=True):
+    """Commit each of these where the committed offset is lower, as `SkipRecord` does."""
+
+    group: str
+    bookmarks: tuple[tuple[PartitionId, Bookmark], ...]
+
+
 MemberRequest = JoinGroup | GroupHeartbeat | CommitOffsets | LeaveGroup
-AdminRequest = ListGroups | DescribeGroup | DeleteGroup | SeekGroup | SkipRecord
+AdminRequest = ListGroups | DescribeGroup | DeleteGroup | SeekGroup | SkipRecord | SkipLost
 GroupRequest = MemberRequest | AdminRequest

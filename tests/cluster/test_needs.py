@@ -62,6 +62,7 @@ def denied_requests(place):
             groups.DeleteGroup(NAME, 1),
             groups.SeekGroup(NAME, None, 1, ((place, 0),)),
             groups.SkipRecord(NAME, place, 0),
+            groups.SkipLost(NAME, ((place, groups.Bookmark(0)),)),
             classic.JoinClassic(CLASSIC, "", "", "consumer", (), 10_000, 10_000),
             classic.SyncClassic(CLASSIC),
             classic.ClassicHeartbeat(CLASSIC),

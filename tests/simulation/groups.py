@@ -16,6 +16,19 @@ from tests.simulation.shape import TOPIC
 from tests.simulation.workloads import OUTAGES, REST_SECONDS, Workload
 
 
+class _Machine:
+    """Where some of a job's programs run. Each of them can tell that another has ended."""
+
+    def __init__(self, program):
+        self._program = program
+
+    def own_mark(self):
+        return str(self._program.job.programs.index(self._program))
+
+    def has_ended(self, mark):
+        return bool(mark) and not self._program.job.programs[int(mark)].is_running
+
+
 class Consumer:
     """A program's consumer in a group. Its methods are steps of the program's `main`."""
 
@@ -34,6 +47,7 @@ class Consumer:
             instance_id=instance_id,
             session_timeout=world.shape.session_seconds,
             max_poll_interval=world.random.choice((1.0, 300.0, 300.0)),
+            processes=_Machine(program) if instance_id and world.random.random() < 0.5 else None,
         )
         self._program = program
         self._fetcher = Fetcher(self.client.session, FetchSettings())
@@ -120,13 +134,7 @@ class _Handler(Program):
         members.append(self._member)
         callbacks = Callbacks(self._assigned, self._revoked, self._lost)
         self.consumer = Consumer(self, commit, commit, callbacks, instance_id)
-        self._asked_at = now = self.world.clock.now
-        self.sole_until = math.inf
-        """Of two processes with one instance id, the fenced one reads on until it hears of that."""
-
-        if instance_id and job.running:
-            for twin in (*job.running, self):
-                twin.sole_until = min(twin.sole_until, now)
+        self._asked_at = self.world.clock.now
 
     def stop(self):
         super().stop()
@@ -175,7 +183,7 @@ class _Handler(Program):
             yield from self.sleep(0.001)
 
     def _moment(self):
-        return Moment(min(self._asked_at, self.sole_until), self.world.clock.now)
+        return Moment(self._asked_at, self.world.clock.now)
 
     def _assigned(self, partitions):
         self.note("is assigned %s", sorted(partitions))

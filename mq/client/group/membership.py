@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from typing import Literal, TypeVar
 
@@ -26,11 +27,15 @@ from mq.protocol.metadata import PartitionId
 Reply = TypeVar("Reply")
 Reason = Literal["closed", "stalled", "unsure"]
 
+_TAKEOVER_LOOK_SECONDS = 0.1
+
 
 class Membership:
     def __init__(self, session: Session, settings: GroupSettings, may_replace: bool) -> None:
         """`may_replace` lets a static member take its instance id from another process."""
         member_id = f"{session.random.getrandbits(96):024x}"
+        if settings.instance_id is not None and settings.processes:
+            member_id += f"-{settings.processes.own_mark()}"
         self.sender = Sender(settings.group, member_id, settings.instance_id)
         self.assignment: Assignment | None = None
         self.grants: dict[PartitionId, Grant] = {}
@@ -86,6 +91,15 @@ class Membership:
         if self._leaving:
             yield from self.ask(LeaveGroup(self.sender, self._leaving))
             self._end(ClientClosed("This consumer has left its group."))
+        if isinstance(self.ended, Fenced):
+            yield from self._make_way()
+
+    def _make_way(self) -> Operation[None]:
+        """Tell the successor that it need not wait for this session to run out."""
+        session = self._session
+        yield session.now  # The member shuts the hand before the next step.
+        with suppress(Error):
+            yield from calls.ask_coordinator(session, LeaveGroup(self.sender), self.proven_until)
 
     def _check_topics(self) -> Operation[None]:
         session, names = self._session, self._settings.topics
@@ -97,7 +111,7 @@ class Membership:
             self._end(session.directory.absence(missing[0]))
 
     def _join(self) -> Operation[None]:
-        settings, replaces = self._settings, None
+        session, settings, replaces = self._session, self._settings, None
         while self._is_staying() and self.assignment is None:
             self._has_asked = True
             request = JoinGroup(
@@ -107,11 +121,14 @@ class Membership:
                 round(settings.session_timeout * 1000),
                 round(settings.max_poll_interval * 1000),
                 replaces,
+                self._is_dead(replaces),
             )
             reply = yield from self._attempt(request, self._is_staying)
             if isinstance(reply, Assignment):
                 self._adopt(reply)
             elif reply is not None and self._may_replace:
+                if replaces == reply.member_id:
+                    yield from calls.sleep(session, session.now + _TAKEOVER_LOOK_SECONDS)
                 replaces = reply.member_id
             elif reply is not None:
                 self._end(
@@ -120,6 +137,10 @@ class Membership:
                         f"group {settings.group!r}. Give each process its own instance_id."
                     )
                 )
+
+    def _is_dead(self, member_id: str | None) -> bool:
+        processes = self._settings.processes
+        return bool(member_id and processes and processes.has_ended(member_id.partition("-")[2]))
 
     def _beat(self) -> Operation[None]:
         session, timeout = self._session, self._settings.session_timeout

@@ -2,11 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 from mq.client.stream import Start
 
 CommitMode = Literal["after", "before", "manual"]
+
+
+class Processes(Protocol):
+    """How a static member learns that it need not wait for its predecessor."""
+
+    def own_mark(self) -> str:
+        """Up to 39 letters and digits that stand for this process."""
+
+    def has_ended(self, mark: str) -> bool:
+        """True only if that is certain."""
 
 
 @dataclass(frozen=True)
@@ -22,3 +32,4 @@ class GroupSettings:
     instance_id: str | None = None
     session_timeout: float = 10.0
     max_poll_interval: float = 300.0
+    processes: Processes | None = None

@@ -9,7 +9,7 @@ from mq.coordinator.groups.classic import descriptions
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.ownership import UNTOUCHED
 from mq.coordinator.groups.records import Progress, Standing
-from mq.coordinator.groups.state import Group
+from mq.coordinator.groups.state import Group, metadata_bytes
 from mq.protocol.control import Done
 from mq.protocol.errors import GroupInUse, InvalidConfig, UnknownGroup, UnknownTopic
 from mq.protocol.groups import (
@@ -23,6 +23,7 @@ from mq.protocol.groups import (
     MemberInfo,
     ProgressInfo,
     SeekGroup,
+    SkipLost,
     SkipRecord,
 )
 from mq.protocol.metadata import PartitionId, Topic
@@ -51,6 +52,8 @@ def decide(context: Context, request: AdminRequest, sees: Sees) -> Result:
             _seek(context, request, sees)
         case SkipRecord():
             _skip(context, _find(context, request.group, sees), request)
+        case SkipLost():
+            _skip_lost(context, _find(context, request.group, sees), request)
     return Done()
 
 
@@ -117,26 +120,13 @@ def _seek(context: Context, request: SeekGroup, sees: Sees) -> None:
 
 def _skip(context: Context, group: Group, request: SkipRecord) -> None:
     partition, offset = request.partition, request.offset
-    _topic_of(context, partition)
-    if group.members:
-        raise GroupInUse(
-            f"The members of group {group.name!r} are Kafka clients, which cannot be told to skip "
-            "a record. Stop them, skip it, and start them again."
-        )
-    pending.refuse_change(context.pending, group.name, [partition])
+    _check_skippable(context, group, [partition])
     progress = group.partitions.get(partition, Progress())
     committed = progress.bookmark.offset if progress.bookmark else None
     stuck_at = _stuck_offsets(context, group).get(partition)
     if offset in (committed, stuck_at):
-        skipped = replace(
-            progress,
-            bookmark=Bookmark(offset + 1),
-            grant=context.stamp() if progress.owner else 0,
-            sequence=None,
-            abandoned=False,
-            skipped=offset,
-        )
-        context.write_progress(group, partition, skipped)
+        moved = _moved(context, progress, Bookmark(offset + 1))
+        context.write_progress(group, partition, replace(moved, skipped=offset))
     elif offset != progress.skipped:
         where = "has committed nothing" if committed is None else f"is at offset {committed}"
         stuck = "" if stuck_at is None else f", and is stuck at {stuck_at}"
@@ -144,6 +134,33 @@ def _skip(context: Context, group: Group, request: SkipRecord) -> None:
             f"Group {group.name!r} {where} in {context.view.name_of(partition)}{stuck}, so it "
             f"cannot skip {offset}. Name the record it is at, or stop it and use `mq group seek`."
         )
+
+
+def _skip_lost(context: Context, group: Group, request: SkipLost) -> None:
+    _check_skippable(context, group, [partition for partition, _ in request.bookmarks])
+    growth_bytes = sum(metadata_bytes(Progress(bookmark)) for _, bookmark in request.bookmarks)
+    room.make_room_for_metadata(context, group, growth_bytes)
+    for partition, bookmark in request.bookmarks:
+        progress = group.partitions.get(partition, UNTOUCHED)
+        if progress.bookmark and progress.bookmark.offset < bookmark.offset:
+            context.write_progress(group, partition, _moved(context, progress, bookmark))
+
+
+def _check_skippable(context: Context, group: Group, partitions: list[PartitionId]) -> None:
+    for partition in partitions:
+        _topic_of(context, partition)
+    if group.members:
+        raise GroupInUse(
+            f"The members of group {group.name!r} are Kafka clients, which cannot be told to skip "
+            "a record. Stop them, skip it, and start them again."
+        )
+    pending.refuse_change(context.pending, group.name, partitions)
+
+
+def _moved(context: Context, progress: Progress, bookmark: Bookmark) -> Progress:
+    """A new grant tells the owner, if there is one, to go on from there."""
+    grant = context.stamp() if progress.owner else 0
+    return replace(progress, bookmark=bookmark, grant=grant, sequence=None, abandoned=False)
 
 
 def _stuck_offsets(context: Context, group: Group) -> dict[PartitionId, int]:

@@ -5,10 +5,12 @@ from mq.protocol.classic import ClassicMemberRequest, ClassicRequest, CommitClas
 from mq.protocol.errors import InvalidConfig, MessageTooLarge, ProtocolMismatch
 from mq.protocol.groups import (
     CommitOffsets,
+    GroupHeartbeat,
     GroupRequest,
     JoinGroup,
     ListGroups,
     MemberRequest,
+    SkipLost,
     check_name,
 )
 from mq.protocol.settings import check_topic_name
@@ -23,6 +25,10 @@ def check(request: GroupRequest | ClassicRequest) -> None:
         check_name(request.group, "group")
     if isinstance(request, JoinGroup):
         _check_join(request)
+    elif isinstance(request, GroupHeartbeat) and request.matches:
+        _check_topics(request.matches.topics, least=0)
+    elif isinstance(request, SkipLost):
+        check_offsets(request.bookmarks)
     elif isinstance(request, CommitOffsets):
         check_commits(request.commits)
     elif isinstance(request, JoinClassic):
@@ -66,14 +72,18 @@ def _check_classic_join(request: JoinClassic) -> None:
 
 def _check_join(request: JoinGroup) -> None:
     check_name(request.name, "member")
-    if not 1 <= len(request.topics) <= groups.MAX_MEMBER_TOPICS:
-        raise InvalidConfig(
-            f"A member reads 1 to {groups.MAX_MEMBER_TOPICS:,} topics, not {len(request.topics):,}."
-        )
-    for name in request.topics:
-        check_topic_name(name)
+    _check_topics(request.topics, least=1 if request.pattern is None else 0)
     _check_range("session_timeout", request.session_timeout_ms, groups.SESSION_TIMEOUT_MS)
     _check_range("max_poll_interval", request.max_poll_interval_ms, groups.MAX_POLL_INTERVAL_MS)
+
+
+def _check_topics(names: tuple[str, ...], least: int) -> None:
+    if not least <= len(names) <= groups.MAX_MEMBER_TOPICS:
+        raise InvalidConfig(
+            f"A member reads 1 to {groups.MAX_MEMBER_TOPICS:,} topics, not {len(names):,}."
+        )
+    for name in names:
+        check_topic_name(name)
 
 
 def _check_range(name: str, value_ms: int, allowed_ms: tuple[int, int]) -> None:

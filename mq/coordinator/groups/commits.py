@@ -36,4 +36,5 @@ def commit(context: Context, request: CommitOffsets) -> Committed:
     room.make_room_for_metadata(context, group, growth_bytes)
     for partition, progress in accepted.items():
         context.write_progress(group, partition, progress)
-    return Committed(tuple(refused))
+    deleted = tuple(each for each in refused if each.topic_id not in context.view.topics)
+    return Committed(tuple(refused), deleted)

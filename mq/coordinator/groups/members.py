@@ -1,4 +1,10 @@
-"""Who is in a group: joins, heartbeats, leaves and expiry."""
+"""Who is in a group: joins, heartbeats, leaves and expiry.
+
+A static member hands out records for as long as it can prove its session, with or without a
+connection. So a takeover has two steps. The first stores the member's departure, which fences it
+and stops its session from being renewed, and leaves it the seat. The successor gets the seat once
+the member has left, has run out of session, or is known to be dead.
+"""
 
 from logging import INFO, WARNING
 
@@ -17,12 +23,14 @@ from mq.protocol.groups import (
     InstanceInUse,
     JoinGroup,
     LeaveGroup,
+    Matches,
     Sender,
     Unchanged,
 )
 
 REMEMBERED_DEPARTURES = 10_000
 
+_REPLACED = Departure("replaced")
 _WHY: dict[Reason, str] = {
     "closed": "it has left",
     "stalled": "it went longer than max_poll_interval without polling",
@@ -47,13 +55,19 @@ def join(context: Context, caller: object, request: JoinGroup) -> None:
     sender = request.sender
     if _departure(context, sender):
         raise _rejection(context, sender)
-    _, former = _find_seat(context, sender)
-    if former and former.member_id not in (sender.member_id, request.replaces):
-        context.reply(caller, InstanceInUse(former.member_id))
-        return
+    group, former = _find_seat(context, sender)
+    if group and former and former.member_id != sender.member_id:
+        is_named = former.member_id == request.replaces
+        if is_named:
+            _make_room(context, group, _seat_id(sender), _seat_for(request))
+            _dismiss(context, group, context.sessions[group.name, _seat_id(sender)], "replaced")
+        if not (is_named and (former.away or request.is_dead)):
+            context.reply(caller, InstanceInUse(former.member_id))
+            return
     if former is None or former.member_id != sender.member_id:
         _admit(context, request, former)
     group, session = identify(context, sender)
+    session.pattern = request.pattern
     if session.sequence is not None:  # It sends heartbeats, so nobody waits for this copy.
         context.reply(caller, ownership.assignment(context, group, session))
     else:
@@ -70,6 +84,8 @@ def heartbeat(context: Context, caller: object, request: GroupHeartbeat) -> None
     if request.sequence < (session.sequence or 0):
         context.reply(caller, Unchanged())
         return
+    if request.matches:
+        _resubscribe(context, group, session, request.matches)
     session.sequence, session.stuck = request.sequence, request.stuck
     deadline = min(_wait_until(context, group, session), context.turn.now + request.wait_ms / 1000)
     _hold(context, group, session, Poll(caller, request.seen, deadline, False))
@@ -83,12 +99,7 @@ def leave(context: Context, request: LeaveGroup) -> None:
     elif seat.away:
         return
     elif request.reason == "closed" and seat.instance_id is not None:
-        session = context.sessions[group.name, _seat_id(sender)]
-        _dismiss(context, group, session, "closed")
-        session.expires_at = context.clock.now + seat.session_timeout_ms / 1000
-        for partition in list(group.revoked.get(session.seat, ())):
-            ownership.pass_on(context, group, partition, abandoned=False)
-        context.write(SeatKey(group.name, session.seat), replace(seat, away=True))
+        _vacate(context, group, context.sessions[group.name, _seat_id(sender)])
     else:
         remove(context, context.sessions[group.name, _seat_id(sender)], request.reason)
 
@@ -111,6 +122,9 @@ def remove(context: Context, session: Session, reason: Reason) -> None:
     """The departure goes first: from then on the member hears nothing and commits nothing."""
     group = context.state.groups[session.group]
     seat = group.seats[session.seat]
+    if _is_fenced(context, group, seat) and not seat.away:
+        _vacate(context, group, session)
+        return
     abandoned = reason not in ("closed", "unsure") and not seat.away
     if abandoned:
         line = f"Removed {seat.name!r} from group {group.name!r}: {_WHY[reason]}"
@@ -136,16 +150,52 @@ def end_poll(context: Context, session: Session, result: Result | None = None) -
         session.poll = None
 
 
-def _admit(context: Context, request: JoinGroup, former: Seat | None) -> None:
-    sender, seat_id = request.sender, _seat_id(request.sender)
-    seat = Seat(
-        sender.member_id,
+def _vacate(context: Context, group: Group, session: Session) -> None:
+    """A static member hands out no more. Its seat waits one session timeout for a successor."""
+    seat = group.seats[session.seat]
+    abandoned = _is_fenced(context, group, seat)
+    _dismiss(context, group, session, "closed")
+    session.expires_at = context.clock.now + seat.session_timeout_ms / 1000
+    for partition in list(group.revoked.get(session.seat, ())):
+        ownership.pass_on(context, group, partition, abandoned=abandoned)
+    if abandoned:
+        for partition in list(group.granted.get(session.seat, ())):
+            progress = replace(group.partitions[partition], abandoned=True)
+            context.write_progress(group, partition, progress)
+    context.write(SeatKey(group.name, session.seat), replace(seat, away=True))
+
+
+def _is_fenced(context: Context, group: Group, seat: Seat) -> bool:
+    return _departure(context, Sender(group.name, seat.member_id, seat.instance_id)) == _REPLACED
+
+
+def _resubscribe(context: Context, group: Group, session: Session, matches: Matches) -> None:
+    session.pattern, old = matches.pattern, group.seats[session.seat]
+    seat = replace(old, topics=tuple(sorted(set(matches.topics))))
+    if seat != old:
+        _make_room(context, group, session.seat, seat)
+        context.write(SeatKey(group.name, session.seat), seat)
+        context.unbalanced[group.name] = None
+
+
+def _make_room(context: Context, group: Group, seat_id: str, seat: Seat) -> None:
+    room.make_room(context, group.name, context.topics_named(seat.topics))
+    _check_seats(context, group, seat_id, seat)
+
+
+def _seat_for(request: JoinGroup) -> Seat:
+    return Seat(
+        request.sender.member_id,
         request.name,
         tuple(sorted(set(request.topics))),
         request.session_timeout_ms,
         request.max_poll_interval_ms,
-        sender.instance_id,
+        request.sender.instance_id,
     )
+
+
+def _admit(context: Context, request: JoinGroup, former: Seat | None) -> None:
+    sender, seat_id, seat = request.sender, _seat_id(request.sender), _seat_for(request)
     topics = context.topics_named(seat.topics)
     group = context.state.groups.get(sender.group)
     room.refuse_dropped(context, sender.group)
@@ -154,11 +204,12 @@ def _admit(context: Context, request: JoinGroup, former: Seat | None) -> None:
     if group is None or not group.seats:
         group = context.write_standing(sender.group, context.stamp(), empty=False, kind="native")
     awaited = {name for each in group.seats.values() for name in each.topics}
-    context.begin_topics(group, [topic for topic in topics if topic.name not in awaited])
+    patterns = {context.sessions[group.name, each].pattern for each in group.seats}
+    if request.pattern is None or request.pattern not in patterns:
+        context.begin_topics(group, [topic for topic in topics if topic.name not in awaited])
     if former:
         line = f"{seat.name!r} takes over instance {seat.instance_id!r} of group {group.name!r}"
         context.turn.emit(Log(INFO, line))
-        _dismiss(context, group, context.sessions[group.name, seat_id], "replaced")
         for partition in list(group.granted.get(seat_id, ())):
             progress = group.partitions[partition]
             progress = replace(progress, abandoned=progress.abandoned or not former.away)
@@ -217,8 +268,9 @@ def _note_departure(context: Context, sender: Sender, reason: Reason) -> None:
 
 def _rejection(context: Context, sender: Sender) -> Error:
     departure, (_, seat) = _departure(context, sender), _find_seat(context, sender)
-    if departure == Departure("replaced") or (seat and seat.member_id != sender.member_id):
-        successor = repr(seat.name) if seat else "Another process"
+    is_taken = seat is not None and seat.member_id != sender.member_id
+    if departure == _REPLACED or is_taken:
+        successor = repr(seat.name) if seat and is_taken else "Another process"
         return Fenced(
             f"{successor} has taken over instance {sender.instance_id!r} of group "
             f"{sender.group!r}. Give each running consumer an instance_id of its own."
@@ -230,9 +282,9 @@ def _rejection(context: Context, sender: Sender) -> Error:
 def _departure(context: Context, sender: Sender) -> Departure | None:
     """A seat that is away shows a departure for as long as it lasts, even a forgotten one."""
     _, seat = _find_seat(context, sender)
-    if seat and seat.away and seat.member_id == sender.member_id:
-        return Departure("closed")
-    return context.state.departures.get(DepartureKey(sender.group, sender.member_id))
+    is_away = seat is not None and seat.away and seat.member_id == sender.member_id
+    key = DepartureKey(sender.group, sender.member_id)
+    return context.state.departures.get(key, Departure("closed") if is_away else None)
 
 
 def _find_seat(context: Context, sender: Sender) -> tuple[Group | None, Seat | None]:

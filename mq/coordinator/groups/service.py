@@ -41,6 +41,7 @@ from mq.protocol.groups import (
     JoinGroup,
     LeaveGroup,
     ListGroups,
+    SkipLost,
     SkipRecord,
 )
 from mq.protocol.metadata import Change
@@ -114,7 +115,9 @@ class Groups:
         try:
             checks.check(request)
             if not journal.exists:
-                if isinstance(request, ListGroups | DescribeGroup | DeleteGroup | SkipRecord):
+                if isinstance(
+                    request, ListGroups | DescribeGroup | DeleteGroup | SkipRecord | SkipLost
+                ):
                     turn.emit(Reply(caller, admin.decide(self._context, request, sees)))
                     return
                 self._want_topic(OFFSETS)

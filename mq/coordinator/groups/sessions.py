@@ -30,6 +30,7 @@ class Session:
     sequence: int | None = None
     """Of its latest heartbeat."""
 
+    pattern: str | None = None
     stuck: tuple[Stuck, ...] = ()
     revocations: deque[tuple[int, float]] = field(default_factory=deque)
     """Versions that it has yet to confirm as released, each with a deadline."""

@@ -1,12 +1,15 @@
 """Members coming, going, dying and stalling."""
 
 import os
+import select
 import signal
+import socket
 import sqlite3
 import threading
 import time
 from collections import Counter
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 
@@ -189,7 +192,7 @@ def test_a_paused_process_hands_out_nothing_that_it_fetched_before_it_expired(
 
 def test_a_static_member_restarts_and_nothing_moves(filled, spawn, join, admin, group):
     name, revoked = filled(1, partitions=4), []
-    static = {"instance_id": "a", "commit_interval": 0.01}
+    static = {"instance_id": "a", "commit_interval": 0.01, "session_timeout": 600}
     with Running(join(name, on_revoke=revoked.append), lambda record: None):
         eventually(lambda: shares(admin, group) == [4], ignoring=(mq.UnknownGroup,))
         worker = spawn(name, consumer=static)
@@ -203,7 +206,7 @@ def test_a_static_member_restarts_and_nothing_moves(filled, spawn, join, admin, 
 
 def test_a_second_process_with_the_instance_id_fences_the_first(filled, join):
     name, lost = filled(3), []
-    first = join(name, instance_id="a", on_lost=lost.append)
+    first = join(name, instance_id="a", on_lost=lost.append, session_timeout=600)
     next(first)
     second = join(name, instance_id="a")
     assert next(second).offset == 0
@@ -214,6 +217,61 @@ def test_a_second_process_with_the_instance_id_fences_the_first(filled, join):
             first.poll()
     assert lost == [{(name, 0)}]
     second.commit()
+
+
+@contextmanager
+def relay(servers, stalled):
+    """An address that leads to the node, and passes nothing on while the event is set."""
+    host, port = servers.rsplit(":", 1)
+    peers, ended = {}, threading.Event()
+
+    def serve():
+        while not ended.wait(0.01 if stalled.is_set() else 0):
+            for ready in [] if stalled.is_set() else select.select([door, *peers], [], [], 0.01)[0]:
+                if ready is door:
+                    near, far = door.accept()[0], socket.create_connection((host, port))
+                    peers.update({near: far, far: near})
+                else:
+                    with suppress(OSError):
+                        peers[ready].sendall(ready.recv(1 << 16))
+
+    with socket.create_server(("127.0.0.1", 0)) as door, ThreadPoolExecutor(1) as pool:
+        pool.submit(serve)
+        try:
+            yield f"127.0.0.1:{door.getsockname()[1]}"
+        finally:
+            ended.set()
+    for each in peers:
+        each.close()
+
+
+def test_a_successor_waits_for_a_process_whose_connection_has_stalled(cluster, filled, join, group):
+    name, stalled, succeeded = filled(2000), threading.Event(), threading.Event()
+    options = {"group": group, "instance_id": "a", "session_timeout": 3, "transport": "tcp"}
+
+    def read_on():
+        """The records that it asked for after its successor had got one."""
+        late = []
+        with suppress(mq.Fenced):
+            while True:
+                is_late, record = succeeded.is_set(), next(first)
+                late += [record] * is_late
+                time.sleep(0.01)
+        return late
+
+    with (
+        relay(cluster.servers, stalled) as address,
+        closing(mq.Consumer(address, name, **options)) as first,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        next(first)
+        stalled.set()
+        reading = pool.submit(read_on)
+        next(join(name, instance_id="a"))
+        succeeded.set()
+        time.sleep(0.2)
+        stalled.clear()
+        assert reading.result(60) == []
 
 
 def test_a_removed_static_member_does_not_fence_its_successor(filled, join, admin, group):

@@ -263,7 +263,7 @@ class Member:
     def join(self):
         reply = self.stage.ask(self.joining)
         if isinstance(reply, InstanceInUse):
-            self.joining = replace(self.joining, replaces=reply.member_id)
+            self.joining = replace(self.joining, replaces=reply.member_id, is_dead=True)
             reply = self.stage.ask(self.joining)
         self._hear(reply)
         self.stage.members.append(self)

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from mq.coordinator.groups import context
 from mq.protocol import groups
 from mq.protocol.errors import Fenced, InvalidConfig, PartitionsLost, Unavailable
-from mq.protocol.groups import InstanceInUse, LeaveGroup, Sender, Unchanged
+from mq.protocol.groups import InstanceInUse, LeaveGroup, Matches, Sender, Unchanged
 from tests.coordinator.groups.stage import Member, Stage
 
 ALL = {0, 1, 2, 3}
@@ -152,6 +152,47 @@ def test_the_former_process_of_a_static_member_is_fenced():
             stage.ask(request)
     stage.ask(LeaveGroup(former.sender))
     assert restarted.commit({0: 1}).refused == ()
+
+
+@pytest.mark.parametrize("ends_by", ["leaving", "expiry", "expiry at the next coordinator"])
+def test_a_successor_waits_until_its_predecessor_can_hand_out_no_more(ends_by):
+    stage = Stage()
+    former, other = stage.join(instance="a"), stage.join(instance="b")
+    history, in_use = list(other.history), InstanceInUse(former.sender.member_id)
+    stage.ask(former.committing({}))
+    taking = replace(Member(stage, ("orders",), instance="a").joining, replaces=in_use.member_id)
+    assert stage.ask(taking) == in_use
+    assert isinstance(former.error, Fenced)
+    if ends_by == "expiry at the next coordinator":
+        stage.wait(2)
+        stage.take_over()
+    stage.wait(2.75)
+    with pytest.raises(Fenced):
+        stage.ask(former.heartbeat())
+    assert stage.ask(taking) == in_use
+    former.leave() if ends_by == "leaving" else stage.wait(0.75)
+    grants = stage.ask(taking).grants
+    assert {(each.partition, each.abandoned) for each in grants} == {
+        (partition, True) for partition in former.grants
+    }
+    assert all(numbers == history[-1] for numbers in other.history[len(history) :])
+
+
+def test_a_member_takes_on_the_topics_that_its_pattern_comes_to_match():
+    stage = Stage(orders=1)
+    member, late = Member(stage, ()), Member(stage, ("refunds", "returns"))
+    for each in member, late:
+        each.joining = replace(each.joining, pattern="re.*")
+    member.join()
+    stage.set_topic("refunds", 1)
+    stale = member.heartbeat(matches=Matches("re.*", ()), wait_ms=0)
+    stage.ask(member.heartbeat(matches=Matches("re.*", ("refunds",)), wait_ms=0))
+    stage.ask(stale)
+    stage.set_topic("returns", 1)
+    late.join()
+    stage.wait(0.25)
+    assert member.grants[stage.partition(0, "refunds")].added_later
+    assert late.grants[stage.partition(0, "returns")].added_later
 
 
 def test_the_late_join_of_a_dead_process_does_not_fence_its_successor():
