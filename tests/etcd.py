@@ -1,5 +1,6 @@
 """A real etcd cluster, whose members tests can kill and start."""
 
+import base64
 import json
 import os
 import shutil
@@ -115,9 +116,24 @@ class Etcd:
 
         return eventually(agreed, ignoring=(urllib3.exceptions.HTTPError, KeyError, ValueError))[0]
 
-    def call(self, member, method, **request):
+    def call(self, member, method, token=None, **request):
         url = f"{self._client_url(member)}/v3/{method}"
-        return json.loads(self._http.request("POST", url, json=request).data)
+        headers = {"Authorization": token} if token else {}
+        return json.loads(self._http.request("POST", url, json=request, headers=headers).data)
+
+    def revision(self):
+        return int(self.call(0, "maintenance/status")["header"]["revision"])
+
+    def turn_on_users(self, name, password):
+        """Adds root, and a user who may read and write /mq/ alone. Both get the password."""
+        for user in ("root", name):
+            self.call(0, "auth/user/add", name=user, password=password)
+            self.call(0, "auth/role/add", name=user)
+            self.call(0, "auth/user/grant", user=user, role=user)
+        first, end = (base64.b64encode(key).decode() for key in (b"/mq/", b"/mq0"))
+        right = {"permType": "READWRITE", "key": first, "range_end": end}
+        self.call(0, "auth/role/grant", name=name, perm=right)
+        assert "header" in self.call(0, "auth/enable")
 
     def _client_url(self, member):
         return f"{self._scheme}://{self._addresses[member]}"

@@ -4,6 +4,7 @@ from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 from mq.cli.output import say, show_json, show_table
+from mq.coordinator.store.credentials import read_password, tls_context
 from mq.coordinator.store.location import SqliteLocation
 from mq.machine.files import SystemFiles
 from mq.node.config import SETTINGS, NodeConfig
@@ -24,6 +25,7 @@ class _Effective:
 def check_settings(loaded: Loaded, as_json: bool) -> None:
     """It binds no port and writes no file, so it can run beside the node itself."""
     config = _with_defaults_worked_out(loaded.config)
+    read_password(config.store_credentials)
     rows = []
     for name, setting in SETTINGS.items():
         value = getattr(config, name)
@@ -33,6 +35,7 @@ def check_settings(loaded: Loaded, as_json: bool) -> None:
                 _check_readable(name, value)
         spelled = None if value is None else setting.spell(value)
         rows.append(_Effective(name, spelled, loaded.sources.get(name, "default")))
+    tls_context(config.store_credentials)
     if as_json:
         show_json(rows)
     else:

@@ -1,23 +1,26 @@
 """`mq store`: moves the cluster's metadata to another store, or makes it again from the disks."""
 
 import time
+from collections.abc import Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from random import SystemRandom
 from typing import Annotated
 
 import typer
 
-from mq.cli.node_flags import ConfigFile
+from mq.cli.node_flags import ConfigFile, with_flags
 from mq.cli.options import Json, Yes
 from mq.cli.output import confirm, counted, joined, say, show, show_json
+from mq.cluster.supervision import StoreCredentials
 from mq.coordinator.offline import transfer
 from mq.coordinator.offline.inventory import INVENTORY, Inventory
 from mq.coordinator.offline.rebuild import Rebuilt, rebuild
-from mq.coordinator.store import Store, open_location
+from mq.coordinator.store import Store, open_store
 from mq.coordinator.store.location import Location, SqliteLocation, parse_location
-from mq.node import NodeConfig, load_config, stopped
+from mq.node import SETTINGS, NodeConfig, load_config, stopped
+from mq.node.config_sources import read_flags
 from mq.node.folder import STORE_FILE
 from mq.protocol.errors import CorruptRecord, Error, InvalidConfig
 from mq.protocol.metadata import Change
@@ -26,6 +29,7 @@ app = typer.Typer(name="store", help="Move or rebuild the cluster's metadata, wi
 
 _MAX_INVENTORY_BYTES = 512 << 20
 _SHOWN_LINES = 50
+_ETCD_SETTINGS = [name for name in SETTINGS if name.startswith("store_")]
 _NOWHERE = SqliteLocation(Path(":memory:"))
 _NOT_ON_DISK = (
     "Allowed keys and ACLs. The cluster key still administers, so add them again with it.",
@@ -35,46 +39,31 @@ _NOT_ON_DISK = (
 )
 
 
-def _file(flag: str, meaning: str) -> object:
-    return typer.Option(flag, metavar="FILE", help=meaning)
-
-
 _To = Annotated[
     str | None,
     typer.Option("--to", metavar="STORE", help="sqlite:PATH or etcd://a:2379,b:2379[/NAME]."),
 ]
-_CaFile = Annotated[Path | None, _file("--store-ca-file", "Who signed etcd's certificates.")]
-_CertFile = Annotated[Path | None, _file("--store-cert-file", "The certificate to show to etcd.")]
-_KeyFile = Annotated[Path | None, _file("--store-key-file", "That certificate's key.")]
 _DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and report, but write nothing.")]
 
 
-@dataclass(frozen=True)
 class _Stores:
-    """A node's settings, under the flags. The TLS files are for whichever store is etcd."""
+    """A node's settings, under the flags. The credentials are for whichever store is etcd."""
 
-    config: NodeConfig
-    ca_file: Path | None
-    cert_file: Path | None
-    key_file: Path | None
+    def __init__(self, config: NodeConfig, flags: Mapping[str, object]) -> None:
+        self.config = config
+        self._flags = read_flags(flags)
 
     @property
     def in_data_dir(self) -> SqliteLocation:
         return SqliteLocation((self.config.data_dir / STORE_FILE).absolute())
 
     def open(self, location: Location) -> "closing[Store]":
-        config = self.config
-        files = (
-            self.ca_file or config.store_ca_file,
-            self.cert_file or config.store_cert_file,
-            self.key_file or config.store_key_file,
-        )
-        if files[2] and not files[1]:
-            raise InvalidConfig("--store-key-file is given without --store-cert-file. Give both.")
-        if isinstance(location, SqliteLocation) and location != _NOWHERE:
-            stopped.check_owner(location.path.parent)
-        ca_file, cert_file, key_file = (str(file) if file else None for file in files)
-        return closing(open_location(location, ca_file, cert_file, key_file))
+        if isinstance(location, SqliteLocation):
+            if location != _NOWHERE:
+                stopped.check_owner(location.path.parent)
+            return closing(open_store(location, StoreCredentials()))
+        as_node = replace(self.config, store=location, **self._flags)
+        return closing(open_store(location, as_node.store_credentials))
 
     def open_target(self, location: Location, dry_run: bool) -> "closing[Store]":
         """Opening a SQLite store makes its file, which a dry run must not."""
@@ -83,6 +72,7 @@ class _Stores:
 
 
 @app.command()
+@with_flags(*_ETCD_SETTINGS)
 def migrate(
     source: Annotated[
         str | None,
@@ -94,12 +84,10 @@ def migrate(
         str | None,
         typer.Option("--data-dir", metavar="FOLDER", help="That of a node with no store setting."),
     ] = None,
-    ca_file: _CaFile = None,
-    cert_file: _CertFile = None,
-    key_file: _KeyFile = None,
     dry_run: _DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
+    **flags: object,
 ) -> None:
     """Move a cluster to another store, as from one node's SQLite file to etcd.
 
@@ -109,7 +97,7 @@ def migrate(
     If the node's settings name the new store already, --to may be left out, and the old one is
     store.db in its data folder.
     """
-    stores = _Stores(load_config(config, {"data_dir": data_dir}), ca_file, cert_file, key_file)
+    stores = _Stores(load_config(config, {"data_dir": data_dir}), flags)
     configured = stores.config.store and _absolute(stores.config.store)
     if (new := _location(to) or configured) is None:
         raise InvalidConfig("Name the new store, as in --to etcd://a:2379,b:2379,c:2379.")
@@ -146,12 +134,16 @@ def inventory(
     found = stopped.take_inventory(data_dir)
     if output.is_file() and output.stat().st_size:
         _check_replaceable(output, found)
+    output.touch(0o600)
+    if output.is_file():
+        output.chmod(0o600)
     output.write_bytes(INVENTORY.encode(found))
     replicas = counted(len(found.copies), "replica")
     say(f"{output} describes node {found.node_id}: {replicas}, as of revision {found.revision}.")
 
 
 @app.command("rebuild")
+@with_flags(*_ETCD_SETTINGS)
 def rebuild_store(
     sources: Annotated[
         list[Path],
@@ -159,9 +151,6 @@ def rebuild_store(
     ],
     to: _To = None,
     config: ConfigFile = None,
-    ca_file: _CaFile = None,
-    cert_file: _CertFile = None,
-    key_file: _KeyFile = None,
     accept_loss: Annotated[
         bool,
         typer.Option("--accept-loss", help="Go on although a node is missing or records may be."),
@@ -169,13 +158,14 @@ def rebuild_store(
     dry_run: _DryRun = False,
     yes: Yes = False,
     as_json: Json = False,
+    **flags: object,
 ) -> None:
     """Make a lost store again from the disks of all the nodes, which must be stopped.
 
     The new store must be empty. It is --to, or the one that the node's settings name, or for one
     data folder alone the store.db in it. No data folder's records are changed.
     """
-    stores = _Stores(load_config(config, {}), ca_file, cert_file, key_file)
+    stores = _Stores(load_config(config, {}), flags)
     built = rebuild(list(map(_read, sources)), int(time.time() * 1000), SystemRandom())
     change = built.entry.change
     if (new := _location(to) or stores.config.store) is None:

@@ -96,13 +96,21 @@ class ShardSpec(ChildSpec, frozen=True):
     replica_lag_seconds: float
 
 
+class StoreCredentials(Struct, frozen=True):
+    """For etcd. Secrets stay in their files."""
+
+    ca_file: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+    user: str | None = None
+    password_file: str | None = None
+
+
 class CoordinatorSpec(ChildSpec, frozen=True):
     store: str
     """`sqlite:PATH` with an absolute path, or `etcd://HOST:PORT,...`."""
 
-    store_ca_file: str | None
-    store_cert_file: str | None
-    store_key_file: str | None
+    store_credentials: StoreCredentials
     address: str
     """Where other nodes reach `listener_fd`."""
 

@@ -16,6 +16,7 @@ from mq.coordinator.effects import Effect, Log, Reply, Script, Turn, Wait
 from mq.coordinator.ledger import Deposed, Holder, UnusableStore
 from mq.coordinator.standby import Standby, Takeover
 from mq.coordinator.store import StoreUnavailable
+from mq.coordinator.store.contract import StoreRefused
 from mq.coordinator.transactions import TransactionalRequest
 from mq.protocol.access import AccessChange
 from mq.protocol.classic import ClassicRequest
@@ -80,6 +81,9 @@ class Coordinator:
         """What the script waits for, unless that is the store."""
 
         self._store_error: str | None = None
+        self._logged: set[str] = set()
+        """What has been logged about the store's present outage."""
+
         self._stopping = False
 
     @property
@@ -217,11 +221,16 @@ class Coordinator:
     def _note_store_health(self, answer: StoreAnswer) -> None:
         was_down = self._store_error is not None
         self._store_error = str(answer) if isinstance(answer, StoreUnavailable) else None
-        if self._store_error is not None and not was_down:
-            self._turn.emit(Log(WARNING, f"Waiting for the store: {answer}"))
-            if self._term:
+        if self._store_error is not None:
+            # A store that was merely down may come up, and then turn this node down.
+            is_new_refusal = isinstance(answer, StoreRefused) and str(answer) not in self._logged
+            if is_new_refusal or not was_down:
+                self._logged.add(str(answer))
+                self._turn.emit(Log(WARNING, f"Waiting for the store: {answer}"))
+            if self._term and not was_down:
                 self._term.fail_requests(self._store_is_down())
-        elif self._store_error is None and was_down:
+        elif was_down:
+            self._logged.clear()
             self._turn.emit(Log(INFO, "The store answers again"))
             if self._term:
                 self._term.liveness.excuse(self._turn.now)

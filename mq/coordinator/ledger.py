@@ -1,6 +1,7 @@
 """The store's format, and the only code that writes it while a cluster runs.
 
     mq/head        JSON: the lease, the revision, and which chunks count
+    mq/head/pulse  changes while the lease's holder lives
     mq/log/<n>     chunks; those from `first` up to `end`, joined, are a run of entries
 
 An entry is a u32 length and that much zlib-compressed JSON. The first is a snapshot.
@@ -8,11 +9,15 @@ An entry is a u32 length and that much zlib-compressed JSON. The first is a snap
 Every write compares the whole head and replaces it with one that never stood before. So a deposed
 coordinator cannot write, a write that timed out cannot land after a later one, and every write
 renews the lease. An entry may take many writes, and counts only once the last moves `end`.
+
+With nothing to write, the pulse renews the lease. It does not fail a takeover that has begun, so it
+counts only if it lands before any standby can have found the lease lapsed.
 """
 
 import struct
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
@@ -21,13 +26,14 @@ from msgspec.structs import replace
 from mq.coordinator.effects import Read, Script, Swap, Turn
 from mq.coordinator.state import Entry, State
 from mq.coordinator.store import MAX_WRITE_BYTES, MAX_WRITES, StoreUnavailable
-from mq.coordinator.store.contract import Values
+from mq.coordinator.store.contract import HEAD_KEY, PULSE_KEY, Values
 
 FORMAT = 2
 PREFIX = "mq/"
-HEAD_KEY = PREFIX + "head"
 CHUNK_BYTES = MAX_WRITE_BYTES - (64 << 10)
 RETRY_INTERVAL = 0.1
+LEASE_SECONDS = 1.5
+_PULSE_SECONDS = LEASE_SECONDS - 0.2
 
 ENTRY_WEIGHT = 50
 BACKLOG_ALLOWANCE = 20_000
@@ -87,7 +93,7 @@ class Deposed(Exception):
 
 def decode_head(values: Mapping[str, bytes]) -> Head | None:
     """`None` for an empty store."""
-    if not values:
+    if values.keys() <= {PULSE_KEY}:
         return None
     try:
         version = msgspec.json.decode(values[HEAD_KEY], type=_Versioned).format
@@ -136,6 +142,7 @@ class Ledger:
 
         self._turn = turn
         self._stored = stored
+        self._pulses = 0
         self._backlog = sum(_weight(entry) for entry in entries[1:])
 
     def append(self, entry: Entry) -> Script[None]:
@@ -154,7 +161,15 @@ class Ledger:
         return self._backlog > len(state.view.partitions) + BACKLOG_ALLOWANCE
 
     def renew(self) -> Script[None]:
-        return self._write(self.head, {})
+        began, in_time = self._turn.now, self.written_at + _PULSE_SECONDS
+        if began < in_time and self.head.oldest == self.head.first:
+            self._pulses += 1
+            pulse = {PULSE_KEY: b"%d %d" % (self.head.epoch, self._pulses)}
+            with suppress(StoreUnavailable):
+                if (yield Swap({HEAD_KEY: self._stored}, pulse)) and self._turn.now < in_time:
+                    self.written_at = began
+                    return
+        yield from self._write(self.head, {})
 
     def release(self) -> Script[None]:
         return self._write(replace(self.head, released=True), {})

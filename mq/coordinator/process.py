@@ -18,6 +18,8 @@ from mq.coordinator.effects import Ask, Effect, Log, Notify, Read, Reply, Result
 from mq.coordinator.ledger import Holder
 from mq.coordinator.routers import Routers
 from mq.coordinator.store import Store, open_store
+from mq.coordinator.store.contract import StoreDamaged
+from mq.coordinator.store.location import parse_location
 from mq.coordinator.store_thread import StoreThread
 from mq.protocol import membership, wire
 from mq.protocol.access import AccessQuery
@@ -191,10 +193,13 @@ def main() -> None:
     loop = Loop()
     link = SupervisorLink(loop, spec, on_update=lambda _: None)
     try:
-        store = open_store(spec)
+        store = open_store(parse_location(spec.store), spec.store_credentials)
     except Error as error:
         link.send(Fatal(str(error)))
-        while link.running:
-            loop.turn()
     else:
-        Process(spec, loop, link, store).run()
+        try:
+            Process(spec, loop, link, store).run()
+        except StoreDamaged as error:
+            link.send(Fatal(str(error)))
+    while link.running:
+        loop.turn()

@@ -12,7 +12,7 @@ from mq.coordinator import nodes
 from mq.coordinator.effects import Log, Read, Script, Turn
 from mq.coordinator.ledger import (
     FORMAT,
-    HEAD_KEY,
+    LEASE_SECONDS,
     PREFIX,
     Head,
     Holder,
@@ -23,10 +23,10 @@ from mq.coordinator.ledger import (
 )
 from mq.coordinator.state import Entry, State, TermStart
 from mq.coordinator.store import StoreUnavailable
+from mq.coordinator.store.contract import HEAD_KEY
 from mq.protocol.metadata import Change
 
 POLL_INTERVAL = 0.25
-LEASE_SECONDS = 1.5
 
 _ADVICE = (
     "Point --store at the cluster's current store. `mq store migrate` moves one, and "
@@ -67,20 +67,21 @@ class Standby:
     def wait_for_vacancy(self, not_before: float) -> Script[Mapping[str, bytes]]:
         """Returns all that the store holds, as of a moment when the lease was free."""
         turn = self._turn
-        watched: Head | None = None
+        watched: Mapping[str, bytes] | None = None
         lapses_at = turn.now
         while True:
             began = turn.now
             next_poll = began + POLL_INTERVAL
             try:
-                head = self._check((yield Read(HEAD_KEY)))
-                if head != watched:
+                signs_of_life: Mapping[str, bytes] = yield Read(HEAD_KEY)
+                head = self._check(signs_of_life)
+                if signs_of_life != watched:
                     if head and watched:
                         self._check_key(head.holder)
-                    watched, lapses_at = head, turn.now + LEASE_SECONDS
+                    watched, lapses_at = signs_of_life, turn.now + LEASE_SECONDS
                 if began >= not_before and (began >= lapses_at or self._is_free(head)):
                     values: Mapping[str, bytes] = yield Read(PREFIX)
-                    if self._check(values) == head:
+                    if self._check(values) == head and signs_of_life.items() <= values.items():
                         return values
                 elif began < lapses_at:
                     next_poll = min(next_poll, lapses_at)

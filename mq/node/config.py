@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+from mq.cluster.supervision import StoreCredentials
 from mq.coordinator.store.location import EtcdLocation, Location, parse_location
 from mq.machine.cpu_list import format_cpus, parse_cpus
 from mq.protocol import units
@@ -107,6 +108,12 @@ def _parse_rack(text: str) -> str:
     return text
 
 
+def _parse_user(text: str) -> str:
+    if ":" in text:  # As etcdctl takes it.
+        raise ValueError("give the name alone, and put the password in store_password_file")
+    return text
+
+
 def _is_wildcard(address: Address) -> bool:
     try:
         return ipaddress.ip_address(address.host).is_unspecified
@@ -164,6 +171,15 @@ class NodeConfig:
     store_key_file: Annotated[
         Path | None, Setting(parse_path, "FILE", "That certificate's key")
     ] = None
+    store_user: Annotated[
+        str | None, Setting(_parse_user, "NAME", "The user to log in to etcd as")
+    ] = None
+    store_password_file: Annotated[
+        Path | None, Setting(parse_path, "FILE", "A file that holds that user's password")
+    ] = None
+    store_insecure: Annotated[
+        bool, switch("Use an etcd beyond loopback without TLS or credentials, despite key_file")
+    ] = False
     peer_port: Annotated[
         int | None,
         Setting(
@@ -250,13 +266,20 @@ class NodeConfig:
                 "names of topics and groups without a key. Use 127.0.0.1, or, behind a firewall, "
                 "pass --metrics-insecure."
             )
-        if self.store_key_file and not self.store_cert_file:
-            raise InvalidConfig("store_key_file is set without store_cert_file. Set both.")
-        uses_tls = self.store_ca_file or self.store_cert_file
-        if uses_tls and not isinstance(self.store, EtcdLocation):
-            raise InvalidConfig(
-                "The store's TLS files are for etcd. Set store to etcd://HOST:PORT."
+        self._check_store()
+
+    @property
+    def store_credentials(self) -> StoreCredentials:
+        ca_file, cert_file, key_file, password_file = (
+            str(file.absolute()) if file else None
+            for file in (
+                self.store_ca_file,
+                self.store_cert_file,
+                self.store_key_file,
+                self.store_password_file,
             )
+        )
+        return StoreCredentials(ca_file, cert_file, key_file, self.store_user, password_file)
 
     @property
     def kafka_address(self) -> Address | None:
@@ -268,6 +291,34 @@ class NodeConfig:
         if self.advertise and (_is_wildcard(listen) or listen.host == self.listen.host):
             return listen._replace(host=self.advertise.host)
         return listen
+
+    def _check_store(self) -> None:
+        if self.store_key_file and not self.store_cert_file:
+            raise InvalidConfig("store_key_file is set without store_cert_file. Set both.")
+        if bool(self.store_user) != bool(self.store_password_file):
+            raise InvalidConfig("store_user and store_password_file go together. Set both.")
+        uses_tls = self.store_ca_file or self.store_cert_file
+        if not isinstance(self.store, EtcdLocation):
+            if uses_tls or self.store_user:
+                raise InvalidConfig(
+                    "The store's user and TLS files are for etcd. Set store to etcd://HOST:PORT."
+                )
+            return
+        remote = [address for address in self.store.endpoints if not address.is_loopback]
+        if not remote or self.store_insecure or self.insecure:
+            return
+        if self.key_file and not (uses_tls and (self.store_cert_file or self.store_user)):
+            raise InvalidConfig(
+                f"This node has a key_file, but would use etcd at {remote[0]} without "
+                f"{'credentials' if uses_tls else 'TLS'}, so whoever reaches that etcd could "
+                "rewrite the cluster's rules. Set store_ca_file, and store_cert_file or "
+                "store_user. Or, behind a firewall, pass --store-insecure."
+            )
+        if self.store_user and not uses_tls:
+            raise InvalidConfig(
+                f"The password of store_user would travel to {remote[0]} in the clear. Set "
+                "store_ca_file, or, on a network that you trust, pass --store-insecure."
+            )
 
     def _check_kafka(self) -> None:
         if not (self.kafka_listen and self.kafka_address):

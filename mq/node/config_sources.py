@@ -34,13 +34,17 @@ def load_with_sources(file: Path | None, flags: Mapping[str, object]) -> Loaded:
     in_variables: dict[str, Any] = {}
     for name, text in _variables().items():
         in_variables |= _read({name: text}, f"{variable_of(name)}: ", Path())
-    in_flags = _read({key: flag for key, flag in flags.items() if flag is not None}, "", Path())
+    in_flags = read_flags(flags)
     sources = (
         dict.fromkeys(in_file, str(file))
         | {name: variable_of(name) for name in in_variables}
         | {name: flag_of(name) for name in in_flags}
     )
     return Loaded(NodeConfig(**in_file | in_variables | in_flags), sources)
+
+
+def read_flags(flags: Mapping[str, object]) -> dict[str, Any]:
+    return _read({key: flag for key, flag in flags.items() if flag is not None}, "", Path())
 
 
 def flag_of(setting: str) -> str:

@@ -10,13 +10,20 @@ import pytest
 import zmq
 from msgspec.structs import replace
 
-from mq.cluster.supervision import ActiveCoordinator, CoordinatorSpec, Fatal, FromChild, Stop
+from mq.cluster.supervision import (
+    ActiveCoordinator,
+    CoordinatorSpec,
+    Fatal,
+    FromChild,
+    Stop,
+    StoreCredentials,
+)
 from mq.coordinator import ledger
-from mq.coordinator.store import open_store
 from mq.protocol import membership, wire
 from mq.protocol.control import DescribeCoordinator
 from mq.protocol.errors import InvalidRequest, MessageTooLarge
 from mq.protocol.membership import Admitted, Identity, Register
+from tests.coordinator.store.opening import open_at
 
 REGISTER = Register(Identity(1, "f", 1), None, 0, None, "a:1", "a:2", ("a:3",), None)
 DESCRIBE = msgspec.json.encode(DescribeCoordinator())
@@ -35,9 +42,7 @@ class Child:
                 listener_fd=listener.fileno(),
                 log_level="info",
                 store=store or f"sqlite:{folder}/store.db",
-                store_ca_file=None,
-                store_cert_file=None,
-                store_key_file=None,
+                store_credentials=StoreCredentials(),
                 address=f"127.0.0.1:{listener.getsockname()[1]}",
                 folder_id="f",
                 cluster_id=None,
@@ -137,7 +142,7 @@ def test_a_stop_releases_the_lease(tmp_path):
         child.expect(ActiveCoordinator)
         child.pipe.sendall(msgspec.json.encode(Stop()) + b"\n")
         assert child.process.wait(30) == 0
-    store = open_store(child.spec)
+    store = open_at(child.spec.store)
     assert ledger.decode_head(store.read(ledger.HEAD_KEY)).released
     store.close()
 

@@ -96,6 +96,17 @@ def test_an_empty_foreign_or_rolled_back_store_is_refused_and_nothing_is_lost(cl
             assert len(admin.describe_topic("orders").partitions) == 2
 
 
+def test_a_corrupt_store_is_named_with_its_cure():
+    with Cluster() as cluster:
+        assert cluster.stop(1) == 0
+        with open(cluster.folder / "store.db", "r+b") as store:
+            store.seek(4096)
+            store.write(b"\xff" * 8192)
+        line = refusal(cluster.start, 1)
+    assert "store.db is damaged" in line
+    assert "mq store rebuild" in line
+
+
 def test_a_node_says_that_it_waits_for_its_store_and_starts_once_that_is_up(tmp_path):
     with Etcd(tmp_path) as etcd, Cluster(store=etcd.url) as cluster:
         assert cluster.stop(1) == 0

@@ -19,6 +19,7 @@ from mq.node.systemd import Systemd
 from mq.testing.node import processes_under
 from mq.testing.ports import reserved_port
 from tests.cli.running import Mq
+from tests.kafka.certificates import Authority
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
@@ -148,6 +149,9 @@ def test_the_units_command_accepts_the_sample_settings(tmp_path):
     mq = Mq("")
     shutil.copy(DEPLOY / "mq.toml", tmp_path)
     assert mq("key", "new-cluster", tmp_path / "cluster.key").code == 0
+    made = Authority(tmp_path / "authority").issue("/O=mq")
+    for file, name in zip(made, ("etcd-ca.pem", "etcd-client.pem", "etcd-client.key"), strict=True):
+        shutil.copy(file, tmp_path / name)
     _, *arguments = shlex.split(unit()["Service"]["ExecStart"].replace("/etc/mq", str(tmp_path)))
     checked = mq(*arguments, "--check", "--json")
     assert checked.code == 0, checked.err

@@ -8,8 +8,8 @@ import zlib
 
 import msgspec
 
-from mq.coordinator.ledger import HEAD_KEY
 from mq.coordinator.state import Entry, State
+from mq.coordinator.store.contract import HEAD_KEY
 from mq.protocol.moves import PlanState
 from mq.protocol.replication import ShardId
 
@@ -53,7 +53,7 @@ class Watcher:
 
     def store_written(self, writes):
         for key, chunk in writes.items():
-            if key != HEAD_KEY and chunk is not None:
+            if not key.startswith(HEAD_KEY) and chunk is not None:
                 entry = _ENTRY.decode(zlib.decompress(chunk[_LENGTH_BYTES:]))
                 if entry.change.revision > self.view.revision:
                     self._apply(entry)

@@ -18,7 +18,7 @@ import msgspec
 from msgspec.structs import replace
 
 from mq.coordinator.ledger import (
-    HEAD_KEY,
+    LEASE_SECONDS,
     PREFIX,
     Departure,
     Head,
@@ -27,10 +27,9 @@ from mq.coordinator.ledger import (
     decode_entries,
     decode_head,
 )
-from mq.coordinator.standby import LEASE_SECONDS
 from mq.coordinator.state import State
 from mq.coordinator.store import Store
-from mq.coordinator.store.contract import Values
+from mq.coordinator.store.contract import HEAD_KEY, PULSE_KEY, Values
 from mq.protocol.errors import Error
 
 Chunks = Mapping[str, bytes]
@@ -64,7 +63,7 @@ def migrate(
     check_vacant(target, head.cluster_id)
     if not (head.released or head.moved):
         sleep(LEASE_SECONDS)  # A coordinator that lives renews its lease several times in this.
-        if source.read(HEAD_KEY).get(HEAD_KEY) != values[HEAD_KEY]:
+        if not source.read(HEAD_KEY).items() <= values.items():
             raise _running(source)
     if not dry_run:
         chunks = {key: values[key] for key in map(chunk_key, range(head.first, head.end))}
@@ -109,7 +108,8 @@ def _stage(target: Store, head: Head, chunks: Chunks, transfer_id: str) -> Head:
     wanted, present = {**chunks, HEAD_KEY: encoded}, target.read(PREFIX)
     for key in sorted(wanted.keys() | present.keys()):
         if wanted.get(key) != present.get(key):
-            _swap(target, encoded, {key: wanted.get(key)})
+            head_again = {} if key == PULSE_KEY else {HEAD_KEY: encoded}
+            _swap(target, encoded, head_again | {key: wanted.get(key)})
     if target.read(PREFIX) != wanted:
         raise Error(
             f"The store {target.name} does not return what was written to it, so no node will "

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from mq.protocol.errors import Unavailable
+from mq.protocol.errors import Error, Unavailable
 
 Values = Mapping[str, bytes | None]
 """By key. `None` stands for a key that is absent."""
@@ -17,9 +17,24 @@ MAX_EXPECTED_BYTES = 256 << 10
 
 TIMEOUT_SECONDS = 1.0
 
+HEAD_KEY = "mq/head"
+"""Every swap writes it, but for those of the pulse."""
+
+PULSE_KEY = HEAD_KEY + "/pulse"
+"""A sign of life, written several times a second, of which a store keeps no history. It is written
+alone, and may be although the comparison fails. What is read tells only that it has changed."""
+
 
 class StoreUnavailable(Unavailable):
     """The store gave no answer. A swap may have applied, and may still apply later."""
+
+
+class StoreRefused(StoreUnavailable):
+    """The store will give none until it or this node is set up as the text says."""
+
+
+class StoreDamaged(Error):
+    """The store's own files are corrupt, which no wait cures."""
 
 
 class Store(Protocol):

@@ -1,114 +1,115 @@
-"""The store in etcd, reached through its JSON gateway."""
+"""The store in etcd.
 
+etcd keeps every revision of every key until it is compacted, and stops at its quota. Compaction
+covers all programs' keys, so mq does it only on an etcd that nobody else has ever written. On any
+other it must add few revisions, and so the pulse is no key there but a pair of etcd's leases: a
+write to it grants one of them again, for a random time, and its value is the two times. Leases
+have no history, and while one is being replaced the other still tells this write from the last.
+"""
+
+import hashlib
 import logging
-import ssl
-from typing import Any, TypeVar
+import random
+from collections import deque
+from typing import Any
 
-import msgspec
-import urllib3
-from msgspec import Struct
-from urllib3.exceptions import ConnectTimeoutError, HTTPError
+from msgspec import Struct, field
 
+from mq.cluster.supervision import StoreCredentials
 from mq.coordinator.store.contract import (
-    TIMEOUT_SECONDS,
+    HEAD_KEY,
+    PULSE_KEY,
     StoreUnavailable,
     Values,
     check_limits,
     key_range,
 )
+from mq.coordinator.store.gateway import Gateway, Reply
 from mq.coordinator.store.location import EtcdLocation
-from mq.protocol.errors import InvalidConfig
 
 logger = logging.getLogger(__name__)
 
-KEPT_REVISIONS = 10_000
-"""About an hour of lease renewals. etcd drops no history unless asked, and stops at its quota."""
+KEPT_REVISIONS = 1000
 
 _PAGE_KEYS = 2000
 _PAGE_BYTES = 2 << 20
 """A guess, from which a page's timeout follows."""
 
-_SLOWEST_BYTES_PER_SECOND = 512 << 10
-"""Large calls get more time, or a busy member might never finish one within it."""
-
-# Without this header a member that has no leader holds a request instead of refusing it.
-_HEADERS = {"Content-Type": "application/json", "Grpc-Metadata-Hasleader": "true"}
-
-
-# The gateway leaves out every field that is zero, empty or false.
-
-
-class _Header(Struct):
-    revision: int
-
-
-class _Reply(Struct):
-    header: _Header
+_PULSE_TTLS = range(3600, 86_400)
 
 
 class _Entry(Struct):
     key: bytes
     value: bytes = b""
+    version: int = 0
 
 
-class _Page(_Reply):
+class _Page(Reply):
     kvs: tuple[_Entry, ...] = ()
     more: bool = False
 
 
-class _Outcome(_Reply):
+class _Outcome(Reply):
     succeeded: bool = False
 
 
-Reply = TypeVar("Reply", bound=_Reply)
-
-
-def tls_context(
-    ca_file: str | None, cert_file: str | None, key_file: str | None
-) -> ssl.SSLContext | None:
-    """TLS is on once any file is given."""
-    if not (ca_file or cert_file):
-        return None
-    try:
-        context = ssl.create_default_context(cafile=ca_file)
-        if cert_file:
-            context.load_cert_chain(cert_file, key_file, password="")
-    except OSError as error:
-        raise InvalidConfig(
-            f"Cannot load the store's TLS files: {error}. store_ca_file, store_cert_file and "
-            "store_key_file take PEM files, and the key must have no password."
-        ) from None
-    return context
+class _Lease(Reply):
+    granted_ttl: int = field(name="grantedTTL", default=0)
 
 
 class EtcdStore:
-    """Talks to one endpoint for as long as it answers, and then to the next."""
-
     def __init__(
         self,
         location: EtcdLocation,
-        tls: ssl.SSLContext | None,
+        credentials: StoreCredentials,
         kept_revisions: int = KEPT_REVISIONS,
     ) -> None:
         self.name = str(location)
         self._root = f"/{location.prefix}/"
-        self._endpoints = [
-            urllib3.HTTPSConnectionPool(*address, ssl_context=tls)
-            if tls
-            else urllib3.HTTPConnectionPool(*address)
-            for address in location.endpoints
-        ]
+        self._gateway = Gateway(location, credentials)
+        lease_id = int.from_bytes(hashlib.sha256(self._key(PULSE_KEY)).digest()[:7])
+        self._pulse_leases = deque([lease_id + 1, lease_id + 2])
         self._kept_revisions = kept_revisions
         self._compacted = 0
+        self._is_shared = False
 
     def read(self, prefix: str) -> dict[str, bytes]:
+        # Before the keys, whose read fails on a member that has missed anything.
+        pulse = self._read_pulse() if PULSE_KEY.startswith(prefix) else None
+        values = self._read_keys(prefix)
+        return values | {PULSE_KEY: pulse} if pulse and HEAD_KEY in values else values
+
+    def swap(self, expected: Values, writes: Values) -> bool:
+        check_limits(expected, writes)
+        operations = [
+            _operation(self._key(key), value) for key, value in writes.items() if key != PULSE_KEY
+        ]
+        if PULSE_KEY in writes:
+            self._write_pulse(writes[PULSE_KEY])
+        request = {
+            "compare": [_comparison(self._key(key), value) for key, value in expected.items()],
+            # A member answers a transaction with no operation from its own copy, however stale.
+            "success": operations
+            or [{"request_range": {"key": self._key(""), "count_only": True}}],
+        }
+        outcome = self._gateway.call("kv/txn", request, _Outcome, repeatable=not operations)
+        self._drop_history_before(outcome.header.revision - self._kept_revisions)
+        return outcome.succeeded
+
+    def close(self) -> None:
+        self._gateway.close()
+
+    def _key(self, key: str) -> bytes:
+        return (self._root + key).encode()
+
+    def _read_keys(self, prefix: str) -> dict[str, bytes]:
         start, end = key_range(self._root + prefix)
         values = {}
         # A first page of one key finds a live endpoint quickly, and fixes the moment for the rest.
         revision, limit, reply_bytes = 0, 1, 0
         while True:
             request = {"key": start, "range_end": end, "limit": limit, "revision": revision}
-            page = self._call("range", request, _Page, repeatable=True, reply_bytes=reply_bytes)
+            page = self._gateway.call("kv/range", request, _Page, reply_bytes=reply_bytes)
             for entry in page.kvs:
                 values[entry.key.decode().removeprefix(self._root)] = entry.value
             if not page.more:
@@ -116,74 +117,38 @@ class EtcdStore:
             start = page.kvs[-1].key + b"\0"
             revision, limit, reply_bytes = revision or page.header.revision, _PAGE_KEYS, _PAGE_BYTES
 
-    def swap(self, expected: Values, writes: Values) -> bool:
-        check_limits(expected, writes)
-        request = {
-            "compare": [_comparison(self._key(key), value) for key, value in expected.items()],
-            "success": [_operation(self._key(key), value) for key, value in writes.items()],
-        }
-        outcome = self._call("txn", request, _Outcome, repeatable=False)
-        self._drop_history_before(outcome.header.revision - self._kept_revisions)
-        return outcome.succeeded
+    def _read_pulse(self) -> bytes | None:
+        ttls = tuple(
+            self._gateway.call("lease/timetolive", {"ID": lease_id}, _Lease).granted_ttl
+            for lease_id in sorted(self._pulse_leases)
+        )
+        return b"%d %d" % ttls if any(ttls) else None
 
-    def close(self) -> None:
-        for endpoint in self._endpoints:
-            endpoint.close()
-
-    def _key(self, key: str) -> bytes:
-        return (self._root + key).encode()
+    def _write_pulse(self, value: bytes | None) -> None:
+        call, leases = self._gateway.call, self._pulse_leases
+        for lease_id in leases if value is None else [leases[0]]:
+            call("lease/revoke", {"ID": lease_id}, Reply, harmless="lease not found")
+        if value is not None:
+            request = {"ID": leases[0], "TTL": random.choice(_PULSE_TTLS)}
+            call("lease/grant", request, Reply, harmless="lease already exists")
+            leases.rotate()
 
     def _drop_history_before(self, revision: int) -> None:
-        if revision >= self._compacted + self._kept_revisions:
-            self._compacted = revision
-            try:
-                self._post("compaction", {"revision": revision}, _Reply)
-            except HTTPError as error:
-                # Usually another coordinator, or etcd itself, has compacted further already.
-                logger.debug("etcd's history was not compacted: %s", error)
-
-    def _call(
-        self,
-        method: str,
-        request: object,
-        reply: type[Reply],
-        *,
-        repeatable: bool,
-        reply_bytes: int = 0,
-    ) -> Reply:
-        """Try each endpoint once, but repeat what may have been heard only if `repeatable`."""
-        causes = []
-        for _ in range(len(self._endpoints)):
-            try:
-                return self._post(method, request, reply, reply_bytes)
-            except HTTPError as error:
-                failed = self._endpoints.pop(0)
-                self._endpoints.append(failed)
-                causes.append(f"{failed.host}:{failed.port}: {_cause(error)}")
-                never_sent = isinstance(error, ConnectTimeoutError)  # A refusal is one of these.
-                if not (repeatable or never_sent):
-                    break
-        raise StoreUnavailable(f"The store {self.name} is unavailable: {'; '.join(causes)}.")
-
-    def _post(
-        self, method: str, request: object, reply: type[Reply], reply_bytes: int = 0
-    ) -> Reply:
-        body = msgspec.json.encode(request)
-        seconds = TIMEOUT_SECONDS + (len(body) + reply_bytes) / _SLOWEST_BYTES_PER_SECOND
-        response = self._endpoints[0].urlopen(
-            "POST",
-            f"/v3/kv/{method}",
-            body,
-            _HEADERS,
-            retries=False,
-            redirect=False,
-            timeout=urllib3.Timeout(connect=seconds / 2, read=seconds),
-        )
+        if self._is_shared or revision < self._compacted + self._kept_revisions:
+            return
+        self._compacted = revision
         try:
-            return msgspec.json.decode(response.data, type=reply, strict=False)
-        except msgspec.DecodeError:
-            answer = response.data[:160].decode(errors="replace").strip()
-            raise HTTPError(f"HTTP {response.status} {answer!r}") from None
+            request = {"key": self._key(HEAD_KEY), "keys_only": True}
+            page = self._gateway.call("kv/range", request, _Page)
+            # An etcd begins at revision 1, and each of a cluster's writes puts its head.
+            self._is_shared = sum(head.version for head in page.kvs) != page.header.revision - 1
+            if self._is_shared:
+                logger.info("Others have written to this etcd, so mq leaves its history alone.")
+            else:
+                request = {"revision": revision}
+                self._gateway.call("kv/compaction", request, Reply, harmless="has been compacted")
+        except StoreUnavailable as error:
+            logger.warning("etcd's history was not compacted. %s", error)
 
 
 def _comparison(key: bytes, value: bytes | None) -> dict[str, Any]:
@@ -196,8 +161,3 @@ def _operation(key: bytes, value: bytes | None) -> dict[str, Any]:
     if value is None:
         return {"request_delete_range": {"key": key}}
     return {"request_put": {"key": key, "value": value}}
-
-
-def _cause(error: BaseException) -> str:
-    """The innermost error, without urllib3's account of its own objects."""
-    return _cause(error.__cause__) if error.__cause__ else str(error)

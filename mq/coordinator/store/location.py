@@ -36,8 +36,7 @@ def parse_location(text: str) -> Location:
         return SqliteLocation(Path(match[1]))
     if "@" in text:
         raise InvalidConfig(
-            "a store's address takes no user or password. Show etcd a certificate, with "
-            "store_cert_file."
+            "a store's address takes no user or password. Set store_user and store_password_file."
         )
     if match := _ETCD.fullmatch(text.strip()):
         endpoints = tuple(Address.parse(each, ETCD_PORT) for each in match[1].split(","))

@@ -1,11 +1,14 @@
 """The store as one SQLite file, which the nodes of one host can share."""
 
+import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from mq.coordinator.store.contract import (
     TIMEOUT_SECONDS,
+    StoreDamaged,
     StoreUnavailable,
     Values,
     check_limits,
@@ -17,29 +20,41 @@ from mq.protocol.errors import InvalidConfig, UnsupportedVersion
 _APPLICATION_ID = int.from_bytes(b"mqst")
 _VERSION = 1
 _HOPELESS = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY)
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+"""The last is a statement that does not fit the schema."""
 
 
 class SqliteStore:
     def __init__(self, location: SqliteLocation) -> None:
         self.name = str(location)
+        self._path = location.path
         self._prepared = False
         try:
+            _create_private(location.path)
             self._database = sqlite3.connect(
                 location.path, TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False
             )
             self._prepare()
+        except UnicodeDecodeError:
+            raise self._damaged("its schema is not text") from None
         except sqlite3.Error as error:
+            if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_CORRUPT:
+                raise self._damaged(error) from None
             # Anything else, such as another node's lock, is left for the first call to report.
             if error.sqlite_errorcode & 0xFF in _HOPELESS:
                 raise InvalidConfig(
                     f"Cannot use the store {self.name}: {error}. "
-                    "Give store the path of mq's own file, in a folder that this user can write."
+                    "Give store the path of mq's own file, in a folder that this user can write. "
+                    "If this is that file and it is damaged, move it away and run "
+                    "`mq store rebuild`."
                 ) from None
 
     def read(self, prefix: str) -> dict[str, bytes]:
         with self._available():
             query = "SELECT key, value FROM entries WHERE key >= ? AND key < ?"
-            rows = self._database.execute(query, key_range(prefix))
+            rows = self._database.execute(query, key_range(prefix)).fetchall()
+            if not all(isinstance(cell, bytes) for row in rows for cell in row):
+                raise self._damaged("an entry has the wrong type")
             return {key.decode(): value for key, value in rows}
 
     def swap(self, expected: Values, writes: Values) -> bool:
@@ -69,8 +84,19 @@ class SqliteStore:
             if not self._prepared:
                 self._prepare()
             yield
+        except UnicodeDecodeError:
+            raise self._damaged("a key is not text") from None
         except sqlite3.DatabaseError as error:
+            # Python's own errors have no code. The one that can come is about undecodable text.
+            if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF in _DAMAGE:
+                raise self._damaged(error) from None
             raise StoreUnavailable(f"The store {self.name} is unavailable: {error}.") from None
+
+    def _damaged(self, cause: object) -> StoreDamaged:
+        return StoreDamaged(
+            f"The store {self.name} is damaged: {str(cause)[:160]!r}. Stop every node, move that "
+            "file and its -wal and -shm files away, and run `mq store rebuild`."
+        )
 
     def _prepare(self) -> None:
         self._database.execute("PRAGMA synchronous = FULL")
@@ -81,8 +107,12 @@ class SqliteStore:
                 database.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 database.execute(f"PRAGMA user_version = {_VERSION}")
             self._check_format()
+            # A damaged index would hide entries without any error.
+            if (verdict := database.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+                raise self._damaged(verdict)
         self._database.execute("PRAGMA journal_mode = WAL")
         self._prepared = True
+        _make_private(self._path)
 
     def _check_format(self) -> None:
         if self._database.execute("PRAGMA application_id").fetchall() != [(_APPLICATION_ID,)]:
@@ -95,3 +125,17 @@ class SqliteStore:
                 f"The store {self.name} has format version {version}, and this release knows "
                 f"{_VERSION}. Run the release that wrote it."
             )
+
+
+def _create_private(path: Path) -> None:
+    """SQLite gives its other files the mode of this one, and reports whatever fails here."""
+    if path.name != ":memory:":
+        with suppress(OSError):
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+
+
+def _make_private(path: Path) -> None:
+    """For a store that was copied or restored under a wider mode."""
+    for suffix in ("", "-wal", "-shm"):
+        with suppress(OSError):
+            os.chmod(f"{path}{suffix}", 0o600)

@@ -12,7 +12,7 @@ def one_member(tmp_path_factory):
 @pytest.fixture
 def patient(monkeypatch):
     """For tests that are not about timeouts: on a busy machine one sync can take seconds."""
-    monkeypatch.setattr("mq.coordinator.store.etcd.TIMEOUT_SECONDS", 30.0)
+    monkeypatch.setattr("mq.coordinator.store.gateway.TIMEOUT_SECONDS", 30.0)
 
 
 @pytest.fixture

@@ -1,23 +1,10 @@
 """Opening a store as a coordinator process does."""
 
-from mq.cluster.supervision import CoordinatorSpec
+from mq.cluster.supervision import StoreCredentials
 from mq.coordinator.store import open_store
+from mq.coordinator.store.location import parse_location
 
 
-def open_at(location, ca=None, cert=None, key=None):
-    spec = CoordinatorSpec(
-        node_id=1,
-        supervisor_pid=0,
-        pipe_fd=0,
-        listener_fd=0,
-        log_level="info",
-        store=location,
-        store_ca_file=ca and str(ca),
-        store_cert_file=cert and str(cert),
-        store_key_file=key and str(key),
-        address="127.0.0.1:1",
-        folder_id="folder",
-        cluster_id=None,
-        highest_revision=0,
-    )
-    return open_store(spec)
+def open_at(location, ca=None, cert=None, key=None, user=None, password_file=None):
+    given = (each and str(each) for each in (ca, cert, key, user, password_file))
+    return open_store(parse_location(location), StoreCredentials(*given))

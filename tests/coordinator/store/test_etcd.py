@@ -1,4 +1,5 @@
 import json
+import random
 import subprocess
 import threading
 import time
@@ -7,7 +8,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from mq.cluster.supervision import StoreCredentials
 from mq.coordinator.store import StoreUnavailable
+from mq.coordinator.store.contract import HEAD_KEY, PULSE_KEY
 from mq.coordinator.store.etcd import EtcdStore
 from mq.coordinator.store.location import parse_location
 from mq.protocol.errors import InvalidConfig
@@ -61,7 +64,7 @@ def test_large_calls_get_more_time_than_small_ones(monkeypatch):
             self.end_headers()
             self.wfile.write(b'{"header": {"revision": "1"}, "succeeded": true}')
 
-    monkeypatch.setattr("mq.coordinator.store.etcd.TIMEOUT_SECONDS", 0.01)
+    monkeypatch.setattr("mq.coordinator.store.gateway.TIMEOUT_SECONDS", 0.01)
     with serving(SlowMember) as port, closing(open_at(f"etcd://127.0.0.1:{port}")) as store:
         assert store.swap({}, {"key": bytes(1_000_000)})
         with pytest.raises(StoreUnavailable, match="timed out"):
@@ -95,21 +98,40 @@ def test_a_proxy_in_the_environment_is_ignored(etcd, monkeypatch):
         assert store.swap({}, {"key": b"1"})
 
 
-def test_old_history_is_dropped_and_recent_history_kept(etcd):
+@pytest.mark.usefixtures("patient")
+def test_history_is_dropped_only_while_nobody_else_has_written(tmp_path):
     def read_at(revision):
         return etcd.call(0, "kv/range", key="YQ==", revision=revision)
 
-    location = parse_location(f"{etcd.url}/history")
-    with (
-        closing(EtcdStore(location, None, kept_revisions=10)) as store,
-        closing(EtcdStore(location, None, kept_revisions=1000)) as laggard,
-    ):
+    def write_40_times():
         for count in range(40):
-            assert store.swap({}, {"lease": b"%d" % count})
-        latest = int(read_at(0)["header"]["revision"])
-        assert "compacted" in read_at(latest - 21)["message"]
-        assert "header" in read_at(latest - 10)
-        assert laggard.read("") == {"lease": b"39"}
+            assert store.swap({}, {HEAD_KEY: b"%d" % count})
+        return int(read_at(0)["header"]["revision"])
+
+    with Etcd(tmp_path) as etcd:
+        location = parse_location(etcd.url)
+        with closing(EtcdStore(location, StoreCredentials(), kept_revisions=10)) as store:
+            latest = write_40_times()
+            assert "compacted" in read_at(latest - 21)["message"]
+            assert "header" in read_at(latest - 10)
+            etcd.call(0, "kv/put", key="YQ==", value="Yg==")
+            etcd.call(0, "kv/deleterange", key="YQ==")
+            write_40_times()
+            assert read_at(latest + 1)["kvs"][0]["value"] == "Yg=="
+
+
+def test_a_pulse_shows_each_time_compares_the_head_and_makes_no_revision(etcd, monkeypatch):
+    monkeypatch.setattr("mq.coordinator.store.etcd.random", random.Random(1))
+    with closing(open_at(f"{etcd.url}/pulse")) as store:
+        assert store.swap({}, {HEAD_KEY: b"head"})
+        before, seen = etcd.revision(), set()
+        for _ in range(10):
+            assert store.swap({HEAD_KEY: b"head"}, {PULSE_KEY: b"alive"})
+            seen.add(store.read(HEAD_KEY)[PULSE_KEY])
+        assert not store.swap({HEAD_KEY: b"another"}, {PULSE_KEY: b"alive"})
+        assert (len(seen), etcd.revision()) == (10, before)
+        assert store.swap({}, {PULSE_KEY: None})
+        assert store.read("") == {HEAD_KEY: b"head"}
 
 
 def test_the_store_outlives_its_leader_and_is_unavailable_without_a_majority(tmp_path):

@@ -1,3 +1,5 @@
+import os
+import random
 import sqlite3
 import subprocess
 import sys
@@ -6,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from mq.coordinator.store import StoreUnavailable
+from mq.coordinator.store.contract import StoreDamaged
 from mq.protocol.errors import InvalidConfig, UnsupportedVersion
 from tests.coordinator.store.opening import open_at
 
@@ -71,3 +74,43 @@ def test_an_unknown_format_version_is_refused_by_name(path):
         other.execute("PRAGMA user_version = 7")
     with pytest.raises(UnsupportedVersion, match="version 7"):
         open_at(f"sqlite:{path}")
+
+
+def fill(path):
+    entries = {f"key-{number}": bytes([number]) * 500 for number in range(50)}
+    with closing(open_at(f"sqlite:{path}")) as store:
+        assert store.swap({}, entries)
+    return entries
+
+
+def test_damage_anywhere_in_the_file_is_never_taken_for_an_outage(path):
+    fill(path)
+    sound, seeded, named = path.read_bytes(), random.Random(1), 0
+    schema_at = sound.index(b"CREATE TABLE")
+    places = [*range(120), *range(schema_at - 30, schema_at + 70), *range(4096, len(sound), 4096)]
+    for number, place in enumerate(places):
+        damaged = bytearray(sound)
+        damaged[place] ^= seeded.randrange(1, 256)
+        (copy := path.with_name(f"{number}.db")).write_bytes(damaged)
+        try:
+            with closing(open_at(f"sqlite:{copy}")) as store:
+                assert len(store.read("")) == 50
+        except (StoreDamaged, InvalidConfig, UnsupportedVersion):
+            named += 1
+        copy.unlink()
+    assert named > 50
+
+
+def test_the_files_are_private_under_any_umask_and_however_they_were_copied(path):
+    def modes():
+        with closing(open_at(f"sqlite:{path}")) as store:
+            assert store.swap({}, {"key": b"1"})
+            return [file.stat().st_mode & 0o777 for file in path.parent.iterdir()]
+
+    before = os.umask(0)
+    try:
+        assert modes() == [0o600] * 3
+        path.chmod(0o644)
+        assert modes() == [0o600] * 3
+    finally:
+        os.umask(before)
