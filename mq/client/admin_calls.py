@@ -38,9 +38,10 @@ class AdminCalls(MoveCalls, AccessCalls):
     ) -> Operation[bool]:
         """Create a topic, and return `True` once it is writable.
 
-        `partitions` defaults to 1. `replicas` defaults to 3, or to every registered node if there
-        are fewer. With `exist_ok`, a topic that exists is left as it is and `False` is returned. A
-        warning then names each way in which it differs from the arguments given.
+        `partitions` defaults to 1. `replicas` defaults to 3. With fewer nodes the topic gains them
+        as nodes join, and in a new cluster it waits for the second. With `exist_ok`, a topic that
+        exists is left as it is and `False` is returned. A warning then names each way in which it
+        differs from the arguments given.
         """
         return self._topics.create_topic(
             topic_name(name),

@@ -115,12 +115,13 @@ def admit(draft: Draft, registration: Register) -> None:
         drained=before is not None and before.drained,
         removing=before is not None and before.removing,
     )
+    joined = Member(sender, expects_peers=registration.expects_peers)
     if before is None or member is None:
-        draft.put_member(Member(sender))
+        draft.put_member(joined)
         draft.log(INFO, f"Node {node_id} has joined, at {registration.address}")
         return
     new_disk = _has_new_disk(registration, member)
-    draft.put_member(Member(sender, replaced=member.identity if new_disk else member.replaced))
+    draft.put_member(replace(joined, replaced=member.identity if new_disk else member.replaced))
     clean = not new_disk and is_clean_return(registration, before)
     after_return = isr.after_clean_return if clean else isr.after_unclean_return
     for partition in draft.partitions_on(node_id):

@@ -38,6 +38,8 @@ class Member(Struct, frozen=True, omit_defaults=True):
     inventory_revision: int | None = None
     """From a rebuild until the node is back: the latest that its inventory had seen."""
 
+    expects_peers: bool = False
+
 
 class Removal(Struct, frozen=True):
     """A data folder of a node that was removed. It may never join again."""

@@ -25,6 +25,7 @@ from mq.protocol.limits import (
     MAX_PARTITIONS,
 )
 from mq.protocol.metadata import (
+    DEFAULT_REPLICAS,
     INTERNAL_PREFIX,
     Growth,
     Partition,
@@ -55,6 +56,9 @@ def create(draft: Draft, request: CreateTopic, random: Random) -> None:
     replicas = default_replica_count(draft) if request.replicas is None else request.replicas
     if request.placement is None:
         check_replica_count(draft, replicas)
+    if request.replicas is None:
+        require_peers(draft)
+        topic = replace(topic, fills_up=replicas < DEFAULT_REPLICAS and not request.placement)
     grow(draft, topic, request.partitions, replicas, random, request.placement)
 
 
@@ -198,6 +202,23 @@ def find_partition(draft: Draft, partition_id: PartitionId) -> Partition:
 
 def default_replica_count(draft: Draft) -> int:
     return usual_replica_count(draft.nodes.values())
+
+
+def require_peers(draft: Draft) -> None:
+    """The first node of a new cluster would acknowledge on one copy, where users count on two."""
+    if len(draft.members) == 1 and not draft.state.removals:
+        ((node_id, member),) = draft.members.items()
+        if member.expects_peers:
+            raise Unavailable(
+                f"Only node {node_id} has joined this cluster, so a topic would have one replica. "
+                "Start another node. If this one is to run alone, start it with --standalone."
+            )
+
+
+def keep_replica_count(draft: Draft, topic: Topic) -> None:
+    """Once a user has chosen a number of replicas, new nodes do not change it."""
+    if topic.fills_up:
+        draft.topics[topic.id] = replace(topic, fills_up=False)
 
 
 def check_replica_count(draft: Draft, replicas: int) -> None:

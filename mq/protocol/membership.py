@@ -53,6 +53,8 @@ class Register(Struct, frozen=True, tag=True):
     """That of `highest_revision`."""
 
     kafka_address: Label | None = None
+    expects_peers: bool = False
+    """It is not meant to be the whole cluster."""
 
 
 class Heartbeat(Struct, frozen=True, tag=True):

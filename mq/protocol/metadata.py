@@ -74,6 +74,9 @@ class Topic(Struct, frozen=True, omit_defaults=True):
     growths: tuple[Growth, ...] = ()
     """The oldest first. Release 0.1.0 recorded none."""
 
+    fills_up: bool = False
+    """It got the default number of replicas in a small cluster, and gains more as nodes join."""
+
     @property
     def internal(self) -> bool:
         return is_internal(self.name)

@@ -77,6 +77,7 @@ class Host:
         self.store = None
         """A function that answers this host's store calls in place of the store."""
 
+        self.expects_peers = False
         self.healthy = True
         self.settles = True
         self.hears = True
@@ -149,6 +150,7 @@ class Rig:
                 (host.address,),
                 host.rack,
                 host.term_id,
+                expects_peers=host.expects_peers,
             )
         )
         if host.hint:

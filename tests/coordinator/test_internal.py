@@ -1,4 +1,4 @@
-"""How internal topics come into being, and grow with the cluster."""
+"""How internal topics come into being, and how they and others fill up as the cluster grows."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from mq.protocol.control import AddPartitions, AlterTopic, DeleteTopic, MoveRepl
 from mq.protocol.errors import InvalidConfig, Unavailable, UnknownGroup
 from mq.protocol.groups import DescribeGroup, JoinGroup, ListGroups, Sender
 from mq.protocol.metadata import PartitionId
-from tests.coordinator.moves.steering import finish
+from tests.coordinator.moves.steering import finish, grow
 from tests.coordinator.rig import Rig
 
 JOIN = JoinGroup(Sender("billing", "m1"), "host:1", ("orders",), 10_000, 10_000)
@@ -41,6 +41,41 @@ def test_replicas_grow_to_three_and_the_minimum_rises_only_after_the_join():
     assert (rig[partition].replicas, rig[partition].min_isr) == ((1, 2, 3), 1)
     rig.propose(partition, 1, 2, 3)
     assert rig[partition].min_isr == 2
+
+
+def join(rig, *node_ids):
+    grow(rig, *node_ids)
+    rig.run(1)
+
+
+def test_the_first_node_of_a_cluster_makes_no_topic_with_one_replica_unasked():
+    rig = Rig(0)
+    rig.add(1, expects_peers=True)
+    rig.until(lambda: rig.hosts[1].node_epoch)
+    with pytest.raises(Unavailable, match="Only node 1 has joined"):
+        rig.create()
+    rig.submit(JOIN)
+    rig.run(2)
+    assert not rig.view.topics
+    assert any("Only node 1 has joined" in line for line in rig.log)
+    rig.create(replicas=1)
+    join(rig, 2)
+    assert rig[offsets_partition(rig)].min_isr == 2
+
+
+def test_a_lone_nodes_topics_fill_up_unless_a_user_has_chosen_their_replicas():
+    rig = Rig(1)
+    by_default, chosen, moved = rig.create(4), rig.create(replicas=1), rig.create()
+    join(rig, 2)
+    rig.ask(MoveReplicas(PartitionId(moved.id, 0), (1,)))
+    join(rig, 3, 4)
+    finish(rig)
+    shapes = [
+        {(len(each.replicas), each.min_isr) for each in rig.view.partitions_of(topic)}
+        for topic in (by_default, chosen, moved)
+    ]
+    assert shapes == [{(3, 2)}, {(1, 1)}, {(1, 1)}]
+    assert len({each.slot_of(2) for each in rig.view.partitions_of(by_default)}) == 4
 
 
 def test_a_further_replica_goes_to_the_emptiest_node():

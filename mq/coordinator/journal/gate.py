@@ -113,7 +113,10 @@ class Gate:
     def _delay(self) -> Unavailable:
         journal = self._journal
         if not journal.exists:
-            cause = "It has yet to be made, which takes the store and a live node."
+            cause = (
+                "It has yet to be made, which takes the store, and a second node unless the first "
+                "runs with --standalone."
+            )
         else:
             cause = str(journal.hindrance or "It is busy. Try again shortly.")
         return Unavailable(f"The coordinator is waiting for the topic {journal.topic}. {cause}")

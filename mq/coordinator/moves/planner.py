@@ -122,6 +122,7 @@ def _set_replicas(draft: Draft, layout: Layout, goal: SetReplicas) -> Iterator[N
     topic = topics.find_user_topic(draft, view.topic_ids[goal.topic])
     topics.check_replica_count(draft, wanted)
     topics.check_min_isr(topic.config, wanted)
+    topics.keep_replica_count(draft, topic)
     partitions = view.partitions_of(topic)
     topics.check_room(draft, 0, sum(wanted - len(each.replicas) for each in partitions))
     for partition in _shuffled(partitions):

@@ -22,7 +22,10 @@ def move(draft: Draft, request: MoveReplicas, is_dropping: IsDropping) -> None:
     for node_id in target:
         if find_node(draft, node_id).removing:
             raise InvalidConfig(f"Node {node_id} is being removed. Choose another.")
-    topics.check_min_isr(draft.topic(partition.id.topic_id).config, len(target))
+    topic = draft.topic(partition.id.topic_id)
+    topics.check_min_isr(topic.config, len(target))
+    if len(target) < len(draft.destination(partition.id)):
+        topics.keep_replica_count(draft, topic)
     added = added_by(target, partition)
     topics.check_room(draft, 0, len(added))
     for node_id in added:
