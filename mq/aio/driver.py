@@ -1,30 +1,29 @@
 """Runs a session on an event loop: its descriptor, its timer, and its end.
 
-A client that is dropped, or whose `close` is cancelled, runs a last operation by itself. If the
-loop ends before that does, the interpreter's exit finishes it.
+A client that is dropped, or whose `close` is cancelled, runs a last operation by itself.
+`asyncio.run` waits for that, and for the sends of a producer that is still open. What a loop
+leaves unfinished all the same, the end of the process finishes.
 """
 
 import asyncio
-import atexit
 import logging
 import math
 import os
-import select
-import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
 from mq.aio.contexts import Contexts
 from mq.aio.fast_path import Turn
+from mq.client import exiting, waiting
 from mq.client.links import Links
 from mq.client.session import Operation, Session, Task
 from mq.client.signals import uninterrupted
-from mq.protocol.errors import ClientClosed, Error
+from mq.protocol.errors import ClientClosed, Error, TimedOut
 
 log = logging.getLogger("mq")
 
@@ -32,26 +31,32 @@ T = TypeVar("T")
 
 _CLOSED = "This client is closed. Make a new one."
 
-_running: set["Driver"] = set()
+_LOOK_SECONDS = 0.005
+_LOOP_GRACE_SECONDS = 5.0
 
 _contexts = Contexts()
 
 
 class Driver:
     def __init__(
-        self, client: object, session: Session, last: Callable[[], Operation[object]] | None = None
+        self,
+        client: object,
+        session: Session,
+        last: Callable[[], Operation[object]] | None = None,
+        flush: Callable[[float], Operation[None]] | None = None,
     ) -> None:
-        """Nothing that the session or `last` holds may refer to the client."""
+        """Nothing that the session, `last` or `flush` holds may refer to the client."""
         self.session = session
         self.turn = Turn(self._attend)
         self._name = f"mq.aio.{type(client).__name__}"
         self._last = last
+        self._flush = flush
         self._loop: asyncio.AbstractEventLoop | None = None
         self._timer: asyncio.Handle | None = None
         self._timer_at = math.inf
         self._parting: Task[None] | None = None
+        self._loop_end: AsyncGenerator[None, None] | None = None
         self._ended: str | None = None
-        self._has_ended = threading.Event()
         weakref.finalize(client, self._dropped).atexit = False
 
     @property
@@ -130,11 +135,46 @@ class Driver:
             if self._parting is None:
                 self._end(_CLOSED)
 
+    def flush_at_exit(self, timeout: float) -> None:
+        if self._flush and self.is_running:
+            task = self.session.spawn(self._flush(timeout))
+            self._outlast(self.pump, lambda: task.done)
+            task.result()
+
+    def close_at_exit(self) -> None:
+        self._outlast(self._release, lambda: self not in exiting.clients)
+
+    def disown(self) -> None:
+        self._ended = "This client was in use before a fork. Make a new one in the child."
+        self.turn.end()
+
     def _start(self, loop: asyncio.AbstractEventLoop) -> None:
         self._links = Links(self.session, _contexts.take(self.session.servers))
         loop.add_reader(self._links.fileno(), self._serve)
         self._loop = loop
-        _running.add(self)
+        exiting.enrol(self)
+        # A loop closes its asynchronous generators last, and has no other hook for its end.
+        self._loop_end = self._await_loop_end()
+        _step(self._loop_end.asend(None))
+
+    async def _await_loop_end(self) -> AsyncGenerator[None, None]:
+        try:
+            yield
+        finally:
+            if self.is_running:
+                await self._finish_with_loop()
+
+    async def _finish_with_loop(self) -> None:
+        self._loop_end = None
+        await asyncio.sleep(0)  # The program's own generators may send as they close.
+        with suppress(ClientClosed):
+            if self._flush:
+                await self.run(self._flush(math.inf))
+            await self.run(self._parted())
+
+    def _parted(self) -> Operation[None]:
+        while self._parting is not None:
+            yield math.inf
 
     def _attend(self) -> asyncio.AbstractEventLoop:
         # After the loop was blocked, tasks run before timers: partitions may be lost by now.
@@ -188,7 +228,7 @@ class Driver:
         try:
             yield from self._last() if self._last else ()
         except Error as error:
-            log.error("%s", error)
+            self.session.log(logging.ERROR, "%s", error)
 
     def _end(self, reason: str) -> None:
         was_running, self._ended = self.is_running, self._ended or reason
@@ -201,8 +241,9 @@ class Driver:
         self.session.abort(ClientClosed(reason))
         self._links.close()
         _contexts.give_back(self.session.servers)
-        _running.discard(self)
-        self._has_ended.set()
+        exiting.clients.discard(self)
+        if self._loop_end is not None:
+            _step(self._loop_end.aclose())
         self.run_callbacks()
 
     def _dropped(self) -> None:
@@ -212,18 +253,30 @@ class Driver:
             log.warning("%s", message)
             warnings.warn(message, ResourceWarning, stacklevel=1)
 
-    def _finish_at_exit(self) -> None:
-        assert self._loop is not None
-        if self._loop.is_running():  # on a daemon thread
-            self.call_from_anywhere(self._release)
-            self._has_ended.wait(min(self.session.timeout, threading.TIMEOUT_MAX))
-            return
-        self._release()
-        while self._ended is None:
-            poller = select.poll()
-            poller.register(self._links, select.POLLIN)
-            poller.poll(min(max(self.session.deadline - time.monotonic(), 0), 1) * 1000)
+    def _outlast(self, begin: Callable[[], object], is_over: Callable[[], bool]) -> None:
+        """Block until it is over. The loop has stopped, or is this thread's, or is another's."""
+        loop = self._loop
+        assert loop is not None
+        if loop.is_running() and loop is not asyncio._get_running_loop():
+            self.call_from_anywhere(begin)
+            deadline = time.monotonic() + self.session.timeout + _LOOP_GRACE_SECONDS
+            while loop.is_running() and not is_over():
+                if time.monotonic() > deadline:
+                    raise TimedOut(f"The event loop of an {self._name} is blocked.")
+                time.sleep(_LOOK_SECONDS)
+        if not is_over():
+            begin()
+        while not is_over() and self._ended is None:
+            seconds = min(max(self.session.deadline - time.monotonic(), 0), 1)
+            waiting.readable([self._links.fileno()], seconds)
             self._serve()
+        if not loop.is_running():
+            self.run_callbacks()
+
+
+def _step(awaitable: Awaitable[None]) -> None:
+    """Run what is known not to wait."""
+    next(awaitable.__await__(), None)
 
 
 def resolve(future: "asyncio.Future[None]") -> None:
@@ -232,24 +285,14 @@ def resolve(future: "asyncio.Future[None]") -> None:
         future.set_result(None)
 
 
-_inherited: list[object] = []
+_inherited: list[Contexts] = []
 """Kept for ever: their sockets are the parent's, and not even a finalizer may touch them."""
 
 
 def _after_fork() -> None:
     global _contexts
-    _inherited.extend([*_running, _contexts])
+    _inherited.append(_contexts)
     _contexts = Contexts()
-    for driver in _running:
-        driver._ended = "This client was in use before a fork. Make a new one in the child."
-        driver.turn.end()
-    _running.clear()
-
-
-@atexit.register
-def _at_exit() -> None:
-    for driver in list(_running):
-        driver._finish_at_exit()
 
 
 os.register_at_fork(after_in_child=_after_fork)

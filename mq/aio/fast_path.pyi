@@ -1,6 +1,7 @@
 from asyncio import AbstractEventLoop
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
-from typing import Any, Self, final
+from datetime import datetime
+from typing import Any, Generic, Self, final
 
 from mq.aio.confirmations import Confirmations
 from mq.aio.driver import Driver
@@ -8,6 +9,7 @@ from mq.aio.lines import Lines
 from mq.client.hand import Hand
 from mq.client.intake import Slots, _Field
 from mq.client.outcome import Receipt
+from mq.client.producer_arguments import K, V
 from mq.protocol.errors import Error
 from mq.records import Record, RecordCursor
 
@@ -37,11 +39,12 @@ class Delivery:
     def add_done_callback(self, callback: Callable[[Delivery], object]) -> None:
         """Call `callback(delivery)` once it is done. An async function runs as a task."""
 
-class LoopIntake:
+class LoopIntake(Generic[K, V]):
     def __init__(
         self,
         slots: dict[str, Slots],
-        serializer: Callable[[Any], _Field] | None,
+        serializer: Callable[[V], _Field] | None,
+        key_serializer: Callable[[K], _Field] | None,
         lines: Lines,
         driver: Driver,
         confirmations: Confirmations,
@@ -49,16 +52,16 @@ class LoopIntake:
     async def send(
         self,
         topic: str,
-        value: Any,
-        key: _Field = None,
+        value: V | None,
+        key: K | None = None,
         *,
         headers: Mapping[str, _Field] | Iterable[tuple[str, _Field]] | None = None,
         partition: int | None = None,
-        timestamp: int | None = None,
+        timestamp: int | datetime | None = None,
     ) -> Delivery:
         """Queue a copy of one record. It waits only for a new topic, or for room in the buffer."""
     async def send_many(
-        self, topic: str, values: Iterable[Any], keys: Iterable[_Field] | None = None
+        self, topic: str, values: Iterable[V | None], keys: Iterable[K | None] | None = None
     ) -> Delivery:
         """Queue a record for each value, and return one `Delivery` for them all."""
 

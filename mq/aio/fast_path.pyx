@@ -101,8 +101,8 @@ cdef class LoopIntake(Intake):
     cdef dict lines
     cdef object confirmations
 
-    def __init__(self, slots, serializer, lines, driver, confirmations):
-        super().__init__(slots, serializer, lines.send, driver.pump)
+    def __init__(self, slots, serializer, key_serializer, lines, driver, confirmations):
+        super().__init__(slots, serializer, key_serializer, lines.send, driver.pump)
         self.turn, self.lines, self.confirmations = driver.turn, lines.by_topic, confirmations
 
     async def send(self, topic, value, key=None, *, headers=None, partition=None, timestamp=None):

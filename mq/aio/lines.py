@@ -23,14 +23,27 @@ from mq.protocol.errors import ClientClosed, Error
 _RECORDS_A_STEP = 64
 """A pump takes up to 8 steps, so a long line holds the loop for a few milliseconds at a time."""
 
+_MAX_NEW_TOPICS = 32
+"""So many are looked up at a time. Every pump steps each line that is being served."""
 
-@dataclass(slots=True)
+
+@dataclass(eq=False, slots=True)
 class Place:
     entry: Entry
     deadline: float
     left: "asyncio.Future[None]"
     result: Delivery | Outcome | None = None
     """An `Outcome` holds the error of a record that was never queued."""
+
+    # As a `forwarding.Sent`, it only leads to its outcome.
+    done: bool = False
+    error: Error | None = None
+    read_by: object = False
+
+    def successors(self) -> list[Outcome]:
+        if self.result is None:
+            return []
+        return [self.result._outcome if isinstance(self.result, Delivery) else self.result]
 
     async def delivery(self) -> Delivery:
         await self.left
@@ -54,6 +67,8 @@ class Lines:
         self._driver = driver
         self.buffer = buffer
         self._servers: dict[str, Task[None]] = {}
+        self._new: set[str] = set()
+        self._unserved: deque[str] = deque()
         self._is_closing = False
 
     def send(self, topic: str, entry: Entry) -> Delivery | Place:
@@ -68,8 +83,10 @@ class Lines:
         if topic not in self.buffer.slots:
             arguments.topic_name(topic)
         self.by_topic[topic] = deque([place])
-        disband = partial(self._disband, topic)
-        self._servers[topic] = driver.session.spawn(self._serve(topic), disband)
+        if topic not in self.buffer.slots and len(self._new) >= _MAX_NEW_TOPICS:
+            self._unserved.append(topic)
+            return place
+        self._begin(topic)
         driver.pump()
         return place.result if isinstance(place.result, Delivery) else place
 
@@ -86,14 +103,23 @@ class Lines:
 
     def withdraw(self, error: Error) -> None:
         """Empty the lines. Only the callers who still wait get the error."""
+        self._new.clear()
+        self._unserved.clear()
         while self.by_topic:
             topic, line = self.by_topic.popitem()
-            self._servers.pop(topic).cancelled = True
+            if server := self._servers.pop(topic, None):
+                server.cancelled = True
             for place in line:
                 place.refuse(topic, error)
 
     def close(self) -> None:
         self._is_closing = True
+
+    def _begin(self, topic: str) -> None:
+        if topic not in self.buffer.slots:
+            self._new.add(topic)
+        disband = partial(self._disband, topic)
+        self._servers[topic] = self._driver.session.spawn(self._serve(topic), disband)
 
     def _serve(self, topic: str) -> Operation[None]:
         line, session = self.by_topic[topic], self._driver.session
@@ -114,6 +140,9 @@ class Lines:
     def _disband(self, topic: str) -> None:
         """Places are left only if the session was cut short."""
         del self._servers[topic]
+        self._new.discard(topic)
+        if self._unserved and len(self._new) < _MAX_NEW_TOPICS:
+            self._begin(self._unserved.popleft())
         for place in self.by_topic.pop(topic):
             error = ClientClosed("This producer is closed. Make a new one.")
             self.buffer.failures.add(place.refuse(topic, error), 1)

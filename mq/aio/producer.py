@@ -1,10 +1,10 @@
 """`Producer`: sending records, for asyncio."""
 
-import logging
 import math
+import weakref
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from mq.aio.confirmations import Confirmations, refuse_to_block
 from mq.aio.consumer import Consumer
@@ -12,22 +12,18 @@ from mq.aio.driver import Driver
 from mq.aio.fast_path import LoopIntake
 from mq.aio.lines import Lines
 from mq.aio.transaction import Transaction
-from mq.client import arguments
+from mq.client import arguments, exiting
 from mq.client.accumulator import Accumulator
 from mq.client.arguments import Credentials, Duration, Servers, wait_seconds
 from mq.client.consumer_calls import participant_of
-from mq.client.producer_arguments import producer_settings, transaction_settings
+from mq.client.producer_arguments import Field, K, V, producer_settings, transaction_settings
 from mq.client.sender import Sender
 from mq.client.session import Operation
 from mq.client.transaction.block import Block
 from mq.client.transaction.transactor import Transactor
-from mq.protocol.errors import DeliveryError
-from mq.protocol.wire import Buffer
-
-log = logging.getLogger("mq")
 
 
-class Producer(LoopIntake):
+class Producer(LoopIntake[K, V]):
     """`mq.Producer` for asyncio. Any number of tasks of one loop may share it.
 
     `await send()` queues a record and returns its `Delivery`; awaiting that confirms it. Cancelling
@@ -42,14 +38,22 @@ class Producer(LoopIntake):
         linger: Duration = 0.005,
         compression: Literal["lz4"] | None = None,
         buffer_bytes: int = 64 << 20,
-        serializer: Callable[[Any], Buffer | str | None] | None = None,
+        serializer: Callable[[V], Field] | None = None,
+        key_serializer: Callable[[K], Field] | None = None,
         transactional_id: str | None = None,
         transaction_timeout: Duration = 60.0,
         timeout: Duration = 30.0,
         credentials: Credentials = None,
         transport: str | None = None,
     ) -> None:
-        settings = producer_settings(acks, linger, compression, buffer_bytes, serializer)
+        settings = producer_settings(
+            acks,
+            linger,
+            compression,
+            buffer_bytes,
+            serializer=serializer,
+            key_serializer=key_serializer,
+        )
         transactions = transaction_settings(transactional_id, transaction_timeout, settings)
         session = arguments.new_session(servers, timeout, credentials, transport)
         wait = refuse_to_block
@@ -63,13 +67,19 @@ class Producer(LoopIntake):
 
         def last() -> Operation[None]:
             yield from drain()
-            yield from buffer.report()
+            exiting.abandon(buffer.failures, session)
 
         self._transactor, self._buffer, self._drain = transactor, buffer, drain
-        driver = self._driver = Driver(self, session, last)
+        driver = self._driver = Driver(
+            self, session, last, lambda seconds: _flush(lines, buffer, seconds)
+        )
+        exiting.producers.add(buffer.failures)
+        weakref.finalize(self, _abandon_if_ended, driver, buffer).atexit = False
         lines = self._lines = Lines(driver, buffer)
         self._confirmations = Confirmations(driver, buffer)
-        super().__init__(buffer.slots, serializer, lines, driver, self._confirmations)
+        super().__init__(
+            buffer.slots, serializer, key_serializer, lines, driver, self._confirmations
+        )
 
     async def flush(self, timeout: Duration | None = None) -> None:
         """Wait for everything sent so far, and for its callbacks.
@@ -100,10 +110,7 @@ class Producer(LoopIntake):
 
         If it is cancelled the flush goes on, and failures are logged. Await it again to see them.
         """
-        with self._driver.closing():
-            if self._driver.is_running:
-                await self._driver.run(self._drain())
-                await self._confirmations.await_callbacks()
+        await self._close()
         self._buffer.failures.raise_any()
 
     async def __aenter__(self) -> Self:
@@ -115,12 +122,22 @@ class Producer(LoopIntake):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        try:
+        if error is None:
             await self.close()
-        except DeliveryError as failure:
-            if error is None:
-                raise
-            log.error("%s", failure)
+        else:
+            await self._close()
+            exiting.log_beside(error, self._buffer.failures)
+
+    async def _close(self) -> None:
+        with self._driver.closing():
+            if self._driver.is_running:
+                await self._driver.run(self._drain())
+                await self._confirmations.await_callbacks()
+
+
+def _abandon_if_ended(driver: Driver, buffer: Accumulator) -> None:
+    if not driver.is_running:
+        exiting.abandon(buffer.failures, driver.session)
 
 
 def _flush(lines: Lines, buffer: Accumulator, timeout: float) -> Operation[None]:

@@ -91,7 +91,7 @@ class Accumulator:
                 raise restate(self._refusal, maybe_written=False)
             if self._objection(name, entry):
                 # The topic may be new, or have been changed since the last look.
-                self._adopt((yield from calls.find_topic(session, name, deadline)))
+                self._adopt((yield from calls.add_topic(session, name, deadline)))
                 if objection := self._objection(name, entry):
                     raise objection
                 continue
@@ -135,11 +135,6 @@ class Accumulator:
         finally:
             self.awaited -= 1
 
-    def report(self) -> Operation[None]:
-        """Raise the failures that nobody has seen."""
-        self.failures.raise_any()
-        yield from ()
-
     def register_opened(self) -> None:
         """Take charge of the batches that `send` has opened."""
         if not self.budget.opened:
@@ -182,7 +177,7 @@ class Accumulator:
             self.failures.add(outcome, batch.count)
         for finished in outcome.finish():
             if finished.callbacks:
-                self._session.callbacks.append(finished.run_callbacks)
+                self._session.callbacks.extend([finished.run_callback] * len(finished.callbacks))
 
     def resolve(self, batch: Batch, result: int | Error) -> None:
         lane = batch.lane

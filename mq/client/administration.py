@@ -16,8 +16,6 @@ from mq.protocol.errors import TopicExists
 from mq.protocol.metadata import PartitionId, is_internal
 from mq.protocol.settings import SETTINGS
 
-log = logging.getLogger("mq")
-
 Settings = dict[str, str | None]
 
 
@@ -44,11 +42,14 @@ class Administration:
         topic, _ = yield from survey(self._session, name, deadline)
         if topic.id != topic_id:
             if found := "; ".join(_differences(topic, partitions, replicas, config)):
-                log.warning("Topic %r exists already, and differs: it has %s.", name, found)
+                self._session.log(
+                    logging.WARNING, "Topic %r exists already, and differs: it has %s.", name, found
+                )
             return False
         first = topic.partitions[0]
         if len(first.replicas) == first.min_isr == 2:
-            log.warning(
+            self._session.log(
+                logging.WARNING,
                 "Topic %r has two replicas, so writes stop while either is down. Three avoid that.",
                 name,
             )

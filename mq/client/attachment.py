@@ -28,7 +28,8 @@ class Attachment:
         self._proof = ticket.proof
         self._receive = receive
         self._rings: RingConnection | None = None
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._socket.setblocking(False)  # A green socket would not heed SOCK_NONBLOCK.
         _sockets.add(self._socket)
         try:
             self._socket.connect(socket_name(ticket.door))

@@ -1,17 +1,26 @@
 """Control requests as operations: to the routers, the coordinator and the leaders."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
 
 from mq.client.directory import Destination, Leader
-from mq.client.exchange import Answer, Backoff, silence
+from mq.client.exchange import OVERDUE_SECONDS, Answer, Backoff, silence
 from mq.client.session import Operation, Session
-from mq.protocol.control import ListOffsets, Metadata, NoOffsets, Offsets, Request, TopicInfo
+from mq.protocol.control import (
+    GetMetadata,
+    ListOffsets,
+    Metadata,
+    NoOffsets,
+    Offsets,
+    Request,
+    TopicInfo,
+)
 from mq.protocol.errors import Error, InvalidRequest, Unavailable, UnknownTopic
 from mq.protocol.metadata import PartitionId
-from mq.protocol.wire import Kind
+from mq.protocol.wire import ROUTER, Kind
 
 Reply = TypeVar("Reply")
 
@@ -46,6 +55,23 @@ def find_topic(session: Session, name: str, deadline: float) -> Operation[TopicI
     if topic := session.directory.topics.get(name):
         return topic
     raise session.directory.absence(name)
+
+
+def add_topic(session: Session, name: str, deadline: float) -> Operation[TopicInfo]:
+    """As `find_topic`, for a topic that the caller will watch from now on.
+
+    It first asks one node about that topic alone, at a cost that does not grow with the others.
+    """
+    directory = session.directory
+    node = directory.metadata.answered_by if directory.metadata else None
+    if name not in directory.topics and node in directory.nodes:
+        router = Destination(directory.address_of(node), 0, ROUTER)
+        soon = min(deadline, session.now + OVERDUE_SECONDS)
+        with suppress(Error):
+            reply = yield from ask(session, router, GetMetadata((name,)), soon, lambda: True)
+            if topic := directory.add_topic(reply):
+                return topic
+    return (yield from find_topic(session, name, deadline))
 
 
 def ask(

@@ -43,7 +43,7 @@ class Consumer(ConsumerBase):
         # Nothing that the driver holds refers to the consumer, so one that is dropped is closed.
         driver = self._driver = Driver(session)
         driver.on_fork = feed.hand.shut
-        driver.on_exit = partial(_close, driver, Reading(feed, Callbacks()), False, True)
+        driver.close_at_exit = partial(_close, driver, Reading(feed, Callbacks()), False, True)
         weakref.finalize(self, lambda: driver.release(feed.leave())).atexit = False
 
     poll = blocking(ConsumerCalls.poll)

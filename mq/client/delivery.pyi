@@ -1,12 +1,15 @@
 from collections.abc import Callable
 
 from mq.client.arguments import Duration
-from mq.client.outcome import Receipt
+from mq.client.outcome import Outcome, Receipt
 from mq.protocol.errors import Error
 
 class Delivery:
     """The result of a send, once it is known."""
 
+    @property
+    def _outcome(self) -> Outcome:
+        """Its batch's."""
     def done(self) -> bool:
         """Whether the send has succeeded or failed."""
     def result(self, timeout: Duration | None = None) -> Receipt:

@@ -17,6 +17,10 @@ cdef class Delivery:
     def __init__(self):
         raise TypeError("a Delivery comes from Producer.send")
 
+    @property
+    def _outcome(self):
+        return self.outcome
+
     def done(self):
         """Whether the send has succeeded or failed."""
         return self.outcome.done

@@ -8,6 +8,7 @@ from random import Random
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from mq.client.exchange import Answer, Backoff, Exchange
 from mq.protocol import wire
@@ -72,7 +73,26 @@ class Directory:
         self._watched.update(names)
 
     def unwatch(self, names: Iterable[str]) -> None:
-        self._watched -= Counter(names)
+        for name in names:
+            self._watched[name] -= 1
+            if self._watched[name] <= 0:
+                del self._watched[name]
+
+    def add_topic(self, metadata: Metadata) -> TopicInfo | None:
+        """Take in the answer about one new topic, unless it needs a whole `look`. Watch it at once.
+
+        Nothing changes for the others, so `version` stays.
+        """
+        known = self.metadata
+        if known is None or metadata.revision < known.revision or len(metadata.topics) != 1:
+            return None
+        (topic,) = metadata.topics
+        is_same_cluster = (known.cluster_id, known.nodes) == (metadata.cluster_id, metadata.nodes)
+        if not is_same_cluster or topic.name in self.topics:
+            return None
+        self.metadata = replace(known, revision=metadata.revision)
+        self.topics[topic.name] = topic
+        return topic
 
     def look(self) -> int:
         """Ask at once. The ticket tells `has_answered` to ignore what was asked before."""
@@ -222,12 +242,21 @@ class Directory:
         elif known is None or metadata.revision >= known.revision:
             self._answered = max(self._answered, ticket)
             self.refusal = None
-            self._adopt(metadata, advertised)
+            self._adopt(self._with_added(metadata, request) if known else metadata, advertised)
         self._note_reached(metadata.answered_by, address)
+
+    def _with_added(self, metadata: Metadata, request: GetMetadata) -> Metadata:
+        """A reply says nothing of the topics that were added after its request had left."""
+        if request.topics is None:
+            return metadata
+        unasked = self._watched.keys() - request.topics
+        added = (self.topics[name] for name in sorted(unasked) if name in self.topics)
+        return replace(metadata, topics=(*metadata.topics, *added))
 
     def _adopt(self, metadata: Metadata, advertised: dict[int, Address]) -> None:
         known, self.metadata = self.metadata, metadata
-        if known and (known.nodes, known.topics) == (metadata.nodes, metadata.topics):
+        topics = {topic.name: topic for topic in metadata.topics}
+        if known and (known.nodes, self.topics) == (metadata.nodes, topics):
             return
         for node_id, address in self._advertised.items():
             if advertised.get(node_id) != address:  # It has moved, or is removed.
@@ -237,7 +266,7 @@ class Directory:
                 self._candidates.insert(self._random.randint(0, len(self._candidates)), address)
         self._advertised = advertised
         self.nodes = {node.id: node for node in metadata.nodes}
-        self.topics = {topic.name: topic for topic in metadata.topics}
+        self.topics = topics
         self.version += 1
 
     def _note_reached(self, node_id: int, address: Address) -> None:

@@ -1,13 +1,21 @@
-"""Runs a session for blocking code: the lock, the background thread, forks and the exit.
+"""Runs a session for blocking code: the lock, and the background thread.
 
-A caller pumps the session itself, because the background thread can wait 5 ms for the GIL. That
-thread sleeps on the sockets, pumps when nobody else does, and runs the user's callbacks.
+A caller takes turns at the session itself, because the background thread can wait 5 ms for the
+GIL. That thread sleeps on the sockets, and takes a turn when nobody else does.
+
+The user's code never runs within a turn, where it could wait for a caller or call the client:
+
+    Callbacks, log handlers   run on the `CallbackThread`
+    Serializers               run in `send`, before it comes here
+    Finalizers                the garbage collector is paused. If one holds up the background
+                              thread between turns, the callers who wait take its turns
+    Signal handlers           run on the main thread, which takes no turn if one could
 """
 
-import atexit
 import math
 import os
-import select
+import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -15,37 +23,38 @@ from typing import TypeVar
 
 import zmq
 
+from mq.client import exiting, waiting
+from mq.client.callback_thread import CallbackThread
 from mq.client.links import Links
 from mq.client.session import Operation, Session
-from mq.client.signals import uninterrupted
+from mq.client.signals import block_signals, has_handlers, uninterrupted
 from mq.protocol.errors import ClientClosed
 from mq.transport.sockets import Context
 
 T = TypeVar("T")
 
-_MAX_CALLBACKS = 1024
-"""Callers wait when the user's callbacks fall this many batches behind."""
+_LONGEST_SLEEP_SECONDS = 0.5
+_ABSENT_SECONDS = 1.5
+"""A background thread that has taken no turn for this long is held up."""
 
-_SIGNAL_CHECK_SECONDS = 0.1
-"""A signal does not end a wait if another thread takes it, or if it comes just as the wait begins.
-Python runs its handler when the main thread next wakes."""
-
-_running: set["Driver"] = set()
+_STAND_IN_SECONDS = 0.001
 
 
 class Driver:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, max_callbacks: int = 0) -> None:
+        """Callers wait while more than `max_callbacks` are due. With 0 a call's log precedes it."""
         self.on_fork: Callable[[], object] = lambda: None
         """Runs in a forked child, to shut the paths that bypass the driver."""
 
-        self.on_exit: Callable[[], object] = self.close
+        self.flush_at_exit: Callable[[float], object] = lambda _: None
+        self.close_at_exit: Callable[[], object] = self.close
         self._session = session
-        self._lock = threading.Lock()
-        self._wake_lock = threading.RLock()  # A signal handler may wake from within `wake`.
+        self._max_callbacks = max_callbacks
         self._thread: threading.Thread | None = None
-        self._asleep_until = -math.inf
+        self._alarm: int | None = None
+        self._asleep_until = self._served_at = -math.inf
         self._ended: str | None = None
-        self.is_inherited = False
+        self._is_green = self._is_turning = self._has_stopped = False
 
     @property
     def is_running(self) -> bool:
@@ -59,46 +68,41 @@ class Driver:
         """Carry out an operation, and wait for its result."""
         if not self.is_running:
             self._start()
+        if self._is_within_turn():
+            raise ClientClosed(
+                "A signal handler cannot wait for the client that it has interrupted. "
+                "Under gevent, use gevent.signal_handler."
+            )
         done = threading.Lock()
         done.acquire()
         task = self._session.spawn(operation, done.release)
         try:
-            self.pump()
-            if threading.current_thread() is self._thread:
-                while not task.done and self._ended is None:
-                    self._sleep_and_turn()
-            elif len(self._session.callbacks) > _MAX_CALLBACKS:
-                self.await_callbacks()
+            self._prompt()
             if not task.done:
                 self._check_open()
-                _wait(lambda seconds: done.acquire(timeout=seconds))
+                self._wait(done, lambda: task.done)
         finally:
             task.cancelled = True
+        self._let_others_run()
         return task.result()
 
     def pump(self) -> None:
-        """Let the session act on what has happened, on this thread if that is safe."""
-        if _may_be_interrupted():
-            self.wake()
-        else:
-            uninterrupted(self._turn_for_caller)
+        """Let the session act on what has happened."""
+        if self.is_running and not self._is_within_turn():
+            self._prompt()
+            self._let_others_run()
 
     def wake(self) -> None:
-        """Have the background thread pump. Safe in a signal handler and in a finalizer."""
-        if self.is_inherited:
-            return
-        with self._wake_lock:
-            if self._thread is not None and self._alarm is not None:
-                os.eventfd_write(self._alarm, 1)
+        """Have the background thread take a turn. Safe in a signal handler and in a finalizer."""
+        if self._alarm is not None:
+            with self._wake_lock:
+                if self._alarm is not None:
+                    os.eventfd_write(self._alarm, 1)
 
-    def await_callbacks(self) -> None:
-        """Wait, for the timeout at most, until the callbacks now due have run."""
-        if self.is_running and threading.current_thread() is not self._thread:
-            reached = threading.Event()
-            self._session.callbacks.append(reached.set)
-            self.wake()
-            if self.is_running:
-                _wait(reached.wait, self._session.timeout)
+    def await_callbacks(self, timeout: float = math.inf) -> None:
+        """Wait until the callbacks now due have run, unless one is stuck."""
+        if self._thread is not None:
+            self._callbacks.wait(timeout)
 
     def release(self, last: Operation[object] | None = None) -> None:
         """Close without waiting, after a last operation if there is one."""
@@ -110,36 +114,92 @@ class Driver:
 
     def close(self) -> None:
         self.release()
-        if self._thread and self._thread is not threading.current_thread():
-            self._thread.join()
+        if self._thread and not (self._has_stopped or self._is_within_turn()):
+            self._wait(self._stopped, lambda: self._has_stopped)
+        self.await_callbacks()
+
+    def disown(self) -> None:
+        self._ended = "This client was in use before a fork. Make a new one in the child."
+        self._thread = self._alarm = None
+        self._has_stopped = True
+        self._session.callbacks.clear()
+        self.on_fork()
 
     def _check_open(self) -> None:
         if self._ended is not None:
             raise ClientClosed(self._ended)
 
     def _start(self) -> None:
+        """It takes no lock, which a signal handler could find held: the first to be ready wins."""
         self._check_open()
-        with self._lock:
-            if self._thread is None:
-                self._context: Context = zmq.Context()
-                self._links = Links(self._session, self._context)
-                self._alarm: int | None = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-                self._poller = select.poll()
-                self._poller.register(self._links, select.POLLIN)
-                self._poller.register(self._alarm, select.POLLIN)
-                self._thread = threading.Thread(target=self._serve, name="mq-client", daemon=True)
-                _running.add(self)
-                self._thread.start()
+        if sys.is_finalizing():
+            raise ClientClosed("The interpreter has shut down. Use atexit in place of __del__.")
+        exiting.enrol(self)
+        context: Context = zmq.Context()
+        links = Links(self._session, context)
+        callbacks = CallbackThread(self._session, signal.pthread_sigmask(signal.SIG_BLOCK, ()))
+        thread = threading.Thread(target=self._serve, name="mq-client", daemon=True)
+        locks = threading.RLock(), threading.RLock(), threading.Lock()
+        locks[-1].acquire()
+        is_green, now = waiting.threads_are_green(), time.monotonic()
+        if self._thread is not None:
+            links.close()
+            context.destroy()
+            return
+        # No call comes between the test and these, so neither a thread nor a handler does.
+        self._context, self._links, self._callbacks = context, links, callbacks
+        self._lock, self._wake_lock, self._stopped = locks
+        self._is_green, self._served_at, self._thread = is_green, now, thread
+        try:
+            thread.start()
+        except RuntimeError:  # Python 3.12 starts none once it is exiting.
+            self._served_at = -math.inf
+
+    def _is_within_turn(self) -> bool:
+        """Whether this is a signal handler that has struck in one all the same."""
+        return self._is_turning and self._turner is threading.current_thread()
+
+    def _prompt(self) -> None:
+        """Have a turn taken, on this thread if that is safe."""
+        if not self._is_green and _may_be_interrupted():
+            self.wake()
+        else:
+            uninterrupted(self._turn_for_caller)
+
+    def _let_others_run(self) -> None:
+        if len(self._session.callbacks) > self._max_callbacks or not self._max_callbacks:
+            self.await_callbacks()
+        if self._is_green:
+            waiting.give_way()
+
+    def _wait(self, bell: threading.Lock, is_over: Callable[[], bool]) -> None:
+        while not is_over():
+            seconds = waiting.SIGNAL_CHECK_SECONDS
+            is_absent = time.monotonic() > self._served_at + _ABSENT_SECONDS
+            if is_absent or threading.current_thread() is self._thread:
+                self._stand_in()
+                seconds = _STAND_IN_SECONDS
+            bell.acquire(timeout=seconds)
+
+    def _stand_in(self) -> None:
+        uninterrupted(self._turn_for_caller)
+        if self._ended is not None:
+            self._stop()
+        elif not self._has_stopped:
+            self._callbacks.wake()
 
     def _turn(self) -> None:
         if self._ended is not None:
             return
         try:
+            self._turner, self._is_turning = threading.current_thread(), True
             self._links.pump()
         except BaseException as error:
             self._ended = f"This client was cut short by {error!r}. Make a new one."
             self.wake()
             raise
+        finally:
+            self._is_turning = False
 
     def _turn_for_caller(self) -> None:
         with self._lock:
@@ -148,68 +208,67 @@ class Driver:
                 self._asleep_until = -math.inf
                 self.wake()
 
-    def _sleep_and_turn(self) -> None:
-        seconds = max(self._asleep_until - time.monotonic(), 0)
-        for fd, _ in self._poller.poll(seconds * 1000):
-            if fd == self._alarm:
-                os.eventfd_read(fd)
+    def _turn_in_background(self) -> None:
         with self._lock:
             self._turn()
-            self._asleep_until = self._session.deadline
+            self._served_at = time.monotonic()
+            latest = self._served_at + _LONGEST_SLEEP_SECONDS
+            self._asleep_until = min(self._session.deadline, latest)
 
     def _serve(self) -> None:
+        thread = threading.current_thread()
+        if not self._is_green:
+            block_signals()
+            exiting.masked_threads.add(thread)
         try:
+            alarm = self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            fds = self._links.fileno(), alarm
             while self._ended is None:
-                uninterrupted(self._sleep_and_turn)
-                self._run_callbacks()
+                try:
+                    uninterrupted(self._turn_in_background)
+                    self._callbacks.wake()
+                    seconds = max(self._asleep_until - time.monotonic(), 0)
+                    if self._ended is None and self._alarm in waiting.readable(fds, seconds):
+                        os.eventfd_read(alarm)
+                except BaseException as error:
+                    if not waiting.pass_to_main(error):
+                        raise
         finally:
             self._ended = self._ended or "This client's thread has failed. Make a new one."
-            with self._lock:
-                self._session.abort(ClientClosed(self._ended))
-                self._links.close()
-                self._context.destroy(linger=0)
+            exiting.masked_threads.discard(thread)
+            self._stop()
+            self._close_alarm()
+
+    def _close_alarm(self) -> None:
+        if self._alarm is not None:
             with self._wake_lock:
                 alarm, self._alarm = self._alarm, None
-            if alarm is not None:
-                os.close(alarm)
-            self._run_callbacks()
-            _running.discard(self)
+            os.close(alarm)
 
-    def _run_callbacks(self) -> None:
-        callbacks = self._session.callbacks
-        for _ in range(len(callbacks)):
-            callbacks.popleft()()
+    def _stop(self) -> None:
+        if not self._has_stopped:
+            uninterrupted(self._stop_session)
+            self._callbacks.close()
+            exiting.clients.discard(self)
 
-
-def _wait(for_seconds: Callable[[float], bool], timeout: float = math.inf) -> None:
-    deadline = time.monotonic() + timeout
-    while not for_seconds(_SIGNAL_CHECK_SECONDS) and time.monotonic() < deadline:
-        pass
+    def _stop_session(self) -> None:
+        with self._lock:
+            if self._has_stopped:
+                return
+            try:
+                self._session.abort(ClientClosed(str(self._ended)))
+                self._links.close()
+                self._context.destroy(linger=0)
+            finally:
+                self._has_stopped = True
+                self._stopped.release()
 
 
 def _may_be_interrupted() -> bool:
-    """Whether a handler could run here with signals blocked, because another thread took one."""
-    is_main = threading.current_thread() is threading.main_thread()
-    return is_main and threading.active_count() > 1 + len(_running)
+    """Whether a handler could run here with signals blocked, because another thread took one.
 
-
-_inherited: list[Driver] = []
-"""Kept for ever: their sockets are the parent's, and not even a finalizer may touch them."""
-
-
-def _after_fork() -> None:
-    _inherited.extend(_running)
-    for driver in _running:
-        driver.is_inherited = True
-        driver._ended = "This client was in use before a fork. Make a new one in the child."
-        driver.on_fork()
-    _running.clear()
-
-
-@atexit.register
-def _at_exit() -> None:
-    for driver in list(_running):
-        driver.on_exit()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+    Native code starts threads that Python cannot count, so a handler of the program's is enough.
+    """
+    return threading.current_thread() is threading.main_thread() and (
+        threading.active_count() > 1 + len(exiting.masked_threads) or has_handlers()
+    )

@@ -6,7 +6,7 @@ cdef paired(values, keys)
 
 cdef class Intake:
     cdef dict slots
-    cdef object serializer, send_slowly, pump
+    cdef object serializer, key_serializer, send_slowly, pump
     cdef int64_t pumped_ms
 
     cdef _open_slots(self, topic)

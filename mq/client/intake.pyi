@@ -1,10 +1,12 @@
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, TypeAlias, final
+from datetime import datetime
+from typing import Generic, Self, TypeAlias, final
 
 from typing_extensions import Buffer
 
 from mq.client.delivery import Delivery
 from mq.client.outcome import Outcome
+from mq.client.producer_arguments import K, V
 from mq.records import BatchBuilder
 
 _Field: TypeAlias = Buffer | str | None
@@ -78,26 +80,27 @@ class Slots:
     def close(self, slot: Slot) -> None:
         """Takes a batch out of reach of `send`."""
 
-class Intake:
+class Intake(Generic[K, V]):
     def __init__(
         self,
         slots: dict[str, Slots],
-        serializer: Callable[[Any], _Field] | None,
+        serializer: Callable[[V], _Field] | None,
+        key_serializer: Callable[[K], _Field] | None,
         send_slowly: Callable[[str, Entry], Delivery],
         pump: Callable[[], object],
     ) -> None: ...
     def send(
         self,
         topic: str,
-        value: Any,
-        key: _Field = None,
+        value: V | None,
+        key: K | None = None,
         *,
         headers: Mapping[str, _Field] | Iterable[tuple[str, _Field]] | None = None,
         partition: int | None = None,
-        timestamp: int | None = None,
+        timestamp: int | datetime | None = None,
     ) -> Delivery:
         """Queue a copy of one record. It waits only for a new topic, or for room in the buffer."""
     def send_many(
-        self, topic: str, values: Iterable[Any], keys: Iterable[_Field] | None = None
+        self, topic: str, values: Iterable[V | None], keys: Iterable[K | None] | None = None
     ) -> Delivery:
         """Queue a record for each value, and return one `Delivery` for them all."""

@@ -15,9 +15,13 @@ from mq.records cimport layout
 from mq.records.builder cimport MAX_FRAMING_BYTES, BatchBuilder, encode_headers
 from mq.records.partitioner cimport partition_for_raw
 
+from datetime import datetime
 from itertools import repeat
 from operator import index
+from types import GenericAlias
 
+from mq.client import forwarding
+from mq.client.arguments import timestamp_ms
 from mq.protocol.errors import InvalidConfig
 
 cdef extern from "Python.h":
@@ -30,6 +34,12 @@ cdef enum:
     # A thread that sends without pause keeps the GIL from the background thread, so it reads the
     # replies itself this often.
     PUMP_EVERY_MS = 2
+
+# As seconds these lie between 1973 and 2286, and as milliseconds in the first months of 1970.
+cdef int64_t LEAST_SECONDS = 100_000_000, MOST_SECONDS = 10_000_000_000
+cdef int64_t LAST_MS = 253_402_300_799_999  # The year 9999 ends.
+
+cdef dict in_hand = forwarding.in_hand
 
 
 cdef struct Field:
@@ -58,7 +68,7 @@ cdef inline int _read(object source, Field* field, Py_buffer* view) except -1:
         except TypeError:
             raise TypeError(
                 f"A key or value is bytes, str or None, not {type(source).__name__}. Encode it, "
-                "or give the Producer a serializer for values."
+                "or give the Producer a serializer or a key_serializer."
             ) from None
         except (BufferError, ValueError):
             PyObject_GetBuffer(memoryview(source).tobytes(), view, PyBUF_SIMPLE)  # strided
@@ -263,6 +273,35 @@ cdef int64_t _whole(str name, object number, int64_t most) except -1:
     raise InvalidConfig(f"{name} is a whole number, 0 or more, not {number!r}.")
 
 
+cdef int64_t _timestamp(object given) except -1:
+    if isinstance(given, datetime):
+        if (number := timestamp_ms(given)) < 0:
+            raise InvalidConfig(f"The timestamp {given.isoformat()} lies before 1970.")
+        return number
+    try:
+        number = index(given)
+    except TypeError:
+        number = -1
+    if number < 0:
+        problem = "is not a whole number, 0 or more"
+    elif LEAST_SECONDS <= number < MOST_SECONDS:
+        problem = "looks like seconds, and would be stored as a day in 1970"
+    elif number > LAST_MS:
+        problem = "looks like microseconds or nanoseconds, and would lie after the year 9999"
+    else:
+        return number
+    raise InvalidConfig(
+        f"The timestamp {given!r} {problem}. Give milliseconds since 1970, or a datetime."
+    )
+
+
+cdef _note(sent):
+    """Have the commits of the records now in hand wait for a send."""
+    for forwards in list(in_hand):
+        if sent not in <set>forwards.noted:
+            forwards.note(sent)
+
+
 cdef paired(values, keys):
     """The arguments of `send_many`, as an iterator of (value, key)."""
     for name, many in ("values", values), ("keys", keys):
@@ -277,9 +316,13 @@ cdef paired(values, keys):
 
 
 cdef class Intake:
-    def __init__(self, dict slots not None, serializer, send_slowly, pump):
-        self.slots, self.serializer = slots, serializer
+    def __init__(self, dict slots not None, serializer, key_serializer, send_slowly, pump):
+        self.slots, self.serializer, self.key_serializer = slots, serializer, key_serializer
         self.send_slowly, self.pump = send_slowly, pump
+
+    @classmethod
+    def __class_getitem__(cls, types):
+        return GenericAlias(cls, types)
 
     @cython.embedsignature(True)
     def send(self, topic, value, key=None, *, headers=None, partition=None, timestamp=None):
@@ -308,12 +351,12 @@ cdef class Intake:
         cdef Slots slots
         if self.serializer is not None and value is not None:
             value = self.serializer(value)
+        if self.key_serializer is not None and key is not None:
+            key = self.key_serializer(key)
         fields.partition = (
             ANY_PARTITION if partition is None else _whole("partition", partition, (1 << 31) - 1)
         )
-        fields.timestamp = (
-            now_ms if timestamp is None else _whole("timestamp (in ms)", timestamp, (1 << 63) - 1)
-        )
+        fields.timestamp = now_ms if timestamp is None else _timestamp(timestamp)
         fields.key.borrowed = fields.value.borrowed = NULL
         try:
             _read(key, &fields.key, &key_view)
@@ -332,7 +375,12 @@ cdef class Intake:
 
         if delivery is None:
             self.pumped_ms = now_ms
-            return self.send_slowly(topic, Entry(value, key, encoded, number, fields.timestamp))
+            queued = self.send_slowly(topic, Entry(value, key, encoded, number, fields.timestamp))
+            if in_hand:
+                _note((<Delivery>queued).outcome if type(queued) is Delivery else queued)
+            return queued
+        if in_hand:
+            _note(delivery.outcome)
         if not 0 <= now_ms - self.pumped_ms < PUMP_EVERY_MS or (
             delivery.index == 0 and not slots.budget.watched
         ):

@@ -1,6 +1,5 @@
 """A session's sockets and rings, all behind one descriptor to wait on."""
 
-import select
 import sys
 import time
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ import zmq
 
 from mq.client.exchange import Connect
 from mq.client.handshakes import Failures, Probe
-from mq.client.readiness import ready_now
+from mq.client.readiness import Epoll
 from mq.client.same_host import SameHost
 from mq.client.session import Session
 from mq.protocol.errors import Unauthorized
@@ -41,7 +40,7 @@ class Links:
     def __init__(self, session: Session, context: sockets.Context) -> None:
         self._session = session
         self._context = context
-        self._epoll = select.epoll()
+        self._epoll = Epoll()
         self._same_host = SameHost(session, self._epoll)
         self._by_address: dict[Address, _Link] = {}
         self._by_fd: dict[int, tuple[_Link, Socket]] = {}
@@ -53,7 +52,7 @@ class Links:
     def pump(self) -> None:
         """Tell the session what has arrived, advance it, and carry out its effects."""
         session = self._session
-        for fd in ready_now(self._epoll.fileno()):
+        for fd in self._epoll.ready_now():
             if fd not in self._by_fd:
                 self._same_host.hear(fd, time.monotonic())
                 continue
@@ -112,7 +111,7 @@ class Links:
 
     def _watch(self, link: _Link, socket: Socket) -> None:
         self._by_fd[socket.fileno()] = link, socket
-        self._epoll.register(socket.fileno(), select.EPOLLIN)
+        self._epoll.register(socket.fileno())
 
     def _read_replies(self, link: _Link) -> None:
         """Read until nothing is left, which arms the descriptor. Requests bound the replies."""

@@ -2,15 +2,20 @@
 
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from mq.client import forwarding
 from mq.protocol.errors import DeliveryError, Error
 
 log = logging.getLogger("mq")
 
 _MAX_TRACKED_BATCHES = 4096
+
+_in_callback = ContextVar("in_callback", default=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +39,7 @@ class Outcome:
 
     __slots__ = (
         *("base_offset", "callbacks", "done", "error", "open_shares", "partition", "places"),
-        *("seen", "topic", "wait", "whole"),
+        *("count", "read_by", "seen", "topic", "wait", "whole"),
     )
 
     def __init__(self, topic: str, wait: Wait, partition: int) -> None:
@@ -47,6 +52,10 @@ class Outcome:
         self.seen: set[int] = set()
         """The records, by their index in the batch, whose error the user has been given."""
 
+        self.count = 0
+        """Its records, once it has failed."""
+
+        self.read_by: object = False
         self.callbacks: list[tuple[Callable[[Any], object], object]] = []
         self.places: list[tuple[Outcome, int]] | None = None
         """If the batch was split when its topic grew: each record's new outcome and index there.
@@ -67,6 +76,9 @@ class Outcome:
         if not self.done:
             self.places, self.open_shares = [places[n] for n in range(len(places))], len(outcomes)
         return outcomes
+
+    def successors(self) -> Collection["Outcome"]:
+        return {outcome for outcome, _ in self.places} if self.places else ()
 
     def finish(self) -> list["Outcome"]:
         """Mark it as done. Returns it, and those of which it was the last open share."""
@@ -92,6 +104,9 @@ class Outcome:
             errors = [outcome.show_error(n, 1) for outcome, n in self.places[first : first + count]]
             return next(filter(None, errors), None)
         self.seen.update(range(first, first + count))
+        if len(self.seen) >= self.count and not _in_callback.get():
+            self.read_by = forwarding.reader()
+            forwarding.excuse(self)
         return restate(self.error, self.error.maybe_written)
 
     def add_callback(self, callback: Callable[[Any], object], delivery: object) -> None:
@@ -105,22 +120,25 @@ class Outcome:
                 self.callbacks.remove(entry)
             except ValueError:
                 return
-        _call(*entry)
+        self._call(*entry)
 
-    def run_callbacks(self) -> None:
-        while True:
-            try:
-                entry = self.callbacks.pop(0)
-            except IndexError:
-                return
-            _call(*entry)
+    def run_callback(self) -> None:
+        """Run the first that is left."""
+        try:
+            entry = self.callbacks.pop(0)
+        except IndexError:
+            return
+        self._call(*entry)
 
-
-def _call(callback: Callable[[Any], object], delivery: object) -> None:
-    try:
-        callback(delivery)
-    except Exception:
-        log.exception("A delivery's callback raised.")
+    def _call(self, callback: Callable[[Any], object], delivery: object) -> None:
+        token = _in_callback.set(True) if self.error else None
+        try:
+            callback(delivery)
+        except Exception:
+            log.exception("A delivery's callback raised.")
+        finally:
+            if token:
+                _in_callback.reset(token)
 
 
 def restate(error: Error, maybe_written: bool) -> Error:
@@ -128,30 +146,80 @@ def restate(error: Error, maybe_written: bool) -> Error:
     return type(error)(str(error), maybe_written=maybe_written)
 
 
+_Counts = Counter[tuple[type[Error], str, bool]]
+"""Failed sends by the kind of error, its message, and `maybe_written`."""
+
+
 class UnseenFailures:
+    """The session adds to them, and any thread may take them."""
+
     def __init__(self) -> None:
-        self._recent: deque[tuple[Outcome, int]] = deque()
-        self._older: Counter[tuple[type[Error], str, bool]] = Counter()
+        self._recent: deque[Outcome] = deque()
+        self._older: _Counts = Counter()
 
     def add(self, outcome: Outcome, count: int) -> None:
-        self._recent.append((outcome, count))
+        outcome.count = count
+        self._recent.append(outcome)
         if len(self._recent) > _MAX_TRACKED_BATCHES:
-            self._count_oldest()
+            with suppress(IndexError):
+                self._older.update(_unseen([self._recent.popleft()]))
+
+    def take_over(self, other: "UnseenFailures") -> None:
+        """From a producer that has ended."""
+        recent, older = other._take()
+        self._older.update(older)
+        for outcome in recent:
+            if len(outcome.seen) < outcome.count:
+                outcome.wait = lambda *_: None  # It would keep the whole producer alive.
+                self.add(outcome, outcome.count)
+
+    def summary(self) -> DeliveryError | None:
+        return _summary(self._older + _unseen(list(self._recent)))
 
     def raise_any(self) -> None:
         """Raise them, once."""
-        while self._recent:
-            self._count_oldest()
-        counts, self._older = self._older, Counter()
-        failures: list[Error] = []
-        for (kind, message, maybe_written), count in counts.items():
-            failures += [kind(message, maybe_written=maybe_written)] * count
-        if failures:
-            sends = "1 send" if len(failures) == 1 else f"{len(failures):,} sends"
-            raise DeliveryError(f"{sends} failed. {failures[0]}", failures)
+        if not (self._recent or self._older):
+            return
+        recent, older = self._take()
+        for outcome in recent:
+            forwarding.excuse(outcome)
+        if error := _summary(older + _unseen(recent)):
+            raise error
 
-    def _count_oldest(self) -> None:
-        outcome, count = self._recent.popleft()
+    def dismiss(self) -> None:
+        """The caller gets another error that stands for them."""
+        for outcome in self._take()[0]:
+            forwarding.excuse(outcome, for_anybody=True)
+
+    def clear(self) -> None:
+        self._take()
+
+    def _take(self) -> tuple[list[Outcome], _Counts]:
+        recent, older = [], _Counts()
+        with suppress(IndexError):
+            while True:
+                recent.append(self._recent.popleft())
+        with suppress(KeyError):
+            while True:
+                kind, count = self._older.popitem()
+                older[kind] += count
+        return recent, older
+
+
+def _unseen(outcomes: list[Outcome]) -> _Counts:
+    counts: _Counts = Counter()
+    for outcome in outcomes:
         error = outcome.error
         assert error is not None
-        self._older[type(error), str(error), error.maybe_written] += count - len(outcome.seen)
+        counts[type(error), str(error), error.maybe_written] += outcome.count - len(outcome.seen)
+    return counts
+
+
+def _summary(counts: _Counts) -> DeliveryError | None:
+    failures: list[Error] = []
+    for (kind, message, maybe_written), count in counts.items():
+        failures += [kind(message, maybe_written=maybe_written)] * count
+    if not failures:
+        return None
+    sends = "1 send" if len(failures) == 1 else f"{len(failures):,} sends"
+    return DeliveryError(f"{sends} failed. {failures[0]}", failures)

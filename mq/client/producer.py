@@ -1,13 +1,14 @@
 """`Producer`: sending records, for blocking code."""
 
-import logging
+import sys
+import time
 import weakref
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from mq.client import arguments
+from mq.client import arguments, exiting
 from mq.client.accumulator import Accumulator
 from mq.client.arguments import Credentials, Duration, Servers, wait_seconds
 from mq.client.consumer import Consumer
@@ -16,21 +17,20 @@ from mq.client.delivery import Delivery
 from mq.client.driver import Driver
 from mq.client.intake import Entry, Intake
 from mq.client.outcome import Outcome
-from mq.client.producer_arguments import producer_settings, transaction_settings
+from mq.client.producer_arguments import Field, K, V, producer_settings, transaction_settings
 from mq.client.sender import Sender
-from mq.client.session import Operation
+from mq.client.session import Operation, Session
 from mq.client.transaction.block import Block
 from mq.client.transaction.blocking import Transaction
 from mq.client.transaction.transactor import Transactor
-from mq.protocol.errors import DeliveryError
-from mq.protocol.wire import Buffer
 
-log = logging.getLogger("mq")
+_MAX_CALLBACKS = 1 << 16
+"""Sends wait when the user's callbacks fall this far behind."""
 
 Drain = Callable[[], Operation[None]]
 
 
-class Producer(Intake):
+class Producer(Intake[K, V]):
     """Sends records in batches, in order, and each once. Any number of threads may share one.
 
     A send is retried for `timeout` seconds. Its error comes from its `Delivery`, or else from the
@@ -45,23 +45,33 @@ class Producer(Intake):
         linger: Duration = 0.005,
         compression: Literal["lz4"] | None = None,
         buffer_bytes: int = 64 << 20,
-        serializer: Callable[[Any], Buffer | str | None] | None = None,
+        serializer: Callable[[V], Field] | None = None,
+        key_serializer: Callable[[K], Field] | None = None,
         transactional_id: str | None = None,
         transaction_timeout: Duration = 60.0,
         timeout: Duration = 30.0,
         credentials: Credentials = None,
         transport: str | None = None,
     ) -> None:
-        settings = producer_settings(acks, linger, compression, buffer_bytes, serializer)
+        settings = producer_settings(
+            acks,
+            linger,
+            compression,
+            buffer_bytes,
+            serializer=serializer,
+            key_serializer=key_serializer,
+        )
         transactions = transaction_settings(transactional_id, transaction_timeout, settings)
         session = self._session = arguments.new_session(servers, timeout, credentials, transport)
-        driver = self._driver = Driver(session)
+        driver = self._driver = Driver(session, _MAX_CALLBACKS)
 
         # Nothing that the driver holds refers to the producer, so one that is dropped is closed.
         def wait(outcome: Outcome, timeout: Duration | None) -> None:
             driver.run(buffer.settled(outcome, wait_seconds(timeout)))
 
         def send_slowly(topic: str, entry: Entry) -> Delivery:
+            if sys.is_finalizing():
+                exiting.fail("A record was sent after the interpreter had shut down, and is lost.")
             if topic not in buffer.slots:
                 arguments.topic_name(topic)
             return driver.run(buffer.send(topic, entry))
@@ -71,9 +81,11 @@ class Producer(Intake):
         drain = (transactor or buffer).close
         self._transactor, self._buffer, self._drain = transactor, buffer, drain
         driver.on_fork = buffer.slots.clear
-        driver.on_exit = partial(_close_and_log, driver, buffer, drain)
-        weakref.finalize(self, _close_dropped, driver, buffer, drain).atexit = False
-        super().__init__(buffer.slots, serializer, send_slowly, driver.pump)
+        driver.flush_at_exit = partial(_flush, driver, buffer)
+        driver.close_at_exit = partial(_close, driver, drain)
+        exiting.producers.add(buffer.failures)
+        weakref.finalize(self, _close_dropped, driver, session, buffer, drain).atexit = False
+        super().__init__(buffer.slots, serializer, key_serializer, send_slowly, driver.pump)
 
     def flush(self, timeout: Duration | None = None) -> None:
         """Wait for everything sent so far, and for its callbacks.
@@ -82,9 +94,8 @@ class Producer(Intake):
         """
         seconds = wait_seconds(timeout)
         if not self._driver.is_unused:
-            self._driver.run(self._buffer.flush(seconds))
-            self._driver.await_callbacks()
-            self._driver.run(self._buffer.report())
+            _flush(self._driver, self._buffer, seconds)
+            self._buffer.failures.raise_any()
 
     def transaction(self, consumer: Consumer | None = None) -> Transaction:
         """A `with` block whose sends are committed together, or not at all.
@@ -102,7 +113,8 @@ class Producer(Intake):
 
     def close(self) -> None:
         """Flush, and release the connections. It raises as `flush` does."""
-        _close(self._driver, self._buffer, self._drain)
+        _close(self._driver, self._drain)
+        self._buffer.failures.raise_any()
 
     def __enter__(self) -> Self:
         return self
@@ -116,32 +128,29 @@ class Producer(Intake):
         if error is None:
             self.close()
         else:
-            _close_and_log(self._driver, self._buffer, self._drain)
+            _close(self._driver, self._drain)
+            exiting.log_beside(error, self._buffer.failures)
 
 
-def _close(driver: Driver, buffer: Accumulator, drain: Drain) -> None:
+def _flush(driver: Driver, buffer: Accumulator, timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    driver.run(buffer.flush(timeout))
+    driver.await_callbacks(deadline - time.monotonic())
+
+
+def _close(driver: Driver, drain: Drain) -> None:
     try:
         if driver.is_running:
             driver.run(drain())
     finally:
         driver.close()
-    if not driver.is_inherited:
-        buffer.failures.raise_any()
 
 
-def _close_and_log(driver: Driver, buffer: Accumulator, drain: Drain) -> None:
-    try:
-        _close(driver, buffer, drain)
-    except DeliveryError as error:
-        log.error("%s", error)
-
-
-def _close_dropped(driver: Driver, buffer: Accumulator, drain: Drain) -> None:
+def _close_dropped(driver: Driver, session: Session, buffer: Accumulator, drain: Drain) -> None:
     def finish() -> Operation[None]:
         yield from drain()
-        try:
-            buffer.failures.raise_any()
-        except DeliveryError as error:
-            log.error("%s", error)
+        exiting.abandon(buffer.failures, session)
 
+    if not driver.is_running:
+        exiting.abandon(buffer.failures, session)
     driver.release(finish())

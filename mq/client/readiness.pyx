@@ -1,23 +1,62 @@
-"""A look at an epoll set that keeps the GIL. `select.epoll` gives it up even when it will not wait,
-and among busy threads it takes milliseconds to get back."""
+"""An epoll set that keeps the GIL. `select.epoll` gives it up even when it will not wait, and among
+busy threads it takes milliseconds to get back. gevent and eventlet remove it altogether."""
 
+cimport cython
+from cpython.exc cimport PyErr_SetFromErrno
 from libc.stdint cimport uint32_t
+from posix.unistd cimport close
 
 cdef extern from "<sys/epoll.h>":
+    enum:
+        EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLIN
     ctypedef union epoll_data_t:
         int fd
     struct epoll_event:
         uint32_t events
         epoll_data_t data
+    int epoll_create1(int)
+    int epoll_ctl(int, int, int, epoll_event*)
     int epoll_wait(int, epoll_event*, int, int)
 
 cdef enum:
     MOST = 64
 
 
-def ready_now(int epoll_fd):
-    cdef epoll_event[MOST] events
-    cdef int number, count = epoll_wait(epoll_fd, events, MOST, 0)
-    if count < 0:
-        raise OSError(f"descriptor {epoll_fd} is no epoll set")
-    return [events[number].data.fd for number in range(count)]
+@cython.final
+cdef class Epoll:
+    cdef int fd
+
+    def __cinit__(self):
+        self.fd = epoll_create1(EPOLL_CLOEXEC)
+        _check(self.fd)
+
+    def __dealloc__(self):
+        if self.fd >= 0:
+            close(self.fd)
+
+    def fileno(self):
+        return self.fd
+
+    def register(self, int fd):
+        cdef epoll_event event
+        event.events, event.data.fd = EPOLLIN, fd
+        _check(epoll_ctl(self.fd, EPOLL_CTL_ADD, fd, &event))
+
+    def unregister(self, int fd):
+        _check(epoll_ctl(self.fd, EPOLL_CTL_DEL, fd, NULL))
+
+    def ready_now(self):
+        cdef epoll_event[MOST] events
+        cdef int number, count = _check(epoll_wait(self.fd, events, MOST, 0))
+        return [events[number].data.fd for number in range(count)]
+
+    def close(self):
+        if self.fd >= 0:
+            close(self.fd)
+        self.fd = -1
+
+
+cdef int _check(int result) except -1:
+    if result < 0:
+        PyErr_SetFromErrno(OSError)
+    return result

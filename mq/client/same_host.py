@@ -7,7 +7,6 @@ are given back only when no batch awaits a reply in them. A fetch can just be as
 
 import logging
 import math
-import select
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,6 +14,7 @@ from mq.client import calls
 from mq.client.attachment import Attachment
 from mq.client.directory import Destination
 from mq.client.exchange import Flow, Send, silence
+from mq.client.readiness import Epoll
 from mq.client.session import Operation, Session
 from mq.protocol.errors import Error, InvalidConfig, Unavailable
 from mq.protocol.same_host import TICKET_SECONDS, GetTicket, NoTicket, Ticket, place
@@ -51,7 +51,7 @@ class _Path:
 
 
 class SameHost:
-    def __init__(self, session: Session, epoll: select.epoll) -> None:
+    def __init__(self, session: Session, epoll: Epoll) -> None:
         """Sockets are added to `epoll`. When one is readable, call `hear`."""
         self._session = session
         self._epoll = epoll
@@ -156,7 +156,7 @@ class SameHost:
         except OSError as error:
             raise InvalidConfig(_no_rings(path, f"{error}.")) from None
         self._by_fd[attachment.fileno()] = attachment
-        self._epoll.register(attachment, select.EPOLLIN)
+        self._epoll.register(attachment.fileno())
         while not attachment.is_open:
             if failure := attachment.failure:
                 raise type(failure)(_no_rings(path, str(failure)))
@@ -200,7 +200,7 @@ class SameHost:
     def _detach(self, path: _Path) -> None:
         attachment, path.attachment = path.attachment, None
         if attachment is not None:
-            self._epoll.unregister(attachment)
+            self._epoll.unregister(attachment.fileno())
             del self._by_fd[attachment.fileno()]
             attachment.close()
         for request_id in sorted(path.awaited):

@@ -1,4 +1,10 @@
 from collections.abc import Callable
 
 def uninterrupted(function: Callable[[], object]) -> None:
-    """Calls the function with signals blocked in this thread. They arrive when it returns."""
+    """Calls the function with signals blocked in this thread, and the garbage collector paused."""
+
+def block_signals() -> None:
+    """For the rest of this thread's life."""
+
+def has_handlers() -> bool:
+    """Whether the program has a signal handler of its own."""

@@ -4,6 +4,7 @@ import time
 import pytest
 
 import mq
+from mq.client import exiting
 from mq.testing.ports import reserved_port
 from tests.aio.tasks import TICK_SECONDS, bystander, cancel_after, numbers, until
 
@@ -109,6 +110,8 @@ async def test_a_cancelled_close_reports_what_then_fails(
             await producer.close()
     else:
         await until(lambda: "1 send failed" in caplog.text)
+        with pytest.raises(mq.DeliveryError):  # Else this process would end with status 1.
+            exiting.abandoned.raise_any()
 
 
 async def test_flush_waits_for_plain_and_async_callbacks(cluster, new_topic, caplog):

@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+import textwrap
 import zlib
 
 import pytest
@@ -47,3 +50,39 @@ def read(cluster):
             return list(consumer)
 
     return read_all
+
+
+@pytest.fixture
+def refusing(admin, new_topic):
+    """A topic whose sends fail only at the broker, so that `send` itself never raises."""
+    name = new_topic()
+    admin.seek_group(name, "latest", name)
+    return "__offsets"
+
+
+@pytest.fixture
+def program(cluster, new_topic, tmp_path):
+    """Runs Python code in which `T` names a new topic. `first` comes before `import mq`."""
+    started = []
+
+    def start(code, first=""):
+        path = tmp_path / f"program{len(started)}.py"
+        imports = "import atexit, mq, os, signal, sys, threading, time"
+        path.write_text(f"{first}\n{imports}\nT = {start.topic!r}\n{textwrap.dedent(code)}")
+        started.append(
+            subprocess.Popen(
+                [sys.executable, "-W", "ignore:This process:DeprecationWarning", path],
+                env=os.environ | {"MQ_SERVERS": cluster.servers},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+        )
+        return started[-1]
+
+    start.topic = new_topic()
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+        process.stdout.close()

@@ -1,11 +1,7 @@
 """Clients in whole programs: exits, forks, signals, and what is left behind."""
 
 import gc
-import os
 import signal
-import subprocess
-import sys
-import textwrap
 import threading
 
 import psutil
@@ -13,32 +9,6 @@ import pytest
 
 import mq
 from tests.waiting import eventually
-
-
-@pytest.fixture
-def program(cluster, new_topic):
-    """Runs Python code in which `T` names a new topic."""
-    started = []
-
-    def start(code):
-        source = f"import mq, os, signal, threading\nT = {start.topic!r}\n{textwrap.dedent(code)}"
-        started.append(
-            subprocess.Popen(
-                [sys.executable, "-W", "ignore:This process:DeprecationWarning", "-c", source],
-                env=os.environ | {"MQ_SERVERS": cluster.servers},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
-        )
-        return started[-1]
-
-    start.topic = new_topic()
-    yield start
-    for process in started:
-        process.kill()
-        process.wait()
-        process.stdout.close()
 
 
 def test_the_interpreter_flushes_as_it_exits(program, read):

@@ -89,14 +89,6 @@ def test_a_record_without_a_key_does_not_fail_its_neighbours_when_compacted(prod
     assert neighbours.result().offset == 1
 
 
-@pytest.fixture
-def refusing(admin, new_topic):
-    """A topic whose sends fail only at the broker, so that `send` itself never raises."""
-    name = new_topic()
-    admin.seek_group(name, "latest", name)
-    return "__offsets"
-
-
 def test_a_failure_that_nobody_saw_is_raised_once_by_flush(producer, refusing):
     bulk = producer.send_many(refusing, [b"a", b"b", b"c"], keys=[b"k"] * 3)
     with pytest.raises(mq.DeliveryError, match=r"3 sends failed.*internal topic") as raised:

@@ -232,7 +232,7 @@ def test_a_deletion_fails_what_was_queued_and_refuses_what_follows():
     with pytest.raises(mq.UnknownTopic):
         refused.result()
     with pytest.raises(mq.DeliveryError) as raised:
-        script.start(script.buffer.report()).result()
+        script.buffer.failures.raise_any()
     assert [type(failure) for failure in raised.value.failures] == [mq.UnknownTopic] * 2
 
 

@@ -32,8 +32,8 @@ EVERY_PLAN = f"*, throttle={100 << 20}, dry_run=False"
 SIGNATURES = {
     mq.Producer: {
         "__init__": "servers=None, *, acks='all', linger=0.005, compression=None, "
-        f"buffer_bytes={64 << 20}, serializer=None, transactional_id=None, "
-        f"transaction_timeout=60.0, {EVERY_CLIENT}",
+        f"buffer_bytes={64 << 20}, serializer=None, key_serializer=None, "
+        f"transactional_id=None, transaction_timeout=60.0, {EVERY_CLIENT}",
         "send": "topic, value, key=None, *, headers=None, partition=None, timestamp=None",
         "send_many": "topic, values, keys=None",
         "flush": "timeout=None",

@@ -13,7 +13,7 @@ from mq.client import calls
 from mq.client.accumulator import ProducerSettings
 from mq.client.exchange import Backoff
 from mq.client.group.participant import Contribution
-from mq.client.outcome import UnseenFailures, Wait, restate
+from mq.client.outcome import Wait, restate
 from mq.client.sender import Sender
 from mq.client.session import Operation, Session, Task
 from mq.client.transaction.lane import Attempt, TransactionalLane
@@ -125,7 +125,7 @@ class Transactor:
         if not attempt.is_over:
             self.accumulator.refuse(_outside())
             self.accumulator.fail_all(self._refusal(attempt.failure or "Its block raised."))
-            self.accumulator.failures = UnseenFailures()  # The block's exception stands for them.
+            self.accumulator.failures.dismiss()  # The block's exception stands for them.
             if attempt.has_sends:
                 self._end(attempt, commit=False)
                 yield from self._await_end(attempt, self._parting_deadline())
