@@ -6,16 +6,18 @@ loop unless it says otherwise; whatever waits for the device runs on `Workers`.
 
 from mq.log.disk import Disk, File, LocalDisk, replace_file
 from mq.log.epochs import EpochEnd
-from mq.log.errors import LogDamaged, ReadStale, WouldBlock
+from mq.log.errors import SHORTAGES, LogDamaged, OutOfFiles, ReadStale, WouldBlock
 from mq.log.limits import StorageLimits
 from mq.log.log import Listener, Log
 from mq.log.producers import ProducerState
 from mq.log.reading import Filled, Read
+from mq.log.spare import Spare
 from mq.log.storage import Storage
 from mq.log.time_search import TimeSearch
 from mq.log.workers import Lane, Outcome, ThreadWorkers, Workers
 
 __all__ = [
+    "SHORTAGES",
     "Disk",
     "EpochEnd",
     "File",
@@ -25,10 +27,12 @@ __all__ = [
     "LocalDisk",
     "Log",
     "LogDamaged",
+    "OutOfFiles",
     "Outcome",
     "ProducerState",
     "Read",
     "ReadStale",
+    "Spare",
     "Storage",
     "StorageLimits",
     "ThreadWorkers",

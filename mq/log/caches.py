@@ -1,22 +1,30 @@
 """The open files and the indexes that a shard keeps, each within its limit."""
 
+import logging
 from collections import OrderedDict
 from contextlib import suppress
 
 from mq.log.disk import File
 from mq.log.index import ENTRY_BYTES
+from mq.log.limits import StorageLimits
 from mq.log.segment import Segment
-from mq.log.workers import Lane, Outcome, Workers
+from mq.log.workers import Lane, Workers
 
 _INDEX_OVERHEAD_BYTES = 16 << 10
 """The most that an index holds beyond its stored entries."""
+
+_SCARCE_TICKS = 80
+"""For this long after descriptors ran out, the cache stays small and the shard reports it."""
+
+_logger = logging.getLogger(__name__)
 
 
 class Handle:
     """An open file, and the count of those who need it to stay open."""
 
-    def __init__(self, file: File, workers: Workers) -> None:
+    def __init__(self, segment: Segment, file: File, workers: Workers) -> None:
         self.file = file
+        self._segment = segment
         self._workers = workers
         self._holders = 1
 
@@ -26,20 +34,51 @@ class Handle:
 
     def release(self) -> None:
         self._holders -= 1
-        if self._holders == 0:  # The last close of a deleted file frees its blocks, slowly.
-            self._workers.submit(self.file.close, _ignore_os_error, Lane.UPKEEP)
+        if self._holders:
+            return
+        if self._segment.stale:  # The last close of a deleted file frees its blocks, slowly.
+            self._workers.submit(self._close, lambda _: None, Lane.UPKEEP)
+        else:  # At once, or one turn could open any number of files before the first is closed.
+            self._close()
 
-
-def _ignore_os_error(outcome: Outcome[None]) -> None:
-    with suppress(OSError):  # Durability rests on fsync, never on close.
-        outcome.result()
+    def _close(self) -> None:
+        with suppress(OSError):  # Durability rests on fsync, never on close.
+            self.file.close()
 
 
 class OpenFiles:
-    def __init__(self, workers: Workers, limit: int) -> None:
+    def __init__(self, workers: Workers, limits: StorageLimits) -> None:
         self._workers = workers
-        self._limit = limit
+        self._limits = limits
+        self._limit = limits.max_open_files
         self._handles: OrderedDict[Segment, Handle] = OrderedDict()
+        self._scarce_ticks = 0
+        self.leases = 0
+        """Those that are open. Each may hold a file that the cache has let go."""
+
+    @property
+    def scarce(self) -> bool:
+        """Whether descriptors have run out lately."""
+        return self._scarce_ticks > 0
+
+    @property
+    def may_read_more(self) -> bool:
+        return self.leases < (1 if self._scarce_ticks else self._limits.max_read_files)
+
+    def ran_out(self) -> None:
+        """Something else has taken more descriptors than its share, so the cache gives way."""
+        if not self._scarce_ticks:
+            _logger.warning("Out of file descriptors. Raise the node's limit on open files.")
+        self._scarce_ticks = _SCARCE_TICKS
+        self._limit = max(len(self._handles) // 2, 1)
+        while self._handles:
+            self._handles.popitem()[1].release()
+
+    def tick(self) -> None:
+        if self._scarce_ticks:
+            self._scarce_ticks -= 1
+        else:
+            self._limit = self._limits.max_open_files
 
     def find(self, segment: Segment) -> Handle | None:
         """Valid until the next `keep` or `close`, unless the caller holds it."""
@@ -49,7 +88,7 @@ class OpenFiles:
         return handle
 
     def keep(self, segment: Segment, file: File) -> None:
-        handle = Handle(file, self._workers)
+        handle = Handle(segment, file, self._workers)
         if segment.stale or segment in self._handles:
             handle.release()
             return

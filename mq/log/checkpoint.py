@@ -74,6 +74,10 @@ class Capture:
         )
         contents.changed = False
 
+    @property
+    def frees_space(self) -> bool:
+        return bool(self._expired)
+
     def save(self, disk: Disk, trash: Trash) -> None:
         """Off the loop. Each step is durable before the one that relies on it."""
         folder = self._contents.folder

@@ -12,12 +12,12 @@ from typing import Protocol, TypeVar
 from mq.log.cleaning import find_horizon
 from mq.log.compaction import Cleaned, Pass, Plan, Replacement
 from mq.log.contents import Contents
-from mq.log.errors import LogDamaged, explain
+from mq.log.errors import SHORTAGES, LogDamaged, explain
 from mq.log.resources import Resources
 from mq.log.segment import Segment
 from mq.log.syncer import Syncer
 from mq.log.workers import Lane, Outcome
-from mq.protocol.errors import DiskFull, Error
+from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
 from mq.protocol.settings import UNLIMITED, TopicConfig
 from mq.records import BYTES_PER_KEY
@@ -215,8 +215,8 @@ class Cleaner:
         if isinstance(error, LogDamaged):
             self._found_damage = True
             self._on_damage(error)
-        elif isinstance(error, DiskFull):
-            _logger.warning("Compaction has no room for its new file. %s", error)
+        elif isinstance(error, SHORTAGES):
+            _logger.warning("Compaction is put off. %s", error)
             self._retry_ms = self._resources.alarms.now_ms + _RETRY_MS
         else:
             self._owner.fail(error)

@@ -18,7 +18,7 @@ _PIPE_BYTES = 1 << 20
 """The most that Linux lets a pipe hold, by default."""
 
 MAX_PIPES = 48
-"""Those with which one process pins pages. Each takes a descriptor."""
+"""The most with which one process pins pages. Each takes a descriptor."""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
@@ -183,8 +183,8 @@ class LocalFile:
 
 
 class LocalDisk:
-    def __init__(self) -> None:
-        self._pipes = threading.Semaphore(MAX_PIPES)
+    def __init__(self, max_pipes: int = MAX_PIPES) -> None:
+        self._pipes = threading.Semaphore(max_pipes)
 
     def open(self, path: Path, *, create: bool = False) -> File:
         return LocalFile(os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o640))

@@ -3,7 +3,7 @@
 import errno
 from pathlib import Path
 
-from mq.protocol.errors import CorruptRecord, DiskFull, Error, StorageFailed
+from mq.protocol.errors import Busy, CorruptRecord, DiskFull, Error, StorageFailed
 
 
 class LogDamaged(CorruptRecord):
@@ -24,6 +24,14 @@ class LogDamaged(CorruptRecord):
         return error
 
 
+class OutOfFiles(Busy):
+    """No file descriptor is free. The disk is sound, and nothing has changed on it."""
+
+
+SHORTAGES = (DiskFull, OutOfFiles)
+"""After these a later attempt is safe, and may succeed."""
+
+
 class WouldBlock(Exception):
     """The read needs the device: run it again on a helper thread."""
 
@@ -36,10 +44,23 @@ class SyncFailed(OSError):
     """An fsync failed. Whatever the cause, the kernel may have dropped the bytes."""
 
 
+def is_out_of_space(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT) and not isinstance(error, SyncFailed)
+
+
+def is_out_of_files(error: OSError) -> bool:
+    return error.errno in (errno.EMFILE, errno.ENFILE)
+
+
 def explain(error: OSError | Error, folder: Path) -> Error:
-    """`DiskFull` if a later attempt is safe and may succeed, else an error that is final."""
+    """One of `SHORTAGES`, or else an error that is final."""
     if isinstance(error, Error):
         return error
-    if error.errno in (errno.ENOSPC, errno.EDQUOT) and not isinstance(error, SyncFailed):
+    if is_out_of_files(error):
+        return OutOfFiles(
+            f"No file descriptor is free for {folder}. If this lasts, raise the node's limit on "
+            "open files."
+        )
+    if is_out_of_space(error):
         return DiskFull(f"The disk that holds {folder} is full. Free space or lower retention.")
     return StorageFailed(f"{folder} is offline after a disk error ({error}). Check the disk.")

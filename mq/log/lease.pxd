@@ -8,6 +8,7 @@ cdef class Lease:
     cdef readonly int64_t size_bytes, next_offset
     cdef readonly tuple epochs
     cdef object on_rebuilt, handle, loaded
+    cdef bint is_open, ran_out
     cdef Index index
 
     cpdef object open(self)

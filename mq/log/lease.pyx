@@ -2,7 +2,7 @@
 
 cimport cython
 
-from mq.log.errors import LogDamaged, ReadStale, WouldBlock, explain
+from mq.log.errors import LogDamaged, OutOfFiles, ReadStale, WouldBlock, explain
 
 
 @cython.final
@@ -18,6 +18,8 @@ cdef class Lease:
         self.file = self.handle.hold().file if self.handle else None
         self.index = segment.index
         resources.indexes.touch(segment)
+        resources.files.leases += 1
+        self.is_open = True
 
     cpdef object open(self):
         if self.file is None:
@@ -40,7 +42,9 @@ cdef class Lease:
                     return result
         except (OSError, LogDamaged) as error:
             if not self.segment.stale:
-                raise explain(error, self.segment.folder) from None
+                explained = explain(error, self.segment.folder)
+                self.ran_out = isinstance(explained, OutOfFiles)
+                raise explained from None
         raise ReadStale
 
     cpdef close(self):
@@ -55,4 +59,8 @@ cdef class Lease:
                 self.on_rebuilt(segment)
             else:
                 self.resources.indexes.keep(segment)
+        self.resources.files.leases -= self.is_open
+        if self.ran_out:
+            self.resources.files.ran_out()
         self.handle = self.file = self.loaded = None
+        self.is_open = self.ran_out = False

@@ -12,8 +12,14 @@ class StorageLimits:
     reserve_bytes: int = 256 << 20
     """The free space at which `Storage.full` turns true."""
 
+    ballast_bytes: int = 0
+    """Held in a file, for retention and deletion to use when not a byte is free."""
+
     max_open_files: int = 512
     """Segment files kept open between uses."""
+
+    max_read_files: int = 8192
+    """With this many reads under way, each holding a file, a reply takes in no further ones."""
 
     max_backlog_bytes: int = 64 << 20
     """The bytes waiting for write-behind at which `Storage.congested` turns true."""

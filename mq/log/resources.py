@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mq.log.caches import LoadedIndexes, OpenFiles
 from mq.log.disk import Disk
+from mq.log.errors import SHORTAGES
 from mq.log.limits import StorageLimits
 from mq.log.scheduling import Alarms, Chores, Gate
 from mq.log.segment import Segment
@@ -11,6 +12,7 @@ from mq.log.space import Space
 from mq.log.trash import Trash
 from mq.log.workers import Lane, Workers
 from mq.log.write_behind import WriteBehind
+from mq.protocol.errors import DiskFull, Error
 from mq.protocol.metadata import PartitionId
 
 
@@ -20,10 +22,10 @@ class Resources:
         self.disk = disk
         self.workers = workers
         self.limits = limits
-        self.files = OpenFiles(workers, limits.max_open_files)
+        self.files = OpenFiles(workers, limits)
         self.indexes = LoadedIndexes(limits.index_cache_bytes)
         self.write_behind = WriteBehind(disk, workers, limits)
-        self.space = Space(disk, workers, root, limits.reserve_bytes)
+        self.space = Space(disk, workers, root, limits)
         self.trash = Trash(disk, workers, root)
         self.alarms = Alarms()
         self.chores = Chores(workers)
@@ -32,6 +34,14 @@ class Resources:
         self.compaction_gate = Gate(Lane.COMPACTION.threads)
         self.outrunning: set[PartitionId] = set()
         """The logs that roll faster than their segments are synced."""
+
+    def note_shortage(self, error: Error) -> bool:
+        """Whether the error is one of `SHORTAGES`, which harm no log."""
+        if isinstance(error, DiskFull):
+            self.space.ran_out()
+        elif isinstance(error, SHORTAGES):
+            self.files.ran_out()
+        return isinstance(error, SHORTAGES)
 
     def retire(self, segments: list[Segment]) -> None:
         """Let go of segments whose files are about to change."""

@@ -1,15 +1,15 @@
 """Free space: whether it is down to the reserve, and a way out when even that is gone."""
 
 import logging
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from mq.log.disk import Disk, write_file
+from mq.log.disk import Disk
+from mq.log.limits import StorageLimits
+from mq.log.spare import Spare
 from mq.log.workers import Lane, Outcome, Workers
 
 _BALLAST = "ballast"
-_BALLAST_BYTES = 1 << 20
 _IDLE_LOOK_MS = 1000
 _MAX_MARGIN_BYTES = 64 << 20
 _logger = logging.getLogger(__name__)
@@ -17,20 +17,20 @@ _logger = logging.getLogger(__name__)
 
 class Space:
     """Retention writes a checkpoint before it frees anything. So that it can on a disk that
-    something else has filled, a ballast file holds a little of the reserve until then."""
+    something else has filled, a ballast file holds a little space for that alone."""
 
-    def __init__(self, disk: Disk, workers: Workers, root: Path, reserve_bytes: int) -> None:
+    def __init__(self, disk: Disk, workers: Workers, root: Path, limits: StorageLimits) -> None:
         self._disk = disk
         self._workers = workers
         self._root = root
-        self._reserve_bytes = reserve_bytes
-        self._full_at_bytes = reserve_bytes
+        self.ballast = Spare(disk, root / _BALLAST, limits.ballast_bytes)
+        self._reserve_bytes = limits.reserve_bytes
+        self._full_at_bytes = limits.reserve_bytes
         """Higher by a margin while it is full, so that space at the reserve does not flap."""
 
         self._free_bytes = disk.free_bytes(root)
         self._looked_ms = 0
         self._looking = False
-        self._ran_out = False
         self.written_bytes = 0
         """Since the last look began."""
 
@@ -49,29 +49,18 @@ class Space:
     def ran_out(self) -> None:
         """A write found no space."""
         self._free_bytes = 0
-        self._ran_out = True
+        self._workers.submit(self.ballast.give_all, lambda _: None, Lane.UPKEEP)
 
     def tick(self, now_ms: int) -> None:
         is_due = self.written_bytes or self.full or abs(now_ms - self._looked_ms) >= _IDLE_LOOK_MS
         if is_due and not self._looking:
             self._looking = True
             self._looked_ms = now_ms
-            look, self._ran_out = partial(self._look, self._ran_out), False
-            self._workers.submit(look, partial(self._looked, self.written_bytes), Lane.UPKEEP)
+            self._workers.submit(self._look, partial(self._looked, self.written_bytes), Lane.UPKEEP)
 
-    def _look(self, ran_out: bool) -> int:
-        ballast = self._root / _BALLAST
-        ballast_bytes = min(_BALLAST_BYTES, self._reserve_bytes // 4)
-        free_bytes = self._disk.free_bytes(self._root)
-        if ran_out:
-            with suppress(FileNotFoundError):
-                self._disk.remove(ballast)
-        elif 0 < ballast_bytes < free_bytes - self._reserve_bytes and not self._disk.exists(
-            ballast
-        ):
-            write_file(self._disk, ballast, bytes(ballast_bytes))
-            free_bytes -= ballast_bytes
-        return free_bytes
+    def _look(self) -> int:
+        self.ballast.renew()
+        return self._disk.free_bytes(self._root)
 
     def _looked(self, counted_bytes: int, outcome: Outcome[int]) -> None:
         self._looking = False

@@ -14,7 +14,7 @@ from mq.log.log import Listener, Log
 from mq.log.recovery import Recovery
 from mq.log.resources import Resources
 from mq.log.workers import Lane, Outcome, Workers
-from mq.protocol.errors import DiskFull, Error
+from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId, ReplicaLabel
 
 _ASIDES = (layout.LATEST_ASIDE, layout.FIRST_ASIDE)
@@ -54,6 +54,11 @@ class Storage:
         return self._resources.space.half_of_reserve_left
 
     @property
+    def short_of_files(self) -> bool:
+        """Whether file descriptors have run out lately."""
+        return self._resources.files.scarce
+
+    @property
     def congested(self) -> bool:
         """Whether writers are too far ahead of the device. It clears in a worker's callback."""
         return self._resources.write_behind.congested or bool(self._resources.outrunning)
@@ -85,8 +90,7 @@ class Storage:
                 contents, has_label = outcome.result()
             except (OSError, Error) as cause:
                 error = explain(cause, folder)
-                if isinstance(error, DiskFull):
-                    self._resources.space.ran_out()
+                self._resources.note_shortage(error)
                 done(error)
                 return
             has_label |= not is_wanted
@@ -121,6 +125,7 @@ class Storage:
         """Call a few times a second, with the wall clock."""
         self._resources.alarms.ring(now_ms)
         self._resources.space.tick(now_ms)
+        self._resources.files.tick()
         self._resources.trash.empty()
 
     def close(self) -> bool:
@@ -146,7 +151,7 @@ class Storage:
 
     def _move_folders(self, id: PartitionId, move: Callable[[], None]) -> None:
         def run() -> None:
-            move()
+            self._resources.space.ballast.spend_on(move)
             self._disk.sync_folder(self._root)
 
         def finish(outcome: Outcome[None]) -> None:

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from mq.log.disk import Disk
+from mq.log.errors import is_out_of_files
 from mq.log.workers import Lane, Outcome, Workers
 
 _SUFFIX = ".trash"
@@ -62,6 +63,9 @@ class Trash:
                 self._workers.submit(self._take_steps, self._stepped, Lane.ERASE)
                 return
         except OSError as error:
+            if is_out_of_files(error):
+                self._has_new, self._steps = True, None  # The next tick begins again.
+                return
             _logger.warning("Cannot erase the deleted files in %s: %s", self._root, error)
         self._steps = None
         self.empty()

@@ -16,6 +16,7 @@ from functools import partial
 from typing import NamedTuple
 
 from mq.log.disk import Disk
+from mq.log.errors import is_out_of_files
 from mq.log.limits import StorageLimits
 from mq.log.segment import Segment
 from mq.log.workers import Lane, Outcome, Workers
@@ -152,7 +153,8 @@ class WriteBehind:
                     with suppress(FileNotFoundError):
                         action(self._disk, chunk)
             except OSError as error:
-                failures.append((chunk, error))
+                if not is_out_of_files(error):  # The kernel writes the pages back in its own time.
+                    failures.append((chunk, error))
         return failures
 
     def _job_ended(self, outcome: Outcome[_Failures]) -> None:

@@ -6,6 +6,7 @@ import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -14,9 +15,8 @@ from msgspec import Struct, structs
 
 from mq.cluster.supervision import PARTITIONS_FOLDER
 from mq.cluster.view import View
-from mq.log import LocalDisk, replace_file
+from mq.log import LocalDisk, Spare, replace_file
 from mq.log.layout import parse_folder
-from mq.node import spare
 from mq.protocol.errors import InvalidConfig, StorageFailed, UnsupportedVersion
 from mq.protocol.metadata import Node
 
@@ -25,6 +25,10 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 RECORD_FILE = "node.json"
 STORE_FILE = "store.db"
+
+_SPARE_FILE = "spare"
+_SPARE_BYTES = 4 << 20
+"""For a start on a full disk, which must write before anything can be deleted."""
 
 _LOCK_WAIT_SECONDS = 2.0
 """Long enough for the processes of a node that was just killed to go."""
@@ -63,7 +67,10 @@ class DataFolder:
         self.path = path.absolute()
         self._file = self.path / RECORD_FILE
         self._partitions = self.path / PARTITIONS_FOLDER
+        self._spare = Spare(LocalDisk(), self.path / _SPARE_FILE, _SPARE_BYTES)
         self._saving: Future[None] | None = None
+        self._upkeep: Future[None] | None = None
+        self._vital_saves = self._vital_saves_done = 0
         with ExitStack() as cleanup:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -74,7 +81,9 @@ class DataFolder:
                 is_new = not self._file.exists()
                 self.record = self._create(node_id or 1) if is_new else load_record(self.path)
                 self._check_node_id(node_id)
-                spare.give_up_or_renew(self.path)
+                if LocalDisk().free_bytes(self.path) < _SPARE_BYTES:
+                    self._spare.give_all()
+                self._spare.renew()
                 self._partitions.mkdir(exist_ok=True)
             except OSError as error:
                 raise InvalidConfig(
@@ -114,9 +123,10 @@ class DataFolder:
         return self._save(clean_stop=None, version=FORMAT_VERSION)
 
     def remember(self, view: View) -> None:
-        """Nothing waits for this, and if it fails the next change tries again."""
+        """Nothing waits for this, and if it fails `keep_up` tries again."""
         if view.revision > self.record.highest_revision:
             self._save(
+                vital=False,
                 cluster_id=view.cluster_id,
                 highest_revision=view.revision,
                 term_id=view.term_id,
@@ -129,16 +139,30 @@ class DataFolder:
         partitions = tuple(sorted(filter(_is_partition, os.listdir(self._partitions))))
         self._save(clean_stop=CleanStop(node_epoch, partitions)).result()
 
-    def _save(self, **changes: object) -> Future[None]:
+    def keep_up(self) -> None:
+        """Call now and then, to make up for what a full disk has cost."""
+        if self._saving and self._saving.done() and self._saving.exception():
+            self._save(vital=False)
+        if not self._upkeep or self._upkeep.done():
+            self._upkeep = self._writer.submit(self._spare.renew)
+
+    def _save(self, *, vital: bool = True, **changes: object) -> Future[None]:
+        """What the node cannot go on without may use up the spare space."""
         self.record = structs.replace(self.record, **changes)
+        self._vital_saves += vital
         # A save that has not begun will write the latest record, so at most one is ever queued.
         if not self._saving or self._saving.running() or self._saving.done():
             self._saving = self._writer.submit(self._write_latest)
         return self._saving
 
     def _write_latest(self) -> None:
+        vital_saves, write = self._vital_saves, partial(self._write, self.record)
         try:
-            self._write(self.record)
+            if vital_saves > self._vital_saves_done:
+                self._spare.spend_on(write)
+            else:
+                write()
+            self._vital_saves_done = vital_saves
         except OSError as error:
             message = f"Cannot write {self._file}: {error.strerror}. Check the disk and its space."
             logger.warning("%s", message)

@@ -17,7 +17,12 @@ from mq.node.secrecy import keep_files_private
 from mq.node.signals import StopSignals
 from mq.node.supervisor import Supervisor
 from mq.node.systemd import Systemd
+from mq.protocol.errors import InvalidConfig
 from mq.transport.address import Address
+
+_LEAST_FILES = 104
+_FILES_PER_SHARD = 24
+"""The supervisor holds every shard's rings and sockets while it starts them."""
 
 
 class Advertised(NamedTuple):
@@ -36,8 +41,7 @@ def serve(
     configure_logging(config.log_level, config.log_format, config.node_id, "supervisor")
     cores = plan_cores(config, survey_for(config, SystemFiles()))
     os.sched_setaffinity(0, cores.node)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _take_open_files(len(cores.shards))
     keep_files_private(config)
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(DataFolder(config.data_dir, config.node_id))
@@ -49,3 +53,13 @@ def serve(
         supervisor = Supervisor(launcher, folder, signals, systemd or Systemd())
         kafka = listeners.kafka.advertised if listeners.kafka else None
         supervisor.run(lambda: on_ready(Advertised(listeners.router.advertised, kafka)))
+
+
+def _take_open_files(shards: int) -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if most_files < (needed := _LEAST_FILES + _FILES_PER_SHARD * shards):
+        raise InvalidConfig(
+            f"The hard limit on open files is {most_files}, and this node needs {needed}. "
+            "Raise it, with LimitNOFILE under systemd or `ulimit -n` in a shell, or lower --shards."
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

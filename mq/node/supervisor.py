@@ -51,6 +51,7 @@ class Supervisor:
             self._coordinator = self._launcher.coordinator(self._hear_coordinator)
             self._plane = DataPlane(self._launcher, self._folder, self._links, is_first=True)
             self._loop.every(1.0, lambda: self._plane.connect_to_standbys())
+            self._loop.every(1.0, self._folder.keep_up)
             if self._launcher.serves_metrics:
                 keep_exporter(self._launcher)
             if self._start():

@@ -89,6 +89,7 @@ class Census:
             disk_full=context.storage.full,
             topics=named,
             faults=tuple(faults),
+            short_of_files=context.storage.short_of_files,
         )
         body = msgspec.json.encode(stats)
         for caller in self._callers:

@@ -4,7 +4,7 @@ from itertools import islice
 
 import msgspec
 
-from mq.log import Log, LogDamaged, ReadStale, TimeSearch
+from mq.log import Log, LogDamaged, OutOfFiles, ReadStale, TimeSearch
 from mq.protocol.control import ListOffsets, NoOffsets, Offsets, OpenTransaction
 from mq.protocol.errors import (
     Busy,
@@ -108,7 +108,7 @@ def _run(search: TimeSearch) -> int | Error:
         return search.run()
     except ReadStale:
         return NotLeader("The log changed during the search.")
-    except (LogDamaged, StorageFailed) as error:
+    except (LogDamaged, OutOfFiles, StorageFailed) as error:
         return error
 
 

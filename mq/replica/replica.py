@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from mq.log import Log, LogDamaged
-from mq.protocol.errors import DiskFull, Error, NotLeader
+from mq.log import SHORTAGES, Log, LogDamaged
+from mq.protocol.errors import Error, NotLeader
 from mq.protocol.metadata import Partition, ReplicaLabel, Topic
 from mq.protocol.replication import LogEnd, ReplicaFault, Report
 from mq.replica.context import Context
@@ -82,7 +82,7 @@ class Replica:
         """The log can be neither read nor written any more."""
         was_rewriting, self._rewriting = self._rewriting, False
         self.log = None
-        if was_rewriting and isinstance(error, DiskFull):
+        if was_rewriting and isinstance(error, SHORTAGES):
             self._reconcile()  # A cut is atomic, so `review` may open the log and begin again.
         else:
             self._note_fault(error)
@@ -113,13 +113,13 @@ class Replica:
         self.opening = False
         if isinstance(outcome, Log):
             self.log = outcome
-        elif not isinstance(outcome, DiskFull):  # With a full disk, `review` tries again.
+        elif not isinstance(outcome, SHORTAGES):  # After those, `review` tries again.
             self._note_fault(outcome)
         self._reconcile()
 
     def _read_failed(self, log: Log, error: Error) -> None:
         """A read on a helper thread can end after its log has been replaced."""
-        if log is self.log:
+        if log is self.log and not isinstance(error, SHORTAGES):
             self._note_fault(error)
 
     def _note_fault(self, error: Error) -> None:

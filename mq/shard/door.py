@@ -69,11 +69,13 @@ _SHAPES: dict[Purpose, _Shape] = {
 
 
 class Door:
-    def __init__(self, loop: Loop, limit_bytes: int, ports: Ports, host: ReplicaHost) -> None:
+    def __init__(
+        self, loop: Loop, limit_bytes: int, max_clients: int, ports: Ports, host: ReplicaHost
+    ) -> None:
         self._loop = loop
         self._ports = ports
         self._host = host
-        self._max_clients = limit_bytes // CLIENT_BYTES
+        self._max_clients = min(limit_bytes // CLIENT_BYTES, max_clients)
         self._tickets = Tickets()
         self._name = secrets.token_bytes(TOKEN_BYTES)
         self._handshakes: dict[socket.socket, float] = {}  # when each expires, oldest first
@@ -110,7 +112,8 @@ class Door:
         if request.place != self._place:
             return NoTicket("It runs on another machine or network namespace.", lasting=True)
         if len(self._clients) >= self._max_clients:
-            return NoTicket("Other clients have all that its `shm_limit` allows.", lasting=False)
+            reason = "Other clients have all that its `shm_limit` and its open files allow."
+            return NoTicket(reason, lasting=False)
         grant = self._tickets.issue(client, request.purpose, time.monotonic())
         return Ticket(self._name, grant.secret, grant.proof)
 

@@ -27,14 +27,14 @@ _MAX_LOANS = 128
 class Loans:
     """A `Lender` over the socket that the shard shares with the listener."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, room: int = MAX_LENT_FILES) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.setblocking(False)
         self._lock = threading.Lock()
         self._numbers = count()
         self._out = 0
         self._reads: dict[int, list[Read]] = {}
-        self.room = MAX_LENT_FILES
+        self.room = room
 
     def lend(self, descriptors: list[int]) -> int | None:
         with self._lock:
@@ -65,9 +65,11 @@ class Loans:
 
 
 class ListenerPort(RouterPort):
-    def __init__(self, loop: Loop, rings: LendingPair, ports: Ports, host: ReplicaHost) -> None:
+    def __init__(
+        self, loop: Loop, rings: LendingPair, ports: Ports, host: ReplicaHost, max_lent: int
+    ) -> None:
         super().__init__(loop, rings, ports, host)
-        self._loans = Loans(rings.loans_fd)
+        self._loans = Loans(rings.loans_fd, max_lent)
         loop.every(TICK_SECONDS, self._loans.take_back)
 
     def _serve(self, request: Envelope) -> None:

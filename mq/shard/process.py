@@ -18,6 +18,7 @@ from mq.replica.effects import (
 )
 from mq.replica.host import TICK_SECONDS, ReplicaHost
 from mq.shard.answers import answer_follower
+from mq.shard.descriptors import Descriptors
 from mq.shard.door import Door
 from mq.shard.listener_port import ListenerPort
 from mq.shard.peers import Peers
@@ -26,17 +27,30 @@ from mq.shard.router_port import RouterPort
 from mq.transport.keys import read_cluster_key
 from mq.transport.loop import Loop
 
+_BALLAST_BYTES = 1 << 20
+
 
 class Shard:
     def __init__(self, spec: ShardSpec) -> None:
         loop = self._loop = Loop()
         workers = self._workers = ThreadWorkers()
-        limits = StorageLimits(hot_tail_bytes=spec.hot_tail_bytes, reserve_bytes=spec.reserve_bytes)
+        descriptors = Descriptors.of_this_process()
+        limits = StorageLimits(
+            hot_tail_bytes=spec.hot_tail_bytes,
+            reserve_bytes=spec.reserve_bytes,
+            ballast_bytes=_BALLAST_BYTES,
+            max_open_files=descriptors.cached,
+            max_read_files=descriptors.reading,
+        )
         host = self._host = ReplicaHost(
             ShardId(spec.node_id, spec.number),
             time,
             lambda listener: Storage(
-                LocalDisk(), workers, Path(PARTITIONS_FOLDER).absolute(), limits, listener
+                LocalDisk(descriptors.pipes),
+                workers,
+                Path(PARTITIONS_FOLDER).absolute(),
+                limits,
+                listener,
             ),
             workers,
             spec.replica_lag_seconds,
@@ -45,8 +59,8 @@ class Shard:
         self._ports = Ports(workers)
         RouterPort(loop, spec.rings, self._ports, host)
         if spec.kafka_rings:
-            ListenerPort(loop, spec.kafka_rings, self._ports, host)
-        self._door = Door(loop, spec.shm_limit_bytes, self._ports, host)
+            ListenerPort(loop, spec.kafka_rings, self._ports, host, descriptors.lent)
+        self._door = Door(loop, spec.shm_limit_bytes, descriptors.clients, self._ports, host)
         self._peers = Peers(loop, spec.listener_fd, host, read_cluster_key(spec.key_file))
         self._supervisor = SupervisorLink(loop, spec, self._update)
         loop.watch(workers.fileno(), workers.run_callbacks)

@@ -121,7 +121,7 @@ def test_full_begins_at_the_reserve_and_clears_unaided():
 
 
 def test_with_no_byte_free_the_log_stays_whole_and_retention_goes_on():
-    rig = Rig(capacity_bytes=MIB, reserve_bytes=MIB // 4)
+    rig = Rig(capacity_bytes=MIB, reserve_bytes=MIB // 4, ballast_bytes=MIB // 16)
     rig.open(retention_ms=HOUR_MS)
     rig.tick()
     values = rig.fill(100)

@@ -27,6 +27,7 @@ class Shard(Process):
         self._working = False
         limits = StorageLimits(
             reserve_bytes=world.shape.reserve_bytes,
+            ballast_bytes=world.shape.reserve_bytes // 16,
             sync_interval_ms=world.shape.sync_interval_ms,
             compaction_bytes=world.shape.compaction_keys * BYTES_PER_KEY,
         )

@@ -1,7 +1,9 @@
 """The store as one SQLite file, which the nodes of one host can share."""
 
+import math
 import os
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +17,7 @@ from mq.coordinator.store.contract import (
     key_range,
 )
 from mq.coordinator.store.location import SqliteLocation
+from mq.log import LocalDisk, Spare
 from mq.protocol.errors import InvalidConfig, UnsupportedVersion
 
 _APPLICATION_ID = int.from_bytes(b"mqst")
@@ -23,12 +26,18 @@ _HOPELESS = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READ
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 """The last is a statement that does not fit the schema."""
 
+_SPARE_BYTES = 2 << 20
+_RENEW_SECONDS = 1.0
+
 
 class SqliteStore:
     def __init__(self, location: SqliteLocation) -> None:
         self.name = str(location)
         self._path = location.path
         self._prepared = False
+        self._spare_path = Path(f"{location.path}-spare")
+        self._spare = Spare(LocalDisk(), self._spare_path, _SPARE_BYTES)
+        self._renew_at = -math.inf
         try:
             _create_private(location.path)
             self._database = sqlite3.connect(
@@ -59,7 +68,38 @@ class SqliteStore:
 
     def swap(self, expected: Values, writes: Values) -> bool:
         check_limits(expected, writes)
-        with self._available(), self._database as database:
+        with self._available():
+            swapped = self._swap_making_room(expected, writes)
+        if time.monotonic() >= self._renew_at and self._path.name != ":memory:":
+            self._renew_at = time.monotonic() + _RENEW_SECONDS
+            _create_private(self._spare_path)
+            self._spare.renew()
+        return swapped
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _swap_making_room(self, expected: Values, writes: Values) -> bool:
+        """Only a store that can write lets anybody delete a topic, so a full disk must not stop it.
+
+        A checkpoint has the write-ahead log begin again in the space that it has. So the renewals
+        of the lease use up nothing, however long the disk stays full.
+        """
+        has_checkpointed = False
+        while True:
+            try:
+                return self._swap(expected, writes)
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+                    raise
+                if has_checkpointed and not self._spare.give_slice():
+                    raise
+            with suppress(sqlite3.OperationalError):
+                self._database.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
+            has_checkpointed = True
+
+    def _swap(self, expected: Values, writes: Values) -> bool:
+        with self._database as database:
             database.execute("BEGIN IMMEDIATE")
             if any(self._value_of(key) != value for key, value in expected.items()):
                 return False
@@ -69,9 +109,6 @@ class SqliteStore:
                 else:
                     database.execute("REPLACE INTO entries VALUES (?, ?)", [key.encode(), value])
         return True
-
-    def close(self) -> None:
-        self._database.close()
 
     def _value_of(self, key: str) -> bytes | None:
         query = "SELECT value FROM entries WHERE key = ?"
@@ -136,6 +173,6 @@ def _create_private(path: Path) -> None:
 
 def _make_private(path: Path) -> None:
     """For a store that was copied or restored under a wider mode."""
-    for suffix in ("", "-wal", "-shm"):
+    for suffix in ("", "-wal", "-shm", "-spare"):
         with suppress(OSError):
             os.chmod(f"{path}{suffix}", 0o600)

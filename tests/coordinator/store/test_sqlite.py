@@ -109,8 +109,8 @@ def test_the_files_are_private_under_any_umask_and_however_they_were_copied(path
 
     before = os.umask(0)
     try:
-        assert modes() == [0o600] * 3
+        assert modes() == [0o600] * 4
         path.chmod(0o644)
-        assert modes() == [0o600] * 3
+        assert modes() == [0o600] * 4
     finally:
         os.umask(before)
