@@ -47,6 +47,9 @@ class Appender:
         self.has_told = False
         """`on_written` gets the time of one write, and no more until the owner clears this."""
 
+        self.transactional_below = 0
+        """Where the last batch of a transaction ends. Each starts a sync."""
+
         self.is_cutting = False
         self._dead: Error | None = None
 
@@ -61,7 +64,7 @@ class Appender:
         stamp(batch, offset, leader_epoch)
         self._write(batch, offset, leader_epoch)
         contents.record(header, offset, leader_epoch, now_ms)
-        self._appended(header.count, now_ms)
+        self._appended(header.count, header.transactional, now_ms)
         return offset
 
     def append_copied(self, batches: memoryview, now_ms: int) -> None:
@@ -87,7 +90,8 @@ class Appender:
             self._write(batches[:length], copied[first].base_offset, epoch, jumps)
             for header in copied[first:last]:
                 contents.record(header, header.base_offset, epoch, now_ms)
-            self._appended(sum(header.count for header in copied[first:last]), now_ms)
+            is_transactional = any(header.transactional for header in copied[first:last])
+            self._appended(sum(each.count for each in copied[first:last]), is_transactional, now_ms)
             first, batches = last, batches[length:]
 
     def sync(self) -> None:
@@ -141,7 +145,7 @@ class Appender:
             raise self._owner.refusal(error) from None
         resources.space.written_bytes += len(data)
 
-    def _appended(self, records: int, now_ms: int) -> None:
+    def _appended(self, records: int, is_transactional: bool, now_ms: int) -> None:
         segment = self._contents.active
         whole_chunks_end = segment.size_bytes - segment.size_bytes % CHUNK_BYTES
         if whole_chunks_end > segment.written_back_bytes:
@@ -149,8 +153,11 @@ class Appender:
         if not self.has_told:
             self.has_told = True
             self._on_written(now_ms)
-        if (flush_messages := self._owner.config.flush_messages) != UNLIMITED:
-            self._unflushed_records += records
+        if is_transactional:
+            self.transactional_below = segment.next_offset
+            self.sync()
+        elif (flush_messages := self._owner.config.flush_messages) != UNLIMITED:
+            self._unflushed_records += max(records, 1)  # An empty batch is waited for too.
             if self._unflushed_records >= flush_messages:
                 self.sync()
 

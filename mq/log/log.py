@@ -99,6 +99,22 @@ class Log:
         return self._syncer.synced_offset
 
     @property
+    def vouched_offset(self) -> int:
+        """How far the log counts towards an acknowledgement.
+
+        A topic may ask for no more than the page cache. A transaction's batches are synced all the
+        same, since its decision and its offsets are, and would outlive them.
+        """
+        synced = self._syncer.synced_offset
+        if self.config.flush_messages == 1 or synced < self._appender.transactional_below:
+            return synced
+        return self.end_offset
+
+    @property
+    def label(self) -> ReplicaLabel:
+        return self._label.text
+
+    @property
     def stable_offset(self) -> int:
         """The high watermark, or the start of the first transaction that is undecided below it.
 

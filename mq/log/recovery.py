@@ -18,6 +18,7 @@ from mq.log.epochs import epochs_below
 from mq.log.errors import LogDamaged
 from mq.log.formats import Checkpoint, Origin, SegmentSummary
 from mq.log.index import NO_TIMESTAMP, Entry
+from mq.log.offline.stored import StoredLog
 from mq.log.producers import Producers, ProducerStates, can_forget_from, forget_from
 from mq.log.segment import Segment, empty_summary, walk
 from mq.log.trash import Trash
@@ -105,6 +106,8 @@ class Recovery:
                 f"and all below offset {point.offset} were synced"
             )
             raise LogDamaged.at(last.path, problem, last.next_offset)
+        if self._has_more_than(last) and not checkpoint.cutting:
+            self._refuse_damaged_tail()
         # Nothing above this line changes a file, and nothing below it finds damage.
         self._disk.sync_folder(self._folder)  # A kill may have left the checkpoint's name unsynced.
         if checkpoint.cutting and last.size_bytes == 0:
@@ -113,7 +116,7 @@ class Recovery:
         for segment in contents.segments[len(checkpoint.segments) - 1 :]:
             self._cut_tail(segment, is_torn=not checkpoint.cutting)
         if last.next_offset > contents.saved_end_offset:
-            flushed.note(self._disk, self._folder, flushed.end_of(last))
+            self._note_synced(last)
         kept = {None, *(segment.path.stem for segment in contents.segments)}
         strays = [name for name in names if layout.parse_segment_file(name) not in kept]
         strays += [name for name, start in starts.items() if start not in contents.unsaved_epochs]
@@ -160,6 +163,22 @@ class Recovery:
             if segment.size_bytes == 0 or not self._disk.exists(successor):
                 return
             contents.roll()
+
+    def _has_more_than(self, segment: Segment) -> bool:
+        if not self._disk.exists(segment.path):
+            return False
+        with closing(self._disk.open(segment.path)) as file:
+            return file.size() > segment.size_bytes
+
+    def _refuse_damaged_tail(self) -> None:
+        """By the very code of a survey, so that the two cannot disagree."""
+        if damage := StoredLog(self._disk, self._folder).tail_damage:
+            raise damage
+
+    def _note_synced(self, last: Segment) -> None:
+        if note := flushed.open_note(self._disk, self._folder):
+            flushed.write(note, flushed.end_of(last), sync=True)
+            self._disk.sync_folder(self._folder)
 
     def _cut_tail(self, segment: Segment, *, is_torn: bool) -> None:
         """Make the file end, durably, where the segment does."""

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from mq.log import formats, gaps, layout
@@ -179,7 +180,9 @@ class Segment:
         """Those that were listed after the checkpoint. Each counts only if its batch agrees."""
         with suppress(FileNotFoundError):
             stored = read_file(disk, self.sibling(layout.GAPS))
-            return Gaps(stored[self.summary.gap_entries * gaps.ENTRY_BYTES :])
+            later = Gaps(stored[self.summary.gap_entries * gaps.ENTRY_BYTES :])
+            # A power cut can leave zeros for the last entries, which would mislead a search.
+            return Gaps.of(takewhile(lambda gap: gap[0] < gap[1], later))
         return Gaps()
 
     @property

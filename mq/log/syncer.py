@@ -13,14 +13,14 @@ from mq.log import flushed, layout
 from mq.log.caches import Handle
 from mq.log.checkpoint import Capture
 from mq.log.contents import Contents
+from mq.log.disk import File
 from mq.log.errors import explain
 from mq.log.formats import SyncedPoint
 from mq.log.resources import Resources
 from mq.log.segment import Segment
 from mq.log.workers import Lane, Outcome
 from mq.protocol.errors import DiskFull, Error
-from mq.protocol.metadata import PartitionId
-from mq.protocol.settings import TopicConfig
+from mq.protocol.metadata import PartitionId, ReplicaLabel
 
 _MAX_UNSAVED_SEGMENTS = 64
 
@@ -30,7 +30,7 @@ class Owner(Protocol):
     high_watermark: int
 
     @property
-    def config(self) -> TopicConfig: ...
+    def label(self) -> ReplicaLabel: ...
     def fail(self, error: OSError | Error) -> None: ...
 
 
@@ -61,6 +61,7 @@ class Syncer:
         self.has_new_names = False
         """Whether the folder needs a sync too."""
 
+        self._has_named_note = False
         self._stopped = False
         self._wants_sync = self._syncing = False
         self._wants_checkpoint = self._checkpointing = False
@@ -119,11 +120,29 @@ class Syncer:
         elif self._may_capture:
             self._may_capture = self._wants_checkpoint = False
             then = partial(self._save, Capture(contents, self._owner.high_watermark))
-        job = partial(self._sync_files, unsynced, self.has_new_names)
-        done = partial(self._sync_ended, unsynced, flushed.end_of(contents.active), then)
+        point, note = flushed.end_of(contents.active), None
+        if point.offset > self.synced_offset and flushed.must_be_synced(self._owner.label):
+            # Opened here: by the time that the job runs, the path may be another log's.
+            note = flushed.open_note(self._resources.disk, contents.folder)
+            self.has_new_names |= not self._has_named_note
+            self._has_named_note = note is not None
+        job = partial(self._sync, unsynced, self.has_new_names, note, point)
+        done = partial(self._sync_ended, unsynced, point, note is not None, then)
         self._wants_sync = self.has_new_names = False
         self._resources.workers.submit(job, done, Lane.SYNC)
         return True
+
+    def _sync(
+        self, unsynced: list[_Unsynced], has_new_names: bool, note: File | None, point: SyncedPoint
+    ) -> None:
+        try:
+            self._sync_files(unsynced, has_new_names)
+        except OSError:
+            if note:
+                note.close()
+            raise
+        if note:
+            flushed.write(note, point, sync=True)
 
     def _sync_files(self, unsynced: list[_Unsynced], has_new_names: bool) -> None:
         disk = self._resources.disk
@@ -147,6 +166,7 @@ class Syncer:
         self,
         unsynced: list[_Unsynced],
         point: SyncedPoint,
+        is_noted: bool,
         then: Callable[[], None] | None,
         outcome: Outcome[None],
     ) -> None:
@@ -166,7 +186,9 @@ class Syncer:
         if self._wants_sync:
             self.sync()
         if point.offset > self.synced_offset and not self._stopped and not self._heir:
-            flushed.note(self._resources.disk, self._contents.folder, point)
+            disk, folder = self._resources.disk, self._contents.folder
+            if not is_noted and (note := flushed.open_note(disk, folder)):
+                flushed.write(note, point, sync=False)
             self.synced_offset = point.offset
             self._on_synced()
 

@@ -119,7 +119,7 @@ class Follower:
         self._context.touched[self.state.id] = None
 
     def _must_sync(self) -> bool:
-        return self._config.flush_messages == 1 and self._log.synced_offset < self._log.end_offset
+        return self._log.vouched_offset < self._log.end_offset
 
     def _name(self) -> str:
         return self._context.view.name_of(self.state.id)

@@ -101,7 +101,7 @@ class Leader:
         self.share_cleaning()
         if self.log.high_watermark < self.log.end_offset:
             self._leave_followers_behind(self._context.clock.monotonic())
-        if self._durable_offset() < self.log.end_offset:
+        if self.log.vouched_offset < self.log.end_offset:
             self.log.sync()
         if not isr.meets_minimum(state):
             _fail(self._awaiting_isr, self._too_few_replicas(maybe_written=True))
@@ -135,7 +135,7 @@ class Leader:
             ):
                 raise context.lack_of_room(self.state)
         try:
-            self._store(batch, header, offset, mode.wait_for_isr, resolve)
+            self._store(batch, header, offset, mode.wait_for_isr or header.transactional, resolve)
         except DiskFull:
             raise context.lack_of_room(self.state) from None
 
@@ -234,7 +234,7 @@ class Leader:
 
     def advance(self) -> None:
         """Move the high watermark as far as it may go, and acknowledge what is now safe."""
-        reach = self._durable_offset()
+        reach = self.log.vouched_offset
         _acknowledge(self._awaiting_sync, reach)
         if not isr.meets_minimum(self.state):
             return
@@ -347,9 +347,6 @@ class Leader:
             )
             if self.proposal:
                 self._context.touched[self.state.id] = None
-
-    def _durable_offset(self) -> int:
-        return self.log.synced_offset if self.config.flush_messages == 1 else self.log.end_offset
 
     def _leave_followers_behind(self, now: float) -> None:
         end_offset = self.log.end_offset

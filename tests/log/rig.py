@@ -14,10 +14,11 @@ SEGMENT_BYTES = 64 << 10
 HOUR_MS = 3_600_000
 
 
-def label(**settings):
+def label(replicas=(1, 2), **settings):
     """Unless a test says otherwise, appends start no sync: it decides when they are synced."""
     config = TopicConfig(**{"segment_bytes": SEGMENT_BYTES, "flush_messages": -1} | settings)
-    return ReplicaLabel(Topic(ID.topic_id, "orders", 1, config), ID.number, (1,), 1, "cluster", 1)
+    topic = Topic(ID.topic_id, "orders", 1, config)
+    return ReplicaLabel(topic, ID.number, replicas, len(replicas), "cluster", 1)
 
 
 def stamped(values, offset, epoch=0, **options):

@@ -17,7 +17,7 @@ SIZE = 20_000
 
 def flushing(seed=0):
     rig = Rig(seed=seed)
-    rig.open(flush_messages=1)
+    rig.open(flush_messages=1, replicas=(1,))
     return rig
 
 

@@ -187,3 +187,24 @@ def test_a_transaction_ends_on_full_disks(commit):
     stage.decide()
     assert isinstance(write(stage, b"b", sequence=1), DiskFull)
     assert end(stage, commit=commit).result == 1
+
+
+@pytest.mark.parametrize("slow", [1, 3])
+def test_a_transaction_is_synced_everywhere_whatever_its_topic_and_producer_ask_for(slow):
+    stage = Stage(flush_messages=-1)
+    stage.enrol(1, 5)
+    for write in (
+        lambda: stage.produce(1, b"a", wait_for_isr=False, **in_transaction(5)),
+        lambda: stage.journal(1, marker(5, 0, commit=True)),
+    ):
+        stage.slow_disks.add(slow)
+        call = write()
+        assert call.result is None
+        stage.slow_disks.clear()
+        stage.settle()
+        assert isinstance(call.result, int)
+    for shard in stage.shards.values():
+        shard.disk.crash()
+        shard.boot()
+    stage.elect(slow)
+    assert stage.fetch(slow, committed=True).result == [b"a"]

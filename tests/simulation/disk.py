@@ -37,8 +37,9 @@ class _Inode:
         if size and rng.random() < 0.5:
             old = old.ljust(size, b"\0")
             for _ in range(rng.randint(1, 3)):
-                first = rng.randrange(0, size, SECTOR_BYTES)
-                lost = slice(first, min(size, first + SECTOR_BYTES * rng.choice((1, 8, 1 << 20))))
+                first = rng.randrange(-(start % SECTOR_BYTES), size, SECTOR_BYTES)
+                end = first + SECTOR_BYTES * rng.choice((1, 8, 1 << 20))
+                lost = slice(max(first, 0), min(size, end))
                 tail[lost] = old[lost]
         self.data[start:] = tail
         self.sync()

@@ -16,6 +16,7 @@ from mq.log.formats import Checkpoint, SegmentSummary, SyncedPoint
 from mq.log.gaps import Gaps
 from mq.log.index import Index
 from mq.log.offline.sweep import Hole, Sound, Stretch, Sweep
+from mq.log.offline.tail import Tail
 from mq.log.producers import ProducerStates
 from mq.log.segment import Segment, empty_summary
 from mq.protocol.metadata import ReplicaLabel
@@ -63,8 +64,11 @@ class StoredLog:
 
         self._last_saved_base = self.checkpoint.segments[-1].base_offset
         self.epochs = self.checkpoint.epochs + self._vouched_epochs()
-        if not self.is_guessed and (point := flushed.beyond(disk, folder, self.checkpoint)):
-            self.checkpoint = self._extend_checkpoint(point)
+        self.tail_damage: LogDamaged | None = None
+        """The first bad batch after the known synced point, if it cannot be a torn tail."""
+
+        if not (self.is_guessed or self.checkpoint.cutting):
+            self._take_in_promised()
         self._all = [Segment(folder, summary) for summary in self.checkpoint.segments]
         self.segments = [each for each in self._all if only in (None, each.path.name)]
         """What was synced. `tail` has the rest."""
@@ -168,6 +172,17 @@ class StoredLog:
         starts = filter(None, map(layout.parse_epoch_file, self._names))
         by_offset = {start.offset: start for start in starts if start.offset >= self.saved_offset}
         return tuple(by_offset[offset] for offset in sorted(by_offset))
+
+    def _take_in_promised(self) -> None:
+        """Extend the checkpoint over all that may have been acknowledged, and must not be cut."""
+        last = Segment(self.folder, self.checkpoint.segments[-1])
+        point = flushed.beyond(self.disk, self.folder, self.checkpoint) or flushed.end_of(last)
+        jumps = self._may_jump_anywhere
+        tail = Tail(self.disk, last, point, self.epochs, self.label, may_jump_anywhere=jumps)
+        if damage := tail.damage():
+            self.tail_damage, point = damage
+        if point.offset > self.saved_offset:
+            self.checkpoint = self._extend_checkpoint(point)
 
     def _extend_checkpoint(self, point: SyncedPoint) -> Checkpoint:
         """With the later segments and epochs. Its producers stay as of `saved_offset`."""

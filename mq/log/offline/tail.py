@@ -1,0 +1,194 @@
+"""Tells a torn tail from damage, among the batches that follow the known synced point.
+
+Some of them may have been acknowledged, so a bad one is cut only if a power cut can explain it. A
+power cut leaves a file short, or sectors of it unwritten in any order, which read as zeros. It may
+also take the file that vouches for a new leader epoch, or the entry for a gap.
+It flips no bits.
+"""
+
+import struct
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import structs
+
+from mq.log import flushed, layout
+from mq.log.disk import Disk
+from mq.log.epochs import Epochs, epoch_at
+from mq.log.errors import LogDamaged
+from mq.log.formats import SyncedPoint
+from mq.log.offline.sweep import Hole, Sound, Stretch, Sweep, read_around_errors
+from mq.log.segment import Segment, empty_summary
+from mq.protocol.errors import CorruptRecord
+from mq.protocol.limits import MAX_BATCH_BYTES
+from mq.protocol.metadata import ReplicaLabel
+from mq.records import HEADER_BYTES, BatchHeader, read_header, scan
+
+_SECTOR_BYTES = 512
+_UNCHECKED = struct.Struct(">qiib")
+"""What precedes a batch's CRC: its offset, the length of what follows that, epoch and magic."""
+
+_UNCOUNTED_BYTES = 12
+_COUNTS = struct.Struct(">23xi30xi")
+"""The last offset delta, and the number of records."""
+
+
+class Damage(NamedTuple):
+    error: LogDamaged
+    """Of the first damaged batch."""
+
+    kept: SyncedPoint
+    """All below this may have been acknowledged. What follows is a torn tail."""
+
+
+class _Found(NamedTuple):
+    path: Path
+    base_offset: int
+    piece: Sound | Hole
+
+
+class Tail:
+    def __init__(
+        self,
+        disk: Disk,
+        last_saved: Segment,
+        start: SyncedPoint,
+        epochs: Epochs,
+        label: ReplicaLabel | None,
+        *,
+        may_jump_anywhere: bool,
+    ) -> None:
+        self._disk = disk
+        self._folder = folder = last_saved.folder
+        self._last_saved = last_saved
+        self._start = start
+        self._epochs = epochs
+        self._may_jump_anywhere = may_jump_anywhere
+        self._may_follow = bool(label and len(label.replicas) > 1)
+        """Only a follower appends a batch after a gap."""
+
+        self._is_unpromised = bool(
+            label and flushed.must_be_synced(label) and flushed.read(disk, folder)
+        )
+        """Whether it is certain that nothing after the start was acknowledged."""
+
+    def damage(self) -> Damage | None:
+        error, kept = None, self._start
+        pieces = self._pieces()
+        for path, base_offset, piece in pieces:
+            if isinstance(piece, Hole):
+                hole, after = piece, next((e for e in pieces if isinstance(e.piece, Sound)), None)
+                data = self._read(path, hole)
+                sound = after.piece if after and isinstance(after.piece, Sound) else None
+                if self._is_torn(hole, data, sound):
+                    break
+                problem = f"the batch at byte {hole.position} is damaged: {hole.problem}"
+                error = error or LogDamaged.at(path, problem, hole.offsets.start)
+                if not (after and sound):
+                    end_offset = hole.offsets.start + _offsets_claimed(data)
+                    kept = SyncedPoint(end_offset, base_offset, hole.position + hole.size_bytes)
+                    break
+                base_offset, piece = after.base_offset, sound
+            size_bytes = piece.position + piece.header.size
+            kept = SyncedPoint(piece.header.next_offset, base_offset, size_bytes)
+        return Damage(error, kept) if error else None
+
+    def _pieces(self) -> Iterator[_Found]:
+        """From one file to the next. After a hole, that is whichever begins later."""
+        offset, base_offset, position = structs.astuple(self._start)
+        bases = sorted(
+            int(stem)
+            for name in self._disk.names(self._folder)
+            if (stem := layout.parse_segment_file(name))
+            and stem.isdecimal()
+            and name.endswith(layout.BATCHES)
+        )
+        while self._disk.exists(path := (segment := self._segment(base_offset)).path):
+            ends_in_hole = False
+            gaps = None if self._may_jump_anywhere else segment.read_later_gaps(self._disk)
+            with closing(self._disk.open(path)) as file:
+                size = file.size()
+                stretch = Stretch(position, size, offset, None, self._epochs, gaps)
+                for piece in Sweep(file, stretch):
+                    if isinstance(piece, Sound):
+                        offset = piece.header.next_offset
+                    elif piece.position + piece.size_bytes == size:
+                        if offset > base_offset and offset in bases:
+                            break  # These bytes took no offset.
+                        ends_in_hole = True
+                    yield _Found(path, base_offset, piece)
+            later = next((base for base in bases if base >= max(offset, base_offset + 1)), None)
+            if later is None or not (later == offset or ends_in_hole):
+                return
+            offset, base_offset, position = later, later, 0
+
+    def _segment(self, base_offset: int) -> Segment:
+        if base_offset == self._last_saved.base_offset:
+            return self._last_saved
+        return Segment(self._folder, empty_summary(base_offset, has_snapshot=False))
+
+    def _read(self, path: Path, hole: Hole) -> memoryview:
+        """The hole's first batch, and the rest of the sector in which that ends."""
+        with closing(self._disk.open(path)) as file:
+            length = min(hole.size_bytes, MAX_BATCH_BYTES) + _SECTOR_BYTES
+            return read_around_errors(file, hole.position, length)
+
+    def _is_torn(self, hole: Hole, data: memoryview, after: Sound | None) -> bool:
+        if (self._is_unpromised and after is None) or _begins_blank(hole, data):
+            return True
+        stored, header = data[: hole.size_bytes], None
+        with suppress(CorruptRecord):
+            header = read_header(stored)
+        if header and scan(stored[: header.size]).length:
+            return self._lacks_its_witness(hole, header, after)
+        if _is_whole(stored):
+            return False
+        if _has_blank_sector(hole, data, header.size if header else HEADER_BYTES):
+            return True
+        # A value may hold a batch, so one that the file's end cuts off proves nothing.
+        if len(stored) < (header.size if header else HEADER_BYTES):
+            return True
+        fills_the_hole = _UNCHECKED.unpack_from(stored)[1] == len(stored) - _UNCOUNTED_BYTES
+        return not (header or after or fills_the_hole)
+
+    def _lacks_its_witness(self, hole: Hole, header: BatchHeader, after: Sound | None) -> bool:
+        """Whether a batch that passes its CRC may only have lost what vouched for it."""
+        offset = hole.offsets.start
+        if header.base_offset < offset or (after and after.header.base_offset < header.next_offset):
+            return False
+        if header.base_offset > offset and not self._may_jump_anywhere:
+            return self._may_follow or after is not None
+        if any(start.offset == header.base_offset for start in self._epochs):
+            return False
+        vouched = epoch_at(self._epochs, header.base_offset, 0).epoch
+        is_new = vouched is None or header.leader_epoch > vouched
+        return is_new and not (after and after.header.leader_epoch < header.leader_epoch)
+
+
+def _is_whole(stored: memoryview) -> bool:
+    """Whether the bytes are one batch, damaged only where its CRC does not reach."""
+    if len(stored) < HEADER_BYTES:
+        return False
+    batch = bytearray(stored)
+    _UNCHECKED.pack_into(batch, 0, 0, len(batch) - _UNCOUNTED_BYTES, 0, 2)
+    return scan(batch).length == len(batch)
+
+
+def _begins_blank(hole: Hole, data: memoryview) -> bool:
+    """Of its first sector a batch may have so little that zeros are what belongs there."""
+    length = min(_SECTOR_BYTES - hole.position % _SECTOR_BYTES, HEADER_BYTES)
+    return any((hole.offsets.start or 1).to_bytes(8, "big")[:length]) and not any(data[:length])
+
+
+def _has_blank_sector(hole: Hole, data: memoryview, size_bytes: int) -> bool:
+    first = _SECTOR_BYTES - hole.position % _SECTOR_BYTES
+    starts = range(first, min(size_bytes, hole.size_bytes, len(data)), _SECTOR_BYTES)
+    return any(not any(data[start : start + _SECTOR_BYTES]) for start in starts)
+
+
+def _offsets_claimed(data: memoryview) -> int:
+    """Either field may be the damaged one, and no offset may be given out twice."""
+    last_offset_delta, count = _COUNTS.unpack_from(data)
+    return int(max(1, last_offset_delta + 1, count))
