@@ -10,6 +10,7 @@ from mq.client import calls
 from mq.client.directory import Destination, Leader
 from mq.client.exchange import Answer
 from mq.client.fetch_session import FETCH_BYTES, PATIENCE_SECONDS, FetchSession, Poll
+from mq.client.key_order import KeyOrder, OwnProgress
 from mq.client.session import Operation, Session
 from mq.client.stream import AtTime, Chunk, Start, Stream
 from mq.protocol import fetch
@@ -54,6 +55,9 @@ class Fetcher:
 
         self.ready_bytes = 0
         self.failed: deque[Stream] = deque()
+        progress = OwnProgress(reads_to_end=settings.until == "end")
+        ends = settings.until is not None
+        self.key_order = KeyOrder(session, self.streams, self._set_barrier, progress, ends)
         self._session = session
         self._settings = settings
         self._until_time = settings.until if isinstance(settings.until, AtTime) else None
@@ -89,12 +93,14 @@ class Fetcher:
         stream.leader = self._session.directory.leader(topic, number)
         if isinstance(self._settings.until, int):
             stream.stop_at(self._settings.until)
+        self.key_order.is_stale = True
         self._replan()
         return stream
 
     def unassign(self, stream: Stream) -> None:
         self._unfetch(stream)
         del self.streams[stream.topic.name, stream.number]
+        self.key_order.is_stale = True
 
     def start(self) -> None:
         """Fetch from now on. Until then partitions are only located, as seeks may follow."""
@@ -105,6 +111,7 @@ class Fetcher:
     def seek(self, stream: Stream, start: Start) -> None:
         self._unfetch(stream)
         stream.seek(start)
+        self.key_order.is_stale = True
 
     def set_paused(self, stream: Stream, paused: bool) -> None:
         if stream.paused != paused:
@@ -112,7 +119,9 @@ class Fetcher:
             stream.paused = paused
 
     def retire(self) -> None:
-        """Let go of the chunks that have been read."""
+        """Let go of the chunks that have been read, and of those that a seek has put on hold."""
+        if self.key_order.is_stale:
+            self.key_order.review()
         while self.ready and self.ready[0].cursor.exhausted:
             chunk = self.ready.popleft()
             chunk.stream.chunks.popleft()
@@ -133,19 +142,20 @@ class Fetcher:
     def advance(self) -> float:
         directory = self._session.directory
         if self._version != directory.version:
-            self._version = directory.version
+            self._version, self.key_order.is_stale = directory.version, True
             for (name, number), stream in self.streams.items():
                 topic = directory.topics.get(name)
                 if topic is not None and topic.id == stream.topic.id:
                     stream.topic = topic
                     self._follow(stream, directory.leader(topic, number))
+        review_at = self.key_order.advance()
         if self._session.now >= self._plan_at or self._links != self._session.exchange.connected:
             self._links = set(self._session.exchange.connected)
             self._plan()
         if self.ready_bytes < PREFETCH_BYTES:
             for shard in self._shards.values():
                 shard.top_up()
-        return self._plan_at
+        return min(self._plan_at, review_at)
 
     def abort(self, error: Error) -> None:
         for chunk in self.ready:
@@ -153,6 +163,16 @@ class Fetcher:
         self.ready.clear()
         self.streams.clear()
         self._shards.clear()
+        self.key_order.is_stale = True
+
+    def _set_barrier(self, stream: Stream, barrier: int | None) -> None:
+        is_lower = barrier is not None and barrier < (stream.barrier or math.inf)
+        stream.barrier = barrier
+        if stream.is_held:
+            stream.is_held = False
+            self._replan()
+        if is_lower and stream.chunks and (stream.last_epoch or math.inf) >= (barrier or 0):
+            self._unfetch(stream)
 
     def _follow(self, stream: Stream, leader: Leader | None) -> None:
         if leader != stream.leader:
@@ -303,12 +323,12 @@ class Fetcher:
         if stream is None or stream.offset != position.offset or not stream.wants_records:
             return False
         if isinstance(news, Records):
-            self._turns = stream.turn = self._turns + 1
-            self.ready.append(
-                stream.add(news, self._until_time, is_window=self._settings.is_window)
-            )
-            self.ready_bytes += len(news.batches)
-            return True
+            if (records := stream.before_barrier(news)) is not None:
+                self._turns = stream.turn = self._turns + 1
+                is_window = self._settings.is_window
+                self.ready.append(stream.add(records, self._until_time, is_window=is_window))
+                self.ready_bytes += len(records.batches)
+            return records is news
         shard.remove(stream)
         self._replan()
         if isinstance(news, Refused):

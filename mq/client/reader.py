@@ -54,6 +54,8 @@ class Reader:
                 assert unserved is not None
                 self._outage_raised_at = session.now
                 raise self._explain(unserved.stream)
+            if not fetcher.ready:
+                self._check_stall(may_wait_for_ever=timeout == math.inf)
             if fetcher.ready:
                 gathered_at = min(gathered_at, session.now + gather)
                 if session.now >= gathered_at or self._has_gathered(wanted):
@@ -119,6 +121,15 @@ class Reader:
                 if self._session.now >= deadline:
                     raise self._explain(stream)
                 yield deadline
+
+    def _check_stall(self, *, may_wait_for_ever: bool) -> None:
+        """A caller whose poll returns can resume a paused parent, so that is no error for it."""
+        session, stall = self._session, self._fetcher.key_order.longest_stall()
+        if stall is None or not (may_wait_for_ever or stall.error.retriable):
+            return
+        if session.now >= max(stall.since, self._outage_raised_at) + session.timeout:
+            self._outage_raised_at = session.now
+            raise stall.error
 
     def _has_gathered(self, wanted: int) -> bool:
         fetcher = self._fetcher

@@ -1,13 +1,14 @@
 """One partition as a consumer reads it: where it stands, and what has been fetched ahead."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections import deque
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from mq.client.directory import Leader
 from mq.client.exchange import Backoff
-from mq.protocol.control import Offsets, TopicInfo
+from mq.protocol.control import Boundary, Offsets, TopicInfo
 from mq.protocol.errors import CorruptRecord, Error
 from mq.protocol.fetch import Position, Records
 from mq.protocol.metadata import PartitionId
@@ -61,6 +62,11 @@ class Stream:
         self.retry_at = -math.inf
         self.unserved_since: float | None = None
         self.last_error: Error | None = None
+        self.boundaries: tuple[Boundary, ...] = ()
+        self.boundaries_from: Leader | None = None
+        self.barrier: int | None = None
+        """Batches of this leader epoch and later ones wait: see `mq.client.key_order`."""
+
         self.seek(start)
 
     def seek(self, start: Start) -> None:
@@ -71,6 +77,9 @@ class Stream:
         """The next one to fetch, once `start` has been located."""
 
         self.last_epoch: int | None = None
+        self.is_held = False
+        """The next batch to fetch lies behind the barrier."""
+
         self.failure: Error | None = None
         """To be raised after the chunks. Nothing is fetched until then."""
 
@@ -99,12 +108,26 @@ class Stream:
             return None
         return earlier[-1].leader_epoch if earlier else chunk.epoch_before
 
+    @property
+    def bounded(self) -> int:
+        """The leader epoch of the last growth whose boundary is known."""
+        return self.boundaries[-1].leader_epoch if self.boundaries else 0
+
+    @property
+    def knows_boundaries(self) -> bool:
+        return not self.topic.growths or self.bounded >= self.topic.growths[-1].leader_epoch
+
+    def passed_at(self, offset: int) -> int:
+        """The leader epoch of the last growth whose boundary is known to lie up to the offset."""
+        count = bisect_right(self.boundaries, offset, key=lambda boundary: boundary.offset)
+        return self.boundaries[count - 1].leader_epoch if count else 0
+
     def has_reached(self, offset: int | None) -> bool:
         return offset is not None and self.is_located and self.position >= offset
 
     @property
     def wants_records(self) -> bool:
-        if self.offset is None or self.paused or self.failure is not None:
+        if self.offset is None or self.paused or self.is_held or self.failure is not None:
             return False
         return self.stop is None or self.offset < self.stop
 
@@ -152,6 +175,29 @@ class Stream:
             self.offset, self.last_epoch = self.stop, None
         return chunk
 
+    def before_barrier(self, records: Records) -> Records | None:
+        """What may be added of them, if anything. Where that is not all, the stream is held."""
+        if self.barrier is None:
+            return records
+        try:
+            found = headers(records.batches)
+        except CorruptRecord:
+            return records  # The cursor reports the damage when it gets there.
+        count = bisect_left(found, self.barrier, key=lambda header: header.leader_epoch)
+        if count == len(found):
+            return records
+        self.is_held, boundary = True, found[count].base_offset
+        if count:
+            size = sum(header.size for header in found[:count])
+            end = found[count - 1].next_offset
+            self.is_held = end == boundary  # Else the next fetch crosses the gap, as below.
+            return Records(records.batches[:size], end, records.high_watermark)
+        assert self.offset is not None
+        if self.offset < boundary:
+            self.offset = boundary if self.stop is None else min(boundary, self.stop)
+            self.last_epoch = None
+        return None
+
     def unfetch(self) -> None:
         """Forget what was fetched ahead, so that it will be fetched again."""
         for chunk in self.chunks:
@@ -162,7 +208,7 @@ class Stream:
         for chunk in self.chunks:
             chunk.cursor.close()
         self.chunks.clear()
-        self.failure = None
+        self.failure, self.is_held = None, False
 
     def _front(self) -> Chunk | None:
         """The chunk being read. Those before it have been read, and are yet to be retired."""

@@ -181,6 +181,7 @@ NEEDS: dict[type[Request[Any]], Check] = {
     groups.JoinGroup: _join,
     groups.GroupHeartbeat: _heartbeat,
     groups.CommitOffsets: lambda rights, asked: _commits(rights, asked.sender, asked.commits),
+    groups.SharePassed: _member,
     groups.LeaveGroup: _member,
     groups.ListGroups: _any_key,
     groups.DescribeGroup: _describe_group,

@@ -262,6 +262,34 @@ class CommitOffsets(Request[Committed], frozen=True):
     commits: tuple[Commit, ...]
 
 
+class Passed(Struct, frozen=True, array_like=True):
+    """A partition's records from before its topic's growths, up to this one, are done for good."""
+
+    partition: PartitionId
+    grant: Number
+    leader_epoch: LeaderEpoch
+    has_ended: bool = False
+    """Its owner reads no further, because of `until`."""
+
+
+class GroupPassed(Struct, frozen=True):
+    epochs: dict[int, tuple[int, ...]]
+    """By topic id and partition number, as in `Passed`. 0 where nothing is known."""
+
+    ended: tuple[PartitionId, ...]
+
+
+class SharePassed(Request[GroupPassed], frozen=True):
+    """Tell of the member's own partitions, and ask of all those of some of its topics.
+
+    The coordinator keeps this in memory, so tell it again for each version of the assignment.
+    """
+
+    sender: Sender
+    passed: tuple[Passed, ...]
+    topic_ids: tuple[int, ...]
+
+
 class LeaveGroup(Request[Done], frozen=True):
     """Ends the membership, even one whose `JoinGroup` is unanswered. Commit first.
 
@@ -403,6 +431,6 @@ class SkipLost(Request[Done], frozen=True):
     bookmarks: tuple[tuple[PartitionId, Bookmark], ...]
 
 
-MemberRequest = JoinGroup | GroupHeartbeat | CommitOffsets | LeaveGroup
+MemberRequest = JoinGroup | GroupHeartbeat | CommitOffsets | SharePassed | LeaveGroup
 AdminRequest = ListGroups | DescribeGroup | DeleteGroup | SeekGroup | SkipRecord | SkipLost
 GroupRequest = MemberRequest | AdminRequest

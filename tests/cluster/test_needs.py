@@ -57,6 +57,7 @@ def denied_requests(place):
             groups.JoinGroup(SENDER, "name", (NAME,), 10_000, 10_000),
             groups.GroupHeartbeat(SENDER, 1, 0, 0),
             groups.CommitOffsets(SENDER, 1, (commit,)),
+            groups.SharePassed(SENDER, (), ()),
             groups.LeaveGroup(SENDER),
             groups.DescribeGroup(NAME),
             groups.DeleteGroup(NAME, 1),

@@ -232,6 +232,7 @@ class GroupFeed(Feed):
             self.member = Member(
                 *(self._session, self._fetcher, self.hand, self._watch, self._settings),
                 may_replace=not self._was_removed,
+                is_transactional=lambda: self._participant.has_taken_part,
             )
         return self.member
 

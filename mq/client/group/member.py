@@ -7,13 +7,14 @@ is stuck or has stalled, and shuts the hand when the caller's side has something
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from mq.client.feed import Change
 from mq.client.fetcher import Fetcher
 from mq.client.group.committer import Committer
 from mq.client.group.holding import Holding
 from mq.client.group.membership import Membership, Reason
+from mq.client.group.parents import Parents
 from mq.client.group.settings import GroupSettings
 from mq.client.group.watch import Watch
 from mq.client.hand import Hand
@@ -37,6 +38,7 @@ class Member:
         watch: Watch,
         settings: GroupSettings,
         may_replace: bool,
+        is_transactional: Callable[[], bool],
     ) -> None:
         self.membership = Membership(session, settings, may_replace)
         self.committer = Committer(session, self.membership)
@@ -44,6 +46,8 @@ class Member:
         self.has_adopted = False
         self._session = session
         self._fetcher = fetcher
+        self._parents = Parents(session, self, hand, settings.commit, is_transactional)
+        fetcher.key_order.progress = self._parents
         self._hand = hand
         self._watch = watch
         self._settings = settings
@@ -156,6 +160,7 @@ class Member:
         """Commit for the last time, then leave."""
         if not self._is_departing:
             self._is_departing = True
+            self._parents.close()
             self._hand.shut()
             self._commit_last(self.holdings.values())
         while self.membership.ended is None and not self.has_stored_all():
@@ -254,6 +259,7 @@ class Member:
         if holding.offset is None:
             self._unstarted.remove(holding)
         self._hand.forget(holding.stream, holding.offset)
+        self._parents.forget(holding)
         self._fetcher.unassign(holding.stream)
 
     def _released(self) -> int:

@@ -8,7 +8,7 @@ from random import Random
 from mq.cluster.access import Sees, sees_all
 from mq.cluster.view import View
 from mq.coordinator.effects import Reply, Turn
-from mq.coordinator.groups import admin, checks, commits, members, ownership, records, room
+from mq.coordinator.groups import admin, checks, commits, members, ownership, passed, records, room
 from mq.coordinator.groups.balancing import Balancer
 from mq.coordinator.groups.classic import members as classic_members
 from mq.coordinator.groups.classic import offsets, rebalance
@@ -41,6 +41,7 @@ from mq.protocol.groups import (
     JoinGroup,
     LeaveGroup,
     ListGroups,
+    SharePassed,
     SkipLost,
     SkipRecord,
 )
@@ -181,6 +182,8 @@ class Groups:
                     members.heartbeat(context, caller, request)
                 case CommitOffsets():
                     context.reply(caller, commits.commit(context, request))
+                case SharePassed():
+                    context.reply(caller, passed.share(context, request))
                 case JoinGroup():
                     members.join(context, caller, request)
                 case LeaveGroup():

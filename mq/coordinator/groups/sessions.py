@@ -4,7 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mq.protocol.groups import Stuck
+from mq.protocol.groups import Passed, Stuck
+from mq.protocol.metadata import PartitionId
 
 
 class Poll(NamedTuple):
@@ -32,6 +33,7 @@ class Session:
 
     pattern: str | None = None
     stuck: tuple[Stuck, ...] = ()
+    passed: dict[PartitionId, Passed] = field(default_factory=dict)
     revocations: deque[tuple[int, float]] = field(default_factory=deque)
     """Versions that it has yet to confirm as released, each with a deadline."""
 

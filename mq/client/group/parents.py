@@ -1,0 +1,183 @@
+"""Which growths a group's partitions have passed: a member tells of its own, and asks of the rest.
+
+Other members hear that a partition has passed only once its records cannot come again, which a
+commit ensures. Else a successor would repeat a key's old records after its new ones.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from mq.client.group.holding import Holding
+from mq.client.group.settings import CommitMode
+from mq.client.hand import Hand
+from mq.client.key_order import Standing
+from mq.client.session import Operation, Session
+from mq.client.stream import Stream
+from mq.protocol.control import TopicInfo
+from mq.protocol.groups import GroupPassed, Passed, SharePassed
+from mq.protocol.metadata import PartitionId
+
+if TYPE_CHECKING:
+    from mq.client.group.member import Member
+
+_ENTRIES_A_REQUEST = 4000
+_GAP_SECONDS = (0.02, 1.0)
+"""Between two questions: a quarter of the wait so far, within these bounds."""
+
+_NOTHING = Standing(0)
+
+
+@dataclass
+class _Account:
+    """One holding's way past the growths. Each number is a leader epoch, as in `Standing`."""
+
+    committing: int = 0
+    ticket: int = 0
+    """The commits up to this one make `committing` safe."""
+
+    safe: Standing = _NOTHING
+    uncommitted_since: float | None = None
+
+
+class Parents:
+    def __init__(
+        self,
+        session: Session,
+        member: "Member",
+        hand: Hand,
+        commit: CommitMode,
+        is_transactional: Callable[[], bool],
+    ) -> None:
+        self._session = session
+        self._member = member
+        self._hand = hand
+        self._commit = commit
+        self._is_transactional = is_transactional
+        self._accounts: dict[Holding, _Account] = {}
+        self._untold: dict[Holding, None] = {}
+        self._heard: dict[PartitionId, int] = {}
+        self._ended: set[PartitionId] = set()
+        self._owing: set[int] = set()
+        """The topics with a holding that has yet to pass safely."""
+
+        self._waiting_since: dict[int, float] = {}
+        self._ask_at = -math.inf
+        self._task = session.spawn(self._serve())
+
+    def standings(self, topic: TopicInfo, streams: Mapping[int, Stream]) -> list[Standing]:
+        self._owing.discard(topic.id)
+        standings = []
+        for number in range(len(topic.partitions)):
+            partition, stream = PartitionId(topic.id, number), streams.get(number)
+            heard = self._heard.get(partition, 0)
+            if stream is None:
+                standings.append(Standing(heard, partition in self._ended))
+                continue
+            own = self._judge(self._member.holdings[stream.partition])
+            standings.append(own if stream.knows_boundaries else Standing(max(own.passed, heard)))
+        return standings
+
+    def follow(self, topic: TopicInfo, is_waiting: bool) -> bool:
+        if not is_waiting:
+            self._waiting_since.pop(topic.id, None)
+        elif topic.id not in self._waiting_since:
+            self._waiting_since[topic.id], self._ask_at = self._session.now, -math.inf
+            self._session.again()
+        return topic.id in self._owing
+
+    def forget(self, holding: Holding) -> None:
+        self._accounts.pop(holding, None)
+        self._untold.pop(holding, None)
+        self._waiting_since.pop(holding.stream.topic.id, None)  # The next review says it anew.
+
+    def close(self) -> None:
+        self._task.cancelled = True
+
+    def _judge(self, holding: Holding) -> Standing:
+        """Bring its account up to date, and say what this member's own streams may go by."""
+        stream, committer = holding.stream, self._member.committer
+        account, partition = self._accounts.setdefault(holding, _Account()), stream.partition
+        finished = reached = 0
+        if stream.offset is not None:
+            finished = stream.passed_at(self._hand.first_undone(stream))
+            reached = stream.passed_at(stream.position)
+        if finished > account.committing and self._member.lost is None:
+            covered = min(finished, self._cover(holding, account, finished))
+            if covered > account.committing:
+                account.committing, account.ticket = covered, committer.ticket
+                account.uncommitted_since = None
+        safe = account.safe.passed
+        if committer.has_answered(account.ticket) and not holding.is_refused:
+            safe = account.committing
+        has_stopped = stream.knows_boundaries and stream.has_reached(stream.stop)
+        if account.safe != (standing := Standing(safe, has_stopped and safe >= reached)):
+            account.safe, self._untold[holding] = standing, None
+            self._heard[partition] = max(self._heard.get(partition, 0), safe)
+            self._session.again()
+        if safe < stream.topic.growths[-1].leader_epoch:
+            self._owing.add(stream.topic.id)
+        own = finished  # Manual commits cover a member's partitions together, whenever they come.
+        if self._commit == "after":
+            own = min(finished, self._heard.get(partition, 0))
+        return Standing(own, has_stopped and own >= reached)
+
+    def _cover(self, holding: Holding, account: _Account, finished: int) -> int:
+        """How much of what is finished will be safe once the commits so far are answered."""
+        stream, session = holding.stream, self._session
+        if self._commit == "before":
+            return finished
+        if holding.offset is None:
+            return 0
+        if self._commit == "after":
+            self._member.commit_done(holding)
+            return stream.passed_at(holding.done or 0)
+        if not self._hand.has_handed_out(stream, holding.offset):
+            return finished
+        if (committed := stream.passed_at(holding.offset)) > account.committing:
+            return committed
+        if account.uncommitted_since is None:
+            account.uncommitted_since = session.now
+        is_overdue = session.now >= account.uncommitted_since + session.timeout
+        if self._is_transactional() or not is_overdue:
+            return 0
+        # A program that commits by the count would wait for records that wait for its commit.
+        session.log(
+            logging.WARNING,
+            "Partition %d of topic %r is read up to where the topic grew, and has had no commit "
+            "for %g s. The group goes on with the later records.",
+            *(stream.number, stream.topic.name, session.timeout),
+        )
+        return finished
+
+    def _serve(self) -> Operation[None]:
+        session, membership, version = self._session, self._member.membership, 0
+        while membership.ended is None:
+            # A new coordinator knows nothing of this, and gives the assignment a new version.
+            if membership.assignment and membership.assignment.version != version:
+                version, self._untold = membership.assignment.version, dict.fromkeys(self._accounts)
+            ask_at = self._ask_at if self._waiting_since else math.inf
+            if not self._untold and session.now < ask_at:
+                yield ask_at
+                continue
+            entries = []
+            for holding in list(islice(self._untold, _ENTRIES_A_REQUEST)):
+                del self._untold[holding]
+                grant, standing = holding.grant, self._accounts[holding].safe
+                entries.append(Passed(grant.partition, grant.number, *standing))
+            request = SharePassed(membership.sender, tuple(entries), tuple(self._waiting_since))
+            if reply := (yield from membership.ask(request)):
+                self._hear(reply)
+
+    def _hear(self, reply: GroupPassed) -> None:
+        for topic_id, epochs in reply.epochs.items():
+            for number, epoch in enumerate(epochs):
+                partition = PartitionId(topic_id, number)
+                self._heard[partition] = max(self._heard.get(partition, 0), epoch)
+        self._ended = set(reply.ended)
+        now, (least, most) = self._session.now, _GAP_SECONDS
+        waited = now - max(self._waiting_since.values(), default=now)
+        self._ask_at = now + min(max(waited / 4, least), most)
