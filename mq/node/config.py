@@ -143,6 +143,9 @@ class NodeConfig:
         int | None,
         Setting(_within("1", "1000000"), "N", "This node's number, unique in its cluster"),
     ] = None
+    standalone: Annotated[
+        bool | None, switch("This node is the whole cluster, so topics wait for no other to join")
+    ] = None
     rack: Annotated[str | None, Setting(_parse_rack, "NAME", "Replicas are spread over racks")] = (
         None
     )
@@ -267,6 +270,13 @@ class NodeConfig:
                 "pass --metrics-insecure."
             )
         self._check_store()
+
+    @property
+    def expects_peers(self) -> bool:
+        """Unless it is told otherwise, a node on etcd is one of several."""
+        if self.standalone is None:
+            return isinstance(self.store, EtcdLocation)
+        return not self.standalone
 
     @property
     def store_credentials(self) -> StoreCredentials:

@@ -69,6 +69,7 @@ class Launcher:
             rack=self._config.rack,
             term_id=record.term_id,
             kafka_address=str(kafka.advertised) if kafka else None,
+            expects_peers=self._config.expects_peers,
         )
 
     def coordinator(self, receive: Receive) -> Child:

@@ -46,6 +46,7 @@ class LocalCluster:
                 "node_id": node_id,
                 "data_dir": self.folder / f"node-{node_id}",
                 "store": f"sqlite:{self.folder / STORE_FILE}",
+                "standalone": len(nodes) == 1,
                 **settings,
             }
             for node_id, settings in nodes.items()
