@@ -112,7 +112,7 @@ class Door:
         if request.place != self._place:
             return NoTicket("It runs on another machine or network namespace.", lasting=True)
         if len(self._clients) >= self._max_clients:
-            reason = "Other clients have all that its `shm_limit` and its open files allow."
+            reason = "Other clients have all that its `shm_limit` allows, or its limit on files."
             return NoTicket(reason, lasting=False)
         grant = self._tickets.issue(client, request.purpose, time.monotonic())
         return Ticket(self._name, grant.secret, grant.proof)
