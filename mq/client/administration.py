@@ -34,13 +34,15 @@ class Administration:
         deadline = self._deadline()
         topic_id = self._session.random.randrange(1, 1 << 53)
         request = control.CreateTopic(topic_id, name, partitions or 1, replicas, config)
+        existed = False
         try:
             yield from calls.ask_coordinator(self._session, request, deadline)
         except TopicExists:
             if not exist_ok:
                 raise
+            existed = True
         topic, _ = yield from survey(self._session, name, deadline)
-        if topic.id != topic_id:
+        if existed:
             if found := "; ".join(_differences(topic, partitions, replicas, config)):
                 self._session.log(
                     logging.WARNING, "Topic %r exists already, and differs: it has %s.", name, found

@@ -109,10 +109,11 @@ def test_json_that_is_no_string_is_sent_as_it_was_written(mq, new_topic, records
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
+        (b'{"value": "v", "timestamp": 1798538400}', "seconds"),
         (b'{"value": {"base64": "?"}}', "base64"),
         (b'{"value": ' + b"[" * 100_000, "not a record"),
     ],
-    ids=["base64", "nested"],
+    ids=["seconds", "base64", "nested"],
 )
 def test_a_line_that_cannot_be_meant_is_refused_by_number(mq, new_topic, records_of, line, cause):
     name = new_topic()

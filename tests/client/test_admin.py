@@ -60,7 +60,7 @@ def test_a_request_follows_the_coordinator_and_stays_the_same():
     third = script.expect(within=0.5)
     assert [(r.node, r.frames) for r in (second, third)] == [(2, first.frames), (3, first.frames)]
     third.reply(msgspec.json.encode({}))
-    assert task.result() is None
+    assert task.result() is True
 
 
 def test_a_partition_without_a_leader_is_described_without_offsets():

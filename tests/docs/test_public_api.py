@@ -65,7 +65,7 @@ SIGNATURES = {
     },
     mq.Admin: {
         "__init__": f"servers=None, *, {EVERY_CLIENT}",
-        "create_topic": "name, partitions=1, replicas=None, config=None, exist_ok=False",
+        "create_topic": "name, partitions=None, replicas=None, config=None, exist_ok=False",
         "alter_topic": "name, config",
         "add_partitions": "name, total",
         "seek_group": "name, to, topics=None, *, partitions=None, dry_run=False",
