@@ -52,10 +52,11 @@ class CallbackThread:
             self._run_due()
             self._started.release()
 
-    def wait(self, timeout: float = math.inf, patience: float = STUCK_SECONDS) -> None:
+    def wait(self, timeout: float = math.inf, patience: float | None = None) -> None:
         """Until the callbacks now due have run, or one of them has run for `patience` seconds."""
         if self.is_idle or threading.current_thread() is self._thread:
             return
+        patience = patience or STUCK_SECONDS
         deadline, reached = time.monotonic() + timeout, threading.Lock()
         reached.acquire()
         if not self._is_stuck(patience):
