@@ -31,8 +31,9 @@ class Consumer(ConsumerBase):
     until each partition has reached `until`.
 
     With `commit="after"` a record, or a list, is done once the next is asked for or the `with`
-    block ends without an exception. Code that holds records for longer, or forwards them without
-    a flush, needs `"manual"`. With `"before"` a record is committed before it is handed out.
+    block ends without an exception. It is committed once the sends made meanwhile are acknowledged.
+    Code that holds records for longer needs `"manual"`. With `"before"` a record is committed
+    before it is handed out.
     """
 
     def _attach(self, session: Session, callbacks: Callbacks) -> None:

@@ -77,6 +77,7 @@ class ConsumerBase(ABC):
         else:
             feed = GroupFeed(session, fetcher, settings)
         feed.hand.has_real_clock = True
+        feed.hand.forwards.is_on = group is not None and commit == "after"
         self._feed = feed
         self._letters = DeadLetters(session, names, group, lambda: time.time_ns() // 1_000_000)
         self._attach(session, callbacks)

@@ -20,7 +20,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, NoReturn, Protocol
 
-from mq.client import waiting
+from mq.client import forwarding, waiting
 from mq.client.exit_hooks import defer_sigterm, fail_at_exit, has_failed
 from mq.client.outcome import UnseenFailures
 from mq.client.session import Session
@@ -211,6 +211,7 @@ def _after_fork() -> None:
     while clients:
         clients.pop().disown()
     masked_threads.clear()
+    forwarding.in_hand.clear()
     _once_in_this_process.clear()
     for failures in abandoned, *producers:
         failures.clear()

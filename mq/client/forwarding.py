@@ -73,6 +73,10 @@ class Forwards:
         self._first_in_hand = first_in_hand
         self._holds: dict[Sent, _Hold] = {}
 
+    @property
+    def has_holds(self) -> bool:
+        return bool(self._holds)
+
     def meet_reader(self) -> None:
         """Call it on the thread, or in the task, that reads."""
         if reader() is None:
@@ -119,17 +123,8 @@ class Forwards:
     def take_back(self, failed: Iterable[Sent]) -> Mapping[Stream, int]:
         """End these holds, and say from where their records must be handed out again."""
         floors = _lowest([hold for sent in failed if (hold := self._holds.pop(sent, None))])
-        self.forget(floors)
+        self._forget(floors)
         return floors
-
-    def forget(self, starts: Mapping[Stream, int]) -> None:
-        """The records from these offsets on will be handed out again, here or elsewhere."""
-        for sent, (since, floors) in self._holds.copy().items():
-            if gone := {s for s in starts.keys() & floors.keys() if floors[s] >= starts[s]}:
-                if others := {s: offset for s, offset in floors.items() if s not in gone}:
-                    self._holds[sent] = _Hold(since, others)
-                else:
-                    self._holds.pop(sent, None)
 
     def release_current(self, only: Sent | None = None) -> None:
         """End the holds, or one batch's, that concern only the records now in hand."""
@@ -140,6 +135,15 @@ class Forwards:
             if (hold := self._holds.get(sent)) and hold.since == progress:
                 self._holds.pop(sent, None)
                 self.noted.discard(sent)
+
+    def _forget(self, starts: Mapping[Stream, int]) -> None:
+        """The records from these offsets on will be handed out again."""
+        for sent, (since, floors) in self._holds.copy().items():
+            if gone := {s for s in starts.keys() & floors.keys() if floors[s] >= starts[s]}:
+                if others := {s: offset for s, offset in floors.items() if s not in gone}:
+                    self._holds[sent] = _Hold(since, others)
+                else:
+                    self._holds.pop(sent, None)
 
     def _add(self, sent: Sent, hold: _Hold) -> None:
         if earlier := self._holds.get(sent):

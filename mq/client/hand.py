@@ -7,6 +7,7 @@ is read from them when somebody wants to know.
 from collections import deque
 from collections.abc import Iterable
 
+from mq.client.forwarding import Forwards
 from mq.client.stream import Stream
 from mq.records import RecordCursor
 
@@ -25,11 +26,13 @@ class Hand:
         self.has_orphans = False
         """Whether records that were handed out and not committed have lost their partition."""
 
+        self.forwards = Forwards(lambda: self.progress, self._first_in_hand)
         self._current: tuple[Stream, RecordCursor] | None = None
         self._following: deque[tuple[Stream, RecordCursor]] = deque()
         self._cursors: list[tuple[Stream, RecordCursor]] = []
         self._last_offsets: dict[Stream, int] = {}
         self._floors: dict[Stream, int] = {}
+        self._list_floors: dict[Stream, int] = {}
         self._loans = 0
 
     def lend(self, gates: Iterable[tuple[Stream, RecordCursor, int]], singly: bool) -> None:
@@ -43,6 +46,9 @@ class Hand:
         if singly:
             self._following = deque(self._cursors)
             self._iterate_next()
+        else:
+            self._list_floors = self._floors.copy()
+            self.forwards.begin()
 
     def move_on(self) -> RecordCursor | None:
         """The next cursor of the loan, if the caller has come to it and may read it.
@@ -73,6 +79,7 @@ class Hand:
     def finish(self) -> None:
         """All that was handed out is done, and the loan is over."""
         self.shut()
+        self.forwards.end()
         self._note_last_offsets()
         self._cursors, self._floors = [], {}
         self._following.clear()
@@ -81,6 +88,7 @@ class Hand:
     def accept(self) -> None:
         """All that was handed out is done, and the loan goes on."""
         self._floors = {s: s.position for s in self._floors if s.offset is not None}
+        self._list_floors = self._floors.copy()
 
     def forget(self, stream: Stream, committed: int | None) -> None:
         self.has_orphans |= self.has_handed_out(stream, committed)
@@ -121,7 +129,18 @@ class Hand:
         stream, cursor = current = self._following.popleft()
         self._floors = {stream: cursor.position}
         self._current, self.iterated = current, cursor
+        self.forwards.begin()
         return cursor
+
+    def _first_in_hand(self) -> dict[Stream, int]:
+        """For any thread that sends. A list's sends share one copy, which nothing changes."""
+        if (current := self._current) is None:
+            return self._list_floors
+        stream, cursor = current
+        return {
+            each: max(floor, cursor.last_offset or 0) if each is stream else floor
+            for each, floor in self._floors.copy().items()
+        }
 
     def _note_last_offsets(self) -> None:
         for stream, cursor in self._cursors:

@@ -182,7 +182,8 @@ class UnseenFailures:
             return
         recent, older = self._take()
         for outcome in recent:
-            forwarding.excuse(outcome)
+            if len(outcome.seen) < outcome.count:
+                forwarding.excuse(outcome)
         if error := _summary(older + _unseen(recent)):
             raise error
 

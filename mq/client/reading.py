@@ -35,6 +35,7 @@ class Reading:
     def loan(self, ask: Ask) -> Script[Loan | None]:
         if self._in_callback:
             raise InvalidConfig("A callback cannot read records. Return from it first.")
+        self.feed.hand.forwards.meet_reader()
         loan = yield from self._through_changes(partial(self.feed.lend, ask))
         # A stop that came as the loan was made may have shut the one before it.
         return None if self.feed.reader.stopped else loan

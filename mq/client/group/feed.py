@@ -20,15 +20,20 @@ from mq.client.session import Operation, Session, Task
 from mq.client.stream import Start
 from mq.protocol.errors import (
     ClientClosed,
+    DeliveryError,
     Error,
     Fenced,
     InvalidConfig,
     PartitionsLost,
+    TimedOut,
     Unavailable,
 )
 from mq.records import Record
 
 _LEAST_PARTING_SECONDS = 1.0
+_FORWARDS_LOOK_SECONDS = 0.005
+_FORWARDS_GRACE_SECONDS = 0.5
+"""A thread that waits for a failed send of its own has this long to read the error."""
 
 
 class GroupFeed(Feed):
@@ -46,6 +51,7 @@ class GroupFeed(Feed):
         self._iterated: Holding | None = None
         self._vigil: Task[None] | None = None
         self._outage_raised_at = -math.inf
+        self._forwards_failed_at = math.inf
         self._was_removed = self._is_closing = False
         self._has_failed = False
         """What is in hand will not be finished, so a callback's `commit()` must leave it out."""
@@ -59,6 +65,12 @@ class GroupFeed(Feed):
         self._finish()
         with self._watch.waiting():
             while not self.reader.stopped:
+                if self._awaits_forwards():
+                    if ask.remaining(session.now) <= 0:
+                        return Loan([])
+                    reading = None
+                    yield session.now + _FORWARDS_LOOK_SECONDS
+                    continue
                 if change := self._next_change():
                     return change
                 member = self._joined()
@@ -91,6 +103,7 @@ class GroupFeed(Feed):
         until, offset = rest.until(session.now), rest.record.offset
         attempts = rest.attempts if self._settings.commit == "after" else None
         self._has_failed = True
+        self.hand.forwards.release_current()  # The attempt has failed, whatever its sends do.
         self._watch.failed()
         if attempts is not None:
             self._trials.failed(member, holding, offset, attempts, retrying=False)
@@ -152,6 +165,8 @@ class GroupFeed(Feed):
         if offsets is None and (is_before or not self._has_failed):
             self.hand.accept()
         chosen = member.positions() if offsets is None else member.find(offsets)
+        if offsets is None and (unsent := (yield from self._outwait_forwards(member, chosen))):
+            raise unsent
         member.commit_asked(chosen, barrier=is_before)
         ticket, deadline = member.committer.ticket, self._session.now + self._session.timeout
         while not member.committer.has_answered(ticket):
@@ -201,6 +216,9 @@ class GroupFeed(Feed):
         self._is_closing = True
         if member is None:
             return
+        self.hand.shut()
+        self.hand.forwards.end()
+        unsent = yield from self._outwait_forwards(member, member.positions())
         membership, was_lost = member.membership, member.lost is not None
         self._trials.conclude()
         session.spawn(member.depart("closed"))
@@ -215,6 +233,8 @@ class GroupFeed(Feed):
             cause = member.lost or membership.outage()
             kind = type(cause) if member.lost else Unavailable
             raise kind(f"The last offsets of group {self.group!r} may not be committed. {cause}")
+        if unsent:
+            raise unsent
 
     def is_settled(self) -> bool:
         """For the reader: the streams that there are now are those to read."""
@@ -243,6 +263,65 @@ class GroupFeed(Feed):
             self._outage_raised_at = self._session.now
             raise member.membership.outage()
         return due
+
+    def _awaits_forwards(self) -> bool:
+        """Whether sends must be settled before more is handed out. It raises one that failed."""
+        member, forwards = self.member, self.hand.forwards
+        if member is None or member.lost or self._is_closing:
+            return False
+        if failure := self._take_back_failed(member):
+            raise failure
+        is_in_grace = self._forwards_failed_at < math.inf
+        return is_in_grace or (member.must_release and forwards.is_pending())
+
+    def _outwait_forwards(
+        self, member: Member, offsets: Mapping[Holding, int]
+    ) -> Operation[Error | None]:
+        """Wait until no send holds these offsets back, or give the reason why one does."""
+        session, forwards = self._session, self.hand.forwards
+        deadline = session.now + session.timeout
+        if not forwards.has_holds:
+            return None
+        with self._watch.waiting():
+            while member.lost is None:
+                floors = forwards.floors()
+                if all(floors.get(h.stream, offset) >= offset for h, offset in offsets.items()):
+                    break
+                if failure := self._take_back_failed(member):
+                    return failure
+                if session.now >= deadline:
+                    return TimedOut(
+                        f"Sends were not acknowledged within {session.timeout:g} s, so the records "
+                        "that were in hand when they were made are not committed."
+                    )
+                yield session.now + _FORWARDS_LOOK_SECONDS
+        return None
+
+    def _take_back_failed(self, member: Member) -> DeliveryError | None:
+        """Go back to the records whose sends have failed, if any have, and the grace is over."""
+        now, forwards = self._session.now, self.hand.forwards
+        failed = forwards.failures() if forwards.has_holds else {}
+        self._forwards_failed_at = min(self._forwards_failed_at, now) if failed else math.inf
+        if now < self._forwards_failed_at + _FORWARDS_GRACE_SECONDS:
+            return None
+        self._forwards_failed_at = math.inf
+        floors, places = forwards.take_back(failed), []
+        for holding in member.holdings.values():
+            stream = holding.stream
+            if stream in floors and stream.offset is not None and floors[stream] < stream.position:
+                self._fetcher.seek(stream, floors[stream])
+                places.append((*holding.name, floors[stream]))
+        if not places:
+            return None
+        topic, number, offset = min(places)
+        others = f", and records of {len(places) - 1:,} other partitions" if places[1:] else ""
+        errors = [restate(error, error.maybe_written) for error in failed.values()]
+        return DeliveryError(
+            "A send failed that was made with records in hand. Not committed, and next to be "
+            f"handed out: partition {number} of topic {topic!r} from offset {offset}{others}. "
+            f"{errors[0]}",
+            errors,
+        )
 
     def _finish(self) -> None:
         self.hand.finish()

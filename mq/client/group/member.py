@@ -25,6 +25,7 @@ from mq.protocol.groups import MAX_STUCK_RECORDS, Grant, Stuck
 from mq.protocol.metadata import PartitionId
 
 _LEAST_COMMIT_INTERVAL = 0.01
+_FORWARDS_CHECK_SECONDS = 0.05
 
 
 class Member:
@@ -57,6 +58,7 @@ class Member:
         self._lacks_metadata = False
         self._seen = self._news()
         self._release_ticket = 0
+        self._forwards_at = -math.inf
         self._commit_at = session.now + settings.commit_interval
 
     @property
@@ -96,6 +98,10 @@ class Member:
             outage_at = min(outage_at, self.committer.blocked_since + timeout)
         return outage_at
 
+    @property
+    def must_release(self) -> bool:
+        return self.has_news and not self.holdings.keys() <= self.membership.grants.keys()
+
     def next_change(self) -> Change | None:
         """Act on the latest assignment, up to the next point where the caller must be told."""
         self._release([h for h in self.holdings.values() if h.state == "revoked"])
@@ -134,19 +140,18 @@ class Member:
     def commit_asked(self, offsets: Mapping[Holding, int], barrier: bool) -> None:
         """Commit for the user. In doubt even old news is sent, for the coordinator to judge."""
         commit = self.committer.update if self.is_proven else self.committer.store
+        for holding, done in self._committable(offsets).items():
+            holding.done = done
         for holding, offset in offsets.items():
-            if holding.stream.offset is not None:
-                holding.done = self._hand.first_undone(holding.stream)
             commit(holding, offset, barrier=barrier)
 
-    def commit_done(self, holding: Holding, *, barrier: bool = False) -> None:
+    def commit_done(self, *holdings: Holding, barrier: bool = False) -> None:
         """With commit="after", commit what is done. An offset that the user set stays till then."""
-        if holding.stream.offset is None or holding.offset is None:
-            return
-        done = self._hand.first_undone(holding.stream)
-        offset = holding.offset if done == holding.done else done
-        holding.done = done
-        self.committer.update(holding, offset, barrier=barrier)
+        for holding, done in self._committable(holdings).items():
+            if holding.offset is not None:
+                offset = holding.offset if done == holding.done else done
+                holding.done = done
+                self.committer.update(holding, offset, barrier=barrier)
 
     def store_starts(self) -> None:
         """Else a successor's "latest" would lie beyond records that were meant for the group."""
@@ -196,11 +201,28 @@ class Member:
         if now >= self._commit_at:
             self._commit_at = now + max(self._settings.commit_interval, _LEAST_COMMIT_INTERVAL)
             if self._settings.commit == "after":
-                for holding in self.holdings.values():
-                    self.commit_done(holding)
+                self.commit_done(*self.holdings.values())
         membership.report(self._released(), self._stuck())
         lapse_at = membership.proven_until if self.is_proven else math.inf
-        return min(look_at, lapse_at, self._commit_at)
+        return min(look_at, lapse_at, self._commit_at, self._check_forwards())
+
+    def _committable(self, holdings: Iterable[Holding]) -> dict[Holding, int]:
+        """Each one's first record that is not done, or whose sends are not acknowledged."""
+        hand = self._hand
+        done = {h: hand.first_undone(h.stream) for h in holdings if h.stream.offset is not None}
+        floors = hand.forwards.floors()
+        return {h: min(offset, floors.get(h.stream, offset)) for h, offset in done.items()}
+
+    def _check_forwards(self) -> float:
+        """They end in other sessions, so this one has to look."""
+        forwards, now = self._hand.forwards, self._session.now
+        if not forwards.has_holds:
+            return math.inf
+        if now >= self._forwards_at:
+            self._forwards_at = now + _FORWARDS_CHECK_SECONDS
+            if forwards.failures():
+                self._hand.shut()
+        return self._forwards_at
 
     def _news(self) -> tuple[int, int]:
         assignment = self.membership.assignment
@@ -246,12 +268,13 @@ class Member:
             self._drop(holding)
 
     def _commit_last(self, holdings: Iterable[Holding]) -> None:
-        for holding in holdings:
-            if self._settings.commit == "after":
-                self.commit_done(holding)
-            elif self._settings.commit == "before" and holding.stream.offset is not None:
-                # What was committed ahead and never handed out is left for the next owner.
-                self.committer.update(holding, holding.stream.position)
+        if self._settings.commit == "after":
+            self.commit_done(*holdings)
+        elif self._settings.commit == "before":
+            # What was committed ahead and never handed out is left for the next owner.
+            for holding in holdings:
+                if holding.stream.offset is not None:
+                    self.committer.update(holding, holding.stream.position)
 
     def _drop(self, holding: Holding) -> None:
         holding.state = "released"
