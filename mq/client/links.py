@@ -21,7 +21,12 @@ _QUEUE_MESSAGES = 256
 """The windows bound the bytes; this only has to be above what they allow for one node."""
 
 _ROUNDS = 8
-_WATCHED_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | Failures.EVENTS
+_WATCHED_EVENTS = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_DISCONNECTED
+    | zmq.EVENT_CONNECT_RETRIED
+    | Failures.EVENTS
+)
 
 
 @dataclass(eq=False)
@@ -122,6 +127,10 @@ class Links:
     def _read_events(self, link: _Link) -> None:
         while frames := link.events.receive():
             event = int.from_bytes(frames[0][:2], sys.byteorder)
+            if event == zmq.EVENT_CONNECT_RETRIED:
+                if link.address not in self._session.exchange.connected:
+                    sockets.correct_ip_version(link.dealer, link.address)
+                continue
             if event == zmq.EVENT_DISCONNECTED:
                 self._session.disconnected(link.address, time.monotonic())
                 self._same_host.disconnected(link.address)

@@ -125,13 +125,16 @@ class Coordinators:
         self._asked_bytes -= request.body_bytes
 
     def _send_remote(self, header: bytes, body: bytes) -> bool:
-        if not self._remote:
-            if not (node := self._view.nodes.get(self._view.coordinator)):
-                return False
+        if not (node := self._view.nodes.get(self._view.coordinator)):
+            return False
+        address = Address.parse(node.address)
+        if self._remote:
+            sockets.correct_ip_version(self._remote.socket, address)
+        else:
             socket = self._dealer()
             socket.immediate = False  # The first request waits for the connection.
             curve.present(socket, self._key)
-            sockets.connect(socket, Address.parse(node.address))
+            sockets.connect(socket, address)
             self._remote = Port(self._loop, socket, self._receive)
         return self._remote.send(header, body)
 

@@ -187,7 +187,7 @@ class LocalDisk:
         self._pipes = threading.Semaphore(max_pipes)
 
     def open(self, path: Path, *, create: bool = False) -> File:
-        return LocalFile(os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o640))
+        return LocalFile(os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o600))
 
     def exists(self, path: Path) -> bool:
         return path.exists()
@@ -199,7 +199,7 @@ class LocalDisk:
         return sorted(os.listdir(folder))
 
     def make_folder(self, path: Path) -> None:
-        path.mkdir(parents=True, exist_ok=True)
+        path.mkdir(0o700, parents=True, exist_ok=True)
 
     def rename(self, source: Path, target: Path) -> None:
         source.rename(target)

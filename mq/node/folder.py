@@ -17,7 +17,7 @@ from mq.cluster.supervision import PARTITIONS_FOLDER
 from mq.cluster.view import View
 from mq.log import LocalDisk, Spare, replace_file
 from mq.log.layout import parse_folder
-from mq.protocol.errors import InvalidConfig, StorageFailed, UnsupportedVersion
+from mq.protocol.errors import InvalidConfig, StorageFailed, Unavailable, UnsupportedVersion
 from mq.protocol.metadata import Node
 
 logger = logging.getLogger(__name__)
@@ -29,6 +29,8 @@ STORE_FILE = "store.db"
 _SPARE_FILE = "spare"
 _SPARE_BYTES = 4 << 20
 """For a start on a full disk, which must write before anything can be deleted."""
+
+_WRONG_PLACE = (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError)
 
 _LOCK_WAIT_SECONDS = 2.0
 """Long enough for the processes of a node that was just killed to go."""
@@ -86,6 +88,11 @@ class DataFolder:
                 self._spare.renew()
                 self._partitions.mkdir(exist_ok=True)
             except OSError as error:
+                if not isinstance(error, _WRONG_PLACE):
+                    raise StorageFailed(
+                        f"Cannot use the data folder {self.path}: {error.strerror}. "
+                        "Check its disk, and that this user can write there."
+                    ) from None
                 raise InvalidConfig(
                     f"Cannot use the data folder {self.path}: {error.strerror}. "
                     "Give --data-dir a folder that this user can write."
@@ -180,7 +187,7 @@ class DataFolder:
                 time.sleep(0.02)
         pid = load_record(self.path).pid if self._file.exists() else None
         holder = f" (process {pid} or its children)" if pid else ""
-        raise InvalidConfig(
+        raise Unavailable(
             f"The data folder {self.path} is in use by another broker{holder}. "
             "Stop that one, or give this one another --data-dir."
         )

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from mq.node.config import NodeConfig
-from mq.protocol.errors import InvalidConfig
+from mq.protocol.errors import Error, InvalidConfig, Unavailable
 from mq.transport.address import Address
 
 _BACKLOG = 1024
@@ -71,22 +71,28 @@ def _local(listener_fd: int) -> Address:
 
 
 def _listen(address: Address, setting: str, host_setting: str = "--listen") -> socket.socket:
-    family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
+    """Raises `Unavailable` for what may pass: at boot, names and addresses can come late."""
+    failure: type[Error] = Unavailable
     try:
-        resolved = socket.getaddrinfo(*address, family, socket.SOCK_STREAM)[0][4]
+        found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+        family, *_, resolved = min(found, key=lambda each: each[0] != socket.AF_INET)
         return socket.create_server(
             resolved, family=family, backlog=_BACKLOG, dualstack_ipv6=address.host == "::"
         )
-    except (socket.gaierror, UnicodeError):
+    except socket.gaierror:
         cause = "the name is unknown"
+    except UnicodeError:
+        failure, cause = InvalidConfig, "that is not a host's name"
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise InvalidConfig(
+            raise Unavailable(
                 f"Cannot listen on {address}: the port is in use. "
                 f"Stop the program that has it, or choose another with {setting}."
             ) from None
+        if isinstance(error, PermissionError):
+            failure = InvalidConfig
         cause = os.strerror(error.errno or 0).lower()
-    raise InvalidConfig(
+    raise failure(
         f"Cannot listen on {address}: {cause}. "
         f"Give {host_setting} an address of this machine and a port above 1023."
     )

@@ -2,10 +2,12 @@
 
 import os
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 from mq.coordinator.store.location import SqliteLocation
 from mq.node.config import NodeConfig
+from mq.node.folder import RECORD_FILE
 from mq.protocol.errors import InvalidConfig
 
 _OWNER_ONLY = 0o077
@@ -14,8 +16,15 @@ _OWNER_ONLY = 0o077
 def keep_files_private(config: NodeConfig) -> None:
     """Call before anything is made. It covers logs, the store and the coordinator's socket."""
     os.umask(_OWNER_ONLY)
-    if config.key_file is None:
-        return
+    if config.key_file:
+        _check_unwritable(config)
+    # What a copy or a restore has left inside may be open to all.
+    with suppress(OSError):
+        if (config.data_dir / RECORD_FILE).is_file():
+            config.data_dir.chmod(config.data_dir.stat().st_mode & ~stat.S_IRWXO)
+
+
+def _check_unwritable(config: NodeConfig) -> None:
     paths = [config.data_dir]
     if isinstance(config.store, SqliteLocation):
         paths += config.store.path.absolute().parent, config.store.path

@@ -60,6 +60,11 @@ def write_key(path: Path, key: Key) -> None:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
+        folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(folder)  # Or a power cut could take a key that is in use already.
+        finally:
+            os.close(folder)
     except FileExistsError:
         raise InvalidConfig(
             f"{path} exists, and a key is never overwritten. Choose another name."

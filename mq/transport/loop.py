@@ -74,6 +74,7 @@ class Port:
     """A ZeroMQ socket on a loop. `receive` is called with the frames of each message."""
 
     def __init__(self, loop: Loop, socket: Socket, receive: Callable[[Frames], object]) -> None:
+        self.socket = socket
         self._loop = loop
         self._fd = socket.fileno()
         self._channel = Channel(socket)

@@ -7,6 +7,7 @@ import zmq
 
 from mq.protocol.limits import MAX_BODY_BYTES
 from mq.transport.address import Address
+from mq.transport.ip_versions import needs_ipv6
 
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
@@ -62,7 +63,7 @@ def stream(context: Context) -> Socket:
 
 
 def connect(unconnected: Socket, address: Address) -> None:
-    unconnected.ipv6 = address.is_ipv6
+    unconnected.ipv6 = needs_ipv6(address.host)
     unconnected.connect(f"tcp://{address}")
 
 
@@ -71,6 +72,12 @@ def reconnect(refused: Socket, address: Address) -> None:
     with suppress(zmq.ZMQError):  # It may have forgotten the address.
         refused.disconnect(f"tcp://{address}")
     connect(refused, address)
+
+
+def correct_ip_version(unanswered: Socket, address: Address) -> None:
+    """A name may have got its address, or its lookup an answer, only after `connect`."""
+    if bool(unanswered.ipv6) != needs_ipv6(address.host):
+        reconnect(unanswered, address)
 
 
 def _socket(context: Context, kind: int, send_queue: int, receive_queue: int) -> Socket:

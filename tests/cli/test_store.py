@@ -1,5 +1,7 @@
 """`mq store` on real nodes, whose stores are moved and lost."""
 
+import os
+
 import pytest
 
 from mq import Admin, Consumer, Producer, Unavailable
@@ -101,3 +103,38 @@ def test_a_rebuilt_store_has_all_that_was_acknowledged_while_a_node_was_away(tmp
             assert admin.list_topics() == ["orders"]
             assert admin.describe_topic("orders").config == config
             eventually(lambda: len(admin.describe_topic("orders").partitions[0].isr) == 3)
+
+
+def test_whatever_commands_store_is_for_its_owner_alone(tmp_path):
+    with Cluster(directory=tmp_path) as cluster:
+        with Admin(cluster.servers) as admin:
+            admin.create_topic("orders")
+        write(cluster.servers, b"a secret")
+        cluster.stop(1)
+        folder, made = cluster.data_dir(1), tmp_path / "made"
+        made.mkdir()
+        (segment,) = (log for log in folder.rglob("*.log") if b"a secret" in log.read_bytes())
+        segment.write_bytes(segment.read_bytes().replace(b"a secret", b"a Secret"))
+        umask = os.umask(0)
+        try:
+            for command in (
+                ("store", "inventory", folder, made / "inventory"),
+                ("store", "rebuild", folder, "--to", f"sqlite:{made}/a.db", "-y"),
+                (
+                    "store",
+                    "migrate",
+                    f"--from=sqlite:{made}/a.db",
+                    f"--to=sqlite:{made}/b.db",
+                    "-y",
+                ),
+                ("log", "repair", folder, "--yes"),
+            ):
+                assert mq(*command).code == 0
+        finally:
+            os.umask(umask)
+        stored = [*made.iterdir(), *folder.rglob("*")]
+        assert [path for path in stored if path.stat().st_mode & 0o077] == []
+
+        folder.chmod(0o755)
+        cluster.start(1)
+        assert not folder.stat().st_mode & 0o007

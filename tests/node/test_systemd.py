@@ -9,12 +9,13 @@ import socket
 import subprocess
 import sys
 from configparser import ConfigParser
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
 
 from mq import Admin
+from mq.node.stopped import kept_stopped
 from mq.node.systemd import Systemd
 from mq.testing.node import processes_under
 from mq.testing.ports import reserved_port
@@ -108,6 +109,20 @@ def test_a_mistake_ends_with_the_code_that_the_unit_does_not_restart(init, tmp_p
         assert str(node.wait()) == unit()["Service"]["RestartPreventExitStatus"]
     assert "not an mq data folder" in event["message"]
     assert init.drain()[0] == f"STATUS={event['message']}"
+
+
+@pytest.mark.parametrize("obstacle", ["the port is in use", "in use by another broker"])
+def test_what_may_pass_ends_with_a_code_that_the_unit_restarts(init, tmp_path, port, obstacle):
+    with ExitStack() as held:
+        if "port" in obstacle:
+            held.enter_context(socket.create_server(("127.0.0.1", port)))
+        else:
+            held.enter_context(kept_stopped(tmp_path))
+        node = held.enter_context(serve(init, tmp_path, port))
+        assert obstacle in json.loads(list(node.stderr)[-1])["message"]
+        assert node.wait() == 1
+    assert unit()["Service"]["Restart"] == "on-failure"
+    assert unit()["Unit"]["StartLimitIntervalSec"] == "0"
 
 
 def test_recovery_puts_off_the_timeout_and_a_status_cannot_forge_a_line(tmp_path, monkeypatch):

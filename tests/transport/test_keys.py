@@ -70,3 +70,10 @@ def test_a_clients_key_cannot_run_a_node(tmp_path):
     write_key(tmp_path / "key", Key.generate(KEY.public))
     with pytest.raises(InvalidConfig, match="cannot run a node"):
         read_cluster_key(tmp_path / "key")
+
+
+def test_a_new_key_file_is_synced_and_then_its_folder(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.readlink(f"/proc/self/fd/{fd}")))
+    write_key(tmp_path / "new.key", Key.generate())
+    assert synced == [str(tmp_path / "new.key"), str(tmp_path)]
