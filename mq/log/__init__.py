@@ -4,11 +4,13 @@
 loop unless it says otherwise; whatever waits for the device runs on `Workers`.
 """
 
+from mq.log.ages import AgeLookup
 from mq.log.disk import Disk, File, LocalDisk, replace_file
 from mq.log.epochs import EpochEnd
 from mq.log.errors import SHORTAGES, LogDamaged, OutOfFiles, ReadStale, WouldBlock
 from mq.log.limits import StorageLimits
 from mq.log.log import Listener, Log
+from mq.log.preview import RetentionPreview
 from mq.log.producers import ProducerState
 from mq.log.reading import Filled, Read
 from mq.log.spare import Spare
@@ -18,6 +20,7 @@ from mq.log.workers import Lane, Outcome, ThreadWorkers, Workers
 
 __all__ = [
     "SHORTAGES",
+    "AgeLookup",
     "Disk",
     "EpochEnd",
     "File",
@@ -32,6 +35,7 @@ __all__ = [
     "ProducerState",
     "Read",
     "ReadStale",
+    "RetentionPreview",
     "Spare",
     "Storage",
     "StorageLimits",

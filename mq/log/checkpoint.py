@@ -63,6 +63,7 @@ class Capture:
         self._expired = tuple(contents.expired)
         self._new_epochs = tuple(contents.unsaved_epochs)
         self._files = [_SegmentFiles.of(segment) for segment in contents.unsaved]
+        self._times = contents.timeline.capture()
         self.checkpoint = Checkpoint(
             tuple(segment.summary for segment in contents.segments),
             high_watermark,
@@ -71,6 +72,8 @@ class Capture:
             contents.cleaning,
             tuple(ended for ended in contents.ending if ended.marker_offset >= high_watermark),
             contents.deleted_below,
+            times=self._times.times,
+            expired_below=contents.expired_below,
         )
         contents.changed = False
 
@@ -83,10 +86,13 @@ class Capture:
         folder = self._contents.folder
         for files in self._files:
             files.save(disk)
+        self._times.write_blocks(disk, folder)
         replace_file(disk, folder / layout.CHECKPOINT, formats.CHECKPOINT.encode(self.checkpoint))
         for start in self._new_epochs:
             with suppress(FileNotFoundError):
                 disk.remove(layout.epoch_file(folder, start))
+        for path in self._times.unused_files(folder):
+            trash.throw(path)
         for segment in self._expired:
             for suffix in layout.SEGMENT_FILES:
                 trash.throw(segment.sibling(suffix))
@@ -98,6 +104,7 @@ class Capture:
         contents.saved_end_offset = self.checkpoint.segments[-1].next_offset
         contents.saved_cleaned_offset = self.checkpoint.cleaning.offset
         contents.saved_deleted_below = self.checkpoint.deleted_below
+        contents.timeline.note_saved(self._times)
         del contents.expired[: len(self._expired)]
         del contents.unsaved_epochs[: len(self._new_epochs)]
         finished = []

@@ -1,14 +1,15 @@
-"""Compaction as the loop sees it: plans passes, paces their steps, and swaps their files in.
+"""Compaction and trimming on the loop: plans passes, paces their steps, and swaps their files in.
 
 A swap only changes the list of segments. It becomes durable, all at once, when the next checkpoint
 is renamed into place; the old files go after that.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from itertools import takewhile
 from typing import Protocol, TypeVar
 
+from mq.log import retention
 from mq.log.cleaning import find_horizon
 from mq.log.compaction import Cleaned, Pass, Plan, Replacement
 from mq.log.contents import Contents
@@ -16,13 +17,15 @@ from mq.log.errors import SHORTAGES, LogDamaged, explain
 from mq.log.resources import Resources
 from mq.log.segment import Segment
 from mq.log.syncer import Syncer
+from mq.log.trimming import Excess, Trim
 from mq.log.workers import Lane, Outcome
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
-from mq.protocol.settings import UNLIMITED, TopicConfig
+from mq.protocol.settings import TopicConfig
 from mq.records import BYTES_PER_KEY
 
 T = TypeVar("T")
+_Step = Replacement | Cleaned | Excess | None
 
 _RETRY_MS = 10_000
 _logger = logging.getLogger(__name__)
@@ -62,6 +65,7 @@ class Cleaner:
         owner: Owner,
         contents: Contents,
         syncer: Syncer,
+        retainer: retention.Retention,
         on_idle: Callable[[], None],
         on_damage: Callable[[LogDamaged], None],
     ) -> None:
@@ -69,6 +73,7 @@ class Cleaner:
         self._owner = owner
         self._contents = contents
         self._syncer = syncer
+        self._retention = retainer
         self._on_idle = on_idle
         self._on_damage = on_damage
         self.cleaned_by_all = 0
@@ -81,20 +86,24 @@ class Cleaner:
 
     def review(self, now_ms: int) -> int | None:
         """Ask for a pass if one is due. Otherwise return when to look again, if ever."""
-        if self._busy or not self._is_wanted():
+        if self._busy or not self._is_able():
             return None
         if now_ms < self._retry_ms <= now_ms + _RETRY_MS:
             return self._retry_ms
-        if self._plan(now_ms):
+        if self._find_work(now_ms):
             self._busy = True
             self._resources.compaction_gate.enter(self._start)
+            return None
+        if not self._owner.config.compacts:
             return None
         if self._contents.active.base_offset > self._stable_offset():
             return now_ms
         cleaning, config = self._contents.cleaning, self._owner.config
         aged_ms = find_horizon(cleaning, config, self.cleaned_by_all, now_ms).next_ms
         _, ripe_ms = _old_enough(self._contents.segments[:-1], config, now_ms)
-        return min((due_ms for due_ms in (aged_ms, ripe_ms) if due_ms is not None), default=None)
+        late_ms = self._overdue_ms(self._contents.segments[:-1])
+        due = aged_ms, ripe_ms, late_ms if late_ms is not None and late_ms > now_ms else None
+        return min((due_ms for due_ms in due if due_ms is not None), default=None)
 
     def stop(self) -> None:
         self._stopped = True
@@ -103,6 +112,19 @@ class Cleaner:
 
     def _stable_offset(self) -> int:
         return self._contents.stable_offset(self._owner.high_watermark)
+
+    def _overdue_ms(self, segments: list[Segment]) -> int | None:
+        """When the oldest record that no pass has seen reaches `max.compaction.lag.ms`."""
+        dirty = (each for each in segments if each.next_offset > self._contents.cleaning.offset)
+        lag_ms = self._owner.config.max_compaction_lag_ms
+        return next(((each.first_append_ms or 0) + lag_ms for each in dirty), None)
+
+    def _find_work(self, now_ms: int) -> Excess | Plan | None:
+        if not self._is_able():
+            return None
+        if excess := self._retention.excess(now_ms):
+            return excess
+        return self._plan(now_ms) if self._owner.config.compacts else None
 
     def _plan(self, now_ms: int) -> Plan | None:
         contents, config = self._contents, self._owner.config
@@ -114,50 +136,56 @@ class Cleaner:
         dirty = range(max(cleaning.offset, contents.base_offset), successor.base_offset)
         dirty_bytes = sum(s.size_bytes for s in segments if s.next_offset > dirty.start)
         due_bytes = config.min_cleanable_dirty_ratio * sum(s.size_bytes for s in segments)
-        if not (dirty and (dirty_bytes >= due_bytes or dirty.start < self._goal)):
+        is_late = (late_ms := self._overdue_ms(segments)) is not None and late_ms <= now_ms
+        if not (dirty and (dirty_bytes >= due_bytes or is_late or dirty.start < self._goal)):
             first = cleaning.tombstones[0].first_offset if cleaning.tombstones else horizon
             if first >= horizon:
                 return None
             segments = [s for s in segments if first < s.next_offset and s.base_offset < horizon]
             dirty = range(cleaning.offset, cleaning.offset)
-        expires = config.deletes and config.retention_ms != UNLIMITED
+        half_bytes = retention.segment_bytes(config) // 2
         return Plan(
             segments,
             dirty,
             horizon,
             max_keys=max(self._resources.limits.compaction_bytes // BYTES_PER_KEY, 1),
             # Merging holds on to more old files at a time.
-            merge_below_bytes=0 if self._resources.space.full else config.segment_bytes // 2,
-            merge_within_ms=config.retention_ms if expires else None,
+            merge_below_bytes=0 if self._resources.space.full else half_bytes,
+            merge_within_ms=retention.span_ms(config),
             successor=successor,
             with_aborts=list(contents.with_aborts),
             epochs=contents.epochs,
         )
 
     def _start(self) -> bool:
-        plan = self._plan(self._resources.alarms.now_ms) if self._is_wanted() else None
+        plan = self._find_work(self._resources.alarms.now_ms)
         if plan is None:
             self._busy = False
             self._on_idle()
             return False
-        self._goal = max(self._goal, plan.dirty.stop)
-        work = Pass(self._resources.disk, plan)
-        steps = work.steps()
+        work: Pass | Trim
+        if isinstance(plan, Plan):
+            self._goal = max(self._goal, plan.dirty.stop)
+            work = Pass(self._resources.disk, plan)
+        else:
+            work = Trim(self._resources.disk, plan, self._contents.epochs)
+        steps: Generator[_Step, None, None] = work.steps()
 
         def step() -> None:
-            if self._is_wanted():
+            config = self._owner.config
+            if self._is_able() and (config.compacts if isinstance(work, Pass) else config.deletes):
                 self._add_chore(steps.__next__, stepped)
             else:
                 self._add_chore(give_up, self._end)
 
-        def stepped(outcome: Outcome[Replacement | Cleaned | None]) -> None:
+        def stepped(outcome: Outcome[_Step]) -> None:
             try:
                 result = outcome.result()
             except (OSError, Error) as error:
                 self._add_chore(give_up, self._end)
                 self._note_failure(error)
                 return
-            if isinstance(result, Cleaned):
+            if isinstance(result, Cleaned | Excess):
                 self._finish(result)
                 self._end(outcome)
                 return
@@ -178,8 +206,8 @@ class Cleaner:
         step()
         return True
 
-    def _is_wanted(self) -> bool:
-        return self._owner.config.compacts and not (self._stopped or self._found_damage)
+    def _is_able(self) -> bool:
+        return not (self._stopped or self._found_damage)
 
     def _add_chore(self, job: Callable[[], T], done: Callable[[Outcome[T]], None]) -> None:
         self._resources.chores.add(self._owner.id, job, done, Lane.COMPACTION)
@@ -200,8 +228,11 @@ class Cleaner:
             self._resources.retire(old)
         self._syncer.checkpoint()
 
-    def _finish(self, cleaned: Cleaned) -> None:
+    def _finish(self, cleaned: Cleaned | Excess) -> None:
         if self._stopped:
+            return
+        if isinstance(cleaned, Excess):
+            self._retention.note_trimmed(cleaned, self._resources.alarms.now_ms)
             return
         contents = self._contents
         contents.cleaning = contents.cleaning.after_pass(*cleaned, self._resources.alarms.now_ms)

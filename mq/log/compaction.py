@@ -22,7 +22,7 @@ from mq.log.segment import Segment, bearing_on, empty_summary
 from mq.protocol.errors import CorruptRecord, MessageTooLarge
 from mq.records import BatchHeader, LatestOffsets, hollow, read_header, thin
 
-_STEP_BYTES = 2 << 20
+STEP_BYTES = 2 << 20
 """Read between two pauses. The partition's checkpoints and cuts wait for a step to end."""
 
 _WRITE_BYTES = 4 << 20
@@ -134,7 +134,7 @@ class Pass:
         self.draft = new.path
         old: list[Segment] = []
         with closing(self._disk.open(new.path, create=True)) as file:
-            output = _Output(new, file)
+            output = Output(new, file)
             for segment in waiting:
                 if old and not self._may_merge(first, segment, new):
                     break
@@ -158,7 +158,7 @@ class Pass:
         has_room = new.index.gaps.entries < gaps.MAX_ENTRIES
         return new.size_bytes < plan.merge_below_bytes and is_recent and has_room
 
-    def _copy(self, segment: Segment, latest: LatestOffsets, output: "_Output") -> Iterator[None]:
+    def _copy(self, segment: Segment, latest: LatestOffsets, output: "Output") -> Iterator[None]:
         aborted = self._aborted_in(segment)
         horizon = self._plan.horizon
         for header, batch in self._read(segment):
@@ -181,7 +181,7 @@ class Pass:
                 for header, batch in segment.walk_all(file, start, size, listed, self._plan.epochs):
                     yield header, batch
                     position += header.size
-                    if position == size or position - dropped >= _STEP_BYTES:
+                    if position == size or position - dropped >= STEP_BYTES:
                         # What is still part of the hot tail stays for the live readers.
                         if (cold := min(position, segment.cold_bytes)) > dropped:
                             file.drop_cached(0, cold)
@@ -213,13 +213,13 @@ class Pass:
 
     def _should_pause(self, header: BatchHeader) -> bool:
         self._unpaused_bytes += header.size
-        if self._unpaused_bytes < _STEP_BYTES:
+        if self._unpaused_bytes < STEP_BYTES:
             return False
         self._unpaused_bytes = 0
         return True
 
 
-class _Output:
+class Output:
     """A new segment's file. It never ends in a gap: its last batch stays, if only as a header."""
 
     def __init__(self, segment: Segment, file: File) -> None:

@@ -1,6 +1,6 @@
 """What a log holds, in memory. Appends and recovery both change it only through `record`."""
 
-from bisect import bisect_right
+from bisect import bisect_right, insort
 from collections import deque
 from operator import attrgetter
 from pathlib import Path
@@ -9,6 +9,7 @@ from mq.log.epochs import EpochStart
 from mq.log.formats import Checkpoint
 from mq.log.producers import Producers
 from mq.log.segment import Segment, empty_summary
+from mq.log.times import Timeline
 from mq.records import BatchHeader
 
 _BASE_OFFSET = attrgetter("base_offset")
@@ -30,6 +31,15 @@ class Contents:
         self.deleted_below = self.saved_deleted_below = checkpoint.deleted_below
         self.saved_high_watermark = checkpoint.high_watermark
         self.saved_end_offset = self.active.next_offset
+
+        self.expired_below = checkpoint.expired_below
+        """The records below this have passed `retention.ms`, committed or not."""
+
+        self.timeline = Timeline(checkpoint.times)
+        for segment in self.segments:
+            self.date(segment)
+        self.got_old_batches = False
+        """Whether a leader's old batches have been copied since retention last looked."""
 
         self.changed = False
         """Whether there is anything for a new checkpoint to say."""
@@ -80,6 +90,15 @@ class Contents:
         self.size_bytes += header.size
         self.changed = True
 
+    def date(self, segment: Segment) -> None:
+        """Bring the timeline up to the segment's end. Once a second does, so no batch pays."""
+        if segment.size_bytes and segment.last_append_ms is not None:
+            self.timeline.add(segment.next_offset, segment.last_append_ms)
+
+    def expire_below(self, offset: int) -> None:
+        if offset > self.expired_below:
+            self.expired_below, self.changed = offset, True
+
     def roll(self) -> None:
         """Begin a new segment. Its file comes with its first batch."""
         assert self.active.size_bytes
@@ -99,13 +118,15 @@ class Contents:
         return expired
 
     def replace(self, old: list[Segment], new: Segment) -> None:
-        """Put a compacted segment in the place of full ones."""
-        first = self.segment_number(new.base_offset)
+        """Put a compacted or trimmed segment in the place of full ones."""
+        first = self.segment_number(old[0].base_offset)
         assert self.segments[first : first + len(old)] == old
         assert new.next_offset == self.segments[first + len(old)].base_offset
         self.segments[first : first + len(old)] = [new]
         self.size_bytes += new.size_bytes
         self.unsaved[new] = None
+        if new.aborts_from is not None:
+            insort(self.with_aborts, new, key=_BASE_OFFSET)
         self._drop(old)
 
     def _drop(self, segments: list[Segment]) -> None:

@@ -29,6 +29,9 @@ class File(Protocol):
 
     def size(self) -> int: ...
 
+    def modified_ms(self) -> int | None:
+        """A time not before its last write, if one is known."""
+
     def read_into(self, buffer: memoryview, position: int) -> int:
         """Fill the buffer, unless the file ends first. Return the bytes read."""
 
@@ -122,6 +125,9 @@ class LocalFile:
 
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size
+
+    def modified_ms(self) -> int:
+        return int(os.fstat(self._descriptor).st_mtime + 1) * 1000  # Some keep whole seconds.
 
     def read_into(self, buffer: memoryview, position: int) -> int:
         filled = 0

@@ -14,6 +14,7 @@ from mq.log.disk import Disk, read_file
 from mq.log.epochs import Epochs
 from mq.log.errors import LogDamaged
 from mq.log.producers import ProducerStates, Transaction
+from mq.log.times import Times
 from mq.protocol.errors import CorruptRecord, UnsupportedVersion
 from mq.protocol.metadata import ReplicaLabel
 
@@ -67,6 +68,9 @@ class Checkpoint(Struct, frozen=True):
 
     cutting: bool = False
     """Whatever follows the synced point is being cut off, and must not be recovered."""
+
+    times: Times = Times()
+    expired_below: int = 0
 
 
 class SyncedPoint(Struct, frozen=True):

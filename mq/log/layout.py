@@ -32,6 +32,7 @@ _FOLDER = re.compile(r"([0-9]+)-([0-9]+)(|\.new|\.aside|\.aside-latest)")
 _SEGMENT_FILE = re.compile(
     r"([0-9]{20}(?:-[0-9]+)?)\.(?:log|index|aborted|gaps|producers)(?:\.new)?"
 )
+_TIMES_FILE = re.compile(r"([0-9]+)\.times")
 _EPOCH_FILE = re.compile(r"([0-9]{20})\.epoch-([0-9]+)")
 
 
@@ -54,6 +55,15 @@ def parse_segment_file(name: str) -> str | None:
     """The stem that a segment's files share, if this is the name of one."""
     match = _SEGMENT_FILE.fullmatch(name)
     return match[1] if match else None
+
+
+def times_file(folder: Path, number: int) -> Path:
+    return folder / f"{number}.times"
+
+
+def parse_times_file(name: str) -> int | None:
+    match = _TIMES_FILE.fullmatch(name)
+    return int(match[1]) if match else None
 
 
 def epoch_file(folder: Path, start: EpochStart) -> Path:

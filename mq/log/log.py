@@ -1,10 +1,11 @@
 """One partition's log, as the shard's loop sees it. Nothing here waits for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
-from mq.log import formats, retention
+from mq.log import ages, formats
+from mq.log.ages import AgeLookup
 from mq.log.appender import Appender
 from mq.log.checkpoint import Capture
 from mq.log.cleaner import Cleaner
@@ -15,16 +16,19 @@ from mq.log.errors import explain
 from mq.log.formats import Checkpoint, Origin
 from mq.log.label import Label
 from mq.log.lease import Lease
+from mq.log.preview import RetentionPreview
 from mq.log.reading import Read
 from mq.log.recovery import Recovery
 from mq.log.resources import Resources
+from mq.log.retention import Retention
 from mq.log.segment import Segment, bearing_on
 from mq.log.syncer import Syncer
 from mq.log.time_search import TimeSearch, candidates
 from mq.log.workers import Lane, Outcome
 from mq.protocol.errors import DiskFull, Error, StorageFailed
+from mq.protocol.fetch import Age
 from mq.protocol.metadata import PartitionId, ReplicaLabel
-from mq.protocol.settings import UNLIMITED
+from mq.protocol.settings import UNLIMITED, TopicConfig
 
 _VISIT_MS = 1000
 """How often a log that is written to, or waits for something, is looked after."""
@@ -78,9 +82,12 @@ class Log:
 
     @property
     def start_offset(self) -> int:
-        """Where readers begin. After a deletion that may be inside a segment, or a batch."""
+        """Where readers begin. That may be inside a segment, and after a deletion in a batch."""
         contents = self._contents
-        return max(contents.segments[0].base_offset, contents.deleted_below)
+        start = max(contents.segments[0].base_offset, contents.deleted_below)
+        if contents.expired_below <= start:
+            return start
+        return max(start, min(contents.expired_below, contents.stable_offset(self.high_watermark)))
 
     @property
     def deleted_below(self) -> int:
@@ -205,6 +212,20 @@ class Log:
         segments = candidates(self._contents.segments, timestamp_ms, offsets)
         return TimeSearch([*map(self._lease, segments)], timestamp_ms, offsets)
 
+    def plan_ages(self, offset: int, now_ms: int) -> AgeLookup | None:
+        """What a follower needs beside a read from there, unless those batches are new."""
+        if ages.is_new(self._contents, offset, now_ms):
+            return None
+        return AgeLookup(self._resources.disk, self._contents, offset, now_ms)
+
+    def date_copied(self, start: int, leaders_ages: Sequence[Age], now_ms: int) -> None:
+        """Call after `append_copied`, with where the log ended before it."""
+        if ages.date_copied(self._contents, start, leaders_ages, now_ms):
+            self._syncer.checkpoint()  # Recovery would take them for new.
+
+    def plan_retention(self, config: TopicConfig, now_ms: int) -> RetentionPreview:
+        return RetentionPreview(self._resources.disk, self._contents, config, now_ms, self._lease)
+
     def plan_dating(self, offset: int) -> Dating:
         segment = self._contents.segments[self._contents.segment_number(offset)]
         return Dating(self._lease(segment), offset)
@@ -285,8 +306,15 @@ class Log:
         on_synced = partial(self._listener.log_synced, self)
         self._syncer = Syncer(self._resources, self, contents, on_synced, self._visit_soon)
         on_damage = partial(self._listener.log_damaged, self)
+        self._retention = Retention(self._resources, self, contents, self._visit_soon)
         self._cleaner = Cleaner(
-            self._resources, self, contents, self._syncer, self._visit_soon, on_damage
+            self._resources,
+            self,
+            contents,
+            self._syncer,
+            self._retention,
+            self._visit_soon,
+            on_damage,
         )
         appender = self._appender = Appender(
             self._resources, self, contents, self._syncer, self._written, self._visit_soon
@@ -322,13 +350,10 @@ class Log:
         """Do what is due, and set the alarm for what is due next."""
         if self._dead or self._appender.is_cutting:
             return
-        contents, config = self._contents, self.config
+        contents = self._contents
         self._label.save()
-        retention.date_recovered_segments(contents, now_ms)
-        roll_ms = retention.roll_due_ms(contents.active, config)
-        decided = contents.stable_offset(self.high_watermark)
-        expiry = retention.find_expired(contents, config, decided, now_ms)
-        if expiry.segments == len(contents.segments) or (roll_ms is not None and roll_ms <= now_ms):
+        expiry = self._retention.review(now_ms)
+        if expiry.rolls:
             self._appender.roll()
         if expiry.segments:
             self._resources.retire(contents.expire(expiry.segments))
@@ -336,7 +361,7 @@ class Log:
         self._appender.has_told = False
         checkpoint_ms = self._checkpoint_if_due(now_ms)
         sweep_ms, cleaning_ms = self.producers.expire(now_ms), self._cleaner.review(now_ms)
-        for due_ms in (roll_ms, expiry.next_ms, checkpoint_ms, sweep_ms, cleaning_ms):
+        for due_ms in (expiry.next_ms, checkpoint_ms, sweep_ms, cleaning_ms):
             if due_ms is not None:
                 self._resources.alarms.set(self._visit, max(due_ms, now_ms + _VISIT_MS))
 

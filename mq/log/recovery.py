@@ -21,6 +21,7 @@ from mq.log.index import NO_TIMESTAMP, Entry
 from mq.log.offline.stored import StoredLog
 from mq.log.producers import Producers, ProducerStates, can_forget_from, forget_from
 from mq.log.segment import Segment, empty_summary, walk
+from mq.log.times import TimeFiles
 from mq.log.trash import Trash
 from mq.log.write_behind import CHUNK_BYTES
 from mq.protocol.errors import UnsupportedVersion
@@ -71,6 +72,10 @@ class Recovery:
                 checkpoint.cleaning.below(last.next_offset),
                 tuple(t for t in checkpoint.ending if t.marker_offset < last.next_offset),
                 min(checkpoint.deleted_below, last.next_offset),
+                times=TimeFiles(self._disk, self._folder, checkpoint.times).cut_to(
+                    last.next_offset
+                ),
+                expired_below=min(checkpoint.expired_below, last.next_offset),
             )
         )
 
@@ -120,6 +125,8 @@ class Recovery:
         kept = {None, *(segment.path.stem for segment in contents.segments)}
         strays = [name for name in names if layout.parse_segment_file(name) not in kept]
         strays += [name for name, start in starts.items() if start not in contents.unsaved_epochs]
+        used = {None, *checkpoint.times.files}
+        strays += [name for name in names if layout.parse_times_file(name) not in used]
         if checkpoint.cutting and layout.SYNCED in names:
             strays.append(layout.SYNCED)
         if strays:
@@ -159,6 +166,10 @@ class Recovery:
                     if header.leader_epoch != epoch_at.get(header.base_offset, contents.last_epoch):
                         break
                     contents.record(header, header.base_offset, header.leader_epoch, None)
+                if segment.size_bytes and segment.last_append_ms is None:
+                    segment.last_append_ms = file.modified_ms()
+                    segment.first_append_ms = segment.first_append_ms or segment.last_append_ms
+                    contents.date(segment)
             successor = layout.segment_file(self._folder, segment.next_offset, layout.BATCHES)
             if segment.size_bytes == 0 or not self._disk.exists(successor):
                 return

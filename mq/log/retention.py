@@ -1,52 +1,81 @@
-"""When a segment is old enough to roll, and when it leaves the log.
+"""When records expire, when a segment is old enough to roll, and when it leaves the log.
 
-Age counts from when this replica stored the batches. Record timestamps play no part, so a
-producer's wrong clock can neither delete records early nor keep them for ever.
+Age counts from when the leader stored a batch. Record timestamps play no part, so a producer's
+wrong clock can neither delete records early nor keep them for ever.
+
+Readers lose a record as soon as it expires, since the log's start moves inside a segment. Its space
+follows with the segment, which is rolled while it is a small part of what the topic keeps.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from mq.log.contents import Contents
+from mq.log.disk import Disk
+from mq.log.resources import Resources
 from mq.log.segment import Segment
+from mq.log.times import TimeFiles, Window
+from mq.log.trimming import Excess
+from mq.log.workers import Lane, Outcome
 from mq.protocol.settings import UNLIMITED, TopicConfig
 
+_PARTS_OF_TIME = 16
+_PARTS_OF_SIZE = 8
+_LEAST_SPAN_MS = 2000
+_LEAST_SEGMENT_BYTES = 64 << 10
+_SETTLE_MS = 2000
+"""Under steady writes a first segment goes sooner than this, so trimming it would be a waste."""
 
-class Expiry(NamedTuple):
+
+class Owner(Protocol):
+    high_watermark: int
+
+    @property
+    def config(self) -> TopicConfig: ...
+
+
+class Verdict(NamedTuple):
+    rolls: bool
     segments: int
-    """How many of the oldest segments go now. It may include the active one."""
+    """How many of the oldest segments go now. It may include the active one, which then rolls."""
 
     next_ms: int | None
-    """When the next is due. In the past if only the stable offset keeps it."""
+    """When to look again. In the past if only the stable offset keeps a segment."""
 
 
-def date_recovered_segments(contents: Contents, now_ms: int) -> None:
-    """Recovery has no clock, so what it found counts as written at the next tick."""
-    for segment in contents.unsaved:
-        if segment.size_bytes and segment.first_append_ms is None:
-            segment.first_append_ms = now_ms
-        if segment.size_bytes and segment.last_append_ms is None:
-            segment.last_append_ms = now_ms
-
-
-def roll_due_ms(active: Segment, config: TopicConfig) -> int | None:
-    """No segment stays active beyond `retention.ms`, or a trickle would keep it from expiring."""
-    if active.size_bytes == 0 or active.first_append_ms is None:
+def span_ms(config: TopicConfig) -> int | None:
+    """The most time that a segment should span, since retention waits for its last batch."""
+    if not config.deletes or config.retention_ms == UNLIMITED:
         return None
-    if config.retention_ms == UNLIMITED or not config.deletes:
-        return active.first_append_ms + config.segment_ms
-    return active.first_append_ms + min(config.segment_ms, config.retention_ms)
+    return min(max(config.retention_ms // _PARTS_OF_TIME, _LEAST_SPAN_MS), config.retention_ms)
 
 
-def find_expired(contents: Contents, config: TopicConfig, below: int, now_ms: int) -> Expiry:
+def segment_bytes(config: TopicConfig) -> int:
+    """The size at which a segment should be full."""
+    if not config.deletes or config.retention_bytes == UNLIMITED:
+        return config.segment_bytes
+    part_bytes = max(config.retention_bytes // _PARTS_OF_SIZE, _LEAST_SEGMENT_BYTES)
+    return min(part_bytes, config.segment_bytes)
+
+
+def slack_bytes(config: TopicConfig) -> int:
+    """How far a log may pass `retention.bytes` before its first segment is trimmed."""
+    return 2 * segment_bytes(config)
+
+
+def find_expired(
+    contents: Contents, config: TopicConfig, below: int, now_ms: int
+) -> tuple[int, int | None]:
+    """How many of the oldest segments go now, and when the next is due."""
     left_bytes = contents.size_bytes
     for count, segment in enumerate(contents.segments):
         left_bytes -= segment.size_bytes
         if segment.size_bytes == 0:
-            return Expiry(count, None)
-        if segment.next_offset <= contents.deleted_below:
+            return count, None
+        if segment.next_offset <= max(contents.deleted_below, contents.expired_below):
             due_ms = now_ms
         elif not config.deletes:
-            return Expiry(count, None)
+            return count, None
         elif config.retention_bytes != UNLIMITED and left_bytes >= config.retention_bytes:
             due_ms = now_ms
         elif config.retention_ms != UNLIMITED:
@@ -54,7 +83,165 @@ def find_expired(contents: Contents, config: TopicConfig, below: int, now_ms: in
                 segment.last_append_ms = now_ms
             due_ms = segment.last_append_ms + config.retention_ms
         else:
-            return Expiry(count, None)
+            return count, None
         if due_ms > now_ms or segment.next_offset > below:
-            return Expiry(count, due_ms)
-    return Expiry(len(contents.segments), None)
+            return count, due_ms
+    return len(contents.segments), None
+
+
+def expire_before_opening(disk: Disk, contents: Contents, config: TopicConfig, now_ms: int) -> None:
+    """Off the loop, so that no reader gets what expired while the log was closed."""
+    timeline = contents.timeline
+    if span_ms(config) is not None:
+        cutoff_ms = now_ms - config.retention_ms
+        files = TimeFiles(disk, contents.folder, timeline.snapshot())
+        timeline.window = files.window_at(cutoff_ms, timeline.first_block)
+        contents.expire_below(timeline.stored_by(cutoff_ms)[0])
+
+
+class Retention:
+    """Serves one `Contents`."""
+
+    def __init__(
+        self, resources: Resources, owner: Owner, contents: Contents, on_news: Callable[[], None]
+    ) -> None:
+        self._resources = resources
+        self._owner = owner
+        self._contents = contents
+        self._on_news = on_news
+        self._is_searching = False
+        self._forgotten_below = 0
+        self._overdue: tuple[Segment, int] | None = None
+        """A first segment that should be trimmed, and since when."""
+
+        self._trimmed: Excess | None = None
+        self._trimmed_ms = 0
+
+    def review(self, now_ms: int) -> Verdict:
+        contents, config = self._contents, self._owner.config
+        _date_recovered_segments(contents, now_ms)
+        contents.date(contents.active)
+        record_ms = self._expire_records(now_ms)
+        self._forget_old_times()
+        decided = contents.stable_offset(self._owner.high_watermark)
+        count, segment_ms = find_expired(contents, config, decided, now_ms)
+        roll_ms = _roll_due_ms(contents.active, config)
+        # A copy of old batches would otherwise end a segment at every visit.
+        reached_ms = (
+            (contents.active.last_append_ms or now_ms) if contents.got_old_batches else now_ms
+        )
+        contents.got_old_batches = False
+        rolls = count == len(contents.segments) or (roll_ms is not None and roll_ms <= reached_ms)
+        due = (record_ms, segment_ms, roll_ms, self._watch_first_segment(count, now_ms))
+        return Verdict(rolls, count, min((ms for ms in due if ms is not None), default=None))
+
+    def excess(self, now_ms: int) -> Excess | None:
+        """What to trim now. Whoever does so calls `note_trimmed`."""
+        if self._overdue is None or now_ms < self._overdue[1] + _SETTLE_MS:
+            return None
+        excess = self._find_excess(now_ms)
+        return excess if excess and excess.segment is self._overdue[0] else None
+
+    def note_trimmed(self, excess: Excess, now_ms: int) -> None:
+        """Also if nothing could go, as with one large batch: the same is not tried again."""
+        self._overdue, self._trimmed, self._trimmed_ms = None, excess, now_ms
+
+    def _expire_records(self, now_ms: int) -> int | None:
+        """Return when the next are due."""
+        contents, config = self._contents, self._owner.config
+        if span_ms(config) is None:
+            return None
+        timeline, cutoff_ms = contents.timeline, now_ms - config.retention_ms
+        offset, next_ms = timeline.stored_by(cutoff_ms)
+        contents.expire_below(offset)
+        if next_ms is not None:
+            return next_ms + config.retention_ms
+        if timeline.has_unread_blocks:
+            first = timeline.first_unread_block
+            self._search(lambda files: files.window_at(cutoff_ms, first))
+        return None
+
+    def _forget_old_times(self) -> None:
+        """A topic that is only compacted would gather times for ever. Its segments' will do."""
+        contents = self._contents
+        cleaned_offset = 0 if self._owner.config.deletes else contents.cleaning.offset
+        offset = max(contents.base_offset, cleaned_offset)
+        is_due = offset > self._forgotten_below and len(contents.timeline.snapshot().files) > 1
+        if is_due and self._search(lambda files: files.first_block_above(offset)):
+            self._forgotten_below = offset
+
+    def _search(self, search: Callable[[TimeFiles], Window | int]) -> bool:
+        """Look for the timeline's next window or first block, unless a search is under way."""
+        if self._is_searching:
+            return False
+        contents, timeline = self._contents, self._contents.timeline
+        files = TimeFiles(self._resources.disk, contents.folder, timeline.snapshot())
+
+        def found(outcome: Outcome[Window | int]) -> None:
+            self._is_searching = False
+            if isinstance(result := outcome.result(), Window):
+                timeline.window = result
+            elif result > timeline.first_block:
+                timeline.first_block, contents.changed = result, True
+            self._on_news()
+
+        self._is_searching = True
+        self._resources.workers.submit(lambda: search(files), found, Lane.UPKEEP)
+        return True
+
+    def _watch_first_segment(self, expired_segments: int, now_ms: int) -> int | None:
+        """Return when to look again."""
+        if expired_segments:
+            return now_ms
+        if (excess := self._find_excess(now_ms)) is None:
+            self._overdue = None
+            return self._trim_due_ms()
+        if self._overdue is None or self._overdue[0] is not excess.segment:
+            self._overdue = excess.segment, now_ms
+        return self._overdue[1] + _SETTLE_MS
+
+    def _find_excess(self, now_ms: int) -> Excess | None:
+        contents, config = self._contents, self._owner.config
+        first = contents.segments[0]
+        is_decided = first.next_offset <= contents.stable_offset(self._owner.high_watermark)
+        if first is contents.active or not (config.deletes and is_decided):
+            return None
+        over_bytes = 0
+        if config.retention_bytes != UNLIMITED:
+            over_bytes = contents.size_bytes - config.retention_bytes
+        due_ms = self._trim_due_ms()
+        if over_bytes <= slack_bytes(config) and (due_ms is None or now_ms < due_ms):
+            return None
+        excess = Excess(first, contents.expired_below, over_bytes)
+        return None if excess == self._trimmed else excess
+
+    def _trim_due_ms(self) -> int | None:
+        """When the first segment's expired records have stayed twice as long as is usual."""
+        contents, config = self._contents, self._owner.config
+        first, span = contents.segments[0], span_ms(config)
+        if span is None or contents.expired_below <= first.base_offset:
+            return None
+        expired_ms = (first.first_append_ms or 0) + config.retention_ms
+        return max(expired_ms, self._trimmed_ms) + 2 * span
+
+
+def _date_recovered_segments(contents: Contents, now_ms: int) -> None:
+    """What neither a checkpoint nor the file system could date counts as written now."""
+    for segment in contents.unsaved:
+        if segment.size_bytes and segment.first_append_ms is None:
+            segment.first_append_ms = now_ms
+        if segment.size_bytes and segment.last_append_ms is None:
+            segment.last_append_ms = now_ms
+            contents.date(segment)
+
+
+def _roll_due_ms(active: Segment, config: TopicConfig) -> int | None:
+    if active.size_bytes == 0 or active.first_append_ms is None:
+        return None
+    if segment_bytes(config) <= min(active.size_bytes, config.segment_bytes - 1):
+        return active.first_append_ms
+    spans = [config.segment_ms, span_ms(config)]
+    if config.compacts:  # Compaction gets the segment once its last batch is old enough.
+        least_ms = config.min_compaction_lag_ms
+        spans.append(max(config.max_compaction_lag_ms - least_ms, least_ms // _PARTS_OF_TIME))
+    return active.first_append_ms + min(span for span in spans if span is not None)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from mq.log import layout
+from mq.log import layout, retention
 from mq.log.contents import Contents
 from mq.log.disk import Disk
 from mq.log.errors import explain
@@ -84,6 +84,11 @@ class Storage:
         folder = layout.partition_folder(self._root, id)
         recovery = Recovery(self._disk, self._resources.trash, folder)
 
+        def recover() -> tuple[Contents, bool]:
+            contents, now_ms = recovery.open(label), self._resources.alarms.now_ms
+            retention.expire_before_opening(self._disk, contents, label.topic.config, now_ms)
+            return contents, recovery.has_label(label)
+
         def finish(outcome: Outcome[tuple[Contents, bool]]) -> None:
             is_wanted = self._last_opening.get(id) is opening
             try:
@@ -101,9 +106,7 @@ class Storage:
                 log.close()
             done(log)
 
-        self._resources.chores.add(
-            id, lambda: (recovery.open(label), recovery.has_label(label)), finish, Lane.RECOVERY
-        )
+        self._resources.chores.add(id, recover, finish, Lane.RECOVERY)
 
     def delete(self, id: PartitionId) -> None:
         self._close(id)

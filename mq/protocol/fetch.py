@@ -3,9 +3,10 @@
     position  topic id u64, partition u32, leader epoch i32, offset i64, last epoch i32 (-1: none)
     request   wait in ms u32, most bytes u32, read-committed u8, session u32, sequence u64,
               then positions
-    reply     sections: the position asked for, is-notice u8, high watermark i64,
+    reply     sections: the position asked for, kind u8, high watermark i64,
               cleaned by all i64, deleted below i64, next offset i64, size u32,
-              then that many bytes of batches or of a notice as JSON
+              then that many bytes: batches (kind 0), a notice as JSON (1), or for a follower the
+              ages of the batches in the section before (2), each an offset i64 and an age i64
 
 A fetch is a long poll. The reply has a section only for the partitions that have news, and is
 empty when the wait ran out.
@@ -34,6 +35,9 @@ POSITION = struct.Struct("<QIiqi")
 _OPENING = struct.Struct("<IIBIQ")
 _SECTION = struct.Struct(POSITION.format + "BqqqqI")
 SECTION_BYTES = _SECTION.size
+_AGE = struct.Struct("<qq")
+AGE_BYTES = _AGE.size
+_RECORDS, _NOTICE_KIND, _AGES = range(3)
 MAX_POSITIONS = (MAX_CONTROL_BYTES - _OPENING.size) // POSITION.size
 """In a session: as many as one fetch can list."""
 
@@ -76,6 +80,13 @@ Marks = tuple[int, int, int]
 """The last three fields of `Records`."""
 
 
+class Age(NamedTuple):
+    """The records below `offset` were first stored at least so long ago."""
+
+    offset: int
+    ms: int
+
+
 class Records(NamedTuple):
     """Whole batches, of which the first may begin before the offset asked for.
 
@@ -90,6 +101,9 @@ class Records(NamedTuple):
 
     deleted_below: int = 0
     """For a follower: the records below this were deleted on request."""
+
+    ages: tuple[Age, ...] = ()
+    """For a follower, unless the batches are new."""
 
 
 class Diverged(msgspec.Struct, frozen=True, tag=True):
@@ -137,12 +151,17 @@ def decode_rows(layout: struct.Struct, table: memoryview) -> Iterator[tuple[int,
 
 def encode_records_opening(position: Position, size: int, next_offset: int, marks: Marks) -> bytes:
     """The part of a section that goes before its batches, which are read into place."""
-    return _SECTION.pack(*position.fields(), False, *marks, next_offset, size)
+    return _SECTION.pack(*position.fields(), _RECORDS, *marks, next_offset, size)
 
 
 def encode_notice(position: Position, notice: Notice) -> bytes:
     payload = msgspec.json.encode(notice)
-    return _SECTION.pack(*position.fields(), True, 0, 0, 0, 0, len(payload)) + payload
+    return _SECTION.pack(*position.fields(), _NOTICE_KIND, 0, 0, 0, 0, len(payload)) + payload
+
+
+def encode_ages(position: Position, ages: Sequence[Age]) -> bytes:
+    payload = b"".join(_AGE.pack(*age) for age in ages)
+    return _SECTION.pack(*position.fields(), _AGES, 0, 0, 0, 0, len(payload)) + payload
 
 
 def decode_reply(body: Buffer) -> list[tuple[Position, Records | Notice]]:
@@ -151,10 +170,15 @@ def decode_reply(body: Buffer) -> list[tuple[Position, Records | Notice]]:
     start = 0
     while start < len(view):
         fields = unpack(_SECTION, view, start)
-        is_notice, watermark, cleaned, deleted, next_offset, size = fields[5:]
+        kind, watermark, cleaned, deleted, next_offset, size = fields[5:]
         payload = take(view, start + SECTION_BYTES, size)
         position = Position.from_fields(fields[:5])
-        if is_notice:
+        if kind == _AGES:
+            if not (sections and isinstance(records := sections[-1][1], Records)):
+                raise InvalidRequest("The message has ages without their records.")
+            ages = tuple(map(Age._make, decode_rows(_AGE, payload)))
+            sections[-1] = sections[-1][0], records._replace(ages=ages)
+        elif kind:
             sections.append((position, decode_json(payload, _NOTICE)))
         else:
             sections.append((position, Records(payload, next_offset, watermark, cleaned, deleted)))

@@ -32,6 +32,7 @@ class TopicConfig(Struct, frozen=True, omit_defaults=True, rename=lambda f: f.re
     delete_retention_ms: int = 86_400_000
     min_cleanable_dirty_ratio: float = 0.5
     min_compaction_lag_ms: int = 0
+    max_compaction_lag_ms: int = 86_400_000
     min_insync_replicas: int | None = None
     unclean_leader_election_enable: bool = False
     max_message_bytes: int = 1 << 20
@@ -52,7 +53,17 @@ class TopicConfig(Struct, frozen=True, omit_defaults=True, rename=lambda f: f.re
         for name, text in changes.items():
             setting = find_setting(name)
             values[setting.field] = setting.default if text is None else setting.read(text)
-        return structs.replace(self, **values)
+        config = structs.replace(self, **values)
+        most_ms = config.max_compaction_lag_ms
+        if (
+            most_ms < config.min_compaction_lag_ms
+            and most_ms != TopicConfig().max_compaction_lag_ms
+        ):
+            raise InvalidConfig(
+                "max.compaction.lag.ms is below min.compaction.lag.ms. Raise the first, or lower "
+                "the second."
+            )
+        return config
 
     def with_policies(self, added: Iterable[str], dropped: Iterable[str]) -> "TopicConfig":
         policies = _policies(self.cleanup_policy).union(*map(_policies, added))
@@ -143,7 +154,7 @@ SETTINGS = (
     ),
     Setting(
         "segment.bytes",
-        "The size at which a new segment file begins. Retention deletes whole segments",
+        "The size at which a new segment file begins, at the latest",
         *_SIZE,
         bounds=(64 << 10, 64 << 30),
     ),
@@ -176,6 +187,12 @@ SETTINGS = (
         "How long a record is stored before compaction may touch it",
         *_DURATION,
         bounds=(0, _LARGEST),
+    ),
+    Setting(
+        "max.compaction.lag.ms",
+        "How long a record waits for compaction at most, whatever the ratio and the segment",
+        *_DURATION,
+        bounds=(1, _LARGEST),
     ),
     Setting(
         "min.insync.replicas",

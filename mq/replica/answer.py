@@ -5,11 +5,12 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from mq.log import Log, LogDamaged, Read, ReadStale
+from mq.log import AgeLookup, Log, LogDamaged, Read, ReadStale
 from mq.protocol import fetch
 from mq.protocol.errors import Error, Failure, NotLeader, StorageFailed
-from mq.protocol.fetch import SECTION_BYTES, Marks, Notice, Position, Refused
+from mq.protocol.fetch import AGE_BYTES, SECTION_BYTES, Marks, Notice, Position, Refused
 from mq.protocol.stats import Traffic
+from mq.records import HEADER_BYTES
 
 _OVERSHOOT_BYTES = 1 << 20
 """Batches are whole, so a reply may pass its budget by this much, or by its first batch."""
@@ -43,6 +44,7 @@ class Served(Struct):
 
     size_bytes: int = 0
     fault: Error | None = None
+    ages: AgeLookup | None = None
 
     def succeed(self, next_offset: int, size_bytes: int) -> None:
         self.next_offset, self.size_bytes, self.fault = next_offset, size_bytes, None
@@ -108,6 +110,16 @@ class Answer:
         self.size += room
         return True
 
+    def add_ages(self, position: Position, now_ms: int) -> None:
+        """For a follower: say how old the records are that were just added, if any were."""
+        if not self._reads or (served := self._reads[-1]).position is not position:
+            return
+        if ages := served.source.log.plan_ages(position.offset, now_ms):
+            served.ages = ages
+            room = SECTION_BYTES + AGE_BYTES * min(ages.most, served.read.size // HEADER_BYTES)
+            self._budget_bytes -= room
+            self.size += room
+
     def fill(self, buffer: memoryview, *, wait: bool) -> int:
         """Write the reply and return its length. Safe on any thread.
 
@@ -144,6 +156,8 @@ def _marks(log: Log) -> Marks:
 
 def _fill_section(served: Served, buffer: memoryview, start: int, wait: bool) -> int:
     position, read, records_at = served.position, served.read, start + SECTION_BYTES
+    if served.ages and not wait:
+        served.ages.check_in_memory()
     try:
         length, next_offset = read.into(buffer[records_at : records_at + read.size], wait)
     except READ_ERRORS as error:
@@ -154,4 +168,9 @@ def _fill_section(served: Served, buffer: memoryview, start: int, wait: bool) ->
         position, length, next_offset, served.marks
     )
     served.succeed(next_offset, length)
-    return SECTION_BYTES + length
+    if not served.ages:
+        return SECTION_BYTES + length
+    end = records_at + length
+    section = fetch.encode_ages(position, served.ages.run(buffer[records_at:end]))
+    buffer[end : end + len(section)] = section
+    return SECTION_BYTES + length + len(section)

@@ -170,6 +170,7 @@ class Downstream:
             self._context.meters.replication_bytes_out += sum(read.size_bytes for read in reads)
             self._due[session] = None
 
+        now_ms = self._context.wall_ms()
         opening = encode_reply_opening(session.number, session.replies)
         answer = Answer(session.budget_bytes, opening, finished)
         session.budget_bytes = min(2 * session.budget_bytes, MAX_FETCH_BYTES)
@@ -178,6 +179,7 @@ class Downstream:
             if leader := self._leader_for(position):
                 if not _add_news(answer, leader, position, limits.get(partition)):
                     break
+                answer.add_ages(position, now_ms)
                 self._retire(session, partition)
             else:
                 del session.ready[partition]

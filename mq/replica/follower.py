@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from mq.log import Log
 from mq.protocol.errors import DiskFull, Error
-from mq.protocol.fetch import Diverged, Expired, Notice, Position, Records, Refused
+from mq.protocol.fetch import Age, Diverged, Expired, Notice, Position, Records, Refused
 from mq.protocol.metadata import Partition
 from mq.protocol.replication import Standing
 from mq.protocol.settings import TopicConfig
@@ -66,7 +66,7 @@ class Follower:
         match news:
             case Records(batches, _, high_watermark, cleaned_by_all, deleted_below):
                 if batches:
-                    self._copy(batches)
+                    self._copy(batches, news.ages)
                 log = self._log
                 log.high_watermark = max(log.high_watermark, min(high_watermark, log.end_offset))
                 log.cleaned_by_all = min(cleaned_by_all, log.cleaned_offset)
@@ -85,17 +85,20 @@ class Follower:
             self._retry_at = None
             self._context.touched[self.state.id] = None
 
-    def _copy(self, batches: memoryview) -> None:
+    def _copy(self, batches: memoryview, ages: tuple[Age, ...]) -> None:
+        start, now_ms = self._log.end_offset, self._context.wall_ms()
         try:
             if not (self._has_room() or all(header.control for header in headers(batches))):
                 raise DiskFull("the disk has only its reserve left")
-            self._log.append_copied(batches, self._context.wall_ms())
+            self._log.append_copied(batches, now_ms)
         except Error as error:
             self._retry_later(str(error))
         else:
             self._asked, self._complaint = None, ""
             self._context.meters.replication_bytes_in += len(batches)
             self._context.touched[self.state.id] = None
+        if ages:
+            self._log.date_copied(start, ages, now_ms)
 
     def _has_room(self) -> bool:
         """Writes wait for a member of the ISR, so it goes on while its leader hears of the disk."""

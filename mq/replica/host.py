@@ -41,6 +41,7 @@ class ReplicaHost:
         context = self._context = Context(
             me, clock, make_storage(self), workers, lag_seconds, secured
         )
+        context.storage.tick(context.wall_ms())  # A log that opens needs to know the time.
         self.view = context.view
         self.storage = context.storage
         self.guard = context.guard

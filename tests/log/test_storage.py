@@ -166,7 +166,7 @@ def test_retention_by_time_takes_the_active_segment_but_only_below_the_high_wate
     rig.tick(HOUR_MS - 1000)
     assert rig.log.start_offset == 0
     rig.tick(1000)
-    assert rig.log.start_offset == 61
+    assert (rig.log.base_offset, rig.log.start_offset) == (61, 99)
     rig.log.high_watermark = 100
     rig.tick(1000)
     assert (rig.log.start_offset, rig.log.size_bytes, rig.files(".log")) == (100, 0, [])
@@ -178,7 +178,7 @@ def test_a_trickle_of_records_does_not_keep_old_ones(sim):
     for _ in range(60):
         sim.log.high_watermark = sim.append(b"a") + 1
         sim.tick(1000)
-    assert 10 <= sim.log.end_offset - sim.log.start_offset <= 20
+    assert sim.log.end_offset - sim.log.start_offset == 9
 
 
 def test_segment_ms_rolls_and_age_survives_a_restart(sim):

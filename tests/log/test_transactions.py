@@ -51,8 +51,7 @@ def test_an_open_transaction_neither_expires_nor_is_taken_by_retention():
         rig.tick(HOUR_MS)
     assert rig.check(sequenced(1, sequence=1)) is None
     rig.append_batch(marker(1, 0, commit=True))
-    assert rig.log.stable_offset == 0
-    assert committed(rig) == [b"a"]
+    assert (rig.log.stable_offset, rig.values()) == (0, [b"a"])
 
 
 @pytest.mark.parametrize("harm", ["none", "remove", "flip_bit", "cut_file"])

@@ -64,6 +64,9 @@ class _SimulatedFile:
         assert self._boot == self._disk.boots, "the file was opened before a crash"
         return self._open_inode
 
+    def modified_ms(self):
+        return None
+
     def size(self):
         return len(self._inode.data)
 
