@@ -5,8 +5,10 @@ from collections.abc import Collection, Mapping
 from msgspec.structs import replace
 
 from mq.coordinator import isr
-from mq.protocol.metadata import Node, Partition
+from mq.protocol.metadata import Cut, Node, Partition
 from mq.protocol.replication import LogEnd
+
+_REMEMBERED_CUTS = 16
 
 LogEnds = Mapping[int, LogEnd]
 """By node."""
@@ -55,6 +57,14 @@ def led_by(partition: Partition, leader: int) -> Partition:
     if leader not in partition.isr:
         partition = isr.with_isr(partition, (leader,))
     return replace(partition, leader=leader, leader_epoch=partition.leader_epoch + 1)
+
+
+def with_cut(partition: Partition, end: LogEnd, revision: int) -> Partition:
+    """Committed offsets may lie beyond this log, which leads next. A repair keeps a log's end."""
+    if end.damaged:
+        return partition
+    lower = (cut for cut in partition.cuts if cut.offset < end.end_offset)
+    return replace(partition, cuts=(*lower, Cut(revision, end.end_offset))[-_REMEMBERED_CUTS:])
 
 
 def led_despite_loss(partition: Partition, leader: int) -> Partition:

@@ -8,8 +8,8 @@ from mq.coordinator import elections, isr, narration
 from mq.coordinator.draft import Draft
 from mq.coordinator.reports import Reports
 from mq.protocol.control import Election
-from mq.protocol.metadata import Partition, PartitionId
-from mq.protocol.replication import LogEnd, ProposeIsr, ReplicaFault
+from mq.protocol.metadata import Deletion, Partition, PartitionId
+from mq.protocol.replication import LogEnd, ProposeIsr, RecordsDeleted, ReplicaFault
 
 
 def hear(draft: Draft, reports: Reports) -> None:
@@ -23,6 +23,8 @@ def hear(draft: Draft, reports: Reports) -> None:
             if isr.is_current(report, partition):
                 accepted = isr.is_acceptable(report, node_id, partition, draft.nodes)
                 draft.put(isr.with_isr(partition, report.isr) if accepted else partition)
+        elif isinstance(report, RecordsDeleted):
+            _store_deletion(draft, partition, node_id, report)
         elif _act_on_fault(draft, partition, node_id, report):
             name = draft.state.view.name_of(partition.id)
             faults.append(f"Node {node_id}'s replica of {name} failed: {report.cause[:300]!r}")
@@ -80,8 +82,17 @@ def elect_accepting_loss(
     if not live or any(node_id not in ends for node_id in live):
         return None
     leader = elections.furthest(live, ends, live, draft.notes(partition.id).emptied)
-    draft.put(elections.led_despite_loss(partition, leader))
+    draft.put(elections.led_despite_loss(_cut(draft, partition, ends[leader]), leader))
     return draft.report_loss(partition.id, leader, cause)
+
+
+def _store_deletion(
+    draft: Draft, partition: Partition, node_id: int, report: RecordsDeleted
+) -> None:
+    new, old = Deletion(report.below, report.leader_epoch), partition.deletion
+    is_late = old and old.leader_epoch == new.leader_epoch and old.offset >= new.offset
+    if (node_id, report.leader_epoch) == (partition.leader, partition.leader_epoch) and not is_late:
+        draft.put(replace(partition, deletion=new))
 
 
 def _act_on_fault(draft: Draft, partition: Partition, node_id: int, fault: ReplicaFault) -> bool:
@@ -137,12 +148,18 @@ def _recover(draft: Draft, partition: Partition, best: int, reports: Reports) ->
         elect_accepting_loss(draft, partition, reports, cause)
         return True
     # It has all that an intact member has. An outsider may not, however high its epoch.
+    if best not in intact or draft.topic(partition.id.topic_id).config.flush_messages != 1:
+        partition = _cut(draft, partition, ends[best])
     draft.put(elections.led_by(partition, best))
     for node_id in damaged:
         note_emptied(draft, partition.id, node_id)
     if best not in intact:
         draft.report_loss(partition.id, best, cause)
     return True
+
+
+def _cut(draft: Draft, partition: Partition, end: LogEnd) -> Partition:
+    return elections.with_cut(partition, end, draft.state.view.revision + 1)
 
 
 def _harm(end: LogEnd) -> str:

@@ -6,13 +6,20 @@ from typing import NamedTuple
 from mq.cluster.view import View
 from mq.coordinator import elections
 from mq.protocol.metadata import Change, Node, Partition, PartitionId
-from mq.protocol.replication import CopyProgress, LogEnd, ProposeIsr, ReplicaFault, Report
+from mq.protocol.replication import (
+    CopyProgress,
+    LogEnd,
+    ProposeIsr,
+    RecordsDeleted,
+    ReplicaFault,
+    Report,
+)
 
 
 class Petition(NamedTuple):
     node_id: int
     node_epoch: int
-    report: ProposeIsr | ReplicaFault
+    report: ProposeIsr | ReplicaFault | RecordsDeleted
 
 
 class Reports:

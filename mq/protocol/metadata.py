@@ -82,6 +82,23 @@ class Topic(Struct, frozen=True, omit_defaults=True):
         return is_internal(self.name)
 
 
+class Deletion(NamedTuple):
+    """The records below an offset were deleted on request, of those up to a leader epoch.
+
+    Later ones are not meant, even if a loss of records has given them lower offsets.
+    """
+
+    offset: int
+    leader_epoch: int
+
+
+class Cut(NamedTuple):
+    """An election that may have lost committed records, and where its leader's log ended."""
+
+    revision: int
+    offset: int
+
+
 class Partition(Struct, frozen=True, omit_defaults=True):
     id: PartitionId
     version: int
@@ -111,6 +128,12 @@ class Partition(Struct, frozen=True, omit_defaults=True):
 
     throttle: int | None = None
     """The bytes a second that a node may spend on filling newcomers, this partition's included."""
+
+    deletion: Deletion | None = None
+    """The last that was answered, or is about to be. Every leader begins by applying it."""
+
+    cuts: tuple[Cut, ...] = ()
+    """The latest few, in rising order of both fields."""
 
     @property
     def origin(self) -> tuple[int, ...]:

@@ -121,6 +121,14 @@ class ReplicaFault(Struct, frozen=True, tag=True):
     """No part of the log can be read, until the node is restarted."""
 
 
+class RecordsDeleted(Struct, frozen=True, tag=True):
+    """A leader asks for a deletion to be stored, so that no election can bring the records back."""
+
+    partition: PartitionId
+    leader_epoch: int
+    below: int
+
+
 class LogEnd(Struct, frozen=True, tag=True):
     """How far a replica of a leaderless partition reaches. It holds for `leader_epoch` only."""
 
@@ -151,4 +159,4 @@ class CopyProgress(Struct, frozen=True, tag=True):
     """The throttle held that one back."""
 
 
-Report = ProposeIsr | ReplicaFault | LogEnd | CopyProgress
+Report = ProposeIsr | ReplicaFault | RecordsDeleted | LogEnd | CopyProgress

@@ -18,7 +18,7 @@ from mq.protocol.errors import (
 from mq.protocol.fetch import Diverged, Position
 from mq.protocol.metadata import Partition
 from mq.protocol.produce import Mode, ProduceResult
-from mq.protocol.replication import ProposeIsr, Standing
+from mq.protocol.replication import ProposeIsr, RecordsDeleted, Standing
 from mq.protocol.settings import TopicConfig
 from mq.records import BatchHeader
 from mq.replica import isr, transactions
@@ -70,6 +70,9 @@ class Leader:
         self._awaiting_isr: deque[_Waiter] = deque()
         self._awaiting_sync: deque[_Waiter] = deque()
         self._awaiting_deletion: deque[_Waiter] = deque()
+        # This replica may have missed it, or lost it. The records were committed to be deleted.
+        log.high_watermark = max(log.high_watermark, deleted_below := self._stored_deletion())
+        log.delete_below(deleted_below)
         self.update(state, config)
 
     @property
@@ -82,6 +85,13 @@ class Leader:
         """Whether `review` can have nothing to do until the next event."""
         is_committed = self.log.high_watermark == self.log.end_offset
         return is_committed and not (self.proposal or self._may_readmit or self._awaiting_deletion)
+
+    @property
+    def unstored_deletion(self) -> RecordsDeleted | None:
+        waiters, state = self._awaiting_deletion, self.state
+        if waiters and self._stored_deletion() < waiters[-1].next_offset:
+            return RecordsDeleted(state.id, state.leader_epoch, waiters[-1].next_offset)
+        return None
 
     def update(self, state: Partition, config: TopicConfig) -> None:
         """Take in a change that leaves the leader epoch as it is."""
@@ -145,7 +155,7 @@ class Leader:
         self._store(batch, header, transactions.repeated_marker(header, state), True, resolve)
 
     def delete_records(self, below: int | None, resolve: Resolve) -> None:
-        """Raise the start, and resolve with it once every replica that may lead has saved it."""
+        """Raise the start, and resolve with it once the store and all that may lead have it."""
         log, now = self.log, self._context.clock.monotonic()
         self.require_known_end()
         below = log.high_watermark if below is None else below
@@ -212,6 +222,9 @@ class Leader:
         if diverges:
             return
         now = self._context.clock.monotonic()
+        if deleted_below > self.log.deleted_below:  # The store was rebuilt without that replica.
+            self.log.delete_below(min(deleted_below, self.log.high_watermark))
+            self._context.touched[self.state.id] = None
         if deleted_below != progress.deleted_below:
             progress.deleted_below, progress.deleting_since = deleted_below, None
             progress.await_deletion(self.log.deleted_below, now)
@@ -241,7 +254,7 @@ class Leader:
         awaited = isr.awaited(self.state, self.proposal)
         if self._awaiting_deletion:
             deleted = isr.deleted_by_all(self.log.saved_deleted_below, awaited, self._followers)
-            _acknowledge(self._awaiting_deletion, deleted)
+            _acknowledge(self._awaiting_deletion, min(deleted, self._stored_deletion()))
         for node_id in awaited:
             if progress := self._followers.get(node_id):
                 reach = min(reach, progress.offset)
@@ -266,6 +279,12 @@ class Leader:
             if waiters:
                 message = f"The leader of {self._name()} has changed."
                 _fail(waiters, NotLeader(message, maybe_written=True))
+
+    def _stored_deletion(self) -> int:
+        """Where the deletion that the coordinator has stored ends in this log."""
+        if (deletion := self.state.deletion) is None:
+            return 0
+        return min(deletion.offset, self.log.end_of_epoch(deletion.leader_epoch).end_offset)
 
     def _waits(self) -> tuple[tuple[deque[_Waiter], str], ...]:
         return (

@@ -204,7 +204,7 @@ class Replica:
     def _pending_report(self) -> Report | None:
         state, fault, log = self.state, self._fault, self.log
         if self.leader:
-            return self.leader.proposal
+            return self.leader.proposal or self.leader.unstored_deletion
         leads_in_vain = log is None and state.leader == self._me and len(state.replicas) > 1
         if fault and (state.has_successor(self._me) or leads_in_vain):
             counted_on = state.may_lead(self._me) or state.leader_epoch == fault.leader_epoch

@@ -4,7 +4,7 @@ import pytest
 
 from mq.protocol.control import AlterTopic, ElectAcceptingLoss, Election
 from mq.protocol.errors import Unavailable
-from mq.protocol.replication import LogEnd, ReplicaFault
+from mq.protocol.replication import LogEnd, RecordsDeleted, ReplicaFault
 from tests.coordinator.rig import Rig
 
 
@@ -301,3 +301,16 @@ def test_a_single_node_leads_again_at_once_after_a_kill():
     rig.log_ends_at(1, p, 1, 10)
     assert (rig[p].leader, rig.losses()) == (1, ())
     assert rig.now - began < 0.1
+
+
+def test_a_deletion_is_stored_on_the_leaders_word_and_outlasts_any_election(rig):
+    p = rig.partition_on(2, 3, 4)
+    rig.propose(p, 2, 3)
+    epoch = rig[p].leader_epoch
+    for node_id, in_epoch, below in ((2, epoch, 40), (2, epoch, 30), (3, epoch, 50), (2, -1, 50)):
+        rig.report(node_id, RecordsDeleted(p, in_epoch, below))
+    rig.bury(2, 3)
+    rig.restart(2, 3)
+    rig.log_ends_at(2, p, 1, 60, deleted_below=40)
+    rig.log_ends_at(3, p, 1, 61)
+    assert (rig[p].leader, rig[p].deletion, rig[p].cuts) == (3, (40, epoch), ())

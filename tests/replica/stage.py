@@ -11,8 +11,8 @@ from mq.cluster.supervision import Update
 from mq.log import Storage, StorageLimits
 from mq.protocol import fetch, produce
 from mq.protocol.control import Enrol, ListOffsets
-from mq.protocol.metadata import Change, Node, Partition, PartitionId, Topic
-from mq.protocol.replication import ShardId
+from mq.protocol.metadata import Change, Deletion, Node, Partition, PartitionId, Topic
+from mq.protocol.replication import RecordsDeleted, ShardId
 from mq.protocol.settings import TopicConfig
 from mq.protocol.wire import Header, Kind, decode_error, decode_header
 from mq.records import RecordCursor
@@ -76,6 +76,7 @@ class Stage:
         """A longer reply to a pull takes more time than its follower waits."""
         self.slow_disks = set()
         """Nodes whose helper threads stand still."""
+        self.stores_deletions = True
         self.shards = {node_id: Shard(self, node_id) for node_id in range(1, nodes + 1)}
         self.topic = Topic(PARTITION.topic_id, "orders", 1, TopicConfig(**settings))
         ids = tuple(self.shards)
@@ -217,6 +218,8 @@ class Stage:
                         self[leader.node].host.pull(b"%d" % shard.id.node, memoryview(message))
                 case Disconnect():
                     pass
+                case RecordsDeleted(_, leader_epoch, below) if self.stores_deletions:
+                    self.decide(deletion=Deletion(below, leader_epoch))
                 case report:
                     shard.reports.append(report)
         return len(effects)

@@ -152,3 +152,34 @@ def test_compacted_and_internal_topics_are_refused():
     stage.topic = replace(stage.topic, name="__offsets")
     stage.elect(1)
     assert delete(stage, 1, 0).result is InvalidTopic
+
+
+def test_the_answer_waits_for_the_store(stage):
+    stage.stores_deletions = False
+    call = delete(stage, 1, 2)
+    assert call.result is None
+    stage.stores_deletions = True
+    stage.wait(1)
+    assert call.result == 2
+
+
+@pytest.mark.parametrize(("offset", "start"), [(2, 2), (4, 3)])
+def test_a_leader_that_missed_a_deletion_applies_it_but_not_to_later_records(stage, offset, start):
+    stage.cut_off.add(3)
+    stage.decide(isr=(1, 2))
+    stage.produce(1, b"d")
+    assert delete(stage, 1, offset).result == offset
+    stage.elect(3, isr=(3,), min_isr=1)
+    assert stage.fetch(3).result == Expired(start)
+    assert stage.produce(3, b"later").result == 3
+    stage.elect(3)
+    assert stage.fetch(3, 3).result == [b"later"]
+
+
+def test_a_leader_takes_on_a_deletion_that_only_a_follower_remembers(stage):
+    stage.cut_off.add(3)
+    stage.decide(isr=(1, 2))
+    assert delete(stage, 1, 2).result == 2
+    stage.elect(3, isr=(3,), min_isr=1, deletion=None)
+    stage.heal()
+    assert stage.fetch(3).result == Expired(2)

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from mq.cluster.access import Sees
 from mq.coordinator.effects import Result
-from mq.coordinator.groups import pending, room
+from mq.coordinator.groups import cuts, pending, room
 from mq.coordinator.groups.classic import descriptions
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.ownership import UNTOUCHED
@@ -87,7 +87,7 @@ def _describe(context: Context, group: Group, *, with_payloads: bool) -> GroupIn
             names[topic.id] = topic.name
             info = ProgressInfo(
                 partition,
-                progress.bookmark,
+                cuts.surviving(context.view, partition, progress),
                 owner,
                 moving=progress.revoked is not None or (rebalancing and owner is not None),
                 stuck_at=stuck.get(partition),

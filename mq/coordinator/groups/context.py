@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from random import Random
 
+from msgspec.structs import replace
+
 from mq.cluster.view import View
 from mq.coordinator.effects import Result, Turn
 from mq.coordinator.groups import records
@@ -64,8 +66,13 @@ class Context:
         self.state.apply(key, value)
         self.append(*records.encode(key, value))
 
-    def write_progress(self, group: Group, partition: PartitionId, new: Progress | None) -> None:
-        old = group.partitions.get(partition)
+    def write_progress(
+        self, group: Group, partition: PartitionId, new: Progress | None, revision: int = 0
+    ) -> None:
+        """`revision` is for a bookmark that was committed earlier than now, in a transaction."""
+        old, stored = group.partitions.get(partition), self.view.partitions.get(partition)
+        if new and stored and stored.cuts and not (old and old.bookmark is new.bookmark):
+            new = replace(new, revision=revision or self.view.revision)
         self.write(PartitionKey(group.name, *partition), new)
         if old and new and (old.grant, old.revoked, old.heir) == (new.grant, new.revoked, new.heir):
             return

@@ -7,7 +7,7 @@ A revocation is never taken back: only its heir can change.
 
 from msgspec.structs import replace
 
-from mq.coordinator.groups import pending
+from mq.coordinator.groups import cuts, pending
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.records import Progress
 from mq.coordinator.groups.sessions import Session
@@ -82,7 +82,10 @@ def assignment(context: Context, group: Group, session: Session) -> Assignment:
             names[topic.id] = topic.name
             progress, beginning = group.partitions[partition], group.topics.get(topic.id)
             added_later = beginning is None or partition.number >= beginning.partitions
+            bookmark = progress.bookmark
+            if bookmark and bookmark.leader_epoch is None:  # Else the leader tells of the loss.
+                bookmark = cuts.surviving(context.view, partition, progress)
             grants.append(
-                Grant(partition, progress.grant, progress.bookmark, added_later, progress.abandoned)
+                Grant(partition, progress.grant, bookmark, added_later, progress.abandoned)
             )
     return Assignment(session.version, tuple(grants), names, group.awaited[session.seat])

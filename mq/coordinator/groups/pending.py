@@ -18,6 +18,8 @@ class PendingOffsets(Struct, frozen=True):
 
     group: str
     commits: tuple[Commit, ...] = ()
+    revision: int = 0
+    """Of the metadata when they were brought."""
     """Those of Kafka's clients have grant 0, which no owner holds."""
 
 

@@ -111,6 +111,9 @@ class Progress(_Value, frozen=True):
     skipped: int | None = None
     """The last offset that an operator skipped, by which a repeat of that request is known."""
 
+    revision: int = 0
+    """Of the metadata when the bookmark was committed, if the partition had any cuts by then."""
+
     @property
     def destination(self) -> str | None:
         return self.heir if self.revoked else self.owner

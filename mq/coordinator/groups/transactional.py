@@ -90,13 +90,13 @@ class TransactionalOffsets:
             raise Unavailable(f"The coordinator is waiting for the topic {self._journal.topic}.")
 
     def _write(self, offsets: PendingOffsets) -> None:
-        classic.store(self._context, offsets.group, _ungranted(offsets))
+        classic.store(self._context, offsets.group, _ungranted(offsets), offsets.revision)
         group = self._context.state.groups.get(offsets.group)
         for each in offsets.commits:
             if each.grant and group and (old := group.partitions.get(each.partition)):
                 abandoned = old.abandoned and not each.recovered
                 new = replace(old, bookmark=each.bookmark, abandoned=abandoned)
-                self._context.write_progress(group, each.partition, new)
+                self._context.write_progress(group, each.partition, new, offsets.revision)
 
     def _wake(self) -> None:
         context = self._context

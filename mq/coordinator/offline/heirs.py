@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from mq.coordinator.offline.inventory import Reach
 from mq.log.epochs import end_of_epoch
+from mq.protocol.metadata import Deletion
 
 
 class Heirs(NamedTuple):
@@ -47,6 +48,13 @@ def choose(copies: Mapping[int, Reach], unknown: int, min_isr: int) -> Heirs:
         tuple(n for n in whole if copies[n].deleted_below == deleted_below),
         {n: lost for n in copies if (lost := range(saved[n], possible[n]))},
     )
+
+
+def deletion(copies: Mapping[int, Reach], heir: int) -> Deletion | None:
+    """The furthest that any copy has saved, as far as the heir has the same records."""
+    kept = copies[heir]
+    offset = max(min(copy.deleted_below, _shared(copy, kept)) for copy in copies.values())
+    return Deletion(offset, kept.epochs[-1].epoch) if offset and kept.epochs else None
 
 
 def _shared(one: Reach, other: Reach) -> int:

@@ -230,6 +230,8 @@ class _Builder:
             self._notes.append(Notes(id, target=replicas))
         copies = {node_id: held[node_id] for node_id in replicas if node_id in held}
         promised = min(min_isr, label.min_isr) if label else 1
+        chosen = self._heirs(topic, id.number, replicas, copies, promised)
+        readable = {node_id: copy.reach for node_id, copy in copies.items() if copy.reach}
         return Partition(
             id,
             version=1,
@@ -239,7 +241,8 @@ class _Builder:
             leader_epoch=self._epoch,
             isr=(),
             min_isr=min_isr,
-            last_full_isr=self._heirs(topic, id.number, replicas, copies, promised),
+            last_full_isr=chosen,
+            deletion=heirs.deletion(readable, chosen[0]) if readable else None,
         )
 
     def _heirs(

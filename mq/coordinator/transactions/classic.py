@@ -88,7 +88,7 @@ class ClassicProducers:
             raise NotEnrolled(f"Group {group!r} is not part of an open transaction of {name!r}.")
         commits = {each.partition: each for each in by_group[group].commits}
         commits |= {place: Commit(place, 0, bookmark) for place, bookmark in request.offsets}
-        by_group[group] = PendingOffsets(group, tuple(commits.values()))
+        by_group[group] = PendingOffsets(group, tuple(commits.values()), self._view.revision)
         self._offsets.check_classic(name, request.sender, by_group[group])
         self._lifecycle.stage(name, entry, _within_limit(tuple(by_group.values())))
 

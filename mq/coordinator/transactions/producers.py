@@ -4,6 +4,7 @@ from logging import INFO
 
 from msgspec.structs import replace
 
+from mq.cluster.view import View
 from mq.coordinator.effects import Log, Turn
 from mq.coordinator.groups.pending import PendingOffsets
 from mq.coordinator.groups.transactional import TransactionalOffsets
@@ -29,9 +30,15 @@ class Producers:
     """What a method returns or raises may be told once all that was written is durable."""
 
     def __init__(
-        self, turn: Turn, table: Table, lifecycle: Lifecycle, offsets: TransactionalOffsets
+        self,
+        turn: Turn,
+        view: View,
+        table: Table,
+        lifecycle: Lifecycle,
+        offsets: TransactionalOffsets,
     ) -> None:
         self._turn = turn
+        self._view = view
         self._table = table
         self._lifecycle = lifecycle
         self._offsets = offsets
@@ -98,6 +105,6 @@ class Producers:
                 return
             self._lifecycle.check_room(name, len(offsets.commits))
             if offsets.commits:
-                pending = PendingOffsets(offsets.sender.group, offsets.commits)
+                pending = PendingOffsets(offsets.sender.group, offsets.commits, self._view.revision)
                 entry = replace(entry, offsets=(pending,))
         self._lifecycle.decide(name, entry, None)

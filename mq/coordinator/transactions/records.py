@@ -14,7 +14,7 @@ from mq.protocol.errors import CorruptRecord, UnsupportedVersion
 from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import Ticket
 
-VERSION = 1
+VERSION = 2
 
 
 class Decision(Struct, frozen=True, omit_defaults=True):
@@ -74,7 +74,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
 
 _KEY = msgspec.json.Decoder(tuple[Literal["id"], str])
 _VALUE = msgspec.json.Decoder(tuple[int, Entry])
-_OPENING = b"[%d," % VERSION
+_OPENINGS = tuple(b"[%d," % version for version in range(1, VERSION + 1))
 
 
 def encode(name: str, entry: Entry | None) -> tuple[bytes, bytes | None]:
@@ -83,9 +83,9 @@ def encode(name: str, entry: Entry | None) -> tuple[bytes, bytes | None]:
 
 
 def decode(key: bytes, value: bytes | None) -> tuple[str, Entry | None]:
-    if value is not None and not value.startswith(_OPENING):
+    if value is not None and not value.startswith(_OPENINGS):
         raise UnsupportedVersion(
-            f"The record begins {value[:12]!r}, and this release reads version {VERSION}. "
+            f"The record begins {value[:12]!r}, and this release reads versions 1 to {VERSION}. "
             "Upgrade this node."
         )
     try:

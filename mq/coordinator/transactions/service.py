@@ -76,7 +76,7 @@ class Transactions:
         self._markers = Markers(turn, view, courier, wall_clock_ms)
         self._finisher = finisher = Finisher(turn, table, self._markers, offsets)
         self._lifecycle = Lifecycle(turn, view, table, finisher, offsets, random, wall_clock_ms)
-        self._producers = Producers(turn, table, self._lifecycle, offsets)
+        self._producers = Producers(turn, view, table, self._lifecycle, offsets)
         self._connections = Connections(turn, table)
         self._classic = ClassicProducers(view, table, self._lifecycle, offsets, self._connections)
         self._listing = Listing(view, table, finisher, wall_clock_ms)

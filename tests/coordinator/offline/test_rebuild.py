@@ -76,6 +76,12 @@ def test_a_copy_that_missed_a_deletion_of_records_cannot_lead_unless_it_alone_ha
     assert heirs_among(copy(12), copy(12), trimmed) == ((1, 2), [])
 
 
+def test_a_deletion_that_any_copy_has_saved_is_stored_for_the_leader():
+    trimmed = replace(copy(9), reach=replace(copy(9).reach, deleted_below=4))
+    _, state = build(node(1, copy(12)), node(2, copy(12)), node(3, trimmed))
+    assert state.view.partitions[FIRST].deletion == (4, 1)
+
+
 def test_a_longer_tail_of_an_older_epoch_does_not_lead():
     later = copy(7, ((1, 0), (2, 5)))
     assert heirs_among(copy(50), later, later) == ((2, 3), [])

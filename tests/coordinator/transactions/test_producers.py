@@ -272,5 +272,5 @@ def test_limits_are_refused_and_leave_the_transaction_as_it_was(stage, monkeypat
 
 
 def test_a_record_of_a_later_release_is_refused_by_name():
-    with pytest.raises(UnsupportedVersion, match="version 1"):
-        records.decode(b'["id","teller"]', b"[2,{}]")
+    with pytest.raises(UnsupportedVersion, match="versions 1 to 2"):
+        records.decode(b'["id","teller"]', b"[3,{}]")

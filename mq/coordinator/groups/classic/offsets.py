@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from mq.coordinator.groups import pending, room
+from mq.coordinator.groups import cuts, pending, room
 from mq.coordinator.groups.classic import descriptions, members, rebalance
 from mq.coordinator.groups.context import Context
 from mq.coordinator.groups.records import Progress, TopicKey
@@ -57,7 +57,7 @@ def check_offsets(context: Context, name: str, offsets: Offsets) -> None:
     room.make_room_for_metadata(context, group, growth_bytes)
 
 
-def store(context: Context, name: str, offsets: Offsets) -> None:
+def store(context: Context, name: str, offsets: Offsets, revision: int = 0) -> None:
     """For a group without members it counts as a seek."""
     topics, group = _topics(context, offsets), context.state.groups.get(name)
     if not topics:
@@ -70,7 +70,7 @@ def store(context: Context, name: str, offsets: Offsets) -> None:
         if partition in context.view.partitions:
             old = group.partitions.get(partition, Progress())
             new = replace(old, bookmark=bookmark, abandoned=False)
-            context.write_progress(group, partition, new)
+            context.write_progress(group, partition, new, revision)
 
 
 def fetch(context: Context, request: FetchOffsets) -> Fetched:
@@ -85,7 +85,8 @@ def fetch(context: Context, request: FetchOffsets) -> Fetched:
         wanted = list(dict.fromkeys(request.partitions))
         unstable = [each for each in wanted if each in held]
     found = ((each, group.partitions.get(each)) for each in wanted)
-    offsets = tuple((each, at.bookmark) for each, at in found if at and at.bookmark)
+    kept = ((each, cuts.surviving(context.view, each, at)) for each, at in found if at)
+    offsets = tuple((each, bookmark) for each, bookmark in kept if bookmark)
     return Fetched(offsets, tuple(unstable))
 
 

@@ -1,0 +1,17 @@
+"""Takes a committed offset back when its partition has lost the records before it.
+
+New records get the lost ones' offsets, so a group that resumed where it stood would skip them.
+"""
+
+from mq.cluster.view import View
+from mq.coordinator.groups.records import Progress
+from mq.protocol.groups import Bookmark
+from mq.protocol.metadata import PartitionId
+
+
+def surviving(view: View, partition_id: PartitionId, progress: Progress) -> Bookmark | None:
+    bookmark, partition = progress.bookmark, view.partitions.get(partition_id)
+    for revision, offset in partition.cuts if partition else ():
+        if bookmark and progress.revision < revision and offset < bookmark.offset:
+            return Bookmark(offset, metadata=bookmark.metadata)
+    return bookmark

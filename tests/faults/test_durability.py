@@ -1,0 +1,69 @@
+"""What a killed node makes of its disk, and what its groups do after a loss."""
+
+import os
+
+from kio.schema.offset_fetch.v7 import OffsetFetchRequest
+
+import mq
+from mq.records import headers
+from mq.testing import Cluster
+from tests.faults.observing import create, segment_files
+from tests.kafka.raw import RawClient
+from tests.kafka.test_transactions import Producer
+from tests.waiting import eventually
+
+
+def committed(client, group):
+    response = client.ask(OffsetFetchRequest(group_id=group, topics=None, require_stable=True))
+    return [each.committed_offset for topic in response.topics for each in topic.partitions]
+
+
+def send(cluster, topic, values):
+    with mq.Producer(cluster.servers) as producer:
+        for value in values:
+            producer.send(topic, value).result()
+
+
+def read_as(cluster, topic, group):
+    with mq.Consumer(cluster.servers, topic, group=group, until="end") as consumer:
+        return [record.value for record in consumer]
+
+
+def commit(cluster, topic, group, offset):
+    """As a Kafka client that knows no leader epochs."""
+    with RawClient(cluster.kafka_address(1)) as client:
+        producer = Producer(client)
+        producer.init()
+        producer.add_group(group)
+        producer.bring(group, (topic, offset, None))
+        assert producer.end() == "none"
+        eventually(lambda: committed(client, group) == [offset])
+
+
+def test_a_group_whose_offset_outlived_its_records_skips_none_that_take_their_place():
+    with Cluster(kafka=True) as cluster:
+        topic = create(cluster, config={"flush.messages": -1})
+        send(cluster, topic, [b"kept"] * 4)
+        cluster.stop(1)
+        (segment,) = segment_files(cluster, 1)
+        synced = {path: path.read_bytes() for path in segment.parent.iterdir()}
+        cluster.start(1)
+        send(cluster, topic, [b"lost"] * 6)
+        assert len(read_as(cluster, topic, "native")) == 10
+        for group, offset in (("kafka", 10), ("taken-over", 10), ("behind", 3)):
+            commit(cluster, topic, group, offset)
+        cluster.kill(1)
+        for path in segment.parent.iterdir():  # The power failed before the topic's next sync.
+            os.remove(path)
+        for path, data in synced.items():
+            path.write_bytes(data)
+        assert len(headers(segment.read_bytes())) == 4
+
+        cluster.start(1)
+        send(cluster, topic, [b"new"] * 8)
+        with RawClient(cluster.kafka_address(1)) as client:
+            eventually(lambda: committed(client, "behind") == [3])
+            eventually(lambda: committed(client, "kafka") == [4])
+        for group in ("native", "taken-over"):
+            assert read_as(cluster, topic, group) == [b"new"] * 8
+        commit(cluster, topic, "kafka", 10)  # A later commit stays where it is.
