@@ -22,6 +22,7 @@ class Kind(enum.Enum):
     DUPLICATE = "duplicate"
     INCONSISTENT_OFFSET = "inconsistent offset"
     REORDERED = "reordered"
+    KEY_ORDER = "out of key order"
     SKIPPED = "skipped"
     REWOUND = "rewound"
     ABORTED_READ = "aborted read"
@@ -95,6 +96,7 @@ class _Picture:
     def __init__(self, history: History) -> None:
         self._history = history
         self._outcomes = {sends.producer: sends.outcomes for sends in history.producers}
+        self._keys = {sends.producer: sends.keys for sends in history.producers}
         self._layouts: defaultdict[int, _Layout] = defaultdict(_Layout)
 
     def anomalies(self) -> Iterator[Anomaly]:
@@ -122,10 +124,13 @@ class _Picture:
                 yield Anomaly(Kind.INCONSISTENT_OFFSET, detail)
 
     def _judge_sends(self) -> Iterator[Anomaly]:
-        """Each sighted send was made, did not fail, lies in one place and follows its elders."""
+        """Each sighted send was made, did not fail, lies in one place and follows its elders.
+
+        Those of a send with a key are its key's: a growth merges the keys of several partitions.
+        """
         sighted = {producer: bytearray(len(made)) for producer, made in self._outcomes.items()}
         for partition, layout in sorted(self._layouts.items()):
-            latest: dict[int, int] = {}
+            latest: dict[tuple[int, int], int] = {}
             for offset, send in layout:
                 producer, number = split(send)
                 if number >= len(self._outcomes.get(producer, b"")):
@@ -134,15 +139,16 @@ class _Picture:
                 if self._outcomes[producer][number] == Outcome.FAILED:
                     detail = f"{name_of(send)} failed, yet is at {_place(partition, offset)}"
                     yield Anomaly(Kind.ABORTED_READ, detail)
+                line = producer, self._keys[producer][number]
                 if sighted[producer][number]:
                     detail = f"{name_of(send)} is there again at {_place(partition, offset)}"
                     yield Anomaly(Kind.DUPLICATE, detail)
-                elif send < latest.get(producer, send):
+                elif send < latest.get(line, send):
                     where = _place(partition, offset)
-                    detail = f"{name_of(send)}, at {where}, follows {name_of(latest[producer])}"
+                    detail = f"{name_of(send)}, at {where}, follows {name_of(latest[line])}"
                     yield Anomaly(Kind.REORDERED, detail)
                 else:
-                    latest[producer] = send
+                    latest[line] = send
                 sighted[producer][number] = True
 
     def _find_missing(self) -> Iterator[Anomaly]:

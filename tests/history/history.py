@@ -44,9 +44,11 @@ class Sends:
         self.outcomes = bytearray()
         self.partitions = array("I")  # these two mean something only once acknowledged
         self.offsets = array("Q")
+        self.keys = array("I")
 
-    def invoke(self) -> int:
-        """Note a send about to be made, and return its id."""
+    def invoke(self, key: int = 0) -> int:
+        """Note a send about to be made, and return its id. A key is a number above 0."""
+        self.keys.append(key)
         self.outcomes.append(Outcome.PENDING)
         self.partitions.append(0)
         self.offsets.append(0)

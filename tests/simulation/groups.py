@@ -173,6 +173,9 @@ class _Handler(Program):
             self._member.handle(record.partition, record.offset, record.value, moment)
         if self._commit == "before":
             yield from self._work()
+        # Nobody repeats what a member has committed ahead, or waits once it counts as dead.
+        if records and (self._commit == "after" or self.consumer.feed.member.is_proven):
+            self.world.handled[f"group {self._commit}"] += self._member.reads.sends[-len(records) :]
 
     def _work(self):
         (seconds,) = self.world.random.choices((0, 0.05, 1.3), (40, 20, 1))

@@ -9,6 +9,7 @@ from tests.simulation.classic import Counting
 from tests.simulation.deletions import Deleting
 from tests.simulation.faults import crash, hold_news, hold_reports, kill_data_plane, starve, wipe
 from tests.simulation.groups import Grouping
+from tests.simulation.growth import Growing, KeyedScribe, ProducingKeys
 from tests.simulation.moments import Ambush, Blow, Moment, Role
 from tests.simulation.program_faults import (
     kill_program,
@@ -208,7 +209,37 @@ _AT_TRANSACTIONS = {
     ),
 }
 
-AIMED = _AT_REPLICATION | _AT_GROUPS | _AT_COMPACTION | _AT_TRANSACTIONS
+_GROWING = (ProducingKeys, ProducingKeys, Growing)
+_AT_GROWTH = {
+    # A leader dies as the topic grows, and its followers' logs end in different places.
+    "open-boundaries": _aimed(
+        Ambush(
+            Moment.GROWING,
+            1.0,
+            (
+                Blow(starve, _OTHER, lasts_seconds=0.3),
+                Blow(kill_data_plane, _LEADER, 0.15, lasts_seconds=0.1),
+            ),
+        ),
+        workloads=(*_GROWING, Consuming),
+        **_BRISK | {"partitions": 2},
+    ),
+    # One node hears of the growth long after the others.
+    "late-growth": _aimed(
+        Ambush(Moment.GROWING, 1.0, (Blow(hold_news, _LEADER, lasts_seconds=1.0),)),
+        workloads=(*_GROWING, Consuming),
+        **_BRISK | {"partitions": 2},
+    ),
+    # The coordinator and a member die while the members wait for each other's partitions.
+    "waiting-members": _aimed(
+        Ambush(Moment.GROWING, 0.7, (Blow(faults.kill_coordinator, Role.COORDINATOR, 0.3),)),
+        Ambush(Moment.HANDLING, 0.1, (Blow(kill_program, _LEADER, lasts_seconds=0.1),)),
+        workloads=(*_GROWING, partial(Grouping, commit="after")),
+        **_BRISK | {"partitions": 2},
+    ),
+}
+
+AIMED = _AT_REPLICATION | _AT_GROUPS | _AT_COMPACTION | _AT_TRANSACTIONS | _AT_GROWTH
 
 
 def _draw_faults(random, aimed):
@@ -287,6 +318,19 @@ def _moves(random):
     )
 
 
+def _growth(random):
+    """Any kind of reader follows the keys of plain and transactional producers."""
+    mix = _draw_faults(random, random.choice((_AT_REPLICATION, _AT_GROWTH)))
+    workloads = (*_GROWING, Producing, Consuming)
+    group = partial(Grouping, commit=random.choice(("after", "before")))
+    scribe = partial(Transacting, program=KeyedScribe)
+    programs = random.choice(((), (group,), (group, scribe), (scribe,), (Piping,)))
+    if not programs:
+        return replace(mix, workloads=workloads)
+    shape = _WITH_LEDGER if Piping in programs else {}
+    return _with_programs(random, mix, (*workloads, *programs), **shape)
+
+
 GENERAL = {
     "replication": partial(_draw_faults, aimed=_AT_REPLICATION),
     "groups": _groups,
@@ -294,6 +338,7 @@ GENERAL = {
     "transactions": _transactions,
     "deletions": _deletions,
     "moves": _moves,
+    "growth": _growth,
 }
 
 

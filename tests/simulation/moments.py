@@ -14,6 +14,7 @@ class Moment(enum.Enum):
     LEAVING = "a proposal to drop the other replica is open"
     BELOW_MINIMUM = "the ISR has just fallen below the minimum"
     LEADERLESS = "nobody leads; the last leader stands for the leader"
+    GROWING = "partitions are being added"
     HANDLING = "a member of a group has records in hand"
     WRITING = "a program begins to write in a transaction"
     ENDING = "a program is about to commit or abort"

@@ -10,6 +10,8 @@ TOPIC = "simulated"
 LEDGER = "ledger"  # Written in transactions.
 TABLE = "table"  # Compacted.
 
+MOST_PARTITIONS = 8  # That a topic grows to.
+
 _EAGER = {"segment_ms": 500, "delete_retention_ms": 100, "min_cleanable_dirty_ratio": 0.1}
 
 
@@ -76,7 +78,7 @@ class Shape:
 
     def place(self, topic, number):
         """The history's number for a partition."""
-        return self.topics.index(topic) * self.partitions + number
+        return self.topics.index(topic) * MOST_PARTITIONS + number
 
     def topic_config(self, topic):
         settings = {

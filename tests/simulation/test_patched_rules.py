@@ -2,6 +2,9 @@
 
 import pytest
 
+from mq.client import key_order
+from mq.client.group.parents import Parents
+from mq.client.lane import Lane
 from mq.coordinator import elections, nodes
 from mq.coordinator import isr as stored_isr
 from mq.coordinator.groups import pending, transactional
@@ -90,6 +93,22 @@ PATCHES = {
     "a new owner waits for the offsets of a decided transaction": (
         "pending-offsets",
         (pending, "must_wait", lambda pending, group, seat: False),
+    ),
+    "a partition's later records wait for its parents": (
+        "late-growth",
+        (key_order, "barriers", lambda topic, passed: [None] * len(passed)),
+    ),
+    "a member waits for the parents that others own": (
+        "waiting-members",
+        (Parents, "standings", lambda _, *asked: key_order.OwnProgress(False).standings(*asked)),
+    ),
+    "a leader refuses what was placed before the growth": (
+        "late-growth",
+        (Leader, "_refuse_stale_placement", lambda leader: None),
+    ),
+    "a producer settles the batches in doubt before it places them again": (
+        "open-boundaries",
+        (Lane, "_has_doubt", lambda lane: False),
     ),
     "a tombstone stays until every replica has compacted past it": (
         "missed-tombstones",

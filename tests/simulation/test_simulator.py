@@ -27,6 +27,7 @@ QUICK = {
     "compaction": (4, ["offsets compacted away", "tombstones removed"]),
     "transactions": (3, ["transactions aborted", "records through the pipeline"]),
     "deletions": (3, ["deletions confirmed"]),
+    "growth": (3, ["growths", "records handled in groups"]),
     "moves": (3, ["plans done", "plans cancelled", "nodes removed", "takeovers during a plan"]),
 }
 """By mix: the fewest seeds to run, and what must have happened before it may stop."""

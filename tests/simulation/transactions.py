@@ -18,11 +18,12 @@ from mq.protocol.errors import (
     TransactionAborted,
 )
 from tests.history.history import TAG_BYTES, Outcome, tag
+from tests.history.keys import check_key_order
 from tests.history.transactions import Transaction, check_pipeline, check_transactions
 from tests.simulation.groups import Consumer, lag_of
 from tests.simulation.moments import Moment
 from tests.simulation.programs import Job, Program
-from tests.simulation.shape import LEDGER, TOPIC
+from tests.simulation.shape import LEDGER, MOST_PARTITIONS, TOPIC
 from tests.simulation.workloads import OUTAGES, REST_SECONDS, Workload, never_wait
 
 _SETTLE_SECONDS = 2.0
@@ -208,12 +209,15 @@ class Piping(Workload):
     def anomalies(self):
         world, final = self._world, self._world.history.final
         count_outcomes(world, self._transactions)
-        places = {world.shape.place(TOPIC, number) for number in range(world.shape.partitions)}
+        places = {world.shape.place(TOPIC, number) for number in range(MOST_PARTITIONS)}
         pairs = zip(final.partitions, final.sends, strict=True)
         inputs = [send for place, send in pairs if place in places]
         outputs = [self._inputs[send] for send in final.sends if send in self._inputs]
         world.coverage["records through the pipeline"] += len(outputs)
-        broken = check_transactions(world.history, self._transactions)
+        committed = set(final.sends)
+        piped = [taken for output, taken in self._inputs.items() if output in committed]
+        broken = check_key_order(world.history, "the pipeline", piped)
+        broken += check_transactions(world.history, self._transactions)
         return broken + check_pipeline(inputs, outputs)
 
 

@@ -10,8 +10,10 @@ import msgspec
 
 from mq.coordinator.state import Entry, State
 from mq.coordinator.store.contract import HEAD_KEY
+from mq.protocol.metadata import PartitionId
 from mq.protocol.moves import PlanState
 from mq.protocol.replication import ShardId
+from tests.simulation.shape import MOST_PARTITIONS
 
 _ENTRY = msgspec.json.Decoder(Entry)
 _LENGTH_BYTES = 4
@@ -26,7 +28,7 @@ class Watcher:
         self.committed = {}
         """For each partition, the leader epoch of each committed record."""
 
-        self.retained_from = dict.fromkeys(range(world.shape.partitions), 0)
+        self.retained_from = dict.fromkeys(range(MOST_PARTITIONS), 0)
         """By partition number, the highest start that retention has given a log."""
 
         self._world = world
@@ -83,7 +85,7 @@ class Watcher:
         world.coverage["nodes removed"] += len(entry.change.removed_nodes)
         for loss in entry.losses:
             world.coverage["warnings of possible loss"] += 1
-            if not world.losses.has_harmed(loss.election.leader):
+            if not (world.losses.has_harmed(loss.election.leader) or self._is_new(loss.election)):
                 world.breach(f"the coordinator warns of a loss for no reason: {loss}")
         for partition in entry.change.partitions:
             world.clock.note("store", "%s", partition)
@@ -98,6 +100,11 @@ class Watcher:
                 )
                 world.coverage["ISR changes"] += partition.isr != old.isr
                 world.nemesis.stored(old, partition)
+
+    def _is_new(self, election):
+        """A node that dies before it has made an added partition's folder seems to have lost it."""
+        partition = PartitionId(self.view.topic_ids[election.topic], election.partition)
+        return partition.number >= self._world.shape.partitions and not self.committed[partition]
 
     def _log_changed(self, shard, replica, before):
         log, committed = replica.log, self.committed[replica.state.id]

@@ -91,10 +91,13 @@ class Producing(Workload):
         for partition in range(self._world.shape.partitions):
             yield from self._send(partition, must_succeed=True)
 
-    def _send(self, partition, *, must_succeed=False):
+    def _next_entry(self, partition):
         world, send = self._world, self._sends.invoke()
         value = tag(send) + bytes(world.random.randrange(world.shape.value_bytes))
-        entry = Entry(value, None, b"", partition, int(world.clock.time() * 1000))
+        return send, Entry(value, None, b"", partition, int(world.clock.time() * 1000))
+
+    def _send(self, partition, *, must_succeed=False):
+        send, entry = self._next_entry(partition)
         try:
             delivery = yield from self._buffer.send(TOPIC, entry)
         except Error as error:
@@ -170,11 +173,15 @@ class Reading:
     def _take(self, record):
         world, name, offset = self._world, (record.topic, record.partition), record.offset
         place = world.shape.place(*name)
+        if name not in self._positions:  # The topic has grown.
+            self._positions[name] = 0
+            self._reads.seek(place, 0)
         if self._positions[name] < offset <= world.watcher.retained_from[record.partition]:
             self._reads.seek(place, offset)
         send = record.value[:8].hex()
         world.clock.note(self._client, "reads send %s at %s/%d/%d", send, *name, offset)
         self._reads.read(place, offset, record.value)
+        world.handled[self._reads.consumer].append(self._reads.sends[-1])
         self._positions[name] = offset + 1
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from random import Random
 
 from mq.client.administration import Administration
@@ -38,6 +38,9 @@ class World:
         self.serial_numbers = itertools.count(1)
         self.coverage = Counter()
         self.history = History()
+        self.handled = defaultdict(list)
+        """The sends that each consumer or group has handled, in that order."""
+
         self.network = Network(self.clock, random, self.shape.latency_seconds)
         self.store = Store(self)
         self.watcher = Watcher(self)
