@@ -79,6 +79,8 @@ class KafkaSpec(ChildSpec, frozen=True):
 
     loop_cpus: frozenset[int]
     tls: TlsFiles | None
+    leader_acks: bool
+    """Whether `acks=1` waits for the leader alone, and not for the ISR."""
 
 
 class ShardSpec(ChildSpec, frozen=True):

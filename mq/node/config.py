@@ -202,6 +202,9 @@ class NodeConfig:
     kafka_advertise: Annotated[
         Address | None, _advertised("The address by which Kafka clients reach this node")
     ] = None
+    kafka_leader_acks: Annotated[
+        bool, switch("Answer a Kafka producer's acks=1 once the leader alone has the records")
+    ] = False
     kafka_ca_file: Annotated[
         Path | None,
         Setting(parse_path, "FILE", "The authority that signs Kafka clients' certificates"),

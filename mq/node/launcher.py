@@ -165,6 +165,7 @@ class Launcher:
             rings=pairs,
             loop_cpus=self._cores.kafka.loop,
             tls=_tls_files(self._config),
+            leader_acks=self._config.kafka_leader_acks,
         )
         return self._spawn(child, "mq.kafka", spec, pairs, self._cores.kafka.helpers)
 

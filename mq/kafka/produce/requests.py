@@ -136,6 +136,10 @@ class Produce:
             let_go()
             producer.count(-size)
 
+        # Some clients ask for acks=1 by default, and their users never chose to risk records.
+        waits_for_isr = request.acks == _ALL or (
+            request.acks == _LEADER and not self._broker.spec.leader_acks
+        )
         gathering = _Gathering(call, request, end)
         producer.count(size)
         for name, partitions in request.topics:
@@ -156,11 +160,11 @@ class Produce:
                     producer.strangers.forget(partition)
                     self._refuse(gathering, error, 1)
                     continue
-                terms = request.acks == _ALL, request.transactional_id, call, now
+                terms = waits_for_isr, request.transactional_id, call, now
                 feeder.add(
                     Entry(partition, batch, header, *terms, gathering.settle, gathering.expect())
                 )
-        if request.acks == _ALL:
+        if waits_for_isr:
             self._deadlines[gathering] = now + max(request.timeout_ms / 1000, _SWEEP_SECONDS)
             self._plan_sweep()
         gathering.count_down()

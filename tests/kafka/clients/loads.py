@@ -15,7 +15,6 @@ class Promise(enum.Enum):
 
     ONCE = "idempotent: nothing lost, repeated or out of order"
     KEPT = "acks=all: nothing lost, but a retry may be stored twice, and late"
-    LEADER_ONLY = "acks=1: as KEPT, but for what the leader alone had when it died"
 
 
 class Stream:
@@ -46,9 +45,6 @@ class Stream:
     def judge(self):
         bed, player = self._bed, self._player
         bed.until(f"{self._producer} ends", lambda: player.said(self._producer, "stopped"))
-        # The last records of acks=1 may not be replicated yet, and so not readable.
-        last = {p: offset for _, p, offset in player.said(self._producer, "acknowledged")}
-        bed.until("all is replicated", lambda: all(bed.ends(self.name)[p] > last[p] for p in last))
         final = bed.records(self.name)
         places = {(record.partition, record.offset) for record in final}
         bed.until(f"{self.name} is read", lambda: places <= self._places_read())
@@ -68,18 +64,14 @@ class Stream:
         return {read[2:4] for name in self.members for read in self._player.said(name, "read")}
 
     def _add_sends(self, history):
-        sends, kept = history.add_producer(), set(history.final.sends)
+        sends = history.add_producer()
         ((count,),) = self._player.said(self._producer, "sent")
         acknowledged = self._player.said(self._producer, "acknowledged")
         assert len(acknowledged) == count, f"{self.name}: {len(acknowledged)} of {count} answered"
         for _ in range(count):
             sends.invoke()
         for send, partition, offset in acknowledged:
-            if self._promise is Promise.LEADER_ONLY and send not in kept:
-                # The checker still finds it lost if a member has read it.
-                sends.fail(send, maybe_written=True)
-            else:
-                sends.acknowledge(send, partition, offset)
+            sends.acknowledge(send, partition, offset)
 
     def _member(self, history, name):
         member = Member(history, name)

@@ -15,7 +15,7 @@ def through_kills(bed):
     for player, name, by_default, reader in (
         (confluent, "confluent-kafka", Promise.KEPT, {}),
         (kafka_python, "kafka-python", Promise.ONCE, _COMMITTED),
-        (aiokafka, "aiokafka", Promise.LEADER_ONLY, _COMMITTED),
+        (aiokafka, "aiokafka", Promise.KEPT, _COMMITTED),
     ):
         stream = Stream(bed, player, name, by_default)
         loads += [stream, Pipeline(bed, player, stream, reader)]
