@@ -123,7 +123,7 @@ class Sender:
         lanes = self.accumulator.follow_directory()
         for outlet in list(self._outlets.values()):
             for request in list(outlet.requests):
-                if request.targets != [(b.lane.partition, b.lane.leader) for b in request.batches]:
+                if _has_lost_leader(request):
                     self._session.exchange.abandon(request.id)
             outlet.sealed.clear()
             outlet.filling.clear()
@@ -236,6 +236,14 @@ class Sender:
             elif error is not None and not isinstance(error, Busy | OutOfSequence):
                 self._session.directory.doubt()
             self.queue(lane)
+
+
+def _has_lost_leader(request: _Request) -> bool:
+    """A request for a topic that was made again is left to its reply, which ends the doubt."""
+    return any(
+        batch.lane.leader != leader and (batch.lane.partition == partition or not batch.lane.leader)
+        for batch, (partition, leader) in zip(request.batches, request.targets, strict=True)
+    )
 
 
 def _fits(request: _Request, size: int) -> bool:

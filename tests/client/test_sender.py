@@ -207,12 +207,14 @@ def test_the_address_that_reached_a_node_is_kept():
     assert script.pipeline(b"a")[0][1].address == gateway
 
 
-def test_a_send_reaches_a_topic_that_was_deleted_and_made_again():
+@pytest.mark.parametrize("seconds_to_reply", [0, 1])
+def test_a_send_reaches_a_topic_that_was_deleted_and_made_again(seconds_to_reply):
     script = Producing()
     script.pipeline(b"a")[0][1].results(0)
     script.run(0.1)
     script.set_topic((1,), topic_id=8)
     ((delivery, request),) = script.pipeline(b"b")
+    script.run(seconds_to_reply)
     request.results(NotLeader("unknown partition"))
     retry = script.expect()
     assert retry.numbers == [(1, 0)]
