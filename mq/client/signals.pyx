@@ -9,7 +9,8 @@ from posix.signal cimport SIG_BLOCK, SIG_SETMASK, sigdelset, sigfillset, sigset_
 
 import os
 from _signal import NSIG, default_int_handler, getsignal
-from gc import get_threshold, set_threshold
+from gc import collect, get_count, get_threshold, isenabled, set_threshold
+from time import monotonic
 
 cdef extern from "<signal.h>" nogil:
     int pthread_sigmask(int, const sigset_t*, sigset_t*)
@@ -20,7 +21,13 @@ for fault in SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV:
     sigdelset(&held, fault)
 
 cdef tuple numbers = tuple(range(1, NSIG))
+
+# A threshold out of reach pauses the collector, and leaves `gc.disable` to the program. It is a
+# number of its own, so a program that saves it and sets it again does no harm.
+cdef Py_ssize_t PAUSED = 16_777_259
+cdef double FULL_COLLECTION_SECONDS = 10
 cdef Py_ssize_t changes = 0, threshold = 0
+cdef double fully_collected_at = 0
 
 
 def uninterrupted(function):
@@ -35,6 +42,8 @@ def uninterrupted(function):
             _resume_collector()
     finally:
         pthread_sigmask(SIG_SETMASK, &before, NULL)
+    if changes:
+        _collect_if_overdue()
 
 
 def block_signals():
@@ -50,23 +59,35 @@ def has_handlers():
     return False
 
 
-# A threshold of 0 pauses the collector, and leaves `gc.disable` to the program.
 cdef _pause_collector():
     global changes, threshold
-    if current := get_threshold()[0]:
+    current = get_threshold()[0]
+    if current != PAUSED:
         threshold = current
-        set_threshold(0)
+        set_threshold(PAUSED if current else 0)
     changes += 1
 
 
 cdef _resume_collector():
-    global changes, threshold
-    is_paused = get_threshold()[0] == 0
+    global changes
+    is_paused = get_threshold()[0] == PAUSED
     changes = max(changes - 1, 0)
-    if changes == 0:
-        if is_paused:
-            set_threshold(threshold)
-        threshold = 0
+    if is_paused and not changes:
+        set_threshold(threshold)
+
+
+cdef _collect_if_overdue():
+    """The changes of busy threads may overlap for ever. This thread is now outside its own."""
+    global fully_collected_at
+    young, middle, old = get_count()
+    if not (threshold and young > 10 * threshold and isenabled()):
+        return
+    _, most_middle, most_old = get_threshold()
+    if old > most_old and monotonic() > fully_collected_at + FULL_COLLECTION_SECONDS:
+        fully_collected_at = monotonic()
+        collect()
+    else:
+        collect(1 if middle > most_middle else 0)
 
 
 def _after_fork():

@@ -145,3 +145,15 @@ async def test_a_loop_of_sends_that_never_wait_lets_other_tasks_run(cluster, new
             assert len(rounds) >= 5
             await producer.send_many(name, [b""] * 5)
             assert len(rounds) >= 10
+
+
+async def test_first_sends_to_many_topics_wait_their_turn(
+    cluster, new_topic, topic, read, monkeypatch
+):
+    monkeypatch.setattr("mq.aio.lines._MAX_NEW_TOPICS", 2)
+    names = [new_topic() for _ in range(5)]
+    async with mq.aio.Producer(cluster.servers, key_serializer=hex) as producer:
+        sends = [producer.send(name, "", key) for key in (1, 2) for name in [topic(), *names]]
+        results = await asyncio.gather(*sends, return_exceptions=True)
+    assert [type(each) for each in results] == [mq.UnknownTopic, *[mq.aio.Delivery] * 5] * 2
+    assert [[record.key for record in read(name)] for name in names] == [[b"0x1", b"0x2"]] * 5

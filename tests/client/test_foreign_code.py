@@ -3,11 +3,13 @@
 import logging
 import subprocess
 import threading
+import weakref
 
 import pytest
 
 import mq
 from mq.client import callback_thread
+from mq.client.signals import uninterrupted
 from tests.waiting import eventually
 
 
@@ -99,11 +101,11 @@ def test_a_finalizer_may_send_whenever_the_collector_runs(program, read):
         Garbage()
         while left:
             producer.flush()
-        print(gc.get_threshold()[0] in (0, 5), gc.isenabled())
+        print(gc.isenabled())
         producer.close()
         print(gc.get_threshold()[0])
     """)
-    assert (child.communicate()[0].split(), child.returncode) == (["True", "True", "5"], 0)
+    assert (child.communicate()[0].split(), child.returncode) == (["True", "5"], 0)
     assert len(read(program.topic)) == 301
 
 
@@ -133,6 +135,29 @@ def test_a_finalizer_that_holds_up_the_clients_thread_stops_no_caller(program, r
     """)
     assert (child.communicate()[0], child.returncode) == ("", 0)
     assert len(read(program.topic)) == 3
+
+
+def test_garbage_is_collected_though_turns_overlap_for_ever():
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+    def is_collected():
+        for _ in range(1000):
+            Garbage()
+        uninterrupted(lambda: None)
+        return first() is None
+
+    begun, over = threading.Event(), threading.Event()
+    thread = threading.Thread(target=uninterrupted, args=[lambda: (begun.set(), over.wait())])
+    thread.start()
+    try:
+        begun.wait()
+        first = weakref.ref(Garbage())
+        assert any(is_collected() for _ in range(1000))
+    finally:
+        over.set()
+        thread.join()
 
 
 @pytest.mark.parametrize("function", ["advance", "_wait", "_start"])

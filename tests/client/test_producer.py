@@ -186,3 +186,13 @@ def test_clients_ride_out_the_death_of_a_leader(tmp_path):
         killer.join()
         assert values == [b"%d" % number for number in range(20_000)]
         assert admin.describe_topic("t").partitions[0].end_offset == 20_000
+
+
+def test_a_key_serializer_sees_every_key_but_none(cluster, new_topic, read):
+    name = new_topic()
+    with mq.Producer[int, str](cluster.servers, key_serializer=hex) as producer:
+        producer.send(name, "a", 17)
+        producer.send_many(name, ["b", "c"], [0, None])
+    assert [record.key for record in read(name)] == [b"0x11", b"0x0", None]
+    with pytest.raises(mq.InvalidConfig, match="key_serializer is a function"):
+        mq.Producer(key_serializer="hex")

@@ -1,7 +1,7 @@
 """Durations as `timedelta`, and points in time as `datetime`, in both kinds of client."""
 
 import asyncio
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -75,3 +75,31 @@ def test_a_timedelta_is_held_to_the_same_bounds():
         mq.Consumer(topics="t", group="g", session_timeout=timedelta(days=1))
     with pytest.raises(mq.InvalidConfig, match="more than 0"):
         mq.Producer(timeout=timedelta(0))
+
+
+def test_a_timestamp_may_be_a_datetime(producer, new_topic, read):
+    name = new_topic()
+    for moment in datetime(2026, 1, 2, 3, 4, 5, 6000, UTC), datetime(1970, 1, 5, tzinfo=UTC):
+        producer.send(name, b"", timestamp=moment).result()
+    assert [record.timestamp for record in read(name)] == [1_767_323_045_006, 345_600_000]
+
+
+@pytest.mark.parametrize(
+    ("timestamp", "words"),
+    [
+        (1_767_323_045, "looks like seconds"),
+        (1_767_323_045.5, "not a whole number"),
+        (1_767_323_045_000_000, "microseconds"),
+        (-1, "0 or more"),
+        (datetime(2026, 1, 2), "no time zone"),
+        (datetime(1969, 1, 2, tzinfo=UTC), "before 1970"),
+    ],
+)
+def test_a_timestamp_that_cannot_be_meant_is_refused(timestamp, words):
+    async def send():
+        await mq.aio.Producer().send("t", b"", timestamp=timestamp)
+
+    with pytest.raises(mq.InvalidConfig, match=words):
+        mq.Producer().send("t", b"", timestamp=timestamp)
+    with pytest.raises(mq.InvalidConfig, match=words):
+        asyncio.run(send())

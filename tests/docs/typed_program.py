@@ -1,6 +1,7 @@
 """A user's program, for mypy alone. Under --strict an ignore that is not needed is an error."""
 
 import json
+from datetime import UTC, datetime, timedelta
 from typing import assert_type
 
 import mq
@@ -21,6 +22,28 @@ def blocking(cluster: Cluster) -> None:
             with producer.transaction(consumer):
                 assert_type(producer.send("out", record.json(), record.key).result(), mq.Receipt)
         consumer.seek("orders", 0, "start")  # type: ignore[arg-type]
+
+
+def serializers() -> None:
+    def encode(amounts: list[float]) -> str:
+        return repr(amounts)
+
+    def encode_key(number: int) -> bytes:
+        return number.to_bytes(8)
+
+    typed = mq.Producer(serializer=encode, key_serializer=encode_key, timeout=timedelta(minutes=1))
+    assert_type(typed, mq.Producer[int, list[float]])
+    typed.send("orders", [1.5], 17, timestamp=datetime.now(UTC))
+    typed.send_many("orders", [[1.5], None], [17, None])
+    typed.send("orders", "paid")  # type: ignore[arg-type]
+    typed.send("orders", [1.5], b"17")  # type: ignore[arg-type]
+    plain: mq.Producer = mq.Producer()
+    plain.send("orders", bytearray(1), "key")
+    mq.Producer().send("orders", b"", 17)  # type: ignore[arg-type]
+    assert_type(
+        mq.aio.Producer(serializer=encode, key_serializer=encode_key),
+        mq.aio.Producer[int, list[float]],
+    )
 
 
 async def asynchronous() -> None:
