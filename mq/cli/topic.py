@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mq import TopicDescription
+from mq import Admin, TopicDescription
 from mq.cli import relocation
 from mq.cli.options import Config, Json, Servers, Timeout, Yes, connect, parse_numbers, parse_pairs
 from mq.cli.output import (
@@ -167,24 +167,28 @@ def add_partitions(
             "-p", "--partitions", min=1, metavar="TOTAL", help="How many it is to have in all."
         ),
     ],
+    yes: Yes = False,
     servers: Servers = None,
     timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
-    """Raise a topic's number of partitions. Most keys then go to another one."""
+    """Raise a topic's number of partitions. For mq's own clients each key keeps its order."""
     with connect(servers, timeout) as admin:
-        before = len(admin.describe_topic(name).partitions)
+        topic = admin.describe_topic(name)
+        before = len(topic.partitions)
         if total < before:
             raise InvalidConfig(
                 f"Topic {name} has {before} partitions already. -p is the total to reach."
             )
+        if total > before and not yes and _has_kafka_clients(admin, topic):
+            confirm(
+                f"Kafka clients have been using topic {name}. Most keys will move to another "
+                "partition, and with those clients a key's new records may be read before its old "
+                "ones. Add partitions all the same?",
+                yes,
+            )
         admin.add_partitions(name, total)
         topic = admin.describe_topic(name)
-    if total > before:
-        say(
-            "Warning: Most keys now move to another partition, so a key's new records may be "
-            "read before its old ones."
-        )
     _conclude(topic, f"Topic {name} has {counted(total, 'partition')}.", as_json)
 
 
@@ -250,6 +254,13 @@ def _set_replicas(name: str, replicas: int, options: Options, timeout: float | N
             say(_TWO_REPLICAS)
         start = partial(admin.set_replicas, name, replicas)
         relocation.carry_out(admin, SetReplicas(name, replicas), start, options, question)
+
+
+def _has_kafka_clients(admin: Admin, topic: TopicDescription) -> bool:
+    """Leaders forget them when they restart, but a group's offsets stay."""
+    return topic.has_kafka_clients or any(
+        group.kind == "kafka" and topic.name in group.topics for group in admin.summarize_groups()
+    )
 
 
 def _replica_count(topic: TopicDescription) -> int:

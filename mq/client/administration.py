@@ -169,4 +169,5 @@ def _describe(topic: TopicInfo, offsets: Mapping[int, Offsets]) -> TopicDescript
     config = topic.config.by_name()
     if config["min.insync.replicas"] is None:
         config["min.insync.replicas"] = topic.partitions[0].min_isr
-    return TopicDescription(topic.name, config, partitions)
+    has_kafka_clients = any(found.has_kafka_clients for found in offsets.values())
+    return TopicDescription(topic.name, config, partitions, has_kafka_clients)

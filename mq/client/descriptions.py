@@ -36,6 +36,8 @@ class TopicDescription:
     """Every setting by its name, defaults included."""
 
     partitions: list[PartitionDescription]
+    has_kafka_clients: bool = False
+    """Whether any has written or read it at one of its leaders, since that node started."""
 
 
 @dataclass(frozen=True)

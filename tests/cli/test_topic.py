@@ -7,7 +7,6 @@ def test_a_topic_is_created_listed_altered_grown_and_described(mq, admin, topic)
     altered = mq("topic", "alter", name, "-c", "retention.bytes=1GiB", "--reset", "segment.ms")
     assert "segment.ms=7d, retention.bytes=1GiB" in altered.err
     grown = mq("topic", "add-partitions", name, "-p", 3, "--json")
-    assert "keys now move" in grown.err
     assert len(grown.json()["partitions"]) == 3
 
     rows = [line.split() for line in mq("topic", "describe", name).lines]

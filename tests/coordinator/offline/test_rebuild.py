@@ -11,7 +11,7 @@ from mq.coordinator.offline.rebuild import rebuild
 from mq.coordinator.state import State
 from mq.log.epochs import EpochStart
 from mq.protocol.errors import Error
-from mq.protocol.metadata import Node, PartitionId, ReplicaLabel, Topic
+from mq.protocol.metadata import Growth, Node, PartitionId, ReplicaLabel, Topic
 from mq.protocol.settings import TopicConfig
 
 ORDERS = Topic(7, "orders", 1, TopicConfig())
@@ -124,6 +124,14 @@ def test_the_latest_label_decides_the_settings_and_the_partitions():
     built, state = build(node(1, copy(), revision=30), node(2, *copies), node(3, *copies))
     assert state.view.topics == {7: grown}
     assert "differ" in built.remarks[0]
+
+
+def test_a_growth_is_kept_and_new_batches_fall_behind_its_boundary():
+    grown = Topic(7, "orders", 2, TopicConfig(), (Growth(1, 50_000),))
+    copies = [copy(topic=grown, number=number) for number in (0, 1)]
+    _, state = build(*(node(node_id, *copies) for node_id in (1, 2, 3)))
+    assert state.view.topics == {7: grown}
+    assert state.view.partitions[FIRST].leader_epoch > 50_000
 
 
 def test_a_partition_with_no_copy_waits_for_the_missing_node_which_so_keeps_its_files():
