@@ -182,8 +182,9 @@ def test_partitions_are_added_and_go_where_they_are_assigned(client, admin, name
         {"segment.bytes": "52428800", "retention.ms": "-1"},
         {"cleanup.policy": "compact,delete", "retention.ms": str((1 << 63) - 1)},
         {"cleanup.policy": "compact", "min.compaction.lag.ms": "86460000"},
+        {"cleanup.policy": "compact", "max.compaction.lag.ms": "60000"},
     ],
-    ids=["repartition", "windowed", "versioned"],
+    ids=["repartition", "windowed", "versioned", "prompt"],
 )
 def test_the_topics_of_kafka_streams_read_back_as_they_were_given(client, name, config):
     create(client, new(name, config=config | {"message.timestamp.type": "CreateTime"}))

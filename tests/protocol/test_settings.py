@@ -63,3 +63,9 @@ def test_every_default_is_shown_in_a_form_that_reads_back():
 def test_a_name_that_could_be_more_than_a_name_is_refused(name):
     with pytest.raises(InvalidConfig, match="not a topic name"):
         check_topic_name(name)
+
+
+def test_a_chosen_longest_compaction_lag_is_not_below_the_shortest():
+    config = TopicConfig().altered({"min.compaction.lag.ms": "7d"})
+    with pytest.raises(InvalidConfig, match="is below min"):
+        config.altered({"max.compaction.lag.ms": "2d"})

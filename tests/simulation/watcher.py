@@ -17,6 +17,7 @@ from tests.simulation.shape import MOST_PARTITIONS
 
 _ENTRY = msgspec.json.Decoder(Entry)
 _LENGTH_BYTES = 4
+_ROUNDING_MS = 5
 
 
 class Watcher:
@@ -32,6 +33,9 @@ class Watcher:
         """By partition number, the highest start that retention has given a log."""
 
         self._world = world
+        self._first_stored = {}
+        """For each partition and offset, when a log first reached past it."""
+
         self._seen = {}
         """By shard and partition: the log last open there, its high watermark and its end."""
 
@@ -67,6 +71,7 @@ class Watcher:
             if replica is None or (log := replica.log) is None:
                 continue
             if self._world.shape.retention:
+                self._check_expiry(shard, log)
                 number = partition_id.number
                 self.retained_from[number] = max(self.retained_from[number], log.start_offset)
             key, now = (shard.id, partition_id), (log, log.high_watermark, log.end_offset)
@@ -128,6 +133,15 @@ class Watcher:
             self._world.breach(f"{shard} takes offset {shared} for committed, and no leader did")
         committed += (_epoch_at(log, offset) for offset in range(shared, log.high_watermark))
         self._check_candidates(self.view.partitions[log.id])
+
+    def _check_expiry(self, shard, log):
+        """Where a client deletes records, a start says nothing about their age."""
+        world, stored = self._world, self._first_stored.setdefault(log.id, [])
+        stored += [world.clock.now] * (log.end_offset - len(stored))
+        if world.shape.retention == ("retention.ms", "1500") and (start := log.start_offset):
+            age_ms = (world.clock.now - stored[start - 1]) * 1000
+            if age_ms < log.config.retention_ms - _ROUNDING_MS:
+                world.breach(f"{shard} let offset {start - 1} expire after {age_ms:.0f} ms")
 
     def _check_drains(self, old, new):
         nodes = self.view.nodes
