@@ -88,7 +88,10 @@ def barriers(topic: TopicInfo, passed: Sequence[int]) -> list[int | None]:
     """
     found: list[int | None] = [None] * len(topic.partitions)
     counts = [growth.partitions_before for growth in topic.growths[1:]] + [len(found)]
+    least = min(passed)
     for (before, epoch), after in zip(topic.growths, counts, strict=True):
+        if epoch <= least:
+            continue
         step = math.gcd(before, after)
         for first in {q % step for q in range(before) if passed[q] < epoch or found[q] is not None}:
             for number in range(first, after, step):
