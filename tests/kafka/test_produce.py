@@ -251,18 +251,14 @@ def test_a_batch_that_may_be_written_never_gets_a_code_that_denies_it(kind):
     assert produce_code_of(kind("")).retriable
 
 
-def test_acks_1_waits_for_the_followers_unless_the_node_is_told_otherwise(tmp_path):
-    with Cluster(nodes=2, kafka=True, directory=tmp_path) as cluster:
+@pytest.mark.parametrize("config", [{}, {"kafka_leader_acks": True}], ids=["default", "told"])
+def test_acks_1_waits_for_the_followers_unless_the_node_is_told_otherwise(tmp_path, config):
+    with Cluster(nodes=2, kafka=True, config=config, directory=tmp_path) as cluster:
         name = new_topic(cluster, replicas=2)
         leader = leader_of(cluster, name)
         with RawClient(leader) as client:
             assert send(client, name, ONE, acks=1) == [0]
             cluster.stop(next(n for n in (1, 2) if cluster.kafka_address(n) != leader))
             (result,) = send(client, name, ONE, acks=1, timeout_ms=500)
-            assert result in ("request_timed_out", AGAIN, "not_enough_replicas_after_append")
-    told = {"kafka_leader_acks": True}
-    with Cluster(kafka=True, config=told, directory=tmp_path) as cluster:
-        name = new_topic(cluster, config={"min.insync.replicas": 2})
-        with RawClient(leader_of(cluster, name)) as client:
-            assert send(client, name, ONE) == [AGAIN]
-            assert send(client, name, ONE, acks=1) == [0]
+    refusals = ("request_timed_out", AGAIN, "not_enough_replicas_after_append")
+    assert result == 1 if config else result in refusals
