@@ -161,6 +161,13 @@ class SimulatedDisk:
         self._restore(self._top, set())
         self.kill()
 
+    def write_out(self, folder):
+        """The kernel happens to have written all of this folder's files and names."""
+        if self.exists(folder):
+            for path in self.files(folder):
+                self._get(path).sync()
+            self._persist_names({self._get(folder), self._get(folder.parent)})
+
     def files(self, under=Path("/")):
         """The paths of all files, sorted."""
         node = self._find(under)
@@ -236,6 +243,9 @@ class SimulatedDisk:
     def sync_folder(self, path):
         folders = {self._get(path)}
         self.begin_sync()
+        self._persist_names(folders)
+
+    def _persist_names(self, folders):
         # A rename between folders takes along the earlier changes of the other folder.
         needed, rest = [], []
         for change in reversed(self._unsynced):

@@ -145,15 +145,16 @@ def stay_away(nemesis, node):
 
 
 def crash(nemesis, node):
-    """The power fails. If mq need not survive that, the page cache is written out first."""
-    losses = nemesis.world.losses
-    harmed = losses.unsynced_on(node)
-    if losses.can_bear(node, harmed):
-        losses.note_loss(node, harmed)
-        nemesis.world.coverage["crashes with unsynced records"] += bool(harmed)
-        node.crash()
-    else:
-        node.kill()
+    """The power fails. A partition that need not survive that is written out first."""
+    losses, harmed = nemesis.world.losses, []
+    for partition in losses.unsynced_on(node):
+        if losses.can_bear(node, [partition]):
+            harmed.append(partition)
+        else:
+            node.disk.write_out(layout.partition_folder(ROOT, partition.id))
+    losses.note_loss(node, harmed)
+    nemesis.world.coverage["crashes with unsynced records"] += bool(harmed)
+    node.crash()
     nemesis.later(node.start)
 
 

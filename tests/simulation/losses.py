@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mq.protocol.metadata import PartitionId
+from tests.simulation.shape import LEDGER
 
 _INTERNAL_MIN_ISR = 2
 
@@ -40,14 +41,16 @@ class Losses:
     def unsynced_on(self, node):
         """The partitions that a power cut would harm.
 
-        By default there are none, as a replica vouches only for what it has synced.
+        By default there are none, as a replica vouches only for what it has synced. Under any
+        setting that goes for transactions, and for the coordinator's own topics.
         """
         if self._world.shape.flush_messages is None:
             return []
         return [
             partition
             for partition in self.held_by(node)
-            if (log := self._watcher.log_of(partition, node.id))
+            if not self._is_always_synced(self._watcher.view.topics[partition.id.topic_id])
+            and (log := self._watcher.log_of(partition, node.id))
             and log.synced_offset < log.end_offset
         ]
 
@@ -79,6 +82,9 @@ class Losses:
     def is_unreported(self, partition_id, node_id):
         """Whether the replica has lost records, and the coordinator cannot know that yet."""
         return any(self._is_unreported(harm) for harm in self._of(partition_id, node_id))
+
+    def _is_always_synced(self, topic):
+        return topic.internal or topic.name == LEDGER
 
     def _min_isr(self, partition):
         lowest = self._world.shape.min_isr

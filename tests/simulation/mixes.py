@@ -140,6 +140,12 @@ _AT_REPLICATION = {
         Ambush(Moment.RANDOM, 0.2, (Blow(wipe, _OTHER), Blow(faults.crash_all, _LEADER))),
         sync_interval_ms=30_000,
     ),
+    # The same with the default, under which no replica may come back with less than it vouched for.
+    "synced-blackouts": _aimed(
+        Ambush(Moment.RANDOM, 0.8, (Blow(faults.crash_all, _LEADER, lasts_seconds=0.1),)),
+        flush_messages=None,
+        disk_seconds=0.02,
+    ),
 }
 
 
@@ -187,6 +193,12 @@ _AT_TRANSACTIONS = {
         Ambush(Moment.ENDING, 0.3, (Blow(faults.echo, _LEADER, lasts_seconds=0.1),)),
         workloads=(Counting,),
         **_BRISK | _WITH_LEDGER,
+    ),
+    # The power fails everywhere just after a commit, on topics that ask for the page cache alone.
+    "unsynced-commits": _aimed(
+        Ambush(Moment.ENDING, 0.2, (Blow(faults.crash_all, _LEADER, 0.1, lasts_seconds=0.1),)),
+        workloads=(Producing, Piping, Counting),
+        **_BRISK | _WITH_LEDGER | {"sync_interval_ms": 30_000},
     ),
     # A worker's commit arrives after its partitions have gone to the other.
     "former-owners": _aimed(

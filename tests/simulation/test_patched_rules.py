@@ -9,7 +9,8 @@ from mq.coordinator import elections, nodes
 from mq.coordinator import isr as stored_isr
 from mq.coordinator.groups import pending, transactional
 from mq.coordinator.transactions import connections, rules
-from mq.log import cleaning, producers
+from mq.log import Log, cleaning, producers
+from mq.log.appender import Appender
 from mq.replica import follower, isr, transactions
 from mq.replica.leader import Leader
 from tests.simulation.proofs import harm_done
@@ -17,7 +18,17 @@ from tests.simulation.runs import run_seed
 
 SEEDS = range(1, 201)
 
+_APPENDED = Appender._appended
+
 PATCHES = {
+    "a replica counts only what it has synced": (
+        "synced-blackouts",
+        (Log, "vouched_offset", Log.end_offset),
+    ),
+    "a transaction is synced whatever its topic asks for": (
+        "unsynced-commits",
+        (Appender, "_appended", lambda self, count, _, now: _APPENDED(self, count, False, now)),
+    ),
     "a follower truncates by epoch, not to its high watermark": (
         "diverging-logs",
         (follower, "truncation_point", lambda log, leader: log.high_watermark),
