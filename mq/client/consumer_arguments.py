@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import socket
 import time
 from collections.abc import Iterable, Mapping
@@ -36,6 +37,22 @@ def topic_names(topics: str | Iterable[str] | None) -> list[str]:
     return list(dict.fromkeys(map(topic_name, listed)))
 
 
+def topic_pattern(pattern: object) -> re.Pattern[str] | None:
+    if pattern is None:
+        return None
+    if not isinstance(pattern.pattern if isinstance(pattern, re.Pattern) else pattern, str):
+        raise InvalidConfig(
+            f"pattern is a regular expression such as 'orders-.*', not {pattern!r}."
+        )
+    try:
+        return pattern if isinstance(pattern, re.Pattern) else re.compile(str(pattern))
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InvalidConfig(
+            f"The pattern {pattern!r} is not a regular expression: {error}. "
+            "'.*' stands for any text, as in 'orders-.*'."
+        ) from None
+
+
 def start(place: object) -> Start:
     if isinstance(place, datetime):
         return AtTime(timestamp_ms(place))
@@ -51,7 +68,7 @@ def start(place: object) -> Start:
 
 
 def fetch_settings(
-    until: object, on_data_loss: Literal["log", "raise"], isolation: object, *, in_group: bool
+    until: object, on_data_loss: Literal["log", "raise"], isolation: object, group: str | None
 ) -> FetchSettings:
     if isolation not in ("read_committed", "read_uncommitted"):
         raise InvalidConfig(
@@ -60,12 +77,15 @@ def fetch_settings(
     if on_data_loss not in ("log", "raise"):
         raise InvalidConfig(f"on_data_loss is 'log' or 'raise', not {on_data_loss!r}.")
     settings = partial(
-        FetchSettings, on_data_loss=on_data_loss, committed=isolation == "read_committed"
+        FetchSettings,
+        on_data_loss=on_data_loss,
+        group=group,
+        committed=isolation == "read_committed",
     )
     if isinstance(until, datetime):
         moment = AtTime(timestamp_ms(until))
         due = time.monotonic() + moment.timestamp_ms / 1000 - time.time()
-        return settings(moment, due, is_window=not in_group)
+        return settings(moment, due, is_window=group is None)
     if isinstance(until, int):
         return settings(whole("until", until, 0))
     if until not in (None, "end"):
@@ -76,6 +96,7 @@ def fetch_settings(
 def group_settings(
     group: str | None,
     topics: list[str],
+    pattern: re.Pattern[str] | None,
     first: Start,
     commit: CommitMode,
     commit_interval: Duration,
@@ -107,6 +128,7 @@ def group_settings(
         session_timeout,
         max_poll_interval,
         LocalProcesses(),
+        pattern,
     )
 
 
@@ -119,6 +141,14 @@ def check_function(name: str, function: object) -> None:
         raise InvalidConfig(
             f"{name} is a generator, so calling it would do nothing. Take `yield` out of it."
         )
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return  # Many compiled functions do not tell.
+    try:
+        signature.bind(None)
+    except TypeError as error:
+        raise InvalidConfig(f"{name} is called with one argument, but: {error}.") from None
 
 
 def check_blocking(name: str, function: object) -> None:

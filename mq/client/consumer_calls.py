@@ -1,6 +1,7 @@
 """What both `Consumer` classes share: their construction, and the checks of their calls."""
 
 import math
+import re
 import sys
 import time
 from abc import ABC, abstractmethod
@@ -34,6 +35,7 @@ class ConsumerBase(ABC):
         servers: Servers = None,
         topics: str | Iterable[str] | None = None,
         *,
+        pattern: str | re.Pattern[str] | None = None,
         group: str | None = None,
         partitions: Iterable[int] | None = None,
         start: Place = "earliest",
@@ -47,19 +49,24 @@ class ConsumerBase(ABC):
         on_assign: Callback = None,
         on_revoke: Callback = None,
         on_lost: Callback = None,
-        on_data_loss: Literal["log", "raise"] = "log",
+        on_data_loss: Literal["log", "raise"] = "raise",
         timeout: Duration = 30.0,
         credentials: Credentials = None,
         transport: str | None = None,
     ) -> None:
-        if not (names := checked.topic_names(topics)):
+        names, pattern = checked.topic_names(topics), checked.topic_pattern(pattern)
+        if not (names or pattern):
             raise InvalidConfig('A consumer needs topics, as in Consumer(topics=["orders"]).')
+        if pattern and (names or partitions is not None):
+            raise InvalidConfig(
+                "A pattern chooses whole topics. Leave out `topics` and `partitions`."
+            )
         first, callbacks = checked.start(start), Callbacks(on_assign, on_revoke, on_lost)
         for name, callback in zip(("on_assign", "on_revoke", "on_lost"), callbacks, strict=True):
             if callback is not None:
                 self._check_function(name, callback)
         settings = checked.group_settings(
-            *(group, names, first, commit, commit_interval),
+            *(group, names, pattern, first, commit, commit_interval),
             *(instance_id, session_timeout, max_poll_interval),
         )
         if settings is None and any(callbacks):
@@ -67,19 +74,20 @@ class ConsumerBase(ABC):
         if settings is not None and partitions is not None:
             raise InvalidConfig("A group shares out all partitions. Leave out one or the other.")
         session = self._session = arguments.new_session(servers, timeout, credentials, transport)
-        fetching = checked.fetch_settings(
-            until, on_data_loss, isolation, in_group=group is not None
-        )
-        fetcher = Fetcher(session, fetching)
+        fetcher = Fetcher(session, checked.fetch_settings(until, on_data_loss, isolation, group))
         if settings is None:
-            subscription = Subscription(session, fetcher, names, checked.numbers(partitions), first)
-            feed = Feed(session, fetcher, subscription)
+            numbers = checked.numbers(partitions)
+            subscription = Subscription(session, fetcher, names, numbers, first, pattern)
+            feed, selection = Feed(session, fetcher, subscription), subscription.selection
         else:
             feed = GroupFeed(session, fetcher, settings)
+            selection = feed.selection
         feed.hand.has_real_clock = True
         feed.hand.forwards.is_on = group is not None and commit == "after"
         self._feed = feed
-        self._letters = DeadLetters(session, names, group, lambda: time.time_ns() // 1_000_000)
+        self._letters = DeadLetters(
+            session, selection.covers, group, lambda: time.time_ns() // 1_000_000
+        )
         self._attach(session, callbacks)
 
     @property

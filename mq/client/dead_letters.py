@@ -8,7 +8,7 @@ A dead letter has its record's key, value and headers, and then these, in this o
 
 import math
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from mq.client import calls
@@ -88,20 +88,20 @@ class DeadLetters:
     def __init__(
         self,
         session: Session,
-        sources: Sequence[str],
+        is_read: Callable[[str], bool],
         group: str | None,
         wall_clock_ms: Callable[[], int],
     ) -> None:
         self._session = session
-        self._sources = sources
+        self._is_read = is_read
         self._group = group
         self._wall_clock_ms = wall_clock_ms
         self._buffer: Accumulator | None = None
 
     def check(self, name: str) -> Operation[None]:
         """Refuse a topic that would not keep dead letters."""
-        if name in self._sources or is_internal(name):
-            reason = "is read by this consumer" if name in self._sources else "is internal"
+        if self._is_read(name) or is_internal(name):
+            reason = "is read by this consumer" if self._is_read(name) else "is internal"
             raise InvalidConfig(f"Topic {name!r} {reason}. Give `dead_letter` a topic of its own.")
         session = self._session
         topic = yield from calls.find_topic(session, name, session.now + session.timeout)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shlex
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -38,6 +39,9 @@ class FetchSettings:
     not commit past a record that it has not seen, stops at the first that is too late instead."""
 
     on_data_loss: Literal["log", "raise"] = "log"
+    group: str | None = None
+    """For the advice on how to go on after a loss."""
+
     committed: bool = True
     """Whether the records of open and aborted transactions stay unseen."""
 
@@ -117,6 +121,7 @@ class Fetcher:
         if stream.paused != paused:
             self._unfetch(stream)
             stream.paused = paused
+            stream.fix_start()
 
     def retire(self) -> None:
         """Let go of the chunks that have been read, and of those that a seek has put on hold."""
@@ -219,7 +224,7 @@ class Fetcher:
             is_fetched = not locate and self._session_of(stream) is not None
             if not (locate or (has_room and stream.wants_records)):
                 self._awaits_room |= self._fetching and stream.wants_records and not is_fetched
-                stream.unserved_since = None
+                stream.unserved_since, stream.is_starting = None, False
                 continue
             if stream.unserved_since is None and not is_fetched:
                 stream.unserved_since = now
@@ -230,6 +235,7 @@ class Fetcher:
                 continue
             leader = stream.leader
             if leader is None or not session.exchange.reach(leader.shard.address):
+                stream.is_starting = False
                 session.directory.doubt()
                 self._plan_at = min(self._plan_at, now + _RECHECK_SECONDS)
             elif stream.retry_at > now:
@@ -313,6 +319,7 @@ class Fetcher:
         if poll.listed:
             for stream in poll.listed:
                 self._served(stream)
+                stream.is_starting = False
             self._replan()
         if not (all(taken) and shard.streams):
             self._end(shard)
@@ -343,9 +350,9 @@ class Fetcher:
         stream.backoff.reset()
 
     def _refused(self, stream: Stream, error: Error) -> None:
-        stream.retry_at = self._session.now + stream.backoff.next()
+        stream.retry_at, stream.is_starting = self._session.now + stream.backoff.next(), False
         if not calls.may_pass(error):
-            self._fail(stream, error)
+            self._fail(stream, type(error)(str(error)))
             return
         stream.last_error = error if error.retriable else Unavailable(str(error))
         if not isinstance(error, Busy):
@@ -356,8 +363,7 @@ class Fetcher:
         subject = f"Partition {stream.number} of topic {stream.topic.name!r}"
         if isinstance(notice, Expired):
             offset, epoch = notice.start_offset, None
-            # "earliest" means whatever is left when the first records are read.
-            count = 0 if stream.start == "earliest" and not stream.turn else offset - stream.offset
+            count = stream.count_expired(offset)
             cause = "retention or deletion"
             message = f"{subject} lost {count:,} records to {cause} before they were read."
         else:
@@ -365,12 +371,30 @@ class Fetcher:
             count = stream.offset - offset
             message = f"{subject} lost {count:,} records, already fetched, in an unclean election."
         if count > 0 and self._settings.on_data_loss == "raise":
-            self._fail(stream, OffsetOutOfRange(f"{message} Seek to offset {offset} to go on."))
+            advice = _way_on(
+                self._settings.group, stream, None if isinstance(notice, Expired) else offset
+            )
+            error = OffsetOutOfRange(f"{message} To go on without them, {advice}.")
+            error.partition, error.count = (stream.topic.name, stream.number), count
+            self._fail(stream, error)
             return
         if count > 0:
             self._session.log(logging.WARNING, "%s Reading goes on at offset %d.", message, offset)
         stream.offset, stream.last_epoch = offset, epoch
 
     def _fail(self, stream: Stream, error: Error) -> None:
-        stream.failure = type(error)(str(error))
+        stream.failure = error
         self.failed.append(stream)
+
+
+def _way_on(group: str | None, stream: Stream, offset: int | None) -> str:
+    """After retention no offset is named, since that would soon have expired too."""
+    name, number = stream.topic.name, stream.number
+    call = f"call seek({name!r}, {number}, {'earliest' if offset is None else offset!r})"
+    if group is None:
+        return call
+    to = "--to retained" if offset is None else f"--topic={name} -p {number} --to {offset}"
+    words = f"{to} -- {shlex.quote(group)}" if group[0] == "-" else f"{shlex.quote(group)} {to}"
+    return (
+        f"{'' if offset is None else 'stop the group and '}run `mq group seek {words}`, or {call}"
+    )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from mq.client.dead_letters import DeadLetters, describe_error
 from mq.client.feed import Ask, Loan, Rest
+from mq.client.misuse import is_misuse
 from mq.client.reading import Reading
 from mq.client.script import Script, call, perform
 from mq.protocol.errors import ClientClosed
@@ -73,6 +74,8 @@ class Handling:
         policy = self._policy
         pause = min(policy.backoff, policy.max_backoff)
         while True:
+            if is_misuse(error, policy.transient):
+                raise error
             attempts += not isinstance(error, policy.transient)
             if attempts > policy.retries and not isinstance(error, policy.transient):
                 if policy.dead_letter is None:

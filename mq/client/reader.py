@@ -12,6 +12,9 @@ from mq.records import Record, RecordCursor
 
 TopicPartition = tuple[str, int]
 
+POLL_BYTES = 16 << 20
+"""A list takes no further record once it fills this much memory, however well they compress."""
+
 
 class Assigner(Protocol):
     """What gives the fetcher its partitions: a subscription, or a group."""
@@ -60,7 +63,11 @@ class Reader:
                 gathered_at = min(gathered_at, session.now + gather)
                 if session.now >= gathered_at or self._has_gathered(wanted):
                     return [chunk.cursor for chunk in fetcher.ready]
-            elif settled and all(s.has_reached(s.stop) for s in fetcher.streams.values()):
+            elif (
+                settled
+                and fetcher.ends
+                and all(s.has_reached(s.stop) for s in fetcher.streams.values())
+            ):
                 return None
             elif session.now >= deadline:
                 if not settled and (outage := session.directory.lasting_outage(session.timeout)):
@@ -146,12 +153,15 @@ class Reader:
 def take(cursors: Iterable[RecordCursor], most: int) -> list[Record]:
     """Hand out records. Damage is raised only when no good record comes before it."""
     records: list[Record] = []
+    room = POLL_BYTES
     for cursor in cursors:
+        before = cursor.handed_bytes
         try:
-            records += cursor.take(most - len(records))
+            records += cursor.take(most - len(records), room)
         except CorruptRecord:
             if not records:
                 raise
-        if not cursor.exhausted or len(records) == most:
+        room -= cursor.handed_bytes - before
+        if len(records) == most or room <= 0 or not cursor.exhausted:
             break
     return records

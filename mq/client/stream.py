@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -62,6 +63,9 @@ class Stream:
         self.retry_at = -math.inf
         self.unserved_since: float | None = None
         self.last_error: Error | None = None
+        self.on_late_start: Callable[[int], object] | None = None
+        """Is given the former start, when retention has moved that before any record came."""
+
         self.boundaries: tuple[Boundary, ...] = ()
         self.boundaries_from: Leader | None = None
         self.barrier: int | None = None
@@ -82,6 +86,13 @@ class Stream:
 
         self.failure: Error | None = None
         """To be raised after the chunks. Nothing is fetched until then."""
+
+        self.backlog = range(0)
+        """What "earliest" found. Until the first of it comes, the reader begins with whatever is
+        left of it, and has lost nothing: it might as well have started later."""
+
+        self.is_starting = False
+        """The start was looked up a moment ago, so the same holds for all that expires."""
 
     @property
     def is_located(self) -> bool:
@@ -143,6 +154,24 @@ class Stream:
         if self.offset is None:
             named = {"earliest": offsets.start, "latest": end}
             self.offset = named[self.start] if isinstance(self.start, str) else offsets.at_time
+            self.is_starting = self.start != "latest" and not self.paused
+            if self.start == "earliest" and not self.paused:
+                self.backlog = range(offsets.start, offsets.end)
+
+    def fix_start(self) -> None:
+        """From now on, whatever expires unread is lost."""
+        self.backlog, self.is_starting = range(0), False
+
+    def count_expired(self, log_start: int) -> int:
+        """How many offsets the reader has lost below the log's start. It passes any others."""
+        assert self.offset is not None
+        former = self.offset
+        if self.is_starting or (self.backlog and self.backlog.start == former):
+            self.offset = log_start if self.is_starting else min(log_start, self.backlog.stop)
+            self.backlog = range(self.offset, self.backlog.stop)
+            if self.on_late_start and not self.turn:
+                self.on_late_start(former)
+        return (log_start if self.stop is None else min(log_start, self.stop)) - self.offset
 
     def stop_at(self, offset: int) -> None:
         self.stop = offset if self.stop is None else min(self.stop, offset)
@@ -159,6 +188,7 @@ class Stream:
             self, cursor, records.batches, self.offset, records.next_offset, self.last_epoch
         )
         self.chunks.append(chunk)
+        self.is_starting = False
         try:
             found = headers(records.batches)
             self.last_epoch = found[-1].leader_epoch if found else self.last_epoch

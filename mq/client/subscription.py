@@ -1,15 +1,16 @@
 """Which partitions a consumer without a group reads: all of its topics', or those it names."""
 
 import math
+import re
 from collections.abc import Sequence
 
-from mq.client import calls
 from mq.client.directory import unknown_partition
 from mq.client.fetcher import Fetcher
+from mq.client.selection import Selection, deleted
 from mq.client.session import Operation, Session, Task
 from mq.client.stream import Start
 from mq.protocol.control import TopicInfo
-from mq.protocol.errors import Error, UnknownTopic
+from mq.protocol.errors import Error
 
 
 class Subscription:
@@ -20,76 +21,72 @@ class Subscription:
         topics: Sequence[str],
         partitions: Sequence[int] | None,
         start: Start,
+        pattern: re.Pattern[str] | None = None,
     ) -> None:
+        self.selection = Selection(session, topics, pattern)
         self._session = session
         self._fetcher = fetcher
-        self._names = topics
         self._numbers = partitions
         self._start = start
-        self._assigned: dict[str, TopicInfo] = {}
-        self._deleted: set[str] = set()
+        self._assigned: dict[str, TopicInfo] | None = None
         self._failure: Error | None = None
         self._joining: Task[None] | None = None
-        self._joined = False
-        self._version = session.directory.version
-        session.directory.watch(topics)
         # Ahead of the fetcher, which should see the assignment that goes with new metadata.
         session.parts.insert(0, self)
 
     def is_settled(self) -> bool:
         """Whether the partitions are assigned. If not, it starts on that, or raises why not."""
+        self.advance()
         if self._failure is not None:
             failure, self._failure = self._failure, None
             raise failure
         if self._joining is not None and self._joining.done:
             joining, self._joining = self._joining, None
             joining.result()
-        elif self._joining is None and not self._joined:
+        elif self._joining is None and self._assigned is None:
             self._joining = self._session.spawn(self._join(), self._session.again)
-        return self._joined
+        if self._assigned is None:
+            return False
+        self.selection.check()
+        return True
 
     def advance(self) -> float:
-        directory = self._session.directory
-        if self._version != directory.version:
-            self._version = directory.version
-            for name, known in list(self._assigned.items()):
-                topic = directory.topics.get(name)
-                if topic is None or topic.id != known.id:
-                    self._drop(name)
-                elif len(topic.partitions) > len(known.partitions) and self._numbers is None:
-                    added = range(len(known.partitions), len(topic.partitions))
-                    self._assign(topic, added, "earliest")
+        self.selection.refresh()
+        former, topics = self._assigned, self.selection.topics
+        if former is None or former is topics:
+            return math.inf
+        self._assigned = topics
+        kept = {n: t for n, t in former.items() if n in topics and topics[n].id == t.id}
+        if len(kept) < len(former):
+            for stream in [s for s in self._fetcher.streams.values() if s.topic.name not in kept]:
+                self._fetcher.unassign(stream)
+            if topics and not (kept or self.selection.pattern):
+                self._failure = deleted(next(iter(former)))
+        for name, topic in topics.items():
+            known = len(kept[name].partitions) if name in kept else 0
+            self._assign(topic, known, self.selection.beginning_of(name))
+            if name not in kept:
+                self._failure = self._failure or self._lack(topic)
+        self._session.again()
         return math.inf
 
     def abort(self, error: Error) -> None:
-        self._assigned.clear()
+        self._assigned = None
 
     def _join(self) -> Operation[None]:
-        session = self._session
-        yield from calls.look_up(session, self._names, session.now + session.timeout)
-        for name in self._names:
-            topic = session.directory.topics.get(name)
-            if topic is None:
-                raise session.directory.absence(name)
-            numbers = range(len(topic.partitions)) if self._numbers is None else self._numbers
-            if max(numbers) >= len(topic.partitions):
-                raise unknown_partition(topic, max(numbers))
-            if name not in self._assigned:
-                self._assign(topic, numbers, "earliest" if name in self._deleted else self._start)
-        self._joined = True
+        yield from self.selection.look_up(self._session.now + self._session.timeout)
+        topics = self.selection.topics
+        if lack := next(filter(None, map(self._lack, topics.values())), None):
+            raise lack
+        self._assigned = topics
+        for topic in topics.values():
+            self._assign(topic, 0, self._start)
 
-    def _assign(self, topic: TopicInfo, numbers: Sequence[int], start: Start) -> None:
-        self._assigned[topic.name] = topic
-        for number in numbers:
-            self._fetcher.assign(topic, number, start)
+    def _lack(self, topic: TopicInfo) -> Error | None:
+        highest = max(self._numbers or [0])
+        return unknown_partition(topic, highest) if highest >= len(topic.partitions) else None
 
-    def _drop(self, name: str) -> None:
-        del self._assigned[name]
-        self._deleted.add(name)
-        for stream in [s for s in self._fetcher.streams.values() if s.topic.name == name]:
-            self._fetcher.unassign(stream)
-        self._joined = False
-        self._failure = self._session.directory.absence(name)
-        if isinstance(self._failure, UnknownTopic):
-            self._failure = UnknownTopic(f"Topic {name!r} was deleted while it was being read.")
-        self._session.again()
+    def _assign(self, topic: TopicInfo, first: int, start: Start) -> None:
+        for number in range(first, len(topic.partitions)):
+            if self._numbers is None or number in self._numbers:
+                self._fetcher.assign(topic, number, start)

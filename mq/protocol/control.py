@@ -110,6 +110,9 @@ class Metadata(Struct, frozen=True):
     denied: tuple[str, ...] = ()
     """The names asked for on which the sender has no right, whether or not they exist."""
 
+    unreadable: tuple[str, ...] = ()
+    """If all were asked for: those of `topics` that the sender may see, but not read."""
+
 
 class GetMetadata(Request[Metadata], frozen=True):
     topics: tuple[str, ...] | None = None

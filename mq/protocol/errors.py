@@ -78,6 +78,12 @@ class CorruptRecord(Error, code=7):
 class OffsetOutOfRange(Error, code=8):
     """The records at a consumer's position are gone."""
 
+    partition: tuple[str, int] | None = None
+    """For a consumer: the `(topic, partition)` that has lost them."""
+
+    count = 0
+    """For a consumer: how many offsets they took."""
+
 
 class DiskFull(Error, code=9):
     """A node has only its reserve of disk space left."""
@@ -145,7 +151,9 @@ class TransactionAborted(Error, code=24):
     @classmethod
     def because(cls, cause: object) -> "TransactionAborted":
         """The error for a transaction that this cause has ended."""
-        return cls(f"The transaction was aborted. {cause}")
+        error = cls(f"The transaction was aborted. {cause}")
+        error.__cause__ = cause if isinstance(cause, Error) else None
+        return error
 
 
 class UnknownProducer(OutOfSequence, code=40):

@@ -32,6 +32,7 @@ class Directory:
         rights, secured = self.guard.rights_of(client), self.guard.secured
         asked = (wanted if names is None else names) if rights.limited else ()
         hidden = {name for name in asked if not rights.allows("see", "topic", name)}
+        listed = wanted - hidden if names is None and rights.limited else ()
         metadata = Metadata(
             view.cluster_id,
             view.revision,
@@ -45,6 +46,7 @@ class Directory:
             principal=rights.principal.name if secured else None,
             id_space=rights.principal.id_space if secured else None,
             denied=() if names is None else tuple(sorted(hidden)),
+            unreadable=tuple(sorted(n for n in listed if not rights.allows("read", "topic", n))),
         )
         return msgspec.json.encode(metadata)
 

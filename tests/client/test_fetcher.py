@@ -20,7 +20,7 @@ from tests.records.batches import build_batch
 class Consuming(Script):
     def __init__(self, settings=None, start="earliest", **options):
         super().__init__(**options)
-        fetcher = Fetcher(self.session, settings or FetchSettings())
+        fetcher = Fetcher(self.session, settings or FetchSettings(on_data_loss="raise"))
         subscription = Subscription(self.session, fetcher, ["t"], None, start)
         self.reader = Reader(self.session, fetcher, subscription)
 
@@ -170,6 +170,45 @@ def test_earliest_loses_nothing_when_retention_moves_before_the_first_read():
     assert script.poll() == [30]
 
 
+@pytest.mark.parametrize(("log_start", "lost"), [(20, 0), (25, 5)])
+def test_earliest_loses_only_what_was_written_after_it_began(log_start, lost):
+    script = Consuming()
+    script.offsets = offsets(10, 20)
+    script.start(script.reader.assignment())
+    notify(script.first_fetch(), fetch.Expired(log_start))
+    if lost:
+        with pytest.raises(mq.OffsetOutOfRange) as raised:
+            script.poll()
+        assert (raised.value.partition, raised.value.count) == (("t", 0), lost)
+    assert script.expect().positions[0].offset == 20
+
+
+def test_a_reader_that_has_waited_at_an_empty_partition_loses_what_expires():
+    script = Consuming()
+    script.first_fetch().reply(b"")
+    notify(script.expect(), fetch.Expired(30))
+    with pytest.raises(mq.OffsetOutOfRange, match="lost 30 records"):
+        script.poll()
+
+
+def test_a_seek_to_earliest_loses_nothing_either():
+    script = Consuming()
+    serve(script.first_fetch(), 1)
+    script.offsets = offsets(0, 40)
+    script.take()
+    script.start(script.reader.seek(("t", 0), "earliest"))
+    notify(script.expect(), fetch.Expired(30))
+    serve(script.expect(), 1)
+    assert script.poll() == [30]
+
+
+def test_what_lies_past_the_end_of_reading_is_not_counted_as_lost():
+    script = Consuming(FetchSettings(until=7, on_data_loss="raise"), start=2)
+    notify(script.first_fetch(), fetch.Expired(30))
+    with pytest.raises(mq.OffsetOutOfRange, match="lost 5 records"):
+        script.poll()
+
+
 def test_damage_is_raised_after_the_good_records_and_can_be_passed():
     script = Consuming()
     serve(script.first_fetch(), 2, 2, 2, damaged=1)
@@ -229,12 +268,14 @@ def test_no_broker_raises_across_short_polls():
         script.poll(0.1)
 
 
-def test_an_added_partition_starts_at_its_beginning():
+def test_an_added_partition_that_has_lost_its_first_records_says_so():
     script = Consuming(start="latest")
     script.offsets = offsets(3, 9)
     assert script.first_fetch().positions[0].offset == 9
     script.set_topic((1, 2))
-    assert script.expect(within=5).positions[0][2:] == (3, None)
+    notify(script.expect(within=5), fetch.Expired(3))
+    with pytest.raises(mq.OffsetOutOfRange, match=r"Partition 1 .* lost 3 records"):
+        script.poll()
 
 
 def test_a_deleted_topic_is_an_error_and_its_successor_is_read_from_the_beginning():

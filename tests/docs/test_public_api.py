@@ -48,10 +48,11 @@ SIGNATURES = {
         "done": "",
     },
     mq.Consumer: {
-        "__init__": "servers=None, topics=None, *, group=None, partitions=None, start='earliest', "
+        "__init__": "servers=None, topics=None, *, pattern=None, group=None, partitions=None, "
+        "start='earliest', "
         "until=None, commit='after', commit_interval=1.0, isolation='read_committed', "
         "instance_id=None, session_timeout=10.0, max_poll_interval=300.0, on_assign=None, "
-        f"on_revoke=None, on_lost=None, on_data_loss='log', {EVERY_CLIENT}",
+        f"on_revoke=None, on_lost=None, on_data_loss='raise', {EVERY_CLIENT}",
         "poll": "timeout=1.0, max_records=None",
         "batches": "size=500, wait=1.0",
         "commit": "offsets=None",

@@ -65,4 +65,6 @@ class Committer:
                     return
                 for partition in latest.keys() & reply.refused:
                     latest[partition].is_refused = True
+                for partition in latest.keys() & reply.deleted:
+                    latest[partition].is_deleted = True
             self._answered = ticket

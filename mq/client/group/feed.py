@@ -15,7 +15,8 @@ from mq.client.group.vigil import await_the_silent
 from mq.client.group.watch import Watch
 from mq.client.hand import OPEN
 from mq.client.outcome import restate
-from mq.client.reader import TopicPartition
+from mq.client.reader import POLL_BYTES, TopicPartition
+from mq.client.selection import Selection
 from mq.client.session import Operation, Session, Task
 from mq.client.stream import Start
 from mq.protocol.errors import (
@@ -43,6 +44,7 @@ class GroupFeed(Feed):
         super().__init__(session, fetcher, self)
         self.group = settings.group
         self.member: Member | None = None
+        self.selection = Selection(session, settings.topics, settings.pattern)
         self._participant = Participant(session, self.hand, lambda: self.member, self.rewind)
         self._settings = settings
         self._watch = Watch(session, self.hand, settings.max_poll_interval)
@@ -56,7 +58,6 @@ class GroupFeed(Feed):
         self._has_failed = False
         """What is in hand will not be finished, so a callback's `commit()` must leave it out."""
 
-        session.directory.watch(settings.topics)
         session.parts.insert(0, self)
 
     def lend(self, ask: Ask) -> Operation[Loan | Change | None]:
@@ -78,7 +79,7 @@ class GroupFeed(Feed):
                 if not member.is_proven or member.membership.assignment is None:
                     reading = None
                 else:
-                    member.check_topics()
+                    self.selection.check()
                     reading = reading or self._ready(ask)
                     try:
                         wake_at = next(reading)
@@ -174,10 +175,10 @@ class GroupFeed(Feed):
             if self._session.now >= deadline:
                 raise member.membership.outage()
             yield deadline
-        if refused := sorted(holding.name for holding in chosen if holding.is_refused):
+        if refused := sorted(h.name for h in chosen if h.is_refused and not h.is_deleted):
             raise PartitionsLost(
-                f"The offsets of {refused[:10]} were not committed: a record there was skipped, "
-                "or the topic deleted. Poll again."
+                f"The offsets of {refused[:10]} were not committed: an operator has skipped "
+                "records there. Poll again."
             )
 
     def participant(self) -> Participant:
@@ -221,6 +222,9 @@ class GroupFeed(Feed):
         unsent = yield from self._outwait_forwards(member, member.positions())
         membership, was_lost = member.membership, member.lost is not None
         self._trials.conclude()
+        # An ordinary commit could undo that of a transaction whose outcome is still open.
+        if not (was_lost or self._participant.has_taken_part):
+            member.fix_starts()
         session.spawn(member.depart("closed"))
         given_up_at = min(membership.silent_since, session.now) + session.timeout
         deadline = max(given_up_at, session.now + _LEAST_PARTING_SECONDS)
@@ -241,6 +245,7 @@ class GroupFeed(Feed):
         return True
 
     def advance(self) -> float:
+        self.selection.refresh()
         return self.member.advance() if self.member else math.inf
 
     def abort(self, error: Error) -> None:
@@ -251,6 +256,7 @@ class GroupFeed(Feed):
             # A member that was removed must not take its instance id back from a successor.
             self.member = Member(
                 *(self._session, self._fetcher, self.hand, self._watch, self._settings),
+                self.selection,
                 may_replace=not self._was_removed,
                 is_transactional=lambda: self._participant.has_taken_part,
             )
@@ -389,13 +395,17 @@ class GroupFeed(Feed):
         return Loan(cursors, plan.attempts, plan.is_fatal)
 
     def _claim(self, member: Member, count: int) -> None:
-        """Commit `count` of the ready records ahead, in however many chunks they lie."""
+        """Commit `count` of the ready records ahead, or as many as one list would take."""
+        room = POLL_BYTES
         for chunk in self._fetcher.ready:
-            holding, first = member.holdings[chunk.stream.partition], chunk.cursor.position
-            end = max(min(first + count, chunk.next_offset), first + 1)
+            holding, ahead = member.holdings[chunk.stream.partition], chunk.cursor.copy()
+            ahead.gate, ahead.open_until, first = OPEN, math.inf, ahead.position
+            count -= ahead.skip(count, room)
+            room -= ahead.handed_bytes
+            end = max(ahead.position, first + 1)
             if end > (holding.offset or 0):
                 member.committer.store(holding, end, barrier=True)
-            if (count := count - (end - first)) <= 0:
+            if count <= 0 or room <= 0 or not ahead.exhausted:
                 break
 
 

@@ -19,7 +19,17 @@ class Note(msgspec.Struct, frozen=True, tag="mq.attempts.1"):
     """On the record before `end`, alone. With none, the note is about several records."""
 
 
-_decode_note = msgspec.json.Decoder(Note).decode
+class Backlog(msgspec.Struct, frozen=True, tag="mq.backlog.1"):
+    """A commit's metadata: the group begins with whatever is left from its offset up to `end`."""
+
+    end: int
+
+
+_decode = msgspec.json.Decoder(Note | Backlog).decode
+
+
+def backlog_metadata(backlog: range) -> str:
+    return msgspec.json.encode(Backlog(backlog.stop)).decode() if backlog else ""
 
 
 class Holding:
@@ -37,8 +47,15 @@ class Holding:
         self.is_refused = False
         """The grant has been withdrawn, and the next assignment will say how."""
 
+        self.is_deleted = False
+        """It was refused because its topic is gone, so no commit matters any more."""
+
+        inherited = _inherited(grant)
+        # An owner that vanished may have had records of the backlog in hand.
+        if isinstance(inherited, Backlog) and self.offset is not None and not grant.abandoned:
+            stream.backlog = range(self.offset, inherited.end)
         self.is_abandoned = grant.abandoned
-        self.note = _inherited_note(grant)
+        self.note = inherited if isinstance(inherited, Note) and grant.abandoned else None
         """True of the attempts that are over."""
 
         self.trial: Note | None = None
@@ -64,7 +81,9 @@ class Holding:
 
     def _metadata_at(self, offset: int) -> str:
         note = self.trial or self.note
-        return msgspec.json.encode(note).decode() if note and offset < note.end else ""
+        if note and offset < note.end:
+            return msgspec.json.encode(note).decode()
+        return backlog_metadata(self.stream.backlog) if offset == self.stream.backlog.start else ""
 
     def _recovers_at(self, offset: int) -> bool:
         # No earlier owner can have read past the end that the partition had when it came here.
@@ -75,10 +94,11 @@ class Holding:
         )
 
 
-def _inherited_note(grant: Grant) -> Note | None:
-    if not (grant.abandoned and grant.committed):
+def _inherited(grant: Grant) -> Note | Backlog | None:
+    if not (grant.committed and grant.committed.metadata):
         return None
     try:
-        return _decode_note(grant.committed.metadata)
+        found: Note | Backlog = _decode(grant.committed.metadata)
     except ValueError:
-        return None  # The metadata is empty, or another client's.
+        return None  # The metadata is another client's.
+    return found

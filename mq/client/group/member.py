@@ -8,6 +8,7 @@ is stuck or has stalled, and shuts the hand when the caller's side has something
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from mq.client.feed import Change
 from mq.client.fetcher import Fetcher
@@ -19,6 +20,7 @@ from mq.client.group.settings import GroupSettings
 from mq.client.group.watch import Watch
 from mq.client.hand import Hand
 from mq.client.reader import TopicPartition
+from mq.client.selection import Selection
 from mq.client.session import Operation, Session
 from mq.protocol.errors import Error, PartitionsLost
 from mq.protocol.groups import MAX_STUCK_RECORDS, Grant, Stuck
@@ -38,10 +40,12 @@ class Member:
         hand: Hand,
         watch: Watch,
         settings: GroupSettings,
+        selection: Selection,
         may_replace: bool,
         is_transactional: Callable[[], bool],
     ) -> None:
-        self.membership = Membership(session, settings, may_replace)
+        self.membership = Membership(session, settings, selection, may_replace)
+        self.selection = selection
         self.committer = Committer(session, self.membership)
         self.holdings: dict[PartitionId, Holding] = {}
         self.has_adopted = False
@@ -81,11 +85,6 @@ class Member:
         """Whether it has all the partitions that are meant for it."""
         assignment = self.membership.assignment
         return bool(assignment and not (assignment.awaited or self._lacks_metadata))
-
-    def check_topics(self) -> None:
-        for name in self._settings.topics:
-            if name not in self._session.directory.topics:
-                raise self._session.directory.absence(name)
 
     @property
     def outage_at(self) -> float:
@@ -148,6 +147,8 @@ class Member:
     def commit_done(self, *holdings: Holding, barrier: bool = False) -> None:
         """With commit="after", commit what is done. An offset that the user set stays till then."""
         for holding, done in self._committable(holdings).items():
+            if holding.stream.backlog and self._hand.has_handed_out(holding.stream, 0):
+                holding.stream.fix_start()
             if holding.offset is not None:
                 offset = holding.offset if done == holding.done else done
                 holding.done = done
@@ -160,6 +161,13 @@ class Member:
                 holding.done = holding.stream.position
                 self.committer.store(holding, holding.done, barrier=True)
         self._unstarted = [holding for holding in self._unstarted if holding.offset is None]
+
+    def fix_starts(self) -> None:
+        """Whatever expires before the group comes back is lost, also where it had read nothing."""
+        for holding in self.holdings.values():
+            if holding.stream.backlog and holding.offset is not None:
+                holding.stream.fix_start()
+                self.committer.update(holding, holding.offset)
 
     def depart(self, reason: Reason) -> Operation[None]:
         """Commit for the last time, then leave."""
@@ -250,15 +258,23 @@ class Member:
         if topic is None or topic.id != topic_id or number >= len(topic.partitions):
             self._lacks_metadata = True
             return None
-        fresh = "earliest" if grant.added_later else self._settings.start
+        fresh = (
+            self.selection.beginning_of(topic.name) if grant.added_later else self._settings.start
+        )
         start = grant.committed.offset if grant.committed else fresh
         stream = self._fetcher.assign(topic, number, start)
         holding = self.holdings[grant.partition] = Holding(grant, stream)
+        stream.on_late_start = partial(self._move_start, holding)
         if grant.committed:
             stream.last_epoch = grant.committed.leader_epoch
         else:
             self._unstarted.append(holding)
         return holding
+
+    def _move_start(self, holding: Holding, former: int) -> None:
+        if holding.offset == former and not (self.lost or self._is_departing):
+            holding.done = holding.stream.position
+            self.committer.store(holding, holding.done)
 
     def _release(self, holdings: list[Holding]) -> None:
         if holdings:

@@ -9,6 +9,7 @@ from typing import Literal, TypeVar
 from mq.client import calls
 from mq.client.exchange import Backoff
 from mq.client.group.settings import GroupSettings
+from mq.client.selection import Selection
 from mq.client.session import Operation, Session
 from mq.protocol.control import Request
 from mq.protocol.errors import ClientClosed, Error, Fenced, Unavailable
@@ -19,6 +20,7 @@ from mq.protocol.groups import (
     GroupHeartbeat,
     JoinGroup,
     LeaveGroup,
+    Matches,
     Sender,
     Stuck,
 )
@@ -31,7 +33,9 @@ _TAKEOVER_LOOK_SECONDS = 0.1
 
 
 class Membership:
-    def __init__(self, session: Session, settings: GroupSettings, may_replace: bool) -> None:
+    def __init__(
+        self, session: Session, settings: GroupSettings, selection: Selection, may_replace: bool
+    ) -> None:
         """`may_replace` lets a static member take its instance id from another process."""
         member_id = f"{session.random.getrandbits(96):024x}"
         if settings.instance_id is not None and settings.processes:
@@ -51,6 +55,7 @@ class Membership:
 
         self._session = session
         self._settings = settings
+        self._selection = selection
         self._may_replace = may_replace
         self._leaving: Reason | None = None
         self._has_asked = self._is_failing = False
@@ -102,13 +107,10 @@ class Membership:
             yield from calls.ask_coordinator(session, LeaveGroup(self.sender), self.proven_until)
 
     def _check_topics(self) -> Operation[None]:
-        session, names = self._session, self._settings.topics
         try:
-            yield from calls.look_up(session, names, math.inf)
+            yield from self._selection.look_up(math.inf)
         except Error as error:
             self._end(error)
-        if missing := [name for name in names if name not in session.directory.topics]:
-            self._end(session.directory.absence(missing[0]))
 
     def _join(self) -> Operation[None]:
         session, settings, replaces = self._session, self._settings, None
@@ -117,11 +119,12 @@ class Membership:
             request = JoinGroup(
                 self.sender,
                 settings.name(),
-                settings.topics,
+                self._selection.names,
                 round(settings.session_timeout * 1000),
                 round(settings.max_poll_interval * 1000),
                 replaces,
                 self._is_dead(replaces),
+                settings.pattern.pattern if settings.pattern else None,
             )
             reply = yield from self._attempt(request, self._is_staying)
             if isinstance(reply, Assignment):
@@ -144,6 +147,7 @@ class Membership:
 
     def _beat(self) -> Operation[None]:
         session, timeout = self._session, self._settings.session_timeout
+        selection, told = self._selection, None
         for sequence in count(1):
             if not self._is_staying() or self.assignment is None:
                 return
@@ -151,15 +155,20 @@ class Membership:
             is_urgent = self.proven_until - session.now < timeout / 2
             wait_ms = 0 if is_urgent else min(round(timeout * 1000 / 4), MAX_HEARTBEAT_WAIT_MS)
             seen = self.assignment.version
+            names, matches = selection.names, None
+            news = names, session.directory.coordinator()
+            if selection.pattern and news != told:
+                matches = Matches(selection.pattern.pattern, names)
             request = GroupHeartbeat(
-                self.sender, sequence, seen, self.released, wait_ms, self.stuck
+                self.sender, sequence, seen, self.released, wait_ms, self.stuck, matches
             )
 
-            def is_current(sent: GroupHeartbeat = request) -> bool:
+            def is_current(sent: GroupHeartbeat = request, names: tuple[str, ...] = names) -> bool:
                 same = sent.released == self.released and sent.stuck is self.stuck
-                return same and self._is_staying()
+                return same and names is selection.names and self._is_staying()
 
             reply = yield from self._attempt(request, is_current, wait_ms / 1000)
+            told = None if reply is None else news
             if isinstance(reply, Assignment) and reply.version > seen:
                 self._adopt(reply)
 

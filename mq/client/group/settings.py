@@ -1,5 +1,6 @@
 """How a consumer takes part in its group."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -33,3 +34,5 @@ class GroupSettings:
     session_timeout: float = 10.0
     max_poll_interval: float = 300.0
     processes: Processes | None = None
+    pattern: re.Pattern[str] | None = None
+    """Chooses the topics, in place of `topics`."""

@@ -33,7 +33,7 @@ def await_the_silent(session: Session, member: Member, settings: GroupSettings) 
                 each
                 for each in group.partitions
                 if each.partition not in member.holdings
-                and group.topic_names[each.partition.topic_id] in settings.topics
+                and member.selection.covers(group.topic_names[each.partition.topic_id])
             ]
             for each in others:
                 has_moved = first_seen.setdefault(each.partition, each.committed) != each.committed

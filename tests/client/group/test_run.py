@@ -213,7 +213,7 @@ def test_a_healthy_run_stores_no_attempts(cluster, filled, new_topic, join, grou
         assert hung.wait(30)
         (progress,) = stored_group(cluster.servers, group).partitions
         release.set()
-    assert (progress.committed.offset, progress.committed.metadata) == (0, "")
+    assert (progress.committed.offset, "attempts" in progress.committed.metadata) == (0, False)
 
 
 def restart_until_done(spawn, name, dead, retries, **plan):
