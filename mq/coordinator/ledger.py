@@ -1,6 +1,6 @@
 """The store's format, and the only code that writes it while a cluster runs.
 
-    mq/head        JSON: the lease, the revision, and which chunks count
+    mq/head        JSON with a CRC: the lease, the revision, and which chunks count
     mq/head/pulse  changes while the lease's holder lives
     mq/log/<n>     chunks; those from `first` up to `end`, joined, are a run of entries
 
@@ -27,6 +27,7 @@ from mq.coordinator.effects import Read, Script, Swap, Turn
 from mq.coordinator.state import Entry, State
 from mq.coordinator.store import MAX_WRITE_BYTES, MAX_WRITES, StoreUnavailable
 from mq.coordinator.store.contract import HEAD_KEY, PULSE_KEY, Values
+from mq.protocol import checked_json
 
 FORMAT = 2
 PREFIX = "mq/"
@@ -96,13 +97,13 @@ def decode_head(values: Mapping[str, bytes]) -> Head | None:
     if values.keys() <= {PULSE_KEY}:
         return None
     try:
-        version = msgspec.json.decode(values[HEAD_KEY], type=_Versioned).format
+        version = checked_json.decode(values[HEAD_KEY], _Versioned, needs_crc=False).format
         if not 1 <= version <= FORMAT:
             raise UnusableStore(
                 f"is in format version {version}, and this release reads 1 to {FORMAT}. "
                 "Run the release that wrote it, or a later one."
             )
-        return msgspec.json.decode(values[HEAD_KEY], type=Head)
+        return checked_json.decode(values[HEAD_KEY], Head, needs_crc=version > 1)
     except (KeyError, ValueError) as error:
         raise _damaged(error) from None
 
@@ -177,7 +178,7 @@ class Ledger:
     def _write(self, head: Head, chunks: Values) -> Script[None]:
         obsolete = range(head.oldest, head.first)[: MAX_WRITES - 2]
         head = replace(head, writes=head.writes + 1, oldest=head.oldest + len(obsolete))
-        encoded = msgspec.json.encode(head)
+        encoded = checked_json.encode(head)
         writes = {**dict.fromkeys(map(chunk_key, obsolete)), **chunks, HEAD_KEY: encoded}
         while True:
             began = self._turn.now

@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-import msgspec
 from msgspec import Struct, structs
 
 from mq.cluster.supervision import PARTITIONS_FOLDER
 from mq.cluster.view import View
 from mq.log import LocalDisk, Spare, replace_file
 from mq.log.layout import parse_folder
+from mq.protocol import checked_json
 from mq.protocol.errors import InvalidConfig, StorageFailed, Unavailable, UnsupportedVersion
 from mq.protocol.metadata import Node
 
@@ -176,7 +176,7 @@ class DataFolder:
             raise StorageFailed(message) from None
 
     def _write(self, record: NodeRecord) -> None:
-        replace_file(LocalDisk(), self._file, msgspec.json.encode(record) + b"\n")
+        replace_file(LocalDisk(), self._file, checked_json.encode(record) + b"\n")
 
     def _lock(self) -> None:
         deadline = time.monotonic() + _LOCK_WAIT_SECONDS
@@ -217,8 +217,9 @@ def load_record(data_dir: Path) -> NodeRecord:
     file = data_dir / RECORD_FILE
     text = file.read_bytes()
     try:
-        if 1 <= (version := msgspec.json.decode(text, type=_Versioned).version) <= FORMAT_VERSION:
-            return msgspec.json.decode(text, type=NodeRecord)
+        version = checked_json.decode(text, _Versioned, needs_crc=False).version
+        if 1 <= version <= FORMAT_VERSION:
+            return checked_json.decode(text, NodeRecord, needs_crc=version > 1)
     except ValueError as error:
         raise StorageFailed(
             f"{file} is damaged or not mq's: {error}. "

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from mq.coordinator.ledger import (
@@ -30,6 +29,7 @@ from mq.coordinator.ledger import (
 from mq.coordinator.state import State
 from mq.coordinator.store import Store
 from mq.coordinator.store.contract import HEAD_KEY, PULSE_KEY, Values
+from mq.protocol import checked_json
 from mq.protocol.errors import Error
 
 Chunks = Mapping[str, bytes]
@@ -70,7 +70,7 @@ def migrate(
         transfer_id = head.moved.transfer_id if head.moved else secrets.token_hex(8)
         staged = _stage(target, head, chunks, transfer_id)
         sealed = replace(head, moved=Departure(transfer_id, target.name), writes=head.writes + 1)
-        if not source.swap({HEAD_KEY: values[HEAD_KEY]}, {HEAD_KEY: msgspec.json.encode(sealed)}):
+        if not source.swap({HEAD_KEY: values[HEAD_KEY]}, {HEAD_KEY: checked_json.encode(sealed)}):
             raise _running(source)
         _open(target, staged)
     return Migration(state, was_done=False)
@@ -103,7 +103,7 @@ def _stage(target: Store, head: Head, chunks: Chunks, transfer_id: str) -> Head:
     staged = replace(
         head, transfer_id=transfer_id, arriving=True, moved=None, released=True, oldest=head.first
     )
-    encoded = msgspec.json.encode(staged)
+    encoded = checked_json.encode(staged)
     _swap(target, check_vacant(target, head.cluster_id), {HEAD_KEY: encoded})
     wanted, present = {**chunks, HEAD_KEY: encoded}, target.read(PREFIX)
     for key in sorted(wanted.keys() | present.keys()):
@@ -120,7 +120,7 @@ def _stage(target: Store, head: Head, chunks: Chunks, transfer_id: str) -> Head:
 
 def _open(target: Store, staged: Head) -> None:
     ready = replace(staged, arriving=False, writes=staged.writes + 1)
-    _swap(target, msgspec.json.encode(staged), {HEAD_KEY: msgspec.json.encode(ready)})
+    _swap(target, checked_json.encode(staged), {HEAD_KEY: checked_json.encode(ready)})
 
 
 def _swap(target: Store, head: bytes | None, writes: Values) -> None:

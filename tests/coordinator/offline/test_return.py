@@ -2,13 +2,13 @@
 
 from random import Random
 
-import msgspec
 import pytest
 
 from mq.coordinator.ledger import HEAD_KEY
 from mq.coordinator.offline.inventory import Copy, Inventory, Reach
 from mq.coordinator.offline.rebuild import rebuild
 from mq.log.epochs import EpochStart
+from mq.protocol import checked_json
 from mq.protocol.control import AddPartitions
 from mq.protocol.metadata import PartitionId, ReplicaLabel
 from mq.protocol.moves import RemoveNodes
@@ -33,7 +33,7 @@ def inventory(rig, node_id):
 def replace_store(rig, *inventories):
     rig.kill(*rig.hosts)
     head, chunks = rebuild(inventories, 0, Random(0)).contents()
-    rig.store.values = {**chunks, HEAD_KEY: msgspec.json.encode(head)}
+    rig.store.values = {**chunks, HEAD_KEY: checked_json.encode(head)}
 
 
 def test_a_node_that_has_run_since_its_inventory_is_refused():
