@@ -27,6 +27,7 @@ from mq.protocol.errors import Error, InvalidRequest
 from mq.transport import curve, sockets
 from mq.transport.address import Address
 from mq.transport.keys import read_cluster_key
+from mq.transport.listening import ListeningPort
 from mq.transport.loop import Loop, Port
 
 RELEASE_SECONDS = 1.0
@@ -71,8 +72,7 @@ class Process:
         context = sockets.Context()
         for_nodes = sockets.router(context, send_queue=256, receive_queue=64)
         curve.admit_nodes(loop, for_nodes, key, "coordinator")
-        sockets.adopt(for_nodes, spec.listener_fd)
-        self._nodes = Port(loop, for_nodes, self._on_node_message)
+        self._nodes = ListeningPort(loop, for_nodes, spec.listener_fd, self._on_node_message)
         for_clients = sockets.router(context, send_queue=32_768, receive_queue=64)
         for_clients.bind(COORDINATOR_ENDPOINT)
         self._clients = Port(loop, for_clients, self._hold_request)

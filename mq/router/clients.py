@@ -1,7 +1,7 @@
 """The socket that clients connect to, and the bound on what waits there for each of them."""
 
 import weakref
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 
 from mq.cluster.access import connection_of
@@ -13,7 +13,8 @@ from mq.router.identities import Identities
 from mq.transport import sockets
 from mq.transport.channel import LARGE_FRAME_BYTES, release_sent
 from mq.transport.keys import Key
-from mq.transport.loop import Loop, Port
+from mq.transport.listening import ListeningPort
+from mq.transport.loop import Loop
 from mq.transport.sockets import Context, Frames
 
 _QUEUED_REQUESTS = 8
@@ -22,27 +23,15 @@ _UNSENT_BYTES = 32 << 20
 """ZeroMQ counts messages, which bounds a client's small replies. Large ones are counted here, and
 past this many unsent bytes the client is told `Busy` in their place."""
 
-_FORGET_SECONDS = 1.0
+_ALL_UNSENT_BYTES = 64 << 20
+_MOST_UNSENT_BYTES = 192 << 20
+"""With the first for all clients together, each gets one large reply at a time. With the second,
+none, until those that do not read have been dropped."""
 
+_MOST_UNREAD_BYTES = 256 << 20
+"""Small replies too, which cannot be refused once their requests have been carried out."""
 
-class _Unsent:
-    """The large replies that ZeroMQ still holds for one client."""
-
-    def __init__(self) -> None:
-        self._replies: deque[tuple[weakref.ref[memoryview], int]] = deque()
-        self._bytes = 0
-
-    def add(self, body: memoryview) -> memoryview:
-        """A copy to send, which counts for as long as it lives."""
-        frame = memoryview(body.tobytes())
-        self._replies.append((weakref.ref(frame), len(body)))
-        self._bytes += len(body)
-        return frame
-
-    def size_bytes(self) -> int:
-        while self._replies and self._replies[0][0]() is None:
-            self._bytes -= self._replies.popleft()[1]
-        return self._bytes
+_RELEASE_SECONDS = 1.0
 
 
 class Clients:
@@ -57,11 +46,13 @@ class Clients:
     ) -> None:
         socket = sockets.router(context, send_queue=_QUEUED_REPLIES, receive_queue=_QUEUED_REQUESTS)
         self.identities = Identities(loop, socket, key, view) if key else None
-        sockets.adopt(socket, listener_fd)
-        self._port = Port(loop, socket, receive)
-        self._unsent: dict[bytes, _Unsent] = {}
+        self._port = ListeningPort(loop, socket, listener_fd, receive, _MOST_UNREAD_BYTES)
+        self._unsent: Counter[bytes] = Counter()
+        """By client, the bytes of the large replies that ZeroMQ still holds."""
+
+        self._all_unsent_bytes = 0
         self.refusals: Counter[str] = Counter()
-        loop.every(_FORGET_SECONDS, self._forget_sent)
+        loop.every(_RELEASE_SECONDS, release_sent)
 
     def name_sender(self, connection: bytes) -> bytes:
         """The client whose request has just been received."""
@@ -77,19 +68,25 @@ class Clients:
             self._port.send(client, header, body)
             return
         release_sent()
-        unsent = self._unsent.setdefault(client, _Unsent())
-        if unsent.size_bytes() < _UNSENT_BYTES:
-            self._port.send(client, header, unsent.add(body))
-        else:
+        share = _UNSENT_BYTES if self._all_unsent_bytes < _ALL_UNSENT_BYTES else 1
+        if self._unsent[client] >= share:
             busy = Busy("The client has not read its earlier replies.")
-            self.refuse(client, wire.decode_header(header), busy)
+        elif self._all_unsent_bytes >= _MOST_UNSENT_BYTES:
+            busy = Busy("The node's clients have not read their earlier replies.")
+        else:
+            copy = memoryview(body.tobytes())
+            self._count_unsent(client, len(body))
+            weakref.finalize(copy, self._count_unsent, client, -len(body))
+            self._port.send(client, header, copy)
+            return
+        self.refuse(client, wire.decode_header(header), busy)
 
     def refuse(self, connection: bytes, request: Header, error: Error) -> None:
         self.refusals[type(error).__name__] += 1
         self._port.send(connection, *request.refusal(error))
 
-    def _forget_sent(self) -> None:
-        release_sent()
-        self._unsent = {
-            client: unsent for client, unsent in self._unsent.items() if unsent.size_bytes()
-        }
+    def _count_unsent(self, client: bytes, size: int) -> None:
+        self._all_unsent_bytes += size
+        self._unsent[client] += size
+        if not self._unsent[client]:
+            del self._unsent[client]

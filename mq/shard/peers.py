@@ -11,6 +11,7 @@ from mq.replica.host import ReplicaHost
 from mq.transport import curve, sockets
 from mq.transport.address import Address
 from mq.transport.keys import Key
+from mq.transport.listening import ListeningPort
 from mq.transport.loop import Loop, Port
 from mq.transport.sockets import Context, Frames
 
@@ -31,8 +32,7 @@ class Peers:
             self._context, send_queue=_QUEUED_MESSAGES, receive_queue=_QUEUED_MESSAGES
         )
         curve.admit_nodes(loop, listening, key, "replication")
-        sockets.adopt(listening, listener_fd)
-        self._followers = Port(loop, listening, self._receive_pull)
+        self._followers = ListeningPort(loop, listening, listener_fd, self._receive_pull)
 
     def pull(self, leader: ShardId, address: str, message: bytes) -> None:
         if leader not in self._leaders:

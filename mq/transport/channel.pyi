@@ -10,6 +10,19 @@ LARGE_FRAME_BYTES: int
 def release_sent() -> None:
     """Let go of the large frames that have left. Every send and receive does this too."""
 
+def tcp_counts(fd: int) -> tuple[int, int, bool] | None:
+    """The bytes read from a TCP connection, those that its peer has acknowledged, and whether the
+    kernel has more to send. `None` if the descriptor is no connection."""
+
+class Traffic:
+    """The whole messages of one connection, in bytes on the wire."""
+
+    messages: int
+    """Those received."""
+
+    received_bytes: int
+    sent_bytes: int
+
 class Channel:
     """The socket's descriptor is edge-triggered. Receive until nothing is left before waiting on
     it, and again after a send, which can swallow the edge. Use it no more once the socket
@@ -31,4 +44,9 @@ class Channel:
     def source_fd(self) -> int:
         """The descriptor of the TCP connection that it came by, which may have closed since."""
 
+    def count_traffic(self) -> None:
+        """From now on. Only for a ROUTER, whose mechanism is set."""
+
+    def traffic(self, fd: int) -> Traffic: ...
+    def forget_traffic(self, fd: int) -> None: ...
     def close(self) -> None: ...

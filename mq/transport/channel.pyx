@@ -8,6 +8,7 @@ cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.errno cimport EAGAIN, EHOSTUNREACH, EINTR, errno
+from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
@@ -26,6 +27,32 @@ cdef extern from *:
     """
     Loan* exchange "mq_exchange"(Loan** place, Loan* value) nogil
     bint replace "mq_replace"(Loan** place, Loan** expected, Loan* value) nogil
+
+cdef extern from *:
+    """
+    #include <linux/tcp.h>
+    #include <netinet/in.h>
+    #include <sys/ioctl.h>
+    #include <sys/socket.h>
+
+    static int mq_tcp_counts(int fd, int64_t* read, int64_t* acked, int* is_sending) {
+        struct tcp_info info = {0};
+        socklen_t size = sizeof info;
+        int waiting;
+        /* In this order, bytes that arrive in between make the count too low, never too high. */
+        if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) || ioctl(fd, FIONREAD, &waiting))
+            return 0;
+        *read = (int64_t)info.tcpi_bytes_received - waiting;
+        *acked = info.tcpi_bytes_acked;
+        *is_sending = info.tcpi_unacked || info.tcpi_notsent_bytes;
+        return 1;
+    }
+    """
+    bint read_tcp_counts "mq_tcp_counts"(int fd, int64_t* read, int64_t* acked, int* is_sending)
+
+cdef enum:
+    CURVE_BYTES = 33  # around each frame
+    ALLOWANCE_BYTES = 64  # with each message, for a peer's pings
 
 cpdef enum:
     LARGE_FRAME_BYTES = 32 << 10
@@ -102,19 +129,71 @@ cdef class _Frame:
         return PyBytes_FromStringAndSize(<char*>lib.data(&self.message), size)
 
 
+def tcp_counts(int fd):
+    cdef int64_t read, acked
+    cdef int is_sending
+    if not read_tcp_counts(fd, &read, &acked, &is_sending):
+        return None
+    return read, acked, is_sending != 0
+
+
+@cython.final
+cdef class Traffic:
+    cdef public int64_t messages, received_bytes, sent_bytes
+    cdef object peer
+
+
 @cython.final
 cdef class Channel:
     cdef object socket
     cdef void* handle
     cdef _Frame first  # of the message received last
+    cdef dict traffic_by_fd, traffic_by_peer
+    cdef size_t wrapping_bytes
 
     def __cinit__(self, socket):
         self.socket, self.handle = socket, <void*><size_t>socket.underlying
+
+    def count_traffic(self):
+        self.traffic_by_fd, self.traffic_by_peer = {}, {}
+        self.wrapping_bytes = CURVE_BYTES if self.socket.mechanism == zmq.CURVE else 0
+
+    cpdef Traffic traffic(self, fd):
+        found = self.traffic_by_fd.get(fd)
+        if found is None:
+            found = self.traffic_by_fd[fd] = Traffic()
+        return found
+
+    def forget_traffic(self, fd):
+        self._forget_peer(self.traffic_by_fd.pop(fd))
+
+    cdef _forget_peer(self, Traffic traffic):
+        if self.traffic_by_peer.get(traffic.peer) is traffic:
+            del self.traffic_by_peer[traffic.peer]
+
+    cdef int64_t _wire_bytes(self, frames) except -1:
+        """The first frame names the peer, and does not travel."""
+        cdef int64_t total = 0, size
+        cdef Py_ssize_t number
+        for number in range(1, len(frames)):
+            size = len(frames[number]) + self.wrapping_bytes
+            total += size + (2 if size < 256 else 9)
+        return total
+
+    cdef _count_received(self, list frames):
+        cdef Traffic traffic = self.traffic(lib.get(&self.first.message, SRCFD))
+        traffic.messages += 1
+        traffic.received_bytes += self._wire_bytes(frames) + ALLOWANCE_BYTES
+        if traffic.peer != frames[0]:
+            self._forget_peer(traffic)
+            traffic.peer = frames[0]
+            self.traffic_by_peer[traffic.peer] = traffic
 
     def send(self, frames):
         cdef Message message
         cdef Py_ssize_t following = len(frames)
         cdef int error
+        cdef Traffic traffic
         release_sent()
         for frame in frames:
             following -= 1
@@ -126,6 +205,10 @@ cdef class Channel:
                     if error == EAGAIN or error == EHOSTUNREACH:
                         return False
                     raise zmq.ZMQError(error)
+        if self.traffic_by_peer:
+            traffic = self.traffic_by_peer.get(frames[0])
+            if traffic is not None:
+                traffic.sent_bytes += self._wire_bytes(frames)
         return True
 
     def receive(self):
@@ -140,6 +223,8 @@ cdef class Channel:
                     self.first = frame
                 frames.append(frame.contents())
                 if not lib.more(&frame.message):
+                    if self.traffic_by_fd is not None:
+                        self._count_received(frames)
                     return frames
             elif errno == EAGAIN:
                 break

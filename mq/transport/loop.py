@@ -94,8 +94,8 @@ class Port:
         self._loop.unwatch(self._fd)
         self._channel.close()
 
-    def _drain(self) -> None:
-        for _ in range(_MESSAGES_PER_TURN):
+    def _drain(self, messages: int = _MESSAGES_PER_TURN) -> None:
+        for _ in range(messages):
             if (frames := self._channel.receive()) is None:
                 return
             self._receive(frames)

@@ -34,7 +34,7 @@ def router(context: Context, *, send_queue: int, receive_queue: int) -> Socket:
     return made
 
 
-def adopt(unbound: Socket, listener_fd: int) -> None:
+def adopt(unbound: Socket, listener_fd: int) -> Address:
     """Accept connections on a listening TCP socket that the supervisor opened."""
     listener = socket.socket(fileno=listener_fd)
     address = Address(*listener.getsockname()[:2])
@@ -42,6 +42,7 @@ def adopt(unbound: Socket, listener_fd: int) -> None:
     unbound.ipv6 = address.is_ipv6
     unbound.set(zmq.USE_FD, listener.detach())
     unbound.bind(f"tcp://{address}")
+    return address
 
 
 def dealer(context: Context, *, send_queue: int = 64, receive_queue: int = 64) -> Socket:

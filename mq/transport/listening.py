@@ -1,0 +1,225 @@
+"""A ROUTER socket that accepts TCP connections, and the bounds on what they make it hold.
+
+libzmq has no such bound: its queues count whole messages, its size limit is for one frame, and it
+shows nothing of a message before the last frame. But the kernel counts each connection's bytes, and
+so does the channel. What libzmq has read and not delivered, it holds; likewise what it was given
+and the peer has not acknowledged. A connection that holds too much is shut down, and libzmq then
+frees it all as if the peer had left.
+"""
+
+import math
+import mmap
+import os
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import zmq
+
+from mq.transport import sockets
+from mq.transport.channel import Channel, Traffic, tcp_counts
+from mq.transport.loop import Loop, Port
+from mq.transport.refusals import RefusalLog
+from mq.transport.sockets import MAX_FRAME_BYTES, Frames, Socket
+
+MAX_MESSAGE_BYTES = MAX_FRAME_BYTES + (1 << 20)
+"""On the wire, with all its frames."""
+
+MAX_MESSAGE_MEMORY_BYTES = 64 << 20
+"""An empty frame takes 2 bytes on the wire and 64 in memory, so memory is watched too."""
+
+ALL_UNFINISHED_BYTES = 256 << 20
+ALL_UNREAD_BYTES = 64 << 20
+"""Beyond this, peers that have stopped reading are dropped."""
+
+_STALLED_SECONDS = 1.0
+_OVERDUE_SECONDS = 5.0
+_NEGLIGIBLE_BYTES = 64 << 10
+_HANDSHAKE_BYTES = 1024
+_MOST_EXPANSION = 256
+"""A frame of a few dozen bytes can keep one of libzmq's buffers of 8 KiB."""
+
+_WATCH_SECONDS = 0.02
+_SWEEP_SECONDS = 0.5
+_SWEEP_GROWTH_BYTES = 2 << 20
+"""The process's memory is watched often, which is cheap. Connections are looked at once it has
+grown by this much, and else seldom."""
+
+_COMMAND_INTERVAL = 100
+"""libzmq hears of a connection's first waiting message after so many receives at most."""
+
+
+@dataclass(eq=False, slots=True)
+class _Connection:
+    fd: int
+    traffic: Traffic
+    read_bytes: int = 0
+    acked_bytes: int = 0
+    messages: int = 0
+    """These three are as of the last sweep."""
+
+    undelivered_bytes: int = 0
+    growth_bytes: int = 0
+    """Its share of the process's growth since its last whole message."""
+
+    unread_bytes: int = 0
+    delivered_at: float = math.inf
+    drained_at: float = math.inf
+    """The last sweeps that found its incoming, and its outgoing, bytes getting through."""
+
+    @property
+    def unfinished_bytes(self) -> int:
+        return max(self.undelivered_bytes, self.growth_bytes)
+
+    @property
+    def is_oversized(self) -> bool:
+        return (
+            self.undelivered_bytes > MAX_MESSAGE_BYTES
+            or self.growth_bytes > MAX_MESSAGE_MEMORY_BYTES
+        )
+
+    def measure(self, now: float) -> int:
+        """Returns what it has added to an unfinished message since the last time."""
+        if (counts := tcp_counts(self.fd)) is None:
+            self.undelivered_bytes = self.growth_bytes = self.unread_bytes = 0
+            return 0
+        traffic, (read, acked, is_sending) = self.traffic, counts
+        # Handshakes and pings pass the channel by. Whatever it is behind, it catches up here.
+        traffic.received_bytes = min(traffic.received_bytes, read)
+        traffic.sent_bytes = max(traffic.sent_bytes, acked)
+        self.undelivered_bytes = read - traffic.received_bytes
+        self.unread_bytes = traffic.sent_bytes - acked if is_sending else 0
+        if acked != self.acked_bytes or not self.unread_bytes:
+            self.drained_at = now
+        added = read - self.read_bytes
+        if traffic.messages != self.messages or self.undelivered_bytes <= _HANDSHAKE_BYTES:
+            self.delivered_at, self.growth_bytes, added = now, 0, 0
+        self.read_bytes, self.acked_bytes, self.messages = read, acked, traffic.messages
+        return added
+
+
+class ListeningPort(Port):
+    def __init__(
+        self,
+        loop: Loop,
+        unbound: Socket,
+        listener_fd: int,
+        receive: Callable[[Frames], object],
+        most_unread_bytes: float = math.inf,
+    ) -> None:
+        """Beyond `most_unread_bytes`, even peers that read slowly are dropped."""
+        super().__init__(loop, unbound, receive)
+        self._channel.count_traffic()
+        self._most_unread_bytes = most_unread_bytes
+        self._connections: dict[int, _Connection] = {}
+        self._refusals = RefusalLog()
+        self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+        self._memory_bytes = self._measure_memory()
+        self._sweep_at = -math.inf
+        address = f"inproc://connections-{unbound.underlying}"
+        unbound.monitor(address, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        events = unbound.context.socket(zmq.PAIR)
+        events.linger = events.rcvhwm = 0  # A full queue would block ZeroMQ's thread.
+        events.connect(address)
+        self._events = Channel(events)
+        self._local_port = sockets.adopt(unbound, listener_fd).port
+        loop.watch(events.fileno(), self._hear_events)
+        loop.every(_WATCH_SECONDS, self._watch)
+        self._hear_events()
+
+    def _hear_events(self) -> None:
+        while frames := self._events.receive():
+            event = int.from_bytes(frames[0][:2], sys.byteorder)
+            fd = int.from_bytes(frames[0][2:], sys.byteorder)
+            # A connection that another has replaced under its id ends without an event.
+            if self._connections.pop(fd, None):
+                self._channel.forget_traffic(fd)
+            if event == zmq.EVENT_ACCEPTED:
+                self._connections[fd] = _Connection(fd, self._channel.traffic(fd))
+
+    def _measure_memory(self) -> int:
+        _, resident, shared, *_ = os.pread(self._statm, 128, 0).split()
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+    def _watch(self) -> None:
+        now, memory = time.monotonic(), self._measure_memory()
+        growth = max(memory - self._memory_bytes, 0)
+        self._memory_bytes = min(memory, self._memory_bytes)
+        if growth < _SWEEP_GROWTH_BYTES and now < self._sweep_at:
+            return
+        self._memory_bytes, self._sweep_at = memory, now + _SWEEP_SECONDS
+        self._hear_events()
+        connections = self._connections.values()
+        additions = [(each, added) for each in connections if (added := each.measure(now))]
+        all_added = sum(added for _, added in additions)
+        for each, added in additions:
+            each.growth_bytes += min(growth * added // all_added, added * _MOST_EXPANSION)
+        self._bound_unfinished(now)
+        self._bound_unread(now)
+
+    def _bound_unfinished(self, now: float) -> None:
+        holders = [c for c in self._connections.values() if c.unfinished_bytes > _NEGLIGIBLE_BYTES]
+        is_over = sum(each.unfinished_bytes for each in holders) > ALL_UNFINISHED_BYTES
+        if not (is_over or any(each.is_oversized for each in holders)):
+            return
+        # Whole messages may only be waiting for this process. Connections take turns, so each
+        # that has one delivers it now.
+        self._drain(2 * len(self._connections) + _COMMAND_INTERVAL)
+        self._sweep_at = now
+        holders = [each for each in holders if each.traffic.messages == each.messages]
+        for each in holders:
+            if each.is_oversized:
+                self._drop(each, "Its message is above the limit.")
+        # First those that take too long. Then the latest to begin, so that the others finish.
+        holders.sort(key=lambda c: (now - c.delivered_at < _OVERDUE_SECONDS, -c.delivered_at))
+        self._shed(
+            holders,
+            lambda each: each.unfinished_bytes,
+            ALL_UNFINISHED_BYTES,
+            "Its message was unfinished when memory was short.",
+        )
+
+    def _bound_unread(self, now: float) -> None:
+        holders = [c for c in self._connections.values() if c.unread_bytes > _NEGLIGIBLE_BYTES]
+        holders.sort(key=lambda each: (each.drained_at, -each.unread_bytes))
+        moving = sum(c.unread_bytes for c in holders if now - c.drained_at < _STALLED_SECONDS)
+        self._shed(
+            holders,
+            lambda each: each.unread_bytes,
+            min(max(ALL_UNREAD_BYTES, moving), self._most_unread_bytes),
+            "It left replies unread when memory was short.",
+        )
+
+    def _shed(
+        self,
+        holders: Iterable[_Connection],
+        size_of: Callable[[_Connection], int],
+        most_bytes: float,
+        reason: str,
+    ) -> None:
+        """Drop from the front until the rest fit."""
+        sizes = {each: size_of(each) for each in holders if each.fd in self._connections}
+        total = sum(sizes.values())
+        for each, size in sizes.items():
+            if total <= most_bytes:
+                return
+            total -= size
+            self._drop(each, reason)
+
+    def _drop(self, connection: _Connection, reason: str) -> None:
+        del self._connections[connection.fd]
+        self._channel.forget_traffic(connection.fd)
+        # The descriptor is libzmq's, and may have been closed and become something else's.
+        with (
+            suppress(OSError),
+            socket.fromfd(connection.fd, socket.AF_INET6, socket.SOCK_STREAM) as copy,
+        ):
+            if copy.getsockname()[1:2] == (self._local_port,):
+                host = copy.getpeername()[0].removeprefix("::ffff:")
+                copy.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                copy.shutdown(socket.SHUT_RDWR)
+                self._refusals.add(f"The connection from {host} is closed. {reason}")
