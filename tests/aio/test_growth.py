@@ -22,4 +22,6 @@ async def test_each_key_keeps_its_order_while_the_topic_grows(cluster, new_topic
         receipts = [await delivery for delivery in deliveries]
         await asyncio.wait_for(consuming, 60)
     assert by_key(records) == in_order(rounds)
+    async with mq.aio.Consumer(cluster.servers, name, until="end") as late:
+        assert by_key([record async for record in late]) == in_order(rounds)
     assert {(r.partition, r.offset) for r in receipts} == {(r.partition, r.offset) for r in records}
