@@ -339,8 +339,9 @@ def _growth(random):
     programs = random.choice(((), (group,), (group, scribe), (scribe,), (Piping,)))
     if not programs:
         return replace(mix, workloads=workloads)
-    shape = _WITH_LEDGER if Piping in programs else {}
-    return _with_programs(random, mix, (*workloads, *programs), **shape)
+    if Piping in programs:  # Its workers are too slow for more than one producer.
+        return _with_programs(random, mix, (ProducingKeys, Growing, Piping), **_WITH_LEDGER)
+    return _with_programs(random, mix, (*workloads, *programs))
 
 
 GENERAL = {
