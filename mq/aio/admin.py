@@ -39,6 +39,7 @@ class Admin:
     seek_group = awaited(AdminCalls.seek_group)
     skip_record = awaited(AdminCalls.skip_record)
     delete_group = awaited(AdminCalls.delete_group)
+    delete_group_offsets = awaited(AdminCalls.delete_group_offsets)
     list_transactions = awaited(AdminCalls.list_transactions)
     abort_transaction = awaited(AdminCalls.abort_transaction)
     describe_cluster = awaited(AdminCalls.describe_cluster)

@@ -12,7 +12,8 @@ from mq.aio.reading import SharedReading
 from mq.client import consumer_arguments as checked
 from mq.client.arguments import Duration
 from mq.client.consumer_arguments import ErrorTypes
-from mq.client.consumer_calls import ConsumerBase, ConsumerCalls
+from mq.client.consumer_calls import ConsumerBase, ConsumerCalls, K, V
+from mq.client.deserializing import AnyRecord, Deserializer
 from mq.client.handling import Handling
 from mq.client.reading import Callbacks
 from mq.client.script import Call, Raised, Script
@@ -23,7 +24,7 @@ from mq.records import Record
 T = TypeVar("T")
 
 
-class Consumer(ConsumerBase):
+class Consumer(ConsumerBase[K, V]):
     """`mq.Consumer` for asyncio. One task reads, and any may make the other calls.
 
     A read that is cancelled hands out no record and skips none. Handlers and callbacks may be
@@ -31,7 +32,9 @@ class Consumer(ConsumerBase):
     group's partitions.
     """
 
-    def _attach(self, session: Session, callbacks: Callbacks) -> None:
+    def _attach(
+        self, session: Session, callbacks: Callbacks, deserializer: Deserializer | None
+    ) -> None:
         feed = self._feed
 
         def last() -> Operation[None]:
@@ -39,7 +42,7 @@ class Consumer(ConsumerBase):
             yield from feed.leave()
 
         self._driver = Driver(self, session, last)
-        self._reading = SharedReading(feed, callbacks, self._driver.wake)
+        self._reading = SharedReading(feed, callbacks, deserializer, self._driver.wake)
         self._calls = ConsumerCalls(self._reading)
         self._is_reading = False
 
@@ -52,28 +55,40 @@ class Consumer(ConsumerBase):
     pause = awaited(ConsumerCalls.pause)
     resume = awaited(ConsumerCalls.resume)
 
-    def __aiter__(self) -> AsyncIterator[Record]:
-        return Records(
+    def __aiter__(self) -> AsyncIterator[Record[K, V]]:
+        if self._reading.deserializer:
+            return self
+        records: AsyncIterator[AnyRecord] = Records(
             self._driver.turn, self._feed.hand, lambda: self._read(self._reading.cursor())
         )
+        return records
 
-    async def __anext__(self) -> Record:
-        return await anext(aiter(self))
+    async def __anext__(self) -> Record[K, V]:
+        if (deserializer := self._reading.deserializer) is None:
+            return await anext(aiter(self))
+        hand, turn = self._feed.hand, self._driver.turn
+        if turn.is_over():
+            hand.accept()
+            await turn.give_way()
+        record = deserializer.try_next(hand)
+        if record := record or await self._read(self._reading.deserialized(deserializer)):
+            return record
+        raise StopAsyncIteration
 
     async def poll(
         self, timeout: Duration | None = 1.0, max_records: int | None = None
-    ) -> list[Record]:
+    ) -> list[Record[K, V]]:
         """The records that have come, after waiting `timeout` seconds at most for the first."""
         return await self._read(self._calls.poll(timeout, max_records))
 
-    def batches(self, size: int = 500, wait: Duration = 1.0) -> AsyncIterator[list[Record]]:
+    def batches(self, size: int = 500, wait: Duration = 1.0) -> AsyncIterator[list[Record[K, V]]]:
         """Lists of 1 to `size` records. A list waits `wait` seconds at most to fill."""
         gather = self._calls.batches(size, wait)
         return _Batches(lambda: self._read(gather()))
 
     async def run(
         self,
-        handler: Callable[[Record], object],
+        handler: Callable[[Record[K, V]], object],
         *,
         retries: int = 3,
         backoff: Duration = 0.1,
@@ -162,13 +177,13 @@ class Consumer(ConsumerBase):
 class _Batches:
     """Not a generator, which one cancelled wait would end for good."""
 
-    def __init__(self, gather: Callable[[], Awaitable[list[Record]]]) -> None:
+    def __init__(self, gather: Callable[[], Awaitable[list[AnyRecord]]]) -> None:
         self._gather = gather
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> list[Record]:
+    async def __anext__(self) -> list[AnyRecord]:
         if records := await self._gather():
             return records
         raise StopAsyncIteration

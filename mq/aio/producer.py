@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Callable
 from types import TracebackType
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from mq.aio.confirmations import Confirmations, refuse_to_block
 from mq.aio.consumer import Consumer
@@ -92,7 +92,7 @@ class Producer(LoopIntake[K, V]):
         await self._confirmations.await_callbacks()
         self._buffer.failures.raise_any()
 
-    def transaction(self, consumer: Consumer | None = None) -> Transaction:
+    def transaction(self, consumer: Consumer[Any, Any] | None = None) -> Transaction:
         """An `async with` block whose sends, from any task, are committed together or not at all.
 
         It is `mq.Producer.transaction` otherwise. Cancelling the block aborts; a commit that has

@@ -14,6 +14,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from mq.aio.cancellation import finish_first
+from mq.client.deserializing import Deserializer
 from mq.client.feed import Ask, Change, Feed, Loan
 from mq.client.reader import TopicPartition
 from mq.client.reading import Callback, Callbacks, Reading
@@ -31,8 +32,14 @@ class _Untold(NamedTuple):
 
 
 class SharedReading(Reading):
-    def __init__(self, feed: Feed, callbacks: Callbacks, wake: Callable[[], object]) -> None:
-        super().__init__(feed, Callbacks(*map(_whole, callbacks)))
+    def __init__(
+        self,
+        feed: Feed,
+        callbacks: Callbacks,
+        deserializer: Deserializer | None,
+        wake: Callable[[], object],
+    ) -> None:
+        super().__init__(feed, Callbacks(*map(_whole, callbacks)), deserializer)
         self._wake = wake
         self._untold: _Untold | None = None
 

@@ -2,19 +2,20 @@
 
 import math
 import os
+import re
 import select
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import partial
 from typing import Annotated, Literal
 
 import typer
 
-from mq import Consumer, Record, TopicDescription
+from mq import Admin, Consumer, Record, TopicDescription
 from mq.cli import record_json
 from mq.cli.options import (
     Json,
@@ -25,10 +26,11 @@ from mq.cli.options import (
     parse_separator,
     working_seconds,
 )
-from mq.cli.output import visible, visible_json
+from mq.cli.output import respelled, visible, visible_json
 from mq.cli.places import END, FORMS, BeforeEnd, Place, Start, place_option, timestamp_spelling
 from mq.client.arguments import timestamp_ms
-from mq.protocol.errors import InvalidConfig, Unavailable
+from mq.client.consumer_arguments import topic_pattern
+from mq.protocol.errors import InvalidConfig, OffsetOutOfRange, Unavailable
 
 app = typer.Typer()
 
@@ -39,7 +41,16 @@ TopicPartition = tuple[str, int]
 
 @app.command()
 def consume(
-    topics: Annotated[list[str], typer.Argument(metavar="TOPIC...", help="The topics to read.")],
+    topics: Annotated[
+        list[str] | None, typer.Argument(metavar="TOPIC...", help="The topics to read.")
+    ] = None,
+    pattern: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REGEX",
+            help="Read each topic whose whole name matches, as in 'orders-.*', new ones too.",
+        ),
+    ] = None,
     group: Annotated[
         str | None,
         typer.Option(
@@ -77,11 +88,20 @@ def consume(
             "-K", "--key-separator", metavar="SEPARATOR", help="Print the key and this first."
         ),
     ] = None,
+    on_data_loss: Annotated[
+        Literal["raise", "log"],
+        typer.Option(help="If records are gone before they are read: fail, or warn and go on."),
+    ] = "raise",
     as_json: Json = False,
     servers: Servers = None,
     timeout: Timeout = None,
 ) -> None:
     """Print each record's value on a line."""
+    if bool(topics) == (pattern is not None):
+        raise InvalidConfig("Name the topics to read, or else give --pattern.")
+    if pattern is not None and partitions:
+        raise InvalidConfig("A pattern chooses whole topics. Leave out -p.")
+    matcher = topic_pattern(pattern)
     if as_json and separator is not None:
         raise InvalidConfig("--json prints the keys already. Leave out -K.")
     render = _renderer(as_json, None if separator is None else parse_separator(separator))
@@ -96,7 +116,7 @@ def consume(
     with connect(servers, timeout) as admin:
         relative = any(isinstance(place, BeforeEnd) and place != END for place in (start, stop))
         has_offset = isinstance(start, int) or isinstance(stop, int)
-        described = [admin.describe_topic(t) for t in topics] if relative or has_offset else []
+        described = _describe(admin, topics, matcher) if relative or has_offset else []
     _check_offsets(described, numbers, start, stop, to_end)
     offsets_before_end = partial(_offsets_before_end, described, numbers)
 
@@ -115,19 +135,41 @@ def consume(
     consumer = Consumer(
         servers,
         topics,
+        pattern=matcher,
         group=group,
         partitions=numbers,
         start=_consumer_start(start),
         until=bound,
+        on_data_loss=on_data_loss,
         timeout=working_seconds(timeout),
     )
-    with suppress(BrokenPipeError), consumer:
-        consumer.assignment()
+    with suppress(BrokenPipeError), _advice_on_loss(servers), consumer:
+        assigned = consumer.assignment()
         if isinstance(start, BeforeEnd) and start != END:
             for (topic, number), first in offsets_before_end(start.count).items():
-                consumer.seek(topic, number, first)
+                if (topic, number) in assigned:
+                    consumer.seek(topic, number, first)
         threading.Thread(target=_stop_when_unread, args=[consumer], daemon=True).start()
         _write(_batches(consumer, count, is_wanted, skips=not isinstance(stop, datetime)), render)
+
+
+def _describe(
+    admin: Admin, topics: list[str] | None, matcher: re.Pattern[str] | None
+) -> list[TopicDescription]:
+    names = filter(matcher.fullmatch, admin.list_topics()) if matcher else topics or []
+    return list(map(admin.describe_topic, names))
+
+
+@contextmanager
+def _advice_on_loss(servers: str | None) -> Iterator[None]:
+    """The SDK's advice ends with a call, which is of no use at a shell."""
+    try:
+        yield
+    except OffsetOutOfRange as error:
+        loss, found, _ = str(error).rpartition("call seek(")
+        if not found:
+            raise
+        raise OffsetOutOfRange(f"{respelled(loss, servers)}add --on-data-loss log.") from None
 
 
 def _check_for_group(start: Place, stop: Place | None, to_end: bool, partitions: object) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from mq import GroupDescription, OffsetChange, PartitionProgress
+from mq import Admin, GroupDescription, OffsetChange, PartitionProgress
 from mq.cli import record_json
 from mq.cli.options import Json, Servers, Timeout, Yes, connect, parse_numbers
 from mq.cli.output import (
@@ -21,8 +21,8 @@ from mq.cli.output import (
     show_table,
     visible_json,
 )
-from mq.cli.places import END, FORMS, BeforeEnd, Place, Start, place_option
-from mq.protocol.errors import GroupInUse
+from mq.cli.places import END, FORMS, BeforeEnd, Start, place_option
+from mq.protocol.errors import GroupInUse, InvalidConfig
 
 app = typer.Typer(name="group", help="Inspect, move and delete consumer groups.")
 
@@ -75,7 +75,15 @@ def describe(
 @app.command()
 def seek(
     name: Name,
-    to: Annotated[str, typer.Option("--to", metavar="PLACE", help=f"Where to: {FORMS}.")],
+    to: Annotated[
+        str,
+        typer.Option(
+            "--to",
+            metavar="PLACE",
+            help=f"Where to: {FORMS}. `retained` passes only the records that are gone, "
+            "also while members run.",
+        ),
+    ],
     topics: Annotated[
         list[str] | None,
         typer.Option("-t", "--topic", metavar="TOPIC,...", help="Default: all of the group's."),
@@ -93,11 +101,12 @@ def seek(
     as_json: Json = False,
 ) -> None:
     """Set the offsets of a group that has no members, and show them before and after."""
-    target = _target(place_option(to, "--to"))
+    target = _target(to)
     names = [part.strip() for text in topics for part in text.split(",")] if topics else None
     numbers = parse_numbers(partitions, "-p") if partitions else None
     with connect(servers, timeout) as admin:
         members = sum(group.members for group in admin.summarize_groups() if group.name == name)
+        members = 0 if target == "retained" else members
         if dry_run and members:
             say(f"Warning: Group {name} has {counted(members, 'member')} to stop before a seek.")
         if not (dry_run or members or _is_agreed(yes)):
@@ -143,12 +152,25 @@ def skip(
 @app.command()
 def delete(
     name: Name,
+    topic: Annotated[
+        list[str] | None,
+        typer.Option(
+            "-t",
+            "--topic",
+            metavar="TOPIC",
+            help="Drop only its offsets for this topic, which no member may read.",
+        ),
+    ] = None,
     yes: Yes = False,
     servers: Servers = None,
     timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
     """Delete a group that has no members, and its offsets."""
+    if topic:
+        with connect(servers, timeout) as admin:
+            _delete_offsets(admin, name, topic, yes, as_json)
+        return
     with connect(servers, timeout) as admin:
         if not yes:
             if members := [each for each in admin.describe_group(name).members if not each.away]:
@@ -164,12 +186,29 @@ def delete(
         say(f"Group {name} is deleted.")
 
 
+def _delete_offsets(admin: Admin, name: str, topics: list[str], yes: bool, as_json: bool) -> None:
+    topic, *others = topics
+    if others:
+        raise InvalidConfig("Give -t once: offsets are dropped for one topic at a time.")
+    confirm(f"Drop the offsets of group {name} for topic {topic}?", yes)
+    dropped = admin.delete_group_offsets(name, topic)
+    if as_json:
+        show_json([{"topic": topic, "partition": n, "committed": at} for n, at in dropped.items()])
+    else:
+        rows = [(topic, number, offset) for number, offset in dropped.items()]
+        show_table([("TOPIC", "PARTITION", "WAS"), *rows])
+    say(f"Group {name} has no offsets for topic {topic} any more.")
+
+
 def _is_agreed(yes: bool) -> bool:
     """A seek or a skip prints what is needed to undo it, so only a person is asked first."""
     return yes or not sys.stdin.isatty()
 
 
-def _target(place: Place) -> Literal["earliest", "latest"] | int | datetime:
+def _target(to: str) -> Literal["earliest", "latest", "retained"] | int | datetime:
+    if to == "retained":
+        return "retained"
+    place = place_option(to, "--to")
     if isinstance(place, Start):
         return "earliest"
     if isinstance(place, BeforeEnd):

@@ -39,6 +39,7 @@ class Admin:
     seek_group = blocking(AdminCalls.seek_group)
     skip_record = blocking(AdminCalls.skip_record)
     delete_group = blocking(AdminCalls.delete_group)
+    delete_group_offsets = blocking(AdminCalls.delete_group_offsets)
     list_transactions = blocking(AdminCalls.list_transactions)
     abort_transaction = blocking(AdminCalls.abort_transaction)
     describe_cluster = blocking(AdminCalls.describe_cluster)

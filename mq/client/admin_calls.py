@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from typing import Literal
 
 from mq.client import arguments, consumer_arguments
 from mq.client.access_calls import AccessCalls
@@ -87,7 +88,7 @@ class AdminCalls(MoveCalls, AccessCalls):
     def seek_group(
         self,
         name: str,
-        to: Place,
+        to: Place | Literal["retained"],
         topics: str | Iterable[str] | None = None,
         *,
         partitions: Iterable[int] | None = None,
@@ -98,12 +99,17 @@ class AdminCalls(MoveCalls, AccessCalls):
         `to` is "earliest", "latest", a datetime, an offset in a single partition, or a negative
         number for so many before the end. It covers all the group's topics unless `topics` are
         named, and then it also makes a group that does not exist.
+
+        "retained" moves only the offsets whose records are gone, to the oldest that is left. The
+        group's members may be running then.
         """
-        target = BeforeEnd(-to) if isinstance(to, int) and to < 0 else consumer_arguments.start(to)
         names = None if topics is None else consumer_arguments.topic_names(topics)
         if names == []:
             raise InvalidConfig("`topics` is empty. Leave it out to seek in them all.")
         numbers = consumer_arguments.numbers(partitions)
+        if to == "retained":
+            return self._groups.skip_lost(group_name(name), names, numbers, dry_run)
+        target = BeforeEnd(-to) if isinstance(to, int) and to < 0 else consumer_arguments.start(to)
         return self._groups.seek(group_name(name), target, names, numbers, dry_run)
 
     def skip_record(
@@ -119,6 +125,10 @@ class AdminCalls(MoveCalls, AccessCalls):
     def delete_group(self, name: str) -> Operation[None]:
         """Delete a group without members, and its offsets."""
         return self._groups.delete(group_name(name))
+
+    def delete_group_offsets(self, name: str, topic: str) -> Operation[dict[int, int]]:
+        """Drop a group's offsets for a topic that no member reads, and return them by partition."""
+        return self._groups.delete_offsets(group_name(name), topic_name(topic))
 
     def list_transactions(
         self, transactional_id: str | None = None

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 from mq.client import consumer_arguments as checked
 from mq.client.arguments import Duration
 from mq.client.consumer_arguments import ErrorTypes
-from mq.client.consumer_calls import ConsumerBase, ConsumerCalls
+from mq.client.consumer_calls import ConsumerBase, ConsumerCalls, K, V
+from mq.client.deserializing import AnyRecord, Deserializer
 from mq.client.driver import Driver
 from mq.client.facade import blocking
 from mq.client.handling import Handling
@@ -23,7 +24,7 @@ from mq.records import Record, RecordCursor
 T = TypeVar("T")
 
 
-class Consumer(ConsumerBase):
+class Consumer(ConsumerBase[K, V]):
     """Reads `topics`, each partition in order. One thread reads.
 
     The members of a `group` share the partitions, and the group keeps their place. Without one it
@@ -36,9 +37,11 @@ class Consumer(ConsumerBase):
     before it is handed out.
     """
 
-    def _attach(self, session: Session, callbacks: Callbacks) -> None:
+    def _attach(
+        self, session: Session, callbacks: Callbacks, deserializer: Deserializer | None
+    ) -> None:
         feed = self._feed
-        self._reading = Reading(feed, callbacks)
+        self._reading = Reading(feed, callbacks, deserializer)
         self._calls = ConsumerCalls(self._reading)
 
         # Nothing that the driver holds refers to the consumer, so one that is dropped is closed.
@@ -47,7 +50,6 @@ class Consumer(ConsumerBase):
         driver.close_at_exit = partial(_close, driver, Reading(feed, Callbacks()), False, True)
         weakref.finalize(self, lambda: driver.release(feed.leave())).atexit = False
 
-    poll = blocking(ConsumerCalls.poll)
     commit = blocking(ConsumerCalls.commit)
     seek = blocking(ConsumerCalls.seek)
     rewind = blocking(ConsumerCalls.rewind)
@@ -57,18 +59,32 @@ class Consumer(ConsumerBase):
     pause = blocking(ConsumerCalls.pause)
     resume = blocking(ConsumerCalls.resume)
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[Record[K, V]]:
+        if self._reading.deserializer:
+            return self
         # Not `yield from`, which would close the cursor at a `break` and drop its other records.
-        return chain.from_iterable(iter(self._next_cursor, None))
+        records: Iterator[AnyRecord] = chain.from_iterable(iter(self._next_cursor, None))
+        return records
 
-    def __next__(self) -> Record:
+    def __next__(self) -> Record[K, V]:
+        if deserializer := self._reading.deserializer:
+            converted = deserializer.try_next(self._feed.hand)
+            if converted := converted or self._carry_out(self._reading.deserialized(deserializer)):
+                return converted
+            raise StopIteration
         cursor = self._feed.hand.iterated
         while not (cursor and (record := next(cursor, None))):
             if not (cursor := self._next_cursor()):
                 raise StopIteration
-        return record
+        return cast("Record[K, V]", record)
 
-    def batches(self, size: int = 500, wait: Duration = 1.0) -> Iterator[list[Record]]:
+    def poll(
+        self, timeout: Duration | None = 1.0, max_records: int | None = None
+    ) -> list[Record[K, V]]:
+        """The records that have come, after waiting `timeout` seconds at most for the first."""
+        return self._carry_out(self._calls.poll(timeout, max_records))
+
+    def batches(self, size: int = 500, wait: Duration = 1.0) -> Iterator[list[Record[K, V]]]:
         """Lists of 1 to `size` records. A list waits `wait` seconds at most to fill."""
         gather = self._calls.batches(size, wait)
         while records := self._carry_out(gather()):
@@ -76,7 +92,7 @@ class Consumer(ConsumerBase):
 
     def run(
         self,
-        handler: Callable[[Record], object],
+        handler: Callable[[Record[K, V]], object],
         *,
         retries: int = 3,
         backoff: Duration = 0.1,

@@ -19,6 +19,7 @@ from mq.client.arguments import (
     topic_name,
     whole,
 )
+from mq.client.deserializing import Deserializer, Function
 from mq.client.fetcher import FetchSettings
 from mq.client.group.settings import CommitMode, GroupSettings
 from mq.client.handling import RetryPolicy
@@ -153,7 +154,7 @@ def check_function(name: str, function: object) -> None:
 
 def check_blocking(name: str, function: object) -> None:
     check_function(name, function)
-    if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
+    if _is_async(function):
         raise not_blocking(name)
 
 
@@ -161,6 +162,19 @@ def not_blocking(name: str) -> InvalidConfig:
     return InvalidConfig(
         f"{name} is async, so calling it would do nothing. Use a plain function, or mq.aio."
     )
+
+
+def deserializer(of_key: Function, of_value: Function) -> Deserializer | None:
+    for name, function in ("key_deserializer", of_key), ("deserializer", of_value):
+        if function is not None:
+            check_function(name, function)
+            if _is_async(function):
+                raise InvalidConfig(f"{name} is async. Give a plain function, such as json.loads.")
+    return None if of_key is None and of_value is None else Deserializer(of_key, of_value)
+
+
+def _is_async(function: object) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 def retry_policy(

@@ -8,13 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from mq.client import arguments
 from mq.client import consumer_arguments as checked
 from mq.client.arguments import Credentials, Duration, Servers, whole
 from mq.client.consumer_arguments import Place
 from mq.client.dead_letters import DeadLetters
+from mq.client.deserializing import AnyRecord, Deserializer
 from mq.client.feed import Feed
 from mq.client.fetcher import Fetcher
 from mq.client.group.feed import GroupFeed
@@ -26,10 +27,17 @@ from mq.client.script import Script
 from mq.client.session import Session
 from mq.client.subscription import Subscription
 from mq.protocol.errors import InvalidConfig
-from mq.records import Record
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    K = typing_extensions.TypeVar("K", default=bytes)
+    V = typing_extensions.TypeVar("V", default=bytes)
+else:
+    K, V = TypeVar("K"), TypeVar("V")
 
 
-class ConsumerBase(ABC):
+class ConsumerBase(ABC, Generic[K, V]):
     def __init__(
         self,
         servers: Servers = None,
@@ -50,6 +58,8 @@ class ConsumerBase(ABC):
         on_revoke: Callback = None,
         on_lost: Callback = None,
         on_data_loss: Literal["log", "raise"] = "raise",
+        deserializer: Callable[[bytes], V] | None = None,
+        key_deserializer: Callable[[bytes], K] | None = None,
         timeout: Duration = 30.0,
         credentials: Credentials = None,
         transport: str | None = None,
@@ -65,6 +75,7 @@ class ConsumerBase(ABC):
         for name, callback in zip(("on_assign", "on_revoke", "on_lost"), callbacks, strict=True):
             if callback is not None:
                 self._check_function(name, callback)
+        converter = checked.deserializer(key_deserializer, deserializer)
         settings = checked.group_settings(
             *(group, names, pattern, first, commit, commit_interval),
             *(instance_id, session_timeout, max_poll_interval),
@@ -88,7 +99,7 @@ class ConsumerBase(ABC):
         self._letters = DeadLetters(
             session, selection.covers, group, lambda: time.time_ns() // 1_000_000
         )
-        self._attach(session, callbacks)
+        self._attach(session, callbacks, converter)
 
     @property
     def stopped(self) -> bool:
@@ -104,11 +115,13 @@ class ConsumerBase(ABC):
         """Refuse a callback or handler that this kind of consumer cannot call."""
 
     @abstractmethod
-    def _attach(self, session: Session, callbacks: Callbacks) -> None:
+    def _attach(
+        self, session: Session, callbacks: Callbacks, deserializer: Deserializer | None
+    ) -> None:
         """Give the session a driver."""
 
 
-def participant_of(consumer: object, kind: type[ConsumerBase]) -> Participant | None:
+def participant_of(consumer: object, kind: type[ConsumerBase[Any, Any]]) -> Participant | None:
     """The part that a consumer, which must be of this kind, takes in a transaction."""
     if consumer is None:
         return None
@@ -127,15 +140,14 @@ class ConsumerCalls:
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
 
-    def batches(self, size: int, wait: Duration) -> Callable[[], Script[list[Record]]]:
+    def batches(self, size: int, wait: Duration) -> Callable[[], Script[list[AnyRecord]]]:
         """Gives the script for each list, the last of which is empty."""
         size, wait = whole("size", size, 1), arguments.seconds("wait", wait)
         return partial(self._reading.records, math.inf, size, wait)
 
     def poll(
         self, timeout: Duration | None = 1.0, max_records: int | None = None
-    ) -> Script[list[Record]]:
-        """The records that have come, after waiting `timeout` seconds at most for the first."""
+    ) -> Script[list[AnyRecord]]:
         most = sys.maxsize if max_records is None else whole("max_records", max_records, 1)
         return self._reading.records(arguments.wait_seconds(timeout), most)
 

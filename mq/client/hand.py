@@ -67,7 +67,7 @@ class Hand:
 
     def end_at(self, deadline: float) -> None:
         """After a pause of the process, the caller may run before anybody can call `shut`."""
-        if self.iterated is not None and self.has_real_clock:
+        if self.has_real_clock:
             for _, cursor in self._cursors:
                 cursor.open_until = deadline
 

@@ -7,11 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from mq.client.dead_letters import DeadLetters, describe_error
+from mq.client.deserializing import AnyRecord
 from mq.client.feed import Ask, Loan, Rest
 from mq.client.misuse import is_misuse
 from mq.client.reading import Reading
 from mq.client.script import Script, call, perform
-from mq.protocol.errors import ClientClosed
+from mq.protocol.errors import ClientClosed, DeserializationError
 from mq.records import Record
 
 log = logging.getLogger("mq")
@@ -27,18 +28,22 @@ class RetryPolicy:
     transient: tuple[type[Exception], ...] = ()
     dead_letter: str | None = None
 
+    def is_transient(self, error: Exception) -> bool:
+        cause = error.__cause__ if isinstance(error, DeserializationError) else None
+        return isinstance(cause or error, self.transient)
+
 
 class Handling:
     def __init__(
         self,
         reading: Reading,
         letters: DeadLetters,
-        handler: Callable[[Record], object],
+        handler: Callable[[AnyRecord], object],
         policy: RetryPolicy,
     ) -> None:
         self._reading = reading
         self._letters = letters
-        self._handler = handler
+        self._handler = reading.deserializer.ahead_of(handler) if reading.deserializer else handler
         self._policy = policy
 
     def run(self) -> Script[None]:
@@ -76,8 +81,8 @@ class Handling:
         while True:
             if is_misuse(error, policy.transient):
                 raise error
-            attempts += not isinstance(error, policy.transient)
-            if attempts > policy.retries and not isinstance(error, policy.transient):
+            attempts += not policy.is_transient(error)
+            if attempts > policy.retries and not policy.is_transient(error):
                 if policy.dead_letter is None:
                     raise error
                 return (yield from self._give_up(record, describe_error(error), attempts))

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from mq.client import arguments, exiting
 from mq.client.accumulator import Accumulator
@@ -97,7 +97,7 @@ class Producer(Intake[K, V]):
             _flush(self._driver, self._buffer, seconds)
             self._buffer.failures.raise_any()
 
-    def transaction(self, consumer: Consumer | None = None) -> Transaction:
+    def transaction(self, consumer: Consumer[Any, Any] | None = None) -> Transaction:
         """A `with` block whose sends are committed together, or not at all.
 
         The same commit covers every record that `consumer` has handed out. It needs a group and

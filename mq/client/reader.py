@@ -1,7 +1,7 @@
 """The calls of `Consumer`, as operations: waiting for records, seeking, and when to give up."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from mq.client.fetcher import PREFETCH_BYTES, Fetcher
@@ -153,15 +153,23 @@ class Reader:
 def take(cursors: Iterable[RecordCursor], most: int) -> list[Record]:
     """Hand out records. Damage is raised only when no good record comes before it."""
     records: list[Record] = []
-    room = POLL_BYTES
+    for share in shares(cursors, most):
+        records += share
+    return records
+
+
+def shares(cursors: Iterable[RecordCursor], most: int) -> Iterator[list[Record]]:
+    """What `take` gets from each cursor in turn."""
+    left, room = most, POLL_BYTES
     for cursor in cursors:
         before = cursor.handed_bytes
         try:
-            records += cursor.take(most - len(records), room)
+            share = cursor.take(left, room)
         except CorruptRecord:
-            if not records:
+            if left == most:
                 raise
-        room -= cursor.handed_bytes - before
-        if len(records) == most or room <= 0 or not cursor.exhausted:
-            break
-    return records
+            return
+        yield share
+        left, room = left - len(share), room - (cursor.handed_bytes - before)
+        if not left or room <= 0 or not cursor.exhausted:
+            return

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from mq.client.deserializing import AnyRecord, Deserializer
 from mq.client.feed import Ask, Change, Feed, Loan, Rest
 from mq.client.reader import TopicPartition, take
 from mq.client.script import Script, call, perform
 from mq.client.session import Operation
 from mq.client.stream import Start
 from mq.protocol.errors import Error, InvalidConfig
-from mq.records import Record, RecordCursor
+from mq.records import RecordCursor
 
 log = logging.getLogger("mq")
 
@@ -27,8 +28,11 @@ class Callbacks(NamedTuple):
 
 
 class Reading:
-    def __init__(self, feed: Feed, callbacks: Callbacks) -> None:
+    def __init__(
+        self, feed: Feed, callbacks: Callbacks, deserializer: Deserializer | None = None
+    ) -> None:
         self.feed = feed
+        self.deserializer = deserializer
         self._callbacks = callbacks
         self._in_callback = False
 
@@ -45,12 +49,24 @@ class Reading:
         loan = yield from self.loan(Ask(math.inf, chained=True))
         return loan.cursors[0] if loan else None
 
-    def records(self, timeout: float, most: int, gather: float = 0.0) -> Script[list[Record]]:
+    def deserialized(self, deserializer: Deserializer) -> Script[AnyRecord | None]:
+        """For iteration: the first record of a new loan, unless there will be no more."""
+        while (yield from self.cursor()):
+            if record := deserializer.take_next(self.feed.hand):
+                return record
+        return None
+
+    def records(self, timeout: float, most: int, gather: float = 0.0) -> Script[list[AnyRecord]]:
         """A list, which is empty only if the time ran out or there will be no more."""
-        ask = Ask(timeout, most, gather)
+        ask, hand_out = (
+            Ask(timeout, most, gather),
+            self.deserializer.take if self.deserializer else take,
+        )
         while (loan := (yield from self.loan(ask))) and loan.cursors:
-            records = take(loan.cursors, most)
-            self.feed.hand.shut()
+            try:
+                records = hand_out(loan.cursors, most)
+            finally:
+                self.feed.hand.shut()
             if records:
                 return records
         return []

@@ -1,7 +1,7 @@
 """Every error mq raises, and the form in which one crosses the wire."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
@@ -213,6 +213,13 @@ class TimedOut(Unavailable, TimeoutError):
 
 class ClientClosed(Error, RuntimeError):
     """The client was closed, or belongs to the process that this one was forked from."""
+
+
+class DeserializationError(Error, ValueError):
+    """A consumer's deserializer raised the `__cause__`. The record has not been handed out."""
+
+    record: Any = None
+    """The `Record`, as it is stored."""
 
 
 class DeliveryError(Error):

@@ -19,6 +19,7 @@ NAMES = {
         TopicDescription PartitionDescription TransactionDescription
         GroupDescription GroupSummary MemberDescription OffsetChange PartitionProgress
         Error ClientClosed CommitUnknown CorruptRecord DeliveryError DiskFull Fenced GroupInUse
+        DeserializationError
         InvalidConfig InvalidRequest MessageTooLarge MissingKey NotEnoughReplicas OffsetOutOfRange
         OutOfSequence PartitionsLost StorageFailed TimedOut TopicExists TransactionAborted
         Unauthorized Unavailable UnknownGroup UnknownTopic UnsupportedVersion
@@ -52,7 +53,8 @@ SIGNATURES = {
         "start='earliest', "
         "until=None, commit='after', commit_interval=1.0, isolation='read_committed', "
         "instance_id=None, session_timeout=10.0, max_poll_interval=300.0, on_assign=None, "
-        f"on_revoke=None, on_lost=None, on_data_loss='raise', {EVERY_CLIENT}",
+        f"on_revoke=None, on_lost=None, on_data_loss='raise', deserializer=None, "
+        f"key_deserializer=None, {EVERY_CLIENT}",
         "poll": "timeout=1.0, max_records=None",
         "batches": "size=500, wait=1.0",
         "commit": "offsets=None",
@@ -72,6 +74,7 @@ SIGNATURES = {
         "seek_group": "name, to, topics=None, *, partitions=None, dry_run=False",
         **dict.fromkeys(["describe_topic", "delete_topic"], "name"),
         **dict.fromkeys(["describe_group", "delete_group"], "name"),
+        "delete_group_offsets": "name, topic",
         "drain_node": "node, *, force=False, dry_run=False",
         "undrain_node": "node, *, dry_run=False",
         "rebalance": EVERY_PLAN,

@@ -60,3 +60,24 @@ async def asynchronous() -> None:
         await consumer.run(handle, transient=(ConnectionError, mq.Unavailable))
         consumer.commit()  # type: ignore[unused-coroutine]
     mq.Prodcer()  # type: ignore[attr-defined]
+
+
+def to_number(data: bytes) -> int:
+    return int(data)
+
+
+async def deserializing() -> None:
+    def bill(record: mq.Record[str, int]) -> None: ...
+    def store(record: mq.Record) -> None: ...
+
+    with mq.Consumer(topics="t", deserializer=to_number, key_deserializer=bytes.decode) as typed:
+        assert_type(typed, mq.Consumer[str, int])
+        assert_type(typed.poll(), list[mq.Record[str, int]])
+        assert_type(next(typed).value, int | None)
+        assert_type(next(typed.batches())[0].raw.value, bytes | None)
+        typed.run(bill)
+        typed.run(store)  # type: ignore[arg-type]
+        mq.Producer().transaction(typed)
+    async for record in mq.aio.Consumer(pattern="t.*", deserializer=to_number):
+        assert_type(record, mq.Record[bytes, int])
+    bill(mq.Record("t", key="k", value=7))

@@ -12,21 +12,25 @@ from mq.client.group.descriptions import (
     OffsetChange,
     PartitionProgress,
 )
+from mq.client.group.holding import backlog_metadata
 from mq.client.session import Operation, Session
 from mq.client.stream import AtTime, Start
 from mq.client.survey import first_record, survey
-from mq.protocol import groups
+from mq.protocol import classic, groups
 from mq.protocol.control import Offsets, Request, TopicInfo
 from mq.protocol.errors import (
     CorruptRecord,
+    GroupInUse,
     InvalidConfig,
     Unauthorized,
     UnknownGroup,
     UnknownTopic,
 )
-from mq.protocol.groups import GroupInfo, GroupSummary, MemberInfo, ProgressInfo
+from mq.protocol.groups import Bookmark, GroupInfo, GroupSummary, MemberInfo, ProgressInfo
 from mq.protocol.metadata import PartitionId
 from mq.records import Record
+
+_BOOKMARKS_A_REQUEST = 4000
 
 
 class BeforeEnd(NamedTuple):
@@ -46,6 +50,22 @@ class GroupAdministration:
     def delete(self, name: str) -> Operation[None]:
         group = yield from self._ask(groups.DescribeGroup(name))
         yield from self._ask(groups.DeleteGroup(name, group.token))
+
+    def delete_offsets(self, name: str, topic: str) -> Operation[dict[int, int]]:
+        group = yield from self._ask(groups.DescribeGroup(name))
+        held = [p for p in group.partitions if group.topic_names[p.partition.topic_id] == topic]
+        if not held:
+            raise UnknownTopic(
+                f"Group {name!r} has no offsets for a topic {topic!r}. "
+                "`mq group list` shows each group's topics."
+            )
+        request = classic.DeleteOffsets(name, tuple(each.partition for each in held))
+        if (yield from self._ask(request)).refused:
+            raise GroupInUse(
+                f"Members of group {name!r} read topic {topic!r}. Stop them, or start them "
+                "without it, first."
+            )
+        return {each.partition.number: each.committed.offset for each in held if each.committed}
 
     def describe(self, name: str, now_ms: int) -> Operation[GroupDescription]:
         group = yield from self._ask(groups.DescribeGroup(name))
@@ -101,6 +121,25 @@ class GroupAdministration:
             OffsetChange(topic.name, number, before.get(partition), after)
             for (topic, number, _), (partition, after) in zip(places, offsets.items(), strict=True)
         ]
+
+    def skip_lost(
+        self, name: str, topics: Sequence[str] | None, numbers: Sequence[int] | None, dry_run: bool
+    ) -> Operation[list[OffsetChange]]:
+        """Retention may go on before the group does, so what is left counts as its backlog."""
+        group = yield from self._ask(groups.DescribeGroup(name))
+        before = {p.partition: p.committed.offset for p in group.partitions if p.committed}
+        changes, bookmarks = [], []
+        for topic_name in topics or sorted(group.topic_names.values()):
+            for topic, number, found in (yield from self._locate(topic_name, numbers, "earliest")):
+                partition = PartitionId(topic.id, number)
+                if before.get(partition, found.start) < found.start:
+                    changes.append(OffsetChange(topic.name, number, before[partition], found.start))
+                    metadata = backlog_metadata(range(found.start, found.end))
+                    bookmarks.append((partition, Bookmark(found.start, None, metadata)))
+        for first in range(0, 0 if dry_run else len(bookmarks), _BOOKMARKS_A_REQUEST):
+            share = tuple(bookmarks[first : first + _BOOKMARKS_A_REQUEST])
+            yield from self._ask(groups.SkipLost(name, share))
+        return changes
 
     def skip(
         self, name: str, topic_name: str, number: int, offset: int
