@@ -49,7 +49,6 @@ class Space:
     def ran_out(self) -> None:
         """A write found no space."""
         self._free_bytes = 0
-        self._workers.submit(self.ballast.give_all, lambda _: None, Lane.UPKEEP)
 
     def tick(self, now_ms: int) -> None:
         is_due = self.written_bytes or self.full or abs(now_ms - self._looked_ms) >= _IDLE_LOOK_MS

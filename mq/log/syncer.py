@@ -14,12 +14,12 @@ from mq.log.caches import Handle
 from mq.log.checkpoint import Capture
 from mq.log.contents import Contents
 from mq.log.disk import File
-from mq.log.errors import explain
+from mq.log.errors import explain, is_out_of_files
 from mq.log.formats import SyncedPoint
 from mq.log.resources import Resources
 from mq.log.segment import Segment
 from mq.log.workers import Lane, Outcome
-from mq.protocol.errors import DiskFull, Error
+from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId, ReplicaLabel
 
 _MAX_UNSAVED_SEGMENTS = 64
@@ -129,16 +129,31 @@ class Syncer:
         job = partial(self._sync, unsynced, self.has_new_names, note, point)
         done = partial(self._sync_ended, unsynced, point, note is not None, then)
         self._wants_sync = self.has_new_names = False
-        self._resources.workers.submit(job, done, Lane.SYNC)
+        self._submit(job, done)
         return True
+
+    def _submit(self, job: Callable[[], None], done: Callable[[Outcome[None]], None]) -> None:
+        """A sync that found no descriptor has not failed. It stays in flight, and runs again."""
+
+        def ended(outcome: Outcome[None]) -> None:
+            try:
+                outcome.result()
+            except OSError as error:
+                if is_out_of_files(error):
+                    self._resources.files.ran_out()
+                    self._resources.alarms.set(lambda _: self._submit(job, done))
+                    return
+            done(outcome)
+
+        self._resources.workers.submit(job, ended, Lane.SYNC)
 
     def _sync(
         self, unsynced: list[_Unsynced], has_new_names: bool, note: File | None, point: SyncedPoint
     ) -> None:
         try:
             self._sync_files(unsynced, has_new_names)
-        except OSError:
-            if note:
+        except OSError as error:
+            if note and not is_out_of_files(error):
                 note.close()
             raise
         if note:
@@ -203,6 +218,8 @@ class Syncer:
             resources.checkpoint_gate.leave()
             return
         job = partial(capture.save, resources.disk, resources.trash)
+        if capture.frees_space:
+            job = partial(resources.space.ballast.spend_on, job)
         resources.chores.add(self._owner.id, job, partial(self._saved, capture), Lane.CHECKPOINT)
 
     def _saved(self, capture: Capture, outcome: Outcome[None]) -> None:
@@ -229,8 +246,7 @@ class Syncer:
         return self._contents.saved_cleaned_offset, self._contents.saved_deleted_below
 
     def _save_failed(self, error: OSError) -> None:
-        if isinstance(explain(error, self._contents.folder), DiskFull):
-            self._resources.space.ran_out()
+        if self._resources.note_shortage(explain(error, self._contents.folder)):
             self._contents.changed = True
             self._on_postponed()
         else:

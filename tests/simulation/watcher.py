@@ -147,8 +147,10 @@ class Watcher:
         nodes = self.view.nodes
         if any(not nodes[n].takes_replicas for n in new.replicas if n not in old.replicas):
             self._world.breach(f"a node that takes no replicas has joined {new}")
-        if new.leader and nodes[new.leader].drained and not all(nodes[n].drained for n in new.isr):
-            self._world.breach(f"a drained node leads {new}")
+        if new.leader and (leader := nodes[new.leader]).drained:
+            rivals = (nodes[n] for n in new.isr if not nodes[n].drained)
+            if any(leader.disk_full or not rival.disk_full for rival in rivals):
+                self._world.breach(f"a drained node leads {new}")
 
     def _check_candidates(self, partition):
         """Every replica that may lead holds every committed record."""
