@@ -1,5 +1,6 @@
 """Every orderly end of a process flushes its producers, or fails loudly."""
 
+import re
 import signal
 
 import pytest
@@ -118,6 +119,13 @@ def test_a_pools_workers_flush(program, read, kind, method):
     assert len(read(program.topic)) == 1000
 
 
+@pytest.mark.parametrize("kind", POOLS)
+def test_a_pools_workers_tell_of_every_failure(program, refusing, kind):
+    output, _ = ending(program(f"T = {refusing!r}" + SEND + in_a_pool(kind, "fork")))
+    counts = re.findall(r"([0-9,]+) sends failed", output)
+    assert sum(int(count.replace(",", "")) for count in counts) == 1000
+
+
 def test_a_terminated_worker_tells_of_failures_and_still_dies(program, refusing):
     child = program(f"""T = {refusing!r}{SEND}
 import multiprocessing
@@ -175,8 +183,8 @@ def test_asyncio_run_returns_once_the_sends_are_stored(program, read):
         async def main():
             global producer
             producer = mq.aio.Producer()
-            await producer.send_many(T, [b""] * 500)
-        asyncio.run(main())
+            return await producer.send_many(T, [b""] * 500)
+        assert asyncio.run(main()).done()
         os.kill(os.getpid(), signal.SIGKILL)
     """)
     assert ending(child) == ("", -signal.SIGKILL)
