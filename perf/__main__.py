@@ -16,7 +16,7 @@ import mq
 from mq.protocol.settings import did_you_mean
 from perf import machine, requirement, results
 from perf.campaign import Campaign, say, say_attempt
-from perf.cell import Failed, Scenario
+from perf.cell import Failed, Scenario, System
 from perf.process import ROOT
 from perf.report import page
 from perf.results import Results
@@ -41,6 +41,10 @@ Directory = Annotated[
 ]
 ResultsFile = Annotated[Path, typer.Option("--results", dir_okay=False, help="The file of runs.")]
 Docs = Annotated[Path, typer.Option(exists=True, file_okay=False, help="Where the page goes.")]
+PageCache = Annotated[
+    bool, typer.Option(help="Have mq acknowledge from the page cache, as Kafka does.")
+]
+_PAGE_CACHE = {"flush.messages": "-1"}
 _SECONDS = typer.Option(min=0.1, max=3600, help="The length of each run.")
 _ROUNDS = typer.Option(min=1, max=99, help="How often each cell is run.")
 
@@ -99,6 +103,7 @@ def quick(
     rate: Annotated[
         float | None, typer.Option(min=1, help="For cells with a fixed rate, in its place.")
     ] = None,
+    page_cache: PageCache = False,
     directory: Directory = _DIRECTORY,
 ) -> None:
     """Run a few cells briefly and print their figures. Nothing is saved."""
@@ -109,6 +114,13 @@ def quick(
         for scenario in _chosen(names or QUICK)
         for cell in scenario.cells
     ]
+    if page_cache:
+        cells = [
+            replace(cell, load=replace(cell.load, config=cell.load.config | _PAGE_CACHE))
+            if cell.broker.system is System.MQ
+            else cell
+            for cell in cells
+        ]
     found = Results([machine.describe(directory)])
     campaign = Campaign([Scenario("quick", tuple(cells), seconds, rounds)], found)
     campaign.prepare()
@@ -134,6 +146,7 @@ def check_requirement(
         int | None, typer.Option("-p", "--partitions", min=1, help="Default: as many as --clients.")
     ] = None,
     transport: Annotated[str, typer.Option(help="tcp, shm or auto.")] = "tcp",
+    page_cache: PageCache = False,
     directory: Directory = _DIRECTORY,
 ) -> None:
     """Try 1,000,000 msg/s with 3 replicas, two groups reading and p99 under 20 ms.
@@ -145,6 +158,7 @@ def check_requirement(
         **({"servers": servers} if servers else here),
         credentials=credentials,
         transport=transport,
+        config=_PAGE_CACHE if page_cache else {},
         duration_seconds=seconds,
         producers=clients,
         consumers=clients,

@@ -2,12 +2,14 @@
 
 import os
 
+import pytest
 from kio.schema.offset_fetch.v7 import OffsetFetchRequest
 
 import mq
 from mq.records import headers
 from mq.testing import Cluster
-from tests.faults.observing import create, segment_files
+from tests.cli.running import Mq
+from tests.faults.observing import create, flip_a_bit, segment_files, values
 from tests.kafka.raw import RawClient
 from tests.kafka.test_transactions import Producer
 from tests.waiting import eventually
@@ -18,9 +20,9 @@ def committed(client, group):
     return [each.committed_offset for topic in response.topics for each in topic.partitions]
 
 
-def send(cluster, topic, values):
+def send(cluster, topic, sent):
     with mq.Producer(cluster.servers) as producer:
-        for value in values:
+        for value in sent:
             producer.send(topic, value).result()
 
 
@@ -64,6 +66,27 @@ def test_a_group_whose_offset_outlived_its_records_skips_none_that_take_their_pl
         with RawClient(cluster.kafka_address(1)) as client:
             eventually(lambda: committed(client, "behind") == [3])
             eventually(lambda: committed(client, "kafka") == [4])
-        for group in ("native", "taken-over"):
-            assert read_as(cluster, topic, group) == [b"new"] * 8
+        assert read_as(cluster, topic, "taken-over") == [b"new"] * 8
+        with pytest.raises(mq.OffsetOutOfRange, match="lost 6 records"):
+            read_as(cluster, topic, "native")
         commit(cluster, topic, "kafka", 10)  # A later commit stays where it is.
+
+
+@pytest.mark.parametrize("config", [{}, {"flush.messages": -1}], ids=["default", "page cache"])
+def test_a_flipped_bit_after_a_kill_is_named_and_kept_and_costs_one_record(config):
+    with Cluster() as cluster:
+        topic, sent = create(cluster, config=config), [b"record %d" % n for n in range(50)]
+        send(cluster, topic, sent)
+        cluster.kill(1)
+        (segment,) = segment_files(cluster, 1)
+        flip_a_bit(segment, 3 * headers(segment.read_bytes())[0].size - 3)
+        damaged, command = segment.read_bytes(), Mq(cluster.servers)
+        assert command("log", "verify", segment.parent).code == 1
+        cluster.start(1)
+        with pytest.raises(mq.CorruptRecord, match="offset 2"):
+            values(cluster, topic)
+        cluster.stop(1)
+        assert segment.read_bytes() == damaged
+        assert command("log", "repair", segment.parent, "--yes").code == 0
+        cluster.start(1)
+        assert values(cluster, topic) == sent[:2] + sent[3:]
