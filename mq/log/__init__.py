@@ -10,6 +10,8 @@ from mq.log.epochs import EpochEnd
 from mq.log.errors import SHORTAGES, LogDamaged, OutOfFiles, ReadStale, WouldBlock
 from mq.log.limits import StorageLimits
 from mq.log.log import Listener, Log
+from mq.log.patcher import Patcher
+from mq.log.patches import MAX_PATCH_BYTES, Flaw, is_patchable
 from mq.log.preview import RetentionPreview
 from mq.log.producers import ProducerState
 from mq.log.reading import Filled, Read
@@ -19,12 +21,14 @@ from mq.log.time_search import TimeSearch
 from mq.log.workers import Lane, Outcome, ThreadWorkers, Workers
 
 __all__ = [
+    "MAX_PATCH_BYTES",
     "SHORTAGES",
     "AgeLookup",
     "Disk",
     "EpochEnd",
     "File",
     "Filled",
+    "Flaw",
     "Lane",
     "Listener",
     "LocalDisk",
@@ -32,6 +36,7 @@ __all__ = [
     "LogDamaged",
     "OutOfFiles",
     "Outcome",
+    "Patcher",
     "ProducerState",
     "Read",
     "ReadStale",
@@ -43,5 +48,6 @@ __all__ = [
     "TimeSearch",
     "Workers",
     "WouldBlock",
+    "is_patchable",
     "replace_file",
 ]

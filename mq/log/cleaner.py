@@ -77,7 +77,10 @@ class Cleaner:
         self._on_idle = on_idle
         self._on_damage = on_damage
         self.cleaned_by_all = 0
-        self._stopped = self._busy = self._found_damage = False
+        self._stopped = self.is_busy = False
+        self.is_held = False
+        """The log has damage, so no pass begins or goes on."""
+
         self._goal = 0
         """Passes follow each other until they have cleaned up to here, whatever the ratio."""
 
@@ -86,12 +89,12 @@ class Cleaner:
 
     def review(self, now_ms: int) -> int | None:
         """Ask for a pass if one is due. Otherwise return when to look again, if ever."""
-        if self._busy or not self._is_able():
+        if self.is_busy or not self._is_able():
             return None
         if now_ms < self._retry_ms <= now_ms + _RETRY_MS:
             return self._retry_ms
         if self._find_work(now_ms):
-            self._busy = True
+            self.is_busy = True
             self._resources.compaction_gate.enter(self._start)
             return None
         if not self._owner.config.compacts:
@@ -104,6 +107,14 @@ class Cleaner:
         late_ms = self._overdue_ms(self._contents.segments[:-1])
         due = aged_ms, ripe_ms, late_ms if late_ms is not None and late_ms > now_ms else None
         return min((due_ms for due_ms in due if due_ms is not None), default=None)
+
+    @property
+    def may_have_compacted(self) -> bool:
+        return self._owner.config.compacts or self._contents.cleaning.offset > 0
+
+    def release(self) -> None:
+        self.is_held = False
+        self._on_idle()
 
     def stop(self) -> None:
         self._stopped = True
@@ -160,7 +171,7 @@ class Cleaner:
     def _start(self) -> bool:
         plan = self._find_work(self._resources.alarms.now_ms)
         if plan is None:
-            self._busy = False
+            self.is_busy = False
             self._on_idle()
             return False
         work: Pass | Trim
@@ -190,7 +201,7 @@ class Cleaner:
                 self._end(outcome)
                 return
             if result:
-                self._swap(result)
+                self.swap(result)
             self._paused = step
             if self._resources.write_behind.congested and not self._stopped:
                 self._resources.alarms.set(self._resume)  # Writers go first: one step a tick.
@@ -207,7 +218,7 @@ class Cleaner:
         return True
 
     def _is_able(self) -> bool:
-        return not (self._stopped or self._found_damage)
+        return not (self._stopped or self.is_held)
 
     def _add_chore(self, job: Callable[[], T], done: Callable[[Outcome[T]], None]) -> None:
         self._resources.chores.add(self._owner.id, job, done, Lane.COMPACTION)
@@ -217,7 +228,7 @@ class Cleaner:
         if step:
             step()
 
-    def _swap(self, replacement: Replacement) -> None:
+    def swap(self, replacement: Replacement) -> None:
         if self._stopped:
             return
         old, new = replacement
@@ -244,7 +255,7 @@ class Cleaner:
             return
         error = explain(cause, self._contents.folder)
         if isinstance(error, LogDamaged):
-            self._found_damage = True
+            self.is_held = True
             self._on_damage(error)
         elif isinstance(error, SHORTAGES):
             _logger.warning("Compaction is put off. %s", error)
@@ -257,6 +268,6 @@ class Cleaner:
             outcome.result()
         except OSError as error:
             self._note_failure(error)
-        self._busy = False
+        self.is_busy = False
         self._resources.compaction_gate.leave()
         self._on_idle()

@@ -16,6 +16,7 @@ from mq.log.errors import explain
 from mq.log.formats import Checkpoint, Origin
 from mq.log.label import Label
 from mq.log.lease import Lease
+from mq.log.patcher import OpenPatcher
 from mq.log.preview import RetentionPreview
 from mq.log.reading import Read
 from mq.log.recovery import Recovery
@@ -133,7 +134,7 @@ class Log:
     @property
     def cleaned_offset(self) -> int:
         """How far the log is durably compacted."""
-        return self._contents.saved_cleaned_offset
+        return min(self._contents.saved_cleaned_offset, self._contents.cleaning.offset)
 
     @property
     def cleaned_by_all(self) -> int:
@@ -154,6 +155,10 @@ class Log:
     def last_epoch(self) -> int | None:
         """The leader epoch of the last batch, even if retention has taken it."""
         return self._contents.last_epoch
+
+    @property
+    def is_closed(self) -> bool:
+        return self._dead is not None
 
     @property
     def was_repaired(self) -> bool:
@@ -319,6 +324,7 @@ class Log:
         appender = self._appender = Appender(
             self._resources, self, contents, self._syncer, self._written, self._visit_soon
         )
+        self.patcher = OpenPatcher(self._resources, self.id, contents, appender, self._cleaner)
         # Bound here, so that no batch pays for a call that only passes it on.
         self.append = appender.append
         self.append_copied = appender.append_copied

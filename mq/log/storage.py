@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from mq.log import layout, retention
+from mq.log import layout, patches, retention
 from mq.log.contents import Contents
 from mq.log.disk import Disk
 from mq.log.errors import explain
 from mq.log.limits import StorageLimits
 from mq.log.log import Listener, Log
+from mq.log.patcher import Patcher
 from mq.log.recovery import Recovery
 from mq.log.resources import Resources
 from mq.log.workers import Lane, Outcome, Workers
@@ -123,6 +125,26 @@ class Storage:
         if id in self._with_aside:
             self._with_aside.remove(id)
             self._move_folders(id, partial(self._throw, id, _ASIDES))
+
+    def patcher(self, id: PartitionId) -> Patcher:
+        """For a log that does not open. An open one has its own."""
+        return Patcher(self._resources, id, layout.partition_folder(self._root, id))
+
+    def salvage(
+        self, id: PartitionId, offsets: range, is_closed: bool, done: Callable[[bytes], object]
+    ) -> None:
+        """Sound batches from the first offset on, out of a closed log or a copy set aside."""
+        suffixes = ("", *_ASIDES) if is_closed else _ASIDES
+
+        def run() -> bytes:
+            for suffix in suffixes:
+                folder = layout.partition_folder(self._root, id, suffix)
+                with suppress(OSError, Error):  # Most are not there, and any may move meanwhile.
+                    if batches := patches.salvage(self._disk, folder, offsets):
+                        return batches
+            return b""
+
+        self._resources.workers.submit(run, lambda job: done(job.result()), Lane.RECOVERY)
 
     def tick(self, now_ms: int) -> None:
         """Call a few times a second, with the wall clock."""

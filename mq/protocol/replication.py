@@ -10,6 +10,14 @@ once, when it has news for it, and sends at most one reply for each pull.
 
 A position vouches for every record below it. Each side numbers its messages from 0. After a gap or
 a silence the follower starts a session with a higher number, whose first pull lists everything.
+
+A replica with damaged batches asks any other for them, outside all sessions, as session 0.
+
+    patch request  as a pull's opening, then one position and below i64
+    its reply      as a pull's reply, with one section
+
+There the sequence is 1 if the request is `settled`, and the position's last epoch is that of the
+last batch wanted.
 """
 
 import struct
@@ -24,7 +32,10 @@ from mq.protocol.wire import VERSION, unpack
 
 _PULL = struct.Struct("<BIQHQQ")
 _STANDING = struct.Struct(POSITION.format + "qq")
+_WANTED = struct.Struct(POSITION.format + "q")
 _REPLY = struct.Struct("<BQQ")
+
+PATCH_SESSION = 0
 
 SESSION_LOST = (1 << 64) - 1
 """The sequence number of a reply that says: start a new session."""
@@ -52,6 +63,13 @@ class Pull(NamedTuple):
     standings: list[Standing]
 
 
+class PatchRequest(NamedTuple):
+    position: Position
+    below: int
+    settled: bool
+    """Only batches below the last stable offset will do, and aborted ones without their records."""
+
+
 class PullReply(NamedTuple):
     session: int
     sequence: int
@@ -65,12 +83,20 @@ def encode_pull(pull: Pull) -> bytes:
     return b"".join([opening, *rows])
 
 
-def decode_pull(message: memoryview) -> Pull:
+def decode_pull(message: memoryview) -> Pull | PatchRequest:
     version, node, node_epoch, shard, session, sequence = unpack(_PULL, message)
     _check_version(version)
+    if session == PATCH_SESSION:
+        *fields, below = unpack(_WANTED, message, _PULL.size)
+        return PatchRequest(Position.from_fields(fields), below, bool(sequence))
     rows = decode_rows(_STANDING, message[_PULL.size :])
     standings = [Standing(Position.from_fields(row[:-2]), *row[-2:]) for row in rows]
     return Pull(ShardId(node, shard), node_epoch, session, sequence, standings)
+
+
+def encode_patch_request(sender: ShardId, request: PatchRequest) -> bytes:
+    opening = _PULL.pack(VERSION, sender.node, 0, sender.number, PATCH_SESSION, request.settled)
+    return opening + _WANTED.pack(*request.position.fields(), request.below)
 
 
 def encode_reply_opening(session: int, sequence: int) -> bytes:

@@ -10,7 +10,7 @@ from mq.protocol import fetch
 from mq.protocol.errors import Error, Failure, NotLeader, StorageFailed
 from mq.protocol.fetch import AGE_BYTES, SECTION_BYTES, Marks, Notice, Position, Refused
 from mq.protocol.stats import Traffic
-from mq.records import HEADER_BYTES
+from mq.records import HEADER_BYTES, headers
 
 _OVERSHOOT_BYTES = 1 << 20
 """Batches are whole, so a reply may pass its budget by this much, or by its first batch."""
@@ -26,9 +26,17 @@ class Source(Protocol):
 
     log: Log
     traffic: Traffic
-    replaceable: bool
+
+    def may_recover_from(self, error: Error) -> bool:
+        """Whether a reader should ask again. Safe on any thread."""
 
     def read_failed(self, error: Error) -> None: ...
+
+
+def told_to_reader(source: Source, cause: Error) -> Error:
+    if source.may_recover_from(cause):
+        return NotLeader(f"The leader turns to another replica: {cause}")
+    return cause
 
 
 class Served(Struct):
@@ -38,7 +46,6 @@ class Served(Struct):
     position: Position
     read: Read
     marks: Marks
-    replaceable: bool
     next_offset: int | None = None
     """`None` if they were not read after all."""
 
@@ -57,7 +64,7 @@ class Served(Struct):
             error = NotLeader("The log changed during the read.")
         else:
             self.fault = cause
-            error = NotLeader(f"The leader steps down: {cause}") if self.replaceable else cause
+            error = told_to_reader(self.source, cause)
         return Failure(error.code, str(error)[:_FAILURE_CHARACTERS])
 
 
@@ -85,6 +92,10 @@ class Answer:
     def add_watermark(self, position: Position, log: Log) -> None:
         self._add_known(fetch.encode_records_opening(position, 0, position.offset, _marks(log)))
 
+    def add_batches(self, position: Position, batches: bytes) -> None:
+        opening = len(batches), headers(batches)[-1].next_offset, (0, 0, 0)
+        self._add_known(fetch.encode_records_opening(position, *opening) + batches)
+
     def add_records(
         self,
         source: Source,
@@ -104,7 +115,7 @@ class Answer:
         if self._reads and read.size > self._budget_bytes + _OVERSHOOT_BYTES:
             read.close()
             return False
-        self._reads.append(Served(source, position, read, _marks(log), source.replaceable))
+        self._reads.append(Served(source, position, read, _marks(log)))
         room = SECTION_BYTES + max(read.size, _FAILURE_BYTES)
         self._budget_bytes -= room
         self.size += room

@@ -11,6 +11,7 @@ from mq.protocol.metadata import Partition, PartitionId
 from mq.protocol.replication import ShardId
 from mq.replica.effects import Effect
 from mq.replica.meters import Meters
+from mq.replica.scrubber import Scrubber
 from mq.replica.transactions import Enrolments
 
 
@@ -39,12 +40,16 @@ class Context:
     view: View = field(default_factory=View)
     effects: list[Effect] = field(default_factory=list)
     enrolments: Enrolments = field(default_factory=Enrolments)
+    dialled: dict[ShardId, float] = field(default_factory=dict)
+    """The shards that have been asked for patches, and since when."""
+
     touched: dict[PartitionId, None] = field(default_factory=dict)
     """An ordered set: the partitions whose role, end or high watermark changed in this turn.
     Their readers are woken when the turn ends, so that many appends share one reply."""
 
     def __post_init__(self) -> None:
         self.guard = Guard(self.view, secured=self.secured)
+        self.scrubber = Scrubber(self.workers)
 
     def has_room_for(self, partition: PartitionId) -> bool:
         """Internal topics may use the reserve, so that commits go on when the disk is full."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from mq.cluster import needs
 from mq.cluster.supervision import Update
 from mq.log import Log, Storage, Workers
-from mq.protocol import replication
+from mq.protocol import fetch, replication
 from mq.protocol.errors import Error, InvalidRequest
 from mq.protocol.metadata import PartitionId
 from mq.protocol.replication import ShardId
@@ -18,6 +18,7 @@ from mq.replica.effects import Caller, Effect, Reply
 from mq.replica.fetches import Fetches
 from mq.replica.leader import Leader
 from mq.replica.lending import Lender
+from mq.replica.patch_requests import PatchRequests
 from mq.replica.produce import Produces
 from mq.replica.replica import Replica
 from mq.replica.replicas import Replicas
@@ -51,6 +52,7 @@ class ReplicaHost:
         self._copies = Copies(context, self.replicas)
         self._downstream = Downstream(context, self.replicas, self._copies)
         self._upstream = Upstream(context)
+        self._patch_requests = PatchRequests(context, self.replicas)
         self._handlers = {
             Kind.PRODUCE: self._produces.receive,
             Kind.JOURNAL: self._produces.receive_journal,
@@ -99,19 +101,29 @@ class ReplicaHost:
         self._fetches.end(client)
 
     def pull(self, peer: bytes, message: memoryview) -> None:
-        """Serve a follower. Raises an `Error` if the message is no pull."""
-        self._downstream.receive(peer, replication.decode_pull(message))
+        """Serve a follower, or a damaged peer. Raises an `Error` if the message is no pull."""
+        request = replication.decode_pull(message)
+        if isinstance(request, replication.PatchRequest):
+            self._patch_requests.receive(peer, request)
+        else:
+            self._downstream.receive(peer, request)
 
-    def pull_reply(self, leader: ShardId, message: memoryview) -> None:
-        self._upstream.receive(leader, replication.decode_reply(message))
+    def pull_reply(self, sender: ShardId, message: memoryview) -> None:
+        reply = replication.decode_reply(message)
+        if reply.session != replication.PATCH_SESSION:
+            self._upstream.receive(sender, reply)
+            return
+        for position, news in fetch.decode_reply(reply.sections):
+            if replica := self.replicas.get(position.partition):
+                replica.patching.receive(sender.node, bool(reply.sequence), position, news)
 
     def log_synced(self, log: Log) -> None:
         if (replica := self.replicas.get(log.id)) and replica.log is log:
             replica.synced()
 
     def log_damaged(self, log: Log, error: Error) -> None:
-        if (replica := self.replicas.get(log.id)) and replica.log is log:
-            replica.damaged(error)
+        if replica := self.replicas.get(log.id):
+            replica.read_failed(log, error)
 
     def log_failed(self, log: Log, error: Error) -> None:
         if (replica := self.replicas.get(log.id)) and replica.log is log:
@@ -125,6 +137,7 @@ class ReplicaHost:
         self._copies.tick(now)
         self._downstream.tick()
         self._upstream.tick(now)
+        self._context.scrubber.tick()
         for partition, replica in list(self._restless.items()):
             replica.review(now)
             if replica.at_rest:

@@ -46,6 +46,7 @@ class Leader:
         config: TopicConfig,
         log: Log,
         read_failed: Callable[[Error], None],
+        may_recover_from: Callable[[Error], bool],
     ) -> None:
         self._context = context
         self.state = state
@@ -58,6 +59,7 @@ class Leader:
         self.log = log
         self.traffic = context.meters.traffic_of(state.id)
         self.read_failed = read_failed
+        self.may_recover_from = may_recover_from
         self.proposal: ProposeIsr | None = None
         self._may_readmit = False
         """New metadata may let a follower join that has caught up already."""
@@ -98,7 +100,6 @@ class Leader:
         if self.proposal and state.version > self.proposal.version:
             self.proposal = None
         self.state, self.config = state, config
-        self.replaceable = state.has_successor(self._context.me.node)
         others = [node_id for node_id in state.replicas if node_id != self._context.me.node]
         with_room = isr.with_room(others, self._context.view.nodes)
         self._followers_lack_room = with_room < min(state.min_isr - 1, len(others))

@@ -17,6 +17,7 @@ from mq.protocol.errors import (
 )
 from mq.protocol.limits import MAX_LISTED_TRANSACTIONS
 from mq.protocol.metadata import PartitionId
+from mq.replica.answer import told_to_reader
 from mq.replica.context import Context
 from mq.replica.effects import Caller, Reply
 from mq.replica.leader import Leader
@@ -119,7 +120,6 @@ def _with_time(
         record = search.record if outcome < offsets.end else None
         return msgspec.structs.replace(offsets, at_time=outcome, record_at_time=record)
     if not outcome.retriable:
-        leader.read_failed(outcome)
-        if leader.replaceable:
-            outcome = NotLeader(f"The leader steps down: {outcome}")
+        cause, outcome = outcome, told_to_reader(leader, outcome)
+        leader.read_failed(cause)
     return NoOffsets(Failure.of(outcome))

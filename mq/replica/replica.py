@@ -1,18 +1,19 @@
 """One partition on this shard: opens its log, takes the role that the metadata gives it, and
-steps aside when the log is damaged."""
+has damage patched, or else steps aside."""
 
 import logging
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from mq.log import SHORTAGES, Log, LogDamaged
+from mq.log import SHORTAGES, Log, LogDamaged, is_patchable
 from mq.protocol.errors import Error, NotLeader
 from mq.protocol.metadata import Partition, ReplicaLabel, Topic
 from mq.protocol.replication import LogEnd, ReplicaFault, Report
 from mq.replica.context import Context
 from mq.replica.follower import Done, Follower
 from mq.replica.leader import Leader
+from mq.replica.patching import Patching
 
 logger = logging.getLogger(__name__)
 
@@ -42,18 +43,23 @@ class Replica:
         self._may_have_old_files = True
         self._last_report: Report | None = None
         self._repeat_at = 0.0
+        self.patching = Patching(context, self)
         self._open()
 
     @property
     def at_rest(self) -> bool:
         """Whether `review` can have nothing to do until the next event."""
         role = self.leader or self.follower
-        return role is not None and role.at_rest and self._fault is None
+        return role is not None and role.at_rest and self._fault is None and self.patching.at_rest
 
     @property
     def fault(self) -> Error | None:
         """How its log is damaged, or has failed."""
-        return self._fault.error if self._fault else None
+        return self._fault.error if self._fault else self.patching.lasting_damage
+
+    @property
+    def is_patching(self) -> bool:
+        return self.patching.is_hopeful
 
     def update(self, state: Partition, topic: Topic) -> None:
         self.state, self._topic = state, topic
@@ -74,14 +80,29 @@ class Replica:
             self.leader.share_cleaning()
         self._context.touched[self.state.id] = None
 
-    def damaged(self, error: Error) -> None:
-        """A part of the log cannot be read."""
-        self._note_fault(error)
+    def read_failed(self, log: Log, error: Error) -> None:
+        """A read on a helper thread can end after its log has been replaced."""
+        if log is not self.log or self._closed or isinstance(error, SHORTAGES):
+            return
+        if isinstance(error, LogDamaged) and self._may_patch(error):
+            self.patching.suspect(error)
+            self._context.scrubber.alert(self, log, error.offset or 0)
+        else:
+            self._note_fault(error)
+
+    def patched(self) -> None:
+        self._fault = None
+        self._open()
+
+    def past_patching(self, damage: LogDamaged) -> None:
+        if self.log:
+            self._note_fault(damage)
 
     def failed(self, error: Error) -> None:
         """The log can be neither read nor written any more."""
         was_rewriting, self._rewriting = self._rewriting, False
         self.log = None
+        self.patching.give_up()
         if was_rewriting and isinstance(error, SHORTAGES):
             self._reconcile()  # A cut is atomic, so `review` may open the log and begin again.
         else:
@@ -92,6 +113,9 @@ class Replica:
             role.review(now)
         elif not (self.log or self.opening or self._fault):
             self._open()
+        elif self._may_copy_afresh():
+            self._copy_afresh()
+        self.patching.review(now)
         self.report(now)
 
     def report(self, now: float) -> None:
@@ -103,6 +127,7 @@ class Replica:
 
     def close(self) -> None:
         self._closed = True
+        self.patching.give_up()
         self._drop_role()
 
     def _open(self) -> None:
@@ -117,15 +142,21 @@ class Replica:
             self._note_fault(outcome)
         self._reconcile()
 
-    def _read_failed(self, log: Log, error: Error) -> None:
-        """A read on a helper thread can end after its log has been replaced."""
-        if log is self.log and not isinstance(error, SHORTAGES):
-            self._note_fault(error)
+    def _may_patch(self, error: Error) -> bool:
+        return len(self.state.replicas) > 1 and is_patchable(error)
+
+    def _may_recover_from(self, error: Error) -> bool:
+        if isinstance(error, LogDamaged) and self._may_patch(error):
+            return not self.patching.is_lost(error)
+        return self.state.has_successor(self._me)
 
     def _note_fault(self, error: Error) -> None:
         if self._fault is None or self.log is None:
             logger.error("%s: %s", self._context.view.name_of(self.state.id), error)
             self._fault = _Fault(error, self.state.leader_epoch)
+            is_shut = self.log is None and not self._closed
+            if is_shut and isinstance(error, LogDamaged) and self._may_patch(error):
+                self.patching.suspect(error)
             self._reconcile()
 
     def _rewrite(self, change: Callable[[Done], None]) -> None:
@@ -149,7 +180,7 @@ class Replica:
         role, predecessor = self.leader or self.follower, self.leader
         if predecessor and state.leader == self._me and log and self._may_serve():
             if predecessor.state.leader_epoch != state.leader_epoch:
-                self.leader = Leader(self._context, state, config, log, predecessor.read_failed)
+                self.leader = self._new_leader(log)
                 self.leader.succeed(predecessor)
         elif role and (role.state.leader_epoch != state.leader_epoch or not self._may_serve()):
             self._drop_role()
@@ -161,12 +192,16 @@ class Replica:
         if role := self.leader or self.follower:
             role.update(state, config)
         elif state.leader == self._me:
-            self.leader = Leader(self._context, state, config, log, partial(self._read_failed, log))
+            self.leader = self._new_leader(log)
         elif state.leader is not None:
             self.follower = Follower(self._context, state, config, log, self._rewrite)
         if self._may_have_old_files and self._fault is None and self._me in state.isr:
             self._may_have_old_files = self._missing = False
             self._context.storage.discard_set_aside(state.id)
+
+    def _new_leader(self, log: Log) -> Leader:
+        on_damage = partial(self.read_failed, log), self._may_recover_from
+        return Leader(self._context, self.state, self._topic.config, log, *on_damage)
 
     def _may_serve(self) -> bool:
         if self.log is None or self._rewriting:
@@ -181,7 +216,7 @@ class Replica:
         return (
             fault is not None
             and isinstance(fault.error, LogDamaged)
-            and not self._rewriting
+            and not (self._rewriting or self.patching.is_hopeful)
             and state.leader not in (None, self._me)
             and state.leader_epoch > fault.leader_epoch
             and not state.may_lead(self._me)
@@ -191,6 +226,7 @@ class Replica:
         name = self._context.view.name_of(self.state.id)
         logger.warning("%s is copied again; its old files stay until it is back in the ISR", name)
         self.log = self._fault = None
+        self.patching.give_up()
         self._may_have_old_files = True
         self._context.storage.set_aside(self.state.id)
         self._open()

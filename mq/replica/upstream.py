@@ -13,6 +13,9 @@ from mq.replica.follower import Follower
 SILENCE_SECONDS = 2.0
 """A leader answers within its keepalive, so after this long the session is taken for lost."""
 
+_DIAL_SECONDS = 10.0
+"""A connection that serves only patches is made anew this often, in case its peer has moved."""
+
 
 @dataclass(eq=False)
 class _Session:
@@ -71,6 +74,11 @@ class Upstream:
                 self._end(session)
             elif session.expires_at is not None and session.expires_at <= now:
                 self._restart(session)
+        dialled = self._context.dialled
+        for peer in [peer for peer, since in dialled.items() if since + _DIAL_SECONDS <= now]:
+            del dialled[peer]
+            if peer not in self._sessions:
+                self._context.effects.append(Disconnect(peer))
 
     def pull(self, now: float) -> None:
         """Send the pulls that are due, unless the disk has yet to take in the last replies."""

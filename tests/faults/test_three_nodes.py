@@ -108,7 +108,7 @@ def test_a_follower_returns_after_retention_has_passed_it(cluster):
     assert kept == sent[-len(kept) :]
 
 
-def test_a_flipped_bit_is_never_served_and_the_replica_is_copied_again(cluster):
+def test_a_flipped_bit_is_never_served_and_is_patched(cluster):
     topic = create(cluster)
     sent = [b"%d" % number * 100 for number in range(100)]
     with mq.Producer(cluster.servers) as producer:

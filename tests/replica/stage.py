@@ -154,6 +154,7 @@ class Stage:
             for _, news in fetch.decode_reply(body):
                 if not isinstance(news, fetch.Records):
                     return news
+                self.next_offset = news.next_offset
                 return [record.value for record in RecordCursor(news.batches, "orders", 0, offset)]
             return []
 

@@ -1,7 +1,7 @@
 """Replicas that compact on their own, and still agree."""
 
 from mq.protocol.errors import MissingKey
-from mq.protocol.replication import Pull, ReplicaFault, encode_pull
+from mq.protocol.replication import Pull, encode_pull
 from mq.records import RecordCursor
 from tests.log.rig import in_transaction, marker
 from tests.replica.stage import Stage
@@ -119,12 +119,14 @@ def test_after_an_unclean_election_a_follower_gets_back_what_the_lost_records_di
     assert (b"k", b"old") in held(stage[1])
 
 
-def test_a_follower_whose_compaction_meets_damage_reports_it():
+def test_a_follower_whose_compaction_meets_damage_is_patched_and_compacts_on():
     stage = compacted()
     put(stage, b"k", b"v" * 100)
     stage[2].disk.flip_bit(stage[2].segment_files()[0], position=100)
     clean(stage)
-    assert isinstance(stage[2].reports[-1], ReplicaFault)
+    stage.wait(3)
+    assert stage[2].log.cleaned_offset == stage[1].log.cleaned_offset > 0
+    assert held(stage[2]) == held(stage[1])
 
 
 def test_an_idle_compacted_partition_is_not_mentioned_in_pulls(monkeypatch):

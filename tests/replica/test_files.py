@@ -3,7 +3,7 @@
 from mq.log import LogDamaged
 from mq.protocol.errors import CorruptRecord, NotLeader, StorageFailed
 from mq.protocol.replication import LogEnd, ReplicaFault
-from tests.replica.stage import PARTITION, Stage
+from tests.replica.stage import PARTITION, ROOT, Stage
 
 
 def flip_a_bit(shard):
@@ -12,10 +12,18 @@ def flip_a_bit(shard):
     return segment
 
 
-def test_a_damaged_leader_steps_down_and_keeps_its_old_files_until_it_is_back_in_the_isr():
+def lose_the_segment(stage, shard):
+    """No patch can help an open log whose file is gone."""
+    shard.host.close()
+    shard.boot()
+    stage.decide()
+    shard.disk.remove(*shard.segment_files())
+
+
+def test_a_leader_past_patching_steps_down_and_keeps_its_old_files_until_it_is_back_in_the_isr():
     stage = Stage()
     stage.produce(1, b"a" * 100)
-    flip_a_bit(stage[1])
+    lose_the_segment(stage, stage[1])
 
     assert isinstance(stage.fetch(1).result.failure.error(), NotLeader)
     assert isinstance(stage[1].reports[-1], ReplicaFault)
@@ -23,11 +31,11 @@ def test_a_damaged_leader_steps_down_and_keeps_its_old_files_until_it_is_back_in
 
     stage.elect(2, isr=(2, 3))
     assert stage[1].log.end_offset == 1
-    assert len(stage[1].segment_files()) == 2
+    assert stage[1].disk.names(ROOT).count("7-0.aside") == 1
 
     stage.elect(1, isr=(1, 2, 3))
     stage.wait(1)
-    assert len(stage[1].segment_files()) == 1
+    assert stage[1].disk.names(ROOT).count("7-0.aside") == 0
     assert stage.fetch(1).result == [b"a" * 100]
 
 
@@ -66,7 +74,7 @@ def test_a_truncation_that_meets_a_full_disk_goes_on_once_there_is_room():
 def test_a_late_word_of_damage_does_not_condemn_the_fresh_copy():
     stage = Stage()
     stage.produce(1, b"a" * 100)
-    flip_a_bit(stage[1])
+    lose_the_segment(stage, stage[1])
     old_leader = stage[1].host.replicas.leader(PARTITION)
     stage.fetch(1)
     stage.elect(2, isr=(2, 3))

@@ -124,14 +124,14 @@ class _Rewriter:
         """
         epochs = self._log.epochs
         landmarks = [*(start.offset for start in epochs), *offsets[-1:]]
-        batches = {offset: _empty_batch() for offset in landmarks if offset in offsets}
+        batches = {offset: empty_batch() for offset in landmarks if offset in offsets}
         batches |= {each.offset: _marker(each) for each in self._markers if each.offset in offsets}
         for offset, batch in batches.items():
             stamp(batch, offset, epoch_at(epochs, offset, 0).epoch or 0)
         return [batches[offset] for offset in sorted(batches)]
 
 
-def _empty_batch() -> bytearray:
+def empty_batch() -> bytearray:
     builder = BatchBuilder(1024)
     builder.append(None)
     batch = builder.finish()

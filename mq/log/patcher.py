@@ -1,0 +1,135 @@
+"""Patches as the loop sees them. Each job takes its turn among those that change the folder."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from mq.log import patches
+from mq.log.appender import Appender
+from mq.log.cleaner import Cleaner
+from mq.log.compaction import Replacement
+from mq.log.contents import Contents
+from mq.log.errors import LogDamaged, ReadStale, explain
+from mq.log.gaps import Gaps
+from mq.log.index import Index
+from mq.log.offline.sweep import Stretch
+from mq.log.patches import Flaw
+from mq.log.resources import Resources
+from mq.log.segment import Segment
+from mq.log.workers import Lane, Outcome
+from mq.protocol.errors import Error
+from mq.protocol.metadata import PartitionId
+
+T = TypeVar("T")
+
+Done = Callable[[T | Error | ReadStale], None]
+"""`ReadStale` says that the segment has left the log, so that the flaw must be sought again."""
+
+
+class Patcher:
+    """For a log that does not open. It can only get back the very bytes that it had."""
+
+    def __init__(self, resources: Resources, id: PartitionId, folder: Path) -> None:
+        self._resources = resources
+        self._id = id
+        self._folder = folder
+
+    def find(self, damage: LogDamaged, done: Done[Flaw | None]) -> None:
+        disk = self._resources.disk
+        self._run(None, partial(patches.find_flaw_in_folder, disk, self._folder, damage.path), done)
+
+    def overwrite(self, flaw: Flaw, batches: Sequence[bytes], done: Done[bool]) -> None:
+        self._run(
+            flaw.segment, partial(patches.overwrite, self._resources.disk, flaw, batches), done
+        )
+
+    def _run(self, segment: Segment | None, job: Callable[[], T], done: Done[T]) -> None:
+        def run() -> T:
+            if segment and segment.stale:
+                raise ReadStale
+            return job()
+
+        def finish(outcome: Outcome[T]) -> None:
+            result: T | Error | ReadStale
+            try:
+                result = outcome.result()
+            except ReadStale as stale:
+                result = stale
+            except (OSError, Error) as error:
+                result = ReadStale() if segment and segment.stale else explain(error, self._folder)
+            done(result)
+
+        self._resources.chores.add(self._id, run, finish, Lane.RECOVERY)
+
+
+class OpenPatcher(Patcher):
+    """Serves one `Contents` of an open log."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        id: PartitionId,
+        contents: Contents,
+        appender: Appender,
+        cleaner: Cleaner,
+    ) -> None:
+        super().__init__(resources, id, contents.folder)
+        self._contents = contents
+        self._appender = appender
+        self._cleaner = cleaner
+
+    def find(self, damage: LogDamaged, done: Done[Flaw | None]) -> None:
+        """Compaction stands still from now until `release`."""
+        assert damage.offset is not None
+        contents, self._cleaner.is_held = self._contents, True
+        segment = next((each for each in contents.segments if each.path == damage.path), None)
+        if segment is None:
+            self._run(None, lambda: None, done)
+            return
+        index, gaps = segment.index, None
+        if index is not None:  # The loop may go on adding to these.
+            index, gaps = Index(segment.base_offset, index.encode()), Gaps(index.gaps.encode())
+        offsets = segment.base_offset, segment.next_offset
+        known = Stretch(0, segment.size_bytes, *offsets, contents.epochs, gaps)
+        compacted = self._cleaner.may_have_compacted
+        disk = self._resources.disk
+        job = partial(patches.find_flaw, disk, segment, known, index, damage.offset, compacted)
+        self._run(segment, job, done)
+
+    def release(self) -> None:
+        self._cleaner.release()
+
+    def prepare_rewrite(self, flaw: Flaw) -> bool:
+        """False while a pass of compaction has yet to end.
+
+        A peer that has compacted less brings back superseded records. So the log counts as not
+        compacted from the flaw on, which keeps their tombstones on every replica.
+        """
+        if self._cleaner.is_busy:
+            return False
+        contents = self._contents
+        contents.cleaning = contents.cleaning.below(flaw.span.offsets.start)
+        contents.changed = True
+        return True
+
+    def rewrite(self, flaw: Flaw, batches: Sequence[bytes], done: Done[bool]) -> None:
+        old, resources = flaw.segment, self._resources
+        if old is self._contents.active and not old.stale and not self._appender.is_cutting:
+            self._appender.roll()
+
+        def write() -> Segment:
+            if old is self._contents.active or (old.index and old.index.gaps.crc != flaw.gaps.crc):
+                raise ReadStale  # It is being cut, or has grown since the flaw was found.
+            try:
+                return patches.rewrite(resources.disk, flaw, batches)
+            except (OSError, Error):
+                resources.trash.throw(patches.next_generation(old))
+                raise
+
+        def swap(new: Segment | Error | ReadStale) -> None:
+            if isinstance(new, Segment):
+                self._cleaner.swap(Replacement([old], new))
+            done(True if isinstance(new, Segment) else new)
+
+        self._run(old, write, swap)

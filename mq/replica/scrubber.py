@@ -1,0 +1,87 @@
+"""Reads a log through when damage is found in it, or by one of its peers.
+
+Nobody reads a follower's old batches, so its damage would wait until it leads, or until the last
+sound copy is gone too. A shard reads one log at a time, and one piece in each tick.
+"""
+
+from collections import OrderedDict
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+from mq.log import Filled, Log, LogDamaged, Outcome, ReadStale, Workers
+from mq.protocol.errors import Error
+from mq.protocol.metadata import PartitionId
+from mq.records import scratch
+
+_PIECE_BYTES = 4 << 20
+_REMEMBERED_ALERTS = 1024
+
+
+class Holder(Protocol):
+    """A replica."""
+
+    log: Log | None
+
+    @property
+    def is_patching(self) -> bool: ...
+    def read_failed(self, log: Log, error: Error) -> None: ...
+
+
+@dataclass
+class _Scrub:
+    replica: Holder
+    log: Log
+    offset: int
+    below: int
+    failed_at: int | None = None
+
+
+class Scrubber:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._scrubs: dict[PartitionId, _Scrub] = {}
+        self._alerts: OrderedDict[tuple[PartitionId, int], None] = OrderedDict()
+        self._is_reading = False
+
+    def alert(self, replica: Holder, log: Log, offset: int) -> None:
+        """A peer asks again and again for what it cannot get, so an offset alerts only once."""
+        if (id := log.id, offset) in self._alerts:
+            return
+        self._alerts[id, offset] = None
+        if len(self._alerts) > _REMEMBERED_ALERTS:
+            self._alerts.popitem(last=False)
+        self._scrubs.setdefault(id, _Scrub(replica, log, log.base_offset, log.end_offset))
+
+    def tick(self) -> None:
+        for id, scrub in list(self._scrubs.items()):
+            if self._is_reading:
+                return
+            if not scrub.replica.is_patching and not self._read_on(scrub):
+                del self._scrubs[id]
+
+    def _read_on(self, scrub: _Scrub) -> bool:
+        """False once there is nothing more to read."""
+        replica, log = scrub.replica, scrub.log
+        if replica.log is not log or log.is_closed:
+            return False
+        offset = max(scrub.offset, log.base_offset)
+        read = log.plan_read(offset, scrub.below, _PIECE_BYTES)
+        if read is None:
+            return False
+
+        def done(outcome: Outcome[Filled]) -> None:
+            self._is_reading = False
+            read.close()
+            try:
+                with suppress(ReadStale):
+                    scrub.offset = max(outcome.result().next_offset, offset + 1)
+            except Error as error:
+                replica.read_failed(log, error)
+                if scrub.failed_at == offset or not isinstance(error, LogDamaged):
+                    scrub.offset = scrub.below  # The replica knows, and goes on asking.
+                scrub.failed_at = offset
+
+        self._is_reading = True
+        self._workers.submit(lambda: read.into(scratch(read.size), True), done)
+        return True
