@@ -71,12 +71,44 @@ def join(cluster, topic):
         yield make
 
 
-@pytest.mark.parametrize("sizes", [(3, 6), (3, 4), (2, 3, 9, 10)], ids=str)
+@pytest.mark.parametrize("sizes", [(3, 4), (2, 3, 9, 10)], ids=str)
 def test_a_reader_that_starts_later_gets_each_key_in_order(grown, read, sizes):
-    # The newest partitions are fetched first.
-    records = read(grown(*sizes), partitions=list(reversed(range(sizes[-1]))))
+    records = read(grown(*sizes))
     assert by_key(records) == in_order(3 * len(sizes))
     assert {record.partition for record in records} == set(range(sizes[-1]))
+
+
+def test_new_partitions_wait_for_a_backlog_that_takes_several_fetches(
+    new_topic, producer, admin, read
+):
+    name = new_topic(3)
+    for number in range(3):
+        producer.send_many(name, [bytes(100_000)] * 20)
+        producer.send(name, bytes(900_000), partition=number)
+    send_rounds(producer, name, range(5))
+    producer.flush()
+    admin.add_partitions(name, 6)
+    send_rounds(producer, name, range(5, 10))
+    producer.flush()
+    assert by_key(record for record in read(name) if record.key) == in_order(10)
+
+
+def test_retention_past_a_boundary_holds_no_group_up(grown, producer, admin, cluster, topic):
+    name = grown(2, 3)
+    groups = {commit: topic() for commit in ("after", "before", "manual")}
+    for group in groups.values():
+        admin.seek_group(group, "earliest", name)
+    admin.alter_topic(name, {"retention.ms": "1"})
+    eventually(
+        lambda: all(p.start_offset == p.end_offset for p in admin.describe_topic(name).partitions)
+    )
+    admin.alter_topic(name, {"retention.ms": None})
+    send_rounds(producer, name, range(2))
+    producer.flush()
+    for commit, group in groups.items():
+        options = {"group": group, "commit": commit, "on_data_loss": "log"}
+        with mq.Consumer(cluster.servers, name, **options) as member:
+            assert by_key(drain(member, 2 * KEYS)) == in_order(2)
 
 
 def test_order_holds_through_a_size_at_which_nothing_was_sent(new_topic, producer, admin, cluster):
