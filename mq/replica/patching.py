@@ -172,6 +172,11 @@ class Patching:
                 self._abandon(attempt)
             else:
                 self._forget(attempt)
+        elif log and (offset := flaw.gaps.before(flaw.hole.offsets.start)) > (
+            attempt.damage.offset or 0
+        ):
+            self._forget(attempt, resumes_compaction=False)  # This is another, further on.
+            self.suspect(flaw.segment.damaged(offset, flaw.hole.position))
         elif not flaw.hole.offsets or flaw.span.size_bytes > MAX_PATCH_BYTES:
             self._abandon(attempt)
         else:

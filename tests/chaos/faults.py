@@ -210,16 +210,18 @@ def damage_while_up(scene, harm):
     """Only a read finds it. Reads go to the leader, which the preferred one is or soon will be."""
     path = _some_file(scene, scene.partition.replicas[0], "*.log")
     with path.open("rb") as held:  # so that its inode number is not used again
+        sound = held.read()
         harm(path, scene.random)
 
-        def is_replaced():
+        def is_healed():
             reads = scene.probe.history.add_consumer(f"a reader of {path}")
             scene.probe.read_into(
                 reads, partitions=[scene.partition.partition], start=int(path.stem)
             )
-            return not os.path.samestat(os.fstat(held.fileno()), path.stat())
+            is_replaced = not os.path.samestat(os.fstat(held.fileno()), path.stat())
+            return is_replaced or path.read_bytes().startswith(sound)
 
-        eventually(is_replaced, PATIENCE_SECONDS, ignoring=FileNotFoundError)
+        eventually(is_healed, PATIENCE_SECONDS, ignoring=FileNotFoundError)
 
 
 def fill_disk(scene, *, leaving_bytes):

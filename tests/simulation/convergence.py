@@ -1,6 +1,6 @@
 """What a cluster must come to once the faults stop."""
 
-from mq.log import LogDamaged
+from mq.log import LogDamaged, is_patchable
 from mq.log.layout import partition_folder
 from mq.protocol.limits import MAX_BATCHES_IN_FLIGHT
 from mq.records import RecordCursor
@@ -59,8 +59,8 @@ def unsettled(world):
 def play_operator(world):
     """The last replica that may lead stays put when it is damaged, to keep the bytes.
 
-    If no follower can get past the damage, the way out is to move its folder away. The coordinator
-    then compares the logs of the last full ISR.
+    If no peer can patch it, the way out is to move its folder away. The coordinator then compares
+    the logs of the last full ISR.
     """
     view = world.watcher.view
     for partition in view.partitions.values():
@@ -69,7 +69,8 @@ def play_operator(world):
         if node is None or node.plane is None or partition.has_successor(node.id):
             continue
         shard = node.plane.shards[view.shard_of(partition, node.id)]
-        if isinstance(shard.host.replicas.refusal(partition.id), LogDamaged):
+        replica = shard.host.replicas.get(partition.id)
+        if replica and isinstance(replica.fault, LogDamaged) and _is_past_patching(world, replica):
             world.clock.note("operator", "takes partition %d off %s", partition.id.number, node)
             world.coverage["damaged logs removed by an operator"] += 1
             world.losses.note_loss(node, [partition])
@@ -77,6 +78,21 @@ def play_operator(world):
             salvage = ROOT.with_name(f"salvage-{next(world.serial_numbers)}")
             node.disk.rename(partition_folder(ROOT, partition.id), salvage)
             node.start()
+
+
+def _is_past_patching(world, replica):
+    """No excuse for a committed batch that a peer still keeps, with one exception: a log that does
+    not open takes back only the very same bytes, which a peer may have compacted."""
+    damage, partition, watcher = replica.fault, replica.state, world.watcher
+    if not is_patchable(damage) or damage.offset >= len(watcher.committed[partition.id]):
+        return True
+    if replica.log is None and watcher.view.topics[partition.id.topic_id].config.compacts:
+        return True
+    logs = (watcher.log_of(partition, node_id) for node_id in partition.replicas)
+    return (
+        sum(log is not None and log.base_offset <= damage.offset < log.end_offset for log in logs)
+        < 2
+    )
 
 
 def compare_replicas(world):

@@ -4,6 +4,8 @@ One that does not apply just now, or would pass what mq promises to survive, ret
 """
 
 from mq.log import layout
+from mq.log.offline import Sound, StoredLog
+from mq.records import HEADER_BYTES
 from tests.simulation.network import OUTSIDE, Traffic, Weather
 from tests.simulation.shard import ROOT
 
@@ -189,7 +191,43 @@ def flip_bit(nemesis, node):
     paths = [path for path in disk.files(folder) if disk.contents(path)]
     weights = [5 if path.suffix == layout.BATCHES else 1 for path in paths]
     (path,) = nemesis.random.choices(paths, weights)
-    position = nemesis.random.randrange(len(disk.contents(path)))
+    return _flip(world, node, partition, path, nemesis.random.randrange(len(disk.contents(path))))
+
+
+def flip_everywhere(nemesis, node):
+    """In every replica of a partition, each time in another committed batch.
+
+    That is past the bound on harm, but every record keeps all its copies but one.
+    """
+    world, partition = nemesis.world, nemesis.some_partition()
+    if len(partition.isr) < max(len(partition.replicas), 2) or world.losses.has_harm_in(partition):
+        return SPARED
+    logs = [world.watcher.log_of(partition, node_id) for node_id in partition.replicas]
+    if None in logs:
+        return SPARED
+    shared = range(max(log.base_offset for log in logs), min(log.high_watermark for log in logs))
+    taken = set()
+    for node_id in partition.replicas:
+        holder, folder = world.nodes[node_id], layout.partition_folder(ROOT, partition.id)
+        stored = StoredLog(holder.disk, folder)
+        batches = [
+            (segment.path, piece)
+            for segment in stored.segments
+            for piece in stored.pieces(segment)
+            if isinstance(piece, Sound)
+            and piece.header.base_offset in shared
+            and piece.header.base_offset not in taken
+        ]
+        if batches:
+            path, (position, header, _) = nemesis.random.choice(batches)
+            taken.add(header.base_offset)
+            within = nemesis.random.choice((HEADER_BYTES, header.size))
+            _flip(world, holder, partition, path, position + nemesis.random.randrange(within))
+    return None if taken else SPARED
+
+
+def _flip(world, node, partition, path, position):
+    disk = node.disk
     world.clock.note(node, "has a bit flipped at byte %d of %s", position, path)
     disk.flip_bit(path, position)
     damaged = disk.contents(path)[: position + 1]
@@ -278,6 +316,7 @@ WEIGHTS = {
     crash_all: 1,
     wipe: 3,
     flip_bit: 3,
+    flip_everywhere: 2,
     fail_disk: 1,
     fill_disk: 1,
     slow_disk: 1,

@@ -5,7 +5,8 @@ partition are harmed at one time. A replica is harmed when it loses bytes that i
 for, or its disk damages or refuses them. It is whole again once the damage is gone, the store has
 heard of any restart, and it is either back in the ISR or counted on for nothing.
 
-Every ISR that meets the minimum then has a member with all the records.
+Every ISR that meets the minimum then has a member with all the records. Besides, every replica
+may be damaged at once if no two are in the same batch and nothing else harms them.
 """
 
 from collections.abc import Callable
@@ -54,10 +55,12 @@ class Losses:
             and log.synced_offset < log.end_offset
         ]
 
+    def has_harm_in(self, partition):
+        self._retire_harms()
+        return any(harm.partition_id == partition.id for harm in self._harms)
+
     def can_bear(self, node, partitions):
-        for harm in list(filter(self._is_over, self._harms)):
-            self._harms.remove(harm)
-            self._past_harms.append(harm)
+        self._retire_harms()
         for partition in partitions:
             harmed = {harm.node_id for harm in self._harms if harm.partition_id == partition.id}
             if len(harmed | {node.id}) >= self._min_isr(partition):
@@ -82,6 +85,11 @@ class Losses:
     def is_unreported(self, partition_id, node_id):
         """Whether the replica has lost records, and the coordinator cannot know that yet."""
         return any(self._is_unreported(harm) for harm in self._of(partition_id, node_id))
+
+    def _retire_harms(self):
+        for harm in list(filter(self._is_over, self._harms)):
+            self._harms.remove(harm)
+            self._past_harms.append(harm)
 
     def _is_always_synced(self, topic):
         return topic.internal or topic.name == LEDGER

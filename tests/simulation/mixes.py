@@ -51,6 +51,11 @@ _LEADER, _OTHER = Role.LEADER, Role.OTHER
 _LAG = Blow(starve, _OTHER, lasts_seconds=1.2)  # Long enough to be dropped from the ISR.
 _ECHO = Blow(faults.echo, _LEADER)
 _STARVE = Ambush(Moment.RANDOM, 1.0, (_LAG,))
+_SCATTER = (
+    Ambush(Moment.RANDOM, 1.0, (Blow(faults.flip_everywhere, _LEADER),)),
+    Ambush(Moment.RANDOM, 0.4, (Blow(kill_data_plane, _LEADER, 0.3),)),
+    Ambush(Moment.RANDOM, 0.3, (Blow(crash, _OTHER, 0.3),)),
+)
 _WITH_LEDGER = {"topics": (TOPIC, LEDGER)}
 _WITH_TABLE = {"topics": (TOPIC, TABLE)}
 _BRISK = {
@@ -126,6 +131,8 @@ _AT_REPLICATION = {
         Ambush(Moment.BELOW_MINIMUM, 0.7, (Blow(faults.stop_cleanly, _LEADER, 0.5),)),
         Ambush(Moment.LEADERLESS, 0.7, (Blow(faults.flip_bit, _LEADER, 0.1),)),
     ),
+    # Every replica has a bad batch, and nodes die while they patch each other.
+    "damage-everywhere": _aimed(*_SCATTER),
     # Disks fill one after another, while leaders hand over and followers are dropped.
     "full-disks": _aimed(
         Ambush(Moment.RANDOM, 1.0, (Blow(faults.fill_disk, _LEADER),)),
@@ -161,6 +168,8 @@ _AT_GROUPS = {
 }
 
 _AT_COMPACTION = {
+    # Every replica has a bad batch, and each has compacted at its own pace.
+    "damaged-tables": _aimed(*_SCATTER, workloads=(Updating,), **_BRISK | _WITH_TABLE),
     # A replica stays away while keys are deleted and their tombstones grow old, and then leads.
     "missed-tombstones": _aimed(
         Ambush(Moment.RANDOM, 1.0, (Blow(faults.stay_away, _LEADER, lasts_seconds=4.5),)),
