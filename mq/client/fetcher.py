@@ -38,7 +38,7 @@ class FetchSettings:
     the time in `until` has passed, and leaves out what is stamped outside it. A group, which must
     not commit past a record that it has not seen, stops at the first that is too late instead."""
 
-    on_data_loss: Literal["log", "raise"] = "log"
+    on_data_loss: Literal["log", "raise"] = "raise"
     group: str | None = None
     """For the advice on how to go on after a loss."""
 

@@ -1,6 +1,7 @@
 """Which topics a consumer reads: those that it names, or those that its pattern matches."""
 
 import logging
+import math
 import re
 from collections.abc import Sequence
 
@@ -11,6 +12,8 @@ from mq.client.stream import Start
 from mq.protocol.control import TopicInfo
 from mq.protocol.errors import Error, UnknownTopic
 from mq.protocol.metadata import is_internal
+
+_LOOK_SECONDS = 3.0
 
 
 class Selection:
@@ -29,6 +32,7 @@ class Selection:
         self._first_names: frozenset[str] | None = None
         self._seen: tuple[int, tuple[str, ...]] | None = None
         self._missing: list[str] = []
+        self._look_at = -math.inf
         session.directory.watch(self._watched)
 
     def covers(self, name: str) -> bool:
@@ -86,6 +90,8 @@ class Selection:
         if self._missing and (obstacle := self._obstacle()):
             self._session.directory.doubt()
             raise obstacle
+        if self.pattern and not self.topics:
+            self._check_cluster()
 
     def beginning_of(self, name: str) -> Start:
         """Where to start a partition that came after the consumer.
@@ -94,6 +100,15 @@ class Selection:
         pattern may also come to match an old topic, when a right is granted.
         """
         return 0 if name in (self._first_names or ()) else "earliest"
+
+    def _check_cluster(self) -> None:
+        """With nothing to fetch, only a question can show an outage."""
+        session = self._session
+        if outage := session.directory.lasting_outage(session.timeout):
+            raise outage
+        if session.now >= self._look_at:
+            self._look_at = session.now + _LOOK_SECONDS
+            session.directory.look()
 
     def _obstacle(self) -> Error | None:
         for error in map(self._session.directory.absence, self._missing):

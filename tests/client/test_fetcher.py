@@ -1,6 +1,7 @@
 """The consumer's core against scripted shards: prefetching, lost records and outages."""
 
 import math
+import re
 
 import pytest
 
@@ -18,10 +19,12 @@ from tests.records.batches import build_batch
 
 
 class Consuming(Script):
-    def __init__(self, settings=None, start="earliest", **options):
+    def __init__(self, settings=None, start="earliest", pattern=None, **options):
         super().__init__(**options)
-        fetcher = Fetcher(self.session, settings or FetchSettings(on_data_loss="raise"))
-        subscription = Subscription(self.session, fetcher, ["t"], None, start)
+        fetcher = Fetcher(self.session, settings or FetchSettings())
+        subscription = Subscription(
+            self.session, fetcher, [] if pattern else ["t"], None, start, pattern
+        )
         self.reader = Reader(self.session, fetcher, subscription)
 
     def poll(self, timeout=0.0, most=1000):
@@ -203,7 +206,7 @@ def test_a_seek_to_earliest_loses_nothing_either():
 
 
 def test_what_lies_past_the_end_of_reading_is_not_counted_as_lost():
-    script = Consuming(FetchSettings(until=7, on_data_loss="raise"), start=2)
+    script = Consuming(FetchSettings(until=7), start=2)
     notify(script.first_fetch(), fetch.Expired(30))
     with pytest.raises(mq.OffsetOutOfRange, match="lost 5 records"):
         script.poll()
@@ -266,6 +269,14 @@ def test_no_broker_raises_across_short_polls():
         script.poll(1)
     with pytest.raises(mq.Unavailable):
         script.poll(0.1)
+
+
+def test_an_outage_does_not_look_like_a_pattern_without_matches():
+    script = Consuming(pattern=re.compile("other"), timeout=2)
+    assert script.poll(10) == []
+    script.silent = {1, 2, 3}
+    with pytest.raises(mq.Unavailable):
+        script.poll(10)
 
 
 def test_an_added_partition_that_has_lost_its_first_records_says_so():

@@ -135,7 +135,7 @@ class Reading:
         self._reads = reads
         self._client = Client(world, reads.consumer, world.shape.client_timeout_seconds)
         session = self._client.session
-        self._fetcher = Fetcher(session, FetchSettings())
+        self._fetcher = Fetcher(session, FetchSettings(on_data_loss="log"))
         subscription = Subscription(session, self._fetcher, topics, None, "earliest")
         self._reader = Reader(session, self._fetcher, subscription)
         self._topics = topics
