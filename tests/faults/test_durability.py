@@ -1,4 +1,4 @@
-"""What a killed node makes of its disk, and what its groups do after a loss."""
+"""What a killed node makes of its disk, and what clients find after a loss."""
 
 import os
 
@@ -9,8 +9,9 @@ import mq
 from mq.records import headers
 from mq.testing import Cluster
 from tests.cli.running import Mq
-from tests.faults.observing import create, flip_a_bit, segment_files, values
+from tests.faults.observing import await_isr, create, flip_a_bit, partitions, segment_files, values
 from tests.kafka.raw import RawClient
+from tests.kafka.test_admin import purge
 from tests.kafka.test_transactions import Producer
 from tests.waiting import eventually
 
@@ -90,3 +91,21 @@ def test_a_flipped_bit_after_a_kill_is_named_and_kept_and_costs_one_record(confi
         assert command("log", "repair", segment.parent, "--yes").code == 0
         cluster.start(1)
         assert values(cluster, topic) == sent[:2] + sent[3:]
+
+
+def test_a_replica_that_missed_an_answered_deletion_leads_without_those_records():
+    with Cluster(nodes=3, kafka=True) as cluster:
+        topic = create(cluster, config={"min.insync.replicas": 1})
+        send(cluster, topic, [b"deleted", b"deleted", b"kept"])
+        leader = partitions(cluster, topic)[0].leader
+        away, other = (node_id for node_id in (1, 2, 3) if node_id != leader)
+        cluster.stop(away)
+        await_isr(cluster, topic, (leader, other))
+        with RawClient(cluster.kafka_address(leader)) as client:
+            eventually(lambda: purge(client, topic, 2) == 2)
+        cluster.kill(leader)
+        cluster.kill(other)
+        cluster.start(away)
+        with mq.Admin(cluster.servers) as admin:
+            eventually(lambda: admin.elect_accepting_loss(topic), 60)
+        assert values(cluster, topic) == [b"kept"]

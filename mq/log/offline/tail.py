@@ -2,8 +2,7 @@
 
 Some of them may have been acknowledged, so a bad one is cut only if a power cut can explain it. A
 power cut leaves a file short, or sectors of it unwritten in any order, which read as zeros. It may
-also take the file that vouches for a new leader epoch, or the entry for a gap.
-It flips no bits.
+also take the file that vouches for a new leader epoch, or the entry for a gap. It flips no bits.
 """
 
 import struct
