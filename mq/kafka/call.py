@@ -4,6 +4,7 @@ import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from mq.kafka.pacing import Pace
 from mq.protocol.wire import Buffer
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Call:
         "_client_id",
         "_correlation_id",
         "_header",
+        "_pace",
         "body",
         "connection",
         "done",
@@ -59,12 +61,18 @@ class Call:
         self.done: Done | None = None
         self._correlation_id = correlation_id
         self._client_id = client_id
+        self._pace: Pace | None = None
         self._header = _FLEXIBLE_HEADER if flexible_reply else _HEADER
 
     @property
     def client_id(self) -> str:
         """What the client calls itself. It proves nothing."""
         return self._client_id.decode(errors="replace")
+
+    @property
+    def pace(self) -> Pace:
+        self._pace = self._pace or Pace(self.connection)
+        return self._pace
 
     def reply(self, *parts: Part, done: Done | None = None) -> None:
         """The parts must not change until `done` is called, which happens exactly once: when they

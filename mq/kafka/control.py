@@ -2,15 +2,14 @@
 
 from collections.abc import Awaitable, Callable
 from functools import cache
-from io import BytesIO
 from typing import Any, TypeVar
 
-from kio.index import load_request_schema, load_response_schema
-from kio.serial import entity_writer
+from kio.index import load_request_schema
 
 from mq.kafka import decoding
 from mq.kafka.api import Api
 from mq.kafka.call import Call
+from mq.kafka.encoding import encode
 from mq.kafka.tasks import spawn
 from mq.protocol.errors import Error
 
@@ -35,7 +34,7 @@ def control(
             response = await handler(call, request)
         except Error as error:
             response = refuse(request, error)
-        call.reply(encode(response, call.version))
+        await reply(call, response)
 
     return row(request_type, respond, first)
 
@@ -50,7 +49,7 @@ def row(
     async def run(call: Call) -> None:
         try:
             sent = _request_schema(key, call.version)
-            await respond(call, decoding.decode(call.body, sent, request_type))
+            await respond(call, await call.pace.run(decoding.decode(call.body, sent, request_type)))
         except Exception as error:
             call.connection.fail(error)
 
@@ -63,17 +62,9 @@ def row(
     return Api(key, name, versions, lambda call: spawn(run(call)), flexible_from)
 
 
-def encode(response: Any, version: int) -> bytes:
-    """The fields that the version lacks are left out."""
-    written = BytesIO()
-    _writer(response.__api_key__, version)(written, response)
-    return written.getvalue()
+async def reply(call: Call, response: object) -> None:
+    call.reply(await call.pace.run(encode(response, call.version)))
 
 
 # A version's module is imported when a client first speaks it: each takes some milliseconds.
 _request_schema = cache(load_request_schema)
-
-
-@cache
-def _writer(key: int, version: int) -> Callable[[BytesIO, Any], None]:
-    return entity_writer(load_response_schema(key, version))

@@ -17,6 +17,7 @@ from uuid import UUID
 from kio.schema.errors import ErrorCode
 
 from mq.kafka.limits import MAX_ENTRIES
+from mq.kafka.pacing import Steps
 from mq.protocol.errors import InvalidRequest
 
 T = TypeVar("T")
@@ -86,19 +87,19 @@ class _Cursor:
 
 
 _Reader = Callable[[_Cursor], Any]
+_StepReader = Callable[[_Cursor], Steps[Any]]
 
 
-class _Shape(NamedTuple):
+class Shape(NamedTuple):
     item: Any
     is_array: bool
     is_nullable: bool
 
 
-def decode(body: memoryview, sent: type[Any], wanted: type[T]) -> T:
+def decode(body: memoryview, sent: type[Any], wanted: type[T]) -> Steps[T]:
     """Read the version `sent` as the version `wanted`, by the names of their fields."""
     versions: Any = sent, wanted
-    request: T = _entity_reader(*versions)(_Cursor(body))
-    return request
+    return _entity_reader(*versions)(_Cursor(body))
 
 
 def skip_tagged_fields(header: memoryview, position: int) -> int:
@@ -115,7 +116,7 @@ def blanks(entity: type[Any]) -> dict[str, object]:
 def _blank(field: Field[Any]) -> object:
     if field.default is not MISSING:
         return field.default
-    shape = _shape_of(field)
+    shape = shape_of(field)
     if shape.is_array:
         return ()
     if is_dataclass(shape.item):
@@ -123,30 +124,30 @@ def _blank(field: Field[Any]) -> object:
     return None if shape.is_nullable else _BLANKS.get(field.metadata["kafka_type"], 0)
 
 
-def _shape_of(field: Field[Any]) -> _Shape:
+def shape_of(field: Field[Any]) -> Shape:
     hint: Any = field.type
     is_nullable = get_origin(hint) is UnionType
     if is_nullable:
         (hint,) = set(get_args(hint)) - {NoneType}
     is_array = get_origin(hint) is tuple
-    return _Shape(get_args(hint)[0] if is_array else hint, is_array, is_nullable)
+    return Shape(get_args(hint)[0] if is_array else hint, is_array, is_nullable)
 
 
 @cache
-def _entity_reader(sent: Any, wanted: Any) -> _Reader:
+def _entity_reader(sent: Any, wanted: Any) -> _StepReader:
     flexible = sent.__flexible__
     targets = {field.name: field for field in fields(wanted)}
-    steps = [
-        (field.name, _field_reader(field, targets.get(field.name, field), flexible))
+    readers = [
+        (field.name, *_field_reader(field, targets.get(field.name, field), flexible))
         for field in fields(sent)
         if "tag" not in field.metadata
     ]
     absent = blanks(wanted)
 
-    def read(cursor: _Cursor) -> Any:
+    def read(cursor: _Cursor) -> Steps[Any]:
         values = absent.copy()
-        for name, read_field in steps:
-            value = read_field(cursor)
+        for name, read_field, has_steps in readers:
+            value = (yield from read_field(cursor)) if has_steps else read_field(cursor)
             if name in values:
                 values[name] = value
         if flexible:
@@ -156,21 +157,29 @@ def _entity_reader(sent: Any, wanted: Any) -> _Reader:
     return read
 
 
-def _field_reader(field: Field[Any], target: Field[Any], flexible: bool) -> _Reader:
-    shape = _shape_of(field)
-    if "kafka_type" not in field.metadata:
-        read_item = _entity_reader(shape.item, _shape_of(target).item)
+def _field_reader(field: Field[Any], target: Field[Any], flexible: bool) -> tuple[_Reader, bool]:
+    """The reader, and whether it returns steps."""
+    shape, is_entity = shape_of(field), "kafka_type" not in field.metadata
+    read_item: _Reader
+    if is_entity:
+        read_item = _entity_reader(shape.item, shape_of(target).item)
     else:
         is_nullable = shape.is_nullable and not shape.is_array
         read_item = _primitive_reader(field, flexible, is_nullable)
     if not shape.is_array:
-        return read_item
-    return _sized(
-        field,
-        None if flexible else _INT32,
-        shape.is_nullable,
-        lambda cursor, count: tuple([read_item(cursor) for _ in cursor.entries(count)]),
-    )
+        return read_item, is_entity
+    read_count = _sized(field, None if flexible else _INT32, shape.is_nullable, _Cursor.entries)
+
+    def read_array(cursor: _Cursor) -> Steps[Any]:
+        if (entries := read_count(cursor)) is None:
+            return None
+        items = []
+        for _ in entries:
+            items.append((yield from read_item(cursor)) if is_entity else read_item(cursor))
+            yield
+        return tuple(items)
+
+    return read_array, True
 
 
 def _primitive_reader(field: Field[Any], flexible: bool, is_nullable: bool) -> _Reader:

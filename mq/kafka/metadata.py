@@ -91,7 +91,7 @@ class Metadata:
         rights, names = self._broker.rights(call), self._names(call, request)
         parts: list[bytes | bytearray] = []
         written = self._cluster(version) + _INT32.pack(len(names))
-        for name in names:
+        async for name in call.pace.over(names):
             code = self._code_for(name, rights)
             written += _INT16.pack(code) + _string(name)
             if version >= _IS_INTERNAL:

@@ -15,22 +15,22 @@ Place = tuple[str, int]
 """A topic's name and a partition's number."""
 
 
-def find_places(
+async def find_places(
     broker: Broker, call: Call, right: Right, topics: Iterable[tuple[str, Sequence[int]]]
 ) -> tuple[dict[Place, PartitionId], dict[Place, ErrorCode]]:
     """Those on which the client has the right, and a code for each of the others."""
     partitions: dict[Place, PartitionId] = {}
     codes: dict[Place, ErrorCode] = {}
-    for name, numbers in topics:
+    async for name, numbers in call.pace.over(topics):
         try:
             broker.rights(call).require(right, "topic", name)
             topic = broker.topic(name)
             if topic.internal and right != "read":
                 raise Unauthorized("You can read an internal topic but not write it.")
         except Error as error:
-            codes |= {(name, number): code_of(error) for number in numbers}
+            codes |= dict.fromkeys([(name, number) for number in numbers], code_of(error))
             continue
-        for number in numbers:
+        async for number in call.pace.over(numbers):
             if 0 <= number < topic.partition_count:
                 partitions[name, number] = PartitionId(topic.id, number)
             else:

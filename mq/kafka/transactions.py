@@ -33,6 +33,7 @@ from mq.kafka.call import Call
 from mq.kafka.codes import NO_THROTTLE, Refusal, coordinator_code_of
 from mq.kafka.connections.connection import Connection
 from mq.kafka.control import control
+from mq.kafka.encoding import array
 from mq.kafka.groups.offsets import sort_out
 from mq.kafka.groups.terms import check_group, sender_of
 from mq.kafka.places import Place, find_places
@@ -161,7 +162,7 @@ async def _add_partitions(
     """All of them are added, or none."""
     name = _allowed(broker, call, request.v3_and_below_transactional_id)
     named = ((topic.name, topic.partitions) for topic in request.v3_and_below_topics)
-    partitions, codes = find_places(broker, call, "write", named)
+    partitions, codes = await find_places(broker, call, "write", named)
     if codes:
         return _added(request, lambda place: codes.get(place, ErrorCode.operation_not_attempted))
     if partitions:
@@ -184,7 +185,7 @@ async def _stage(
 ) -> TxnOffsetCommitResponse:
     name = _allowed(broker, call, request.transactional_id, request.group_id)
     member = request.generation_id, request.member_id, request.group_instance_id
-    found, codes = sort_out(broker, call, request.topics)
+    found, codes = await sort_out(broker, call, request.topics)
     codes |= {place: ErrorCode.offset_out_of_range for place, (_, at) in found.items() if not at}
     offsets = tuple((partition, at) for partition, at in found.values() if at)
     staging = StageOffsets(name, _identity(request), sender_of(request.group_id, *member), offsets)
@@ -259,17 +260,17 @@ def _staging_code_of(error: Error) -> ErrorCode:
 
 
 def _added(request: AddPartitionsToTxnRequest, code: _CodeAt) -> AddPartitionsToTxnResponse:
-    topics = tuple(
-        AddPartitionsToTxnTopicResult(
+    topics = array(
+        lambda topic: AddPartitionsToTxnTopicResult(
             name=topic.name,
-            results_by_partition=tuple(
-                AddPartitionsToTxnPartitionResult(
+            results_by_partition=array(
+                lambda number: AddPartitionsToTxnPartitionResult(
                     partition_index=number, partition_error_code=code((topic.name, number))
-                )
-                for number in topic.partitions
+                ),
+                topic.partitions,
             ),
-        )
-        for topic in request.v3_and_below_topics
+        ),
+        request.v3_and_below_topics,
     )
     return AddPartitionsToTxnResponse(
         throttle_time=NO_THROTTLE, results_by_topic_v3_and_below=topics
@@ -281,18 +282,18 @@ def _group_added(code: ErrorCode) -> AddOffsetsToTxnResponse:
 
 
 def _staged(request: TxnOffsetCommitRequest, code: _CodeAt) -> TxnOffsetCommitResponse:
-    topics = tuple(
-        TxnOffsetCommitResponseTopic(
+    topics = array(
+        lambda topic: TxnOffsetCommitResponseTopic(
             name=topic.name,
-            partitions=tuple(
-                TxnOffsetCommitResponsePartition(
+            partitions=array(
+                lambda each: TxnOffsetCommitResponsePartition(
                     partition_index=each.partition_index,
                     error_code=code((topic.name, each.partition_index)),
-                )
-                for each in topic.partitions
+                ),
+                topic.partitions,
             ),
-        )
-        for topic in request.topics
+        ),
+        request.topics,
     )
     return TxnOffsetCommitResponse(throttle_time=NO_THROTTLE, topics=topics)
 

@@ -13,7 +13,9 @@ from mq.kafka import decoding
 from mq.kafka.api import Api
 from mq.kafka.call import Call
 from mq.kafka.codes import NO_THROTTLE
-from mq.kafka.control import encode, row
+from mq.kafka.control import reply, row
+from mq.kafka.encoding import encode
+from mq.kafka.pacing import at_once
 from mq.protocol.errors import UnsupportedVersion
 
 
@@ -43,11 +45,13 @@ class Directory:
         if key == self._own.key:
             # In version 0, with the list, so that the client can ask again in one that is on it.
             refusal = replace(self._response, error_code=ErrorCode.unsupported_version)
-            return Api(key, self._own.name, range(0), lambda call: call.reply(encode(refusal, 0)))
+            return Api(
+                key, self._own.name, range(0), lambda call: call.reply(at_once(encode(refusal, 0)))
+            )
         return _refusing(key, version)
 
     async def _respond(self, call: Call, request: ApiVersionsRequest) -> None:
-        call.reply(encode(self._response, call.version))
+        await reply(call, self._response)
 
 
 def _refusing(key: int, version: int) -> Api:
@@ -61,6 +65,8 @@ def _refusing(key: int, version: int) -> Api:
     name, blanks = schema.__name__.removesuffix("Response"), decoding.blanks(schema)
     if "error_code" not in blanks:
         raise UnsupportedVersion(f"It asked for {name} in version {version}, which is not served.")
-    refusal = encode(schema(**blanks | {"error_code": ErrorCode.unsupported_version}), version)
+    refusal = at_once(
+        encode(schema(**blanks | {"error_code": ErrorCode.unsupported_version}), version)
+    )
     flexible_from = version if schema.__flexible__ else None
     return Api(key, name, range(0), lambda call: call.reply(refusal), flexible_from)

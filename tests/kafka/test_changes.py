@@ -10,6 +10,7 @@ from kio.serial import entity_reader
 
 from mq.cluster.access import Guard
 from mq.kafka.admin import topics
+from mq.kafka.pacing import Pace
 from mq.protocol.errors import Unavailable
 from tests.coordinator.rig import Rig
 from tests.kafka.raw import encode
@@ -35,6 +36,7 @@ def create(rig, lost_answers):
     body = memoryview(encode(CreateTopicsRequest(topics=(new("orders"),), timeout=TIMEOUT)))
     connection = SimpleNamespace(closed=False, fail=pytest.fail)
     call = SimpleNamespace(version=4, body=body, connection=connection, reply=replies.append)
+    call.pace = Pace(connection)
     topics.apis(broker)[0].serve(call)
     response, _ = entity_reader(CreateTopicsResponse)(replies[0], 0)
     return response.topics[0].error_code

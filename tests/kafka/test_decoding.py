@@ -16,6 +16,7 @@ from kio.schema.offset_commit.v2 import OffsetCommitRequest
 
 from mq.kafka.decoding import decode
 from mq.kafka.limits import MAX_ENTRIES
+from mq.kafka.pacing import at_once
 from mq.protocol.errors import InvalidRequest
 from tests.kafka.raw import encode
 
@@ -23,7 +24,7 @@ SAMPLES = [(3, 8), (8, 7), (9, 7), (11, 5), (14, 3), (19, 4), (22, 4), (28, 3), 
 
 
 def read(body, schema):
-    return decode(memoryview(body), schema, schema)
+    return at_once(decode(memoryview(body), schema, schema))
 
 
 @pytest.mark.parametrize(("key", "version"), SAMPLES)
@@ -56,7 +57,7 @@ def test_an_old_version_is_read_as_the_new_one_with_kafkas_defaults(protocols):
         )
 
     sent = join(old_join)
-    request = decode(memoryview(encode(sent)), type(sent), new_join.JoinGroupRequest)
+    request = at_once(decode(memoryview(encode(sent)), type(sent), new_join.JoinGroupRequest))
     absent = {"rebalance_timeout": timedelta(milliseconds=-1), "group_instance_id": None}
     assert request == replace(join(new_join), **absent)
 

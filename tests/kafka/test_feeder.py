@@ -24,6 +24,7 @@ AGAIN = "not_enough_replicas"
 
 class Connection:
     closed = False
+    accepted_at = 0.0
 
     def keep_body(self):
         return lambda: None

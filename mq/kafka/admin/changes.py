@@ -25,6 +25,7 @@ _USUAL_SECONDS = 25.0
 
 _LONGEST_SECONDS = 300.0
 _AT_ONCE = 32
+_STEPS_AT_ONCE = 4 * _AT_ONCE
 _MESSAGE_CHARACTERS = 1000
 
 _CODES: dict[type[Error], ErrorCode] = {
@@ -75,10 +76,11 @@ class Changes:
                 raise InvalidRequest("The request names this more than once. Name it once.")
             await change(entry)
 
-        failures: list[Error | None] = []
-        for first in range(0, len(distinct), _AT_ONCE):
-            failures += await gather(map(change_once, distinct[first : first + _AT_ONCE]))
-        return list(zip(distinct, map(Outcome.of, failures), strict=True))
+        outcomes: list[Outcome] = []
+        async for first in self._call.pace.over(range(0, len(distinct), _AT_ONCE), _STEPS_AT_ONCE):
+            failures = await gather(map(change_once, distinct[first : first + _AT_ONCE]))
+            outcomes += map(Outcome.of, failures)
+        return list(zip(distinct, outcomes, strict=True))
 
     def topic(self, name: str) -> Topic:
         """Rights come first, so that only those who have some learn whether it exists."""

@@ -27,6 +27,7 @@ from mq.kafka.broker import Broker
 from mq.kafka.call import Call
 from mq.kafka.codes import NO_THROTTLE, Refusal
 from mq.kafka.control import control
+from mq.kafka.encoding import array
 from mq.protocol.control import AlterTopic
 from mq.protocol.errors import Error, InvalidConfig, InvalidRequest, Unauthorized
 from mq.protocol.settings import SETTINGS, find_setting
@@ -84,7 +85,8 @@ async def _describe(
     broker: Broker, call: Call, request: DescribeConfigsRequest
 ) -> DescribeConfigsResponse:
     results = []
-    for resource in {_subject(each): each for each in request.resources}.values():
+    distinct = {_subject(each): each for each in request.resources}
+    async for resource in call.pace.over(distinct.values(), steps_each=len(SETTINGS)):
         wanted = set(resource.configuration_keys or ())
         try:
             shown = sorted(_settings_of(broker, call, resource))
@@ -225,12 +227,13 @@ def _edited(
 def _responses(
     make: Callable[..., Response], outcomes: Iterable[tuple[_Resource, Outcome]]
 ) -> tuple[Response, ...]:
-    return tuple(
-        make(
+    def response(outcome: tuple[_Resource, Outcome]) -> Response:
+        resource, (code, message) = outcome
+        return make(
             error_code=code,
             error_message=message,
             resource_type=resource.resource_type,
             resource_name=resource.resource_name,
         )
-        for resource, (code, message) in outcomes
-    )
+
+    return array(response, list(outcomes))

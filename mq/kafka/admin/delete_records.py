@@ -11,7 +11,7 @@ from kio.schema.delete_records.v1.response import (
     DeleteRecordsTopicResult,
 )
 from kio.schema.errors import ErrorCode
-from kio.static.primitive import i64
+from kio.static.primitive import i32, i64
 
 from mq.kafka.admin.changes import RETRY_SECONDS, Outcome, deadline_of
 from mq.kafka.api import Api
@@ -19,6 +19,7 @@ from mq.kafka.broker import Broker
 from mq.kafka.call import Call
 from mq.kafka.codes import NO_THROTTLE
 from mq.kafka.control import control
+from mq.kafka.encoding import array
 from mq.kafka.tasks import Future, gather, spawn
 from mq.protocol.control import DeleteRecords
 from mq.protocol.errors import Error, InvalidConfig, NotLeader, OffsetOutOfRange, TimedOut
@@ -50,7 +51,7 @@ async def _delete(
     offsets = {(t.name, p.partition_index): p.offset for t in request.topics for p in t.partitions}
     results: dict[_Place, int | Error] = {}
     by_shard: dict[int, _Wanted] = {}
-    for place, offset in offsets.items():
+    async for place, offset in call.pace.over(offsets.items()):
         name, number = place
         try:
             rights.require("admin", "topic", name)
@@ -59,7 +60,7 @@ async def _delete(
             if offset < _HIGH_WATERMARK:
                 raise OffsetOutOfRange(f"{offset} is not an offset.")
         except Error as error:
-            results[place] = error
+            results[place] = error.with_traceback(None)
         else:
             below = None if offset == _HIGH_WATERMARK else offset
             by_shard.setdefault(shard, {})[place] = partition, below
@@ -81,7 +82,9 @@ async def _delete(
     asking.when_done(lambda: ended.set_result(None))
     await ended
     timer.cancel()
-    return _response(request, results, TimedOut("The replicas have yet to save the deletion."))
+    return _response(
+        request, dict(results), TimedOut("The replicas have yet to save the deletion.")
+    )
 
 
 async def _ask_shard(
@@ -102,18 +105,22 @@ def _may_pass(outcome: int | Error) -> bool:
 def _response(
     request: DeleteRecordsRequest, results: Mapping[_Place, int | Error], otherwise: Error
 ) -> DeleteRecordsResponse:
-    topics = []
-    for topic in request.topics:
-        partitions = []
-        for number in (each.partition_index for each in topic.partitions):
-            start, code = _start_and_code(results.get((topic.name, number), otherwise))
-            partitions.append(
-                DeleteRecordsPartitionResult(
-                    partition_index=number, low_watermark=i64(start), error_code=code
-                )
-            )
-        topics.append(DeleteRecordsTopicResult(name=topic.name, partitions=tuple(partitions)))
-    return DeleteRecordsResponse(throttle_time=NO_THROTTLE, topics=tuple(topics))
+    def result(name: str, number: i32) -> DeleteRecordsPartitionResult:
+        start, code = _start_and_code(results.get((name, number), otherwise))
+        return DeleteRecordsPartitionResult(
+            partition_index=number, low_watermark=i64(start), error_code=code
+        )
+
+    topics = array(
+        lambda topic: DeleteRecordsTopicResult(
+            name=topic.name,
+            partitions=array(
+                lambda each: result(topic.name, each.partition_index), topic.partitions
+            ),
+        ),
+        request.topics,
+    )
+    return DeleteRecordsResponse(throttle_time=NO_THROTTLE, topics=topics)
 
 
 def _start_and_code(result: int | Error) -> tuple[int, ErrorCode]:

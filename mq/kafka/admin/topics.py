@@ -1,7 +1,7 @@
 """CreateTopics, DeleteTopics and CreatePartitions. Any node passes them on to the coordinator."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
 
@@ -23,6 +23,7 @@ from mq.kafka.broker import Broker
 from mq.kafka.call import Call
 from mq.kafka.codes import NO_THROTTLE
 from mq.kafka.control import control
+from mq.kafka.encoding import array
 from mq.protocol.control import AddPartitions, CreateTopic, DeleteTopic, Placement
 from mq.protocol.errors import InvalidPartitionCount, InvalidPlacement, InvalidRequest
 
@@ -38,21 +39,21 @@ def apis(broker: Broker) -> tuple[Api, ...]:
             CreateTopicsRequest,
             CreateTopicsResponse,
             partial(_create, broker),
-            lambda request, error: _created((t, Outcome.of(error)) for t in request.topics),
+            lambda request, error: _created([(t, Outcome.of(error)) for t in request.topics]),
             first=2,
         ),
         control(
             DeleteTopicsRequest,
             DeleteTopicsResponse,
             partial(_delete, broker),
-            lambda request, error: _deleted((n, Outcome.of(error)) for n in request.topic_names),
+            lambda request, error: _deleted([(n, Outcome.of(error)) for n in request.topic_names]),
             first=1,
         ),
         control(
             CreatePartitionsRequest,
             CreatePartitionsResponse,
             partial(_grow, broker),
-            lambda request, error: _grown((t, Outcome.of(error)) for t in request.topics),
+            lambda request, error: _grown([(t, Outcome.of(error)) for t in request.topics]),
         ),
     )
 
@@ -91,12 +92,12 @@ def _shape_of(topic: CreatableTopic) -> tuple[int, int | None, Placement | None]
     return len(placement), len(placement[0]), placement
 
 
-def _created(outcomes: Iterable[tuple[CreatableTopic, Outcome]]) -> CreateTopicsResponse:
-    results = (
-        CreatableTopicResult(name=topic.name, error_code=code, error_message=message)
-        for topic, (code, message) in outcomes
-    )
-    return CreateTopicsResponse(throttle_time=NO_THROTTLE, topics=tuple(results))
+def _created(outcomes: Sequence[tuple[CreatableTopic, Outcome]]) -> CreateTopicsResponse:
+    def result(outcome: tuple[CreatableTopic, Outcome]) -> CreatableTopicResult:
+        topic, (code, message) = outcome
+        return CreatableTopicResult(name=topic.name, error_code=code, error_message=message)
+
+    return CreateTopicsResponse(throttle_time=NO_THROTTLE, topics=array(result, outcomes))
 
 
 async def _delete(broker: Broker, call: Call, request: DeleteTopicsRequest) -> DeleteTopicsResponse:
@@ -108,9 +109,12 @@ async def _delete(broker: Broker, call: Call, request: DeleteTopicsRequest) -> D
     return _deleted(await changes.each(request.topic_names, str, delete))
 
 
-def _deleted(outcomes: Iterable[tuple[TopicName, Outcome]]) -> DeleteTopicsResponse:
-    results = (DeletableTopicResult(name=name, error_code=code) for name, (code, _) in outcomes)
-    return DeleteTopicsResponse(throttle_time=NO_THROTTLE, responses=tuple(results))
+def _deleted(outcomes: Sequence[tuple[TopicName, Outcome]]) -> DeleteTopicsResponse:
+    def result(outcome: tuple[TopicName, Outcome]) -> DeletableTopicResult:
+        name, (code, _) = outcome
+        return DeletableTopicResult(name=name, error_code=code)
+
+    return DeleteTopicsResponse(throttle_time=NO_THROTTLE, responses=array(result, outcomes))
 
 
 async def _grow(
@@ -131,9 +135,9 @@ async def _grow(
     return _grown(await changes.each(request.topics, _NAME, grow))
 
 
-def _grown(outcomes: Iterable[tuple[CreatePartitionsTopic, Outcome]]) -> CreatePartitionsResponse:
-    results = (
-        CreatePartitionsTopicResult(name=topic.name, error_code=code, error_message=message)
-        for topic, (code, message) in outcomes
-    )
-    return CreatePartitionsResponse(throttle_time=NO_THROTTLE, results=tuple(results))
+def _grown(outcomes: Sequence[tuple[CreatePartitionsTopic, Outcome]]) -> CreatePartitionsResponse:
+    def result(outcome: tuple[CreatePartitionsTopic, Outcome]) -> CreatePartitionsTopicResult:
+        topic, (code, message) = outcome
+        return CreatePartitionsTopicResult(name=topic.name, error_code=code, error_message=message)
+
+    return CreatePartitionsResponse(throttle_time=NO_THROTTLE, results=array(result, outcomes))

@@ -39,6 +39,7 @@ class Connection:
 
         self.accepted_at = time.monotonic()
         self.closed = False
+        self.pauses = listener.pauses
         self._listener = listener
         self._loop = listener.loop
         self._stream = stream

@@ -16,6 +16,7 @@ from mq.kafka.connections.connection import Connection
 from mq.kafka.connections.stream import Stream
 from mq.kafka.connections.turns import Turns
 from mq.kafka.limits import Limits
+from mq.kafka.pacing import Pauses
 from mq.protocol.errors import Error
 from mq.transport.loop import Loop
 from mq.transport.refusals import RefusalLog
@@ -41,6 +42,7 @@ class Listener:
         self.find_api = find_api
         self.buffers = Buffers(limits)
         self.turns = Turns(loop)
+        self.pauses = Pauses(loop)
         self.connections: dict[Connection, None] = {}
         self._listening = listening
         self._open_stream = open_stream

@@ -17,6 +17,7 @@ from mq.kafka.broker import Broker
 from mq.kafka.call import Call
 from mq.kafka.codes import NO_THROTTLE, code_of
 from mq.kafka.control import control
+from mq.kafka.encoding import array
 from mq.kafka.fetch.leading import find_led
 from mq.protocol.control import ListOffsets, Offsets
 from mq.protocol.errors import Error, InvalidRequest, NotLeader, Unavailable, UnsupportedVersion
@@ -67,7 +68,7 @@ async def _list_offsets(
             timestamp_ms=asked.timestamp if asked.timestamp >= 0 else None,
         )
         for topic in request.topics
-        for asked in topic.partitions
+        async for asked in call.pace.over(topic.partitions)
     ]
     return _offsets(request, await _ask(broker, call, questions), call.version)
 
@@ -83,7 +84,7 @@ async def _find_epochs(
             epoch=asked.leader_epoch if asked.leader_epoch >= 0 else None,
         )
         for topic in request.topics
-        for asked in topic.partitions
+        async for asked in call.pace.over(topic.partitions)
     ]
     return _epochs(request, await _ask(broker, call, questions))
 
@@ -93,13 +94,13 @@ async def _ask(broker: Broker, call: Call, questions: list[_Question]) -> _Outco
     rights, outcomes = broker.rights(call), _Outcomes()
     times_named = Counter((question.topic, question.number) for question in questions)
     alike: dict[tuple[int, int | None, int | None], dict[PartitionId, _Key]] = defaultdict(dict)
-    for topic, number, current_epoch, timestamp_ms, epoch in questions:
+    async for topic, number, current_epoch, timestamp_ms, epoch in call.pace.over(questions):
         try:
             if times_named[topic, number] > 1:
                 raise InvalidRequest("The request names the partition twice.")
             led = find_led(broker, rights, "see", topic, number, current_epoch)
         except Error as error:
-            outcomes[topic, number] = error
+            outcomes[topic, number] = error.with_traceback(None)
         else:
             alike[led.shard, timestamp_ms, epoch][led.partition] = topic, number
     for (shard, timestamp_ms, epoch), keys in alike.items():
@@ -138,11 +139,12 @@ def _offsets(
             leader_epoch=i32(epoch),
         )
 
-    topics = tuple(
-        offsets_response.ListOffsetsTopicResponse(
-            name=topic.name, partitions=tuple(answer(topic.name, each) for each in topic.partitions)
-        )
-        for topic in request.topics
+    topics = array(
+        lambda topic: offsets_response.ListOffsetsTopicResponse(
+            name=topic.name,
+            partitions=array(lambda each: answer(topic.name, each), topic.partitions),
+        ),
+        request.topics,
     )
     return offsets_response.ListOffsetsResponse(throttle_time=NO_THROTTLE, topics=topics)
 
@@ -175,10 +177,10 @@ def _epochs(
             end_offset=i64(end_offset),
         )
 
-    topics = tuple(
-        epochs_response.OffsetForLeaderTopicResult(
-            topic=each.topic, partitions=tuple(answer(each.topic, one) for one in each.partitions)
-        )
-        for each in request.topics
+    topics = array(
+        lambda each: epochs_response.OffsetForLeaderTopicResult(
+            topic=each.topic, partitions=array(lambda one: answer(each.topic, one), each.partitions)
+        ),
+        request.topics,
     )
     return epochs_response.OffsetForLeaderEpochResponse(throttle_time=NO_THROTTLE, topics=topics)

@@ -18,12 +18,15 @@ from mq.kafka.fetch.codec import NO_SESSION, FetchRequest, Records
 from mq.kafka.fetch.leading import find_led
 from mq.kafka.fetch.loans import Loan, Loans
 from mq.kafka.fetch.session import FetchSession, ShardSession
+from mq.kafka.tasks import spawn
 from mq.kafka.timers import Timer
 from mq.protocol import lending
 from mq.protocol.errors import Busy, Error
 from mq.protocol.lending import Hurry, Leave
 from mq.protocol.limits import MAX_FETCH_BYTES
 from mq.protocol.wire import Kind
+
+_DECODED_AT_ONCE_BYTES = 32 << 10
 
 _GATHER_SECONDS = 5.0
 """How long a fetch that has borrowed files goes on waiting for its `min_bytes`."""
@@ -36,9 +39,17 @@ class Fetches:
         self._sessions: dict[Connection, FetchSession] = {}
 
     def api(self) -> Api:
-        return Api(1, "Fetch", codec.VERSIONS, self._serve)
+        return Api(1, "Fetch", codec.VERSIONS, lambda call: spawn(self._serve(call)))
 
-    def _serve(self, call: Call) -> None:
+    async def _serve(self, call: Call) -> None:
+        try:
+            await self._begin(call)
+        except Exception as error:
+            call.connection.fail(error)
+
+    async def _begin(self, call: Call) -> None:
+        if len(call.body) > _DECODED_AT_ONCE_BYTES:
+            await call.pace.pause()
         request = codec.decode_request(call.body, call.version)
         connection = call.connection
         if connection.closed:
@@ -47,10 +58,9 @@ class Fetches:
         if (session := self._sessions.get(connection)) is None:
             session = self._sessions[connection] = FetchSession()
             connection.on_close(partial(self._leave, connection))
+        find = partial(find_led, self._broker, self._broker.rights(call), "read")
         try:
-            session.begin(
-                request, partial(find_led, self._broker, self._broker.rights(call), "read")
-            )
+            await call.pace.run(session.begin(request, find))
         except Refusal as refusal:
             call.reply(*codec.encode_response(call.version, NO_SESSION, (), refusal.kafka_code))
         else:

@@ -25,6 +25,7 @@ from mq.kafka.fetch.codec import (
     size_of,
 )
 from mq.kafka.fetch.leading import Led
+from mq.kafka.pacing import Steps
 from mq.protocol.errors import Error, InvalidRequest, NotLeader
 from mq.protocol.fetch import MAX_POSITIONS
 from mq.protocol.lending import Borrow, Marks, Wanted
@@ -115,7 +116,7 @@ class FetchSession:
         self._unsettled: dict[Place, None] = {}
         """Those that a shard may not have as the client asks."""
 
-    def begin(self, request: FetchRequest, find: Callable[[str, int, int], Led]) -> None:
+    def begin(self, request: FetchRequest, find: Callable[[str, int, int], Led]) -> Steps[None]:
         """Take in a request. A `Refusal` is for the whole of it, and changes nothing."""
         self._follow(request.session_id, request.session_epoch)
         places, asked = self._places, request.partitions
@@ -127,6 +128,7 @@ class FetchSession:
         for key, wish in asked.items():
             if (place := places.get(key)) is None:
                 place = places[key] = Place(*key, wish)
+                yield
             place.asked = wish
             if place.standing != wish:
                 self._unsettled[place] = None
@@ -136,6 +138,7 @@ class FetchSession:
         for place in unsettled:
             if place.standing != place.asked:
                 self._put_in(place, find)
+                yield
 
     def add_records(self, place: Place, records: Records, next_offset: int) -> None:
         assert place.standing is not None
@@ -179,7 +182,7 @@ class FetchSession:
         try:
             led = find(place.topic, place.number, place.asked.leader_epoch)
         except Error as error:
-            self.fail(place, error)
+            self.fail(place, error.with_traceback(None))
         else:
             place.led, place.standing = led, place.asked
             self.shards[led.shard].add(led.partition, place)

@@ -25,7 +25,7 @@ from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import Call
 from mq.kafka.codes import NO_THROTTLE, coordinator_code_of
-from mq.kafka.control import control, encode, row
+from mq.kafka.control import control, reply, row
 from mq.kafka.groups.terms import check_group
 from mq.kafka.operations import authorized_operations
 from mq.protocol.classic import CONSUMER_PROTOCOL
@@ -81,7 +81,7 @@ class GroupAdmin:
 
     async def _describe(self, call: Call, request: DescribeGroupsRequest) -> None:
         groups = []
-        for name in dict.fromkeys(request.groups):
+        async for name in call.pace.over(dict.fromkeys(request.groups)):
             try:
                 group = await self._describe_one(call, name)
                 if request.include_authorized_operations:
@@ -91,7 +91,7 @@ class GroupAdmin:
                 group = _undescribed(name, coordinator_code_of(error))
             groups.append(group)
         response = DescribeGroupsResponse(throttle_time=NO_THROTTLE, groups=tuple(groups))
-        call.reply(encode(response, call.version))
+        await reply(call, response)
 
     async def _describe_one(self, call: Call, name: str) -> DescribedGroup:
         check_group(name)
@@ -104,7 +104,7 @@ class GroupAdmin:
 
     async def _delete(self, call: Call, request: DeleteGroupsRequest) -> None:
         ask, results = self._broker.coordinators.ask, []
-        for name in dict.fromkeys(request.groups_names):
+        async for name in call.pace.over(dict.fromkeys(request.groups_names)):
             code = ErrorCode.none
             try:
                 check_group(name)
@@ -115,7 +115,7 @@ class GroupAdmin:
                 code = coordinator_code_of(error)
             results.append(DeletableGroupResult(group_id=name, error_code=code))
         response = DeleteGroupsResponse(throttle_time=NO_THROTTLE, results=tuple(results))
-        call.reply(encode(response, call.version))
+        await reply(call, response)
 
 
 def _state(members: int, phase: Phase) -> str:

@@ -14,6 +14,7 @@ from mq.kafka.broker import Broker
 from mq.kafka.call import Call
 from mq.kafka.codes import NO_THROTTLE, coordinator_code_of
 from mq.kafka.control import control
+from mq.kafka.encoding import array
 from mq.kafka.groups.terms import check_group, locate
 from mq.protocol.classic import DeleteOffsets
 from mq.protocol.errors import Error
@@ -26,25 +27,25 @@ def api(broker: Broker) -> Api:
 async def _delete(broker: Broker, call: Call, request: OffsetDeleteRequest) -> OffsetDeleteResponse:
     check_group(request.group_id)
     broker.rights(call).require("admin", "group", request.group_id)
-    partitions, codes = locate(broker, call, request.topics)
+    partitions, codes = await locate(broker, call, request.topics)
     asked = DeleteOffsets(request.group_id, tuple(partitions.values()))
     refused = set((await broker.coordinators.ask(call.connection, asked)).refused)
     for place, partition in partitions.items():
         codes[place] = (
             ErrorCode.group_subscribed_to_topic if partition in refused else ErrorCode.none
         )
-    topics = tuple(
-        OffsetDeleteResponseTopic(
+    topics = array(
+        lambda topic: OffsetDeleteResponseTopic(
             name=topic.name,
-            partitions=tuple(
-                OffsetDeleteResponsePartition(
+            partitions=array(
+                lambda each: OffsetDeleteResponsePartition(
                     partition_index=each.partition_index,
                     error_code=codes[topic.name, each.partition_index],
-                )
-                for each in topic.partitions
+                ),
+                topic.partitions,
             ),
-        )
-        for topic in request.topics
+        ),
+        request.topics,
     )
     return OffsetDeleteResponse(error_code=ErrorCode.none, throttle_time=NO_THROTTLE, topics=topics)
 

@@ -24,6 +24,7 @@ from mq.kafka.broker import Broker
 from mq.kafka.call import Call
 from mq.kafka.codes import NO_THROTTLE
 from mq.kafka.control import control
+from mq.kafka.encoding import array
 from mq.kafka.groups.terms import bookmark_of, check_group, locate, member_code_of, sender_of
 from mq.kafka.places import Place
 from mq.protocol.classic import CommitClassic, Fetched, FetchOffsets
@@ -55,7 +56,7 @@ class Offsets:
         generation, instance_id = request.generation_id_or_member_epoch, request.group_instance_id
         sender = sender_of(request.group_id, generation, request.member_id, instance_id)
         self._broker.rights(call).require("read", "group", sender.group)
-        offsets, codes = sort_out(self._broker, call, request.topics)
+        offsets, codes = await sort_out(self._broker, call, request.topics)
         places = {partition: place for place, (partition, _) in offsets.items()}
         try:
             commit = CommitClassic(sender, tuple(offsets.values()))
@@ -74,7 +75,7 @@ class Offsets:
         view, rights = self._broker.view, self._broker.rights(call)
         rights.require("see", "group", request.group_id)
         wanted, denied = _wanted(request), set()
-        for name in wanted:
+        async for name in call.pace.over(wanted):
             try:
                 rights.require("see", "topic", name)
             except Unauthorized:
@@ -112,25 +113,25 @@ class Offsets:
         raise Busy("The offsets wait for the outcome of a transaction.")
 
 
-def sort_out(
+async def sort_out(
     broker: Broker,
     call: Call,
     topics: Sequence[OffsetCommitRequestTopic | TxnOffsetCommitRequestTopic],
 ) -> tuple[dict[Place, tuple[PartitionId, Bookmark | None]], dict[Place, ErrorCode]]:
     """The offsets to store, and why each of the others is not."""
-    partitions, codes = locate(broker, call, topics)
+    partitions, codes = await locate(broker, call, topics)
     offsets: dict[Place, tuple[PartitionId, Bookmark | None]] = {}
-    for topic in topics:
-        for each in topic.partitions:
-            place: Place = topic.name, each.partition_index
-            metadata = each.committed_metadata
-            if place not in partitions:
-                continue
-            if len((metadata or "").encode()) > MAX_METADATA_BYTES:
-                codes[place] = ErrorCode.offset_metadata_too_large
-            else:
-                at = bookmark_of(each.committed_offset, each.committed_leader_epoch, metadata)
-                offsets[place] = partitions[place], at
+    named = ((topic.name, each) for topic in topics for each in topic.partitions)
+    async for name, each in call.pace.over(named):
+        place: Place = name, each.partition_index
+        metadata = each.committed_metadata
+        if place not in partitions:
+            continue
+        if len((metadata or "").encode()) > MAX_METADATA_BYTES:
+            codes[place] = ErrorCode.offset_metadata_too_large
+        else:
+            at = bookmark_of(each.committed_offset, each.committed_leader_epoch, metadata)
+            offsets[place] = partitions[place], at
     return offsets, codes
 
 
@@ -152,18 +153,18 @@ def _code_of(error: Error) -> ErrorCode:
 def _commit_response(
     request: OffsetCommitRequest, code: Callable[[Place], ErrorCode]
 ) -> OffsetCommitResponse:
-    topics = tuple(
-        OffsetCommitResponseTopic(
+    topics = array(
+        lambda topic: OffsetCommitResponseTopic(
             name=topic.name,
-            partitions=tuple(
-                OffsetCommitResponsePartition(
+            partitions=array(
+                lambda each: OffsetCommitResponsePartition(
                     partition_index=each.partition_index,
                     error_code=code((topic.name, each.partition_index)),
-                )
-                for each in topic.partitions
+                ),
+                topic.partitions,
             ),
-        )
-        for topic in request.topics
+        ),
+        request.topics,
     )
     return OffsetCommitResponse(throttle_time=NO_THROTTLE, topics=topics)
 
@@ -171,12 +172,12 @@ def _commit_response(
 def _fetch_response(
     wanted: _Wanted, outcome: Callable[[str, int], Bookmark | ErrorCode], code: ErrorCode
 ) -> OffsetFetchResponse:
-    topics = tuple(
-        OffsetFetchResponseTopic(
+    topics = array(
+        lambda name: OffsetFetchResponseTopic(
             name=TopicName(name),
-            partitions=tuple(_fetched(number, outcome(name, number)) for number in numbers),
-        )
-        for name, numbers in wanted.items()
+            partitions=array(lambda number: _fetched(number, outcome(name, number)), wanted[name]),
+        ),
+        wanted,
     )
     return OffsetFetchResponse(throttle_time=NO_THROTTLE, topics=topics, error_code=code)
 

@@ -44,12 +44,12 @@ def check_group(name: str) -> None:
         raise Refusal(ErrorCode.invalid_group_id, str(error)) from None
 
 
-def locate(
+async def locate(
     broker: Broker, call: Call, topics: Iterable[_Topic]
 ) -> tuple[dict[Place, PartitionId], dict[Place, ErrorCode]]:
     """The partitions whose offsets the client may change, and a code for each of the others."""
     named = ((topic.name, [each.partition_index for each in topic.partitions]) for topic in topics)
-    return find_places(broker, call, "read", named)
+    return await find_places(broker, call, "read", named)
 
 
 def bookmark_of(offset: int, leader_epoch: int, metadata: str | None) -> Bookmark | None:

@@ -60,18 +60,20 @@ Layout = list[tuple[str, list[int]]]
 """The topics of a request, each with its partitions' numbers."""
 
 
-def decode_request(body: memoryview, version: int) -> ProduceRequest:
+def decode_request(
+    body: memoryview, version: int, most_entries: int = MAX_ENTRIES
+) -> ProduceRequest:
     try:
-        return _decode_request(body, version)
+        return _decode_request(body, version, most_entries)
     except (struct.error, UnicodeDecodeError) as error:
         raise InvalidRequest(f"A Produce request is malformed: {error}") from None
 
 
-def _decode_request(body: memoryview, version: int) -> ProduceRequest:
+def _decode_request(body: memoryview, version: int, most_entries: int) -> ProduceRequest:
     transactional_id, at = _text(body, 0) if version >= 3 else (None, 0)
     acks, timeout_ms, topic_count = _OPENING.unpack_from(body, at)
     at += _OPENING.size
-    entries = _counted(0, topic_count)
+    room = _room_after(most_entries, topic_count)
     topics = []
     for _ in range(topic_count):
         name, at = _text(body, at)
@@ -79,7 +81,7 @@ def _decode_request(body: memoryview, version: int) -> ProduceRequest:
             raise InvalidRequest("A Produce request has a topic without a name.")
         (count,) = _I32.unpack_from(body, at)
         at += _I32.size
-        entries = _counted(entries, count)
+        room = _room_after(room, count)
         partitions = []
         for _ in range(count):
             number, size = _PARTITION.unpack_from(body, at)
@@ -107,13 +109,13 @@ def _after_null(at: int, size: int) -> int:
     return at
 
 
-def _counted(entries: int, more: int) -> int:
-    if not 0 <= more <= MAX_ENTRIES - entries:
+def _room_after(room: int, more: int) -> int:
+    if not 0 <= more <= room:
         raise InvalidRequest(
             f"A Produce request has a list of {more:,}. It may name {MAX_ENTRIES:,} topics and "
             "partitions in all."
         )
-    return entries + more
+    return room - more
 
 
 def encode_response(layout: Layout, outcomes: Iterable[Outcome], version: int) -> bytes:

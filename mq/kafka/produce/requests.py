@@ -13,11 +13,13 @@ from mq.kafka.call import Call
 from mq.kafka.codes import Refusal
 from mq.kafka.connections.connection import Connection
 from mq.kafka.limits import MAX_REQUEST_BYTES
+from mq.kafka.pacing import Pace, Steps
 from mq.kafka.produce import codec
 from mq.kafka.produce.codec import Outcome, ProduceRequest
 from mq.kafka.produce.codes import produce_code_of
 from mq.kafka.produce.feeder import Entry, Feeder
 from mq.kafka.produce.strangers import Strangers
+from mq.kafka.tasks import spawn
 from mq.protocol.errors import CorruptRecord, Error, InvalidRequest, MessageTooLarge, Unavailable
 from mq.protocol.limits import MAX_BATCH_BYTES
 from mq.protocol.metadata import PartitionId
@@ -34,6 +36,8 @@ _AT_MAGIC = 16
 
 _WINDOW_BYTES = 4 << 20
 """With this much on its way to shards, a connection is not read."""
+
+_ENTRIES_AT_ONCE = 512
 
 _MAX_WRITERS = 1 << 16
 """The transactional producers whose newest connection is remembered."""
@@ -127,9 +131,32 @@ class Produce:
         )
 
     def _serve(self, call: Call) -> None:
-        request = codec.decode_request(call.body, call.version)
+        try:
+            request = codec.decode_request(call.body, call.version, _ENTRIES_AT_ONCE)
+        except InvalidRequest:  # Or it only has more entries than that.
+            spawn(self._serve_paced(call, call.connection.keep_body(), call.connection.hold()))
+        else:
+            for _ in self._feed(call, request, call.connection.keep_body()):
+                pass
+
+    async def _serve_paced(
+        self, call: Call, let_go: Callable[[], None], read_on: Callable[[], None]
+    ) -> None:
+        pace, request = Pace(call.connection, outlives_connection=True), None
+        try:
+            await pace.pause()
+            request = codec.decode_request(call.body, call.version)
+            await pace.run(self._feed(call, request, let_go))
+        except Exception as error:
+            call.connection.fail(error)
+            if request is None:
+                let_go()
+        finally:
+            read_on()
+
+    def _feed(self, call: Call, request: ProduceRequest, let_go: Callable[[], None]) -> Steps[None]:
         producer = self._producers.get(call.connection) or self._welcome(call.connection)
-        size, let_go, now = len(call.body), call.connection.keep_body(), time.monotonic()
+        size, now = len(call.body), time.monotonic()
 
         def end(gathering: _Gathering) -> None:
             self._deadlines.pop(gathering, None)
@@ -143,6 +170,7 @@ class Produce:
         gathering = _Gathering(call, request, end)
         producer.count(size)
         for name, partitions in request.topics:
+            yield
             try:
                 _check_request(call.version, request.acks)
                 topic_id = self._writable_topic(self._broker.rights(call), name)
@@ -150,6 +178,7 @@ class Produce:
                 self._refuse(gathering, error, len(partitions))
                 continue
             for number, batch in partitions:
+                yield
                 partition = PartitionId(topic_id, number)
                 try:
                     feeder = producer.feeders[self._broker.shard_leading(partition)]
