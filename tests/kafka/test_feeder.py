@@ -91,7 +91,7 @@ class Node:
         self.is_enrolled = True
 
     def send(self, connection, shard, kind, parts, on_reply):
-        mode, batches = produce.decode_request(memoryview(b"".join(parts)))
+        mode, batches, *_ = produce.decode_request(memoryview(b"".join(parts)))
         results = [self._append(read_header(batch), mode) for _, batch in batches]
         self.soon(lambda: on_reply(memoryview(produce.encode_reply(results, [0] * len(results)))))
 
