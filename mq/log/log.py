@@ -26,7 +26,7 @@ from mq.log.segment import Segment, bearing_on
 from mq.log.syncer import Syncer
 from mq.log.time_search import TimeSearch, candidates
 from mq.log.workers import Lane, Outcome
-from mq.protocol.errors import DiskFull, Error, StorageFailed
+from mq.protocol.errors import Error, StorageFailed
 from mq.protocol.fetch import Age
 from mq.protocol.metadata import PartitionId, ReplicaLabel
 from mq.protocol.settings import UNLIMITED, TopicConfig
@@ -161,6 +161,11 @@ class Log:
         return self._dead is not None
 
     @property
+    def may_read_more(self) -> bool:
+        """Whether the shard has a descriptor to spare for a read that could wait."""
+        return self._resources.files.may_read_more
+
+    @property
     def was_repaired(self) -> bool:
         """Whether a repair has dropped batches that other replicas may still hold."""
         return self._contents.was_repaired
@@ -262,9 +267,7 @@ class Log:
     def refusal(self, cause: OSError) -> Error:
         """Act on a failed write, and say what it means."""
         error = explain(cause, self._contents.folder)
-        if isinstance(error, DiskFull):
-            self._resources.space.ran_out()
-        else:
+        if not self._resources.note_shortage(error):
             self.fail(error)
         return error
 

@@ -8,10 +8,12 @@ follows with the segment, which is rolled while it is a small part of what the t
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from mq.log.contents import Contents
 from mq.log.disk import Disk
+from mq.log.errors import OutOfFiles
 from mq.log.resources import Resources
 from mq.log.segment import Segment
 from mq.log.times import TimeFiles, Window
@@ -179,10 +181,11 @@ class Retention:
 
         def found(outcome: Outcome[Window | int]) -> None:
             self._is_searching = False
-            if isinstance(result := outcome.result(), Window):
-                timeline.window = result
-            elif result > timeline.first_block:
-                timeline.first_block, contents.changed = result, True
+            with suppress(OutOfFiles):  # The next visit searches again.
+                if isinstance(result := outcome.result(), Window):
+                    timeline.window = result
+                elif result > timeline.first_block:
+                    timeline.first_block, contents.changed = result, True
             self._on_news()
 
         self._is_searching = True

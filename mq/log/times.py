@@ -10,7 +10,7 @@ import struct
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import chain, groupby
 from operator import attrgetter
 from pathlib import Path
@@ -20,6 +20,7 @@ from msgspec import Struct
 
 from mq.log import layout
 from mq.log.disk import Disk, read_range, write_file
+from mq.log.errors import explain, is_out_of_files
 
 GRAIN_MS = 1000
 BLOCK_ENTRIES = 64
@@ -59,7 +60,7 @@ class Window(NamedTuple):
 
 
 class TimeFiles:
-    """Reads the blocks of some `Times`. All of it blocks."""
+    """Reads the blocks of some `Times`. All of it blocks, and may raise `OutOfFiles`."""
 
     def __init__(self, disk: Disk, folder: Path, times: Times) -> None:
         self._disk = disk
@@ -109,11 +110,16 @@ class TimeFiles:
     def _read(self, number: int) -> list[Stored]:
         file_number, place = divmod(number, FILE_BLOCKS)
         path = layout.times_file(self._folder, file_number)
-        with suppress(OSError), closing(self._disk.open(path)) as file:
-            block = read_range(file, place * _BLOCK_BYTES, _BLOCK_BYTES)
-            entries = block[:-_CRC_BYTES]
-            if len(block) == _BLOCK_BYTES and block[-_CRC_BYTES:] == _crc(entries, number):
-                return [*map(Stored._make, _ENTRY.iter_unpack(entries))]
+        try:
+            with closing(self._disk.open(path)) as file:
+                block = read_range(file, place * _BLOCK_BYTES, _BLOCK_BYTES)
+        except OSError as error:
+            if is_out_of_files(error):
+                raise explain(error, self._folder) from None
+            return []
+        entries = block[:-_CRC_BYTES]
+        if len(block) == _BLOCK_BYTES and block[-_CRC_BYTES:] == _crc(entries, number):
+            return [*map(Stored._make, _ENTRY.iter_unpack(entries))]
         return []
 
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from mq.log import AgeLookup, Log, LogDamaged, Read, ReadStale
+from mq.log import AgeLookup, Log, LogDamaged, OutOfFiles, Read, ReadStale
 from mq.protocol import fetch
 from mq.protocol.errors import Error, Failure, NotLeader, StorageFailed
 from mq.protocol.fetch import AGE_BYTES, SECTION_BYTES, Marks, Notice, Position, Refused
@@ -18,7 +18,7 @@ _OVERSHOOT_BYTES = 1 << 20
 _FAILURE_CHARACTERS = 400
 _FAILURE_BYTES = 6 * _FAILURE_CHARACTERS + 100
 
-READ_ERRORS = (ReadStale, LogDamaged, StorageFailed)
+READ_ERRORS = (ReadStale, OutOfFiles, LogDamaged, StorageFailed)
 
 
 class Source(Protocol):
@@ -62,6 +62,8 @@ class Served(Struct):
         error: Error
         if isinstance(cause, ReadStale):
             error = NotLeader("The log changed during the read.")
+        elif isinstance(cause, OutOfFiles):
+            error = cause
         else:
             self.fault = cause
             error = told_to_reader(self.source, cause)
@@ -105,9 +107,9 @@ class Answer:
         limit_bytes: int | None = None,
     ) -> bool:
         """Plan to read from the position on. False if the answer has no room for that."""
-        if self._reads and self._budget_bytes <= 0:
-            return False
         log = source.log
+        if self._reads and (self._budget_bytes <= 0 or not log.may_read_more):
+            return False
         max_bytes = min(self._budget_bytes, limit_bytes or self._budget_bytes)
         read = log.plan_read(position.offset, below, max(max_bytes, 1), committed=committed)
         if read is None:
@@ -171,6 +173,8 @@ def _fill_section(served: Served, buffer: memoryview, start: int, wait: bool) ->
         served.ages.check_in_memory()
     try:
         length, next_offset = read.into(buffer[records_at : records_at + read.size], wait)
+        end = records_at + length
+        ages = served.ages.run(buffer[records_at:end]) if served.ages else None
     except READ_ERRORS as error:
         section = fetch.encode_notice(position, Refused(served.fail(error)))
         buffer[start : start + len(section)] = section
@@ -179,9 +183,8 @@ def _fill_section(served: Served, buffer: memoryview, start: int, wait: bool) ->
         position, length, next_offset, served.marks
     )
     served.succeed(next_offset, length)
-    if not served.ages:
+    if ages is None:
         return SECTION_BYTES + length
-    end = records_at + length
-    section = fetch.encode_ages(position, served.ages.run(buffer[records_at:end]))
+    section = fetch.encode_ages(position, ages)
     buffer[end : end + len(section)] = section
     return SECTION_BYTES + length + len(section)

@@ -1,6 +1,7 @@
 """Nodes that run out of disk space or of file descriptors."""
 
 import os
+import resource
 import subprocess
 import threading
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ import pytest
 import mq
 from mq.testing import Cluster
 from tests.cli.running import Mq
+from tests.faults.observing import create, values
 from tests.waiting import eventually
 
 MIB = 1 << 20
@@ -89,3 +91,38 @@ def test_on_a_disk_that_another_program_keeps_full_deletion_and_retention_free_s
         assert Mq(cluster.servers)("cluster", "health", "--wait", "--timeout", 60).code == 0
         with mq.Producer(cluster.servers) as producer:
             producer.send("shortened", b"again").result()
+
+
+def limited_to(files):
+    return ["sh", "-c", f'ulimit -n {files} && exec "$@"', "sh"]
+
+
+def write_everywhere(cluster, topic, partitions, value):
+    with mq.Producer(cluster.servers) as producer:
+        for partition in range(partitions):
+            producer.send(topic, value, partition=partition)
+
+
+def test_300_partitions_fit_256_open_files_and_outlast_having_none_at_all():
+    with Cluster(prefixes={1: limited_to(256)}) as cluster:
+        topic = create(cluster, partitions=300)
+        write_everywhere(cluster, topic, 300, b"a")
+        assert values(cluster, topic) == [b"a"] * 300
+        assert "descriptor" not in cluster.log(1)
+
+        shard = cluster.processes(1)["shard-0"]
+        with mq.Producer(cluster.servers, transport="tcp") as producer:
+            resource.prlimit(shard, resource.RLIMIT_NOFILE, (16, 256))
+            for partition in range(300):
+                producer.send(topic, b"b", partition=partition)
+            eventually(lambda: b"file descriptors" in Mq(cluster.servers)("cluster", "health").out)
+            resource.prlimit(shard, resource.RLIMIT_NOFILE, (256, 256))
+        assert sorted(values(cluster, topic)) == [b"a"] * 300 + [b"b"] * 300
+        assert cluster.processes(1)["shard-0"] == shard
+        assert "disk error" not in cluster.log(1)
+
+
+def test_a_limit_too_low_for_a_node_is_named_at_its_start():
+    cluster = Cluster(prefixes={1: limited_to(64)})
+    with pytest.raises(mq.Unavailable, match="open files is 64, and this node needs"), cluster:
+        pass
