@@ -89,8 +89,8 @@ tests:
 
   - interval: 1m
     input_series:
-      - series: mq_coordinator_possible_loss_time_seconds{job="mq", instance="a"}
-        values: 0x30 1850x29
+      - series: mq_coordinator_possible_losses{job="mq", instance="a"}
+        values: 0x30 1x29
     promql_expr_test:
       - {expr: 'ALERTS{alertname="MqPossibleDataLoss", alertstate="firing"}', eval_time: 30m}
       - expr: sum without (alertname, alertstate) (ALERTS{alertname="MqPossibleDataLoss", alertstate="firing"})

@@ -69,11 +69,11 @@ groups:
           description: "Nothing can fail over until etcd, or the SQLite file, is back."
 
       - alert: MqPossibleDataLoss
-        expr: time() - (max by (job) (mq_coordinator_possible_loss_time_seconds) > 0) < 3600
+        expr: max by (job) (mq_coordinator_possible_losses) > 0
         labels: {severity: critical}
         annotations:
-          summary: "An election may have lost acknowledged records"
-          description: "`mq cluster health` names the partitions."
+          summary: "Acknowledged records may have been lost"
+          description: "`mq cluster acknowledge` lists the partitions, and ends this alert."
 
       - alert: MqElectionsFrequent
         expr: max by (job) (changes(mq_cluster_elections_total[30m])) > 20

@@ -55,6 +55,7 @@ class Admin:
     throttle_moves = awaited(AdminCalls.throttle_moves)
     cancel_plan = awaited(AdminCalls.cancel_plan)
     elect_accepting_loss = awaited(AdminCalls.elect_accepting_loss)
+    acknowledge_losses = awaited(AdminCalls.acknowledge_losses)
     allow_key = awaited(AdminCalls.allow_key)
     revoke_key = awaited(AdminCalls.revoke_key)
     revoke_certificates = awaited(AdminCalls.revoke_certificates)

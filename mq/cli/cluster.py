@@ -154,13 +154,13 @@ def _diagnose(
 
 
 def _wait_until_healthy(servers: str | None, seconds: float) -> Diagnosis:
-    """The first healthy diagnosis, or the last one made in time."""
+    """The first diagnosis that leaves nothing to wait for, or the last one made in time."""
     deadline = time.monotonic() + seconds
     told = None
     while True:
         try:
             diagnosis = _examine(servers, min(seconds, contact_seconds(None)))
-            if diagnosis.verdict is Verdict.HEALTHY or time.monotonic() >= deadline:
+            if diagnosis.is_final or time.monotonic() >= deadline:
                 return diagnosis
             reason = diagnosis.findings[0].cause
         except Unavailable as error:

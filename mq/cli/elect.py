@@ -1,10 +1,11 @@
-"""`mq cluster elect`: elections that accept loss."""
+"""`mq cluster elect` and `acknowledge`: accepting loss, before it and after."""
 
 from typing import Annotated
 
 import typer
 
 from mq import ClusterDescription
+from mq.cli.health import moment_of
 from mq.cli.options import Json, Servers, Timeout, Yes, connect, parse_numbers
 from mq.cli.output import confirm, counted, say, show_json, show_table
 from mq.protocol.errors import Error, InvalidConfig, UnknownTopic
@@ -63,6 +64,29 @@ def elect(
             f"Partitions of {', '.join(remaining)} still have no leader: none of their replicas "
             "is up. See `mq cluster health`."
         )
+
+
+@app.command()
+def acknowledge(
+    yes: Yes = False, servers: Servers = None, timeout: Timeout = None, as_json: Json = False
+) -> None:
+    """List the possible losses of records, and stop counting them against the cluster's health."""
+    with connect(servers, timeout) as admin:
+        losses = [p for p in admin.describe_coordinator().possible_losses if not p.acknowledged]
+        if losses and not as_json:
+            rows = [(p.election.topic, p.election.partition, moment_of(p), p.cause) for p in losses]
+            show_table([("TOPIC", "PARTITION", "TIME", "CAUSE"), *rows])
+        if losses:
+            confirm(f"Acknowledge {counted(len(losses), 'case')} of possible loss?", yes)
+            # Only those that the user has seen.
+            losses = admin.acknowledge_losses(max(loss.timestamp_ms for loss in losses))
+    if as_json:
+        show_json(losses)
+    say(
+        f"Acknowledged {counted(len(losses), 'case')}."
+        if losses
+        else "There is no possible loss to acknowledge."
+    )
 
 
 def _leaderless(

@@ -17,6 +17,10 @@ from mq.protocol.stats import Fault
 
 _MOST_NAMED = 3
 
+_ACKNOWLEDGE = (
+    "Send again what was written shortly before. Then run `mq cluster acknowledge`, which lists "
+    "each case and clears this."
+)
 _FREE_SPACE = (
     "Free space there: remove what other programs left, run `mq topic delete NAME`, or lower a "
     "retention with `mq topic alter NAME -c retention.ms=1h`. Writes resume by themselves once "
@@ -48,6 +52,14 @@ class Diagnosis(Struct, frozen=True):
     findings: tuple[Finding, ...]
     """The worst first."""
 
+    @property
+    def is_final(self) -> bool:
+        """Whether nothing is left to wait for: a loss never passes by itself."""
+        return all(
+            finding.verdict is Verdict.HEALTHY or finding.advice == _ACKNOWLEDGE
+            for finding in self.findings
+        )
+
 
 class _Trouble(NamedTuple):
     """What is wrong with nodes, and with one partition's replicas on them."""
@@ -75,8 +87,8 @@ def diagnose(
                     faults[fault.topic, fault.partition][node_id] = fault
     findings += [*_of_coordinator(cluster, coordinator), *_of_nodes(cluster, full)]
     findings += [*_of_topics(cluster, full, faults), *_of_listeners(cluster)]
-    if coordinator and coordinator.possible_losses:
-        findings.append(_of_losses(coordinator.possible_losses))
+    if coordinator and (losses := [p for p in coordinator.possible_losses if not p.acknowledged]):
+        findings.append(_of_losses(losses))
     findings.sort(key=lambda finding: list(Verdict).index(finding.verdict), reverse=True)
     return Diagnosis(findings[0].verdict if findings else Verdict.HEALTHY, tuple(findings))
 
@@ -279,17 +291,19 @@ def _bring_in_sync(missing: set[int], trouble: _Trouble) -> Iterator[str]:
         yield "Let the copies catch up: `mq cluster health --wait`."
 
 
-def _of_losses(losses: tuple[PossibleLoss, ...]) -> Finding:
-    """History, which no repair can undo: it is always told, but leaves the verdict alone."""
+def _of_losses(losses: list[PossibleLoss]) -> Finding:
     latest = max(losses, key=lambda loss: loss.timestamp_ms)
     places = sorted({(loss.election.topic, loss.election.partition) for loss in losses})
-    moment = datetime.fromtimestamp(latest.timestamp_ms / 1000, UTC)
     return Finding(
-        Verdict.HEALTHY,
+        Verdict.DEGRADED,
         f"Acknowledged records may have been lost from {_named(places)}, most recently at "
-        f"{moment:%Y-%m-%d %H:%M:%S} UTC: {latest.cause.rstrip('.')}.",
-        "Send again what was written shortly before. `mq cluster status --json` lists each case.",
+        f"{moment_of(latest)}: {latest.cause.rstrip('.')}.",
+        _ACKNOWLEDGE,
     )
+
+
+def moment_of(loss: PossibleLoss) -> str:
+    return f"{datetime.fromtimestamp(loss.timestamp_ms / 1000, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _named(places: list[tuple[str, int]]) -> str:

@@ -55,6 +55,7 @@ class Admin:
     throttle_moves = blocking(AdminCalls.throttle_moves)
     cancel_plan = blocking(AdminCalls.cancel_plan)
     elect_accepting_loss = blocking(AdminCalls.elect_accepting_loss)
+    acknowledge_losses = blocking(AdminCalls.acknowledge_losses)
     allow_key = blocking(AdminCalls.allow_key)
     revoke_key = blocking(AdminCalls.revoke_key)
     revoke_certificates = blocking(AdminCalls.revoke_certificates)

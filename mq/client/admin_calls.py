@@ -15,7 +15,7 @@ from mq.client.group.descriptions import GroupDescription, OffsetChange
 from mq.client.move_calls import MoveCalls
 from mq.client.session import Operation, Session
 from mq.client.transaction import administration as transactions
-from mq.protocol.control import CoordinatorStatus, Election
+from mq.protocol.control import CoordinatorStatus, Election, PossibleLoss
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.groups import GroupSummary
 from mq.protocol.moves import DEFAULT_THROTTLE
@@ -187,3 +187,11 @@ class AdminCalls(MoveCalls, AccessCalls):
         name = None if topic is None else topic_name(topic)
         numbers = None if partitions is None else [whole("partition", n, 0) for n in partitions]
         return self._topics.elect_accepting_loss(name, numbers)
+
+    def acknowledge_losses(self, through_ms: int | None = None) -> Operation[list[PossibleLoss]]:
+        """Take note of the possible losses, so that the cluster can count as healthy again.
+
+        It covers all of them, or those up to a `timestamp_ms`, and returns those that were open.
+        """
+        limit = None if through_ms is None else whole("through_ms", through_ms, 0)
+        return self._topics.acknowledge_losses(limit)

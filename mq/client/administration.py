@@ -11,7 +11,7 @@ from mq.client.directory import EVERY_TOPIC, unknown_partition
 from mq.client.session import Operation, Session
 from mq.client.survey import survey
 from mq.protocol import control
-from mq.protocol.control import CoordinatorStatus, Election, Offsets, TopicInfo
+from mq.protocol.control import CoordinatorStatus, Election, Offsets, PossibleLoss, TopicInfo
 from mq.protocol.errors import TopicExists
 from mq.protocol.metadata import PartitionId, is_internal
 from mq.protocol.settings import SETTINGS
@@ -118,6 +118,18 @@ class Administration:
         )
         request = control.ElectAcceptingLoss(chosen)
         return list((yield from calls.ask_coordinator(self._session, request, deadline)))
+
+    def acknowledge_losses(self, through_ms: int | None) -> Operation[list[PossibleLoss]]:
+        status = yield from self.describe_coordinator()
+        losses = [
+            loss
+            for loss in status.possible_losses
+            if not loss.acknowledged and (through_ms is None or loss.timestamp_ms <= through_ms)
+        ]
+        if losses:
+            request = control.AcknowledgeLosses(max(loss.timestamp_ms for loss in losses))
+            yield from calls.ask_coordinator(self._session, request, self._deadline())
+        return losses
 
     def _deadline(self) -> float:
         return self._session.now + self._session.timeout

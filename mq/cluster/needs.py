@@ -171,6 +171,7 @@ NEEDS: dict[type[Request[Any]], Check] = {
     control.AddPartitions: _topic_admin,
     control.MoveReplicas: _cluster("admin"),
     control.ElectAcceptingLoss: _cluster("admin"),
+    control.AcknowledgeLosses: _cluster("admin"),
     control.DescribeCoordinator: _cluster("read"),
     moves.StartPlan: _cluster("admin"),
     moves.CancelPlan: _cluster("admin"),

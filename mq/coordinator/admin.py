@@ -11,6 +11,7 @@ from mq.coordinator.moves.single import IsDropping, move
 from mq.coordinator.reports import Reports
 from mq.protocol.access import AccessChange
 from mq.protocol.control import (
+    AcknowledgeLosses,
     AddPartitions,
     AlterTopic,
     CreateTopic,
@@ -31,7 +32,14 @@ from mq.protocol.moves import (
 )
 
 TopicRequest = CreateTopic | DeleteTopic | AlterTopic | AddPartitions
-Request = TopicRequest | MoveReplicas | MoveRequest | ElectAcceptingLoss | AccessChange
+Request = (
+    TopicRequest
+    | MoveReplicas
+    | MoveRequest
+    | ElectAcceptingLoss
+    | AcknowledgeLosses
+    | AccessChange
+)
 _MayBeDry = CreateTopic | AlterTopic | AddPartitions | StartPlan | DrainNode | UndrainNode
 
 
@@ -61,6 +69,8 @@ def decide(
             result = drain.drain(draft, request)
         case UndrainNode():
             result = drain.undrain(draft, request)
+        case AcknowledgeLosses():
+            draft.acknowledge_losses(request.through_ms)
         case ElectAcceptingLoss():
             result = _elect(draft, request, reports)
         case _:

@@ -1,5 +1,7 @@
 """Decisions that are not stored yet: a layer over the state, which becomes one entry."""
 
+from logging import INFO
+
 from msgspec.structs import replace
 
 from mq.coordinator.effects import Log
@@ -28,6 +30,7 @@ class Draft:
         self._partitions: dict[PartitionId, Partition] = {}
         self._notes: dict[PartitionId, Notes] = {}
         self._losses: list[PossibleLoss] = []
+        self._acknowledged_ms: int | None = None
         self.timestamp_ms = timestamp_ms
 
     def live_nodes(self) -> set[int]:
@@ -79,6 +82,12 @@ class Draft:
         self._losses.append(PossibleLoss(election, self.timestamp_ms, cause))
         return election
 
+    def acknowledge_losses(self, through_ms: int) -> None:
+        covered = (loss for loss in self.state.losses if loss.timestamp_ms <= through_ms)
+        if count := sum(not loss.acknowledged for loss in covered):
+            self._acknowledged_ms = through_ms
+            self.log(INFO, f"An operator has acknowledged possible losses: {count:,}")
+
     def entry(self) -> Entry | None:
         """What was decided, if anything."""
         state, view = self.state, self.state.view
@@ -104,4 +113,5 @@ class Draft:
         plan = None if self.plan == state.plan else self.plan
         notes, removals = tuple(self._notes.values()), tuple(self.removals)
         entry = Entry(change, members, notes, losses, plan=plan, removals=removals)
+        entry = replace(entry, acknowledged_ms=self._acknowledged_ms)
         return None if entry == Entry(nothing) else entry

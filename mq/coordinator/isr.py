@@ -107,6 +107,12 @@ def is_acceptable(
     )
 
 
+def after_proposal(partition: Partition, proposal: ProposeIsr) -> Partition:
+    if proposal.early_acks is not None:
+        partition = replace(partition, early_acks=proposal.early_acks)
+    return with_isr(partition, proposal.isr)
+
+
 def may_end_move(partition: Partition, target: tuple[int, ...]) -> bool:
     return set(target).issubset(partition.isr)
 

@@ -61,8 +61,5 @@ def briefly(
 
 
 def _describe_loss(loss: PossibleLoss) -> str:
-    election = loss.election
-    return (
-        f"{election.topic}/{election.partition} may have lost acknowledged records: "
-        f"node {election.leader} leads it because {loss.cause}"
-    )
+    topic, partition = loss.election.topic, loss.election.partition
+    return f"{topic}/{partition} may have lost acknowledged records: {loss.cause}"

@@ -129,7 +129,10 @@ def admit(draft: Draft, registration: Register) -> None:
         partitions.note_restarted(draft, partition.id, node_id)
         if new_disk:
             partitions.note_emptied(draft, partition.id, node_id)
+        elif registration.rebooted:
+            partitions.note_rebooted(draft, partition.id, node_id)
     stop = "from a clean stop" if clean else "from an unclean stop"
+    stop += " and a reboot" * registration.rebooted
     how = "with an empty disk" if new_disk else stop
     draft.log(INFO, f"Node {node_id} is back {how}, at {registration.address}")
 

@@ -9,7 +9,7 @@ from mq.coordinator.draft import Draft
 from mq.coordinator.reports import Reports
 from mq.protocol.control import Election
 from mq.protocol.metadata import Deletion, Partition, PartitionId
-from mq.protocol.replication import LogEnd, ProposeIsr, RecordsDeleted, ReplicaFault
+from mq.protocol.replication import LogEnd, LostTail, ProposeIsr, RecordsDeleted, ReplicaFault
 
 
 def hear(draft: Draft, reports: Reports) -> None:
@@ -22,7 +22,11 @@ def hear(draft: Draft, reports: Reports) -> None:
         if isinstance(report, ProposeIsr):
             if isr.is_current(report, partition):
                 accepted = isr.is_acceptable(report, node_id, partition, draft.nodes)
-                draft.put(isr.with_isr(partition, report.isr) if accepted else partition)
+                draft.put(isr.after_proposal(partition, report) if accepted else partition)
+        elif isinstance(report, LostTail):
+            if report.leader_epoch == partition.leader_epoch:
+                fate = f"drops offsets {report.first_offset} to {report.end_offset - 1}"
+                _lose_early_acks(draft, partition.id, node_id, fate)
         elif isinstance(report, RecordsDeleted):
             _store_deletion(draft, partition, node_id, report)
         elif _act_on_fault(draft, partition, node_id, report):
@@ -33,9 +37,19 @@ def hear(draft: Draft, reports: Reports) -> None:
 
 
 def note_emptied(draft: Draft, partition_id: PartitionId, node_id: int) -> None:
+    _lose_early_acks(draft, partition_id, node_id, "has lost its copy")
     notes = draft.notes(partition_id)
     if node_id in draft.partition(partition_id).last_full_isr and node_id not in notes.emptied:
         draft.put_notes(replace(notes, emptied=(*notes.emptied, node_id)))
+
+
+def note_rebooted(draft: Draft, partition_id: PartitionId, node_id: int) -> None:
+    if draft.topic(partition_id.topic_id).config.flush_messages == 1:
+        return
+    _lose_early_acks(draft, partition_id, node_id, "has lost power")
+    notes = draft.notes(partition_id)
+    if node_id in draft.partition(partition_id).last_full_isr and node_id not in notes.rebooted:
+        draft.put_notes(replace(notes, rebooted=(*notes.rebooted, node_id)))
 
 
 def note_restarted(draft: Draft, partition_id: PartitionId, node_id: int) -> None:
@@ -64,11 +78,14 @@ def settle(draft: Draft, reports: Reports) -> None:
         notes = draft.notes(partition_id)
         if notes.target:
             _end_move(draft, draft.partition(partition_id), notes.target)
+        for node_id in partition.early_acks:
+            if node_id not in draft.partition(partition_id).replicas:
+                _lose_early_acks(draft, partition_id, node_id, "is no longer a replica")
         if unfit and draft.partition(partition_id).leader in unfit:
             hand_to_rightful_leader(draft, partition_id)
         if notes.offline is not None and draft.partition(partition_id).leader is not None:
             draft.put_notes(replace(draft.notes(partition_id), offline=None))
-        if notes.emptied:
+        if notes.emptied or notes.rebooted:
             _forget_refilled(draft, draft.partition(partition_id))
     draft.unsettled.clear()
 
@@ -93,6 +110,16 @@ def _store_deletion(
     is_late = old and old.leader_epoch == new.leader_epoch and old.offset >= new.offset
     if (node_id, report.leader_epoch) == (partition.leader, partition.leader_epoch) and not is_late:
         draft.put(replace(partition, deletion=new))
+
+
+def _lose_early_acks(draft: Draft, partition_id: PartitionId, node_id: int, fate: str) -> None:
+    partition = draft.partition(partition_id)
+    if node_id in partition.early_acks:
+        others = tuple(each for each in partition.early_acks if each != node_id)
+        draft.put(replace(partition, early_acks=others))
+        cause = f"node {node_id} took writes with acks=1 as leader, and {fate}"
+        leader = node_id if partition.leader is None else partition.leader
+        draft.report_loss(partition_id, leader, cause)
 
 
 def _act_on_fault(draft: Draft, partition: Partition, node_id: int, fault: ReplicaFault) -> bool:
@@ -138,8 +165,8 @@ def _recover(draft: Draft, partition: Partition, best: int, reports: Reports) ->
     False if the records may survive only in a log that does not open. Another leader would have it
     replaced, where an operator might repair it.
     """
-    ends, emptied = reports.log_ends(partition, draft.nodes), draft.notes(partition.id).emptied
-    intact = [n for n, end in ends.items() if not end.damaged and n not in emptied]
+    ends, notes = reports.log_ends(partition, draft.nodes), draft.notes(partition.id)
+    intact = [n for n, end in ends.items() if not end.damaged and n not in notes.emptied]
     cause = f"node {best}, the best of the last full ISR, came back with {_harm(ends[best])}"
     damaged = [
         node_id for node_id in partition.last_full_isr if node_id in ends and ends[node_id].damaged
@@ -156,6 +183,9 @@ def _recover(draft: Draft, partition: Partition, best: int, reports: Reports) ->
     for node_id in damaged:
         note_emptied(draft, partition.id, node_id)
     if best not in intact:
+        draft.report_loss(partition.id, best, cause)
+    elif set(intact).intersection(partition.last_full_isr) <= set(notes.rebooted):
+        cause = "every replica in sync lost power, and flush.messages lets records wait for a sync"
         draft.report_loss(partition.id, best, cause)
     return True
 
@@ -184,9 +214,7 @@ def _end_move(draft: Draft, partition: Partition, target: tuple[int, ...]) -> No
 
 def _forget_refilled(draft: Draft, partition: Partition) -> None:
     notes = draft.notes(partition.id)
-    emptied = tuple(
-        node_id
-        for node_id in notes.emptied
-        if node_id in partition.last_full_isr and node_id not in partition.isr
-    )
-    draft.put_notes(replace(notes, emptied=emptied))
+    lacking = set(partition.last_full_isr).difference(partition.isr)
+    emptied = tuple(node_id for node_id in notes.emptied if node_id in lacking)
+    rebooted = tuple(node_id for node_id in notes.rebooted if node_id in lacking)
+    draft.put_notes(replace(notes, emptied=emptied, rebooted=rebooted))

@@ -9,6 +9,7 @@ from mq.protocol.metadata import Change, Node, Partition, PartitionId
 from mq.protocol.replication import (
     CopyProgress,
     LogEnd,
+    LostTail,
     ProposeIsr,
     RecordsDeleted,
     ReplicaFault,
@@ -19,7 +20,7 @@ from mq.protocol.replication import (
 class Petition(NamedTuple):
     node_id: int
     node_epoch: int
-    report: ProposeIsr | ReplicaFault | RecordsDeleted
+    report: ProposeIsr | ReplicaFault | LostTail | RecordsDeleted
 
 
 class Reports:

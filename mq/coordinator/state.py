@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mq.cluster.view import View
 from mq.protocol.control import PossibleLoss
@@ -75,6 +76,9 @@ class Notes(Struct, frozen=True, omit_defaults=True):
     emptied: tuple[int, ...] = ()
     """The members of `last_full_isr` that have since lost their copy."""
 
+    rebooted: tuple[int, ...] = ()
+    """Those that have since lost their page cache, where records are acknowledged from it."""
+
     offline: int | None = None
     """The last replica that may lead, from when it cannot use its log until its node restarts."""
 
@@ -89,6 +93,8 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     terms: tuple[TermStart, ...] = ()
     plan: Plan | None = None
     removals: tuple[Removal, ...] = ()
+    acknowledged_ms: int | None = None
+    """The losses stored before this entry are acknowledged, up to this time."""
 
 
 @dataclass
@@ -148,6 +154,12 @@ class State:
         while len(self.removals) > REMEMBERED_REMOVALS:
             del self.removals[next(iter(self.removals))]
         self.plan = entry.plan or self.plan
+        if (through_ms := entry.acknowledged_ms) is not None:
+            marked = [
+                replace(loss, acknowledged=True) if loss.timestamp_ms <= through_ms else loss
+                for loss in self.losses
+            ]
+            self.losses = deque(marked, maxlen=REMEMBERED_LOSSES)
         self.losses.extend(entry.losses)
         self.terms.extend(entry.terms)
 

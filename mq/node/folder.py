@@ -6,7 +6,7 @@ import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Self
 
@@ -56,6 +56,9 @@ class NodeRecord(_Versioned, frozen=True):
     highest_revision: int = 0
     term_id: int = 0
     clean_stop: CleanStop | None = None
+    boot_id: str | None = None
+    """From the first write until a clean stop: the kernel whose page cache may hold records."""
+
     coordinator_epoch: int = 0
     nodes: tuple[Node, ...] = ()
     deleted_topics: tuple[int, ...] = ()
@@ -106,6 +109,11 @@ class DataFolder:
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
+    @property
+    def rebooted(self) -> bool:
+        """Whether the machine has gone down since the node last wrote, before it could stop."""
+        return self.record.boot_id not in (None, _boot_id())
+
     def check_clean_stop(self) -> None:
         """A node that has lost a partition since it stopped must return as after a crash."""
         stop = self.record.clean_stop
@@ -127,7 +135,7 @@ class DataFolder:
         From here on, a release with an earlier format refuses the folder.
         """
         self.remember(view)
-        return self._save(clean_stop=None, version=FORMAT_VERSION)
+        return self._save(clean_stop=None, boot_id=_boot_id(), version=FORMAT_VERSION)
 
     def remember(self, view: View) -> None:
         """Nothing waits for this, and if it fails `keep_up` tries again."""
@@ -144,7 +152,7 @@ class DataFolder:
 
     def record_clean_stop(self, node_epoch: int) -> None:
         partitions = tuple(sorted(filter(_is_partition, os.listdir(self._partitions))))
-        self._save(clean_stop=CleanStop(node_epoch, partitions)).result()
+        self._save(clean_stop=CleanStop(node_epoch, partitions), boot_id=None).result()
 
     def keep_up(self) -> None:
         """Call now and then, to make up for what a full disk has cost."""
@@ -229,6 +237,15 @@ def load_record(data_dir: Path) -> NodeRecord:
         f"The data folder {data_dir} has format version {version}, and this release reads "
         f"1 to {FORMAT_VERSION}. Run the release that wrote it."
     )
+
+
+@cache
+def _boot_id() -> str:
+    """Where a sandbox hides it, any new start of the node may follow a reboot."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return os.urandom(16).hex()
 
 
 def _is_partition(name: str) -> bool:

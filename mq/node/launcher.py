@@ -68,6 +68,7 @@ class Launcher:
             shard_addresses=tuple(str(shard.advertised) for shard in self._listeners.shards),
             rack=self._config.rack,
             term_id=record.term_id,
+            rebooted=self._folder.rebooted,
             kafka_address=str(kafka.advertised) if kafka else None,
             expects_peers=self._config.expects_peers,
         )

@@ -272,6 +272,14 @@ class PossibleLoss(Struct, frozen=True):
     election: Election
     timestamp_ms: int
     cause: str
+    acknowledged: bool = False
+    """Until an operator has taken note of it, the cluster does not count as healthy."""
+
+
+class AcknowledgeLosses(Request[Done], frozen=True):
+    """Take note of the possible losses up to this time."""
+
+    through_ms: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 
 
 class CoordinatorStatus(Struct, frozen=True):
@@ -293,5 +301,6 @@ CoordinatorRequest = (
     | AddPartitions
     | MoveReplicas
     | ElectAcceptingLoss
+    | AcknowledgeLosses
     | DescribeCoordinator
 )

@@ -53,6 +53,8 @@ class Register(Struct, frozen=True, tag=True):
     """That of `highest_revision`."""
 
     kafka_address: Label | None = None
+    rebooted: bool = False
+    """The machine went down while the node ran, so what was not synced is gone."""
     expects_peers: bool = False
     """It is not meant to be the whole cluster."""
 

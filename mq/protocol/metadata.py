@@ -129,6 +129,10 @@ class Partition(Struct, frozen=True, omit_defaults=True):
     throttle: int | None = None
     """The bytes a second that a node may spend on filling newcomers, this partition's included."""
 
+    early_acks: tuple[int, ...] = ()
+    """The nodes that, as leaders, may have acknowledged records before the ISR had them. Each stays
+    until a later leader has committed all of its log, or a possible loss is stored."""
+
     deletion: Deletion | None = None
     """The last that was answered, or is about to be. Every leader begins by applying it."""
 

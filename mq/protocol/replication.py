@@ -130,6 +130,19 @@ class ProposeIsr(Struct, frozen=True, tag=True):
     joining: dict[int, int]
     """For each node that is new to the ISR, the node epoch in which it caught up."""
 
+    early_acks: tuple[int, ...] | None = None
+    """The partition's, if they are to change."""
+
+
+class LostTail(Struct, frozen=True, tag=True):
+    """A node of the partition's `early_acks` has records that its leader lacks. It keeps them
+    until the coordinator has stored the possible loss, and with that has taken it off the list."""
+
+    partition: PartitionId
+    leader_epoch: int
+    first_offset: int
+    end_offset: int
+
 
 class ReplicaFault(Struct, frozen=True, tag=True):
     """A replica is damaged or its disk has failed.
@@ -185,4 +198,4 @@ class CopyProgress(Struct, frozen=True, tag=True):
     """The throttle held that one back."""
 
 
-Report = ProposeIsr | ReplicaFault | RecordsDeleted | LogEnd | CopyProgress
+Report = ProposeIsr | ReplicaFault | RecordsDeleted | LogEnd | CopyProgress | LostTail

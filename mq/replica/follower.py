@@ -7,7 +7,7 @@ from mq.log import Log
 from mq.protocol.errors import DiskFull, Error
 from mq.protocol.fetch import Age, Diverged, Expired, Notice, Position, Records, Refused
 from mq.protocol.metadata import Partition
-from mq.protocol.replication import Standing
+from mq.protocol.replication import LostTail, Standing
 from mq.protocol.settings import TopicConfig
 from mq.records import headers
 from mq.replica.context import Context
@@ -32,14 +32,17 @@ class Follower:
         self._reported_marks = (0, 0)
         self._retry_at: float | None = None
         self._complaint = ""
+        self.lost_tail: LostTail | None = None
         self.update(state, config)
 
     @property
     def at_rest(self) -> bool:
-        return self._retry_at is None
+        return self._retry_at is None and self.lost_tail is None
 
     def update(self, state: Partition, config: TopicConfig) -> None:
         self.state, self._config = state, config
+        if self.lost_tail and self._context.me.node not in state.early_acks:
+            self.lost_tail = self._asked = None
         if self._must_sync():
             self._log.sync()
 
@@ -108,7 +111,11 @@ class Follower:
         )
 
     def _truncate(self, offset: int) -> None:
-        log = self._log
+        log, state = self._log, self.state
+        if self._context.me.node in state.early_acks and offset < log.end_offset:
+            self.lost_tail = LostTail(state.id, state.leader_epoch, offset, log.end_offset)
+            self._context.touched[state.id] = None
+            return
         level = logging.WARNING if offset < log.high_watermark else logging.INFO
         logger.log(level, "%s drops offsets %d to %d", self._name(), offset, log.end_offset - 1)
         offset = offset if can_wind_back(log, offset) else 0

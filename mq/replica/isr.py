@@ -110,6 +110,12 @@ def vouching_epoch(progress: Progress, node: Node) -> int | None:
     return progress.node_epoch if node.alive and progress.node_epoch == node.epoch else None
 
 
+def still_unconfirmed(state: Partition, followers: Mapping[int, Progress]) -> tuple[int, ...]:
+    """The `early_acks`, without the former leaders whose whole log this leader has."""
+    confirmed = {node_id for node_id, progress in followers.items() if progress.node_epoch}
+    return tuple(node_id for node_id in state.early_acks if node_id not in confirmed)
+
+
 def with_room(node_ids: Iterable[int], nodes: Mapping[int, Node]) -> int:
     return sum(not nodes[node_id].disk_full for node_id in node_ids)
 

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from mq.log import Log
 from mq.protocol.control import Boundary
 from mq.protocol.errors import (
@@ -86,7 +88,8 @@ class Leader:
     def at_rest(self) -> bool:
         """Whether `review` can have nothing to do until the next event."""
         is_committed = self.log.high_watermark == self.log.end_offset
-        return is_committed and not (self.proposal or self._may_readmit or self._awaiting_deletion)
+        waits = self._awaiting_deletion or self._has_predecessor_to_confirm
+        return is_committed and not (self.proposal or self._may_readmit or waits)
 
     @property
     def unstored_deletion(self) -> RecordsDeleted | None:
@@ -105,6 +108,10 @@ class Leader:
         self._followers_lack_room = with_room < min(state.min_isr - 1, len(others))
         """A record could not be committed, and would only cost the ISR its members."""
 
+        self._may_ack_early = not others or self._context.me.node in state.early_acks
+        """Only once the store says so, or a change of leader could lose the records unnoticed."""
+
+        self._has_predecessor_to_confirm = not set(others).isdisjoint(state.early_acks)
         self._may_readmit = len(state.isr) < len(state.replicas)
         for node_id in state.replicas:
             if node_id != self._context.me.node and node_id not in self._followers:
@@ -249,7 +256,8 @@ class Leader:
     def advance(self) -> None:
         """Move the high watermark as far as it may go, and acknowledge what is now safe."""
         reach = self.log.vouched_offset
-        _acknowledge(self._awaiting_sync, reach)
+        if self._may_ack_early:
+            _acknowledge(self._awaiting_sync, reach)
         if not isr.meets_minimum(self.state):
             return
         awaited = isr.awaited(self.state, self.proposal)
@@ -263,6 +271,7 @@ class Leader:
             self.log.high_watermark = reach
             self._context.touched[self.state.id] = None
             _acknowledge(self._awaiting_isr, reach)
+            _acknowledge(self._awaiting_sync, reach)
         if not self._is_established and self.knows_its_end:
             self._is_established = isr.all_have_vouched(awaited, self._followers)
 
@@ -352,6 +361,8 @@ class Leader:
         waiters = self._awaiting_isr if wait_for_isr else self._awaiting_sync
         next_offset = base_offset + header.last_offset_delta + 1
         waiters.append(_Waiter(base_offset, next_offset, now + ACKNOWLEDGE_SECONDS, resolve))
+        if not (wait_for_isr or self._may_ack_early):
+            self._reconsider_isr(now)
         self.advance()
 
     def _reconsider_isr(self, now: float) -> None:
@@ -365,8 +376,19 @@ class Leader:
                 deleted_below=self.log.deleted_below,
                 lagging_since=now - self._context.lag_seconds,
             )
+            state = self.state
+            if (early_acks := self._early_acks()) != state.early_acks:
+                proposal = self.proposal or ProposeIsr(state.id, state.version, state.isr, {})
+                self.proposal = replace(proposal, early_acks=early_acks)
             if self.proposal:
                 self._context.touched[self.state.id] = None
+
+    def _early_acks(self) -> tuple[int, ...]:
+        listed = self.state.early_acks
+        if self._has_predecessor_to_confirm and self.knows_its_end:
+            listed = isr.still_unconfirmed(self.state, self._followers)
+        wants_to = self._awaiting_sync and not self._may_ack_early
+        return (*listed, self._context.me.node) if wants_to else listed
 
     def _leave_followers_behind(self, now: float) -> None:
         end_offset = self.log.end_offset

@@ -241,6 +241,8 @@ class Replica:
         state, fault, log = self.state, self._fault, self.log
         if self.leader:
             return self.leader.proposal or self.leader.unstored_deletion
+        if self.follower and self.follower.lost_tail:
+            return self.follower.lost_tail
         leads_in_vain = log is None and state.leader == self._me and len(state.replicas) > 1
         if fault and (state.has_successor(self._me) or leads_in_vain):
             counted_on = state.may_lead(self._me) or state.leader_epoch == fault.leader_epoch

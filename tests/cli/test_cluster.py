@@ -40,5 +40,9 @@ def test_an_operator_is_led_from_a_lost_leader_back_to_health(tmp_path):
         with mq.start("cluster", "health", "--wait") as waiting:
             read_until(waiting.stderr, "Node 2")
             cluster.start(2)
-            assert waiting.wait() == 0
+            assert waiting.wait() == 1
             assert b"may have been lost from t/0" in waiting.stdout.read()
+
+        assert "--yes" in mq("cluster", "acknowledge").refusal(2)
+        assert "an operator accepted the loss" in mq("cluster", "acknowledge", "--yes").lines[1]
+        assert mq("cluster", "health", "--wait").code == 0

@@ -69,11 +69,13 @@ def test_partitions_with_one_trouble_share_a_finding():
     assert "3,000 partitions (orders/0, orders/1, orders/2 and 2,997 more)" in finding.cause
 
 
-def test_past_loss_is_told_but_a_whole_cluster_is_still_healthy():
+def test_a_possible_loss_counts_until_it_is_acknowledged():
     loss = PossibleLoss(Election("orders", 0, 2), 1_769_850_000_000, "an empty disk was elected")
     diagnosis = diagnose(cluster(), CoordinatorStatus("sqlite:store.db", None, (loss,)))
-    assert diagnosis.verdict == "healthy"
+    assert diagnosis.verdict == "degraded"
     assert "orders/0, most recently at 2026-01-31 09:00:00 UTC" in diagnosis.findings[0].cause
+    noted = CoordinatorStatus("sqlite:store.db", None, (replace(loss, acknowledged=True),))
+    assert diagnose(cluster(), noted).findings == ()
 
 
 @pytest.mark.parametrize(("listening", "told"), [(1, ["on nodes 2 and 3"]), (3, [])])

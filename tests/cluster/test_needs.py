@@ -47,6 +47,7 @@ def denied_requests(place):
             control.AddPartitions(place.topic_id, 2),
             control.MoveReplicas(place, (1,)),
             control.ElectAcceptingLoss((place,)),
+            control.AcknowledgeLosses(1),
             control.DescribeCoordinator(),
             moves.StartPlan(1, moves.Rebalance(), None),
             moves.CancelPlan(1),

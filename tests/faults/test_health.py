@@ -4,8 +4,10 @@ import re
 from contextlib import suppress
 
 import pytest
+from msgspec import structs
 
 import mq
+from mq.node.folder import DataFolder
 from mq.testing import Cluster
 from tests.cli.running import Mq
 from tests.exporter.scraping import get, scrape
@@ -104,3 +106,67 @@ def test_addresses_of_two_clusters_are_named(cluster):
     assert "2 clusters" in cause
     assert cluster.servers in cause
     assert other.servers in cause
+
+
+def pretend_a_reboot(cluster, node_id):
+    with DataFolder(cluster.data_dir(node_id), node_id) as folder:
+        if folder.record.boot_id:
+            folder.record = structs.replace(folder.record, boot_id="an earlier boot")
+        folder.begin_incarnation().result()
+
+
+def test_a_reboot_may_lose_what_the_page_cache_held_but_a_kill_or_a_clean_stop_does_not():
+    with Cluster() as cluster, mq.Admin(cluster.servers) as admin:
+        synced = create(cluster, "synced")
+        cached = create(cluster, "cached", config={"flush.messages": -1})
+
+        def losses_after(end, *, reboot):
+            send(cluster, cached, b"x")
+            end(1)
+            if reboot:
+                pretend_a_reboot(cluster, 1)
+            cluster.start(1)
+            assert values(cluster, cached)
+            assert not values(cluster, synced)
+            found = admin.describe_coordinator().possible_losses
+            return [(loss.election.topic, loss.acknowledged) for loss in found]
+
+        assert losses_after(cluster.stop, reboot=True) == []
+        assert losses_after(cluster.kill, reboot=True) == [(cached, False)]
+        assert "cached/0" in worst(cluster, "degraded")["cause"]
+        assert admin.acknowledge_losses(through_ms=1) == []
+        assert len(admin.acknowledge_losses()) == 1
+        assert losses_after(cluster.kill, reboot=False) == [(cached, True)]
+        assert_heals(cluster)
+
+
+def test_records_that_a_leader_alone_acknowledged_are_reported_if_and_only_if_they_are_lost():
+    with Cluster(3) as cluster, mq.Admin(cluster.servers) as admin:
+        topic = create(cluster)
+
+        def send_to_the_leader_alone(value):
+            with mq.Producer(cluster.servers, acks=1) as producer:
+                producer.send(topic, value).result()
+
+        send_to_the_leader_alone(b"copied")
+        eventually(lambda: values(cluster, topic))
+        first = partitions(cluster, topic)[0].leader
+        cluster.kill(first)
+        cluster.start(first)
+        await_isr(cluster, topic, cluster.ids)
+        eventually(lambda: partitions(cluster, topic)[0].leader == first)
+        assert admin.describe_coordinator().possible_losses == ()
+
+        followers = set(cluster.ids) - {first}
+        for node_id in followers:
+            cluster.stop(node_id)
+        send_to_the_leader_alone(b"lost")
+        cluster.stop(first)
+        for node_id in followers:
+            cluster.start(node_id)
+        await_isr(cluster, topic, followers)
+        cluster.start(first)
+        await_isr(cluster, topic, cluster.ids)
+        assert values(cluster, topic) == [b"copied"]
+        cause = worst(cluster, "degraded")["cause"]
+        assert f"node {first} took writes with acks=1 as leader, and drops offsets 1 to 1" in cause

@@ -29,10 +29,13 @@ def test_a_record_is_acknowledged_and_visible_only_once_the_whole_isr_has_it():
     assert (send.result, poll.result) == (0, [b"a"])
 
 
-def test_acks_1_is_answered_at_once_but_stays_invisible_until_replicated():
+def test_acks_1_is_answered_once_the_store_knows_of_it_but_stays_invisible_until_replicated():
     stage = Stage()
     stage.cut_off.add(3)
-    assert stage.produce(1, b"a", wait_for_isr=False).result == 0
+    first = stage.produce(1, b"a", wait_for_isr=False)
+    assert (first.result, stage[1].reports[-1].early_acks) == (None, (1,))
+    stage.decide(early_acks=(1,))
+    assert first.result == 0
     assert stage.fetch(1).result == []
 
 
@@ -56,6 +59,7 @@ def test_below_the_minimum_isr_nothing_is_committed_and_acks_all_is_refused():
     assert waiting.result.maybe_written
     assert isinstance(refused.result, NotEnoughReplicas)
     assert not refused.result.maybe_written
+    stage.decide(early_acks=(1,))
     assert stage.produce(1, b"c", wait_for_isr=False).result == 1
     assert stage.fetch(1).result == []
 
