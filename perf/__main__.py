@@ -16,7 +16,8 @@ import mq
 from mq.protocol.settings import did_you_mean
 from perf import machine, requirement, results
 from perf.campaign import Campaign, say, say_attempt
-from perf.cell import Failed, Scenario, System
+from perf.cell import Failed, Scenario
+from perf.mq_runs import PAGE_CACHE
 from perf.process import ROOT
 from perf.report import page
 from perf.results import Results
@@ -44,7 +45,6 @@ Docs = Annotated[Path, typer.Option(exists=True, file_okay=False, help="Where th
 PageCache = Annotated[
     bool, typer.Option(help="Have mq acknowledge from the page cache, as Kafka does.")
 ]
-_PAGE_CACHE = {"flush.messages": "-1"}
 _SECONDS = typer.Option(min=0.1, max=3600, help="The length of each run.")
 _ROUNDS = typer.Option(min=1, max=99, help="How often each cell is run.")
 
@@ -103,7 +103,6 @@ def quick(
     rate: Annotated[
         float | None, typer.Option(min=1, help="For cells with a fixed rate, in its place.")
     ] = None,
-    page_cache: PageCache = False,
     directory: Directory = _DIRECTORY,
 ) -> None:
     """Run a few cells briefly and print their figures. Nothing is saved."""
@@ -114,13 +113,6 @@ def quick(
         for scenario in _chosen(names or QUICK)
         for cell in scenario.cells
     ]
-    if page_cache:
-        cells = [
-            replace(cell, load=replace(cell.load, config=cell.load.config | _PAGE_CACHE))
-            if cell.broker.system is System.MQ
-            else cell
-            for cell in cells
-        ]
     found = Results([machine.describe(directory)])
     campaign = Campaign([Scenario("quick", tuple(cells), seconds, rounds)], found)
     campaign.prepare()
@@ -158,7 +150,7 @@ def check_requirement(
         **({"servers": servers} if servers else here),
         credentials=credentials,
         transport=transport,
-        config=_PAGE_CACHE if page_cache else {},
+        config=PAGE_CACHE if page_cache else {},
         duration_seconds=seconds,
         producers=clients,
         consumers=clients,

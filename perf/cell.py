@@ -36,7 +36,7 @@ class BrokerSpec(Struct, frozen=True):
     in_memory: bool = False
     """Whether its data is on tmpfs."""
 
-    variant: Literal["metrics", "curve", "syncing", "listener"] | None = None
+    variant: Literal["metrics", "curve", "syncing", "listener", "synced"] | None = None
     config: tuple[tuple[str, str], ...] = ()
     """mq's node settings that are not the defaults."""
 

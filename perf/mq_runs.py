@@ -22,12 +22,16 @@ from perf.drivers.protocol import Order
 from perf.driving import driver_with
 from perf.results import Measurement
 
+PAGE_CACHE = {"flush.messages": "-1"}
 _SCRAPE_SECONDS = 1.0
 _FILL_BURST = 1000
 
 
 class Mq(Broker):
-    """Each node has one shard, and default settings but for those of the spec."""
+    """Each node has one shard, and default settings but for those of the spec.
+
+    Its topics make Kafka's promise, the page cache, except in the variant `synced`.
+    """
 
     def _start(self, cleanup: ExitStack) -> None:
         variant = self.spec.variant
@@ -51,13 +55,19 @@ class Mq(Broker):
         return pids_of(self.cluster)
 
     def create(self, topic: str, load: Settings) -> None:
-        self._admin.create_topic(topic, load.partitions, self.spec.nodes, load.topic_config())
+        config = self.with_promise(load).topic_config()
+        self._admin.create_topic(topic, load.partitions, self.spec.nodes, config)
+
+    def with_promise(self, load: Settings) -> Settings:
+        is_synced = self.spec.variant == "synced"
+        return load if is_synced else replace(load, config=PAGE_CACHE | load.config)
 
     def stored(self, topic: str) -> int:
         return sum(each.end_offset or 0 for each in self._admin.describe_topic(topic).partitions)
 
 
 def run_bench(load: Settings, broker: Mq) -> Measurement:
+    load = broker.with_promise(load)
     report = bench.run(replace(load, servers=broker.servers, credentials=broker.credentials))
     if report.check.problems:
         raise Failed(report.check.problems[0])

@@ -73,13 +73,33 @@ def _same_client(
     return cell, replace(cell, name=f"{work}-kafka", broker=_KAFKA)
 
 
+def _both_promises(cell: Cell) -> tuple[Cell, Cell]:
+    synced = replace(cell.broker, variant="synced")
+    return (
+        replace(cell, name=f"{cell.name}-synced", broker=synced),
+        replace(cell, name=f"{cell.name}-cached"),
+    )
+
+
 _BACKLOG = _load(workload=Workload.CONSUME, keep_bytes=BACKLOG_BYTES)
 _KEYED: dict[str, Any] = {"partitions": 64, "keys": 10_000}
 _BOTH: dict[str, Any] = {"workload": Workload.BOTH}
 _STEADY: dict[str, Any] = _BOTH | {"rate": 100_000}
+_BRIEF: dict[str, Any] = {"keep_bytes": 1 << 30}
 _IN_MEMORY: dict[str, Any] = {"keep_bytes": 256 << 20}
 
 SCENARIOS = (
+    Scenario(
+        "durability",
+        (
+            *_both_promises(_mq("ingest", **_BRIEF)),
+            *_both_promises(_mq("keyed", **_KEYED, **_BRIEF)),
+            *_both_promises(_mq("replicated", _MQ_3, **_BRIEF)),
+            *_both_promises(_waiting("waiting", 200)),
+            *_both_promises(_mq("paced", _MQ_3, **_BOTH, **_BRIEF, rate=10_000)),
+        ),
+        seconds=5,
+    ),
     Scenario(
         "one-node",
         (
@@ -163,7 +183,6 @@ SCENARIOS = (
             _mq("steady", **_STEADY),
             Cell("steady-replay", _MQ, Driver.REPLAY, _load(**_STEADY, keep_bytes=2 << 30)),
             _mq("steady-groups", **_STEADY, group="after", groups=2),
-            _mq("fsync", config={"flush.messages": "1"}),
             _mq("json-lz4", values=Values.JSON, compression="lz4"),
             _mq("small", size_bytes=100),
             _mq("consume", workload=Workload.CONSUME, keep_bytes=100 << 20),
@@ -189,4 +208,4 @@ SCENARIOS = (
 )
 
 CELLS = {cell.name: cell for scenario in SCENARIOS for cell in scenario.cells}
-QUICK = ("bare", "mq", "mq-shm", "mq-keyed", "mq-keyed-200k", "mq-waiting", "mq-3")
+QUICK = ("bare", "mq", "ingest-synced", "mq-shm", "mq-keyed", "mq-keyed-200k", "mq-waiting", "mq-3")

@@ -11,7 +11,7 @@ from perf.machine import Machine
 from perf.report import tables
 from perf.report.goals import Verdict, goals
 from perf.results import Results
-from perf.scenarios import BACKLOG_BYTES, BACKLOG_HOT_TAIL, REQUIREMENT, SCENARIOS
+from perf.scenarios import BACKLOG_BYTES, BACKLOG_HOT_TAIL, KEEP_BYTES, REQUIREMENT, SCENARIOS
 
 _TEMPLATE = Path(__file__).with_name("template.md")
 _MOST_ERROR_CHARACTERS = 200
@@ -45,6 +45,7 @@ def text(results: Results) -> str:
         requirement=_requirement(results),
         throughput=tables.throughput(results, tables.COMPARISONS),
         limits=tables.throughput(results, tables.LIMITS),
+        durability=tables.durability(results),
         same_client=tables.same_client(results),
         backlog=format_bytes(BACKLOG_BYTES),
         hot_tail=BACKLOG_HOT_TAIL,
@@ -52,7 +53,7 @@ def text(results: Results) -> str:
         growth=tables.growth(results),
         restarts=tables.restarts(results),
         saturation=tables.saturation(results),
-        keep=format_bytes(results.runs[0].cell.load.keep_bytes),
+        keep=format_bytes(KEEP_BYTES),
         warm_up=_warm_up(),
         compilers=_compilers(results),
         settings=_settings(results),

@@ -31,6 +31,14 @@ SAME_CLIENT = {
 }
 """Work and client, by what the names of a pair of cells begin with."""
 
+_PROMISES = {
+    "ingest": "Ingest",
+    "keyed": "Ingest, random keys over 64 partitions",
+    "replicated": "Ingest, three nodes and replicas",
+    "waiting": "200 waiting producers",
+    "paced": "10,000 msg/s produced and consumed, three nodes and replicas",
+}
+
 _STEADY = "100,000 msg/s produced and consumed"
 _GROWTH = {
     **{f"partitions-{n}": f"Ingest, random keys over {n:,} partitions" for n in (10, 100, 1000)},
@@ -39,7 +47,6 @@ _GROWTH = {
     "steady-replay": "The same while another consumer replays 2 GiB from the disk",
     "steady-groups": "The same with two groups reading",
     "both-shm": "Producing flat out with a consumer following",
-    "fsync": "Ingest with an fsync before every acknowledgement",
     "json-lz4": "Ingest of JSON with LZ4",
     "small": "Ingest, 100 B",
     "consume": "Consuming `Record`s from the page cache",
@@ -79,6 +86,21 @@ def throughput(results: Results, groups: dict[str, tuple[str, ...]]) -> str:
 
     header = "Work", "System", "Path", "msg/s", "mq over TCP is", "Device MB/s", "Broker µs/msg"
     return table((*header, "Client µs/msg", "Runs; steal"), rows())
+
+
+def durability(results: Results) -> str:
+    def rows() -> Iterator[Row]:
+        for stem, work in _PROMISES.items():
+            cells = f"{stem}-synced", f"{stem}-cached"
+            is_paced = any(map(results.p99, cells))
+            synced, cached = map(results.p99 if is_paced else results.rate, cells)
+            if synced and cached:
+                unit, spec = ("p99 ms", ",.1f") if is_paced else ("msg/s", ",.0f")
+                ratio = f"{synced.median / cached.median:.2f}×"
+                figures = _spread(synced, spec), _spread(cached, spec)
+                yield work, unit, *figures, ratio, _runs(results, cells[0])
+
+    return table(("Work", "In", "Synced", "Page cache", "Ratio", "Runs; steal"), rows())
 
 
 def same_client(results: Results) -> str:
