@@ -16,6 +16,7 @@ import mq
 from tests.chaos.bed import Bed
 from tests.chaos.faults import FAULTS, Scene
 from tests.chaos.groups import Groups
+from tests.chaos.growth import Growth
 from tests.chaos.kafka_clients import KafkaClients
 from tests.chaos.pipeline import Pipeline
 from tests.chaos.replicas import disagreements
@@ -29,6 +30,7 @@ WORKLOADS = {
     "table": Table,
     "pipeline": Pipeline,
     "kafka": KafkaClients,
+    "growth": Growth,
 }
 
 

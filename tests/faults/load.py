@@ -4,7 +4,7 @@ import threading
 import time
 from array import array
 from bisect import bisect
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
@@ -32,7 +32,7 @@ class Writes:
             self.partitions = range(len(admin.describe_topic(topic).partitions))
         self._padding = bytes(value_bytes)
         self._burst, self._pause, self._compression = burst, pause, compression
-        self._acknowledged_at = [array("d") for _ in self.partitions]
+        self._acknowledged_at = defaultdict(partial(array, "d"))  # by partition
         self._stopping = threading.Event()
         self._threads = ThreadPoolExecutor()
         self._jobs = []
@@ -66,7 +66,7 @@ class Writes:
         now = time.monotonic()
         return max(
             later - earlier
-            for times in self._acknowledged_at
+            for times in map(self._acknowledged_at.__getitem__, self.partitions)
             for earlier, later in pairwise([since, *times[bisect(times, since) :], now])
         )
 
@@ -75,9 +75,16 @@ class Writes:
             for record in consumer:
                 reads.read(record.partition, record.offset, record.value)
 
-    def _covers(self, partitions):
+    def _check_running(self):
         for job in self._jobs:
             assert not job.done(), job.result()
+
+    def _key_of(self, send):
+        """The number of its key, where the order of each key is to be checked."""
+        return 0
+
+    def _covers(self, partitions):
+        self._check_running()
         return len(set(partitions)) == len(self.partitions)
 
     def _record(self, send):
@@ -89,7 +96,7 @@ class Writes:
         with mq.Producer(self.servers, **options) as producer:
             while not self._stopping.is_set():
                 for _ in range(self._burst):
-                    send = self.sends.invoke()
+                    send = self.sends.invoke(self._key_of(len(self.sends.outcomes)))
                     partition, key, value = self._record(send)
                     delivery = producer.send(self.topic, value, key, partition=partition)
                     delivery.add_done_callback(partial(self._note_outcome, send))
