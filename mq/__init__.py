@@ -10,7 +10,12 @@ if TYPE_CHECKING:
     from mq.client.consumer import Consumer
     from mq.client.dead_letters import DeadLetter
     from mq.client.delivery import Delivery
-    from mq.client.descriptions import ClusterDescription, PartitionDescription, TopicDescription
+    from mq.client.descriptions import (
+        AlterationPreview,
+        ClusterDescription,
+        PartitionDescription,
+        TopicDescription,
+    )
     from mq.client.group.descriptions import (
         GroupDescription,
         GroupSummary,
@@ -59,6 +64,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Admin",
+    "AlterationPreview",
     "ClientClosed",
     "ClusterDescription",
     "CommitUnknown",
@@ -116,6 +122,7 @@ __all__ = [
 
 _MODULES = {
     "Admin": "client.admin",
+    "AlterationPreview": "client.descriptions",
     "ClusterDescription": "client.descriptions",
     "Consumer": "client.consumer",
     "CoordinatorStatus": "protocol.control",

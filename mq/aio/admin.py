@@ -30,6 +30,7 @@ class Admin:
     create_topic = awaited(AdminCalls.create_topic)
     delete_topic = awaited(AdminCalls.delete_topic)
     alter_topic = awaited(AdminCalls.alter_topic)
+    preview_alter_topic = awaited(AdminCalls.preview_alter_topic)
     add_partitions = awaited(AdminCalls.add_partitions)
     list_topics = awaited(AdminCalls.list_topics)
     describe_topic = awaited(AdminCalls.describe_topic)

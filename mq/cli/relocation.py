@@ -28,7 +28,7 @@ from mq.protocol.units import format_bytes
 _INTERRUPTED = 130
 _POLL_SECONDS = 0.25
 
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would move; change nothing.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what it would do; change nothing.")]
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Return once it has begun.")]
 Throttle = Annotated[
     str | None,

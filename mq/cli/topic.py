@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mq import Admin, TopicDescription
+from mq import Admin, AlterationPreview, TopicDescription
 from mq.cli import relocation
 from mq.cli.options import Config, Json, Servers, Timeout, Yes, connect, parse_numbers, parse_pairs
 from mq.cli.output import (
@@ -138,7 +138,10 @@ def alter(
     timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
-    """Change a topic's settings, or with -r its number of replicas."""
+    """Change a topic's settings, or with -r its number of replicas.
+
+    A change that would remove stored records says how many, and asks first.
+    """
     changes = dict.fromkeys(reset or ()) | dict(parse_pairs(config, "-c"))
     if replicas is not None:
         if changes:
@@ -146,16 +149,27 @@ def alter(
         options = Options(throttle, dry_run, no_wait, yes, servers, as_json)
         _set_replicas(name, replicas, options, timeout)
         return
-    if throttle is not None or dry_run or no_wait:
-        raise InvalidConfig("--throttle, --dry-run and --no-wait go with -r only.")
+    if throttle is not None or no_wait:
+        raise InvalidConfig("--throttle and --no-wait go with -r only.")
     if not changes:
         raise InvalidConfig("Name a setting to change, as in -c retention.ms=3d, or give -r.")
     names = [find_setting(setting).name for setting in changes]
     with connect(servers, timeout) as admin:
+        preview = admin.preview_alter_topic(name, changes)
+        values = ", ".join(f"{n}={find_setting(n).spell(preview.config[n])}" for n in names)
+        loss = _loss(preview)
+        if dry_run:
+            if as_json:
+                show_json(preview)
+            else:
+                say(f"With {values}, topic {name} would lose {loss or 'no stored record'}.")
+            return
+        if loss:
+            confirm(f"With {values}, topic {name} loses {loss} for good. Go on?", yes)
         admin.alter_topic(name, changes)
         topic = admin.describe_topic(name)
-    values = ", ".join(f"{each}={find_setting(each).spell(topic.config[each])}" for each in names)
-    _conclude(topic, f"Topic {name} now has {values}.", as_json)
+    outcome = f"{values}, and loses {loss}" if loss else values
+    _conclude(topic, f"Topic {name} now has {outcome}.", as_json)
 
 
 @app.command("add-partitions")
@@ -261,6 +275,18 @@ def _has_kafka_clients(admin: Admin, topic: TopicDescription) -> bool:
     return topic.has_kafka_clients or any(
         group.kind == "kafka" and topic.name in group.topics for group in admin.summarize_groups()
     )
+
+
+def _loss(preview: AlterationPreview) -> str:
+    parts = []
+    if preview.removed_records:
+        limit = "" if preview.exact else "up to "
+        parts.append(limit + counted(preview.removed_records, "stored record"))
+    if preview.uncounted:
+        parts.append(
+            f"an unknown number of records in {counted(len(preview.uncounted), 'partition')}"
+        )
+    return " and ".join(parts)
 
 
 def _replica_count(topic: TopicDescription) -> int:

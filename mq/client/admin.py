@@ -30,6 +30,7 @@ class Admin:
     create_topic = blocking(AdminCalls.create_topic)
     delete_topic = blocking(AdminCalls.delete_topic)
     alter_topic = blocking(AdminCalls.alter_topic)
+    preview_alter_topic = blocking(AdminCalls.preview_alter_topic)
     add_partitions = blocking(AdminCalls.add_partitions)
     list_topics = blocking(AdminCalls.list_topics)
     describe_topic = blocking(AdminCalls.describe_topic)

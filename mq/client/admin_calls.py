@@ -9,7 +9,7 @@ from mq.client.access_calls import AccessCalls
 from mq.client.administration import Administration
 from mq.client.arguments import Config, group_name, topic_name, whole
 from mq.client.consumer_arguments import Place
-from mq.client.descriptions import ClusterDescription, TopicDescription
+from mq.client.descriptions import AlterationPreview, ClusterDescription, TopicDescription
 from mq.client.group.administration import BeforeEnd, GroupAdministration
 from mq.client.group.descriptions import GroupDescription, OffsetChange
 from mq.client.move_calls import MoveCalls
@@ -59,6 +59,10 @@ class AdminCalls(MoveCalls, AccessCalls):
     def alter_topic(self, name: str, config: Config) -> Operation[None]:
         """Change the settings named. `None` brings back a setting's default."""
         return self._topics.alter_topic(topic_name(name), arguments.settings(config))
+
+    def preview_alter_topic(self, name: str, config: Config) -> Operation[AlterationPreview]:
+        """Check a change as `alter_topic` would, and count the stored records that it removes."""
+        return self._topics.preview_alter_topic(topic_name(name), arguments.settings(config))
 
     def add_partitions(self, name: str, total: int) -> Operation[None]:
         """Raise the number of partitions to `total`. Most keys then go to another partition."""

@@ -2,17 +2,23 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from mq.client import calls
-from mq.client.descriptions import ClusterDescription, PartitionDescription, TopicDescription
+from mq.client import alteration, calls
+from mq.client.descriptions import (
+    AlterationPreview,
+    ClusterDescription,
+    PartitionDescription,
+    TopicDescription,
+)
 from mq.client.directory import EVERY_TOPIC, unknown_partition
 from mq.client.session import Operation, Session
 from mq.client.survey import survey
 from mq.protocol import control
 from mq.protocol.control import CoordinatorStatus, Election, Offsets, PossibleLoss, TopicInfo
-from mq.protocol.errors import TopicExists
+from mq.protocol.errors import Error, TopicExists
 from mq.protocol.metadata import PartitionId, is_internal
 from mq.protocol.settings import SETTINGS
 
@@ -67,6 +73,25 @@ class Administration:
         topic = yield from calls.find_topic(self._session, name, deadline)
         request = control.AlterTopic(topic.id, config)
         yield from calls.ask_coordinator(self._session, request, deadline)
+
+    def preview_alter_topic(self, name: str, config: Settings) -> Operation[AlterationPreview]:
+        session, deadline = self._session, self._deadline()
+        topic = yield from calls.find_topic(session, name, deadline)
+        request = control.AlterTopic(topic.id, config, dry_run=True)
+        yield from calls.ask_coordinator(session, request, deadline)
+        old, new = topic.config, topic.config.altered(config)
+        settings = _describe(replace(topic, config=new), {}).config
+        changes = config if alteration.keeps_less(old, new) else None
+        if changes is None and not alteration.compacts_more(old, new):
+            return AlterationPreview(settings, 0, exact=True, uncounted=[])
+        offsets: dict[int, Offsets] = {}
+        with suppress(Error):  # A leader in trouble must not stand in the way of freeing space.
+            topic, offsets = yield from survey(session, name, deadline, changes=changes)
+        count = alteration.Count(session, topic, new)
+        for number, found in offsets.items():
+            yield from count.add(number, found)
+        uncounted = [number for number in range(len(topic.partitions)) if number not in offsets]
+        return AlterationPreview(settings, count.removed, count.exact, uncounted)
 
     def add_partitions(self, name: str, total: int) -> Operation[None]:
         deadline = self._deadline()

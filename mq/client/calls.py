@@ -158,6 +158,7 @@ def list_offsets(
     leaders: dict[int, Leader],
     timestamp_ms: int | None,
     deadline: float,
+    changes: dict[str, str | None] | None = None,
 ) -> Operation[dict[int, Offsets | Error]]:
     """One attempt for some partitions of a watched topic, which one shard leads."""
     directory = session.directory
@@ -174,7 +175,9 @@ def list_offsets(
         return all(directory.leader(latest, n) == leader for n, leader in leaders.items())
 
     shard = next(iter(leaders.values())).shard
-    request = ListOffsets(tuple(PartitionId(topic.id, n) for n in leaders), timestamp_ms)
+    request = ListOffsets(
+        tuple(PartitionId(topic.id, n) for n in leaders), timestamp_ms, changes=changes
+    )
     try:
         reply = yield from ask(session, shard, request, deadline, is_current)
         if len(reply) != len(leaders):

@@ -41,6 +41,23 @@ class TopicDescription:
 
 
 @dataclass(frozen=True)
+class AlterationPreview:
+    """What a change to a topic's settings would do."""
+
+    config: dict[str, SettingValue | None]
+    """Every setting by its name, as it would be."""
+
+    removed_records: int
+    """The stored records that retention would take at once, or that compaction would drop."""
+
+    exact: bool
+    """Otherwise not all could be read, and `removed_records` is an upper limit."""
+
+    uncounted: list[int]
+    """The partitions that may lose records too, and whose leaders could not say."""
+
+
+@dataclass(frozen=True)
 class ClusterDescription:
     """The nodes, and where every partition is."""
 

@@ -18,7 +18,11 @@ _PEEK_BYTES = 16 << 10
 
 
 def survey(
-    session: Session, name: str, deadline: float, timestamp_ms: int | None = None
+    session: Session,
+    name: str,
+    deadline: float,
+    timestamp_ms: int | None = None,
+    changes: dict[str, str | None] | None = None,
 ) -> Operation[tuple[TopicInfo, dict[int, Offsets]]]:
     """A topic, once each partition that has a leader has told its offsets."""
     backoff = Backoff()
@@ -34,7 +38,7 @@ def survey(
             results: dict[int, Offsets | Error] = {}
             for leaders in by_shard.values():
                 results |= yield from calls.list_offsets(
-                    session, topic, leaders, timestamp_ms, deadline
+                    session, topic, leaders, timestamp_ms, deadline, changes
                 )
             offsets |= {n: found for n, found in results.items() if isinstance(found, Offsets)}
             errors = {n: error for n, error in results.items() if isinstance(error, Error)}
@@ -53,17 +57,11 @@ def first_record(
     session: Session, topic: TopicInfo, number: int, offsets: range
 ) -> Operation[Record | None]:
     """The first record in a range below the partition's end, if one is there and has a leader."""
-    deadline, backoff, offset = session.now + session.timeout, Backoff(), offsets.start
-    while offset < offsets.stop and (leader := session.directory.leader(topic, number)):
-        position = Position(PartitionId(topic.id, number), leader.epoch, offset, None)
-        try:
-            found = yield from _fetch_once(session, leader, position, deadline)
-        except Error as error:
-            if not calls.may_pass(error) or session.now >= deadline:
-                raise
-            yield from calls.sleep(session, session.now + backoff.next())
-            topic = yield from calls.find_topic(session, topic.name, deadline)
-            continue
+    offset = offsets.start
+    while offset < offsets.stop:
+        found = yield from fetch_from(session, topic, number, offset, _PEEK_BYTES)
+        if found is None:
+            break
         if isinstance(found, Expired):
             offset = found.start_offset
         elif record := next(RecordCursor(found.batches, topic.name, number, offset), None):
@@ -73,10 +71,34 @@ def first_record(
     return None
 
 
+def fetch_from(
+    session: Session,
+    topic: TopicInfo,
+    number: int,
+    offset: int,
+    max_bytes: int,
+    *,
+    committed: bool = False,
+) -> Operation[Records | Expired | None]:
+    """What lies at an offset below the partition's end, unless that has no leader."""
+    deadline, backoff = session.now + session.timeout, Backoff()
+    while leader := session.directory.leader(topic, number):
+        position = Position(PartitionId(topic.id, number), leader.epoch, offset, None)
+        request = Fetch(0, max_bytes, [position], committed)
+        try:
+            return (yield from _fetch_once(session, leader, request, deadline))
+        except Error as error:
+            if not calls.may_pass(error) or session.now >= deadline:
+                raise
+        yield from calls.sleep(session, session.now + backoff.next())
+        topic = yield from calls.find_topic(session, topic.name, deadline)
+    return None
+
+
 def _fetch_once(
-    session: Session, leader: Leader, position: Position, deadline: float
+    session: Session, leader: Leader, request: Fetch, deadline: float
 ) -> Operation[Records | Expired]:
-    body = fetch.encode_request(Fetch(0, _PEEK_BYTES, [position], committed=False))
+    body = fetch.encode_request(request)
     answer = yield from calls.send(session, leader.shard, Kind.FETCH, body, deadline, lambda: True)
     for _, found in fetch.decode_reply(answer):
         if isinstance(found, Refused):

@@ -157,6 +157,9 @@ class Offsets(Struct, frozen=True, tag=True):
     record_at_time: tuple[int, int] | None = None
     """The timestamp and leader epoch of the record at `at_time`, if there is one."""
 
+    start_if_changed: int | None = None
+    """Where retention would begin the partition, with the changes that were asked about."""
+
     leader_epoch: int = 0
     start_epoch: int = 0
     """The leader epoch of the record at `start`."""
@@ -182,6 +185,8 @@ class ListOffsets(Request[tuple[Offsets | NoOffsets, ...]], frozen=True):
     timestamp_ms: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
     with_transactions: bool = False
     leader_epoch: Annotated[int, Meta(ge=0)] | None = None
+    changes: dict[str, str | None] | None = None
+    """Settings as for `AlterTopic`, whose effect is asked for in place of a time."""
 
 
 class DeleteRecords(Request[tuple[int | Failure, ...]], frozen=True):

@@ -4,7 +4,7 @@ from itertools import islice
 
 import msgspec
 
-from mq.log import Log, LogDamaged, OutOfFiles, ReadStale, TimeSearch
+from mq.log import Log, LogDamaged, OutOfFiles, ReadStale, RetentionPreview, TimeSearch
 from mq.protocol.control import ListOffsets, NoOffsets, Offsets, OpenTransaction
 from mq.protocol.errors import (
     Busy,
@@ -17,6 +17,7 @@ from mq.protocol.errors import (
 )
 from mq.protocol.limits import MAX_LISTED_TRANSACTIONS
 from mq.protocol.metadata import PartitionId
+from mq.protocol.settings import TopicConfig
 from mq.replica.answer import told_to_reader
 from mq.replica.context import Context
 from mq.replica.effects import Caller, Reply
@@ -24,6 +25,7 @@ from mq.replica.leader import Leader
 from mq.replica.replicas import Replicas
 
 _MAX_SEARCHING = 64
+_Search = TimeSearch | RetentionPreview
 
 
 class OffsetQueries:
@@ -41,28 +43,42 @@ class OffsetQueries:
             body = msgspec.json.encode([found[partition] for partition in request.partitions])
             self._context.effects.append(Reply(caller.client, caller.header.reply(len(body)), body))
 
-        if request.timestamp_ms is None:
+        if request.timestamp_ms is None and request.changes is None:
             reply()
             return
         if self._searching >= _MAX_SEARCHING:
             raise Busy(f"Node {self._context.me.node} has too many searches by time under way.")
-        searches: list[tuple[Leader, Offsets, TimeSearch]] = [
-            (leader, offsets, leader.log.plan_time_search(request.timestamp_ms, offsets.end))
+        led = [
+            (leader, offsets)
             for partition, offsets in found.items()
             if isinstance(offsets, Offsets) and (leader := self._replicas.leader(partition))
         ]
+        configs = {leader.config for leader, _ in led} if request.changes is not None else ()
+        changed = {config: config.altered(request.changes or {}) for config in configs}
+        searches = [(*each, self._plan(*each, request, changed)) for each in led]
 
         def searched(outcomes: list[int | Error]) -> None:
             self._searching -= 1
             for (leader, offsets, search), outcome in zip(searches, outcomes, strict=True):
                 search.close()
-                found[leader.state.id] = _with_time(leader, offsets, search, outcome)
+                found[leader.state.id] = _with_outcome(leader, offsets, search, outcome)
             reply()
 
         self._searching += 1
         self._context.workers.submit(
             lambda: [_run(search) for _, _, search in searches], lambda job: searched(job.result())
         )
+
+    def _plan(
+        self,
+        leader: Leader,
+        offsets: Offsets,
+        request: ListOffsets,
+        changed: dict[TopicConfig, TopicConfig],
+    ) -> _Search:
+        if request.timestamp_ms is None:
+            return leader.log.plan_retention(changed[leader.config], self._context.wall_ms())
+        return leader.log.plan_time_search(request.timestamp_ms, offsets.end)
 
     def _offsets(self, partition: PartitionId, request: ListOffsets) -> Offsets | NoOffsets:
         leader = self._replicas.leader(partition)
@@ -104,7 +120,7 @@ def _open_transactions(log: Log) -> tuple[OpenTransaction, ...]:
     )
 
 
-def _run(search: TimeSearch) -> int | Error:
+def _run(search: _Search) -> int | Error:
     try:
         return search.run()
     except ReadStale:
@@ -113,10 +129,12 @@ def _run(search: TimeSearch) -> int | Error:
         return error
 
 
-def _with_time(
-    leader: Leader, offsets: Offsets, search: TimeSearch, outcome: int | Error
+def _with_outcome(
+    leader: Leader, offsets: Offsets, search: _Search, outcome: int | Error
 ) -> Offsets | NoOffsets:
     if isinstance(outcome, int):
+        if isinstance(search, RetentionPreview):
+            return msgspec.structs.replace(offsets, start_if_changed=outcome)
         record = search.record if outcome < offsets.end else None
         return msgspec.structs.replace(offsets, at_time=outcome, record_at_time=record)
     if not outcome.retriable:

@@ -1,3 +1,10 @@
+import pytest
+
+from mq import Producer
+from mq.client import alteration
+from tests.waiting import eventually
+
+
 def test_a_topic_is_created_listed_altered_grown_and_described(mq, admin, topic):
     name = topic()
     created = mq("topic", "create", name, "-p", 2, "-c", "retention.ms=3d", "-c", "segment.ms=1h")
@@ -13,6 +20,46 @@ def test_a_topic_is_created_listed_altered_grown_and_described(mq, admin, topic)
     assert ["2", "1", "1", "1", "0", "0", "0B"] in rows
     assert ["retention.ms", "3d"] in rows
     assert admin.describe_topic(name).config["retention.bytes"] == 1 << 30
+
+
+@pytest.fixture
+def prices(cluster, new_topic):
+    """Two partitions, with ten records of each of three keys, and a marker after them."""
+    name = new_topic(2, {"retention.ms": -1})
+    with Producer(cluster.servers, transactional_id=name) as producer, producer.transaction():
+        for number in range(30):
+            producer.send(name, b"x", key=str(number % 3))
+    return name
+
+
+def test_a_change_that_removes_records_says_how_many_and_needs_a_yes(mq, prices, records_of):
+    alter = "topic", "alter", prices, "-c", "retention.ms=0"
+    assert "loses 30 stored records for good" in mq(*alter).refusal(2)
+    assert "would lose 30 stored records" in mq(*alter, "--dry-run").err
+    assert mq("topic", "alter", prices, "--reset", "retention.ms").code == 0
+    assert len(records_of(prices)) == 30
+    foreseen = mq("topic", "alter", prices, "-c", "cleanup.policy=compact", "--dry-run", "--json")
+    assert (foreseen.json()["removed_records"], foreseen.json()["exact"]) == (27, True)
+    assert "loses 30 stored records" in mq(*alter, "--yes").err
+    eventually(lambda: not records_of(prices))
+
+
+def test_a_preview_counts_what_another_policy_or_a_shorter_lag_would_remove(
+    admin, prices, monkeypatch
+):
+    def foresee(config):
+        preview = admin.preview_alter_topic(prices, config)
+        return preview.removed_records, preview.exact
+
+    held = {"cleanup.policy": "compact", "min.compaction.lag.ms": "1h", "retention.ms": 0}
+    admin.alter_topic(prices, held)
+    eventually(lambda: foresee({"cleanup.policy": None}) == (30, True))
+    assert foresee({"min.compaction.lag.ms": None}) == (27, True)
+    assert foresee({"min.compaction.lag.ms": "1min"}) == (27, False)
+    assert foresee({"retention.bytes": 0}) == (0, True)
+    monkeypatch.setattr(alteration, "MAX_READ_RECORDS", 5)
+    removed, exact = foresee({"min.compaction.lag.ms": None})
+    assert (27 <= removed <= 32, exact) == (True, False)
 
 
 def test_creating_a_topic_twice_fails(mq, new_topic):

@@ -16,7 +16,7 @@ NAMES = {
         Admin Consumer Producer Transaction Delivery Receipt Record DeadLetter
         ClusterDescription CoordinatorStatus Election NodeInfo PossibleLoss
         Handover Move MoveProgress MoveStatus PlanProgress Principal Rule
-        TopicDescription PartitionDescription TransactionDescription
+        AlterationPreview TopicDescription PartitionDescription TransactionDescription
         GroupDescription GroupSummary MemberDescription OffsetChange PartitionProgress
         Error ClientClosed CommitUnknown CorruptRecord DeliveryError DiskFull Fenced GroupInUse
         DeserializationError
