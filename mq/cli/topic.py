@@ -46,7 +46,7 @@ def create(
             "--replicas",
             min=1,
             metavar="N",
-            help="Copies of each partition. Default: 3, or every node if there are fewer.",
+            help="Copies of each partition. Default: 3, reached as nodes join.",
         ),
     ] = None,
     config: Config = None,
