@@ -32,16 +32,6 @@ class Lane(Enum):
         """How many of the lane's jobs run at once. They start in the order submitted."""
         return 4 if self in (Lane.READ, Lane.SYNC, Lane.CHECKPOINT, Lane.RECOVERY) else 1
 
-    def enter_thread(self) -> None:
-        """Work that no client waits for does not preempt a loop when it wakes.
-
-        On two busy cores, with 64 partitions, that took the worst p99 of five runs from 488 to
-        114 ms.
-        """
-        if self not in (Lane.READ, Lane.SYNC):
-            with suppress(PermissionError):
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
 
 class Outcome(Protocol[T_co]):
     def result(self) -> T_co:
@@ -63,9 +53,11 @@ class ThreadWorkers:
 
     def __init__(self) -> None:
         # A thread starts on its creator's CPUs, and the loop may be pinned to one by then.
-        settle = partial(_run_on, os.sched_getaffinity(0))
+        cpus = os.sched_getaffinity(0)
         self._pools = {
-            lane: ThreadPoolExecutor(lane.threads, f"mq-{lane.name.lower()}", settle)
+            lane: ThreadPoolExecutor(
+                lane.threads, f"mq-{lane.name.lower()}", _enter_thread, (lane, cpus)
+            )
             for lane in Lane
         }
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -107,6 +99,10 @@ class ThreadWorkers:
         os.close(self._bell)
 
 
-def _run_on(cpus: set[int]) -> None:
+def _enter_thread(lane: Lane, cpus: set[int]) -> None:
     with suppress(OSError):  # A cpuset has taken them all away since.
         os.sched_setaffinity(0, cpus)
+    # Work that no client waits for does not preempt a loop when it wakes.
+    if lane not in (Lane.READ, Lane.SYNC):
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

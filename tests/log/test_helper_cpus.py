@@ -1,6 +1,7 @@
 import os
 
 from mq.log import ThreadWorkers
+from mq.log.workers import Lane
 
 
 def test_helper_threads_do_not_follow_a_loop_that_is_pinned_later():
@@ -14,3 +15,16 @@ def test_helper_threads_do_not_follow_a_loop_that_is_pinned_later():
         os.sched_setaffinity(0, cpus)
         workers.close()
     assert found == [cpus]
+
+
+def test_only_work_that_clients_wait_for_may_preempt_a_loop():
+    workers, policies = ThreadWorkers(), {}
+    for lane in Lane:
+        workers.submit(
+            lambda lane=lane: policies.update({lane: os.sched_getscheduler(0)}),
+            lambda _: None,
+            lane,
+        )
+    workers.drain()
+    workers.close()
+    assert {lane for lane in Lane if policies[lane] != os.SCHED_BATCH} == {Lane.READ, Lane.SYNC}
