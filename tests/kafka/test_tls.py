@@ -177,6 +177,16 @@ def test_a_revoked_certificate_loses_its_connection_and_gets_no_other(files, ann
         assert rig.echo(bob) == b"hello"
 
 
+def test_a_certificate_that_expires_loses_its_connection(files, ann, monkeypatch, caplog):
+    with TlsRig(files) as rig:
+        client = rig.client(ann.context())
+        assert rig.echo(client) == b"hello"
+        in_two_days = time.time() + 2 * 86_400
+        monkeypatch.setattr(time, "time", lambda: in_two_days)
+        rig.until(lambda: "its certificate has expired" in caplog.text)
+        assert rig.run(client.is_closed)
+
+
 def test_new_files_are_used_once_they_are_whole(files, ann, foreign, caplog):
     caplog.set_level(logging.INFO)
     with TlsRig(files) as rig:

@@ -2,6 +2,7 @@
 certificates, and ends those that are no longer admitted."""
 
 import logging
+import math
 import os
 import socket
 import ssl
@@ -47,6 +48,9 @@ class _Admission(NamedTuple):
     host: str
     certificate: Certificate | None
     """An open cluster has no names."""
+
+    expires_at: float
+    """By the wall clock."""
 
 
 class TlsGate:
@@ -99,7 +103,8 @@ class TlsGate:
                 self._refuse(stream, str(flaw))
             else:
                 stream.key = certificate.key if certificate else ""
-                self._admitted[stream] = _Admission(self._handshakes.pop(stream).host, certificate)
+                host = self._handshakes.pop(stream).host
+                self._admitted[stream] = _Admission(host, certificate, _expiry_of(stream))
 
     def _identify(self, stream: TlsStream) -> Certificate:
         fields: Any = stream.peer_certificate()
@@ -133,9 +138,12 @@ class TlsGate:
             self._refuse(
                 stream, f"its TLS handshake took over {self._limits.handshake_seconds:g} s"
             )
+        today = time.time()
+        for stream in [each for each, known in self._admitted.items() if known.expires_at < today]:
+            self._refuse(stream, "its certificate has expired. Issue a new one")
         if self._checked_revision != self._guard.view.revision:
             self._checked_revision = self._guard.view.revision
-            for stream, (_, certificate) in list(self._admitted.items()):
+            for stream, (_, certificate, _) in list(self._admitted.items()):
                 if certificate and self._guard.has_revoked(certificate):
                     self._refuse(stream, _revoked(certificate))
         self._load_changed_files()
@@ -156,6 +164,11 @@ class TlsGate:
             if _authorities_of(old) - _authorities_of(self._context):
                 for stream in [*self._handshakes, *self._admitted]:
                     self._refuse(stream, "an authority is gone, so it must connect again")
+
+
+def _expiry_of(stream: TlsStream) -> float:
+    fields: Any = stream.peer_certificate()
+    return ssl.cert_time_to_seconds(fields["notAfter"]) if fields else math.inf
 
 
 def _authorities_of(context: ssl.SSLContext) -> set[bytes]:
