@@ -8,7 +8,6 @@ from mq.protocol.errors import DiskFull, Error
 from mq.protocol.fetch import Age, Diverged, Expired, Notice, Position, Records, Refused
 from mq.protocol.metadata import Partition
 from mq.protocol.replication import LostTail, Standing
-from mq.protocol.settings import TopicConfig
 from mq.records import headers
 from mq.replica.context import Context
 
@@ -22,9 +21,7 @@ Rewrite = Callable[[Callable[[Done], None]], None]
 
 
 class Follower:
-    def __init__(
-        self, context: Context, state: Partition, config: TopicConfig, log: Log, rewrite: Rewrite
-    ) -> None:
+    def __init__(self, context: Context, state: Partition, log: Log, rewrite: Rewrite) -> None:
         self._context = context
         self._log = log
         self._rewrite = rewrite
@@ -33,14 +30,14 @@ class Follower:
         self._retry_at: float | None = None
         self._complaint = ""
         self.lost_tail: LostTail | None = None
-        self.update(state, config)
+        self.update(state)
 
     @property
     def at_rest(self) -> bool:
         return self._retry_at is None and self.lost_tail is None
 
-    def update(self, state: Partition, config: TopicConfig) -> None:
-        self.state, self._config = state, config
+    def update(self, state: Partition) -> None:
+        self.state = state
         if self.lost_tail and self._context.me.node not in state.early_acks:
             self.lost_tail = self._asked = None
         if self._must_sync():

@@ -189,12 +189,14 @@ class Replica:
         if log is None or not self._may_serve():
             return
         log.relabel(self._label())
-        if role := self.leader or self.follower:
-            role.update(state, config)
+        if self.leader:
+            self.leader.update(state, config)
+        elif self.follower:
+            self.follower.update(state)
         elif state.leader == self._me:
             self.leader = self._new_leader(log)
         elif state.leader is not None:
-            self.follower = Follower(self._context, state, config, log, self._rewrite)
+            self.follower = Follower(self._context, state, log, self._rewrite)
         if self._may_have_old_files and self._fault is None and self._me in state.isr:
             self._may_have_old_files = self._missing = False
             self._context.storage.discard_set_aside(state.id)
