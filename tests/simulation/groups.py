@@ -99,8 +99,9 @@ def lag_of(world, group, jobs):
 
 
 class Grouping(Workload):
-    def __init__(self, world, commit):
+    def __init__(self, world, commit, static_share=0.3):
         self._world = world
+        self._static_share = static_share
         self._commit = commit
         self._members = []
         self._jobs = [
@@ -119,7 +120,7 @@ class Grouping(Workload):
         return check_group(history, self._members, self._commit)
 
     def _make_program(self, number):
-        is_static = self._world.random.random() < 0.3
+        is_static = self._world.random.random() < self._static_share
         instance_id = f"instance-{number}" if is_static else None
         return partial(_Handler, self._members, self._commit, instance_id)
 

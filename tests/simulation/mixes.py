@@ -12,6 +12,7 @@ from tests.simulation.groups import Grouping
 from tests.simulation.growth import Growing, KeyedScribe, ProducingKeys
 from tests.simulation.moments import Ambush, Blow, Moment, Role
 from tests.simulation.program_faults import (
+    double_program,
     kill_program,
     pause_program,
     stall_program,
@@ -260,7 +261,17 @@ _AT_GROWTH = {
     ),
 }
 
+_AT_INSTANCES = {
+    # A second process takes the instance id of a member that is cut off, and has records left.
+    "takeovers": _aimed(
+        Ambush(Moment.HANDLING, 0.1, (Blow(double_program, _LEADER, lasts_seconds=1.5),)),
+        workloads=(Producing, Producing, partial(Grouping, commit="after", static_share=1)),
+        **_BRISK | {"partitions": 2, "session_seconds": 2.0},
+    ),
+}
+
 AIMED = _AT_REPLICATION | _AT_GROUPS | _AT_COMPACTION | _AT_TRANSACTIONS | _AT_GROWTH
+AIMED |= _AT_INSTANCES
 
 
 def _draw_faults(random, aimed):

@@ -48,6 +48,14 @@ def stall_program(nemesis, _):
     return None
 
 
+def double_program(nemesis, node):
+    """Its connections stall, and a successor starts while it works through what it has fetched."""
+    if (program := nemesis.some_program()) is None:
+        return SPARED
+    stall_program(nemesis, node)
+    return program.job.replace(program)
+
+
 def strand_requests(nemesis, node):
     """What it next sends to the node arrives long after the retry, on a connection given up."""
     if (program := nemesis.some_program()) is None:

@@ -11,7 +11,7 @@ from tests.simulation.world import World
 # A run that does not converge ends with reads missing, which causes none of these.
 _HARM = (
     *(Kind.LOST, Kind.INCONSISTENT_OFFSET, Kind.DUPLICATE),
-    *(Kind.ABORTED_READ, Kind.REPEATED, Kind.REVIVED, Kind.KEY_ORDER),
+    *(Kind.ABORTED_READ, Kind.REPEATED, Kind.REVIVED, Kind.KEY_ORDER, Kind.TWO_OWNERS),
 )
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from mq.client import key_order
+from mq.client.group.membership import Membership
 from mq.client.group.parents import Parents
 from mq.client.lane import Lane
 from mq.coordinator import elections, nodes
@@ -120,6 +121,10 @@ PATCHES = {
     "a producer settles the batches in doubt before it places them again": (
         "open-boundaries",
         (Lane, "_has_doubt", lambda lane: False),
+    ),
+    "a static member's successor waits until it can hand out no more": (
+        "takeovers",
+        (Membership, "_is_dead", lambda membership, member_id: True),
     ),
     "a tombstone stays until every replica has compacted past it": (
         "missed-tombstones",
