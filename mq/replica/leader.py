@@ -299,7 +299,7 @@ class Leader:
     def _waits(self) -> tuple[tuple[deque[_Waiter], str], ...]:
         return (
             (self._awaiting_isr, "replicas"),
-            (self._awaiting_sync, "disk"),
+            (self._awaiting_sync, "disk" if self._may_ack_early else "replicas or the store"),
             (self._awaiting_deletion, "replicas"),
         )
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import mq
+from mq.node.folder import load_record
 from tests.chaos.apart import run_apart
 from tests.chaos.bed import NODE_HOSTS, Bed, peers_of
 from tests.chaos.replicas import disagreements, folders, records
@@ -34,8 +35,14 @@ def cut_off_the_leader(bed):
         mq.Producer(**options, acks=1) as hasty,
         mq.Consumer(**options, topics=topic) as consumer,
     ):
-        safe.send(topic, b"before").result()
+
+        def revision():
+            return load_record(cluster.data_dir(old)).highest_revision
+
+        unaware = revision()
+        hasty.send(topic, b"before").result()
         assert next(consumer).value == b"before"
+        eventually(lambda: revision() > unaware)  # The store knows that it takes acks=1.
 
         for member in bed.etcd.members:  # No election can come before the next two sends.
             bed.etcd.pause(member)
@@ -57,6 +64,9 @@ def cut_off_the_leader(bed):
     eventually(lambda: partitions(cluster, topic)[0].leader == old)
     assert values(cluster, topic) == [b"before", b"during"]
     assert not disagreements(cluster)
+    with mq.Admin(cluster.servers) as admin:
+        (loss,) = admin.describe_coordinator().possible_losses
+    assert "drops offsets 1 to 2" in loss.cause
 
 
 if __name__ == "__main__":
