@@ -139,8 +139,8 @@ def _act_on_fault(draft: Draft, partition: Partition, node_id: int, fault: Repli
 
 def _elect(draft: Draft, partition: Partition, reports: Reports) -> None:
     ends, notes = reports.log_ends(partition, draft.nodes), draft.notes(partition.id)
-    if notes.offline in ends and not ends[notes.offline].damaged:  # A peer has patched its log.
-        draft.put_notes(replace(notes, offline=None))
+    if any(node_id == notes.offline and not end.damaged for node_id, end in ends.items()):
+        draft.put_notes(replace(notes, offline=None))  # A peer has patched its log.
     live = able_replicas(draft, partition)
     leader = elections.complete_replica(partition, live)
     if leader is not None:

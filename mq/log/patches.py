@@ -144,7 +144,7 @@ def rewrite(disk: Disk, flaw: Flaw, batches: Sequence[bytes]) -> Segment:
     """
     old, span = flaw.segment, flaw.span
     nothing_later = LatestOffsets(0, 1, os.urandom(16))
-    patch = [bytes(thin(batch, nothing_later, 0)) for batch in batches]
+    patch = [bytes(thin(memoryview(batch), nothing_later, 0)) for batch in batches]
     if not patch or read_header(patch[-1]).next_offset < span.offsets.stop:
         last = span.offsets[-1]
         stamp(filler := empty_batch(), last, epoch_at(flaw.epochs, last, 0).epoch or 0)
