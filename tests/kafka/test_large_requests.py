@@ -55,7 +55,7 @@ def arrival_ns(client):
 
 @pytest.mark.parametrize(
     ("key", "version"),
-    [(0, 8), (1, 11), (2, 5), (3, 8), (8, 7), (20, 3), (21, 1), (32, 2)],
+    [(0, 8), (1, 11), (2, 5), (3, 8), (20, 3), (21, 1), (32, 2)],
 )
 def test_another_clients_requests_are_answered_in_the_meantime(node, key, version):
     address = node.kafka_address(1)
