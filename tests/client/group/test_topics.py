@@ -90,6 +90,13 @@ def test_a_pattern_leaves_out_what_the_client_may_not_read(secured, topic, in_gr
     user = User(secured, read={"topics": readable, "groups": group}, write={"topics": writable})
     with user.consumer(None, pattern=".*", group=group if in_group else None) as consumer:
         assert consumer.assignment() == {(readable, 0)}
+        with root(secured) as admin:
+            admin.add_acl(user.name, "read", topics=hidden)
+            admin.remove_acl(user.name, "read", topics=readable)
+        eventually(
+            lambda: not consumer.poll(0.05) and consumer.assignment() == {(hidden, 0)},
+            ignoring=(mq.Unauthorized,),
+        )
 
 
 @pytest.mark.parametrize(
