@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from mq.client import exiting, waiting
 from mq.client.session import Session
@@ -18,7 +19,10 @@ from mq.client.session import Session
 log = logging.getLogger("mq")
 
 STUCK_SECONDS = 5.0
-"""A callback that has run for this long may be waiting for whoever waits for it."""
+"""A callback that has waited this long for a lock may be waiting for whoever waits for it."""
+
+LONGEST_SECONDS = 60.0
+"""So may one that has run this long, as for a lock on a file or in a database."""
 
 _IDLE_SECONDS = 1.0
 
@@ -30,7 +34,7 @@ class CallbackThread:
         self._session = session
         self._signal_mask = signal_mask
         self._thread: threading.Thread | None = None
-        self._began_at = self._reported = math.inf
+        self._began_at, self._reported = math.inf, -math.inf
         self._is_closed = False
         self._started, self._bell = threading.Lock(), threading.Lock()
         self._bell.acquire()
@@ -52,27 +56,34 @@ class CallbackThread:
             self._run_due()
             self._started.release()
 
-    def wait(self, timeout: float = math.inf, patience: float | None = None) -> None:
-        """Until the callbacks now due have run, or one of them has run for `patience` seconds."""
+    def wait(self, timeout: float = math.inf, patience: float = 0.0) -> bool:
+        """Until the callbacks now due have run, or one is stuck on a lock. False if time ran out.
+
+        `patience` is the least time for which it waits on any one of them.
+        """
         if self.is_idle or threading.current_thread() is self._thread:
-            return
-        patience = patience or STUCK_SECONDS
-        deadline, reached = time.monotonic() + timeout, threading.Lock()
+            return True
+        seen_at_work, reached = time.monotonic(), threading.Lock()
+        deadline, is_queued = seen_at_work + timeout, False
         reached.acquire()
-        if not self._is_stuck(patience):
-            self._session.callbacks.append(reached.release)
-            self.wake()
-        while not self._is_stuck(patience):
-            if reached.acquire(timeout=waiting.SIGNAL_CHECK_SECONDS) or time.monotonic() > deadline:
-                return
-        if self._reported != self._began_at:
-            self._reported = self._began_at
-            self._session.log(
-                logging.WARNING,
-                "A callback or log handler ran for over %g s, so a call stopped waiting for it. "
-                "Keep it short, and hold no lock that it needs around flush() or close().",
-                patience,
-            )
+        while True:
+            began_at, now = self._began_at, time.monotonic()
+            is_reported = began_at == self._reported
+            if (is_queued or is_reported) and _is_at_work(self._thread):
+                seen_at_work = now
+            elif is_reported and not patience:
+                return True
+            if now > max(began_at, seen_at_work) + max(STUCK_SECONDS, patience):
+                self._report(began_at)
+                return True
+            if now > began_at + max(LONGEST_SECONDS, patience) or (is_queued and now > deadline):
+                return False
+            if not is_queued:
+                is_queued = True
+                self._session.callbacks.append(reached.release)
+                self.wake()
+            if reached.acquire(timeout=waiting.SIGNAL_CHECK_SECONDS):
+                return True
 
     def close(self) -> None:
         """Those that are due still run."""
@@ -90,8 +101,15 @@ class CallbackThread:
         """Green threads live on in a forked child."""
         self._session.callbacks.clear()
 
-    def _is_stuck(self, patience: float) -> bool:
-        return time.monotonic() - self._began_at > patience
+    def _report(self, began_at: float) -> None:
+        if self._reported != began_at:
+            self._reported = began_at
+            self._session.log(
+                logging.WARNING,
+                "A callback or log handler was blocked for over %g s, so a call stopped waiting "
+                "for it. Hold no lock that it needs around flush() or close().",
+                STUCK_SECONDS,
+            )
 
     def _ring(self) -> None:
         if self._bell.locked():
@@ -122,3 +140,16 @@ class CallbackThread:
                     with suppress(Exception):  # It may be a log handler that raises.
                         log.exception("A callback raised.")
         self._thread, self._began_at = None, math.inf
+
+
+def _is_at_work(thread: threading.Thread | None) -> bool:
+    """Whether the kernel shows it running, sleeping or doing I/O. A lock waits on a futex."""
+    if thread is None or waiting.threads_are_green():
+        return False
+    task = Path(f"/proc/self/task/{thread.native_id}")
+    try:
+        if (place := (task / "wchan").read_bytes()) != b"0":
+            return b"futex" not in place
+        return (task / "stat").read_bytes().rpartition(b")")[2].split()[0] != b"S"
+    except OSError:
+        return False

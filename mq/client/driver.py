@@ -99,10 +99,9 @@ class Driver:
                 if self._alarm is not None:
                     os.eventfd_write(self._alarm, 1)
 
-    def await_callbacks(self, timeout: float = math.inf) -> None:
-        """Wait until the callbacks now due have run, unless one is stuck."""
-        if self._thread is not None:
-            self._callbacks.wait(timeout)
+    def await_callbacks(self, timeout: float = math.inf) -> bool:
+        """Wait until the callbacks now due have run, unless one is stuck. False if time ran out."""
+        return self._thread is None or self._callbacks.wait(timeout)
 
     def release(self, last: Operation[object] | None = None) -> None:
         """Close without waiting, after a last operation if there is one."""
@@ -112,11 +111,12 @@ class Driver:
             self._ended = self._ended or "This client is closed. Make a new one."
         self.wake()
 
-    def close(self) -> None:
+    def close(self) -> bool:
+        """False if the wait for callbacks ran out."""
         self.release()
         if self._thread and not (self._has_stopped or self._is_within_turn()):
             self._wait(self._stopped, lambda: self._has_stopped)
-        self.await_callbacks()
+        return self.await_callbacks()
 
     def disown(self) -> None:
         self._ended = "This client was in use before a fork. Make a new one in the child."

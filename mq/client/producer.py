@@ -23,6 +23,7 @@ from mq.client.session import Operation, Session
 from mq.client.transaction.block import Block
 from mq.client.transaction.blocking import Transaction
 from mq.client.transaction.transactor import Transactor
+from mq.protocol.errors import TimedOut
 
 _MAX_CALLBACKS = 1 << 16
 """Sends wait when the user's callbacks fall this far behind."""
@@ -94,8 +95,7 @@ class Producer(Intake[K, V]):
         """
         seconds = wait_seconds(timeout)
         if not self._driver.is_unused:
-            _flush(self._driver, self._buffer, seconds)
-            self._buffer.failures.raise_any()
+            self._conclude(_flush(self._driver, self._buffer, seconds))
 
     def transaction(self, consumer: Consumer[Any, Any] | None = None) -> Transaction:
         """A `with` block whose sends are committed together, or not at all.
@@ -113,8 +113,7 @@ class Producer(Intake[K, V]):
 
     def close(self) -> None:
         """Flush, and release the connections. It raises as `flush` does."""
-        _close(self._driver, self._drain)
-        self._buffer.failures.raise_any()
+        self._conclude(_close(self._driver, self._drain))
 
     def __enter__(self) -> Self:
         return self
@@ -131,19 +130,25 @@ class Producer(Intake[K, V]):
             _close(self._driver, self._drain)
             exiting.log_beside(error, self._buffer.failures)
 
+    def _conclude(self, callbacks_ran: bool) -> None:
+        self._buffer.failures.raise_any()
+        if not callbacks_ran:
+            raise TimedOut("The sends are over, but a callback or log handler is still running.")
 
-def _flush(driver: Driver, buffer: Accumulator, timeout: float) -> None:
+
+def _flush(driver: Driver, buffer: Accumulator, timeout: float) -> bool:
     deadline = time.monotonic() + timeout
     driver.run(buffer.flush(timeout))
-    driver.await_callbacks(deadline - time.monotonic())
+    return driver.await_callbacks(deadline - time.monotonic())
 
 
-def _close(driver: Driver, drain: Drain) -> None:
+def _close(driver: Driver, drain: Drain) -> bool:
     try:
         if driver.is_running:
             driver.run(drain())
     finally:
-        driver.close()
+        callbacks_ran = driver.close()
+    return callbacks_ran
 
 
 def _close_dropped(driver: Driver, session: Session, buffer: Accumulator, drain: Drain) -> None:

@@ -1,8 +1,10 @@
 """The user's code, where it could deadlock with the SDK: callbacks, logs, finalizers, signals."""
 
 import logging
+import socket
 import subprocess
 import threading
+import time
 import weakref
 
 import pytest
@@ -186,3 +188,39 @@ def test_a_signal_handler_may_send_and_close_during_result(program, read, functi
     """)
     assert (child.communicate()[0], child.returncode) == ("", 0)
     assert read(program.topic)[-1].value == b"last"
+
+
+def in_background(producer, name, callback):
+    """Have the callback begin on the producer's thread, and not at once on this one."""
+    begun = threading.Event()
+
+    def begin(_):
+        if threading.current_thread() is not threading.main_thread() and not begun.is_set():
+            begun.set()
+            callback()
+
+    eventually(lambda: producer.send(name, b"").add_done_callback(begin) or begun.is_set())
+
+
+@pytest.mark.parametrize("call", ["flush", "close"])
+def test_a_callback_that_is_only_slow_is_waited_for(cluster, new_topic, monkeypatch, call):
+    monkeypatch.setattr(callback_thread, "STUCK_SECONDS", 0.3)
+    called = []
+    with mq.Producer(cluster.servers) as producer:
+        in_background(producer, new_topic(), lambda: called.append(time.sleep(1)))
+        getattr(producer, call)()
+        assert called
+
+
+@pytest.mark.parametrize("call", ["flush(0.1)", "flush", "close"])
+def test_a_wait_for_callbacks_that_runs_out_raises(cluster, new_topic, monkeypatch, call):
+    if call != "flush(0.1)":
+        monkeypatch.setattr(callback_thread, "LONGEST_SECONDS", 0.1, raising=False)
+    here, there = socket.socketpair()
+    with there, mq.Producer(cluster.servers) as producer, here:
+        name = new_topic()
+        in_background(producer, name, lambda: there.recv(1))
+        producer.send(name, b"").result()
+        with pytest.raises(mq.TimedOut, match="callback"):
+            producer.flush(0.1) if call == "flush(0.1)" else getattr(producer, call)()
+        monkeypatch.undo()
