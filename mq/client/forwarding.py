@@ -6,7 +6,7 @@ An acknowledgement ends the hold. A failure ends it only if the program has deal
     Who got the error                           The hold ends
     The reader, with the same records in hand   yes: it goes on knowingly, or they stay undone
     The reader, later                           no: it can no longer leave those records undone
-    Another thread or task, from a delivery     yes: the send was its own business
+    Another thread or task, from a delivery     yes, unless the reader has a send in the batch
     Another's `flush`, a callback, or nobody    no
 """
 
@@ -40,6 +40,8 @@ class _Hold(NamedTuple):
     """The hand's progress at the first send."""
 
     floors: Mapping[Stream, int]
+    is_own: bool
+    """The reader has made one of the sends."""
 
 
 def reader() -> object:
@@ -67,8 +69,9 @@ class Forwards:
         self.is_on = False
         self.reader: object = None
         self.noted: set[Sent] = set()
-        """Those that hold the current loan's records already."""
+        """Those that hold the current loan's records already, for a send of the reader's."""
 
+        self._noted_for_others: set[Sent] = set()
         self._progress = progress
         self._first_in_hand = first_in_hand
         self._holds: dict[Sent, _Hold] = {}
@@ -86,16 +89,18 @@ class Forwards:
     def begin(self) -> None:
         """Other records are in hand from now on."""
         if self.is_on:
-            self.noted = set()
+            self.noted, self._noted_for_others = set(), set()
             in_hand[self] = None
 
     def end(self) -> None:
         in_hand.pop(self, None)
 
     def note(self, sent: Sent) -> None:
-        noted = self.noted
-        self._add(sent, _Hold(self._progress(), self._first_in_hand()))
-        noted.add(sent)
+        is_own = _reader.get() is self.reader
+        noted = self.noted if is_own else self._noted_for_others
+        if sent not in noted:
+            self._add(sent, _Hold(self._progress(), self._first_in_hand(), is_own))
+            noted.add(sent)
 
     def floors(self) -> Mapping[Stream, int]:
         """The offsets that commits must not pass."""
@@ -111,18 +116,18 @@ class Forwards:
         """End the holds that are over, and give those that have failed."""
         failed = {}
         self._follow_moves()
-        for sent in list(self._holds):
+        for sent, hold in self._holds.copy().items():
             if sent.done:
                 is_foreign = sent.read_by is not False and sent.read_by is not self.reader
-                if sent.error is None or is_foreign:
-                    self._holds.pop(sent, None)
+                if sent.error is None or (is_foreign and not hold.is_own):
+                    self._end_hold(sent)
                 else:
                     failed[sent] = sent.error
         return failed
 
     def take_back(self, failed: Iterable[Sent]) -> Mapping[Stream, int]:
         """End these holds, and say from where their records must be handed out again."""
-        floors = _lowest([hold for sent in failed if (hold := self._holds.pop(sent, None))])
+        floors = _lowest([hold for sent in failed if (hold := self._end_hold(sent))])
         self._forget(floors)
         return floors
 
@@ -133,22 +138,27 @@ class Forwards:
             self._follow_moves()
         for sent in list(self._holds) if only is None else [only]:
             if (hold := self._holds.get(sent)) and hold.since == progress:
-                self._holds.pop(sent, None)
-                self.noted.discard(sent)
+                self._end_hold(sent)
 
     def _forget(self, starts: Mapping[Stream, int]) -> None:
         """The records from these offsets on will be handed out again."""
-        for sent, (since, floors) in self._holds.copy().items():
+        for sent, (since, floors, is_own) in self._holds.copy().items():
             if gone := {s for s in starts.keys() & floors.keys() if floors[s] >= starts[s]}:
                 if others := {s: offset for s, offset in floors.items() if s not in gone}:
-                    self._holds[sent] = _Hold(since, others)
+                    self._holds[sent] = _Hold(since, others, is_own)
                 else:
-                    self._holds.pop(sent, None)
+                    self._end_hold(sent)
+
+    def _end_hold(self, sent: Sent) -> _Hold | None:
+        hold = self._holds.pop(sent, None)
+        self.noted.discard(sent)
+        self._noted_for_others.discard(sent)
+        return hold
 
     def _add(self, sent: Sent, hold: _Hold) -> None:
         if earlier := self._holds.get(sent):
             since = hold.since if hold.since == earlier.since else None
-            hold = _Hold(since, _lowest([earlier, hold]))
+            hold = _Hold(since, _lowest([earlier, hold]), hold.is_own or earlier.is_own)
         self._holds[sent] = hold
 
     def _follow_moves(self) -> None:
@@ -158,7 +168,7 @@ class Forwards:
                 for successor in successors:
                     self._add(successor, hold)
                 moved += successors
-                self._holds.pop(sent, None)
+                self._end_hold(sent)
 
 
 def _lowest(holds: list[_Hold]) -> dict[Stream, int]:

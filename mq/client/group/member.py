@@ -196,6 +196,8 @@ class Member:
         if isinstance(self.lost, PartitionsLost) and not self._has_told_loss:
             self._has_told_loss = True
             self._session.log(logging.WARNING, "%s", self.lost)
+        if membership.ended or self._is_departing:
+            self._hand.forwards.end()  # No further commit comes that a send could hold back.
         if self.lost or self._is_departing:
             return math.inf
         look_at = self._watch.advance()

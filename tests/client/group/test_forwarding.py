@@ -1,6 +1,7 @@
 """With commit="after", commits wait for the sends that were made with the records in hand."""
 
 import asyncio
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -8,6 +9,7 @@ from contextlib import suppress
 import pytest
 
 import mq
+from mq.client.outcome import Outcome
 from mq.testing import Cluster
 from tests.client.group.members import offsets, take
 from tests.waiting import eventually
@@ -167,6 +169,32 @@ def test_another_threads_own_failure_does_not_disturb_the_consumer(
         assert pool.submit(delivery.exception).result()
         take(consumer, 6)
     assert committed() == [10]
+
+
+def test_a_thread_that_checks_the_readers_deliveries_lets_no_commit_pass(
+    filled, join, committed, forward
+):
+    with ThreadPoolExecutor(1) as pool, join(filled(10)) as consumer:
+        delivery = forward(take(consumer, 4)[-1])
+        assert pool.submit(delivery.exception).result()
+        with pytest.raises(mq.DeliveryError):
+            consumer.commit()
+    assert committed() == [3]
+
+
+@pytest.mark.parametrize("max_poll_interval", [300, 0.1])
+def test_a_consumer_that_is_left_with_records_in_hand_keeps_no_sends(
+    filled, join, out, new_topic, caplog, max_poll_interval
+):
+    def outcomes():
+        return sum(type(each) is Outcome and each.topic == name for each in gc.get_objects())
+
+    name = new_topic()
+    take(join(filled(1), max_poll_interval=max_poll_interval), 1)
+    eventually(lambda: max_poll_interval > 1 or "max_poll_interval" in caplog.text)
+    for _ in range(40):
+        out.send(name, b"").result()
+    eventually(lambda: outcomes() < 10)
 
 
 def test_close_waits_for_the_sends(filled, join, committed, stalled):
