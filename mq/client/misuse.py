@@ -19,8 +19,12 @@ _MISUSES = (
     errors.UnsupportedVersion,
     errors.InvalidRequest,
 )
-_CALLERS = ("mq.client.consumer", "mq.aio.consumer", "mq.client.deserializing")
-"""A compiled function of the user's has no frame, so what it raises seems to come from these."""
+_CALLERS = (
+    *("mq.client.consumer", "mq.aio.consumer", "mq.client.deserializing"),
+    "mq.client.intake.Intake._send",
+)
+"""A compiled function of the user's has no frame, so what it raises seems to come from these
+modules and functions."""
 
 
 def is_misuse(error: BaseException, transient: tuple[type[Exception], ...]) -> bool:
@@ -36,9 +40,11 @@ def _is_wrong_type(error: BaseException) -> bool:
     """Whether it was the SDK that refused an argument."""
     if not isinstance(error, TypeError):
         return False
-    frames = traceback.walk_tb(error.__traceback__)
-    modules = ["", *(str(frame.f_globals.get("__name__")) for frame, _ in frames)]
-    return modules[-1].startswith("mq.") and modules[-1] not in _CALLERS
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not frames:
+        return False
+    module, function = str(frames[-1].f_globals.get("__name__")), frames[-1].f_code.co_name
+    return module.startswith("mq.") and module not in _CALLERS and function not in _CALLERS
 
 
 def _with_causes(error: BaseException) -> Iterator[BaseException]:

@@ -58,6 +58,14 @@ def test_a_handlers_own_errors_are_still_the_records(filled, new_topic, join, re
     assert len(read(dead)) == 2
 
 
+def test_so_is_what_a_compiled_serializer_refuses(cluster, filled, new_topic, join, read):
+    dead = new_topic()
+    with mq.Producer(cluster.servers, serializer=str.encode) as producer:
+        consumer = join(filled(2), until="end")
+        consumer.run(lambda record: producer.send(dead, record.offset), dead_letter=dead, retries=0)
+    assert len(read(dead)) == 2
+
+
 def test_a_kind_that_is_named_as_transient_is_retried(filled, join):
     errors = [mq.UnknownTopic("not yet")]
 
