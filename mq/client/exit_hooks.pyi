@@ -4,5 +4,8 @@ def fail_at_exit() -> None:
 def has_failed() -> bool:
     """Whether this process has called `fail_at_exit`."""
 
+def sigterm_is_free() -> bool:
+    """Whether the program neither ignores it nor has a handler, in Python or in native code."""
+
 def defer_sigterm(eventfd: int, seconds: int) -> None:
     """Have SIGTERM write to the eventfd. A second one, due after `seconds`, kills."""

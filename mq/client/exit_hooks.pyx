@@ -2,7 +2,7 @@
 
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.errno cimport errno
-from libc.signal cimport SIGTERM
+from libc.signal cimport SIG_DFL, SIGTERM
 from libc.stdint cimport uint64_t
 from libc.stdio cimport fflush
 from libc.string cimport memset
@@ -49,6 +49,12 @@ cdef void _on_exit(int status, void* unused) noexcept nogil:
     if status == 0 and failed == getpid():
         fflush(NULL)
         _exit(1)
+
+
+def sigterm_is_free():
+    cdef sigaction_t action
+    sigaction(SIGTERM, NULL, &action)
+    return action.sa_handler == SIG_DFL or action.sa_handler == _on_sigterm
 
 
 def defer_sigterm(int eventfd, int seconds):

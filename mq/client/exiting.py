@@ -21,7 +21,7 @@ from time import monotonic
 from typing import Any, NoReturn, Protocol
 
 from mq.client import forwarding, waiting
-from mq.client.exit_hooks import defer_sigterm, fail_at_exit, has_failed
+from mq.client.exit_hooks import defer_sigterm, fail_at_exit, has_failed, sigterm_is_free
 from mq.client.outcome import UnseenFailures
 from mq.client.session import Session
 from mq.client.signals import block_signals
@@ -33,7 +33,7 @@ _SIGTERM_FLUSH_SECONDS = 10
 _SIGTERM_GRACE_SECONDS = 12
 
 _FORKED_WITHOUT_EXEC = 0x40
-_FORKING_PACKAGES = ("multiprocessing", "socketserver")
+_FORKING_PACKAGES = ("multiprocessing", "socketserver", "billiard")
 """Their children end in `os._exit` with any status. From elsewhere only 0 is an orderly end."""
 
 
@@ -75,11 +75,10 @@ def enrol(client: Client) -> None:
         sys.unraisablehook = partial(_on_uncaught, sys.unraisablehook, Error)
         threading.excepthook = partial(_on_uncaught, threading.excepthook, DeliveryError)
     if _is_first(_once_in_this_process, "worker"):
-        process = sys.modules.get("multiprocessing.process")
-        is_worker = process is not None and process.parent_process() is not None
+        is_worker = _is_worker()
         if (is_worker or _is_forked()) and _is_first(_once, "os._exit"):
             os._exit = partial(_exit, os._exit)
-        if is_worker and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        if is_worker and sigterm_is_free():
             with suppress(RuntimeError):  # It is exiting already.
                 bell = os.eventfd(0, os.EFD_CLOEXEC)
                 threading.Thread(None, _await_sigterm, "mq-sigterm", [bell], daemon=True).start()
@@ -196,6 +195,14 @@ def _is_first(done: dict[str, object], name: str) -> bool:
     """True for one caller only, with no lock for a signal handler to meet."""
     mine = object()
     return done.setdefault(name, mine) is mine
+
+
+def _is_worker() -> bool:
+    """One that is spawned imports the main module before it knows its parent."""
+    process = sys.modules.get("multiprocessing.process")
+    return process is not None and (
+        process.parent_process() is not None or hasattr(process.current_process(), "_inheriting")
+    )
 
 
 def _is_forked() -> bool:

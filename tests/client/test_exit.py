@@ -189,3 +189,38 @@ def test_asyncio_run_returns_once_the_sends_are_stored(program, read):
     """)
     assert ending(child) == ("", -signal.SIGKILL)
     assert len(read(program.topic)) == 500
+
+
+@pytest.mark.parametrize("at_import", ["mq.Admin().list_topics()", "producer.send(T, b'')"])
+def test_a_pools_worker_flushes_though_it_used_a_client_while_importing(
+    program, refusing, at_import
+):
+    start = f"producer = mq.Producer()\n{at_import}\nT = {refusing!r}"
+    output, _ = ending(program(start + SEND + in_a_pool("terminated", "spawn")))
+    counts = re.findall(r"([0-9,]+) sends failed", output)
+    assert sum(int(count.replace(",", "")) for count in counts) == 1000
+
+
+def test_a_worker_keeps_a_sigterm_handler_that_native_code_has_set(program):
+    work = """
+def work():
+    import faulthandler
+    faulthandler.register(signal.SIGTERM)
+    mq.Producer().send(T, b"").result()
+    signal.raise_signal(signal.SIGTERM)
+"""
+    output, status = ending(program(WORKER.format(method="fork", work=work)))
+    assert " in work" in output
+    assert status == 0
+
+
+def test_a_celery_worker_that_is_recycled_flushes(program, read):
+    """Its pool, billiard, ends such a worker with a status of its own."""
+    child = program(f"""{SEND}
+if not os.fork():
+    send()
+    exec("os._exit(155)", {{"__name__": "billiard.pool", "os": os}})
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+""")
+    assert ending(child) == ("", 155)
+    assert len(read(program.topic)) == 500
