@@ -9,9 +9,9 @@ from collections.abc import Callable, Generator
 from logging import WARNING
 from random import Random
 
-from mq.coordinator import admin, compacted, elections, narration, nodes, partitions
+from mq.coordinator import admin, compacted, elections, narration, nodes, partitions, topics
 from mq.coordinator.draft import Draft
-from mq.coordinator.effects import Log, Reply, Result, Script, Turn, Wait
+from mq.coordinator.effects import Log, Result, Script, Turn, Wait
 from mq.coordinator.groups import Groups
 from mq.coordinator.internal import InternalTopics
 from mq.coordinator.journal import Courier
@@ -25,9 +25,10 @@ from mq.coordinator.roster import Roster
 from mq.coordinator.standby import Takeover
 from mq.coordinator.state import Entry
 from mq.coordinator.transactions import Transactions
-from mq.protocol.errors import Busy, Error
+from mq.protocol.control import AddPartitions
+from mq.protocol.errors import Busy, Error, Unavailable
 from mq.protocol.membership import Heartbeat, Refused, Register, ToCoordinator
-from mq.protocol.metadata import Change, Partition, PartitionId
+from mq.protocol.metadata import Change, Partition, PartitionId, Topic
 from mq.protocol.moves import MoveStatus
 
 RENEW_INTERVAL = 0.4
@@ -37,6 +38,9 @@ CONFIDENT_SECONDS = 0.9
 for a successor."""
 
 PREFERRED_LEADER_DELAY = 3.0
+
+PREPARE_SECONDS = 5.0
+"""How long a request may wait for the nodes before it is decided, while later requests wait too."""
 
 STEPS_PER_RENEWAL = 5000
 """Of a long decision. That many take some tens of milliseconds."""
@@ -56,9 +60,6 @@ class Term:
         self.liveness = Liveness(holder.node_id, predecessor, turn.now)
         self.liveness.follow(view.nodes.values(), turn.now)
         self.requests = Requests(turn)
-        self._being_vetted: dict[object, object] = {}
-        """The callers whose requests wait for the leaders' answers, each under a key of its own."""
-
         self._publisher = Publisher(turn, view, holder.address, takeover.changes)
         self._roster = Roster(turn, self.state, self.liveness, self._publisher)
         self._reports = Reports(view)
@@ -88,27 +89,6 @@ class Term:
     def describe_moves(self) -> MoveStatus:
         return progress.describe(self.state, self._reports)
 
-    def administer(self, caller: object, request: admin.Request) -> None:
-        key = object()
-
-        def vetted(refusal: Error | None) -> None:
-            if key not in self._being_vetted:
-                return
-            del self._being_vetted[key]
-            if refusal is None:
-                self.requests.add(caller, request)
-            else:
-                self._turn.emit(Reply(caller, refusal))
-
-        self._being_vetted[key] = caller
-        compacted.vet(self.state.view, self.courier, request, vetted)
-
-    def fail_requests(self, error: Error) -> None:
-        for caller in self._being_vetted.values():
-            self._turn.emit(Reply(caller, error))
-        self._being_vetted.clear()
-        self.requests.fail_all(error)
-
     def receive(self, peer: bytes, message: ToCoordinator) -> None:
         if isinstance(message, Register):
             self._roster.register(peer, message)
@@ -134,6 +114,7 @@ class Term:
     def serve(self, *, may_resign: bool, stopping: Callable[[], bool]) -> Script[None]:
         """Returns when the lease should be released, and raises `Deposed` if it is lost."""
         turn, ledger = self._turn, self._ledger
+        yield from self._resume_writes()
         while not stopping():
             expired = self.liveness.expired(turn.now)
             if not self.liveness.may_be_cut_off(turn.now):
@@ -201,10 +182,12 @@ class Term:
             yield from self._store(entry, draft.lines)
 
     def _decide_request(self) -> Script[None]:
-        draft, request = Draft(self.state, self._wall_clock_ms()), self.requests.begin()
+        request = self.requests.begin()
         result: Result
-        steps = admin.decide(draft, request, self._reports, self._is_dropping, self._random)
         try:
+            yield from self._prepare(request, self._turn.now + PREPARE_SECONDS)
+            draft = Draft(self.state, self._wall_clock_ms())
+            steps = admin.decide(draft, request, self._reports, self._is_dropping, self._random)
             result = yield from self._keeping_lease(steps)
         except Error as error:
             result = error
@@ -213,7 +196,80 @@ class Term:
         else:
             partitions.settle(draft, self._reports)
             yield from self._store(draft.entry(), draft.lines)
+        if isinstance(request, AddPartitions):
+            yield from self._resume_writes()
         self.requests.finish(result, self.state.view.revision)
+
+    def _prepare(self, request: admin.Request, deadline: float) -> Script[None]:
+        """Before a topic grows, all its leaders stop taking writes.
+
+        They hear of the growth one by one. So without the pause a key could be written to its new
+        partition, and afterwards to its old one, whose records are read first.
+        """
+        if not isinstance(request, AddPartitions):
+            yield from self._vet(request, deadline)
+            return
+        trial = Draft(self.state, self._wall_clock_ms())
+        topics.add_partitions(trial, request, self._random)
+        if not trial.topics:
+            return
+        yield from self._vet(request, deadline)
+        if request.dry_run:
+            return
+        topic = self.state.view.topics[request.id]
+        yield from self._await_replicas(topic, deadline)  # One that lags already costs no pause.
+        draft = Draft(self.state, self._wall_clock_ms())
+        topics.pause_writes(draft, topic)
+        yield from self._store(draft.entry(), draft.lines)
+        yield from self._await_replicas(topic, deadline)
+        yield from self._vet(request, deadline)
+
+    def _resume_writes(self) -> Script[None]:
+        """After a growth that was given up, in this term or an earlier one."""
+        draft = Draft(self.state, self._wall_clock_ms())
+        topics.resume_writes(draft)
+        if entry := draft.entry():
+            yield from self._store(entry, draft.lines)
+
+    def _vet(self, request: admin.Request, deadline: float) -> Script[None]:
+        refusals: list[Error | None] = []
+        compacted.vet(self.state.view, self.courier, request, refusals.append)
+        while not refusals:
+            yield from self._tend_nodes(deadline, "A leader of the topic has not answered.")
+        if refusals[0]:
+            raise refusals[0]
+
+    def _await_replicas(self, topic: Topic, deadline: float) -> Script[None]:
+        """Until each ISR has acted on the topic's record, and knows who leads it now.
+
+        A former leader that has heard of neither can then commit nothing.
+        """
+        view, needed, checked = self.state.view, 0, 0
+        epochs: list[int] = []
+        while True:
+            if checked != view.revision:
+                checked, current = view.revision, view.partitions_of(topic)
+                topics.require_leaders(view, current)
+                in_sync = {node_id for partition in current for node_id in partition.isr}
+                if epochs != (latest := [partition.leader_epoch for partition in current]):
+                    epochs, needed = latest, view.revision
+            if not (late := [n for n in in_sync if self._publisher.settled_on(n) < needed]):
+                return
+            why = f"Topic {topic.name!r} cannot grow yet, since node {min(late)} is behind."
+            yield from self._tend_nodes(deadline, why)
+
+    def _tend_nodes(self, deadline: float, why_waiting: str) -> Script[None]:
+        """One step of `serve` amid a request, since elections must not wait for that."""
+        now = self._turn.now
+        expired = self.liveness.expired(now)
+        if now >= deadline or (expired and self.liveness.may_be_cut_off(now)):
+            raise Unavailable(f"{why_waiting} See `mq cluster health`, and try again.")
+        if expired or self._roster.has_news or self._reports.have_news:
+            yield from self._decide_for_nodes(expired)
+        elif now >= (renew_at := self._ledger.written_at + RENEW_INTERVAL):
+            yield from self._ledger.renew()
+        else:
+            yield Wait(min(renew_at, deadline, self.liveness.next_expiry(now)))
 
     def _keeping_lease(self, steps: Generator[None, None, Result]) -> Script[Result]:
         """Heartbeats and groups are served during each renewal. The state stays as it is."""

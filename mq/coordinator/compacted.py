@@ -49,7 +49,9 @@ def _begins_compaction(topic: Topic, request: AlterTopic) -> bool:
 
 
 def _check_empty(topic: Topic, offsets: Offsets) -> Error | None:
-    if offsets.start >= offsets.end:
+    if offsets.epoch_end is None:
+        return Unavailable(f"A leader of topic {topic.name!r} is changing. Try again shortly.")
+    if offsets.start >= offsets.epoch_end[1]:  # Records that are not yet committed count too.
         return None
     return InvalidPartitionCount(
         f"Topic {topic.name!r} is compacted and holds records, so it cannot grow: a key that moved "
@@ -74,7 +76,7 @@ def _check_all_since_growth(topic: Topic, offsets: Offsets) -> Error | None:
 def _ask_leaders(view: View, courier: Courier, topic: Topic, check: _Check, done: Done) -> None:
     shares: dict[object, list[Partition]] = defaultdict(list)
     for partition in view.partitions_of(topic):
-        shares[shard_of(view, partition)].append(partition)
+        shares[shard_of(view, partition), partition.leader_epoch].append(partition)
     unanswered = set(shares)
     errors: list[Error] = []
 
@@ -92,7 +94,7 @@ def _ask_leaders(view: View, courier: Courier, topic: Topic, check: _Check, done
             done(min(errors, key=lambda error: error.retriable, default=None))
 
     for shard, share in shares.items():
-        request = ListOffsets(tuple(partition.id for partition in share))
+        request = ListOffsets(tuple(each.id for each in share), leader_epoch=share[0].leader_epoch)
         body = msgspec.json.encode(request)
         courier.send(share[0], Kind.CONTROL, body, partial(hear, shard, request))
 

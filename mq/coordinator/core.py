@@ -125,7 +125,7 @@ class Coordinator:
         elif self._store_error is not None:
             self._turn.emit(Reply(caller, self._store_is_down()))
         else:
-            self._term.administer(caller, request)
+            self._term.requests.add(caller, request)
         return self._end()
 
     def store_answered(self, answer: StoreAnswer, now: float) -> list[Effect]:
@@ -176,7 +176,7 @@ class Coordinator:
             yield from takeover.ledger.release()
         finally:
             self._term = self.guard = None
-            term.fail_requests(not_coordinator())
+            term.requests.fail_all(not_coordinator())
             term.transactions.close(not_coordinator())
             term.groups.close(not_coordinator())
 
@@ -228,7 +228,7 @@ class Coordinator:
                 self._logged.add(str(answer))
                 self._turn.emit(Log(WARNING, f"Waiting for the store: {answer}"))
             if self._term and not was_down:
-                self._term.fail_requests(self._store_is_down())
+                self._term.requests.fail_all(self._store_is_down())
         elif was_down:
             self._logged.clear()
             self._turn.emit(Log(INFO, "The store answers again"))

@@ -115,7 +115,11 @@ def admit(draft: Draft, registration: Register) -> None:
         drained=before is not None and before.drained,
         removing=before is not None and before.removing,
     )
-    joined = Member(sender, expects_peers=registration.expects_peers)
+    joined = Member(
+        sender,
+        expects_peers=registration.expects_peers,
+        settled_revision=registration.settled_revision,
+    )
     if before is None or member is None:
         draft.put_member(joined)
         draft.log(INFO, f"Node {node_id} has joined, at {registration.address}")

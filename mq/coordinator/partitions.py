@@ -147,7 +147,9 @@ def _elect(draft: Draft, partition: Partition, reports: Reports) -> None:
         draft.put(elections.led_by(partition, leader))
         return
     for node_id, end in ends.items():
-        if end.missing:
+        # A node that died before it had made a new partition's folder has lost nothing.
+        is_new = partition.created > draft.members[node_id].settled_revision
+        if end.missing and not (is_new and end.end_offset == 0):
             note_emptied(draft, partition.id, node_id)
     any_heard = not ends.keys().isdisjoint(partition.last_full_isr)
     if any_heard and not elections.awaited(partition, ends):

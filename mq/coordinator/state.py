@@ -40,6 +40,8 @@ class Member(Struct, frozen=True, omit_defaults=True):
     """From a rebuild until the node is back: the latest that its inventory had seen."""
 
     expects_peers: bool = False
+    settled_revision: int = 0
+    """As in its `Register`."""
 
 
 class Removal(Struct, frozen=True):

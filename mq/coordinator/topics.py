@@ -1,9 +1,11 @@
 """Checks and drafts the creation, growth, alteration and deletion of topics."""
 
+from collections.abc import Iterable
 from random import Random
 
 from msgspec.structs import replace
 
+from mq.cluster.view import View
 from mq.coordinator import isr, placement
 from mq.coordinator.draft import Draft
 from mq.protocol.control import AddPartitions, AlterTopic, CreateTopic, DeleteTopic, Placement
@@ -87,7 +89,28 @@ def _mark_growth(draft: Draft, topic: Topic) -> Topic:
     epoch = max(partition.leader_epoch for partition in partitions) + 1
     for partition in partitions:
         draft.put(replace(partition, leader_epoch=epoch))
-    return replace(topic, growths=(*topic.growths, Growth(topic.partition_count, epoch)))
+    growths = (*topic.growths, Growth(topic.partition_count, epoch))
+    return replace(topic, growths=growths, is_about_to_grow=False)
+
+
+def pause_writes(draft: Draft, topic: Topic) -> None:
+    draft.topics[topic.id] = replace(topic, is_about_to_grow=True)
+
+
+def resume_writes(draft: Draft) -> None:
+    for topic in draft.state.view.topics.values():
+        if topic.is_about_to_grow:
+            draft.topics[topic.id] = replace(topic, is_about_to_grow=False)
+
+
+def require_leaders(view: View, partitions: Iterable[Partition]) -> None:
+    """A leader that is only cut off from the coordinator would write on through a growth."""
+    for partition in partitions:
+        if partition.leader is None:
+            raise Unavailable(
+                f"{view.name_of(partition.id)} has no leader, so its topic cannot grow yet. "
+                "Run `mq cluster health`."
+            )
 
 
 def grow(
@@ -127,6 +150,7 @@ def grow(
             isr=in_sync,
             min_isr=min_isr,
             last_full_isr=in_sync if len(in_sync) < min_isr else (),
+            created=state.view.revision + 1,
         )
         draft.put(partition)
 

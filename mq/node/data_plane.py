@@ -58,7 +58,9 @@ class DataPlane:
         healthy = _succeeded(self._incarnation_saved) and responsive
         disk_full = any(shard.disk_full for shard in self.shards)
         self._apply(self._membership.tick(now, healthy=healthy, disk_full=disk_full))
-        self._apply(self._membership.settled(min(child.revision for child in self.children), now))
+        settled = min(child.revision for child in self.children)
+        self._folder.remember_settled(settled)
+        self._apply(self._membership.settled(settled, now))
 
     def connect_to_standbys(self) -> None:
         """So that the first heartbeat after a takeover is not lost."""

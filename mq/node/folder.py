@@ -55,6 +55,9 @@ class NodeRecord(_Versioned, frozen=True):
     cluster_id: str | None = None
     highest_revision: int = 0
     term_id: int = 0
+    settled_revision: int = 0
+    """Each replica that this revision gave the node has had its folder here."""
+
     clean_stop: CleanStop | None = None
     boot_id: str | None = None
     """From the first write until a clean stop: the kernel whose page cache may hold records."""
@@ -149,6 +152,10 @@ class DataFolder:
                 nodes=tuple(view.nodes.values()),
                 deleted_topics=tuple(view.deleted_topics),
             )
+
+    def remember_settled(self, revision: int) -> None:
+        if revision > self.record.settled_revision:
+            self._save(vital=False, settled_revision=revision)
 
     def record_clean_stop(self, node_epoch: int) -> None:
         partitions = tuple(sorted(filter(_is_partition, os.listdir(self._partitions))))

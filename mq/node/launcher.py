@@ -71,6 +71,7 @@ class Launcher:
             rebooted=self._folder.rebooted,
             kafka_address=str(kafka.advertised) if kafka else None,
             expects_peers=self._config.expects_peers,
+            settled_revision=record.settled_revision,
         )
 
     def coordinator(self, receive: Receive) -> Child:

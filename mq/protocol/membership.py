@@ -58,6 +58,9 @@ class Register(Struct, frozen=True, tag=True):
     expects_peers: bool = False
     """It is not meant to be the whole cluster."""
 
+    settled_revision: Count = 0
+    """The data folder has had a log for each replica that this revision gave the node."""
+
 
 class Heartbeat(Struct, frozen=True, tag=True):
     sender: Identity

@@ -77,6 +77,9 @@ class Topic(Struct, frozen=True, omit_defaults=True):
     fills_up: bool = False
     """It got the default number of replicas in a small cluster, and gains more as nodes join."""
 
+    is_about_to_grow: bool = False
+    """Its leaders take no new writes, until the coordinator stores the growth or gives it up."""
+
     @property
     def internal(self) -> bool:
         return is_internal(self.name)
@@ -138,6 +141,9 @@ class Partition(Struct, frozen=True, omit_defaults=True):
 
     cuts: tuple[Cut, ...] = ()
     """The latest few, in rising order of both fields."""
+
+    created: int = 0
+    """The revision that added it, if that is known."""
 
     @property
     def origin(self) -> tuple[int, ...]:

@@ -103,6 +103,7 @@ class Leader:
         if self.proposal and state.version > self.proposal.version:
             self.proposal = None
         self.state, self.config = state, config
+        self._is_about_to_grow = self._context.view.topics[state.id.topic_id].is_about_to_grow
         others = [node_id for node_id in state.replicas if node_id != self._context.me.node]
         with_room = isr.with_room(others, self._context.view.nodes)
         self._followers_lack_room = with_room < min(state.min_isr - 1, len(others))
@@ -146,6 +147,12 @@ class Leader:
         if offset is None:
             if 0 < placed_for < self._partition_count:
                 self._refuse_stale_placement()
+            # Kafka's clients keep no order across a growth, but a compacted topic must stay empty.
+            if self._is_about_to_grow and (placed_for or self.config.compacts):
+                raise Unavailable(
+                    f"{self._name()} takes no writes until the coordinator has added partitions to "
+                    "its topic. If this lasts, run `mq cluster health`."
+                )
             if header.transactional or producers.transactions:
                 self._admit_to_transaction(header)
             if not context.has_room_for(self.state.id) or (

@@ -64,7 +64,7 @@ class Host:
         self.folder_id = f"folder-{name}"
         self.incarnation = 0
         self.cluster_id = None
-        self.highest_revision = self.term_id = 0
+        self.highest_revision = self.settled_revision = self.term_id = 0
         self.clean_epoch = None
 
         self.coordinator = None
@@ -151,6 +151,7 @@ class Rig:
                 host.rack,
                 host.term_id,
                 expects_peers=host.expects_peers,
+                settled_revision=host.settled_revision,
             )
         )
         if host.hint:
@@ -278,6 +279,7 @@ class Rig:
                 self._carry_out(host, host.coordinator.tick(self.now))
             if host.membership:
                 if host.settles:
+                    host.settled_revision = max(host.settled_revision, host.view.revision)
                     self._carry_out(host, host.membership.settled(host.view.revision, self.now))
                 self._carry_out(host, host.membership.tick(self.now, healthy=host.healthy))
             self._drain()

@@ -38,9 +38,11 @@ def test_every_request_is_safe_to_repeat(rig):
         AddPartitions(ORDERS.id, 7),
         DeleteTopic(ORDERS.id),
     ):
+        before = rig.view.revision
+        assert rig.ask(request) == Done()
         revision = rig.view.revision
-        assert rig.ask(request) == rig.ask(request) == rig.ask(ORDERS) == Done()
-        assert rig.view.revision == revision + 1
+        assert rig.ask(request) == rig.ask(ORDERS) == Done()
+        assert rig.view.revision == revision > before
     assert (rig.view.topics, rig.view.partitions) == ({}, {})
 
 

@@ -1,9 +1,11 @@
 """A partition's boundary, and the batches that were placed before its topic grew."""
 
+import pytest
 from msgspec.structs import replace
 
 from mq.protocol.errors import NotLeader, StalePlacement, Unavailable
 from mq.protocol.metadata import Growth
+from mq.records import BatchBuilder, set_producer
 from tests.replica.stage import LAG_SECONDS, Stage
 
 FIRST = {"producer_id": 5, "producer_epoch": 0, "base_sequence": 0}
@@ -26,6 +28,24 @@ def test_a_leader_takes_only_what_was_placed_for_its_number_of_partitions():
     assert stage.produce(1, b"new", placed_for=2).result == 1
     assert stage.produce(1, b"from kafka").result == 2
     assert stage.offsets(1).boundaries == ((epoch, 1),)
+
+
+@pytest.mark.parametrize("policy", ["delete", "compact"])
+def test_a_topic_that_is_about_to_grow_takes_no_writes(policy):
+    stage = Stage()
+    config = stage.topic.config.altered({"cleanup.policy": policy})
+    stage.topic = replace(stage.topic, is_about_to_grow=True, config=config)
+    stage.decide()
+    builder = BatchBuilder(1000)
+    builder.append(b"value", b"key", (), 0)
+    batch = builder.finish(None)
+    set_producer(batch, -1, -1, -1)
+    assert type(stage.send(1, batch, placed_for=1).result) is Unavailable
+    from_kafka = stage.send(1, batch).result
+    assert type(from_kafka) is (Unavailable if config.compacts else int)
+    stage.topic = replace(stage.topic, is_about_to_grow=False)
+    stage.decide()
+    assert type(stage.send(1, batch, placed_for=1).result) is int
 
 
 def test_a_retry_from_before_the_growth_gets_its_offset():

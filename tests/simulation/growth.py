@@ -4,7 +4,7 @@ from functools import partial
 
 from mq.client.intake import Entry
 from tests.history.history import tag
-from tests.history.keys import check_key_order
+from tests.history.keys import Timing, check_key_order, check_order_between_producers
 from tests.simulation.moments import Moment
 from tests.simulation.shape import MOST_PARTITIONS, TOPIC
 from tests.simulation.transactions import Writer
@@ -36,11 +36,15 @@ class Growing(Workload):
         world.coverage["growths"] += len(topic.growths)
         # What retention took may come to light late, on a replica that had kept it.
         kept = set(history.final.sends)
-        return [
-            anomaly
-            for reader, sends in world.handled.items()
-            for anomaly in check_key_order(history, reader, filter(kept.__contains__, sends))
-        ]
+        times = {}
+        for workload in world.workloads:
+            times |= workload.times if isinstance(workload, ProducingKeys) else {}
+        found = []
+        for reader, handled in world.handled.items():
+            sends = [send for send in handled if send in kept]
+            found += check_key_order(history, reader, sends)
+            found += check_order_between_producers(times, reader, sends)
+        return found
 
     def _grow(self):
         world, count = self._world, len(self._world.watcher.partitions_of(TOPIC))
@@ -53,17 +57,26 @@ class Growing(Workload):
             world.clock.note("admin", "grows the topic to %d partitions", total)
             world.admin.start(world.administration.add_partitions(TOPIC, total))
             for workload in world.workloads:
-                for delay in (0, 0.004, 0.02, 0.1):
-                    world.clock.after(delay, workload.hurry)
-            world.nemesis.reached(Moment.GROWING, None)
+                workload.hurry()
+            world.nemesis.reached(Moment.ASKED_TO_GROW, None)
 
 
 class ProducingKeys(Producing):
+    def __init__(self, world):
+        self.times = {}
+        super().__init__(world)
+
+    def _resolved(self, send, must_succeed, delivery):
+        if send in self.times and not delivery.exception():
+            self.times[send] = self.times[send]._replace(acknowledged_at=self._world.clock.now)
+        super()._resolved(send, must_succeed, delivery)
+
     def _next_entry(self, partition):
         if self._last_task is not None:  # It shows that each of the first partitions works.
             return super()._next_entry(partition)
         key = self._world.random.randint(1, _KEYS)
         send = self._sends.invoke(key)
+        self.times[send] = Timing(key, self._world.clock.now)
         return send, _keyed_entry(self._world, send, key)
 
 

@@ -252,6 +252,13 @@ _AT_GROWTH = {
         workloads=(*_GROWING, Consuming),
         **_BRISK | {"partitions": 2},
     ),
+    # The pause before a growth meets a node that hears nothing, or a coordinator that dies.
+    "broken-pauses": _aimed(
+        Ambush(Moment.ASKED_TO_GROW, 0.5, (Blow(hold_news, _LEADER, lasts_seconds=1.0),)),
+        Ambush(Moment.ASKED_TO_GROW, 0.5, (Blow(faults.kill_coordinator, Role.COORDINATOR, 0.02),)),
+        workloads=(*_GROWING, Consuming),
+        **_BRISK | {"partitions": 2},
+    ),
     # The coordinator and a member die while the members wait for each other's partitions.
     "waiting-members": _aimed(
         Ambush(Moment.GROWING, 0.7, (Blow(faults.kill_coordinator, Role.COORDINATOR, 0.3),)),

@@ -28,6 +28,7 @@ class Folder:
     cluster_id: str | None = None
     highest_revision: int = 0
     term_id: int = 0
+    settled_revision: int = 0
     clean_epoch: int | None = None
 
 
@@ -127,6 +128,7 @@ class Node:
             tuple(f"node{self.id}:{3 + number}" for number in range(self.world.shape.shards)),
             rack=None,
             term_id=folder.term_id,
+            settled_revision=folder.settled_revision,
         )
 
 
@@ -160,6 +162,8 @@ class DataPlane(Process):
 
     def hear_status(self):
         revision = min(child.settled_revision for child in self.children)
+        folder = self.node.folder
+        folder.settled_revision = max(folder.settled_revision, revision)
         self._carry_out(self._membership.settled(revision, self.clock.now))
 
     def stop(self, on_stopped):

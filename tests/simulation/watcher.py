@@ -10,9 +10,9 @@ import msgspec
 
 from mq.coordinator.state import Entry, State
 from mq.coordinator.store.contract import HEAD_KEY
-from mq.protocol.metadata import PartitionId
 from mq.protocol.moves import PlanState
 from mq.protocol.replication import ShardId
+from tests.simulation.moments import Moment
 from tests.simulation.shape import MOST_PARTITIONS
 
 _ENTRY = msgspec.json.Decoder(Entry)
@@ -82,6 +82,10 @@ class Watcher:
 
     def _apply(self, entry):
         world, before = self._world, dict(self.view.partitions)
+        has_grown = any(
+            topic.growths != self.view.topics.get(topic.id, topic).growths
+            for topic in entry.change.topics
+        )
         self.state.apply(entry)
         if entry.plan and entry.plan.state is not PlanState.RUNNING and entry.plan.moves:
             world.coverage[f"plans {entry.plan.state}"] += 1
@@ -90,7 +94,7 @@ class Watcher:
         world.coverage["nodes removed"] += len(entry.change.removed_nodes)
         for loss in entry.losses:
             world.coverage["warnings of possible loss"] += 1
-            if not (world.losses.has_harmed(loss.election.leader) or self._is_new(loss.election)):
+            if not world.losses.has_harmed(loss.election.leader):
                 world.breach(f"the coordinator warns of a loss for no reason: {loss}")
         for partition in entry.change.partitions:
             world.clock.note("store", "%s", partition)
@@ -105,11 +109,11 @@ class Watcher:
                 )
                 world.coverage["ISR changes"] += partition.isr != old.isr
                 world.nemesis.stored(old, partition)
-
-    def _is_new(self, election):
-        """A node that dies before it has made an added partition's folder seems to have lost it."""
-        partition = PartitionId(self.view.topic_ids[election.topic], election.partition)
-        return partition.number >= self._world.shape.partitions and not self.committed[partition]
+        if has_grown:
+            for workload in world.workloads:
+                for delay in (0, 0.004, 0.02, 0.1):
+                    world.clock.after(delay, workload.hurry)
+            world.nemesis.reached(Moment.GROWING, None)
 
     def _log_changed(self, shard, replica, before):
         log, committed = replica.log, self.committed[replica.state.id]
