@@ -6,6 +6,7 @@ Ages travel instead of times, so the two nodes' clocks need not agree.
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
+from mq.log.clock import Now
 from mq.log.contents import Contents
 from mq.log.disk import Disk
 from mq.log.errors import WouldBlock
@@ -19,13 +20,13 @@ _OLD_MS = 3 * GRAIN_MS
 class AgeLookup:
     """For a read from an offset. Planned on the loop, and run on any thread."""
 
-    def __init__(self, disk: Disk, contents: Contents, offset: int, now_ms: int) -> None:
+    def __init__(self, disk: Disk, contents: Contents, offset: int, now: Now) -> None:
         times = self._times = contents.timeline.snapshot()
         segment = contents.segments[contents.segment_number(offset)]
         self._files = TimeFiles(disk, contents.folder, times)
         self._offset = offset
-        self._now_ms = now_ms
-        self._last = Stored(segment.next_offset, segment.last_append_ms or now_ms)
+        self._now = now
+        self._last = Stored(segment.next_offset, segment.last_append_ms or now.ms)
         blocks = times.end_block - times.first_block
         self._needs_files = blocks > 0 and not (times.recent and times.recent[0].offset <= offset)
         self.most = len(times.recent) + 1 + (blocks * BLOCK_ENTRIES if self._needs_files else 0)
@@ -43,7 +44,7 @@ class AgeLookup:
         for header in headers(batches):
             if entry.offset < header.next_offset:
                 entry = next((e for e in entries if e.offset >= header.next_offset), self._last)
-                ages.append(Age(entry.offset, max(self._now_ms - min(entry.ms, self._last.ms), 0)))
+                ages.append(Age(entry.offset, self._now.age_ms(min(entry.ms, self._last.ms))))
         return ages
 
 
@@ -55,7 +56,7 @@ def is_new(contents: Contents, offset: int, now_ms: int) -> bool:
     return len(recent) > 1 and offset >= recent[-2].offset and now_ms - recent[-1].ms < GRAIN_MS
 
 
-def date_copied(contents: Contents, start: int, ages: Sequence[Age], now_ms: int) -> bool:
+def date_copied(contents: Contents, start: int, ages: Sequence[Age], now: Now) -> bool:
     """Give the batches from `start` on, which have just been appended, their leader's ages.
 
     Return whether they are old, as in a copy, and not just a moment behind.
@@ -65,11 +66,12 @@ def date_copied(contents: Contents, start: int, ages: Sequence[Age], now_ms: int
     if end == start or offsets[-1] < end:
         return False
     for offset, age_ms in ages[: bisect_left(offsets, end) + 1]:
-        contents.timeline.add_copied(min(offset, end), now_ms - age_ms)
+        contents.timeline.add_copied(min(offset, end), now.reading_ms(age_ms))
     for segment in contents.segments[contents.segment_number(start) :]:
-        last_ms = now_ms - ages[bisect_left(offsets, segment.next_offset)].ms
+        last_ms = now.reading_ms(ages[bisect_left(offsets, segment.next_offset)].ms)
         if segment.base_offset >= start:
-            segment.first_append_ms = now_ms - ages[bisect_right(offsets, segment.base_offset)].ms
+            first = ages[bisect_right(offsets, segment.base_offset)]
+            segment.first_append_ms = now.reading_ms(first.ms)
         segment.first_append_ms = min(segment.first_append_ms or last_ms, last_ms)
         segment.last_append_ms = last_ms
     contents.got_old_batches = ages[0].ms >= _OLD_MS

@@ -11,6 +11,7 @@ from typing import Protocol, TypeVar
 
 from mq.log import retention
 from mq.log.cleaning import find_horizon
+from mq.log.clock import Now
 from mq.log.compaction import Cleaned, Pass, Plan, Replacement
 from mq.log.contents import Contents
 from mq.log.errors import SHORTAGES, LogDamaged, explain
@@ -46,12 +47,12 @@ def cleanable(segments: list[Segment], stable_offset: int) -> list[Segment]:
 
 
 def _old_enough(
-    segments: list[Segment], config: TopicConfig, now_ms: int
+    segments: list[Segment], config: TopicConfig, now: Now
 ) -> tuple[list[Segment], int | None]:
     """Those that `min.compaction.lag.ms` lets a pass have, and when the next one joins them."""
     if lag_ms := config.min_compaction_lag_ms:
         for count, segment in enumerate(segments):
-            if (due_ms := (segment.last_append_ms or now_ms) + lag_ms) > now_ms:
+            if (due_ms := now.due_ms(segment.last_append_ms or now.ms, lag_ms)) > now.ms:
                 return segments[:count], due_ms
     return segments, None
 
@@ -102,8 +103,9 @@ class Cleaner:
         if self._contents.active.base_offset > self._stable_offset():
             return now_ms
         cleaning, config = self._contents.cleaning, self._owner.config
-        aged_ms = find_horizon(cleaning, config, self.cleaned_by_all, now_ms).next_ms
-        _, ripe_ms = _old_enough(self._contents.segments[:-1], config, now_ms)
+        now = self._resources.clock.at(now_ms)
+        aged_ms = find_horizon(cleaning, config, self.cleaned_by_all, now).next_ms
+        _, ripe_ms = _old_enough(self._contents.segments[:-1], config, now)
         late_ms = self._overdue_ms(self._contents.segments[:-1])
         due = aged_ms, ripe_ms, late_ms if late_ms is not None and late_ms > now_ms else None
         return min((due_ms for due_ms in due if due_ms is not None), default=None)
@@ -139,11 +141,11 @@ class Cleaner:
 
     def _plan(self, now_ms: int) -> Plan | None:
         contents, config = self._contents, self._owner.config
-        cleaning = contents.cleaning
+        cleaning, now = contents.cleaning, self._resources.clock.at(now_ms)
         segments = cleanable(contents.segments, self._stable_offset())
-        segments, _ = _old_enough(segments, config, now_ms)
+        segments, _ = _old_enough(segments, config, now)
         successor = contents.segments[len(segments)]
-        horizon = find_horizon(cleaning, config, self.cleaned_by_all, now_ms).offset
+        horizon = find_horizon(cleaning, config, self.cleaned_by_all, now).offset
         dirty = range(max(cleaning.offset, contents.base_offset), successor.base_offset)
         dirty_bytes = sum(s.size_bytes for s in segments if s.next_offset > dirty.start)
         due_bytes = config.min_cleanable_dirty_ratio * sum(s.size_bytes for s in segments)

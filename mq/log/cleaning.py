@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
+from mq.log.clock import Now
 from mq.protocol.settings import TopicConfig
 
 _MAX_RUNS = 32
@@ -61,12 +62,10 @@ class Horizon(NamedTuple):
     """When time alone will next move it."""
 
 
-def find_horizon(
-    cleaning: Cleaning, config: TopicConfig, cleaned_by_all: int, now_ms: int
-) -> Horizon:
+def find_horizon(cleaning: Cleaning, config: TopicConfig, cleaned_by_all: int, now: Now) -> Horizon:
     aged_offset, next_ms = 0, None
     for run in cleaning.tombstones:
-        if (due_ms := run.cleaned_ms + config.delete_retention_ms) > now_ms:
+        if (due_ms := now.due_ms(run.cleaned_ms, config.delete_retention_ms)) > now.ms:
             next_ms = due_ms
             break
         aged_offset = run.end_offset

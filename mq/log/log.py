@@ -226,15 +226,17 @@ class Log:
         """What a follower needs beside a read from there, unless those batches are new."""
         if ages.is_new(self._contents, offset, now_ms):
             return None
-        return AgeLookup(self._resources.disk, self._contents, offset, now_ms)
+        now = self._resources.clock.at(now_ms)
+        return AgeLookup(self._resources.disk, self._contents, offset, now)
 
     def date_copied(self, start: int, leaders_ages: Sequence[Age], now_ms: int) -> None:
         """Call after `append_copied`, with where the log ended before it."""
-        if ages.date_copied(self._contents, start, leaders_ages, now_ms):
+        if ages.date_copied(self._contents, start, leaders_ages, self._resources.clock.at(now_ms)):
             self._syncer.checkpoint()  # Recovery would take them for new.
 
     def plan_retention(self, config: TopicConfig, now_ms: int) -> RetentionPreview:
-        return RetentionPreview(self._resources.disk, self._contents, config, now_ms, self._lease)
+        now = self._resources.clock.at(now_ms)
+        return RetentionPreview(self._resources.disk, self._contents, config, now, self._lease)
 
     def plan_dating(self, offset: int) -> Dating:
         segment = self._contents.segments[self._contents.segment_number(offset)]

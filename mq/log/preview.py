@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from mq.log import retention
+from mq.log.clock import Now
 from mq.log.contents import Contents
 from mq.log.disk import Disk
 from mq.log.lease import Lease
@@ -18,16 +19,16 @@ class RetentionPreview:
         disk: Disk,
         contents: Contents,
         config: TopicConfig,
-        now_ms: int,
+        now: Now,
         lease: Callable[[Segment], Lease],
     ) -> None:
         contents.date(contents.active)
         self._times = contents.timeline.snapshot()
         self._files = TimeFiles(disk, contents.folder, self._times)
         self._cutoff_ms = (
-            None if retention.span_ms(config) is None else now_ms - config.retention_ms
+            None if retention.span_ms(config) is None else now.cutoff_ms(config.retention_ms)
         )
-        count, _ = retention.find_expired(contents, config, contents.active.next_offset, now_ms)
+        count, _ = retention.find_expired(contents, config, contents.active.next_offset, now)
         kept = contents.segments[count:]
         self._offset = kept[0].base_offset if kept else contents.active.next_offset
         self._over_bytes = 0

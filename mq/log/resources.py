@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from mq.log.caches import LoadedIndexes, OpenFiles
+from mq.log.clock import WallClock
 from mq.log.disk import Disk
 from mq.log.errors import SHORTAGES
 from mq.log.limits import StorageLimits
@@ -27,6 +28,7 @@ class Resources:
         self.write_behind = WriteBehind(disk, workers, limits)
         self.space = Space(disk, workers, root, limits)
         self.trash = Trash(disk, workers, root)
+        self.clock = WallClock()
         self.alarms = Alarms()
         self.chores = Chores(workers)
         self.sync_gate = Gate(4 * Lane.SYNC.threads)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
+from mq.log.clock import Now
 from mq.log.contents import Contents
 from mq.log.disk import Disk
 from mq.log.errors import OutOfFiles
@@ -66,10 +67,10 @@ def slack_bytes(config: TopicConfig) -> int:
 
 
 def find_expired(
-    contents: Contents, config: TopicConfig, below: int, now_ms: int
+    contents: Contents, config: TopicConfig, below: int, now: Now
 ) -> tuple[int, int | None]:
     """How many of the oldest segments go now, and when the next is due."""
-    left_bytes = contents.size_bytes
+    left_bytes, now_ms = contents.size_bytes, now.ms
     for count, segment in enumerate(contents.segments):
         left_bytes -= segment.size_bytes
         if segment.size_bytes == 0:
@@ -83,7 +84,7 @@ def find_expired(
         elif config.retention_ms != UNLIMITED:
             if segment.last_append_ms is None:
                 segment.last_append_ms = now_ms
-            due_ms = segment.last_append_ms + config.retention_ms
+            due_ms = now.due_ms(segment.last_append_ms, config.retention_ms)
         else:
             return count, None
         if due_ms > now_ms or segment.next_offset > below:
@@ -91,11 +92,11 @@ def find_expired(
     return len(contents.segments), None
 
 
-def expire_before_opening(disk: Disk, contents: Contents, config: TopicConfig, now_ms: int) -> None:
+def expire_before_opening(disk: Disk, contents: Contents, config: TopicConfig, now: Now) -> None:
     """Off the loop, so that no reader gets what expired while the log was closed."""
     timeline = contents.timeline
     if span_ms(config) is not None:
-        cutoff_ms = now_ms - config.retention_ms
+        cutoff_ms = now.cutoff_ms(config.retention_ms)
         files = TimeFiles(disk, contents.folder, timeline.snapshot())
         timeline.window = files.window_at(cutoff_ms, timeline.first_block)
         contents.expire_below(timeline.stored_by(cutoff_ms)[0])
@@ -123,10 +124,11 @@ class Retention:
         contents, config = self._contents, self._owner.config
         _date_recovered_segments(contents, now_ms)
         contents.date(contents.active)
-        record_ms = self._expire_records(now_ms)
+        now = self._resources.clock.at(now_ms)
+        record_ms = self._expire_records(now)
         self._forget_old_times()
         decided = contents.stable_offset(self._owner.high_watermark)
-        count, segment_ms = find_expired(contents, config, decided, now_ms)
+        count, segment_ms = find_expired(contents, config, decided, now)
         roll_ms = _roll_due_ms(contents.active, config)
         # A copy of old batches would otherwise end a segment at every visit.
         reached_ms = (
@@ -148,16 +150,16 @@ class Retention:
         """Also if nothing could go, as with one large batch: the same is not tried again."""
         self._overdue, self._trimmed, self._trimmed_ms = None, excess, now_ms
 
-    def _expire_records(self, now_ms: int) -> int | None:
+    def _expire_records(self, now: Now) -> int | None:
         """Return when the next are due."""
         contents, config = self._contents, self._owner.config
         if span_ms(config) is None:
             return None
-        timeline, cutoff_ms = contents.timeline, now_ms - config.retention_ms
+        timeline, cutoff_ms = contents.timeline, now.cutoff_ms(config.retention_ms)
         offset, next_ms = timeline.stored_by(cutoff_ms)
         contents.expire_below(offset)
         if next_ms is not None:
-            return next_ms + config.retention_ms
+            return now.due_ms(next_ms, config.retention_ms)
         if timeline.has_unread_blocks:
             first = timeline.first_unread_block
             self._search(lambda files: files.window_at(cutoff_ms, first))

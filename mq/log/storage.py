@@ -38,6 +38,7 @@ class Storage:
         self._logs: dict[PartitionId, Log] = {}
         self._last_opening: dict[PartitionId, object] = {}
         self._moves = 0
+        self.clock = self._resources.clock
         found = [folder for name in disk.names(root) if (folder := layout.parse_folder(name))]
         self._stored = sorted({id for id, _ in found})
         self._with_aside = {id for id, suffix in found if suffix in _ASIDES}
@@ -87,8 +88,8 @@ class Storage:
         recovery = Recovery(self._disk, self._resources.trash, folder)
 
         def recover() -> tuple[Contents, bool]:
-            contents, now_ms = recovery.open(label), self._resources.alarms.now_ms
-            retention.expire_before_opening(self._disk, contents, label.topic.config, now_ms)
+            contents, now = recovery.open(label), self.clock.at(self._resources.alarms.now_ms)
+            retention.expire_before_opening(self._disk, contents, label.topic.config, now)
             return contents, recovery.has_label(label)
 
         def finish(outcome: Outcome[tuple[Contents, bool]]) -> None:

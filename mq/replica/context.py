@@ -87,4 +87,6 @@ class Context:
             raise Unavailable(f"Node {self.me.node} has yet to hear of coordinator epoch {epoch}.")
 
     def wall_ms(self) -> int:
-        return int(self.clock.time() * 1000)
+        now_ms = int(self.clock.time() * 1000)
+        self.storage.clock.observe(now_ms, int(self.clock.monotonic() * 1000))
+        return now_ms

@@ -217,3 +217,23 @@ def test_a_deleted_value_goes_on_time_despite_the_ratio_and_the_active_segment(s
     wait(rig, 2)
     assert not any(b"secret" in read_file(rig.disk, path) for path in rig.files(".log"))
     assert len(rig.records()) == 100
+
+
+def test_a_clock_that_is_set_forward_shortens_no_wait_of_compaction():
+    rig, ahead_ms = Rig(), 0
+    rig.open(cleanup_policy="compact", min_compaction_lag_ms=HOUR_MS, segment_ms=1000)
+    for value in (b"old", None):
+        rig.append(value, keys=[b"k"])
+    rig.append(b"last", keys=[b"other"])
+    commit(rig)
+    for waited_ms, values in ((HOUR_MS, [b"old", None, b"last"]), (DAY_MS, [None, b"last"])):
+        wait(rig, 3)
+        rig.log.cleaned_by_all = rig.log.cleaned_offset
+        rig.storage.clock.observe(rig.now_ms, rig.now_ms - ahead_ms)
+        rig.now_ms, ahead_ms = rig.now_ms + 7 * DAY_MS, ahead_ms + 7 * DAY_MS
+        rig.storage.clock.observe(rig.now_ms, rig.now_ms - ahead_ms)
+        wait(rig, 3)
+        assert rig.values() == values
+        rig.tick(waited_ms)
+    wait(rig, 3)
+    assert rig.values() == [b"last"]

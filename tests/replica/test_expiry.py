@@ -1,5 +1,7 @@
 """Records go when they are due on whichever replica leads, and never before."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from mq.protocol.fetch import Expired
@@ -26,11 +28,11 @@ def skip(stage, seconds):
     stage.wait(0.5)
 
 
-def assert_expires_on_time(stage, stored, retention):
+def assert_expires_on_time(stage, stored, retention, late=LATE_SECONDS):
     leader = stage.state.leader
-    while stage.now < stored[-1] + retention + LATE_SECONDS + 1:
+    while stage.now < stored[-1] + retention + late + 1:
         start = stage.offsets(leader).start
-        assert sum(at + retention + LATE_SECONDS <= stage.now for at in stored) <= start
+        assert sum(at + retention + late <= stage.now for at in stored) <= start
         assert start <= sum(at + retention <= stage.now for at in stored)
         assert not start or stage.fetch(leader, start - 1).result == Expired(start)
         stage.wait(0.5)
@@ -76,3 +78,35 @@ def test_what_expired_while_a_node_was_down_is_not_served_even_once():
     stage[1].boot()
     stage.elect(1)
     assert stage.fetch(1).result == Expired(31)
+
+
+def set_clock(stage, node_id, ahead):
+    clock = SimpleNamespace(monotonic=stage.monotonic, time=lambda: stage.now + ahead)
+    stage[node_id].host._context.clock = clock
+
+
+@pytest.mark.parametrize("steps", [[DAY], [DAY, 0], [-900], [-900, 0], [DAY, -900, 30] * 30])
+def test_a_clock_that_is_set_takes_no_record_early(steps):
+    stage = Stage(nodes=1, min_isr=1, retention_ms=120_000)
+    stored = write(stage, 5, every=1)
+    for ahead in steps:
+        set_clock(stage, 1, ahead)
+        stored.append(stage.now)
+        stage.send(1, build_batch([b"v"]))
+        stage.wait(1)
+    while stage.now < stored[-1] + 125:
+        assert stage.offsets(1).start <= sum(at + 120 <= stage.now for at in stored)
+        stage.wait(1)
+    assert stage.offsets(1).start == len(stored) or steps != [DAY]
+
+
+@pytest.mark.parametrize(("node_id", "ahead"), [(1, DAY), (2, DAY), (2, -50)])
+def test_a_clock_that_is_set_does_not_age_a_copy(node_id, ahead):
+    stage = Stage(nodes=2, min_isr=1, retention_ms=60_000)
+    stage.cut_off.add(2)
+    stage.decide(isr=(1,))
+    stored = write(stage, 20, every=1)
+    set_clock(stage, node_id, ahead)
+    stage.heal()
+    stage.elect(2, isr=(2,))
+    assert_expires_on_time(stage, stored, 60, LATE_SECONDS + max(-ahead, 0))

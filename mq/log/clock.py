@@ -1,0 +1,74 @@
+"""How old a stored time is, even if the wall clock has been set since.
+
+Logs store wall-clock times, since those outlast a restart. While a shard runs, the monotonic clock
+shows each step of the wall clock, and the time that a step skipped makes nothing older. A reading
+that the clock has shown twice counts as the later of the two.
+"""
+
+from typing import NamedTuple
+
+_LEAST_STEP_MS = 1000
+_MAX_STEPS = 32
+
+
+class Step(NamedTuple):
+    before_ms: int
+    after_ms: int
+
+
+class Now(NamedTuple):
+    """The wall clock's reading, and the steps that led to it."""
+
+    ms: int
+    steps: tuple[Step, ...] = ()
+
+    def age_ms(self, stored_ms: int) -> int:
+        """Never more than the time that has really passed."""
+        age_ms, end_ms = 0, self.ms
+        for before_ms, after_ms in reversed(self.steps):
+            if stored_ms >= after_ms:
+                break
+            age_ms, end_ms = age_ms + end_ms - after_ms, before_ms
+        return age_ms + max(end_ms - stored_ms, 0)
+
+    def due_ms(self, stored_ms: int, age_ms: int) -> int:
+        """The reading at which it reaches that age, at the earliest."""
+        return self.ms + age_ms - self.age_ms(stored_ms)
+
+    def reading_ms(self, age_ms: int) -> int:
+        """What the clock showed so long ago."""
+        return self._lowest_readings(age_ms)[-1]
+
+    def cutoff_ms(self, age_ms: int) -> int:
+        """Every stored time up to this one has reached that age."""
+        return min(self._lowest_readings(age_ms))
+
+    def _lowest_readings(self, age_ms: int) -> list[int]:
+        """One just below each stretch between steps, going back, and last the one at that age."""
+        readings, end_ms = [], self.ms
+        for before_ms, after_ms in reversed(self.steps):
+            if end_ms - age_ms >= after_ms:
+                break
+            readings.append(after_ms - 1)
+            age_ms, end_ms = age_ms - (end_ms - after_ms), before_ms
+        return [*readings, end_ms - age_ms]
+
+
+class WallClock:
+    """It must be shown each reading before a log gets it."""
+
+    def __init__(self) -> None:
+        self._offset_ms: int | None = None
+        self._steps: tuple[Step, ...] = ()
+
+    def observe(self, wall_ms: int, monotonic_ms: int) -> None:
+        last_ms, self._offset_ms = self._offset_ms, wall_ms - monotonic_ms
+        if last_ms is None or abs(self._offset_ms - last_ms) < _LEAST_STEP_MS:
+            return
+        self._steps += (Step(monotonic_ms + last_ms, wall_ms),)
+        if len(self._steps) > _MAX_STEPS:  # Joining two only makes what came before them younger.
+            first, second, *rest = self._steps
+            self._steps = (Step(min(first), second.after_ms), *rest)
+
+    def at(self, now_ms: int) -> Now:
+        return Now(now_ms, self._steps)
