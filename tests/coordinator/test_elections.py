@@ -224,6 +224,12 @@ def test_the_last_replica_that_cannot_use_its_log_is_awaited_until_it_is_restart
     assert (rig[p].leader, rig.losses()) == (2, ())
 
 
+def test_the_last_replica_leads_again_without_a_restart_once_a_peer_has_patched_it(rig):
+    p = last_replica_goes_offline(rig)
+    rig.log_ends_at(2, p, 1, 100)
+    assert (rig[p].leader, rig.losses()) == (2, ())
+
+
 def test_an_operator_may_give_up_on_the_last_replica_that_cannot_use_its_log(rig):
     p = last_replica_goes_offline(rig)
     rig.ask(ElectAcceptingLoss((p,)))

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from fastcrc.crc32 import iscsi as crc32c
 from msgspec import structs
 
 from mq.log import flushed, layout
@@ -32,6 +33,11 @@ _UNCHECKED = struct.Struct(">qiib")
 _UNCOUNTED_BYTES = 12
 _COUNTS = struct.Struct(">23xi30xi")
 """The last offset delta, and the number of records."""
+
+_CRC = struct.Struct(">17xI")
+_CRC_TABLE = [crc32c(bytes([byte])) ^ crc32c(b"\0") for byte in range(256)]
+_UNDO_BYTE = {entry >> 24: (entry & 0xFFFFFF) << 8 ^ byte for byte, entry in enumerate(_CRC_TABLE)}
+"""By the top byte of a CRC's register: what takes it one byte back."""
 
 
 class Damage(NamedTuple):
@@ -142,7 +148,7 @@ class Tail:
             header = read_header(stored)
         if header and scan(stored[: header.size]).length:
             return self._lacks_its_witness(hole, header, after)
-        if _is_whole(stored):
+        if _is_whole(stored) or (header and _is_one_bit_off(stored, header.size)):
             return False
         if _has_blank_sector(hole, data, header.size if header else HEADER_BYTES):
             return True
@@ -173,6 +179,20 @@ def _is_whole(stored: memoryview) -> bool:
     batch = bytearray(stored)
     _UNCHECKED.pack_into(batch, 0, 0, len(batch) - _UNCOUNTED_BYTES, 0, 2)
     return scan(batch).length == len(batch)
+
+
+def _is_one_bit_off(stored: memoryview, size_bytes: int) -> bool:
+    """Whether one flipped bit explains the CRC. Then zeros in the batch are its records' own."""
+    if len(stored) < size_bytes:
+        return False
+    difference = crc32c(bytes(stored[_CRC.size : size_bytes])) ^ _CRC.unpack_from(stored)[0]
+    if difference.bit_count() == 1:
+        return True
+    for _ in range(size_bytes - _CRC.size):
+        difference = (difference & 0xFFFFFF) << 8 ^ _UNDO_BYTE[difference >> 24]
+        if difference < 256 and difference.bit_count() == 1:
+            return True
+    return False
 
 
 def _begins_blank(hole: Hole, data: memoryview) -> bool:
