@@ -152,6 +152,9 @@ def _close(driver: Driver, drain: Drain) -> bool:
 
 
 def _close_dropped(driver: Driver, session: Session, buffer: Accumulator, drain: Drain) -> None:
+    if sys.is_finalizing():  # It has been flushed, and modules can no longer be imported.
+        return
+
     def finish() -> Operation[None]:
         yield from drain()
         exiting.abandon(buffer.failures, session)
