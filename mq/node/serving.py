@@ -38,6 +38,7 @@ def serve(
     `on_ready` gets the advertised addresses, once, when the node has joined its cluster and opened
     its logs. Raises `mq.Error` if the node cannot start, cannot go on, or does not stop cleanly.
     """
+    _check_python()
     configure_logging(config.log_level, config.log_format, config.node_id, "supervisor")
     cores = plan_cores(config, survey_for(config, SystemFiles()))
     os.sched_setaffinity(0, cores.node)
@@ -53,6 +54,14 @@ def serve(
         supervisor = Supervisor(launcher, folder, signals, systemd or Systemd())
         kafka = listeners.kafka.advertised if listeners.kafka else None
         supervisor.run(lambda: on_ready(Advertised(listeners.router.advertised, kafka)))
+
+
+def _check_python() -> None:
+    if missing := [name for name in ("memfd_create", "RWF_NOWAIT") if not hasattr(os, name)]:
+        raise InvalidConfig(
+            f"This Python lacks os.{missing[0]}, as conda's builds do. It can run clients, but "
+            "not a node. Use your distribution's Python for that."
+        )
 
 
 def _take_open_files(shards: int) -> None:

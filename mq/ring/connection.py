@@ -18,7 +18,9 @@ from mq.ring.memory import format_ring, memory_bytes
 from mq.ring.reader import RingReader
 from mq.ring.writer import RingWriter
 
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+# Linux's numbers, which a Python built for old systems, as conda's is, has no names for.
+_F_GET_SEALS = 1034
+_SEALS = 1 | 2 | 4  # F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_GROW
 
 
 def create_sealed_ring(capacity_bytes: int) -> int:
@@ -47,7 +49,7 @@ class RingConnection:
     ) -> None:
         """`peer` is a non-blocking packet socket. The memfds remain the caller's to close."""
         for memory in incoming, outgoing:
-            if fcntl.fcntl(memory, fcntl.F_GET_SEALS) & _SEALS != _SEALS:
+            if fcntl.fcntl(memory, _F_GET_SEALS) & _SEALS != _SEALS:
                 raise InvalidRequest("a ring's size is not sealed")
         self._peer = peer
         self.reader = RingReader(SocketRing(incoming, peer, peer), max_message_bytes, allocate)
