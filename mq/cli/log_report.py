@@ -10,6 +10,7 @@ from mq.log.offline import Finding, Harm, StoredLog, Survey
 _MEANINGS = {
     Harm.DAMAGED: "DAMAGED",
     Harm.TORN_TAIL: "torn tail, not known to be synced, which the next start cuts off",
+    Harm.LATE_EXPIRY: "loses no record, but some will expire with later ones",
     Harm.REBUILDABLE: "harmless, as the node makes it again",
 }
 _LISTED = 10

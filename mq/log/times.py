@@ -97,6 +97,11 @@ class TimeFiles:
         kept += [Stored(offset, entry.ms) for entry in entries[len(kept) : len(kept) + 1]]
         return Times(times.first_block, number, tuple(kept))
 
+    def damaged_files(self) -> list[Path]:
+        blocks = range(self._times.first_block, self._times.end_block)
+        numbers = {number // FILE_BLOCKS for number in blocks if not self._read(number)}
+        return [layout.times_file(self._folder, number) for number in sorted(numbers)]
+
     def _search(self, field: "attrgetter[int]", value: int, first_block: int) -> int:
         """The first block that reaches above the value. A damaged one counts as the next."""
         end = self._times.end_block

@@ -7,9 +7,10 @@ from contextlib import suppress
 import pytest
 from msgspec import structs
 
-from mq.log import formats, times
+from mq.log import formats, offline, times
 from mq.log.disk import read_file, replace_file, write_file
 from mq.protocol.settings import TopicConfig
+from tests.log.offline.test_repair import harm, repair, survey
 from tests.log.rig import HOUR_MS, Rig, in_transaction, label, marker, sequenced
 from tests.simulation.disk import PowerCut
 
@@ -148,7 +149,11 @@ def test_damaged_times_take_nothing_early(seed, caplog):
     (path,) = rig.files(".times")
     data = bytearray(read_file(rig.disk, path))
     data[random.Random(seed).randrange(len(data))] ^= 0x80
+    assert not survey(rig).findings
     write_file(rig.disk, path, bytes(data))
+    assert [(each.harm, each.file) for each in survey(rig).findings] == [
+        (offline.Harm.LATE_EXPIRY, str(path))
+    ]
     rig.restart()
     rig.tick(HOUR_MS - 201_000)
     for due in range(1, 201):
@@ -174,6 +179,22 @@ def test_a_log_without_times_loses_nothing_early():
         assert rig.log.start_offset <= due
     wait(rig, 1)
     assert rig.log.start_offset == 51
+
+
+def test_a_repair_does_not_make_batches_as_old_as_the_checkpoint_before_them():
+    rig = Rig()
+    rig.open(retention_ms=HOUR_MS, flush_messages=1, replicas=(1,), **LARGE)
+    rig.fill(1)
+    rig.restart()
+    rig.now_ms += HOUR_MS - 1000
+    values = rig.fill(3)
+    rig.workers.drain()
+    rig.disk.kill()
+    harm(rig, 1)
+    repair(rig)
+    commit(rig)
+    wait(rig, 5)
+    assert rig.values()[-2:] == values[1:]
 
 
 def test_what_a_kill_left_without_a_checkpoint_is_as_old_as_its_file(tmp_path):

@@ -187,6 +187,7 @@ class StoredLog:
     def _extend_checkpoint(self, point: SyncedPoint) -> Checkpoint:
         """With the later segments and epochs. Its producers stay as of `saved_offset`."""
         *full, last = self.checkpoint.segments
+        last = structs.replace(last, last_append_ms=None)  # Its later batches are younger.
         bases = {base for base, generation in self._segment_files() if not generation}
         for base in sorted(bases | {point.base_offset}):
             if last.base_offset < base <= point.base_offset:

@@ -10,6 +10,7 @@ from mq.log.offline.markers import LostMarker, Markers
 from mq.log.offline.stored import StoredLog
 from mq.log.offline.sweep import Hole, Sound
 from mq.log.segment import Segment
+from mq.log.times import TimeFiles
 from mq.records import RecordCursor
 
 
@@ -19,6 +20,9 @@ class Harm(StrEnum):
 
     TORN_TAIL = "torn_tail"
     """A write after the last sync is incomplete. The next start cuts it off."""
+
+    LATE_EXPIRY = "late_expiry"
+    """Some records' times are lost, so those expire with later records."""
 
     REBUILDABLE = "rebuildable"
     """The node makes the file again by itself."""
@@ -101,7 +105,8 @@ def _check_folder(log: StoredLog) -> list[Finding]:
         findings.append(_unreadable(log, Harm.REBUILDABLE, log.folder / layout.LABEL))
     if log.is_guessed:
         findings.append(_unreadable(log, Harm.DAMAGED, log.folder / layout.CHECKPOINT))
-    return findings
+    times = TimeFiles(log.disk, log.folder, log.checkpoint.times)
+    return findings + [_unreadable(log, Harm.LATE_EXPIRY, path) for path in times.damaged_files()]
 
 
 def _check_segment(log: StoredLog, segment: Segment, result: Survey, markers: Markers) -> None:
