@@ -47,7 +47,7 @@ BLANK_GROUP_RETENTION_MS = 10 * 60_000
 """For a group with neither members nor topics. Console consumers make a new one for each run."""
 
 RESUMED_AFTER_MS = 10 * 60_000
-"""A group that is used again after so long a pause is never dropped to make room."""
+"""A group that is started again at this age, or used after so long a pause, is never dropped."""
 
 MAX_DROPPED_GROUPS = 100_000
 """How many of the groups that were dropped to make room are told so if they return."""

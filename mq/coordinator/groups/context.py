@@ -88,8 +88,9 @@ class Context:
         now_ms = self.wall_clock_ms()
         group = self.state.groups.get(name) or Group(name)
         old = group.standing or Standing(group.kind, token, made_ms=now_ms)
-        idle_ms = 0 if old.empty_since_ms is None else now_ms - old.empty_since_ms
-        resumed = old.resumed or idle_ms >= RESUMED_AFTER_MS
+        resumed = old.resumed
+        if old.empty_since_ms is not None:  # Commits without a member have no runs, only pauses.
+            resumed |= now_ms - (old.empty_since_ms if empty else old.made_ms) >= RESUMED_AFTER_MS
         if name in self.state.dropped:
             self.write(DroppedKey(name), None)
         since_ms = now_ms if empty else None

@@ -4,10 +4,10 @@ Time alone never takes an offset. Even one whose records have expired tells its 
 """
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from logging import WARNING
 
 from mq.coordinator.effects import Log
@@ -26,7 +26,13 @@ from mq.protocol.groups import (
 )
 from mq.protocol.metadata import Topic
 
+_LASTING_MS = 3_600_000
+"""A group that was in use for so long is no throwaway, unless its name was plainly drawn."""
+
 _LEAST_ALIKE = 10
+_CROWD_PARTS = 100
+"""Groups that look alike are a crowd only if they take a hundredth of the limit."""
+
 _LEAST_UNLIKE = 1000
 """This many groups that ran once were not named by hand, however much their names differ."""
 
@@ -35,6 +41,7 @@ _SPARE_PARTS = 100
 
 _SPARE_PARTITIONS = 2000
 _GENERATED = re.compile(r"[^\W_]*\d[^\W_]*|[^\W_]{20,}|(?<![^\W_])[a-f]{4}(?![^\W_])", re.I)
+_UUID = re.compile(r"[0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){6}", re.I)
 _ADVICE = "Delete groups that are no longer needed."
 
 
@@ -95,7 +102,7 @@ def _free(
         return True
     pending.refuse_change(context.pending, name, [])  # Until then, any group may be in use.
     doomed, partitions = [], 0
-    for group in filter(share, _throwaways(context, name)):
+    for group in _throwaways(context, name, limit, share):
         if total <= limit and (
             total <= limit - limit // _SPARE_PARTS or partitions >= _SPARE_PARTITIONS
         ):
@@ -108,11 +115,13 @@ def _free(
     return True
 
 
-def _throwaways(context: Context, spared: str) -> list[Group]:
-    """The stopped groups that never came back, and have no offsets or are one of a crowd.
+def _throwaways(
+    context: Context, spared: str, limit: int, share: Callable[[Group], int]
+) -> list[Group]:
+    """The stopped groups that ran once, and have no offsets or are one of a crowd.
 
-    A program that draws a new name for each run leaves such a crowd. Those go first that have been
-    idle longest for the time that they were in use.
+    A program that draws a new name for each run leaves such a crowd. The crowd that takes the most
+    of the limit goes first, and of it those that have been idle longest for their time in use.
     """
     now_ms = context.wall_clock_ms()
     idleness: dict[Group, float] = {}
@@ -120,20 +129,27 @@ def _throwaways(context: Context, spared: str) -> list[Group]:
         standing = group.standing
         if standing is None or standing.empty_since_ms is None or standing.resumed:
             continue
+        used_ms = max(standing.empty_since_ms - standing.made_ms, 1000)
+        is_lasting = used_ms >= _LASTING_MS and group.has_offsets and not _UUID.search(name)
         in_use = name == spared or name in context.pending.by_group or group.headcount
-        if not (in_use or name.startswith(REPLAY_GROUP_PREFIX)):
-            used_ms = max(standing.empty_since_ms - standing.made_ms, 1000)
+        if share(group) and not (is_lasting or in_use or name.startswith(REPLAY_GROUP_PREFIX)):
             idleness[group] = (now_ms - standing.empty_since_ms) / used_ms
-    crowds = Counter(_pattern(group.name) for group in idleness)
-    blank, alike, unlike = [], [], []
-    for group in sorted(idleness, key=idleness.__getitem__, reverse=True):
-        if not group.has_offsets:
-            blank.append(group)
-        elif crowds[_pattern(group.name)] >= _LEAST_ALIKE:
-            alike.append(group)
-        else:
-            unlike.append(group)
-    return blank + alike + (unlike if len(unlike) >= _LEAST_UNLIKE else [])
+    ranked = sorted(idleness, key=idleness.__getitem__, reverse=True)
+    by_pattern: defaultdict[str, list[Group]] = defaultdict(list)
+    for group in ranked:
+        if group.has_offsets:
+            by_pattern[_pattern(group.name)].append(group)
+    crowds = [
+        alike
+        for alike in by_pattern.values()
+        if len(alike) >= _LEAST_ALIKE and sum(map(share, alike)) >= limit // _CROWD_PARTS
+    ]
+    in_crowds = set(chain(*crowds))
+    unlike = [group for group in ranked if group.has_offsets and group not in in_crowds]
+    if len(unlike) >= _LEAST_UNLIKE:
+        crowds.append(unlike)
+    crowds.sort(key=lambda crowd: sum(map(share, crowd)), reverse=True)
+    return [*(group for group in ranked if not group.has_offsets), *chain(*crowds)]
 
 
 @lru_cache(2 * MAX_GROUPS)

@@ -94,6 +94,42 @@ def test_of_a_crowd_a_group_that_was_long_in_use_goes_last(monkeypatch):
     assert stage.offsets("tenant-0") == {0: 5}
 
 
+def test_a_few_groups_that_look_alike_stay_while_a_larger_crowd_takes_the_room(monkeypatch):
+    monkeypatch.setattr(room, "MAX_GROUPS", 40)
+    stage = Stage()
+    for name in (tenants := [f"tenant-{number}" for number in range(10)]):
+        run_once(stage, name)
+    pass_time(stage, YEAR)
+    for name in generated(60):
+        commit_from_outside(stage, name)
+    assert set(tenants) <= names(stage)
+
+
+@pytest.mark.parametrize("way", ["for hours", "every few minutes"])
+def test_groups_that_were_really_used_stay_however_alike_they_are(monkeypatch, way):
+    monkeypatch.setattr(room, "MAX_GROUPS", 12)
+    stage = Stage()
+    if way == "for hours":
+        for number in range(12):
+            run_once(stage, f"tenant-{number}", seconds=2 * HOUR)
+    else:
+        for _ in range(4):
+            for name in generated(12):
+                run_once(stage, name)
+            pass_time(stage, 300)
+    with pytest.raises(InvalidConfig, match="limit of 12 groups"):
+        stage.join()
+    assert len(names(stage)) == 12
+
+
+def test_long_runs_that_each_draw_a_uuid_still_make_room(monkeypatch):
+    monkeypatch.setattr(room, "MAX_GROUPS", 12)
+    stage = Stage()
+    for name in generated(13):
+        run_once(stage, name, seconds=2 * HOUR)
+    assert len(names(stage)) == 12
+
+
 def test_groups_with_names_of_their_own_are_kept_and_a_new_one_is_refused(monkeypatch):
     monkeypatch.setattr(room, "MAX_GROUPS", 20)
     stage = Stage()
