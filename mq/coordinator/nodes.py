@@ -115,9 +115,10 @@ def admit(draft: Draft, registration: Register) -> None:
         drained=before is not None and before.drained,
         removing=before is not None and before.removing,
     )
+    is_new_cluster = member is None or member.expects_peers is not None
     joined = Member(
         sender,
-        expects_peers=registration.expects_peers,
+        expects_peers=registration.expects_peers if is_new_cluster else None,
         settled_revision=registration.settled_revision,
     )
     if before is None or member is None:

@@ -39,7 +39,9 @@ class Member(Struct, frozen=True, omit_defaults=True):
     inventory_revision: int | None = None
     """From a rebuild until the node is back: the latest that its inventory had seen."""
 
-    expects_peers: bool = False
+    expects_peers: bool | None = None
+    """`None` in a store that release 0.1.0 or a rebuild made. Such a cluster is not new."""
+
     settled_revision: int = 0
     """As in its `Register`."""
 

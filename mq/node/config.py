@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from mq.cluster.supervision import StoreCredentials
-from mq.coordinator.store.location import EtcdLocation, Location, parse_location
+from mq.coordinator.store.location import EtcdLocation, Location, SqliteLocation, parse_location
 from mq.machine.cpu_list import format_cpus, parse_cpus
 from mq.protocol import units
 from mq.protocol.errors import InvalidConfig
@@ -276,10 +276,12 @@ class NodeConfig:
 
     @property
     def expects_peers(self) -> bool:
-        """Unless it is told otherwise, a node on etcd is one of several."""
-        if self.standalone is None:
-            return isinstance(self.store, EtcdLocation)
-        return not self.standalone
+        """By default, a node whose store is not in its folder is one of several."""
+        if self.standalone is not None:
+            return not self.standalone
+        if isinstance(self.store, SqliteLocation):
+            return not self.store.path.resolve().is_relative_to(self.data_dir.resolve())
+        return self.store is not None
 
     @property
     def store_credentials(self) -> StoreCredentials:

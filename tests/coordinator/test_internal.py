@@ -2,6 +2,8 @@
 
 import pytest
 
+from mq.coordinator import nodes
+from mq.coordinator.state import Member
 from mq.protocol.control import AddPartitions, AlterTopic, DeleteTopic, MoveReplicas
 from mq.protocol.errors import InvalidConfig, Unavailable, UnknownGroup
 from mq.protocol.groups import DescribeGroup, JoinGroup, ListGroups, Sender
@@ -61,6 +63,17 @@ def test_the_first_node_of_a_cluster_makes_no_topic_with_one_replica_unasked():
     rig.create(replicas=1)
     join(rig, 2)
     assert rig[offsets_partition(rig)].min_isr == 2
+
+
+def test_a_lone_node_that_the_first_release_admitted_goes_on_making_topics(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(nodes, "Member", lambda sender, **_: Member(sender))
+        rig = Rig(1)
+    rig.hosts[1].expects_peers = True
+    for _ in range(2):
+        rig.stop(1)
+        rig.restart(1)
+        assert rig.create().fills_up
 
 
 def test_a_lone_nodes_topics_fill_up_unless_a_user_has_chosen_their_replicas():

@@ -23,11 +23,15 @@ def shapes(admin):
     ("text", "expected"),
     [
         ("node_id = 1", False),
+        ('store = "sqlite:mq-data/meta.db"\ndata_dir = "mq-data"', False),
+        ('store = "sqlite:shared.db"\ndata_dir = "mq-data"', True),
         ('store = "etcd://a"', True),
         ('store = "etcd://a"\nstandalone = true', False),
     ],
 )
-def test_a_node_on_etcd_expects_others_unless_it_is_standalone(tmp_path, text, expected):
+def test_a_node_on_a_store_that_can_be_shared_expects_others_unless_it_is_standalone(
+    tmp_path, text, expected
+):
     (tmp_path / "mq.toml").write_text(text)
     assert load_config(tmp_path / "mq.toml", {}).expects_peers == expected
 
