@@ -52,6 +52,7 @@ def _with_defaults_worked_out(config: NodeConfig) -> NodeConfig:
         config,
         advertise=advertise._replace(port=advertise.port or config.listen.port),
         kafka_advertise=config.kafka_address,
+        standalone=not config.expects_peers,
         shards=len(plan.shards),
         cpus=tuple(plan.node),
         nic=machine.network.interface,

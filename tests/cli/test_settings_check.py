@@ -12,6 +12,7 @@ def test_check_gives_each_value_with_its_source_and_starts_nothing(tmp_path):
     assert found["hot_tail"] == ("1GiB", str(file))
     assert found["shards"] == ("2", "MQ_SHARDS")
     assert found["rack"] == ("c", "--rack")
+    assert found["standalone"] == ("true", "default")
     assert found["store"] == (f"sqlite:{tmp_path}/data/store.db", "default")
     assert list(tmp_path.iterdir()) == [file]
 
