@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mq.log import formats, layout
 from mq.log.disk import Disk, File, read_file
+from mq.log.errors import is_out_of_files
 from mq.log.formats import Checkpoint, SyncedPoint
 from mq.log.segment import Segment
 from mq.protocol.errors import CorruptRecord
@@ -32,10 +33,16 @@ def must_be_synced(label: ReplicaLabel) -> bool:
 
 
 def open_note(disk: Disk, folder: Path) -> File | None:
-    """A log does without, on a full disk for one: its next checkpoint says the same."""
-    with suppress(OSError):
+    """A log does without, on a full disk for one: its next checkpoint says the same.
+
+    Raises only for lack of a descriptor, which is worth waiting for.
+    """
+    try:
         return disk.open(folder / layout.SYNCED, create=True)
-    return None
+    except OSError as error:
+        if is_out_of_files(error):
+            raise
+        return None
 
 
 def write(note: File, point: SyncedPoint, *, sync: bool) -> None:

@@ -106,6 +106,15 @@ class Syncer:
         if self._stopped:
             return False
         contents = self._contents
+        point, note = flushed.end_of(contents.active), None
+        if point.offset > self.synced_offset and flushed.must_be_synced(self._owner.label):
+            try:  # Opened here: by the time that the job runs, the path may be another log's.
+                note = flushed.open_note(self._resources.disk, contents.folder)
+            except OSError:
+                self._await_descriptor(lambda: self._resources.sync_gate.enter(self._start_sync))
+                return False
+            self.has_new_names |= not self._has_named_note
+            self._has_named_note = note is not None
         unsynced = []
         for segment in (*contents.expired, *contents.unsaved):
             if segment.synced_bytes < segment.size_bytes:
@@ -120,12 +129,6 @@ class Syncer:
         elif self._may_capture:
             self._may_capture = self._wants_checkpoint = False
             then = partial(self._save, Capture(contents, self._owner.high_watermark))
-        point, note = flushed.end_of(contents.active), None
-        if point.offset > self.synced_offset and flushed.must_be_synced(self._owner.label):
-            # Opened here: by the time that the job runs, the path may be another log's.
-            note = flushed.open_note(self._resources.disk, contents.folder)
-            self.has_new_names |= not self._has_named_note
-            self._has_named_note = note is not None
         job = partial(self._sync, unsynced, self.has_new_names, note, point)
         done = partial(self._sync_ended, unsynced, point, note is not None, then)
         self._wants_sync = self.has_new_names = False
@@ -140,12 +143,15 @@ class Syncer:
                 outcome.result()
             except OSError as error:
                 if is_out_of_files(error):
-                    self._resources.files.ran_out()
-                    self._resources.alarms.set(lambda _: self._submit(job, done))
+                    self._await_descriptor(partial(self._submit, job, done))
                     return
             done(outcome)
 
         self._resources.workers.submit(job, ended, Lane.SYNC)
+
+    def _await_descriptor(self, then: Callable[[], None]) -> None:
+        self._resources.files.ran_out()
+        self._resources.alarms.set(lambda _: then())
 
     def _sync(
         self, unsynced: list[_Unsynced], has_new_names: bool, note: File | None, point: SyncedPoint
@@ -201,11 +207,21 @@ class Syncer:
         if self._wants_sync:
             self.sync()
         if point.offset > self.synced_offset and not self._stopped and not self._heir:
-            disk, folder = self._resources.disk, self._contents.folder
-            if not is_noted and (note := flushed.open_note(disk, folder)):
-                flushed.write(note, point, sync=False)
             self.synced_offset = point.offset
+            if not is_noted:
+                self._note(point)
             self._on_synced()
+
+    def _note(self, point: SyncedPoint) -> None:
+        """Nothing waits for this note, so a later one may overtake it."""
+        if point.offset == self.synced_offset and not self._stopped and not self._heir:
+            try:
+                note = flushed.open_note(self._resources.disk, self._contents.folder)
+            except OSError:
+                self._await_descriptor(partial(self._note, point))
+                return
+            if note:
+                flushed.write(note, point, sync=False)
 
     def _pass_on(self, capture: Capture) -> None:
         if self._heir and not self._stopped:

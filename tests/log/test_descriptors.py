@@ -4,7 +4,7 @@ import errno
 
 import pytest
 
-from mq.log import Log, OutOfFiles
+from mq.log import Log, OutOfFiles, flushed
 from tests.log.rig import Rig
 
 
@@ -69,3 +69,18 @@ def test_a_shortage_at_any_step_only_delays(length):
         if calls < first:
             break
     assert first > 20
+
+
+@pytest.mark.parametrize("replicas", [(1,), (1, 2)])
+def test_the_synced_point_is_noted_all_the_same_and_a_lone_replica_waits_for_that(replicas):
+    rig = Rig()
+    log = rig.open(replicas=replicas, flush_messages=1)
+    rig.append(b"first")
+    rig.tick()
+    shortage = Shortage(rig.disk, 1, 1000)
+    rig.append(b"second")
+    rig.tick()
+    assert log.synced_offset == len(replicas)
+    shortage.end()
+    rig.tick()
+    assert flushed.read(rig.disk, rig.folder).offset == log.synced_offset == 2
