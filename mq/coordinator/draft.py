@@ -79,7 +79,9 @@ class Draft:
 
     def report_loss(self, partition: PartitionId, leader: int, cause: str) -> Election:
         election = Election(self.topic(partition.topic_id).name, partition.number, leader)
-        self._losses.append(PossibleLoss(election, self.timestamp_ms, cause))
+        # Later than all that an operator can have seen, even by a predecessor's clock.
+        latest_ms = self.state.losses[-1].timestamp_ms if self.state.losses else -1
+        self._losses.append(PossibleLoss(election, max(self.timestamp_ms, latest_ms + 1), cause))
         return election
 
     def acknowledge_losses(self, through_ms: int) -> None:

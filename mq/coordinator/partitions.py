@@ -205,13 +205,29 @@ def _harm(end: LogEnd) -> str:
 
 
 def _end_move(draft: Draft, partition: Partition, target: tuple[int, ...]) -> None:
-    if isr.may_end_move(partition, target):
+    if isr.may_end_move(partition, target) and not _compare_first(draft, partition, target):
         min_isr = isr.min_isr_for(draft.topic(partition.id.topic_id).config, len(target))
         draft.update(isr.after_move(partition, target, min_isr))
         hand_to_rightful_leader(draft, partition.id)
         notes = draft.notes(partition.id)
         planned = () if notes.planned == target else notes.planned
         draft.put_notes(replace(notes, target=(), planned=planned))
+
+
+def _compare_first(draft: Draft, partition: Partition, target: tuple[int, ...]) -> bool:
+    """A replica that has acknowledged ahead of the others follows one of them before it is dropped.
+
+    That shows whether any record is lost. Else every such move would count as a possible loss.
+    """
+    leader = partition.leader
+    if leader is None or set(partition.early_acks).intersection(partition.isr) <= set(target):
+        return False
+    if leader in partition.early_acks and leader not in target:
+        successor = min(target, key=lambda node_id: elections.unfitness(draft.nodes[node_id]))
+        if elections.unfitness(draft.nodes[successor]) > elections.unfitness(draft.nodes[leader]):
+            return False  # It would hand the leadership straight back.
+        draft.put(elections.led_by(partition, successor))
+    return True
 
 
 def _forget_refilled(draft: Draft, partition: Partition) -> None:

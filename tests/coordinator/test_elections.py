@@ -2,9 +2,16 @@
 
 import pytest
 
-from mq.protocol.control import AlterTopic, ElectAcceptingLoss, Election
+from mq.coordinator.draft import Draft
+from mq.protocol.control import (
+    AcknowledgeLosses,
+    AlterTopic,
+    ElectAcceptingLoss,
+    Election,
+    MoveReplicas,
+)
 from mq.protocol.errors import Unavailable
-from mq.protocol.replication import LogEnd, RecordsDeleted, ReplicaFault
+from mq.protocol.replication import LogEnd, LostTail, RecordsDeleted, ReplicaFault
 from tests.coordinator.rig import Rig
 
 
@@ -320,3 +327,32 @@ def test_a_deletion_is_stored_on_the_leaders_word_and_outlasts_any_election(rig)
     rig.log_ends_at(2, p, 1, 60, deleted_below=40)
     rig.log_ends_at(3, p, 1, 61)
     assert (rig[p].leader, rig[p].deletion, rig[p].cuts) == (3, (40, epoch), ())
+
+
+def test_a_loss_is_not_acknowledged_unseen_when_the_clock_goes_back(rig, monkeypatch):
+    def lose_a_disk(node_id):
+        p = rig.partition_on(node_id)
+        rig.wipe(node_id)
+        rig.restart(node_id)
+        rig.log_ends_at(node_id, p, None, 0)
+
+    lose_a_disk(2)
+    (seen,) = rig.losses()
+    monkeypatch.setattr("mq.coordinator.active.Draft", lambda state, _: Draft(state, 1))
+    lose_a_disk(3)
+    rig.ask(AcknowledgeLosses(seen.timestamp_ms))
+    assert [loss.acknowledged for loss in rig.losses()] == [True, False]
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_leader_that_acknowledged_alone_is_compared_before_a_move_drops_it(rig, is_lost):
+    p = rig.partition_on(2, 3, 4)
+    rig.propose(p, 2, 3, 4, early_acks=(2,))
+    rig.ask(MoveReplicas(p, (3, 4)))
+    assert (rig[p].leader, rig[p].replicas, rig.losses()) == (3, (2, 3, 4), ())
+    if is_lost:
+        rig.report(2, LostTail(p, rig[p].leader_epoch, 5, 7))
+    else:
+        rig.propose(p, 2, 3, 4, early_acks=())
+    assert rig[p].replicas == (3, 4)
+    assert ["drops offsets 5 to 6" in loss.cause for loss in rig.losses()] == [True] * is_lost

@@ -62,6 +62,11 @@ def _obstacle(
     for node_id in target:
         if not state.view.nodes[node_id].alive:
             return _down(node_id)
+        if state.view.nodes[node_id].disk_full and node_id not in partition.isr:
+            return (
+                f"The disk of node {node_id} is full, and moves wait for it. Free space there, or "
+                "run `mq cluster cancel`."
+            )
     if partition.leader is None:
         return f"{name} has no leader to copy from. See `mq cluster health`."
     if behind := set(target).difference(partition.isr, partition.newcomers):

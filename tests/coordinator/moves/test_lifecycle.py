@@ -158,6 +158,10 @@ def test_what_holds_a_move_up_is_named(grown):
     (obstacle,) = status(grown).obstacles
     assert "written faster than the throttle" in obstacle
     assert (900, 300) in [(move.copy_bytes, move.copied_bytes) for move in status(grown).moves]
+    grown.hosts[4].membership.tick(grown.now, healthy=True, disk_full=True)
+    grown.run(1)
+    (obstacle,) = status(grown).obstacles
+    assert "disk of node 4 is full" in obstacle
     grown.bury(4)
     (obstacle,) = status(grown).obstacles
     assert "Node 4 is down" in obstacle
