@@ -107,7 +107,7 @@ groups:
           description: "It takes no records until some is freed. `mq cluster health` tells which partitions refuse writes."
 
       - alert: MqOutOfFiles
-        expr: max_over_time(mq_short_of_files[5m]) > 0
+        expr: max_over_time(mq_short_of_files[5m]) > 0 or max_over_time(mq_too_many_connections[5m]) > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has run out of file descriptors"

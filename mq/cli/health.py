@@ -35,7 +35,7 @@ class Verdict(StrEnum):
     records may have been lost, and nobody has acknowledged that."""
 
     FAILING = "failing"
-    """Some partitions refuse reads, or writes with `acks="all"`."""
+    """Some partitions refuse reads, or writes with `acks="all"`; or commits are refused."""
 
 
 class Finding(Struct, frozen=True):
@@ -87,6 +87,8 @@ def diagnose(
                     faults[fault.topic, fault.partition][node_id] = fault
     findings += [*_of_coordinator(cluster, coordinator), *_of_nodes(cluster, full)]
     findings += [*_of_topics(cluster, full, faults), *_of_listeners(cluster)]
+    if coordinator:
+        findings += _of_journals(coordinator)
     if coordinator and (losses := [p for p in coordinator.possible_losses if not p.acknowledged]):
         findings.append(_of_losses(losses))
     findings.sort(key=lambda finding: list(Verdict).index(finding.verdict), reverse=True)
@@ -104,7 +106,8 @@ def _of_addresses(clusters: Mapping[str, str]) -> Iterator[Finding]:
             f"The addresses belong to {len(by_cluster)} clusters: {listed}. A client that is given "
             "them all uses whichever answers first.",
             "Give clients the addresses of one cluster. If the nodes were meant to form one, start "
-            "those of the other on empty data folders, with the same store as the rest.",
+            "those of the other on empty data folders, with unused node ids and the same store as "
+            "the rest. Their records stay in the old folders, so copy those that you need first.",
         )
 
 
@@ -127,13 +130,21 @@ def _of_samples(cluster: ClusterDescription, checkup: Checkup) -> Iterator[Findi
                 f"Node {node.id} ({node.address}) is opening its logs.",
                 "Let it finish: `mq cluster health --wait`.",
             )
-        elif any(shard.short_of_files for shard in sample.shards.values()):
+        elif sample.short_of_files:
             yield Finding(
                 Verdict.DEGRADED,
                 f"Node {node.id} ({node.address}) has run out of file descriptors, and turns "
-                "requests away for clients to retry.",
+                "requests or connections away for clients to retry.",
                 "Raise its hard limit on open files, which under systemd is LimitNOFILE, and "
                 "restart it.",
+            )
+        elif (kafka := sample.router.kafka_counts) and kafka.crowded:
+            yield Finding(
+                Verdict.DEGRADED,
+                f"The Kafka listener of node {node.id} ({node.kafka_address}) has too many "
+                "connections, and turns new ones away.",
+                "Close clients that are not needed. It takes 10,000, or half the limit on open "
+                "files if that is less: raise that, under systemd with LimitNOFILE, and restart.",
             )
 
 
@@ -155,6 +166,17 @@ def _of_coordinator(
             f"The store {status.store} is down: {status.store_error.rstrip('.')}. {stalled}.",
             "Bring the store back, then run `mq cluster health --wait`.",
         )
+
+
+def _of_journals(status: CoordinatorStatus) -> Iterator[Finding]:
+    for what, error in (("groups", status.group_error), ("transactions", status.transaction_error)):
+        if error:
+            yield Finding(
+                Verdict.FAILING,
+                f"Commits and all other requests of {what} are refused: {error}",
+                "Mend whatever else is listed here, and they resume by themselves. If a record "
+                "cannot be read, run the release that wrote it on every node.",
+            )
 
 
 def _of_nodes(cluster: ClusterDescription, full: set[int]) -> Iterator[Finding]:
@@ -229,8 +251,9 @@ def _of_partition(
             "Add replicas with `mq topic alter TOPIC -r N`, or run "
             "`mq topic alter TOPIC --reset min.insync.replicas`.",
         )
-    if len(replicas - trouble.full) < partition.min_isr and not uses_reserve:
-        cause = f"writes get DiskFull, for lack of space on {_nodes(replicas & trouble.full)}."
+    full = set() if uses_reserve else replicas & trouble.full
+    if len(replicas - full) < partition.min_isr:
+        cause = f"writes get DiskFull, for lack of space on {_nodes(full)}."
         return Finding(Verdict.FAILING, cause, _FREE_SPACE)
     missing = replicas.difference(partition.isr, partition.newcomers).union(trouble.faults)
     if not missing:
@@ -240,6 +263,9 @@ def _of_partition(
     if len(partition.isr) < partition.min_isr:
         cause = f'below the minimum ISR, so writes with acks="all" are refused. {behind}'
         return Finding(Verdict.FAILING, cause, advice)
+    if len(set(partition.isr) - full) < partition.min_isr:
+        cause = f"too few replicas in sync have disk space, so writes stop. {behind}"
+        return Finding(Verdict.FAILING, cause, " ".join(_bring_in_sync(missing | full, trouble)))
     return Finding(Verdict.DEGRADED, f"under-replicated. {behind}", advice)
 
 

@@ -24,6 +24,10 @@ class NodeSample(NamedTuple):
     def silent_shards(self) -> list[int]:
         return [number for number in range(len(self.router.rings)) if number not in self.shards]
 
+    @property
+    def short_of_files(self) -> bool:
+        return any(process.short_of_files for process in (self.router, *self.shards.values()))
+
 
 def sample_node(session: Session, address: Address, deadline: float) -> Operation[NodeSample]:
     """Raises if the router does not answer."""

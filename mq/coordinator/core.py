@@ -118,7 +118,9 @@ class Coordinator:
             self._term.transactions.request(caller, request, sees)
         elif isinstance(request, DescribeCoordinator):
             losses = tuple(self._term.state.losses)
-            status = CoordinatorStatus(self._store_name, self._store_error, losses)
+            refusals = self._term.groups.refusal, self._term.transactions.refusal
+            errors = (None if refusal is None else str(refusal) for refusal in refusals)
+            status = CoordinatorStatus(self._store_name, self._store_error, losses, *errors)
             self._turn.emit(Reply(caller, status))
         elif isinstance(request, DescribeMoves):
             self._turn.emit(Reply(caller, self._term.describe_moves()))

@@ -136,6 +136,8 @@ METRICS = (
            "Replicas whose log is damaged or has failed"),
     Metric("mq_short_of_files", _shard(lambda s: s.short_of_files),
            "1 for 10 s after the shard has run out of file descriptors"),
+    Metric("mq_too_many_connections", _node(lambda g: g.sample and g.sample.router.short_of_files),
+           "1 for 10 s after the router has closed a connection for lack of file descriptors"),
     Metric("mq_disk_full", _shard(lambda s: s.disk_full),
            "1 while the shard takes no records for lack of space"),
     Metric("mq_disk_size_bytes", _node(lambda g: g.disk_size_bytes),

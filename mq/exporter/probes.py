@@ -35,7 +35,7 @@ def troubles(sample: NodeSample) -> str | None:
     found = {
         "its disk is full": any(shard.disk_full for shard in shards),
         f"{faulty:,} of its replicas are damaged or have failed": faulty > 0,
-        "it is out of file descriptors": any(shard.short_of_files for shard in shards),
+        "it is out of file descriptors": sample.short_of_files,
     }
     if not (told := [text for text, holds in found.items() if holds]):
         return None

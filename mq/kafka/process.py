@@ -42,7 +42,8 @@ class Process:
         self._listener.close()
 
     def _report(self) -> None:
-        counts = KafkaCounts(len(self._listener.connections), dict(self._broker.refusals))
+        listener, refusals = self._listener, dict(self._broker.refusals)
+        counts = KafkaCounts(len(listener.connections), refusals, listener.is_crowded)
         if counts != self._reported:
             self._reported = counts
             self._supervisor.send(KafkaReport(counts))

@@ -293,6 +293,9 @@ class CoordinatorStatus(Struct, frozen=True):
     store: str
     store_error: str | None
     possible_losses: tuple[PossibleLoss, ...]
+    group_error: str | None = None
+    transaction_error: str | None = None
+    """What every request about groups, or about transactions, is refused with at present."""
 
 
 class DescribeCoordinator(Request[CoordinatorStatus], frozen=True):

@@ -65,6 +65,9 @@ class KafkaCounts(Struct, frozen=True):
     errors: dict[str, int]
     """The batches that the listener refused itself, by the error's name."""
 
+    crowded: bool = False
+    """Whether it has lately turned a connection away because there were too many."""
+
 
 class RouterStats(Struct, frozen=True):
     node_id: int
@@ -88,6 +91,9 @@ class RouterStats(Struct, frozen=True):
 
     kafka_counts: KafkaCounts | None = None
     """The latest that the listener has reported."""
+
+    short_of_files: bool = False
+    """Whether it has lately closed connections for lack of file descriptors."""
 
 
 class GetRouterStats(Request[RouterStats], frozen=True):

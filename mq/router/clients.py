@@ -43,16 +43,23 @@ class Clients:
         receive: Callable[[Frames], None],
         key: Key | None,
         view: View,
+        most_connections: int,
     ) -> None:
         socket = sockets.router(context, send_queue=_QUEUED_REPLIES, receive_queue=_QUEUED_REQUESTS)
         self.identities = Identities(loop, socket, key, view) if key else None
-        self._port = ListeningPort(loop, socket, listener_fd, receive, _MOST_UNREAD_BYTES)
+        self._port = ListeningPort(
+            loop, socket, listener_fd, receive, _MOST_UNREAD_BYTES, most_connections
+        )
         self._unsent: Counter[bytes] = Counter()
         """By client, the bytes of the large replies that ZeroMQ still holds."""
 
         self._all_unsent_bytes = 0
         self.refusals: Counter[str] = Counter()
         loop.every(_RELEASE_SECONDS, release_sent)
+
+    @property
+    def are_too_many(self) -> bool:
+        return self._port.is_crowded
 
     def name_sender(self, connection: bytes) -> bytes:
         """The client whose request has just been received."""

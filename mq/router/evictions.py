@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
+from mq.transport.listening import borrowed_socket
 from mq.transport.loop import Loop
 
 _SWEEP_SECONDS = 3.0
@@ -38,6 +39,6 @@ class Evictions:
 def _shut_down(fd: int) -> None:
     """The peer may have left, and its number be another's. The router has no TCP connections but
     its clients', so at worst one that has sent nothing yet connects again."""
-    with suppress(OSError), socket.fromfd(fd, socket.AF_INET, socket.SOCK_STREAM) as copy:
-        if copy.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN) != socket.AF_UNIX:
-            copy.shutdown(socket.SHUT_RDWR)
+    with suppress(OSError), borrowed_socket(fd) as peer:
+        if peer.family != socket.AF_UNIX:
+            peer.shutdown(socket.SHUT_RDWR)

@@ -3,6 +3,8 @@
 It reads headers, never records.
 """
 
+import resource
+
 import msgspec
 
 from mq.cluster import envelope, needs
@@ -31,6 +33,10 @@ _SMALL_REQUEST_BYTES = 16 << 10
 _SMALL_BACKLOG_BYTES = 2 * _BACKLOG_BYTES + (4 << 20)
 """Fetches and light producers still get in when heavy ones are turned away."""
 
+_OWN_FILES = 56
+_FILES_PER_SHARD = 8
+"""Clients' connections get the rest of the limit on open files."""
+
 _FAREWELL_MS = 100
 _OWN_REQUEST = msgspec.json.Decoder(GetMetadata | GetRouterStats)
 
@@ -42,13 +48,15 @@ class Router:
         self._context = Context(spec.io_threads)
         key = read_cluster_key(spec.key_file)
         self._directory = Directory(spec.node_id, secured=key is not None)
+        most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        places = most_files - _OWN_FILES - _FILES_PER_SHARD * len(spec.rings)
         self._clients = Clients(
-            loop, self._context, spec.listener_fd, self._receive, key, self._directory.view
+            loop, self._context, spec.listener_fd, self._receive, key, self._directory.view, places
         )
         self._shards = [
             RingPort(loop, pair.replies, pair.requests, self._pass_on_reply) for pair in spec.rings
         ]
-        self._stats = Stats(spec, self._directory, self._shards, self._clients.refusals)
+        self._stats = Stats(spec, self._directory, self._shards, self._clients)
         coordinator = sockets.dealer(self._context, send_queue=1024, receive_queue=1024)
         coordinator.connect(COORDINATOR_ENDPOINT)
         self._coordinator = Port(loop, coordinator, self._pass_on_coordinator_reply)

@@ -1,6 +1,6 @@
 """Answers `GetRouterStats`, at a cost that does not grow with the partitions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
@@ -9,6 +9,7 @@ from mq.cluster.supervision import RouterSpec
 from mq.cluster.usage import own_usage, usage_of
 from mq.protocol.stats import KafkaCounts, RingFill, RouterStats
 from mq.ring.memory import RingMemory
+from mq.router.clients import Clients
 from mq.router.directory import Directory
 
 
@@ -18,13 +19,13 @@ class Stats:
         spec: RouterSpec,
         directory: Directory,
         shards: Sequence[RingPort],
-        errors: Mapping[str, int],
+        clients: Clients,
     ) -> None:
         self.node_epoch: int | None = None
         self._node_id = spec.node_id
         self._kafka_pid = spec.kafka_pid
         self._directory = directory
-        self._errors = errors
+        self._clients = clients
         self._rings = [
             (RingMemory(pair.requests.memory), RingMemory(pair.replies.memory), shard.writer)
             for pair, shard in zip(spec.rings, shards, strict=True)
@@ -43,9 +44,10 @@ class Stats:
                 RingFill(requests.fill(), replies.fill(), writer.backlog_bytes)
                 for requests, replies, writer in self._rings
             ),
-            errors=dict(self._errors),
+            errors=dict(self._clients.refusals),
             cluster=self._directory.tally.counts(),
             kafka_usage=usage_of(self._kafka_pid) if self._kafka_pid else None,
             kafka_counts=kafka_counts,
+            short_of_files=self._clients.are_too_many,
         )
         return msgspec.json.encode(stats)

@@ -14,9 +14,10 @@ import socket
 import struct
 import sys
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 
 import zmq
 
@@ -48,6 +49,12 @@ _SWEEP_SECONDS = 0.5
 _SWEEP_GROWTH_BYTES = 2 << 20
 """The process's memory is watched often, which is cheap. Connections are looked at once it has
 grown by this much, and else seldom."""
+
+_SHARED_PLACES = 16
+"""At the limit on connections, each new one closes the oldest of this many before it. So those
+that were there first are left alone, and a short visit such as `mq cluster health` gets in."""
+
+_CROWDED_SECONDS = 10.0
 
 _COMMAND_INTERVAL = 100
 """libzmq hears of a connection's first waiting message after so many receives at most."""
@@ -110,12 +117,17 @@ class ListeningPort(Port):
         listener_fd: int,
         receive: Callable[[Frames], object],
         most_unread_bytes: float = math.inf,
+        most_connections: float = math.inf,
     ) -> None:
         """Beyond `most_unread_bytes`, even peers that read slowly are dropped."""
         super().__init__(loop, unbound, receive)
         self._channel.count_traffic()
         self._most_unread_bytes = most_unread_bytes
+        self._most_connections = most_connections
+        self._crowded_until = -math.inf
         self._connections: dict[int, _Connection] = {}
+        """The oldest first."""
+
         self._refusals = RefusalLog()
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
         self._memory_bytes = self._measure_memory()
@@ -131,6 +143,11 @@ class ListeningPort(Port):
         loop.every(_WATCH_SECONDS, self._watch)
         self._hear_events()
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether it has lately closed a connection because there were too many."""
+        return time.monotonic() < self._crowded_until
+
     def _hear_events(self) -> None:
         while frames := self._events.receive():
             event = int.from_bytes(frames[0][:2], sys.byteorder)
@@ -140,6 +157,11 @@ class ListeningPort(Port):
                 self._channel.forget_traffic(fd)
             if event == zmq.EVENT_ACCEPTED:
                 self._connections[fd] = _Connection(fd, self._channel.traffic(fd))
+        # Only now, since libzmq may have given an earlier event's descriptor to another.
+        while len(self._connections) > self._most_connections:
+            self._crowded_until = time.monotonic() + _CROWDED_SECONDS
+            *_, oldest = islice(reversed(self._connections.values()), _SHARED_PLACES + 1)
+            self._drop(oldest, "There are too many. Raise the node's limit on open files.")
 
     def _measure_memory(self) -> int:
         _, resident, shared, *_ = os.pread(self._statm, 128, 0).split()
@@ -214,12 +236,19 @@ class ListeningPort(Port):
         del self._connections[connection.fd]
         self._channel.forget_traffic(connection.fd)
         # The descriptor is libzmq's, and may have been closed and become something else's.
-        with (
-            suppress(OSError),
-            socket.fromfd(connection.fd, socket.AF_INET6, socket.SOCK_STREAM) as copy,
-        ):
-            if copy.getsockname()[1:2] == (self._local_port,):
-                host = copy.getpeername()[0].removeprefix("::ffff:")
-                copy.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-                copy.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError), borrowed_socket(connection.fd) as peer:
+            if peer.getsockname()[1:2] == (self._local_port,):
+                host = peer.getpeername()[0].removeprefix("::ffff:")
+                peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                peer.shutdown(socket.SHUT_RDWR)
                 self._refusals.add(f"The connection from {host} is closed. {reason}")
+
+
+@contextmanager
+def borrowed_socket(fd: int) -> Iterator[socket.socket]:
+    """One of libzmq's. A duplicate would take a descriptor, just when there may be none."""
+    borrowed = socket.socket(fileno=fd)
+    try:
+        yield borrowed
+    finally:
+        borrowed.detach()

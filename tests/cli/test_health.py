@@ -127,3 +127,18 @@ def test_a_node_that_counts_as_up_must_answer():
     silent = Checkup({1: sample(1), 2: sample(2)}, {})
     (finding,) = diagnose(cluster(), WORKING, silent).findings
     assert (finding.verdict, finding.cause[:6]) == ("degraded", "Node 3")
+
+
+def test_a_full_disk_that_the_isr_cannot_spare_is_failing():
+    described = cluster(dead=[2], isr=[1, 3])
+    worst = diagnose(described, WORKING, checkup(disk_full=True)).findings[0]
+    assert worst.verdict == "failing"
+    assert "Bring back node 2" in worst.advice
+    assert "The disk is full on node 3" in worst.advice
+
+
+@pytest.mark.parametrize("field", ["group_error", "transaction_error"])
+def test_a_journal_that_refuses_every_request_is_failing(field):
+    (finding,) = diagnose(cluster(), replace(WORKING, **{field: "Offset 7 is strange."})).findings
+    assert finding.verdict == "failing"
+    assert "Offset 7" in finding.cause

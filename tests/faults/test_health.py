@@ -98,9 +98,15 @@ def test_a_replica_that_a_disk_error_took_offline_returns_with_the_advised_resta
         assert values(cluster, topic)[0] == b"before"
 
 
-def test_addresses_of_two_clusters_are_named(cluster):
-    with Cluster() as other:
-        result = Mq(f"{cluster.servers},{other.servers}")("cluster", "health", "--json")
+def test_addresses_of_two_clusters_are_named_and_the_nodes_are_joined_as_advised():
+    with Cluster() as cluster, Cluster() as other:
+        both = Mq(f"{cluster.servers},{other.servers}")
+        result = both("cluster", "health", "--json")
+        other.stop(1)
+        store = f"sqlite:{cluster.folder / 'store.db'}"
+        other.start(1, config={"data_dir": other.folder / "empty", "store": store, "node_id": 2})
+        assert both("cluster", "health", "--wait", "--timeout", 60).code == 0
+    assert "node ids" in result.json()["findings"][0]["advice"]
     assert (result.code, result.json()["verdict"]) == (1, "failing")
     cause = result.json()["findings"][0]["cause"]
     assert "2 clusters" in cause
@@ -170,3 +176,11 @@ def test_records_that_a_leader_alone_acknowledged_are_reported_if_and_only_if_th
         assert values(cluster, topic) == [b"copied"]
         cause = worst(cluster, "degraded")["cause"]
         assert f"node {first} took writes with acks=1 as leader, and drops offsets 1 to 1" in cause
+
+        assert len(admin.acknowledge_losses()) == 1
+        eventually(lambda: partitions(cluster, topic)[0].leader == first)
+        send_to_the_leader_alone(b"moved")
+        eventually(lambda: len(values(cluster, topic)) == 2)
+        admin.move_replicas(topic, 0, sorted(followers))
+        eventually(lambda: set(partitions(cluster, topic)[0].replicas) == followers)
+        assert admin.acknowledge_losses() == []

@@ -2,12 +2,16 @@
 
 import os
 import resource
+import socket
+import struct
 import subprocess
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
+import zmq
 
 import mq
 from mq.testing import Cluster
@@ -122,7 +126,52 @@ def test_300_partitions_fit_256_open_files_and_outlast_having_none_at_all():
         assert "disk error" not in cluster.log(1)
 
 
+def test_too_many_connections_leave_earlier_clients_alone_and_the_advised_limit_takes_them():
+    limit = limited_to(256)
+    with Cluster(prefixes={1: limit}) as cluster, zmq.Context() as context:
+        topic, command = create(cluster), Mq(cluster.servers)
+
+        def router_files():
+            return psutil.Process(cluster.processes(1)["router"]).num_fds()
+
+        with mq.Producer(cluster.servers, transport="tcp") as earlier, ExitStack() as crowd:
+            earlier.send(topic, b"before").result()
+            for _ in range(250):
+                idle = crowd.enter_context(context.socket(zmq.DEALER))
+                idle.linger, idle.reconnect_ivl = 0, 2000
+                idle.connect(f"tcp://{cluster.servers}")
+            eventually(lambda: b"LimitNOFILE" in command("cluster", "health").out)
+            eventually(lambda: router_files() < 256)
+            earlier.send(topic, b"meanwhile").result()
+
+            cluster.stop(1)
+            limit[:] = limited_to(512)
+            cluster.start(1)
+            eventually(lambda: router_files() > 256)
+            assert command("cluster", "health", "--wait", "--timeout", 60).code == 0
+        assert values(cluster, topic) == [b"before", b"meanwhile"]
+
+
 def test_a_limit_too_low_for_a_node_is_named_at_its_start():
     cluster = Cluster(prefixes={1: limited_to(64)})
     with pytest.raises(mq.Unavailable, match="open files is 64, and this node needs"), cluster:
         pass
+
+
+def test_a_kafka_listener_that_turns_connections_away_counts_against_health():
+    api_versions = struct.pack(">ihhih", 10, 18, 0, 1, -1)
+    with Cluster(kafka=True, prefixes={1: limited_to(160)}) as cluster, ExitStack() as crowd:
+        host, port = cluster.kafka_servers.split(":")
+
+        def is_served():
+            client = crowd.enter_context(socket.create_connection((host, int(port))))
+            with suppress(ConnectionError):
+                client.sendall(api_versions)
+                return bool(client.recv(4))
+            return False
+
+        def is_named():
+            return b"Kafka listener of node 1" in Mq(cluster.servers)("cluster", "health").out
+
+        assert all(is_served() for _ in range(80))
+        eventually(lambda: not is_served() and is_named())

@@ -90,6 +90,10 @@ class Groups:
         self._review_at = self._cleanup_at = self._confirm_at = -math.inf
 
     @property
+    def refusal(self) -> Error | None:
+        return self._gate.refusal
+
+    @property
     def due(self) -> float:
         due = min(self._journal.due, self._gate.due)
         if not self._open:

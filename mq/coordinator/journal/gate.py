@@ -54,13 +54,17 @@ class Gate:
         queues = (self._requests, self._replies)
         return min((queue[0].deadline for queue in queues if queue), default=math.inf)
 
+    @property
+    def refusal(self) -> Error | None:
+        """What every request gets while the journal has failed or stands still."""
+        is_stalled = self._journal.stalled_seconds >= PATIENCE_SECONDS
+        return self._journal.failure or (self._delay() if is_stalled else None)
+
     def admit(self, caller: object, serve: Callable[[], None]) -> None:
         """Call `serve`, now or once the journal is replayed, or else refuse the caller."""
         journal = self._journal
-        if journal.failure:
-            self._turn.emit(Reply(caller, journal.failure))
-        elif journal.stalled_seconds >= PATIENCE_SECONDS:
-            self._turn.emit(Reply(caller, self._delay()))
+        if refusal := self.refusal:
+            self._turn.emit(Reply(caller, refusal))
         elif self.congested or len(self._requests) >= MAX_HELD_REQUESTS:
             self._turn.emit(Reply(caller, Busy(f"Too much is waiting for {journal.topic}.")))
         elif journal.loaded:

@@ -88,6 +88,10 @@ class Transactions:
         self._review_at = self._cleanup_at = -math.inf
 
     @property
+    def refusal(self) -> Error | None:
+        return self._gate.refusal
+
+    @property
     def due(self) -> float:
         due = min(self._table.journal.due, self._gate.due)
         if not self._open:

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _ACCEPTS_PER_TURN = 64
 _BUG_LOG_SECONDS = 10.0
+_CROWDED_SECONDS = 10.0
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -54,7 +55,7 @@ class Listener:
 
         self._unsent_bytes = 0
         self._refusals = RefusalLog()
-        self._bug_logged_at = -math.inf
+        self._bug_logged_at = self._crowded_until = -math.inf
         # The coordinator outlives this process, and must not take a new client for an old one.
         self._names = count(int.from_bytes(os.urandom(7)))
         self._is_open = False
@@ -62,6 +63,11 @@ class Listener:
         listening.setblocking(False)
         loop.every(limits.contended_seconds / 8, self._reclaim)
         loop.every(min(limits.stall_seconds, limits.loan_seconds) / 10, self._expire)
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether it has lately had no place for a connection."""
+        return time.monotonic() < self._crowded_until
 
     def open(self) -> None:
         """Clients wait in the socket's backlog until there is something to tell them."""
@@ -137,6 +143,8 @@ class Listener:
     def _make_room(self) -> bool:
         if oldest := next(iter(self._silent), None):
             oldest.close("It had sent no request, and another needed its place.")
+        else:
+            self._crowded_until = time.monotonic() + _CROWDED_SECONDS
         return oldest is not None
 
     def _set_accepting(self, accepting: bool) -> None:

@@ -1,6 +1,7 @@
 import pytest
 
 from mq.protocol import produce
+from mq.protocol.control import DescribeCoordinator
 from mq.protocol.errors import (
     Busy,
     CorruptRecord,
@@ -9,10 +10,11 @@ from mq.protocol.errors import (
     Unavailable,
     UnsupportedVersion,
 )
-from mq.protocol.groups import ListGroups
+from mq.protocol.groups import JoinGroup, ListGroups, Sender
 from mq.protocol.wire import Kind
 from mq.records import BatchBuilder, headers, set_producer
 from tests.coordinator.groups.stage import Stage
+from tests.coordinator.rig import Rig
 
 
 def write(stage, key, value, epoch=None):
@@ -149,3 +151,13 @@ def test_a_record_that_cannot_be_read_stops_groups_and_is_named(key, value, erro
     stage.take_over()
     with pytest.raises(error, match=f"Offset {offset} of __offsets"):
         stage.ask(ListGroups())
+
+
+def test_the_coordinator_s_status_has_what_a_stalled_journal_refuses_with():
+    rig = Rig()  # No shard answers there.
+    assert rig.ask(DescribeCoordinator()).group_error is None
+    rig.submit(JoinGroup(Sender("billing", "m", None), "host:1", ("orders",), 3000, 10_000))
+    rig.run(6)
+    status = rig.ask(DescribeCoordinator())
+    assert "waiting for the topic __offsets" in status.group_error
+    assert status.transaction_error is None
