@@ -90,13 +90,14 @@ def replay(
         job = Replay(admin, servers, working_seconds(timeout), topic, to)
         with Consumer(servers, topic, until="end", timeout=job.timeout) as consumer:
             backlogs = job.find(_letters(consumer, group))
+            ends = {number: consumer.position(topic, number) for _, number in consumer.assignment()}
         tally = job.preview(backlogs)
         if topic in tally.sent:
             raise InvalidConfig(f"{topic!r} holds the dead letters. Name another topic with --to.")
         shared = to is None and _warn_of_other_groups(admin, backlogs)
         if backlogs and not dry_run:
             confirm("Replay all the same?", yes or not shared or not sys.stdin.isatty())
-            _send_all(job, backlogs)
+            _send_all(job, backlogs, ends)
             tally = job.tally
     if as_json:
         counts = {"replayed": tally.sent.total(), "outdated": tally.outdated}
@@ -132,10 +133,10 @@ def _warn_of_other_groups(admin: Admin, backlogs: dict[str | None, Backlog]) -> 
     return bool(others)
 
 
-def _send_all(job: Replay, backlogs: dict[str | None, Backlog]) -> None:
+def _send_all(job: Replay, backlogs: dict[str | None, Backlog], ends: dict[int, int]) -> None:
     try:
-        for group, backlog in backlogs.items():
-            job.send(group, backlog)
+        for group in backlogs:
+            job.send(group, ends)
     except Fenced:
         raise Error(f"Another replay of {job.topic!r} has taken over. Let it finish.") from None
     except Error as error:

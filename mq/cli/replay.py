@@ -21,10 +21,12 @@ from mq import (
     InvalidConfig,
     Producer,
     Record,
+    Unavailable,
     UnknownGroup,
 )
 from mq.cli.replay_guard import Overtaken, ReplayGuard
 from mq.protocol.groups import MAX_NAME_LENGTH, REPLAY_GROUP_PREFIX
+from mq.records import partition_for
 
 _RECORDS_A_TRANSACTION = 500
 _POLL_SECONDS = 0.2
@@ -35,9 +37,6 @@ class Backlog:
     """One group's letters that have not been replayed."""
 
     origins: Counter[str] = field(default_factory=Counter)
-    ends: dict[int, int] = field(default_factory=dict)
-    """By partition of the dead-letter topic, the offset after the last of them."""
-
     guarded: list[Record] = field(default_factory=list)
     """Those that go back to a compacted topic, without their values."""
 
@@ -71,7 +70,6 @@ class Replay:
             if stored.offset >= progress_of(letter.group).get(stored.partition, 0):
                 record, backlog = letter.record, backlogs.setdefault(letter.group, Backlog())
                 backlog.origins[record.topic] += 1
-                backlog.ends[stored.partition] = stored.offset + 1
                 if guard := self._guard_of(record):
                     guard.watch(record)
                     place = record.topic, record.partition, record.offset, record.timestamp
@@ -90,9 +88,10 @@ class Replay:
             tally.outdated += outdated.total()
         return tally
 
-    def send(self, group: str | None, backlog: Backlog) -> None:
+    def send(self, group: str | None, ends: dict[int, int]) -> None:
+        """Read each partition to its end, even without a letter: later ones may wait for it."""
         name, servers, timeout = self._name_for(group), self.servers, self.timeout
-        ends, committed_at = backlog.ends, time.monotonic()
+        committed_at = time.monotonic()
         # As a static member it takes over from a replay that was killed, without a wait.
         with (
             Producer(servers, transactional_id=name, timeout=timeout) as producer,
@@ -137,7 +136,7 @@ class Replay:
         return due
 
     def _copy(self, producer: Producer, records: list[Record]) -> Counter[str]:
-        """Each goes back to its own partition, if that is where it goes. Counts them by topic."""
+        """Each follows its key, or else goes back to its own partition. Counts them by topic."""
         guarded: dict[ReplayGuard, list[tuple[bytes | None, Delivery]]] = {
             guard: [] for guard in map(self._guard_of, records) if guard
         }
@@ -146,7 +145,8 @@ class Replay:
         sent: Counter[str] = Counter()
         for record in filterfalse(self._is_outdated, records):
             topic = self.to or record.topic
-            partition = record.partition if self._goes_home(record) else None
+            is_pinned = self._goes_home(record) and not self._was_placed_by_key(record)
+            partition = record.partition if is_pinned else None
             delivery = producer.send(
                 topic, record.value, record.key, headers=record.headers, partition=partition
             )
@@ -162,6 +162,23 @@ class Replay:
         if self.to not in (None, record.topic):
             return False
         return 0 <= record.partition < len(self._describe(record.topic).partitions)
+
+    def _was_placed_by_key(self, record: Record) -> bool:
+        """Its topic may have grown since, which moves most keys."""
+        if record.key is None:
+            return False
+        partitions = self._describe(record.topic).partitions
+        home = partitions[record.partition]
+        if home.end_offset is None:
+            raise Unavailable(
+                f"Partition {home.partition} of topic {record.topic!r} has no leader. "
+                "Run `mq cluster health`."
+            )
+        counts = [count for count, end in home.boundaries.items() if record.offset < end]
+        return any(
+            partition_for(record.key, count) == record.partition
+            for count in (*counts, len(partitions))
+        )
 
     def _guard_of(self, record: Record) -> ReplayGuard | None:
         topic = self.to or record.topic

@@ -1,6 +1,7 @@
 """The calls of `Admin`, as operations."""
 
 import logging
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
@@ -201,6 +202,7 @@ def _describe(topic: TopicInfo, offsets: Mapping[int, Offsets]) -> TopicDescript
                 found.end if found else None,
                 found.size_bytes if found else None,
                 list(partition.newcomers),
+                _boundaries(topic, found) if found else {},
             )
         )
     config = topic.config.by_name()
@@ -208,3 +210,10 @@ def _describe(topic: TopicInfo, offsets: Mapping[int, Offsets]) -> TopicDescript
         config["min.insync.replicas"] = topic.partitions[0].min_isr
     has_kafka_clients = any(found.has_kafka_clients for found in offsets.values())
     return TopicDescription(topic.name, config, partitions, has_kafka_clients)
+
+
+def _boundaries(topic: TopicInfo, found: Offsets) -> dict[int, int]:
+    """No committed record lies beyond one that is not final."""
+    offsets = [boundary.offset for boundary in found.boundaries] + [found.end]
+    epochs = [boundary.leader_epoch for boundary in found.boundaries]
+    return {count: offsets[bisect_left(epochs, epoch)] for count, epoch in topic.growths}

@@ -26,6 +26,10 @@ class PartitionDescription:
     newcomers: list[int] = field(default_factory=list)
     """During a move: the replicas that it has added."""
 
+    boundaries: dict[int, int] = field(default_factory=dict)
+    """For each number of partitions that the topic has had before, where the records from that
+    time end. Empty while the partition has no leader."""
+
 
 @dataclass(frozen=True)
 class TopicDescription:

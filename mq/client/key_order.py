@@ -36,6 +36,13 @@ class Standing(NamedTuple):
     """Its reader has come to `until`, so it will pass no other."""
 
 
+class Stall(NamedTuple):
+    """A stream is held back for a parent that cannot be read just now, or is not committed."""
+
+    since: float
+    error: Error
+
+
 class Progress(Protocol):
     """Knows how far a topic's partitions are read: by this consumer, or by its group."""
 
@@ -44,6 +51,9 @@ class Progress(Protocol):
 
     def follow(self, topic: TopicInfo, is_waiting: bool) -> bool:
         """Hear whether a stream has a barrier, and say whether to be asked again all the same."""
+
+    def stall(self, topic: TopicInfo, streams: Mapping[int, Stream]) -> Stall | None:
+        """A wait that only this consumer's caller can end."""
 
 
 class OwnProgress:
@@ -58,6 +68,9 @@ class OwnProgress:
     def follow(self, topic: TopicInfo, is_waiting: bool) -> bool:
         return False
 
+    def stall(self, topic: TopicInfo, streams: Mapping[int, Stream]) -> Stall | None:
+        return None
+
     def _standing(self, stream: Stream | None) -> Standing:
         if stream is None:
             return Standing(_EVERY_GROWTH)
@@ -71,13 +84,6 @@ class OwnProgress:
         if not self._reads_to_end:
             return Standing(_EVERY_GROWTH)
         return Standing(passed, stream.knows_boundaries)
-
-
-class Stall(NamedTuple):
-    """A stream is held back for a parent that cannot be read just now."""
-
-    since: float
-    error: Error
 
 
 def barriers(topic: TopicInfo, passed: Sequence[int]) -> list[int | None]:
@@ -176,6 +182,8 @@ class KeyOrder:
                 stream.stop_at(stream.offset)
                 self._session.again()
         self._note_stall(topic, behind, held_by)
+        if stall := self.progress.stall(topic, streams):
+            self._stalls.setdefault(topic.name, stall)
         is_waiting = any(stream.barrier is not None for stream in streams.values())
         return self.progress.follow(topic, is_waiting) or is_waiting
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from mq import Consumer, DeadLetter, Producer, Record, TransactionAborted
+from mq.records import partition_for
 from tests.waiting import eventually
 
 
@@ -56,6 +57,44 @@ def test_each_letter_goes_back_once_whichever_groups_are_chosen(
     found = sorted((r.partition, r.key, r.value, list(r.headers)) for r in records_of(origin))
     assert found == [(1, value, value, [("trace", b"1")]) for value in (b"a", b"b")]
     assert [record.value for record in records_of(elsewhere)] == [b"c"]
+
+
+def test_after_a_growth_a_letter_follows_its_key_unless_its_partition_was_named(
+    mq, admin, cluster, new_topic, records_of
+):
+    origin, dead, keys = new_topic(2), new_topic(), [b"%d" % n for n in range(30)]
+    with Producer(cluster.servers) as producer:
+        for key in keys:
+            first = producer.send(origin, b"by key", key).result().partition
+            producer.send(origin, b"named", key, partition=1 - first)
+        producer.flush()
+        admin.add_partitions(origin, 5)
+        for key in keys:
+            producer.send(origin, b"named later", key, partition=0)
+        producer.flush()
+        failed = records_of(origin)
+        for record in failed:
+            headers = DeadLetter(record, "billing", 1, "boom").headers(100)
+            producer.send(dead, record.value, record.key, headers=headers)
+        homes = {key: producer.send(origin, b"new", key).result().partition for key in keys}
+    mq("dlq", "replay", dead)
+    earlier = {(r.partition, r.offset) for r in failed}
+    copies = [r for r in records_of(origin) if (r.partition, r.offset) not in earlier]
+    assert {(r.key, r.value): r.partition for r in copies if r.value != b"new"} == {
+        (r.key, r.value): homes[r.key] if r.value == b"by key" else r.partition for r in failed
+    }
+
+
+def test_a_replay_reads_past_other_letters_from_before_their_topic_grew(
+    mq, admin, new_topic, records_of, bury
+):
+    origin, dead = new_topic(2), new_topic()
+    bury(dead, origin, "audit", [b"other"])
+    admin.add_partitions(dead, 2)
+    moved = next(key for n in range(99) if partition_for(key := b"%d" % n, 2) == 1)
+    bury(dead, origin, "billing", [moved])
+    assert mq("dlq", "replay", dead, "-g", "billing", "--json").json()["replayed"] == 1
+    assert [record.value for record in records_of(origin)] == [moved]
 
 
 def test_a_replay_stops_at_the_end_it_found_and_a_killed_one_is_finished_by_the_next(

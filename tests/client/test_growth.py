@@ -183,13 +183,36 @@ def test_a_member_waits_until_another_has_finished_the_parent(grown, join, commi
     assert {record.partition for record in records} == {0, 1}
 
 
-def test_a_member_that_does_not_commit_holds_the_others_up_for_its_timeout(grown, join, caplog):
+def test_the_others_wait_for_a_member_that_does_not_commit_and_it_is_warned(grown, join, caplog):
     name = grown(1, 2)
     members = join(name, 2, commit="manual", timeout=3)
     parent, child = sorted(members, key=lambda member: min(member.assignment()))
     drain(parent, 3 * KEYS + 1)
-    assert child.poll(30)
+    parent.poll(0)
     eventually(lambda: "has had no commit" in caplog.text)
+    assert child.poll(1.5) == []
+    parent.commit()
+    assert child.poll(30)
+
+
+def test_members_that_wait_for_each_other_to_commit_are_told_so(grown, join):
+    members = join(grown(2, 3), 3, commit="manual", timeout=3)
+    parents = sorted(members, key=lambda member: min(member.assignment()))[:2]
+    records = []
+    for member in parents:
+        with pytest.raises(mq.InvalidConfig, match="no commit"):
+            records.extend(iter(member.__next__, None))
+    assert by_key(records) == in_order(3)
+    for member in parents:
+        member.commit()
+
+    def has_read_all():
+        for member in members:
+            records.extend(member.poll(0.05))
+        return len(records) == 6 * KEYS
+
+    eventually(has_read_all)
+    assert by_key(records) == in_order(6)
 
 
 def test_a_lone_member_that_never_commits_reads_everything(grown, join):

@@ -252,6 +252,12 @@ _AT_GROWTH = {
         workloads=(*_GROWING, Consuming),
         **_BRISK | {"partitions": 2},
     ),
+    # The same, but other partitions commit without that node.
+    "uneven-growth": _aimed(
+        Ambush(Moment.GROWING, 1.0, (Blow(hold_news, _LEADER, lasts_seconds=1.0),)),
+        workloads=(*_GROWING, ProducingKeys, ProducingKeys, Consuming),
+        **_BRISK | {"replicas": 1, "min_isr": 1},
+    ),
     # The pause before a growth meets a node that hears nothing, or a coordinator that dies.
     "broken-pauses": _aimed(
         Ambush(Moment.ASKED_TO_GROW, 0.5, (Blow(hold_news, _LEADER, lasts_seconds=1.0),)),

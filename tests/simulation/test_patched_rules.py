@@ -6,7 +6,7 @@ from mq.client import key_order
 from mq.client.group.membership import Membership
 from mq.client.group.parents import Parents
 from mq.client.lane import Lane
-from mq.coordinator import elections, nodes
+from mq.coordinator import elections, nodes, topics
 from mq.coordinator import isr as stored_isr
 from mq.coordinator.groups import pending, transactional
 from mq.coordinator.transactions import connections, rules
@@ -117,6 +117,10 @@ PATCHES = {
     "a leader refuses what was placed before the growth": (
         "late-growth",
         (Leader, "_refuse_stale_placement", lambda leader: None),
+    ),
+    "every leader pauses before any hears of the growth": (
+        "uneven-growth",
+        (topics, "pause_writes", lambda draft, topic: None),
     ),
     "a producer settles the batches in doubt before it places them again": (
         "open-boundaries",

@@ -258,7 +258,6 @@ class GroupFeed(Feed):
                 *(self._session, self._fetcher, self.hand, self._watch, self._settings),
                 self.selection,
                 may_replace=not self._was_removed,
-                is_transactional=lambda: self._participant.has_taken_part,
             )
         return self.member
 

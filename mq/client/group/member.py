@@ -7,7 +7,7 @@ is stuck or has stalled, and shuts the hand when the caller's side has something
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 from mq.client.feed import Change
@@ -42,7 +42,6 @@ class Member:
         settings: GroupSettings,
         selection: Selection,
         may_replace: bool,
-        is_transactional: Callable[[], bool],
     ) -> None:
         self.membership = Membership(session, settings, selection, may_replace)
         self.selection = selection
@@ -51,7 +50,7 @@ class Member:
         self.has_adopted = False
         self._session = session
         self._fetcher = fetcher
-        self._parents = Parents(session, self, hand, settings.commit, is_transactional)
+        self._parents = Parents(session, self, hand, settings.commit)
         fetcher.key_order.progress = self._parents
         self._hand = hand
         self._watch = watch

@@ -6,7 +6,7 @@ commit ensures. Else a successor would repeat a key's old records after its new 
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING
 from mq.client.group.holding import Holding
 from mq.client.group.settings import CommitMode
 from mq.client.hand import Hand
-from mq.client.key_order import Standing
+from mq.client.key_order import Stall, Standing
 from mq.client.session import Operation, Session
 from mq.client.stream import Stream
 from mq.protocol.control import TopicInfo
+from mq.protocol.errors import InvalidConfig
 from mq.protocol.groups import GroupPassed, Passed, SharePassed
 from mq.protocol.metadata import PartitionId
 
@@ -50,13 +51,11 @@ class Parents:
         member: "Member",
         hand: Hand,
         commit: CommitMode,
-        is_transactional: Callable[[], bool],
     ) -> None:
         self._session = session
         self._member = member
         self._hand = hand
         self._commit = commit
-        self._is_transactional = is_transactional
         self._accounts: dict[Holding, _Account] = {}
         self._untold: dict[Holding, None] = {}
         self._heard: dict[PartitionId, int] = {}
@@ -65,7 +64,7 @@ class Parents:
         """The topics with a holding that has yet to pass safely."""
 
         self._waiting_since: dict[int, float] = {}
-        self._ask_at = -math.inf
+        self._ask_at = self._warned_at = -math.inf
         self._task = session.spawn(self._serve())
 
     def standings(self, topic: TopicInfo, streams: Mapping[int, Stream]) -> list[Standing]:
@@ -89,6 +88,29 @@ class Parents:
             self._session.again()
         return topic.id in self._owing
 
+    def stall(self, topic: TopicInfo, streams: Mapping[int, Stream]) -> Stall | None:
+        """A program that commits by the count can wait for records that wait for its commit."""
+        if len(streams) == len(topic.partitions):
+            return None
+        uncommitted = [
+            (account.uncommitted_since, holding.stream.number)
+            for holding, account in self._accounts.items()
+            if account.uncommitted_since is not None and holding.stream.topic.id == topic.id
+        ]
+        if not uncommitted:
+            return None
+        (since, number), session = min(uncommitted), self._session
+        text = (
+            f"Partition {number} of topic {topic.name!r} is read up to where the topic grew, and "
+            f"has had no commit for {session.timeout:g} s. To keep each key in order, the group's "
+            "other members wait for one. Commit when a poll comes back empty, too."
+        )
+        if session.now >= max(since, self._warned_at) + session.timeout:
+            self._warned_at = session.now
+            session.log(logging.WARNING, "%s", text)
+        is_held = any(stream.is_held for stream in streams.values())
+        return Stall(since, InvalidConfig(text)) if is_held else None
+
     def forget(self, holding: Holding) -> None:
         self._accounts.pop(holding, None)
         self._untold.pop(holding, None)
@@ -105,7 +127,9 @@ class Parents:
         if stream.offset is not None:
             finished = stream.passed_at(self._hand.first_undone(stream))
             reached = stream.passed_at(stream.position)
-        if finished > account.committing and self._member.lost is None:
+        if finished <= account.committing:
+            account.uncommitted_since = None
+        elif self._member.lost is None:
             covered = min(finished, self._cover(holding, account, finished))
             if covered > account.committing:
                 account.committing, account.ticket = covered, committer.ticket
@@ -127,7 +151,7 @@ class Parents:
 
     def _cover(self, holding: Holding, account: _Account, finished: int) -> int:
         """How much of what is finished will be safe once the commits so far are answered."""
-        stream, session = holding.stream, self._session
+        stream = holding.stream
         if self._commit == "before":
             return finished
         if holding.offset is None:
@@ -140,18 +164,8 @@ class Parents:
         if (committed := stream.passed_at(holding.offset)) > account.committing:
             return committed
         if account.uncommitted_since is None:
-            account.uncommitted_since = session.now
-        is_overdue = session.now >= account.uncommitted_since + session.timeout
-        if self._is_transactional() or not is_overdue:
-            return 0
-        # A program that commits by the count would wait for records that wait for its commit.
-        session.log(
-            logging.WARNING,
-            "Partition %d of topic %r is read up to where the topic grew, and has had no commit "
-            "for %g s. The group goes on with the later records.",
-            *(stream.number, stream.topic.name, session.timeout),
-        )
-        return finished
+            account.uncommitted_since = self._session.now
+        return 0
 
     def _serve(self) -> Operation[None]:
         session, membership, version = self._session, self._member.membership, 0
