@@ -41,6 +41,9 @@ class ProducerState(Struct, frozen=True, array_like=True, gc=False):
     round: int = 0
     """The transactions of this epoch with a lower round have ended."""
 
+    follows_abort: bool = False
+    """Its last batch is an abort marker that kept the epoch, and so fenced no write."""
+
 
 class Transaction(NamedTuple):
     """One that has ended."""
@@ -106,8 +109,9 @@ class Producers:
         state = self._states.get(id)
         batches, round = (state.batches, state.round) if state and state.epoch == epoch else ((), 0)
         if header.control:
+            round = next_round(header)
             self._states[id] = ProducerState(
-                epoch, batches, now_ms, None, offset, next_round(header)
+                epoch, batches, now_ms, None, offset, round, header.aborts and round > 0
             )
             start = self.transactions.pop(id, None)
             return None if start is None else Transaction(id, start, offset)
@@ -193,6 +197,8 @@ def can_forget_from(states: ProducerStates, offset: int) -> bool:
     for state in states.values():
         if state.marker_offset is not None and state.marker_offset >= offset:
             return False
+        if state.round and (state.transaction_start or 0) >= offset:
+            return False  # Only its marker tells whether the round before was aborted.
         kept = sum(batch.offset < offset for batch in state.batches)
         if kept >= min(len(state.batches), MAX_BATCHES_IN_FLIGHT):
             continue

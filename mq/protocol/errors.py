@@ -184,6 +184,10 @@ class StaleConnection(NotCoordinator, code=61):
     """A Kafka producer's request came over a connection that a newer one may have overtaken."""
 
 
+class Unconfirmed(Error, code=62, retriable=True):
+    """A Kafka producer's batch may be left over from an aborted transaction: send it again."""
+
+
 class InvalidTopic(InvalidConfig, code=50):
     """A name is not one that a topic may have, or the topic is internal."""
 

@@ -134,7 +134,13 @@ class Leader:
         predecessor.resign()
 
     def append(
-        self, batch: memoryview, header: BatchHeader, mode: Mode, resolve: Resolve, placed_for: int
+        self,
+        batch: memoryview,
+        header: BatchHeader,
+        mode: Mode,
+        resolve: Resolve,
+        placed_for: int,
+        client: bytes,
     ) -> None:
         """Write a checked batch, unless it is a retry, and resolve it once it is safe.
 
@@ -154,7 +160,7 @@ class Leader:
                     "its topic. If this lasts, run `mq cluster health`."
                 )
             if header.transactional or producers.transactions:
-                self._admit_to_transaction(header)
+                self._admit_to_transaction(header, client)
             if not context.has_room_for(self.state.id) or (
                 self._followers_lack_room and mode.wait_for_isr and not self.internal
             ):
@@ -330,12 +336,14 @@ class Leader:
                 progress.fall_behind(self.log.end_offset, now)
         self._reconsider_isr(now)
 
-    def _admit_to_transaction(self, header: BatchHeader) -> None:
+    def _admit_to_transaction(self, header: BatchHeader, client: bytes) -> None:
         state = self.log.producers.get(header.producer_id)
         transactions.refuse_overlap(header, state)
         if header.transactional:
-            enrolled = self._context.enrolments.rank_of(self._seat(header.producer_id))
-            transactions.require_enrolment(header, state, enrolled)
+            enrolments, seat = self._context.enrolments, self._seat(header.producer_id)
+            transactions.require_enrolment(header, state, enrolments.rank_of(seat))
+            if state and state.follows_abort and state.epoch == header.producer_epoch:
+                enrolments.require_repeat(seat, header, client)
 
     def _seat(self, producer_id: int) -> Seat:
         return Seat(self.state.id, self.state.leader_epoch, producer_id)

@@ -107,7 +107,7 @@ class Produces:
                     rights.require_producer(header.producer_id)
                 if from_coordinator and header.transactional:
                     leader.enrol(header.producer_id, header.producer_epoch)
-                leader.append(batch, header, mode, resolve, placed_for[number])
+                leader.append(batch, header, mode, resolve, placed_for[number], caller.client)
             except Error as error:
                 request.resolve(number, error)
 

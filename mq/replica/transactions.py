@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mq.log import ProducerState
 from mq.log.producers import next_round
-from mq.protocol.errors import Busy, CorruptRecord, InvalidRequest, NotEnrolled
+from mq.protocol.errors import Busy, CorruptRecord, InvalidRequest, NotEnrolled, Unconfirmed
 from mq.protocol.metadata import PartitionId
 from mq.records import BatchHeader, build_marker, read_header, set_producer
 
@@ -41,11 +41,27 @@ class Enrolments:
     def __init__(self) -> None:
         self._ranks: OrderedDict[Seat, Rank] = OrderedDict()
         self.rank_of = self._ranks.get
+        self._unconfirmed: dict[Seat, tuple[Rank, bytes, int]] = {}
+        """The round, connection and sequence of the last batch that was told to come again."""
 
     def add(self, seat: Seat, rank: Rank) -> None:
         self._ranks[seat] = max(self._ranks.pop(seat, _FIRST), rank)
         if len(self._ranks) > _MAX_ENROLMENTS:
-            self._ranks.popitem(last=False)
+            self._forget(next(iter(self._ranks)))
+
+    def require_repeat(self, seat: Seat, header: BatchHeader, client: bytes) -> None:
+        """For the first batch after an abort, which may be a delayed one that the abort was to end.
+
+        Nothing in it tells. But such a batch is on a connection that its client has given up, so
+        only a batch of the new transaction comes again over the same connection.
+        """
+        attempt = self._ranks[seat], client, header.base_sequence
+        if self._unconfirmed.get(seat) != attempt:
+            self._unconfirmed[seat] = attempt
+            raise Unconfirmed(
+                f"Producer {header.producer_id} has aborted a transaction. Send this batch again, "
+                "to show that it belongs to the next one."
+            )
 
     def settle(self, seat: Seat, header: BatchHeader) -> None:
         """Forget an enrolment that a stored batch proves, or that a marker ends."""
@@ -53,7 +69,11 @@ class Enrolments:
         if rank and (
             rank < _after(header) if header.control else rank.epoch <= header.producer_epoch
         ):
-            del self._ranks[seat]
+            self._forget(seat)
+
+    def _forget(self, seat: Seat) -> None:
+        del self._ranks[seat]
+        self._unconfirmed.pop(seat, None)
 
 
 def has_ended(rank: Rank, state: ProducerState | None) -> bool:

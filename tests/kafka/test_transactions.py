@@ -72,6 +72,11 @@ class Producer:
         return settled(ask)
 
     def write(self, leader, topic, value):
+        """With one retry, which the first batch after an abort needs."""
+        result = self.write_once(leader, topic, value)
+        return self.write_once(leader, topic, value) if result == "not_enough_replicas" else result
+
+    def write_once(self, leader, topic, value):
         batch = build_batch([value], **in_transaction(self.id, self.epoch, self.sequence))
         (result,) = results_of(
             leader.ask(to_first_partition(topic, batch, transactional_id=self.name))
@@ -280,3 +285,23 @@ def test_a_request_that_its_retry_has_overtaken_leaves_the_next_transaction_alon
         assert producer.end(commit) == "none"
         eventually(lambda: producer.committed(group) == [2 if commit else 1])
     assert values_of(kafka, topic) == [b"first", b"second", b"third"][: 3 if commit else 2]
+
+
+@pytest.mark.parametrize("has_written", [False, True])
+def test_a_write_that_was_given_up_and_aborted_stays_out_of_the_next_transaction(
+    kafka, client, producer, has_written
+):
+    topic = new_topic(kafka)
+    with RawClient(coordinator_of(kafka)) as first, RawClient(coordinator_of(kafka)) as second:
+        producer.add((topic, 0))
+        if has_written:
+            producer.write(first, topic, b"aborted")
+        earlier = copy(producer)
+        assert producer.end(commit=False) == "none"
+        producer.add((topic, 0))
+        for given_up in (first, second):
+            copy(earlier).write_once(given_up, topic, b"late")
+    with RawClient(coordinator_of(kafka)) as leader:
+        assert isinstance(producer.write(leader, topic, b"next"), int)
+    assert producer.end() == "none"
+    assert values_of(kafka, topic) == [b"next"]

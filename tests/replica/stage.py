@@ -125,14 +125,18 @@ class Stage:
 
     # Clients.
 
-    def produce(self, node_id, *values, wait_for_isr=True, placed_for=0, **batch_options):
+    def produce(
+        self, node_id, *values, wait_for_isr=True, placed_for=0, client=None, **batch_options
+    ):
         batch = build_batch(values, timestamp=int(self.now * 1000), **batch_options)
-        return self.send(node_id, batch, wait_for_isr, placed_for)
+        return self.send(node_id, batch, wait_for_isr, placed_for, client)
 
-    def send(self, node_id, batch, wait_for_isr=True, placed_for=0):
+    def send(self, node_id, batch, wait_for_isr=True, placed_for=0, client=None):
         sizes = [(PARTITION, len(batch))]
         body = produce.encode_table(wait_for_isr, sizes, placed_for=[placed_for]) + batch
-        return self.call(node_id, Kind.PRODUCE, body, lambda body: produce.decode_reply(body)[0])
+        return self.call(
+            node_id, Kind.PRODUCE, body, lambda body: produce.decode_reply(body)[0], client
+        )
 
     def fetch(
         self,

@@ -11,6 +11,7 @@ from mq.protocol.errors import (
     InvalidRequest,
     NotEnrolled,
     NotLeader,
+    Unconfirmed,
 )
 from mq.replica import transactions
 from tests.log.rig import in_transaction, marker
@@ -24,9 +25,9 @@ def begin(stage, value, epoch=0, producer_id=ID):
     return write(stage, value, epoch, producer_id=producer_id)
 
 
-def write(stage, value, epoch=0, sequence=0, producer_id=ID):
+def write(stage, value, epoch=0, sequence=0, producer_id=ID, client=None):
     options = in_transaction(producer_id, epoch, sequence)
-    return stage.produce(stage.state.leader, value, **options).result
+    return stage.produce(stage.state.leader, value, client=client, **options).result
 
 
 def end(stage, epoch=0, *, producer_id=ID, **options):
@@ -112,7 +113,9 @@ def test_a_late_marker_cannot_end_the_next_round_of_its_epoch(leader, commit):
     end(stage, commit=commit, round=0)
     stage.enrol(1, ID, round=1)
     assert end(stage, commit=commit, round=0).result == 1
-    assert write(stage, b"second", sequence=1) == 2
+    if not commit:
+        assert isinstance(write(stage, b"second", sequence=1, client=b"live"), Unconfirmed)
+    assert write(stage, b"second", sequence=1, client=b"live") == 2
     stage.elect(leader)
     end(stage, commit=commit, round=0)
     offsets = stage.offsets(leader)
@@ -132,6 +135,19 @@ def test_an_enrolment_does_not_outlive_its_round(leader):
     stage.enrol(leader, ID)
     assert isinstance(write(stage, b"late", sequence=1), NotEnrolled)
     assert write(stage, b"first") == 0
+
+
+@pytest.mark.parametrize("leader", [1, 2])
+def test_the_first_batch_after_an_abort_must_come_twice_in_its_round_and_connection(leader):
+    stage = Stage()
+    for round in range(2):
+        end(stage, commit=False, round=round)
+        stage.elect(leader)
+        stage.enrol(leader, ID, round=round + 1)
+        for client in (b"one", b"another", b"one"):
+            assert isinstance(write(stage, b"a", client=client), Unconfirmed)
+    assert write(stage, b"a", client=b"one") == 2
+    assert write(stage, b"b", sequence=1) == 3
 
 
 def test_nothing_else_from_a_producer_joins_its_open_transaction():

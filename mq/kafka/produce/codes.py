@@ -11,6 +11,7 @@ from mq.protocol.errors import (
     NotEnrolled,
     NotLeader,
     Unavailable,
+    Unconfirmed,
     UnknownProducer,
 )
 
@@ -24,7 +25,7 @@ def produce_code_of(error: Error) -> ErrorCode:
             return ErrorCode.request_timed_out
         case NotLeader():
             return code_of(error)
-        case UnknownProducer() | Unavailable():
+        case UnknownProducer() | Unconfirmed() | Unavailable():
             # To every client this means: not written, so send the same batch again. Several stop
             # for good at UNKNOWN_PRODUCER_ID, which Kafka no longer sends either.
             return ErrorCode.not_enough_replicas
