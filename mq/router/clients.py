@@ -44,11 +44,12 @@ class Clients:
         key: Key | None,
         view: View,
         most_connections: int,
+        backlog_bytes: Callable[[], int],
     ) -> None:
         socket = sockets.router(context, send_queue=_QUEUED_REPLIES, receive_queue=_QUEUED_REQUESTS)
         self.identities = Identities(loop, socket, key, view) if key else None
         self._port = ListeningPort(
-            loop, socket, listener_fd, receive, _MOST_UNREAD_BYTES, most_connections
+            loop, socket, listener_fd, receive, _MOST_UNREAD_BYTES, most_connections, backlog_bytes
         )
         self._unsent: Counter[bytes] = Counter()
         """By client, the bytes of the large replies that ZeroMQ still holds."""

@@ -51,7 +51,14 @@ class Router:
         most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         places = most_files - _OWN_FILES - _FILES_PER_SHARD * len(spec.rings)
         self._clients = Clients(
-            loop, self._context, spec.listener_fd, self._receive, key, self._directory.view, places
+            loop,
+            self._context,
+            spec.listener_fd,
+            self._receive,
+            key,
+            self._directory.view,
+            places,
+            lambda: sum(shard.writer.backlog_bytes for shard in self._shards),
         )
         self._shards = [
             RingPort(loop, pair.replies, pair.requests, self._pass_on_reply) for pair in spec.rings

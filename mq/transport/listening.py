@@ -38,7 +38,6 @@ ALL_UNREAD_BYTES = 64 << 20
 """Beyond this, peers that have stopped reading are dropped."""
 
 _STALLED_SECONDS = 1.0
-_OVERDUE_SECONDS = 5.0
 _NEGLIGIBLE_BYTES = 64 << 10
 _HANDSHAKE_BYTES = 1024
 _MOST_EXPANSION = 256
@@ -64,6 +63,9 @@ _COMMAND_INTERVAL = 100
 class _Connection:
     fd: int
     traffic: Traffic
+    delivered_at: float
+    """When it connected, or the last sweep that found its messages getting through."""
+
     read_bytes: int = 0
     acked_bytes: int = 0
     messages: int = 0
@@ -71,12 +73,17 @@ class _Connection:
 
     undelivered_bytes: int = 0
     growth_bytes: int = 0
-    """Its share of the process's growth since its last whole message."""
+    """Its share of the process's unexplained growth since its last whole message."""
+
+    base_bytes: int | None = None
+    most_explained_bytes: int = 0
+    """The unexplained memory before that growth, and the most that was explained during it."""
 
     unread_bytes: int = 0
-    delivered_at: float = math.inf
+    advanced_bytes: int = 0
+    advanced_at: float = math.inf
     drained_at: float = math.inf
-    """The last sweeps that found its incoming, and its outgoing, bytes getting through."""
+    """The last sweeps that found its incoming, and its outgoing, bytes on the move."""
 
     @property
     def unfinished_bytes(self) -> int:
@@ -102,11 +109,23 @@ class _Connection:
         self.unread_bytes = traffic.sent_bytes - acked if is_sending else 0
         if acked != self.acked_bytes or not self.unread_bytes:
             self.drained_at = now
+        if read - self.advanced_bytes >= _NEGLIGIBLE_BYTES:
+            self.advanced_bytes, self.advanced_at = read, now
         added = read - self.read_bytes
         if traffic.messages != self.messages or self.undelivered_bytes <= _HANDSHAKE_BYTES:
-            self.delivered_at, self.growth_bytes, added = now, 0, 0
+            self.delivered_at = self.advanced_at = now
+            self.growth_bytes, self.base_bytes, added = 0, None, 0
         self.read_bytes, self.acked_bytes, self.messages = read, acked, traffic.messages
         return added
+
+    def blame(self, share: int, unexplained_before: int, memory: int, explained: int) -> None:
+        """Growth that has gone again, or that others account for, was not its message's. What
+        others have freed may stay resident, so their peak counts."""
+        if self.base_bytes is None:
+            self.base_bytes, self.most_explained_bytes = unexplained_before, 0
+        self.most_explained_bytes = max(self.most_explained_bytes, explained)
+        unexplained = memory - self.most_explained_bytes - self.base_bytes
+        self.growth_bytes = max(min(self.growth_bytes + share, unexplained), 0)
 
 
 class ListeningPort(Port):
@@ -118,19 +137,22 @@ class ListeningPort(Port):
         receive: Callable[[Frames], object],
         most_unread_bytes: float = math.inf,
         most_connections: float = math.inf,
+        kept_bytes: Callable[[], int] = lambda: 0,
     ) -> None:
-        """Beyond `most_unread_bytes`, even peers that read slowly are dropped."""
+        """Beyond `most_unread_bytes`, even peers that read slowly are dropped. `kept_bytes` tells
+        how much of the messages that it has received the process still holds."""
         super().__init__(loop, unbound, receive)
         self._channel.count_traffic()
         self._most_unread_bytes = most_unread_bytes
         self._most_connections = most_connections
+        self._kept_bytes = kept_bytes
         self._crowded_until = -math.inf
         self._connections: dict[int, _Connection] = {}
         """The oldest first."""
 
         self._refusals = RefusalLog()
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
-        self._memory_bytes = self._measure_memory()
+        self._memory_bytes = self._unexplained_bytes = self._measure_memory()
         self._sweep_at = -math.inf
         address = f"inproc://connections-{unbound.underlying}"
         unbound.monitor(address, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
@@ -156,7 +178,7 @@ class ListeningPort(Port):
             if self._connections.pop(fd, None):
                 self._channel.forget_traffic(fd)
             if event == zmq.EVENT_ACCEPTED:
-                self._connections[fd] = _Connection(fd, self._channel.traffic(fd))
+                self._connections[fd] = _Connection(fd, self._channel.traffic(fd), time.monotonic())
         # Only now, since libzmq may have given an earlier event's descriptor to another.
         while len(self._connections) > self._most_connections:
             self._crowded_until = time.monotonic() + _CROWDED_SECONDS
@@ -175,13 +197,21 @@ class ListeningPort(Port):
             return
         self._memory_bytes, self._sweep_at = memory, now + _SWEEP_SECONDS
         self._hear_events()
-        connections = self._connections.values()
-        additions = [(each, added) for each in connections if (added := each.measure(now))]
-        all_added = sum(added for _, added in additions)
-        for each, added in additions:
-            each.growth_bytes += min(growth * added // all_added, added * _MOST_EXPANSION)
+        self._measure_connections(now, memory, growth)
         self._bound_unfinished(now)
         self._bound_unread(now)
+
+    def _measure_connections(self, now: float, memory: int, growth: int) -> None:
+        explained, additions = self._kept_bytes(), []
+        for each in self._connections.values():
+            if (added := each.measure(now)) or each.base_bytes is not None:
+                additions.append((each, added))
+            explained += each.undelivered_bytes + each.unread_bytes
+        all_added = sum(added for _, added in additions) or 1
+        for each, added in additions:
+            share = min(growth * added // all_added, added * _MOST_EXPANSION)
+            each.blame(share, self._unexplained_bytes, memory, explained)
+        self._unexplained_bytes = memory - explained
 
     def _bound_unfinished(self, now: float) -> None:
         holders = [c for c in self._connections.values() if c.unfinished_bytes > _NEGLIGIBLE_BYTES]
@@ -196,8 +226,8 @@ class ListeningPort(Port):
         for each in holders:
             if each.is_oversized:
                 self._drop(each, "Its message is above the limit.")
-        # First those that take too long. Then the latest to begin, so that the others finish.
-        holders.sort(key=lambda c: (now - c.delivered_at < _OVERDUE_SECONDS, -c.delivered_at))
+        # First those that have stalled. Then the latest to begin, so that the others finish.
+        holders.sort(key=lambda c: (now - c.advanced_at < _STALLED_SECONDS, -c.delivered_at))
         self._shed(
             holders,
             lambda each: each.unfinished_bytes,

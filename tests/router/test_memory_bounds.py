@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -94,7 +95,7 @@ def test_unfinished_messages_have_a_bound_together(node):
         assert not all(map(is_closed, peers))
 
 
-def test_clients_that_never_read_have_a_bound_together():
+def test_clients_that_never_read_have_a_bound_together_and_a_slow_sender_is_not_blamed():
     with Cluster() as node, ExitStack() as held:
         with mq.Admin(node.servers) as admin:
             admin.create_topic("wide")
@@ -102,7 +103,10 @@ def test_clients_that_never_read_have_a_bound_together():
             producer.send_many("wide", [bytes(100_000)] * 170)
         router = psutil.Process(node.processes(1)["router"])
         before = router.memory_info().rss
+        slow = held.enter_context(begin_message(node.servers, LARGE_FRAME, 0))
+        slow.sendall(b"\x02" + (16 * MIB).to_bytes(8))
         for _ in range(40):
+            slow.sendall(bytes(MIB // 4))
             deaf = held.enter_context(WireClient(node.servers, rcvhwm=1, rcvbuf=1 << 16))
             request = deaf.fetch_body("wide")
             for _ in range(4):
@@ -110,6 +114,50 @@ def test_clients_that_never_read_have_a_bound_together():
         assert read_all(node) == 170
         assert router.memory_info().rss - before < 300 * MIB, "of 640 MB asked for"
         eventually(lambda: "It left replies unread" in node.log(1))
+        assert not is_closed(slow)
+
+
+def test_when_memory_is_short_the_stalled_go_first_and_the_earliest_may_finish(monkeypatch):
+    """On a crowded link every large message is slow. If that counted, none would ever arrive."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("mq.transport.listening.time", clock)
+    monkeypatch.setattr("mq.transport.listening.ALL_UNFINISHED_BYTES", 10 * MIB + 4096)
+    with sockets.Context() as context, ExitStack() as cleanup:
+        cleanup.callback(context.destroy)
+        listener = socket.create_server(("127.0.0.1", 0))
+        address = str(Address(*listener.getsockname()))
+        router = sockets.router(context, send_queue=8, receive_queue=8)
+        port = ListeningPort(Loop(), router, listener.detach(), print)
+
+        def begin():
+            peer = cleanup.enter_context(begin_message(address, LARGE_FRAME, 0))
+            port._hear_events()
+            return peer
+
+        def spend_a_second(*senders):
+            def read_bytes():
+                return sum(tcp_counts(fd)[0] for fd in port._connections)
+
+            expected = read_bytes() + len(senders) * len(LARGE_FRAME)
+            for peer in senders:
+                peer.sendall(LARGE_FRAME)
+            eventually(lambda: read_bytes() >= expected)
+            clock.now += 1
+            port._watch()
+
+        earliest = begin()
+        spend_a_second()
+        spend_a_second(earliest)
+        stalled = begin()
+        spend_a_second(earliest, stalled)
+        for _ in range(5):
+            spend_a_second(earliest)
+        latest = begin()
+        spend_a_second(earliest, latest)
+        spend_a_second(earliest, latest)
+        assert len(port._connections) == 1
+        eventually(lambda: is_closed(stalled) and is_closed(latest))
+        assert not is_closed(earliest)
 
 
 @pytest.mark.parametrize("key", [None, Key.generate()], ids=["plain", "curve"])
