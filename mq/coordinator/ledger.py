@@ -180,6 +180,7 @@ class Ledger:
         head = replace(head, writes=head.writes + 1, oldest=head.oldest + len(obsolete))
         encoded = checked_json.encode(head)
         writes = {**dict.fromkeys(map(chunk_key, obsolete)), **chunks, HEAD_KEY: encoded}
+        first_began = self._turn.now
         while True:
             began = self._turn.now
             try:
@@ -188,6 +189,7 @@ class Ledger:
                     found = yield Read(HEAD_KEY)
                     if found.get(HEAD_KEY) != encoded:
                         raise Deposed
+                    began = first_began  # Any attempt may be the one that standbys have seen.
                 break
             except StoreUnavailable:
                 yield from self._turn.sleep_until(self._turn.now + RETRY_INTERVAL)

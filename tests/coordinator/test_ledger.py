@@ -77,6 +77,27 @@ def test_a_write_that_times_out_yet_applies_counts_once(rig):
     assert (rig.view.revision, rig.view.coordinator_epoch) == (revision + 1, 1)
 
 
+def test_a_write_that_is_confirmed_late_does_not_prolong_the_lease(rig):
+    """Standbys count from when it landed. Only a write of the head can stop their takeover."""
+    host, landed = rig.active, []
+
+    def apply_then_time_out(call):
+        if not landed and carries_an_entry(call):
+            landed.append(rig.now)
+        elif landed and rig.now > landed[0] + ledger.LEASE_SECONDS - 0.15:
+            return rig.store.answer(call)
+        elif landed:
+            return unavailable(call)
+        answer = rig.store.answer(call)
+        return unavailable(call) if landed else answer
+
+    host.store = apply_then_time_out
+    rig.submit(ORDERS)
+    rig.run(5)
+    assert landed
+    assert (rig.active, rig.view.coordinator_epoch) == (host, 1)
+
+
 def test_a_write_that_timed_out_cannot_land_later(rig):
     host, held = rig.active, []
     host.store = lambda call: held.append(call) or unavailable(call)
