@@ -320,7 +320,7 @@ class NodeConfig:
                 )
             return
         remote = [address for address in self.store.endpoints if not address.is_loopback]
-        if not remote or self.store_insecure or self.insecure:
+        if not remote or self.store_insecure:
             return
         if self.key_file and not (uses_tls and (self.store_cert_file or self.store_user)):
             raise InvalidConfig(

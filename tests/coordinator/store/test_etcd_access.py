@@ -170,6 +170,7 @@ USER = {"store_user": "queue", "store_password_file": "password"}
         ("etcd://far.invalid", USER, "without TLS"),
         ("etcd://far.invalid", TLS, "without credentials"),
         ("etcd://far.invalid", USER | {"key_file": None}, "in the clear"),
+        ("etcd://far.invalid", USER | {"key_file": None, "insecure": True}, "in the clear"),
         ("etcd://far.invalid", TLS | USER, None),
         ("etcd://far.invalid", TLS | {"store_cert_file": "node.pem"}, None),
         ("etcd://far.invalid", {"store_insecure": True}, None),
