@@ -256,6 +256,9 @@ def _of_partition(
         cause = f"writes get DiskFull, for lack of space on {_nodes(full)}."
         return Finding(Verdict.FAILING, cause, _FREE_SPACE)
     missing = replicas.difference(partition.isr, partition.newcomers).union(trouble.faults)
+    if len(set(partition.isr) - full) < partition.min_isr <= len(partition.isr):
+        cause = f"writes stop, for lack of space on {_nodes(full)} and of other replicas in sync."
+        return Finding(Verdict.FAILING, cause, " ".join(_bring_in_sync(missing | full, trouble)))
     if not missing:
         return None
     advice = " ".join(_bring_in_sync(missing, trouble))
@@ -263,9 +266,6 @@ def _of_partition(
     if len(partition.isr) < partition.min_isr:
         cause = f'below the minimum ISR, so writes with acks="all" are refused. {behind}'
         return Finding(Verdict.FAILING, cause, advice)
-    if len(set(partition.isr) - full) < partition.min_isr:
-        cause = f"too few replicas in sync have disk space, so writes stop. {behind}"
-        return Finding(Verdict.FAILING, cause, " ".join(_bring_in_sync(missing | full, trouble)))
     return Finding(Verdict.DEGRADED, f"under-replicated. {behind}", advice)
 
 

@@ -137,6 +137,13 @@ def test_a_full_disk_that_the_isr_cannot_spare_is_failing():
     assert "The disk is full on node 3" in worst.advice
 
 
+def test_a_copy_that_a_move_has_yet_to_fill_does_not_make_up_for_a_full_disk():
+    described = cluster(replicas=[1, 3, 2], isr=[1, 3])
+    described.topics[0].partitions[0].newcomers.append(2)
+    assert diagnose(described, WORKING).verdict == "healthy"
+    assert diagnose(described, WORKING, checkup(disk_full=True)).verdict == "failing"
+
+
 @pytest.mark.parametrize("field", ["group_error", "transaction_error"])
 def test_a_journal_that_refuses_every_request_is_failing(field):
     (finding,) = diagnose(cluster(), replace(WORKING, **{field: "Offset 7 is strange."})).findings

@@ -31,11 +31,12 @@ def undrain(draft: Draft, request: UndrainNode) -> tuple[Handover, ...]:
 
 def _check_can_be_spared(draft: Draft, node_id: int) -> None:
     """Whoever drains a node is about to stop it, and may stop the other drained ones too."""
+    writable = {node.id for node in draft.nodes.values() if not (node.drained or node.disk_full)}
     short = [
         partition
         for partition in draft.partitions_on(node_id)
         if node_id in partition.isr
-        and sum(not draft.nodes[each].drained for each in partition.isr) < partition.min_isr
+        and len(writable.intersection(partition.isr)) < partition.min_isr
     ]
     if not short:
         return
@@ -43,6 +44,8 @@ def _check_can_be_spared(draft: Draft, node_id: int) -> None:
     others = [each for each in first.replicas if each != node_id]
     if drained := [each for each in others if draft.nodes[each].drained]:
         advice = f"Run `mq cluster undrain {drained[0]}` first"
+    elif full := [each for each in others if draft.nodes[each].disk_full]:
+        advice = f"Free disk space on node {full[0]} first"
     elif len(others) < first.min_isr:
         advice = "Give its topic more replicas"
     else:

@@ -81,3 +81,14 @@ def test_a_drained_node_gets_new_replicas_only_for_want_of_others_and_never_lead
     assert all(3 in each.replicas[1:] and each.leader != 3 for each in triples)
     with pytest.raises(InvalidConfig, match="Node 3 is drained"):
         rig.ask(MoveReplicas(pairs[0].id, (1, 3)))
+
+
+def test_a_full_disk_does_not_count_among_those_that_a_drain_leaves():
+    rig = Rig(3)
+    p = rig.partition_on(1, 2, 3)
+    rig.hosts[3].membership.tick(rig.now, healthy=True, disk_full=True)
+    rig.until(lambda: rig.view.nodes[3].disk_full)
+    assert 3 in rig[p].isr
+    with pytest.raises(Error, match="Free disk space on node 3"):
+        rig.ask(DrainNode(2))
+    rig.ask(DrainNode(3))
