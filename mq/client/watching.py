@@ -26,7 +26,7 @@ class NodeSample(NamedTuple):
 
     @property
     def short_of_files(self) -> bool:
-        return any(process.short_of_files for process in (self.router, *self.shards.values()))
+        return self.router.short_of_files or any(s.short_of_files for s in self.shards.values())
 
 
 def sample_node(session: Session, address: Address, deadline: float) -> Operation[NodeSample]:
