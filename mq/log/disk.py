@@ -17,6 +17,9 @@ _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _PIPE_BYTES = 1 << 20
 """The most that Linux lets a pipe hold, by default."""
 
+_MAX_BAD_PAGES = 64
+"""A device that fails more in one read is failing altogether, and each try may take seconds."""
+
 MAX_PIPES = 48
 """The most with which one process pins pages. Each takes a descriptor."""
 
@@ -93,6 +96,28 @@ def read_range(file: File, position: int, length: int) -> memoryview:
     """Up to `length` bytes, in a new buffer."""
     buffer = memoryview(bytearray(length))
     return buffer[: file.read_into(buffer, position)]
+
+
+def fill_around_errors(
+    file: File, buffer: memoryview, position: int, max_bad_pages: float = _MAX_BAD_PAGES
+) -> memoryview:
+    """What was read, with zeros for the pages that the device cannot read, so that a CRC tells
+    which batches they cost. After too many of those it ends early."""
+    try:
+        return buffer[: file.read_into(buffer, position)]
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+    buffer, bad_pages = buffer[: max(0, file.size() - position)], 0
+    for start in range(-(position % _PAGE_BYTES), len(buffer), _PAGE_BYTES):
+        page = buffer[max(start, 0) : start + _PAGE_BYTES]
+        try:
+            file.read_into(page, position + max(start, 0))
+        except OSError:
+            if (bad_pages := bad_pages + 1) > max_bad_pages:
+                return buffer[:start]
+            page[:] = bytes(len(page))
+    return buffer
 
 
 def read_file(disk: Disk, path: Path) -> bytes:

@@ -8,7 +8,9 @@ Batches of one offset and leader epoch are the same on every replica, until comp
 | Were compacted otherwise | The segment is copied with them | The checkpoint names one file |
 """
 
+import errno
 import itertools
+import mmap
 import os
 import struct
 from collections.abc import Iterator, Sequence
@@ -20,7 +22,7 @@ from msgspec import structs
 
 from mq.log import layout
 from mq.log.aborted import Aborted
-from mq.log.disk import Disk, File, read_range
+from mq.log.disk import Disk, File, fill_around_errors
 from mq.log.epochs import Epochs, epoch_at
 from mq.log.errors import LogDamaged
 from mq.log.gaps import Gaps
@@ -60,6 +62,9 @@ def find_flaw(
     with closing(segment.open(disk)) as file:
         gaps = known.gaps or segment.load_gaps(disk, file)
         start = index.before_offset(offset)
+        window = memoryview(bytearray(max(0, min(WINDOW_BYTES, file.size() - start.position))))
+        if len(fill_around_errors(file, window, start.position)) < len(window):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))  # A sweep could take hours.
         stretch = known._replace(position=start.position, offset=start.offset, gaps=gaps)
         holes: list[Hole] = []
         for piece in Sweep(file, stretch):
@@ -110,11 +115,27 @@ def overwrite(disk: Disk, flaw: Flaw, batches: Sequence[bytes]) -> bool:
     if flaw.may_be_compacted and (is_missing or not _were_there(disk, flaw, batches)):
         return False
     with closing(disk.open(flaw.segment.path, create=is_missing)) as file:
-        file.write(b"".join(batches), hole.position)
+        _write_over(file, b"".join(batches), hole.position, flaw.segment.size_bytes)
         file.sync()
     if is_missing:
         disk.sync_folder(flaw.segment.folder)
     return True
+
+
+def _write_over(file: File, data: bytes, position: int, size_bytes: int) -> None:
+    """A page that the device cannot read can only be written whole.
+
+    Any sound batch that reaches into one has passed its CRC with zeros there.
+    """
+    try:
+        file.write(data, position)
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        start, end = position - position % mmap.PAGESIZE, position + len(data)
+        before = read_around_errors(file, start, position - start)
+        after = read_around_errors(file, end, min(-end % mmap.PAGESIZE, size_bytes - end))
+        file.write(b"".join((before, data, after)), start)
 
 
 def _were_there(disk: Disk, flaw: Flaw, batches: Sequence[bytes]) -> bool:
@@ -212,7 +233,7 @@ def _describe(flaw: Flaw, index: Index, patch: list[bytes]) -> Segment:
 
 def _copy(source: File, part: range, target: File, position: int) -> None:
     for start in part[::WINDOW_BYTES]:
-        data = read_range(source, start, min(WINDOW_BYTES, part.stop - start))
+        data = read_around_errors(source, start, min(WINDOW_BYTES, part.stop - start))
         target.write(data, position + start - part.start)
 
 

@@ -16,6 +16,7 @@ from contextlib import suppress
 from functools import partial
 
 from mq.log.aborted import AbortedBatches
+from mq.log.disk import fill_around_errors
 from mq.log.epochs import epoch_at
 from mq.log.errors import WouldBlock
 from mq.log.index import INTERVAL_BYTES
@@ -127,7 +128,7 @@ cdef class Read:
 
     cdef _read(self, buffer, position, bint wait):
         if wait:
-            return buffer[: self.lease.open().read_into(buffer, position)]
+            return fill_around_errors(self.lease.open(), buffer, position)
         if self.lease.open().read_cached_into(buffer, position) < len(buffer):
             raise WouldBlock
         return buffer

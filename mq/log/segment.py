@@ -1,14 +1,15 @@
 """One segment file: what is known of it in memory, and how to walk through its batches."""
 
+import errno
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
 from mq.log import formats, gaps, layout
 from mq.log.aborted import Aborted
-from mq.log.disk import Disk, File, read_file, read_range
+from mq.log.disk import Disk, File, fill_around_errors, read_file, read_range
 from mq.log.epochs import Epochs, epoch_at
 from mq.log.errors import LogDamaged
 from mq.log.formats import AbortedSummary, SegmentSummary
@@ -195,17 +196,23 @@ class Segment:
 
     def _read_entries(self, disk: Disk, suffix: str, size: int, crc: int) -> bytes | None:
         stored = b""
-        with suppress(FileNotFoundError):
+        try:
             stored = read_file(disk, self.sibling(suffix))[:size] if size else b""
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EIO):
+                raise
         return stored if len(stored) == size and zlib.crc32(stored) == crc else None
 
     def walk_all(
         self, file: File, start: Entry, end: int, gaps: Gaps | None, epochs: Epochs | None = None
     ) -> Iterator[tuple[BatchHeader, memoryview]]:
-        """Like `walk`, where anything short of `end` is damage. So is an epoch not in `epochs`."""
+        """Like `walk`, where anything short of `end` is damage.
+
+        So is an epoch not in `epochs`, and a page that the device cannot read.
+        """
         offset, position, _ = start
         epoch, epoch_end = None, offset
-        for header, batch in walk(file, offset, position, end, gaps):
+        for header, batch in walk(file, offset, position, end, gaps, _read_despite_errors):
             if epochs is not None:
                 if header.base_offset >= epoch_end:
                     epoch, epoch_end = epoch_at(epochs, header.base_offset, self.next_offset)
@@ -258,18 +265,27 @@ def follows(header: BatchHeader, offset: int, gaps: Gaps | None) -> bool:
     return header.base_offset == gaps.after(offset)
 
 
+def _read_despite_errors(file: File, position: int, length: int) -> memoryview:
+    return fill_around_errors(file, memoryview(bytearray(length)), position)
+
+
 def walk(
-    file: File, offset: int, position: int, end: int, gaps: Gaps | None
+    file: File,
+    offset: int,
+    position: int,
+    end: int,
+    gaps: Gaps | None,
+    read: Callable[[File, int, int], memoryview] = read_range,
 ) -> Iterator[tuple[BatchHeader, memoryview]]:
     """The batches between two positions, up to the first that is damaged or out of order."""
     while end - position >= HEADER_BYTES:
-        data = read_range(file, position, min(_WALK_BYTES, end - position))
+        data = read(file, position, min(_WALK_BYTES, end - position))
         try:
             first_bytes = read_header(data).size
         except CorruptRecord:
             return
         if len(data) < first_bytes <= end - position:
-            data = read_range(file, position, first_bytes)
+            data = read(file, position, first_bytes)
         data = data[: scan(data).length]
         if not data:
             return

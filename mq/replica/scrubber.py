@@ -35,6 +35,8 @@ class _Scrub:
     offset: int
     below: int
     failed_at: int | None = None
+    stride: int = 1
+    """How many offsets to pass over if the damage here lasts. Nothing tells how far it reaches."""
 
 
 class Scrubber:
@@ -76,10 +78,13 @@ class Scrubber:
             try:
                 with suppress(ReadStale):
                     scrub.offset = max(outcome.result().next_offset, offset + 1)
+                    scrub.stride = 1
             except Error as error:
                 replica.read_failed(log, error)
-                if scrub.failed_at == offset or not isinstance(error, LogDamaged):
-                    scrub.offset = scrub.below  # The replica knows, and goes on asking.
+                if not isinstance(error, LogDamaged):
+                    scrub.offset = scrub.below
+                elif scrub.failed_at == offset:  # The replica knows, and goes on asking.
+                    scrub.offset, scrub.stride = offset + scrub.stride, 2 * scrub.stride
                 scrub.failed_at = offset
 
         self._is_reading = True

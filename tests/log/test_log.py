@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from mq.log import ReadStale, WouldBlock
-from mq.protocol.errors import CorruptRecord, StorageFailed
+from mq.log import LogDamaged, ReadStale, WouldBlock
+from mq.protocol.errors import CorruptRecord
 from mq.records import headers
 from tests.log.rig import ID, SEGMENT_BYTES, Rig, stamped
 
@@ -70,10 +70,10 @@ def test_a_read_that_may_not_wait_works_on_tmpfs():
         rig.workers.close()
 
 
-def test_a_read_error_is_reported_as_a_storage_failure(sim):
+def test_a_read_error_is_reported_as_damage(sim):
     sim.fill(1)
     sim.disk.failing_reads = True
-    with pytest.raises(StorageFailed):
+    with pytest.raises(LogDamaged, match="offset 0"):
         sim.read(0)
 
 

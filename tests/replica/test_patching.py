@@ -11,7 +11,7 @@ from mq.protocol.replication import LogEnd, ReplicaFault
 from mq.records import headers
 from tests.log.rig import in_transaction, marker
 from tests.replica.stage import PARTITION, ROOT, Stage
-from tests.simulation.disk import PowerCut
+from tests.simulation.disk import PAGE_BYTES, PowerCut
 
 SEGMENT_BYTES = 64 << 10
 FOLDER = ROOT / "7-0"
@@ -81,6 +81,68 @@ def test_three_replicas_with_one_bad_batch_each_all_heal_and_keep_their_roles(of
     assert [damage_in(shard) for shard in stage.shards.values()] == [[], [], []]
     assert not faults(stage)
     assert not any(shard.host.replicas.get(PARTITION).fault for shard in stage.shards.values())
+
+
+@pytest.mark.parametrize("policy", ["delete", "compact"])
+def test_three_replicas_with_an_unreadable_page_each_all_heal_and_keep_their_roles(policy):
+    stage, values = filled(cleanup_policy=policy)
+    stage.wait(4)
+    for node_id, offset in enumerate((10, 100, 190), 1):
+        stage[node_id].disk.spoil_page(*place(stage[node_id], offset))
+
+    assert consume(stage) == values
+    stage.wait(4)
+    assert [damage_in(shard) for shard in stage.shards.values()] == [[], [], []]
+    assert not faults(stage)
+
+
+def test_an_unreadable_page_is_patched_though_a_sound_batch_has_its_last_zeros_there():
+    stage = Stage()
+    values = [bytes(PAGE_BYTES), *(b"%1000d" % number for number in range(10))]
+    for value in values:
+        stage.produce(1, value)
+    stage[1].disk.spoil_page(*place(stage[1], 1))
+    assert consume(stage) == values
+    assert (damage_in(stage[1]), faults(stage)) == ([], [])
+
+
+def test_an_unreadable_index_is_made_again():
+    stage, values = filled()
+    stage.wait(4)
+    stage[1].disk.kill()
+    stage[1].disk.spoil_page(place(stage[1], 0)[0].with_suffix(".index"), 0)
+    stage[1].boot()
+    stage.elect(1)
+    assert consume(stage) == values
+    stage.wait(4)
+    assert not faults(stage)
+
+
+def test_a_leader_whose_disk_reads_nothing_steps_down_without_trying_every_page(monkeypatch):
+    stage = Stage()
+    for _ in range(8):
+        stage.produce(1, bytes(500_000))
+    path, _ = place(stage[1], 0)
+    file, tries = type(stage[1].disk.open(path)), itertools.count()
+    read_into = file.read_into
+    monkeypatch.setattr(file, "read_into", lambda *given: (next(tries), read_into(*given))[1])
+    stage[1].disk.failing_reads = stage[1].disk.cold = True
+    stage.fetch(1)
+    stage.wait(0.25)
+    assert faults(stage)
+    assert next(tries) < 4_000_000 // PAGE_BYTES
+
+
+def test_a_batch_that_is_lost_everywhere_does_not_end_the_search_for_other_damage():
+    stage, _ = filled()
+    stage.wait(4)
+    flip(stage[2], 150)
+    for shard in stage.shards.values():
+        flip(shard, 10)
+    with pytest.raises(CorruptRecord, match="offset 10"):
+        consume(stage)
+    stage.wait(10)
+    assert [len(damage_in(shard)) for shard in stage.shards.values()] == [1, 1, 1]
 
 
 def test_a_sole_leader_is_patched_by_the_follower_that_its_damage_keeps_from_catching_up():

@@ -10,6 +10,7 @@ from mq.log import Lane
 from mq.log.errors import SyncFailed
 
 SECTOR_BYTES = 512
+PAGE_BYTES = 4096
 
 
 class PowerCut(BaseException):
@@ -21,6 +22,11 @@ class _Inode:
         self.data = bytearray()
         self.durable = bytearray()
         self.clean_bytes = 0  # The prefix in which the two agree.
+        self.bad_pages = set()  # Where each begins.
+
+    def bad_pages_in(self, start, end):
+        end = min(end, len(self.data))
+        return {page for page in self.bad_pages if start < end and start - PAGE_BYTES < page < end}
 
     def sync(self):
         self.durable[self.clean_bytes :] = self.data[self.clean_bytes :]
@@ -71,7 +77,7 @@ class _SimulatedFile:
         return len(self._inode.data)
 
     def read_into(self, buffer, position):
-        if self._disk.failing_reads:
+        if self._disk.failing_reads or self._inode.bad_pages_in(position, position + len(buffer)):
             raise _error(errno.EIO)
         data = self._inode.data[position : position + len(buffer)]
         buffer[: len(data)] = data
@@ -79,13 +85,19 @@ class _SimulatedFile:
         return len(data)
 
     def read_cached_into(self, buffer, position):
-        return 0 if self._disk.cold else self.read_into(buffer, position)
+        if self._disk.cold or self._inode.bad_pages_in(position, position + len(buffer)):
+            return 0
+        return self.read_into(buffer, position)
 
     def write(self, data, position):
         inode, disk = self._inode, self._disk
         disk.step()
         if disk.failing_writes:
             raise _error(errno.EIO)
+        for page in inode.bad_pages_in(position, end := position + len(data)):
+            if page < position or end < min(page + PAGE_BYTES, len(inode.data)):
+                raise _error(errno.EIO)  # The kernel would have to read the rest of the page.
+            inode.bad_pages.remove(page)
         fitting = len(data)
         if disk.capacity_bytes is not None:
             fitting = min(fitting, max(len(inode.data) + disk.free_bytes() - position, 0))
@@ -185,6 +197,10 @@ class SimulatedDisk:
         inode.data[position] ^= mask
         if position < inode.clean_bytes:
             inode.durable[position] ^= mask
+
+    def spoil_page(self, path, position):
+        """The device cannot read it until all of it is written again."""
+        self._get(path).bad_pages.add(position - position % PAGE_BYTES)
 
     def cut_file(self, path, size=None):
         inode = self._get(path)

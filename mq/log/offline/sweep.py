@@ -1,12 +1,11 @@
 """A walk through a segment file that goes on after damage, from the next sound batch."""
 
-import errno
+import math
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
-from mq.log.disk import File
+from mq.log.disk import File, fill_around_errors
 from mq.log.epochs import Epochs, epoch_at
 from mq.log.gaps import Gaps
 from mq.log.segment import follows
@@ -14,7 +13,6 @@ from mq.protocol.errors import CorruptRecord
 from mq.records import HEADER_BYTES, BatchHeader, read_header, scan
 
 WINDOW_BYTES = 1 << 20
-_PAGE_BYTES = 4096
 
 _AT_MAGIC = 16
 _LIKELY_MAGIC = re.compile(rb"\x02(?<=\x00.{7}[\x00\x01].{7}\x02)", re.DOTALL)
@@ -51,15 +49,7 @@ class Stretch(NamedTuple):
 def read_around_errors(file: File, position: int, length: int) -> memoryview:
     """Up to `length` bytes, with zeros for the pages that the device cannot read."""
     buffer = memoryview(bytearray(max(0, min(length, file.size() - position))))
-    try:
-        return buffer[: file.read_into(buffer, position)]
-    except OSError as error:
-        if error.errno != errno.EIO:
-            raise
-    for page in range(-(position % _PAGE_BYTES), len(buffer), _PAGE_BYTES):
-        with suppress(OSError):
-            file.read_into(buffer[max(page, 0) : page + _PAGE_BYTES], position + max(page, 0))
-    return buffer
+    return fill_around_errors(file, buffer, position, math.inf)
 
 
 class Sweep:
