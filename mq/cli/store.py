@@ -142,6 +142,19 @@ def inventory(
     say(f"{output} describes node {found.node_id}: {replicas}, as of revision {found.revision}.")
 
 
+@app.command("repair-node")
+def repair_node(
+    data_dir: Annotated[Path, typer.Argument(metavar="FOLDER", help="A node's data folder.")],
+    node_id: Annotated[
+        int | None,
+        typer.Option("--node-id", min=1, help="The id that it had, unless its partitions tell."),
+    ] = None,
+) -> None:
+    """Write a stopped node's node.json anew, if that and its copy are lost. No log is changed."""
+    record = stopped.repair_record(data_dir, node_id)
+    say(f"{data_dir} is node {record.node_id}'s again. Start it with the store that it had.")
+
+
 @app.command("rebuild")
 @with_flags(*_ETCD_SETTINGS)
 def rebuild_store(

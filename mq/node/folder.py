@@ -1,11 +1,12 @@
 """A node's data folder: its lock, and what it remembers from one start to the next."""
 
+import errno
 import fcntl
 import logging
 import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Self
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 RECORD_FILE = "node.json"
+_RECORD_COPY = "node.json.copy"
 STORE_FILE = "store.db"
 
 _SPARE_FILE = "spare"
@@ -86,7 +88,7 @@ class DataFolder:
                 """Children inherit it: the folder stays locked while any of them could write."""
                 cleanup.callback(os.close, self.lock_fd)
                 self._lock()
-                is_new = not self._file.exists()
+                is_new = not has_record(self.path)
                 self.record = self._create(node_id or 1) if is_new else load_record(self.path)
                 self._check_node_id(node_id)
                 if LocalDisk().free_bytes(self.path) < _SPARE_BYTES:
@@ -178,7 +180,7 @@ class DataFolder:
         return self._saving
 
     def _write_latest(self) -> None:
-        vital_saves, write = self._vital_saves, partial(self._write, self.record)
+        vital_saves, write = self._vital_saves, partial(write_record, self.path, self.record)
         try:
             if vital_saves > self._vital_saves_done:
                 self._spare.spend_on(write)
@@ -190,9 +192,6 @@ class DataFolder:
             logger.warning("%s", message)
             raise StorageFailed(message) from None
 
-    def _write(self, record: NodeRecord) -> None:
-        replace_file(LocalDisk(), self._file, checked_json.encode(record) + b"\n")
-
     def _lock(self) -> None:
         deadline = time.monotonic() + _LOCK_WAIT_SECONDS
         while time.monotonic() < deadline:
@@ -200,7 +199,7 @@ class DataFolder:
                 return fcntl.flock(self.lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 time.sleep(0.02)
-        pid = load_record(self.path).pid if self._file.exists() else None
+        pid = load_record(self.path).pid if has_record(self.path) else None
         holder = f" (process {pid} or its children)" if pid else ""
         raise Unavailable(
             f"The data folder {self.path} is in use by another broker{holder}. "
@@ -213,10 +212,10 @@ class DataFolder:
             if name != "lost+found" and not name.startswith(RECORD_FILE):
                 raise InvalidConfig(
                     f"{self.path} is not an mq data folder: it holds {name!r} and no "
-                    f"{RECORD_FILE}. Give --data-dir a new or empty folder."
+                    f"{RECORD_FILE}. Give --data-dir a new or empty folder. If a node has lost "
+                    "that file, run `mq store repair-node`."
                 )
-        record = NodeRecord(FORMAT_VERSION, node_id, os.urandom(8).hex(), pid=os.getpid())
-        self._write(record)
+        write_record(self.path, record := new_record(node_id))
         LocalDisk().sync_folder(self.path.parent)
         return record
 
@@ -228,20 +227,47 @@ class DataFolder:
             )
 
 
+def new_record(node_id: int, cluster_id: str | None = None) -> NodeRecord:
+    folder_id = os.urandom(8).hex()
+    return NodeRecord(FORMAT_VERSION, node_id, folder_id, pid=os.getpid(), cluster_id=cluster_id)
+
+
+def has_record(data_dir: Path) -> bool:
+    return any((data_dir / name).is_file() for name in (RECORD_FILE, _RECORD_COPY))
+
+
+def write_record(data_dir: Path, record: NodeRecord) -> None:
+    """Nothing relies on a record until both files have it, so either can stand for the other."""
+    for name in RECORD_FILE, _RECORD_COPY:
+        replace_file(LocalDisk(), data_dir / name, checked_json.encode(record) + b"\n")
+
+
 def load_record(data_dir: Path) -> NodeRecord:
-    file = data_dir / RECORD_FILE
-    text = file.read_bytes()
     try:
+        return _read_record(data_dir / RECORD_FILE)
+    except StorageFailed:
+        with suppress(StorageFailed):
+            record = _read_record(data_dir / _RECORD_COPY)
+            logger.warning("%s is damaged or missing, so its copy counts.", data_dir / RECORD_FILE)
+            return record
+        raise
+
+
+def _read_record(file: Path) -> NodeRecord:
+    try:
+        text = file.read_bytes()
         version = checked_json.decode(text, _Versioned, needs_crc=False).version
         if 1 <= version <= FORMAT_VERSION:
             return checked_json.decode(text, NodeRecord, needs_crc=version > 1)
-    except ValueError as error:
+    except (ValueError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.EIO):
+            raise
         raise StorageFailed(
-            f"{file} is damaged or not mq's: {error}. "
-            "Check --data-dir, or start this node on an empty folder to copy it from its peers."
+            f"{file} is damaged or not mq's: {error}. It has no sound copy. "
+            "Check --data-dir, or run `mq store repair-node`, which keeps every record."
         ) from None
     raise UnsupportedVersion(
-        f"The data folder {data_dir} has format version {version}, and this release reads "
+        f"The data folder {file.parent} has format version {version}, and this release reads "
         f"1 to {FORMAT_VERSION}. Run the release that wrote it."
     )
 

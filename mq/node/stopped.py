@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mq.cluster.supervision import PARTITIONS_FOLDER
@@ -11,13 +11,21 @@ from mq.coordinator.offline.inventory import Copy, Inventory, Reach
 from mq.log import layout
 from mq.log.epochs import epochs_below
 from mq.log.offline import ReadOnlyDisk, Sound, StoredLog
-from mq.node.folder import RECORD_FILE, load_record
-from mq.protocol.errors import Error, InvalidConfig
+from mq.log.offline.stored import read_label
+from mq.node.folder import (
+    RECORD_FILE,
+    NodeRecord,
+    has_record,
+    load_record,
+    new_record,
+    write_record,
+)
+from mq.protocol.errors import Error, InvalidConfig, StorageFailed
 from mq.protocol.metadata import PartitionId
 
 
 def is_data_folder(path: Path) -> bool:
-    return (path / RECORD_FILE).is_file()
+    return has_record(path)
 
 
 def is_running(data_dir: Path) -> bool:
@@ -50,6 +58,41 @@ def partition_folders(data_dir: Path) -> dict[PartitionId, Path]:
     return {id: layout.partition_folder(root, id) for id, suffix in sorted(found) if not suffix}
 
 
+def repair_record(data_dir: Path, node_id: int | None) -> NodeRecord:
+    """Write a lost record anew, from the partitions' labels.
+
+    It has a new folder id, so the cluster counts on these logs no more than on an empty disk.
+    """
+    if not (data_dir / PARTITIONS_FOLDER).is_dir():
+        raise InvalidConfig(f"{data_dir} is not an mq data folder: it has no {PARTITIONS_FOLDER}/.")
+    check_owner(data_dir)
+    with kept_stopped(data_dir):
+        with suppress(StorageFailed):
+            load_record(data_dir)
+            raise Error(f"{data_dir} has a sound {RECORD_FILE}, or a copy of it. Start the node.")
+        found = (read_label(ReadOnlyDisk(), each) for each in partition_folders(data_dir).values())
+        labels = [label for label in found if label]
+        clusters = {label.cluster_id for label in labels}
+        if len(clusters) > 1:
+            raise Error(
+                f"{data_dir} has partitions of the clusters {', '.join(sorted(clusters))}. "
+                "Move the foreign ones away."
+            )
+        if labels:  # A node erases the partitions of which it is no replica.
+            holders = sorted(set.intersection(*(set(label.replicas) for label in labels)))
+            if node_id is None and len(holders) == 1:
+                (node_id,) = holders
+            if node_id not in holders:
+                raise InvalidConfig(
+                    f"The nodes that are replicas of all partitions in {data_dir} are {holders}. "
+                    "Give --node-id the id that this one had."
+                )
+        if node_id is None:
+            raise InvalidConfig("Give --node-id the id that the node had.")
+        write_record(data_dir, record := new_record(node_id, next(iter(clusters), None)))
+        return record
+
+
 def take_inventory(data_dir: Path) -> Inventory:
     """Reads labels, checkpoints, and only those batches that follow a checkpoint."""
     if not is_data_folder(data_dir):
@@ -58,6 +101,11 @@ def take_inventory(data_dir: Path) -> Inventory:
         record = load_record(data_dir)
         if record.cluster_id is None:
             raise InvalidConfig(f"{data_dir} has never been part of a cluster. Leave it out.")
+        if not record.nodes:
+            raise InvalidConfig(
+                f"{data_dir} knows no nodes, since it has not run after `mq store repair-node`. "
+                "Leave it out, and start it on the rebuilt store."
+            )
         return Inventory(
             record.cluster_id,
             record.node_id,

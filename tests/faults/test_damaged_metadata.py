@@ -1,6 +1,8 @@
 """A changed bit in `node.json` or the store gives what was stored, or an error that names it."""
 
 import shutil
+import subprocess
+import sys
 from contextlib import closing
 from random import Random
 
@@ -12,8 +14,9 @@ from mq.coordinator.store.contract import HEAD_KEY, StoreDamaged
 from mq.coordinator.store.location import SqliteLocation
 from mq.coordinator.store.sqlite import SqliteStore
 from mq.node.folder import load_record
+from mq.node.stopped import repair_record
 from mq.testing import Cluster
-from tests.faults.observing import create, flip_a_bit
+from tests.faults.observing import create, flip_a_bit, values
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +26,9 @@ def stopped(tmp_path_factory):
     with Cluster(store=f"sqlite:{folder}.db", node_config={1: {"data_dir": folder}}) as cluster:
         with mq.Admin(cluster.servers) as admin:
             admin.delete_topic(create(cluster, "gone"))
-        create(cluster)
+        create(cluster, "kept", partitions=1)
+        with mq.Producer(cluster.servers) as producer:
+            producer.send("kept", b"first")
         cluster.kill(1)
     return folder
 
@@ -37,9 +42,48 @@ def test_every_byte_of_a_nodes_record(stopped, tmp_path):
             load_record(tmp_path)
 
 
-def contents(values):
-    head = ledger.decode_head(values)
-    return head, ledger.decode_entries(head, values)
+def copy_node(stopped, tmp_path):
+    """The settings of a cluster on a copy of the folder and the store."""
+    ignore = shutil.ignore_patterns("*.sock", "*-shm")
+    shutil.copytree(stopped.parent, tmp_path, ignore=ignore, dirs_exist_ok=True)
+    return {
+        "store": f"sqlite:{tmp_path}/data.db",
+        "node_config": {1: {"data_dir": tmp_path / "data"}},
+    }
+
+
+def test_a_lone_node_starts_from_the_copy_of_its_record(stopped, tmp_path):
+    settings, sound = copy_node(stopped, tmp_path), load_record(stopped)
+    (tmp_path / "data/node.json").unlink()
+    assert load_record(tmp_path / "data") == sound
+    (tmp_path / "data/node.json").write_bytes(b"\0" * 100)
+    with pytest.raises(mq.Error, match="Start the node"):
+        repair_record(tmp_path / "data", None)
+    with Cluster(**settings) as cluster:
+        assert values(cluster, "kept") == [b"first"]
+    (tmp_path / "data/node.json.copy").unlink()
+    assert load_record(tmp_path / "data").folder_id == sound.folder_id
+
+
+def test_a_lone_node_that_has_lost_both_keeps_its_records_through_the_advice(stopped, tmp_path):
+    settings, folder = copy_node(stopped, tmp_path), tmp_path / "data"
+    for path in folder.glob("node.json*"):
+        flip_a_bit(path, 30)
+    with pytest.raises(mq.Error, match="mq store repair-node"):
+        load_record(folder)
+    with pytest.raises(mq.InvalidConfig, match=r"are \[1\]"):
+        repair_record(folder, 2)
+    subprocess.run([sys.executable, "-m", "mq", "store", "repair-node", folder], check=True)
+    assert load_record(folder).cluster_id == load_record(stopped).cluster_id
+    with Cluster(**settings) as cluster:
+        with mq.Producer(cluster.servers) as producer:
+            producer.send("kept", b"second")
+        assert values(cluster, "kept") == [b"first", b"second"]
+
+
+def contents(stored):
+    head = ledger.decode_head(stored)
+    return head, ledger.decode_entries(head, stored)
 
 
 def read_copy(stopped, folder, suffix="", position=None, bit=0):
@@ -86,12 +130,7 @@ def test_the_sqlite_file(stopped, tmp_path):
 def test_a_node_refuses_a_store_that_damage_to_its_write_ahead_log_has_rolled_back(
     stopped, tmp_path
 ):
-    ignore = shutil.ignore_patterns("*.sock", "*-shm")
-    shutil.copytree(stopped.parent, tmp_path, ignore=ignore, dirs_exist_ok=True)
+    settings = copy_node(stopped, tmp_path)
     flip_a_bit(tmp_path / "data.db-wal", 100)
-    settings = {
-        "store": f"sqlite:{tmp_path}/data.db",
-        "node_config": {1: {"data_dir": tmp_path / "data"}},
-    }
     with pytest.raises(mq.Unavailable, match=r"is empty|rolled back"), Cluster(**settings):
         pass
