@@ -9,7 +9,7 @@ import pytest
 import mq
 from mq.testing import Cluster
 from tests.chaos.replicas import folders
-from tests.faults.observing import await_isr, create, partitions, values
+from tests.faults.observing import await_isr, create, partitions
 from tests.waiting import eventually
 
 SENT = [b"pay 100 %d " % number + bytes(8000) for number in range(24)]
@@ -64,7 +64,15 @@ def test_a_bad_byte_in_another_segment_of_each_replica_heals_on_all_of_them(clus
     for path in paths:
         raise_a_payment(path)
 
-    assert values(cluster, topic) == SENT
+    received = []
+    with mq.Consumer(cluster.servers, topic, until="end") as consumer:
+
+        def has_all():
+            received.extend(record.value for record in consumer.poll(0.1))
+            return len(received) >= len(SENT)
+
+        eventually(has_all, 60)
+    assert received == SENT
     with mq.Producer(cluster.servers) as producer:
         assert producer.send(topic, b"more").result().offset == len(SENT)
     eventually(lambda: all(map(bytes.startswith, (path.read_bytes() for path in paths), sound)), 60)

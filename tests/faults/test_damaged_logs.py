@@ -5,21 +5,24 @@ Whoever reads gets the right records, or the first of them and then an error tha
 
 import shutil
 from contextlib import closing, suppress
+from itertools import product
 from random import Random
 
 import confluent_kafka as kafka
 import pytest
 
 import mq
+from mq.log.offline import ReadOnlyDisk, StoredLog, survey
 from mq.records import headers, stamp
 from mq.testing import Cluster
 from tests.chaos.replicas import folders
-from tests.faults.observing import create, flip_a_bit, partitions
+from tests.faults.observing import create, flip_a_bit, partitions, values
 from tests.log.rig import Rig, in_transaction, marker, stamped
 from tests.waiting import eventually
 
 SEED = 12
-OFFSETS_TOPIC = "__offsets"
+INTERNAL_TOPICS = "__offsets", "__transactions"
+WORKERS = ["worker-1", "worker-2", "worker-3"]
 HEADER = {
     "base offset": (0, 8),
     "low byte of the base offset": (7, 1),
@@ -120,6 +123,11 @@ def install(folder, name=None, harm=None, random=None):
         (folder / name).rename(folder / harm)
 
 
+def commit(cluster, worker):
+    with mq.Producer(cluster.servers, transactional_id=worker) as producer, producer.transaction():
+        producer.send("output", worker.encode())
+
+
 @pytest.fixture(scope="module")
 def cluster():
     """`sole` has only the damaged replica. `shared` has a sound one and an empty one besides."""
@@ -136,10 +144,13 @@ def cluster():
                 producer.send("input", b"v", partition=0)
         with mq.Consumer(cluster.servers, "input", group="readers", until="end") as consumer:
             assert len(list(consumer)) == 10
+        create(cluster, "output", partitions=1)
+        for worker in WORKERS:
+            commit(cluster, worker)
         with mq.Admin(cluster.servers) as admin:
             topics = {name: admin.describe_topic(name) for name in ("sole", "shared")}
         eventually(
-            lambda: len(list(cluster.folder.glob("*/partitions/*/label"))) >= 4 * len(HARMS) + 6
+            lambda: len(list(cluster.folder.glob("*/partitions/*/label"))) >= 4 * len(HARMS) + 12
         )
         for node_id in cluster.ids:
             cluster.kill(node_id)
@@ -153,8 +164,8 @@ def cluster():
                 if others:
                     install(others[0])
                     shutil.rmtree(others[1])
-        for node_id in cluster.ids:  # The same for the group's offsets: a bad batch on every node.
-            (path,) = cluster.folders[node_id][OFFSETS_TOPIC, 0].glob("*.log")
+        for node_id, name in product(cluster.ids, INTERNAL_TOPICS):  # A bad batch on every node.
+            (path,) = cluster.folders[node_id][name, 0].glob("*.log")
             found = headers(path.read_bytes())
             flip_a_bit(path, sum(header.size for header in found[:-node_id]) + 62)
         for node_id in cluster.ids:
@@ -257,3 +268,11 @@ def test_a_group_keeps_its_offsets_with_a_bad_batch_in_each_replica_of_them(clus
         producer.send("input", b"new", partition=0)
     with mq.Consumer(cluster.servers, "input", group="readers", until="end") as consumer:
         assert [record.value for record in consumer] == [b"new"]
+
+
+def test_transactions_go_on_with_a_bad_batch_in_each_replica_of_their_topic(cluster):
+    commit(cluster, WORKERS[0])
+    assert values(cluster, "output") == [worker.encode() for worker in (*WORKERS, WORKERS[0])]
+    for node_id in cluster.ids:
+        folder = cluster.folders[node_id]["__transactions", 0]
+        eventually(lambda folder=folder: not survey(StoredLog(ReadOnlyDisk(), folder)).damage, 60)
