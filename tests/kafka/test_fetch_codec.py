@@ -12,6 +12,7 @@ from kio.serial import entity_reader
 
 from mq.kafka.call import FileRange
 from mq.kafka.fetch.codec import VERSIONS, Asked, Found, decode_request, encode_response
+from mq.kafka.pacing import at_once
 from mq.protocol.errors import InvalidRequest
 from mq.protocol.lending import Marks
 from tests.kafka.fetching import fetch_request, make
@@ -75,7 +76,7 @@ def test_a_request_is_read_as_kio_wrote_it(version, numbers, topics, forgotten):
         for number, asked in rows.items()
     }
     expected = numbers if version >= 7 else (*numbers[:4], 0, -1)
-    assert decode_request(memoryview(encode(request)), version) == (
+    assert at_once(decode_request(memoryview(encode(request)), version)) == (
         *expected,
         partitions,
         forgotten,
@@ -99,7 +100,7 @@ def test_a_request_is_read_as_kio_wrote_it(version, numbers, topics, forgotten):
     ),
 )
 def test_kio_reads_a_response_as_it_was_meant(version, session_id, found):
-    body = joined(encode_response(version, session_id, found))
+    body = joined(at_once(encode_response(version, session_id, found)))
     response, size = entity_reader(load_response_schema(1, version))(body, 0)
     assert size == len(body)
     assert getattr(response, "session_id", session_id) == session_id
@@ -117,7 +118,7 @@ def test_a_request_that_is_cut_anywhere_is_refused(version):
     body = memoryview(encode(fetch_request("orders", {0: 1, 1: 2}, version=version)))
     for length in range(len(body)):
         with pytest.raises(InvalidRequest):
-            decode_request(body[:length], version)
+            at_once(decode_request(body[:length], version))
 
 
 @quickly
@@ -127,4 +128,4 @@ def test_a_mangled_request_is_refused_or_names_no_more_than_it_has_room_for(vers
     for position, value in changes.items():
         body[position] = value
     with suppress(InvalidRequest):
-        assert len(decode_request(memoryview(body), version).partitions) <= len(body) // 16
+        assert len(at_once(decode_request(memoryview(body), version)).partitions) <= len(body) // 16

@@ -10,6 +10,8 @@ from kio.schema.api_versions.v0 import ApiVersionsRequest
 
 import mq
 from mq.kafka.decoding import blanks, shape_of
+from mq.kafka.fetch import codec as fetch
+from mq.kafka.produce import codec as produce
 from mq.testing import Cluster
 from tests.faults.observing import paused
 from tests.kafka.raw import RawClient, encode, frame
@@ -72,3 +74,16 @@ def test_another_clients_requests_are_answered_in_the_meantime(node, key, versio
             light.receive_frame()
         assert arrival_ns(light) < arrival_ns(heavy)
         assert heavy.receive_frame().count(b"? ") >= ENTRIES
+
+
+def test_the_codecs_of_produce_and_fetch_can_pause_at_every_entry():
+    def body(key, version):
+        return memoryview(encode(naming(load_request_schema(key, version), 100)))
+
+    for steps in (
+        produce.decode_request(body(0, 8), 8),
+        produce.encode_response([("t", list(range(100)))], [produce.Outcome(0)] * 100, 8),
+        fetch.decode_request(body(1, 11), 11),
+        fetch.encode_response(11, 0, [fetch.Found("t", 0, 0, fetch.NO_MARKS, ())] * 100),
+    ):
+        assert list(steps).count(None) >= 100

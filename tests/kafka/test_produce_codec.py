@@ -11,6 +11,7 @@ from kio.index import load_response_schema
 from kio.schema.errors import ErrorCode
 from kio.serial import entity_reader
 
+from mq.kafka.pacing import at_once
 from mq.kafka.produce.codec import (
     MAX_ENTRIES,
     MAX_MESSAGE_BYTES,
@@ -52,7 +53,7 @@ def read_response(body, version):
 def test_a_request_is_read_as_kio_wrote_it(topics, acks, timeout_ms, version, transactional_id):
     body = encode(produce_request(topics, acks, timeout_ms, version, transactional_id))
     expected = [(name, [(n, records or b"") for n, records in each]) for name, each in topics]
-    assert decode_request(memoryview(body), version) == (
+    assert at_once(decode_request(memoryview(body), version)) == (
         transactional_id,
         acks,
         timeout_ms,
@@ -65,7 +66,9 @@ def test_a_request_is_read_as_kio_wrote_it(topics, acks, timeout_ms, version, tr
 def test_kio_reads_a_response_as_it_was_meant(topics, version):
     layout = [(name, [number for number, _ in each]) for name, each in topics]
     outcomes = [outcome for _, each in topics for _, outcome in each]
-    responses = read_response(encode_response(layout, outcomes, version), version).responses
+    responses = read_response(
+        at_once(encode_response(layout, outcomes, version)), version
+    ).responses
     assert [(t.name, [p.index for p in t.partition_responses]) for t in responses] == layout
     read = [partition for topic in responses for partition in topic.partition_responses]
     for theirs, ours in zip(read, outcomes, strict=True):
@@ -76,7 +79,7 @@ def test_kio_reads_a_response_as_it_was_meant(topics, version):
 
 
 def test_a_long_message_is_cut_between_characters():
-    body = encode_response([("t", [0])], [Outcome(2, message="€" * 20_000)], 8)
+    body = at_once(encode_response([("t", [0])], [Outcome(2, message="€" * 20_000)], 8))
     (result,) = read_response(body, 8).responses[0].partition_responses
     assert result.error_message == "€" * (MAX_MESSAGE_BYTES // 3)
 
@@ -84,14 +87,16 @@ def test_a_long_message_is_cut_between_characters():
 def test_a_request_that_is_cut_anywhere_is_refused():
     for size in range(len(SOUND)):
         with pytest.raises(InvalidRequest):
-            decode_request(memoryview(SOUND[:size]), 8)
+            at_once(decode_request(memoryview(SOUND[:size]), 8))
 
 
 @pytest.mark.parametrize("count", [-1, MAX_ENTRIES + 1, 2**31 - 1])
 def test_an_impossible_count_is_refused_at_once(count):
     for opening in (SOUND[:8], SOUND[:15]):
         with pytest.raises(InvalidRequest, match="a list of"):
-            decode_request(memoryview(opening + struct.pack(">i", count) + bytes(1 << 20)), 8)
+            at_once(
+                decode_request(memoryview(opening + struct.pack(">i", count) + bytes(1 << 20)), 8)
+            )
 
 
 def test_changed_bytes_get_nothing_but_a_named_error():
@@ -100,5 +105,5 @@ def test_changed_bytes_get_nothing_but_a_named_error():
         body = bytearray(SOUND)
         body[rng.randrange(len(body))] = rng.choice([0, 1, 0x7F, 0x80, 0xFE, 0xFF])
         with suppress(InvalidRequest):
-            request = decode_request(memoryview(body), 8)
+            request = at_once(decode_request(memoryview(body), 8))
             assert sum(len(r) for topic in request.topics for _, r in topic.partitions) < len(body)

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from mq.kafka.call import FileRange
+from mq.kafka.pacing import Steps
 from mq.protocol.errors import InvalidRequest
 from mq.protocol.lending import Marks
 from mq.protocol.limits import MAX_TOPIC_NAME_LENGTH
@@ -96,27 +97,26 @@ class _Reader:
         return take(self._body, self._position - size, size)
 
 
-def decode_request(body: memoryview, version: int) -> FetchRequest:
+def decode_request(body: memoryview, version: int) -> Steps[FetchRequest]:
     """The rack that ends version 11 is not read: only leaders serve."""
     reader = _Reader(body)
     max_wait_ms, min_bytes, max_bytes, isolation = reader.fields(_OPENING)
     if isolation not in (0, 1):
         raise InvalidRequest(f"A fetch has an isolation level of 0 or 1, not {isolation}.")
     session_id, epoch = reader.fields(_SESSION) if version >= 7 else (NO_SESSION, NO_SESSION_EPOCH)
-    if version >= 9:
-        partitions = {
-            (name, number): Asked(leader_epoch, offset, limit)
-            for name, rows in reader.topics(_ASKED_9)
-            for number, leader_epoch, offset, limit in rows
-        }
-    else:
-        partitions = {
-            (name, number): Asked(NO_EPOCH, offset, limit)
-            for name, rows in reader.topics(_ASKED_5 if version >= 5 else _ASKED_4)
-            for number, offset, limit in rows
-        }
-    listed = reader.topics(_INT32) if version >= 7 else ()
-    forgotten = [(name, number) for name, rows in listed for (number,) in rows]
+    layout = _ASKED_9 if version >= 9 else _ASKED_5 if version >= 5 else _ASKED_4
+    partitions, forgotten = {}, []
+    for name, rows in reader.topics(layout):
+        yield
+        for row in rows:
+            yield
+            leader_epoch = row[1] if version >= 9 else NO_EPOCH
+            partitions[name, row[0]] = Asked(leader_epoch, row[-2], row[-1])
+    for name, rows in reader.topics(_INT32) if version >= 7 else ():
+        yield
+        for (number,) in rows:
+            yield
+            forgotten.append((name, number))
     return FetchRequest(
         max_wait_ms, min_bytes, max_bytes, bool(isolation), session_id, epoch, partitions, forgotten
     )
@@ -124,9 +124,12 @@ def decode_request(body: memoryview, version: int) -> FetchRequest:
 
 def encode_response(
     version: int, session_id: int, partitions: Iterable[Found], code: int = 0
-) -> list[bytearray | Records]:
+) -> Steps[list[bytearray | Records]]:
     """The parts of a response. Neighbours of one topic share its entry."""
-    topics = [(name, list(found)) for name, found in groupby(partitions, attrgetter("topic"))]
+    topics = []
+    for name, neighbours in groupby(partitions, attrgetter("topic")):
+        yield
+        topics.append((name, list(neighbours)))
     parts: list[bytearray | Records] = []
     out = bytearray(_INT32.pack(0))  # No throttle time.
     if version >= 7:
@@ -137,6 +140,7 @@ def encode_response(
         encoded = name.encode()
         out += _INT16.pack(len(encoded)) + encoded + _INT32.pack(len(found))
         for _, number, error, marks, records in found:
+            yield
             out += _FOUND.pack(number, error, marks.high_watermark, marks.stable_offset)
             if version >= 5:
                 out += _START_OFFSET.pack(marks.start_offset)

@@ -18,6 +18,7 @@ from mq.kafka.fetch.codec import NO_SESSION, FetchRequest, Records
 from mq.kafka.fetch.leading import find_led
 from mq.kafka.fetch.loans import Loan, Loans
 from mq.kafka.fetch.session import FetchSession, ShardSession
+from mq.kafka.pacing import Pace, at_once
 from mq.kafka.tasks import spawn
 from mq.kafka.timers import Timer
 from mq.protocol import lending
@@ -25,8 +26,6 @@ from mq.protocol.errors import Busy, Error
 from mq.protocol.lending import Hurry, Leave
 from mq.protocol.limits import MAX_FETCH_BYTES
 from mq.protocol.wire import Kind
-
-_DECODED_AT_ONCE_BYTES = 32 << 10
 
 _GATHER_SECONDS = 5.0
 """How long a fetch that has borrowed files goes on waiting for its `min_bytes`."""
@@ -48,9 +47,7 @@ class Fetches:
             call.connection.fail(error)
 
     async def _begin(self, call: Call) -> None:
-        if len(call.body) > _DECODED_AT_ONCE_BYTES:
-            await call.pace.pause()
-        request = codec.decode_request(call.body, call.version)
+        request = await call.pace.run(codec.decode_request(call.body, call.version))
         connection = call.connection
         if connection.closed:
             call.no_reply()
@@ -62,7 +59,8 @@ class Fetches:
         try:
             await call.pace.run(session.begin(request, find))
         except Refusal as refusal:
-            call.reply(*codec.encode_response(call.version, NO_SESSION, (), refusal.kafka_code))
+            encoding = codec.encode_response(call.version, NO_SESSION, (), refusal.kafka_code)
+            call.reply(*at_once(encoding))
         else:
             _Fetch(self._broker, self._loans, call, request, session).start()
 
@@ -173,11 +171,19 @@ class _Fetch:
                 _notify(self._broker, self._call.connection, shard, Hurry())
 
     def _respond(self) -> None:
-        call, session = self._call, self._session
         if self._timer:
             self._timer.cancel()
-        parts = codec.encode_response(call.version, session.id, session.finish(self._request))
-        call.reply(*parts, done=self._give_back if self._loans else None)
+        spawn(self._reply())
+
+    async def _reply(self) -> None:
+        call, session = self._call, self._session
+        pace = Pace(call.connection, outlives_connection=True)  # The reply returns the loans.
+        try:
+            found = await pace.run(session.finish(self._request))
+            parts = await pace.run(codec.encode_response(call.version, session.id, found))
+            call.reply(*parts, done=self._give_back if self._loans else None)
+        except Exception as error:
+            call.connection.fail(error)
 
     def _give_back(self) -> None:
         for lender, loan in self._loans:

@@ -153,7 +153,7 @@ class FetchSession:
         place.error = NotLeader(str(error)) if error.retriable else error
         self.news[place] = self._unsettled[place] = None
 
-    def finish(self, request: FetchRequest) -> list[Found]:
+    def finish(self, request: FetchRequest) -> Steps[list[Found]]:
         """End a fetch, with what its response says."""
         news, self.news = self.news, {}
         self._fetches += 1
@@ -163,7 +163,11 @@ class FetchSession:
             told.sort(key=lambda place: place.topic)
         else:
             told = [self._places[key] for key in request.partitions]
-        return [_tell(place) for place in told]
+        found = []
+        for place in told:
+            yield
+            found.append(_tell(place))
+        return found
 
     def _follow(self, session_id: int, epoch: int) -> None:
         self._is_incremental = epoch not in (NEW_SESSION_EPOCH, NO_SESSION_EPOCH)

@@ -14,6 +14,7 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from mq.kafka.pacing import Steps
 from mq.protocol.errors import InvalidRequest
 
 MAX_ENTRIES = 1 << 16
@@ -62,20 +63,21 @@ Layout = list[tuple[str, list[int]]]
 
 def decode_request(
     body: memoryview, version: int, most_entries: int = MAX_ENTRIES
-) -> ProduceRequest:
+) -> Steps[ProduceRequest]:
     try:
-        return _decode_request(body, version, most_entries)
+        return (yield from _decode_request(body, version, most_entries))
     except (struct.error, UnicodeDecodeError) as error:
         raise InvalidRequest(f"A Produce request is malformed: {error}") from None
 
 
-def _decode_request(body: memoryview, version: int, most_entries: int) -> ProduceRequest:
+def _decode_request(body: memoryview, version: int, most_entries: int) -> Steps[ProduceRequest]:
     transactional_id, at = _text(body, 0) if version >= 3 else (None, 0)
     acks, timeout_ms, topic_count = _OPENING.unpack_from(body, at)
     at += _OPENING.size
     room = _room_after(most_entries, topic_count)
     topics = []
     for _ in range(topic_count):
+        yield
         name, at = _text(body, at)
         if name is None:
             raise InvalidRequest("A Produce request has a topic without a name.")
@@ -84,6 +86,7 @@ def _decode_request(body: memoryview, version: int, most_entries: int) -> Produc
         room = _room_after(room, count)
         partitions = []
         for _ in range(count):
+            yield
             number, size = _PARTITION.unpack_from(body, at)
             start = at + _PARTITION.size
             at = start + size if size >= 0 else _after_null(start, size)
@@ -118,14 +121,16 @@ def _room_after(room: int, more: int) -> int:
     return room - more
 
 
-def encode_response(layout: Layout, outcomes: Iterable[Outcome], version: int) -> bytes:
+def encode_response(layout: Layout, outcomes: Iterable[Outcome], version: int) -> Steps[bytes]:
     """`outcomes` has one for each partition of the layout, in order."""
     rest = iter(outcomes)
     parts = [_I32.pack(len(layout))]
     for name, numbers in layout:
+        yield
         encoded = name.encode()
         parts += _I16.pack(len(encoded)), encoded, _I32.pack(len(numbers))
         for number in numbers:
+            yield
             parts.append(_encode_outcome(number, next(rest), version))
     if version >= 1:
         parts.append(_NO_THROTTLE)

@@ -13,7 +13,7 @@ from mq.kafka.call import Call
 from mq.kafka.codes import Refusal
 from mq.kafka.connections.connection import Connection
 from mq.kafka.limits import MAX_REQUEST_BYTES
-from mq.kafka.pacing import Pace, Steps
+from mq.kafka.pacing import Pace, Steps, at_once
 from mq.kafka.produce import codec
 from mq.kafka.produce.codec import Outcome, ProduceRequest
 from mq.kafka.produce.codes import produce_code_of
@@ -71,14 +71,15 @@ class _Producer:
 class _Gathering:
     """The outcomes of one request. Batches outside a transaction go on after a timeout."""
 
-    __slots__ = ("_acks", "_call", "_end", "_layout", "_unsettled", "outcomes")
+    __slots__ = ("_acks", "_call", "_end", "_is_encoding", "_unsettled", "layout", "outcomes")
 
     def __init__(self, call: Call, request: ProduceRequest, end: Callable[["_Gathering"], None]):
         self._call = call
         self._acks = request.acks
         self._end = end
-        self._layout = [(name, [number for number, _ in each]) for name, each in request.topics]
+        self._is_encoding = False
         self._unsettled = 1
+        self.layout: codec.Layout = []
         self.outcomes: list[Outcome] = []
 
     def expect(self) -> int:
@@ -105,15 +106,27 @@ class _Gathering:
 
     def answer(self) -> None:
         call = self._call
-        if call.parts is not None:
+        if call.parts is not None or self._is_encoding:
             return
         if self._acks != _NONE:
-            call.reply(codec.encode_response(self._layout, self.outcomes, call.version))
+            encoding = codec.encode_response(self.layout, self.outcomes, call.version)
+            if len(self.layout) + len(self.outcomes) <= _ENTRIES_AT_ONCE:
+                call.reply(at_once(encoding))
+            else:
+                self._is_encoding = True
+                spawn(self._reply_paced(encoding))
             return
         call.no_reply()
         # Nothing else would make the client look for the new leader.
         if failure := next((outcome for outcome in self.outcomes if outcome.code), None):
             call.connection.close(f"A batch that it sent with acks=0 failed: {failure.message}")
+
+    async def _reply_paced(self, encoding: Steps[bytes]) -> None:
+        call = self._call
+        try:
+            call.reply(await call.pace.run(encoding))
+        except Exception as error:
+            call.connection.fail(error)
 
 
 class Produce:
@@ -132,7 +145,7 @@ class Produce:
 
     def _serve(self, call: Call) -> None:
         try:
-            request = codec.decode_request(call.body, call.version, _ENTRIES_AT_ONCE)
+            request = at_once(codec.decode_request(call.body, call.version, _ENTRIES_AT_ONCE))
         except InvalidRequest:  # Or it only has more entries than that.
             spawn(self._serve_paced(call, call.connection.keep_body(), call.connection.hold()))
         else:
@@ -144,8 +157,7 @@ class Produce:
     ) -> None:
         pace, request = Pace(call.connection, outlives_connection=True), None
         try:
-            await pace.pause()
-            request = codec.decode_request(call.body, call.version)
+            request = await pace.run(codec.decode_request(call.body, call.version))
             await pace.run(self._feed(call, request, let_go))
         except Exception as error:
             call.connection.fail(error)
@@ -171,6 +183,7 @@ class Produce:
         producer.count(size)
         for name, partitions in request.topics:
             yield
+            gathering.layout.append((name, [number for number, _ in partitions]))
             try:
                 _check_request(call.version, request.acks)
                 topic_id = self._writable_topic(self._broker.rights(call), name)
