@@ -271,20 +271,26 @@ def _of_partition(
 
 def _of_leaderless(partition: PartitionDescription, trouble: _Trouble) -> Finding:
     awaited = set(partition.awaited or partition.replicas)
+    cause = f"no leader, so no reads or writes. The election waits for {_nodes(awaited)}."
     if faulty := sorted(awaited.intersection(trouble.faults)):
         advice = _mend_last_copy(faulty[0], trouble.faults[faulty[0]])
         if awaited & trouble.dead:
             advice = f"Bring back {_nodes(awaited & trouble.dead)}. If that is not enough: {advice}"
     elif awaited & trouble.full and not awaited & trouble.dead:
         advice = f"The disk is full on {_nodes(awaited & trouble.full)}. {_FREE_SPACE}"
+    elif awaited & trouble.dead:
+        advice = f"Bring back {_nodes(awaited & trouble.dead)}."
     else:
-        advice = f"Bring back {_nodes(awaited & trouble.dead or awaited)}."
+        advice = (
+            "Those it waits for are up, and it ends once their logs are open: "
+            "`mq cluster health --wait`. If this lasts, see the nodes' logs."
+        )
+        return Finding(Verdict.FAILING, cause, advice)
     if set(partition.replicas).difference(trouble.dead, trouble.faults):
         advice += (
             " If that cannot be done, `mq cluster elect --accept-loss` elects a replica that "
             "may lack acknowledged records."
         )
-    cause = f"no leader, so no reads or writes. The election waits for {_nodes(awaited)}."
     return Finding(Verdict.FAILING, cause, advice)
 
 

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import resource
 import time
 from pathlib import Path
 
@@ -9,8 +10,11 @@ from mq.protocol.stats import Usage
 
 
 def own_usage() -> Usage:
-    resident_pages = int(Path("/proc/self/statm").read_bytes().split()[1])
-    return Usage(time.monotonic(), time.process_time(), resident_pages * mmap.PAGESIZE)
+    try:
+        resident_bytes = int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:  # No descriptor is free. The peak takes none.
+        resident_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    return Usage(time.monotonic(), time.process_time(), resident_bytes)
 
 
 def usage_of(pid: int) -> Usage | None:

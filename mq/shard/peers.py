@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+import zmq
+
 from mq.protocol.errors import Error
 from mq.protocol.replication import ShardId
 from mq.replica.host import ReplicaHost
@@ -36,7 +38,11 @@ class Peers:
 
     def pull(self, leader: ShardId, address: str, message: bytes) -> None:
         if leader not in self._leaders:
-            socket = sockets.dealer(self._context, receive_queue=_QUEUED_MESSAGES)
+            try:
+                socket = sockets.dealer(self._context, receive_queue=_QUEUED_MESSAGES)
+            except zmq.ZMQError as error:  # It takes a descriptor. An unanswered pull is repeated.
+                logger.warning("Cannot connect to node %d for now: %s", leader.node, error)
+                return
             # The first pull waits for the connection. Should it go stale, the leader can tell.
             socket.immediate = False
             curve.present(socket, self._key)

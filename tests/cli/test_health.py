@@ -64,6 +64,12 @@ def test_no_election_is_offered_where_no_replica_is_up():
     assert diagnose(gone, WORKING).findings[0].advice == "Bring back nodes 2 and 3."
 
 
+def test_no_loss_is_suggested_while_a_node_that_is_back_opens_its_logs():
+    (finding,) = diagnose(cluster(leader=None, isr=[], awaited=[3]), WORKING).findings
+    assert "health --wait" in finding.advice
+    assert "--accept-loss" not in finding.advice
+
+
 def test_partitions_with_one_trouble_share_a_finding():
     (finding,) = diagnose(cluster(isr=[1, 2], partitions=3000), WORKING).findings
     assert "3,000 partitions (orders/0, orders/1, orders/2 and 2,997 more)" in finding.cause
