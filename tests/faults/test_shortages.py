@@ -1,6 +1,7 @@
 """Nodes that run out of disk space or of file descriptors."""
 
 import os
+import re
 import resource
 import socket
 import struct
@@ -16,7 +17,7 @@ import zmq
 import mq
 from mq.testing import Cluster
 from tests.cli.running import Mq
-from tests.faults.observing import create, values
+from tests.faults.observing import await_isr, create, partitions, values
 from tests.waiting import eventually
 
 MIB = 1 << 20
@@ -101,9 +102,9 @@ def limited_to(files):
     return ["sh", "-c", f'ulimit -n {files} && exec "$@"', "sh"]
 
 
-def write_everywhere(cluster, topic, partitions, value):
+def write_everywhere(cluster, topic, count, value):
     with mq.Producer(cluster.servers) as producer:
-        for partition in range(partitions):
+        for partition in range(count):
             producer.send(topic, value, partition=partition)
 
 
@@ -124,6 +125,25 @@ def test_300_partitions_fit_256_open_files_and_outlast_having_none_at_all():
         assert sorted(values(cluster, topic)) == [b"a"] * 300 + [b"b"] * 300
         assert cluster.processes(1)["shard-0"] == shard
         assert "disk error" not in cluster.log(1)
+
+
+def test_a_shard_without_descriptors_outlives_a_checkup_and_a_change_of_leader():
+    with Cluster(3) as cluster, mq.Admin(cluster.servers) as admin:
+        topic = create(cluster)
+        write_everywhere(cluster, topic, 1, b"a")
+        await_isr(cluster, topic, cluster.ids)
+        first, _, victim = partitions(cluster, topic)[0].replicas
+        shard = cluster.processes(victim)["shard-0"]
+        limits = resource.prlimit(shard, resource.RLIMIT_NOFILE)
+        resource.prlimit(shard, resource.RLIMIT_NOFILE, (8, limits[1]))
+        Mq(cluster.servers)("cluster", "health")
+        admin.drain_node(first, force=True)
+        eventually(lambda: re.search("Cannot connect|Uncaught", cluster.log(victim)))
+        assert "Uncaught" not in cluster.log(victim)
+        resource.prlimit(shard, resource.RLIMIT_NOFILE, limits)
+        write_everywhere(cluster, topic, 1, b"b")
+        await_isr(cluster, topic, cluster.ids)
+        assert cluster.processes(victim)["shard-0"] == shard
 
 
 def test_too_many_connections_leave_earlier_clients_alone_and_the_advised_limit_takes_them():
