@@ -107,7 +107,7 @@ def throttle(rate: object) -> int | None:
     except ValueError as error:
         raise InvalidConfig(f"A throttle is bytes a second, or none: {error}.") from None
     if not 0 < bytes_per_second < 1 << 53:
-        raise InvalidConfig(f"A throttle is more than 0 bytes a second, or none; not {text!r}.")
+        raise InvalidConfig(f"A throttle is more than 0, as in 50MiB, or none; not {text!r}.")
     return bytes_per_second
 
 

@@ -223,9 +223,8 @@ class GroupFeed(Feed):
         membership, was_lost = member.membership, member.lost is not None
         self._trials.conclude()
         # An ordinary commit could undo that of a transaction whose outcome is still open.
-        if not (was_lost or self._participant.has_taken_part):
-            member.fix_starts()
-        session.spawn(member.depart("closed"))
+        fixes_starts = not (was_lost or self._participant.has_taken_part)
+        session.spawn(member.depart("closed", fixes_starts=fixes_starts))
         given_up_at = min(membership.silent_since, session.now) + session.timeout
         deadline = max(given_up_at, session.now + _LEAST_PARTING_SECONDS)
         expired_at = session.now + self._settings.session_timeout

@@ -61,6 +61,7 @@ class Member:
         self._lacks_metadata = False
         self._seen = self._news()
         self._release_ticket = 0
+        self._last_ticket: int | None = None
         self._forwards_at = -math.inf
         self._commit_at = session.now + settings.commit_interval
 
@@ -161,21 +162,25 @@ class Member:
                 self.committer.store(holding, holding.done, barrier=True)
         self._unstarted = [holding for holding in self._unstarted if holding.offset is None]
 
-    def fix_starts(self) -> None:
+    def _fix_starts(self) -> None:
         """Whatever expires before the group comes back is lost, also where it had read nothing."""
         for holding in self.holdings.values():
             if holding.stream.backlog and holding.offset is not None:
                 holding.stream.fix_start()
                 self.committer.update(holding, holding.offset)
 
-    def depart(self, reason: Reason) -> Operation[None]:
+    def depart(self, reason: Reason, *, fixes_starts: bool = False) -> Operation[None]:
         """Commit for the last time, then leave."""
         if not self._is_departing:
             self._is_departing = True
             self._parents.close()
             self._hand.shut()
             self._commit_last(self.holdings.values())
-        while self.membership.ended is None and not self.has_stored_all():
+            self._last_ticket = self.committer.ticket
+            if fixes_starts:
+                self._fix_starts()
+        committer = self.committer
+        while self.membership.ended is None and not committer.has_answered(committer.ticket):
             yield math.inf
         self.membership.leave(reason)
 
@@ -186,7 +191,9 @@ class Member:
         self._session.spawn(self.depart(reason))
 
     def has_stored_all(self) -> bool:
-        return self.committer.has_answered(self.committer.ticket)
+        """Whether every offset is. What a departure adds to their metadata does not count."""
+        ticket = self.committer.ticket if self._last_ticket is None else self._last_ticket
+        return self.committer.has_answered(ticket)
 
     def advance(self) -> float:
         now, membership = self._session.now, self.membership
