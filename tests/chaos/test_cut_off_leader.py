@@ -4,12 +4,11 @@ import sys
 from pathlib import Path
 
 import mq
-from mq.node.folder import load_record
 from tests.chaos.apart import run_apart
-from tests.chaos.bed import NODE_HOSTS, Bed, peers_of
+from tests.chaos.bed import NODE_HOSTS, SHARDS, Bed, peers_of
 from tests.chaos.replicas import disagreements, folders, records
 from tests.faults.load import PATIENCE_SECONDS
-from tests.faults.observing import create, partitions, values
+from tests.faults.observing import create, partitions, paused, values
 from tests.waiting import eventually
 
 
@@ -35,14 +34,12 @@ def cut_off_the_leader(bed):
         mq.Producer(**options, acks=1) as hasty,
         mq.Consumer(**options, topics=topic) as consumer,
     ):
-
-        def revision():
-            return load_record(cluster.data_dir(old)).highest_revision
-
-        unaware = revision()
-        hasty.send(topic, b"before").result()
+        # With no follower to take it, a leader's first acks=1 is answered once the store knows.
+        followers = [cluster.processes(node) for node in cluster.ids if node != old]
+        with paused(*(each[f"shard-{n}"] for each in followers for n in range(SHARDS))):
+            hasty.send(topic, b"before").result()
         assert next(consumer).value == b"before"
-        eventually(lambda: revision() > unaware)  # The store knows that it takes acks=1.
+        bed.await_health()
 
         for member in bed.etcd.members:  # No election can come before the next two sends.
             bed.etcd.pause(member)

@@ -18,6 +18,14 @@ from tests.simulation.proofs import harm_done
 from tests.simulation.runs import run_seed
 
 SEEDS = range(1, 201)
+TRY_FIRST = {
+    "synced-blackouts": [20],
+    "late-markers": [91],
+    "pending-offsets": [13],
+    "uneven-growth": [25],
+    "takeovers": [27],
+}
+"""By mix, seeds that have shown harm. They only save time, and go stale as the code changes."""
 
 _APPENDED = Appender._appended
 
@@ -142,6 +150,7 @@ def test_records_are_harmed_unless(rule, monkeypatch):
     mix_name, patch = PATCHES[rule]
     with monkeypatch.context() as patched:
         patched.setattr(*patch)
-        seed = next((seed for seed in SEEDS if harm_done(seed, mix_name)), None)
+        seeds = [*TRY_FIRST.get(mix_name, ()), *SEEDS]
+        seed = next((seed for seed in seeds if harm_done(seed, mix_name)), None)
     assert seed is not None, "no seed shows any harm"
     assert run_seed(seed, mix_name).failure is None

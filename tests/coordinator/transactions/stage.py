@@ -143,7 +143,8 @@ class Producer:
         ticket, partition = ticket or self.ticket, self.stage.partition(number, "results")
         batch = build_batch([value], **in_transaction(ticket.producer_id, ticket.epoch, sequence))
         body = produce.encode_table(True, [(partition, len(batch))]) + batch
-        return self.stage.call(1, Kind.PRODUCE, body, produce.decode_reply).result[0]
+        client = b"producer %d" % ticket.producer_id
+        return self.stage.call(1, Kind.PRODUCE, body, produce.decode_reply, client).result[0]
 
     def send(self, value, number=0):
         """The transaction's first record to that partition."""

@@ -26,6 +26,7 @@ from mq.protocol.errors import (
     StaleConnection,
     StaleGeneration,
     TransactionAborted,
+    Unconfirmed,
 )
 from mq.protocol.groups import Bookmark
 from mq.protocol.principals import id_space_of
@@ -56,6 +57,8 @@ class Classic:
     def write(self, value, number=0):
         writer = Producer(self.stage, None, self.ticket)
         result = writer.write(value, number, self._sequences[number])
+        if isinstance(result, Unconfirmed):
+            result = writer.write(value, number, self._sequences[number])
         if isinstance(result, Error):
             raise result
         self._sequences[number] += 1
