@@ -35,7 +35,7 @@ class Growth(Traffic):
     )
 
     def __init__(self, bed):
-        super().__init__(bed.cluster.servers, create(bed.cluster, "keys"), burst=5, pause=0.05)
+        super().__init__(bed.cluster.servers, create(bed.cluster, "keys"), burst=10, pause=0.1)
 
     def grow(self, random):
         count = len(self.partitions)

@@ -6,6 +6,9 @@ from tests.kafka.clients.kills import await_progress
 from tests.kafka.clients.loads import Pipeline, Promise, Stream
 from tests.kafka.clients.programs import Clients
 
+_NO_REBOOTSTRAP = {"metadata.recovery.strategy": "none"}
+"""With every broker down, librdkafka 2.16 drops them all, yet waits on one with its offsets."""
+
 
 class KafkaClients:
     """confluent-kafka and aiokafka each produce and read in a group. The first also copies."""
@@ -23,7 +26,7 @@ class KafkaClients:
         once = Stream(clients, confluent, "confluent-kafka", Promise.ONCE, idempotent)
         self._loads = [
             once,
-            Pipeline(clients, confluent, once, {}),
+            Pipeline(clients, confluent, once, {}, _NO_REBOOTSTRAP),
             Stream(clients, aiokafka, "aiokafka", Promise.KEPT, members=[{}]),
         ]
         return self

@@ -4,7 +4,7 @@ from tests.faults.load import Traffic
 from tests.faults.observing import create
 
 PARTITIONS = 6  # one led by each shard of each node
-PERIOD_SECONDS = 0.01
+PERIOD_SECONDS = 0.04
 
 
 class Stream(Traffic):
@@ -16,7 +16,8 @@ class Stream(Traffic):
         topic = create(
             bed.cluster, "stream", partitions=PARTITIONS, config={"segment.bytes": "256KiB"}
         )
-        super().__init__(bed.cluster.servers, topic, burst=PARTITIONS, pause=PERIOD_SECONDS)
+        pace = {"burst": PARTITIONS, "pause": PERIOD_SECONDS}
+        super().__init__(bed.cluster.servers, topic, value_bytes=800, **pace)
 
     def summary(self):
         return f"{len(self.history.final.offsets):,} records"

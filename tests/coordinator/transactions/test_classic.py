@@ -129,10 +129,10 @@ def test_a_deposed_coordinator_does_not_pass_an_old_outcome_for_the_present_one(
 def test_all_that_a_coordinator_has_told_leaders_may_arrive_again_at_any_time(stage, monkeypatch):
     told, call = [], stage.call
 
-    def record(node_id, kind, body, decode):
+    def record(node_id, kind, body, decode, client=None):
         if decode is bytes and kind is not Kind.FETCH:
             told.append((node_id, kind, body, decode))
-        return call(node_id, kind, body, decode)
+        return call(node_id, kind, body, decode, client)
 
     def repeat():
         for arguments in list(told):

@@ -94,12 +94,13 @@ class Pipeline:
     It is judged after that stream. `reader` has the settings for reading only what is committed.
     """
 
-    def __init__(self, bed, player, stream, reader):
+    def __init__(self, bed, player, stream, reader, producer=None):
         self.name = f"{stream.name}-copy"
         self._bed, self._player, self._input = bed, player, stream.name
         self._worker = bed.group_at_start(f"{self.name}-worker", stream.name)
         self._reader = bed.group_at_start(f"{self.name}-reader", bed.topic(self.name))
-        player.play(self._worker, "copy", topic=stream.name, group=self._worker, output=self.name)
+        places = {"topic": stream.name, "group": self._worker, "output": self.name}
+        player.play(self._worker, "copy", **places, settings=producer or {})
         player.play(self._reader, "consume", topic=self.name, group=self._reader, settings=reader)
 
     def progress(self):

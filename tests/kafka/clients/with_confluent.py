@@ -33,7 +33,8 @@ def consume(role):
 
 def copy(role):
     consumer = _member(role, {"enable.auto.commit": False})
-    producer = Producer({"bootstrap.servers": role.servers, "transactional.id": role.order.name})
+    own = {"bootstrap.servers": role.servers, "transactional.id": role.order.name}
+    producer = Producer(own | role.order.settings)
     _retrying(producer.init_transactions)
     while role.polls_again():
         if not (messages := list(map(_checked, consumer.consume(500, POLL_SECONDS)))):
