@@ -3,7 +3,7 @@
 import time
 
 
-def eventually(predicate, timeout=30.0, ignoring=()):
+def eventually(predicate, timeout=30.0, ignoring=(), interval=0.02):
     """Return the predicate's first true result. Exceptions in `ignoring` count as false."""
     deadline = time.monotonic() + timeout
     while True:
@@ -15,4 +15,4 @@ def eventually(predicate, timeout=30.0, ignoring=()):
             if outcome:
                 return outcome
         assert time.monotonic() < deadline, f"still {outcome!r} after {timeout:g} s"
-        time.sleep(0.02)
+        time.sleep(interval)

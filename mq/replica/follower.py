@@ -57,7 +57,7 @@ class Follower:
         return Standing(self._asked, *marks)
 
     def forget_question(self) -> None:
-        """The session that carried the last position is over."""
+        """Take no answer to the last position: its session, or this follower, is over."""
         self._asked = None
 
     def receive(self, position: Position, news: Records | Notice) -> None:

@@ -236,6 +236,8 @@ class Replica:
     def _drop_role(self) -> None:
         if self.leader:
             self.leader.resign()
+        if self.follower:  # Its session learns of this only when the turn ends.
+            self.follower.forget_question()
         self.leader = self.follower = None
         self._context.touched[self.state.id] = None
 

@@ -78,7 +78,8 @@ class Bed:
 
     def await_health(self):
         """Until every node sees full ISRs, and no damaged replica is being copied again."""
-        eventually(self._assert_health, PATIENCE_SECONDS, ignoring=(AssertionError, mq.Unavailable))
+        ignored = AssertionError, mq.Unavailable
+        eventually(self._assert_health, PATIENCE_SECONDS, ignored, interval=0.25)
 
     @contextmanager
     def dropping(self, *directions):

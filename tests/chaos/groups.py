@@ -95,7 +95,7 @@ class Groups(Writes):
 
     def __init__(self, bed):
         topic = create(bed.cluster, "jobs", partitions=_PARTITIONS)
-        super().__init__(bed.cluster.servers, topic, burst=_PARTITIONS, pause=0.1)
+        super().__init__(bed.cluster.servers, topic, burst=_PARTITIONS, pause=0.2)
         self._folder = bed.folder
         self._ever = {commit: [] for commit in _COMMITS}
         self._present = {commit: [] for commit in _COMMITS}

@@ -9,7 +9,7 @@ from tests.history.keys import check_key_order
 from tests.waiting import eventually
 
 _KEYS = 50
-_MOST_PARTITIONS = 16
+_MOST_PARTITIONS = 8
 
 
 def grow(scene):
@@ -35,7 +35,7 @@ class Growth(Traffic):
     )
 
     def __init__(self, bed):
-        super().__init__(bed.cluster.servers, create(bed.cluster, "keys"), burst=10, pause=0.1)
+        super().__init__(bed.cluster.servers, create(bed.cluster, "keys"), burst=25, pause=0.4)
 
     def grow(self, random):
         count = len(self.partitions)

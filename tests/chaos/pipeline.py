@@ -146,7 +146,7 @@ class Pipeline(Writes):
         create(bed.cluster, TRANSFERS, partitions=_INPUT_PARTITIONS)
         for topic in _OUTPUTS:
             create(bed.cluster, topic, partitions=_OUTPUT_PARTITIONS)
-        super().__init__(bed.cluster.servers, TRANSFERS, burst=_INPUT_PARTITIONS, pause=0.1)
+        super().__init__(bed.cluster.servers, TRANSFERS, burst=_INPUT_PARTITIONS, pause=0.2)
         self.output = History()
         self._folder = bed.folder
         self._timeouts = PATIENCE_SECONDS, second_timeout  # by seat

@@ -8,6 +8,7 @@ A workload is a context manager made from a `Bed`, like `stream.Stream`. It has:
 """
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from random import Random
@@ -76,8 +77,8 @@ def _heal(bed, workloads):
     # Until a record gets through, the nodes may not have noticed that anything is wrong.
     workloads["stream"].flows()
     bed.await_health()
-    for workload in workloads.values():
-        workload.flows()
+    with ThreadPoolExecutor(len(workloads)) as threads:
+        list(threads.map(lambda workload: workload.flows(), workloads.values()))
 
 
 def _failed_sends(errors):

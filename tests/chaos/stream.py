@@ -4,7 +4,7 @@ from tests.faults.load import Traffic
 from tests.faults.observing import create
 
 PARTITIONS = 6  # one led by each shard of each node
-PERIOD_SECONDS = 0.04
+PERIOD_SECONDS = 0.1
 
 
 class Stream(Traffic):
@@ -17,7 +17,7 @@ class Stream(Traffic):
             bed.cluster, "stream", partitions=PARTITIONS, config={"segment.bytes": "256KiB"}
         )
         pace = {"burst": PARTITIONS, "pause": PERIOD_SECONDS}
-        super().__init__(bed.cluster.servers, topic, value_bytes=800, **pace)
+        super().__init__(bed.cluster.servers, topic, value_bytes=2000, **pace)
 
     def summary(self):
         return f"{len(self.history.final.offsets):,} records"

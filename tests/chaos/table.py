@@ -41,7 +41,7 @@ class Table(Writes):
     def __init__(self, bed):
         self._cluster = bed.cluster
         topic = create(bed.cluster, "table", partitions=_PARTITIONS, config=_CONFIG)
-        super().__init__(bed.cluster.servers, topic, burst=6, pause=0.1, compression="lz4")
+        super().__init__(bed.cluster.servers, topic, burst=6, pause=0.2, compression="lz4")
         self._updates = []
         self._random = Random(0)
 

@@ -1,7 +1,6 @@
 """What a `Player` is made to do through the kills, and how its history is judged."""
 
 import enum
-from collections import Counter
 
 from tests.history.checker import Kind, check
 from tests.history.groups import Member, Moment, check_group
@@ -35,9 +34,8 @@ class Stream:
         return member
 
     def progress(self):
-        acknowledged = Counter(p for _, p, _ in self._player.said(self._producer, "acknowledged"))
-        read = Counter(partition for partition, _ in self._places_read())
-        return [counts[p] for counts in (acknowledged, read) for p in range(PARTITIONS)]
+        counts, roles = self._player.counts, ([self._producer], self.members)
+        return [sum(counts[n][p] for n in names) for names in roles for p in range(PARTITIONS)]
 
     def stop_sending(self):
         self._player.play(self._producer, "stop")
@@ -105,7 +103,7 @@ class Pipeline:
 
     def progress(self):
         ends = [len(self._player.said(self._worker, end)) for end in ("committed", "aborted")]
-        return [*ends, len(self._read())]
+        return [*ends, len(self._player.said(self._reader, "read"))]
 
     def stop_sending(self):
         """The stream's producer does."""

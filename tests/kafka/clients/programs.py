@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,6 +19,8 @@ from tests.waiting import eventually
 PARTITIONS = 3
 PATIENCE_SECONDS = 90
 """Twice the clients' longest default session."""
+
+_LOOK_SECONDS = 0.1
 
 
 def java(main, *arguments):
@@ -74,6 +76,9 @@ class Player(Client):
     def __init__(self, name, command, log):
         self.events = defaultdict(list)
         """By role, each event's name and numbers."""
+        self._said = defaultdict(list)
+        self.counts = defaultdict(Counter)
+        """By role, how many records of each partition it has had acknowledged, or has read."""
         self._failed = None
         super().__init__(name, command, log)
 
@@ -81,7 +86,7 @@ class Player(Client):
         self.tell(msgspec.json.encode(Order(name, role, **details)))
 
     def said(self, name, event):
-        return [numbers for each, numbers in self.events[name] if each == event]
+        return self._said[name, event][:]
 
     def check(self):
         super().check()
@@ -90,7 +95,11 @@ class Player(Client):
 
     def _heard(self, line):
         name, event, *numbers = line.split()
-        self.events[name].append((event, tuple(map(int, numbers))))
+        numbers = tuple(map(int, numbers))
+        self.events[name].append((event, numbers))
+        self._said[name, event].append(numbers)
+        if event in ("acknowledged", "read"):
+            self.counts[name][numbers[1 if event == "acknowledged" else 2]] += 1
         if event == "failed":
             self._failed = name
 
@@ -168,7 +177,7 @@ class Clients(ExitStack):
             return condition()
 
         try:
-            return eventually(holds, PATIENCE_SECONDS)
+            return eventually(holds, PATIENCE_SECONDS, interval=_LOOK_SECONDS)
         except AssertionError as error:
             raise AssertionError(f"Waited in vain until {what}: {error}") from None
 

@@ -20,7 +20,7 @@ import traceback
 
 import msgspec
 
-SEND_INTERVAL_SECONDS = 0.02
+SEND_INTERVAL_SECONDS = 0.05
 POLL_SECONDS = 0.2
 ABORT_EVERY = 4
 
