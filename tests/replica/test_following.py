@@ -122,3 +122,20 @@ def test_a_follower_pulls_nothing_until_its_truncation_is_on_disk():
     stage.wait(0.25)
     assert contents(stage[1]) == contents(stage[2])
     assert 1 in stage[2].reports[-1].isr
+
+
+def test_a_reply_in_the_turn_of_an_election_does_not_reach_the_new_leader(monkeypatch):
+    stage, held = Stage(), []
+    host = stage[2].host
+    with monkeypatch.context() as holding:
+        for name in ("update", "pull", "pull_reply"):
+            event = getattr(host, name)
+            holding.setattr(host, name, lambda *a, event=event: held.append((event, a)))
+        stage.produce(1, b"uncommitted")
+        stage.elect(2, tell=[2, 3], isr=(2, 3))
+    reply, *later = held
+    for event, arguments in [*later, reply]:
+        event(*arguments)
+    stage.settle()
+    assert stage.produce(2, b"new").result == 0
+    assert contents(stage[3]) == contents(stage[2])
