@@ -143,8 +143,10 @@ class Metadata:
 
     def _listed(self) -> list[Node]:
         now, nodes = time.monotonic(), self._view.nodes
-        former = (nodes.get(each) for each, until in self._listed_until.items() if now < until)
-        lingering = {node.id: node for node in former if node and node.kafka_address}
+        former = (each for each, until in self._listed_until.items() if now < until)
+        # One that stops cleanly counts as dead a moment before its successor takes over.
+        coordinators = map(nodes.get, (*former, self._coordinator))
+        lingering = {node.id: node for node in coordinators if node and node.kafka_address}
         return list((self._brokers | lingering).values())
 
     def _cluster(self, version: int) -> bytearray:

@@ -2,9 +2,11 @@
 
 import time
 
-from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
 from tests.kafka.clients.roles import POLL_SECONDS, SEND_INTERVAL_SECONDS
+
+_STUCK_SECONDS = 20
 
 
 def produce(role):
@@ -33,20 +35,16 @@ def consume(role):
 
 def copy(role):
     consumer = _member(role, {"enable.auto.commit": False})
-    own = {"bootstrap.servers": role.servers, "transactional.id": role.order.name}
-    producer = Producer(own | role.order.settings)
-    _retrying(producer.init_transactions)
+    producers = [_transactional(role)]  # One that has hung would also hang when it is freed.
     while role.polls_again():
         if not (messages := list(map(_checked, consumer.consume(500, POLL_SECONDS)))):
             continue
-        producer.begin_transaction()
+        (producer := producers[-1]).begin_transaction()
         try:
             for message in messages:
                 producer.produce(role.order.output, message.value(), key=message.key())
             ends = _places(role, {each.partition(): each.offset() + 1 for each in messages})
-            _retrying(
-                producer.send_offsets_to_transaction, ends, consumer.consumer_group_metadata()
-            )
+            _retrying(_send_offsets, producer, ends, consumer.consumer_group_metadata())
             if not role.aborts_this_one():
                 _retrying(producer.commit_transaction)
                 role.say("committed")
@@ -55,12 +53,32 @@ def copy(role):
         except KafkaException as error:
             if not error.args[0].txn_requires_abort():
                 raise
-        _retrying(producer.abort_transaction)
+        except TimeoutError:
+            producers.append(_transactional(role))  # which aborts the transaction
+        if producer is producers[-1]:
+            _retrying(producer.abort_transaction)
         role.say("aborted")
         starts = {each.partition(): each.offset() for each in reversed(messages)}
         for place in _places(role, starts):
             consumer.seek(place)
     consumer.close()
+
+
+def _transactional(role):
+    own = {"bootstrap.servers": role.servers, "transactional.id": role.order.name}
+    producer = Producer(own | role.order.settings)
+    _retrying(producer.init_transactions)
+    return producer
+
+
+def _send_offsets(producer, *offsets_and_group):
+    """librdkafka can wait for ever on a coordinator that it has dropped, as the manual says."""
+    try:
+        producer.send_offsets_to_transaction(*offsets_and_group, _STUCK_SECONDS)
+    except KafkaException as error:
+        if error.args[0].code() == KafkaError._TIMED_OUT:
+            raise TimeoutError from error
+        raise
 
 
 def _member(role, settings):
