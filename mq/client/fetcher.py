@@ -16,7 +16,7 @@ from mq.client.session import Operation, Session
 from mq.client.stream import AtTime, Chunk, Start, Stream
 from mq.protocol import fetch
 from mq.protocol.control import Offsets, TopicInfo
-from mq.protocol.errors import Busy, Error, OffsetOutOfRange, Unavailable
+from mq.protocol.errors import Busy, DiskFull, Error, OffsetOutOfRange, Unavailable
 from mq.protocol.fetch import Diverged, Expired, Fetch, Notice, Position, Records, Refused
 from mq.transport.address import Address
 
@@ -351,7 +351,8 @@ class Fetcher:
 
     def _refused(self, stream: Stream, error: Error) -> None:
         stream.retry_at, stream.is_starting = self._session.now + stream.backoff.next(), False
-        if not calls.may_pass(error):
+        # A leader with no room for a new partition's folder has no record to withhold either.
+        if not (calls.may_pass(error) or isinstance(error, DiskFull)):
             self._fail(stream, type(error)(str(error)))
             return
         stream.last_error = error if error.retriable else Unavailable(str(error))

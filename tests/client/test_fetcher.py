@@ -12,7 +12,7 @@ from mq.client.reader import Reader, take
 from mq.client.stream import AtTime
 from mq.client.subscription import Subscription
 from mq.protocol import fetch
-from mq.protocol.errors import Busy, Failure, NotLeader
+from mq.protocol.errors import Busy, DiskFull, Failure, NotLeader
 from mq.records import stamp
 from tests.client.script import Script, offsets
 from tests.records.batches import build_batch
@@ -75,6 +75,13 @@ def test_a_forgotten_session_is_begun_again_with_the_last_epoch_and_the_longest_
     again = script.expect().fetch
     assert (again.sequence, again.session) == (0, first.fetch.session + 1)
     assert [(p.partition.number, *p[2:]) for p in again.positions] == [(1, 0, None), (0, 2, 4)]
+
+
+def test_a_leader_without_room_to_open_its_log_is_asked_again():
+    script = Consuming()
+    script.first_fetch().refuse(DiskFull("no room"))
+    serve(script.expect(), 2)
+    assert script.poll() == [0, 1]
 
 
 def test_records_after_a_lost_reply_are_not_taken():

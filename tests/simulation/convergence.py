@@ -108,7 +108,7 @@ def compare_replicas(world):
             if len(set(tables)) > 1:
                 raise Violation(f"the replicas of {partition} differ in their latest records")
         else:
-            start = max(log.start_offset for log in logs.values())
+            start = max((log.start_offset for log in logs.values()), default=0)
             if len({_batches(log, start) for log in logs.values()}) > 1:
                 raise Violation(f"the replicas of {partition} differ in their bytes")
         producers = {node_id: _producers(log) for node_id, log in logs.items()}
