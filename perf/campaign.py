@@ -10,6 +10,7 @@ from msgspec.structs import replace
 import mq
 from perf import requirement
 from perf.cell import Driver, Failed, Scenario, System
+from perf.mq_runs import PAGE_CACHE
 from perf.peers import install, tuning
 from perf.plan import Step, expected_seconds, steps_of
 from perf.results import Attempt, Measurement, Results, Run
@@ -105,6 +106,7 @@ class Campaign:
 
     def _check_requirement(self, scenario: Scenario, directory: Path) -> None:
         settings = requirement.settings_for(
+            config=PAGE_CACHE,
             nodes=requirement.REPLICAS,
             directory=str(directory),
             transport="tcp",
