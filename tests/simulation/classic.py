@@ -39,11 +39,14 @@ _PAUSE_SECONDS = 0.05
 
 
 class Counting(Transacting):
-    """Each transaction reads an offset and commits the next, so every count has one transaction."""
+    """Each transaction reads a count and commits the next, so every count has one transaction.
+
+    It is kept in a commit's metadata: an election may lower an offset beyond the log's end.
+    """
 
     def __init__(self, world):
         self._counts = {}
-        """By the first send of each transaction, the offset that it read."""
+        """By the first send of each transaction, the count that it read."""
 
         super().__init__(world, partial(_Counter, self._counts))
         world.await_topic(OFFSETS)
@@ -99,7 +102,7 @@ class _Counter(Program):
             self.note("puts send %x in %s", send, transaction.name)
             receipts[send] = partition.number, (yield from self._write(partition, send))
         self._counts[transaction.sends[0]] = count
-        offsets = ((PartitionId(self._topic_id, 0), Bookmark(count + 1)),)
+        offsets = ((PartitionId(self._topic_id, 0), Bookmark(0, metadata=str(count + 1))),)
         yield from self._ask(EnrolGroup(self._id, self._identity, self._id))
         yield from self._ask(
             StageOffsets(self._id, self._identity, ClassicSender(self._id), offsets)
@@ -136,7 +139,7 @@ class _Counter(Program):
     def _read_count(self):
         while (fetched := (yield from self._ask(FetchOffsets(self._id, None)))).unstable:
             yield from self._sleep(_PAUSE_SECONDS)
-        return fetched.offsets[0][1].offset if fetched.offsets else 0
+        return int(fetched.offsets[0][1].metadata) if fetched.offsets else 0
 
     def _write(self, partition, send):
         identity, directory = self._identity, self._session.directory
