@@ -15,6 +15,9 @@ from tests.simulation.programs import Job, Program
 from tests.simulation.shape import TOPIC
 from tests.simulation.workloads import OUTAGES, REST_SECONDS, Workload
 
+_DAWDLING_SECONDS = 30.0
+"""From then on members work at once, or a long backlog would pass for a cluster that is stuck."""
+
 
 class _Machine:
     """Where some of a job's programs run. Each of them can tell that another has ended."""
@@ -180,7 +183,7 @@ class _Handler(Program):
 
     def _work(self):
         (seconds,) = self.world.random.choices((0, 0.05, 1.3), (40, 20, 1))
-        if seconds:
+        if seconds and self.world.clock.now < _DAWDLING_SECONDS:
             # Late in the work, so that a commit in the background has had its chance.
             yield from self.sleep(seconds)
             self.world.nemesis.reached(moments.Moment.HANDLING, self)
