@@ -1,4 +1,4 @@
-# Starter alerts for Prometheus; docs/monitoring.md explains the metrics.
+# Starter alerts for Prometheus; docs/operations/monitoring.md explains the metrics.
 # They expect one job for each cluster, with a name that begins with "mq".
 # After a change, run: promtool test rules alerts.test.yml
 groups:

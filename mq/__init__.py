@@ -1,4 +1,4 @@
-"""A durable, replicated message queue. These names are the SDK; docs/sdk.md is its manual."""
+"""A durable, replicated message queue. These names are the SDK; docs/guide/sdk.md is its manual."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -1,1 +1,1 @@
-"""Measures mq beside its peers, and writes docs/performance.md. `scripts/perf` runs it."""
+"""Measures mq beside its peers, and writes the performance page. `scripts/perf` runs it."""

@@ -26,7 +26,7 @@ from perf.scenarios import CELLS, QUICK, REQUIREMENT, SCENARIOS
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 _RESULTS = ROOT / "perf" / "results.json"
-_DOCS = ROOT / "docs"
+_DOCS = ROOT / "docs" / "operations"
 _DIRECTORY = Path(os.environ.get("TMPDIR") or "/var/tmp")
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
@@ -65,7 +65,7 @@ def report(
     file: ResultsFile = _RESULTS,
     docs: Docs = _DOCS,
 ) -> None:
-    """Run mq beside its peers, and rewrite docs/performance.md. It needs the machine to itself."""
+    """Run mq beside its peers, and rewrite the performance page. It needs the machine to itself."""
     deadline = math.inf if minutes is None else time.monotonic() + 60 * minutes
     scenarios = [
         replace(each, seconds=seconds or each.seconds, rounds=rounds or each.rounds)

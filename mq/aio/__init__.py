@@ -3,7 +3,7 @@
     Producer   fast_path (compiled `send`) -> lines, if it must wait -> the client's accumulator
     Consumer   fast_path (compiled `async for`), and the client's scripts as shared by `reading`
 
-`driver` takes the place of the background thread. docs/asyncio.md is the manual.
+`driver` takes the place of the background thread. docs/guide/asyncio.md is the manual.
 """
 
 from mq.aio.admin import Admin

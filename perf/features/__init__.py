@@ -1,1 +1,1 @@
-"""Scripts that each measure one feature, for docs/feature-costs.md."""
+"""Scripts that each measure one feature, for docs/operations/feature-costs.md."""

@@ -1,1 +1,1 @@
-"""Turns the results into docs/performance.md and its plots."""
+"""Turns the results into docs/operations/performance.md and its plots."""

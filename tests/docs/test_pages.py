@@ -28,4 +28,4 @@ def test_the_table_of_topic_settings_follows_from_their_definitions():
         default = "unset" if setting.default is None else f"`{setting.show(setting.default)}`"
         rows.append(f"| `{setting.name}` | {default} | {setting.meaning} |")
     table = "\n".join(rows)
-    assert f"\n\n{table}\n\n" in (ROOT / "docs" / "configuration.md").read_text(), table
+    assert f"\n\n{table}\n\n" in (ROOT / "docs/operations/configuration.md").read_text(), table

@@ -12,7 +12,13 @@ import mq
 from mq.testing import Cluster
 from tests.docs.pages import ROOT, python_blocks
 
-PAGES = ["README.md", "docs/sdk.md", "docs/groups.md", "docs/transactions.md", "docs/asyncio.md"]
+PAGES = [
+    "README.md",
+    "docs/guide/sdk.md",
+    "docs/guide/groups.md",
+    "docs/guide/transactions.md",
+    "docs/guide/asyncio.md",
+]
 
 
 @pytest.fixture(scope="module")

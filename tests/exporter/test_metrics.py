@@ -117,7 +117,7 @@ def test_the_manuals_table_follows_from_the_definitions():
     rows = ["| Metric | Labels | Meaning |", "|---|---|---|"]
     rows += [f"| `{m.name}` | {', '.join(m.source.labels)} | {m.meaning} |" for m in METRICS]
     table = "\n".join(rows)
-    assert f"\n\n{table}\n\n" in (DEPLOY / "../docs/monitoring.md").read_text(), table
+    assert f"\n\n{table}\n\n" in (DEPLOY / "../docs/operations/monitoring.md").read_text(), table
 
 
 @pytest.mark.parametrize(

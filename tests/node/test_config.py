@@ -140,7 +140,7 @@ def test_a_misspelt_variable_is_refused_and_those_of_other_programs_are_not(monk
 
 
 def test_the_manual_lists_every_setting_and_its_example_loads(load):
-    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/operations/configuration.md").read_text()
     table = manual.split("## Settings")[1].split("\n## ")[0]
     assert re.findall(r"^\| `(\w+)`", table, re.MULTILINE) == list(SETTINGS)
     assert load(manual.split("```toml")[1].split("```")[0]).node_id == 2
