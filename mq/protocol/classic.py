@@ -58,7 +58,7 @@ class Peer(Struct, frozen=True, array_like=True):
     subscription: bytes
 
 
-class Joined(Struct, frozen=True, tag=True):
+class Joined(Struct, frozen=True, tag="Joined"):
     member_id: str
     generation: int
     protocol: str
@@ -70,13 +70,13 @@ class Joined(Struct, frozen=True, tag=True):
     """A static leader has restarted, and the assignment that it made under this id stands."""
 
 
-class IdOffered(Struct, frozen=True, tag=True):
+class IdOffered(Struct, frozen=True, tag="IdOffered"):
     """Nothing is stored. Join again under this id (KIP-394)."""
 
     member_id: str
 
 
-class Waiting(Struct, frozen=True, tag=True):
+class Waiting(Struct, frozen=True, tag="Waiting"):
     """Other members have yet to act. Ask again at once, under this id.
 
     It comes as often as a native heartbeat's reply, so a member that waits shows that it lives.
@@ -85,11 +85,11 @@ class Waiting(Struct, frozen=True, tag=True):
     member_id: str
 
 
-class Share(Struct, frozen=True, tag=True):
+class Share(Struct, frozen=True, tag="Share"):
     assignment: bytes
 
 
-class JoinClassic(Request[Joined | IdOffered | Waiting], frozen=True):
+class JoinClassic(Request[Joined | IdOffered | Waiting], frozen=True, tag="JoinClassic"):
     """Makes the group if need be. `ProtocolMismatch` if its members cannot work with this one."""
 
     sender: ClassicSender
@@ -107,17 +107,17 @@ class JoinClassic(Request[Joined | IdOffered | Waiting], frozen=True):
     """Whether the client understands `IdOffered`."""
 
 
-class SyncClassic(Request[Share | Waiting], frozen=True):
+class SyncClassic(Request[Share | Waiting], frozen=True, tag="SyncClassic"):
     sender: ClassicSender
     assignments: tuple[tuple[str, bytes], ...] = ()
     """From the leader, by member id."""
 
 
-class ClassicHeartbeat(Request[Done], frozen=True):
+class ClassicHeartbeat(Request[Done], frozen=True, tag="ClassicHeartbeat"):
     sender: ClassicSender
 
 
-class LeaveClassic(Request[tuple[Failure | None, ...]], frozen=True):
+class LeaveClassic(Request[tuple[Failure | None, ...]], frozen=True, tag="LeaveClassic"):
     """The reply has an entry for each member: `None`, or why it was not removed."""
 
     group: str
@@ -131,7 +131,7 @@ Offsets = tuple[tuple[PartitionId, Bookmark | None], ...]
 """`None` stands for no offset."""
 
 
-class CommitClassic(Request[Committed], frozen=True):
+class CommitClassic(Request[Committed], frozen=True, tag="CommitClassic"):
     """Partitions that do not exist are `refused`. Of two commits, the later to arrive wins."""
 
     sender: ClassicSender
@@ -146,7 +146,7 @@ class Fetched(Struct, frozen=True):
     """A transaction may yet change their offsets."""
 
 
-class FetchOffsets(Request[Fetched], frozen=True):
+class FetchOffsets(Request[Fetched], frozen=True, tag="FetchOffsets"):
     """For a group of either kind. One that does not exist has none."""
 
     group: str
@@ -154,7 +154,7 @@ class FetchOffsets(Request[Fetched], frozen=True):
     """`None` asks for all."""
 
 
-class DeleteOffsets(Request[Committed], frozen=True):
+class DeleteOffsets(Request[Committed], frozen=True, tag="DeleteOffsets"):
     """For a group of either kind. Partitions of a topic that a member reads are `refused`.
 
     `GroupInUse` if there is a member whose topics are unknown.

@@ -29,7 +29,7 @@ class Identity(Struct, frozen=True, array_like=True):
     epoch: int
 
 
-class InitClassic(Request[Ended], frozen=True):
+class InitClassic(Request[Ended], frozen=True, tag="InitClassic"):
     """Abort the open transaction and begin an epoch, which the reply's `next` holds."""
 
     transactional_id: str
@@ -43,7 +43,7 @@ class InitClassic(Request[Ended], frozen=True):
     connected_at: ConnectedAt = None
 
 
-class EnrolClassic(Request[Enrolled], frozen=True):
+class EnrolClassic(Request[Enrolled], frozen=True, tag="EnrolClassic"):
     """Add partitions to the transaction, and open one if need be."""
 
     transactional_id: str
@@ -52,7 +52,7 @@ class EnrolClassic(Request[Enrolled], frozen=True):
     connected_at: ConnectedAt = None
 
 
-class EnrolAgain(Request[Enrolled], frozen=True):
+class EnrolAgain(Request[Enrolled], frozen=True, tag="EnrolAgain"):
     """Tell leaders that have forgotten. `NotEnrolled` unless the open transaction has these."""
 
     transactional_id: str
@@ -60,7 +60,7 @@ class EnrolAgain(Request[Enrolled], frozen=True):
     partitions: Partitions
 
 
-class EnrolGroup(Request[Done], frozen=True):
+class EnrolGroup(Request[Done], frozen=True, tag="EnrolGroup"):
     """Add a group to the transaction, and open one if need be."""
 
     transactional_id: str
@@ -69,7 +69,7 @@ class EnrolGroup(Request[Done], frozen=True):
     connected_at: ConnectedAt = None
 
 
-class StageOffsets(Request[Done], frozen=True):
+class StageOffsets(Request[Done], frozen=True, tag="StageOffsets"):
     """Store offsets that are pending until the transaction ends (KIP-447).
 
     `NotEnrolled` unless it has the group. The reply to a sender that may not commit is as in
@@ -83,7 +83,7 @@ class StageOffsets(Request[Done], frozen=True):
     connected_at: ConnectedAt = None
 
 
-class EndClassic(Request[Ended], frozen=True):
+class EndClassic(Request[Ended], frozen=True, tag="EndClassic"):
     """Decide the open transaction. With none open, the outcome is that of the epoch's last."""
 
     transactional_id: str

@@ -1,7 +1,7 @@
 """The requests that clients send as JSON, and their replies.
 
-Each request is safe to repeat. Its `type` field is the name of its class, and unknown fields are
-ignored, so a later release can add some.
+Each request is safe to repeat. Its `type` field is the `tag` that its class states, and unknown
+fields are ignored, so a later release can add some.
 """
 
 from functools import cache
@@ -26,7 +26,7 @@ Throttle = Annotated[int, Meta(ge=1, lt=1 << 53)]
 """The bytes a second that each node may send, and receive, to fill new replicas."""
 
 
-class Request(Struct, Generic[Reply], frozen=True, tag=True):
+class Request(Struct, Generic[Reply], frozen=True):
     """A request whose reply is a `Reply`."""
 
     def decode_reply(self, body: Buffer) -> Reply:
@@ -114,7 +114,7 @@ class Metadata(Struct, frozen=True):
     """If all were asked for: those of `topics` that the sender may see, but not read."""
 
 
-class GetMetadata(Request[Metadata], frozen=True):
+class GetMetadata(Request[Metadata], frozen=True, tag="GetMetadata"):
     topics: tuple[str, ...] | None = None
     """`None` asks for all."""
 
@@ -139,7 +139,7 @@ class Boundary(NamedTuple):
     offset: int
 
 
-class Offsets(Struct, frozen=True, tag=True):
+class Offsets(Struct, frozen=True, tag="Offsets"):
     start: int
     end: int
     """The high watermark."""
@@ -176,11 +176,11 @@ class Offsets(Struct, frozen=True, tag=True):
     """Whether any has written or read the topic on this shard since the shard started."""
 
 
-class NoOffsets(Struct, frozen=True, tag=True):
+class NoOffsets(Struct, frozen=True, tag="NoOffsets"):
     failure: Failure
 
 
-class ListOffsets(Request[tuple[Offsets | NoOffsets, ...]], frozen=True):
+class ListOffsets(Request[tuple[Offsets | NoOffsets, ...]], frozen=True, tag="ListOffsets"):
     partitions: tuple[PartitionId, ...]
     timestamp_ms: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
     with_transactions: bool = False
@@ -189,7 +189,7 @@ class ListOffsets(Request[tuple[Offsets | NoOffsets, ...]], frozen=True):
     """Settings as for `AlterTopic`, whose effect is asked for in place of a time."""
 
 
-class DeleteRecords(Request[tuple[int | Failure, ...]], frozen=True):
+class DeleteRecords(Request[tuple[int | Failure, ...]], frozen=True, tag="DeleteRecords"):
     """Delete each partition's records below an offset, or with `None` below its high watermark.
 
     The reply has each partition's start, once no restart or clean election can lower it again.
@@ -198,7 +198,7 @@ class DeleteRecords(Request[tuple[int | Failure, ...]], frozen=True):
     below: Annotated[tuple[tuple[PartitionId, Offset | None], ...], Meta(min_length=1)]
 
 
-class Enrol(Request[tuple[Failure | None, ...]], frozen=True):
+class Enrol(Request[tuple[Failure | None, ...]], frozen=True, tag="Enrol"):
     """The coordinator lets a producer's transaction of this epoch and round write to partitions.
 
     It has stored them as part of the transaction first, so each is sure to get a marker. A leader
@@ -216,7 +216,7 @@ class Enrol(Request[tuple[Failure | None, ...]], frozen=True):
 # Answered by the active coordinator, once every live node has applied the change.
 
 
-class CreateTopic(Request[Done], frozen=True):
+class CreateTopic(Request[Done], frozen=True, tag="CreateTopic"):
     id: TopicId
     """Drawn at random by the client, so that a repeat differs from a second topic of the name."""
 
@@ -228,11 +228,11 @@ class CreateTopic(Request[Done], frozen=True):
     dry_run: bool = False
 
 
-class DeleteTopic(Request[Done], frozen=True):
+class DeleteTopic(Request[Done], frozen=True, tag="DeleteTopic"):
     id: TopicId
 
 
-class AlterTopic(Request[Done], frozen=True):
+class AlterTopic(Request[Done], frozen=True, tag="AlterTopic"):
     id: TopicId
     config: dict[str, str | None]
     add_policies: tuple[str, ...] = ()
@@ -242,14 +242,14 @@ class AlterTopic(Request[Done], frozen=True):
     dry_run: bool = False
 
 
-class AddPartitions(Request[Done], frozen=True):
+class AddPartitions(Request[Done], frozen=True, tag="AddPartitions"):
     id: TopicId
     total: int
     placement: Placement | None = None
     dry_run: bool = False
 
 
-class MoveReplicas(Request[Done], frozen=True):
+class MoveReplicas(Request[Done], frozen=True, tag="MoveReplicas"):
     """Give a partition these replicas: new ones catch up and join before old ones are dropped."""
 
     partition: PartitionId
@@ -265,7 +265,7 @@ class Election(Struct, frozen=True):
     leader: int
 
 
-class ElectAcceptingLoss(Request[tuple[Election, ...]], frozen=True):
+class ElectAcceptingLoss(Request[tuple[Election, ...]], frozen=True, tag="ElectAcceptingLoss"):
     """Give leaderless partitions the best live replica, though it may lack acknowledged records."""
 
     partitions: tuple[PartitionId, ...]
@@ -281,7 +281,7 @@ class PossibleLoss(Struct, frozen=True):
     """Until an operator has taken note of it, the cluster does not count as healthy."""
 
 
-class AcknowledgeLosses(Request[Done], frozen=True):
+class AcknowledgeLosses(Request[Done], frozen=True, tag="AcknowledgeLosses"):
     """Take note of the possible losses up to this time."""
 
     through_ms: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
@@ -298,7 +298,7 @@ class CoordinatorStatus(Struct, frozen=True):
     """What every request about groups, or about transactions, is refused with at present."""
 
 
-class DescribeCoordinator(Request[CoordinatorStatus], frozen=True):
+class DescribeCoordinator(Request[CoordinatorStatus], frozen=True, tag="DescribeCoordinator"):
     pass
 
 

@@ -106,14 +106,14 @@ class Records(NamedTuple):
     """For a follower, unless the batches are new."""
 
 
-class Diverged(msgspec.Struct, frozen=True, tag=True):
+class Diverged(msgspec.Struct, frozen=True, tag="Diverged"):
     """The reader has records that the leader lacks: the leader's `epoch` ends at `end_offset`."""
 
     epoch: int | None
     end_offset: int
 
 
-class Expired(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
+class Expired(msgspec.Struct, frozen=True, tag="Expired", omit_defaults=True):
     """Retention or a deletion has passed the reader."""
 
     start_offset: int
@@ -121,7 +121,7 @@ class Expired(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     """For a follower: what a log needs to begin at `start_offset`."""
 
 
-class Refused(msgspec.Struct, frozen=True, tag=True):
+class Refused(msgspec.Struct, frozen=True, tag="Refused"):
     failure: Failure
 
 

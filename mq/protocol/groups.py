@@ -121,7 +121,7 @@ class Grant(Struct, frozen=True, omit_defaults=True):
     stays, from owner to owner, until a commit says `recovered`."""
 
 
-class Assignment(Struct, frozen=True, tag=True):
+class Assignment(Struct, frozen=True, tag="Assignment"):
     """All that the member may read.
 
     To give up a partition that is no longer listed: stop reading it, commit under its old grant,
@@ -142,11 +142,11 @@ class Assignment(Struct, frozen=True, tag=True):
     """How many more partitions the member gets once their owners have let go."""
 
 
-class Unchanged(Struct, frozen=True, tag=True):
+class Unchanged(Struct, frozen=True, tag="Unchanged"):
     """The heartbeat was heard. Send the next."""
 
 
-class InstanceInUse(Struct, frozen=True, tag=True):
+class InstanceInUse(Struct, frozen=True, tag="InstanceInUse"):
     """To take over the instance, join again with `replaces=member_id`.
 
     That fences the member. This is the answer once more for as long as the member may be handing
@@ -170,7 +170,7 @@ class Committed(Struct, frozen=True):
 # What a member sends.
 
 
-class JoinGroup(Request[Assignment | InstanceInUse], frozen=True):
+class JoinGroup(Request[Assignment | InstanceInUse], frozen=True, tag="JoinGroup"):
     """Makes the group if need be. The reply does not wait for other members to let go.
 
     `GroupInUse` while Kafka clients are its members.
@@ -215,7 +215,9 @@ class Stuck(Struct, frozen=True, array_like=True):
     offset: Number
 
 
-class GroupHeartbeat(Request[Assignment | Unchanged], frozen=True, omit_defaults=True):
+class GroupHeartbeat(
+    Request[Assignment | Unchanged], frozen=True, tag="GroupHeartbeat", omit_defaults=True
+):
     """A long poll, answered as soon as there is an assignment above `seen`.
 
     Otherwise `Unchanged` comes after `wait_ms`, a third of the session timeout or
@@ -251,7 +253,7 @@ class Commit(Struct, frozen=True, array_like=True):
     """Clears `Grant.abandoned`."""
 
 
-class CommitOffsets(Request[Committed], frozen=True):
+class CommitOffsets(Request[Committed], frozen=True, tag="CommitOffsets"):
     """Like any control request it has at most 1 MiB: 10,000 commits without metadata fit."""
 
     sender: Sender
@@ -279,7 +281,7 @@ class GroupPassed(Struct, frozen=True):
     ended: tuple[PartitionId, ...]
 
 
-class SharePassed(Request[GroupPassed], frozen=True):
+class SharePassed(Request[GroupPassed], frozen=True, tag="SharePassed"):
     """Tell of the member's own partitions, and ask of all those of some of its topics.
 
     The coordinator keeps this in memory, so tell it again for each version of the assignment.
@@ -290,7 +292,7 @@ class SharePassed(Request[GroupPassed], frozen=True):
     topic_ids: tuple[int, ...]
 
 
-class LeaveGroup(Request[Done], frozen=True):
+class LeaveGroup(Request[Done], frozen=True, tag="LeaveGroup"):
     """Ends the membership, even one whose `JoinGroup` is unanswered. Commit first.
 
     It succeeds for a member that is gone already. A static member that is `closed` keeps its
@@ -322,7 +324,7 @@ class GroupSummary(Struct, frozen=True):
     """Only Kafka clients stop to be assigned anew."""
 
 
-class ListGroups(Request[tuple[GroupSummary, ...]], frozen=True):
+class ListGroups(Request[tuple[GroupSummary, ...]], frozen=True, tag="ListGroups"):
     """Sorted by name."""
 
 
@@ -383,13 +385,13 @@ class GroupInfo(Struct, frozen=True):
     generation: GenerationInfo | None = None
 
 
-class DescribeGroup(Request[GroupInfo], frozen=True, omit_defaults=True):
+class DescribeGroup(Request[GroupInfo], frozen=True, tag="DescribeGroup", omit_defaults=True):
     group: str
     with_payloads: bool = False
     """They may name any topic, so this needs the right to join the group."""
 
 
-class DeleteGroup(Request[Done], frozen=True):
+class DeleteGroup(Request[Done], frozen=True, tag="DeleteGroup"):
     """Describe the group first. If it is gone by now, that is success.
 
     `GroupInUse` if it has members, whom the text names, or if its token has changed.
@@ -399,7 +401,7 @@ class DeleteGroup(Request[Done], frozen=True):
     token: Number
 
 
-class SeekGroup(Request[Done], frozen=True):
+class SeekGroup(Request[Done], frozen=True, tag="SeekGroup"):
     """Store offsets for a group without members. Refused like `DeleteGroup`."""
 
     group: str
@@ -412,7 +414,7 @@ class SeekGroup(Request[Done], frozen=True):
     offsets: tuple[tuple[PartitionId, Number], ...]
 
 
-class SkipRecord(Request[Done], frozen=True):
+class SkipRecord(Request[Done], frozen=True, tag="SkipRecord"):
     """Commit `offset + 1`, and give the owner, if there is one, a new grant from there.
 
     `InvalidConfig` unless `offset` is the committed offset, or one beyond it at which the owner
@@ -424,7 +426,7 @@ class SkipRecord(Request[Done], frozen=True):
     offset: Annotated[int, Meta(ge=0, lt=(1 << 63) - 1)]
 
 
-class SkipLost(Request[Done], frozen=True):
+class SkipLost(Request[Done], frozen=True, tag="SkipLost"):
     """Commit each of these where the committed offset is lower, as `SkipRecord` does."""
 
     group: str

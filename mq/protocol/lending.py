@@ -33,7 +33,7 @@ class Wanted(Struct, frozen=True, array_like=True):
     max_bytes: int
 
 
-class Borrow(Struct, frozen=True, tag=True, array_like=True):
+class Borrow(Struct, frozen=True, tag="Borrow", array_like=True):
     """A fetch. Each partition that it adds is news at once, for the sake of its `Marks`."""
 
     sequence: int
@@ -44,11 +44,11 @@ class Borrow(Struct, frozen=True, tag=True, array_like=True):
     removed: list[PartitionId]
 
 
-class Hurry(Struct, frozen=True, tag=True, array_like=True):
+class Hurry(Struct, frozen=True, tag="Hurry", array_like=True):
     """End the wait of the session's open fetch, if it has one. This has no reply of its own."""
 
 
-class Leave(Struct, frozen=True, tag=True, array_like=True):
+class Leave(Struct, frozen=True, tag="Leave", array_like=True):
     """End the session. This has no reply."""
 
 

@@ -36,7 +36,7 @@ class Identity(Struct, frozen=True):
 # To the coordinator.
 
 
-class Register(Struct, frozen=True, tag=True):
+class Register(Struct, frozen=True, tag="Register"):
     sender: Identity
     cluster_id: Label | None
     highest_revision: Count
@@ -62,7 +62,7 @@ class Register(Struct, frozen=True, tag=True):
     """The data folder has had a log for each replica that this revision gave the node."""
 
 
-class Heartbeat(Struct, frozen=True, tag=True):
+class Heartbeat(Struct, frozen=True, tag="Heartbeat"):
     sender: Identity
     cluster_id: Label
     node_epoch: Count
@@ -76,7 +76,7 @@ class Heartbeat(Struct, frozen=True, tag=True):
     disk_full: bool = False
 
 
-class ShardReports(Struct, frozen=True, tag=True):
+class ShardReports(Struct, frozen=True, tag="ShardReports"):
     sender: Identity
     cluster_id: Label
     node_epoch: Count
@@ -89,7 +89,7 @@ ToCoordinator = Register | Heartbeat | ShardReports
 # To a node.
 
 
-class Admitted(Struct, frozen=True, tag=True):
+class Admitted(Struct, frozen=True, tag="Admitted"):
     """The node's return is stored, and `snapshot` shows what followed from it."""
 
     recipient: Identity
@@ -97,20 +97,20 @@ class Admitted(Struct, frozen=True, tag=True):
     snapshot: Change
 
 
-class Changes(Struct, frozen=True, tag=True):
+class Changes(Struct, frozen=True, tag="Changes"):
     """Consecutive changes, or one snapshot. With none, it only shows the coordinator at work."""
 
     changes: tuple[Change, ...] = ()
 
 
-class Dismissed(Struct, frozen=True, tag=True):
+class Dismissed(Struct, frozen=True, tag="Dismissed"):
     """From `revision` on, the node that asked to leave leads nothing."""
 
     recipient: Identity
     revision: int
 
 
-class Refused(Struct, frozen=True, tag=True):
+class Refused(Struct, frozen=True, tag="Refused"):
     recipient: Identity
     reason: str
 

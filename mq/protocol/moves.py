@@ -17,12 +17,12 @@ DEFAULT_THROTTLE = 100 << 20
 PlanId = Annotated[int, Meta(ge=1, lt=1 << 53)]
 
 
-class Rebalance(Struct, frozen=True, tag=True):
+class Rebalance(Struct, frozen=True, tag="Rebalance"):
     def __str__(self) -> str:
         return "rebalance"
 
 
-class RemoveNodes(Struct, frozen=True, tag=True):
+class RemoveNodes(Struct, frozen=True, tag="RemoveNodes"):
     nodes: Annotated[tuple[int, ...], Meta(min_length=1, max_length=MAX_NODES)]
     """In ascending order."""
 
@@ -30,7 +30,7 @@ class RemoveNodes(Struct, frozen=True, tag=True):
         return f"removal of node{'s' * (len(self.nodes) > 1)} {', '.join(map(str, self.nodes))}"
 
 
-class SetReplicas(Struct, frozen=True, tag=True):
+class SetReplicas(Struct, frozen=True, tag="SetReplicas"):
     topic: str
     replicas: int
 
@@ -52,7 +52,7 @@ class Move(Struct, frozen=True):
     """The partition's size for each new replica; `None` if its leader has not told."""
 
 
-class StartPlan(Request[tuple[Move, ...]], frozen=True):
+class StartPlan(Request[tuple[Move, ...]], frozen=True, tag="StartPlan"):
     """Store the moves that lead to a goal. One plan runs at a time.
 
     If the running plan has this goal it goes on as it is, and the reply is what it has left.
@@ -66,13 +66,13 @@ class StartPlan(Request[tuple[Move, ...]], frozen=True):
     dry_run: bool = False
 
 
-class CancelPlan(Request[Done], frozen=True):
+class CancelPlan(Request[Done], frozen=True, tag="CancelPlan"):
     """Forget the moves that wait, and undo those under way. Finished ones stay."""
 
     id: PlanId
 
 
-class ThrottleMoves(Request[Done], frozen=True):
+class ThrottleMoves(Request[Done], frozen=True, tag="ThrottleMoves"):
     """For every move under way, and the rest of the running plan."""
 
     throttle: Throttle | None
@@ -126,7 +126,7 @@ class MoveStatus(Struct, frozen=True):
         return not self.moves and (self.plan is None or self.plan.state is not PlanState.RUNNING)
 
 
-class DescribeMoves(Request[MoveStatus], frozen=True):
+class DescribeMoves(Request[MoveStatus], frozen=True, tag="DescribeMoves"):
     pass
 
 
@@ -139,7 +139,7 @@ class Handover(Struct, frozen=True):
     successor: int
 
 
-class DrainNode(Request[tuple[Handover, ...]], frozen=True):
+class DrainNode(Request[tuple[Handover, ...]], frozen=True, tag="DrainNode"):
     """Take a node's leaderships away, and keep new ones and new replicas off it."""
 
     node: int
@@ -149,7 +149,7 @@ class DrainNode(Request[tuple[Handover, ...]], frozen=True):
     dry_run: bool = False
 
 
-class UndrainNode(Request[tuple[Handover, ...]], frozen=True):
+class UndrainNode(Request[tuple[Handover, ...]], frozen=True, tag="UndrainNode"):
     """The reply has the handovers that are possible now. Others follow as the node catches up."""
 
     node: int

@@ -117,7 +117,7 @@ def _check_version(version: int) -> None:
 # Reports get no reply. A shard repeats each until a change to the partition makes it moot.
 
 
-class ProposeIsr(Struct, frozen=True, tag=True):
+class ProposeIsr(Struct, frozen=True, tag="ProposeIsr"):
     """A leader asks for another ISR.
 
     If `version` is current the coordinator raises it, whether it accepts the ISR or not. So a
@@ -134,7 +134,7 @@ class ProposeIsr(Struct, frozen=True, tag=True):
     """The partition's, if they are to change."""
 
 
-class LostTail(Struct, frozen=True, tag=True):
+class LostTail(Struct, frozen=True, tag="LostTail"):
     """A node of the partition's `early_acks` has records that its leader lacks. It keeps them
     until the coordinator has stored the possible loss, and with that has taken it off the list."""
 
@@ -144,7 +144,7 @@ class LostTail(Struct, frozen=True, tag=True):
     end_offset: int
 
 
-class ReplicaFault(Struct, frozen=True, tag=True):
+class ReplicaFault(Struct, frozen=True, tag="ReplicaFault"):
     """A replica is damaged or its disk has failed.
 
     If `leader_epoch` is current and another replica may lead, the coordinator takes this one out of
@@ -160,7 +160,7 @@ class ReplicaFault(Struct, frozen=True, tag=True):
     """No part of the log can be read, until the node is restarted."""
 
 
-class RecordsDeleted(Struct, frozen=True, tag=True):
+class RecordsDeleted(Struct, frozen=True, tag="RecordsDeleted"):
     """A leader asks for a deletion to be stored, so that no election can bring the records back."""
 
     partition: PartitionId
@@ -168,7 +168,7 @@ class RecordsDeleted(Struct, frozen=True, tag=True):
     below: int
 
 
-class LogEnd(Struct, frozen=True, tag=True):
+class LogEnd(Struct, frozen=True, tag="LogEnd"):
     """How far a replica of a leaderless partition reaches. It holds for `leader_epoch` only."""
 
     partition: PartitionId
@@ -185,7 +185,7 @@ class LogEnd(Struct, frozen=True, tag=True):
     """How far it has durably deleted records on request."""
 
 
-class CopyProgress(Struct, frozen=True, tag=True):
+class CopyProgress(Struct, frozen=True, tag="CopyProgress"):
     """How far a leader has filled a move's new replicas. It decides nothing, and is only shown."""
 
     partition: PartitionId

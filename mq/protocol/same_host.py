@@ -25,7 +25,7 @@ Token = Annotated[bytes, Meta(min_length=TOKEN_BYTES, max_length=TOKEN_BYTES)]
 Purpose = Literal["produce", "fetch"]
 
 
-class Ticket(Struct, frozen=True, tag=True):
+class Ticket(Struct, frozen=True, tag="Ticket"):
     """Good for one use, within `TICKET_SECONDS`."""
 
     door: Token
@@ -33,13 +33,13 @@ class Ticket(Struct, frozen=True, tag=True):
     proof: Token
 
 
-class NoTicket(Struct, frozen=True, tag=True):
+class NoTicket(Struct, frozen=True, tag="NoTicket"):
     reason: str
     lasting: bool
     """Whether it holds until the node restarts."""
 
 
-class GetTicket(Request[Ticket | NoTicket], frozen=True):
+class GetTicket(Request[Ticket | NoTicket], frozen=True, tag="GetTicket"):
     place: Token
     """The client's `place()`."""
 

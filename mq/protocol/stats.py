@@ -96,7 +96,7 @@ class RouterStats(Struct, frozen=True):
     """Whether it has lately closed connections for lack of file descriptors."""
 
 
-class GetRouterStats(Request[RouterStats], frozen=True):
+class GetRouterStats(Request[RouterStats], frozen=True, tag="GetRouterStats"):
     pass
 
 
@@ -173,7 +173,7 @@ class ShardStats(Struct, frozen=True):
     """Whether it has lately run out of file descriptors."""
 
 
-class GetShardStats(Request[ShardStats], frozen=True):
+class GetShardStats(Request[ShardStats], frozen=True, tag="GetShardStats"):
     pass
 
 
@@ -185,7 +185,7 @@ class Backlog(Struct, frozen=True, array_like=True):
     """When its first batch of records begins. `None` if it has none, or that cannot be read."""
 
 
-class MeasureBacklogs(Request[tuple[Backlog | None, ...]], frozen=True):
+class MeasureBacklogs(Request[tuple[Backlog | None, ...]], frozen=True, tag="MeasureBacklogs"):
     """The reply has an entry for each place: `None` unless this shard leads the partition."""
 
     places: Annotated[

@@ -34,7 +34,7 @@ MAX_LISTED_PARTITIONS = 100
 Outcome = Literal["committed", "aborted", "unknown"]
 
 
-class Ticket(Struct, frozen=True, tag=True, omit_defaults=True):
+class Ticket(Struct, frozen=True, tag="Ticket", omit_defaults=True):
     """Good for one transaction. Each has a higher epoch or round than the last, or a new id."""
 
     number: int
@@ -54,13 +54,13 @@ class Claim(Struct, frozen=True):
     number: Number
 
 
-class IdInUse(Struct, frozen=True, tag=True):
+class IdInUse(Struct, frozen=True, tag="IdInUse"):
     """Nothing happened. To take the id, ask again with `replaces=owner`."""
 
     owner: str
 
 
-class InitProducer(Request[Ticket | IdInUse], frozen=True):
+class InitProducer(Request[Ticket | IdInUse], frozen=True, tag="InitProducer"):
     """Take a transactional id: its last owner is fenced, and its open transaction aborted."""
 
     transactional_id: str
@@ -82,7 +82,7 @@ class Enrolled(Struct, frozen=True):
     """Their leaders have not heard of it. Ask again for these."""
 
 
-class EnrolPartitions(Request[Enrolled], frozen=True):
+class EnrolPartitions(Request[Enrolled], frozen=True, tag="EnrolPartitions"):
     """Add partitions to a transaction, which the first such request opens.
 
     `TransactionAborted` if it has ended: `EndTransaction` then gets the next ticket.
@@ -111,7 +111,7 @@ class Ended(Struct, frozen=True):
     """Whether readers see the outcome everywhere. Until then no next transaction can begin."""
 
 
-class EndTransaction(Request[Ended], frozen=True):
+class EndTransaction(Request[Ended], frozen=True, tag="EndTransaction"):
     """Decide a transaction, unless it is decided, and tell its outcome.
 
     A commit becomes an abort unless the sender of `offsets` holds every grant that they name.
@@ -138,13 +138,15 @@ class TransactionDescription(Struct, frozen=True):
     """The first 100 of those, as `(topic, partition)`."""
 
 
-class ListTransactions(Request[tuple[TransactionDescription, ...]], frozen=True):
+class ListTransactions(
+    Request[tuple[TransactionDescription, ...]], frozen=True, tag="ListTransactions"
+):
     """The unfinished ones, the oldest first, up to `MAX_LISTED`."""
 
     transactional_id: str | None = None
 
 
-class AbortTransaction(Request[Ended], frozen=True):
+class AbortTransaction(Request[Ended], frozen=True, tag="AbortTransaction"):
     """As `EndTransaction`, for an operator. The producer keeps its id."""
 
     transactional_id: str
