@@ -17,13 +17,13 @@ from statistics import median
 
 from mq.cluster.view import View
 from mq.coordinator.core import Coordinator, Request
-from mq.coordinator.effects import Effect, Notify, Read, Reply, Result, Swap
-from mq.coordinator.ledger import Holder
+from mq.coordinator.effects import Effect, Notify, Reply, Result, StoreRead, StoreSwap
+from mq.coordinator.ledger import LeaseHolder
 from mq.coordinator.process import GC_THRESHOLD
 from mq.protocol import membership
 from mq.protocol.control import CreateTopic
 from mq.protocol.errors import Error
-from mq.protocol.membership import Admitted, Changes, Heartbeat, Identity, Register
+from mq.protocol.membership import Admitted, Heartbeat, MetadataDeltas, NodeIdentity, Register
 from mq.protocol.moves import Goal, Rebalance, RemoveNodes, StartPlan
 
 STEP_SECONDS = 0.25
@@ -35,7 +35,7 @@ FAILOVERS = 5
 class Bench:
     def __init__(self, racks: int) -> None:
         self.view = View()
-        self.speaking: dict[int, Identity] = {}
+        self.speaking: dict[int, NodeIdentity] = {}
         self.longest_turn_seconds = 0.0
         """The longest that the core went without a call to its store, or an end of work."""
 
@@ -45,7 +45,7 @@ class Bench:
         self._replies: list[Result] = []
         self._ids = itertools.count(1)
         self._core = Coordinator(
-            Holder(1, "folder-1", "node1:2"),
+            LeaseHolder(1, "folder-1", "node1:2"),
             cluster_id=None,
             highest_revision=0,
             store_name="memory",
@@ -56,7 +56,7 @@ class Bench:
 
     def add_nodes(self, count: int) -> None:
         for node_id in range(len(self.view.nodes) + 1, len(self.view.nodes) + count + 1):
-            identity = self.speaking[node_id] = Identity(node_id, f"folder-{node_id}", 1)
+            identity = self.speaking[node_id] = NodeIdentity(node_id, f"folder-{node_id}", 1)
             shards = tuple(f"node{node_id}:{3 + number}" for number in range(SHARDS))
             addresses = f"node{node_id}:1", f"node{node_id}:2", shards
             self._hear(
@@ -115,7 +115,7 @@ class Bench:
         effects = deque(self._timed(event))
         while effects:
             match effect := effects.popleft():
-                case Read() | Swap():
+                case StoreRead() | StoreSwap():
                     effects += self._answer(effect)
                 case Notify():
                     membership.encode(effect.notice)
@@ -123,9 +123,9 @@ class Bench:
                 case Reply():
                     self._replies.append(effect.result)
 
-    def _answer(self, call: Read | Swap) -> list[Effect]:
+    def _answer(self, call: StoreRead | StoreSwap) -> list[Effect]:
         answer: dict[str, bytes] | bool = True
-        if isinstance(call, Read):
+        if isinstance(call, StoreRead):
             answer = {key: kept for key, kept in self._store.items() if key.startswith(call.prefix)}
         else:
             written = (self._store | dict(call.writes)).items()
@@ -134,8 +134,8 @@ class Bench:
 
     def _follow(self, body: membership.NoticeBody) -> None:
         if isinstance(body, Admitted):
-            body = Changes((body.snapshot,))
-        for change in body.changes if isinstance(body, Changes) else ():
+            body = MetadataDeltas((body.snapshot,))
+        for change in body.changes if isinstance(body, MetadataDeltas) else ():
             if change.revision > self.view.revision:
                 self.view.apply(change)
 

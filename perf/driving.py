@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import msgspec
 
-from mq.bench.latency import Tally, summarise
+from mq.bench.latency import LatencyCounts, summarise
 from mq.bench.usage import Meter
 from perf.broker import Broker
 from perf.cell import Cell, Driver, Failed
@@ -55,7 +55,7 @@ def drive(order: Order, cell: Cell, broker: Broker) -> Measurement:
     sent, stored = account.warm_up_messages + account.messages, broker.stored(order.topic)
     if sent != stored:
         raise Failed(f"{sent:,} messages were acknowledged, but the broker has {stored:,}")
-    ages = Tally()
+    ages = LatencyCounts()
     ages.add_counts(account.ages)
     return Measurement(
         messages=account.messages,

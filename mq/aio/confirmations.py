@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from mq.aio.driver import Driver, resolve
-from mq.client.accumulator import Accumulator
+from mq.client.accumulator import RecordAccumulator
 from mq.client.delivery import Delivery
-from mq.client.outcome import Outcome, Receipt
+from mq.client.outcome import BatchResult, Receipt
 from mq.protocol.errors import InvalidConfig
 
 log = logging.getLogger("mq")
@@ -17,12 +17,12 @@ log = logging.getLogger("mq")
 T = TypeVar("T")
 
 
-def refuse_to_block(outcome: Outcome, timeout: float | None) -> None:
+def refuse_to_block(outcome: BatchResult, timeout: float | None) -> None:
     raise InvalidConfig("This delivery is not done yet. Await it: `receipt = await delivery`.")
 
 
-class Confirmations:
-    def __init__(self, driver: Driver, buffer: Accumulator) -> None:
+class DeliveryWaiter:
+    def __init__(self, driver: Driver, buffer: RecordAccumulator) -> None:
         self._driver = driver
         self._buffer = buffer
         self._callbacks: set[asyncio.Future[Any]] = set()

@@ -7,16 +7,16 @@ from typing import Any, Self, TypeVar
 
 from mq.aio.driver import Driver
 from mq.aio.facade import awaited, follow
-from mq.aio.fast_path import Records
-from mq.aio.reading import SharedReading
+from mq.aio.fast_path import RecordIterator
+from mq.aio.reading import AsyncConsumerCalls
 from mq.client import consumer_arguments as checked
 from mq.client.arguments import Duration
 from mq.client.consumer_arguments import ErrorTypes
 from mq.client.consumer_calls import ConsumerBase, ConsumerCalls, K, V
 from mq.client.deserializing import AnyRecord, Deserializer
-from mq.client.handling import Handling
-from mq.client.reading import Callbacks
-from mq.client.script import Call, Raised, Script
+from mq.client.handling import HandlerLoop
+from mq.client.reading import RebalanceCallbacks
+from mq.client.script import Raised, Script, UserCall
 from mq.client.session import Operation, Session
 from mq.protocol.errors import InvalidConfig
 from mq.records import Record
@@ -33,7 +33,7 @@ class Consumer(ConsumerBase[K, V]):
     """
 
     def _attach(
-        self, session: Session, callbacks: Callbacks, deserializer: Deserializer | None
+        self, session: Session, callbacks: RebalanceCallbacks, deserializer: Deserializer | None
     ) -> None:
         feed = self._feed
 
@@ -42,7 +42,7 @@ class Consumer(ConsumerBase[K, V]):
             yield from feed.leave()
 
         self._driver = Driver(self, session, last)
-        self._reading = SharedReading(feed, callbacks, deserializer, self._driver.wake)
+        self._reading = AsyncConsumerCalls(feed, callbacks, deserializer, self._driver.wake)
         self._calls = ConsumerCalls(self._reading)
         self._is_reading = False
 
@@ -58,7 +58,7 @@ class Consumer(ConsumerBase[K, V]):
     def __aiter__(self) -> AsyncIterator[Record[K, V]]:
         if self._reading.deserializer:
             return self
-        records: AsyncIterator[AnyRecord] = Records(
+        records: AsyncIterator[AnyRecord] = RecordIterator(
             self._driver.turn, self._feed.hand, lambda: self._read(self._reading.cursor())
         )
         return records
@@ -103,7 +103,7 @@ class Consumer(ConsumerBase[K, V]):
         """
         self._check_function("The handler", handler)
         policy = checked.retry_policy(retries, backoff, max_backoff, transient, dead_letter)
-        await self._read(Handling(self._reading, self._letters, handler, policy).run())
+        await self._read(HandlerLoop(self._reading, self._letters, handler, policy).run())
 
     def stop(self) -> None:
         """End iteration, `run` and their waits. Safe from any thread or signal handler."""
@@ -156,10 +156,10 @@ class Consumer(ConsumerBase[K, V]):
         await self._driver.give_way()
         return await follow(script, self._take)
 
-    def _take(self, step: Operation[Any] | Call) -> Awaitable[object]:
-        return self._call(step) if isinstance(step, Call) else self._driver.run(step)
+    def _take(self, step: Operation[Any] | UserCall) -> Awaitable[object]:
+        return self._call(step) if isinstance(step, UserCall) else self._driver.run(step)
 
-    async def _call(self, call: Call) -> Raised | None:
+    async def _call(self, call: UserCall) -> Raised | None:
         function, turn = call.function, self._driver.turn
         for item in call.items:
             try:

@@ -18,9 +18,9 @@ from functools import partial
 from typing import TypeVar
 
 from mq.aio.contexts import Contexts
-from mq.aio.fast_path import Turn
+from mq.aio.fast_path import TimeSlice
 from mq.client import exiting, waiting
-from mq.client.links import Links
+from mq.client.links import Connections
 from mq.client.session import Operation, Session, Task
 from mq.client.signals import uninterrupted
 from mq.protocol.errors import ClientClosed, Error, TimedOut
@@ -47,7 +47,7 @@ class Driver:
     ) -> None:
         """Nothing that the session, `last` or `flush` holds may refer to the client."""
         self.session = session
-        self.turn = Turn(self._attend)
+        self.turn = TimeSlice(self._attend)
         self._name = f"mq.aio.{type(client).__name__}"
         self._last = last
         self._flush = flush
@@ -149,10 +149,10 @@ class Driver:
         self.turn.end()
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._links = Links(self.session, _contexts.take(self.session.servers))
+        self._links = Connections(self.session, _contexts.take(self.session.servers))
         loop.add_reader(self._links.fileno(), self._serve)
         self._loop = loop
-        exiting.enrol(self)
+        exiting.register(self)
         # A loop closes its asynchronous generators last, and has no other hook for its end.
         self._loop_end = self._await_loop_end()
         _step(self._loop_end.asend(None))

@@ -3,18 +3,18 @@ from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from datetime import datetime
 from typing import Any, Generic, Self, final
 
-from mq.aio.confirmations import Confirmations
+from mq.aio.confirmations import DeliveryWaiter
 from mq.aio.driver import Driver
-from mq.aio.lines import Lines
-from mq.client.hand import Hand
-from mq.client.intake import Slots, _Field
+from mq.aio.lines import WaitingSends
+from mq.client.hand import UnfinishedRecords
+from mq.client.intake import TopicBatches, _Field
 from mq.client.outcome import Receipt
 from mq.client.producer_arguments import K, V
 from mq.protocol.errors import Error
 from mq.records import Record, RecordCursor
 
 @final
-class Turn:
+class TimeSlice:
     """A client's use of one round of the loop."""
 
     def __new__(cls, attend: Callable[[], AbstractEventLoop]) -> Self:
@@ -39,15 +39,15 @@ class Delivery:
     def add_done_callback(self, callback: Callable[[Delivery], object]) -> None:
         """Call `callback(delivery)` once it is done. An async function runs as a task."""
 
-class LoopIntake(Generic[K, V]):
+class AsyncAppender(Generic[K, V]):
     def __init__(
         self,
-        slots: dict[str, Slots],
+        slots: dict[str, TopicBatches],
         serializer: Callable[[V], _Field] | None,
         key_serializer: Callable[[K], _Field] | None,
-        lines: Lines,
+        lines: WaitingSends,
         driver: Driver,
-        confirmations: Confirmations,
+        confirmations: DeliveryWaiter,
     ) -> None: ...
     async def send(
         self,
@@ -66,9 +66,12 @@ class LoopIntake(Generic[K, V]):
         """Queue a record for each value, and return one `Delivery` for them all."""
 
 @final
-class Records:
+class RecordIterator:
     def __new__(
-        cls, turn: Turn, hand: Hand, borrow: Callable[[], Awaitable[RecordCursor | None]]
+        cls,
+        turn: TimeSlice,
+        hand: UnfinishedRecords,
+        borrow: Callable[[], Awaitable[RecordCursor | None]],
     ) -> Self:
         """`borrow` gives the next cursor, or `None` if there will be no more."""
     def __aiter__(self) -> Self: ...

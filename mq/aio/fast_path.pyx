@@ -11,7 +11,7 @@ from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 
 from mq.client.delivery cimport BulkDelivery
 from mq.client.delivery cimport Delivery as Share
-from mq.client.intake cimport Intake, paired
+from mq.client.intake cimport Appender, paired
 
 from asyncio import CancelledError, sleep
 from collections.abc import Sized
@@ -36,7 +36,7 @@ cdef inline int64_t _tick_ns() noexcept:
 
 
 @cython.final
-cdef class Turn:
+cdef class TimeSlice:
     cdef object attend
     cdef bint has_begun
     cdef unsigned long thread
@@ -96,8 +96,8 @@ cdef class Delivery:
         self.share.add_done_callback(lambda _: self.confirmations.call(callback, self))
 
 
-cdef class LoopIntake(Intake):
-    cdef Turn turn
+cdef class AsyncAppender(Appender):
+    cdef TimeSlice turn
     cdef dict lines
     cdef object confirmations
 
@@ -148,11 +148,11 @@ cdef class LoopIntake(Intake):
 
 
 @cython.final
-cdef class Records:
-    cdef Turn turn
+cdef class RecordIterator:
+    cdef TimeSlice turn
     cdef object hand, borrow
 
-    def __cinit__(self, Turn turn not None, hand, borrow):
+    def __cinit__(self, TimeSlice turn not None, hand, borrow):
         self.turn, self.hand, self.borrow = turn, hand, borrow
 
     def __aiter__(self):
@@ -189,7 +189,7 @@ cdef class NextRecord:
     """A coroutine that makes a real one only if it has to wait. A real one for each record halved
     the rate of `async for`."""
 
-    cdef Records records
+    cdef RecordIterator records
     cdef object waiting
 
     def __await__(self):

@@ -13,10 +13,10 @@ from time import monotonic
 
 from mq.aio.driver import Driver, resolve
 from mq.client import arguments
-from mq.client.accumulator import Accumulator, still_waiting
+from mq.client.accumulator import RecordAccumulator, still_waiting
 from mq.client.delivery import Delivery
-from mq.client.intake import Entry
-from mq.client.outcome import Outcome
+from mq.client.intake import PendingRecord
+from mq.client.outcome import BatchResult
 from mq.client.session import Operation, Task
 from mq.protocol.errors import ClientClosed, Error
 
@@ -28,19 +28,19 @@ _MAX_NEW_TOPICS = 32
 
 
 @dataclass(eq=False, slots=True)
-class Place:
-    entry: Entry
+class WaitingSend:
+    entry: PendingRecord
     deadline: float
     left: "asyncio.Future[None]"
-    result: Delivery | Outcome | None = None
-    """An `Outcome` holds the error of a record that was never queued."""
+    result: Delivery | BatchResult | None = None
+    """An `BatchResult` holds the error of a record that was never queued."""
 
     # As a `forwarding.Sent`, it only leads to its outcome.
     done: bool = False
     error: Error | None = None
     read_by: object = False
 
-    def successors(self) -> list[Outcome]:
+    def successors(self) -> list[BatchResult]:
         if self.result is None:
             return []
         return [self.result._outcome if isinstance(self.result, Delivery) else self.result]
@@ -54,16 +54,16 @@ class Place:
         assert error is not None
         raise error
 
-    def refuse(self, topic: str, error: Error) -> Outcome:
-        self.result = outcome = Outcome(topic, lambda *_: None, 0)
+    def refuse(self, topic: str, error: Error) -> BatchResult:
+        self.result = outcome = BatchResult(topic, lambda *_: None, 0)
         outcome.error, outcome.done = error.with_traceback(None), True
         resolve(self.left)
         return outcome
 
 
-class Lines:
-    def __init__(self, driver: Driver, buffer: Accumulator) -> None:
-        self.by_topic: dict[str, deque[Place]] = {}
+class WaitingSends:
+    def __init__(self, driver: Driver, buffer: RecordAccumulator) -> None:
+        self.by_topic: dict[str, deque[WaitingSend]] = {}
         self._driver = driver
         self.buffer = buffer
         self._servers: dict[str, Task[None]] = {}
@@ -71,12 +71,12 @@ class Lines:
         self._unserved: deque[str] = deque()
         self._is_closing = False
 
-    def send(self, topic: str, entry: Entry) -> Delivery | Place:
+    def send(self, topic: str, entry: PendingRecord) -> Delivery | WaitingSend:
         driver = self._driver
         left = driver.check().create_future()
         if self._is_closing:
             raise ClientClosed("This producer is closed. Make a new one.")
-        place = Place(entry, monotonic() + driver.session.timeout, left)
+        place = WaitingSend(entry, monotonic() + driver.session.timeout, left)
         if topic in self.by_topic:
             self.by_topic[topic].append(place)
             return place

@@ -6,24 +6,24 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Literal, Self
 
-from mq.aio.confirmations import Confirmations, refuse_to_block
+from mq.aio.confirmations import DeliveryWaiter, refuse_to_block
 from mq.aio.consumer import Consumer
 from mq.aio.driver import Driver
-from mq.aio.fast_path import LoopIntake
-from mq.aio.lines import Lines
+from mq.aio.fast_path import AsyncAppender
+from mq.aio.lines import WaitingSends
 from mq.aio.transaction import Transaction
 from mq.client import arguments, exiting
-from mq.client.accumulator import Accumulator
+from mq.client.accumulator import RecordAccumulator
 from mq.client.arguments import Credentials, Duration, Servers, wait_seconds
-from mq.client.consumer_calls import participant_of
+from mq.client.consumer_calls import transactional_offsets_of
 from mq.client.producer_arguments import Field, K, V, producer_settings, transaction_settings
 from mq.client.sender import Sender
 from mq.client.session import Operation
-from mq.client.transaction.block import Block
+from mq.client.transaction.block import TransactionScript
 from mq.client.transaction.transactor import Transactor
 
 
-class Producer(LoopIntake[K, V]):
+class Producer(AsyncAppender[K, V]):
     """`mq.Producer` for asyncio. Any number of tasks of one loop may share it.
 
     `await send()` queues a record and returns its `Delivery`; awaiting that confirms it. Cancelling
@@ -75,8 +75,8 @@ class Producer(LoopIntake[K, V]):
         )
         exiting.producers.add(buffer.failures)
         weakref.finalize(self, _abandon_if_ended, driver, buffer).atexit = False
-        lines = self._lines = Lines(driver, buffer)
-        self._confirmations = Confirmations(driver, buffer)
+        lines = self._lines = WaitingSends(driver, buffer)
+        self._confirmations = DeliveryWaiter(driver, buffer)
         super().__init__(
             buffer.slots, serializer, key_serializer, lines, driver, self._confirmations
         )
@@ -98,7 +98,7 @@ class Producer(LoopIntake[K, V]):
         It is `mq.Producer.transaction` otherwise. Cancelling the block aborts; a commit that has
         been asked for goes on, and `Transaction.committed` tells how it ended.
         """
-        block = Block(self._transactor, participant_of(consumer, Consumer))
+        block = TransactionScript(self._transactor, transactional_offsets_of(consumer, Consumer))
         return Transaction(block, self._lines, self._driver, (consumer or self)._driver)
 
     def transports(self) -> frozenset[str]:
@@ -135,10 +135,10 @@ class Producer(LoopIntake[K, V]):
                 await self._confirmations.await_callbacks()
 
 
-def _abandon_if_ended(driver: Driver, buffer: Accumulator) -> None:
+def _abandon_if_ended(driver: Driver, buffer: RecordAccumulator) -> None:
     if not driver.is_running:
         exiting.abandon(buffer.failures, driver.session)
 
 
-def _flush(lines: Lines, buffer: Accumulator, timeout: float) -> Operation[None]:
+def _flush(lines: WaitingSends, buffer: RecordAccumulator, timeout: float) -> Operation[None]:
     yield from buffer.flush((yield from lines.emptied(timeout)))

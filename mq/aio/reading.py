@@ -15,9 +15,9 @@ from typing import NamedTuple, TypeVar
 
 from mq.aio.cancellation import finish_first
 from mq.client.deserializing import Deserializer
-from mq.client.feed import Ask, Change, Feed, Loan
+from mq.client.feed import ConsumerCore, PollRequest, PollResult, RebalanceEvent
 from mq.client.reader import TopicPartition
-from mq.client.reading import Callback, Callbacks, Reading
+from mq.client.reading import Callback, Reading, RebalanceCallbacks
 from mq.client.script import Script, perform
 from mq.client.session import Operation
 
@@ -27,23 +27,23 @@ _is_callback = ContextVar("is_callback", default=False)
 
 
 class _Untold(NamedTuple):
-    change: Change
+    change: RebalanceEvent
     found_by: object
 
 
-class SharedReading(Reading):
+class AsyncConsumerCalls(Reading):
     def __init__(
         self,
-        feed: Feed,
-        callbacks: Callbacks,
+        feed: ConsumerCore,
+        callbacks: RebalanceCallbacks,
         deserializer: Deserializer | None,
         wake: Callable[[], object],
     ) -> None:
-        super().__init__(feed, Callbacks(*map(_whole, callbacks)), deserializer)
+        super().__init__(feed, RebalanceCallbacks(*map(_whole, callbacks)), deserializer)
         self._wake = wake
         self._untold: _Untold | None = None
 
-    def loan(self, ask: Ask) -> Script[Loan | None]:
+    def loan(self, ask: PollRequest) -> Script[PollResult | None]:
         while self._untold and not _is_callback.get():
             yield from perform(self._told())
         return (yield from super().loan(ask))
@@ -52,7 +52,7 @@ class SharedReading(Reading):
         # A callback may be waiting for the task that makes this call.
         return perform(operation) if self._untold else super()._settled(operation, refresh)
 
-    def _through_changes(self, attempt: Callable[[], Operation[T | Change]]) -> Script[T]:
+    def _through_changes(self, attempt: Callable[[], Operation[T | RebalanceEvent]]) -> Script[T]:
         try:
             return (yield from super()._through_changes(partial(self._between_changes, attempt)))
         except CancelledError:
@@ -60,7 +60,7 @@ class SharedReading(Reading):
                 yield from self._announce(self._untold.change)
             raise
 
-    def _announce(self, change: Change) -> Script[None]:
+    def _announce(self, change: RebalanceEvent) -> Script[None]:
         try:
             yield from super()._announce(change)
         finally:
@@ -75,7 +75,7 @@ class SharedReading(Reading):
                     wake_at = next(operation)
                 except StopIteration as end:
                     result: T = end.value
-                    if isinstance(result, Change):
+                    if isinstance(result, RebalanceEvent):
                         self._untold = _Untold(result, attempt)
                     return result
                 yield wake_at

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from mq.aio.driver import Driver
 from mq.aio.facade import follow
-from mq.aio.lines import Lines
+from mq.aio.lines import WaitingSends
 from mq.client.arguments import Duration, wait_seconds
-from mq.client.transaction.block import Block, Step, Steps
+from mq.client.transaction.block import TransactionScript, TransactionStep, TransactionSteps
 from mq.protocol.errors import DeliveryError, TransactionAborted
 
 log = logging.getLogger("mq")
@@ -25,7 +25,9 @@ _CANCELLED = (
 class Transaction:
     """What `Producer.transaction` returns, for one `async with` block."""
 
-    def __init__(self, block: Block, lines: Lines, producer: Driver, consumer: Driver) -> None:
+    def __init__(
+        self, block: TransactionScript, lines: WaitingSends, producer: Driver, consumer: Driver
+    ) -> None:
         self._block = block
         self._lines = lines
         self._producer = producer
@@ -53,10 +55,10 @@ class Transaction:
     ) -> None:
         await follow(self._commit() if kind is None else self._abort(), self._take)
 
-    def _commit(self) -> Steps[None]:
+    def _commit(self) -> TransactionSteps[None]:
         """Sends that were cancelled as they waited in line are part of it too."""
         try:
-            yield Step(self._lines.emptied(math.inf))
+            yield TransactionStep(self._lines.emptied(math.inf))
         except GeneratorExit:
             raise
         except BaseException:
@@ -73,10 +75,10 @@ class Transaction:
             log.warning(_CANCELLED)
             raise
 
-    def _abort(self) -> Steps[None]:
+    def _abort(self) -> TransactionSteps[None]:
         # Left in line, they would go out with the next transaction.
         self._lines.withdraw(TransactionAborted.because("Its block raised."))
         yield from self._block.abort()
 
-    def _take(self, step: Step) -> Awaitable[Any]:
+    def _take(self, step: TransactionStep) -> Awaitable[Any]:
         return (self._consumer if step.on_consumer else self._producer).run(step.operation)

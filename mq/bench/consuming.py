@@ -7,8 +7,8 @@ from multiprocessing.connection import Connection
 from typing import Literal
 
 from mq import Admin, Consumer, Error, Record
-from mq.bench.job import Finish, Job, Outcome
-from mq.bench.latency import Tally
+from mq.bench.job import Finish, Job, JobResult
+from mq.bench.latency import LatencyCounts
 from mq.bench.messages import pool_length
 from mq.bench.producing import WARM_UP_MESSAGES
 
@@ -32,15 +32,15 @@ class Rereading:
         )
         self.done = 0
 
-    def run(self, start: float) -> Outcome:
+    def run(self, start: float) -> JobResult:
         end = start + self._job.settings.duration_seconds
         with self._consumer:
             while self._stored:
                 self._read_through(end)
                 if time.monotonic() >= end:
                     break
-            return Outcome(
-                self.done, time.monotonic(), Tally().encode(), self._consumer.transports()
+            return JobResult(
+                self.done, time.monotonic(), LatencyCounts().encode(), self._consumer.transports()
             )
 
     def _read_through(self, end: float) -> None:
@@ -63,11 +63,11 @@ class Following:
         self._job = job
         self._parent = parent
         self._consumer = _connect(job, "latest")
-        self._latencies = Tally()
+        self._latencies = LatencyCounts()
         self._pool_length = pool_length(job.settings)
         self.done = 0
 
-    def run(self, start: float) -> Outcome:
+    def run(self, start: float) -> JobResult:
         finish: Finish | None = None
         received_at = next_look = start
         with self._consumer:
@@ -82,7 +82,7 @@ class Following:
                     if self._parent.poll():
                         finish = self._parent.recv()
             transports = self._consumer.transports()
-        return Outcome(self.done, received_at, self._latencies.encode(), transports)
+        return JobResult(self.done, received_at, self._latencies.encode(), transports)
 
     def _count(self, records: list[Record], elapsed: float) -> None:
         self.done += len(records)

@@ -6,20 +6,20 @@ from contextlib import suppress
 from multiprocessing.connection import Pipe, wait
 from typing import Self
 
-from mq.bench.job import Finish, Job, Outcome, Progress, Ready, Role, Start
+from mq.bench.job import Finish, Job, JobProgress, JobResult, Ready, Role, Start
 from mq.node.children import python_command, python_environment
 from mq.protocol.errors import Error, Failure
 
 _LOOK_SECONDS = 0.1
 
 
-class Worker:
+class WorkerProcess:
     def __init__(self, job: Job) -> None:
         self.role = job.role
         self.name = f"{job.role} {job.number}"
         self.ready = False
         self.messages = 0
-        self.outcome: Outcome | None = None
+        self.outcome: JobResult | None = None
         self.pipe, theirs = Pipe()
         with theirs:
             # A group of its own keeps Ctrl-C from it: the parent decides what to stop, and when.
@@ -40,21 +40,21 @@ class Worker:
         match message:
             case Ready():
                 self.ready = True
-            case Progress():
+            case JobProgress():
                 self.messages = max(self.messages, message.messages)
-            case Outcome():
+            case JobResult():
                 self.outcome = message
                 self.messages = message.messages
             case Failure():
                 raise message.error()
 
 
-class Crew:
+class WorkerPool:
     """Leaving the `with` block ends every worker."""
 
     def __init__(self) -> None:
-        self._workers: list[Worker] = []
-        self._present: list[Worker] = []
+        self._workers: list[WorkerProcess] = []
+        self._present: list[WorkerProcess] = []
 
     def __enter__(self) -> Self:
         return self
@@ -74,7 +74,7 @@ class Crew:
     def hire(self, jobs: list[Job]) -> None:
         """Start a process for each job, and wait until all are connected."""
         for job in jobs:
-            self._present.append(worker := Worker(job))
+            self._present.append(worker := WorkerProcess(job))
             self._workers.append(worker)
         self.wait_until(lambda: all(worker.ready for worker in self._workers), lambda: None)
 
@@ -86,7 +86,7 @@ class Crew:
 
     def wait_until(self, condition: Callable[[], bool], meanwhile: Callable[[], None]) -> None:
         """Take in what the workers say. A worker's error is raised here."""
-        by_pipe: dict[object, Worker] = {worker.pipe: worker for worker in self._present}
+        by_pipe: dict[object, WorkerProcess] = {worker.pipe: worker for worker in self._present}
         while not condition():
             for pipe in wait([worker.pipe for worker in self._present], _LOOK_SECONDS):
                 by_pipe[pipe].receive()
@@ -98,7 +98,7 @@ class Crew:
     def has_finished(self, role: Role) -> bool:
         return all(worker.outcome for worker in self._workers if worker.role == role)
 
-    def outcomes(self, role: Role) -> list[Outcome]:
+    def outcomes(self, role: Role) -> list[JobResult]:
         return [each.outcome for each in self._workers if each.role == role and each.outcome]
 
     def pids(self) -> dict[str, int]:

@@ -16,24 +16,24 @@ from mq.protocol.errors import Error
 _REJOIN_SECONDS = 60.0
 
 
-class Upheaval(Struct, frozen=True):
+class ClusterChanges(Struct, frozen=True):
     """Changes to the topic's partitions, as seen by looking once a second."""
 
     leader_changes: int
     isr_changes: int
 
 
-class Lookout:
+class ClusterWatcher:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._last = _placement(target.admin, target.topic)
-        self.seen = Upheaval(0, 0)
+        self.seen = ClusterChanges(0, 0)
 
     def look(self) -> None:
         latest = _placement(self._target.admin, self._target.topic)
         pairs = list(zip(self._last, latest, strict=True))
         self._last = latest
-        self.seen = Upheaval(
+        self.seen = ClusterChanges(
             self.seen.leader_changes + sum(old.leader != new.leader for old, new in pairs),
             self.seen.isr_changes + sum(set(old.isr) != set(new.isr) for old, new in pairs),
         )

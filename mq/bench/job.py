@@ -18,7 +18,7 @@ class Job(Struct, frozen=True):
     topic: str
 
 
-class Outcome(Struct, frozen=True):
+class JobResult(Struct, frozen=True):
     messages: int
     """Acknowledged or received since the start."""
 
@@ -38,7 +38,7 @@ class Load(Protocol):
     done: int
     """The messages so far. Another thread reads it, to report progress."""
 
-    def run(self, start: float) -> Outcome: ...
+    def run(self, start: float) -> JobResult: ...
 
 
 # To a worker.
@@ -54,12 +54,12 @@ class Finish(Struct, frozen=True):
     end_offsets: list[int]
 
 
-# From a worker, which also sends its `Outcome` or a `Failure`.
+# From a worker, which also sends its `JobResult` or a `Failure`.
 
 
 class Ready(Struct, frozen=True):
     pass
 
 
-class Progress(Struct, frozen=True):
+class JobProgress(Struct, frozen=True):
     messages: int

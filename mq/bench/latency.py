@@ -23,7 +23,7 @@ class Latency(Struct, frozen=True):
     max_ms: float
 
 
-class Tally:
+class LatencyCounts:
     """Counts by step in a dict, since a histogram takes over a microsecond an entry."""
 
     def __init__(self) -> None:

@@ -5,8 +5,8 @@ import time
 from functools import partial
 
 from mq import Delivery, Error, Producer
-from mq.bench.job import Job, Outcome
-from mq.bench.latency import Tally
+from mq.bench.job import Job, JobResult
+from mq.bench.latency import LatencyCounts
 from mq.bench.messages import Messages
 from mq.bench.settings import Workload
 
@@ -29,7 +29,7 @@ class Producing:
         self._settings = settings = job.settings
         self._topic = job.topic
         self._messages = Messages(settings, job.number)
-        self._latencies = Tally()
+        self._latencies = LatencyCounts()
         self._one_at_a_time = settings.workload is Workload.SINGLE
         fitting = max(1, min(_BURST_MESSAGES, _BURST_BYTES // settings.size_bytes))
         self._burst_length = 1 if self._one_at_a_time else fitting
@@ -50,7 +50,7 @@ class Producing:
     def _sent(self) -> int:
         return self._messages.taken - WARM_UP_MESSAGES
 
-    def run(self, start: float) -> Outcome:
+    def run(self, start: float) -> JobResult:
         settings = self._settings
         end = start + settings.duration_seconds
         total = settings.messages_per_producer
@@ -68,7 +68,7 @@ class Producing:
         self._producer.close()
         if self._failure:
             raise self._failure
-        return Outcome(self._sent, finished_at, self._latencies.encode(), transports)
+        return JobResult(self._sent, finished_at, self._latencies.encode(), transports)
 
     def _follow_schedule(self, start: float, end: float, total: int, interval: float) -> None:
         """The nth message is due at `start + n * interval`, however late the ones before it are."""

@@ -5,7 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from mq.bench.check import Check
-from mq.bench.faults import Upheaval
+from mq.bench.faults import ClusterChanges
 from mq.bench.latency import Latency
 from mq.bench.settings import Settings
 from mq.bench.usage import Usage
@@ -75,7 +75,7 @@ class Report(Struct, frozen=True, kw_only=True):
     end_to_end: Latency | None
     """Every message received, from when it was due to be sent. Only a fixed rate defines that."""
 
-    upheaval: Upheaval | None
+    upheaval: ClusterChanges | None
     """With more than one replica."""
 
     usage: Usage

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from mq import Consumer
 from mq.bench.check import Check, Checker
-from mq.bench.crew import Crew
-from mq.bench.faults import Lookout, injecting
+from mq.bench.crew import WorkerPool
+from mq.bench.faults import ClusterWatcher, injecting
 from mq.bench.job import Finish, Job, Role, Start
 from mq.bench.latency import summarise
 from mq.bench.producing import WARM_UP_MESSAGES
@@ -33,11 +33,11 @@ def run(settings: Settings, on_status: Callable[[Status], object] = lambda statu
 
     A send that fails raises its `mq.Error`. What the read-back finds is in the report's `check`.
     """
-    with open_target(settings) as target, Crew() as crew:
+    with open_target(settings) as target, WorkerPool() as crew:
         return _Run(settings, target, crew, on_status).report()
 
 
-class _Pulse:
+class _StatusTicker:
     """Reports a phase's status once a second, and has `also` done each time."""
 
     def __init__(
@@ -63,7 +63,11 @@ class _Pulse:
 
 class _Run:
     def __init__(
-        self, settings: Settings, target: Target, crew: Crew, on_status: Callable[[Status], object]
+        self,
+        settings: Settings,
+        target: Target,
+        crew: WorkerPool,
+        on_status: Callable[[Status], object],
     ) -> None:
         self._settings = settings
         self._target = target
@@ -79,7 +83,7 @@ class _Run:
         if settings.has_consumers:
             self._hire("consumer", settings.consumers * settings.groups)
 
-        lookout = Lookout(target) if target.replicas > 1 else None
+        lookout = ClusterWatcher(target) if target.replicas > 1 else None
         meter = Meter(crew.pids(), target.broker_pids, target.directory)
 
         def look_around() -> None:
@@ -88,7 +92,7 @@ class _Run:
             if lookout and settings.workload is not Workload.IDLE:
                 lookout.look()
 
-        start = self._load(_Pulse(Phase.RUNNING, self._on_status, look_around))
+        start = self._load(_StatusTicker(Phase.RUNNING, self._on_status, look_around))
         usage = meter.finish()
         if lookout:
             lookout.look()
@@ -133,7 +137,7 @@ class _Run:
         )
 
     def _fill(self) -> None:
-        crew, pulse = self._crew, _Pulse(Phase.FILLING, self._on_status)
+        crew, pulse = self._crew, _StatusTicker(Phase.FILLING, self._on_status)
         total = self._settings.keep_bytes / self._settings.size_bytes
         crew.tell(Start(time.monotonic()))
         crew.wait_until(
@@ -143,7 +147,7 @@ class _Run:
         self._settled_offsets()
         crew.dismiss()
 
-    def _load(self, pulse: _Pulse) -> float:
+    def _load(self, pulse: _StatusTicker) -> float:
         """The part that is measured. Returns when it began."""
         settings, crew = self._settings, self._crew
         start = time.monotonic() + _LEAD_SECONDS
@@ -186,7 +190,7 @@ class _Run:
         kept = self._settled_offsets()
         total = sum(map(len, kept))
         checker = Checker(settings, self._sent(), kept)
-        pulse = _Pulse(Phase.CHECKING, self._on_status)
+        pulse = _StatusTicker(Phase.CHECKING, self._on_status)
         with Consumer(
             target.servers, target.topic, on_data_loss="raise", credentials=target.credentials
         ) as consumer:

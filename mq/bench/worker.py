@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection
 
 from mq.bench.consuming import Following, Rereading
-from mq.bench.job import Job, Load, Outcome, Progress, Ready, Start
+from mq.bench.job import Job, JobProgress, JobResult, Load, Ready, Start
 from mq.bench.producing import Producing
 from mq.bench.settings import Workload
 from mq.protocol.errors import Error, Failure
@@ -42,11 +42,11 @@ class _Worker:
             return Rereading(job)
         return Following(job, self._parent)
 
-    def _run(self, load: Load, start: float) -> Outcome:
+    def _run(self, load: Load, start: float) -> JobResult:
         """The load gets the second thread, as a main thread in company cannot pump a client."""
         running = ThreadPoolExecutor(1).submit(load.run, start)
         while not wait([running], _PROGRESS_SECONDS).done:
-            self._parent.send(Progress(load.done))
+            self._parent.send(JobProgress(load.done))
         return running.result()
 
 

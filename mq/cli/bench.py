@@ -13,8 +13,8 @@ from mq.cli.bench_report import show_report
 from mq.cli.options import (
     Acks,
     AcksOption,
-    Codec,
-    CodecOption,
+    Compression,
+    CompressionOption,
     Config,
     Json,
     Timeout,
@@ -74,7 +74,7 @@ def bench(
         bool, typer.Option("--commit-before", help="The same, and commit before handing out.")
     ] = False,
     acks: AcksOption = Acks.ALL,
-    compression: CodecOption = Codec.NONE,
+    compression: CompressionOption = Compression.NONE,
     linger: Annotated[float, _time("--linger", help="Each producer's linger.")] = 0.005,
     buffer: Annotated[
         int | None, _size("--buffer", "Each producer's buffer. Default: 64MiB.")

@@ -16,7 +16,7 @@ _DEAD_PATIENCE_SECONDS = 0.3
 """For the address of a node that is down, where another cluster may have been started."""
 
 
-class Checkup(NamedTuple):
+class ClusterSample(NamedTuple):
     samples: Mapping[int, NodeSample]
     """By node. One that did not answer is left out."""
 
@@ -24,16 +24,16 @@ class Checkup(NamedTuple):
     """By each address that the user gave, the id of the cluster that answered there."""
 
 
-def check_up(
+def sample_cluster(
     session: Session, servers: Sequence[Address], cluster_id: str, nodes: Sequence[NodeInfo]
-) -> Operation[Checkup]:
+) -> Operation[ClusterSample]:
     answers = yield from identify(session, servers, nodes)
     # An address that works comes first: the advertised one may be useless from here.
     reached = {m.answered_by: given for given, m in answers.items() if m.cluster_id == cluster_id}
     addresses = [reached.get(n.id) or Address.parse(n.address) for n in nodes if n.alive]
     deadline = session.now + min(session.timeout, _PATIENCE_SECONDS)
     samples = yield from sample_nodes(session, addresses, deadline)
-    return Checkup(samples, clusters_of(answers))
+    return ClusterSample(samples, clusters_of(answers))
 
 
 def identify(

@@ -9,7 +9,7 @@ import typer
 
 from mq import Admin, ClusterDescription, CoordinatorStatus, MoveStatus, NodeInfo
 from mq.cli import drain, elect, moves, relocation
-from mq.cli.checkup import check_up
+from mq.cli.checkup import sample_cluster
 from mq.cli.health import Diagnosis, Verdict, diagnose
 from mq.cli.options import Json, Servers, Timeout, contact_seconds
 from mq.cli.output import counted, respelled, say, show, show_json, show_table
@@ -149,7 +149,7 @@ def _diagnose(
     session = arguments.new_session(servers, timeout, None, "tcp")
     with closing(Driver(session)) as driver:
         given = arguments.addresses(servers)
-        checkup = driver.run(check_up(session, given, cluster.id, cluster.nodes))
+        checkup = driver.run(sample_cluster(session, given, cluster.id, cluster.nodes))
     return diagnose(cluster, coordinator, checkup)
 
 

@@ -27,7 +27,15 @@ from mq.cli.options import (
     working_seconds,
 )
 from mq.cli.output import respelled, visible, visible_json
-from mq.cli.places import END, FORMS, BeforeEnd, Place, Start, place_option, timestamp_spelling
+from mq.cli.places import (
+    END,
+    FORMS,
+    BeforeEnd,
+    Earliest,
+    OffsetSpec,
+    offset_option,
+    timestamp_spelling,
+)
 from mq.client.arguments import timestamp_ms
 from mq.client.consumer_arguments import topic_pattern
 from mq.protocol.errors import InvalidConfig, OffsetOutOfRange, Unavailable
@@ -105,8 +113,8 @@ def consume(
     if as_json and separator is not None:
         raise InvalidConfig("--json prints the keys already. Leave out -K.")
     render = _renderer(as_json, None if separator is None else parse_separator(separator))
-    start = place_option(offset, "-o")
-    stop = None if until is None else place_option(until, "--until")
+    start = offset_option(offset, "-o")
+    stop = None if until is None else offset_option(until, "--until")
     numbers = parse_numbers(partitions, "-p") if partitions else None
     if group is not None:
         _check_for_group(start, stop, to_end, numbers)
@@ -123,7 +131,7 @@ def consume(
     # A consumer takes one bound for all its partitions. Any other is applied to what it returns.
     bound: Literal["end"] | int | datetime | None = "end"
     is_wanted: Callable[[Record], bool] | None = None
-    if isinstance(stop, Start):
+    if isinstance(stop, Earliest):
         bound = 0
     elif isinstance(stop, BeforeEnd):
         is_wanted = _before_offsets(offsets_before_end(stop.count)) if stop != END else None
@@ -172,7 +180,9 @@ def _advice_on_loss(servers: str | None) -> Iterator[None]:
         raise OffsetOutOfRange(f"{respelled(loss, servers)}add --on-data-loss log.") from None
 
 
-def _check_for_group(start: Place, stop: Place | None, to_end: bool, partitions: object) -> None:
+def _check_for_group(
+    start: OffsetSpec, stop: OffsetSpec | None, to_end: bool, partitions: object
+) -> None:
     if partitions:
         raise InvalidConfig("A group shares out all partitions. Leave out -p, or -g.")
     if any(isinstance(place, BeforeEnd) and place != END for place in (start, stop)):
@@ -181,8 +191,8 @@ def _check_for_group(start: Place, stop: Place | None, to_end: bool, partitions:
         raise InvalidConfig("With -g, give either -e or --until.")
 
 
-def _consumer_start(place: Place) -> Literal["earliest", "latest"] | int | datetime:
-    if isinstance(place, Start):
+def _consumer_start(place: OffsetSpec) -> Literal["earliest", "latest"] | int | datetime:
+    if isinstance(place, Earliest):
         return "earliest"
     return "latest" if isinstance(place, BeforeEnd) else place
 
@@ -207,8 +217,8 @@ def _offsets_before_end(
 def _check_offsets(
     topics: list[TopicDescription],
     numbers: list[int] | None,
-    start: Place,
-    stop: Place | None,
+    start: OffsetSpec,
+    stop: OffsetSpec | None,
     to_end: bool,
 ) -> None:
     """An offset that no partition has reached is most often a time without its @."""
@@ -234,7 +244,7 @@ def _before_offsets(stops: dict[TopicPartition, int]) -> Callable[[Record], bool
     return lambda record: record.offset < stops.get((record.topic, record.partition), 0)
 
 
-def _between(start: Place, stop: int | datetime) -> Callable[[Record], bool]:
+def _between(start: OffsetSpec, stop: int | datetime) -> Callable[[Record], bool]:
     if isinstance(stop, int):
         return lambda record: record.offset < stop
     since_ms = timestamp_ms(start) if isinstance(start, datetime) else -math.inf

@@ -13,7 +13,7 @@ from mq import Admin, Consumer, DeadLetter, Error, Fenced, InvalidConfig, Record
 from mq.cli.options import Json, Servers, Timeout, Yes, connect, working_seconds
 from mq.cli.output import confirm, counted, say, show_json, show_table, visible_json
 from mq.cli.record_json import RecordJson, as_json_record
-from mq.cli.replay import Backlog, Replay
+from mq.cli.replay import PendingLetters, Replay
 
 app = typer.Typer(name="dlq", help="List and replay dead letters.")
 
@@ -113,7 +113,7 @@ def replay(
         say(f"Topic {topic} has no dead letters{f' of group {group}' if group else ''} to replay.")
 
 
-def _warn_of_other_groups(admin: Admin, backlogs: dict[str | None, Backlog]) -> bool:
+def _warn_of_other_groups(admin: Admin, backlogs: dict[str | None, PendingLetters]) -> bool:
     """Name the groups that have had these records already, and say whether there are any."""
     others = sorted(
         {
@@ -133,7 +133,9 @@ def _warn_of_other_groups(admin: Admin, backlogs: dict[str | None, Backlog]) -> 
     return bool(others)
 
 
-def _send_all(job: Replay, backlogs: dict[str | None, Backlog], ends: dict[int, int]) -> None:
+def _send_all(
+    job: Replay, backlogs: dict[str | None, PendingLetters], ends: dict[int, int]
+) -> None:
     try:
         for group in backlogs:
             job.send(group, ends)

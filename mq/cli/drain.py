@@ -8,7 +8,7 @@ import typer
 from mq import Admin, ClusterDescription, Handover
 from mq.cli.options import Json, Servers, Timeout, connect
 from mq.cli.output import command, counted, say, show_json, show_table
-from mq.cli.progress import Step, progress
+from mq.cli.progress import ProgressUpdate, progress
 from mq.cli.relocation import DryRun, NoWait, interruptible
 from mq.protocol.errors import Error
 
@@ -83,7 +83,7 @@ def _await_return(admin: Admin, node_id: int) -> ClusterDescription:
                 return cluster
             detail = f"{sum(are_back):,} of {counted(len(are_back), 'replica')} back in place"
             obstacles = () if node.alive else (f"Node {node_id} is down. Start it.",)
-            advance(Step(sum(are_back) / max(len(are_back), 1), detail, obstacles))
+            advance(ProgressUpdate(sum(are_back) / max(len(are_back), 1), detail, obstacles))
             time.sleep(_POLL_SECONDS)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from mq import ClusterDescription
-from mq.cli.health import moment_of
+from mq.cli.health import format_loss_time
 from mq.cli.options import Json, Servers, Timeout, Yes, connect, parse_numbers
 from mq.cli.output import confirm, counted, say, show_json, show_table
 from mq.protocol.errors import Error, InvalidConfig, UnknownTopic
@@ -74,7 +74,10 @@ def acknowledge(
     with connect(servers, timeout) as admin:
         losses = [p for p in admin.describe_coordinator().possible_losses if not p.acknowledged]
         if losses and not as_json:
-            rows = [(p.election.topic, p.election.partition, moment_of(p), p.cause) for p in losses]
+            rows = [
+                (p.election.topic, p.election.partition, format_loss_time(p), p.cause)
+                for p in losses
+            ]
             show_table([("TOPIC", "PARTITION", "TIME", "CAUSE"), *rows])
         if losses:
             confirm(f"Acknowledge {counted(len(losses), 'case')} of possible loss?", yes)

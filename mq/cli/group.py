@@ -21,7 +21,7 @@ from mq.cli.output import (
     show_table,
     visible_json,
 )
-from mq.cli.places import END, FORMS, BeforeEnd, Start, place_option
+from mq.cli.places import END, FORMS, BeforeEnd, Earliest, offset_option
 from mq.protocol.errors import GroupInUse, InvalidConfig
 
 app = typer.Typer(name="group", help="Inspect, move and delete consumer groups.")
@@ -208,8 +208,8 @@ def _is_agreed(yes: bool) -> bool:
 def _target(to: str) -> Literal["earliest", "latest", "retained"] | int | datetime:
     if to == "retained":
         return "retained"
-    place = place_option(to, "--to")
-    if isinstance(place, Start):
+    place = offset_option(to, "--to")
+    if isinstance(place, Earliest):
         return "earliest"
     if isinstance(place, BeforeEnd):
         return "latest" if place == END else -place.count

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from mq import ClusterDescription, CoordinatorStatus, PartitionDescription, PossibleLoss
-from mq.cli.checkup import Checkup
+from mq.cli.checkup import ClusterSample
 from mq.cli.output import counted
 from mq.protocol.metadata import is_internal
-from mq.protocol.stats import Fault
+from mq.protocol.stats import FaultyReplica
 
 _MOST_NAMED = 3
 
@@ -66,17 +66,17 @@ class _Trouble(NamedTuple):
 
     dead: set[int]
     full: set[int]
-    faults: Mapping[int, Fault]
+    faults: Mapping[int, FaultyReplica]
 
 
 def diagnose(
     cluster: ClusterDescription,
     coordinator: CoordinatorStatus | None,
-    checkup: Checkup | None = None,
+    checkup: ClusterSample | None = None,
 ) -> Diagnosis:
     """`coordinator` is `None` if none answered. Without a `checkup`, only the metadata counts."""
     full = {node.id for node in cluster.nodes if node.alive and node.disk_full}
-    faults: dict[tuple[str, int], dict[int, Fault]] = defaultdict(dict)
+    faults: dict[tuple[str, int], dict[int, FaultyReplica]] = defaultdict(dict)
     findings: list[Finding] = []
     if checkup:
         findings += [*_of_addresses(checkup.clusters), *_of_samples(cluster, checkup)]
@@ -111,7 +111,7 @@ def _of_addresses(clusters: Mapping[str, str]) -> Iterator[Finding]:
         )
 
 
-def _of_samples(cluster: ClusterDescription, checkup: Checkup) -> Iterator[Finding]:
+def _of_samples(cluster: ClusterDescription, checkup: ClusterSample) -> Iterator[Finding]:
     for node in cluster.nodes:
         if not node.alive:
             continue
@@ -212,7 +212,7 @@ def _of_listeners(cluster: ClusterDescription) -> Iterator[Finding]:
 def _of_topics(
     cluster: ClusterDescription,
     full: set[int],
-    faults: Mapping[tuple[str, int], Mapping[int, Fault]],
+    faults: Mapping[tuple[str, int], Mapping[int, FaultyReplica]],
 ) -> Iterator[Finding]:
     """One finding for all the partitions that have the same trouble with the same nodes."""
     dead = {node.id for node in cluster.nodes if not node.alive}
@@ -294,7 +294,7 @@ def _of_leaderless(partition: PartitionDescription, trouble: _Trouble) -> Findin
     return Finding(Verdict.FAILING, cause, advice)
 
 
-def _mend_last_copy(node_id: int, fault: Fault) -> str:
+def _mend_last_copy(node_id: int, fault: FaultyReplica) -> str:
     if fault.damaged:
         return (
             f"Stop node {node_id}, run `mq log repair DATA_DIR` on its data folder, and start it. "
@@ -329,12 +329,12 @@ def _of_losses(losses: list[PossibleLoss]) -> Finding:
     return Finding(
         Verdict.DEGRADED,
         f"Acknowledged records may have been lost from {_named(places)}, most recently at "
-        f"{moment_of(latest)}: {latest.cause.rstrip('.')}.",
+        f"{format_loss_time(latest)}: {latest.cause.rstrip('.')}.",
         _ACKNOWLEDGE,
     )
 
 
-def moment_of(loss: PossibleLoss) -> str:
+def format_loss_time(loss: PossibleLoss) -> str:
     return f"{datetime.fromtimestamp(loss.timestamp_ms / 1000, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 

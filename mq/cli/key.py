@@ -10,7 +10,7 @@ import typer
 from mq.cli.acl import show_rules
 from mq.cli.options import Json, Servers, Timeout, Yes, connect
 from mq.cli.output import command, confirm, counted, say, show, show_json, show_table
-from mq.cli.places import place_option
+from mq.cli.places import offset_option
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.principals import CLUSTER, Principal, parse_public_key
 from mq.transport.keys import Key, read_key, write_key
@@ -168,7 +168,7 @@ def whoami(servers: Servers = None, timeout: Timeout = None, as_json: Json = Fal
 
 
 def _parse_time(text: str) -> datetime:
-    if not isinstance(moment := place_option(f"@{text.removeprefix('@')}", "--before"), datetime):
+    if not isinstance(moment := offset_option(f"@{text.removeprefix('@')}", "--before"), datetime):
         raise InvalidConfig("--before takes a time, as in @-1h or @2026-01-31T09:00.")
     return moment
 

@@ -15,14 +15,14 @@ _QUIET_SECONDS = 0.05
 _ENDING_BYTES = len(codecs.BOM_UTF8 + b"\r")
 
 
-class Lines(NamedTuple):
+class LineBatch(NamedTuple):
     """Consecutive lines, without their ends. There are none when the stream has gone quiet."""
 
     first_number: int
     lines: list[bytes]
 
 
-def read_lines(descriptor: int, max_record_bytes: int, max_line_bytes: int) -> Iterator[Lines]:
+def read_lines(descriptor: int, max_record_bytes: int, max_line_bytes: int) -> Iterator[LineBatch]:
     """A line ends with LF, CRLF or the stream. A UTF-8 byte order mark is no part of the first.
 
     A line that is still unfinished past `max_line_bytes` is refused without being read on.
@@ -31,7 +31,7 @@ def read_lines(descriptor: int, max_record_bytes: int, max_line_bytes: int) -> I
     unfinished = bytearray()
     while True:
         if not select.select([descriptor], [], [], _QUIET_SECONDS)[0]:
-            yield Lines(number, [])
+            yield LineBatch(number, [])
             # Not for ever: a Ctrl-C that another thread takes is acted on only when this one wakes.
             while not select.select([descriptor], [], [], _WAKE_SECONDS)[0]:
                 pass
@@ -41,7 +41,7 @@ def read_lines(descriptor: int, max_record_bytes: int, max_line_bytes: int) -> I
         if newline:
             text = b"".join([unfinished, finished, newline]).replace(b"\r\n", b"\n")
             lines = (_opening(text) if number == 1 else text).split(b"\n")[:-1]
-            yield Lines(number, lines)
+            yield LineBatch(number, lines)
             number += len(lines)
             unfinished.clear()
         unfinished += rest
@@ -49,7 +49,7 @@ def read_lines(descriptor: int, max_record_bytes: int, max_line_bytes: int) -> I
             raise too_long(number, max_record_bytes)
     if unfinished:
         last = bytes(unfinished)
-        yield Lines(number, [_opening(last) if number == 1 else last])
+        yield LineBatch(number, [_opening(last) if number == 1 else last])
 
 
 def too_long(number: int, max_record_bytes: int) -> Error:

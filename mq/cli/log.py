@@ -10,11 +10,11 @@ import typer
 from msgspec import structs
 
 from mq.cli import log_dump, log_report, log_targets
-from mq.cli.log_targets import Target
+from mq.cli.log_targets import LogTarget
 from mq.cli.options import Json, Yes
 from mq.cli.output import confirm, counted, respelled, say, show, show_json
 from mq.log import LocalDisk, offline
-from mq.log.offline import Finding, Harm, StoredLog, Survey
+from mq.log.offline import LogFinding, Severity, StoredLog, VerifyReport
 from mq.node import stopped
 from mq.protocol.errors import Error, InvalidConfig
 
@@ -91,8 +91,8 @@ def dump(
         nonlocal damaged
         start = max(offset, log.checkpoint.deleted_below)
         for piece in log_dump.pieces(log, start):
-            if isinstance(piece, Finding):
-                damaged += piece.harm is Harm.DAMAGED
+            if isinstance(piece, LogFinding):
+                damaged += piece.harm is Severity.DAMAGED
                 say(f"Warning: {piece.harm.replace('_', ' ')}: {log_report.explain(piece)}")
             elif records:
                 yield from log_dump.record_lines(log, piece[1], start, as_json)
@@ -138,7 +138,7 @@ def repair(
         show_json({"dry_run": dry_run, "logs": reports})
 
 
-def _open(target: Target) -> StoredLog:
+def _open(target: LogTarget) -> StoredLog:
     log = target.open()
     if target.segment and not log.segments and next(log.tail(), None) is None:
         raise InvalidConfig(
@@ -148,7 +148,7 @@ def _open(target: Target) -> StoredLog:
     return log
 
 
-def _propose(target: Target, survey: Survey, as_json: bool) -> dict[str, object]:
+def _propose(target: LogTarget, survey: VerifyReport, as_json: bool) -> dict[str, object]:
     log = target.open()
     cost, advice = list(log_report.cost(log, survey)), log_report.advice(log)
     if not as_json:
@@ -161,6 +161,6 @@ def _propose(target: Target, survey: Survey, as_json: bool) -> dict[str, object]
     return {**_as_json(target, survey), "cost": cost, "advice": advice}
 
 
-def _as_json(target: Target, survey: Survey) -> dict[str, object]:
+def _as_json(target: LogTarget, survey: VerifyReport) -> dict[str, object]:
     about = {"name": target.name, "folder": str(target.folder)}
     return {**about, "verdict": log_report.verdict(survey), **structs.asdict(survey)}

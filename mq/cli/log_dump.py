@@ -7,29 +7,29 @@ import msgspec
 
 from mq.cli import record_json
 from mq.cli.output import visible_json
-from mq.log.offline import Finding, Harm, Sound, StoredLog, finding_of
+from mq.log.offline import LogFinding, Severity, StoredLog, ValidBatch, finding_of
 from mq.records import RecordCursor
 from mq.records.codecs import CODECS
 
 
-def pieces(log: StoredLog, offset: int) -> Iterator[tuple[Path, Sound] | Finding]:
+def pieces(log: StoredLog, offset: int) -> Iterator[tuple[Path, ValidBatch] | LogFinding]:
     """The batches that end after `offset`, and what is wrong between them."""
     for segment in log.segments:
         if segment.next_offset > offset or log.is_guessed:
             for piece in log.pieces(segment):
-                if not isinstance(piece, Sound):
+                if not isinstance(piece, ValidBatch):
                     if piece.offsets.stop > offset or not piece.offsets:
-                        yield finding_of(Harm.DAMAGED, segment.path, piece)
+                        yield finding_of(Severity.DAMAGED, segment.path, piece)
                 elif piece.header.next_offset > offset:
                     yield segment.path, piece
     for path, piece in log.tail():
-        if not isinstance(piece, Sound):
-            yield finding_of(Harm.TORN_TAIL, path, piece)
+        if not isinstance(piece, ValidBatch):
+            yield finding_of(Severity.TORN_TAIL, path, piece)
         elif piece.header.next_offset > offset:
             yield path, piece
 
 
-def batch_line(path: Path, sound: Sound, as_json: bool) -> str:
+def batch_line(path: Path, sound: ValidBatch, as_json: bool) -> str:
     header = sound.header
     kind = "transactional" if header.transactional else "plain"
     if header.control:
@@ -53,7 +53,7 @@ def batch_line(path: Path, sound: Sound, as_json: bool) -> str:
     return _json(fields) if as_json else _pairs(fields)
 
 
-def record_lines(log: StoredLog, sound: Sound, offset: int, as_json: bool) -> Iterator[str]:
+def record_lines(log: StoredLog, sound: ValidBatch, offset: int, as_json: bool) -> Iterator[str]:
     topic, number = (log.label.topic.name, log.label.number) if log.label else ("", 0)
     for record in map(record_json.as_json_record, RecordCursor(sound.batch, topic, number, offset)):
         fields = {"offset": record.offset, "timestamp": record.timestamp, "key": record.key}

@@ -2,27 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 
-from mq.cli.log_targets import Target
+from mq.cli.log_targets import LogTarget
 from mq.cli.output import approximate_bytes, counted, joined
 from mq.log import layout
-from mq.log.offline import Finding, Harm, StoredLog, Survey
+from mq.log.offline import LogFinding, Severity, StoredLog, VerifyReport
 
 _MEANINGS = {
-    Harm.DAMAGED: "DAMAGED",
-    Harm.TORN_TAIL: "torn tail, not known to be synced, which the next start cuts off",
-    Harm.LATE_EXPIRY: "loses no record, but some will expire with later ones",
-    Harm.REBUILDABLE: "harmless, as the node makes it again",
+    Severity.DAMAGED: "DAMAGED",
+    Severity.TORN_TAIL: "torn tail, not known to be synced, which the next start cuts off",
+    Severity.LATE_EXPIRY: "loses no record, but some will expire with later ones",
+    Severity.REBUILDABLE: "harmless, as the node makes it again",
 }
 _LISTED = 10
 
 
-def verdict(survey: Survey) -> str:
+def verdict(survey: VerifyReport) -> str:
     """The worst harm, or `ok`."""
     found = {finding.harm for finding in survey.findings}
-    return next((harm.value for harm in Harm if harm in found), "ok")
+    return next((harm.value for harm in Severity if harm in found), "ok")
 
 
-def describe(target: Target, log: StoredLog, survey: Survey) -> Iterator[str]:
+def describe(target: LogTarget, log: StoredLog, survey: VerifyReport) -> Iterator[str]:
     held = _offsets(range(survey.start_offset, survey.end_offset))
     sizes = f"{counted(survey.records, 'record')}, {approximate_bytes(survey.size_bytes)}"
     earlier = ", repaired earlier" if log.was_repaired else ""
@@ -30,7 +30,7 @@ def describe(target: Target, log: StoredLog, survey: Survey) -> Iterator[str]:
     yield from (f"  {_MEANINGS[each.harm]}: {explain(each)}" for each in survey.findings)
 
 
-def explain(finding: Finding) -> str:
+def explain(finding: LogFinding) -> str:
     if finding.position is None:
         return f"{finding.file}: {finding.problem}"
     lost = _offsets(finding.offsets) if finding.offsets else f"from offset {finding.first_offset}"
@@ -38,7 +38,7 @@ def explain(finding: Finding) -> str:
     return f"{finding.file} at byte {finding.position} ({size}, {lost}): {finding.problem}"
 
 
-def cost(log: StoredLog, survey: Survey) -> Iterator[str]:
+def cost(log: StoredLog, survey: VerifyReport) -> Iterator[str]:
     """All that a repair gives up."""
     ranges = [finding.offsets for finding in survey.damage if finding.offsets]
     if ranges:

@@ -11,7 +11,7 @@ from mq.protocol.errors import InvalidConfig
 from mq.protocol.metadata import ReplicaLabel
 
 
-class Target(NamedTuple):
+class LogTarget(NamedTuple):
     folder: Path
     label: ReplicaLabel | None
     segment: str | None = None
@@ -42,7 +42,7 @@ def warn_if_running(path: Path) -> bool:
     return is_running
 
 
-def find(path: Path, wanted: str | None) -> list[Target]:
+def find(path: Path, wanted: str | None) -> list[LogTarget]:
     targets = _under(path)
     if wanted is None:
         return targets
@@ -66,18 +66,18 @@ def find(path: Path, wanted: str | None) -> list[Target]:
     return chosen
 
 
-def _under(path: Path) -> list[Target]:
+def _under(path: Path) -> list[LogTarget]:
     disk = ReadOnlyDisk()
     if not path.exists():
         raise InvalidConfig(f"{path} does not exist. Give a node's data folder, such as mq-data.")
     if stopped.is_data_folder(path):
         folders = stopped.partition_folders(path).values()
-        targets = [Target(folder, read_label(disk, folder)) for folder in folders]
+        targets = [LogTarget(folder, read_label(disk, folder)) for folder in folders]
         return sorted(targets, key=lambda each: each.label.topic.name if each.label else "")
     if path.is_file() and path.suffix == layout.BATCHES and layout.parse_segment_file(path.name):
-        return [Target(path.parent, read_label(disk, path.parent), path.name)]
+        return [LogTarget(path.parent, read_label(disk, path.parent), path.name)]
     if path.is_dir() and any(map(_belongs_to_a_log, disk.names(path))):
-        return [Target(path.resolve(), read_label(disk, path))]
+        return [LogTarget(path.resolve(), read_label(disk, path))]
     raise InvalidConfig(
         f"{path} is not a data folder, a partition's folder or a segment's {layout.BATCHES} file."
     )

@@ -9,7 +9,7 @@ from mq import MoveStatus
 from mq.cli import relocation
 from mq.cli.options import Json, Servers, Timeout, Yes, connect, parse_numbers
 from mq.cli.output import approximate_bytes, joined, respelled, say, show, show_json, show_table
-from mq.cli.relocation import DryRun, NoWait, Options, Throttle
+from mq.cli.relocation import DryRun, NoWait, PlanOptions, Throttle
 from mq.client import arguments
 from mq.protocol.errors import Error
 from mq.protocol.moves import Rebalance, RemoveNodes
@@ -27,9 +27,9 @@ def rebalance(
     as_json: Json = False,
 ) -> None:
     """Even out replicas and leaders, as after adding a node."""
-    options = Options(throttle, dry_run, no_wait, True, servers, as_json)
+    options = PlanOptions(throttle, dry_run, no_wait, True, servers, as_json)
     with connect(servers, timeout) as admin:
-        relocation.carry_out(admin, Rebalance(), admin.rebalance, options)
+        relocation.run_plan(admin, Rebalance(), admin.rebalance, options)
 
 
 @app.command()
@@ -45,12 +45,10 @@ def remove(
 ) -> None:
     """Move every replica off a node, and then forget the node."""
     goal = RemoveNodes(tuple(sorted(set(parse_numbers(nodes, "NODE")))))
-    options = Options(throttle, dry_run, no_wait, yes, servers, as_json)
+    options = PlanOptions(throttle, dry_run, no_wait, yes, servers, as_json)
     question = f"Remove node{'s' * (len(goal.nodes) > 1)} {joined(goal.nodes)} for good?"
     with connect(servers, timeout) as admin:
-        relocation.carry_out(
-            admin, goal, partial(admin.remove_nodes, goal.nodes), options, question
-        )
+        relocation.run_plan(admin, goal, partial(admin.remove_nodes, goal.nodes), options, question)
 
 
 @app.command()

@@ -70,20 +70,20 @@ class Acks(StrEnum):
         return "all" if self is Acks.ALL else 1 if self is Acks.LEADER else 0
 
 
-class Codec(StrEnum):
+class Compression(StrEnum):
     NONE = "none"
     LZ4 = "lz4"
 
     @property
     def argument(self) -> Literal["lz4"] | None:
-        return "lz4" if self is Codec.LZ4 else None
+        return "lz4" if self is Compression.LZ4 else None
 
 
 AcksOption = Annotated[
     Acks, typer.Option("--acks", case_sensitive=False, help="Which replicas must confirm.")
 ]
-CodecOption = Annotated[
-    Codec, typer.Option("-z", "--compression", case_sensitive=False, help="How to compress.")
+CompressionOption = Annotated[
+    Compression, typer.Option("-z", "--compression", case_sensitive=False, help="How to compress.")
 ]
 Servers = Annotated[
     str | None,

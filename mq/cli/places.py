@@ -17,7 +17,7 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 @dataclass(frozen=True)
-class Start:
+class Earliest:
     pass
 
 
@@ -27,18 +27,18 @@ class BeforeEnd:
 
 
 END = BeforeEnd(0)
-Place = Start | BeforeEnd | int | datetime
+OffsetSpec = Earliest | BeforeEnd | int | datetime
 
-_WORDS: dict[str, Place] = {
-    "start": Start(),
-    "beginning": Start(),
-    "earliest": Start(),
+_WORDS: dict[str, OffsetSpec] = {
+    "start": Earliest(),
+    "beginning": Earliest(),
+    "earliest": Earliest(),
     "end": END,
     "latest": END,
 }
 
 
-def parse_place(text: str) -> Place:
+def parse_offset_spec(text: str) -> OffsetSpec:
     """Raises `ValueError` with the reason. A time comes back with its zone."""
     word = text.strip().lower()
     if word in _WORDS:
@@ -53,9 +53,9 @@ def parse_place(text: str) -> Place:
         raise ValueError(f"{text[:80]!r} is too far from now") from None
 
 
-def place_option(text: str, option: str) -> Place:
+def offset_option(text: str, option: str) -> OffsetSpec:
     try:
-        return parse_place(text)
+        return parse_offset_spec(text)
     except ValueError as error:
         raise InvalidConfig(f"{option}: {error}.") from None
 

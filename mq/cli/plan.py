@@ -11,7 +11,14 @@ import typer
 from mq.cli.options import Json, parser
 from mq.cli.output import counted, show, show_json, show_table
 from mq.sizing import quantities
-from mq.sizing.cluster import FRAMING_BYTES, Limit, Node, Sizing, Workload, size_cluster
+from mq.sizing.cluster import (
+    FRAMING_BYTES,
+    Limit,
+    NodeCapacity,
+    PlannedWorkload,
+    Sizing,
+    size_cluster,
+)
 
 app = typer.Typer()
 
@@ -70,14 +77,14 @@ def plan(
 
     For example: mq plan --rate 1M --size 1KB --retention 7d --disk 20TB --nic 25Gbit
     """
-    workload = Workload(
+    workload = PlannedWorkload(
         messages_per_second=rate,
         message_bytes=size,
         retention_seconds=retention,
         replicas=replicas,
         readers=readers,
     )
-    node = Node(
+    node = NodeCapacity(
         disk_bytes=disk,
         disk_bytes_per_second=disk_speed,
         nic_bytes_per_second=nic,
@@ -97,7 +104,7 @@ def plan(
         print(textwrap.fill(assumption, 100, initial_indent="- ", subsequent_indent="  "))
 
 
-def _show_sizing(sizing: Sizing, workload: Workload, headroom: str, lose_nodes: int) -> None:
+def _show_sizing(sizing: Sizing, workload: PlannedWorkload, headroom: str, lose_nodes: int) -> None:
     rate = _amount(float(workload.messages_per_second), "msg/s")
     size = _amount(float(workload.message_bytes), "B")
     margins = f"framing, {headroom} and {counted(lose_nodes, 'node')} lost"
@@ -129,7 +136,7 @@ def _row(limit: Limit) -> tuple[object, ...]:
     return limit.name, demand, capacity, limit.bare_nodes, limit.nodes, load
 
 
-def _assumptions(workload: Workload, node: Node, lose_nodes: int) -> Iterator[str]:
+def _assumptions(workload: PlannedWorkload, node: NodeCapacity, lose_nodes: int) -> Iterator[str]:
     yield "1 KB is 1,000 B and 1 TB is 10^12 B. The rate holds day and night."
     yield (
         "The size is that of key, value and headers after compression, in full batches. Framing "

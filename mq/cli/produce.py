@@ -10,12 +10,12 @@ import typer
 
 from mq import Delivery, Producer
 from mq.cli import record_json
-from mq.cli.lines import Lines, read_lines, too_long
+from mq.cli.lines import LineBatch, read_lines, too_long
 from mq.cli.options import (
     Acks,
     AcksOption,
-    Codec,
-    CodecOption,
+    Compression,
+    CompressionOption,
     Servers,
     Timeout,
     connect,
@@ -68,7 +68,7 @@ def produce(
         int | None,
         typer.Option("-p", "--partition", min=0, metavar="N", help="The partition for all."),
     ] = None,
-    compression: CodecOption = Codec.NONE,
+    compression: CompressionOption = Compression.NONE,
     acks: AcksOption = Acks.ALL,
     as_json: Annotated[
         bool, typer.Option("--json", help="Each line is a record as `consume --json` prints it.")
@@ -114,7 +114,7 @@ def produce(
             send = _keyed_sender(producer, topic, headers, partition, split_at)
         else:
             send = _plain_sender(producer, topic, headers, partition, key)
-        feed = _Feed(producer, send, max_record_bytes)
+        feed = _LineSender(producer, send, max_record_bytes)
         feed.end_on_interrupt(file.fileno())
         feed.run(read_lines(file.fileno(), max_record_bytes, max_line_bytes))
     say(f"{'Sent' if acks is Acks.NONE else 'Wrote'} {counted(feed.sent, 'record')} to {topic}.")
@@ -172,7 +172,7 @@ def _json_sender(
     return send_line
 
 
-class _Feed:
+class _LineSender:
     """Sends lines until they end or one fails, and keeps count of what was written."""
 
     def __init__(self, producer: Producer, send: SendLine, max_record_bytes: int) -> None:
@@ -192,7 +192,7 @@ class _Feed:
 
         signal.signal(signal.SIGINT, end_input)
 
-    def run(self, source: Iterable[Lines]) -> None:
+    def run(self, source: Iterable[LineBatch]) -> None:
         try:
             try:
                 self._send_all(source)
@@ -204,7 +204,7 @@ class _Feed:
         except Error as error:
             raise self._with_count(error, 0, 0) from None
 
-    def _send_all(self, source: Iterable[Lines]) -> None:
+    def _send_all(self, source: Iterable[LineBatch]) -> None:
         unflushed_bytes = 0
         for lines in source:
             if self.interrupted:
@@ -215,7 +215,7 @@ class _Feed:
                 self._producer.flush()
                 unflushed_bytes = 0
 
-    def _send_lines(self, lines: Lines) -> None:
+    def _send_lines(self, lines: LineBatch) -> None:
         send, number = self._send, lines.first_number
         try:
             for number, line in enumerate(lines.lines, lines.first_number):  # noqa: B007

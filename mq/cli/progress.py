@@ -11,7 +11,7 @@ from mq.cli.output import say, visible
 _LINE_SECONDS = 2.0
 
 
-class Step(NamedTuple):
+class ProgressUpdate(NamedTuple):
     fraction: float
     detail: str
     obstacles: tuple[str, ...] = ()
@@ -19,11 +19,11 @@ class Step(NamedTuple):
 
 
 @contextmanager
-def progress(title: str) -> Iterator[Callable[[Step], None]]:
+def progress(title: str) -> Iterator[Callable[[ProgressUpdate], None]]:
     with _bar(title) if sys.stderr.isatty() else _lines(title) as draw:
         told: tuple[str, ...] = ()
 
-        def advance(step: Step) -> None:
+        def advance(step: ProgressUpdate) -> None:
             nonlocal told
             for obstacle in step.obstacles:
                 if obstacle not in told:
@@ -35,10 +35,10 @@ def progress(title: str) -> Iterator[Callable[[Step], None]]:
 
 
 @contextmanager
-def _lines(title: str) -> Iterator[Callable[[Step], None]]:
+def _lines(title: str) -> Iterator[Callable[[ProgressUpdate], None]]:
     last, next_at = "", 0.0
 
-    def draw(step: Step) -> None:
+    def draw(step: ProgressUpdate) -> None:
         nonlocal last, next_at
         line = f"{title} {step.fraction:4.0%}  {step.detail}"
         if line != last and time.monotonic() >= next_at:
@@ -49,7 +49,7 @@ def _lines(title: str) -> Iterator[Callable[[Step], None]]:
 
 
 @contextmanager
-def _bar(title: str) -> Iterator[Callable[[Step], None]]:
+def _bar(title: str) -> Iterator[Callable[[ProgressUpdate], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 

@@ -19,7 +19,7 @@ from mq.cli.output import (
     show_json,
     show_table,
 )
-from mq.cli.progress import Step, progress
+from mq.cli.progress import ProgressUpdate, progress
 from mq.client import arguments
 from mq.protocol.errors import Error
 from mq.protocol.moves import DEFAULT_THROTTLE, Goal, PlanState
@@ -41,12 +41,12 @@ Throttle = Annotated[
 ]
 
 
-class Start(Protocol):
+class PlanStarter(Protocol):
     def __call__(self, *, throttle: int | None, dry_run: bool) -> list[Move]: ...
 
 
 @dataclass(frozen=True)
-class Options:
+class PlanOptions:
     throttle: str | None
     dry_run: bool
     no_wait: bool
@@ -55,8 +55,8 @@ class Options:
     as_json: bool
 
 
-def carry_out(
-    admin: Admin, goal: Goal, start: Start, options: Options, question: str | None = None
+def run_plan(
+    admin: Admin, goal: Goal, start: PlanStarter, options: PlanOptions, question: str | None = None
 ) -> None:
     """`question` is asked first, unless the plan is running already."""
     asked = DEFAULT_THROTTLE if options.throttle is None else options.throttle
@@ -92,7 +92,7 @@ def follow(admin: Admin, until: Callable[[MoveStatus], bool], servers: str | Non
     with interruptible("The moves go on", way_back, servers), progress("Moving") as advance:
         while not until(status := admin.describe_moves()):
             obstacles = tuple(respelled(each, servers) for each in status.obstacles)
-            advance(Step(*_extent(status), obstacles))
+            advance(ProgressUpdate(*_extent(status), obstacles))
             time.sleep(_POLL_SECONDS)
     return status
 

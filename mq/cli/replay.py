@@ -24,7 +24,7 @@ from mq import (
     Unavailable,
     UnknownGroup,
 )
-from mq.cli.replay_guard import Overtaken, ReplayGuard
+from mq.cli.replay_guard import KeyOverwritten, ReplayGuard
 from mq.protocol.groups import MAX_NAME_LENGTH, REPLAY_GROUP_PREFIX
 from mq.records import partition_for
 
@@ -33,7 +33,7 @@ _POLL_SECONDS = 0.2
 
 
 @dataclass
-class Backlog:
+class PendingLetters:
     """One group's letters that have not been replayed."""
 
     origins: Counter[str] = field(default_factory=Counter)
@@ -42,7 +42,7 @@ class Backlog:
 
 
 @dataclass
-class Tally:
+class ReplayCounts:
     sent: Counter[str] = field(default_factory=Counter)
     """By topic."""
 
@@ -56,19 +56,21 @@ class Replay:
     ) -> None:
         self.admin, self.servers, self.timeout = admin, servers, timeout
         self.topic, self.to = topic, to
-        self.tally = Tally()
+        self.tally = ReplayCounts()
         """What has been committed."""
 
         self._describe = cache(admin.describe_topic)
         self._guards: dict[tuple[str, int], ReplayGuard] = {}
 
-    def find(self, letters: Iterator[tuple[Record, DeadLetter]]) -> dict[str | None, Backlog]:
+    def find(
+        self, letters: Iterator[tuple[Record, DeadLetter]]
+    ) -> dict[str | None, PendingLetters]:
         """Sort letters, each with the record that holds it, by the group that gave them up."""
-        backlogs: dict[str | None, Backlog] = {}
+        backlogs: dict[str | None, PendingLetters] = {}
         progress_of = cache(self._progress)
         for stored, letter in letters:
             if stored.offset >= progress_of(letter.group).get(stored.partition, 0):
-                record, backlog = letter.record, backlogs.setdefault(letter.group, Backlog())
+                record, backlog = letter.record, backlogs.setdefault(letter.group, PendingLetters())
                 backlog.origins[record.topic] += 1
                 if guard := self._guard_of(record):
                     guard.watch(record)
@@ -76,10 +78,10 @@ class Replay:
                     backlog.guarded.append(Record(*place, record.key, None, ()))
         return backlogs
 
-    def preview(self, backlogs: dict[str | None, Backlog]) -> Tally:
+    def preview(self, backlogs: dict[str | None, PendingLetters]) -> ReplayCounts:
         for guard in self._guards.values():
             guard.catch_up()
-        tally = Tally()
+        tally = ReplayCounts()
         for backlog in backlogs.values():
             for origin, count in backlog.origins.items():
                 tally.sent[self.to or origin] += count
@@ -110,7 +112,7 @@ class Replay:
                         taken = map(DeadLetter.of, self._take(consumer, left := dict(ends)))
                         records = [each.record for each in taken if each and each.group == group]
                         sent = self._copy(producer, records)
-                except Overtaken:
+                except KeyOverwritten:
                     if time.monotonic() > committed_at + timeout:
                         raise Error(
                             "An open transaction has written one of the keys. See `mq txn list`."

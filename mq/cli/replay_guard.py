@@ -5,7 +5,7 @@ from typing import Literal
 from mq import Admin, Consumer, Receipt, Record
 
 
-class Overtaken(Exception):
+class KeyOverwritten(Exception):
     """Somebody wrote a key between the look at it and the copy. Abort, and look again."""
 
 
@@ -44,11 +44,11 @@ class ReplayGuard:
         return self._latest.get(record.key) == (record.offset, record.timestamp)
 
     def check(self, copies: list[tuple[bytes | None, Receipt]]) -> None:
-        """Raises `Overtaken`. The copies' transaction is still open."""
+        """Raises `KeyOverwritten`. The copies' transaction is still open."""
         offsets = {key: receipt.offset or 0 for key, receipt in reversed(copies)}
         with self._reader("read_uncommitted", max(offsets.values())) as reader:
             if any(record.offset < offsets.get(record.key, 0) for record in reader):
-                raise Overtaken
+                raise KeyOverwritten
 
     def _reader(
         self, isolation: Literal["read_committed", "read_uncommitted"], until: Literal["end"] | int

@@ -23,7 +23,7 @@ from mq.node import SETTINGS, NodeConfig, load_config, stopped
 from mq.node.config_sources import read_flags
 from mq.node.folder import STORE_FILE
 from mq.protocol.errors import CorruptRecord, Error, InvalidConfig
-from mq.protocol.metadata import Change
+from mq.protocol.metadata import MetadataDelta
 
 app = typer.Typer(name="store", help="Move or rebuild the cluster's metadata, with nodes stopped.")
 
@@ -238,7 +238,7 @@ def _check_replaceable(path: Path, new: Inventory) -> None:
     )
 
 
-def _counts(change: Change) -> dict[str, object]:
+def _counts(change: MetadataDelta) -> dict[str, object]:
     return {
         "cluster_id": change.cluster_id,
         "revision": change.revision,
@@ -247,7 +247,7 @@ def _counts(change: Change) -> dict[str, object]:
     }
 
 
-def _summary(change: Change) -> str:
+def _summary(change: MetadataDelta) -> str:
     records = (change.nodes, "node"), (change.topics, "topic"), (change.partitions, "partition")
     parts = ", ".join(counted(len(found), noun) for found, noun in records)
     return f"Cluster {change.cluster_id} ({parts})"

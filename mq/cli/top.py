@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from msgspec import structs
 
-from mq.cli.checkup import Checkup, clusters_of, identify, sample_nodes
+from mq.cli.checkup import ClusterSample, clusters_of, identify, sample_nodes
 from mq.cli.health import diagnose
 from mq.cli.options import Json, Servers, Timeout, contact_seconds, parse_seconds, parser
 from mq.cli.output import show_json
@@ -19,7 +19,7 @@ from mq.client import arguments, calls
 from mq.client.administration import Administration
 from mq.client.descriptions import ClusterDescription
 from mq.client.driver import Driver
-from mq.client.group.lag import LagReport, LagWatch
+from mq.client.group.lag import LagMonitor, LagReport
 from mq.client.session import Operation, Session
 from mq.client.watching import ask_once
 from mq.protocol import wire
@@ -91,7 +91,7 @@ class _Watcher:
         self._clusters: dict[str, str] | None = None
         self._described: tuple[tuple[str, int], ClusterDescription] | None = None
         self._session = session
-        self._lag = LagWatch(session, time.time, _LAG_CPU_SHARE)
+        self._lag = LagMonitor(session, time.time, _LAG_CPU_SHARE)
         self._samples: Samples = {}
 
     def look(self, patience: float, after_seconds: float = 0.0) -> Operation[Overview]:
@@ -112,7 +112,7 @@ class _Watcher:
         lag = yield from self._lag.report(deadline)
         groups = lag.lags if isinstance(lag, LagReport) else str(lag or "Measuring...")
         coordinator = yield from self._ask_coordinator(metadata, session.now + patience)
-        health = diagnose(cluster, coordinator, Checkup(self._samples, self._clusters))
+        health = diagnose(cluster, coordinator, ClusterSample(self._samples, self._clusters))
         return structs.replace(overview(metadata, before, self._samples, groups), health=health)
 
     def _describe(self, metadata: Metadata) -> Operation[ClusterDescription]:

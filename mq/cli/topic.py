@@ -19,7 +19,7 @@ from mq.cli.output import (
     show_json,
     show_table,
 )
-from mq.cli.relocation import DryRun, NoWait, Options, Throttle
+from mq.cli.relocation import DryRun, NoWait, PlanOptions, Throttle
 from mq.protocol.errors import InvalidConfig, UnknownTopic
 from mq.protocol.metadata import is_internal
 from mq.protocol.moves import DEFAULT_THROTTLE, SetReplicas
@@ -146,7 +146,7 @@ def alter(
     if replicas is not None:
         if changes:
             raise InvalidConfig("Change the replicas and the settings in separate commands.")
-        options = Options(throttle, dry_run, no_wait, yes, servers, as_json)
+        options = PlanOptions(throttle, dry_run, no_wait, yes, servers, as_json)
         _set_replicas(name, replicas, options, timeout)
         return
     if throttle is not None or no_wait:
@@ -259,7 +259,7 @@ def delete(
         say(f"Topic {name} is deleted.")
 
 
-def _set_replicas(name: str, replicas: int, options: Options, timeout: float | None) -> None:
+def _set_replicas(name: str, replicas: int, options: PlanOptions, timeout: float | None) -> None:
     with connect(options.servers, timeout) as admin:
         topic = next((each for each in admin.describe_cluster().topics if each.name == name), None)
         lowers = topic is not None and any(len(p.replicas) > replicas for p in topic.partitions)
@@ -267,7 +267,7 @@ def _set_replicas(name: str, replicas: int, options: Options, timeout: float | N
         if replicas == 2 and topic and topic.config["min.insync.replicas"] != 1:
             say(_TWO_REPLICAS)
         start = partial(admin.set_replicas, name, replicas)
-        relocation.carry_out(admin, SetReplicas(name, replicas), start, options, question)
+        relocation.run_plan(admin, SetReplicas(name, replicas), start, options, question)
 
 
 def _has_kafka_clients(admin: Admin, topic: TopicDescription) -> bool:

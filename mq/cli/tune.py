@@ -14,8 +14,8 @@ from mq.machine.cpu_list import format_cpus
 from mq.machine.files import SystemFiles
 from mq.node import load_config
 from mq.protocol.errors import InvalidConfig
-from mq.tuning.finding import Finding, Verdict
-from mq.tuning.report import Report, examine
+from mq.tuning.finding import CheckResult, Severity
+from mq.tuning.report import TuningReport, examine
 from mq.tuning.script import script
 
 app = typer.Typer()
@@ -54,7 +54,7 @@ def tune(
         _show_findings(report.findings)
 
 
-def _show_plan(report: Report) -> None:
+def _show_plan(report: TuningReport) -> None:
     cores = report.cores
     parts = [
         counted(len({core.socket for core in cores}), "socket"),
@@ -82,14 +82,14 @@ def _show_plan(report: Report) -> None:
     show_table(rows)
 
 
-def _show_findings(findings: list[Finding]) -> None:
+def _show_findings(findings: list[CheckResult]) -> None:
     for finding in findings:
         indent = f"{finding.verdict:<8}{finding.check:<13}"
         for text in filter(None, (finding.found, finding.reason, finding.remedy)):
             for line in textwrap.wrap(visible(text), _WIDTH - len(indent), break_on_hyphens=False):
                 show(indent + line)
                 indent = " " * len(indent)
-    changes = sum(finding.verdict is Verdict.CHANGE for finding in findings)
+    changes = sum(finding.verdict is Severity.CHANGE for finding in findings)
     if changes:
         print(flush=True)
         say(f"{counted(changes, 'change')} advised. Add --script for a script to review.")

@@ -11,9 +11,9 @@ from typing import Literal
 from mq.client import calls
 from mq.client.delivery import Delivery
 from mq.client.directory import unknown_partition
-from mq.client.intake import Budget, Entry, Slots
-from mq.client.lane import Batch, Lane, NewLane
-from mq.client.outcome import Outcome, UnseenFailures, Wait, restate
+from mq.client.intake import BufferBudget, PendingRecord, TopicBatches
+from mq.client.lane import PartitionQueue, ProducerBatch, QueueFactory
+from mq.client.outcome import BatchResult, UnseenFailures, WaitForResult, copy_error
 from mq.client.session import Operation, Session
 from mq.client.splitting import split
 from mq.protocol.control import TopicInfo
@@ -38,19 +38,19 @@ class ProducerSettings:
     buffer_bytes: int = 64 << 20
 
 
-class Accumulator:
+class RecordAccumulator:
     def __init__(
         self,
         session: Session,
         settings: ProducerSettings,
-        wait: Wait,
-        on_change: Callable[[Lane], None],
-        new_lane: NewLane,
+        wait: WaitForResult,
+        on_change: Callable[[PartitionQueue], None],
+        new_lane: QueueFactory,
     ) -> None:
-        self.slots: dict[str, Slots] = {}
+        self.slots: dict[str, TopicBatches] = {}
         """What the fast path of `send` appends to."""
 
-        self.budget = Budget(settings.buffer_bytes)
+        self.budget = BufferBudget(settings.buffer_bytes)
         self.failures = UnseenFailures()
         self.hurried = 0
         """How many callers wait for the buffer to drain, so that nothing should linger."""
@@ -64,12 +64,12 @@ class Accumulator:
         self._on_change = on_change
         self._new_lane = new_lane
         self._refusal: Error | None = None
-        self._lanes: dict[str, list[Lane]] = {}
+        self._lanes: dict[str, list[PartitionQueue]] = {}
         self._lane_count = 0
         self._outgrown: dict[str, None] = {}
         """The topics whose records are still placed for an earlier number of partitions."""
 
-        self._unresolved: OrderedDict[Batch, None] = OrderedDict()  # oldest first
+        self._unresolved: OrderedDict[ProducerBatch, None] = OrderedDict()  # oldest first
         self._serial = self._open_batches = 0
         self._last_expiry: Error | None = None
         self._closing = False
@@ -79,7 +79,9 @@ class Accumulator:
         """Only they leave sooner if somebody waits."""
         return self._open_batches > 0 or bool(self.budget.opened)
 
-    def send(self, name: str, entry: Entry, deadline: float = math.inf) -> Operation[Delivery]:
+    def send(
+        self, name: str, entry: PendingRecord, deadline: float = math.inf
+    ) -> Operation[Delivery]:
         """Put a record in a batch, once its topic is known and the buffer has room."""
         session = self._session
         deadline = min(deadline, session.now + session.timeout)
@@ -88,7 +90,7 @@ class Accumulator:
             if self._closing:
                 raise ClientClosed("This producer is closed. Make a new one.")
             if self._refusal:
-                raise restate(self._refusal, maybe_written=False)
+                raise copy_error(self._refusal, maybe_written=False)
             if self._objection(name, entry):
                 # The topic may be new, or have been changed since the last look.
                 self._adopt((yield from calls.add_topic(session, name, deadline)))
@@ -103,7 +105,7 @@ class Accumulator:
             finally:
                 self.hurried -= 1
             if self._last_expiry is not expiry and self._last_expiry is not None:
-                raise restate(self._last_expiry, maybe_written=False)
+                raise copy_error(self._last_expiry, maybe_written=False)
             if session.now >= deadline:
                 raise TimedOut("The producer's buffer stays full. Send less, or raise `timeout`.")
 
@@ -124,7 +126,7 @@ class Accumulator:
         self._shut()
         yield from self.flush(math.inf)
 
-    def settled(self, outcome: Outcome, timeout: float) -> Operation[None]:
+    def settled(self, outcome: BatchResult, timeout: float) -> Operation[None]:
         deadline = self._session.now + timeout
         self.awaited += 1
         try:
@@ -143,11 +145,11 @@ class Accumulator:
             lane = self._lanes[slot.outcome.topic][slot.number]
             self._serial += 1
             self._open_batches += 1
-            lane.open = Batch(lane, self._serial, self._session.now, slot.outcome, slot)
+            lane.open = ProducerBatch(lane, self._serial, self._session.now, slot.outcome, slot)
             self._unresolved[lane.open] = None
             self._on_change(lane)
 
-    def seal(self, lane: Lane) -> None:
+    def seal(self, lane: PartitionQueue) -> None:
         """Close the lane's open batch."""
         batch = lane.open
         assert batch is not None
@@ -161,7 +163,7 @@ class Accumulator:
         batch.data = builder.finish(self._settings.compression)
         lane.add_sealed(batch)
 
-    def announce(self, batch: Batch, result: int | Error | None) -> None:
+    def announce(self, batch: ProducerBatch, result: int | Error | None) -> None:
         """Tell the batch's deliveries, unless they have been told."""
         outcome = batch.outcome
         if outcome.done:
@@ -179,12 +181,12 @@ class Accumulator:
             if finished.callbacks:
                 self._session.callbacks.extend([finished.run_callback] * len(finished.callbacks))
 
-    def resolve(self, batch: Batch, result: int | Error) -> None:
+    def resolve(self, batch: ProducerBatch, result: int | Error) -> None:
         lane = batch.lane
         if batch is lane.open:
             self.seal(lane)
         if isinstance(result, Error):
-            result = restate(result, batch.maybe_written or batch.in_flight)
+            result = copy_error(result, batch.maybe_written or batch.in_flight)
             self._session.again()
         self.announce(batch, result)
         lane.resolve(batch, succeeded=not isinstance(result, Error))
@@ -200,7 +202,7 @@ class Accumulator:
                 return batch.opened_at + session.timeout
             lane = batch.lane
             error = session.directory.explain(lane.topic, lane.partition.number, lane.last_error)
-            self._last_expiry = restate(error, maybe_written=False)
+            self._last_expiry = copy_error(error, maybe_written=False)
             self.resolve(batch, error)
             self._on_change(lane)
         return math.inf
@@ -218,7 +220,7 @@ class Accumulator:
         for batch in list(self._unresolved):
             self.resolve(batch, error)
 
-    def follow_directory(self) -> list[Lane]:
+    def follow_directory(self) -> list[PartitionQueue]:
         """Take in changes to the topics in use, and return all their lanes."""
         directory = self._session.directory
         for name in list(self._lanes):
@@ -243,7 +245,7 @@ class Accumulator:
                     del self._outgrown[name]
                     self._place_again(self._lanes[name])
 
-    def _place_again(self, lanes: list[Lane]) -> None:
+    def _place_again(self, lanes: list[PartitionQueue]) -> None:
         topic = lanes[0].topic
         # Another thread may have chosen a partition and have yet to append. It finds these shut.
         lanes[0].slots.resize(0)
@@ -268,7 +270,7 @@ class Accumulator:
             self._on_change(lane)
         self._session.again()
 
-    def _split(self, batch: Batch, lanes: list[Lane]) -> list[Batch]:
+    def _split(self, batch: ProducerBatch, lanes: list[PartitionQueue]) -> list[ProducerBatch]:
         """The shares take over its place in the order, its deadline and its part of the buffer."""
         shares = split(batch, len(lanes), self._settings.compression)
         if not shares:
@@ -276,7 +278,7 @@ class Accumulator:
         outcomes = batch.outcome.split([(share.number, share.indexes) for share in shares])
         pinned, batches = set(batch.pinned), []
         for share, outcome in zip(shares, outcomes, strict=True):
-            new = Batch(lanes[share.number], batch.serial, batch.opened_at, outcome, None)
+            new = ProducerBatch(lanes[share.number], batch.serial, batch.opened_at, outcome, None)
             new.data, new.count, new.plain_bytes = share.data, len(share.indexes), share.plain_bytes
             new.held_bytes = batch.held_bytes * new.count // batch.count
             new.pinned = [n for n, index in enumerate(share.indexes) if index in pinned]
@@ -290,7 +292,7 @@ class Accumulator:
             self.slots.popitem()[1].resize(0)
         self.register_opened()
 
-    def _objection(self, name: str, entry: Entry) -> Error | None:
+    def _objection(self, name: str, entry: PendingRecord) -> Error | None:
         if name not in self._lanes:
             return self._session.directory.absence(name)
         topic = self._lanes[name][0].topic
@@ -340,17 +342,19 @@ class Accumulator:
             slots.resize(len(lanes))
             self.slots[topic.name] = slots
 
-    def _new_slots(self, topic: TopicInfo) -> Slots:
-        slots = Slots(self.budget, partial(Outcome, topic.name, self._wait))
+    def _new_slots(self, topic: TopicInfo) -> TopicBatches:
+        slots = TopicBatches(self.budget, partial(BatchResult, topic.name, self._wait))
         slots.sticky = self._session.random.randrange(len(topic.partitions))
         return slots
 
-    def _add_lanes(self, topic: TopicInfo, lanes: list[Lane], slots: Slots) -> None:
+    def _add_lanes(
+        self, topic: TopicInfo, lanes: list[PartitionQueue], slots: TopicBatches
+    ) -> None:
         for number in range(len(lanes), len(topic.partitions)):
             lanes.append(self._new_lane(topic, number, slots, self._session.directory))
             self._lane_count += 1
 
-    def _drop(self, lanes: list[Lane], keep: int, error: Error) -> None:
+    def _drop(self, lanes: list[PartitionQueue], keep: int, error: Error) -> None:
         lanes[0].slots.resize(keep)
         self.register_opened()
         for lane in lanes[keep:]:
@@ -360,7 +364,7 @@ class Accumulator:
             self._lane_count -= 1
         del lanes[keep:]
 
-    def _append(self, lanes: list[Lane], entry: Entry) -> Delivery | None:
+    def _append(self, lanes: list[PartitionQueue], entry: PendingRecord) -> Delivery | None:
         """Add a record, sealing its partition's batch if that is full, unless the buffer is."""
         number, slots = entry.place(len(lanes)), lanes[0].slots
         if number is not None and number >= len(lanes):
@@ -377,7 +381,7 @@ class Accumulator:
             self.seal(lane)
             self._on_change(lane)
 
-    def _choose_sticky(self, lanes: list[Lane]) -> Lane:
+    def _choose_sticky(self, lanes: list[PartitionQueue]) -> PartitionQueue:
         """The next partition for records without a key. Any that are stuck are passed over."""
         slots, session = lanes[0].slots, self._session
         for _ in range(min(len(lanes), _STICKY_TRIES)):

@@ -16,7 +16,7 @@ from mq.client.descriptions import (
 )
 from mq.client.directory import EVERY_TOPIC, unknown_partition
 from mq.client.session import Operation, Session
-from mq.client.survey import survey
+from mq.client.survey import topic_offsets
 from mq.protocol import control
 from mq.protocol.control import CoordinatorStatus, Election, Offsets, PossibleLoss, TopicInfo
 from mq.protocol.errors import Error, TopicExists
@@ -48,7 +48,7 @@ class Administration:
             if not exist_ok:
                 raise
             existed = True
-        topic, _ = yield from survey(self._session, name, deadline)
+        topic, _ = yield from topic_offsets(self._session, name, deadline)
         if existed:
             if found := "; ".join(_differences(topic, partitions, replicas, config)):
                 self._session.log(
@@ -87,8 +87,8 @@ class Administration:
             return AlterationPreview(settings, 0, exact=True, uncounted=[])
         offsets: dict[int, Offsets] = {}
         with suppress(Error):  # A leader in trouble must not stand in the way of freeing space.
-            topic, offsets = yield from survey(session, name, deadline, changes=changes)
-        count = alteration.Count(session, topic, new)
+            topic, offsets = yield from topic_offsets(session, name, deadline, changes=changes)
+        count = alteration.RemovedRecordCounter(session, topic, new)
         for number, found in offsets.items():
             yield from count.add(number, found)
         uncounted = [number for number in range(len(topic.partitions)) if number not in offsets]
@@ -105,7 +105,7 @@ class Administration:
         return sorted(t.name for t in metadata.topics if internal or not is_internal(t.name))
 
     def describe_topic(self, name: str) -> Operation[TopicDescription]:
-        topic, offsets = yield from survey(self._session, name, self._deadline())
+        topic, offsets = yield from topic_offsets(self._session, name, self._deadline())
         return _describe(topic, offsets)
 
     def describe_cluster(self) -> Operation[ClusterDescription]:

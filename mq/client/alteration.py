@@ -34,7 +34,7 @@ def _limits(config: TopicConfig) -> list[float]:
     return [each if config.deletes and each != UNLIMITED else math.inf for each in limits]
 
 
-class Count:
+class RemovedRecordCounter:
     def __init__(self, session: Session, topic: TopicInfo, new: TopicConfig) -> None:
         self._session = session
         self._topic = topic

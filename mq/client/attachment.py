@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from mq.protocol.errors import Error, InvalidRequest, Unavailable
 from mq.protocol.limits import MAX_REPLY_BYTES
-from mq.protocol.same_host import TOKEN_BYTES, Ticket, socket_name
+from mq.protocol.same_host import TOKEN_BYTES, ShmTicket, socket_name
 from mq.protocol.wire import HEADER_BYTES, Buffer
 from mq.records import scratch
 from mq.ring import RingConnection
@@ -19,10 +19,10 @@ _RINGS = 2
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
-class Attachment:
+class ShmConnection:
     """Nothing here blocks or raises once it is made: what goes wrong is kept as `failure`."""
 
-    def __init__(self, ticket: Ticket, receive: Callable[[memoryview], object]) -> None:
+    def __init__(self, ticket: ShmTicket, receive: Callable[[memoryview], object]) -> None:
         """Begin the handshake, or raise `OSError`. `receive` gets each reply to keep."""
         self.failure: Error | None = None
         self._proof = ticket.proof

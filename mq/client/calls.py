@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import msgspec
 
-from mq.client.directory import Destination, Leader
-from mq.client.exchange import OVERDUE_SECONDS, Answer, Backoff, silence
+from mq.client.directory import Destination, PartitionLeader
+from mq.client.exchange import OVERDUE_SECONDS, Backoff, ReplyOrError, no_reply_error
 from mq.client.session import Operation, Session
 from mq.protocol.control import (
     GetMetadata,
@@ -99,12 +99,12 @@ def send(
 ) -> Operation[memoryview]:
     """As `ask`, for a request of any kind. The node may hold it for `wait` seconds."""
     exchange, address = session.exchange, destination.address
-    answers: list[Answer] = []
+    answers: list[ReplyOrError] = []
     request_id = None
     try:
         while not answers:
             if session.now >= deadline or not is_current():
-                raise Unavailable(str(silence(address)))
+                raise Unavailable(str(no_reply_error(address)))
             if request_id is None and exchange.reach(address):
                 request_id = exchange.send(
                     address,
@@ -155,7 +155,7 @@ def ask_coordinator(
 def list_offsets(
     session: Session,
     topic: TopicInfo,
-    leaders: dict[int, Leader],
+    leaders: dict[int, PartitionLeader],
     timestamp_ms: int | None,
     deadline: float,
     changes: dict[str, str | None] | None = None,
@@ -190,6 +190,6 @@ def list_offsets(
     }
 
 
-def may_pass(error: Error) -> bool:
+def is_transient(error: Error) -> bool:
     """Whether to retry after a shard's error. Only metadata can say that a topic is gone."""
     return error.retriable or isinstance(error, UnknownTopic)

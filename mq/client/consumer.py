@@ -15,9 +15,9 @@ from mq.client.consumer_calls import ConsumerBase, ConsumerCalls, K, V
 from mq.client.deserializing import AnyRecord, Deserializer
 from mq.client.driver import Driver
 from mq.client.facade import blocking
-from mq.client.handling import Handling
-from mq.client.reading import Callbacks, Reading
-from mq.client.script import Call, Raised, Script
+from mq.client.handling import HandlerLoop
+from mq.client.reading import Reading, RebalanceCallbacks
+from mq.client.script import Raised, Script, UserCall
 from mq.client.session import Session
 from mq.records import Record, RecordCursor
 
@@ -38,7 +38,7 @@ class Consumer(ConsumerBase[K, V]):
     """
 
     def _attach(
-        self, session: Session, callbacks: Callbacks, deserializer: Deserializer | None
+        self, session: Session, callbacks: RebalanceCallbacks, deserializer: Deserializer | None
     ) -> None:
         feed = self._feed
         self._reading = Reading(feed, callbacks, deserializer)
@@ -47,7 +47,9 @@ class Consumer(ConsumerBase[K, V]):
         # Nothing that the driver holds refers to the consumer, so one that is dropped is closed.
         driver = self._driver = Driver(session)
         driver.on_fork = feed.hand.shut
-        driver.close_at_exit = partial(_close, driver, Reading(feed, Callbacks()), False, True)
+        driver.close_at_exit = partial(
+            _close, driver, Reading(feed, RebalanceCallbacks()), False, True
+        )
         weakref.finalize(self, lambda: driver.release(feed.leave())).atexit = False
 
     commit = blocking(ConsumerCalls.commit)
@@ -109,7 +111,7 @@ class Consumer(ConsumerBase[K, V]):
         """
         self._check_function("The handler", handler)
         policy = checked.retry_policy(retries, backoff, max_backoff, transient, dead_letter)
-        self._carry_out(Handling(self._reading, self._letters, handler, policy).run())
+        self._carry_out(HandlerLoop(self._reading, self._letters, handler, policy).run())
 
     def stop(self) -> None:
         """End iteration, `run` and their waits. Safe from any thread or signal handler."""
@@ -146,7 +148,7 @@ def _follow(driver: Driver, script: Script[T]) -> T:
         step = next(script)
         while True:
             try:
-                result = _call(step) if isinstance(step, Call) else driver.run(step)
+                result = _call(step) if isinstance(step, UserCall) else driver.run(step)
             except BaseException as error:
                 step = script.throw(error)
             else:
@@ -156,7 +158,7 @@ def _follow(driver: Driver, script: Script[T]) -> T:
         return value
 
 
-def _call(call: Call) -> Raised | None:
+def _call(call: UserCall) -> Raised | None:
     function = call.function
     for item in call.items:
         try:

@@ -14,18 +14,18 @@ from mq.client import arguments
 from mq.client import consumer_arguments as checked
 from mq.client.arguments import Credentials, Duration, Servers, whole
 from mq.client.consumer_arguments import Place
-from mq.client.dead_letters import DeadLetters
+from mq.client.dead_letters import DeadLetterSender
 from mq.client.deserializing import AnyRecord, Deserializer
-from mq.client.feed import Feed
+from mq.client.feed import ConsumerCore
 from mq.client.fetcher import Fetcher
-from mq.client.group.feed import GroupFeed
-from mq.client.group.participant import Participant
+from mq.client.group.feed import GroupConsumerCore
+from mq.client.group.participant import TransactionalOffsets
 from mq.client.group.settings import CommitMode
 from mq.client.reader import TopicPartition
-from mq.client.reading import Callback, Callbacks, Reading
+from mq.client.reading import Callback, Reading, RebalanceCallbacks
 from mq.client.script import Script
 from mq.client.session import Session
-from mq.client.subscription import Subscription
+from mq.client.subscription import StandaloneAssignor
 from mq.protocol.errors import InvalidConfig
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class ConsumerBase(ABC, Generic[K, V]):
             raise InvalidConfig(
                 "A pattern chooses whole topics. Leave out `topics` and `partitions`."
             )
-        first, callbacks = checked.start(start), Callbacks(on_assign, on_revoke, on_lost)
+        first, callbacks = checked.start(start), RebalanceCallbacks(on_assign, on_revoke, on_lost)
         for name, callback in zip(("on_assign", "on_revoke", "on_lost"), callbacks, strict=True):
             if callback is not None:
                 self._check_function(name, callback)
@@ -88,15 +88,15 @@ class ConsumerBase(ABC, Generic[K, V]):
         fetcher = Fetcher(session, checked.fetch_settings(until, on_data_loss, isolation, group))
         if settings is None:
             numbers = checked.numbers(partitions)
-            subscription = Subscription(session, fetcher, names, numbers, first, pattern)
-            feed, selection = Feed(session, fetcher, subscription), subscription.selection
+            subscription = StandaloneAssignor(session, fetcher, names, numbers, first, pattern)
+            feed, selection = ConsumerCore(session, fetcher, subscription), subscription.selection
         else:
-            feed = GroupFeed(session, fetcher, settings)
+            feed = GroupConsumerCore(session, fetcher, settings)
             selection = feed.selection
         feed.hand.has_real_clock = True
         feed.hand.forwards.is_on = group is not None and commit == "after"
         self._feed = feed
-        self._letters = DeadLetters(
+        self._letters = DeadLetterSender(
             session, selection.covers, group, lambda: time.time_ns() // 1_000_000
         )
         self._attach(session, callbacks, converter)
@@ -116,19 +116,21 @@ class ConsumerBase(ABC, Generic[K, V]):
 
     @abstractmethod
     def _attach(
-        self, session: Session, callbacks: Callbacks, deserializer: Deserializer | None
+        self, session: Session, callbacks: RebalanceCallbacks, deserializer: Deserializer | None
     ) -> None:
         """Give the session a driver."""
 
 
-def participant_of(consumer: object, kind: type[ConsumerBase[Any, Any]]) -> Participant | None:
+def transactional_offsets_of(
+    consumer: object, kind: type[ConsumerBase[Any, Any]]
+) -> TransactionalOffsets | None:
     """The part that a consumer, which must be of this kind, takes in a transaction."""
     if consumer is None:
         return None
     if not isinstance(consumer, kind):
         name = f"{kind.__module__.removesuffix('.consumer').removesuffix('.client')}.Consumer"
         raise InvalidConfig(f"This transaction takes an {name}, not {consumer!r}.")
-    if not isinstance(consumer._feed, GroupFeed):
+    if not isinstance(consumer._feed, GroupConsumerCore):
         raise InvalidConfig(
             "A transaction commits a consumer's offsets to its group. Make the consumer with one, "
             'as in group="billing", and with commit="manual".'

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mq.client import calls
-from mq.client.accumulator import Accumulator, ProducerSettings
-from mq.client.intake import Entry
+from mq.client.accumulator import ProducerSettings, RecordAccumulator
+from mq.client.intake import PendingRecord
 from mq.client.sender import Sender
 from mq.client.session import Operation, Session
 from mq.protocol.errors import Error, InvalidConfig, MessageTooLarge, UnsupportedVersion
@@ -82,7 +82,7 @@ def _cut(text: str, size: int) -> str:
     return text[:size].encode(errors="backslashreplace")[:size].decode(errors="ignore")
 
 
-class DeadLetters:
+class DeadLetterSender:
     """Sends on the consumer's own session."""
 
     def __init__(
@@ -96,7 +96,7 @@ class DeadLetters:
         self._is_read = is_read
         self._group = group
         self._wall_clock_ms = wall_clock_ms
-        self._buffer: Accumulator | None = None
+        self._buffer: RecordAccumulator | None = None
 
     def check(self, name: str) -> Operation[None]:
         """Refuse a topic that would not keep dead letters."""
@@ -139,7 +139,7 @@ class DeadLetters:
         headers = encode_headers(letter.headers(min(max(room - 1, 0), MAX_ERROR_BYTES)))
         if self._buffer is None:
             self._buffer = Sender(session, ProducerSettings(), lambda *_: None).accumulator
-        entry = Entry(record.value, record.key, headers, None, self._wall_clock_ms())
+        entry = PendingRecord(record.value, record.key, headers, None, self._wall_clock_ms())
         delivery = yield from self._buffer.send(name, entry)
         yield from self._buffer.flush(math.inf)
         if failure := delivery.exception():

@@ -1,14 +1,14 @@
 from collections.abc import Callable
 
 from mq.client.arguments import Duration
-from mq.client.outcome import Outcome, Receipt
+from mq.client.outcome import BatchResult, Receipt
 from mq.protocol.errors import Error
 
 class Delivery:
     """The result of a send, once it is known."""
 
     @property
-    def _outcome(self) -> Outcome:
+    def _outcome(self) -> BatchResult:
         """Its batch's."""
     def done(self) -> bool:
         """Whether the send has succeeded or failed."""

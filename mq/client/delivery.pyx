@@ -53,9 +53,9 @@ cdef class BulkDelivery(Delivery):
         self.latest = {}
 
     cdef include_last(self, Delivery delivery):
-        cdef Run run = self.latest.get(delivery.outcome)
+        cdef RecordRange run = self.latest.get(delivery.outcome)
         if run is None or run.first + run.count != delivery.index:
-            run = self.latest[delivery.outcome] = Run.__new__(Run)
+            run = self.latest[delivery.outcome] = RecordRange.__new__(RecordRange)
             run.outcome, run.first = delivery.outcome, delivery.index
             self.runs.append(run)
         run.count += 1
@@ -66,7 +66,7 @@ cdef class BulkDelivery(Delivery):
         return all([outcome.done for outcome in self.latest])
 
     def exception(self, timeout=None):
-        cdef Run run
+        cdef RecordRange run
         deadline = time.monotonic() + wait_seconds(timeout)
         for outcome in self.latest:
             if not outcome.done:
@@ -88,6 +88,6 @@ cdef class BulkDelivery(Delivery):
 
 
 @cython.final
-cdef class Run:
+cdef class RecordRange:
     cdef object outcome
     cdef int32_t first, count

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mq.client.dead_letters import describe_error
-from mq.client.hand import Hand
+from mq.client.hand import UnfinishedRecords
 from mq.client.reader import shares
 from mq.protocol.errors import DeserializationError
 from mq.records import Record, RecordCursor
@@ -57,7 +57,7 @@ class Deserializer:
                 break
         return records
 
-    def take_next(self, hand: Hand) -> AnyRecord | None:
+    def take_next(self, hand: UnfinishedRecords) -> AnyRecord | None:
         """Hand out one record of the loan, or none if the loan is over."""
         cursor = hand.iterated
         while cursor is not None:
@@ -67,7 +67,7 @@ class Deserializer:
             cursor = hand.move_on()
         return None
 
-    def try_next(self, hand: Hand) -> AnyRecord | None:
+    def try_next(self, hand: UnfinishedRecords) -> AnyRecord | None:
         """A failure is left to the next loan, by when the record before it counts as done."""
         try:
             return self.take_next(hand)

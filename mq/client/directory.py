@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from mq.client.exchange import Answer, Backoff, Exchange
+from mq.client.exchange import Backoff, ReplyOrError, Requests
 from mq.protocol import wire
 from mq.protocol.control import GetMetadata, Metadata, NodeInfo, TopicInfo
 from mq.protocol.errors import Error, Unauthorized, Unavailable, UnknownTopic
@@ -38,13 +38,13 @@ class Destination(NamedTuple):
     """For a coordinator, which can be restarted within its node's epoch."""
 
 
-class Leader(NamedTuple):
+class PartitionLeader(NamedTuple):
     shard: Destination
     epoch: int
 
 
-class Directory:
-    def __init__(self, exchange: Exchange, servers: Sequence[Address], random: Random) -> None:
+class MetadataCache:
+    def __init__(self, exchange: Requests, servers: Sequence[Address], random: Random) -> None:
         self.metadata: Metadata | None = None
         self.nodes: dict[int, NodeInfo] = {}
         self.topics: dict[str, TopicInfo] = {}
@@ -110,12 +110,12 @@ class Directory:
         """Something suggests that the picture is stale: ask soon."""
         self.poll_at = min(self.poll_at, self._polled_at + self._next_gap)
 
-    def leader(self, topic: TopicInfo, number: int) -> Leader | None:
+    def leader(self, topic: TopicInfo, number: int) -> PartitionLeader | None:
         partition = topic.partitions[number]
         if partition.leader is None or partition.shard is None:
             return None
         shard = self._destination(partition.leader, partition.shard)
-        return shard and Leader(shard, partition.leader_epoch)
+        return shard and PartitionLeader(shard, partition.leader_epoch)
 
     def coordinator(self) -> Destination | None:
         if self.metadata is None:
@@ -219,7 +219,9 @@ class Directory:
             patience=_PATIENCE_SECONDS,
         )
 
-    def _hear(self, address: Address, ticket: int, request: GetMetadata, answer: Answer) -> None:
+    def _hear(
+        self, address: Address, ticket: int, request: GetMetadata, answer: ReplyOrError
+    ) -> None:
         self._asking.discard(address)
         try:
             if isinstance(answer, Error):

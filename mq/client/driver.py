@@ -25,7 +25,7 @@ import zmq
 
 from mq.client import exiting, waiting
 from mq.client.callback_thread import CallbackThread
-from mq.client.links import Links
+from mq.client.links import Connections
 from mq.client.session import Operation, Session
 from mq.client.signals import block_signals, has_handlers, uninterrupted
 from mq.protocol.errors import ClientClosed
@@ -134,9 +134,9 @@ class Driver:
         self._check_open()
         if sys.is_finalizing():
             raise ClientClosed("The interpreter has shut down. Use atexit in place of __del__.")
-        exiting.enrol(self)
+        exiting.register(self)
         context: Context = zmq.Context()
-        links = Links(self._session, context)
+        links = Connections(self._session, context)
         callbacks = CallbackThread(self._session, signal.pthread_sigmask(signal.SIG_BLOCK, ()))
         thread = threading.Thread(target=self._serve, name="mq-client", daemon=True)
         locks = threading.RLock(), threading.RLock(), threading.Lock()

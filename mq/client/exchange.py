@@ -19,7 +19,7 @@ _RECHECK_SECONDS = 0.15
 _LAST_REQUEST_ID = (1 << 32) - 1
 _WITH_RECORDS = (Kind.PRODUCE, Kind.FETCH)
 
-Answer = memoryview | Error
+ReplyOrError = memoryview | Error
 """A reply's body, or why there is none. `maybe_written` says that the node may have acted."""
 
 
@@ -37,7 +37,7 @@ class Flow(NamedTuple):
     kind: Kind
 
 
-class Send(NamedTuple):
+class SendRequest(NamedTuple):
     """Send one message, or report it as `unsent`."""
 
     address: Address
@@ -46,20 +46,20 @@ class Send(NamedTuple):
     flow: Flow | None
 
 
-Effect = Connect | Send
+Effect = Connect | SendRequest
 
 
 @dataclass(slots=True)
 class _Pending:
     address: Address
     flow: Flow | None
-    on_answer: Callable[[Answer], None]
+    on_answer: Callable[[ReplyOrError], None]
     overdue_at: float
     lost_at: float
     patience: float
 
 
-class Exchange:
+class Requests:
     """Each request gets exactly one answer, and never from within `send`."""
 
     def __init__(self) -> None:
@@ -94,7 +94,7 @@ class Exchange:
         kind: Kind,
         route: int,
         body: Sequence[Buffer],
-        on_answer: Callable[[Answer], None],
+        on_answer: Callable[[ReplyOrError], None],
         *,
         patience: float,
         expected: float = 0.0,
@@ -108,7 +108,7 @@ class Exchange:
         )
         self.check_at = min(self.check_at, overdue_at)
         header = Header(kind, request_id, route, sum(map(len, body)))
-        self.effects.append(Send(address, request_id, [header.encode(), *body], flow))
+        self.effects.append(SendRequest(address, request_id, [header.encode(), *body], flow))
         if flow:
             self.moved_bytes[flow] += header.body_bytes
         return request_id
@@ -123,7 +123,7 @@ class Exchange:
     def abandon(self, request_id: int) -> None:
         """Stop waiting: the request counts as unanswered, and a late reply is dropped."""
         if pending := self._pending.pop(request_id, None):
-            pending.on_answer(silence(pending.address))
+            pending.on_answer(no_reply_error(pending.address))
 
     def received(self, address: Address, frames: Sequence[Buffer]) -> None:
         try:
@@ -150,7 +150,7 @@ class Exchange:
 
     def disconnected(self, address: Address) -> None:
         self.connected.discard(address)
-        self._fail_all(address, silence(address))
+        self._fail_all(address, no_reply_error(address))
 
     def check(self) -> bool:
         """Give up on lost requests, and say whether any is overdue. Due at `check_at`."""
@@ -178,7 +178,7 @@ class Exchange:
                 pending.on_answer(error)
 
 
-def silence(address: Address) -> Unavailable:
+def no_reply_error(address: Address) -> Unavailable:
     return Unavailable(
         f"The node at {address} does not answer. Check it with `mq cluster health`.",
         maybe_written=True,

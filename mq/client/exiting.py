@@ -66,7 +66,7 @@ _once: dict[str, object] = {}
 _once_in_this_process: dict[str, object] = {}
 
 
-def enrol(client: Client) -> None:
+def register(client: Client) -> None:
     """The client has started. Hooks are set only now, so a program without one meets none."""
     clients.add(client)
     if _is_first(_once, "atexit"):
@@ -218,7 +218,7 @@ def _after_fork() -> None:
     while clients:
         clients.pop().disown()
     masked_threads.clear()
-    forwarding.in_hand.clear()
+    forwarding.active_trackers.clear()
     _once_in_this_process.clear()
     for failures in abandoned, *producers:
         failures.clear()

@@ -7,10 +7,10 @@ from itertools import accumulate, islice
 from typing import Literal, NamedTuple
 
 from mq.client.fetcher import Fetcher
-from mq.client.hand import OPEN, Hand
+from mq.client.hand import OPEN, UnfinishedRecords
 from mq.client.reader import Assigner, Reader, TopicPartition
 from mq.client.session import Operation, Session
-from mq.client.stream import Chunk, Start
+from mq.client.stream import CompletedFetch, Start
 from mq.protocol.errors import InvalidConfig
 from mq.records import Record, RecordCursor
 
@@ -21,8 +21,8 @@ in their place until it is over."""
 
 
 @dataclass
-class Ask:
-    """A caller's request for records. It is put again after each `Change`."""
+class PollRequest:
+    """A caller's request for records. It is put again after each `RebalanceEvent`."""
 
     timeout: float
     most: int | None = None
@@ -35,7 +35,8 @@ class Ask:
     """If given, a record may be blamed for the death of a consumer, after so many retries."""
 
     chained: bool = False
-    """Whether records that go one by one may come from several chunks: see `Hand.move_on`."""
+    """Whether records that go one by one may come from several chunks: see
+    `UnfinishedRecords.move_on`."""
 
     deadline: float | None = None
 
@@ -45,7 +46,7 @@ class Ask:
         return self.deadline - now
 
 
-class Loan(NamedTuple):
+class PollResult(NamedTuple):
     """Cursors to read up to their gates. There are none if the time ran out."""
 
     cursors: list[RecordCursor]
@@ -56,7 +57,7 @@ class Loan(NamedTuple):
     """The first record has used up its attempts, and the last one ended its consumer."""
 
 
-class Change(NamedTuple):
+class RebalanceEvent(NamedTuple):
     """Tell the caller, then repeat the operation. Only that lets revoked partitions go."""
 
     kind: Literal["assigned", "revoked", "lost"]
@@ -64,8 +65,8 @@ class Change(NamedTuple):
 
 
 @dataclass
-class Rest:
-    """A pause with a failed record in hand. It is put again after each `Change`."""
+class RetryWait:
+    """A pause with a failed record in hand. It is put again after each `RebalanceEvent`."""
 
     record: Record
     seconds: float
@@ -81,14 +82,14 @@ class Rest:
         return self.deadline
 
 
-class Feed:
+class ConsumerCore:
     """Any number of tasks may use `reader`, but only one at a time the operations here."""
 
     group: str | None = None
 
     def __init__(self, session: Session, fetcher: Fetcher, assigner: Assigner) -> None:
         self.reader = Reader(session, fetcher, assigner)
-        self.hand = Hand()
+        self.hand = UnfinishedRecords()
         self._session = session
         self._fetcher = fetcher
 
@@ -97,15 +98,15 @@ class Feed:
         self.reader.stopped = True
         self.hand.shut()
 
-    def lend(self, ask: Ask) -> Operation[Loan | Change | None]:
+    def lend(self, ask: PollRequest) -> Operation[PollResult | RebalanceEvent | None]:
         """Take what is in hand as done, and lend more. `None` says that there will be no more."""
         self.hand.finish()
         cursors = yield from self._ready(ask)
         if not cursors:
-            return None if cursors is None else Loan([])
+            return None if cursors is None else PollResult([])
         return self._lend([OPEN] * len(self._chunks_for(ask)), ask)
 
-    def rest(self, rest: Rest) -> Operation[bool | Change]:
+    def rest(self, rest: RetryWait) -> Operation[bool | RebalanceEvent]:
         """Wait, and say whether the record is still this consumer's to handle."""
         until = rest.until(self._session.now)
         while self._session.now < until and not self.reader.stopped:
@@ -119,7 +120,7 @@ class Feed:
     def seek(self, partition: TopicPartition, start: Start) -> Operation[None]:
         return self.reader.seek(partition, start)
 
-    def settle(self, refresh: bool) -> Operation[Change | None]:
+    def settle(self, refresh: bool) -> Operation[RebalanceEvent | None]:
         """Get the first partitions. With `refresh` and an empty hand, take in later changes too."""
         yield from ()
         return None
@@ -144,7 +145,7 @@ class Feed:
     def rewind(self) -> Operation[None]:
         return self.put_back()
 
-    def part(self, finished: bool) -> Operation[Change | None]:
+    def part(self, finished: bool) -> Operation[RebalanceEvent | None]:
         """Begin to close. What is in hand is done only if it is `finished`."""
         self.hand.shut()
         yield from ()
@@ -154,10 +155,10 @@ class Feed:
         """Finish closing."""
         yield from ()
 
-    def _ready(self, ask: Ask) -> Operation[list[RecordCursor] | None]:
+    def _ready(self, ask: PollRequest) -> Operation[list[RecordCursor] | None]:
         return self.reader.cursors(ask.remaining(self._session.now), ask.most or 1, ask.gather)
 
-    def _chunks_for(self, ask: Ask) -> list[Chunk]:
+    def _chunks_for(self, ask: PollRequest) -> list[CompletedFetch]:
         ready = self._fetcher.ready
         if ask.most:
             return list(ready)
@@ -165,9 +166,9 @@ class Feed:
         sizes = list(accumulate(len(chunk.batches) for chunk in chunks))
         return chunks[: bisect_left(sizes, _CHAINED_BYTES) + 1]
 
-    def _lend(self, gates: list[int], ask: Ask) -> Loan:
+    def _lend(self, gates: list[int], ask: PollRequest) -> PollResult:
         """Lend the first chunks that are ready, one for each gate."""
         pairs = zip(self._fetcher.ready, gates, strict=False)
         lent = [(chunk.stream, chunk.cursor, gate) for chunk, gate in pairs]
         self.hand.lend(lent, singly=ask.most is None)
-        return Loan([cursor for _, cursor, _ in lent])
+        return PollResult([cursor for _, cursor, _ in lent])

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from mq.client.directory import Destination
-from mq.client.exchange import Answer, Exchange
-from mq.client.stream import Stream
+from mq.client.exchange import ReplyOrError, Requests
+from mq.client.stream import PartitionState
 from mq.protocol import fetch
 from mq.protocol.fetch import Fetch
 from mq.protocol.limits import MAX_FETCHES_IN_FLIGHT
@@ -22,9 +22,9 @@ single fetch in flight, so that what arrives meanwhile shares the next reply."""
 
 
 @dataclass(eq=False, slots=True)
-class Poll:
+class InFlightFetch:
     sent_at: float
-    listed: dict[Stream, None]
+    listed: dict[PartitionState, None]
     """The streams that it added to the session, and that the shard has not turned away."""
 
     id: int = 0
@@ -33,29 +33,29 @@ class Poll:
 class FetchSession:
     def __init__(
         self,
-        exchange: Exchange,
+        exchange: Requests,
         shard: Destination,
         opening: Fetch,
-        hear: Callable[["FetchSession", Poll, Answer], None],
+        hear: Callable[["FetchSession", InFlightFetch, ReplyOrError], None],
     ) -> None:
         """`opening` has what the session's fetches have in common."""
         self.shard = shard
-        self.streams: dict[PartitionId, Stream] = {}
-        self.polls: list[Poll] = []
+        self.streams: dict[PartitionId, PartitionState] = {}
+        self.polls: list[InFlightFetch] = []
         self._exchange = exchange
         self._opening = opening
         self._hear = hear
-        self._joining: list[Stream] = []
+        self._joining: list[PartitionState] = []
         self._fetches = 0
         self._is_behind = False
 
-    def add(self, streams: Iterable[Stream]) -> None:
+    def add(self, streams: Iterable[PartitionState]) -> None:
         """The next fetch lists them. A shard serves them in that order at first."""
         for stream in sorted(streams, key=lambda stream: stream.turn):
             self.streams[stream.partition] = stream
             self._joining.append(stream)
 
-    def remove(self, stream: Stream) -> None:
+    def remove(self, stream: PartitionState) -> None:
         """The shard has sent a notice for it, and so has dropped it."""
         del self.streams[stream.partition]
         for poll in self.polls:
@@ -85,7 +85,7 @@ class FetchSession:
         positions = [stream.fetch_position() for stream in joining]
         request = Fetch(wait_ms, max_bytes, positions, committed, number, self._fetches)
         self._fetches += 1
-        poll = Poll(self._exchange.now, dict.fromkeys(joining))
+        poll = InFlightFetch(self._exchange.now, dict.fromkeys(joining))
         self.polls.append(poll)
         poll.id = self._exchange.send(
             self.shard.address,
@@ -97,7 +97,7 @@ class FetchSession:
             expected=wait_ms / 1000,
         )
 
-    def _answered(self, poll: Poll, answer: Answer) -> None:
+    def _answered(self, poll: InFlightFetch, answer: ReplyOrError) -> None:
         if poll in self.polls:
             self._is_behind = isinstance(answer, memoryview) and len(answer) >= FETCH_BYTES // 2
             self._hear(self, poll, answer)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from mq.client import calls
-from mq.client.directory import Destination, Leader
-from mq.client.exchange import Answer
-from mq.client.fetch_session import FETCH_BYTES, PATIENCE_SECONDS, FetchSession, Poll
-from mq.client.key_order import KeyOrder, OwnProgress
+from mq.client.directory import Destination, PartitionLeader
+from mq.client.exchange import ReplyOrError
+from mq.client.fetch_session import FETCH_BYTES, PATIENCE_SECONDS, FetchSession, InFlightFetch
+from mq.client.key_order import KeyOrder, StandaloneProgress
 from mq.client.session import Operation, Session
-from mq.client.stream import AtTime, Chunk, Start, Stream
+from mq.client.stream import AtTime, CompletedFetch, PartitionState, Start
 from mq.protocol import fetch
 from mq.protocol.control import Offsets, TopicInfo
 from mq.protocol.errors import Busy, DiskFull, Error, OffsetOutOfRange, Unavailable
@@ -48,18 +48,18 @@ class FetchSettings:
 
 class Unserved(NamedTuple):
     since: float
-    stream: Stream
+    stream: PartitionState
 
 
 class Fetcher:
     def __init__(self, session: Session, settings: FetchSettings) -> None:
-        self.streams: dict[tuple[str, int], Stream] = {}
-        self.ready: deque[Chunk] = deque()
+        self.streams: dict[tuple[str, int], PartitionState] = {}
+        self.ready: deque[CompletedFetch] = deque()
         """Every stream's chunks, in the order in which they came."""
 
         self.ready_bytes = 0
-        self.failed: deque[Stream] = deque()
-        progress = OwnProgress(reads_to_end=settings.until == "end")
+        self.failed: deque[PartitionState] = deque()
+        progress = StandaloneProgress(reads_to_end=settings.until == "end")
         ends = settings.until is not None
         self.key_order = KeyOrder(session, self.streams, self._set_barrier, progress, ends)
         self._session = session
@@ -91,9 +91,9 @@ class Fetcher:
                 longest = Unserved(shard.polls[0].sent_at, next(iter(shard.streams.values())))
         return longest
 
-    def assign(self, topic: TopicInfo, number: int, start: Start) -> Stream:
+    def assign(self, topic: TopicInfo, number: int, start: Start) -> PartitionState:
         """Begin to read a partition. The caller has the directory watch its topic."""
-        stream = self.streams[topic.name, number] = Stream(topic, number, start)
+        stream = self.streams[topic.name, number] = PartitionState(topic, number, start)
         stream.leader = self._session.directory.leader(topic, number)
         if isinstance(self._settings.until, int):
             stream.stop_at(self._settings.until)
@@ -101,7 +101,7 @@ class Fetcher:
         self._replan()
         return stream
 
-    def unassign(self, stream: Stream) -> None:
+    def unassign(self, stream: PartitionState) -> None:
         self._unfetch(stream)
         del self.streams[stream.topic.name, stream.number]
         self.key_order.is_stale = True
@@ -112,12 +112,12 @@ class Fetcher:
             self._fetching = True
             self._replan()
 
-    def seek(self, stream: Stream, start: Start) -> None:
+    def seek(self, stream: PartitionState, start: Start) -> None:
         self._unfetch(stream)
         stream.seek(start)
         self.key_order.is_stale = True
 
-    def set_paused(self, stream: Stream, paused: bool) -> None:
+    def set_paused(self, stream: PartitionState, paused: bool) -> None:
         if stream.paused != paused:
             self._unfetch(stream)
             stream.paused = paused
@@ -170,7 +170,7 @@ class Fetcher:
         self._shards.clear()
         self.key_order.is_stale = True
 
-    def _set_barrier(self, stream: Stream, barrier: int | None) -> None:
+    def _set_barrier(self, stream: PartitionState, barrier: int | None) -> None:
         is_lower = barrier is not None and barrier < (stream.barrier or math.inf)
         stream.barrier = barrier
         if stream.is_held:
@@ -179,27 +179,27 @@ class Fetcher:
         if is_lower and stream.chunks and (stream.last_epoch or math.inf) >= (barrier or 0):
             self._unfetch(stream)
 
-    def _follow(self, stream: Stream, leader: Leader | None) -> None:
+    def _follow(self, stream: PartitionState, leader: PartitionLeader | None) -> None:
         if leader != stream.leader:
             self._interrupt(stream)
             stream.leader, stream.retry_at = leader, -math.inf
             self._interrupt(stream)
 
-    def _unfetch(self, stream: Stream) -> None:
+    def _unfetch(self, stream: PartitionState) -> None:
         if stream.chunks:
             self.ready_bytes -= sum(len(chunk.batches) for chunk in stream.chunks)
             self.ready = deque(chunk for chunk in self.ready if chunk.stream is not stream)
         stream.unfetch()
         self._interrupt(stream)
 
-    def _interrupt(self, stream: Stream) -> None:
+    def _interrupt(self, stream: PartitionState) -> None:
         """End the session that has the stream, since it now brings the wrong thing."""
         shard = self._session_of(stream)
         if shard is not None:
             self._end(shard)
         self._replan()
 
-    def _session_of(self, stream: Stream) -> FetchSession | None:
+    def _session_of(self, stream: PartitionState) -> FetchSession | None:
         shard = self._shards.get(stream.leader.shard) if stream.leader else None
         return shard if shard and shard.streams.get(stream.partition) is stream else None
 
@@ -216,8 +216,10 @@ class Fetcher:
         session, now = self._session, self._session.now
         self._plan_at = self._settings.until_due if now < self._settings.until_due else math.inf
         has_room = self._fetching and self.ready_bytes < PREFETCH_BYTES
-        to_fetch: dict[Destination, list[Stream]] = defaultdict(list)
-        to_locate: dict[tuple[Destination, int, AtTime | None], list[Stream]] = defaultdict(list)
+        to_fetch: dict[Destination, list[PartitionState]] = defaultdict(list)
+        to_locate: dict[tuple[Destination, int, AtTime | None], list[PartitionState]] = defaultdict(
+            list
+        )
         self._unserved, self._awaits_room = None, False
         for stream in self.streams.values():
             locate = stream.failure is None and not (stream.is_located and self._knows_stop(stream))
@@ -252,20 +254,20 @@ class Fetcher:
         for shard, streams in to_fetch.items():
             (self._shards.get(shard) or self._begin(shard)).add(streams)
 
-    def _knows_stop(self, stream: Stream) -> bool:
+    def _knows_stop(self, stream: PartitionState) -> bool:
         due = self._until_time is not None and self._session.now >= self._settings.until_due
         return stream.stop_time_located or not due
 
-    def _time_for(self, stream: Stream) -> AtTime | None:
+    def _time_for(self, stream: PartitionState) -> AtTime | None:
         if not stream.is_located:
             return stream.start if isinstance(stream.start, AtTime) else None
         return self._until_time
 
     def _locate(
         self,
-        streams: list[Stream],
+        streams: list[PartitionState],
         starts: list[Start],
-        leaders: dict[int, Leader],
+        leaders: dict[int, PartitionLeader],
         time: AtTime | None,
     ) -> Operation[None]:
         session = self._session
@@ -304,7 +306,7 @@ class Fetcher:
         self._shards[shard] = FetchSession(self._session.exchange, shard, opening, self._hear)
         return self._shards[shard]
 
-    def _hear(self, shard: FetchSession, poll: Poll, answer: Answer) -> None:
+    def _hear(self, shard: FetchSession, poll: InFlightFetch, answer: ReplyOrError) -> None:
         try:
             if isinstance(answer, Error):
                 raise answer
@@ -345,21 +347,21 @@ class Fetcher:
             self._lost(stream, news)
         return True
 
-    def _served(self, stream: Stream) -> None:
+    def _served(self, stream: PartitionState) -> None:
         stream.unserved_since = stream.last_error = None
         stream.backoff.reset()
 
-    def _refused(self, stream: Stream, error: Error) -> None:
+    def _refused(self, stream: PartitionState, error: Error) -> None:
         stream.retry_at, stream.is_starting = self._session.now + stream.backoff.next(), False
         # A leader with no room for a new partition's folder has no record to withhold either.
-        if not (calls.may_pass(error) or isinstance(error, DiskFull)):
+        if not (calls.is_transient(error) or isinstance(error, DiskFull)):
             self._fail(stream, type(error)(str(error)))
             return
         stream.last_error = error if error.retriable else Unavailable(str(error))
         if not isinstance(error, Busy):
             self._session.directory.doubt()
 
-    def _lost(self, stream: Stream, notice: Diverged | Expired) -> None:
+    def _lost(self, stream: PartitionState, notice: Diverged | Expired) -> None:
         assert stream.offset is not None
         subject = f"Partition {stream.number} of topic {stream.topic.name!r}"
         if isinstance(notice, Expired):
@@ -383,12 +385,12 @@ class Fetcher:
             self._session.log(logging.WARNING, "%s Reading goes on at offset %d.", message, offset)
         stream.offset, stream.last_epoch = offset, epoch
 
-    def _fail(self, stream: Stream, error: Error) -> None:
+    def _fail(self, stream: PartitionState, error: Error) -> None:
         stream.failure = error
         self.failed.append(stream)
 
 
-def _way_on(group: str | None, stream: Stream, offset: int | None) -> str:
+def _way_on(group: str | None, stream: PartitionState, offset: int | None) -> str:
     """After retention no offset is named, since that would soon have expired too."""
     name, number = stream.topic.name, stream.number
     call = f"call seek({name!r}, {number}, {'earliest' if offset is None else offset!r})"

@@ -14,16 +14,16 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextvars import ContextVar
 from typing import NamedTuple, Protocol
 
-from mq.client.stream import Stream
+from mq.client.stream import PartitionState
 from mq.protocol.errors import Error
 
-in_hand: dict["Forwards", None] = {}
+active_trackers: dict["PendingSends", None] = {}
 """Those of the consumers that have records in hand now. `send` tells each of them."""
 
 _reader: ContextVar[object] = ContextVar("reader", default=None)
 
 
-class Sent(Protocol):
+class PendingSend(Protocol):
     """A batch's outcome, or a send that waits in line for a batch."""
 
     done: bool
@@ -31,7 +31,7 @@ class Sent(Protocol):
     read_by: object
     """The `reader()` that has read all its errors from deliveries. False until then."""
 
-    def successors(self) -> Collection["Sent"]:
+    def successors(self) -> Collection["PendingSend"]:
         """The batches that its records have moved to, if they have."""
 
 
@@ -39,7 +39,7 @@ class _Hold(NamedTuple):
     since: object
     """The hand's progress at the first send."""
 
-    floors: Mapping[Stream, int]
+    floors: Mapping[PartitionState, int]
     is_own: bool
     """The reader has made one of the sends."""
 
@@ -49,14 +49,14 @@ def reader() -> object:
     return _reader.get()
 
 
-def excuse(sent: Sent, for_anybody: bool = False) -> None:
+def note_error_seen(sent: PendingSend, for_anybody: bool = False) -> None:
     """The caller is given the batch's error."""
-    for forwards in list(in_hand):
+    for forwards in list(active_trackers):
         if for_anybody or forwards.reader is reader():
             forwards.release_current(sent)
 
 
-class Forwards:
+class PendingSends:
     """Senders on any thread add holds, and the consumer's session takes them away.
 
     There is no lock. A send is noted before its record can be done, so whoever reads what is done
@@ -64,17 +64,19 @@ class Forwards:
     """
 
     def __init__(
-        self, progress: Callable[[], object], first_in_hand: Callable[[], Mapping[Stream, int]]
+        self,
+        progress: Callable[[], object],
+        first_in_hand: Callable[[], Mapping[PartitionState, int]],
     ) -> None:
         self.is_on = False
         self.reader: object = None
-        self.noted: set[Sent] = set()
+        self.noted: set[PendingSend] = set()
         """Those that hold the current loan's records already, for a send of the reader's."""
 
-        self._noted_for_others: set[Sent] = set()
+        self._noted_for_others: set[PendingSend] = set()
         self._progress = progress
         self._first_in_hand = first_in_hand
-        self._holds: dict[Sent, _Hold] = {}
+        self._holds: dict[PendingSend, _Hold] = {}
 
     @property
     def has_holds(self) -> bool:
@@ -90,19 +92,19 @@ class Forwards:
         """Other records are in hand from now on."""
         if self.is_on:
             self.noted, self._noted_for_others = set(), set()
-            in_hand[self] = None
+            active_trackers[self] = None
 
     def end(self) -> None:
-        in_hand.pop(self, None)
+        active_trackers.pop(self, None)
 
-    def note(self, sent: Sent) -> None:
+    def note(self, sent: PendingSend) -> None:
         is_own = _reader.get() is self.reader
         noted = self.noted if is_own else self._noted_for_others
         if sent not in noted:
             self._add(sent, _Hold(self._progress(), self._first_in_hand(), is_own))
             noted.add(sent)
 
-    def floors(self) -> Mapping[Stream, int]:
+    def floors(self) -> Mapping[PartitionState, int]:
         """The offsets that commits must not pass."""
         self.failures()
         return _lowest(list(self._holds.values()))
@@ -112,7 +114,7 @@ class Forwards:
         self._follow_moves()
         return not all(sent.done for sent in list(self._holds))
 
-    def failures(self) -> dict[Sent, Error]:
+    def failures(self) -> dict[PendingSend, Error]:
         """End the holds that are over, and give those that have failed."""
         failed = {}
         self._follow_moves()
@@ -125,13 +127,13 @@ class Forwards:
                     failed[sent] = sent.error
         return failed
 
-    def take_back(self, failed: Iterable[Sent]) -> Mapping[Stream, int]:
+    def take_back(self, failed: Iterable[PendingSend]) -> Mapping[PartitionState, int]:
         """End these holds, and say from where their records must be handed out again."""
         floors = _lowest([hold for sent in failed if (hold := self._end_hold(sent))])
         self._forget(floors)
         return floors
 
-    def release_current(self, only: Sent | None = None) -> None:
+    def release_current(self, only: PendingSend | None = None) -> None:
         """End the holds, or one batch's, that concern only the records now in hand."""
         progress = self._progress()
         if only not in self._holds:
@@ -140,7 +142,7 @@ class Forwards:
             if (hold := self._holds.get(sent)) and hold.since == progress:
                 self._end_hold(sent)
 
-    def _forget(self, starts: Mapping[Stream, int]) -> None:
+    def _forget(self, starts: Mapping[PartitionState, int]) -> None:
         """The records from these offsets on will be handed out again."""
         for sent, (since, floors, is_own) in self._holds.copy().items():
             if gone := {s for s in starts.keys() & floors.keys() if floors[s] >= starts[s]}:
@@ -149,13 +151,13 @@ class Forwards:
                 else:
                     self._end_hold(sent)
 
-    def _end_hold(self, sent: Sent) -> _Hold | None:
+    def _end_hold(self, sent: PendingSend) -> _Hold | None:
         hold = self._holds.pop(sent, None)
         self.noted.discard(sent)
         self._noted_for_others.discard(sent)
         return hold
 
-    def _add(self, sent: Sent, hold: _Hold) -> None:
+    def _add(self, sent: PendingSend, hold: _Hold) -> None:
         if earlier := self._holds.get(sent):
             since = hold.since if hold.since == earlier.since else None
             hold = _Hold(since, _lowest([earlier, hold]), hold.is_own or earlier.is_own)
@@ -171,8 +173,8 @@ class Forwards:
                 self._end_hold(sent)
 
 
-def _lowest(holds: list[_Hold]) -> dict[Stream, int]:
-    lowest: dict[Stream, int] = {}
+def _lowest(holds: list[_Hold]) -> dict[PartitionState, int]:
+    lowest: dict[PartitionState, int] = {}
     for floors in {id(hold.floors): hold.floors for hold in holds}.values():
         for stream, offset in floors.items():
             lowest[stream] = min(offset, lowest.get(stream, offset))

@@ -7,15 +7,15 @@ is read from them when somebody wants to know.
 from collections import deque
 from collections.abc import Iterable
 
-from mq.client.forwarding import Forwards
-from mq.client.stream import Stream
+from mq.client.forwarding import PendingSends
+from mq.client.stream import PartitionState
 from mq.records import RecordCursor
 
 OPEN = (1 << 63) - 1
 """A gate that holds nothing back."""
 
 
-class Hand:
+class UnfinishedRecords:
     def __init__(self) -> None:
         self.iterated: RecordCursor | None = None
         """The cursor whose records go out one by one. Each is done when the next is taken."""
@@ -26,16 +26,16 @@ class Hand:
         self.has_orphans = False
         """Whether records that were handed out and not committed have lost their partition."""
 
-        self.forwards = Forwards(lambda: self.progress, self._first_in_hand)
-        self._current: tuple[Stream, RecordCursor] | None = None
-        self._following: deque[tuple[Stream, RecordCursor]] = deque()
-        self._cursors: list[tuple[Stream, RecordCursor]] = []
-        self._last_offsets: dict[Stream, int] = {}
-        self._floors: dict[Stream, int] = {}
-        self._list_floors: dict[Stream, int] = {}
+        self.forwards = PendingSends(lambda: self.progress, self._first_in_hand)
+        self._current: tuple[PartitionState, RecordCursor] | None = None
+        self._following: deque[tuple[PartitionState, RecordCursor]] = deque()
+        self._cursors: list[tuple[PartitionState, RecordCursor]] = []
+        self._last_offsets: dict[PartitionState, int] = {}
+        self._floors: dict[PartitionState, int] = {}
+        self._list_floors: dict[PartitionState, int] = {}
         self._loans = 0
 
-    def lend(self, gates: Iterable[tuple[Stream, RecordCursor, int]], singly: bool) -> None:
+    def lend(self, gates: Iterable[tuple[PartitionState, RecordCursor, int]], singly: bool) -> None:
         """Open each cursor up to its gate."""
         self._loans += 1
         for stream, cursor, gate in gates:
@@ -61,7 +61,7 @@ class Hand:
         self._loans += 1
         return self._iterate_next()
 
-    def hold(self, stream: Stream, offset: int) -> None:
+    def hold(self, stream: PartitionState, offset: int) -> None:
         """The caller has this one record in hand again, and the stream stands after it."""
         self._floors[stream] = self._last_offsets[stream] = offset
 
@@ -90,7 +90,7 @@ class Hand:
         self._floors = {s: s.position for s in self._floors if s.offset is not None}
         self._list_floors = self._floors.copy()
 
-    def forget(self, stream: Stream, committed: int | None) -> None:
+    def forget(self, stream: PartitionState, committed: int | None) -> None:
         self.has_orphans |= self.has_handed_out(stream, committed)
         self._floors.pop(stream, None)
         self._last_offsets.pop(stream, None)
@@ -100,12 +100,12 @@ class Hand:
         """After a rewind: what was handed out so far no longer counts."""
         self._last_offsets, self.has_orphans = {}, False
 
-    def has_handed_out(self, stream: Stream, since: int | None) -> bool:
+    def has_handed_out(self, stream: PartitionState, since: int | None) -> bool:
         """Whether a record at or after the offset went to the caller. Markers do not count."""
         self._note_last_offsets()
         return since is not None and self._last_offsets.get(stream, -1) >= since
 
-    def first_undone(self, stream: Stream) -> int:
+    def first_undone(self, stream: PartitionState) -> int:
         """Every record of the stream before this offset is done."""
         position = stream.position  # First, since the caller may take more meanwhile.
         floor, current = self._floors.get(stream), self._current
@@ -115,7 +115,7 @@ class Hand:
             floor = max(floor, current[1].last_offset or 0)
         return min(floor, position)
 
-    def undone(self) -> list[tuple[Stream, int]]:
+    def undone(self) -> list[tuple[PartitionState, int]]:
         """Each stream with records in hand, and the first of them."""
         firsts = [(s, self.first_undone(s)) for s in self._floors if s.offset is not None]
         return [(stream, first) for stream, first in firsts if first < stream.position]
@@ -132,7 +132,7 @@ class Hand:
         self.forwards.begin()
         return cursor
 
-    def _first_in_hand(self) -> dict[Stream, int]:
+    def _first_in_hand(self) -> dict[PartitionState, int]:
         """For any thread that sends. A list's sends share one copy, which nothing changes."""
         if (current := self._current) is None:
             return self._list_floors

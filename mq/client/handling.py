@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from mq.client.dead_letters import DeadLetters, describe_error
+from mq.client.dead_letters import DeadLetterSender, describe_error
 from mq.client.deserializing import AnyRecord
-from mq.client.feed import Ask, Loan, Rest
+from mq.client.feed import PollRequest, PollResult, RetryWait
 from mq.client.misuse import is_misuse
 from mq.client.reading import Reading
 from mq.client.script import Script, call, perform
@@ -33,11 +33,11 @@ class RetryPolicy:
         return isinstance(cause or error, self.transient)
 
 
-class Handling:
+class HandlerLoop:
     def __init__(
         self,
         reading: Reading,
-        letters: DeadLetters,
+        letters: DeadLetterSender,
         handler: Callable[[AnyRecord], object],
         policy: RetryPolicy,
     ) -> None:
@@ -53,7 +53,7 @@ class Handling:
             yield from perform(self._letters.check(policy.dead_letter))
             retries = policy.retries
         try:
-            while loan := (yield from reading.loan(Ask(math.inf, retries=retries))):
+            while loan := (yield from reading.loan(PollRequest(math.inf, retries=retries))):
                 yield from self._work_through(loan)
         except GeneratorExit:
             raise
@@ -63,7 +63,7 @@ class Handling:
                 yield from perform(reading.feed.put_back())
             raise
 
-    def _work_through(self, loan: Loan) -> Script[None]:
+    def _work_through(self, loan: PollResult) -> Script[None]:
         (cursor,) = loan.cursors
         settled = True
         if loan.is_fatal:
@@ -91,7 +91,7 @@ class Handling:
                 *(_name(record), pause, describe_error(error)),
             )
             kept = None if policy.dead_letter is None else attempts
-            if not (yield from self._reading.rest(Rest(record, pause, kept, then_retry=True))):
+            if not (yield from self._reading.rest(RetryWait(record, pause, kept, then_retry=True))):
                 return False
             if not (raised := (yield from call(self._handler, [record]))):
                 return True
@@ -100,7 +100,7 @@ class Handling:
     def _give_up(self, record: Record, error: str, attempts: int) -> Script[bool]:
         topic = self._policy.dead_letter
         assert topic is not None
-        if not (yield from self._reading.rest(Rest(record, 0.0, None, then_retry=False))):
+        if not (yield from self._reading.rest(RetryWait(record, 0.0, None, then_retry=False))):
             return False
         yield from perform(self._letters.send(topic, record, error, attempts))
         yield from perform(self._reading.feed.pass_over(record))

@@ -28,7 +28,7 @@ _STRIKE_SECONDS = 5.0
 """A node that is starting holds a handshake until ZeroMQ gives up, which takes 30 s."""
 
 
-class Probe:
+class GreetingProbe:
     """Reads the mechanism that a node greets with."""
 
     def __init__(self, context: Context, address: Address) -> None:
@@ -50,7 +50,7 @@ class Probe:
         return None
 
 
-class Failures:
+class HandshakeFailures:
     """The failed handshakes with one address since the last that succeeded."""
 
     EVENTS = (

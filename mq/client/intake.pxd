@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 cdef paired(values, keys)
 
 
-cdef class Intake:
+cdef class Appender:
     cdef dict slots
     cdef object serializer, key_serializer, send_slowly, pump
     cdef int64_t pumped_ms

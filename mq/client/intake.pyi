@@ -5,14 +5,14 @@ from typing import Generic, Self, TypeAlias, final
 from typing_extensions import Buffer
 
 from mq.client.delivery import Delivery
-from mq.client.outcome import Outcome
+from mq.client.outcome import BatchResult
 from mq.client.producer_arguments import K, V
 from mq.records import BatchBuilder
 
 _Field: TypeAlias = Buffer | str | None
 
 @final
-class Entry:
+class PendingRecord:
     """A record on the slow path, with its own copy of the data."""
 
     def __new__(
@@ -33,13 +33,13 @@ class Entry:
         """The partition asked for, or the key's, or `None` if any will do."""
 
 @final
-class Slot:
+class OpenBatch:
     """An open batch, as far as `send` needs to know it. It is never empty."""
 
     @property
     def builder(self) -> BatchBuilder: ...
     @property
-    def outcome(self) -> Outcome: ...
+    def outcome(self) -> BatchResult: ...
     @property
     def number(self) -> int:
         """Its partition."""
@@ -48,7 +48,7 @@ class Slot:
         """The indexes of the records that have a key and yet named their partition."""
 
 @final
-class Budget:
+class BufferBudget:
     """A producer's `buffer_bytes`. A batch takes its builder's capacity from it."""
 
     share_bytes: int
@@ -59,34 +59,34 @@ class Budget:
     """Whether `send` must leave every record to the accumulator."""
     def __new__(cls, total_bytes: int) -> Self: ...
     @property
-    def opened(self) -> list[Slot]: ...
-    def take_opened(self) -> list[Slot]:
+    def opened(self) -> list[OpenBatch]: ...
+    def take_opened(self) -> list[OpenBatch]:
         """The batches opened since the last call."""
     def release(self, size: int) -> None: ...
 
 @final
-class Slots:
+class TopicBatches:
     """One topic's open batches. Any thread may open, grow and append to them at any time."""
 
     sticky: int
     """The partition for records without a key."""
     max_record_bytes: int
     needs_key: bool
-    def __new__(cls, budget: Budget, new_outcome: Callable[[int], Outcome]) -> Self: ...
+    def __new__(cls, budget: BufferBudget, new_outcome: Callable[[int], BatchResult]) -> Self: ...
     def resize(self, count: int) -> None:
         """Sets the number of partitions. Nothing more is added to those beyond it."""
-    def append(self, entry: Entry, number: int, use_reserve: bool) -> Delivery | None:
+    def append(self, entry: PendingRecord, number: int, use_reserve: bool) -> Delivery | None:
         """Adds a record, unless the partition's open batch or the budget is full."""
-    def close(self, slot: Slot) -> None:
+    def close(self, slot: OpenBatch) -> None:
         """Takes a batch out of reach of `send`."""
 
-class Intake(Generic[K, V]):
+class Appender(Generic[K, V]):
     def __init__(
         self,
-        slots: dict[str, Slots],
+        slots: dict[str, TopicBatches],
         serializer: Callable[[V], _Field] | None,
         key_serializer: Callable[[K], _Field] | None,
-        send_slowly: Callable[[str, Entry], Delivery],
+        send_slowly: Callable[[str, PendingRecord], Delivery],
         pump: Callable[[], object],
     ) -> None: ...
     def send(

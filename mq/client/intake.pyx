@@ -39,7 +39,7 @@ cdef enum:
 cdef int64_t LEAST_SECONDS = 100_000_000, MOST_SECONDS = 10_000_000_000
 cdef int64_t LAST_MS = 253_402_300_799_999  # The year 9999 ends.
 
-cdef dict in_hand = forwarding.in_hand
+cdef dict in_hand = forwarding.active_trackers
 
 
 cdef struct Field:
@@ -84,7 +84,7 @@ cdef inline bytes _copy(Field* field):
 
 
 @cython.final
-cdef class Entry:
+cdef class PendingRecord:
     """A record on the slow path, with its own copy of the data."""
 
     cdef readonly bytes key
@@ -105,7 +105,7 @@ cdef class Entry:
 
 
 @cython.final
-cdef class Slot:
+cdef class OpenBatch:
     cdef readonly BatchBuilder builder
     cdef readonly object outcome
     cdef readonly Py_ssize_t number
@@ -129,7 +129,7 @@ cdef class Slot:
 
 
 @cython.final
-cdef class Budget:
+cdef class BufferBudget:
     cdef readonly Py_ssize_t total_bytes
     cdef Py_ssize_t free_bytes
     cdef public Py_ssize_t share_bytes
@@ -163,14 +163,14 @@ cdef inline Py_ssize_t _power_of_two(Py_ssize_t least) noexcept:
 
 
 @cython.final
-cdef class Slots:
-    cdef Budget budget
+cdef class TopicBatches:
+    cdef BufferBudget budget
     cdef object new_outcome
     cdef list by_partition, usual_bytes
     cdef public Py_ssize_t sticky, max_record_bytes
     cdef public bint needs_key
 
-    def __cinit__(self, Budget budget not None, new_outcome):
+    def __cinit__(self, BufferBudget budget not None, new_outcome):
         self.budget, self.new_outcome = budget, new_outcome
         self.by_partition, self.usual_bytes = [], []
 
@@ -181,12 +181,12 @@ cdef class Slots:
         del self.by_partition[count:]
         self.sticky = self.sticky % count if count else 0
 
-    def close(self, Slot slot not None):
+    def close(self, OpenBatch slot not None):
         if slot.number < len(self.by_partition):
             self.by_partition[slot.number] = None
         self.usual_bytes[slot.number] = max(slot.builder.size, self.usual_bytes[slot.number] // 2)
 
-    def append(self, Entry entry not None, Py_ssize_t number, bint use_reserve):
+    def append(self, PendingRecord entry not None, Py_ssize_t number, bint use_reserve):
         cdef Fields fields
         _read(entry.key, &fields.key, NULL)
         _read(entry.value, &fields.value, NULL)
@@ -207,7 +207,7 @@ cdef class Slots:
             return None
         if self.needs_key and fields.key.start == NULL:
             return None
-        cdef Slot slot = self.by_partition[number]
+        cdef OpenBatch slot = self.by_partition[number]
         cdef Delivery delivery = None if slot is None else slot.put(fields)
         if delivery is not None or (slot is None and any_will_do):
             return delivery
@@ -218,7 +218,7 @@ cdef class Slots:
         cdef Py_ssize_t needed = _size(fields) + MAX_FRAMING_BYTES
         cdef Py_ssize_t capacity
         cdef Delivery delivery
-        cdef Slot slot = self.by_partition[number]
+        cdef OpenBatch slot = self.by_partition[number]
         if slot is None:
             return self._open(fields, number, use_reserve)
         delivery = slot.put(fields)
@@ -240,7 +240,7 @@ cdef class Slots:
         cdef Py_ssize_t capacity = least
         if least <= MAX_BATCH:
             capacity = _power_of_two(max(least, min(usual, MAX_BATCH)))
-        cdef Slot slot = Slot.__new__(Slot)
+        cdef OpenBatch slot = OpenBatch.__new__(OpenBatch)
         slot.number, slot.outcome = number, self.new_outcome(number)
         slot.builder, slot.pinned = BatchBuilder(capacity), []
         # Other threads may have run up to here.
@@ -315,7 +315,7 @@ cdef paired(values, keys):
     return zip(values, keys)
 
 
-cdef class Intake:
+cdef class Appender:
     def __init__(self, dict slots not None, serializer, key_serializer, send_slowly, pump):
         self.slots, self.serializer, self.key_serializer = slots, serializer, key_serializer
         self.send_slowly, self.pump = send_slowly, pump
@@ -348,7 +348,7 @@ cdef class Intake:
         cdef bytes encoded = b"" if headers is None else encode_headers(headers)
         cdef int64_t now_ms = _now_ms()
         cdef Delivery delivery
-        cdef Slots slots
+        cdef TopicBatches slots
         if self.serializer is not None and value is not None:
             value = self.serializer(value)
         if self.key_serializer is not None and key is not None:
@@ -375,7 +375,7 @@ cdef class Intake:
 
         if delivery is None:
             self.pumped_ms = now_ms
-            queued = self.send_slowly(topic, Entry(value, key, encoded, number, fields.timestamp))
+            queued = self.send_slowly(topic, PendingRecord(value, key, encoded, number, fields.timestamp))
             if in_hand:
                 _note((<Delivery>queued).outcome if type(queued) is Delivery else queued)
             return queued

@@ -12,10 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from mq.client import calls
-from mq.client.directory import Destination, Leader
+from mq.client.directory import Destination, PartitionLeader
 from mq.client.exchange import Backoff
 from mq.client.session import Operation, Session
-from mq.client.stream import Stream
+from mq.client.stream import PartitionState
 from mq.protocol.control import Offsets, TopicInfo
 from mq.protocol.errors import Error, InvalidConfig, Unavailable
 
@@ -26,7 +26,7 @@ _REST_SECONDS_PER_PARTITION = 0.00005
 _EVERY_GROWTH = 1 << 63
 
 
-class Standing(NamedTuple):
+class GrowthsPassed(NamedTuple):
     """How far a partition has been read."""
 
     passed: int
@@ -43,47 +43,51 @@ class Stall(NamedTuple):
     error: Error
 
 
-class Progress(Protocol):
+class ProgressSource(Protocol):
     """Knows how far a topic's partitions are read: by this consumer, or by its group."""
 
-    def standings(self, topic: TopicInfo, streams: Mapping[int, Stream]) -> list[Standing]:
+    def standings(
+        self, topic: TopicInfo, streams: Mapping[int, PartitionState]
+    ) -> list[GrowthsPassed]:
         """One for each partition. `streams` are those that this consumer reads."""
 
     def follow(self, topic: TopicInfo, is_waiting: bool) -> bool:
         """Hear whether a stream has a barrier, and say whether to be asked again all the same."""
 
-    def stall(self, topic: TopicInfo, streams: Mapping[int, Stream]) -> Stall | None:
+    def stall(self, topic: TopicInfo, streams: Mapping[int, PartitionState]) -> Stall | None:
         """A wait that only this consumer's caller can end."""
 
 
-class OwnProgress:
+class StandaloneProgress:
     """Without a group, records are done as they are handed out, and no other partition counts."""
 
     def __init__(self, reads_to_end: bool) -> None:
         self._reads_to_end = reads_to_end
 
-    def standings(self, topic: TopicInfo, streams: Mapping[int, Stream]) -> list[Standing]:
+    def standings(
+        self, topic: TopicInfo, streams: Mapping[int, PartitionState]
+    ) -> list[GrowthsPassed]:
         return [self._standing(streams.get(number)) for number in range(len(topic.partitions))]
 
     def follow(self, topic: TopicInfo, is_waiting: bool) -> bool:
         return False
 
-    def stall(self, topic: TopicInfo, streams: Mapping[int, Stream]) -> Stall | None:
+    def stall(self, topic: TopicInfo, streams: Mapping[int, PartitionState]) -> Stall | None:
         return None
 
-    def _standing(self, stream: Stream | None) -> Standing:
+    def _standing(self, stream: PartitionState | None) -> GrowthsPassed:
         if stream is None:
-            return Standing(_EVERY_GROWTH)
+            return GrowthsPassed(_EVERY_GROWTH)
         if stream.offset is None:
             is_past = stream.start == "latest" and stream.leader is None
-            return Standing(_EVERY_GROWTH if is_past else 0)
+            return GrowthsPassed(_EVERY_GROWTH if is_past else 0)
         passed = stream.passed_at(stream.position)
         if not stream.has_reached(stream.stop):
-            return Standing(passed)
+            return GrowthsPassed(passed)
         # An offset or a time picks from each partition by itself. The end is that of the topic.
         if not self._reads_to_end:
-            return Standing(_EVERY_GROWTH)
-        return Standing(passed, stream.knows_boundaries)
+            return GrowthsPassed(_EVERY_GROWTH)
+        return GrowthsPassed(passed, stream.knows_boundaries)
 
 
 def barriers(topic: TopicInfo, passed: Sequence[int]) -> list[int | None]:
@@ -109,9 +113,9 @@ class KeyOrder:
     def __init__(
         self,
         session: Session,
-        streams: Mapping[tuple[str, int], Stream],
-        set_barrier: Callable[[Stream, int | None], None],
-        progress: Progress,
+        streams: Mapping[tuple[str, int], PartitionState],
+        set_barrier: Callable[[PartitionState, int | None], None],
+        progress: ProgressSource,
         ends: bool,
     ) -> None:
         """`ends` says that the consumer has an `until`."""
@@ -124,11 +128,11 @@ class KeyOrder:
         self._streams = streams
         self._set_barrier = set_barrier
         self._ends = ends
-        self._open: dict[str, dict[int, Stream]] = {}
+        self._open: dict[str, dict[int, PartitionState]] = {}
         """The streams of each grown topic of which something is still to be passed."""
 
         self._stalls: dict[str, Stall] = {}
-        self._asking: set[Stream] = set()
+        self._asking: set[PartitionState] = set()
         self._backoff = Backoff()
         self._ask_at = self._review_at = -math.inf
 
@@ -158,7 +162,7 @@ class KeyOrder:
                 del self._open[name]
         self._review_at = self._session.now + partitions * _REST_SECONDS_PER_PARTITION
 
-    def _review_topic(self, topic: TopicInfo, streams: dict[int, Stream]) -> bool:
+    def _review_topic(self, topic: TopicInfo, streams: dict[int, PartitionState]) -> bool:
         """Says whether anything is left to wait for."""
         standings = self.progress.standings(topic, streams)
         found = barriers(topic, [standing.passed for standing in standings])
@@ -169,7 +173,7 @@ class KeyOrder:
         behind = [stream for n, stream in streams.items() if standings[n].passed < last]
         self._ask([s for s in streams.values() if not s.knows_boundaries], behind)
 
-        def held_by(numbers: set[int]) -> list[Stream]:
+        def held_by(numbers: set[int]) -> list[PartitionState]:
             """The streams that stay held back for as long as just these partitions stand still."""
             if not numbers:
                 return []
@@ -188,7 +192,10 @@ class KeyOrder:
         return self.progress.follow(topic, is_waiting) or is_waiting
 
     def _note_stall(
-        self, topic: TopicInfo, behind: list[Stream], held_by: Callable[[set[int]], list[Stream]]
+        self,
+        topic: TopicInfo,
+        behind: list[PartitionState],
+        held_by: Callable[[set[int]], list[PartitionState]],
     ) -> None:
         known = self._stalls.pop(topic.name, None)
         unbounded = {stream.number for stream in behind if not stream.knows_boundaries}
@@ -198,11 +205,11 @@ class KeyOrder:
                 self._stalls[topic.name] = Stall(known.since if known else self._session.now, error)
                 return
 
-    def _ask(self, unbounded: list[Stream], behind: list[Stream]) -> None:
+    def _ask(self, unbounded: list[PartitionState], behind: list[PartitionState]) -> None:
         """A new leader is asked again, since an unclean election can lower a boundary."""
         if self._session.now < self._ask_at:
             return
-        by_shard: dict[Destination, list[Stream]] = defaultdict(list)
+        by_shard: dict[Destination, list[PartitionState]] = defaultdict(list)
         led_anew = [stream for stream in behind if stream.boundaries_from != stream.leader]
         for stream in dict.fromkeys(unbounded + led_anew):
             if stream.leader is None:
@@ -218,8 +225,8 @@ class KeyOrder:
 
     def _learn(
         self,
-        streams: list[Stream],
-        leaders: dict[int, Leader],
+        streams: list[PartitionState],
+        leaders: dict[int, PartitionLeader],
         asked: Operation[dict[int, Offsets | Error]],
     ) -> Operation[None]:
         found = yield from asked

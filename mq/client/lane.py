@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from mq.client.directory import Directory, Leader
-from mq.client.exchange import Backoff, Exchange
-from mq.client.intake import Slot, Slots
-from mq.client.outcome import Outcome
+from mq.client.directory import MetadataCache, PartitionLeader
+from mq.client.exchange import Backoff, Requests
+from mq.client.intake import OpenBatch, TopicBatches
+from mq.client.outcome import BatchResult
 from mq.protocol.control import TopicInfo
 from mq.protocol.errors import Error, OutOfSequence, StalePlacement, Unavailable, UnknownTopic
 from mq.protocol.limits import MAX_BATCHES_IN_FLIGHT
@@ -27,12 +27,12 @@ NO_DATA = memoryview(b"")
 
 
 @dataclass(eq=False, slots=True)
-class Batch:
-    lane: "Lane"
+class ProducerBatch:
+    lane: "PartitionQueue"
     serial: int
     opened_at: float
-    outcome: Outcome
-    slot: Slot | None
+    outcome: BatchResult
+    slot: OpenBatch | None
     """While it is open."""
 
     held_bytes: int = 0
@@ -44,7 +44,7 @@ class Batch:
     count: int = 0
     plain_bytes: int = 0
     pinned: Sequence[int] = ()
-    """As in `Slot`."""
+    """As in `OpenBatch`."""
 
     numbered: bool = False
     in_flight: bool = False
@@ -55,27 +55,29 @@ class Batch:
     resolved: bool = False
 
 
-class Lane:
+class PartitionQueue:
     is_transactional = False
 
-    def __init__(self, topic: TopicInfo, number: int, slots: Slots, directory: Directory) -> None:
+    def __init__(
+        self, topic: TopicInfo, number: int, slots: TopicBatches, directory: MetadataCache
+    ) -> None:
         self.topic = topic
         self.partition = PartitionId(topic.id, number)
         self.slots = slots
-        self.leader: Leader | None = None
+        self.leader: PartitionLeader | None = None
         self.placed_for = len(topic.partitions)
         """The number of partitions over which keys were spread when they were put here."""
 
         self.is_outgrown = False
         """The topic has another number now. Batches go out only to end a doubt about them."""
 
-        self.open: Batch | None = None
+        self.open: ProducerBatch | None = None
         self.retry_at = -math.inf
         self.last_error: Error | None = None
         """The most telling one since a batch last succeeded."""
 
         self._directory = directory
-        self._sealed: deque[Batch] = deque()  # from the oldest unresolved one on
+        self._sealed: deque[ProducerBatch] = deque()  # from the oldest unresolved one on
         self._sent = 0  # how many of those have gone out since the last failure
         self._in_flight = 0
         self._probing = False  # After a failure batches go singly, until one succeeds.
@@ -110,17 +112,17 @@ class Lane:
         """Whether its batches must wait for the partition to join a transaction."""
         return False
 
-    def is_flowing(self, exchange: Exchange) -> bool:
+    def is_flowing(self, exchange: Requests) -> bool:
         """Whether a batch opened now should leave without delay."""
         if self.leader is None or self.has_backlog:
             return False
         address = self.leader.shard.address
         return address in exchange.connected or address not in exchange.opened
 
-    def unresolved(self) -> list[Batch]:
+    def unresolved(self) -> list[ProducerBatch]:
         return [b for b in (*self._sealed, self.open) if b is not None and not b.resolved]
 
-    def add_sealed(self, batch: Batch) -> None:
+    def add_sealed(self, batch: ProducerBatch) -> None:
         self._sealed.append(batch)
 
     def take_back(self) -> None:
@@ -132,7 +134,7 @@ class Lane:
         self._sent, self._probing, self.is_outgrown = 0, False, False
         self.retry_at, self.last_error = -math.inf, None
 
-    def next_batch(self) -> Batch | None:
+    def next_batch(self) -> ProducerBatch | None:
         """The sealed batch to send next, numbered, if one may go now."""
         if not (self.may_send and self.has_backlog):
             return None
@@ -155,14 +157,14 @@ class Lane:
             batch.numbered = True
         return batch
 
-    def sent(self, batch: Batch) -> None:
+    def sent(self, batch: ProducerBatch) -> None:
         batch.in_flight = True
         batch.sent_first = self._broken or batch is self._sealed[0]
         self._in_flight += 1
         if not (self._probing or self._broken):
             self._sent += 1
 
-    def answered(self, batch: Batch, error: Error | None, now: float) -> bool:
+    def answered(self, batch: ProducerBatch, error: Error | None, now: float) -> bool:
         """Take in an attempt's result, and say whether it is the batch's last word."""
         batch.in_flight = False
         self._in_flight -= 1
@@ -197,7 +199,7 @@ class Lane:
             self.retry_at = now + self._backoff.next()
         return False
 
-    def resolve(self, batch: Batch, succeeded: bool) -> None:
+    def resolve(self, batch: ProducerBatch, succeeded: bool) -> None:
         batch.resolved = True
         batch.data = NO_DATA
         if batch.numbered and not succeeded:
@@ -225,4 +227,4 @@ class Lane:
             batch.numbered = False
 
 
-NewLane = Callable[[TopicInfo, int, Slots, Directory], Lane]
+QueueFactory = Callable[[TopicInfo, int, TopicBatches, MetadataCache], PartitionQueue]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import zmq
 
 from mq.client.exchange import Connect
-from mq.client.handshakes import Failures, Probe
+from mq.client.handshakes import GreetingProbe, HandshakeFailures
 from mq.client.readiness import Epoll
-from mq.client.same_host import SameHost
+from mq.client.same_host import ShmTransport
 from mq.client.session import Session
 from mq.protocol.errors import Unauthorized
 from mq.transport import curve, sockets
@@ -25,30 +25,30 @@ _WATCHED_EVENTS = (
     zmq.EVENT_HANDSHAKE_SUCCEEDED
     | zmq.EVENT_DISCONNECTED
     | zmq.EVENT_CONNECT_RETRIED
-    | Failures.EVENTS
+    | HandshakeFailures.EVENTS
 )
 
 
 @dataclass(eq=False)
-class _Link:
+class _NodeConnection:
     address: Address
     dealer: Socket
     monitor: Socket
-    failures: Failures
-    probe: Probe | None = None
+    failures: HandshakeFailures
+    probe: GreetingProbe | None = None
 
     def __post_init__(self) -> None:
         self.channel, self.events = Channel(self.dealer), Channel(self.monitor)
 
 
-class Links:
+class Connections:
     def __init__(self, session: Session, context: sockets.Context) -> None:
         self._session = session
         self._context = context
         self._epoll = Epoll()
-        self._same_host = SameHost(session, self._epoll)
-        self._by_address: dict[Address, _Link] = {}
-        self._by_fd: dict[int, tuple[_Link, Socket]] = {}
+        self._same_host = ShmTransport(session, self._epoll)
+        self._by_address: dict[Address, _NodeConnection] = {}
+        self._by_fd: dict[int, tuple[_NodeConnection, Socket]] = {}
 
     def fileno(self) -> int:
         """Readable when `pump` has something to read."""
@@ -69,7 +69,7 @@ class Links:
                 self._read_probe(link)
         for _ in range(_ROUNDS):
             now = time.monotonic()
-            used: set[_Link] = set()
+            used: set[_NodeConnection] = set()
             for effect in session.advance(now):
                 if isinstance(effect, Connect):
                     self._open(effect.address)
@@ -108,23 +108,25 @@ class Links:
         curve.present(dealer, key)
         monitor = dealer.get_monitor_socket(_WATCHED_EVENTS)
         monitor.linger = 0
-        link = self._by_address[address] = _Link(address, dealer, monitor, Failures(address, key))
+        link = self._by_address[address] = _NodeConnection(
+            address, dealer, monitor, HandshakeFailures(address, key)
+        )
         for socket in dealer, monitor:
             self._watch(link, socket)
         sockets.connect(dealer, address)
         self._read_events(link)
 
-    def _watch(self, link: _Link, socket: Socket) -> None:
+    def _watch(self, link: _NodeConnection, socket: Socket) -> None:
         self._by_fd[socket.fileno()] = link, socket
         self._epoll.register(socket.fileno())
 
-    def _read_replies(self, link: _Link) -> None:
+    def _read_replies(self, link: _NodeConnection) -> None:
         """Read until nothing is left, which arms the descriptor. Requests bound the replies."""
         while frames := link.channel.receive():
             self._session.received(link.address, frames, time.monotonic())
             self._session.again()
 
-    def _read_events(self, link: _Link) -> None:
+    def _read_events(self, link: _NodeConnection) -> None:
         while frames := link.events.receive():
             event = int.from_bytes(frames[0][:2], sys.byteorder)
             if event == zmq.EVENT_CONNECT_RETRIED:
@@ -141,12 +143,12 @@ class Links:
             elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 self._refuse(link, link.failures.not_allowed())
             elif link.probe is None and link.address not in self._session.exchange.refusals:
-                link.probe = Probe(self._context, link.address)
+                link.probe = GreetingProbe(self._context, link.address)
                 self._watch(link, link.probe.socket)
                 self._read_probe(link)
             self._session.again()
 
-    def _read_probe(self, link: _Link) -> None:
+    def _read_probe(self, link: _NodeConnection) -> None:
         if link.probe is None or (mechanism := link.probe.read()) is None:
             return
         del self._by_fd[link.probe.socket.fileno()]
@@ -158,6 +160,6 @@ class Links:
         if refusal := link.failures.judge(mechanism, time.monotonic()):
             self._refuse(link, refusal)
 
-    def _refuse(self, link: _Link, refusal: Unauthorized) -> None:
+    def _refuse(self, link: _NodeConnection, refusal: Unauthorized) -> None:
         self._session.refused(link.address, refusal, time.monotonic())
         self._session.again()

@@ -21,7 +21,7 @@ _MISUSES = (
 )
 _CALLERS = (
     *("mq.client.consumer", "mq.aio.consumer", "mq.client.deserializing"),
-    "mq.client.intake.Intake._send",
+    "mq.client.intake.Appender._send",
 )
 """A compiled function of the user's has no frame, so what it raises seems to come from these
 modules and functions."""

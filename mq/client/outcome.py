@@ -30,11 +30,11 @@ class Receipt:
     timestamp: int
 
 
-Wait = Callable[["Outcome", float | None], object]
+WaitForResult = Callable[["BatchResult", float | None], object]
 """Blocks until an outcome is done, or raises after the timeout."""
 
 
-class Outcome:
+class BatchResult:
     """It refers to no record data, so deliveries can be held for as long as one likes."""
 
     __slots__ = (
@@ -42,7 +42,7 @@ class Outcome:
         *("count", "read_by", "seen", "topic", "wait", "whole"),
     )
 
-    def __init__(self, topic: str, wait: Wait, partition: int) -> None:
+    def __init__(self, topic: str, wait: WaitForResult, partition: int) -> None:
         self.topic = topic
         self.partition = partition
         self.wait = wait
@@ -57,18 +57,18 @@ class Outcome:
 
         self.read_by: object = False
         self.callbacks: list[tuple[Callable[[Any], object], object]] = []
-        self.places: list[tuple[Outcome, int]] | None = None
+        self.places: list[tuple[BatchResult, int]] | None = None
         """If the batch was split when its topic grew: each record's new outcome and index there.
         This one is then done once they all are, and has the first of their errors."""
 
         self.open_shares = 0
-        self.whole: Outcome | None = None
+        self.whole: BatchResult | None = None
         """Until it is done, the outcome of the batch that this one was split from."""
 
-    def split(self, shares: Sequence[tuple[int, Sequence[int]]]) -> list["Outcome"]:
+    def split(self, shares: Sequence[tuple[int, Sequence[int]]]) -> list["BatchResult"]:
         """An outcome for each partition, given with the indexes of the records that go there."""
-        outcomes = [Outcome(self.topic, self.wait, number) for number, _ in shares]
-        places: dict[int, tuple[Outcome, int]] = {}
+        outcomes = [BatchResult(self.topic, self.wait, number) for number, _ in shares]
+        places: dict[int, tuple[BatchResult, int]] = {}
         for outcome, (_, indexes) in zip(outcomes, shares, strict=True):
             # With acks=0 its deliveries may have been told already.
             outcome.done, outcome.whole = self.done, None if self.done else self
@@ -77,10 +77,10 @@ class Outcome:
             self.places, self.open_shares = [places[n] for n in range(len(places))], len(outcomes)
         return outcomes
 
-    def successors(self) -> Collection["Outcome"]:
+    def successors(self) -> Collection["BatchResult"]:
         return {outcome for outcome, _ in self.places} if self.places else ()
 
-    def finish(self) -> list["Outcome"]:
+    def finish(self) -> list["BatchResult"]:
         """Mark it as done. Returns it, and those of which it was the last open share."""
         self.done = True
         whole, self.whole = self.whole, None
@@ -106,8 +106,8 @@ class Outcome:
         self.seen.update(range(first, first + count))
         if len(self.seen) >= self.count and not _in_callback.get():
             self.read_by = forwarding.reader()
-            forwarding.excuse(self)
-        return restate(self.error, self.error.maybe_written)
+            forwarding.note_error_seen(self)
+        return copy_error(self.error, self.error.maybe_written)
 
     def add_callback(self, callback: Callable[[Any], object], delivery: object) -> None:
         # No lock: whoever removes an entry runs it, and `done` is set before the list is read.
@@ -141,7 +141,7 @@ class Outcome:
                 _in_callback.reset(token)
 
 
-def restate(error: Error, maybe_written: bool) -> Error:
+def copy_error(error: Error, maybe_written: bool) -> Error:
     """A new error like this one, with no traceback to keep memory alive."""
     return type(error)(str(error), maybe_written=maybe_written)
 
@@ -154,10 +154,10 @@ class UnseenFailures:
     """The session adds to them, and any thread may take them."""
 
     def __init__(self) -> None:
-        self._recent: deque[Outcome] = deque()
+        self._recent: deque[BatchResult] = deque()
         self._older: _Counts = Counter()
 
-    def add(self, outcome: Outcome, count: int) -> None:
+    def add(self, outcome: BatchResult, count: int) -> None:
         outcome.count = count
         self._recent.append(outcome)
         if len(self._recent) > _MAX_TRACKED_BATCHES:
@@ -183,19 +183,19 @@ class UnseenFailures:
         recent, older = self._take()
         for outcome in recent:
             if len(outcome.seen) < outcome.count:
-                forwarding.excuse(outcome)
+                forwarding.note_error_seen(outcome)
         if error := _summary(older + _unseen(recent)):
             raise error
 
     def dismiss(self) -> None:
         """The caller gets another error that stands for them."""
         for outcome in self._take()[0]:
-            forwarding.excuse(outcome, for_anybody=True)
+            forwarding.note_error_seen(outcome, for_anybody=True)
 
     def clear(self) -> None:
         self._take()
 
-    def _take(self) -> tuple[list[Outcome], _Counts]:
+    def _take(self) -> tuple[list[BatchResult], _Counts]:
         recent, older = [], _Counts()
         with suppress(IndexError):
             while True:
@@ -207,7 +207,7 @@ class UnseenFailures:
         return recent, older
 
 
-def _unseen(outcomes: list[Outcome]) -> _Counts:
+def _unseen(outcomes: list[BatchResult]) -> _Counts:
     counts: _Counts = Counter()
     for outcome in outcomes:
         error = outcome.error

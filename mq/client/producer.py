@@ -9,18 +9,18 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from mq.client import arguments, exiting
-from mq.client.accumulator import Accumulator
+from mq.client.accumulator import RecordAccumulator
 from mq.client.arguments import Credentials, Duration, Servers, wait_seconds
 from mq.client.consumer import Consumer
-from mq.client.consumer_calls import participant_of
+from mq.client.consumer_calls import transactional_offsets_of
 from mq.client.delivery import Delivery
 from mq.client.driver import Driver
-from mq.client.intake import Entry, Intake
-from mq.client.outcome import Outcome
+from mq.client.intake import Appender, PendingRecord
+from mq.client.outcome import BatchResult
 from mq.client.producer_arguments import Field, K, V, producer_settings, transaction_settings
 from mq.client.sender import Sender
 from mq.client.session import Operation, Session
-from mq.client.transaction.block import Block
+from mq.client.transaction.block import TransactionScript
 from mq.client.transaction.blocking import Transaction
 from mq.client.transaction.transactor import Transactor
 from mq.protocol.errors import TimedOut
@@ -31,7 +31,7 @@ _MAX_CALLBACKS = 1 << 16
 Drain = Callable[[], Operation[None]]
 
 
-class Producer(Intake[K, V]):
+class Producer(Appender[K, V]):
     """Sends records in batches, in order, and each once. Any number of threads may share one.
 
     A send is retried for `timeout` seconds. Its error comes from its `Delivery`, or else from the
@@ -67,10 +67,10 @@ class Producer(Intake[K, V]):
         driver = self._driver = Driver(session, _MAX_CALLBACKS)
 
         # Nothing that the driver holds refers to the producer, so one that is dropped is closed.
-        def wait(outcome: Outcome, timeout: Duration | None) -> None:
+        def wait(outcome: BatchResult, timeout: Duration | None) -> None:
             driver.run(buffer.settled(outcome, wait_seconds(timeout)))
 
-        def send_slowly(topic: str, entry: Entry) -> Delivery:
+        def send_slowly(topic: str, entry: PendingRecord) -> Delivery:
             if sys.is_finalizing():
                 exiting.fail("A record was sent after the interpreter had shut down, and is lost.")
             if topic not in buffer.slots:
@@ -104,7 +104,7 @@ class Producer(Intake[K, V]):
         `commit="manual"`. An exception aborts, and rewinds the consumer to its committed offsets.
         After `TransactionAborted` or `CommitUnknown`, poll again; `Fenced` is fatal.
         """
-        block = Block(self._transactor, participant_of(consumer, Consumer))
+        block = TransactionScript(self._transactor, transactional_offsets_of(consumer, Consumer))
         return Transaction(block, self._driver, (consumer or self)._driver)
 
     def transports(self) -> frozenset[str]:
@@ -136,7 +136,7 @@ class Producer(Intake[K, V]):
             raise TimedOut("The sends are over, but a callback or log handler is still running.")
 
 
-def _flush(driver: Driver, buffer: Accumulator, timeout: float) -> bool:
+def _flush(driver: Driver, buffer: RecordAccumulator, timeout: float) -> bool:
     deadline = time.monotonic() + timeout
     driver.run(buffer.flush(timeout))
     return driver.await_callbacks(deadline - time.monotonic())
@@ -151,7 +151,9 @@ def _close(driver: Driver, drain: Drain) -> bool:
     return callbacks_ran
 
 
-def _close_dropped(driver: Driver, session: Session, buffer: Accumulator, drain: Drain) -> None:
+def _close_dropped(
+    driver: Driver, session: Session, buffer: RecordAccumulator, drain: Drain
+) -> None:
     if sys.is_finalizing():  # It has been flushed, and modules can no longer be imported.
         return
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from mq.client.fetcher import PREFETCH_BYTES, Fetcher
 from mq.client.session import Operation, Session
-from mq.client.stream import Start, Stream
+from mq.client.stream import PartitionState, Start
 from mq.protocol.errors import CorruptRecord, Error, InvalidConfig
 from mq.records import Record, RecordCursor
 
@@ -105,7 +105,7 @@ class Reader:
         for stream in (yield from self._find(partitions or None)):
             self._fetcher.set_paused(stream, paused)
 
-    def _find(self, partitions: Iterable[TopicPartition] | None) -> Operation[list[Stream]]:
+    def _find(self, partitions: Iterable[TopicPartition] | None) -> Operation[list[PartitionState]]:
         while not self._assigner.is_settled():
             yield math.inf  # Joining has a timeout of its own.
         streams = self._fetcher.streams
@@ -118,7 +118,9 @@ class Reader:
                 f"This consumer does not read {missing}. assignment() tells what it reads."
             ) from None
 
-    def _await(self, streams: list[Stream], is_known: Callable[[Stream], bool]) -> Operation[None]:
+    def _await(
+        self, streams: list[PartitionState], is_known: Callable[[PartitionState], bool]
+    ) -> Operation[None]:
         deadline = self._session.now + self._session.timeout
         for stream in streams:
             while not is_known(stream):
@@ -146,7 +148,7 @@ class Reader:
         streams = fetcher.streams.values()
         return count >= wanted or not any(s.wants_records or not s.is_located for s in streams)
 
-    def _explain(self, stream: Stream) -> Error:
+    def _explain(self, stream: PartitionState) -> Error:
         return self._session.directory.explain(stream.topic, stream.number, stream.last_error)
 
 

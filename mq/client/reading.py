@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from mq.client.deserializing import AnyRecord, Deserializer
-from mq.client.feed import Ask, Change, Feed, Loan, Rest
+from mq.client.feed import ConsumerCore, PollRequest, PollResult, RebalanceEvent, RetryWait
 from mq.client.reader import TopicPartition, take
 from mq.client.script import Script, call, perform
 from mq.client.session import Operation
@@ -21,7 +21,7 @@ T = TypeVar("T")
 Callback = Callable[[set[TopicPartition]], object] | None
 
 
-class Callbacks(NamedTuple):
+class RebalanceCallbacks(NamedTuple):
     assigned: Callback = None
     revoked: Callback = None
     lost: Callback = None
@@ -29,14 +29,17 @@ class Callbacks(NamedTuple):
 
 class Reading:
     def __init__(
-        self, feed: Feed, callbacks: Callbacks, deserializer: Deserializer | None = None
+        self,
+        feed: ConsumerCore,
+        callbacks: RebalanceCallbacks,
+        deserializer: Deserializer | None = None,
     ) -> None:
         self.feed = feed
         self.deserializer = deserializer
         self._callbacks = callbacks
         self._in_callback = False
 
-    def loan(self, ask: Ask) -> Script[Loan | None]:
+    def loan(self, ask: PollRequest) -> Script[PollResult | None]:
         if self._in_callback:
             raise InvalidConfig("A callback cannot read records. Return from it first.")
         self.feed.hand.forwards.meet_reader()
@@ -46,7 +49,7 @@ class Reading:
 
     def cursor(self) -> Script[RecordCursor | None]:
         """For iteration: read this until it ends, then move the hand on, or else ask again."""
-        loan = yield from self.loan(Ask(math.inf, chained=True))
+        loan = yield from self.loan(PollRequest(math.inf, chained=True))
         return loan.cursors[0] if loan else None
 
     def deserialized(self, deserializer: Deserializer) -> Script[AnyRecord | None]:
@@ -59,7 +62,7 @@ class Reading:
     def records(self, timeout: float, most: int, gather: float = 0.0) -> Script[list[AnyRecord]]:
         """A list, which is empty only if the time ran out or there will be no more."""
         ask, hand_out = (
-            Ask(timeout, most, gather),
+            PollRequest(timeout, most, gather),
             self.deserializer.take if self.deserializer else take,
         )
         while (loan := (yield from self.loan(ask))) and loan.cursors:
@@ -71,7 +74,7 @@ class Reading:
                 return records
         return []
 
-    def rest(self, rest: Rest) -> Script[bool]:
+    def rest(self, rest: RetryWait) -> Script[bool]:
         return self._through_changes(partial(self.feed.rest, rest))
 
     def seek(self, partition: TopicPartition, start: Start) -> Script[None]:
@@ -113,12 +116,12 @@ class Reading:
             yield from self._through_changes(partial(self.feed.settle, refresh))
         return (yield from perform(operation))
 
-    def _through_changes(self, attempt: Callable[[], Operation[T | Change]]) -> Script[T]:
-        while isinstance(result := (yield from perform(attempt())), Change):
+    def _through_changes(self, attempt: Callable[[], Operation[T | RebalanceEvent]]) -> Script[T]:
+        while isinstance(result := (yield from perform(attempt())), RebalanceEvent):
             yield from self._announce(result)
         return result
 
-    def _announce(self, change: Change) -> Script[None]:
+    def _announce(self, change: RebalanceEvent) -> Script[None]:
         callback: Callback = getattr(self._callbacks, change.kind)
         if callback is None or self._in_callback:
             return

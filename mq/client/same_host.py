@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from mq.client import calls
-from mq.client.attachment import Attachment
+from mq.client.attachment import ShmConnection
 from mq.client.directory import Destination
-from mq.client.exchange import Flow, Send, silence
+from mq.client.exchange import Flow, SendRequest, no_reply_error
 from mq.client.readiness import Epoll
 from mq.client.session import Operation, Session
 from mq.protocol.errors import Error, InvalidConfig, Unavailable
-from mq.protocol.same_host import TICKET_SECONDS, GetTicket, NoTicket, Ticket, place
+from mq.protocol.same_host import TICKET_SECONDS, GetShmTicket, NoShmTicket, ShmTicket, namespace_id
 from mq.protocol.wire import HEADER_BYTES, Kind, decode_header
 from mq.transport.address import Address
 
@@ -41,8 +41,8 @@ class _Path:
     transport: str | None = None
     """That of its latest request."""
 
-    attachment: Attachment | None = None
-    held: list[Send] | None = None
+    attachment: ShmConnection | None = None
+    held: list[SendRequest] | None = None
     """A list while rings are being asked for."""
 
     awaited: set[int] = field(default_factory=set)
@@ -50,15 +50,15 @@ class _Path:
     ask_at: float = -math.inf
 
 
-class SameHost:
+class ShmTransport:
     def __init__(self, session: Session, epoll: Epoll) -> None:
         """Sockets are added to `epoll`. When one is readable, call `hear`."""
         self._session = session
         self._epoll = epoll
         self._paths: dict[Flow, _Path] = {}
-        self._by_fd: dict[int, Attachment] = {}
+        self._by_fd: dict[int, ShmConnection] = {}
 
-    def takes(self, request: Send) -> bool:
+    def takes(self, request: SendRequest) -> bool:
         """Whether the request is seen to here. If not, it goes by TCP."""
         if (flow := request.flow) is None:
             return False
@@ -145,12 +145,12 @@ class SameHost:
         self._detach(path)
         self._begin_period(path)
 
-    def _attach(self, path: _Path) -> Operation[Attachment]:
+    def _attach(self, path: _Path) -> Operation[ShmConnection]:
         session = self._session
         deadline = session.now + TICKET_SECONDS
         try:
             ticket = yield from self._get_ticket(path, deadline)
-            attachment = path.attachment = Attachment(ticket, partial(self._receive, path))
+            attachment = path.attachment = ShmConnection(ticket, partial(self._receive, path))
         except (ConnectionError, BlockingIOError) as error:  # The shard has just died, or is busy.
             raise Unavailable(_no_rings(path, f"{error.strerror}.")) from None
         except OSError as error:
@@ -166,16 +166,16 @@ class SameHost:
         path.ask_at = -math.inf
         return attachment
 
-    def _get_ticket(self, path: _Path, deadline: float) -> Operation[Ticket]:
+    def _get_ticket(self, path: _Path, deadline: float) -> Operation[ShmTicket]:
         session, (address, route, kind) = self._session, path.flow
         path.ask_at = session.now + PERIOD_SECONDS
-        request = GetTicket(place(), "produce" if kind is Kind.PRODUCE else "fetch")
+        request = GetShmTicket(namespace_id(), "produce" if kind is Kind.PRODUCE else "fetch")
         shard = Destination(address, 0, route)
         try:
             ticket = yield from calls.ask(session, shard, request, deadline, lambda: True)
         except Error as error:
             raise type(error)(str(error)) from None  # The held requests were not written.
-        if isinstance(ticket, NoTicket):
+        if isinstance(ticket, NoShmTicket):
             if ticket.lasting:
                 path.ask_at = math.inf
             raise InvalidConfig(_no_rings(path, ticket.reason))
@@ -204,7 +204,7 @@ class SameHost:
             del self._by_fd[attachment.fileno()]
             attachment.close()
         for request_id in sorted(path.awaited):
-            self._session.exchange.fail(request_id, silence(path.flow.address))
+            self._session.exchange.fail(request_id, no_reply_error(path.flow.address))
         path.awaited.clear()
         self._session.again()
 

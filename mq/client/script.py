@@ -12,7 +12,7 @@ from mq.client.session import Operation
 T = TypeVar("T")
 
 
-class Call(NamedTuple):
+class UserCall(NamedTuple):
     """Call the user's function with each item. The result is `None`, or the first `Raised`."""
 
     function: Callable[[Any], object]
@@ -24,7 +24,7 @@ class Raised(NamedTuple):
     error: Exception
 
 
-Script = Generator[Operation[Any] | Call, Any, T]
+Script = Generator[Operation[Any] | UserCall, Any, T]
 
 
 def perform(operation: Operation[T]) -> Script[T]:
@@ -33,5 +33,5 @@ def perform(operation: Operation[T]) -> Script[T]:
 
 
 def call(function: Callable[[T], object], items: Iterable[T]) -> Script[Raised | None]:
-    raised: Raised | None = yield Call(function, items)
+    raised: Raised | None = yield UserCall(function, items)
     return raised

@@ -16,7 +16,7 @@ from mq.protocol.metadata import is_internal
 _LOOK_SECONDS = 3.0
 
 
-class Selection:
+class TopicSubscription:
     def __init__(
         self, session: Session, names: Sequence[str], pattern: re.Pattern[str] | None = None
     ) -> None:

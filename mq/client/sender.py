@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 
-from mq.client.accumulator import Accumulator, ProducerSettings
-from mq.client.directory import Destination, Leader
-from mq.client.exchange import Answer
-from mq.client.lane import Batch, Lane, NewLane
-from mq.client.outcome import Wait
+from mq.client.accumulator import ProducerSettings, RecordAccumulator
+from mq.client.directory import Destination, PartitionLeader
+from mq.client.exchange import ReplyOrError
+from mq.client.lane import PartitionQueue, ProducerBatch, QueueFactory
+from mq.client.outcome import WaitForResult
 from mq.client.session import Session
 from mq.protocol import produce
 from mq.protocol.errors import Busy, Error, InvalidRequest, OutOfSequence
@@ -40,35 +40,39 @@ _WATCHED_SECONDS = 0.005
 
 
 @dataclass(eq=False, slots=True)
-class _Request:
-    batches: list[Batch] = field(default_factory=list)
-    targets: list[tuple[PartitionId, Leader | None]] = field(default_factory=list)
+class _ProduceRequest:
+    batches: list[ProducerBatch] = field(default_factory=list)
+    targets: list[tuple[PartitionId, PartitionLeader | None]] = field(default_factory=list)
     plain_bytes: int = 0
     id: int = 0
 
 
-class _Outlet:
+class _ShardQueue:
     """What waits for one shard, and what is on its way there."""
 
     def __init__(self, shard: Destination) -> None:
         self.shard = shard
-        self.sealed: OrderedDict[Lane, None] = OrderedDict()
-        self.filling: OrderedDict[Lane, None] = OrderedDict()  # oldest batch first
-        self.requests: set[_Request] = set()
+        self.sealed: OrderedDict[PartitionQueue, None] = OrderedDict()
+        self.filling: OrderedDict[PartitionQueue, None] = OrderedDict()  # oldest batch first
+        self.requests: set[_ProduceRequest] = set()
         self.bytes_in_flight = 0
         self.paced_until = -math.inf
 
 
 class Sender:
     def __init__(
-        self, session: Session, settings: ProducerSettings, wait: Wait, new_lane: NewLane = Lane
+        self,
+        session: Session,
+        settings: ProducerSettings,
+        wait: WaitForResult,
+        new_lane: QueueFactory = PartitionQueue,
     ) -> None:
-        self.accumulator = Accumulator(session, settings, wait, self.queue, new_lane)
+        self.accumulator = RecordAccumulator(session, settings, wait, self.queue, new_lane)
         self._session = session
         self._settings = settings
-        self._outlets: dict[Destination, _Outlet] = {}
-        self._busy: dict[_Outlet, None] = {}  # those with something waiting
-        self._resting: dict[Lane, None] = {}  # backing off, or without a leader
+        self._outlets: dict[Destination, _ShardQueue] = {}
+        self._busy: dict[_ShardQueue, None] = {}  # those with something waiting
+        self._resting: dict[PartitionQueue, None] = {}  # backing off, or without a leader
         self._rested_at = math.inf
         self._version = session.directory.version
         session.parts.append(self)
@@ -97,7 +101,7 @@ class Sender:
     def abort(self, error: Error) -> None:
         self.accumulator.abort(error)
 
-    def queue(self, lane: Lane) -> None:
+    def queue(self, lane: PartitionQueue) -> None:
         """Put a lane in line after any change. The lines may hold lanes with nothing to send."""
         if not (lane.has_backlog or lane.open) or lane.awaits_enrolment():
             return
@@ -111,7 +115,7 @@ class Sender:
             return
         outlet = self._outlets.get(lane.leader.shard)
         if outlet is None:
-            outlet = self._outlets[lane.leader.shard] = _Outlet(lane.leader.shard)
+            outlet = self._outlets[lane.leader.shard] = _ShardQueue(lane.leader.shard)
         if lane.has_backlog:
             outlet.sealed[lane] = None
             outlet.filling.pop(lane, None)
@@ -133,14 +137,14 @@ class Sender:
         for lane in lanes:
             self.queue(lane)
 
-    def _dispatch(self, outlet: _Outlet) -> float:
+    def _dispatch(self, outlet: _ShardQueue) -> float:
         """Send what is due, and say when more will be."""
         session = self._session
         if not session.exchange.reach(outlet.shard.address):
             session.directory.doubt()
             return session.now + _RECHECK_SECONDS
         while outlet.bytes_in_flight < WINDOW_BYTES and len(outlet.requests) < _WINDOW_REQUESTS:
-            request = _Request()
+            request = _ProduceRequest()
             # Overdue ones go first, or a stream of full batches would hold them back for ever.
             due = self._add_filling(outlet, request)
             if not self._add_sealed(outlet, request) or (outlet.filling and due == math.inf):
@@ -151,7 +155,7 @@ class Sender:
                 return due
         return math.inf
 
-    def _add_sealed(self, outlet: _Outlet, request: _Request) -> bool:
+    def _add_sealed(self, outlet: _ShardQueue, request: _ProduceRequest) -> bool:
         """Take sealed batches, from each lane in turn. Says whether the request has room left."""
         while outlet.sealed:
             lane = next(iter(outlet.sealed))
@@ -167,7 +171,7 @@ class Sender:
                 return False
         return True
 
-    def _add_filling(self, outlet: _Outlet, request: _Request) -> float:
+    def _add_filling(self, outlet: _ShardQueue, request: _ProduceRequest) -> float:
         """Take the open batches that should wait no longer, and say when the next should not."""
         now, linger = self._session.now, self._settings.linger
         if outlet.bytes_in_flight >= REQUEST_BYTES:
@@ -194,7 +198,7 @@ class Sender:
             del outlet.filling[lane]
         return math.inf
 
-    def _send(self, outlet: _Outlet, request: _Request) -> None:
+    def _send(self, outlet: _ShardQueue, request: _ProduceRequest) -> None:
         sizes = [(batch.lane.partition, len(batch.data)) for batch in request.batches]
         placed_for = [batch.lane.placed_for for batch in request.batches]
         table = produce.encode_table(self._settings.acks == "all", sizes, placed_for=placed_for)
@@ -222,7 +226,7 @@ class Sender:
                 self.accumulator.announce(batch, None)
             self._session.again()
 
-    def _hear(self, outlet: _Outlet, request: _Request, answer: Answer) -> None:
+    def _hear(self, outlet: _ShardQueue, request: _ProduceRequest, answer: ReplyOrError) -> None:
         outlet.requests.remove(request)
         outlet.bytes_in_flight -= request.plain_bytes
         results = _results(answer, len(request.batches))
@@ -238,7 +242,7 @@ class Sender:
             self.queue(lane)
 
 
-def _has_lost_leader(request: _Request) -> bool:
+def _has_lost_leader(request: _ProduceRequest) -> bool:
     """A request for a topic that was made again is left to its reply, which ends the doubt."""
     return any(
         batch.lane.leader != leader and (batch.lane.partition == partition or not batch.lane.leader)
@@ -246,7 +250,7 @@ def _has_lost_leader(request: _Request) -> bool:
     )
 
 
-def _fits(request: _Request, size: int) -> bool:
+def _fits(request: _ProduceRequest, size: int) -> bool:
     if not request.batches:
         return True
     return (
@@ -254,7 +258,7 @@ def _fits(request: _Request, size: int) -> bool:
     )
 
 
-def _add(request: _Request, batch: Batch) -> None:
+def _add(request: _ProduceRequest, batch: ProducerBatch) -> None:
     lane = batch.lane
     lane.sent(batch)
     request.batches.append(batch)
@@ -262,7 +266,7 @@ def _add(request: _Request, batch: Batch) -> None:
     request.plain_bytes += batch.plain_bytes
 
 
-def _results(answer: Answer, count: int) -> list[ProduceResult]:
+def _results(answer: ReplyOrError, count: int) -> list[ProduceResult]:
     if isinstance(answer, Error):
         return [answer] * count
     try:

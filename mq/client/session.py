@@ -12,8 +12,8 @@ from functools import partial
 from random import Random
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
-from mq.client.directory import Directory
-from mq.client.exchange import Effect, Exchange
+from mq.client.directory import MetadataCache
+from mq.client.exchange import Effect, Requests
 from mq.protocol.errors import Error
 from mq.protocol.wire import Buffer
 from mq.transport.address import Address
@@ -91,8 +91,8 @@ class Session:
         self.transports: frozenset[str] = frozenset()
         """Those in use for records, where `transport` is what the user asked for."""
 
-        self.exchange = Exchange()
-        self.directory = Directory(self.exchange, servers, random)
+        self.exchange = Requests()
+        self.directory = MetadataCache(self.exchange, servers, random)
         self.parts: list[Part] = []
         self.callbacks: deque[Callable[[], object]] = deque()
         """The user's code, for the driver to run in order and outside any lock."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Literal, NamedTuple
 
-from mq.client.lane import Batch
+from mq.client.lane import ProducerBatch
 from mq.records import (
     HEADER_BYTES,
     RECORD_FRAMING_BYTES,
@@ -27,7 +27,9 @@ class Share(NamedTuple):
     plain_bytes: int
 
 
-def split(batch: Batch, partition_count: int, compression: Literal["lz4"] | None) -> list[Share]:
+def split(
+    batch: ProducerBatch, partition_count: int, compression: Literal["lz4"] | None
+) -> list[Share]:
     """Nothing if every record stays. One does if it has no key, or was sent to its partition."""
     here, pinned = batch.lane.partition.number, set(batch.pinned)
     set_producer(batch.data, -1, -1, -1)  # A cursor checks the CRC, which this writes.

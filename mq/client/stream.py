@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from mq.client.directory import Leader
+from mq.client.directory import PartitionLeader
 from mq.client.exchange import Backoff
 from mq.protocol.control import Boundary, Offsets, TopicInfo
 from mq.protocol.errors import CorruptRecord, Error
@@ -26,10 +26,10 @@ Start = Literal["earliest", "latest"] | int | AtTime
 
 
 @dataclass(eq=False, slots=True)
-class Chunk:
+class CompletedFetch:
     """The records of one partition in one reply."""
 
-    stream: "Stream"
+    stream: "PartitionState"
     cursor: RecordCursor
     batches: memoryview
     first_offset: int
@@ -37,7 +37,7 @@ class Chunk:
     epoch_before: int | None
 
 
-class Stream:
+class PartitionState:
     def __init__(self, topic: TopicInfo, number: int, start: Start) -> None:
         self._since_ms: int | None = None
         """Where a time window begins. A seek to an offset stays within it."""
@@ -45,8 +45,8 @@ class Stream:
         self.topic = topic
         self.number = number
         self.partition = PartitionId(topic.id, number)
-        self.leader: Leader | None = None
-        self.chunks: deque[Chunk] = deque()
+        self.leader: PartitionLeader | None = None
+        self.chunks: deque[CompletedFetch] = deque()
         self.paused = False
         self.first_end: int | None = None
         """The partition's end when it was assigned."""
@@ -67,7 +67,7 @@ class Stream:
         """Is given the former start, when retention has moved that before any record came."""
 
         self.boundaries: tuple[Boundary, ...] = ()
-        self.boundaries_from: Leader | None = None
+        self.boundaries_from: PartitionLeader | None = None
         self.barrier: int | None = None
         """Batches of this leader epoch and later ones wait: see `mq.client.key_order`."""
 
@@ -178,13 +178,13 @@ class Stream:
         for chunk in self.chunks:
             chunk.cursor.stop_at(self.stop)
 
-    def add(self, records: Records, until: AtTime | None, *, is_window: bool) -> Chunk:
+    def add(self, records: Records, until: AtTime | None, *, is_window: bool) -> CompletedFetch:
         assert self.offset is not None
         cursor = self._cursor(records)
         if until and is_window:
             cursor.keep_window(self._since_ms, until.timestamp_ms)
             until = None
-        chunk = Chunk(
+        chunk = CompletedFetch(
             self, cursor, records.batches, self.offset, records.next_offset, self.last_epoch
         )
         self.chunks.append(chunk)
@@ -240,7 +240,7 @@ class Stream:
         self.chunks.clear()
         self.failure, self.is_held = None, False
 
-    def _front(self) -> Chunk | None:
+    def _front(self) -> CompletedFetch | None:
         """The chunk being read. Those before it have been read, and are yet to be retired."""
         for chunk in self.chunks:
             cursor = chunk.cursor

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from mq.client.directory import unknown_partition
 from mq.client.fetcher import Fetcher
-from mq.client.selection import Selection, deleted
+from mq.client.selection import TopicSubscription, deleted
 from mq.client.session import Operation, Session, Task
 from mq.client.stream import Start
 from mq.protocol.control import TopicInfo
 from mq.protocol.errors import Error
 
 
-class Subscription:
+class StandaloneAssignor:
     def __init__(
         self,
         session: Session,
@@ -23,7 +23,7 @@ class Subscription:
         start: Start,
         pattern: re.Pattern[str] | None = None,
     ) -> None:
-        self.selection = Selection(session, topics, pattern)
+        self.selection = TopicSubscription(session, topics, pattern)
         self._session = session
         self._fetcher = fetcher
         self._numbers = partitions

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from mq.client import calls
-from mq.client.directory import Destination, Leader
+from mq.client.directory import Destination, PartitionLeader
 from mq.client.exchange import Backoff
 from mq.client.session import Operation, Session
 from mq.protocol import fetch
@@ -17,7 +17,7 @@ from mq.records import Record, RecordCursor
 _PEEK_BYTES = 16 << 10
 
 
-def survey(
+def topic_offsets(
     session: Session,
     name: str,
     deadline: float,
@@ -31,7 +31,7 @@ def survey(
     try:
         while True:
             topic = yield from calls.find_topic(session, name, deadline)
-            by_shard: dict[Destination, dict[int, Leader]] = defaultdict(dict)
+            by_shard: dict[Destination, dict[int, PartitionLeader]] = defaultdict(dict)
             for number in range(len(topic.partitions)):
                 if number not in offsets and (leader := session.directory.leader(topic, number)):
                     by_shard[leader.shard][number] = leader
@@ -46,7 +46,7 @@ def survey(
                 return topic, offsets
             retry_at = session.now + backoff.next()
             for number, error in errors.items():
-                if not calls.may_pass(error) or retry_at >= deadline:
+                if not calls.is_transient(error) or retry_at >= deadline:
                     raise session.directory.explain(topic, number, error)
             yield from calls.sleep(session, retry_at)
     finally:
@@ -88,7 +88,7 @@ def fetch_from(
         try:
             return (yield from _fetch_once(session, leader, request, deadline))
         except Error as error:
-            if not calls.may_pass(error) or session.now >= deadline:
+            if not calls.is_transient(error) or session.now >= deadline:
                 raise
         yield from calls.sleep(session, session.now + backoff.next())
         topic = yield from calls.find_topic(session, topic.name, deadline)
@@ -96,7 +96,7 @@ def fetch_from(
 
 
 def _fetch_once(
-    session: Session, leader: Leader, request: Fetch, deadline: float
+    session: Session, leader: PartitionLeader, request: Fetch, deadline: float
 ) -> Operation[Records | Expired]:
     body = fetch.encode_request(request)
     answer = yield from calls.send(session, leader.shard, Kind.FETCH, body, deadline, lambda: True)

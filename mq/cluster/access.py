@@ -26,15 +26,15 @@ from mq.protocol.principals import (
 )
 from mq.transport.refusals import RefusalLog
 
-Need = Right | Literal["see"]
+Access = Right | Literal["see"]
 """Any right on a thing lets a principal see it, and so does read on the cluster."""
 
 Sees = Callable[[Resource, str], bool]
 """Whether the sender of a request may learn of the thing with this name."""
 
 _SEPARATOR = b"\0"
-_EVERYTHING: frozenset[Need] = frozenset((*RIGHTS, "see"))
-_MEETS: dict[Right, frozenset[Need]] = {
+_EVERYTHING: frozenset[Access] = frozenset((*RIGHTS, "see"))
+_MEETS: dict[Right, frozenset[Access]] = {
     "read": frozenset(("read", "see")),
     "write": frozenset(("write", "see")),
     "admin": _EVERYTHING,
@@ -67,9 +67,9 @@ class Rights:
 
         self._view = view
         self._refusals = refusals
-        self._by_topic: dict[int, frozenset[Need]] = {}
-        self._names: dict[tuple[Resource, Need], set[str]] = {}
-        prefixes: dict[tuple[Resource, Need], list[str]] = {}
+        self._by_topic: dict[int, frozenset[Access]] = {}
+        self._names: dict[tuple[Resource, Access], set[str]] = {}
+        prefixes: dict[tuple[Resource, Access], list[str]] = {}
         for rule in principal.rules:
             for need in _MEETS[rule.right]:
                 if rule.pattern.endswith("*"):
@@ -80,7 +80,7 @@ class Rights:
         self._runs_cluster = not self.limited or ("cluster", "admin") in self._names
         self._watches_cluster = ("cluster", "see") in self._names
 
-    def allows(self, need: Need, resource: Resource, name: str = "") -> bool:
+    def allows(self, need: Access, resource: Resource, name: str = "") -> bool:
         if self._runs_cluster or (need == "see" and self._watches_cluster):
             return True
         if resource == "topic" and is_internal(name):
@@ -95,11 +95,11 @@ class Rights:
         topic = self._view.topics.get(topic_id)
         return topic is not None and self.sees("topic", topic.name)
 
-    def require(self, need: Need, resource: Resource, name: str = "") -> None:
+    def require(self, need: Access, resource: Resource, name: str = "") -> None:
         if not self.allows(need, resource, name):
             self.refuse(self._lack(need, resource, name))
 
-    def require_topic(self, need: Need, topic_id: int) -> None:
+    def require_topic(self, need: Access, topic_id: int) -> None:
         """One lookup, once the topic has been asked about."""
         if need in self._by_topic.get(topic_id, ()):
             return
@@ -116,12 +116,12 @@ class Rights:
         else:
             self.require_some_topic(need)  # To hear that it is gone, or is not known here yet.
 
-    def require_some_topic(self, need: Need) -> None:
-        key: tuple[Resource, Need] = "topic", need
+    def require_some_topic(self, need: Access) -> None:
+        key: tuple[Resource, Access] = "topic", need
         if not (key in self._names or key in self._prefixes or self.allows(need, "topic")):
             self.refuse(self._lack(need, "topic", None))
 
-    def require_partitions(self, need: Need, partitions: Iterable[PartitionId]) -> None:
+    def require_partitions(self, need: Access, partitions: Iterable[PartitionId]) -> None:
         if self.limited:
             for partition in partitions:
                 self.require_topic(need, partition.topic_id)
@@ -139,7 +139,7 @@ class Rights:
         self._refusals.add(reason)
         raise Unauthorized(reason)
 
-    def _lack(self, need: Need, resource: Resource, name: str | None) -> str:
+    def _lack(self, need: Access, resource: Resource, name: str | None) -> str:
         who = self.principal.name
         right = "read" if need == "see" else need
         lacks = f"The name {who!r} has no {'' if need == 'see' else f'{need} '}right on"
@@ -154,7 +154,7 @@ class Rights:
         return f"{lacks} {target}. An administrator can run `mq acl add {who} {right} {flag}`."
 
 
-class Guard:
+class Authorizer:
     """Finds the rights of a request's sender."""
 
     def __init__(self, view: View, *, secured: bool) -> None:

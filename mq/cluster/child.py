@@ -14,9 +14,9 @@ from mq.cluster.logs import configure_logging
 from mq.cluster.supervision import (
     STATUS_INTERVAL,
     ChildSpec,
+    ChildStatus,
     FromChild,
     KafkaReport,
-    Status,
     ToChild,
     Update,
 )
@@ -85,7 +85,7 @@ class SupervisorLink:
             self._send_status()
 
     def _send_status(self) -> None:
-        self._pipe.send(Status(self._revision, self.disk_full))
+        self._pipe.send(ChildStatus(self._revision, self.disk_full))
 
     def _receive(self, message: ToChild) -> None:
         if isinstance(message, Update):

@@ -18,16 +18,16 @@ class Envelope(NamedTuple):
     body: memoryview
 
 
-def opening(client: bytes, header: bytes) -> bytes:
+def envelope_prefix(client: bytes, header: bytes) -> bytes:
     """What goes before the body."""
     return bytes((len(client),)) + client + header
 
 
-def opening_bytes(client: bytes) -> int:
+def envelope_prefix_bytes(client: bytes) -> int:
     return 1 + len(client) + HEADER_BYTES
 
 
-def unwrap(message: memoryview) -> Envelope:
+def decode_envelope(message: memoryview) -> Envelope:
     header_at = 1 + message[0]
     body_at = header_at + HEADER_BYTES
     client, header = message[1:header_at], message[header_at:body_at]

@@ -25,7 +25,7 @@ _NUMBERS = re.compile(r"\d+")
 def configure_logging(level: str, form: str, node_id: int | None, role: str) -> None:
     """`form` is `text` or `json`. What Python would print by itself goes to the log as well."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Line(form, node_id, role))
+    handler.setFormatter(_LineFormatter(form, node_id, role))
     handler.addFilter(_Repeats())
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
     logging.captureWarnings(True)
@@ -42,7 +42,7 @@ def _log_uncaught(
 
 
 @dataclass
-class _Window:
+class _RepeatWindow:
     began: float
     count: int = 0
 
@@ -52,7 +52,7 @@ class _Repeats(logging.Filter):
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._windows: dict[tuple[str, int, str], _Window] = {}
+        self._windows: dict[tuple[str, int, str], _RepeatWindow] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
         if not logging.WARNING <= record.levelno <= logging.ERROR:
@@ -62,9 +62,9 @@ class _Repeats(logging.Filter):
         kind, left_out = (record.pathname, record.lineno, _NUMBERS.sub("", text[:200])), 0
         with self._lock:
             now = time.monotonic()
-            window = self._windows.pop(kind, None) or _Window(now)
+            window = self._windows.pop(kind, None) or _RepeatWindow(now)
             if now - window.began >= _WINDOW_SECONDS:
-                left_out, window = window.count - _BURST, _Window(now)
+                left_out, window = window.count - _BURST, _RepeatWindow(now)
             count = window.count = window.count + 1
             self._windows[kind] = window
             if len(self._windows) > _MAX_KINDS:
@@ -80,7 +80,7 @@ def _remark(record: logging.LogRecord, text: str) -> None:
     record.msg, record.args = f"{record.getMessage()} ({text})", None
 
 
-class _Line(logging.Formatter):
+class _LineFormatter(logging.Formatter):
     def __init__(self, form: str, node_id: int | None, role: str) -> None:
         super().__init__()
         self._form = form

@@ -11,16 +11,16 @@ from mq.cluster.supervision import ActiveCoordinator, Fatal, Update
 from mq.cluster.view import View
 from mq.protocol.membership import (
     Admitted,
-    Changes,
     Dismissed,
     Heartbeat,
+    MetadataDeltas,
+    NodeRefused,
     Notice,
-    Refused,
     Register,
     ShardReports,
     ToCoordinator,
 )
-from mq.protocol.metadata import Change
+from mq.protocol.metadata import MetadataDelta
 from mq.protocol.replication import Report
 
 HEARTBEAT_INTERVAL = 0.25
@@ -37,7 +37,7 @@ with space that comes and goes."""
 
 
 @dataclass(frozen=True)
-class Send:
+class SendToCoordinator:
     """Send from a DEALER connected to `address`, or drop it. Notices come back on that socket."""
 
     address: str
@@ -49,11 +49,11 @@ class Left:
     """The handover is stored and published, and its `Update` has been emitted."""
 
 
-Effect = Send | Update | Left | Fatal
+Effect = SendToCoordinator | Update | Left | Fatal
 """The data folder should remember the cluster id and revision of each `Update`."""
 
 
-class Membership:
+class NodeMembership:
     def __init__(self, registration: Register) -> None:
         self.view = View()
         self.node_epoch: int | None = None
@@ -95,7 +95,7 @@ class Membership:
             return []
         sender = self._registration.sender
         message = ShardReports(sender, self.view.cluster_id, self.node_epoch, reports)
-        return [Send(self._coordinator.address, message)]
+        return [SendToCoordinator(self._coordinator.address, message)]
 
     def leave(self, now: float) -> list[Effect]:
         """Ask for a handover. With no coordinator `Left` never comes, so set a deadline."""
@@ -115,18 +115,18 @@ class Membership:
         match body:
             case Admitted():
                 return self._enter(body)
-            case Changes():
+            case MetadataDeltas():
                 return self._apply(body.changes)
             case Dismissed():
                 return self._end(Left()) if self.view.revision >= body.revision else []
-            case Refused():
+            case NodeRefused():
                 return self._end(Fatal(body.reason))
 
     def _cluster_id(self) -> str | None:
         return self.view.cluster_id or self._registration.cluster_id
 
     def _is_meant_for_us(self, notice: Notice) -> bool:
-        if isinstance(notice.body, Changes):
+        if isinstance(notice.body, MetadataDeltas):
             return self.node_epoch is not None
         return notice.body.recipient == self._registration.sender
 
@@ -161,7 +161,7 @@ class Membership:
         self.node_epoch = admitted.node_epoch
         return self._apply((admitted.snapshot,))
 
-    def _apply(self, changes: tuple[Change, ...]) -> list[Effect]:
+    def _apply(self, changes: tuple[MetadataDelta, ...]) -> list[Effect]:
         """Take what follows the view. The next heartbeat reveals a gap, which is then filled."""
         assert self.node_epoch is not None
         effects: list[Effect] = []
@@ -173,7 +173,7 @@ class Membership:
                 effects.append(Update(self.node_epoch, change))
         return effects
 
-    def _is_superseded_by(self, change: Change) -> bool:
+    def _is_superseded_by(self, change: MetadataDelta) -> bool:
         """Shards must not take the roles that the metadata gives to a later start of this node."""
         node_id = self._registration.sender.node_id
         return any(node.id == node_id and node.epoch != self.node_epoch for node in change.nodes)
@@ -184,7 +184,7 @@ class Membership:
         if self._ended or self._coordinator is None or not (self._healthy or self._leaving):
             return []
         if self.node_epoch is None:
-            return [Send(self._coordinator.address, self._registration)]
+            return [SendToCoordinator(self._coordinator.address, self._registration)]
         heartbeat = Heartbeat(
             self._registration.sender,
             self.view.cluster_id,
@@ -197,7 +197,7 @@ class Membership:
         addresses = [self._coordinator.address]
         if now - self._heard_at > COORDINATOR_SILENCE:
             addresses += [node.coordinator_address for node in self.view.nodes.values()]
-        return [Send(address, heartbeat) for address in dict.fromkeys(addresses)]
+        return [SendToCoordinator(address, heartbeat) for address in dict.fromkeys(addresses)]
 
     def _end(self, last: Left | Fatal) -> list[Effect]:
         effects: list[Effect] = [] if self._ended else [last]

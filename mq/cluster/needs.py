@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from mq.cluster.access import Need, Rights
+from mq.cluster.access import Access, Rights
 from mq.protocol import (
     access,
     classic,
@@ -44,11 +44,11 @@ def _any_key(rights: Rights, request: Request[Any]) -> None:
     """The reply leaves out what the sender may not see."""
 
 
-def _cluster(need: Need) -> Check:
+def _cluster(need: Access) -> Check:
     return lambda rights, _: rights.require(need, "cluster")
 
 
-def _group(need: Need) -> Check:
+def _group(need: Access) -> Check:
     return lambda rights, request: rights.require(need, "group", request.group)
 
 
@@ -74,7 +74,7 @@ def _measure_backlogs(rights: Rights, request: stats.MeasureBacklogs) -> None:
     rights.require_partitions("see", (partition for partition, _ in request.places))
 
 
-def _get_ticket(rights: Rights, request: same_host.GetTicket) -> None:
+def _get_ticket(rights: Rights, request: same_host.GetShmTicket) -> None:
     """Rings take the node's memory. What goes through them is checked like any request."""
     rights.require_some_topic("write" if request.purpose == "produce" else "read")
 
@@ -95,7 +95,9 @@ def _heartbeat(rights: Rights, request: groups.GroupHeartbeat) -> None:
         rights.require("read", "topic", name)
 
 
-def _commits(rights: Rights, sender: groups.Sender, commits: Iterable[groups.Commit]) -> None:
+def _commits(
+    rights: Rights, sender: groups.MemberIdentity, commits: Iterable[groups.Commit]
+) -> None:
     rights.require("read", "group", sender.group)
     rights.require_partitions("read", (commit.partition for commit in commits))
 
@@ -129,11 +131,11 @@ def _skip_lost(rights: Rights, request: groups.SkipLost) -> None:
     rights.require_partitions("see", (partition for partition, _ in request.bookmarks))
 
 
-def _transactional_id(need: Need) -> Check:
+def _transactional_id(need: Access) -> Check:
     return lambda rights, asked: rights.require(need, "transactional-id", asked.transactional_id)
 
 
-def _enrol(rights: Rights, request: transactions.EnrolPartitions) -> None:
+def _enrol(rights: Rights, request: transactions.AddPartitionsToTransaction) -> None:
     rights.require("write", "transactional-id", request.claim.transactional_id)
     rights.require_partitions("write", request.partitions)
 
@@ -144,12 +146,12 @@ def _end(rights: Rights, request: transactions.EndTransaction) -> None:
         _commits(rights, request.offsets.sender, request.offsets.commits)
 
 
-def _enrol_classic(rights: Rights, request: classic_transactions.EnrolClassic) -> None:
+def _enrol_classic(rights: Rights, request: classic_transactions.AddPartitionsClassic) -> None:
     rights.require("write", "transactional-id", request.transactional_id)
     rights.require_partitions("write", request.partitions)
 
 
-def _enrol_group(rights: Rights, request: classic_transactions.EnrolGroup) -> None:
+def _enrol_group(rights: Rights, request: classic_transactions.AddGroupToTransaction) -> None:
     rights.require("write", "transactional-id", request.transactional_id)
     rights.require("read", "group", request.group)
 
@@ -164,7 +166,7 @@ NEEDS: dict[type[Request[Any]], Check] = {
     control.GetMetadata: _any_key,
     control.ListOffsets: _list_offsets,
     control.DeleteRecords: _delete_records,
-    control.Enrol: _nodes_only,
+    control.AddPartitionsOnLeader: _nodes_only,
     control.CreateTopic: _create_topic,
     control.DeleteTopic: _topic_admin,
     control.AlterTopic: _topic_admin,
@@ -182,7 +184,7 @@ NEEDS: dict[type[Request[Any]], Check] = {
     groups.JoinGroup: _join,
     groups.GroupHeartbeat: _heartbeat,
     groups.CommitOffsets: lambda rights, asked: _commits(rights, asked.sender, asked.commits),
-    groups.SharePassed: _member,
+    groups.ShareGrowthProgress: _member,
     groups.LeaveGroup: _member,
     groups.ListGroups: _any_key,
     groups.DescribeGroup: _describe_group,
@@ -198,17 +200,17 @@ NEEDS: dict[type[Request[Any]], Check] = {
     classic.FetchOffsets: _group("see"),
     classic.DeleteOffsets: _delete_offsets,
     transactions.InitProducer: _transactional_id("write"),
-    transactions.EnrolPartitions: _enrol,
+    transactions.AddPartitionsToTransaction: _enrol,
     transactions.EndTransaction: _end,
     transactions.ListTransactions: _any_key,
     transactions.AbortTransaction: _transactional_id("admin"),
     classic_transactions.InitClassic: _transactional_id("write"),
-    classic_transactions.EnrolClassic: _enrol_classic,
-    classic_transactions.EnrolAgain: _enrol_classic,
-    classic_transactions.EnrolGroup: _enrol_group,
+    classic_transactions.AddPartitionsClassic: _enrol_classic,
+    classic_transactions.AddPartitionsAgain: _enrol_classic,
+    classic_transactions.AddGroupToTransaction: _enrol_group,
     classic_transactions.StageOffsets: _stage,
     classic_transactions.EndClassic: _transactional_id("write"),
-    same_host.GetTicket: _get_ticket,
+    same_host.GetShmTicket: _get_ticket,
     stats.GetRouterStats: _cluster("read"),
     stats.GetShardStats: _cluster("read"),
     stats.MeasureBacklogs: _measure_backlogs,

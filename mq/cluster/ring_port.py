@@ -41,7 +41,7 @@ class RingPort:
             if taken_bytes >= _BYTES_PER_TURN or (message := reader.peek()) is None:
                 break
             taken_bytes += len(message)
-            self._receive(envelope.unwrap(message))
+            self._receive(envelope.decode_envelope(message))
             reader.release()
         if not reader.sleep():
             self._loop.soon(self.drain)

@@ -6,7 +6,7 @@ only after a `Stop`, and a shard only once everything it wrote is durable.
 
 from msgspec import Struct
 
-from mq.protocol.metadata import Change
+from mq.protocol.metadata import MetadataDelta
 from mq.protocol.replication import Report
 from mq.protocol.stats import KafkaCounts
 from mq.ring import RingFiles
@@ -46,7 +46,7 @@ class RingPair(Struct, frozen=True):
         return (*self.requests.fds, *self.replies.fds)
 
 
-class LendingPair(RingPair, frozen=True):
+class SendfilePair(RingPair, frozen=True):
     """The rings between the Kafka listener and a shard."""
 
     loans_fd: int
@@ -74,7 +74,7 @@ class TlsFiles(Struct, frozen=True):
 
 
 class KafkaSpec(ChildSpec, frozen=True):
-    rings: tuple[LendingPair, ...]
+    rings: tuple[SendfilePair, ...]
     """One pair for each shard."""
 
     loop_cpus: frozenset[int]
@@ -87,7 +87,7 @@ class ShardSpec(ChildSpec, frozen=True):
     number: int
     loop_cpus: frozenset[int]
     rings: RingPair
-    kafka_rings: LendingPair | None
+    kafka_rings: SendfilePair | None
     hot_tail_bytes: int
     """This shard's share of the page cache that the node keeps for recent records."""
 
@@ -135,7 +135,7 @@ class Update(Struct, frozen=True, tag=True):
     """For the children of the data plane. The first comes once the node's return is stored."""
 
     node_epoch: int
-    change: Change
+    change: MetadataDelta
 
 
 class Stop(Struct, frozen=True, tag=True):
@@ -154,7 +154,7 @@ ToChild = Update | Stop | KafkaReport
 # From a child.
 
 
-class Status(Struct, frozen=True, tag=True):
+class ChildStatus(Struct, frozen=True, tag=True):
     """A sign of life, sent at once when `revision` rises."""
 
     revision: int
@@ -163,7 +163,7 @@ class Status(Struct, frozen=True, tag=True):
     disk_full: bool = False
 
 
-class Reports(Struct, frozen=True, tag=True):
+class ReplicaReports(Struct, frozen=True, tag=True):
     """From a shard, for the active coordinator."""
 
     reports: tuple[Report, ...]
@@ -182,4 +182,4 @@ class Fatal(Struct, frozen=True, tag=True):
     reason: str
 
 
-FromChild = Status | Reports | KafkaReport | ActiveCoordinator | Fatal
+FromChild = ChildStatus | ReplicaReports | KafkaReport | ActiveCoordinator | Fatal

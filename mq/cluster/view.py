@@ -1,6 +1,6 @@
 """A process's copy of the cluster's metadata, kept by applying changes in order."""
 
-from mq.protocol.metadata import Change, Node, Partition, PartitionId, Topic
+from mq.protocol.metadata import MetadataDelta, Node, Partition, PartitionId, Topic
 from mq.protocol.principals import Principal
 
 REMEMBERED_DELETIONS = 10_000
@@ -25,7 +25,7 @@ class View:
         self.deleted_topics: dict[int, None] = {}
         """An ordered set, the oldest first."""
 
-    def apply(self, change: Change) -> None:
+    def apply(self, change: MetadataDelta) -> None:
         if change.base is None:
             for records in (self.nodes, self.topics, self.topic_ids, self.partitions):
                 records.clear()
@@ -49,8 +49,8 @@ class View:
         for principal in change.principals:
             self._replace_principal(principal)
 
-    def snapshot(self) -> Change:
-        return Change(
+    def snapshot(self) -> MetadataDelta:
+        return MetadataDelta(
             self.cluster_id,
             base=None,
             revision=self.revision,

@@ -11,24 +11,24 @@ from random import Random
 
 from mq.coordinator import admin, compacted, elections, narration, nodes, partitions, topics
 from mq.coordinator.draft import Draft
-from mq.coordinator.effects import Log, Result, Script, Turn, Wait
-from mq.coordinator.groups import Groups
+from mq.coordinator.effects import LogLine, Result, Script, Turn, Wait
+from mq.coordinator.groups import GroupCoordinator
 from mq.coordinator.internal import InternalTopics
-from mq.coordinator.journal import Courier
+from mq.coordinator.journal import LeaderRequests
 from mq.coordinator.liveness import Liveness
 from mq.coordinator.moves import progress
 from mq.coordinator.moves.scheduler import Scheduler
-from mq.coordinator.publisher import Publisher
-from mq.coordinator.reports import Reports
-from mq.coordinator.requests import Requests
-from mq.coordinator.roster import Roster
+from mq.coordinator.publisher import MetadataPublisher
+from mq.coordinator.reports import ShardReports
+from mq.coordinator.requests import AdminQueue
+from mq.coordinator.roster import NodeRegistry
 from mq.coordinator.standby import Takeover
-from mq.coordinator.state import Entry
-from mq.coordinator.transactions import Transactions
+from mq.coordinator.state import MetadataEntry
+from mq.coordinator.transactions import TransactionCoordinator
 from mq.protocol.control import AddPartitions
 from mq.protocol.errors import Busy, Error, Unavailable
-from mq.protocol.membership import Heartbeat, Refused, Register, ToCoordinator
-from mq.protocol.metadata import Change, Partition, PartitionId, Topic
+from mq.protocol.membership import Heartbeat, NodeRefused, Register, ToCoordinator
+from mq.protocol.metadata import MetadataDelta, Partition, PartitionId, Topic
 from mq.protocol.moves import MoveStatus
 
 RENEW_INTERVAL = 0.4
@@ -59,10 +59,10 @@ class Term:
         predecessor = takeover.predecessor.node_id if takeover.predecessor else None
         self.liveness = Liveness(holder.node_id, predecessor, turn.now)
         self.liveness.follow(view.nodes.values(), turn.now)
-        self.requests = Requests(turn)
-        self._publisher = Publisher(turn, view, holder.address, takeover.changes)
-        self._roster = Roster(turn, self.state, self.liveness, self._publisher)
-        self._reports = Reports(view)
+        self.requests = AdminQueue(turn)
+        self._publisher = MetadataPublisher(turn, view, holder.address, takeover.changes)
+        self._roster = NodeRegistry(turn, self.state, self.liveness, self._publisher)
+        self._reports = ShardReports(view)
         self._dropped_in = dict.fromkeys(view.nodes, view.revision)
         """By node, the last revision that may have dropped a replica from it. A dead node counts
         too: it may only be paused, and go on from where it stood."""
@@ -74,10 +74,10 @@ class Term:
             self._schedule_return(partition)
         self._internal = InternalTopics(turn, self._is_dropping, random)
         self._scheduler = Scheduler(turn, self.state, self._is_dropping)
-        self.courier = Courier(turn, view, random)
+        self.courier = LeaderRequests(turn, view, random)
         want = self._internal.want
-        self.groups = Groups(turn, view, self.courier, random, wall_clock_ms, want)
-        self.transactions = Transactions(
+        self.groups = GroupCoordinator(turn, view, self.courier, random, wall_clock_ms, want)
+        self.transactions = TransactionCoordinator(
             turn, view, self.courier, self.groups.transactional, random, wall_clock_ms, want
         )
 
@@ -98,12 +98,12 @@ class Term:
         if message.cluster_id != view.cluster_id:
             return
         if sender.folder_id in self.state.removals:
-            self._publisher.send(peer, Refused(sender, nodes.removed(sender.node_id)))
+            self._publisher.send(peer, NodeRefused(sender, nodes.removed(sender.node_id)))
             return
         if node is None:
             return
         if message.node_epoch < node.epoch:
-            self._publisher.send(peer, Refused(sender, nodes.superseded(node)))
+            self._publisher.send(peer, NodeRefused(sender, nodes.superseded(node)))
         elif message.node_epoch == node.epoch and self._roster.is_current(sender):
             if isinstance(message, Heartbeat):
                 self._hear(peer, message)
@@ -120,7 +120,7 @@ class Term:
             if not self.liveness.may_be_cut_off(turn.now):
                 may_resign = True
             elif expired and may_resign:
-                turn.emit(Log(WARNING, "Most nodes are silent, so another coordinator may try"))
+                turn.emit(LogLine(WARNING, "Most nodes are silent, so another coordinator may try"))
                 return
             self._answer_requests()
             has_news = expired or self._roster.has_news or self._reports.have_news
@@ -284,13 +284,13 @@ class Term:
             if self.liveness.expired(self._turn.now):
                 raise Busy("A node has failed, and its partitions come first. Try again shortly.")
 
-    def _store(self, entry: Entry | None, lines: list[Log]) -> Script[None]:
+    def _store(self, entry: MetadataEntry | None, lines: list[LogLine]) -> Script[None]:
         yield from self._ledger.append(entry) if entry else self._ledger.renew()
         self._turn.effects += lines
         if entry:
             self._apply(entry)
 
-    def _apply(self, entry: Entry) -> None:
+    def _apply(self, entry: MetadataEntry) -> None:
         change, view = entry.change, self.state.view
         self._turn.effects += narration.narrate(entry, view)
         for node in change.nodes:
@@ -319,7 +319,7 @@ class Term:
         self.groups.follow(change)
         self.transactions.follow(change)
 
-    def _note_drops(self, change: Change) -> None:
+    def _note_drops(self, change: MetadataDelta) -> None:
         for new in change.partitions:
             old = self.state.view.partitions.get(new.id)
             if old and old.replicas != new.replicas:

@@ -8,7 +8,7 @@ from mq.coordinator.draft import Draft
 from mq.coordinator.effects import Result
 from mq.coordinator.moves import drain, lifecycle
 from mq.coordinator.moves.single import IsDropping, move
-from mq.coordinator.reports import Reports
+from mq.coordinator.reports import ShardReports
 from mq.protocol.access import AccessChange
 from mq.protocol.control import (
     AcknowledgeLosses,
@@ -44,7 +44,7 @@ _MayBeDry = CreateTopic | AlterTopic | AddPartitions | StartPlan | DrainNode | U
 
 
 def decide(
-    draft: Draft, request: Request, reports: Reports, is_dropping: IsDropping, random: Random
+    draft: Draft, request: Request, reports: ShardReports, is_dropping: IsDropping, random: Random
 ) -> Generator[None, None, Result]:
     """Takes an empty draft, which is void if this raises an `Error`. Long work yields often."""
     result: Result = Done()
@@ -83,7 +83,9 @@ def is_dry_run(request: Request) -> bool:
     return isinstance(request, _MayBeDry) and request.dry_run
 
 
-def _elect(draft: Draft, request: ElectAcceptingLoss, reports: Reports) -> tuple[Election, ...]:
+def _elect(
+    draft: Draft, request: ElectAcceptingLoss, reports: ShardReports
+) -> tuple[Election, ...]:
     """Partitions that have a leader, or no live replica, are left as they are."""
     asked = [topics.find_partition(draft, each) for each in dict.fromkeys(request.partitions)]
     draft.unsettled.update((partition.id, None) for partition in asked)

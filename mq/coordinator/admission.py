@@ -10,7 +10,7 @@ from mq.cluster.access import Rights
 from mq.cluster.view import View
 from mq.coordinator.effects import Result
 from mq.protocol.access import AccessChange, AccessQuery, ListPrincipals
-from mq.protocol.classic import Fetched
+from mq.protocol.classic import FetchedOffsets
 from mq.protocol.classic_transactions import InitClassic
 from mq.protocol.control import Request
 from mq.protocol.errors import InvalidConfig
@@ -48,10 +48,10 @@ def shown(result: Result, rights: Rights) -> Result:
         return result
     if isinstance(result, GroupInfo):
         return _shown_group(result, rights)
-    if isinstance(result, Fetched):
+    if isinstance(result, FetchedOffsets):
         offsets = (each for each in result.offsets if rights.sees_topic(each[0].topic_id))
         unstable = (each for each in result.unstable if rights.sees_topic(each.topic_id))
-        return Fetched(tuple(offsets), tuple(unstable))
+        return FetchedOffsets(tuple(offsets), tuple(unstable))
     if isinstance(result, tuple):
         return tuple(_shown_entry(entry, rights) for entry in result)
     return result

@@ -12,7 +12,7 @@ from functools import partial
 import msgspec
 
 from mq.cluster.view import View
-from mq.coordinator.journal import Courier
+from mq.coordinator.journal import LeaderRequests
 from mq.coordinator.transactions.leaders import shard_of
 from mq.protocol.control import AddPartitions, AlterTopic, ListOffsets, NoOffsets, Offsets
 from mq.protocol.errors import Error, InvalidConfig, InvalidPartitionCount, Unavailable
@@ -23,7 +23,7 @@ Done = Callable[[Error | None], None]
 _Check = Callable[[Topic, Offsets], Error | None]
 
 
-def vet(view: View, courier: Courier, request: object, done: Done) -> None:
+def vet(view: View, courier: LeaderRequests, request: object, done: Done) -> None:
     """Tell `done` why the request is refused, if it is. That may take an answer of each leader."""
     topic = view.topics.get(request.id) if isinstance(request, AddPartitions | AlterTopic) else None
     if topic is None or topic.internal:
@@ -73,7 +73,9 @@ def _check_all_since_growth(topic: Topic, offsets: Offsets) -> Error | None:
     )
 
 
-def _ask_leaders(view: View, courier: Courier, topic: Topic, check: _Check, done: Done) -> None:
+def _ask_leaders(
+    view: View, courier: LeaderRequests, topic: Topic, check: _Check, done: Done
+) -> None:
     shares: dict[object, list[Partition]] = defaultdict(list)
     for partition in view.partitions_of(topic):
         shares[shard_of(view, partition), partition.leader_epoch].append(partition)

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from logging import INFO, WARNING
 from random import Random
 
-from mq.cluster.access import Guard, Sees, sees_all
+from mq.cluster.access import Authorizer, Sees, sees_all
 from mq.cluster.supervision import Fatal
 from mq.coordinator.active import Term
-from mq.coordinator.effects import Effect, Log, Reply, Script, Turn, Wait
-from mq.coordinator.ledger import Deposed, Holder, UnusableStore
+from mq.coordinator.effects import Effect, LogLine, Reply, Script, Turn, Wait
+from mq.coordinator.ledger import Deposed, LeaseHolder, UnusableStore
 from mq.coordinator.standby import Standby, Takeover
 from mq.coordinator.store import StoreUnavailable
 from mq.coordinator.store.contract import StoreRefused
@@ -35,7 +35,7 @@ Request = (
     | ClassicRequest
     | TransactionalRequest
 )
-StoreAnswer = dict[str, bytes] | bool | StoreUnavailable
+StoreResult = dict[str, bytes] | bool | StoreUnavailable
 
 TICK_INTERVAL = 0.4
 PAUSE_SECONDS = 0.7
@@ -50,7 +50,7 @@ class Coordinator:
 
     def __init__(
         self,
-        holder: Holder,
+        holder: LeaseHolder,
         *,
         cluster_id: str | None,
         highest_revision: int,
@@ -66,7 +66,7 @@ class Coordinator:
         self.finished = False
         """After `stop` or a `Fatal`: it will not call the store again."""
 
-        self.guard: Guard | None = None
+        self.guard: Authorizer | None = None
         """While it is active: the rights that requests are to be checked against."""
 
         self._secured = holder.key is not None
@@ -130,7 +130,7 @@ class Coordinator:
             self._term.requests.add(caller, request)
         return self._end()
 
-    def store_answered(self, answer: StoreAnswer, now: float) -> list[Effect]:
+    def store_answered(self, answer: StoreResult, now: float) -> list[Effect]:
         """What the open `Read` or `Swap` returned or raised."""
         self._begin(now)
         if not self.finished:
@@ -164,15 +164,15 @@ class Coordinator:
                 yield from self._serve(takeover, may_resign=not resigned)
                 not_before, resigned = self._turn.now + RESIGNED_SECONDS, True
             except Deposed:
-                self._turn.emit(Log(INFO, "Another coordinator has taken over"))
+                self._turn.emit(LogLine(INFO, "Another coordinator has taken over"))
                 resigned = False
             self._standby.remember(takeover.ledger.head)
 
     def _serve(self, takeover: Takeover, *, may_resign: bool) -> Script[None]:
         epoch = takeover.ledger.head.epoch
-        self._turn.emit(Log(INFO, f"This is the active coordinator, in epoch {epoch}"))
+        self._turn.emit(LogLine(INFO, f"This is the active coordinator, in epoch {epoch}"))
         self._term = term = Term(self._turn, takeover, self._random, self._wall_clock_ms)
-        self.guard = Guard(term.state.view, secured=self._secured)
+        self.guard = Authorizer(term.state.view, secured=self._secured)
         try:
             yield from term.serve(may_resign=may_resign, stopping=lambda: self._stopping)
             yield from takeover.ledger.release()
@@ -206,7 +206,7 @@ class Coordinator:
         effects, self._turn.effects = self._turn.effects, []
         return effects
 
-    def _resume(self, answer: StoreAnswer | None) -> None:
+    def _resume(self, answer: StoreResult | None) -> None:
         script = self._script
         try:
             step = script.throw(answer) if isinstance(answer, Exception) else script.send(answer)
@@ -220,7 +220,7 @@ class Coordinator:
             if not isinstance(step, Wait):
                 self._turn.emit(step)
 
-    def _note_store_health(self, answer: StoreAnswer) -> None:
+    def _note_store_health(self, answer: StoreResult) -> None:
         was_down = self._store_error is not None
         self._store_error = str(answer) if isinstance(answer, StoreUnavailable) else None
         if self._store_error is not None:
@@ -228,12 +228,12 @@ class Coordinator:
             is_new_refusal = isinstance(answer, StoreRefused) and str(answer) not in self._logged
             if is_new_refusal or not was_down:
                 self._logged.add(str(answer))
-                self._turn.emit(Log(WARNING, f"Waiting for the store: {answer}"))
+                self._turn.emit(LogLine(WARNING, f"Waiting for the store: {answer}"))
             if self._term and not was_down:
                 self._term.requests.fail_all(self._store_is_down())
         elif was_down:
             self._logged.clear()
-            self._turn.emit(Log(INFO, "The store answers again"))
+            self._turn.emit(LogLine(INFO, "The store answers again"))
             if self._term:
                 self._term.liveness.excuse(self._turn.now)
 

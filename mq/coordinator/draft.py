@@ -4,15 +4,22 @@ from logging import INFO
 
 from msgspec.structs import replace
 
-from mq.coordinator.effects import Log
-from mq.coordinator.state import REMEMBERED_LOSSES, Entry, Member, Notes, Removal, State
+from mq.coordinator.effects import LogLine
+from mq.coordinator.state import (
+    REMEMBERED_LOSSES,
+    ClusterState,
+    MetadataEntry,
+    PartitionNotes,
+    Registration,
+    Removal,
+)
 from mq.protocol.control import Election, PossibleLoss
-from mq.protocol.metadata import Change, Partition, PartitionId, Topic
+from mq.protocol.metadata import MetadataDelta, Partition, PartitionId, Topic
 from mq.protocol.principals import Principal
 
 
 class Draft:
-    def __init__(self, state: State, timestamp_ms: int) -> None:
+    def __init__(self, state: ClusterState, timestamp_ms: int) -> None:
         self.state = state
         self.nodes = dict(state.view.nodes)
         self.members = dict(state.members)
@@ -24,11 +31,11 @@ class Draft:
         self.unsettled: dict[PartitionId, None] = {}
         """The partitions to look at again, for an election or the end of a move."""
 
-        self.lines: list[Log] = []
+        self.lines: list[LogLine] = []
         """For the log, once the draft is stored."""
 
         self._partitions: dict[PartitionId, Partition] = {}
-        self._notes: dict[PartitionId, Notes] = {}
+        self._notes: dict[PartitionId, PartitionNotes] = {}
         self._losses: list[PossibleLoss] = []
         self._acknowledged_ms: int | None = None
         self.timestamp_ms = timestamp_ms
@@ -46,9 +53,9 @@ class Draft:
         """Those that the stored state has there."""
         return [self.partition(held) for held in self.state.loads[node_id].partitions]
 
-    def notes(self, partition_id: PartitionId) -> Notes:
+    def notes(self, partition_id: PartitionId) -> PartitionNotes:
         written = self._notes.get(partition_id) or self.state.notes.get(partition_id)
-        return written or Notes(partition_id)
+        return written or PartitionNotes(partition_id)
 
     def destination(self, partition_id: PartitionId) -> tuple[int, ...]:
         """Its replicas, once any move that is under way has ended."""
@@ -67,15 +74,15 @@ class Draft:
             self.put(partition)
         self.unsettled[partition.id] = None
 
-    def put_notes(self, notes: Notes) -> None:
+    def put_notes(self, notes: PartitionNotes) -> None:
         if notes != self.notes(notes.id):
             self._notes[notes.id] = notes
 
-    def put_member(self, member: Member) -> None:
+    def put_member(self, member: Registration) -> None:
         self.members[member.identity.node_id] = member
 
     def log(self, level: int, text: str) -> None:
-        self.lines.append(Log(level, text))
+        self.lines.append(LogLine(level, text))
 
     def report_loss(self, partition: PartitionId, leader: int, cause: str) -> Election:
         election = Election(self.topic(partition.topic_id).name, partition.number, leader)
@@ -90,10 +97,10 @@ class Draft:
             self._acknowledged_ms = through_ms
             self.log(INFO, f"An operator has acknowledged possible losses: {count:,}")
 
-    def entry(self) -> Entry | None:
+    def entry(self) -> MetadataEntry | None:
         """What was decided, if anything."""
         state, view = self.state, self.state.view
-        nothing = Change(
+        nothing = MetadataDelta(
             view.cluster_id,
             base=view.revision,
             revision=view.revision + 1,
@@ -114,6 +121,6 @@ class Draft:
         losses = tuple(self._losses[-REMEMBERED_LOSSES:])
         plan = None if self.plan == state.plan else self.plan
         notes, removals = tuple(self._notes.values()), tuple(self.removals)
-        entry = Entry(change, members, notes, losses, plan=plan, removals=removals)
+        entry = MetadataEntry(change, members, notes, losses, plan=plan, removals=removals)
         entry = replace(entry, acknowledged_ms=self._acknowledged_ms)
-        return None if entry == Entry(nothing) else entry
+        return None if entry == MetadataEntry(nothing) else entry

@@ -17,15 +17,15 @@ Result = Struct | tuple[Struct | None, ...] | Error
 
 
 @dataclass(frozen=True)
-class Read:
+class StoreRead:
     """Call the store, and pass on its answer or its error. One call is open at a time."""
 
     prefix: str
 
 
 @dataclass(frozen=True)
-class Swap:
-    """As for `Read`."""
+class StoreSwap:
+    """As for `StoreRead`."""
 
     expected: Values
     writes: Values
@@ -48,7 +48,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Ask:
+class RouterRequest:
     """Send to the router at this address, as a client would, and pass on its answer, if any."""
 
     address: str
@@ -57,12 +57,14 @@ class Ask:
 
 
 @dataclass(frozen=True)
-class Log:
+class LogLine:
     level: int
     text: str
 
 
-Effect = Read | Swap | Notify | Reply | Ask | Log | ActiveCoordinator | Fatal
+Effect = (
+    StoreRead | StoreSwap | Notify | Reply | RouterRequest | LogLine | ActiveCoordinator | Fatal
+)
 """The last two go to the supervisor."""
 
 
@@ -73,7 +75,7 @@ class Wait:
     until: float
 
 
-Script = Generator[Read | Swap | Wait, Any, T]
+Script = Generator[StoreRead | StoreSwap | Wait, Any, T]
 """A conversation with the store. It yields a call, and is sent the answer or thrown the error."""
 
 

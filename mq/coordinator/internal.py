@@ -6,10 +6,10 @@ from random import Random
 
 from mq.coordinator import topics
 from mq.coordinator.draft import Draft
-from mq.coordinator.effects import Log, Turn
+from mq.coordinator.effects import LogLine, Turn
 from mq.coordinator.moves import filling
 from mq.coordinator.moves.single import IsDropping
-from mq.coordinator.state import Entry
+from mq.coordinator.state import MetadataEntry
 from mq.protocol.errors import Busy, Error
 from mq.protocol.metadata import Topic
 from mq.protocol.settings import UNLIMITED, TopicConfig
@@ -40,7 +40,7 @@ class InternalTopics:
             self._wanted.add(name)
             self.due = -math.inf
 
-    def follow(self, entry: Entry) -> None:
+    def follow(self, entry: MetadataEntry) -> None:
         if entry.change.nodes or entry.plan:  # A cancelled plan may have undone a topic's growth.
             self.due = -math.inf
 
@@ -61,7 +61,9 @@ class InternalTopics:
             if not isinstance(error, Busy) and str(error) != self._complaint:
                 self._complaint = str(error)
                 self._turn.emit(
-                    Log(WARNING, f"An internal topic, or a further replica, has to wait. {error}")
+                    LogLine(
+                        WARNING, f"An internal topic, or a further replica, has to wait. {error}"
+                    )
                 )
         else:
             self.due = math.inf

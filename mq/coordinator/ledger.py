@@ -23,8 +23,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mq.coordinator.effects import Read, Script, Swap, Turn
-from mq.coordinator.state import Entry, State
+from mq.coordinator.effects import Script, StoreRead, StoreSwap, Turn
+from mq.coordinator.state import ClusterState, MetadataEntry
 from mq.coordinator.store import MAX_WRITE_BYTES, MAX_WRITES, StoreUnavailable
 from mq.coordinator.store.contract import HEAD_KEY, PULSE_KEY, Values
 from mq.protocol import checked_json
@@ -44,7 +44,7 @@ its partitions and `ENTRY_WEIGHT`, so a takeover reads at most about twice the s
 _LENGTH = struct.Struct("<I")
 
 
-class Holder(Struct, frozen=True):
+class LeaseHolder(Struct, frozen=True):
     node_id: int
     folder_id: str
     address: str
@@ -52,7 +52,7 @@ class Holder(Struct, frozen=True):
     """The public half of its cluster key."""
 
 
-class Departure(Struct, frozen=True):
+class MovedTo(Struct, frozen=True):
     transfer_id: str
     to: str
 
@@ -60,7 +60,7 @@ class Departure(Struct, frozen=True):
 class Head(Struct, frozen=True):
     format: int
     cluster_id: str
-    holder: Holder
+    holder: LeaseHolder
     epoch: int
     released: bool = False
     writes: int = 0
@@ -76,7 +76,7 @@ class Head(Struct, frozen=True):
     arriving: bool = False
     """That has not finished, so no node may use the store yet."""
 
-    moved: Departure | None = None
+    moved: MovedTo | None = None
     """The cluster has gone to another store, so no node may use this one any more."""
 
 
@@ -108,21 +108,23 @@ def decode_head(values: Mapping[str, bytes]) -> Head | None:
         raise _damaged(error) from None
 
 
-def encode_entry(entry: Entry) -> list[bytes]:
+def encode_entry(entry: MetadataEntry) -> list[bytes]:
     """Its chunks."""
     blob = zlib.compress(msgspec.json.encode(entry), level=1)
     run = _LENGTH.pack(len(blob)) + blob
     return [run[start : start + CHUNK_BYTES] for start in range(0, len(run), CHUNK_BYTES)]
 
 
-def decode_entries(head: Head, values: Mapping[str, bytes]) -> list[Entry]:
+def decode_entries(head: Head, values: Mapping[str, bytes]) -> list[MetadataEntry]:
     entries, position = [], 0
     try:
         run = b"".join(values[chunk_key(number)] for number in range(head.first, head.end))
         while position < len(run):
             start = position + _LENGTH.size
             position = start + _LENGTH.unpack_from(run, position)[0]
-            entries.append(msgspec.json.decode(zlib.decompress(run[start:position]), type=Entry))
+            entries.append(
+                msgspec.json.decode(zlib.decompress(run[start:position]), type=MetadataEntry)
+            )
     except (KeyError, ValueError, struct.error, zlib.error) as error:
         raise _damaged(error) from None
     bases = [entry.change.base for entry in entries]
@@ -132,10 +134,12 @@ def decode_entries(head: Head, values: Mapping[str, bytes]) -> list[Entry]:
     return entries
 
 
-class Ledger:
+class MetadataLog:
     """One coordinator's writes. Each goes on until it is known to be stored, or is `Deposed`."""
 
-    def __init__(self, turn: Turn, head: Head, stored: bytes | None, entries: list[Entry]) -> None:
+    def __init__(
+        self, turn: Turn, head: Head, stored: bytes | None, entries: list[MetadataEntry]
+    ) -> None:
         """`head` names this coordinator. Its first write replaces `stored`, taking the lease."""
         self.head = head
         self.written_at = turn.now
@@ -146,7 +150,7 @@ class Ledger:
         self._pulses = 0
         self._backlog = sum(_weight(entry) for entry in entries[1:])
 
-    def append(self, entry: Entry) -> Script[None]:
+    def append(self, entry: MetadataEntry) -> Script[None]:
         parts = encode_entry(entry)
         is_snapshot = entry.change.base is None
         end = self.head.end + len(parts)
@@ -158,7 +162,7 @@ class Ledger:
             yield from self._write(head, chunk)
         self._backlog = 0 if is_snapshot else self._backlog + _weight(entry)
 
-    def needs_snapshot(self, state: State) -> bool:
+    def needs_snapshot(self, state: ClusterState) -> bool:
         return self._backlog > len(state.view.partitions) + BACKLOG_ALLOWANCE
 
     def renew(self) -> Script[None]:
@@ -167,7 +171,7 @@ class Ledger:
             self._pulses += 1
             pulse = {PULSE_KEY: b"%d %d" % (self.head.epoch, self._pulses)}
             with suppress(StoreUnavailable):
-                if (yield Swap({HEAD_KEY: self._stored}, pulse)) and self._turn.now < in_time:
+                if (yield StoreSwap({HEAD_KEY: self._stored}, pulse)) and self._turn.now < in_time:
                     self.written_at = began
                     return
         yield from self._write(self.head, {})
@@ -185,8 +189,8 @@ class Ledger:
             began = self._turn.now
             try:
                 # After a timeout the same write is made again: at most one of them can apply.
-                if not (yield Swap({HEAD_KEY: self._stored}, writes)):
-                    found = yield Read(HEAD_KEY)
+                if not (yield StoreSwap({HEAD_KEY: self._stored}, writes)):
+                    found = yield StoreRead(HEAD_KEY)
                     if found.get(HEAD_KEY) != encoded:
                         raise Deposed
                     began = first_began  # Any attempt may be the one that standbys have seen.
@@ -200,7 +204,7 @@ def chunk_key(number: int) -> str:
     return f"{PREFIX}log/{number:016d}"
 
 
-def _weight(entry: Entry) -> int:
+def _weight(entry: MetadataEntry) -> int:
     return ENTRY_WEIGHT + max(len(entry.change.partitions), len(entry.notes))
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from mq.protocol.membership import Identity
+from mq.protocol.membership import NodeIdentity
 from mq.protocol.metadata import Node
 
 SESSION_SECONDS = 2.0
@@ -25,7 +25,7 @@ class Liveness:
         self._own_node = own_node
         self._deadlines: dict[int, float] = {}
         self._heard_at: dict[int, float] = {}
-        self._rivals: dict[Identity, float] = {}
+        self._rivals: dict[NodeIdentity, float] = {}
         self._predecessor = predecessor if predecessor != own_node else None
         self._grace_ends = now + PREDECESSOR_GRACE
 
@@ -79,7 +79,7 @@ class Liveness:
         )
         return 2 * unheard > len(self._deadlines)
 
-    def outlasts(self, rival: Identity, now: float) -> bool:
+    def outlasts(self, rival: NodeIdentity, now: float) -> bool:
         """Whether the node whose id another data folder claims has been heard well after that.
 
         A heartbeat just after the claim may be the last of a node whose disk was then replaced.

@@ -5,8 +5,8 @@ from logging import INFO, WARNING
 from typing import TypeVar
 
 from mq.cluster.view import View
-from mq.coordinator.effects import Log
-from mq.coordinator.state import REMEMBERED_LOSSES, Entry
+from mq.coordinator.effects import LogLine
+from mq.coordinator.state import REMEMBERED_LOSSES, MetadataEntry
 from mq.protocol.control import PossibleLoss
 from mq.protocol.metadata import Partition
 
@@ -15,13 +15,13 @@ T = TypeVar("T")
 LINES_PER_KIND = 10
 
 
-def narrate(entry: Entry, before: View) -> Iterator[Log]:
+def narrate(entry: MetadataEntry, before: View) -> Iterator[LogLine]:
     change = entry.change
     for topic_id in change.deleted_topics:
-        yield Log(INFO, f"Deleted topic {before.topics[topic_id].name}")
+        yield LogLine(INFO, f"Deleted topic {before.topics[topic_id].name}")
     for topic in change.topics:
         verb = "Changed" if topic.id in before.topics else "Created"
-        yield Log(INFO, f"{verb} topic {topic.name} (partitions: {topic.partition_count})")
+        yield LogLine(INFO, f"{verb} topic {topic.name} (partitions: {topic.partition_count})")
 
     elected: list[Partition] = []
     leaderless: list[Partition] = []
@@ -53,11 +53,11 @@ def narrate(entry: Entry, before: View) -> Iterator[Log]:
 
 def briefly(
     level: int, items: Sequence[T], describe: Callable[[T], str], summary: str
-) -> Iterator[Log]:
+) -> Iterator[LogLine]:
     if len(items) <= LINES_PER_KIND:
-        yield from (Log(level, describe(item)) for item in items)
+        yield from (LogLine(level, describe(item)) for item in items)
     else:
-        yield Log(level, f"{len(items):,} {summary}. The first: {describe(items[0])}")
+        yield LogLine(level, f"{len(items):,} {summary}. The first: {describe(items[0])}")
 
 
 def _describe_loss(loss: PossibleLoss) -> str:

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from mq.coordinator import isr, partitions
 from mq.coordinator.draft import Draft
-from mq.coordinator.state import UNKNOWN_FOLDER, Member, Removal
+from mq.coordinator.state import UNKNOWN_FOLDER, Registration, Removal
 from mq.protocol.limits import MAX_NODES
-from mq.protocol.membership import Identity, Register
+from mq.protocol.membership import NodeIdentity, Register
 from mq.protocol.metadata import Node
 
 _FIND_THE_STORE = (
@@ -89,7 +89,7 @@ def is_clean_return(registration: Register, node: Node) -> bool:
     return registration.clean_epoch == node.epoch
 
 
-def is_taken(draft: Draft, sender: Identity) -> bool:
+def is_taken(draft: Draft, sender: NodeIdentity) -> bool:
     """Whether a live node on another data folder has the id."""
     member = draft.members.get(sender.node_id)
     other_folder = member is not None and member.identity.folder_id != sender.folder_id
@@ -116,7 +116,7 @@ def admit(draft: Draft, registration: Register) -> None:
         removing=before is not None and before.removing,
     )
     is_new_cluster = member is None or member.expects_peers is not None
-    joined = Member(
+    joined = Registration(
         sender,
         expects_peers=registration.expects_peers if is_new_cluster else None,
         settled_revision=registration.settled_revision,
@@ -188,7 +188,7 @@ def _was_removed(draft: Draft, registration: Register) -> bool:
     return is_used and is_strange and _unknown_folder_of(sender.node_id) in removals
 
 
-def _folders(member: Member) -> list[str]:
+def _folders(member: Registration) -> list[str]:
     return [start.folder_id for start in (member.replaced, member.identity) if start]
 
 
@@ -196,13 +196,13 @@ def _unknown_folder_of(node_id: int) -> str:
     return f"unknown-{node_id}"
 
 
-def _has_run_since_inventory(registration: Register, member: Member) -> bool:
+def _has_run_since_inventory(registration: Register, member: Registration) -> bool:
     """A start serves nothing until it has saved a new revision. One that found no store has not."""
     described = member.inventory_revision
     return described is not None and registration.highest_revision > described
 
 
-def _has_new_disk(registration: Register, member: Member) -> bool:
+def _has_new_disk(registration: Register, member: Registration) -> bool:
     if member.identity.folder_id == UNKNOWN_FOLDER:
         return registration.cluster_id is None
     return member.identity.folder_id != registration.sender.folder_id

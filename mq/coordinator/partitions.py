@@ -6,13 +6,13 @@ from msgspec.structs import replace
 
 from mq.coordinator import elections, isr, narration
 from mq.coordinator.draft import Draft
-from mq.coordinator.reports import Reports
+from mq.coordinator.reports import ShardReports
 from mq.protocol.control import Election
 from mq.protocol.metadata import Deletion, Partition, PartitionId
 from mq.protocol.replication import LogEnd, LostTail, ProposeIsr, RecordsDeleted, ReplicaFault
 
 
-def hear(draft: Draft, reports: Reports) -> None:
+def hear(draft: Draft, reports: ShardReports) -> None:
     """Act on what shards have reported since the last draft."""
     faults = []
     for node_id, node_epoch, report in reports.take_petitions():
@@ -68,7 +68,7 @@ def hand_to_rightful_leader(draft: Draft, partition_id: PartitionId) -> None:
         draft.put(elections.led_by(partition, successor))
 
 
-def settle(draft: Draft, reports: Reports) -> None:
+def settle(draft: Draft, reports: ShardReports) -> None:
     """Hold the elections, and end the moves, that the draft has made possible."""
     unfit = {node.id for node in draft.nodes.values() if any(elections.unfitness(node))}
     for partition_id in list(draft.unsettled):
@@ -91,7 +91,7 @@ def settle(draft: Draft, reports: Reports) -> None:
 
 
 def elect_accepting_loss(
-    draft: Draft, partition: Partition, reports: Reports, cause: str
+    draft: Draft, partition: Partition, reports: ShardReports, cause: str
 ) -> Election | None:
     """Elect the furthest live replica, provided that there is one and all have reported."""
     ends = reports.log_ends(partition, draft.nodes)
@@ -137,7 +137,7 @@ def _act_on_fault(draft: Draft, partition: Partition, node_id: int, fault: Repli
     return False
 
 
-def _elect(draft: Draft, partition: Partition, reports: Reports) -> None:
+def _elect(draft: Draft, partition: Partition, reports: ShardReports) -> None:
     ends, notes = reports.log_ends(partition, draft.nodes), draft.notes(partition.id)
     if any(node_id == notes.offline and not end.damaged for node_id, end in ends.items()):
         draft.put_notes(replace(notes, offline=None))  # A peer has patched its log.
@@ -161,7 +161,7 @@ def _elect(draft: Draft, partition: Partition, reports: Reports) -> None:
         elect_accepting_loss(draft, partition, reports, "unclean.leader.election.enable is on")
 
 
-def _recover(draft: Draft, partition: Partition, best: int, reports: Reports) -> bool:
+def _recover(draft: Draft, partition: Partition, best: int, reports: ShardReports) -> bool:
     """All of the last full ISR have reported their logs, and this live one reaches furthest.
 
     False if the records may survive only in a log that does not open. Another leader would have it

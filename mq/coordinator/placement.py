@@ -7,11 +7,11 @@ from itertools import count, filterfalse
 from random import Random
 from typing import NamedTuple
 
-from mq.coordinator.state import State
+from mq.coordinator.state import ClusterState
 from mq.protocol.metadata import Node, Partition
 
 
-class _Burden(NamedTuple):
+class _ReplicaCount(NamedTuple):
     """Orders nodes: a topic is spread evenly first, and the cluster second."""
 
     in_topic: int
@@ -19,20 +19,20 @@ class _Burden(NamedTuple):
     chance: float
     node_id: int
 
-    def plus(self, replicas: int, random: Random) -> "_Burden":
-        return _Burden(
+    def plus(self, replicas: int, random: Random) -> "_ReplicaCount":
+        return _ReplicaCount(
             self.in_topic + replicas, self.in_cluster + replicas, random.random(), self.node_id
         )
 
 
-class Slots:
+class SlotAllocator:
     """Hands out each node's lowest free slots.
 
     Preferred leaders and followers are numbered apart, so each kind spreads evenly over any number
     of shards. Followers count from 1, which keeps the first of each kind on different shards.
     """
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._free: dict[tuple[int, bool], Iterator[int]] = {}
 
@@ -58,16 +58,20 @@ class Slots:
 
 
 def place(
-    state: State, siblings: Sequence[Partition], partitions: int, replicas: int, random: Random
+    state: ClusterState,
+    siblings: Sequence[Partition],
+    partitions: int,
+    replicas: int,
+    random: Random,
 ) -> list[tuple[int, ...]]:
     """The replicas of each new partition of a topic that has `siblings`. Some node is alive."""
     pool = _pool(state, replicas)
     leaders = _choose_leaders(state, pool, siblings, partitions, random)
     held = Counter(node_id for sibling in siblings for node_id in sibling.replicas)
     led = Counter(leaders)
-    racks: dict[str | None, list[_Burden]] = {}
+    racks: dict[str | None, list[_ReplicaCount]] = {}
     for node in pool:
-        burden = _Burden(held[node.id], len(state.loads[node.id].partitions), 0, node.id)
+        burden = _ReplicaCount(held[node.id], len(state.loads[node.id].partitions), 0, node.id)
         heapq.heappush(racks.setdefault(node.rack, []), burden.plus(led[node.id], random))
     nodes = state.view.nodes
     return [
@@ -76,7 +80,7 @@ def place(
     ]
 
 
-def _pool(state: State, replicas: int) -> list[Node]:
+def _pool(state: ClusterState, replicas: int) -> list[Node]:
     """The nodes that take replicas, and as few full, drained or dead ones as will do."""
     nodes = state.view.nodes.values()
     takers = [node for node in nodes if _has_room(node)]
@@ -92,24 +96,30 @@ def _has_room(node: Node) -> bool:
 
 
 def _choose_leaders(
-    state: State, pool: list[Node], siblings: Sequence[Partition], partitions: int, random: Random
+    state: ClusterState,
+    pool: list[Node],
+    siblings: Sequence[Partition],
+    partitions: int,
+    random: Random,
 ) -> list[int]:
     led = Counter(sibling.replicas[0] for sibling in siblings)
     live = [n.id for n in pool if n.takes_replicas] or [n.id for n in pool if n.alive]
     queue = sorted(
-        _Burden(led[node_id], len(state.loads[node_id].leader_slots), random.random(), node_id)
+        _ReplicaCount(
+            led[node_id], len(state.loads[node_id].leader_slots), random.random(), node_id
+        )
         for node_id in live
     )
     return [heapq.heapreplace(queue, queue[0].plus(1, random)).node_id for _ in range(partitions)]
 
 
 def _choose_followers(
-    racks: dict[str | None, list[_Burden]], leader: Node, wanted: int, random: Random
+    racks: dict[str | None, list[_ReplicaCount]], leader: Node, wanted: int, random: Random
 ) -> list[int]:
     """Each is the least burdened node of the racks that have the fewest copies so far."""
     copies = dict.fromkeys(racks, 0)
     copies[leader.rack] = 1
-    drawn: list[tuple[str | None, _Burden]] = []
+    drawn: list[tuple[str | None, _ReplicaCount]] = []
     followers: list[int] = []
     while len(followers) < wanted:
         _, _, rack = min((copies[name], queue[0], name) for name, queue in racks.items() if queue)

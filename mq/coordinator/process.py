@@ -13,10 +13,19 @@ from mq.cluster.access import Rights
 from mq.cluster.child import SupervisorLink, start_child
 from mq.cluster.supervision import COORDINATOR_ENDPOINT, CoordinatorSpec, Fatal
 from mq.coordinator import admission
-from mq.coordinator.core import Coordinator, Request, StoreAnswer, not_coordinator
-from mq.coordinator.effects import Ask, Effect, Log, Notify, Read, Reply, Result, Swap
-from mq.coordinator.ledger import Holder
-from mq.coordinator.routers import Routers
+from mq.coordinator.core import Coordinator, Request, StoreResult, not_coordinator
+from mq.coordinator.effects import (
+    Effect,
+    LogLine,
+    Notify,
+    Reply,
+    Result,
+    RouterRequest,
+    StoreRead,
+    StoreSwap,
+)
+from mq.coordinator.ledger import LeaseHolder
+from mq.coordinator.routers import RouterConnections
 from mq.coordinator.store import Store, open_store
 from mq.coordinator.store.contract import StoreDamaged
 from mq.coordinator.store.location import parse_location
@@ -28,7 +37,7 @@ from mq.transport import curve, sockets
 from mq.transport.address import Address
 from mq.transport.keys import read_cluster_key
 from mq.transport.listening import ListeningPort
-from mq.transport.loop import Loop, Port
+from mq.transport.loop import Loop, ZmqPort
 
 RELEASE_SECONDS = 1.0
 """How long a stop waits for the store. A lease that is not released soon lapses anyway."""
@@ -51,7 +60,7 @@ class _Caller(NamedTuple):
     """Known once the request is admitted."""
 
 
-class Process:
+class CoordinatorProcess:
     def __init__(
         self, spec: CoordinatorSpec, loop: Loop, link: SupervisorLink, store: Store
     ) -> None:
@@ -61,7 +70,7 @@ class Process:
         self._store_thread = StoreThread(loop, store, self._on_store_answer)
         key = read_cluster_key(spec.key_file)
         self._core = Coordinator(
-            Holder(spec.node_id, spec.folder_id, spec.address, key.public if key else None),
+            LeaseHolder(spec.node_id, spec.folder_id, spec.address, key.public if key else None),
             cluster_id=spec.cluster_id,
             highest_revision=spec.highest_revision,
             term_id=spec.term_id,
@@ -75,8 +84,8 @@ class Process:
         self._nodes = ListeningPort(loop, for_nodes, spec.listener_fd, self._on_node_message)
         for_clients = sockets.router(context, send_queue=32_768, receive_queue=64)
         for_clients.bind(COORDINATOR_ENDPOINT)
-        self._clients = Port(loop, for_clients, self._hold_request)
-        self._routers = Routers(loop, context, key, self._on_router_answer)
+        self._clients = ZmqPort(loop, for_clients, self._hold_request)
+        self._routers = RouterConnections(loop, context, key, self._on_router_answer)
         self._held_requests: list[list[bytes]] = []
         self._complained_at = -math.inf
 
@@ -99,7 +108,7 @@ class Process:
         if (now := time.monotonic()) >= self._core.due:
             self._carry_out(self._core.tick(now))
 
-    def _on_store_answer(self, answer: StoreAnswer) -> None:
+    def _on_store_answer(self, answer: StoreResult) -> None:
         self._carry_out(self._core.store_answered(answer, time.monotonic()))
 
     def _on_router_answer(self, request_id: int, answer: bytes | Error) -> None:
@@ -152,13 +161,13 @@ class Process:
                     frame = membership.encode(effect.notice)
                     for peer in effect.peers:
                         self._nodes.send(peer, frame)
-                case Read() | Swap():
+                case StoreRead() | StoreSwap():
                     self._store_thread.call(effect)
                 case Reply():
                     self._reply(effect.caller, effect.result)
-                case Ask():
+                case RouterRequest():
                     self._routers.send(effect)
-                case Log():
+                case LogLine():
                     log.log(effect.level, "%s", effect.text)
                 case _:
                     self._link.send(effect)
@@ -198,7 +207,7 @@ def main() -> None:
         link.send(Fatal(str(error)))
     else:
         try:
-            Process(spec, loop, link, store).run()
+            CoordinatorProcess(spec, loop, link, store).run()
         except StoreDamaged as error:
             link.send(Fatal(str(error)))
     while link.running:

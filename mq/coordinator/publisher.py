@@ -8,11 +8,18 @@ from itertools import islice
 
 from mq.cluster.view import View
 from mq.coordinator.effects import Notify, Turn
-from mq.protocol.membership import Admitted, Changes, Heartbeat, Identity, Notice, NoticeBody
-from mq.protocol.metadata import Change
+from mq.protocol.membership import (
+    Admitted,
+    Heartbeat,
+    MetadataDeltas,
+    NodeIdentity,
+    Notice,
+    NoticeBody,
+)
+from mq.protocol.metadata import MetadataDelta
 
-JOURNAL_CHANGES = 256
-JOURNAL_PARTITIONS = 50_000
+RECENT_CHANGES = 256
+RECENT_PARTITIONS = 50_000
 """A node that is further behind than either gets a snapshot."""
 
 REASSURE_SECONDS = 0.4
@@ -24,7 +31,7 @@ SECONDS_PER_PARTITION = 20e-6
 
 
 @dataclass
-class _Link:
+class _Subscriber:
     peer: bytes
     settled: int = 0
     reassured_at: float = -math.inf
@@ -32,13 +39,15 @@ class _Link:
     """When the last catch-up or snapshot counts as lost."""
 
 
-class Publisher:
-    def __init__(self, turn: Turn, view: View, address: str, recent: Iterable[Change]) -> None:
+class MetadataPublisher:
+    def __init__(
+        self, turn: Turn, view: View, address: str, recent: Iterable[MetadataDelta]
+    ) -> None:
         self._turn = turn
         self._view = view
         self._address = address
-        self._links: dict[int, _Link] = {}
-        self._journal: deque[tuple[Change, float]] = deque()
+        self._links: dict[int, _Subscriber] = {}
+        self._journal: deque[tuple[MetadataDelta, float]] = deque()
         """Each change, and when its first sending counts as lost."""
 
         self._journal_partitions = 0
@@ -48,14 +57,14 @@ class Publisher:
     def send(self, peer: bytes, body: NoticeBody) -> None:
         self._notify((peer,), body)
 
-    def publish(self, change: Change) -> None:
+    def publish(self, change: MetadataDelta) -> None:
         self._record(change, self._lost_at([change]))
-        self._notify(tuple(link.peer for link in self._links.values()), Changes((change,)))
+        self._notify(tuple(link.peer for link in self._links.values()), MetadataDeltas((change,)))
 
     def disconnect(self, node_id: int) -> None:
         self._links.pop(node_id, None)
 
-    def admit(self, peer: bytes, identity: Identity) -> None:
+    def admit(self, peer: bytes, identity: NodeIdentity) -> None:
         link = self._link(identity.node_id, peer)
         if self._turn.now >= link.resend_at:
             snapshot = self._view.snapshot()
@@ -78,14 +87,14 @@ class Publisher:
                 return
             changes = [change for change, _ in missed]
         link.resend_at = self._lost_at(changes)
-        self.send(peer, Changes(tuple(changes)))
+        self.send(peer, MetadataDeltas(tuple(changes)))
 
     def reassure(self, node_id: int) -> None:
         """Show a node that has just been heard that the coordinator is at work."""
         link = self._links[node_id]
         if self._turn.now - link.reassured_at >= REASSURE_SECONDS:
             link.reassured_at = self._turn.now
-            self.send(link.peer, Changes())
+            self.send(link.peer, MetadataDeltas())
 
     def settled_on(self, node_id: int) -> int:
         """The revision that the node is known to have acted on."""
@@ -97,8 +106,8 @@ class Publisher:
         settled = (self.settled_on(node.id) for node in self._view.nodes.values() if node.alive)
         return min(settled, default=self._view.revision)
 
-    def _link(self, node_id: int, peer: bytes) -> _Link:
-        link = self._links.setdefault(node_id, _Link(peer))
+    def _link(self, node_id: int, peer: bytes) -> _Subscriber:
+        link = self._links.setdefault(node_id, _Subscriber(peer))
         link.peer = peer
         return link
 
@@ -108,14 +117,14 @@ class Publisher:
             notice = Notice(view.cluster_id, view.coordinator_epoch, self._address, body)
             self._turn.emit(Notify(peers, notice))
 
-    def _lost_at(self, changes: list[Change]) -> float:
+    def _lost_at(self, changes: list[MetadataDelta]) -> float:
         partitions = sum(len(change.partitions) for change in changes)
         return self._turn.now + RESEND_SECONDS + partitions * SECONDS_PER_PARTITION
 
-    def _record(self, change: Change, lost_at: float) -> None:
+    def _record(self, change: MetadataDelta, lost_at: float) -> None:
         self._journal.append((change, lost_at))
         self._journal_partitions += len(change.partitions)
         while len(self._journal) > 1 and (
-            len(self._journal) > JOURNAL_CHANGES or self._journal_partitions > JOURNAL_PARTITIONS
+            len(self._journal) > RECENT_CHANGES or self._journal_partitions > RECENT_PARTITIONS
         ):
             self._journal_partitions -= len(self._journal.popleft()[0].partitions)

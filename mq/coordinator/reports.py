@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mq.cluster.view import View
 from mq.coordinator import elections
-from mq.protocol.metadata import Change, Node, Partition, PartitionId
+from mq.protocol.metadata import MetadataDelta, Node, Partition, PartitionId
 from mq.protocol.replication import (
     CopyProgress,
     LogEnd,
@@ -17,18 +17,18 @@ from mq.protocol.replication import (
 )
 
 
-class Petition(NamedTuple):
+class ReplicaReport(NamedTuple):
     node_id: int
     node_epoch: int
     report: ProposeIsr | ReplicaFault | LostTail | RecordsDeleted
 
 
-class Reports:
+class ShardReports:
     """Keeps the latest of each kind from each replica, so the cluster's size bounds it."""
 
     def __init__(self, view: View) -> None:
         self._view = view
-        self._petitions: dict[tuple[PartitionId, int, type], Petition] = {}
+        self._petitions: dict[tuple[PartitionId, int, type], ReplicaReport] = {}
         self._ends: dict[PartitionId, dict[int, tuple[LogEnd, int]]] = {}
         self._with_new_ends: dict[PartitionId, None] = {}
         self.copies: dict[PartitionId, CopyProgress] = {}
@@ -45,7 +45,7 @@ class Reports:
             if partition.newcomers and node.id == partition.leader:
                 self.copies[partition.id] = report
         elif not isinstance(report, LogEnd):
-            petition = Petition(node.id, node.epoch, report)
+            petition = ReplicaReport(node.id, node.epoch, report)
             self._petitions[partition.id, node.id, type(report)] = petition
         elif partition.leader is None and elections.still_holds(
             report, node.epoch, partition, node
@@ -55,7 +55,7 @@ class Reports:
                 ends[node.id] = report, node.epoch
                 self._with_new_ends[partition.id] = None
 
-    def take_petitions(self) -> list[Petition]:
+    def take_petitions(self) -> list[ReplicaReport]:
         taken, self._petitions = self._petitions.values(), {}
         return [each for each in taken if each.report.partition in self._view.partitions]
 
@@ -71,7 +71,7 @@ class Reports:
             and elections.still_holds(end, node_epoch, partition, nodes[node_id])
         }
 
-    def forget_moot(self, change: Change) -> None:
+    def forget_moot(self, change: MetadataDelta) -> None:
         for partition in change.partitions:
             if partition.leader is not None:
                 self._ends.pop(partition.id, None)

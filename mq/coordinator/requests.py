@@ -18,7 +18,7 @@ class _Stored:
     deadline: float
 
 
-class Requests:
+class AdminQueue:
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
         self._queued: deque[tuple[object, admin.Request]] = deque()

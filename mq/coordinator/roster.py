@@ -9,38 +9,40 @@ from mq.coordinator import nodes
 from mq.coordinator.draft import Draft
 from mq.coordinator.effects import Turn
 from mq.coordinator.liveness import Liveness
-from mq.coordinator.publisher import Publisher
-from mq.coordinator.state import State
+from mq.coordinator.publisher import MetadataPublisher
+from mq.coordinator.state import ClusterState
 from mq.protocol.limits import MAX_NODES
-from mq.protocol.membership import Dismissed, Heartbeat, Identity, Refused, Register
+from mq.protocol.membership import Dismissed, Heartbeat, NodeIdentity, NodeRefused, Register
 
 
 @dataclass
-class Answers:
+class NodeReplies:
     """By peer: what to say once the draft is stored."""
 
-    admitted: list[tuple[bytes, Identity]] = field(default_factory=list)
-    dismissed: list[tuple[bytes, Identity]] = field(default_factory=list)
-    refused: list[tuple[bytes, Refused]] = field(default_factory=list)
+    admitted: list[tuple[bytes, NodeIdentity]] = field(default_factory=list)
+    dismissed: list[tuple[bytes, NodeIdentity]] = field(default_factory=list)
+    refused: list[tuple[bytes, NodeRefused]] = field(default_factory=list)
 
 
-class Roster:
-    def __init__(self, turn: Turn, state: State, liveness: Liveness, publisher: Publisher) -> None:
+class NodeRegistry:
+    def __init__(
+        self, turn: Turn, state: ClusterState, liveness: Liveness, publisher: MetadataPublisher
+    ) -> None:
         self._turn = turn
         self._state = state
         self._liveness = liveness
         self._publisher = publisher
-        self._registrations: dict[Identity, tuple[bytes, Register]] = {}
-        self._leaving: dict[Identity, bytes] = {}
-        self._resumed: dict[Identity, None] = {}
-        self._disks: dict[Identity, bool] = {}
+        self._registrations: dict[NodeIdentity, tuple[bytes, Register]] = {}
+        self._leaving: dict[NodeIdentity, bytes] = {}
+        self._resumed: dict[NodeIdentity, None] = {}
+        self._disks: dict[NodeIdentity, bool] = {}
         """Whether each is full, where a heartbeat differed from the store."""
 
     @property
     def has_news(self) -> bool:
         return bool(self._registrations or self._leaving or self._resumed or self._disks)
 
-    def is_current(self, identity: Identity) -> bool:
+    def is_current(self, identity: NodeIdentity) -> bool:
         member = self._state.members.get(identity.node_id)
         return member is not None and member.identity == identity
 
@@ -61,8 +63,8 @@ class Roster:
         if heartbeat.disk_full != view.nodes[sender.node_id].disk_full:
             self._disks[sender] = heartbeat.disk_full
 
-    def decide(self, draft: Draft, expired: list[int]) -> Answers:
-        answers = Answers()
+    def decide(self, draft: Draft, expired: list[int]) -> NodeReplies:
+        answers = NodeReplies()
         self._decide_departures(draft, expired, answers)
         resumed, self._resumed = self._resumed, {}
         for identity in filter(self.is_current, resumed):
@@ -77,7 +79,7 @@ class Roster:
         for peer, registration in registrations.values():
             sender = registration.sender
             if reason := nodes.objection(draft, registration) or self._duplicate(draft, sender):
-                answers.refused.append((peer, Refused(sender, reason)))
+                answers.refused.append((peer, NodeRefused(sender, reason)))
                 draft.log(WARNING, f"Refused the node at {registration.address}. {reason}")
             elif not nodes.is_taken(draft, sender):
                 nodes.admit(draft, registration)
@@ -85,7 +87,7 @@ class Roster:
                 answers.admitted.append((peer, sender))
         return answers
 
-    def answer(self, answers: Answers) -> None:
+    def answer(self, answers: NodeReplies) -> None:
         for peer, identity in answers.admitted:
             if self.is_current(identity):
                 self._publisher.admit(peer, identity)
@@ -94,7 +96,7 @@ class Roster:
         for peer, refusal in answers.refused:
             self._publisher.send(peer, refusal)
 
-    def _decide_departures(self, draft: Draft, expired: list[int], answers: Answers) -> None:
+    def _decide_departures(self, draft: Draft, expired: list[int], answers: NodeReplies) -> None:
         gone = dict.fromkeys(expired)
         for node_id in expired:
             draft.log(WARNING, f"Node {node_id} is dead: it has fallen silent")
@@ -108,7 +110,7 @@ class Roster:
                 gone[identity.node_id] = None
         nodes.bury(draft, gone)
 
-    def _duplicate(self, draft: Draft, sender: Identity) -> str | None:
+    def _duplicate(self, draft: Draft, sender: NodeIdentity) -> str | None:
         if nodes.is_taken(draft, sender) and self._liveness.outlasts(sender, self._turn.now):
             return nodes.duplicate(draft.nodes[sender.node_id])
         return None

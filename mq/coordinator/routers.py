@@ -4,19 +4,19 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from mq.coordinator.effects import Ask
+from mq.coordinator.effects import RouterRequest
 from mq.protocol import wire
 from mq.protocol.errors import Error
 from mq.transport import curve, sockets
 from mq.transport.address import Address
 from mq.transport.keys import Key
-from mq.transport.loop import Loop, Port
+from mq.transport.loop import Loop, ZmqPort
 
 IDLE_SECONDS = 30.0
 """A socket that has sent nothing for this long, or twice that at most, is closed."""
 
 
-class Routers:
+class RouterConnections:
     def __init__(
         self,
         loop: Loop,
@@ -28,12 +28,12 @@ class Routers:
         self._context = context
         self._key = key
         self._on_answer = on_answer
-        self._ports: dict[str, Port] = {}
+        self._ports: dict[str, ZmqPort] = {}
         self._used: set[str] = set()
         self._unanswered_since: dict[str, float] = {}
         loop.every(IDLE_SECONDS, self._close_idle)
 
-    def send(self, ask: Ask) -> None:
+    def send(self, ask: RouterRequest) -> None:
         """Or drop it: the core asks again."""
         now = time.monotonic()
         if now - self._unanswered_since.setdefault(ask.address, now) > sockets.REDIAL_SECONDS:
@@ -43,7 +43,9 @@ class Routers:
             socket.immediate = False  # The first request waits for the connection.
             curve.present(socket, self._key)
             sockets.connect(socket, Address.parse(ask.address))
-            self._ports[ask.address] = Port(self._loop, socket, partial(self._receive, ask.address))
+            self._ports[ask.address] = ZmqPort(
+                self._loop, socket, partial(self._receive, ask.address)
+            )
         self._used.add(ask.address)
         self._ports[ask.address].send(ask.header.encode(), ask.body)
 

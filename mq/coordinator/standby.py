@@ -9,22 +9,22 @@ from msgspec.structs import replace
 
 from mq.cluster.supervision import ActiveCoordinator
 from mq.coordinator import nodes
-from mq.coordinator.effects import Log, Read, Script, Turn
+from mq.coordinator.effects import LogLine, Script, StoreRead, Turn
 from mq.coordinator.ledger import (
     FORMAT,
     LEASE_SECONDS,
     PREFIX,
     Head,
-    Holder,
-    Ledger,
+    LeaseHolder,
+    MetadataLog,
     UnusableStore,
     decode_entries,
     decode_head,
 )
-from mq.coordinator.state import Entry, State, TermStart
+from mq.coordinator.state import ClusterState, MetadataEntry, TermStart
 from mq.coordinator.store import StoreUnavailable
 from mq.coordinator.store.contract import HEAD_KEY
-from mq.protocol.metadata import Change
+from mq.protocol.metadata import MetadataDelta
 
 POLL_INTERVAL = 0.25
 
@@ -36,19 +36,19 @@ _ADVICE = (
 
 @dataclass(frozen=True)
 class Takeover:
-    ledger: Ledger
-    state: State
-    changes: list[Change]
+    ledger: MetadataLog
+    state: ClusterState
+    changes: list[MetadataDelta]
     """The latest, for nodes that are behind."""
 
-    predecessor: Holder | None
+    predecessor: LeaseHolder | None
 
 
 class Standby:
     def __init__(
         self,
         turn: Turn,
-        holder: Holder,
+        holder: LeaseHolder,
         cluster_id: str | None,
         highest_revision: int,
         term_id: int,
@@ -73,14 +73,14 @@ class Standby:
             began = turn.now
             next_poll = began + POLL_INTERVAL
             try:
-                signs_of_life: Mapping[str, bytes] = yield Read(HEAD_KEY)
+                signs_of_life: Mapping[str, bytes] = yield StoreRead(HEAD_KEY)
                 head = self._check(signs_of_life)
                 if signs_of_life != watched:
                     if head and watched:
                         self._check_key(head.holder)
                     watched, lapses_at = signs_of_life, turn.now + LEASE_SECONDS
                 if began >= not_before and (began >= lapses_at or self._is_free(head)):
-                    values: Mapping[str, bytes] = yield Read(PREFIX)
+                    values: Mapping[str, bytes] = yield StoreRead(PREFIX)
                     if self._check(values) == head and signs_of_life.items() <= values.items():
                         return values
                 elif began < lapses_at:
@@ -92,7 +92,7 @@ class Standby:
     def take_over(self, values: Mapping[str, bytes]) -> Script[Takeover]:
         """Raises `Deposed` if the store has changed since it held `values`."""
         found = decode_head(values)
-        state = State()
+        state = ClusterState()
         if found:
             entries = decode_entries(found, values)
             for entry in entries:
@@ -110,17 +110,17 @@ class Standby:
             head = Head(FORMAT, f"{self._random.getrandbits(64):016x}", self._holder, epoch=1)
         base = found.revision if found else None
         revision, term_id = head.revision + 1, self._random.getrandbits(53)
-        change = Change(
+        change = MetadataDelta(
             head.cluster_id, base, revision, self._holder.node_id, head.epoch, term_id=term_id
         )
-        claim = Entry(change, terms=(TermStart(revision, term_id),))
-        ledger = Ledger(self._turn, head, values.get(HEAD_KEY), entries)
+        claim = MetadataEntry(change, terms=(TermStart(revision, term_id),))
+        ledger = MetadataLog(self._turn, head, values.get(HEAD_KEY), entries)
         yield from ledger.append(claim)
         state.apply(claim)
         self._has_held_lease = True
         if found and found.holder.key != self._holder.key:
             keys = (found.holder.key or "none", self._holder.key or "none")
-            self._turn.emit(Log(WARNING, "The cluster key was {}, and is now {}".format(*keys)))
+            self._turn.emit(LogLine(WARNING, "The cluster key was {}, and is now {}".format(*keys)))
         self.remember(ledger.head)
         changes = [entry.change for entry in [*entries, claim][1:]]
         return Takeover(ledger, state, changes, found.holder if found else None)
@@ -134,7 +134,7 @@ class Standby:
             self._announced_epoch = head.epoch
             self._turn.emit(ActiveCoordinator(head.holder.address, head.epoch))
 
-    def _check_key(self, active: Holder) -> None:
+    def _check_key(self, active: LeaseHolder) -> None:
         """The newcomer gives way, so that one stray node cannot stop those that were running."""
         if not self._has_seen_own_key:
             theirs = f"the cluster key {active.key}" if active.key else "no cluster key"

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from mq.cluster.view import View
 from mq.protocol.control import PossibleLoss
-from mq.protocol.membership import Identity
-from mq.protocol.metadata import Change, Partition, PartitionId
+from mq.protocol.membership import NodeIdentity
+from mq.protocol.metadata import MetadataDelta, Partition, PartitionId
 from mq.protocol.moves import Goal, PlanState
 
 REMEMBERED_LOSSES = 1000
@@ -26,14 +26,14 @@ class TermStart(NamedTuple):
     term_id: int
 
 
-class Member(Struct, frozen=True, omit_defaults=True):
+class Registration(Struct, frozen=True, omit_defaults=True):
     """What only the coordinator knows about a node."""
 
-    identity: Identity
+    identity: NodeIdentity
     left: bool = False
     """It asked to leave, so no heartbeat revives it in this epoch."""
 
-    replaced: Identity | None = None
+    replaced: NodeIdentity | None = None
     """The last start on the data folder that this one took over from."""
 
     inventory_revision: int | None = None
@@ -55,8 +55,9 @@ class Removal(Struct, frozen=True):
     """The last. A new node that takes the id counts on from there."""
 
 
-class Plan(Struct, frozen=True, omit_defaults=True):
-    """The latest rebalance, removal or change of replica count. Its moves are in `Notes`."""
+class MovePlan(Struct, frozen=True, omit_defaults=True):
+    """The latest rebalance, removal or change of replica count. Its moves are in
+    `PartitionNotes`."""
 
     id: int
     goal: Goal
@@ -67,7 +68,7 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     """The moves that were left when it was cancelled."""
 
 
-class Notes(Struct, frozen=True, omit_defaults=True):
+class PartitionNotes(Struct, frozen=True, omit_defaults=True):
     """What only the coordinator knows about a partition."""
 
     id: PartitionId
@@ -87,22 +88,22 @@ class Notes(Struct, frozen=True, omit_defaults=True):
     """The last replica that may lead, from when it cannot use its log until its node restarts."""
 
 
-class Entry(Struct, frozen=True, omit_defaults=True):
+class MetadataEntry(Struct, frozen=True, omit_defaults=True):
     """Decisions that take effect together. Nodes see `change` alone."""
 
-    change: Change
-    members: tuple[Member, ...] = ()
-    notes: tuple[Notes, ...] = ()
+    change: MetadataDelta
+    members: tuple[Registration, ...] = ()
+    notes: tuple[PartitionNotes, ...] = ()
     losses: tuple[PossibleLoss, ...] = ()
     terms: tuple[TermStart, ...] = ()
-    plan: Plan | None = None
+    plan: MovePlan | None = None
     removals: tuple[Removal, ...] = ()
     acknowledged_ms: int | None = None
     """The losses stored before this entry are acknowledged, up to this time."""
 
 
 @dataclass
-class Load:
+class NodeLoad:
     """The replicas on one node."""
 
     partitions: dict[PartitionId, None] = field(default_factory=dict)
@@ -112,15 +113,15 @@ class Load:
     follower_slots: Counter[int] = field(default_factory=Counter)
 
 
-class State:
+class ClusterState:
     def __init__(self) -> None:
         self.view = View()
-        self.members: dict[int, Member] = {}
-        self.notes: dict[PartitionId, Notes] = {}
+        self.members: dict[int, Registration] = {}
+        self.notes: dict[PartitionId, PartitionNotes] = {}
         self.losses: deque[PossibleLoss] = deque(maxlen=REMEMBERED_LOSSES)
         self.terms: deque[TermStart] = deque(maxlen=REMEMBERED_TERMS)
-        self.loads: defaultdict[int, Load] = defaultdict(Load)
-        self.plan: Plan | None = None
+        self.loads: defaultdict[int, NodeLoad] = defaultdict(NodeLoad)
+        self.plan: MovePlan | None = None
         self.removals: dict[str, Removal] = {}
         """By folder id, the oldest first."""
 
@@ -131,17 +132,17 @@ class State:
         """Those whose notes have `planned` replicas."""
 
     @property
-    def running_plan(self) -> Plan | None:
+    def running_plan(self) -> MovePlan | None:
         return self.plan if self.plan and self.plan.state is PlanState.RUNNING else None
 
-    def apply(self, entry: Entry) -> None:
+    def apply(self, entry: MetadataEntry) -> None:
         change = entry.change
         assert change.base is not None or not self.view.revision, "a snapshot comes only first"
         for topic_id in change.deleted_topics:
             if topic := self.view.topics.get(topic_id):
                 for partition in self.view.partitions_of(topic):
                     self._unload(partition)
-                    self._note(Notes(partition.id))
+                    self._note(PartitionNotes(partition.id))
         for partition in change.partitions:
             old = self.view.partitions.get(partition.id)
             if old is None or old.replicas != partition.replicas:
@@ -172,8 +173,8 @@ class State:
         ours = next((term for term in reversed(self.terms) if term.revision <= revision), None)
         return ours is not None and ours.term_id != term_id
 
-    def snapshot(self) -> Entry:
-        return Entry(
+    def snapshot(self) -> MetadataEntry:
+        return MetadataEntry(
             self.view.snapshot(),
             tuple(self.members.values()),
             tuple(self.notes.values()),
@@ -183,8 +184,8 @@ class State:
             tuple(self.removals.values()),
         )
 
-    def _note(self, notes: Notes) -> None:
-        if notes != Notes(notes.id):
+    def _note(self, notes: PartitionNotes) -> None:
+        if notes != PartitionNotes(notes.id):
             self.notes[notes.id] = notes
         else:
             self.notes.pop(notes.id, None)

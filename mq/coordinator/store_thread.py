@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from mq.coordinator.core import StoreAnswer
-from mq.coordinator.effects import Read, Swap
+from mq.coordinator.core import StoreResult
+from mq.coordinator.effects import StoreRead, StoreSwap
 from mq.coordinator.store import Store, StoreUnavailable
 from mq.transport.loop import Loop
 
@@ -14,17 +14,17 @@ from mq.transport.loop import Loop
 class StoreThread:
     """One call is open at a time. Its answer is passed on from the loop's own thread."""
 
-    def __init__(self, loop: Loop, store: Store, answered: Callable[[StoreAnswer], object]) -> None:
+    def __init__(self, loop: Loop, store: Store, answered: Callable[[StoreResult], object]) -> None:
         self._store = store
         self._answered = answered
-        self._calls: SimpleQueue[Read | Swap] = SimpleQueue()
-        self._answers: SimpleQueue[StoreAnswer | Exception] = SimpleQueue()
+        self._calls: SimpleQueue[StoreRead | StoreSwap] = SimpleQueue()
+        self._answers: SimpleQueue[StoreResult | Exception] = SimpleQueue()
         self._bell = os.eventfd(0)
         self.is_idle = True
         loop.watch(self._bell, self._deliver)
         threading.Thread(target=self._work, name="store", daemon=True).start()
 
-    def call(self, call: Read | Swap) -> None:
+    def call(self, call: StoreRead | StoreSwap) -> None:
         self.is_idle = False
         self._calls.put(call)
 
@@ -32,7 +32,7 @@ class StoreThread:
         while True:
             call = self._calls.get()
             try:
-                if isinstance(call, Read):
+                if isinstance(call, StoreRead):
                     self._answers.put(self._store.read(call.prefix))
                 else:
                     self._answers.put(self._store.swap(call.expected, call.writes))

@@ -135,7 +135,7 @@ def grow(
         raise Unavailable("No node is alive to hold new partitions. Start one.")
     draft.topics[topic.id] = replace(topic, partition_count=total)
     min_isr = isr.min_isr_for(topic.config, replica_count)
-    slots = placement.Slots(state)
+    slots = placement.SlotAllocator(state)
     siblings = state.view.partitions_of(topic)
     places = chosen or placement.place(state, siblings, added, replica_count, random)
     for number, replicas in enumerate(places, topic.partition_count):

@@ -9,7 +9,7 @@ import psutil
 
 from mq.client import arguments
 from mq.client.driver import Driver
-from mq.client.group.lag import LagReport, LagWatch
+from mq.client.group.lag import LagMonitor, LagReport
 from mq.client.session import Operation
 from mq.client.watching import NodeSample, ask_once, sample_node
 from mq.cluster.processes import processes_under
@@ -25,13 +25,13 @@ _PATIENCE_SECONDS = 2.0
 _LAG_CPU_SHARE = 0.01
 
 
-class ProcessFigures(NamedTuple):
+class ProcessStats(NamedTuple):
     cpu_seconds: float
     resident_bytes: int
     started_at: float
 
 
-class Gathered(NamedTuple):
+class NodeReadings(NamedTuple):
     node_id: int
     sample: NodeSample | None
     coordinator: CoordinatorStatus | None
@@ -39,13 +39,13 @@ class Gathered(NamedTuple):
 
     lag: LagReport | None
     now: float
-    processes: dict[str, ProcessFigures]
+    processes: dict[str, ProcessStats]
     disk_size_bytes: int
     disk_free_bytes: int
     disk_reserve_bytes: int
 
 
-class Gatherer:
+class NodeReader:
     """Its calls block, and may come from several threads. It connects at the first."""
 
     def __init__(self, spec: ExporterSpec) -> None:
@@ -55,18 +55,18 @@ class Gatherer:
             spec.router_address, _PATIENCE_SECONDS, spec.key_file or "", "tcp"
         )
         self._driver = Driver(self._session)
-        self._lag = LagWatch(self._session, time.time, _LAG_CPU_SHARE)
+        self._lag = LagMonitor(self._session, time.time, _LAG_CPU_SHARE)
 
     def sample(self) -> NodeSample | None:
         with suppress(Error):
             return self._driver.run(sample_node(self._session, self._router, _deadline()))
         return None
 
-    def everything(self) -> Gathered:
+    def everything(self) -> NodeReadings:
         sample = self.sample()
         coordinator, lag = self._driver.run(self._ask_coordinator()) if sample else (None, None)
         disk = shutil.disk_usage(PARTITIONS_FOLDER)
-        return Gathered(
+        return NodeReadings(
             *(self._spec.node_id, sample, coordinator, lag, time.monotonic(), self._processes()),
             *(disk.total, disk.free, self._spec.reserve_bytes),
         )
@@ -82,13 +82,13 @@ class Gatherer:
         report = yield from self._lag.report(_deadline())
         return status, report if isinstance(report, LagReport) else None
 
-    def _processes(self) -> dict[str, ProcessFigures]:
+    def _processes(self) -> dict[str, ProcessStats]:
         figures = {}
         for role, pid in processes_under(self._spec.supervisor_pid).items():
             with suppress(psutil.NoSuchProcess):
                 process = psutil.Process(pid)
                 times = process.cpu_times()
-                figures[role] = ProcessFigures(
+                figures[role] = ProcessStats(
                     times.user + times.system, process.memory_info().rss, process.create_time()
                 )
         return figures

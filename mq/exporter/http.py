@@ -23,13 +23,13 @@ _REQUEST_LINE = re.compile(rb"([A-Z]+) (/[^?\s]*)\S* HTTP/1\.[01]\r?\n")
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 
 
-class Page(NamedTuple):
+class HttpResponse(NamedTuple):
     status: HTTPStatus
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
 
     @classmethod
-    def saying(cls, status: HTTPStatus, sentence: str | None = None) -> "Page":
+    def saying(cls, status: HTTPStatus, sentence: str | None = None) -> "HttpResponse":
         return cls(status, f"{sentence or status.phrase}\n".encode())
 
     def head(self) -> bytes:
@@ -41,7 +41,7 @@ class Page(NamedTuple):
 
 
 class Server:
-    def __init__(self, pages: Mapping[str, Callable[[], Awaitable[Page]]]) -> None:
+    def __init__(self, pages: Mapping[str, Callable[[], Awaitable[HttpResponse]]]) -> None:
         self._pages = pages
         self._conversations: dict[asyncio.Task[None], None] = {}
         """An ordered set, the oldest first."""
@@ -74,16 +74,16 @@ class Server:
                 if not request.startswith(b"HEAD "):
                     await loop.sock_sendall(connection, page.body)
 
-    async def _page_for(self, request: bytes) -> Page:
+    async def _page_for(self, request: bytes) -> HttpResponse:
         if len(request) > MAX_REQUEST_BYTES:
-            return Page.saying(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
+            return HttpResponse.saying(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
         if not (line := _REQUEST_LINE.match(request)):
-            return Page.saying(HTTPStatus.BAD_REQUEST, "This port speaks plain HTTP.")
+            return HttpResponse.saying(HTTPStatus.BAD_REQUEST, "This port speaks plain HTTP.")
         if line[1] not in (b"GET", b"HEAD"):
-            return Page.saying(HTTPStatus.METHOD_NOT_ALLOWED)
+            return HttpResponse.saying(HTTPStatus.METHOD_NOT_ALLOWED)
         if page := self._pages.get(line[2].decode("latin-1")):
             return await page()
-        return Page.saying(HTTPStatus.NOT_FOUND, f"The pages are {', '.join(self._pages)}.")
+        return HttpResponse.saying(HTTPStatus.NOT_FOUND, f"The pages are {', '.join(self._pages)}.")
 
 
 async def _read_head(connection: socket.socket) -> bytes:

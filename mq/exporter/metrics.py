@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from mq import __version__
 from mq.client.group.lag import GroupLag
 from mq.exporter import probes
-from mq.exporter.gathering import Gathered, ProcessFigures
+from mq.exporter.gathering import NodeReadings, ProcessStats
 from mq.exporter.scrape import Scrape, TopicTotals
 from mq.protocol import errors
 from mq.protocol.control import CoordinatorStatus
@@ -27,14 +27,14 @@ _USUAL_ERRORS = (
 """These begin at 0, because `rate` misses the step by which a series first appears."""
 
 
-class Source(NamedTuple):
+class SeriesSource(NamedTuple):
     labels: tuple[str, ...]
     read: Callable[[Scrape], Series]
 
 
 class Metric(NamedTuple):
     name: str
-    source: Source
+    source: SeriesSource
     meaning: str
 
     @property
@@ -45,34 +45,36 @@ class Metric(NamedTuple):
         return "counter" if self.name.endswith("_total") else "gauge"
 
 
-def _node(read: Callable[[Gathered], float | None]) -> Source:
-    return Source((), lambda s: [] if (value := read(s.gathered)) is None else [((), value)])
+def _node(read: Callable[[NodeReadings], float | None]) -> SeriesSource:
+    return SeriesSource((), lambda s: [] if (value := read(s.gathered)) is None else [((), value)])
 
 
-def _cluster(read: Callable[[ClusterCounts], float]) -> Source:
+def _cluster(read: Callable[[ClusterCounts], float]) -> SeriesSource:
     return _node(
         lambda g: read(g.sample.router.cluster) if g.sample and g.sample.router.revision else None
     )
 
 
-def _coordinator(read: Callable[[CoordinatorStatus], float]) -> Source:
+def _coordinator(read: Callable[[CoordinatorStatus], float]) -> SeriesSource:
     return _node(lambda g: read(g.coordinator) if g.coordinator else None)
 
 
-def _shard(read: Callable[[ShardStats], float | Latencies]) -> Source:
-    return Source(("shard",), lambda s: (((n,), read(each)) for n, each in s.shards.items()))
+def _shard(read: Callable[[ShardStats], float | Latencies]) -> SeriesSource:
+    return SeriesSource(("shard",), lambda s: (((n,), read(each)) for n, each in s.shards.items()))
 
 
-def _topic(read: Callable[[TopicTotals], float]) -> Source:
-    return Source(("topic",), lambda s: (((name,), read(t)) for name, t in s.topics.items()))
+def _topic(read: Callable[[TopicTotals], float]) -> SeriesSource:
+    return SeriesSource(("topic",), lambda s: (((name,), read(t)) for name, t in s.topics.items()))
 
 
-def _group(read: Callable[[GroupLag], float]) -> Source:
-    return Source(("group", "topic"), lambda s: (((g.group, g.topic), read(g)) for g in s.lags))
+def _group(read: Callable[[GroupLag], float]) -> SeriesSource:
+    return SeriesSource(
+        ("group", "topic"), lambda s: (((g.group, g.topic), read(g)) for g in s.lags)
+    )
 
 
-def _process(read: Callable[[ProcessFigures], float]) -> Source:
-    return Source(
+def _process(read: Callable[[ProcessStats], float]) -> SeriesSource:
+    return SeriesSource(
         ("process",), lambda s: (((role,), read(p)) for role, p in s.gathered.processes.items())
     )
 
@@ -96,7 +98,7 @@ def _errors(scrape: Scrape) -> Series:
 # fmt: off
 METRICS = (
     Metric("mq_node_info",
-           Source(("node", "version"), lambda s: [((s.gathered.node_id, __version__), 1)]),
+           SeriesSource(("node", "version"), lambda s: [((s.gathered.node_id, __version__), 1)]),
            "Always 1"),
     Metric("mq_node_ready", _node(lambda g: probes.why_unready(g.sample) is None),
            "1 while `/ready` succeeds"),
@@ -116,15 +118,15 @@ METRICS = (
            "From a shard taking a produce request to its reply, with the wait for replicas"),
     Metric("mq_fetch_duration_seconds", _shard(lambda s: s.fetch_latencies),
            "From a fetch having records to its reply, without the wait for records"),
-    Metric("mq_errors_total", Source(("error",), _errors),
+    Metric("mq_errors_total", SeriesSource(("error",), _errors),
            "Requests, batches and fetch positions that the router or a shard refused, "
            "and batches that the Kafka listener did"),
     Metric("mq_kafka_connections",
-           Source((), lambda s: [((), s.kafka.connections)] if s.kafka else []),
+           SeriesSource((), lambda s: [((), s.kafka.connections)] if s.kafka else []),
            "Open connections of Kafka clients. Absent without `kafka_listen`"),
-    Metric("mq_ring_fill_ratio", Source(("shard", "ring"), _ring_fills),
+    Metric("mq_ring_fill_ratio", SeriesSource(("shard", "ring"), _ring_fills),
            "How full the ring of `requests` or `replies` is at the scrape, from 0 to 1"),
-    Metric("mq_ring_backlog_bytes", Source(("shard",), _ring_backlogs),
+    Metric("mq_ring_backlog_bytes", SeriesSource(("shard",), _ring_backlogs),
            "Requests that wait in the router for room in the ring"),
     Metric("mq_replicas", _shard(lambda s: s.replicas),
            "Replicas held"),
@@ -205,7 +207,7 @@ METRICS = (
     Metric("mq_group_lag_age_seconds", _node(lambda g: g.now - g.lag.began_at if g.lag else None),
            "How long ago the lag was measured. Absent if it could not be"),
     Metric("mq_omitted_series",
-           Source(("of",), lambda s: (((of,), n) for of, n in s.omitted.items())),
+           SeriesSource(("of",), lambda s: (((of,), n) for of, n in s.omitted.items())),
            "The `topics`, and the pairs of group and topic (`groups`), left out of this scrape"),
 )
 # fmt: on
@@ -213,7 +215,7 @@ METRICS = (
 _BUCKETS = (*map(str, LATENCY_BOUNDS_SECONDS), "+Inf")
 
 
-def render(gathered: Gathered) -> bytes:
+def render(gathered: NodeReadings) -> bytes:
     """Prometheus's text format."""
     return generate_latest(_Families(Scrape(gathered)))
 

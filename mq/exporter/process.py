@@ -13,9 +13,9 @@ from mq.client.watching import NodeSample
 from mq.cluster.child import SupervisorLink
 from mq.cluster.supervision import ExporterSpec
 from mq.exporter import metrics, probes
-from mq.exporter.gathering import Gatherer
-from mq.exporter.http import Page, Server
-from mq.exporter.sharing import Shared
+from mq.exporter.gathering import NodeReader
+from mq.exporter.http import HttpResponse, Server
+from mq.exporter.sharing import CachedResult
 from mq.transport.loop import Loop
 
 _NICENESS = 5
@@ -35,25 +35,27 @@ def run(spec: ExporterSpec) -> None:
 
 
 async def _serve(spec: ExporterSpec) -> None:
-    gatherer = Gatherer(spec)
-    sample: Shared[NodeSample | None] = Shared(gatherer.sample)
-    exposition = Shared(lambda: metrics.render(gatherer.everything()))
+    gatherer = NodeReader(spec)
+    sample: CachedResult[NodeSample | None] = CachedResult(gatherer.sample)
+    exposition = CachedResult(lambda: metrics.render(gatherer.everything()))
 
-    async def scrape() -> Page:
-        return Page(HTTPStatus.OK, await exposition.get(), CONTENT_TYPE_PLAIN_0_0_4)
+    async def scrape() -> HttpResponse:
+        return HttpResponse(HTTPStatus.OK, await exposition.get(), CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def health() -> Page:
+    async def health() -> HttpResponse:
         return _probe(probes.why_unhealthy, await sample.get())
 
-    async def readiness() -> Page:
+    async def readiness() -> HttpResponse:
         return _probe(probes.why_unready, await sample.get())
 
     pages = {"/metrics": scrape, "/health": health, "/ready": readiness}
     await Server(pages).serve(socket.socket(fileno=spec.listener_fd))
 
 
-def _probe(why_not: Callable[[NodeSample | None], str | None], sample: NodeSample | None) -> Page:
+def _probe(
+    why_not: Callable[[NodeSample | None], str | None], sample: NodeSample | None
+) -> HttpResponse:
     if reason := why_not(sample):
-        return Page.saying(HTTPStatus.SERVICE_UNAVAILABLE, reason)
+        return HttpResponse.saying(HTTPStatus.SERVICE_UNAVAILABLE, reason)
     assert sample is not None
-    return Page.saying(HTTPStatus.OK, probes.troubles(sample))
+    return HttpResponse.saying(HTTPStatus.OK, probes.troubles(sample))

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from mq.client.group.lag import GroupLag
-from mq.exporter.gathering import Gathered
+from mq.exporter.gathering import NodeReadings
 from mq.protocol.stats import KafkaCounts, RouterStats, ShardStats, Traffic
 
 MAX_TOPICS = 1000
@@ -19,7 +19,7 @@ class TopicTotals:
 
 
 class Scrape:
-    def __init__(self, gathered: Gathered) -> None:
+    def __init__(self, gathered: NodeReadings) -> None:
         self.gathered = gathered
         sample = gathered.sample
         self.router: RouterStats | None = sample.router if sample else None

@@ -11,7 +11,7 @@ T = TypeVar("T")
 FRESH_SECONDS = 0.5
 
 
-class Shared(Generic[T]):
+class CachedResult(Generic[T]):
     def __init__(self, work: Callable[[], T]) -> None:
         """`work` runs on another thread, and never twice at once."""
         self._work = work

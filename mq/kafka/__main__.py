@@ -8,9 +8,9 @@ from mq.cluster.supervision import KafkaSpec
 if __name__ == "__main__":
     # kio imports hypothesis wherever that is installed, which doubles the time to start.
     sys.modules["hypothesis"] = None  # type: ignore[assignment]
-    from mq.kafka.process import Process
+    from mq.kafka.process import KafkaProcess
 
     spec = start_child(KafkaSpec, lambda _: "kafka")
-    process = Process(spec)
+    process = KafkaProcess(spec)
     pin_loop(spec.loop_cpus)
     process.run()

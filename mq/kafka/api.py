@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.protocol.limits import MAX_CONTROL_BYTES
 
 
@@ -12,7 +12,7 @@ class Api:
     key: int
     name: str
     versions: range
-    serve: Callable[[Call], object]
+    serve: Callable[[ApiCall], object]
     """Answers the call, now or later. If it raises, the connection is closed."""
 
     flexible_from: int | None = None

@@ -5,18 +5,18 @@ from mq.kafka.admin import configs, delete_records, topics
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.fetch import list_offsets
-from mq.kafka.fetch.requests import Fetches
-from mq.kafka.metadata import Metadata
+from mq.kafka.fetch.requests import FetchHandler
+from mq.kafka.metadata import MetadataHandler
 from mq.kafka.produce import producer_ids
-from mq.kafka.produce.requests import Produce
+from mq.kafka.produce.requests import ProduceHandler
 
 
 def table(broker: Broker) -> tuple[Api, ...]:
     return (
-        Metadata(broker).api(),
-        Fetches(broker).api(),
+        MetadataHandler(broker).api(),
+        FetchHandler(broker).api(),
         *list_offsets.apis(broker),
-        Produce(broker).api(),
+        ProduceHandler(broker).api(),
         producer_ids.api(broker),
         find_coordinator.api(broker),
         *topics.apis(broker),

@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Callable
 
-from mq.cluster.access import Guard, Rights
+from mq.cluster.access import Authorizer, Rights
 from mq.cluster.supervision import KafkaSpec
 from mq.cluster.view import View
-from mq.kafka.call import Call
-from mq.kafka.coordinators import Coordinators
-from mq.kafka.shards import Shards
+from mq.kafka.call import ApiCall
+from mq.kafka.coordinators import CoordinatorClient
+from mq.kafka.shards import ShardClient
 from mq.kafka.tasks import Future
 from mq.kafka.timers import Timers
 from mq.protocol.errors import NotLeader, UnknownTopic
-from mq.protocol.metadata import Change, PartitionId, Topic
+from mq.protocol.metadata import MetadataDelta, PartitionId, Topic
 from mq.transport.keys import read_cluster_key
 from mq.transport.loop import Loop
 
@@ -24,17 +24,17 @@ class Broker:
         self.node_id = spec.node_id
         self.loop = loop
         self.view = View()
-        self.guard = Guard(self.view, secured=key is not None)
+        self.guard = Authorizer(self.view, secured=key is not None)
         self.timers = Timers()
-        self.shards = Shards(loop, spec.rings)
-        self.coordinators = Coordinators(loop, self.timers, spec.node_id, self.guard, key)
+        self.shards = ShardClient(loop, spec.rings)
+        self.coordinators = CoordinatorClient(loop, self.timers, spec.node_id, self.guard, key)
         self.refusals: Counter[str] = Counter()
         """The batches that were refused on arrival, by the error's name."""
 
-        self._followers: list[Callable[[Change], object]] = []
+        self._followers: list[Callable[[MetadataDelta], object]] = []
         self._awaited: dict[Future[bool], Callable[[], bool]] = {}
 
-    def apply(self, change: Change) -> None:
+    def apply(self, change: MetadataDelta) -> None:
         self.view.apply(change)
         for follower in self._followers:
             follower(change)
@@ -43,7 +43,7 @@ class Broker:
             if not outcome.done and holds():
                 outcome.set_result(True)
 
-    def on_change(self, callback: Callable[[Change], object]) -> None:
+    def on_change(self, callback: Callable[[MetadataDelta], object]) -> None:
         """Call back each time that the view has applied a change."""
         self._followers.append(callback)
 
@@ -60,7 +60,7 @@ class Broker:
             timer.cancel()
             del self._awaited[outcome]
 
-    def rights(self, call: Call) -> Rights:
+    def rights(self, call: ApiCall) -> Rights:
         return self.guard.rights_of(call.connection.client)
 
     def topic(self, name: str) -> Topic:

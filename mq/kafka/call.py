@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from mq.kafka.pacing import Pace
+from mq.kafka.pacing import Pacer
 from mq.protocol.wire import Buffer
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ Part = Buffer | FileRange
 Done = Callable[[], object]
 
 
-class Call:
+class ApiCall:
     __slots__ = (
         "_client_id",
         "_correlation_id",
@@ -61,7 +61,7 @@ class Call:
         self.done: Done | None = None
         self._correlation_id = correlation_id
         self._client_id = client_id
-        self._pace: Pace | None = None
+        self._pace: Pacer | None = None
         self._header = _FLEXIBLE_HEADER if flexible_reply else _HEADER
 
     @property
@@ -70,8 +70,8 @@ class Call:
         return self._client_id.decode(errors="replace")
 
     @property
-    def pace(self) -> Pace:
-        self._pace = self._pace or Pace(self.connection)
+    def pace(self) -> Pacer:
+        self._pace = self._pace or Pacer(self.connection)
         return self._pace
 
     def reply(self, *parts: Part, done: Done | None = None) -> None:

@@ -11,7 +11,7 @@ from mq.protocol.errors import Error
 NO_THROTTLE = i32Timedelta.parse(timedelta())
 
 
-class Refusal(Error):
+class KafkaError(Error):
     """An error that only Kafka has."""
 
     def __init__(self, code: ErrorCode, message: str) -> None:
@@ -48,7 +48,7 @@ _CODES: dict[type, ErrorCode] = {
 
 def code_of(error: Error, denied: ErrorCode = ErrorCode.topic_authorization_failed) -> ErrorCode:
     """`denied` is for `Unauthorized`, since Kafka has a code for each kind of thing."""
-    if isinstance(error, Refusal):
+    if isinstance(error, KafkaError):
         return error.kafka_code
     if isinstance(error, errors.Unauthorized):
         return denied

@@ -8,7 +8,7 @@ from kio.index import load_request_schema
 
 from mq.kafka import decoding
 from mq.kafka.api import Api
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.kafka.encoding import encode
 from mq.kafka.tasks import spawn
 from mq.protocol.errors import Error
@@ -20,7 +20,7 @@ Response = TypeVar("Response")
 def control(
     request_type: type[Request],
     response_type: type[Response],
-    handler: Callable[[Call, Request], Awaitable[Response]],
+    handler: Callable[[ApiCall, Request], Awaitable[Response]],
     refuse: Callable[[Request, Error], Response],
     first: int = 0,
 ) -> Api:
@@ -29,7 +29,7 @@ def control(
     `refuse` makes the response when the handler raises an `Error`.
     """
 
-    async def respond(call: Call, request: Request) -> None:
+    async def respond(call: ApiCall, request: Request) -> None:
         try:
             response = await handler(call, request)
         except Error as error:
@@ -40,13 +40,15 @@ def control(
 
 
 def row(
-    request_type: type[Request], respond: Callable[[Call, Request], Awaitable[None]], first: int = 0
+    request_type: type[Request],
+    respond: Callable[[ApiCall, Request], Awaitable[None]],
+    first: int = 0,
 ) -> Api:
     """For a coroutine that answers the call itself."""
     schema: Any = request_type
     key, versions = int(schema.__api_key__), range(first, schema.__version__ + 1)
 
-    async def run(call: Call) -> None:
+    async def run(call: ApiCall) -> None:
         try:
             sent = _request_schema(key, call.version)
             await respond(call, await call.pace.run(decoding.decode(call.body, sent, request_type)))
@@ -62,7 +64,7 @@ def row(
     return Api(key, name, versions, lambda call: spawn(run(call)), flexible_from)
 
 
-async def reply(call: Call, response: object) -> None:
+async def reply(call: ApiCall, response: object) -> None:
     call.reply(await call.pace.run(encode(response, call.version)))
 
 

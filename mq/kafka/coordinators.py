@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from mq.cluster import needs
-from mq.cluster.access import Guard
+from mq.cluster.access import Authorizer
 from mq.cluster.supervision import COORDINATOR_ENDPOINT
 from mq.kafka.connections.connection import Connection
 from mq.kafka.shards import request_ids
@@ -20,23 +20,23 @@ from mq.protocol.wire import Header, Kind
 from mq.transport import curve, sockets
 from mq.transport.address import Address
 from mq.transport.keys import Key
-from mq.transport.loop import Loop, Port
+from mq.transport.loop import Loop, ZmqPort
 from mq.transport.sockets import Context, Frames
 
 Reply = TypeVar("Reply")
 
 _PATIENCE_SECONDS = 30.0
 _RETRY_SECONDS = 0.1
-MAX_ASKED_REQUESTS = 16_384
+MAX_PENDING_REQUESTS = 16_384
 """More than there can be connections, all of which may be members that heartbeat at once."""
 
-MAX_ASKED_BYTES = 64 << 20
+MAX_PENDING_BYTES = 64 << 20
 """A handler outlives its connection, so the limit on those does not bound what waits here."""
 
 
-class Coordinators:
+class CoordinatorClient:
     def __init__(
-        self, loop: Loop, timers: Timers, node_id: int, guard: Guard, key: Key | None
+        self, loop: Loop, timers: Timers, node_id: int, guard: Authorizer, key: Key | None
     ) -> None:
         self._loop = loop
         self._timers = timers
@@ -47,8 +47,8 @@ class Coordinators:
         self._context = Context()
         local = self._dealer()
         local.connect(COORDINATOR_ENDPOINT)
-        self._local = Port(loop, local, lambda frames: self._receive(frames[1:]))
-        self._remote: Port | None = None
+        self._local = ZmqPort(loop, local, lambda frames: self._receive(frames[1:]))
+        self._remote: ZmqPort | None = None
         """To the router of the active coordinator's node. It is opened when first needed."""
 
         self._term: tuple[int, int] | None = None
@@ -108,7 +108,7 @@ class Coordinators:
         body = msgspec.json.encode(request)
         header = Header(Kind.CONTROL, next(self._ids), wire.COORDINATOR, len(body))
         header.check_size()
-        if len(self._asked) >= MAX_ASKED_REQUESTS or self._asked_bytes > MAX_ASKED_BYTES:
+        if len(self._asked) >= MAX_PENDING_REQUESTS or self._asked_bytes > MAX_PENDING_BYTES:
             raise Busy("The coordinator has too many requests open. Try again shortly.")
         if not send(header.encode(), body):
             raise NotCoordinator(f"The coordinator of node {self._view.coordinator} is not ready.")
@@ -135,11 +135,11 @@ class Coordinators:
             socket.immediate = False  # The first request waits for the connection.
             curve.present(socket, self._key)
             sockets.connect(socket, address)
-            self._remote = Port(self._loop, socket, self._receive)
+            self._remote = ZmqPort(self._loop, socket, self._receive)
         return self._remote.send(header, body)
 
     def _dealer(self) -> sockets.Socket:
-        size = MAX_ASKED_REQUESTS
+        size = MAX_PENDING_REQUESTS
         return sockets.dealer(self._context, send_queue=size, receive_queue=size)
 
     def _receive(self, frames: Frames) -> None:

@@ -90,7 +90,7 @@ _Reader = Callable[[_Cursor], Any]
 _StepReader = Callable[[_Cursor], Steps[Any]]
 
 
-class Shape(NamedTuple):
+class FieldShape(NamedTuple):
     item: Any
     is_array: bool
     is_nullable: bool
@@ -124,13 +124,13 @@ def _blank(field: Field[Any]) -> object:
     return None if shape.is_nullable else _BLANKS.get(field.metadata["kafka_type"], 0)
 
 
-def shape_of(field: Field[Any]) -> Shape:
+def shape_of(field: Field[Any]) -> FieldShape:
     hint: Any = field.type
     is_nullable = get_origin(hint) is UnionType
     if is_nullable:
         (hint,) = set(get_args(hint)) - {NoneType}
     is_array = get_origin(hint) is tuple
-    return Shape(get_args(hint)[0] if is_array else hint, is_array, is_nullable)
+    return FieldShape(get_args(hint)[0] if is_array else hint, is_array, is_nullable)
 
 
 @cache

@@ -9,7 +9,7 @@ from kio.static.primitive import i32
 
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.kafka.codes import NO_THROTTLE, coordinator_code_of
 from mq.kafka.control import control
 from mq.protocol.errors import Error, InvalidRequest, Unavailable
@@ -23,7 +23,7 @@ def api(broker: Broker) -> Api:
 
 
 async def _find(
-    broker: Broker, call: Call, request: FindCoordinatorRequest
+    broker: Broker, call: ApiCall, request: FindCoordinatorRequest
 ) -> FindCoordinatorResponse:
     if request.key_type not in (_GROUP, _TRANSACTION):
         raise InvalidRequest("Only groups and transactions have a coordinator.")

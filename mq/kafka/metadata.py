@@ -15,11 +15,11 @@ from kio.schema.metadata.v8 import MetadataRequest
 from mq.cluster.access import Rights
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.kafka.control import row
 from mq.kafka.operations import NOT_ASKED, authorized_operations
 from mq.protocol.errors import InvalidConfig
-from mq.protocol.metadata import Change, Node, Partition, Topic, is_internal
+from mq.protocol.metadata import MetadataDelta, Node, Partition, Topic, is_internal
 from mq.protocol.settings import check_topic_name
 from mq.transport.address import Address
 
@@ -46,7 +46,7 @@ _SHARED_BYTES = 4096
 """A topic's partitions are sent from the cache from this size on. Smaller ones are copied."""
 
 
-class Metadata:
+class MetadataHandler:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._view = broker.view
@@ -62,7 +62,7 @@ class Metadata:
     def api(self) -> Api:
         return row(MetadataRequest, self._respond)
 
-    def _follow(self, change: Change) -> None:
+    def _follow(self, change: MetadataDelta) -> None:
         if self._coordinator != self._view.coordinator:
             self._listed_until[self._coordinator] = time.monotonic() + _FAREWELL_SECONDS
             self._coordinator = self._view.coordinator
@@ -85,7 +85,7 @@ class Metadata:
             )
         self._without_listener = without
 
-    async def _respond(self, call: Call, request: MetadataRequest) -> None:
+    async def _respond(self, call: ApiCall, request: MetadataRequest) -> None:
         version = call.version
         await self._prepare(self._names(call, request), version)
         rights, names = self._broker.rights(call), self._names(call, request)
@@ -112,7 +112,7 @@ class Metadata:
             written += _INT32.pack(authorized_operations(rights, "cluster") if asked else NOT_ASKED)
         call.reply(*parts, written)
 
-    def _names(self, call: Call, request: MetadataRequest) -> list[str]:
+    def _names(self, call: ApiCall, request: MetadataRequest) -> list[str]:
         if request.topics is None or (call.version == 0 and not request.topics):
             rights = self._broker.rights(call)
             return sorted(name for name in self._view.topic_ids if rights.sees("topic", name))

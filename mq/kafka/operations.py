@@ -2,7 +2,7 @@
 
 from enum import IntFlag
 
-from mq.cluster.access import Need, Rights
+from mq.cluster.access import Access, Rights
 from mq.protocol.principals import Resource
 
 NOT_ASKED = -(1 << 31)
@@ -22,7 +22,7 @@ class _Operation(IntFlag):
 
 _LOOK = _Operation.DESCRIBE | _Operation.DESCRIBE_CONFIGS
 _CHANGE = _Operation.CREATE | _Operation.ALTER | _Operation.ALTER_CONFIGS
-_GRANTS: dict[Resource, dict[Need, _Operation]] = {
+_GRANTS: dict[Resource, dict[Access, _Operation]] = {
     "topic": {
         "see": _LOOK,
         "read": _Operation.READ,

@@ -28,7 +28,7 @@ _SHARED_PAUSES = 32
 since each holds all its entries in memory until it does."""
 
 
-class Pauses:
+class PausedRequests:
     """The requests that have paused. Together they get a few milliseconds of each turn."""
 
     def __init__(self, loop: Loop) -> None:
@@ -51,7 +51,7 @@ class Pauses:
                 return
 
 
-class Pace:
+class Pacer:
     """One request's. A pause raises `ConnectionError` if nobody is left to answer."""
 
     def __init__(self, connection: "Connection", *, outlives_connection: bool = False) -> None:

@@ -5,22 +5,22 @@ from collections.abc import Iterable, Sequence
 from kio.schema.errors import ErrorCode
 
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.kafka.codes import code_of
 from mq.protocol.errors import Error, Unauthorized
 from mq.protocol.metadata import PartitionId
 from mq.protocol.principals import Right
 
-Place = tuple[str, int]
+NamedPartition = tuple[str, int]
 """A topic's name and a partition's number."""
 
 
-async def find_places(
-    broker: Broker, call: Call, right: Right, topics: Iterable[tuple[str, Sequence[int]]]
-) -> tuple[dict[Place, PartitionId], dict[Place, ErrorCode]]:
+async def resolve_partitions(
+    broker: Broker, call: ApiCall, right: Right, topics: Iterable[tuple[str, Sequence[int]]]
+) -> tuple[dict[NamedPartition, PartitionId], dict[NamedPartition, ErrorCode]]:
     """Those on which the client has the right, and a code for each of the others."""
-    partitions: dict[Place, PartitionId] = {}
-    codes: dict[Place, ErrorCode] = {}
+    partitions: dict[NamedPartition, PartitionId] = {}
+    codes: dict[NamedPartition, ErrorCode] = {}
     async for name, numbers in call.pace.over(topics):
         try:
             broker.rights(call).require(right, "topic", name)

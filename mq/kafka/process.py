@@ -6,26 +6,26 @@ from mq.cluster.child import SupervisorLink
 from mq.cluster.supervision import STATUS_INTERVAL, KafkaReport, KafkaSpec, Update
 from mq.kafka import apis
 from mq.kafka.broker import Broker
-from mq.kafka.connections.listener import Listener
+from mq.kafka.connections.listener import KafkaListener
 from mq.kafka.connections.stream import PlainStream
-from mq.kafka.connections.tls_gate import TlsGate
+from mq.kafka.connections.tls_gate import TlsAcceptor
 from mq.kafka.limits import Limits
-from mq.kafka.versions import Directory
+from mq.kafka.versions import ApiTable
 from mq.protocol.stats import KafkaCounts
 from mq.transport.loop import Loop
 
 
-class Process:
+class KafkaProcess:
     def __init__(self, spec: KafkaSpec) -> None:
         loop = self._loop = Loop()
         broker = self._broker = Broker(spec, loop)
         assert spec.tls or not broker.guard.secured, "A secured node's configuration has TLS."
         limits = Limits.of_this_process()
-        self._listener = Listener(
+        self._listener = KafkaListener(
             loop,
             socket.socket(fileno=spec.listener_fd),
-            Directory(apis.table(broker)).find,
-            TlsGate(loop, spec.tls, broker.guard, limits).open if spec.tls else PlainStream,
+            ApiTable(apis.table(broker)).find,
+            TlsAcceptor(loop, spec.tls, broker.guard, limits).open if spec.tls else PlainStream,
             limits,
         )
         self._supervisor = SupervisorLink(loop, spec, self._update)

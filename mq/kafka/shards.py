@@ -29,7 +29,7 @@ def request_ids() -> Iterator[int]:
     return (number % 0xFFFF_FFFF + 1 for number in count())
 
 
-class Shards:
+class ShardClient:
     def __init__(self, loop: Loop, rings: Sequence[RingPair]) -> None:
         self._ports = [
             RingPort(loop, pair.replies, pair.requests, self._receive, partial(self._resume, shard))
@@ -57,7 +57,7 @@ class Shards:
         if on_reply:
             self._asked[header.request_id] = connection, on_reply
         writer = self._ports[shard].writer
-        writer.send(envelope.opening(connection.client, header.encode()), *parts)
+        writer.send(envelope.envelope_prefix(connection.client, header.encode()), *parts)
         if writer.backlog_bytes:
             self._held[shard].append(connection.hold())
         elif self._held[shard]:  # This send took the backlog along, so the port will say nothing.

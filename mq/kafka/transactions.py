@@ -29,32 +29,32 @@ from msgspec.structs import replace
 
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
-from mq.kafka.codes import NO_THROTTLE, Refusal, coordinator_code_of
+from mq.kafka.call import ApiCall
+from mq.kafka.codes import NO_THROTTLE, KafkaError, coordinator_code_of
 from mq.kafka.connections.connection import Connection
 from mq.kafka.control import control
 from mq.kafka.encoding import array
-from mq.kafka.groups.offsets import sort_out
+from mq.kafka.groups.offsets import offsets_to_commit
 from mq.kafka.groups.terms import check_group, sender_of
-from mq.kafka.places import Place, find_places
+from mq.kafka.places import NamedPartition, resolve_partitions
 from mq.protocol import errors
 from mq.protocol.classic_transactions import (
+    AddGroupToTransaction,
+    AddPartitionsAgain,
+    AddPartitionsClassic,
     EndClassic,
-    EnrolAgain,
-    EnrolClassic,
-    EnrolGroup,
-    Identity,
     InitClassic,
+    ProducerIdAndEpoch,
     StageOffsets,
 )
 from mq.protocol.control import Request
 from mq.protocol.errors import Busy, Error, InvalidConfig, NotCoordinator, Unauthorized
 from mq.protocol.groups import check_name
 from mq.protocol.metadata import PartitionId
-from mq.protocol.transactions import TRANSACTION_TIMEOUT_MS, Ticket
+from mq.protocol.transactions import TRANSACTION_TIMEOUT_MS, TransactionTicket
 
 Reply = TypeVar("Reply")
-_CodeAt = Callable[[Place], ErrorCode]
+_CodeAt = Callable[[NamedPartition], ErrorCode]
 
 _HOLD_SECONDS = 2.0
 """A request waits here for so long before its client is told to back off and ask again."""
@@ -103,7 +103,7 @@ def apis(broker: Broker) -> tuple[Api, ...]:
 
 
 async def init_transactional(
-    broker: Broker, call: Call, request: InitProducerIdRequest
+    broker: Broker, call: ApiCall, request: InitProducerIdRequest
 ) -> InitProducerIdResponse:
     try:
         ticket = await _init(broker, call, request)
@@ -121,7 +121,7 @@ async def init_transactional(
     )
 
 
-async def reenrol(
+async def add_partition_again(
     broker: Broker,
     connection: Connection,
     transactional_id: str | None,
@@ -131,21 +131,23 @@ async def reenrol(
 ) -> None:
     """After `NotEnrolled`, since Kafka's clients enrol only once. Then send the batch again."""
     if transactional_id is None:
-        raise Refusal(ErrorCode.invalid_txn_state, "The request names no transactional id.")
-    request = EnrolAgain(transactional_id, Identity(producer_id, epoch), (partition,))
+        raise KafkaError(ErrorCode.invalid_txn_state, "The request names no transactional id.")
+    request = AddPartitionsAgain(
+        transactional_id, ProducerIdAndEpoch(producer_id, epoch), (partition,)
+    )
     try:
         await broker.coordinators.ask_active(connection, request, _REENROL_SECONDS)
     except Error as error:
         # The coordinator's own codes would end a produce request for good.
         code = ErrorCode.not_enough_replicas if error.retriable else _code_of(error)
-        raise Refusal(code, str(error)) from None
+        raise KafkaError(code, str(error)) from None
 
 
-async def _init(broker: Broker, call: Call, request: InitProducerIdRequest) -> Ticket:
+async def _init(broker: Broker, call: ApiCall, request: InitProducerIdRequest) -> TransactionTicket:
     name = _allowed(broker, call, request.transactional_id or "")
     timeout_ms = request.transaction_timeout // timedelta(milliseconds=1)
     if not TRANSACTION_TIMEOUT_MS[0] <= timeout_ms <= TRANSACTION_TIMEOUT_MS[1]:
-        raise Refusal(ErrorCode.invalid_transaction_timeout, "The timeout is out of range.")
+        raise KafkaError(ErrorCode.invalid_transaction_timeout, "The timeout is out of range.")
     if (request.producer_id < 0) != (request.producer_epoch < 0):
         raise errors.InvalidRequest("A producer id and its epoch go together.")
     identity = None if request.producer_id < 0 else _identity(request)
@@ -157,35 +159,37 @@ async def _init(broker: Broker, call: Call, request: InitProducerIdRequest) -> T
 
 
 async def _add_partitions(
-    broker: Broker, call: Call, request: AddPartitionsToTxnRequest
+    broker: Broker, call: ApiCall, request: AddPartitionsToTxnRequest
 ) -> AddPartitionsToTxnResponse:
     """All of them are added, or none."""
     name = _allowed(broker, call, request.v3_and_below_transactional_id)
     named = ((topic.name, topic.partitions) for topic in request.v3_and_below_topics)
-    partitions, codes = await find_places(broker, call, "write", named)
+    partitions, codes = await resolve_partitions(broker, call, "write", named)
     if codes:
         return _added(request, lambda place: codes.get(place, ErrorCode.operation_not_attempted))
     if partitions:
         # A leader that misses it is told again when the first batch comes.
-        identity = Identity(request.v3_and_below_producer_id, request.v3_and_below_producer_epoch)
-        await _ask(broker, call, EnrolClassic(name, identity, tuple(partitions.values())))
+        identity = ProducerIdAndEpoch(
+            request.v3_and_below_producer_id, request.v3_and_below_producer_epoch
+        )
+        await _ask(broker, call, AddPartitionsClassic(name, identity, tuple(partitions.values())))
     return _added(request, lambda _: ErrorCode.none)
 
 
 async def _add_group(
-    broker: Broker, call: Call, request: AddOffsetsToTxnRequest
+    broker: Broker, call: ApiCall, request: AddOffsetsToTxnRequest
 ) -> AddOffsetsToTxnResponse:
     name = _allowed(broker, call, request.transactional_id, request.group_id)
-    await _ask(broker, call, EnrolGroup(name, _identity(request), request.group_id))
+    await _ask(broker, call, AddGroupToTransaction(name, _identity(request), request.group_id))
     return _group_added(ErrorCode.none)
 
 
 async def _stage(
-    broker: Broker, call: Call, request: TxnOffsetCommitRequest
+    broker: Broker, call: ApiCall, request: TxnOffsetCommitRequest
 ) -> TxnOffsetCommitResponse:
     name = _allowed(broker, call, request.transactional_id, request.group_id)
     member = request.generation_id, request.member_id, request.group_instance_id
-    found, codes = await sort_out(broker, call, request.topics)
+    found, codes = await offsets_to_commit(broker, call, request.topics)
     codes |= {place: ErrorCode.offset_out_of_range for place, (_, at) in found.items() if not at}
     offsets = tuple((partition, at) for partition, at in found.values() if at)
     staging = StageOffsets(name, _identity(request), sender_of(request.group_id, *member), offsets)
@@ -193,14 +197,14 @@ async def _stage(
     return _staged(request, lambda place: codes.get(place, ErrorCode.none))
 
 
-async def _end(broker: Broker, call: Call, request: EndTxnRequest) -> EndTxnResponse:
+async def _end(broker: Broker, call: ApiCall, request: EndTxnRequest) -> EndTxnResponse:
     name = _allowed(broker, call, request.transactional_id)
     ended = await _ask(broker, call, EndClassic(name, _identity(request), request.committed))
     as_asked = (ended.outcome == "committed") == request.committed
     return _ended(ErrorCode.none if as_asked else ErrorCode.invalid_txn_state)
 
 
-async def _ask(broker: Broker, call: Call, request: Request[Reply]) -> Reply:
+async def _ask(broker: Broker, call: ApiCall, request: Request[Reply]) -> Reply:
     """It is never repeated once its client has gone, and so may be in its next transaction."""
     deadline, pause_seconds = time.monotonic() + _HOLD_SECONDS, _PAUSE_SECONDS[0]
     request = replace(request, connected_at=call.connection.accepted_at)
@@ -219,7 +223,7 @@ async def _ask(broker: Broker, call: Call, request: Request[Reply]) -> Reply:
         pause_seconds = min(2 * pause_seconds, _PAUSE_SECONDS[1])
 
 
-def _allowed(broker: Broker, call: Call, transactional_id: str, group: str | None = None) -> str:
+def _allowed(broker: Broker, call: ApiCall, transactional_id: str, group: str | None = None) -> str:
     """The transactional id, if it is valid and the sender may use it, and the group."""
     rights = broker.rights(call)
     rights.require("write", "transactional-id", transactional_id)
@@ -231,7 +235,7 @@ def _allowed(broker: Broker, call: Call, transactional_id: str, group: str | Non
         try:
             rights.require("read", "group", group)
         except Unauthorized as error:
-            raise Refusal(ErrorCode.group_authorization_failed, str(error)) from None
+            raise KafkaError(ErrorCode.group_authorization_failed, str(error)) from None
         check_group(group)
     return transactional_id
 
@@ -241,8 +245,8 @@ def _identity(
     | AddOffsetsToTxnRequest
     | TxnOffsetCommitRequest
     | EndTxnRequest,
-) -> Identity:
-    return Identity(request.producer_id, request.producer_epoch)
+) -> ProducerIdAndEpoch:
+    return ProducerIdAndEpoch(request.producer_id, request.producer_epoch)
 
 
 def _code_of(error: Error) -> ErrorCode:

@@ -11,7 +11,7 @@ from kio.static.primitive import i16
 
 from mq.kafka import decoding
 from mq.kafka.api import Api
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.kafka.codes import NO_THROTTLE
 from mq.kafka.control import reply, row
 from mq.kafka.encoding import encode
@@ -19,7 +19,7 @@ from mq.kafka.pacing import at_once
 from mq.protocol.errors import UnsupportedVersion
 
 
-class Directory:
+class ApiTable:
     def __init__(self, table: Iterable[Api]) -> None:
         own = self._own = row(ApiVersionsRequest, self._respond)
         self._apis: dict[tuple[int, int], Api] = {}
@@ -50,7 +50,7 @@ class Directory:
             )
         return _refusing(key, version)
 
-    async def _respond(self, call: Call, request: ApiVersionsRequest) -> None:
+    async def _respond(self, call: ApiCall, request: ApiVersionsRequest) -> None:
         await reply(call, self._response)
 
 

@@ -1,7 +1,7 @@
 """One partition on disk, through one file interface that the simulator replaces.
 
 `Storage` opens a shard's logs and `Log` is one of them. Everything is called on the shard's
-loop unless it says otherwise; whatever waits for the device runs on `Workers`.
+loop unless it says otherwise; whatever waits for the device runs on `IoThreads`.
 """
 
 from mq.log.ages import AgeLookup
@@ -9,16 +9,16 @@ from mq.log.disk import Disk, File, LocalDisk, replace_file
 from mq.log.epochs import EpochEnd
 from mq.log.errors import SHORTAGES, LogDamaged, OutOfFiles, ReadStale, WouldBlock
 from mq.log.limits import StorageLimits
-from mq.log.log import Listener, Log
+from mq.log.log import Log, LogListener
 from mq.log.patcher import Patcher
-from mq.log.patches import MAX_PATCH_BYTES, Flaw, is_patchable
+from mq.log.patches import MAX_PATCH_BYTES, SegmentDamage, is_patchable
 from mq.log.preview import RetentionPreview
 from mq.log.producers import ProducerState
-from mq.log.reading import Filled, Read
-from mq.log.spare import Spare
+from mq.log.reading import LogRead, ReadResult
+from mq.log.spare import SpareFile
 from mq.log.storage import Storage
-from mq.log.time_search import TimeSearch
-from mq.log.workers import Lane, Outcome, ThreadWorkers, Workers
+from mq.log.time_search import OffsetForTimeSearch
+from mq.log.workers import IoPool, IoThreads, JobResult, LocalIoThreads
 
 __all__ = [
     "MAX_PATCH_BYTES",
@@ -27,26 +27,26 @@ __all__ = [
     "Disk",
     "EpochEnd",
     "File",
-    "Filled",
-    "Flaw",
-    "Lane",
-    "Listener",
+    "IoPool",
+    "IoThreads",
+    "JobResult",
     "LocalDisk",
+    "LocalIoThreads",
     "Log",
     "LogDamaged",
+    "LogListener",
+    "LogRead",
+    "OffsetForTimeSearch",
     "OutOfFiles",
-    "Outcome",
     "Patcher",
     "ProducerState",
-    "Read",
+    "ReadResult",
     "ReadStale",
     "RetentionPreview",
-    "Spare",
+    "SegmentDamage",
+    "SpareFile",
     "Storage",
     "StorageLimits",
-    "ThreadWorkers",
-    "TimeSearch",
-    "Workers",
     "WouldBlock",
     "is_patchable",
     "replace_file",

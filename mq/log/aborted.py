@@ -11,14 +11,14 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from operator import sub
 
-from mq.log.producers import Transaction
+from mq.log.producers import CompletedTransaction
 from mq.records import BatchHeader
 
 MAX_ENTRIES = 1 << 15
 """A segment rolls at this many, so that its entries take 768 KiB however small its batches are."""
 
 
-class Aborted:
+class TransactionIndex:
     def __init__(self, stored: bytes = b"") -> None:
         values = array("q", stored)
         self._producers, self._firsts, self._markers = values[::3], values[1::3], values[2::3]
@@ -30,7 +30,7 @@ class Aborted:
     def entries(self) -> int:
         return len(self._markers)
 
-    def add(self, transaction: Transaction) -> None:
+    def add(self, transaction: CompletedTransaction) -> None:
         producer_id, first_offset, marker_offset = transaction
         self._longest = max(self._longest, marker_offset - first_offset)
         self._producers.append(producer_id)
@@ -46,27 +46,29 @@ class Aborted:
         values[2::3] = self._markers[first:]
         return values.tobytes()
 
-    def below(self, offset: int) -> "Aborted":
+    def below(self, offset: int) -> "TransactionIndex":
         """The entries of a segment that is cut to this offset."""
-        kept = Aborted()
+        kept = TransactionIndex()
         for number in range(bisect_left(self._markers, offset)):
             kept.add(self._entry(number))
         return kept
 
-    def overlapping(self, start: int, end: int) -> Iterator[Transaction]:
+    def overlapping(self, start: int, end: int) -> Iterator[CompletedTransaction]:
         last = bisect_left(self._markers, end + self._longest)
         for number in range(bisect_left(self._markers, start), last):
             if self._firsts[number] < end:
                 yield self._entry(number)
 
-    def _entry(self, number: int) -> Transaction:
-        return Transaction(self._producers[number], self._firsts[number], self._markers[number])
+    def _entry(self, number: int) -> CompletedTransaction:
+        return CompletedTransaction(
+            self._producers[number], self._firsts[number], self._markers[number]
+        )
 
 
 class AbortedBatches:
     """Tells which of the batches between two offsets were aborted."""
 
-    def __init__(self, indexes: Iterable[Aborted], start: int, end: int) -> None:
+    def __init__(self, indexes: Iterable[TransactionIndex], start: int, end: int) -> None:
         """`indexes` are those of the segments that can bear on the range, in order."""
         self._bounds: dict[int, list[int]] = {}
         for index in indexes:

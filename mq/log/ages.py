@@ -7,10 +7,10 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
 from mq.log.clock import Now
-from mq.log.contents import Contents
+from mq.log.contents import LogState
 from mq.log.disk import Disk
 from mq.log.errors import WouldBlock
-from mq.log.times import BLOCK_ENTRIES, GRAIN_MS, Stored, TimeFiles
+from mq.log.times import BLOCK_ENTRIES, GRAIN_MS, AppendTime, TimeFiles
 from mq.protocol.fetch import Age
 from mq.records import headers
 
@@ -20,13 +20,13 @@ _OLD_MS = 3 * GRAIN_MS
 class AgeLookup:
     """For a read from an offset. Planned on the loop, and run on any thread."""
 
-    def __init__(self, disk: Disk, contents: Contents, offset: int, now: Now) -> None:
+    def __init__(self, disk: Disk, contents: LogState, offset: int, now: Now) -> None:
         times = self._times = contents.timeline.snapshot()
         segment = contents.segments[contents.segment_number(offset)]
         self._files = TimeFiles(disk, contents.folder, times)
         self._offset = offset
         self._now = now
-        self._last = Stored(segment.next_offset, segment.last_append_ms or now.ms)
+        self._last = AppendTime(segment.next_offset, segment.last_append_ms or now.ms)
         blocks = times.end_block - times.first_block
         self._needs_files = blocks > 0 and not (times.recent and times.recent[0].offset <= offset)
         self.most = len(times.recent) + 1 + (blocks * BLOCK_ENTRIES if self._needs_files else 0)
@@ -37,10 +37,10 @@ class AgeLookup:
             raise WouldBlock
 
     def run(self, batches: memoryview) -> list[Age]:
-        entries: Iterator[Stored] = iter(self._times.recent)
+        entries: Iterator[AppendTime] = iter(self._times.recent)
         if self._needs_files:
             entries = self._files.entries_above(self._offset)
-        ages, entry = [], Stored(self._offset, 0)
+        ages, entry = [], AppendTime(self._offset, 0)
         for header in headers(batches):
             if entry.offset < header.next_offset:
                 entry = next((e for e in entries if e.offset >= header.next_offset), self._last)
@@ -48,7 +48,7 @@ class AgeLookup:
         return ages
 
 
-def is_new(contents: Contents, offset: int, now_ms: int) -> bool:
+def is_new(contents: LogState, offset: int, now_ms: int) -> bool:
     """Whether the batch there is so young that a follower may as well use its own clock."""
     recent = contents.timeline.recent
     if not recent or offset >= recent[-1].offset:
@@ -56,7 +56,7 @@ def is_new(contents: Contents, offset: int, now_ms: int) -> bool:
     return len(recent) > 1 and offset >= recent[-2].offset and now_ms - recent[-1].ms < GRAIN_MS
 
 
-def date_copied(contents: Contents, start: int, ages: Sequence[Age], now: Now) -> bool:
+def date_copied(contents: LogState, start: int, ages: Sequence[Age], now: Now) -> bool:
     """Give the batches from `start` on, which have just been appended, their leader's ages.
 
     Return whether they are old, as in a copy, and not just a moment behind.

@@ -6,10 +6,10 @@ from itertools import pairwise
 from typing import Protocol
 
 from mq.log import aborted, gaps, layout
-from mq.log.contents import Contents
+from mq.log.contents import LogState
 from mq.log.epochs import EpochStart
 from mq.log.gaps import Gaps
-from mq.log.resources import Resources
+from mq.log.resources import IoContext
 from mq.log.segment import Segment, check_copied
 from mq.log.syncer import Syncer
 from mq.log.write_behind import CHUNK_BYTES
@@ -26,13 +26,13 @@ class Owner(Protocol):
 
 
 class Appender:
-    """Serves one `Contents`, until it is cut or the log dies."""
+    """Serves one `LogState`, until it is cut or the log dies."""
 
     def __init__(
         self,
-        resources: Resources,
+        resources: IoContext,
         owner: Owner,
-        contents: Contents,
+        contents: LogState,
         syncer: Syncer,
         on_written: Callable[[int], None],
         on_rolled: Callable[[], None],

@@ -8,7 +8,7 @@ from mq.log.disk import File
 from mq.log.index import ENTRY_BYTES
 from mq.log.limits import StorageLimits
 from mq.log.segment import Segment
-from mq.log.workers import Lane, Workers
+from mq.log.workers import IoPool, IoThreads
 
 _INDEX_OVERHEAD_BYTES = 16 << 10
 """The most that an index holds beyond its stored entries."""
@@ -19,16 +19,16 @@ _SCARCE_TICKS = 80
 _logger = logging.getLogger(__name__)
 
 
-class Handle:
+class FileHandle:
     """An open file, and the count of those who need it to stay open."""
 
-    def __init__(self, segment: Segment, file: File, workers: Workers) -> None:
+    def __init__(self, segment: Segment, file: File, workers: IoThreads) -> None:
         self.file = file
         self._segment = segment
         self._workers = workers
         self._holders = 1
 
-    def hold(self) -> "Handle":
+    def hold(self) -> "FileHandle":
         self._holders += 1
         return self
 
@@ -37,7 +37,7 @@ class Handle:
         if self._holders:
             return
         if self._segment.stale:  # The last close of a deleted file frees its blocks, slowly.
-            self._workers.submit(self._close, lambda _: None, Lane.UPKEEP)
+            self._workers.submit(self._close, lambda _: None, IoPool.UPKEEP)
         else:  # At once, or one turn could open any number of files before the first is closed.
             self._close()
 
@@ -47,11 +47,11 @@ class Handle:
 
 
 class OpenFiles:
-    def __init__(self, workers: Workers, limits: StorageLimits) -> None:
+    def __init__(self, workers: IoThreads, limits: StorageLimits) -> None:
         self._workers = workers
         self._limits = limits
         self._limit = limits.max_open_files
-        self._handles: OrderedDict[Segment, Handle] = OrderedDict()
+        self._handles: OrderedDict[Segment, FileHandle] = OrderedDict()
         self._scarce_ticks = 0
         self.leases = 0
         """Those that are open. Each may hold a file that the cache has let go."""
@@ -80,7 +80,7 @@ class OpenFiles:
         else:
             self._limit = self._limits.max_open_files
 
-    def find(self, segment: Segment) -> Handle | None:
+    def find(self, segment: Segment) -> FileHandle | None:
         """Valid until the next `keep` or `close`, unless the caller holds it."""
         handle = self._handles.get(segment)
         if handle is not None:
@@ -88,7 +88,7 @@ class OpenFiles:
         return handle
 
     def keep(self, segment: Segment, file: File) -> None:
-        handle = Handle(segment, file, self._workers)
+        handle = FileHandle(segment, file, self._workers)
         if segment.stale or segment in self._handles:
             handle.release()
             return
@@ -101,7 +101,7 @@ class OpenFiles:
             handle.release()
 
 
-class LoadedIndexes:
+class IndexCache:
     """The indexes that can be loaded again. The one unused for longest is dropped first."""
 
     def __init__(self, limit_bytes: int) -> None:

@@ -4,7 +4,7 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from mq.log import formats, gaps, layout
-from mq.log.contents import Contents
+from mq.log.contents import LogState
 from mq.log.disk import Disk, replace_file, write_file
 from mq.log.formats import Checkpoint, SegmentSummary
 from mq.log.index import ENTRY_BYTES, Index
@@ -55,10 +55,10 @@ class _SegmentFiles(NamedTuple):
             replace_file(disk, sibling(layout.PRODUCERS), formats.SNAPSHOT.encode(self.snapshot))
 
 
-class Capture:
+class PendingCheckpoint:
     """All that a checkpoint will write. Until `note_saved`, the next one would write it too."""
 
-    def __init__(self, contents: Contents, high_watermark: int) -> None:
+    def __init__(self, contents: LogState, high_watermark: int) -> None:
         self._contents = contents
         self._expired = tuple(contents.expired)
         self._new_epochs = tuple(contents.unsaved_epochs)

@@ -10,23 +10,23 @@ from itertools import takewhile
 from typing import Protocol, TypeVar
 
 from mq.log import retention
-from mq.log.cleaning import find_horizon
+from mq.log.cleaning import find_delete_horizon
 from mq.log.clock import Now
-from mq.log.compaction import Cleaned, Pass, Plan, Replacement
-from mq.log.contents import Contents
+from mq.log.compaction import CompactionPass, CompactionPlan, CompactionResult, Replacement
+from mq.log.contents import LogState
 from mq.log.errors import SHORTAGES, LogDamaged, explain
-from mq.log.resources import Resources
+from mq.log.resources import IoContext
 from mq.log.segment import Segment
 from mq.log.syncer import Syncer
-from mq.log.trimming import Excess, Trim
-from mq.log.workers import Lane, Outcome
+from mq.log.trimming import TrimPass, TrimPlan
+from mq.log.workers import IoPool, JobResult
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
 from mq.protocol.settings import TopicConfig
 from mq.records import BYTES_PER_KEY
 
 T = TypeVar("T")
-_Step = Replacement | Cleaned | Excess | None
+_Step = Replacement | CompactionResult | TrimPlan | None
 
 _RETRY_MS = 10_000
 _logger = logging.getLogger(__name__)
@@ -58,13 +58,13 @@ def _old_enough(
 
 
 class Cleaner:
-    """Serves one `Contents`, until `stop`."""
+    """Serves one `LogState`, until `stop`."""
 
     def __init__(
         self,
-        resources: Resources,
+        resources: IoContext,
         owner: Owner,
-        contents: Contents,
+        contents: LogState,
         syncer: Syncer,
         retainer: retention.Retention,
         on_idle: Callable[[], None],
@@ -104,7 +104,7 @@ class Cleaner:
             return now_ms
         cleaning, config = self._contents.cleaning, self._owner.config
         now = self._resources.clock.at(now_ms)
-        aged_ms = find_horizon(cleaning, config, self.cleaned_by_all, now).next_ms
+        aged_ms = find_delete_horizon(cleaning, config, self.cleaned_by_all, now).next_ms
         _, ripe_ms = _old_enough(self._contents.segments[:-1], config, now)
         late_ms = self._overdue_ms(self._contents.segments[:-1])
         due = aged_ms, ripe_ms, late_ms if late_ms is not None and late_ms > now_ms else None
@@ -132,20 +132,20 @@ class Cleaner:
         lag_ms = self._owner.config.max_compaction_lag_ms
         return next(((each.first_append_ms or 0) + lag_ms for each in dirty), None)
 
-    def _find_work(self, now_ms: int) -> Excess | Plan | None:
+    def _find_work(self, now_ms: int) -> TrimPlan | CompactionPlan | None:
         if not self._is_able():
             return None
         if excess := self._retention.excess(now_ms):
             return excess
         return self._plan(now_ms) if self._owner.config.compacts else None
 
-    def _plan(self, now_ms: int) -> Plan | None:
+    def _plan(self, now_ms: int) -> CompactionPlan | None:
         contents, config = self._contents, self._owner.config
         cleaning, now = contents.cleaning, self._resources.clock.at(now_ms)
         segments = cleanable(contents.segments, self._stable_offset())
         segments, _ = _old_enough(segments, config, now)
         successor = contents.segments[len(segments)]
-        horizon = find_horizon(cleaning, config, self.cleaned_by_all, now).offset
+        horizon = find_delete_horizon(cleaning, config, self.cleaned_by_all, now).offset
         dirty = range(max(cleaning.offset, contents.base_offset), successor.base_offset)
         dirty_bytes = sum(s.size_bytes for s in segments if s.next_offset > dirty.start)
         due_bytes = config.min_cleanable_dirty_ratio * sum(s.size_bytes for s in segments)
@@ -157,7 +157,7 @@ class Cleaner:
             segments = [s for s in segments if first < s.next_offset and s.base_offset < horizon]
             dirty = range(cleaning.offset, cleaning.offset)
         half_bytes = retention.segment_bytes(config) // 2
-        return Plan(
+        return CompactionPlan(
             segments,
             dirty,
             horizon,
@@ -176,29 +176,31 @@ class Cleaner:
             self.is_busy = False
             self._on_idle()
             return False
-        work: Pass | Trim
-        if isinstance(plan, Plan):
+        work: CompactionPass | TrimPass
+        if isinstance(plan, CompactionPlan):
             self._goal = max(self._goal, plan.dirty.stop)
-            work = Pass(self._resources.disk, plan)
+            work = CompactionPass(self._resources.disk, plan)
         else:
-            work = Trim(self._resources.disk, plan, self._contents.epochs)
+            work = TrimPass(self._resources.disk, plan, self._contents.epochs)
         steps: Generator[_Step, None, None] = work.steps()
 
         def step() -> None:
             config = self._owner.config
-            if self._is_able() and (config.compacts if isinstance(work, Pass) else config.deletes):
+            if self._is_able() and (
+                config.compacts if isinstance(work, CompactionPass) else config.deletes
+            ):
                 self._add_chore(steps.__next__, stepped)
             else:
                 self._add_chore(give_up, self._end)
 
-        def stepped(outcome: Outcome[_Step]) -> None:
+        def stepped(outcome: JobResult[_Step]) -> None:
             try:
                 result = outcome.result()
             except (OSError, Error) as error:
                 self._add_chore(give_up, self._end)
                 self._note_failure(error)
                 return
-            if isinstance(result, Cleaned | Excess):
+            if isinstance(result, CompactionResult | TrimPlan):
                 self._finish(result)
                 self._end(outcome)
                 return
@@ -222,8 +224,8 @@ class Cleaner:
     def _is_able(self) -> bool:
         return not (self._stopped or self.is_held)
 
-    def _add_chore(self, job: Callable[[], T], done: Callable[[Outcome[T]], None]) -> None:
-        self._resources.chores.add(self._owner.id, job, done, Lane.COMPACTION)
+    def _add_chore(self, job: Callable[[], T], done: Callable[[JobResult[T]], None]) -> None:
+        self._resources.chores.add(self._owner.id, job, done, IoPool.COMPACTION)
 
     def _resume(self, now_ms: int) -> None:
         step, self._paused = self._paused, None
@@ -241,10 +243,10 @@ class Cleaner:
             self._resources.retire(old)
         self._syncer.checkpoint()
 
-    def _finish(self, cleaned: Cleaned | Excess) -> None:
+    def _finish(self, cleaned: CompactionResult | TrimPlan) -> None:
         if self._stopped:
             return
-        if isinstance(cleaned, Excess):
+        if isinstance(cleaned, TrimPlan):
             self._retention.note_trimmed(cleaned, self._resources.alarms.now_ms)
             return
         contents = self._contents
@@ -265,7 +267,7 @@ class Cleaner:
         else:
             self._owner.fail(error)
 
-    def _end(self, outcome: Outcome[object]) -> None:
+    def _end(self, outcome: JobResult[object]) -> None:
         try:
             outcome.result()
         except OSError as error:

@@ -13,7 +13,7 @@ from mq.protocol.settings import TopicConfig
 _MAX_RUNS = 32
 
 
-class Tombstones(Struct, frozen=True):
+class TombstoneRange(Struct, frozen=True):
     """A run of offsets with tombstones in it, and when the records that they delete went."""
 
     first_offset: int
@@ -21,40 +21,40 @@ class Tombstones(Struct, frozen=True):
     cleaned_ms: int
 
 
-class Cleaning(Struct, frozen=True):
+class CleanerProgress(Struct, frozen=True):
     offset: int = 0
     """Below this, no record is aborted, and none has the key of a later one that is below it."""
 
-    tombstones: tuple[Tombstones, ...] = ()
+    tombstones: tuple[TombstoneRange, ...] = ()
     """Every tombstone below `offset` is in one of these, which rise."""
 
     def after_pass(
         self, offset: int, first_tombstone: int | None, horizon: int, now_ms: int
-    ) -> "Cleaning":
+    ) -> "CleanerProgress":
         runs = [
             structs.replace(run, first_offset=max(run.first_offset, horizon))
             for run in self.tombstones
             if run.end_offset > horizon
         ]
         if first_tombstone is not None:
-            runs.append(Tombstones(first_tombstone, offset, now_ms))
+            runs.append(TombstoneRange(first_tombstone, offset, now_ms))
         if len(runs) > _MAX_RUNS:  # Joining two runs only delays the earlier one.
             at = min(range(2, len(runs)), key=lambda n: runs[n].cleaned_ms - runs[n - 2].cleaned_ms)
             joined = structs.replace(runs[at], first_offset=runs[at - 1].first_offset)
             runs[at - 1 : at + 1] = [joined]
-        return Cleaning(max(offset, self.offset), tuple(runs))
+        return CleanerProgress(max(offset, self.offset), tuple(runs))
 
-    def below(self, offset: int) -> "Cleaning":
+    def below(self, offset: int) -> "CleanerProgress":
         """What holds for a log that is cut to this offset."""
         runs = tuple(
             structs.replace(run, end_offset=min(run.end_offset, offset))
             for run in self.tombstones
             if run.first_offset < offset
         )
-        return Cleaning(min(self.offset, offset), runs)
+        return CleanerProgress(min(self.offset, offset), runs)
 
 
-class Horizon(NamedTuple):
+class DeleteHorizon(NamedTuple):
     offset: int
     """Tombstones below this may go."""
 
@@ -62,14 +62,16 @@ class Horizon(NamedTuple):
     """When time alone will next move it."""
 
 
-def find_horizon(cleaning: Cleaning, config: TopicConfig, cleaned_by_all: int, now: Now) -> Horizon:
+def find_delete_horizon(
+    cleaning: CleanerProgress, config: TopicConfig, cleaned_by_all: int, now: Now
+) -> DeleteHorizon:
     aged_offset, next_ms = 0, None
     for run in cleaning.tombstones:
         if (due_ms := now.due_ms(run.cleaned_ms, config.delete_retention_ms)) > now.ms:
             next_ms = due_ms
             break
         aged_offset = run.end_offset
-    return Horizon(known_to_all(aged_offset, cleaned_by_all), next_ms)
+    return DeleteHorizon(known_to_all(aged_offset, cleaned_by_all), next_ms)
 
 
 def known_to_all(aged_offset: int, cleaned_by_all: int) -> int:

@@ -11,7 +11,7 @@ _LEAST_STEP_MS = 1000
 _MAX_STEPS = 32
 
 
-class Step(NamedTuple):
+class ClockStep(NamedTuple):
     before_ms: int
     after_ms: int
 
@@ -20,7 +20,7 @@ class Now(NamedTuple):
     """The wall clock's reading, and the steps that led to it."""
 
     ms: int
-    steps: tuple[Step, ...] = ()
+    steps: tuple[ClockStep, ...] = ()
 
     def age_ms(self, stored_ms: int) -> int:
         """Never more than the time that has really passed."""
@@ -59,16 +59,16 @@ class WallClock:
 
     def __init__(self) -> None:
         self._offset_ms: int | None = None
-        self._steps: tuple[Step, ...] = ()
+        self._steps: tuple[ClockStep, ...] = ()
 
     def observe(self, wall_ms: int, monotonic_ms: int) -> None:
         last_ms, self._offset_ms = self._offset_ms, wall_ms - monotonic_ms
         if last_ms is None or abs(self._offset_ms - last_ms) < _LEAST_STEP_MS:
             return
-        self._steps += (Step(monotonic_ms + last_ms, wall_ms),)
+        self._steps += (ClockStep(monotonic_ms + last_ms, wall_ms),)
         if len(self._steps) > _MAX_STEPS:  # Joining two only makes what came before them younger.
             first, second, *rest = self._steps
-            self._steps = (Step(min(first), second.after_ms), *rest)
+            self._steps = (ClockStep(min(first), second.after_ms), *rest)
 
     def at(self, now_ms: int) -> Now:
         return Now(now_ms, self._steps)

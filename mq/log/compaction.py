@@ -14,13 +14,13 @@ from typing import NamedTuple
 from mq.log import gaps
 from mq.log.aborted import AbortedBatches
 from mq.log.disk import Disk, File
-from mq.log.epochs import Epochs
+from mq.log.epochs import LeaderEpochCache
 from mq.log.errors import LogDamaged
-from mq.log.index import NO_TIMESTAMP, Entry
+from mq.log.index import NO_TIMESTAMP, IndexEntry
 from mq.log.producers import ProducerStates, remembered_offsets, without_transactions
-from mq.log.segment import Segment, bearing_on, empty_summary
+from mq.log.segment import Segment, empty_summary, segments_that_may_abort
 from mq.protocol.errors import CorruptRecord, MessageTooLarge
-from mq.records import BatchHeader, LatestOffsets, hollow, read_header, thin
+from mq.records import BatchHeader, OffsetMap, drop_all_records, drop_obsolete_records, read_header
 
 STEP_BYTES = 2 << 20
 """Read between two pauses. The partition's checkpoints and cuts wait for a step to end."""
@@ -29,7 +29,7 @@ _WRITE_BYTES = 4 << 20
 """Written and synced at a time, so that other writers never queue behind much."""
 
 
-class Plan(NamedTuple):
+class CompactionPlan(NamedTuple):
     segments: list[Segment]
     """Full ones that follow each other, all below the last stable offset."""
 
@@ -48,7 +48,7 @@ class Plan(NamedTuple):
     """The first segment that may not be compacted yet."""
 
     with_aborts: list[Segment]
-    epochs: Epochs
+    epochs: LeaderEpochCache
 
 
 class Replacement(NamedTuple):
@@ -58,7 +58,7 @@ class Replacement(NamedTuple):
     new: Segment
 
 
-class Cleaned(NamedTuple):
+class CompactionResult(NamedTuple):
     """What a finished pass has achieved."""
 
     offset: int
@@ -66,14 +66,14 @@ class Cleaned(NamedTuple):
     horizon: int
 
 
-def landmarks(producers: ProducerStates, epochs: Epochs) -> set[int]:
+def landmarks(producers: ProducerStates, epochs: LeaderEpochCache) -> set[int]:
     """The batches that stay even without records, so that a copy of the log has the same epoch
     history, and knows each producer's epoch and last sequences."""
     return {start.offset for start in epochs}.union(remembered_offsets(producers))
 
 
-class Pass:
-    def __init__(self, disk: Disk, plan: Plan) -> None:
+class CompactionPass:
+    def __init__(self, disk: Disk, plan: CompactionPlan) -> None:
         self._disk = disk
         self._plan = plan
         self._unpaused_bytes = 0
@@ -81,16 +81,16 @@ class Pass:
         self.draft: Path | None = None
         """The file being written, which whoever gives up the pass throws away."""
 
-    def steps(self) -> Generator[Replacement | Cleaned | None, None, None]:
+    def steps(self) -> Generator[Replacement | CompactionResult | None, None, None]:
         """The work, in short steps. A `Replacement` is dealt with before the next step."""
         cleaned = yield from self._clean()
         yield cleaned
 
-    def _clean(self) -> Generator[Replacement | None, None, Cleaned]:
+    def _clean(self) -> Generator[Replacement | None, None, CompactionResult]:
         """The table is a local, so that its memory is gone as soon as the work is."""
         plan = self._plan
         max_keys = min(plan.max_keys, len(plan.dirty))
-        latest = LatestOffsets(plan.dirty.start, max_keys, os.urandom(16))
+        latest = OffsetMap(plan.dirty.start, max_keys, os.urandom(16))
         waiting = deque(plan.segments)
         if plan.dirty:
             yield from self._note_keys(latest)
@@ -103,9 +103,9 @@ class Pass:
                 yield replacement
             else:
                 waiting.popleft()
-        return Cleaned(latest.next_offset, latest.first_tombstone, plan.horizon)
+        return CompactionResult(latest.next_offset, latest.first_tombstone, plan.horizon)
 
-    def _note_keys(self, latest: LatestOffsets) -> Iterator[None]:
+    def _note_keys(self, latest: OffsetMap) -> Iterator[None]:
         for segment in self._plan.segments:
             if segment.next_offset <= latest.next_offset:
                 continue
@@ -113,7 +113,7 @@ class Pass:
             for header, batch in self._read(segment):
                 if header.next_offset > latest.next_offset:
                     try:
-                        if not latest.note(hollow(batch) if header in aborted else batch):
+                        if not latest.note(drop_all_records(batch) if header in aborted else batch):
                             return
                     except (CorruptRecord, MessageTooLarge) as error:
                         raise LogDamaged.at(segment.path, str(error), header.base_offset) from None
@@ -121,7 +121,7 @@ class Pass:
                     yield
 
     def _rewrite(
-        self, waiting: deque[Segment], latest: LatestOffsets
+        self, waiting: deque[Segment], latest: OffsetMap
     ) -> Generator[None, None, Replacement | None]:
         """Copy the first segments to one file. `None` if that is one segment, unchanged."""
         first = waiting[0]
@@ -134,7 +134,7 @@ class Pass:
         self.draft = new.path
         old: list[Segment] = []
         with closing(self._disk.open(new.path, create=True)) as file:
-            output = Output(new, file)
+            output = SegmentWriter(new, file)
             for segment in waiting:
                 if old and not self._may_merge(first, segment, new):
                     break
@@ -158,12 +158,16 @@ class Pass:
         has_room = new.index.gaps.entries < gaps.MAX_ENTRIES
         return new.size_bytes < plan.merge_below_bytes and is_recent and has_room
 
-    def _copy(self, segment: Segment, latest: LatestOffsets, output: "Output") -> Iterator[None]:
+    def _copy(self, segment: Segment, latest: OffsetMap, output: "SegmentWriter") -> Iterator[None]:
         aborted = self._aborted_in(segment)
         horizon = self._plan.horizon
         for header, batch in self._read(segment):
             try:
-                kept = hollow(batch) if header in aborted else thin(batch, latest, horizon)
+                kept = (
+                    drop_all_records(batch)
+                    if header in aborted
+                    else drop_obsolete_records(batch, latest, horizon)
+                )
             except (CorruptRecord, MessageTooLarge) as error:
                 raise LogDamaged.at(segment.path, str(error), header.base_offset) from None
             output.differs |= kept is not batch
@@ -173,7 +177,7 @@ class Pass:
 
     def _read(self, segment: Segment) -> Iterator[tuple[BatchHeader, memoryview]]:
         """A segment's batches, each checked as for a reader. They stop if retention takes it."""
-        start, size = Entry(segment.base_offset, 0, NO_TIMESTAMP), segment.size_bytes
+        start, size = IndexEntry(segment.base_offset, 0, NO_TIMESTAMP), segment.size_bytes
         position = dropped = 0
         try:
             with closing(segment.open(self._disk)) as file:
@@ -192,7 +196,9 @@ class Pass:
 
     def _aborted_in(self, segment: Segment) -> AbortedBatches:
         indexes = []
-        for holder in bearing_on(self._plan.with_aborts, segment.base_offset, segment.next_offset):
+        for holder in segments_that_may_abort(
+            self._plan.with_aborts, segment.base_offset, segment.next_offset
+        ):
             try:
                 if (index := holder.index) is None:
                     with closing(holder.open(self._disk)) as file:
@@ -219,7 +225,7 @@ class Pass:
         return True
 
 
-class Output:
+class SegmentWriter:
     """A new segment's file. It never ends in a gap: its last batch stays, if only as a header."""
 
     def __init__(self, segment: Segment, file: File) -> None:

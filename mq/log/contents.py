@@ -7,22 +7,22 @@ from pathlib import Path
 
 from mq.log.epochs import EpochStart
 from mq.log.formats import Checkpoint
-from mq.log.producers import Producers
+from mq.log.producers import ProducerTable
 from mq.log.segment import Segment, empty_summary
-from mq.log.times import Timeline
+from mq.log.times import AppendTimeIndex
 from mq.records import BatchHeader
 
 _BASE_OFFSET = attrgetter("base_offset")
 
 
-class Contents:
+class LogState:
     def __init__(self, folder: Path, checkpoint: Checkpoint) -> None:
         self.folder = folder
         self.segments = [Segment(folder, summary) for summary in checkpoint.segments]
         self.active = self.segments[-1]
         self.size_bytes = sum(segment.size_bytes for segment in self.segments)
         self.epochs = checkpoint.epochs
-        self.producers = Producers(checkpoint.producers)
+        self.producers = ProducerTable(checkpoint.producers)
         self.ending = deque(checkpoint.ending)
         self.with_aborts = [s for s in self.segments if s.aborts_from is not None]
         self.was_repaired = False
@@ -35,7 +35,7 @@ class Contents:
         self.expired_below = checkpoint.expired_below
         """The records below this have passed `retention.ms`, committed or not."""
 
-        self.timeline = Timeline(checkpoint.times)
+        self.timeline = AppendTimeIndex(checkpoint.times)
         for segment in self.segments:
             self.date(segment)
         self.got_old_batches = False

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from mq.log.errors import LogDamaged, ReadStale
 from mq.log.index import INTERVAL_BYTES
-from mq.log.lease import Lease
+from mq.log.lease import SegmentRef
 from mq.log.segment import walk
 from mq.protocol.errors import StorageFailed
 
@@ -12,10 +12,10 @@ _REACH_BYTES = 2 * INTERVAL_BYTES
 """One interval reaches the batch that holds the offset, and another passes markers after it."""
 
 
-class Dating:
+class TimestampLookup:
     """Planned and closed on the loop, and run on any other thread."""
 
-    def __init__(self, lease: Lease, offset: int) -> None:
+    def __init__(self, lease: SegmentRef, offset: int) -> None:
         self._lease = lease
         self._offset = offset
         index = lease.segment.index

@@ -15,14 +15,14 @@ class EpochEnd(NamedTuple):
     end_offset: int
 
 
-Epochs = tuple[EpochStart, ...]
+LeaderEpochCache = tuple[EpochStart, ...]
 """Rising in both fields. A tuple, so that a helper thread can keep one while the log grows."""
 
 _EPOCH = attrgetter("epoch")
 _OFFSET = attrgetter("offset")
 
 
-def end_of_epoch(epochs: Epochs, epoch: int, end_offset: int) -> EpochEnd:
+def end_of_epoch(epochs: LeaderEpochCache, epoch: int, end_offset: int) -> EpochEnd:
     later = bisect_right(epochs, epoch, key=_EPOCH)
     return EpochEnd(
         epochs[later - 1].epoch if later else None,
@@ -30,7 +30,7 @@ def end_of_epoch(epochs: Epochs, epoch: int, end_offset: int) -> EpochEnd:
     )
 
 
-def epoch_at(epochs: Epochs, offset: int, end_offset: int) -> EpochEnd:
+def epoch_at(epochs: LeaderEpochCache, offset: int, end_offset: int) -> EpochEnd:
     """The epoch of the batch that begins at `offset`, and where that epoch ends."""
     later = bisect_right(epochs, offset, key=_OFFSET)
     return EpochEnd(
@@ -39,5 +39,5 @@ def epoch_at(epochs: Epochs, offset: int, end_offset: int) -> EpochEnd:
     )
 
 
-def epochs_below(epochs: Epochs, offset: int) -> Epochs:
+def epochs_below(epochs: LeaderEpochCache, offset: int) -> LeaderEpochCache:
     return epochs[: bisect_left(epochs, offset, key=_OFFSET)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from mq.log import formats, layout
 from mq.log.disk import Disk, File, read_file
 from mq.log.errors import is_out_of_files
-from mq.log.formats import Checkpoint, SyncedPoint
+from mq.log.formats import Checkpoint, RecoveryPoint
 from mq.log.segment import Segment
 from mq.protocol.errors import CorruptRecord
 from mq.protocol.metadata import ReplicaLabel
@@ -19,8 +19,8 @@ _PADDED_BYTES = 256
 """Every note covers the one before, and lies within one sector."""
 
 
-def end_of(segment: Segment) -> SyncedPoint:
-    return SyncedPoint(segment.next_offset, segment.base_offset, segment.size_bytes)
+def end_of(segment: Segment) -> RecoveryPoint:
+    return RecoveryPoint(segment.next_offset, segment.base_offset, segment.size_bytes)
 
 
 def must_be_synced(label: ReplicaLabel) -> bool:
@@ -45,7 +45,7 @@ def open_note(disk: Disk, folder: Path) -> File | None:
         return None
 
 
-def write(note: File, point: SyncedPoint, *, sync: bool) -> None:
+def write(note: File, point: RecoveryPoint, *, sync: bool) -> None:
     """Closes the file. Only a failed sync is an error."""
     with closing(note):
         with suppress(OSError):
@@ -54,13 +54,13 @@ def write(note: File, point: SyncedPoint, *, sync: bool) -> None:
             note.sync()
 
 
-def read(disk: Disk, folder: Path) -> SyncedPoint | None:
+def read(disk: Disk, folder: Path) -> RecoveryPoint | None:
     with suppress(FileNotFoundError, CorruptRecord):
         return formats.SYNCED.decode(read_file(disk, folder / layout.SYNCED).rstrip(b"\0"))
     return None
 
 
-def beyond(disk: Disk, folder: Path, checkpoint: Checkpoint) -> SyncedPoint | None:
+def beyond(disk: Disk, folder: Path, checkpoint: Checkpoint) -> RecoveryPoint | None:
     """The noted point, if it is further than the checkpoint's."""
     point = None if checkpoint.cutting else read(disk, folder)
     return point if point and point.offset > checkpoint.segments[-1].next_offset else None

@@ -9,12 +9,12 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
-from mq.log.cleaning import Cleaning
+from mq.log.cleaning import CleanerProgress
 from mq.log.disk import Disk, read_file
-from mq.log.epochs import Epochs
+from mq.log.epochs import LeaderEpochCache
 from mq.log.errors import LogDamaged
-from mq.log.producers import ProducerStates, Transaction
-from mq.log.times import Times
+from mq.log.producers import CompletedTransaction, ProducerStates
+from mq.log.times import SavedTimes
 from mq.protocol.errors import CorruptRecord, UnsupportedVersion
 from mq.protocol.metadata import ReplicaLabel
 
@@ -57,10 +57,10 @@ class Checkpoint(Struct, frozen=True):
 
     segments: tuple[SegmentSummary, ...]
     high_watermark: int
-    epochs: Epochs
+    epochs: LeaderEpochCache
     producers: ProducerStates
-    cleaning: Cleaning = Cleaning()
-    ending: tuple[Transaction, ...] = ()
+    cleaning: CleanerProgress = CleanerProgress()
+    ending: tuple[CompletedTransaction, ...] = ()
     """The transactions whose markers the high watermark may not have passed."""
 
     deleted_below: int = 0
@@ -69,11 +69,11 @@ class Checkpoint(Struct, frozen=True):
     cutting: bool = False
     """Whatever follows the synced point is being cut off, and must not be recovered."""
 
-    times: Times = Times()
+    times: SavedTimes = SavedTimes()
     expired_below: int = 0
 
 
-class SyncedPoint(Struct, frozen=True):
+class RecoveryPoint(Struct, frozen=True):
     """Every batch below `offset` is synced. That is so many bytes into the segment of that base."""
 
     offset: int
@@ -85,7 +85,7 @@ class Origin(Struct, frozen=True):
     """What a log knows of the batches before its start."""
 
     offset: int
-    epochs: Epochs
+    epochs: LeaderEpochCache
     producers: ProducerStates
 
 
@@ -130,5 +130,5 @@ class Format(Generic[T]):
 CHECKPOINT = Format("checkpoint", msgspec.json.Decoder(Checkpoint))
 LABEL = Format("label", msgspec.json.Decoder(ReplicaLabel))
 ORIGIN = Format("origin", msgspec.json.Decoder(Origin))
-SYNCED = Format("synced", msgspec.json.Decoder(SyncedPoint))
+SYNCED = Format("synced", msgspec.json.Decoder(RecoveryPoint))
 SNAPSHOT: Format[ProducerStates] = Format("snapshot", msgspec.json.Decoder(ProducerStates))

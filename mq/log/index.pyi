@@ -1,6 +1,6 @@
 from typing import NamedTuple
 
-from mq.log.aborted import Aborted
+from mq.log.aborted import TransactionIndex
 from mq.log.gaps import Gaps
 
 INTERVAL_BYTES: int
@@ -9,7 +9,7 @@ INTERVAL_BYTES: int
 ENTRY_BYTES: int
 NO_TIMESTAMP: int
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     offset: int
     position: int
     timestamp: int
@@ -17,7 +17,7 @@ class Entry(NamedTuple):
 class Index:
     """In memory, every batch after the last entry has one too, so reads of the tail are exact."""
 
-    aborted: Aborted
+    aborted: TransactionIndex
     gaps: Gaps
     """These two have files of their own, but are loaded, rebuilt and dropped with the index."""
 
@@ -37,11 +37,11 @@ class Index:
     def up_to(self, size: int) -> Index:
         """The stored entries of a segment that is cut to this size."""
 
-    def before_offset(self, offset: int) -> Entry:
+    def before_offset(self, offset: int) -> IndexEntry:
         """The batch that holds `offset` starts here, or less than an interval later."""
 
-    def before_position(self, position: int) -> Entry:
+    def before_position(self, position: int) -> IndexEntry:
         """The last entry at or before this byte."""
 
-    def before_time(self, timestamp: int) -> Entry:
+    def before_time(self, timestamp: int) -> IndexEntry:
         """The last entry with only earlier timestamps before it."""

@@ -18,7 +18,7 @@ import zlib
 from bisect import bisect_left
 from collections import namedtuple
 
-from mq.log.aborted import Aborted
+from mq.log.aborted import TransactionIndex
 from mq.log.gaps import Gaps
 
 cdef int64_t INTERVAL = 32 << 10
@@ -28,7 +28,7 @@ ENTRY_BYTES = 24
 NO_TIMESTAMP = -(1 << 63)
 
 
-Entry = namedtuple("Entry", "offset position timestamp")
+IndexEntry = namedtuple("IndexEntry", "offset position timestamp")
 
 
 cdef inline Py_ssize_t _count_below(array.array rising, int64_t value) noexcept:
@@ -55,7 +55,7 @@ cdef class Index:
         self.offsets, self.positions, self.timestamps = values[::3], values[1::3], values[2::3]
         self.entries = len(stored) // ENTRY_BYTES
         self.crc = zlib.crc32(stored)
-        self.aborted = Aborted()
+        self.aborted = TransactionIndex()
         self.gaps = Gaps()
 
     def add(self, offset, position, timestamp):
@@ -92,7 +92,7 @@ cdef class Index:
         return self._entry(max(bisect_left(self.timestamps, timestamp) - 1, 0))
 
     def _entry(self, number):
-        return Entry(self.offsets[number], self.positions[number], self.timestamps[number])
+        return IndexEntry(self.offsets[number], self.positions[number], self.timestamps[number])
 
     cdef Range range_of(self, int64_t offset, int64_t below, int64_t most, int64_t size) noexcept:
         """What to read of a segment of `size` bytes: about `most`, but at least one interval."""

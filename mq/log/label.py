@@ -6,15 +6,15 @@ from pathlib import Path
 
 from mq.log import formats, layout
 from mq.log.disk import replace_file
-from mq.log.resources import Resources
-from mq.log.workers import Lane, Outcome
+from mq.log.resources import IoContext
+from mq.log.workers import IoPool, JobResult
 from mq.protocol.metadata import PartitionId, ReplicaLabel
 
 
 class Label:
     def __init__(
         self,
-        resources: Resources,
+        resources: IoContext,
         id: PartitionId,
         folder: Path,
         text: ReplicaLabel,
@@ -33,9 +33,9 @@ class Label:
             self.is_saved = True
             data = formats.LABEL.encode(self.text)
             job = partial(replace_file, self._resources.disk, self._path, data)
-            self._resources.chores.add(self._id, job, self._saved, Lane.RECOVERY)
+            self._resources.chores.add(self._id, job, self._saved, IoPool.RECOVERY)
 
-    def _saved(self, outcome: Outcome[None]) -> None:
+    def _saved(self, outcome: JobResult[None]) -> None:
         try:
             outcome.result()
         except OSError as error:

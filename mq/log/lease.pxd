@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 from mq.log.index cimport Index
 
 
-cdef class Lease:
+cdef class SegmentRef:
     cdef readonly object resources, segment, file
     cdef readonly int64_t size_bytes, next_offset
     cdef readonly tuple epochs

@@ -1,22 +1,22 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from mq.log.contents import Contents
+from mq.log.contents import LogState
 from mq.log.disk import File
-from mq.log.epochs import Epochs
+from mq.log.epochs import LeaderEpochCache
 from mq.log.index import Index
-from mq.log.resources import Resources
+from mq.log.resources import IoContext
 from mq.log.segment import Segment
 
 _T = TypeVar("_T")
 
-class Lease:
+class SegmentRef:
     """One segment as it was at the planning. What the run had to load is cached afterwards."""
 
     def __init__(
         self,
-        resources: Resources,
-        contents: Contents,
+        resources: IoContext,
+        contents: LogState,
         segment: Segment,
         on_rebuilt: Callable[[Segment], None],
     ) -> None: ...
@@ -27,7 +27,7 @@ class Lease:
     @property
     def next_offset(self) -> int: ...
     @property
-    def epochs(self) -> Epochs: ...
+    def epochs(self) -> LeaderEpochCache: ...
     def open(self) -> File: ...
     def load_index(self, wait: bool = True) -> Index: ...
     def run(self, work: Callable[[], _T]) -> _T:

@@ -6,7 +6,7 @@ from mq.log.errors import LogDamaged, OutOfFiles, ReadStale, WouldBlock, explain
 
 
 @cython.final
-cdef class Lease:
+cdef class SegmentRef:
     def __cinit__(self, resources, contents, segment, on_rebuilt):
         self.resources = resources
         self.segment = segment

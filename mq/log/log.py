@@ -7,35 +7,35 @@ from typing import Protocol
 from mq.log import ages, formats
 from mq.log.ages import AgeLookup
 from mq.log.appender import Appender
-from mq.log.checkpoint import Capture
+from mq.log.checkpoint import PendingCheckpoint
 from mq.log.cleaner import Cleaner
-from mq.log.contents import Contents
-from mq.log.dating import Dating
+from mq.log.contents import LogState
+from mq.log.dating import TimestampLookup
 from mq.log.epochs import EpochEnd, end_of_epoch, epoch_at, epochs_below
 from mq.log.errors import explain
 from mq.log.formats import Checkpoint, Origin
 from mq.log.label import Label
-from mq.log.lease import Lease
+from mq.log.lease import SegmentRef
 from mq.log.patcher import OpenPatcher
 from mq.log.preview import RetentionPreview
-from mq.log.reading import Read
+from mq.log.reading import LogRead
 from mq.log.recovery import Recovery
-from mq.log.resources import Resources
+from mq.log.resources import IoContext
 from mq.log.retention import Retention
-from mq.log.segment import Segment, bearing_on
+from mq.log.segment import Segment, segments_that_may_abort
 from mq.log.syncer import Syncer
-from mq.log.time_search import TimeSearch, candidates
-from mq.log.workers import Lane, Outcome
+from mq.log.time_search import OffsetForTimeSearch, candidates
+from mq.log.workers import IoPool, JobResult
 from mq.protocol.errors import Error, StorageFailed
 from mq.protocol.fetch import Age
 from mq.protocol.metadata import PartitionId, ReplicaLabel
 from mq.protocol.settings import UNLIMITED, TopicConfig
 
-_VISIT_MS = 1000
+_MAINTENANCE_MS = 1000
 """How often a log that is written to, or waits for something, is looked after."""
 
 
-class Listener(Protocol):
+class LogListener(Protocol):
     def log_synced(self, log: "Log") -> None:
         """`synced_offset`, `cleaned_offset` or `saved_deleted_below` rose."""
 
@@ -51,11 +51,11 @@ class Log:
 
     def __init__(
         self,
-        resources: Resources,
-        listener: Listener,
+        resources: IoContext,
+        listener: LogListener,
         id: PartitionId,
         label: ReplicaLabel,
-        contents: Contents,
+        contents: LogState,
         *,
         has_label: bool,
     ) -> None:
@@ -201,7 +201,7 @@ class Log:
 
     def plan_read(
         self, offset: int, below: int, max_bytes: int, *, committed: bool = False
-    ) -> Read | None:
+    ) -> LogRead | None:
         """With `committed`, aborted batches come without their records."""
         contents = self._contents
         segment = contents.active
@@ -210,17 +210,18 @@ class Log:
         if offset < segment.base_offset:
             assert offset >= contents.base_offset
             segment = contents.segments[contents.segment_number(offset)]
-        aborts: list[Lease] = []
+        aborts: list[SegmentRef] = []
         if committed and contents.with_aborts:
             aborts += map(
-                self._lease, bearing_on(contents.with_aborts, offset, segment.next_offset)
+                self._lease,
+                segments_that_may_abort(contents.with_aborts, offset, segment.next_offset),
             )
-        return Read(self._lease(segment), offset, below, max_bytes, aborts)
+        return LogRead(self._lease(segment), offset, below, max_bytes, aborts)
 
-    def plan_time_search(self, timestamp_ms: int, below: int) -> TimeSearch:
+    def plan_time_search(self, timestamp_ms: int, below: int) -> OffsetForTimeSearch:
         offsets = range(self.start_offset, below)
         segments = candidates(self._contents.segments, timestamp_ms, offsets)
-        return TimeSearch([*map(self._lease, segments)], timestamp_ms, offsets)
+        return OffsetForTimeSearch([*map(self._lease, segments)], timestamp_ms, offsets)
 
     def plan_ages(self, offset: int, now_ms: int) -> AgeLookup | None:
         """What a follower needs beside a read from there, unless those batches are new."""
@@ -238,9 +239,9 @@ class Log:
         now = self._resources.clock.at(now_ms)
         return RetentionPreview(self._resources.disk, self._contents, config, now, self._lease)
 
-    def plan_dating(self, offset: int) -> Dating:
+    def plan_dating(self, offset: int) -> TimestampLookup:
         segment = self._contents.segments[self._contents.segment_number(offset)]
-        return Dating(self._lease(segment), offset)
+        return TimestampLookup(self._lease(segment), offset)
 
     def origin(self) -> bytes:
         """What `restart_from` needs to continue at `base_offset`. May read one small file."""
@@ -283,7 +284,7 @@ class Log:
                     self._listener.log_failed(self, error)
 
             # Through a job, so that the caller of a failing append is not interrupted.
-            self._resources.workers.submit(lambda: None, report, Lane.UPKEEP)
+            self._resources.workers.submit(lambda: None, report, IoPool.UPKEEP)
 
     def close(self) -> None:
         """Let go of the files, syncing nothing. The listener hears no more of this log."""
@@ -309,7 +310,7 @@ class Log:
         self._resources.retire(self._contents.segments)
         self._resources.alarms.cancel(self._visit)
 
-    def _adopt(self, contents: Contents) -> None:
+    def _adopt(self, contents: LogState) -> None:
         self._contents = contents
         self.producers = contents.producers
         self.high_watermark = max(self.start_offset, min(self.high_watermark, self.end_offset))
@@ -336,8 +337,8 @@ class Log:
         self.sync = appender.sync
         self._visit_soon()
 
-    def _lease(self, segment: Segment) -> Lease:
-        return Lease(self._resources, self._contents, segment, self._save_rebuilt_index)
+    def _lease(self, segment: Segment) -> SegmentRef:
+        return SegmentRef(self._resources, self._contents, segment, self._save_rebuilt_index)
 
     def _save_rebuilt_index(self, segment: Segment) -> None:
         self._contents.unsaved[segment] = None
@@ -349,7 +350,7 @@ class Log:
         self._visit_soon()
 
     def _written(self, now_ms: int) -> None:
-        self._resources.alarms.set(self._visit, now_ms + _VISIT_MS)
+        self._resources.alarms.set(self._visit, now_ms + _MAINTENANCE_MS)
         if self._changed_ms is None:
             self._changed_ms = now_ms
 
@@ -374,7 +375,7 @@ class Log:
         sweep_ms, cleaning_ms = self.producers.expire(now_ms), self._cleaner.review(now_ms)
         for due_ms in (expiry.next_ms, checkpoint_ms, sweep_ms, cleaning_ms):
             if due_ms is not None:
-                self._resources.alarms.set(self._visit, max(due_ms, now_ms + _VISIT_MS))
+                self._resources.alarms.set(self._visit, max(due_ms, now_ms + _MAINTENANCE_MS))
 
     def _checkpoint_if_due(self, now_ms: int) -> int | None:
         if self._contents.changed:
@@ -389,7 +390,7 @@ class Log:
 
     def _cut(
         self,
-        cut: Callable[[Recovery, Checkpoint], Contents],
+        cut: Callable[[Recovery, Checkpoint], LogState],
         offset: int,
         done: Callable[[], object],
     ) -> None:
@@ -397,16 +398,16 @@ class Log:
         is_lent = offset < self.lent_below
         resources, old = self._resources, self._contents
 
-        def start(capture: Capture) -> None:
+        def start(capture: PendingCheckpoint) -> None:
             resources.retire(old.segments)
-            resources.chores.add(self.id, partial(run, capture), finish, Lane.RECOVERY)
+            resources.chores.add(self.id, partial(run, capture), finish, IoPool.RECOVERY)
 
-        def run(capture: Capture) -> Contents:
+        def run(capture: PendingCheckpoint) -> LogState:
             capture.save(resources.disk, resources.trash)
             recovery = Recovery(resources.disk, resources.trash, old.folder, is_lent=is_lent)
             return cut(recovery, capture.checkpoint)
 
-        def finish(outcome: Outcome[Contents]) -> None:
+        def finish(outcome: JobResult[LogState]) -> None:
             resources.trash.empty()
             try:
                 contents = outcome.result()

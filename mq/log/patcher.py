@@ -9,15 +9,15 @@ from mq.log import patches
 from mq.log.appender import Appender
 from mq.log.cleaner import Cleaner
 from mq.log.compaction import Replacement
-from mq.log.contents import Contents
+from mq.log.contents import LogState
 from mq.log.errors import LogDamaged, ReadStale, explain
 from mq.log.gaps import Gaps
 from mq.log.index import Index
-from mq.log.offline.sweep import Stretch
-from mq.log.patches import Flaw
-from mq.log.resources import Resources
+from mq.log.offline.sweep import ScanRange
+from mq.log.patches import SegmentDamage
+from mq.log.resources import IoContext
 from mq.log.segment import Segment
-from mq.log.workers import Lane, Outcome
+from mq.log.workers import IoPool, JobResult
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
 
@@ -30,16 +30,18 @@ Done = Callable[[T | Error | ReadStale], None]
 class Patcher:
     """For a log that does not open. It can only get back the very bytes that it had."""
 
-    def __init__(self, resources: Resources, id: PartitionId, folder: Path) -> None:
+    def __init__(self, resources: IoContext, id: PartitionId, folder: Path) -> None:
         self._resources = resources
         self._id = id
         self._folder = folder
 
-    def find(self, damage: LogDamaged, done: Done[Flaw | None]) -> None:
+    def find(self, damage: LogDamaged, done: Done[SegmentDamage | None]) -> None:
         disk = self._resources.disk
-        self._run(None, partial(patches.find_flaw_in_folder, disk, self._folder, damage.path), done)
+        self._run(
+            None, partial(patches.find_damage_in_folder, disk, self._folder, damage.path), done
+        )
 
-    def overwrite(self, flaw: Flaw, batches: Sequence[bytes], done: Done[bool]) -> None:
+    def overwrite(self, flaw: SegmentDamage, batches: Sequence[bytes], done: Done[bool]) -> None:
         self._run(
             flaw.segment, partial(patches.overwrite, self._resources.disk, flaw, batches), done
         )
@@ -50,7 +52,7 @@ class Patcher:
                 raise ReadStale
             return job()
 
-        def finish(outcome: Outcome[T]) -> None:
+        def finish(outcome: JobResult[T]) -> None:
             result: T | Error | ReadStale
             try:
                 result = outcome.result()
@@ -60,17 +62,17 @@ class Patcher:
                 result = ReadStale() if segment and segment.stale else explain(error, self._folder)
             done(result)
 
-        self._resources.chores.add(self._id, run, finish, Lane.RECOVERY)
+        self._resources.chores.add(self._id, run, finish, IoPool.RECOVERY)
 
 
 class OpenPatcher(Patcher):
-    """Serves one `Contents` of an open log."""
+    """Serves one `LogState` of an open log."""
 
     def __init__(
         self,
-        resources: Resources,
+        resources: IoContext,
         id: PartitionId,
-        contents: Contents,
+        contents: LogState,
         appender: Appender,
         cleaner: Cleaner,
     ) -> None:
@@ -79,7 +81,7 @@ class OpenPatcher(Patcher):
         self._appender = appender
         self._cleaner = cleaner
 
-    def find(self, damage: LogDamaged, done: Done[Flaw | None]) -> None:
+    def find(self, damage: LogDamaged, done: Done[SegmentDamage | None]) -> None:
         """Compaction stands still from now until `release`."""
         assert damage.offset is not None
         contents, self._cleaner.is_held = self._contents, True
@@ -91,16 +93,16 @@ class OpenPatcher(Patcher):
         if index is not None:  # The loop may go on adding to these.
             index, gaps = Index(segment.base_offset, index.encode()), Gaps(index.gaps.encode())
         offsets = segment.base_offset, segment.next_offset
-        known = Stretch(0, segment.size_bytes, *offsets, contents.epochs, gaps)
+        known = ScanRange(0, segment.size_bytes, *offsets, contents.epochs, gaps)
         compacted = self._cleaner.may_have_compacted
         disk = self._resources.disk
-        job = partial(patches.find_flaw, disk, segment, known, index, damage.offset, compacted)
+        job = partial(patches.find_damage, disk, segment, known, index, damage.offset, compacted)
         self._run(segment, job, done)
 
     def release(self) -> None:
         self._cleaner.release()
 
-    def prepare_rewrite(self, flaw: Flaw) -> bool:
+    def prepare_rewrite(self, flaw: SegmentDamage) -> bool:
         """False while a pass of compaction has yet to end.
 
         A peer that has compacted less brings back superseded records. So the log counts as not
@@ -113,7 +115,7 @@ class OpenPatcher(Patcher):
         contents.changed = True
         return True
 
-    def rewrite(self, flaw: Flaw, batches: Sequence[bytes], done: Done[bool]) -> None:
+    def rewrite(self, flaw: SegmentDamage, batches: Sequence[bytes], done: Done[bool]) -> None:
         old, resources = flaw.segment, self._resources
         if old is self._contents.active and not old.stale and not self._appender.is_cutting:
             self._appender.roll()

@@ -21,17 +21,24 @@ from typing import NamedTuple
 from msgspec import structs
 
 from mq.log import layout
-from mq.log.aborted import Aborted
+from mq.log.aborted import TransactionIndex
 from mq.log.disk import Disk, File, fill_around_errors
-from mq.log.epochs import Epochs, epoch_at
+from mq.log.epochs import LeaderEpochCache, epoch_at
 from mq.log.errors import LogDamaged
 from mq.log.gaps import Gaps
-from mq.log.index import Entry, Index
+from mq.log.index import Index, IndexEntry
 from mq.log.offline.repair import empty_batch
 from mq.log.offline.stored import StoredLog
-from mq.log.offline.sweep import WINDOW_BYTES, Hole, Sound, Stretch, Sweep, read_around_errors
+from mq.log.offline.sweep import (
+    WINDOW_BYTES,
+    CorruptRange,
+    ScanRange,
+    SegmentScanner,
+    ValidBatch,
+    read_around_errors,
+)
 from mq.log.segment import Segment, follows
-from mq.records import LatestOffsets, read_header, stamp, thin
+from mq.records import OffsetMap, drop_obsolete_records, read_header, stamp
 
 MAX_PATCH_BYTES = 64 << 20
 """A patch is held in memory. A replica that has lost more in one piece is copied afresh."""
@@ -41,22 +48,27 @@ _AT_CRC = 17
 _AFTER_CRC = 21
 
 
-class Flaw(NamedTuple):
+class SegmentDamage(NamedTuple):
     """Damaged bytes, and what the log knows of the batches that they held."""
 
     segment: Segment
-    hole: Hole
-    span: Hole
+    hole: CorruptRange
+    span: CorruptRange
     """The hole, and any others up to where the index confirms a batch's place."""
 
     gaps: Gaps
-    epochs: Epochs
+    epochs: LeaderEpochCache
     may_be_compacted: bool
 
 
-def find_flaw(
-    disk: Disk, segment: Segment, known: Stretch, index: Index | None, offset: int, compacted: bool
-) -> Flaw | None:
+def find_damage(
+    disk: Disk,
+    segment: Segment,
+    known: ScanRange,
+    index: Index | None,
+    offset: int,
+    compacted: bool,
+) -> SegmentDamage | None:
     """The first at or soon after the index entry before `offset`. `known` is the whole segment."""
     index = index or segment.read_index(disk) or Index(segment.base_offset)
     with closing(segment.open(disk)) as file:
@@ -66,9 +78,9 @@ def find_flaw(
         if len(fill_around_errors(file, window, start.position)) < len(window):
             raise OSError(errno.EIO, os.strerror(errno.EIO))  # A sweep could take hours.
         stretch = known._replace(position=start.position, offset=start.offset, gaps=gaps)
-        holes: list[Hole] = []
-        for piece in Sweep(file, stretch):
-            if isinstance(piece, Hole):
+        holes: list[CorruptRange] = []
+        for piece in SegmentScanner(file, stretch):
+            if isinstance(piece, CorruptRange):
                 holes.append(piece)
             elif holes:
                 entry = index.before_position(piece.position)
@@ -86,10 +98,10 @@ def find_flaw(
         size_bytes=size_bytes, offsets=range(first.offsets.start, last.offsets.stop)
     )
     compacted = bool(compacted or segment.generation or gaps.entries)
-    return Flaw(segment, first, span, gaps, known.epochs or (), compacted)
+    return SegmentDamage(segment, first, span, gaps, known.epochs or (), compacted)
 
 
-def find_flaw_in_folder(disk: Disk, folder: Path, path: Path | None) -> Flaw | None:
+def find_damage_in_folder(disk: Disk, folder: Path, path: Path | None) -> SegmentDamage | None:
     """For a log that does not open: the first flaw in one of its files."""
     log = StoredLog(disk, folder)
     for segment in log.segments:
@@ -97,12 +109,12 @@ def find_flaw_in_folder(disk: Disk, folder: Path, path: Path | None) -> Flaw | N
             compacts = log.label is None or log.label.topic.config.compacts
             compacted = bool(compacts or log.checkpoint.cleaning.offset or log.has_gaps)
             for piece in log.pieces(segment):
-                if isinstance(piece, Hole):
-                    return Flaw(segment, piece, piece, gaps, log.epochs, compacted)
+                if isinstance(piece, CorruptRange):
+                    return SegmentDamage(segment, piece, piece, gaps, log.epochs, compacted)
     return None
 
 
-def overwrite(disk: Disk, flaw: Flaw, batches: Sequence[bytes]) -> bool:
+def overwrite(disk: Disk, flaw: SegmentDamage, batches: Sequence[bytes]) -> bool:
     """False, with nothing written, unless these are the batches that were there."""
     hole, offset = flaw.hole, flaw.hole.offsets.start
     for batch in batches:
@@ -138,7 +150,7 @@ def _write_over(file: File, data: bytes, position: int, size_bytes: int) -> None
         file.write(b"".join((before, data, after)), start)
 
 
-def _were_there(disk: Disk, flaw: Flaw, batches: Sequence[bytes]) -> bool:
+def _were_there(disk: Disk, flaw: SegmentDamage, batches: Sequence[bytes]) -> bool:
     """Compaction can change a batch and keep its size. So its CRC must agree, or all after that."""
     position = flaw.hole.position
     with closing(flaw.segment.open(disk)) as file:
@@ -157,15 +169,15 @@ def next_generation(segment: Segment) -> Path:
     )
 
 
-def rewrite(disk: Disk, flaw: Flaw, batches: Sequence[bytes]) -> Segment:
+def rewrite(disk: Disk, flaw: SegmentDamage, batches: Sequence[bytes]) -> Segment:
     """A synced copy of a full segment, with a peer's committed records for those of the span.
 
     Their transactions are settled, as compaction leaves them: this log may have no marker any
     more. The other bytes are copied as they are, so any other damage stays in sight.
     """
     old, span = flaw.segment, flaw.span
-    nothing_later = LatestOffsets(0, 1, os.urandom(16))
-    patch = [bytes(thin(memoryview(batch), nothing_later, 0)) for batch in batches]
+    nothing_later = OffsetMap(0, 1, os.urandom(16))
+    patch = [bytes(drop_obsolete_records(memoryview(batch), nothing_later, 0)) for batch in batches]
     if not patch or read_header(patch[-1]).next_offset < span.offsets.stop:
         last = span.offsets[-1]
         stamp(filler := empty_batch(), last, epoch_at(flaw.epochs, last, 0).epoch or 0)
@@ -185,16 +197,16 @@ def rewrite(disk: Disk, flaw: Flaw, batches: Sequence[bytes]) -> Segment:
     return new
 
 
-def _describe(flaw: Flaw, index: Index, patch: list[bytes]) -> Segment:
+def _describe(flaw: SegmentDamage, index: Index, patch: list[bytes]) -> Segment:
     """The rewritten segment, with the old one's index and lists adjusted around the patch."""
     old, span = flaw.segment, flaw.span
     found = [read_header(batch) for batch in patch]
     latest = max(header.max_timestamp for header in found)
     end = span.position + span.size_bytes
     shift = sum(map(len, patch)) - span.size_bytes
-    entries = [*map(Entry._make, _ENTRY.iter_unpack(index.encode()))]
+    entries = [*map(IndexEntry._make, _ENTRY.iter_unpack(index.encode()))]
     later = [
-        Entry(offset, position + shift, max(timestamp, latest))
+        IndexEntry(offset, position + shift, max(timestamp, latest))
         for offset, position, timestamp in entries
         if position > end
     ]
@@ -208,7 +220,7 @@ def _describe(flaw: Flaw, index: Index, patch: list[bytes]) -> Segment:
             gaps.add(offset, header.base_offset)
         offset, position = header.next_offset, position + header.size
         if position < old.size_bytes + shift:
-            entries.append(Entry(offset, position, bound))
+            entries.append(IndexEntry(offset, position, bound))
     for start, stop in flaw.gaps:
         if start >= offset:
             gaps.add(start, stop)
@@ -225,7 +237,7 @@ def _describe(flaw: Flaw, index: Index, patch: list[bytes]) -> Segment:
     new = Segment(old.folder, summary)
     stored = b"".join(_ENTRY.pack(*entry) for entry in entries + later)
     new.index, new.saved_entries = Index(old.base_offset, stored), 0
-    new.index.gaps, new.index.aborted = gaps, Aborted(index.aborted.encode())
+    new.index.gaps, new.index.aborted = gaps, TransactionIndex(index.aborted.encode())
     gaps.saved_entries = new.index.aborted.saved_entries = 0
     new.aborts_from = old.aborts_from
     return new
@@ -242,13 +254,13 @@ def salvage(disk: Disk, folder: Path, offsets: range) -> bytes:
     log, found = StoredLog(disk, folder), bytearray()
     if log.was_repaired:
         return b""
-    pieces: Iterator[Sound | Hole] = itertools.chain(
+    pieces: Iterator[ValidBatch | CorruptRange] = itertools.chain(
         *(log.pieces(each) for each in log.segments if each.next_offset > offsets.start),
         (piece for _, piece in log.tail()),
     )
     is_after_hole, confirmed_bytes = False, 0
     for piece in pieces:
-        if isinstance(piece, Hole):
+        if isinstance(piece, CorruptRange):
             if found:  # Only the next batch confirms the offset of one that follows a hole.
                 return bytes(found[:confirmed_bytes])
             is_after_hole = True

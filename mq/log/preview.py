@@ -5,11 +5,11 @@ from functools import partial
 
 from mq.log import retention
 from mq.log.clock import Now
-from mq.log.contents import Contents
+from mq.log.contents import LogState
 from mq.log.disk import Disk
-from mq.log.lease import Lease
+from mq.log.lease import SegmentRef
 from mq.log.segment import Segment
-from mq.log.times import TimeFiles, Timeline
+from mq.log.times import AppendTimeIndex, TimeFiles
 from mq.protocol.settings import UNLIMITED, TopicConfig
 
 
@@ -17,10 +17,10 @@ class RetentionPreview:
     def __init__(
         self,
         disk: Disk,
-        contents: Contents,
+        contents: LogState,
         config: TopicConfig,
         now: Now,
-        lease: Callable[[Segment], Lease],
+        lease: Callable[[Segment], SegmentRef],
     ) -> None:
         contents.date(contents.active)
         self._times = contents.timeline.snapshot()
@@ -41,7 +41,7 @@ class RetentionPreview:
         """Raises `LogDamaged`, `StorageFailed` or `ReadStale`."""
         offset = self._offset
         if self._cutoff_ms is not None:
-            timeline = Timeline(self._times)
+            timeline = AppendTimeIndex(self._times)
             timeline.window = self._files.window_at(self._cutoff_ms, timeline.first_block)
             offset = max(offset, timeline.stored_by(self._cutoff_ms)[0])
         if self._lease:
@@ -52,7 +52,7 @@ class RetentionPreview:
         if self._lease:
             self._lease.close()
 
-    def _find_cut(self, lease: Lease) -> int:
+    def _find_cut(self, lease: SegmentRef) -> int:
         index = lease.load_index()
         start = index.up_to(self._over_bytes).before_offset(lease.next_offset)
         offset, position, _ = start

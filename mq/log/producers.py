@@ -11,14 +11,14 @@ from mq.protocol.limits import MAX_BATCHES_IN_FLIGHT
 from mq.records import BatchHeader
 
 IDLE_LIMIT_MS = 3_600_000
-_SWEEP_INTERVAL_MS = 60_000
+_EXPIRY_INTERVAL_MS = 60_000
 _SEQUENCES = 1 << 31
 
 _REMEMBERED = 2 * MAX_BATCHES_IN_FLIGHT
 """The second half lets most truncations forget batches, and so read nothing."""
 
 
-class StoredBatch(Struct, frozen=True, array_like=True, gc=False):
+class BatchMetadata(Struct, frozen=True, array_like=True, gc=False):
     sequence: int
     next_sequence: int
     offset: int
@@ -26,7 +26,7 @@ class StoredBatch(Struct, frozen=True, array_like=True, gc=False):
 
 class ProducerState(Struct, frozen=True, array_like=True, gc=False):
     epoch: int
-    batches: tuple[StoredBatch, ...]
+    batches: tuple[BatchMetadata, ...]
     """Those of this epoch, the newest first. After a marker there may be none."""
 
     seen_ms: int | None
@@ -45,7 +45,7 @@ class ProducerState(Struct, frozen=True, array_like=True, gc=False):
     """Its last batch is an abort marker that kept the epoch, and so fenced no write."""
 
 
-class Transaction(NamedTuple):
+class CompletedTransaction(NamedTuple):
     """One that has ended."""
 
     producer_id: int
@@ -56,7 +56,7 @@ class Transaction(NamedTuple):
 ProducerStates = dict[int, ProducerState]
 
 
-class Producers:
+class ProducerTable:
     def __init__(self, states: ProducerStates) -> None:
         self._states = dict(states)
         self._sweep_ms = 0
@@ -101,7 +101,9 @@ class Producers:
     def check_epoch(self, producer_id: int, epoch: int) -> None:
         refuse_old_epoch(producer_id, epoch, self._states.get(producer_id))
 
-    def record(self, header: BatchHeader, offset: int, now_ms: int | None) -> Transaction | None:
+    def record(
+        self, header: BatchHeader, offset: int, now_ms: int | None
+    ) -> CompletedTransaction | None:
         """Take note of a stored batch. If it is a marker, return the transaction that it ends."""
         id, epoch = header.producer_id, header.producer_epoch
         if id < 0:
@@ -114,10 +116,10 @@ class Producers:
                 epoch, batches, now_ms, None, offset, round, header.aborts and round > 0
             )
             start = self.transactions.pop(id, None)
-            return None if start is None else Transaction(id, start, offset)
+            return None if start is None else CompletedTransaction(id, start, offset)
         if header.transactional:
             self.transactions.setdefault(id, offset)
-        stored = StoredBatch(header.base_sequence, _next_sequence(header), offset)
+        stored = BatchMetadata(header.base_sequence, _next_sequence(header), offset)
         self._states[id] = ProducerState(
             epoch,
             (stored, *batches[: _REMEMBERED - 1]),
@@ -140,7 +142,7 @@ class Producers:
                 elif now_ms - state.seen_ms >= IDLE_LIMIT_MS:
                     del self._states[id]
             oldest_ms = min((s.seen_ms or now_ms for s in self._states.values()), default=now_ms)
-            self._sweep_ms = max(oldest_ms + IDLE_LIMIT_MS, now_ms + _SWEEP_INTERVAL_MS)
+            self._sweep_ms = max(oldest_ms + IDLE_LIMIT_MS, now_ms + _EXPIRY_INTERVAL_MS)
         return self._sweep_ms if self._states else None
 
 

@@ -1,15 +1,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mq.log.lease import Lease
+from mq.log.lease import SegmentRef
 
-class Filled(NamedTuple):
+class ReadResult(NamedTuple):
     length: int
     """0 only if `below` falls inside the first batch, or in a gap before it."""
 
     next_offset: int
 
-class Located(NamedTuple):
+class FileRangeResult(NamedTuple):
     length: int
     next_offset: int
     descriptor: int | None
@@ -17,11 +17,16 @@ class Located(NamedTuple):
 
     position: int
 
-class Read:
+class LogRead:
     """Whole batches from one segment, beginning with the one that holds an offset."""
 
     def __init__(
-        self, lease: Lease, offset: int, below: int, max_bytes: int, aborts: Sequence[Lease]
+        self,
+        lease: SegmentRef,
+        offset: int,
+        below: int,
+        max_bytes: int,
+        aborts: Sequence[SegmentRef],
     ) -> None:
         """A batch that a marker in one of `aborts` aborted is served without its records."""
 
@@ -29,14 +34,14 @@ class Read:
     def size(self) -> int:
         """The room that `into` needs."""
 
-    def into(self, buffer: memoryview | bytearray, wait: bool) -> Filled:
+    def into(self, buffer: memoryview | bytearray, wait: bool) -> ReadResult:
         """Fill the buffer with checked batches, up to the first that is damaged.
 
         Raises `LogDamaged` if that is the very first, `StorageFailed`, `ReadStale`, and
         without `wait`, `WouldBlock`. It can be called again.
         """
 
-    def locate(self, buffer: memoryview | bytearray, wait: bool, may_lend: bool) -> Located:
+    def locate(self, buffer: memoryview | bytearray, wait: bool, may_lend: bool) -> FileRangeResult:
         """Like `into`, for a Kafka client. The descriptor is good until `close`.
 
         The batches are read and checked, and their pages stay in memory until then. They are left

@@ -7,9 +7,9 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from mq.log.index cimport Range
-from mq.log.lease cimport Lease
+from mq.log.lease cimport SegmentRef
 from mq.records.batch cimport BatchHeader, verified_header_at
-from mq.records.memory cimport Borrowed, borrow
+from mq.records.memory cimport BufferView, view_readable
 
 from collections import namedtuple
 from contextlib import suppress
@@ -21,15 +21,15 @@ from mq.log.epochs import epoch_at
 from mq.log.errors import WouldBlock
 from mq.log.index import INTERVAL_BYTES
 from mq.protocol.errors import CorruptRecord
-from mq.records import HEADER_BYTES, build_marker, headers, hollow, read_header, stamp
+from mq.records import HEADER_BYTES, build_marker, headers, drop_all_records, read_header, stamp
 
-Filled = namedtuple("Filled", "length next_offset")
-Located = namedtuple("Located", "length next_offset descriptor position")
+ReadResult = namedtuple("ReadResult", "length next_offset")
+FileRangeResult = namedtuple("FileRangeResult", "length next_offset descriptor position")
 
 
 @cython.final
-cdef class Read:
-    cdef Lease lease
+cdef class LogRead:
+    cdef SegmentRef lease
     cdef object aborts
     cdef int64_t offset, below, max_bytes
     cdef bint has_range, has_empty_batch
@@ -38,7 +38,7 @@ cdef class Read:
     cdef int64_t served_start, served_end
     cdef readonly int64_t size
 
-    def __cinit__(self, Lease lease not None, offset, below, max_bytes, aborts):
+    def __cinit__(self, SegmentRef lease not None, offset, below, max_bytes, aborts):
         self.lease, self.aborts = lease, aborts
         self.offset, self.below, self.max_bytes = offset, below, max_bytes
         cdef int64_t span = lease.size_bytes
@@ -86,11 +86,11 @@ cdef class Read:
             self._pin(wait)
         filled = self._fill(buffer, wait)
         if self.has_empty_batch:
-            filled = Filled(_drop_empty(buffer, headers(buffer[: filled.length])), filled.next_offset)
+            filled = ReadResult(_drop_empty(buffer, headers(buffer[: filled.length])), filled.next_offset)
         elif self.pin is not None and filled.length:
-            return Located(*filled, self.lease.open().lend(), self.served_start)
+            return FileRangeResult(*filled, self.lease.open().lend(), self.served_start)
         self._unpin()
-        return Located(*filled, None, 0)
+        return FileRangeResult(*filled, None, 0)
 
     cdef _pin(self, bint wait):
         """Before the check, so that `sendfile` gets the very pages that passed it. Nothing tells
@@ -114,7 +114,7 @@ cdef class Read:
         if offset < self.offset:
             offset, position = self._skip_to_batch(offset, position, wait)
         data = self._read(buffer[: min(self.size, self.range.end - position)], position, wait)
-        filled = self._accept(borrow(data), offset)
+        filled = self._accept(view_readable(data), offset)
         if filled is None:
             raise self.lease.segment.damaged(offset, position)
         length, next_offset = filled
@@ -122,7 +122,7 @@ cdef class Read:
         if indexes and length:
             served = data[:length]
             if aborted := AbortedBatches(indexes, read_header(served).base_offset, next_offset):
-                filled = Filled(_hide_aborted(served, aborted), next_offset)
+                filled = ReadResult(_hide_aborted(served, aborted), next_offset)
                 self.has_empty_batch |= filled.length < length
         return filled
 
@@ -155,9 +155,9 @@ cdef class Read:
                 skipped += header.size
         raise self.lease.segment.damaged(offset, start + skipped)
 
-    cdef _accept(self, Borrowed data, int64_t offset):
+    cdef _accept(self, BufferView data, int64_t offset):
         """The batches to serve, having checked their CRCs and the two fields outside those."""
-        cdef Lease lease = self.lease
+        cdef SegmentRef lease = self.lease
         cdef Py_ssize_t length = 0
         cdef int64_t epoch_end = offset
         cdef BatchHeader header
@@ -177,13 +177,13 @@ cdef class Read:
             ):
                 break
             if header.next_offset > self.below:
-                return Filled(length, max(self.offset, min(header.base_offset, self.below)))
+                return ReadResult(length, max(self.offset, min(header.base_offset, self.below)))
             if length and length + header.size > self.max_bytes:
                 break
             self.has_empty_batch |= not header.count
             length += header.size
             offset = header.next_offset
-        return Filled(length, offset) if length else None
+        return ReadResult(length, offset) if length else None
 
 
 cdef _drop_empty(buffer, list found):
@@ -214,7 +214,7 @@ cdef _hide_aborted(batches, aborted):
     read = written = 0
     for header in headers(batches):
         batch = batches[read : read + header.size]
-        kept = hollow(batch) if header in aborted else batch
+        kept = drop_all_records(batch) if header in aborted else batch
         if written < read or kept is not batch:
             batches[written : written + len(kept)] = kept
         read += header.size

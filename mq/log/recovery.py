@@ -11,15 +11,15 @@ from pathlib import Path
 from msgspec import structs
 
 from mq.log import flushed, formats, gaps, layout, upgrade
-from mq.log.checkpoint import Capture
-from mq.log.contents import Contents
+from mq.log.checkpoint import PendingCheckpoint
+from mq.log.contents import LogState
 from mq.log.disk import Disk, read_range, replace_file, write_file
 from mq.log.epochs import epochs_below
 from mq.log.errors import LogDamaged
 from mq.log.formats import Checkpoint, Origin, SegmentSummary
-from mq.log.index import NO_TIMESTAMP, Entry
+from mq.log.index import NO_TIMESTAMP, IndexEntry
 from mq.log.offline.stored import StoredLog
-from mq.log.producers import Producers, ProducerStates, can_forget_from, forget_from
+from mq.log.producers import ProducerStates, ProducerTable, can_forget_from, forget_from
 from mq.log.segment import Segment, empty_summary, walk
 from mq.log.times import TimeFiles
 from mq.log.trash import Trash
@@ -38,7 +38,7 @@ class Recovery:
         self._trash = trash
         self._folder = folder
 
-    def open(self, label: ReplicaLabel) -> Contents:
+    def open(self, label: ReplicaLabel) -> LogState:
         contents = self._recover() if self._disk.exists(self._folder) else self._create(label)
         self._disk.sync_folder(self._folder.parent)
         return contents
@@ -48,11 +48,11 @@ class Recovery:
             return formats.LABEL.load(self._disk, self._folder / layout.LABEL).agrees_with(label)
         return False
 
-    def truncate(self, checkpoint: Checkpoint, offset: int) -> Contents:
+    def truncate(self, checkpoint: Checkpoint, offset: int) -> LogState:
         """Cut a log, whose last checkpoint describes all of it."""
         if offset >= checkpoint.segments[-1].next_offset:
             return self._recover()
-        contents = Contents(self._folder, checkpoint)
+        contents = LogState(self._folder, checkpoint)
         if offset < contents.base_offset:
             producers = forget_from(contents.segments[0].load_snapshot(self._disk), offset)
             return self.restart(Origin(offset, epochs_below(contents.epochs, offset), producers))
@@ -79,10 +79,10 @@ class Recovery:
             )
         )
 
-    def restart(self, origin: Origin) -> Contents:
+    def restart(self, origin: Origin) -> LogState:
         return self._cut_to(_checkpoint_at(origin))
 
-    def _create(self, label: ReplicaLabel) -> Contents:
+    def _create(self, label: ReplicaLabel) -> LogState:
         """The folder appears whole, so one without a checkpoint is damaged and never new."""
         draft = self._folder.with_suffix(layout.DRAFT)
         self._disk.make_folder(draft)
@@ -91,14 +91,14 @@ class Recovery:
         write_file(self._disk, draft / layout.CHECKPOINT, formats.CHECKPOINT.encode(checkpoint))
         self._disk.sync_folder(draft)
         self._disk.rename(draft, self._folder)
-        return Contents(self._folder, checkpoint)
+        return LogState(self._folder, checkpoint)
 
-    def _recover(self) -> Contents:
+    def _recover(self) -> LogState:
         if self._disk.exists(self._folder / layout.UNLISTED_GAPS):
             upgrade.list_gaps(self._disk, self._folder)
         checkpoint = formats.CHECKPOINT.load(self._disk, self._folder / layout.CHECKPOINT)
         names = self._disk.names(self._folder)
-        contents = Contents(self._folder, checkpoint)
+        contents = LogState(self._folder, checkpoint)
         contents.was_repaired = layout.REPAIRED in names
         self._check_synced_part(contents)
         starts = {name: start for name in names if (start := layout.parse_epoch_file(name))}
@@ -134,12 +134,12 @@ class Recovery:
                 self._trash.throw(self._folder / name)
             self._disk.sync_folder(self._folder)
         if checkpoint.cutting:
-            capture = Capture(contents, checkpoint.high_watermark)
+            capture = PendingCheckpoint(contents, checkpoint.high_watermark)
             capture.save(self._disk, self._trash)
             capture.note_saved()
         return contents
 
-    def _check_synced_part(self, contents: Contents) -> None:
+    def _check_synced_part(self, contents: LogState) -> None:
         for segment in contents.segments:
             if segment.size_bytes == 0:
                 continue
@@ -151,7 +151,7 @@ class Recovery:
                     segment.index, segment.saved_entries = segment.load_index(self._disk, file)
                     contents.changed = segment.has_unsaved_entries
 
-    def _read_tail(self, contents: Contents, epoch_at: dict[int, int]) -> None:
+    def _read_tail(self, contents: LogState, epoch_at: dict[int, int]) -> None:
         """Take in the whole batches that follow the checkpoint, from one file to the next."""
         while self._disk.exists((segment := contents.active).path):
             with closing(self._disk.open(segment.path)) as file:
@@ -258,15 +258,15 @@ class Recovery:
         )
 
     def _replay_producers(self, segment: Segment, size: int) -> ProducerStates:
-        producers = Producers(segment.load_snapshot(self._disk))
-        start = Entry(segment.base_offset, 0, NO_TIMESTAMP)
+        producers = ProducerTable(segment.load_snapshot(self._disk))
+        start = IndexEntry(segment.base_offset, 0, NO_TIMESTAMP)
         with closing(segment.open(self._disk)) as file:
             listed = segment.load_gaps(self._disk, file)
             for header, _ in segment.walk_all(file, start, size, listed):
                 producers.record(header, header.base_offset, None)
         return producers.snapshot()
 
-    def _cut_to(self, checkpoint: Checkpoint) -> Contents:
+    def _cut_to(self, checkpoint: Checkpoint) -> LogState:
         data = formats.CHECKPOINT.encode(structs.replace(checkpoint, cutting=True))
         replace_file(self._disk, self._folder / layout.CHECKPOINT, data)
         return self._recover()

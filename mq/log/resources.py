@@ -2,38 +2,38 @@
 
 from pathlib import Path
 
-from mq.log.caches import LoadedIndexes, OpenFiles
+from mq.log.caches import IndexCache, OpenFiles
 from mq.log.clock import WallClock
 from mq.log.disk import Disk
 from mq.log.errors import SHORTAGES
 from mq.log.limits import StorageLimits
-from mq.log.scheduling import Alarms, Chores, Gate
+from mq.log.scheduling import FolderJobs, LoopSemaphore, WallClockTimers
 from mq.log.segment import Segment
-from mq.log.space import Space
+from mq.log.space import DiskSpace
 from mq.log.trash import Trash
-from mq.log.workers import Lane, Workers
+from mq.log.workers import IoPool, IoThreads
 from mq.log.write_behind import WriteBehind
 from mq.protocol.errors import DiskFull, Error
 from mq.protocol.metadata import PartitionId
 
 
-class Resources:
-    def __init__(self, disk: Disk, workers: Workers, root: Path, limits: StorageLimits) -> None:
+class IoContext:
+    def __init__(self, disk: Disk, workers: IoThreads, root: Path, limits: StorageLimits) -> None:
         assert limits.max_open_files > 0
         self.disk = disk
         self.workers = workers
         self.limits = limits
         self.files = OpenFiles(workers, limits)
-        self.indexes = LoadedIndexes(limits.index_cache_bytes)
+        self.indexes = IndexCache(limits.index_cache_bytes)
         self.write_behind = WriteBehind(disk, workers, limits)
-        self.space = Space(disk, workers, root, limits)
+        self.space = DiskSpace(disk, workers, root, limits)
         self.trash = Trash(disk, workers, root)
         self.clock = WallClock()
-        self.alarms = Alarms()
-        self.chores = Chores(workers)
-        self.sync_gate = Gate(4 * Lane.SYNC.threads)
-        self.checkpoint_gate = Gate(Lane.CHECKPOINT.threads)
-        self.compaction_gate = Gate(Lane.COMPACTION.threads)
+        self.alarms = WallClockTimers()
+        self.chores = FolderJobs(workers)
+        self.sync_gate = LoopSemaphore(4 * IoPool.SYNC.threads)
+        self.checkpoint_gate = LoopSemaphore(IoPool.CHECKPOINT.threads)
+        self.compaction_gate = LoopSemaphore(IoPool.COMPACTION.threads)
         self.outrunning: set[PartitionId] = set()
         """The logs that roll faster than their segments are synced."""
 

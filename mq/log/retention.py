@@ -12,14 +12,14 @@ from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from mq.log.clock import Now
-from mq.log.contents import Contents
+from mq.log.contents import LogState
 from mq.log.disk import Disk
 from mq.log.errors import OutOfFiles
-from mq.log.resources import Resources
+from mq.log.resources import IoContext
 from mq.log.segment import Segment
-from mq.log.times import TimeFiles, Window
-from mq.log.trimming import Excess
-from mq.log.workers import Lane, Outcome
+from mq.log.times import TimeFiles, TimesWindow
+from mq.log.trimming import TrimPlan
+from mq.log.workers import IoPool, JobResult
 from mq.protocol.settings import UNLIMITED, TopicConfig
 
 _PARTS_OF_TIME = 16
@@ -37,7 +37,7 @@ class Owner(Protocol):
     def config(self) -> TopicConfig: ...
 
 
-class Verdict(NamedTuple):
+class RetentionDecision(NamedTuple):
     rolls: bool
     segments: int
     """How many of the oldest segments go now. It may include the active one, which then rolls."""
@@ -67,7 +67,7 @@ def slack_bytes(config: TopicConfig) -> int:
 
 
 def find_expired(
-    contents: Contents, config: TopicConfig, below: int, now: Now
+    contents: LogState, config: TopicConfig, below: int, now: Now
 ) -> tuple[int, int | None]:
     """How many of the oldest segments go now, and when the next is due."""
     left_bytes, now_ms = contents.size_bytes, now.ms
@@ -92,7 +92,7 @@ def find_expired(
     return len(contents.segments), None
 
 
-def expire_before_opening(disk: Disk, contents: Contents, config: TopicConfig, now: Now) -> None:
+def expire_before_opening(disk: Disk, contents: LogState, config: TopicConfig, now: Now) -> None:
     """Off the loop, so that no reader gets what expired while the log was closed."""
     timeline = contents.timeline
     if span_ms(config) is not None:
@@ -103,10 +103,10 @@ def expire_before_opening(disk: Disk, contents: Contents, config: TopicConfig, n
 
 
 class Retention:
-    """Serves one `Contents`."""
+    """Serves one `LogState`."""
 
     def __init__(
-        self, resources: Resources, owner: Owner, contents: Contents, on_news: Callable[[], None]
+        self, resources: IoContext, owner: Owner, contents: LogState, on_news: Callable[[], None]
     ) -> None:
         self._resources = resources
         self._owner = owner
@@ -117,10 +117,10 @@ class Retention:
         self._overdue: tuple[Segment, int] | None = None
         """A first segment that should be trimmed, and since when."""
 
-        self._trimmed: Excess | None = None
+        self._trimmed: TrimPlan | None = None
         self._trimmed_ms = 0
 
-    def review(self, now_ms: int) -> Verdict:
+    def review(self, now_ms: int) -> RetentionDecision:
         contents, config = self._contents, self._owner.config
         _date_recovered_segments(contents, now_ms)
         contents.date(contents.active)
@@ -137,16 +137,18 @@ class Retention:
         contents.got_old_batches = False
         rolls = count == len(contents.segments) or (roll_ms is not None and roll_ms <= reached_ms)
         due = (record_ms, segment_ms, roll_ms, self._watch_first_segment(count, now_ms))
-        return Verdict(rolls, count, min((ms for ms in due if ms is not None), default=None))
+        return RetentionDecision(
+            rolls, count, min((ms for ms in due if ms is not None), default=None)
+        )
 
-    def excess(self, now_ms: int) -> Excess | None:
+    def excess(self, now_ms: int) -> TrimPlan | None:
         """What to trim now. Whoever does so calls `note_trimmed`."""
         if self._overdue is None or now_ms < self._overdue[1] + _SETTLE_MS:
             return None
         excess = self._find_excess(now_ms)
         return excess if excess and excess.segment is self._overdue[0] else None
 
-    def note_trimmed(self, excess: Excess, now_ms: int) -> None:
+    def note_trimmed(self, excess: TrimPlan, now_ms: int) -> None:
         """Also if nothing could go, as with one large batch: the same is not tried again."""
         self._overdue, self._trimmed, self._trimmed_ms = None, excess, now_ms
 
@@ -174,24 +176,24 @@ class Retention:
         if is_due and self._search(lambda files: files.first_block_above(offset)):
             self._forgotten_below = offset
 
-    def _search(self, search: Callable[[TimeFiles], Window | int]) -> bool:
+    def _search(self, search: Callable[[TimeFiles], TimesWindow | int]) -> bool:
         """Look for the timeline's next window or first block, unless a search is under way."""
         if self._is_searching:
             return False
         contents, timeline = self._contents, self._contents.timeline
         files = TimeFiles(self._resources.disk, contents.folder, timeline.snapshot())
 
-        def found(outcome: Outcome[Window | int]) -> None:
+        def found(outcome: JobResult[TimesWindow | int]) -> None:
             self._is_searching = False
             with suppress(OutOfFiles):  # The next visit searches again.
-                if isinstance(result := outcome.result(), Window):
+                if isinstance(result := outcome.result(), TimesWindow):
                     timeline.window = result
                 elif result > timeline.first_block:
                     timeline.first_block, contents.changed = result, True
             self._on_news()
 
         self._is_searching = True
-        self._resources.workers.submit(lambda: search(files), found, Lane.UPKEEP)
+        self._resources.workers.submit(lambda: search(files), found, IoPool.UPKEEP)
         return True
 
     def _watch_first_segment(self, expired_segments: int, now_ms: int) -> int | None:
@@ -205,7 +207,7 @@ class Retention:
             self._overdue = excess.segment, now_ms
         return self._overdue[1] + _SETTLE_MS
 
-    def _find_excess(self, now_ms: int) -> Excess | None:
+    def _find_excess(self, now_ms: int) -> TrimPlan | None:
         contents, config = self._contents, self._owner.config
         first = contents.segments[0]
         is_decided = first.next_offset <= contents.stable_offset(self._owner.high_watermark)
@@ -217,7 +219,7 @@ class Retention:
         due_ms = self._trim_due_ms()
         if over_bytes <= slack_bytes(config) and (due_ms is None or now_ms < due_ms):
             return None
-        excess = Excess(first, contents.expired_below, over_bytes)
+        excess = TrimPlan(first, contents.expired_below, over_bytes)
         return None if excess == self._trimmed else excess
 
     def _trim_due_ms(self) -> int | None:
@@ -230,7 +232,7 @@ class Retention:
         return max(expired_ms, self._trimmed_ms) + 2 * span
 
 
-def _date_recovered_segments(contents: Contents, now_ms: int) -> None:
+def _date_recovered_segments(contents: LogState, now_ms: int) -> None:
     """What neither a checkpoint nor the file system could date counts as written now."""
     for segment in contents.unsaved:
         if segment.size_bytes and segment.first_append_ms is None:

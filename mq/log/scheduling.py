@@ -6,16 +6,16 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
-from mq.log.workers import Lane, Outcome, Workers
+from mq.log.workers import IoPool, IoThreads, JobResult
 from mq.protocol.metadata import PartitionId
 
 T = TypeVar("T")
 
 
-class Chores:
+class FolderJobs:
     """The jobs that change a partition's folder. Each partition's run one by one, in order."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: IoThreads) -> None:
         self._workers = workers
         self._queues: dict[PartitionId, deque[Callable[[], None]]] = {}
 
@@ -23,12 +23,12 @@ class Chores:
         self,
         id: PartitionId,
         job: Callable[[], T],
-        done: Callable[[Outcome[T]], object],
-        lane: Lane,
+        done: Callable[[JobResult[T]], object],
+        lane: IoPool,
     ) -> None:
         queue = self._queues.setdefault(id, deque())
 
-        def finish(outcome: Outcome[T]) -> None:
+        def finish(outcome: JobResult[T]) -> None:
             done(outcome)
             queue.popleft()
             if queue:
@@ -41,7 +41,7 @@ class Chores:
             queue[0]()
 
 
-class Gate:
+class LoopSemaphore:
     """Lets a few logs in at a time, so that those waiting hold no files and fill no lane."""
 
     def __init__(self, places: int) -> None:
@@ -64,20 +64,20 @@ class Gate:
                 self._free += 1
 
 
-Visit = Callable[[int], None]
+TimerCallback = Callable[[int], None]
 
 
-class Alarms:
+class WallClockTimers:
     """Visits by wall-clock time. A tick costs nothing for those that are not due."""
 
     def __init__(self) -> None:
-        self._due_ms: dict[Visit, int] = {}
-        self._heap: list[tuple[int, int, Visit]] = []
+        self._due_ms: dict[TimerCallback, int] = {}
+        self._heap: list[tuple[int, int, TimerCallback]] = []
         self._order = itertools.count()
         self.now_ms = 0
         """As of the last tick."""
 
-    def set(self, visit: Visit, due_ms: int = 0) -> None:
+    def set(self, visit: TimerCallback, due_ms: int = 0) -> None:
         """Visit at that time, unless an earlier visit is set; by default at the next tick."""
         if visit in self._due_ms and self._due_ms[visit] <= due_ms:
             return
@@ -86,7 +86,7 @@ class Alarms:
         if len(self._heap) > 2 * len(self._due_ms) + 64:
             self._drop_superseded()
 
-    def cancel(self, visit: Visit) -> None:
+    def cancel(self, visit: TimerCallback) -> None:
         self._due_ms.pop(visit, None)
 
     def ring(self, now_ms: int) -> None:

@@ -8,14 +8,14 @@ from itertools import takewhile
 from pathlib import Path
 
 from mq.log import formats, gaps, layout
-from mq.log.aborted import Aborted
+from mq.log.aborted import TransactionIndex
 from mq.log.disk import Disk, File, fill_around_errors, read_file, read_range
-from mq.log.epochs import Epochs, epoch_at
+from mq.log.epochs import LeaderEpochCache, epoch_at
 from mq.log.errors import LogDamaged
 from mq.log.formats import AbortedSummary, SegmentSummary
 from mq.log.gaps import Gaps
-from mq.log.index import ENTRY_BYTES, NO_TIMESTAMP, Entry, Index
-from mq.log.producers import Producers, ProducerStates, Transaction
+from mq.log.index import ENTRY_BYTES, NO_TIMESTAMP, Index, IndexEntry
+from mq.log.producers import CompletedTransaction, ProducerStates, ProducerTable
 from mq.protocol.errors import CorruptRecord
 from mq.records import HEADER_BYTES, BatchHeader, headers, read_header, scan
 
@@ -84,13 +84,13 @@ class Segment:
         if header.max_timestamp > self.max_timestamp:
             self.max_timestamp = header.max_timestamp
 
-    def add_aborted(self, transaction: Transaction) -> None:
+    def add_aborted(self, transaction: CompletedTransaction) -> None:
         assert self.index is not None
         self.index.aborted.add(transaction)
         if self.aborts_from is None or transaction.first_offset < self.aborts_from:
             self.aborts_from = transaction.first_offset
 
-    def summarize_aborted(self, aborted: Aborted) -> AbortedSummary | None:
+    def summarize_aborted(self, aborted: TransactionIndex) -> AbortedSummary | None:
         if self.aborts_from is None or not aborted.entries:
             return None
         return AbortedSummary(aborted.entries, aborted.crc, self.aborts_from)
@@ -143,8 +143,8 @@ class Segment:
             index.aborted, index.gaps = aborted, listed
             return index, index.entries
         rebuilt = Segment(self.folder, empty_summary(self.base_offset, has_snapshot=False))
-        producers = Producers(self.load_snapshot(disk)) if summary.aborted else None
-        start = Entry(self.base_offset, 0, NO_TIMESTAMP)
+        producers = ProducerTable(self.load_snapshot(disk)) if summary.aborted else None
+        start = IndexEntry(self.base_offset, 0, NO_TIMESTAMP)
         for header, _ in self.walk_all(file, start, summary.size_bytes, listed):
             rebuilt.add(header, header.next_offset, None)
             ended = producers.record(header, header.base_offset, None) if producers else None
@@ -166,11 +166,11 @@ class Segment:
         stored = self._read_entries(disk, layout.INDEX, size, crc)
         return None if stored is None else Index(self.base_offset, stored)
 
-    def read_aborted(self, disk: Disk) -> Aborted | None:
+    def read_aborted(self, disk: Disk) -> TransactionIndex | None:
         if (listed := self.summary.aborted) is None:
-            return Aborted()
+            return TransactionIndex()
         stored = self._read_entries(disk, layout.ABORTED, listed.entries * ENTRY_BYTES, listed.crc)
-        return None if stored is None else Aborted(stored)
+        return None if stored is None else TransactionIndex(stored)
 
     def read_gaps(self, disk: Disk) -> Gaps | None:
         size, crc = self.summary.gap_entries * gaps.ENTRY_BYTES, self.summary.gap_crc
@@ -204,7 +204,12 @@ class Segment:
         return stored if len(stored) == size and zlib.crc32(stored) == crc else None
 
     def walk_all(
-        self, file: File, start: Entry, end: int, gaps: Gaps | None, epochs: Epochs | None = None
+        self,
+        file: File,
+        start: IndexEntry,
+        end: int,
+        gaps: Gaps | None,
+        epochs: LeaderEpochCache | None = None,
     ) -> Iterator[tuple[BatchHeader, memoryview]]:
         """Like `walk`, where anything short of `end` is damage.
 
@@ -228,7 +233,7 @@ class Segment:
         return LogDamaged.at(self.path, f"the batch at byte {position} is damaged", offset)
 
 
-def bearing_on(with_aborts: Sequence[Segment], start: int, end: int) -> list[Segment]:
+def segments_that_may_abort(with_aborts: Sequence[Segment], start: int, end: int) -> list[Segment]:
     """Those of the segments whose markers may abort a batch between two offsets."""
     found = []
     for segment in reversed(with_aborts):

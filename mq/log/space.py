@@ -6,8 +6,8 @@ from pathlib import Path
 
 from mq.log.disk import Disk
 from mq.log.limits import StorageLimits
-from mq.log.spare import Spare
-from mq.log.workers import Lane, Outcome, Workers
+from mq.log.spare import SpareFile
+from mq.log.workers import IoPool, IoThreads, JobResult
 
 _BALLAST = "ballast"
 _IDLE_LOOK_MS = 1000
@@ -15,15 +15,15 @@ _MAX_MARGIN_BYTES = 64 << 20
 _logger = logging.getLogger(__name__)
 
 
-class Space:
+class DiskSpace:
     """Retention writes a checkpoint before it frees anything. So that it can on a disk that
     something else has filled, a ballast file holds a little space for that alone."""
 
-    def __init__(self, disk: Disk, workers: Workers, root: Path, limits: StorageLimits) -> None:
+    def __init__(self, disk: Disk, workers: IoThreads, root: Path, limits: StorageLimits) -> None:
         self._disk = disk
         self._workers = workers
         self._root = root
-        self.ballast = Spare(disk, root / _BALLAST, limits.ballast_bytes)
+        self.ballast = SpareFile(disk, root / _BALLAST, limits.ballast_bytes)
         self._reserve_bytes = limits.reserve_bytes
         self._full_at_bytes = limits.reserve_bytes
         """Higher by a margin while it is full, so that space at the reserve does not flap."""
@@ -55,13 +55,15 @@ class Space:
         if is_due and not self._looking:
             self._looking = True
             self._looked_ms = now_ms
-            self._workers.submit(self._look, partial(self._looked, self.written_bytes), Lane.UPKEEP)
+            self._workers.submit(
+                self._look, partial(self._looked, self.written_bytes), IoPool.UPKEEP
+            )
 
     def _look(self) -> int:
         self.ballast.renew()
         return self._disk.free_bytes(self._root)
 
-    def _looked(self, counted_bytes: int, outcome: Outcome[int]) -> None:
+    def _looked(self, counted_bytes: int, outcome: JobResult[int]) -> None:
         self._looking = False
         margin_bytes = min(self._reserve_bytes // 4, _MAX_MARGIN_BYTES) if self.full else 0
         try:

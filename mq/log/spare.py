@@ -13,7 +13,7 @@ T = TypeVar("T")
 _SLICES = 16
 
 
-class Spare:
+class SpareFile:
     """It is given up a slice at a time, at the moment of need: whatever filled the disk may still
     be writing, and would take the rest. Its calls block. Threads and processes may share it."""
 

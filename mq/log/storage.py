@@ -7,15 +7,15 @@ from functools import partial
 from pathlib import Path
 
 from mq.log import layout, patches, retention
-from mq.log.contents import Contents
+from mq.log.contents import LogState
 from mq.log.disk import Disk
 from mq.log.errors import explain
 from mq.log.limits import StorageLimits
-from mq.log.log import Listener, Log
+from mq.log.log import Log, LogListener
 from mq.log.patcher import Patcher
 from mq.log.recovery import Recovery
-from mq.log.resources import Resources
-from mq.log.workers import Lane, Outcome, Workers
+from mq.log.resources import IoContext
+from mq.log.workers import IoPool, IoThreads, JobResult
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId, ReplicaLabel
 
@@ -27,14 +27,19 @@ class Storage:
     """The shards of a node share `root`. Operations on one partition take effect in call order."""
 
     def __init__(
-        self, disk: Disk, workers: Workers, root: Path, limits: StorageLimits, listener: Listener
+        self,
+        disk: Disk,
+        workers: IoThreads,
+        root: Path,
+        limits: StorageLimits,
+        listener: LogListener,
     ) -> None:
         disk.make_folder(root)
         disk.sync_folder(root.parent)
         self._disk = disk
         self._root = root
         self._listener = listener
-        self._resources = Resources(disk, workers, root, limits)
+        self._resources = IoContext(disk, workers, root, limits)
         self._logs: dict[PartitionId, Log] = {}
         self._last_opening: dict[PartitionId, object] = {}
         self._moves = 0
@@ -87,12 +92,12 @@ class Storage:
         folder = layout.partition_folder(self._root, id)
         recovery = Recovery(self._disk, self._resources.trash, folder)
 
-        def recover() -> tuple[Contents, bool]:
+        def recover() -> tuple[LogState, bool]:
             contents, now = recovery.open(label), self.clock.at(self._resources.alarms.now_ms)
             retention.expire_before_opening(self._disk, contents, label.topic.config, now)
             return contents, recovery.has_label(label)
 
-        def finish(outcome: Outcome[tuple[Contents, bool]]) -> None:
+        def finish(outcome: JobResult[tuple[LogState, bool]]) -> None:
             is_wanted = self._last_opening.get(id) is opening
             try:
                 contents, has_label = outcome.result()
@@ -109,7 +114,7 @@ class Storage:
                 log.close()
             done(log)
 
-        self._resources.chores.add(id, recover, finish, Lane.RECOVERY)
+        self._resources.chores.add(id, recover, finish, IoPool.RECOVERY)
 
     def delete(self, id: PartitionId) -> None:
         self._close(id)
@@ -145,7 +150,7 @@ class Storage:
                         return batches
             return b""
 
-        self._resources.workers.submit(run, lambda job: done(job.result()), Lane.RECOVERY)
+        self._resources.workers.submit(run, lambda job: done(job.result()), IoPool.RECOVERY)
 
     def tick(self, now_ms: int) -> None:
         """Call a few times a second, with the wall clock."""
@@ -180,7 +185,7 @@ class Storage:
             self._resources.space.ballast.spend_on(move)
             self._disk.sync_folder(self._root)
 
-        def finish(outcome: Outcome[None]) -> None:
+        def finish(outcome: JobResult[None]) -> None:
             self._moves -= 1
             try:
                 outcome.result()
@@ -189,7 +194,7 @@ class Storage:
             self._resources.trash.empty()
 
         self._moves += 1
-        self._resources.chores.add(id, run, finish, Lane.RECOVERY)
+        self._resources.chores.add(id, run, finish, IoPool.RECOVERY)
 
     def _throw(self, id: PartitionId, suffixes: tuple[str, ...]) -> None:
         for suffix in suffixes:

@@ -10,15 +10,15 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from mq.log import flushed, layout
-from mq.log.caches import Handle
-from mq.log.checkpoint import Capture
-from mq.log.contents import Contents
+from mq.log.caches import FileHandle
+from mq.log.checkpoint import PendingCheckpoint
+from mq.log.contents import LogState
 from mq.log.disk import File
 from mq.log.errors import explain, is_out_of_files
-from mq.log.formats import SyncedPoint
-from mq.log.resources import Resources
+from mq.log.formats import RecoveryPoint
+from mq.log.resources import IoContext
 from mq.log.segment import Segment
-from mq.log.workers import Lane, Outcome
+from mq.log.workers import IoPool, JobResult
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId, ReplicaLabel
 
@@ -37,18 +37,18 @@ class Owner(Protocol):
 class _Unsynced(NamedTuple):
     segment: Segment
     size_bytes: int
-    handle: Handle | None
+    handle: FileHandle | None
     has_gaps: bool
 
 
 class Syncer:
-    """Serves one `Contents`, until `stop` or `hand_over`."""
+    """Serves one `LogState`, until `stop` or `hand_over`."""
 
     def __init__(
         self,
-        resources: Resources,
+        resources: IoContext,
         owner: Owner,
-        contents: Contents,
+        contents: LogState,
         on_synced: Callable[[], None],
         on_postponed: Callable[[], None],
     ) -> None:
@@ -66,7 +66,7 @@ class Syncer:
         self._wants_sync = self._syncing = False
         self._wants_checkpoint = self._checkpointing = False
         self._may_capture = False
-        self._heir: Callable[[Capture], None] | None = None
+        self._heir: Callable[[PendingCheckpoint], None] | None = None
 
     def sync(self) -> None:
         self._wants_sync = True
@@ -82,7 +82,7 @@ class Syncer:
             self._checkpointing = True
             self._resources.checkpoint_gate.enter(self._start_checkpoint)
 
-    def hand_over(self, heir: Callable[[Capture], None]) -> None:
+    def hand_over(self, heir: Callable[[PendingCheckpoint], None]) -> None:
         """Sync everything, stop, and pass on a capture of the whole log, yet to be saved."""
         self._heir = heir
         self.sync()
@@ -125,20 +125,20 @@ class Syncer:
                 self.has_new_names |= segment.synced_bytes == 0
         then: Callable[[], None] | None = None
         if self._heir:
-            then = partial(self._pass_on, Capture(contents, self._owner.high_watermark))
+            then = partial(self._pass_on, PendingCheckpoint(contents, self._owner.high_watermark))
         elif self._may_capture:
             self._may_capture = self._wants_checkpoint = False
-            then = partial(self._save, Capture(contents, self._owner.high_watermark))
+            then = partial(self._save, PendingCheckpoint(contents, self._owner.high_watermark))
         job = partial(self._sync, unsynced, self.has_new_names, note, point)
         done = partial(self._sync_ended, unsynced, point, note is not None, then)
         self._wants_sync = self.has_new_names = False
         self._submit(job, done)
         return True
 
-    def _submit(self, job: Callable[[], None], done: Callable[[Outcome[None]], None]) -> None:
+    def _submit(self, job: Callable[[], None], done: Callable[[JobResult[None]], None]) -> None:
         """A sync that found no descriptor has not failed. It stays in flight, and runs again."""
 
-        def ended(outcome: Outcome[None]) -> None:
+        def ended(outcome: JobResult[None]) -> None:
             try:
                 outcome.result()
             except OSError as error:
@@ -147,14 +147,18 @@ class Syncer:
                     return
             done(outcome)
 
-        self._resources.workers.submit(job, ended, Lane.SYNC)
+        self._resources.workers.submit(job, ended, IoPool.SYNC)
 
     def _await_descriptor(self, then: Callable[[], None]) -> None:
         self._resources.files.ran_out()
         self._resources.alarms.set(lambda _: then())
 
     def _sync(
-        self, unsynced: list[_Unsynced], has_new_names: bool, note: File | None, point: SyncedPoint
+        self,
+        unsynced: list[_Unsynced],
+        has_new_names: bool,
+        note: File | None,
+        point: RecoveryPoint,
     ) -> None:
         try:
             self._sync_files(unsynced, has_new_names)
@@ -186,10 +190,10 @@ class Syncer:
     def _sync_ended(
         self,
         unsynced: list[_Unsynced],
-        point: SyncedPoint,
+        point: RecoveryPoint,
         is_noted: bool,
         then: Callable[[], None] | None,
-        outcome: Outcome[None],
+        outcome: JobResult[None],
     ) -> None:
         for segment, size_bytes, handle, _ in unsynced:
             segment.synced_bytes = size_bytes
@@ -212,7 +216,7 @@ class Syncer:
                 self._note(point)
             self._on_synced()
 
-    def _note(self, point: SyncedPoint) -> None:
+    def _note(self, point: RecoveryPoint) -> None:
         """Nothing waits for this note, so a later one may overtake it."""
         if point.offset == self.synced_offset and not self._stopped and not self._heir:
             try:
@@ -223,12 +227,12 @@ class Syncer:
             if note:
                 flushed.write(note, point, sync=False)
 
-    def _pass_on(self, capture: Capture) -> None:
+    def _pass_on(self, capture: PendingCheckpoint) -> None:
         if self._heir and not self._stopped:
             self.stop()
             self._heir(capture)
 
-    def _save(self, capture: Capture) -> None:
+    def _save(self, capture: PendingCheckpoint) -> None:
         resources = self._resources
         if self._stopped:
             resources.checkpoint_gate.leave()
@@ -236,9 +240,9 @@ class Syncer:
         job = partial(capture.save, resources.disk, resources.trash)
         if capture.frees_space:
             job = partial(resources.space.ballast.spend_on, job)
-        resources.chores.add(self._owner.id, job, partial(self._saved, capture), Lane.CHECKPOINT)
+        resources.chores.add(self._owner.id, job, partial(self._saved, capture), IoPool.CHECKPOINT)
 
-    def _saved(self, capture: Capture, outcome: Outcome[None]) -> None:
+    def _saved(self, capture: PendingCheckpoint, outcome: JobResult[None]) -> None:
         self._checkpointing = False
         marks = self._saved_marks()
         try:

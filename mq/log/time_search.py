@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
-from mq.log.index import Entry, Index
-from mq.log.lease import Lease
+from mq.log.index import Index, IndexEntry
+from mq.log.lease import SegmentRef
 from mq.log.segment import Segment
 from mq.records import RecordCursor, first_at_or_after
 
@@ -19,10 +19,10 @@ def candidates(segments: list[Segment], timestamp_ms: int, offsets: range) -> It
                 return
 
 
-class TimeSearch:
+class OffsetForTimeSearch:
     """The first of some offsets whose timestamp is at or after a time, or else their end."""
 
-    def __init__(self, leases: list[Lease], timestamp_ms: int, offsets: range) -> None:
+    def __init__(self, leases: list[SegmentRef], timestamp_ms: int, offsets: range) -> None:
         self._leases = leases
         self._timestamp_ms = timestamp_ms
         self._offsets = offsets
@@ -43,10 +43,10 @@ class TimeSearch:
         for lease in self._leases:
             lease.close()
 
-    def _start_in(self, index: Index) -> Entry:
+    def _start_in(self, index: Index) -> IndexEntry:
         return max(index.before_time(self._timestamp_ms), index.before_offset(self._offsets.start))
 
-    def _search(self, lease: Lease, start: Entry | None) -> int | None:
+    def _search(self, lease: SegmentRef, start: IndexEntry | None) -> int | None:
         start = start or self._start_in(lease.load_index())
         end, gaps = lease.size_bytes, lease.load_index().gaps
         for header, batch in lease.segment.walk_all(lease.open(), start, end, gaps, lease.epochs):

@@ -33,36 +33,36 @@ _OFFSET, _MS = attrgetter("offset"), attrgetter("ms")
 _logger = logging.getLogger(__name__)
 
 
-class Stored(NamedTuple):
+class AppendTime(NamedTuple):
     """Every record below `offset` was stored at or before `ms`. Neither ever falls."""
 
     offset: int
     ms: int
 
 
-class Times(Struct, frozen=True):
+class SavedTimes(Struct, frozen=True):
     """As a checkpoint has them: a range of blocks, and the entries that follow."""
 
     first_block: int = 0
     end_block: int = 0
-    recent: tuple[Stored, ...] = ()
+    recent: tuple[AppendTime, ...] = ()
 
     @property
     def files(self) -> range:
         return range(self.first_block // FILE_BLOCKS, -(-self.end_block // FILE_BLOCKS))
 
 
-class Window(NamedTuple):
+class TimesWindow(NamedTuple):
     """The entries around a time, and the number of the block that follows them."""
 
-    entries: list[Stored]
+    entries: list[AppendTime]
     end_block: int
 
 
 class TimeFiles:
-    """Reads the blocks of some `Times`. All of it blocks, and may raise `OutOfFiles`."""
+    """Reads the blocks of some `SavedTimes`. All of it blocks, and may raise `OutOfFiles`."""
 
-    def __init__(self, disk: Disk, folder: Path, times: Times) -> None:
+    def __init__(self, disk: Disk, folder: Path, times: SavedTimes) -> None:
         self._disk = disk
         self._folder = folder
         self._times = times
@@ -70,16 +70,16 @@ class TimeFiles:
     def first_block_above(self, offset: int) -> int:
         return self._search(_OFFSET, offset, self._times.first_block)
 
-    def entries_above(self, offset: int) -> Iterator[Stored]:
+    def entries_above(self, offset: int) -> Iterator[AppendTime]:
         times = self._times
         blocks = range(self.first_block_above(offset), times.end_block)
         entries = chain(chain.from_iterable(map(self._read, blocks)), times.recent)
         return (entry for entry in entries if entry.offset > offset)
 
-    def window_at(self, ms: int, first_block: int) -> Window:
+    def window_at(self, ms: int, first_block: int) -> TimesWindow:
         """It holds the last entry up to that time and the first after it, if the blocks do."""
         end = min(self._search(_MS, ms, first_block) + 1, self._times.end_block)
-        entries: list[Stored] = []
+        entries: list[AppendTime] = []
         for number in range(max(end - 2, first_block), end):
             if not (block := self._read(number)):
                 _logger.warning(
@@ -87,15 +87,15 @@ class TimeFiles:
                     layout.times_file(self._folder, number // FILE_BLOCKS),
                 )
             entries += block
-        return Window(entries, end)
+        return TimesWindow(entries, end)
 
-    def cut_to(self, offset: int) -> Times:
+    def cut_to(self, offset: int) -> SavedTimes:
         """What holds for a log that ends there."""
         times, number = self._times, self.first_block_above(offset)
         entries = self._read(number) if number < times.end_block else times.recent
         kept = [entry for entry in entries if entry.offset < offset]
-        kept += [Stored(offset, entry.ms) for entry in entries[len(kept) : len(kept) + 1]]
-        return Times(times.first_block, number, tuple(kept))
+        kept += [AppendTime(offset, entry.ms) for entry in entries[len(kept) : len(kept) + 1]]
+        return SavedTimes(times.first_block, number, tuple(kept))
 
     def damaged_files(self) -> list[Path]:
         blocks = range(self._times.first_block, self._times.end_block)
@@ -112,7 +112,7 @@ class TimeFiles:
 
         return bisect_right(range(end), value, lo=first_block, key=last_of)
 
-    def _read(self, number: int) -> list[Stored]:
+    def _read(self, number: int) -> list[AppendTime]:
         file_number, place = divmod(number, FILE_BLOCKS)
         path = layout.times_file(self._folder, file_number)
         try:
@@ -124,25 +124,25 @@ class TimeFiles:
             return []
         entries = block[:-_CRC_BYTES]
         if len(block) == _BLOCK_BYTES and block[-_CRC_BYTES:] == _crc(entries, number):
-            return [*map(Stored._make, _ENTRY.iter_unpack(entries))]
+            return [*map(AppendTime._make, _ENTRY.iter_unpack(entries))]
         return []
 
 
-class Timeline:
+class AppendTimeIndex:
     """A log's times as the loop keeps them."""
 
-    def __init__(self, saved: Times) -> None:
+    def __init__(self, saved: SavedTimes) -> None:
         self._saved = saved
         self.first_block = saved.first_block
         self.recent = list(saved.recent)
-        self.window = Window([], saved.first_block)
+        self.window = TimesWindow([], saved.first_block)
 
     @property
     def end_block(self) -> int:
         return self._saved.end_block
 
-    def snapshot(self) -> Times:
-        return Times(self.first_block, self.end_block, tuple(self.recent))
+    def snapshot(self) -> SavedTimes:
+        return SavedTimes(self.first_block, self.end_block, tuple(self.recent))
 
     def add(self, offset: int, ms: int) -> None:
         recent = self.recent
@@ -152,7 +152,7 @@ class Timeline:
             ms = max(ms, recent[-1].ms)
             if len(recent) > 1 and ms - recent[-2].ms < GRAIN_MS:
                 recent.pop()
-        recent.append(Stored(offset, ms))
+        recent.append(AppendTime(offset, ms))
 
     def add_copied(self, offset: int, ms: int) -> None:
         """The leader's word also corrects what this replica could only date by its own clock."""
@@ -160,7 +160,7 @@ class Timeline:
         for number in reversed(range(len(recent))):
             if recent[number].ms <= ms:
                 break
-            recent[number] = Stored(recent[number].offset, ms)
+            recent[number] = AppendTime(recent[number].offset, ms)
         self.add(offset, ms)
 
     def stored_by(self, ms: int) -> tuple[int, int | None]:
@@ -183,24 +183,24 @@ class Timeline:
     def has_unread_blocks(self) -> bool:
         return self.first_unread_block < self.end_block
 
-    def capture(self) -> "TimesCapture":
+    def capture(self) -> "PendingTimes":
         """The last entry can still change, so it never goes into a block."""
         blocks = max(len(self.recent) - 1, 0) // BLOCK_ENTRIES
         full, rest = self.recent[: blocks * BLOCK_ENTRIES], self.recent[blocks * BLOCK_ENTRIES :]
-        times = Times(self.first_block, self.end_block + blocks, tuple(rest))
-        return TimesCapture(self._saved, times, full)
+        times = SavedTimes(self.first_block, self.end_block + blocks, tuple(rest))
+        return PendingTimes(self._saved, times, full)
 
-    def note_saved(self, capture: "TimesCapture") -> None:
+    def note_saved(self, capture: "PendingTimes") -> None:
         del self.recent[: len(capture.entries)]
         self._saved = capture.times
 
 
-class TimesCapture(NamedTuple):
+class PendingTimes(NamedTuple):
     """What a checkpoint does to the files, off the loop."""
 
-    before: Times
-    times: Times
-    entries: list[Stored]
+    before: SavedTimes
+    times: SavedTimes
+    entries: list[AppendTime]
     """Those of the new blocks."""
 
     def write_blocks(self, disk: Disk, folder: Path) -> None:

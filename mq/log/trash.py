@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mq.log.disk import Disk
 from mq.log.errors import is_out_of_files
-from mq.log.workers import Lane, Outcome, Workers
+from mq.log.workers import IoPool, IoThreads, JobResult
 
 _SUFFIX = ".trash"
 
@@ -25,7 +25,7 @@ _logger = logging.getLogger(__name__)
 class Trash:
     """The `*.trash` names in the root. Any shard may erase any of them."""
 
-    def __init__(self, disk: Disk, workers: Workers, root: Path) -> None:
+    def __init__(self, disk: Disk, workers: IoThreads, root: Path) -> None:
         self._disk = disk
         self._workers = workers
         self._root = root
@@ -47,7 +47,7 @@ class Trash:
         if self._has_new and self._steps is None and not self._stopped:
             self._has_new = False
             self._steps = self._erase_all()
-            self._workers.submit(self._take_steps, self._stepped, Lane.ERASE)
+            self._workers.submit(self._take_steps, self._stepped, IoPool.ERASE)
 
     def stop(self) -> None:
         """Leave the rest for the next start."""
@@ -57,10 +57,10 @@ class Trash:
         assert self._steps is not None
         return len(list(itertools.islice(self._steps, _STEPS_PER_JOB))) == _STEPS_PER_JOB
 
-    def _stepped(self, outcome: Outcome[bool]) -> None:
+    def _stepped(self, outcome: JobResult[bool]) -> None:
         try:
             if outcome.result() and not self._stopped:
-                self._workers.submit(self._take_steps, self._stepped, Lane.ERASE)
+                self._workers.submit(self._take_steps, self._stepped, IoPool.ERASE)
                 return
         except OSError as error:
             if is_out_of_files(error):

@@ -11,16 +11,16 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from mq.log.compaction import STEP_BYTES, Output, Replacement
+from mq.log.compaction import STEP_BYTES, Replacement, SegmentWriter
 from mq.log.disk import Disk
-from mq.log.epochs import Epochs
+from mq.log.epochs import LeaderEpochCache
 from mq.log.errors import LogDamaged
-from mq.log.index import NO_TIMESTAMP, Entry
-from mq.log.producers import Producers
+from mq.log.index import NO_TIMESTAMP, IndexEntry
+from mq.log.producers import ProducerTable
 from mq.log.segment import Segment, empty_summary
 
 
-class Excess(NamedTuple):
+class TrimPlan(NamedTuple):
     """The batches of a full segment that end at or below `offset`, or within `size_bytes`."""
 
     segment: Segment
@@ -28,15 +28,15 @@ class Excess(NamedTuple):
     size_bytes: int
 
 
-class Trim:
-    def __init__(self, disk: Disk, excess: Excess, epochs: Epochs) -> None:
+class TrimPass:
+    def __init__(self, disk: Disk, excess: TrimPlan, epochs: LeaderEpochCache) -> None:
         self._disk = disk
         self._excess = excess
         self._epochs = epochs
         self.draft: Path | None = None
         """The file being written, which whoever gives up throws away."""
 
-    def steps(self) -> Generator[Replacement | Excess | None, None, None]:
+    def steps(self) -> Generator[Replacement | TrimPlan | None, None, None]:
         """As those of compaction. The last gives the excess that was dealt with."""
         try:
             yield from self._copy_the_rest()
@@ -47,10 +47,10 @@ class Trim:
 
     def _copy_the_rest(self) -> Generator[Replacement | None, None, None]:
         disk, (old, excess_offset, excess_bytes) = self._disk, self._excess
-        producers = Producers(old.load_snapshot(disk))
+        producers = ProducerTable(old.load_snapshot(disk))
         offset, position, paused_at = old.base_offset, 0, 0
         with closing(old.open(disk)) as source:
-            start = Entry(offset, 0, NO_TIMESTAMP)
+            start = IndexEntry(offset, 0, NO_TIMESTAMP)
             gaps = old.load_gaps(disk, source)
             batches = old.walk_all(source, start, old.size_bytes, gaps, self._epochs)
             for first in batches:
@@ -70,7 +70,7 @@ class Trim:
             new.unsaved_snapshot = snapshot or None
             self.draft = new.path
             with closing(disk.open(new.path, create=True)) as file:
-                output = Output(new, file)
+                output = SegmentWriter(new, file)
                 for header, batch in chain([first], batches):
                     ended = producers.record(header, header.base_offset, None)
                     if ended and header.aborts:

@@ -13,7 +13,7 @@ from mq.log.disk import Disk, replace_file, write_file
 from mq.log.gaps import Gaps
 from mq.log.index import Index
 from mq.log.offline.stored import StoredLog
-from mq.log.offline.sweep import Hole, Sound
+from mq.log.offline.sweep import CorruptRange, ValidBatch
 
 
 def list_gaps(disk: Disk, folder: Path) -> None:
@@ -25,7 +25,7 @@ def list_gaps(disk: Disk, folder: Path) -> None:
         lists[segment.path] = Gaps.of(_gaps_among(log.pieces(segment), index))
     offset = log.segments[-1].next_offset
     for path, piece in log.tail():
-        if isinstance(piece, Sound):
+        if isinstance(piece, ValidBatch):
             if piece.header.base_offset > offset:
                 lists.setdefault(path, Gaps()).add(offset, piece.header.base_offset)
             offset = piece.header.next_offset
@@ -43,11 +43,13 @@ def list_gaps(disk: Disk, folder: Path) -> None:
     disk.sync_folder(folder)
 
 
-def _gaps_among(pieces: Iterable[Sound | Hole], index: Index) -> Iterable[tuple[int, int]]:
+def _gaps_among(
+    pieces: Iterable[ValidBatch | CorruptRange], index: Index
+) -> Iterable[tuple[int, int]]:
     """Only those that nothing contradicts. A batch after any other jump then counts as damaged."""
     offset = None
     for piece in pieces:
-        if isinstance(piece, Hole):
+        if isinstance(piece, CorruptRange):
             offset = None
             continue
         header = piece.header

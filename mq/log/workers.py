@@ -14,7 +14,7 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Lane(Enum):
+class IoPool(Enum):
     """Each lane has its own threads, so that slow work delays only its own kind."""
 
     READ = auto()
@@ -30,17 +30,20 @@ class Lane(Enum):
     @property
     def threads(self) -> int:
         """How many of the lane's jobs run at once. They start in the order submitted."""
-        return 4 if self in (Lane.READ, Lane.SYNC, Lane.CHECKPOINT, Lane.RECOVERY) else 1
+        return 4 if self in (IoPool.READ, IoPool.SYNC, IoPool.CHECKPOINT, IoPool.RECOVERY) else 1
 
 
-class Outcome(Protocol[T_co]):
+class JobResult(Protocol[T_co]):
     def result(self) -> T_co:
         """Return what the job returned, or raise what it raised."""
 
 
-class Workers(Protocol):
+class IoThreads(Protocol):
     def submit(
-        self, job: Callable[[], T], done: Callable[[Outcome[T]], object], lane: Lane = Lane.READ
+        self,
+        job: Callable[[], T],
+        done: Callable[[JobResult[T]], object],
+        lane: IoPool = IoPool.READ,
     ) -> None:
         """Run `job` off the loop, and later `done` on it."""
 
@@ -48,7 +51,7 @@ class Workers(Protocol):
         """Block, running callbacks, until no job is left."""
 
 
-class ThreadWorkers:
+class LocalIoThreads:
     """Poll `fileno()`, and call `run_callbacks()` when it is readable."""
 
     def __init__(self) -> None:
@@ -58,7 +61,7 @@ class ThreadWorkers:
             lane: ThreadPoolExecutor(
                 lane.threads, f"mq-{lane.name.lower()}", _enter_thread, (lane, cpus)
             )
-            for lane in Lane
+            for lane in IoPool
         }
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._finished: deque[Callable[[], object]] = deque()
@@ -68,7 +71,10 @@ class ThreadWorkers:
         return self._bell
 
     def submit(
-        self, job: Callable[[], T], done: Callable[[Outcome[T]], object], lane: Lane = Lane.READ
+        self,
+        job: Callable[[], T],
+        done: Callable[[JobResult[T]], object],
+        lane: IoPool = IoPool.READ,
     ) -> None:
         def report(future: Future[T]) -> None:
             self._finished.append(partial(done, future))
@@ -99,10 +105,10 @@ class ThreadWorkers:
         os.close(self._bell)
 
 
-def _enter_thread(lane: Lane, cpus: set[int]) -> None:
+def _enter_thread(lane: IoPool, cpus: set[int]) -> None:
     with suppress(OSError):  # A cpuset has taken them all away since.
         os.sched_setaffinity(0, cpus)
     # Work that no client waits for does not preempt a loop when it wakes.
-    if lane not in (Lane.READ, Lane.SYNC):
+    if lane not in (IoPool.READ, IoPool.SYNC):
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -19,7 +19,7 @@ from mq.log.disk import Disk
 from mq.log.errors import is_out_of_files
 from mq.log.limits import StorageLimits
 from mq.log.segment import Segment
-from mq.log.workers import Lane, Outcome, Workers
+from mq.log.workers import IoPool, IoThreads, JobResult
 
 CHUNK_BYTES = 2 << 20
 
@@ -41,34 +41,34 @@ _SHRINKAGE = 8
 """A stretched tail loses one byte for this many that are written."""
 
 
-class _Chunk(NamedTuple):
+class _WriteChunk(NamedTuple):
     segment: Segment
     position: int
     length: int
     fail: Callable[[OSError], None]
 
 
-_Step = tuple[Callable[[Disk, _Chunk], None], _Chunk]
-_Failures = list[tuple[_Chunk, OSError]]
+_Step = tuple[Callable[[Disk, _WriteChunk], None], _WriteChunk]
+_Failures = list[tuple[_WriteChunk, OSError]]
 
 
 class _Queue:
     def __init__(self) -> None:
-        self._chunks: deque[_Chunk] = deque()
+        self._chunks: deque[_WriteChunk] = deque()
         self.size_bytes = 0
 
-    def push(self, chunk: _Chunk) -> None:
+    def push(self, chunk: _WriteChunk) -> None:
         self._chunks.append(chunk)
         self.size_bytes += chunk.length
 
-    def pop(self) -> _Chunk:
+    def pop(self) -> _WriteChunk:
         chunk = self._chunks.popleft()
         self.size_bytes -= chunk.length
         return chunk
 
 
 class WriteBehind:
-    def __init__(self, disk: Disk, workers: Workers, limits: StorageLimits) -> None:
+    def __init__(self, disk: Disk, workers: IoThreads, limits: StorageLimits) -> None:
         self._disk = disk
         self._workers = workers
         self._limits = limits
@@ -87,7 +87,7 @@ class WriteBehind:
         """Take over a segment's bytes up to `end`."""
         while (position := segment.written_back_bytes) < end:
             length = min(end - position, CHUNK_BYTES - position % CHUNK_BYTES)
-            self._waiting.push(_Chunk(segment, position, length, fail))
+            self._waiting.push(_WriteChunk(segment, position, length, fail))
             segment.written_back_bytes += length
             self._added_at[segment, position // CHUNK_BYTES] = self._added_bytes
             self._added_bytes += length
@@ -110,8 +110,8 @@ class WriteBehind:
             end = min(end, segment.cold_bytes)
             end -= end % CHUNK_BYTES
         if start < end:
-            steps: list[_Step] = [(_drop, _Chunk(segment, start, end - start, lambda _: None))]
-            self._workers.submit(partial(self._run, steps), _report, Lane.UPKEEP)
+            steps: list[_Step] = [(_drop, _WriteChunk(segment, start, end - start, lambda _: None))]
+            self._workers.submit(partial(self._run, steps), _report, IoPool.UPKEEP)
 
     def _start_job(self) -> None:
         if self._job_bytes or not self._waiting.size_bytes:
@@ -133,15 +133,15 @@ class WriteBehind:
             chunk.segment.cold_bytes = chunk.position + chunk.length
             del self._added_at[chunk.segment, chunk.position // CHUNK_BYTES]
             steps.append((_drop, chunk))
-        self._workers.submit(partial(self._run, steps), self._job_ended, Lane.WRITE_BEHIND)
+        self._workers.submit(partial(self._run, steps), self._job_ended, IoPool.WRITE_BEHIND)
 
-    def _start_flush(self, chunk: _Chunk) -> None:
+    def _start_flush(self, chunk: _WriteChunk) -> None:
         """On a lane of its own, so that writes queue up behind it and the device never idles."""
         self._flushing, self._unflushed_bytes = True, 0
         job = partial(self._run, [(_flush_device, chunk)])
-        self._workers.submit(job, self._flush_ended, Lane.DEVICE_FLUSH)
+        self._workers.submit(job, self._flush_ended, IoPool.DEVICE_FLUSH)
 
-    def _flush_ended(self, outcome: Outcome[_Failures]) -> None:
+    def _flush_ended(self, outcome: JobResult[_Failures]) -> None:
         self._flushing = False
         _report(outcome)
 
@@ -157,34 +157,34 @@ class WriteBehind:
                     failures.append((chunk, error))
         return failures
 
-    def _job_ended(self, outcome: Outcome[_Failures]) -> None:
+    def _job_ended(self, outcome: JobResult[_Failures]) -> None:
         self._job_bytes = 0
         self._start_job()
         _report(outcome)
 
 
-def _report(outcome: Outcome[_Failures]) -> None:
+def _report(outcome: JobResult[_Failures]) -> None:
     for chunk, error in outcome.result():
         chunk.fail(error)
 
 
-def _start(disk: Disk, chunk: _Chunk) -> None:
+def _start(disk: Disk, chunk: _WriteChunk) -> None:
     with closing(disk.open(chunk.segment.path)) as file:
         file.write_back(chunk.position, chunk.length, wait=False)
 
 
-def _wait(disk: Disk, chunk: _Chunk) -> None:
+def _wait(disk: Disk, chunk: _WriteChunk) -> None:
     # Linux reports a failed writeback once to each open file. Waiting on the writer's own
     # would take the report away from its next fsync.
     with closing(disk.open(chunk.segment.path)) as file:
         file.write_back(chunk.position, chunk.length, wait=True)
 
 
-def _drop(disk: Disk, chunk: _Chunk) -> None:
+def _drop(disk: Disk, chunk: _WriteChunk) -> None:
     with closing(disk.open(chunk.segment.path)) as file:
         file.drop_cached(chunk.position, chunk.length)
 
 
-def _flush_device(disk: Disk, chunk: _Chunk) -> None:
+def _flush_device(disk: Disk, chunk: _WriteChunk) -> None:
     """Syncing the folder empties the device's cache without waiting for any file's pages."""
     disk.sync_folder(chunk.segment.folder)

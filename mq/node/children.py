@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from mq.cluster.supervision import ChildSpec, FromChild, Status, ToChild
+from mq.cluster.supervision import ChildSpec, ChildStatus, FromChild, ToChild
 from mq.machine.cpu_list import Cpus
 from mq.node.signals import STOP_SIGNALS
 from mq.protocol.errors import Unavailable
@@ -68,7 +68,7 @@ class Child:
         *,
         started_at_revision: int,
     ) -> None:
-        """A child counts as starting until a `Status` has `started_at_revision` or more."""
+        """A child counts as starting until a `ChildStatus` has `started_at_revision` or more."""
         self.name = name
         self.revision = 0
         self.starting = True
@@ -149,7 +149,7 @@ class Child:
 
     def _hear(self, message: FromChild) -> None:
         self._heard_at = self._clock.now()
-        if isinstance(message, Status):
+        if isinstance(message, ChildStatus):
             self.revision, self.disk_full = message.revision, message.disk_full
             self.starting &= message.revision < self._started_at_revision
         else:

@@ -27,7 +27,7 @@ _MAX_INTERRUPT_CORES = 3
 
 
 @dataclass(frozen=True)
-class Seat:
+class CpuAssignment:
     """Where one process runs."""
 
     loop: Cpus
@@ -40,15 +40,15 @@ class CorePlan:
     node: Cpus
     """For the supervisor and the coordinator, which must run promptly wherever there is room."""
 
-    router: Seat
+    router: CpuAssignment
     router_io_threads: int
-    shards: tuple[Seat, ...]
+    shards: tuple[CpuAssignment, ...]
     interrupts: Cpus = frozenset()
     """Kept free for the network card's interrupts."""
 
     spare: Cpus = frozenset()
     unpinned_because: str | None = None
-    kafka: Seat | None = None
+    kafka: CpuAssignment | None = None
     """With no core left, the Kafka listener shares the router's."""
 
 
@@ -71,7 +71,7 @@ def plan_cores(config: NodeConfig, machine: Machine) -> CorePlan:
     has_kafka = config.kafka_listen is not None
     if config.cpus or not (reason := _why_not_pin(machine, len(cores), shards, filling)):
         return _pinned(cores, shards, has_kafka)
-    anywhere = Seat(usable, usable)
+    anywhere = CpuAssignment(usable, usable)
     io_threads = _support_cores(min(_budget(machine, usable), 2 * shards))[0] or 1
     return CorePlan(
         usable,
@@ -137,7 +137,10 @@ def _pinned(cores: list[Core], shards: int, has_kafka: bool) -> CorePlan:
         cores = _as_threads(cores)
     if shards >= len(cores):
         pins = (Cpus(cores[number % len(cores)].cpus) for number in range(shards))
-        anywhere, seats = Seat(every, every), tuple(Seat(pin, pin) for pin in pins)
+        anywhere, seats = (
+            CpuAssignment(every, every),
+            tuple(CpuAssignment(pin, pin) for pin in pins),
+        )
         return CorePlan(every, anywhere, 1, seats, kafka=anywhere if has_kafka else None)
     io_wanted, interrupts_wanted = _support_cores(len(cores))
     kafka_count = min(int(has_kafka), len(cores) - 1 - shards)
@@ -148,12 +151,14 @@ def _pinned(cores: list[Core], shards: int, has_kafka: bool) -> CorePlan:
     interrupts, (router,), io, kafka, for_shards, spare = (list(islice(deck, n)) for n in counts)
     return CorePlan(
         node=every,
-        router=Seat(Cpus(router.cpus[:1]), cpus_of(io)) if io else _seat(router, spare),
+        router=CpuAssignment(Cpus(router.cpus[:1]), cpus_of(io))
+        if io
+        else _assign_cpus(router, spare),
         router_io_threads=io_count or 1,
-        shards=tuple(_seat(core, spare) for core in for_shards),
+        shards=tuple(_assign_cpus(core, spare) for core in for_shards),
         interrupts=cpus_of(interrupts),
         spare=cpus_of(spare),
-        kafka=_seat(kafka[0] if kafka else router, spare) if has_kafka else None,
+        kafka=_assign_cpus(kafka[0] if kafka else router, spare) if has_kafka else None,
     )
 
 
@@ -164,7 +169,7 @@ def _as_threads(cores: Sequence[Core]) -> list[Core]:
     return [Core((cpu,), core.numa_node, core.socket) for _, cpu, core in threads]
 
 
-def _seat(core: Core, spare: Sequence[Core]) -> Seat:
+def _assign_cpus(core: Core, spare: Sequence[Core]) -> CpuAssignment:
     """Helpers get the loop's own CPU only if it has no sibling, since spare cores are shared."""
     nearby = cpus_of(each for each in spare if each.numa_node == core.numa_node)
-    return Seat(Cpus(core.cpus[:1]), nearby.union(core.cpus[1:] or core.cpus))
+    return CpuAssignment(Cpus(core.cpus[:1]), nearby.union(core.cpus[1:] or core.cpus))

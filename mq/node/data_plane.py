@@ -6,18 +6,30 @@ They live and die together: what one had in a ring or promised to another cannot
 import time
 from concurrent.futures import Future
 
-from mq.cluster.membership import Effect, Left, Membership, Send
-from mq.cluster.supervision import ActiveCoordinator, Fatal, FromChild, KafkaReport, Reports, Update
+from mq.cluster.membership import Effect, Left, NodeMembership, SendToCoordinator
+from mq.cluster.supervision import (
+    ActiveCoordinator,
+    Fatal,
+    FromChild,
+    KafkaReport,
+    ReplicaReports,
+    Update,
+)
 from mq.node.folder import DataFolder
 from mq.node.launcher import Launcher
-from mq.node.links import CoordinatorLinks
+from mq.node.links import CoordinatorConnections
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.membership import Notice
 
 
 class DataPlane:
     def __init__(
-        self, launcher: Launcher, folder: DataFolder, links: CoordinatorLinks, *, is_first: bool
+        self,
+        launcher: Launcher,
+        folder: DataFolder,
+        links: CoordinatorConnections,
+        *,
+        is_first: bool,
     ) -> None:
         self.left = False
         self._folder = folder
@@ -26,7 +38,7 @@ class DataPlane:
         self._incarnation_saved = folder.begin_incarnation()
         self._writing_allowed: Future[None] | None = None
         self._held: list[Update] = []
-        self._membership = Membership(launcher.registration(may_be_clean=is_first))
+        self._membership = NodeMembership(launcher.registration(may_be_clean=is_first))
         self.fronts, self.shards = launcher.fronts_and_shards(self._hear)
         self.children = [*self.fronts, *self.shards]
 
@@ -87,7 +99,7 @@ class DataPlane:
             child.kill()
 
     def _hear(self, message: FromChild) -> None:
-        if isinstance(message, Reports):
+        if isinstance(message, ReplicaReports):
             self._apply(self._membership.report(message.reports))
         elif isinstance(message, KafkaReport):
             router, _ = self.fronts
@@ -101,7 +113,7 @@ class DataPlane:
             return
         for effect in effects:
             match effect:
-                case Send():
+                case SendToCoordinator():
                     self._links.send(effect.address, effect.message)
                 case Update():
                     self._take(effect)

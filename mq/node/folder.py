@@ -15,7 +15,7 @@ from msgspec import Struct, structs
 
 from mq.cluster.supervision import PARTITIONS_FOLDER
 from mq.cluster.view import View
-from mq.log import LocalDisk, Spare, replace_file
+from mq.log import LocalDisk, SpareFile, replace_file
 from mq.log.layout import parse_folder
 from mq.protocol import checked_json
 from mq.protocol.errors import InvalidConfig, StorageFailed, Unavailable, UnsupportedVersion
@@ -77,7 +77,7 @@ class DataFolder:
         self.path = path.absolute()
         self._file = self.path / RECORD_FILE
         self._partitions = self.path / PARTITIONS_FOLDER
-        self._spare = Spare(LocalDisk(), self.path / _SPARE_FILE, _SPARE_BYTES)
+        self._spare = SpareFile(LocalDisk(), self.path / _SPARE_FILE, _SPARE_BYTES)
         self._saving: Future[None] | None = None
         self._upkeep: Future[None] | None = None
         self._vital_saves = self._vital_saves_done = 0

@@ -15,9 +15,9 @@ from mq.cluster.supervision import (
     ExporterSpec,
     FromChild,
     KafkaSpec,
-    LendingPair,
     RingPair,
     RouterSpec,
+    SendfilePair,
     ShardSpec,
     TlsFiles,
 )
@@ -28,7 +28,7 @@ from mq.node.config import NodeConfig
 from mq.node.cores import CorePlan
 from mq.node.folder import STORE_FILE, DataFolder
 from mq.node.listeners import Listeners
-from mq.protocol.membership import Identity, Register
+from mq.protocol.membership import NodeIdentity, Register
 from mq.ring import create_ring
 from mq.transport.keys import read_cluster_key
 from mq.transport.loop import Loop
@@ -59,7 +59,9 @@ class Launcher:
         clean_stop = record.clean_stop if may_be_clean else None
         kafka = self._listeners.kafka
         return Register(
-            Identity(record.node_id, record.folder_id, record.incarnation, secrets.randbits(53)),
+            NodeIdentity(
+                record.node_id, record.folder_id, record.incarnation, secrets.randbits(53)
+            ),
             cluster_id=record.cluster_id,
             highest_revision=record.highest_revision,
             clean_epoch=clean_stop.node_epoch if clean_stop else None,
@@ -99,7 +101,7 @@ class Launcher:
         """The fronts are the router and any Kafka listener. The rings vanish with them all."""
         with ExitStack() as own_copies:
             pairs = tuple(_create_pair(own_copies) for _ in self._cores.shards)
-            ends = [_create_lending_ends(own_copies) for _ in pairs if self._listeners.kafka]
+            ends = [_create_sendfile_pairs(own_copies) for _ in pairs if self._listeners.kafka]
             for_shards, for_kafka = zip(*ends, strict=True) if ends else ((), ())
             shards = [
                 self._shard(number, pair, kafka_pair, receive)
@@ -152,7 +154,7 @@ class Launcher:
         )
         return self._spawn(child, "mq.router", spec, pairs, self._cores.router.helpers)
 
-    def _kafka(self, pairs: tuple[LendingPair, ...], receive: Receive) -> Child:
+    def _kafka(self, pairs: tuple[SendfilePair, ...], receive: Receive) -> Child:
         child = Child("the Kafka listener", self.loop, self.clock, receive, started_at_revision=1)
         assert self._listeners.kafka
         assert self._cores.kafka
@@ -172,7 +174,7 @@ class Launcher:
         return self._spawn(child, "mq.kafka", spec, pairs, self._cores.kafka.helpers)
 
     def _shard(
-        self, number: int, pair: RingPair, kafka_pair: LendingPair | None, receive: Receive
+        self, number: int, pair: RingPair, kafka_pair: SendfilePair | None, receive: Receive
     ) -> Child:
         child = Child(f"shard {number}", self.loop, self.clock, receive, started_at_revision=1)
         spec = ShardSpec(
@@ -218,10 +220,10 @@ def _tls_files(config: NodeConfig) -> TlsFiles | None:
     return TlsFiles(cert_file, _absolute(config.kafka_key_file), _absolute(config.kafka_ca_file))
 
 
-def _create_lending_ends(cleanup: ExitStack) -> tuple[LendingPair, ...]:
+def _create_sendfile_pairs(cleanup: ExitStack) -> tuple[SendfilePair, ...]:
     rings = _create_pair(cleanup)
     ends = map(cleanup.enter_context, socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-    return tuple(LendingPair(rings.requests, rings.replies, end.fileno()) for end in ends)
+    return tuple(SendfilePair(rings.requests, rings.replies, end.fileno()) for end in ends)
 
 
 def _absolute(path: Path | None) -> str | None:

@@ -11,20 +11,20 @@ from mq.protocol.membership import Notice, ToCoordinator, decode_notice, encode
 from mq.transport import curve, sockets
 from mq.transport.address import Address
 from mq.transport.keys import Key
-from mq.transport.loop import Loop, Port
+from mq.transport.loop import Loop, ZmqPort
 
 logger = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 10.0
 
 
-class CoordinatorLinks:
+class CoordinatorConnections:
     def __init__(self, loop: Loop, key: Key | None, on_notice: Callable[[Notice], object]) -> None:
         self._loop = loop
         self._key = key
         self._on_notice = on_notice
         self._context = zmq.Context()
-        self._ports: dict[str, Port] = {}
+        self._ports: dict[str, ZmqPort] = {}
         self._wanted_at: dict[str, float] = {}
         self._failing_since: dict[str, float] = {}
         self._last_complaint = ""
@@ -45,7 +45,7 @@ class CoordinatorLinks:
             dealer = sockets.dealer(self._context)
             curve.present(dealer, self._key)
             sockets.connect(dealer, Address.parse(address))
-            self._ports[address] = Port(self._loop, dealer, self._receive)
+            self._ports[address] = ZmqPort(self._loop, dealer, self._receive)
 
     def close(self) -> None:
         for address in list(self._ports):

@@ -13,16 +13,16 @@ from mq.transport.address import Address
 _BACKLOG = 1024
 
 
-class Listener(NamedTuple):
+class ListeningSocket(NamedTuple):
     fd: int
     advertised: Address
 
 
 class Listeners(NamedTuple):
-    router: Listener
-    coordinator: Listener
-    shards: tuple[Listener, ...]
-    kafka: Listener | None
+    router: ListeningSocket
+    coordinator: ListeningSocket
+    shards: tuple[ListeningSocket, ...]
+    kafka: ListeningSocket | None
     metrics_fd: int | None
     local_router: Address
     """Where this machine reaches the router, which the advertised address may not tell."""
@@ -32,9 +32,11 @@ def open_listeners(config: NodeConfig, shards: int, cleanup: ExitStack) -> Liste
     check_peer_ports(config, shards)
     host = (config.advertise or config.listen).host
 
-    def listen(port: int, setting: str, advertised_port: int = 0) -> Listener:
+    def listen(port: int, setting: str, advertised_port: int = 0) -> ListeningSocket:
         opened = cleanup.enter_context(_listen(config.listen._replace(port=port), setting))
-        return Listener(opened.fileno(), Address(host, advertised_port or opened.getsockname()[1]))
+        return ListeningSocket(
+            opened.fileno(), Address(host, advertised_port or opened.getsockname()[1])
+        )
 
     router = listen(
         config.listen.port, "--listen", config.advertise.port if config.advertise else 0
@@ -47,7 +49,9 @@ def open_listeners(config: NodeConfig, shards: int, cleanup: ExitStack) -> Liste
     if config.kafka_listen and (told := config.kafka_address):
         flag = "--kafka-listen"
         opened = cleanup.enter_context(_listen(config.kafka_listen, flag, flag))
-        kafka = Listener(opened.fileno(), told._replace(port=told.port or opened.getsockname()[1]))
+        kafka = ListeningSocket(
+            opened.fileno(), told._replace(port=told.port or opened.getsockname()[1])
+        )
     metrics_fd = None
     if config.metrics_listen:
         flag = "--metrics-listen"

@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mq.cluster.supervision import PARTITIONS_FOLDER
-from mq.coordinator.offline.inventory import Copy, Inventory, Reach
+from mq.coordinator.offline.inventory import Inventory, LogExtent, ReplicaInventory
 from mq.log import layout
 from mq.log.epochs import epochs_below
-from mq.log.offline import ReadOnlyDisk, Sound, StoredLog
+from mq.log.offline import ReadOnlyDisk, StoredLog, ValidBatch
 from mq.log.offline.stored import read_label
 from mq.node.folder import (
     RECORD_FILE,
@@ -119,19 +119,19 @@ def take_inventory(data_dir: Path) -> Inventory:
         )
 
 
-def _describe(id: PartitionId, folder: Path) -> Copy:
+def _describe(id: PartitionId, folder: Path) -> ReplicaInventory:
     disk = ReadOnlyDisk()
     aside = folder.with_suffix(layout.FIRST_ASIDE)
     log = StoredLog(disk, folder)
     if log.is_guessed or log.is_cut_short:
-        return Copy(id, log.label, None)
+        return ReplicaInventory(id, log.label, None)
     end = log.segments[-1].next_offset
     for _, piece in log.tail():
-        end = piece.header.next_offset if isinstance(piece, Sound) else end
+        end = piece.header.next_offset if isinstance(piece, ValidBatch) else end
     saved = log.checkpoint
-    reach = Reach(epochs_below(log.epochs, end), end, saved.high_watermark, saved.deleted_below)
+    reach = LogExtent(epochs_below(log.epochs, end), end, saved.high_watermark, saved.deleted_below)
     is_thinned = log.was_repaired and not (log.label and len(log.label.replicas) == 1)
-    return Copy(id, log.label, reach, is_partial=is_thinned or aside.exists())
+    return ReplicaInventory(id, log.label, reach, is_partial=is_thinned or aside.exists())
 
 
 @contextmanager

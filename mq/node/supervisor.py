@@ -10,7 +10,7 @@ from mq.node.data_plane import DataPlane
 from mq.node.exporter import keep_exporter
 from mq.node.folder import DataFolder
 from mq.node.launcher import Launcher
-from mq.node.links import CoordinatorLinks
+from mq.node.links import CoordinatorConnections
 from mq.node.signals import StopSignals
 from mq.node.systemd import Systemd
 from mq.protocol.errors import InvalidConfig, Unavailable
@@ -38,7 +38,7 @@ class Supervisor:
         self._loop = launcher.loop
         self._clock = launcher.clock
         self._active: ActiveCoordinator | None = None
-        self._links = CoordinatorLinks(
+        self._links = CoordinatorConnections(
             self._loop, launcher.key, lambda notice: self._plane.receive(notice)
         )
         self._plane_restarts = Restarts(self._clock.now())

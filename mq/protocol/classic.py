@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 
 from mq.protocol.control import Done, Request
 from mq.protocol.errors import Failure
-from mq.protocol.groups import MAX_GROUP_MEMBERS, MAX_NAME_LENGTH, Bookmark, Committed
+from mq.protocol.groups import MAX_GROUP_MEMBERS, MAX_NAME_LENGTH, CommitResult, CommittedOffset
 from mq.protocol.metadata import PartitionId
 
 CONSUMER_PROTOCOL = "consumer"
@@ -36,7 +36,7 @@ MAX_PAYLOAD_BYTES = 256 << 20
 Text = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 
 
-class ClassicSender(Struct, frozen=True, omit_defaults=True):
+class ClassicMemberIdentity(Struct, frozen=True, omit_defaults=True):
     """Who asks. One that commits without being a member gives the group alone."""
 
     group: str
@@ -45,14 +45,14 @@ class ClassicSender(Struct, frozen=True, omit_defaults=True):
     instance_id: str | None = None
 
 
-class Protocol(Struct, frozen=True, array_like=True):
+class GroupProtocol(Struct, frozen=True, array_like=True):
     """A way to assign work, such as `range`, and what the leader needs to know for it."""
 
     name: Text
     subscription: bytes
 
 
-class Peer(Struct, frozen=True, array_like=True):
+class JoinedMember(Struct, frozen=True, array_like=True):
     member_id: str
     instance_id: str | None
     subscription: bytes
@@ -63,7 +63,7 @@ class Joined(Struct, frozen=True, tag="Joined"):
     generation: int
     protocol: str
     leader_id: str
-    peers: tuple[Peer, ...] = ()
+    peers: tuple[JoinedMember, ...] = ()
     """For the leader: every member, itself included."""
 
     predecessor_id: str | None = None
@@ -85,18 +85,18 @@ class Waiting(Struct, frozen=True, tag="Waiting"):
     member_id: str
 
 
-class Share(Struct, frozen=True, tag="Share"):
+class SyncResult(Struct, frozen=True, tag="Share"):
     assignment: bytes
 
 
 class JoinClassic(Request[Joined | IdOffered | Waiting], frozen=True, tag="JoinClassic"):
     """Makes the group if need be. `ProtocolMismatch` if its members cannot work with this one."""
 
-    sender: ClassicSender
+    sender: ClassicMemberIdentity
     client_id: Text
     host: Text
     protocol_type: Text
-    protocols: tuple[Protocol, ...]
+    protocols: tuple[GroupProtocol, ...]
     """The most wanted first."""
 
     session_timeout_ms: int
@@ -107,14 +107,14 @@ class JoinClassic(Request[Joined | IdOffered | Waiting], frozen=True, tag="JoinC
     """Whether the client understands `IdOffered`."""
 
 
-class SyncClassic(Request[Share | Waiting], frozen=True, tag="SyncClassic"):
-    sender: ClassicSender
+class SyncClassic(Request[SyncResult | Waiting], frozen=True, tag="SyncClassic"):
+    sender: ClassicMemberIdentity
     assignments: tuple[tuple[str, bytes], ...] = ()
     """From the leader, by member id."""
 
 
 class ClassicHeartbeat(Request[Done], frozen=True, tag="ClassicHeartbeat"):
-    sender: ClassicSender
+    sender: ClassicMemberIdentity
 
 
 class LeaveClassic(Request[tuple[Failure | None, ...]], frozen=True, tag="LeaveClassic"):
@@ -127,18 +127,18 @@ class LeaveClassic(Request[tuple[Failure | None, ...]], frozen=True, tag="LeaveC
     """Member id and instance id. An administrator may give the second alone."""
 
 
-Offsets = tuple[tuple[PartitionId, Bookmark | None], ...]
+Offsets = tuple[tuple[PartitionId, CommittedOffset | None], ...]
 """`None` stands for no offset."""
 
 
-class CommitClassic(Request[Committed], frozen=True, tag="CommitClassic"):
+class CommitClassic(Request[CommitResult], frozen=True, tag="CommitClassic"):
     """Partitions that do not exist are `refused`. Of two commits, the later to arrive wins."""
 
-    sender: ClassicSender
+    sender: ClassicMemberIdentity
     offsets: Offsets
 
 
-class Fetched(Struct, frozen=True):
+class FetchedOffsets(Struct, frozen=True):
     offsets: Offsets
     """Those that the group has."""
 
@@ -146,7 +146,7 @@ class Fetched(Struct, frozen=True):
     """A transaction may yet change their offsets."""
 
 
-class FetchOffsets(Request[Fetched], frozen=True, tag="FetchOffsets"):
+class FetchOffsets(Request[FetchedOffsets], frozen=True, tag="FetchOffsets"):
     """For a group of either kind. One that does not exist has none."""
 
     group: str
@@ -154,7 +154,7 @@ class FetchOffsets(Request[Fetched], frozen=True, tag="FetchOffsets"):
     """`None` asks for all."""
 
 
-class DeleteOffsets(Request[Committed], frozen=True, tag="DeleteOffsets"):
+class DeleteOffsets(Request[CommitResult], frozen=True, tag="DeleteOffsets"):
     """For a group of either kind. Partitions of a topic that a member reads are `refused`.
 
     `GroupInUse` if there is a member whose topics are unknown.

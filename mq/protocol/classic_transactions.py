@@ -13,18 +13,18 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from mq.protocol.classic import ClassicSender
+from mq.protocol.classic import ClassicMemberIdentity
 from mq.protocol.control import Done, Request
-from mq.protocol.groups import Bookmark
+from mq.protocol.groups import CommittedOffset
 from mq.protocol.metadata import PartitionId
-from mq.protocol.transactions import Ended, Enrolled
+from mq.protocol.transactions import Ended, PartitionsAdded
 
 Partitions = Annotated[tuple[PartitionId, ...], Meta(min_length=1)]
 ConnectedAt = float | None
 """When the listener accepted the client's connection, on its machine's monotonic clock."""
 
 
-class Identity(Struct, frozen=True, array_like=True):
+class ProducerIdAndEpoch(Struct, frozen=True, array_like=True):
     producer_id: int
     epoch: int
 
@@ -34,7 +34,7 @@ class InitClassic(Request[Ended], frozen=True, tag="InitClassic"):
 
     transactional_id: str
     timeout_ms: int
-    identity: Identity | None = None
+    identity: ProducerIdAndEpoch | None = None
     """With the one that it has, a producer asks for the next, and fences no other (KIP-360)."""
 
     id_space: int | None = None
@@ -43,28 +43,28 @@ class InitClassic(Request[Ended], frozen=True, tag="InitClassic"):
     connected_at: ConnectedAt = None
 
 
-class EnrolClassic(Request[Enrolled], frozen=True, tag="EnrolClassic"):
+class AddPartitionsClassic(Request[PartitionsAdded], frozen=True, tag="EnrolClassic"):
     """Add partitions to the transaction, and open one if need be."""
 
     transactional_id: str
-    identity: Identity
+    identity: ProducerIdAndEpoch
     partitions: Partitions
     connected_at: ConnectedAt = None
 
 
-class EnrolAgain(Request[Enrolled], frozen=True, tag="EnrolAgain"):
+class AddPartitionsAgain(Request[PartitionsAdded], frozen=True, tag="EnrolAgain"):
     """Tell leaders that have forgotten. `NotEnrolled` unless the open transaction has these."""
 
     transactional_id: str
-    identity: Identity
+    identity: ProducerIdAndEpoch
     partitions: Partitions
 
 
-class EnrolGroup(Request[Done], frozen=True, tag="EnrolGroup"):
+class AddGroupToTransaction(Request[Done], frozen=True, tag="EnrolGroup"):
     """Add a group to the transaction, and open one if need be."""
 
     transactional_id: str
-    identity: Identity
+    identity: ProducerIdAndEpoch
     group: str
     connected_at: ConnectedAt = None
 
@@ -77,9 +77,9 @@ class StageOffsets(Request[Done], frozen=True, tag="StageOffsets"):
     """
 
     transactional_id: str
-    identity: Identity
-    sender: ClassicSender
-    offsets: tuple[tuple[PartitionId, Bookmark], ...]
+    identity: ProducerIdAndEpoch
+    sender: ClassicMemberIdentity
+    offsets: tuple[tuple[PartitionId, CommittedOffset], ...]
     connected_at: ConnectedAt = None
 
 
@@ -87,12 +87,14 @@ class EndClassic(Request[Ended], frozen=True, tag="EndClassic"):
     """Decide the open transaction. With none open, the outcome is that of the epoch's last."""
 
     transactional_id: str
-    identity: Identity
+    identity: ProducerIdAndEpoch
     commit: bool
     connected_at: ConnectedAt = None
 
 
-ClientRequest = InitClassic | EnrolClassic | EnrolGroup | StageOffsets | EndClassic
-"""Each stands for a request of the client's. `EnrolAgain` is the listener's own."""
+ClientRequest = (
+    InitClassic | AddPartitionsClassic | AddGroupToTransaction | StageOffsets | EndClassic
+)
+"""Each stands for a request of the client's. `AddPartitionsAgain` is the listener's own."""
 
-ClassicTransactionRequest = ClientRequest | EnrolAgain
+ClassicTransactionRequest = ClientRequest | AddPartitionsAgain

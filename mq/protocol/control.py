@@ -198,7 +198,7 @@ class DeleteRecords(Request[tuple[int | Failure, ...]], frozen=True, tag="Delete
     below: Annotated[tuple[tuple[PartitionId, Offset | None], ...], Meta(min_length=1)]
 
 
-class Enrol(Request[tuple[Failure | None, ...]], frozen=True, tag="Enrol"):
+class AddPartitionsOnLeader(Request[tuple[Failure | None, ...]], frozen=True, tag="Enrol"):
     """The coordinator lets a producer's transaction of this epoch and round write to partitions.
 
     It has stored them as part of the transaction first, so each is sure to get a marker. A leader

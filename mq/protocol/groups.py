@@ -74,7 +74,7 @@ def check_name(name: str, of: str) -> None:
         )
 
 
-class Sender(Struct, frozen=True, omit_defaults=True):
+class MemberIdentity(Struct, frozen=True, omit_defaults=True):
     """Who a member is, the same in all its requests."""
 
     group: str
@@ -85,7 +85,7 @@ class Sender(Struct, frozen=True, omit_defaults=True):
     """Makes the member static: its partitions outlast its process, for one session timeout."""
 
 
-class Bookmark(Struct, frozen=True, array_like=True):
+class CommittedOffset(Struct, frozen=True, array_like=True):
     """A committed offset."""
 
     offset: Number
@@ -101,7 +101,7 @@ class Bookmark(Struct, frozen=True, array_like=True):
 # What a member hears.
 
 
-class Grant(Struct, frozen=True, omit_defaults=True):
+class PartitionOwnership(Struct, frozen=True, omit_defaults=True):
     """One spell of owning a partition."""
 
     partition: PartitionId
@@ -109,7 +109,7 @@ class Grant(Struct, frozen=True, omit_defaults=True):
     """Goes with each commit. If it changes for a partition that the member holds, an operator has
     skipped a record: drop what was read and not committed, and go on from `committed`."""
 
-    committed: Bookmark | None = None
+    committed: CommittedOffset | None = None
     """Where a new grant begins. Ignore it for a grant that is held already."""
 
     added_later: bool = False
@@ -134,7 +134,7 @@ class Assignment(Struct, frozen=True, tag="Assignment"):
     """Above 0. Ignore an assignment unless this is the highest yet. A new coordinator sends the
     same grants once more under a higher version."""
 
-    grants: tuple[Grant, ...]
+    grants: tuple[PartitionOwnership, ...]
     topic_names: dict[int, str]
     """By id, for the topics in `grants`."""
 
@@ -159,7 +159,7 @@ class InstanceInUse(Struct, frozen=True, tag="InstanceInUse"):
     member_id: str
 
 
-class Committed(Struct, frozen=True):
+class CommitResult(Struct, frozen=True):
     refused: tuple[PartitionId, ...] = ()
     """Not held under the grant named. The others are durable, or a later commit of theirs is."""
 
@@ -176,7 +176,7 @@ class JoinGroup(Request[Assignment | InstanceInUse], frozen=True, tag="JoinGroup
     `GroupInUse` while Kafka clients are its members.
     """
 
-    sender: Sender
+    sender: MemberIdentity
     name: str
     """For operators: a host and a process id, say."""
 
@@ -200,14 +200,14 @@ class JoinGroup(Request[Assignment | InstanceInUse], frozen=True, tag="JoinGroup
     """What chose the topics. A topic that no member with the same pattern has named yet is new."""
 
 
-class Matches(Struct, frozen=True):
+class PatternMatches(Struct, frozen=True):
     """The topics that a member's pattern matches now."""
 
     pattern: str
     topics: tuple[str, ...]
 
 
-class Stuck(Struct, frozen=True, array_like=True):
+class StuckRecord(Struct, frozen=True, array_like=True):
     """A record that the member has been working on or retrying for a while."""
 
     partition: PartitionId
@@ -225,7 +225,7 @@ class GroupHeartbeat(
     report `released`, send another at once; follow only the newest one's reply with the next.
     """
 
-    sender: Sender
+    sender: MemberIdentity
     sequence: Number
     """Rises with each new heartbeat of the member."""
 
@@ -236,27 +236,27 @@ class GroupHeartbeat(
     """The highest version such that the member has given up all that it does not list."""
 
     wait_ms: Number = MAX_HEARTBEAT_WAIT_MS
-    stuck: Annotated[tuple[Stuck, ...], Meta(max_length=MAX_STUCK_RECORDS)] = ()
+    stuck: Annotated[tuple[StuckRecord, ...], Meta(max_length=MAX_STUCK_RECORDS)] = ()
     """What `SkipRecord` may pass, besides committed offsets. Each heartbeat replaces the list."""
 
-    matches: Matches | None = None
+    matches: PatternMatches | None = None
     """Replaces the member's topics. Each coordinator is told, since a late one may precede it."""
 
 
 class Commit(Struct, frozen=True, array_like=True):
     partition: PartitionId
     grant: Number
-    bookmark: Bookmark
+    bookmark: CommittedOffset
     """It may lie before the one stored."""
 
     recovered: bool = False
-    """Clears `Grant.abandoned`."""
+    """Clears `PartitionOwnership.abandoned`."""
 
 
-class CommitOffsets(Request[Committed], frozen=True, tag="CommitOffsets"):
+class CommitOffsets(Request[CommitResult], frozen=True, tag="CommitOffsets"):
     """Like any control request it has at most 1 MiB: 10,000 commits without metadata fit."""
 
-    sender: Sender
+    sender: MemberIdentity
     sequence: Number
     """Rises with each new request of this kind, and stays in a repeat. For each partition the
     highest wins, whatever the order of arrival."""
@@ -264,7 +264,7 @@ class CommitOffsets(Request[Committed], frozen=True, tag="CommitOffsets"):
     commits: tuple[Commit, ...]
 
 
-class Passed(Struct, frozen=True, array_like=True):
+class GrowthProgress(Struct, frozen=True, array_like=True):
     """A partition's records from before its topic's growths, up to this one, are done for good."""
 
     partition: PartitionId
@@ -274,21 +274,21 @@ class Passed(Struct, frozen=True, array_like=True):
     """Its owner reads no further, because of `until`."""
 
 
-class GroupPassed(Struct, frozen=True):
+class GroupGrowthProgress(Struct, frozen=True):
     epochs: dict[int, tuple[int, ...]]
-    """By topic id and partition number, as in `Passed`. 0 where nothing is known."""
+    """By topic id and partition number, as in `GrowthProgress`. 0 where nothing is known."""
 
     ended: tuple[PartitionId, ...]
 
 
-class SharePassed(Request[GroupPassed], frozen=True, tag="SharePassed"):
+class ShareGrowthProgress(Request[GroupGrowthProgress], frozen=True, tag="SharePassed"):
     """Tell of the member's own partitions, and ask of all those of some of its topics.
 
     The coordinator keeps this in memory, so tell it again for each version of the assignment.
     """
 
-    sender: Sender
-    passed: tuple[Passed, ...]
+    sender: MemberIdentity
+    passed: tuple[GrowthProgress, ...]
     topic_ids: tuple[int, ...]
 
 
@@ -299,7 +299,7 @@ class LeaveGroup(Request[Done], frozen=True, tag="LeaveGroup"):
     partitions for a successor, until its session runs out.
     """
 
-    sender: Sender
+    sender: MemberIdentity
     reason: Literal["closed", "stalled", "unsure"] = "closed"
     """`stalled`: it is past its `max_poll_interval`, and its partitions count as abandoned.
     `unsure`: it does not know whether a transaction moved its offsets, and will join again."""
@@ -360,7 +360,7 @@ class GenerationInfo(Struct, frozen=True):
 
 class ProgressInfo(Struct, frozen=True, omit_defaults=True):
     partition: PartitionId
-    committed: Bookmark | None = None
+    committed: CommittedOffset | None = None
     owner: str | None = None
     """A member id."""
 
@@ -430,9 +430,9 @@ class SkipLost(Request[Done], frozen=True, tag="SkipLost"):
     """Commit each of these where the committed offset is lower, as `SkipRecord` does."""
 
     group: str
-    bookmarks: tuple[tuple[PartitionId, Bookmark], ...]
+    bookmarks: tuple[tuple[PartitionId, CommittedOffset], ...]
 
 
-MemberRequest = JoinGroup | GroupHeartbeat | CommitOffsets | SharePassed | LeaveGroup
-AdminRequest = ListGroups | DescribeGroup | DeleteGroup | SeekGroup | SkipRecord | SkipLost
-GroupRequest = MemberRequest | AdminRequest
+MemberRequest = JoinGroup | GroupHeartbeat | CommitOffsets | ShareGrowthProgress | LeaveGroup
+GroupAdminRequest = ListGroups | DescribeGroup | DeleteGroup | SeekGroup | SkipRecord | SkipLost
+GroupRequest = MemberRequest | GroupAdminRequest

@@ -1,9 +1,10 @@
 """How the Kafka listener fetches from a shard, which lends it files in place of copying records.
 
 Requests are of kind `BORROW`, in MessagePack. They use a consumer's fetch session (see `fetch.py`),
-one for each connection and shard. The reply to a `Borrow` is empty if there is no news, or else
+one for each connection and shard. The reply to a `SendfileFetch` is empty if there is no news, or
+else
 
-    | the batches that were copied | a `Lent` in MessagePack | its size u32 |
+    | the batches that were copied | a `SendfileReply` in MessagePack | its size u32 |
 
 Beside the rings the two processes share a socket pair, whose packets are a loan's number u64. From
 the shard a packet brings the loan's descriptors, ahead of the reply. From the listener it says
@@ -18,47 +19,47 @@ from msgspec import Struct
 from mq.protocol.errors import Failure
 from mq.protocol.metadata import PartitionId
 
-LOAN = struct.Struct("<Q")
+FILE_SET = struct.Struct("<Q")
 
-MAX_LENT_FILES = 250
+MAX_SHARED_FILES = 250
 """The descriptors that one shard has out at a time. One packet can carry them all."""
 
 _SIZE = struct.Struct("<I")
 
 
-class Wanted(Struct, frozen=True, array_like=True):
+class PartitionFetch(Struct, frozen=True, array_like=True):
     partition: PartitionId
     leader_epoch: int
     offset: int
     max_bytes: int
 
 
-class Borrow(Struct, frozen=True, tag="Borrow", array_like=True):
-    """A fetch. Each partition that it adds is news at once, for the sake of its `Marks`."""
+class SendfileFetch(Struct, frozen=True, tag="Borrow", array_like=True):
+    """A fetch. Each partition that it adds is news at once, for the sake of its `LogOffsets`."""
 
     sequence: int
     wait_ms: int
     max_bytes: int
     committed: bool
-    added: list[Wanted]
+    added: list[PartitionFetch]
     removed: list[PartitionId]
 
 
-class Hurry(Struct, frozen=True, tag="Hurry", array_like=True):
+class EndWait(Struct, frozen=True, tag="Hurry", array_like=True):
     """End the wait of the session's open fetch, if it has one. This has no reply of its own."""
 
 
-class Leave(Struct, frozen=True, tag="Leave", array_like=True):
+class CloseSession(Struct, frozen=True, tag="Leave", array_like=True):
     """End the session. This has no reply."""
 
 
-class Marks(Struct, frozen=True, array_like=True):
+class LogOffsets(Struct, frozen=True, array_like=True):
     start_offset: int
     stable_offset: int
     high_watermark: int
 
 
-class Batches(Struct, frozen=True, array_like=True):
+class BatchRange(Struct, frozen=True, array_like=True):
     """Whole batches of one partition, from where the session stood."""
 
     partition: PartitionId
@@ -70,28 +71,28 @@ class Batches(Struct, frozen=True, array_like=True):
     size: int
 
 
-class Lent(Struct, frozen=True, array_like=True):
+class SendfileReply(Struct, frozen=True, array_like=True):
     loan: int | None
-    batches: list[Batches]
-    marks: list[tuple[PartitionId, Marks]]
+    batches: list[BatchRange]
+    marks: list[tuple[PartitionId, LogOffsets]]
     failures: list[tuple[PartitionId, Failure]]
     """These partitions have left the session."""
 
 
 encode = msgspec.msgpack.encode
-decode_request = msgspec.msgpack.Decoder(Borrow | Hurry | Leave).decode
-_LENT = msgspec.msgpack.Decoder(Lent)
+decode_request = msgspec.msgpack.Decoder(SendfileFetch | EndWait | CloseSession).decode
+_REPLY = msgspec.msgpack.Decoder(SendfileReply)
 
 
-def encode_closing(lent: Lent) -> bytes:
+def encode_trailer(lent: SendfileReply) -> bytes:
     """What follows the copied batches."""
     encoded = encode(lent)
     return encoded + _SIZE.pack(len(encoded))
 
 
-def decode_reply(body: memoryview) -> Lent:
+def decode_reply(body: memoryview) -> SendfileReply:
     if not body:
-        return Lent(None, [], [], [])
+        return SendfileReply(None, [], [], [])
     end = len(body) - _SIZE.size
     (size,) = _SIZE.unpack_from(body, end)
-    return _LENT.decode(body[end - size : end])
+    return _REPLY.decode(body[end - size : end])

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from mq.protocol.errors import UnsupportedVersion
-from mq.protocol.metadata import Change
+from mq.protocol.metadata import MetadataDelta
 from mq.protocol.replication import Report
 from mq.protocol.wire import VERSION, Buffer, decode_json, take
 
@@ -19,7 +19,7 @@ Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Label = Annotated[str, Meta(max_length=300)]
 
 
-class Identity(Struct, frozen=True):
+class NodeIdentity(Struct, frozen=True):
     """One start of a node's router and shards."""
 
     node_id: Annotated[int, Meta(ge=0, lt=1 << 32)]
@@ -37,7 +37,7 @@ class Identity(Struct, frozen=True):
 
 
 class Register(Struct, frozen=True, tag="Register"):
-    sender: Identity
+    sender: NodeIdentity
     cluster_id: Label | None
     highest_revision: Count
     """What the data folder remembers: `None` and 0 until it has joined a cluster."""
@@ -63,7 +63,7 @@ class Register(Struct, frozen=True, tag="Register"):
 
 
 class Heartbeat(Struct, frozen=True, tag="Heartbeat"):
-    sender: Identity
+    sender: NodeIdentity
     cluster_id: Label
     node_epoch: Count
     revision: Count
@@ -77,7 +77,7 @@ class Heartbeat(Struct, frozen=True, tag="Heartbeat"):
 
 
 class ShardReports(Struct, frozen=True, tag="ShardReports"):
-    sender: Identity
+    sender: NodeIdentity
     cluster_id: Label
     node_epoch: Count
     reports: tuple[Report, ...]
@@ -92,30 +92,30 @@ ToCoordinator = Register | Heartbeat | ShardReports
 class Admitted(Struct, frozen=True, tag="Admitted"):
     """The node's return is stored, and `snapshot` shows what followed from it."""
 
-    recipient: Identity
+    recipient: NodeIdentity
     node_epoch: int
-    snapshot: Change
+    snapshot: MetadataDelta
 
 
-class Changes(Struct, frozen=True, tag="Changes"):
+class MetadataDeltas(Struct, frozen=True, tag="Changes"):
     """Consecutive changes, or one snapshot. With none, it only shows the coordinator at work."""
 
-    changes: tuple[Change, ...] = ()
+    changes: tuple[MetadataDelta, ...] = ()
 
 
 class Dismissed(Struct, frozen=True, tag="Dismissed"):
     """From `revision` on, the node that asked to leave leads nothing."""
 
-    recipient: Identity
+    recipient: NodeIdentity
     revision: int
 
 
-class Refused(Struct, frozen=True, tag="Refused"):
-    recipient: Identity
+class NodeRefused(Struct, frozen=True, tag="Refused"):
+    recipient: NodeIdentity
     reason: str
 
 
-NoticeBody = Admitted | Changes | Dismissed | Refused
+NoticeBody = Admitted | MetadataDeltas | Dismissed | NodeRefused
 
 
 class Notice(Struct, frozen=True):

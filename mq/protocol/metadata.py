@@ -165,7 +165,7 @@ class Partition(Struct, frozen=True, omit_defaults=True):
         return any(other != node_id for other in self.isr + self.eligible)
 
 
-class Change(Struct, frozen=True, omit_defaults=True):
+class MetadataDelta(Struct, frozen=True, omit_defaults=True):
     """The records that differ between two revisions of the cluster's metadata."""
 
     cluster_id: str

@@ -93,12 +93,12 @@ def decode_request(body: memoryview) -> Produce:
     return Produce(_MODES[flags], batches, placed_for)
 
 
-def encode_journal_request(epoch: int, batches: Sequence[tuple[PartitionId, Buffer]]) -> bytes:
+def encode_coordinator_request(epoch: int, batches: Sequence[tuple[PartitionId, Buffer]]) -> bytes:
     table = encode_table(True, [(partition, len(batch)) for partition, batch in batches])
     return b"".join([_EPOCH.pack(epoch), table, *(batch for _, batch in batches)])
 
 
-def decode_journal_request(body: memoryview) -> tuple[int, Produce]:
+def decode_coordinator_request(body: memoryview) -> tuple[int, Produce]:
     (epoch,) = unpack(_EPOCH, body)
     return epoch, decode_request(body[_EPOCH.size :])
 

@@ -1,7 +1,7 @@
 """What a shard says to the shards of other nodes, and reports to the coordinator.
 
-A follower shard holds one session with each leader shard. A `Pull` lists only the partitions
-whose standing changed, so idle ones cost nothing. The leader answers a position
+A follower shard holds one session with each leader shard. A `ReplicaFetch` lists only the
+partitions whose standing changed, so idle ones cost nothing. The leader answers a position
 once, when it has news for it, and sends at most one reply for each pull.
 
     pull   version u8, node u32, node epoch u64, shard u16, session u64, sequence u64,
@@ -30,8 +30,8 @@ from mq.protocol.fetch import POSITION, Position, decode_rows
 from mq.protocol.metadata import PartitionId
 from mq.protocol.wire import VERSION, unpack
 
-_PULL = struct.Struct("<BIQHQQ")
-_STANDING = struct.Struct(POSITION.format + "qq")
+_REQUEST = struct.Struct("<BIQHQQ")
+_FOLLOWER_POSITION = struct.Struct(POSITION.format + "qq")
 _WANTED = struct.Struct(POSITION.format + "q")
 _REPLY = struct.Struct("<BQQ")
 
@@ -46,7 +46,7 @@ class ShardId(NamedTuple):
     number: int
 
 
-class Standing(NamedTuple):
+class FollowerPosition(NamedTuple):
     position: Position
     cleaned_offset: int
     """How far the follower's log is durably compacted."""
@@ -55,12 +55,12 @@ class Standing(NamedTuple):
     """How far it has durably deleted records on request."""
 
 
-class Pull(NamedTuple):
+class ReplicaFetch(NamedTuple):
     follower: ShardId
     node_epoch: int
     session: int
     sequence: int
-    standings: list[Standing]
+    standings: list[FollowerPosition]
 
 
 class PatchRequest(NamedTuple):
@@ -70,32 +70,34 @@ class PatchRequest(NamedTuple):
     """Only batches below the last stable offset will do, and aborted ones without their records."""
 
 
-class PullReply(NamedTuple):
+class ReplicaFetchReply(NamedTuple):
     session: int
     sequence: int
     sections: memoryview
 
 
-def encode_pull(pull: Pull) -> bytes:
+def encode_replica_fetch(pull: ReplicaFetch) -> bytes:
     node, shard = pull.follower
-    opening = _PULL.pack(VERSION, node, pull.node_epoch, shard, pull.session, pull.sequence)
-    rows = (_STANDING.pack(*position.fields(), *marks) for position, *marks in pull.standings)
+    opening = _REQUEST.pack(VERSION, node, pull.node_epoch, shard, pull.session, pull.sequence)
+    rows = (
+        _FOLLOWER_POSITION.pack(*position.fields(), *marks) for position, *marks in pull.standings
+    )
     return b"".join([opening, *rows])
 
 
-def decode_pull(message: memoryview) -> Pull | PatchRequest:
-    version, node, node_epoch, shard, session, sequence = unpack(_PULL, message)
+def decode_request(message: memoryview) -> ReplicaFetch | PatchRequest:
+    version, node, node_epoch, shard, session, sequence = unpack(_REQUEST, message)
     _check_version(version)
     if session == PATCH_SESSION:
-        *fields, below = unpack(_WANTED, message, _PULL.size)
+        *fields, below = unpack(_WANTED, message, _REQUEST.size)
         return PatchRequest(Position.from_fields(fields), below, bool(sequence))
-    rows = decode_rows(_STANDING, message[_PULL.size :])
-    standings = [Standing(Position.from_fields(row[:-2]), *row[-2:]) for row in rows]
-    return Pull(ShardId(node, shard), node_epoch, session, sequence, standings)
+    rows = decode_rows(_FOLLOWER_POSITION, message[_REQUEST.size :])
+    standings = [FollowerPosition(Position.from_fields(row[:-2]), *row[-2:]) for row in rows]
+    return ReplicaFetch(ShardId(node, shard), node_epoch, session, sequence, standings)
 
 
 def encode_patch_request(sender: ShardId, request: PatchRequest) -> bytes:
-    opening = _PULL.pack(VERSION, sender.node, 0, sender.number, PATCH_SESSION, request.settled)
+    opening = _REQUEST.pack(VERSION, sender.node, 0, sender.number, PATCH_SESSION, request.settled)
     return opening + _WANTED.pack(*request.position.fields(), request.below)
 
 
@@ -103,10 +105,10 @@ def encode_reply_opening(session: int, sequence: int) -> bytes:
     return _REPLY.pack(VERSION, session, sequence)
 
 
-def decode_reply(message: memoryview) -> PullReply:
+def decode_reply(message: memoryview) -> ReplicaFetchReply:
     version, session, sequence = unpack(_REPLY, message)
     _check_version(version)
-    return PullReply(session, sequence, message[_REPLY.size :])
+    return ReplicaFetchReply(session, sequence, message[_REPLY.size :])
 
 
 def _check_version(version: int) -> None:

@@ -1,6 +1,6 @@
 """How a client on a node's own machine gets a pair of rings to a shard.
 
-1. Over its usual connection the client sends the shard a `GetTicket`.
+1. Over its usual connection the client sends the shard a `GetShmTicket`.
 2. It connects a packet socket to `socket_name(ticket.door)`, and sends the ticket's `secret`.
 3. The shard answers with the ticket's `proof` and two memfds: the requests' ring and the replies'.
 
@@ -25,7 +25,7 @@ Token = Annotated[bytes, Meta(min_length=TOKEN_BYTES, max_length=TOKEN_BYTES)]
 Purpose = Literal["produce", "fetch"]
 
 
-class Ticket(Struct, frozen=True, tag="Ticket"):
+class ShmTicket(Struct, frozen=True, tag="Ticket"):
     """Good for one use, within `TICKET_SECONDS`."""
 
     door: Token
@@ -33,15 +33,15 @@ class Ticket(Struct, frozen=True, tag="Ticket"):
     proof: Token
 
 
-class NoTicket(Struct, frozen=True, tag="NoTicket"):
+class NoShmTicket(Struct, frozen=True, tag="NoTicket"):
     reason: str
     lasting: bool
     """Whether it holds until the node restarts."""
 
 
-class GetTicket(Request[Ticket | NoTicket], frozen=True, tag="GetTicket"):
+class GetShmTicket(Request[ShmTicket | NoShmTicket], frozen=True, tag="GetTicket"):
     place: Token
-    """The client's `place()`."""
+    """The client's `namespace_id()`."""
 
     purpose: Purpose
     """The one kind of request that the rings will carry, for which they are sized."""
@@ -52,7 +52,7 @@ def socket_name(door: bytes) -> str:
     return f"\0mq-{door.hex()}"
 
 
-def place() -> bytes:
+def namespace_id() -> bytes:
     """The same for processes that see the same abstract sockets.
 
     Anywhere else a stranger could take the name of a shard's socket, and be handed the secret.

@@ -133,7 +133,7 @@ class TopicStats(Struct, gc=False):
     """By number: those that have had traffic here, even if they are now led elsewhere."""
 
 
-class Fault(Struct, frozen=True, array_like=True):
+class FaultyReplica(Struct, frozen=True, array_like=True):
     """A replica whose log is damaged, or has failed after a disk error."""
 
     topic: str
@@ -168,7 +168,7 @@ class ShardStats(Struct, frozen=True):
     disk_free_bytes: int
     disk_full: bool
     topics: dict[str, TopicStats]
-    faults: tuple[Fault, ...] = ()
+    faults: tuple[FaultyReplica, ...] = ()
     short_of_files: bool = False
     """Whether it has lately run out of file descriptors."""
 

@@ -1,8 +1,9 @@
 """The control requests of transactions, which the active coordinator answers.
 
-A producer sends `InitProducer` once. For each transaction it sends `EnrolPartitions` before its
-first batch to a partition, and `EndTransaction` once every batch is acknowledged. Every request may
-be repeated unchanged, at this coordinator or its successor, and one that arrives late does no harm.
+A producer sends `InitProducer` once. For each transaction it sends `AddPartitionsToTransaction`
+before its first batch to a partition, and `EndTransaction` once every batch is acknowledged. Every
+request may be repeated unchanged, at this coordinator or its successor, and one that arrives late
+does no harm.
 
 `Fenced` says that another producer has taken the transactional id.
 """
@@ -12,13 +13,13 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from mq.protocol.control import Request
-from mq.protocol.groups import Commit, MemberId, Number, Sender
+from mq.protocol.groups import Commit, MemberId, MemberIdentity, Number
 from mq.protocol.metadata import PartitionId
 
 MAX_TRANSACTIONAL_IDS = 100_000
 MAX_OPEN_TRANSACTIONS = 10_000
 MAX_TRANSACTION_PARTITIONS = 10_000
-MAX_ENROLMENTS = 1_000_000
+MAX_ADDED_PARTITIONS = 1_000_000
 """The partitions and offsets of all unfinished transactions together."""
 
 MAX_OFFSETS_BYTES = 700_000
@@ -31,10 +32,10 @@ IDLE_ID_RETENTION_MS = 7 * 86_400_000
 MAX_LISTED = 1000
 MAX_LISTED_PARTITIONS = 100
 
-Outcome = Literal["committed", "aborted", "unknown"]
+TransactionResult = Literal["committed", "aborted", "unknown"]
 
 
-class Ticket(Struct, frozen=True, tag="Ticket", omit_defaults=True):
+class TransactionTicket(Struct, frozen=True, tag="Ticket", omit_defaults=True):
     """Good for one transaction. Each has a higher epoch or round than the last, or a new id."""
 
     number: int
@@ -46,7 +47,7 @@ class Ticket(Struct, frozen=True, tag="Ticket", omit_defaults=True):
     """How many transactions the epoch has had. Only a classic producer's has several."""
 
 
-class Claim(Struct, frozen=True):
+class TransactionRef(Struct, frozen=True):
     """Which transaction a request is about."""
 
     transactional_id: str
@@ -60,7 +61,7 @@ class IdInUse(Struct, frozen=True, tag="IdInUse"):
     owner: str
 
 
-class InitProducer(Request[Ticket | IdInUse], frozen=True, tag="InitProducer"):
+class InitProducer(Request[TransactionTicket | IdInUse], frozen=True, tag="InitProducer"):
     """Take a transactional id: its last owner is fenced, and its open transaction aborted."""
 
     transactional_id: str
@@ -77,34 +78,34 @@ class InitProducer(Request[Ticket | IdInUse], frozen=True, tag="InitProducer"):
     """That of the sender's principal. The coordinator fills it in, whatever was sent."""
 
 
-class Enrolled(Struct, frozen=True):
+class PartitionsAdded(Struct, frozen=True):
     missed: tuple[PartitionId, ...] = ()
     """Their leaders have not heard of it. Ask again for these."""
 
 
-class EnrolPartitions(Request[Enrolled], frozen=True, tag="EnrolPartitions"):
+class AddPartitionsToTransaction(Request[PartitionsAdded], frozen=True, tag="EnrolPartitions"):
     """Add partitions to a transaction, which the first such request opens.
 
     `TransactionAborted` if it has ended: `EndTransaction` then gets the next ticket.
     """
 
-    claim: Claim
+    claim: TransactionRef
     partitions: Annotated[tuple[PartitionId, ...], Meta(min_length=1)]
 
 
 class GroupOffsets(Struct, frozen=True):
-    sender: Sender
+    sender: MemberIdentity
     commits: tuple[Commit, ...]
 
 
 class Ended(Struct, frozen=True):
-    outcome: Outcome
+    outcome: TransactionResult
     """It is durable. `unknown` if a later transaction has committed, or the id has expired."""
 
     cause: str = ""
     """Why it was aborted."""
 
-    next: Ticket | None = None
+    next: TransactionTicket | None = None
     """Without one, the id is no longer this owner's."""
 
     finished: bool = True
@@ -118,7 +119,7 @@ class EndTransaction(Request[Ended], frozen=True, tag="EndTransaction"):
     The `maybe_written` of a `Fenced` says that the transaction may have been committed.
     """
 
-    claim: Claim
+    claim: TransactionRef
     commit: bool
     offsets: GroupOffsets | None = None
 
@@ -154,5 +155,5 @@ class AbortTransaction(Request[Ended], frozen=True, tag="AbortTransaction"):
 
 
 TransactionRequest = (
-    InitProducer | EnrolPartitions | EndTransaction | ListTransactions | AbortTransaction
+    InitProducer | AddPartitionsToTransaction | EndTransaction | ListTransactions | AbortTransaction
 )

@@ -2,7 +2,8 @@
 
 The format is Kafka's batch v2, drawn in `layout.pxd`. A producer fills a `BatchBuilder`; a shard
 calls `check_produced` and `stamp`, and later `scan`; a consumer walks a `RecordCursor`.
-Compaction fills a `LatestOffsets` and calls `thin`. The `.pyi` stubs document each call.
+Compaction fills a `OffsetMap` and calls `drop_obsolete_records`. The `.pyi` stubs document each
+call.
 """
 
 from mq.records.batch import (
@@ -19,11 +20,11 @@ from mq.records.batch import (
 from mq.records.builder import RECORD_FRAMING_BYTES, BatchBuilder, build_marker, encode_headers
 from mq.records.contents import check_produced, first_at_or_after
 from mq.records.cursor import RecordCursor
-from mq.records.latest import BYTES_PER_KEY, LatestOffsets
+from mq.records.latest import BYTES_PER_KEY, OffsetMap
 from mq.records.memory import scratch
 from mq.records.partitioner import murmur2, partition_for
 from mq.records.record import Record
-from mq.records.thinning import hollow, thin
+from mq.records.thinning import drop_all_records, drop_obsolete_records
 
 __all__ = [
     "BYTES_PER_KEY",
@@ -31,16 +32,17 @@ __all__ = [
     "RECORD_FRAMING_BYTES",
     "BatchBuilder",
     "BatchHeader",
-    "LatestOffsets",
+    "OffsetMap",
     "Record",
     "RecordCursor",
     "Scan",
     "build_marker",
     "check_produced",
+    "drop_all_records",
+    "drop_obsolete_records",
     "encode_headers",
     "first_at_or_after",
     "headers",
-    "hollow",
     "murmur2",
     "partition_for",
     "read_header",
@@ -49,5 +51,4 @@ __all__ = [
     "set_producer",
     "skip_to",
     "stamp",
-    "thin",
 ]

@@ -5,7 +5,7 @@ from libc.stdint cimport INT32_MAX, INT64_MAX, uint32_t
 
 from mq.records cimport layout
 from mq.records.layout cimport get16, get32, get64, put16, put32, put64
-from mq.records.memory cimport Borrowed, borrow, borrow_writable, window
+from mq.records.memory cimport BufferView, view_readable, view_writable, window
 
 from fastcrc.crc32 import iscsi as crc32c
 
@@ -125,7 +125,7 @@ cdef BatchHeader verified_header_at(const uint8_t* start, Py_ssize_t available):
 
 
 def read_header(buffer, Py_ssize_t position=0):
-    cdef Borrowed data = borrow(buffer)
+    cdef BufferView data = view_readable(buffer)
     if position < 0:
         raise ValueError(f"position {position} is negative")
     position = min(position, data.size)
@@ -133,7 +133,7 @@ def read_header(buffer, Py_ssize_t position=0):
 
 
 def stamp(batch, int64_t base_offset, int32_t leader_epoch):
-    cdef Borrowed data = borrow_writable(batch)
+    cdef BufferView data = view_writable(batch)
     if data.size < layout.AT_RECORDS:
         raise CorruptRecord(f"a batch ends after {data.size} bytes, inside its header")
     put64(data.start + layout.AT_BASE_OFFSET, base_offset)
@@ -143,7 +143,7 @@ def stamp(batch, int64_t base_offset, int32_t leader_epoch):
 def set_producer(
     batch, int64_t producer_id, int16_t epoch, int32_t base_sequence, bint transactional=False
 ):
-    cdef Borrowed data = borrow_writable(batch)
+    cdef BufferView data = view_writable(batch)
     cdef BatchHeader header = whole_header_at(data.start, data.size)
     cdef int flag = layout.TRANSACTIONAL if transactional else 0
     put16(data.start + layout.AT_ATTRIBUTES, header.attributes & ~layout.TRANSACTIONAL | flag)
@@ -154,7 +154,7 @@ def set_producer(
 
 
 def scan(buffer, int64_t below=INT64_MAX):
-    cdef Borrowed data = borrow(buffer)
+    cdef BufferView data = view_readable(buffer)
     cdef Scan found = Scan.__new__(Scan)
     cdef int64_t next_offset = 0
     cdef const uint8_t* start
@@ -181,7 +181,7 @@ def scan(buffer, int64_t below=INT64_MAX):
 
 
 def headers(buffer):
-    cdef Borrowed data = borrow(buffer)
+    cdef BufferView data = view_readable(buffer)
     cdef Py_ssize_t position = 0
     cdef BatchHeader header
     cdef list found = []
@@ -194,7 +194,7 @@ def headers(buffer):
 
 
 def skip_to(buffer, int64_t offset):
-    cdef Borrowed data = borrow(buffer)
+    cdef BufferView data = view_readable(buffer)
     cdef Py_ssize_t position = 0
     cdef BatchHeader header
     while data.size - position >= layout.AT_RECORDS:

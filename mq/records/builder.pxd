@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t
 
-from mq.records.memory cimport Block
+from mq.records.memory cimport PooledBuffer
 
 cdef enum:
     # The most that a record takes beyond its key, value and encoded headers.
@@ -10,7 +10,7 @@ cdef enum:
 
 @cython.final
 cdef class BatchBuilder:
-    cdef Block block  # None once finished
+    cdef PooledBuffer block  # None once finished
     cdef readonly Py_ssize_t size, capacity
     cdef readonly int32_t count
     cdef int64_t base_timestamp, max_timestamp

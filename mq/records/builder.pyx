@@ -7,7 +7,7 @@ from libc.string cimport memcpy, memset
 from mq.records cimport layout
 from mq.records.compression cimport compress
 from mq.records.layout cimport put16, put32, put64, put_varint, subtract_overflows, varint_size
-from mq.records.memory cimport take_block
+from mq.records.memory cimport take_buffer
 
 import struct
 
@@ -42,10 +42,10 @@ cdef inline void _prefetch(const uint8_t* at, Py_ssize_t size) noexcept:
         __builtin_prefetch(at + line * CACHE_LINE_BYTES, 1, 2)
 
 
-cdef Block _block_for(Py_ssize_t capacity):
+cdef PooledBuffer _block_for(Py_ssize_t capacity):
     if not layout.AT_RECORDS <= capacity <= MAX_BATCH_BYTES:
         raise ValueError(f"a batch has {layout.AT_RECORDS} to {MAX_BATCH_BYTES} B, not {capacity}")
-    return take_block(capacity)
+    return take_buffer(capacity)
 
 
 @cython.final
@@ -118,7 +118,7 @@ cdef class BatchBuilder:
             raise ValueError("a finished batch cannot grow")
         if capacity <= self.capacity:
             return
-        cdef Block larger = _block_for(capacity)
+        cdef PooledBuffer larger = _block_for(capacity)
         memcpy(larger.start, self.block.start, self.size)
         self.block = larger
         self.capacity = capacity
@@ -129,7 +129,7 @@ cdef class BatchBuilder:
         if self.block is None or self.count == 0:
             raise ValueError("a batch is finished once, with at least one record in it")
         # From here on appends fail, as they must: LZ4 lets other threads run.
-        cdef Block block = self.block
+        cdef PooledBuffer block = self.block
         self.block = None
 
         cdef Py_ssize_t size = self.size
@@ -142,7 +142,7 @@ cdef class BatchBuilder:
             if layout.AT_RECORDS + len(frame) < size:
                 size = layout.AT_RECORDS + len(frame)
                 codec = layout.CODEC_LZ4
-                block = take_block(size)
+                block = take_buffer(size)
                 memcpy(block.start + layout.AT_RECORDS, <const char*>frame, len(frame))
         _write_header(self, block.start, size, codec)
         return memoryview(block)[:size]
@@ -164,7 +164,7 @@ def build_marker(producer_id, epoch, *, bint commit, coordinator_epoch, timestam
     cdef BatchBuilder builder = BatchBuilder(layout.MARKER_BYTES)
     key = struct.pack(">hh", 0, layout.MARKER_COMMIT if commit else layout.MARKER_ABORT)
     builder.append(struct.pack(">hi", 0, coordinator_epoch), key, (), timestamp)
-    cdef Block block = builder.block
+    cdef PooledBuffer block = builder.block
     marker = builder.finish()
     put16(block.start + layout.AT_ATTRIBUTES, layout.CONTROL)
     set_producer(marker, producer_id, epoch, -1, True)

@@ -6,7 +6,7 @@ from mq.records cimport layout
 from mq.records.batch cimport BatchHeader, seal, verified_header_at
 from mq.records.compression cimport find_records
 from mq.records.framing cimport RawRecord, Span, take_record
-from mq.records.memory cimport Borrowed, borrow, borrow_writable
+from mq.records.memory cimport BufferView, view_readable, view_writable
 
 from mq.protocol.errors import CorruptRecord, MessageTooLarge, MissingKey
 
@@ -64,14 +64,14 @@ cdef int64_t _check_records(
 
 cdef int _correct_max_timestamp(batch, BatchHeader header, int64_t timestamp) except -1:
     """Searches by time rely on it, and some Kafka clients leave it for the broker to fill in."""
-    cdef Borrowed data = borrow_writable(batch)
+    cdef BufferView data = view_writable(batch)
     layout.put64(data.start + layout.AT_MAX_TIMESTAMP, timestamp)
     header.max_timestamp = timestamp
     return seal(data.start, data.size)
 
 
 def check_produced(batch, Py_ssize_t max_record_bytes, bint needs_keys=False):
-    cdef Borrowed data = borrow(batch)
+    cdef BufferView data = view_readable(batch)
     cdef BatchHeader header = verified_header_at(data.start, data.size)
     cdef Span records
     _check_header(header, data.size)
@@ -83,7 +83,7 @@ def check_produced(batch, Py_ssize_t max_record_bytes, bint needs_keys=False):
 
 
 def first_at_or_after(batch, int64_t timestamp, int64_t from_offset=0):
-    cdef Borrowed data = borrow(batch)
+    cdef BufferView data = view_readable(batch)
     cdef BatchHeader header = verified_header_at(data.start, data.size)
     cdef Span rest
     cdef RawRecord record

@@ -10,7 +10,7 @@ from mq.records cimport layout
 from mq.records.batch cimport BatchHeader, verified_header_at
 from mq.records.compression cimport find_records
 from mq.records.framing cimport RawRecord, Span, take_field, take_record, take_varint
-from mq.records.memory cimport Borrowed, borrow
+from mq.records.memory cimport BufferView, view_readable
 from mq.records.record cimport Record
 
 from mq.protocol.errors import CorruptRecord, MessageTooLarge
@@ -45,7 +45,7 @@ cdef inline int64_t _weight(RawRecord* record) noexcept:
 
 @cython.final
 cdef class RecordCursor:
-    cdef Borrowed reply
+    cdef BufferView reply
     cdef str topic
     cdef int32_t partition
     cdef int64_t next_offset, stop_offset
@@ -72,7 +72,7 @@ cdef class RecordCursor:
     cdef RawRecord ahead
 
     def __init__(self, buffer, str topic not None, int32_t partition, int64_t start_offset):
-        self.reply = borrow(buffer)
+        self.reply = view_readable(buffer)
         self.topic = topic
         self.partition = partition
         self.next_offset = start_offset

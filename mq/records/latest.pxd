@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 
 from mq.records.framing cimport Span
-from mq.records.memory cimport Borrowed
+from mq.records.memory cimport BufferView
 
 
 cdef struct Slot:
@@ -9,8 +9,8 @@ cdef struct Slot:
     int64_t next_offset  # one past the key's latest offset, so that 0 is a free slot
 
 
-cdef class LatestOffsets:
-    cdef Borrowed memory
+cdef class OffsetMap:
+    cdef BufferView memory
     cdef Slot* slots
     cdef uint64_t slot_count
     cdef Py_ssize_t room

@@ -6,7 +6,7 @@ from libc.stdint cimport INT64_MAX, int32_t
 from mq.records.batch cimport BatchHeader, whole_header_at
 from mq.records.compression cimport find_records
 from mq.records.framing cimport RawRecord, take_up_to_headers
-from mq.records.memory cimport borrow, borrow_writable
+from mq.records.memory cimport view_readable, view_writable
 from mq.records.siphash cimport read_word, siphash
 
 import mmap
@@ -17,9 +17,9 @@ BYTES_PER_KEY = sizeof(Slot) * 4 // 3
 
 
 @cython.final
-cdef class LatestOffsets:
+cdef class OffsetMap:
     def __cinit__(self, int64_t start_offset, Py_ssize_t max_keys, secret):
-        cdef Borrowed words = borrow(secret)
+        cdef BufferView words = view_readable(secret)
         if words.size != sizeof(self.secret) or not 0 <= max_keys < 1 << 32:
             raise ValueError("a table has a secret of 16 bytes, and fewer than 2**32 keys")
         self.secret[0], self.secret[1] = read_word(words.start, 8), read_word(words.start + 8, 8)
@@ -27,7 +27,7 @@ cdef class LatestOffsets:
         self.slot_count = max_keys * 4 // 3 + 1  # A free slot ends every search.
         # Unlike malloc's, a mapping's memory is certain to go back to the kernel afterwards.
         zeroed = mmap.mmap(-1, self.slot_count * sizeof(Slot), mmap.MAP_PRIVATE)
-        self.memory = borrow_writable(zeroed)
+        self.memory = view_writable(zeroed)
         self.slots = <Slot*>self.memory.start
         self.next_offset = start_offset
         self.lowest_tombstone = INT64_MAX
@@ -37,13 +37,13 @@ cdef class LatestOffsets:
         return None if self.lowest_tombstone == INT64_MAX else self.lowest_tombstone
 
     def digest(self, key):
-        cdef Borrowed data = borrow(key)
+        cdef BufferView data = view_readable(key)
         cdef uint64_t digest[2]
         siphash(self.secret, data.start, data.size, digest)
         return int(digest[0]).to_bytes(8, "little") + int(digest[1]).to_bytes(8, "little")
 
     def note(self, batch):
-        cdef Borrowed data = borrow(batch)
+        cdef BufferView data = view_readable(batch)
         cdef BatchHeader header = whole_header_at(data.start, data.size)
         cdef bint is_marker = header.control
         cdef Span rest, headers

@@ -22,26 +22,26 @@ cdef extern from "Python.h":
 
 @cython.final
 @cython.freelist(8)
-cdef class Borrowed:
+cdef class BufferView:
     """Keeps a buffer's bytes where they are for as long as it lives."""
 
     def __dealloc__(self):
         PyBuffer_Release(&self.view)
 
 
-cdef Borrowed _borrow(object buffer, int flags):
-    cdef Borrowed borrowed = Borrowed.__new__(Borrowed)
+cdef BufferView _borrow(object buffer, int flags):
+    cdef BufferView borrowed = BufferView.__new__(BufferView)
     PyObject_GetBuffer(buffer, &borrowed.view, flags)
     borrowed.start = <uint8_t*>borrowed.view.buf
     borrowed.size = borrowed.view.len
     return borrowed
 
 
-cdef Borrowed borrow(object buffer):
+cdef BufferView view_readable(object buffer):
     return _borrow(buffer, PyBUF_SIMPLE)
 
 
-cdef Borrowed borrow_writable(object buffer):
+cdef BufferView view_writable(object buffer):
     return _borrow(buffer, PyBUF_WRITABLE)
 
 
@@ -89,7 +89,7 @@ cdef void _push(int size_class, Idle* block) noexcept:
 
 
 @cython.final
-cdef class Block:
+cdef class PooledBuffer:
     """Writable memory from the pool, with whatever its last user left in it."""
 
     def __getbuffer__(self, Py_buffer* view, int flags):
@@ -101,10 +101,10 @@ cdef class Block:
             _push(self.size_class, <Idle*>self.start)
 
 
-cdef Block take_block(Py_ssize_t size):
+cdef PooledBuffer take_buffer(Py_ssize_t size):
     """A block of at least `size` bytes."""
     assert size <= _class_bytes(CLASS_COUNT - 1)
-    cdef Block block = Block.__new__(Block)
+    cdef PooledBuffer block = PooledBuffer.__new__(PooledBuffer)
     block.size_class = SMALLEST_CLASS
     while _class_bytes(block.size_class) < size:
         block.size_class += 1
@@ -119,4 +119,4 @@ cdef Block take_block(Py_ssize_t size):
 def scratch(Py_ssize_t size):
     if not 0 <= size <= _class_bytes(CLASS_COUNT - 1):
         raise ValueError(f"the pool has no block of {size} bytes")
-    return memoryview(take_block(size))[:size]
+    return memoryview(take_buffer(size))[:size]

@@ -4,7 +4,7 @@
 from libc.stdint cimport uint8_t
 from libc.string cimport memcpy
 
-from mq.records.memory cimport Borrowed, borrow
+from mq.records.memory cimport BufferView, view_readable
 
 cdef extern from "<endian.h>" nogil:
     uint32_t le32toh(uint32_t)
@@ -39,12 +39,12 @@ cdef int32_t partition_for_raw(
 
 
 def murmur2(key):
-    cdef Borrowed data = borrow(key)
+    cdef BufferView data = view_readable(key)
     return murmur2_raw(<const char*>data.start, data.size)
 
 
 def partition_for(key, int32_t partition_count):
-    cdef Borrowed data = borrow(key)
+    cdef BufferView data = view_readable(key)
     if partition_count < 1:
         raise ValueError(f"a topic cannot have {partition_count} partitions")
     return partition_for_raw(<const char*>data.start, data.size, partition_count)

@@ -1,7 +1,7 @@
-from mq.records.latest import LatestOffsets
+from mq.records.latest import OffsetMap
 
-def thin(
-    batch: memoryview | bytearray, latest: LatestOffsets, horizon: int
+def drop_obsolete_records(
+    batch: memoryview | bytearray, latest: OffsetMap, horizon: int
 ) -> memoryview | bytearray:
     """A committed batch without its superseded records, or tombstones and markers below `horizon`.
 
@@ -10,5 +10,5 @@ def thin(
     A malformed record is `CorruptRecord`. The work on records runs without the GIL.
     """
 
-def hollow(batch: memoryview | bytearray) -> bytearray:
+def drop_all_records(batch: memoryview | bytearray) -> bytearray:
     """The batch without any records. It still stands for its offsets, epoch and sequence."""

@@ -7,9 +7,9 @@ from mq.records cimport layout
 from mq.records.batch cimport BatchHeader, seal, whole_header_at
 from mq.records.compression cimport compress, find_records
 from mq.records.framing cimport RawRecord, Span, take_up_to_headers
-from mq.records.latest cimport LatestOffsets
+from mq.records.latest cimport OffsetMap
 from mq.records.layout cimport put16, put32, put64
-from mq.records.memory cimport Block, Borrowed, borrow, take_block
+from mq.records.memory cimport PooledBuffer, BufferView, view_readable, take_buffer
 
 from mq.protocol.errors import CorruptRecord
 
@@ -45,21 +45,21 @@ cdef bytearray _assemble(
     return batch
 
 
-def hollow(batch):
-    cdef Borrowed data = borrow(batch)
+def drop_all_records(batch):
+    cdef BufferView data = view_readable(batch)
     cdef BatchHeader header = whole_header_at(data.start, data.size)
     return _assemble(data.start, header, data.start, Kept(0, 0, 0), layout.CODEC_NONE)
 
 
-def thin(batch, LatestOffsets latest not None, int64_t horizon):
-    cdef Borrowed data = borrow(batch)
+def drop_obsolete_records(batch, OffsetMap latest not None, int64_t horizon):
+    cdef BufferView data = view_readable(batch)
     cdef BatchHeader header = whole_header_at(data.start, data.size)
     if header.control:
-        return hollow(batch) if header.count and header.base_offset < horizon else batch
+        return drop_all_records(batch) if header.count and header.base_offset < horizon else batch
 
     cdef Span rest, headers
     keep_alive = find_records(data.start, header, &rest)
-    cdef Block block = take_block(rest.size)
+    cdef PooledBuffer block = take_buffer(rest.size)
     cdef Kept kept = Kept(0, 0, INT64_MIN)
     cdef RawRecord record
     cdef const uint8_t* start = rest.start

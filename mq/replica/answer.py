@@ -5,7 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from mq.log import AgeLookup, Log, LogDamaged, OutOfFiles, Read, ReadStale
+from mq.log import AgeLookup, Log, LogDamaged, LogRead, OutOfFiles, ReadStale
 from mq.protocol import fetch
 from mq.protocol.errors import Error, Failure, NotLeader, StorageFailed
 from mq.protocol.fetch import AGE_BYTES, SECTION_BYTES, Marks, Notice, Position, Refused
@@ -21,7 +21,7 @@ _FAILURE_BYTES = 6 * _FAILURE_CHARACTERS + 100
 READ_ERRORS = (ReadStale, OutOfFiles, LogDamaged, StorageFailed)
 
 
-class Source(Protocol):
+class ReadSource(Protocol):
     """The leader from which records are read."""
 
     log: Log
@@ -33,18 +33,18 @@ class Source(Protocol):
     def read_failed(self, error: Error) -> None: ...
 
 
-def told_to_reader(source: Source, cause: Error) -> Error:
+def error_for_reader(source: ReadSource, cause: Error) -> Error:
     if source.may_recover_from(cause):
         return NotLeader(f"The leader turns to another replica: {cause}")
     return cause
 
 
-class Served(Struct):
+class PartitionRead(Struct):
     """The records of one partition in an answer."""
 
-    source: Source
+    source: ReadSource
     position: Position
-    read: Read
+    read: LogRead
     marks: Marks
     next_offset: int | None = None
     """`None` if they were not read after all."""
@@ -66,20 +66,20 @@ class Served(Struct):
             error = cause
         else:
             self.fault = cause
-            error = told_to_reader(self.source, cause)
+            error = error_for_reader(self.source, cause)
         return Failure(error.code, str(error)[:_FAILURE_CHARACTERS])
 
 
-class Answer:
+class FetchResponse:
     def __init__(
         self,
         budget_bytes: int,
         opening: bytes = b"",
-        on_finish: Callable[[list[Served]], None] | None = None,
+        on_finish: Callable[[list[PartitionRead]], None] | None = None,
     ) -> None:
         self._budget_bytes = budget_bytes
         self._known = [opening]
-        self._reads: list[Served] = []
+        self._reads: list[PartitionRead] = []
         self._on_finish = on_finish
         self.size = len(opening)
         """The room that `fill` needs."""
@@ -100,7 +100,7 @@ class Answer:
 
     def add_records(
         self,
-        source: Source,
+        source: ReadSource,
         position: Position,
         below: int,
         committed: bool = False,
@@ -117,7 +117,7 @@ class Answer:
         if self._reads and read.size > self._budget_bytes + _OVERSHOOT_BYTES:
             read.close()
             return False
-        self._reads.append(Served(source, position, read, _marks(log)))
+        self._reads.append(PartitionRead(source, position, read, _marks(log)))
         room = SECTION_BYTES + max(read.size, _FAILURE_BYTES)
         self._budget_bytes -= room
         self.size += room
@@ -167,7 +167,7 @@ def _marks(log: Log) -> Marks:
     return log.high_watermark, log.cleaned_by_all, log.deleted_below
 
 
-def _fill_section(served: Served, buffer: memoryview, start: int, wait: bool) -> int:
+def _fill_section(served: PartitionRead, buffer: memoryview, start: int, wait: bool) -> int:
     position, read, records_at = served.position, served.read, start + SECTION_BYTES
     if served.ages and not wait:
         served.ages.check_in_memory()

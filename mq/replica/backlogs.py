@@ -2,20 +2,20 @@
 
 import msgspec
 
-from mq.log import Outcome
-from mq.log.dating import Dating
+from mq.log import JobResult
+from mq.log.dating import TimestampLookup
 from mq.protocol.errors import Busy
 from mq.protocol.stats import Backlog, MeasureBacklogs
-from mq.replica.context import Context
+from mq.replica.context import ShardContext
 from mq.replica.effects import Caller, Reply
-from mq.replica.replicas import Replicas
+from mq.replica.replicas import HostedReplicas
 
 _MAX_MEASURING = 2
 """They share the threads of cold reads, and must leave some to consumers."""
 
 
-class Backlogs:
-    def __init__(self, context: Context, replicas: Replicas) -> None:
+class BacklogRequests:
+    def __init__(self, context: ShardContext, replicas: HostedReplicas) -> None:
         self._context = context
         self._replicas = replicas
         self._measuring = 0
@@ -24,7 +24,7 @@ class Backlogs:
         if self._measuring >= _MAX_MEASURING:
             raise Busy(f"Node {self._context.me.node} is measuring lag for others.")
         sizes: list[int | None] = []
-        datings: list[Dating | None] = []
+        datings: list[TimestampLookup | None] = []
         for partition, offset in request.places:
             size = dating = None
             if (leader := self._replicas.leader(partition)) and leader.knows_its_end:
@@ -34,7 +34,7 @@ class Backlogs:
             sizes.append(size)
             datings.append(dating)
 
-        def reply(outcome: Outcome[list[int | None]]) -> None:
+        def reply(outcome: JobResult[list[int | None]]) -> None:
             self._measuring -= 1
             for dating in filter(None, datings):
                 dating.close()

@@ -7,12 +7,12 @@ from itertools import islice
 import msgspec
 
 from mq.cluster.usage import own_usage
-from mq.log import Lane, LogDamaged
+from mq.log import IoPool, LogDamaged
 from mq.protocol.errors import Busy
-from mq.protocol.stats import Fault, ShardStats, TopicStats, Traffic
-from mq.replica.context import Context
+from mq.protocol.stats import FaultyReplica, ShardStats, TopicStats, Traffic
+from mq.replica.context import ShardContext
 from mq.replica.effects import Caller, Reply
-from mq.replica.replicas import Replicas
+from mq.replica.replicas import HostedReplicas
 
 _STEPS_PER_TURN = 256
 _MAX_CALLERS = 32
@@ -20,8 +20,8 @@ _MAX_CAUSES = 20
 _NO_TRAFFIC = Traffic()
 
 
-class Census:
-    def __init__(self, context: Context, replicas: Replicas) -> None:
+class StatsRequests:
+    def __init__(self, context: ShardContext, replicas: HostedReplicas) -> None:
         self._context = context
         self._replicas = replicas
         self._callers: list[Caller] = []
@@ -37,7 +37,9 @@ class Census:
     def _proceed(self, steps: Iterator[None]) -> None:
         if len(list(islice(steps, _STEPS_PER_TURN))) == _STEPS_PER_TURN:
             # By way of a job, whose callback comes in a later turn of the loop.
-            self._context.workers.submit(lambda: None, lambda _: self._proceed(steps), Lane.UPKEEP)
+            self._context.workers.submit(
+                lambda: None, lambda _: self._proceed(steps), IoPool.UPKEEP
+            )
 
     def _count(self) -> Iterator[None]:
         """Yields after each replica and partition, and ends with the replies."""
@@ -45,14 +47,14 @@ class Census:
         topics: defaultdict[int, TopicStats] = defaultdict(lambda: TopicStats(0, {}))
         replicas = self._replicas.held()
         leaders = under_replicated = 0
-        faults: list[Fault] = []
+        faults: list[FaultyReplica] = []
         for replica in replicas:
             state = replica.state
             topics[state.id.topic_id].size_bytes += replica.log.size_bytes if replica.log else 0
             if (error := replica.fault) and (topic := context.view.topics.get(state.id.topic_id)):
                 cause = str(error) if len(faults) < _MAX_CAUSES else ""
                 damaged = isinstance(error, LogDamaged)
-                faults.append(Fault(topic.name, state.id.number, damaged, cause))
+                faults.append(FaultyReplica(topic.name, state.id.number, damaged, cause))
             if replica.leader:
                 leaders += 1
                 under_replicated += len(state.isr) + len(state.catching_up) < len(state.replicas)

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from mq.cluster.access import Guard
+from mq.cluster.access import Authorizer
 from mq.cluster.view import View
-from mq.log import Storage, Workers
+from mq.log import IoThreads, Storage
 from mq.protocol.errors import DiskFull, Error, Fenced, NotLeader, Unavailable
 from mq.protocol.metadata import Partition, PartitionId
 from mq.protocol.replication import ShardId
 from mq.replica.effects import Effect
-from mq.replica.meters import Meters
+from mq.replica.meters import ShardMetrics
 from mq.replica.scrubber import Scrubber
-from mq.replica.transactions import Enrolments
+from mq.replica.transactions import AddedPartitions
 
 
 class Clock(Protocol):
@@ -23,11 +23,11 @@ class Clock(Protocol):
 
 
 @dataclass
-class Context:
+class ShardContext:
     me: ShardId
     clock: Clock
     storage: Storage
-    workers: Workers
+    workers: IoThreads
     lag_seconds: float
     """A follower that has not caught up for this long leaves the ISR."""
 
@@ -36,10 +36,10 @@ class Context:
     started: bool = False
     """Whether the logs that the first metadata put here have been opened."""
 
-    meters: Meters = field(default_factory=Meters)
+    meters: ShardMetrics = field(default_factory=ShardMetrics)
     view: View = field(default_factory=View)
     effects: list[Effect] = field(default_factory=list)
-    enrolments: Enrolments = field(default_factory=Enrolments)
+    enrolments: AddedPartitions = field(default_factory=AddedPartitions)
     dialled: dict[ShardId, float] = field(default_factory=dict)
     """The shards that have been asked for patches, and since when."""
 
@@ -48,7 +48,7 @@ class Context:
     Their readers are woken when the turn ends, so that many appends share one reply."""
 
     def __post_init__(self) -> None:
-        self.guard = Guard(self.view, secured=self.secured)
+        self.guard = Authorizer(self.view, secured=self.secured)
         self.scrubber = Scrubber(self.workers)
 
     def has_room_for(self, partition: PartitionId) -> bool:

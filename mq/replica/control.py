@@ -3,33 +3,38 @@
 import msgspec
 
 from mq.cluster import needs
-from mq.protocol.control import DeleteRecords, Enrol, ListOffsets
+from mq.protocol.control import AddPartitionsOnLeader, DeleteRecords, ListOffsets
 from mq.protocol.errors import Error, Failure
 from mq.protocol.metadata import PartitionId
-from mq.protocol.same_host import GetTicket
+from mq.protocol.same_host import GetShmTicket
 from mq.protocol.stats import GetShardStats, MeasureBacklogs
 from mq.protocol.wire import decode_json
-from mq.replica.backlogs import Backlogs
-from mq.replica.census import Census
-from mq.replica.context import Context
-from mq.replica.deletions import Deletions
+from mq.replica.backlogs import BacklogRequests
+from mq.replica.census import StatsRequests
+from mq.replica.context import ShardContext
+from mq.replica.deletions import DeleteRecordsRequests
 from mq.replica.effects import Caller, IssueTicket, Reply
-from mq.replica.offsets import OffsetQueries
-from mq.replica.replicas import Replicas
+from mq.replica.offsets import ListOffsetsRequests
+from mq.replica.replicas import HostedReplicas
 
 _REQUEST = msgspec.json.Decoder(
-    ListOffsets | DeleteRecords | Enrol | GetTicket | GetShardStats | MeasureBacklogs
+    ListOffsets
+    | DeleteRecords
+    | AddPartitionsOnLeader
+    | GetShmTicket
+    | GetShardStats
+    | MeasureBacklogs
 )
 
 
 class ControlRequests:
-    def __init__(self, context: Context, replicas: Replicas) -> None:
+    def __init__(self, context: ShardContext, replicas: HostedReplicas) -> None:
         self._context = context
         self._replicas = replicas
-        self._offsets = OffsetQueries(context, replicas)
-        self._deletions = Deletions(context, replicas)
-        self._census = Census(context, replicas)
-        self._backlogs = Backlogs(context, replicas)
+        self._offsets = ListOffsetsRequests(context, replicas)
+        self._deletions = DeleteRecordsRequests(context, replicas)
+        self._census = StatsRequests(context, replicas)
+        self._backlogs = BacklogRequests(context, replicas)
 
     def receive(self, caller: Caller, body: memoryview) -> None:
         request = decode_json(body, _REQUEST)
@@ -43,17 +48,17 @@ class ControlRequests:
                 self._census.receive(caller)
             case MeasureBacklogs():
                 self._backlogs.receive(caller, request)
-            case GetTicket():
+            case GetShmTicket():
                 self._context.effects.append(IssueTicket(caller, request))
-            case Enrol():
+            case AddPartitionsOnLeader():
                 self._enrol_all(caller, request)
 
-    def _enrol_all(self, caller: Caller, request: Enrol) -> None:
+    def _enrol_all(self, caller: Caller, request: AddPartitionsOnLeader) -> None:
         self._context.check_coordinator(request.coordinator_epoch)
         reply = msgspec.json.encode([self._enrol(request, p) for p in request.partitions])
         self._context.effects.append(Reply(caller.client, caller.header.reply(len(reply)), reply))
 
-    def _enrol(self, request: Enrol, partition: PartitionId) -> Failure | None:
+    def _enrol(self, request: AddPartitionsOnLeader, partition: PartitionId) -> Failure | None:
         leader = self._replicas.leader(partition)
         if leader is None:
             return Failure.of(self._replicas.refusal(partition))

@@ -10,12 +10,12 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from mq.protocol.metadata import Change, PartitionId
+from mq.protocol.metadata import MetadataDelta, PartitionId
 from mq.protocol.replication import CopyProgress
 from mq.replica import isr
-from mq.replica.context import Context
+from mq.replica.context import ShardContext
 from mq.replica.leader import Leader
-from mq.replica.replicas import Replicas
+from mq.replica.replicas import HostedReplicas
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ JUDGING_SECONDS = 3.0
 
 
 @dataclass(slots=True)
-class _Copy:
+class _NewReplica:
     credited_at: float
     judged_at: float
     lag_when_judged: float = math.inf
@@ -41,15 +41,15 @@ class _Copy:
     throttled: bool = False
 
 
-class Copies:
-    def __init__(self, context: Context, replicas: Replicas) -> None:
+class ReplicationThrottle:
+    def __init__(self, context: ShardContext, replicas: HostedReplicas) -> None:
         self._context = context
         self._replicas = replicas
         self._moving: dict[PartitionId, None] = {}
         """The partitions with a new replica to fill, in the whole cluster."""
 
         self._received: Counter[int] = Counter()
-        self._copies: dict[tuple[PartitionId, int], _Copy] = {}
+        self._copies: dict[tuple[PartitionId, int], _NewReplica] = {}
         """Those from this node, by partition and new replica."""
 
         self._report_at = 0.0
@@ -58,7 +58,7 @@ class Copies:
     def under_way(self) -> bool:
         return bool(self._copies)
 
-    def apply(self, change: Change) -> None:
+    def apply(self, change: MetadataDelta) -> None:
         """Act on a change that the view has taken in."""
         view, now = self._context.view, self._context.clock.monotonic()
         concerned = self._moving | {each.id: None for each in change.partitions if each.newcomers}
@@ -67,7 +67,7 @@ class Copies:
         copying = [(s, n) for s in states for n in s.catching_up if view.nodes[n].alive]
         self._received = Counter(node_id for _, node_id in copying)
         ours = [(s.id, node_id) for s, node_id in copying if s.leader == self._context.me.node]
-        self._copies = {key: self._copies.get(key) or _Copy(now, now) for key in ours}
+        self._copies = {key: self._copies.get(key) or _NewReplica(now, now) for key in ours}
 
     def allowance_bytes(self, leader: Leader, node_id: int, now: float) -> int | None:
         """What a follower may be sent now, or `None` if there is no limit.
@@ -114,7 +114,7 @@ class Copies:
         throttled = any(copy.throttled for copy in outpaced)
         return CopyProgress(state.id, copy_bytes, copied_bytes, bool(outpaced), throttled)
 
-    def _judge(self, copy: _Copy, leader: Leader, lag: int, now: float) -> None:
+    def _judge(self, copy: _NewReplica, leader: Leader, lag: int, now: float) -> None:
         if now < copy.judged_at + JUDGING_SECONDS and copy.lag_when_judged < math.inf:
             return
         end_offset = leader.log.end_offset

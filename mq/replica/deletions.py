@@ -7,16 +7,16 @@ import msgspec
 from mq.protocol.control import DeleteRecords
 from mq.protocol.errors import Busy, Error, Failure, InvalidConfig, InvalidTopic
 from mq.protocol.metadata import PartitionId
-from mq.replica.context import Context
+from mq.replica.context import ShardContext
 from mq.replica.effects import Caller, Reply
 from mq.replica.leader import Leader, Resolve
-from mq.replica.replicas import Replicas
+from mq.replica.replicas import HostedReplicas
 
 _MAX_OPEN_REQUESTS = 64
 
 
-class Deletions:
-    def __init__(self, context: Context, replicas: Replicas) -> None:
+class DeleteRecordsRequests:
+    def __init__(self, context: ShardContext, replicas: HostedReplicas) -> None:
         self._context = context
         self._replicas = replicas
         self._open_requests = 0

@@ -6,13 +6,19 @@ from mq.protocol.errors import Error, Failure
 from mq.protocol.fetch import Diverged, Expired, Position, Refused
 from mq.protocol.limits import MAX_FETCH_BYTES
 from mq.protocol.metadata import PartitionId
-from mq.protocol.replication import SESSION_LOST, Pull, ShardId, Standing, encode_reply_opening
-from mq.replica.answer import Answer, Served
-from mq.replica.context import Context
-from mq.replica.copies import Copies
-from mq.replica.effects import AnswerPull
+from mq.protocol.replication import (
+    SESSION_LOST,
+    FollowerPosition,
+    ReplicaFetch,
+    ShardId,
+    encode_reply_opening,
+)
+from mq.replica.answer import FetchResponse, PartitionRead
+from mq.replica.context import ShardContext
+from mq.replica.copies import ReplicationThrottle
+from mq.replica.effects import SendPeerResponse
 from mq.replica.leader import Leader
-from mq.replica.replicas import Replicas
+from mq.replica.replicas import HostedReplicas
 
 KEEPALIVE_SECONDS = 0.5
 """A pull with no news is answered after this long. A high watermark that moved with no records to
@@ -24,7 +30,7 @@ so that over a crowded link or from a slow disk every session still gets somethi
 
 
 @dataclass(eq=False)
-class _Session:
+class _FollowerSession:
     follower: ShardId
     node_epoch: int
     number: int
@@ -39,7 +45,7 @@ class _Session:
 
     budget_bytes: int = _FIRST_REPLY_BYTES
     watermarks_sent_at: float = 0.0
-    standings: dict[PartitionId, Standing] = field(default_factory=dict)
+    standings: dict[PartitionId, FollowerPosition] = field(default_factory=dict)
     """Those not answered yet. One of a leader epoch that is not this shard's waits: either side
     may be the first to hear of an election, and the other soon will."""
 
@@ -50,17 +56,19 @@ class _Session:
     new_watermarks: dict[PartitionId, None] = field(default_factory=dict)
 
 
-class Downstream:
-    def __init__(self, context: Context, replicas: Replicas, copies: Copies) -> None:
+class FollowerSessions:
+    def __init__(
+        self, context: ShardContext, replicas: HostedReplicas, copies: ReplicationThrottle
+    ) -> None:
         self._context = context
         self._replicas = replicas
         self._copies = copies
-        self._sessions: dict[ShardId, _Session] = {}
-        self._due: dict[_Session, None] = {}
-        self._awaiting: dict[PartitionId, dict[ShardId, _Session]] = {}
+        self._sessions: dict[ShardId, _FollowerSession] = {}
+        self._due: dict[_FollowerSession, None] = {}
+        self._awaiting: dict[PartitionId, dict[ShardId, _FollowerSession]] = {}
         """For each partition, the sessions that have an unanswered position in it."""
 
-    def receive(self, peer: bytes, pull: Pull) -> None:
+    def receive(self, peer: bytes, pull: ReplicaFetch) -> None:
         session = self._session_for(peer, pull)
         if session is None:
             return
@@ -110,7 +118,7 @@ class Downstream:
             if session.ready or session.asked_at + KEEPALIVE_SECONDS <= now:
                 self._answer(session, limits, now)
 
-    def _session_for(self, peer: bytes, pull: Pull) -> _Session | None:
+    def _session_for(self, peer: bytes, pull: ReplicaFetch) -> _FollowerSession | None:
         """The session that the pull continues or begins, unless the pull is stale or astray."""
         session = self._sessions.get(pull.follower)
         if session:
@@ -119,16 +127,16 @@ class Downstream:
             if theirs <= ours:
                 return session if theirs == ours else None
         if pull.sequence > 0 or pull.follower.node not in self._context.view.nodes:
-            lost = Answer(0, encode_reply_opening(pull.session, SESSION_LOST))
-            self._context.effects.append(AnswerPull(peer, lost))
+            lost = FetchResponse(0, encode_reply_opening(pull.session, SESSION_LOST))
+            self._context.effects.append(SendPeerResponse(peer, lost))
             return None
         if session:
             self._end(session)
-        session = _Session(pull.follower, pull.node_epoch, pull.session, peer)
+        session = _FollowerSession(pull.follower, pull.node_epoch, pull.session, peer)
         self._sessions[pull.follower] = session
         return session
 
-    def _end(self, session: _Session) -> None:
+    def _end(self, session: _FollowerSession) -> None:
         del self._sessions[session.follower]
         session.asked_at = None
         for partition in list(session.standings):
@@ -139,7 +147,7 @@ class Downstream:
         leader = self._replicas.leader(position.partition)
         return leader if leader and leader.state.leader_epoch == position.leader_epoch else None
 
-    def _consider(self, session: _Session, standing: Standing) -> None:
+    def _consider(self, session: _FollowerSession, standing: FollowerPosition) -> None:
         position = standing.position
         if leader := self._leader_for(position):
             leader.follower_reached(session.follower.node, session.node_epoch, standing)
@@ -149,7 +157,7 @@ class Downstream:
             else:
                 session.new_watermarks[position.partition] = None
 
-    def _throttle(self, session: _Session, now: float) -> dict[PartitionId, int]:
+    def _throttle(self, session: _FollowerSession, now: float) -> dict[PartitionId, int]:
         """Hold back the new replicas that have had their share, and give the others' limits."""
         limits = {}
         for partition in list(session.ready):
@@ -161,8 +169,10 @@ class Downstream:
                     limits[partition] = allowance
         return limits
 
-    def _answer(self, session: _Session, limits: dict[PartitionId, int], now: float) -> None:
-        def finished(reads: list[Served]) -> None:
+    def _answer(
+        self, session: _FollowerSession, limits: dict[PartitionId, int], now: float
+    ) -> None:
+        def finished(reads: list[PartitionRead]) -> None:
             session.filling = False
             for each in reads if limits else ():
                 if (partition := each.position.partition) in limits:
@@ -172,7 +182,7 @@ class Downstream:
 
         now_ms = self._context.wall_ms()
         opening = encode_reply_opening(session.number, session.replies)
-        answer = Answer(session.budget_bytes, opening, finished)
+        answer = FetchResponse(session.budget_bytes, opening, finished)
         session.budget_bytes = min(2 * session.budget_bytes, MAX_FETCH_BYTES)
         for partition in list(session.ready):
             position = session.standings[partition].position
@@ -189,9 +199,9 @@ class Downstream:
         session.replies += 1
         session.asked_at = None
         session.filling = True
-        self._context.effects.append(AnswerPull(session.peer, answer))
+        self._context.effects.append(SendPeerResponse(session.peer, answer))
 
-    def _add_watermarks(self, answer: Answer, session: _Session) -> None:
+    def _add_watermarks(self, answer: FetchResponse, session: _FollowerSession) -> None:
         for partition in session.new_watermarks:
             position = session.standings[partition].position
             # A position that is ready may be one that diverges, and must learn nothing from ours.
@@ -200,7 +210,7 @@ class Downstream:
                 answer.add_watermark(position, leader.log)
         session.new_watermarks.clear()
 
-    def _retire(self, session: _Session, partition: PartitionId) -> None:
+    def _retire(self, session: _FollowerSession, partition: PartitionId) -> None:
         del session.standings[partition]
         session.ready.pop(partition, None)
         session.held.pop(partition, None)
@@ -211,7 +221,9 @@ class Downstream:
             del self._awaiting[partition]
 
 
-def _add_news(answer: Answer, leader: Leader, position: Position, limit_bytes: int | None) -> bool:
+def _add_news(
+    answer: FetchResponse, leader: Leader, position: Position, limit_bytes: int | None
+) -> bool:
     """Add what the follower must do next. False if the answer has no room for it."""
     log = leader.log
     if position.offset < log.base_offset:

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from mq.protocol.replication import Report, ShardId
-from mq.protocol.same_host import GetTicket
+from mq.protocol.same_host import GetShmTicket
 from mq.protocol.wire import Header
-from mq.replica.answer import Answer
+from mq.replica.answer import FetchResponse
 
 
 class Caller(NamedTuple):
@@ -21,28 +21,28 @@ class Reply(NamedTuple):
     body: bytes
 
 
-class AnswerFetch(NamedTuple):
+class SendFetchResponse(NamedTuple):
     """Fill the answer, send it as the reply's body, then finish it."""
 
     caller: Caller
-    answer: Answer
+    answer: FetchResponse
 
 
-class AnswerPull(NamedTuple):
+class SendPeerResponse(NamedTuple):
     """Fill the answer, send it to the peer, then finish it."""
 
     peer: bytes
-    answer: Answer
+    answer: FetchResponse
 
 
 class IssueTicket(NamedTuple):
     """Reply with a ticket for rings, or with why there is none."""
 
     caller: Caller
-    request: GetTicket
+    request: GetShmTicket
 
 
-class SendPull(NamedTuple):
+class SendPeerRequest(NamedTuple):
     """Send to a leader's shard, connecting first if need be. The message may be lost."""
 
     leader: ShardId
@@ -54,4 +54,12 @@ class Disconnect(NamedTuple):
     leader: ShardId
 
 
-Effect = Reply | AnswerFetch | AnswerPull | IssueTicket | SendPull | Disconnect | Report
+Effect = (
+    Reply
+    | SendFetchResponse
+    | SendPeerResponse
+    | IssueTicket
+    | SendPeerRequest
+    | Disconnect
+    | Report
+)

@@ -16,12 +16,12 @@ from mq.protocol.errors import Busy, Failure, InvalidRequest, OffsetOutOfRange, 
 from mq.protocol.fetch import MAX_WAIT_MS, Expired, Fetch, Notice, Position, Refused
 from mq.protocol.limits import MAX_FETCH_BYTES, MAX_FETCHES_IN_FLIGHT
 from mq.protocol.metadata import PartitionId
-from mq.replica.answer import Answer, Served
-from mq.replica.context import Context
-from mq.replica.effects import AnswerFetch, Caller, Reply
+from mq.replica.answer import FetchResponse, PartitionRead
+from mq.replica.context import ShardContext
+from mq.replica.effects import Caller, Reply, SendFetchResponse
 from mq.replica.leader import Leader
-from mq.replica.lending import Lender, LendingAnswer
-from mq.replica.replicas import Replicas
+from mq.replica.lending import FileSharer, SendfileResponse
+from mq.replica.replicas import HostedReplicas
 
 IDLE_SECONDS = 5.0
 """The router cannot tell that a client has left, so a session ends after this long idle."""
@@ -30,7 +30,7 @@ _PAST_THE_END = Refused(Failure.of(OffsetOutOfRange("The offset is past the end 
 """Kafka's answer. A native consumer may wait there."""
 
 
-class _Poll(NamedTuple):
+class _PendingFetch(NamedTuple):
     caller: Caller
     max_bytes: int
     deadline: float
@@ -40,7 +40,7 @@ class _Poll(NamedTuple):
 class _Borrowing:
     """What a session of the Kafka listener has beyond any other."""
 
-    lender: Lender
+    lender: FileSharer
     max_bytes: dict[PartitionId, int] = field(default_factory=dict)
     untold: dict[PartitionId, None] = field(default_factory=dict)
     """The partitions whose marks go with the next answer, even if it has no room for records."""
@@ -52,7 +52,7 @@ class _Session:
     number: int
     committed: bool
     fetches: int = 0
-    polls: deque[_Poll] = field(default_factory=deque)
+    polls: deque[_PendingFetch] = field(default_factory=deque)
     positions: dict[PartitionId, Position] = field(default_factory=dict)
     ready: dict[PartitionId, None] = field(default_factory=dict)
     """The partitions that may have news. One that is served goes to the back."""
@@ -69,8 +69,8 @@ def visible_end(log: Log, committed: bool) -> int:
     return log.stable_offset if committed else log.high_watermark
 
 
-class Fetches:
-    def __init__(self, context: Context, replicas: Replicas) -> None:
+class FetchRequests:
+    def __init__(self, context: ShardContext, replicas: HostedReplicas) -> None:
         self._context = context
         self._replicas = replicas
         self._sessions: dict[bytes, _Session] = {}
@@ -81,9 +81,9 @@ class Fetches:
         request = fetch.decode_request(body)
         self._poll(self._session_for(caller.client, request), caller, request)
 
-    def borrow(self, caller: Caller, body: memoryview, lender: Lender) -> None:
+    def borrow(self, caller: Caller, body: memoryview, lender: FileSharer) -> None:
         match lending.decode_request(body):
-            case lending.Borrow(sequence, wait_ms, max_bytes, committed, added, removed):
+            case lending.SendfileFetch(sequence, wait_ms, max_bytes, committed, added, removed):
                 positions = [Position(w.partition, w.leader_epoch, w.offset, None) for w in added]
                 request = Fetch(wait_ms, max_bytes, positions, committed, sequence=sequence)
                 session = self._session_for(caller.client, request)
@@ -97,11 +97,11 @@ class Fetches:
                     if self._replicas.get(wanted.partition):
                         self._context.meters.kafka_topics.add(wanted.partition.topic_id)
                 self._poll(session, caller, request)
-            case lending.Hurry():
+            case lending.EndWait():
                 if hurried := self._sessions.get(caller.client):
                     hurried.polls = deque(poll._replace(deadline=0) for poll in hurried.polls)
                     self._due[hurried] = None
-            case lending.Leave():
+            case lending.CloseSession():
                 self.end(caller.client)
 
     def _poll(self, session: _Session, caller: Caller, request: Fetch) -> None:
@@ -112,7 +112,9 @@ class Fetches:
             self._watchers.setdefault(position.partition, {})[session] = None
         now = self._context.clock.monotonic()
         deadline = now + min(request.wait_ms, MAX_WAIT_MS) / 1000
-        session.polls.append(_Poll(caller, min(request.max_bytes, MAX_FETCH_BYTES), deadline))
+        session.polls.append(
+            _PendingFetch(caller, min(request.max_bytes, MAX_FETCH_BYTES), deadline)
+        )
         self._answer(session, now)
 
     def wake(self, partition: PartitionId) -> None:
@@ -175,7 +177,7 @@ class Fetches:
             poll = session.polls[0]
             if session.ready and not (answer := self._plan(session, poll, now)).empty:
                 session.filling = True
-                self._context.effects.append(AnswerFetch(poll.caller, answer))
+                self._context.effects.append(SendFetchResponse(poll.caller, answer))
             elif poll.deadline <= now:
                 self._answer_empty(poll)
             else:
@@ -183,13 +185,13 @@ class Fetches:
             session.polls.popleft()
             session.idle_since = now
 
-    def _plan(self, session: _Session, poll: _Poll, now: float) -> Answer:
+    def _plan(self, session: _Session, poll: _PendingFetch, now: float) -> FetchResponse:
         move_on = partial(self._move_on, session, now)
         if (borrowing := session.borrowing) is None:
-            answer = Answer(poll.max_bytes, on_finish=move_on)
+            answer = FetchResponse(poll.max_bytes, on_finish=move_on)
             self._add_news(session, answer, {})
             return answer
-        answer = LendingAnswer(poll.max_bytes, borrowing.lender, move_on)
+        answer = SendfileResponse(poll.max_bytes, borrowing.lender, move_on)
         self._add_news(session, answer, borrowing.max_bytes)
         for partition in borrowing.untold:
             if leader := self._replicas.leader(partition):
@@ -197,7 +199,9 @@ class Fetches:
         borrowing.untold.clear()
         return answer
 
-    def _add_news(self, session: _Session, answer: Answer, limits: dict[PartitionId, int]) -> None:
+    def _add_news(
+        self, session: _Session, answer: FetchResponse, limits: dict[PartitionId, int]
+    ) -> None:
         ready, committed = session.ready, session.committed
         rights = self._context.guard.rights_of(session.client)
         for partition in list(ready):
@@ -229,11 +233,13 @@ class Fetches:
             if answer.size > MAX_FETCH_BYTES:
                 break
 
-    def _drop(self, session: _Session, answer: Answer, position: Position, notice: Notice) -> None:
+    def _drop(
+        self, session: _Session, answer: FetchResponse, position: Position, notice: Notice
+    ) -> None:
         answer.add_notice(position, notice)
         self._forget(session, position.partition)
 
-    def _move_on(self, session: _Session, planned_at: float, reads: list[Served]) -> None:
+    def _move_on(self, session: _Session, planned_at: float, reads: list[PartitionRead]) -> None:
         """An answer has gone: its partitions stand where it ended."""
         self._context.meters.fetched(reads, self._context.clock.monotonic() - planned_at)
         session.filling = False
@@ -269,7 +275,7 @@ class Fetches:
         while session.polls:
             self._answer_empty(session.polls.popleft())
 
-    def _answer_empty(self, poll: _Poll) -> None:
+    def _answer_empty(self, poll: _PendingFetch) -> None:
         caller = poll.caller
         self._context.effects.append(Reply(caller.client, caller.header.reply(0), b""))
 

@@ -7,9 +7,9 @@ from mq.log import Log
 from mq.protocol.errors import DiskFull, Error
 from mq.protocol.fetch import Age, Diverged, Expired, Notice, Position, Records, Refused
 from mq.protocol.metadata import Partition
-from mq.protocol.replication import LostTail, Standing
+from mq.protocol.replication import FollowerPosition, LostTail
 from mq.records import headers
-from mq.replica.context import Context
+from mq.replica.context import ShardContext
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ Rewrite = Callable[[Callable[[Done], None]], None]
 
 
 class Follower:
-    def __init__(self, context: Context, state: Partition, log: Log, rewrite: Rewrite) -> None:
+    def __init__(self, context: ShardContext, state: Partition, log: Log, rewrite: Rewrite) -> None:
         self._context = context
         self._log = log
         self._rewrite = rewrite
@@ -43,7 +43,7 @@ class Follower:
         if self._must_sync():
             self._log.sync()
 
-    def next_standing(self) -> Standing | None:
+    def next_standing(self) -> FollowerPosition | None:
         """What to tell the leader, unless that is told already or cannot be vouched for yet."""
         state, log = self.state, self._log
         marks = (log.cleaned_offset, log.saved_deleted_below)
@@ -54,7 +54,7 @@ class Follower:
         elif self._reported_marks == marks:
             return None
         self._reported_marks = marks
-        return Standing(self._asked, *marks)
+        return FollowerPosition(self._asked, *marks)
 
     def forget_question(self) -> None:
         """Take no answer to the last position: its session, or this follower, is over."""

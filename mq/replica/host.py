@@ -4,25 +4,25 @@ from collections.abc import Callable
 
 from mq.cluster import needs
 from mq.cluster.supervision import Update
-from mq.log import Log, Storage, Workers
+from mq.log import IoThreads, Log, Storage
 from mq.protocol import fetch, replication
 from mq.protocol.errors import Error, InvalidRequest
 from mq.protocol.metadata import PartitionId
 from mq.protocol.replication import ShardId
 from mq.protocol.wire import Header, Kind
-from mq.replica.context import Clock, Context
+from mq.replica.context import Clock, ShardContext
 from mq.replica.control import ControlRequests
-from mq.replica.copies import Copies
-from mq.replica.downstream import Downstream
+from mq.replica.copies import ReplicationThrottle
+from mq.replica.downstream import FollowerSessions
 from mq.replica.effects import Caller, Effect, Reply
-from mq.replica.fetches import Fetches
+from mq.replica.fetches import FetchRequests
 from mq.replica.leader import Leader
-from mq.replica.lending import Lender
+from mq.replica.lending import FileSharer
 from mq.replica.patch_requests import PatchRequests
-from mq.replica.produce import Produces
+from mq.replica.produce import ProduceRequests
 from mq.replica.replica import Replica
-from mq.replica.replicas import Replicas
-from mq.replica.upstream import Upstream
+from mq.replica.replicas import HostedReplicas
+from mq.replica.upstream import ReplicaFetcher
 
 TICK_SECONDS = 0.125
 
@@ -33,25 +33,25 @@ class ReplicaHost:
         me: ShardId,
         clock: Clock,
         make_storage: Callable[["ReplicaHost"], Storage],
-        workers: Workers,
+        workers: IoThreads,
         lag_seconds: float,
         *,
         secured: bool = False,
     ) -> None:
         """`make_storage` gets the host, which is the listener of its storage."""
-        context = self._context = Context(
+        context = self._context = ShardContext(
             me, clock, make_storage(self), workers, lag_seconds, secured
         )
         context.storage.tick(context.wall_ms())  # A log that opens needs to know the time.
         self.view = context.view
         self.storage = context.storage
         self.guard = context.guard
-        self.replicas = Replicas(context)
-        self._produces = Produces(context, self.replicas)
-        self._fetches = Fetches(context, self.replicas)
-        self._copies = Copies(context, self.replicas)
-        self._downstream = Downstream(context, self.replicas, self._copies)
-        self._upstream = Upstream(context)
+        self.replicas = HostedReplicas(context)
+        self._produces = ProduceRequests(context, self.replicas)
+        self._fetches = FetchRequests(context, self.replicas)
+        self._copies = ReplicationThrottle(context, self.replicas)
+        self._downstream = FollowerSessions(context, self.replicas, self._copies)
+        self._upstream = ReplicaFetcher(context)
         self._patch_requests = PatchRequests(context, self.replicas)
         self._handlers = {
             Kind.PRODUCE: self._produces.receive,
@@ -89,7 +89,7 @@ class ReplicaHost:
             self._context.meters.refused(error)
             self._context.effects.append(Reply(client, *header.refusal(error)))
 
-    def borrow(self, caller: Caller, body: memoryview, lender: Lender) -> None:
+    def borrow(self, caller: Caller, body: memoryview, lender: FileSharer) -> None:
         """Serve a fetch of the Kafka listener."""
         try:
             self._fetches.borrow(caller, body, lender)
@@ -102,7 +102,7 @@ class ReplicaHost:
 
     def pull(self, peer: bytes, message: memoryview) -> None:
         """Serve a follower, or a damaged peer. Raises an `Error` if the message is no pull."""
-        request = replication.decode_pull(message)
+        request = replication.decode_request(message)
         if isinstance(request, replication.PatchRequest):
             self._patch_requests.receive(peer, request)
         else:

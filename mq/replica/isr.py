@@ -9,7 +9,7 @@ from mq.protocol.replication import ProposeIsr
 
 
 @dataclass(slots=True)
-class Progress:
+class FollowerProgress:
     """One follower, within one leader epoch."""
 
     node_epoch: int = 0
@@ -71,12 +71,14 @@ def meets_minimum(state: Partition) -> bool:
     return len(state.isr) >= state.min_isr
 
 
-def all_have_vouched(node_ids: Iterable[int], followers: Mapping[int, Progress]) -> bool:
+def all_have_fetched(node_ids: Iterable[int], followers: Mapping[int, FollowerProgress]) -> bool:
     """Whether each has shown, in this leader epoch, that its log does not diverge."""
     return all(followers[node_id].node_epoch for node_id in node_ids if node_id in followers)
 
 
-def cleaned_by_all(state: Partition, own_offset: int, followers: Mapping[int, Progress]) -> int:
+def cleaned_by_all(
+    state: Partition, own_offset: int, followers: Mapping[int, FollowerProgress]
+) -> int:
     """How far every replica has compacted. One that has not said counts as not at all.
 
     The ISR is not enough: a replica that is away would come back with keys whose tombstones, or
@@ -87,14 +89,14 @@ def cleaned_by_all(state: Partition, own_offset: int, followers: Mapping[int, Pr
 
 
 def deleted_by_all(
-    own_offset: int, node_ids: Iterable[int], followers: Mapping[int, Progress]
+    own_offset: int, node_ids: Iterable[int], followers: Mapping[int, FollowerProgress]
 ) -> int:
     """How far these replicas have durably deleted: none of them could bring a record back."""
     others = (followers[node_id] for node_id in node_ids if node_id in followers)
     return min((own_offset, *(progress.deleted_below for progress in others)))
 
 
-def has_caught_up(progress: Progress, high_watermark: int, epoch_start: int) -> bool:
+def has_caught_up(progress: FollowerProgress, high_watermark: int, epoch_start: int) -> bool:
     """Whether a follower holds every committed record.
 
     A new leader's high watermark can trail its predecessor's, but the start of its epoch cannot.
@@ -102,7 +104,7 @@ def has_caught_up(progress: Progress, high_watermark: int, epoch_start: int) -> 
     return progress.offset >= max(high_watermark, epoch_start)
 
 
-def vouching_epoch(progress: Progress, node: Node) -> int | None:
+def joining_epoch(progress: FollowerProgress, node: Node) -> int | None:
     """The node epoch under which a follower may join, if its progress is from its present life.
 
     What it fetched before a restart may have been lost with the page cache (KIP-903).
@@ -110,7 +112,9 @@ def vouching_epoch(progress: Progress, node: Node) -> int | None:
     return progress.node_epoch if node.alive and progress.node_epoch == node.epoch else None
 
 
-def still_unconfirmed(state: Partition, followers: Mapping[int, Progress]) -> tuple[int, ...]:
+def still_unconfirmed(
+    state: Partition, followers: Mapping[int, FollowerProgress]
+) -> tuple[int, ...]:
     """The `early_acks`, without the former leaders whose whole log this leader has."""
     confirmed = {node_id for node_id, progress in followers.items() if progress.node_epoch}
     return tuple(node_id for node_id in state.early_acks if node_id not in confirmed)
@@ -122,7 +126,7 @@ def with_room(node_ids: Iterable[int], nodes: Mapping[int, Node]) -> int:
 
 def propose(
     state: Partition,
-    followers: Mapping[int, Progress],
+    followers: Mapping[int, FollowerProgress],
     nodes: Mapping[int, Node],
     *,
     high_watermark: int,
@@ -144,7 +148,7 @@ def propose(
         elif progress.lags(lagging_since):
             leaving.add(node_id)
         elif node_id not in state.isr and has_caught_up(progress, high_watermark, epoch_start):
-            node_epoch = vouching_epoch(progress, nodes[node_id])
+            node_epoch = joining_epoch(progress, nodes[node_id])
             if node_epoch is not None and progress.deleted_below >= deleted_below:
                 joining[node_id] = node_epoch
     isr = (*(node_id for node_id in state.isr if node_id not in leaving), *joining)

@@ -20,12 +20,12 @@ from mq.protocol.errors import (
 from mq.protocol.fetch import Diverged, Position
 from mq.protocol.metadata import Partition
 from mq.protocol.produce import Mode, ProduceResult
-from mq.protocol.replication import ProposeIsr, RecordsDeleted, Standing
+from mq.protocol.replication import FollowerPosition, ProposeIsr, RecordsDeleted
 from mq.protocol.settings import TopicConfig
 from mq.records import BatchHeader
 from mq.replica import isr, transactions
-from mq.replica.context import Context
-from mq.replica.transactions import Rank, Seat
+from mq.replica.context import ShardContext
+from mq.replica.transactions import ProducerKey, Rank
 
 ACKNOWLEDGE_SECONDS = 5.0
 """How long a batch waits for replicas or the disk before its producer is told to try again."""
@@ -43,7 +43,7 @@ class _Waiter(NamedTuple):
 class Leader:
     def __init__(
         self,
-        context: Context,
+        context: ShardContext,
         state: Partition,
         config: TopicConfig,
         log: Log,
@@ -70,7 +70,7 @@ class Leader:
         self._is_established = False
         """Every replica that may lead has this log's records of earlier epochs, and no others."""
 
-        self._followers: dict[int, isr.Progress] = {}
+        self._followers: dict[int, isr.FollowerProgress] = {}
         self._awaiting_isr: deque[_Waiter] = deque()
         self._awaiting_sync: deque[_Waiter] = deque()
         self._awaiting_deletion: deque[_Waiter] = deque()
@@ -116,7 +116,7 @@ class Leader:
         self._may_readmit = len(state.isr) < len(state.replicas)
         for node_id in state.replicas:
             if node_id != self._context.me.node and node_id not in self._followers:
-                self._followers[node_id] = isr.Progress()
+                self._followers[node_id] = isr.FollowerProgress()
         self.share_cleaning()
         if self.log.high_watermark < self.log.end_offset:
             self._leave_followers_behind(self._context.clock.monotonic())
@@ -229,7 +229,7 @@ class Leader:
             return None
         return Diverged(epoch, end_offset)
 
-    def follower_reached(self, node_id: int, node_epoch: int, standing: Standing) -> None:
+    def follower_reached(self, node_id: int, node_epoch: int, standing: FollowerPosition) -> None:
         """Count a position of the current leader epoch as progress, unless it diverges."""
         position, cleaned_offset, deleted_below = standing
         progress = self._followers.get(node_id)
@@ -286,7 +286,7 @@ class Leader:
             _acknowledge(self._awaiting_isr, reach)
             _acknowledge(self._awaiting_sync, reach)
         if not self._is_established and self.knows_its_end:
-            self._is_established = isr.all_have_vouched(awaited, self._followers)
+            self._is_established = isr.all_have_fetched(awaited, self._followers)
 
     def review(self, now: float) -> None:
         """Give up on waits that have lasted too long, and on followers that lag."""
@@ -341,12 +341,12 @@ class Leader:
         transactions.refuse_overlap(header, state)
         if header.transactional:
             enrolments, seat = self._context.enrolments, self._seat(header.producer_id)
-            transactions.require_enrolment(header, state, enrolments.rank_of(seat))
+            transactions.require_added(header, state, enrolments.rank_of(seat))
             if state and state.follows_abort and state.epoch == header.producer_epoch:
                 enrolments.require_repeat(seat, header, client)
 
-    def _seat(self, producer_id: int) -> Seat:
-        return Seat(self.state.id, self.state.leader_epoch, producer_id)
+    def _seat(self, producer_id: int) -> ProducerKey:
+        return ProducerKey(self.state.id, self.state.leader_epoch, producer_id)
 
     def _store(
         self,

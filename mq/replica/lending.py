@@ -3,23 +3,23 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from mq.log import Log, Read
+from mq.log import Log, LogRead
 from mq.protocol import lending
 from mq.protocol.errors import Failure, OffsetOutOfRange
 from mq.protocol.fetch import Notice, Position, Refused
-from mq.protocol.lending import Batches, Lent, Marks
+from mq.protocol.lending import BatchRange, LogOffsets, SendfileReply
 from mq.protocol.metadata import PartitionId
-from mq.replica.answer import READ_ERRORS, Answer, Served, Source
+from mq.replica.answer import READ_ERRORS, FetchResponse, PartitionRead, ReadSource
 
-_LEAST_LENT_BYTES = 32 << 10
+_MIN_SENDFILE_BYTES = 32 << 10
 """Less is copied, which takes fewer system calls."""
 
 _ENTRY_BYTES = 80
-"""The most that one entry of a `Lent` takes, without the text of a failure. That of a partition's
-marks takes so much less that it leaves room for the marker which a read may add."""
+"""The most that one entry of a `SendfileReply` takes, without the text of a failure. That of a
+partition's marks takes so much less that it leaves room for the marker which a read may add."""
 
 
-class Lender(Protocol):
+class FileSharer(Protocol):
     @property
     def room(self) -> int:
         """How many more descriptors may go out."""
@@ -27,20 +27,23 @@ class Lender(Protocol):
     def lend(self, descriptors: list[int]) -> int | None:
         """Send them, from any thread. Return the loan's number, unless there is no room."""
 
-    def keep(self, loan: int, reads: list[Read]) -> None:
+    def keep(self, loan: int, reads: list[LogRead]) -> None:
         """Close the reads once the loan is returned."""
 
 
-class LendingAnswer(Answer):
+class SendfileResponse(FetchResponse):
     def __init__(
-        self, budget_bytes: int, lender: Lender, on_finish: Callable[[list[Served]], None]
+        self,
+        budget_bytes: int,
+        lender: FileSharer,
+        on_finish: Callable[[list[PartitionRead]], None],
     ) -> None:
         super().__init__(budget_bytes, on_finish=on_finish)
         self._lender = lender
-        self._marks: dict[PartitionId, Marks] = {}
+        self._marks: dict[PartitionId, LogOffsets] = {}
         self._failures: list[tuple[PartitionId, Failure]] = []
         self._loan: int | None = None
-        self._lent: list[Served] = []
+        self._lent: list[PartitionRead] = []
         self.size = _ENTRY_BYTES
 
     @property
@@ -57,12 +60,14 @@ class LendingAnswer(Answer):
 
     def add_marks(self, log: Log) -> None:
         if log.id not in self._marks:
-            self._marks[log.id] = Marks(log.start_offset, log.stable_offset, log.high_watermark)
+            self._marks[log.id] = LogOffsets(
+                log.start_offset, log.stable_offset, log.high_watermark
+            )
             self.size += _ENTRY_BYTES
 
     def add_records(
         self,
-        source: Source,
+        source: ReadSource,
         position: Position,
         below: int,
         committed: bool = False,
@@ -82,14 +87,14 @@ class LendingAnswer(Answer):
 
     def _fill(self, buffer: memoryview, wait: bool, room: int) -> int | None:
         """`None` if other answers have taken the lender's room meanwhile."""
-        found: list[Batches] = []
+        found: list[BatchRange] = []
         failures = self._failures.copy()
-        lent: list[Served] = []
+        lent: list[PartitionRead] = []
         descriptors: list[int] = []
         length = 0
         for served in self._reads:
             read, partition = served.read, served.position.partition
-            may_lend = len(lent) < room and read.size >= _LEAST_LENT_BYTES
+            may_lend = len(lent) < room and read.size >= _MIN_SENDFILE_BYTES
             try:
                 where = read.locate(buffer[length:], wait, may_lend)
             except READ_ERRORS as error:
@@ -97,11 +102,11 @@ class LendingAnswer(Answer):
                 continue
             served.succeed(where.next_offset, where.length)
             if where.descriptor is None:
-                found.append(Batches(partition, where.next_offset, None, length, where.length))
+                found.append(BatchRange(partition, where.next_offset, None, length, where.length))
                 length += where.length
             else:
                 span = where.position, where.length
-                found.append(Batches(partition, where.next_offset, len(lent), *span))
+                found.append(BatchRange(partition, where.next_offset, len(lent), *span))
                 lent.append(served)
                 descriptors.append(where.descriptor)
         if lent:
@@ -110,7 +115,7 @@ class LendingAnswer(Answer):
                 return None
         self._lent = lent
         marks = list(self._marks.items())
-        closing = lending.encode_closing(Lent(self._loan, found, marks, failures))
+        closing = lending.encode_trailer(SendfileReply(self._loan, found, marks, failures))
         buffer[length : length + len(closing)] = closing
         return length + len(closing)
 

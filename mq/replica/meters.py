@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
 from mq.protocol.stats import LATENCY_BOUNDS_SECONDS, Latencies, Traffic
-from mq.replica.answer import Served
+from mq.replica.answer import PartitionRead
 
 
-class Meters:
+class ShardMetrics:
     def __init__(self) -> None:
         self.traffic: defaultdict[int, dict[int, Traffic]] = defaultdict(dict)
         """By topic id and number, for each partition that has been led here."""
@@ -29,7 +29,7 @@ class Meters:
         """The same for each of the partition's leaders here, so that its counts never fall."""
         return self.traffic[partition.topic_id].setdefault(partition.number, Traffic())
 
-    def fetched(self, reads: list[Served], seconds: float) -> None:
+    def fetched(self, reads: list[PartitionRead], seconds: float) -> None:
         for read in reads:
             if read.next_offset is not None:
                 read.source.traffic.messages_out += read.next_offset - read.position.offset

@@ -4,7 +4,7 @@ from itertools import islice
 
 import msgspec
 
-from mq.log import Log, LogDamaged, OutOfFiles, ReadStale, RetentionPreview, TimeSearch
+from mq.log import Log, LogDamaged, OffsetForTimeSearch, OutOfFiles, ReadStale, RetentionPreview
 from mq.protocol.control import ListOffsets, NoOffsets, Offsets, OpenTransaction
 from mq.protocol.errors import (
     Busy,
@@ -18,18 +18,18 @@ from mq.protocol.errors import (
 from mq.protocol.limits import MAX_LISTED_TRANSACTIONS
 from mq.protocol.metadata import PartitionId
 from mq.protocol.settings import TopicConfig
-from mq.replica.answer import told_to_reader
-from mq.replica.context import Context
+from mq.replica.answer import error_for_reader
+from mq.replica.context import ShardContext
 from mq.replica.effects import Caller, Reply
 from mq.replica.leader import Leader
-from mq.replica.replicas import Replicas
+from mq.replica.replicas import HostedReplicas
 
 _MAX_SEARCHING = 64
-_Search = TimeSearch | RetentionPreview
+_Search = OffsetForTimeSearch | RetentionPreview
 
 
-class OffsetQueries:
-    def __init__(self, context: Context, replicas: Replicas) -> None:
+class ListOffsetsRequests:
+    def __init__(self, context: ShardContext, replicas: HostedReplicas) -> None:
         self._context = context
         self._replicas = replicas
         self._searching = 0
@@ -138,6 +138,6 @@ def _with_outcome(
         record = search.record if outcome < offsets.end else None
         return msgspec.structs.replace(offsets, at_time=outcome, record_at_time=record)
     if not outcome.retriable:
-        cause, outcome = outcome, told_to_reader(leader, outcome)
+        cause, outcome = outcome, error_for_reader(leader, outcome)
         leader.read_failed(cause)
     return NoOffsets(Failure.of(outcome))

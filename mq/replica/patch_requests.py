@@ -12,11 +12,11 @@ from mq.protocol.fetch import Refused
 from mq.protocol.metadata import PartitionId
 from mq.protocol.replication import PATCH_SESSION, PatchRequest, encode_reply_opening
 from mq.protocol.stats import Traffic
-from mq.replica.answer import Answer
-from mq.replica.context import Context
-from mq.replica.effects import AnswerPull
+from mq.replica.answer import FetchResponse
+from mq.replica.context import ShardContext
+from mq.replica.effects import SendPeerResponse
 from mq.replica.replica import Replica
-from mq.replica.replicas import Replicas
+from mq.replica.replicas import HostedReplicas
 
 _REPLY_BYTES = 1 << 20
 
@@ -35,14 +35,14 @@ class _Source:
 
 
 class PatchRequests:
-    def __init__(self, context: Context, replicas: Replicas) -> None:
+    def __init__(self, context: ShardContext, replicas: HostedReplicas) -> None:
         self._context = context
         self._replicas = replicas
         self._salvaging: set[PartitionId] = set()
 
     def receive(self, peer: bytes, request: PatchRequest) -> None:
         position, below, settled = request
-        answer = Answer(_REPLY_BYTES, encode_reply_opening(PATCH_SESSION, settled))
+        answer = FetchResponse(_REPLY_BYTES, encode_reply_opening(PATCH_SESSION, settled))
         replica = self._replicas.get(position.partition)
         if replica is None or replica.opening:
             self._refuse(peer, request, Unavailable("Its log is not open yet."))
@@ -56,7 +56,7 @@ class PatchRequests:
             self._refuse(peer, request, Unavailable("It does not know them to be committed yet."))
         else:
             answer.add_records(_Source(replica, log, Traffic()), position, below, settled)
-            self._context.effects.append(AnswerPull(peer, answer))
+            self._context.effects.append(SendPeerResponse(peer, answer))
 
     def _salvage(self, peer: bytes, request: PatchRequest, replica: Replica) -> None:
         """Such a copy may be old, and hold what compaction has since removed everywhere. So it
@@ -73,16 +73,16 @@ class PatchRequests:
         if not request.settled:
             self._salvaging.discard(request.position.partition)
         if batches:
-            answer = Answer(0, encode_reply_opening(PATCH_SESSION, request.settled))
+            answer = FetchResponse(0, encode_reply_opening(PATCH_SESSION, request.settled))
             answer.add_batches(request.position, batches)
-            self._context.effects.append(AnswerPull(peer, answer))
+            self._context.effects.append(SendPeerResponse(peer, answer))
         else:
             self._refuse(peer, request, OffsetOutOfRange("It does not have those batches."))
 
     def _refuse(self, peer: bytes, request: PatchRequest, error: Error) -> None:
-        answer = Answer(0, encode_reply_opening(PATCH_SESSION, request.settled))
+        answer = FetchResponse(0, encode_reply_opening(PATCH_SESSION, request.settled))
         answer.add_notice(request.position, Refused(Failure.of(error)))
-        self._context.effects.append(AnswerPull(peer, answer))
+        self._context.effects.append(SendPeerResponse(peer, answer))
 
 
 def _holds(log: Log, request: PatchRequest) -> bool:

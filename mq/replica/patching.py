@@ -14,15 +14,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from mq.log import MAX_PATCH_BYTES, SHORTAGES, Flaw, Log, LogDamaged, Patcher, ReadStale
+from mq.log import MAX_PATCH_BYTES, SHORTAGES, Log, LogDamaged, Patcher, ReadStale, SegmentDamage
 from mq.log.epochs import epoch_at
 from mq.protocol.errors import CorruptRecord, Error, OffsetOutOfRange
 from mq.protocol.fetch import Notice, Position, Records, Refused
 from mq.protocol.metadata import Partition
 from mq.protocol.replication import PatchRequest, ShardId, encode_patch_request
 from mq.records import headers, scan
-from mq.replica.context import Context
-from mq.replica.effects import SendPull
+from mq.replica.context import ShardContext
+from mq.replica.effects import SendPeerRequest
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class _Attempt:
 
     damage: LogDamaged
     patcher: Patcher
-    flaw: Flaw | None = None
+    flaw: SegmentDamage | None = None
     settled: bool = False
     """Whether the batches of a peer that has compacted otherwise will do."""
 
@@ -77,7 +77,7 @@ class _Attempt:
 
 
 class Patching:
-    def __init__(self, context: Context, patient: Patient) -> None:
+    def __init__(self, context: ShardContext, patient: Patient) -> None:
         self._context = context
         self._patient = patient
         self._suspects: dict[_Place, LogDamaged] = {}
@@ -165,7 +165,7 @@ class Patching:
 
         return done
 
-    def _found(self, attempt: _Attempt, flaw: Flaw | None) -> None:
+    def _found(self, attempt: _Attempt, flaw: SegmentDamage | None) -> None:
         log = self._patient.log
         if flaw is None:
             if log is None or self._relapses_too_often(_place_of(attempt.damage)):
@@ -227,7 +227,7 @@ class Patching:
             request = PatchRequest(self._position(attempt), attempt.below, attempt.settled)
             message = encode_patch_request(context.me, request)
             context.dialled.setdefault(peer, context.clock.monotonic())
-            context.effects.append(SendPull(peer, addresses[peer.number], message))
+            context.effects.append(SendPeerRequest(peer, addresses[peer.number], message))
 
     def _try_next_peer(self, attempt: _Attempt) -> None:
         del attempt.peers[0]

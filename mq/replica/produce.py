@@ -10,10 +10,10 @@ from mq.protocol.metadata import PartitionId
 from mq.protocol.produce import NO_START, Mode, ProduceResult
 from mq.records import check_produced, read_header
 from mq.replica import transactions
-from mq.replica.context import Context
+from mq.replica.context import ShardContext
 from mq.replica.effects import Caller, Reply
 from mq.replica.meters import observe
-from mq.replica.replicas import Replicas
+from mq.replica.replicas import HostedReplicas
 
 _MAX_WITHHELD = 4096
 
@@ -21,11 +21,16 @@ _Finished = deque[tuple[Reply, float]]
 """Replies, each with the time at which its request came."""
 
 
-class _Request:
+class _PendingProduce:
     __slots__ = ("_caller", "_came_at", "_meters", "_replies", "_results", "_unresolved", "starts")
 
     def __init__(
-        self, context: Context, caller: Caller, batch_count: int, mode: Mode, replies: _Finished
+        self,
+        context: ShardContext,
+        caller: Caller,
+        batch_count: int,
+        mode: Mode,
+        replies: _Finished,
     ) -> None:
         self._came_at = context.clock.monotonic()
         self._meters = context.meters
@@ -46,8 +51,8 @@ class _Request:
             self._replies.append((Reply(client, header.reply(len(body)), body), self._came_at))
 
 
-class Produces:
-    def __init__(self, context: Context, replicas: Replicas) -> None:
+class ProduceRequests:
+    def __init__(self, context: ShardContext, replicas: HostedReplicas) -> None:
         self._context = context
         self._replicas = replicas
         self._replies: _Finished = deque()
@@ -56,7 +61,7 @@ class Produces:
         self._append(caller, *produce.decode_request(body), from_coordinator=False)
 
     def receive_journal(self, caller: Caller, body: memoryview) -> None:
-        epoch, request = produce.decode_journal_request(body)
+        epoch, request = produce.decode_coordinator_request(body)
         self._context.check_coordinator(epoch)
         self._append(caller, *request, from_coordinator=True)
 
@@ -71,7 +76,7 @@ class Produces:
     ) -> None:
         if len(self._replies) >= _MAX_WITHHELD:
             raise Busy(f"The disk of node {self._context.me.node} is behind.")
-        request = _Request(self._context, caller, len(batches), mode, self._replies)
+        request = _PendingProduce(self._context, caller, len(batches), mode, self._replies)
         rights = self._context.guard.rights_of(caller.client)
         checked_bytes = 0
         for number, (partition, batch) in enumerate(batches):

@@ -10,7 +10,7 @@ from mq.log import SHORTAGES, Log, LogDamaged, is_patchable
 from mq.protocol.errors import Error, NotLeader
 from mq.protocol.metadata import Partition, ReplicaLabel, Topic
 from mq.protocol.replication import LogEnd, ReplicaFault, Report
-from mq.replica.context import Context
+from mq.replica.context import ShardContext
 from mq.replica.follower import Done, Follower
 from mq.replica.leader import Leader
 from mq.replica.patching import Patching
@@ -27,7 +27,9 @@ class _Fault(NamedTuple):
 
 
 class Replica:
-    def __init__(self, context: Context, state: Partition, topic: Topic, missing: bool) -> None:
+    def __init__(
+        self, context: ShardContext, state: Partition, topic: Topic, missing: bool
+    ) -> None:
         self._context = context
         self._me = context.me.node
         self.state = state
@@ -268,7 +270,7 @@ class Replica:
         return ReplicaLabel(self._topic, *places, view.cluster_id, view.revision)
 
 
-def not_leader(context: Context, state: Partition) -> NotLeader:
+def not_leader(context: ShardContext, state: Partition) -> NotLeader:
     name = context.view.name_of(state.id)
     if state.leader is None:
         return NotLeader(f"{name} has no leader. Run `mq cluster health` to see why.")

@@ -1,14 +1,14 @@
 """The set of replicas that the metadata pins to this shard."""
 
 from mq.protocol.errors import Error, NotLeader
-from mq.protocol.metadata import Change, PartitionId
-from mq.replica.context import Context
+from mq.protocol.metadata import MetadataDelta, PartitionId
+from mq.replica.context import ShardContext
 from mq.replica.leader import Leader
 from mq.replica.replica import Replica, not_leader
 
 
-class Replicas:
-    def __init__(self, context: Context) -> None:
+class HostedReplicas:
+    def __init__(self, context: ShardContext) -> None:
         self._context = context
         self._replicas: dict[PartitionId, Replica] = {}
         self._opening: list[Replica] = []
@@ -43,7 +43,7 @@ class Replicas:
             return not_leader(self._context, state)
         return NotLeader(f"Node {self._context.me.node} does not know the partition.")
 
-    def apply(self, change: Change) -> None:
+    def apply(self, change: MetadataDelta) -> None:
         """Act on a change that the view has taken in."""
         view = self._context.view
         affected = {state.id: None for state in change.partitions}

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
-from mq.log import Filled, Log, LogDamaged, Outcome, ReadStale, Workers
+from mq.log import IoThreads, JobResult, Log, LogDamaged, ReadResult, ReadStale
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
 from mq.records import scratch
@@ -40,7 +40,7 @@ class _Scrub:
 
 
 class Scrubber:
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: IoThreads) -> None:
         self._workers = workers
         self._scrubs: dict[PartitionId, _Scrub] = {}
         self._alerts: OrderedDict[tuple[PartitionId, int], None] = OrderedDict()
@@ -72,7 +72,7 @@ class Scrubber:
         if read is None:
             return False
 
-        def done(outcome: Outcome[Filled]) -> None:
+        def done(outcome: JobResult[ReadResult]) -> None:
             self._is_reading = False
             read.close()
             try:

@@ -14,7 +14,7 @@ from mq.protocol.errors import Busy, CorruptRecord, InvalidRequest, NotEnrolled,
 from mq.protocol.metadata import PartitionId
 from mq.records import BatchHeader, build_marker, read_header, set_producer
 
-_MAX_ENROLMENTS = 1 << 16
+_MAX_ADDED = 1 << 16
 
 
 class Rank(NamedTuple):
@@ -27,7 +27,7 @@ class Rank(NamedTuple):
 _FIRST = Rank(0, 0)
 
 
-class Seat(NamedTuple):
+class ProducerKey(NamedTuple):
     """A producer on a partition under one leader, so that no enrolment outlives an election."""
 
     partition: PartitionId
@@ -35,21 +35,21 @@ class Seat(NamedTuple):
     producer_id: int
 
 
-class Enrolments:
+class AddedPartitions:
     """A shard's transactions that are announced but have no batch yet. The oldest are forgotten."""
 
     def __init__(self) -> None:
-        self._ranks: OrderedDict[Seat, Rank] = OrderedDict()
+        self._ranks: OrderedDict[ProducerKey, Rank] = OrderedDict()
         self.rank_of = self._ranks.get
-        self._unconfirmed: dict[Seat, tuple[Rank, bytes, int]] = {}
+        self._unconfirmed: dict[ProducerKey, tuple[Rank, bytes, int]] = {}
         """The round, connection and sequence of the last batch that was told to come again."""
 
-    def add(self, seat: Seat, rank: Rank) -> None:
+    def add(self, seat: ProducerKey, rank: Rank) -> None:
         self._ranks[seat] = max(self._ranks.pop(seat, _FIRST), rank)
-        if len(self._ranks) > _MAX_ENROLMENTS:
+        if len(self._ranks) > _MAX_ADDED:
             self._forget(next(iter(self._ranks)))
 
-    def require_repeat(self, seat: Seat, header: BatchHeader, client: bytes) -> None:
+    def require_repeat(self, seat: ProducerKey, header: BatchHeader, client: bytes) -> None:
         """For the first batch after an abort, which may be a delayed one that the abort was to end.
 
         Nothing in it tells. But such a batch is on a connection that its client has given up, so
@@ -63,7 +63,7 @@ class Enrolments:
                 "to show that it belongs to the next one."
             )
 
-    def settle(self, seat: Seat, header: BatchHeader) -> None:
+    def settle(self, seat: ProducerKey, header: BatchHeader) -> None:
         """Forget an enrolment that a stored batch proves, or that a marker ends."""
         rank = self._ranks.get(seat)
         if rank and (
@@ -71,7 +71,7 @@ class Enrolments:
         ):
             self._forget(seat)
 
-    def _forget(self, seat: Seat) -> None:
+    def _forget(self, seat: ProducerKey) -> None:
         del self._ranks[seat]
         self._unconfirmed.pop(seat, None)
 
@@ -81,7 +81,7 @@ def has_ended(rank: Rank, state: ProducerState | None) -> bool:
     return state is not None and rank < (state.epoch, state.round)
 
 
-def require_enrolment(header: BatchHeader, state: ProducerState | None, rank: Rank | None) -> None:
+def require_added(header: BatchHeader, state: ProducerState | None, rank: Rank | None) -> None:
     """A transaction that the coordinator does not know here would never get its marker."""
     is_open = state is not None and state.transaction_start is not None
     if not is_open and (rank is None or rank.epoch != header.producer_epoch):

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from mq.protocol import fetch
 from mq.protocol.metadata import PartitionId
-from mq.protocol.replication import Pull, PullReply, ShardId, encode_pull
-from mq.replica.context import Context
-from mq.replica.effects import Disconnect, SendPull
+from mq.protocol.replication import ReplicaFetch, ReplicaFetchReply, ShardId, encode_replica_fetch
+from mq.replica.context import ShardContext
+from mq.replica.effects import Disconnect, SendPeerRequest
 from mq.replica.follower import Follower
 
 SILENCE_SECONDS = 2.0
@@ -18,7 +18,7 @@ _DIAL_SECONDS = 10.0
 
 
 @dataclass(eq=False)
-class _Session:
+class _LeaderSession:
     leader: ShardId
     leader_node_epoch: int
     number: int
@@ -30,12 +30,12 @@ class _Session:
     """`None` while the leader has no pull to answer."""
 
 
-class Upstream:
-    def __init__(self, context: Context) -> None:
+class ReplicaFetcher:
+    def __init__(self, context: ShardContext) -> None:
         self._context = context
-        self._sessions: dict[ShardId, _Session] = {}
-        self._session_of: dict[PartitionId, _Session] = {}
-        self._due: dict[_Session, None] = {}
+        self._sessions: dict[ShardId, _LeaderSession] = {}
+        self._session_of: dict[PartitionId, _LeaderSession] = {}
+        self._due: dict[_LeaderSession, None] = {}
         self._numbers = itertools.count(1)
 
     def follow(self, partition: PartitionId, follower: Follower | None) -> None:
@@ -53,7 +53,7 @@ class Upstream:
         session.moved[partition] = None
         self._due[session] = None
 
-    def receive(self, leader: ShardId, reply: PullReply) -> None:
+    def receive(self, leader: ShardId, reply: ReplicaFetchReply) -> None:
         session = self._sessions.get(leader)
         if session is None or reply.session != session.number or reply.sequence < session.replies:
             return
@@ -88,20 +88,22 @@ class Upstream:
         for session in due:
             self._pull(session, now)
 
-    def _session_for(self, follower: Follower) -> _Session:
+    def _session_for(self, follower: Follower) -> _LeaderSession:
         view, state = self._context.view, follower.state
         assert state.leader is not None
         leader = ShardId(state.leader, view.shard_of(state, state.leader))
         node_epoch = view.nodes[state.leader].epoch
         session = self._sessions.get(leader)
         if session is None:
-            session = self._sessions[leader] = _Session(leader, node_epoch, next(self._numbers))
+            session = self._sessions[leader] = _LeaderSession(
+                leader, node_epoch, next(self._numbers)
+            )
         elif session.leader_node_epoch != node_epoch:
             session.leader_node_epoch = node_epoch
             self._restart(session)
         return session
 
-    def _pull(self, session: _Session, now: float) -> None:
+    def _pull(self, session: _LeaderSession, now: float) -> None:
         context = self._context
         if not session.followers:
             return  # Its leader's node may have been removed.
@@ -113,14 +115,16 @@ class Upstream:
         session.moved.clear()
         if not standings and session.expires_at is not None:
             return
-        pull = Pull(context.me, context.node_epoch, session.number, session.pulls, standings)
+        pull = ReplicaFetch(
+            context.me, context.node_epoch, session.number, session.pulls, standings
+        )
         address = addresses[session.leader.number]
-        context.effects.append(SendPull(session.leader, address, encode_pull(pull)))
+        context.effects.append(SendPeerRequest(session.leader, address, encode_replica_fetch(pull)))
         session.pulls += 1
         if session.expires_at is None:
             session.expires_at = now + SILENCE_SECONDS
 
-    def _restart(self, session: _Session) -> None:
+    def _restart(self, session: _LeaderSession) -> None:
         self._context.effects.append(Disconnect(session.leader))
         session.number = next(self._numbers)
         session.pulls = session.replies = 0
@@ -130,7 +134,7 @@ class Upstream:
             session.moved[partition] = None
         self._due[session] = None
 
-    def _end(self, session: _Session) -> None:
+    def _end(self, session: _LeaderSession) -> None:
         self._context.effects.append(Disconnect(session.leader))
         del self._sessions[session.leader]
         self._due.pop(session, None)

@@ -9,7 +9,7 @@ from mq.cluster.view import View
 from mq.protocol import wire
 from mq.protocol.errors import Busy, Error
 from mq.protocol.wire import Header
-from mq.router.identities import Identities
+from mq.router.identities import ClientAuthenticator
 from mq.transport import sockets
 from mq.transport.channel import LARGE_FRAME_BYTES, release_sent
 from mq.transport.keys import Key
@@ -47,7 +47,7 @@ class Clients:
         backlog_bytes: Callable[[], int],
     ) -> None:
         socket = sockets.router(context, send_queue=_QUEUED_REPLIES, receive_queue=_QUEUED_REQUESTS)
-        self.identities = Identities(loop, socket, key, view) if key else None
+        self.identities = ClientAuthenticator(loop, socket, key, view) if key else None
         self._port = ListeningPort(
             loop, socket, listener_fd, receive, _MOST_UNREAD_BYTES, most_connections, backlog_bytes
         )

@@ -2,23 +2,23 @@
 
 import msgspec
 
-from mq.cluster.access import Guard
+from mq.cluster.access import Authorizer
 from mq.cluster.view import View
 from mq.protocol.control import GetMetadata, Metadata, NodeInfo, PartitionInfo, TopicInfo
 from mq.protocol.errors import Unavailable
-from mq.protocol.metadata import Change, Node, Partition
-from mq.router.tally import Tally
+from mq.protocol.metadata import MetadataDelta, Node, Partition
+from mq.router.tally import ClusterCounter
 
 
-class Directory:
+class RouterMetadata:
     def __init__(self, node_id: int, *, secured: bool = False) -> None:
         self._node_id = node_id
         self.view = View()
-        self.tally = Tally(self.view)
-        self.guard = Guard(self.view, secured=secured)
+        self.tally = ClusterCounter(self.view)
+        self.guard = Authorizer(self.view, secured=secured)
         self._described: dict[int, TopicInfo] = {}
 
-    def apply(self, change: Change) -> None:
+    def apply(self, change: MetadataDelta) -> None:
         self.tally.foresee(change)
         self.view.apply(change)
         self._described.clear()

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-from mq.transport.listening import borrowed_socket
+from mq.transport.listening import unowned_socket
 from mq.transport.loop import Loop
 
 _SWEEP_SECONDS = 3.0
@@ -39,6 +39,6 @@ class Evictions:
 def _shut_down(fd: int) -> None:
     """The peer may have left, and its number be another's. The router has no TCP connections but
     its clients', so at worst one that has sent nothing yet connects again."""
-    with suppress(OSError), borrowed_socket(fd) as peer:
+    with suppress(OSError), unowned_socket(fd) as peer:
         if peer.family != socket.AF_UNIX:
             peer.shutdown(socket.SHUT_RDWR)

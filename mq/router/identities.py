@@ -5,19 +5,19 @@ from mq.cluster.view import View
 from mq.protocol.errors import InvalidRequest, Unauthorized
 from mq.protocol.principals import CLUSTER
 from mq.router.evictions import Evictions
-from mq.transport.curve import CONNECTION_ID_BYTES, Doorkeeper
+from mq.transport.curve import CONNECTION_ID_BYTES, CurveAuthenticator
 from mq.transport.keys import Key
 from mq.transport.loop import Loop
 from mq.transport.refusals import RefusalLog
 from mq.transport.sockets import Socket
 
 
-class Identities:
+class ClientAuthenticator:
     def __init__(self, loop: Loop, unbound: Socket, key: Key, view: View) -> None:
         self._cluster_key = key.public
         self._view = view
         self._refusals = RefusalLog()
-        self._doorkeeper = Doorkeeper(loop, unbound, key, "client", self._admits)
+        self._doorkeeper = CurveAuthenticator(loop, unbound, key, "client", self._admits)
         self._evictions = Evictions(loop, self._admits)
 
     def open(self) -> None:

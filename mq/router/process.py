@@ -18,11 +18,11 @@ from mq.protocol.errors import Busy, Error, InvalidRequest, NotCoordinator, NotL
 from mq.protocol.stats import GetRouterStats
 from mq.protocol.wire import Header, Kind
 from mq.router.clients import Clients
-from mq.router.directory import Directory
+from mq.router.directory import RouterMetadata
 from mq.router.stats import Stats
 from mq.transport import sockets
 from mq.transport.keys import read_cluster_key
-from mq.transport.loop import Loop, Port
+from mq.transport.loop import Loop, ZmqPort
 from mq.transport.sockets import Context, Frames
 
 _BACKLOG_BYTES = 16 << 20
@@ -47,7 +47,7 @@ class Router:
         self._node_id = spec.node_id
         self._context = Context(spec.io_threads)
         key = read_cluster_key(spec.key_file)
-        self._directory = Directory(spec.node_id, secured=key is not None)
+        self._directory = RouterMetadata(spec.node_id, secured=key is not None)
         most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         places = most_files - _OWN_FILES - _FILES_PER_SHARD * len(spec.rings)
         self._clients = Clients(
@@ -66,7 +66,7 @@ class Router:
         self._stats = Stats(spec, self._directory, self._shards, self._clients)
         coordinator = sockets.dealer(self._context, send_queue=1024, receive_queue=1024)
         coordinator.connect(COORDINATOR_ENDPOINT)
-        self._coordinator = Port(loop, coordinator, self._pass_on_coordinator_reply)
+        self._coordinator = ZmqPort(loop, coordinator, self._pass_on_coordinator_reply)
         self._supervisor = SupervisorLink(loop, spec, self._update)
 
     def run(self) -> None:
@@ -95,7 +95,7 @@ class Router:
                     f"The header promises {header.body_bytes:,} bytes, but {size:,} follow."
                 )
             if header.route < len(self._shards):
-                self._to_shard(header, envelope.opening(client, bytes(header_frame)), body)
+                self._to_shard(header, envelope.envelope_prefix(client, bytes(header_frame)), body)
             elif header.route == wire.ROUTER:
                 reply = self._answer(client, _control_body(header, body))
                 self._clients.reply(client, header.reply(len(reply)), memoryview(reply))

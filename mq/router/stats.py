@@ -10,14 +10,14 @@ from mq.cluster.usage import own_usage, usage_of
 from mq.protocol.stats import KafkaCounts, RingFill, RouterStats
 from mq.ring.memory import RingMemory
 from mq.router.clients import Clients
-from mq.router.directory import Directory
+from mq.router.directory import RouterMetadata
 
 
 class Stats:
     def __init__(
         self,
         spec: RouterSpec,
-        directory: Directory,
+        directory: RouterMetadata,
         shards: Sequence[RingPort],
         clients: Clients,
     ) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from mq.cluster.view import View
-from mq.protocol.metadata import Change, Partition
+from mq.protocol.metadata import MetadataDelta, Partition
 from mq.protocol.stats import ClusterCounts
 
 
@@ -14,13 +14,13 @@ class _Condition(NamedTuple):
     below_min_isr: bool = False
 
 
-class Tally:
+class ClusterCounter:
     def __init__(self, view: View) -> None:
         self._view = view
         self._conditions: Counter[_Condition] = Counter()
         self._elections = self._shrinks = self._expansions = 0
 
-    def foresee(self, change: Change) -> None:
+    def foresee(self, change: MetadataDelta) -> None:
         """Call just before the view applies the change."""
         view, is_snapshot = self._view, change.base is None
         if is_snapshot:

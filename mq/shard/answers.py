@@ -4,25 +4,25 @@ the disk on a helper thread."""
 from collections import deque
 from collections.abc import Callable
 
-from mq.log import Outcome, Workers, WouldBlock
+from mq.log import IoThreads, JobResult, WouldBlock
 from mq.protocol.errors import Busy
 from mq.records import scratch
-from mq.replica.answer import Answer
-from mq.replica.effects import AnswerFetch, AnswerPull
+from mq.replica.answer import FetchResponse
+from mq.replica.effects import SendFetchResponse, SendPeerResponse
 from mq.shard.peers import Peers
-from mq.shard.port import Port
+from mq.shard.port import RequestPort
 
 _MAX_WAITING = 4096
 
 
-class Answers:
+class ResponseQueue:
     """The answers to the fetches of one port, which wait here until it has room."""
 
-    def __init__(self, port: Port, workers: Workers) -> None:
+    def __init__(self, port: RequestPort, workers: IoThreads) -> None:
         self._port = port
         self._workers = workers
-        self._awaiting_room: deque[AnswerFetch] = deque()
-        self._awaiting_disk: deque[AnswerFetch] = deque()
+        self._awaiting_room: deque[SendFetchResponse] = deque()
+        self._awaiting_disk: deque[SendFetchResponse] = deque()
         self._cold_reads = 0
 
     @property
@@ -33,7 +33,7 @@ class Answers:
     def can_proceed(self) -> bool:
         return self._port.has_room and bool(self._awaiting_room or self._may_read_cold)
 
-    def add(self, effect: AnswerFetch) -> None:
+    def add(self, effect: SendFetchResponse) -> None:
         if len(self._awaiting_room) + len(self._awaiting_disk) < _MAX_WAITING:
             self._awaiting_room.append(effect)
             return
@@ -66,7 +66,7 @@ class Answers:
     def _may_read_cold(self) -> bool:
         return bool(self._awaiting_disk) and self._cold_reads < self._port.max_cold_reads
 
-    def _start_cold_read(self, effect: AnswerFetch) -> None:
+    def _start_cold_read(self, effect: SendFetchResponse) -> None:
         caller, answer = effect
 
         def send(body: memoryview) -> None:
@@ -77,7 +77,7 @@ class Answers:
         _read_cold(self._workers, answer, scratch(answer.size), send)
 
 
-def answer_follower(effect: AnswerPull, peers: Peers, workers: Workers) -> None:
+def answer_follower(effect: SendPeerResponse, peers: Peers, workers: IoThreads) -> None:
     peer, answer = effect
     buffer = scratch(answer.size)
     try:
@@ -90,9 +90,12 @@ def answer_follower(effect: AnswerPull, peers: Peers, workers: Workers) -> None:
 
 
 def _read_cold(
-    workers: Workers, answer: Answer, buffer: memoryview, send: Callable[[memoryview], None]
+    workers: IoThreads,
+    answer: FetchResponse,
+    buffer: memoryview,
+    send: Callable[[memoryview], None],
 ) -> None:
-    def filled(outcome: Outcome[int]) -> None:
+    def filled(outcome: JobResult[int]) -> None:
         send(buffer[: outcome.result()])
         answer.finish()
 

@@ -12,14 +12,14 @@ from socket import socket
 from mq.protocol.errors import Error, InvalidRequest
 from mq.protocol.wire import HEADER_BYTES, Buffer, Kind, decode_header
 from mq.records import scratch
-from mq.replica.answer import Answer
+from mq.replica.answer import FetchResponse
 from mq.replica.effects import Caller
 from mq.replica.host import ReplicaHost
 from mq.ring import RingConnection
-from mq.shard.ports import Ports
+from mq.shard.ports import PortTable
 from mq.transport.loop import Loop
 
-MAX_UNANSWERED = 32
+MAX_IN_FLIGHT = 32
 """Twice a producer's window."""
 
 STALL_SECONDS = 8.0
@@ -31,7 +31,7 @@ _REQUESTS_PER_TURN = {Kind.PRODUCE: 16, Kind.FETCH: 1}
 """A fetch is small, but asks for several turns' worth of bytes."""
 
 
-class ClientPort:
+class ShmPort:
     max_cold_reads = 1
 
     def __init__(
@@ -41,9 +41,9 @@ class ClientPort:
         rings: RingConnection,
         kind: Kind,
         name: bytes,
-        ports: Ports,
+        ports: PortTable,
         host: ReplicaHost,
-        on_close: Callable[["ClientPort", Error | None], object],
+        on_close: Callable[["ShmPort", Error | None], object],
     ) -> None:
         """The rings carry requests of one `kind`. `on_close` hears of any fault."""
         self._loop = loop
@@ -67,7 +67,7 @@ class ClientPort:
     def send(self, client: bytes, header: bytes, body: Buffer) -> None:
         if self._rings is None:
             return
-        if self._unanswered == MAX_UNANSWERED:
+        if self._unanswered == MAX_IN_FLIGHT:
             self._loop.soon(self.drain)
         self._unanswered -= 1
         try:
@@ -75,7 +75,7 @@ class ClientPort:
         except Error as fault:
             self.close(fault)
 
-    def send_from_cache(self, caller: Caller, answer: Answer) -> None:
+    def send_from_cache(self, caller: Caller, answer: FetchResponse) -> None:
         body = scratch(answer.size)
         length = answer.fill(body, wait=False)
         self.send(caller.client, caller.header.reply(length), body[:length])
@@ -114,12 +114,12 @@ class ClientPort:
             return  # The bell rings when the client has read some.
         self._stalls_at = math.inf
         taken_bytes = 0
-        for _ in range(min(_REQUESTS_PER_TURN[self._kind], MAX_UNANSWERED - self._unanswered)):
+        for _ in range(min(_REQUESTS_PER_TURN[self._kind], MAX_IN_FLIGHT - self._unanswered)):
             if taken_bytes >= _BYTES_PER_TURN or (request := rings.reader.take()) is None:
                 break
             taken_bytes += len(request)
             self._serve(request)
-        if self._unanswered < MAX_UNANSWERED and not rings.reader.sleep():
+        if self._unanswered < MAX_IN_FLIGHT and not rings.reader.sleep():
             self._loop.soon(self.drain)
 
     def _serve(self, request: memoryview) -> None:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from mq.log import StorageLimits
 from mq.log.disk import MAX_PIPES
-from mq.protocol.lending import MAX_LENT_FILES
+from mq.protocol.lending import MAX_SHARED_FILES
 
 
-class Descriptors(NamedTuple):
+class DescriptorBudget(NamedTuple):
     """What remains is for rings, peers and the files that helper threads have open."""
 
     cached: int
@@ -21,12 +21,12 @@ class Descriptors(NamedTuple):
     """Those on this machine, which have a socket each."""
 
     @classmethod
-    def of_this_process(cls) -> "Descriptors":
+    def of_this_process(cls) -> "DescriptorBudget":
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         return cls(
             cached=min(limit // 4, StorageLimits.max_open_files),
             reading=limit // 8,
-            lent=min(limit // 16, MAX_LENT_FILES),
+            lent=min(limit // 16, MAX_SHARED_FILES),
             pipes=min(limit // 16, MAX_PIPES),
             clients=limit // 8,
         )

@@ -21,11 +21,11 @@ from mq.protocol.limits import MAX_BODY_BYTES, MAX_CONTROL_BYTES
 from mq.protocol.same_host import (
     TICKET_SECONDS,
     TOKEN_BYTES,
-    GetTicket,
-    NoTicket,
+    GetShmTicket,
+    NoShmTicket,
     Purpose,
-    Ticket,
-    place,
+    ShmTicket,
+    namespace_id,
     socket_name,
 )
 from mq.protocol.wire import HEADER_BYTES, Kind
@@ -33,9 +33,9 @@ from mq.records import scratch
 from mq.replica.effects import IssueTicket, Reply
 from mq.replica.host import ReplicaHost
 from mq.ring import RingConnection, create_sealed_ring
-from mq.shard.client_port import ClientPort
-from mq.shard.ports import Ports
-from mq.shard.tickets import MAX_TICKETS, Grant, Tickets
+from mq.shard.client_port import ShmPort
+from mq.shard.ports import PortTable
+from mq.shard.tickets import MAX_TICKETS, IssuedTicket, Tickets
 from mq.transport.loop import Loop
 
 logger = logging.getLogger(__name__)
@@ -55,22 +55,22 @@ _SO_PASSRIGHTS = 83
 """Since Linux 6.16 a socket can refuse descriptors. Closing one that a client sent could block."""
 
 
-class _Shape(NamedTuple):
+class _RingLayout(NamedTuple):
     kind: Kind
     request_ring_bytes: int
     reply_ring_bytes: int
     max_body_bytes: int
 
 
-_SHAPES: dict[Purpose, _Shape] = {
-    "produce": _Shape(Kind.PRODUCE, _WIDE_RING_BYTES, _NARROW_RING_BYTES, MAX_BODY_BYTES),
-    "fetch": _Shape(Kind.FETCH, _NARROW_RING_BYTES, _WIDE_RING_BYTES, MAX_CONTROL_BYTES),
+_LAYOUTS: dict[Purpose, _RingLayout] = {
+    "produce": _RingLayout(Kind.PRODUCE, _WIDE_RING_BYTES, _NARROW_RING_BYTES, MAX_BODY_BYTES),
+    "fetch": _RingLayout(Kind.FETCH, _NARROW_RING_BYTES, _WIDE_RING_BYTES, MAX_CONTROL_BYTES),
 }
 
 
-class Door:
+class ShmAcceptor:
     def __init__(
-        self, loop: Loop, limit_bytes: int, max_clients: int, ports: Ports, host: ReplicaHost
+        self, loop: Loop, limit_bytes: int, max_clients: int, ports: PortTable, host: ReplicaHost
     ) -> None:
         self._loop = loop
         self._ports = ports
@@ -79,7 +79,7 @@ class Door:
         self._tickets = Tickets()
         self._name = secrets.token_bytes(TOKEN_BYTES)
         self._handshakes: dict[socket.socket, float] = {}  # when each expires, oldest first
-        self._clients: dict[ClientPort, str] = {}  # each one's key
+        self._clients: dict[ShmPort, str] = {}  # each one's key
         self._is_accepting = self._has_complained = False
         self._why_shut = self._open() if self._max_clients else "Its `shm_limit` allows none."
 
@@ -97,7 +97,7 @@ class Door:
     def _open(self) -> str | None:
         """Start to listen, or say why not. A sandbox may hide /proc, or forbid the socket."""
         try:
-            self._place = place()
+            self._place = namespace_id()
             self._listener = _listen(socket_name(self._name))
         except OSError as error:
             logger.warning("Clients on this machine will use TCP: %s.", error)
@@ -106,16 +106,16 @@ class Door:
         self._loop.every(_TICK_SECONDS, self._tick)
         return None
 
-    def _ticket_for(self, client: bytes, request: GetTicket) -> Ticket | NoTicket:
+    def _ticket_for(self, client: bytes, request: GetShmTicket) -> ShmTicket | NoShmTicket:
         if self._why_shut:
-            return NoTicket(self._why_shut, lasting=True)
+            return NoShmTicket(self._why_shut, lasting=True)
         if request.place != self._place:
-            return NoTicket("It runs on another machine or network namespace.", lasting=True)
+            return NoShmTicket("It runs on another machine or network namespace.", lasting=True)
         if len(self._clients) >= self._max_clients:
             reason = "Other clients have all that its `shm_limit` allows, or its limit on files."
-            return NoTicket(reason, lasting=False)
+            return NoShmTicket(reason, lasting=False)
         grant = self._tickets.issue(client, request.purpose, time.monotonic())
-        return Ticket(self._name, grant.secret, grant.proof)
+        return ShmTicket(self._name, grant.secret, grant.proof)
 
     def _tick(self) -> None:
         now = time.monotonic()
@@ -166,8 +166,8 @@ class Door:
             self._complain("Cannot give rings to a client on this machine: %s.", error.strerror)
         peer.close()
 
-    def _admit(self, peer: socket.socket, grant: Grant) -> None:
-        shape = _SHAPES[grant.purpose]
+    def _admit(self, peer: socket.socket, grant: IssuedTicket) -> None:
+        shape = _LAYOUTS[grant.purpose]
         with ExitStack() as own_copies:
             requests = create_sealed_ring(shape.request_ring_bytes)
             own_copies.callback(os.close, requests)
@@ -178,12 +178,12 @@ class Door:
             rings = RingConnection(peer, requests, replies, largest, scratch)
             socket.send_fds(peer, [grant.proof], [requests, replies])
         name = client_id(b"", grant.key)
-        port = ClientPort(
+        port = ShmPort(
             self._loop, peer, rings, shape.kind, name, self._ports, self._host, self._closed
         )
         self._clients[port] = grant.key
 
-    def _closed(self, port: ClientPort, fault: Error | None) -> None:
+    def _closed(self, port: ShmPort, fault: Error | None) -> None:
         del self._clients[port]
         if fault:
             self._complain("Dropped a client on this machine: %s", fault)

@@ -10,53 +10,53 @@ from contextlib import suppress
 from itertools import count
 
 from mq.cluster.envelope import Envelope
-from mq.cluster.supervision import LendingPair
-from mq.log import Read
-from mq.protocol.lending import LOAN, MAX_LENT_FILES
+from mq.cluster.supervision import SendfilePair
+from mq.log import LogRead
+from mq.protocol.lending import FILE_SET, MAX_SHARED_FILES
 from mq.protocol.wire import Kind, decode_header
 from mq.replica.effects import Caller
 from mq.replica.host import TICK_SECONDS, ReplicaHost
-from mq.shard.ports import Ports
+from mq.shard.ports import PortTable
 from mq.shard.router_port import RouterPort
 from mq.transport.loop import Loop
 
-_MAX_LOANS = 128
+_MAX_FILE_SETS = 128
 """Few enough for all their returns to fit in the socket's buffer."""
 
 
-class Loans:
+class SharedFiles:
     """A `Lender` over the socket that the shard shares with the listener."""
 
-    def __init__(self, descriptor: int, room: int = MAX_LENT_FILES) -> None:
+    def __init__(self, descriptor: int, room: int = MAX_SHARED_FILES) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.setblocking(False)
         self._lock = threading.Lock()
         self._numbers = count()
         self._out = 0
-        self._reads: dict[int, list[Read]] = {}
+        self._reads: dict[int, list[LogRead]] = {}
         self.room = room
 
     def lend(self, descriptors: list[int]) -> int | None:
         with self._lock:
-            if len(descriptors) > self.room or self._out >= _MAX_LOANS:
+            if len(descriptors) > self.room or self._out >= _MAX_FILE_SETS:
                 return None
             loan = next(self._numbers)
             try:
-                socket.send_fds(self._socket, [LOAN.pack(loan)], descriptors)
+                socket.send_fds(self._socket, [FILE_SET.pack(loan)], descriptors)
             except OSError:  # The kernel has limits of its own, or the listener has stopped.
                 return None
             self.room -= len(descriptors)
             self._out += 1
             return loan
 
-    def keep(self, loan: int, reads: list[Read]) -> None:
+    def keep(self, loan: int, reads: list[LogRead]) -> None:
         self._reads[loan] = reads
 
     def take_back(self) -> None:
         """Nothing waits for a return, so the shard looks when it is awake anyway."""
         with suppress(BlockingIOError, ConnectionError):
-            while self._reads and (packet := self._socket.recv(LOAN.size)):
-                reads = self._reads.pop(*LOAN.unpack(packet))
+            while self._reads and (packet := self._socket.recv(FILE_SET.size)):
+                reads = self._reads.pop(*FILE_SET.unpack(packet))
                 for read in reads:
                     read.close()
                 with self._lock:
@@ -64,12 +64,12 @@ class Loans:
                     self._out -= 1
 
 
-class ListenerPort(RouterPort):
+class KafkaPort(RouterPort):
     def __init__(
-        self, loop: Loop, rings: LendingPair, ports: Ports, host: ReplicaHost, max_lent: int
+        self, loop: Loop, rings: SendfilePair, ports: PortTable, host: ReplicaHost, max_lent: int
     ) -> None:
         super().__init__(loop, rings, ports, host)
-        self._loans = Loans(rings.loans_fd, max_lent)
+        self._loans = SharedFiles(rings.loans_fd, max_lent)
         loop.every(TICK_SECONDS, self._loans.take_back)
 
     def _serve(self, request: Envelope) -> None:

@@ -14,7 +14,7 @@ from mq.transport import curve, sockets
 from mq.transport.address import Address
 from mq.transport.keys import Key
 from mq.transport.listening import ListeningPort
-from mq.transport.loop import Loop, Port
+from mq.transport.loop import Loop, ZmqPort
 from mq.transport.sockets import Context, Frames
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Peers:
         self._loop = loop
         self._host = host
         self._context = Context()
-        self._leaders: dict[ShardId, Port] = {}
+        self._leaders: dict[ShardId, ZmqPort] = {}
         self._has_complained = False
         listening = sockets.router(
             self._context, send_queue=_QUEUED_MESSAGES, receive_queue=_QUEUED_MESSAGES
@@ -47,7 +47,9 @@ class Peers:
             socket.immediate = False
             curve.present(socket, self._key)
             sockets.connect(socket, Address.parse(address))
-            self._leaders[leader] = Port(self._loop, socket, partial(self._receive_reply, leader))
+            self._leaders[leader] = ZmqPort(
+                self._loop, socket, partial(self._receive_reply, leader)
+            )
         self._leaders[leader].send(message)
 
     def disconnect(self, leader: ShardId) -> None:

@@ -3,14 +3,14 @@
 from typing import Protocol
 
 from mq.protocol.wire import Buffer
-from mq.replica.answer import Answer
+from mq.replica.answer import FetchResponse
 from mq.replica.effects import Caller
 
 KEY_BYTES = 8
 """A client's name in a shard begins with its port's key, so no port can speak for another's."""
 
 
-class Port(Protocol):
+class RequestPort(Protocol):
     max_cold_reads: int
     """Each holds a reply in memory, where a planned answer holds next to nothing."""
 
@@ -21,7 +21,7 @@ class Port(Protocol):
     def send(self, client: bytes, header: bytes, body: Buffer) -> None:
         """Reply. The body must not change afterwards. A port that has closed drops it."""
 
-    def send_from_cache(self, caller: Caller, answer: Answer) -> None:
+    def send_from_cache(self, caller: Caller, answer: FetchResponse) -> None:
         """Fill the answer and reply with it, or send nothing and raise `WouldBlock`."""
 
     def drain(self) -> None:

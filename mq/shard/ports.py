@@ -2,24 +2,24 @@
 
 from itertools import count
 
-from mq.log import Workers
-from mq.replica.effects import AnswerFetch, Reply
-from mq.shard.answers import Answers
-from mq.shard.port import KEY_BYTES, Port
+from mq.log import IoThreads
+from mq.replica.effects import Reply, SendFetchResponse
+from mq.shard.answers import ResponseQueue
+from mq.shard.port import KEY_BYTES, RequestPort
 
 
-class Ports:
-    def __init__(self, workers: Workers) -> None:
+class PortTable:
+    def __init__(self, workers: IoThreads) -> None:
         self._workers = workers
         self._numbers = count()
-        self._ports: dict[bytes, Port] = {}
-        self._answering: dict[bytes, Answers] = {}
-        self._answers: dict[bytes, Answers] = {}
+        self._ports: dict[bytes, RequestPort] = {}
+        self._answering: dict[bytes, ResponseQueue] = {}
+        self._answers: dict[bytes, ResponseQueue] = {}
 
-    def add(self, port: Port) -> bytes:
+    def add(self, port: RequestPort) -> bytes:
         """Returns the port's key, which is never given again."""
         key = next(self._numbers).to_bytes(KEY_BYTES, "little")
-        self._ports[key], self._answers[key] = port, Answers(port, self._workers)
+        self._ports[key], self._answers[key] = port, ResponseQueue(port, self._workers)
         return key
 
     def remove(self, key: bytes) -> None:
@@ -32,7 +32,7 @@ class Ports:
         if port := self._ports.get(reply.client[:KEY_BYTES]):
             port.send(*reply)
 
-    def answer(self, effect: AnswerFetch) -> None:
+    def answer(self, effect: SendFetchResponse) -> None:
         key = effect.caller.client[:KEY_BYTES]
         if answers := self._answers.get(key):
             answers.add(effect)

@@ -4,25 +4,25 @@ import time
 from pathlib import Path
 
 from mq.cluster.child import SupervisorLink
-from mq.cluster.supervision import PARTITIONS_FOLDER, Reports, ShardSpec, Update
-from mq.log import LocalDisk, Storage, StorageLimits, ThreadWorkers
+from mq.cluster.supervision import PARTITIONS_FOLDER, ReplicaReports, ShardSpec, Update
+from mq.log import LocalDisk, LocalIoThreads, Storage, StorageLimits
 from mq.protocol.replication import Report, ShardId
 from mq.replica.effects import (
-    AnswerFetch,
-    AnswerPull,
     Disconnect,
     Effect,
     IssueTicket,
     Reply,
-    SendPull,
+    SendFetchResponse,
+    SendPeerRequest,
+    SendPeerResponse,
 )
 from mq.replica.host import TICK_SECONDS, ReplicaHost
 from mq.shard.answers import answer_follower
-from mq.shard.descriptors import Descriptors
-from mq.shard.door import Door
-from mq.shard.listener_port import ListenerPort
+from mq.shard.descriptors import DescriptorBudget
+from mq.shard.door import ShmAcceptor
+from mq.shard.listener_port import KafkaPort
 from mq.shard.peers import Peers
-from mq.shard.ports import Ports
+from mq.shard.ports import PortTable
 from mq.shard.router_port import RouterPort
 from mq.transport.keys import read_cluster_key
 from mq.transport.loop import Loop
@@ -33,8 +33,8 @@ _BALLAST_BYTES = 1 << 20
 class Shard:
     def __init__(self, spec: ShardSpec) -> None:
         loop = self._loop = Loop()
-        workers = self._workers = ThreadWorkers()
-        descriptors = Descriptors.of_this_process()
+        workers = self._workers = LocalIoThreads()
+        descriptors = DescriptorBudget.of_this_process()
         limits = StorageLimits(
             hot_tail_bytes=spec.hot_tail_bytes,
             reserve_bytes=spec.reserve_bytes,
@@ -56,11 +56,11 @@ class Shard:
             spec.replica_lag_seconds,
             secured=spec.key_file is not None,
         )
-        self._ports = Ports(workers)
+        self._ports = PortTable(workers)
         RouterPort(loop, spec.rings, self._ports, host)
         if spec.kafka_rings:
-            ListenerPort(loop, spec.kafka_rings, self._ports, host, descriptors.lent)
-        self._door = Door(loop, spec.shm_limit_bytes, descriptors.clients, self._ports, host)
+            KafkaPort(loop, spec.kafka_rings, self._ports, host, descriptors.lent)
+        self._door = ShmAcceptor(loop, spec.shm_limit_bytes, descriptors.clients, self._ports, host)
         self._peers = Peers(loop, spec.listener_fd, host, read_cluster_key(spec.key_file))
         self._supervisor = SupervisorLink(loop, spec, self._update)
         loop.watch(workers.fileno(), workers.run_callbacks)
@@ -96,17 +96,17 @@ class Shard:
             match effect:
                 case Reply():
                     self._ports.reply(effect)
-                case AnswerFetch():
+                case SendFetchResponse():
                     self._ports.answer(effect)
-                case AnswerPull():
+                case SendPeerResponse():
                     answer_follower(effect, self._peers, self._workers)
                 case IssueTicket():
                     self._door.issue(effect)
-                case SendPull(leader, address, message):
+                case SendPeerRequest(leader, address, message):
                     self._peers.pull(leader, address, message)
                 case Disconnect(leader):
                     self._peers.disconnect(leader)
                 case _:
                     reports.append(effect)
         if reports:
-            self._supervisor.send(Reports(tuple(reports)))
+            self._supervisor.send(ReplicaReports(tuple(reports)))

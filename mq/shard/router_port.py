@@ -8,18 +8,18 @@ from mq.cluster.supervision import RingPair
 from mq.log import WouldBlock
 from mq.protocol.wire import Buffer, decode_header
 from mq.records import scratch
-from mq.replica.answer import Answer
+from mq.replica.answer import FetchResponse
 from mq.replica.effects import Caller
 from mq.replica.host import ReplicaHost
 from mq.shard.port import KEY_BYTES
-from mq.shard.ports import Ports
+from mq.shard.ports import PortTable
 from mq.transport.loop import Loop
 
 
 class RouterPort:
     max_cold_reads = 4
 
-    def __init__(self, loop: Loop, rings: RingPair, ports: Ports, host: ReplicaHost) -> None:
+    def __init__(self, loop: Loop, rings: RingPair, ports: PortTable, host: ReplicaHost) -> None:
         self._host = host
         self._rings = RingPort(loop, rings.requests, rings.replies, self._serve)
         self._replies = self._rings.writer
@@ -30,11 +30,11 @@ class RouterPort:
         return not self._replies.backlog_bytes
 
     def send(self, client: bytes, header: bytes, body: Buffer) -> None:
-        self._replies.send(envelope.opening(client[KEY_BYTES:], header), body)
+        self._replies.send(envelope.envelope_prefix(client[KEY_BYTES:], header), body)
 
-    def send_from_cache(self, caller: Caller, answer: Answer) -> None:
+    def send_from_cache(self, caller: Caller, answer: FetchResponse) -> None:
         client = caller.client[KEY_BYTES:]
-        body_at = envelope.opening_bytes(client)
+        body_at = envelope.envelope_prefix_bytes(client)
         slot = self._replies.reserve(body_at + answer.size)
         buffer = scratch(body_at + answer.size) if slot is None else slot
         try:
@@ -42,7 +42,7 @@ class RouterPort:
         except WouldBlock:
             self._replies.abort()
             raise
-        buffer[:body_at] = envelope.opening(client, caller.header.reply(length))
+        buffer[:body_at] = envelope.envelope_prefix(client, caller.header.reply(length))
         if slot is None:
             self._replies.send(buffer[: body_at + length])
         else:

@@ -9,7 +9,7 @@ from mq.protocol.same_host import TICKET_SECONDS, TOKEN_BYTES, Purpose
 MAX_TICKETS = 1024
 
 
-class Grant(NamedTuple):
+class IssuedTicket(NamedTuple):
     key: str
     purpose: Purpose
     secret: bytes
@@ -19,20 +19,20 @@ class Grant(NamedTuple):
 
 class Tickets:
     def __init__(self) -> None:
-        self._by_secret: dict[bytes, Grant] = {}
-        self._by_asker: dict[tuple[bytes, Purpose], Grant] = {}
+        self._by_secret: dict[bytes, IssuedTicket] = {}
+        self._by_asker: dict[tuple[bytes, Purpose], IssuedTicket] = {}
 
-    def issue(self, client: bytes, purpose: Purpose, now: float) -> Grant:
+    def issue(self, client: bytes, purpose: Purpose, now: float) -> IssuedTicket:
         """It replaces the client's last one, so asking again and again pushes out no other's."""
         self._withdraw((client, purpose))
         if len(self._by_asker) >= MAX_TICKETS:
             self._withdraw(next(iter(self._by_asker)))
         secret, proof = secrets.token_bytes(TOKEN_BYTES), secrets.token_bytes(TOKEN_BYTES)
-        grant = Grant(key_of(client), purpose, secret, proof, now + TICKET_SECONDS)
+        grant = IssuedTicket(key_of(client), purpose, secret, proof, now + TICKET_SECONDS)
         self._by_secret[secret] = self._by_asker[client, purpose] = grant
         return grant
 
-    def redeem(self, secret: bytes, now: float) -> Grant | None:
+    def redeem(self, secret: bytes, now: float) -> IssuedTicket | None:
         grant = self._by_secret.pop(secret, None)
         return grant if grant and now < grant.expires_at else None
 

@@ -9,7 +9,7 @@ FRAMING_BYTES = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload:
+class PlannedWorkload:
     messages_per_second: Fraction
     message_bytes: Fraction
     retention_seconds: Fraction
@@ -19,7 +19,7 @@ class Workload:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Node:
+class NodeCapacity:
     """What is `None` sets no limit."""
 
     disk_bytes: Fraction
@@ -59,7 +59,9 @@ class Sizing:
     limits: list[Limit]
 
 
-def size_cluster(workload: Workload, node: Node, headroom: Fraction, lose_nodes: int) -> Sizing:
+def size_cluster(
+    workload: PlannedWorkload, node: NodeCapacity, headroom: Fraction, lose_nodes: int
+) -> Sizing:
     """`headroom` is the share of each limit that stays unused, even with `lose_nodes` gone."""
     copies = workload.replicas
     ingest = workload.messages_per_second * workload.message_bytes
@@ -119,5 +121,5 @@ class _Demand:
         return self.total / self.capacity if self.capacity else Fraction(0)
 
 
-def _bits(node: Node) -> Fraction | None:
+def _bits(node: NodeCapacity) -> Fraction | None:
     return node.nic_bytes_per_second and 8 * node.nic_bytes_per_second

@@ -8,7 +8,7 @@ import zmq
 
 from mq.transport import sockets
 from mq.transport.keys import Key, public_bytes, public_text
-from mq.transport.loop import Loop, Port
+from mq.transport.loop import Loop, ZmqPort
 from mq.transport.refusals import RefusalLog
 from mq.transport.sockets import Context, Frames, Socket
 
@@ -32,10 +32,10 @@ def present(unconnected: Socket, key: Key | None) -> None:
 def admit_nodes(loop: Loop, unbound: Socket, key: Key | None, port: str) -> None:
     """Let only the cluster key connect. Without a key, stay plain."""
     if key is not None:
-        Doorkeeper(loop, unbound, key, port, admits=lambda _: False).open()
+        CurveAuthenticator(loop, unbound, key, port, admits=lambda _: False).open()
 
 
-class Doorkeeper:
+class CurveAuthenticator:
     """Secures a ROUTER before it is bound. A context has one at most.
 
     A key is turned away in the handshake, because ZeroMQ buffers an unfinished message from anyone
@@ -54,7 +54,7 @@ class Doorkeeper:
         context: Context = unbound.context
         handler = sockets.router(context, send_queue=0, receive_queue=0)
         handler.bind(_ZAP_ENDPOINT)
-        self._handler = Port(loop, handler, self._receive)
+        self._handler = ZmqPort(loop, handler, self._receive)
         unbound.curve_server = True
         unbound.curve_secretkey = key.secret
         unbound.zap_domain = b"mq"

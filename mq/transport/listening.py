@@ -23,7 +23,7 @@ import zmq
 
 from mq.transport import sockets
 from mq.transport.channel import Channel, Traffic, tcp_counts
-from mq.transport.loop import Loop, Port
+from mq.transport.loop import Loop, ZmqPort
 from mq.transport.refusals import RefusalLog
 from mq.transport.sockets import MAX_FRAME_BYTES, Frames, Socket
 
@@ -60,7 +60,7 @@ _COMMAND_INTERVAL = 100
 
 
 @dataclass(eq=False, slots=True)
-class _Connection:
+class _ConnectionUsage:
     fd: int
     traffic: Traffic
     delivered_at: float
@@ -128,7 +128,7 @@ class _Connection:
         self.growth_bytes = max(min(self.growth_bytes + share, unexplained), 0)
 
 
-class ListeningPort(Port):
+class ListeningPort(ZmqPort):
     def __init__(
         self,
         loop: Loop,
@@ -147,7 +147,7 @@ class ListeningPort(Port):
         self._most_connections = most_connections
         self._kept_bytes = kept_bytes
         self._crowded_until = -math.inf
-        self._connections: dict[int, _Connection] = {}
+        self._connections: dict[int, _ConnectionUsage] = {}
         """The oldest first."""
 
         self._refusals = RefusalLog()
@@ -178,7 +178,9 @@ class ListeningPort(Port):
             if self._connections.pop(fd, None):
                 self._channel.forget_traffic(fd)
             if event == zmq.EVENT_ACCEPTED:
-                self._connections[fd] = _Connection(fd, self._channel.traffic(fd), time.monotonic())
+                self._connections[fd] = _ConnectionUsage(
+                    fd, self._channel.traffic(fd), time.monotonic()
+                )
         # Only now, since libzmq may have given an earlier event's descriptor to another.
         while len(self._connections) > self._most_connections:
             self._crowded_until = time.monotonic() + _CROWDED_SECONDS
@@ -248,8 +250,8 @@ class ListeningPort(Port):
 
     def _shed(
         self,
-        holders: Iterable[_Connection],
-        size_of: Callable[[_Connection], int],
+        holders: Iterable[_ConnectionUsage],
+        size_of: Callable[[_ConnectionUsage], int],
         most_bytes: float,
         reason: str,
     ) -> None:
@@ -262,11 +264,11 @@ class ListeningPort(Port):
             total -= size
             self._drop(each, reason)
 
-    def _drop(self, connection: _Connection, reason: str) -> None:
+    def _drop(self, connection: _ConnectionUsage, reason: str) -> None:
         del self._connections[connection.fd]
         self._channel.forget_traffic(connection.fd)
         # The descriptor is libzmq's, and may have been closed and become something else's.
-        with suppress(OSError), borrowed_socket(connection.fd) as peer:
+        with suppress(OSError), unowned_socket(connection.fd) as peer:
             if peer.getsockname()[1:2] == (self._local_port,):
                 host = peer.getpeername()[0].removeprefix("::ffff:")
                 peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -275,7 +277,7 @@ class ListeningPort(Port):
 
 
 @contextmanager
-def borrowed_socket(fd: int) -> Iterator[socket.socket]:
+def unowned_socket(fd: int) -> Iterator[socket.socket]:
     """One of libzmq's. A duplicate would take a descriptor, just when there may be none."""
     borrowed = socket.socket(fileno=fd)
     try:

@@ -70,7 +70,7 @@ class Loop:
                 timer.callback()
 
 
-class Port:
+class ZmqPort:
     """A ZeroMQ socket on a loop. `receive` is called with the frames of each message."""
 
     def __init__(self, loop: Loop, socket: Socket, receive: Callable[[Frames], object]) -> None:

@@ -17,7 +17,7 @@ class Host:
     plan: CorePlan
 
 
-class Verdict(StrEnum):
+class Severity(StrEnum):
     OK = "ok"
     NOTE = "note"
     """Worth knowing, and perhaps meant."""
@@ -34,9 +34,9 @@ class Write:
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     check: str
-    verdict: Verdict
+    verdict: Severity
     found: str
     reason: str | None = None
     remedy: str | None = None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from mq.log import StorageLimits
 from mq.node.cores import default_shards, shm_bytes_per_shard
-from mq.tuning.finding import Finding, Host, Verdict, Write
+from mq.tuning.finding import CheckResult, Host, Severity, Write
 
 _ENOUGH_FILES = 65_536
 _PROCESS_BYTES = 256 << 20
@@ -18,18 +18,18 @@ _BACKGROUND_BYTES = 256 << 20
 _MOST_BACKGROUND_BYTES = 1 << 30
 
 
-def check_shared_memory(host: Host) -> Iterator[Finding]:
+def check_shared_memory(host: Host) -> Iterator[CheckResult]:
     shards = host.config.shards or default_shards(host.config, host.machine, host.plan.node)
     per_shard = shm_bytes_per_shard(host.config)
     free, needed = host.machine.shm_free_bytes, shards * per_shard
     found = f"{_size(free)} is free, and the rings take {_size(needed)}."
     if free >= needed:
-        yield Finding("/dev/shm", Verdict.OK, found)
+        yield CheckResult("/dev/shm", Severity.OK, found)
         return
     cramped = host.config.shards or free < per_shard
-    yield Finding(
+    yield CheckResult(
         "/dev/shm",
-        Verdict.CHANGE,
+        Severity.CHANGE,
         found,
         "The node cannot start."
         if cramped
@@ -38,7 +38,7 @@ def check_shared_memory(host: Host) -> Iterator[Finding]:
     )
 
 
-def check_memory(host: Host) -> Iterator[Finding]:
+def check_memory(host: Host) -> Iterator[CheckResult]:
     if not (memory := _memory_bytes(host)):
         return
     shards = len(host.plan.shards)
@@ -48,30 +48,30 @@ def check_memory(host: Host) -> Iterator[Finding]:
     bound = "The cgroup allows" if memory == host.machine.cgroup.memory_bytes else "There is"
     found = f"{bound} {_size(memory)}. Allow the node {_size(needed)}."
     if memory >= needed:
-        yield Finding("memory", Verdict.OK, found)
+        yield CheckResult("memory", Severity.OK, found)
         return
-    yield Finding(
+    yield CheckResult(
         "memory",
-        Verdict.CHANGE,
+        Severity.CHANGE,
         found,
         "Page cache counts too, so live readers would go to the disk, and then shards be killed.",
         "Raise the limit (MemoryMax=), or lower shards, hot_tail or shm_limit.",
     )
 
 
-def check_dirty_pages(host: Host) -> Iterator[Finding]:
+def check_dirty_pages(host: Host) -> Iterator[CheckResult]:
     memory = host.machine.memory_bytes or 0
     background, limit = _threshold(host, "dirty_background"), _threshold(host, "dirty")
     if background is None or limit is None or not memory:
-        yield Finding("dirty pages", Verdict.NOTE, "The kernel's settings cannot be read.")
+        yield CheckResult("dirty pages", Severity.NOTE, "The kernel's settings cannot be read.")
         return
     # The kernel begins to pause writers halfway between the two thresholds.
     least_limit = min(2 * _backlog_bytes(host), memory // 5) >> 20 << 20
     starts = f"Writeback starts at about {_size(background)}"
     if background > _MOST_BACKGROUND_BYTES:
-        yield Finding(
+        yield CheckResult(
             "dirty pages",
-            Verdict.CHANGE,
+            Severity.CHANGE,
             f"{starts}.",
             "mq writes its own pages out early, but what other programs leave goes in one burst, "
             "and mq's syncs queue behind it.",
@@ -79,31 +79,33 @@ def check_dirty_pages(host: Host) -> Iterator[Finding]:
             (Write("proc/sys/vm/dirty_background_bytes", str(_BACKGROUND_BYTES)),),
         )
     if limit < least_limit:
-        yield Finding(
+        yield CheckResult(
             "dirty pages",
-            Verdict.CHANGE,
+            Severity.CHANGE,
             f"Writers are stopped at about {_size(limit)}.",
             "The kernel would pause a shard's loop, reads included, before mq slows its producers.",
             f"Set vm.dirty_bytes to {_size(least_limit)}.",
             (Write("proc/sys/vm/dirty_bytes", str(least_limit)),),
         )
     elif background <= _MOST_BACKGROUND_BYTES:
-        yield Finding("dirty pages", Verdict.OK, f"{starts}, and writers stop at {_size(limit)}.")
+        yield CheckResult(
+            "dirty pages", Severity.OK, f"{starts}, and writers stop at {_size(limit)}."
+        )
 
 
-def check_open_files(host: Host) -> Iterator[Finding]:
+def check_open_files(host: Host) -> Iterator[CheckResult]:
     limits = re.search(r"Max open files\s+\d+\s+(\d+)", host.files.text("proc/self/limits"))
     if not limits:
-        yield Finding("open files", Verdict.NOTE, "The limit cannot be read.")
+        yield CheckResult("open files", Severity.NOTE, "The limit cannot be read.")
         return
     hard = int(limits[1])
     found = f"The hard limit is {hard:,}. The node raises its own limit to that."
     if hard >= _ENOUGH_FILES:
-        yield Finding("open files", Verdict.OK, found)
+        yield CheckResult("open files", Severity.OK, found)
         return
-    yield Finding(
+    yield CheckResult(
         "open files",
-        Verdict.CHANGE,
+        Severity.CHANGE,
         found,
         "The router needs one for each client's connection, and a shard one for each peer and "
         f"{StorageLimits().max_open_files} for segments.",

@@ -9,7 +9,7 @@ from mq.machine.topology import Core
 from mq.node.config import NodeConfig
 from mq.node.cores import CorePlan, plan_cores, survey_for
 from mq.tuning import memory, processors
-from mq.tuning.finding import Finding, Host
+from mq.tuning.finding import CheckResult, Host
 
 _CHECKS = (
     processors.check_cpus,
@@ -33,32 +33,32 @@ class CoreUse:
 
 
 @dataclass(frozen=True)
-class Process:
+class ProcessCpus:
     role: str
     loop_cpus: list[int]
     helper_cpus: list[int]
 
 
 @dataclass(frozen=True)
-class Report:
+class TuningReport:
     shards: int
     router_io_threads: int
     unpinned_because: str | None
     cores: list[CoreUse]
-    processes: list[Process]
-    findings: list[Finding]
+    processes: list[ProcessCpus]
+    findings: list[CheckResult]
 
 
-def examine(config: NodeConfig, files: SystemFiles) -> Report:
+def examine(config: NodeConfig, files: SystemFiles) -> TuningReport:
     machine = survey_for(config, files)
     plan = plan_cores(config, machine)
     host = Host(files, machine, config, plan)
-    processes = [Process("router", sorted(plan.router.loop), sorted(plan.router.helpers))]
+    processes = [ProcessCpus("router", sorted(plan.router.loop), sorted(plan.router.helpers))]
     if plan.kafka:
-        processes.append(Process("kafka", sorted(plan.kafka.loop), sorted(plan.kafka.helpers)))
+        processes.append(ProcessCpus("kafka", sorted(plan.kafka.loop), sorted(plan.kafka.helpers)))
     for number, seat in enumerate(plan.shards):
-        processes.append(Process(f"shard {number}", sorted(seat.loop), sorted(seat.helpers)))
-    return Report(
+        processes.append(ProcessCpus(f"shard {number}", sorted(seat.loop), sorted(seat.helpers)))
+    return TuningReport(
         len(plan.shards),
         plan.router_io_threads,
         plan.unpinned_because,
@@ -68,7 +68,9 @@ def examine(config: NodeConfig, files: SystemFiles) -> Report:
     )
 
 
-def _uses(cores: tuple[Core, ...], plan: CorePlan, processes: list[Process]) -> Iterator[CoreUse]:
+def _uses(
+    cores: tuple[Core, ...], plan: CorePlan, processes: list[ProcessCpus]
+) -> Iterator[CoreUse]:
     loops = defaultdict(list)
     for process in processes:
         for cpu in process.loop_cpus:

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from mq.tuning.finding import Finding, Verdict
+from mq.tuning.finding import CheckResult, Severity
 
 _OPENING = """\
 #!/bin/sh
@@ -23,16 +23,16 @@ put() {{
 }}"""
 
 
-def script(findings: Iterable[Finding], root: Path) -> str:
+def script(findings: Iterable[CheckResult], root: Path) -> str:
     """It writes under the root that the findings were read from."""
     lines = [_OPENING.format(root=shlex.quote(str(root.absolute()).rstrip("/")))]
     for finding in findings:
-        if finding.verdict is not Verdict.OK and finding.remedy:
+        if finding.verdict is not Severity.OK and finding.remedy:
             lines += ["", *_section(finding)]
     return "\n".join([*lines, "", 'exit "$failed"'])
 
 
-def _section(finding: Finding) -> Iterator[str]:
+def _section(finding: CheckResult) -> Iterator[str]:
     yield from _comment(f"{finding.check}: {finding.found} {finding.reason or ''}")
     yield from _comment(f"{'' if finding.writes else 'By hand: '}{finding.remedy}")
     for write in finding.writes:

@@ -24,9 +24,9 @@ import zmq
 import mq
 from mq.client import arguments
 from mq.client.fetcher import Fetcher, FetchSettings
-from mq.client.group.feed import GroupFeed
+from mq.client.group.feed import GroupConsumerCore
 from mq.client.group.settings import GroupSettings
-from mq.client.links import Links
+from mq.client.links import Connections
 from mq.client.session import Operation
 from mq.testing import Cluster
 
@@ -168,8 +168,10 @@ class _Headless:
     def __init__(self, servers: str, group: str) -> None:
         self.session = arguments.new_session(servers, 30, None, None)
         settings = GroupSettings(group, ("t",), lambda: "perf", commit="manual")
-        self.feed = GroupFeed(self.session, Fetcher(self.session, FetchSettings()), settings)
-        self.links = Links(self.session, zmq.Context.instance())
+        self.feed = GroupConsumerCore(
+            self.session, Fetcher(self.session, FetchSettings()), settings
+        )
+        self.links = Connections(self.session, zmq.Context.instance())
         self.commits: list[tuple[float, float]] = []
         self.memberships: set[object] = set()
         self.task = self.session.spawn(self._live())

@@ -10,9 +10,9 @@ from mq import (
     PossibleLoss,
     TopicDescription,
 )
-from mq.cli.checkup import Checkup
+from mq.cli.checkup import ClusterSample
 from mq.cli.health import diagnose
-from mq.protocol.stats import Fault
+from mq.protocol.stats import FaultyReplica
 from tests.exporter.samples import sample
 
 WORKING = CoordinatorStatus("sqlite:store.db", None, ())
@@ -97,11 +97,11 @@ def test_nodes_that_lack_the_kafka_listener_of_the_others_are_told(listening, to
 
 def checkup(**on_node_3):
     samples = {1: sample(1), 2: sample(2), 3: sample(3, **on_node_3)}
-    return Checkup(samples, {"host1:7650": "id"})
+    return ClusterSample(samples, {"host1:7650": "id"})
 
 
-DAMAGED = (Fault("orders", 0, True, "a bad CRC"),)
-FAILED = (Fault("orders", 0, False, "an I/O error"),)
+DAMAGED = (FaultyReplica("orders", 0, True, "a bad CRC"),)
+FAILED = (FaultyReplica("orders", 0, False, "an I/O error"),)
 LEADERLESS = cluster(leader=None, isr=[], awaited=[3])
 
 
@@ -130,7 +130,7 @@ def test_what_only_a_node_knows_counts_and_waiting_is_not_advised(
 
 def test_a_node_that_counts_as_up_must_answer():
     assert diagnose(cluster(), WORKING, checkup()).verdict == "healthy"
-    silent = Checkup({1: sample(1), 2: sample(2)}, {})
+    silent = ClusterSample({1: sample(1), 2: sample(2)}, {})
     (finding,) = diagnose(cluster(), WORKING, silent).findings
     assert (finding.verdict, finding.cause[:6]) == ("degraded", "Node 3")
 

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from mq.cli import places
-from mq.cli.places import END, BeforeEnd, Start, parse_place
+from mq.cli.places import END, BeforeEnd, Earliest, parse_offset_spec
 
 NINE = datetime(2026, 1, 31, 9, tzinfo=UTC)
 
@@ -21,8 +21,8 @@ def central_european_time(monkeypatch):
 @pytest.mark.parametrize(
     ("text", "place"),
     [
-        ("start", Start()),
-        (" Earliest ", Start()),
+        ("start", Earliest()),
+        (" Earliest ", Earliest()),
         ("END", END),
         ("17", 17),
         ("-5", BeforeEnd(5)),
@@ -36,7 +36,7 @@ def central_european_time(monkeypatch):
     ],
 )
 def test_a_place_is_read_as_people_write_it(text, place):
-    assert parse_place(text) == place
+    assert parse_offset_spec(text) == place
 
 
 @pytest.fixture
@@ -67,13 +67,13 @@ def at_noon(monkeypatch):
     ],
 )
 def test_a_time_may_count_from_now_or_from_today(text, hours_ago):
-    assert parse_place(text) == NINE + timedelta(hours=2 - hours_ago)
+    assert parse_offset_spec(text) == NINE + timedelta(hours=2 - hours_ago)
 
 
 @pytest.mark.usefixtures("at_noon")
 def test_a_time_of_day_that_has_not_come_needs_its_day():
     with pytest.raises(ValueError, match="'@yesterday 23:00' or '@today 23:00'"):
-        parse_place("@23:00")
+        parse_offset_spec("@23:00")
 
 
 @pytest.mark.parametrize(
@@ -97,4 +97,4 @@ def test_a_time_of_day_that_has_not_come_needs_its_day():
 )
 def test_an_unclear_place_is_refused_with_the_reason(text, reason):
     with pytest.raises(ValueError, match=reason):
-        parse_place(text)
+        parse_offset_spec(text)

@@ -24,7 +24,7 @@ def offsets(start, end, at_time=None):
 
 @dataclass
 class Request:
-    script: "Script"
+    script: "ScriptedCluster"
     address: Address
     header: wire.Header
     frames: list
@@ -86,7 +86,7 @@ class Request:
         self.script.run()
 
 
-class Script:
+class ScriptedCluster:
     def __init__(self, leaders=(1,), timeout=30.0, listeners=ADDRESSES, config=None):
         self.now = 0.0
         self.listeners = dict(listeners)

@@ -7,7 +7,7 @@ import mq
 from mq.client.administration import Administration
 from mq.protocol.errors import NotCoordinator
 from mq.testing.ports import reserved_port
-from tests.client.script import Script
+from tests.client.script import ScriptedCluster
 
 
 def test_a_topic_is_created_changed_described_and_deleted(admin, producer, topic):
@@ -49,7 +49,7 @@ def test_the_cluster_and_its_coordinator_are_described(admin, cluster):
 
 
 def test_a_request_follows_the_coordinator_and_stays_the_same():
-    script = Script()
+    script = ScriptedCluster()
     task = script.start(Administration(script.session).create_topic("t", 1, None, {}, False))
     first = script.expect()
     script.run(0.1)
@@ -64,7 +64,7 @@ def test_a_request_follows_the_coordinator_and_stays_the_same():
 
 
 def test_a_partition_without_a_leader_is_described_without_offsets():
-    script = Script(leaders=(1, None))
+    script = ScriptedCluster(leaders=(1, None))
     described = script.start(Administration(script.session).describe_topic("t")).result()
     assert [partition.end_offset for partition in described.partitions] == [0, None]
 

@@ -10,19 +10,19 @@ from mq.client.fetch_session import FETCH_BYTES
 from mq.client.fetcher import PREFETCH_BYTES, Fetcher, FetchSettings
 from mq.client.reader import Reader, take
 from mq.client.stream import AtTime
-from mq.client.subscription import Subscription
+from mq.client.subscription import StandaloneAssignor
 from mq.protocol import fetch
 from mq.protocol.errors import Busy, DiskFull, Failure, NotLeader
 from mq.records import stamp
-from tests.client.script import Script, offsets
+from tests.client.script import ScriptedCluster, offsets
 from tests.records.batches import build_batch
 
 
-class Consuming(Script):
+class Consuming(ScriptedCluster):
     def __init__(self, settings=None, start="earliest", pattern=None, **options):
         super().__init__(**options)
         fetcher = Fetcher(self.session, settings or FetchSettings())
-        subscription = Subscription(
+        subscription = StandaloneAssignor(
             self.session, fetcher, [] if pattern else ["t"], None, start, pattern
         )
         self.reader = Reader(self.session, fetcher, subscription)

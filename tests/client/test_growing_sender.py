@@ -6,7 +6,7 @@ import pytest
 
 import mq
 from mq.client.accumulator import ProducerSettings
-from mq.client.intake import Entry
+from mq.client.intake import PendingRecord
 from mq.protocol import produce
 from mq.protocol.errors import StalePlacement, Unavailable
 from mq.records import RecordCursor, encode_headers, partition_for
@@ -20,7 +20,7 @@ STAYS, MOVES = (
 
 class Growing(Producing):
     def keyed(self, value, key, partition=None, headers=()):
-        entry = Entry(value, key, encode_headers(headers), partition, 77)
+        entry = PendingRecord(value, key, encode_headers(headers), partition, 77)
         return self.start(self.buffer.send("t", entry)).result()
 
     def grow(self, leaders=(1, 2), epoch=1):

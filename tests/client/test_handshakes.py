@@ -3,7 +3,7 @@
 from random import Random
 
 from mq import Unauthorized
-from mq.client.handshakes import Failures
+from mq.client.handshakes import HandshakeFailures
 from mq.client.session import Session
 from mq.transport.address import Address
 from mq.transport.keys import Key
@@ -12,12 +12,12 @@ BEHIND, CURRENT = Address("behind", 1), Address("current", 1)
 
 
 def test_handshakes_that_a_starting_node_lets_time_out_are_no_refusal():
-    failures = Failures(BEHIND, Key.generate())
+    failures = HandshakeFailures(BEHIND, Key.generate())
     assert not any(failures.judge("CURVE", now) for now in range(0, 300, 30))
 
 
 def test_a_node_that_greets_but_hangs_up_time_after_time_has_another_key():
-    failures = Failures(BEHIND, Key.generate())
+    failures = HandshakeFailures(BEHIND, Key.generate())
     assert [bool(failures.judge("CURVE", now)) for now in (0, 0.1, 0.2)] == [False, False, True]
 
 

@@ -3,8 +3,8 @@
 import msgspec
 from msgspec.structs import replace
 
-from mq.client.exchange import Send
-from mq.client.intake import Entry
+from mq.client.exchange import SendRequest
+from mq.client.intake import PendingRecord
 from tests.client.test_sender import Producing
 
 
@@ -19,10 +19,10 @@ class ManyTopics(Producing):
         self.change(topics=tuple(replace(topic, id=n + 1, name=f"t{n}") for n in range(count)))
 
     def first_send(self, name):
-        return self.start(self.buffer.send(name, Entry(b"", None, b"", 0, 0)))
+        return self.start(self.buffer.send(name, PendingRecord(b"", None, b"", 0, 0)))
 
     def _carry_out(self, effect):
-        if isinstance(effect, Send) and not effect.flow:
+        if isinstance(effect, SendRequest) and not effect.flow:
             names = msgspec.json.decode(bytes(effect.frames[1]))["topics"]
             self.names_asked += len(names)
             if self.delayed is not None and len(names) > 1:

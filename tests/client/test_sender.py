@@ -7,24 +7,24 @@ import pytest
 
 import mq
 from mq.client.accumulator import ProducerSettings
-from mq.client.intake import Entry
+from mq.client.intake import PendingRecord
 from mq.client.sender import REQUEST_BYTES, WINDOW_BYTES, Sender
 from mq.protocol.errors import Busy, NotLeader
 from mq.protocol.limits import MAX_BATCHES_IN_FLIGHT
 from mq.records import RecordCursor, read_header
 from mq.transport.address import Address
-from tests.client.script import ADDRESSES, Script
+from tests.client.script import ADDRESSES, ScriptedCluster
 
 GAP = mq.OutOfSequence("gap")
 
 
-class Producing(Script):
+class Producing(ScriptedCluster):
     def __init__(self, settings=None, **options):
         super().__init__(**options)
         self.buffer = Sender(self.session, settings or ProducerSettings(), None).accumulator
 
     def try_send(self, value, partition=0):
-        return self.start(self.buffer.send("t", Entry(value, None, b"", partition, 0)))
+        return self.start(self.buffer.send("t", PendingRecord(value, None, b"", partition, 0)))
 
     def send(self, value, partition=0):
         return self.try_send(value, partition).result()

@@ -5,10 +5,10 @@ from msgspec.structs import replace
 
 from mq import InvalidConfig, Unauthorized, Unavailable
 from mq.cluster import needs
-from mq.cluster.access import Guard, client_id
+from mq.cluster.access import Authorizer, client_id
 from mq.cluster.view import View
 from mq.protocol.control import Done, Request
-from mq.protocol.metadata import Change, Topic
+from mq.protocol.metadata import MetadataDelta, Topic
 from mq.protocol.principals import CLUSTER, Certificate, Principal, Rule
 from mq.protocol.settings import TopicConfig
 
@@ -19,12 +19,12 @@ ORDERS = Topic(1, "orders", 0, TopicConfig())
 def guard_with(*rules):
     view = View()
     ann = Principal("ann", 1, ("key",), tuple(Rule(*rule) for rule in rules))
-    view.apply(Change("c", None, 1, 1, 1, topics=(ORDERS,), principals=(ann,)))
-    return Guard(view, secured=True)
+    view.apply(MetadataDelta("c", None, 1, 1, 1, topics=(ORDERS,), principals=(ann,)))
+    return Authorizer(view, secured=True)
 
 
 def change(view, principal):
-    view.apply(Change("c", view.revision, view.revision + 1, 1, 1, principals=(principal,)))
+    view.apply(MetadataDelta("c", view.revision, view.revision + 1, 1, 1, principals=(principal,)))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_request_that_passed_the_router_before_its_key_was_revoked_is_not_serv
 
 def test_a_process_that_knows_no_keys_yet_asks_for_a_retry_and_refuses_nobody():
     with pytest.raises(Unavailable):
-        Guard(View(), secured=True).rights_of(ANN)
+        Authorizer(View(), secured=True).rights_of(ANN)
 
 
 def test_a_connection_id_cannot_name_a_principal():
@@ -104,7 +104,7 @@ def test_a_certificate_whose_name_no_principal_can_have_gets_no_id(name):
 
 def test_a_process_that_knows_no_rules_yet_refuses_no_certificate():
     with pytest.raises(Unavailable):
-        Guard(View(), secured=True).rights_of(certified("ann"))
+        Authorizer(View(), secured=True).rights_of(certified("ann"))
 
 
 def test_a_revoked_certificate_stays_out_when_its_name_loses_and_regains_its_rules():

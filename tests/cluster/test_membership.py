@@ -4,25 +4,25 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mq.cluster.membership import Left, Membership, Send
+from mq.cluster.membership import Left, NodeMembership, SendToCoordinator
 from mq.cluster.supervision import ActiveCoordinator, Fatal, Update
 from mq.protocol import membership as wire
 from mq.protocol.errors import InvalidRequest, UnsupportedVersion
 from mq.protocol.membership import (
     Admitted,
-    Changes,
     Dismissed,
-    Identity,
+    MetadataDeltas,
+    NodeIdentity,
+    NodeRefused,
     Notice,
-    Refused,
     Register,
     ShardReports,
 )
-from mq.protocol.metadata import Change, Node, PartitionId
+from mq.protocol.metadata import MetadataDelta, Node, PartitionId
 from mq.protocol.replication import LogEnd
 
-ME = Identity(1, "folder", incarnation=4)
-EARLIER = Identity(1, "folder", incarnation=3)
+ME = NodeIdentity(1, "folder", incarnation=4)
+EARLIER = NodeIdentity(1, "folder", incarnation=3)
 REGISTER = Register(ME, "c", 10, None, "a:1", "a:2", ("a:3",), None)
 NODES = (Node(1, 7, True, "a:1", "a:2", ("a:3",)), Node(2, 1, True, "b:1", "b:2", ("b:3",)))
 REPORTS = (LogEnd(PartitionId(5, 0), 1, None, 0),)
@@ -33,11 +33,13 @@ def notice(body, cluster="c", epoch=2, address="a:2"):
 
 
 def admitted(revision=11, recipient=ME):
-    return Admitted(recipient, 7, Change("c", None, revision, 1, 2, NODES))
+    return Admitted(recipient, 7, MetadataDelta("c", None, revision, 1, 2, NODES))
 
 
 def changes(*revisions):
-    return Changes(tuple(Change("c", revision - 1, revision, 1, 2) for revision in revisions))
+    return MetadataDeltas(
+        tuple(MetadataDelta("c", revision - 1, revision, 1, 2) for revision in revisions)
+    )
 
 
 def addresses(effects):
@@ -46,9 +48,9 @@ def addresses(effects):
 
 @pytest.fixture
 def newcomer():
-    membership = Membership(REGISTER)
+    membership = NodeMembership(REGISTER)
     assert membership.tick(0, healthy=True) == []
-    assert membership.hint(ActiveCoordinator("a:2", 2), 0) == [Send("a:2", REGISTER)]
+    assert membership.hint(ActiveCoordinator("a:2", 2), 0) == [SendToCoordinator("a:2", REGISTER)]
     return membership
 
 
@@ -59,11 +61,11 @@ def member(newcomer):
 
 
 def test_nothing_reaches_the_children_before_this_start_is_admitted(newcomer):
-    snapshot = Changes((admitted().snapshot,))
-    for body in (snapshot, admitted(recipient=EARLIER), Refused(EARLIER, "stale")):
+    snapshot = MetadataDeltas((admitted().snapshot,))
+    for body in (snapshot, admitted(recipient=EARLIER), NodeRefused(EARLIER, "stale")):
         assert newcomer.receive(notice(body), 0) == []
     assert newcomer.report(REPORTS) == []
-    assert newcomer.tick(newcomer.due, healthy=True) == [Send("a:2", REGISTER)]
+    assert newcomer.tick(newcomer.due, healthy=True) == [SendToCoordinator("a:2", REGISTER)]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_nothing_reaches_the_children_before_this_start_is_admitted(newcomer):
     [
         (notice(admitted(), cluster="other"), "runs cluster other"),
         (notice(admitted(revision=9)), "rolled back"),
-        (notice(Refused(ME, "for a reason")), "for a reason"),
+        (notice(NodeRefused(ME, "for a reason")), "for a reason"),
     ],
 )
 def test_a_refusal_or_another_history_is_fatal(newcomer, message, cause):
@@ -89,10 +91,10 @@ def test_changes_apply_once_and_in_order(member):
 
 def test_an_older_coordinator_and_another_cluster_are_ignored(member):
     assert member.receive(notice(changes(12), epoch=1), 0) == []
-    assert member.receive(notice(Refused(ME, "stale"), epoch=1), 0) == []
+    assert member.receive(notice(NodeRefused(ME, "stale"), epoch=1), 0) == []
     assert member.receive(notice(changes(12), cluster="other", epoch=9), 0) == []
     assert member.hint(ActiveCoordinator("b:2", 1), 0) == []
-    assert member.report(REPORTS) == [Send("a:2", ShardReports(ME, "c", 7, REPORTS))]
+    assert member.report(REPORTS) == [SendToCoordinator("a:2", ShardReports(ME, "c", 7, REPORTS))]
 
 
 def test_heartbeats_go_only_while_healthy_and_at_once_when_children_settle(member):
@@ -106,7 +108,7 @@ def test_heartbeats_go_only_while_healthy_and_at_once_when_children_settle(membe
 
 def test_a_silent_coordinator_makes_the_node_try_all_of_them(member):
     assert addresses(member.tick(1, healthy=True)) == ["a:2", "b:2"]
-    member.receive(notice(Changes(), epoch=3, address="b:2"), 1.1)
+    member.receive(notice(MetadataDeltas(), epoch=3, address="b:2"), 1.1)
     assert addresses(member.tick(1.25, healthy=True)) == ["b:2"]
 
 

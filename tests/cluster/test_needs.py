@@ -21,24 +21,24 @@ SHARD = 0
 NAME = "needs"
 """Of a topic, a group and a transactional id, which all exist."""
 
-SENDER = groups.Sender(NAME, "member")
-CLASSIC = classic.ClassicSender(NAME, 1, "member")
-CLAIM = txn.Claim(NAME, "owner", 1)
-IDENTITY = classic_txn.Identity(1, 0)
+SENDER = groups.MemberIdentity(NAME, "member")
+CLASSIC = classic.ClassicMemberIdentity(NAME, 1, "member")
+CLAIM = txn.TransactionRef(NAME, "owner", 1)
+IDENTITY = classic_txn.ProducerIdAndEpoch(1, 0)
 RULES = (Rule("admin", "cluster"),)
 
 
 def denied_requests(place):
-    commit = groups.Commit(place, 1, groups.Bookmark(0))
+    commit = groups.Commit(place, 1, groups.CommittedOffset(0))
     return {
         ROUTER: [stats.GetRouterStats()],
         SHARD: [
             control.ListOffsets((place,)),
             control.DeleteRecords(((place, 0),)),
-            control.Enrol(1, 1, 1, (place,)),
+            control.AddPartitionsOnLeader(1, 1, 1, (place,)),
             stats.GetShardStats(),
             stats.MeasureBacklogs(((place, 0),)),
-            same_host.GetTicket(same_host.place(), "fetch"),
+            same_host.GetShmTicket(same_host.namespace_id(), "fetch"),
         ],
         COORDINATOR: [
             control.CreateTopic(7, "other", 1, None, {}),
@@ -58,13 +58,13 @@ def denied_requests(place):
             groups.JoinGroup(SENDER, "name", (NAME,), 10_000, 10_000),
             groups.GroupHeartbeat(SENDER, 1, 0, 0),
             groups.CommitOffsets(SENDER, 1, (commit,)),
-            groups.SharePassed(SENDER, (), ()),
+            groups.ShareGrowthProgress(SENDER, (), ()),
             groups.LeaveGroup(SENDER),
             groups.DescribeGroup(NAME),
             groups.DeleteGroup(NAME, 1),
             groups.SeekGroup(NAME, None, 1, ((place, 0),)),
             groups.SkipRecord(NAME, place, 0),
-            groups.SkipLost(NAME, ((place, groups.Bookmark(0)),)),
+            groups.SkipLost(NAME, ((place, groups.CommittedOffset(0)),)),
             classic.JoinClassic(CLASSIC, "", "", "consumer", (), 10_000, 10_000),
             classic.SyncClassic(CLASSIC),
             classic.ClassicHeartbeat(CLASSIC),
@@ -73,14 +73,14 @@ def denied_requests(place):
             classic.FetchOffsets(NAME),
             classic.DeleteOffsets(NAME, (place,)),
             txn.InitProducer(NAME, "owner", 10_000),
-            txn.EnrolPartitions(CLAIM, (place,)),
+            txn.AddPartitionsToTransaction(CLAIM, (place,)),
             txn.EndTransaction(CLAIM, commit=False),
             txn.AbortTransaction(NAME, 1),
             classic_txn.InitClassic(NAME, 10_000),
-            classic_txn.EnrolClassic(NAME, IDENTITY, (place,)),
-            classic_txn.EnrolAgain(NAME, IDENTITY, (place,)),
-            classic_txn.EnrolGroup(NAME, IDENTITY, NAME),
-            classic_txn.StageOffsets(NAME, IDENTITY, classic_txn.ClassicSender(NAME), ()),
+            classic_txn.AddPartitionsClassic(NAME, IDENTITY, (place,)),
+            classic_txn.AddPartitionsAgain(NAME, IDENTITY, (place,)),
+            classic_txn.AddGroupToTransaction(NAME, IDENTITY, NAME),
+            classic_txn.StageOffsets(NAME, IDENTITY, classic_txn.ClassicMemberIdentity(NAME), ()),
             classic_txn.EndClassic(NAME, IDENTITY, commit=False),
             access.AllowKey("intruder", Key.generate().public),
             access.RevokeKeys("intruder", ()),
@@ -171,7 +171,7 @@ def test_no_key_borrows_files_as_the_kafka_listener_does(secured):
 def test_not_even_an_administrator_sends_what_the_coordinator_does(secured, place):
     with User(secured, admin={"cluster": True}).wire() as wire:
         epoch = wire.control(ROUTER, control.GetMetadata()).coordinator_epoch
-        journal = produce.encode_journal_request(epoch, [(place, batch())])
+        journal = produce.encode_coordinator_request(epoch, [(place, batch())])
         assert isinstance(wire.ask(Kind.JOURNAL, SHARD, journal), mq.Unauthorized)
-        enrol = control.Enrol(epoch, 1, 1, (place,))
+        enrol = control.AddPartitionsOnLeader(epoch, 1, 1, (place,))
         assert isinstance(wire.control(SHARD, enrol), mq.Unauthorized)

@@ -7,16 +7,16 @@ import itertools
 from collections import deque
 from random import Random
 
-from mq.cluster.membership import Left, Membership, Send
+from mq.cluster.membership import Left, NodeMembership, SendToCoordinator
 from mq.cluster.supervision import ActiveCoordinator, Fatal, Update
 from mq.coordinator.core import Coordinator
-from mq.coordinator.effects import Log, Notify, Read, Reply, Swap
-from mq.coordinator.ledger import Holder
+from mq.coordinator.effects import LogLine, Notify, Reply, StoreRead, StoreSwap
+from mq.coordinator.ledger import LeaseHolder
 from mq.coordinator.store.contract import StoreUnavailable, check_limits
 from mq.protocol import membership as wire
 from mq.protocol.control import CreateTopic, DescribeCoordinator, MoveReplicas
 from mq.protocol.errors import Error
-from mq.protocol.membership import Identity, Register
+from mq.protocol.membership import NodeIdentity, Register
 from mq.protocol.metadata import PartitionId
 from mq.protocol.replication import LogEnd, ProposeIsr
 
@@ -45,7 +45,7 @@ class MemoryStore:
         return True
 
     def answer(self, call):
-        if isinstance(call, Read):
+        if isinstance(call, StoreRead):
             return self.read(call.prefix)
         return self.swap(call.expected, call.writes)
 
@@ -123,7 +123,7 @@ class Rig:
         host = self.hosts[name]
         host.hint = host.fatal = None
         host.coordinator = Coordinator(
-            Holder(host.node_id, host.folder_id, host.address),
+            LeaseHolder(host.node_id, host.folder_id, host.address),
             cluster_id=host.cluster_id,
             highest_revision=host.highest_revision,
             term_id=host.term_id,
@@ -137,9 +137,9 @@ class Rig:
         host = self.hosts[name]
         host.incarnation += 1
         host.updates, host.left = [], False
-        host.membership = Membership(
+        host.membership = NodeMembership(
             Register(
-                Identity(
+                NodeIdentity(
                     host.node_id, host.folder_id, host.incarnation, self.random.getrandbits(53)
                 ),
                 host.cluster_id,
@@ -291,11 +291,11 @@ class Rig:
         while self._queue:
             host, effect = self._queue.popleft()
             match effect:
-                case Read() | Swap() if host.coordinator:
+                case StoreRead() | StoreSwap() if host.coordinator:
                     answer = (host.store or self.store.answer)(effect)
                     if host.coordinator:
                         self._carry_out(host, host.coordinator.store_answered(answer, self.now))
-                case Send():
+                case SendToCoordinator():
                     message = wire.decode_to_coordinator(wire.encode(effect.message))
                     for target in self._reached(host, effect.address):
                         if target.coordinator:
@@ -325,7 +325,7 @@ class Rig:
                 case Reply():
                     assert effect.caller not in self.replies, "a request was answered twice"
                     self.replies[effect.caller] = effect.result
-                case Log():
+                case LogLine():
                     self.log.append(effect.text)
 
     def _reached(self, source, address):

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from mq.coordinator.journal import Courier
+from mq.coordinator.journal import LeaderRequests
 from mq.protocol.control import AddPartitions, AlterTopic, CreateTopic, Done, Offsets
 from mq.protocol.errors import InvalidPartitionCount, Unavailable
 from mq.protocol.metadata import PartitionId
@@ -76,7 +76,7 @@ def log_ends(monkeypatch):
         epoch_end = partition.leader_epoch, ends.pop(0)
         done(msgspec.json.encode([Offsets(0, 0, 0, 0, epoch_end=epoch_end)]))
 
-    monkeypatch.setattr(Courier, "send", send)
+    monkeypatch.setattr(LeaderRequests, "send", send)
     return ends
 
 

@@ -3,15 +3,15 @@
 import pytest
 
 from mq.coordinator import nodes
-from mq.coordinator.state import Member
+from mq.coordinator.state import Registration
 from mq.protocol.control import AddPartitions, AlterTopic, DeleteTopic, MoveReplicas
 from mq.protocol.errors import InvalidConfig, Unavailable, UnknownGroup
-from mq.protocol.groups import DescribeGroup, JoinGroup, ListGroups, Sender
+from mq.protocol.groups import DescribeGroup, JoinGroup, ListGroups, MemberIdentity
 from mq.protocol.metadata import PartitionId
 from tests.coordinator.moves.steering import finish, grow
 from tests.coordinator.rig import Rig
 
-JOIN = JoinGroup(Sender("billing", "m1"), "host:1", ("orders",), 10_000, 10_000)
+JOIN = JoinGroup(MemberIdentity("billing", "m1"), "host:1", ("orders",), 10_000, 10_000)
 
 
 def offsets_partition(rig):
@@ -67,7 +67,7 @@ def test_the_first_node_of_a_cluster_makes_no_topic_with_one_replica_unasked():
 
 def test_a_lone_node_that_the_first_release_admitted_goes_on_making_topics(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(nodes, "Member", lambda sender, **_: Member(sender))
+        patch.setattr(nodes, "Registration", lambda sender, **_: Registration(sender))
         rig = Rig(1)
     rig.hosts[1].expects_peers = True
     for _ in range(2):

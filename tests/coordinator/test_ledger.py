@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mq.coordinator import ledger
-from mq.coordinator.effects import Swap
+from mq.coordinator.effects import StoreSwap
 from mq.protocol.control import AlterTopic, CreateTopic, DescribeCoordinator
 from mq.protocol.errors import NotCoordinator, Unavailable
 from tests.coordinator.rig import Rig, unavailable
@@ -19,7 +19,7 @@ def rig():
 
 
 def carries_an_entry(call):
-    return isinstance(call, Swap) and len(call.writes) > 1
+    return isinstance(call, StoreSwap) and len(call.writes) > 1
 
 
 def test_a_standby_turns_requests_away(rig):

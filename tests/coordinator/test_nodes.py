@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from mq.coordinator.publisher import JOURNAL_CHANGES
+from mq.coordinator.publisher import RECENT_CHANGES
 from mq.protocol.control import AlterTopic, DeleteTopic
 from tests.coordinator.rig import Rig
 
@@ -171,7 +171,7 @@ def test_a_node_finds_the_successor_without_its_own_coordinator(rig):
     assert not any("Node 3 is dead" in line for line in rig.log)
 
 
-@pytest.mark.parametrize(("missed", "snapshots"), [(3, 0), (JOURNAL_CHANGES + 1, 1)])
+@pytest.mark.parametrize(("missed", "snapshots"), [(3, 0), (RECENT_CHANGES + 1, 1)])
 def test_a_node_catches_up_by_changes_or_when_far_behind_by_a_snapshot(rig, missed, snapshots):
     doomed, topic = rig.create(), rig.create()
     host = rig.hosts[2]

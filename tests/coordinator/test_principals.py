@@ -3,9 +3,9 @@ import pytest
 from mq import InvalidConfig
 from mq.coordinator import principals
 from mq.coordinator.draft import Draft
-from mq.coordinator.state import State
+from mq.coordinator.state import ClusterState
 from mq.protocol.access import AddRules, RemoveRules, RevokeCertificates
-from mq.protocol.metadata import Change
+from mq.protocol.metadata import MetadataDelta
 from mq.protocol.principals import Rule
 
 RULES = (Rule("read", "cluster"),)
@@ -14,12 +14,14 @@ RULES = (Rule("read", "cluster"),)
 def decide(state, request):
     principals.decide(draft := Draft(state, timestamp_ms=1000), request)
     revision = state.view.revision
-    state.view.apply(Change("c", revision, revision + 1, 1, 1, principals=tuple(draft.principals)))
+    state.view.apply(
+        MetadataDelta("c", revision, revision + 1, 1, 1, principals=tuple(draft.principals))
+    )
 
 
 def test_a_name_that_only_holds_a_revocation_is_kept_until_its_place_is_needed(monkeypatch):
     monkeypatch.setattr("mq.protocol.principals.MAX_PRINCIPALS", 3)
-    state = State()
+    state = ClusterState()
     for name, before_ms in (("newer", 20), ("older", 10)):
         decide(state, AddRules(name, RULES))
         decide(state, RevokeCertificates(name, before_ms))

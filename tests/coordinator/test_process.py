@@ -22,10 +22,10 @@ from mq.coordinator import ledger
 from mq.protocol import membership, wire
 from mq.protocol.control import DescribeCoordinator
 from mq.protocol.errors import InvalidRequest, MessageTooLarge
-from mq.protocol.membership import Admitted, Identity, Register
+from mq.protocol.membership import Admitted, NodeIdentity, Register
 from tests.coordinator.store.opening import open_at
 
-REGISTER = Register(Identity(1, "f", 1), None, 0, None, "a:1", "a:2", ("a:3",), None)
+REGISTER = Register(NodeIdentity(1, "f", 1), None, 0, None, "a:1", "a:2", ("a:3",), None)
 DESCRIBE = msgspec.json.encode(DescribeCoordinator())
 
 

@@ -1,18 +1,18 @@
 import asyncio
 
 from mq.client.group.lag import GroupLag, LagReport
-from mq.exporter.gathering import Gathered
+from mq.exporter.gathering import NodeReadings
 from mq.exporter.metrics import render
 from mq.exporter.probes import why_unhealthy, why_unready
 from mq.exporter.scrape import MAX_GROUP_TOPICS, MAX_TOPICS
-from mq.exporter.sharing import Shared
+from mq.exporter.sharing import CachedResult
 from mq.protocol.stats import TopicStats
 from tests.exporter.samples import sample
 from tests.exporter.scraping import Scraped
 
 
 def rendered(node, lags=()):
-    gathered = Gathered(1, node, None, LagReport(list(lags), 0), 0, {}, 0, 0, 0)
+    gathered = NodeReadings(1, node, None, LagReport(list(lags), 0), 0, {}, 0, 0, 0)
     return render(gathered).decode()
 
 
@@ -50,7 +50,7 @@ def test_a_node_that_opens_its_logs_is_healthy_but_not_ready():
 def test_callers_share_one_run_of_the_work_though_one_gives_up():
     async def ask():
         runs = iter(range(100))
-        shared = Shared(lambda: next(runs))
+        shared = CachedResult(lambda: next(runs))
         quitter, *others = (asyncio.create_task(shared.get()) for _ in range(20))
         await asyncio.sleep(0)
         quitter.cancel()

@@ -20,27 +20,27 @@ import pytest
 
 import mq.protocol
 from mq.client.dead_letters import DeadLetter
-from mq.client.group.holding import Backlog, Note
+from mq.client.group.holding import AttemptsNote, BacklogNote
 from mq.coordinator.groups import records as group_records
 from mq.coordinator.ledger import Head, chunk_key, encode_entry
 from mq.coordinator.offline.inventory import INVENTORY
-from mq.coordinator.state import Entry as StoreEntry
+from mq.coordinator.state import MetadataEntry as StoreEntry
 from mq.coordinator.store.contract import HEAD_KEY, PULSE_KEY
 from mq.coordinator.transactions import records as transaction_records
-from mq.coordinator.transactions.records import Entry as TransactionEntry
-from mq.log.aborted import Aborted
+from mq.coordinator.transactions.records import TransactionMetadata as TransactionEntry
+from mq.log.aborted import TransactionIndex
 from mq.log.formats import CHECKPOINT, LABEL, ORIGIN, SNAPSHOT, SYNCED
 from mq.log.gaps import Gaps
 from mq.log.index import Index
-from mq.log.producers import Transaction
+from mq.log.producers import CompletedTransaction
 from mq.node.folder import NodeRecord, write_record
 from mq.protocol import checked_json, fetch, lending, membership, produce, replication
 from mq.protocol.control import Request
 from mq.protocol.errors import Error, NotLeader
-from mq.protocol.lending import Borrow, Hurry, Leave, Lent, encode_closing
+from mq.protocol.lending import CloseSession, EndWait, SendfileFetch, SendfileReply, encode_trailer
 from mq.protocol.metadata import PartitionId
-from mq.protocol.produce import encode_journal_request
-from mq.protocol.replication import PatchRequest, Pull, ShardId, encode_pull
+from mq.protocol.produce import encode_coordinator_request
+from mq.protocol.replication import PatchRequest, ReplicaFetch, ShardId, encode_replica_fetch
 from mq.protocol.wire import COORDINATOR, ROUTER, Header, Kind
 from mq.records import Record
 from mq.transport.keys import Key, write_key
@@ -98,7 +98,7 @@ def produce_bodies():
     yield produce.encode_table(True, sizes, placed_for=[7, 8])
     yield produce.encode_table(False, sizes, resumes=True)
     yield produce.encode_table(False, sizes, tell_starts=True)
-    yield encode_journal_request(9, [(PartitionId(1, 2), b"batch")])
+    yield encode_coordinator_request(9, [(PartitionId(1, 2), b"batch")])
     yield produce.encode_reply([1, NotLeader("text")])
     yield produce.encode_reply([1, NotLeader("text", maybe_written=True)], [2, -1])
 
@@ -112,22 +112,22 @@ def fetch_bodies():
 
 
 def replication_bodies():
-    yield from map(encode_pull, samples(Pull))
+    yield from map(encode_replica_fetch, samples(ReplicaFetch))
     for request in samples(PatchRequest):
         yield replication.encode_patch_request(ShardId(1, 2), request)
     yield replication.encode_reply_opening(1, replication.SESSION_LOST)
 
 
 def listener_fetches():
-    yield from map(lending.encode, samples(Borrow | Hurry | Leave))
-    yield from map(encode_closing, samples(Lent))
+    yield from map(lending.encode, samples(SendfileFetch | EndWait | CloseSession))
+    yield from map(encode_trailer, samples(SendfileReply))
 
 
 def offsets_records():
     """Each kind of key, and then each kind of value."""
-    keys = samples(group_records.Key)
+    keys = samples(group_records.RecordKey)
     yield from (group_records.encode(key, None)[0] for key in keys)
-    values = [value for kind in get_args(group_records.Value) for value in samples(kind)]
+    values = [value for kind in get_args(group_records.RecordValue) for value in samples(kind)]
     yield from sorted(group_records.encode(keys[0], value)[1] for value in values)
 
 
@@ -159,9 +159,9 @@ def key_files():
 
 
 def segment_lists():
-    index, aborted = Index(0), Aborted()
+    index, aborted = Index(0), TransactionIndex()
     index.add(1, 1 << 20, 3)
-    aborted.add(samples(Transaction)[0])
+    aborted.add(samples(CompletedTransaction)[0])
     return [index.encode(), aborted.encode(), Gaps.of([(1, 2)]).encode()]
 
 
@@ -190,7 +190,7 @@ def all_formats():
     yield "stored/key-file", key_files()
     yield "stored/segment-lists", segment_lists()
     yield "stored/dead-letter", dead_letter_headers()
-    yield "stored/commit-metadata", as_json(Note | Backlog)
+    yield "stored/commit-metadata", as_json(AttemptsNote | BacklogNote)
     for file in CHECKPOINT, LABEL, ORIGIN, SYNCED, SNAPSHOT, INVENTORY:
         yield f"stored/{file.kind}", map(file.encode, samples(file.decoder.type))
 

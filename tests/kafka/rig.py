@@ -6,10 +6,10 @@ import time
 from contextlib import ExitStack, suppress
 
 from mq.kafka.api import Api
-from mq.kafka.connections.listener import Listener
+from mq.kafka.connections.listener import KafkaListener
 from mq.kafka.connections.stream import PlainStream
 from mq.kafka.limits import MAX_REQUEST_BYTES, Limits
-from mq.kafka.versions import Directory
+from mq.kafka.versions import ApiTable
 from mq.transport.loop import Loop
 from tests.kafka.raw import PATIENCE_SECONDS, frame
 
@@ -32,10 +32,10 @@ class Rig(ExitStack):
             Api(BROKEN, "Broken", version, lambda call: 1 / 0),
         )
         limits = Limits(**limits)
-        self.listener = Listener(
+        self.listener = KafkaListener(
             self.loop,
             self._listening,
-            Directory(table).find,
+            ApiTable(table).find,
             make_opener(self.loop, limits),
             limits,
         )

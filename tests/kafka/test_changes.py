@@ -8,9 +8,9 @@ from kio.schema.create_topics.v4.response import CreateTopicsResponse
 from kio.schema.errors import ErrorCode
 from kio.serial import entity_reader
 
-from mq.cluster.access import Guard
+from mq.cluster.access import Authorizer
 from mq.kafka.admin import topics
-from mq.kafka.pacing import Pace
+from mq.kafka.pacing import Pacer
 from mq.protocol.errors import Unavailable
 from tests.coordinator.rig import Rig
 from tests.kafka.raw import encode
@@ -28,7 +28,7 @@ def create(rig, lost_answers):
         pass
 
     broker = SimpleNamespace(
-        rights=lambda call: Guard(rig.view, secured=False).rights_of(b""),
+        rights=lambda call: Authorizer(rig.view, secured=False).rights_of(b""),
         coordinators=SimpleNamespace(ask_active=ask_active),
         timers=SimpleNamespace(sleep=sleep),
     )
@@ -36,7 +36,7 @@ def create(rig, lost_answers):
     body = memoryview(encode(CreateTopicsRequest(topics=(new("orders"),), timeout=TIMEOUT)))
     connection = SimpleNamespace(closed=False, fail=pytest.fail)
     call = SimpleNamespace(version=4, body=body, connection=connection, reply=replies.append)
-    call.pace = Pace(connection)
+    call.pace = Pacer(connection)
     topics.apis(broker)[0].serve(call)
     response, _ = entity_reader(CreateTopicsResponse)(replies[0], 0)
     return response.topics[0].error_code

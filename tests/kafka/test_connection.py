@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mq.kafka.call import FileRange
 from mq.kafka.connections.stream import PlainStream
-from mq.kafka.connections.turns import Turns
+from mq.kafka.connections.turns import TimeSlicer
 from mq.kafka.limits import MAX_CALLS_IN_FLIGHT
 from mq.transport.loop import Loop
 from tests.kafka.raw import frame
@@ -187,7 +187,7 @@ def test_a_close_ends_every_reply_once_whether_queued_or_yet_to_come(rig):
 def test_connections_with_dear_requests_take_turns_and_the_loop_goes_on(monkeypatch):
     now, served, loop = [0.0], [], Loop()
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    turns = Turns(loop)
+    turns = TimeSlicer(loop)
 
     def greedy(name):
         def proceed():

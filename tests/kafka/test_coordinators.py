@@ -6,15 +6,15 @@ import msgspec
 import pytest
 import zmq
 
-from mq.cluster.access import Guard
+from mq.cluster.access import Authorizer
 from mq.cluster.view import View
-from mq.kafka.coordinators import MAX_ASKED_BYTES, MAX_ASKED_REQUESTS, Coordinators
+from mq.kafka.coordinators import MAX_PENDING_BYTES, MAX_PENDING_REQUESTS, CoordinatorClient
 from mq.kafka.tasks import gather, spawn
 from mq.kafka.timers import Timers
 from mq.protocol import wire
 from mq.protocol.control import AlterTopic, DeleteTopic, Done
 from mq.protocol.errors import NotCoordinator, TimedOut
-from mq.protocol.metadata import Change, Node
+from mq.protocol.metadata import MetadataDelta, Node
 from mq.transport.sockets import Context
 from tests.kafka.rig import Rig
 
@@ -30,14 +30,14 @@ class Stage:
         for number, router in self.routers.items():
             address = f"127.0.0.1:{router.bind_to_random_port('tcp://127.0.0.1')}"
             self.nodes.append(Node(number, 1, True, address, "", ()))
-        guard = Guard(self.view, secured=False)
-        self.coordinators = Coordinators(rig.loop, self.timers, 1, guard, None)
+        guard = Authorizer(self.view, secured=False)
+        self.coordinators = CoordinatorClient(rig.loop, self.timers, 1, guard, None)
         rig.loop.every(0.005, self.timers.run_due)
         self.elect(2)
 
     def elect(self, node_id):
         epoch = self.view.coordinator_epoch + 1
-        self.view.apply(Change("c", None, epoch, node_id, epoch, tuple(self.nodes)))
+        self.view.apply(MetadataDelta("c", None, epoch, node_id, epoch, tuple(self.nodes)))
         self.coordinators.follow()
 
     def ask(self, request, seconds=600):
@@ -99,7 +99,8 @@ def test_only_so_much_waits_for_the_coordinator_and_an_answer_makes_room(stage, 
     size = 1 << 19
     request = AlterTopic(7, {"key": "x" * size}) if large else DeleteTopic(7)
     waiting = [
-        stage.ask(request) for _ in range(MAX_ASKED_BYTES // size if large else MAX_ASKED_REQUESTS)
+        stage.ask(request)
+        for _ in range(MAX_PENDING_BYTES // size if large else MAX_PENDING_REQUESTS)
     ]
     assert not any(asking.done for asking in waiting)
     refused = stage.ask(request, seconds=0)

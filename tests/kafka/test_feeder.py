@@ -7,10 +7,10 @@ import pytest
 from kio.schema.produce.v8 import ProduceResponse
 from kio.serial import entity_reader
 
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.kafka.produce import feeder
-from mq.kafka.produce.requests import Produce
-from mq.log.producers import Producers
+from mq.kafka.produce.requests import ProduceHandler
+from mq.log.producers import ProducerTable
 from mq.protocol import produce
 from mq.protocol.errors import Busy, Error, NotEnrolled, NotLeader, TimedOut
 from mq.records import read_header
@@ -47,14 +47,14 @@ class Node:
         self.leads = self.is_enrolled = self.has_coordinator = True
         self.is_busy = False
         self.stored = []
-        self._producers = Producers({})
+        self._producers = ProducerTable({})
         self._steps = []
-        self._serve = Produce(self).api().serve
+        self._serve = ProduceHandler(self).api().serve
 
     def produce(self, sequence):
         batch = build_batch([b"v"], **in_transaction(7, 0, sequence))
         body = bytearray(encode(to_first_partition("t", batch, transactional_id="teller")))
-        call = Call(self.connection, 8, 1, b"", memoryview(body), flexible_reply=False)
+        call = ApiCall(self.connection, 8, 1, b"", memoryview(body), flexible_reply=False)
         self._serve(call)
         self.run()
         return call

@@ -11,7 +11,7 @@ import pytest
 from kio.schema.delete_records.v1 import request as purging
 
 import mq
-from mq.protocol.lending import MAX_LENT_FILES
+from mq.protocol.lending import MAX_SHARED_FILES
 from tests.kafka.fetching import codes_in, fetch_request, partitions_in, values_in
 from tests.kafka.raw import RawClient
 from tests.waiting import eventually
@@ -217,7 +217,7 @@ def test_borrowed_files_are_bounded_and_come_back_when_their_connections_close(
     for each in waiting:
         each.send(fetch_request(topic, everything, wait_ms=FOR_EVER_MS, min_bytes=1 << 22))
     assert len(values_in(client.ask(fetch_request(topic, everything)))) == 40
-    assert len(borrowed_files(kafka)) <= 2 * MAX_LENT_FILES
+    assert len(borrowed_files(kafka)) <= 2 * MAX_SHARED_FILES
     for each in waiting:
         each.close()
     eventually(lambda: not borrowed_files(kafka))

@@ -11,10 +11,16 @@ from kio.index import load_response_schema
 from kio.serial import entity_reader
 
 from mq.kafka.call import FileRange
-from mq.kafka.fetch.codec import VERSIONS, Asked, Found, decode_request, encode_response
+from mq.kafka.fetch.codec import (
+    VERSIONS,
+    FetchedPartition,
+    FetchPosition,
+    decode_request,
+    encode_response,
+)
 from mq.kafka.pacing import at_once
 from mq.protocol.errors import InvalidRequest
-from mq.protocol.lending import Marks
+from mq.protocol.lending import LogOffsets
 from tests.kafka.fetching import fetch_request, make
 from tests.kafka.raw import encode
 
@@ -38,7 +44,9 @@ def joined(parts):
     version=versions,
     numbers=st.tuples(st.integers(0, (1 << 31) - 1), int32, int32, st.booleans(), int32, int32),
     topics=st.dictionaries(
-        names, st.dictionaries(int32, st.builds(Asked, int32, int64, int32), max_size=3), max_size=3
+        names,
+        st.dictionaries(int32, st.builds(FetchPosition, int32, int64, int32), max_size=3),
+        max_size=3,
     ),
     forgotten=st.lists(st.tuples(names, int32), max_size=3),
 )
@@ -89,11 +97,11 @@ def test_a_request_is_read_as_kio_wrote_it(version, numbers, topics, forgotten):
     session_id=int32,
     found=st.lists(
         st.builds(
-            Found,
+            FetchedPartition,
             st.sampled_from(["a", "é"]),
             int32,
             st.integers(0, 9),
-            st.builds(Marks, int64, int64, int64),
+            st.builds(LogOffsets, int64, int64, int64),
             pieces,
         ),
         max_size=4,
@@ -107,7 +115,7 @@ def test_kio_reads_a_response_as_it_was_meant(version, session_id, found):
     read = [(topic.topic, each) for topic in response.responses for each in topic.partitions]
     for (name, each), meant in zip(read, found, strict=True):
         start = each.log_start_offset if version >= 5 else meant.marks.start_offset
-        marks = Marks(start, each.last_stable_offset, each.high_watermark)
+        marks = LogOffsets(start, each.last_stable_offset, each.high_watermark)
         assert (name, each.partition_index, each.error_code, marks) == meant[:4]
         assert each.records == joined(meant.records)
         assert getattr(each, "preferred_read_replica", -1) == -1

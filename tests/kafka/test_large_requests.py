@@ -82,8 +82,8 @@ def test_the_codecs_of_produce_and_fetch_can_pause_at_every_entry():
 
     for steps in (
         produce.decode_request(body(0, 8), 8),
-        produce.encode_response([("t", list(range(100)))], [produce.Outcome(0)] * 100, 8),
+        produce.encode_response([("t", list(range(100)))], [produce.PartitionResult(0)] * 100, 8),
         fetch.decode_request(body(1, 11), 11),
-        fetch.encode_response(11, 0, [fetch.Found("t", 0, 0, fetch.NO_MARKS, ())] * 100),
+        fetch.encode_response(11, 0, [fetch.FetchedPartition("t", 0, 0, fetch.NO_MARKS, ())] * 100),
     ):
         assert list(steps).count(None) >= 100

@@ -15,7 +15,7 @@ from mq.kafka.pacing import at_once
 from mq.kafka.produce.codec import (
     MAX_ENTRIES,
     MAX_MESSAGE_BYTES,
-    Outcome,
+    PartitionResult,
     decode_request,
     encode_response,
 )
@@ -28,7 +28,9 @@ VERSIONS = st.integers(3, 8)
 I32 = st.integers(-(2**31), 2**31 - 1)
 OFFSETS = st.integers(-1, 2**63 - 1)
 TEXT = st.text(max_size=8)
-OUTCOMES = st.builds(Outcome, st.sampled_from(ErrorCode), OFFSETS, OFFSETS, st.none() | TEXT)
+OUTCOMES = st.builds(
+    PartitionResult, st.sampled_from(ErrorCode), OFFSETS, OFFSETS, st.none() | TEXT
+)
 SOUND = encode(produce_request([("a", [(0, b"xy"), (1, None)]), ("b", [(2, b"z")])]))
 
 
@@ -79,7 +81,7 @@ def test_kio_reads_a_response_as_it_was_meant(topics, version):
 
 
 def test_a_long_message_is_cut_between_characters():
-    body = at_once(encode_response([("t", [0])], [Outcome(2, message="€" * 20_000)], 8))
+    body = at_once(encode_response([("t", [0])], [PartitionResult(2, message="€" * 20_000)], 8))
     (result,) = read_response(body, 8).responses[0].partition_responses
     assert result.error_message == "€" * (MAX_MESSAGE_BYTES // 3)
 

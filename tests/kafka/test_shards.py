@@ -4,7 +4,7 @@ import pytest
 
 from mq.cluster import envelope
 from mq.cluster.supervision import RingPair
-from mq.kafka.shards import Shards
+from mq.kafka.shards import ShardClient
 from mq.protocol.wire import Kind
 from mq.ring import RingReader, create_ring
 from tests.kafka.raw import frame
@@ -21,7 +21,7 @@ class FullRing:
         rig.callback(pair.requests.close)
         rig.callback(pair.replies.close)
         self._reader = RingReader(pair.requests, envelope.MAX_MESSAGE_BYTES)
-        self._shards = Shards(rig.loop, [pair])
+        self._shards = ShardClient(rig.loop, [pair])
         self.peer = rig.connect()
         for number, body in enumerate(BODIES):
             self.peer.send(frame(PIPELINED, 0, body))
@@ -38,7 +38,7 @@ class FullRing:
     def take(self):
         bodies = []
         while (message := self._reader.peek()) is not None:
-            bodies.append(bytes(envelope.unwrap(message).body))
+            bodies.append(bytes(envelope.decode_envelope(message).body))
             self._reader.release()
         return bodies
 

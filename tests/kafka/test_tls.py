@@ -11,13 +11,13 @@ from contextlib import suppress
 import pytest
 
 from mq import InvalidConfig
-from mq.cluster.access import Guard, key_of
+from mq.cluster.access import Authorizer, key_of
 from mq.cluster.supervision import TlsFiles
 from mq.cluster.view import View
 from mq.kafka.call import FileRange
-from mq.kafka.connections.tls_gate import TlsGate
+from mq.kafka.connections.tls_gate import TlsAcceptor
 from mq.node.config_sources import load_config
-from mq.protocol.metadata import Change
+from mq.protocol.metadata import MetadataDelta
 from mq.protocol.principals import Certificate, Principal
 from mq.transport.keys import Key, write_key
 from tests.kafka.certificates import Authority, Identity
@@ -44,8 +44,10 @@ class TlsRig(Rig):
     def __init__(self, files, secured=True, **limits):
         self.view = View()
         named = TlsFiles(str(files.cert), str(files.key), files.ca and str(files.ca))
-        guard = Guard(self.view, secured=secured)
-        super().__init__(lambda loop, limits: TlsGate(loop, named, guard, limits).open, **limits)
+        guard = Authorizer(self.view, secured=secured)
+        super().__init__(
+            lambda loop, limits: TlsAcceptor(loop, named, guard, limits).open, **limits
+        )
         self._thread = self.enter_context(ThreadPoolExecutor(1))
 
     def run(self, blocking, *arguments):
@@ -171,7 +173,7 @@ def test_a_revoked_certificate_loses_its_connection_and_gets_no_other(files, ann
         client, bob = rig.client(ann.context()), rig.client(authority.issue("/CN=bob").context())
         rig.call_of(client)
         revoked = Principal("ann", 1, certificates_revoked_before=int(time.time() * 1000) + 1)
-        rig.view.apply(Change("c", None, 1, 1, 1, principals=(revoked,)))
+        rig.view.apply(MetadataDelta("c", None, 1, 1, 1, principals=(revoked,)))
         assert rig.run(client.is_closed)
         assert not rig.admits(ann.context())
         assert rig.echo(bob) == b"hello"

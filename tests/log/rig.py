@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from mq.log import LocalDisk, Log, Storage, StorageLimits, ThreadWorkers
+from mq.log import LocalDisk, LocalIoThreads, Log, Storage, StorageLimits
 from mq.protocol.metadata import PartitionId, ReplicaLabel, Topic
 from mq.protocol.settings import TopicConfig
 from mq.records import RecordCursor, build_marker, read_header, set_producer, stamp
 from tests.records.batches import build_batch
-from tests.simulation.disk import SimulatedDisk, SimulatedWorkers
+from tests.simulation.disk import SimulatedDisk, SimulatedIoThreads
 
 ID = PartitionId(7, 0)
 SEGMENT_BYTES = 64 << 10
@@ -59,7 +59,7 @@ class Rig:
         self.now_ms = 1_700_000_000_000
         self.label = label()
         self.failures = []
-        self.workers = ThreadWorkers() if self.is_real else None
+        self.workers = LocalIoThreads() if self.is_real else None
         self.start()
 
     def log_synced(self, log):
@@ -73,7 +73,7 @@ class Rig:
     def start(self):
         self.seed += 1
         if not self.is_real:
-            self.workers = SimulatedWorkers(self.seed)
+            self.workers = SimulatedIoThreads(self.seed)
         self.storage = Storage(self.disk, self.workers, self.root, self.limits, self)
 
     def try_open(self, id=ID):

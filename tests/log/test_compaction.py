@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from mq.log import Lane, LogDamaged, ReadStale
+from mq.log import IoPool, LogDamaged, ReadStale
 from mq.records import BYTES_PER_KEY
 from tests.log.rig import HOUR_MS, ID, Rig, in_transaction, label, marker
 from tests.simulation.disk import PowerCut
@@ -294,7 +294,7 @@ def test_compaction_uses_the_reserve_and_waits_when_even_that_is_gone():
 def test_the_loop_reads_nothing_for_compaction():
     rig = compacted()
     put_rounds(rig, 10)
-    rig.workers.paused = {Lane.COMPACTION}
+    rig.workers.paused = {IoPool.COMPACTION}
     bytes_read = rig.disk.bytes_read
     clean(rig)
     assert rig.disk.bytes_read == bytes_read

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import pytest
 
-from mq.log import Lane, LogDamaged, offline
-from mq.log.offline import Harm, StoredLog
+from mq.log import IoPool, LogDamaged, offline
+from mq.log.offline import Severity, StoredLog
 from tests.log.offline.test_repair import committed, files, harm, places, repair, survey
 from tests.log.rig import Rig, in_transaction, marker, sequenced
 from tests.simulation.disk import PowerCut
@@ -34,7 +34,7 @@ def ahead_of_its_checkpoint():
         rig.append_batch(sequenced(9, sequence, size=SIZE), epoch=1 + sequence // 4)
         if sequence == 1:
             rig.restart()
-            rig.workers.paused.add(Lane.CHECKPOINT)
+            rig.workers.paused.add(IoPool.CHECKPOINT)
         if sequence < 9:
             rig.workers.drain()
     assert rig.log.synced_offset == 9
@@ -55,7 +55,7 @@ def test_it_is_never_cut_and_a_repair_drops_only_the_damaged_batch(offset):
 
     found = repair(rig)
     (finding,) = found.findings
-    assert (finding.harm, finding.offsets) == (Harm.DAMAGED, range(offset, offset + 1))
+    assert (finding.harm, finding.offsets) == (Severity.DAMAGED, range(offset, offset + 1))
     assert found.synced_offset == 9
     assert [record.offset for record in rig.records()] == [n for n in range(10) if n != offset]
     assert [rig.log.end_of_epoch(epoch).end_offset for epoch in (1, 2, 3)] == [4, 8, 10]
@@ -75,7 +75,7 @@ def test_what_follows_the_last_sync_is_still_a_torn_tail():
     rig = ahead_of_its_checkpoint()
     assert not survey(rig).findings
     harm(rig, 9)
-    assert [finding.harm for finding in survey(rig).findings] == [Harm.TORN_TAIL]
+    assert [finding.harm for finding in survey(rig).findings] == [Severity.TORN_TAIL]
     assert reopened(rig).end_offset == 9
 
 

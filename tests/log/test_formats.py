@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mq.log import LogDamaged, formats, replace_file
-from mq.log.cleaning import Cleaning, Tombstones
+from mq.log.cleaning import CleanerProgress, TombstoneRange
 from mq.log.epochs import EpochStart
 from mq.log.index import INTERVAL_BYTES, Index
-from mq.log.producers import ProducerState, StoredBatch, Transaction
+from mq.log.producers import BatchMetadata, CompletedTransaction, ProducerState
 from mq.protocol.errors import CorruptRecord, UnsupportedVersion
 from tests.log.rig import Rig, label
 
@@ -24,12 +24,14 @@ def tuples_of(elements):
 
 
 epochs = tuples_of(st.builds(EpochStart, numbers, numbers))
-batches = tuples_of(st.builds(StoredBatch, numbers, numbers, numbers))
+batches = tuples_of(st.builds(BatchMetadata, numbers, numbers, numbers))
 states = st.builds(ProducerState, numbers, batches, *[st.none() | numbers] * 3)
 producers = st.dictionaries(numbers, states, max_size=2)
 summaries = tuples_of(st.builds(formats.SegmentSummary, *[numbers] * 9, st.booleans()))
-cleanings = st.builds(Cleaning, numbers, tuples_of(st.builds(Tombstones, *[numbers] * 3)))
-ending = tuples_of(st.builds(Transaction, *[numbers] * 3))
+cleanings = st.builds(
+    CleanerProgress, numbers, tuples_of(st.builds(TombstoneRange, *[numbers] * 3))
+)
+ending = tuples_of(st.builds(CompletedTransaction, *[numbers] * 3))
 checkpoints = st.builds(
     formats.Checkpoint,
     summaries,

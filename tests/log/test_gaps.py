@@ -8,7 +8,7 @@ from msgspec import structs
 
 from mq.log import LogDamaged, formats, offline
 from mq.log.disk import replace_file
-from mq.log.offline import Harm
+from mq.log.offline import Severity
 from mq.records import RecordCursor, headers
 from tests.log.rig import Rig, stamped
 from tests.simulation.disk import PowerCut
@@ -81,7 +81,7 @@ def test_no_reader_takes_a_changed_field(field, upgraded):
             rig.read(offset)
     with pytest.raises(LogDamaged):
         rig.search(160)
-    assert findings(rig) == [(Harm.DAMAGED, range(160, 161))]
+    assert findings(rig) == [(Severity.DAMAGED, range(160, 161))]
     rig.log.high_watermark = rig.log.end_offset
     rig.tick(2000)
     assert list(map(type, rig.failures)) == [LogDamaged]
@@ -97,7 +97,7 @@ def test_recovery_checks_the_jumps_that_were_synced_after_the_checkpoint():
     flip(rig, 160, 7, 2)
     rig.start()
     assert isinstance(rig.try_open(), LogDamaged)
-    assert findings(rig) == [(Harm.DAMAGED, range(160, 161))]
+    assert findings(rig) == [(Severity.DAMAGED, range(160, 161))]
 
 
 def test_a_gap_that_was_cut_off_does_not_count_against_the_batch_that_comes_there_next():
@@ -118,9 +118,9 @@ def test_a_lost_list_is_made_again_only_from_batches_that_give_the_same_one(also
         flip(rig, 160, 7, 2)
         with pytest.raises(LogDamaged):
             rig.read(0)
-        assert findings(rig) == [(Harm.DAMAGED, range(0))]
+        assert findings(rig) == [(Severity.DAMAGED, range(0))]
     else:
-        assert findings(rig) == [(Harm.REBUILDABLE, range(0))]
+        assert findings(rig) == [(Severity.REBUILDABLE, range(0))]
         assert rig.values() == VALUES
         rig.restart()
         assert findings(rig) == []

@@ -1,12 +1,12 @@
 import os
 
-from mq.log import ThreadWorkers
-from mq.log.workers import Lane
+from mq.log import LocalIoThreads
+from mq.log.workers import IoPool
 
 
 def test_helper_threads_do_not_follow_a_loop_that_is_pinned_later():
     cpus, found = os.sched_getaffinity(0), []
-    workers = ThreadWorkers()
+    workers = LocalIoThreads()
     os.sched_setaffinity(0, {min(cpus)})
     try:
         workers.submit(lambda: os.sched_getaffinity(0), lambda done: found.append(done.result()))
@@ -18,8 +18,8 @@ def test_helper_threads_do_not_follow_a_loop_that_is_pinned_later():
 
 
 def test_only_work_that_clients_wait_for_may_preempt_a_loop():
-    workers, policies = ThreadWorkers(), {}
-    for lane in Lane:
+    workers, policies = LocalIoThreads(), {}
+    for lane in IoPool:
         workers.submit(
             lambda lane=lane: policies.update({lane: os.sched_getscheduler(0)}),
             lambda _: None,
@@ -27,4 +27,7 @@ def test_only_work_that_clients_wait_for_may_preempt_a_loop():
         )
     workers.drain()
     workers.close()
-    assert {lane for lane in Lane if policies[lane] != os.SCHED_BATCH} == {Lane.READ, Lane.SYNC}
+    assert {lane for lane in IoPool if policies[lane] != os.SCHED_BATCH} == {
+        IoPool.READ,
+        IoPool.SYNC,
+    }

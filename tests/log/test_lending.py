@@ -11,7 +11,7 @@ import pytest
 from mq.log import LogDamaged, WouldBlock
 from mq.log.disk import MAX_PIPES
 from mq.protocol.errors import DiskFull
-from mq.records import headers, hollow
+from mq.records import drop_all_records, headers
 from tests.log.rig import ID, Rig, stamped
 from tests.simulation.disk import PowerCut
 
@@ -150,7 +150,7 @@ def test_a_cut_into_a_lent_file_ends_at_the_next_opening_if_there_is_no_room_for
 def test_a_copy_of_a_compacted_log_gives_no_empty_batch_even_if_its_offsets_never_jump(
     sim, may_lend
 ):
-    emptied = hollow(stamped([b"replaced"], 1))
+    emptied = drop_all_records(stamped([b"replaced"], 1))
     batches = stamped([b"a"], 0) + emptied + stamped([b"b"], 2)
     sim.log.append_copied(memoryview(batches), sim.now_ms)
     with closing(sim.log.plan_read(0, 3, 1 << 20)) as read:

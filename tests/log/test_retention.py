@@ -152,7 +152,7 @@ def test_damaged_times_take_nothing_early(seed, caplog):
     assert not survey(rig).findings
     write_file(rig.disk, path, bytes(data))
     assert [(each.harm, each.file) for each in survey(rig).findings] == [
-        (offline.Harm.LATE_EXPIRY, str(path))
+        (offline.Severity.LATE_EXPIRY, str(path))
     ]
     rig.restart()
     rig.tick(HOUR_MS - 201_000)
@@ -168,7 +168,7 @@ def test_a_log_without_times_loses_nothing_early():
     trickle(rig, 50)
     rig.stop()
     path = rig.folder / "checkpoint"
-    saved = structs.replace(formats.CHECKPOINT.load(rig.disk, path), times=times.Times())
+    saved = structs.replace(formats.CHECKPOINT.load(rig.disk, path), times=times.SavedTimes())
     replace_file(rig.disk, path, formats.CHECKPOINT.encode(saved))
     rig.start()
     rig.open()

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from mq.log import Lane, Log, ThreadWorkers
+from mq.log import IoPool, LocalIoThreads, Log
 from mq.log.disk import read_file
 from mq.log.formats import LABEL
 from mq.protocol.errors import DiskFull, StorageFailed
@@ -59,7 +59,7 @@ def test_flush_messages_counts_records(sim):
 
 def test_group_commit_waits_for_no_other_work(sim):
     sim.open(flush_messages=1)
-    sim.workers.paused = set(Lane) - {Lane.SYNC}
+    sim.workers.paused = set(IoPool) - {IoPool.SYNC}
     for _ in range(3):
         sim.fill(70)
         sim.tick(4000)
@@ -68,7 +68,7 @@ def test_group_commit_waits_for_no_other_work(sim):
 
 def test_the_loop_neither_syncs_nor_reads_nor_deletes(sim):
     sim.open(retention_bytes=0, flush_messages=1)
-    sim.workers.paused = set(Lane)
+    sim.workers.paused = set(IoPool)
     syncs, bytes_read = sim.disk.syncs, sim.disk.bytes_read
     sim.fill(200)
     sim.log.high_watermark = 200
@@ -329,14 +329,14 @@ def test_rolling_faster_than_the_disk_syncs_is_congestion(sim):
 
 
 def test_a_blocked_lane_delays_no_other_and_outcomes_reach_the_calling_thread():
-    workers, released, outcomes = ThreadWorkers(), threading.Event(), {}
+    workers, released, outcomes = LocalIoThreads(), threading.Event(), {}
 
     def keep(name):
         return lambda outcome: outcomes.update({name: (outcome, threading.current_thread())})
 
-    workers.submit(lambda: released.wait(60), keep("blocked"), Lane.ERASE)
+    workers.submit(lambda: released.wait(60), keep("blocked"), IoPool.ERASE)
     workers.submit(lambda: 1 / 0, keep("failed"))
-    workers.submit(released.set, keep("quick"), Lane.SYNC)
+    workers.submit(released.set, keep("quick"), IoPool.SYNC)
     workers.drain()
     workers.close()
     assert outcomes["blocked"][0].result() is True

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from mq.log import Log, LogDamaged
-from mq.log.offline import Harm
+from mq.log.offline import Severity
 from tests.log.offline.test_repair import files, places, repair, survey
 from tests.log.rig import Rig, stamped
 from tests.log.test_flushed import reopened
@@ -39,7 +39,7 @@ def test_a_flipped_bit_is_never_cut_and_a_repair_drops_one_batch(field, offset):
     assert files(rig) == before
 
     (finding,) = repair(rig).findings
-    assert (finding.harm, finding.first_offset) == (Harm.DAMAGED, offset)
+    assert (finding.harm, finding.first_offset) == (Severity.DAMAGED, offset)
     assert rig.values() == values[:offset] + values[offset + 1 :]
     assert rig.log.end_offset >= 70
 
@@ -58,7 +58,10 @@ def test_what_is_torn_after_the_damage_is_still_cut_by_the_next_start():
     found = places(rig)
     rig.disk.flip_bit(found[3][0], found[3][1] + 500)
     overwrite(rig, found[10][0], found[10][1], bytes(4096))
-    assert [finding.harm for finding in repair(rig).findings] == [Harm.DAMAGED, Harm.TORN_TAIL]
+    assert [finding.harm for finding in repair(rig).findings] == [
+        Severity.DAMAGED,
+        Severity.TORN_TAIL,
+    ]
     assert rig.values() == values[:3] + values[4:10]
 
 

@@ -5,7 +5,7 @@ from mq.machine.network import Network
 from mq.machine.survey import Machine
 from mq.machine.topology import Core, Topology
 from mq.node import NodeConfig
-from mq.node.cores import Seat, plan_cores
+from mq.node.cores import CpuAssignment, plan_cores
 from mq.protocol.errors import InvalidConfig
 from mq.transport.address import Address
 from tests.machine.trees import Tree, two_sockets
@@ -29,7 +29,7 @@ def plain(cores, threads=1):
 def test_on_two_sockets_the_router_is_by_the_card_and_each_shard_has_a_core(tmp_path):
     plan = two_sockets(tmp_path).plan()
     assert plan.interrupts == span(32, 34) | span(96, 98)
-    assert plan.router == Seat({35}, span(36, 39) | span(100, 103))
+    assert plan.router == CpuAssignment({35}, span(36, 39) | span(100, 103))
     assert plan.router_io_threads == 4
     assert loops(plan) == [*range(40, 64), *range(8)]
     assert plan.shards[0].helpers == {104}
@@ -54,8 +54,13 @@ def test_without_smt_helpers_get_the_spare_cores_of_their_numa_node(tmp_path):
 
 def test_offline_cpus_are_never_used(tmp_path):
     plan = Tree(tmp_path, cores=6, threads=2, offline=[1, 7, 2, 9]).plan()
-    assert plan.router == Seat({0}, {6})
-    assert plan.shards == (Seat({3}, {3}), Seat({4}, {10}), Seat({5}, {11}), Seat({8}, {8}))
+    assert plan.router == CpuAssignment({0}, {6})
+    assert plan.shards == (
+        CpuAssignment({3}, {3}),
+        CpuAssignment({4}, {10}),
+        CpuAssignment({5}, {11}),
+        CpuAssignment({8}, {8}),
+    )
 
 
 def test_a_cpuset_far_from_the_card_holds_the_whole_plan(tmp_path):
@@ -63,7 +68,7 @@ def test_a_cpuset_far_from_the_card_holds_the_whole_plan(tmp_path):
     tree.limit("cpuset.cpus.effective", "4-7,68-69", group="system.slice")
     plan = tree.plan()
     assert plan.node == {4, 5, 6, 7, 68, 69}
-    assert (plan.router, loops(plan)) == (Seat({4}, {68}), [5, 6, 7])
+    assert (plan.router, loops(plan)) == (CpuAssignment({4}, {68}), [5, 6, 7])
     with pytest.raises(InvalidConfig, match=r"CPU 8, which .* Choose from 4-7,68-69"):
         tree.plan(cpus="6-9")
 
@@ -72,20 +77,20 @@ def test_a_card_on_a_node_with_only_memory_puts_the_router_on_the_nearest_cores(
     tree = Tree(tmp_path, sockets=2, cores=4)
     tree.numa_node(2, [], [24, 14, 10])
     tree.card("eth0", node=2)
-    assert tree.plan().router == Seat({4}, {5})
+    assert tree.plan().router == CpuAssignment({4}, {5})
 
 
 def test_a_vm_without_numa_files_is_one_node(tmp_path):
     tree = Tree(tmp_path, cores=4, nodes=0, governor=None)
     tree.card("eth0", node=-1, speed=-1, virtio=True)
-    assert (tree.plan().router, loops(tree.plan())) == (Seat({0}, {0}), [1, 2, 3])
+    assert (tree.plan().router, loops(tree.plan())) == (CpuAssignment({0}, {0}), [1, 2, 3])
 
 
 @pytest.mark.parametrize(("quota", "shards"), [(50_000, 1), (250_000, 1), (600_000, 5)])
 def test_a_cpu_quota_bounds_the_shards_and_leaves_them_unpinned(tmp_path, quota, shards):
     tree = Tree(tmp_path, cores=16)
     tree.limit("cpu.max", f"{quota} 100000")
-    assert tree.plan().shards == (Seat(span(0, 15), span(0, 15)),) * shards
+    assert tree.plan().shards == (CpuAssignment(span(0, 15), span(0, 15)),) * shards
 
 
 @pytest.mark.parametrize(("shm_mib", "shards"), [(64, 2), (1, 1)])
@@ -102,7 +107,7 @@ def test_a_small_machine_or_a_node_that_does_not_fit_it_is_not_pinned(cores, thr
     machine = plain(cores, threads)
     plan = plan_cores(NodeConfig(shards=shards), machine)
     assert plan.unpinned_because
-    assert {plan.router, *plan.shards} == {Seat(machine.allowed, machine.allowed)}
+    assert {plan.router, *plan.shards} == {CpuAssignment(machine.allowed, machine.allowed)}
 
 
 def test_given_cpus_are_always_pinned_and_siblings_come_before_sharing():

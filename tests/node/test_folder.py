@@ -5,12 +5,14 @@ import pytest
 from mq.cluster.view import View
 from mq.node.folder import DataFolder
 from mq.protocol.errors import InvalidConfig, StorageFailed, UnsupportedVersion
-from mq.protocol.metadata import Change
+from mq.protocol.metadata import MetadataDelta
 
 
 def view_at(revision):
     view = View()
-    view.apply(Change("cluster", base=None, revision=revision, coordinator=1, coordinator_epoch=1))
+    view.apply(
+        MetadataDelta("cluster", base=None, revision=revision, coordinator=1, coordinator_epoch=1)
+    )
     return view
 
 

@@ -39,7 +39,7 @@ fetches = st.builds(
 )
 
 POSITION = fetch.Position(PartitionId(1, 2), 3, 4, None)
-STANDING = replication.Standing(POSITION, 7, 8)
+STANDING = replication.FollowerPosition(POSITION, 7, 8)
 ONE_POSITION = "0100000000000000 02000000 03000000 0400000000000000 ffffffff"
 REQUESTS = msgspec.json.Decoder(control.CoordinatorRequest)
 
@@ -75,8 +75,10 @@ SAMPLES = [
         + "0500000000000000 02000000 6162",
     ),
     (
-        replication.decode_pull,
-        replication.encode_pull(replication.Pull(replication.ShardId(2, 1), 3, 4, 5, [STANDING])),
+        replication.decode_request,
+        replication.encode_replica_fetch(
+            replication.ReplicaFetch(replication.ShardId(2, 1), 3, 4, 5, [STANDING])
+        ),
         "02 02000000 0300000000000000 0100 0400000000000000 0500000000000000"
         + ONE_POSITION
         + "0700000000000000 0800000000000000",

@@ -18,12 +18,12 @@ from mq.protocol.errors import CorruptRecord, MessageTooLarge
 from mq.protocol.limits import MAX_BATCH_BYTES
 from mq.records import (
     HEADER_BYTES,
-    LatestOffsets,
+    OffsetMap,
     RecordCursor,
     check_produced,
+    drop_obsolete_records,
     first_at_or_after,
     read_header,
-    thin,
 )
 from tests.records.batches import build_batch
 from tests.records.oracle import altered, exact
@@ -80,9 +80,9 @@ def test_a_compressed_batch_is_checked_read_and_searched(form):
 @every_form
 def test_a_thinned_batch_keeps_its_codec_and_a_kafka_client_reads_it(form):
     batch = compressed(form)
-    latest = LatestOffsets(0, 4, bytes(16))
+    latest = OffsetMap(0, 4, bytes(16))
     latest.note(batch)
-    thinned = bytes(thin(batch, latest, 0))
+    thinned = bytes(drop_obsolete_records(batch, latest, 0))
     assert read_header(thinned).codec == FORMS[form][0]
     assert [(r.offset, r.value) for r in DefaultRecordBatch(thinned)] == [*enumerate(VALUES)][1:]
     assert [record.value for record in RecordCursor(thinned, "t", 0, 0)] == VALUES[1:]

@@ -9,19 +9,19 @@ import pytest
 from mq.protocol.errors import CorruptRecord, MessageTooLarge
 from mq.records import (
     HEADER_BYTES,
-    LatestOffsets,
+    OffsetMap,
     Record,
     RecordCursor,
     build_marker,
     check_produced,
+    drop_all_records,
+    drop_obsolete_records,
     first_at_or_after,
     headers,
-    hollow,
     read_header,
     scan,
     set_producer,
     skip_to,
-    thin,
 )
 from tests.records.oracle import altered, exact, kafka_decode, kafka_encode
 
@@ -69,15 +69,15 @@ MUTATIONS = {
 
 
 def compact(data):
-    latest = LatestOffsets(0, 1, bytes(16))
+    latest = OffsetMap(0, 1, bytes(16))
     with suppress(CorruptRecord):
         latest.note(data)
-    thin(data, latest, 2)
+    drop_obsolete_records(data, latest, 2)
 
 
 DECODERS = [
     compact,
-    hollow,
+    drop_all_records,
     read_header,
     headers,
     lambda data: skip_to(data, 4),

@@ -10,16 +10,22 @@ from msgspec.structs import replace
 from mq.cluster.supervision import Update
 from mq.log import Storage, StorageLimits
 from mq.protocol import fetch, produce
-from mq.protocol.control import Enrol, ListOffsets
-from mq.protocol.metadata import Change, Deletion, Node, Partition, PartitionId, Topic
+from mq.protocol.control import AddPartitionsOnLeader, ListOffsets
+from mq.protocol.metadata import Deletion, MetadataDelta, Node, Partition, PartitionId, Topic
 from mq.protocol.replication import RecordsDeleted, ShardId
 from mq.protocol.settings import TopicConfig
 from mq.protocol.wire import Header, Kind, decode_error, decode_header
 from mq.records import RecordCursor
-from mq.replica.effects import AnswerFetch, AnswerPull, Disconnect, Reply, SendPull
+from mq.replica.effects import (
+    Disconnect,
+    Reply,
+    SendFetchResponse,
+    SendPeerRequest,
+    SendPeerResponse,
+)
 from mq.replica.host import TICK_SECONDS, ReplicaHost
 from tests.records.batches import build_batch
-from tests.simulation.disk import SimulatedDisk, SimulatedWorkers
+from tests.simulation.disk import SimulatedDisk, SimulatedIoThreads
 
 PARTITION = PartitionId(7, 0)
 ROOT = Path("/partitions")
@@ -49,7 +55,7 @@ class Shard:
 
     def boot(self):
         self.epoch += 1
-        self.workers = SimulatedWorkers()
+        self.workers = SimulatedIoThreads()
         limits = StorageLimits(reserve_bytes=1 << 20)
         self.host = ReplicaHost(
             self.id,
@@ -108,19 +114,19 @@ class Stage:
             Node(n, shard.epoch, True, "", "", ("",), disk_full=shard.host.storage.full)
             for n, shard in self.shards.items()
         )
-        snapshot = Change("cluster", None, next(self._numbers), 1, 1, nodes, **records)
+        snapshot = MetadataDelta("cluster", None, next(self._numbers), 1, 1, nodes, **records)
         for node_id in self.shards if tell is None else tell:
             self[node_id].host.update(Update(self[node_id].epoch, snapshot))
         self.settle()
 
     def enrol(self, node_id, producer_id, epoch=0, coordinator_epoch=1, round=0):
         """`None`, or why the partition is not enrolled."""
-        request = Enrol(coordinator_epoch, producer_id, epoch, (PARTITION,), round)
+        request = AddPartitionsOnLeader(coordinator_epoch, producer_id, epoch, (PARTITION,), round)
         result = self._ask(node_id, request).result
         return result[0] and result[0].error() if isinstance(result, tuple) else result
 
     def journal(self, node_id, batch, coordinator_epoch=1):
-        body = produce.encode_journal_request(coordinator_epoch, [(PARTITION, batch)])
+        body = produce.encode_coordinator_request(coordinator_epoch, [(PARTITION, batch)])
         return self.call(node_id, Kind.JOURNAL, body, lambda body: produce.decode_reply(body)[0])
 
     # Clients.
@@ -210,15 +216,15 @@ class Stage:
             match effect:
                 case Reply(_, header, body):
                     self._calls[decode_header(header).request_id].answer(header, body)
-                case AnswerFetch(caller, answer):
+                case SendFetchResponse(caller, answer):
                     header = caller.header
                     self._calls[header.request_id].answer(header.reply(0), _read(answer))
-                case AnswerPull(peer, answer):
+                case SendPeerResponse(peer, answer):
                     message = _read(answer)
                     in_time = len(message) <= self.largest_reply_bytes
                     if in_time and not self.cut_off & {shard.id.node, int(peer)}:
                         self[int(peer)].host.pull_reply(shard.id, message)
-                case SendPull(leader, _, message):
+                case SendPeerRequest(leader, _, message):
                     if not self.cut_off & {shard.id.node, leader.node}:
                         self[leader.node].host.pull(b"%d" % shard.id.node, memoryview(message))
                 case Disconnect():

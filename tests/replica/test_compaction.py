@@ -1,7 +1,7 @@
 """Replicas that compact on their own, and still agree."""
 
 from mq.protocol.errors import MissingKey
-from mq.protocol.replication import Pull, encode_pull
+from mq.protocol.replication import ReplicaFetch, encode_replica_fetch
 from mq.records import RecordCursor
 from tests.log.rig import in_transaction, marker
 from tests.replica.stage import Stage
@@ -137,5 +137,5 @@ def test_an_idle_compacted_partition_is_not_mentioned_in_pulls(monkeypatch):
     monkeypatch.setattr(stage[1].host, "pull", lambda *a: (sizes.add(len(a[1])), pull(*a)))
     steps = stage[1].disk.steps
     stage.wait(5)
-    assert sizes == {len(encode_pull(Pull(stage[2].id, 0, 0, 0, [])))}
+    assert sizes == {len(encode_replica_fetch(ReplicaFetch(stage[2].id, 0, 0, 0, [])))}
     assert stage[1].disk.steps == steps

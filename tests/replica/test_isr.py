@@ -1,7 +1,7 @@
 """How a leader changes its ISR: only through the coordinator."""
 
 from mq.cluster.supervision import Update
-from mq.protocol.metadata import Change, Node
+from mq.protocol.metadata import MetadataDelta, Node
 from mq.protocol.replication import ProposeIsr
 from tests.replica.stage import LAG_SECONDS, PARTITION, Stage
 
@@ -87,7 +87,7 @@ def test_an_idle_partition_costs_no_ticks_while_a_replica_is_dead_and_proposes_i
     def tell_whether_node_3_is(alive):
         node = Node(3, stage[3].epoch, alive, "", "", ("",))
         base = host.settled_revision
-        host.update(Update(stage[1].epoch, Change("cluster", base, base + 1, 1, 1, (node,))))
+        host.update(Update(stage[1].epoch, MetadataDelta("cluster", base, base + 1, 1, 1, (node,))))
         stage.wait(0.25)
 
     tell_whether_node_3_is(alive=False)

@@ -78,7 +78,7 @@ def test_an_open_transaction_needs_no_enrolment_after_an_election():
 
 
 def test_a_shard_forgets_its_oldest_enrolments(monkeypatch):
-    monkeypatch.setattr(transactions, "_MAX_ENROLMENTS", 2)
+    monkeypatch.setattr(transactions, "_MAX_ADDED", 2)
     stage = Stage()
     for producer_id in range(3):
         stage.enrol(1, producer_id)

@@ -1,9 +1,9 @@
 from msgspec.structs import replace
 
 from mq.cluster.view import View
-from mq.protocol.metadata import Change, Partition, PartitionId, Topic
+from mq.protocol.metadata import MetadataDelta, Partition, PartitionId, Topic
 from mq.protocol.settings import TopicConfig
-from mq.router.tally import Tally
+from mq.router.tally import ClusterCounter
 
 TOPIC = Topic(7, "t", 2, TopicConfig())
 FIRST, SECOND = (
@@ -14,11 +14,11 @@ FIRST, SECOND = (
 
 def test_the_counts_follow_changes_snapshots_and_deletions():
     view = View()
-    tally = Tally(view)
+    tally = ClusterCounter(view)
 
     def after(*partitions, is_snapshot=False, **records):
         base = None if is_snapshot else view.revision
-        change = Change("c", base, view.revision + 1, 1, 1, partitions=partitions, **records)
+        change = MetadataDelta("c", base, view.revision + 1, 1, 1, partitions=partitions, **records)
         tally.foresee(change)
         view.apply(change)
         c = tally.counts()

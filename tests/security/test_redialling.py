@@ -6,18 +6,18 @@ from contextlib import closing
 import pytest
 import zmq
 
-from mq.coordinator.effects import Ask
-from mq.coordinator.routers import Routers
-from mq.node.links import CoordinatorLinks
+from mq.coordinator.effects import RouterRequest
+from mq.coordinator.routers import RouterConnections
+from mq.node.links import CoordinatorConnections
 from mq.protocol.control import Done
 from mq.protocol.wire import ROUTER, Header, Kind
-from mq.replica.effects import Disconnect, SendPull
+from mq.replica.effects import Disconnect, SendPeerRequest
 from mq.replica.host import TICK_SECONDS
 from mq.shard.peers import Peers
 from mq.transport import sockets
-from mq.transport.curve import Doorkeeper
+from mq.transport.curve import CurveAuthenticator
 from mq.transport.keys import Key
-from mq.transport.loop import Loop, Port
+from mq.transport.loop import Loop, ZmqPort
 from tests.replica.stage import Stage
 from tests.waiting import eventually
 
@@ -32,10 +32,10 @@ class Grudging:
         self.heard = []
         listening = sockets.router(context, send_queue=8, receive_queue=8)
         as_a_strangers = Key("nobody", "nobody", KEY.secret)
-        Doorkeeper(loop, listening, as_a_strangers, "test", self._admits).open()
+        CurveAuthenticator(loop, listening, as_a_strangers, "test", self._admits).open()
         self.address = f"127.0.0.1:{listening.bind_to_random_port('tcp://127.0.0.1')}"
         self._loop = loop
-        Port(loop, listening, self.heard.append)
+        ZmqPort(loop, listening, self.heard.append)
 
     def await_message(self, send):
         def is_heard():
@@ -65,14 +65,14 @@ def _prompt_redials(monkeypatch):
 
 def test_a_node_redials_a_coordinator_that_refused_it(context):
     port = Grudging(loop := Loop(), context)
-    with closing(CoordinatorLinks(loop, KEY, on_notice=print)) as links:
+    with closing(CoordinatorConnections(loop, KEY, on_notice=print)) as links:
         port.await_message(lambda: links.send(port.address, Done()))
 
 
 def test_a_coordinator_redials_a_router_that_refused_it(context):
     port = Grudging(loop := Loop(), context)
-    routers = Routers(loop, context, KEY, on_answer=print)
-    ask = Ask(port.address, Header(Kind.CONTROL, 1, ROUTER, 0), b"")
+    routers = RouterConnections(loop, context, KEY, on_answer=print)
+    ask = RouterRequest(port.address, Header(Kind.CONTROL, 1, ROUTER, 0), b"")
     port.await_message(lambda: routers.send(ask))
 
 
@@ -86,7 +86,7 @@ def test_a_follower_redials_a_leader_that_refused_it(context, monkeypatch):
         stage.now += TICK_SECONDS
         follower.tick()
         for effect in follower.end_turn():
-            if isinstance(effect, SendPull):
+            if isinstance(effect, SendPeerRequest):
                 peers.pull(effect.leader, port.address, effect.message)
             elif isinstance(effect, Disconnect):
                 peers.disconnect(effect.leader)

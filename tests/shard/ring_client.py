@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from mq.protocol.limits import MAX_REPLY_BYTES
-from mq.protocol.same_host import GetTicket, place, socket_name
+from mq.protocol.same_host import GetShmTicket, namespace_id, socket_name
 from mq.protocol.wire import HEADER_BYTES, Header, Kind, decode_error, decode_header
 from mq.ring import RingConnection
 
@@ -21,7 +21,7 @@ AT_DATA = 4096
 
 
 def get_ticket(wire, purpose="produce", where=None):
-    request = GetTicket(where or place(), purpose)
+    request = GetShmTicket(where or namespace_id(), purpose)
     reply = wire.ask(Kind.CONTROL, 0, msgspec.json.encode(request))
     return reply if isinstance(reply, Exception) else request.decode_reply(reply)
 

@@ -12,7 +12,7 @@ import pytest
 import mq
 from mq.protocol import fetch, produce
 from mq.protocol.wire import Header, Kind
-from mq.shard.client_port import MAX_UNANSWERED
+from mq.shard.client_port import MAX_IN_FLIGHT
 from tests.records.batches import build_batch
 from tests.shard import ring_client as ring
 from tests.shard.ring_client import RingClient
@@ -172,8 +172,8 @@ def test_a_flood_whose_replies_are_not_read_is_left_in_its_ring(wire, new_topic,
         for _ in range(1000):
             client.send(body)
         unharmed()
-        assert client.unread_bytes() > (1000 - 2 * MAX_UNANSWERED) * len(body)
-        assert all(len(client.receive()) > 900_000 for _ in range(2 * MAX_UNANSWERED))
+        assert client.unread_bytes() > (1000 - 2 * MAX_IN_FLIGHT) * len(body)
+        assert all(len(client.receive()) > 900_000 for _ in range(2 * MAX_IN_FLIGHT))
 
 
 def test_a_client_that_stalls_on_its_replies_is_dropped(cluster, wire, new_topic):

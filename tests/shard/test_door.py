@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import mq
-from mq.client.attachment import Attachment
-from mq.protocol.same_host import NoTicket, Ticket, socket_name
+from mq.client.attachment import ShmConnection
+from mq.protocol.same_host import NoShmTicket, ShmTicket, socket_name
 from mq.ring import create_sealed_ring
 from mq.shard.door import CLIENT_BYTES, MAX_HANDSHAKES
 from mq.testing import Cluster
@@ -38,7 +38,7 @@ def test_a_ticket_is_good_once_and_nothing_else_is(wire):
 
 def test_a_client_elsewhere_gets_no_ticket(wire):
     refusal = get_ticket(wire, where=bytes(16))
-    assert refusal == NoTicket("It runs on another machine or network namespace.", lasting=True)
+    assert refusal == NoShmTicket("It runs on another machine or network namespace.", lasting=True)
 
 
 def test_stalled_handshakes_take_a_bounded_number_of_descriptors(cluster, wire, unharmed):
@@ -62,12 +62,12 @@ def test_a_client_that_leaves_costs_the_shard_nothing_more(cluster, wire):
 
 @pytest.mark.parametrize("knows_proof", [False, True], ids=["impostor", "unsealed"])
 def test_a_client_takes_rings_only_with_the_proof_and_the_seals(knows_proof):
-    ticket = Ticket(os.urandom(16), os.urandom(16), os.urandom(16))
+    ticket = ShmTicket(os.urandom(16), os.urandom(16), os.urandom(16))
     with ExitStack() as stack:
         listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         listener.bind(socket_name(ticket.door))
         listener.listen()
-        attachment = Attachment(ticket, pytest.fail)
+        attachment = ShmConnection(ticket, pytest.fail)
         stack.callback(attachment.close)
         memory = os.memfd_create("unsealed") if knows_proof else create_sealed_ring(4096)
         stack.callback(os.close, memory)
@@ -96,7 +96,7 @@ def test_the_limit_bounds_the_clients_and_zero_turns_the_path_off():
                 assert heavy_traffic_goes_by("auto") == {"tcp"}
                 with pytest.raises(mq.InvalidConfig, match="all that its `shm_limit` allows"):
                     heavy_traffic_goes_by("shm")
-            eventually(lambda: isinstance(get_ticket(wire), Ticket))
+            eventually(lambda: isinstance(get_ticket(wire), ShmTicket))
         assert heavy_traffic_goes_by("shm") == {"shm"}
 
         cluster.stop(1)

@@ -6,7 +6,7 @@ import pytest
 
 import mq
 from mq.protocol import fetch, produce
-from mq.protocol.same_host import Ticket
+from mq.protocol.same_host import ShmTicket
 from mq.transport.keys import read_key
 from tests.secured import User, batch, root
 from tests.shard.ring_client import RingClient, get_ticket, present
@@ -48,7 +48,7 @@ def test_a_revoked_key_loses_its_rings_and_tickets_though_its_name_has_another(s
     user = User(secured, write={"topics": name})
     with user.wire() as wire, RingClient(wire) as client, root(secured) as admin:
         ticket = get_ticket(wire)
-        assert isinstance(ticket, Ticket)
+        assert isinstance(ticket, ShmTicket)
         secured.new_key(user.name)
         admin.revoke_key(user.name, read_key(Path(user.file)).public)
         eventually(client.is_dropped)
@@ -63,4 +63,4 @@ def test_the_other_keys_of_a_name_keep_their_rings_and_get_new_ones(secured, nam
     with user.wire() as wire, RingClient(wire) as client, root(secured) as admin:
         admin.revoke_key(user.name, read_key(Path(old)).public)
         assert produce.decode_reply(client.ask(wire.produce_body(name, batch()))) == [0]
-        assert isinstance(get_ticket(wire), Ticket)
+        assert isinstance(get_ticket(wire), ShmTicket)

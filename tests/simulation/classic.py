@@ -11,19 +11,19 @@ from msgspec.structs import replace
 from mq.client import calls
 from mq.coordinator.internal import OFFSETS
 from mq.protocol import produce
-from mq.protocol.classic import ClassicSender, FetchOffsets
+from mq.protocol.classic import ClassicMemberIdentity, FetchOffsets
 from mq.protocol.classic_transactions import (
+    AddGroupToTransaction,
+    AddPartitionsAgain,
+    AddPartitionsClassic,
     ClientRequest,
     EndClassic,
-    EnrolAgain,
-    EnrolClassic,
-    EnrolGroup,
-    Identity,
     InitClassic,
+    ProducerIdAndEpoch,
     StageOffsets,
 )
 from mq.protocol.errors import Error, Fenced, NotEnrolled, StaleConnection
-from mq.protocol.groups import Bookmark
+from mq.protocol.groups import CommittedOffset
 from mq.protocol.metadata import PartitionId
 from mq.protocol.wire import Kind
 from tests.history.history import Outcome, tag
@@ -94,7 +94,7 @@ class _Counter(Program):
             partition = PartitionId(self._topic_id, random.randrange(self.world.shape.partitions))
             if partition not in enrolled:
                 enrolled.add(partition)
-                yield from self._ask(EnrolClassic(self._id, self._identity, (partition,)))
+                yield from self._ask(AddPartitionsClassic(self._id, self._identity, (partition,)))
             yield from self._sleep(random.choices((0, 0.05, 1.3), (40, 20, 1))[0])
             send = self._sends.invoke()
             self._sends.fail(send, maybe_written=False)
@@ -102,10 +102,10 @@ class _Counter(Program):
             self.note("puts send %x in %s", send, transaction.name)
             receipts[send] = partition.number, (yield from self._write(partition, send))
         self._counts[transaction.sends[0]] = count
-        offsets = ((PartitionId(self._topic_id, 0), Bookmark(0, metadata=str(count + 1))),)
-        yield from self._ask(EnrolGroup(self._id, self._identity, self._id))
+        offsets = ((PartitionId(self._topic_id, 0), CommittedOffset(0, metadata=str(count + 1))),)
+        yield from self._ask(AddGroupToTransaction(self._id, self._identity, self._id))
         yield from self._ask(
-            StageOffsets(self._id, self._identity, ClassicSender(self._id), offsets)
+            StageOffsets(self._id, self._identity, ClassicMemberIdentity(self._id), offsets)
         )
         nemesis.reached(Moment.ENDING, self)
         yield from self._end(transaction, receipts, commit=random.random() < 0.75)
@@ -129,7 +129,7 @@ class _Counter(Program):
         request = InitClassic(self._id, timeout_ms)
         while not (ended := (yield from self._ask(request))).finished:
             yield from self._sleep(_PAUSE_SECONDS)
-        self._identity = Identity(ended.next.producer_id, ended.next.epoch)
+        self._identity = ProducerIdAndEpoch(ended.next.producer_id, ended.next.epoch)
         self._sequences = Counter()
         while LEDGER not in self._session.directory.topics:
             self._session.directory.doubt()
@@ -163,7 +163,7 @@ class _Counter(Program):
                 raise result
             if isinstance(result, NotEnrolled):
                 self.world.coverage["enrolments made again"] += 1
-                yield from self._ask(EnrolAgain(self._id, identity, (partition,)))
+                yield from self._ask(AddPartitionsAgain(self._id, identity, (partition,)))
             yield from self._back_off()
 
     def _ask(self, request):

@@ -6,8 +6,8 @@ import msgspec
 
 from mq.cluster.supervision import ActiveCoordinator
 from mq.coordinator.core import Coordinator, Request
-from mq.coordinator.effects import Ask, Log, Notify, Read, Reply, Swap
-from mq.coordinator.ledger import Holder
+from mq.coordinator.effects import LogLine, Notify, Reply, RouterRequest, StoreRead, StoreSwap
+from mq.coordinator.ledger import LeaseHolder
 from mq.protocol import membership, wire
 from mq.protocol.errors import Error
 from tests.simulation.events import Process, Violation
@@ -23,7 +23,7 @@ class CoordinatorProcess(Process):
         super().__init__(world.clock, f"coordinator {node.id}")
         self.node = node
         self._core = Coordinator(
-            Holder(node.id, node.folder.id, node.coordinator_address),
+            LeaseHolder(node.id, node.folder.id, node.coordinator_address),
             cluster_id=node.folder.cluster_id,
             highest_revision=node.folder.highest_revision,
             term_id=node.folder.term_id,
@@ -78,16 +78,16 @@ class CoordinatorProcess(Process):
                         world.network.send(
                             self.node.id, node.id, Traffic.MEMBERSHIP, node.hear, frame
                         )
-                case Read() | Swap():
+                case StoreRead() | StoreSwap():
                     world.store.call(self, effect, self._store_answered)
                 case Reply():
                     _reply(*effect.caller, effect.result)
-                case Ask():
+                case RouterRequest():
                     self._ask(effect)
                     weather, random = world.network.weather, world.random.random
                     if weather.duplicated and random() < weather.duplicated:
                         self.after(weather.longest_delay_seconds * random(), self._ask, effect)
-                case Log():
+                case LogLine():
                     self.clock.note(self, "%s", effect.text)
                 case ActiveCoordinator():
                     self.after(0, self.node.hint, effect)

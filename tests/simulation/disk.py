@@ -6,7 +6,7 @@ import random
 from contextlib import ExitStack
 from pathlib import Path
 
-from mq.log import Lane
+from mq.log import IoPool
 from mq.log.errors import SyncFailed
 
 SECTOR_BYTES = 512
@@ -345,7 +345,7 @@ def _error(code, path=None):
     return OSError(code, os.strerror(code), path and str(path))
 
 
-class _Outcome:
+class _JobResult:
     def __init__(self, job):
         self._value = self._error = None
         try:
@@ -359,8 +359,8 @@ class _Outcome:
         return self._value
 
 
-class SimulatedWorkers:
-    """`mq.log.Workers` whose jobs and callbacks run in a seeded order that threads could give.
+class SimulatedIoThreads:
+    """`mq.log.IoThreads` whose jobs and callbacks run in a seeded order that threads could give.
 
     After a crash, make a new one: the jobs of the old die with it.
     """
@@ -376,7 +376,7 @@ class SimulatedWorkers:
         """The jobs and callbacks that have yet to run."""
         return len(self._finished) + sum(map(len, self._queued.values()))
 
-    def submit(self, job, done, lane=Lane.READ):
+    def submit(self, job, done, lane=IoPool.READ):
         self._queued.setdefault(lane, []).append((job, done))
 
     def step(self):
@@ -395,7 +395,7 @@ class SimulatedWorkers:
         job, done = queue.pop(self._rng.randrange(min(len(queue), lane.threads)))
         if not queue:
             del self._queued[lane]
-        self._finished.append((done, _Outcome(job)))
+        self._finished.append((done, _JobResult(job)))
         return True
 
     def drain(self):

@@ -4,7 +4,7 @@ One that does not apply just now, or would pass what mq promises to survive, ret
 """
 
 from mq.log import layout
-from mq.log.offline import Sound, StoredLog
+from mq.log.offline import StoredLog, ValidBatch
 from mq.records import HEADER_BYTES
 from tests.simulation.network import OUTSIDE, Traffic, Weather
 from tests.simulation.shard import ROOT
@@ -214,7 +214,7 @@ def flip_everywhere(nemesis, node):
             (segment.path, piece)
             for segment in stored.segments
             for piece in stored.pieces(segment)
-            if isinstance(piece, Sound)
+            if isinstance(piece, ValidBatch)
             and piece.header.base_offset in shared
             and piece.header.base_offset not in taken
         ]

@@ -4,9 +4,9 @@ import math
 from functools import partial
 
 from mq.client.fetcher import Fetcher, FetchSettings
-from mq.client.group.feed import GroupFeed
+from mq.client.group.feed import GroupConsumerCore
 from mq.client.group.settings import GroupSettings
-from mq.client.reading import Callbacks, Reading
+from mq.client.reading import Reading, RebalanceCallbacks
 from mq.coordinator.internal import OFFSETS
 from mq.protocol.errors import Fenced, PartitionsLost
 from tests.history.groups import Member, Moment, check_group
@@ -54,7 +54,7 @@ class Consumer:
         )
         self._program = program
         self._fetcher = Fetcher(self.client.session, FetchSettings())
-        self.feed = GroupFeed(self.client.session, self._fetcher, settings)
+        self.feed = GroupConsumerCore(self.client.session, self._fetcher, settings)
         self._reading = Reading(self.feed, callbacks)
 
     def poll(self, most):
@@ -136,7 +136,7 @@ class _Handler(Program):
         self._commit = commit
         self._member = Member(self.world.history, self.name)
         members.append(self._member)
-        callbacks = Callbacks(self._assigned, self._revoked, self._lost)
+        callbacks = RebalanceCallbacks(self._assigned, self._revoked, self._lost)
         self.consumer = Consumer(self, commit, commit, callbacks, instance_id)
         self._asked_at = self.world.clock.now
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from mq.client.intake import Entry
+from mq.client.intake import PendingRecord
 from tests.history.history import tag
 from tests.history.keys import Timing, check_key_order, check_order_between_producers
 from tests.simulation.moments import Moment
@@ -15,7 +15,7 @@ _KEYS = 12
 
 def _keyed_entry(world, send, key):
     value = tag(send) + bytes(world.random.randrange(world.shape.value_bytes))
-    return Entry(value, b"%d" % key, b"", None, int(world.clock.time() * 1000))
+    return PendingRecord(value, b"%d" % key, b"", None, int(world.clock.time() * 1000))
 
 
 class Growing(Workload):

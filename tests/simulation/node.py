@@ -1,12 +1,13 @@
-"""A machine, its data folder, and the supervisor's shell, as in `mq.node`, around `Membership`."""
+"""A machine, its data folder, and the supervisor's shell, as in `mq.node`, around
+`NodeMembership`."""
 
 from dataclasses import dataclass
 
-from mq.cluster.membership import Left, Membership, Send
+from mq.cluster.membership import Left, NodeMembership, SendToCoordinator
 from mq.cluster.supervision import Update
 from mq.node.children import QUIET_SECONDS
 from mq.protocol import membership
-from mq.protocol.membership import Identity, Register, ShardReports
+from mq.protocol.membership import NodeIdentity, Register, ShardReports
 from mq.transport.address import Address
 from tests.simulation.coordinator import CoordinatorProcess
 from tests.simulation.disk import SimulatedDisk
@@ -117,7 +118,7 @@ class Node:
     def _next_registration(self, *, may_be_clean):
         folder = self.folder
         folder.incarnation += 1
-        self.starts.append(Identity(self.id, folder.id, folder.incarnation))
+        self.starts.append(NodeIdentity(self.id, folder.id, folder.incarnation))
         return Register(
             self.starts[-1],
             folder.cluster_id,
@@ -142,7 +143,7 @@ class DataPlane(Process):
         self.router = Router(self)
         self.shards = [Shard(self, number) for number in range(world.shape.shards)]
         self.children = [self.router, *self.shards]
-        self._membership = Membership(registration)
+        self._membership = NodeMembership(registration)
         self._on_stopped = None
         self._ending = False
         self.wake_by(world.clock.now)
@@ -184,7 +185,7 @@ class DataPlane(Process):
     def _carry_out(self, effects):
         for effect in effects:
             match effect:
-                case Send():
+                case SendToCoordinator():
                     self._send(effect)
                 case Update():
                     self._take(effect)

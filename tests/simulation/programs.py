@@ -1,7 +1,7 @@
 """Users' programs: processes that call the SDK, and that faults can kill, pause and replace."""
 
 from mq.client import calls
-from mq.client.script import Call
+from mq.client.script import UserCall
 from mq.protocol.errors import Error
 from tests.simulation.client import Client
 from tests.simulation.events import Violation
@@ -57,7 +57,7 @@ class Program:
             step = next(script)
             while True:
                 try:
-                    result = _call(step) if isinstance(step, Call) else (yield place(step))
+                    result = _call(step) if isinstance(step, UserCall) else (yield place(step))
                 except Error as error:
                     step = script.throw(error)
                 else:

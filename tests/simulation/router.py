@@ -7,7 +7,7 @@ import msgspec
 from mq.protocol import wire
 from mq.protocol.control import GetMetadata
 from mq.protocol.errors import Error, NotCoordinator
-from mq.router.directory import Directory
+from mq.router.directory import RouterMetadata
 from tests.simulation.events import Process
 from tests.simulation.network import OUTSIDE, Traffic
 
@@ -21,7 +21,7 @@ class Router(Process):
         self.settled_revision = 0
         self.connections = {}
         self._plane = plane
-        self._directory = Directory(self.node.id)
+        self._directory = RouterMetadata(self.node.id)
 
     def update(self, update):
         self._directory.apply(update.change)

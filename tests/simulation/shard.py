@@ -5,9 +5,15 @@ from pathlib import Path
 from mq.log import Storage, StorageLimits, WouldBlock
 from mq.protocol.replication import ShardId
 from mq.records import BYTES_PER_KEY
-from mq.replica.effects import AnswerFetch, AnswerPull, Disconnect, Reply, SendPull
+from mq.replica.effects import (
+    Disconnect,
+    Reply,
+    SendFetchResponse,
+    SendPeerRequest,
+    SendPeerResponse,
+)
 from mq.replica.host import TICK_SECONDS, ReplicaHost
-from tests.simulation.disk import PowerCut, SimulatedWorkers
+from tests.simulation.disk import PowerCut, SimulatedIoThreads
 from tests.simulation.events import Process
 from tests.simulation.network import Traffic
 
@@ -23,7 +29,7 @@ class Shard(Process):
         self.settled_revision = 0
         self.stopped_durably = False
         self._plane = plane
-        self._workers = SimulatedWorkers(world.random.getrandbits(32))
+        self._workers = SimulatedIoThreads(world.random.getrandbits(32))
         self._working = False
         limits = StorageLimits(
             reserve_bytes=world.shape.reserve_bytes,
@@ -82,13 +88,13 @@ class Shard(Process):
 
     def _carry_out(self, effect):
         match effect:
-            case SendPull(leader, _, message):
+            case SendPeerRequest(leader, _, message):
                 self._send(leader.node, self._pull_arrives, leader, memoryview(message))
-            case AnswerPull(peer, answer):
+            case SendPeerResponse(peer, answer):
                 self._fill(answer, self._answer_follower, peer)
             case Reply(client, header, body):
                 self._plane.router.pass_on(client, header, body)
-            case AnswerFetch(caller, answer):
+            case SendFetchResponse(caller, answer):
                 self._fill(answer, self._answer_consumer, caller)
             case Disconnect():
                 pass  # Late replies still arrive, which is harsher than a closed socket.

@@ -1,6 +1,6 @@
 """The metadata store: linearizable, but its calls can time out, and apply all the same."""
 
-from mq.coordinator.effects import Read
+from mq.coordinator.effects import StoreRead
 from mq.coordinator.store.contract import TIMEOUT_SECONDS, StoreUnavailable, check_limits
 from tests.simulation.network import OUTSIDE, Traffic
 
@@ -16,7 +16,7 @@ class Store:
         self._values = {}
 
     def call(self, caller, call, answered):
-        """Make a `Read` or a `Swap` for a process. It outlives the process."""
+        """Make a `StoreRead` or a `Swap` for a process. It outlives the process."""
         clock, network, random = self._world.clock, self._world.network, self._world.random
 
         def answer(seconds, result):
@@ -40,7 +40,7 @@ class Store:
 
     def _apply(self, call):
         values = self._values
-        if isinstance(call, Read):
+        if isinstance(call, StoreRead):
             return {key: values[key] for key in values if key.startswith(call.prefix)}
         check_limits(call.expected, call.writes)
         if any(values.get(key) != value for key, value in call.expected.items()):

@@ -4,7 +4,7 @@ from functools import partial
 
 from mq.client import calls
 from mq.client.accumulator import ProducerSettings
-from mq.client.intake import Entry
+from mq.client.intake import PendingRecord
 from mq.client.sender import Sender
 from mq.coordinator.internal import TRANSACTIONS
 from mq.protocol.errors import Error
@@ -39,7 +39,7 @@ class _Table(Workload):
         self._updates.append(Update(key, deletes))
         world.clock.note("table", "send %x %s %r", send, "deletes" if deletes else "sets", key)
         value = None if deletes else tag(send) + bytes(random.randrange(_VALUE_BYTES))
-        return TABLE, Entry(value, key, b"", None, int(world.clock.time() * 1000))
+        return TABLE, PendingRecord(value, key, b"", None, int(world.clock.time() * 1000))
 
     def unread(self):
         """Read it afresh. Call this once the writing is over."""

@@ -1,6 +1,6 @@
 """The simulator excuses what retention took, so it must notice when that is too early."""
 
-from mq.log.times import Timeline
+from mq.log.times import AppendTimeIndex
 from tests.simulation.runs import run_seed
 from tests.simulation.world import World
 
@@ -12,6 +12,8 @@ def test_a_record_that_expires_early_is_a_violation(monkeypatch):
         if World(seed, "replication", None).shape.retention == ("retention.ms", "1500")
     )
     assert run_seed(seed, "replication").failure is None
-    stored_by = Timeline.stored_by
-    monkeypatch.setattr(Timeline, "stored_by", lambda timeline, ms: stored_by(timeline, ms + 1000))
+    stored_by = AppendTimeIndex.stored_by
+    monkeypatch.setattr(
+        AppendTimeIndex, "stored_by", lambda timeline, ms: stored_by(timeline, ms + 1000)
+    )
     assert "expire after" in run_seed(seed, "replication").failure

@@ -3,9 +3,9 @@
 import pytest
 
 from mq.client import key_order
-from mq.client.group.membership import Membership
-from mq.client.group.parents import Parents
-from mq.client.lane import Lane
+from mq.client.group.membership import GroupMembership
+from mq.client.group.parents import GroupProgress
+from mq.client.lane import PartitionQueue
 from mq.coordinator import elections, nodes, topics
 from mq.coordinator import isr as stored_isr
 from mq.coordinator.groups import pending, transactional
@@ -120,7 +120,11 @@ PATCHES = {
     ),
     "a member waits for the parents that others own": (
         "waiting-members",
-        (Parents, "standings", lambda _, *asked: key_order.OwnProgress(False).standings(*asked)),
+        (
+            GroupProgress,
+            "standings",
+            lambda _, *asked: key_order.StandaloneProgress(False).standings(*asked),
+        ),
     ),
     "a leader refuses what was placed before the growth": (
         "late-growth",
@@ -132,11 +136,11 @@ PATCHES = {
     ),
     "a producer settles the batches in doubt before it places them again": (
         "open-boundaries",
-        (Lane, "_has_doubt", lambda lane: False),
+        (PartitionQueue, "_has_doubt", lambda lane: False),
     ),
     "a static member's successor waits until it can hand out no more": (
         "takeovers",
-        (Membership, "_is_dead", lambda membership, member_id: True),
+        (GroupMembership, "_is_dead", lambda membership, member_id: True),
     ),
     "a tombstone stays until every replica has compacted past it": (
         "missed-tombstones",

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from mq.client.group.committer import Committer
-from mq.client.hand import Hand
+from mq.client.hand import UnfinishedRecords
 from mq.coordinator.transactions import rules
-from mq.log.producers import Producers
+from mq.log.producers import ProducerTable
 from mq.replica import follower, isr
 from tests.simulation import faults
 from tests.simulation.mixes import AIMED, GENERAL
@@ -92,12 +92,12 @@ def test_a_cluster_that_does_not_recover_fails_the_run(monkeypatch):
 
 
 def test_a_history_with_an_anomaly_fails_the_run(monkeypatch):
-    monkeypatch.setattr(Producers, "check", lambda producers, header, resumes: None)
+    monkeypatch.setattr(ProducerTable, "check", lambda producers, header, resumes: None)
     assert "duplicate" in first_failure("diverging-logs")
 
 
 def test_a_group_that_commits_records_in_hand_fails_the_run(monkeypatch):
-    monkeypatch.setattr(Hand, "first_undone", lambda hand, stream: stream.position)
+    monkeypatch.setattr(UnfinishedRecords, "first_undone", lambda hand, stream: stream.position)
     assert "nobody handled" in first_failure("busy-members-after")
 
 

@@ -4,9 +4,9 @@ import math
 from functools import partial
 
 from mq.client.accumulator import ProducerSettings
-from mq.client.intake import Entry
-from mq.client.reading import Callbacks
-from mq.client.transaction.block import Block
+from mq.client.intake import PendingRecord
+from mq.client.reading import RebalanceCallbacks
+from mq.client.transaction.block import TransactionScript
 from mq.client.transaction.transactor import TransactionSettings, Transactor
 from mq.coordinator.internal import OFFSETS, TRANSACTIONS
 from mq.protocol.errors import (
@@ -65,8 +65,11 @@ class Writer(Program):
         yield self._client, self._transactor.close()
 
     def transact(self, writes, *, aborts):
-        """Each of `writes` is a function of a send's id that gives a topic and an `Entry`."""
-        block = Block(self._transactor, self.consumer and self.consumer.feed.participant())
+        """Each of `writes` is a function of a send's id that gives a topic and an
+        `PendingRecord`."""
+        block = TransactionScript(
+            self._transactor, self.consumer and self.consumer.feed.participant()
+        )
         yield from self._follow(block.enter())
         # Until its commit is asked for, it must stay unseen whatever becomes of this program.
         transaction = Transaction(f"transaction {len(self._transactions)}", [], Outcome.FAILED)
@@ -149,7 +152,7 @@ def count_outcomes(world, transactions):
 def _ledger_entry(world, send):
     value = tag(send) + bytes(world.random.randrange(world.shape.value_bytes))
     partition = world.random.randrange(world.shape.partitions)
-    return LEDGER, Entry(value, None, b"", partition, int(world.clock.time() * 1000))
+    return LEDGER, PendingRecord(value, None, b"", partition, int(world.clock.time() * 1000))
 
 
 class Transacting(Workload):
@@ -224,7 +227,7 @@ class Piping(Workload):
 class _Worker(Writer):
     def __init__(self, transactions, inputs, job):
         super().__init__(job, job.world.history.add_producer(), transactions)
-        self.consumer = Consumer(self, "pipeline", "manual", Callbacks())
+        self.consumer = Consumer(self, "pipeline", "manual", RebalanceCallbacks())
         self._inputs = inputs
 
     def stop(self):

@@ -8,21 +8,21 @@ import zlib
 
 import msgspec
 
-from mq.coordinator.state import Entry, State
+from mq.coordinator.state import ClusterState, MetadataEntry
 from mq.coordinator.store.contract import HEAD_KEY
 from mq.protocol.moves import PlanState
 from mq.protocol.replication import ShardId
 from tests.simulation.moments import Moment
 from tests.simulation.shape import MOST_PARTITIONS
 
-_ENTRY = msgspec.json.Decoder(Entry)
+_ENTRY = msgspec.json.Decoder(MetadataEntry)
 _LENGTH_BYTES = 4
 _ROUNDING_MS = 5
 
 
 class Watcher:
     def __init__(self, world):
-        self.state = State()
+        self.state = ClusterState()
         """What the store holds."""
 
         self.view = self.state.view

@@ -7,10 +7,10 @@ from functools import partial
 from mq.client import calls
 from mq.client.accumulator import ProducerSettings
 from mq.client.fetcher import Fetcher, FetchSettings
-from mq.client.intake import Entry
+from mq.client.intake import PendingRecord
 from mq.client.reader import Reader, take
 from mq.client.sender import Sender
-from mq.client.subscription import Subscription
+from mq.client.subscription import StandaloneAssignor
 from mq.protocol.errors import CorruptRecord, Error, StorageFailed, Unavailable
 from tests.history.history import Outcome, tag
 from tests.simulation.client import Client
@@ -94,7 +94,7 @@ class Producing(Workload):
     def _next_entry(self, partition):
         world, send = self._world, self._sends.invoke()
         value = tag(send) + bytes(world.random.randrange(world.shape.value_bytes))
-        return send, Entry(value, None, b"", partition, int(world.clock.time() * 1000))
+        return send, PendingRecord(value, None, b"", partition, int(world.clock.time() * 1000))
 
     def _send(self, partition, *, must_succeed=False):
         send, entry = self._next_entry(partition)
@@ -136,7 +136,7 @@ class Reading:
         self._client = Client(world, reads.consumer, world.shape.client_timeout_seconds)
         session = self._client.session
         self._fetcher = Fetcher(session, FetchSettings(on_data_loss="log"))
-        subscription = Subscription(session, self._fetcher, topics, None, "earliest")
+        subscription = StandaloneAssignor(session, self._fetcher, topics, None, "earliest")
         self._reader = Reader(session, self._fetcher, subscription)
         self._topics = topics
         self._positions = {(t, n): 0 for t in topics for n in range(world.shape.partitions)}

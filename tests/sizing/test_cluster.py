@@ -2,13 +2,13 @@ from fractions import Fraction
 
 import pytest
 
-from mq.sizing.cluster import Node, Workload, size_cluster
+from mq.sizing.cluster import NodeCapacity, PlannedWorkload, size_cluster
 
 DAY, GB, TB = 86_400, 10**9, 10**12
 
 
 def size(rate=10**6, message=1000, kept=7 * DAY, readers=1, headroom=0, lose=0, **node):
-    workload = Workload(
+    workload = PlannedWorkload(
         messages_per_second=Fraction(rate),
         message_bytes=Fraction(message),
         retention_seconds=Fraction(kept),
@@ -16,7 +16,7 @@ def size(rate=10**6, message=1000, kept=7 * DAY, readers=1, headroom=0, lose=0, 
         readers=readers,
     )
     capacities = {name: Fraction(value) for name, value in ({"disk_bytes": 20 * TB} | node).items()}
-    return size_cluster(workload, Node(**capacities), Fraction(headroom, 100), lose)
+    return size_cluster(workload, NodeCapacity(**capacities), Fraction(headroom, 100), lose)
 
 
 def test_a_million_kilobytes_a_second_for_a_week_need_91_nodes_of_20_tb():

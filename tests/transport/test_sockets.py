@@ -9,7 +9,7 @@ import zmq
 from mq.transport import sockets
 from mq.transport.address import Address
 from mq.transport.channel import LARGE_FRAME_BYTES, Channel, release_sent
-from mq.transport.loop import Loop, Port
+from mq.transport.loop import Loop, ZmqPort
 from tests.waiting import eventually
 
 
@@ -82,7 +82,7 @@ def test_a_port_delivers_a_burst_that_rang_the_descriptor_once(pair):
     router, dealer = pair
     received = []
     loop = Loop()
-    Port(loop, router, lambda frames: received.append(frames[1]))
+    ZmqPort(loop, router, lambda frames: received.append(frames[1]))
     burst = [b"%d" % number for number in range(200)]
     for message in burst:
         dealer.send(message)

@@ -15,7 +15,7 @@ from mq.client.group.descriptions import (
 from mq.client.group.holding import backlog_metadata
 from mq.client.session import Operation, Session
 from mq.client.stream import AtTime, Start
-from mq.client.survey import first_record, survey
+from mq.client.survey import first_record, topic_offsets
 from mq.protocol import classic, groups
 from mq.protocol.control import Offsets, Request, TopicInfo
 from mq.protocol.errors import (
@@ -26,7 +26,7 @@ from mq.protocol.errors import (
     UnknownGroup,
     UnknownTopic,
 )
-from mq.protocol.groups import Bookmark, GroupInfo, GroupSummary, MemberInfo, ProgressInfo
+from mq.protocol.groups import CommittedOffset, GroupInfo, GroupSummary, MemberInfo, ProgressInfo
 from mq.protocol.metadata import PartitionId
 from mq.records import Record
 
@@ -72,7 +72,9 @@ class GroupAdministration:
         partitions: list[PartitionProgress] = []
         for topic_id, topic_name in group.topic_names.items():
             try:
-                topic, offsets = yield from survey(self._session, topic_name, self._deadline())
+                topic, offsets = yield from topic_offsets(
+                    self._session, topic_name, self._deadline()
+                )
             except UnknownTopic:
                 continue  # It was deleted a moment ago.
             for progress in group.partitions:
@@ -135,7 +137,7 @@ class GroupAdministration:
                 if before.get(partition, found.start) < found.start:
                     changes.append(OffsetChange(topic.name, number, before[partition], found.start))
                     metadata = backlog_metadata(range(found.start, found.end))
-                    bookmarks.append((partition, Bookmark(found.start, None, metadata)))
+                    bookmarks.append((partition, CommittedOffset(found.start, None, metadata)))
         for first in range(0, 0 if dry_run else len(bookmarks), _BOOKMARKS_A_REQUEST):
             share = tuple(bookmarks[first : first + _BOOKMARKS_A_REQUEST])
             yield from self._ask(groups.SkipLost(name, share))
@@ -180,7 +182,9 @@ class GroupAdministration:
         self, name: str, numbers: Sequence[int] | None, to: Target
     ) -> Operation[list[tuple[TopicInfo, int, Offsets]]]:
         timestamp_ms = to.timestamp_ms if isinstance(to, AtTime) else None
-        topic, offsets = yield from survey(self._session, name, self._deadline(), timestamp_ms)
+        topic, offsets = yield from topic_offsets(
+            self._session, name, self._deadline(), timestamp_ms
+        )
         places = []
         for number in numbers or range(len(topic.partitions)):
             if number >= len(topic.partitions):

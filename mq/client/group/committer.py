@@ -3,8 +3,8 @@
 import math
 from itertools import count, islice
 
-from mq.client.group.holding import Holding
-from mq.client.group.membership import Membership
+from mq.client.group.holding import OwnedPartition
+from mq.client.group.membership import GroupMembership
 from mq.client.session import Operation, Session
 from mq.protocol.groups import Commit, CommitOffsets
 
@@ -13,7 +13,7 @@ _COMMITS_A_REQUEST = 4000
 
 
 class Committer:
-    def __init__(self, session: Session, membership: Membership) -> None:
+    def __init__(self, session: Session, membership: GroupMembership) -> None:
         self.ticket = 0
         """Counts the calls of `store`."""
 
@@ -22,7 +22,7 @@ class Committer:
 
         self._session = session
         self._membership = membership
-        self._queued: dict[Holding, Commit] = {}
+        self._queued: dict[OwnedPartition, Commit] = {}
         self._answered = self._barrier = 0
         session.spawn(self._serve())
 
@@ -35,7 +35,7 @@ class Committer:
         """Whether all up to the ticket is durable, or its holding `is_refused`."""
         return self._answered >= ticket
 
-    def store(self, holding: Holding, offset: int, *, barrier: bool = False) -> None:
+    def store(self, holding: OwnedPartition, offset: int, *, barrier: bool = False) -> None:
         self._queued[holding] = holding.commit(offset)
         self.ticket += 1
         if barrier and self.is_clear:
@@ -44,7 +44,7 @@ class Committer:
             self._barrier = self.ticket
         self._session.again()
 
-    def update(self, holding: Holding, offset: int, *, barrier: bool = False) -> None:
+    def update(self, holding: OwnedPartition, offset: int, *, barrier: bool = False) -> None:
         """Store it unless nothing would change."""
         if holding.would_change(offset):
             self.store(holding, offset, barrier=barrier)

@@ -3,20 +3,20 @@
 import math
 from collections.abc import Mapping
 
-from mq.client.feed import Ask, Change, Feed, Loan, Rest
+from mq.client.feed import ConsumerCore, PollRequest, PollResult, RebalanceEvent, RetryWait
 from mq.client.fetcher import Fetcher
-from mq.client.group.holding import Holding
-from mq.client.group.member import Member
-from mq.client.group.pace import Pace
-from mq.client.group.participant import Participant
+from mq.client.group.holding import OwnedPartition
+from mq.client.group.member import GroupMember
+from mq.client.group.pace import CommitWindow
+from mq.client.group.participant import TransactionalOffsets
 from mq.client.group.settings import GroupSettings
-from mq.client.group.trials import Plan, Trials
-from mq.client.group.vigil import await_the_silent
-from mq.client.group.watch import Watch
+from mq.client.group.trials import AttemptPlan, PoisonSearch
+from mq.client.group.vigil import wait_for_dead_members
+from mq.client.group.watch import PollTimer
 from mq.client.hand import OPEN
-from mq.client.outcome import restate
+from mq.client.outcome import copy_error
 from mq.client.reader import POLL_BYTES, TopicPartition
-from mq.client.selection import Selection
+from mq.client.selection import TopicSubscription
 from mq.client.session import Operation, Session, Task
 from mq.client.stream import Start
 from mq.protocol.errors import (
@@ -37,20 +37,22 @@ _FORWARDS_GRACE_SECONDS = 0.5
 """A thread that waits for a failed send of its own has this long to read the error."""
 
 
-class GroupFeed(Feed):
+class GroupConsumerCore(ConsumerCore):
     """It joins on first use, and again at the next read after it has been removed."""
 
     def __init__(self, session: Session, fetcher: Fetcher, settings: GroupSettings) -> None:
         super().__init__(session, fetcher, self)
         self.group = settings.group
-        self.member: Member | None = None
-        self.selection = Selection(session, settings.topics, settings.pattern)
-        self._participant = Participant(session, self.hand, lambda: self.member, self.rewind)
+        self.member: GroupMember | None = None
+        self.selection = TopicSubscription(session, settings.topics, settings.pattern)
+        self._participant = TransactionalOffsets(
+            session, self.hand, lambda: self.member, self.rewind
+        )
         self._settings = settings
-        self._watch = Watch(session, self.hand, settings.max_poll_interval)
-        self._trials = Trials(session)
-        self._claims = Pace()
-        self._iterated: Holding | None = None
+        self._watch = PollTimer(session, self.hand, settings.max_poll_interval)
+        self._trials = PoisonSearch(session)
+        self._claims = CommitWindow()
+        self._iterated: OwnedPartition | None = None
         self._vigil: Task[None] | None = None
         self._outage_raised_at = -math.inf
         self._forwards_failed_at = math.inf
@@ -60,7 +62,7 @@ class GroupFeed(Feed):
 
         session.parts.insert(0, self)
 
-    def lend(self, ask: Ask) -> Operation[Loan | Change | None]:
+    def lend(self, ask: PollRequest) -> Operation[PollResult | RebalanceEvent | None]:
         session, reading = self._session, None
         self._participant.must_poll = False
         self._finish()
@@ -68,7 +70,7 @@ class GroupFeed(Feed):
             while not self.reader.stopped:
                 if self._awaits_forwards():
                     if ask.remaining(session.now) <= 0:
-                        return Loan([])
+                        return PollResult([])
                     reading = None
                     yield session.now + _FORWARDS_LOOK_SECONDS
                     continue
@@ -92,12 +94,12 @@ class GroupFeed(Feed):
                 if reading is None and ask.remaining(session.now) <= 0:
                     if session.now >= member.outage_at:
                         raise member.membership.outage()
-                    return Loan([])
+                    return PollResult([])
                 yield min(wake_at, self._check_outage(member))
         self._trials.conclude()
         return None
 
-    def rest(self, rest: Rest) -> Operation[bool | Change]:
+    def rest(self, rest: RetryWait) -> Operation[bool | RebalanceEvent]:
         session, holding, member = self._session, self._iterated, self.member
         if holding is None or member is None or holding.state == "released":
             return False
@@ -134,7 +136,7 @@ class GroupFeed(Feed):
         yield from super().seek(partition, start)
         self._participant.must_poll = False
 
-    def settle(self, refresh: bool) -> Operation[Change | None]:
+    def settle(self, refresh: bool) -> Operation[RebalanceEvent | None]:
         if self.member and self.member.has_adopted and (not refresh or self.hand.undone()):
             return None
         with self._watch.waiting():
@@ -181,7 +183,7 @@ class GroupFeed(Feed):
                 "records there. Poll again."
             )
 
-    def participant(self) -> Participant:
+    def participant(self) -> TransactionalOffsets:
         if self._settings.commit != "manual":
             raise InvalidConfig(
                 f"With commit={self._settings.commit!r} this consumer commits by itself, outside "
@@ -201,7 +203,7 @@ class GroupFeed(Feed):
                 if holding.offset is not None and holding.offset != position:
                     self._fetcher.seek(holding.stream, holding.offset)
 
-    def part(self, finished: bool) -> Operation[Change | None]:
+    def part(self, finished: bool) -> Operation[RebalanceEvent | None]:
         self._is_closing = self._has_failed = True
         self.hand.shut()
         if finished:
@@ -250,17 +252,17 @@ class GroupFeed(Feed):
     def abort(self, error: Error) -> None:
         self.hand.finish()
 
-    def _joined(self) -> Member:
+    def _joined(self) -> GroupMember:
         if self.member is None:
             # A member that was removed must not take its instance id back from a successor.
-            self.member = Member(
+            self.member = GroupMember(
                 *(self._session, self._fetcher, self.hand, self._watch, self._settings),
                 self.selection,
                 may_replace=not self._was_removed,
             )
         return self.member
 
-    def _check_outage(self, member: Member) -> float:
+    def _check_outage(self, member: GroupMember) -> float:
         """Raise an outage once in each timeout, or say when that is due."""
         due = max(member.outage_at, self._outage_raised_at + self._session.timeout)
         if self._session.now >= due:
@@ -279,7 +281,7 @@ class GroupFeed(Feed):
         return is_in_grace or (member.must_release and forwards.is_pending())
 
     def _outwait_forwards(
-        self, member: Member, offsets: Mapping[Holding, int]
+        self, member: GroupMember, offsets: Mapping[OwnedPartition, int]
     ) -> Operation[Error | None]:
         """Wait until no send holds these offsets back, or give the reason why one does."""
         session, forwards = self._session, self.hand.forwards
@@ -301,7 +303,7 @@ class GroupFeed(Feed):
                 yield session.now + _FORWARDS_LOOK_SECONDS
         return None
 
-    def _take_back_failed(self, member: Member) -> DeliveryError | None:
+    def _take_back_failed(self, member: GroupMember) -> DeliveryError | None:
         """Go back to the records whose sends have failed, if any have, and the grace is over."""
         now, forwards = self._session.now, self.hand.forwards
         failed = forwards.failures() if forwards.has_holds else {}
@@ -319,7 +321,7 @@ class GroupFeed(Feed):
             return None
         topic, number, offset = min(places)
         others = f", and records of {len(places) - 1:,} other partitions" if places[1:] else ""
-        errors = [restate(error, error.maybe_written) for error in failed.values()]
+        errors = [copy_error(error, error.maybe_written) for error in failed.values()]
         return DeliveryError(
             "A send failed that was made with records in hand. Not committed, and next to be "
             f"handed out: partition {number} of topic {topic!r} from offset {offset}{others}. "
@@ -334,7 +336,7 @@ class GroupFeed(Feed):
         self._trials.conclude()
         self._watch.moved()
 
-    def _hand_out_again(self, holding: Holding, offset: int) -> None:
+    def _hand_out_again(self, holding: OwnedPartition, offset: int) -> None:
         """A failed record is back with the caller, even if its handler's transaction rewound."""
         self._has_failed = False
         if self._participant.must_poll:
@@ -342,7 +344,7 @@ class GroupFeed(Feed):
             self._fetcher.seek(holding.stream, offset + 1)
             self.hand.hold(holding.stream, offset)
 
-    def _next_change(self) -> Change | None:
+    def _next_change(self) -> RebalanceEvent | None:
         if self._is_closing:
             raise ClientClosed("This client is closed. Make a new one.")
         member = self._joined()
@@ -351,24 +353,24 @@ class GroupFeed(Feed):
         if change := member.drop_all():
             return change
         if isinstance(ended := member.membership.ended, Fenced):
-            raise restate(ended, maybe_written=False)
+            raise copy_error(ended, maybe_written=False)
         if ended is not None:
-            self.member, self._vigil, self._trials = None, None, Trials(self._session)
+            self.member, self._vigil, self._trials = None, None, PoisonSearch(self._session)
             if not isinstance(lost, PartitionsLost):
-                raise restate(lost, maybe_written=False)
+                raise copy_error(lost, maybe_written=False)
             self._was_removed = True
         return None
 
-    def _may_end(self, member: Member) -> bool:
+    def _may_end(self, member: GroupMember) -> bool:
         """Whether reading is over, given that each partition held has reached its end."""
         if not (self._fetcher.ends and member.is_complete):
             return False
         if self._vigil is None:
-            vigil = await_the_silent(self._session, member, self._settings)
+            vigil = wait_for_dead_members(self._session, member, self._settings)
             self._vigil = self._session.spawn(vigil, self._session.again)
         return self._vigil.done
 
-    def _permit(self, member: Member, ask: Ask) -> Loan | None:
+    def _permit(self, member: GroupMember, ask: PollRequest) -> PollResult | None:
         """Lend what is ready, unless a commit has to be durable first."""
         ask.gather = 0.0
         ask.chained &= self._settings.commit != "before"
@@ -376,7 +378,7 @@ class GroupFeed(Feed):
         holdings = [member.holdings[chunk.stream.partition] for chunk in chunks]
         if any(holding.is_refused for holding in holdings):
             return None
-        plan, gates, first = Plan(OPEN), [OPEN] * len(chunks), chunks[0].cursor.position
+        plan, gates, first = AttemptPlan(OPEN), [OPEN] * len(chunks), chunks[0].cursor.position
         if self._settings.commit == "before":
             if first >= (holdings[0].offset or 0):
                 self._claim(member, ask.most or self._claims.size)
@@ -390,9 +392,9 @@ class GroupFeed(Feed):
         self._claims.open(self._session.now, min(gates[0], chunks[0].next_offset) - first)
         cursors = self._lend(gates, ask).cursors
         self.hand.end_at(member.membership.proven_until)
-        return Loan(cursors, plan.attempts, plan.is_fatal)
+        return PollResult(cursors, plan.attempts, plan.is_fatal)
 
-    def _claim(self, member: Member, count: int) -> None:
+    def _claim(self, member: GroupMember, count: int) -> None:
         """Commit `count` of the ready records ahead, or as many as one list would take."""
         room = POLL_BYTES
         for chunk in self._fetcher.ready:
@@ -407,6 +409,6 @@ class GroupFeed(Feed):
                 break
 
 
-def _raise_if_lost(member: Member) -> None:
+def _raise_if_lost(member: GroupMember) -> None:
     if member.lost is not None:
-        raise restate(member.lost, maybe_written=False)
+        raise copy_error(member.lost, maybe_written=False)

@@ -4,11 +4,11 @@ from typing import Literal
 
 import msgspec
 
-from mq.client.stream import Stream
-from mq.protocol.groups import Bookmark, Commit, Grant
+from mq.client.stream import PartitionState
+from mq.protocol.groups import Commit, CommittedOffset, PartitionOwnership
 
 
-class Note(msgspec.Struct, frozen=True, tag="mq.attempts.1"):
+class AttemptsNote(msgspec.Struct, frozen=True, tag="mq.attempts.1"):
     """A commit's metadata: what has been tried on the records from its offset up to `end`."""
 
     end: int
@@ -19,21 +19,21 @@ class Note(msgspec.Struct, frozen=True, tag="mq.attempts.1"):
     """On the record before `end`, alone. With none, the note is about several records."""
 
 
-class Backlog(msgspec.Struct, frozen=True, tag="mq.backlog.1"):
+class BacklogNote(msgspec.Struct, frozen=True, tag="mq.backlog.1"):
     """A commit's metadata: the group begins with whatever is left from its offset up to `end`."""
 
     end: int
 
 
-_decode = msgspec.json.Decoder(Note | Backlog).decode
+_decode = msgspec.json.Decoder(AttemptsNote | BacklogNote).decode
 
 
 def backlog_metadata(backlog: range) -> str:
-    return msgspec.json.encode(Backlog(backlog.stop)).decode() if backlog else ""
+    return msgspec.json.encode(BacklogNote(backlog.stop)).decode() if backlog else ""
 
 
-class Holding:
-    def __init__(self, grant: Grant, stream: Stream) -> None:
+class OwnedPartition:
+    def __init__(self, grant: PartitionOwnership, stream: PartitionState) -> None:
         self.grant = grant
         self.stream = stream
         self.name = stream.topic.name, stream.number
@@ -52,13 +52,13 @@ class Holding:
 
         inherited = _inherited(grant)
         # An owner that vanished may have had records of the backlog in hand.
-        if isinstance(inherited, Backlog) and self.offset is not None and not grant.abandoned:
+        if isinstance(inherited, BacklogNote) and self.offset is not None and not grant.abandoned:
             stream.backlog = range(self.offset, inherited.end)
         self.is_abandoned = grant.abandoned
-        self.note = inherited if isinstance(inherited, Note) and grant.abandoned else None
+        self.note = inherited if isinstance(inherited, AttemptsNote) and grant.abandoned else None
         """True of the attempts that are over."""
 
-        self.trial: Note | None = None
+        self.trial: AttemptsNote | None = None
         """Stands in for `note` during an attempt, and will be true if this process dies."""
 
         self.suspect = self.note if self.note and not self.note.attempts else None
@@ -75,7 +75,7 @@ class Holding:
         """The commit for an offset, which counts as this holding's from now on."""
         self.offset, self._metadata = offset, self._metadata_at(offset)
         self.is_abandoned = self.is_abandoned and not self._recovers_at(offset)
-        bookmark = Bookmark(offset, self.stream.epoch_before(offset), self._metadata)
+        bookmark = CommittedOffset(offset, self.stream.epoch_before(offset), self._metadata)
         recovered = self.grant.abandoned and not self.is_abandoned
         return Commit(self.grant.partition, self.grant.number, bookmark, recovered)
 
@@ -94,11 +94,11 @@ class Holding:
         )
 
 
-def _inherited(grant: Grant) -> Note | Backlog | None:
+def _inherited(grant: PartitionOwnership) -> AttemptsNote | BacklogNote | None:
     if not (grant.committed and grant.committed.metadata):
         return None
     try:
-        found: Note | Backlog = _decode(grant.committed.metadata)
+        found: AttemptsNote | BacklogNote = _decode(grant.committed.metadata)
     except ValueError:
         return None  # The metadata is another client's.
     return found

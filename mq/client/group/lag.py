@@ -55,7 +55,7 @@ class LagReport(NamedTuple):
     """By the session's clock."""
 
 
-class LagWatch:
+class LagMonitor:
     """Keeps the latest report, and makes another when one is wanted and due."""
 
     def __init__(self, session: Session, wall_clock: Callable[[], float], cpu_share: float) -> None:

@@ -10,54 +10,54 @@ import math
 from collections.abc import Iterable, Mapping
 from functools import partial
 
-from mq.client.feed import Change
+from mq.client.feed import RebalanceEvent
 from mq.client.fetcher import Fetcher
 from mq.client.group.committer import Committer
-from mq.client.group.holding import Holding
-from mq.client.group.membership import Membership, Reason
-from mq.client.group.parents import Parents
+from mq.client.group.holding import OwnedPartition
+from mq.client.group.membership import GroupMembership, Reason
+from mq.client.group.parents import GroupProgress
 from mq.client.group.settings import GroupSettings
-from mq.client.group.watch import Watch
-from mq.client.hand import Hand
+from mq.client.group.watch import PollTimer
+from mq.client.hand import UnfinishedRecords
 from mq.client.reader import TopicPartition
-from mq.client.selection import Selection
+from mq.client.selection import TopicSubscription
 from mq.client.session import Operation, Session
 from mq.protocol.errors import Error, PartitionsLost
-from mq.protocol.groups import MAX_STUCK_RECORDS, Grant, Stuck
+from mq.protocol.groups import MAX_STUCK_RECORDS, PartitionOwnership, StuckRecord
 from mq.protocol.metadata import PartitionId
 
 _LEAST_COMMIT_INTERVAL = 0.01
 _FORWARDS_CHECK_SECONDS = 0.05
 
 
-class Member:
+class GroupMember:
     """One membership and all that it holds. It is of no use once it has been `lost`."""
 
     def __init__(
         self,
         session: Session,
         fetcher: Fetcher,
-        hand: Hand,
-        watch: Watch,
+        hand: UnfinishedRecords,
+        watch: PollTimer,
         settings: GroupSettings,
-        selection: Selection,
+        selection: TopicSubscription,
         may_replace: bool,
     ) -> None:
-        self.membership = Membership(session, settings, selection, may_replace)
+        self.membership = GroupMembership(session, settings, selection, may_replace)
         self.selection = selection
         self.committer = Committer(session, self.membership)
-        self.holdings: dict[PartitionId, Holding] = {}
+        self.holdings: dict[PartitionId, OwnedPartition] = {}
         self.has_adopted = False
         self._session = session
         self._fetcher = fetcher
-        self._parents = Parents(session, self, hand, settings.commit)
+        self._parents = GroupProgress(session, self, hand, settings.commit)
         fetcher.key_order.progress = self._parents
         self._hand = hand
         self._watch = watch
         self._settings = settings
         self._resignation: Error | None = None
         self._is_departing = self._has_told_loss = False
-        self._unstarted: list[Holding] = []
+        self._unstarted: list[OwnedPartition] = []
         self._lacks_metadata = False
         self._seen = self._news()
         self._release_ticket = 0
@@ -101,7 +101,7 @@ class Member:
     def must_release(self) -> bool:
         return self.has_news and not self.holdings.keys() <= self.membership.grants.keys()
 
-    def next_change(self) -> Change | None:
+    def next_change(self) -> RebalanceEvent | None:
         """Act on the latest assignment, up to the next point where the caller must be told."""
         self._release([h for h in self.holdings.values() if h.state == "revoked"])
         grants = self.membership.grants
@@ -110,24 +110,26 @@ class Member:
         assigned = self._adopt(grants.values())
         self.has_adopted |= self.membership.assignment is not None and not self._lacks_metadata
         self._seen = self._news()
-        return Change("assigned", {holding.name for holding in assigned}) if assigned else None
+        return (
+            RebalanceEvent("assigned", {holding.name for holding in assigned}) if assigned else None
+        )
 
-    def revoke_all(self) -> Change | None:
+    def revoke_all(self) -> RebalanceEvent | None:
         return _revoke(holding for holding in self.holdings.values() if holding.state == "read")
 
-    def drop_all(self) -> Change | None:
+    def drop_all(self) -> RebalanceEvent | None:
         """Forget the partitions of a member that is lost."""
         names = {holding.name for holding in self.holdings.values()}
         for holding in list(self.holdings.values()):
             self._drop(holding)
-        return Change("lost", names) if names else None
+        return RebalanceEvent("lost", names) if names else None
 
-    def positions(self) -> dict[Holding, int]:
+    def positions(self) -> dict[OwnedPartition, int]:
         """Each partition's first record that is not done, where that is known."""
         located = (h for h in self.holdings.values() if h.stream.offset is not None)
         return {holding: self._hand.first_undone(holding.stream) for holding in located}
 
-    def find(self, offsets: Mapping[TopicPartition, int]) -> dict[Holding, int]:
+    def find(self, offsets: Mapping[TopicPartition, int]) -> dict[OwnedPartition, int]:
         by_name = {holding.name: holding for holding in self.holdings.values()}
         if missing := sorted(offsets.keys() - by_name.keys()):
             raise PartitionsLost(
@@ -136,7 +138,7 @@ class Member:
             )
         return {by_name[name]: offset for name, offset in offsets.items()}
 
-    def commit_asked(self, offsets: Mapping[Holding, int], barrier: bool) -> None:
+    def commit_asked(self, offsets: Mapping[OwnedPartition, int], barrier: bool) -> None:
         """Commit for the user. In doubt even old news is sent, for the coordinator to judge."""
         commit = self.committer.update if self.is_proven else self.committer.store
         for holding, done in self._committable(offsets).items():
@@ -144,7 +146,7 @@ class Member:
         for holding, offset in offsets.items():
             commit(holding, offset, barrier=barrier)
 
-    def commit_done(self, *holdings: Holding, barrier: bool = False) -> None:
+    def commit_done(self, *holdings: OwnedPartition, barrier: bool = False) -> None:
         """With commit="after", commit what is done. An offset that the user set stays till then."""
         for holding, done in self._committable(holdings).items():
             if holding.stream.backlog and self._hand.has_handed_out(holding.stream, 0):
@@ -222,7 +224,7 @@ class Member:
         lapse_at = membership.proven_until if self.is_proven else math.inf
         return min(look_at, lapse_at, self._commit_at, self._check_forwards())
 
-    def _committable(self, holdings: Iterable[Holding]) -> dict[Holding, int]:
+    def _committable(self, holdings: Iterable[OwnedPartition]) -> dict[OwnedPartition, int]:
         """Each one's first record that is not done, or whose sends are not acknowledged."""
         hand = self._hand
         done = {h: hand.first_undone(h.stream) for h in holdings if h.stream.offset is not None}
@@ -245,7 +247,7 @@ class Member:
         metadata_version = self._session.directory.version if self._lacks_metadata else 0
         return assignment.version if assignment else 0, metadata_version
 
-    def _adopt(self, grants: Iterable[Grant]) -> list[Holding]:
+    def _adopt(self, grants: Iterable[PartitionOwnership]) -> list[OwnedPartition]:
         self._lacks_metadata = False
         assigned = []
         for grant in grants:
@@ -258,7 +260,7 @@ class Member:
                     self._fetcher.set_paused(holding.stream, held.stream.paused)
         return assigned
 
-    def _take_on(self, grant: Grant) -> Holding | None:
+    def _take_on(self, grant: PartitionOwnership) -> OwnedPartition | None:
         directory, assignment = self._session.directory, self.membership.assignment
         assert assignment is not None
         topic_id, number = grant.partition
@@ -271,7 +273,7 @@ class Member:
         )
         start = grant.committed.offset if grant.committed else fresh
         stream = self._fetcher.assign(topic, number, start)
-        holding = self.holdings[grant.partition] = Holding(grant, stream)
+        holding = self.holdings[grant.partition] = OwnedPartition(grant, stream)
         stream.on_late_start = partial(self._move_start, holding)
         if grant.committed:
             stream.last_epoch = grant.committed.leader_epoch
@@ -279,19 +281,19 @@ class Member:
             self._unstarted.append(holding)
         return holding
 
-    def _move_start(self, holding: Holding, former: int) -> None:
+    def _move_start(self, holding: OwnedPartition, former: int) -> None:
         if holding.offset == former and not (self.lost or self._is_departing):
             holding.done = holding.stream.position
             self.committer.store(holding, holding.done)
 
-    def _release(self, holdings: list[Holding]) -> None:
+    def _release(self, holdings: list[OwnedPartition]) -> None:
         if holdings:
             self._commit_last(holdings)
             self._release_ticket = self.committer.ticket
         for holding in holdings:
             self._drop(holding)
 
-    def _commit_last(self, holdings: Iterable[Holding]) -> None:
+    def _commit_last(self, holdings: Iterable[OwnedPartition]) -> None:
         if self._settings.commit == "after":
             self.commit_done(*holdings)
         elif self._settings.commit == "before":
@@ -300,7 +302,7 @@ class Member:
                 if holding.stream.offset is not None:
                     self.committer.update(holding, holding.stream.position)
 
-    def _drop(self, holding: Holding) -> None:
+    def _drop(self, holding: OwnedPartition) -> None:
         holding.state = "released"
         del self.holdings[holding.grant.partition]
         if holding.offset is None:
@@ -318,11 +320,11 @@ class Member:
             return membership.assignment.version
         return membership.released
 
-    def _stuck(self) -> tuple[Stuck, ...]:
+    def _stuck(self) -> tuple[StuckRecord, ...]:
         if not self._watch.is_stuck:
             return ()
         return tuple(
-            Stuck(stream.partition, self.holdings[stream.partition].grant.number, offset)
+            StuckRecord(stream.partition, self.holdings[stream.partition].grant.number, offset)
             for stream, offset in self._hand.undone()[:MAX_STUCK_RECORDS]
         )
 
@@ -335,9 +337,9 @@ class Member:
         self.resign("stalled", stall)
 
 
-def _revoke(holdings: Iterable[Holding]) -> Change | None:
+def _revoke(holdings: Iterable[OwnedPartition]) -> RebalanceEvent | None:
     names = set()
     for holding in holdings:
         holding.state = "revoked"
         names.add(holding.name)
-    return Change("revoked", names) if names else None
+    return RebalanceEvent("revoked", names) if names else None

@@ -9,20 +9,20 @@ from typing import Literal, TypeVar
 from mq.client import calls
 from mq.client.exchange import Backoff
 from mq.client.group.settings import GroupSettings
-from mq.client.selection import Selection
+from mq.client.selection import TopicSubscription
 from mq.client.session import Operation, Session
 from mq.protocol.control import Request
 from mq.protocol.errors import ClientClosed, Error, Fenced, Unavailable
 from mq.protocol.groups import (
     MAX_HEARTBEAT_WAIT_MS,
     Assignment,
-    Grant,
     GroupHeartbeat,
     JoinGroup,
     LeaveGroup,
-    Matches,
-    Sender,
-    Stuck,
+    MemberIdentity,
+    PartitionOwnership,
+    PatternMatches,
+    StuckRecord,
 )
 from mq.protocol.metadata import PartitionId
 
@@ -32,20 +32,24 @@ Reason = Literal["closed", "stalled", "unsure"]
 _TAKEOVER_LOOK_SECONDS = 0.1
 
 
-class Membership:
+class GroupMembership:
     def __init__(
-        self, session: Session, settings: GroupSettings, selection: Selection, may_replace: bool
+        self,
+        session: Session,
+        settings: GroupSettings,
+        selection: TopicSubscription,
+        may_replace: bool,
     ) -> None:
         """`may_replace` lets a static member take its instance id from another process."""
         member_id = f"{session.random.getrandbits(96):024x}"
         if settings.instance_id is not None and settings.processes:
             member_id += f"-{settings.processes.own_mark()}"
-        self.sender = Sender(settings.group, member_id, settings.instance_id)
+        self.sender = MemberIdentity(settings.group, member_id, settings.instance_id)
         self.assignment: Assignment | None = None
-        self.grants: dict[PartitionId, Grant] = {}
+        self.grants: dict[PartitionId, PartitionOwnership] = {}
         self.joined_at = math.inf
         self.released = 0
-        self.stuck: tuple[Stuck, ...] = ()
+        self.stuck: tuple[StuckRecord, ...] = ()
         self.ended: Error | None = None
         self.proven_until = -math.inf
         """Until then no coordinator can have taken the member for dead."""
@@ -63,7 +67,7 @@ class Membership:
         self._last_error: Error | None = None
         session.spawn(self._live(), session.again)
 
-    def report(self, released: int, stuck: tuple[Stuck, ...]) -> None:
+    def report(self, released: int, stuck: tuple[StuckRecord, ...]) -> None:
         """Have a heartbeat say this at once, if it is new."""
         if (released, stuck) != (self.released, self.stuck):
             self.released, self.stuck = released, stuck
@@ -158,7 +162,7 @@ class Membership:
             names, matches = selection.names, None
             news = names, session.directory.coordinator()
             if selection.pattern and news != told:
-                matches = Matches(selection.pattern.pattern, names)
+                matches = PatternMatches(selection.pattern.pattern, names)
             request = GroupHeartbeat(
                 self.sender, sequence, seen, self.released, wait_ms, self.stuck, matches
             )

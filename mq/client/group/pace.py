@@ -5,7 +5,7 @@ _BRISK_SECONDS = 0.05
 """Some 25 commits' worth of time, so committing costs a slow handler a few percent."""
 
 
-class Pace:
+class CommitWindow:
     def __init__(self, singles: int = 1) -> None:
         """The first `singles` windows hold one record each."""
         self.size = 1

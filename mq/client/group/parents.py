@@ -11,53 +11,53 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from mq.client.group.holding import Holding
+from mq.client.group.holding import OwnedPartition
 from mq.client.group.settings import CommitMode
-from mq.client.hand import Hand
-from mq.client.key_order import Stall, Standing
+from mq.client.hand import UnfinishedRecords
+from mq.client.key_order import GrowthsPassed, Stall
 from mq.client.session import Operation, Session
-from mq.client.stream import Stream
+from mq.client.stream import PartitionState
 from mq.protocol.control import TopicInfo
 from mq.protocol.errors import InvalidConfig
-from mq.protocol.groups import GroupPassed, Passed, SharePassed
+from mq.protocol.groups import GroupGrowthProgress, GrowthProgress, ShareGrowthProgress
 from mq.protocol.metadata import PartitionId
 
 if TYPE_CHECKING:
-    from mq.client.group.member import Member
+    from mq.client.group.member import GroupMember
 
 _ENTRIES_A_REQUEST = 4000
 _GAP_SECONDS = (0.02, 1.0)
 """Between two questions: a quarter of the wait so far, within these bounds."""
 
-_NOTHING = Standing(0)
+_NOTHING = GrowthsPassed(0)
 
 
 @dataclass
 class _Account:
-    """One holding's way past the growths. Each number is a leader epoch, as in `Standing`."""
+    """One holding's way past the growths. Each number is a leader epoch, as in `GrowthsPassed`."""
 
     committing: int = 0
     ticket: int = 0
     """The commits up to this one make `committing` safe."""
 
-    safe: Standing = _NOTHING
+    safe: GrowthsPassed = _NOTHING
     uncommitted_since: float | None = None
 
 
-class Parents:
+class GroupProgress:
     def __init__(
         self,
         session: Session,
-        member: "Member",
-        hand: Hand,
+        member: "GroupMember",
+        hand: UnfinishedRecords,
         commit: CommitMode,
     ) -> None:
         self._session = session
         self._member = member
         self._hand = hand
         self._commit = commit
-        self._accounts: dict[Holding, _Account] = {}
-        self._untold: dict[Holding, None] = {}
+        self._accounts: dict[OwnedPartition, _Account] = {}
+        self._untold: dict[OwnedPartition, None] = {}
         self._heard: dict[PartitionId, int] = {}
         self._ended: set[PartitionId] = set()
         self._owing: set[int] = set()
@@ -67,17 +67,21 @@ class Parents:
         self._ask_at = self._warned_at = -math.inf
         self._task = session.spawn(self._serve())
 
-    def standings(self, topic: TopicInfo, streams: Mapping[int, Stream]) -> list[Standing]:
+    def standings(
+        self, topic: TopicInfo, streams: Mapping[int, PartitionState]
+    ) -> list[GrowthsPassed]:
         self._owing.discard(topic.id)
         standings = []
         for number in range(len(topic.partitions)):
             partition, stream = PartitionId(topic.id, number), streams.get(number)
             heard = self._heard.get(partition, 0)
             if stream is None:
-                standings.append(Standing(heard, partition in self._ended))
+                standings.append(GrowthsPassed(heard, partition in self._ended))
                 continue
             own = self._judge(self._member.holdings[stream.partition])
-            standings.append(own if stream.knows_boundaries else Standing(max(own.passed, heard)))
+            standings.append(
+                own if stream.knows_boundaries else GrowthsPassed(max(own.passed, heard))
+            )
         return standings
 
     def follow(self, topic: TopicInfo, is_waiting: bool) -> bool:
@@ -88,7 +92,7 @@ class Parents:
             self._session.again()
         return topic.id in self._owing
 
-    def stall(self, topic: TopicInfo, streams: Mapping[int, Stream]) -> Stall | None:
+    def stall(self, topic: TopicInfo, streams: Mapping[int, PartitionState]) -> Stall | None:
         """A program that commits by the count can wait for records that wait for its commit."""
         if len(streams) == len(topic.partitions):
             return None
@@ -111,7 +115,7 @@ class Parents:
         is_held = any(stream.is_held for stream in streams.values())
         return Stall(since, InvalidConfig(text)) if is_held else None
 
-    def forget(self, holding: Holding) -> None:
+    def forget(self, holding: OwnedPartition) -> None:
         self._accounts.pop(holding, None)
         self._untold.pop(holding, None)
         self._waiting_since.pop(holding.stream.topic.id, None)  # The next review says it anew.
@@ -119,7 +123,7 @@ class Parents:
     def close(self) -> None:
         self._task.cancelled = True
 
-    def _judge(self, holding: Holding) -> Standing:
+    def _judge(self, holding: OwnedPartition) -> GrowthsPassed:
         """Bring its account up to date, and say what this member's own streams may go by."""
         stream, committer = holding.stream, self._member.committer
         account, partition = self._accounts.setdefault(holding, _Account()), stream.partition
@@ -138,7 +142,7 @@ class Parents:
         if committer.has_answered(account.ticket) and not holding.is_refused:
             safe = account.committing
         has_stopped = stream.knows_boundaries and stream.has_reached(stream.stop)
-        if account.safe != (standing := Standing(safe, has_stopped and safe >= reached)):
+        if account.safe != (standing := GrowthsPassed(safe, has_stopped and safe >= reached)):
             account.safe, self._untold[holding] = standing, None
             self._heard[partition] = max(self._heard.get(partition, 0), safe)
             self._session.again()
@@ -147,9 +151,9 @@ class Parents:
         own = finished  # Manual commits cover a member's partitions together, whenever they come.
         if self._commit == "after":
             own = min(finished, self._heard.get(partition, 0))
-        return Standing(own, has_stopped and own >= reached)
+        return GrowthsPassed(own, has_stopped and own >= reached)
 
-    def _cover(self, holding: Holding, account: _Account, finished: int) -> int:
+    def _cover(self, holding: OwnedPartition, account: _Account, finished: int) -> int:
         """How much of what is finished will be safe once the commits so far are answered."""
         stream = holding.stream
         if self._commit == "before":
@@ -181,12 +185,14 @@ class Parents:
             for holding in list(islice(self._untold, _ENTRIES_A_REQUEST)):
                 del self._untold[holding]
                 grant, standing = holding.grant, self._accounts[holding].safe
-                entries.append(Passed(grant.partition, grant.number, *standing))
-            request = SharePassed(membership.sender, tuple(entries), tuple(self._waiting_since))
+                entries.append(GrowthProgress(grant.partition, grant.number, *standing))
+            request = ShareGrowthProgress(
+                membership.sender, tuple(entries), tuple(self._waiting_since)
+            )
             if reply := (yield from membership.ask(request)):
                 self._hear(reply)
 
-    def _hear(self, reply: GroupPassed) -> None:
+    def _hear(self, reply: GroupGrowthProgress) -> None:
         for topic_id, epochs in reply.epochs.items():
             for number, epoch in enumerate(epochs):
                 partition = PartitionId(topic_id, number)

@@ -3,27 +3,27 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mq.client.group.holding import Holding
-from mq.client.group.member import Member
-from mq.client.hand import Hand
+from mq.client.group.holding import OwnedPartition
+from mq.client.group.member import GroupMember
+from mq.client.hand import UnfinishedRecords
 from mq.client.session import Operation, Session
 from mq.protocol.errors import InvalidConfig, PartitionsLost, TransactionAborted
-from mq.protocol.groups import Bookmark, Commit
-from mq.protocol.transactions import GroupOffsets, Outcome
+from mq.protocol.groups import Commit, CommittedOffset
+from mq.protocol.transactions import GroupOffsets, TransactionResult
 
 
-class Contribution(NamedTuple):
+class OffsetsToCommit(NamedTuple):
     offsets: GroupOffsets | None = None
     objection: TransactionAborted | None = None
     """Why the transaction must not commit anything."""
 
 
-class Participant:
+class TransactionalOffsets:
     def __init__(
         self,
         session: Session,
-        hand: Hand,
-        member: Callable[[], Member | None],
+        hand: UnfinishedRecords,
+        member: Callable[[], GroupMember | None],
         rewind: Callable[[], Operation[None]],
     ) -> None:
         self.must_poll = False
@@ -36,7 +36,7 @@ class Participant:
         self._member = member
         self._rewind = rewind
         self._block: object | None = None
-        self._offered: dict[Holding, int] = {}
+        self._offered: dict[OwnedPartition, int] = {}
 
     @property
     def is_enlisted(self) -> bool:
@@ -56,20 +56,22 @@ class Participant:
                 "Remove the call of consumer.commit()."
             )
 
-    def contribute(self) -> Operation[Contribution]:
+    def contribute(self) -> Operation[OffsetsToCommit]:
         """The offsets after every record that has been handed out."""
         if (member := self._member()) is None or not member.has_adopted:
-            return Contribution(None, self._objection(None))
+            return OffsetsToCommit(None, self._objection(None))
         yield from self._await_commits(member)
         self._offered = _advanced(member)
         commits = tuple(
-            Commit(h.grant.partition, h.grant.number, Bookmark(at, h.stream.epoch_before(at)))
+            Commit(
+                h.grant.partition, h.grant.number, CommittedOffset(at, h.stream.epoch_before(at))
+            )
             for h, at in self._offered.items()
         )
         offsets = GroupOffsets(member.membership.sender, commits)
-        return Contribution(offsets, self._objection(member))
+        return OffsetsToCommit(offsets, self._objection(member))
 
-    def conclude(self, block: object, outcome: Outcome) -> Operation[None]:
+    def conclude(self, block: object, outcome: TransactionResult) -> Operation[None]:
         if self._block is not block:
             return
         member, hand, offered = self._member(), self._hand, self._offered
@@ -90,7 +92,7 @@ class Participant:
             # Under new grants it learns the true offsets, and a commit still on its way is refused.
             member.resign("unsure", _unsure(member))
 
-    def _await_commits(self, member: Member) -> Operation[None]:
+    def _await_commits(self, member: GroupMember) -> Operation[None]:
         """An ordinary commit that arrived after the transaction's would undo it."""
         member.store_starts()
         deadline = self._session.now + self._session.timeout
@@ -99,7 +101,7 @@ class Participant:
                 raise TransactionAborted.because(member.membership.outage())
             yield deadline
 
-    def _objection(self, member: Member | None) -> TransactionAborted | None:
+    def _objection(self, member: GroupMember | None) -> TransactionAborted | None:
         if member and member.lost:
             cause = str(member.lost)
         elif self._hand.has_orphans:
@@ -111,12 +113,12 @@ class Participant:
         return TransactionAborted.because(f"{cause} Poll again.")
 
 
-def _advanced(member: Member) -> dict[Holding, int]:
+def _advanced(member: GroupMember) -> dict[OwnedPartition, int]:
     located = (h for h in member.holdings.values() if None not in (h.offset, h.stream.offset))
     return {h: position for h in located if (position := h.stream.position) != h.offset}
 
 
-def _unsure(member: Member) -> PartitionsLost:
+def _unsure(member: GroupMember) -> PartitionsLost:
     return PartitionsLost(
         f"This consumer joins group {member.membership.sender.group!r} again, to learn whether "
         "its last transaction was committed."

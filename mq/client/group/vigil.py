@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from mq.client import calls
-from mq.client.group.member import Member
+from mq.client.group.member import GroupMember
 from mq.client.group.settings import GroupSettings
 from mq.client.session import Operation, Session
-from mq.client.survey import survey
+from mq.client.survey import topic_offsets
 from mq.protocol.errors import Error
-from mq.protocol.groups import Bookmark, DescribeGroup, ProgressInfo
+from mq.protocol.groups import CommittedOffset, DescribeGroup, ProgressInfo
 from mq.protocol.metadata import PartitionId
 
 _LOOK_SECONDS = 0.25
@@ -20,10 +20,12 @@ _EXPIRY_SECONDS = 1.0
 """How late the coordinator may notice that a session has run out, and say so."""
 
 
-def await_the_silent(session: Session, member: Member, settings: GroupSettings) -> Operation[None]:
+def wait_for_dead_members(
+    session: Session, member: GroupMember, settings: GroupSettings
+) -> Operation[None]:
     """Return once each other owner has caught up or committed, or would have expired by now."""
     deadline = member.membership.joined_at + settings.session_timeout + _EXPIRY_SECONDS
-    first_seen: dict[PartitionId, Bookmark | None] = {}
+    first_seen: dict[PartitionId, CommittedOffset | None] = {}
     alive: set[str] = set()
     while session.now < deadline and member.lost is None:
         with suppress(Error):  # It is asked again, and the deadline ends any outage.
@@ -52,7 +54,7 @@ def _any_lags(
         each.partition: each.committed.offset if each.committed else 0 for each in partitions
     }
     for topic_id in sorted({partition.topic_id for partition in committed}):
-        _, offsets = yield from survey(session, names[topic_id], deadline)
+        _, offsets = yield from topic_offsets(session, names[topic_id], deadline)
         for number, found in offsets.items():
             if committed.get(PartitionId(topic_id, number), found.end) < found.end:
                 return True

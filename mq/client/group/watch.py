@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mq.client.hand import Hand
+from mq.client.hand import UnfinishedRecords
 from mq.client.session import Session
 
 _STUCK_SECONDS = 1.0
 _LOOK_SECONDS = 0.25
 
 
-class Watch:
-    def __init__(self, session: Session, hand: Hand, max_poll_interval: float) -> None:
+class PollTimer:
+    def __init__(self, session: Session, hand: UnfinishedRecords, max_poll_interval: float) -> None:
         self.is_stuck = False
         """The same record has been in hand for a while, or has failed."""
 

@@ -4,30 +4,32 @@ from collections.abc import Generator
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-from mq.client.group.participant import Contribution, Participant
+from mq.client.group.participant import OffsetsToCommit, TransactionalOffsets
 from mq.client.session import Operation
-from mq.client.transaction.lane import Attempt
+from mq.client.transaction.lane import TransactionState
 from mq.client.transaction.transactor import Transactor
 from mq.protocol.errors import ClientClosed, Error, InvalidConfig
-from mq.protocol.transactions import Outcome
+from mq.protocol.transactions import TransactionResult
 
 T = TypeVar("T")
 
 
-class Step(NamedTuple):
+class TransactionStep(NamedTuple):
     """The facade runs it, and sends its result back in or throws any exception in."""
 
     operation: Operation[Any]
     on_consumer: bool = False
 
 
-Steps = Generator[Step, Any, T]
+TransactionSteps = Generator[TransactionStep, Any, T]
 
 
-class Block:
+class TransactionScript:
     """Follow `enter`; if that succeeds, follow `commit` or `abort`."""
 
-    def __init__(self, transactor: Transactor | None, participant: Participant | None) -> None:
+    def __init__(
+        self, transactor: Transactor | None, participant: TransactionalOffsets | None
+    ) -> None:
         if transactor is None:
             raise InvalidConfig(
                 "A transaction needs a transactional_id. Give the producer one that stays the same "
@@ -35,13 +37,13 @@ class Block:
             )
         self._transactor = transactor
         self._participant = participant
-        self._attempt = Attempt()
+        self._attempt = TransactionState()
 
-    def enter(self) -> Steps[None]:
+    def enter(self) -> TransactionSteps[None]:
         if self._attempt.ticket is not None:
             raise InvalidConfig("A transaction is used once. Call producer.transaction() again.")
         try:
-            yield Step(self._transactor.begin(self._attempt))
+            yield TransactionStep(self._transactor.begin(self._attempt))
             if self._participant:
                 self._participant.enlist(self)
         except GeneratorExit:
@@ -50,18 +52,18 @@ class Block:
             yield from self.forgo()
             raise
 
-    def forgo(self) -> Steps[None]:
+    def forgo(self) -> TransactionSteps[None]:
         """It cannot begin. Take back the records in hand, or the next would commit past them."""
         if self._participant and not self._participant.is_enlisted:
             self._participant.enlist(self)
         yield from self.abort()
 
-    def commit(self) -> Steps[None]:
-        participant, contribution = self._participant, Contribution()
+    def commit(self) -> TransactionSteps[None]:
+        participant, contribution = self._participant, OffsetsToCommit()
         try:
             if participant:
-                contribution = yield Step(participant.contribute(), on_consumer=True)
-            yield Step(self._transactor.commit(self._attempt, contribution))
+                contribution = yield TransactionStep(participant.contribute(), on_consumer=True)
+            yield TransactionStep(self._transactor.commit(self._attempt, contribution))
             yield from self._tell_consumer("committed")
         except GeneratorExit:
             raise
@@ -69,9 +71,9 @@ class Block:
             yield from self.abort()
             raise
 
-    def abort(self) -> Steps[None]:
+    def abort(self) -> TransactionSteps[None]:
         """It raises no error of its own, which would hide the one that it is called for."""
-        outcome: Outcome = "unknown"
+        outcome: TransactionResult = "unknown"
         try:
             outcome = yield from self._abort_producer()
         except GeneratorExit:
@@ -88,13 +90,13 @@ class Block:
     def is_committed(self, timeout: float) -> Operation[bool]:
         return self._transactor.is_committed(self._attempt, timeout)
 
-    def _abort_producer(self) -> Steps[Outcome]:
-        outcome: Outcome = "aborted" if self._attempt.request is None else "unknown"
+    def _abort_producer(self) -> TransactionSteps[TransactionResult]:
+        outcome: TransactionResult = "aborted" if self._attempt.request is None else "unknown"
         with suppress(ClientClosed):
-            outcome = yield Step(self._transactor.give_up(self._attempt))
+            outcome = yield TransactionStep(self._transactor.give_up(self._attempt))
         return outcome
 
-    def _tell_consumer(self, outcome: Outcome) -> Steps[None]:
+    def _tell_consumer(self, outcome: TransactionResult) -> TransactionSteps[None]:
         if self._participant:
             with suppress(ClientClosed):
-                yield Step(self._participant.conclude(self, outcome), on_consumer=True)
+                yield TransactionStep(self._participant.conclude(self, outcome), on_consumer=True)

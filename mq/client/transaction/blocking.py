@@ -1,4 +1,5 @@
-"""`Transaction`: the `with` block for blocking code. It only follows the scripts of `Block`."""
+"""`Transaction`: the `with` block for blocking code. It only follows the scripts of
+`TransactionScript`."""
 
 from contextlib import suppress
 from types import TracebackType
@@ -6,13 +7,13 @@ from typing import Self
 
 from mq.client.arguments import Duration, wait_seconds
 from mq.client.driver import Driver
-from mq.client.transaction.block import Block, Steps
+from mq.client.transaction.block import TransactionScript, TransactionSteps
 
 
 class Transaction:
     """What `Producer.transaction` returns, for one `with` block."""
 
-    def __init__(self, block: Block, producer: Driver, consumer: Driver) -> None:
+    def __init__(self, block: TransactionScript, producer: Driver, consumer: Driver) -> None:
         self._block = block
         self._producer = producer
         self._consumer = consumer
@@ -33,7 +34,7 @@ class Transaction:
     ) -> None:
         self._follow(self._block.commit() if kind is None else self._block.abort())
 
-    def _follow(self, steps: Steps[None]) -> None:
+    def _follow(self, steps: TransactionSteps[None]) -> None:
         with suppress(StopIteration):
             step = next(steps)
             while True:

@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from mq.client.directory import Directory
-from mq.client.intake import Slots
-from mq.client.lane import Batch, Lane
+from mq.client.directory import MetadataCache
+from mq.client.intake import TopicBatches
+from mq.client.lane import PartitionQueue, ProducerBatch
 from mq.protocol.control import TopicInfo
 from mq.protocol.errors import Error, Fenced, NotEnrolled, OutOfSequence, Unavailable
 from mq.protocol.metadata import PartitionId
-from mq.protocol.transactions import Ended, EndTransaction, Ticket
+from mq.protocol.transactions import Ended, EndTransaction, TransactionTicket
 
 
 @dataclass(eq=False)
-class Attempt:
-    ticket: Ticket | None = None
+class TransactionState:
+    ticket: TransactionTicket | None = None
     """It has one once it has begun."""
 
-    wanted: dict["TransactionalLane", None] = field(default_factory=dict)
+    wanted: dict["TransactionalQueue", None] = field(default_factory=dict)
     enrolled: set[PartitionId] = field(default_factory=set)
     has_sends: bool = False
     failure: Error | None = None
@@ -31,22 +31,22 @@ class Attempt:
         self.failure = self.failure or error
 
 
-class TransactionalLane(Lane):
+class TransactionalQueue(PartitionQueue):
     """It numbers its batches under the transaction's ticket, and so can never renumber one."""
 
     is_transactional = True
 
     def __init__(
         self,
-        current: Callable[[], Attempt],
+        current: Callable[[], TransactionState],
         topic: TopicInfo,
         number: int,
-        slots: Slots,
-        directory: Directory,
+        slots: TopicBatches,
+        directory: MetadataCache,
     ) -> None:
         super().__init__(topic, number, slots, directory)
         self._current = current
-        self._attempt = Attempt()
+        self._attempt = TransactionState()
 
     @property
     def may_send(self) -> bool:
@@ -63,14 +63,14 @@ class TransactionalLane(Lane):
         attempt.wanted[self] = None
         return True
 
-    def answered(self, batch: Batch, error: Error | None, now: float) -> bool:
+    def answered(self, batch: ProducerBatch, error: Error | None, now: float) -> bool:
         if isinstance(error, NotEnrolled | Fenced) and not batch.resolved:
             # The leader is new, or the transaction has ended. The coordinator will say which.
             self._attempt.enrolled.discard(self.partition)
             error = Unavailable(str(error), maybe_written=error.maybe_written)
         return super().answered(batch, error, now)
 
-    def resolve(self, batch: Batch, succeeded: bool) -> None:
+    def resolve(self, batch: ProducerBatch, succeeded: bool) -> None:
         if batch.outcome.error is not None:
             self._current().fail(batch.outcome.error)
         super().resolve(batch, succeeded)

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from mq.client import calls
 from mq.client.accumulator import ProducerSettings
 from mq.client.exchange import Backoff
-from mq.client.group.participant import Contribution
-from mq.client.outcome import Wait, restate
+from mq.client.group.participant import OffsetsToCommit
+from mq.client.outcome import WaitForResult, copy_error
 from mq.client.sender import Sender
 from mq.client.session import Operation, Session, Task
-from mq.client.transaction.lane import Attempt, TransactionalLane
+from mq.client.transaction.lane import TransactionalQueue, TransactionState
 from mq.protocol.errors import (
     CommitUnknown,
     Error,
@@ -27,15 +27,15 @@ from mq.protocol.errors import (
     Unavailable,
 )
 from mq.protocol.transactions import (
-    Claim,
+    AddPartitionsToTransaction,
     Ended,
     EndTransaction,
-    EnrolPartitions,
     GroupOffsets,
     IdInUse,
     InitProducer,
-    Outcome,
-    Ticket,
+    TransactionRef,
+    TransactionResult,
+    TransactionTicket,
 )
 
 _PARTING_SECONDS = 2.0
@@ -52,23 +52,27 @@ class TransactionSettings:
 
 class Transactor:
     def __init__(
-        self, session: Session, sending: ProducerSettings, settings: TransactionSettings, wait: Wait
+        self,
+        session: Session,
+        sending: ProducerSettings,
+        settings: TransactionSettings,
+        wait: WaitForResult,
     ) -> None:
         self._session = session
         self._name = settings.transactional_id
-        self._attempt = Attempt(is_over=True, ended=Ended("aborted"))
-        self._sender = Sender(session, sending, wait, partial(TransactionalLane, self._current))
+        self._attempt = TransactionState(is_over=True, ended=Ended("aborted"))
+        self._sender = Sender(session, sending, wait, partial(TransactionalQueue, self._current))
         self.accumulator = self._sender.accumulator
         self.accumulator.refuse(_outside())
         self._init = InitProducer(self._name, "", round(settings.timeout * 1000))
         self._has_owned = False
-        self._ticket: Ticket | None = None
+        self._ticket: TransactionTicket | None = None
         self._fenced: Fenced | None = None
-        self._beginning: Attempt | None = None
+        self._beginning: TransactionState | None = None
         self._errand: Task[None] | None = None
         session.parts.append(self)
 
-    def begin(self, attempt: Attempt) -> Operation[None]:
+    def begin(self, attempt: TransactionState) -> Operation[None]:
         """Only the first call asks the coordinator, and so fences the id's last owner."""
         if self._beginning or not self._attempt.is_over:
             raise InvalidConfig(
@@ -85,12 +89,12 @@ class Transactor:
         finally:
             self._beginning = None
         if self._fenced:
-            raise restate(self._fenced, maybe_written=False)
+            raise copy_error(self._fenced, maybe_written=False)
         self._drop_errand()
         self._attempt, attempt.ticket = attempt, self._ticket
         self.accumulator.refuse(None)
 
-    def commit(self, attempt: Attempt, contribution: Contribution) -> Operation[None]:
+    def commit(self, attempt: TransactionState, contribution: OffsetsToCommit) -> Operation[None]:
         """Return once it is committed. After an error, call `give_up`."""
         session, (offsets, objection) = self._session, contribution
         self.accumulator.refuse(_outside())
@@ -113,12 +117,12 @@ class Transactor:
         if ended and ended.outcome == "committed":
             return
         if self._fenced:
-            raise restate(self._fenced, self._fenced.maybe_written)
+            raise copy_error(self._fenced, self._fenced.maybe_written)
         if ended and ended.outcome == "aborted":
             raise self._refusal(attempt.failure or TransactionAborted.because(ended.cause))
         raise _unknown(ended.cause if ended else self._silence())
 
-    def give_up(self, attempt: Attempt) -> Operation[Outcome]:
+    def give_up(self, attempt: TransactionState) -> Operation[TransactionResult]:
         """Abort the transaction, unless its commit has been asked for, and tell its outcome."""
         if attempt.ticket is None:
             return "aborted"
@@ -135,7 +139,7 @@ class Transactor:
             return "aborted"
         return attempt.ended.outcome if attempt.ended else "unknown"
 
-    def is_committed(self, attempt: Attempt, timeout: float) -> Operation[bool]:
+    def is_committed(self, attempt: TransactionState, timeout: float) -> Operation[bool]:
         if not attempt.is_over:
             raise InvalidConfig("The transaction is not over. Ask after its `with` block.")
         if attempt.request and not attempt.request.commit:
@@ -174,7 +178,7 @@ class Transactor:
     def abort(self, error: Error) -> None:
         self._attempt.fail(error)
 
-    def _current(self) -> Attempt:
+    def _current(self) -> TransactionState:
         return self._attempt
 
     def _take_id(self, deadline: float) -> Operation[None]:
@@ -190,14 +194,14 @@ class Transactor:
             self._init = replace(self._init, replaces=reply.owner)
         self._ticket, self._has_owned = reply, True
 
-    def _ask_for_id(self, deadline: float) -> Operation[Ticket | IdInUse]:
+    def _ask_for_id(self, deadline: float) -> Operation[TransactionTicket | IdInUse]:
         return calls.ask_coordinator(self._session, self._init, deadline)
 
-    def _enrol(self, attempt: Attempt) -> Operation[None]:
+    def _enrol(self, attempt: TransactionState) -> Operation[None]:
         session, backoff = self._session, Backoff()
         while attempt.wanted:
             asked = {lane: lane.partition for lane in attempt.wanted}
-            request = EnrolPartitions(self._claim(attempt), tuple(asked.values()))
+            request = AddPartitionsToTransaction(self._claim(attempt), tuple(asked.values()))
             deadline = session.now + min(_ENROL_SECONDS, session.timeout / 2)
             try:
                 missed = set((yield from calls.ask_coordinator(session, request, deadline)).missed)
@@ -207,7 +211,7 @@ class Transactor:
                     attempt.fail(error.with_traceback(None))
                     return
                 for lane in asked:
-                    lane.last_error = restate(error, maybe_written=False)
+                    lane.last_error = copy_error(error, maybe_written=False)
                 continue
             for lane, partition in asked.items():
                 if partition not in missed or not lane.unresolved():
@@ -219,14 +223,16 @@ class Transactor:
                 session.directory.doubt()
                 yield from calls.sleep(session, session.now + backoff.next())
 
-    def _end(self, attempt: Attempt, commit: bool, offsets: GroupOffsets | None = None) -> None:
+    def _end(
+        self, attempt: TransactionState, commit: bool, offsets: GroupOffsets | None = None
+    ) -> None:
         attempt.is_over = True
         attempt.enrolled.clear()
         attempt.request = EndTransaction(self._claim(attempt), commit, offsets)
         self._drop_errand()
         self._errand = self._session.spawn(self._pursue(attempt, attempt.request))
 
-    def _pursue(self, attempt: Attempt, request: EndTransaction) -> Operation[None]:
+    def _pursue(self, attempt: TransactionState, request: EndTransaction) -> Operation[None]:
         while not (attempt.ended and attempt.ended.finished):
             try:
                 ended = yield from calls.ask_coordinator(self._session, request, math.inf)
@@ -244,13 +250,13 @@ class Transactor:
             attempt.ended = replace(attempt.ended or ended, finished=ended.finished)
             self._session.again()
 
-    def _adopt(self, ticket: Ticket | None) -> None:
+    def _adopt(self, ticket: TransactionTicket | None) -> None:
         """Without one, take the id again as its own successor, which ends whatever is open."""
         self._ticket = ticket
         if ticket is None:
             self._init = replace(self._init, owner="", replaces=self._init.owner)
 
-    def _await_end(self, attempt: Attempt, deadline: float) -> Operation[bool]:
+    def _await_end(self, attempt: TransactionState, deadline: float) -> Operation[bool]:
         while attempt.ended is None and self._session.now < deadline:
             yield deadline
         return attempt.ended is not None
@@ -258,9 +264,9 @@ class Transactor:
     def _parting_deadline(self) -> float:
         return self._session.now + min(_PARTING_SECONDS, self._session.timeout)
 
-    def _claim(self, attempt: Attempt) -> Claim:
+    def _claim(self, attempt: TransactionState) -> TransactionRef:
         assert attempt.ticket is not None
-        return Claim(self._name, self._init.owner, attempt.ticket.number)
+        return TransactionRef(self._name, self._init.owner, attempt.ticket.number)
 
     def _drop_errand(self) -> None:
         if self._errand is not None:
@@ -268,9 +274,9 @@ class Transactor:
 
     def _refusal(self, cause: Error | str) -> Error:
         if self._fenced:
-            return restate(self._fenced, maybe_written=False)
+            return copy_error(self._fenced, maybe_written=False)
         if isinstance(cause, TransactionAborted):
-            return restate(cause, maybe_written=False)
+            return copy_error(cause, maybe_written=False)
         return TransactionAborted.because(cause)
 
     def _silence(self) -> str:

@@ -1,5 +1,5 @@
 """Consumer groups: who is in them, who owns each partition, and how far it has been read."""
 
-from mq.coordinator.groups.service import Groups
+from mq.coordinator.groups.service import GroupCoordinator
 
-__all__ = ["Groups"]
+__all__ = ["GroupCoordinator"]

@@ -6,17 +6,17 @@ from mq.cluster.access import Sees
 from mq.coordinator.effects import Result
 from mq.coordinator.groups import cuts, pending, room
 from mq.coordinator.groups.classic import descriptions
-from mq.coordinator.groups.context import Context
+from mq.coordinator.groups.context import GroupContext
 from mq.coordinator.groups.ownership import UNTOUCHED
-from mq.coordinator.groups.records import Progress, Standing
+from mq.coordinator.groups.records import GroupMetadata, GroupPartition
 from mq.coordinator.groups.state import Group, metadata_bytes
 from mq.protocol.control import Done
 from mq.protocol.errors import GroupInUse, InvalidConfig, UnknownGroup, UnknownTopic
 from mq.protocol.groups import (
-    AdminRequest,
-    Bookmark,
+    CommittedOffset,
     DeleteGroup,
     DescribeGroup,
+    GroupAdminRequest,
     GroupInfo,
     GroupSummary,
     ListGroups,
@@ -34,7 +34,7 @@ _GROUPS_SUGGESTED_FROM = 200
 """With more groups than this, looking for a near name would hold up the coordinator."""
 
 
-def decide(context: Context, request: AdminRequest, sees: Sees) -> Result:
+def decide(context: GroupContext, request: GroupAdminRequest, sees: Sees) -> Result:
     groups = context.state.groups
     match request:
         case ListGroups():
@@ -57,7 +57,7 @@ def decide(context: Context, request: AdminRequest, sees: Sees) -> Result:
     return Done()
 
 
-def _summarize(context: Context, group: Group) -> GroupSummary:
+def _summarize(context: GroupContext, group: Group) -> GroupSummary:
     topics = context.view.topics
     names = {topics[topic_id].name for topic_id in group.topics if topic_id in topics}
     names |= descriptions.subscribed_topics(context, group)
@@ -67,7 +67,7 @@ def _summarize(context: Context, group: Group) -> GroupSummary:
     return summary
 
 
-def _describe(context: Context, group: Group, *, with_payloads: bool) -> GroupInfo:
+def _describe(context: GroupContext, group: Group, *, with_payloads: bool) -> GroupInfo:
     members = descriptions.members(context, group, with_payloads=with_payloads) + [
         MemberInfo(seat.member_id, seat.instance_id, seat.name, seat.topics, seat.away)
         for seat in group.seats.values()
@@ -100,7 +100,7 @@ def _describe(context: Context, group: Group, *, with_payloads: bool) -> GroupIn
     )
 
 
-def _seek(context: Context, request: SeekGroup, sees: Sees) -> None:
+def _seek(context: GroupContext, request: SeekGroup, sees: Sees) -> None:
     name, group = request.group, context.state.groups.get(request.group)
     unfinished = request.next_token ^ 1  # Marks a group that this request is still making.
     token = _standing(group).token if group else None
@@ -114,18 +114,18 @@ def _seek(context: Context, request: SeekGroup, sees: Sees) -> None:
     group = group or context.write_standing(name, unfinished, empty=True)
     context.begin_topics(group, topics.values())
     for partition, offset in request.offsets:
-        context.write_progress(group, partition, Progress(Bookmark(offset)))
+        context.write_progress(group, partition, GroupPartition(CommittedOffset(offset)))
     context.write_standing(name, request.next_token, empty=True)
 
 
-def _skip(context: Context, group: Group, request: SkipRecord) -> None:
+def _skip(context: GroupContext, group: Group, request: SkipRecord) -> None:
     partition, offset = request.partition, request.offset
     _check_skippable(context, group, [partition])
-    progress = group.partitions.get(partition, Progress())
+    progress = group.partitions.get(partition, GroupPartition())
     committed = progress.bookmark.offset if progress.bookmark else None
     stuck_at = _stuck_offsets(context, group).get(partition)
     if offset in (committed, stuck_at):
-        moved = _moved(context, progress, Bookmark(offset + 1))
+        moved = _moved(context, progress, CommittedOffset(offset + 1))
         context.write_progress(group, partition, replace(moved, skipped=offset))
     elif offset != progress.skipped:
         where = "has committed nothing" if committed is None else f"is at offset {committed}"
@@ -136,9 +136,11 @@ def _skip(context: Context, group: Group, request: SkipRecord) -> None:
         )
 
 
-def _skip_lost(context: Context, group: Group, request: SkipLost) -> None:
+def _skip_lost(context: GroupContext, group: Group, request: SkipLost) -> None:
     _check_skippable(context, group, [partition for partition, _ in request.bookmarks])
-    growth_bytes = sum(metadata_bytes(Progress(bookmark)) for _, bookmark in request.bookmarks)
+    growth_bytes = sum(
+        metadata_bytes(GroupPartition(bookmark)) for _, bookmark in request.bookmarks
+    )
     room.make_room_for_metadata(context, group, growth_bytes)
     for partition, bookmark in request.bookmarks:
         progress = group.partitions.get(partition, UNTOUCHED)
@@ -146,7 +148,7 @@ def _skip_lost(context: Context, group: Group, request: SkipLost) -> None:
             context.write_progress(group, partition, _moved(context, progress, bookmark))
 
 
-def _check_skippable(context: Context, group: Group, partitions: list[PartitionId]) -> None:
+def _check_skippable(context: GroupContext, group: Group, partitions: list[PartitionId]) -> None:
     for partition in partitions:
         _topic_of(context, partition)
     if group.members:
@@ -157,13 +159,15 @@ def _check_skippable(context: Context, group: Group, partitions: list[PartitionI
     pending.refuse_change(context.pending, group.name, partitions)
 
 
-def _moved(context: Context, progress: Progress, bookmark: Bookmark) -> Progress:
+def _moved(
+    context: GroupContext, progress: GroupPartition, bookmark: CommittedOffset
+) -> GroupPartition:
     """A new grant tells the owner, if there is one, to go on from there."""
     grant = context.stamp() if progress.owner else 0
     return replace(progress, bookmark=bookmark, grant=grant, sequence=None, abandoned=False)
 
 
-def _stuck_offsets(context: Context, group: Group) -> dict[PartitionId, int]:
+def _stuck_offsets(context: GroupContext, group: Group) -> dict[PartitionId, int]:
     """What owners have reported, less what a commit or a new grant has since overtaken."""
     return {
         stuck.partition: stuck.offset
@@ -191,7 +195,7 @@ def _check_unused(group: Group, token: int | None) -> None:
         raise GroupInUse(f"Group {name!r} has been used since it was described. Try again.")
 
 
-def _find(context: Context, name: str, sees: Sees) -> Group:
+def _find(context: GroupContext, name: str, sees: Sees) -> Group:
     groups = context.state.groups
     if name not in groups:
         seen = (other for other in groups if sees("group", other))
@@ -201,12 +205,12 @@ def _find(context: Context, name: str, sees: Sees) -> Group:
     return groups[name]
 
 
-def _standing(group: Group) -> Standing:
+def _standing(group: Group) -> GroupMetadata:
     assert group.standing, "every group has one from the end of the replay on"
     return group.standing
 
 
-def _topic_of(context: Context, partition: PartitionId) -> Topic:
+def _topic_of(context: GroupContext, partition: PartitionId) -> Topic:
     if partition not in context.view.partitions:
         raise UnknownTopic(
             f"There is no partition {context.view.name_of(partition)}. "

@@ -7,8 +7,8 @@ spoils a plan also marks the group as unbalanced again.
 from collections.abc import Iterator
 
 from mq.coordinator.groups import assignor, ownership
-from mq.coordinator.groups.context import Context
-from mq.coordinator.groups.records import Beginning, TopicKey
+from mq.coordinator.groups.context import GroupContext
+from mq.coordinator.groups.records import TopicKey, TopicStart
 from mq.coordinator.groups.state import Group
 
 STEPS_PER_SLICE = 10_000
@@ -18,7 +18,7 @@ _STEPS_PER_WRITE = 10
 
 
 class Balancer:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: GroupContext) -> None:
         self._context = context
         self._work: Iterator[int] = iter(())
         self.current: str | None = None
@@ -50,7 +50,7 @@ class Balancer:
         counts = {topic.id: topic.partition_count for each in topics.values() for topic in each}
         for topic_id in counts:
             if topic_id not in group.topics:  # It was made after the group subscribed.
-                context.write(TopicKey(name, topic_id), Beginning(0))
+                context.write(TopicKey(name, topic_id), TopicStart(0))
         owners = {each: seat for seat, held in group.granted.items() for each in held}
         revoked = [each for held in group.revoked.values() for each in held]
         heirs = {each: heir for each in revoked if (heir := group.partitions[each].heir)}

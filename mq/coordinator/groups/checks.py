@@ -48,7 +48,7 @@ def check_offsets(offsets: classic.Offsets) -> None:
             _check_bookmark(bookmark)
 
 
-def _check_bookmark(bookmark: groups.Bookmark) -> None:
+def _check_bookmark(bookmark: groups.CommittedOffset) -> None:
     if (size := len(bookmark.metadata.encode())) > groups.MAX_METADATA_BYTES:
         raise MessageTooLarge(
             f"An offset's metadata has {size:,} bytes, above the limit of "

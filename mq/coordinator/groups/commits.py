@@ -3,23 +3,23 @@
 from msgspec.structs import replace
 
 from mq.coordinator.groups import members, pending, room
-from mq.coordinator.groups.context import Context
-from mq.coordinator.groups.records import Progress
+from mq.coordinator.groups.context import GroupContext
+from mq.coordinator.groups.records import GroupPartition
 from mq.coordinator.groups.state import Group, metadata_bytes
-from mq.protocol.groups import Commit, CommitOffsets, Committed
+from mq.protocol.groups import Commit, CommitOffsets, CommitResult
 from mq.protocol.metadata import PartitionId
 
 
-def is_granted(context: Context, group: Group, seat: str, commit: Commit) -> bool:
+def is_granted(context: GroupContext, group: Group, seat: str, commit: Commit) -> bool:
     progress = group.partitions.get(commit.partition)
     exists = commit.partition.topic_id in context.view.topics
     return bool(progress and exists and (progress.owner, progress.grant) == (seat, commit.grant))
 
 
-def commit(context: Context, request: CommitOffsets) -> Committed:
+def commit(context: GroupContext, request: CommitOffsets) -> CommitResult:
     group, session = members.identify(context, request.sender)
     pending.refuse_change(context.pending, group.name, [c.partition for c in request.commits])
-    accepted: dict[PartitionId, Progress] = {}
+    accepted: dict[PartitionId, GroupPartition] = {}
     refused, growth_bytes = [], 0
     for each in {each.partition: each for each in request.commits}.values():
         if not is_granted(context, group, session.seat, each):
@@ -37,4 +37,4 @@ def commit(context: Context, request: CommitOffsets) -> Committed:
     for partition, progress in accepted.items():
         context.write_progress(group, partition, progress)
     deleted = tuple(each for each in refused if each.topic_id not in context.view.topics)
-    return Committed(tuple(refused), deleted)
+    return CommitResult(tuple(refused), deleted)

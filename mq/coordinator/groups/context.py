@@ -9,21 +9,21 @@ from msgspec.structs import replace
 from mq.cluster.view import View
 from mq.coordinator.effects import Result, Turn
 from mq.coordinator.groups import records
-from mq.coordinator.groups.classic.attendance import Attendance, Meeting
-from mq.coordinator.groups.pending import Pending
+from mq.coordinator.groups.classic.attendance import Attendance, RebalanceState
+from mq.coordinator.groups.pending import PendingOffsetIndex
 from mq.coordinator.groups.records import (
-    Beginning,
     DroppedKey,
     GroupKey,
-    Key,
+    GroupMetadata,
+    GroupPartition,
     PartitionKey,
-    Progress,
-    Standing,
+    RecordKey,
+    RecordValue,
     TopicKey,
-    Value,
+    TopicStart,
 )
-from mq.coordinator.groups.sessions import ServiceClock, Session
-from mq.coordinator.groups.state import Group, State
+from mq.coordinator.groups.sessions import NativeSession, ServiceClock
+from mq.coordinator.groups.state import Group, StoredGroups
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.groups import MAX_GROUP_MEMBERS, MAX_MEMBERS, RESUMED_AFTER_MS, GroupKind
 from mq.protocol.metadata import PartitionId, Topic
@@ -32,19 +32,19 @@ _STAMP_BITS = 36
 
 
 @dataclass
-class Context:
+class GroupContext:
     turn: Turn
     view: View
     clock: ServiceClock
     wall_clock_ms: Callable[[], int]
     random: Random
-    state: State
-    pending: Pending
+    state: StoredGroups
+    pending: PendingOffsetIndex
     append: Callable[[bytes, bytes | None], None]
     reply: Callable[[object, Result], None]
     """The reply leaves once all that was written before it is durable."""
 
-    sessions: dict[tuple[str, str], Session] = field(default_factory=dict)
+    sessions: dict[tuple[str, str], NativeSession] = field(default_factory=dict)
     """One for each seat, by group and seat."""
 
     attendance: Attendance = field(default_factory=Attendance)
@@ -61,13 +61,13 @@ class Context:
         self._stamps += 1
         return (self.view.coordinator_epoch << _STAMP_BITS) + self._stamps
 
-    def write(self, key: Key, value: Value | None) -> None:
+    def write(self, key: RecordKey, value: RecordValue | None) -> None:
         """A crash may keep any prefix of the writes, so each must leave a safe state."""
         self.state.apply(key, value)
         self.append(*records.encode(key, value))
 
     def write_progress(
-        self, group: Group, partition: PartitionId, new: Progress | None, revision: int = 0
+        self, group: Group, partition: PartitionId, new: GroupPartition | None, revision: int = 0
     ) -> None:
         """`revision` is for a bookmark that was committed earlier than now, in a transaction."""
         old, stored = group.partitions.get(partition), self.view.partitions.get(partition)
@@ -87,7 +87,7 @@ class Context:
         """Without a kind, the group keeps the one that it has."""
         now_ms = self.wall_clock_ms()
         group = self.state.groups.get(name) or Group(name)
-        old = group.standing or Standing(group.kind, token, made_ms=now_ms)
+        old = group.standing or GroupMetadata(group.kind, token, made_ms=now_ms)
         resumed = old.resumed
         if old.empty_since_ms is not None:  # Commits without a member have no runs, only pauses.
             resumed |= now_ms - (old.empty_since_ms if empty else old.made_ms) >= RESUMED_AFTER_MS
@@ -95,17 +95,17 @@ class Context:
             self.write(DroppedKey(name), None)
         since_ms = now_ms if empty else None
         self.write(
-            GroupKey(name), Standing(kind or old.kind, token, since_ms, old.made_ms, resumed)
+            GroupKey(name), GroupMetadata(kind or old.kind, token, since_ms, old.made_ms, resumed)
         )
         return self.state.groups[name]
 
-    def meeting(self, group: Group) -> Meeting:
+    def meeting(self, group: Group) -> RebalanceState:
         return self.attendance.meetings[group.name]
 
     def begin_topics(self, group: Group, topics: Iterable[Topic]) -> None:
         for topic in topics:
             if topic.id not in group.topics:
-                self.write(TopicKey(group.name, topic.id), Beginning(topic.partition_count))
+                self.write(TopicKey(group.name, topic.id), TopicStart(topic.partition_count))
 
     def check_headcount(self, group: Group | None) -> None:
         """Refuse one more member past the limits."""

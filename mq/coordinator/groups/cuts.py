@@ -4,14 +4,16 @@ New records get the lost ones' offsets, so a group that resumed where it stood w
 """
 
 from mq.cluster.view import View
-from mq.coordinator.groups.records import Progress
-from mq.protocol.groups import Bookmark
+from mq.coordinator.groups.records import GroupPartition
+from mq.protocol.groups import CommittedOffset
 from mq.protocol.metadata import PartitionId
 
 
-def surviving(view: View, partition_id: PartitionId, progress: Progress) -> Bookmark | None:
+def surviving(
+    view: View, partition_id: PartitionId, progress: GroupPartition
+) -> CommittedOffset | None:
     bookmark, partition = progress.bookmark, view.partitions.get(partition_id)
     for revision, offset in partition.cuts if partition else ():
         if bookmark and progress.revision < revision and offset < bookmark.offset:
-            return Bookmark(offset, metadata=bookmark.metadata)
+            return CommittedOffset(offset, metadata=bookmark.metadata)
     return bookmark

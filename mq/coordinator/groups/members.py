@@ -10,11 +10,17 @@ from logging import INFO, WARNING
 
 from msgspec.structs import replace
 
-from mq.coordinator.effects import Log, Result
+from mq.coordinator.effects import LogLine, Result
 from mq.coordinator.groups import ownership, records, room
-from mq.coordinator.groups.context import Context
-from mq.coordinator.groups.records import Departure, DepartureKey, Reason, Seat, SeatKey
-from mq.coordinator.groups.sessions import Poll, Session
+from mq.coordinator.groups.context import GroupContext
+from mq.coordinator.groups.records import (
+    Departure,
+    DepartureKey,
+    NativeMember,
+    NativeMemberKey,
+    Reason,
+)
+from mq.coordinator.groups.sessions import HeldPoll, NativeSession
 from mq.coordinator.groups.state import Group
 from mq.protocol import groups
 from mq.protocol.errors import Busy, Error, Fenced, GroupInUse, InvalidConfig, PartitionsLost
@@ -23,8 +29,8 @@ from mq.protocol.groups import (
     InstanceInUse,
     JoinGroup,
     LeaveGroup,
-    Matches,
-    Sender,
+    MemberIdentity,
+    PatternMatches,
     Unchanged,
 )
 
@@ -41,7 +47,7 @@ _WHY: dict[Reason, str] = {
 }
 
 
-def identify(context: Context, sender: Sender) -> tuple[Group, Session]:
+def identify(context: GroupContext, sender: MemberIdentity) -> tuple[Group, NativeSession]:
     """Count a request as a sign of life, or raise why its sender is no member."""
     group, seat = _find_seat(context, sender)
     if group and seat and seat.member_id == sender.member_id and not _departure(context, sender):
@@ -51,7 +57,7 @@ def identify(context: Context, sender: Sender) -> tuple[Group, Session]:
     raise _rejection(context, sender)
 
 
-def join(context: Context, caller: object, request: JoinGroup) -> None:
+def join(context: GroupContext, caller: object, request: JoinGroup) -> None:
     sender = request.sender
     if _departure(context, sender):
         raise _rejection(context, sender)
@@ -71,10 +77,12 @@ def join(context: Context, caller: object, request: JoinGroup) -> None:
     if session.sequence is not None:  # It sends heartbeats, so nobody waits for this copy.
         context.reply(caller, ownership.assignment(context, group, session))
     else:
-        _hold(context, group, session, Poll(caller, 0, _wait_until(context, group, session), True))
+        _hold(
+            context, group, session, HeldPoll(caller, 0, _wait_until(context, group, session), True)
+        )
 
 
-def heartbeat(context: Context, caller: object, request: GroupHeartbeat) -> None:
+def heartbeat(context: GroupContext, caller: object, request: GroupHeartbeat) -> None:
     group, session = identify(context, request.sender)
     for partition in list(group.revoked.get(session.seat, ())):
         if (group.partitions[partition].revoked or 0) <= request.released:
@@ -88,10 +96,10 @@ def heartbeat(context: Context, caller: object, request: GroupHeartbeat) -> None
         _resubscribe(context, group, session, request.matches)
     session.sequence, session.stuck = request.sequence, request.stuck
     deadline = min(_wait_until(context, group, session), context.turn.now + request.wait_ms / 1000)
-    _hold(context, group, session, Poll(caller, request.seen, deadline, False))
+    _hold(context, group, session, HeldPoll(caller, request.seen, deadline, False))
 
 
-def leave(context: Context, request: LeaveGroup) -> None:
+def leave(context: GroupContext, request: LeaveGroup) -> None:
     sender = request.sender
     group, seat = _find_seat(context, sender)
     if not (group and seat and seat.member_id == sender.member_id):
@@ -104,13 +112,13 @@ def leave(context: Context, request: LeaveGroup) -> None:
         remove(context, context.sessions[group.name, _seat_id(sender)], request.reason)
 
 
-def open_session(context: Context, group: Group, seat: str) -> None:
+def open_session(context: GroupContext, group: Group, seat: str) -> None:
     expires_at = context.clock.now + group.seats[seat].session_timeout_ms / 1000
-    context.sessions[group.name, seat] = Session(group.name, seat, expires_at)
+    context.sessions[group.name, seat] = NativeSession(group.name, seat, expires_at)
     context.unbalanced[group.name] = None
 
 
-def overdue(context: Context, session: Session) -> Reason | None:
+def overdue(context: GroupContext, session: NativeSession) -> Reason | None:
     if context.clock.now >= session.expires_at:
         return "expired"
     if session.revocations and context.clock.now >= session.revocations[0][1]:
@@ -118,7 +126,7 @@ def overdue(context: Context, session: Session) -> Reason | None:
     return None
 
 
-def remove(context: Context, session: Session, reason: Reason) -> None:
+def remove(context: GroupContext, session: NativeSession, reason: Reason) -> None:
     """The departure goes first: from then on the member hears nothing and commits nothing."""
     group = context.state.groups[session.group]
     seat = group.seats[session.seat]
@@ -128,20 +136,20 @@ def remove(context: Context, session: Session, reason: Reason) -> None:
     abandoned = reason not in ("closed", "unsure") and not seat.away
     if abandoned:
         line = f"Removed {seat.name!r} from group {group.name!r}: {_WHY[reason]}"
-        context.turn.emit(Log(WARNING, line))
+        context.turn.emit(LogLine(WARNING, line))
     _dismiss(context, group, session, reason)
     for partition in group.owned_by(session.seat):
         if group.partitions[partition].heir == session.seat:
             ownership.steer(context, group, partition, None)
         ownership.pass_on(context, group, partition, abandoned=abandoned)
-    context.write(SeatKey(group.name, session.seat), None)
+    context.write(NativeMemberKey(group.name, session.seat), None)
     del context.sessions[group.name, session.seat]
     context.unbalanced[group.name] = None
     if not group.seats:
         context.write_standing(group.name, context.stamp(), empty=True)
 
 
-def end_poll(context: Context, session: Session, result: Result | None = None) -> None:
+def end_poll(context: GroupContext, session: NativeSession, result: Result | None = None) -> None:
     """Answer an open poll without an assignment."""
     if poll := session.poll:
         if result is None:
@@ -150,7 +158,7 @@ def end_poll(context: Context, session: Session, result: Result | None = None) -
         session.poll = None
 
 
-def _vacate(context: Context, group: Group, session: Session) -> None:
+def _vacate(context: GroupContext, group: Group, session: NativeSession) -> None:
     """A static member hands out no more. Its seat waits one session timeout for a successor."""
     seat = group.seats[session.seat]
     abandoned = _is_fenced(context, group, seat)
@@ -162,29 +170,34 @@ def _vacate(context: Context, group: Group, session: Session) -> None:
         for partition in list(group.granted.get(session.seat, ())):
             progress = replace(group.partitions[partition], abandoned=True)
             context.write_progress(group, partition, progress)
-    context.write(SeatKey(group.name, session.seat), replace(seat, away=True))
+    context.write(NativeMemberKey(group.name, session.seat), replace(seat, away=True))
 
 
-def _is_fenced(context: Context, group: Group, seat: Seat) -> bool:
-    return _departure(context, Sender(group.name, seat.member_id, seat.instance_id)) == _REPLACED
+def _is_fenced(context: GroupContext, group: Group, seat: NativeMember) -> bool:
+    return (
+        _departure(context, MemberIdentity(group.name, seat.member_id, seat.instance_id))
+        == _REPLACED
+    )
 
 
-def _resubscribe(context: Context, group: Group, session: Session, matches: Matches) -> None:
+def _resubscribe(
+    context: GroupContext, group: Group, session: NativeSession, matches: PatternMatches
+) -> None:
     session.pattern, old = matches.pattern, group.seats[session.seat]
     seat = replace(old, topics=tuple(sorted(set(matches.topics))))
     if seat != old:
         _make_room(context, group, session.seat, seat)
-        context.write(SeatKey(group.name, session.seat), seat)
+        context.write(NativeMemberKey(group.name, session.seat), seat)
         context.unbalanced[group.name] = None
 
 
-def _make_room(context: Context, group: Group, seat_id: str, seat: Seat) -> None:
+def _make_room(context: GroupContext, group: Group, seat_id: str, seat: NativeMember) -> None:
     room.make_room(context, group.name, context.topics_named(seat.topics))
     _check_seats(context, group, seat_id, seat)
 
 
-def _seat_for(request: JoinGroup) -> Seat:
-    return Seat(
+def _seat_for(request: JoinGroup) -> NativeMember:
+    return NativeMember(
         request.sender.member_id,
         request.name,
         tuple(sorted(set(request.topics))),
@@ -194,7 +207,7 @@ def _seat_for(request: JoinGroup) -> Seat:
     )
 
 
-def _admit(context: Context, request: JoinGroup, former: Seat | None) -> None:
+def _admit(context: GroupContext, request: JoinGroup, former: NativeMember | None) -> None:
     sender, seat_id, seat = request.sender, _seat_id(request.sender), _seat_for(request)
     topics = context.topics_named(seat.topics)
     group = context.state.groups.get(sender.group)
@@ -209,18 +222,20 @@ def _admit(context: Context, request: JoinGroup, former: Seat | None) -> None:
         context.begin_topics(group, [topic for topic in topics if topic.name not in awaited])
     if former:
         line = f"{seat.name!r} takes over instance {seat.instance_id!r} of group {group.name!r}"
-        context.turn.emit(Log(INFO, line))
+        context.turn.emit(LogLine(INFO, line))
         for partition in list(group.granted.get(seat_id, ())):
             progress = group.partitions[partition]
             progress = replace(progress, abandoned=progress.abandoned or not former.away)
             context.write_progress(group, partition, ownership.granted(context, progress, seat_id))
         for partition in list(group.revoked.get(seat_id, ())):
             ownership.pass_on(context, group, partition, abandoned=True)
-    context.write(SeatKey(group.name, seat_id), seat)
+    context.write(NativeMemberKey(group.name, seat_id), seat)
     open_session(context, group, seat_id)
 
 
-def _check_seats(context: Context, group: Group | None, seat_id: str, seat: Seat) -> None:
+def _check_seats(
+    context: GroupContext, group: Group | None, seat_id: str, seat: NativeMember
+) -> None:
     if group and group.members:
         raise GroupInUse(
             f"Group {group.name!r} has Kafka clients as its members, and mq's own client cannot "
@@ -237,7 +252,7 @@ def _check_seats(context: Context, group: Group | None, seat_id: str, seat: Seat
         )
 
 
-def _hold(context: Context, group: Group, session: Session, poll: Poll) -> None:
+def _hold(context: GroupContext, group: Group, session: NativeSession, poll: HeldPoll) -> None:
     end_poll(context, session)
     session.poll = poll
     ownership.answer_poll(context, group, session)
@@ -245,28 +260,28 @@ def _hold(context: Context, group: Group, session: Session, poll: Poll) -> None:
         end_poll(context, session)
 
 
-def _wait_until(context: Context, group: Group, session: Session) -> float:
+def _wait_until(context: GroupContext, group: Group, session: NativeSession) -> float:
     wait_ms = min(group.seats[session.seat].session_timeout_ms / 3, groups.MAX_HEARTBEAT_WAIT_MS)
     return context.turn.now + wait_ms / 1000
 
 
-def _dismiss(context: Context, group: Group, session: Session, reason: Reason) -> None:
+def _dismiss(context: GroupContext, group: Group, session: NativeSession, reason: Reason) -> None:
     seat = group.seats[session.seat]
-    sender = Sender(group.name, seat.member_id, seat.instance_id)
+    sender = MemberIdentity(group.name, seat.member_id, seat.instance_id)
     _note_departure(context, sender, reason)
     session.revocations.clear()
     session.stuck = ()
     end_poll(context, session, _rejection(context, sender))
 
 
-def _note_departure(context: Context, sender: Sender, reason: Reason) -> None:
+def _note_departure(context: GroupContext, sender: MemberIdentity, reason: Reason) -> None:
     if not _departure(context, sender):
         context.write(DepartureKey(sender.group, sender.member_id), Departure(reason))
     if len(context.state.departures) > REMEMBERED_DEPARTURES:
         context.write(next(iter(context.state.departures)), None)
 
 
-def _rejection(context: Context, sender: Sender) -> Error:
+def _rejection(context: GroupContext, sender: MemberIdentity) -> Error:
     departure, (_, seat) = _departure(context, sender), _find_seat(context, sender)
     is_taken = seat is not None and seat.member_id != sender.member_id
     if departure == _REPLACED or is_taken:
@@ -279,7 +294,7 @@ def _rejection(context: Context, sender: Sender) -> Error:
     return PartitionsLost(f"The consumer is no longer in group {sender.group!r}: {why}.")
 
 
-def _departure(context: Context, sender: Sender) -> Departure | None:
+def _departure(context: GroupContext, sender: MemberIdentity) -> Departure | None:
     """A seat that is away shows a departure for as long as it lasts, even a forgotten one."""
     _, seat = _find_seat(context, sender)
     is_away = seat is not None and seat.away and seat.member_id == sender.member_id
@@ -287,10 +302,12 @@ def _departure(context: Context, sender: Sender) -> Departure | None:
     return context.state.departures.get(key, Departure("closed") if is_away else None)
 
 
-def _find_seat(context: Context, sender: Sender) -> tuple[Group | None, Seat | None]:
+def _find_seat(
+    context: GroupContext, sender: MemberIdentity
+) -> tuple[Group | None, NativeMember | None]:
     group = context.state.groups.get(sender.group)
     return group, group.seats.get(_seat_id(sender)) if group else None
 
 
-def _seat_id(sender: Sender) -> str:
-    return records.seat_id(sender.member_id, sender.instance_id)
+def _seat_id(sender: MemberIdentity) -> str:
+    return records.member_key_of(sender.member_id, sender.instance_id)

@@ -8,23 +8,23 @@ A revocation is never taken back: only its heir can change.
 from msgspec.structs import replace
 
 from mq.coordinator.groups import cuts, pending
-from mq.coordinator.groups.context import Context
-from mq.coordinator.groups.records import Progress
-from mq.coordinator.groups.sessions import Session
+from mq.coordinator.groups.context import GroupContext
+from mq.coordinator.groups.records import GroupPartition
+from mq.coordinator.groups.sessions import NativeSession
 from mq.coordinator.groups.state import Group
-from mq.protocol.groups import Assignment, Grant
+from mq.protocol.groups import Assignment, PartitionOwnership
 from mq.protocol.metadata import PartitionId
 
-UNTOUCHED = Progress()
+UNTOUCHED = GroupPartition()
 
 
-def granted(context: Context, progress: Progress, seat: str | None) -> Progress:
+def granted(context: GroupContext, progress: GroupPartition, seat: str | None) -> GroupPartition:
     """Under a new number, which voids the commits that are still on their way."""
     grant = context.stamp() if seat else 0
     return replace(progress, owner=seat, grant=grant, sequence=None, revoked=None, heir=None)
 
 
-def steer(context: Context, group: Group, partition: PartitionId, target: str | None) -> None:
+def steer(context: GroupContext, group: Group, partition: PartitionId, target: str | None) -> None:
     """Take the next step that brings a partition to this seat, or to none."""
     progress = group.partitions.get(partition, UNTOUCHED)
     owner = group.seats.get(progress.owner) if progress.owner else None
@@ -37,7 +37,9 @@ def steer(context: Context, group: Group, partition: PartitionId, target: str | 
     context.write_progress(group, partition, progress)
 
 
-def pass_on(context: Context, group: Group, partition: PartitionId, *, abandoned: bool) -> None:
+def pass_on(
+    context: GroupContext, group: Group, partition: PartitionId, *, abandoned: bool
+) -> None:
     """The owner has let go, or is gone."""
     progress = group.partitions[partition]
     heir = progress.heir if may_own(context, group, progress.heir, partition) else None
@@ -47,13 +49,13 @@ def pass_on(context: Context, group: Group, partition: PartitionId, *, abandoned
         context.unbalanced[group.name] = None
 
 
-def may_own(context: Context, group: Group, seat: str | None, partition: PartitionId) -> bool:
+def may_own(context: GroupContext, group: Group, seat: str | None, partition: PartitionId) -> bool:
     member = group.seats.get(seat) if seat else None
     topic = context.view.topics.get(partition.topic_id)
     return member is not None and topic is not None and topic.name in member.topics
 
 
-def announce(context: Context, group: Group, session: Session) -> None:
+def announce(context: GroupContext, group: Group, session: NativeSession) -> None:
     """Give the seat's assignment a new version, and tell the member if it is listening."""
     session.version = context.stamp()
     if revoked := group.revoked.get(session.seat):
@@ -65,7 +67,7 @@ def announce(context: Context, group: Group, session: Session) -> None:
     answer_poll(context, group, session)
 
 
-def answer_poll(context: Context, group: Group, session: Session) -> None:
+def answer_poll(context: GroupContext, group: Group, session: NativeSession) -> None:
     if session.poll is None or session.poll.seen >= session.version:
         return
     if pending.must_wait(context.pending, group, session.seat):
@@ -75,7 +77,7 @@ def answer_poll(context: Context, group: Group, session: Session) -> None:
         session.poll = None
 
 
-def assignment(context: Context, group: Group, session: Session) -> Assignment:
+def assignment(context: GroupContext, group: Group, session: NativeSession) -> Assignment:
     grants, names = [], {}
     for partition in sorted(group.granted.get(session.seat, ())):
         if topic := context.view.topics.get(partition.topic_id):
@@ -86,6 +88,8 @@ def assignment(context: Context, group: Group, session: Session) -> Assignment:
             if bookmark and bookmark.leader_epoch is None:  # Else the leader tells of the loss.
                 bookmark = cuts.surviving(context.view, partition, progress)
             grants.append(
-                Grant(partition, progress.grant, bookmark, added_later, progress.abandoned)
+                PartitionOwnership(
+                    partition, progress.grant, bookmark, added_later, progress.abandoned
+                )
             )
     return Assignment(session.version, tuple(grants), names, group.awaited[session.seat])

@@ -4,13 +4,13 @@ None of it is stored: members tell each coordinator, and a new owner works it ou
 """
 
 from mq.coordinator.groups import members
-from mq.coordinator.groups.context import Context
+from mq.coordinator.groups.context import GroupContext
 from mq.coordinator.groups.state import Group
-from mq.protocol.groups import GroupPassed, Passed, SharePassed
+from mq.protocol.groups import GroupGrowthProgress, GrowthProgress, ShareGrowthProgress
 from mq.protocol.metadata import PartitionId
 
 
-def share(context: Context, request: SharePassed) -> GroupPassed:
+def share(context: GroupContext, request: ShareGrowthProgress) -> GroupGrowthProgress:
     group, session = members.identify(context, request.sender)
     for told in request.passed:
         progress = group.partitions.get(told.partition)
@@ -27,17 +27,17 @@ def share(context: Context, request: SharePassed) -> GroupPassed:
             partitions = [PartitionId(topic_id, n) for n in range(topic.partition_count)]
             epochs[topic_id] = tuple(_passed(context, group, each) for each in partitions)
             ended += [p for p in partitions if (its := _told(context, group, p)) and its.has_ended]
-    return GroupPassed(epochs, tuple(ended))
+    return GroupGrowthProgress(epochs, tuple(ended))
 
 
-def _passed(context: Context, group: Group, partition: PartitionId) -> int:
+def _passed(context: GroupContext, group: Group, partition: PartitionId) -> int:
     """A commit after a batch of some leader epoch proves that much, even without an owner."""
     progress, told = group.partitions.get(partition), _told(context, group, partition)
     committed = progress.bookmark.leader_epoch if progress and progress.bookmark else None
     return max(committed or 0, told.leader_epoch if told else 0)
 
 
-def _told(context: Context, group: Group, partition: PartitionId) -> Passed | None:
+def _told(context: GroupContext, group: Group, partition: PartitionId) -> GrowthProgress | None:
     """What its owner has said under the present grant."""
     progress = group.partitions.get(partition)
     if progress is None or progress.owner is None:

@@ -23,23 +23,23 @@ class PendingOffsets(Struct, frozen=True):
     """Those of Kafka's clients have grant 0, which no owner holds."""
 
 
-class Hold(NamedTuple):
+class HeldOffset(NamedTuple):
     transactional_id: str
     grant: int
     offsets: PendingOffsets
 
 
-class Pending:
+class PendingOffsetIndex:
     def __init__(self, *, is_known: bool) -> None:
         self.is_known = is_known
         """False until `__transactions` is replayed. Any offset may be pending until then."""
 
-        self.by_group: dict[str, dict[PartitionId, Hold]] = {}
+        self.by_group: dict[str, dict[PartitionId, HeldOffset]] = {}
         self.waiting: dict[tuple[str, str], None] = {}
         """The groups and seats whose assignments are withheld."""
 
 
-def must_wait(pending: Pending, group: Group, seat: str) -> bool:
+def must_wait(pending: PendingOffsetIndex, group: Group, seat: str) -> bool:
     """Whether the seat has a new grant whose committed offset may be out of date."""
     return not pending.is_known or any(
         (progress := group.partitions.get(partition))
@@ -50,7 +50,10 @@ def must_wait(pending: Pending, group: Group, seat: str) -> bool:
 
 
 def refuse_change(
-    pending: Pending, group: str, partitions: list[PartitionId] | None, by: str | None = None
+    pending: PendingOffsetIndex,
+    group: str,
+    partitions: list[PartitionId] | None,
+    by: str | None = None,
 ) -> None:
     """Raise unless these offsets, or else all, may be set now, perhaps `by` a transactional id."""
     holds = pending.by_group.get(group, {})

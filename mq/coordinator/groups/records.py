@@ -5,9 +5,9 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from mq.protocol.classic import Protocol
+from mq.protocol.classic import GroupProtocol
 from mq.protocol.errors import CorruptRecord, UnsupportedVersion
-from mq.protocol.groups import Bookmark, GroupKind, Phase
+from mq.protocol.groups import CommittedOffset, GroupKind, Phase
 
 VERSION = 2
 
@@ -26,7 +26,7 @@ class DroppedKey(_Key, frozen=True, tag="dropped"):
     pass
 
 
-class SeatKey(_Key, frozen=True, tag="seat"):
+class NativeMemberKey(_Key, frozen=True, tag="seat"):
     seat: str
     """What owns partitions: a member id, or for a static member "@" and its instance id."""
 
@@ -48,11 +48,11 @@ class GenerationKey(_Key, frozen=True, tag="generation"):
     pass
 
 
-class MemberKey(_Key, frozen=True, tag="member"):
+class ClassicMemberKey(_Key, frozen=True, tag="member"):
     seat: str
 
 
-class AllotmentKey(_Key, frozen=True, tag="allotment"):
+class ClassicAssignmentKey(_Key, frozen=True, tag="allotment"):
     seat: str
 
 
@@ -60,7 +60,7 @@ class _Value(Struct, frozen=True, omit_defaults=True, gc=False):
     pass
 
 
-class Standing(_Value, frozen=True):
+class GroupMetadata(_Value, frozen=True):
     kind: GroupKind
     token: int
     empty_since_ms: int | None = None
@@ -73,7 +73,7 @@ class Dropped(_Value, frozen=True):
     """Stands for a group whose offsets were dropped to make room."""
 
 
-class Seat(_Value, frozen=True):
+class NativeMember(_Value, frozen=True):
     member_id: str
     name: str
     topics: tuple[str, ...]
@@ -87,15 +87,15 @@ class Departure(_Value, frozen=True):
     reason: Reason
 
 
-class Beginning(_Value, frozen=True):
+class TopicStart(_Value, frozen=True):
     partitions: int
     """How many the topic had when the group began on it."""
 
 
-class Progress(_Value, frozen=True):
+class GroupPartition(_Value, frozen=True):
     """One record has both owner and offset, so a partition never has two owners."""
 
-    bookmark: Bookmark | None = None
+    bookmark: CommittedOffset | None = None
     owner: str | None = None
     grant: int = 0
     sequence: int | None = None
@@ -130,54 +130,64 @@ class Generation(_Value, frozen=True):
     """A seat. Neither it nor the protocol is known until the group's first members have joined."""
 
 
-class Member(_Value, frozen=True):
+class ClassicMember(_Value, frozen=True):
     """Of a classic group."""
 
     member_id: str
     client_id: str
     host: str
-    protocols: tuple[Protocol, ...]
+    protocols: tuple[GroupProtocol, ...]
     session_timeout_ms: int
     rebalance_timeout_ms: int
     instance_id: str | None = None
 
 
-class Allotment(_Value, frozen=True):
+class ClassicAssignment(_Value, frozen=True):
     data: bytes
     """The assignment that a classic group's leader gave the seat."""
 
 
-ClassicKey = GenerationKey | MemberKey | AllotmentKey
-Key = GroupKey | DroppedKey | SeatKey | DepartureKey | TopicKey | PartitionKey | ClassicKey
-Value = (
-    Standing | Dropped | Seat | Departure | Beginning | Progress | Generation | Member | Allotment
+ClassicKey = GenerationKey | ClassicMemberKey | ClassicAssignmentKey
+RecordKey = (
+    GroupKey | DroppedKey | NativeMemberKey | DepartureKey | TopicKey | PartitionKey | ClassicKey
+)
+RecordValue = (
+    GroupMetadata
+    | Dropped
+    | NativeMember
+    | Departure
+    | TopicStart
+    | GroupPartition
+    | Generation
+    | ClassicMember
+    | ClassicAssignment
 )
 
-_KEY: "msgspec.json.Decoder[Key]" = msgspec.json.Decoder(Key)
-_VALUES: "dict[type[Key], msgspec.json.Decoder[Any]]" = {
-    GroupKey: msgspec.json.Decoder(tuple[int, Standing]),
+_KEY: "msgspec.json.Decoder[RecordKey]" = msgspec.json.Decoder(RecordKey)
+_VALUES: "dict[type[RecordKey], msgspec.json.Decoder[Any]]" = {
+    GroupKey: msgspec.json.Decoder(tuple[int, GroupMetadata]),
     DroppedKey: msgspec.json.Decoder(tuple[int, Dropped]),
-    SeatKey: msgspec.json.Decoder(tuple[int, Seat]),
+    NativeMemberKey: msgspec.json.Decoder(tuple[int, NativeMember]),
     DepartureKey: msgspec.json.Decoder(tuple[int, Departure]),
-    TopicKey: msgspec.json.Decoder(tuple[int, Beginning]),
-    PartitionKey: msgspec.json.Decoder(tuple[int, Progress]),
+    TopicKey: msgspec.json.Decoder(tuple[int, TopicStart]),
+    PartitionKey: msgspec.json.Decoder(tuple[int, GroupPartition]),
     GenerationKey: msgspec.json.Decoder(tuple[int, Generation]),
-    MemberKey: msgspec.json.Decoder(tuple[int, Member]),
-    AllotmentKey: msgspec.json.Decoder(tuple[int, Allotment]),
+    ClassicMemberKey: msgspec.json.Decoder(tuple[int, ClassicMember]),
+    ClassicAssignmentKey: msgspec.json.Decoder(tuple[int, ClassicAssignment]),
 }
 _OPENINGS = tuple(b"[%d," % version for version in range(1, VERSION + 1))
 
 
-def seat_id(member_id: str, instance_id: str | None) -> str:
+def member_key_of(member_id: str, instance_id: str | None) -> str:
     return member_id if instance_id is None else f"@{instance_id}"
 
 
-def encode(key: Key, value: Value | None) -> tuple[bytes, bytes | None]:
+def encode(key: RecordKey, value: RecordValue | None) -> tuple[bytes, bytes | None]:
     encoded = None if value is None else msgspec.json.encode((VERSION, value))
     return msgspec.json.encode(key), encoded
 
 
-def decode(key: bytes, value: bytes | None) -> tuple[Key, Value | None]:
+def decode(key: bytes, value: bytes | None) -> tuple[RecordKey, RecordValue | None]:
     if value is not None and not value.startswith(_OPENINGS):
         raise UnsupportedVersion(
             f"The record begins {value[:12]!r}, and this release reads versions 1 to {VERSION}. "

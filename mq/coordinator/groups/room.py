@@ -10,9 +10,9 @@ from functools import lru_cache
 from itertools import chain, islice
 from logging import WARNING
 
-from mq.coordinator.effects import Log
+from mq.coordinator.effects import LogLine
 from mq.coordinator.groups import pending
-from mq.coordinator.groups.context import Context
+from mq.coordinator.groups.context import GroupContext
 from mq.coordinator.groups.records import Dropped, DroppedKey, GenerationKey, GroupKey, TopicKey
 from mq.coordinator.groups.state import Group
 from mq.protocol.errors import InvalidConfig, MessageTooLarge
@@ -45,7 +45,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){6}", re.I)
 _ADVICE = "Delete groups that are no longer needed."
 
 
-def make_room(context: Context, name: str, topics: Iterable[Topic]) -> None:
+def make_room(context: GroupContext, name: str, topics: Iterable[Topic]) -> None:
     """Before a group comes into being, or begins on topics. Raises if there can be none."""
     groups = context.state.groups
     begun = groups[name].topics if name in groups else {}
@@ -60,7 +60,7 @@ def make_room(context: Context, name: str, topics: Iterable[Topic]) -> None:
             )
 
 
-def make_room_for_metadata(context: Context, group: Group, growth_bytes: int) -> None:
+def make_room_for_metadata(context: GroupContext, group: Group, growth_bytes: int) -> None:
     if growth_bytes <= 0:
         return
     total, limit = context.state.metadata_bytes + growth_bytes, MAX_CLUSTER_METADATA_BYTES
@@ -74,7 +74,7 @@ def make_room_for_metadata(context: Context, group: Group, growth_bytes: int) ->
     )
 
 
-def refuse_dropped(context: Context, name: str) -> None:
+def refuse_dropped(context: GroupContext, name: str) -> None:
     """A group that was taken for a throwaway must not start afresh as if it were new."""
     if name in context.state.dropped:
         raise InvalidConfig(
@@ -83,7 +83,7 @@ def refuse_dropped(context: Context, name: str) -> None:
         )
 
 
-def erase(context: Context, group: Group) -> None:
+def erase(context: GroupContext, group: Group) -> None:
     """The token goes last, so that a request that was cut short can be repeated."""
     for partition in list(group.partitions):
         context.write_progress(group, partition, None)
@@ -95,7 +95,7 @@ def erase(context: Context, group: Group) -> None:
 
 
 def _free(
-    context: Context, name: str, total: int, limit: int, share: Callable[[Group], int]
+    context: GroupContext, name: str, total: int, limit: int, share: Callable[[Group], int]
 ) -> bool:
     """Bring the total within the limit for the named group, or else drop nothing."""
     if total <= limit:
@@ -116,7 +116,7 @@ def _free(
 
 
 def _throwaways(
-    context: Context, spared: str, limit: int, share: Callable[[Group], int]
+    context: GroupContext, spared: str, limit: int, share: Callable[[Group], int]
 ) -> list[Group]:
     """The stopped groups that ran once, and have no offsets or are one of a crowd.
 
@@ -158,7 +158,7 @@ def _pattern(name: str) -> str:
     return _GENERATED.sub("*", name)
 
 
-def _drop(context: Context, groups: list[Group]) -> None:
+def _drop(context: GroupContext, groups: list[Group]) -> None:
     """Each name is noted first, so that no crash leaves a group with a part of its offsets."""
     dropped = context.state.dropped
     noted = [group.name for group in groups if group.has_offsets]
@@ -173,4 +173,4 @@ def _drop(context: Context, groups: list[Group]) -> None:
             f"Groups are at a limit, so the offsets of {len(noted):,} that ran only once are "
             f"dropped, such as {noted[0]!r}"
         )
-        context.turn.emit(Log(WARNING, line))
+        context.turn.emit(LogLine(WARNING, line))

@@ -12,13 +12,13 @@ from mq.coordinator.groups import admin, checks, commits, members, ownership, pa
 from mq.coordinator.groups.balancing import Balancer
 from mq.coordinator.groups.classic import members as classic_members
 from mq.coordinator.groups.classic import offsets, rebalance
-from mq.coordinator.groups.context import Context
-from mq.coordinator.groups.pending import Pending
+from mq.coordinator.groups.context import GroupContext
+from mq.coordinator.groups.pending import PendingOffsetIndex
 from mq.coordinator.groups.sessions import ServiceClock
-from mq.coordinator.groups.state import State
+from mq.coordinator.groups.state import StoredGroups
 from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.internal import OFFSETS, TRANSACTIONS
-from mq.coordinator.journal import Courier, Gate, Journal
+from mq.coordinator.journal import Gate, LeaderRequests, StateLog
 from mq.protocol.classic import (
     ClassicHeartbeat,
     ClassicRequest,
@@ -41,11 +41,11 @@ from mq.protocol.groups import (
     JoinGroup,
     LeaveGroup,
     ListGroups,
-    SharePassed,
+    ShareGrowthProgress,
     SkipLost,
     SkipRecord,
 )
-from mq.protocol.metadata import Change
+from mq.protocol.metadata import MetadataDelta
 
 REVIEW_INTERVAL = 0.1
 CLEANUP_INTERVAL = 60.0
@@ -57,30 +57,30 @@ _PARTITIONS_PER_REVIEW = 2000
 """How many may lose their owner or their offset, beyond those of one member or group."""
 
 
-class Groups:
+class GroupCoordinator:
     """Call `begin` before each event and `end` after it, and `tick` at `due`."""
 
     def __init__(
         self,
         turn: Turn,
         view: View,
-        courier: Courier,
+        courier: LeaderRequests,
         random: Random,
         wall_clock_ms: Callable[[], int],
         want_topic: Callable[[str], None],
     ) -> None:
-        state = State()
+        state = StoredGroups()
 
         def replay(key: bytes, value: bytes | None) -> None:
             state.apply(*records.decode(key, value))
 
-        self._journal = journal = Journal(
+        self._journal = journal = StateLog(
             OFFSETS, turn, view, courier, random, wall_clock_ms, replay
         )
         self._gate = gate = Gate(turn, journal)
         clock = ServiceClock(turn.now)
-        pending = Pending(is_known=TRANSACTIONS not in view.topic_ids)
-        self._context = Context(
+        pending = PendingOffsetIndex(is_known=TRANSACTIONS not in view.topic_ids)
+        self._context = GroupContext(
             turn, view, clock, wall_clock_ms, random, state, pending, journal.append, gate.reply
         )
         self.transactional = TransactionalOffsets(self._context, journal)
@@ -131,7 +131,7 @@ class Groups:
         else:
             self._gate.admit(caller, partial(self._serve, caller, request, sees))
 
-    def follow(self, change: Change) -> None:
+    def follow(self, change: MetadataDelta) -> None:
         """Act on a change that the view has taken in."""
         if not self._open or not (change.topics or change.deleted_topics):
             return
@@ -186,7 +186,7 @@ class Groups:
                     members.heartbeat(context, caller, request)
                 case CommitOffsets():
                     context.reply(caller, commits.commit(context, request))
-                case SharePassed():
+                case ShareGrowthProgress():
                     context.reply(caller, passed.share(context, request))
                 case JoinGroup():
                     members.join(context, caller, request)

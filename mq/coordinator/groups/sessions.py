@@ -4,11 +4,11 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mq.protocol.groups import Passed, Stuck
+from mq.protocol.groups import GrowthProgress, StuckRecord
 from mq.protocol.metadata import PartitionId
 
 
-class Poll(NamedTuple):
+class HeldPoll(NamedTuple):
     """A join or a heartbeat that waits for an assignment above `seen`."""
 
     caller: object
@@ -18,7 +18,7 @@ class Poll(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Session:
+class NativeSession:
     group: str
     seat: str
     expires_at: float
@@ -27,13 +27,13 @@ class Session:
     version: int = 0
     """Of its assignment. It has none until this coordinator has balanced the group with it."""
 
-    poll: Poll | None = None
+    poll: HeldPoll | None = None
     sequence: int | None = None
     """Of its latest heartbeat."""
 
     pattern: str | None = None
-    stuck: tuple[Stuck, ...] = ()
-    passed: dict[PartitionId, Passed] = field(default_factory=dict)
+    stuck: tuple[StuckRecord, ...] = ()
+    passed: dict[PartitionId, GrowthProgress] = field(default_factory=dict)
     revocations: deque[tuple[int, float]] = field(default_factory=deque)
     """Versions that it has yet to confirm as released, each with a deadline."""
 

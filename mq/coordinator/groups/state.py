@@ -8,49 +8,49 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mq.coordinator.groups.records import (
-    Allotment,
-    AllotmentKey,
-    Beginning,
+    ClassicAssignment,
+    ClassicAssignmentKey,
+    ClassicMember,
+    ClassicMemberKey,
     Departure,
     DepartureKey,
     DroppedKey,
     Generation,
     GenerationKey,
     GroupKey,
-    Key,
-    Member,
-    MemberKey,
+    GroupMetadata,
+    GroupPartition,
+    NativeMember,
+    NativeMemberKey,
     PartitionKey,
-    Progress,
-    Seat,
-    SeatKey,
-    Standing,
-    Value,
+    RecordKey,
+    RecordValue,
+    TopicStart,
 )
 from mq.protocol.groups import GroupKind
 from mq.protocol.metadata import PartitionId
 
-BySeat = dict[str, dict[PartitionId, None]]
+PartitionsByMember = dict[str, dict[PartitionId, None]]
 
 
 @dataclass(slots=True, eq=False)
 class Group:
     name: str
-    standing: Standing | None = None
-    seats: dict[str, Seat] = field(default_factory=dict)
-    topics: dict[int, Beginning] = field(default_factory=dict)
-    partitions: dict[PartitionId, Progress] = field(default_factory=dict)
+    standing: GroupMetadata | None = None
+    seats: dict[str, NativeMember] = field(default_factory=dict)
+    topics: dict[int, TopicStart] = field(default_factory=dict)
+    partitions: dict[PartitionId, GroupPartition] = field(default_factory=dict)
 
     # These follow from `partitions`.
-    granted: BySeat = field(default_factory=dict)
-    revoked: BySeat = field(default_factory=dict)
+    granted: PartitionsByMember = field(default_factory=dict)
+    revoked: PartitionsByMember = field(default_factory=dict)
     awaited: Counter[str] = field(default_factory=Counter)
     metadata_bytes: int = 0
 
     # A classic group has these in place of `seats`, and its partitions have no owners.
     generation: Generation | None = None
-    members: dict[str, Member] = field(default_factory=dict)
-    allotments: dict[str, Allotment] = field(default_factory=dict)
+    members: dict[str, ClassicMember] = field(default_factory=dict)
+    allotments: dict[str, ClassicAssignment] = field(default_factory=dict)
 
     # These follow from `members`.
     seat_of: dict[str, str] = field(default_factory=dict)
@@ -87,7 +87,7 @@ class Group:
     def assignment_of(self, seat: str) -> bytes:
         return self.allotments[seat].data if seat in self.allotments else b""
 
-    def put_member(self, seat: str, new: Member | None) -> None:
+    def put_member(self, seat: str, new: ClassicMember | None) -> None:
         old = self.members.get(seat)
         self.subscription_bytes += subscription_bytes(new) - subscription_bytes(old)
         _put(self.members, seat, new)
@@ -99,7 +99,7 @@ class Group:
             self.seat_of[new.member_id] = seat
             self.support.update({each.name for each in new.protocols})
 
-    def put(self, partition: PartitionId, new: Progress | None) -> None:
+    def put(self, partition: PartitionId, new: GroupPartition | None) -> None:
         old = self.partitions.get(partition)
         self.metadata_bytes += metadata_bytes(new) - metadata_bytes(old)
         _put(self.partitions, partition, new)
@@ -119,13 +119,13 @@ class Group:
             self.awaited[new.heir] += 1
 
 
-class State:
+class StoredGroups:
     def __init__(self) -> None:
         self.groups: dict[str, Group] = {}
         self.departures: OrderedDict[DepartureKey, Departure] = OrderedDict()
         """The oldest first. They outlast their group."""
 
-        self.dropped: OrderedDict[str, Value] = OrderedDict()
+        self.dropped: OrderedDict[str, RecordValue] = OrderedDict()
         """The groups whose offsets were dropped to make room, the oldest first."""
 
         self.metadata_bytes = 0
@@ -133,7 +133,7 @@ class State:
         self.payload_bytes = 0
         """Their subscriptions and assignments."""
 
-    def apply(self, key: Key, value: Value | None) -> None:
+    def apply(self, key: RecordKey, value: RecordValue | None) -> None:
         if isinstance(key, DepartureKey):
             self.departures.pop(key, None)
             _put(self.departures, key, value)
@@ -145,25 +145,25 @@ class State:
         if group is None:
             group = self.groups[key.group] = Group(key.group)
         if isinstance(key, PartitionKey):
-            assert value is None or isinstance(value, Progress)
+            assert value is None or isinstance(value, GroupPartition)
             self.metadata_bytes -= group.metadata_bytes
             group.put(PartitionId(key.topic_id, key.number), value)
             self.metadata_bytes += group.metadata_bytes
         elif isinstance(key, GroupKey):
-            assert value is None or isinstance(value, Standing)
+            assert value is None or isinstance(value, GroupMetadata)
             group.standing = value
-        elif isinstance(key, SeatKey):
+        elif isinstance(key, NativeMemberKey):
             _put(group.seats, key.seat, value)
         elif isinstance(key, GenerationKey):
             assert value is None or isinstance(value, Generation)
             group.generation = value
-        elif isinstance(key, MemberKey):
-            assert value is None or isinstance(value, Member)
+        elif isinstance(key, ClassicMemberKey):
+            assert value is None or isinstance(value, ClassicMember)
             old = group.members.get(key.seat)
             self.classic_members += (value is not None) - (old is not None)
             self.payload_bytes += subscription_bytes(value) - subscription_bytes(old)
             group.put_member(key.seat, value)
-        elif isinstance(key, AllotmentKey):
+        elif isinstance(key, ClassicAssignmentKey):
             self.payload_bytes -= len(group.assignment_of(key.seat))
             _put(group.allotments, key.seat, value)
             self.payload_bytes += len(group.assignment_of(key.seat))
@@ -174,11 +174,11 @@ class State:
             del self.groups[group.name]
 
 
-def subscription_bytes(member: Member | None) -> int:
+def subscription_bytes(member: ClassicMember | None) -> int:
     return sum(len(p.name) + len(p.subscription) for p in member.protocols) if member else 0
 
 
-def metadata_bytes(progress: Progress | None) -> int:
+def metadata_bytes(progress: GroupPartition | None) -> int:
     return len(progress.bookmark.metadata.encode()) if progress and progress.bookmark else 0
 
 

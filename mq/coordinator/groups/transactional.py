@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from mq.coordinator.groups import commits, members, ownership, pending, room
 from mq.coordinator.groups.classic import offsets as classic
-from mq.coordinator.groups.context import Context
-from mq.coordinator.groups.pending import Hold, PendingOffsets
-from mq.coordinator.journal import Journal
-from mq.protocol.classic import ClassicSender, Offsets
+from mq.coordinator.groups.context import GroupContext
+from mq.coordinator.groups.pending import HeldOffset, PendingOffsets
+from mq.coordinator.journal import StateLog
+from mq.protocol.classic import ClassicMemberIdentity, Offsets
 from mq.protocol.errors import Fenced, InstanceFenced, PartitionsLost, Unavailable
 from mq.protocol.transactions import GroupOffsets
 
@@ -18,7 +18,7 @@ Stored = Callable[[], None]
 
 
 class TransactionalOffsets:
-    def __init__(self, context: Context, journal: Journal) -> None:
+    def __init__(self, context: GroupContext, journal: StateLog) -> None:
         self._context = context
         self._journal = journal
         self._unwritten: deque[tuple[tuple[PendingOffsets, ...], Stored]] = deque()
@@ -36,7 +36,9 @@ class TransactionalOffsets:
         partitions = [each.partition for each in offsets.commits]
         pending.refuse_change(context.pending, offsets.sender.group, partitions, transactional_id)
 
-    def check_classic(self, by: str, sender: ClassicSender, offsets: PendingOffsets) -> None:
+    def check_classic(
+        self, by: str, sender: ClassicMemberIdentity, offsets: PendingOffsets
+    ) -> None:
         """Raise unless the transactional id may stage these. Its commit checks nothing more."""
         context = self._context
         self._require_groups()
@@ -52,7 +54,7 @@ class TransactionalOffsets:
         for offsets in all_offsets:
             for each in offsets.commits:
                 holds = self._context.pending.by_group.setdefault(offsets.group, {})
-                holds[each.partition] = Hold(transactional_id, each.grant, offsets)
+                holds[each.partition] = HeldOffset(transactional_id, each.grant, offsets)
 
     def all_are_held(self) -> None:
         """The replay of `__transactions` is over."""
@@ -110,7 +112,7 @@ def _ungranted(offsets: PendingOffsets) -> Offsets:
     return tuple((each.partition, each.bookmark) for each in offsets.commits if not each.grant)
 
 
-def require_grants(context: Context, offsets: GroupOffsets) -> None:
+def require_grants(context: GroupContext, offsets: GroupOffsets) -> None:
     """A former owner's results would repeat those of the present one (KIP-447)."""
     group, session = members.identify(context, offsets.sender)
     for each in offsets.commits:

@@ -6,7 +6,7 @@ from random import Random
 from typing import NamedTuple
 
 from mq.cluster.view import View
-from mq.coordinator.effects import Ask, Turn
+from mq.coordinator.effects import RouterRequest, Turn
 from mq.protocol.errors import Error, NotLeader, Unavailable
 from mq.protocol.metadata import Partition, PartitionId
 from mq.protocol.wire import Header, Kind
@@ -24,7 +24,7 @@ class _Errand(NamedTuple):
     done: Done
 
 
-class Courier:
+class LeaderRequests:
     def __init__(self, turn: Turn, view: View, random: Random) -> None:
         self._turn = turn
         self._view = view
@@ -47,7 +47,7 @@ class Courier:
         self._errands[self._last_id] = _Errand(partition.id, partition.leader_epoch, deadline, done)
         route = self._view.shard_of(partition, partition.leader)
         header = Header(kind, self._last_id, route, len(body))
-        self._turn.emit(Ask(self._view.nodes[partition.leader].address, header, body))
+        self._turn.emit(RouterRequest(self._view.nodes[partition.leader].address, header, body))
 
     def answered(self, request_id: int, answer: bytes | Error) -> None:
         if errand := self._errands.pop(request_id, None):

@@ -7,8 +7,8 @@ from functools import partial
 from logging import INFO, WARNING
 from typing import NamedTuple
 
-from mq.coordinator.effects import Log, Reply, Result, Turn
-from mq.coordinator.journal.journal import Journal
+from mq.coordinator.effects import LogLine, Reply, Result, Turn
+from mq.coordinator.journal.journal import StateLog
 from mq.protocol.errors import Busy, Error, Unavailable
 
 PATIENCE_SECONDS = 4.0
@@ -34,7 +34,7 @@ class _Reply(NamedTuple):
 
 
 class Gate:
-    def __init__(self, turn: Turn, journal: Journal) -> None:
+    def __init__(self, turn: Turn, journal: StateLog) -> None:
         self._turn = turn
         self._journal = journal
         self._requests: deque[_Request] = deque()
@@ -103,9 +103,9 @@ class Gate:
             self._turn.emit(Reply(replies.popleft().caller, self._delay()))
         stalled = self._journal.stalled_seconds >= PATIENCE_SECONDS and not self._journal.failure
         if stalled and not self._complained:
-            self._turn.emit(Log(WARNING, str(self._delay())))
+            self._turn.emit(LogLine(WARNING, str(self._delay())))
         elif self._complained and not stalled and not self._journal.failure:
-            self._turn.emit(Log(INFO, f"{self._journal.topic} is available again"))
+            self._turn.emit(LogLine(INFO, f"{self._journal.topic} is available again"))
         self._complained = stalled
 
     def fail_all(self, error: Error) -> None:

@@ -14,8 +14,8 @@ from logging import ERROR, INFO
 from random import Random
 
 from mq.cluster.view import View
-from mq.coordinator.effects import Log, Turn
-from mq.coordinator.journal.courier import Courier
+from mq.coordinator.effects import LogLine, Turn
+from mq.coordinator.journal.courier import LeaderRequests
 from mq.protocol import fetch, produce
 from mq.protocol.errors import Error, Fenced, NotCoordinator, OutOfSequence, Unavailable
 from mq.protocol.metadata import Partition, PartitionId
@@ -48,13 +48,13 @@ Replay = Callable[[bytes, bytes | None], None]
 """Takes a key and a value, and raises an `Error` if it cannot read them."""
 
 
-class Journal:
+class StateLog:
     def __init__(
         self,
         topic: str,
         turn: Turn,
         view: View,
-        courier: Courier,
+        courier: LeaderRequests,
         random: Random,
         wall_clock_ms: Callable[[], int],
         replay: Replay,
@@ -140,7 +140,7 @@ class Journal:
         if self._batch is None:
             self._batch = self._take_batch()
         set_producer(self._batch, self._producer_id, 0, self._sequence)
-        body = produce.encode_journal_request(self._epoch, [(partition.id, self._batch)])
+        body = produce.encode_coordinator_request(self._epoch, [(partition.id, self._batch)])
         self._courier.send(partition, Kind.JOURNAL, body, self._on_written)
 
     def _take_batch(self) -> memoryview:
@@ -159,7 +159,7 @@ class Journal:
         try:
             offset = _written_at(answer)
         except Fenced:
-            self._turn.emit(Log(INFO, f"Another coordinator has taken over {self.topic}"))
+            self._turn.emit(LogLine(INFO, f"Another coordinator has taken over {self.topic}"))
             self.failure = NotCoordinator("Another coordinator has taken over.")
         except OutOfSequence as error:
             # The leader forgets an idle producer. This batch is not in its log, so begin anew.
@@ -193,7 +193,7 @@ class Journal:
                     self._replay(record.key or b"", record.value)
             except Error as error:
                 self.failure = type(error)(f"Offset {record.offset} of {self.topic}: {error}")
-                self._turn.emit(Log(ERROR, str(self.failure)))
+                self._turn.emit(LogLine(ERROR, str(self.failure)))
                 return
         assert self._barrier_offset is not None
         self._replayed = next_offset

@@ -18,7 +18,7 @@ def add_replicas(draft: Draft, is_dropping: single.IsDropping) -> bool:
     They are moves, so a minimum ISR rises only once the newcomers have joined.
     """
     view, wanted = draft.state.view, topics.default_replica_count(draft)
-    slots = placement.Slots(draft.state)
+    slots = placement.SlotAllocator(draft.state)
     added: Counter[int] = Counter()
     obstacle: Error | None = None
     following = (topic for topic in view.topics.values() if topic.internal or topic.fills_up)

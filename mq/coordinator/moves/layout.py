@@ -4,11 +4,11 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from mq.coordinator.state import State
+from mq.coordinator.state import ClusterState
 from mq.protocol.metadata import Partition
 
 
-class Shelf(NamedTuple):
+class ReplicaKind(NamedTuple):
     """The replicas of one kind on one shard of a node."""
 
     leads: bool
@@ -19,7 +19,7 @@ class Shelf(NamedTuple):
 class Layout:
     """Partitions are known by their number in `partitions`. The others only add to the counts."""
 
-    def __init__(self, state: State, takers: Collection[int]) -> None:
+    def __init__(self, state: ClusterState, takers: Collection[int]) -> None:
         """`takers` are the nodes that may get replicas."""
         nodes = self._nodes = state.view.nodes
         self.takers = sorted(takers)
@@ -28,7 +28,7 @@ class Layout:
         self.targets: list[tuple[int, ...]] = []
         self.replica_counts = {n: len(state.loads[n].partitions) for n in nodes}
         self.leader_counts = {n: state.loads[n].leader_slots.total() for n in nodes}
-        self.shelves: dict[int, defaultdict[Shelf, OrderedDict[int, None]]] = {
+        self.shelves: dict[int, defaultdict[ReplicaKind, OrderedDict[int, None]]] = {
             node_id: defaultdict(OrderedDict) for node_id in nodes
         }
         self._racks = {self.rack_of[node_id] for node_id in takers}
@@ -48,14 +48,16 @@ class Layout:
         old, self.targets[number] = self.targets[number], target
         for rank, node_id in enumerate(old):
             if target[rank : rank + 1] != (node_id,):
-                del self.shelves[node_id][Shelf(not rank, self.shard_of(number, node_id))][number]
+                del self.shelves[node_id][ReplicaKind(not rank, self.shard_of(number, node_id))][
+                    number
+                ]
                 self.replica_counts[node_id] -= 1
                 self.leader_counts[node_id] -= not rank
         for rank, node_id in enumerate(target):
             if old[rank : rank + 1] != (node_id,):
-                self.shelves[node_id][Shelf(not rank, self.shard_of(number, node_id))][number] = (
-                    None
-                )
+                self.shelves[node_id][ReplicaKind(not rank, self.shard_of(number, node_id))][
+                    number
+                ] = None
                 self.replica_counts[node_id] += 1
                 self.leader_counts[node_id] += not rank
 

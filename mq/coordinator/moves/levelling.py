@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator
 from itertools import islice
 from typing import NamedTuple, Protocol
 
-from mq.coordinator.moves.layout import Layout, Shelf
+from mq.coordinator.moves.layout import Layout, ReplicaKind
 
 _CANDIDATES = 16
 """Leaderships compared for one step. More would hardly make the shards more even."""
@@ -21,7 +21,7 @@ class _Step(NamedTuple):
     taker: int
 
 
-class _Goods(Protocol):
+class _Leveller(Protocol):
     counts: dict[int, int]
 
     def find(self, donor: int, taker: int) -> int | None:
@@ -44,7 +44,7 @@ def level_leaders(layout: Layout) -> Iterator[None]:
     yield from _level(layout.takers, leaders)
 
 
-def _level(nodes: list[int], goods: _Goods) -> Iterator[None]:
+def _level(nodes: list[int], goods: _Leveller) -> Iterator[None]:
     counts, order = goods.counts, list(nodes)
     while order:
         order.sort(key=counts.__getitem__)
@@ -67,7 +67,7 @@ def _level(nodes: list[int], goods: _Goods) -> Iterator[None]:
 
 
 def _search(
-    steps: dict[int, _Step | None], order: list[int], goods: _Goods
+    steps: dict[int, _Step | None], order: list[int], goods: _Leveller
 ) -> Generator[None, None, _Step | None]:
     """The last step to a node with two fewer than the donor, which alone is in `steps` at first.
 
@@ -120,7 +120,7 @@ class _Replicas:
             if node_id == taker or self._layout.rack_of[donor] != self._layout.rack_of[taker]:
                 self._closed_racks[node_id].clear()
 
-    def _shelves_in_turn(self, donor: int, taker: int) -> list[Shelf]:
+    def _shelves_in_turn(self, donor: int, taker: int) -> list[ReplicaKind]:
         """First what is free to move, then the kind that evens out leaders too, by shard."""
         shelves, leaders = self._layout.shelves[donor], self._layout.leader_counts
         surplus = self.counts[donor] - self.counts[taker]
@@ -155,7 +155,7 @@ class _Leaders:
 
         def leaders_beside(number: int, node_id: int) -> int:
             shard = layout.shard_of(number, node_id)
-            return 0 if shard is None else len(layout.shelves[node_id][Shelf(True, shard)])
+            return 0 if shard is None else len(layout.shelves[node_id][ReplicaKind(True, shard)])
 
         return min(
             islice(reversed(self._followed.get((donor, taker), {})), _CANDIDATES),

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from mq.coordinator import nodes
 from mq.coordinator.draft import Draft
 from mq.coordinator.moves import planner, single
-from mq.coordinator.state import Plan
+from mq.coordinator.state import MovePlan
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
 from mq.protocol.moves import CancelPlan, Move, PlanState, RemoveNodes, StartPlan, ThrottleMoves
@@ -32,7 +32,7 @@ def start(draft: Draft, request: StartPlan) -> Generator[None, None, tuple[Move,
         draft.put_notes(replace(draft.notes(partition_id), planned=target))
         _throttle(draft, partition_id, request.throttle)
         yield
-    draft.plan = Plan(request.id, request.goal, len(targets), request.throttle)
+    draft.plan = MovePlan(request.id, request.goal, len(targets), request.throttle)
     _mark_leaving(draft, draft.plan, removing=True)
     draft.log(INFO, f"The {request.goal} begins (moves: {len(targets):,})")
     return (yield from _describe(draft, targets))
@@ -79,7 +79,7 @@ def _throttle(draft: Draft, partition_id: PartitionId, bytes_per_second: int | N
         draft.update(replace(moving, throttle=bytes_per_second))
 
 
-def _mark_leaving(draft: Draft, plan: Plan, *, removing: bool) -> None:
+def _mark_leaving(draft: Draft, plan: MovePlan, *, removing: bool) -> None:
     if isinstance(plan.goal, RemoveNodes):
         for node_id in draft.nodes.keys() & plan.goal.nodes:
             draft.nodes[node_id] = replace(draft.nodes[node_id], removing=removing)

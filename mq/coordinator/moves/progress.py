@@ -3,8 +3,8 @@
 from itertools import islice
 
 from mq.coordinator.moves.single import added_by
-from mq.coordinator.reports import Reports
-from mq.coordinator.state import State
+from mq.coordinator.reports import ShardReports
+from mq.coordinator.state import ClusterState
 from mq.protocol.metadata import Partition
 from mq.protocol.moves import MoveProgress, MoveStatus, PlanProgress
 from mq.protocol.replication import CopyProgress
@@ -13,7 +13,7 @@ MAX_LISTED_MOVES = 5000
 _MAX_OBSTACLES = 10
 
 
-def describe(state: State, reports: Reports) -> MoveStatus:
+def describe(state: ClusterState, reports: ShardReports) -> MoveStatus:
     view, plan = state.view, state.plan
     moving = (view.partitions[each] for each in islice(state.moving, MAX_LISTED_MOVES))
     moves = tuple(_describe_move(state, each, reports.copies.get(each.id)) for each in moving)
@@ -33,7 +33,7 @@ def describe(state: State, reports: Reports) -> MoveStatus:
     return MoveStatus(progress, moves, tuple(islice(filter(None, obstacles), _MAX_OBSTACLES)))
 
 
-def _awaited_nodes(state: State) -> list[int]:
+def _awaited_nodes(state: ClusterState) -> list[int]:
     """Those that the plan has yet to begin copying to. In the end only stuck moves are left."""
     awaited: set[int] = set()
     for each in islice(state.planned, MAX_LISTED_MOVES):
@@ -41,7 +41,9 @@ def _awaited_nodes(state: State) -> list[int]:
     return sorted(awaited)
 
 
-def _describe_move(state: State, partition: Partition, copy: CopyProgress | None) -> MoveProgress:
+def _describe_move(
+    state: ClusterState, partition: Partition, copy: CopyProgress | None
+) -> MoveProgress:
     notes = state.notes[partition.id]
     return MoveProgress(
         state.view.topics[partition.id.topic_id].name,
@@ -56,7 +58,7 @@ def _describe_move(state: State, partition: Partition, copy: CopyProgress | None
 
 
 def _obstacle(
-    state: State, partition: Partition, target: tuple[int, ...], copy: CopyProgress | None
+    state: ClusterState, partition: Partition, target: tuple[int, ...], copy: CopyProgress | None
 ) -> str | None:
     name = state.view.name_of(partition.id)
     for node_id in target:

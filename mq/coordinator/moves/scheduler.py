@@ -13,7 +13,7 @@ from mq.coordinator.draft import Draft
 from mq.coordinator.effects import Turn
 from mq.coordinator.moves import lifecycle
 from mq.coordinator.moves.single import IsDropping, added_by, begin, objection
-from mq.coordinator.state import Entry, Notes, State
+from mq.coordinator.state import ClusterState, MetadataEntry, PartitionNotes
 from mq.protocol.metadata import Partition, PartitionId
 
 COPIES_PER_NODE = 4
@@ -27,7 +27,7 @@ _RETRY_SECONDS = 0.1
 
 
 class Scheduler:
-    def __init__(self, turn: Turn, state: State, is_dropping: IsDropping) -> None:
+    def __init__(self, turn: Turn, state: ClusterState, is_dropping: IsDropping) -> None:
         self.due = -math.inf
         """When to call `decide`."""
 
@@ -40,7 +40,7 @@ class Scheduler:
 
         self._enqueue(state.notes.values())
 
-    def follow(self, entry: Entry) -> None:
+    def follow(self, entry: MetadataEntry) -> None:
         """Call once the state has taken it in."""
         if self._state.running_plan:
             self._enqueue(entry.notes)
@@ -54,7 +54,7 @@ class Scheduler:
             self.due = math.inf
             return
         self.due = self._turn.now + _RETRY_SECONDS
-        traffic, slots = _Traffic(self._state), placement.Slots(self._state)
+        traffic, slots = _Traffic(self._state), placement.SlotAllocator(self._state)
         for first_added, queue in list(self._queues.items()):
             if not self._can_take(first_added, traffic):
                 continue
@@ -73,7 +73,7 @@ class Scheduler:
                 del self._queues[first_added]
         lifecycle.finish(draft, self._is_dropping)
 
-    def _enqueue(self, written: Iterable[Notes]) -> None:
+    def _enqueue(self, written: Iterable[PartitionNotes]) -> None:
         for notes in filter(_waits, written):
             added = added_by(notes.planned, self._state.view.partitions[notes.id])
             self._queues[added[:1]][notes.id] = None
@@ -95,7 +95,7 @@ class Scheduler:
 class _Traffic:
     """By node, the copies under way. One to a dead node is in nobody's way."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ClusterState) -> None:
         self.sent: Counter[int | None] = Counter()
         self.received: Counter[int] = Counter()
         for partition_id in state.moving:
@@ -108,5 +108,5 @@ class _Traffic:
             self.received[node_id] += 1
 
 
-def _waits(notes: Notes) -> bool:
+def _waits(notes: PartitionNotes) -> bool:
     return bool(notes.planned) and notes.planned != notes.target

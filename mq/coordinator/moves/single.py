@@ -33,7 +33,7 @@ def move(draft: Draft, request: MoveReplicas, is_dropping: IsDropping) -> None:
             raise error
     if (notes := draft.notes(partition.id)).planned:
         draft.put_notes(replace(notes, planned=target))
-    begin(draft, partition, target, request.throttle, placement.Slots(draft.state))
+    begin(draft, partition, target, request.throttle, placement.SlotAllocator(draft.state))
 
 
 def objection(node: Node, is_dropping: IsDropping) -> Error | None:
@@ -59,7 +59,7 @@ def begin(
     partition: Partition,
     target: tuple[int, ...],
     throttle: int | None,
-    slots: placement.Slots,
+    slots: placement.SlotAllocator,
 ) -> None:
     """No node that it adds has an `objection`. It takes the place of any move under way."""
     added = added_by(target, partition)

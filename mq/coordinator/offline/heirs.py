@@ -9,12 +9,12 @@ and those that as many copies share as an acknowledgement takes.
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mq.coordinator.offline.inventory import Reach
+from mq.coordinator.offline.inventory import LogExtent
 from mq.log.epochs import end_of_epoch
 from mq.protocol.metadata import Deletion
 
 
-class Heirs(NamedTuple):
+class Candidates(NamedTuple):
     nodes: tuple[int, ...]
     """The furthest first. Each holds all that the choice saves."""
 
@@ -22,7 +22,7 @@ class Heirs(NamedTuple):
     """By node, the offsets that may have been acknowledged and that the heirs lack."""
 
 
-def choose(copies: Mapping[int, Reach], unknown: int, min_isr: int) -> Heirs:
+def choose(copies: Mapping[int, LogExtent], unknown: int, min_isr: int) -> Candidates:
     """`unknown` counts the replicas that may have held more than can be seen now."""
     shared = {a: {b: _shared(copies[a], copies[b]) for b in copies} for a in copies}
     witnesses = min(max(1, min_isr - unknown), len(copies))
@@ -44,20 +44,20 @@ def choose(copies: Mapping[int, Reach], unknown: int, min_isr: int) -> Heirs:
     whole = [n for n in ranked if with_best[n] == copies[n].end_offset and holds(n, saved)]
     # One that missed a deletion of records would bring them back.
     deleted_below = max(copies[n].deleted_below for n in whole)
-    return Heirs(
+    return Candidates(
         tuple(n for n in whole if copies[n].deleted_below == deleted_below),
         {n: lost for n in copies if (lost := range(saved[n], possible[n]))},
     )
 
 
-def deletion(copies: Mapping[int, Reach], heir: int) -> Deletion | None:
+def deletion(copies: Mapping[int, LogExtent], heir: int) -> Deletion | None:
     """The furthest that any copy has saved, as far as the heir has the same records."""
     kept = copies[heir]
     offset = max(min(copy.deleted_below, _shared(copy, kept)) for copy in copies.values())
     return Deletion(offset, kept.epochs[-1].epoch) if offset and kept.epochs else None
 
 
-def _shared(one: Reach, other: Reach) -> int:
+def _shared(one: LogExtent, other: LogExtent) -> int:
     """Two logs are the same up to where the last epoch that both have ends in the shorter."""
     if one is other:
         return one.end_offset

@@ -3,24 +3,24 @@
 import msgspec
 from msgspec import Struct
 
-from mq.log.epochs import Epochs
+from mq.log.epochs import LeaderEpochCache
 from mq.log.formats import Format
 from mq.protocol.metadata import Node, PartitionId, ReplicaLabel
 
 
-class Reach(Struct, frozen=True):
+class LogExtent(Struct, frozen=True):
     """How far a log goes once its node has started."""
 
-    epochs: Epochs
+    epochs: LeaderEpochCache
     end_offset: int
     high_watermark: int
     deleted_below: int
 
 
-class Copy(Struct, frozen=True, omit_defaults=True):
+class ReplicaInventory(Struct, frozen=True, omit_defaults=True):
     id: PartitionId
     label: ReplicaLabel | None
-    reach: Reach | None
+    reach: LogExtent | None
     """`None` if the log does not open."""
 
     is_partial: bool = False
@@ -38,7 +38,7 @@ class Inventory(Struct, frozen=True):
     coordinator_epoch: int
     nodes: tuple[Node, ...]
     deleted_topics: tuple[int, ...]
-    copies: tuple[Copy, ...]
+    copies: tuple[ReplicaInventory, ...]
 
 
 INVENTORY = Format("inventory", msgspec.json.Decoder(Inventory))

@@ -14,23 +14,23 @@ from msgspec.structs import replace
 
 from mq.cluster.view import REMEMBERED_DELETIONS
 from mq.coordinator import isr
-from mq.coordinator.ledger import FORMAT, Head, Holder, chunk_key, encode_entry
+from mq.coordinator.ledger import FORMAT, Head, LeaseHolder, chunk_key, encode_entry
 from mq.coordinator.offline import heirs
-from mq.coordinator.offline.inventory import Copy, Inventory
-from mq.coordinator.placement import Slots
+from mq.coordinator.offline.inventory import Inventory, ReplicaInventory
+from mq.coordinator.placement import SlotAllocator
 from mq.coordinator.state import (
     REMEMBERED_LOSSES,
     UNKNOWN_FOLDER,
-    Entry,
-    Member,
-    Notes,
-    State,
+    ClusterState,
+    MetadataEntry,
+    PartitionNotes,
+    Registration,
     TermStart,
 )
 from mq.protocol.control import Election, PossibleLoss
 from mq.protocol.errors import Error
-from mq.protocol.membership import Identity
-from mq.protocol.metadata import Change, Partition, PartitionId, ReplicaLabel, Topic
+from mq.protocol.membership import NodeIdentity
+from mq.protocol.metadata import MetadataDelta, Partition, PartitionId, ReplicaLabel, Topic
 
 REVISION_LEAP = 1_000_000
 EPOCH_LEAP = 10_000
@@ -39,7 +39,7 @@ EPOCH_LEAP = 10_000
 
 @dataclass
 class Rebuilt:
-    entry: Entry
+    entry: MetadataEntry
     missing_nodes: list[int]
     losses: list[str] = field(default_factory=list)
     """Where acknowledged records may be gone."""
@@ -50,7 +50,7 @@ class Rebuilt:
         """What the store must hold."""
         change, chunks = self.entry.change, encode_entry(self.entry)
         node = change.nodes[0]
-        holder = Holder(node.id, "", node.coordinator_address)
+        holder = LeaseHolder(node.id, "", node.coordinator_address)
         head = Head(FORMAT, change.cluster_id, holder, change.coordinator_epoch, released=True)
         head = replace(head, revision=change.revision, end=len(chunks))
         return head, {chunk_key(number): chunk for number, chunk in enumerate(chunks)}
@@ -95,9 +95,9 @@ class _Builder:
         self._losses: list[str] = []
         self._remarks: list[str] = []
         self._stored_losses: list[PossibleLoss] = []
-        self._notes: list[Notes] = []
-        self._slots = Slots(State())
-        self._copies: dict[PartitionId, dict[int, Copy]] = defaultdict(dict)
+        self._notes: list[PartitionNotes] = []
+        self._slots = SlotAllocator(ClusterState())
+        self._copies: dict[PartitionId, dict[int, ReplicaInventory]] = defaultdict(dict)
         self._labels: dict[PartitionId, ReplicaLabel] = {}
         """The latest of each partition."""
 
@@ -125,7 +125,7 @@ class _Builder:
         nodes = tuple(
             replace(node, epoch=revision, alive=False, removing=False) for node in self._nodes
         )
-        change = Change(
+        change = MetadataDelta(
             self._latest.cluster_id,
             base=None,
             revision=revision,
@@ -137,7 +137,7 @@ class _Builder:
             deleted_topics=tuple(self._deleted)[-REMEMBERED_DELETIONS:],
             term_id=term_id,
         )
-        entry = Entry(
+        entry = MetadataEntry(
             change,
             members=tuple(self._member(node.id) for node in nodes),
             notes=tuple(self._notes),
@@ -172,11 +172,11 @@ class _Builder:
             for name in sorted(deleted)
         ]
 
-    def _member(self, node_id: int) -> Member:
+    def _member(self, node_id: int) -> Registration:
         if (given := self._given.get(node_id)) is None:
-            return Member(Identity(node_id, UNKNOWN_FOLDER, 0), left=True)
-        identity = Identity(node_id, given.folder_id, given.incarnation)
-        return Member(identity, left=True, inventory_revision=given.revision)
+            return Registration(NodeIdentity(node_id, UNKNOWN_FOLDER, 0), left=True)
+        identity = NodeIdentity(node_id, given.folder_id, given.incarnation)
+        return Registration(identity, left=True, inventory_revision=given.revision)
 
     def _topics(self) -> list[Topic]:
         by_id = {
@@ -227,7 +227,7 @@ class _Builder:
         default = isr.min_isr_for(topic.config, len(replicas))
         min_isr = label.min_isr if label and label.topic.config == topic.config else default
         if min_isr != default:  # A default rises only once the newcomers of a move have joined.
-            self._notes.append(Notes(id, target=replicas))
+            self._notes.append(PartitionNotes(id, target=replicas))
         copies = {node_id: held[node_id] for node_id in replicas if node_id in held}
         promised = min(min_isr, label.min_isr) if label else 1
         chosen = self._heirs(topic, id.number, replicas, copies, promised)
@@ -250,7 +250,7 @@ class _Builder:
         topic: Topic,
         number: int,
         replicas: tuple[int, ...],
-        copies: dict[int, Copy],
+        copies: dict[int, ReplicaInventory],
         min_isr: int,
     ) -> tuple[int, ...]:
         readable = {node_id: copy.reach for node_id, copy in copies.items() if copy.reach}

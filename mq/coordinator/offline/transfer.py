@@ -19,14 +19,14 @@ from msgspec.structs import replace
 from mq.coordinator.ledger import (
     LEASE_SECONDS,
     PREFIX,
-    Departure,
     Head,
+    MovedTo,
     UnusableStore,
     chunk_key,
     decode_entries,
     decode_head,
 )
-from mq.coordinator.state import State
+from mq.coordinator.state import ClusterState
 from mq.coordinator.store import Store
 from mq.coordinator.store.contract import HEAD_KEY, PULSE_KEY, Values
 from mq.protocol import checked_json
@@ -36,7 +36,7 @@ Chunks = Mapping[str, bytes]
 
 
 class Migration(NamedTuple):
-    state: State
+    state: ClusterState
     was_done: bool
     """An earlier run had finished it."""
 
@@ -69,7 +69,7 @@ def migrate(
         chunks = {key: values[key] for key in map(chunk_key, range(head.first, head.end))}
         transfer_id = head.moved.transfer_id if head.moved else secrets.token_hex(8)
         staged = _stage(target, head, chunks, transfer_id)
-        sealed = replace(head, moved=Departure(transfer_id, target.name), writes=head.writes + 1)
+        sealed = replace(head, moved=MovedTo(transfer_id, target.name), writes=head.writes + 1)
         if not source.swap({HEAD_KEY: values[HEAD_KEY]}, {HEAD_KEY: checked_json.encode(sealed)}):
             raise _running(source)
         _open(target, staged)
@@ -128,15 +128,15 @@ def _swap(target: Store, head: bytes | None, writes: Values) -> None:
         raise Error(f"Something else is writing to {target.name}. Stop it, and run this again.")
 
 
-def read_state(store: Store) -> State:
+def read_state(store: Store) -> ClusterState:
     values = store.read(PREFIX)
     with _blaming(store):
         head = decode_head(values)
-        return _replayed(head, values) if head else State()
+        return _replayed(head, values) if head else ClusterState()
 
 
-def _replayed(head: Head, values: Chunks) -> State:
-    state = State()
+def _replayed(head: Head, values: Chunks) -> ClusterState:
+    state = ClusterState()
     for entry in decode_entries(head, values):
         state.apply(entry)
     return state

@@ -24,7 +24,7 @@ from mq.coordinator.store.contract import (
     check_limits,
     key_range,
 )
-from mq.coordinator.store.gateway import Gateway, Reply
+from mq.coordinator.store.gateway import EtcdReply, Gateway
 from mq.coordinator.store.location import EtcdLocation
 
 logger = logging.getLogger(__name__)
@@ -38,22 +38,22 @@ _PAGE_BYTES = 2 << 20
 _PULSE_TTLS = range(3600, 86_400)
 
 
-class _Entry(Struct):
+class _KeyValue(Struct):
     key: bytes
     value: bytes = b""
     version: int = 0
 
 
-class _Page(Reply):
-    kvs: tuple[_Entry, ...] = ()
+class _RangeReply(EtcdReply):
+    kvs: tuple[_KeyValue, ...] = ()
     more: bool = False
 
 
-class _Outcome(Reply):
+class _TxnReply(EtcdReply):
     succeeded: bool = False
 
 
-class _Lease(Reply):
+class _LeaseReply(EtcdReply):
     granted_ttl: int = field(name="grantedTTL", default=0)
 
 
@@ -92,7 +92,7 @@ class EtcdStore:
             "success": operations
             or [{"request_range": {"key": self._key(""), "count_only": True}}],
         }
-        outcome = self._gateway.call("kv/txn", request, _Outcome, repeatable=not operations)
+        outcome = self._gateway.call("kv/txn", request, _TxnReply, repeatable=not operations)
         self._drop_history_before(outcome.header.revision - self._kept_revisions)
         return outcome.succeeded
 
@@ -109,7 +109,7 @@ class EtcdStore:
         revision, limit, reply_bytes = 0, 1, 0
         while True:
             request = {"key": start, "range_end": end, "limit": limit, "revision": revision}
-            page = self._gateway.call("kv/range", request, _Page, reply_bytes=reply_bytes)
+            page = self._gateway.call("kv/range", request, _RangeReply, reply_bytes=reply_bytes)
             for entry in page.kvs:
                 values[entry.key.decode().removeprefix(self._root)] = entry.value
             if not page.more:
@@ -119,7 +119,7 @@ class EtcdStore:
 
     def _read_pulse(self) -> bytes | None:
         ttls = tuple(
-            self._gateway.call("lease/timetolive", {"ID": lease_id}, _Lease).granted_ttl
+            self._gateway.call("lease/timetolive", {"ID": lease_id}, _LeaseReply).granted_ttl
             for lease_id in sorted(self._pulse_leases)
         )
         return b"%d %d" % ttls if any(ttls) else None
@@ -127,10 +127,10 @@ class EtcdStore:
     def _write_pulse(self, value: bytes | None) -> None:
         call, leases = self._gateway.call, self._pulse_leases
         for lease_id in leases if value is None else [leases[0]]:
-            call("lease/revoke", {"ID": lease_id}, Reply, harmless="lease not found")
+            call("lease/revoke", {"ID": lease_id}, EtcdReply, harmless="lease not found")
         if value is not None:
             request = {"ID": leases[0], "TTL": random.choice(_PULSE_TTLS)}
-            call("lease/grant", request, Reply, harmless="lease already exists")
+            call("lease/grant", request, EtcdReply, harmless="lease already exists")
             leases.rotate()
 
     def _drop_history_before(self, revision: int) -> None:
@@ -139,14 +139,16 @@ class EtcdStore:
         self._compacted = revision
         try:
             request = {"key": self._key(HEAD_KEY), "keys_only": True}
-            page = self._gateway.call("kv/range", request, _Page)
+            page = self._gateway.call("kv/range", request, _RangeReply)
             # An etcd begins at revision 1, and each of a cluster's writes puts its head.
             self._is_shared = sum(head.version for head in page.kvs) != page.header.revision - 1
             if self._is_shared:
                 logger.info("Others have written to this etcd, so mq leaves its history alone.")
             else:
                 request = {"revision": revision}
-                self._gateway.call("kv/compaction", request, Reply, harmless="has been compacted")
+                self._gateway.call(
+                    "kv/compaction", request, EtcdReply, harmless="has been compacted"
+                )
         except StoreUnavailable as error:
             logger.warning("etcd's history was not compacted. %s", error)
 

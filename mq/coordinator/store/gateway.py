@@ -35,17 +35,17 @@ _EXTENDED_KEY_USAGE = bytes.fromhex("0603551d25")
 _CLIENT_AUTH = bytes.fromhex("06082b06010505070302")
 
 
-class Header(Struct):
+class EtcdHeader(Struct):
     revision: int = 0
 
 
-class Reply(Struct):
+class EtcdReply(Struct):
     """The gateway leaves out every field that is zero, empty or false."""
 
-    header: Header
+    header: EtcdHeader
 
 
-class _Login(Reply):
+class _Login(EtcdReply):
     token: str
 
 
@@ -53,7 +53,7 @@ class _Failure(Struct):
     message: str
 
 
-AnyReply = TypeVar("AnyReply", bound=Reply)
+AnyReply = TypeVar("AnyReply", bound=EtcdReply)
 
 
 class _Declined(HTTPError):
@@ -113,7 +113,7 @@ class Gateway:
                 return self._post_as_user(method, body, reply, seconds)
             except HTTPError as error:
                 if harmless and isinstance(error, _Declined) and harmless in error.text:
-                    return reply(Header())
+                    return reply(EtcdHeader())
                 failed = self._endpoints.pop(0)
                 self._endpoints.append(failed)
                 remedy = self._remedy(error)

@@ -17,7 +17,7 @@ from mq.coordinator.store.contract import (
     key_range,
 )
 from mq.coordinator.store.location import SqliteLocation
-from mq.log import LocalDisk, Spare
+from mq.log import LocalDisk, SpareFile
 from mq.protocol.errors import InvalidConfig, UnsupportedVersion
 
 _APPLICATION_ID = int.from_bytes(b"mqst")
@@ -36,7 +36,7 @@ class SqliteStore:
         self._path = location.path
         self._prepared = False
         self._spare_path = Path(f"{location.path}-spare")
-        self._spare = Spare(LocalDisk(), self._spare_path, _SPARE_BYTES)
+        self._spare = SpareFile(LocalDisk(), self._spare_path, _SPARE_BYTES)
         self._renew_at = -math.inf
         try:
             _create_private(location.path)

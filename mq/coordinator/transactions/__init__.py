@@ -4,6 +4,6 @@ open ──decision durable──► markers to its partitions ─┬─► fini
                            offsets to `__offsets` ────┘
 """
 
-from mq.coordinator.transactions.service import TransactionalRequest, Transactions
+from mq.coordinator.transactions.service import TransactionalRequest, TransactionCoordinator
 
-__all__ = ["TransactionalRequest", "Transactions"]
+__all__ = ["TransactionCoordinator", "TransactionalRequest"]

@@ -7,18 +7,18 @@ from mq.cluster.view import View
 from mq.coordinator.groups.pending import PendingOffsets
 from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.transactions import rules
-from mq.coordinator.transactions.connections import Connections
+from mq.coordinator.transactions.connections import ConnectionFencing
 from mq.coordinator.transactions.lifecycle import EXPIRED, GIVEN_UP, Lifecycle
-from mq.coordinator.transactions.records import Entry
-from mq.coordinator.transactions.table import Table
+from mq.coordinator.transactions.records import TransactionMetadata
+from mq.coordinator.transactions.table import TransactionTable
 from mq.protocol.classic_transactions import (
+    AddGroupToTransaction,
+    AddPartitionsAgain,
+    AddPartitionsClassic,
     ClassicTransactionRequest,
     EndClassic,
-    EnrolAgain,
-    EnrolClassic,
-    EnrolGroup,
-    Identity,
     InitClassic,
+    ProducerIdAndEpoch,
     StageOffsets,
 )
 from mq.protocol.errors import (
@@ -29,7 +29,7 @@ from mq.protocol.errors import (
     UnknownTopic,
 )
 from mq.protocol.groups import Commit
-from mq.protocol.transactions import MAX_OFFSETS_BYTES, Ended, Ticket
+from mq.protocol.transactions import MAX_OFFSETS_BYTES, Ended, TransactionTicket
 
 
 class ClassicProducers:
@@ -38,10 +38,10 @@ class ClassicProducers:
     def __init__(
         self,
         view: View,
-        table: Table,
+        table: TransactionTable,
         lifecycle: Lifecycle,
         offsets: TransactionalOffsets,
-        connections: Connections,
+        connections: ConnectionFencing,
     ) -> None:
         self._view = view
         self._table = table
@@ -63,18 +63,19 @@ class ClassicProducers:
             self._lifecycle.decide(name, entry, GIVEN_UP)
         return Ended("aborted", next=table.entries[name].ticket)
 
-    def enrol(self, request: EnrolClassic | EnrolAgain) -> Ticket:
-        """`EnrolAgain` adds nothing, so that a late write begins no transaction (KIP-890)."""
+    def enrol(self, request: AddPartitionsClassic | AddPartitionsAgain) -> TransactionTicket:
+        """`AddPartitionsAgain` adds nothing, so that a late write begins no transaction
+        (KIP-890)."""
         entry = self._owned(request, request.identity)
         if any(each not in self._view.partitions for each in request.partitions):
             raise UnknownTopic("A partition of the transaction does not exist.")
-        if isinstance(request, EnrolClassic):
+        if isinstance(request, AddPartitionsClassic):
             self._lifecycle.enrol(request.transactional_id, entry, request.partitions)
         elif not set(entry.partitions).issuperset(request.partitions):
             raise NotEnrolled("The partition is not part of an open transaction of this producer.")
         return entry.ticket
 
-    def enrol_group(self, request: EnrolGroup) -> None:
+    def enrol_group(self, request: AddGroupToTransaction) -> None:
         entry = self._owned(request, request.identity)
         if all(each.group != request.group for each in entry.offsets):
             offsets = _within_limit((*entry.offsets, PendingOffsets(request.group)))
@@ -106,19 +107,21 @@ class ClassicProducers:
             return Ended("committed" if request.commit else "aborted")
         return _last_outcome(self._table.entries[name])
 
-    def _owned(self, request: ClassicTransactionRequest, identity: Identity) -> Entry:
+    def _owned(
+        self, request: ClassicTransactionRequest, identity: ProducerIdAndEpoch
+    ) -> TransactionMetadata:
         name = request.transactional_id
         entry = self._table.entries.get(name)
         if entry is None:
             raise TransactionAborted.because(EXPIRED)
         if not entry.is_classic or identity != rules.identity_of(entry.ticket):
             raise Fenced(f"Epoch {identity.epoch} of {name!r} is over. {entry.cause}".strip())
-        if not isinstance(request, EnrolAgain):
+        if not isinstance(request, AddPartitionsAgain):
             self._connections.admit(request)
         return entry
 
 
-def _last_outcome(entry: Entry) -> Ended:
+def _last_outcome(entry: TransactionMetadata) -> Ended:
     return Ended("aborted" if entry.cause else "committed", entry.cause)
 
 

@@ -12,11 +12,11 @@ import math
 from dataclasses import dataclass
 
 from mq.coordinator.effects import Turn
-from mq.coordinator.transactions.table import Table
+from mq.coordinator.transactions.table import TransactionTable
 from mq.protocol.classic_transactions import (
+    AddGroupToTransaction,
     ClientRequest,
     EndClassic,
-    EnrolGroup,
     StageOffsets,
 )
 from mq.protocol.errors import StaleConnection
@@ -31,10 +31,10 @@ class _Newest:
     awaits_offsets: bool
 
 
-class Connections:
+class ConnectionFencing:
     """Nothing is stored. A new coordinator refuses every connection from before it took over."""
 
-    def __init__(self, turn: Turn, table: Table) -> None:
+    def __init__(self, turn: Turn, table: TransactionTable) -> None:
         self._turn = turn
         self._table = table
         self._newest: dict[str, _Newest] = {}
@@ -56,7 +56,7 @@ class Connections:
             return
         refuse_older(name, connected_at, newest.for_transactions)
         newest.for_transactions = connected_at
-        if isinstance(request, EnrolGroup):
+        if isinstance(request, AddGroupToTransaction):
             newest.awaits_offsets = True
         elif isinstance(request, EndClassic) and newest.awaits_offsets:
             # The client has given up on offsets, which may be on their way over any connection.

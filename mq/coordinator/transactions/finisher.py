@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from mq.coordinator.effects import Reply, Turn
 from mq.coordinator.groups.pending import PendingOffsets
 from mq.coordinator.groups.transactional import TransactionalOffsets
-from mq.coordinator.transactions.leaders import Markers
-from mq.coordinator.transactions.records import Decision, Entry
-from mq.coordinator.transactions.table import Table
+from mq.coordinator.transactions.leaders import MarkerSender
+from mq.coordinator.transactions.records import Decision, TransactionMetadata
+from mq.coordinator.transactions.table import TransactionTable
 from mq.protocol.errors import Busy, Error
 from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import Ended
@@ -44,9 +44,13 @@ class _Work:
         return self.has_stored_offsets and not self.unmarked
 
 
-class Finisher:
+class TransactionCompleter:
     def __init__(
-        self, turn: Turn, table: Table, markers: Markers, offsets: TransactionalOffsets
+        self,
+        turn: Turn,
+        table: TransactionTable,
+        markers: MarkerSender,
+        offsets: TransactionalOffsets,
     ) -> None:
         self._turn = turn
         self._table = table
@@ -74,7 +78,7 @@ class Finisher:
                 "See `mq txn list` and `mq cluster health`."
             )
 
-    def write_finished(self, name: str, entry: Entry) -> None:
+    def write_finished(self, name: str, entry: TransactionMetadata) -> None:
         """Store an entry that no longer has the last decision, which must be finished."""
         self._table.write(name, entry)
         if work := self._work.pop(name, None):

@@ -10,14 +10,14 @@ import msgspec
 
 from mq.cluster.view import View
 from mq.coordinator.effects import Turn
-from mq.coordinator.journal import Courier
+from mq.coordinator.journal import LeaderRequests
 from mq.coordinator.transactions.records import Decision
 from mq.protocol import produce
-from mq.protocol.control import Enrol
+from mq.protocol.control import AddPartitionsOnLeader
 from mq.protocol.errors import Error, InvalidRequest
 from mq.protocol.limits import MAX_REQUEST_ENTRIES
 from mq.protocol.metadata import Partition, PartitionId
-from mq.protocol.transactions import Ticket
+from mq.protocol.transactions import TransactionTicket
 from mq.protocol.wire import Kind
 from mq.records import build_marker, set_producer
 
@@ -33,15 +33,15 @@ def shard_of(view: View, partition: Partition) -> _Shard:
     return None if leader is None else (leader, view.shard_of(partition, leader))
 
 
-class Enrolments:
-    def __init__(self, view: View, courier: Courier) -> None:
+class AddPartitionsSender:
+    def __init__(self, view: View, courier: LeaderRequests) -> None:
         self._view = view
         self._courier = courier
         self._requests = 0
 
     def announce(
         self,
-        ticket: Ticket,
+        ticket: TransactionTicket,
         partitions: Iterable[PartitionId],
         done: Callable[[set[PartitionId]], None],
     ) -> None:
@@ -57,7 +57,7 @@ class Enrolments:
             return
         unanswered = set(shares)
 
-        def hear(shard: _Shard, request: Enrol, answer: bytes | Error) -> None:
+        def hear(shard: _Shard, request: AddPartitionsOnLeader, answer: bytes | Error) -> None:
             self._requests -= 1
             failures = () if isinstance(answer, Error) else request.decode_reply(answer)
             pairs = zip(request.partitions, failures, strict=False)
@@ -68,7 +68,7 @@ class Enrolments:
 
         for shard, share in shares.items():
             self._requests += 1
-            request = Enrol(
+            request = AddPartitionsOnLeader(
                 view.coordinator_epoch, ticket.producer_id, ticket.epoch, tuple(share), ticket.round
             )
             body, first = msgspec.json.encode(request), view.partitions[share[0]]
@@ -81,9 +81,9 @@ class _Marker(NamedTuple):
     done: Callable[[PartitionId], None]
 
 
-class Markers:
+class MarkerSender:
     def __init__(
-        self, turn: Turn, view: View, courier: Courier, wall_clock_ms: Callable[[], int]
+        self, turn: Turn, view: View, courier: LeaderRequests, wall_clock_ms: Callable[[], int]
     ) -> None:
         self._turn = turn
         self._view = view
@@ -139,7 +139,7 @@ class Markers:
         for share in shares.values():
             self._requests += 1
             batches = [(marker.partition, marker.batch) for marker in share]
-            body = produce.encode_journal_request(view.coordinator_epoch, batches)
+            body = produce.encode_coordinator_request(view.coordinator_epoch, batches)
             first = view.partitions[share[0].partition]
             self._courier.send(first, Kind.JOURNAL, body, partial(self._hear, share))
 

@@ -8,17 +8,17 @@ from random import Random
 from msgspec.structs import replace
 
 from mq.cluster.view import View
-from mq.coordinator.effects import Log, Turn
+from mq.coordinator.effects import LogLine, Turn
 from mq.coordinator.groups.pending import PendingOffsets
 from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.transactions import rules
-from mq.coordinator.transactions.finisher import Finisher
-from mq.coordinator.transactions.records import Entry
-from mq.coordinator.transactions.table import Table
+from mq.coordinator.transactions.finisher import TransactionCompleter
+from mq.coordinator.transactions.records import TransactionMetadata
+from mq.coordinator.transactions.table import TransactionTable
 from mq.protocol import transactions as limits
 from mq.protocol.errors import Busy, InvalidConfig, InvalidRequest, MessageTooLarge
 from mq.protocol.metadata import PartitionId
-from mq.protocol.transactions import Ticket
+from mq.protocol.transactions import TransactionTicket
 
 EXPIRED = "Its transactional_id had been idle for so long that the cluster forgot it."
 GIVEN_UP = "Its producer gave it up."
@@ -30,8 +30,8 @@ class Lifecycle:
         self,
         turn: Turn,
         view: View,
-        table: Table,
-        finisher: Finisher,
+        table: TransactionTable,
+        finisher: TransactionCompleter,
         offsets: TransactionalOffsets,
         random: Random,
         wall_clock_ms: Callable[[], int],
@@ -73,7 +73,9 @@ class Lifecycle:
             ticket = rules.next_ticket(old.ticket, table.draw_number(), self._random, id_space)
             self._end(name, entry, ticket, "Another producer took over its transactional_id.")
             if old.is_open:
-                self._turn.emit(Log(INFO, f"A new producer aborted the transaction of {name!r}"))
+                self._turn.emit(
+                    LogLine(INFO, f"A new producer aborted the transaction of {name!r}")
+                )
             return
         if len(table.entries) >= limits.MAX_TRANSACTIONAL_IDS:
             raise InvalidConfig(
@@ -83,10 +85,14 @@ class Lifecycle:
         # What became of the tickets before this number is forgotten, if the id had any.
         horizon, now_ms = table.draw_number(), self._wall_clock_ms()
         ticket = rules.next_ticket(None, table.draw_number(), self._random, id_space)
-        entry = Entry(owner, timeout_ms, ticket, now_ms, horizon, horizon, is_classic=is_classic)
+        entry = TransactionMetadata(
+            owner, timeout_ms, ticket, now_ms, horizon, horizon, is_classic=is_classic
+        )
         table.write(name, entry)
 
-    def enrol(self, name: str, entry: Entry, wanted: Iterable[PartitionId]) -> list[PartitionId]:
+    def enrol(
+        self, name: str, entry: TransactionMetadata, wanted: Iterable[PartitionId]
+    ) -> list[PartitionId]:
         """Store the partitions that exist as part of the transaction, and return those."""
         self._finisher.require_finished(name)
         existing = [each for each in wanted if each in self._view.partitions]
@@ -107,7 +113,9 @@ class Lifecycle:
                 self._finisher.write_finished(name, replace(widened, decision=None, reserved=()))
         return existing
 
-    def stage(self, name: str, entry: Entry, offsets: tuple[PendingOffsets, ...]) -> None:
+    def stage(
+        self, name: str, entry: TransactionMetadata, offsets: tuple[PendingOffsets, ...]
+    ) -> None:
         """Store and hold offsets that cover all those which the transaction has had so far."""
         self._finisher.require_finished(name)
         self.check_room(name, rules.count(offsets) - rules.count(entry.offsets))
@@ -116,7 +124,7 @@ class Lifecycle:
         self._offsets.hold(name, offsets)
 
     def decide(
-        self, name: str, entry: Entry, cause: str | None, *, keep_epoch: bool = False
+        self, name: str, entry: TransactionMetadata, cause: str | None, *, keep_epoch: bool = False
     ) -> None:
         """Abort the transaction for a `cause`, or else commit it. The owner keeps the id."""
         number = self._table.draw_number()
@@ -145,7 +153,7 @@ class Lifecycle:
         for name in list(islice(overdue, _ENDS_PER_REVIEW)):
             entry = self._table.entries[name]
             limit = f"its transaction_timeout of {entry.timeout_ms / 1000:g} s"
-            self._turn.emit(Log(WARNING, f"Aborted the transaction of {name!r} after {limit}"))
+            self._turn.emit(LogLine(WARNING, f"Aborted the transaction of {name!r} after {limit}"))
             self.decide(name, entry, f"It took longer than {limit}: commit sooner, or raise that.")
 
     def erase_idle(self) -> bool:
@@ -164,10 +172,13 @@ class Lifecycle:
     def check_room(self, name: str, added: int) -> None:
         table = self._table
         count = len(table.unfinished) + (name not in table.unfinished)
-        if count > limits.MAX_OPEN_TRANSACTIONS or table.enrolments + added > limits.MAX_ENROLMENTS:
+        if (
+            count > limits.MAX_OPEN_TRANSACTIONS
+            or table.enrolments + added > limits.MAX_ADDED_PARTITIONS
+        ):
             raise Busy("The cluster has too many unfinished transactions. See `mq txn list`.")
 
-    def _opened(self, name: str, entry: Entry) -> Entry:
+    def _opened(self, name: str, entry: TransactionMetadata) -> TransactionMetadata:
         if entry.is_open:
             return entry
         self._deadlines[name] = self._turn.now + entry.timeout_ms / 1000
@@ -175,7 +186,9 @@ class Lifecycle:
         is_hot = entry.decision is not None and not entry.is_classic
         return replace(entry, since_ms=self._wall_clock_ms(), is_hot=is_hot)
 
-    def _end(self, name: str, entry: Entry, ticket: Ticket, cause: str | None) -> None:
+    def _end(
+        self, name: str, entry: TransactionMetadata, ticket: TransactionTicket, cause: str | None
+    ) -> None:
         if entry.is_open:
             self._finisher.require_finished(name)
         stored = self._table.entries[name]

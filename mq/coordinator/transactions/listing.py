@@ -7,9 +7,9 @@ from typing import Literal
 
 from mq.cluster.access import Sees
 from mq.cluster.view import View
-from mq.coordinator.transactions.finisher import Finisher
-from mq.coordinator.transactions.records import Entry
-from mq.coordinator.transactions.table import Table
+from mq.coordinator.transactions.finisher import TransactionCompleter
+from mq.coordinator.transactions.records import TransactionMetadata
+from mq.coordinator.transactions.table import TransactionTable
 from mq.protocol import transactions as limits
 from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import TransactionDescription
@@ -17,7 +17,11 @@ from mq.protocol.transactions import TransactionDescription
 
 class Listing:
     def __init__(
-        self, view: View, table: Table, finisher: Finisher, wall_clock_ms: Callable[[], int]
+        self,
+        view: View,
+        table: TransactionTable,
+        finisher: TransactionCompleter,
+        wall_clock_ms: Callable[[], int],
     ) -> None:
         self._view = view
         self._table = table
@@ -38,7 +42,9 @@ class Listing:
             for opened_ms, name in heapq.nsmallest(limits.MAX_LISTED, found)
         )
 
-    def _describe(self, name: str, entry: Entry, opened_ms: int) -> TransactionDescription:
+    def _describe(
+        self, name: str, entry: TransactionMetadata, opened_ms: int
+    ) -> TransactionDescription:
         state: Literal["open", "committing", "aborting"] = "open"
         partitions: Collection[PartitionId] = entry.partitions
         ticket, unmarked = entry.ticket, self._finisher.unmarked(name)

@@ -5,35 +5,35 @@ from logging import INFO
 from msgspec.structs import replace
 
 from mq.cluster.view import View
-from mq.coordinator.effects import Log, Turn
+from mq.coordinator.effects import LogLine, Turn
 from mq.coordinator.groups.pending import PendingOffsets
 from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.transactions import rules
 from mq.coordinator.transactions.lifecycle import EXPIRED, GIVEN_UP, Lifecycle
-from mq.coordinator.transactions.records import Entry
-from mq.coordinator.transactions.table import Table
+from mq.coordinator.transactions.records import TransactionMetadata
+from mq.coordinator.transactions.table import TransactionTable
 from mq.protocol.errors import Fenced, NotCoordinator, PartitionsLost, TransactionAborted
 from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import (
     AbortTransaction,
+    AddPartitionsToTransaction,
     Ended,
     EndTransaction,
-    EnrolPartitions,
     GroupOffsets,
     IdInUse,
     InitProducer,
-    Ticket,
+    TransactionTicket,
 )
 
 
-class Producers:
+class NativeProducers:
     """What a method returns or raises may be told once all that was written is durable."""
 
     def __init__(
         self,
         turn: Turn,
         view: View,
-        table: Table,
+        table: TransactionTable,
         lifecycle: Lifecycle,
         offsets: TransactionalOffsets,
     ) -> None:
@@ -43,7 +43,7 @@ class Producers:
         self._lifecycle = lifecycle
         self._offsets = offsets
 
-    def init(self, request: InitProducer) -> Ticket | IdInUse:
+    def init(self, request: InitProducer) -> TransactionTicket | IdInUse:
         name, owner = request.transactional_id, request.owner
         entry = self._table.entries.get(name)
         if entry is None or entry.owner != owner:
@@ -54,7 +54,9 @@ class Producers:
             )
         return self._table.entries[name].ticket
 
-    def enrol(self, request: EnrolPartitions) -> tuple[Ticket, list[PartitionId]]:
+    def enrol(
+        self, request: AddPartitionsToTransaction
+    ) -> tuple[TransactionTicket, list[PartitionId]]:
         """Store the partitions that exist as part of the transaction, and return those."""
         claim, name = request.claim, request.claim.transactional_id
         entry = self._find(name, claim.number)
@@ -88,15 +90,15 @@ class Producers:
             return Ended("unknown", EXPIRED)
         if rules.is_current(entry, request.number):
             self._lifecycle.decide(name, entry, "An operator ended it with `mq txn abort`.")
-            self._turn.emit(Log(INFO, f"An operator aborted the transaction of {name!r}"))
+            self._turn.emit(LogLine(INFO, f"An operator aborted the transaction of {name!r}"))
         return Ended(rules.outcome(request.number, entry.last_commit))
 
-    def _find(self, name: str, number: int) -> Entry | None:
+    def _find(self, name: str, number: int) -> TransactionMetadata | None:
         if not self._table.has_drawn(number):
             raise NotCoordinator("Another coordinator has taken over.")
         return self._table.entries.get(name)
 
-    def _commit(self, name: str, entry: Entry, offsets: GroupOffsets | None) -> None:
+    def _commit(self, name: str, entry: TransactionMetadata, offsets: GroupOffsets | None) -> None:
         if offsets:
             try:
                 self._offsets.check(name, offsets)

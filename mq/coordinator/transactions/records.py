@@ -9,10 +9,10 @@ import msgspec
 from msgspec import Struct
 
 from mq.coordinator.groups.pending import PendingOffsets
-from mq.protocol.classic_transactions import Identity
+from mq.protocol.classic_transactions import ProducerIdAndEpoch
 from mq.protocol.errors import CorruptRecord, UnsupportedVersion
 from mq.protocol.metadata import PartitionId
-from mq.protocol.transactions import Ticket
+from mq.protocol.transactions import TransactionTicket
 
 VERSION = 2
 
@@ -20,7 +20,7 @@ VERSION = 2
 class Decision(Struct, frozen=True, omit_defaults=True):
     """An ended transaction, with the work that may still be left of it."""
 
-    ticket: Ticket
+    ticket: TransactionTicket
     commit: bool
     opened_ms: int
     partitions: tuple[PartitionId, ...] = ()
@@ -29,10 +29,10 @@ class Decision(Struct, frozen=True, omit_defaults=True):
     """Its markers end the ticket's round alone."""
 
 
-class Entry(Struct, frozen=True, omit_defaults=True):
+class TransactionMetadata(Struct, frozen=True, omit_defaults=True):
     owner: str
     timeout_ms: int
-    ticket: Ticket
+    ticket: TransactionTicket
     """Of the open transaction, or else of the next."""
 
     since_ms: int
@@ -61,10 +61,10 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     is_classic: bool = False
     """The owner is a producer of Kafka's."""
 
-    former: Identity | None = None
+    former: ProducerIdAndEpoch | None = None
     """What that owner may still call itself, until the first transaction of the epoch ends."""
 
-    after_commit: Ticket | None = None
+    after_commit: TransactionTicket | None = None
     """The unused ticket of an epoch that ended on a commit, when a lost marker was repaired."""
 
     @property
@@ -73,16 +73,16 @@ class Entry(Struct, frozen=True, omit_defaults=True):
 
 
 _KEY = msgspec.json.Decoder(tuple[Literal["id"], str])
-_VALUE = msgspec.json.Decoder(tuple[int, Entry])
+_VALUE = msgspec.json.Decoder(tuple[int, TransactionMetadata])
 _OPENINGS = tuple(b"[%d," % version for version in range(1, VERSION + 1))
 
 
-def encode(name: str, entry: Entry | None) -> tuple[bytes, bytes | None]:
+def encode(name: str, entry: TransactionMetadata | None) -> tuple[bytes, bytes | None]:
     value = None if entry is None else msgspec.json.encode((VERSION, entry))
     return msgspec.json.encode(("id", name)), value
 
 
-def decode(key: bytes, value: bytes | None) -> tuple[str, Entry | None]:
+def decode(key: bytes, value: bytes | None) -> tuple[str, TransactionMetadata | None]:
     if value is not None and not value.startswith(_OPENINGS):
         raise UnsupportedVersion(
             f"The record begins {value[:12]!r}, and this release reads versions 1 to {VERSION}. "

@@ -13,39 +13,39 @@ from mq.coordinator.effects import Reply, Turn
 from mq.coordinator.groups.checks import check_commits
 from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.internal import OFFSETS, TRANSACTIONS
-from mq.coordinator.journal import Courier, Gate
+from mq.coordinator.journal import Gate, LeaderRequests
 from mq.coordinator.transactions.classic import ClassicProducers
-from mq.coordinator.transactions.connections import Connections
-from mq.coordinator.transactions.finisher import Finisher
-from mq.coordinator.transactions.leaders import Enrolments, Markers
+from mq.coordinator.transactions.connections import ConnectionFencing
+from mq.coordinator.transactions.finisher import TransactionCompleter
+from mq.coordinator.transactions.leaders import AddPartitionsSender, MarkerSender
 from mq.coordinator.transactions.lifecycle import Lifecycle
 from mq.coordinator.transactions.listing import Listing
-from mq.coordinator.transactions.producers import Producers
-from mq.coordinator.transactions.strays import Strays
-from mq.coordinator.transactions.table import Table
+from mq.coordinator.transactions.producers import NativeProducers
+from mq.coordinator.transactions.strays import HangingTransactions
+from mq.coordinator.transactions.table import TransactionTable
 from mq.protocol import transactions as limits
 from mq.protocol.classic_transactions import (
+    AddGroupToTransaction,
+    AddPartitionsAgain,
+    AddPartitionsClassic,
     ClassicTransactionRequest,
-    EnrolAgain,
-    EnrolClassic,
-    EnrolGroup,
     InitClassic,
     StageOffsets,
 )
 from mq.protocol.control import Done
 from mq.protocol.errors import Error, InvalidConfig, MessageTooLarge
 from mq.protocol.groups import Commit, check_name
-from mq.protocol.metadata import Change, PartitionId
+from mq.protocol.metadata import MetadataDelta, PartitionId
 from mq.protocol.transactions import (
     AbortTransaction,
+    AddPartitionsToTransaction,
     Ended,
     EndTransaction,
-    Enrolled,
-    EnrolPartitions,
     InitProducer,
     ListTransactions,
-    Ticket,
+    PartitionsAdded,
     TransactionRequest,
+    TransactionTicket,
 )
 
 REVIEW_INTERVAL = 0.05
@@ -54,14 +54,14 @@ CLEANUP_INTERVAL = 60.0
 TransactionalRequest = TransactionRequest | ClassicTransactionRequest
 
 
-class Transactions:
+class TransactionCoordinator:
     """Call `end` after each event, before that of the groups, and `tick` at `due`."""
 
     def __init__(
         self,
         turn: Turn,
         view: View,
-        courier: Courier,
+        courier: LeaderRequests,
         offsets: TransactionalOffsets,
         random: Random,
         wall_clock_ms: Callable[[], int],
@@ -70,17 +70,19 @@ class Transactions:
         self._turn = turn
         self._view = view
         self._want_topic = want_topic
-        self._table = table = Table(turn, view, courier, random, wall_clock_ms)
+        self._table = table = TransactionTable(turn, view, courier, random, wall_clock_ms)
         self._gate = Gate(turn, table.journal)
-        self._enrolments = Enrolments(view, courier)
-        self._markers = Markers(turn, view, courier, wall_clock_ms)
-        self._finisher = finisher = Finisher(turn, table, self._markers, offsets)
+        self._enrolments = AddPartitionsSender(view, courier)
+        self._markers = MarkerSender(turn, view, courier, wall_clock_ms)
+        self._finisher = finisher = TransactionCompleter(turn, table, self._markers, offsets)
         self._lifecycle = Lifecycle(turn, view, table, finisher, offsets, random, wall_clock_ms)
-        self._producers = Producers(turn, view, table, self._lifecycle, offsets)
-        self._connections = Connections(turn, table)
+        self._producers = NativeProducers(turn, view, table, self._lifecycle, offsets)
+        self._connections = ConnectionFencing(turn, table)
         self._classic = ClassicProducers(view, table, self._lifecycle, offsets, self._connections)
         self._listing = Listing(view, table, finisher, wall_clock_ms)
-        self._strays = Strays(turn, view, courier, table, finisher, self._markers, self._lifecycle)
+        self._strays = HangingTransactions(
+            turn, view, courier, table, finisher, self._markers, self._lifecycle
+        )
         self._announcing: dict[Callable[[], None], object] = {}
         """The callers whose enrolments are on their way to leaders."""
 
@@ -110,14 +112,17 @@ class Transactions:
                 self._turn.emit(Reply(caller, ()))
                 return
             self._want_topic(TRANSACTIONS)
-        if isinstance(request, EnrolGroup | StageOffsets) and OFFSETS not in self._view.topic_ids:
+        if (
+            isinstance(request, AddGroupToTransaction | StageOffsets)
+            and OFFSETS not in self._view.topic_ids
+        ):
             self._want_topic(OFFSETS)
         if isinstance(request, ClassicTransactionRequest):
             self._gate.admit(caller, partial(self._serve_classic, caller, request))
         else:
             self._gate.admit(caller, partial(self._serve, caller, request, sees))
 
-    def follow(self, change: Change) -> None:
+    def follow(self, change: MetadataDelta) -> None:
         """Act on a change that the view has taken in."""
         if self._open:
             self._strays.check(partition.id for partition in change.partitions)
@@ -161,7 +166,7 @@ class Transactions:
         gate, producers = self._gate, self._producers
         try:
             match request:
-                case EnrolPartitions():
+                case AddPartitionsToTransaction():
                     self._announce(caller, request.partitions, *producers.enrol(request))
                 case EndTransaction(claim):
                     self._tell(caller, claim.transactional_id, claim.number, producers.end(request))
@@ -193,11 +198,11 @@ class Transactions:
         self, caller: object, request: ClassicTransactionRequest
     ) -> Callable[[], None]:
         classic, name = self._classic, request.transactional_id
-        if isinstance(request, EnrolClassic | EnrolAgain):
+        if isinstance(request, AddPartitionsClassic | AddPartitionsAgain):
             ticket = classic.enrol(request)
             return partial(self._announce, caller, request.partitions, ticket, request.partitions)
-        if isinstance(request, EnrolGroup | StageOffsets):
-            if isinstance(request, EnrolGroup):
+        if isinstance(request, AddGroupToTransaction | StageOffsets):
+            if isinstance(request, AddGroupToTransaction):
                 classic.enrol_group(request)
             else:
                 classic.stage(request)
@@ -210,7 +215,7 @@ class Transactions:
         self,
         caller: object,
         wanted: Collection[PartitionId],
-        ticket: Ticket,
+        ticket: TransactionTicket,
         partitions: Collection[PartitionId],
     ) -> None:
         """Leaders hear of it only once it is durable: until then no marker is sure to follow."""
@@ -222,7 +227,7 @@ class Transactions:
         def answer(enrolled: set[PartitionId]) -> None:
             if self._announcing.pop(announce, None) is not None:
                 missed = tuple(each for each in wanted if each not in enrolled)
-                self._turn.emit(Reply(caller, Enrolled(missed)))
+                self._turn.emit(Reply(caller, PartitionsAdded(missed)))
 
         self._gate.then(caller, announce)
 
@@ -239,7 +244,7 @@ def _check(request: TransactionalRequest) -> None:
             raise InvalidConfig(
                 f"transaction_timeout must be {low_ms / 1000:g} to {high_ms / 1000:g} seconds."
             )
-    elif isinstance(request, EnrolGroup):
+    elif isinstance(request, AddGroupToTransaction):
         check_name(request.group, "group")
     elif isinstance(request, StageOffsets):
         check_commits(tuple(Commit(place, 0, bookmark) for place, bookmark in request.offsets))

@@ -14,17 +14,17 @@ from logging import WARNING
 import msgspec
 
 from mq.cluster.view import View
-from mq.coordinator.effects import Log, Turn
-from mq.coordinator.journal import Courier
-from mq.coordinator.transactions.finisher import Finisher
-from mq.coordinator.transactions.leaders import Markers, shard_of
+from mq.coordinator.effects import LogLine, Turn
+from mq.coordinator.journal import LeaderRequests
+from mq.coordinator.transactions.finisher import TransactionCompleter
+from mq.coordinator.transactions.leaders import MarkerSender, shard_of
 from mq.coordinator.transactions.lifecycle import Lifecycle
-from mq.coordinator.transactions.records import Decision, Entry
-from mq.coordinator.transactions.table import Table
+from mq.coordinator.transactions.records import Decision, TransactionMetadata
+from mq.coordinator.transactions.table import TransactionTable
 from mq.protocol.control import ListOffsets, Offsets, OpenTransaction
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
-from mq.protocol.transactions import Ticket
+from mq.protocol.transactions import TransactionTicket
 from mq.protocol.wire import Kind
 
 ROUND_SECONDS = 0.25
@@ -34,15 +34,15 @@ _Producer = tuple[int, int]
 """Its id and its epoch."""
 
 
-class Strays:
+class HangingTransactions:
     def __init__(
         self,
         turn: Turn,
         view: View,
-        courier: Courier,
-        table: Table,
-        finisher: Finisher,
-        markers: Markers,
+        courier: LeaderRequests,
+        table: TransactionTable,
+        finisher: TransactionCompleter,
+        markers: MarkerSender,
         lifecycle: Lifecycle,
     ) -> None:
         self._turn = turn
@@ -126,8 +126,8 @@ class Strays:
             f"{self._view.name_of(partition)} has lost the end of a transaction of producer "
             f"{producer_id}. What is left of it there is {'committed' if commit else 'aborted'}"
         )
-        self._turn.emit(Log(WARNING, line))
-        decision = Decision(Ticket(0, producer_id, epoch), commit, 0, (partition,))
+        self._turn.emit(LogLine(WARNING, line))
+        decision = Decision(TransactionTicket(0, producer_id, epoch), commit, 0, (partition,))
         # Under a live epoch, the producer's next transaction could get ahead of this marker.
         self._lifecycle.end_epoch(*producer, "A partition lost the end of an earlier transaction.")
         self._table.when_durable(
@@ -137,7 +137,7 @@ class Strays:
         )
 
 
-def _has_committed(entry: Entry, stray: OpenTransaction) -> bool:
+def _has_committed(entry: TransactionMetadata, stray: OpenTransaction) -> bool:
     """Whether the ticket that came right after the stray's is known to have followed a commit."""
     id, epoch = stray.producer_id, stray.producer_epoch
     following = (id, epoch + 1, 0), (id, epoch, stray.round + 1)
@@ -145,5 +145,5 @@ def _has_committed(entry: Entry, stray: OpenTransaction) -> bool:
     return any(each and (*_producer_of(each), each.round) in following for each in tickets)
 
 
-def _producer_of(ticket: Ticket) -> _Producer:
+def _producer_of(ticket: TransactionTicket) -> _Producer:
     return ticket.producer_id, ticket.epoch

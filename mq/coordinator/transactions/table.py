@@ -7,30 +7,30 @@ from random import Random
 from mq.cluster.view import View
 from mq.coordinator.effects import Turn
 from mq.coordinator.internal import TRANSACTIONS
-from mq.coordinator.journal import Courier, Journal
+from mq.coordinator.journal import LeaderRequests, StateLog
 from mq.coordinator.transactions import records, rules
-from mq.coordinator.transactions.records import Entry
+from mq.coordinator.transactions.records import TransactionMetadata
 
 _NUMBER_BITS = 36
 
 
-class Table:
+class TransactionTable:
     def __init__(
         self,
         turn: Turn,
         view: View,
-        courier: Courier,
+        courier: LeaderRequests,
         random: Random,
         wall_clock_ms: Callable[[], int],
     ) -> None:
-        self.entries: dict[str, Entry] = {}
-        self.unfinished: dict[str, Entry] = {}
+        self.entries: dict[str, TransactionMetadata] = {}
+        self.unfinished: dict[str, TransactionMetadata] = {}
         """Those with a transaction that is open, or has work left."""
 
         self.enrolments = 0
         """Their partitions and offsets."""
 
-        self.journal = Journal(
+        self.journal = StateLog(
             TRANSACTIONS, turn, view, courier, random, wall_clock_ms, self._replay
         )
         self._last_number = view.coordinator_epoch << _NUMBER_BITS
@@ -45,11 +45,11 @@ class Table:
         """If not, the number is a later coordinator's."""
         return number <= self._last_number
 
-    def write(self, name: str, entry: Entry | None) -> None:
+    def write(self, name: str, entry: TransactionMetadata | None) -> None:
         self._apply(name, entry)
         self.journal.append(*records.encode(name, entry))
 
-    def assume(self, name: str, entry: Entry) -> None:
+    def assume(self, name: str, entry: TransactionMetadata) -> None:
         """Change an entry in a way that its last record allows for."""
         self._apply(name, entry)
 
@@ -65,7 +65,7 @@ class Table:
         name, entry = records.decode(key, value)
         self._apply(name, entry and rules.with_reservation(entry))
 
-    def _apply(self, name: str, entry: Entry | None) -> None:
+    def _apply(self, name: str, entry: TransactionMetadata | None) -> None:
         if old := self.unfinished.pop(name, None):
             self.enrolments -= _size(old)
         if entry is None:
@@ -77,7 +77,7 @@ class Table:
             self.enrolments += _size(entry)
 
 
-def _size(entry: Entry) -> int:
+def _size(entry: TransactionMetadata) -> int:
     size = len(entry.partitions) + rules.count(entry.offsets)
     if decision := entry.decision:
         size += len(decision.partitions) + rules.count(decision.offsets)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from kio.schema.errors import ErrorCode
 
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.kafka.codes import code_of
 from mq.kafka.tasks import gather
 from mq.protocol import errors
@@ -36,12 +36,12 @@ _CODES: dict[type[Error], ErrorCode] = {
 }
 
 
-class Outcome(NamedTuple):
+class ChangeResult(NamedTuple):
     code: ErrorCode = ErrorCode.none
     message: str | None = None
 
     @classmethod
-    def of(cls, error: Error | None) -> "Outcome":
+    def of(cls, error: Error | None) -> "ChangeResult":
         if error is None:
             return cls()
         return cls(_CODES.get(type(error)) or code_of(error), str(error)[:_MESSAGE_CHARACTERS])
@@ -53,10 +53,10 @@ def deadline_of(timeout: timedelta | None) -> float:
     return time.monotonic() + (min(seconds, _LONGEST_SECONDS) if seconds > 0 else _USUAL_SECONDS)
 
 
-class Changes:
+class TopicChanges:
     """Those of one call."""
 
-    def __init__(self, broker: Broker, call: Call, timeout: timedelta | None = None) -> None:
+    def __init__(self, broker: Broker, call: ApiCall, timeout: timedelta | None = None) -> None:
         self._broker = broker
         self._call = call
         self._deadline = deadline_of(timeout)
@@ -66,7 +66,7 @@ class Changes:
         entries: Sequence[Entry],
         subject: Callable[[Entry], Hashable],
         change: Callable[[Entry], Coroutine[Any, Any, None]],
-    ) -> list[tuple[Entry, Outcome]]:
+    ) -> list[tuple[Entry, ChangeResult]]:
         """One outcome for each subject. One that is named twice is left as it is, as in Kafka."""
         mentions = Counter(map(subject, entries))
         distinct = list({subject(entry): entry for entry in entries}.values())
@@ -76,10 +76,10 @@ class Changes:
                 raise InvalidRequest("The request names this more than once. Name it once.")
             await change(entry)
 
-        outcomes: list[Outcome] = []
+        outcomes: list[ChangeResult] = []
         async for first in self._call.pace.over(range(0, len(distinct), _AT_ONCE), _STEPS_AT_ONCE):
             failures = await gather(map(change_once, distinct[first : first + _AT_ONCE]))
-            outcomes += map(Outcome.of, failures)
+            outcomes += map(ChangeResult.of, failures)
         return list(zip(distinct, outcomes, strict=True))
 
     def topic(self, name: str) -> Topic:

@@ -20,12 +20,12 @@ from kio.schema.incremental_alter_configs.v0 import response as incremental_resp
 from kio.static.primitive import i8
 
 from mq.kafka.admin import settings
-from mq.kafka.admin.changes import Changes, Outcome
-from mq.kafka.admin.settings import Shown
+from mq.kafka.admin.changes import ChangeResult, TopicChanges
+from mq.kafka.admin.settings import ConfigEntry
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
-from mq.kafka.codes import NO_THROTTLE, Refusal
+from mq.kafka.call import ApiCall
+from mq.kafka.codes import NO_THROTTLE, KafkaError
 from mq.kafka.control import control
 from mq.kafka.encoding import array
 from mq.protocol.control import AlterTopic
@@ -39,7 +39,7 @@ _EVERY_BROKER = ""
 """The name of the settings that a Kafka cluster changes at run time for all its brokers."""
 
 
-class _Operation(IntEnum):
+class _ConfigOperation(IntEnum):
     SET = 0
     DELETE = 1
     APPEND = 2
@@ -66,13 +66,15 @@ def apis(broker: Broker) -> tuple[Api, ...]:
             whole.AlterConfigsRequest,
             whole_response.AlterConfigsResponse,
             partial(_replace, broker),
-            lambda request, error: _replaced((r, Outcome.of(error)) for r in request.resources),
+            lambda request, error: _replaced(
+                (r, ChangeResult.of(error)) for r in request.resources
+            ),
         ),
         control(
             incremental.IncrementalAlterConfigsRequest,
             incremental_response.IncrementalAlterConfigsResponse,
             partial(_edit, broker),
-            lambda request, error: _edited((r, Outcome.of(error)) for r in request.resources),
+            lambda request, error: _edited((r, ChangeResult.of(error)) for r in request.resources),
         ),
     )
 
@@ -82,7 +84,7 @@ def _subject(resource: _Resource) -> tuple[int, str]:
 
 
 async def _describe(
-    broker: Broker, call: Call, request: DescribeConfigsRequest
+    broker: Broker, call: ApiCall, request: DescribeConfigsRequest
 ) -> DescribeConfigsResponse:
     results = []
     distinct = {_subject(each): each for each in request.resources}
@@ -99,7 +101,7 @@ async def _describe(
     return _described(results)
 
 
-def _settings_of(broker: Broker, call: Call, resource: _Resource) -> Iterator[Shown]:
+def _settings_of(broker: Broker, call: ApiCall, resource: _Resource) -> Iterator[ConfigEntry]:
     rights, view, (kind, name) = broker.rights(call), broker.view, _subject(resource)
     if kind == _TOPIC:
         rights.require("see", "topic", name)
@@ -109,7 +111,7 @@ def _settings_of(broker: Broker, call: Call, resource: _Resource) -> Iterator[Sh
     try:
         rights.require("see", "cluster")
     except Unauthorized as error:
-        raise Refusal(ErrorCode.cluster_authorization_failed, str(error)) from None
+        raise KafkaError(ErrorCode.cluster_authorization_failed, str(error)) from None
     if name == _EVERY_BROKER:
         return iter(())
     if not (name.isdecimal() and len(name) <= 10 and (node := view.nodes.get(int(name)))):
@@ -117,7 +119,7 @@ def _settings_of(broker: Broker, call: Call, resource: _Resource) -> Iterator[Sh
     return settings.of_broker(view, node)
 
 
-def _entry(shown: Shown, with_synonyms: bool) -> DescribeConfigsResourceResult:
+def _entry(shown: ConfigEntry, with_synonyms: bool) -> DescribeConfigsResourceResult:
     return DescribeConfigsResourceResult(
         name=shown.value.name,
         value=shown.value.text,
@@ -136,7 +138,7 @@ def _result(
     error: Error | None,
     entries: tuple[DescribeConfigsResourceResult, ...] = (),
 ) -> DescribeConfigsResult:
-    code, message = Outcome.of(error)
+    code, message = ChangeResult.of(error)
     return DescribeConfigsResult(
         error_code=code,
         error_message=message,
@@ -150,7 +152,7 @@ def _described(results: Iterable[DescribeConfigsResult]) -> DescribeConfigsRespo
     return DescribeConfigsResponse(throttle_time=NO_THROTTLE, results=tuple(results))
 
 
-def _topic_id(changes: Changes, resource: _Resource) -> int:
+def _topic_id(changes: TopicChanges, resource: _Resource) -> int:
     if resource.resource_type != _TOPIC:
         raise InvalidRequest(
             "mq changes the settings of topics only. A node reads its own when it starts."
@@ -159,9 +161,9 @@ def _topic_id(changes: Changes, resource: _Resource) -> int:
 
 
 async def _replace(
-    broker: Broker, call: Call, request: whole.AlterConfigsRequest
+    broker: Broker, call: ApiCall, request: whole.AlterConfigsRequest
 ) -> whole_response.AlterConfigsResponse:
-    changes = Changes(broker, call)
+    changes = TopicChanges(broker, call)
 
     async def replace(resource: whole.AlterConfigsResource) -> None:
         id = _topic_id(changes, resource)
@@ -172,15 +174,17 @@ async def _replace(
     return _replaced(await changes.each(request.resources, _subject, replace))
 
 
-def _replaced(outcomes: Iterable[tuple[_Resource, Outcome]]) -> whole_response.AlterConfigsResponse:
+def _replaced(
+    outcomes: Iterable[tuple[_Resource, ChangeResult]],
+) -> whole_response.AlterConfigsResponse:
     responses = _responses(whole_response.AlterConfigsResourceResponse, outcomes)
     return whole_response.AlterConfigsResponse(throttle_time=NO_THROTTLE, responses=responses)
 
 
 async def _edit(
-    broker: Broker, call: Call, request: incremental.IncrementalAlterConfigsRequest
+    broker: Broker, call: ApiCall, request: incremental.IncrementalAlterConfigsRequest
 ) -> incremental_response.IncrementalAlterConfigsResponse:
-    changes = Changes(broker, call)
+    changes = TopicChanges(broker, call)
 
     async def edit(resource: incremental.AlterConfigsResource) -> None:
         id = _topic_id(changes, resource)
@@ -196,13 +200,13 @@ def _alteration(id: int, edits: Sequence[incremental.AlterableConfig], dry_run: 
     dropped: tuple[str, ...] = ()
     for edit in edits:
         match edit.config_operation:
-            case _Operation.SET:
+            case _ConfigOperation.SET:
                 config |= settings.setting_to(edit.name, settings.require_value(edit))
-            case _Operation.DELETE:
+            case _ConfigOperation.DELETE:
                 config |= settings.setting_to(edit.name, None)
-            case _Operation.APPEND:
+            case _ConfigOperation.APPEND:
                 added = (_policies_in(edit),)
-            case _Operation.SUBTRACT:
+            case _ConfigOperation.SUBTRACT:
                 dropped = (_policies_in(edit),)
             case unknown:
                 raise InvalidRequest(f"There is no operation {unknown} on a setting.")
@@ -216,7 +220,7 @@ def _policies_in(edit: incremental.AlterableConfig) -> str:
 
 
 def _edited(
-    outcomes: Iterable[tuple[_Resource, Outcome]],
+    outcomes: Iterable[tuple[_Resource, ChangeResult]],
 ) -> incremental_response.IncrementalAlterConfigsResponse:
     return incremental_response.IncrementalAlterConfigsResponse(
         throttle_time=NO_THROTTLE,
@@ -225,9 +229,9 @@ def _edited(
 
 
 def _responses(
-    make: Callable[..., Response], outcomes: Iterable[tuple[_Resource, Outcome]]
+    make: Callable[..., Response], outcomes: Iterable[tuple[_Resource, ChangeResult]]
 ) -> tuple[Response, ...]:
-    def response(outcome: tuple[_Resource, Outcome]) -> Response:
+    def response(outcome: tuple[_Resource, ChangeResult]) -> Response:
         resource, (code, message) = outcome
         return make(
             error_code=code,

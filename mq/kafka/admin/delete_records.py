@@ -13,10 +13,10 @@ from kio.schema.delete_records.v1.response import (
 from kio.schema.errors import ErrorCode
 from kio.static.primitive import i32, i64
 
-from mq.kafka.admin.changes import RETRY_SECONDS, Outcome, deadline_of
+from mq.kafka.admin.changes import RETRY_SECONDS, ChangeResult, deadline_of
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.kafka.codes import NO_THROTTLE
 from mq.kafka.control import control
 from mq.kafka.encoding import array
@@ -45,7 +45,7 @@ def api(broker: Broker) -> Api:
 
 
 async def _delete(
-    broker: Broker, call: Call, request: DeleteRecordsRequest
+    broker: Broker, call: ApiCall, request: DeleteRecordsRequest
 ) -> DeleteRecordsResponse:
     rights, deadline = broker.rights(call), deadline_of(request.timeout)
     offsets = {(t.name, p.partition_index): p.offset for t in request.topics for p in t.partitions}
@@ -88,7 +88,7 @@ async def _delete(
 
 
 async def _ask_shard(
-    broker: Broker, call: Call, shard: int, below: list[tuple[PartitionId, int | None]]
+    broker: Broker, call: ApiCall, shard: int, below: list[tuple[PartitionId, int | None]]
 ) -> list[int | Error]:
     try:
         starts = await broker.shards.ask(call.connection, shard, DeleteRecords(tuple(below)))
@@ -128,4 +128,4 @@ def _start_and_code(result: int | Error) -> tuple[int, ErrorCode]:
         return result, ErrorCode.none
     if type(result) is InvalidConfig:  # The topic is only compacted.
         return _NO_OFFSET, ErrorCode.policy_violation
-    return _NO_OFFSET, Outcome.of(result).code
+    return _NO_OFFSET, ChangeResult.of(result).code

@@ -47,33 +47,33 @@ _BROKER_NAMES = {
 """What a Kafka broker calls the default of a topic setting."""
 
 
-class Source(IntEnum):
+class ConfigSource(IntEnum):
     TOPIC = 1
     BROKER = 4
     DEFAULT = 5
 
 
-class Value(NamedTuple):
+class ConfigValue(NamedTuple):
     name: str
     text: str
-    source: Source
+    source: ConfigSource
 
 
-class Shown(NamedTuple):
-    value: Value
+class ConfigEntry(NamedTuple):
+    value: ConfigValue
     read_only: bool
-    synonyms: tuple[Value, ...]
+    synonyms: tuple[ConfigValue, ...]
     """The value in force, and then the one that it hides."""
 
 
-class Given(Protocol):
+class RequestedConfig(Protocol):
     @property
     def name(self) -> str: ...
     @property
     def value(self) -> str | None: ...
 
 
-def check_distinct(given: Sequence[Given]) -> None:
+def check_distinct(given: Sequence[RequestedConfig]) -> None:
     names: set[str] = set()
     for each in given:
         if (name := _normal(each.name)) in names:
@@ -81,7 +81,7 @@ def check_distinct(given: Sequence[Given]) -> None:
         names.add(name)
 
 
-def to_native(given: Sequence[Given]) -> dict[str, str | None]:
+def to_native(given: Sequence[RequestedConfig]) -> dict[str, str | None]:
     check_distinct(given)
     config: dict[str, str | None] = {}
     for each in given:
@@ -89,7 +89,7 @@ def to_native(given: Sequence[Given]) -> dict[str, str | None]:
     return config
 
 
-def require_value(given: Given) -> str:
+def require_value(given: RequestedConfig) -> str:
     if given.value is None:
         raise InvalidConfig(f"The setting {given.name[:80]!r} needs a value.")
     return given.value
@@ -107,7 +107,7 @@ def setting_to(name: str, text: str | None) -> dict[str, str | None]:
     return {}
 
 
-def of_topic(view: View, topic: Topic) -> Iterator[Shown]:
+def of_topic(view: View, topic: Topic) -> Iterator[ConfigEntry]:
     """A topic does not record which settings were given, so its own are those that differ."""
     for setting in SETTINGS:
         value = getattr(topic.config, setting.field)
@@ -117,14 +117,14 @@ def of_topic(view: View, topic: Topic) -> Iterator[Shown]:
         if value == setting.default:
             yield _inherited(setting.name, default, read_only=topic.internal)
         else:
-            own = Value(setting.name, _text(value), Source.TOPIC)
+            own = ConfigValue(setting.name, _text(value), ConfigSource.TOPIC)
             hidden = (_broker_default(setting.name, default),) * (setting.name in _BROKER_NAMES)
-            yield Shown(own, topic.internal, (own, *hidden))
+            yield ConfigEntry(own, topic.internal, (own, *hidden))
     for name, text in _FIXED.items():
         yield _inherited(name, text, read_only=topic.internal)
 
 
-def of_broker(view: View, node: Node) -> Iterator[Shown]:
+def of_broker(view: View, node: Node) -> Iterator[ConfigEntry]:
     own = {"broker.id": str(node.id), "node.id": str(node.id)}
     own |= {"broker.rack": node.rack} if node.rack else {}
     of_topics = _FIXED | {setting.name: _default_of(setting) for setting in SETTINGS}
@@ -134,18 +134,20 @@ def of_broker(view: View, node: Node) -> Iterator[Shown]:
         "delete.topic.enable": "true",
         "num.partitions": str(DEFAULT_PARTITIONS),
     }
-    for source, texts in ((Source.BROKER, own), (Source.DEFAULT, defaults)):
+    for source, texts in ((ConfigSource.BROKER, own), (ConfigSource.DEFAULT, defaults)):
         for name, text in texts.items():
-            value = Value(name, text, source)
-            yield Shown(value, read_only=True, synonyms=(value,))
+            value = ConfigValue(name, text, source)
+            yield ConfigEntry(value, read_only=True, synonyms=(value,))
 
 
-def _inherited(name: str, text: str, *, read_only: bool) -> Shown:
-    return Shown(Value(name, text, Source.DEFAULT), read_only, (_broker_default(name, text),))
+def _inherited(name: str, text: str, *, read_only: bool) -> ConfigEntry:
+    return ConfigEntry(
+        ConfigValue(name, text, ConfigSource.DEFAULT), read_only, (_broker_default(name, text),)
+    )
 
 
-def _broker_default(name: str, text: str) -> Value:
-    return Value(_BROKER_NAMES.get(name, name), text, Source.DEFAULT)
+def _broker_default(name: str, text: str) -> ConfigValue:
+    return ConfigValue(_BROKER_NAMES.get(name, name), text, ConfigSource.DEFAULT)
 
 
 def _default_of(setting: Setting) -> str:

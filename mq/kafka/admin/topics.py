@@ -17,10 +17,10 @@ from kio.schema.delete_topics.v3.response import DeletableTopicResult, DeleteTop
 from kio.schema.types import TopicName
 
 from mq.kafka.admin import settings
-from mq.kafka.admin.changes import Changes, Outcome
+from mq.kafka.admin.changes import ChangeResult, TopicChanges
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.kafka.codes import NO_THROTTLE
 from mq.kafka.control import control
 from mq.kafka.encoding import array
@@ -39,27 +39,31 @@ def apis(broker: Broker) -> tuple[Api, ...]:
             CreateTopicsRequest,
             CreateTopicsResponse,
             partial(_create, broker),
-            lambda request, error: _created([(t, Outcome.of(error)) for t in request.topics]),
+            lambda request, error: _created([(t, ChangeResult.of(error)) for t in request.topics]),
             first=2,
         ),
         control(
             DeleteTopicsRequest,
             DeleteTopicsResponse,
             partial(_delete, broker),
-            lambda request, error: _deleted([(n, Outcome.of(error)) for n in request.topic_names]),
+            lambda request, error: _deleted(
+                [(n, ChangeResult.of(error)) for n in request.topic_names]
+            ),
             first=1,
         ),
         control(
             CreatePartitionsRequest,
             CreatePartitionsResponse,
             partial(_grow, broker),
-            lambda request, error: _grown([(t, Outcome.of(error)) for t in request.topics]),
+            lambda request, error: _grown([(t, ChangeResult.of(error)) for t in request.topics]),
         ),
     )
 
 
-async def _create(broker: Broker, call: Call, request: CreateTopicsRequest) -> CreateTopicsResponse:
-    changes = Changes(broker, call, request.timeout)
+async def _create(
+    broker: Broker, call: ApiCall, request: CreateTopicsRequest
+) -> CreateTopicsResponse:
+    changes = TopicChanges(broker, call, request.timeout)
 
     async def create(topic: CreatableTopic) -> None:
         broker.rights(call).require("admin", "topic", topic.name)
@@ -92,16 +96,18 @@ def _shape_of(topic: CreatableTopic) -> tuple[int, int | None, Placement | None]
     return len(placement), len(placement[0]), placement
 
 
-def _created(outcomes: Sequence[tuple[CreatableTopic, Outcome]]) -> CreateTopicsResponse:
-    def result(outcome: tuple[CreatableTopic, Outcome]) -> CreatableTopicResult:
+def _created(outcomes: Sequence[tuple[CreatableTopic, ChangeResult]]) -> CreateTopicsResponse:
+    def result(outcome: tuple[CreatableTopic, ChangeResult]) -> CreatableTopicResult:
         topic, (code, message) = outcome
         return CreatableTopicResult(name=topic.name, error_code=code, error_message=message)
 
     return CreateTopicsResponse(throttle_time=NO_THROTTLE, topics=array(result, outcomes))
 
 
-async def _delete(broker: Broker, call: Call, request: DeleteTopicsRequest) -> DeleteTopicsResponse:
-    changes = Changes(broker, call, request.timeout)
+async def _delete(
+    broker: Broker, call: ApiCall, request: DeleteTopicsRequest
+) -> DeleteTopicsResponse:
+    changes = TopicChanges(broker, call, request.timeout)
 
     async def delete(name: TopicName) -> None:
         await changes.make(DeleteTopic(changes.topic(name).id))
@@ -109,8 +115,8 @@ async def _delete(broker: Broker, call: Call, request: DeleteTopicsRequest) -> D
     return _deleted(await changes.each(request.topic_names, str, delete))
 
 
-def _deleted(outcomes: Sequence[tuple[TopicName, Outcome]]) -> DeleteTopicsResponse:
-    def result(outcome: tuple[TopicName, Outcome]) -> DeletableTopicResult:
+def _deleted(outcomes: Sequence[tuple[TopicName, ChangeResult]]) -> DeleteTopicsResponse:
+    def result(outcome: tuple[TopicName, ChangeResult]) -> DeletableTopicResult:
         name, (code, _) = outcome
         return DeletableTopicResult(name=name, error_code=code)
 
@@ -118,9 +124,9 @@ def _deleted(outcomes: Sequence[tuple[TopicName, Outcome]]) -> DeleteTopicsRespo
 
 
 async def _grow(
-    broker: Broker, call: Call, request: CreatePartitionsRequest
+    broker: Broker, call: ApiCall, request: CreatePartitionsRequest
 ) -> CreatePartitionsResponse:
-    changes = Changes(broker, call, request.timeout)
+    changes = TopicChanges(broker, call, request.timeout)
 
     async def grow(asked: CreatePartitionsTopic) -> None:
         topic = changes.topic(asked.name)
@@ -135,8 +141,10 @@ async def _grow(
     return _grown(await changes.each(request.topics, _NAME, grow))
 
 
-def _grown(outcomes: Sequence[tuple[CreatePartitionsTopic, Outcome]]) -> CreatePartitionsResponse:
-    def result(outcome: tuple[CreatePartitionsTopic, Outcome]) -> CreatePartitionsTopicResult:
+def _grown(
+    outcomes: Sequence[tuple[CreatePartitionsTopic, ChangeResult]],
+) -> CreatePartitionsResponse:
+    def result(outcome: tuple[CreatePartitionsTopic, ChangeResult]) -> CreatePartitionsTopicResult:
         topic, (code, message) = outcome
         return CreatePartitionsTopicResult(name=topic.name, error_code=code, error_message=message)
 

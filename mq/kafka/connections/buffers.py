@@ -20,7 +20,7 @@ _MAX_SPARE_BYTES = 32 << 20
 """Returned buffers are kept, because fresh pages cost more than the copy into them."""
 
 
-class Borrower(Protocol):
+class BufferOwner(Protocol):
     def wake(self) -> None:
         """Ask for room again."""
 
@@ -28,12 +28,12 @@ class Borrower(Protocol):
         """Give the room back, if that can be done."""
 
 
-class _Loan(NamedTuple):
+class _Allocation(NamedTuple):
     buffer: memoryview
     since: float
 
 
-class _Keeper:
+class _DetachedOwner:
     """Has a whole request, and gives it back unasked as soon as a shard has answered."""
 
     def wake(self) -> None: ...
@@ -41,16 +41,16 @@ class _Keeper:
     def evict(self) -> None: ...
 
 
-class Buffers:
+class BufferPool:
     def __init__(self, limits: Limits) -> None:
         self.lent_bytes = 0
         self._limits = limits
-        self._loans: dict[Borrower, _Loan] = {}
-        self._waiting: dict[Borrower, None] = {}
+        self._loans: dict[BufferOwner, _Allocation] = {}
+        self._waiting: dict[BufferOwner, None] = {}
         self._spare: dict[int, list[memoryview]] = {}
         self._spare_bytes = 0
 
-    def grow(self, borrower: Borrower, filled: memoryview, size: int) -> memoryview | None:
+    def grow(self, borrower: BufferOwner, filled: memoryview, size: int) -> memoryview | None:
         """More room for a request of `size` bytes, with what was `filled` at its start.
 
         With `None` the borrower keeps what it has, and is woken when its turn may have come.
@@ -71,25 +71,25 @@ class Buffers:
         buffer = self._take(capacity)
         buffer[: len(filled)] = filled
         self.give_back(borrower)
-        self._loans[borrower] = _Loan(buffer, time.monotonic())
+        self._loans[borrower] = _Allocation(buffer, time.monotonic())
         self.lent_bytes += capacity
         return buffer
 
-    def hand_over(self, borrower: Borrower) -> Callable[[], None]:
+    def hand_over(self, borrower: BufferOwner) -> Callable[[], None]:
         """The borrower's buffer, if it has one, stays lent until the result is called."""
-        keeper = _Keeper()
+        keeper = _DetachedOwner()
         if loan := self._loans.pop(borrower, None):
             self._loans[keeper] = loan
         return partial(self.give_back, keeper)
 
-    def give_back(self, borrower: Borrower, *, reusable: bool = True) -> None:
+    def give_back(self, borrower: BufferOwner, *, reusable: bool = True) -> None:
         if loan := self._loans.pop(borrower, None):
             self.lent_bytes -= len(loan.buffer)
             if reusable and len(loan.buffer) <= _MAX_SPARE_BYTES:
                 self._keep(loan.buffer)
         self.stop_waiting(borrower)
 
-    def stop_waiting(self, borrower: Borrower) -> None:
+    def stop_waiting(self, borrower: BufferOwner) -> None:
         if self._waiting:
             self._waiting.pop(borrower, None)
             self._wake_first()

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING
 from mq.cluster.access import client_id
 from mq.kafka import decoding
 from mq.kafka.api import Api
-from mq.kafka.call import Call
-from mq.kafka.connections.inbox import Inbox, Opening
-from mq.kafka.connections.outbox import Outbox
-from mq.kafka.connections.stream import Stream
+from mq.kafka.call import ApiCall
+from mq.kafka.connections.inbox import RequestPrefix, RequestReader
+from mq.kafka.connections.outbox import ResponseWriter
+from mq.kafka.connections.stream import ByteStream
 from mq.kafka.limits import MAX_CALLS_IN_FLIGHT
 from mq.protocol.errors import Error, InvalidRequest, MessageTooLarge
 
 if TYPE_CHECKING:
-    from mq.kafka.connections.listener import Listener
+    from mq.kafka.connections.listener import KafkaListener
 
 API_VERSIONS_KEY = 18
 """Its reply has the oldest header in every version, so that any client can read it."""
@@ -32,7 +32,9 @@ _BYTES_PER_TURN = 1 << 20
 
 
 class Connection:
-    def __init__(self, listener: "Listener", stream: Stream, host: str, name: bytes) -> None:
+    def __init__(
+        self, listener: "KafkaListener", stream: ByteStream, host: str, name: bytes
+    ) -> None:
         self.host = host
         self.client = b""
         """Who it is to shards, the coordinator and the guard. Known from its first request on."""
@@ -45,13 +47,13 @@ class Connection:
         self._stream = stream
         self._fd = stream.fileno()
         self._name = name
-        self._inbox = Inbox(stream, listener.buffers, self)
-        self._outbox = Outbox(stream)
+        self._inbox = RequestReader(stream, listener.buffers, self)
+        self._outbox = ResponseWriter(stream)
         self._api: Api | None = None
         """That of the request whose opening has come."""
 
-        self._calls: deque[Call] = deque()
-        self._alone: Call | None = None
+        self._calls: deque[ApiCall] = deque()
+        self._alone: ApiCall | None = None
         self._holds = 0
         """The reasons why the last request's buffer is still needed."""
 
@@ -105,7 +107,7 @@ class Connection:
             self._listener.log_bug(error)
             self.close()
 
-    def answered(self, call: Call) -> None:
+    def answered(self, call: ApiCall) -> None:
         if call is self._alone:
             self._alone = None
             self._release()
@@ -204,7 +206,7 @@ class Connection:
         self.wake()
         return True
 
-    def _find(self, opening: Opening) -> Api:
+    def _find(self, opening: RequestPrefix) -> Api:
         api = self._listener.find_api(opening.key, opening.version)
         if opening.length > api.max_bytes:
             raise MessageTooLarge(
@@ -231,7 +233,7 @@ class Connection:
         if flexible:
             body_at = decoding.skip_tagged_fields(rest, body_at)
         flexible_reply = flexible and api.key != API_VERSIONS_KEY
-        call = Call(
+        call = ApiCall(
             self, version, correlation_id, name, rest[body_at:], flexible_reply=flexible_reply
         )
         self._calls.append(call)

@@ -10,8 +10,8 @@ one request takes the next one's opening with it, so a busy connection costs one
 import struct
 from typing import NamedTuple
 
-from mq.kafka.connections.buffers import SMALL_BYTES, Borrower, Buffers
-from mq.kafka.connections.stream import Stream
+from mq.kafka.connections.buffers import SMALL_BYTES, BufferOwner, BufferPool
+from mq.kafka.connections.stream import ByteStream
 from mq.kafka.limits import MAX_REQUEST_BYTES
 from mq.protocol.errors import InvalidRequest
 
@@ -20,17 +20,17 @@ _SHORTEST_REQUEST_BYTES = 10
 _NOTHING = memoryview(b"")
 
 
-class Opening(NamedTuple):
+class RequestPrefix(NamedTuple):
     length: int
     key: int
     version: int
 
 
-class Inbox:
+class RequestReader:
     """Reads raise `EOFError` once the peer has closed, and whatever the stream raises."""
 
-    def __init__(self, stream: Stream, buffers: Buffers, borrower: Borrower) -> None:
-        self.opening: Opening | None = None
+    def __init__(self, stream: ByteStream, buffers: BufferPool, borrower: BufferOwner) -> None:
+        self.opening: RequestPrefix | None = None
         """That of the request which `read_rest` reads."""
 
         self.received_bytes = 0
@@ -49,13 +49,13 @@ class Inbox:
         """Whether a part of a request has come."""
         return self._start_bytes > 0
 
-    def read_opening(self) -> Opening:
+    def read_opening(self) -> RequestPrefix:
         while self._start_bytes < _OPENING.size:
             if self._start_bytes >= 4:
                 _check_length(self._start)
             self._start_bytes += self._receive(self._start[self._start_bytes :])
         _check_length(self._start)
-        self.opening = Opening._make(_OPENING.unpack(self._start))
+        self.opening = RequestPrefix._make(_OPENING.unpack(self._start))
         return self.opening
 
     def read_rest(self) -> memoryview | None:

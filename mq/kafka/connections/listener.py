@@ -11,12 +11,12 @@ from contextlib import suppress
 from itertools import count
 
 from mq.kafka.api import Api
-from mq.kafka.connections.buffers import Buffers
+from mq.kafka.connections.buffers import BufferPool
 from mq.kafka.connections.connection import Connection
-from mq.kafka.connections.stream import Stream
-from mq.kafka.connections.turns import Turns
+from mq.kafka.connections.stream import ByteStream
+from mq.kafka.connections.turns import TimeSlicer
 from mq.kafka.limits import Limits
-from mq.kafka.pacing import Pauses
+from mq.kafka.pacing import PausedRequests
 from mq.protocol.errors import Error
 from mq.transport.loop import Loop
 from mq.transport.refusals import RefusalLog
@@ -29,21 +29,21 @@ _CROWDED_SECONDS = 10.0
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
-class Listener:
+class KafkaListener:
     def __init__(
         self,
         loop: Loop,
         listening: socket.socket,
         find_api: Callable[[int, int], Api],
-        open_stream: Callable[[socket.socket], Stream],
+        open_stream: Callable[[socket.socket], ByteStream],
         limits: Limits,
     ) -> None:
         self.loop = loop
         self.limits = limits
         self.find_api = find_api
-        self.buffers = Buffers(limits)
-        self.turns = Turns(loop)
-        self.pauses = Pauses(loop)
+        self.buffers = BufferPool(limits)
+        self.turns = TimeSlicer(loop)
+        self.pauses = PausedRequests(loop)
         self.connections: dict[Connection, None] = {}
         self._listening = listening
         self._open_stream = open_stream

@@ -5,15 +5,15 @@ from collections import deque
 from collections.abc import Iterable
 
 from mq.kafka.call import Done, FileRange, Part
-from mq.kafka.connections.stream import Stream
+from mq.kafka.connections.stream import ByteStream
 from mq.protocol.errors import StorageFailed
 from mq.protocol.wire import Buffer
 
 _BUFFERS_PER_SEND = 512
 
 
-class Outbox:
-    def __init__(self, stream: Stream) -> None:
+class ResponseWriter:
+    def __init__(self, stream: ByteStream) -> None:
         self.parts: deque[Part] = deque()
         self.memory_bytes = 0
         self.sent_bytes = 0

@@ -8,7 +8,7 @@ from typing import Protocol
 from mq.protocol.wire import Buffer
 
 
-class Stream(Protocol):
+class ByteStream(Protocol):
     """No call waits: each raises `BlockingIOError` instead. Any other `OSError` is the end."""
 
     @property

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mq.cluster.access import Guard
+from mq.cluster.access import Authorizer
 from mq.cluster.supervision import TlsFiles
 from mq.kafka.connections.tls_stream import TlsStream
 from mq.kafka.limits import Limits
@@ -53,8 +53,8 @@ class _Admission(NamedTuple):
     """By the wall clock."""
 
 
-class TlsGate:
-    def __init__(self, loop: Loop, files: TlsFiles, guard: Guard, limits: Limits) -> None:
+class TlsAcceptor:
+    def __init__(self, loop: Loop, files: TlsFiles, guard: Authorizer, limits: Limits) -> None:
         assert files.ca_file or not guard.secured, (
             "A secured node's configuration names an authority."
         )

@@ -11,7 +11,7 @@ from mq.transport.loop import Callback, Loop
 _TURN_SECONDS = 0.05
 
 
-class Turns:
+class TimeSlicer:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._turn = loop.turns

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from mq.kafka.call import FileRange
 from mq.kafka.pacing import Steps
 from mq.protocol.errors import InvalidRequest
-from mq.protocol.lending import Marks
+from mq.protocol.lending import LogOffsets
 from mq.protocol.limits import MAX_TOPIC_NAME_LENGTH
 from mq.protocol.wire import take, unpack
 
 VERSIONS = range(4, 12)
 
 NO_EPOCH = -1
-NO_MARKS = Marks(-1, -1, -1)
+NO_MARKS = LogOffsets(-1, -1, -1)
 
 NO_SESSION = 0
 NEW_SESSION_EPOCH = 0
@@ -40,7 +40,7 @@ _MOST_JOINED_BYTES = 32 << 10
 Records = bytes | FileRange
 
 
-class Asked(NamedTuple):
+class FetchPosition(NamedTuple):
     leader_epoch: int
     offset: int
     max_bytes: int
@@ -53,19 +53,19 @@ class FetchRequest(NamedTuple):
     committed: bool
     session_id: int
     session_epoch: int
-    partitions: dict[tuple[str, int], Asked]
+    partitions: dict[tuple[str, int], FetchPosition]
     forgotten: list[tuple[str, int]]
 
 
-class Found(NamedTuple):
+class FetchedPartition(NamedTuple):
     topic: str
     number: int
     code: int
-    marks: Marks
+    marks: LogOffsets
     records: Sequence[Records]
 
 
-class _Reader:
+class _BodyReader:
     def __init__(self, body: memoryview) -> None:
         self._body = body
         self._position = 0
@@ -99,7 +99,7 @@ class _Reader:
 
 def decode_request(body: memoryview, version: int) -> Steps[FetchRequest]:
     """The rack that ends version 11 is not read: only leaders serve."""
-    reader = _Reader(body)
+    reader = _BodyReader(body)
     max_wait_ms, min_bytes, max_bytes, isolation = reader.fields(_OPENING)
     if isolation not in (0, 1):
         raise InvalidRequest(f"A fetch has an isolation level of 0 or 1, not {isolation}.")
@@ -111,7 +111,7 @@ def decode_request(body: memoryview, version: int) -> Steps[FetchRequest]:
         for row in rows:
             yield
             leader_epoch = row[1] if version >= 9 else NO_EPOCH
-            partitions[name, row[0]] = Asked(leader_epoch, row[-2], row[-1])
+            partitions[name, row[0]] = FetchPosition(leader_epoch, row[-2], row[-1])
     for name, rows in reader.topics(_INT32) if version >= 7 else ():
         yield
         for (number,) in rows:
@@ -123,7 +123,7 @@ def decode_request(body: memoryview, version: int) -> Steps[FetchRequest]:
 
 
 def encode_response(
-    version: int, session_id: int, partitions: Iterable[Found], code: int = 0
+    version: int, session_id: int, partitions: Iterable[FetchedPartition], code: int = 0
 ) -> Steps[list[bytearray | Records]]:
     """The parts of a response. Neighbours of one topic share its entry."""
     topics = []

@@ -4,28 +4,28 @@ from typing import NamedTuple
 
 from kio.schema.errors import ErrorCode
 
-from mq.cluster.access import Need, Rights
+from mq.cluster.access import Access, Rights
 from mq.kafka.broker import Broker
-from mq.kafka.codes import Refusal
+from mq.kafka.codes import KafkaError
 from mq.protocol.metadata import PartitionId
 
 
-class Led(NamedTuple):
+class LocalLeader(NamedTuple):
     partition: PartitionId
     leader_epoch: int
     shard: int
 
 
-def find_led(
-    broker: Broker, rights: Rights, need: Need, topic: str, number: int, leader_epoch: int
-) -> Led:
+def find_local_leader(
+    broker: Broker, rights: Rights, need: Access, topic: str, number: int, leader_epoch: int
+) -> LocalLeader:
     """Raises an `Error` if it may not. A reader that names no epoch (KIP-320) gives -1."""
     rights.require(need, "topic", topic)
     partition = PartitionId(broker.topic(topic).id, number)
     state = broker.view.partitions.get(partition)
     if state and 0 <= leader_epoch < state.leader_epoch:
-        raise Refusal(ErrorCode.fenced_leader_epoch, "The partition has a later leader epoch.")
+        raise KafkaError(ErrorCode.fenced_leader_epoch, "The partition has a later leader epoch.")
     if state and leader_epoch > state.leader_epoch:
-        raise Refusal(ErrorCode.unknown_leader_epoch, "The node has yet to hear of that epoch.")
+        raise KafkaError(ErrorCode.unknown_leader_epoch, "The node has yet to hear of that epoch.")
     shard = broker.shard_leading(partition)
-    return Led(partition, broker.view.partitions[partition].leader_epoch, shard)
+    return LocalLeader(partition, broker.view.partitions[partition].leader_epoch, shard)

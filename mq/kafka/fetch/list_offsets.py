@@ -14,11 +14,11 @@ from kio.static.primitive import i32, i64
 
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.kafka.codes import NO_THROTTLE, code_of
 from mq.kafka.control import control
 from mq.kafka.encoding import array
-from mq.kafka.fetch.leading import find_led
+from mq.kafka.fetch.leading import find_local_leader
 from mq.protocol.control import ListOffsets, Offsets
 from mq.protocol.errors import Error, InvalidRequest, NotLeader, Unavailable, UnsupportedVersion
 from mq.protocol.metadata import PartitionId
@@ -58,7 +58,7 @@ def apis(broker: Broker) -> tuple[Api, Api]:
 
 
 async def _list_offsets(
-    broker: Broker, call: Call, request: offsets_request.ListOffsetsRequest
+    broker: Broker, call: ApiCall, request: offsets_request.ListOffsetsRequest
 ) -> offsets_response.ListOffsetsResponse:
     questions = [
         _Question(
@@ -74,7 +74,7 @@ async def _list_offsets(
 
 
 async def _find_epochs(
-    broker: Broker, call: Call, request: epochs_request.OffsetForLeaderEpochRequest
+    broker: Broker, call: ApiCall, request: epochs_request.OffsetForLeaderEpochRequest
 ) -> epochs_response.OffsetForLeaderEpochResponse:
     questions = [
         _Question(
@@ -89,7 +89,7 @@ async def _find_epochs(
     return _epochs(request, await _ask(broker, call, questions))
 
 
-async def _ask(broker: Broker, call: Call, questions: list[_Question]) -> _Outcomes:
+async def _ask(broker: Broker, call: ApiCall, questions: list[_Question]) -> _Outcomes:
     """One native request at a time, since a shard runs only so many searches."""
     rights, outcomes = broker.rights(call), _Outcomes()
     times_named = Counter((question.topic, question.number) for question in questions)
@@ -98,7 +98,7 @@ async def _ask(broker: Broker, call: Call, questions: list[_Question]) -> _Outco
         try:
             if times_named[topic, number] > 1:
                 raise InvalidRequest("The request names the partition twice.")
-            led = find_led(broker, rights, "see", topic, number, current_epoch)
+            led = find_local_leader(broker, rights, "see", topic, number, current_epoch)
         except Error as error:
             outcomes[topic, number] = error.with_traceback(None)
         else:

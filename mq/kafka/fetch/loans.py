@@ -5,34 +5,36 @@ import socket
 from contextlib import suppress
 from typing import NamedTuple
 
-from mq.protocol.lending import LOAN, MAX_LENT_FILES
+from mq.protocol.lending import FILE_SET, MAX_SHARED_FILES
 
 
-class Loan(NamedTuple):
+class OpenFiles(NamedTuple):
     number: int
     descriptors: list[int]
     is_whole: bool
     """False if the process had no room for them all."""
 
 
-class Loans:
+class FileReceiver:
     """Those of one shard."""
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.setblocking(False)
-        self._arrived: dict[int, Loan] = {}
+        self._arrived: dict[int, OpenFiles] = {}
 
-    def take(self, number: int) -> Loan:
+    def take(self, number: int) -> OpenFiles:
         """A loan is sent before the reply that names it, but may be overtaken by another's."""
         while number not in self._arrived:
-            packet, descriptors, flags, _ = socket.recv_fds(self._socket, LOAN.size, MAX_LENT_FILES)
-            (arrived,) = LOAN.unpack(packet)
-            self._arrived[arrived] = Loan(arrived, descriptors, not flags & socket.MSG_CTRUNC)
+            packet, descriptors, flags, _ = socket.recv_fds(
+                self._socket, FILE_SET.size, MAX_SHARED_FILES
+            )
+            (arrived,) = FILE_SET.unpack(packet)
+            self._arrived[arrived] = OpenFiles(arrived, descriptors, not flags & socket.MSG_CTRUNC)
         return self._arrived.pop(number)
 
-    def give_back(self, loan: Loan) -> None:
+    def give_back(self, loan: OpenFiles) -> None:
         for descriptor in loan.descriptors:
             os.close(descriptor)
         with suppress(ConnectionError):  # The shard has stopped first.
-            self._socket.send(LOAN.pack(loan.number))
+            self._socket.send(FILE_SET.pack(loan.number))

@@ -10,20 +10,20 @@ from functools import partial
 
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call, FileRange
-from mq.kafka.codes import Refusal
+from mq.kafka.call import ApiCall, FileRange
+from mq.kafka.codes import KafkaError
 from mq.kafka.connections.connection import Connection
 from mq.kafka.fetch import codec
 from mq.kafka.fetch.codec import NO_SESSION, FetchRequest, Records
-from mq.kafka.fetch.leading import find_led
-from mq.kafka.fetch.loans import Loan, Loans
-from mq.kafka.fetch.session import FetchSession, ShardSession
-from mq.kafka.pacing import Pace, at_once
+from mq.kafka.fetch.leading import find_local_leader
+from mq.kafka.fetch.loans import FileReceiver, OpenFiles
+from mq.kafka.fetch.session import KafkaFetchSession, ShardSession
+from mq.kafka.pacing import Pacer, at_once
 from mq.kafka.tasks import spawn
 from mq.kafka.timers import Timer
 from mq.protocol import lending
 from mq.protocol.errors import Busy, Error
-from mq.protocol.lending import Hurry, Leave
+from mq.protocol.lending import CloseSession, EndWait
 from mq.protocol.limits import MAX_FETCH_BYTES
 from mq.protocol.wire import Kind
 
@@ -31,53 +31,53 @@ _GATHER_SECONDS = 5.0
 """How long a fetch that has borrowed files goes on waiting for its `min_bytes`."""
 
 
-class Fetches:
+class FetchHandler:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._loans = [Loans(pair.loans_fd) for pair in broker.spec.rings]
-        self._sessions: dict[Connection, FetchSession] = {}
+        self._loans = [FileReceiver(pair.loans_fd) for pair in broker.spec.rings]
+        self._sessions: dict[Connection, KafkaFetchSession] = {}
 
     def api(self) -> Api:
         return Api(1, "Fetch", codec.VERSIONS, lambda call: spawn(self._serve(call)))
 
-    async def _serve(self, call: Call) -> None:
+    async def _serve(self, call: ApiCall) -> None:
         try:
             await self._begin(call)
         except Exception as error:
             call.connection.fail(error)
 
-    async def _begin(self, call: Call) -> None:
+    async def _begin(self, call: ApiCall) -> None:
         request = await call.pace.run(codec.decode_request(call.body, call.version))
         connection = call.connection
         if connection.closed:
             call.no_reply()
             return
         if (session := self._sessions.get(connection)) is None:
-            session = self._sessions[connection] = FetchSession()
+            session = self._sessions[connection] = KafkaFetchSession()
             connection.on_close(partial(self._leave, connection))
-        find = partial(find_led, self._broker, self._broker.rights(call), "read")
+        find = partial(find_local_leader, self._broker, self._broker.rights(call), "read")
         try:
             await call.pace.run(session.begin(request, find))
-        except Refusal as refusal:
+        except KafkaError as refusal:
             encoding = codec.encode_response(call.version, NO_SESSION, (), refusal.kafka_code)
             call.reply(*at_once(encoding))
         else:
-            _Fetch(self._broker, self._loans, call, request, session).start()
+            _PendingFetch(self._broker, self._loans, call, request, session).start()
 
     def _leave(self, connection: Connection) -> None:
         """The shards answer what is open, which ends a fetch that is under way."""
         for shard in self._sessions.pop(connection).shards:
-            _notify(self._broker, connection, shard, Leave())
+            _notify(self._broker, connection, shard, CloseSession())
 
 
-class _Fetch:
+class _PendingFetch:
     def __init__(
         self,
         broker: Broker,
-        lenders: list[Loans],
-        call: Call,
+        lenders: list[FileReceiver],
+        call: ApiCall,
         request: FetchRequest,
-        session: FetchSession,
+        session: KafkaFetchSession,
     ) -> None:
         self._broker = broker
         self._lenders = lenders
@@ -88,7 +88,7 @@ class _Fetch:
         self._lacking_bytes = min(request.min_bytes, max(request.max_bytes, 1), MAX_FETCH_BYTES)
         self._is_ending = bool(session.news) or min(request.max_wait_ms, self._lacking_bytes) <= 0
         self._polled: set[int] = set()
-        self._loans: list[tuple[Loans, Loan]] = []
+        self._loans: list[tuple[FileReceiver, OpenFiles]] = []
         self._timer: Timer | None = None
 
     def start(self) -> None:
@@ -129,7 +129,7 @@ class _Fetch:
         elif not self._polled:
             self._respond()
 
-    def _take_in(self, session: ShardSession, lender: Loans, reply: memoryview) -> bool:
+    def _take_in(self, session: ShardSession, lender: FileReceiver, reply: memoryview) -> bool:
         """True if the client should wait no longer."""
         lent = lending.decode_reply(reply)
         descriptors: list[int] = []
@@ -168,7 +168,7 @@ class _Fetch:
         if not self._is_ending:
             self._is_ending = True
             for shard in self._polled:
-                _notify(self._broker, self._call.connection, shard, Hurry())
+                _notify(self._broker, self._call.connection, shard, EndWait())
 
     def _respond(self) -> None:
         if self._timer:
@@ -177,7 +177,7 @@ class _Fetch:
 
     async def _reply(self) -> None:
         call, session = self._call, self._session
-        pace = Pace(call.connection, outlives_connection=True)  # The reply returns the loans.
+        pace = Pacer(call.connection, outlives_connection=True)  # The reply returns the loans.
         try:
             found = await pace.run(session.finish(self._request))
             parts = await pace.run(codec.encode_response(call.version, session.id, found))
@@ -190,5 +190,7 @@ class _Fetch:
             lender.give_back(loan)
 
 
-def _notify(broker: Broker, connection: Connection, shard: int, message: Hurry | Leave) -> None:
+def _notify(
+    broker: Broker, connection: Connection, shard: int, message: EndWait | CloseSession
+) -> None:
     broker.shards.send(connection, shard, Kind.BORROW, (lending.encode(message),), None)

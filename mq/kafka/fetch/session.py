@@ -12,23 +12,23 @@ from dataclasses import dataclass, field
 
 from kio.schema.errors import ErrorCode
 
-from mq.kafka.codes import Refusal, code_of
+from mq.kafka.codes import KafkaError, code_of
 from mq.kafka.fetch.codec import (
     NEW_SESSION_EPOCH,
     NO_MARKS,
     NO_SESSION,
     NO_SESSION_EPOCH,
-    Asked,
+    FetchedPartition,
+    FetchPosition,
     FetchRequest,
-    Found,
     Records,
     size_of,
 )
-from mq.kafka.fetch.leading import Led
+from mq.kafka.fetch.leading import LocalLeader
 from mq.kafka.pacing import Steps
 from mq.protocol.errors import Error, InvalidRequest, NotLeader
 from mq.protocol.fetch import MAX_POSITIONS
-from mq.protocol.lending import Borrow, Marks, Wanted
+from mq.protocol.lending import LogOffsets, PartitionFetch, SendfileFetch
 from mq.protocol.metadata import PartitionId
 
 _MAX_INT32 = (1 << 31) - 1
@@ -39,18 +39,18 @@ any news, such as the start offset. It is less than the time in which an idle on
 
 
 @dataclass(eq=False, slots=True)
-class Place:
+class CachedPartition:
     """A partition that the client reads."""
 
     topic: str
     number: int
-    asked: Asked
-    led: Led | None = None
+    asked: FetchPosition
+    led: LocalLeader | None = None
     """Set while it is in a shard's session, which then stands at `standing`."""
 
-    standing: Asked | None = None
-    marks: Marks = NO_MARKS
-    told_marks: Marks | None = None
+    standing: FetchPosition | None = None
+    marks: LogOffsets = NO_MARKS
+    told_marks: LogOffsets | None = None
     served_in: int = 0
     """The number of the last fetch that brought it records."""
 
@@ -64,7 +64,7 @@ class ShardSession:
     """The listener's end of a session in a shard."""
 
     def __init__(self) -> None:
-        self.places: dict[PartitionId, Place] = {}
+        self.places: dict[PartitionId, CachedPartition] = {}
         self._changed: dict[PartitionId, None] = {}
         self._sequence = 0
         self._committed = False
@@ -75,7 +75,7 @@ class ShardSession:
         """Whether its last request began it."""
         return self._sequence == 1
 
-    def add(self, partition: PartitionId, place: Place) -> None:
+    def add(self, partition: PartitionId, place: CachedPartition) -> None:
         self.places[partition] = place
         self._changed[partition] = None
 
@@ -89,7 +89,9 @@ class ShardSession:
         self._renew_at = 0.0
         self._changed.clear()
 
-    def next_request(self, wait_ms: int, max_bytes: int, committed: bool, now: float) -> Borrow:
+    def next_request(
+        self, wait_ms: int, max_bytes: int, committed: bool, now: float
+    ) -> SendfileFetch:
         places = self.places
         changed: Iterable[PartitionId] = self._changed
         if now >= self._renew_at or committed != self._committed:
@@ -99,25 +101,27 @@ class ShardSession:
         removed = [partition for partition in changed if partition not in places]
         self._changed.clear()
         self._sequence += 1
-        return Borrow(self._sequence - 1, wait_ms, max_bytes, committed, added, removed)
+        return SendfileFetch(self._sequence - 1, wait_ms, max_bytes, committed, added, removed)
 
 
-class FetchSession:
+class KafkaFetchSession:
     def __init__(self) -> None:
         self.id = NO_SESSION
         self.shards: defaultdict[int, ShardSession] = defaultdict(ShardSession)
-        self.news: dict[Place, None] = {}
+        self.news: dict[CachedPartition, None] = {}
         """Those that the fetch under way has learnt something about."""
 
         self._epoch = NO_SESSION_EPOCH
         self._is_incremental = False
         self._fetches = 0
-        self._places: dict[tuple[str, int], Place] = {}
-        self._unsettled: dict[Place, None] = {}
+        self._places: dict[tuple[str, int], CachedPartition] = {}
+        self._unsettled: dict[CachedPartition, None] = {}
         """Those that a shard may not have as the client asks."""
 
-    def begin(self, request: FetchRequest, find: Callable[[str, int, int], Led]) -> Steps[None]:
-        """Take in a request. A `Refusal` is for the whole of it, and changes nothing."""
+    def begin(
+        self, request: FetchRequest, find: Callable[[str, int, int], LocalLeader]
+    ) -> Steps[None]:
+        """Take in a request. A `KafkaError` is for the whole of it, and changes nothing."""
         self._follow(request.session_id, request.session_epoch)
         places, asked = self._places, request.partitions
         left = request.forgotten if self._is_incremental else places.keys() - asked.keys()
@@ -127,7 +131,7 @@ class FetchSession:
                 self._unsettled.pop(place, None)
         for key, wish in asked.items():
             if (place := places.get(key)) is None:
-                place = places[key] = Place(*key, wish)
+                place = places[key] = CachedPartition(*key, wish)
                 yield
             place.asked = wish
             if place.standing != wish:
@@ -140,20 +144,20 @@ class FetchSession:
                 self._put_in(place, find)
                 yield
 
-    def add_records(self, place: Place, records: Records, next_offset: int) -> None:
+    def add_records(self, place: CachedPartition, records: Records, next_offset: int) -> None:
         assert place.standing is not None
         place.standing = place.standing._replace(offset=next_offset)
         place.records.append(records)
         place.size_bytes += size_of(records)
         self.news[place] = self._unsettled[place] = None
 
-    def fail(self, place: Place, error: Error) -> None:
+    def fail(self, place: CachedPartition, error: Error) -> None:
         self._take_out(place)
         # The Java consumer gives up on most codes that say to try again.
         place.error = NotLeader(str(error)) if error.retriable else error
         self.news[place] = self._unsettled[place] = None
 
-    def finish(self, request: FetchRequest) -> Steps[list[Found]]:
+    def finish(self, request: FetchRequest) -> Steps[list[FetchedPartition]]:
         """End a fetch, with what its response says."""
         news, self.news = self.news, {}
         self._fetches += 1
@@ -176,12 +180,14 @@ class FetchSession:
         elif epoch == NEW_SESSION_EPOCH:
             self.id = 1 + secrets.randbelow(_MAX_INT32)
         elif session_id != self.id or session_id == NO_SESSION:
-            raise Refusal(ErrorCode.fetch_session_id_not_found, "There is no such fetch session.")
+            raise KafkaError(
+                ErrorCode.fetch_session_id_not_found, "There is no such fetch session."
+            )
         elif epoch != self._epoch:
-            raise Refusal(ErrorCode.invalid_fetch_session_epoch, "The fetch is out of sequence.")
+            raise KafkaError(ErrorCode.invalid_fetch_session_epoch, "The fetch is out of sequence.")
         self._epoch = epoch % _MAX_INT32 + 1
 
-    def _put_in(self, place: Place, find: Callable[[str, int, int], Led]) -> None:
+    def _put_in(self, place: CachedPartition, find: Callable[[str, int, int], LocalLeader]) -> None:
         self._take_out(place)
         try:
             led = find(place.topic, place.number, place.asked.leader_epoch)
@@ -191,12 +197,12 @@ class FetchSession:
             place.led, place.standing = led, place.asked
             self.shards[led.shard].add(led.partition, place)
 
-    def _take_out(self, place: Place) -> None:
+    def _take_out(self, place: CachedPartition) -> None:
         if place.led:
             self.shards[place.led.shard].remove(place.led.partition)
         place.led = place.standing = None
 
-    def _share_out(self, places: list[Place], room_bytes: int) -> None:
+    def _share_out(self, places: list[CachedPartition], room_bytes: int) -> None:
         """Each shard has filled the response as if it were alone. Those who have waited longest
         go first, and only the very first batch may pass a limit (KIP-74)."""
         is_first = True
@@ -210,17 +216,19 @@ class FetchSession:
                 place.served_in, is_first = self._fetches, is_first and not size
 
 
-def _wanted(place: Place) -> Wanted:
+def _wanted(place: CachedPartition) -> PartitionFetch:
     assert place.led is not None
     assert place.standing is not None
     _, offset, max_bytes = place.standing
-    return Wanted(place.led.partition, place.led.leader_epoch, offset, max(max_bytes, 1))
+    return PartitionFetch(place.led.partition, place.led.leader_epoch, offset, max(max_bytes, 1))
 
 
-def _tell(place: Place) -> Found:
+def _tell(place: CachedPartition) -> FetchedPartition:
     if place.error:
-        found = Found(place.topic, place.number, code_of(place.error), NO_MARKS, ())
+        found = FetchedPartition(place.topic, place.number, code_of(place.error), NO_MARKS, ())
     else:
-        found = Found(place.topic, place.number, ErrorCode.none, place.marks, place.records)
+        found = FetchedPartition(
+            place.topic, place.number, ErrorCode.none, place.marks, place.records
+        )
     place.told_marks, place.error, place.records, place.size_bytes = found.marks, None, [], 0
     return found

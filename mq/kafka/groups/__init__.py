@@ -4,14 +4,14 @@ from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.groups import offset_delete
 from mq.kafka.groups.admin import GroupAdmin
-from mq.kafka.groups.members import Members
-from mq.kafka.groups.offsets import Offsets
+from mq.kafka.groups.members import MemberHandler
+from mq.kafka.groups.offsets import OffsetHandler
 
 
 def apis(broker: Broker) -> tuple[Api, ...]:
     return (
-        *Members(broker).apis(),
-        *Offsets(broker).apis(),
+        *MemberHandler(broker).apis(),
+        *OffsetHandler(broker).apis(),
         *GroupAdmin(broker).apis(),
         offset_delete.api(broker),
     )

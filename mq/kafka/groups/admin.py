@@ -23,7 +23,7 @@ from kio.static.primitive import i32
 
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.kafka.codes import NO_THROTTLE, coordinator_code_of
 from mq.kafka.control import control, reply, row
 from mq.kafka.groups.terms import check_group
@@ -62,7 +62,7 @@ class GroupAdmin:
             row(DeleteGroupsRequest, self._delete),
         )
 
-    async def _list(self, call: Call, request: ListGroupsRequest) -> ListGroupsResponse:
+    async def _list(self, call: ApiCall, request: ListGroupsRequest) -> ListGroupsResponse:
         """A client asks every node and adds up the answers, so only the coordinator's has any."""
         broker = self._broker
         is_here = broker.view.coordinator == broker.node_id
@@ -79,7 +79,7 @@ class GroupAdmin:
             throttle_time=NO_THROTTLE, error_code=ErrorCode.none, groups=groups
         )
 
-    async def _describe(self, call: Call, request: DescribeGroupsRequest) -> None:
+    async def _describe(self, call: ApiCall, request: DescribeGroupsRequest) -> None:
         groups = []
         async for name in call.pace.over(dict.fromkeys(request.groups)):
             try:
@@ -93,7 +93,7 @@ class GroupAdmin:
         response = DescribeGroupsResponse(throttle_time=NO_THROTTLE, groups=tuple(groups))
         await reply(call, response)
 
-    async def _describe_one(self, call: Call, name: str) -> DescribedGroup:
+    async def _describe_one(self, call: ApiCall, name: str) -> DescribedGroup:
         check_group(name)
         may_join = self._broker.rights(call).allows("read", "group", name)
         try:
@@ -102,7 +102,7 @@ class GroupAdmin:
         except UnknownGroup:
             return replace(_undescribed(name, ErrorCode.none), group_state="Dead")
 
-    async def _delete(self, call: Call, request: DeleteGroupsRequest) -> None:
+    async def _delete(self, call: ApiCall, request: DeleteGroupsRequest) -> None:
         ask, results = self._broker.coordinators.ask, []
         async for name in call.pace.over(dict.fromkeys(request.groups_names)):
             code = ErrorCode.none

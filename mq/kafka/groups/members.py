@@ -16,17 +16,17 @@ from msgspec import structs
 
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
-from mq.kafka.codes import NO_THROTTLE, Refusal
+from mq.kafka.call import ApiCall
+from mq.kafka.codes import NO_THROTTLE, KafkaError
 from mq.kafka.control import control
 from mq.kafka.groups.terms import check_group, member_code_of, sender_of
 from mq.protocol.classic import (
     ClassicHeartbeat,
-    ClassicSender,
+    ClassicMemberIdentity,
+    GroupProtocol,
     IdOffered,
     JoinClassic,
     LeaveClassic,
-    Protocol,
     SyncClassic,
     Waiting,
 )
@@ -41,7 +41,7 @@ _FIRST_JOIN_SKIPPING_ASSIGNMENT = 9
 _MILLISECOND = timedelta(milliseconds=1)
 
 
-class Members:
+class MemberHandler:
     def __init__(self, broker: Broker) -> None:
         self._coordinators = broker.coordinators
         self._refusals = RefusalLog()
@@ -60,7 +60,7 @@ class Members:
             control(LeaveGroupRequest, LeaveGroupResponse, self._leave, _refuse_leave, first=3),
         )
 
-    async def _join(self, call: Call, request: JoinGroupRequest) -> JoinGroupResponse:
+    async def _join(self, call: ApiCall, request: JoinGroupRequest) -> JoinGroupResponse:
         join = _native_join(call, request)
         while isinstance(reply := await self._coordinators.ask(call.connection, join), Waiting):
             _check_awaited(call)
@@ -87,7 +87,7 @@ class Members:
             ),
         )
 
-    async def _sync(self, call: Call, request: SyncGroupRequest) -> SyncGroupResponse:
+    async def _sync(self, call: ApiCall, request: SyncGroupRequest) -> SyncGroupResponse:
         assignments = tuple((each.member_id, each.assignment) for each in request.assignments)
         sync = SyncClassic(_sender(request), assignments)
         while isinstance(reply := await self._coordinators.ask(call.connection, sync), Waiting):
@@ -96,17 +96,17 @@ class Members:
             throttle_time=NO_THROTTLE, error_code=ErrorCode.none, assignment=reply.assignment
         )
 
-    async def _heartbeat(self, call: Call, request: HeartbeatRequest) -> HeartbeatResponse:
+    async def _heartbeat(self, call: ApiCall, request: HeartbeatRequest) -> HeartbeatResponse:
         await self._coordinators.ask(call.connection, ClassicHeartbeat(_sender(request)))
         return HeartbeatResponse(throttle_time=NO_THROTTLE, error_code=ErrorCode.none)
 
     async def _leave_one(
-        self, call: Call, request: leave_one.LeaveGroupRequest
+        self, call: ApiCall, request: leave_one.LeaveGroupRequest
     ) -> leave_one.LeaveGroupResponse:
         (code,) = await self._remove(call, request.group_id, [(request.member_id, None)])
         return leave_one.LeaveGroupResponse(throttle_time=NO_THROTTLE, error_code=code)
 
-    async def _leave(self, call: Call, request: LeaveGroupRequest) -> LeaveGroupResponse:
+    async def _leave(self, call: ApiCall, request: LeaveGroupRequest) -> LeaveGroupResponse:
         named = [(each.member_id, each.group_instance_id) for each in request.members]
         codes = await self._remove(call, request.group_id, named)
         members = tuple(
@@ -118,7 +118,7 @@ class Members:
         )
 
     async def _remove(
-        self, call: Call, group: str, named: list[tuple[str, str | None]]
+        self, call: ApiCall, group: str, named: list[tuple[str, str | None]]
     ) -> list[ErrorCode]:
         check_group(group)
         members = tuple((member_id or None, instance or None) for member_id, instance in named)
@@ -138,40 +138,40 @@ class Members:
 
     def _explain(self, group: str, error: Error) -> None:
         """The responses have no room for a text, so what a person must mend goes to the log."""
-        if isinstance(error, Refusal | InvalidConfig | MessageTooLarge | ProtocolMismatch):
+        if isinstance(error, KafkaError | InvalidConfig | MessageTooLarge | ProtocolMismatch):
             self._refusals.add(f"A Kafka client of group {group[:MAX_NAME_LENGTH]!r}. {error}")
 
 
-def _native_join(call: Call, request: JoinGroupRequest) -> JoinClassic:
+def _native_join(call: ApiCall, request: JoinGroupRequest) -> JoinClassic:
     sender = sender_of(request.group_id, -1, request.member_id, request.group_instance_id)
     try:
         if sender.instance_id is not None:
             check_name(sender.instance_id, "instance")
     except InvalidConfig as error:
-        raise Refusal(ErrorCode.invalid_request, str(error)) from None
+        raise KafkaError(ErrorCode.invalid_request, str(error)) from None
     session_ms, (low_ms, high_ms) = request.session_timeout // _MILLISECOND, SESSION_TIMEOUT_MS
     if not low_ms <= session_ms <= high_ms:
         advice = f"Set session.timeout.ms to between {low_ms} and {high_ms}, not {session_ms}."
-        raise Refusal(ErrorCode.invalid_session_timeout, advice)
+        raise KafkaError(ErrorCode.invalid_session_timeout, advice)
     rebalance_ms = request.rebalance_timeout // _MILLISECOND
     return JoinClassic(
         sender,
         call.client_id[:MAX_NAME_LENGTH],
         call.connection.host,
         request.protocol_type,
-        tuple(Protocol(each.name, each.metadata) for each in request.protocols),
+        tuple(GroupProtocol(each.name, each.metadata) for each in request.protocols),
         session_ms,
         rebalance_ms if rebalance_ms >= 0 else session_ms,
         takes_offer=call.version >= _FIRST_JOIN_TAKING_OFFERS,
     )
 
 
-def _sender(request: SyncGroupRequest | HeartbeatRequest) -> ClassicSender:
+def _sender(request: SyncGroupRequest | HeartbeatRequest) -> ClassicMemberIdentity:
     instance_id = request.group_instance_id
     return sender_of(request.group_id, request.generation_id, request.member_id, instance_id)
 
 
-def _check_awaited(call: Call) -> None:
+def _check_awaited(call: ApiCall) -> None:
     """To ask again would keep up the session of a member that may have died."""
     if call.connection.closed:
         raise Unavailable("The client has closed its connection.")

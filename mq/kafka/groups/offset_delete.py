@@ -11,7 +11,7 @@ from kio.schema.offset_delete.v0.response import (
 
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.kafka.codes import NO_THROTTLE, coordinator_code_of
 from mq.kafka.control import control
 from mq.kafka.encoding import array
@@ -24,7 +24,9 @@ def api(broker: Broker) -> Api:
     return control(OffsetDeleteRequest, OffsetDeleteResponse, partial(_delete, broker), _refuse)
 
 
-async def _delete(broker: Broker, call: Call, request: OffsetDeleteRequest) -> OffsetDeleteResponse:
+async def _delete(
+    broker: Broker, call: ApiCall, request: OffsetDeleteRequest
+) -> OffsetDeleteResponse:
     check_group(request.group_id)
     broker.rights(call).require("admin", "group", request.group_id)
     partitions, codes = await locate(broker, call, request.topics)

@@ -21,15 +21,21 @@ from kio.static.primitive import i32, i64
 
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.kafka.codes import NO_THROTTLE
 from mq.kafka.control import control
 from mq.kafka.encoding import array
-from mq.kafka.groups.terms import bookmark_of, check_group, locate, member_code_of, sender_of
-from mq.kafka.places import Place
-from mq.protocol.classic import CommitClassic, Fetched, FetchOffsets
+from mq.kafka.groups.terms import (
+    check_group,
+    committed_offset_of,
+    locate,
+    member_code_of,
+    sender_of,
+)
+from mq.kafka.places import NamedPartition
+from mq.protocol.classic import CommitClassic, FetchedOffsets, FetchOffsets
 from mq.protocol.errors import Busy, Error, InvalidConfig, MessageTooLarge, Unauthorized
-from mq.protocol.groups import MAX_METADATA_BYTES, MAX_NAME_LENGTH, Bookmark
+from mq.protocol.groups import MAX_METADATA_BYTES, MAX_NAME_LENGTH, CommittedOffset
 from mq.protocol.metadata import PartitionId
 from mq.transport.refusals import RefusalLog
 
@@ -41,7 +47,7 @@ _Wanted = dict[str, dict[int, None]]
 """The partitions' numbers by topic, each once."""
 
 
-class Offsets:
+class OffsetHandler:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._refusals = RefusalLog()
@@ -52,11 +58,11 @@ class Offsets:
             control(OffsetFetchRequest, OffsetFetchResponse, self._fetch, _refuse_fetch, first=1),
         )
 
-    async def _commit(self, call: Call, request: OffsetCommitRequest) -> OffsetCommitResponse:
+    async def _commit(self, call: ApiCall, request: OffsetCommitRequest) -> OffsetCommitResponse:
         generation, instance_id = request.generation_id_or_member_epoch, request.group_instance_id
         sender = sender_of(request.group_id, generation, request.member_id, instance_id)
         self._broker.rights(call).require("read", "group", sender.group)
-        offsets, codes = await sort_out(self._broker, call, request.topics)
+        offsets, codes = await offsets_to_commit(self._broker, call, request.topics)
         places = {partition: place for place, (partition, _) in offsets.items()}
         try:
             commit = CommitClassic(sender, tuple(offsets.values()))
@@ -70,7 +76,7 @@ class Offsets:
             codes |= {places[partition]: unknown for partition in committed.refused}
         return _commit_response(request, lambda place: codes.get(place, ErrorCode.none))
 
-    async def _fetch(self, call: Call, request: OffsetFetchRequest) -> OffsetFetchResponse:
+    async def _fetch(self, call: ApiCall, request: OffsetFetchRequest) -> OffsetFetchResponse:
         check_group(request.group_id)
         view, rights = self._broker.view, self._broker.rights(call)
         rights.require("see", "group", request.group_id)
@@ -93,7 +99,7 @@ class Offsets:
                     ids[topic.name] = topic.id
                     wanted[topic.name][partition.number] = None
 
-        def outcome(name: str, number: int) -> Bookmark | ErrorCode:
+        def outcome(name: str, number: int) -> CommittedOffset | ErrorCode:
             if name in denied:
                 return ErrorCode.topic_authorization_failed
             if name not in ids:
@@ -104,7 +110,7 @@ class Offsets:
 
         return _fetch_response(wanted, outcome, ErrorCode.none)
 
-    async def _read(self, call: Call, asked: FetchOffsets) -> Fetched:
+    async def _read(self, call: ApiCall, asked: FetchOffsets) -> FetchedOffsets:
         for pause_seconds in _STABILITY_PAUSES_SECONDS:
             fetched = await self._broker.coordinators.ask(call.connection, asked)
             if not fetched.unstable or call.version >= _FIRST_FETCH_KNOWING_UNSTABLE:
@@ -113,24 +119,27 @@ class Offsets:
         raise Busy("The offsets wait for the outcome of a transaction.")
 
 
-async def sort_out(
+async def offsets_to_commit(
     broker: Broker,
-    call: Call,
+    call: ApiCall,
     topics: Sequence[OffsetCommitRequestTopic | TxnOffsetCommitRequestTopic],
-) -> tuple[dict[Place, tuple[PartitionId, Bookmark | None]], dict[Place, ErrorCode]]:
+) -> tuple[
+    dict[NamedPartition, tuple[PartitionId, CommittedOffset | None]],
+    dict[NamedPartition, ErrorCode],
+]:
     """The offsets to store, and why each of the others is not."""
     partitions, codes = await locate(broker, call, topics)
-    offsets: dict[Place, tuple[PartitionId, Bookmark | None]] = {}
+    offsets: dict[NamedPartition, tuple[PartitionId, CommittedOffset | None]] = {}
     named = ((topic.name, each) for topic in topics for each in topic.partitions)
     async for name, each in call.pace.over(named):
-        place: Place = name, each.partition_index
+        place: NamedPartition = name, each.partition_index
         metadata = each.committed_metadata
         if place not in partitions:
             continue
         if len((metadata or "").encode()) > MAX_METADATA_BYTES:
             codes[place] = ErrorCode.offset_metadata_too_large
         else:
-            at = bookmark_of(each.committed_offset, each.committed_leader_epoch, metadata)
+            at = committed_offset_of(each.committed_offset, each.committed_leader_epoch, metadata)
             offsets[place] = partitions[place], at
     return offsets, codes
 
@@ -151,7 +160,7 @@ def _code_of(error: Error) -> ErrorCode:
 
 
 def _commit_response(
-    request: OffsetCommitRequest, code: Callable[[Place], ErrorCode]
+    request: OffsetCommitRequest, code: Callable[[NamedPartition], ErrorCode]
 ) -> OffsetCommitResponse:
     topics = array(
         lambda topic: OffsetCommitResponseTopic(
@@ -170,7 +179,7 @@ def _commit_response(
 
 
 def _fetch_response(
-    wanted: _Wanted, outcome: Callable[[str, int], Bookmark | ErrorCode], code: ErrorCode
+    wanted: _Wanted, outcome: Callable[[str, int], CommittedOffset | ErrorCode], code: ErrorCode
 ) -> OffsetFetchResponse:
     topics = array(
         lambda name: OffsetFetchResponseTopic(
@@ -182,7 +191,7 @@ def _fetch_response(
     return OffsetFetchResponse(throttle_time=NO_THROTTLE, topics=topics, error_code=code)
 
 
-def _fetched(number: int, outcome: Bookmark | ErrorCode) -> OffsetFetchResponsePartition:
+def _fetched(number: int, outcome: CommittedOffset | ErrorCode) -> OffsetFetchResponsePartition:
     if isinstance(outcome, ErrorCode):
         return OffsetFetchResponsePartition(
             partition_index=i32(number), committed_offset=i64(-1), metadata="", error_code=outcome

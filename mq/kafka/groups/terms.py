@@ -8,13 +8,13 @@ from kio.schema.offset_delete.v0.request import OffsetDeleteRequestTopic
 from kio.schema.txn_offset_commit.v3.request import TxnOffsetCommitRequestTopic
 
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
-from mq.kafka.codes import Refusal, code_of
-from mq.kafka.places import Place, find_places
+from mq.kafka.call import ApiCall
+from mq.kafka.codes import KafkaError, code_of
+from mq.kafka.places import NamedPartition, resolve_partitions
 from mq.protocol import errors
-from mq.protocol.classic import ClassicSender
+from mq.protocol.classic import ClassicMemberIdentity
 from mq.protocol.errors import Error, InvalidConfig
-from mq.protocol.groups import Bookmark, check_name
+from mq.protocol.groups import CommittedOffset, check_name
 from mq.protocol.metadata import PartitionId
 
 _Topic = OffsetCommitRequestTopic | OffsetDeleteRequestTopic | TxnOffsetCommitRequestTopic
@@ -29,10 +29,10 @@ _CODES: dict[type[Error], ErrorCode] = {
 
 def sender_of(
     group: str, generation: int, member_id: str, instance_id: str | None
-) -> ClassicSender:
+) -> ClassicMemberIdentity:
     check_group(group)
     generation_known = generation >= 0
-    return ClassicSender(
+    return ClassicMemberIdentity(
         group, generation if generation_known else None, member_id or None, instance_id or None
     )
 
@@ -41,22 +41,24 @@ def check_group(name: str) -> None:
     try:
         check_name(name, "group")
     except InvalidConfig as error:
-        raise Refusal(ErrorCode.invalid_group_id, str(error)) from None
+        raise KafkaError(ErrorCode.invalid_group_id, str(error)) from None
 
 
 async def locate(
-    broker: Broker, call: Call, topics: Iterable[_Topic]
-) -> tuple[dict[Place, PartitionId], dict[Place, ErrorCode]]:
+    broker: Broker, call: ApiCall, topics: Iterable[_Topic]
+) -> tuple[dict[NamedPartition, PartitionId], dict[NamedPartition, ErrorCode]]:
     """The partitions whose offsets the client may change, and a code for each of the others."""
     named = ((topic.name, [each.partition_index for each in topic.partitions]) for topic in topics)
-    return await find_places(broker, call, "read", named)
+    return await resolve_partitions(broker, call, "read", named)
 
 
-def bookmark_of(offset: int, leader_epoch: int, metadata: str | None) -> Bookmark | None:
+def committed_offset_of(
+    offset: int, leader_epoch: int, metadata: str | None
+) -> CommittedOffset | None:
     """Kafka stores a negative offset, which its clients then read as none."""
     if offset < 0:
         return None
-    return Bookmark(offset, leader_epoch if leader_epoch >= 0 else None, metadata or "")
+    return CommittedOffset(offset, leader_epoch if leader_epoch >= 0 else None, metadata or "")
 
 
 def member_code_of(error: Error) -> ErrorCode:

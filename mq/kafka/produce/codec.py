@@ -48,7 +48,7 @@ class ProduceRequest(NamedTuple):
     topics: list[TopicRecords]
 
 
-class Outcome(NamedTuple):
+class PartitionResult(NamedTuple):
     """What became of one partition's records."""
 
     code: int
@@ -121,7 +121,9 @@ def _room_after(room: int, more: int) -> int:
     return room - more
 
 
-def encode_response(layout: Layout, outcomes: Iterable[Outcome], version: int) -> Steps[bytes]:
+def encode_response(
+    layout: Layout, outcomes: Iterable[PartitionResult], version: int
+) -> Steps[bytes]:
     """`outcomes` has one for each partition of the layout, in order."""
     rest = iter(outcomes)
     parts = [_I32.pack(len(layout))]
@@ -137,7 +139,7 @@ def encode_response(layout: Layout, outcomes: Iterable[Outcome], version: int) -
     return b"".join(parts)
 
 
-def _encode_outcome(number: int, outcome: Outcome, version: int) -> bytes:
+def _encode_outcome(number: int, outcome: PartitionResult, version: int) -> bytes:
     code, offset, start, message = outcome
     if version < 2:
         return _RESULT_0.pack(number, code, offset)

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.kafka.connections.connection import Connection
 from mq.kafka.produce.codes import produce_code_of
-from mq.kafka.produce.strangers import Strangers
+from mq.kafka.produce.strangers import UnknownProducers
 from mq.kafka.tasks import gather, spawn
-from mq.kafka.transactions import reenrol
+from mq.kafka.transactions import add_partition_again
 from mq.protocol import produce
 from mq.protocol.errors import Error, NotEnrolled, NotLeader, OutOfSequence, Unavailable
 from mq.protocol.limits import MAX_REQUEST_ENTRIES
@@ -37,15 +37,15 @@ _GIVEN_UP = Unavailable("The client no longer waits for a batch of this transact
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class QueuedBatch:
     partition: PartitionId
     batch: memoryview
     header: BatchHeader
     wait_for_isr: bool
     transactional_id: str | None
-    call: Call
+    call: ApiCall
     came_at: float
-    settle: Callable[["Entry", ProduceResult, int], None]
+    settle: Callable[["QueuedBatch", ProduceResult, int], None]
     """Called once, with the result and the log's start offset."""
 
     number: int
@@ -57,18 +57,18 @@ class Entry:
         return self.call.parts is not None or self.call.connection.closed
 
 
-class Feeder:
+class ShardQueue:
     def __init__(
-        self, broker: Broker, connection: Connection, shard: int, strangers: Strangers
+        self, broker: Broker, connection: Connection, shard: int, strangers: UnknownProducers
     ) -> None:
         self._broker = broker
         self._connection = connection
         self._shard = shard
-        self._queue: deque[Entry] = deque()
+        self._queue: deque[QueuedBatch] = deque()
         self._is_idle = True
         self._strangers = strangers
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: QueuedBatch) -> None:
         self._queue.append(entry)
         if self._is_idle:
             self._is_idle = False
@@ -94,7 +94,7 @@ class Feeder:
             self._connection, self._shard, Kind.PRODUCE, parts, partial(self._receive, entries)
         )
 
-    def _take(self) -> list[Entry]:
+    def _take(self) -> list[QueuedBatch]:
         """As many as can share a request. One that resumes a sequence goes alone."""
         queue = self._queue
         entries = [first := queue.popleft()]
@@ -109,7 +109,7 @@ class Feeder:
             entries.append(queue.popleft())
         return entries
 
-    def _receive(self, entries: list[Entry], reply: memoryview | Error) -> None:
+    def _receive(self, entries: list[QueuedBatch], reply: memoryview | Error) -> None:
         if isinstance(reply, Error):
             results: list[tuple[ProduceResult, int]] = [(reply, NO_START)] * len(entries)
         else:
@@ -121,10 +121,12 @@ class Feeder:
         for entry, (offset, start) in zip(entries, results, strict=True):
             entry.settle(entry, offset, start)
 
-    def _recover(self, entries: list[Entry], results: list[tuple[ProduceResult, int]]) -> None:
+    def _recover(
+        self, entries: list[QueuedBatch], results: list[tuple[ProduceResult, int]]
+    ) -> None:
         """A partition's later batches share the fate of one that is to be sent again."""
-        again: list[Entry] = []
-        waiting: dict[PartitionId, tuple[Entry, Error]] = {}
+        again: list[QueuedBatch] = []
+        waiting: dict[PartitionId, tuple[QueuedBatch, Error]] = {}
         returned: dict[PartitionId, Error] = {}
         for entry, (result, start) in zip(entries, results, strict=True):
             partition = entry.partition
@@ -152,7 +154,7 @@ class Feeder:
         else:
             self._send()
 
-    def _may_wait(self, entry: Entry, error: Error) -> bool:
+    def _may_wait(self, entry: QueuedBatch, error: Error) -> bool:
         if error.maybe_written or time.monotonic() - entry.came_at > PATIENCE_SECONDS:
             return False
         if isinstance(error, NotLeader):  # The shard may still be opening the log.
@@ -162,16 +164,16 @@ class Feeder:
                 return False
         return isinstance(error, Unavailable | NotEnrolled)
 
-    async def _enrol(self, entries: list[Entry]) -> None:
+    async def _enrol(self, entries: list[QueuedBatch]) -> None:
         """A new leader knows no enrolments, and Kafka's clients never repeat theirs."""
         results = await gather([self._enrol_one(entry) for entry in entries])
         outcomes = zip(entries, results, strict=True)
         self._fail_queued({e.partition: error for e, error in outcomes if isinstance(error, Error)})
         self._broker.timers.after(_PAUSE_SECONDS, self._send)
 
-    async def _enrol_one(self, entry: Entry) -> None:
+    async def _enrol_one(self, entry: QueuedBatch) -> None:
         producer = entry.transactional_id, entry.header.producer_id, entry.header.producer_epoch
-        await reenrol(self._broker, self._connection, *producer, entry.partition)
+        await add_partition_again(self._broker, self._connection, *producer, entry.partition)
 
     def _fail_queued(self, errors: dict[PartitionId, Error]) -> None:
         if errors:
@@ -181,9 +183,9 @@ class Feeder:
                 if entry.partition in errors:
                     self._refuse(entry, errors[entry.partition], NO_START)
 
-    def _refuse(self, entry: Entry, error: Error, start: int) -> None:
+    def _refuse(self, entry: QueuedBatch, error: Error, start: int) -> None:
         self._strangers.note_refusal(entry.partition, entry.header, error)
         entry.settle(entry, error, start)
 
-    def _resumes(self, entry: Entry) -> bool:
+    def _resumes(self, entry: QueuedBatch) -> bool:
         return self._strangers.may_resume(entry.partition, entry.header)

@@ -10,7 +10,7 @@ from kio.static.primitive import i16
 
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
+from mq.kafka.call import ApiCall
 from mq.kafka.codes import NO_THROTTLE, coordinator_code_of
 from mq.kafka.control import control
 from mq.kafka.transactions import init_transactional
@@ -23,7 +23,7 @@ def api(broker: Broker) -> Api:
 
 
 async def _init(
-    broker: Broker, call: Call, request: InitProducerIdRequest
+    broker: Broker, call: ApiCall, request: InitProducerIdRequest
 ) -> InitProducerIdResponse:
     """A producer that asks for its next epoch gets a new id instead, as in Kafka (KIP-360)."""
     if request.transactional_id is not None:

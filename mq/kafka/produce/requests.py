@@ -9,16 +9,16 @@ from kio.schema.errors import ErrorCode
 from mq.cluster.access import Rights
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
-from mq.kafka.call import Call
-from mq.kafka.codes import Refusal
+from mq.kafka.call import ApiCall
+from mq.kafka.codes import KafkaError
 from mq.kafka.connections.connection import Connection
 from mq.kafka.limits import MAX_REQUEST_BYTES
-from mq.kafka.pacing import Pace, Steps, at_once
+from mq.kafka.pacing import Pacer, Steps, at_once
 from mq.kafka.produce import codec
-from mq.kafka.produce.codec import Outcome, ProduceRequest
+from mq.kafka.produce.codec import PartitionResult, ProduceRequest
 from mq.kafka.produce.codes import produce_code_of
-from mq.kafka.produce.feeder import Entry, Feeder
-from mq.kafka.produce.strangers import Strangers
+from mq.kafka.produce.feeder import QueuedBatch, ShardQueue
+from mq.kafka.produce.strangers import UnknownProducers
 from mq.kafka.tasks import spawn
 from mq.protocol.errors import CorruptRecord, Error, InvalidRequest, MessageTooLarge, Unavailable
 from mq.protocol.limits import MAX_BATCH_BYTES
@@ -43,18 +43,18 @@ _MAX_WRITERS = 1 << 16
 """The transactional producers whose newest connection is remembered."""
 
 _SWEEP_SECONDS = 0.1
-_TIMED_OUT = Outcome(
+_TIMED_OUT = PartitionResult(
     ErrorCode.request_timed_out, message="The batch was not acknowledged within the timeout."
 )
 
 
-class _Producer:
+class _ProducerConnection:
     """What one connection has on its way to the shards."""
 
     def __init__(self, broker: Broker, connection: Connection) -> None:
-        self.strangers = Strangers()
+        self.strangers = UnknownProducers()
         shards = range(len(broker.spec.rings))
-        self.feeders = [Feeder(broker, connection, shard, self.strangers) for shard in shards]
+        self.feeders = [ShardQueue(broker, connection, shard, self.strangers) for shard in shards]
         self._connection = connection
         self._bytes = 0
         self._resume: Callable[[], None] | None = None
@@ -68,19 +68,21 @@ class _Producer:
             resume()
 
 
-class _Gathering:
+class _PendingProduce:
     """The outcomes of one request. Batches outside a transaction go on after a timeout."""
 
     __slots__ = ("_acks", "_call", "_end", "_is_encoding", "_unsettled", "layout", "outcomes")
 
-    def __init__(self, call: Call, request: ProduceRequest, end: Callable[["_Gathering"], None]):
+    def __init__(
+        self, call: ApiCall, request: ProduceRequest, end: Callable[["_PendingProduce"], None]
+    ):
         self._call = call
         self._acks = request.acks
         self._end = end
         self._is_encoding = False
         self._unsettled = 1
         self.layout: codec.Layout = []
-        self.outcomes: list[Outcome] = []
+        self.outcomes: list[PartitionResult] = []
 
     def expect(self) -> int:
         """The number under which one more batch will be settled."""
@@ -88,12 +90,12 @@ class _Gathering:
         self.outcomes.append(_TIMED_OUT)
         return len(self.outcomes) - 1
 
-    def settle(self, entry: Entry, result: ProduceResult, log_start_offset: int) -> None:
+    def settle(self, entry: QueuedBatch, result: ProduceResult, log_start_offset: int) -> None:
         if isinstance(result, int):
-            self.outcomes[entry.number] = Outcome(0, result, log_start_offset)
+            self.outcomes[entry.number] = PartitionResult(0, result, log_start_offset)
         else:
             if isinstance(result, CorruptRecord) and scan(entry.batch).damaged:
-                result = Refusal(ErrorCode.corrupt_message, str(result))  # Worth a retry.
+                result = KafkaError(ErrorCode.corrupt_message, str(result))  # Worth a retry.
             self.outcomes[entry.number] = _failure(result, log_start_offset)
         self.count_down()
 
@@ -129,21 +131,26 @@ class _Gathering:
             call.connection.fail(error)
 
 
-class Produce:
+class ProduceHandler:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._producers: dict[Connection, _Producer] = {}
-        self._deadlines: dict[_Gathering, float] = {}
+        self._producers: dict[Connection, _ProducerConnection] = {}
+        self._deadlines: dict[_PendingProduce, float] = {}
         self._will_sweep = False
         self._newest: OrderedDict[tuple[int, int], float] = OrderedDict()
         """By producer id and epoch, when the newest connection that wrote for it was accepted."""
 
     def api(self) -> Api:
         return Api(
-            _KEY, "Produce", _VERSIONS, self._serve, pipelined=True, max_bytes=MAX_REQUEST_BYTES
+            _KEY,
+            "ProduceHandler",
+            _VERSIONS,
+            self._serve,
+            pipelined=True,
+            max_bytes=MAX_REQUEST_BYTES,
         )
 
-    def _serve(self, call: Call) -> None:
+    def _serve(self, call: ApiCall) -> None:
         try:
             request = at_once(codec.decode_request(call.body, call.version, _ENTRIES_AT_ONCE))
         except InvalidRequest:  # Or it only has more entries than that.
@@ -153,9 +160,9 @@ class Produce:
                 pass
 
     async def _serve_paced(
-        self, call: Call, let_go: Callable[[], None], read_on: Callable[[], None]
+        self, call: ApiCall, let_go: Callable[[], None], read_on: Callable[[], None]
     ) -> None:
-        pace, request = Pace(call.connection, outlives_connection=True), None
+        pace, request = Pacer(call.connection, outlives_connection=True), None
         try:
             request = await pace.run(codec.decode_request(call.body, call.version))
             await pace.run(self._feed(call, request, let_go))
@@ -166,11 +173,13 @@ class Produce:
         finally:
             read_on()
 
-    def _feed(self, call: Call, request: ProduceRequest, let_go: Callable[[], None]) -> Steps[None]:
+    def _feed(
+        self, call: ApiCall, request: ProduceRequest, let_go: Callable[[], None]
+    ) -> Steps[None]:
         producer = self._producers.get(call.connection) or self._welcome(call.connection)
         size, now = len(call.body), time.monotonic()
 
-        def end(gathering: _Gathering) -> None:
+        def end(gathering: _PendingProduce) -> None:
             self._deadlines.pop(gathering, None)
             let_go()
             producer.count(-size)
@@ -179,7 +188,7 @@ class Produce:
         waits_for_isr = request.acks == _ALL or (
             request.acks == _LEADER and not self._broker.spec.leader_acks
         )
-        gathering = _Gathering(call, request, end)
+        gathering = _PendingProduce(call, request, end)
         producer.count(size)
         for name, partitions in request.topics:
             yield
@@ -204,7 +213,9 @@ class Produce:
                     continue
                 terms = waits_for_isr, request.transactional_id, call, now
                 feeder.add(
-                    Entry(partition, batch, header, *terms, gathering.settle, gathering.expect())
+                    QueuedBatch(
+                        partition, batch, header, *terms, gathering.settle, gathering.expect()
+                    )
                 )
         if waits_for_isr:
             self._deadlines[gathering] = now + max(request.timeout_ms / 1000, _SWEEP_SECONDS)
@@ -223,13 +234,13 @@ class Produce:
         if len(self._newest) > _MAX_WRITERS:
             self._newest.popitem(last=False)
 
-    def _refuse(self, gathering: _Gathering, error: Error, batches: int) -> None:
+    def _refuse(self, gathering: _PendingProduce, error: Error, batches: int) -> None:
         gathering.outcomes += [_failure(error)] * batches
-        kind = InvalidRequest if isinstance(error, Refusal) else type(error)
+        kind = InvalidRequest if isinstance(error, KafkaError) else type(error)
         self._broker.refusals[kind.__name__] += batches
 
-    def _welcome(self, connection: Connection) -> _Producer:
-        producer = self._producers[connection] = _Producer(self._broker, connection)
+    def _welcome(self, connection: Connection) -> _ProducerConnection:
+        producer = self._producers[connection] = _ProducerConnection(self._broker, connection)
         connection.on_close(lambda: self._producers.pop(connection))
         return producer
 
@@ -238,7 +249,7 @@ class Produce:
             rights.require("write", "topic", name)
         topic = self._broker.topic(name)
         if topic.internal:
-            raise Refusal(
+            raise KafkaError(
                 ErrorCode.invalid_topic_exception,
                 f"{name} is an internal topic, which you can read but not write.",
             )
@@ -259,12 +270,12 @@ class Produce:
 
 def _check_request(version: int, acks: int) -> None:
     if version < _FIRST_SERVED_VERSION:
-        raise Refusal(
+        raise KafkaError(
             ErrorCode.unsupported_version,
             f"Produce version {version} is older than Kafka 0.11. Upgrade the client.",
         )
     if acks not in (_ALL, _NONE, _LEADER):
-        raise Refusal(ErrorCode.invalid_required_acks, f"acks is -1, 0 or 1, not {acks}.")
+        raise KafkaError(ErrorCode.invalid_required_acks, f"acks is -1, 0 or 1, not {acks}.")
 
 
 def _only_batch(records: memoryview) -> BatchHeader:
@@ -288,5 +299,5 @@ def _only_batch(records: memoryview) -> BatchHeader:
     return header
 
 
-def _failure(error: Error, log_start_offset: int = codec.NO_OFFSET) -> Outcome:
-    return Outcome(produce_code_of(error), codec.NO_OFFSET, log_start_offset, str(error))
+def _failure(error: Error, log_start_offset: int = codec.NO_OFFSET) -> PartitionResult:
+    return PartitionResult(produce_code_of(error), codec.NO_OFFSET, log_start_offset, str(error))

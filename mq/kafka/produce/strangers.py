@@ -13,7 +13,7 @@ from mq.records import BatchHeader
 _SEQUENCES = 1 << 31
 
 
-class Strangers:
+class UnknownProducers:
     """Those of one connection. Tell it of every batch that the client hears is refused."""
 
     def __init__(self) -> None:

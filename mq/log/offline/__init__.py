@@ -7,18 +7,18 @@ repair would cost, and `repair` carries that out.
 from mq.log.offline.markers import LostMarker
 from mq.log.offline.repair import repair
 from mq.log.offline.stored import ReadOnlyDisk, StoredLog, read_label
-from mq.log.offline.survey import Finding, Harm, Survey, finding_of, survey
-from mq.log.offline.sweep import Hole, Sound
+from mq.log.offline.survey import LogFinding, Severity, VerifyReport, finding_of, survey
+from mq.log.offline.sweep import CorruptRange, ValidBatch
 
 __all__ = [
-    "Finding",
-    "Harm",
-    "Hole",
+    "CorruptRange",
+    "LogFinding",
     "LostMarker",
     "ReadOnlyDisk",
-    "Sound",
+    "Severity",
     "StoredLog",
-    "Survey",
+    "ValidBatch",
+    "VerifyReport",
     "finding_of",
     "read_label",
     "repair",

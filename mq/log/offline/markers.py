@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from mq.log.aborted import Aborted
-from mq.log.producers import ProducerStates, Transaction
+from mq.log.aborted import TransactionIndex
+from mq.log.producers import CompletedTransaction, ProducerStates
 from mq.records import BatchHeader
 
 
@@ -31,7 +31,7 @@ class LostMarker(Struct, frozen=True):
 
 
 @dataclass
-class _Open:
+class _OpenTransaction:
     epoch: int
     first_offset: int
     last_offset: int
@@ -42,13 +42,13 @@ class _Open:
 
 
 @dataclass
-class _Hole:
+class _LostOffsets:
     offsets: range
-    aborts: dict[int, Transaction] | None
+    aborts: dict[int, CompletedTransaction] | None
     """By their marker's offset, if the segment's list survives."""
 
 
-class Markers:
+class LostMarkerFinder:
     """Is shown a log from its start: each segment, and each batch and hole in it."""
 
     def __init__(self, saved_offset: int) -> None:
@@ -60,11 +60,11 @@ class Markers:
         self.harmed: dict[tuple[int, int], None] = {}
         """The producer and first offset of each transaction that was open across a hole."""
 
-        self._open: dict[int, _Open] = {}
-        self._holes: list[_Hole] = []
-        self._aborted: Aborted | None = None
+        self._open: dict[int, _OpenTransaction] = {}
+        self._holes: list[_LostOffsets] = []
+        self._aborted: TransactionIndex | None = None
 
-    def enter(self, aborted: Aborted | None) -> None:
+    def enter(self, aborted: TransactionIndex | None) -> None:
         self._aborted = aborted
 
     def compare(self, states: ProducerStates) -> None:
@@ -76,10 +76,12 @@ class Markers:
             if id not in starts or starts[id] > transaction.first_offset:
                 self._ended_unseen(id)
         holes = len(self._holes)
-        self._open = {id: _Open(states[id].epoch, at, at, holes) for id, at in starts.items()}
+        self._open = {
+            id: _OpenTransaction(states[id].epoch, at, at, holes) for id, at in starts.items()
+        }
 
     def hole(self, offsets: range) -> None:
-        self._holes.append(_Hole(offsets, self._aborts_in(offsets)))
+        self._holes.append(_LostOffsets(offsets, self._aborts_in(offsets)))
         for each in (self._holes[-1].aborts or {}).values():
             self._split(each.producer_id, each.first_offset)
         self.harmed.update({(id, each.first_offset): None for id, each in self._open.items()})
@@ -97,12 +99,12 @@ class Markers:
         if header.control:
             self._open.pop(id, None)
         else:
-            begun = _Open(header.producer_epoch, header.base_offset, 0, 0)
+            begun = _OpenTransaction(header.producer_epoch, header.base_offset, 0, 0)
             transaction = self._open.setdefault(id, begun)
             transaction.last_offset, transaction.holes_before = header.base_offset, len(self._holes)
 
     def _belongs_to(
-        self, id: int, header: BatchHeader, aborts: dict[int, Transaction] | None
+        self, id: int, header: BatchHeader, aborts: dict[int, CompletedTransaction] | None
     ) -> bool:
         """`aborts` are those of an abort marker. A marker may carry a later epoch."""
         transaction = self._open[id]
@@ -118,14 +120,16 @@ class Markers:
         if seeming and seeming.first_offset < first_offset <= seeming.last_offset:
             between = range(seeming.first_offset, first_offset)
             holes = [
-                _Hole(range(hole.offsets.start, min(hole.offsets.stop, first_offset)), hole.aborts)
+                _LostOffsets(
+                    range(hole.offsets.start, min(hole.offsets.stop, first_offset)), hole.aborts
+                )
                 for hole in self._holes
                 if hole.offsets.start in between
             ]
             self._note_lost(id, seeming, holes)
             seeming.first_offset = first_offset
 
-    def _aborts_in(self, offsets: range) -> dict[int, Transaction] | None:
+    def _aborts_in(self, offsets: range) -> dict[int, CompletedTransaction] | None:
         if self._aborted is None or offsets.stop > self._saved_offset:
             return None
         found = self._aborted.overlapping(offsets.start, offsets.stop)
@@ -135,7 +139,7 @@ class Markers:
         transaction = self._open.pop(id)
         self._note_lost(id, transaction, self._holes[transaction.holes_before :])
 
-    def _note_lost(self, id: int, transaction: _Open, holes: list[_Hole]) -> None:
+    def _note_lost(self, id: int, transaction: _OpenTransaction, holes: list[_LostOffsets]) -> None:
         aborts = {at for hole in holes for at in hole.aborts or ()}
         own = _own_aborts(id, transaction, holes)
         # The latest offset, so that a follower that stopped short of the true one gets it too.
@@ -153,7 +157,7 @@ class Markers:
             )
 
 
-def _own_aborts(id: int, transaction: _Open, holes: list[_Hole]) -> list[int]:
+def _own_aborts(id: int, transaction: _OpenTransaction, holes: list[_LostOffsets]) -> list[int]:
     """The offset of its marker, if that was in one of the holes and aborted it."""
     return [
         at

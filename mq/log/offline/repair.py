@@ -20,16 +20,23 @@ from mq.log.formats import SegmentSummary
 from mq.log.gaps import Gaps
 from mq.log.offline.markers import LostMarker
 from mq.log.offline.stored import StoredLog
-from mq.log.offline.survey import Survey
-from mq.log.offline.sweep import WINDOW_BYTES, Sound, read_around_errors
-from mq.log.producers import Producers, Transaction
+from mq.log.offline.survey import VerifyReport
+from mq.log.offline.sweep import WINDOW_BYTES, ValidBatch, read_around_errors
+from mq.log.producers import CompletedTransaction, ProducerTable
 from mq.log.segment import Segment, empty_summary
-from mq.records import BatchBuilder, build_marker, hollow, read_header, set_producer, stamp
+from mq.records import (
+    BatchBuilder,
+    build_marker,
+    drop_all_records,
+    read_header,
+    set_producer,
+    stamp,
+)
 
 _Bytes = memoryview | bytearray
 
 
-def repair(log: StoredLog, survey: Survey) -> Path:
+def repair(log: StoredLog, survey: VerifyReport) -> Path:
     """Returns the folder in which the damaged files are kept."""
     assert log.only is None
     assert survey.damage
@@ -69,17 +76,17 @@ class _Rewriter:
     def __init__(self, log: StoredLog, markers: list[LostMarker]) -> None:
         self._log = log
         self._markers = markers
-        self.producers = Producers({})
+        self.producers = ProducerTable({})
         """As of the end of the last segment done, for a next one whose own snapshot is lost."""
 
-        self.ending: list[Transaction] = []
+        self.ending: list[CompletedTransaction] = []
         """Those that ended after the checkpoint was saved."""
 
     def redo(self, old: Segment, is_damaged: bool) -> SegmentSummary:
         """Write a segment's small files again, and its batches too if some are damaged."""
         log, disk = self._log, self._log.disk
         if (saved := log.snapshot(old)) is not None:
-            self.producers = Producers(saved)
+            self.producers = ProducerTable(saved)
         snapshot = self.producers.snapshot()
         generation = old.generation + is_damaged
         new = Segment(
@@ -107,7 +114,9 @@ class _Rewriter:
     def _replay(self, old: Segment, new: Segment) -> Iterator[_Bytes]:
         """The batches of the new segment, which takes note of each as it is handed out."""
         for piece in self._log.pieces(old):
-            for batch in [piece.batch] if isinstance(piece, Sound) else self._fill(piece.offsets):
+            for batch in (
+                [piece.batch] if isinstance(piece, ValidBatch) else self._fill(piece.offsets)
+            ):
                 header = read_header(batch)
                 ended = self.producers.record(header, header.base_offset, None)
                 if ended and header.aborts:
@@ -136,7 +145,7 @@ def empty_batch() -> bytearray:
     builder.append(None)
     batch = builder.finish()
     set_producer(batch, -1, -1, -1)
-    return hollow(batch)
+    return drop_all_records(batch)
 
 
 def _marker(lost: LostMarker) -> bytearray:

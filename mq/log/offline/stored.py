@@ -8,15 +8,15 @@ from pathlib import Path
 from msgspec import structs
 
 from mq.log import flushed, formats, layout
-from mq.log.aborted import Aborted
+from mq.log.aborted import TransactionIndex
 from mq.log.disk import Disk, File, LocalDisk, LocalFile
-from mq.log.epochs import Epochs, EpochStart, epochs_below
+from mq.log.epochs import EpochStart, LeaderEpochCache, epochs_below
 from mq.log.errors import LogDamaged
-from mq.log.formats import Checkpoint, SegmentSummary, SyncedPoint
+from mq.log.formats import Checkpoint, RecoveryPoint, SegmentSummary
 from mq.log.gaps import Gaps
 from mq.log.index import Index
-from mq.log.offline.sweep import Hole, Sound, Stretch, Sweep
-from mq.log.offline.tail import Tail
+from mq.log.offline.sweep import CorruptRange, ScanRange, SegmentScanner, ValidBatch
+from mq.log.offline.tail import TailCheck
 from mq.log.producers import ProducerStates
 from mq.log.segment import Segment, empty_summary
 from mq.protocol.metadata import ReplicaLabel
@@ -88,29 +88,29 @@ class StoredLog:
         with closing(self.disk.open(path)) as file:
             return file.size()
 
-    def pieces(self, segment: Segment) -> Iterator[Sound | Hole]:
+    def pieces(self, segment: Segment) -> Iterator[ValidBatch | CorruptRange]:
         """The synced part of a segment."""
         offsets = segment.base_offset, segment.next_offset
         if self.disk.exists(segment.path):
-            stretch = Stretch(0, segment.size_bytes, *offsets, self.epochs, self.gaps(segment))
+            stretch = ScanRange(0, segment.size_bytes, *offsets, self.epochs, self.gaps(segment))
             yield from self._sweep(segment.path, stretch)
         elif range(*offsets):
-            yield Hole(0, segment.size_bytes, range(*offsets), "the file is missing")
+            yield CorruptRange(0, segment.size_bytes, range(*offsets), "the file is missing")
 
-    def tail(self) -> Iterator[tuple[Path, Sound | Hole]]:
+    def tail(self) -> Iterator[tuple[Path, ValidBatch | CorruptRange]]:
         """What follows the synced point, as a start would keep it. A hole is all that it cuts."""
         last = self._all[-1]
         path, position, offset = last.path, last.size_bytes, last.next_offset
         while not self.checkpoint.cutting and (size := self.size_of(path)):
             is_wanted = self.only in (None, path.name)
             gaps = None if self._may_jump_anywhere else last.read_later_gaps(self.disk)
-            stretch = Stretch(position, size, offset, None, self.epochs, gaps)
+            stretch = ScanRange(position, size, offset, None, self.epochs, gaps)
             for piece in self._sweep(path, stretch):
-                if isinstance(piece, Hole):
+                if isinstance(piece, CorruptRange):
                     piece = piece._replace(size_bytes=size - piece.position)
                 if is_wanted:
                     yield path, piece
-                if isinstance(piece, Hole):
+                if isinstance(piece, CorruptRange):
                     break
                 offset = piece.header.next_offset
             successor = layout.segment_file(self.folder, offset, layout.BATCHES)
@@ -130,7 +130,7 @@ class StoredLog:
             return segment.load_snapshot(self.disk)
         return None
 
-    def aborted(self, segment: Segment) -> Aborted | None:
+    def aborted(self, segment: Segment) -> TransactionIndex | None:
         """The transactions that the segment's markers abort, unless that list is lost."""
         return None if self.is_guessed else segment.read_aborted(self.disk)
 
@@ -155,19 +155,19 @@ class StoredLog:
     def _rebuild_gaps(self, segment: Segment) -> Gaps | None:
         """From the batches, provided that they give the list which the checkpoint describes."""
         gaps, offset, summary = Gaps(), segment.base_offset, segment.summary
-        stretch = Stretch(0, segment.size_bytes, offset, segment.next_offset, self.epochs, None)
+        stretch = ScanRange(0, segment.size_bytes, offset, segment.next_offset, self.epochs, None)
         for piece in self._sweep(segment.path, stretch) if self.size_of(segment.path) else ():
-            if isinstance(piece, Sound):
+            if isinstance(piece, ValidBatch):
                 if piece.header.base_offset > offset and gaps.entries < summary.gap_entries:
                     gaps.add(offset, piece.header.base_offset)
                 offset = piece.header.next_offset
         return gaps if gaps.crc == summary.gap_crc else None
 
-    def _sweep(self, path: Path, stretch: Stretch) -> Iterator[Sound | Hole]:
+    def _sweep(self, path: Path, stretch: ScanRange) -> Iterator[ValidBatch | CorruptRange]:
         with closing(self.disk.open(path)) as file:
-            yield from Sweep(file, stretch)
+            yield from SegmentScanner(file, stretch)
 
-    def _vouched_epochs(self) -> Epochs:
+    def _vouched_epochs(self) -> LeaderEpochCache:
         """Those that began after the checkpoint, of which each has a file."""
         starts = filter(None, map(layout.parse_epoch_file, self._names))
         by_offset = {start.offset: start for start in starts if start.offset >= self.saved_offset}
@@ -178,13 +178,13 @@ class StoredLog:
         last = Segment(self.folder, self.checkpoint.segments[-1])
         point = flushed.beyond(self.disk, self.folder, self.checkpoint) or flushed.end_of(last)
         jumps = self._may_jump_anywhere
-        tail = Tail(self.disk, last, point, self.epochs, self.label, may_jump_anywhere=jumps)
+        tail = TailCheck(self.disk, last, point, self.epochs, self.label, may_jump_anywhere=jumps)
         if damage := tail.damage():
             self.tail_damage, point = damage
         if point.offset > self.saved_offset:
             self.checkpoint = self._extend_checkpoint(point)
 
-    def _extend_checkpoint(self, point: SyncedPoint) -> Checkpoint:
+    def _extend_checkpoint(self, point: RecoveryPoint) -> Checkpoint:
         """With the later segments and epochs. Its producers stay as of `saved_offset`."""
         *full, last = self.checkpoint.segments
         last = structs.replace(last, last_append_ms=None)  # Its later batches are younger.
@@ -208,9 +208,9 @@ class StoredLog:
             if summaries and base < max(summaries[-1].next_offset, summaries[-1].base_offset + 1):
                 continue
             size, end = self.size_of(path), base
-            stretch = Stretch(0, size, base, None, None, None if self.has_gaps else Gaps())
+            stretch = ScanRange(0, size, base, None, None, None if self.has_gaps else Gaps())
             for piece in self._sweep(path, stretch) if size else ():
-                if isinstance(piece, Sound):
+                if isinstance(piece, ValidBatch):
                     header, end = piece.header, piece.header.next_offset
                     if not epochs or header.leader_epoch > epochs[-1].epoch:
                         epochs.append(EpochStart(header.leader_epoch, header.base_offset))

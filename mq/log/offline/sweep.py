@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mq.log.disk import File, fill_around_errors
-from mq.log.epochs import Epochs, epoch_at
+from mq.log.epochs import LeaderEpochCache, epoch_at
 from mq.log.gaps import Gaps
 from mq.log.segment import follows
 from mq.protocol.errors import CorruptRecord
@@ -19,13 +19,13 @@ _LIKELY_MAGIC = re.compile(rb"\x02(?<=\x00.{7}[\x00\x01].{7}\x02)", re.DOTALL)
 """A header's magic byte, after an offset and a length whose first bytes are possible."""
 
 
-class Sound(NamedTuple):
+class ValidBatch(NamedTuple):
     position: int
     header: BatchHeader
     batch: memoryview
 
 
-class Hole(NamedTuple):
+class CorruptRange(NamedTuple):
     """Bytes that hold no sound batch, and the offsets that are missing because of it."""
 
     position: int
@@ -34,14 +34,14 @@ class Hole(NamedTuple):
     problem: str
 
 
-class Stretch(NamedTuple):
+class ScanRange(NamedTuple):
     """What a part of a file should hold, as far as anything says."""
 
     position: int
     end: int
     offset: int
     next_offset: int | None
-    epochs: Epochs | None
+    epochs: LeaderEpochCache | None
     gaps: Gaps | None
     """`None` if they are not listed, so that offsets may jump anywhere."""
 
@@ -52,10 +52,10 @@ def read_around_errors(file: File, position: int, length: int) -> memoryview:
     return fill_around_errors(file, buffer, position, math.inf)
 
 
-class Sweep:
+class SegmentScanner:
     """Iterates over pieces that cover the stretch. It holds one window, or one batch, at a time."""
 
-    def __init__(self, file: File, stretch: Stretch) -> None:
+    def __init__(self, file: File, stretch: ScanRange) -> None:
         self._file = file
         self._stretch = stretch
         self._window = memoryview(b"")
@@ -65,23 +65,27 @@ class Sweep:
         self._doubtful: int | None = None
         """The position of a batch whose offsets overlap those of the one before."""
 
-    def __iter__(self) -> Iterator[Sound | Hole]:
+    def __iter__(self) -> Iterator[ValidBatch | CorruptRange]:
         position, end, _, next_offset, _, gaps = self._stretch
         while position < end:
             found = self._judge(position, gaps)
             if isinstance(found, str):
                 problem, resumed = found, self._resume(position)
                 if resumed is None:
-                    yield Hole(position, end - position, self._lost(next_offset or 0), problem)
+                    yield CorruptRange(
+                        position, end - position, self._lost(next_offset or 0), problem
+                    )
                     return
                 lost = self._lost(resumed.header.base_offset)
-                yield Hole(position, resumed.position - position, lost, problem)
+                yield CorruptRange(position, resumed.position - position, lost, problem)
                 found = resumed
             yield found
             position = found.position + found.header.size
             self._offset, self._epoch = found.header.next_offset, found.header.leader_epoch
         if next_offset is not None and self._offset < next_offset:
-            yield Hole(end, 0, range(self._offset, next_offset), "no file holds these offsets")
+            yield CorruptRange(
+                end, 0, range(self._offset, next_offset), "no file holds these offsets"
+            )
 
     def _lost(self, next_offset: int) -> range:
         """The offsets from here to there, without a listed gap at either end."""
@@ -89,7 +93,7 @@ class Sweep:
         start = gaps.after(self._offset)
         return range(start, max(start, gaps.before(next_offset)))
 
-    def _judge(self, position: int, gaps: Gaps | None) -> Sound | str:
+    def _judge(self, position: int, gaps: Gaps | None) -> ValidBatch | str:
         """The batch here, or what is wrong. No CRC covers its offset or its epoch."""
         header = self._header_at(position)
         if isinstance(header, str):
@@ -108,7 +112,7 @@ class Sweep:
             self._doubtful = position + header.size
             return "two batches claim the same offsets"
         # Only the whole of a marker tells whether it aborts.
-        return Sound(position, read_header(batch) if header.control else header, batch)
+        return ValidBatch(position, read_header(batch) if header.control else header, batch)
 
     def _header_at(self, position: int) -> BatchHeader | str:
         if not (data := self._read(position, HEADER_BYTES)):
@@ -145,7 +149,7 @@ class Sweep:
             return False
         return scan(self._read(position + header.size, after.size)).length == after.size
 
-    def _resume(self, position: int) -> Sound | None:
+    def _resume(self, position: int) -> ValidBatch | None:
         """A record's value may hold a batch, so a header that adds up is believed first."""
         if not isinstance(header := self._header_at(position), str):
             gaps, after = self._stretch.gaps or Gaps(), position + header.size
@@ -153,13 +157,13 @@ class Sweep:
             if after == self._stretch.end and offset == self._stretch.next_offset:
                 return None
             found = self._judge(after, None)
-            if isinstance(found, Sound) and found.header.base_offset == gaps.after(offset):
+            if isinstance(found, ValidBatch) and found.header.base_offset == gaps.after(offset):
                 return found
         start = position + 1
         while len(window := self._read(start, WINDOW_BYTES)) >= HEADER_BYTES:
             for match in _LIKELY_MAGIC.finditer(window):
                 found = self._judge(start + match.start() - _AT_MAGIC, None)
-                if isinstance(found, Sound):
+                if isinstance(found, ValidBatch):
                     return found
             start += len(window) - _AT_MAGIC
         return None

@@ -16,10 +16,16 @@ from msgspec import structs
 
 from mq.log import flushed, layout
 from mq.log.disk import Disk
-from mq.log.epochs import Epochs, epoch_at
+from mq.log.epochs import LeaderEpochCache, epoch_at
 from mq.log.errors import LogDamaged
-from mq.log.formats import SyncedPoint
-from mq.log.offline.sweep import Hole, Sound, Stretch, Sweep, read_around_errors
+from mq.log.formats import RecoveryPoint
+from mq.log.offline.sweep import (
+    CorruptRange,
+    ScanRange,
+    SegmentScanner,
+    ValidBatch,
+    read_around_errors,
+)
 from mq.log.segment import Segment, empty_summary
 from mq.protocol.errors import CorruptRecord
 from mq.protocol.limits import MAX_BATCH_BYTES
@@ -40,27 +46,27 @@ _UNDO_BYTE = {entry >> 24: (entry & 0xFFFFFF) << 8 ^ byte for byte, entry in enu
 """By the top byte of a CRC's register: what takes it one byte back."""
 
 
-class Damage(NamedTuple):
+class TailDamage(NamedTuple):
     error: LogDamaged
     """Of the first damaged batch."""
 
-    kept: SyncedPoint
+    kept: RecoveryPoint
     """All below this may have been acknowledged. What follows is a torn tail."""
 
 
-class _Found(NamedTuple):
+class _TailPiece(NamedTuple):
     path: Path
     base_offset: int
-    piece: Sound | Hole
+    piece: ValidBatch | CorruptRange
 
 
-class Tail:
+class TailCheck:
     def __init__(
         self,
         disk: Disk,
         last_saved: Segment,
-        start: SyncedPoint,
-        epochs: Epochs,
+        start: RecoveryPoint,
+        epochs: LeaderEpochCache,
         label: ReplicaLabel | None,
         *,
         may_jump_anywhere: bool,
@@ -79,28 +85,31 @@ class Tail:
         )
         """Whether it is certain that nothing after the start was acknowledged."""
 
-    def damage(self) -> Damage | None:
+    def damage(self) -> TailDamage | None:
         error, kept = None, self._start
         pieces = self._pieces()
         for path, base_offset, piece in pieces:
-            if isinstance(piece, Hole):
-                hole, after = piece, next((e for e in pieces if isinstance(e.piece, Sound)), None)
+            if isinstance(piece, CorruptRange):
+                hole, after = (
+                    piece,
+                    next((e for e in pieces if isinstance(e.piece, ValidBatch)), None),
+                )
                 data = self._read(path, hole)
-                sound = after.piece if after and isinstance(after.piece, Sound) else None
+                sound = after.piece if after and isinstance(after.piece, ValidBatch) else None
                 if self._is_torn(hole, data, sound):
                     break
                 problem = f"the batch at byte {hole.position} is damaged: {hole.problem}"
                 error = error or LogDamaged.at(path, problem, hole.offsets.start)
                 if not (after and sound):
                     end_offset = hole.offsets.start + _offsets_claimed(data)
-                    kept = SyncedPoint(end_offset, base_offset, hole.position + hole.size_bytes)
+                    kept = RecoveryPoint(end_offset, base_offset, hole.position + hole.size_bytes)
                     break
                 base_offset, piece = after.base_offset, sound
             size_bytes = piece.position + piece.header.size
-            kept = SyncedPoint(piece.header.next_offset, base_offset, size_bytes)
-        return Damage(error, kept) if error else None
+            kept = RecoveryPoint(piece.header.next_offset, base_offset, size_bytes)
+        return TailDamage(error, kept) if error else None
 
-    def _pieces(self) -> Iterator[_Found]:
+    def _pieces(self) -> Iterator[_TailPiece]:
         """From one file to the next. After a hole, that is whichever begins later."""
         offset, base_offset, position = structs.astuple(self._start)
         bases = sorted(
@@ -115,15 +124,15 @@ class Tail:
             gaps = None if self._may_jump_anywhere else segment.read_later_gaps(self._disk)
             with closing(self._disk.open(path)) as file:
                 size = file.size()
-                stretch = Stretch(position, size, offset, None, self._epochs, gaps)
-                for piece in Sweep(file, stretch):
-                    if isinstance(piece, Sound):
+                stretch = ScanRange(position, size, offset, None, self._epochs, gaps)
+                for piece in SegmentScanner(file, stretch):
+                    if isinstance(piece, ValidBatch):
                         offset = piece.header.next_offset
                     elif piece.position + piece.size_bytes == size:
                         if offset > base_offset and offset in bases:
                             break  # These bytes took no offset.
                         ends_in_hole = True
-                    yield _Found(path, base_offset, piece)
+                    yield _TailPiece(path, base_offset, piece)
             later = next((base for base in bases if base >= max(offset, base_offset + 1)), None)
             if later is None or not (later == offset or ends_in_hole):
                 return
@@ -134,13 +143,13 @@ class Tail:
             return self._last_saved
         return Segment(self._folder, empty_summary(base_offset, has_snapshot=False))
 
-    def _read(self, path: Path, hole: Hole) -> memoryview:
+    def _read(self, path: Path, hole: CorruptRange) -> memoryview:
         """The hole's first batch, and the rest of the sector in which that ends."""
         with closing(self._disk.open(path)) as file:
             length = min(hole.size_bytes, MAX_BATCH_BYTES) + _SECTOR_BYTES
             return read_around_errors(file, hole.position, length)
 
-    def _is_torn(self, hole: Hole, data: memoryview, after: Sound | None) -> bool:
+    def _is_torn(self, hole: CorruptRange, data: memoryview, after: ValidBatch | None) -> bool:
         if (self._is_unpromised and after is None) or _begins_blank(hole, data):
             return True
         stored, header = data[: hole.size_bytes], None
@@ -158,7 +167,9 @@ class Tail:
         fills_the_hole = _UNCHECKED.unpack_from(stored)[1] == len(stored) - _UNCOUNTED_BYTES
         return not (header or after or fills_the_hole)
 
-    def _lacks_its_witness(self, hole: Hole, header: BatchHeader, after: Sound | None) -> bool:
+    def _lacks_its_witness(
+        self, hole: CorruptRange, header: BatchHeader, after: ValidBatch | None
+    ) -> bool:
         """Whether a batch that passes its CRC may only have lost what vouched for it."""
         offset = hole.offsets.start
         if header.base_offset < offset or (after and after.header.base_offset < header.next_offset):
@@ -195,13 +206,13 @@ def _is_one_bit_off(stored: memoryview, size_bytes: int) -> bool:
     return False
 
 
-def _begins_blank(hole: Hole, data: memoryview) -> bool:
+def _begins_blank(hole: CorruptRange, data: memoryview) -> bool:
     """Of its first sector a batch may have so little that zeros are what belongs there."""
     length = min(_SECTOR_BYTES - hole.position % _SECTOR_BYTES, HEADER_BYTES)
     return any((hole.offsets.start or 1).to_bytes(8, "big")[:length]) and not any(data[:length])
 
 
-def _has_blank_sector(hole: Hole, data: memoryview, size_bytes: int) -> bool:
+def _has_blank_sector(hole: CorruptRange, data: memoryview, size_bytes: int) -> bool:
     first = _SECTOR_BYTES - hole.position % _SECTOR_BYTES
     starts = range(first, min(size_bytes, hole.size_bytes, len(data)), _SECTOR_BYTES)
     return any(not any(data[start : start + _SECTOR_BYTES]) for start in starts)

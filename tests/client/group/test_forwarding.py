@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 import mq
-from mq.client.outcome import Outcome
+from mq.client.outcome import BatchResult
 from mq.testing import Cluster
 from tests.client.group.members import offsets, take
 from tests.waiting import eventually
@@ -187,7 +187,7 @@ def test_a_consumer_that_is_left_with_records_in_hand_keeps_no_sends(
     filled, join, out, new_topic, caplog, max_poll_interval
 ):
     def outcomes():
-        return sum(type(each) is Outcome and each.topic == name for each in gc.get_objects())
+        return sum(type(each) is BatchResult and each.topic == name for each in gc.get_objects())
 
     name = new_topic()
     take(join(filled(1), max_poll_interval=max_poll_interval), 1)

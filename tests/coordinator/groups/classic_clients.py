@@ -4,19 +4,19 @@ import struct
 
 from mq.protocol.classic import (
     ClassicHeartbeat,
-    ClassicSender,
+    ClassicMemberIdentity,
     CommitClassic,
+    GroupProtocol,
     IdOffered,
     JoinClassic,
     Joined,
     LeaveClassic,
-    Protocol,
-    Share,
     SyncClassic,
+    SyncResult,
     Waiting,
 )
 from mq.protocol.errors import Error, PartitionsLost, Rebalancing
-from mq.protocol.groups import Bookmark
+from mq.protocol.groups import CommittedOffset
 
 HEARTBEAT_SECONDS = 0.5
 
@@ -70,7 +70,7 @@ class Client:
 
     @property
     def sender(self):
-        return ClassicSender(self.group, self.generation, self.member_id, self.instance)
+        return ClassicMemberIdentity(self.group, self.generation, self.member_id, self.instance)
 
     @property
     def numbers(self):
@@ -78,8 +78,8 @@ class Client:
 
     def joining(self):
         data = subscription(*self.topics, user_data=self.name.encode())
-        protocols = tuple(Protocol(name, data) for name in self.protocols)
-        sender = ClassicSender(self.group, None, self.member_id, self.instance)
+        protocols = tuple(GroupProtocol(name, data) for name in self.protocols)
+        sender = ClassicMemberIdentity(self.group, None, self.member_id, self.instance)
         return JoinClassic(sender, self.name, "10.0.0.1", protocols=protocols, **self.options)
 
     def syncing(self):
@@ -92,7 +92,9 @@ class Client:
         return ClassicHeartbeat(self.sender)
 
     def committing(self, offsets, **bookmark):
-        pairs = [(self.stage.partition(n), Bookmark(at, **bookmark)) for n, at in offsets.items()]
+        pairs = [
+            (self.stage.partition(n), CommittedOffset(at, **bookmark)) for n, at in offsets.items()
+        ]
         return CommitClassic(self.sender, tuple(pairs))
 
     def commit(self, offsets, **bookmark):
@@ -125,7 +127,7 @@ class Client:
             case Joined():
                 self.member_id, self.joined = result.member_id, result
                 self._next = self.syncing if self.syncs else self.beating
-            case Share():
+            case SyncResult():
                 self.share, self._next = result.assignment, self.beating
                 self.history.append((self.generation, self.numbers))
             case Rebalancing() if self.rejoins:

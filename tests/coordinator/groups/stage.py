@@ -9,26 +9,26 @@ from msgspec.structs import replace
 
 from mq.cluster.supervision import Update
 from mq.cluster.view import View
-from mq.coordinator.effects import Ask, Log, Reply, Turn
-from mq.coordinator.groups import Groups
-from mq.coordinator.journal import Courier
+from mq.coordinator.effects import LogLine, Reply, RouterRequest, Turn
+from mq.coordinator.groups import GroupCoordinator
+from mq.coordinator.journal import LeaderRequests
 from mq.protocol import fetch
 from mq.protocol.classic import ClassicRequest
 from mq.protocol.errors import Error
 from mq.protocol.groups import (
     Assignment,
-    Bookmark,
     Commit,
     CommitOffsets,
+    CommittedOffset,
     DescribeGroup,
     GroupHeartbeat,
     GroupRequest,
     InstanceInUse,
     JoinGroup,
     LeaveGroup,
-    Sender,
+    MemberIdentity,
 )
-from mq.protocol.metadata import Change, Node, PartitionId, Topic
+from mq.protocol.metadata import MetadataDelta, Node, PartitionId, Topic
 from mq.protocol.settings import TopicConfig
 from mq.protocol.wire import Kind
 from mq.records import RecordCursor
@@ -52,8 +52,8 @@ class Term:
         self.view.apply(stage.snapshot())
         self.turn = Turn(stage.now)
         self.sure_of_lease = True
-        self.courier = Courier(self.turn, self.view, stage.random)
-        self.groups = Groups(
+        self.courier = LeaderRequests(self.turn, self.view, stage.random)
+        self.groups = GroupCoordinator(
             self.turn, self.view, self.courier, stage.random, stage.wall_clock_ms, lambda _: None
         )
         self.asks = deque()
@@ -73,14 +73,14 @@ class Term:
         effects, self.turn.effects = self.turn.effects, []
         for effect in effects:
             match effect:
-                case Ask():
+                case RouterRequest():
                     self.asks.append(effect)
                 case Reply(call, result):
                     assert call.result is None, "a request was answered twice"
                     if not isinstance(result, Error):
                         result = call.request.decode_reply(msgspec.json.encode(result))
                     call.result = result
-                case Log():
+                case LogLine():
                     self._stage.log.append(effect.text)
 
 
@@ -116,7 +116,9 @@ class Stage(replicas.Stage):
             ids = [PartitionId(topic.id, number) for number in range(topic.partition_count)]
             partitions += [replace(elsewhere, id=each) for each in ids]
         revision = next(self._numbers)
-        return Change("c", None, revision, 1, self.epoch, nodes, topics, tuple(partitions), deleted)
+        return MetadataDelta(
+            "c", None, revision, 1, self.epoch, nodes, topics, tuple(partitions), deleted
+        )
 
     def publish(self, tell=None, deleted=(), **_):
         change = self.snapshot(deleted)
@@ -236,7 +238,7 @@ class Member:
     def __init__(self, stage, topics, group="billing", instance=None, session=3, max_poll=10):
         self.stage = stage
         number = next(stage.member_numbers)
-        self.sender = Sender(group, f"m{number}", instance)
+        self.sender = MemberIdentity(group, f"m{number}", instance)
         self.joining = JoinGroup(
             self.sender, f"host:{number}", topics, session * 1000, max_poll * 1000
         )
@@ -281,7 +283,12 @@ class Member:
     def committing(self, offsets, recovered=False, **bookmark):
         grants = {number: self.grant(number) for number in offsets}
         commits = tuple(
-            Commit(grant.partition, grant.number, Bookmark(offsets[number], **bookmark), recovered)
+            Commit(
+                grant.partition,
+                grant.number,
+                CommittedOffset(offsets[number], **bookmark),
+                recovered,
+            )
             for number, grant in grants.items()
         )
         return CommitOffsets(self.sender, next(self._sequence), commits)

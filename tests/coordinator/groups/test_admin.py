@@ -7,7 +7,7 @@ from mq.protocol.groups import (
     ListGroups,
     SeekGroup,
     SkipRecord,
-    Stuck,
+    StuckRecord,
 )
 from tests.coordinator.groups.stage import Stage
 
@@ -112,7 +112,7 @@ def test_only_the_committed_offset_or_the_stuck_record_can_be_skipped():
     member.commit({0: 5})
     with pytest.raises(InvalidConfig, match="is at offset 5 in orders/0"):
         stage.ask(SkipRecord("billing", stage.partition(0), 8))
-    member.stuck = (Stuck(stage.partition(0), member.grant(0).number, 8),)
+    member.stuck = (StuckRecord(stage.partition(0), member.grant(0).number, 8),)
     member.beat()
     assert stage.describe().partitions[0].stuck_at == 8
     stage.ask(SkipRecord("billing", stage.partition(0), 8))

@@ -9,7 +9,13 @@ from msgspec.structs import replace
 from mq.coordinator.groups import context
 from mq.coordinator.groups.classic import admission
 from mq.protocol import classic
-from mq.protocol.classic import ClassicSender, IdOffered, LeaveClassic, Protocol, SyncClassic
+from mq.protocol.classic import (
+    ClassicMemberIdentity,
+    GroupProtocol,
+    IdOffered,
+    LeaveClassic,
+    SyncClassic,
+)
 from mq.protocol.errors import (
     Fenced,
     InvalidConfig,
@@ -266,7 +272,7 @@ def test_members_and_their_payloads_are_bounded(module, limit, value, error, mon
     settled(stage, instance="a")
     monkeypatch.setattr(module, limit, value)
     with pytest.raises(error, match=f"limit of {value}"):
-        stage.ask(replace(Client(stage).joining(), protocols=(Protocol("range", bytes(80)),)))
+        stage.ask(replace(Client(stage).joining(), protocols=(GroupProtocol("range", bytes(80)),)))
     assert settled(stage, instance="a")[0].numbers == ALL
 
 
@@ -287,7 +293,7 @@ def test_the_largest_assignment_is_stored_and_a_larger_one_is_refused():
 def test_a_request_for_an_unknown_group_makes_none():
     stage = Stage()
     with pytest.raises(PartitionsLost):
-        stage.ask(SyncClassic(ClassicSender("billing", 1, "somebody")))
+        stage.ask(SyncClassic(ClassicMemberIdentity("billing", 1, "somebody")))
     assert stage.ask(ListGroups()) == ()
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mq.coordinator.groups.classic import payloads
-from mq.protocol.classic import ClassicSender, CommitClassic, DeleteOffsets, FetchOffsets
+from mq.protocol.classic import ClassicMemberIdentity, CommitClassic, DeleteOffsets, FetchOffsets
 from mq.protocol.errors import (
     GroupInUse,
     MessageTooLarge,
@@ -14,7 +14,7 @@ from mq.protocol.errors import (
     ProtocolMismatch,
 )
 from mq.protocol.groups import (
-    Bookmark,
+    CommittedOffset,
     DeleteGroup,
     GroupSummary,
     ListGroups,
@@ -30,7 +30,9 @@ def fetched(stage, group="billing"):
 
 
 def commit_from_outside(stage, bookmark):
-    return stage.ask(CommitClassic(ClassicSender("billing"), ((stage.partition(0), bookmark),)))
+    return stage.ask(
+        CommitClassic(ClassicMemberIdentity("billing"), ((stage.partition(0), bookmark),))
+    )
 
 
 def test_a_commit_keeps_its_leader_epoch_and_metadata_through_a_takeover():
@@ -38,7 +40,7 @@ def test_a_commit_keeps_its_leader_epoch_and_metadata_through_a_takeover():
     (client,) = settled(stage)
     client.commit({2: 9}, leader_epoch=3, metadata="é")
     stage.take_over()
-    assert fetched(stage) == {2: Bookmark(9, 3, "é")}
+    assert fetched(stage) == {2: CommittedOffset(9, 3, "é")}
     assert fetched(stage, "unknown") == {}
     with pytest.raises(MessageTooLarge):
         client.commit({2: 10}, metadata="é" * 2049)
@@ -55,21 +57,21 @@ def test_an_offset_is_not_shown_before_it_is_durable():
 
 def test_a_deposed_coordinator_shows_no_stale_offset_even_if_it_trusts_its_lease():
     stage = Stage()
-    commit_from_outside(stage, Bookmark(1))
+    commit_from_outside(stage, CommittedOffset(1))
     old = stage.term
     stage.take_over(old_one_lives=True)
-    commit_from_outside(stage, Bookmark(2))
+    commit_from_outside(stage, CommittedOffset(2))
     with pytest.raises(NotCoordinator):
         stage.ask(FetchOffsets("billing"), old)
 
 
 def test_a_commit_without_membership_needs_a_group_without_members():
     stage = Stage()
-    commit_from_outside(stage, Bookmark(4))
+    commit_from_outside(stage, CommittedOffset(4))
     for start in (lambda: settled(stage)[0], stage.join):
         member = start()
         with pytest.raises(PartitionsLost, match="has members"):
-            commit_from_outside(stage, Bookmark(0))
+            commit_from_outside(stage, CommittedOffset(0))
         member.leave()
     assert stage.offsets() == {0: 4}
     commit_from_outside(stage, None)
@@ -78,8 +80,8 @@ def test_a_commit_without_membership_needs_a_group_without_members():
 
 def test_a_consumer_that_never_joins_may_commit_under_an_instance_id():
     stage = Stage()
-    offsets = ((stage.partition(0), Bookmark(4)),)
-    commit = CommitClassic(ClassicSender("billing", instance_id="b"), offsets)
+    offsets = ((stage.partition(0), CommittedOffset(4)),)
+    commit = CommitClassic(ClassicMemberIdentity("billing", instance_id="b"), offsets)
     stage.ask(commit)
     assert stage.offsets() == {0: 4}
     (member,) = settled(stage, instance="a")
@@ -99,14 +101,14 @@ def test_a_stopped_group_resumes_from_either_side_and_a_running_one_from_neither
     client.leave()
 
     member = stage.join()
-    assert (member.grant(0).committed, stage.describe().kind) == (Bookmark(5), "native")
+    assert (member.grant(0).committed, stage.describe().kind) == (CommittedOffset(5), "native")
     member.commit({0: 6})
     with pytest.raises(ProtocolMismatch, match="mq's own client"):
         stage.ask(Client(stage).joining())
     member.leave()
 
     settled(stage)
-    assert (fetched(stage), stage.describe().kind) == ({0: Bookmark(6)}, "kafka")
+    assert (fetched(stage), stage.describe().kind) == ({0: CommittedOffset(6)}, "kafka")
 
 
 def test_administrators_see_members_and_owners():
@@ -137,7 +139,9 @@ def test_seek_skip_and_delete_wait_until_the_group_has_stopped():
         with pytest.raises(GroupInUse, match="Stop them"):
             stage.ask(request)
     client.leave()
-    for request, offsets in zip(changes(), ({0: Bookmark(6)}, {0: Bookmark(2)}, {}), strict=True):
+    for request, offsets in zip(
+        changes(), ({0: CommittedOffset(6)}, {0: CommittedOffset(2)}, {}), strict=True
+    ):
         stage.ask(request)
         assert fetched(stage) == offsets
     assert [key for key, value in dict(stage.journal()).items() if value] == [b'["barrier"]']
@@ -148,21 +152,27 @@ def test_offsets_go_with_their_topic():
     (client,) = settled(stage)
     refund = stage.partition(0, "refunds")
     client.commit({1: 5})
-    stage.ask(CommitClassic(client.sender, ((refund, Bookmark(1)),)))
+    stage.ask(CommitClassic(client.sender, ((refund, CommittedOffset(1)),)))
     stage.delete_topic("refunds")
-    assert stage.ask(CommitClassic(client.sender, ((refund, Bookmark(2)),))).refused == (refund,)
-    assert fetched(stage) == {1: Bookmark(5)}
+    assert stage.ask(CommitClassic(client.sender, ((refund, CommittedOffset(2)),))).refused == (
+        refund,
+    )
+    assert fetched(stage) == {1: CommittedOffset(5)}
 
 
 @pytest.mark.parametrize("start", [settled, Stage.join], ids=["kafka", "native"])
 def test_only_the_offsets_of_topics_that_no_member_reads_are_deleted(start):
     stage = Stage(orders=4, refunds=1)
     both = stage.partition(0), stage.partition(0, "refunds")
-    stage.ask(CommitClassic(ClassicSender("billing"), tuple((each, Bookmark(1)) for each in both)))
+    stage.ask(
+        CommitClassic(
+            ClassicMemberIdentity("billing"), tuple((each, CommittedOffset(1)) for each in both)
+        )
+    )
     start(stage)
     assert stage.ask(DeleteOffsets("billing", both)).refused == both[:1]
     stage.take_over()
-    assert stage.ask(FetchOffsets("billing")).offsets == ((both[0], Bookmark(1)),)
+    assert stage.ask(FetchOffsets("billing")).offsets == ((both[0], CommittedOffset(1)),)
     assert stage.ask(ListGroups())[0].topics == ("orders",)
 
 

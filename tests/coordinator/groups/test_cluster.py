@@ -9,7 +9,14 @@ import pytest
 import mq
 from mq.protocol import groups
 from mq.protocol.errors import Error, InvalidRequest, Unavailable
-from mq.protocol.groups import Bookmark, Commit, CommitOffsets, GroupHeartbeat, JoinGroup, Sender
+from mq.protocol.groups import (
+    Commit,
+    CommitOffsets,
+    CommittedOffset,
+    GroupHeartbeat,
+    JoinGroup,
+    MemberIdentity,
+)
 from mq.protocol.wire import COORDINATOR, Kind
 from mq.testing import Cluster
 from tests.waiting import eventually
@@ -28,11 +35,13 @@ def insist(client, request):
 
 
 def joining(group, topic):
-    return JoinGroup(Sender(group, uuid.uuid4().hex), "test", (topic,), 60_000, 60_000)
+    return JoinGroup(MemberIdentity(group, uuid.uuid4().hex), "test", (topic,), 60_000, 60_000)
 
 
 def committing(sender, grant, offset):
-    return CommitOffsets(sender, offset, (Commit(grant.partition, grant.number, Bookmark(offset)),))
+    return CommitOffsets(
+        sender, offset, (Commit(grant.partition, grant.number, CommittedOffset(offset)),)
+    )
 
 
 @pytest.fixture
@@ -54,7 +63,7 @@ def test_a_partition_passes_from_one_member_to_another_with_its_offset(cluster, 
         assert insist(one, committing(first.sender, moving, 7)).refused == ()
         insist(one, GroupHeartbeat(first.sender, 2, half.version, half.version, wait_ms=0))
         (grant,) = insist(two, GroupHeartbeat(second.sender, 1, waiting.version, 0)).grants
-        assert (grant.partition, grant.committed) == (moving.partition, Bookmark(7))
+        assert (grant.partition, grant.committed) == (moving.partition, CommittedOffset(7))
         assert insist(one, committing(first.sender, moving, 8)).refused == (moving.partition,)
 
 
@@ -111,5 +120,5 @@ def test_members_and_offsets_outlive_the_coordinators_node(tmp_path):
         eventually(lambda: admin.describe_cluster().coordinator != first, ignoring=(Unavailable,))
         with WireClient(cluster.address(admin.describe_cluster().coordinator)) as client:
             (grant,) = insist(client, GroupHeartbeat(join.sender, 1, before.version, 0)).grants
-            assert (grant.number, grant.committed) == (before.grants[0].number, Bookmark(7))
+            assert (grant.number, grant.committed) == (before.grants[0].number, CommittedOffset(7))
             assert insist(client, committing(join.sender, grant, 8)).refused == ()

@@ -1,7 +1,7 @@
 import pytest
 
 from mq.protocol.errors import MessageTooLarge
-from mq.protocol.groups import MAX_METADATA_BYTES, Bookmark
+from mq.protocol.groups import MAX_METADATA_BYTES, CommittedOffset
 from tests.coordinator.groups.stage import Stage
 
 
@@ -11,7 +11,7 @@ def test_the_next_owner_gets_offset_leader_epoch_and_metadata():
     first.commit({0: 5}, leader_epoch=3, metadata="attempt 2 ✓")
     first.leave()
     stage.take_over()
-    assert stage.join().grant(0).committed == Bookmark(5, 3, "attempt 2 ✓")
+    assert stage.join().grant(0).committed == CommittedOffset(5, 3, "attempt 2 ✓")
 
 
 def test_a_commit_from_a_former_owner_is_refused():

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from mq.coordinator.groups import context
 from mq.protocol import groups
 from mq.protocol.errors import Fenced, InvalidConfig, PartitionsLost, Unavailable
-from mq.protocol.groups import InstanceInUse, LeaveGroup, Matches, Sender, Unchanged
+from mq.protocol.groups import InstanceInUse, LeaveGroup, MemberIdentity, PatternMatches, Unchanged
 from tests.coordinator.groups.stage import Member, Stage
 
 ALL = {0, 1, 2, 3}
@@ -185,8 +185,8 @@ def test_a_member_takes_on_the_topics_that_its_pattern_comes_to_match():
         each.joining = replace(each.joining, pattern="re.*")
     member.join()
     stage.set_topic("refunds", 1)
-    stale = member.heartbeat(matches=Matches("re.*", ()), wait_ms=0)
-    stage.ask(member.heartbeat(matches=Matches("re.*", ("refunds",)), wait_ms=0))
+    stale = member.heartbeat(matches=PatternMatches("re.*", ()), wait_ms=0)
+    stage.ask(member.heartbeat(matches=PatternMatches("re.*", ("refunds",)), wait_ms=0))
     stage.ask(stale)
     stage.set_topic("returns", 1)
     late.join()
@@ -265,9 +265,9 @@ def test_nobody_expires_while_the_journal_is_stalled():
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
-        ({"sender": Sender("", "m")}, "group name"),
-        ({"sender": Sender("a\x1b[2J", "m")}, "group name"),
-        ({"sender": Sender("g", "m", "x" * 250)}, "instance name"),
+        ({"sender": MemberIdentity("", "m")}, "group name"),
+        ({"sender": MemberIdentity("a\x1b[2J", "m")}, "group name"),
+        ({"sender": MemberIdentity("g", "m", "x" * 250)}, "instance name"),
         ({"name": "two\nlines"}, "member name"),
         ({"topics": ()}, "1 to 1,000 topics"),
         ({"topics": ("a",) * 1001}, "1 to 1,000 topics"),

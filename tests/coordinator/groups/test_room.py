@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from mq.coordinator import internal
 from mq.coordinator.groups import records, room
-from mq.protocol.classic import ClassicSender, CommitClassic, FetchOffsets
+from mq.protocol.classic import ClassicMemberIdentity, CommitClassic, FetchOffsets
 from mq.protocol.errors import InvalidConfig
-from mq.protocol.groups import Bookmark, ListGroups, SeekGroup
+from mq.protocol.groups import CommittedOffset, ListGroups, SeekGroup
 from tests.coordinator.groups.classic_clients import settled
 from tests.coordinator.groups.stage import Stage
 
@@ -29,8 +29,8 @@ def run_once(stage, group, kind="native", seconds=0):
 
 
 def commit_from_outside(stage, group, metadata=""):
-    offsets = ((stage.partition(0), Bookmark(5, None, metadata)),)
-    stage.ask(CommitClassic(ClassicSender(group), offsets))
+    offsets = ((stage.partition(0), CommittedOffset(5, None, metadata)),)
+    stage.ask(CommitClassic(ClassicMemberIdentity(group), offsets))
 
 
 def pass_time(stage, seconds):

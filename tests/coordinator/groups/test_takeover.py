@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from mq.protocol.errors import Error, Fenced
-from mq.protocol.groups import Assignment, InstanceInUse, LeaveGroup, SeekGroup, Sender
+from mq.protocol.groups import Assignment, InstanceInUse, LeaveGroup, MemberIdentity, SeekGroup
 from tests.coordinator.groups.stage import Member, Stage
 
 
@@ -121,7 +121,9 @@ def test_one_owner_at_a_time_and_no_commit_lost_through_crashes_and_repeats(seed
             if isinstance(reply, InstanceInUse):
                 request = replace(request, replaces=reply.member_id)
                 insist(stage, request, random)
-                insist(stage, LeaveGroup(Sender("billing", reply.member_id, instance)), random)
+                insist(
+                    stage, LeaveGroup(MemberIdentity("billing", reply.member_id, instance)), random
+                )
                 reply = insist(stage, request, random)
             assert isinstance(reply, Assignment)
             stage.wait(0.125)

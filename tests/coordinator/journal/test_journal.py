@@ -10,7 +10,7 @@ from mq.protocol.errors import (
     Unavailable,
     UnsupportedVersion,
 )
-from mq.protocol.groups import JoinGroup, ListGroups, Sender
+from mq.protocol.groups import JoinGroup, ListGroups, MemberIdentity
 from mq.protocol.wire import Kind
 from mq.records import BatchBuilder, headers, set_producer
 from tests.coordinator.groups.stage import Stage
@@ -22,7 +22,7 @@ def write(stage, key, value, epoch=None):
     builder.append(value, key)
     batch = builder.finish()
     set_producer(batch, -1, -1, -1)
-    body = produce.encode_journal_request(epoch or stage.epoch, [(stage.state.id, batch)])
+    body = produce.encode_coordinator_request(epoch or stage.epoch, [(stage.state.id, batch)])
     return stage.call(1, Kind.JOURNAL, body, lambda body: produce.decode_reply(body)[0]).result
 
 
@@ -156,7 +156,7 @@ def test_a_record_that_cannot_be_read_stops_groups_and_is_named(key, value, erro
 def test_the_coordinator_s_status_has_what_a_stalled_journal_refuses_with():
     rig = Rig()  # No shard answers there.
     assert rig.ask(DescribeCoordinator()).group_error is None
-    rig.submit(JoinGroup(Sender("billing", "m", None), "host:1", ("orders",), 3000, 10_000))
+    rig.submit(JoinGroup(MemberIdentity("billing", "m", None), "host:1", ("orders",), 3000, 10_000))
     rig.run(6)
     status = rig.ask(DescribeCoordinator())
     assert "waiting for the topic __offsets" in status.group_error

@@ -8,8 +8,8 @@ import pytest
 from mq.coordinator import isr, partitions, placement, topics
 from mq.coordinator.draft import Draft
 from mq.coordinator.moves import planner, single
-from mq.coordinator.reports import Reports
-from mq.coordinator.state import State
+from mq.coordinator.reports import ShardReports
+from mq.coordinator.state import ClusterState
 from mq.protocol.control import CreateTopic
 from mq.protocol.metadata import Node
 from mq.protocol.moves import Rebalance, RemoveNodes
@@ -17,7 +17,7 @@ from mq.protocol.moves import Rebalance, RemoveNodes
 
 class Model:
     def __init__(self, racks, shards=1):
-        self.state, self.view = (state := State()), state.view
+        self.state, self.view = (state := ClusterState()), state.view
         self.steps = 0
         self._shards = shards
         self.add(racks)
@@ -49,7 +49,9 @@ class Model:
             for each, target in moves[first : first + 4]:
                 draft = Draft(self.state, 0)
                 copies += len(single.added_by(target, draft.partition(each)))
-                single.begin(draft, draft.partition(each), target, 1, placement.Slots(self.state))
+                single.begin(
+                    draft, draft.partition(each), target, 1, placement.SlotAllocator(self.state)
+                )
                 self._store(draft)
             draft = Draft(self.state, 0)
             for moving in map(draft.partition, self.state.moving):
@@ -69,7 +71,7 @@ class Model:
         return {len({nodes[n].rack for n in p.replicas}) for p in self.view.partitions.values()}
 
     def _store(self, draft):
-        partitions.settle(draft, Reports(self.view))
+        partitions.settle(draft, ShardReports(self.view))
         if entry := draft.entry():
             self.state.apply(entry)
 

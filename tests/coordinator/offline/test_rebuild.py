@@ -6,9 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from mq.coordinator.ledger import decode_entries
-from mq.coordinator.offline.inventory import Copy, Inventory, Reach
+from mq.coordinator.offline.inventory import Inventory, LogExtent, ReplicaInventory
 from mq.coordinator.offline.rebuild import rebuild
-from mq.coordinator.state import State
+from mq.coordinator.state import ClusterState
 from mq.log.epochs import EpochStart
 from mq.protocol.errors import Error
 from mq.protocol.metadata import Growth, Node, PartitionId, ReplicaLabel, Topic
@@ -22,8 +22,8 @@ def copy(
     end=5, epochs=((1, 0),), mark=0, *, topic=ORDERS, number=0, replicas=(1, 2, 3), **label_fields
 ):
     fields = {"min_isr": 2, "cluster_id": "ours", "revision": 5} | label_fields
-    reach = Reach(tuple(EpochStart(*each) for each in epochs), end, mark, 0)
-    return Copy(
+    reach = LogExtent(tuple(EpochStart(*each) for each in epochs), end, mark, 0)
+    return ReplicaInventory(
         PartitionId(topic.id, number), ReplicaLabel(topic, number, replicas, **fields), reach
     )
 
@@ -35,7 +35,7 @@ def node(node_id, *copies, revision=20, deleted=(), knows=(1, 2, 3)):
 
 def build(*inventories):
     """The result, and the state that a coordinator reads from it."""
-    built, state = rebuild(inventories, 0, Random(0)), State()
+    built, state = rebuild(inventories, 0, Random(0)), ClusterState()
     for entry in decode_entries(*built.contents()):
         state.apply(entry)
     return built, state

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from mq.coordinator.ledger import HEAD_KEY
-from mq.coordinator.offline.inventory import Copy, Inventory, Reach
+from mq.coordinator.offline.inventory import Inventory, LogExtent, ReplicaInventory
 from mq.coordinator.offline.rebuild import rebuild
 from mq.log.epochs import EpochStart
 from mq.protocol import checked_json
@@ -25,7 +25,7 @@ def inventory(rig, node_id):
         if node_id in each.replicas:
             places = id.number, each.replicas, each.min_isr
             label = ReplicaLabel(view.topics[id.topic_id], *places, view.cluster_id, view.revision)
-            copies.append(Copy(id, label, Reach((EpochStart(1, 0),), 5, 5, 0)))
+            copies.append(ReplicaInventory(id, label, LogExtent((EpochStart(1, 0),), 5, 5, 0)))
     folder = view.cluster_id, node_id, host.folder_id, host.incarnation, view.revision
     return Inventory(*folder, view.coordinator_epoch, tuple(view.nodes.values()), (), tuple(copies))
 

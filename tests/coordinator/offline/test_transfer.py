@@ -7,8 +7,8 @@ import pytest
 
 from mq.cluster.supervision import Fatal
 from mq.coordinator.core import Coordinator
-from mq.coordinator.effects import Read, Swap
-from mq.coordinator.ledger import Holder
+from mq.coordinator.effects import StoreRead, StoreSwap
+from mq.coordinator.ledger import LeaseHolder
 from mq.coordinator.offline.transfer import migrate
 from mq.coordinator.store import StoreUnavailable
 from mq.protocol.errors import Error
@@ -31,7 +31,7 @@ class Store(MemoryStore):
 def run_coordinator(store, seed=0):
     """Let one take over. Returns its refusal, if it gives one."""
     coordinator = Coordinator(
-        Holder(1, "folder", "a:1"),
+        LeaseHolder(1, "folder", "a:1"),
         cluster_id=None,
         highest_revision=0,
         store_name=store.name,
@@ -42,7 +42,7 @@ def run_coordinator(store, seed=0):
     for effect in effects:
         if isinstance(effect, Fatal):
             return effect.reason
-        if isinstance(effect, Read | Swap):
+        if isinstance(effect, StoreRead | StoreSwap):
             effects += coordinator.store_answered(store.answer(effect), 0.0)
     assert coordinator.is_active
     return None

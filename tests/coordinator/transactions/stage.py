@@ -8,17 +8,17 @@ from msgspec.structs import replace
 from mq.cluster.access import sees_all
 from mq.coordinator.core import Request
 from mq.coordinator.internal import TRANSACTIONS
-from mq.coordinator.transactions import TransactionalRequest, Transactions
+from mq.coordinator.transactions import TransactionalRequest, TransactionCoordinator
 from mq.protocol import fetch, produce
 from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import (
-    Claim,
+    AddPartitionsToTransaction,
     EndTransaction,
-    EnrolPartitions,
     GroupOffsets,
     IdInUse,
     InitProducer,
     ListTransactions,
+    TransactionRef,
 )
 from mq.protocol.wire import Kind
 from mq.records import RecordCursor
@@ -35,7 +35,7 @@ class Cores:
     def __init__(self, term, stage):
         self._stage = stage
         self._groups = term.groups
-        self._transactions = Transactions(
+        self._transactions = TransactionCoordinator(
             *(term.turn, term.view, term.courier, term.groups.transactional),
             *(stage.random, stage.wall_clock_ms, lambda _: None),
         )
@@ -117,7 +117,7 @@ class Stage(groups.Stage):
     def _topics_of(self, term, ask):
         body = memoryview(ask.body)
         if ask.header.kind is Kind.JOURNAL:
-            ids = [each for each, _ in produce.decode_journal_request(body)[1].batches]
+            ids = [each for each, _ in produce.decode_coordinator_request(body)[1].batches]
         elif ask.header.kind is Kind.FETCH:
             ids = [each.partition for each in fetch.decode_request(body).positions]
         else:
@@ -133,11 +133,11 @@ class Producer:
 
     @property
     def claim(self):
-        return Claim(self.init.transactional_id, self.init.owner, self.ticket.number)
+        return TransactionRef(self.init.transactional_id, self.init.owner, self.ticket.number)
 
     def enrolling(self, *numbers):
         partitions = tuple(self.stage.partition(number, "results") for number in numbers)
-        return EnrolPartitions(self.claim, partitions)
+        return AddPartitionsToTransaction(self.claim, partitions)
 
     def write(self, value, number=0, sequence=0, ticket=None):
         ticket, partition = ticket or self.ticket, self.stage.partition(number, "results")

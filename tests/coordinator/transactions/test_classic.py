@@ -5,12 +5,12 @@ from msgspec.structs import replace
 
 from mq.coordinator.transactions import rules
 from mq.protocol import transactions as limits
-from mq.protocol.classic import ClassicSender, FetchOffsets
+from mq.protocol.classic import ClassicMemberIdentity, FetchOffsets
 from mq.protocol.classic_transactions import (
+    AddGroupToTransaction,
+    AddPartitionsAgain,
+    AddPartitionsClassic,
     EndClassic,
-    EnrolAgain,
-    EnrolClassic,
-    EnrolGroup,
     InitClassic,
     StageOffsets,
 )
@@ -28,7 +28,7 @@ from mq.protocol.errors import (
     TransactionAborted,
     Unconfirmed,
 )
-from mq.protocol.groups import Bookmark
+from mq.protocol.groups import CommittedOffset
 from mq.protocol.principals import id_space_of
 from mq.protocol.transactions import AbortTransaction, ListTransactions
 from mq.protocol.wire import Kind
@@ -38,7 +38,7 @@ from tests.coordinator.transactions.stage import Producer, Stage
 from tests.coordinator.transactions.test_compaction import Compacting
 from tests.coordinator.transactions.test_strays import leave_unmarked
 
-BILLING = ClassicSender("billing")
+BILLING = ClassicMemberIdentity("billing")
 
 
 class Classic:
@@ -50,7 +50,7 @@ class Classic:
         self.ticket = self.stage.ask(InitClassic(self.name, self._timeout_ms, identity)).next
         self.identity, self._sequences = rules.identity_of(self.ticket), [0, 0]
 
-    def enrol(self, number=0, kind=EnrolClassic):
+    def enrol(self, number=0, kind=AddPartitionsClassic):
         partition = self.stage.partition(number, "results")
         return self.stage.ask(kind(self.name, self.identity, (partition,)))
 
@@ -68,11 +68,13 @@ class Classic:
         self.write(value, number)
 
     def staging(self, offsets, sender=BILLING, **bookmark):
-        pairs = [(self.stage.partition(n), Bookmark(at, **bookmark)) for n, at in offsets.items()]
+        pairs = [
+            (self.stage.partition(n), CommittedOffset(at, **bookmark)) for n, at in offsets.items()
+        ]
         return StageOffsets(self.name, self.identity, sender, tuple(pairs))
 
     def bring(self, offsets, sender=BILLING):
-        self.stage.ask(EnrolGroup(self.name, self.identity, sender.group))
+        self.stage.ask(AddGroupToTransaction(self.name, self.identity, sender.group))
         self.stage.ask(self.staging(offsets, sender))
 
     def ending(self, commit=True):
@@ -162,12 +164,12 @@ def test_a_leader_hears_again_only_of_an_open_transaction(stage):
     with pytest.raises(NotEnrolled):
         producer.write(b"a")
     with pytest.raises(NotEnrolled):
-        producer.enrol(1, EnrolAgain)
-    producer.enrol(0, EnrolAgain)
+        producer.enrol(1, AddPartitionsAgain)
+    producer.enrol(0, AddPartitionsAgain)
     producer.write(b"a")
     producer.end()
     with pytest.raises(NotEnrolled):
-        producer.enrol(0, EnrolAgain)
+        producer.enrol(0, AddPartitionsAgain)
     assert (stage.results(), stage.states()) == ([b"a"], [])
 
 
@@ -300,7 +302,7 @@ def test_a_producer_whose_id_has_expired_may_take_it_again(stage):
 def test_offsets_of_several_groups_are_pending_until_the_end_under_any_coordinator(stage, commit):
     producer = Classic(stage)
     producer.bring({0: 1, 1: 2})
-    producer.bring({0: 7}, ClassicSender("audit"))
+    producer.bring({0: 7}, ClassicMemberIdentity("audit"))
     producer.bring({0: 3})
     for _ in range(2):
         assert (fetched(stage), fetched(stage, "audit")) == (({}, [0, 1]), ({}, [0]))
@@ -337,7 +339,7 @@ def test_only_a_present_member_brings_offsets(stage):
     with pytest.raises(StaleGeneration):
         producer.bring({0: 1}, sender)
     with pytest.raises(PartitionsLost):
-        producer.bring({0: 1}, ClassicSender("billing", member.generation, "stranger"))
+        producer.bring({0: 1}, ClassicMemberIdentity("billing", member.generation, "stranger"))
     (successor,) = settled(stage, instance="a")
     with pytest.raises(InstanceFenced):
         producer.bring({0: 1}, member.sender)
@@ -442,7 +444,7 @@ def test_a_new_coordinator_refuses_a_connection_from_before_it_took_over(stage):
 def test_offsets_have_a_connection_of_their_own_which_is_fenced_if_they_are_given_up(stage):
     producer = Classic(stage)
     for_groups, newer = stage.now, stage.now + 0.001
-    enrolling = EnrolGroup(producer.name, producer.identity, "billing")
+    enrolling = AddGroupToTransaction(producer.name, producer.identity, "billing")
     stage.wait(1)
     over(stage, newer, enrolling)
     over(stage, for_groups, producer.staging({0: 1}))

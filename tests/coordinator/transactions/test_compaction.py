@@ -9,7 +9,7 @@ from mq.coordinator.transactions import records, rules
 from mq.protocol import transactions as limits
 from mq.protocol.groups import DeleteGroup, ListGroups
 from mq.protocol.metadata import PartitionId
-from mq.protocol.transactions import Ticket
+from mq.protocol.transactions import TransactionTicket
 from tests.coordinator.transactions.stage import Stage
 
 EAGER = replace(
@@ -54,10 +54,10 @@ def test_a_successor_finds_the_same_state_in_compacted_topics(monkeypatch):
 
 
 def test_the_largest_decision_fits_one_record():
-    ticket, most = Ticket(1 << 62, 1 << 62, 0), limits.MAX_TRANSACTION_PARTITIONS
+    ticket, most = TransactionTicket(1 << 62, 1 << 62, 0), limits.MAX_TRANSACTION_PARTITIONS
     for count in (most // 10, most):
         partitions = tuple(PartitionId((1 << 53) - 1, 10_000 + n) for n in range(count))
-        entry = records.Entry("owner", 1, ticket, 0, 0, 0, partitions, is_hot=True)
+        entry = records.TransactionMetadata("owner", 1, ticket, 0, 0, 0, partitions, is_hot=True)
         ended = rules.ended(entry, rules.next_ticket(ticket, 1, Random(0)), 0, None)
         size = sum(map(len, records.encode("x" * 255, ended))) + limits.MAX_OFFSETS_BYTES
         assert size < internal.CONFIG.max_message_bytes

@@ -17,7 +17,7 @@ def stage():
 def leave_unmarked(stage, ticket, value, number=1):
     """Give a partition a batch of the transaction, as if its marker had come and been lost."""
     batch = build_batch([value], **in_transaction(ticket.producer_id, ticket.epoch, 0))
-    body = produce.encode_journal_request(
+    body = produce.encode_coordinator_request(
         stage.epoch, [(stage.partition(number, "results"), batch)]
     )
     assert isinstance(stage.call(1, Kind.JOURNAL, body, produce.decode_reply).result[0], int)

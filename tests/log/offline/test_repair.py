@@ -9,7 +9,7 @@ from random import Random
 import pytest
 
 from mq.log import Log, offline
-from mq.log.offline import Harm, StoredLog
+from mq.log.offline import Severity, StoredLog
 from mq.log.offline.sweep import read_around_errors
 from mq.records import headers
 from tests.log.rig import Rig, in_transaction, marker, sequenced, stamped
@@ -75,7 +75,7 @@ def test_one_flipped_bit_costs_one_batch_and_neither_an_epoch_nor_the_end(offset
 
     (finding,) = repair(rig).findings
 
-    assert (finding.harm, finding.file) == (Harm.DAMAGED, str(path))
+    assert (finding.harm, finding.file) == (Severity.DAMAGED, str(path))
     assert (finding.position, finding.size_bytes) == (position, header.size)
     assert finding.offsets == range(offset, offset + 1)
     assert rig.values() == values[:offset] + values[offset + 1 :]
@@ -94,12 +94,12 @@ def test_the_same_cut_is_a_torn_tail_after_the_synced_point_and_damage_before_it
     path, position, _ = places(rig)[201]
     rig.disk.cut_file(path, position + 100)
     (torn,) = survey(rig).findings
-    assert (torn.harm, torn.position, torn.first_offset) == (Harm.TORN_TAIL, position, 201)
+    assert (torn.harm, torn.position, torn.first_offset) == (Severity.TORN_TAIL, position, 201)
     assert (survey(rig).synced_offset, survey(rig).end_offset) == (200, 201)
 
     rig.disk.cut_file(path, places(rig)[198][1] + 100)
     (cut,) = survey(rig).findings
-    assert (cut.harm, cut.offsets) == (Harm.DAMAGED, range(198, 200))
+    assert (cut.harm, cut.offsets) == (Severity.DAMAGED, range(198, 200))
 
 
 def test_batches_of_an_epoch_whose_file_is_gone_are_a_torn_tail():
@@ -109,7 +109,7 @@ def test_batches_of_an_epoch_whose_file_is_gone_are_a_torn_tail():
     rig.disk.kill()
     rig.disk.remove(*rig.files(".epoch-2"))
     (finding,) = survey(rig).findings
-    assert finding.harm is Harm.TORN_TAIL
+    assert finding.harm is Severity.TORN_TAIL
     assert "epoch 2" in finding.problem
 
 
@@ -128,7 +128,7 @@ def test_a_repair_keeps_what_follows_the_synced_point():
 def test_what_the_node_makes_again_is_not_damage(suffix):
     rig, _ = stopped_log()
     rig.disk.flip_bit(rig.files(suffix)[0], 20, 0)
-    assert [finding.harm for finding in survey(rig).findings] == [Harm.REBUILDABLE]
+    assert [finding.harm for finding in survey(rig).findings] == [Severity.REBUILDABLE]
 
 
 @pytest.mark.parametrize("loses_checkpoint", [False, True])

@@ -5,8 +5,8 @@ from uuid import UUID
 
 from mq.coordinator.groups import room
 from mq.coordinator.groups.classic import rebalance
-from mq.coordinator.groups.context import Context
-from mq.coordinator.groups.records import Member
+from mq.coordinator.groups.context import GroupContext
+from mq.coordinator.groups.records import ClassicMember
 from mq.coordinator.groups.state import Group, subscription_bytes
 from mq.protocol import classic, groups
 from mq.protocol.classic import JoinClassic
@@ -19,26 +19,26 @@ _NOT_IN_AN_ID = re.compile(r"[^A-Za-z0-9._-]")
 _ID_PREFIX_LENGTH = 64
 
 
-def draw_id(context: Context, request: JoinClassic) -> str:
+def draw_id(context: GroupContext, request: JoinClassic) -> str:
     """It begins as in Kafka, since assignors deal partitions in the order of the ids."""
     prefix = (request.sender.instance_id or request.client_id)[:_ID_PREFIX_LENGTH]
     return f"{_NOT_IN_AN_ID.sub('_', prefix)}-{UUID(int=context.random.getrandbits(128))}"
 
 
-def offer(context: Context, name: str, member: Member) -> None:
+def offer(context: GroupContext, name: str, member: ClassicMember) -> None:
     offers = context.attendance.offers
     offers[name, member.member_id] = context.clock.now + member.session_timeout_ms / 1000
     if len(offers) > MAX_OFFERS:
         offers.popitem(last=False)
 
 
-def take_offer(context: Context, name: str, member_id: str) -> bool:
+def take_offer(context: GroupContext, name: str, member_id: str) -> bool:
     """An offer serves once, so a member that is removed cannot come back under its id."""
     lapses_at = context.attendance.offers.pop((name, member_id), None)
     return lapses_at is not None and context.clock.now < lapses_at
 
 
-def check(context: Context, request: JoinClassic, seat: str, member: Member) -> None:
+def check(context: GroupContext, request: JoinClassic, seat: str, member: ClassicMember) -> None:
     """Raise unless the member may take this seat, which may be taken already."""
     name = request.sender.group
     group = context.state.groups.get(name)
@@ -59,10 +59,10 @@ def check(context: Context, request: JoinClassic, seat: str, member: Member) -> 
     rebalance.check_payload_room(context, growth_bytes)
 
 
-def member_from(request: JoinClassic, member_id: str) -> Member:
+def member_from(request: JoinClassic, member_id: str) -> ClassicMember:
     """Kafka's clients say "never" with a timeout of 24 days, so a long one is cut, not refused."""
     shortest_ms, longest_ms = groups.MAX_POLL_INTERVAL_MS
-    return Member(
+    return ClassicMember(
         member_id,
         request.client_id,
         request.host,
@@ -73,7 +73,7 @@ def member_from(request: JoinClassic, member_id: str) -> Member:
     )
 
 
-def _check_protocols(group: Group, request: JoinClassic, former: Member | None) -> None:
+def _check_protocols(group: Group, request: JoinClassic, former: ClassicMember | None) -> None:
     if group.seats:
         raise ProtocolMismatch(
             f"Group {group.name!r} has members that use mq's own client, and Kafka clients cannot "

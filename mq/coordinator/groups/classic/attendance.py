@@ -1,6 +1,6 @@
 """What a coordinator knows about classic groups without storing it: clocks and waiting requests.
 
-Times are by the `ServiceClock`, but for a `Wait`'s.
+Times are by the `ServiceClock`, but for a `HeldRequest`'s.
 """
 
 from collections import OrderedDict
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
-class Wait(NamedTuple):
+class HeldRequest(NamedTuple):
     """A join while the group is joining, and a sync while it is syncing."""
 
     caller: object
@@ -16,19 +16,19 @@ class Wait(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Attendee:
+class ClassicSession:
     topics: tuple[str, ...] = ()
     """Those that its subscription names."""
 
     expires_at: float = 0.0
-    wait: Wait | None = None
+    wait: HeldRequest | None = None
 
 
 @dataclass(slots=True, eq=False)
-class Meeting:
+class RebalanceState:
     """There is one for each group that has classic members."""
 
-    attendees: dict[str, Attendee] = field(default_factory=dict)
+    attendees: dict[str, ClassicSession] = field(default_factory=dict)
     """By seat."""
 
     owing: set[str] = field(default_factory=set)
@@ -43,6 +43,6 @@ class Meeting:
 
 class Attendance:
     def __init__(self) -> None:
-        self.meetings: dict[str, Meeting] = {}
+        self.meetings: dict[str, RebalanceState] = {}
         self.offers: OrderedDict[tuple[str, str], float] = OrderedDict()
         """When each member id that was offered lapses, by group and id. The oldest first."""

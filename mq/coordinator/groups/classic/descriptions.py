@@ -1,7 +1,7 @@
 """Shows a classic group's members and their partitions in the terms of a native one."""
 
 from mq.coordinator.groups.classic import payloads, rebalance
-from mq.coordinator.groups.context import Context
+from mq.coordinator.groups.context import GroupContext
 from mq.coordinator.groups.state import Group
 from mq.protocol.classic import CONSUMER_PROTOCOL
 from mq.protocol.groups import GenerationInfo, MemberInfo, Payloads
@@ -16,7 +16,7 @@ def generation(group: Group) -> GenerationInfo | None:
     return GenerationInfo(current.number, phase, current.protocol_type, current.protocol)
 
 
-def members(context: Context, group: Group, *, with_payloads: bool) -> list[MemberInfo]:
+def members(context: GroupContext, group: Group, *, with_payloads: bool) -> list[MemberInfo]:
     return [
         MemberInfo(
             member.member_id,
@@ -33,12 +33,12 @@ def members(context: Context, group: Group, *, with_payloads: bool) -> list[Memb
     ]
 
 
-def subscribed_topics(context: Context, group: Group) -> set[str]:
+def subscribed_topics(context: GroupContext, group: Group) -> set[str]:
     attendees = context.meeting(group).attendees.values() if group.members else ()
     return {name for each in attendees for name in each.topics if name in context.view.topic_ids}
 
 
-def owners(context: Context, group: Group) -> dict[PartitionId, str]:
+def owners(context: GroupContext, group: Group) -> dict[PartitionId, str]:
     """Member ids, by the last assignment. A partition that does not exist is left out."""
     if not group.members or group.current.protocol_type != CONSUMER_PROTOCOL:
         return {}

@@ -4,27 +4,27 @@ from logging import INFO, WARNING
 
 from msgspec.structs import replace
 
-from mq.coordinator.effects import Log
+from mq.coordinator.effects import LogLine
 from mq.coordinator.groups.classic import admission, payloads, rebalance
-from mq.coordinator.groups.classic.attendance import Attendee, Meeting
-from mq.coordinator.groups.context import Context
+from mq.coordinator.groups.classic.attendance import ClassicSession, RebalanceState
+from mq.coordinator.groups.context import GroupContext
 from mq.coordinator.groups.records import (
-    AllotmentKey,
+    ClassicAssignmentKey,
+    ClassicMember,
+    ClassicMemberKey,
     Generation,
     GenerationKey,
-    Member,
-    MemberKey,
-    seat_id,
+    member_key_of,
 )
 from mq.coordinator.groups.state import Group
 from mq.protocol.classic import (
     CONSUMER_PROTOCOL,
-    ClassicSender,
+    ClassicMemberIdentity,
     IdOffered,
     JoinClassic,
     LeaveClassic,
-    Share,
     SyncClassic,
+    SyncResult,
     Waiting,
 )
 from mq.protocol.errors import Error, Failure, Fenced, PartitionsLost, StaleGeneration
@@ -36,7 +36,7 @@ the others' next heartbeats, which most clients send every 3 s."""
 LONGEST_GATHER_SECONDS = 3.0
 
 
-def identify(context: Context, sender: ClassicSender) -> tuple[Group, str]:
+def identify(context: GroupContext, sender: ClassicMemberIdentity) -> tuple[Group, str]:
     """Count a request as a sign of life, or raise why its sender is not of this generation."""
     group, seat = _find(context, sender)
     if sender.generation != group.current.number:
@@ -48,7 +48,7 @@ def identify(context: Context, sender: ClassicSender) -> tuple[Group, str]:
     return group, seat
 
 
-def join(context: Context, caller: object, request: JoinClassic) -> None:
+def join(context: GroupContext, caller: object, request: JoinClassic) -> None:
     sender = request.sender
     if sender.member_id is None:
         member_id = admission.draw_id(context, request)
@@ -61,7 +61,7 @@ def join(context: Context, caller: object, request: JoinClassic) -> None:
             request, sender=replace(sender, instance_id=group.members[seat].instance_id)
         )
     member = admission.member_from(request, member_id)
-    seat = seat_id(member_id, member.instance_id)
+    seat = member_key_of(member_id, member.instance_id)
     admission.check(context, request, seat, member)
     if request.takes_offer and sender.member_id is None and sender.instance_id is None:
         admission.offer(context, sender.group, member)
@@ -70,7 +70,7 @@ def join(context: Context, caller: object, request: JoinClassic) -> None:
         _seat(context, caller, _convene(context, request), seat, member)
 
 
-def sync(context: Context, caller: object, request: SyncClassic) -> None:
+def sync(context: GroupContext, caller: object, request: SyncClassic) -> None:
     group, seat = identify(context, request.sender)
     if group.current.phase == "joining":
         raise rebalance.rebalancing(group)
@@ -78,21 +78,21 @@ def sync(context: Context, caller: object, request: SyncClassic) -> None:
         rebalance.end_syncing(context, group, dict(request.assignments))
     context.meeting(group).owing.discard(seat)
     if group.current.phase == "stable":
-        context.reply(caller, Share(group.assignment_of(seat)))
+        context.reply(caller, SyncResult(group.assignment_of(seat)))
     else:
         rebalance.hold(context, group, seat, caller)
 
 
-def heartbeat(context: Context, sender: ClassicSender) -> None:
+def heartbeat(context: GroupContext, sender: ClassicMemberIdentity) -> None:
     group, _ = identify(context, sender)
     if group.current.phase == "joining":
         raise rebalance.rebalancing(group)
 
 
-def leave(context: Context, request: LeaveClassic) -> tuple[Failure | None, ...]:
+def leave(context: GroupContext, request: LeaveClassic) -> tuple[Failure | None, ...]:
     outcomes: list[Failure | None] = []
     for member_id, instance_id in request.members:
-        sender = ClassicSender(request.group, None, member_id, instance_id)
+        sender = ClassicMemberIdentity(request.group, None, member_id, instance_id)
         try:
             if not (member_id and admission.take_offer(context, request.group, member_id)):
                 _remove(context, *_find(context, sender, by_instance_alone=True))
@@ -104,17 +104,17 @@ def leave(context: Context, request: LeaveClassic) -> tuple[Failure | None, ...]
     return tuple(outcomes)
 
 
-def resume(context: Context, group: Group) -> None:
+def resume(context: GroupContext, group: Group) -> None:
     """Give the stored members a full session, and a phase that was under way its full time."""
-    meeting = context.attendance.meetings[group.name] = Meeting()
+    meeting = context.attendance.meetings[group.name] = RebalanceState()
     for seat, member in group.members.items():
-        meeting.attendees[seat] = Attendee(_topics(group, member))
+        meeting.attendees[seat] = ClassicSession(_topics(group, member))
         rebalance.renew_session(context, group, seat)
     if group.current.phase != "stable":
         rebalance.await_everyone(context, group)
 
 
-def review(context: Context, group: Group, *, may_write: bool) -> None:
+def review(context: GroupContext, group: Group, *, may_write: bool) -> None:
     """Do what time has brought about."""
     meeting, now = context.meeting(group), context.clock.now
     gone: dict[str, str] = {}
@@ -132,7 +132,7 @@ def review(context: Context, group: Group, *, may_write: bool) -> None:
             gone.setdefault(seat, "it took no part in a rebalance within its rebalance timeout")
     for seat, why in gone.items():
         line = f"Removed {group.members[seat].member_id!r} from group {group.name!r}: {why}"
-        context.turn.emit(Log(WARNING, line))
+        context.turn.emit(LogLine(WARNING, line))
         _remove(context, group, seat)
     if not group.members:
         return
@@ -145,30 +145,32 @@ def review(context: Context, group: Group, *, may_write: bool) -> None:
         rebalance.extend_deadline(context, group)
 
 
-def _convene(context: Context, request: JoinClassic) -> Group:
+def _convene(context: GroupContext, request: JoinClassic) -> Group:
     """The group, made ready for its first member if it has none."""
     name = request.sender.group
     if name not in context.attendance.meetings:
         group = context.write_standing(name, context.stamp(), empty=False, kind="kafka")
         number = group.generation.number if group.generation else 0
         context.write(GenerationKey(name), Generation(number, request.protocol_type, "joining"))
-        context.attendance.meetings[name] = Meeting(began_at=context.clock.now)
+        context.attendance.meetings[name] = RebalanceState(began_at=context.clock.now)
     return context.state.groups[name]
 
 
-def _seat(context: Context, caller: object, group: Group, seat: str, member: Member) -> None:
+def _seat(
+    context: GroupContext, caller: object, group: Group, seat: str, member: ClassicMember
+) -> None:
     meeting, former, now = context.meeting(group), group.members.get(seat), context.clock.now
     if former is None or _upsets(group, seat, former, member):
         rebalance.begin(context, group)
     if former is None and group.current.leader is None:
         meeting.gathers_until = min(now + GATHER_SECONDS, meeting.began_at + LONGEST_GATHER_SECONDS)
-    attendee = meeting.attendees.setdefault(seat, Attendee())
+    attendee = meeting.attendees.setdefault(seat, ClassicSession())
     if former and former.member_id != member.member_id:
         line = f"{member.member_id!r} takes over instance {member.instance_id!r}"
-        context.turn.emit(Log(INFO, f"{line} of group {group.name!r}"))
+        context.turn.emit(LogLine(INFO, f"{line} of group {group.name!r}"))
         rebalance.end_wait(context, attendee, _fenced(group, member))
     if member != former:
-        context.write(MemberKey(group.name, seat), member)
+        context.write(ClassicMemberKey(group.name, seat), member)
         attendee.topics = _topics(group, member)
     rebalance.renew_session(context, group, seat)
     if group.current.phase == "joining":
@@ -183,7 +185,7 @@ def _seat(context: Context, caller: object, group: Group, seat: str, member: Mem
     context.reply(caller, reply)
 
 
-def _upsets(group: Group, seat: str, former: Member, member: Member) -> bool:
+def _upsets(group: Group, seat: str, former: ClassicMember, member: ClassicMember) -> bool:
     """Whether a join for a seat that is taken calls for a new assignment."""
     generation = group.current
     if former.member_id == member.member_id:
@@ -198,28 +200,28 @@ def _upsets(group: Group, seat: str, former: Member, member: Member) -> bool:
     )
 
 
-def _remove(context: Context, group: Group, seat: str) -> None:
+def _remove(context: GroupContext, group: Group, seat: str) -> None:
     meeting = context.meeting(group)
     rebalance.end_wait(context, meeting.attendees.pop(seat), _unknown(group.name))
     rebalance.begin(context, group)
     meeting.owing.discard(seat)
     if seat in group.allotments:
-        context.write(AllotmentKey(group.name, seat), None)
-    context.write(MemberKey(group.name, seat), None)
+        context.write(ClassicAssignmentKey(group.name, seat), None)
+    context.write(ClassicMemberKey(group.name, seat), None)
     if not group.members:
         del context.attendance.meetings[group.name]
         context.write_standing(group.name, context.stamp(), empty=True)
 
 
 def _find(
-    context: Context, sender: ClassicSender, *, by_instance_alone: bool = False
+    context: GroupContext, sender: ClassicMemberIdentity, *, by_instance_alone: bool = False
 ) -> tuple[Group, str]:
     """Old versions of a request name no instance, even for a static member."""
     group, member_id = context.state.groups.get(sender.group), sender.member_id or ""
     if group is None:
         raise _unknown(sender.group)
     named = sender.instance_id is not None
-    seat = seat_id(member_id, sender.instance_id) if named else group.seat_of.get(member_id)
+    seat = member_key_of(member_id, sender.instance_id) if named else group.seat_of.get(member_id)
     if seat is None or seat not in group.members:
         raise _unknown(sender.group)
     if group.members[seat].member_id != member_id and (member_id or not by_instance_alone):
@@ -227,7 +229,7 @@ def _find(
     return group, seat
 
 
-def _topics(group: Group, member: Member) -> tuple[str, ...]:
+def _topics(group: Group, member: ClassicMember) -> tuple[str, ...]:
     if group.current.protocol_type != CONSUMER_PROTOCOL:
         return ()
     return payloads.subscribed_topics(member.protocols[0].subscription)
@@ -237,7 +239,7 @@ def _unknown(name: str) -> PartitionsLost:
     return PartitionsLost(f"The consumer is not a member of group {name!r}.")
 
 
-def _fenced(group: Group, successor: Member) -> Fenced:
+def _fenced(group: Group, successor: ClassicMember) -> Fenced:
     return Fenced(
         f"{successor.member_id!r} has taken over instance {successor.instance_id!r} of group "
         f"{group.name!r}. Give each running consumer a group.instance.id of its own."

@@ -4,32 +4,34 @@ from msgspec.structs import replace
 
 from mq.coordinator.groups import cuts, pending, room
 from mq.coordinator.groups.classic import descriptions, members, rebalance
-from mq.coordinator.groups.context import Context
-from mq.coordinator.groups.records import Progress, TopicKey
+from mq.coordinator.groups.context import GroupContext
+from mq.coordinator.groups.records import GroupPartition, TopicKey
 from mq.coordinator.groups.state import Group, metadata_bytes
 from mq.protocol.classic import (
-    ClassicSender,
+    ClassicMemberIdentity,
     CommitClassic,
     DeleteOffsets,
-    Fetched,
+    FetchedOffsets,
     FetchOffsets,
     Offsets,
 )
 from mq.protocol.errors import Busy, GroupInUse, PartitionsLost, UnknownGroup
-from mq.protocol.groups import Committed
+from mq.protocol.groups import CommitResult
 from mq.protocol.metadata import Topic
 
 
-def commit(context: Context, request: CommitClassic) -> Committed:
+def commit(context: GroupContext, request: CommitClassic) -> CommitResult:
     name, offsets = request.sender.group, request.offsets
     check_committer(context, request.sender, transactional=False)
     pending.refuse_change(context.pending, name, [partition for partition, _ in offsets])
     check_offsets(context, name, offsets)
     store(context, name, offsets)
-    return Committed(tuple(each for each, _ in offsets if each not in context.view.partitions))
+    return CommitResult(tuple(each for each, _ in offsets if each not in context.view.partitions))
 
 
-def check_committer(context: Context, sender: ClassicSender, *, transactional: bool) -> None:
+def check_committer(
+    context: GroupContext, sender: ClassicMemberIdentity, *, transactional: bool
+) -> None:
     """A producer from before KIP-447 cannot name its consumer, so it passes as in Kafka.
 
     An instance id alone claims no membership: a consumer may have one and never join.
@@ -46,18 +48,18 @@ def check_committer(context: Context, sender: ClassicSender, *, transactional: b
         )
 
 
-def check_offsets(context: Context, name: str, offsets: Offsets) -> None:
+def check_offsets(context: GroupContext, name: str, offsets: Offsets) -> None:
     """Make room for them, or raise if storing them would pass a limit."""
     group = context.state.groups.get(name) or Group(name)
     room.make_room(context, name, _topics(context, offsets))
     growth_bytes = sum(
-        metadata_bytes(Progress(bookmark)) - metadata_bytes(group.partitions.get(partition))
+        metadata_bytes(GroupPartition(bookmark)) - metadata_bytes(group.partitions.get(partition))
         for partition, bookmark in dict(offsets).items()
     )
     room.make_room_for_metadata(context, group, growth_bytes)
 
 
-def store(context: Context, name: str, offsets: Offsets, revision: int = 0) -> None:
+def store(context: GroupContext, name: str, offsets: Offsets, revision: int = 0) -> None:
     """For a group without members it counts as a seek."""
     topics, group = _topics(context, offsets), context.state.groups.get(name)
     if not topics:
@@ -68,12 +70,12 @@ def store(context: Context, name: str, offsets: Offsets, revision: int = 0) -> N
     context.begin_topics(group, topics)
     for partition, bookmark in offsets:
         if partition in context.view.partitions:
-            old = group.partitions.get(partition, Progress())
+            old = group.partitions.get(partition, GroupPartition())
             new = replace(old, bookmark=bookmark, abandoned=False)
             context.write_progress(group, partition, new, revision)
 
 
-def fetch(context: Context, request: FetchOffsets) -> Fetched:
+def fetch(context: GroupContext, request: FetchOffsets) -> FetchedOffsets:
     if not context.pending.is_known:
         raise Busy("The coordinator is still learning which transactions are open.")
     room.refuse_dropped(context, request.group)
@@ -87,10 +89,10 @@ def fetch(context: Context, request: FetchOffsets) -> Fetched:
     found = ((each, group.partitions.get(each)) for each in wanted)
     kept = ((each, cuts.surviving(context.view, each, at)) for each, at in found if at)
     offsets = tuple((each, bookmark) for each, bookmark in kept if bookmark)
-    return Fetched(offsets, tuple(unstable))
+    return FetchedOffsets(offsets, tuple(unstable))
 
 
-def delete(context: Context, request: DeleteOffsets) -> Committed:
+def delete(context: GroupContext, request: DeleteOffsets) -> CommitResult:
     if (group := context.state.groups.get(request.group)) is None:
         raise UnknownGroup(f"There is no group {request.group!r}.")
     read, named = _topics_being_read(context, group), dict.fromkeys(request.partitions)
@@ -102,10 +104,10 @@ def delete(context: Context, request: DeleteOffsets) -> Committed:
     touched = {each.topic_id for each in doomed} & group.topics.keys()
     for topic_id in sorted(touched - {each.topic_id for each in group.partitions}):
         context.write(TopicKey(group.name, topic_id), None)
-    return Committed(tuple(each for each in named if each.topic_id in read))
+    return CommitResult(tuple(each for each in named if each.topic_id in read))
 
 
-def _topics_being_read(context: Context, group: Group) -> set[int]:
+def _topics_being_read(context: GroupContext, group: Group) -> set[int]:
     """A member may still hold partitions of a topic that it no longer subscribes to."""
     if group.members and not all(a.topics for a in context.meeting(group).attendees.values()):
         raise GroupInUse(f"Group {group.name!r} has members that may read any topic. Stop them.")
@@ -116,7 +118,7 @@ def _topics_being_read(context: Context, group: Group) -> set[int]:
     return {topic.id for topic in context.topics_named(names)} | {each.topic_id for each in owned}
 
 
-def _topics(context: Context, offsets: Offsets) -> list[Topic]:
+def _topics(context: GroupContext, offsets: Offsets) -> list[Topic]:
     view = context.view
     ids = dict.fromkeys(each.topic_id for each, _ in offsets if each in view.partitions)
     return [view.topics[topic_id] for topic_id in ids]

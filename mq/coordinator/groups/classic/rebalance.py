@@ -14,16 +14,21 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from mq.coordinator.effects import Result
-from mq.coordinator.groups.classic.attendance import Attendee, Wait
-from mq.coordinator.groups.context import Context
-from mq.coordinator.groups.records import Allotment, AllotmentKey, GenerationKey, Member
+from mq.coordinator.groups.classic.attendance import ClassicSession, HeldRequest
+from mq.coordinator.groups.context import GroupContext
+from mq.coordinator.groups.records import (
+    ClassicAssignment,
+    ClassicAssignmentKey,
+    ClassicMember,
+    GenerationKey,
+)
 from mq.coordinator.groups.state import Group
 from mq.protocol import classic, groups
-from mq.protocol.classic import Joined, Peer, Share
+from mq.protocol.classic import Joined, JoinedMember, SyncResult
 from mq.protocol.errors import MessageTooLarge, Rebalancing
 
 
-def begin(context: Context, group: Group) -> None:
+def begin(context: GroupContext, group: Group) -> None:
     """Have every member join again, unless that is under way."""
     if group.current.phase == "joining":
         return
@@ -32,29 +37,29 @@ def begin(context: Context, group: Group) -> None:
     await_everyone(context, group)
 
 
-def await_everyone(context: Context, group: Group) -> None:
+def await_everyone(context: GroupContext, group: Group) -> None:
     context.meeting(group).owing = set(group.members)
     extend_deadline(context, group)
 
 
-def extend_deadline(context: Context, group: Group) -> None:
+def extend_deadline(context: GroupContext, group: Group) -> None:
     timeout_ms = max((each.rebalance_timeout_ms for each in group.members.values()), default=0)
     context.meeting(group).owed_by = context.clock.now + timeout_ms / 1000
 
 
-def renew_session(context: Context, group: Group, seat: str) -> None:
+def renew_session(context: GroupContext, group: Group, seat: str) -> None:
     seconds = group.members[seat].session_timeout_ms / 1000
     context.meeting(group).attendees[seat].expires_at = context.clock.now + seconds
 
 
-def end_joining_if_complete(context: Context, group: Group) -> None:
+def end_joining_if_complete(context: GroupContext, group: Group) -> None:
     meeting = context.meeting(group)
     gathered = context.clock.now >= meeting.gathers_until
     if group.current.phase == "joining" and gathered and not meeting.owing:
         end_joining(context, group)
 
 
-def end_joining(context: Context, group: Group) -> None:
+def end_joining(context: GroupContext, group: Group) -> None:
     """Begin a generation. A seat that still owes its join is in it, but cannot lead it."""
     meeting, old = context.meeting(group), group.current
     present = [seat for seat in group.members if seat not in meeting.owing]
@@ -67,7 +72,7 @@ def end_joining(context: Context, group: Group) -> None:
     await_everyone(context, group)
 
 
-def end_syncing(context: Context, group: Group, assignments: dict[str, bytes]) -> None:
+def end_syncing(context: GroupContext, group: Group, assignments: dict[str, bytes]) -> None:
     """A member that the leader has left out gets nothing."""
     shares = {seat: assignments.get(each.member_id, b"") for seat, each in group.members.items()}
     size = sum(map(len, shares.values()))
@@ -79,9 +84,11 @@ def end_syncing(context: Context, group: Group, assignments: dict[str, bytes]) -
     check_payload_room(context, size - sum(len(each.data) for each in group.allotments.values()))
     for seat, data in shares.items():
         if data != group.assignment_of(seat):
-            context.write(AllotmentKey(group.name, seat), Allotment(data) if data else None)
+            context.write(
+                ClassicAssignmentKey(group.name, seat), ClassicAssignment(data) if data else None
+            )
     context.write(GenerationKey(group.name), replace(group.current, phase="stable"))
-    _answer_those_waiting(context, group, lambda seat: Share(shares[seat]))
+    _answer_those_waiting(context, group, lambda seat: SyncResult(shares[seat]))
 
 
 def joined(group: Group, seat: str) -> Joined:
@@ -94,25 +101,25 @@ def joined(group: Group, seat: str) -> Joined:
         generation.number,
         generation.protocol,
         group.members[generation.leader].member_id,
-        tuple(Peer(m.member_id, m.instance_id, subscription_of(group, m)) for m in peers),
+        tuple(JoinedMember(m.member_id, m.instance_id, subscription_of(group, m)) for m in peers),
     )
 
 
-def subscription_of(group: Group, member: Member) -> bytes:
+def subscription_of(group: Group, member: ClassicMember) -> bytes:
     """For the generation's protocol, if the member offers that."""
     offered = (each for each in member.protocols if each.name == group.current.protocol)
     return next((each.subscription for each in offered), b"")
 
 
-def hold(context: Context, group: Group, seat: str, caller: object) -> None:
+def hold(context: GroupContext, group: Group, seat: str, caller: object) -> None:
     """Keep a request until its phase ends. An earlier one came by a connection since given up."""
     attendee = context.meeting(group).attendees[seat]
     end_wait(context, attendee, rebalancing(group))
     wait_ms = min(group.members[seat].session_timeout_ms / 3, groups.MAX_HEARTBEAT_WAIT_MS)
-    attendee.wait = Wait(caller, context.turn.now + wait_ms / 1000)
+    attendee.wait = HeldRequest(caller, context.turn.now + wait_ms / 1000)
 
 
-def end_wait(context: Context, attendee: Attendee, result: Result) -> None:
+def end_wait(context: GroupContext, attendee: ClassicSession, result: Result) -> None:
     if attendee.wait:
         context.reply(attendee.wait.caller, result)
         attendee.wait = None
@@ -122,7 +129,7 @@ def rebalancing(group: Group) -> Rebalancing:
     return Rebalancing(f"Group {group.name!r} is rebalancing. Join it again.")
 
 
-def check_payload_room(context: Context, growth_bytes: int) -> None:
+def check_payload_room(context: GroupContext, growth_bytes: int) -> None:
     if growth_bytes > 0 and context.state.payload_bytes + growth_bytes > classic.MAX_PAYLOAD_BYTES:
         raise MessageTooLarge(
             "The subscriptions and assignments of all groups would pass their limit of "
@@ -130,7 +137,9 @@ def check_payload_room(context: Context, growth_bytes: int) -> None:
         )
 
 
-def _answer_those_waiting(context: Context, group: Group, answer: Callable[[str], Result]) -> None:
+def _answer_those_waiting(
+    context: GroupContext, group: Group, answer: Callable[[str], Result]
+) -> None:
     """A client times its next heartbeat from the answer, so its session starts there too."""
     for seat, attendee in context.meeting(group).attendees.items():
         if attendee.wait:
