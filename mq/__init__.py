@@ -6,26 +6,26 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from mq import aio as aio
     from mq import testing as testing
-    from mq.client.admin import Admin
-    from mq.client.consumer import Consumer
-    from mq.client.dead_letters import DeadLetter
-    from mq.client.delivery import Delivery
-    from mq.client.descriptions import (
+    from mq.client.admin.api import Admin
+    from mq.client.admin.descriptions import (
         AlterationPreview,
         ClusterDescription,
         PartitionDescription,
         TopicDescription,
     )
-    from mq.client.group.descriptions import (
+    from mq.client.admin.group_descriptions import (
         GroupDescription,
         GroupSummary,
         MemberDescription,
         OffsetChange,
         PartitionProgress,
     )
-    from mq.client.outcome import Receipt
-    from mq.client.producer import Producer
-    from mq.client.transaction.blocking import Transaction
+    from mq.client.consumer.api import Consumer
+    from mq.client.consumer.dead_letters import DeadLetter
+    from mq.client.producer.api import Producer
+    from mq.client.producer.delivery import Delivery
+    from mq.client.producer.failures import Receipt
+    from mq.client.producer.transaction_api import Transaction
     from mq.protocol.control import CoordinatorStatus, Election, NodeInfo, PossibleLoss
     from mq.protocol.errors import (
         ClientClosed,
@@ -121,35 +121,35 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Admin": "client.admin",
-    "AlterationPreview": "client.descriptions",
-    "ClusterDescription": "client.descriptions",
-    "Consumer": "client.consumer",
+    "Admin": "client.admin.api",
+    "AlterationPreview": "client.admin.descriptions",
+    "ClusterDescription": "client.admin.descriptions",
+    "Consumer": "client.consumer.api",
     "CoordinatorStatus": "protocol.control",
-    "DeadLetter": "client.dead_letters",
-    "Delivery": "client.delivery",
+    "DeadLetter": "client.consumer.dead_letters",
+    "Delivery": "client.producer.delivery",
     "Election": "protocol.control",
-    "GroupDescription": "client.group.descriptions",
-    "GroupSummary": "client.group.descriptions",
+    "GroupDescription": "client.admin.group_descriptions",
+    "GroupSummary": "client.admin.group_descriptions",
     "Handover": "protocol.moves",
-    "MemberDescription": "client.group.descriptions",
+    "MemberDescription": "client.admin.group_descriptions",
     "Move": "protocol.moves",
     "MoveProgress": "protocol.moves",
     "MoveStatus": "protocol.moves",
     "NodeInfo": "protocol.control",
-    "OffsetChange": "client.group.descriptions",
-    "PartitionDescription": "client.descriptions",
-    "PartitionProgress": "client.group.descriptions",
+    "OffsetChange": "client.admin.group_descriptions",
+    "PartitionDescription": "client.admin.descriptions",
+    "PartitionProgress": "client.admin.group_descriptions",
     "PlanProgress": "protocol.moves",
     "PossibleLoss": "protocol.control",
     "Principal": "protocol.principals",
-    "Producer": "client.producer",
-    "Receipt": "client.outcome",
+    "Producer": "client.producer.api",
+    "Receipt": "client.producer.failures",
     "Record": "records",
     "Rule": "protocol.principals",
-    "TopicDescription": "client.descriptions",
-    "Transaction": "client.transaction.blocking",
-    "TransactionDescription": "client.transaction.administration",
+    "TopicDescription": "client.admin.descriptions",
+    "Transaction": "client.producer.transaction_api",
+    "TransactionDescription": "protocol.transactions",
 }
 """Where each name that is not an error comes from."""
 

@@ -15,16 +15,16 @@ from collections.abc import Callable
 from random import Random
 from statistics import median
 
-from mq.cluster.view import View
 from mq.coordinator.core import Coordinator, Request
 from mq.coordinator.effects import Effect, Notify, Reply, Result, StoreRead, StoreSwap
-from mq.coordinator.ledger import LeaseHolder
 from mq.coordinator.process import GC_THRESHOLD
+from mq.coordinator.store.metadata_log import LeaseHolder
 from mq.protocol import membership
 from mq.protocol.control import CreateTopic
 from mq.protocol.errors import Error
 from mq.protocol.membership import Admitted, Heartbeat, MetadataDeltas, NodeIdentity, Register
 from mq.protocol.moves import Goal, Rebalance, RemoveNodes, StartPlan
+from mq.protocol.view import View
 
 STEP_SECONDS = 0.25
 SHARDS = 16

@@ -5,9 +5,9 @@ from typing import Self, TypeVar
 from mq.aio.driver import Driver
 from mq.aio.facade import awaited
 from mq.client import arguments
-from mq.client.admin_calls import AdminCalls
+from mq.client.admin.calls import AdminCalls
 from mq.client.arguments import Credentials, Duration, Servers
-from mq.client.session import Operation
+from mq.client.runtime.session import Operation
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from mq.aio.driver import Driver, resolve
-from mq.client.accumulator import RecordAccumulator
-from mq.client.delivery import Delivery
-from mq.client.outcome import BatchResult, Receipt
+from mq.client.producer.accumulator import RecordAccumulator
+from mq.client.producer.delivery import Delivery
+from mq.client.producer.failures import BatchResult, Receipt
 from mq.protocol.errors import InvalidConfig
 
 log = logging.getLogger("mq")

@@ -5,19 +5,19 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from mq.aio.consumer_calls import AsyncConsumerCalls
 from mq.aio.driver import Driver
 from mq.aio.facade import awaited, follow
 from mq.aio.fast_path import RecordIterator
-from mq.aio.reading import AsyncConsumerCalls
-from mq.client import consumer_arguments as checked
 from mq.client.arguments import Duration
-from mq.client.consumer_arguments import ErrorTypes
-from mq.client.consumer_calls import ConsumerBase, ConsumerCalls, K, V
-from mq.client.deserializing import AnyRecord, Deserializer
-from mq.client.handling import HandlerLoop
-from mq.client.reading import RebalanceCallbacks
-from mq.client.script import Raised, Script, UserCall
-from mq.client.session import Operation, Session
+from mq.client.consumer import arguments as checked
+from mq.client.consumer.arguments import ErrorTypes
+from mq.client.consumer.calls import ConsumerBase, ConsumerCalls, K, V
+from mq.client.consumer.deserializer import AnyRecord, Deserializer
+from mq.client.consumer.reading import RebalanceCallbacks
+from mq.client.consumer.retry import HandlerLoop
+from mq.client.runtime.script import Raised, Script, UserCall
+from mq.client.runtime.session import Operation, Session
 from mq.protocol.errors import InvalidConfig
 from mq.records import Record
 

@@ -19,10 +19,10 @@ from typing import TypeVar
 
 from mq.aio.contexts import Contexts
 from mq.aio.fast_path import TimeSlice
-from mq.client import exiting, waiting
-from mq.client.links import Connections
-from mq.client.session import Operation, Session, Task
-from mq.client.signals import uninterrupted
+from mq.client.net.connections import Connections
+from mq.client.runtime import green_threads, shutdown
+from mq.client.runtime.session import Operation, Session, Task
+from mq.client.runtime.signals import uninterrupted
 from mq.protocol.errors import ClientClosed, Error, TimedOut
 
 log = logging.getLogger("mq")
@@ -142,7 +142,7 @@ class Driver:
             task.result()
 
     def close_at_exit(self) -> None:
-        self._outlast(self._release, lambda: self not in exiting.clients)
+        self._outlast(self._release, lambda: self not in shutdown.clients)
 
     def disown(self) -> None:
         self._ended = "This client was in use before a fork. Make a new one in the child."
@@ -152,7 +152,7 @@ class Driver:
         self._links = Connections(self.session, _contexts.take(self.session.servers))
         loop.add_reader(self._links.fileno(), self._serve)
         self._loop = loop
-        exiting.register(self)
+        shutdown.register(self)
         # A loop closes its asynchronous generators last, and has no other hook for its end.
         self._loop_end = self._await_loop_end()
         _step(self._loop_end.asend(None))
@@ -241,7 +241,7 @@ class Driver:
         self.session.abort(ClientClosed(reason))
         self._links.close()
         _contexts.give_back(self.session.servers)
-        exiting.clients.discard(self)
+        shutdown.clients.discard(self)
         if self._loop_end is not None:
             _step(self._loop_end.aclose())
         self.run_callbacks()
@@ -268,7 +268,7 @@ class Driver:
             begin()
         while not is_over() and self._ended is None:
             seconds = min(max(self.session.deadline - time.monotonic(), 0), 1)
-            waiting.readable([self._links.fileno()], seconds)
+            green_threads.readable([self._links.fileno()], seconds)
             self._serve()
         if not loop.is_running():
             self.run_callbacks()

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from mq.client.facade import presented_as
+from mq.client.runtime.facade import presented_as
 
 P = ParamSpec("P")
 S = TypeVar("S")

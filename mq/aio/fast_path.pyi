@@ -5,11 +5,11 @@ from typing import Any, Generic, Self, final
 
 from mq.aio.confirmations import DeliveryWaiter
 from mq.aio.driver import Driver
-from mq.aio.lines import WaitingSends
-from mq.client.hand import UnfinishedRecords
-from mq.client.intake import TopicBatches, _Field
-from mq.client.outcome import Receipt
-from mq.client.producer_arguments import K, V
+from mq.aio.waiting_sends import WaitingSends
+from mq.client.consumer.unfinished import UnfinishedRecords
+from mq.client.producer.append import TopicBatches, _Field
+from mq.client.producer.arguments import K, V
+from mq.client.producer.failures import Receipt
 from mq.protocol.errors import Error
 from mq.records import Record, RecordCursor
 

@@ -9,9 +9,9 @@ from cpython.ref cimport Py_INCREF, PyObject
 from libc.stdint cimport int64_t
 from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 
-from mq.client.delivery cimport BulkDelivery
-from mq.client.delivery cimport Delivery as Share
-from mq.client.intake cimport Appender, paired
+from mq.client.producer.delivery cimport BulkDelivery
+from mq.client.producer.delivery cimport Delivery as Share
+from mq.client.producer.append cimport Appender, paired
 
 from asyncio import CancelledError, sleep
 from collections.abc import Sized

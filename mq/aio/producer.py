@@ -10,17 +10,18 @@ from mq.aio.confirmations import DeliveryWaiter, refuse_to_block
 from mq.aio.consumer import Consumer
 from mq.aio.driver import Driver
 from mq.aio.fast_path import AsyncAppender
-from mq.aio.lines import WaitingSends
 from mq.aio.transaction import Transaction
-from mq.client import arguments, exiting
-from mq.client.accumulator import RecordAccumulator
+from mq.aio.waiting_sends import WaitingSends
+from mq.client import arguments
 from mq.client.arguments import Credentials, Duration, Servers, wait_seconds
-from mq.client.consumer_calls import transactional_offsets_of
-from mq.client.producer_arguments import Field, K, V, producer_settings, transaction_settings
-from mq.client.sender import Sender
-from mq.client.session import Operation
-from mq.client.transaction.block import TransactionScript
-from mq.client.transaction.transactor import Transactor
+from mq.client.consumer.calls import transactional_offsets_of
+from mq.client.producer.accumulator import RecordAccumulator
+from mq.client.producer.arguments import Field, K, V, producer_settings, transaction_settings
+from mq.client.producer.sender import Sender
+from mq.client.producer.transaction_script import TransactionScript
+from mq.client.producer.transactions import Transactor
+from mq.client.runtime import shutdown
+from mq.client.runtime.session import Operation
 
 
 class Producer(AsyncAppender[K, V]):
@@ -67,13 +68,13 @@ class Producer(AsyncAppender[K, V]):
 
         def last() -> Operation[None]:
             yield from drain()
-            exiting.abandon(buffer.failures, session)
+            shutdown.abandon(buffer.failures, session)
 
         self._transactor, self._buffer, self._drain = transactor, buffer, drain
         driver = self._driver = Driver(
             self, session, last, lambda seconds: _flush(lines, buffer, seconds)
         )
-        exiting.producers.add(buffer.failures)
+        shutdown.producers.add(buffer.failures)
         weakref.finalize(self, _abandon_if_ended, driver, buffer).atexit = False
         lines = self._lines = WaitingSends(driver, buffer)
         self._confirmations = DeliveryWaiter(driver, buffer)
@@ -126,7 +127,7 @@ class Producer(AsyncAppender[K, V]):
             await self.close()
         else:
             await self._close()
-            exiting.log_beside(error, self._buffer.failures)
+            shutdown.log_beside(error, self._buffer.failures)
 
     async def _close(self) -> None:
         with self._driver.closing():
@@ -137,7 +138,7 @@ class Producer(AsyncAppender[K, V]):
 
 def _abandon_if_ended(driver: Driver, buffer: RecordAccumulator) -> None:
     if not driver.is_running:
-        exiting.abandon(buffer.failures, driver.session)
+        shutdown.abandon(buffer.failures, driver.session)
 
 
 def _flush(lines: WaitingSends, buffer: RecordAccumulator, timeout: float) -> Operation[None]:

@@ -9,9 +9,13 @@ from typing import Any, Self
 
 from mq.aio.driver import Driver
 from mq.aio.facade import follow
-from mq.aio.lines import WaitingSends
+from mq.aio.waiting_sends import WaitingSends
 from mq.client.arguments import Duration, wait_seconds
-from mq.client.transaction.block import TransactionScript, TransactionStep, TransactionSteps
+from mq.client.producer.transaction_script import (
+    TransactionScript,
+    TransactionStep,
+    TransactionSteps,
+)
 from mq.protocol.errors import DeliveryError, TransactionAborted
 
 log = logging.getLogger("mq")

@@ -4,11 +4,11 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from mq.bench.check import Check
 from mq.bench.faults import ClusterChanges
 from mq.bench.latency import Latency
 from mq.bench.settings import Settings
 from mq.bench.usage import Usage
+from mq.bench.verification import Check
 
 
 class Phase(StrEnum):

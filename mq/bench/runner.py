@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable
 
 from mq import Consumer
-from mq.bench.check import Check, Checker
-from mq.bench.crew import WorkerPool
 from mq.bench.faults import ClusterWatcher, injecting
 from mq.bench.job import Finish, Job, Role, Start
 from mq.bench.latency import summarise
@@ -15,6 +13,8 @@ from mq.bench.report import Phase, Report, Rereads, Schedule, Status, Throughput
 from mq.bench.settings import Settings, Workload
 from mq.bench.target import Target, open_target
 from mq.bench.usage import Meter
+from mq.bench.verification import Check, Checker
+from mq.bench.worker_pool import WorkerPool
 
 log = logging.getLogger("mq")
 

@@ -15,7 +15,7 @@ import psutil
 
 from mq import Admin
 from mq.bench.settings import Settings
-from mq.cluster.processes import processes_under
+from mq.process.discovery import processes_under
 from mq.protocol.errors import DiskFull, Error, InvalidConfig, UnknownGroup
 from mq.testing import Cluster
 from mq.transport.address import Address

@@ -87,7 +87,7 @@ def _build(commands: tuple[str, ...]) -> typer.Typer:
     )
     app.callback()(_root)
     for name in commands:
-        app.add_typer(import_module(f"mq.cli.{name}").app)
+        app.add_typer(import_module(f"mq.cli.commands.{name}").app)
     return app
 
 

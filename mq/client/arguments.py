@@ -8,7 +8,7 @@ from pathlib import Path
 from random import SystemRandom
 from typing import get_args
 
-from mq.client.session import Session, Transport
+from mq.client.runtime.session import Session, Transport
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.groups import check_name
 from mq.protocol.settings import SettingValue, TopicConfig, check_topic_name, find_setting

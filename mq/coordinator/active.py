@@ -9,21 +9,21 @@ from collections.abc import Callable, Generator
 from logging import WARNING
 from random import Random
 
-from mq.coordinator import admin, compacted, elections, narration, nodes, partitions, topics
-from mq.coordinator.draft import Draft
+from mq.coordinator.cluster import admin, compacted, elections, log_lines, nodes, partitions, topics
+from mq.coordinator.cluster.admin_queue import AdminQueue
+from mq.coordinator.cluster.draft import Draft
+from mq.coordinator.cluster.liveness import Liveness
+from mq.coordinator.cluster.publisher import MetadataPublisher
+from mq.coordinator.cluster.registry import NodeRegistry
+from mq.coordinator.cluster.reports import ShardReports
+from mq.coordinator.cluster.state import MetadataEntry
 from mq.coordinator.effects import LogLine, Result, Script, Turn, Wait
 from mq.coordinator.groups import GroupCoordinator
-from mq.coordinator.internal import InternalTopics
-from mq.coordinator.journal import LeaderRequests
-from mq.coordinator.liveness import Liveness
+from mq.coordinator.internal_topics import LeaderRequests
+from mq.coordinator.internal_topics.creation import InternalTopics
 from mq.coordinator.moves import progress
 from mq.coordinator.moves.scheduler import Scheduler
-from mq.coordinator.publisher import MetadataPublisher
-from mq.coordinator.reports import ShardReports
-from mq.coordinator.requests import AdminQueue
-from mq.coordinator.roster import NodeRegistry
 from mq.coordinator.standby import Takeover
-from mq.coordinator.state import MetadataEntry
 from mq.coordinator.transactions import TransactionCoordinator
 from mq.protocol.control import AddPartitions
 from mq.protocol.errors import Busy, Error, Unavailable
@@ -292,7 +292,7 @@ class Term:
 
     def _apply(self, entry: MetadataEntry) -> None:
         change, view = entry.change, self.state.view
-        self._turn.effects += narration.narrate(entry, view)
+        self._turn.effects += log_lines.narrate(entry, view)
         for node in change.nodes:
             if node.id in view.nodes and node.epoch != view.nodes[node.id].epoch:
                 self._publisher.disconnect(node.id)

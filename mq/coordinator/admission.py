@@ -5,17 +5,17 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mq.cluster import needs
-from mq.cluster.access import Rights
-from mq.cluster.view import View
+from mq.auth import needs
+from mq.auth.authorizer import Rights
 from mq.coordinator.effects import Result
-from mq.protocol.access import AccessChange, AccessQuery, ListPrincipals
-from mq.protocol.classic import FetchedOffsets
+from mq.protocol.acls import AccessChange, AccessQuery, ListPrincipals
+from mq.protocol.classic_groups import FetchedOffsets
 from mq.protocol.classic_transactions import InitClassic
 from mq.protocol.control import Request
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.groups import GroupInfo, GroupSummary
 from mq.protocol.transactions import InitProducer, TransactionDescription
+from mq.protocol.view import View
 
 R = TypeVar("R", bound=Request[Any])
 

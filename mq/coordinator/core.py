@@ -9,17 +9,17 @@ from collections.abc import Callable
 from logging import INFO, WARNING
 from random import Random
 
-from mq.cluster.access import Authorizer, Sees, sees_all
-from mq.cluster.supervision import Fatal
+from mq.auth.authorizer import Authorizer, Sees, sees_all
 from mq.coordinator.active import Term
 from mq.coordinator.effects import Effect, LogLine, Reply, Script, Turn, Wait
-from mq.coordinator.ledger import Deposed, LeaseHolder, UnusableStore
 from mq.coordinator.standby import Standby, Takeover
 from mq.coordinator.store import StoreUnavailable
 from mq.coordinator.store.contract import StoreRefused
+from mq.coordinator.store.metadata_log import Deposed, LeaseHolder, UnusableStore
 from mq.coordinator.transactions import TransactionalRequest
-from mq.protocol.access import AccessChange
-from mq.protocol.classic import ClassicRequest
+from mq.process.supervision import Fatal
+from mq.protocol.acls import AccessChange
+from mq.protocol.classic_groups import ClassicRequest
 from mq.protocol.control import CoordinatorRequest, CoordinatorStatus, DescribeCoordinator
 from mq.protocol.errors import Error, NotCoordinator, Unavailable
 from mq.protocol.groups import GroupRequest

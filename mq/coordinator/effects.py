@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from mq.cluster.supervision import ActiveCoordinator, Fatal
 from mq.coordinator.store.contract import Values
+from mq.process.supervision import ActiveCoordinator, Fatal
 from mq.protocol.errors import Error
 from mq.protocol.membership import Notice
 from mq.protocol.wire import Header

@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from mq.cluster.access import Rights
-from mq.cluster.child import SupervisorLink, start_child
-from mq.cluster.supervision import COORDINATOR_ENDPOINT, CoordinatorSpec, Fatal
+from mq.auth.authorizer import Rights
 from mq.coordinator import admission
 from mq.coordinator.core import Coordinator, Request, StoreResult, not_coordinator
 from mq.coordinator.effects import (
@@ -24,14 +22,16 @@ from mq.coordinator.effects import (
     StoreRead,
     StoreSwap,
 )
-from mq.coordinator.ledger import LeaseHolder
-from mq.coordinator.routers import RouterConnections
+from mq.coordinator.router_connections import RouterConnections
 from mq.coordinator.store import Store, open_store
 from mq.coordinator.store.contract import StoreDamaged
 from mq.coordinator.store.location import parse_location
-from mq.coordinator.store_thread import StoreThread
+from mq.coordinator.store.metadata_log import LeaseHolder
+from mq.coordinator.store.thread import StoreThread
+from mq.process.child import SupervisorLink, start_child
+from mq.process.supervision import COORDINATOR_ENDPOINT, CoordinatorSpec, Fatal
 from mq.protocol import membership, wire
-from mq.protocol.access import AccessQuery
+from mq.protocol.acls import AccessQuery
 from mq.protocol.errors import Error, InvalidRequest
 from mq.transport import curve, sockets
 from mq.transport.address import Address

@@ -7,10 +7,12 @@ from random import Random
 
 from msgspec.structs import replace
 
-from mq.cluster.supervision import ActiveCoordinator
-from mq.coordinator import nodes
+from mq.coordinator.cluster import nodes
+from mq.coordinator.cluster.state import ClusterState, MetadataEntry, TermStart
 from mq.coordinator.effects import LogLine, Script, StoreRead, Turn
-from mq.coordinator.ledger import (
+from mq.coordinator.store import StoreUnavailable
+from mq.coordinator.store.contract import HEAD_KEY
+from mq.coordinator.store.metadata_log import (
     FORMAT,
     LEASE_SECONDS,
     PREFIX,
@@ -21,9 +23,7 @@ from mq.coordinator.ledger import (
     decode_entries,
     decode_head,
 )
-from mq.coordinator.state import ClusterState, MetadataEntry, TermStart
-from mq.coordinator.store import StoreUnavailable
-from mq.coordinator.store.contract import HEAD_KEY
+from mq.process.supervision import ActiveCoordinator
 from mq.protocol.metadata import MetadataDelta
 
 POLL_INTERVAL = 0.25

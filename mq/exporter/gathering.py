@@ -8,12 +8,12 @@ from typing import NamedTuple
 import psutil
 
 from mq.client import arguments
-from mq.client.driver import Driver
-from mq.client.group.lag import LagMonitor, LagReport
-from mq.client.session import Operation
-from mq.client.watching import NodeSample, ask_once, sample_node
-from mq.cluster.processes import processes_under
-from mq.cluster.supervision import PARTITIONS_FOLDER, ExporterSpec
+from mq.client.runtime.driver import Driver
+from mq.client.runtime.session import Operation
+from mq.monitor.lag import LagMonitor, LagReport
+from mq.monitor.samples import NodeSample, ask_once, sample_node
+from mq.process.discovery import processes_under
+from mq.process.supervision import PARTITIONS_FOLDER, ExporterSpec
 from mq.protocol import wire
 from mq.protocol.control import CoordinatorStatus, DescribeCoordinator
 from mq.protocol.errors import Error

@@ -10,10 +10,10 @@ from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
 from mq import __version__
-from mq.client.group.lag import GroupLag
-from mq.exporter import probes
 from mq.exporter.gathering import NodeReadings, ProcessStats
 from mq.exporter.scrape import Scrape, TopicTotals
+from mq.monitor import probes
+from mq.monitor.lag import GroupLag
 from mq.protocol import errors
 from mq.protocol.control import CoordinatorStatus
 from mq.protocol.stats import LATENCY_BOUNDS_SECONDS, ClusterCounts, Latencies, ShardStats

@@ -9,13 +9,14 @@ from http import HTTPStatus
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from mq.client.watching import NodeSample
-from mq.cluster.child import SupervisorLink
-from mq.cluster.supervision import ExporterSpec
-from mq.exporter import metrics, probes
+from mq.exporter import metrics
+from mq.exporter.cache import CachedResult
 from mq.exporter.gathering import NodeReader
 from mq.exporter.http import HttpResponse, Server
-from mq.exporter.sharing import CachedResult
+from mq.monitor import probes
+from mq.monitor.samples import NodeSample
+from mq.process.child import SupervisorLink
+from mq.process.supervision import ExporterSpec
 from mq.transport.loop import Loop
 
 _NICENESS = 5

@@ -4,8 +4,8 @@ import heapq
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from mq.client.group.lag import GroupLag
 from mq.exporter.gathering import NodeReadings
+from mq.monitor.lag import GroupLag
 from mq.protocol.stats import KafkaCounts, RouterStats, ShardStats, Traffic
 
 MAX_TOPICS = 1000

@@ -2,8 +2,8 @@
 
 import sys
 
-from mq.cluster.child import pin_loop, start_child
-from mq.cluster.supervision import KafkaSpec
+from mq.process.child import pin_loop, start_child
+from mq.process.supervision import KafkaSpec
 
 if __name__ == "__main__":
     # kio imports hypothesis wherever that is installed, which doubles the time to start.

@@ -5,10 +5,10 @@ from mq.kafka.admin import configs, delete_records, topics
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.fetch import list_offsets
-from mq.kafka.fetch.requests import FetchHandler
+from mq.kafka.fetch.handler import FetchHandler
 from mq.kafka.metadata import MetadataHandler
 from mq.kafka.produce import producer_ids
-from mq.kafka.produce.requests import ProduceHandler
+from mq.kafka.produce.handler import ProduceHandler
 
 
 def table(broker: Broker) -> tuple[Api, ...]:

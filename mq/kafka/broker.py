@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Callable
 
-from mq.cluster.access import Authorizer, Rights
-from mq.cluster.supervision import KafkaSpec
-from mq.cluster.view import View
+from mq.auth.authorizer import Authorizer, Rights
 from mq.kafka.call import ApiCall
-from mq.kafka.coordinators import CoordinatorClient
-from mq.kafka.shards import ShardClient
+from mq.kafka.coordinator_client import CoordinatorClient
+from mq.kafka.shard_client import ShardClient
 from mq.kafka.tasks import Future
 from mq.kafka.timers import Timers
+from mq.process.supervision import KafkaSpec
 from mq.protocol.errors import NotLeader, UnknownTopic
 from mq.protocol.metadata import MetadataDelta, PartitionId, Topic
+from mq.protocol.view import View
 from mq.transport.keys import read_cluster_key
 from mq.transport.loop import Loop
 

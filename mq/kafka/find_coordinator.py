@@ -10,8 +10,8 @@ from kio.static.primitive import i32
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.codes import NO_THROTTLE, coordinator_code_of
 from mq.kafka.control import control
+from mq.kafka.error_codes import NO_THROTTLE, coordinator_code_of
 from mq.protocol.errors import Error, InvalidRequest, Unavailable
 from mq.transport.address import Address
 

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from kio.schema.errors import ErrorCode
 from kio.schema.metadata.v8 import MetadataRequest
 
-from mq.cluster.access import Rights
+from mq.auth.authorizer import Rights
 from mq.kafka.api import Api
+from mq.kafka.authorized_operations import NOT_ASKED, authorized_operations
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
 from mq.kafka.control import row
-from mq.kafka.operations import NOT_ASKED, authorized_operations
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.metadata import MetadataDelta, Node, Partition, Topic, is_internal
 from mq.protocol.settings import check_topic_name

@@ -6,7 +6,7 @@ from kio.schema.errors import ErrorCode
 
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.codes import code_of
+from mq.kafka.error_codes import code_of
 from mq.protocol.errors import Error, Unauthorized
 from mq.protocol.metadata import PartitionId
 from mq.protocol.principals import Right

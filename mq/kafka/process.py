@@ -2,15 +2,15 @@
 
 import socket
 
-from mq.cluster.child import SupervisorLink
-from mq.cluster.supervision import STATUS_INTERVAL, KafkaReport, KafkaSpec, Update
 from mq.kafka import apis
 from mq.kafka.broker import Broker
 from mq.kafka.connections.listener import KafkaListener
 from mq.kafka.connections.stream import PlainStream
-from mq.kafka.connections.tls_gate import TlsAcceptor
+from mq.kafka.connections.tls import TlsAcceptor
 from mq.kafka.limits import Limits
 from mq.kafka.versions import ApiTable
+from mq.process.child import SupervisorLink
+from mq.process.supervision import STATUS_INTERVAL, KafkaReport, KafkaSpec, Update
 from mq.protocol.stats import KafkaCounts
 from mq.transport.loop import Loop
 

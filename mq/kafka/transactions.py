@@ -30,10 +30,10 @@ from msgspec.structs import replace
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.codes import NO_THROTTLE, KafkaError, coordinator_code_of
 from mq.kafka.connections.connection import Connection
 from mq.kafka.control import control
 from mq.kafka.encoding import array
+from mq.kafka.error_codes import NO_THROTTLE, KafkaError, coordinator_code_of
 from mq.kafka.groups.offsets import offsets_to_commit
 from mq.kafka.groups.terms import check_group, sender_of
 from mq.kafka.places import NamedPartition, resolve_partitions

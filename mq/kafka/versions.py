@@ -12,9 +12,9 @@ from kio.static.primitive import i16
 from mq.kafka import decoding
 from mq.kafka.api import Api
 from mq.kafka.call import ApiCall
-from mq.kafka.codes import NO_THROTTLE
 from mq.kafka.control import reply, row
 from mq.kafka.encoding import encode
+from mq.kafka.error_codes import NO_THROTTLE
 from mq.kafka.pacing import at_once
 from mq.protocol.errors import UnsupportedVersion
 

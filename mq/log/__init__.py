@@ -5,20 +5,20 @@ loop unless it says otherwise; whatever waits for the device runs on `IoThreads`
 """
 
 from mq.log.ages import AgeLookup
-from mq.log.disk import Disk, File, LocalDisk, replace_file
-from mq.log.epochs import EpochEnd
 from mq.log.errors import SHORTAGES, LogDamaged, OutOfFiles, ReadStale, WouldBlock
-from mq.log.limits import StorageLimits
+from mq.log.io.disk import Disk, File, LocalDisk, replace_file
+from mq.log.io.limits import StorageLimits
+from mq.log.io.spare import SpareFile
+from mq.log.io.threads import IoPool, IoThreads, JobResult, LocalIoThreads
+from mq.log.leader_epochs import EpochEnd
 from mq.log.log import Log, LogListener
 from mq.log.patcher import Patcher
-from mq.log.patches import MAX_PATCH_BYTES, SegmentDamage, is_patchable
+from mq.log.patching import MAX_PATCH_BYTES, SegmentDamage, is_patchable
 from mq.log.preview import RetentionPreview
-from mq.log.producers import ProducerState
-from mq.log.reading import LogRead, ReadResult
-from mq.log.spare import SpareFile
+from mq.log.producer_state import ProducerState
+from mq.log.reader import LogRead, ReadResult
 from mq.log.storage import Storage
-from mq.log.time_search import OffsetForTimeSearch
-from mq.log.workers import IoPool, IoThreads, JobResult, LocalIoThreads
+from mq.log.timestamps import OffsetForTimeSearch
 
 __all__ = [
     "MAX_PATCH_BYTES",

@@ -6,11 +6,11 @@ Ages travel instead of times, so the two nodes' clocks need not agree.
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
+from mq.log.append_times import BLOCK_ENTRIES, GRAIN_MS, AppendTime, TimeFiles
 from mq.log.clock import Now
-from mq.log.contents import LogState
-from mq.log.disk import Disk
 from mq.log.errors import WouldBlock
-from mq.log.times import BLOCK_ENTRIES, GRAIN_MS, AppendTime, TimeFiles
+from mq.log.io.disk import Disk
+from mq.log.state import LogState
 from mq.protocol.fetch import Age
 from mq.records import headers
 

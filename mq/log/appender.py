@@ -5,14 +5,14 @@ from contextlib import closing
 from itertools import pairwise
 from typing import Protocol
 
-from mq.log import aborted, gaps, layout
-from mq.log.contents import LogState
-from mq.log.epochs import EpochStart
+from mq.log import gaps, layout, transaction_index
 from mq.log.gaps import Gaps
-from mq.log.resources import IoContext
+from mq.log.io.context import IoContext
+from mq.log.io.write_behind import CHUNK_BYTES
+from mq.log.leader_epochs import EpochStart
 from mq.log.segment import Segment, check_copied
+from mq.log.state import LogState
 from mq.log.syncer import Syncer
-from mq.log.write_behind import CHUNK_BYTES
 from mq.protocol.errors import Error, StorageFailed
 from mq.protocol.settings import UNLIMITED, TopicConfig
 from mq.records import BatchHeader, stamp
@@ -117,7 +117,7 @@ class Appender:
         segment = self._contents.active
         if segment.size_bytes and (
             segment.size_bytes + len(data) > self._owner.config.segment_bytes
-            or (segment.index and segment.index.aborted.entries >= aborted.MAX_ENTRIES)
+            or (segment.index and segment.index.aborted.entries >= transaction_index.MAX_ENTRIES)
             or (jumps and segment.index and segment.index.gaps.entries >= gaps.MAX_ENTRIES)
         ):
             segment = self.roll()

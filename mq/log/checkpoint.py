@@ -4,13 +4,13 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from mq.log import formats, gaps, layout
-from mq.log.contents import LogState
-from mq.log.disk import Disk, replace_file, write_file
 from mq.log.formats import Checkpoint, SegmentSummary
 from mq.log.index import ENTRY_BYTES, Index
-from mq.log.producers import ProducerStates
+from mq.log.io.disk import Disk, replace_file, write_file
+from mq.log.io.trash import Trash
+from mq.log.producer_state import ProducerStates
 from mq.log.segment import Segment
-from mq.log.trash import Trash
+from mq.log.state import LogState
 
 
 class _SegmentFiles(NamedTuple):

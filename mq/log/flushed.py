@@ -8,9 +8,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from mq.log import formats, layout
-from mq.log.disk import Disk, File, read_file
 from mq.log.errors import is_out_of_files
 from mq.log.formats import Checkpoint, RecoveryPoint
+from mq.log.io.disk import Disk, File, read_file
 from mq.log.segment import Segment
 from mq.protocol.errors import CorruptRecord
 from mq.protocol.metadata import ReplicaLabel

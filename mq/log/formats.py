@@ -9,12 +9,12 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
-from mq.log.cleaning import CleanerProgress
-from mq.log.disk import Disk, read_file
-from mq.log.epochs import LeaderEpochCache
+from mq.log.append_times import SavedTimes
+from mq.log.compaction.progress import CleanerProgress
 from mq.log.errors import LogDamaged
-from mq.log.producers import CompletedTransaction, ProducerStates
-from mq.log.times import SavedTimes
+from mq.log.io.disk import Disk, read_file
+from mq.log.leader_epochs import LeaderEpochCache
+from mq.log.producer_state import CompletedTransaction, ProducerStates
 from mq.protocol.errors import CorruptRecord, UnsupportedVersion
 from mq.protocol.metadata import ReplicaLabel
 

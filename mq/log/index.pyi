@@ -1,7 +1,7 @@
 from typing import NamedTuple
 
-from mq.log.aborted import TransactionIndex
 from mq.log.gaps import Gaps
+from mq.log.transaction_index import TransactionIndex
 
 INTERVAL_BYTES: int
 """A batch gets an entry if it starts this far past the last one: 768 KiB per GiB at most."""

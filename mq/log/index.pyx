@@ -18,7 +18,7 @@ import zlib
 from bisect import bisect_left
 from collections import namedtuple
 
-from mq.log.aborted import TransactionIndex
+from mq.log.transaction_index import TransactionIndex
 from mq.log.gaps import Gaps
 
 cdef int64_t INTERVAL = 32 << 10

@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from mq.log import formats, layout
-from mq.log.disk import replace_file
-from mq.log.resources import IoContext
-from mq.log.workers import IoPool, JobResult
+from mq.log.io.context import IoContext
+from mq.log.io.disk import replace_file
+from mq.log.io.threads import IoPool, JobResult
 from mq.protocol.metadata import PartitionId, ReplicaLabel
 
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from mq.log.epochs import EpochStart
+from mq.log.leader_epochs import EpochStart
 from mq.protocol.metadata import PartitionId
 
 CHECKPOINT = "checkpoint"

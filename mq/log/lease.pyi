@@ -1,12 +1,12 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from mq.log.contents import LogState
-from mq.log.disk import File
-from mq.log.epochs import LeaderEpochCache
 from mq.log.index import Index
-from mq.log.resources import IoContext
+from mq.log.io.context import IoContext
+from mq.log.io.disk import File
+from mq.log.leader_epochs import LeaderEpochCache
 from mq.log.segment import Segment
+from mq.log.state import LogState
 
 _T = TypeVar("_T")
 

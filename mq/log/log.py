@@ -8,24 +8,24 @@ from mq.log import ages, formats
 from mq.log.ages import AgeLookup
 from mq.log.appender import Appender
 from mq.log.checkpoint import PendingCheckpoint
-from mq.log.cleaner import Cleaner
-from mq.log.contents import LogState
+from mq.log.compaction.cleaner import Cleaner
 from mq.log.dating import TimestampLookup
-from mq.log.epochs import EpochEnd, end_of_epoch, epoch_at, epochs_below
 from mq.log.errors import explain
 from mq.log.formats import Checkpoint, Origin
+from mq.log.io.context import IoContext
+from mq.log.io.threads import IoPool, JobResult
 from mq.log.label import Label
+from mq.log.leader_epochs import EpochEnd, end_of_epoch, epoch_at, epochs_below
 from mq.log.lease import SegmentRef
 from mq.log.patcher import OpenPatcher
 from mq.log.preview import RetentionPreview
-from mq.log.reading import LogRead
+from mq.log.reader import LogRead
 from mq.log.recovery import Recovery
-from mq.log.resources import IoContext
 from mq.log.retention import Retention
 from mq.log.segment import Segment, segments_that_may_abort
+from mq.log.state import LogState
 from mq.log.syncer import Syncer
-from mq.log.time_search import OffsetForTimeSearch, candidates
-from mq.log.workers import IoPool, JobResult
+from mq.log.timestamps import OffsetForTimeSearch, candidates
 from mq.protocol.errors import Error, StorageFailed
 from mq.protocol.fetch import Age
 from mq.protocol.metadata import PartitionId, ReplicaLabel

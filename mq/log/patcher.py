@@ -5,19 +5,19 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from mq.log import patches
+from mq.log import patching
 from mq.log.appender import Appender
-from mq.log.cleaner import Cleaner
-from mq.log.compaction import Replacement
-from mq.log.contents import LogState
+from mq.log.compaction.cleaner import Cleaner
+from mq.log.compaction.passes import Replacement
 from mq.log.errors import LogDamaged, ReadStale, explain
 from mq.log.gaps import Gaps
 from mq.log.index import Index
-from mq.log.offline.sweep import ScanRange
-from mq.log.patches import SegmentDamage
-from mq.log.resources import IoContext
+from mq.log.io.context import IoContext
+from mq.log.io.threads import IoPool, JobResult
+from mq.log.offline.scanner import ScanRange
+from mq.log.patching import SegmentDamage
 from mq.log.segment import Segment
-from mq.log.workers import IoPool, JobResult
+from mq.log.state import LogState
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
 
@@ -38,12 +38,12 @@ class Patcher:
     def find(self, damage: LogDamaged, done: Done[SegmentDamage | None]) -> None:
         disk = self._resources.disk
         self._run(
-            None, partial(patches.find_damage_in_folder, disk, self._folder, damage.path), done
+            None, partial(patching.find_damage_in_folder, disk, self._folder, damage.path), done
         )
 
     def overwrite(self, flaw: SegmentDamage, batches: Sequence[bytes], done: Done[bool]) -> None:
         self._run(
-            flaw.segment, partial(patches.overwrite, self._resources.disk, flaw, batches), done
+            flaw.segment, partial(patching.overwrite, self._resources.disk, flaw, batches), done
         )
 
     def _run(self, segment: Segment | None, job: Callable[[], T], done: Done[T]) -> None:
@@ -96,7 +96,7 @@ class OpenPatcher(Patcher):
         known = ScanRange(0, segment.size_bytes, *offsets, contents.epochs, gaps)
         compacted = self._cleaner.may_have_compacted
         disk = self._resources.disk
-        job = partial(patches.find_damage, disk, segment, known, index, damage.offset, compacted)
+        job = partial(patching.find_damage, disk, segment, known, index, damage.offset, compacted)
         self._run(segment, job, done)
 
     def release(self) -> None:
@@ -124,9 +124,9 @@ class OpenPatcher(Patcher):
             if old is self._contents.active or (old.index and old.index.gaps.crc != flaw.gaps.crc):
                 raise ReadStale  # It is being cut, or has grown since the flaw was found.
             try:
-                return patches.rewrite(resources.disk, flaw, batches)
+                return patching.rewrite(resources.disk, flaw, batches)
             except (OSError, Error):
-                resources.trash.throw(patches.next_generation(old))
+                resources.trash.throw(patching.next_generation(old))
                 raise
 
         def swap(new: Segment | Error | ReadStale) -> None:

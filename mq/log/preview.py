@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 
 from mq.log import retention
+from mq.log.append_times import AppendTimeIndex, TimeFiles
 from mq.log.clock import Now
-from mq.log.contents import LogState
-from mq.log.disk import Disk
+from mq.log.io.disk import Disk
 from mq.log.lease import SegmentRef
 from mq.log.segment import Segment
-from mq.log.times import AppendTimeIndex, TimeFiles
+from mq.log.state import LogState
 from mq.protocol.settings import UNLIMITED, TopicConfig
 
 

@@ -10,20 +10,21 @@ from pathlib import Path
 
 from msgspec import structs
 
-from mq.log import flushed, formats, gaps, layout, upgrade
+from mq.log import flushed, formats, gaps, layout
+from mq.log.append_times import TimeFiles
 from mq.log.checkpoint import PendingCheckpoint
-from mq.log.contents import LogState
-from mq.log.disk import Disk, read_range, replace_file, write_file
-from mq.log.epochs import epochs_below
 from mq.log.errors import LogDamaged
 from mq.log.formats import Checkpoint, Origin, SegmentSummary
 from mq.log.index import NO_TIMESTAMP, IndexEntry
+from mq.log.io.disk import Disk, read_range, replace_file, write_file
+from mq.log.io.trash import Trash
+from mq.log.io.write_behind import CHUNK_BYTES
+from mq.log.leader_epochs import epochs_below
+from mq.log.offline import upgrade
 from mq.log.offline.stored import StoredLog
-from mq.log.producers import ProducerStates, ProducerTable, can_forget_from, forget_from
+from mq.log.producer_state import ProducerStates, ProducerTable, can_forget_from, forget_from
 from mq.log.segment import Segment, empty_summary, walk
-from mq.log.times import TimeFiles
-from mq.log.trash import Trash
-from mq.log.write_behind import CHUNK_BYTES
+from mq.log.state import LogState
 from mq.protocol.errors import UnsupportedVersion
 from mq.protocol.metadata import ReplicaLabel
 

@@ -11,15 +11,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
+from mq.log.append_times import TimeFiles, TimesWindow
 from mq.log.clock import Now
-from mq.log.contents import LogState
-from mq.log.disk import Disk
+from mq.log.compaction.trimming import TrimPlan
 from mq.log.errors import OutOfFiles
-from mq.log.resources import IoContext
+from mq.log.io.context import IoContext
+from mq.log.io.disk import Disk
+from mq.log.io.threads import IoPool, JobResult
 from mq.log.segment import Segment
-from mq.log.times import TimeFiles, TimesWindow
-from mq.log.trimming import TrimPlan
-from mq.log.workers import IoPool, JobResult
+from mq.log.state import LogState
 from mq.protocol.settings import UNLIMITED, TopicConfig
 
 _PARTS_OF_TIME = 16

@@ -8,14 +8,14 @@ from itertools import takewhile
 from pathlib import Path
 
 from mq.log import formats, gaps, layout
-from mq.log.aborted import TransactionIndex
-from mq.log.disk import Disk, File, fill_around_errors, read_file, read_range
-from mq.log.epochs import LeaderEpochCache, epoch_at
 from mq.log.errors import LogDamaged
 from mq.log.formats import AbortedSummary, SegmentSummary
 from mq.log.gaps import Gaps
 from mq.log.index import ENTRY_BYTES, NO_TIMESTAMP, Index, IndexEntry
-from mq.log.producers import CompletedTransaction, ProducerStates, ProducerTable
+from mq.log.io.disk import Disk, File, fill_around_errors, read_file, read_range
+from mq.log.leader_epochs import LeaderEpochCache, epoch_at
+from mq.log.producer_state import CompletedTransaction, ProducerStates, ProducerTable
+from mq.log.transaction_index import TransactionIndex
 from mq.protocol.errors import CorruptRecord
 from mq.records import HEADER_BYTES, BatchHeader, headers, read_header, scan
 

@@ -6,16 +6,16 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from mq.log import layout, patches, retention
-from mq.log.contents import LogState
-from mq.log.disk import Disk
+from mq.log import layout, patching, retention
 from mq.log.errors import explain
-from mq.log.limits import StorageLimits
+from mq.log.io.context import IoContext
+from mq.log.io.disk import Disk
+from mq.log.io.limits import StorageLimits
+from mq.log.io.threads import IoPool, IoThreads, JobResult
 from mq.log.log import Log, LogListener
 from mq.log.patcher import Patcher
 from mq.log.recovery import Recovery
-from mq.log.resources import IoContext
-from mq.log.workers import IoPool, IoThreads, JobResult
+from mq.log.state import LogState
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId, ReplicaLabel
 
@@ -146,7 +146,7 @@ class Storage:
             for suffix in suffixes:
                 folder = layout.partition_folder(self._root, id, suffix)
                 with suppress(OSError, Error):  # Most are not there, and any may move meanwhile.
-                    if batches := patches.salvage(self._disk, folder, offsets):
+                    if batches := patching.salvage(self._disk, folder, offsets):
                         return batches
             return b""
 

@@ -10,15 +10,15 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from mq.log import flushed, layout
-from mq.log.caches import FileHandle
 from mq.log.checkpoint import PendingCheckpoint
-from mq.log.contents import LogState
-from mq.log.disk import File
 from mq.log.errors import explain, is_out_of_files
 from mq.log.formats import RecoveryPoint
-from mq.log.resources import IoContext
+from mq.log.io.caches import FileHandle
+from mq.log.io.context import IoContext
+from mq.log.io.disk import File
+from mq.log.io.threads import IoPool, JobResult
 from mq.log.segment import Segment
-from mq.log.workers import IoPool, JobResult
+from mq.log.state import LogState
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId, ReplicaLabel
 

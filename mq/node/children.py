@@ -12,9 +12,9 @@ from pathlib import Path
 
 import msgspec
 
-from mq.cluster.supervision import ChildSpec, ChildStatus, FromChild, ToChild
 from mq.machine.cpu_list import Cpus
 from mq.node.signals import STOP_SIGNALS
+from mq.process.supervision import ChildSpec, ChildStatus, FromChild, ToChild
 from mq.protocol.errors import Unavailable
 from mq.transport.loop import Loop
 from mq.transport.pipe import Pipe

@@ -10,9 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from mq.cluster.supervision import StoreCredentials
 from mq.coordinator.store.location import EtcdLocation, Location, SqliteLocation, parse_location
 from mq.machine.cpu_list import format_cpus, parse_cpus
+from mq.process.supervision import StoreCredentials
 from mq.protocol import units
 from mq.protocol.errors import InvalidConfig
 from mq.transport.address import DEFAULT_PORT, Address

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from mq.cluster.supervision import RING_BYTES
 from mq.machine.cpu_list import Cpus, format_cpus
 from mq.machine.files import SystemFiles
 from mq.machine.survey import Machine, survey
 from mq.machine.topology import Core, cpus_of
 from mq.node.config import NodeConfig
+from mq.process.supervision import RING_BYTES
 from mq.protocol.errors import InvalidConfig
 
 MAX_DEFAULT_SHARDS = 32

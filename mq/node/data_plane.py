@@ -6,8 +6,11 @@ They live and die together: what one had in a ring or promised to another cannot
 import time
 from concurrent.futures import Future
 
-from mq.cluster.membership import Effect, Left, NodeMembership, SendToCoordinator
-from mq.cluster.supervision import (
+from mq.node.coordinator_connections import CoordinatorConnections
+from mq.node.folder import DataFolder
+from mq.node.launcher import Launcher
+from mq.node.membership import Effect, Left, NodeMembership, SendToCoordinator
+from mq.process.supervision import (
     ActiveCoordinator,
     Fatal,
     FromChild,
@@ -15,9 +18,6 @@ from mq.cluster.supervision import (
     ReplicaReports,
     Update,
 )
-from mq.node.folder import DataFolder
-from mq.node.launcher import Launcher
-from mq.node.links import CoordinatorConnections
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.membership import Notice
 

@@ -13,13 +13,13 @@ from typing import Self
 
 from msgspec import Struct, structs
 
-from mq.cluster.supervision import PARTITIONS_FOLDER
-from mq.cluster.view import View
 from mq.log import LocalDisk, SpareFile, replace_file
 from mq.log.layout import parse_folder
+from mq.process.supervision import PARTITIONS_FOLDER
 from mq.protocol import checked_json
 from mq.protocol.errors import InvalidConfig, StorageFailed, Unavailable, UnsupportedVersion
 from mq.protocol.metadata import Node
+from mq.protocol.view import View
 
 logger = logging.getLogger(__name__)
 

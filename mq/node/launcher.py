@@ -8,7 +8,14 @@ from contextlib import ExitStack
 from itertools import zip_longest
 from pathlib import Path
 
-from mq.cluster.supervision import (
+from mq.coordinator.store.location import SqliteLocation
+from mq.machine.cpu_list import Cpus
+from mq.node.children import AwakeClock, Child
+from mq.node.config import NodeConfig
+from mq.node.cores import CorePlan
+from mq.node.folder import STORE_FILE, DataFolder
+from mq.node.listeners import Listeners
+from mq.process.supervision import (
     RING_BYTES,
     ChildSpec,
     CoordinatorSpec,
@@ -21,13 +28,6 @@ from mq.cluster.supervision import (
     ShardSpec,
     TlsFiles,
 )
-from mq.coordinator.store.location import SqliteLocation
-from mq.machine.cpu_list import Cpus
-from mq.node.children import AwakeClock, Child
-from mq.node.config import NodeConfig
-from mq.node.cores import CorePlan
-from mq.node.folder import STORE_FILE, DataFolder
-from mq.node.listeners import Listeners
 from mq.protocol.membership import NodeIdentity, Register
 from mq.ring import create_ring
 from mq.transport.keys import read_cluster_key

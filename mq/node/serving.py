@@ -6,17 +6,17 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from mq.cluster.logs import configure_logging
 from mq.machine.files import SystemFiles
 from mq.node.config import NodeConfig
 from mq.node.cores import plan_cores, survey_for
 from mq.node.folder import DataFolder
 from mq.node.launcher import Launcher
 from mq.node.listeners import open_listeners
-from mq.node.secrecy import keep_files_private
+from mq.node.permissions import keep_files_private
 from mq.node.signals import StopSignals
 from mq.node.supervisor import Supervisor
 from mq.node.systemd import Systemd
+from mq.process.logs import configure_logging
 from mq.protocol.errors import InvalidConfig
 from mq.transport.address import Address
 

@@ -4,15 +4,15 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from mq.cluster.supervision import ActiveCoordinator, Fatal, FromChild, Stop
 from mq.node.children import LONGEST_SLEEP_SECONDS, Child, Restarts
+from mq.node.coordinator_connections import CoordinatorConnections
 from mq.node.data_plane import DataPlane
 from mq.node.exporter import keep_exporter
 from mq.node.folder import DataFolder
 from mq.node.launcher import Launcher
-from mq.node.links import CoordinatorConnections
 from mq.node.signals import StopSignals
 from mq.node.systemd import Systemd
+from mq.process.supervision import ActiveCoordinator, Fatal, FromChild, Stop
 from mq.protocol.errors import InvalidConfig, Unavailable
 
 logger = logging.getLogger(__name__)

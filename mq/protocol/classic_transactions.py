@@ -13,7 +13,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from mq.protocol.classic import ClassicMemberIdentity
+from mq.protocol.classic_groups import ClassicMemberIdentity
 from mq.protocol.control import Done, Request
 from mq.protocol.groups import CommittedOffset
 from mq.protocol.metadata import PartitionId
@@ -73,7 +73,7 @@ class StageOffsets(Request[Done], frozen=True, tag="StageOffsets"):
     """Store offsets that are pending until the transaction ends (KIP-447).
 
     `NotEnrolled` unless it has the group. The reply to a sender that may not commit is as in
-    `mq.protocol.classic`, except that `InstanceFenced` tells of its instance id.
+    `mq.protocol.classic_groups`, except that `InstanceFenced` tells of its instance id.
     """
 
     transactional_id: str

@@ -60,7 +60,8 @@ LeaderEpoch = Annotated[int, Meta(ge=0, lt=1 << 31)]
 MemberId = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]
 
 GroupKind = Literal["native", "kafka"]
-"""Which clients a group's members use, or last used. Kafka's are in `mq.protocol.classic`."""
+"""Which clients a group's members use, or last used. Kafka's are in
+`mq.protocol.classic_groups`."""
 
 Phase = Literal["joining", "syncing", "stable"]
 

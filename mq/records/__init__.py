@@ -20,11 +20,11 @@ from mq.records.batch import (
 from mq.records.builder import RECORD_FRAMING_BYTES, BatchBuilder, build_marker, encode_headers
 from mq.records.contents import check_produced, first_at_or_after
 from mq.records.cursor import RecordCursor
-from mq.records.latest import BYTES_PER_KEY, OffsetMap
+from mq.records.filtering import drop_all_records, drop_obsolete_records
 from mq.records.memory import scratch
+from mq.records.offset_map import BYTES_PER_KEY, OffsetMap
 from mq.records.partitioner import murmur2, partition_for
 from mq.records.record import Record
-from mq.records.thinning import drop_all_records, drop_obsolete_records
 
 __all__ = [
     "BYTES_PER_KEY",

@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from mq.cluster.access import Authorizer
-from mq.cluster.view import View
+from mq.auth.authorizer import Authorizer
 from mq.log import IoThreads, Storage
 from mq.protocol.errors import DiskFull, Error, Fenced, NotLeader, Unavailable
 from mq.protocol.metadata import Partition, PartitionId
 from mq.protocol.replication import ShardId
+from mq.protocol.view import View
+from mq.replica.damage.scrubber import Scrubber
 from mq.replica.effects import Effect
-from mq.replica.meters import ShardMetrics
-from mq.replica.scrubber import Scrubber
+from mq.replica.metrics import ShardMetrics
 from mq.replica.transactions import AddedPartitions
 
 

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from mq.protocol.replication import Report, ShardId
-from mq.protocol.same_host import GetShmTicket
+from mq.protocol.shm import GetShmTicket
 from mq.protocol.wire import Header
-from mq.replica.answer import FetchResponse
+from mq.replica.fetch_response import FetchResponse
 
 
 class Caller(NamedTuple):

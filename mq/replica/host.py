@@ -2,27 +2,27 @@
 
 from collections.abc import Callable
 
-from mq.cluster import needs
-from mq.cluster.supervision import Update
+from mq.auth import needs
 from mq.log import IoThreads, Log, Storage
+from mq.process.supervision import Update
 from mq.protocol import fetch, replication
 from mq.protocol.errors import Error, InvalidRequest
 from mq.protocol.metadata import PartitionId
 from mq.protocol.replication import ShardId
 from mq.protocol.wire import Header, Kind
 from mq.replica.context import Clock, ShardContext
-from mq.replica.control import ControlRequests
-from mq.replica.copies import ReplicationThrottle
-from mq.replica.downstream import FollowerSessions
+from mq.replica.damage.patch_requests import PatchRequests
 from mq.replica.effects import Caller, Effect, Reply
-from mq.replica.fetches import FetchRequests
 from mq.replica.leader import Leader
-from mq.replica.lending import FileSharer
-from mq.replica.patch_requests import PatchRequests
-from mq.replica.produce import ProduceRequests
-from mq.replica.replica import Replica
+from mq.replica.partition import Replica
 from mq.replica.replicas import HostedReplicas
-from mq.replica.upstream import ReplicaFetcher
+from mq.replica.replication.fetcher import ReplicaFetcher
+from mq.replica.replication.follower_sessions import FollowerSessions
+from mq.replica.replication.throttle import ReplicationThrottle
+from mq.replica.requests.control import ControlRequests
+from mq.replica.requests.fetch import FetchRequests
+from mq.replica.requests.produce import ProduceRequests
+from mq.replica.requests.sendfile import FileSharer
 
 TICK_SECONDS = 0.125
 

@@ -4,7 +4,7 @@ from mq.protocol.errors import Error, NotLeader
 from mq.protocol.metadata import MetadataDelta, PartitionId
 from mq.replica.context import ShardContext
 from mq.replica.leader import Leader
-from mq.replica.replica import Replica, not_leader
+from mq.replica.partition import Replica, not_leader
 
 
 class HostedReplicas:

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from mq.log import ProducerState
-from mq.log.producers import next_round
+from mq.log.producer_state import next_round
 from mq.protocol.errors import Busy, CorruptRecord, InvalidRequest, NotEnrolled, Unconfirmed
 from mq.protocol.metadata import PartitionId
 from mq.records import BatchHeader, build_marker, read_header, set_producer

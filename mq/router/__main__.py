@@ -1,7 +1,7 @@
 """Runs a router. The supervisor starts it."""
 
-from mq.cluster.child import pin_loop, start_child
-from mq.cluster.supervision import RouterSpec
+from mq.process.child import pin_loop, start_child
+from mq.process.supervision import RouterSpec
 from mq.router.process import Router
 
 if __name__ == "__main__":

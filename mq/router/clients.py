@@ -4,12 +4,12 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 
-from mq.cluster.access import connection_of
-from mq.cluster.view import View
+from mq.auth.authorizer import connection_of
 from mq.protocol import wire
 from mq.protocol.errors import Busy, Error
+from mq.protocol.view import View
 from mq.protocol.wire import Header
-from mq.router.identities import ClientAuthenticator
+from mq.router.authentication import ClientAuthenticator
 from mq.transport import sockets
 from mq.transport.channel import LARGE_FRAME_BYTES, release_sent
 from mq.transport.keys import Key

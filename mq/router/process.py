@@ -7,18 +7,19 @@ import resource
 
 import msgspec
 
-from mq.cluster import envelope, needs
-from mq.cluster.child import SupervisorLink
-from mq.cluster.envelope import Envelope
-from mq.cluster.ring_port import RingPort
-from mq.cluster.supervision import COORDINATOR_ENDPOINT, RouterSpec, Update
+from mq.auth import needs
+from mq.process import envelope
+from mq.process.child import SupervisorLink
+from mq.process.envelope import Envelope
+from mq.process.ring_port import RingPort
+from mq.process.supervision import COORDINATOR_ENDPOINT, RouterSpec, Update
 from mq.protocol import wire
 from mq.protocol.control import GetMetadata
 from mq.protocol.errors import Busy, Error, InvalidRequest, NotCoordinator, NotLeader
 from mq.protocol.stats import GetRouterStats
 from mq.protocol.wire import Header, Kind
 from mq.router.clients import Clients
-from mq.router.directory import RouterMetadata
+from mq.router.metadata import RouterMetadata
 from mq.router.stats import Stats
 from mq.transport import sockets
 from mq.transport.keys import read_cluster_key

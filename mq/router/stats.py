@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import msgspec
 
-from mq.cluster.ring_port import RingPort
-from mq.cluster.supervision import RouterSpec
-from mq.cluster.usage import own_usage, usage_of
+from mq.process.ring_port import RingPort
+from mq.process.supervision import RouterSpec
+from mq.process.usage import own_usage, usage_of
 from mq.protocol.stats import KafkaCounts, RingFill, RouterStats
 from mq.ring.memory import RingMemory
 from mq.router.clients import Clients
-from mq.router.directory import RouterMetadata
+from mq.router.metadata import RouterMetadata
 
 
 class Stats:

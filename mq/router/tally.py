@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import NamedTuple
 
-from mq.cluster.view import View
 from mq.protocol.metadata import MetadataDelta, Partition
 from mq.protocol.stats import ClusterCounts
+from mq.protocol.view import View
 
 
 class _Condition(NamedTuple):

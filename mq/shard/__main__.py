@@ -2,8 +2,8 @@
 
 import sys
 
-from mq.cluster.child import pin_loop, start_child
-from mq.cluster.supervision import ShardSpec
+from mq.process.child import pin_loop, start_child
+from mq.process.supervision import ShardSpec
 from mq.shard.process import Shard
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ import resource
 from typing import NamedTuple
 
 from mq.log import StorageLimits
-from mq.log.disk import MAX_PIPES
-from mq.protocol.lending import MAX_SHARED_FILES
+from mq.log.io.disk import MAX_PIPES
+from mq.protocol.sendfile import MAX_SHARED_FILES
 
 
 class DescriptorBudget(NamedTuple):

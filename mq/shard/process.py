@@ -3,9 +3,9 @@
 import time
 from pathlib import Path
 
-from mq.cluster.child import SupervisorLink
-from mq.cluster.supervision import PARTITIONS_FOLDER, ReplicaReports, ShardSpec, Update
 from mq.log import LocalDisk, LocalIoThreads, Storage, StorageLimits
+from mq.process.child import SupervisorLink
+from mq.process.supervision import PARTITIONS_FOLDER, ReplicaReports, ShardSpec, Update
 from mq.protocol.replication import Report, ShardId
 from mq.replica.effects import (
     Disconnect,
@@ -17,13 +17,13 @@ from mq.replica.effects import (
     SendPeerResponse,
 )
 from mq.replica.host import TICK_SECONDS, ReplicaHost
-from mq.shard.answers import answer_follower
 from mq.shard.descriptors import DescriptorBudget
-from mq.shard.door import ShmAcceptor
-from mq.shard.listener_port import KafkaPort
 from mq.shard.peers import Peers
-from mq.shard.ports import PortTable
-from mq.shard.router_port import RouterPort
+from mq.shard.ports.kafka import KafkaPort
+from mq.shard.ports.router import RouterPort
+from mq.shard.ports.table import PortTable
+from mq.shard.response_queue import answer_follower
+from mq.shard.shm.acceptor import ShmAcceptor
 from mq.transport.keys import read_cluster_key
 from mq.transport.loop import Loop
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from mq.cluster.processes import processes_under
 from mq.node.children import python_command, python_environment
 from mq.node.config import SETTINGS
 from mq.node.config_sources import variable_of
+from mq.process.discovery import processes_under
 from mq.protocol.errors import Unavailable
 
 PATIENCE_SECONDS = 60.0

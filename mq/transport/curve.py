@@ -9,7 +9,7 @@ import zmq
 from mq.transport import sockets
 from mq.transport.keys import Key, public_bytes, public_text
 from mq.transport.loop import Loop, ZmqPort
-from mq.transport.refusals import RefusalLog
+from mq.transport.refusal_log import RefusalLog
 from mq.transport.sockets import Context, Frames, Socket
 
 CONNECTION_ID_BYTES = 16

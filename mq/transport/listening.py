@@ -24,7 +24,7 @@ import zmq
 from mq.transport import sockets
 from mq.transport.channel import Channel, Traffic, tcp_counts
 from mq.transport.loop import Loop, ZmqPort
-from mq.transport.refusals import RefusalLog
+from mq.transport.refusal_log import RefusalLog
 from mq.transport.sockets import MAX_FRAME_BYTES, Frames, Socket
 
 MAX_MESSAGE_BYTES = MAX_FRAME_BYTES + (1 << 20)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from mq.log import StorageLimits
 from mq.node.cores import default_shards, shm_bytes_per_shard
-from mq.tuning.finding import CheckResult, Host, Severity, Write
+from mq.tuning.check import CheckResult, Host, Severity, Write
 
 _ENOUGH_FILES = 65_536
 _PROCESS_BYTES = 256 << 20

@@ -7,7 +7,7 @@ from itertools import cycle
 from mq.machine.cpu_list import Cpus, format_cpus
 from mq.machine.network import Card
 from mq.machine.topology import CPU_FOLDER, cpus_of
-from mq.tuning.finding import CheckResult, Host, Severity, Write
+from mq.tuning.check import CheckResult, Host, Severity, Write
 
 
 def check_cpus(host: Host) -> Iterator[CheckResult]:

@@ -9,7 +9,7 @@ from mq.machine.topology import Core
 from mq.node.config import NodeConfig
 from mq.node.cores import CorePlan, plan_cores, survey_for
 from mq.tuning import memory, processors
-from mq.tuning.finding import CheckResult, Host
+from mq.tuning.check import CheckResult, Host
 
 _CHECKS = (
     processors.check_cpus,

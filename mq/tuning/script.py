@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from mq.tuning.finding import CheckResult, Severity
+from mq.tuning.check import CheckResult, Severity
 
 _OPENING = """\
 #!/bin/sh

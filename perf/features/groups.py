@@ -23,11 +23,11 @@ import zmq
 
 import mq
 from mq.client import arguments
-from mq.client.fetcher import Fetcher, FetchSettings
-from mq.client.group.feed import GroupConsumerCore
-from mq.client.group.settings import GroupSettings
-from mq.client.links import Connections
-from mq.client.session import Operation
+from mq.client.consumer.fetcher import Fetcher, FetchSettings
+from mq.client.consumer.group.core import GroupConsumerCore
+from mq.client.consumer.group.settings import GroupSettings
+from mq.client.net.connections import Connections
+from mq.client.runtime.session import Operation
 from mq.testing import Cluster
 
 FOLDER = "/var/tmp"

@@ -19,8 +19,8 @@ from pathlib import Path
 
 import zmq
 
-from mq.log.disk import LocalDisk
-from mq.log.limits import StorageLimits
+from mq.log.io.disk import LocalDisk
+from mq.log.io.limits import StorageLimits
 
 SLOT_BYTES = 512 << 10
 WINDOW = 8

@@ -1,7 +1,7 @@
 import asyncio
 
 import mq.aio
-from tests.client.test_growth import KEYS, by_key, in_order
+from tests.client.consumer.test_key_order import KEYS, by_key, in_order
 
 
 async def test_each_key_keeps_its_order_while_the_topic_grows(cluster, new_topic, topic):

@@ -4,7 +4,7 @@ import time
 import pytest
 
 import mq
-from mq.client import exiting
+from mq.client.runtime import shutdown
 from mq.testing.ports import reserved_port
 from tests.aio.tasks import TICK_SECONDS, bystander, cancel_after, numbers, until
 
@@ -111,7 +111,7 @@ async def test_a_cancelled_close_reports_what_then_fails(
     else:
         await until(lambda: "1 send failed" in caplog.text)
         with pytest.raises(mq.DeliveryError):  # Else this process would end with status 1.
-            exiting.abandoned.raise_any()
+            shutdown.abandoned.raise_any()
 
 
 async def test_flush_waits_for_plain_and_async_callbacks(cluster, new_topic, caplog):
@@ -150,7 +150,7 @@ async def test_a_loop_of_sends_that_never_wait_lets_other_tasks_run(cluster, new
 async def test_first_sends_to_many_topics_wait_their_turn(
     cluster, new_topic, topic, read, monkeypatch
 ):
-    monkeypatch.setattr("mq.aio.lines._MAX_NEW_TOPICS", 2)
+    monkeypatch.setattr("mq.aio.waiting_sends._MAX_NEW_TOPICS", 2)
     names = [new_topic() for _ in range(5)]
     async with mq.aio.Producer(cluster.servers, key_serializer=hex) as producer:
         sends = [producer.send(name, "", key) for key in (1, 2) for name in [topic(), *names]]

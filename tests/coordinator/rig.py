@@ -7,12 +7,12 @@ import itertools
 from collections import deque
 from random import Random
 
-from mq.cluster.membership import Left, NodeMembership, SendToCoordinator
-from mq.cluster.supervision import ActiveCoordinator, Fatal, Update
 from mq.coordinator.core import Coordinator
 from mq.coordinator.effects import LogLine, Notify, Reply, StoreRead, StoreSwap
-from mq.coordinator.ledger import LeaseHolder
 from mq.coordinator.store.contract import StoreUnavailable, check_limits
+from mq.coordinator.store.metadata_log import LeaseHolder
+from mq.node.membership import Left, NodeMembership, SendToCoordinator
+from mq.process.supervision import ActiveCoordinator, Fatal, Update
 from mq.protocol import membership as wire
 from mq.protocol.control import CreateTopic, DescribeCoordinator, MoveReplicas
 from mq.protocol.errors import Error

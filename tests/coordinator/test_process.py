@@ -10,7 +10,8 @@ import pytest
 import zmq
 from msgspec.structs import replace
 
-from mq.cluster.supervision import (
+from mq.coordinator.store import metadata_log
+from mq.process.supervision import (
     ActiveCoordinator,
     CoordinatorSpec,
     Fatal,
@@ -18,7 +19,6 @@ from mq.cluster.supervision import (
     Stop,
     StoreCredentials,
 )
-from mq.coordinator import ledger
 from mq.protocol import membership, wire
 from mq.protocol.control import DescribeCoordinator
 from mq.protocol.errors import InvalidRequest, MessageTooLarge
@@ -143,7 +143,7 @@ def test_a_stop_releases_the_lease(tmp_path):
         child.pipe.sendall(msgspec.json.encode(Stop()) + b"\n")
         assert child.process.wait(30) == 0
     store = open_at(child.spec.store)
-    assert ledger.decode_head(store.read(ledger.HEAD_KEY)).released
+    assert metadata_log.decode_head(store.read(metadata_log.HEAD_KEY)).released
     store.close()
 
 

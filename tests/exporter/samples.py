@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from mq.client.watching import NodeSample
+from mq.monitor.samples import NodeSample
 from mq.protocol import stats
 from mq.protocol.stats import ClusterCounts, Latencies, RingFill, Traffic, Usage
 

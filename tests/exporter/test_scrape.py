@@ -1,11 +1,11 @@
 import asyncio
 
-from mq.client.group.lag import GroupLag, LagReport
+from mq.exporter.cache import CachedResult
 from mq.exporter.gathering import NodeReadings
 from mq.exporter.metrics import render
-from mq.exporter.probes import why_unhealthy, why_unready
 from mq.exporter.scrape import MAX_GROUP_TOPICS, MAX_TOPICS
-from mq.exporter.sharing import CachedResult
+from mq.monitor.lag import GroupLag, LagReport
+from mq.monitor.probes import why_unhealthy, why_unready
 from mq.protocol.stats import TopicStats
 from tests.exporter.samples import sample
 from tests.exporter.scraping import Scraped

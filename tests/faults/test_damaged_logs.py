@@ -12,7 +12,7 @@ import confluent_kafka as kafka
 import pytest
 
 import mq
-from mq.log.offline import ReadOnlyDisk, StoredLog, survey
+from mq.log.offline import ReadOnlyDisk, StoredLog, verification
 from mq.records import headers, stamp
 from mq.testing import Cluster
 from tests.chaos.replicas import folders
@@ -275,4 +275,6 @@ def test_transactions_go_on_with_a_bad_batch_in_each_replica_of_their_topic(clus
     assert values(cluster, "output") == [worker.encode() for worker in (*WORKERS, WORKERS[0])]
     for node_id in cluster.ids:
         folder = cluster.folders[node_id]["__transactions", 0]
-        eventually(lambda folder=folder: not survey(StoredLog(ReadOnlyDisk(), folder)).damage, 60)
+        eventually(
+            lambda folder=folder: not verification(StoredLog(ReadOnlyDisk(), folder)).damage, 60
+        )

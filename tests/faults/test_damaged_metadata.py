@@ -9,12 +9,12 @@ from random import Random
 import pytest
 
 import mq
-from mq.coordinator import ledger
+from mq.coordinator.store import metadata_log
 from mq.coordinator.store.contract import HEAD_KEY, StoreDamaged
 from mq.coordinator.store.location import SqliteLocation
 from mq.coordinator.store.sqlite import SqliteStore
 from mq.node.folder import load_record
-from mq.node.stopped import repair_record
+from mq.node.offline import repair_record
 from mq.testing import Cluster
 from tests.faults.observing import create, flip_a_bit, values
 
@@ -87,8 +87,8 @@ def test_a_lone_node_that_has_lost_both_keeps_its_records_through_the_advice(sto
 
 
 def contents(stored):
-    head = ledger.decode_head(stored)
-    return head, ledger.decode_entries(head, stored)
+    head = metadata_log.decode_head(stored)
+    return head, metadata_log.decode_entries(head, stored)
 
 
 def read_copy(stopped, folder, suffix="", position=None, bit=0):
@@ -100,7 +100,7 @@ def read_copy(stopped, folder, suffix="", position=None, bit=0):
     if position is not None:
         flip_a_bit(folder / f"data.db{suffix}", position, bit)
     with closing(SqliteStore(SqliteLocation(folder / "data.db"))) as store:
-        return store.read(ledger.PREFIX)
+        return store.read(metadata_log.PREFIX)
 
 
 def test_every_byte_of_the_stores_head_and_of_its_entries(stopped, tmp_path):
@@ -112,7 +112,7 @@ def test_every_byte_of_the_stores_head_and_of_its_entries(stopped, tmp_path):
             changed[position] ^= 1 << random.randrange(8)
             try:
                 assert contents(values | {key: bytes(changed)}) == sound, (key, position)
-            except ledger.UnusableStore:
+            except metadata_log.UnusableStore:
                 refused += 1
     assert refused > len(values[HEAD_KEY])
 
@@ -128,7 +128,7 @@ def test_the_sqlite_file(stopped, tmp_path):
         try:
             values = read_copy(folded / "data", scratch, "", position, random.randrange(8))
             assert contents(values) == sound, position
-        except (mq.Error, ledger.UnusableStore, StoreDamaged):
+        except (mq.Error, metadata_log.UnusableStore, StoreDamaged):
             pass
 
 

@@ -10,8 +10,8 @@ from mq.records import headers
 from mq.testing import Cluster
 from tests.cli.running import Mq
 from tests.faults.observing import await_isr, create, flip_a_bit, partitions, segment_files, values
+from tests.kafka.admin.test_admin import purge
 from tests.kafka.raw import RawClient
-from tests.kafka.test_admin import purge
 from tests.kafka.test_transactions import Producer
 from tests.waiting import eventually
 

@@ -6,7 +6,7 @@ from itertools import count
 import mq
 from mq.testing import Cluster
 from tests.cli.running import Mq
-from tests.client.test_growth import KEYS, by_key, in_order, send_rounds
+from tests.client.consumer.test_key_order import KEYS, by_key, in_order, send_rounds
 from tests.waiting import eventually
 
 

@@ -19,28 +19,28 @@ import msgspec
 import pytest
 
 import mq.protocol
-from mq.client.dead_letters import DeadLetter
-from mq.client.group.holding import AttemptsNote, BacklogNote
+from mq.client.consumer.dead_letters import DeadLetter
+from mq.client.consumer.group.owned_partition import AttemptsNote, BacklogNote
+from mq.coordinator.cluster.state import MetadataEntry as StoreEntry
 from mq.coordinator.groups import records as group_records
-from mq.coordinator.ledger import Head, chunk_key, encode_entry
 from mq.coordinator.offline.inventory import INVENTORY
-from mq.coordinator.state import MetadataEntry as StoreEntry
 from mq.coordinator.store.contract import HEAD_KEY, PULSE_KEY
+from mq.coordinator.store.metadata_log import Head, chunk_key, encode_entry
 from mq.coordinator.transactions import records as transaction_records
 from mq.coordinator.transactions.records import TransactionMetadata as TransactionEntry
-from mq.log.aborted import TransactionIndex
 from mq.log.formats import CHECKPOINT, LABEL, ORIGIN, SNAPSHOT, SYNCED
 from mq.log.gaps import Gaps
 from mq.log.index import Index
-from mq.log.producers import CompletedTransaction
+from mq.log.producer_state import CompletedTransaction
+from mq.log.transaction_index import TransactionIndex
 from mq.node.folder import NodeRecord, write_record
-from mq.protocol import checked_json, fetch, lending, membership, produce, replication
+from mq.protocol import checked_json, fetch, membership, produce, replication, sendfile
 from mq.protocol.control import Request
 from mq.protocol.errors import Error, NotLeader
-from mq.protocol.lending import CloseSession, EndWait, SendfileFetch, SendfileReply, encode_trailer
 from mq.protocol.metadata import PartitionId
 from mq.protocol.produce import encode_coordinator_request
 from mq.protocol.replication import PatchRequest, ReplicaFetch, ShardId, encode_replica_fetch
+from mq.protocol.sendfile import CloseSession, EndWait, SendfileFetch, SendfileReply, encode_trailer
 from mq.protocol.wire import COORDINATOR, ROUTER, Header, Kind
 from mq.records import Record
 from mq.transport.keys import Key, write_key
@@ -119,7 +119,7 @@ def replication_bodies():
 
 
 def listener_fetches():
-    yield from map(lending.encode, samples(SendfileFetch | EndWait | CloseSession))
+    yield from map(sendfile.encode, samples(SendfileFetch | EndWait | CloseSession))
     yield from map(encode_trailer, samples(SendfileReply))
 
 

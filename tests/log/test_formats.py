@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mq.log import LogDamaged, formats, replace_file
-from mq.log.cleaning import CleanerProgress, TombstoneRange
-from mq.log.epochs import EpochStart
+from mq.log.compaction.progress import CleanerProgress, TombstoneRange
 from mq.log.index import INTERVAL_BYTES, Index
-from mq.log.producers import BatchMetadata, CompletedTransaction, ProducerState
+from mq.log.leader_epochs import EpochStart
+from mq.log.producer_state import BatchMetadata, CompletedTransaction, ProducerState
 from mq.protocol.errors import CorruptRecord, UnsupportedVersion
 from tests.log.rig import Rig, label
 

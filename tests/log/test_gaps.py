@@ -7,7 +7,7 @@ import pytest
 from msgspec import structs
 
 from mq.log import LogDamaged, formats, offline
-from mq.log.disk import replace_file
+from mq.log.io.disk import replace_file
 from mq.log.offline import Severity
 from mq.records import RecordCursor, headers
 from tests.log.rig import Rig, stamped

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from mq.log import LogDamaged, replace_file
-from mq.log.disk import read_file
+from mq.log.io.disk import read_file
 from tests.log.rig import ID, Rig, label, sequenced, stamped
 from tests.simulation.disk import PowerCut
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 import pytest
 from msgspec import structs
 
-from mq.log import formats, offline, times
-from mq.log.disk import read_file, replace_file, write_file
+from mq.log import append_times, formats, offline
+from mq.log.io.disk import read_file, replace_file, write_file
 from mq.protocol.settings import TopicConfig
 from tests.log.offline.test_repair import harm, repair, survey
 from tests.log.rig import HOUR_MS, Rig, in_transaction, label, marker, sequenced
@@ -126,7 +126,7 @@ def test_a_lowered_retention_hides_at_once_and_frees_the_active_segments_space()
 
 
 def test_times_survive_cuts_and_their_files_go_with_the_records(monkeypatch):
-    monkeypatch.setattr(times, "FILE_BLOCKS", 2)
+    monkeypatch.setattr(append_times, "FILE_BLOCKS", 2)
     rig = Rig()
     rig.open(retention_ms=HOUR_MS, **LARGE)
     trickle(rig, 400)
@@ -168,7 +168,9 @@ def test_a_log_without_times_loses_nothing_early():
     trickle(rig, 50)
     rig.stop()
     path = rig.folder / "checkpoint"
-    saved = structs.replace(formats.CHECKPOINT.load(rig.disk, path), times=times.SavedTimes())
+    saved = structs.replace(
+        formats.CHECKPOINT.load(rig.disk, path), times=append_times.SavedTimes()
+    )
     replace_file(rig.disk, path, formats.CHECKPOINT.encode(saved))
     rig.start()
     rig.open()

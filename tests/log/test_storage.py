@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from mq.log import IoPool, LocalIoThreads, Log
-from mq.log.disk import read_file
 from mq.log.formats import LABEL
+from mq.log.io.disk import read_file
 from mq.protocol.errors import DiskFull, StorageFailed
 from mq.protocol.metadata import PartitionId
 from tests.log.rig import HOUR_MS, ID, SEGMENT_BYTES, Rig, label

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mq.log import WouldBlock, aborted
+from mq.log import WouldBlock, transaction_index
 from tests.log.rig import HOUR_MS, Rig, in_transaction, marker, sequenced
 
 
@@ -81,7 +81,7 @@ def test_an_index_that_is_not_in_memory_is_never_read_on_the_loop(sim):
 
 
 def test_a_segment_rolls_before_its_index_of_aborts_outgrows_the_limit(sim, monkeypatch):
-    monkeypatch.setattr(aborted, "MAX_ENTRIES", 4)
+    monkeypatch.setattr(transaction_index, "MAX_ENTRIES", 4)
     for epoch in range(12):
         sim.append(b"a", **in_transaction(1, epoch))
         sim.append_batch(marker(1, epoch, commit=False))

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from mq.cluster.view import View
 from mq.node.folder import DataFolder
 from mq.protocol.errors import InvalidConfig, StorageFailed, UnsupportedVersion
 from mq.protocol.metadata import MetadataDelta
+from mq.protocol.view import View
 
 
 def view_at(revision):

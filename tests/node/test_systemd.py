@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from mq import Admin
-from mq.node.stopped import kept_stopped
+from mq.node.offline import kept_stopped
 from mq.node.systemd import Systemd
 from mq.testing.node import processes_under
 from mq.testing.ports import reserved_port

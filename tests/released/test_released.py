@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import mq
-from mq.coordinator import ledger
+from mq.coordinator.store import metadata_log
 from mq.coordinator.store.location import SqliteLocation
 from mq.coordinator.store.sqlite import SqliteStore
 from mq.node.folder import FORMAT_VERSION, load_record
@@ -79,7 +79,10 @@ def test_every_record_offset_and_rule_is_there_and_work_goes_on(released):
 
     assert {load_record(released / f"node-{node}").version for node in NODES} == {FORMAT_VERSION}
     with closing(SqliteStore(SqliteLocation(released / "store.db"))) as store:
-        assert ledger.decode_head(store.read(ledger.HEAD_KEY)).format == ledger.FORMAT
+        assert (
+            metadata_log.decode_head(store.read(metadata_log.HEAD_KEY)).format
+            == metadata_log.FORMAT
+        )
 
 
 def test_a_lost_store_is_rebuilt_from_the_folders(released):

@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from mq.cluster.supervision import Update
 from mq.log import Storage, StorageLimits
+from mq.process.supervision import Update
 from mq.protocol import fetch, produce
 from mq.protocol.control import AddPartitionsOnLeader, ListOffsets
 from mq.protocol.metadata import Deletion, MetadataDelta, Node, Partition, PartitionId, Topic

@@ -1,6 +1,6 @@
 """How a leader changes its ISR: only through the coordinator."""
 
-from mq.cluster.supervision import Update
+from mq.process.supervision import Update
 from mq.protocol.metadata import MetadataDelta, Node
 from mq.protocol.replication import ProposeIsr
 from tests.replica.stage import LAG_SECONDS, PARTITION, Stage

@@ -7,8 +7,8 @@ import pytest
 import zmq
 
 from mq.coordinator.effects import RouterRequest
-from mq.coordinator.routers import RouterConnections
-from mq.node.links import CoordinatorConnections
+from mq.coordinator.router_connections import RouterConnections
+from mq.node.coordinator_connections import CoordinatorConnections
 from mq.protocol.control import Done
 from mq.protocol.wire import ROUTER, Header, Kind
 from mq.replica.effects import Disconnect, SendPeerRequest

@@ -5,7 +5,7 @@ A node that is removed is refused on its old folder, and then joins again on an 
 
 from collections import Counter
 
-from mq.client.admin_calls import AdminCalls
+from mq.client.admin.calls import AdminCalls
 from mq.log.layout import parse_folder
 from tests.simulation import convergence
 from tests.simulation.events import Violation

@@ -8,10 +8,10 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from mq.client import calls
-from mq.coordinator.internal import OFFSETS
+from mq.client.net import calls
+from mq.coordinator.internal_topics.creation import OFFSETS
 from mq.protocol import produce
-from mq.protocol.classic import ClassicMemberIdentity, FetchOffsets
+from mq.protocol.classic_groups import ClassicMemberIdentity, FetchOffsets
 from mq.protocol.classic_transactions import (
     AddGroupToTransaction,
     AddPartitionsAgain,

@@ -1,9 +1,9 @@
-"""The shell of a client, as in `mq.client.links`, around a real session."""
+"""The shell of a client, as in `mq.client.net.connections`, around a real session."""
 
 from random import Random
 
-from mq.client.exchange import Connect
-from mq.client.session import Session
+from mq.client.net.requests import Connect
+from mq.client.runtime.session import Session
 from tests.simulation.events import Process
 from tests.simulation.network import OUTSIDE, Traffic
 from tests.simulation.router import Connection

@@ -4,10 +4,10 @@ from random import Random
 
 import msgspec
 
-from mq.cluster.supervision import ActiveCoordinator
 from mq.coordinator.core import Coordinator, Request
 from mq.coordinator.effects import LogLine, Notify, Reply, RouterRequest, StoreRead, StoreSwap
-from mq.coordinator.ledger import LeaseHolder
+from mq.coordinator.store.metadata_log import LeaseHolder
+from mq.process.supervision import ActiveCoordinator
 from mq.protocol import membership, wire
 from mq.protocol.errors import Error
 from tests.simulation.events import Process, Violation

@@ -1,6 +1,6 @@
 """A client that deletes records, and then expects never to see a lower start."""
 
-from mq.client import calls
+from mq.client.net import calls
 from mq.protocol.control import DeleteRecords, ListOffsets, Offsets
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId

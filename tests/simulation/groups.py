@@ -3,11 +3,11 @@
 import math
 from functools import partial
 
-from mq.client.fetcher import Fetcher, FetchSettings
-from mq.client.group.feed import GroupConsumerCore
-from mq.client.group.settings import GroupSettings
-from mq.client.reading import Reading, RebalanceCallbacks
-from mq.coordinator.internal import OFFSETS
+from mq.client.consumer.fetcher import Fetcher, FetchSettings
+from mq.client.consumer.group.core import GroupConsumerCore
+from mq.client.consumer.group.settings import GroupSettings
+from mq.client.consumer.reading import Reading, RebalanceCallbacks
+from mq.coordinator.internal_topics.creation import OFFSETS
 from mq.protocol.errors import Fenced, PartitionsLost
 from tests.history.groups import Member, Moment, check_group
 from tests.simulation import moments

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from mq.client.intake import PendingRecord
+from mq.client.producer.append import PendingRecord
 from tests.history.history import tag
 from tests.history.keys import Timing, check_key_order, check_order_between_producers
 from tests.simulation.moments import Moment

@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass, field
 
-from mq.replica.upstream import SILENCE_SECONDS
+from mq.replica.replication.fetcher import SILENCE_SECONDS
 
 OUTSIDE = 0  # Where clients and the store are. Nodes count from 1.
 

@@ -3,9 +3,9 @@
 
 from dataclasses import dataclass
 
-from mq.cluster.membership import Left, NodeMembership, SendToCoordinator
-from mq.cluster.supervision import Update
 from mq.node.children import QUIET_SECONDS
+from mq.node.membership import Left, NodeMembership, SendToCoordinator
+from mq.process.supervision import Update
 from mq.protocol import membership
 from mq.protocol.membership import NodeIdentity, Register, ShardReports
 from mq.transport.address import Address

@@ -1,7 +1,7 @@
 """Users' programs: processes that call the SDK, and that faults can kill, pause and replace."""
 
-from mq.client import calls
-from mq.client.script import UserCall
+from mq.client.net import calls
+from mq.client.runtime.script import UserCall
 from mq.protocol.errors import Error
 from tests.simulation.client import Client
 from tests.simulation.events import Violation

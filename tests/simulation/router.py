@@ -7,7 +7,7 @@ import msgspec
 from mq.protocol import wire
 from mq.protocol.control import GetMetadata
 from mq.protocol.errors import Error, NotCoordinator
-from mq.router.directory import RouterMetadata
+from mq.router.metadata import RouterMetadata
 from tests.simulation.events import Process
 from tests.simulation.network import OUTSIDE, Traffic
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest.mock import patch
 
-from mq.coordinator import internal
+from mq.coordinator.internal_topics import creation
 from tests.simulation.events import Violation
 from tests.simulation.world import World
 
@@ -42,7 +42,7 @@ def contained(world):
     logger.addHandler(handler)
     gc.disable()
     try:
-        with patch.object(internal, "CONFIG", world.shape.internal_config()):
+        with patch.object(creation, "CONFIG", world.shape.internal_config()):
             yield world
     finally:
         gc.enable()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from mq.coordinator.internal import CONFIG
+from mq.coordinator.internal_topics.creation import CONFIG
 
 TOPIC = "simulated"
 LEDGER = "ledger"  # Written in transactions.

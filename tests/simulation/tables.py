@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from mq.client import calls
-from mq.client.accumulator import ProducerSettings
-from mq.client.intake import PendingRecord
-from mq.client.sender import Sender
-from mq.coordinator.internal import TRANSACTIONS
+from mq.client.net import calls
+from mq.client.producer.accumulator import ProducerSettings
+from mq.client.producer.append import PendingRecord
+from mq.client.producer.sender import Sender
+from mq.coordinator.internal_topics.creation import TRANSACTIONS
 from mq.protocol.errors import Error
 from tests.history.history import Outcome, Reads, Sends, tag
 from tests.history.tables import Update, check_table

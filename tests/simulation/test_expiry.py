@@ -1,6 +1,6 @@
 """The simulator excuses what retention took, so it must notice when that is too early."""
 
-from mq.log.times import AppendTimeIndex
+from mq.log.append_times import AppendTimeIndex
 from tests.simulation.runs import run_seed
 from tests.simulation.world import World
 

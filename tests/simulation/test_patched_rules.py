@@ -2,16 +2,17 @@
 
 import pytest
 
-from mq.client import key_order
-from mq.client.group.membership import GroupMembership
-from mq.client.group.parents import GroupProgress
-from mq.client.lane import PartitionQueue
-from mq.coordinator import elections, nodes, topics
-from mq.coordinator import isr as stored_isr
+from mq.client.consumer import key_order
+from mq.client.consumer.group.key_order import GroupProgress
+from mq.client.consumer.group.membership import GroupMembership
+from mq.client.producer.partition_queue import PartitionQueue
+from mq.coordinator.cluster import elections, nodes, topics
+from mq.coordinator.cluster import isr as stored_isr
 from mq.coordinator.groups import pending, transactional
 from mq.coordinator.transactions import connections, rules
-from mq.log import Log, cleaning, producers
+from mq.log import Log, producer_state
 from mq.log.appender import Appender
+from mq.log.compaction import progress as cleaning
 from mq.replica import follower, isr, transactions
 from mq.replica.leader import Leader
 from tests.simulation.proofs import harm_done
@@ -92,7 +93,7 @@ PATCHES = {
     ),
     "a partition refuses the writes of a transaction that has ended": (
         "late-writes",
-        (producers, "refuse_old_epoch", lambda producer_id, epoch, state: None),
+        (producer_state, "refuse_old_epoch", lambda producer_id, epoch, state: None),
     ),
     "a late commit or abort leaves the next transaction alone": (
         "late-ends",

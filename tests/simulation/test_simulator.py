@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from mq.client.group.committer import Committer
-from mq.client.hand import UnfinishedRecords
+from mq.client.consumer.group.committer import Committer
+from mq.client.consumer.unfinished import UnfinishedRecords
 from mq.coordinator.transactions import rules
-from mq.log.producers import ProducerTable
+from mq.log.producer_state import ProducerTable
 from mq.replica import follower, isr
 from tests.simulation import faults
 from tests.simulation.mixes import AIMED, GENERAL

@@ -3,12 +3,12 @@
 import math
 from functools import partial
 
-from mq.client.accumulator import ProducerSettings
-from mq.client.intake import PendingRecord
-from mq.client.reading import RebalanceCallbacks
-from mq.client.transaction.block import TransactionScript
-from mq.client.transaction.transactor import TransactionSettings, Transactor
-from mq.coordinator.internal import OFFSETS, TRANSACTIONS
+from mq.client.consumer.reading import RebalanceCallbacks
+from mq.client.producer.accumulator import ProducerSettings
+from mq.client.producer.append import PendingRecord
+from mq.client.producer.transaction_script import TransactionScript
+from mq.client.producer.transactions import TransactionSettings, Transactor
+from mq.coordinator.internal_topics.creation import OFFSETS, TRANSACTIONS
 from mq.protocol.errors import (
     CommitUnknown,
     Error,

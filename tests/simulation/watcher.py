@@ -8,7 +8,7 @@ import zlib
 
 import msgspec
 
-from mq.coordinator.state import ClusterState, MetadataEntry
+from mq.coordinator.cluster.state import ClusterState, MetadataEntry
 from mq.coordinator.store.contract import HEAD_KEY
 from mq.protocol.moves import PlanState
 from mq.protocol.replication import ShardId

@@ -4,13 +4,13 @@ import math
 import sys
 from functools import partial
 
-from mq.client import calls
-from mq.client.accumulator import ProducerSettings
-from mq.client.fetcher import Fetcher, FetchSettings
-from mq.client.intake import PendingRecord
-from mq.client.reader import Reader, take
-from mq.client.sender import Sender
-from mq.client.subscription import StandaloneAssignor
+from mq.client.consumer.fetcher import Fetcher, FetchSettings
+from mq.client.consumer.reader import Reader, take
+from mq.client.consumer.subscription import StandaloneAssignor
+from mq.client.net import calls
+from mq.client.producer.accumulator import ProducerSettings
+from mq.client.producer.append import PendingRecord
+from mq.client.producer.sender import Sender
 from mq.protocol.errors import CorruptRecord, Error, StorageFailed, Unavailable
 from tests.history.history import Outcome, tag
 from tests.simulation.client import Client

@@ -5,7 +5,7 @@ import itertools
 from collections import Counter, defaultdict
 from random import Random
 
-from mq.client.administration import Administration
+from mq.client.admin.topics import Administration
 from tests.history.checker import check
 from tests.history.history import History, Outcome
 from tests.simulation import convergence, mixes

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from mq.cluster.access import Sees
+from mq.auth.authorizer import Sees
 from mq.coordinator.effects import Result
-from mq.coordinator.groups import cuts, pending, room
+from mq.coordinator.groups import cuts, limits, pending
 from mq.coordinator.groups.classic import descriptions
 from mq.coordinator.groups.context import GroupContext
 from mq.coordinator.groups.ownership import UNTOUCHED
@@ -47,7 +47,7 @@ def decide(context: GroupContext, request: GroupAdminRequest, sees: Sees) -> Res
             if group := groups.get(request.group):
                 _check_unused(group, request.token)
                 pending.refuse_change(context.pending, group.name, None)
-                room.erase(context, group)
+                limits.erase(context, group)
         case SeekGroup():
             _seek(context, request, sees)
         case SkipRecord():
@@ -110,7 +110,7 @@ def _seek(context: GroupContext, request: SeekGroup, sees: Sees) -> None:
         _check_unused(_find(context, name, sees), request.token)
     pending.refuse_change(context.pending, name, None)
     topics = {each.topic_id: _topic_of(context, each) for each, _ in request.offsets}
-    room.make_room(context, name, topics.values())
+    limits.make_room(context, name, topics.values())
     group = group or context.write_standing(name, unfinished, empty=True)
     context.begin_topics(group, topics.values())
     for partition, offset in request.offsets:
@@ -141,7 +141,7 @@ def _skip_lost(context: GroupContext, group: Group, request: SkipLost) -> None:
     growth_bytes = sum(
         metadata_bytes(GroupPartition(bookmark)) for _, bookmark in request.bookmarks
     )
-    room.make_room_for_metadata(context, group, growth_bytes)
+    limits.make_room_for_metadata(context, group, growth_bytes)
     for partition, bookmark in request.bookmarks:
         progress = group.partitions.get(partition, UNTOUCHED)
         if progress.bookmark and progress.bookmark.offset < bookmark.offset:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from mq.coordinator.groups import members, pending, room
+from mq.coordinator.groups import limits, native_group, pending
 from mq.coordinator.groups.context import GroupContext
 from mq.coordinator.groups.records import GroupPartition
 from mq.coordinator.groups.state import Group, metadata_bytes
@@ -17,7 +17,7 @@ def is_granted(context: GroupContext, group: Group, seat: str, commit: Commit) -
 
 
 def commit(context: GroupContext, request: CommitOffsets) -> CommitResult:
-    group, session = members.identify(context, request.sender)
+    group, session = native_group.identify(context, request.sender)
     pending.refuse_change(context.pending, group.name, [c.partition for c in request.commits])
     accepted: dict[PartitionId, GroupPartition] = {}
     refused, growth_bytes = [], 0
@@ -33,7 +33,7 @@ def commit(context: GroupContext, request: CommitOffsets) -> CommitResult:
             )
             accepted[each.partition] = new
             growth_bytes += metadata_bytes(new) - metadata_bytes(old)
-    room.make_room_for_metadata(context, group, growth_bytes)
+    limits.make_room_for_metadata(context, group, growth_bytes)
     for partition, progress in accepted.items():
         context.write_progress(group, partition, progress)
     deleted = tuple(each for each in refused if each.topic_id not in context.view.topics)

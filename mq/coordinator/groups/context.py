@@ -6,7 +6,6 @@ from random import Random
 
 from msgspec.structs import replace
 
-from mq.cluster.view import View
 from mq.coordinator.effects import Result, Turn
 from mq.coordinator.groups import records
 from mq.coordinator.groups.classic.attendance import Attendance, RebalanceState
@@ -27,6 +26,7 @@ from mq.coordinator.groups.state import Group, StoredGroups
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.groups import MAX_GROUP_MEMBERS, MAX_MEMBERS, RESUMED_AFTER_MS, GroupKind
 from mq.protocol.metadata import PartitionId, Topic
+from mq.protocol.view import View
 
 _STAMP_BITS = 36
 

@@ -3,10 +3,10 @@
 New records get the lost ones' offsets, so a group that resumed where it stood would skip them.
 """
 
-from mq.cluster.view import View
 from mq.coordinator.groups.records import GroupPartition
 from mq.protocol.groups import CommittedOffset
 from mq.protocol.metadata import PartitionId
+from mq.protocol.view import View
 
 
 def surviving(

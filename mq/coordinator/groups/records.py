@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from mq.protocol.classic import GroupProtocol
+from mq.protocol.classic_groups import GroupProtocol
 from mq.protocol.errors import CorruptRecord, UnsupportedVersion
 from mq.protocol.groups import CommittedOffset, GroupKind, Phase
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from mq.coordinator.groups import commits, members, ownership, pending, room
-from mq.coordinator.groups.classic import offsets as classic
+from mq.coordinator.groups import commits, limits, native_group, ownership, pending
+from mq.coordinator.groups import offsets as classic
 from mq.coordinator.groups.context import GroupContext
 from mq.coordinator.groups.pending import HeldOffset, PendingOffsets
-from mq.coordinator.journal import StateLog
-from mq.protocol.classic import ClassicMemberIdentity, Offsets
+from mq.coordinator.internal_topics import StateLog
+from mq.protocol.classic_groups import ClassicMemberIdentity, Offsets
 from mq.protocol.errors import Fenced, InstanceFenced, PartitionsLost, Unavailable
 from mq.protocol.transactions import GroupOffsets
 
@@ -32,7 +32,7 @@ class TransactionalOffsets:
         require_grants(context, offsets)
         if group := context.state.groups.get(offsets.sender.group):
             added_bytes = sum(len(each.bookmark.metadata.encode()) for each in offsets.commits)
-            room.make_room_for_metadata(context, group, added_bytes)
+            limits.make_room_for_metadata(context, group, added_bytes)
         partitions = [each.partition for each in offsets.commits]
         pending.refuse_change(context.pending, offsets.sender.group, partitions, transactional_id)
 
@@ -114,7 +114,7 @@ def _ungranted(offsets: PendingOffsets) -> Offsets:
 
 def require_grants(context: GroupContext, offsets: GroupOffsets) -> None:
     """A former owner's results would repeat those of the present one (KIP-447)."""
-    group, session = members.identify(context, offsets.sender)
+    group, session = native_group.identify(context, offsets.sender)
     for each in offsets.commits:
         if not commits.is_granted(context, group, session.seat, each):
             name = context.view.name_of(each.partition)

@@ -4,9 +4,9 @@ from logging import INFO
 
 from msgspec.structs import replace
 
-from mq.coordinator import partitions
-from mq.coordinator.draft import Draft
-from mq.coordinator.moves.single import find_node
+from mq.coordinator.cluster import partitions
+from mq.coordinator.cluster.draft import Draft
+from mq.coordinator.moves.move import find_node
 from mq.protocol.errors import Error
 from mq.protocol.moves import DrainNode, Handover, UndrainNode
 

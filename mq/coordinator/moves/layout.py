@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from mq.coordinator.state import ClusterState
+from mq.coordinator.cluster.state import ClusterState
 from mq.protocol.metadata import Partition
 
 

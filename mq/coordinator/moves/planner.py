@@ -6,11 +6,11 @@ It changes nothing, and the same state gives the same plan, so a dry run tells t
 from collections.abc import Generator, Iterable, Iterator
 from random import Random
 
-from mq.coordinator import topics
-from mq.coordinator.draft import Draft
+from mq.coordinator.cluster import topics
+from mq.coordinator.cluster.draft import Draft
 from mq.coordinator.moves.layout import Layout
 from mq.coordinator.moves.levelling import level_leaders, level_replicas
-from mq.coordinator.moves.single import find_node
+from mq.coordinator.moves.move import find_node
 from mq.protocol.errors import Error, InvalidConfig, UnknownTopic
 from mq.protocol.metadata import Partition, PartitionId
 from mq.protocol.moves import Goal, Rebalance, RemoveNodes, SetReplicas

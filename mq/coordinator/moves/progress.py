@@ -2,9 +2,9 @@
 
 from itertools import islice
 
-from mq.coordinator.moves.single import added_by
-from mq.coordinator.reports import ShardReports
-from mq.coordinator.state import ClusterState
+from mq.coordinator.cluster.reports import ShardReports
+from mq.coordinator.cluster.state import ClusterState
+from mq.coordinator.moves.move import added_by
 from mq.protocol.metadata import Partition
 from mq.protocol.moves import MoveProgress, MoveStatus, PlanProgress
 from mq.protocol.replication import CopyProgress

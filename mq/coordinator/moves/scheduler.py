@@ -8,12 +8,12 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable
 from itertools import islice
 
-from mq.coordinator import placement
-from mq.coordinator.draft import Draft
+from mq.coordinator.cluster import placement
+from mq.coordinator.cluster.draft import Draft
+from mq.coordinator.cluster.state import ClusterState, MetadataEntry, PartitionNotes
 from mq.coordinator.effects import Turn
-from mq.coordinator.moves import lifecycle
-from mq.coordinator.moves.single import IsDropping, added_by, begin, objection
-from mq.coordinator.state import ClusterState, MetadataEntry, PartitionNotes
+from mq.coordinator.moves import plan as lifecycle
+from mq.coordinator.moves.move import IsDropping, added_by, begin, objection
 from mq.protocol.metadata import Partition, PartitionId
 
 COPIES_PER_NODE = 4

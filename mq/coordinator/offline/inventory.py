@@ -3,8 +3,8 @@
 import msgspec
 from msgspec import Struct
 
-from mq.log.epochs import LeaderEpochCache
 from mq.log.formats import Format
+from mq.log.leader_epochs import LeaderEpochCache
 from mq.protocol.metadata import Node, PartitionId, ReplicaLabel
 
 

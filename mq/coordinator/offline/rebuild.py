@@ -12,13 +12,9 @@ from random import Random
 
 from msgspec.structs import replace
 
-from mq.cluster.view import REMEMBERED_DELETIONS
-from mq.coordinator import isr
-from mq.coordinator.ledger import FORMAT, Head, LeaseHolder, chunk_key, encode_entry
-from mq.coordinator.offline import heirs
-from mq.coordinator.offline.inventory import Inventory, ReplicaInventory
-from mq.coordinator.placement import SlotAllocator
-from mq.coordinator.state import (
+from mq.coordinator.cluster import isr
+from mq.coordinator.cluster.placement import SlotAllocator
+from mq.coordinator.cluster.state import (
     REMEMBERED_LOSSES,
     UNKNOWN_FOLDER,
     ClusterState,
@@ -27,10 +23,14 @@ from mq.coordinator.state import (
     Registration,
     TermStart,
 )
+from mq.coordinator.offline import candidates
+from mq.coordinator.offline.inventory import Inventory, ReplicaInventory
+from mq.coordinator.store.metadata_log import FORMAT, Head, LeaseHolder, chunk_key, encode_entry
 from mq.protocol.control import Election, PossibleLoss
 from mq.protocol.errors import Error
 from mq.protocol.membership import NodeIdentity
 from mq.protocol.metadata import MetadataDelta, Partition, PartitionId, ReplicaLabel, Topic
+from mq.protocol.view import REMEMBERED_DELETIONS
 
 REVISION_LEAP = 1_000_000
 EPOCH_LEAP = 10_000
@@ -242,7 +242,7 @@ class _Builder:
             isr=(),
             min_isr=min_isr,
             last_full_isr=chosen,
-            deletion=heirs.deletion(readable, chosen[0]) if readable else None,
+            deletion=candidates.deletion(readable, chosen[0]) if readable else None,
         )
 
     def _heirs(
@@ -261,7 +261,7 @@ class _Builder:
                 f"{_named(replicas)}, and is empty unless one of them has it."
             )
             return replicas
-        chosen = heirs.choose(readable, len(unknown), min_isr)
+        chosen = candidates.choose(readable, len(unknown), min_isr)
         causes = [
             f"node {node_id} has other records at offsets {lost[0]} to {lost[-1]}, and drops them"
             for node_id, lost in chosen.dropped.items()

@@ -16,7 +16,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from mq.coordinator.ledger import (
+from mq.coordinator.cluster.state import ClusterState
+from mq.coordinator.store import Store
+from mq.coordinator.store.contract import HEAD_KEY, PULSE_KEY, Values
+from mq.coordinator.store.metadata_log import (
     LEASE_SECONDS,
     PREFIX,
     Head,
@@ -26,9 +29,6 @@ from mq.coordinator.ledger import (
     decode_entries,
     decode_head,
 )
-from mq.coordinator.state import ClusterState
-from mq.coordinator.store import Store
-from mq.coordinator.store.contract import HEAD_KEY, PULSE_KEY, Values
 from mq.protocol import checked_json
 from mq.protocol.errors import Error
 

@@ -1,8 +1,8 @@
 """Where a cluster's metadata lives: SQLite on one host, etcd across several."""
 
-from mq.cluster.supervision import StoreCredentials
 from mq.coordinator.store.contract import MAX_WRITE_BYTES, MAX_WRITES, Store, StoreUnavailable
 from mq.coordinator.store.location import Location, SqliteLocation
+from mq.process.supervision import StoreCredentials
 
 __all__ = ["MAX_WRITES", "MAX_WRITE_BYTES", "Store", "StoreUnavailable", "open_store"]
 

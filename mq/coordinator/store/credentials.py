@@ -4,7 +4,7 @@ import os
 import ssl
 import stat
 
-from mq.cluster.supervision import StoreCredentials
+from mq.process.supervision import StoreCredentials
 from mq.protocol.errors import InvalidConfig
 
 _MAX_PASSWORD_BYTES = 1024

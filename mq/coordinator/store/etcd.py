@@ -15,7 +15,6 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from mq.cluster.supervision import StoreCredentials
 from mq.coordinator.store.contract import (
     HEAD_KEY,
     PULSE_KEY,
@@ -26,6 +25,7 @@ from mq.coordinator.store.contract import (
 )
 from mq.coordinator.store.gateway import EtcdReply, Gateway
 from mq.coordinator.store.location import EtcdLocation
+from mq.process.supervision import StoreCredentials
 
 logger = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ import urllib3
 from msgspec import Struct
 from urllib3.exceptions import ConnectTimeoutError, HTTPError
 
-from mq.cluster.supervision import StoreCredentials
 from mq.coordinator.store.contract import TIMEOUT_SECONDS, StoreRefused, StoreUnavailable
 from mq.coordinator.store.credentials import read_password, tls_context
 from mq.coordinator.store.location import EtcdLocation
+from mq.process.supervision import StoreCredentials
 from mq.protocol.errors import InvalidConfig
 
 _SLOWEST_BYTES_PER_SECOND = 512 << 10

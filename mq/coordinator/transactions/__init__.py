@@ -4,6 +4,6 @@ open ──decision durable──► markers to its partitions ─┬─► fini
                            offsets to `__offsets` ────┘
 """
 
-from mq.coordinator.transactions.service import TransactionalRequest, TransactionCoordinator
+from mq.coordinator.transactions.coordinator import TransactionalRequest, TransactionCoordinator
 
 __all__ = ["TransactionCoordinator", "TransactionalRequest"]

@@ -3,14 +3,13 @@
 import msgspec
 from msgspec.structs import replace
 
-from mq.cluster.view import View
 from mq.coordinator.groups.pending import PendingOffsets
 from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.transactions import rules
 from mq.coordinator.transactions.connections import ConnectionFencing
 from mq.coordinator.transactions.lifecycle import EXPIRED, GIVEN_UP, Lifecycle
 from mq.coordinator.transactions.records import TransactionMetadata
-from mq.coordinator.transactions.table import TransactionTable
+from mq.coordinator.transactions.state import TransactionTable
 from mq.protocol.classic_transactions import (
     AddGroupToTransaction,
     AddPartitionsAgain,
@@ -30,6 +29,7 @@ from mq.protocol.errors import (
 )
 from mq.protocol.groups import Commit
 from mq.protocol.transactions import MAX_OFFSETS_BYTES, Ended, TransactionTicket
+from mq.protocol.view import View
 
 
 class ClassicProducers:

@@ -12,7 +12,7 @@ import math
 from dataclasses import dataclass
 
 from mq.coordinator.effects import Turn
-from mq.coordinator.transactions.table import TransactionTable
+from mq.coordinator.transactions.state import TransactionTable
 from mq.protocol.classic_transactions import (
     AddGroupToTransaction,
     ClientRequest,

@@ -7,18 +7,18 @@ from random import Random
 
 from msgspec.structs import replace
 
-from mq.cluster.view import View
 from mq.coordinator.effects import LogLine, Turn
 from mq.coordinator.groups.pending import PendingOffsets
 from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.transactions import rules
-from mq.coordinator.transactions.finisher import TransactionCompleter
+from mq.coordinator.transactions.completion import TransactionCompleter
 from mq.coordinator.transactions.records import TransactionMetadata
-from mq.coordinator.transactions.table import TransactionTable
+from mq.coordinator.transactions.state import TransactionTable
 from mq.protocol import transactions as limits
 from mq.protocol.errors import Busy, InvalidConfig, InvalidRequest, MessageTooLarge
 from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import TransactionTicket
+from mq.protocol.view import View
 
 EXPIRED = "Its transactional_id had been idle for so long that the cluster forgot it."
 GIVEN_UP = "Its producer gave it up."

@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection
 from itertools import islice
 from typing import Literal
 
-from mq.cluster.access import Sees
-from mq.cluster.view import View
-from mq.coordinator.transactions.finisher import TransactionCompleter
+from mq.auth.authorizer import Sees
+from mq.coordinator.transactions.completion import TransactionCompleter
 from mq.coordinator.transactions.records import TransactionMetadata
-from mq.coordinator.transactions.table import TransactionTable
+from mq.coordinator.transactions.state import TransactionTable
 from mq.protocol import transactions as limits
 from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import TransactionDescription
+from mq.protocol.view import View
 
 
 class Listing:

@@ -4,14 +4,13 @@ from logging import INFO
 
 from msgspec.structs import replace
 
-from mq.cluster.view import View
 from mq.coordinator.effects import LogLine, Turn
 from mq.coordinator.groups.pending import PendingOffsets
 from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.transactions import rules
 from mq.coordinator.transactions.lifecycle import EXPIRED, GIVEN_UP, Lifecycle
 from mq.coordinator.transactions.records import TransactionMetadata
-from mq.coordinator.transactions.table import TransactionTable
+from mq.coordinator.transactions.state import TransactionTable
 from mq.protocol.errors import Fenced, NotCoordinator, PartitionsLost, TransactionAborted
 from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import (
@@ -24,6 +23,7 @@ from mq.protocol.transactions import (
     InitProducer,
     TransactionTicket,
 )
+from mq.protocol.view import View
 
 
 class NativeProducers:

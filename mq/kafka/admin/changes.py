@@ -10,7 +10,7 @@ from kio.schema.errors import ErrorCode
 
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.codes import code_of
+from mq.kafka.error_codes import code_of
 from mq.kafka.tasks import gather
 from mq.protocol import errors
 from mq.protocol.control import Done, Request

@@ -25,9 +25,9 @@ from mq.kafka.admin.settings import ConfigEntry
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.codes import NO_THROTTLE, KafkaError
 from mq.kafka.control import control
 from mq.kafka.encoding import array
+from mq.kafka.error_codes import NO_THROTTLE, KafkaError
 from mq.protocol.control import AlterTopic
 from mq.protocol.errors import Error, InvalidConfig, InvalidRequest, Unauthorized
 from mq.protocol.settings import SETTINGS, find_setting

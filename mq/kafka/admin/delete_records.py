@@ -17,9 +17,9 @@ from mq.kafka.admin.changes import RETRY_SECONDS, ChangeResult, deadline_of
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.codes import NO_THROTTLE
 from mq.kafka.control import control
 from mq.kafka.encoding import array
+from mq.kafka.error_codes import NO_THROTTLE
 from mq.kafka.tasks import Future, gather, spawn
 from mq.protocol.control import DeleteRecords
 from mq.protocol.errors import Error, InvalidConfig, NotLeader, OffsetOutOfRange, TimedOut

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
-from mq.cluster.view import View
 from mq.protocol.errors import InvalidConfig, InvalidRequest
 from mq.protocol.metadata import Node, PartitionId, Topic, usual_replica_count
 from mq.protocol.settings import SETTINGS, Setting, SettingValue, find_setting
+from mq.protocol.view import View
 
 DEFAULT_PARTITIONS = 1
 

@@ -21,9 +21,9 @@ from mq.kafka.admin.changes import ChangeResult, TopicChanges
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.codes import NO_THROTTLE
 from mq.kafka.control import control
 from mq.kafka.encoding import array
+from mq.kafka.error_codes import NO_THROTTLE
 from mq.protocol.control import AddPartitions, CreateTopic, DeleteTopic, Placement
 from mq.protocol.errors import InvalidPartitionCount, InvalidPlacement, InvalidRequest
 

@@ -10,12 +10,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from mq.cluster.access import client_id
+from mq.auth.authorizer import client_id
 from mq.kafka import decoding
 from mq.kafka.api import Api
 from mq.kafka.call import ApiCall
-from mq.kafka.connections.inbox import RequestPrefix, RequestReader
-from mq.kafka.connections.outbox import ResponseWriter
+from mq.kafka.connections.request_reader import RequestPrefix, RequestReader
+from mq.kafka.connections.response_writer import ResponseWriter
 from mq.kafka.connections.stream import ByteStream
 from mq.kafka.limits import MAX_CALLS_IN_FLIGHT
 from mq.protocol.errors import Error, InvalidRequest, MessageTooLarge

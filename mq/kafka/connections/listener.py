@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import count
 
 from mq.kafka.api import Api
-from mq.kafka.connections.buffers import BufferPool
+from mq.kafka.connections.buffer_pool import BufferPool
 from mq.kafka.connections.connection import Connection
 from mq.kafka.connections.stream import ByteStream
 from mq.kafka.connections.turns import TimeSlicer
@@ -19,7 +19,7 @@ from mq.kafka.limits import Limits
 from mq.kafka.pacing import PausedRequests
 from mq.protocol.errors import Error
 from mq.transport.loop import Loop
-from mq.transport.refusals import RefusalLog
+from mq.transport.refusal_log import RefusalLog
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from mq.kafka.call import FileRange
 from mq.kafka.pacing import Steps
 from mq.protocol.errors import InvalidRequest
-from mq.protocol.lending import LogOffsets
 from mq.protocol.limits import MAX_TOPIC_NAME_LENGTH
+from mq.protocol.sendfile import LogOffsets
 from mq.protocol.wire import take, unpack
 
 VERSIONS = range(4, 12)

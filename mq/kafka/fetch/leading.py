@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from kio.schema.errors import ErrorCode
 
-from mq.cluster.access import Access, Rights
+from mq.auth.authorizer import Access, Rights
 from mq.kafka.broker import Broker
-from mq.kafka.codes import KafkaError
+from mq.kafka.error_codes import KafkaError
 from mq.protocol.metadata import PartitionId
 
 

@@ -15,9 +15,9 @@ from kio.static.primitive import i32, i64
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.codes import NO_THROTTLE, code_of
 from mq.kafka.control import control
 from mq.kafka.encoding import array
+from mq.kafka.error_codes import NO_THROTTLE, code_of
 from mq.kafka.fetch.leading import find_local_leader
 from mq.protocol.control import ListOffsets, Offsets
 from mq.protocol.errors import Error, InvalidRequest, NotLeader, Unavailable, UnsupportedVersion

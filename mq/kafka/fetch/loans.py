@@ -5,7 +5,7 @@ import socket
 from contextlib import suppress
 from typing import NamedTuple
 
-from mq.protocol.lending import FILE_SET, MAX_SHARED_FILES
+from mq.protocol.sendfile import FILE_SET, MAX_SHARED_FILES
 
 
 class OpenFiles(NamedTuple):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from kio.schema.errors import ErrorCode
 
-from mq.kafka.codes import KafkaError, code_of
+from mq.kafka.error_codes import KafkaError, code_of
 from mq.kafka.fetch.codec import (
     NEW_SESSION_EPOCH,
     NO_MARKS,
@@ -28,8 +28,8 @@ from mq.kafka.fetch.leading import LocalLeader
 from mq.kafka.pacing import Steps
 from mq.protocol.errors import Error, InvalidRequest, NotLeader
 from mq.protocol.fetch import MAX_POSITIONS
-from mq.protocol.lending import LogOffsets, PartitionFetch, SendfileFetch
 from mq.protocol.metadata import PartitionId
+from mq.protocol.sendfile import LogOffsets, PartitionFetch, SendfileFetch
 
 _MAX_INT32 = (1 << 31) - 1
 

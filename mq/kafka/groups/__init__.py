@@ -1,4 +1,4 @@
-"""Kafka's group APIs. The coordinator runs the groups: see `mq.protocol.classic`."""
+"""Kafka's group APIs. The coordinator runs the groups: see `mq.protocol.classic_groups`."""
 
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker

@@ -22,13 +22,13 @@ from kio.serial import entity_writer
 from kio.static.primitive import i32
 
 from mq.kafka.api import Api
+from mq.kafka.authorized_operations import authorized_operations
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.codes import NO_THROTTLE, coordinator_code_of
 from mq.kafka.control import control, reply, row
+from mq.kafka.error_codes import NO_THROTTLE, coordinator_code_of
 from mq.kafka.groups.terms import check_group
-from mq.kafka.operations import authorized_operations
-from mq.protocol.classic import CONSUMER_PROTOCOL
+from mq.protocol.classic_groups import CONSUMER_PROTOCOL
 from mq.protocol.errors import Error, NotCoordinator, UnknownGroup
 from mq.protocol.groups import (
     DeleteGroup,

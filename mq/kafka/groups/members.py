@@ -17,10 +17,10 @@ from msgspec import structs
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.codes import NO_THROTTLE, KafkaError
 from mq.kafka.control import control
+from mq.kafka.error_codes import NO_THROTTLE, KafkaError
 from mq.kafka.groups.terms import check_group, member_code_of, sender_of
-from mq.protocol.classic import (
+from mq.protocol.classic_groups import (
     ClassicHeartbeat,
     ClassicMemberIdentity,
     GroupProtocol,
@@ -32,7 +32,7 @@ from mq.protocol.classic import (
 )
 from mq.protocol.errors import Error, InvalidConfig, MessageTooLarge, ProtocolMismatch, Unavailable
 from mq.protocol.groups import MAX_NAME_LENGTH, SESSION_TIMEOUT_MS, check_name
-from mq.transport.refusals import RefusalLog
+from mq.transport.refusal_log import RefusalLog
 
 _FIRST_JOIN_TAKING_OFFERS = 4
 _FIRST_JOIN_SKIPPING_ASSIGNMENT = 9

@@ -12,11 +12,11 @@ from kio.schema.offset_delete.v0.response import (
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.codes import NO_THROTTLE, coordinator_code_of
 from mq.kafka.control import control
 from mq.kafka.encoding import array
+from mq.kafka.error_codes import NO_THROTTLE, coordinator_code_of
 from mq.kafka.groups.terms import check_group, locate
-from mq.protocol.classic import DeleteOffsets
+from mq.protocol.classic_groups import DeleteOffsets
 from mq.protocol.errors import Error
 
 

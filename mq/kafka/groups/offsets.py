@@ -22,9 +22,9 @@ from kio.static.primitive import i32, i64
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.codes import NO_THROTTLE
 from mq.kafka.control import control
 from mq.kafka.encoding import array
+from mq.kafka.error_codes import NO_THROTTLE
 from mq.kafka.groups.terms import (
     check_group,
     committed_offset_of,
@@ -33,11 +33,11 @@ from mq.kafka.groups.terms import (
     sender_of,
 )
 from mq.kafka.places import NamedPartition
-from mq.protocol.classic import CommitClassic, FetchedOffsets, FetchOffsets
+from mq.protocol.classic_groups import CommitClassic, FetchedOffsets, FetchOffsets
 from mq.protocol.errors import Busy, Error, InvalidConfig, MessageTooLarge, Unauthorized
 from mq.protocol.groups import MAX_METADATA_BYTES, MAX_NAME_LENGTH, CommittedOffset
 from mq.protocol.metadata import PartitionId
-from mq.transport.refusals import RefusalLog
+from mq.transport.refusal_log import RefusalLog
 
 _FIRST_FETCH_KNOWING_UNSTABLE = 7
 _STABILITY_PAUSES_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 1.0)

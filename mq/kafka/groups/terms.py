@@ -9,10 +9,10 @@ from kio.schema.txn_offset_commit.v3.request import TxnOffsetCommitRequestTopic
 
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.codes import KafkaError, code_of
+from mq.kafka.error_codes import KafkaError, code_of
 from mq.kafka.places import NamedPartition, resolve_partitions
 from mq.protocol import errors
-from mq.protocol.classic import ClassicMemberIdentity
+from mq.protocol.classic_groups import ClassicMemberIdentity
 from mq.protocol.errors import Error, InvalidConfig
 from mq.protocol.groups import CommittedOffset, check_name
 from mq.protocol.metadata import PartitionId

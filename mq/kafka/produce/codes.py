@@ -2,7 +2,7 @@
 
 from kio.schema.errors import ErrorCode
 
-from mq.kafka.codes import code_of
+from mq.kafka.error_codes import code_of
 from mq.protocol.errors import (
     CorruptRecord,
     Error,

@@ -11,8 +11,8 @@ from kio.static.primitive import i16
 from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.codes import NO_THROTTLE, coordinator_code_of
 from mq.kafka.control import control
+from mq.kafka.error_codes import NO_THROTTLE, coordinator_code_of
 from mq.kafka.transactions import init_transactional
 from mq.protocol.errors import Error
 from mq.protocol.principals import draw_producer_id

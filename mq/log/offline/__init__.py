@@ -6,9 +6,9 @@ repair would cost, and `repair` carries that out.
 
 from mq.log.offline.markers import LostMarker
 from mq.log.offline.repair import repair
+from mq.log.offline.scanner import CorruptRange, ValidBatch
 from mq.log.offline.stored import ReadOnlyDisk, StoredLog, read_label
-from mq.log.offline.survey import LogFinding, Severity, VerifyReport, finding_of, survey
-from mq.log.offline.sweep import CorruptRange, ValidBatch
+from mq.log.offline.verification import LogFinding, Severity, VerifyReport, finding_of, survey
 
 __all__ = [
     "CorruptRange",

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from mq.log.aborted import TransactionIndex
-from mq.log.producers import CompletedTransaction, ProducerStates
+from mq.log.producer_state import CompletedTransaction, ProducerStates
+from mq.log.transaction_index import TransactionIndex
 from mq.records import BatchHeader
 
 

@@ -14,15 +14,15 @@ from pathlib import Path
 from msgspec import structs
 
 from mq.log import formats, layout
-from mq.log.disk import Disk, replace_file, write_file
-from mq.log.epochs import epoch_at
 from mq.log.formats import SegmentSummary
 from mq.log.gaps import Gaps
+from mq.log.io.disk import Disk, replace_file, write_file
+from mq.log.leader_epochs import epoch_at
 from mq.log.offline.markers import LostMarker
+from mq.log.offline.scanner import WINDOW_BYTES, ValidBatch, read_around_errors
 from mq.log.offline.stored import StoredLog
-from mq.log.offline.survey import VerifyReport
-from mq.log.offline.sweep import WINDOW_BYTES, ValidBatch, read_around_errors
-from mq.log.producers import CompletedTransaction, ProducerTable
+from mq.log.offline.verification import VerifyReport
+from mq.log.producer_state import CompletedTransaction, ProducerTable
 from mq.log.segment import Segment, empty_summary
 from mq.records import (
     BatchBuilder,

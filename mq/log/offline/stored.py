@@ -8,17 +8,17 @@ from pathlib import Path
 from msgspec import structs
 
 from mq.log import flushed, formats, layout
-from mq.log.aborted import TransactionIndex
-from mq.log.disk import Disk, File, LocalDisk, LocalFile
-from mq.log.epochs import EpochStart, LeaderEpochCache, epochs_below
 from mq.log.errors import LogDamaged
 from mq.log.formats import Checkpoint, RecoveryPoint, SegmentSummary
 from mq.log.gaps import Gaps
 from mq.log.index import Index
-from mq.log.offline.sweep import CorruptRange, ScanRange, SegmentScanner, ValidBatch
+from mq.log.io.disk import Disk, File, LocalDisk, LocalFile
+from mq.log.leader_epochs import EpochStart, LeaderEpochCache, epochs_below
+from mq.log.offline.scanner import CorruptRange, ScanRange, SegmentScanner, ValidBatch
 from mq.log.offline.tail import TailCheck
-from mq.log.producers import ProducerStates
+from mq.log.producer_state import ProducerStates
 from mq.log.segment import Segment, empty_summary
+from mq.log.transaction_index import TransactionIndex
 from mq.protocol.metadata import ReplicaLabel
 
 

@@ -15,11 +15,11 @@ from fastcrc.crc32 import iscsi as crc32c
 from msgspec import structs
 
 from mq.log import flushed, layout
-from mq.log.disk import Disk
-from mq.log.epochs import LeaderEpochCache, epoch_at
 from mq.log.errors import LogDamaged
 from mq.log.formats import RecoveryPoint
-from mq.log.offline.sweep import (
+from mq.log.io.disk import Disk
+from mq.log.leader_epochs import LeaderEpochCache, epoch_at
+from mq.log.offline.scanner import (
     CorruptRange,
     ScanRange,
     SegmentScanner,

@@ -2,7 +2,7 @@
 
 import struct
 
-from mq.protocol.classic import (
+from mq.protocol.classic_groups import (
     ClassicHeartbeat,
     ClassicMemberIdentity,
     CommitClassic,

@@ -7,13 +7,12 @@ from random import Random
 import msgspec
 from msgspec.structs import replace
 
-from mq.cluster.supervision import Update
-from mq.cluster.view import View
 from mq.coordinator.effects import LogLine, Reply, RouterRequest, Turn
 from mq.coordinator.groups import GroupCoordinator
-from mq.coordinator.journal import LeaderRequests
+from mq.coordinator.internal_topics import LeaderRequests
+from mq.process.supervision import Update
 from mq.protocol import fetch
-from mq.protocol.classic import ClassicRequest
+from mq.protocol.classic_groups import ClassicRequest
 from mq.protocol.errors import Error
 from mq.protocol.groups import (
     Assignment,
@@ -30,6 +29,7 @@ from mq.protocol.groups import (
 )
 from mq.protocol.metadata import MetadataDelta, Node, PartitionId, Topic
 from mq.protocol.settings import TopicConfig
+from mq.protocol.view import View
 from mq.protocol.wire import Kind
 from mq.records import RecordCursor
 from tests.replica import stage as replicas

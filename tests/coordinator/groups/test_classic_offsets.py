@@ -4,8 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mq.coordinator.groups.classic import payloads
-from mq.protocol.classic import ClassicMemberIdentity, CommitClassic, DeleteOffsets, FetchOffsets
+from mq.coordinator.groups import consumer_protocol
+from mq.protocol.classic_groups import (
+    ClassicMemberIdentity,
+    CommitClassic,
+    DeleteOffsets,
+    FetchOffsets,
+)
 from mq.protocol.errors import (
     GroupInUse,
     MessageTooLarge,
@@ -217,9 +222,12 @@ def test_the_records_of_a_classic_group_keep_their_form():
 @given(st.lists(st.integers(0, 1 << 30)), st.integers(0, 40), st.binary(max_size=8))
 def test_a_payload_is_read_whatever_follows_it_and_a_damaged_one_harms_nothing(numbers, at, junk):
     whole = assignment(numbers)
-    assert payloads.assigned_partitions(whole + junk) == {"orders": tuple(numbers)}
-    assert payloads.subscribed_topics(subscription("b", "a") + junk) == ("a", "b")
-    assert payloads.assigned_partitions(whole[: at % len(whole)]) == {}
+    assert consumer_protocol.assigned_partitions(whole + junk) == {"orders": tuple(numbers)}
+    assert consumer_protocol.subscribed_topics(subscription("b", "a") + junk) == ("a", "b")
+    assert consumer_protocol.assigned_partitions(whole[: at % len(whole)]) == {}
     damaged = whole[:at] + junk + whole[at + len(junk) :]
-    names = [*payloads.assigned_partitions(damaged), *payloads.subscribed_topics(damaged)]
+    names = [
+        *consumer_protocol.assigned_partitions(damaged),
+        *consumer_protocol.subscribed_topics(damaged),
+    ]
     assert all(name.isascii() and name.isprintable() for name in names)

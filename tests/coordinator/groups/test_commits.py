@@ -59,7 +59,7 @@ def test_a_partition_stays_abandoned_until_a_commit_says_recovered():
 
 @pytest.mark.parametrize(("scope", "whose"), [("GROUP", "billing"), ("CLUSTER", "all groups")])
 def test_metadata_is_bounded_for_an_offset_a_group_and_all_groups(monkeypatch, scope, whose):
-    monkeypatch.setattr(f"mq.coordinator.groups.room.MAX_{scope}_METADATA_BYTES", 8192)
+    monkeypatch.setattr(f"mq.coordinator.groups.limits.MAX_{scope}_METADATA_BYTES", 8192)
     stage = Stage()
     member = stage.join()
     with pytest.raises(MessageTooLarge, match="4,098 bytes"):

@@ -54,7 +54,7 @@ def test_nobody_hears_of_an_assignment_or_a_commit_before_it_is_durable():
 
 @pytest.mark.parametrize("kept", range(7))
 def test_a_seek_that_a_crash_cut_short_can_be_repeated(kept, monkeypatch):
-    monkeypatch.setattr("mq.coordinator.journal.journal.BATCH_BYTES", 1)
+    monkeypatch.setattr("mq.coordinator.internal_topics.state_log.BATCH_BYTES", 1)
     stage = Stage()
     seek = SeekGroup("billing", None, 99, tuple((stage.partition(n), 7) for n in range(4)))
     stage.writes_allowed = kept
@@ -105,7 +105,7 @@ def insist(stage, request, random):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_one_owner_at_a_time_and_no_commit_lost_through_crashes_and_repeats(seed, monkeypatch):
-    monkeypatch.setattr("mq.coordinator.journal.journal.BATCH_BYTES", 1)
+    monkeypatch.setattr("mq.coordinator.internal_topics.state_log.BATCH_BYTES", 1)
     monkeypatch.setattr("mq.coordinator.groups.balancing.STEPS_PER_SLICE", 15)
     random, stage = Random(seed), Stage(orders=6, refunds=3)
     sent, acknowledged = [], {}

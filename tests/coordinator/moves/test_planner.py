@@ -5,11 +5,11 @@ from random import Random
 
 import pytest
 
-from mq.coordinator import isr, partitions, placement, topics
-from mq.coordinator.draft import Draft
-from mq.coordinator.moves import planner, single
-from mq.coordinator.reports import ShardReports
-from mq.coordinator.state import ClusterState
+from mq.coordinator.cluster import isr, partitions, placement, topics
+from mq.coordinator.cluster.draft import Draft
+from mq.coordinator.cluster.reports import ShardReports
+from mq.coordinator.cluster.state import ClusterState
+from mq.coordinator.moves import move, planner
 from mq.protocol.control import CreateTopic
 from mq.protocol.metadata import Node
 from mq.protocol.moves import Rebalance, RemoveNodes
@@ -48,8 +48,8 @@ class Model:
         for first in range(0, len(moves), 4):
             for each, target in moves[first : first + 4]:
                 draft = Draft(self.state, 0)
-                copies += len(single.added_by(target, draft.partition(each)))
-                single.begin(
+                copies += len(move.added_by(target, draft.partition(each)))
+                move.begin(
                     draft, draft.partition(each), target, 1, placement.SlotAllocator(self.state)
                 )
                 self._store(draft)

@@ -5,11 +5,11 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from mq.coordinator.ledger import decode_entries
+from mq.coordinator.cluster.state import ClusterState
 from mq.coordinator.offline.inventory import Inventory, LogExtent, ReplicaInventory
 from mq.coordinator.offline.rebuild import rebuild
-from mq.coordinator.state import ClusterState
-from mq.log.epochs import EpochStart
+from mq.coordinator.store.metadata_log import decode_entries
+from mq.log.leader_epochs import EpochStart
 from mq.protocol.errors import Error
 from mq.protocol.metadata import Growth, Node, PartitionId, ReplicaLabel, Topic
 from mq.protocol.settings import TopicConfig

@@ -4,10 +4,10 @@ from random import Random
 
 import pytest
 
-from mq.coordinator.ledger import HEAD_KEY
 from mq.coordinator.offline.inventory import Inventory, LogExtent, ReplicaInventory
 from mq.coordinator.offline.rebuild import rebuild
-from mq.log.epochs import EpochStart
+from mq.coordinator.store.metadata_log import HEAD_KEY
+from mq.log.leader_epochs import EpochStart
 from mq.protocol import checked_json
 from mq.protocol.control import AddPartitions
 from mq.protocol.metadata import PartitionId, ReplicaLabel

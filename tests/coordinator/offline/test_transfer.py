@@ -5,12 +5,12 @@ from random import Random
 
 import pytest
 
-from mq.cluster.supervision import Fatal
 from mq.coordinator.core import Coordinator
 from mq.coordinator.effects import StoreRead, StoreSwap
-from mq.coordinator.ledger import LeaseHolder
 from mq.coordinator.offline.transfer import migrate
 from mq.coordinator.store import StoreUnavailable
+from mq.coordinator.store.metadata_log import LeaseHolder
+from mq.process.supervision import Fatal
 from mq.protocol.errors import Error
 from tests.coordinator.rig import MemoryStore
 

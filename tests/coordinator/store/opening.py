@@ -1,8 +1,8 @@
 """Opening a store as a coordinator process does."""
 
-from mq.cluster.supervision import StoreCredentials
 from mq.coordinator.store import open_store
 from mq.coordinator.store.location import parse_location
+from mq.process.supervision import StoreCredentials
 
 
 def open_at(location, ca=None, cert=None, key=None, user=None, password_file=None):

@@ -8,11 +8,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from mq.cluster.supervision import StoreCredentials
 from mq.coordinator.store import StoreUnavailable
 from mq.coordinator.store.contract import HEAD_KEY, PULSE_KEY
 from mq.coordinator.store.etcd import EtcdStore
 from mq.coordinator.store.location import parse_location
+from mq.process.supervision import StoreCredentials
 from mq.protocol.errors import InvalidConfig
 from mq.testing.ports import reserved_port
 from tests.coordinator.store.opening import open_at

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from mq.cluster.access import sees_all
+from mq.auth.authorizer import sees_all
 from mq.coordinator.core import Request
-from mq.coordinator.internal import TRANSACTIONS
+from mq.coordinator.internal_topics.creation import TRANSACTIONS
 from mq.coordinator.transactions import TransactionalRequest, TransactionCoordinator
 from mq.protocol import fetch, produce
 from mq.protocol.metadata import PartitionId

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from mq.coordinator.transactions import rules
 from mq.protocol import transactions as limits
-from mq.protocol.classic import ClassicMemberIdentity, FetchOffsets
+from mq.protocol.classic_groups import ClassicMemberIdentity, FetchOffsets
 from mq.protocol.classic_transactions import (
     AddGroupToTransaction,
     AddPartitionsAgain,
@@ -36,7 +36,7 @@ from tests.coordinator.groups.classic_clients import settled
 from tests.coordinator.groups.stage import Member
 from tests.coordinator.transactions.stage import Producer, Stage
 from tests.coordinator.transactions.test_compaction import Compacting
-from tests.coordinator.transactions.test_strays import leave_unmarked
+from tests.coordinator.transactions.test_hanging import leave_unmarked
 
 BILLING = ClassicMemberIdentity("billing")
 

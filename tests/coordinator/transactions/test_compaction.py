@@ -4,7 +4,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from mq.coordinator import internal
+from mq.coordinator.internal_topics import creation
 from mq.coordinator.transactions import records, rules
 from mq.protocol import transactions as limits
 from mq.protocol.groups import DeleteGroup, ListGroups
@@ -13,7 +13,7 @@ from mq.protocol.transactions import TransactionTicket
 from tests.coordinator.transactions.stage import Stage
 
 EAGER = replace(
-    internal.CONFIG, segment_bytes=1000, delete_retention_ms=0, min_cleanable_dirty_ratio=0
+    creation.CONFIG, segment_bytes=1000, delete_retention_ms=0, min_cleanable_dirty_ratio=0
 )
 
 
@@ -25,13 +25,13 @@ class Compacting(Stage):
 
     def is_compacted(self):
         """Whether the files of both topics hold less than half of what was written."""
-        ids = [self.state.id, self.partition(0, internal.TRANSACTIONS)]
+        ids = [self.state.id, self.partition(0, creation.TRANSACTIONS)]
         logs = [self[1].host.replicas.get(each).log for each in ids]
         return all(log.cleaned_offset > log.end_offset / 2 for log in logs)
 
 
 def test_a_successor_finds_the_same_state_in_compacted_topics(monkeypatch):
-    monkeypatch.setattr("mq.coordinator.journal.journal.SLICE_BYTES", 300)
+    monkeypatch.setattr("mq.coordinator.internal_topics.state_log.SLICE_BYTES", 300)
     stage = Compacting()
     stage.join(group="gone").leave()
     stage.ask(DeleteGroup("gone", stage.describe("gone").token))
@@ -60,4 +60,4 @@ def test_the_largest_decision_fits_one_record():
         entry = records.TransactionMetadata("owner", 1, ticket, 0, 0, 0, partitions, is_hot=True)
         ended = rules.ended(entry, rules.next_ticket(ticket, 1, Random(0)), 0, None)
         size = sum(map(len, records.encode("x" * 255, ended))) + limits.MAX_OFFSETS_BYTES
-        assert size < internal.CONFIG.max_message_bytes
+        assert size < creation.CONFIG.max_message_bytes

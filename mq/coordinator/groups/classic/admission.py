@@ -3,13 +3,13 @@
 import re
 from uuid import UUID
 
-from mq.coordinator.groups import room
+from mq.coordinator.groups import limits
 from mq.coordinator.groups.classic import rebalance
 from mq.coordinator.groups.context import GroupContext
 from mq.coordinator.groups.records import ClassicMember
 from mq.coordinator.groups.state import Group, subscription_bytes
-from mq.protocol import classic, groups
-from mq.protocol.classic import JoinClassic
+from mq.protocol import classic_groups, groups
+from mq.protocol.classic_groups import JoinClassic
 from mq.protocol.errors import MessageTooLarge, ProtocolMismatch
 
 MAX_OFFERS = 10_000
@@ -45,16 +45,16 @@ def check(context: GroupContext, request: JoinClassic, seat: str, member: Classi
     former = group.members.get(seat) if group else None
     if group:
         _check_protocols(group, request, former)
-    room.refuse_dropped(context, name)
-    room.make_room(context, name, ())
+    limits.refuse_dropped(context, name)
+    limits.make_room(context, name, ())
     if former is None:
         context.check_headcount(group)
     growth_bytes = subscription_bytes(member) - subscription_bytes(former)
     size = growth_bytes + (group.subscription_bytes if group else 0)
-    if size > classic.MAX_GROUP_SUBSCRIPTION_BYTES:
+    if size > classic_groups.MAX_GROUP_SUBSCRIPTION_BYTES:
         raise MessageTooLarge(
             f"The subscriptions of group {name!r} would pass their limit of "
-            f"{classic.MAX_GROUP_SUBSCRIPTION_BYTES:,} bytes. Run fewer consumers in it."
+            f"{classic_groups.MAX_GROUP_SUBSCRIPTION_BYTES:,} bytes. Run fewer consumers in it."
         )
     rebalance.check_payload_room(context, growth_bytes)
 

@@ -1,9 +1,10 @@
 """Shows a classic group's members and their partitions in the terms of a native one."""
 
-from mq.coordinator.groups.classic import payloads, rebalance
+from mq.coordinator.groups import consumer_protocol
+from mq.coordinator.groups.classic import rebalance
 from mq.coordinator.groups.context import GroupContext
 from mq.coordinator.groups.state import Group
-from mq.protocol.classic import CONSUMER_PROTOCOL
+from mq.protocol.classic_groups import CONSUMER_PROTOCOL
 from mq.protocol.groups import GenerationInfo, MemberInfo, Payloads
 from mq.protocol.metadata import PartitionId
 
@@ -46,7 +47,9 @@ def owners(context: GroupContext, group: Group) -> dict[PartitionId, str]:
     return {
         partition: member.member_id
         for seat, member in group.members.items()
-        for name, numbers in payloads.assigned_partitions(group.assignment_of(seat)).items()
+        for name, numbers in consumer_protocol.assigned_partitions(
+            group.assignment_of(seat)
+        ).items()
         if name in view.topic_ids
         for number in numbers
         if (partition := PartitionId(view.topic_ids[name], number)) in view.partitions

@@ -23,8 +23,8 @@ from mq.coordinator.groups.records import (
     GenerationKey,
 )
 from mq.coordinator.groups.state import Group
-from mq.protocol import classic, groups
-from mq.protocol.classic import Joined, JoinedMember, SyncResult
+from mq.protocol import classic_groups, groups
+from mq.protocol.classic_groups import Joined, JoinedMember, SyncResult
 from mq.protocol.errors import MessageTooLarge, Rebalancing
 
 
@@ -76,10 +76,10 @@ def end_syncing(context: GroupContext, group: Group, assignments: dict[str, byte
     """A member that the leader has left out gets nothing."""
     shares = {seat: assignments.get(each.member_id, b"") for seat, each in group.members.items()}
     size = sum(map(len, shares.values()))
-    if size > classic.MAX_ASSIGNMENT_BYTES:
+    if size > classic_groups.MAX_ASSIGNMENT_BYTES:
         raise MessageTooLarge(
             f"The assignments of group {group.name!r} have {size:,} bytes, above the limit of "
-            f"{classic.MAX_ASSIGNMENT_BYTES:,}. Divide the work among several groups."
+            f"{classic_groups.MAX_ASSIGNMENT_BYTES:,}. Divide the work among several groups."
         )
     check_payload_room(context, size - sum(len(each.data) for each in group.allotments.values()))
     for seat, data in shares.items():
@@ -130,10 +130,13 @@ def rebalancing(group: Group) -> Rebalancing:
 
 
 def check_payload_room(context: GroupContext, growth_bytes: int) -> None:
-    if growth_bytes > 0 and context.state.payload_bytes + growth_bytes > classic.MAX_PAYLOAD_BYTES:
+    if (
+        growth_bytes > 0
+        and context.state.payload_bytes + growth_bytes > classic_groups.MAX_PAYLOAD_BYTES
+    ):
         raise MessageTooLarge(
             "The subscriptions and assignments of all groups would pass their limit of "
-            f"{classic.MAX_PAYLOAD_BYTES:,} bytes. Run fewer consumers."
+            f"{classic_groups.MAX_PAYLOAD_BYTES:,} bytes. Run fewer consumers."
         )
 
 

@@ -1,0 +1,5 @@
+"""`mq log`."""
+
+from mq.cli.commands.log.command import app
+
+__all__ = ["app"]

@@ -1,0 +1,5 @@
+"""`mq top`."""
+
+from mq.cli.commands.top.command import app
+
+__all__ = ["app"]

@@ -1,0 +1,85 @@
+"""Passing records through the user's deserializers, on the thread that reads.
+
+A record is deserialized from a copy of its cursor, and counts as handed out only afterwards. So one
+that fails, or is interrupted, is still the next in its partition, and no commit passes it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mq.client.consumer.dead_letters import describe_error
+from mq.client.consumer.reader import shares
+from mq.client.consumer.unfinished import UnfinishedRecords
+from mq.protocol.errors import DeserializationError
+from mq.records import Record, RecordCursor
+from mq.records.record import deserialized
+
+AnyRecord = Record[Any, Any]
+Function = Callable[[bytes], object] | None
+
+
+class Deserializer:
+    def __init__(self, of_key: Function, of_value: Function) -> None:
+        self._of_key = of_key
+        self._of_value = of_value
+
+    def convert(self, raw: Record) -> AnyRecord:
+        """A key or a value that is `None` stays so."""
+        part, of_key, of_value = "key", self._of_key, self._of_value
+        try:
+            key = raw.key if of_key is None or raw.key is None else of_key(raw.key)
+            part = "value"
+            value = raw.value if of_value is None or raw.value is None else of_value(raw.value)
+        except Exception as error:
+            raise _failure(raw, part, error) from error
+        return deserialized(raw, key, value)
+
+    def ahead_of(self, handler: Callable[[AnyRecord], object]) -> Callable[[Record], object]:
+        """For `run`, which retries and dead-letters the record as it is stored."""
+        return lambda raw: handler(self.convert(raw))
+
+    def take(self, cursors: Sequence[RecordCursor], most: int) -> list[AnyRecord]:
+        """Hand out a list. A failure is raised only when no good record comes before it."""
+        converted: list[list[AnyRecord]] = []
+        try:
+            for share in shares((cursor.copy() for cursor in cursors), most):
+                converted.append(done := [])
+                for raw in share:
+                    done.append(self.convert(raw))
+        except DeserializationError:
+            if not any(converted):
+                raise
+        records: list[AnyRecord] = []
+        for cursor, done in zip(cursors, converted, strict=False):
+            count = cursor.skip(len(done))  # Fewer, if its gate has shut meanwhile.
+            records += done[:count]
+            if count < len(done):
+                break
+        return records
+
+    def take_next(self, hand: UnfinishedRecords) -> AnyRecord | None:
+        """Hand out one record of the loan, or none if the loan is over."""
+        cursor = hand.iterated
+        while cursor is not None:
+            if (raw := next(cursor.copy(), None)) is not None:
+                record = self.convert(raw)
+                return record if cursor.skip(1) else None
+            cursor = hand.move_on()
+        return None
+
+    def try_next(self, hand: UnfinishedRecords) -> AnyRecord | None:
+        """A failure is left to the next loan, by when the record before it counts as done."""
+        try:
+            return self.take_next(hand)
+        except DeserializationError:
+            return None
+
+
+def _failure(raw: Record, part: str, cause: Exception) -> DeserializationError:
+    error = DeserializationError(
+        f"The {part} at offset {raw.offset} of partition {raw.partition} of topic {raw.topic!r} "
+        f"cannot be deserialized: {describe_error(cause)[:500]!r}. To pass it, call "
+        f"seek({raw.topic!r}, {raw.partition}, {raw.offset + 1}), or give run() a dead_letter."
+    )
+    error.record = raw
+    return error

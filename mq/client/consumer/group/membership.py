@@ -1,0 +1,218 @@
+"""One spell in a group, under one member id: joining, heartbeats and leaving."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import Literal, TypeVar
+
+from mq.client.consumer.group.settings import GroupSettings
+from mq.client.consumer.selection import TopicSubscription
+from mq.client.net import calls
+from mq.client.net.requests import Backoff
+from mq.client.runtime.session import Operation, Session
+from mq.protocol.control import Request
+from mq.protocol.errors import ClientClosed, Error, Fenced, Unavailable
+from mq.protocol.groups import (
+    MAX_HEARTBEAT_WAIT_MS,
+    Assignment,
+    GroupHeartbeat,
+    JoinGroup,
+    LeaveGroup,
+    MemberIdentity,
+    PartitionOwnership,
+    PatternMatches,
+    StuckRecord,
+)
+from mq.protocol.metadata import PartitionId
+
+Reply = TypeVar("Reply")
+Reason = Literal["closed", "stalled", "unsure"]
+
+_TAKEOVER_LOOK_SECONDS = 0.1
+
+
+class GroupMembership:
+    def __init__(
+        self,
+        session: Session,
+        settings: GroupSettings,
+        selection: TopicSubscription,
+        may_replace: bool,
+    ) -> None:
+        """`may_replace` lets a static member take its instance id from another process."""
+        member_id = f"{session.random.getrandbits(96):024x}"
+        if settings.instance_id is not None and settings.processes:
+            member_id += f"-{settings.processes.own_mark()}"
+        self.sender = MemberIdentity(settings.group, member_id, settings.instance_id)
+        self.assignment: Assignment | None = None
+        self.grants: dict[PartitionId, PartitionOwnership] = {}
+        self.joined_at = math.inf
+        self.released = 0
+        self.stuck: tuple[StuckRecord, ...] = ()
+        self.ended: Error | None = None
+        self.proven_until = -math.inf
+        """Until then no coordinator can have taken the member for dead."""
+
+        self.silent_since = session.now
+        """When an answer was last had, or last became due."""
+
+        self._session = session
+        self._settings = settings
+        self._selection = selection
+        self._may_replace = may_replace
+        self._leaving: Reason | None = None
+        self._has_asked = self._is_failing = False
+        self._backoff = Backoff()
+        self._last_error: Error | None = None
+        session.spawn(self._live(), session.again)
+
+    def report(self, released: int, stuck: tuple[StuckRecord, ...]) -> None:
+        """Have a heartbeat say this at once, if it is new."""
+        if (released, stuck) != (self.released, self.stuck):
+            self.released, self.stuck = released, stuck
+            self._session.again()
+
+    def leave(self, reason: Reason) -> None:
+        self._leaving = self._leaving or reason
+        if not self._has_asked:
+            self._end(ClientClosed("This consumer has left its group."))
+        self._session.again()
+
+    def ask(self, request: Request[Reply]) -> Operation[Reply | None]:
+        """Repeat a request until it is answered, or the membership has ended."""
+        while self.ended is None:
+            if (reply := (yield from self._attempt(request, lambda: True))) is not None:
+                return reply
+        return None
+
+    def outage(self) -> Error:
+        """Why nothing has been heard."""
+        cause = self._last_error or "See `mq cluster health`."
+        return self._session.directory.outage() or Unavailable(
+            f"The coordinator does not serve group {self.sender.group!r}. {cause}"
+        )
+
+    def _live(self) -> Operation[None]:
+        yield from self._check_topics()
+        yield from self._join()
+        yield from self._beat()
+        if self._leaving:
+            yield from self.ask(LeaveGroup(self.sender, self._leaving))
+            self._end(ClientClosed("This consumer has left its group."))
+        if isinstance(self.ended, Fenced):
+            yield from self._make_way()
+
+    def _make_way(self) -> Operation[None]:
+        """Tell the successor that it need not wait for this session to run out."""
+        session = self._session
+        yield session.now  # The member shuts the hand before the next step.
+        with suppress(Error):
+            yield from calls.ask_coordinator(session, LeaveGroup(self.sender), self.proven_until)
+
+    def _check_topics(self) -> Operation[None]:
+        try:
+            yield from self._selection.look_up(math.inf)
+        except Error as error:
+            self._end(error)
+
+    def _join(self) -> Operation[None]:
+        session, settings, replaces = self._session, self._settings, None
+        while self._is_staying() and self.assignment is None:
+            self._has_asked = True
+            request = JoinGroup(
+                self.sender,
+                settings.name(),
+                self._selection.names,
+                round(settings.session_timeout * 1000),
+                round(settings.max_poll_interval * 1000),
+                replaces,
+                self._is_dead(replaces),
+                settings.pattern.pattern if settings.pattern else None,
+            )
+            reply = yield from self._attempt(request, self._is_staying)
+            if isinstance(reply, Assignment):
+                self._adopt(reply)
+            elif reply is not None and self._may_replace:
+                if replaces == reply.member_id:
+                    yield from calls.sleep(session, session.now + _TAKEOVER_LOOK_SECONDS)
+                replaces = reply.member_id
+            elif reply is not None:
+                self._end(
+                    Fenced(
+                        f"Another process has taken over instance {settings.instance_id!r} of "
+                        f"group {settings.group!r}. Give each process its own instance_id."
+                    )
+                )
+
+    def _is_dead(self, member_id: str | None) -> bool:
+        processes = self._settings.processes
+        return bool(member_id and processes and processes.has_ended(member_id.partition("-")[2]))
+
+    def _beat(self) -> Operation[None]:
+        session, timeout = self._session, self._settings.session_timeout
+        selection, told = self._selection, None
+        for sequence in count(1):
+            if not self._is_staying() or self.assignment is None:
+                return
+            # The proof dates from the sending, so after a silence it is renewed without a wait.
+            is_urgent = self.proven_until - session.now < timeout / 2
+            wait_ms = 0 if is_urgent else min(round(timeout * 1000 / 4), MAX_HEARTBEAT_WAIT_MS)
+            seen = self.assignment.version
+            names, matches = selection.names, None
+            news = names, session.directory.coordinator()
+            if selection.pattern and news != told:
+                matches = PatternMatches(selection.pattern.pattern, names)
+            request = GroupHeartbeat(
+                self.sender, sequence, seen, self.released, wait_ms, self.stuck, matches
+            )
+
+            def is_current(sent: GroupHeartbeat = request, names: tuple[str, ...] = names) -> bool:
+                same = sent.released == self.released and sent.stuck is self.stuck
+                return same and names is selection.names and self._is_staying()
+
+            reply = yield from self._attempt(request, is_current, wait_ms / 1000)
+            told = None if reply is None else news
+            if isinstance(reply, Assignment) and reply.version > seen:
+                self._adopt(reply)
+
+    def _attempt(
+        self, request: Request[Reply], is_wanted: Callable[[], bool], wait: float = 0.0
+    ) -> Operation[Reply | None]:
+        session, directory = self._session, self._session.directory
+        sent_at, asked = session.now, directory.coordinator()
+        if not self._is_failing:
+            self.silent_since = max(self.silent_since, sent_at + wait)
+
+        def is_current() -> bool:
+            return self.ended is None and is_wanted() and directory.coordinator() == asked
+
+        try:
+            if asked is None:
+                raise Unavailable("No coordinator is known.")
+            reply = yield from calls.ask(session, asked, request, math.inf, is_current, wait)
+        except Error as error:
+            if not error.retriable:
+                self._end(error)
+            elif is_wanted() and self.ended is None:
+                self._is_failing, self._last_error = True, error.with_traceback(None)
+                self.silent_since = min(self.silent_since, session.now)
+                directory.doubt()
+                yield from calls.sleep(session, session.now + self._backoff.next())
+            return None
+        self.proven_until = max(self.proven_until, sent_at + self._settings.session_timeout)
+        self.silent_since, self._is_failing = max(self.silent_since, session.now), False
+        self._backoff.reset()
+        session.again()
+        return reply
+
+    def _adopt(self, assignment: Assignment) -> None:
+        self.assignment, self.joined_at = assignment, min(self.joined_at, self._session.now)
+        self.grants = {grant.partition: grant for grant in assignment.grants}
+
+    def _is_staying(self) -> bool:
+        return self.ended is None and self._leaving is None
+
+    def _end(self, error: Error) -> None:
+        self.ended = self.ended or error.with_traceback(None)
+        self._session.again()

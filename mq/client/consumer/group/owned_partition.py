@@ -1,0 +1,104 @@
+"""One partition under one grant: what is read of it, and what is committed."""
+
+from typing import Literal
+
+import msgspec
+
+from mq.client.consumer.partition import PartitionState
+from mq.protocol.groups import Commit, CommittedOffset, PartitionOwnership
+
+
+class AttemptsNote(msgspec.Struct, frozen=True, tag="mq.attempts.1"):
+    """A commit's metadata: what has been tried on the records from its offset up to `end`."""
+
+    end: int
+    deaths: int
+    """The consumers that died while these records were among several that they could be on."""
+
+    attempts: int
+    """On the record before `end`, alone. With none, the note is about several records."""
+
+
+class BacklogNote(msgspec.Struct, frozen=True, tag="mq.backlog.1"):
+    """A commit's metadata: the group begins with whatever is left from its offset up to `end`."""
+
+    end: int
+
+
+_decode = msgspec.json.Decoder(AttemptsNote | BacklogNote).decode
+
+
+def backlog_metadata(backlog: range) -> str:
+    return msgspec.json.encode(BacklogNote(backlog.stop)).decode() if backlog else ""
+
+
+class OwnedPartition:
+    def __init__(self, grant: PartitionOwnership, stream: PartitionState) -> None:
+        self.grant = grant
+        self.stream = stream
+        self.name = stream.topic.name, stream.number
+        self.state: Literal["read", "revoked", "released"] = "read"
+        self.offset = grant.committed.offset if grant.committed else None
+        """The latest one committed, or on its way to be."""
+
+        self.done = self.offset
+        """How far the records were done when that was last committed unasked."""
+
+        self.is_refused = False
+        """The grant has been withdrawn, and the next assignment will say how."""
+
+        self.is_deleted = False
+        """It was refused because its topic is gone, so no commit matters any more."""
+
+        inherited = _inherited(grant)
+        # An owner that vanished may have had records of the backlog in hand.
+        if isinstance(inherited, BacklogNote) and self.offset is not None and not grant.abandoned:
+            stream.backlog = range(self.offset, inherited.end)
+        self.is_abandoned = grant.abandoned
+        self.note = inherited if isinstance(inherited, AttemptsNote) and grant.abandoned else None
+        """True of the attempts that are over."""
+
+        self.trial: AttemptsNote | None = None
+        """Stands in for `note` during an attempt, and will be true if this process dies."""
+
+        self.suspect = self.note if self.note and not self.note.attempts else None
+        """The records that the last owner died among."""
+
+        self._metadata = grant.committed.metadata if grant.committed else ""
+
+    def would_change(self, offset: int) -> bool:
+        """Whether a commit of this offset would say anything new."""
+        news = offset, self._metadata_at(offset)
+        return news != (self.offset, self._metadata) or self._recovers_at(offset)
+
+    def commit(self, offset: int) -> Commit:
+        """The commit for an offset, which counts as this holding's from now on."""
+        self.offset, self._metadata = offset, self._metadata_at(offset)
+        self.is_abandoned = self.is_abandoned and not self._recovers_at(offset)
+        bookmark = CommittedOffset(offset, self.stream.epoch_before(offset), self._metadata)
+        recovered = self.grant.abandoned and not self.is_abandoned
+        return Commit(self.grant.partition, self.grant.number, bookmark, recovered)
+
+    def _metadata_at(self, offset: int) -> str:
+        note = self.trial or self.note
+        if note and offset < note.end:
+            return msgspec.json.encode(note).decode()
+        return backlog_metadata(self.stream.backlog) if offset == self.stream.backlog.start else ""
+
+    def _recovers_at(self, offset: int) -> bool:
+        # No earlier owner can have read past the end that the partition had when it came here.
+        return (
+            self.is_abandoned
+            and self.stream.first_end is not None
+            and (offset >= self.stream.first_end)
+        )
+
+
+def _inherited(grant: PartitionOwnership) -> AttemptsNote | BacklogNote | None:
+    if not (grant.committed and grant.committed.metadata):
+        return None
+    try:
+        found: AttemptsNote | BacklogNote = _decode(grant.committed.metadata)
+    except ValueError:
+        return None  # The metadata is another client's.
+    return found

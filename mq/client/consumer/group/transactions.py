@@ -1,0 +1,125 @@
+"""A consumer's part in transactions: it supplies its positions, and follows the outcome."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mq.client.consumer.group.member import GroupMember
+from mq.client.consumer.group.owned_partition import OwnedPartition
+from mq.client.consumer.unfinished import UnfinishedRecords
+from mq.client.runtime.session import Operation, Session
+from mq.protocol.errors import InvalidConfig, PartitionsLost, TransactionAborted
+from mq.protocol.groups import Commit, CommittedOffset
+from mq.protocol.transactions import GroupOffsets, TransactionResult
+
+
+class OffsetsToCommit(NamedTuple):
+    offsets: GroupOffsets | None = None
+    objection: TransactionAborted | None = None
+    """Why the transaction must not commit anything."""
+
+
+class TransactionalOffsets:
+    def __init__(
+        self,
+        session: Session,
+        hand: UnfinishedRecords,
+        member: Callable[[], GroupMember | None],
+        rewind: Callable[[], Operation[None]],
+    ) -> None:
+        self.must_poll = False
+        """Records were taken back, and the caller has neither asked for any nor moved since."""
+
+        self.has_taken_part = False
+
+        self._session = session
+        self._hand = hand
+        self._member = member
+        self._rewind = rewind
+        self._block: object | None = None
+        self._offered: dict[OwnedPartition, int] = {}
+
+    @property
+    def is_enlisted(self) -> bool:
+        return self._block is not None
+
+    def enlist(self, block: object) -> None:
+        if self._block is not None:
+            raise InvalidConfig(
+                "This consumer is part of another transaction. Leave that block first."
+            )
+        self._block, self.has_taken_part = block, True
+
+    def refuse_commit(self) -> None:
+        if self._block is not None:
+            raise InvalidConfig(
+                "The transaction commits this consumer's offsets when its block ends. "
+                "Remove the call of consumer.commit()."
+            )
+
+    def contribute(self) -> Operation[OffsetsToCommit]:
+        """The offsets after every record that has been handed out."""
+        if (member := self._member()) is None or not member.has_adopted:
+            return OffsetsToCommit(None, self._objection(None))
+        yield from self._await_commits(member)
+        self._offered = _advanced(member)
+        commits = tuple(
+            Commit(
+                h.grant.partition, h.grant.number, CommittedOffset(at, h.stream.epoch_before(at))
+            )
+            for h, at in self._offered.items()
+        )
+        offsets = GroupOffsets(member.membership.sender, commits)
+        return OffsetsToCommit(offsets, self._objection(member))
+
+    def conclude(self, block: object, outcome: TransactionResult) -> Operation[None]:
+        if self._block is not block:
+            return
+        member, hand, offered = self._member(), self._hand, self._offered
+        self._block, self._offered = None, {}
+        if outcome == "committed":
+            for holding, offset in offered.items():
+                holding.offset = holding.done = offset
+            hand.accept()
+            hand.has_orphans = False
+            return
+        holdings = member.holdings.values() if member else ()
+        self.must_poll |= hand.has_orphans or any(
+            hand.has_handed_out(holding.stream, holding.offset) for holding in holdings
+        )
+        yield from self._rewind()
+        hand.disown()
+        if member and offered and outcome == "unknown":
+            # Under new grants it learns the true offsets, and a commit still on its way is refused.
+            member.resign("unsure", _unsure(member))
+
+    def _await_commits(self, member: GroupMember) -> Operation[None]:
+        """An ordinary commit that arrived after the transaction's would undo it."""
+        member.store_starts()
+        deadline = self._session.now + self._session.timeout
+        while member.lost is None and not member.has_stored_all():
+            if self._session.now >= deadline:
+                raise TransactionAborted.because(member.membership.outage())
+            yield deadline
+
+    def _objection(self, member: GroupMember | None) -> TransactionAborted | None:
+        if member and member.lost:
+            cause = str(member.lost)
+        elif self._hand.has_orphans:
+            cause = "Its consumer has given up a partition of which it had handed out records."
+        elif self.must_poll:
+            cause = "The records in hand were taken back when the last transaction failed."
+        else:
+            return None
+        return TransactionAborted.because(f"{cause} Poll again.")
+
+
+def _advanced(member: GroupMember) -> dict[OwnedPartition, int]:
+    located = (h for h in member.holdings.values() if None not in (h.offset, h.stream.offset))
+    return {h: position for h in located if (position := h.stream.position) != h.offset}
+
+
+def _unsure(member: GroupMember) -> PartitionsLost:
+    return PartitionsLost(
+        f"This consumer joins group {member.membership.sender.group!r} again, to learn whether "
+        "its last transaction was committed."
+    )

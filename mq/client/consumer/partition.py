@@ -1,0 +1,254 @@
+"""One partition as a consumer reads it: where it stands, and what has been fetched ahead."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from mq.client.net.metadata import PartitionLeader
+from mq.client.net.requests import Backoff
+from mq.protocol.control import Boundary, Offsets, TopicInfo
+from mq.protocol.errors import CorruptRecord, Error
+from mq.protocol.fetch import Position, Records
+from mq.protocol.metadata import PartitionId
+from mq.records import RecordCursor, headers
+
+
+class AtTime(NamedTuple):
+    """The first record with a timestamp at or after this one."""
+
+    timestamp_ms: int
+
+
+Start = Literal["earliest", "latest"] | int | AtTime
+
+
+@dataclass(eq=False, slots=True)
+class CompletedFetch:
+    """The records of one partition in one reply."""
+
+    stream: "PartitionState"
+    cursor: RecordCursor
+    batches: memoryview
+    first_offset: int
+    next_offset: int
+    epoch_before: int | None
+
+
+class PartitionState:
+    def __init__(self, topic: TopicInfo, number: int, start: Start) -> None:
+        self._since_ms: int | None = None
+        """Where a time window begins. A seek to an offset stays within it."""
+
+        self.topic = topic
+        self.number = number
+        self.partition = PartitionId(topic.id, number)
+        self.leader: PartitionLeader | None = None
+        self.chunks: deque[CompletedFetch] = deque()
+        self.paused = False
+        self.first_end: int | None = None
+        """The partition's end when it was assigned."""
+
+        self.stop: int | None = None
+        """The offset at which reading ends."""
+
+        self.stop_time_located = False
+        self.locating = False
+        self.turn = 0
+        """Says how recently it got records, compared with the other streams."""
+
+        self.backoff = Backoff()
+        self.retry_at = -math.inf
+        self.unserved_since: float | None = None
+        self.last_error: Error | None = None
+        self.on_late_start: Callable[[int], object] | None = None
+        """Is given the former start, when retention has moved that before any record came."""
+
+        self.boundaries: tuple[Boundary, ...] = ()
+        self.boundaries_from: PartitionLeader | None = None
+        self.barrier: int | None = None
+        """Batches of this leader epoch and later ones wait: see `mq.client.consumer.key_order`."""
+
+        self.seek(start)
+
+    def seek(self, start: Start) -> None:
+        self.start = start
+        if not isinstance(start, int):
+            self._since_ms = start.timestamp_ms if isinstance(start, AtTime) else None
+        self.offset = start if isinstance(start, int) else None
+        """The next one to fetch, once `start` has been located."""
+
+        self.last_epoch: int | None = None
+        self.is_held = False
+        """The next batch to fetch lies behind the barrier."""
+
+        self.failure: Error | None = None
+        """To be raised after the chunks. Nothing is fetched until then."""
+
+        self.backlog = range(0)
+        """What "earliest" found. Until the first of it comes, the reader begins with whatever is
+        left of it, and has lost nothing: it might as well have started later."""
+
+        self.is_starting = False
+        """The start was looked up a moment ago, so the same holds for all that expires."""
+
+    @property
+    def is_located(self) -> bool:
+        return self.offset is not None and self.first_end is not None
+
+    @property
+    def position(self) -> int:
+        """The next offset to hand out."""
+        if chunk := self._front():
+            return chunk.cursor.position
+        assert self.offset is not None
+        return self.offset
+
+    def epoch_before(self, offset: int) -> int | None:
+        """The leader epoch of the batch before an offset, if that is still known."""
+        if offset == self.offset:
+            return self.last_epoch
+        chunk = next((c for c in self.chunks if c.first_offset <= offset <= c.next_offset), None)
+        if chunk is None:
+            return None
+        try:
+            earlier = [found for found in headers(chunk.batches) if found.base_offset < offset]
+        except CorruptRecord:
+            return None
+        return earlier[-1].leader_epoch if earlier else chunk.epoch_before
+
+    @property
+    def bounded(self) -> int:
+        """The leader epoch of the last growth whose boundary is known."""
+        return self.boundaries[-1].leader_epoch if self.boundaries else 0
+
+    @property
+    def knows_boundaries(self) -> bool:
+        return not self.topic.growths or self.bounded >= self.topic.growths[-1].leader_epoch
+
+    def passed_at(self, offset: int) -> int:
+        """The leader epoch of the last growth whose boundary is known to lie up to the offset."""
+        count = bisect_right(self.boundaries, offset, key=lambda boundary: boundary.offset)
+        return self.boundaries[count - 1].leader_epoch if count else 0
+
+    def has_reached(self, offset: int | None) -> bool:
+        return offset is not None and self.is_located and self.position >= offset
+
+    @property
+    def wants_records(self) -> bool:
+        if self.offset is None or self.paused or self.is_held or self.failure is not None:
+            return False
+        return self.stop is None or self.offset < self.stop
+
+    def fetch_position(self) -> Position:
+        assert self.leader is not None
+        assert self.offset is not None
+        return Position(self.partition, self.leader.epoch, self.offset, self.last_epoch)
+
+    def locate(self, offsets: Offsets, *, committed: bool) -> None:
+        end = offsets.stable if committed else offsets.end
+        if self.first_end is None:
+            self.first_end = end
+        if self.offset is None:
+            named = {"earliest": offsets.start, "latest": end}
+            self.offset = named[self.start] if isinstance(self.start, str) else offsets.at_time
+            self.is_starting = self.start != "latest" and not self.paused
+            if self.start == "earliest" and not self.paused:
+                self.backlog = range(offsets.start, offsets.end)
+
+    def fix_start(self) -> None:
+        """From now on, whatever expires unread is lost."""
+        self.backlog, self.is_starting = range(0), False
+
+    def count_expired(self, log_start: int) -> int:
+        """How many offsets the reader has lost below the log's start. It passes any others."""
+        assert self.offset is not None
+        former = self.offset
+        if self.is_starting or (self.backlog and self.backlog.start == former):
+            self.offset = log_start if self.is_starting else min(log_start, self.backlog.stop)
+            self.backlog = range(self.offset, self.backlog.stop)
+            if self.on_late_start and not self.turn:
+                self.on_late_start(former)
+        return (log_start if self.stop is None else min(log_start, self.stop)) - self.offset
+
+    def stop_at(self, offset: int) -> None:
+        self.stop = offset if self.stop is None else min(self.stop, offset)
+        for chunk in self.chunks:
+            chunk.cursor.stop_at(self.stop)
+
+    def add(self, records: Records, until: AtTime | None, *, is_window: bool) -> CompletedFetch:
+        assert self.offset is not None
+        cursor = self._cursor(records)
+        if until and is_window:
+            cursor.keep_window(self._since_ms, until.timestamp_ms)
+            until = None
+        chunk = CompletedFetch(
+            self, cursor, records.batches, self.offset, records.next_offset, self.last_epoch
+        )
+        self.chunks.append(chunk)
+        self.is_starting = False
+        try:
+            found = headers(records.batches)
+            self.last_epoch = found[-1].leader_epoch if found else self.last_epoch
+            if until and any(header.max_timestamp >= until.timestamp_ms for header in found):
+                late = (r for r in self._cursor(records) if r.timestamp >= until.timestamp_ms)
+                if first := next(late, None):
+                    self.stop_at(first.offset)
+        except CorruptRecord:
+            self.last_epoch = None  # The cursor reports the damage when it gets there.
+        if self.stop is not None:
+            cursor.stop_at(self.stop)
+        self.offset = records.next_offset
+        if self.stop is not None and self.offset > self.stop:
+            self.offset, self.last_epoch = self.stop, None
+        return chunk
+
+    def before_barrier(self, records: Records) -> Records | None:
+        """What may be added of them, if anything. Where that is not all, the stream is held."""
+        if self.barrier is None:
+            return records
+        try:
+            found = headers(records.batches)
+        except CorruptRecord:
+            return records  # The cursor reports the damage when it gets there.
+        count = bisect_left(found, self.barrier, key=lambda header: header.leader_epoch)
+        if count == len(found):
+            return records
+        self.is_held, boundary = True, found[count].base_offset
+        if count:
+            size = sum(header.size for header in found[:count])
+            end = found[count - 1].next_offset
+            self.is_held = end == boundary  # Else the next fetch crosses the gap, as below.
+            return Records(records.batches[:size], end, records.high_watermark)
+        assert self.offset is not None
+        if self.offset < boundary:
+            self.offset = boundary if self.stop is None else min(boundary, self.stop)
+            self.last_epoch = None
+        return None
+
+    def unfetch(self) -> None:
+        """Forget what was fetched ahead, so that it will be fetched again."""
+        for chunk in self.chunks:
+            chunk.cursor.gate = 0
+        if self.chunks:
+            position = self.position
+            self.offset, self.last_epoch = position, self.epoch_before(position)
+        for chunk in self.chunks:
+            chunk.cursor.close()
+        self.chunks.clear()
+        self.failure, self.is_held = None, False
+
+    def _front(self) -> CompletedFetch | None:
+        """The chunk being read. Those before it have been read, and are yet to be retired."""
+        for chunk in self.chunks:
+            cursor = chunk.cursor
+            is_stopped = self.stop is not None and cursor.position >= self.stop
+            if is_stopped or not cursor.exhausted or chunk is self.chunks[-1]:
+                return chunk
+        return None
+
+    def _cursor(self, records: Records) -> RecordCursor:
+        assert self.offset is not None
+        return RecordCursor(records.batches, self.topic.name, self.number, self.offset)

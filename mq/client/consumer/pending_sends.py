@@ -1,0 +1,181 @@
+"""The sends that a process makes while a consumer has records in hand, which commits wait for.
+
+Each batch that takes such a send holds the commits at the first records that were then in hand.
+An acknowledgement ends the hold. A failure ends it only if the program has dealt with it:
+
+    Who got the error                           The hold ends
+    The reader, with the same records in hand   yes: it goes on knowingly, or they stay undone
+    The reader, later                           no: it can no longer leave those records undone
+    Another thread or task, from a delivery     yes, unless the reader has a send in the batch
+    Another's `flush`, a callback, or nobody    no
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextvars import ContextVar
+from typing import NamedTuple, Protocol
+
+from mq.client.consumer.partition import PartitionState
+from mq.protocol.errors import Error
+
+active_trackers: dict["PendingSends", None] = {}
+"""Those of the consumers that have records in hand now. `send` tells each of them."""
+
+_reader: ContextVar[object] = ContextVar("reader", default=None)
+
+
+class PendingSend(Protocol):
+    """A batch's outcome, or a send that waits in line for a batch."""
+
+    done: bool
+    error: Error | None
+    read_by: object
+    """The `reader()` that has read all its errors from deliveries. False until then."""
+
+    def successors(self) -> Collection["PendingSend"]:
+        """The batches that its records have moved to, if they have."""
+
+
+class _Hold(NamedTuple):
+    since: object
+    """The hand's progress at the first send."""
+
+    floors: Mapping[PartitionState, int]
+    is_own: bool
+    """The reader has made one of the sends."""
+
+
+def reader() -> object:
+    """Stands for this thread, or for a task and those it starts, once it has read a consumer."""
+    return _reader.get()
+
+
+def note_error_seen(sent: PendingSend, for_anybody: bool = False) -> None:
+    """The caller is given the batch's error."""
+    for forwards in list(active_trackers):
+        if for_anybody or forwards.reader is reader():
+            forwards.release_current(sent)
+
+
+class PendingSends:
+    """Senders on any thread add holds, and the consumer's session takes them away.
+
+    There is no lock. A send is noted before its record can be done, so whoever reads what is done
+    first and the holds second misses none.
+    """
+
+    def __init__(
+        self,
+        progress: Callable[[], object],
+        first_in_hand: Callable[[], Mapping[PartitionState, int]],
+    ) -> None:
+        self.is_on = False
+        self.reader: object = None
+        self.noted: set[PendingSend] = set()
+        """Those that hold the current loan's records already, for a send of the reader's."""
+
+        self._noted_for_others: set[PendingSend] = set()
+        self._progress = progress
+        self._first_in_hand = first_in_hand
+        self._holds: dict[PendingSend, _Hold] = {}
+
+    @property
+    def has_holds(self) -> bool:
+        return bool(self._holds)
+
+    def meet_reader(self) -> None:
+        """Call it on the thread, or in the task, that reads."""
+        if reader() is None:
+            _reader.set(object())
+        self.reader = reader()
+
+    def begin(self) -> None:
+        """Other records are in hand from now on."""
+        if self.is_on:
+            self.noted, self._noted_for_others = set(), set()
+            active_trackers[self] = None
+
+    def end(self) -> None:
+        active_trackers.pop(self, None)
+
+    def note(self, sent: PendingSend) -> None:
+        is_own = _reader.get() is self.reader
+        noted = self.noted if is_own else self._noted_for_others
+        if sent not in noted:
+            self._add(sent, _Hold(self._progress(), self._first_in_hand(), is_own))
+            noted.add(sent)
+
+    def floors(self) -> Mapping[PartitionState, int]:
+        """The offsets that commits must not pass."""
+        self.failures()
+        return _lowest(list(self._holds.values()))
+
+    def is_pending(self) -> bool:
+        """Whether a send is neither acknowledged nor has failed."""
+        self._follow_moves()
+        return not all(sent.done for sent in list(self._holds))
+
+    def failures(self) -> dict[PendingSend, Error]:
+        """End the holds that are over, and give those that have failed."""
+        failed = {}
+        self._follow_moves()
+        for sent, hold in self._holds.copy().items():
+            if sent.done:
+                is_foreign = sent.read_by is not False and sent.read_by is not self.reader
+                if sent.error is None or (is_foreign and not hold.is_own):
+                    self._end_hold(sent)
+                else:
+                    failed[sent] = sent.error
+        return failed
+
+    def take_back(self, failed: Iterable[PendingSend]) -> Mapping[PartitionState, int]:
+        """End these holds, and say from where their records must be handed out again."""
+        floors = _lowest([hold for sent in failed if (hold := self._end_hold(sent))])
+        self._forget(floors)
+        return floors
+
+    def release_current(self, only: PendingSend | None = None) -> None:
+        """End the holds, or one batch's, that concern only the records now in hand."""
+        progress = self._progress()
+        if only not in self._holds:
+            self._follow_moves()
+        for sent in list(self._holds) if only is None else [only]:
+            if (hold := self._holds.get(sent)) and hold.since == progress:
+                self._end_hold(sent)
+
+    def _forget(self, starts: Mapping[PartitionState, int]) -> None:
+        """The records from these offsets on will be handed out again."""
+        for sent, (since, floors, is_own) in self._holds.copy().items():
+            if gone := {s for s in starts.keys() & floors.keys() if floors[s] >= starts[s]}:
+                if others := {s: offset for s, offset in floors.items() if s not in gone}:
+                    self._holds[sent] = _Hold(since, others, is_own)
+                else:
+                    self._end_hold(sent)
+
+    def _end_hold(self, sent: PendingSend) -> _Hold | None:
+        hold = self._holds.pop(sent, None)
+        self.noted.discard(sent)
+        self._noted_for_others.discard(sent)
+        return hold
+
+    def _add(self, sent: PendingSend, hold: _Hold) -> None:
+        if earlier := self._holds.get(sent):
+            since = hold.since if hold.since == earlier.since else None
+            hold = _Hold(since, _lowest([earlier, hold]), hold.is_own or earlier.is_own)
+        self._holds[sent] = hold
+
+    def _follow_moves(self) -> None:
+        moved = list(self._holds)
+        for sent in moved:
+            if (successors := sent.successors()) and (hold := self._holds.get(sent)):
+                for successor in successors:
+                    self._add(successor, hold)
+                moved += successors
+                self._end_hold(sent)
+
+
+def _lowest(holds: list[_Hold]) -> dict[PartitionState, int]:
+    lowest: dict[PartitionState, int] = {}
+    for floors in {id(hold.floors): hold.floors for hold in holds}.values():
+        for stream, offset in floors.items():
+            lowest[stream] = min(offset, lowest.get(stream, offset))
+    return lowest

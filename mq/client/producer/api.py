@@ -1,0 +1,167 @@
+"""`Producer`: sending records, for blocking code."""
+
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+from typing import Any, Literal, Self
+
+from mq.client import arguments
+from mq.client.arguments import Credentials, Duration, Servers, wait_seconds
+from mq.client.consumer.api import Consumer
+from mq.client.consumer.calls import transactional_offsets_of
+from mq.client.producer.accumulator import RecordAccumulator
+from mq.client.producer.append import Appender, PendingRecord
+from mq.client.producer.arguments import Field, K, V, producer_settings, transaction_settings
+from mq.client.producer.delivery import Delivery
+from mq.client.producer.failures import BatchResult
+from mq.client.producer.sender import Sender
+from mq.client.producer.transaction_api import Transaction
+from mq.client.producer.transaction_script import TransactionScript
+from mq.client.producer.transactions import Transactor
+from mq.client.runtime import shutdown
+from mq.client.runtime.driver import Driver
+from mq.client.runtime.session import Operation, Session
+from mq.protocol.errors import TimedOut
+
+_MAX_CALLBACKS = 1 << 16
+"""Sends wait when the user's callbacks fall this far behind."""
+
+Drain = Callable[[], Operation[None]]
+
+
+class Producer(Appender[K, V]):
+    """Sends records in batches, in order, and each once. Any number of threads may share one.
+
+    A send is retried for `timeout` seconds. Its error comes from its `Delivery`, or else from the
+    next `flush` or `close`.
+    """
+
+    def __init__(
+        self,
+        servers: Servers = None,
+        *,
+        acks: Literal["all", 1, 0] = "all",
+        linger: Duration = 0.005,
+        compression: Literal["lz4"] | None = None,
+        buffer_bytes: int = 64 << 20,
+        serializer: Callable[[V], Field] | None = None,
+        key_serializer: Callable[[K], Field] | None = None,
+        transactional_id: str | None = None,
+        transaction_timeout: Duration = 60.0,
+        timeout: Duration = 30.0,
+        credentials: Credentials = None,
+        transport: str | None = None,
+    ) -> None:
+        settings = producer_settings(
+            acks,
+            linger,
+            compression,
+            buffer_bytes,
+            serializer=serializer,
+            key_serializer=key_serializer,
+        )
+        transactions = transaction_settings(transactional_id, transaction_timeout, settings)
+        session = self._session = arguments.new_session(servers, timeout, credentials, transport)
+        driver = self._driver = Driver(session, _MAX_CALLBACKS)
+
+        # Nothing that the driver holds refers to the producer, so one that is dropped is closed.
+        def wait(outcome: BatchResult, timeout: Duration | None) -> None:
+            driver.run(buffer.settled(outcome, wait_seconds(timeout)))
+
+        def send_slowly(topic: str, entry: PendingRecord) -> Delivery:
+            if sys.is_finalizing():
+                shutdown.fail("A record was sent after the interpreter had shut down, and is lost.")
+            if topic not in buffer.slots:
+                arguments.topic_name(topic)
+            return driver.run(buffer.send(topic, entry))
+
+        transactor = Transactor(session, settings, transactions, wait) if transactions else None
+        buffer = (transactor or Sender(session, settings, wait)).accumulator
+        drain = (transactor or buffer).close
+        self._transactor, self._buffer, self._drain = transactor, buffer, drain
+        driver.on_fork = buffer.slots.clear
+        driver.flush_at_exit = partial(_flush, driver, buffer)
+        driver.close_at_exit = partial(_close, driver, drain)
+        shutdown.producers.add(buffer.failures)
+        weakref.finalize(self, _close_dropped, driver, session, buffer, drain).atexit = False
+        super().__init__(buffer.slots, serializer, key_serializer, send_slowly, driver.pump)
+
+    def flush(self, timeout: Duration | None = None) -> None:
+        """Wait for everything sent so far, and for its callbacks.
+
+        Raises `DeliveryError` if a send failed whose error the caller has not seen.
+        """
+        seconds = wait_seconds(timeout)
+        if not self._driver.is_unused:
+            self._conclude(_flush(self._driver, self._buffer, seconds))
+
+    def transaction(self, consumer: Consumer[Any, Any] | None = None) -> Transaction:
+        """A `with` block whose sends are committed together, or not at all.
+
+        The same commit covers every record that `consumer` has handed out. It needs a group and
+        `commit="manual"`. An exception aborts, and rewinds the consumer to its committed offsets.
+        After `TransactionAborted` or `CommitUnknown`, poll again; `Fenced` is fatal.
+        """
+        block = TransactionScript(self._transactor, transactional_offsets_of(consumer, Consumer))
+        return Transaction(block, self._driver, (consumer or self)._driver)
+
+    def transports(self) -> frozenset[str]:
+        """How records last went to each shard: "tcp", "shm" (shared memory), both or neither."""
+        return self._session.transports
+
+    def close(self) -> None:
+        """Flush, and release the connections. It raises as `flush` does."""
+        self._conclude(_close(self._driver, self._drain))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            _close(self._driver, self._drain)
+            shutdown.log_beside(error, self._buffer.failures)
+
+    def _conclude(self, callbacks_ran: bool) -> None:
+        self._buffer.failures.raise_any()
+        if not callbacks_ran:
+            raise TimedOut("The sends are over, but a callback or log handler is still running.")
+
+
+def _flush(driver: Driver, buffer: RecordAccumulator, timeout: float) -> bool:
+    deadline = time.monotonic() + timeout
+    driver.run(buffer.flush(timeout))
+    return driver.await_callbacks(deadline - time.monotonic())
+
+
+def _close(driver: Driver, drain: Drain) -> bool:
+    try:
+        if driver.is_running:
+            driver.run(drain())
+    finally:
+        callbacks_ran = driver.close()
+    return callbacks_ran
+
+
+def _close_dropped(
+    driver: Driver, session: Session, buffer: RecordAccumulator, drain: Drain
+) -> None:
+    if sys.is_finalizing():  # It has been flushed, and modules can no longer be imported.
+        return
+
+    def finish() -> Operation[None]:
+        yield from drain()
+        shutdown.abandon(buffer.failures, session)
+
+    if not driver.is_running:
+        shutdown.abandon(buffer.failures, session)
+    driver.release(finish())

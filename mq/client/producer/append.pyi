@@ -1,0 +1,106 @@
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from typing import Generic, Self, TypeAlias, final
+
+from typing_extensions import Buffer
+
+from mq.client.producer.arguments import K, V
+from mq.client.producer.delivery import Delivery
+from mq.client.producer.failures import BatchResult
+from mq.records import BatchBuilder
+
+_Field: TypeAlias = Buffer | str | None
+
+@final
+class PendingRecord:
+    """A record on the slow path, with its own copy of the data."""
+
+    def __new__(
+        cls,
+        value: bytes | None,
+        key: bytes | None,
+        headers: bytes,
+        partition: int | None,
+        timestamp: int,
+    ) -> Self:
+        """`headers` comes from `encode_headers`."""
+    @property
+    def key(self) -> bytes | None: ...
+    @property
+    def size(self) -> int:
+        """What counts against `max.message.bytes`."""
+    def place(self, partition_count: int) -> int | None:
+        """The partition asked for, or the key's, or `None` if any will do."""
+
+@final
+class OpenBatch:
+    """An open batch, as far as `send` needs to know it. It is never empty."""
+
+    @property
+    def builder(self) -> BatchBuilder: ...
+    @property
+    def outcome(self) -> BatchResult: ...
+    @property
+    def number(self) -> int:
+        """Its partition."""
+    @property
+    def pinned(self) -> list[int]:
+        """The indexes of the records that have a key and yet named their partition."""
+
+@final
+class BufferBudget:
+    """A producer's `buffer_bytes`. A batch takes its builder's capacity from it."""
+
+    share_bytes: int
+    """The most that a batch takes before its records need it."""
+    watched: bool
+    """Whether the session will advance within `linger`, so a new batch need not be announced."""
+    shut: bool
+    """Whether `send` must leave every record to the accumulator."""
+    def __new__(cls, total_bytes: int) -> Self: ...
+    @property
+    def opened(self) -> list[OpenBatch]: ...
+    def take_opened(self) -> list[OpenBatch]:
+        """The batches opened since the last call."""
+    def release(self, size: int) -> None: ...
+
+@final
+class TopicBatches:
+    """One topic's open batches. Any thread may open, grow and append to them at any time."""
+
+    sticky: int
+    """The partition for records without a key."""
+    max_record_bytes: int
+    needs_key: bool
+    def __new__(cls, budget: BufferBudget, new_outcome: Callable[[int], BatchResult]) -> Self: ...
+    def resize(self, count: int) -> None:
+        """Sets the number of partitions. Nothing more is added to those beyond it."""
+    def append(self, entry: PendingRecord, number: int, use_reserve: bool) -> Delivery | None:
+        """Adds a record, unless the partition's open batch or the budget is full."""
+    def close(self, slot: OpenBatch) -> None:
+        """Takes a batch out of reach of `send`."""
+
+class Appender(Generic[K, V]):
+    def __init__(
+        self,
+        slots: dict[str, TopicBatches],
+        serializer: Callable[[V], _Field] | None,
+        key_serializer: Callable[[K], _Field] | None,
+        send_slowly: Callable[[str, PendingRecord], Delivery],
+        pump: Callable[[], object],
+    ) -> None: ...
+    def send(
+        self,
+        topic: str,
+        value: V | None,
+        key: K | None = None,
+        *,
+        headers: Mapping[str, _Field] | Iterable[tuple[str, _Field]] | None = None,
+        partition: int | None = None,
+        timestamp: int | datetime | None = None,
+    ) -> Delivery:
+        """Queue a copy of one record. It waits only for a new topic, or for room in the buffer."""
+    def send_many(
+        self, topic: str, values: Iterable[V | None], keys: Iterable[K | None] | None = None
+    ) -> Delivery:
+        """Queue a record for each value, and return one `Delivery` for them all."""

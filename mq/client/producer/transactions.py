@@ -1,0 +1,299 @@
+"""A producer's dealings with the coordinator: its id, enrolments, and the end of each transaction.
+
+An end is pursued in the background until it is answered, and no transaction begins before that.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from mq.client.consumer.group.transactions import OffsetsToCommit
+from mq.client.net import calls
+from mq.client.net.requests import Backoff
+from mq.client.producer.accumulator import ProducerSettings
+from mq.client.producer.failures import WaitForResult, copy_error
+from mq.client.producer.sender import Sender
+from mq.client.producer.transaction_queue import TransactionalQueue, TransactionState
+from mq.client.runtime.session import Operation, Session, Task
+from mq.protocol.errors import (
+    CommitUnknown,
+    Error,
+    Fenced,
+    InvalidConfig,
+    TimedOut,
+    TransactionAborted,
+    Unavailable,
+)
+from mq.protocol.transactions import (
+    AddPartitionsToTransaction,
+    Ended,
+    EndTransaction,
+    GroupOffsets,
+    IdInUse,
+    InitProducer,
+    TransactionRef,
+    TransactionResult,
+    TransactionTicket,
+)
+
+_PARTING_SECONDS = 2.0
+"""How long an abort holds up its caller. The coordinator's timeout stands behind it."""
+
+_ENROL_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class TransactionSettings:
+    transactional_id: str
+    timeout: float = 60.0
+
+
+class Transactor:
+    def __init__(
+        self,
+        session: Session,
+        sending: ProducerSettings,
+        settings: TransactionSettings,
+        wait: WaitForResult,
+    ) -> None:
+        self._session = session
+        self._name = settings.transactional_id
+        self._attempt = TransactionState(is_over=True, ended=Ended("aborted"))
+        self._sender = Sender(session, sending, wait, partial(TransactionalQueue, self._current))
+        self.accumulator = self._sender.accumulator
+        self.accumulator.refuse(_outside())
+        self._init = InitProducer(self._name, "", round(settings.timeout * 1000))
+        self._has_owned = False
+        self._ticket: TransactionTicket | None = None
+        self._fenced: Fenced | None = None
+        self._beginning: TransactionState | None = None
+        self._errand: Task[None] | None = None
+        session.parts.append(self)
+
+    def begin(self, attempt: TransactionState) -> Operation[None]:
+        """Only the first call asks the coordinator, and so fences the id's last owner."""
+        if self._beginning or not self._attempt.is_over:
+            raise InvalidConfig(
+                "This producer is in a transaction already, and transactions do not nest. Leave "
+                "that block first, or use another producer with a transactional_id of its own."
+            )
+        session, self._beginning = self._session, attempt
+        deadline = session.now + session.timeout
+        try:
+            if not (yield from self._await_end(self._attempt, deadline)):
+                raise Unavailable(f"The last transaction has yet to end. {self._silence()}")
+            if self._ticket is None and self._fenced is None:
+                yield from self._take_id(deadline)
+        finally:
+            self._beginning = None
+        if self._fenced:
+            raise copy_error(self._fenced, maybe_written=False)
+        self._drop_errand()
+        self._attempt, attempt.ticket = attempt, self._ticket
+        self.accumulator.refuse(None)
+
+    def commit(self, attempt: TransactionState, contribution: OffsetsToCommit) -> Operation[None]:
+        """Return once it is committed. After an error, call `give_up`."""
+        session, (offsets, objection) = self._session, contribution
+        self.accumulator.refuse(_outside())
+        has_work = attempt.has_sends or bool(offsets and offsets.commits)
+        if has_work and objection:
+            attempt.fail(objection)
+        if attempt.failure is None:
+            yield from self.accumulator.flush(math.inf)
+        if attempt.failure is not None:
+            yield from self.give_up(attempt)
+            raise self._refusal(attempt.failure)
+        if not has_work:
+            attempt.is_over, attempt.ended = True, Ended("committed")
+            return
+        self._end(attempt, commit=True, offsets=offsets)
+        deadline = session.now + session.timeout
+        while session.now < deadline and not (attempt.ended and attempt.ended.finished):
+            yield deadline
+        ended = attempt.ended
+        if ended and ended.outcome == "committed":
+            return
+        if self._fenced:
+            raise copy_error(self._fenced, self._fenced.maybe_written)
+        if ended and ended.outcome == "aborted":
+            raise self._refusal(attempt.failure or TransactionAborted.because(ended.cause))
+        raise _unknown(ended.cause if ended else self._silence())
+
+    def give_up(self, attempt: TransactionState) -> Operation[TransactionResult]:
+        """Abort the transaction, unless its commit has been asked for, and tell its outcome."""
+        if attempt.ticket is None:
+            return "aborted"
+        if not attempt.is_over:
+            self.accumulator.refuse(_outside())
+            self.accumulator.fail_all(self._refusal(attempt.failure or "Its block raised."))
+            self.accumulator.failures.dismiss()  # The block's exception stands for them.
+            if attempt.has_sends:
+                self._end(attempt, commit=False)
+                yield from self._await_end(attempt, self._parting_deadline())
+            else:
+                attempt.is_over, attempt.ended = True, Ended("aborted")
+        if attempt.request is None or not attempt.request.commit:
+            return "aborted"
+        return attempt.ended.outcome if attempt.ended else "unknown"
+
+    def is_committed(self, attempt: TransactionState, timeout: float) -> Operation[bool]:
+        if not attempt.is_over:
+            raise InvalidConfig("The transaction is not over. Ask after its `with` block.")
+        if attempt.request and not attempt.request.commit:
+            return False
+        if not (yield from self._await_end(attempt, self._session.now + timeout)):
+            raise TimedOut(f"The outcome is still unknown. {self._silence()}")
+        assert attempt.ended is not None
+        if attempt.ended.outcome == "unknown":
+            raise _unknown(attempt.ended.cause)
+        return attempt.ended.outcome == "committed"
+
+    def close(self) -> Operation[None]:
+        """A transaction that is still open is aborted."""
+        if self._attempt.is_over:
+            yield from self._await_end(self._attempt, self._parting_deadline())
+        else:
+            self._attempt.fail(TransactionAborted.because("Its producer was closed."))
+            yield from self.give_up(self._attempt)
+        yield from self.accumulator.close()
+
+    def advance(self) -> float:
+        attempt = self._attempt
+        if attempt.is_over:
+            return math.inf
+        if attempt.failure is not None:
+            if attempt.enrolled or attempt.wanted:
+                self._drop_errand()
+                self.accumulator.refuse(refusal := self._refusal(attempt.failure))
+                self.accumulator.fail_all(refusal)
+                attempt.enrolled.clear()
+                attempt.wanted.clear()
+        elif attempt.wanted and (self._errand is None or self._errand.done):
+            self._errand = self._session.spawn(self._enrol(attempt))
+        return math.inf
+
+    def abort(self, error: Error) -> None:
+        self._attempt.fail(error)
+
+    def _current(self) -> TransactionState:
+        return self._attempt
+
+    def _take_id(self, deadline: float) -> Operation[None]:
+        if not self._init.owner:
+            self._init = replace(self._init, owner=f"{self._session.random.getrandbits(96):024x}")
+        while isinstance(reply := (yield from self._ask_for_id(deadline)), IdInUse):
+            if self._has_owned:
+                self._fenced = Fenced(
+                    f"Another producer has taken over the transactional_id {self._name!r}. Close "
+                    "this one, and give each running producer an id of its own."
+                )
+                return
+            self._init = replace(self._init, replaces=reply.owner)
+        self._ticket, self._has_owned = reply, True
+
+    def _ask_for_id(self, deadline: float) -> Operation[TransactionTicket | IdInUse]:
+        return calls.ask_coordinator(self._session, self._init, deadline)
+
+    def _enrol(self, attempt: TransactionState) -> Operation[None]:
+        session, backoff = self._session, Backoff()
+        while attempt.wanted:
+            asked = {lane: lane.partition for lane in attempt.wanted}
+            request = AddPartitionsToTransaction(self._claim(attempt), tuple(asked.values()))
+            deadline = session.now + min(_ENROL_SECONDS, session.timeout / 2)
+            try:
+                missed = set((yield from calls.ask_coordinator(session, request, deadline)).missed)
+            except Error as error:
+                if not error.retriable:
+                    self._fenced = error if isinstance(error, Fenced) else self._fenced
+                    attempt.fail(error.with_traceback(None))
+                    return
+                for lane in asked:
+                    lane.last_error = copy_error(error, maybe_written=False)
+                continue
+            for lane, partition in asked.items():
+                if partition not in missed or not lane.unresolved():
+                    del attempt.wanted[lane]
+                if partition not in missed:
+                    attempt.enrolled.add(partition)
+                    self._sender.queue(lane)
+            if missed:
+                session.directory.doubt()
+                yield from calls.sleep(session, session.now + backoff.next())
+
+    def _end(
+        self, attempt: TransactionState, commit: bool, offsets: GroupOffsets | None = None
+    ) -> None:
+        attempt.is_over = True
+        attempt.enrolled.clear()
+        attempt.request = EndTransaction(self._claim(attempt), commit, offsets)
+        self._drop_errand()
+        self._errand = self._session.spawn(self._pursue(attempt, attempt.request))
+
+    def _pursue(self, attempt: TransactionState, request: EndTransaction) -> Operation[None]:
+        while not (attempt.ended and attempt.ended.finished):
+            try:
+                ended = yield from calls.ask_coordinator(self._session, request, math.inf)
+            except Fenced as error:
+                self._fenced = error.with_traceback(None)
+                ended = Ended("unknown" if error.maybe_written else "aborted", str(error))
+            except Error as error:
+                attempt.fail(error.with_traceback(None))
+                if request.commit:  # An earlier try may have decided it, which an abort will tell.
+                    request = EndTransaction(request.claim, commit=False)
+                    continue
+                ended = Ended("unknown", str(error))
+            if attempt.ended is None:
+                self._adopt(ended.next)
+            attempt.ended = replace(attempt.ended or ended, finished=ended.finished)
+            self._session.again()
+
+    def _adopt(self, ticket: TransactionTicket | None) -> None:
+        """Without one, take the id again as its own successor, which ends whatever is open."""
+        self._ticket = ticket
+        if ticket is None:
+            self._init = replace(self._init, owner="", replaces=self._init.owner)
+
+    def _await_end(self, attempt: TransactionState, deadline: float) -> Operation[bool]:
+        while attempt.ended is None and self._session.now < deadline:
+            yield deadline
+        return attempt.ended is not None
+
+    def _parting_deadline(self) -> float:
+        return self._session.now + min(_PARTING_SECONDS, self._session.timeout)
+
+    def _claim(self, attempt: TransactionState) -> TransactionRef:
+        assert attempt.ticket is not None
+        return TransactionRef(self._name, self._init.owner, attempt.ticket.number)
+
+    def _drop_errand(self) -> None:
+        if self._errand is not None:
+            self._errand.cancelled, self._errand = True, None
+
+    def _refusal(self, cause: Error | str) -> Error:
+        if self._fenced:
+            return copy_error(self._fenced, maybe_written=False)
+        if isinstance(cause, TransactionAborted):
+            return copy_error(cause, maybe_written=False)
+        return TransactionAborted.because(cause)
+
+    def _silence(self) -> str:
+        outage = self._session.directory.outage()
+        return str(outage or "The coordinator does not answer. See `mq cluster health`.")
+
+
+def _outside() -> InvalidConfig:
+    return InvalidConfig(
+        "A producer with a transactional_id sends only inside `with producer.transaction():`. "
+        "Move the send there, or use a producer without one."
+    )
+
+
+def _unknown(cause: str) -> CommitUnknown:
+    return CommitUnknown(
+        "The transaction may or may not be committed, so do not send its records again. Its "
+        f"consumer will go on from the right place: poll again. {cause}",
+        maybe_written=True,
+    )

@@ -1,0 +1,105 @@
+"""Keeps compaction and growth apart.
+
+Compaction works within a partition. A key that growth has moved would keep its old value in the
+partition that it left, and have it again once its tombstone was gone from the other.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+
+from mq.coordinator.internal_topics import LeaderRequests
+from mq.coordinator.transactions.markers import shard_of
+from mq.protocol.control import AddPartitions, AlterTopic, ListOffsets, NoOffsets, Offsets
+from mq.protocol.errors import Error, InvalidConfig, InvalidPartitionCount, Unavailable
+from mq.protocol.metadata import Partition, Topic
+from mq.protocol.view import View
+from mq.protocol.wire import Kind
+
+Done = Callable[[Error | None], None]
+_Check = Callable[[Topic, Offsets], Error | None]
+
+
+def vet(view: View, courier: LeaderRequests, request: object, done: Done) -> None:
+    """Tell `done` why the request is refused, if it is. That may take an answer of each leader."""
+    topic = view.topics.get(request.id) if isinstance(request, AddPartitions | AlterTopic) else None
+    if topic is None or topic.internal:
+        done(None)
+    elif isinstance(request, AddPartitions) and _grows_compacted(topic, request):
+        _ask_leaders(view, courier, topic, _check_empty, done)
+    elif isinstance(request, AlterTopic) and topic.growths and _begins_compaction(topic, request):
+        _ask_leaders(view, courier, topic, _check_all_since_growth, done)
+    else:
+        done(None)
+
+
+def _grows_compacted(topic: Topic, request: AddPartitions) -> bool:
+    return topic.config.compacts and request.total > topic.partition_count
+
+
+def _begins_compaction(topic: Topic, request: AlterTopic) -> bool:
+    with suppress(Error):  # Drafting the change will say what is wrong with it.
+        config = topic.config.altered(request.config)
+        config = config.with_policies(request.add_policies, request.drop_policies)
+        return config.compacts and not topic.config.compacts
+    return False
+
+
+def _check_empty(topic: Topic, offsets: Offsets) -> Error | None:
+    if offsets.epoch_end is None:
+        return Unavailable(f"A leader of topic {topic.name!r} is changing. Try again shortly.")
+    if offsets.start >= offsets.epoch_end[1]:  # Records that are not yet committed count too.
+        return None
+    return InvalidPartitionCount(
+        f"Topic {topic.name!r} is compacted and holds records, so it cannot grow: a key that moved "
+        "would keep its old value in the partition that it left, even after its deletion. Create "
+        "a topic with more partitions, copy the records into it, and switch the clients over."
+    )
+
+
+def _check_all_since_growth(topic: Topic, offsets: Offsets) -> Error | None:
+    last = offsets.boundaries[-1] if offsets.boundaries else None
+    if last is None or last.leader_epoch < topic.growths[-1].leader_epoch:
+        return Unavailable(f"Topic {topic.name!r} has only just grown. Try again shortly.")
+    if offsets.start >= last.offset:
+        return None
+    return InvalidConfig(
+        f"Topic {topic.name!r} holds records from before it grew, so it cannot be compacted: a "
+        "key that moved would keep its old value in the partition that it left, even after its "
+        "deletion. Wait until retention has removed them, or copy the records into a new topic."
+    )
+
+
+def _ask_leaders(
+    view: View, courier: LeaderRequests, topic: Topic, check: _Check, done: Done
+) -> None:
+    shares: dict[object, list[Partition]] = defaultdict(list)
+    for partition in view.partitions_of(topic):
+        shares[shard_of(view, partition), partition.leader_epoch].append(partition)
+    unanswered = set(shares)
+    errors: list[Error] = []
+
+    def hear(shard: object, request: ListOffsets, answer: bytes | Error) -> None:
+        if isinstance(answer, Error):
+            errors.append(_unknown(topic, answer))
+        else:
+            for found in request.decode_reply(answer):
+                if isinstance(found, NoOffsets):
+                    errors.append(_unknown(topic, found.failure.error()))
+                elif error := check(topic, found):
+                    errors.append(error)
+        unanswered.remove(shard)
+        if not unanswered:
+            done(min(errors, key=lambda error: error.retriable, default=None))
+
+    for shard, share in shares.items():
+        request = ListOffsets(tuple(each.id for each in share), leader_epoch=share[0].leader_epoch)
+        body = msgspec.json.encode(request)
+        courier.send(share[0], Kind.CONTROL, body, partial(hear, shard, request))
+
+
+def _unknown(topic: Topic, cause: Error) -> Unavailable:
+    return Unavailable(f"It is not known which records topic {topic.name!r} holds. {cause}")

@@ -1,0 +1,283 @@
+"""All groups for one term: takes requests and ticks, and ties the group core to its journal."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from random import Random
+
+from mq.auth.authorizer import Sees, sees_all
+from mq.coordinator.effects import Reply, Turn
+from mq.coordinator.groups import (
+    admin,
+    commits,
+    growth_progress,
+    limits,
+    native_group,
+    offsets,
+    ownership,
+    records,
+    validation,
+)
+from mq.coordinator.groups import classic_group as classic_members
+from mq.coordinator.groups.balancing import Balancer
+from mq.coordinator.groups.classic import rebalance
+from mq.coordinator.groups.context import GroupContext
+from mq.coordinator.groups.pending import PendingOffsetIndex
+from mq.coordinator.groups.sessions import ServiceClock
+from mq.coordinator.groups.state import StoredGroups
+from mq.coordinator.groups.transactional import TransactionalOffsets
+from mq.coordinator.internal_topics import Gate, LeaderRequests, StateLog
+from mq.coordinator.internal_topics.creation import OFFSETS, TRANSACTIONS
+from mq.protocol.classic_groups import (
+    ClassicHeartbeat,
+    ClassicRequest,
+    CommitClassic,
+    DeleteOffsets,
+    FetchOffsets,
+    JoinClassic,
+    LeaveClassic,
+    SyncClassic,
+)
+from mq.protocol.control import Done
+from mq.protocol.errors import Error
+from mq.protocol.groups import (
+    BLANK_GROUP_RETENTION_MS,
+    CommitOffsets,
+    DeleteGroup,
+    DescribeGroup,
+    GroupHeartbeat,
+    GroupRequest,
+    JoinGroup,
+    LeaveGroup,
+    ListGroups,
+    ShareGrowthProgress,
+    SkipLost,
+    SkipRecord,
+)
+from mq.protocol.metadata import MetadataDelta
+from mq.protocol.view import View
+
+REVIEW_INTERVAL = 0.1
+CLEANUP_INTERVAL = 60.0
+CONFIRM_INTERVAL = 1.0
+STALL_SECONDS = 0.25
+"""A write that takes longer holds up replies, and with them members' next heartbeats."""
+
+_PARTITIONS_PER_REVIEW = 2000
+"""How many may lose their owner or their offset, beyond those of one member or group."""
+
+
+class GroupCoordinator:
+    """Call `begin` before each event and `end` after it, and `tick` at `due`."""
+
+    def __init__(
+        self,
+        turn: Turn,
+        view: View,
+        courier: LeaderRequests,
+        random: Random,
+        wall_clock_ms: Callable[[], int],
+        want_topic: Callable[[str], None],
+    ) -> None:
+        state = StoredGroups()
+
+        def replay(key: bytes, value: bytes | None) -> None:
+            state.apply(*records.decode(key, value))
+
+        self._journal = journal = StateLog(
+            OFFSETS, turn, view, courier, random, wall_clock_ms, replay
+        )
+        self._gate = gate = Gate(turn, journal)
+        clock = ServiceClock(turn.now)
+        pending = PendingOffsetIndex(is_known=TRANSACTIONS not in view.topic_ids)
+        self._context = GroupContext(
+            turn, view, clock, wall_clock_ms, random, state, pending, journal.append, gate.reply
+        )
+        self.transactional = TransactionalOffsets(self._context, journal)
+        self._balancer = Balancer(self._context)
+        self._want_topic = want_topic
+        self._open = False
+        self._review_at = self._cleanup_at = self._confirm_at = -math.inf
+
+    @property
+    def refusal(self) -> Error | None:
+        return self._gate.refusal
+
+    @property
+    def due(self) -> float:
+        due = min(self._journal.due, self._gate.due)
+        if not self._open:
+            return due
+        if not self._gate.congested:
+            due = -math.inf if self._balancer.has_work else min(due, self._cleanup_at)
+        has_members = self._context.sessions or self._context.attendance.meetings
+        return min(due, self._review_at if has_members else math.inf)
+
+    def begin(self, *, sure_of_lease: bool) -> None:
+        """Without the lease, only a write to the journal can show that nobody has taken over."""
+        context, journal = self._context, self._journal
+        now = context.turn.now
+        context.clock.advance(now, serving=self._is_serving())
+        idle = journal.durable == journal.appended
+        if not sure_of_lease and self._open and idle and now >= self._confirm_at:
+            self._confirm_at = now + CONFIRM_INTERVAL
+            journal.append_barrier()
+
+    def request(
+        self, caller: object, request: GroupRequest | ClassicRequest, sees: Sees = sees_all
+    ) -> None:
+        turn, journal = self._context.turn, self._journal
+        try:
+            validation.check(request)
+            if not journal.exists:
+                if isinstance(
+                    request, ListGroups | DescribeGroup | DeleteGroup | SkipRecord | SkipLost
+                ):
+                    turn.emit(Reply(caller, admin.decide(self._context, request, sees)))
+                    return
+                self._want_topic(OFFSETS)
+        except Error as error:
+            turn.emit(Reply(caller, error))
+        else:
+            self._gate.admit(caller, partial(self._serve, caller, request, sees))
+
+    def follow(self, change: MetadataDelta) -> None:
+        """Act on a change that the view has taken in."""
+        if not self._open or not (change.topics or change.deleted_topics):
+            return
+        names = {topic.name for topic in change.topics}
+        for group in self._context.state.groups.values():
+            deleted = any(topic_id in group.topics for topic_id in change.deleted_topics)
+            if deleted or any(not names.isdisjoint(seat.topics) for seat in group.seats.values()):
+                self._context.unbalanced[group.name] = None
+
+    def tick(self) -> None:
+        now = self._context.turn.now
+        self._gate.tick()
+        if not self._open:
+            return
+        if now >= self._review_at:
+            self._review_at = now + REVIEW_INTERVAL
+            self._review_sessions()
+        if not self._gate.congested:
+            if now >= self._cleanup_at:
+                self._erase_blank_groups()
+            self._balancer.run_slice()
+
+    def end(self) -> None:
+        journal = self._journal
+        if journal.failure:
+            self.close(journal.failure)
+            return
+        if journal.loaded and not self._open:
+            self._resume()
+        if self._open:
+            self.transactional.advance()
+        self._announce()
+        self._gate.release()
+        journal.advance()
+
+    def close(self, error: Error) -> None:
+        """Answer everyone who waits."""
+        if self._open:
+            for session in self._context.sessions.values():
+                native_group.end_poll(self._context, session, error)
+            for meeting in self._context.attendance.meetings.values():
+                for attendee in meeting.attendees.values():
+                    rebalance.end_wait(self._context, attendee, error)
+        self._open = False
+        self._gate.fail_all(error)
+
+    def _serve(self, caller: object, request: GroupRequest | ClassicRequest, sees: Sees) -> None:
+        context = self._context
+        try:
+            match request:
+                case GroupHeartbeat():
+                    native_group.heartbeat(context, caller, request)
+                case CommitOffsets():
+                    context.reply(caller, commits.commit(context, request))
+                case ShareGrowthProgress():
+                    context.reply(caller, growth_progress.share(context, request))
+                case JoinGroup():
+                    native_group.join(context, caller, request)
+                case LeaveGroup():
+                    native_group.leave(context, request)
+                    context.reply(caller, Done())
+                case ClassicHeartbeat():
+                    classic_members.heartbeat(context, request.sender)
+                    context.reply(caller, Done())
+                case CommitClassic():
+                    context.reply(caller, offsets.commit(context, request))
+                case FetchOffsets():
+                    self._journal.append_barrier()  # A successor would have later offsets.
+                    context.reply(caller, offsets.fetch(context, request))
+                case DeleteOffsets():
+                    context.reply(caller, offsets.delete(context, request))
+                case JoinClassic():
+                    classic_members.join(context, caller, request)
+                case SyncClassic():
+                    classic_members.sync(context, caller, request)
+                case LeaveClassic():
+                    context.reply(caller, classic_members.leave(context, request))
+                case _:
+                    context.reply(caller, admin.decide(context, request, sees))
+        except Error as error:
+            context.reply(caller, error)
+
+    def _resume(self) -> None:
+        """Start every member's clock, and finish what the last coordinator left half done."""
+        context, self._open = self._context, True
+        for group in list(context.state.groups.values()):
+            if group.name in context.state.dropped:
+                limits.erase(context, group)
+                continue
+            empty = not group.headcount
+            if group.standing is None or empty != (group.standing.empty_since_ms is not None):
+                context.write_standing(group.name, context.stamp(), empty=empty)
+            for seat in group.seats:
+                native_group.open_session(context, group, seat)
+            if group.members:
+                classic_members.resume(context, group)
+            if group.granted or any(each not in context.view.topics for each in group.topics):
+                context.unbalanced[group.name] = None
+
+    def _is_serving(self) -> bool:
+        return (
+            self._open
+            and self._journal.stalled_seconds < STALL_SECONDS
+            and not self._gate.congested
+        )
+
+    def _announce(self) -> None:
+        context = self._context
+        for name in [name for name in context.news if name != self._balancer.current]:
+            for seat in context.news.pop(name):
+                if (session := context.sessions.get((name, seat))) and session.version:
+                    ownership.announce(context, context.state.groups[name], session)
+
+    def _review_sessions(self) -> None:
+        context = self._context
+        limit = self._journal.appended + _PARTITIONS_PER_REVIEW
+        for session in list(context.sessions.values()):
+            if reason := native_group.overdue(context, session):
+                if self._journal.appended < limit and not self._gate.congested:
+                    native_group.remove(context, session, reason)
+            elif session.poll and session.poll.deadline <= context.turn.now:
+                native_group.end_poll(context, session)
+        for name in list(context.attendance.meetings):
+            may_write = self._journal.appended < limit and not self._gate.congested
+            classic_members.review(context, context.state.groups[name], may_write=may_write)
+
+    def _erase_blank_groups(self) -> None:
+        context = self._context
+        limit = self._journal.appended + _PARTITIONS_PER_REVIEW
+        now_ms = context.wall_clock_ms()
+        for group in list(context.state.groups.values()):
+            since_ms = group.standing.empty_since_ms if group.standing else None
+            if group.topics or since_ms is None:
+                continue
+            if now_ms - since_ms >= BLANK_GROUP_RETENTION_MS:
+                limits.erase(context, group)
+                if self._journal.appended >= limit:
+                    return
+        self._cleanup_at = context.turn.now + CLEANUP_INTERVAL

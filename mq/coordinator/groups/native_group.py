@@ -1,0 +1,313 @@
+"""Who is in a group: joins, heartbeats, leaves and expiry.
+
+A static member hands out records for as long as it can prove its session, with or without a
+connection. So a takeover has two steps. The first stores the member's departure, which fences it
+and stops its session from being renewed, and leaves it the seat. The successor gets the seat once
+the member has left, has run out of session, or is known to be dead.
+"""
+
+from logging import INFO, WARNING
+
+from msgspec.structs import replace
+
+from mq.coordinator.effects import LogLine, Result
+from mq.coordinator.groups import limits, ownership, records
+from mq.coordinator.groups.context import GroupContext
+from mq.coordinator.groups.records import (
+    Departure,
+    DepartureKey,
+    NativeMember,
+    NativeMemberKey,
+    Reason,
+)
+from mq.coordinator.groups.sessions import HeldPoll, NativeSession
+from mq.coordinator.groups.state import Group
+from mq.protocol import groups
+from mq.protocol.errors import Busy, Error, Fenced, GroupInUse, InvalidConfig, PartitionsLost
+from mq.protocol.groups import (
+    GroupHeartbeat,
+    InstanceInUse,
+    JoinGroup,
+    LeaveGroup,
+    MemberIdentity,
+    PatternMatches,
+    Unchanged,
+)
+
+REMEMBERED_DEPARTURES = 10_000
+
+_REPLACED = Departure("replaced")
+_WHY: dict[Reason, str] = {
+    "closed": "it has left",
+    "stalled": "it went longer than max_poll_interval without polling",
+    "unsure": "it left to learn the outcome of a transaction",
+    "expired": "no heartbeat came within its session_timeout",
+    "unyielding": "it did not give up a partition within its max_poll_interval",
+    "replaced": "another process took over its instance_id",
+}
+
+
+def identify(context: GroupContext, sender: MemberIdentity) -> tuple[Group, NativeSession]:
+    """Count a request as a sign of life, or raise why its sender is no member."""
+    group, seat = _find_seat(context, sender)
+    if group and seat and seat.member_id == sender.member_id and not _departure(context, sender):
+        session = context.sessions[group.name, _seat_id(sender)]
+        session.expires_at = context.clock.now + seat.session_timeout_ms / 1000
+        return group, session
+    raise _rejection(context, sender)
+
+
+def join(context: GroupContext, caller: object, request: JoinGroup) -> None:
+    sender = request.sender
+    if _departure(context, sender):
+        raise _rejection(context, sender)
+    group, former = _find_seat(context, sender)
+    if group and former and former.member_id != sender.member_id:
+        is_named = former.member_id == request.replaces
+        if is_named:
+            _make_room(context, group, _seat_id(sender), _seat_for(request))
+            _dismiss(context, group, context.sessions[group.name, _seat_id(sender)], "replaced")
+        if not (is_named and (former.away or request.is_dead)):
+            context.reply(caller, InstanceInUse(former.member_id))
+            return
+    if former is None or former.member_id != sender.member_id:
+        _admit(context, request, former)
+    group, session = identify(context, sender)
+    session.pattern = request.pattern
+    if session.sequence is not None:  # It sends heartbeats, so nobody waits for this copy.
+        context.reply(caller, ownership.assignment(context, group, session))
+    else:
+        _hold(
+            context, group, session, HeldPoll(caller, 0, _wait_until(context, group, session), True)
+        )
+
+
+def heartbeat(context: GroupContext, caller: object, request: GroupHeartbeat) -> None:
+    group, session = identify(context, request.sender)
+    for partition in list(group.revoked.get(session.seat, ())):
+        if (group.partitions[partition].revoked or 0) <= request.released:
+            ownership.pass_on(context, group, partition, abandoned=False)
+    while session.revocations and session.revocations[0][0] <= request.released:
+        session.revocations.popleft()
+    if request.sequence < (session.sequence or 0):
+        context.reply(caller, Unchanged())
+        return
+    if request.matches:
+        _resubscribe(context, group, session, request.matches)
+    session.sequence, session.stuck = request.sequence, request.stuck
+    deadline = min(_wait_until(context, group, session), context.turn.now + request.wait_ms / 1000)
+    _hold(context, group, session, HeldPoll(caller, request.seen, deadline, False))
+
+
+def leave(context: GroupContext, request: LeaveGroup) -> None:
+    sender = request.sender
+    group, seat = _find_seat(context, sender)
+    if not (group and seat and seat.member_id == sender.member_id):
+        _note_departure(context, sender, request.reason)  # Its join may still be on its way.
+    elif seat.away:
+        return
+    elif request.reason == "closed" and seat.instance_id is not None:
+        _vacate(context, group, context.sessions[group.name, _seat_id(sender)])
+    else:
+        remove(context, context.sessions[group.name, _seat_id(sender)], request.reason)
+
+
+def open_session(context: GroupContext, group: Group, seat: str) -> None:
+    expires_at = context.clock.now + group.seats[seat].session_timeout_ms / 1000
+    context.sessions[group.name, seat] = NativeSession(group.name, seat, expires_at)
+    context.unbalanced[group.name] = None
+
+
+def overdue(context: GroupContext, session: NativeSession) -> Reason | None:
+    if context.clock.now >= session.expires_at:
+        return "expired"
+    if session.revocations and context.clock.now >= session.revocations[0][1]:
+        return "unyielding"
+    return None
+
+
+def remove(context: GroupContext, session: NativeSession, reason: Reason) -> None:
+    """The departure goes first: from then on the member hears nothing and commits nothing."""
+    group = context.state.groups[session.group]
+    seat = group.seats[session.seat]
+    if _is_fenced(context, group, seat) and not seat.away:
+        _vacate(context, group, session)
+        return
+    abandoned = reason not in ("closed", "unsure") and not seat.away
+    if abandoned:
+        line = f"Removed {seat.name!r} from group {group.name!r}: {_WHY[reason]}"
+        context.turn.emit(LogLine(WARNING, line))
+    _dismiss(context, group, session, reason)
+    for partition in group.owned_by(session.seat):
+        if group.partitions[partition].heir == session.seat:
+            ownership.steer(context, group, partition, None)
+        ownership.pass_on(context, group, partition, abandoned=abandoned)
+    context.write(NativeMemberKey(group.name, session.seat), None)
+    del context.sessions[group.name, session.seat]
+    context.unbalanced[group.name] = None
+    if not group.seats:
+        context.write_standing(group.name, context.stamp(), empty=True)
+
+
+def end_poll(context: GroupContext, session: NativeSession, result: Result | None = None) -> None:
+    """Answer an open poll without an assignment."""
+    if poll := session.poll:
+        if result is None:
+            result = Busy("The group is being balanced.") if poll.is_join else Unchanged()
+        context.reply(poll.caller, result)
+        session.poll = None
+
+
+def _vacate(context: GroupContext, group: Group, session: NativeSession) -> None:
+    """A static member hands out no more. Its seat waits one session timeout for a successor."""
+    seat = group.seats[session.seat]
+    abandoned = _is_fenced(context, group, seat)
+    _dismiss(context, group, session, "closed")
+    session.expires_at = context.clock.now + seat.session_timeout_ms / 1000
+    for partition in list(group.revoked.get(session.seat, ())):
+        ownership.pass_on(context, group, partition, abandoned=abandoned)
+    if abandoned:
+        for partition in list(group.granted.get(session.seat, ())):
+            progress = replace(group.partitions[partition], abandoned=True)
+            context.write_progress(group, partition, progress)
+    context.write(NativeMemberKey(group.name, session.seat), replace(seat, away=True))
+
+
+def _is_fenced(context: GroupContext, group: Group, seat: NativeMember) -> bool:
+    return (
+        _departure(context, MemberIdentity(group.name, seat.member_id, seat.instance_id))
+        == _REPLACED
+    )
+
+
+def _resubscribe(
+    context: GroupContext, group: Group, session: NativeSession, matches: PatternMatches
+) -> None:
+    session.pattern, old = matches.pattern, group.seats[session.seat]
+    seat = replace(old, topics=tuple(sorted(set(matches.topics))))
+    if seat != old:
+        _make_room(context, group, session.seat, seat)
+        context.write(NativeMemberKey(group.name, session.seat), seat)
+        context.unbalanced[group.name] = None
+
+
+def _make_room(context: GroupContext, group: Group, seat_id: str, seat: NativeMember) -> None:
+    limits.make_room(context, group.name, context.topics_named(seat.topics))
+    _check_seats(context, group, seat_id, seat)
+
+
+def _seat_for(request: JoinGroup) -> NativeMember:
+    return NativeMember(
+        request.sender.member_id,
+        request.name,
+        tuple(sorted(set(request.topics))),
+        request.session_timeout_ms,
+        request.max_poll_interval_ms,
+        request.sender.instance_id,
+    )
+
+
+def _admit(context: GroupContext, request: JoinGroup, former: NativeMember | None) -> None:
+    sender, seat_id, seat = request.sender, _seat_id(request.sender), _seat_for(request)
+    topics = context.topics_named(seat.topics)
+    group = context.state.groups.get(sender.group)
+    limits.refuse_dropped(context, sender.group)
+    _check_seats(context, group, seat_id, seat)
+    limits.make_room(context, sender.group, topics)
+    if group is None or not group.seats:
+        group = context.write_standing(sender.group, context.stamp(), empty=False, kind="native")
+    awaited = {name for each in group.seats.values() for name in each.topics}
+    patterns = {context.sessions[group.name, each].pattern for each in group.seats}
+    if request.pattern is None or request.pattern not in patterns:
+        context.begin_topics(group, [topic for topic in topics if topic.name not in awaited])
+    if former:
+        line = f"{seat.name!r} takes over instance {seat.instance_id!r} of group {group.name!r}"
+        context.turn.emit(LogLine(INFO, line))
+        for partition in list(group.granted.get(seat_id, ())):
+            progress = group.partitions[partition]
+            progress = replace(progress, abandoned=progress.abandoned or not former.away)
+            context.write_progress(group, partition, ownership.granted(context, progress, seat_id))
+        for partition in list(group.revoked.get(seat_id, ())):
+            ownership.pass_on(context, group, partition, abandoned=True)
+    context.write(NativeMemberKey(group.name, seat_id), seat)
+    open_session(context, group, seat_id)
+
+
+def _check_seats(
+    context: GroupContext, group: Group | None, seat_id: str, seat: NativeMember
+) -> None:
+    if group and group.members:
+        raise GroupInUse(
+            f"Group {group.name!r} has Kafka clients as its members, and mq's own client cannot "
+            "share it with them. Stop them first, or use another group."
+        )
+    seats = group.seats if group else {}
+    if seat_id not in seats:
+        context.check_headcount(group)
+    others = sum(len(each.topics) for key, each in seats.items() if key != seat_id)
+    if others + len(seat.topics) > groups.MAX_GROUP_SUBSCRIPTIONS:
+        raise InvalidConfig(
+            f"This member would pass the limit of {groups.MAX_GROUP_SUBSCRIPTIONS:,} "
+            "subscriptions in a group. Run fewer consumers."
+        )
+
+
+def _hold(context: GroupContext, group: Group, session: NativeSession, poll: HeldPoll) -> None:
+    end_poll(context, session)
+    session.poll = poll
+    ownership.answer_poll(context, group, session)
+    if poll.deadline <= context.turn.now:
+        end_poll(context, session)
+
+
+def _wait_until(context: GroupContext, group: Group, session: NativeSession) -> float:
+    wait_ms = min(group.seats[session.seat].session_timeout_ms / 3, groups.MAX_HEARTBEAT_WAIT_MS)
+    return context.turn.now + wait_ms / 1000
+
+
+def _dismiss(context: GroupContext, group: Group, session: NativeSession, reason: Reason) -> None:
+    seat = group.seats[session.seat]
+    sender = MemberIdentity(group.name, seat.member_id, seat.instance_id)
+    _note_departure(context, sender, reason)
+    session.revocations.clear()
+    session.stuck = ()
+    end_poll(context, session, _rejection(context, sender))
+
+
+def _note_departure(context: GroupContext, sender: MemberIdentity, reason: Reason) -> None:
+    if not _departure(context, sender):
+        context.write(DepartureKey(sender.group, sender.member_id), Departure(reason))
+    if len(context.state.departures) > REMEMBERED_DEPARTURES:
+        context.write(next(iter(context.state.departures)), None)
+
+
+def _rejection(context: GroupContext, sender: MemberIdentity) -> Error:
+    departure, (_, seat) = _departure(context, sender), _find_seat(context, sender)
+    is_taken = seat is not None and seat.member_id != sender.member_id
+    if departure == _REPLACED or is_taken:
+        successor = repr(seat.name) if seat and is_taken else "Another process"
+        return Fenced(
+            f"{successor} has taken over instance {sender.instance_id!r} of group "
+            f"{sender.group!r}. Give each running consumer an instance_id of its own."
+        )
+    why = _WHY[departure.reason] if departure else "the coordinator does not know it"
+    return PartitionsLost(f"The consumer is no longer in group {sender.group!r}: {why}.")
+
+
+def _departure(context: GroupContext, sender: MemberIdentity) -> Departure | None:
+    """A seat that is away shows a departure for as long as it lasts, even a forgotten one."""
+    _, seat = _find_seat(context, sender)
+    is_away = seat is not None and seat.away and seat.member_id == sender.member_id
+    key = DepartureKey(sender.group, sender.member_id)
+    return context.state.departures.get(key, Departure("closed") if is_away else None)
+
+
+def _find_seat(
+    context: GroupContext, sender: MemberIdentity
+) -> tuple[Group | None, NativeMember | None]:
+    group = context.state.groups.get(sender.group)
+    return group, group.seats.get(_seat_id(sender)) if group else None
+
+
+def _seat_id(sender: MemberIdentity) -> str:
+    return records.member_key_of(sender.member_id, sender.instance_id)

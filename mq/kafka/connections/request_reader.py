@@ -1,0 +1,122 @@
+"""Cuts one connection's bytes into requests, each read straight into the buffer it is served from.
+
+    | length i32 | API key i16 | version i16 | the rest, of length - 4 bytes |
+    └───────────────── opening ──────────────┘
+
+The opening says whether a request may begin, before any memory is given to it. The read that ends
+one request takes the next one's opening with it, so a busy connection costs one read a request.
+"""
+
+import struct
+from typing import NamedTuple
+
+from mq.kafka.connections.buffer_pool import SMALL_BYTES, BufferOwner, BufferPool
+from mq.kafka.connections.stream import ByteStream
+from mq.kafka.limits import MAX_REQUEST_BYTES
+from mq.protocol.errors import InvalidRequest
+
+_OPENING = struct.Struct(">ihh")
+_SHORTEST_REQUEST_BYTES = 10
+_NOTHING = memoryview(b"")
+
+
+class RequestPrefix(NamedTuple):
+    length: int
+    key: int
+    version: int
+
+
+class RequestReader:
+    """Reads raise `EOFError` once the peer has closed, and whatever the stream raises."""
+
+    def __init__(self, stream: ByteStream, buffers: BufferPool, borrower: BufferOwner) -> None:
+        self.opening: RequestPrefix | None = None
+        """That of the request which `read_rest` reads."""
+
+        self.received_bytes = 0
+        self.lacks_room = False
+        self._stream = stream
+        self._buffers = buffers
+        self._borrower = borrower
+        self._start = memoryview(bytearray(_OPENING.size))
+        self._start_bytes = 0
+        self._buffer = _NOTHING
+        self._filled_bytes = 0
+        self._is_reading = False
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether a part of a request has come."""
+        return self._start_bytes > 0
+
+    def read_opening(self) -> RequestPrefix:
+        while self._start_bytes < _OPENING.size:
+            if self._start_bytes >= 4:
+                _check_length(self._start)
+            self._start_bytes += self._receive(self._start[self._start_bytes :])
+        _check_length(self._start)
+        self.opening = RequestPrefix._make(_OPENING.unpack(self._start))
+        return self.opening
+
+    def read_rest(self) -> memoryview | None:
+        """The request after its opening, valid until `release`. `None` while it waits for room."""
+        assert self.opening
+        self._is_reading = True
+        size = self.opening.length - 4
+        wanted = size + _OPENING.size
+        while (filled := self._filled_bytes) < size:
+            if filled == len(self._buffer) and not self._grow(wanted):
+                return None
+            self._filled_bytes += self._receive(self._buffer[filled:wanted])
+        self._start_bytes = filled - size
+        self._start[: filled - size] = self._buffer[size:filled]
+        self.opening, self._is_reading = None, False
+        return self._buffer[:size]
+
+    def pause(self) -> None:
+        """It will not be read for a while, so nobody may queue behind it for room."""
+        if self.lacks_room:
+            self.lacks_room = False
+            self._buffers.stop_waiting(self._borrower)
+
+    def release(self) -> None:
+        """The last request is served. If the next is being read already, that goes on."""
+        if not self._is_reading:
+            self._buffer, self._filled_bytes = _NOTHING, 0
+            self._buffers.give_back(self._borrower)
+
+    def close(self, *, in_use: bool) -> None:
+        """A buffer that is in use stays valid for whoever has it, and is never lent again."""
+        self._buffer, self._filled_bytes = _NOTHING, 0
+        self._buffers.give_back(self._borrower, reusable=not in_use)
+
+    def _grow(self, wanted: int) -> bool:
+        if wanted <= SMALL_BYTES:
+            self._buffer = memoryview(bytearray(wanted))
+            return True
+        larger = self._buffers.grow(self._borrower, self._buffer, wanted)
+        self.lacks_room = larger is None
+        self._buffer = larger or self._buffer
+        return not self.lacks_room
+
+    def _receive(self, room: memoryview) -> int:
+        if not (count := self._stream.recv_into(room)):
+            raise EOFError
+        self.received_bytes += count
+        return count
+
+
+def _check_length(start: memoryview) -> None:
+    length = int.from_bytes(start[:4], signed=True)
+    if _SHORTEST_REQUEST_BYTES <= length <= MAX_REQUEST_BYTES:
+        return
+    if bytes(start[:2]) == b"\x16\x03":
+        raise InvalidRequest("It began a TLS handshake. Set security.protocol to PLAINTEXT.")
+    if bytes(start[:3]).isalpha():
+        raise InvalidRequest("It sent text, such as HTTP. This port speaks Kafka's protocol.")
+    if start[0] == 0xFF and start[1] == 0:
+        raise InvalidRequest("It seems to be an mq client. Give it the node's own address.")
+    raise InvalidRequest(
+        f"It announced a request of {length:,} bytes. "
+        f"One has {_SHORTEST_REQUEST_BYTES} to {MAX_REQUEST_BYTES:,}."
+    )

@@ -1,0 +1,196 @@
+"""Fetch: a long poll at each shard that has one of the partitions, and one response from them all.
+
+Once there is enough to answer with, the shards that still wait are hurried, so nothing stays open
+between two fetches.
+"""
+
+import math
+import time
+from functools import partial
+
+from mq.kafka.api import Api
+from mq.kafka.broker import Broker
+from mq.kafka.call import ApiCall, FileRange
+from mq.kafka.connections.connection import Connection
+from mq.kafka.error_codes import KafkaError
+from mq.kafka.fetch import codec
+from mq.kafka.fetch.codec import NO_SESSION, FetchRequest, Records
+from mq.kafka.fetch.leading import find_local_leader
+from mq.kafka.fetch.loans import FileReceiver, OpenFiles
+from mq.kafka.fetch.session import KafkaFetchSession, ShardSession
+from mq.kafka.pacing import Pacer, at_once
+from mq.kafka.tasks import spawn
+from mq.kafka.timers import Timer
+from mq.protocol import sendfile
+from mq.protocol.errors import Busy, Error
+from mq.protocol.limits import MAX_FETCH_BYTES
+from mq.protocol.sendfile import CloseSession, EndWait
+from mq.protocol.wire import Kind
+
+_GATHER_SECONDS = 5.0
+"""How long a fetch that has borrowed files goes on waiting for its `min_bytes`."""
+
+
+class FetchHandler:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._loans = [FileReceiver(pair.loans_fd) for pair in broker.spec.rings]
+        self._sessions: dict[Connection, KafkaFetchSession] = {}
+
+    def api(self) -> Api:
+        return Api(1, "Fetch", codec.VERSIONS, lambda call: spawn(self._serve(call)))
+
+    async def _serve(self, call: ApiCall) -> None:
+        try:
+            await self._begin(call)
+        except Exception as error:
+            call.connection.fail(error)
+
+    async def _begin(self, call: ApiCall) -> None:
+        request = await call.pace.run(codec.decode_request(call.body, call.version))
+        connection = call.connection
+        if connection.closed:
+            call.no_reply()
+            return
+        if (session := self._sessions.get(connection)) is None:
+            session = self._sessions[connection] = KafkaFetchSession()
+            connection.on_close(partial(self._leave, connection))
+        find = partial(find_local_leader, self._broker, self._broker.rights(call), "read")
+        try:
+            await call.pace.run(session.begin(request, find))
+        except KafkaError as refusal:
+            encoding = codec.encode_response(call.version, NO_SESSION, (), refusal.kafka_code)
+            call.reply(*at_once(encoding))
+        else:
+            _PendingFetch(self._broker, self._loans, call, request, session).start()
+
+    def _leave(self, connection: Connection) -> None:
+        """The shards answer what is open, which ends a fetch that is under way."""
+        for shard in self._sessions.pop(connection).shards:
+            _notify(self._broker, connection, shard, CloseSession())
+
+
+class _PendingFetch:
+    def __init__(
+        self,
+        broker: Broker,
+        lenders: list[FileReceiver],
+        call: ApiCall,
+        request: FetchRequest,
+        session: KafkaFetchSession,
+    ) -> None:
+        self._broker = broker
+        self._lenders = lenders
+        self._call = call
+        self._request = request
+        self._session = session
+        self._deadline = time.monotonic() + request.max_wait_ms / 1000
+        self._lacking_bytes = min(request.min_bytes, max(request.max_bytes, 1), MAX_FETCH_BYTES)
+        self._is_ending = bool(session.news) or min(request.max_wait_ms, self._lacking_bytes) <= 0
+        self._polled: set[int] = set()
+        self._loans: list[tuple[FileReceiver, OpenFiles]] = []
+        self._timer: Timer | None = None
+
+    def start(self) -> None:
+        for shard, session in self._session.shards.items():
+            if session.places:
+                self._poll(shard)
+        if not self._polled:
+            self._respond()
+        elif not self._is_ending:
+            # A shard looks at its clock only a few times a second.
+            self._timer = self._broker.timers.after(self._request.max_wait_ms / 1000, self._end)
+
+    def _poll(self, shard: int) -> None:
+        now, request = time.monotonic(), self._request
+        wait_ms = 0 if self._is_ending else max(math.ceil((self._deadline - now) * 1000), 0)
+        borrow = self._session.shards[shard].next_request(
+            wait_ms, max(request.max_bytes, 1), request.committed, now
+        )
+        self._polled.add(shard)
+        parts, heard = (sendfile.encode(borrow),), partial(self._heard, shard)
+        self._broker.shards.send(self._call.connection, shard, Kind.BORROW, parts, heard)
+
+    def _heard(self, shard: int, reply: memoryview | Error) -> None:
+        self._polled.remove(shard)
+        session, is_closed = self._session.shards[shard], self._call.connection.closed
+        if not isinstance(reply, Error):
+            is_enough = self._take_in(session, self._lenders[shard], reply)
+        elif session.is_new or is_closed:
+            is_enough = self._fail_all(session, reply)
+        else:  # The shard has ended the session.
+            session.renew()
+            self._poll(shard)
+            return
+        if is_enough or is_closed or time.monotonic() >= self._deadline:
+            self._end()
+        if not self._is_ending:
+            self._poll(shard)
+        elif not self._polled:
+            self._respond()
+
+    def _take_in(self, session: ShardSession, lender: FileReceiver, reply: memoryview) -> bool:
+        """True if the client should wait no longer."""
+        lent = sendfile.decode_reply(reply)
+        descriptors: list[int] = []
+        if lent.loan is not None:
+            loan = lender.take(lent.loan)
+            self._loans.append((lender, loan))
+            if not loan.is_whole:
+                return self._fail_all(session, Busy("The listener has too many open files."))
+            descriptors = loan.descriptors
+            self._deadline = min(self._deadline, time.monotonic() + _GATHER_SECONDS)
+        for partition, marks in lent.marks:
+            place = session.places[partition]
+            place.marks = marks
+            self._session.news[place] = None
+        is_full = False
+        for batches in lent.batches:
+            place, start, size = session.places[batches.partition], batches.position, batches.size
+            records: Records
+            if batches.file is None:
+                records = reply[start : start + size].tobytes()
+            else:
+                records = FileRange(descriptors[batches.file], start, size)
+            self._session.add_records(place, records, batches.next_offset)
+            self._lacking_bytes -= size
+            is_full |= not size or place.size_bytes >= place.asked.max_bytes
+        for partition, failure in lent.failures:
+            self._session.fail(session.places[partition], failure.error())
+        return is_full or self._lacking_bytes <= 0 or bool(lent.failures)
+
+    def _fail_all(self, session: ShardSession, error: Error) -> bool:
+        for place in list(session.places.values()):
+            self._session.fail(place, error)
+        return True
+
+    def _end(self) -> None:
+        if not self._is_ending:
+            self._is_ending = True
+            for shard in self._polled:
+                _notify(self._broker, self._call.connection, shard, EndWait())
+
+    def _respond(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        spawn(self._reply())
+
+    async def _reply(self) -> None:
+        call, session = self._call, self._session
+        pace = Pacer(call.connection, outlives_connection=True)  # The reply returns the loans.
+        try:
+            found = await pace.run(session.finish(self._request))
+            parts = await pace.run(codec.encode_response(call.version, session.id, found))
+            call.reply(*parts, done=self._give_back if self._loans else None)
+        except Exception as error:
+            call.connection.fail(error)
+
+    def _give_back(self) -> None:
+        for lender, loan in self._loans:
+            lender.give_back(loan)
+
+
+def _notify(
+    broker: Broker, connection: Connection, shard: int, message: EndWait | CloseSession
+) -> None:
+    broker.shards.send(connection, shard, Kind.BORROW, (sendfile.encode(message),), None)

@@ -1,0 +1,127 @@
+"""The open files and the indexes that a shard keeps, each within its limit."""
+
+import logging
+from collections import OrderedDict
+from contextlib import suppress
+
+from mq.log.index import ENTRY_BYTES
+from mq.log.io.disk import File
+from mq.log.io.limits import StorageLimits
+from mq.log.io.threads import IoPool, IoThreads
+from mq.log.segment import Segment
+
+_INDEX_OVERHEAD_BYTES = 16 << 10
+"""The most that an index holds beyond its stored entries."""
+
+_SCARCE_TICKS = 80
+"""For this long after descriptors ran out, the cache stays small and the shard reports it."""
+
+_logger = logging.getLogger(__name__)
+
+
+class FileHandle:
+    """An open file, and the count of those who need it to stay open."""
+
+    def __init__(self, segment: Segment, file: File, workers: IoThreads) -> None:
+        self.file = file
+        self._segment = segment
+        self._workers = workers
+        self._holders = 1
+
+    def hold(self) -> "FileHandle":
+        self._holders += 1
+        return self
+
+    def release(self) -> None:
+        self._holders -= 1
+        if self._holders:
+            return
+        if self._segment.stale:  # The last close of a deleted file frees its blocks, slowly.
+            self._workers.submit(self._close, lambda _: None, IoPool.UPKEEP)
+        else:  # At once, or one turn could open any number of files before the first is closed.
+            self._close()
+
+    def _close(self) -> None:
+        with suppress(OSError):  # Durability rests on fsync, never on close.
+            self.file.close()
+
+
+class OpenFiles:
+    def __init__(self, workers: IoThreads, limits: StorageLimits) -> None:
+        self._workers = workers
+        self._limits = limits
+        self._limit = limits.max_open_files
+        self._handles: OrderedDict[Segment, FileHandle] = OrderedDict()
+        self._scarce_ticks = 0
+        self.leases = 0
+        """Those that are open. Each may hold a file that the cache has let go."""
+
+    @property
+    def scarce(self) -> bool:
+        """Whether descriptors have run out lately."""
+        return self._scarce_ticks > 0
+
+    @property
+    def may_read_more(self) -> bool:
+        return self.leases < (1 if self._scarce_ticks else self._limits.max_read_files)
+
+    def ran_out(self) -> None:
+        """Something else has taken more descriptors than its share, so the cache gives way."""
+        if not self._scarce_ticks:
+            _logger.warning("Out of file descriptors. Raise the node's limit on open files.")
+        self._scarce_ticks = _SCARCE_TICKS
+        self._limit = max(len(self._handles) // 2, 1)
+        while self._handles:
+            self._handles.popitem()[1].release()
+
+    def tick(self) -> None:
+        if self._scarce_ticks:
+            self._scarce_ticks -= 1
+        else:
+            self._limit = self._limits.max_open_files
+
+    def find(self, segment: Segment) -> FileHandle | None:
+        """Valid until the next `keep` or `close`, unless the caller holds it."""
+        handle = self._handles.get(segment)
+        if handle is not None:
+            self._handles.move_to_end(segment)
+        return handle
+
+    def keep(self, segment: Segment, file: File) -> None:
+        handle = FileHandle(segment, file, self._workers)
+        if segment.stale or segment in self._handles:
+            handle.release()
+            return
+        self._handles[segment] = handle
+        if len(self._handles) > self._limit:
+            self._handles.popitem(last=False)[1].release()
+
+    def close(self, segment: Segment) -> None:
+        if handle := self._handles.pop(segment, None):
+            handle.release()
+
+
+class IndexCache:
+    """The indexes that can be loaded again. The one unused for longest is dropped first."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self._room_bytes = limit_bytes
+        self._sizes: OrderedDict[Segment, int] = OrderedDict()
+
+    def keep(self, segment: Segment) -> None:
+        assert segment.index is not None
+        self.forget(segment)
+        entries = segment.index.entries + segment.index.aborted.entries + segment.index.gaps.entries
+        self._sizes[segment] = entries * ENTRY_BYTES + _INDEX_OVERHEAD_BYTES
+        self._room_bytes -= self._sizes[segment]
+        while self._room_bytes < 0 and len(self._sizes) > 1:
+            oldest = next(iter(self._sizes))
+            self.forget(oldest)
+            oldest.index = None
+
+    def touch(self, segment: Segment) -> None:
+        if segment in self._sizes:
+            self._sizes.move_to_end(segment)
+
+    def forget(self, segment: Segment) -> None:
+        self._room_bytes += self._sizes.pop(segment, 0)

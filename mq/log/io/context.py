@@ -1,0 +1,53 @@
+"""What the logs of one shard share."""
+
+from pathlib import Path
+
+from mq.log.clock import WallClock
+from mq.log.errors import SHORTAGES
+from mq.log.io.caches import IndexCache, OpenFiles
+from mq.log.io.disk import Disk
+from mq.log.io.limits import StorageLimits
+from mq.log.io.scheduling import FolderJobs, LoopSemaphore, WallClockTimers
+from mq.log.io.space import DiskSpace
+from mq.log.io.threads import IoPool, IoThreads
+from mq.log.io.trash import Trash
+from mq.log.io.write_behind import WriteBehind
+from mq.log.segment import Segment
+from mq.protocol.errors import DiskFull, Error
+from mq.protocol.metadata import PartitionId
+
+
+class IoContext:
+    def __init__(self, disk: Disk, workers: IoThreads, root: Path, limits: StorageLimits) -> None:
+        assert limits.max_open_files > 0
+        self.disk = disk
+        self.workers = workers
+        self.limits = limits
+        self.files = OpenFiles(workers, limits)
+        self.indexes = IndexCache(limits.index_cache_bytes)
+        self.write_behind = WriteBehind(disk, workers, limits)
+        self.space = DiskSpace(disk, workers, root, limits)
+        self.trash = Trash(disk, workers, root)
+        self.clock = WallClock()
+        self.alarms = WallClockTimers()
+        self.chores = FolderJobs(workers)
+        self.sync_gate = LoopSemaphore(4 * IoPool.SYNC.threads)
+        self.checkpoint_gate = LoopSemaphore(IoPool.CHECKPOINT.threads)
+        self.compaction_gate = LoopSemaphore(IoPool.COMPACTION.threads)
+        self.outrunning: set[PartitionId] = set()
+        """The logs that roll faster than their segments are synced."""
+
+    def note_shortage(self, error: Error) -> bool:
+        """Whether the error is one of `SHORTAGES`, which harm no log."""
+        if isinstance(error, DiskFull):
+            self.space.ran_out()
+        elif isinstance(error, SHORTAGES):
+            self.files.ran_out()
+        return isinstance(error, SHORTAGES)
+
+    def retire(self, segments: list[Segment]) -> None:
+        """Let go of segments whose files are about to change."""
+        for segment in segments:
+            segment.stale = True
+            self.files.close(segment)
+            self.indexes.forget(segment)

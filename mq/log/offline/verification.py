@@ -1,0 +1,176 @@
+"""Checks every file of a log, and says what each flaw means and what a repair would cost."""
+
+from enum import StrEnum
+from pathlib import Path
+
+from msgspec import Struct
+
+from mq.log import layout
+from mq.log.append_times import TimeFiles
+from mq.log.offline.markers import LostMarker, LostMarkerFinder
+from mq.log.offline.scanner import CorruptRange, ValidBatch
+from mq.log.offline.stored import StoredLog
+from mq.log.segment import Segment
+from mq.records import RecordCursor
+
+
+class Severity(StrEnum):
+    DAMAGED = "damaged"
+    """Something that was synced has changed, and the node cannot make it again."""
+
+    TORN_TAIL = "torn_tail"
+    """A write after the last sync is incomplete. The next start cuts it off."""
+
+    LATE_EXPIRY = "late_expiry"
+    """Some records' times are lost, so those expire with later records."""
+
+    REBUILDABLE = "rebuildable"
+    """The node makes the file again by itself."""
+
+
+class LogFinding(Struct, frozen=True):
+    harm: Severity
+    file: str
+    problem: str
+    position: int | None = None
+    size_bytes: int | None = None
+    first_offset: int | None = None
+    last_offset: int | None = None
+    """`None` beside a first offset: nothing says how many offsets the bytes held."""
+
+    @property
+    def offsets(self) -> range:
+        if self.first_offset is None or self.last_offset is None:
+            return range(0)
+        return range(self.first_offset, self.last_offset + 1)
+
+
+class VerifyReport(Struct):
+    start_offset: int
+    end_offset: int
+    synced_offset: int | None
+    """`None` if the checkpoint is lost."""
+
+    batches: int = 0
+    records: int = 0
+    size_bytes: int = 0
+    """These three count what is sound."""
+
+    has_transactions: bool = False
+    findings: list[LogFinding] = []
+    lost_markers: list[LostMarker] = []
+    harmed_transactions: list[tuple[int, int]] = []
+    """The producer and first offset of each that may have had records in the damaged bytes."""
+
+    harmed_producers: list[int] = []
+    """Those with a damaged batch so recent that a retry of it would count as stored."""
+
+    @property
+    def damage(self) -> list[LogFinding]:
+        return [finding for finding in self.findings if finding.harm is Severity.DAMAGED]
+
+
+def survey(log: StoredLog) -> VerifyReport:
+    """Reads every byte once. Memory grows with the findings, and not with the log."""
+    listed = log.segments or [Segment(log.folder, log.checkpoint.segments[-1])]
+    start = listed[0].base_offset if log.segments else listed[0].next_offset
+    start = min(max(start, log.checkpoint.deleted_below), listed[-1].next_offset)
+    synced = None if log.is_guessed else log.checkpoint.segments[-1].next_offset
+    result, markers = (
+        VerifyReport(start, listed[-1].next_offset, synced),
+        LostMarkerFinder(log.saved_offset),
+    )
+    if log.only is None:
+        result.findings += _check_folder(log)
+    for segment in log.segments:
+        _check_segment(log, segment, result, markers)
+    for path, piece in log.tail():
+        if isinstance(piece, ValidBatch):
+            _count(piece, result)
+            result.end_offset = piece.header.next_offset
+        else:
+            result.findings.append(finding_of(Severity.TORN_TAIL, path, piece))
+    result.lost_markers = sorted(markers.lost.values(), key=lambda marker: marker.offset)
+    result.harmed_transactions = list(markers.harmed)
+    # The repair of an extended log replays its producers, which forgets the dropped batches.
+    lost = [] if log.is_extended else [finding.offsets for finding in result.damage]
+    result.harmed_producers = [
+        id
+        for id, state in log.checkpoint.producers.items()
+        if any(batch.offset in offsets for offsets in lost for batch in state.batches)
+    ]
+    return result
+
+
+def _check_folder(log: StoredLog) -> list[LogFinding]:
+    findings = []
+    if log.label is None:
+        findings.append(_unreadable(log, Severity.REBUILDABLE, log.folder / layout.LABEL))
+    if log.is_guessed:
+        findings.append(_unreadable(log, Severity.DAMAGED, log.folder / layout.CHECKPOINT))
+    times = TimeFiles(log.disk, log.folder, log.checkpoint.times)
+    return findings + [
+        _unreadable(log, Severity.LATE_EXPIRY, path) for path in times.damaged_files()
+    ]
+
+
+def _check_segment(
+    log: StoredLog, segment: Segment, result: VerifyReport, markers: LostMarkerFinder
+) -> None:
+    snapshot, aborted = log.snapshot(segment), log.aborted(segment)
+    if snapshot is not None:
+        markers.compare(snapshot)
+    elif segment.has_snapshot:
+        result.findings.append(
+            _unreadable(log, Severity.DAMAGED, segment.sibling(layout.PRODUCERS))
+        )
+    if log.index(segment) is None:
+        result.findings.append(
+            _unreadable(log, Severity.REBUILDABLE, segment.sibling(layout.INDEX))
+        )
+    if aborted is None and not log.is_guessed:
+        result.findings.append(
+            _unreadable(log, Severity.REBUILDABLE, segment.sibling(layout.ABORTED))
+        )
+    if segment.read_gaps(log.disk) is None:  # The node can list them again only from sound batches.
+        harm = Severity.REBUILDABLE if log.gaps(segment) else Severity.DAMAGED
+        result.findings.append(_unreadable(log, harm, segment.sibling(layout.GAPS)))
+    markers.enter(aborted)
+    for piece in log.pieces(segment):
+        if isinstance(piece, ValidBatch):
+            _count(piece, result)
+            markers.batch(piece.header)
+        else:
+            markers.hole(piece.offsets)
+            result.findings.append(finding_of(Severity.DAMAGED, segment.path, piece))
+        reached = piece.header.next_offset if isinstance(piece, ValidBatch) else piece.offsets.stop
+        if reached == log.saved_offset and not log.is_guessed:
+            markers.compare(log.checkpoint.producers)
+
+
+def _count(sound: ValidBatch, result: VerifyReport) -> None:
+    result.batches += 1
+    result.has_transactions |= sound.header.transactional
+    if not sound.header.control:
+        result.records += _undeleted(sound, result.start_offset)
+    result.size_bytes += sound.header.size
+
+
+def _undeleted(sound: ValidBatch, start_offset: int) -> int:
+    if sound.header.base_offset >= start_offset:
+        return sound.header.count
+    if sound.header.next_offset <= start_offset:
+        return 0
+    return sum(1 for _ in RecordCursor(sound.batch, "", 0, start_offset))
+
+
+def finding_of(harm: Severity, path: Path, hole: CorruptRange) -> LogFinding:
+    last = hole.offsets[-1] if hole.offsets and harm is Severity.DAMAGED else None
+    where = hole.position, hole.size_bytes, hole.offsets.start, last
+    return LogFinding(harm, str(path), hole.problem, *where)
+
+
+def _unreadable(log: StoredLog, harm: Severity, path: Path) -> LogFinding:
+    return LogFinding(
+        harm, str(path), "it fails its checksum" if log.disk.exists(path) else "it is missing"
+    )

@@ -1,0 +1,281 @@
+"""Putting another replica's batches in the place of damaged ones. All of it blocks.
+
+Batches of one offset and leader epoch are the same on every replica, until compaction thins them.
+
+| The peer's batches | What happens | After a crash |
+|---|---|---|
+| Are those that were here | They overwrite the damaged bytes | No sound byte has changed |
+| Were compacted otherwise | The segment is copied with them | The checkpoint names one file |
+"""
+
+import errno
+import itertools
+import mmap
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import structs
+
+from mq.log import layout
+from mq.log.errors import LogDamaged
+from mq.log.gaps import Gaps
+from mq.log.index import Index, IndexEntry
+from mq.log.io.disk import Disk, File, fill_around_errors
+from mq.log.leader_epochs import LeaderEpochCache, epoch_at
+from mq.log.offline.repair import empty_batch
+from mq.log.offline.scanner import (
+    WINDOW_BYTES,
+    CorruptRange,
+    ScanRange,
+    SegmentScanner,
+    ValidBatch,
+    read_around_errors,
+)
+from mq.log.offline.stored import StoredLog
+from mq.log.segment import Segment, follows
+from mq.log.transaction_index import TransactionIndex
+from mq.records import OffsetMap, drop_obsolete_records, read_header, stamp
+
+MAX_PATCH_BYTES = 64 << 20
+"""A patch is held in memory. A replica that has lost more in one piece is copied afresh."""
+
+_ENTRY = struct.Struct("<qqq")
+_AT_CRC = 17
+_AFTER_CRC = 21
+
+
+class SegmentDamage(NamedTuple):
+    """Damaged bytes, and what the log knows of the batches that they held."""
+
+    segment: Segment
+    hole: CorruptRange
+    span: CorruptRange
+    """The hole, and any others up to where the index confirms a batch's place."""
+
+    gaps: Gaps
+    epochs: LeaderEpochCache
+    may_be_compacted: bool
+
+
+def find_damage(
+    disk: Disk,
+    segment: Segment,
+    known: ScanRange,
+    index: Index | None,
+    offset: int,
+    compacted: bool,
+) -> SegmentDamage | None:
+    """The first at or soon after the index entry before `offset`. `known` is the whole segment."""
+    index = index or segment.read_index(disk) or Index(segment.base_offset)
+    with closing(segment.open(disk)) as file:
+        gaps = known.gaps or segment.load_gaps(disk, file)
+        start = index.before_offset(offset)
+        window = memoryview(bytearray(max(0, min(WINDOW_BYTES, file.size() - start.position))))
+        if len(fill_around_errors(file, window, start.position)) < len(window):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))  # A sweep could take hours.
+        stretch = known._replace(position=start.position, offset=start.offset, gaps=gaps)
+        holes: list[CorruptRange] = []
+        for piece in SegmentScanner(file, stretch):
+            if isinstance(piece, CorruptRange):
+                holes.append(piece)
+            elif holes:
+                entry = index.before_position(piece.position)
+                if entry.position == piece.position and follows(piece.header, entry.offset, gaps):
+                    break
+            elif (
+                piece.header.base_offset > offset and piece.position > start.position + WINDOW_BYTES
+            ):
+                break
+    if not holes:
+        return None
+    first, last = holes[0], holes[-1]
+    size_bytes = last.position + last.size_bytes - first.position
+    span = first._replace(
+        size_bytes=size_bytes, offsets=range(first.offsets.start, last.offsets.stop)
+    )
+    compacted = bool(compacted or segment.generation or gaps.entries)
+    return SegmentDamage(segment, first, span, gaps, known.epochs or (), compacted)
+
+
+def find_damage_in_folder(disk: Disk, folder: Path, path: Path | None) -> SegmentDamage | None:
+    """For a log that does not open: the first flaw in one of its files."""
+    log = StoredLog(disk, folder)
+    for segment in log.segments:
+        if segment.path == path and not log.is_guessed and (gaps := log.gaps(segment)):
+            compacts = log.label is None or log.label.topic.config.compacts
+            compacted = bool(compacts or log.checkpoint.cleaning.offset or log.has_gaps)
+            for piece in log.pieces(segment):
+                if isinstance(piece, CorruptRange):
+                    return SegmentDamage(segment, piece, piece, gaps, log.epochs, compacted)
+    return None
+
+
+def overwrite(disk: Disk, flaw: SegmentDamage, batches: Sequence[bytes]) -> bool:
+    """False, with nothing written, unless these are the batches that were there."""
+    hole, offset = flaw.hole, flaw.hole.offsets.start
+    for batch in batches:
+        if not follows(header := read_header(batch), offset, flaw.gaps):
+            return False
+        offset = header.next_offset
+    if offset != hole.offsets.stop or sum(map(len, batches)) != hole.size_bytes:
+        return False
+    is_missing = not disk.exists(flaw.segment.path)
+    if flaw.may_be_compacted and (is_missing or not _were_there(disk, flaw, batches)):
+        return False
+    with closing(disk.open(flaw.segment.path, create=is_missing)) as file:
+        _write_over(file, b"".join(batches), hole.position, flaw.segment.size_bytes)
+        file.sync()
+    if is_missing:
+        disk.sync_folder(flaw.segment.folder)
+    return True
+
+
+def _write_over(file: File, data: bytes, position: int, size_bytes: int) -> None:
+    """A page that the device cannot read can only be written whole.
+
+    Any sound batch that reaches into one has passed its CRC with zeros there.
+    """
+    try:
+        file.write(data, position)
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        start, end = position - position % mmap.PAGESIZE, position + len(data)
+        before = read_around_errors(file, start, position - start)
+        after = read_around_errors(file, end, min(-end % mmap.PAGESIZE, size_bytes - end))
+        file.write(b"".join((before, data, after)), start)
+
+
+def _were_there(disk: Disk, flaw: SegmentDamage, batches: Sequence[bytes]) -> bool:
+    """Compaction can change a batch and keep its size. So its CRC must agree, or all after that."""
+    position = flaw.hole.position
+    with closing(flaw.segment.open(disk)) as file:
+        for batch in batches:
+            ours = read_around_errors(file, position, len(batch))
+            parts = slice(_AT_CRC, _AFTER_CRC), slice(_AFTER_CRC, None)
+            if not any(ours[part] == batch[part] for part in parts):
+                return False
+            position += len(batch)
+    return True
+
+
+def next_generation(segment: Segment) -> Path:
+    return layout.segment_file(
+        segment.folder, segment.base_offset, layout.BATCHES, segment.generation + 1
+    )
+
+
+def rewrite(disk: Disk, flaw: SegmentDamage, batches: Sequence[bytes]) -> Segment:
+    """A synced copy of a full segment, with a peer's committed records for those of the span.
+
+    Their transactions are settled, as compaction leaves them: this log may have no marker any
+    more. The other bytes are copied as they are, so any other damage stays in sight.
+    """
+    old, span = flaw.segment, flaw.span
+    nothing_later = OffsetMap(0, 1, os.urandom(16))
+    patch = [bytes(drop_obsolete_records(memoryview(batch), nothing_later, 0)) for batch in batches]
+    if not patch or read_header(patch[-1]).next_offset < span.offsets.stop:
+        last = span.offsets[-1]
+        stamp(filler := empty_batch(), last, epoch_at(flaw.epochs, last, 0).epoch or 0)
+        patch.append(bytes(filler))
+    with closing(old.open(disk)) as source:
+        new = _describe(flaw, old.index or old.load_index(disk, source)[0], patch)
+        new.unsaved_snapshot = old.load_snapshot(disk) or None
+        with closing(disk.open(new.path, create=True)) as target:
+            _copy(source, range(span.position), target, 0)
+            target.write(data := b"".join(patch), span.position)
+            rest = range(span.position + span.size_bytes, old.size_bytes)
+            _copy(source, rest, target, span.position + len(data))
+            target.truncate(new.size_bytes)
+            target.sync()
+            target.drop_cached(0, new.size_bytes)
+    disk.sync_folder(new.folder)
+    return new
+
+
+def _describe(flaw: SegmentDamage, index: Index, patch: list[bytes]) -> Segment:
+    """The rewritten segment, with the old one's index and lists adjusted around the patch."""
+    old, span = flaw.segment, flaw.span
+    found = [read_header(batch) for batch in patch]
+    latest = max(header.max_timestamp for header in found)
+    end = span.position + span.size_bytes
+    shift = sum(map(len, patch)) - span.size_bytes
+    entries = [*map(IndexEntry._make, _ENTRY.iter_unpack(index.encode()))]
+    later = [
+        IndexEntry(offset, position + shift, max(timestamp, latest))
+        for offset, position, timestamp in entries
+        if position > end
+    ]
+    # An entry's timestamp may be too high, but never too low.
+    bound = later[0].timestamp if later else max(old.max_timestamp, latest)
+    entries = [entry for entry in entries if entry.position <= span.position]
+    offset, position = flaw.gaps.before(span.offsets.start), span.position
+    gaps = flaw.gaps.below(offset)
+    for header in found:
+        if offset < header.base_offset:
+            gaps.add(offset, header.base_offset)
+        offset, position = header.next_offset, position + header.size
+        if position < old.size_bytes + shift:
+            entries.append(IndexEntry(offset, position, bound))
+    for start, stop in flaw.gaps:
+        if start >= offset:
+            gaps.add(start, stop)
+    summary = structs.replace(
+        old.summary,
+        next_offset=old.next_offset,
+        size_bytes=old.size_bytes + shift,
+        largest_batch_bytes=max(old.largest_batch_bytes, *map(len, patch)),
+        max_timestamp=max(old.max_timestamp, latest),
+        first_append_ms=old.first_append_ms,
+        last_append_ms=old.last_append_ms,
+        generation=old.generation + 1,
+    )
+    new = Segment(old.folder, summary)
+    stored = b"".join(_ENTRY.pack(*entry) for entry in entries + later)
+    new.index, new.saved_entries = Index(old.base_offset, stored), 0
+    new.index.gaps, new.index.aborted = gaps, TransactionIndex(index.aborted.encode())
+    gaps.saved_entries = new.index.aborted.saved_entries = 0
+    new.aborts_from = old.aborts_from
+    return new
+
+
+def _copy(source: File, part: range, target: File, position: int) -> None:
+    for start in part[::WINDOW_BYTES]:
+        data = read_around_errors(source, start, min(WINDOW_BYTES, part.stop - start))
+        target.write(data, position + start - part.start)
+
+
+def salvage(disk: Disk, folder: Path, offsets: range) -> bytes:
+    """Sound batches from the first of these offsets on, out of a log that is not open."""
+    log, found = StoredLog(disk, folder), bytearray()
+    if log.was_repaired:
+        return b""
+    pieces: Iterator[ValidBatch | CorruptRange] = itertools.chain(
+        *(log.pieces(each) for each in log.segments if each.next_offset > offsets.start),
+        (piece for _, piece in log.tail()),
+    )
+    is_after_hole, confirmed_bytes = False, 0
+    for piece in pieces:
+        if isinstance(piece, CorruptRange):
+            if found:  # Only the next batch confirms the offset of one that follows a hole.
+                return bytes(found[:confirmed_bytes])
+            is_after_hole = True
+            continue
+        if piece.header.next_offset > offsets.stop or len(found) > WINDOW_BYTES:
+            break
+        if found or piece.header.base_offset == offsets.start:
+            found += piece.batch
+            confirmed_bytes = 0 if is_after_hole else len(found)
+        is_after_hole = False
+    return bytes(found)
+
+
+def is_patchable(error: Exception) -> bool:
+    """Whether it is about batches. The other files are each replica's own."""
+    if not isinstance(error, LogDamaged) or error.path is None:
+        return False
+    return error.offset is not None and error.path.suffix == layout.BATCHES

@@ -1,0 +1,222 @@
+"""Reads: planned and closed on the loop, run on any thread.
+
+It is compiled because every reader pays for one for each partition in each reply.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t
+
+from mq.log.index cimport Range
+from mq.log.lease cimport SegmentRef
+from mq.records.batch cimport BatchHeader, verified_header_at
+from mq.records.memory cimport BufferView, view_readable
+
+from collections import namedtuple
+from contextlib import suppress
+from functools import partial
+
+from mq.log.transaction_index import AbortedBatches
+from mq.log.io.disk import fill_around_errors
+from mq.log.leader_epochs import epoch_at
+from mq.log.errors import WouldBlock
+from mq.log.index import INTERVAL_BYTES
+from mq.protocol.errors import CorruptRecord
+from mq.records import HEADER_BYTES, build_marker, headers, drop_all_records, read_header, stamp
+
+ReadResult = namedtuple("ReadResult", "length next_offset")
+FileRangeResult = namedtuple("FileRangeResult", "length next_offset descriptor position")
+
+
+@cython.final
+cdef class LogRead:
+    cdef SegmentRef lease
+    cdef object aborts
+    cdef int64_t offset, below, max_bytes
+    cdef bint has_range, has_empty_batch
+    cdef object pin
+    cdef Range range
+    cdef int64_t served_start, served_end
+    cdef readonly int64_t size
+
+    def __cinit__(self, SegmentRef lease not None, offset, below, max_bytes, aborts):
+        self.lease, self.aborts = lease, aborts
+        self.offset, self.below, self.max_bytes = offset, below, max_bytes
+        cdef int64_t span = lease.size_bytes
+        cdef int64_t largest_batch_bytes = lease.segment.largest_batch_bytes
+        if lease.index is not None:
+            self._look_up()
+            span = self.range.end - self.range.start
+        self.size = min(span, max(self.max_bytes, largest_batch_bytes))
+
+    def into(self, buffer, bint wait):
+        assert len(buffer) >= self.size
+        return self.lease.run(lambda: self._fill(memoryview(buffer), wait))
+
+    def locate(self, buffer, bint wait, bint may_lend):
+        assert len(buffer) >= self.size
+        return self.lease.run(lambda: self._locate(memoryview(buffer), wait, may_lend))
+
+    def close(self):
+        self._unpin()
+        if self.served_end:
+            write_behind = self.lease.resources.write_behind
+            write_behind.note_read(self.lease.segment, self.served_start, self.served_end)
+        self.lease.close()
+        for held in self.aborts:
+            held.close()
+
+    cdef _look_up(self):
+        self.range = self.lease.load_index().range_of(
+            self.offset, self.below, self.max_bytes, self.lease.size_bytes
+        )
+        self.has_range = True
+
+    cdef list _prepare(self, bint wait):
+        """Find the range. Return the indexes of aborted transactions that bear on it."""
+        if not wait and (not self.has_range or self.lease.file is None):
+            raise WouldBlock
+        if not self.has_range:
+            self._look_up()
+        return [held.run(partial(held.load_index, wait)).aborted for held in self.aborts]
+
+    cdef _locate(self, buffer, bint wait, bint may_lend):
+        self._prepare(wait)
+        self._unpin()
+        if may_lend:
+            self._pin(wait)
+        filled = self._fill(buffer, wait)
+        if self.has_empty_batch:
+            filled = ReadResult(_drop_empty(buffer, headers(buffer[: filled.length])), filled.next_offset)
+        elif self.pin is not None and filled.length:
+            return FileRangeResult(*filled, self.lease.open().lend(), self.served_start)
+        self._unpin()
+        return FileRangeResult(*filled, None, 0)
+
+    cdef _pin(self, bint wait):
+        """Before the check, so that `sendfile` gets the very pages that passed it. Nothing tells
+        whether a page has been in memory since it was written, or has come back from the disk."""
+        cdef int64_t start = self.range.start
+        if not wait:  # Pinning would wait for the device. The oldest page is the first to go.
+            if start < self.lease.segment.cold_bytes:
+                raise WouldBlock
+            self._read(memoryview(bytearray(1)), start, False)
+        length = min(INTERVAL_BYTES + self.size, self.range.end - start)
+        self.pin = self.lease.resources.disk.pin(self.lease.open(), start, length)
+
+    cdef _unpin(self):
+        if self.pin is not None:
+            self.pin.close()
+            self.pin = None
+
+    cdef _fill(self, buffer, bint wait):
+        indexes = self._prepare(wait)
+        cdef int64_t offset = self.range.offset, position = self.range.start
+        if offset < self.offset:
+            offset, position = self._skip_to_batch(offset, position, wait)
+        data = self._read(buffer[: min(self.size, self.range.end - position)], position, wait)
+        filled = self._accept(view_readable(data), offset)
+        if filled is None:
+            raise self.lease.segment.damaged(offset, position)
+        length, next_offset = filled
+        self.served_start, self.served_end = position, position + length
+        if indexes and length:
+            served = data[:length]
+            if aborted := AbortedBatches(indexes, read_header(served).base_offset, next_offset):
+                filled = ReadResult(_hide_aborted(served, aborted), next_offset)
+                self.has_empty_batch |= filled.length < length
+        return filled
+
+    cdef _read(self, buffer, position, bint wait):
+        if wait:
+            return fill_around_errors(self.lease.open(), buffer, position)
+        if self.lease.open().read_cached_into(buffer, position) < len(buffer):
+            raise WouldBlock
+        return buffer
+
+    cdef _read_interval(self, int64_t start, bint wait):
+        """Enough for the headers from here to the next index entry."""
+        length = min(INTERVAL_BYTES + HEADER_BYTES, self.range.end - start)
+        return self._read(memoryview(bytearray(length)), start, wait)
+
+    cdef tuple _skip_to_batch(self, int64_t offset, int64_t start, bint wait):
+        """From an index entry to the wanted batch. No base offset is trusted."""
+        window = self._read_interval(start, wait)
+        cdef Py_ssize_t skipped = 0
+        cdef BatchHeader header
+        cdef int64_t next_offset
+        gaps = self.lease.index.gaps
+        with suppress(CorruptRecord):
+            while skipped < len(window):
+                header = read_header(window, skipped)
+                next_offset = gaps.after(offset) + header.last_offset_delta + 1
+                if next_offset > self.offset:
+                    return offset, start + skipped
+                offset = next_offset
+                skipped += header.size
+        raise self.lease.segment.damaged(offset, start + skipped)
+
+    cdef _accept(self, BufferView data, int64_t offset):
+        """The batches to serve, having checked their CRCs and the two fields outside those."""
+        cdef SegmentRef lease = self.lease
+        cdef Py_ssize_t length = 0
+        cdef int64_t epoch_end = offset
+        cdef BatchHeader header
+        gaps = lease.index.gaps if lease.index.gaps.entries else None
+        epoch = None
+        while length < data.size:
+            try:
+                header = verified_header_at(data.start + length, data.size - length)
+            except CorruptRecord:
+                break
+            if header.base_offset >= epoch_end:
+                epoch, epoch_end = epoch_at(lease.epochs, header.base_offset, lease.next_offset)
+            if (
+                header.base_offset != (offset if gaps is None else gaps.after(offset))
+                or header.leader_epoch != epoch
+                or header.next_offset > lease.next_offset
+            ):
+                break
+            if header.next_offset > self.below:
+                return ReadResult(length, max(self.offset, min(header.base_offset, self.below)))
+            if length and length + header.size > self.max_bytes:
+                break
+            self.has_empty_batch |= not header.count
+            length += header.size
+            offset = header.next_offset
+        return ReadResult(length, offset) if length else None
+
+
+cdef _drop_empty(buffer, list found):
+    """Take out the batches without records, in place. Return the length that is left.
+
+    aiokafka and kafka-python fail on an emptied marker, and librdkafka on its tenth response that
+    has only empty batches. So a marker stands for one at the end, to move the reader past it.
+    """
+    read = written = 0
+    for header in found:
+        if header.count:
+            buffer[written : written + header.size] = buffer[read : read + header.size]
+            written += header.size
+        read += header.size
+    last = found[-1]
+    if last.count:
+        return written
+    marker = build_marker(
+        last.producer_id, last.producer_epoch, commit=False, coordinator_epoch=0, timestamp=0
+    )
+    stamp(marker, last.next_offset - 1, last.leader_epoch)
+    buffer[written : written + len(marker)] = marker
+    return written + len(marker)
+
+
+cdef _hide_aborted(batches, aborted):
+    """Cut aborted batches down to their headers, in place. Return the length that is left."""
+    read = written = 0
+    for header in headers(batches):
+        batch = batches[read : read + header.size]
+        kept = drop_all_records(batch) if header in aborted else batch
+        if written < read or kept is not batch:
+            batches[written : written + len(kept)] = kept
+        read += header.size
+        written += len(kept)
+    return written

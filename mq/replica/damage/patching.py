@@ -1,0 +1,345 @@
+"""A replica's side of healing its own damage: it finds the bad bytes, and asks its peers in turn.
+
+The replica keeps its role meanwhile. Were it to step down and begin again, three replicas with one
+bad batch each could only ever copy each other up to the first.
+
+    suspect ─► find ─► ask ─► overwrite ─► find again, until nothing is left
+                                  └─ not the same batches ─► ask for settled ones ─► rewrite
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from mq.log import MAX_PATCH_BYTES, SHORTAGES, Log, LogDamaged, Patcher, ReadStale, SegmentDamage
+from mq.log.leader_epochs import epoch_at
+from mq.protocol.errors import CorruptRecord, Error, OffsetOutOfRange
+from mq.protocol.fetch import Notice, Position, Records, Refused
+from mq.protocol.metadata import Partition
+from mq.protocol.replication import PatchRequest, ShardId, encode_patch_request
+from mq.records import headers, scan
+from mq.replica.context import ShardContext
+from mq.replica.effects import SendPeerRequest
+
+logger = logging.getLogger(__name__)
+
+_ANSWER_SECONDS = 1.0
+_RETRY_SECONDS = 1.0
+_MAX_SUSPECTS = 64
+_MAX_RELAPSES = 8
+"""A place that is reported this often, though it was patched or found sound, is past patching."""
+
+_Place = tuple[Path | None, int | None]
+
+
+class Patient(Protocol):
+    state: Partition
+    log: Log | None
+
+    def synced(self) -> None:
+        """What the log reports of itself has changed."""
+
+    def patched(self) -> None:
+        """A log that did not open has been written to."""
+
+    def past_patching(self, damage: LogDamaged) -> None:
+        """No peer can help, or the patch cannot be written."""
+
+
+@dataclass(eq=False)
+class _Attempt:
+    """One round of the peers for one flaw."""
+
+    damage: LogDamaged
+    patcher: Patcher
+    flaw: SegmentDamage | None = None
+    settled: bool = False
+    """Whether the batches of a peer that has compacted otherwise will do."""
+
+    peers: list[int] = field(default_factory=list)
+    """Those still to be tried. The first is being asked."""
+
+    refusals: dict[int, Error] = field(default_factory=dict)
+    batches: list[bytes] = field(default_factory=list)
+    offset: int = 0
+    """The next that is wanted."""
+
+    deadline: float | None = None
+    """While a peer is asked, or compaction has yet to stop."""
+
+    @property
+    def below(self) -> int:
+        assert self.flaw is not None
+        return (self.flaw.span if self.settled else self.flaw.hole).offsets.stop
+
+
+class Patching:
+    def __init__(self, context: ShardContext, patient: Patient) -> None:
+        self._context = context
+        self._patient = patient
+        self._suspects: dict[_Place, LogDamaged] = {}
+        """In the order of their turns."""
+
+        self._tried: set[_Place] = set()
+        self._lost: set[_Place] = set()
+        """Those that no replica which may lead can serve. They are tried again all the same."""
+
+        self._relapses: Counter[object] = Counter()
+        self._attempt: _Attempt | None = None
+        self._retry_at = 0.0
+
+    @property
+    def at_rest(self) -> bool:
+        return not self._suspects
+
+    @property
+    def is_hopeful(self) -> bool:
+        """Whether some damage has yet to have its first round of the peers."""
+        return any(place not in self._tried for place in self._suspects)
+
+    @property
+    def lasting_damage(self) -> LogDamaged | None:
+        return next((each for at, each in self._suspects.items() if at in self._tried), None)
+
+    def is_lost(self, damage: LogDamaged) -> bool:
+        """Safe on any thread."""
+        return _place_of(damage) in self._lost
+
+    def suspect(self, damage: LogDamaged) -> None:
+        place = _place_of(damage)
+        if place not in self._suspects and len(self._suspects) < _MAX_SUSPECTS:
+            self._suspects = {place: damage} | self._suspects
+            self._context.touched[self._patient.state.id] = None
+            self._retry_at = 0.0
+            self.review(self._context.clock.monotonic())
+
+    def give_up(self) -> None:
+        self._attempt = None
+        self._suspects, self._tried, self._lost = {}, set(), set()
+
+    def review(self, now: float) -> None:
+        if attempt := self._attempt:
+            if attempt.deadline is not None and attempt.deadline <= now:
+                if attempt.peers:
+                    self._try_next_peer(attempt)
+                else:
+                    self._ask_for_settled(attempt)
+        elif self._suspects and self._retry_at <= now:
+            log, id = self._patient.log, self._patient.state.id
+            patcher = log.patcher if log else self._context.storage.patcher(id)
+            attempt = self._attempt = _Attempt(next(iter(self._suspects.values())), patcher)
+            patcher.find(attempt.damage, self._then(attempt, self._found))
+
+    def receive(self, peer: int, settled: bool, position: Position, news: Records | Notice) -> None:
+        """An answer is as good from a peer that was slow as from the one that is being asked."""
+        attempt = self._attempt
+        if not (attempt and attempt.peers and attempt.deadline is not None):
+            return
+        if (settled, position) != (attempt.settled, self._position(attempt)):
+            return
+        if isinstance(news, Records) and self._take(attempt, news):
+            self._ask_or_write(attempt)
+        elif peer == attempt.peers[0]:
+            unfit = OffsetOutOfRange("Its batches do not fit.")
+            attempt.refusals[peer] = news.failure.error() if isinstance(news, Refused) else unfit
+            self._try_next_peer(attempt)
+
+    def _then(
+        self, attempt: _Attempt, step: Callable[[_Attempt, Any], None]
+    ) -> Callable[[object], None]:
+        def done(result: object) -> None:
+            if self._attempt is not attempt:
+                return
+            if isinstance(result, ReadStale):
+                self._attempt = None
+            elif isinstance(result, Error):
+                if isinstance(result, SHORTAGES):
+                    self._postpone(attempt)
+                else:
+                    self._abandon(attempt)
+            else:
+                step(attempt, result)
+
+        return done
+
+    def _found(self, attempt: _Attempt, flaw: SegmentDamage | None) -> None:
+        log = self._patient.log
+        if flaw is None:
+            if log is None or self._relapses_too_often(_place_of(attempt.damage)):
+                self._abandon(attempt)
+            else:
+                self._forget(attempt)
+        elif log and (offset := flaw.gaps.before(flaw.hole.offsets.start)) > (
+            attempt.damage.offset or 0
+        ):
+            self._forget(attempt, resumes_compaction=False)  # This is another, further on.
+            self.suspect(flaw.segment.damaged(offset, flaw.hole.position))
+        elif not flaw.hole.offsets or flaw.span.size_bytes > MAX_PATCH_BYTES:
+            self._abandon(attempt)
+        else:
+            attempt.flaw, attempt.offset = flaw, flaw.hole.offsets.start
+            attempt.peers = self._peers()
+            if _place_of(attempt.damage) not in self._tried:
+                for node_id in attempt.peers[1:]:  # So that each looks for damage of its own.
+                    self._ask(attempt, node_id)
+            self._ask_or_write(attempt)
+
+    def _peers(self) -> list[int]:
+        state, me = self._patient.state, self._context.me.node
+        others = [node_id for node_id in state.replicas if node_id != me]
+        nodes = self._context.view.nodes
+        return sorted(others, key=lambda each: (not nodes[each].alive, not state.may_lead(each)))
+
+    def _position(self, attempt: _Attempt) -> Position:
+        """Two logs that agree on the epoch of a range's last batch agree on all of it."""
+        assert attempt.flaw is not None
+        last_epoch = epoch_at(attempt.flaw.epochs, attempt.below - 1, attempt.below).epoch
+        return Position(self._patient.state.id, 0, attempt.offset, last_epoch)
+
+    def _ask_or_write(self, attempt: _Attempt) -> None:
+        context, state, log = self._context, self._patient.state, self._patient.log
+        assert attempt.flaw is not None
+        attempt.deadline = None
+        if attempt.offset >= attempt.below:
+            done = self._then(attempt, self._written)
+            if not attempt.settled:
+                attempt.patcher.overwrite(attempt.flaw, attempt.batches, done)
+            elif log and log.patcher is attempt.patcher:
+                log.patcher.rewrite(attempt.flaw, attempt.batches, done)
+            else:
+                self._attempt = None
+        elif not attempt.peers:
+            self._end_round(attempt)
+        elif (node_id := attempt.peers[0]) not in state.replicas:
+            self._try_next_peer(attempt)
+        else:
+            attempt.deadline = context.clock.monotonic() + _ANSWER_SECONDS
+            self._ask(attempt, node_id)
+
+    def _ask(self, attempt: _Attempt, node_id: int) -> None:
+        context = self._context
+        peer = ShardId(node_id, context.view.shard_of(self._patient.state, node_id))
+        addresses = context.view.nodes[node_id].shard_addresses
+        if peer.number < len(addresses):
+            request = PatchRequest(self._position(attempt), attempt.below, attempt.settled)
+            message = encode_patch_request(context.me, request)
+            context.dialled.setdefault(peer, context.clock.monotonic())
+            context.effects.append(SendPeerRequest(peer, addresses[peer.number], message))
+
+    def _try_next_peer(self, attempt: _Attempt) -> None:
+        del attempt.peers[0]
+        self._ask_or_write(attempt)
+
+    def _take(self, attempt: _Attempt, records: Records) -> bool:
+        """Keep the batches that this log had too. False if the answer is no step forward."""
+        flaw, data = attempt.flaw, records.batches
+        assert flaw is not None
+        if records.next_offset <= attempt.offset or scan(data).length < len(data):
+            return False
+        taken = []
+        for header in headers(data):
+            batch, data = data[: header.size], data[header.size :]
+            if attempt.offset <= header.base_offset and header.base_offset not in flaw.gaps:
+                epoch = epoch_at(flaw.epochs, header.base_offset, attempt.below).epoch
+                if header.leader_epoch != epoch or header.next_offset > attempt.below:
+                    return False
+                taken.append(bytes(batch))
+        if sum(map(len, attempt.batches + taken)) > MAX_PATCH_BYTES:
+            return False
+        attempt.batches += taken
+        attempt.offset = flaw.gaps.after(records.next_offset)
+        attempt.peers += [each for each in attempt.refusals if each not in attempt.peers]
+        attempt.refusals.clear()  # What a peer could not serve is behind us.
+        return True
+
+    def _written(self, attempt: _Attempt, fitted: bool) -> None:
+        flaw, log = attempt.flaw, self._patient.log
+        assert flaw is not None
+        if not fitted:
+            if log and flaw.may_be_compacted:
+                self._ask_for_settled(attempt)
+            else:
+                self._abandon(attempt)
+        elif self._relapses_too_often((flaw.segment.path, flaw.hole.offsets)):
+            self._abandon(attempt)
+        else:
+            first, last = flaw.hole.offsets.start, attempt.below - 1
+            logger.warning(
+                "%s: patched offsets %d to %d from a peer", flaw.segment.path, first, last
+            )
+            self._attempt, self._retry_at = None, 0.0
+            if log:
+                self.review(self._context.clock.monotonic())
+            else:
+                self.give_up()
+                self._patient.patched()
+
+    def _ask_for_settled(self, attempt: _Attempt) -> None:
+        """A follower asks only its leader, which hears first that it has compacted less now."""
+        context, state, log = self._context, self._patient.state, self._patient.log
+        assert attempt.flaw is not None
+        attempt.peers, attempt.deadline = [], context.clock.monotonic()
+        if not log or log.patcher is not attempt.patcher:
+            self._attempt = None
+        elif log.cleaned_offset > attempt.flaw.span.offsets.start or not attempt.settled:
+            attempt.settled = log.patcher.prepare_rewrite(attempt.flaw)
+            self._patient.synced()
+        else:
+            leads = state.leader == context.me.node
+            attempt.peers = [each for each in self._peers() if leads or each == state.leader]
+            attempt.batches, attempt.refusals = [], {}
+            attempt.offset = attempt.flaw.span.offsets.start
+            self._ask_or_write(attempt)
+
+    def _end_round(self, attempt: _Attempt) -> None:
+        state, log = self._patient.state, self._patient.log
+        refusals = [attempt.refusals.get(each) for each in self._peers() if state.may_lead(each)]
+        all_lack_it = all(isinstance(each, OffsetOutOfRange) for each in refusals)
+        if log and refusals and (all_lack_it or attempt.offset >= log.high_watermark):
+            self._abandon(attempt)  # A successor loses nothing that is committed and still kept.
+            return
+        # In the first round a peer may refuse only because of damage that it is patching itself.
+        is_final = all(isinstance(each, CorruptRecord | OffsetOutOfRange) for each in refusals)
+        if is_final and _place_of(attempt.damage) in self._tried:
+            self._lost.add(_place_of(attempt.damage))
+        else:
+            self._lost.discard(_place_of(attempt.damage))
+        self._postpone(attempt)
+
+    def _postpone(self, attempt: _Attempt) -> None:
+        place = _place_of(attempt.damage)
+        if place not in self._tried and self._patient.log:
+            logger.error("No peer has patched this yet. %s", attempt.damage)
+        self._tried.add(place)
+        self._suspects[place] = self._suspects.pop(place)
+        self._attempt = None
+        if not self.is_hopeful:
+            self._retry_at = self._context.clock.monotonic() + _RETRY_SECONDS
+
+    def _abandon(self, attempt: _Attempt) -> None:
+        self._forget(attempt, resumes_compaction=False)
+        if not self._patient.state.has_successor(self._context.me.node):
+            self._lost.add(_place_of(attempt.damage))
+        self._patient.past_patching(attempt.damage)
+
+    def _forget(self, attempt: _Attempt, *, resumes_compaction: bool = True) -> None:
+        place, log = _place_of(attempt.damage), self._patient.log
+        self._attempt = None
+        del self._suspects[place]
+        self._tried.discard(place)
+        self._lost.discard(place)
+        if log and resumes_compaction and not self._suspects:
+            log.patcher.release()
+
+    def _relapses_too_often(self, what: object) -> bool:
+        if len(self._relapses) > _MAX_SUSPECTS:
+            self._relapses.clear()
+        self._relapses[what] += 1
+        return self._relapses[what] > _MAX_RELAPSES
+
+
+def _place_of(damage: LogDamaged) -> _Place:
+    return damage.path, damage.offset

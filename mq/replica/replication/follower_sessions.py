@@ -1,0 +1,241 @@
+"""The leader's side of replication: a session with each follower shard that pulls from this one."""
+
+from dataclasses import dataclass, field
+
+from mq.protocol.errors import Error, Failure
+from mq.protocol.fetch import Diverged, Expired, Position, Refused
+from mq.protocol.limits import MAX_FETCH_BYTES
+from mq.protocol.metadata import PartitionId
+from mq.protocol.replication import (
+    SESSION_LOST,
+    FollowerPosition,
+    ReplicaFetch,
+    ShardId,
+    encode_reply_opening,
+)
+from mq.replica.context import ShardContext
+from mq.replica.effects import SendPeerResponse
+from mq.replica.fetch_response import FetchResponse, PartitionRead
+from mq.replica.leader import Leader
+from mq.replica.replicas import HostedReplicas
+from mq.replica.replication.throttle import ReplicationThrottle
+
+KEEPALIVE_SECONDS = 0.5
+"""A pull with no news is answered after this long. A high watermark that moved with no records to
+carry it is sent as often."""
+
+_FIRST_REPLY_BYTES = 128 << 10
+"""A follower gives up its session if a reply takes too long. Replies start at this size and double,
+so that over a crowded link or from a slow disk every session still gets something through."""
+
+
+@dataclass(eq=False)
+class _FollowerSession:
+    follower: ShardId
+    node_epoch: int
+    number: int
+    peer: bytes
+    pulls: int = 0
+    replies: int = 0
+    asked_at: float | None = None
+    """When the pull that is still to be answered came."""
+
+    filling: bool = False
+    """An answer is being read from disk. The next must not overtake it."""
+
+    budget_bytes: int = _FIRST_REPLY_BYTES
+    watermarks_sent_at: float = 0.0
+    standings: dict[PartitionId, FollowerPosition] = field(default_factory=dict)
+    """Those not answered yet. One of a leader epoch that is not this shard's waits: either side
+    may be the first to hear of an election, and the other soon will."""
+
+    ready: dict[PartitionId, None] = field(default_factory=dict)
+    held: dict[PartitionId, None] = field(default_factory=dict)
+    """Ready but for a move's throttle. Each tick tries them again."""
+
+    new_watermarks: dict[PartitionId, None] = field(default_factory=dict)
+
+
+class FollowerSessions:
+    def __init__(
+        self, context: ShardContext, replicas: HostedReplicas, copies: ReplicationThrottle
+    ) -> None:
+        self._context = context
+        self._replicas = replicas
+        self._copies = copies
+        self._sessions: dict[ShardId, _FollowerSession] = {}
+        self._due: dict[_FollowerSession, None] = {}
+        self._awaiting: dict[PartitionId, dict[ShardId, _FollowerSession]] = {}
+        """For each partition, the sessions that have an unanswered position in it."""
+
+    def receive(self, peer: bytes, pull: ReplicaFetch) -> None:
+        session = self._session_for(peer, pull)
+        if session is None:
+            return
+        session.pulls += 1
+        session.peer = peer
+        session.asked_at = self._context.clock.monotonic()
+        for standing in pull.standings:
+            partition = standing.position.partition
+            session.standings[partition] = standing
+            session.ready.pop(partition, None)
+            session.held.pop(partition, None)
+            self._awaiting.setdefault(partition, {})[session.follower] = session
+            self._consider(session, standing)
+        self._due[session] = None
+
+    def adopt(self, partition: PartitionId) -> None:
+        """Show a leader the positions that came before it, or before it knew their follower."""
+        for session in self._awaiting.get(partition, {}).values():
+            self._consider(session, session.standings[partition])
+
+    def wake(self, partition: PartitionId) -> None:
+        for session in self._awaiting.get(partition, {}).values():
+            position = session.standings[partition].position
+            if leader := self._leader_for(position):
+                if position.offset < leader.log.end_offset:
+                    session.ready[partition] = None
+                    self._due[session] = None
+                else:
+                    session.new_watermarks[partition] = None
+
+    def tick(self) -> None:
+        for session in list(self._sessions.values()):
+            if session.follower.node in self._context.view.nodes:
+                session.ready.update(session.held)
+                session.held.clear()
+                self._due[session] = None
+            else:
+                self._end(session)
+
+    def answer(self, now: float) -> None:
+        """Answer each open pull that has news, or has waited long enough."""
+        due, self._due = self._due, {}
+        for session in due:
+            if session.asked_at is None or session.filling:
+                continue
+            limits = self._throttle(session, now) if self._copies.under_way else {}
+            if session.ready or session.asked_at + KEEPALIVE_SECONDS <= now:
+                self._answer(session, limits, now)
+
+    def _session_for(self, peer: bytes, pull: ReplicaFetch) -> _FollowerSession | None:
+        """The session that the pull continues or begins, unless the pull is stale or astray."""
+        session = self._sessions.get(pull.follower)
+        if session:
+            ours = (session.node_epoch, session.number, session.pulls)
+            theirs = (pull.node_epoch, pull.session, pull.sequence)
+            if theirs <= ours:
+                return session if theirs == ours else None
+        if pull.sequence > 0 or pull.follower.node not in self._context.view.nodes:
+            lost = FetchResponse(0, encode_reply_opening(pull.session, SESSION_LOST))
+            self._context.effects.append(SendPeerResponse(peer, lost))
+            return None
+        if session:
+            self._end(session)
+        session = _FollowerSession(pull.follower, pull.node_epoch, pull.session, peer)
+        self._sessions[pull.follower] = session
+        return session
+
+    def _end(self, session: _FollowerSession) -> None:
+        del self._sessions[session.follower]
+        session.asked_at = None
+        for partition in list(session.standings):
+            self._retire(session, partition)
+
+    def _leader_for(self, position: Position) -> Leader | None:
+        """Every pull is checked against the current leader epoch (KIP-320)."""
+        leader = self._replicas.leader(position.partition)
+        return leader if leader and leader.state.leader_epoch == position.leader_epoch else None
+
+    def _consider(self, session: _FollowerSession, standing: FollowerPosition) -> None:
+        position = standing.position
+        if leader := self._leader_for(position):
+            leader.follower_reached(session.follower.node, session.node_epoch, standing)
+            if position.offset != leader.log.end_offset or leader.divergence(position):
+                session.ready[position.partition] = None
+                self._due[session] = None
+            else:
+                session.new_watermarks[position.partition] = None
+
+    def _throttle(self, session: _FollowerSession, now: float) -> dict[PartitionId, int]:
+        """Hold back the new replicas that have had their share, and give the others' limits."""
+        limits = {}
+        for partition in list(session.ready):
+            if leader := self._replicas.leader(partition):
+                allowance = self._copies.allowance_bytes(leader, session.follower.node, now)
+                if allowance == 0:
+                    session.held[partition] = session.ready.pop(partition)
+                elif allowance is not None:
+                    limits[partition] = allowance
+        return limits
+
+    def _answer(
+        self, session: _FollowerSession, limits: dict[PartitionId, int], now: float
+    ) -> None:
+        def finished(reads: list[PartitionRead]) -> None:
+            session.filling = False
+            for each in reads if limits else ():
+                if (partition := each.position.partition) in limits:
+                    self._copies.charge(partition, session.follower.node, each.size_bytes)
+            self._context.meters.replication_bytes_out += sum(read.size_bytes for read in reads)
+            self._due[session] = None
+
+        now_ms = self._context.wall_ms()
+        opening = encode_reply_opening(session.number, session.replies)
+        answer = FetchResponse(session.budget_bytes, opening, finished)
+        session.budget_bytes = min(2 * session.budget_bytes, MAX_FETCH_BYTES)
+        for partition in list(session.ready):
+            position = session.standings[partition].position
+            if leader := self._leader_for(position):
+                if not _add_news(answer, leader, position, limits.get(partition)):
+                    break
+                answer.add_ages(position, now_ms)
+                self._retire(session, partition)
+            else:
+                del session.ready[partition]
+        if session.watermarks_sent_at + KEEPALIVE_SECONDS <= now:
+            session.watermarks_sent_at = now
+            self._add_watermarks(answer, session)
+        session.replies += 1
+        session.asked_at = None
+        session.filling = True
+        self._context.effects.append(SendPeerResponse(session.peer, answer))
+
+    def _add_watermarks(self, answer: FetchResponse, session: _FollowerSession) -> None:
+        for partition in session.new_watermarks:
+            position = session.standings[partition].position
+            # A position that is ready may be one that diverges, and must learn nothing from ours.
+            has_news = partition in session.ready or partition in session.held
+            if not has_news and (leader := self._leader_for(position)):
+                answer.add_watermark(position, leader.log)
+        session.new_watermarks.clear()
+
+    def _retire(self, session: _FollowerSession, partition: PartitionId) -> None:
+        del session.standings[partition]
+        session.ready.pop(partition, None)
+        session.held.pop(partition, None)
+        session.new_watermarks.pop(partition, None)
+        awaiting = self._awaiting[partition]
+        del awaiting[session.follower]
+        if not awaiting:
+            del self._awaiting[partition]
+
+
+def _add_news(
+    answer: FetchResponse, leader: Leader, position: Position, limit_bytes: int | None
+) -> bool:
+    """Add what the follower must do next. False if the answer has no room for it."""
+    log = leader.log
+    if position.offset < log.base_offset:
+        try:
+            answer.add_notice(position, Expired(log.base_offset, log.origin()))
+        except Error as error:
+            answer.add_notice(position, Refused(Failure.of(error)))
+            leader.read_failed(error)
+    elif diverged := leader.divergence(position):
+        answer.add_notice(position, diverged)
+    elif position.offset > log.end_offset:
+        answer.add_notice(position, Diverged(None, 0))
+    else:
+        return answer.add_records(leader, position, below=log.end_offset, limit_bytes=limit_bytes)
+    return True

@@ -1,0 +1,81 @@
+"""The port of the Kafka listener: rings like the router's, and the loans of segment files.
+
+A loan keeps its reads open. So the files are not shrunk, their pages are not dropped behind a
+reader that has yet to send them, and the slow last close of a deleted one is a helper thread's.
+"""
+
+import socket
+import threading
+from contextlib import suppress
+from itertools import count
+
+from mq.log import LogRead
+from mq.process.envelope import Envelope
+from mq.process.supervision import SendfilePair
+from mq.protocol.sendfile import FILE_SET, MAX_SHARED_FILES
+from mq.protocol.wire import Kind, decode_header
+from mq.replica.effects import Caller
+from mq.replica.host import TICK_SECONDS, ReplicaHost
+from mq.shard.ports.router import RouterPort
+from mq.shard.ports.table import PortTable
+from mq.transport.loop import Loop
+
+_MAX_FILE_SETS = 128
+"""Few enough for all their returns to fit in the socket's buffer."""
+
+
+class SharedFiles:
+    """A `Lender` over the socket that the shard shares with the listener."""
+
+    def __init__(self, descriptor: int, room: int = MAX_SHARED_FILES) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(False)
+        self._lock = threading.Lock()
+        self._numbers = count()
+        self._out = 0
+        self._reads: dict[int, list[LogRead]] = {}
+        self.room = room
+
+    def lend(self, descriptors: list[int]) -> int | None:
+        with self._lock:
+            if len(descriptors) > self.room or self._out >= _MAX_FILE_SETS:
+                return None
+            loan = next(self._numbers)
+            try:
+                socket.send_fds(self._socket, [FILE_SET.pack(loan)], descriptors)
+            except OSError:  # The kernel has limits of its own, or the listener has stopped.
+                return None
+            self.room -= len(descriptors)
+            self._out += 1
+            return loan
+
+    def keep(self, loan: int, reads: list[LogRead]) -> None:
+        self._reads[loan] = reads
+
+    def take_back(self) -> None:
+        """Nothing waits for a return, so the shard looks when it is awake anyway."""
+        with suppress(BlockingIOError, ConnectionError):
+            while self._reads and (packet := self._socket.recv(FILE_SET.size)):
+                reads = self._reads.pop(*FILE_SET.unpack(packet))
+                for read in reads:
+                    read.close()
+                with self._lock:
+                    self.room += len(reads)
+                    self._out -= 1
+
+
+class KafkaPort(RouterPort):
+    def __init__(
+        self, loop: Loop, rings: SendfilePair, ports: PortTable, host: ReplicaHost, max_lent: int
+    ) -> None:
+        super().__init__(loop, rings, ports, host)
+        self._loans = SharedFiles(rings.loans_fd, max_lent)
+        loop.every(TICK_SECONDS, self._loans.take_back)
+
+    def _serve(self, request: Envelope) -> None:
+        client, header = self._key + request.client, decode_header(request.header)
+        if header.kind is Kind.BORROW:
+            self._loans.take_back()
+            self._host.borrow(Caller(client, header), request.body, self._loans)
+        else:
+            self._host.request(client, header, request.body)

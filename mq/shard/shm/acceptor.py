@@ -1,0 +1,203 @@
+"""Where clients on this machine come for rings: the handshake, and the bounds on what they take.
+
+`mq.protocol.shm` describes the handshake. Any local process can connect, but without a
+ticket it gets nothing beyond a place in a short line.
+"""
+
+import logging
+import os
+import secrets
+import socket
+import time
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+
+from mq.auth.authorizer import client_id
+from mq.protocol.errors import Error
+from mq.protocol.limits import MAX_BODY_BYTES, MAX_CONTROL_BYTES
+from mq.protocol.shm import (
+    TICKET_SECONDS,
+    TOKEN_BYTES,
+    GetShmTicket,
+    NoShmTicket,
+    Purpose,
+    ShmTicket,
+    namespace_id,
+    socket_name,
+)
+from mq.protocol.wire import HEADER_BYTES, Kind
+from mq.records import scratch
+from mq.replica.effects import IssueTicket, Reply
+from mq.replica.host import ReplicaHost
+from mq.ring import RingConnection, create_sealed_ring
+from mq.shard.ports.table import PortTable
+from mq.shard.shm.port import ShmPort
+from mq.shard.shm.tickets import MAX_TICKETS, IssuedTicket, Tickets
+from mq.transport.loop import Loop
+
+logger = logging.getLogger(__name__)
+
+_WIDE_RING_BYTES = 6 << 20
+"""For the way that records go. It holds about a window of requests or of replies, so that the
+shard seldom waits for a client whose thread waits for the GIL."""
+
+_NARROW_RING_BYTES = 256 << 10
+CLIENT_BYTES = _WIDE_RING_BYTES + _NARROW_RING_BYTES
+
+MAX_HANDSHAKES = 64
+_ACCEPTS_PER_TURN = 8
+_TICK_SECONDS = 0.5
+
+_SO_PASSRIGHTS = 83
+"""Since Linux 6.16 a socket can refuse descriptors. Closing one that a client sent could block."""
+
+
+class _RingLayout(NamedTuple):
+    kind: Kind
+    request_ring_bytes: int
+    reply_ring_bytes: int
+    max_body_bytes: int
+
+
+_LAYOUTS: dict[Purpose, _RingLayout] = {
+    "produce": _RingLayout(Kind.PRODUCE, _WIDE_RING_BYTES, _NARROW_RING_BYTES, MAX_BODY_BYTES),
+    "fetch": _RingLayout(Kind.FETCH, _NARROW_RING_BYTES, _WIDE_RING_BYTES, MAX_CONTROL_BYTES),
+}
+
+
+class ShmAcceptor:
+    def __init__(
+        self, loop: Loop, limit_bytes: int, max_clients: int, ports: PortTable, host: ReplicaHost
+    ) -> None:
+        self._loop = loop
+        self._ports = ports
+        self._host = host
+        self._max_clients = min(limit_bytes // CLIENT_BYTES, max_clients)
+        self._tickets = Tickets()
+        self._name = secrets.token_bytes(TOKEN_BYTES)
+        self._handshakes: dict[socket.socket, float] = {}  # when each expires, oldest first
+        self._clients: dict[ShmPort, str] = {}  # each one's key
+        self._is_accepting = self._has_complained = False
+        self._why_shut = self._open() if self._max_clients else "Its `shm_limit` allows none."
+
+    def issue(self, effect: IssueTicket) -> None:
+        caller, request = effect
+        body = msgspec.json.encode(self._ticket_for(caller.client, request))
+        self._ports.reply(Reply(caller.client, caller.header.reply(len(body)), body))
+
+    def drop_revoked(self) -> None:
+        """Call when keys have changed. Their clients go to the router, which tells them why."""
+        for port, key in list(self._clients.items()):
+            if not self._host.guard.admits(key):
+                port.close()
+
+    def _open(self) -> str | None:
+        """Start to listen, or say why not. A sandbox may hide /proc, or forbid the socket."""
+        try:
+            self._place = namespace_id()
+            self._listener = _listen(socket_name(self._name))
+        except OSError as error:
+            logger.warning("Clients on this machine will use TCP: %s.", error)
+            return "It could not open a socket for that: see its log."
+        self._tick()
+        self._loop.every(_TICK_SECONDS, self._tick)
+        return None
+
+    def _ticket_for(self, client: bytes, request: GetShmTicket) -> ShmTicket | NoShmTicket:
+        if self._why_shut:
+            return NoShmTicket(self._why_shut, lasting=True)
+        if request.place != self._place:
+            return NoShmTicket("It runs on another machine or network namespace.", lasting=True)
+        if len(self._clients) >= self._max_clients:
+            reason = "Other clients have all that its `shm_limit` allows, or its limit on files."
+            return NoShmTicket(reason, lasting=False)
+        grant = self._tickets.issue(client, request.purpose, time.monotonic())
+        return ShmTicket(self._name, grant.secret, grant.proof)
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        self._has_complained = False
+        if not self._is_accepting:
+            self._is_accepting = True
+            self._loop.watch(self._listener.fileno(), self._accept)
+        for peer in [peer for peer, expires_at in self._handshakes.items() if expires_at <= now]:
+            self._end_handshake(peer).close()
+        for port in list(self._clients):
+            port.check_progress(now)
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_PER_TURN):
+            try:
+                peer, _ = self._listener.accept()
+            except BlockingIOError:
+                return
+            except OSError as error:
+                self._complain("Cannot accept a client on this machine: %s.", error.strerror)
+                self._is_accepting = False  # Until the next tick, or the loop would spin.
+                self._loop.unwatch(self._listener.fileno())
+                return
+            peer.setblocking(False)
+            if len(self._handshakes) >= MAX_HANDSHAKES:
+                self._end_handshake(next(iter(self._handshakes))).close()
+            self._handshakes[peer] = time.monotonic() + TICKET_SECONDS
+            self._loop.watch(peer.fileno(), partial(self._greet, peer))
+
+    def _end_handshake(self, peer: socket.socket) -> socket.socket:
+        del self._handshakes[peer]
+        self._loop.unwatch(peer.fileno())
+        return peer
+
+    def _greet(self, peer: socket.socket) -> None:
+        if peer not in self._handshakes:
+            return  # It was pushed out earlier in this turn.
+        self._end_handshake(peer)
+        try:
+            grant = self._tickets.redeem(peer.recv(TOKEN_BYTES + 1), time.monotonic())
+            has_room = len(self._clients) < self._max_clients
+            if grant and has_room and self._host.guard.admits(grant.key):
+                self._admit(peer, grant)
+                return
+        except ConnectionError:
+            pass
+        except OSError as error:
+            self._complain("Cannot give rings to a client on this machine: %s.", error.strerror)
+        peer.close()
+
+    def _admit(self, peer: socket.socket, grant: IssuedTicket) -> None:
+        shape = _LAYOUTS[grant.purpose]
+        with ExitStack() as own_copies:
+            requests = create_sealed_ring(shape.request_ring_bytes)
+            own_copies.callback(os.close, requests)
+            replies = create_sealed_ring(shape.reply_ring_bytes)
+            own_copies.callback(os.close, replies)
+            # This end is opened first, from memory that nobody else has seen.
+            largest = HEADER_BYTES + shape.max_body_bytes
+            rings = RingConnection(peer, requests, replies, largest, scratch)
+            socket.send_fds(peer, [grant.proof], [requests, replies])
+        name = client_id(b"", grant.key)
+        port = ShmPort(
+            self._loop, peer, rings, shape.kind, name, self._ports, self._host, self._closed
+        )
+        self._clients[port] = grant.key
+
+    def _closed(self, port: ShmPort, fault: Error | None) -> None:
+        del self._clients[port]
+        if fault:
+            self._complain("Dropped a client on this machine: %s", fault)
+
+    def _complain(self, message: str, cause: object) -> None:
+        if not self._has_complained:
+            logger.warning(message, cause)
+        self._has_complained = True
+
+
+def _listen(name: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+    with suppress(OSError):
+        listener.setsockopt(socket.SOL_SOCKET, _SO_PASSRIGHTS, 0)
+    listener.bind(name)
+    listener.listen(MAX_TICKETS)
+    return listener

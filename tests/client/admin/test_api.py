@@ -1,0 +1,121 @@
+"""`Admin` on a real node, its retries on a script, and the arguments that all clients take."""
+
+import msgspec
+import pytest
+
+import mq
+from mq.client.admin.topics import Administration
+from mq.protocol.errors import NotCoordinator
+from mq.testing.ports import reserved_port
+from tests.client.scripted_cluster import ScriptedCluster
+
+
+def test_a_topic_is_created_changed_described_and_deleted(admin, producer, topic):
+    name = topic()
+    admin.create_topic(name, 2, config={"retention.ms": "1h", "segment.bytes": 1 << 20})
+    admin.alter_topic(name, {"segment.bytes": None, "unclean.leader.election.enable": True})
+    admin.add_partitions(name, 3)
+    producer.send(name, b"x", partition=2).result()
+
+    described = admin.describe_topic(name)
+    assert described.config["retention.ms"] == 3_600_000
+    assert described.config["segment.bytes"] == 1 << 30
+    assert described.config["unclean.leader.election.enable"] is True
+    assert [p.end_offset for p in described.partitions] == [0, 0, 1]
+    last = described.partitions[2]
+    assert (last.leader, last.replicas, last.isr, last.start_offset) == (1, [1], [1], 0)
+    assert last.size_bytes > 0
+    assert name in admin.list_topics()
+
+    admin.delete_topic(name)
+    assert name not in admin.list_topics()
+    with pytest.raises(mq.UnknownTopic, match=name):
+        admin.describe_topic(name)
+
+
+def test_a_name_is_taken_only_once(admin, new_topic):
+    name = new_topic()
+    with pytest.raises(mq.TopicExists):
+        admin.create_topic(name)
+    admin.create_topic(name, partitions=5, exist_ok=True)
+    assert len(admin.describe_topic(name).partitions) == 1
+
+
+def test_the_cluster_and_its_coordinator_are_described(admin, cluster):
+    described = admin.describe_cluster()
+    assert [(n.id, n.address, n.alive) for n in described.nodes] == [(1, cluster.servers, True)]
+    assert described.coordinator == 1
+    assert admin.describe_coordinator().store_error is None
+
+
+def test_a_request_follows_the_coordinator_and_stays_the_same():
+    script = ScriptedCluster()
+    task = script.start(Administration(script.session).create_topic("t", 1, None, {}, False))
+    first = script.expect()
+    script.run(0.1)
+    script.change(coordinator=2)
+    first.refuse(NotCoordinator("standby"))
+    second = script.expect()
+    script.change(coordinator=3)
+    third = script.expect(within=0.5)
+    assert [(r.node, r.frames) for r in (second, third)] == [(2, first.frames), (3, first.frames)]
+    third.reply(msgspec.json.encode({}))
+    assert task.result() is True
+
+
+def test_a_partition_without_a_leader_is_described_without_offsets():
+    script = ScriptedCluster(leaders=(1, None))
+    described = script.start(Administration(script.session).describe_topic("t")).result()
+    assert [partition.end_offset for partition in described.partitions] == [0, None]
+
+
+def test_servers_come_from_the_environment_and_one_that_works_is_enough(cluster, monkeypatch):
+    with reserved_port() as port:
+        monkeypatch.setenv("MQ_SERVERS", f" 127.0.0.1:{port}, {cluster.servers},")
+        with mq.Admin() as admin:
+            assert admin.describe_cluster().coordinator == 1
+
+
+def test_no_broker_gives_one_line_with_the_address_and_the_fix():
+    with reserved_port() as port:
+        address = f"127.0.0.1:{port}"
+        with (
+            mq.Admin(address, timeout=0.1) as admin,
+            mq.Producer(address, timeout=0.1) as producer,
+            mq.Consumer(address, "t", timeout=0.1) as consumer,
+        ):
+            for call in admin.list_topics, lambda: producer.send("t", b""), consumer.poll:
+                with pytest.raises(mq.Unavailable, match=rf"^[^\n]*{address}[^\n]*mq serve[^\n]*$"):
+                    call()
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda s: mq.Admin("http://x"), "not an address"),
+        (lambda s: mq.Admin([]), "empty"),
+        (lambda s: mq.Admin(s, timeout=float("nan")), "timeout"),
+        (lambda s: mq.Admin(s, transport="udp"), "'tcp'"),
+        (lambda s: mq.Admin(s, credentials="key"), "Cannot read the key file"),
+        (lambda s: mq.Admin(s).create_topic("../x"), "not a topic name"),
+        (lambda s: mq.Admin(s).create_topic("x", 0), "partitions"),
+        (lambda s: mq.Admin(s).create_topic("x", config={"retention": 1}), "retention.ms"),
+        (lambda s: mq.Producer(s, acks=2), "acks"),
+        (lambda s: mq.Producer(s, compression="zip"), "lz4"),
+        (lambda s: mq.Producer(s, linger=-1), "linger"),
+        (lambda s: mq.Producer(s).send("a b", b""), "not a topic name"),
+        (lambda s: mq.Producer(s).send("x", b"", timestamp=1.5), "timestamp"),
+        (lambda s: mq.Producer(s).send("x", b"", partition=-1), "partition"),
+        (lambda s: mq.Consumer(s), "topics"),
+        (lambda s: mq.Consumer(s, "x", start="first"), "earliest"),
+        (lambda s: mq.Consumer(s, "x", until="latest"), "'end'"),
+        (lambda s: mq.Consumer(s, "x", on_data_loss="skip"), "'raise'"),
+    ],
+)
+def test_a_bad_argument_is_named(cluster, make, words):
+    with pytest.raises(mq.InvalidConfig, match=words):
+        make(cluster.servers)
+
+
+def test_every_public_name_can_be_imported():
+    assert all(getattr(mq, name).__name__ == name for name in mq.__all__)

@@ -1,0 +1,43 @@
+"""How far a member may read by itself, without a word from the coordinator."""
+
+import psutil
+import pytest
+
+import mq
+from tests.client.consumer.members import offsets, take
+from tests.waiting import eventually
+
+
+def test_before_covers_many_small_fetches_with_one_commit(cluster, filled, join, producer, group):
+    name = filled(1)
+    with join(name, commit="before") as consumer:
+        next(consumer)
+        for _ in range(200):  # Each is fetched by itself, as it arrives.
+            producer.send(name, b"trickle").result()
+        assert offsets(take(consumer, 200)) == list(range(1, 201))
+    with mq.Consumer(cluster.servers, "__offsets", until="end") as journal:
+        assert sum(group.encode() in record.key for record in journal) < 100
+
+
+def test_a_member_that_wakes_after_its_session_is_handed_no_further_record(
+    filled, spawn, join, admin, group
+):
+    name = filled(1000)
+    worker = spawn(name, stop_on=["0:3"], consumer={"session_timeout": 1})
+    process = psutil.Process(worker.process.pid)
+    eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+    successor = join(name)
+    eventually(successor.assignment)
+    process.resume()
+    eventually(lambda: len(admin.describe_group(group).members) == 2)
+    assert worker.handled() == ["0:0", "0:1", "0:2", "0:3"]
+
+
+@pytest.mark.parametrize("taken", [1, 3, 4, 11, 12])
+def test_iterating_over_many_small_chunks_commits_all_but_the_record_in_hand(
+    filled, join, committed, taken
+):
+    consumer = join(filled(3, partitions=4))
+    *done, _ = take(consumer, taken)
+    consumer.close()
+    assert committed() == [sum(r.partition == number for r in done) for number in range(4)]
