@@ -1,7 +1,7 @@
 """The SDK: state machines without I/O, and the thin shell that runs them on threads.
 
-A `Session` is one client's whole state. It tracks requests (`exchange`) and metadata
-(`directory`), and runs operations: generators that wait by yielding.
+A `Session` is one client's whole state. It tracks requests (`requests`) and metadata
+(`metadata`), and runs operations: generators that wait by yielding.
 
     Producer   intake (compiled `send`) -> accumulator -> lane -> sender
                transaction.block -> transaction.transactor

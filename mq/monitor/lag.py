@@ -138,11 +138,11 @@ class LagMonitor:
     def _locate(
         self, readers: list[tuple[GroupLag, list[_Place]]]
     ) -> Operation[dict[Destination, list[_Place]]]:
-        directory = self._session.directory
+        directory = self._session.metadata
         names = list({lag.topic for lag, _ in readers})
         wanted = names if len(names) <= _MOST_TOPICS_NAMED else [EVERY_TOPIC]
-        metadata = yield from calls.look_up(self._session, wanted, self._deadline())
-        topics = {topic.id: topic for topic in metadata.topics}
+        cluster = yield from calls.look_up(self._session, wanted, self._deadline())
+        topics = {topic.id: topic for topic in cluster.topics}
         by_shard: dict[Destination, list[_Place]] = defaultdict(list)
         for place in {place for _, places in readers for place in places}:
             topic, number = topics.get(place[0].topic_id), place[0].number

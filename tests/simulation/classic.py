@@ -70,7 +70,7 @@ class _Counter(Program):
         self._identity = self._topic_id = None
 
     def main(self):
-        self._session.directory.watch([LEDGER])
+        self._session.metadata.watch([LEDGER])
         try:
             while not self.is_stopping:
                 yield self._client, self._transact()
@@ -131,10 +131,10 @@ class _Counter(Program):
             yield from self._sleep(_PAUSE_SECONDS)
         self._identity = ProducerIdAndEpoch(ended.next.producer_id, ended.next.epoch)
         self._sequences = Counter()
-        while LEDGER not in self._session.directory.topics:
-            self._session.directory.doubt()
+        while LEDGER not in self._session.metadata.topics:
+            self._session.metadata.request_update()
             yield from self._sleep(_PAUSE_SECONDS)
-        self._topic_id = self._session.directory.topics[LEDGER].id
+        self._topic_id = self._session.metadata.topics[LEDGER].id
 
     def _read_count(self):
         while (fetched := (yield from self._ask(FetchOffsets(self._id, None)))).unstable:
@@ -142,14 +142,14 @@ class _Counter(Program):
         return int(fetched.offsets[0][1].metadata) if fetched.offsets else 0
 
     def _write(self, partition, send):
-        identity, directory = self._identity, self._session.directory
+        identity, metadata = self._identity, self._session.metadata
         numbers = in_transaction(identity.producer_id, identity.epoch, self._sequences[partition])
         batch = bytes(build_batch([tag(send)], **numbers))
         body = produce.encode_table(True, [(partition, len(batch))]) + batch
 
         def find():
-            topic = directory.topics.get(LEDGER)
-            leader = topic and directory.leader(topic, partition.number)
+            topic = metadata.topics.get(LEDGER)
+            leader = topic and metadata.leader(topic, partition.number)
             return leader and leader.shard
 
         while True:
@@ -167,7 +167,7 @@ class _Counter(Program):
             yield from self._back_off()
 
     def _ask(self, request):
-        find = self._session.directory.coordinator
+        find = self._session.metadata.coordinator
         while isinstance(reply := (yield from self._attempt(find, self._pass_on, request)), Error):
             if not reply.retriable:
                 raise reply
@@ -203,7 +203,7 @@ class _Counter(Program):
             return error
 
     def _back_off(self):
-        self._session.directory.doubt()
+        self._session.metadata.request_update()
         yield from self._sleep(_PAUSE_SECONDS)
 
     def _sleep(self, seconds):

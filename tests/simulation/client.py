@@ -20,7 +20,7 @@ class Client(Process):
         self.session = Session(
             list(self._nodes), timeout_seconds, Random(world.random.getrandbits(64))
         )
-        self.session.exchange.now = world.clock.now
+        self.session.requests.now = world.clock.now
         self.connections = {}
         self._tasks = []
         self._timer_slack_seconds = world.shape.metadata_seconds / 2

@@ -42,14 +42,14 @@ class Deleting(Workload):
             try:
                 yield from self._visit(number)
             except Error:
-                session.directory.doubt()
+                session.metadata.request_update()
             yield from calls.sleep(session, session.now + random.uniform(0, REST_SECONDS))
 
     def _visit(self, number):
         session, world = self._client.session, self._world
         deadline = session.now + _PATIENCE_SECONDS
         topic = yield from calls.find_topic(session, TOPIC, deadline)
-        if (leader := session.directory.leader(topic, number)) is None:
+        if (leader := session.metadata.leader(topic, number)) is None:
             return
         partition = PartitionId(topic.id, number)
 

@@ -190,7 +190,7 @@ class GroupAdministration:
             if number >= len(topic.partitions):
                 raise unknown_partition(topic, number)
             if number not in offsets:
-                raise self._session.directory.explain(topic, number, None)
+                raise self._session.metadata.explain(topic, number, None)
             places.append((topic, number, offsets[number]))
         return places
 

@@ -80,14 +80,14 @@ def _with_size(move: Move, size_bytes: int | None) -> Move:
 
 def _sizes(session: Session, moves: list[Move]) -> Operation[dict[tuple[str, int], int]]:
     """By topic and partition, those that their leaders tell in time."""
-    directory, deadline = session.directory, session.now + session.timeout
+    metadata, deadline = session.metadata, session.now + session.timeout
     by_shard: defaultdict[Destination, dict[PartitionId, Move]] = defaultdict(dict)
     with suppress(Unavailable):
         yield from calls.look_up(session, list({move.topic for move in moves}), deadline)
     for move in moves:
-        topic = directory.topics.get(move.topic)
+        topic = metadata.topics.get(move.topic)
         is_known = topic is not None and move.partition < len(topic.partitions)
-        if topic and is_known and (leader := directory.leader(topic, move.partition)):
+        if topic and is_known and (leader := metadata.leader(topic, move.partition)):
             by_shard[leader.shard][PartitionId(topic.id, move.partition)] = move
     sizes = {}
     for shard, led in by_shard.items():

@@ -33,7 +33,7 @@ class InFlightFetch:
 class FetchSession:
     def __init__(
         self,
-        exchange: Requests,
+        requests: Requests,
         shard: Destination,
         opening: Fetch,
         hear: Callable[["FetchSession", InFlightFetch, ReplyOrError], None],
@@ -42,7 +42,7 @@ class FetchSession:
         self.shard = shard
         self.streams: dict[PartitionId, PartitionState] = {}
         self.polls: list[InFlightFetch] = []
-        self._exchange = exchange
+        self._requests = requests
         self._opening = opening
         self._hear = hear
         self._joining: list[PartitionState] = []
@@ -77,7 +77,7 @@ class FetchSession:
                 if stream.unserved_since is None:
                     stream.unserved_since = polls[0].sent_at
         for poll in polls:
-            self._exchange.abandon(poll.id)
+            self._requests.abandon(poll.id)
 
     def _send(self) -> None:
         joining, self._joining = self._joining, []
@@ -85,15 +85,15 @@ class FetchSession:
         positions = [stream.fetch_position() for stream in joining]
         request = Fetch(wait_ms, max_bytes, positions, committed, number, self._fetches)
         self._fetches += 1
-        poll = InFlightFetch(self._exchange.now, dict.fromkeys(joining))
+        poll = InFlightFetch(self._requests.now, dict.fromkeys(joining))
         self.polls.append(poll)
-        poll.id = self._exchange.send(
+        poll.id = self._requests.send(
             self.shard.address,
             Kind.FETCH,
             self.shard.route,
             [fetch.encode_request(request)],
             partial(self._answered, poll),
-            patience=PATIENCE_SECONDS,
+            timeout=PATIENCE_SECONDS,
             expected=wait_ms / 1000,
         )
 

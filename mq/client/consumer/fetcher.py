@@ -80,7 +80,7 @@ class Fetcher:
         self._links: set[Address] = set()
         self._turns = 0
         self._plan_at = math.inf
-        self._version = session.directory.version
+        self._version = session.metadata.version
         session.parts.append(self)
 
     @property
@@ -97,9 +97,9 @@ class Fetcher:
         return longest
 
     def assign(self, topic: TopicInfo, number: int, start: Start) -> PartitionState:
-        """Begin to read a partition. The caller has the directory watch its topic."""
+        """Begin to read a partition. The caller has the metadata watch its topic."""
         stream = self.streams[topic.name, number] = PartitionState(topic, number, start)
-        stream.leader = self._session.directory.leader(topic, number)
+        stream.leader = self._session.metadata.leader(topic, number)
         if isinstance(self._settings.until, int):
             stream.stop_at(self._settings.until)
         self.key_order.is_stale = True
@@ -150,17 +150,17 @@ class Fetcher:
         return None
 
     def advance(self) -> float:
-        directory = self._session.directory
-        if self._version != directory.version:
-            self._version, self.key_order.is_stale = directory.version, True
+        metadata = self._session.metadata
+        if self._version != metadata.version:
+            self._version, self.key_order.is_stale = metadata.version, True
             for (name, number), stream in self.streams.items():
-                topic = directory.topics.get(name)
+                topic = metadata.topics.get(name)
                 if topic is not None and topic.id == stream.topic.id:
                     stream.topic = topic
-                    self._follow(stream, directory.leader(topic, number))
+                    self._follow(stream, metadata.leader(topic, number))
         review_at = self.key_order.advance()
-        if self._session.now >= self._plan_at or self._links != self._session.exchange.connected:
-            self._links = set(self._session.exchange.connected)
+        if self._session.now >= self._plan_at or self._links != self._session.requests.connected:
+            self._links = set(self._session.requests.connected)
             self._plan()
         if self.ready_bytes < PREFETCH_BYTES:
             for shard in self._shards.values():
@@ -241,9 +241,9 @@ class Fetcher:
             if is_fetched:
                 continue
             leader = stream.leader
-            if leader is None or not session.exchange.reach(leader.shard.address):
+            if leader is None or not session.requests.ready(leader.shard.address):
                 stream.is_starting = False
-                session.directory.doubt()
+                session.metadata.request_update()
                 self._plan_at = min(self._plan_at, now + _RECHECK_SECONDS)
             elif stream.retry_at > now:
                 self._plan_at = min(self._plan_at, stream.retry_at)
@@ -308,7 +308,7 @@ class Fetcher:
         wait_ms = int(1000 * min(_WAIT_SECONDS, self._session.timeout / 4))
         number = self._sessions_begun = (self._sessions_begun + 1) % (1 << 32)
         opening = Fetch(wait_ms, FETCH_BYTES, [], self._settings.committed, number)
-        self._shards[shard] = FetchSession(self._session.exchange, shard, opening, self._hear)
+        self._shards[shard] = FetchSession(self._session.requests, shard, opening, self._hear)
         return self._shards[shard]
 
     def _hear(self, shard: FetchSession, poll: InFlightFetch, answer: ReplyOrError) -> None:
@@ -364,7 +364,7 @@ class Fetcher:
             return
         stream.last_error = error if error.retriable else Unavailable(str(error))
         if not isinstance(error, Busy):
-            self._session.directory.doubt()
+            self._session.metadata.request_update()
 
     def _lost(self, stream: PartitionState, notice: Diverged | Expired) -> None:
         assert stream.offset is not None

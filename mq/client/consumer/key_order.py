@@ -213,7 +213,7 @@ class KeyOrder:
         led_anew = [stream for stream in behind if stream.boundaries_from != stream.leader]
         for stream in dict.fromkeys(unbounded + led_anew):
             if stream.leader is None:
-                self._session.directory.doubt()
+                self._session.metadata.request_update()
             elif stream not in self._asking:
                 by_shard[stream.leader.shard].append(stream)
         for streams in by_shard.values():
@@ -235,7 +235,7 @@ class KeyOrder:
         for stream in streams:
             offsets = found[stream.number]
             if not isinstance(offsets, Offsets):
-                self._session.directory.doubt()
+                self._session.metadata.request_update()
             elif offsets.boundaries and offsets.boundaries[-1].leader_epoch >= stream.bounded:
                 stream.boundaries = offsets.boundaries
                 stream.boundaries_from = leaders[stream.number]

@@ -70,7 +70,7 @@ class Reader:
             ):
                 return None
             elif session.now >= deadline:
-                if not settled and (outage := session.directory.lasting_outage(session.timeout)):
+                if not settled and (outage := session.metadata.lasting_outage(session.timeout)):
                     raise outage
                 return []
             # The fetcher may begin to wait for a leader after this step, so look again by then.
@@ -149,7 +149,7 @@ class Reader:
         return count >= wanted or not any(s.wants_records or not s.is_located for s in streams)
 
     def _explain(self, stream: PartitionState) -> Error:
-        return self._session.directory.explain(stream.topic, stream.number, stream.last_error)
+        return self._session.metadata.explain(stream.topic, stream.number, stream.last_error)
 
 
 def take(cursors: Iterable[RecordCursor], most: int) -> list[Record]:

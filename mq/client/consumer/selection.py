@@ -33,7 +33,7 @@ class TopicSubscription:
         self._seen: tuple[int, tuple[str, ...]] | None = None
         self._missing: list[str] = []
         self._look_at = -math.inf
-        session.directory.watch(self._watched)
+        session.metadata.watch(self._watched)
 
     def covers(self, name: str) -> bool:
         """Whether a topic of this name would be read."""
@@ -43,12 +43,12 @@ class TopicSubscription:
 
     def look_up(self, deadline: float) -> Operation[None]:
         """At first every topic that is named must exist, so that a misspelt one is noticed."""
-        directory = self._session.directory
+        metadata = self._session.metadata
         yield from calls.look_up(self._session, self._watched, deadline)
         if self._first_names is None:
             for name in self.names:
-                if name not in directory.topics:
-                    raise directory.absence(name)
+                if name not in metadata.topics:
+                    raise metadata.missing_topic_error(name)
             self._first_names = frozenset()
             self.refresh()
             self._first_names = frozenset(self.names)
@@ -61,13 +61,13 @@ class TopicSubscription:
         self.check()
 
     def refresh(self) -> None:
-        """Follow the directory."""
-        directory = self._session.directory
-        if self._first_names is None or directory.metadata is None:
+        """Follow the metadata."""
+        metadata = self._session.metadata
+        if self._first_names is None or metadata.latest is None:
             return
-        if self._seen == (seen := (directory.version, directory.metadata.unreadable)):
+        if self._seen == (seen := (metadata.version, metadata.latest.unreadable)):
             return
-        self._seen, known = seen, directory.topics
+        self._seen, known = seen, metadata.topics
         if self.pattern:
             matches = tuple(filter(self.covers, sorted(known.keys() - seen[1])))
             if matches != self.names:
@@ -88,7 +88,7 @@ class TopicSubscription:
         """Raise if a topic that is named is forbidden, or if none of them is left."""
         self.refresh()
         if self._missing and (obstacle := self._obstacle()):
-            self._session.directory.doubt()
+            self._session.metadata.request_update()
             raise obstacle
         if self.pattern and not self.topics:
             self._check_cluster()
@@ -104,14 +104,14 @@ class TopicSubscription:
     def _check_cluster(self) -> None:
         """With nothing to fetch, only a question can show an outage."""
         session = self._session
-        if outage := session.directory.lasting_outage(session.timeout):
+        if outage := session.metadata.lasting_outage(session.timeout):
             raise outage
         if session.now >= self._look_at:
             self._look_at = session.now + _LOOK_SECONDS
-            session.directory.look()
+            session.metadata.refresh()
 
     def _obstacle(self) -> Error | None:
-        for error in map(self._session.directory.absence, self._missing):
+        for error in map(self._session.metadata.missing_topic_error, self._missing):
             if not isinstance(error, UnknownTopic):
                 return error
         return deleted(self._missing[0]) if self._missing and not self.topics else None

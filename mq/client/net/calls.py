@@ -34,27 +34,27 @@ def sleep(session: Session, until: float) -> Operation[None]:
 
 def look_up(session: Session, names: Sequence[str], deadline: float) -> Operation[Metadata]:
     """Metadata, with these topics, that a node gave after this call began."""
-    directory = session.directory
-    directory.watch(names)
+    metadata = session.metadata
+    metadata.watch(names)
     try:
-        ticket = directory.look()
-        while not directory.has_answered(ticket):
-            if directory.refusal and not directory.refusal.retriable:
-                raise directory.refusal
+        ticket = metadata.refresh()
+        while not metadata.has_refreshed(ticket):
+            if metadata.refusal and not metadata.refusal.retriable:
+                raise metadata.refusal
             if session.now >= deadline:
-                raise directory.outage() or Unavailable("The cluster does not answer.")
+                raise metadata.outage() or Unavailable("The cluster does not answer.")
             yield deadline
     finally:
-        directory.unwatch(names)
-    assert directory.metadata is not None
-    return directory.metadata
+        metadata.unwatch(names)
+    assert metadata.latest is not None
+    return metadata.latest
 
 
 def find_topic(session: Session, name: str, deadline: float) -> Operation[TopicInfo]:
     yield from look_up(session, [name], deadline)
-    if topic := session.directory.topics.get(name):
+    if topic := session.metadata.topics.get(name):
         return topic
-    raise session.directory.absence(name)
+    raise session.metadata.missing_topic_error(name)
 
 
 def add_topic(session: Session, name: str, deadline: float) -> Operation[TopicInfo]:
@@ -62,14 +62,14 @@ def add_topic(session: Session, name: str, deadline: float) -> Operation[TopicIn
 
     It first asks one node about that topic alone, at a cost that does not grow with the others.
     """
-    directory = session.directory
-    node = directory.metadata.answered_by if directory.metadata else None
-    if name not in directory.topics and node in directory.nodes:
-        router = Destination(directory.address_of(node), 0, ROUTER)
+    metadata = session.metadata
+    node = metadata.latest.answered_by if metadata.latest else None
+    if name not in metadata.topics and node in metadata.nodes:
+        router = Destination(metadata.address_of(node), 0, ROUTER)
         soon = min(deadline, session.now + OVERDUE_SECONDS)
         with suppress(Error):
             reply = yield from ask(session, router, GetMetadata((name,)), soon, lambda: True)
-            if topic := directory.add_topic(reply):
+            if topic := metadata.add_topic(reply):
                 return topic
     return (yield from find_topic(session, name, deadline))
 
@@ -98,29 +98,29 @@ def send(
     wait: float = 0.0,
 ) -> Operation[memoryview]:
     """As `ask`, for a request of any kind. The node may hold it for `wait` seconds."""
-    exchange, address = session.exchange, destination.address
+    requests, address = session.requests, destination.address
     answers: list[ReplyOrError] = []
     request_id = None
     try:
         while not answers:
             if session.now >= deadline or not is_current():
                 raise Unavailable(str(no_reply_error(address)))
-            if request_id is None and exchange.reach(address):
-                request_id = exchange.send(
+            if request_id is None and requests.ready(address):
+                request_id = requests.send(
                     address,
                     kind,
                     destination.route,
                     [body],
                     answers.append,
-                    patience=_PATIENCE_SECONDS + wait,
+                    timeout=_PATIENCE_SECONDS + wait,
                     expected=wait,
                 )
             elif request_id is None:
-                session.directory.doubt()
+                session.metadata.request_update()
             yield deadline
     finally:
         if request_id is not None:
-            exchange.abandon(request_id)
+            requests.abandon(request_id)
     if isinstance(answers[0], Error):
         raise answers[0]
     return answers[0]
@@ -130,15 +130,15 @@ def ask_coordinator(
     session: Session, request: Request[Reply], deadline: float, wait: float = 0.0
 ) -> Operation[Reply]:
     """Repeat a request until the active coordinator has answered it, which may take it `wait`."""
-    directory, backoff = session.directory, Backoff()
-    if directory.metadata is None:
+    metadata, backoff = session.metadata, Backoff()
+    if metadata.latest is None:
         yield from look_up(session, [], deadline)
     reason: Error = Unavailable("No coordinator answers. See `mq cluster health`.")
     while session.now < deadline:
-        if destination := directory.coordinator():
+        if destination := metadata.coordinator():
 
             def is_current(asked: Destination = destination) -> bool:
-                return directory.coordinator() == asked
+                return metadata.coordinator() == asked
 
             try:
                 return (yield from ask(session, destination, request, deadline, is_current, wait))
@@ -147,9 +147,9 @@ def ask_coordinator(
                     raise
                 if session.now < deadline:
                     reason = error
-        directory.doubt()
+        metadata.request_update()
         yield from sleep(session, min(session.now + backoff.next(), deadline))
-    raise directory.outage() or reason
+    raise metadata.outage() or reason
 
 
 def list_offsets(
@@ -161,18 +161,18 @@ def list_offsets(
     changes: dict[str, str | None] | None = None,
 ) -> Operation[dict[int, Offsets | Error]]:
     """One attempt for some partitions of a watched topic, which one shard leads."""
-    directory = session.directory
-    version = directory.version
+    metadata = session.metadata
+    version = metadata.version
 
     def is_current() -> bool:
         nonlocal version
-        if version == directory.version:
+        if version == metadata.version:
             return True
-        version = directory.version
-        latest = directory.topics.get(topic.name)
+        version = metadata.version
+        latest = metadata.topics.get(topic.name)
         if latest is None or latest.id != topic.id:
             return False
-        return all(directory.leader(latest, n) == leader for n, leader in leaders.items())
+        return all(metadata.leader(latest, n) == leader for n, leader in leaders.items())
 
     shard = next(iter(leaders.values())).shard
     request = ListOffsets(

@@ -130,7 +130,7 @@ class Connections:
         while frames := link.events.receive():
             event = int.from_bytes(frames[0][:2], sys.byteorder)
             if event == zmq.EVENT_CONNECT_RETRIED:
-                if link.address not in self._session.exchange.connected:
+                if link.address not in self._session.requests.connected:
                     sockets.correct_ip_version(link.dealer, link.address)
                 continue
             if event == zmq.EVENT_DISCONNECTED:
@@ -142,7 +142,7 @@ class Connections:
                 self._session.connected(link.address, time.monotonic())
             elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 self._refuse(link, link.failures.not_allowed())
-            elif link.probe is None and link.address not in self._session.exchange.refusals:
+            elif link.probe is None and link.address not in self._session.requests.refusals:
                 link.probe = GreetingProbe(self._context, link.address)
                 self._watch(link, link.probe.socket)
                 self._read_probe(link)
@@ -155,7 +155,7 @@ class Connections:
         self._epoll.unregister(link.probe.socket.fileno())
         link.probe.socket.close()
         link.probe = None
-        if link.address in self._session.exchange.connected:
+        if link.address in self._session.requests.connected:
             return
         if refusal := link.failures.judge(mechanism, time.monotonic()):
             self._refuse(link, refusal)

@@ -44,8 +44,8 @@ class PartitionLeader(NamedTuple):
 
 
 class MetadataCache:
-    def __init__(self, exchange: Requests, servers: Sequence[Address], random: Random) -> None:
-        self.metadata: Metadata | None = None
+    def __init__(self, requests: Requests, servers: Sequence[Address], random: Random) -> None:
+        self.latest: Metadata | None = None
         self.nodes: dict[int, NodeInfo] = {}
         self.topics: dict[str, TopicInfo] = {}
         self.version = 0
@@ -55,7 +55,7 @@ class MetadataCache:
         """Why the latest answer held no metadata."""
 
         self.poll_at = -math.inf
-        self._exchange = exchange
+        self._requests = requests
         self._servers = servers
         self._random = random
         self._candidates = deque(random.sample(servers, len(servers)))
@@ -66,10 +66,10 @@ class MetadataCache:
         self._backoff = Backoff()
         self._polled_at, self._next_gap = -math.inf, 0.0
         self._asked = self._wanted = self._answered = 0
-        self._since = math.inf  # when the oldest unanswered `look` began
+        self._since = math.inf  # when the oldest unanswered `refresh` began
 
     def watch(self, names: Iterable[str]) -> None:
-        """Keep these topics current, from the next `look` until as many calls of `unwatch`."""
+        """Keep these topics current, from the next `refresh` until as many calls of `unwatch`."""
         self._watched.update(names)
 
     def unwatch(self, names: Iterable[str]) -> None:
@@ -79,34 +79,34 @@ class MetadataCache:
                 del self._watched[name]
 
     def add_topic(self, metadata: Metadata) -> TopicInfo | None:
-        """Take in the answer about one new topic, unless it needs a whole `look`. Watch it at once.
+        """Take in the answer about one new topic, unless it needs a `refresh`. Watch it at once.
 
         Nothing changes for the others, so `version` stays.
         """
-        known = self.metadata
+        known = self.latest
         if known is None or metadata.revision < known.revision or len(metadata.topics) != 1:
             return None
         (topic,) = metadata.topics
         is_same_cluster = (known.cluster_id, known.nodes) == (metadata.cluster_id, metadata.nodes)
         if not is_same_cluster or topic.name in self.topics:
             return None
-        self.metadata = replace(known, revision=metadata.revision)
+        self.latest = replace(known, revision=metadata.revision)
         self.topics[topic.name] = topic
         return topic
 
-    def look(self) -> int:
-        """Ask at once. The ticket tells `has_answered` to ignore what was asked before."""
+    def refresh(self) -> int:
+        """Ask at once. The ticket tells `has_refreshed` to ignore what was asked before."""
         if self._answered >= self._wanted:
-            self._since = self._exchange.now
+            self._since = self._requests.now
         self._wanted = self._asked + 1
         self.poll_at = -math.inf
         self.refusal = None
         return self._wanted
 
-    def has_answered(self, ticket: int) -> bool:
+    def has_refreshed(self, ticket: int) -> bool:
         return self._answered >= ticket
 
-    def doubt(self) -> None:
+    def request_update(self) -> None:
         """Something suggests that the picture is stale: ask soon."""
         self.poll_at = min(self.poll_at, self._polled_at + self._next_gap)
 
@@ -118,36 +118,36 @@ class MetadataCache:
         return shard and PartitionLeader(shard, partition.leader_epoch)
 
     def coordinator(self) -> Destination | None:
-        if self.metadata is None:
+        if self.latest is None:
             return None
-        process = self._destination(self.metadata.coordinator, wire.COORDINATOR)
-        return process and process._replace(coordinator_epoch=self.metadata.coordinator_epoch)
+        process = self._destination(self.latest.coordinator, wire.COORDINATOR)
+        return process and process._replace(coordinator_epoch=self.latest.coordinator_epoch)
 
     def address_of(self, node_id: int) -> Address:
         """For one of `nodes`."""
         return self._reached.get(node_id) or self._advertised[node_id]
 
-    def absence(self, name: str) -> Error:
+    def missing_topic_error(self, name: str) -> Error:
         """Why a topic that was asked for is not here."""
-        if self.metadata is None or name not in self.metadata.denied:
+        if self.latest is None or name not in self.latest.denied:
             return unknown_topic(name)
-        who = self.metadata.principal
+        who = self.latest.principal
         return Unauthorized(
             f"The name {who!r} has no right on topic {name!r}. An administrator can run "
             f"`mq acl add {who} read,write --topic {name}`, or give just one of those."
         )
 
     def draw_producer_id(self) -> int:
-        return draw_producer_id(self.metadata.id_space if self.metadata else None, self._random)
+        return draw_producer_id(self.latest.id_space if self.latest else None, self._random)
 
     def may_produce_as(self, producer_id: int) -> bool:
-        return not self.metadata or self.metadata.id_space in (None, id_space_of(producer_id))
+        return not self.latest or self.latest.id_space in (None, id_space_of(producer_id))
 
     def outage(self) -> Error | None:
         """The error to give up with if no node is connected, or none will tell anything."""
-        if lockout := self._exchange.lockout():
+        if lockout := self._requests.lockout():
             return lockout
-        if self._exchange.connected and (self.refusal or self._answered >= self._wanted):
+        if self._requests.connected and (self.refusal or self._answered >= self._wanted):
             return self.refusal
         return Unavailable(
             f"No broker answers at {', '.join(map(str, self._servers))}. Start one with "
@@ -155,9 +155,9 @@ class MetadataCache:
         )
 
     def lasting_outage(self, seconds: float) -> Error | None:
-        """The `outage`, if a `look` has gone unanswered for this long."""
+        """The `outage`, if a `refresh` has gone unanswered for this long."""
         unanswered = self._answered < self._wanted
-        return self.outage() if unanswered and self._exchange.now >= self._since + seconds else None
+        return self.outage() if unanswered and self._requests.now >= self._since + seconds else None
 
     def explain(self, topic: TopicInfo, number: int, last_error: Error | None) -> Error:
         """The most telling reason why a partition has not been served."""
@@ -183,23 +183,23 @@ class MetadataCache:
 
     def poll(self) -> None:
         """Ask a few nodes, and connect to more if too few can be asked. Due at `poll_at`."""
-        exchange = self._exchange
-        if exchange.now > self._polled_at + _CALM_SECONDS:
+        requests = self._requests
+        if requests.now > self._polled_at + _CALM_SECONDS:
             self._backoff.reset()
-        self._polled_at, self._next_gap = exchange.now, self._backoff.next()
+        self._polled_at, self._next_gap = requests.now, self._backoff.next()
         self._candidates.rotate()
-        free = [a for a in self._candidates if a in exchange.connected and a not in self._asking]
+        free = [a for a in self._candidates if a in requests.connected and a not in self._asking]
         for address in free[:_NODES_ASKED]:
             self._ask(address)
-        unopened = [a for a in self._candidates if a not in exchange.opened]
+        unopened = [a for a in self._candidates if a not in requests.opened]
         for address in unopened[: max(_NODES_ASKED - len(free), 0)]:
-            exchange.reach(address)
-        for address in exchange.refusals.lapsed(exchange.now):
-            exchange.reach(address)
+            requests.ready(address)
+        for address in requests.refusals.lapsed(requests.now):
+            requests.ready(address)
         awaited = self._answered < self._wanted
-        if awaited and (lockout := exchange.lockout()):
+        if awaited and (lockout := requests.lockout()):
             self.refusal = lockout
-        self.poll_at = exchange.now + (self._next_gap if awaited else _ROUTINE_SECONDS)
+        self.poll_at = requests.now + (self._next_gap if awaited else _ROUTINE_SECONDS)
 
     def _destination(self, node_id: int, route: int) -> Destination | None:
         if node := self.nodes.get(node_id):
@@ -210,13 +210,13 @@ class MetadataCache:
         self._asked += 1
         self._asking.add(address)
         request = GetMetadata(None if EVERY_TOPIC in self._watched else tuple(self._watched))
-        self._exchange.send(
+        self._requests.send(
             address,
             Kind.CONTROL,
             wire.ROUTER,
             [msgspec.json.encode(request)],
             partial(self._hear, address, self._asked, request),
-            patience=_PATIENCE_SECONDS,
+            timeout=_PATIENCE_SECONDS,
         )
 
     def _hear(
@@ -231,9 +231,9 @@ class MetadataCache:
         except Error as error:
             self.refusal = type(error)(str(error))
             return
-        known = self.metadata
+        known = self.latest
         if known is not None and known.cluster_id != metadata.cluster_id:
-            if any(a != address and a in self._exchange.connected for a in self._reached.values()):
+            if any(a != address and a in self._requests.connected for a in self._reached.values()):
                 return
             known = None  # The cluster was replaced by a new one at the same address.
             self._reached.clear()
@@ -256,7 +256,7 @@ class MetadataCache:
         return replace(metadata, topics=(*metadata.topics, *added))
 
     def _adopt(self, metadata: Metadata, advertised: dict[int, Address]) -> None:
-        known, self.metadata = self.metadata, metadata
+        known, self.latest = self.latest, metadata
         topics = {topic.name: topic for topic in metadata.topics}
         if known and (known.nodes, self.topics) == (metadata.nodes, topics):
             return
@@ -273,7 +273,7 @@ class MetadataCache:
 
     def _note_reached(self, node_id: int, address: Address) -> None:
         """An address that works is kept: the advertised one may be useless from here."""
-        if self._reached.get(node_id) not in self._exchange.connected:
+        if self._reached.get(node_id) not in self._requests.connected:
             others = {other: a for other, a in self._reached.items() if a != address}
             self._reached = others | {node_id: address}
             self.version += 1

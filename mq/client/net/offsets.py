@@ -27,13 +27,13 @@ def topic_offsets(
     """A topic, once each partition that has a leader has told its offsets."""
     backoff = Backoff()
     offsets: dict[int, Offsets] = {}
-    session.directory.watch([name])
+    session.metadata.watch([name])
     try:
         while True:
             topic = yield from calls.find_topic(session, name, deadline)
             by_shard: dict[Destination, dict[int, PartitionLeader]] = defaultdict(dict)
             for number in range(len(topic.partitions)):
-                if number not in offsets and (leader := session.directory.leader(topic, number)):
+                if number not in offsets and (leader := session.metadata.leader(topic, number)):
                     by_shard[leader.shard][number] = leader
             results: dict[int, Offsets | Error] = {}
             for leaders in by_shard.values():
@@ -47,10 +47,10 @@ def topic_offsets(
             retry_at = session.now + backoff.next()
             for number, error in errors.items():
                 if not calls.is_transient(error) or retry_at >= deadline:
-                    raise session.directory.explain(topic, number, error)
+                    raise session.metadata.explain(topic, number, error)
             yield from calls.sleep(session, retry_at)
     finally:
-        session.directory.unwatch([name])
+        session.metadata.unwatch([name])
 
 
 def first_record(
@@ -82,7 +82,7 @@ def fetch_from(
 ) -> Operation[Records | Expired | None]:
     """What lies at an offset below the partition's end, unless that has no leader."""
     deadline, backoff = session.now + session.timeout, Backoff()
-    while leader := session.directory.leader(topic, number):
+    while leader := session.metadata.leader(topic, number):
         position = Position(PartitionId(topic.id, number), leader.epoch, offset, None)
         request = Fetch(0, max_bytes, [position], committed)
         try:

@@ -56,7 +56,7 @@ class _Pending:
     on_answer: Callable[[ReplyOrError], None]
     overdue_at: float
     lost_at: float
-    patience: float
+    timeout: float
 
 
 class Requests:
@@ -74,7 +74,7 @@ class Requests:
         self._last_id = 0
         self._last_reply: dict[Address, tuple[int, float]] = {}
 
-    def reach(self, address: Address) -> bool:
+    def ready(self, address: Address) -> bool:
         """Whether requests can go to the address. The first call for each starts connecting.
 
         A client that is locked out may send anywhere, and each request fails with the reason.
@@ -96,15 +96,15 @@ class Requests:
         body: Sequence[Buffer],
         on_answer: Callable[[ReplyOrError], None],
         *,
-        patience: float,
+        timeout: float,
         expected: float = 0.0,
     ) -> int:
-        """Send a request that should take `expected` seconds, and is lost after `patience`."""
+        """Send a request that should take `expected` seconds, and is lost after `timeout`."""
         request_id = self._last_id = self._last_id % _LAST_REQUEST_ID + 1
         overdue_at = self.now + expected + OVERDUE_SECONDS
         flow = Flow(address, route, kind) if kind in _WITH_RECORDS else None
         self._pending[request_id] = _Pending(
-            address, flow, on_answer, overdue_at, self.now + patience, patience
+            address, flow, on_answer, overdue_at, self.now + timeout, timeout
         )
         self.check_at = min(self.check_at, overdue_at)
         header = Header(kind, request_id, route, sum(map(len, body)))
@@ -164,7 +164,7 @@ class Requests:
             answered_id, answered_at = self._last_reply.get(pending.address, (0, -math.inf))
             if answered_id < request_id:
                 # On a slow link it is still queued behind the ones that are being answered.
-                pending.lost_at = max(pending.lost_at, answered_at + pending.patience)
+                pending.lost_at = max(pending.lost_at, answered_at + pending.timeout)
             if pending.lost_at <= self.now:
                 self.abandon(request_id)
         if any_overdue:

@@ -83,7 +83,7 @@ class ShmTransport:
         return True
 
     def hear(self, fd: int, now: float) -> None:
-        self._session.exchange.now = now
+        self._session.requests.now = now
         self._by_fd[fd].hear()
         self._session.again()
 
@@ -104,11 +104,11 @@ class ShmTransport:
             return session.transport == "shm"
         if session.now >= path.period_ends_at:
             self._begin_period(path)
-        return session.now >= path.ask_at and session.exchange.moved_bytes[path.flow] >= BUSY_BYTES
+        return session.now >= path.ask_at and session.requests.moved_bytes[path.flow] >= BUSY_BYTES
 
     def _begin_period(self, path: _Path) -> None:
         path.period_ends_at = self._session.now + PERIOD_SECONDS
-        self._session.exchange.moved_bytes[path.flow] = 0
+        self._session.requests.moved_bytes[path.flow] = 0
 
     def _note(self, path: _Path, transport: str | None) -> None:
         if path.transport != transport:
@@ -128,12 +128,12 @@ class ShmTransport:
             return
         self._release(path, None)
         self._begin_period(path)
-        while not attachment.failure and address in session.exchange.connected:
+        while not attachment.failure and address in session.requests.connected:
             if session.transport == "shm":
                 yield math.inf
             elif session.now < path.period_ends_at:
                 yield path.period_ends_at
-            elif session.exchange.moved_bytes[path.flow] >= _QUIET_BYTES:
+            elif session.requests.moved_bytes[path.flow] >= _QUIET_BYTES:
                 self._begin_period(path)
             elif path.awaited and path.flow.kind is Kind.PRODUCE:
                 yield math.inf
@@ -141,7 +141,7 @@ class ShmTransport:
                 break
         if attachment.failure:
             session.log(logging.DEBUG, "The rings to %s are lost: %s", address, attachment.failure)
-            session.directory.doubt()
+            session.metadata.request_update()
         self._detach(path)
         self._begin_period(path)
 
@@ -183,19 +183,19 @@ class ShmTransport:
 
     def _release(self, path: _Path, error: Error | None) -> None:
         """Fail the held requests, or have them sent again ahead of any newer ones."""
-        exchange = self._session.exchange
+        requests = self._session.requests
         held, path.held = path.held or [], None
         if error is None:
-            exchange.effects[:0] = [each for each in held if exchange.awaits(each.request_id)]
+            requests.effects[:0] = [each for each in held if requests.awaits(each.request_id)]
         else:
             for request in held:
-                exchange.fail(request.request_id, error)
+                requests.fail(request.request_id, error)
         self._session.again()
 
     def _receive(self, path: _Path, reply: memoryview) -> None:
         header, body = reply[:HEADER_BYTES], reply[HEADER_BYTES:]
         path.awaited.discard(decode_header(header).request_id)
-        self._session.exchange.received(path.flow.address, [header, body])
+        self._session.requests.received(path.flow.address, [header, body])
 
     def _detach(self, path: _Path) -> None:
         attachment, path.attachment = path.attachment, None
@@ -204,7 +204,7 @@ class ShmTransport:
             del self._by_fd[attachment.fileno()]
             attachment.close()
         for request_id in sorted(path.awaited):
-            self._session.exchange.fail(request_id, no_reply_error(path.flow.address))
+            self._session.requests.fail(request_id, no_reply_error(path.flow.address))
         path.awaited.clear()
         self._session.again()
 

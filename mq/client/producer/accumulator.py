@@ -201,7 +201,7 @@ class RecordAccumulator:
             if session.now < batch.opened_at + session.timeout:
                 return batch.opened_at + session.timeout
             lane = batch.lane
-            error = session.directory.explain(lane.topic, lane.partition.number, lane.last_error)
+            error = session.metadata.explain(lane.topic, lane.partition.number, lane.last_error)
             self._last_expiry = copy_error(error, maybe_written=False)
             self.resolve(batch, error)
             self._on_change(lane)
@@ -222,16 +222,16 @@ class RecordAccumulator:
 
     def follow_directory(self) -> list[PartitionQueue]:
         """Take in changes to the topics in use, and return all their lanes."""
-        directory = self._session.directory
+        metadata = self._session.metadata
         for name in list(self._lanes):
-            if topic := directory.topics.get(name):
+            if topic := metadata.topics.get(name):
                 self._adopt(topic)
             else:
-                self._drop(self._lanes[name], 0, directory.absence(name))
+                self._drop(self._lanes[name], 0, metadata.missing_topic_error(name))
                 self.slots.pop(name, None)
                 del self._lanes[name]
                 self._outgrown.pop(name, None)
-                directory.unwatch([name])
+                metadata.unwatch([name])
         return [lane for lanes in self._lanes.values() for lane in lanes]
 
     def follow_growth(self) -> None:
@@ -294,7 +294,7 @@ class RecordAccumulator:
 
     def _objection(self, name: str, entry: PendingRecord) -> Error | None:
         if name not in self._lanes:
-            return self._session.directory.absence(name)
+            return self._session.metadata.missing_topic_error(name)
         topic = self._lanes[name][0].topic
         if (number := entry.place(len(topic.partitions))) and number >= len(topic.partitions):
             return unknown_partition(topic, number)
@@ -317,7 +317,7 @@ class RecordAccumulator:
         session, count = self._session, len(topic.partitions)
         lanes = self._lanes.setdefault(topic.name, [])
         if not lanes:
-            session.directory.watch([topic.name])
+            session.metadata.watch([topic.name])
             self._add_lanes(topic, lanes, self._new_slots(topic))
         if count != lanes[0].placed_for:
             self._outgrown[topic.name] = None
@@ -335,7 +335,7 @@ class RecordAccumulator:
         for lane in lanes:
             lane.topic, lane.placed_for = topic, len(lanes)
             lane.is_outgrown = topic.name in self._outgrown
-            leader = session.directory.leader(topic, lane.partition.number)
+            leader = session.metadata.leader(topic, lane.partition.number)
             if leader != lane.leader:
                 lane.leader, lane.retry_at = leader, -math.inf
         if not self._closing:
@@ -351,7 +351,7 @@ class RecordAccumulator:
         self, topic: TopicInfo, lanes: list[PartitionQueue], slots: TopicBatches
     ) -> None:
         for number in range(len(lanes), len(topic.partitions)):
-            lanes.append(self._new_lane(topic, number, slots, self._session.directory))
+            lanes.append(self._new_lane(topic, number, slots, self._session.metadata))
             self._lane_count += 1
 
     def _drop(self, lanes: list[PartitionQueue], keep: int, error: Error) -> None:
@@ -387,7 +387,7 @@ class RecordAccumulator:
         for _ in range(min(len(lanes), _STICKY_TRIES)):
             slots.sticky = (slots.sticky + 1) % len(lanes)
             lane = lanes[slots.sticky]
-            if lane.is_flowing(session.exchange):
+            if lane.is_flowing(session.requests):
                 return lane
         # Under a backlog everywhere they take turns.
         slots.sticky = (slots.sticky + 1) % len(lanes)

@@ -59,7 +59,7 @@ class PartitionQueue:
     is_transactional = False
 
     def __init__(
-        self, topic: TopicInfo, number: int, slots: TopicBatches, directory: MetadataCache
+        self, topic: TopicInfo, number: int, slots: TopicBatches, metadata: MetadataCache
     ) -> None:
         self.topic = topic
         self.partition = PartitionId(topic.id, number)
@@ -76,14 +76,14 @@ class PartitionQueue:
         self.last_error: Error | None = None
         """The most telling one since a batch last succeeded."""
 
-        self._directory = directory
+        self._metadata = metadata
         self._sealed: deque[ProducerBatch] = deque()  # from the oldest unresolved one on
         self._sent = 0  # how many of those have gone out since the last failure
         self._in_flight = 0
         self._probing = False  # After a failure batches go singly, until one succeeds.
         self._broken = False  # The sequence has a hole: what is not in the log needs new numbers.
         self._backoff = Backoff()
-        self._producer_id = directory.draw_producer_id()
+        self._producer_id = metadata.draw_producer_id()
         self._epoch = self._next_sequence = 0
 
     @property
@@ -112,12 +112,12 @@ class PartitionQueue:
         """Whether its batches must wait for the partition to join a transaction."""
         return False
 
-    def is_flowing(self, exchange: Requests) -> bool:
+    def is_flowing(self, requests: Requests) -> bool:
         """Whether a batch opened now should leave without delay."""
         if self.leader is None or self.has_backlog:
             return False
         address = self.leader.shard.address
-        return address in exchange.connected or address not in exchange.opened
+        return address in requests.connected or address not in requests.opened
 
     def unresolved(self) -> list[ProducerBatch]:
         return [b for b in (*self._sealed, self.open) if b is not None and not b.resolved]
@@ -215,10 +215,10 @@ class PartitionQueue:
         return any(batch.maybe_written and not batch.resolved for batch in self._sealed)
 
     def _start_epoch(self) -> None:
-        if self._epoch < _LAST_EPOCH and self._directory.may_produce_as(self._producer_id):
+        if self._epoch < _LAST_EPOCH and self._metadata.may_produce_as(self._producer_id):
             self._number_under(self._producer_id, self._epoch + 1)
         else:
-            self._number_under(self._directory.draw_producer_id(), 0)
+            self._number_under(self._metadata.draw_producer_id(), 0)
 
     def _number_under(self, producer_id: int, epoch: int) -> None:
         self._producer_id, self._epoch, self._next_sequence = producer_id, epoch, 0

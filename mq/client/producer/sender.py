@@ -74,15 +74,15 @@ class Sender:
         self._busy: dict[_ShardQueue, None] = {}  # those with something waiting
         self._resting: dict[PartitionQueue, None] = {}  # backing off, or without a leader
         self._rested_at = math.inf
-        self._version = session.directory.version
+        self._version = session.metadata.version
         session.parts.append(self)
 
     def advance(self) -> float:
         session, budget = self._session, self.accumulator.budget
         budget.watched = False
         self.accumulator.register_opened()
-        if self._version != session.directory.version:
-            self._version = session.directory.version
+        if self._version != session.metadata.version:
+            self._version = session.metadata.version
             self._reroute()
         deadline = self.accumulator.expire()
         self.accumulator.follow_growth()
@@ -108,7 +108,7 @@ class Sender:
         now = self._session.now
         if lane.leader is None or lane.retry_at > now:
             if lane.leader is None:
-                self._session.directory.doubt()
+                self._session.metadata.request_update()
             self._resting[lane] = None
             due = now + _RECHECK_SECONDS if lane.leader is None else lane.retry_at
             self._rested_at = min(self._rested_at, due)
@@ -128,7 +128,7 @@ class Sender:
         for outlet in list(self._outlets.values()):
             for request in list(outlet.requests):
                 if _has_lost_leader(request):
-                    self._session.exchange.abandon(request.id)
+                    self._session.requests.abandon(request.id)
             outlet.sealed.clear()
             outlet.filling.clear()
         self._outlets = {shard: o for shard, o in self._outlets.items() if o.requests}
@@ -140,8 +140,8 @@ class Sender:
     def _dispatch(self, outlet: _ShardQueue) -> float:
         """Send what is due, and say when more will be."""
         session = self._session
-        if not session.exchange.reach(outlet.shard.address):
-            session.directory.doubt()
+        if not session.requests.ready(outlet.shard.address):
+            session.metadata.request_update()
             return session.now + _RECHECK_SECONDS
         while outlet.bytes_in_flight < WINDOW_BYTES and len(outlet.requests) < _WINDOW_REQUESTS:
             request = _ProduceRequest()
@@ -208,13 +208,13 @@ class Sender:
         for is_large, run in groupby(parts, lambda part: len(part) >= _OWN_FRAME_BYTES):
             neighbours = list(run)
             frames += neighbours if is_large else [b"".join(neighbours)]
-        request.id = self._session.exchange.send(
+        request.id = self._session.requests.send(
             outlet.shard.address,
             Kind.PRODUCE,
             outlet.shard.route,
             frames,
             partial(self._hear, outlet, request),
-            patience=_PATIENCE_SECONDS,
+            timeout=_PATIENCE_SECONDS,
         )
         now, cost = self._session.now, len(request.batches) * _SECONDS_PER_BATCH
         paced_until = max(outlet.paced_until, now - _BURST_SECONDS) + cost
@@ -238,7 +238,7 @@ class Sender:
             if error is not None and target[1] != lane.leader:
                 lane.retry_at = -math.inf
             elif error is not None and not isinstance(error, Busy | OutOfSequence):
-                self._session.directory.doubt()
+                self._session.metadata.request_update()
             self.queue(lane)
 
 

@@ -42,9 +42,9 @@ class TransactionalQueue(PartitionQueue):
         topic: TopicInfo,
         number: int,
         slots: TopicBatches,
-        directory: MetadataCache,
+        metadata: MetadataCache,
     ) -> None:
-        super().__init__(topic, number, slots, directory)
+        super().__init__(topic, number, slots, metadata)
         self._current = current
         self._attempt = TransactionState()
 

@@ -220,7 +220,7 @@ class Transactor:
                     attempt.enrolled.add(partition)
                     self._sender.queue(lane)
             if missed:
-                session.directory.doubt()
+                session.metadata.request_update()
                 yield from calls.sleep(session, session.now + backoff.next())
 
     def _end(
@@ -280,7 +280,7 @@ class Transactor:
         return TransactionAborted.because(cause)
 
     def _silence(self) -> str:
-        outage = self._session.directory.outage()
+        outage = self._session.metadata.outage()
         return str(outage or "The coordinator does not answer. See `mq cluster health`.")
 
 

@@ -91,8 +91,8 @@ class Session:
         self.transports: frozenset[str] = frozenset()
         """Those in use for records, where `transport` is what the user asked for."""
 
-        self.exchange = Requests()
-        self.directory = MetadataCache(self.exchange, servers, random)
+        self.requests = Requests()
+        self.metadata = MetadataCache(self.requests, servers, random)
         self.parts: list[Part] = []
         self.callbacks: deque[Callable[[], object]] = deque()
         """The user's code, for the driver to run in order and outside any lock."""
@@ -102,7 +102,7 @@ class Session:
 
     @property
     def now(self) -> float:
-        return self.exchange.now
+        return self.requests.now
 
     def spawn(
         self, operation: Operation[T], on_done: Callable[[], object] | None = None
@@ -122,38 +122,38 @@ class Session:
         self.deadline = -math.inf
 
     def connected(self, address: Address, now: float) -> None:
-        self.exchange.now = now
-        self.exchange.connected.add(address)
-        self.exchange.refusals.forget(address)
-        self.directory.connected(address)
+        self.requests.now = now
+        self.requests.connected.add(address)
+        self.requests.refusals.forget(address)
+        self.metadata.connected(address)
 
     def disconnected(self, address: Address, now: float) -> None:
-        self.exchange.now = now
-        if address in self.exchange.connected:
-            self.exchange.disconnected(address)
-            self.directory.doubt()
+        self.requests.now = now
+        if address in self.requests.connected:
+            self.requests.disconnected(address)
+            self.metadata.request_update()
 
     def refused(self, address: Address, error: Error, now: float) -> None:
         """The node turned the handshake down. A later `Connect` tries again."""
-        self.exchange.now = now
-        self.exchange.refusals.add(address, error, now)
-        self.directory.doubt()
+        self.requests.now = now
+        self.requests.refusals.add(address, error, now)
+        self.metadata.request_update()
 
     def received(self, address: Address, frames: Sequence[Buffer], now: float) -> None:
-        self.exchange.now = now
-        self.exchange.received(address, frames)
+        self.requests.now = now
+        self.requests.received(address, frames)
 
     def unsent(self, request_id: int, now: float) -> None:
-        self.exchange.now = now
-        self.exchange.unsent(request_id)
+        self.requests.now = now
+        self.requests.unsent(request_id)
         self.again()
 
     def advance(self, now: float) -> list[Effect]:
-        exchange, directory, tasks = self.exchange, self.directory, self._tasks
-        exchange.now = now
+        requests, metadata, tasks = self.requests, self.metadata, self._tasks
+        requests.now = now
         self.deadline = deadline = math.inf
-        if now >= exchange.check_at and exchange.check():
-            directory.doubt()
+        if now >= requests.check_at and requests.check():
+            metadata.request_update()
         for _ in range(len(tasks)):
             deadline = min(deadline, tasks[0].step())
             if tasks[0].done:
@@ -162,10 +162,10 @@ class Session:
                 tasks.rotate(-1)
         for part in self.parts:
             deadline = min(deadline, part.advance())
-        if now >= directory.poll_at:
-            directory.poll()
-        self.deadline = min(self.deadline, deadline, exchange.check_at, directory.poll_at)
-        effects, exchange.effects = exchange.effects, []
+        if now >= metadata.poll_at:
+            metadata.poll()
+        self.deadline = min(self.deadline, deadline, requests.check_at, metadata.poll_at)
+        effects, requests.effects = requests.effects, []
         return effects
 
     def abort(self, error: Error) -> None:

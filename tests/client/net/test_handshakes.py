@@ -25,8 +25,8 @@ def test_one_nodes_refusal_does_not_count_while_another_admits_the_client():
     session = Session([BEHIND, CURRENT], 30, Random(0))
     session.advance(0)
     session.refused(BEHIND, Unauthorized("No."), 0)
-    assert session.exchange.lockout() is None
+    assert session.requests.lockout() is None
     session.connected(CURRENT, 0.3)
-    assert session.exchange.lockout() is None
+    assert session.requests.lockout() is None
     session.disconnected(CURRENT, 0.4)
-    assert isinstance(session.exchange.lockout(), Unauthorized)
+    assert isinstance(session.requests.lockout(), Unauthorized)

@@ -25,7 +25,7 @@ class Growing(Producing):
 
     def grow(self, leaders=(1, 2), epoch=1):
         self.set_topic(leaders, epoch=epoch)
-        self.session.directory.look()
+        self.session.metadata.refresh()
         self.run(0.1)
 
     def refuse_as_grown(self, request, leaders=(1, 2), epoch=1):

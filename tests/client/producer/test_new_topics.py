@@ -38,7 +38,7 @@ def test_the_work_for_a_new_topic_does_not_grow_with_those_in_use():
         for request in script.take():
             request.results(*[0] * len(request.batches))
     assert script.names_asked < 2 * 200
-    assert script.session.directory.version < 10
+    assert script.session.metadata.version < 10
 
 
 def test_a_reply_that_was_asked_for_earlier_does_not_seem_to_delete_a_new_topic():
@@ -59,10 +59,10 @@ def test_a_node_that_is_silent_or_behind_does_not_hold_up_a_new_topic():
     script = ManyTopics(3)
     script.first_send("t0")
     script.run(4)
-    asked = script.session.directory.metadata.answered_by
+    asked = script.session.metadata.latest.answered_by
     script.stale[asked] = replace(script.metadata, revision=0, topics=())
     first = script.first_send("t1")
-    script.silent.add(script.session.directory.metadata.answered_by)
+    script.silent.add(script.session.metadata.latest.answered_by)
     second = script.first_send("t2")
     script.run(0.5)
     assert not any(task.result().done() for task in (first, second))

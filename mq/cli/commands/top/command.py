@@ -106,8 +106,8 @@ class _Watcher:
         cluster = yield from self._describe(metadata)
         deadline = session.now + patience
         yield from self._lag.report(session.now)  # This begins it, beside the samples.
-        alive = [node for node in session.directory.nodes.values() if node.alive]
-        addresses = [session.directory.address_of(node.id) for node in alive]
+        alive = [node for node in session.metadata.nodes.values() if node.alive]
+        addresses = [session.metadata.address_of(node.id) for node in alive]
         before = self._samples
         self._samples = yield from sample_nodes(session, addresses, deadline)
         lag = yield from self._lag.report(deadline)
@@ -127,8 +127,8 @@ class _Watcher:
         self, metadata: Metadata, deadline: float
     ) -> Operation[CoordinatorStatus | None]:
         session, node_id = self._session, metadata.coordinator
-        if node_id in self._samples and node_id in session.directory.nodes:
-            address, request = session.directory.address_of(node_id), DescribeCoordinator()
+        if node_id in self._samples and node_id in session.metadata.nodes:
+            address, request = session.metadata.address_of(node_id), DescribeCoordinator()
             with suppress(Unavailable):
                 return (yield from ask_once(session, address, wire.COORDINATOR, request, deadline))
         return None

@@ -215,7 +215,7 @@ class GroupMember:
         if self._unstarted:
             self.store_starts()
         if self._lacks_metadata:
-            self._session.directory.doubt()
+            self._session.metadata.request_update()
         if now >= self._commit_at:
             self._commit_at = now + max(self._settings.commit_interval, _LEAST_COMMIT_INTERVAL)
             if self._settings.commit == "after":
@@ -244,7 +244,7 @@ class GroupMember:
 
     def _news(self) -> tuple[int, int]:
         assignment = self.membership.assignment
-        metadata_version = self._session.directory.version if self._lacks_metadata else 0
+        metadata_version = self._session.metadata.version if self._lacks_metadata else 0
         return assignment.version if assignment else 0, metadata_version
 
     def _adopt(self, grants: Iterable[PartitionOwnership]) -> list[OwnedPartition]:
@@ -261,10 +261,10 @@ class GroupMember:
         return assigned
 
     def _take_on(self, grant: PartitionOwnership) -> OwnedPartition | None:
-        directory, assignment = self._session.directory, self.membership.assignment
+        metadata, assignment = self._session.metadata, self.membership.assignment
         assert assignment is not None
         topic_id, number = grant.partition
-        topic = directory.topics.get(assignment.topic_names[topic_id])
+        topic = metadata.topics.get(assignment.topic_names[topic_id])
         if topic is None or topic.id != topic_id or number >= len(topic.partitions):
             self._lacks_metadata = True
             return None

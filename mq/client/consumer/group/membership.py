@@ -89,7 +89,7 @@ class GroupMembership:
     def outage(self) -> Error:
         """Why nothing has been heard."""
         cause = self._last_error or "See `mq cluster health`."
-        return self._session.directory.outage() or Unavailable(
+        return self._session.metadata.outage() or Unavailable(
             f"The coordinator does not serve group {self.sender.group!r}. {cause}"
         )
 
@@ -160,7 +160,7 @@ class GroupMembership:
             wait_ms = 0 if is_urgent else min(round(timeout * 1000 / 4), MAX_HEARTBEAT_WAIT_MS)
             seen = self.assignment.version
             names, matches = selection.names, None
-            news = names, session.directory.coordinator()
+            news = names, session.metadata.coordinator()
             if selection.pattern and news != told:
                 matches = PatternMatches(selection.pattern.pattern, names)
             request = GroupHeartbeat(
@@ -179,13 +179,13 @@ class GroupMembership:
     def _attempt(
         self, request: Request[Reply], is_wanted: Callable[[], bool], wait: float = 0.0
     ) -> Operation[Reply | None]:
-        session, directory = self._session, self._session.directory
-        sent_at, asked = session.now, directory.coordinator()
+        session, metadata = self._session, self._session.metadata
+        sent_at, asked = session.now, metadata.coordinator()
         if not self._is_failing:
             self.silent_since = max(self.silent_since, sent_at + wait)
 
         def is_current() -> bool:
-            return self.ended is None and is_wanted() and directory.coordinator() == asked
+            return self.ended is None and is_wanted() and metadata.coordinator() == asked
 
         try:
             if asked is None:
@@ -197,7 +197,7 @@ class GroupMembership:
             elif is_wanted() and self.ended is None:
                 self._is_failing, self._last_error = True, error.with_traceback(None)
                 self.silent_since = min(self.silent_since, session.now)
-                directory.doubt()
+                metadata.request_update()
                 yield from calls.sleep(session, session.now + self._backoff.next())
             return None
         self.proven_until = max(self.proven_until, sent_at + self._settings.session_timeout)
