@@ -1,38 +1,41 @@
-"""What a principal may do, as a process's view has it. Whatever no rule allows is denied.
+"""The one place where access is checked. Whatever no rule allows is denied.
 
-On a secured cluster a client's id, in rings and on the way to the coordinator, is that of its
-connection followed by the public key that its handshake proved, or by `CLUSTER` for the cluster's.
-So what is kept for a client is kept apart from other keys', and each process sees for itself when
-a key is revoked. A Kafka client's ends with `Certificate.key`, whose prefix neither of those has.
+Every native request passes `Authorizer.authorize` or `Authorizer.authorize_kind` before it is
+served, so a limit on what a principal may use, such as a quota, belongs there too.
 """
 
 import shlex
-from collections.abc import Callable, Iterable
-from typing import Literal, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
 
-from mq.protocol.errors import Unauthorized, Unavailable
-from mq.protocol.metadata import PartitionId, is_internal
+from msgspec.structs import replace
+
+from mq.auth.principals import CERTIFICATE_PREFIX, Certificate, key_of
+from mq.protocol.acls import AccessChange, AccessQuery
+from mq.protocol.apis import API_OF, CLIENT_KINDS, Access, Need
+from mq.protocol.classic_transactions import InitClassic
+from mq.protocol.control import Request
+from mq.protocol.errors import InvalidConfig, Unauthorized, Unavailable
+from mq.protocol.metadata import is_internal
 from mq.protocol.principals import (
-    CERTIFICATE_PREFIX,
     CLUSTER,
     NOBODYS_ID_SPACE,
     RIGHTS,
-    Certificate,
     Principal,
     Resource,
     Right,
     id_space_of,
 )
+from mq.protocol.transactions import InitProducer
 from mq.protocol.view import View
+from mq.protocol.wire import Kind
 from mq.transport.refusal_log import RefusalLog
 
-Access = Right | Literal["see"]
-"""Any right on a thing lets a principal see it, and so does read on the cluster."""
+R = TypeVar("R", bound=Request[Any])
 
 Sees = Callable[[Resource, str], bool]
 """Whether the sender of a request may learn of the thing with this name."""
 
-_SEPARATOR = b"\0"
 _EVERYTHING: frozenset[Access] = frozenset((*RIGHTS, "see"))
 _MEETS: dict[Right, frozenset[Access]] = {
     "read": frozenset(("read", "see")),
@@ -43,18 +46,6 @@ _MEETS: dict[Right, frozenset[Access]] = {
 
 def sees_all(resource: Resource, name: str) -> bool:
     return True
-
-
-def client_id(connection: bytes, key: str) -> bytes:
-    return connection + _SEPARATOR + key.encode()
-
-
-def connection_of(client: bytes) -> bytes:
-    return client.rpartition(_SEPARATOR)[0]
-
-
-def key_of(client: bytes) -> str:
-    return client.rpartition(_SEPARATOR)[2].decode("latin-1")
 
 
 class Rights:
@@ -71,21 +62,21 @@ class Rights:
         self._names: dict[tuple[Resource, Access], set[str]] = {}
         prefixes: dict[tuple[Resource, Access], list[str]] = {}
         for rule in principal.rules:
-            for need in _MEETS[rule.right]:
+            for access in _MEETS[rule.right]:
                 if rule.pattern.endswith("*"):
-                    prefixes.setdefault((rule.resource, need), []).append(rule.pattern[:-1])
+                    prefixes.setdefault((rule.resource, access), []).append(rule.pattern[:-1])
                 else:
-                    self._names.setdefault((rule.resource, need), set()).add(rule.pattern)
+                    self._names.setdefault((rule.resource, access), set()).add(rule.pattern)
         self._prefixes = {key: tuple(found) for key, found in prefixes.items()}
         self._runs_cluster = not self.limited or ("cluster", "admin") in self._names
         self._watches_cluster = ("cluster", "see") in self._names
 
-    def allows(self, need: Access, resource: Resource, name: str = "") -> bool:
-        if self._runs_cluster or (need == "see" and self._watches_cluster):
+    def allows(self, access: Access, resource: Resource, name: str = "") -> bool:
+        if self._runs_cluster or (access == "see" and self._watches_cluster):
             return True
         if resource == "topic" and is_internal(name):
             return False  # They hold every principal's offsets and transactions.
-        key = resource, need
+        key = resource, access
         return name in self._names.get(key, ()) or name.startswith(self._prefixes.get(key, ()))
 
     def sees(self, resource: Resource, name: str) -> bool:
@@ -95,13 +86,13 @@ class Rights:
         topic = self._view.topics.get(topic_id)
         return topic is not None and self.sees("topic", topic.name)
 
-    def require(self, need: Access, resource: Resource, name: str = "") -> None:
-        if not self.allows(need, resource, name):
-            self.refuse(self._lack(need, resource, name))
+    def require(self, access: Access, resource: Resource, name: str = "") -> None:
+        if not self.allows(access, resource, name):
+            self.refuse(self._lack(access, resource, name))
 
-    def require_topic(self, need: Access, topic_id: int) -> None:
+    def require_topic(self, access: Access, topic_id: int) -> None:
         """One lookup, once the topic has been asked about."""
-        if need in self._by_topic.get(topic_id, ()):
+        if access in self._by_topic.get(topic_id, ()):
             return
         if topic := self._view.topics.get(topic_id):
             if len(self._by_topic) > 2 * len(self._view.topics):
@@ -109,40 +100,46 @@ class Rights:
             if topic_id not in self._by_topic:
                 met = (each for each in _EVERYTHING if self.allows(each, "topic", topic.name))
                 self._by_topic[topic_id] = frozenset(met)
-            if need not in self._by_topic[topic_id]:
+            if access not in self._by_topic[topic_id]:
                 # An id proves nothing, so the name is told only to those who may see it.
                 shown = topic.name if "see" in self._by_topic[topic_id] else None
-                self.refuse(self._lack(need, "topic", shown))
+                self.refuse(self._lack(access, "topic", shown))
         else:
-            self.require_some_topic(need)  # To hear that it is gone, or is not known here yet.
+            self.require_some_topic(access)  # To hear that it is gone, or is not known here yet.
 
-    def require_some_topic(self, need: Access) -> None:
-        key: tuple[Resource, Access] = "topic", need
-        if not (key in self._names or key in self._prefixes or self.allows(need, "topic")):
-            self.refuse(self._lack(need, "topic", None))
+    def require_some_topic(self, access: Access) -> None:
+        key: tuple[Resource, Access] = "topic", access
+        if not (key in self._names or key in self._prefixes or self.allows(access, "topic")):
+            self.refuse(self._lack(access, "topic", None))
 
-    def require_partitions(self, need: Access, partitions: Iterable[PartitionId]) -> None:
-        if self.limited:
-            for partition in partitions:
-                self.require_topic(need, partition.topic_id)
+    def require_need(self, need: Need, request: Request[Any]) -> None:
+        if not need.when(request):
+            return
+        if need.targets is None:
+            self.require_some_topic(need.access)
+            return
+        for target in need.targets(request):
+            if isinstance(target, str):
+                self.require(need.access, need.resource, target)
+            else:
+                self.require_topic(need.access, target)
 
     def require_producer(self, producer_id: int) -> None:
         """Readers see producer ids. With another's, a writer could fence it or void its batches."""
         if producer_id >= 0 and id_space_of(producer_id) != self.principal.id_space:
             self.refuse(f"Producer id {producer_id} is not one of {self.principal.name!r}.")
 
-    def require_node(self, request: str) -> None:
-        if self.limited:
-            self.refuse(f"Only nodes send {request}, and {self.principal.name!r} is a client.")
+    def refuse_as_client(self, request: str) -> NoReturn:
+        self.refuse(f"Only nodes send {request}, and {self.principal.name!r} is a client.")
 
     def refuse(self, reason: str) -> NoReturn:
         self._refusals.add(reason)
         raise Unauthorized(reason)
 
-    def _lack(self, need: Access, resource: Resource, name: str | None) -> str:
+    def _lack(self, access: Access, resource: Resource, name: str | None) -> str:
         who = self.principal.name
-        right = "read" if need == "see" else need
-        lacks = f"The name {who!r} has no {'' if need == 'see' else f'{need} '}right on"
+        right = "read" if access == "see" else access
+        lacks = f"The name {who!r} has no {'' if access == 'see' else f'{access} '}right on"
         if name is None:
             return f"{lacks} that {resource}. `mq key whoami` shows the rights that it has."
         target, flag = "the cluster", "--cluster"
@@ -155,7 +152,7 @@ class Rights:
 
 
 class Authorizer:
-    """Finds the rights of a request's sender."""
+    """Checks requests against the principals in one process's view of the metadata."""
 
     def __init__(self, view: View, *, secured: bool) -> None:
         self.secured = secured
@@ -164,11 +161,40 @@ class Authorizer:
         self._unlimited = Rights(Principal(CLUSTER, id_space=0), view, self._refusals)
         self._known: dict[str, Rights] = {}
 
+    def authorize(self, client: bytes, request: Request[Any]) -> Rights:
+        """Raises `Unauthorized` unless the sender has what the request's row in `APIS` needs."""
+        rights = self.rights_of(client)
+        if rights.limited:
+            api = API_OF.get(type(request))
+            if api is None or api.needs is None:
+                rights.refuse_as_client(api.name if api else type(request).__name__)
+            for need in api.needs:
+                rights.require_need(need, request)
+        if not self.secured and isinstance(request, AccessChange | AccessQuery):
+            # Or anybody could plant a key, and be an administrator once the cluster is secured.
+            raise InvalidConfig(
+                "This cluster has no key, so everybody may do everything, and it keeps no keys or "
+                "rules. To secure it, run `mq key new-cluster` and set key_file on every node."
+            )
+        return rights
+
+    def authorize_kind(self, client: bytes, kind: Kind) -> None:
+        """For a shard, before it reads a request's body. The handler checks each topic in it."""
+        rights = self.rights_of(client)
+        if rights.limited and kind not in CLIENT_KINDS:
+            rights.refuse_as_client(f"requests of kind {kind.name}")
+
+    def with_id_space(self, request: R, rights: Rights) -> R:
+        """A producer gets an id in its principal's own range, whichever range it asked for."""
+        if isinstance(request, InitProducer | InitClassic):
+            return replace(request, id_space=rights.principal.id_space if self.secured else None)
+        return request
+
     def admits(self, key: str) -> bool:
         return not self.secured or key == CLUSTER or key in self.view.key_names
 
     def rights_of(self, client: bytes) -> Rights:
-        """Ask for each request: the answer changes with the view. Raises for an unknown key."""
+        """Call it for each request: rights change with the view. Raises for an unknown key."""
         if not self.secured or (key := key_of(client)) == CLUSTER:
             return self._unlimited
         if (name := self.view.key_names.get(key)) is not None:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import msgspec
 
 from mq.auth.authorizer import Rights
-from mq.coordinator import admission
+from mq.auth.visibility import visible_part
+from mq.coordinator.cluster import principals
 from mq.coordinator.core import Coordinator, Request, StoreResult, not_coordinator
 from mq.coordinator.effects import (
     Effect,
@@ -32,6 +33,7 @@ from mq.process.child import SupervisorLink, start_child
 from mq.process.supervision import COORDINATOR_ENDPOINT, CoordinatorSpec, Fatal
 from mq.protocol import membership, wire
 from mq.protocol.acls import AccessQuery
+from mq.protocol.apis import Route, decode_request
 from mq.protocol.errors import Error, InvalidRequest
 from mq.transport import curve, sockets
 from mq.transport.address import Address
@@ -47,9 +49,6 @@ COMPLAINT_INTERVAL = 10.0
 GC_THRESHOLD = 50_000
 """At Python's default, loading 50,000 partitions takes 690 ms, and at this 270 ms."""
 
-_REQUEST: "msgspec.json.Decoder[Request | AccessQuery]" = msgspec.json.Decoder(
-    Request | AccessQuery
-)
 log = logging.getLogger(__name__)
 
 
@@ -133,16 +132,16 @@ class CoordinatorProcess:
         try:
             header = wire.decode_header(frames[2] if len(frames) > 2 else b"")
             request = _read_request(header, b"".join(frames[3:]))
-            if (guard := self._core.guard) is None:
+            if (authorizer := self._core.guard) is None:
                 raise not_coordinator()
-            rights = guard.rights_of(client=envelope[1])
-            request = admission.admit(request, rights, secured=guard.secured)
+            rights = authorizer.authorize(envelope[1], request)
+            request = authorizer.with_id_space(request, rights)
         except Error as error:
             self._reply(_Caller(envelope, header), error)
             return
         caller = _Caller(envelope, header, rights)
         if isinstance(request, AccessQuery):
-            self._reply(caller, admission.answer(request, rights, guard.view))
+            self._reply(caller, principals.describe(authorizer.view, request, rights.principal))
         else:
             self._carry_out(self._core.request(caller, request, time.monotonic(), rights.sees))
 
@@ -151,7 +150,7 @@ class CoordinatorProcess:
             self._clients.send(*caller.envelope, *caller.header.refusal(result))
         else:
             assert caller.rights is not None
-            body = msgspec.json.encode(admission.shown(result, caller.rights))
+            body = msgspec.json.encode(visible_part(result, caller.rights))
             self._clients.send(*caller.envelope, caller.header.reply(len(body)), body)
 
     def _carry_out(self, effects: list[Effect]) -> None:
@@ -193,7 +192,8 @@ def _read_request(header: wire.Header, body: bytes) -> Request | AccessQuery:
         raise InvalidRequest(
             f"The header announces a body of {header.body_bytes:,} bytes, but {len(body):,} came."
         )
-    return wire.decode_json(body, _REQUEST)
+    request: Request | AccessQuery = decode_request(Route.COORDINATOR, body)
+    return request
 
 
 def main() -> None:

@@ -2,7 +2,8 @@
 
 from enum import IntFlag
 
-from mq.auth.authorizer import Access, Rights
+from mq.auth.authorizer import Rights
+from mq.protocol.apis import Access
 from mq.protocol.principals import Resource
 
 NOT_ASKED = -(1 << 31)

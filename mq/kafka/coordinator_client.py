@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from mq.auth import needs
 from mq.auth.authorizer import Authorizer
 from mq.kafka.connections.connection import Connection
 from mq.kafka.shard_client import request_ids
@@ -91,7 +90,7 @@ class CoordinatorClient:
         """
         deadline = time.monotonic() + seconds
         while True:
-            needs.authorize(self._guard.rights_of(connection.client), request)
+            self._guard.authorize(connection.client, request)
             left = deadline - time.monotonic()
             try:
                 if self._view.coordinator == self._node_id:

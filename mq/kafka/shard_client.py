@@ -9,9 +9,7 @@ import msgspec
 
 from mq.kafka.connections.connection import Connection
 from mq.kafka.tasks import Future
-from mq.process import envelope
-from mq.process.envelope import Envelope
-from mq.process.ring_port import RingPort
+from mq.process.ring_port import Envelope, RingPort, envelope_prefix
 from mq.process.supervision import RingPair
 from mq.protocol import wire
 from mq.protocol.control import Request
@@ -57,7 +55,7 @@ class ShardClient:
         if on_reply:
             self._asked[header.request_id] = connection, on_reply
         writer = self._ports[shard].writer
-        writer.send(envelope.envelope_prefix(connection.client, header.encode()), *parts)
+        writer.send(envelope_prefix(connection.client, header.encode()), *parts)
         if writer.backlog_bytes:
             self._held[shard].append(connection.hold())
         elif self._held[shard]:  # This send took the backlog along, so the port will say nothing.

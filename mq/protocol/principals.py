@@ -1,8 +1,8 @@
-"""Who may use a secured cluster, and for what: names, what proves them, and their rules."""
+"""Who may use a secured cluster, and for what: names, their keys, and their rules."""
 
 import re
 from random import Random
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -24,7 +24,6 @@ MAX_RULES = 50_000
 NOBODYS_ID_SPACE = (1 << 15) - 1
 """That of a certificate whose name has no rules. Names take the lowest free, so none has it."""
 
-CERTIFICATE_PREFIX = "certificate:"
 PUBLIC_PREFIX = "mq-public-"
 SECRET_PREFIX = "mq-secret-"
 
@@ -69,28 +68,6 @@ class Principal(Struct, frozen=True, omit_defaults=True):
     def exists(self) -> bool:
         """A revocation outlasts keys and rules, or new rules would revive the certificates."""
         return self.in_use or self.certificates_revoked_before is not None
-
-
-class Certificate(NamedTuple):
-    """What a TLS handshake proved. It stands for the principal of that name."""
-
-    name: str
-    valid_from_ms: int
-
-    @classmethod
-    def from_key(cls, key: str) -> "Certificate":
-        valid_from, _, name = key.removeprefix(CERTIFICATE_PREFIX).partition(":")
-        return cls(name, int(valid_from))
-
-    @property
-    def key(self) -> str:
-        """What a client's id holds in place of a public key. Raises for a name that is none."""
-        check_principal_name(self.name)
-        return f"{CERTIFICATE_PREFIX}{self.valid_from_ms}:{self.name}"
-
-    def is_revoked_by(self, principal: Principal) -> bool:
-        before = principal.certificates_revoked_before
-        return before is not None and self.valid_from_ms < before
 
 
 def draw_producer_id(id_space: int | None, random: Random) -> int:

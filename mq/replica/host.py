@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from mq.auth import needs
 from mq.log import IoThreads, Log, Storage
 from mq.process.supervision import Update
 from mq.protocol import fetch, replication
@@ -83,7 +82,7 @@ class ReplicaHost:
         try:
             if header.kind not in self._handlers:
                 raise InvalidRequest(f"A shard serves no request of kind {header.kind.name}.")
-            needs.authorize_kind(self.guard.rights_of(client), header.kind)
+            self.guard.authorize_kind(client, header.kind)
             self._handlers[header.kind](Caller(client, header), body)
         except Error as error:
             self._context.meters.refused(error)

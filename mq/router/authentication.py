@@ -1,6 +1,6 @@
 """Who sent a request to a secured cluster: the key that its handshake proved, if still allowed."""
 
-from mq.auth.authorizer import client_id
+from mq.auth.principals import client_id
 from mq.protocol.errors import InvalidRequest, Unauthorized
 from mq.protocol.principals import CLUSTER
 from mq.protocol.view import View

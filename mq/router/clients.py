@@ -4,7 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 
-from mq.auth.authorizer import connection_of
+from mq.auth.principals import connection_of
 from mq.protocol import wire
 from mq.protocol.errors import Busy, Error
 from mq.protocol.view import View

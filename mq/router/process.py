@@ -5,16 +5,11 @@ It reads headers, never records.
 
 import resource
 
-import msgspec
-
-from mq.auth import needs
-from mq.process import envelope
 from mq.process.child import SupervisorLink
-from mq.process.envelope import Envelope
-from mq.process.ring_port import RingPort
+from mq.process.ring_port import Envelope, RingPort, envelope_prefix
 from mq.process.supervision import COORDINATOR_ENDPOINT, RouterSpec, Update
 from mq.protocol import wire
-from mq.protocol.control import GetMetadata
+from mq.protocol.apis import Route, decode_request
 from mq.protocol.errors import Busy, Error, InvalidRequest, NotCoordinator, NotLeader
 from mq.protocol.stats import GetRouterStats
 from mq.protocol.wire import Header, Kind
@@ -39,7 +34,6 @@ _FILES_PER_SHARD = 8
 """Clients' connections get the rest of the limit on open files."""
 
 _FAREWELL_MS = 100
-_OWN_REQUEST = msgspec.json.Decoder(GetMetadata | GetRouterStats)
 
 
 class Router:
@@ -96,7 +90,7 @@ class Router:
                     f"The header promises {header.body_bytes:,} bytes, but {size:,} follow."
                 )
             if header.route < len(self._shards):
-                self._to_shard(header, envelope.envelope_prefix(client, bytes(header_frame)), body)
+                self._to_shard(header, envelope_prefix(client, bytes(header_frame)), body)
             elif header.route == wire.ROUTER:
                 reply = self._answer(client, _control_body(header, body))
                 self._clients.reply(client, header.reply(len(reply)), memoryview(reply))
@@ -109,8 +103,8 @@ class Router:
             self._clients.refuse(connection, header, error)
 
     def _answer(self, client: bytes, body: bytes) -> bytes:
-        request = wire.decode_json(body, _OWN_REQUEST)
-        needs.authorize(self._directory.guard.rights_of(client), request)
+        request = decode_request(Route.ROUTER, body)
+        self._directory.guard.authorize(client, request)
         if isinstance(request, GetRouterStats):
             return self._stats.answer(self._supervisor.kafka_counts)
         return self._directory.answer(request, client)

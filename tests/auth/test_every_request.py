@@ -7,10 +7,10 @@ import pytest
 
 import mq
 import mq.protocol
-from mq.auth.needs import NEEDS
 from mq.protocol import acls, classic_groups, control, fetch, groups, moves, produce, shm, stats
 from mq.protocol import classic_transactions as classic_txn
 from mq.protocol import transactions as txn
+from mq.protocol.apis import API_OF
 from mq.protocol.metadata import PartitionId
 from mq.protocol.principals import Rule
 from mq.protocol.wire import COORDINATOR, ROUTER, Kind
@@ -128,13 +128,13 @@ def nobody(secured):
         yield wire
 
 
-def test_every_type_of_request_has_a_need_and_a_case():
+def test_every_type_of_request_has_a_row_and_a_case():
     for module in pkgutil.iter_modules(mq.protocol.__path__, "mq.protocol."):
         importlib.import_module(module.name)
     types = {each for each in control.Request.__subclasses__() if each.__module__.startswith("mq.")}
     cases = [request for _, request, _ in ANSWERED_WITH_NOTHING]
     cases += [each for listed in denied_requests(PartitionId(1, 0)).values() for each in listed]
-    assert types == set(NEEDS) == set(map(type, cases))
+    assert types == set(API_OF) == set(map(type, cases))
     assert set(Kind.__members__) == {"ERROR", "CONTROL", "PRODUCE", "FETCH", "JOURNAL", "BORROW"}
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from mq.kafka.shard_client import ShardClient
-from mq.process import envelope
+from mq.process.ring_port import MAX_MESSAGE_BYTES, decode_envelope
 from mq.process.supervision import RingPair
 from mq.protocol.wire import Kind
 from mq.ring import RingReader, create_ring
@@ -20,7 +20,7 @@ class FullRing:
         pair = RingPair(create_ring(RING_BYTES), create_ring(RING_BYTES))
         rig.callback(pair.requests.close)
         rig.callback(pair.replies.close)
-        self._reader = RingReader(pair.requests, envelope.MAX_MESSAGE_BYTES)
+        self._reader = RingReader(pair.requests, MAX_MESSAGE_BYTES)
         self._shards = ShardClient(rig.loop, [pair])
         self.peer = rig.connect()
         for number, body in enumerate(BODIES):
@@ -38,7 +38,7 @@ class FullRing:
     def take(self):
         bodies = []
         while (message := self._reader.peek()) is not None:
-            bodies.append(bytes(envelope.decode_envelope(message).body))
+            bodies.append(bytes(decode_envelope(message).body))
             self._reader.release()
         return bodies
 

@@ -10,8 +10,10 @@ from mq.coordinator.cluster.draft import Draft
 from mq.protocol import principals as limits
 from mq.protocol.acls import (
     AccessChange,
+    AccessQuery,
     AddRules,
     AllowKey,
+    ListPrincipals,
     RemoveRules,
     RevokeCertificates,
     RevokeKeys,
@@ -53,6 +55,16 @@ def decide(draft: Draft, request: AccessChange) -> Principal:
         draft.principals.append(new)
         draft.log(INFO, _account(old, new))
     return new
+
+
+def describe(
+    view: View, query: AccessQuery, sender: Principal
+) -> Principal | tuple[Principal, ...]:
+    if isinstance(query, ListPrincipals):
+        names = sorted(view.principals) if query.name is None else [query.name]
+        known = (view.principals[name] for name in names if name in view.principals)
+        return tuple(principal for principal in known if principal.in_use)
+    return sender
 
 
 def _unclaimed(view: View, request: AllowKey) -> str:

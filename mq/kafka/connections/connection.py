@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from mq.auth.authorizer import client_id
+from mq.auth.principals import client_id
 from mq.kafka import decoding
 from mq.kafka.api import Api
 from mq.kafka.call import ApiCall

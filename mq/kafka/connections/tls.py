@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mq.auth.authorizer import Authorizer
+from mq.auth.principals import Certificate
 from mq.kafka.connections.tls_stream import TlsStream
 from mq.kafka.limits import Limits
 from mq.process.supervision import TlsFiles
 from mq.protocol.errors import InvalidConfig
-from mq.protocol.principals import Certificate, check_principal_name
+from mq.protocol.principals import check_principal_name
 from mq.transport.loop import Loop
 from mq.transport.refusal_log import RefusalLog
 from mq.transport.tls_files import server_context

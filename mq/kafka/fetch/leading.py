@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from kio.schema.errors import ErrorCode
 
-from mq.auth.authorizer import Access, Rights
+from mq.auth.authorizer import Rights
 from mq.kafka.broker import Broker
 from mq.kafka.error_codes import KafkaError
+from mq.protocol.apis import Access
 from mq.protocol.metadata import PartitionId
 
 

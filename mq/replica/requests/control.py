@@ -2,13 +2,12 @@
 
 import msgspec
 
-from mq.auth import needs
+from mq.protocol.apis import Route, decode_request
 from mq.protocol.control import AddPartitionsOnLeader, DeleteRecords, ListOffsets
 from mq.protocol.errors import Error, Failure
 from mq.protocol.metadata import PartitionId
 from mq.protocol.shm import GetShmTicket
 from mq.protocol.stats import GetShardStats, MeasureBacklogs
-from mq.protocol.wire import decode_json
 from mq.replica.context import ShardContext
 from mq.replica.effects import Caller, IssueTicket, Reply
 from mq.replica.replicas import HostedReplicas
@@ -16,15 +15,6 @@ from mq.replica.requests.backlogs import BacklogRequests
 from mq.replica.requests.deletions import DeleteRecordsRequests
 from mq.replica.requests.offsets import ListOffsetsRequests
 from mq.replica.requests.stats import StatsRequests
-
-_REQUEST = msgspec.json.Decoder(
-    ListOffsets
-    | DeleteRecords
-    | AddPartitionsOnLeader
-    | GetShmTicket
-    | GetShardStats
-    | MeasureBacklogs
-)
 
 
 class ControlRequests:
@@ -37,8 +27,8 @@ class ControlRequests:
         self._backlogs = BacklogRequests(context, replicas)
 
     def receive(self, caller: Caller, body: memoryview) -> None:
-        request = decode_json(body, _REQUEST)
-        needs.authorize(self._context.guard.rights_of(caller.client), request)
+        request = decode_request(Route.SHARD, body)
+        self._context.guard.authorize(caller.client, request)
         match request:
             case ListOffsets():
                 self._offsets.receive(caller, request)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import count
 
 from mq.log import LogRead
-from mq.process.envelope import Envelope
+from mq.process.ring_port import Envelope
 from mq.process.supervision import SendfilePair
 from mq.protocol.sendfile import FILE_SET, MAX_SHARED_FILES
 from mq.protocol.wire import Kind, decode_header

@@ -2,9 +2,7 @@
 so requests are checked and replies are filled where they lie."""
 
 from mq.log import WouldBlock
-from mq.process import envelope
-from mq.process.envelope import Envelope
-from mq.process.ring_port import RingPort
+from mq.process.ring_port import Envelope, RingPort, envelope_prefix, envelope_prefix_bytes
 from mq.process.supervision import RingPair
 from mq.protocol.wire import Buffer, decode_header
 from mq.records import scratch
@@ -30,11 +28,11 @@ class RouterPort:
         return not self._replies.backlog_bytes
 
     def send(self, client: bytes, header: bytes, body: Buffer) -> None:
-        self._replies.send(envelope.envelope_prefix(client[KEY_BYTES:], header), body)
+        self._replies.send(envelope_prefix(client[KEY_BYTES:], header), body)
 
     def send_from_cache(self, caller: Caller, answer: FetchResponse) -> None:
         client = caller.client[KEY_BYTES:]
-        body_at = envelope.envelope_prefix_bytes(client)
+        body_at = envelope_prefix_bytes(client)
         slot = self._replies.reserve(body_at + answer.size)
         buffer = scratch(body_at + answer.size) if slot is None else slot
         try:
@@ -42,7 +40,7 @@ class RouterPort:
         except WouldBlock:
             self._replies.abort()
             raise
-        buffer[:body_at] = envelope.envelope_prefix(client, caller.header.reply(length))
+        buffer[:body_at] = envelope_prefix(client, caller.header.reply(length))
         if slot is None:
             self._replies.send(buffer[: body_at + length])
         else:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from mq.auth.authorizer import client_id
+from mq.auth.principals import client_id
 from mq.protocol.errors import Error
 from mq.protocol.limits import MAX_BODY_BYTES, MAX_CONTROL_BYTES
 from mq.protocol.shm import (

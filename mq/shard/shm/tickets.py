@@ -3,7 +3,7 @@
 import secrets
 from typing import NamedTuple
 
-from mq.auth.authorizer import key_of
+from mq.auth.principals import key_of
 from mq.protocol.shm import TICKET_SECONDS, TOKEN_BYTES, Purpose
 
 MAX_TICKETS = 1024

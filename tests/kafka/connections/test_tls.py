@@ -11,13 +11,14 @@ from contextlib import suppress
 import pytest
 
 from mq import InvalidConfig
-from mq.auth.authorizer import Authorizer, key_of
+from mq.auth.authorizer import Authorizer
+from mq.auth.principals import Certificate, key_of
 from mq.kafka.call import FileRange
 from mq.kafka.connections.tls import TlsAcceptor
 from mq.node.config_sources import load_config
 from mq.process.supervision import TlsFiles
 from mq.protocol.metadata import MetadataDelta
-from mq.protocol.principals import Certificate, Principal
+from mq.protocol.principals import Principal
 from mq.protocol.view import View
 from mq.transport.keys import Key, write_key
 from tests.kafka.certificates import Authority, Identity

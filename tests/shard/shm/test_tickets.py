@@ -1,6 +1,6 @@
 """Tickets, without I/O."""
 
-from mq.auth.authorizer import client_id
+from mq.auth.principals import client_id
 from mq.protocol.shm import TICKET_SECONDS
 from mq.shard.shm.tickets import MAX_TICKETS, Tickets
 
