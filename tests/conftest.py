@@ -19,7 +19,8 @@ SLOWEST_FIRST = [
 ]
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.addinivalue_line("markers", "transport(*names): see tests/client/conftest.py")
     # A shell's background job ignores SIGINT, and so would the processes that tests send it to.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)

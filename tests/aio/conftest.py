@@ -8,9 +8,16 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.client.conftest import admin, either_transport, new_topic, producer, read
+from tests.client.conftest import (
+    admin,
+    marked_transport,
+    new_topic,
+    producer,
+    pytest_generate_tests,
+    read,
+)
 
-__all__ = ["admin", "either_transport", "new_topic", "producer", "read"]
+__all__ = ["admin", "marked_transport", "new_topic", "producer", "pytest_generate_tests", "read"]
 
 
 @pytest.hookimpl(tryfirst=True)

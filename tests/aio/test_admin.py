@@ -3,6 +3,8 @@ import pytest
 import mq
 from mq.testing import Cluster
 
+pytestmark = pytest.mark.transport("tcp")
+
 
 async def test_a_cluster_is_drained_rebalanced_and_shrunk(tmp_path):
     with Cluster(2, directory=tmp_path) as cluster:

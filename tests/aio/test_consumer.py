@@ -8,6 +8,8 @@ import pytest
 import mq
 from tests.aio.tasks import TICK_SECONDS, bystander, cancel_after, numbers, until
 
+pytestmark = pytest.mark.transport("shm")
+
 
 @pytest.fixture
 def filled(new_topic, producer):
@@ -25,6 +27,7 @@ def committed(admin, group):
     return [partition.committed for partition in admin.describe_group(group).partitions]
 
 
+@pytest.mark.transport("tcp", "shm")
 async def test_the_calls_of_the_blocking_consumer_work(cluster, filled, admin):
     name = filled(10)
     options = {"group": name, "commit": "manual", "until": "end"}
@@ -46,6 +49,7 @@ async def test_the_calls_of_the_blocking_consumer_work(cluster, filled, admin):
 
 
 @pytest.mark.parametrize("commit", ["after", "before"])
+@pytest.mark.transport("tcp", "shm")
 async def test_a_read_cancelled_at_any_point_hands_out_nothing_and_skips_nothing(
     cluster, new_topic, commit
 ):

@@ -8,6 +8,8 @@ import pytest
 import mq
 from tests.expiring import expire
 
+pytestmark = pytest.mark.transport("tcp")
+
 
 async def test_a_loss_is_raised_until_the_group_is_told_to_go_on(cluster, new_topic, producer):
     producer.send_many(name := new_topic(), [b"v"] * 5).result()

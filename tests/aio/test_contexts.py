@@ -4,8 +4,11 @@ import asyncio
 from itertools import pairwise
 
 import psutil
+import pytest
 
 import mq.aio
+
+pytestmark = pytest.mark.transport("tcp")
 
 
 def test_fifty_producers_start_no_more_threads_than_one(cluster, new_topic):

@@ -11,6 +11,8 @@ import pytest
 import mq
 from tests.aio.tasks import bystander, numbers, until
 
+pytestmark = pytest.mark.transport("tcp")
+
 USES = {
     "Admin": lambda admin, name: admin.describe_topic(name),
     "Producer": lambda producer, name: producer.send(name, "0"),
@@ -60,6 +62,7 @@ async def test_admin_calls_run_side_by_side_and_start_no_thread(cluster, topic):
         assert set(threading.enumerate()) <= threads
 
 
+@pytest.mark.transport("tcp", "shm")
 async def test_the_loop_runs_while_a_client_connects_by_name(cluster, frozen):
     async with mq.aio.Admin(cluster.servers.replace("127.0.0.1", "localhost")) as admin:
         async with bystander() as rounds:
@@ -98,6 +101,7 @@ async def test_forgetting_to_close_warns(cluster, name, kind):
         assert (await result).offset == 5
 
 
+@pytest.mark.transport("tcp", "shm")
 def test_records_that_outlive_their_loop_are_flushed_at_exit(cluster, new_topic, read):
     program = """
 import asyncio, os, sys, mq

@@ -1,7 +1,11 @@
 import asyncio
 
+import pytest
+
 import mq.aio
 from tests.client.consumer.test_key_order import KEYS, by_key, in_order
+
+pytestmark = pytest.mark.transport("shm")
 
 
 async def test_each_key_keeps_its_order_while_the_topic_grows(cluster, new_topic, topic):

@@ -8,7 +8,10 @@ from mq.client.runtime import shutdown
 from mq.testing.ports import reserved_port
 from tests.aio.tasks import TICK_SECONDS, bystander, cancel_after, numbers, until
 
+pytestmark = pytest.mark.transport("tcp")
 
+
+@pytest.mark.transport("tcp", "shm")
 async def test_awaiting_a_delivery_confirms_its_record(cluster, new_topic, read):
     name = new_topic(2)
     async with mq.aio.Producer(cluster.servers, serializer=str) as producer:
@@ -20,6 +23,7 @@ async def test_awaiting_a_delivery_confirms_its_record(cluster, new_topic, read)
         assert await (await producer.send_many(name, [])) is None
 
 
+@pytest.mark.transport("tcp", "shm")
 async def test_concurrent_sends_keep_the_order_of_their_calls(cluster, new_topic, read):
     name = new_topic()
     async with mq.aio.Producer(cluster.servers, buffer_bytes=4096) as producer:
@@ -83,6 +87,7 @@ async def test_a_cancelled_wait_leaves_its_delivery_to_be_awaited_again(cluster,
         assert (await delivery).offset == 1
 
 
+@pytest.mark.transport("tcp", "shm")
 async def test_a_cancelled_close_goes_on_flushing(cluster, new_topic, read, frozen):
     name = new_topic()
     producer = mq.aio.Producer(cluster.servers)

@@ -5,6 +5,8 @@ import pytest
 import mq
 from tests.aio.tasks import cancel_after, numbers
 
+pytestmark = pytest.mark.transport("shm")
+
 
 @pytest.fixture
 def pipeline(cluster, new_topic, producer):

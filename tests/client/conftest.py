@@ -2,19 +2,25 @@ import os
 import subprocess
 import sys
 import textwrap
-import zlib
 
 import pytest
 
 import mq
 
 
+def pytest_generate_tests(metafunc):
+    """A test's own `transport` mark goes before its module's, and $MQ_TRANSPORT before both."""
+    mark = metafunc.definition.get_closest_marker("transport")
+    if mark and len(mark.args) > 1 and not os.environ.get("MQ_TRANSPORT"):
+        metafunc.parametrize("marked_transport", mark.args, indirect=True)
+
+
 @pytest.fixture(autouse=True)
-def either_transport(request, monkeypatch):
-    """Half of the tests take each path, always the same half, unless $MQ_TRANSPORT names one."""
+def marked_transport(request, monkeypatch):
+    mark = request.node.get_closest_marker("transport")
     if not os.environ.get("MQ_TRANSPORT"):
-        half = zlib.crc32(request.node.name.encode()) % 2
-        monkeypatch.setenv("MQ_TRANSPORT", ("tcp", "shm")[half])
+        name = getattr(request, "param", mark.args[0] if mark else "tcp")
+        monkeypatch.setenv("MQ_TRANSPORT", name)
 
 
 @pytest.fixture

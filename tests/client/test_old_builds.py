@@ -1,5 +1,9 @@
 """A Python built for old systems, as conda's is, lacks some of Linux's calls and constants."""
 
+import pytest
+
+pytestmark = pytest.mark.transport("tcp")
+
 OLD_BUILD = """
 import fcntl, os
 for module in fcntl, os:

@@ -8,6 +8,8 @@ import pytest
 import mq
 from tests.client.consumer.members import offsets, take
 
+pytestmark = pytest.mark.transport("tcp")
+
 
 def test_describe_shows_owners_and_lag_with_the_worst_first(
     new_topic, producer, join, admin, group

@@ -7,6 +7,8 @@ import pytest
 
 import mq
 
+pytestmark = pytest.mark.transport("tcp", "shm")
+
 
 @pytest.fixture
 def ten(producer, new_topic):

@@ -11,7 +11,10 @@ from tests.client.consumer.members import offsets, take
 from tests.expiring import expire
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.transport("shm")
 
+
+@pytest.mark.transport("tcp", "shm")
 def test_a_group_that_retention_has_passed_stays_until_it_is_told_to_go_on(
     cluster, filled, join, admin, group, committed
 ):

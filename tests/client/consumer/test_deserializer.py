@@ -7,6 +7,8 @@ import pytest
 import mq
 from tests.client.consumer.members import offsets, take
 
+pytestmark = pytest.mark.transport("tcp")
+
 STORED = [b"0", b"1", b"{", b"3"]
 
 

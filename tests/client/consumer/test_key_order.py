@@ -10,6 +10,8 @@ import pytest
 import mq
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.transport("shm")
+
 KEYS = 40
 
 

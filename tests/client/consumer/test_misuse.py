@@ -6,6 +6,8 @@ import pytest
 
 import mq
 
+pytestmark = pytest.mark.transport("tcp")
+
 
 def in_a_transaction(consumer, producer, out):
     with producer.transaction(consumer):

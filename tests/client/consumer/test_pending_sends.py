@@ -14,6 +14,8 @@ from mq.testing import Cluster
 from tests.client.consumer.members import offsets, take
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.transport("shm")
+
 
 @pytest.fixture
 def out(cluster):

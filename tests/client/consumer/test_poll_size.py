@@ -4,6 +4,8 @@ import pytest
 
 import mq
 
+pytestmark = pytest.mark.transport("tcp", "shm")
+
 COUNT, SIZE = 60, 900_000
 
 

@@ -10,6 +10,8 @@ from mq.testing import Cluster
 from tests.client.consumer.members import Running, offsets, stored_group
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.transport("tcp")
+
 
 class Handler:
     """Notes each offset, and raises on those given."""
@@ -28,6 +30,7 @@ def letters(read):
     return lambda name: [mq.DeadLetter.of(record) for record in read(name)]
 
 
+@pytest.mark.transport("shm")
 def test_a_dead_letter_keeps_the_record_and_says_where_it_came_from(
     new_topic, producer, join, read, group, committed
 ):
@@ -227,6 +230,7 @@ def restart_until_done(spawn, name, dead, retries, **plan):
 
 
 @pytest.mark.parametrize(("count", "retries", "attempts"), [(10, 2, 3), (400, 3, 4), (5, 0, 2)])
+@pytest.mark.transport("shm")
 def test_a_record_that_kills_its_process_is_dead_lettered_and_its_neighbours_are_not(
     cluster, filled, new_topic, spawn, letters, group, committed, count, retries, attempts
 ):

@@ -10,6 +10,8 @@ from tests.client.consumer.members import take
 from tests.secured import User, root
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.transport("shm")
+
 
 @pytest.fixture(params=["in a group", "alone"])
 def reader(request, cluster, group):

@@ -7,6 +7,8 @@ import pytest
 
 import mq
 
+pytestmark = pytest.mark.transport("tcp")
+
 MINUTE, MOMENT = timedelta(minutes=1), timedelta(milliseconds=1)
 SENDING = {"linger": MOMENT, "timeout": MINUTE, "transaction_timeout": MINUTE}
 READING = {

@@ -13,6 +13,8 @@ from mq.records import partition_for
 from mq.testing import Cluster
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.transport("tcp", "shm")
+
 
 @pytest.mark.parametrize(("acks", "compression"), [("all", None), (1, "lz4"), (0, None)])
 def test_records_arrive_in_order(cluster, new_topic, read, acks, compression):

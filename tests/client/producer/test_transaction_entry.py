@@ -9,6 +9,8 @@ import pytest
 import mq
 from tests.aio.tasks import TICK_SECONDS
 
+pytestmark = pytest.mark.transport("tcp")
+
 
 @pytest.fixture
 def source(new_topic, producer):

@@ -7,6 +7,8 @@ import pytest
 import mq
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.transport("tcp")
+
 
 @pytest.fixture
 def output(new_topic):

@@ -11,6 +11,8 @@ import mq
 from mq.testing import Cluster
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.transport("shm")
+
 
 @pytest.fixture
 def clients(cluster):
@@ -86,6 +88,7 @@ def frozen(pid):
         os.kill(pid, signal.SIGCONT)
 
 
+@pytest.mark.transport("tcp", "shm")
 def test_a_commit_is_visible_at_once_in_every_topic(writer, output, new_topic, values):
     other = new_topic()
     for count in range(1, 6):
@@ -98,6 +101,7 @@ def test_a_commit_is_visible_at_once_in_every_topic(writer, output, new_topic, v
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+@pytest.mark.transport("tcp", "shm")
 def test_an_exception_aborts_and_rewinds(writer, output, member, values, admin, error):
     consumer = member()
     with writer.transaction(consumer):
@@ -192,6 +196,7 @@ def test_a_failed_send_aborts_even_if_its_error_was_caught(writer, output, value
 
 
 @pytest.mark.parametrize("sends_again", [False, True])
+@pytest.mark.transport("tcp", "shm")
 def test_a_second_producer_fences_the_first_for_good(writer, output, clients, values, sends_again):
     successor = clients(mq.Producer, transactional_id=output)
 

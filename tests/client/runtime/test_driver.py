@@ -10,6 +10,8 @@ import pytest
 import mq
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.transport("tcp", "shm")
+
 
 def test_the_interpreter_flushes_as_it_exits(program, read):
     child = program("""

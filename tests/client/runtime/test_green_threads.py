@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+pytestmark = pytest.mark.transport("tcp")
+
 PATCHES = {
     "gevent": "import gevent.monkey; gevent.monkey.patch_all()",
     "gevent-after-mq": "import mq; mq.Producer, mq.Consumer, mq.Admin; "

@@ -5,6 +5,8 @@ import signal
 
 import pytest
 
+pytestmark = pytest.mark.transport("tcp")
+
 SEND = """
 def send(_=None):
     global producer
@@ -99,6 +101,7 @@ def ending(child):
 
 
 @pytest.mark.parametrize("end", ENDS)
+@pytest.mark.transport("shm")
 def test_the_sends_are_stored(program, read, end):
     assert ending(program(SEND + ENDS[end])) == ("", 0)
     assert len(read(program.topic)) == 500
@@ -120,6 +123,7 @@ def test_a_pools_workers_flush(program, read, kind, method):
 
 
 @pytest.mark.parametrize("kind", POOLS)
+@pytest.mark.transport("shm")
 def test_a_pools_workers_tell_of_every_failure(program, refusing, kind):
     output, _ = ending(program(f"T = {refusing!r}" + SEND + in_a_pool(kind, "fork")))
     counts = re.findall(r"([0-9,]+) sends failed", output)
@@ -177,6 +181,7 @@ def test_a_send_after_the_interpreter_has_shut_down_is_loud(program):
     assert status == 1
 
 
+@pytest.mark.transport("tcp", "shm")
 def test_asyncio_run_returns_once_the_sends_are_stored(program, read):
     child = program("""
         import asyncio
@@ -214,6 +219,7 @@ def work():
     assert status == 0
 
 
+@pytest.mark.transport("shm")
 def test_a_celery_worker_that_is_recycled_flushes(program, read):
     """Its pool, billiard, ends such a worker with a status of its own."""
     child = program(f"""{SEND}

@@ -14,6 +14,8 @@ from mq.client.runtime import callback_thread
 from mq.client.runtime.signals import uninterrupted
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.transport("shm")
+
 
 @pytest.fixture
 def impatient(monkeypatch):
@@ -163,6 +165,7 @@ def test_garbage_is_collected_though_turns_overlap_for_ever():
 
 
 @pytest.mark.parametrize("function", ["advance", "_wait", "_start"])
+@pytest.mark.transport("tcp", "shm")
 def test_a_signal_handler_may_send_and_close_during_result(program, read, function):
     """The signal comes as if a thread of native code had taken it, at each of three moments."""
     child = program(f"""

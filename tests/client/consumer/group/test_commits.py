@@ -8,6 +8,8 @@ import mq
 from tests.client.consumer.members import offsets, stored_group, take
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.transport("shm")
+
 
 def test_a_group_goes_on_where_it_stopped_and_others_read_by_themselves(
     cluster, filled, join, group

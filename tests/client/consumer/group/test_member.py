@@ -18,6 +18,8 @@ from mq.testing import Cluster
 from tests.client.consumer.members import Running, offsets, take
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.transport("tcp")
+
 QUICK = {"session_timeout": 1, "commit_interval": 0.01}
 """For members that are meant to expire."""
 
@@ -34,6 +36,7 @@ def shares(admin, group):
 
 
 @pytest.mark.parametrize("commit", ["after", "before"])
+@pytest.mark.transport("shm")
 def test_clean_joins_and_leaves_under_load_repeat_and_skip_nothing(
     new_topic, producer, join, admin, group, commit
 ):
@@ -124,6 +127,7 @@ def test_reading_to_the_end_does_not_wait_for_a_member_that_has_caught_up(filled
     assert list(join(name, until="end", session_timeout=600)) == []
 
 
+@pytest.mark.transport("shm")
 def test_a_killed_worker_is_followed_from_the_record_in_its_hand(filled, spawn, join, committed):
     name = filled(10)
     worker = spawn(name, hang_on=["0:6"], consumer=QUICK)
@@ -175,6 +179,7 @@ def test_a_member_that_waits_for_records_does_not_stall(new_topic, join):
     assert lost == []
 
 
+@pytest.mark.transport("shm")
 def test_a_paused_process_hands_out_nothing_that_it_fetched_before_it_expired(
     filled, spawn, join, admin, group
 ):
@@ -286,6 +291,7 @@ def test_a_removed_static_member_does_not_fence_its_successor(filled, join, admi
     second.commit()
 
 
+@pytest.mark.transport("shm")
 def test_a_dropped_consumer_leaves_its_group(cluster, filled, admin, group, committed):
     take(mq.Consumer(cluster.servers, filled(5), group=group, session_timeout=600), 3)
     eventually(lambda: not admin.describe_group(group).members)
@@ -306,6 +312,7 @@ def test_a_missing_or_deleted_topic_is_an_error(topic, join, admin, producer):
     assert eventually(consumer.poll, ignoring=(mq.UnknownTopic,))[0].value == b"again"
 
 
+@pytest.mark.transport("tcp", "shm")
 def test_an_outage_never_looks_like_an_empty_topic(tmp_path):
     with Cluster(directory=tmp_path) as cluster:
         with mq.Admin(cluster.servers) as admin:
@@ -322,6 +329,7 @@ def test_an_outage_never_looks_like_an_empty_topic(tmp_path):
                         consumer.poll(seconds)
 
 
+@pytest.mark.transport("shm")
 def test_a_coordinator_takeover_raises_nothing_and_moves_nothing(tmp_path):
     seen, events = [], []
 

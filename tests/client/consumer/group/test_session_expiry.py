@@ -7,6 +7,8 @@ import mq
 from tests.client.consumer.members import offsets, take
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.transport("shm")
+
 
 def test_before_covers_many_small_fetches_with_one_commit(cluster, filled, join, producer, group):
     name = filled(1)
