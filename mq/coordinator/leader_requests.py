@@ -1,40 +1,35 @@
-"""Takes a request to a partition's leader, as a client would, and brings back one outcome."""
+"""The coordinator's requests to partition leaders, which it sends as any client would."""
 
-import math
 from collections.abc import Callable
 from random import Random
-from typing import NamedTuple
 
 from mq.coordinator.effects import RouterRequest, Turn
 from mq.protocol.errors import Error, NotLeader, Unavailable
 from mq.protocol.metadata import Partition, PartitionId
 from mq.protocol.view import View
 from mq.protocol.wire import Header, Kind
+from mq.transport.rpc import MAX_REQUEST_ID, PendingRequest, RequestTracker
 
-ANSWER_SECONDS = 1.0
-_REQUEST_IDS = (1 << 32) - 1
+_TIMEOUT_SECONDS = 1.0
 
 Done = Callable[[bytes | Error], None]
-
-
-class _Errand(NamedTuple):
-    partition: PartitionId
-    leader_epoch: int
-    deadline: float
-    done: Done
+_Request = PendingRequest[tuple[PartitionId, int], bytes]
+"""Its peer is a partition's leader in one leader epoch."""
 
 
 class LeaderRequests:
+    """The caller reports each reply with `answered`, and calls `review` when the view has changed
+    and at `due`."""
+
     def __init__(self, turn: Turn, view: View, random: Random) -> None:
         self._turn = turn
         self._view = view
-        self._errands: dict[int, _Errand] = {}
-        self._last_id = random.randrange(_REQUEST_IDS)
-        """Begins at random, so that an answer from an earlier term matches nothing."""
+        # The ids begin at random, so that a reply to an earlier term's request matches nothing.
+        self._tracker: RequestTracker[_Request] = RequestTracker(random.randrange(MAX_REQUEST_ID))
 
     @property
     def due(self) -> float:
-        return min((errand.deadline for errand in self._errands.values()), default=math.inf)
+        return self._tracker.next_deadline
 
     def send(self, partition: Partition, kind: Kind, body: bytes, done: Done) -> None:
         """One attempt, which ends in one call of `done`."""
@@ -42,25 +37,25 @@ class LeaderRequests:
             name = self._view.name_of(partition.id)
             done(Unavailable(f"{name} has no leader. Run `mq cluster health`."))
             return
-        self._last_id = self._last_id % _REQUEST_IDS + 1
-        deadline = self._turn.now + ANSWER_SECONDS
-        self._errands[self._last_id] = _Errand(partition.id, partition.leader_epoch, deadline, done)
+        leader = partition.id, partition.leader_epoch
+        deadline = self._turn.now + _TIMEOUT_SECONDS
+        request_id = self._tracker.add(PendingRequest(leader, done, deadline))
         route = self._view.shard_of(partition, partition.leader)
-        header = Header(kind, self._last_id, route, len(body))
+        header = Header(kind, request_id, route, len(body))
         self._turn.emit(RouterRequest(self._view.nodes[partition.leader].address, header, body))
 
-    def answered(self, request_id: int, answer: bytes | Error) -> None:
-        if errand := self._errands.pop(request_id, None):
-            errand.done(answer)
+    def answered(self, request_id: int, reply: bytes | Error) -> None:
+        self._tracker.complete(request_id, reply)
 
     def review(self) -> None:
         """Give up on leaders that are silent, or that lead no longer."""
-        for request_id, errand in list(self._errands.items()):
-            partition = self._view.partitions.get(errand.partition)
-            if partition is None or partition.leader_epoch != errand.leader_epoch:
-                self.answered(request_id, NotLeader(f"{self._leader_of(errand)} has changed."))
-            elif self._turn.now >= errand.deadline:
-                self.answered(request_id, Unavailable(f"{self._leader_of(errand)} is silent."))
+        self._tracker.fail_each(self._failure_of)
 
-    def _leader_of(self, errand: _Errand) -> str:
-        return f"The leader of {self._view.name_of(errand.partition)}"
+    def _failure_of(self, request: _Request) -> Error | None:
+        partition_id, leader_epoch = request.peer
+        partition = self._view.partitions.get(partition_id)
+        if partition is None or partition.leader_epoch != leader_epoch:
+            return NotLeader(f"The leader of {self._view.name_of(partition_id)} has changed.")
+        if self._turn.now >= request.deadline:
+            return Unavailable(f"The leader of {self._view.name_of(partition_id)} is silent.")
+        return None

@@ -194,7 +194,7 @@ class MetadataCache:
         unopened = [a for a in self._candidates if a not in requests.opened]
         for address in unopened[: max(_NODES_ASKED - len(free), 0)]:
             requests.ready(address)
-        for address in requests.refusals.lapsed(requests.now):
+        for address in requests.refusals.expired(requests.now):
             requests.ready(address)
         awaited = self._answered < self._wanted
         if awaited and (lockout := requests.lockout()):

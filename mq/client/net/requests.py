@@ -1,4 +1,7 @@
-"""Which connections are up, and which requests await their replies."""
+"""A client's requests without I/O: which nodes it is connected to, and which replies it awaits.
+
+`Requests.send` turns a request into an effect, which `connections.py` or the simulator carries out.
+"""
 
 import math
 from collections import Counter
@@ -6,18 +9,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mq.client.net.refusals import Refusals
 from mq.protocol import wire
 from mq.protocol.errors import Busy, Error, InvalidRequest, Unavailable
 from mq.protocol.wire import Buffer, Header, Kind
 from mq.transport.address import Address
+from mq.transport.rpc import PendingRequest, RequestTracker
 
 OVERDUE_SECONDS = 0.25
-"""A reply this much later than expected may mean a dead node, so the others are asked."""
+"""A reply this much later than expected may mean a dead node, so metadata is requested."""
 
 _RECHECK_SECONDS = 0.15
-_LAST_REQUEST_ID = (1 << 32) - 1
 _WITH_RECORDS = (Kind.PRODUCE, Kind.FETCH)
+
+_REFUSAL_GRACE_SECONDS = 0.2
+"""After one node has refused the client's handshake, the others get this long to admit it."""
+
+_REFUSAL_EXPIRY_SECONDS = 0.7
+"""Then the node is tried again, since the key may have been allowed meanwhile."""
 
 ReplyOrError = memoryview | Error
 """A reply's body, or why there is none. `maybe_written` says that the node may have acted."""
@@ -50,43 +58,55 @@ Effect = Connect | SendRequest
 
 
 @dataclass(slots=True)
-class _Pending:
-    address: Address
+class _NodeRequest(PendingRequest[Address, memoryview]):
     flow: Flow | None
-    on_answer: Callable[[ReplyOrError], None]
     overdue_at: float
-    lost_at: float
     timeout: float
 
 
 class Requests:
-    """Each request gets exactly one answer, and never from within `send`."""
+    """Each request gets exactly one reply or error, and never from within `send`.
+
+    The session's duties, in order:
+
+    1. Set `now` before any call.
+    2. Report the sockets' events: keep `connected` and `refusals` current, and call `received`,
+       `unsent` and `disconnected`.
+    3. Call `check` at `check_at`.
+    4. Take the `effects`, and have them carried out in order.
+    """
 
     def __init__(self) -> None:
         self.now = 0.0
         self.effects: list[Effect] = []
         self.opened: set[Address] = set()
+        """The addresses for which a `Connect` has been issued."""
+
         self.connected: set[Address] = set()
-        self.refusals = Refusals()
+        self.refusals = HandshakeRefusals()
         self.check_at = math.inf
         self.moved_bytes: Counter[Flow] = Counter()
-        self._pending: dict[int, _Pending] = {}
-        self._last_id = 0
+        """What each flow has sent and received. `shm.py` reads and resets this."""
+
+        self._tracker: RequestTracker[_NodeRequest] = RequestTracker()
         self._last_reply: dict[Address, tuple[int, float]] = {}
+        """The id and the time of each node's latest reply."""
 
     def ready(self, address: Address) -> bool:
         """Whether requests can go to the address. The first call for each starts connecting.
 
         A client that is locked out may send anywhere, and each request fails with the reason.
         """
-        if address not in self.opened or self.refusals.take_lapsed(address, self.now):
+        if address not in self.opened or (
+            address in self.refusals and self.refusals.take_expired(address, self.now)
+        ):
             self.opened.add(address)
             self.effects.append(Connect(address))
         return address in self.connected or self.lockout() is not None
 
     def lockout(self) -> Error | None:
         """Why nodes refuse this client, if none admits it. One alone may just be behind."""
-        return None if self.connected else self.refusals.standing(self.now)
+        return None if self.connected else self.refusals.in_force(self.now)
 
     def send(
         self,
@@ -94,17 +114,16 @@ class Requests:
         kind: Kind,
         route: int,
         body: Sequence[Buffer],
-        on_answer: Callable[[ReplyOrError], None],
+        on_reply: Callable[[ReplyOrError], None],
         *,
         timeout: float,
         expected: float = 0.0,
     ) -> int:
         """Send a request that should take `expected` seconds, and is lost after `timeout`."""
-        request_id = self._last_id = self._last_id % _LAST_REQUEST_ID + 1
         overdue_at = self.now + expected + OVERDUE_SECONDS
         flow = Flow(address, route, kind) if kind in _WITH_RECORDS else None
-        self._pending[request_id] = _Pending(
-            address, flow, on_answer, overdue_at, self.now + timeout, timeout
+        request_id = self._tracker.add(
+            _NodeRequest(address, on_reply, self.now + timeout, flow, overdue_at, timeout)
         )
         self.check_at = min(self.check_at, overdue_at)
         header = Header(kind, request_id, route, sum(map(len, body)))
@@ -113,17 +132,16 @@ class Requests:
             self.moved_bytes[flow] += header.body_bytes
         return request_id
 
-    def awaits(self, request_id: int) -> bool:
-        return request_id in self._pending
+    def is_pending(self, request_id: int) -> bool:
+        return request_id in self._tracker.pending
 
     def fail(self, request_id: int, error: Error) -> None:
-        if pending := self._pending.pop(request_id, None):
-            pending.on_answer(error)
+        self._tracker.complete(request_id, error)
 
     def abandon(self, request_id: int) -> None:
         """Stop waiting: the request counts as unanswered, and a late reply is dropped."""
-        if pending := self._pending.pop(request_id, None):
-            pending.on_answer(no_reply_error(pending.address))
+        if request := self._tracker.pending.pop(request_id, None):
+            request.on_reply(no_reply_error(request.peer))
 
     def received(self, address: Address, frames: Sequence[Buffer]) -> None:
         try:
@@ -131,51 +149,69 @@ class Requests:
             body = memoryview(frames[1] if len(frames) == 2 else b"".join(frames[1:]))
             if len(body) != header.body_bytes:
                 raise InvalidRequest(f"A reply from {address} differs from the size it states.")
-            answer = wire.decode_error(body) if header.kind is Kind.ERROR else body
-            if header.request_id == wire.UNREADABLE.request_id and isinstance(answer, Error):
-                raise answer
-        except Error as error:
-            self._fail_all(address, type(error)(str(error), maybe_written=True))
+            reply = wire.decode_error(body) if header.kind is Kind.ERROR else body
+            if header.request_id == wire.UNREADABLE.request_id and isinstance(reply, Error):
+                raise reply
+        except Error as error:  # It could be the reply to any of the node's requests.
+            self._tracker.fail_peer(address, type(error)(str(error), maybe_written=True))
             return
-        if pending := self._pending.pop(header.request_id, None):
+        if request := self._tracker.pending.pop(header.request_id, None):
             self._last_reply[address] = header.request_id, self.now
-            if pending.flow:
-                self.moved_bytes[pending.flow] += len(body)
-            pending.on_answer(answer)
+            if request.flow:
+                self.moved_bytes[request.flow] += len(body)
+            request.on_reply(reply)
 
     def unsent(self, request_id: int) -> None:
-        if pending := self._pending.pop(request_id, None):
-            busy = Busy(f"The node at {pending.address} takes no requests just now.")
-            pending.on_answer(self.lockout() or busy)
+        if request := self._tracker.pending.pop(request_id, None):
+            busy = Busy(f"The node at {request.peer} takes no requests just now.")
+            request.on_reply(self.lockout() or busy)
 
     def disconnected(self, address: Address) -> None:
         self.connected.discard(address)
-        self._fail_all(address, no_reply_error(address))
+        self._tracker.fail_peer(address, no_reply_error(address))
 
     def check(self) -> bool:
         """Give up on lost requests, and say whether any is overdue. Due at `check_at`."""
         self.check_at = math.inf
         any_overdue = False
-        for request_id, pending in list(self._pending.items()):
-            if pending.overdue_at > self.now:
-                self.check_at = min(self.check_at, pending.overdue_at)
+        for request_id, request in self._tracker.pending.items():
+            if request.overdue_at > self.now:
+                self.check_at = min(self.check_at, request.overdue_at)
                 continue
             any_overdue = True
-            answered_id, answered_at = self._last_reply.get(pending.address, (0, -math.inf))
-            if answered_id < request_id:
+            replied_id, replied_at = self._last_reply.get(request.peer, (0, -math.inf))
+            if replied_id < request_id:
                 # On a slow link it is still queued behind the ones that are being answered.
-                pending.lost_at = max(pending.lost_at, answered_at + pending.timeout)
-            if pending.lost_at <= self.now:
-                self.abandon(request_id)
+                request.deadline = max(request.deadline, replied_at + request.timeout)
         if any_overdue:
+            self._tracker.expire(self.now, lambda request: no_reply_error(request.peer))
             self.check_at = self.now + _RECHECK_SECONDS
         return any_overdue
 
-    def _fail_all(self, address: Address, error: Error) -> None:
-        for request_id, pending in list(self._pending.items()):
-            if pending.address == address and request_id in self._pending:
-                del self._pending[request_id]
-                pending.on_answer(error)
+
+class HandshakeRefusals(dict[Address, tuple[Error, float]]):
+    """The nodes that have turned the client's handshake down, each with why and when."""
+
+    def add(self, address: Address, error: Error, now: float) -> None:
+        self.setdefault(address, (error, now))
+
+    def forget(self, address: Address) -> None:
+        self.pop(address, None)
+
+    def in_force(self, now: float) -> Error | None:
+        for error, refused_at in self.values():
+            if _REFUSAL_GRACE_SECONDS <= now - refused_at < _REFUSAL_EXPIRY_SECONDS:
+                return type(error)(str(error))
+        return None
+
+    def expired(self, now: float) -> list[Address]:
+        return [each for each, (_, at) in self.items() if now - at >= _REFUSAL_EXPIRY_SECONDS]
+
+    def take_expired(self, address: Address, now: float) -> bool:
+        """Whether to try a node that has refused again now."""
+        if is_expired := address in self.expired(now):
+            del self[address]
+        return is_expired
 
 
 def no_reply_error(address: Address) -> Unavailable:

@@ -186,7 +186,7 @@ class ShmTransport:
         requests = self._session.requests
         held, path.held = path.held or [], None
         if error is None:
-            requests.effects[:0] = [each for each in held if requests.awaits(each.request_id)]
+            requests.effects[:0] = [each for each in held if requests.is_pending(each.request_id)]
         else:
             for request in held:
                 requests.fail(request.request_id, error)
