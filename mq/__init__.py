@@ -10,15 +10,12 @@ if TYPE_CHECKING:
     from mq.client.admin.descriptions import (
         AlterationPreview,
         ClusterDescription,
-        PartitionDescription,
-        TopicDescription,
-    )
-    from mq.client.admin.group_descriptions import (
         GroupDescription,
-        GroupSummary,
         MemberDescription,
         OffsetChange,
+        PartitionDescription,
         PartitionProgress,
+        TopicDescription,
     )
     from mq.client.consumer.api import Consumer
     from mq.client.consumer.dead_letters import DeadLetter
@@ -55,6 +52,7 @@ if TYPE_CHECKING:
         UnknownTopic,
         UnsupportedVersion,
     )
+    from mq.protocol.groups import GroupSummary
     from mq.protocol.moves import Handover, Move, MoveProgress, MoveStatus, PlanProgress
     from mq.protocol.principals import Principal, Rule
     from mq.protocol.transactions import TransactionDescription
@@ -129,17 +127,17 @@ _MODULES = {
     "DeadLetter": "client.consumer.dead_letters",
     "Delivery": "client.producer.delivery",
     "Election": "protocol.control",
-    "GroupDescription": "client.admin.group_descriptions",
-    "GroupSummary": "client.admin.group_descriptions",
+    "GroupDescription": "client.admin.descriptions",
+    "GroupSummary": "protocol.groups",
     "Handover": "protocol.moves",
-    "MemberDescription": "client.admin.group_descriptions",
+    "MemberDescription": "client.admin.descriptions",
     "Move": "protocol.moves",
     "MoveProgress": "protocol.moves",
     "MoveStatus": "protocol.moves",
     "NodeInfo": "protocol.control",
-    "OffsetChange": "client.admin.group_descriptions",
+    "OffsetChange": "client.admin.descriptions",
     "PartitionDescription": "client.admin.descriptions",
-    "PartitionProgress": "client.admin.group_descriptions",
+    "PartitionProgress": "client.admin.descriptions",
     "PlanProgress": "protocol.moves",
     "PossibleLoss": "protocol.control",
     "Principal": "protocol.principals",

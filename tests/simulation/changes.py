@@ -5,7 +5,7 @@ A node that is removed is refused on its old folder, and then joins again on an 
 
 from collections import Counter
 
-from mq.client.admin.calls import AdminCalls
+from mq.client.admin import reassignments
 from mq.log.layout import parse_folder
 from tests.simulation import convergence
 from tests.simulation.events import Violation
@@ -19,7 +19,7 @@ _TIDY_SECONDS = 0.5
 
 def _ask(world, call, *arguments, **options):
     world.clock.note("admin", "%s%s %s", call.__name__, arguments, options)
-    return world.admin.start(call(AdminCalls(world.admin.session), *arguments, **options))
+    return world.administer(call, *arguments, **options)
 
 
 def _plan(nemesis, call, *arguments):
@@ -27,18 +27,18 @@ def _plan(nemesis, call, *arguments):
 
 
 def drain(nemesis, node):
-    _ask(nemesis.world, AdminCalls.drain_node, node.id, force=nemesis.random.random() < 0.3)
-    nemesis.later(_ask, nemesis.world, AdminCalls.undrain_node, node.id)
+    _ask(nemesis.world, reassignments.drain_node, node.id, force=nemesis.random.random() < 0.3)
+    nemesis.later(_ask, nemesis.world, reassignments.undrain_node, node.id)
 
 
 def rebalance(nemesis, _):
-    _plan(nemesis, AdminCalls.rebalance)
+    _plan(nemesis, reassignments.rebalance)
 
 
 def remove_node(nemesis, node):
     if len(nemesis.world.watcher.view.nodes) <= _FEWEST_NODES:
         return SPARED
-    return _plan(nemesis, AdminCalls.remove_nodes, node.id)
+    return _plan(nemesis, reassignments.remove_nodes, node.id)
 
 
 def remove_dead_node(nemesis, node):
@@ -50,17 +50,17 @@ def remove_dead_node(nemesis, node):
 
 def set_replicas(nemesis, _):
     shape, random = nemesis.world.shape, nemesis.random
-    _plan(nemesis, AdminCalls.set_replicas, random.choice(shape.topics), random.randint(2, 4))
+    _plan(nemesis, reassignments.set_replicas, random.choice(shape.topics), random.randint(2, 4))
 
 
 def change_throttle(nemesis, _):
-    _ask(nemesis.world, AdminCalls.throttle_moves, nemesis.random.choice(_THROTTLES))
+    _ask(nemesis.world, reassignments.throttle_moves, nemesis.random.choice(_THROTTLES))
 
 
 def cancel_plan(nemesis, _):
     if nemesis.world.watcher.state.running_plan is None:
         return SPARED
-    return _ask(nemesis.world, AdminCalls.cancel_plan)
+    return _ask(nemesis.world, reassignments.cancel_plan)
 
 
 WEIGHTS = {
@@ -87,7 +87,7 @@ class Operating:
         pass
 
     def finish(self):
-        self._rebalance = _ask(self._world, AdminCalls.rebalance, throttle=None)
+        self._rebalance = _ask(self._world, reassignments.rebalance, throttle=None)
 
     def unfinished(self):
         world = self._world
@@ -120,6 +120,6 @@ class Operating:
             return
         for node in view.nodes.values():
             if node.drained:
-                _ask(world, AdminCalls.undrain_node, node.id)
+                _ask(world, reassignments.undrain_node, node.id)
         if any(each.throttle for each in view.partitions.values()):
-            _ask(world, AdminCalls.throttle_moves, None)
+            _ask(world, reassignments.throttle_moves, None)

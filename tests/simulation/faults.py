@@ -3,6 +3,7 @@
 One that does not apply just now, or would pass what mq promises to survive, returns `SPARED`.
 """
 
+from mq.client.admin import reassignments, topics
 from mq.log import layout
 from mq.log.offline import StoredLog, ValidBatch
 from mq.records import HEADER_BYTES
@@ -281,14 +282,14 @@ def move_replicas(nemesis, _):
     topic_id, number = nemesis.some_partition().id
     topic = world.watcher.view.topics[topic_id].name
     world.clock.note("admin", "moves partition %d of %s to %s", number, topic, replicas)
-    world.admin.start(world.administration.move_replicas(topic, number, replicas))
+    world.administer(reassignments.move_replicas, topic, number, replicas, throttle=None)
 
 
 def change_min_isr(nemesis, _):
     world = nemesis.world
     config = {"min.insync.replicas": str(world.shape.min_isr + nemesis.random.randrange(2))}
     world.clock.note("admin", "sets %s", config)
-    world.admin.start(world.administration.alter_topic(world.shape.topics[-1], config))
+    world.administer(topics.alter_topic, world.shape.topics[-1], config)
 
 
 WEIGHTS = {

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from mq.client.admin.topics import add_partitions
 from mq.client.producer.append import PendingRecord
 from tests.history.history import tag
 from tests.history.keys import Timing, check_key_order, check_order_between_producers
@@ -55,7 +56,7 @@ class Growing(Workload):
         )
         if total > count and not (is_failing or self._is_finishing):
             world.clock.note("admin", "grows the topic to %d partitions", total)
-            world.admin.start(world.administration.add_partitions(TOPIC, total))
+            world.administer(add_partitions, TOPIC, total)
             for workload in world.workloads:
                 workload.hurry()
             world.nemesis.reached(Moment.ASKED_TO_GROW, None)

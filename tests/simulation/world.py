@@ -5,7 +5,8 @@ import itertools
 from collections import Counter, defaultdict
 from random import Random
 
-from mq.client.admin.topics import Administration
+from mq.client.admin.steps import run_checks
+from mq.client.admin.topics import create_topic
 from tests.history.checker import check
 from tests.history.history import History, Outcome
 from tests.simulation import convergence, mixes
@@ -72,14 +73,11 @@ class World:
             node.start()
         self.wait_for(lambda: convergence.unrecovered(self))
         self.admin = Client(self, "admin", _ADMIN_SECONDS)
-        self.administration = Administration(self.admin.session)
         for topic in shape.topics:
             config = shape.topic_config(topic)
-            self._administer(
-                self.administration.create_topic(
-                    topic, shape.partitions, shape.replicas, config, exist_ok=False
-                )
-            )
+            created = self.administer(create_topic, topic, shape.partitions, shape.replicas, config)
+            self.wait_for(self.admin.unfinished)
+            created.result()
 
     def await_topic(self, internal_topic):
         """`Losses` knows of no harm to a partition from before it was made."""
@@ -117,10 +115,9 @@ class World:
             final.unfinished, *unfinished, unrecovered, lambda: convergence.unsettled(self)
         )
 
-    def _administer(self, operation):
-        task = self.admin.start(operation)
-        self.wait_for(self.admin.unfinished)
-        task.result()
+    def administer(self, call, *arguments, **options):
+        """Start a call of `Admin`, and return its task."""
+        return self.admin.start(run_checks(call(self.admin.session, *arguments, **options)))
 
     def anomalies(self):
         """Those in what the clients saw."""

@@ -1,12 +1,13 @@
-"""The calls of both `Admin` classes about keys and rules. A change returns once every live node
-applies it, and gives the principal as it then stands."""
+"""The calls of `Admin` about keys and ACLs.
+
+A change returns once every live node applies it, and gives the principal as it then stands.
+"""
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import TypeVar
 
+from mq.client.admin.steps import CHECKED, ask
 from mq.client.arguments import timestamp_ms
-from mq.client.net import calls
 from mq.client.runtime.session import Operation, Session
 from mq.protocol.acls import (
     AddRules,
@@ -17,7 +18,6 @@ from mq.protocol.acls import (
     RevokeCertificates,
     RevokeKeys,
 )
-from mq.protocol.control import Request
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.principals import (
     Principal,
@@ -29,103 +29,110 @@ from mq.protocol.principals import (
     parse_public_key,
 )
 
-Reply = TypeVar("Reply")
 Rights = Right | Iterable[Right]
 Patterns = str | Iterable[str]
 
 
-class AccessCalls:
-    _session: Session
+def allow_key(session: Session, name: str, public_key: str) -> Operation[Principal]:
+    """Let a key connect as `name`, beside any others of that name. It has the name's rules."""
+    key, own = parse_public_key(str(public_key)), session.key
+    if own and key == own.cluster:
+        raise InvalidConfig(
+            "That is the cluster key, which may do everything. Make a client's with `mq key new`."
+        )
+    request = AllowKey(_name(name), key)
+    yield CHECKED
+    return (yield from ask(session, request))
 
-    def allow_key(self, name: str, public_key: str) -> Operation[Principal]:
-        """Let a key connect as `name`, beside any others of that name. It has the name's rules."""
-        key, own = parse_public_key(str(public_key)), self._session.key
-        if own and key == own.cluster:
+
+def revoke_key(session: Session, name: str, public_key: str | None = None) -> Operation[Principal]:
+    """Shut out one key of `name`, or all of them and all its certificates so far.
+
+    It applies to open connections too. The rules stay.
+    """
+    if public_key is None:
+        keys = (yield from revoke_certificates(session, name)).keys
+    else:
+        keys, name = (parse_public_key(str(public_key)),), _name(name)
+        yield CHECKED
+        known = yield from ask(session, ListPrincipals(name))
+        if not (known and keys[0] in known[0].keys):
             raise InvalidConfig(
-                "That is the cluster key, which may do everything. Make a client's with "
-                "`mq key new`."
+                f"{name!r} has no such key, so nothing was revoked. `mq key list` shows the keys."
             )
-        return self._ask(AllowKey(_name(name), key))
+    return (yield from ask(session, RevokeKeys(name, keys)))
 
-    def revoke_key(self, name: str, public_key: str | None = None) -> Operation[Principal]:
-        """Shut out one key of `name`, or all of them and all its certificates so far.
 
-        It applies to open connections too. The rules stay.
-        """
-        if public_key is None:
-            keys = (yield from self.revoke_certificates(name)).keys
-        else:
-            keys = (parse_public_key(str(public_key)),)
-            known = yield from self._ask(ListPrincipals(_name(name)))
-            if not (known and keys[0] in known[0].keys):
-                raise InvalidConfig(
-                    f"{name!r} has no such key, so nothing was revoked. "
-                    "`mq key list` shows the keys."
-                )
-        return (yield from self._ask(RevokeKeys(name, keys)))
+def revoke_certificates(
+    session: Session, name: str, before: datetime | None = None
+) -> Operation[Principal]:
+    """Shut out the TLS certificates of `name` that were valid before a time, by default now.
 
-    def revoke_certificates(
-        self, name: str, before: datetime | None = None
-    ) -> Operation[Principal]:
-        """Shut out the TLS certificates of `name` that were valid before a time, by default now.
+    It applies to open connections too. Keys, rules and later certificates stay.
+    """
+    if not isinstance(before, datetime | None):
+        raise InvalidConfig(f"`before` is a datetime, not {type(before).__name__}.")
+    request = RevokeCertificates(_name(name), None if before is None else timestamp_ms(before))
+    yield CHECKED
+    if not (yield from ask(session, ListPrincipals(name))):
+        raise InvalidConfig(
+            f"{name!r} has no key and no rule, so nothing was revoked. "
+            "`mq key list` shows the names."
+        )
+    return (yield from ask(session, request))
 
-        It applies to open connections too. Keys, rules and later certificates stay.
-        """
-        if not isinstance(before, datetime | None):
-            raise InvalidConfig(f"`before` is a datetime, not {type(before).__name__}.")
-        request = RevokeCertificates(_name(name), None if before is None else timestamp_ms(before))
-        if not (yield from self._ask(ListPrincipals(name))):
-            raise InvalidConfig(
-                f"{name!r} has no key and no rule, so nothing was revoked. "
-                "`mq key list` shows the names."
-            )
-        return (yield from self._ask(request))
 
-    def add_acl(
-        self,
-        name: str,
-        rights: Rights,
-        *,
-        topics: Patterns = (),
-        groups: Patterns = (),
-        transactional_ids: Patterns = (),
-        cluster: bool = False,
-    ) -> Operation[Principal]:
-        """Give "read", "write" or "admin" on each thing named. A final `*` makes a prefix."""
-        rules = _rules(rights, topics, groups, transactional_ids, cluster)
-        return self._ask(AddRules(_name(name), rules))
+def add_acl(
+    session: Session,
+    name: str,
+    rights: Rights,
+    *,
+    topics: Patterns = (),
+    groups: Patterns = (),
+    transactional_ids: Patterns = (),
+    cluster: bool = False,
+) -> Operation[Principal]:
+    """Give "read", "write" or "admin" on each thing named. A final `*` makes a prefix."""
+    rules = _rules(rights, topics, groups, transactional_ids, cluster)
+    request = AddRules(_name(name), rules)
+    yield CHECKED
+    return (yield from ask(session, request))
 
-    def remove_acl(
-        self,
-        name: str,
-        rights: Rights,
-        *,
-        topics: Patterns = (),
-        groups: Patterns = (),
-        transactional_ids: Patterns = (),
-        cluster: bool = False,
-    ) -> Operation[Principal]:
-        """Take back rules, spelled as they were added. Unless `name` has them all, none goes."""
-        rules = _rules(rights, topics, groups, transactional_ids, cluster)
-        known = yield from self._ask(ListPrincipals(_name(name)))
-        if missing := sorted(set(rules).difference(known[0].rules if known else ())):
-            raise InvalidConfig(
-                f"{name!r} has no rule for {missing[0]}, so nothing was removed. "
-                f"`mq acl list {name}` shows its rules."
-            )
-        return (yield from self._ask(RemoveRules(name, rules)))
 
-    def list_principals(self, name: str | None = None) -> Operation[list[Principal]]:
-        """Every name that has a key or a rule, sorted, or only this one."""
-        return list((yield from self._ask(ListPrincipals(None if name is None else _name(name)))))
+def remove_acl(
+    session: Session,
+    name: str,
+    rights: Rights,
+    *,
+    topics: Patterns = (),
+    groups: Patterns = (),
+    transactional_ids: Patterns = (),
+    cluster: bool = False,
+) -> Operation[Principal]:
+    """Take back rules, spelled as they were added. Unless `name` has them all, none goes."""
+    rules = _rules(rights, topics, groups, transactional_ids, cluster)
+    _name(name)
+    yield CHECKED
+    known = yield from ask(session, ListPrincipals(name))
+    if missing := sorted(set(rules).difference(known[0].rules if known else ())):
+        raise InvalidConfig(
+            f"{name!r} has no rule for {missing[0]}, so nothing was removed. "
+            f"`mq acl list {name}` shows its rules."
+        )
+    return (yield from ask(session, RemoveRules(name, rules)))
 
-    def whoami(self) -> Operation[Principal]:
-        """The name, keys and rules of this client's credentials."""
-        return self._ask(DescribeSelf())
 
-    def _ask(self, request: Request[Reply]) -> Operation[Reply]:
-        session = self._session
-        return (yield from calls.ask_coordinator(session, request, session.now + session.timeout))
+def list_principals(session: Session, name: str | None = None) -> Operation[list[Principal]]:
+    """Every name that has a key or a rule, sorted, or only this one."""
+    request = ListPrincipals(None if name is None else _name(name))
+    yield CHECKED
+    return list((yield from ask(session, request)))
+
+
+def whoami(session: Session) -> Operation[Principal]:
+    """The name, keys and rules of this client's credentials."""
+    yield CHECKED
+    return (yield from ask(session, DescribeSelf()))
 
 
 def _name(name: object) -> str:

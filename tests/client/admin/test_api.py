@@ -4,7 +4,8 @@ import msgspec
 import pytest
 
 import mq
-from mq.client.admin.topics import Administration
+from mq.client.admin import topics
+from mq.client.admin.steps import run_checks
 from mq.protocol.errors import NotCoordinator
 from mq.testing.ports import reserved_port
 from tests.client.scripted_cluster import ScriptedCluster
@@ -50,7 +51,7 @@ def test_the_cluster_and_its_coordinator_are_described(admin, cluster):
 
 def test_a_request_follows_the_coordinator_and_stays_the_same():
     script = ScriptedCluster()
-    task = script.start(Administration(script.session).create_topic("t", 1, None, {}, False))
+    task = script.start(run_checks(topics.create_topic(script.session, "t", 1, None, {}, False)))
     first = script.expect()
     script.run(0.1)
     script.change(coordinator=2)
@@ -65,7 +66,7 @@ def test_a_request_follows_the_coordinator_and_stays_the_same():
 
 def test_a_partition_without_a_leader_is_described_without_offsets():
     script = ScriptedCluster(leaders=(1, None))
-    described = script.start(Administration(script.session).describe_topic("t")).result()
+    described = script.start(run_checks(topics.describe_topic(script.session, "t"))).result()
     assert [partition.end_offset for partition in described.partitions] == [0, None]
 
 

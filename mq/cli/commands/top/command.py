@@ -13,8 +13,8 @@ from msgspec import structs
 from mq.cli.options import Json, Servers, Timeout, contact_seconds, parse_seconds, parser
 from mq.cli.output import show_json
 from mq.client import arguments
+from mq.client.admin.cluster import describe_cluster
 from mq.client.admin.descriptions import ClusterDescription
-from mq.client.admin.topics import Administration
 from mq.client.net import calls
 from mq.client.runtime.driver import Driver
 from mq.client.runtime.session import Operation, Session
@@ -120,7 +120,7 @@ class _Watcher:
         """Every partition is asked for only when something has changed."""
         state = metadata.cluster_id, metadata.revision
         if self._described is None or self._described[0] != state:
-            self._described = state, (yield from Administration(self._session).describe_cluster())
+            self._described = state, (yield from describe_cluster(self._session))
         return self._described[1]
 
     def _ask_coordinator(
