@@ -1,13 +1,17 @@
 """`Admin` on a real node, its retries on a script, and the arguments that all clients take."""
 
+import inspect
+from types import SimpleNamespace
+
 import msgspec
 import pytest
 
 import mq
 from mq.client.admin import topics
-from mq.client.admin.steps import run_checks
+from mq.client.admin.steps import CHECKED, run_checks
 from mq.protocol.errors import NotCoordinator
 from mq.testing.ports import reserved_port
+from mq.transport.keys import Key
 from tests.client.scripted_cluster import ScriptedCluster
 
 
@@ -120,3 +124,24 @@ def test_a_bad_argument_is_named(cluster, make, words):
 
 def test_every_public_name_can_be_imported():
     assert all(getattr(mq, name).__name__ == name for name in mq.__all__)
+
+
+@pytest.mark.parametrize("name", [name for name in vars(mq.Admin) if not name.startswith("_")])
+def test_every_call_ends_its_checks_before_it_uses_the_session(name):
+    assert name in vars(mq.aio.Admin)
+    if name == "close":
+        return
+    call = getattr(mq.Admin, name).__wrapped__
+    given = dict.fromkeys(["name", "group", "topic", "transactional_id"], "a")
+    given |= {"config": {}, "to": 0, "rights": "read", "cluster": True}
+    given |= {"public_key": Key.generate().public, "replicas": 1, "throttle": 1}
+    given |= dict.fromkeys(["total", "partition", "offset", "node", "nodes"], 1)
+    given |= {"replicas": [1]} if name == "move_replicas" else {}
+    wanted = {each: given[each] for each in inspect.signature(call).parameters if each in given}
+    assert next(call(SimpleNamespace(key=None), **wanted)) == CHECKED
+
+
+def test_an_argument_of_the_wrong_type_leaves_the_client_usable(admin):
+    with pytest.raises(TypeError):
+        admin.remove_acl("billing", "read", topics=5)
+    assert admin.describe_cluster().nodes
