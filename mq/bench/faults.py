@@ -1,4 +1,4 @@
-"""Harm done on purpose to a temporary cluster under load, and the upheaval that a run sees."""
+"""Harm done on purpose to a temporary cluster under load, and the changes that a run sees."""
 
 import threading
 import time
@@ -29,7 +29,7 @@ class ClusterWatcher:
         self._last = _placement(target.admin, target.topic)
         self.seen = ClusterChanges(0, 0)
 
-    def look(self) -> None:
+    def sample(self) -> None:
         latest = _placement(self._target.admin, self._target.topic)
         pairs = list(zip(self._last, latest, strict=True))
         self._last = latest

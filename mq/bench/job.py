@@ -26,7 +26,7 @@ class JobResult(Struct, frozen=True):
     """By `time.monotonic`, which is one clock for all processes of a machine."""
 
     latencies: bytes
-    """An encoded `Tally`."""
+    """An encoded `LatencyCounts`."""
 
     transports: frozenset[str]
     """The paths that carried its records at the end."""

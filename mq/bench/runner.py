@@ -33,8 +33,8 @@ def run(settings: Settings, on_status: Callable[[Status], object] = lambda statu
 
     A send that fails raises its `mq.Error`. What the read-back finds is in the report's `check`.
     """
-    with open_target(settings) as target, WorkerPool() as crew:
-        return _Run(settings, target, crew, on_status).report()
+    with open_target(settings) as target, WorkerPool() as workers:
+        return _Run(settings, target, workers, on_status).report()
 
 
 class _StatusTicker:
@@ -50,13 +50,13 @@ class _StatusTicker:
         self._on_status = on_status
         self._also = also
         self._messages = 0
-        self._beat_at = time.monotonic()
+        self._ticked_at = time.monotonic()
 
-    def beat(self, fraction: float, messages: int) -> None:
+    def tick(self, fraction: float, messages: int) -> None:
         now = time.monotonic()
-        if now - self._beat_at >= _STATUS_SECONDS:
-            rate = (messages - self._messages) / (now - self._beat_at)
-            self._messages, self._beat_at = messages, now
+        if now - self._ticked_at >= _STATUS_SECONDS:
+            rate = (messages - self._messages) / (now - self._ticked_at)
+            self._messages, self._ticked_at = messages, now
             self._on_status(Status(self._phase, min(fraction, 1.0), rate))
             self._also()
 
@@ -66,48 +66,48 @@ class _Run:
         self,
         settings: Settings,
         target: Target,
-        crew: WorkerPool,
+        workers: WorkerPool,
         on_status: Callable[[Status], object],
     ) -> None:
         self._settings = settings
         self._target = target
-        self._crew = crew
+        self._workers = workers
         self._on_status = on_status
         self._rereading = settings.workload is Workload.CONSUME
 
     def report(self) -> Report:
-        settings, target, crew = self._settings, self._target, self._crew
-        self._hire("producer", settings.producers)
+        settings, target, workers = self._settings, self._target, self._workers
+        self._start_workers("producer", settings.producers)
         if settings.workload in (Workload.CONSUME, Workload.IDLE):
             self._fill()
         if settings.has_consumers:
-            self._hire("consumer", settings.consumers * settings.groups)
+            self._start_workers("consumer", settings.consumers * settings.groups)
 
-        lookout = ClusterWatcher(target) if target.replicas > 1 else None
-        meter = Meter(crew.pids(), target.broker_pids, target.directory)
+        watcher = ClusterWatcher(target) if target.replicas > 1 else None
+        meter = Meter(workers.pids(), target.broker_pids, target.directory)
 
-        def look_around() -> None:
+        def sample() -> None:
             meter.sample()
             # Asking for metadata would be most of what an idle cluster does.
-            if lookout and settings.workload is not Workload.IDLE:
-                lookout.look()
+            if watcher and settings.workload is not Workload.IDLE:
+                watcher.sample()
 
-        start = self._load(_StatusTicker(Phase.RUNNING, self._on_status, look_around))
+        start = self._load(_StatusTicker(Phase.RUNNING, self._on_status, sample))
         usage = meter.finish()
-        if lookout:
-            lookout.look()
+        if watcher:
+            watcher.sample()
 
         check = self._check()
         produced = consumed = None
         if settings.workload not in (Workload.CONSUME, Workload.IDLE):
             stored = check.stored - WARM_UP_MESSAGES * settings.producers
-            messages = min(stored, crew.messages("producer")) if settings.acks == 0 else None
+            messages = min(stored, workers.messages("producer")) if settings.acks == 0 else None
             produced = self._throughput("producer", start, messages)
         if settings.has_consumers:
             consumed = self._throughput("consumer", start)
         timed = produced is not None and settings.acks != 0
-        measured = crew.outcomes("consumer") + (
-            [] if self._rereading else crew.outcomes("producer")
+        measured = workers.results("consumer") + (
+            [] if self._rereading else workers.results("producer")
         )
         return Report(
             settings=settings,
@@ -120,16 +120,16 @@ class _Run:
             consumed=consumed,
             schedule=_schedule(settings, produced, consumed),
             rereads=self._rereads(check) if self._rereading else None,
-            acknowledgement=summarise(o.latencies for o in crew.outcomes("producer") if timed),
-            end_to_end=summarise(outcome.latencies for outcome in crew.outcomes("consumer")),
-            upheaval=lookout.seen if lookout else None,
+            acknowledgement=summarise(o.latencies for o in workers.results("producer") if timed),
+            end_to_end=summarise(result.latencies for result in workers.results("consumer")),
+            upheaval=watcher.seen if watcher else None,
             usage=usage,
             check=check,
         )
 
-    def _hire(self, role: Role, count: int) -> None:
+    def _start_workers(self, role: Role, count: int) -> None:
         settings, target = self._settings, self._target
-        self._crew.hire(
+        self._workers.start(
             [
                 Job(role, n, settings, target.servers, target.credentials, target.topic)
                 for n in range(count)
@@ -137,39 +137,41 @@ class _Run:
         )
 
     def _fill(self) -> None:
-        crew, pulse = self._crew, _StatusTicker(Phase.FILLING, self._on_status)
+        workers, ticker = self._workers, _StatusTicker(Phase.FILLING, self._on_status)
         total = self._settings.keep_bytes / self._settings.size_bytes
-        crew.tell(Start(time.monotonic()))
-        crew.wait_until(
-            lambda: crew.has_finished("producer"),
-            lambda: pulse.beat(crew.messages("producer") / total, crew.messages("producer")),
+        workers.send(Start(time.monotonic()))
+        workers.wait_until(
+            lambda: workers.has_finished("producer"),
+            lambda: ticker.tick(workers.messages("producer") / total, workers.messages("producer")),
         )
         self._settled_offsets()
-        crew.dismiss()
+        workers.stop()
 
-    def _load(self, pulse: _StatusTicker) -> float:
+    def _load(self, ticker: _StatusTicker) -> float:
         """The part that is measured. Returns when it began."""
-        settings, crew = self._settings, self._crew
+        settings, workers = self._settings, self._workers
         start = time.monotonic() + _LEAD_SECONDS
 
-        def beat() -> None:
-            messages = crew.messages("consumer" if self._rereading else "producer")
-            pulse.beat((time.monotonic() - start) / settings.duration_seconds, messages)
+        def tick() -> None:
+            messages = workers.messages("consumer" if self._rereading else "producer")
+            ticker.tick((time.monotonic() - start) / settings.duration_seconds, messages)
 
-        crew.tell(Start(start))
+        workers.send(Start(start))
         with injecting(settings, self._target) as fault_is_over:
-            crew.wait_until(lambda: crew.has_finished("producer"), beat)
+            workers.wait_until(lambda: workers.has_finished("producer"), tick)
             if settings.workload is Workload.IDLE:
-                crew.wait_until(lambda: time.monotonic() > start + settings.duration_seconds, beat)
+                workers.wait_until(
+                    lambda: time.monotonic() > start + settings.duration_seconds, tick
+                )
             elif settings.has_consumers and not self._rereading:
-                crew.tell(Finish([offsets.stop for offsets in self._settled_offsets()]))
-            crew.wait_until(lambda: crew.has_finished("consumer"), beat)
+                workers.send(Finish([offsets.stop for offsets in self._settled_offsets()]))
+            workers.wait_until(lambda: workers.has_finished("consumer"), tick)
             if settings.fault and not fault_is_over():
                 log.warning("The load ended before the fault did. Ask for a longer --duration.")
         return start
 
     def _sent(self) -> list[int]:
-        return [outcome.messages + WARM_UP_MESSAGES for outcome in self._crew.outcomes("producer")]
+        return [result.messages + WARM_UP_MESSAGES for result in self._workers.results("producer")]
 
     def _settled_offsets(self) -> list[range]:
         deadline = time.monotonic() + _SETTLE_SECONDS
@@ -181,7 +183,7 @@ class _Run:
 
     def _check(self) -> Check:
         settings, target = self._settings, self._target
-        self._crew.dismiss()
+        self._workers.stop()
         if not settings.read_back:
             ends = [range(each.stop, each.stop) for each in self._settled_offsets()]
             return Checker(settings, self._sent(), ends).finish()
@@ -190,24 +192,24 @@ class _Run:
         kept = self._settled_offsets()
         total = sum(map(len, kept))
         checker = Checker(settings, self._sent(), kept)
-        pulse = _StatusTicker(Phase.CHECKING, self._on_status)
+        ticker = _StatusTicker(Phase.CHECKING, self._on_status)
         with Consumer(
             target.servers, target.topic, on_data_loss="raise", credentials=target.credentials
         ) as consumer:
             while checker.read < total and (records := consumer.poll(_SILENCE_SECONDS)):
                 checker.add(records)
-                pulse.beat(checker.read / total, checker.read)
+                ticker.tick(checker.read / total, checker.read)
         return checker.finish()
 
     def _throughput(self, role: Role, start: float, messages: int | None = None) -> Throughput:
-        finished_at = max(outcome.finished_at for outcome in self._crew.outcomes(role))
-        count = self._crew.messages(role) if messages is None else messages
+        finished_at = max(result.finished_at for result in self._workers.results(role))
+        count = self._workers.messages(role) if messages is None else messages
         return Throughput.of(count, finished_at - start, self._settings.size_bytes)
 
     def _rereads(self, check: Check) -> Rereads:
         partitions = self._target.admin.describe_topic(self._target.topic).partitions
         stored_bytes = sum(partition.size_bytes or 0 for partition in partitions)
-        return Rereads(stored_bytes, round(self._crew.messages("consumer") / check.stored, 2))
+        return Rereads(stored_bytes, round(self._workers.messages("consumer") / check.stored, 2))
 
 
 def _schedule(

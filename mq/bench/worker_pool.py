@@ -10,7 +10,7 @@ from mq.bench.job import Finish, Job, JobProgress, JobResult, Ready, Role, Start
 from mq.node.children import python_command, python_environment
 from mq.protocol.errors import Error, Failure
 
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class WorkerProcess:
@@ -19,7 +19,7 @@ class WorkerProcess:
         self.name = f"{job.role} {job.number}"
         self.ready = False
         self.messages = 0
-        self.outcome: JobResult | None = None
+        self.result: JobResult | None = None
         self.pipe, theirs = Pipe()
         with theirs:
             # A group of its own keeps Ctrl-C from it: the parent decides what to stop, and when.
@@ -43,7 +43,7 @@ class WorkerProcess:
             case JobProgress():
                 self.messages = max(self.messages, message.messages)
             case JobResult():
-                self.outcome = message
+                self.result = message
                 self.messages = message.messages
             case Failure():
                 raise message.error()
@@ -54,41 +54,41 @@ class WorkerPool:
 
     def __init__(self) -> None:
         self._workers: list[WorkerProcess] = []
-        self._present: list[WorkerProcess] = []
+        self._running: list[WorkerProcess] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.dismiss()
+        self.stop()
 
-    def dismiss(self) -> None:
-        """End the processes. Their outcomes stay."""
-        for worker in self._present:
+    def stop(self) -> None:
+        """End the processes. Their results stay."""
+        for worker in self._running:
             worker.process.kill()
-        for worker in self._present:
+        for worker in self._running:
             worker.process.wait()
             worker.pipe.close()
-        self._present.clear()
+        self._running.clear()
 
-    def hire(self, jobs: list[Job]) -> None:
+    def start(self, jobs: list[Job]) -> None:
         """Start a process for each job, and wait until all are connected."""
         for job in jobs:
-            self._present.append(worker := WorkerProcess(job))
+            self._running.append(worker := WorkerProcess(job))
             self._workers.append(worker)
         self.wait_until(lambda: all(worker.ready for worker in self._workers), lambda: None)
 
-    def tell(self, message: Start | Finish) -> None:
-        for worker in self._present:
+    def send(self, message: Start | Finish) -> None:
+        for worker in self._running:
             # One that has died is reported when its pipe is next read.
             with suppress(ConnectionError):
                 worker.pipe.send(message)
 
     def wait_until(self, condition: Callable[[], bool], meanwhile: Callable[[], None]) -> None:
         """Take in what the workers say. A worker's error is raised here."""
-        by_pipe: dict[object, WorkerProcess] = {worker.pipe: worker for worker in self._present}
+        by_pipe: dict[object, WorkerProcess] = {worker.pipe: worker for worker in self._running}
         while not condition():
-            for pipe in wait([worker.pipe for worker in self._present], _LOOK_SECONDS):
+            for pipe in wait([worker.pipe for worker in self._running], _POLL_SECONDS):
                 by_pipe[pipe].receive()
             meanwhile()
 
@@ -96,10 +96,10 @@ class WorkerPool:
         return sum(worker.messages for worker in self._workers if worker.role == role)
 
     def has_finished(self, role: Role) -> bool:
-        return all(worker.outcome for worker in self._workers if worker.role == role)
+        return all(worker.result for worker in self._workers if worker.role == role)
 
-    def outcomes(self, role: Role) -> list[JobResult]:
-        return [each.outcome for each in self._workers if each.role == role and each.outcome]
+    def results(self, role: Role) -> list[JobResult]:
+        return [each.result for each in self._workers if each.role == role and each.result]
 
     def pids(self) -> dict[str, int]:
-        return {worker.name: worker.process.pid for worker in self._present}
+        return {worker.name: worker.process.pid for worker in self._running}
