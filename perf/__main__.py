@@ -77,6 +77,8 @@ def report(
     if not resume:
         again = {cell.name for scenario in scenarios for cell in scenario.cells}
         found.runs = [run for run in found.runs if run.cell.name not in again]
+        for scenario in scenarios:
+            found.features.pop(scenario.name, None)
         if any(scenario.name == REQUIREMENT for scenario in scenarios):
             found.requirement = None
     campaign = Campaign(scenarios, found)
@@ -106,15 +108,17 @@ def quick(
     directory: Directory = _DIRECTORY,
 ) -> None:
     """Run a few cells briefly and print their figures. Nothing is saved."""
+    chosen = list(_chosen(names or QUICK))
     cells = [
         replace(cell, load=replace(cell.load, rate=rate))
         if rate and (cell.share or cell.load.rate)
         else cell
-        for scenario in _chosen(names or QUICK)
+        for scenario in chosen
         for cell in scenario.cells
     ]
     found = Results([machine.describe(directory)])
-    campaign = Campaign([Scenario("quick", tuple(cells), seconds, rounds)], found)
+    features = [replace(scenario, seconds=seconds) for scenario in chosen if scenario.feature]
+    campaign = Campaign([Scenario("quick", tuple(cells), seconds, rounds), *features], found)
     campaign.prepare()
     campaign.run(directory, math.inf, lambda: None)
     _exit_if_any_failed(found)
@@ -183,8 +187,9 @@ def _chosen(names: Collection[str]) -> Iterable[Scenario]:
 
 
 def _exit_if_any_failed(found: Results) -> None:
-    runs = [run for run in found.runs if run.sitting == found.sitting]
-    if failed := sorted({run.cell.name for run in runs if isinstance(run.outcome, str)}):
+    if failed := sorted(
+        {name for name, *_, sitting in found.failures() if sitting == found.sitting}
+    ):
         raise Failed(f"Runs of {', '.join(failed)} failed.")
 
 

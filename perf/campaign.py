@@ -13,12 +13,15 @@ from perf.cell import Driver, Failed, Scenario, System
 from perf.mq_runs import PAGE_CACHE
 from perf.peers import install, tuning
 from perf.plan import Step, expected_seconds, steps_of
-from perf.results import Attempt, Measurement, Results, Run
+from perf.report.tables import quantity
+from perf.results import Attempt, FeatureRun, Measurement, Results, Run
 from perf.scenarios import REQUIREMENT
 from perf.session import Session, time_limit
 
 _SEARCH_SECONDS = 35.0
 """What the requirement's probes take. About two whole runs follow them."""
+
+_FEATURE_SET_UP_SECONDS = 10.0
 
 
 def say(line: str) -> None:
@@ -30,6 +33,14 @@ def say_attempt(attempt: Attempt) -> None:
     say(
         f"{attempt.rate:>9,.0f} msg/s for {attempt.seconds:g} s{p99}: {attempt.shortfall or 'held'}"
     )
+
+
+def _say_costs(name: str, run: FeatureRun) -> None:
+    if isinstance(run.outcome, str):
+        say(f"{name} FAILED: {run.outcome}")
+    else:
+        for cost in run.outcome:
+            say(f"{name}: {cost.work}: {quantity(cost.value, cost.unit)}")
 
 
 def summary(run: Run) -> str:
@@ -53,11 +64,16 @@ class Campaign:
 
     def __init__(self, scenarios: Sequence[Scenario], results: Results) -> None:
         done = {(r.cell.name, r.round) for r in results.runs if isinstance(r.outcome, Measurement)}
+        finished = {
+            name for name, run in results.features.items() if not isinstance(run.outcome, str)
+        }
+        if results.requirement:
+            finished.add(REQUIREMENT)
         self._results = results
         self._todo = [
             (scenario, [s for s in steps_of(scenario) if (s.cell.name, s.round) not in done])
             for scenario in scenarios
-            if not (scenario.name == REQUIREMENT and results.requirement)
+            if scenario.name not in finished
         ]
 
     def announce(self) -> None:
@@ -67,6 +83,8 @@ class Campaign:
             seconds = sum(next(each) for _ in steps)
             if scenario.name == REQUIREMENT:
                 seconds = _requirement_seconds(scenario)
+            elif scenario.feature:
+                seconds = scenario.seconds + _FEATURE_SET_UP_SECONDS
             total += seconds
             say(f"{scenario.name:16} {seconds / 60:4.1f} min, done after {total / 60:4.1f}")
         say(f"Planned: {total / 60:.0f} minutes.")
@@ -98,6 +116,15 @@ class Campaign:
                 ):
                     self._check_requirement(scenario, directory)
                     save()
+                if scenario.feature and fits(
+                    scenario.name, scenario.seconds + _FEATURE_SET_UP_SECONDS
+                ):
+                    ran = session.run_feature(
+                        scenario.feature, scenario.seconds, self._results.sitting
+                    )
+                    self._results.features[scenario.name] = ran
+                    save()
+                    _say_costs(scenario.name, ran)
                 for step in steps:
                     if fits(step.cell.name, session.expected_seconds(step)):
                         self._results.add(run := session.run(step, self._results))

@@ -1,6 +1,8 @@
 """A cell: one broker under one load. Each figure of the report comes from the runs of one cell."""
 
+from collections.abc import Callable, Iterable
 from enum import StrEnum
+from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct, field
@@ -70,13 +72,28 @@ class Cell(Struct, frozen=True):
         return self.load.workload is Workload.CONSUME and self.driver is not Driver.BENCH
 
 
+class Cost(Struct, frozen=True, omit_defaults=True):
+    """One figure of a feature, and its goal if it has one."""
+
+    work: str
+    value: float
+    unit: str
+    at_least: float | None = None
+    at_most: float | None = None
+
+
+Feature = Callable[[Path, float], Iterable[Cost]]
+"""Takes the folder for its cluster's data, and the seconds to measure for."""
+
+
 class Scenario(Struct, frozen=True):
-    """Cells that take turns, so that a change in the machine's mood touches them all."""
+    """Cells that take turns, so that the machine's noise falls on all alike; or one feature."""
 
     name: str
-    cells: tuple[Cell, ...]
+    cells: tuple[Cell, ...] = ()
     seconds: float = 30.0
     rounds: int = 3
+    feature: Feature | None = None
 
 
 class Failed(Exception):

@@ -1,7 +1,7 @@
 """The results file: every run as it was measured. The page is made from nothing else."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from mq.bench.latency import Latency
 from mq.bench.usage import Usage
-from perf.cell import Cell, Failed
+from perf.cell import Cell, Cost, Failed
 from perf.machine import Machine
 
 VERSION = 2
@@ -64,6 +64,14 @@ class Run(Struct, frozen=True):
     """Its place in `Results.sittings`."""
 
 
+class FeatureRun(Struct, frozen=True):
+    began: datetime
+    outcome: tuple[Cost, ...] | str
+    """The figures, or why there are none."""
+
+    sitting: int = 0
+
+
 class Attempt(Struct, frozen=True):
     """One try at the requirement."""
 
@@ -97,6 +105,7 @@ class Results(Struct):
 
     peer_settings: dict[str, str] = msgspec.field(default_factory=dict)
     runs: list[Run] = msgspec.field(default_factory=list)
+    features: dict[str, FeatureRun] = msgspec.field(default_factory=dict)
     requirement: Requirement | None = None
     version: int = VERSION
 
@@ -131,6 +140,15 @@ class Results(Struct):
         """It takes the place of an earlier run of the same cell and round."""
         self.runs = [r for r in self.runs if (r.cell.name, r.round) != (run.cell.name, run.round)]
         self.runs.append(run)
+
+    def failures(self) -> Iterator[tuple[str, int, str, int]]:
+        """The name, round, reason and sitting of each run that gave no figure."""
+        for run in self.runs:
+            if isinstance(run.outcome, str):
+                yield run.cell.name, run.round, run.outcome, run.sitting
+        for name, feature in self.features.items():
+            if isinstance(feature.outcome, str):
+                yield name, 1, feature.outcome, feature.sitting
 
     def save(self, file: Path) -> None:
         """One run a line, and the old file stays whole until the new one is."""

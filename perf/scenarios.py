@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from mq.bench import Settings, Values, Workload
 from perf.cell import BrokerSpec, Cell, Driver, Scenario, Share, System
+from perf.features import aio, compaction, coordinator, groups, node, transactions
 from perf.peers import tuning
 
 KEEP_BYTES = 4 << 30
@@ -202,9 +203,23 @@ SCENARIOS = (
         seconds=10,
         rounds=1,
     ),
-    Scenario(REQUIREMENT, ()),
+    Scenario(REQUIREMENT),
     Scenario("curve", _curve_points(1, 0.2)),
     Scenario("curve-3", _curve_points(3, 0.2)),
+    Scenario("at-rest", seconds=8, feature=node.at_rest),
+    Scenario("one-at-a-time", seconds=10, feature=node.one_at_a_time),
+    Scenario("deleting", seconds=15, feature=node.deleting),
+    Scenario("failover", seconds=6, feature=node.failover),
+    Scenario("many-partitions", seconds=8, feature=node.many_partitions),
+    Scenario("large-cluster", seconds=15, feature=coordinator.large_cluster),
+    Scenario("group-rate", seconds=24, feature=groups.rate),
+    Scenario("rebalance", seconds=12, feature=groups.rebalance),
+    Scenario("members", seconds=20, feature=groups.members),
+    Scenario("takeover", seconds=8, feature=groups.takeover),
+    Scenario("compaction", seconds=5, feature=compaction.compaction),
+    Scenario("transaction-ingest", seconds=14, feature=transactions.ingest),
+    Scenario("transaction-latency", seconds=10, feature=transactions.latency),
+    Scenario("asyncio", seconds=30, feature=aio.against_blocking),
 )
 
 CELLS = {cell.name: cell for scenario in SCENARIOS for cell in scenario.cells}

@@ -12,23 +12,25 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import FrameType
 from typing import Self
+from unittest.mock import patch
 
 from msgspec.structs import replace
 
 from mq.bench.usage import Meter
 from perf.backlog import read_backlog
 from perf.broker import Broker
-from perf.cell import BrokerSpec, Cell, Driver, Failed, System
+from perf.cell import BrokerSpec, Cell, Driver, Failed, Feature, System
 from perf.drivers.protocol import Order
 from perf.driving import drive, drive_java_tool
 from perf.mq_runs import Mq, run_bench, run_beside_replay, run_restart
 from perf.peers.bare import Bare
 from perf.peers.nats import Nats
 from perf.plan import Step
-from perf.results import Measurement, Results, Run
+from perf.results import FeatureRun, Measurement, Results, Run
 
 _TMPFS = Path("/dev/shm")
 _SPARE_SECONDS = 40
+_FEATURE_SPARE_SECONDS = 180
 _CALLS_SHOWN = 6
 
 
@@ -62,10 +64,22 @@ class Session:
             with time_limit(self.expected_seconds(step) * 1.5 + _SPARE_SECONDS):
                 outcome = self._measure(step)
         except Exception as error:
-            outcome = (
-                str(error) if isinstance(error, Failed) else f"{type(error).__name__}: {error}"
-            )
+            outcome = _reason(error)
         return Run(step.cell, step.round, began, outcome, earlier.sitting)
+
+    def run_feature(self, feature: Feature, seconds: float, sitting: int) -> FeatureRun:
+        """As `run`. The clients talk over TCP, as they would from other machines."""
+        began = datetime.now(UTC).replace(microsecond=0)
+        os.sync()
+        try:
+            with (
+                TemporaryDirectory(prefix="mq-perf-", dir=self._directory) as folder,
+                patch.dict(os.environ, MQ_TRANSPORT="tcp"),
+                time_limit(seconds * 1.5 + _FEATURE_SPARE_SECONDS),
+            ):
+                return FeatureRun(began, tuple(feature(Path(folder), seconds)), sitting)
+        except Exception as error:
+            return FeatureRun(began, _reason(error), sitting)
 
     def _measure(self, step: Step) -> Measurement:
         cell, topic = step.cell, next(self._topics)
@@ -91,6 +105,10 @@ class Session:
                 _signal(broker, signal.SIGSTOP)
                 self._frozen[cell.broker] = broker, cleanup.pop_all()
         return measurement
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, Failed) else f"{type(error).__name__}: {error}"
 
 
 def _start(spec: BrokerSpec, parent: Path, cleanup: ExitStack) -> Broker:

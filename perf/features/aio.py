@@ -1,20 +1,20 @@
-"""Compares mq.aio's throughput with the blocking clients', on a temporary one-node cluster.
-
-usage: python perf/features/aio.py [--size BYTES ...] [--rounds N]
+"""mq.aio's throughput against the blocking clients'.
 
 Each round produces a topic and reads it back, once with each kind of client, and the kinds take
 turns to go first. Every figure is a median, and every run checks its count.
 """
 
-import argparse
 import asyncio
 import os
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
 
 import mq
 from mq.testing import Cluster
+from perf.cell import Cost
 
 TOPIC = "aio"
 RUN_BYTES = 500_000_000
@@ -61,11 +61,13 @@ async def consume_async(servers: str, count: int) -> float:
         return count / (time.perf_counter() - began)
 
 
-def compare(servers: str, admin: mq.Admin, size: int, rounds: int) -> None:
+def compare(servers: str, admin: mq.Admin, size: int, seconds: float) -> Iterator[Cost]:
     value, count = os.urandom(size), min(RUN_BYTES // size, MOST_RECORDS)
     rates: dict[tuple[str, bool], list[float]] = defaultdict(list)
-    for number in range(rounds):
-        for is_async in (True, False) if number % 2 else (False, True):
+    deadline, kinds = time.monotonic() + seconds, [True, False]
+    while time.monotonic() < deadline:
+        kinds.reverse()
+        for is_async in kinds:
             admin.create_topic(TOPIC)
             if is_async:
                 rates["produce", True].append(asyncio.run(produce_async(servers, value, count)))
@@ -76,21 +78,11 @@ def compare(servers: str, admin: mq.Admin, size: int, rounds: int) -> None:
             admin.delete_topic(TOPIC)
     for work in "produce", "consume":
         blocking, aio = (statistics.median(rates[work, kind]) for kind in (False, True))
-        print(
-            f"{work} {size:>6,} B: blocking {blocking:>10,.0f}/s, "
-            f"mq.aio {aio:>10,.0f}/s, {aio / blocking:.0%}"
-        )
+        title = f"`mq.aio` against the blocking client: {work}, {size:,} B"
+        yield Cost(title, 100 * aio / blocking, "%", at_least=70)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Compare mq.aio with the blocking clients.")
-    parser.add_argument("--size", type=int, nargs="+", default=[1000, 100], metavar="BYTES")
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    with Cluster() as cluster, mq.Admin(cluster.servers) as admin:
-        for size in options.size:
-            compare(cluster.servers, admin, size, options.rounds)
-
-
-if __name__ == "__main__":
-    main()
+def against_blocking(folder: Path, seconds: float) -> Iterator[Cost]:
+    with Cluster(directory=folder) as cluster, mq.Admin(cluster.servers) as admin:
+        for size in 1000, 100:
+            yield from compare(cluster.servers, admin, size, seconds / 2)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
-from perf.cell import System
-from perf.report.tables import SAME_CLIENT
+from perf.cell import Cost, System
+from perf.report.tables import SAME_CLIENT, quantity
 from perf.results import Figure, Results
 from perf.scenarios import curve_point
 
@@ -95,6 +95,17 @@ def goals(results: Results) -> Iterator[Goal]:
             f"{stem}-kafka",
             f"Kafka, both with {client}",
         )
+
+
+def judge(cost: Cost) -> tuple[str, str]:
+    """A feature's goal and the verdict on it, or two blanks."""
+    if cost.at_least is not None:
+        target, met = f"{quantity(cost.at_least, cost.unit)} or more", cost.value >= cost.at_least
+    elif cost.at_most is not None:
+        target, met = f"{quantity(cost.at_most, cost.unit)} at most", cost.value <= cost.at_most
+    else:
+        return "", ""
+    return target, Verdict.MET if met else Verdict.MISSED
 
 
 def _without_figure(results: Results, cell: str) -> Finding:

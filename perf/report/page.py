@@ -9,8 +9,8 @@ from perf import plan, requirement
 from perf.cell import Failed
 from perf.machine import Machine
 from perf.report import tables
-from perf.report.goals import Verdict, goals
-from perf.results import Results
+from perf.report.goals import Verdict, goals, judge
+from perf.results import FeatureRun, Results, Run
 from perf.scenarios import BACKLOG_BYTES, BACKLOG_HOT_TAIL, KEEP_BYTES, REQUIREMENT, SCENARIOS
 
 _TEMPLATE = Path(__file__).with_name("template.md")
@@ -53,6 +53,7 @@ def text(results: Results) -> str:
         growth=tables.growth(results),
         restarts=tables.restarts(results),
         saturation=tables.saturation(results),
+        features=_features(results),
         keep=format_bytes(KEEP_BYTES),
         warm_up=_warm_up(),
         compilers=_compilers(results),
@@ -66,6 +67,8 @@ def _sittings(results: Results) -> str:
     cells: dict[int, set[str]] = defaultdict(set)
     for run in results.runs:
         cells[run.sitting].add(run.cell.name)
+    for name, feature in results.features.items():
+        cells[feature.sitting].add(name)
     if results.requirement:
         cells[results.requirement.sitting].add(REQUIREMENT)
     most = max(cells, key=lambda sitting: len(cells[sitting]))
@@ -73,7 +76,8 @@ def _sittings(results: Results) -> str:
 
     def row(sitting: int) -> tables.Row:
         machine = results.sittings[sitting]
-        times = [run.began for run in results.runs if run.sitting == sitting]
+        runs: list[Run | FeatureRun] = [*results.runs, *results.features.values()]
+        times = [run.began for run in runs if run.sitting == sitting]
         return (
             others if sitting == most else _scenario_names(cells[sitting]),
             f"{min(times):%Y-%m-%d %H:%M} UTC" if times else "",
@@ -117,6 +121,21 @@ def _requirement(results: Results) -> str:
     return f"**{requirement.verdict(found)}** ({found.setup})\n\n{attempts}"
 
 
+def _features(results: Results) -> str:
+    rows = [
+        (
+            f"`{scenario.name}`" * (not at),
+            cost.work,
+            tables.quantity(cost.value, cost.unit),
+            *judge(cost),
+        )
+        for scenario in SCENARIOS
+        if (run := results.features.get(scenario.name)) and not isinstance(run.outcome, str)
+        for at, cost in enumerate(run.outcome)
+    ]
+    return tables.table(("Scenario", "Work", "Measured", "Goal", "Verdict"), rows)
+
+
 def _warm_up() -> str:
     each = ", ".join(f"{driver} {seconds:g} s" for driver, seconds in plan.WARM_UP_SECONDS.items())
     one, three = plan.COLD_KAFKA_SECONDS.values()
@@ -151,11 +170,7 @@ def _settings(results: Results) -> str:
 
 
 def _failures(results: Results) -> str:
-    rows = [
-        (run.cell.name, str(run.round), _cell(run.outcome))
-        for run in results.runs
-        if isinstance(run.outcome, str)
-    ]
+    rows = [(name, str(round_), _cell(why)) for name, round_, why, _ in results.failures()]
     return (
         f"\n## Runs that failed\n\n{tables.table(('Cell', 'Round', 'Why'), rows)}" if rows else ""
     )

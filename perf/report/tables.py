@@ -56,6 +56,12 @@ _PAPER_CORES = 32
 _PAPER_SHARDS = 30
 
 
+def quantity(value: float, unit: str) -> str:
+    """Three digits, or the whole number if that has more."""
+    number = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{number}{unit}" if unit.startswith("%") else f"{number} {unit}".rstrip()
+
+
 def table(header: Row, rows: Iterable[Row]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in rows]
     if not lines:

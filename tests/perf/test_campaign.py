@@ -59,6 +59,25 @@ def test_resuming_repeats_only_what_failed_or_is_missing(tmp_path):
     assert [(run.round, "no figure" in run.outcome) for run in others] == [(2, True), (3, True)]
 
 
+def test_a_features_figures_or_its_failure_are_kept_and_only_the_failure_is_run_again(tmp_path):
+    calls = []
+
+    def broken(folder, seconds):
+        calls.append(folder)
+        raise Failed("it miscounted")
+
+    (real,) = (replace(s, seconds=0.1) for s in SCENARIOS if s.name == "one-at-a-time")
+    scenarios, results = [Scenario("broken", feature=broken), real], no_results()
+    Campaign(scenarios, results).run(tmp_path, math.inf, lambda: None)
+    first = results.features["one-at-a-time"]
+    assert [(cost.unit, cost.value > 0) for cost in first.outcome] == [("ms", True)]
+    Campaign(scenarios, results).run(tmp_path, math.inf, lambda: None)
+    assert results.features["one-at-a-time"] is first
+    assert list(results.failures()) == [("broken", 1, "it miscounted", 0)]
+    assert [folder.parent for folder in calls] == [tmp_path] * 2
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_run_that_would_end_too_late_is_not_begun(tmp_path):
     results = no_results()
     Campaign(tiny("mq"), results).run(tmp_path, time.monotonic(), lambda: None)

@@ -2,9 +2,10 @@ import pytest
 from msgspec.structs import replace
 
 from perf import results
-from perf.cell import Failed
+from perf.cell import Cost, Failed
 from perf.report import page
 from perf.report.goals import Verdict, goals
+from perf.results import FeatureRun
 from perf.scenarios import CELLS, SCENARIOS
 from tests.perf.made_up import measured, results_with
 
@@ -105,3 +106,17 @@ def test_results_are_read_as_they_were_saved_and_another_version_is_refused(tmp_
     saved.save(file)
     with pytest.raises(Failed, match="version 99"):
         results.load(file)
+
+
+def test_a_features_figure_is_judged_by_its_own_goal():
+    results = results_with({"mq": [measured()]})
+    costs = (
+        Cost("Quick enough", 19.96, "ms", at_most=20),
+        Cost("Too slow", 84.2, "%", at_least=85),
+        Cost("Only shown", 1234.4, "a second"),
+    )
+    results.features["takeover"] = FeatureRun(results.runs[0].began, costs)
+    text = page.text(results)
+    assert "| `takeover` | Quick enough | 20 ms | 20 ms at most | met |" in text
+    assert "| Too slow | 84.2% | 85% or more | **missed** |" in text
+    assert "| Only shown | 1,234 a second |  |  |" in text

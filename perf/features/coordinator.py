@@ -1,17 +1,15 @@
 """Times the coordinator's decisions for a large cluster: a failover, and planning moves.
 
-    python -m perf.coordinator [--nodes 90] [--partitions 50000] [--racks 3]
-
 The real core runs alone, over a store in memory, and this file plays its nodes. The times are CPU
 time for deciding, encoding and compressing: no network, nor the 2 s in which a node falls silent.
 """
 
-import argparse
 import gc
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from random import Random
 from statistics import median
 
@@ -25,7 +23,11 @@ from mq.protocol.errors import Error
 from mq.protocol.membership import Admitted, Heartbeat, MetadataDeltas, NodeIdentity, Register
 from mq.protocol.moves import Goal, Rebalance, RemoveNodes, StartPlan
 from mq.protocol.view import View
+from perf.cell import Cost
 
+NODES = 90
+RACKS = 3
+PARTITIONS = 50_000
 STEP_SECONDS = 0.25
 SHARDS = 16
 TOPIC_PARTITIONS = 1000
@@ -33,13 +35,12 @@ FAILOVERS = 5
 
 
 class Bench:
-    def __init__(self, racks: int) -> None:
+    def __init__(self) -> None:
         self.view = View()
         self.speaking: dict[int, NodeIdentity] = {}
         self.longest_turn_seconds = 0.0
         """The longest that the core went without a call to its store, or an end of work."""
 
-        self._racks = racks
         self._now = 0.0
         self._store: dict[str, bytes] = {}
         self._replies: list[Result] = []
@@ -53,37 +54,34 @@ class Bench:
             wall_clock_ms=lambda: 0,
         )
         self._handle(lambda: self._core.tick(self._now))
+        self.add_nodes(NODES)
+        for _ in range(PARTITIONS // TOPIC_PARTITIONS):
+            topic_id = next(self._ids)
+            self.ask(CreateTopic(topic_id, f"topic{topic_id}", TOPIC_PARTITIONS, 3, {}))
 
     def add_nodes(self, count: int) -> None:
         for node_id in range(len(self.view.nodes) + 1, len(self.view.nodes) + count + 1):
             identity = self.speaking[node_id] = NodeIdentity(node_id, f"folder-{node_id}", 1)
             shards = tuple(f"node{node_id}:{3 + number}" for number in range(SHARDS))
             addresses = f"node{node_id}:1", f"node{node_id}:2", shards
-            self._hear(
-                Register(identity, None, 0, None, *addresses, f"rack{node_id % self._racks}")
-            )
+            self._hear(Register(identity, None, 0, None, *addresses, f"rack{node_id % RACKS}"))
 
-    def add_partitions(self, count: int) -> None:
-        for first in range(0, count, TOPIC_PARTITIONS):
-            topic_id, size = next(self._ids), min(TOPIC_PARTITIONS, count - first)
-            self.ask(CreateTopic(topic_id, f"topic{topic_id}", size, 3, {}))
-
-    def fail_over(self, node_id: int) -> tuple[float, int]:
-        """The seconds of the step in which the node is found dead, and its leaderships."""
+    def fail_over(self, node_id: int) -> float:
+        """The seconds of the step in which the node is found dead."""
         led = [each.id for each in self.view.partitions.values() if each.leader == node_id]
         del self.speaking[node_id]
         seconds = 0.0
         while self.view.nodes[node_id].alive:
             seconds = self._step()
         assert all(self.view.partitions[each].leader not in (None, node_id) for each in led)
-        return seconds, len(led)
+        return seconds
 
-    def plan(self, goal: Goal) -> tuple[float, int]:
-        """The seconds of a dry run, and its moves."""
+    def plan(self, goal: Goal) -> float:
+        """The seconds of a dry run."""
         self.longest_turn_seconds, began = 0.0, time.process_time()
         moves = self.ask(StartPlan(next(self._ids), goal, None, dry_run=True))
         assert isinstance(moves, tuple)
-        return time.process_time() - began, len(moves)
+        return time.process_time() - began
 
     def ask(self, request: Request) -> Result:
         self._handle(lambda: self._core.request(None, request, self._now))
@@ -140,42 +138,21 @@ class Bench:
                 self.view.apply(change)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m perf.coordinator", description=__doc__)
-    for name, default in (("nodes", 90), ("partitions", 50_000), ("racks", 3)):
-        parser.add_argument(f"--{name}", type=int, default=default, help=f"({default})")
-    asked = parser.parse_args()
-    if asked.nodes < 2 * FAILOVERS or min(asked.partitions, asked.racks) < 1:
-        parser.error(f"it needs {2 * FAILOVERS} nodes, a partition and a rack")
+def large_cluster(_folder: Path, _seconds: float) -> Iterator[Cost]:
+    thresholds = gc.get_threshold()
     gc.set_threshold(GC_THRESHOLD)
-    bench = Bench(asked.racks)
-    bench.add_nodes(asked.nodes)
-    bench.add_partitions(asked.partitions)
-    print(
-        f"{asked.nodes} nodes in {asked.racks} racks, {asked.partitions:,} partitions, 3 replicas"
-    )
-
-    def plan(title: str, goal: Goal) -> None:
-        seconds, moves = bench.plan(goal)
-        longest_ms = bench.longest_turn_seconds * 1000
-        print(f"{title:32}{seconds * 1000:7.0f} ms  {moves:,} moves, {longest_ms:.0f} ms at a time")
-
-    plan("Plan a node's removal", RemoveNodes((2,)))
-    for added in (1, asked.nodes - 1):
-        bench.add_nodes(added)
-        plan(f"Plan a rebalance over {len(bench.view.nodes)} nodes", Rebalance())
-
-    bench = Bench(asked.racks)
-    bench.add_nodes(asked.nodes)
-    bench.add_partitions(asked.partitions)
-    # Those of one rack, so that no partition loses two replicas.
-    victims = range(2, asked.nodes + 1, asked.racks)[: FAILOVERS if asked.racks > 2 else 1]
-    times, led = zip(*map(bench.fail_over, victims), strict=True)
-    print(
-        f"{'Decide a failover':32}{median(times) * 1000:7.0f} ms  {median(led):,.0f} elections; "
-        f"the median of {len(times)}, and the worst {max(times) * 1000:.0f} ms"
-    )
-
-
-if __name__ == "__main__":
-    main()
+    try:
+        bench = Bench()
+        # Those of one rack, so that no partition loses two replicas.
+        times = [bench.fail_over(node) for node in range(2, NODES + 1, RACKS)[:FAILOVERS]]
+        work = f"Deciding one node's failover among {NODES}, with {PARTITIONS:,} partitions"
+        yield Cost(work, 1000 * median(times), "ms of CPU", at_most=1000)
+        bench = Bench()
+        yield Cost("Planning a node's removal there", bench.plan(RemoveNodes((2,))), "s")
+        for added in (1, NODES - 1):
+            bench.add_nodes(added)
+            work = f"Planning a rebalance over {len(bench.view.nodes)} nodes"
+            yield Cost(work, bench.plan(Rebalance()), "s")
+        yield Cost("Its longest turn meanwhile", 1000 * bench.longest_turn_seconds, "ms")
+    finally:
+        gc.set_threshold(*thresholds)
