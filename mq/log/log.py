@@ -70,7 +70,7 @@ class Log:
         self.high_watermark = contents.saved_high_watermark
         """Set by the replica and saved with checkpoints."""
 
-        self.lent_below = 0
+        self.sendfile_below = 0
         """Set by the replica: batches below this may be on their way to a socket, by `sendfile`."""
 
         self._adopt(contents)
@@ -107,7 +107,7 @@ class Log:
         return self._syncer.synced_offset
 
     @property
-    def vouched_offset(self) -> int:
+    def ackable_offset(self) -> int:
         """How far the log counts towards an acknowledgement.
 
         A topic may ask for no more than the page cache. A transaction's batches are synced all the
@@ -239,7 +239,7 @@ class Log:
         now = self._resources.clock.at(now_ms)
         return RetentionPreview(self._resources.disk, self._contents, config, now, self._lease)
 
-    def plan_dating(self, offset: int) -> TimestampLookup:
+    def plan_timestamp_lookup(self, offset: int) -> TimestampLookup:
         segment = self._contents.segments[self._contents.segment_number(offset)]
         return TimestampLookup(self._lease(segment), offset)
 
@@ -395,7 +395,7 @@ class Log:
         done: Callable[[], object],
     ) -> None:
         assert not self._appender.is_cutting
-        is_lent = offset < self.lent_below
+        is_lent = offset < self.sendfile_below
         resources, old = self._resources, self._contents
 
         def start(capture: PendingCheckpoint) -> None:
@@ -415,7 +415,7 @@ class Log:
                 self.fail(error)
                 return
             if self._dead is None:
-                self.lent_below = min(self.lent_below, offset)
+                self.sendfile_below = min(self.sendfile_below, offset)
                 self._adopt(contents)
                 done()
 

@@ -52,7 +52,7 @@ class SegmentDamage(NamedTuple):
     """Damaged bytes, and what the log knows of the batches that they held."""
 
     segment: Segment
-    hole: CorruptRange
+    corrupt: CorruptRange
     span: CorruptRange
     """The hole, and any others up to where the index confirms a batch's place."""
 
@@ -116,7 +116,7 @@ def find_damage_in_folder(disk: Disk, folder: Path, path: Path | None) -> Segmen
 
 def overwrite(disk: Disk, flaw: SegmentDamage, batches: Sequence[bytes]) -> bool:
     """False, with nothing written, unless these are the batches that were there."""
-    hole, offset = flaw.hole, flaw.hole.offsets.start
+    hole, offset = flaw.corrupt, flaw.corrupt.offsets.start
     for batch in batches:
         if not follows(header := read_header(batch), offset, flaw.gaps):
             return False
@@ -152,7 +152,7 @@ def _write_over(file: File, data: bytes, position: int, size_bytes: int) -> None
 
 def _were_there(disk: Disk, flaw: SegmentDamage, batches: Sequence[bytes]) -> bool:
     """Compaction can change a batch and keep its size. So its CRC must agree, or all after that."""
-    position = flaw.hole.position
+    position = flaw.corrupt.position
     with closing(flaw.segment.open(disk)) as file:
         for batch in batches:
             ours = read_around_errors(file, position, len(batch))

@@ -126,7 +126,7 @@ class Follower:
         self._context.touched[self.state.id] = None
 
     def _must_sync(self) -> bool:
-        return self._log.vouched_offset < self._log.end_offset
+        return self._log.ackable_offset < self._log.end_offset
 
     def _name(self) -> str:
         return self._context.view.name_of(self.state.id)

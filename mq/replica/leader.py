@@ -120,7 +120,7 @@ class Leader:
         self.share_cleaning()
         if self.log.high_watermark < self.log.end_offset:
             self._leave_followers_behind(self._context.clock.monotonic())
-        if self.log.vouched_offset < self.log.end_offset:
+        if self.log.ackable_offset < self.log.end_offset:
             self.log.sync()
         if not isr.meets_minimum(state):
             _fail(self._awaiting_isr, self._too_few_replicas(maybe_written=True))
@@ -268,7 +268,7 @@ class Leader:
 
     def advance(self) -> None:
         """Move the high watermark as far as it may go, and acknowledge what is now safe."""
-        reach = self.log.vouched_offset
+        reach = self.log.ackable_offset
         if self._may_ack_early:
             _acknowledge(self._awaiting_sync, reach)
         if not isr.meets_minimum(self.state):

@@ -11,7 +11,7 @@ def rig(request, tmp_path):
     yield rig
     rig.storage.close()
     if rig.is_real:
-        rig.workers.close()
+        rig.threads.close()
 
 
 @pytest.fixture

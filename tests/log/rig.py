@@ -59,7 +59,7 @@ class Rig:
         self.now_ms = 1_700_000_000_000
         self.label = label()
         self.failures = []
-        self.workers = LocalIoThreads() if self.is_real else None
+        self.threads = LocalIoThreads() if self.is_real else None
         self.start()
 
     def log_synced(self, log):
@@ -73,13 +73,13 @@ class Rig:
     def start(self):
         self.seed += 1
         if not self.is_real:
-            self.workers = SimulatedIoThreads(self.seed)
-        self.storage = Storage(self.disk, self.workers, self.root, self.limits, self)
+            self.threads = SimulatedIoThreads(self.seed)
+        self.storage = Storage(self.disk, self.threads, self.root, self.limits, self)
 
     def try_open(self, id=ID):
         opened = []
         self.storage.open(id, self.label, opened.append)
-        self.workers.drain()
+        self.threads.drain()
         (result,) = opened
         return result
 
@@ -107,7 +107,7 @@ class Rig:
     def tick(self, elapsed_ms=250):
         self.now_ms += elapsed_ms
         self.storage.tick(self.now_ms)
-        self.workers.drain()
+        self.threads.drain()
 
     def append_batch(self, batch, epoch=0):
         return self.log.append(memoryview(batch), read_header(batch), epoch, self.now_ms)
@@ -178,5 +178,5 @@ class Rig:
     def _wait(self, operation, argument):
         done = []
         operation(argument, lambda: done.append(True))
-        self.workers.drain()
+        self.threads.drain()
         assert done, self.failures

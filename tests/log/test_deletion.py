@@ -122,7 +122,7 @@ def test_compaction_brings_no_deleted_record_back():
     assert [record.offset for record in rig.records()] == [2, 3, 4]
 
 
-def test_a_survey_counts_from_the_start():
+def test_verify_counts_from_the_start():
     rig = Rig()
     rig.open()
     rig.append(b"a")

@@ -31,7 +31,7 @@ def copied(seed=0, **settings):
         stamped([v], at, keys=[v[-4:]], timestamp=at) for at, v in zip(OFFSETS, VALUES, strict=True)
     ]
     rig.log.append_copied(memoryview(b"".join(batches)), rig.now_ms)
-    rig.workers.drain()
+    rig.threads.drain()
     return rig
 
 
@@ -47,7 +47,7 @@ def flip(rig, offset, at, bit):
 
 
 def findings(rig):
-    found = offline.survey(offline.StoredLog(rig.disk, rig.folder))
+    found = offline.verify(offline.StoredLog(rig.disk, rig.folder))
     return [(finding.harm, finding.offsets) for finding in found.findings]
 
 
@@ -104,7 +104,7 @@ def test_a_gap_that_was_cut_off_does_not_count_against_the_batch_that_comes_ther
     rig = copied()
     rig.truncate(145)
     rig.append(b"next")
-    rig.workers.drain()
+    rig.threads.drain()
     rig.crash()
     assert rig.values() == [*VALUES[:10], b"next"]
 

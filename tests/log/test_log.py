@@ -67,7 +67,7 @@ def test_a_read_that_may_not_wait_works_on_tmpfs():
         rig.append(b"a")
         assert rig.read(0, wait=False) == (stamped([b"a"], 0), 1)
         rig.stop()
-        rig.workers.close()
+        rig.threads.close()
 
 
 def test_a_read_error_is_reported_as_damage(sim):
@@ -177,7 +177,7 @@ def test_a_read_planned_earlier_never_returns_later_bytes(rig, change):
 def test_a_bad_origin_fails_the_log_and_drops_nothing(sim):
     values = sim.fill(3)
     sim.log.restart_from(b"nonsense", pytest.fail)
-    sim.workers.drain()
+    sim.threads.drain()
     assert [type(error) for error in sim.failures] == [CorruptRecord]
     sim.open()
     assert sim.values() == values

@@ -77,7 +77,7 @@ class Walk:
 
     def work(self):
         for _ in range(self.rng.randrange(12)):
-            self.rig.workers.step()
+            self.rig.threads.step()
 
     def tick(self):
         log = self.rig.log

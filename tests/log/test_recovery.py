@@ -26,7 +26,7 @@ def crashes(operation):
             rig.finished = False
             with suppress(PowerCut):
                 operation(rig)
-                rig.workers.drain()
+                rig.threads.drain()
                 rig.finished = True
             rig.disk.crash()
             rig.start()
@@ -43,7 +43,7 @@ def test_a_crash_while_appending_and_rolling_keeps_all_that_was_synced():
             rig.append_batch(sequenced(9, sequence, size=20_000), epoch=2)
             rig.log.sync()
             for _ in range(3):
-                rig.workers.step()
+                rig.threads.step()
 
     for rig in crashes(append):
         synced_offset = rig.synced_offset

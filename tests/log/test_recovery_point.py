@@ -8,7 +8,7 @@ import pytest
 
 from mq.log import IoPool, LogDamaged, offline
 from mq.log.offline import Severity, StoredLog
-from tests.log.offline.test_repair import committed, files, harm, places, repair, survey
+from tests.log.offline.test_repair import committed, files, harm, places, repair, verify
 from tests.log.rig import Rig, in_transaction, marker, sequenced
 from tests.simulation.disk import PowerCut
 
@@ -34,9 +34,9 @@ def ahead_of_its_checkpoint():
         rig.append_batch(sequenced(9, sequence, size=SIZE), epoch=1 + sequence // 4)
         if sequence == 1:
             rig.restart()
-            rig.workers.paused.add(IoPool.CHECKPOINT)
+            rig.threads.paused.add(IoPool.CHECKPOINT)
         if sequence < 9:
-            rig.workers.drain()
+            rig.threads.drain()
     assert rig.log.synced_offset == 9
     rig.disk.kill()
     return rig
@@ -73,9 +73,9 @@ def test_a_missing_segment_is_damage_too(number):
 
 def test_what_follows_the_last_sync_is_still_a_torn_tail():
     rig = ahead_of_its_checkpoint()
-    assert not survey(rig).findings
+    assert not verify(rig).findings
     harm(rig, 9)
-    assert [finding.harm for finding in survey(rig).findings] == [Severity.TORN_TAIL]
+    assert [finding.harm for finding in verify(rig).findings] == [Severity.TORN_TAIL]
     assert reopened(rig).end_offset == 9
 
 
@@ -89,7 +89,7 @@ def test_a_tail_that_recovery_has_synced_counts_as_synced():
 def test_a_damaged_note_of_the_synced_point_is_ignored():
     rig = ahead_of_its_checkpoint()
     rig.disk.flip_bit(rig.folder / "synced", 40)
-    assert not survey(rig).findings
+    assert not verify(rig).findings
     assert reopened(rig).end_offset == 10
 
 
@@ -106,14 +106,14 @@ def test_a_truncation_lowers_the_synced_point_wherever_it_is_interrupted(fault):
     for steps in itertools.count():
         rig = flushing(seed=steps)
         rig.fill(8)
-        rig.workers.drain()
+        rig.threads.drain()
         rig.disk.open(rig.folder / "synced").sync()
         rig.disk.steps_left, finished = steps, False
         with suppress(PowerCut):
             rig.truncate(3)
             finished = True
         getattr(rig.disk, fault)()
-        assert not survey(rig).damage
+        assert not verify(rig).damage
         rig.start()
         assert rig.open().end_offset in ([3] if finished else [3, 8])
         if finished:
@@ -126,7 +126,7 @@ def test_a_power_cut_during_a_repair_leaves_a_log_that_a_second_repair_mends():
         rig.disk.open(path).sync()
     rig.disk.sync_folder(rig.folder)
     harm(rig, 4)
-    damaged, found = rig.disk, survey(rig)
+    damaged, found = rig.disk, verify(rig)
     for steps in itertools.count():
         rig.disk = copy.deepcopy(damaged)
         rig.disk.steps_left = steps
@@ -134,7 +134,7 @@ def test_a_power_cut_during_a_repair_leaves_a_log_that_a_second_repair_mends():
             offline.repair(StoredLog(rig.disk, rig.folder), found)
             break
         rig.disk.crash()
-        if (again := survey(rig)).damage:
+        if (again := verify(rig)).damage:
             offline.repair(StoredLog(rig.disk, rig.folder), again)
         rig.start()
         rig.open()
@@ -146,7 +146,7 @@ def test_a_damaged_abort_that_no_list_has_yet_is_not_taken_for_a_commit():
     for epoch, value in enumerate([b"aborted", b"committed"]):
         rig.append(value, **in_transaction(9, epoch))
         rig.append_batch(marker(9, epoch, commit=bool(epoch)))
-    rig.workers.drain()
+    rig.threads.drain()
     rig.disk.kill()
     harm(rig, 1)
     (lost,) = repair(rig).lost_markers
@@ -163,7 +163,7 @@ def test_a_marker_that_the_checkpoint_knows_of_keeps_its_outcome():
     rig.append_batch(marker(9, 0, commit=True))
     rig.restart()
     rig.append(b"later")
-    rig.workers.drain()
+    rig.threads.drain()
     rig.disk.kill()
     harm(rig, 1)
     (lost,) = repair(rig).lost_markers

@@ -10,7 +10,7 @@ from msgspec import structs
 from mq.log import append_times, formats, offline
 from mq.log.io.disk import read_file, replace_file, write_file
 from mq.protocol.settings import TopicConfig
-from tests.log.offline.test_repair import harm, repair, survey
+from tests.log.offline.test_repair import harm, repair, verify
 from tests.log.rig import HOUR_MS, Rig, in_transaction, label, marker, sequenced
 from tests.simulation.disk import PowerCut
 
@@ -149,9 +149,9 @@ def test_damaged_times_take_nothing_early(seed, caplog):
     (path,) = rig.files(".times")
     data = bytearray(read_file(rig.disk, path))
     data[random.Random(seed).randrange(len(data))] ^= 0x80
-    assert not survey(rig).findings
+    assert not verify(rig).findings
     write_file(rig.disk, path, bytes(data))
-    assert [(each.harm, each.file) for each in survey(rig).findings] == [
+    assert [(each.harm, each.file) for each in verify(rig).findings] == [
         (offline.Severity.LATE_EXPIRY, str(path))
     ]
     rig.restart()
@@ -190,7 +190,7 @@ def test_a_repair_does_not_make_batches_as_old_as_the_checkpoint_before_them():
     rig.restart()
     rig.now_ms += HOUR_MS - 1000
     values = rig.fill(3)
-    rig.workers.drain()
+    rig.threads.drain()
     rig.disk.kill()
     harm(rig, 1)
     repair(rig)

@@ -24,7 +24,7 @@ def real(tmp_path):
     rig.open(**LARGE_SEGMENTS)
     yield rig
     rig.storage.close()
-    rig.workers.close()
+    rig.threads.close()
 
 
 def locate(rig, offset, below=None, max_bytes=1 << 20, wait=True):
@@ -105,7 +105,7 @@ def test_batches_are_copied_while_no_more_pages_can_be_pinned(real):
 def test_a_cut_below_what_was_lent_leaves_the_borrower_its_bytes(real):
     real.fill(100)
     kept, before = real.read(0, 40)[0], real.read_all()
-    real.log.lent_below = 100
+    real.log.sendfile_below = 100
     with closing(real.log.plan_read(0, 100, 1 << 20)) as read:
         found = read.locate(bytearray(read.size), True, True)
         real.truncate(40)
@@ -121,7 +121,7 @@ def test_a_power_cut_at_any_step_of_a_cut_into_a_lent_file_leaves_the_old_log_or
         rig = Rig(seed=steps)
         rig.open()
         values = rig.fill(100)
-        rig.restart().lent_below = 100
+        rig.restart().sendfile_below = 100
         rig.disk.steps_left, is_done = steps, False
         with suppress(PowerCut):
             rig.truncate(40)
@@ -137,10 +137,10 @@ def test_a_power_cut_at_any_step_of_a_cut_into_a_lent_file_leaves_the_old_log_or
 
 def test_a_cut_into_a_lent_file_ends_at_the_next_opening_if_there_is_no_room_for_a_copy(sim):
     values = sim.fill(50)
-    sim.restart().lent_below = 50
+    sim.restart().sendfile_below = 50
     sim.disk.capacity_bytes = sim.disk.used_bytes() + 10_000
     sim.log.truncate(40, lambda: None)
-    sim.workers.drain()
+    sim.threads.drain()
     assert list(map(type, sim.failures)) == [DiskFull]
     sim.open()
     assert sim.values() == values[:40]
@@ -170,6 +170,6 @@ def test_erasing_a_file_does_not_change_the_pages_that_a_socket_still_holds(real
         os.pwrite(file.fileno(), b"x" * 200, position)
         os.sendfile(sending.fileno(), file.fileno(), position, 200)
         real.storage.delete(ID)
-        real.workers.drain()
+        real.threads.drain()
         assert os.fstat(file.fileno()).st_size == 0
         assert receiving.recv(200) == b"x" * 200

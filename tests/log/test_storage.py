@@ -23,7 +23,7 @@ def test_a_log_is_synced_every_few_seconds_at_a_roll_and_at_a_stop(sim):
         sim.tick()
     assert sim.crash().end_offset == 1
     sim.fill(70)
-    sim.workers.drain()
+    sim.threads.drain()
     assert sim.crash().end_offset >= 61
     end = sim.append(b"last") + 1
     sim.stop()
@@ -40,10 +40,10 @@ def test_a_clock_set_back_does_not_put_off_the_sync(sim):
 def test_one_fsync_covers_all_that_came_during_the_last(sim):
     sim.open(flush_messages=1)
     sim.append(b"first")
-    sim.workers.drain()
+    sim.threads.drain()
     syncs = sim.disk.syncs
     sim.fill(20)
-    sim.workers.drain()
+    sim.threads.drain()
     assert sim.disk.syncs - syncs == 2
     assert sim.synced_offset == 21
     assert sim.crash().end_offset == 21
@@ -53,13 +53,13 @@ def test_flush_messages_counts_records(sim):
     sim.open(flush_messages=3)
     for values, synced_offset in [([b"a", b"b"], 0), ([b"c"], 3), ([b"d"], 3)]:
         sim.append(*values)
-        sim.workers.drain()
+        sim.threads.drain()
         assert sim.synced_offset == synced_offset
 
 
 def test_group_commit_waits_for_no_other_work(sim):
     sim.open(flush_messages=1)
-    sim.workers.paused = set(IoPool) - {IoPool.SYNC}
+    sim.threads.paused = set(IoPool) - {IoPool.SYNC}
     for _ in range(3):
         sim.fill(70)
         sim.tick(4000)
@@ -68,7 +68,7 @@ def test_group_commit_waits_for_no_other_work(sim):
 
 def test_the_loop_neither_syncs_nor_reads_nor_deletes(sim):
     sim.open(retention_bytes=0, flush_messages=1)
-    sim.workers.paused = set(IoPool)
+    sim.threads.paused = set(IoPool)
     syncs, bytes_read = sim.disk.syncs, sim.disk.bytes_read
     sim.fill(200)
     sim.log.high_watermark = 200
@@ -85,7 +85,7 @@ def test_a_failed_sync_kills_the_log_and_is_not_retried(size):
     rig.open(segment_bytes=1 << 30, flush_messages=1 if size == 1000 else -1)
     rig.disk.failing_syncs = True
     rig.fill(1, size)
-    rig.workers.drain()
+    rig.threads.drain()
     assert [type(error) for error in rig.failures] == [StorageFailed]
     rig.disk.failing_syncs = False
     syncs = rig.disk.syncs
@@ -101,7 +101,7 @@ def test_a_failed_write_kills_the_log(sim):
     sim.disk.failing_writes = True
     with pytest.raises(StorageFailed):
         sim.fill(1)
-    sim.workers.drain()
+    sim.threads.drain()
     assert [type(error) for error in sim.failures] == [StorageFailed]
 
 
@@ -125,7 +125,7 @@ def test_with_no_byte_free_the_log_stays_whole_and_retention_goes_on():
     rig.open(retention_ms=HOUR_MS)
     rig.tick()
     values = rig.fill(100)
-    rig.workers.drain()
+    rig.threads.drain()
     rig.disk.capacity_bytes = rig.disk.used_bytes() + 500
     with pytest.raises(DiskFull):
         rig.fill(1)
@@ -197,7 +197,7 @@ def test_a_new_label_takes_effect_and_is_written_only_if_it_differs(sim):
     sim.log.high_watermark = 1
     steps = sim.disk.steps
     sim.log.relabel(label())
-    sim.workers.drain()
+    sim.threads.drain()
     assert sim.disk.steps == steps
     sim.log.relabel(label(retention_ms=0))
     sim.tick()
@@ -211,7 +211,7 @@ def test_operations_on_a_partition_take_effect_in_call_order(rig):
     rig.storage.open(ID, rig.label, opened.append)
     rig.storage.delete(ID)
     rig.storage.open(ID, rig.label, opened.append)
-    rig.workers.drain()
+    rig.threads.drain()
     assert [log.end_offset for log in opened] == [3, 0]
     rig.log = opened[0]
     with pytest.raises(StorageFailed):
@@ -228,7 +228,7 @@ def test_set_aside_keeps_the_first_copy_and_the_latest_until_discarded(rig):
     assert b"third" in read_file(rig.disk, rig.root / "7-0.aside-latest" / segment)
     rig.restart()
     rig.storage.discard_set_aside(ID)
-    rig.workers.drain()
+    rig.threads.drain()
     assert rig.disk.names(rig.root) == ["7-0"]
 
 
@@ -239,7 +239,7 @@ def test_a_partition_that_is_only_set_aside_is_listed_and_can_be_deleted(rig):
     assert rig.storage.stored() == [ID]
     rig.storage.delete(ID)
     assert rig.storage.moving_folders
-    rig.workers.drain()
+    rig.threads.drain()
     assert not rig.storage.moving_folders
     assert rig.disk.names(rig.root) == []
 
@@ -252,7 +252,7 @@ def test_open_files_are_bounded_and_idle_logs_cost_a_tick_nothing():
         rig.fill(1)
     rig.now_ms += 4000
     rig.storage.tick(rig.now_ms)
-    while rig.workers.step():
+    while rig.threads.step():
         assert rig.disk.open_files <= 8 + 1
     rig.tick(4000)
     calls = []
@@ -267,14 +267,14 @@ def test_pages_are_dropped_behind_the_hot_tail_and_behind_cold_readers():
     rig.open(segment_bytes=1 << 30)
     rig.fill(20, size=MIB // 2)
     assert rig.storage.congested
-    rig.workers.drain()
+    rig.threads.drain()
     assert not rig.storage.congested
     assert (rig.disk.bytes_dropped, rig.log.synced_offset) == (6 * MIB, 0)
     rig.read_all(13)
-    rig.workers.drain()
+    rig.threads.drain()
     assert rig.disk.bytes_dropped == 6 * MIB
     rig.read_all(0)
-    rig.workers.drain()
+    rig.threads.drain()
     assert rig.disk.bytes_dropped == 12 * MIB
 
 
@@ -285,7 +285,7 @@ def test_the_hot_tail_stretches_for_a_lagging_reader_within_a_bound_and_shrinks_
     def cached_after_writing(batches):
         for _ in range(batches):
             rig.fill(1, size=MIB)
-            rig.workers.drain()
+            rig.threads.drain()
         return (rig.log.size_bytes - rig.disk.bytes_dropped) // MIB
 
     cached_after_writing(3)
@@ -303,7 +303,7 @@ def test_write_behind_keeps_emptying_the_device_cache_but_claims_no_durability()
     rig.open(segment_bytes=1 << 30)
     syncs = rig.disk.syncs
     rig.fill(50, size=MIB)
-    rig.workers.drain()
+    rig.threads.drain()
     assert (rig.disk.syncs - syncs, rig.log.synced_offset) == (2, 0)
 
 
@@ -318,27 +318,27 @@ def test_erasing_takes_larger_steps_as_its_backlog_grows(tmp_path, monkeypatch):
         rig.start()
         rig.tick()
         assert (len(steps), rig.disk.names(rig.root)) == (expected_steps, [])
-    rig.workers.close()
+    rig.threads.close()
 
 
 def test_rolling_faster_than_the_disk_syncs_is_congestion(sim):
     sim.fill(70, size=SEGMENT_BYTES)
     assert sim.storage.congested
-    sim.workers.drain()
+    sim.threads.drain()
     assert not sim.storage.congested
 
 
 def test_a_blocked_lane_delays_no_other_and_outcomes_reach_the_calling_thread():
-    workers, released, outcomes = LocalIoThreads(), threading.Event(), {}
+    threads, released, outcomes = LocalIoThreads(), threading.Event(), {}
 
     def keep(name):
         return lambda outcome: outcomes.update({name: (outcome, threading.current_thread())})
 
-    workers.submit(lambda: released.wait(60), keep("blocked"), IoPool.ERASE)
-    workers.submit(lambda: 1 / 0, keep("failed"))
-    workers.submit(released.set, keep("quick"), IoPool.SYNC)
-    workers.drain()
-    workers.close()
+    threads.submit(lambda: released.wait(60), keep("blocked"), IoPool.ERASE)
+    threads.submit(lambda: 1 / 0, keep("failed"))
+    threads.submit(released.set, keep("quick"), IoPool.SYNC)
+    threads.drain()
+    threads.close()
     assert outcomes["blocked"][0].result() is True
     with pytest.raises(ZeroDivisionError):
         outcomes["failed"][0].result()

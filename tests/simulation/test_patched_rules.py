@@ -33,7 +33,7 @@ _APPENDED = Appender._appended
 PATCHES = {
     "a replica counts only what it has synced": (
         "synced-blackouts",
-        (Log, "vouched_offset", Log.end_offset),
+        (Log, "ackable_offset", Log.end_offset),
     ),
     "a transaction is synced whatever its topic asks for": (
         "unsynced-commits",

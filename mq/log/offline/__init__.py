@@ -1,6 +1,6 @@
 """A log whose node is stopped: reading around damage, judging it, and repairing it.
 
-`StoredLog` reads a folder and changes nothing. `survey` says what is wrong with it and what a
+`StoredLog` reads a folder and changes nothing. `verify` says what is wrong with it and what a
 repair would cost, and `repair` carries that out.
 """
 
@@ -8,7 +8,7 @@ from mq.log.offline.markers import LostMarker
 from mq.log.offline.repair import repair
 from mq.log.offline.scanner import CorruptRange, ValidBatch
 from mq.log.offline.stored import ReadOnlyDisk, StoredLog, read_label
-from mq.log.offline.verification import LogFinding, Severity, VerifyReport, finding_of, survey
+from mq.log.offline.verification import LogFinding, Severity, VerifyReport, finding_of, verify
 
 __all__ = [
     "CorruptRange",
@@ -22,5 +22,5 @@ __all__ = [
     "finding_of",
     "read_label",
     "repair",
-    "survey",
+    "verify",
 ]

@@ -36,17 +36,17 @@ from mq.records import (
 _Bytes = memoryview | bytearray
 
 
-def repair(log: StoredLog, survey: VerifyReport) -> Path:
+def repair(log: StoredLog, report: VerifyReport) -> Path:
     """Returns the folder in which the damaged files are kept."""
     assert log.only is None
-    assert survey.damage
+    assert report.damage
     disk, folder = log.disk, log.folder
-    damaged = {Path(finding.file) for finding in survey.damage}
+    damaged = {Path(finding.file) for finding in report.damage}
     kept_in = _keep_aside(disk, folder, {folder / layout.CHECKPOINT, *damaged})
     write_file(disk, folder / layout.REPAIRED, b"")
     disk.sync_folder(folder)
 
-    rewriter = _Rewriter(log, survey.lost_markers)
+    rewriter = _Rewriter(log, report.lost_markers)
     summaries = []
     for segment, successor in itertools.zip_longest(log.segments, log.segments[1:]):
         is_damaged = segment.path in damaged

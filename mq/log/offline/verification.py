@@ -70,7 +70,7 @@ class VerifyReport(Struct):
         return [finding for finding in self.findings if finding.harm is Severity.DAMAGED]
 
 
-def survey(log: StoredLog) -> VerifyReport:
+def verify(log: StoredLog) -> VerifyReport:
     """Reads every byte once. Memory grows with the findings, and not with the log."""
     listed = log.segments or [Segment(log.folder, log.checkpoint.segments[-1])]
     start = listed[0].base_offset if log.segments else listed[0].next_offset

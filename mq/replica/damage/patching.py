@@ -73,7 +73,7 @@ class _Attempt:
     @property
     def below(self) -> int:
         assert self.flaw is not None
-        return (self.flaw.span if self.settled else self.flaw.hole).offsets.stop
+        return (self.flaw.span if self.settled else self.flaw.corrupt).offsets.stop
 
 
 class Patching:
@@ -172,15 +172,15 @@ class Patching:
                 self._abandon(attempt)
             else:
                 self._forget(attempt)
-        elif log and (offset := flaw.gaps.before(flaw.hole.offsets.start)) > (
+        elif log and (offset := flaw.gaps.before(flaw.corrupt.offsets.start)) > (
             attempt.damage.offset or 0
         ):
             self._forget(attempt, resumes_compaction=False)  # This is another, further on.
-            self.suspect(flaw.segment.damaged(offset, flaw.hole.position))
-        elif not flaw.hole.offsets or flaw.span.size_bytes > MAX_PATCH_BYTES:
+            self.suspect(flaw.segment.damaged(offset, flaw.corrupt.position))
+        elif not flaw.corrupt.offsets or flaw.span.size_bytes > MAX_PATCH_BYTES:
             self._abandon(attempt)
         else:
-            attempt.flaw, attempt.offset = flaw, flaw.hole.offsets.start
+            attempt.flaw, attempt.offset = flaw, flaw.corrupt.offsets.start
             attempt.peers = self._peers()
             if _place_of(attempt.damage) not in self._tried:
                 for node_id in attempt.peers[1:]:  # So that each looks for damage of its own.
@@ -263,10 +263,10 @@ class Patching:
                 self._ask_for_settled(attempt)
             else:
                 self._abandon(attempt)
-        elif self._relapses_too_often((flaw.segment.path, flaw.hole.offsets)):
+        elif self._relapses_too_often((flaw.segment.path, flaw.corrupt.offsets)):
             self._abandon(attempt)
         else:
-            first, last = flaw.hole.offsets.start, attempt.below - 1
+            first, last = flaw.corrupt.offsets.start, attempt.below - 1
             logger.warning(
                 "%s: patched offsets %d to %d from a peer", flaw.segment.path, first, last
             )

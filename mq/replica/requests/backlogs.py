@@ -30,7 +30,7 @@ class BacklogRequests:
             if (leader := self._replicas.leader(partition)) and leader.knows_its_end:
                 first = max(offset, leader.log.start_offset)
                 if size := max(leader.log.high_watermark - first, 0):
-                    dating = leader.log.plan_dating(first)
+                    dating = leader.log.plan_timestamp_lookup(first)
             sizes.append(size)
             datings.append(dating)
 

@@ -74,7 +74,7 @@ class SendfileResponse(FetchResponse):
         limit_bytes: int | None = None,
     ) -> bool:
         self.add_marks(source.log)
-        source.log.lent_below = max(source.log.lent_below, below)
+        source.log.sendfile_below = max(source.log.sendfile_below, below)
         return super().add_records(source, position, below, committed, limit_bytes)
 
     def fill(self, buffer: memoryview, *, wait: bool) -> int:

@@ -41,7 +41,7 @@ def test_deleted_records_are_neither_shown_nor_counted(tmp_path):
     rig.log.high_watermark = 3
     rig.log.delete_below(2)
     rig.stop()
-    rig.workers.close()
+    rig.threads.close()
     (segment,) = rig.files(".log")
     assert "1 record," in mq("log", "verify", segment).lines[0]
     assert [line.split()[0] for line in mq("log", "dump", segment, "--records").lines] == [

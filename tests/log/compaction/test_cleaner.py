@@ -236,7 +236,7 @@ def test_a_pass_gives_way_at_any_step(event):
         rig.restart()
         rig.storage.tick(rig.now_ms)
         for _ in range(steps):
-            rig.workers.step()
+            rig.threads.step()
         if event == "truncate":
             rig.truncate(24)
         elif event == "restart_from":
@@ -294,10 +294,10 @@ def test_compaction_uses_the_reserve_and_waits_when_even_that_is_gone():
 def test_the_loop_reads_nothing_for_compaction():
     rig = compacted()
     put_rounds(rig, 10)
-    rig.workers.paused = {IoPool.COMPACTION}
+    rig.threads.paused = {IoPool.COMPACTION}
     bytes_read = rig.disk.bytes_read
     clean(rig)
     assert rig.disk.bytes_read == bytes_read
-    rig.workers.paused = set()
+    rig.threads.paused = set()
     rig.tick()
     assert len(table(rig)) == 10

@@ -93,7 +93,7 @@ class Walk:
 
     def work(self):
         for _ in range(self.rng.randrange(40)):
-            self.rig.workers.step()
+            self.rig.threads.step()
 
     def tick(self):
         log, rng = self.rig.log, self.rng

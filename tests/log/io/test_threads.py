@@ -6,27 +6,27 @@ from mq.log.io.threads import IoPool
 
 def test_helper_threads_do_not_follow_a_loop_that_is_pinned_later():
     cpus, found = os.sched_getaffinity(0), []
-    workers = LocalIoThreads()
+    threads = LocalIoThreads()
     os.sched_setaffinity(0, {min(cpus)})
     try:
-        workers.submit(lambda: os.sched_getaffinity(0), lambda done: found.append(done.result()))
-        workers.drain()
+        threads.submit(lambda: os.sched_getaffinity(0), lambda done: found.append(done.result()))
+        threads.drain()
     finally:
         os.sched_setaffinity(0, cpus)
-        workers.close()
+        threads.close()
     assert found == [cpus]
 
 
 def test_only_work_that_clients_wait_for_may_preempt_a_loop():
-    workers, policies = LocalIoThreads(), {}
+    threads, policies = LocalIoThreads(), {}
     for lane in IoPool:
-        workers.submit(
+        threads.submit(
             lambda lane=lane: policies.update({lane: os.sched_getscheduler(0)}),
             lambda _: None,
             lane,
         )
-    workers.drain()
-    workers.close()
+    threads.drain()
+    threads.close()
     assert {lane for lane in IoPool if policies[lane] != os.SCHED_BATCH} == {
         IoPool.READ,
         IoPool.SYNC,

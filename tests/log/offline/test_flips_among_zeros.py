@@ -12,7 +12,7 @@ def test_it_is_damage_even_if_a_power_cut_took_the_note_of_the_sync(position):
     rig.open(flush_messages=1)
     for _ in range(3):
         rig.append(bytes(3000))
-    rig.workers.drain()
+    rig.threads.drain()
     rig.disk.kill()
     rig.disk.remove(*rig.files("synced"))
     rig.disk.flip_bit(*rig.files(".log"), position)

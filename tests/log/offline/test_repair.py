@@ -16,13 +16,13 @@ from tests.log.rig import Rig, in_transaction, marker, sequenced, stamped
 from tests.simulation.disk import PowerCut
 
 
-def survey(rig):
-    return offline.survey(StoredLog(rig.disk, rig.folder))
+def verify(rig):
+    return offline.verify(StoredLog(rig.disk, rig.folder))
 
 
 def repair(rig):
-    offline.repair(StoredLog(rig.disk, rig.folder), found := survey(rig))
-    assert not survey(rig).damage
+    offline.repair(StoredLog(rig.disk, rig.folder), found := verify(rig))
+    assert not verify(rig).damage
     rig.start()
     rig.open()
     return found
@@ -57,10 +57,10 @@ def files(rig):
     return {path: rig.disk.contents(path) for path in rig.disk.files()}
 
 
-def test_a_survey_of_a_sound_log_finds_nothing_and_changes_nothing():
+def test_verifying_a_sound_log_finds_nothing_and_changes_nothing():
     rig, _ = stopped_log()
     before = files(rig)
-    found = survey(rig)
+    found = verify(rig)
     assert (found.findings, found.records, found.end_offset) == ([], 200, 200)
     assert files(rig) == before
 
@@ -93,12 +93,12 @@ def test_the_same_cut_is_a_torn_tail_after_the_synced_point_and_damage_before_it
     rig.disk.kill()
     path, position, _ = places(rig)[201]
     rig.disk.cut_file(path, position + 100)
-    (torn,) = survey(rig).findings
+    (torn,) = verify(rig).findings
     assert (torn.harm, torn.position, torn.first_offset) == (Severity.TORN_TAIL, position, 201)
-    assert (survey(rig).synced_offset, survey(rig).end_offset) == (200, 201)
+    assert (verify(rig).synced_offset, verify(rig).end_offset) == (200, 201)
 
     rig.disk.cut_file(path, places(rig)[198][1] + 100)
-    (cut,) = survey(rig).findings
+    (cut,) = verify(rig).findings
     assert (cut.harm, cut.offsets) == (Severity.DAMAGED, range(198, 200))
 
 
@@ -108,7 +108,7 @@ def test_batches_of_an_epoch_whose_file_is_gone_are_a_torn_tail():
     rig.fill(3, epoch=2)
     rig.disk.kill()
     rig.disk.remove(*rig.files(".epoch-2"))
-    (finding,) = survey(rig).findings
+    (finding,) = verify(rig).findings
     assert finding.harm is Severity.TORN_TAIL
     assert "epoch 2" in finding.problem
 
@@ -128,7 +128,7 @@ def test_a_repair_keeps_what_follows_the_synced_point():
 def test_what_the_node_makes_again_is_not_damage(suffix):
     rig, _ = stopped_log()
     rig.disk.flip_bit(rig.files(suffix)[0], 20, 0)
-    assert [finding.harm for finding in survey(rig).findings] == [Severity.REBUILDABLE]
+    assert [finding.harm for finding in verify(rig).findings] == [Severity.REBUILDABLE]
 
 
 @pytest.mark.parametrize("loses_checkpoint", [False, True])
@@ -191,7 +191,7 @@ def test_damage_in_a_compacted_log_costs_only_its_batch():
     before = {record.offset: record.value for record in rig.records()}
     rig.stop()
     assert len(before) < 150
-    assert not survey(rig).findings
+    assert not verify(rig).findings
     harm(rig, 14)
     repair(rig)
     del before[14]
@@ -272,7 +272,7 @@ def test_a_power_cut_at_any_step_leaves_a_log_that_a_second_repair_mends(loses_c
     harm(rig, 190)
     if loses_checkpoint:
         rig.disk.flip_bit(rig.folder / "checkpoint", 40, 0)
-    damaged, found = rig.disk, survey(rig)
+    damaged, found = rig.disk, verify(rig)
     for steps in itertools.count():
         rig.disk = copy.deepcopy(damaged)
         rig.disk.steps_left = steps
@@ -282,7 +282,7 @@ def test_a_power_cut_at_any_step_leaves_a_log_that_a_second_repair_mends(loses_c
         except PowerCut:
             rig.disk.steps_left = None
             rig.disk.crash()
-        if (again := survey(rig)).damage:
+        if (again := verify(rig)).damage:
             offline.repair(StoredLog(rig.disk, rig.folder), again)
         rig.start()
         assert isinstance(rig.open(), Log)

@@ -6,7 +6,7 @@ import pytest
 
 from mq.log import Log, LogDamaged
 from mq.log.offline import Severity
-from tests.log.offline.test_repair import files, places, repair, survey
+from tests.log.offline.test_repair import files, places, repair, verify
 from tests.log.rig import Rig, stamped
 from tests.log.test_recovery_point import reopened
 
@@ -50,7 +50,7 @@ def test_an_epoch_that_later_batches_contradict_is_damage(bit):
     path, position, _ = places(rig)[2]
     rig.disk.flip_bit(path, position + 15, bit)
     assert isinstance(reopened(rig), LogDamaged)
-    assert survey(rig).damage
+    assert verify(rig).damage
 
 
 def test_what_is_torn_after_the_damage_is_still_cut_by_the_next_start():
@@ -72,7 +72,7 @@ def test_a_lone_replica_knows_all_that_it_acknowledged_even_after_a_power_cut(ha
         rig.open(flush_messages=1, replicas=(1,))
         for _ in range(5):
             rig.fill(1)
-            rig.workers.drain()
+            rig.threads.drain()
         path, position, _ = places(rig)[4]
         rig.disk.crash()
         if harm == "zeros":
@@ -82,10 +82,10 @@ def test_a_lone_replica_knows_all_that_it_acknowledged_even_after_a_power_cut(ha
         else:
             rig.disk.flip_bit(path, position + 500)
         assert isinstance(reopened(rig), LogDamaged)
-        assert survey(rig).damage
+        assert verify(rig).damage
 
 
-def test_whatever_a_power_cut_leaves_opens_unaided_and_the_survey_agrees():
+def test_whatever_a_power_cut_leaves_opens_unaided_and_verify_agrees():
     cut_sound_batches = 0
     for seed in range(300):
         rig, random = Rig(seed=seed), Random(seed)
@@ -101,10 +101,10 @@ def test_whatever_a_power_cut_leaves_opens_unaided_and_the_survey_agrees():
             rig.log.append_copied(memoryview(stamped([value], offset, epoch)), rig.now_ms)
             offset += 1
             if random.random() < 0.1:
-                rig.workers.drain()
+                rig.threads.drain()
         written, synced = rig.read_all(), rig.log.synced_offset
         rig.disk.crash()
-        found = survey(rig)
+        found = verify(rig)
         assert not found.damage, seed
         rig.log = reopened(rig)
         assert isinstance(rig.log, Log), seed

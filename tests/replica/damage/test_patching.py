@@ -42,7 +42,7 @@ def flip(shard, offset, at=VALUE):
 
 
 def damage_in(shard):
-    return offline.survey(offline.StoredLog(shard.disk, FOLDER)).damage
+    return offline.verify(offline.StoredLog(shard.disk, FOLDER)).damage
 
 
 def faults(stage):

@@ -9,7 +9,7 @@ def repair_first_batch(shard):
     shard.disk.kill()
     shard.disk.flip_bit(segment, position=65)
     log = offline.StoredLog(shard.disk, segment.parent)
-    offline.repair(log, offline.survey(log))
+    offline.repair(log, offline.verify(log))
     shard.boot()
 
 

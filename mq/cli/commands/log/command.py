@@ -41,7 +41,7 @@ def verify(path: _Place, wanted: _Wanted = None, as_json: Json = False) -> None:
     is_running = log_targets.warn_if_running(path)
     reports, damaged = [], 0
     for target in targets:
-        survey = offline.survey(log := _open(target))
+        survey = offline.verify(log := _open(target))
         damaged += bool(survey.damage)
         if as_json:
             reports.append(_as_json(target, survey))
@@ -123,7 +123,7 @@ def repair(
         raise InvalidConfig(f"A repair takes a whole partition. Give its folder, {path.parent}.")
     data_dir = log_targets.data_dir_of(path)
     with stopped.kept_stopped(data_dir) if data_dir else nullcontext():
-        surveyed = ((target, offline.survey(target.open())) for target in targets)
+        surveyed = ((target, offline.verify(target.open())) for target in targets)
         damaged = [(target, survey) for target, survey in surveyed if survey.damage]
         reports = [_propose(target, survey, as_json) for target, survey in damaged]
         if damaged and not dry_run:
