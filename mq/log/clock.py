@@ -7,7 +7,9 @@ that the clock has shown twice counts as the later of the two.
 
 from typing import NamedTuple
 
-_LEAST_STEP_MS = 1000
+LEAST_STEP_MS = 1000
+"""A smaller difference between the two clocks is drift, and not a step."""
+
 _MAX_STEPS = 32
 
 
@@ -55,17 +57,13 @@ class Now(NamedTuple):
 
 
 class WallClock:
-    """It must be shown each reading before a log gets it."""
+    """The steps that `Storage.observe_clock` has seen on the loop. Any thread may call `at`."""
 
     def __init__(self) -> None:
-        self._offset_ms: int | None = None
         self._steps: tuple[ClockStep, ...] = ()
 
-    def observe(self, wall_ms: int, monotonic_ms: int) -> None:
-        last_ms, self._offset_ms = self._offset_ms, wall_ms - monotonic_ms
-        if last_ms is None or abs(self._offset_ms - last_ms) < _LEAST_STEP_MS:
-            return
-        self._steps += (ClockStep(monotonic_ms + last_ms, wall_ms),)
+    def add_step(self, before_ms: int, after_ms: int) -> None:
+        self._steps += (ClockStep(before_ms, after_ms),)
         if len(self._steps) > _MAX_STEPS:  # Joining two only makes what came before them younger.
             first, second, *rest = self._steps
             self._steps = (ClockStep(min(first), second.after_ms), *rest)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from mq.log import layout, patching, retention
+from mq.log.clock import LEAST_STEP_MS
 from mq.log.errors import explain
 from mq.log.io.context import IoContext
 from mq.log.io.disk import Disk
@@ -43,7 +44,7 @@ class Storage:
         self._logs: dict[PartitionId, Log] = {}
         self._last_opening: dict[PartitionId, object] = {}
         self._moves = 0
-        self.clock = self._resources.clock
+        self._clock_offset_ms: int | None = None
         found = [folder for name in disk.names(root) if (folder := layout.parse_folder(name))]
         self._stored = sorted({id for id, _ in found})
         self._with_aside = {id for id, suffix in found if suffix in _ASIDES}
@@ -93,7 +94,8 @@ class Storage:
         recovery = Recovery(self._disk, self._resources.trash, folder)
 
         def recover() -> tuple[LogState, bool]:
-            contents, now = recovery.open(label), self.clock.at(self._resources.alarms.now_ms)
+            contents = recovery.open(label)
+            now = self._resources.clock.at(self._resources.alarms.now_ms)
             retention.expire_before_opening(self._disk, contents, label.topic.config, now)
             return contents, recovery.has_label(label)
 
@@ -151,6 +153,12 @@ class Storage:
             return b""
 
         self._resources.workers.submit(run, lambda job: done(job.result()), IoPool.RECOVERY)
+
+    def observe_clock(self, wall_ms: int, monotonic_ms: int) -> None:
+        """Call with each reading of the wall clock before a log gets it, so that steps are seen."""
+        last_ms, self._clock_offset_ms = self._clock_offset_ms, wall_ms - monotonic_ms
+        if last_ms is not None and abs(self._clock_offset_ms - last_ms) >= LEAST_STEP_MS:
+            self._resources.clock.add_step(monotonic_ms + last_ms, wall_ms)
 
     def tick(self, now_ms: int) -> None:
         """Call a few times a second, with the wall clock."""

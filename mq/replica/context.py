@@ -88,5 +88,5 @@ class ShardContext:
 
     def wall_ms(self) -> int:
         now_ms = int(self.clock.time() * 1000)
-        self.storage.clock.observe(now_ms, int(self.clock.monotonic() * 1000))
+        self.storage.observe_clock(now_ms, int(self.clock.monotonic() * 1000))
         return now_ms

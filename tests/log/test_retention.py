@@ -252,9 +252,9 @@ def test_a_clock_that_is_set_forward_shortens_no_wait_of_compaction():
     for waited_ms, values in ((HOUR_MS, [b"old", None, b"last"]), (DAY_MS, [None, b"last"])):
         wait(rig, 3)
         rig.log.cleaned_by_all = rig.log.cleaned_offset
-        rig.storage.clock.observe(rig.now_ms, rig.now_ms - ahead_ms)
+        rig.storage.observe_clock(rig.now_ms, rig.now_ms - ahead_ms)
         rig.now_ms, ahead_ms = rig.now_ms + 7 * DAY_MS, ahead_ms + 7 * DAY_MS
-        rig.storage.clock.observe(rig.now_ms, rig.now_ms - ahead_ms)
+        rig.storage.observe_clock(rig.now_ms, rig.now_ms - ahead_ms)
         wait(rig, 3)
         assert rig.values() == values
         rig.tick(waited_ms)

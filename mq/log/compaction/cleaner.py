@@ -114,6 +114,9 @@ class Cleaner:
     def may_have_compacted(self) -> bool:
         return self._owner.config.compacts or self._contents.cleaning.offset > 0
 
+    def hold(self) -> None:
+        self.is_held = True
+
     def release(self) -> None:
         self.is_held = False
         self._on_idle()

@@ -221,7 +221,7 @@ def table(compacted_on):
     """Offsets 0 and 1 hold three keys each. Two are replaced later, and offset 2 is aborted."""
     stage = Stage(segment_bytes=SEGMENT_BYTES, cleanup_policy="compact", delete_retention_ms=0)
     for node_id in set(stage.shards) - compacted_on:
-        stage[node_id].log._cleaner.is_held = True
+        stage[node_id].log._cleaner.hold()
     stage.produce(1, b"old a", b"old b", b"c" * 50, keys=[b"a", b"b", b"c"])
     for producer_id, commit in (1, False), (2, True):
         stage.enrol(1, producer_id)
