@@ -12,7 +12,7 @@ import confluent_kafka as kafka
 import pytest
 
 import mq
-from mq.log.offline import ReadOnlyDisk, StoredLog, verification
+from mq.log.offline import ReadOnlyDisk, StoredLog, verify
 from mq.records import headers, stamp
 from mq.testing import Cluster
 from tests.chaos.replicas import folders
@@ -276,5 +276,5 @@ def test_transactions_go_on_with_a_bad_batch_in_each_replica_of_their_topic(clus
     for node_id in cluster.ids:
         folder = cluster.folders[node_id]["__transactions", 0]
         eventually(
-            lambda folder=folder: not verification(StoredLog(ReadOnlyDisk(), folder)).damage, 60
+            lambda folder=folder: not verify(StoredLog(ReadOnlyDisk(), folder)).damage, 60
         )

@@ -3,7 +3,7 @@
 import itertools
 from contextlib import suppress
 
-from mq.log.offline import StoredLog, verification
+from mq.log.offline import StoredLog, verify
 from tests.log.rig import Rig, in_transaction, label, marker, sequenced
 from tests.simulation.disk import PowerCut
 
@@ -129,5 +129,5 @@ def test_verify_counts_from_the_start():
     rig.append(b"b", b"c", b"d")
     delete(rig, 2)
     rig.stop()
-    found = verification(StoredLog(rig.disk, rig.folder))
+    found = verify(StoredLog(rig.disk, rig.folder))
     assert (found.start_offset, found.records, found.findings) == (2, 2, [])
