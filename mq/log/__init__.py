@@ -5,6 +5,7 @@ loop unless it says otherwise; whatever waits for the device runs on `IoThreads`
 """
 
 from mq.log.ages import AgeLookup
+from mq.log.dating import TimestampLookup
 from mq.log.errors import SHORTAGES, LogDamaged, OutOfFiles, ReadStale, WouldBlock
 from mq.log.io.disk import Disk, File, LocalDisk, replace_file
 from mq.log.io.limits import StorageLimits
@@ -47,6 +48,7 @@ __all__ = [
     "SpareFile",
     "Storage",
     "StorageLimits",
+    "TimestampLookup",
     "WouldBlock",
     "is_patchable",
     "replace_file",

@@ -275,6 +275,4 @@ def test_transactions_go_on_with_a_bad_batch_in_each_replica_of_their_topic(clus
     assert values(cluster, "output") == [worker.encode() for worker in (*WORKERS, WORKERS[0])]
     for node_id in cluster.ids:
         folder = cluster.folders[node_id]["__transactions", 0]
-        eventually(
-            lambda folder=folder: not verify(StoredLog(ReadOnlyDisk(), folder)).damage, 60
-        )
+        eventually(lambda folder=folder: not verify(StoredLog(ReadOnlyDisk(), folder)).damage, 60)

@@ -2,8 +2,7 @@
 
 import msgspec
 
-from mq.log import JobResult
-from mq.log.dating import TimestampLookup
+from mq.log import JobResult, TimestampLookup
 from mq.protocol.errors import Busy
 from mq.protocol.stats import Backlog, MeasureBacklogs
 from mq.replica.context import ShardContext
