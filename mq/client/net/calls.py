@@ -24,7 +24,7 @@ from mq.protocol.wire import ROUTER, Kind
 
 Reply = TypeVar("Reply")
 
-_PATIENCE_SECONDS = 7.0
+_TIMEOUT_SECONDS = 7.0
 
 
 def sleep(session: Session, until: float) -> Operation[None]:
@@ -37,8 +37,8 @@ def look_up(session: Session, names: Sequence[str], deadline: float) -> Operatio
     metadata = session.metadata
     metadata.watch(names)
     try:
-        ticket = metadata.refresh()
-        while not metadata.has_refreshed(ticket):
+        number = metadata.refresh()
+        while not metadata.has_refreshed(number):
             if metadata.refusal and not metadata.refusal.retriable:
                 raise metadata.refusal
             if session.now >= deadline:
@@ -84,8 +84,8 @@ def ask(
 ) -> Operation[Reply]:
     """One attempt, which ends early once the destination is no longer the right one."""
     body = msgspec.json.encode(request)
-    answer = yield from send(session, destination, Kind.CONTROL, body, deadline, is_current, wait)
-    return request.decode_reply(answer)
+    reply = yield from send(session, destination, Kind.CONTROL, body, deadline, is_current, wait)
+    return request.decode_reply(reply)
 
 
 def send(
@@ -99,10 +99,10 @@ def send(
 ) -> Operation[memoryview]:
     """As `ask`, for a request of any kind. The node may hold it for `wait` seconds."""
     requests, address = session.requests, destination.address
-    answers: list[ReplyOrError] = []
+    replies: list[ReplyOrError] = []
     request_id = None
     try:
-        while not answers:
+        while not replies:
             if session.now >= deadline or not is_current():
                 raise Unavailable(str(no_reply_error(address)))
             if request_id is None and requests.ready(address):
@@ -111,8 +111,8 @@ def send(
                     kind,
                     destination.route,
                     [body],
-                    answers.append,
-                    timeout=_PATIENCE_SECONDS + wait,
+                    replies.append,
+                    timeout=_TIMEOUT_SECONDS + wait,
                     expected=wait,
                 )
             elif request_id is None:
@@ -121,9 +121,9 @@ def send(
     finally:
         if request_id is not None:
             requests.abandon(request_id)
-    if isinstance(answers[0], Error):
-        raise answers[0]
-    return answers[0]
+    if isinstance(replies[0], Error):
+        raise replies[0]
+    return replies[0]
 
 
 def ask_coordinator(

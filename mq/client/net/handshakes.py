@@ -23,8 +23,8 @@ _OPENING = b"\xff" + bytes(8) + b"\x7f\x03"
 """The signature and the major version, which a peer answers with its whole greeting."""
 
 _MECHANISM = slice(12, 32)
-_STRIKES = 3
-_STRIKE_SECONDS = 5.0
+_FAILURES_FOR_WRONG_KEY = 3
+_FAILURE_WINDOW_SECONDS = 5.0
 """A node that is starting holds a handshake until ZeroMQ gives up, which takes 30 s."""
 
 
@@ -62,8 +62,8 @@ class HandshakeFailures:
     def __init__(self, address: Address, key: Key | None) -> None:
         self._address = address
         self._key = key
-        self._strikes = 0
-        self._struck_at = -math.inf
+        self._count = 0
+        self._failed_at = -math.inf
 
     def not_allowed(self) -> Unauthorized:
         public = self._key.public if self._key else "KEY"
@@ -86,9 +86,9 @@ class HandshakeFailures:
             )
         if greeted_with != "CURVE":
             return None
-        self._strikes = self._strikes + 1 if now < self._struck_at + _STRIKE_SECONDS else 1
-        self._struck_at = now
-        if self._strikes < _STRIKES:
+        self._count = self._count + 1 if now < self._failed_at + _FAILURE_WINDOW_SECONDS else 1
+        self._failed_at = now
+        if self._count < _FAILURES_FOR_WRONG_KEY:
             return None
         return Unauthorized(
             f"The node at {self._address} does not have the cluster key that this key file "
@@ -96,4 +96,4 @@ class HandshakeFailures:
         )
 
     def clear(self) -> None:
-        self._strikes = 0
+        self._count = 0

@@ -1,4 +1,4 @@
-"""A client's picture of the cluster: where partitions are led, and when to ask again."""
+"""A client's cached metadata: where partitions are led, and when to request it again."""
 
 import math
 from collections import Counter, deque
@@ -18,11 +18,13 @@ from mq.protocol.principals import draw_producer_id, id_space_of
 from mq.protocol.wire import Kind
 from mq.transport.address import Address
 
-_ROUTINE_SECONDS = 3.0
-_CALM_SECONDS = 1.0
-_PATIENCE_SECONDS = 2.0
+_MAX_AGE_SECONDS = 3.0
+"""Metadata is requested this often even if nothing suggests a change."""
+
+_BACKOFF_RESET_SECONDS = 1.0
+_TIMEOUT_SECONDS = 2.0
 _NODES_ASKED = 3
-"""Several, because one that is cut off from the rest answers with old news."""
+"""Several, because one that is cut off from the rest replies with stale metadata."""
 
 EVERY_TOPIC = "*"
 """To watch this is to watch them all. No topic can have the name."""
@@ -44,6 +46,13 @@ class PartitionLeader(NamedTuple):
 
 
 class MetadataCache:
+    """Keeps the metadata of the watched topics current, without I/O.
+
+    The session calls `connected` for each new connection, and `poll` at `poll_at`. Code that
+    suspects stale metadata calls `request_update`. Code that needs metadata from after this moment
+    calls `refresh`, and waits for `has_refreshed`.
+    """
+
     def __init__(self, requests: Requests, servers: Sequence[Address], random: Random) -> None:
         self.latest: Metadata | None = None
         self.nodes: dict[int, NodeInfo] = {}
@@ -52,7 +61,7 @@ class MetadataCache:
         """Rises whenever anything here changes."""
 
         self.refusal: Error | None = None
-        """Why the latest answer held no metadata."""
+        """Why the latest reply held no metadata."""
 
         self.poll_at = -math.inf
         self._requests = requests
@@ -62,11 +71,17 @@ class MetadataCache:
         self._watched: Counter[str] = Counter()
         self._advertised: dict[int, Address] = {}
         self._reached: dict[int, Address] = {}
-        self._asking: set[Address] = set()
+        """The address at which each node has replied, if it has."""
+
+        self._in_flight: set[Address] = set()
         self._backoff = Backoff()
         self._polled_at, self._next_gap = -math.inf, 0.0
-        self._asked = self._wanted = self._answered = 0
-        self._since = math.inf  # when the oldest unanswered `refresh` began
+        self._last_sent = self._first_wanted = self._last_adopted = 0
+        """Requests are numbered. These are the last one sent, the first whose reply will do for
+        the latest `refresh`, and the last one whose reply was adopted."""
+
+        self._refresh_began_at = math.inf
+        """That of the oldest `refresh` that is unanswered."""
 
     def watch(self, names: Iterable[str]) -> None:
         """Keep these topics current, from the next `refresh` until as many calls of `unwatch`."""
@@ -79,7 +94,7 @@ class MetadataCache:
                 del self._watched[name]
 
     def add_topic(self, metadata: Metadata) -> TopicInfo | None:
-        """Take in the answer about one new topic, unless it needs a `refresh`. Watch it at once.
+        """Take in the reply about one new topic, unless it needs a `refresh`. Watch it at once.
 
         Nothing changes for the others, so `version` stays.
         """
@@ -95,19 +110,19 @@ class MetadataCache:
         return topic
 
     def refresh(self) -> int:
-        """Ask at once. The ticket tells `has_refreshed` to ignore what was asked before."""
-        if self._answered >= self._wanted:
-            self._since = self._requests.now
-        self._wanted = self._asked + 1
+        """Ask at once. The number tells `has_refreshed` to ignore what was asked before."""
+        if self._last_adopted >= self._first_wanted:
+            self._refresh_began_at = self._requests.now
+        self._first_wanted = self._last_sent + 1
         self.poll_at = -math.inf
         self.refusal = None
-        return self._wanted
+        return self._first_wanted
 
-    def has_refreshed(self, ticket: int) -> bool:
-        return self._answered >= ticket
+    def has_refreshed(self, number: int) -> bool:
+        return self._last_adopted >= number
 
     def request_update(self) -> None:
-        """Something suggests that the picture is stale: ask soon."""
+        """Something suggests that the metadata is stale: ask soon."""
         self.poll_at = min(self.poll_at, self._polled_at + self._next_gap)
 
     def leader(self, topic: TopicInfo, number: int) -> PartitionLeader | None:
@@ -147,7 +162,7 @@ class MetadataCache:
         """The error to give up with if no node is connected, or none will tell anything."""
         if lockout := self._requests.lockout():
             return lockout
-        if self._requests.connected and (self.refusal or self._answered >= self._wanted):
+        if self._requests.connected and (self.refusal or self._last_adopted >= self._first_wanted):
             return self.refusal
         return Unavailable(
             f"No broker answers at {', '.join(map(str, self._servers))}. Start one with "
@@ -156,8 +171,8 @@ class MetadataCache:
 
     def lasting_outage(self, seconds: float) -> Error | None:
         """The `outage`, if a `refresh` has gone unanswered for this long."""
-        unanswered = self._answered < self._wanted
-        return self.outage() if unanswered and self._requests.now >= self._since + seconds else None
+        is_due = self._requests.now >= self._refresh_began_at + seconds
+        return self.outage() if is_due and self._last_adopted < self._first_wanted else None
 
     def explain(self, topic: TopicInfo, number: int, last_error: Error | None) -> Error:
         """The most telling reason why a partition has not been served."""
@@ -179,54 +194,54 @@ class MetadataCache:
         )
 
     def connected(self, address: Address) -> None:
-        self._ask(address)
+        self._send_request(address)
 
     def poll(self) -> None:
         """Ask a few nodes, and connect to more if too few can be asked. Due at `poll_at`."""
         requests = self._requests
-        if requests.now > self._polled_at + _CALM_SECONDS:
+        if requests.now > self._polled_at + _BACKOFF_RESET_SECONDS:
             self._backoff.reset()
         self._polled_at, self._next_gap = requests.now, self._backoff.next()
         self._candidates.rotate()
-        free = [a for a in self._candidates if a in requests.connected and a not in self._asking]
+        free = [a for a in self._candidates if a in requests.connected and a not in self._in_flight]
         for address in free[:_NODES_ASKED]:
-            self._ask(address)
+            self._send_request(address)
         unopened = [a for a in self._candidates if a not in requests.opened]
         for address in unopened[: max(_NODES_ASKED - len(free), 0)]:
             requests.ready(address)
         for address in requests.refusals.expired(requests.now):
             requests.ready(address)
-        awaited = self._answered < self._wanted
+        awaited = self._last_adopted < self._first_wanted
         if awaited and (lockout := requests.lockout()):
             self.refusal = lockout
-        self.poll_at = requests.now + (self._next_gap if awaited else _ROUTINE_SECONDS)
+        self.poll_at = requests.now + (self._next_gap if awaited else _MAX_AGE_SECONDS)
 
     def _destination(self, node_id: int, route: int) -> Destination | None:
         if node := self.nodes.get(node_id):
             return Destination(self.address_of(node_id), node.epoch, route)
         return None
 
-    def _ask(self, address: Address) -> None:
-        self._asked += 1
-        self._asking.add(address)
+    def _send_request(self, address: Address) -> None:
+        self._last_sent += 1
+        self._in_flight.add(address)
         request = GetMetadata(None if EVERY_TOPIC in self._watched else tuple(self._watched))
         self._requests.send(
             address,
             Kind.CONTROL,
             wire.ROUTER,
             [msgspec.json.encode(request)],
-            partial(self._hear, address, self._asked, request),
-            timeout=_PATIENCE_SECONDS,
+            partial(self._on_reply, address, self._last_sent, request),
+            timeout=_TIMEOUT_SECONDS,
         )
 
-    def _hear(
-        self, address: Address, ticket: int, request: GetMetadata, answer: ReplyOrError
+    def _on_reply(
+        self, address: Address, number: int, request: GetMetadata, reply: ReplyOrError
     ) -> None:
-        self._asking.discard(address)
+        self._in_flight.discard(address)
         try:
-            if isinstance(answer, Error):
-                raise answer
-            metadata = request.decode_reply(answer)
+            if isinstance(reply, Error):
+                raise reply
+            metadata = request.decode_reply(reply)
             advertised = {node.id: Address.parse(node.address) for node in metadata.nodes}
         except Error as error:
             self.refusal = type(error)(str(error))
@@ -238,11 +253,11 @@ class MetadataCache:
             known = None  # The cluster was replaced by a new one at the same address.
             self._reached.clear()
         # An older request may have named fewer topics, so its reply would seem to delete some.
-        if ticket < self._wanted:
-            if self._answered < self._wanted:
+        if number < self._first_wanted:
+            if self._last_adopted < self._first_wanted:
                 self.poll_at = -math.inf
         elif known is None or metadata.revision >= known.revision:
-            self._answered = max(self._answered, ticket)
+            self._last_adopted = max(self._last_adopted, number)
             self.refusal = None
             self._adopt(self._with_added(metadata, request) if known else metadata, advertised)
         self._note_reached(metadata.answered_by, address)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import mq
-from mq.client.net.attachment import ShmConnection
+from mq.client.net.shm import ShmConnection
 from mq.protocol.shm import NoShmTicket, ShmTicket, socket_name
 from mq.ring import create_sealed_ring
 from mq.shard.shm.acceptor import CLIENT_BYTES, MAX_HANDSHAKES
@@ -74,7 +74,7 @@ def test_a_client_takes_rings_only_with_the_proof_and_the_seals(knows_proof):
         peer = stack.enter_context(listener.accept()[0])
         socket.send_fds(peer, [ticket.proof if knows_proof else ticket.secret], [memory, memory])
         select.select([attachment], [], [], 30)
-        attachment.hear()
+        attachment.on_readable()
         assert not attachment.is_open
         assert ("sealed" if knows_proof else "ticket") in str(attachment.failure)
 
