@@ -121,7 +121,7 @@ def test_a_forked_child_keeps_no_ring_alive_and_ends_none(cluster, new_topic, re
     """
     command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(code)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes) as parent:
+    with subprocess.Popen(command, cwd=Path(__file__).parents[3], **pipes) as parent:
         child = int(parent.stdout.readline())
         assert ring_bytes_held_by(child) > 900_000
         parent.kill()
