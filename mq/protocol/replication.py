@@ -60,7 +60,7 @@ class ReplicaFetch(NamedTuple):
     node_epoch: int
     session: int
     sequence: int
-    standings: list[FollowerPosition]
+    positions: list[FollowerPosition]
 
 
 class PatchRequest(NamedTuple):
@@ -76,11 +76,14 @@ class ReplicaFetchReply(NamedTuple):
     sections: memoryview
 
 
-def encode_replica_fetch(pull: ReplicaFetch) -> bytes:
-    node, shard = pull.follower
-    opening = _REQUEST.pack(VERSION, node, pull.node_epoch, shard, pull.session, pull.sequence)
+def encode_replica_fetch(request: ReplicaFetch) -> bytes:
+    node, shard = request.follower
+    opening = _REQUEST.pack(
+        VERSION, node, request.node_epoch, shard, request.session, request.sequence
+    )
     rows = (
-        _FOLLOWER_POSITION.pack(*position.fields(), *marks) for position, *marks in pull.standings
+        _FOLLOWER_POSITION.pack(*position.fields(), *offsets)
+        for position, *offsets in request.positions
     )
     return b"".join([opening, *rows])
 
@@ -92,8 +95,8 @@ def decode_request(message: memoryview) -> ReplicaFetch | PatchRequest:
         *fields, below = unpack(_WANTED, message, _REQUEST.size)
         return PatchRequest(Position.from_fields(fields), below, bool(sequence))
     rows = decode_rows(_FOLLOWER_POSITION, message[_REQUEST.size :])
-    standings = [FollowerPosition(Position.from_fields(row[:-2]), *row[-2:]) for row in rows]
-    return ReplicaFetch(ShardId(node, shard), node_epoch, session, sequence, standings)
+    positions = [FollowerPosition(Position.from_fields(row[:-2]), *row[-2:]) for row in rows]
+    return ReplicaFetch(ShardId(node, shard), node_epoch, session, sequence, positions)
 
 
 def encode_patch_request(sender: ShardId, request: PatchRequest) -> bytes:

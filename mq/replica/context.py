@@ -27,7 +27,7 @@ class ShardContext:
     me: ShardId
     clock: Clock
     storage: Storage
-    workers: IoThreads
+    threads: IoThreads
     lag_seconds: float
     """A follower that has not caught up for this long leaves the ISR."""
 
@@ -36,26 +36,26 @@ class ShardContext:
     started: bool = False
     """Whether the logs that the first metadata put here have been opened."""
 
-    meters: ShardMetrics = field(default_factory=ShardMetrics)
+    metrics: ShardMetrics = field(default_factory=ShardMetrics)
     view: View = field(default_factory=View)
     effects: list[Effect] = field(default_factory=list)
-    enrolments: AddedPartitions = field(default_factory=AddedPartitions)
-    dialled: dict[ShardId, float] = field(default_factory=dict)
+    added_partitions: AddedPartitions = field(default_factory=AddedPartitions)
+    patch_peers: dict[ShardId, float] = field(default_factory=dict)
     """The shards that have been asked for patches, and since when."""
 
-    touched: dict[PartitionId, None] = field(default_factory=dict)
+    changed: dict[PartitionId, None] = field(default_factory=dict)
     """An ordered set: the partitions whose role, end or high watermark changed in this turn.
     Their readers are woken when the turn ends, so that many appends share one reply."""
 
     def __post_init__(self) -> None:
-        self.guard = Authorizer(self.view, secured=self.secured)
-        self.scrubber = Scrubber(self.workers)
+        self.authorizer = Authorizer(self.view, secured=self.secured)
+        self.scrubber = Scrubber(self.threads)
 
     def has_room_for(self, partition: PartitionId) -> bool:
         """Internal topics may use the reserve, so that commits go on when the disk is full."""
         return not self.storage.full or self.view.topics[partition.topic_id].internal
 
-    def lack_of_room(self, state: Partition) -> Error:
+    def disk_full_error(self, state: Partition) -> Error:
         """Why a partition that is led here takes no write: final only if no handover can help."""
         me, name = self.me.node, self.view.name_of(state.id)
         full = [

@@ -25,14 +25,14 @@ class SendFetchResponse(NamedTuple):
     """Fill the answer, send it as the reply's body, then finish it."""
 
     caller: Caller
-    answer: FetchResponse
+    response: FetchResponse
 
 
 class SendPeerResponse(NamedTuple):
     """Fill the answer, send it to the peer, then finish it."""
 
     peer: bytes
-    answer: FetchResponse
+    response: FetchResponse
 
 
 class IssueTicket(NamedTuple):

@@ -125,11 +125,11 @@ class FetchResponse:
 
     def add_ages(self, position: Position, now_ms: int) -> None:
         """For a follower: say how old the records are that were just added, if any were."""
-        if not self._reads or (served := self._reads[-1]).position is not position:
+        if not self._reads or (planned := self._reads[-1]).position is not position:
             return
-        if ages := served.source.log.plan_ages(position.offset, now_ms):
-            served.ages = ages
-            room = SECTION_BYTES + AGE_BYTES * min(ages.most, served.read.size // HEADER_BYTES)
+        if ages := planned.source.log.plan_ages(position.offset, now_ms):
+            planned.ages = ages
+            room = SECTION_BYTES + AGE_BYTES * min(ages.most, planned.read.size // HEADER_BYTES)
             self._budget_bytes -= room
             self.size += room
 
@@ -141,22 +141,22 @@ class FetchResponse:
         known = b"".join(self._known)
         length = len(known)
         buffer[:length] = known
-        for served in self._reads:
-            length += _fill_section(served, buffer, length, wait)
+        for planned in self._reads:
+            length += _fill_section(planned, buffer, length, wait)
         return length
 
     def finish(self) -> None:
         """Call on the loop, once the reply has gone."""
         self._close_reads()
-        for served in self._reads:
-            if served.fault:
-                served.source.read_failed(served.fault)
+        for planned in self._reads:
+            if planned.fault:
+                planned.source.read_failed(planned.fault)
         if self._on_finish:
             self._on_finish(self._reads)
 
     def _close_reads(self) -> None:
-        for served in self._reads:
-            served.read.close()
+        for planned in self._reads:
+            planned.read.close()
 
     def _add_known(self, section: bytes) -> None:
         self._known.append(section)
@@ -167,22 +167,22 @@ def _marks(log: Log) -> Marks:
     return log.high_watermark, log.cleaned_by_all, log.deleted_below
 
 
-def _fill_section(served: PartitionRead, buffer: memoryview, start: int, wait: bool) -> int:
-    position, read, records_at = served.position, served.read, start + SECTION_BYTES
-    if served.ages and not wait:
-        served.ages.check_in_memory()
+def _fill_section(planned: PartitionRead, buffer: memoryview, start: int, wait: bool) -> int:
+    position, read, records_at = planned.position, planned.read, start + SECTION_BYTES
+    if planned.ages and not wait:
+        planned.ages.check_in_memory()
     try:
         length, next_offset = read.into(buffer[records_at : records_at + read.size], wait)
         end = records_at + length
-        ages = served.ages.run(buffer[records_at:end]) if served.ages else None
+        ages = planned.ages.run(buffer[records_at:end]) if planned.ages else None
     except READ_ERRORS as error:
-        section = fetch.encode_notice(position, Refused(served.fail(error)))
+        section = fetch.encode_notice(position, Refused(planned.fail(error)))
         buffer[start : start + len(section)] = section
         return len(section)
     buffer[start:records_at] = fetch.encode_records_opening(
-        position, length, next_offset, served.marks
+        position, length, next_offset, planned.marks
     )
-    served.succeed(next_offset, length)
+    planned.succeed(next_offset, length)
     if ages is None:
         return SECTION_BYTES + length
     section = fetch.encode_ages(position, ages)

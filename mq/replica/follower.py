@@ -25,67 +25,69 @@ class Follower:
         self._context = context
         self._log = log
         self._rewrite = rewrite
-        self._asked: Position | None = None
-        self._reported_marks = (0, 0)
+        self._fetching_from: Position | None = None
+        self._reported_offsets = (0, 0)
         self._retry_at: float | None = None
-        self._complaint = ""
+        self._last_warning = ""
         self.lost_tail: LostTail | None = None
         self.update(state)
 
     @property
-    def at_rest(self) -> bool:
+    def is_idle(self) -> bool:
         return self._retry_at is None and self.lost_tail is None
 
     def update(self, state: Partition) -> None:
         self.state = state
         if self.lost_tail and self._context.me.node not in state.early_acks:
-            self.lost_tail = self._asked = None
+            self.lost_tail = self._fetching_from = None
         if self._must_sync():
             self._log.sync()
 
-    def next_standing(self) -> FollowerPosition | None:
+    def next_position(self) -> FollowerPosition | None:
         """What to tell the leader, unless that is told already or cannot be vouched for yet."""
         state, log = self.state, self._log
-        marks = (log.cleaned_offset, log.saved_deleted_below)
-        if self._asked is None:
+        offsets = (log.cleaned_offset, log.saved_deleted_below)
+        if self._fetching_from is None:
             if self._retry_at is not None or self._must_sync():
                 return None
-            self._asked = Position(state.id, state.leader_epoch, log.end_offset, log.last_epoch)
-        elif self._reported_marks == marks:
+            self._fetching_from = Position(
+                state.id, state.leader_epoch, log.end_offset, log.last_epoch
+            )
+        elif self._reported_offsets == offsets:
             return None
-        self._reported_marks = marks
-        return FollowerPosition(self._asked, *marks)
+        self._reported_offsets = offsets
+        return FollowerPosition(self._fetching_from, *offsets)
 
     def forget_question(self) -> None:
         """Take no answer to the last position: its session, or this follower, is over."""
-        self._asked = None
+        self._fetching_from = None
 
-    def receive(self, position: Position, news: Records | Notice) -> None:
-        if position != self._asked:
+    def receive(self, position: Position, section: Records | Notice) -> None:
+        if position != self._fetching_from:
             return
-        match news:
+        match section:
             case Records(batches, _, high_watermark, cleaned_by_all, deleted_below):
                 if batches:
-                    self._copy(batches, news.ages)
+                    self._append(batches, section.ages)
                 log = self._log
                 log.high_watermark = max(log.high_watermark, min(high_watermark, log.end_offset))
                 log.cleaned_by_all = min(cleaned_by_all, log.cleaned_offset)
                 if deleted_below > log.deleted_below:
                     log.delete_below(min(deleted_below, log.high_watermark))
             case Diverged():
-                self._truncate(truncation_point(self._log, news))
+                self._truncate(truncation_point(self._log, section))
             case Expired(start_offset, origin):
                 logger.info("%s begins again at offset %d", self._name(), start_offset)
                 self._rewrite(lambda done: self._log.restart_from(origin, done))
             case Refused(failure):
                 self._retry_later(failure.message)
 
-    def review(self, now: float) -> None:
+    def tick(self, now: float) -> None:
         if self._retry_at is not None and self._retry_at <= now:
             self._retry_at = None
-            self._context.touched[self.state.id] = None
+            self._context.changed[self.state.id] = None
 
-    def _copy(self, batches: memoryview, ages: tuple[Age, ...]) -> None:
+    def _append(self, batches: memoryview, ages: tuple[Age, ...]) -> None:
         start, now_ms = self._log.end_offset, self._context.wall_ms()
         try:
             if not (self._has_room() or all(header.control for header in headers(batches))):
@@ -94,9 +96,9 @@ class Follower:
         except Error as error:
             self._retry_later(str(error))
         else:
-            self._asked, self._complaint = None, ""
-            self._context.meters.replication_bytes_in += len(batches)
-            self._context.touched[self.state.id] = None
+            self._fetching_from, self._last_warning = None, ""
+            self._context.metrics.replication_bytes_in += len(batches)
+            self._context.changed[self.state.id] = None
         if ages:
             self._log.date_copied(start, ages, now_ms)
 
@@ -111,19 +113,19 @@ class Follower:
         log, state = self._log, self.state
         if self._context.me.node in state.early_acks and offset < log.end_offset:
             self.lost_tail = LostTail(state.id, state.leader_epoch, offset, log.end_offset)
-            self._context.touched[state.id] = None
+            self._context.changed[state.id] = None
             return
         level = logging.WARNING if offset < log.high_watermark else logging.INFO
         logger.log(level, "%s drops offsets %d to %d", self._name(), offset, log.end_offset - 1)
-        offset = offset if can_wind_back(log, offset) else 0
+        offset = offset if can_truncate_to(log, offset) else 0
         self._rewrite(lambda done: log.truncate(offset, done))
 
     def _retry_later(self, reason: str) -> None:
-        if reason != self._complaint:
+        if reason != self._last_warning:
             logger.warning("%s cannot follow its leader: %s", self._name(), reason)
-        self._asked, self._complaint = None, reason
+        self._fetching_from, self._last_warning = None, reason
         self._retry_at = self._context.clock.monotonic() + _RETRY_SECONDS
-        self._context.touched[self.state.id] = None
+        self._context.changed[self.state.id] = None
 
     def _must_sync(self) -> bool:
         return self._log.ackable_offset < self._log.end_offset
@@ -143,7 +145,7 @@ def truncation_point(log: Log, leader: Diverged) -> int:
     return min(leader.end_offset, log.end_of_epoch(leader.epoch).end_offset)
 
 
-def can_wind_back(log: Log, offset: int) -> bool:
+def can_truncate_to(log: Log, offset: int) -> bool:
     """Whether a cut leaves the log as it once was. If not, it is copied afresh.
 
     Producer state is gone below the base. And committed records, which only an unclean election

@@ -32,34 +32,34 @@ class ReplicaHost:
         me: ShardId,
         clock: Clock,
         make_storage: Callable[["ReplicaHost"], Storage],
-        workers: IoThreads,
+        threads: IoThreads,
         lag_seconds: float,
         *,
         secured: bool = False,
     ) -> None:
         """`make_storage` gets the host, which is the listener of its storage."""
         context = self._context = ShardContext(
-            me, clock, make_storage(self), workers, lag_seconds, secured
+            me, clock, make_storage(self), threads, lag_seconds, secured
         )
         context.storage.tick(context.wall_ms())  # A log that opens needs to know the time.
         self.view = context.view
         self.storage = context.storage
-        self.guard = context.guard
+        self.authorizer = context.authorizer
         self.replicas = HostedReplicas(context)
         self._produces = ProduceRequests(context, self.replicas)
         self._fetches = FetchRequests(context, self.replicas)
-        self._copies = ReplicationThrottle(context, self.replicas)
-        self._downstream = FollowerSessions(context, self.replicas, self._copies)
-        self._upstream = ReplicaFetcher(context)
+        self._throttle = ReplicationThrottle(context, self.replicas)
+        self._follower_sessions = FollowerSessions(context, self.replicas, self._throttle)
+        self._fetcher = ReplicaFetcher(context)
         self._patch_requests = PatchRequests(context, self.replicas)
         self._handlers = {
             Kind.PRODUCE: self._produces.receive,
-            Kind.JOURNAL: self._produces.receive_journal,
+            Kind.JOURNAL: self._produces.receive_from_coordinator,
             Kind.FETCH: self._fetches.receive,
             Kind.CONTROL: ControlRequests(context, self.replicas).receive,
         }
         self._leaders: dict[PartitionId, Leader] = {}
-        self._restless: dict[PartitionId, Replica] = {}
+        self._active: dict[PartitionId, Replica] = {}
         """The replicas that a tick looks at, so that idle ones cost nothing."""
 
         self.settled_revision = 0
@@ -71,27 +71,27 @@ class ReplicaHost:
         self.replicas.apply(update.change)
         if self._context.secured and (update.change.principals or update.change.base is None):
             self._fetches.end_all()
-        self._copies.apply(update.change)
+        self._throttle.apply(update.change)
         for state in update.change.partitions:
             if state.newcomers:  # One may have heard of the move first, and pulls only once.
-                self._downstream.adopt(state.id)
-        self._context.meters.forget(update.change.deleted_topics)
+                self._follower_sessions.adopt(state.id)
+        self._context.metrics.forget(update.change.deleted_topics)
 
     def request(self, client: bytes, header: Header, body: memoryview) -> None:
         """Serve a client. The body may be written to, and is not kept."""
         try:
             if header.kind not in self._handlers:
                 raise InvalidRequest(f"A shard serves no request of kind {header.kind.name}.")
-            self.guard.authorize_kind(client, header.kind)
+            self.authorizer.authorize_kind(client, header.kind)
             self._handlers[header.kind](Caller(client, header), body)
         except Error as error:
-            self._context.meters.refused(error)
+            self._context.metrics.refused(error)
             self._context.effects.append(Reply(client, *header.refusal(error)))
 
-    def borrow(self, caller: Caller, body: memoryview, lender: FileSharer) -> None:
+    def sendfile_fetch(self, caller: Caller, body: memoryview, files: FileSharer) -> None:
         """Serve a fetch of the Kafka listener."""
         try:
-            self._fetches.borrow(caller, body, lender)
+            self._fetches.sendfile_fetch(caller, body, files)
         except Error as error:
             self._context.effects.append(Reply(caller.client, *caller.header.refusal(error)))
 
@@ -99,22 +99,22 @@ class ReplicaHost:
         """For a port that can tell. What is kept for other clients expires."""
         self._fetches.end(client)
 
-    def pull(self, peer: bytes, message: memoryview) -> None:
+    def peer_request(self, peer: bytes, message: memoryview) -> None:
         """Serve a follower, or a damaged peer. Raises an `Error` if the message is no pull."""
         request = replication.decode_request(message)
         if isinstance(request, replication.PatchRequest):
             self._patch_requests.receive(peer, request)
         else:
-            self._downstream.receive(peer, request)
+            self._follower_sessions.receive(peer, request)
 
-    def pull_reply(self, sender: ShardId, message: memoryview) -> None:
+    def peer_response(self, sender: ShardId, message: memoryview) -> None:
         reply = replication.decode_reply(message)
         if reply.session != replication.PATCH_SESSION:
-            self._upstream.receive(sender, reply)
+            self._fetcher.receive(sender, reply)
             return
-        for position, news in fetch.decode_reply(reply.sections):
+        for position, section in fetch.decode_reply(reply.sections):
             if replica := self.replicas.get(position.partition):
-                replica.patching.receive(sender.node, bool(reply.sequence), position, news)
+                replica.patching.receive(sender.node, bool(reply.sequence), position, section)
 
     def log_synced(self, log: Log) -> None:
         if (replica := self.replicas.get(log.id)) and replica.log is log:
@@ -133,26 +133,26 @@ class ReplicaHost:
         now = self._context.clock.monotonic()
         self._context.storage.tick(self._context.wall_ms())
         self._fetches.tick(now)
-        self._copies.tick(now)
-        self._downstream.tick()
-        self._upstream.tick(now)
+        self._throttle.tick(now)
+        self._follower_sessions.tick()
+        self._fetcher.tick(now)
         self._context.scrubber.tick()
-        for partition, replica in list(self._restless.items()):
-            replica.review(now)
-            if replica.at_rest:
-                del self._restless[partition]
+        for partition, replica in list(self._active.items()):
+            replica.tick(now)
+            if replica.is_idle:
+                del self._active[partition]
 
     def end_turn(self) -> list[Effect]:
         """Act on what the turn's events changed. Repeat until this returns nothing."""
         context = self._context
         now = context.clock.monotonic()
-        while context.touched:
-            touched, context.touched = context.touched, {}
-            for partition in touched:
-                self._spread(partition, now)
-        self._downstream.answer(now)
-        self._fetches.answer(now)
-        self._upstream.pull(now)
+        while context.changed:
+            changed, context.changed = context.changed, {}
+            for partition in changed:
+                self._notify(partition, now)
+        self._follower_sessions.respond(now)
+        self._fetches.respond(now)
+        self._fetcher.send_fetches(now)
         self._produces.release()
         if self.replicas.settled:
             self.settled_revision = context.view.revision
@@ -169,7 +169,7 @@ class ReplicaHost:
         """Sync and close the logs, blocking. True if everything is durable."""
         return self._context.storage.close()
 
-    def _spread(self, partition: PartitionId, now: float) -> None:
+    def _notify(self, partition: PartitionId, now: float) -> None:
         """Tell everything that watches a partition that it has changed."""
         replica = self.replicas.get(partition)
         leader = replica.leader if replica else None
@@ -177,12 +177,12 @@ class ReplicaHost:
             self._leaders.pop(partition, None)
         elif self._leaders.get(partition) is not leader:
             self._leaders[partition] = leader
-            self._downstream.adopt(partition)
+            self._follower_sessions.adopt(partition)
         self._fetches.wake(partition)
-        self._downstream.wake(partition)
-        self._upstream.follow(partition, replica.follower if replica else None)
-        if replica and not replica.at_rest:
-            self._restless[partition] = replica
+        self._follower_sessions.wake(partition)
+        self._fetcher.follow(partition, replica.follower if replica else None)
+        if replica and not replica.is_idle:
+            self._active[partition] = replica
             replica.report(now)
         else:
-            self._restless.pop(partition, None)
+            self._active.pop(partition, None)

@@ -59,7 +59,7 @@ class Leader:
         """They change only with the leader epoch."""
 
         self.log = log
-        self.traffic = context.meters.traffic_of(state.id)
+        self.traffic = context.metrics.traffic_of(state.id)
         self.read_failed = read_failed
         self.may_recover_from = may_recover_from
         self.proposal: ProposeIsr | None = None
@@ -85,8 +85,8 @@ class Leader:
         return self.log.high_watermark >= self._epoch_start
 
     @property
-    def at_rest(self) -> bool:
-        """Whether `review` can have nothing to do until the next event."""
+    def is_idle(self) -> bool:
+        """Whether `tick` can have nothing to do until the next event."""
         is_committed = self.log.high_watermark == self.log.end_offset
         waits = self._awaiting_deletion or self._has_predecessor_to_confirm
         return is_committed and not (self.proposal or self._may_readmit or waits)
@@ -117,7 +117,7 @@ class Leader:
         for node_id in state.replicas:
             if node_id != self._context.me.node and node_id not in self._followers:
                 self._followers[node_id] = isr.FollowerProgress()
-        self.share_cleaning()
+        self.update_cleaned_by_all()
         if self.log.high_watermark < self.log.end_offset:
             self._leave_followers_behind(self._context.clock.monotonic())
         if self.log.ackable_offset < self.log.end_offset:
@@ -126,7 +126,7 @@ class Leader:
             _fail(self._awaiting_isr, self._too_few_replicas(maybe_written=True))
         self.advance()
 
-    def succeed(self, predecessor: "Leader") -> None:
+    def take_over_from(self, predecessor: "Leader") -> None:
         """Go on with the writes that wait in the same log. Failed, they would be sent again, and
         a Kafka producer without idempotence would store them twice."""
         self._awaiting_isr, predecessor._awaiting_isr = predecessor._awaiting_isr, deque()
@@ -164,11 +164,11 @@ class Leader:
             if not context.has_room_for(self.state.id) or (
                 self._followers_lack_room and mode.wait_for_isr and not self.internal
             ):
-                raise context.lack_of_room(self.state)
+                raise context.disk_full_error(self.state)
         try:
             self._store(batch, header, offset, mode.wait_for_isr or header.transactional, resolve)
         except DiskFull:
-            raise context.lack_of_room(self.state) from None
+            raise context.disk_full_error(self.state) from None
 
     def append_marker(self, batch: memoryview, header: BatchHeader, resolve: Resolve) -> None:
         """Like `append`, but on a full disk too: readers wait until the transaction has ended."""
@@ -192,7 +192,7 @@ class Leader:
             progress.await_deletion(log.deleted_below, now)
         waiter = _Waiter(log.start_offset, log.deleted_below, now + ACKNOWLEDGE_SECONDS, resolve)
         self._awaiting_deletion.append(waiter)
-        self._context.touched[self.state.id] = None
+        self._context.changed[self.state.id] = None
         self.advance()
 
     def boundaries(self) -> tuple[Boundary, ...]:
@@ -213,12 +213,12 @@ class Leader:
                 "Run `mq cluster health`."
             )
 
-    def enrol(self, producer_id: int, producer_epoch: int, round: int = 0) -> None:
+    def add_to_transaction(self, producer_id: int, producer_epoch: int, round: int = 0) -> None:
         """One that comes after its transaction's marker would let in a write that gets none."""
         producers, rank = self.log.producers, Rank(producer_epoch, round)
         producers.check_epoch(producer_id, producer_epoch)
         if not transactions.has_ended(rank, producers.get(producer_id)):
-            self._context.enrolments.add(self._seat(producer_id), rank)
+            self._context.added_partitions.add(self._producer_key(producer_id), rank)
 
     def divergence(self, position: Position) -> Diverged | None:
         """Whether the reader's log ends in records that this one lacks (KIP-101, KIP-279)."""
@@ -229,9 +229,11 @@ class Leader:
             return None
         return Diverged(epoch, end_offset)
 
-    def follower_reached(self, node_id: int, node_epoch: int, standing: FollowerPosition) -> None:
+    def record_follower_fetch(
+        self, node_id: int, node_epoch: int, reported: FollowerPosition
+    ) -> None:
         """Count a position of the current leader epoch as progress, unless it diverges."""
-        position, cleaned_offset, deleted_below = standing
+        position, cleaned_offset, deleted_below = reported
         progress = self._followers.get(node_id)
         if progress is None or node_epoch < progress.node_epoch:
             return
@@ -239,32 +241,32 @@ class Leader:
         cleaned_offset = 0 if diverges else cleaned_offset
         if cleaned_offset != progress.cleaned_offset:  # It falls when a replica is copied afresh.
             progress.cleaned_offset = cleaned_offset
-            self.share_cleaning()
+            self.update_cleaned_by_all()
         if diverges:
             return
         now = self._context.clock.monotonic()
         if deleted_below > self.log.deleted_below:  # The store was rebuilt without that replica.
             self.log.delete_below(min(deleted_below, self.log.high_watermark))
-            self._context.touched[self.state.id] = None
+            self._context.changed[self.state.id] = None
         if deleted_below != progress.deleted_below:
             progress.deleted_below, progress.deleting_since = deleted_below, None
             progress.await_deletion(self.log.deleted_below, now)
         progress.advance(node_epoch, position.offset, self.log.end_offset, now)
         self.advance()
         if node_id not in self.state.isr:
-            self._reconsider_isr(now)
+            self._maybe_propose_isr(now)
 
-    def reach_of(self, node_id: int) -> int:
+    def end_offset_of(self, node_id: int) -> int:
         """The end of a replica's log, as far as this leader knows."""
         progress = self._followers.get(node_id)
         return progress.offset if progress else self.log.end_offset
 
-    def share_cleaning(self) -> None:
+    def update_cleaned_by_all(self) -> None:
         """Work out how far every replica has compacted, and let the followers know."""
         offset = isr.cleaned_by_all(self.state, self.log.cleaned_offset, self._followers)
         if offset != self.log.cleaned_by_all:
             self.log.cleaned_by_all = offset
-            self._context.touched[self.state.id] = None
+            self._context.changed[self.state.id] = None
 
     def advance(self) -> None:
         """Move the high watermark as far as it may go, and acknowledge what is now safe."""
@@ -282,20 +284,20 @@ class Leader:
                 reach = min(reach, progress.offset)
         if reach > self.log.high_watermark:
             self.log.high_watermark = reach
-            self._context.touched[self.state.id] = None
+            self._context.changed[self.state.id] = None
             _acknowledge(self._awaiting_isr, reach)
             _acknowledge(self._awaiting_sync, reach)
         if not self._is_established and self.knows_its_end:
             self._is_established = isr.all_have_fetched(awaited, self._followers)
 
-    def review(self, now: float) -> None:
+    def tick(self, now: float) -> None:
         """Give up on waits that have lasted too long, and on followers that lag."""
         for waiters, awaited in self._waits():
             while waiters and waiters[0].deadline <= now:
                 message = f"{self._name()} waited {ACKNOWLEDGE_SECONDS:g} s for its {awaited}."
                 waiters.popleft().resolve(Unavailable(message, maybe_written=True))
         self._may_readmit = False
-        self._reconsider_isr(now)
+        self._maybe_propose_isr(now)
 
     def resign(self) -> None:
         for waiters, _ in self._waits():
@@ -334,18 +336,21 @@ class Leader:
         for progress in self._followers.values():
             if not progress.node_epoch:
                 progress.fall_behind(self.log.end_offset, now)
-        self._reconsider_isr(now)
+        self._maybe_propose_isr(now)
 
     def _admit_to_transaction(self, header: BatchHeader, client: bytes) -> None:
         state = self.log.producers.get(header.producer_id)
         transactions.refuse_overlap(header, state)
         if header.transactional:
-            enrolments, seat = self._context.enrolments, self._seat(header.producer_id)
-            transactions.require_added(header, state, enrolments.rank_of(seat))
+            added_partitions, key = (
+                self._context.added_partitions,
+                self._producer_key(header.producer_id),
+            )
+            transactions.require_added(header, state, added_partitions.rank_of(key))
             if state and state.follows_abort and state.epoch == header.producer_epoch:
-                enrolments.require_repeat(seat, header, client)
+                added_partitions.require_repeat(key, header, client)
 
-    def _seat(self, producer_id: int) -> ProducerKey:
+    def _producer_key(self, producer_id: int) -> ProducerKey:
         return ProducerKey(self.state.id, self.state.leader_epoch, producer_id)
 
     def _store(
@@ -369,18 +374,18 @@ class Leader:
             if not header.control:
                 self.traffic.messages_in += header.count
                 self.traffic.bytes_in += len(batch)
-            context.touched[self.state.id] = None
+            context.changed[self.state.id] = None
             self._leave_followers_behind(now)
             if header.transactional:
-                context.enrolments.settle(self._seat(header.producer_id), header)
+                context.added_partitions.settle(self._producer_key(header.producer_id), header)
         waiters = self._awaiting_isr if wait_for_isr else self._awaiting_sync
         next_offset = base_offset + header.last_offset_delta + 1
         waiters.append(_Waiter(base_offset, next_offset, now + ACKNOWLEDGE_SECONDS, resolve))
         if not (wait_for_isr or self._may_ack_early):
-            self._reconsider_isr(now)
+            self._maybe_propose_isr(now)
         self.advance()
 
-    def _reconsider_isr(self, now: float) -> None:
+    def _maybe_propose_isr(self, now: float) -> None:
         if self.proposal is None:
             self.proposal = isr.propose(
                 self.state,
@@ -396,7 +401,7 @@ class Leader:
                 proposal = self.proposal or ProposeIsr(state.id, state.version, state.isr, {})
                 self.proposal = replace(proposal, early_acks=early_acks)
             if self.proposal:
-                self._context.touched[self.state.id] = None
+                self._context.changed[self.state.id] = None
 
     def _early_acks(self) -> tuple[int, ...]:
         listed = self.state.early_acks

@@ -38,7 +38,7 @@ class Replica:
         self.leader: Leader | None = None
         self.follower: Follower | None = None
         self.opening = False
-        self._rewriting = False
+        self._truncating = False
         self._closed = False
         self._fault: _Fault | None = None
         self._missing = missing
@@ -49,10 +49,10 @@ class Replica:
         self._open()
 
     @property
-    def at_rest(self) -> bool:
-        """Whether `review` can have nothing to do until the next event."""
+    def is_idle(self) -> bool:
+        """Whether `tick` can have nothing to do until the next event."""
         role = self.leader or self.follower
-        return role is not None and role.at_rest and self._fault is None and self.patching.at_rest
+        return role is not None and role.is_idle and self._fault is None and self.patching.is_idle
 
     @property
     def fault(self) -> Error | None:
@@ -61,7 +61,7 @@ class Replica:
 
     @property
     def is_patching(self) -> bool:
-        return self.patching.is_hopeful
+        return self.patching.has_untried_damage
 
     def update(self, state: Partition, topic: Topic) -> None:
         self.state, self._topic = state, topic
@@ -73,51 +73,51 @@ class Replica:
         if self._fault and state.may_lead(self._me) and not state.has_successor(self._me):
             return self._fault.error
         if state.leader == self._me and self.log is None and self._context.storage.full:
-            return self._context.lack_of_room(state)
+            return self._context.disk_full_error(state)
         return not_leader(self._context, state)
 
     def synced(self) -> None:
         if self.leader:
             self.leader.advance()
-            self.leader.share_cleaning()
-        self._context.touched[self.state.id] = None
+            self.leader.update_cleaned_by_all()
+        self._context.changed[self.state.id] = None
 
     def read_failed(self, log: Log, error: Error) -> None:
         """A read on a helper thread can end after its log has been replaced."""
         if log is not self.log or self._closed or isinstance(error, SHORTAGES):
             return
         if isinstance(error, LogDamaged) and self._may_patch(error):
-            self.patching.suspect(error)
+            self.patching.report_damage(error)
             self._context.scrubber.alert(self, log, error.offset or 0)
         else:
             self._note_fault(error)
 
-    def patched(self) -> None:
+    def reopen_after_patch(self) -> None:
         self._fault = None
         self._open()
 
-    def past_patching(self, damage: LogDamaged) -> None:
+    def patching_failed(self, damage: LogDamaged) -> None:
         if self.log:
             self._note_fault(damage)
 
     def failed(self, error: Error) -> None:
         """The log can be neither read nor written any more."""
-        was_rewriting, self._rewriting = self._rewriting, False
+        was_truncating, self._truncating = self._truncating, False
         self.log = None
         self.patching.give_up()
-        if was_rewriting and isinstance(error, SHORTAGES):
-            self._reconcile()  # A cut is atomic, so `review` may open the log and begin again.
+        if was_truncating and isinstance(error, SHORTAGES):
+            self._reconcile()  # A cut is atomic, so `tick` may open the log and begin again.
         else:
             self._note_fault(error)
 
-    def review(self, now: float) -> None:
+    def tick(self, now: float) -> None:
         if role := self.leader or self.follower:
-            role.review(now)
+            role.tick(now)
         elif not (self.log or self.opening or self._fault):
             self._open()
-        elif self._may_copy_afresh():
-            self._copy_afresh()
-        self.patching.review(now)
+        elif self._may_start_over():
+            self._start_over()
+        self.patching.tick(now)
         self.report(now)
 
     def report(self, now: float) -> None:
@@ -136,12 +136,12 @@ class Replica:
         self.opening = True
         self._context.storage.open(self.state.id, self._label(), self._opened)
 
-    def _opened(self, outcome: Log | Error) -> None:
+    def _opened(self, result: Log | Error) -> None:
         self.opening = False
-        if isinstance(outcome, Log):
-            self.log = outcome
-        elif not isinstance(outcome, SHORTAGES):  # After those, `review` tries again.
-            self._note_fault(outcome)
+        if isinstance(result, Log):
+            self.log = result
+        elif not isinstance(result, SHORTAGES):  # After those, `tick` tries again.
+            self._note_fault(result)
         self._reconcile()
 
     def _may_patch(self, error: Error) -> bool:
@@ -156,17 +156,17 @@ class Replica:
         if self._fault is None or self.log is None:
             logger.error("%s: %s", self._context.view.name_of(self.state.id), error)
             self._fault = _Fault(error, self.state.leader_epoch)
-            is_shut = self.log is None and not self._closed
-            if is_shut and isinstance(error, LogDamaged) and self._may_patch(error):
-                self.patching.suspect(error)
+            is_offline = self.log is None and not self._closed
+            if is_offline and isinstance(error, LogDamaged) and self._may_patch(error):
+                self.patching.report_damage(error)
             self._reconcile()
 
-    def _rewrite(self, change: Callable[[Done], None]) -> None:
+    def _truncate(self, change: Callable[[Done], None]) -> None:
         def done() -> None:
-            self._rewriting = False
+            self._truncating = False
             self._reconcile()
 
-        self._rewriting = True
+        self._truncating = True
         self._drop_role()
         change(done)
 
@@ -175,7 +175,7 @@ class Replica:
         if self._closed:
             return
         state, config, log = self.state, self._topic.config, self.log
-        self._context.touched[state.id] = None
+        self._context.changed[state.id] = None
         if log and log.was_repaired and not self._fault and state.has_successor(self._me):
             self._note_fault(LogDamaged("A repair dropped batches, so another replica is copied."))
             return
@@ -183,11 +183,11 @@ class Replica:
         if predecessor and state.leader == self._me and log and self._may_serve():
             if predecessor.state.leader_epoch != state.leader_epoch:
                 self.leader = self._new_leader(log)
-                self.leader.succeed(predecessor)
+                self.leader.take_over_from(predecessor)
         elif role and (role.state.leader_epoch != state.leader_epoch or not self._may_serve()):
             self._drop_role()
-        if self._may_copy_afresh():
-            self._copy_afresh()
+        if self._may_start_over():
+            self._start_over()
         if log is None or not self._may_serve():
             return
         log.relabel(self._label())
@@ -198,7 +198,7 @@ class Replica:
         elif state.leader == self._me:
             self.leader = self._new_leader(log)
         elif state.leader is not None:
-            self.follower = Follower(self._context, state, log, self._rewrite)
+            self.follower = Follower(self._context, state, log, self._truncate)
         if self._may_have_old_files and self._fault is None and self._me in state.isr:
             self._may_have_old_files = self._missing = False
             self._context.storage.discard_set_aside(state.id)
@@ -208,25 +208,25 @@ class Replica:
         return Leader(self._context, self.state, self._topic.config, log, *on_damage)
 
     def _may_serve(self) -> bool:
-        if self.log is None or self._rewriting:
+        if self.log is None or self._truncating:
             return False
         # With damage, only the last replica that may lead goes on, for the records it still has.
         state = self.state
         return not self._fault or (state.leader == self._me and not state.has_successor(self._me))
 
-    def _may_copy_afresh(self) -> bool:
+    def _may_start_over(self) -> bool:
         """Whether nobody counts on the damaged copy any more, and there is a leader to copy."""
         state, fault = self.state, self._fault
         return (
             fault is not None
             and isinstance(fault.error, LogDamaged)
-            and not (self._rewriting or self.patching.is_hopeful)
+            and not (self._truncating or self.patching.has_untried_damage)
             and state.leader not in (None, self._me)
             and state.leader_epoch > fault.leader_epoch
             and not state.may_lead(self._me)
         )
 
-    def _copy_afresh(self) -> None:
+    def _start_over(self) -> None:
         name = self._context.view.name_of(self.state.id)
         logger.warning("%s is copied again; its old files stay until it is back in the ISR", name)
         self.log = self._fault = None
@@ -241,7 +241,7 @@ class Replica:
         if self.follower:  # Its session learns of this only when the turn ends.
             self.follower.forget_question()
         self.leader = self.follower = None
-        self._context.touched[self.state.id] = None
+        self._context.changed[self.state.id] = None
 
     def _pending_report(self) -> Report | None:
         state, fault, log = self.state, self._fault, self.log
@@ -258,7 +258,7 @@ class Replica:
             return None
         if log is None:
             return LogEnd(state.id, state.leader_epoch, None, 0, damaged=True) if fault else None
-        if self._rewriting:
+        if self._truncating:
             return None
         missing = self._missing or (log.was_repaired and len(state.replicas) > 1)
         end = state.id, state.leader_epoch, log.last_epoch, log.end_offset

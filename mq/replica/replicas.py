@@ -12,7 +12,7 @@ class HostedReplicas:
         self._context = context
         self._replicas: dict[PartitionId, Replica] = {}
         self._opening: list[Replica] = []
-        self._strays = context.storage.stored() if context.me.number == 0 else []
+        self._orphans = context.storage.stored() if context.me.number == 0 else []
         """Folders that no replica here holds, but that this shard deletes once that is decided.
         Shard 0 takes on all that are found at start-up."""
 
@@ -56,12 +56,12 @@ class HostedReplicas:
         for partition in affected:
             self._place(partition)
         self._found_at_start = None
-        strays, self._strays = self._strays, []
-        for partition in strays:
+        orphans, self._orphans = self._orphans, []
+        for partition in orphans:
             if self._is_dropped(partition):
                 self._context.storage.delete(partition)
             elif partition not in view.partitions:
-                self._strays.append(partition)
+                self._orphans.append(partition)
 
     def close(self) -> None:
         for replica in self._replicas.values():
@@ -81,7 +81,7 @@ class HostedReplicas:
                 self._opening.append(replica)
         elif replica:
             self._replicas.pop(partition).close()
-            self._strays.append(partition)
+            self._orphans.append(partition)
 
     def _is_dropped(self, partition: PartitionId) -> bool:
         """Whether the cluster has decided that this node shall not keep the partition.

@@ -44,36 +44,36 @@ class AddedPartitions:
         self._unconfirmed: dict[ProducerKey, tuple[Rank, bytes, int]] = {}
         """The round, connection and sequence of the last batch that was told to come again."""
 
-    def add(self, seat: ProducerKey, rank: Rank) -> None:
-        self._ranks[seat] = max(self._ranks.pop(seat, _FIRST), rank)
+    def add(self, key: ProducerKey, rank: Rank) -> None:
+        self._ranks[key] = max(self._ranks.pop(key, _FIRST), rank)
         if len(self._ranks) > _MAX_ADDED:
             self._forget(next(iter(self._ranks)))
 
-    def require_repeat(self, seat: ProducerKey, header: BatchHeader, client: bytes) -> None:
+    def require_repeat(self, key: ProducerKey, header: BatchHeader, client: bytes) -> None:
         """For the first batch after an abort, which may be a delayed one that the abort was to end.
 
         Nothing in it tells. But such a batch is on a connection that its client has given up, so
         only a batch of the new transaction comes again over the same connection.
         """
-        attempt = self._ranks[seat], client, header.base_sequence
-        if self._unconfirmed.get(seat) != attempt:
-            self._unconfirmed[seat] = attempt
+        attempt = self._ranks[key], client, header.base_sequence
+        if self._unconfirmed.get(key) != attempt:
+            self._unconfirmed[key] = attempt
             raise Unconfirmed(
                 f"Producer {header.producer_id} has aborted a transaction. Send this batch again, "
                 "to show that it belongs to the next one."
             )
 
-    def settle(self, seat: ProducerKey, header: BatchHeader) -> None:
+    def settle(self, key: ProducerKey, header: BatchHeader) -> None:
         """Forget an enrolment that a stored batch proves, or that a marker ends."""
-        rank = self._ranks.get(seat)
+        rank = self._ranks.get(key)
         if rank and (
             rank < _after(header) if header.control else rank.epoch <= header.producer_epoch
         ):
-            self._forget(seat)
+            self._forget(key)
 
-    def _forget(self, seat: ProducerKey) -> None:
-        del self._ranks[seat]
-        self._unconfirmed.pop(seat, None)
+    def _forget(self, key: ProducerKey) -> None:
+        del self._ranks[key]
+        self._unconfirmed.pop(key, None)
 
 
 def has_ended(rank: Rank, state: ProducerState | None) -> bool:

@@ -13,7 +13,7 @@ class DescriptorBudget(NamedTuple):
 
     cached: int
     reading: int
-    lent: int
+    shared: int
     """They count as reading too, and against the limit of the Kafka listener."""
 
     pipes: int
@@ -26,7 +26,7 @@ class DescriptorBudget(NamedTuple):
         return cls(
             cached=min(limit // 4, StorageLimits.max_open_files),
             reading=limit // 8,
-            lent=min(limit // 16, MAX_SHARED_FILES),
+            shared=min(limit // 16, MAX_SHARED_FILES),
             pipes=min(limit // 16, MAX_PIPES),
             clients=limit // 8,
         )

@@ -29,14 +29,14 @@ class Peers:
         self._host = host
         self._context = Context()
         self._leaders: dict[ShardId, ZmqPort] = {}
-        self._has_complained = False
+        self._has_warned = False
         listening = sockets.router(
             self._context, send_queue=_QUEUED_MESSAGES, receive_queue=_QUEUED_MESSAGES
         )
         curve.admit_nodes(loop, listening, key, "replication")
-        self._followers = ListeningPort(loop, listening, listener_fd, self._receive_pull)
+        self._followers = ListeningPort(loop, listening, listener_fd, self._receive_request)
 
-    def pull(self, leader: ShardId, address: str, message: bytes) -> None:
+    def send_request(self, leader: ShardId, address: str, message: bytes) -> None:
         if leader not in self._leaders:
             try:
                 socket = sockets.dealer(self._context, receive_queue=_QUEUED_MESSAGES)
@@ -48,7 +48,7 @@ class Peers:
             curve.present(socket, self._key)
             sockets.connect(socket, Address.parse(address))
             self._leaders[leader] = ZmqPort(
-                self._loop, socket, partial(self._receive_reply, leader)
+                self._loop, socket, partial(self._receive_response, leader)
             )
         self._leaders[leader].send(message)
 
@@ -56,19 +56,19 @@ class Peers:
         if port := self._leaders.pop(leader, None):
             port.close()
 
-    def answer(self, peer: bytes, message: memoryview) -> None:
+    def send_response(self, peer: bytes, message: memoryview) -> None:
         self._followers.send(peer, message)
 
-    def _receive_pull(self, frames: Frames) -> None:
-        self._deliver(frames[1], partial(self._host.pull, bytes(frames[0])))
+    def _receive_request(self, frames: Frames) -> None:
+        self._deliver(frames[1], partial(self._host.peer_request, bytes(frames[0])))
 
-    def _receive_reply(self, leader: ShardId, frames: Frames) -> None:
-        self._deliver(frames[0], partial(self._host.pull_reply, leader))
+    def _receive_response(self, leader: ShardId, frames: Frames) -> None:
+        self._deliver(frames[0], partial(self._host.peer_response, leader))
 
     def _deliver(self, frame: bytes | memoryview, handle: Callable[[memoryview], None]) -> None:
         try:
             handle(memoryview(frame))
         except Error as error:
-            if not self._has_complained:
+            if not self._has_warned:
                 logger.warning("Ignoring what is not replication on the peer port: %s", error)
-            self._has_complained = True
+            self._has_warned = True

@@ -22,7 +22,7 @@ from mq.shard.peers import Peers
 from mq.shard.ports.kafka import KafkaPort
 from mq.shard.ports.router import RouterPort
 from mq.shard.ports.table import PortTable
-from mq.shard.response_queue import answer_follower
+from mq.shard.response_queue import send_to_peer
 from mq.shard.shm.acceptor import ShmAcceptor
 from mq.transport.keys import read_cluster_key
 from mq.transport.loop import Loop
@@ -33,7 +33,7 @@ _BALLAST_BYTES = 1 << 20
 class Shard:
     def __init__(self, spec: ShardSpec) -> None:
         loop = self._loop = Loop()
-        workers = self._workers = LocalIoThreads()
+        threads = self._threads = LocalIoThreads()
         descriptors = DescriptorBudget.of_this_process()
         limits = StorageLimits(
             hot_tail_bytes=spec.hot_tail_bytes,
@@ -47,23 +47,23 @@ class Shard:
             time,
             lambda listener: Storage(
                 LocalDisk(descriptors.pipes),
-                workers,
+                threads,
                 Path(PARTITIONS_FOLDER).absolute(),
                 limits,
                 listener,
             ),
-            workers,
+            threads,
             spec.replica_lag_seconds,
             secured=spec.key_file is not None,
         )
-        self._ports = PortTable(workers)
+        self._ports = PortTable(threads)
         RouterPort(loop, spec.rings, self._ports, host)
         if spec.kafka_rings:
-            KafkaPort(loop, spec.kafka_rings, self._ports, host, descriptors.lent)
-        self._door = ShmAcceptor(loop, spec.shm_limit_bytes, descriptors.clients, self._ports, host)
+            KafkaPort(loop, spec.kafka_rings, self._ports, host, descriptors.shared)
+        self._shm = ShmAcceptor(loop, spec.shm_limit_bytes, descriptors.clients, self._ports, host)
         self._peers = Peers(loop, spec.listener_fd, host, read_cluster_key(spec.key_file))
         self._supervisor = SupervisorLink(loop, spec, self._update)
-        loop.watch(workers.fileno(), workers.run_callbacks)
+        loop.watch(threads.fileno(), threads.run_callbacks)
         loop.every(TICK_SECONDS, host.tick)
 
     def run(self) -> bool:
@@ -75,13 +75,13 @@ class Shard:
         self._ports.drain()
         self._end_turn()
         durable = self._host.close()
-        self._workers.close()
+        self._threads.close()
         return durable
 
     def _update(self, update: Update) -> None:
         self._host.update(update)
         if update.change.principals or update.change.base is None:
-            self._door.drop_revoked()
+            self._shm.drop_revoked()
 
     def _end_turn(self) -> None:
         while (effects := self._host.end_turn()) or self._ports.can_proceed:
@@ -97,13 +97,13 @@ class Shard:
                 case Reply():
                     self._ports.reply(effect)
                 case SendFetchResponse():
-                    self._ports.answer(effect)
+                    self._ports.queue_response(effect)
                 case SendPeerResponse():
-                    answer_follower(effect, self._peers, self._workers)
+                    send_to_peer(effect, self._peers, self._threads)
                 case IssueTicket():
-                    self._door.issue(effect)
+                    self._shm.issue(effect)
                 case SendPeerRequest(leader, address, message):
-                    self._peers.pull(leader, address, message)
+                    self._peers.send_request(leader, address, message)
                 case Disconnect(leader):
                     self._peers.disconnect(leader)
                 case _:

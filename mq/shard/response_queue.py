@@ -18,9 +18,9 @@ _MAX_WAITING = 4096
 class ResponseQueue:
     """The answers to the fetches of one port, which wait here until it has room."""
 
-    def __init__(self, port: RequestPort, workers: IoThreads) -> None:
+    def __init__(self, port: RequestPort, threads: IoThreads) -> None:
         self._port = port
-        self._workers = workers
+        self._threads = threads
         self._awaiting_room: deque[SendFetchResponse] = deque()
         self._awaiting_disk: deque[SendFetchResponse] = deque()
         self._cold_reads = 0
@@ -37,10 +37,10 @@ class ResponseQueue:
         if len(self._awaiting_room) + len(self._awaiting_disk) < _MAX_WAITING:
             self._awaiting_room.append(effect)
             return
-        caller, answer = effect
+        caller, response = effect
         busy = Busy("Too many fetches wait for this shard.")
         self._port.send(caller.client, *caller.header.refusal(busy))
-        answer.finish()
+        response.finish()
 
     def proceed(self) -> None:
         """Answer for as long as the port has room."""
@@ -50,53 +50,53 @@ class ResponseQueue:
                 continue
             effect = self._awaiting_room.popleft()
             try:
-                self._port.send_from_cache(effect.caller, effect.answer)
+                self._port.send_from_cache(effect.caller, effect.response)
             except WouldBlock:
                 self._awaiting_disk.append(effect)
             else:
-                effect.answer.finish()
+                effect.response.finish()
 
     def abandon(self) -> None:
         """Let go of what the waiting answers hold."""
         for waiting in (self._awaiting_room, self._awaiting_disk):
             while waiting:
-                waiting.popleft().answer.finish()
+                waiting.popleft().response.finish()
 
     @property
     def _may_read_cold(self) -> bool:
         return bool(self._awaiting_disk) and self._cold_reads < self._port.max_cold_reads
 
     def _start_cold_read(self, effect: SendFetchResponse) -> None:
-        caller, answer = effect
+        caller, response = effect
 
         def send(body: memoryview) -> None:
             self._cold_reads -= 1
             self._port.send(caller.client, caller.header.reply(len(body)), body)
 
         self._cold_reads += 1
-        _read_cold(self._workers, answer, scratch(answer.size), send)
+        _read_cold(self._threads, response, scratch(response.size), send)
 
 
-def answer_follower(effect: SendPeerResponse, peers: Peers, workers: IoThreads) -> None:
-    peer, answer = effect
-    buffer = scratch(answer.size)
+def send_to_peer(effect: SendPeerResponse, peers: Peers, threads: IoThreads) -> None:
+    peer, response = effect
+    buffer = scratch(response.size)
     try:
-        length = answer.fill(buffer, wait=False)
+        length = response.fill(buffer, wait=False)
     except WouldBlock:
-        _read_cold(workers, answer, buffer, lambda message: peers.answer(peer, message))
+        _read_cold(threads, response, buffer, lambda message: peers.send_response(peer, message))
     else:
-        peers.answer(peer, buffer[:length])
-        answer.finish()
+        peers.send_response(peer, buffer[:length])
+        response.finish()
 
 
 def _read_cold(
-    workers: IoThreads,
-    answer: FetchResponse,
+    threads: IoThreads,
+    response: FetchResponse,
     buffer: memoryview,
     send: Callable[[memoryview], None],
 ) -> None:
-    def filled(outcome: JobResult[int]) -> None:
-        send(buffer[: outcome.result()])
-        answer.finish()
+    def filled(result: JobResult[int]) -> None:
+        send(buffer[: result.result()])
+        response.finish()
 
-    workers.submit(lambda: answer.fill(buffer, wait=True), filled)
+    threads.submit(lambda: response.fill(buffer, wait=True), filled)

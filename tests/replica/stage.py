@@ -39,7 +39,7 @@ class Call:
         self._decode = decode
         self.result = None
 
-    def answer(self, header, body):
+    def complete(self, header, body):
         refused = decode_header(header).kind is Kind.ERROR
         self.result = decode_error(body) if refused else self._decode(body)
 
@@ -119,10 +119,10 @@ class Stage:
             self[node_id].host.update(Update(self[node_id].epoch, snapshot))
         self.settle()
 
-    def enrol(self, node_id, producer_id, epoch=0, coordinator_epoch=1, round=0):
+    def add_partition(self, node_id, producer_id, epoch=0, coordinator_epoch=1, round=0):
         """`None`, or why the partition is not enrolled."""
         request = AddPartitionsOnLeader(coordinator_epoch, producer_id, epoch, (PARTITION,), round)
-        result = self._ask(node_id, request).result
+        result = self._control(node_id, request).result
         return result[0] and result[0].error() if isinstance(result, tuple) else result
 
     def journal(self, node_id, batch, coordinator_epoch=1):
@@ -161,11 +161,13 @@ class Stage:
         """The result is a list of values, or a notice. Only a session's first lists a position."""
 
         def decode(body):
-            for _, news in fetch.decode_reply(body):
-                if not isinstance(news, fetch.Records):
-                    return news
-                self.next_offset = news.next_offset
-                return [record.value for record in RecordCursor(news.batches, "orders", 0, offset)]
+            for _, section in fetch.decode_reply(body):
+                if not isinstance(section, fetch.Records):
+                    return section
+                self.next_offset = section.next_offset
+                return [
+                    record.value for record in RecordCursor(section.batches, "orders", 0, offset)
+                ]
             return []
 
         epoch = self.state.leader_epoch if leader_epoch is None else leader_epoch
@@ -175,9 +177,9 @@ class Stage:
         return self.call(node_id, Kind.FETCH, fetch.encode_request(request), decode, client)
 
     def offsets(self, node_id, timestamp_ms=None):
-        return self._ask(node_id, ListOffsets((PARTITION,), timestamp_ms, True)).result[0]
+        return self._control(node_id, ListOffsets((PARTITION,), timestamp_ms, True)).result[0]
 
-    def _ask(self, node_id, request):
+    def _control(self, node_id, request):
         body = msgspec.json.encode(request)
         return self.call(node_id, Kind.CONTROL, body, request.decode_reply)
 
@@ -215,18 +217,20 @@ class Stage:
         for effect in effects:
             match effect:
                 case Reply(_, header, body):
-                    self._calls[decode_header(header).request_id].answer(header, body)
-                case SendFetchResponse(caller, answer):
+                    self._calls[decode_header(header).request_id].complete(header, body)
+                case SendFetchResponse(caller, response):
                     header = caller.header
-                    self._calls[header.request_id].answer(header.reply(0), _read(answer))
-                case SendPeerResponse(peer, answer):
-                    message = _read(answer)
+                    self._calls[header.request_id].complete(header.reply(0), _read(response))
+                case SendPeerResponse(peer, response):
+                    message = _read(response)
                     in_time = len(message) <= self.largest_reply_bytes
                     if in_time and not self.cut_off & {shard.id.node, int(peer)}:
-                        self[int(peer)].host.pull_reply(shard.id, message)
+                        self[int(peer)].host.peer_response(shard.id, message)
                 case SendPeerRequest(leader, _, message):
                     if not self.cut_off & {shard.id.node, leader.node}:
-                        self[leader.node].host.pull(b"%d" % shard.id.node, memoryview(message))
+                        self[leader.node].host.peer_request(
+                            b"%d" % shard.id.node, memoryview(message)
+                        )
                 case Disconnect():
                     pass
                 case RecordsDeleted(_, leader_epoch, below) if self.stores_deletions:
@@ -236,8 +240,8 @@ class Stage:
         return len(effects)
 
 
-def _read(answer):
-    buffer = memoryview(bytearray(answer.size))
-    length = answer.fill(buffer, wait=True)
-    answer.finish()
+def _read(response):
+    buffer = memoryview(bytearray(response.size))
+    length = response.fill(buffer, wait=True)
+    response.finish()
     return buffer[:length]

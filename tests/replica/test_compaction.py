@@ -60,7 +60,7 @@ def test_a_returning_replica_revives_no_deleted_key():
 
 def test_a_returning_replica_revives_no_aborted_record():
     stage = compacted()
-    stage.enrol(1, producer_id=5)
+    stage.add_partition(1, producer_id=5)
     put(stage, b"k", b"aborted", **in_transaction(5))
     send_away(stage, 3)
     stage.journal(1, marker(5, 0, commit=False))
@@ -133,8 +133,10 @@ def test_an_idle_compacted_partition_is_not_mentioned_in_pulls(monkeypatch):
     stage = compacted()
     put(stage, b"k", None)
     clean(stage)
-    sizes, pull = set(), stage[1].host.pull
-    monkeypatch.setattr(stage[1].host, "pull", lambda *a: (sizes.add(len(a[1])), pull(*a)))
+    sizes, peer_request = set(), stage[1].host.peer_request
+    monkeypatch.setattr(
+        stage[1].host, "peer_request", lambda *a: (sizes.add(len(a[1])), peer_request(*a))
+    )
     steps = stage[1].disk.steps
     stage.wait(5)
     assert sizes == {len(encode_replica_fetch(ReplicaFetch(stage[2].id, 0, 0, 0, [])))}

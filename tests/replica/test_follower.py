@@ -128,7 +128,7 @@ def test_a_reply_in_the_turn_of_an_election_does_not_reach_the_new_leader(monkey
     stage, held = Stage(), []
     host = stage[2].host
     with monkeypatch.context() as holding:
-        for name in ("update", "pull", "pull_reply"):
+        for name in ("update", "peer_request", "peer_response"):
             event = getattr(host, name)
             holding.setattr(host, name, lambda *a, event=event: held.append((event, a)))
         stage.produce(1, b"uncommitted")

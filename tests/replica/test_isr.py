@@ -93,7 +93,7 @@ def test_an_idle_partition_costs_no_ticks_while_a_replica_is_dead_and_proposes_i
     tell_whether_node_3_is(alive=False)
     stage.heal()
     assert (stage[3].log.end_offset, stage[1].reports) == (1, [])
-    assert host.replicas.get(PARTITION).at_rest
+    assert host.replicas.get(PARTITION).is_idle
 
     tell_whether_node_3_is(alive=True)
     assert stage[1].reports[-1].isr == (1, 2, 3)

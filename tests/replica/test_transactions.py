@@ -21,7 +21,7 @@ ID = 5
 
 
 def begin(stage, value, epoch=0, producer_id=ID):
-    assert stage.enrol(stage.state.leader, producer_id, epoch) is None
+    assert stage.add_partition(stage.state.leader, producer_id, epoch) is None
     return write(stage, value, epoch, producer_id=producer_id)
 
 
@@ -60,10 +60,10 @@ def test_a_reader_of_committed_records_waits_for_the_outcome_and_sees_no_aborted
 def test_a_first_batch_needs_an_enrolment_of_its_own_epoch_under_this_leader():
     stage = Stage()
     assert isinstance(write(stage, b"a"), NotEnrolled)
-    stage.enrol(1, ID, epoch=0)
+    stage.add_partition(1, ID, epoch=0)
     assert isinstance(write(stage, b"a", epoch=1), NotEnrolled)
     stage.elect(2)
-    assert isinstance(stage.enrol(1, ID), NotLeader)
+    assert isinstance(stage.add_partition(1, ID), NotLeader)
     stage.elect(1)
     assert isinstance(write(stage, b"a"), NotEnrolled)
     assert begin(stage, b"a") == 0
@@ -81,18 +81,18 @@ def test_a_shard_forgets_its_oldest_enrolments(monkeypatch):
     monkeypatch.setattr(transactions, "_MAX_ADDED", 2)
     stage = Stage()
     for producer_id in range(3):
-        stage.enrol(1, producer_id)
+        stage.add_partition(1, producer_id)
     assert isinstance(write(stage, b"a", producer_id=0), NotEnrolled)
     assert write(stage, b"a", producer_id=1) == 0
 
 
 def test_a_late_write_is_fenced_even_where_the_producer_never_wrote():
     stage = Stage()
-    stage.enrol(1, ID)
+    stage.add_partition(1, ID)
     end(stage, commit=False)
     assert isinstance(write(stage, b"late"), Fenced)
     stage.elect(2)
-    assert isinstance(stage.enrol(2, ID), Fenced)
+    assert isinstance(stage.add_partition(2, ID), Fenced)
     assert isinstance(write(stage, b"late"), Fenced)
 
 
@@ -111,7 +111,7 @@ def test_a_late_marker_cannot_end_the_next_round_of_its_epoch(leader, commit):
     stage = Stage()
     begin(stage, b"first")
     end(stage, commit=commit, round=0)
-    stage.enrol(1, ID, round=1)
+    stage.add_partition(1, ID, round=1)
     assert end(stage, commit=commit, round=0).result == 1
     if not commit:
         assert isinstance(write(stage, b"second", sequence=1, client=b"live"), Unconfirmed)
@@ -128,11 +128,11 @@ def test_a_late_marker_cannot_end_the_next_round_of_its_epoch(leader, commit):
 def test_an_enrolment_does_not_outlive_its_round(leader):
     stage = Stage()
     begin(stage, b"first")
-    stage.enrol(1, ID)
+    stage.add_partition(1, ID)
     end(stage, commit=False, round=0)
     stage.elect(leader)
     assert isinstance(write(stage, b"late", sequence=1), NotEnrolled)
-    stage.enrol(leader, ID)
+    stage.add_partition(leader, ID)
     assert isinstance(write(stage, b"late", sequence=1), NotEnrolled)
     assert write(stage, b"first") == 0
 
@@ -143,7 +143,7 @@ def test_the_first_batch_after_an_abort_must_come_twice_in_its_round_and_connect
     for round in range(2):
         end(stage, commit=False, round=round)
         stage.elect(leader)
-        stage.enrol(leader, ID, round=round + 1)
+        stage.add_partition(leader, ID, round=round + 1)
         for client in (b"one", b"another", b"one"):
             assert isinstance(write(stage, b"a", client=client), Unconfirmed)
     assert write(stage, b"a", client=b"one") == 2
@@ -186,7 +186,7 @@ def test_only_the_current_coordinator_enrols_and_writes_markers():
     stage = Stage()
     begin(stage, b"a")
     stale = marker(ID, 0, commit=True, coordinator_epoch=0)
-    assert isinstance(stage.enrol(1, 6, coordinator_epoch=0), Fenced)
+    assert isinstance(stage.add_partition(1, 6, coordinator_epoch=0), Fenced)
     assert isinstance(stage.journal(1, stale, coordinator_epoch=0).result, Fenced)
     assert isinstance(stage.journal(1, stale).result, CorruptRecord)
     assert isinstance(stage.send(1, marker(ID, 0, commit=True)).result, CorruptRecord)
@@ -208,7 +208,7 @@ def test_a_transaction_ends_on_full_disks(commit):
 @pytest.mark.parametrize("slow", [1, 3])
 def test_a_transaction_is_synced_everywhere_whatever_its_topic_and_producer_ask_for(slow):
     stage = Stage(flush_messages=-1)
-    stage.enrol(1, 5)
+    stage.add_partition(1, 5)
     for write in (
         lambda: stage.produce(1, b"a", wait_for_isr=False, **in_transaction(5)),
         lambda: stage.journal(1, marker(5, 0, commit=True)),

@@ -89,13 +89,13 @@ class Shard(Process):
     def _carry_out(self, effect):
         match effect:
             case SendPeerRequest(leader, _, message):
-                self._send(leader.node, self._pull_arrives, leader, memoryview(message))
-            case SendPeerResponse(peer, answer):
-                self._fill(answer, self._answer_follower, peer)
+                self._send(leader.node, self._peer_request_arrives, leader, memoryview(message))
+            case SendPeerResponse(peer, response):
+                self._fill(response, self._respond_to_peer, peer)
             case Reply(client, header, body):
                 self._plane.router.pass_on(client, header, body)
-            case SendFetchResponse(caller, answer):
-                self._fill(answer, self._answer_consumer, caller)
+            case SendFetchResponse(caller, response):
+                self._fill(response, self._respond_to_consumer, caller)
             case Disconnect():
                 pass  # Late replies still arrive, which is harsher than a closed socket.
             case _:
@@ -103,33 +103,33 @@ class Shard(Process):
                 self._world.nemesis.reported(effect, self.node)
                 self._plane.after(0, self._plane.hear_report, effect)
 
-    def _fill(self, answer, send, recipient):
-        buffer = memoryview(bytearray(answer.size))
+    def _fill(self, response, send, recipient):
+        buffer = memoryview(bytearray(response.size))
 
         def filled(length):
             send(recipient, buffer[:length])
-            answer.finish()
+            response.finish()
 
         try:
-            length = answer.fill(buffer, wait=False)
+            length = response.fill(buffer, wait=False)
         except WouldBlock:
             self._workers.submit(
-                lambda: answer.fill(buffer, wait=True), lambda job: filled(job.result())
+                lambda: response.fill(buffer, wait=True), lambda job: filled(job.result())
             )
         else:
             filled(length)
 
-    def _answer_consumer(self, caller, body):
+    def _respond_to_consumer(self, caller, body):
         self._plane.router.pass_on(caller.client, caller.header.reply(len(body)), body)
 
-    def _answer_follower(self, follower, message):
-        self._send(follower.node.id, follower.call, follower.host.pull_reply, self.id, message)
+    def _respond_to_peer(self, follower, message):
+        self._send(follower.node.id, follower.call, follower.host.peer_response, self.id, message)
 
-    def _pull_arrives(self, leader, message):
+    def _peer_request_arrives(self, leader, message):
         """A pull finds whichever process listens by then. The puller is its own return address."""
         if plane := self._world.nodes[leader.node].plane:
             shard = plane.shards[leader.number]
-            shard.call(shard.host.pull, self, message)
+            shard.call(shard.host.peer_request, self, message)
 
     def _send(self, target, deliver, *arguments):
         self._world.network.send(self.id.node, target, Traffic.REPLICATION, deliver, *arguments)

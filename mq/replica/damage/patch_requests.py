@@ -42,7 +42,7 @@ class PatchRequests:
 
     def receive(self, peer: bytes, request: PatchRequest) -> None:
         position, below, settled = request
-        answer = FetchResponse(_REPLY_BYTES, encode_reply_opening(PATCH_SESSION, settled))
+        response = FetchResponse(_REPLY_BYTES, encode_reply_opening(PATCH_SESSION, settled))
         replica = self._replicas.get(position.partition)
         if replica is None or replica.opening:
             self._refuse(peer, request, Unavailable("Its log is not open yet."))
@@ -55,8 +55,8 @@ class PatchRequests:
         elif settled and log.stable_offset < below:
             self._refuse(peer, request, Unavailable("It does not know them to be committed yet."))
         else:
-            answer.add_records(_Source(replica, log, Traffic()), position, below, settled)
-            self._context.effects.append(SendPeerResponse(peer, answer))
+            response.add_records(_Source(replica, log, Traffic()), position, below, settled)
+            self._context.effects.append(SendPeerResponse(peer, response))
 
     def _salvage(self, peer: bytes, request: PatchRequest, replica: Replica) -> None:
         """Such a copy may be old, and hold what compaction has since removed everywhere. So it
@@ -73,16 +73,16 @@ class PatchRequests:
         if not request.settled:
             self._salvaging.discard(request.position.partition)
         if batches:
-            answer = FetchResponse(0, encode_reply_opening(PATCH_SESSION, request.settled))
-            answer.add_batches(request.position, batches)
-            self._context.effects.append(SendPeerResponse(peer, answer))
+            response = FetchResponse(0, encode_reply_opening(PATCH_SESSION, request.settled))
+            response.add_batches(request.position, batches)
+            self._context.effects.append(SendPeerResponse(peer, response))
         else:
             self._refuse(peer, request, OffsetOutOfRange("It does not have those batches."))
 
     def _refuse(self, peer: bytes, request: PatchRequest, error: Error) -> None:
-        answer = FetchResponse(0, encode_reply_opening(PATCH_SESSION, request.settled))
-        answer.add_notice(request.position, Refused(Failure.of(error)))
-        self._context.effects.append(SendPeerResponse(peer, answer))
+        response = FetchResponse(0, encode_reply_opening(PATCH_SESSION, request.settled))
+        response.add_notice(request.position, Refused(Failure.of(error)))
+        self._context.effects.append(SendPeerResponse(peer, response))
 
 
 def _holds(log: Log, request: PatchRequest) -> bool:

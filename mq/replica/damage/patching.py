@@ -26,10 +26,10 @@ from mq.replica.effects import SendPeerRequest
 
 logger = logging.getLogger(__name__)
 
-_ANSWER_SECONDS = 1.0
+_RESPONSE_SECONDS = 1.0
 _RETRY_SECONDS = 1.0
-_MAX_SUSPECTS = 64
-_MAX_RELAPSES = 8
+_MAX_PLACES = 64
+_MAX_RECURRENCES = 8
 """A place that is reported this often, though it was patched or found sound, is past patching."""
 
 _Place = tuple[Path | None, int | None]
@@ -42,10 +42,10 @@ class Patient(Protocol):
     def synced(self) -> None:
         """What the log reports of itself has changed."""
 
-    def patched(self) -> None:
+    def reopen_after_patch(self) -> None:
         """A log that did not open has been written to."""
 
-    def past_patching(self, damage: LogDamaged) -> None:
+    def patching_failed(self, damage: LogDamaged) -> None:
         """No peer can help, or the patch cannot be written."""
 
 
@@ -55,7 +55,7 @@ class _Attempt:
 
     damage: LogDamaged
     patcher: Patcher
-    flaw: SegmentDamage | None = None
+    extent: SegmentDamage | None = None
     settled: bool = False
     """Whether the batches of a peer that has compacted otherwise will do."""
 
@@ -72,79 +72,83 @@ class _Attempt:
 
     @property
     def below(self) -> int:
-        assert self.flaw is not None
-        return (self.flaw.span if self.settled else self.flaw.corrupt).offsets.stop
+        assert self.extent is not None
+        return (self.extent.span if self.settled else self.extent.corrupt).offsets.stop
 
 
 class Patching:
-    def __init__(self, context: ShardContext, patient: Patient) -> None:
+    def __init__(self, context: ShardContext, replica: Patient) -> None:
         self._context = context
-        self._patient = patient
-        self._suspects: dict[_Place, LogDamaged] = {}
+        self._replica = replica
+        self._damage: dict[_Place, LogDamaged] = {}
         """In the order of their turns."""
 
         self._tried: set[_Place] = set()
         self._lost: set[_Place] = set()
         """Those that no replica which may lead can serve. They are tried again all the same."""
 
-        self._relapses: Counter[object] = Counter()
+        self._recurrences: Counter[object] = Counter()
         self._attempt: _Attempt | None = None
         self._retry_at = 0.0
 
     @property
-    def at_rest(self) -> bool:
-        return not self._suspects
+    def is_idle(self) -> bool:
+        return not self._damage
 
     @property
-    def is_hopeful(self) -> bool:
+    def has_untried_damage(self) -> bool:
         """Whether some damage has yet to have its first round of the peers."""
-        return any(place not in self._tried for place in self._suspects)
+        return any(place not in self._tried for place in self._damage)
 
     @property
     def lasting_damage(self) -> LogDamaged | None:
-        return next((each for at, each in self._suspects.items() if at in self._tried), None)
+        return next((each for at, each in self._damage.items() if at in self._tried), None)
 
     def is_lost(self, damage: LogDamaged) -> bool:
         """Safe on any thread."""
         return _place_of(damage) in self._lost
 
-    def suspect(self, damage: LogDamaged) -> None:
+    def report_damage(self, damage: LogDamaged) -> None:
         place = _place_of(damage)
-        if place not in self._suspects and len(self._suspects) < _MAX_SUSPECTS:
-            self._suspects = {place: damage} | self._suspects
-            self._context.touched[self._patient.state.id] = None
+        if place not in self._damage and len(self._damage) < _MAX_PLACES:
+            self._damage = {place: damage} | self._damage
+            self._context.changed[self._replica.state.id] = None
             self._retry_at = 0.0
-            self.review(self._context.clock.monotonic())
+            self.tick(self._context.clock.monotonic())
 
     def give_up(self) -> None:
         self._attempt = None
-        self._suspects, self._tried, self._lost = {}, set(), set()
+        self._damage, self._tried, self._lost = {}, set(), set()
 
-    def review(self, now: float) -> None:
+    def tick(self, now: float) -> None:
         if attempt := self._attempt:
             if attempt.deadline is not None and attempt.deadline <= now:
                 if attempt.peers:
                     self._try_next_peer(attempt)
                 else:
-                    self._ask_for_settled(attempt)
-        elif self._suspects and self._retry_at <= now:
-            log, id = self._patient.log, self._patient.state.id
+                    self._request_settled(attempt)
+        elif self._damage and self._retry_at <= now:
+            log, id = self._replica.log, self._replica.state.id
             patcher = log.patcher if log else self._context.storage.patcher(id)
-            attempt = self._attempt = _Attempt(next(iter(self._suspects.values())), patcher)
+            attempt = self._attempt = _Attempt(next(iter(self._damage.values())), patcher)
             patcher.find(attempt.damage, self._then(attempt, self._found))
 
-    def receive(self, peer: int, settled: bool, position: Position, news: Records | Notice) -> None:
+    def receive(
+        self, peer: int, settled: bool, position: Position, section: Records | Notice
+    ) -> None:
         """An answer is as good from a peer that was slow as from the one that is being asked."""
         attempt = self._attempt
         if not (attempt and attempt.peers and attempt.deadline is not None):
             return
         if (settled, position) != (attempt.settled, self._position(attempt)):
             return
-        if isinstance(news, Records) and self._take(attempt, news):
-            self._ask_or_write(attempt)
+        if isinstance(section, Records) and self._take(attempt, section):
+            self._request_or_write(attempt)
         elif peer == attempt.peers[0]:
             unfit = OffsetOutOfRange("Its batches do not fit.")
-            attempt.refusals[peer] = news.failure.error() if isinstance(news, Refused) else unfit
+            attempt.refusals[peer] = (
+                section.failure.error() if isinstance(section, Refused) else unfit
+            )
             self._try_next_peer(attempt)
 
     def _then(
@@ -165,50 +169,50 @@ class Patching:
 
         return done
 
-    def _found(self, attempt: _Attempt, flaw: SegmentDamage | None) -> None:
-        log = self._patient.log
-        if flaw is None:
-            if log is None or self._relapses_too_often(_place_of(attempt.damage)):
+    def _found(self, attempt: _Attempt, extent: SegmentDamage | None) -> None:
+        log = self._replica.log
+        if extent is None:
+            if log is None or self._recurs_too_often(_place_of(attempt.damage)):
                 self._abandon(attempt)
             else:
                 self._forget(attempt)
-        elif log and (offset := flaw.gaps.before(flaw.corrupt.offsets.start)) > (
+        elif log and (offset := extent.gaps.before(extent.corrupt.offsets.start)) > (
             attempt.damage.offset or 0
         ):
             self._forget(attempt, resumes_compaction=False)  # This is another, further on.
-            self.suspect(flaw.segment.damaged(offset, flaw.corrupt.position))
-        elif not flaw.corrupt.offsets or flaw.span.size_bytes > MAX_PATCH_BYTES:
+            self.report_damage(extent.segment.damaged(offset, extent.corrupt.position))
+        elif not extent.corrupt.offsets or extent.span.size_bytes > MAX_PATCH_BYTES:
             self._abandon(attempt)
         else:
-            attempt.flaw, attempt.offset = flaw, flaw.corrupt.offsets.start
+            attempt.extent, attempt.offset = extent, extent.corrupt.offsets.start
             attempt.peers = self._peers()
             if _place_of(attempt.damage) not in self._tried:
                 for node_id in attempt.peers[1:]:  # So that each looks for damage of its own.
-                    self._ask(attempt, node_id)
-            self._ask_or_write(attempt)
+                    self._send_request(attempt, node_id)
+            self._request_or_write(attempt)
 
     def _peers(self) -> list[int]:
-        state, me = self._patient.state, self._context.me.node
+        state, me = self._replica.state, self._context.me.node
         others = [node_id for node_id in state.replicas if node_id != me]
         nodes = self._context.view.nodes
         return sorted(others, key=lambda each: (not nodes[each].alive, not state.may_lead(each)))
 
     def _position(self, attempt: _Attempt) -> Position:
         """Two logs that agree on the epoch of a range's last batch agree on all of it."""
-        assert attempt.flaw is not None
-        last_epoch = epoch_at(attempt.flaw.epochs, attempt.below - 1, attempt.below).epoch
-        return Position(self._patient.state.id, 0, attempt.offset, last_epoch)
+        assert attempt.extent is not None
+        last_epoch = epoch_at(attempt.extent.epochs, attempt.below - 1, attempt.below).epoch
+        return Position(self._replica.state.id, 0, attempt.offset, last_epoch)
 
-    def _ask_or_write(self, attempt: _Attempt) -> None:
-        context, state, log = self._context, self._patient.state, self._patient.log
-        assert attempt.flaw is not None
+    def _request_or_write(self, attempt: _Attempt) -> None:
+        context, state, log = self._context, self._replica.state, self._replica.log
+        assert attempt.extent is not None
         attempt.deadline = None
         if attempt.offset >= attempt.below:
             done = self._then(attempt, self._written)
             if not attempt.settled:
-                attempt.patcher.overwrite(attempt.flaw, attempt.batches, done)
+                attempt.patcher.overwrite(attempt.extent, attempt.batches, done)
             elif log and log.patcher is attempt.patcher:
-                log.patcher.rewrite(attempt.flaw, attempt.batches, done)
+                log.patcher.rewrite(attempt.extent, attempt.batches, done)
             else:
                 self._attempt = None
         elif not attempt.peers:
@@ -216,86 +220,86 @@ class Patching:
         elif (node_id := attempt.peers[0]) not in state.replicas:
             self._try_next_peer(attempt)
         else:
-            attempt.deadline = context.clock.monotonic() + _ANSWER_SECONDS
-            self._ask(attempt, node_id)
+            attempt.deadline = context.clock.monotonic() + _RESPONSE_SECONDS
+            self._send_request(attempt, node_id)
 
-    def _ask(self, attempt: _Attempt, node_id: int) -> None:
+    def _send_request(self, attempt: _Attempt, node_id: int) -> None:
         context = self._context
-        peer = ShardId(node_id, context.view.shard_of(self._patient.state, node_id))
+        peer = ShardId(node_id, context.view.shard_of(self._replica.state, node_id))
         addresses = context.view.nodes[node_id].shard_addresses
         if peer.number < len(addresses):
             request = PatchRequest(self._position(attempt), attempt.below, attempt.settled)
             message = encode_patch_request(context.me, request)
-            context.dialled.setdefault(peer, context.clock.monotonic())
+            context.patch_peers.setdefault(peer, context.clock.monotonic())
             context.effects.append(SendPeerRequest(peer, addresses[peer.number], message))
 
     def _try_next_peer(self, attempt: _Attempt) -> None:
         del attempt.peers[0]
-        self._ask_or_write(attempt)
+        self._request_or_write(attempt)
 
     def _take(self, attempt: _Attempt, records: Records) -> bool:
         """Keep the batches that this log had too. False if the answer is no step forward."""
-        flaw, data = attempt.flaw, records.batches
-        assert flaw is not None
+        extent, data = attempt.extent, records.batches
+        assert extent is not None
         if records.next_offset <= attempt.offset or scan(data).length < len(data):
             return False
         taken = []
         for header in headers(data):
             batch, data = data[: header.size], data[header.size :]
-            if attempt.offset <= header.base_offset and header.base_offset not in flaw.gaps:
-                epoch = epoch_at(flaw.epochs, header.base_offset, attempt.below).epoch
+            if attempt.offset <= header.base_offset and header.base_offset not in extent.gaps:
+                epoch = epoch_at(extent.epochs, header.base_offset, attempt.below).epoch
                 if header.leader_epoch != epoch or header.next_offset > attempt.below:
                     return False
                 taken.append(bytes(batch))
         if sum(map(len, attempt.batches + taken)) > MAX_PATCH_BYTES:
             return False
         attempt.batches += taken
-        attempt.offset = flaw.gaps.after(records.next_offset)
+        attempt.offset = extent.gaps.after(records.next_offset)
         attempt.peers += [each for each in attempt.refusals if each not in attempt.peers]
         attempt.refusals.clear()  # What a peer could not serve is behind us.
         return True
 
     def _written(self, attempt: _Attempt, fitted: bool) -> None:
-        flaw, log = attempt.flaw, self._patient.log
-        assert flaw is not None
+        extent, log = attempt.extent, self._replica.log
+        assert extent is not None
         if not fitted:
-            if log and flaw.may_be_compacted:
-                self._ask_for_settled(attempt)
+            if log and extent.may_be_compacted:
+                self._request_settled(attempt)
             else:
                 self._abandon(attempt)
-        elif self._relapses_too_often((flaw.segment.path, flaw.corrupt.offsets)):
+        elif self._recurs_too_often((extent.segment.path, extent.corrupt.offsets)):
             self._abandon(attempt)
         else:
-            first, last = flaw.corrupt.offsets.start, attempt.below - 1
+            first, last = extent.corrupt.offsets.start, attempt.below - 1
             logger.warning(
-                "%s: patched offsets %d to %d from a peer", flaw.segment.path, first, last
+                "%s: patched offsets %d to %d from a peer", extent.segment.path, first, last
             )
             self._attempt, self._retry_at = None, 0.0
             if log:
-                self.review(self._context.clock.monotonic())
+                self.tick(self._context.clock.monotonic())
             else:
                 self.give_up()
-                self._patient.patched()
+                self._replica.reopen_after_patch()
 
-    def _ask_for_settled(self, attempt: _Attempt) -> None:
+    def _request_settled(self, attempt: _Attempt) -> None:
         """A follower asks only its leader, which hears first that it has compacted less now."""
-        context, state, log = self._context, self._patient.state, self._patient.log
-        assert attempt.flaw is not None
+        context, state, log = self._context, self._replica.state, self._replica.log
+        assert attempt.extent is not None
         attempt.peers, attempt.deadline = [], context.clock.monotonic()
         if not log or log.patcher is not attempt.patcher:
             self._attempt = None
-        elif log.cleaned_offset > attempt.flaw.span.offsets.start or not attempt.settled:
-            attempt.settled = log.patcher.prepare_rewrite(attempt.flaw)
-            self._patient.synced()
+        elif log.cleaned_offset > attempt.extent.span.offsets.start or not attempt.settled:
+            attempt.settled = log.patcher.prepare_rewrite(attempt.extent)
+            self._replica.synced()
         else:
             leads = state.leader == context.me.node
             attempt.peers = [each for each in self._peers() if leads or each == state.leader]
             attempt.batches, attempt.refusals = [], {}
-            attempt.offset = attempt.flaw.span.offsets.start
-            self._ask_or_write(attempt)
+            attempt.offset = attempt.extent.span.offsets.start
+            self._request_or_write(attempt)
 
     def _end_round(self, attempt: _Attempt) -> None:
-        state, log = self._patient.state, self._patient.log
+        state, log = self._replica.state, self._replica.log
         refusals = [attempt.refusals.get(each) for each in self._peers() if state.may_lead(each)]
         all_lack_it = all(isinstance(each, OffsetOutOfRange) for each in refusals)
         if log and refusals and (all_lack_it or attempt.offset >= log.high_watermark):
@@ -311,34 +315,34 @@ class Patching:
 
     def _postpone(self, attempt: _Attempt) -> None:
         place = _place_of(attempt.damage)
-        if place not in self._tried and self._patient.log:
+        if place not in self._tried and self._replica.log:
             logger.error("No peer has patched this yet. %s", attempt.damage)
         self._tried.add(place)
-        self._suspects[place] = self._suspects.pop(place)
+        self._damage[place] = self._damage.pop(place)
         self._attempt = None
-        if not self.is_hopeful:
+        if not self.has_untried_damage:
             self._retry_at = self._context.clock.monotonic() + _RETRY_SECONDS
 
     def _abandon(self, attempt: _Attempt) -> None:
         self._forget(attempt, resumes_compaction=False)
-        if not self._patient.state.has_successor(self._context.me.node):
+        if not self._replica.state.has_successor(self._context.me.node):
             self._lost.add(_place_of(attempt.damage))
-        self._patient.past_patching(attempt.damage)
+        self._replica.patching_failed(attempt.damage)
 
     def _forget(self, attempt: _Attempt, *, resumes_compaction: bool = True) -> None:
-        place, log = _place_of(attempt.damage), self._patient.log
+        place, log = _place_of(attempt.damage), self._replica.log
         self._attempt = None
-        del self._suspects[place]
+        del self._damage[place]
         self._tried.discard(place)
         self._lost.discard(place)
-        if log and resumes_compaction and not self._suspects:
+        if log and resumes_compaction and not self._damage:
             log.patcher.release()
 
-    def _relapses_too_often(self, what: object) -> bool:
-        if len(self._relapses) > _MAX_SUSPECTS:
-            self._relapses.clear()
-        self._relapses[what] += 1
-        return self._relapses[what] > _MAX_RELAPSES
+    def _recurs_too_often(self, what: object) -> bool:
+        if len(self._recurrences) > _MAX_PLACES:
+            self._recurrences.clear()
+        self._recurrences[what] += 1
+        return self._recurrences[what] > _MAX_RECURRENCES
 
 
 def _place_of(damage: LogDamaged) -> _Place:

@@ -40,8 +40,8 @@ class _Scrub:
 
 
 class Scrubber:
-    def __init__(self, workers: IoThreads) -> None:
-        self._workers = workers
+    def __init__(self, threads: IoThreads) -> None:
+        self._threads = threads
         self._scrubs: dict[PartitionId, _Scrub] = {}
         self._alerts: OrderedDict[tuple[PartitionId, int], None] = OrderedDict()
         self._is_reading = False
@@ -72,12 +72,12 @@ class Scrubber:
         if read is None:
             return False
 
-        def done(outcome: JobResult[ReadResult]) -> None:
+        def done(result: JobResult[ReadResult]) -> None:
             self._is_reading = False
             read.close()
             try:
                 with suppress(ReadStale):
-                    scrub.offset = max(outcome.result().next_offset, offset + 1)
+                    scrub.offset = max(result.result().next_offset, offset + 1)
                     scrub.stride = 1
             except Error as error:
                 replica.read_failed(log, error)
@@ -88,5 +88,5 @@ class Scrubber:
                 scrub.failed_at = offset
 
         self._is_reading = True
-        self._workers.submit(lambda: read.into(scratch(read.size), True), done)
+        self._threads.submit(lambda: read.into(scratch(read.size), True), done)
         return True

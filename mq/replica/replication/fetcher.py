@@ -13,7 +13,7 @@ from mq.replica.follower import Follower
 SILENCE_SECONDS = 2.0
 """A leader answers within its keepalive, so after this long the session is taken for lost."""
 
-_DIAL_SECONDS = 10.0
+_RECONNECT_SECONDS = 10.0
 """A connection that serves only patches is made anew this often, in case its peer has moved."""
 
 
@@ -24,7 +24,7 @@ class _LeaderSession:
     number: int
     followers: dict[PartitionId, Follower] = field(default_factory=dict)
     moved: dict[PartitionId, None] = field(default_factory=dict)
-    pulls: int = 0
+    requests: int = 0
     replies: int = 0
     expires_at: float | None = None
     """`None` while the leader has no pull to answer."""
@@ -64,9 +64,9 @@ class ReplicaFetcher:
         session.replies += 1
         session.expires_at = None
         self._due[session] = None
-        for position, news in sections:
+        for position, section in sections:
             if follower := session.followers.get(position.partition):
-                follower.receive(position, news)
+                follower.receive(position, section)
 
     def tick(self, now: float) -> None:
         for session in list(self._sessions.values()):
@@ -74,19 +74,21 @@ class ReplicaFetcher:
                 self._end(session)
             elif session.expires_at is not None and session.expires_at <= now:
                 self._restart(session)
-        dialled = self._context.dialled
-        for peer in [peer for peer, since in dialled.items() if since + _DIAL_SECONDS <= now]:
-            del dialled[peer]
+        patch_peers = self._context.patch_peers
+        for peer in [
+            peer for peer, since in patch_peers.items() if since + _RECONNECT_SECONDS <= now
+        ]:
+            del patch_peers[peer]
             if peer not in self._sessions:
                 self._context.effects.append(Disconnect(peer))
 
-    def pull(self, now: float) -> None:
+    def send_fetches(self, now: float) -> None:
         """Send the pulls that are due, unless the disk has yet to take in the last replies."""
         if not self._due or self._context.storage.congested:
             return
         due, self._due = self._due, {}
         for session in due:
-            self._pull(session, now)
+            self._send_fetch(session, now)
 
     def _session_for(self, follower: Follower) -> _LeaderSession:
         view, state = self._context.view, follower.state
@@ -103,31 +105,33 @@ class ReplicaFetcher:
             self._restart(session)
         return session
 
-    def _pull(self, session: _LeaderSession, now: float) -> None:
+    def _send_fetch(self, session: _LeaderSession, now: float) -> None:
         context = self._context
         if not session.followers:
             return  # Its leader's node may have been removed.
         addresses = context.view.nodes[session.leader.node].shard_addresses
         if session.leader.number >= len(addresses):
             return
-        asked = (session.followers[partition].next_standing() for partition in session.moved)
-        standings = [standing for standing in asked if standing]
+        reported = (session.followers[partition].next_position() for partition in session.moved)
+        positions = [position for position in reported if position]
         session.moved.clear()
-        if not standings and session.expires_at is not None:
+        if not positions and session.expires_at is not None:
             return
-        pull = ReplicaFetch(
-            context.me, context.node_epoch, session.number, session.pulls, standings
+        request = ReplicaFetch(
+            context.me, context.node_epoch, session.number, session.requests, positions
         )
         address = addresses[session.leader.number]
-        context.effects.append(SendPeerRequest(session.leader, address, encode_replica_fetch(pull)))
-        session.pulls += 1
+        context.effects.append(
+            SendPeerRequest(session.leader, address, encode_replica_fetch(request))
+        )
+        session.requests += 1
         if session.expires_at is None:
             session.expires_at = now + SILENCE_SECONDS
 
     def _restart(self, session: _LeaderSession) -> None:
         self._context.effects.append(Disconnect(session.leader))
         session.number = next(self._numbers)
-        session.pulls = session.replies = 0
+        session.requests = session.replies = 0
         session.expires_at = None
         for partition, follower in session.followers.items():
             follower.forget_question()

@@ -35,9 +35,9 @@ class _FollowerSession:
     node_epoch: int
     number: int
     peer: bytes
-    pulls: int = 0
+    requests: int = 0
     replies: int = 0
-    asked_at: float | None = None
+    requested_at: float | None = None
     """When the pull that is still to be answered came."""
 
     filling: bool = False
@@ -45,12 +45,12 @@ class _FollowerSession:
 
     budget_bytes: int = _FIRST_REPLY_BYTES
     watermarks_sent_at: float = 0.0
-    standings: dict[PartitionId, FollowerPosition] = field(default_factory=dict)
+    positions: dict[PartitionId, FollowerPosition] = field(default_factory=dict)
     """Those not answered yet. One of a leader epoch that is not this shard's waits: either side
     may be the first to hear of an election, and the other soon will."""
 
     ready: dict[PartitionId, None] = field(default_factory=dict)
-    held: dict[PartitionId, None] = field(default_factory=dict)
+    throttled: dict[PartitionId, None] = field(default_factory=dict)
     """Ready but for a move's throttle. Each tick tries them again."""
 
     new_watermarks: dict[PartitionId, None] = field(default_factory=dict)
@@ -58,40 +58,40 @@ class _FollowerSession:
 
 class FollowerSessions:
     def __init__(
-        self, context: ShardContext, replicas: HostedReplicas, copies: ReplicationThrottle
+        self, context: ShardContext, replicas: HostedReplicas, throttle: ReplicationThrottle
     ) -> None:
         self._context = context
         self._replicas = replicas
-        self._copies = copies
+        self._throttle = throttle
         self._sessions: dict[ShardId, _FollowerSession] = {}
         self._due: dict[_FollowerSession, None] = {}
         self._awaiting: dict[PartitionId, dict[ShardId, _FollowerSession]] = {}
         """For each partition, the sessions that have an unanswered position in it."""
 
-    def receive(self, peer: bytes, pull: ReplicaFetch) -> None:
-        session = self._session_for(peer, pull)
+    def receive(self, peer: bytes, request: ReplicaFetch) -> None:
+        session = self._session_for(peer, request)
         if session is None:
             return
-        session.pulls += 1
+        session.requests += 1
         session.peer = peer
-        session.asked_at = self._context.clock.monotonic()
-        for standing in pull.standings:
-            partition = standing.position.partition
-            session.standings[partition] = standing
+        session.requested_at = self._context.clock.monotonic()
+        for reported in request.positions:
+            partition = reported.position.partition
+            session.positions[partition] = reported
             session.ready.pop(partition, None)
-            session.held.pop(partition, None)
+            session.throttled.pop(partition, None)
             self._awaiting.setdefault(partition, {})[session.follower] = session
-            self._consider(session, standing)
+            self._check_position(session, reported)
         self._due[session] = None
 
     def adopt(self, partition: PartitionId) -> None:
         """Show a leader the positions that came before it, or before it knew their follower."""
         for session in self._awaiting.get(partition, {}).values():
-            self._consider(session, session.standings[partition])
+            self._check_position(session, session.positions[partition])
 
     def wake(self, partition: PartitionId) -> None:
         for session in self._awaiting.get(partition, {}).values():
-            position = session.standings[partition].position
+            position = session.positions[partition].position
             if leader := self._leader_for(position):
                 if position.offset < leader.log.end_offset:
                     session.ready[partition] = None
@@ -102,118 +102,118 @@ class FollowerSessions:
     def tick(self) -> None:
         for session in list(self._sessions.values()):
             if session.follower.node in self._context.view.nodes:
-                session.ready.update(session.held)
-                session.held.clear()
+                session.ready.update(session.throttled)
+                session.throttled.clear()
                 self._due[session] = None
             else:
                 self._end(session)
 
-    def answer(self, now: float) -> None:
+    def respond(self, now: float) -> None:
         """Answer each open pull that has news, or has waited long enough."""
         due, self._due = self._due, {}
         for session in due:
-            if session.asked_at is None or session.filling:
+            if session.requested_at is None or session.filling:
                 continue
-            limits = self._throttle(session, now) if self._copies.under_way else {}
-            if session.ready or session.asked_at + KEEPALIVE_SECONDS <= now:
-                self._answer(session, limits, now)
+            limits = self._apply_throttle(session, now) if self._throttle.is_active else {}
+            if session.ready or session.requested_at + KEEPALIVE_SECONDS <= now:
+                self._respond(session, limits, now)
 
-    def _session_for(self, peer: bytes, pull: ReplicaFetch) -> _FollowerSession | None:
+    def _session_for(self, peer: bytes, request: ReplicaFetch) -> _FollowerSession | None:
         """The session that the pull continues or begins, unless the pull is stale or astray."""
-        session = self._sessions.get(pull.follower)
+        session = self._sessions.get(request.follower)
         if session:
-            ours = (session.node_epoch, session.number, session.pulls)
-            theirs = (pull.node_epoch, pull.session, pull.sequence)
+            ours = (session.node_epoch, session.number, session.requests)
+            theirs = (request.node_epoch, request.session, request.sequence)
             if theirs <= ours:
                 return session if theirs == ours else None
-        if pull.sequence > 0 or pull.follower.node not in self._context.view.nodes:
-            lost = FetchResponse(0, encode_reply_opening(pull.session, SESSION_LOST))
+        if request.sequence > 0 or request.follower.node not in self._context.view.nodes:
+            lost = FetchResponse(0, encode_reply_opening(request.session, SESSION_LOST))
             self._context.effects.append(SendPeerResponse(peer, lost))
             return None
         if session:
             self._end(session)
-        session = _FollowerSession(pull.follower, pull.node_epoch, pull.session, peer)
-        self._sessions[pull.follower] = session
+        session = _FollowerSession(request.follower, request.node_epoch, request.session, peer)
+        self._sessions[request.follower] = session
         return session
 
     def _end(self, session: _FollowerSession) -> None:
         del self._sessions[session.follower]
-        session.asked_at = None
-        for partition in list(session.standings):
-            self._retire(session, partition)
+        session.requested_at = None
+        for partition in list(session.positions):
+            self._remove_position(session, partition)
 
     def _leader_for(self, position: Position) -> Leader | None:
         """Every pull is checked against the current leader epoch (KIP-320)."""
         leader = self._replicas.leader(position.partition)
         return leader if leader and leader.state.leader_epoch == position.leader_epoch else None
 
-    def _consider(self, session: _FollowerSession, standing: FollowerPosition) -> None:
-        position = standing.position
+    def _check_position(self, session: _FollowerSession, reported: FollowerPosition) -> None:
+        position = reported.position
         if leader := self._leader_for(position):
-            leader.follower_reached(session.follower.node, session.node_epoch, standing)
+            leader.record_follower_fetch(session.follower.node, session.node_epoch, reported)
             if position.offset != leader.log.end_offset or leader.divergence(position):
                 session.ready[position.partition] = None
                 self._due[session] = None
             else:
                 session.new_watermarks[position.partition] = None
 
-    def _throttle(self, session: _FollowerSession, now: float) -> dict[PartitionId, int]:
+    def _apply_throttle(self, session: _FollowerSession, now: float) -> dict[PartitionId, int]:
         """Hold back the new replicas that have had their share, and give the others' limits."""
         limits = {}
         for partition in list(session.ready):
             if leader := self._replicas.leader(partition):
-                allowance = self._copies.allowance_bytes(leader, session.follower.node, now)
+                allowance = self._throttle.allowance_bytes(leader, session.follower.node, now)
                 if allowance == 0:
-                    session.held[partition] = session.ready.pop(partition)
+                    session.throttled[partition] = session.ready.pop(partition)
                 elif allowance is not None:
                     limits[partition] = allowance
         return limits
 
-    def _answer(
+    def _respond(
         self, session: _FollowerSession, limits: dict[PartitionId, int], now: float
     ) -> None:
         def finished(reads: list[PartitionRead]) -> None:
             session.filling = False
             for each in reads if limits else ():
                 if (partition := each.position.partition) in limits:
-                    self._copies.charge(partition, session.follower.node, each.size_bytes)
-            self._context.meters.replication_bytes_out += sum(read.size_bytes for read in reads)
+                    self._throttle.charge(partition, session.follower.node, each.size_bytes)
+            self._context.metrics.replication_bytes_out += sum(read.size_bytes for read in reads)
             self._due[session] = None
 
         now_ms = self._context.wall_ms()
         opening = encode_reply_opening(session.number, session.replies)
-        answer = FetchResponse(session.budget_bytes, opening, finished)
+        response = FetchResponse(session.budget_bytes, opening, finished)
         session.budget_bytes = min(2 * session.budget_bytes, MAX_FETCH_BYTES)
         for partition in list(session.ready):
-            position = session.standings[partition].position
+            position = session.positions[partition].position
             if leader := self._leader_for(position):
-                if not _add_news(answer, leader, position, limits.get(partition)):
+                if not _add_next_step(response, leader, position, limits.get(partition)):
                     break
-                answer.add_ages(position, now_ms)
-                self._retire(session, partition)
+                response.add_ages(position, now_ms)
+                self._remove_position(session, partition)
             else:
                 del session.ready[partition]
         if session.watermarks_sent_at + KEEPALIVE_SECONDS <= now:
             session.watermarks_sent_at = now
-            self._add_watermarks(answer, session)
+            self._add_watermarks(response, session)
         session.replies += 1
-        session.asked_at = None
+        session.requested_at = None
         session.filling = True
-        self._context.effects.append(SendPeerResponse(session.peer, answer))
+        self._context.effects.append(SendPeerResponse(session.peer, response))
 
-    def _add_watermarks(self, answer: FetchResponse, session: _FollowerSession) -> None:
+    def _add_watermarks(self, response: FetchResponse, session: _FollowerSession) -> None:
         for partition in session.new_watermarks:
-            position = session.standings[partition].position
+            position = session.positions[partition].position
             # A position that is ready may be one that diverges, and must learn nothing from ours.
-            has_news = partition in session.ready or partition in session.held
-            if not has_news and (leader := self._leader_for(position)):
-                answer.add_watermark(position, leader.log)
+            is_ready = partition in session.ready or partition in session.throttled
+            if not is_ready and (leader := self._leader_for(position)):
+                response.add_watermark(position, leader.log)
         session.new_watermarks.clear()
 
-    def _retire(self, session: _FollowerSession, partition: PartitionId) -> None:
-        del session.standings[partition]
+    def _remove_position(self, session: _FollowerSession, partition: PartitionId) -> None:
+        del session.positions[partition]
         session.ready.pop(partition, None)
-        session.held.pop(partition, None)
+        session.throttled.pop(partition, None)
         session.new_watermarks.pop(partition, None)
         awaiting = self._awaiting[partition]
         del awaiting[session.follower]
@@ -221,21 +221,21 @@ class FollowerSessions:
             del self._awaiting[partition]
 
 
-def _add_news(
-    answer: FetchResponse, leader: Leader, position: Position, limit_bytes: int | None
+def _add_next_step(
+    response: FetchResponse, leader: Leader, position: Position, limit_bytes: int | None
 ) -> bool:
     """Add what the follower must do next. False if the answer has no room for it."""
     log = leader.log
     if position.offset < log.base_offset:
         try:
-            answer.add_notice(position, Expired(log.base_offset, log.origin()))
+            response.add_notice(position, Expired(log.base_offset, log.origin()))
         except Error as error:
-            answer.add_notice(position, Refused(Failure.of(error)))
+            response.add_notice(position, Refused(Failure.of(error)))
             leader.read_failed(error)
     elif diverged := leader.divergence(position):
-        answer.add_notice(position, diverged)
+        response.add_notice(position, diverged)
     elif position.offset > log.end_offset:
-        answer.add_notice(position, Diverged(None, 0))
+        response.add_notice(position, Diverged(None, 0))
     else:
-        return answer.add_records(leader, position, below=log.end_offset, limit_bytes=limit_bytes)
+        return response.add_records(leader, position, below=log.end_offset, limit_bytes=limit_bytes)
     return True

@@ -23,20 +23,20 @@ BURST_SECONDS = 0.5
 """A copy may save up this much of its share, which bridges late ticks."""
 
 REPORT_SECONDS = 0.5
-JUDGING_SECONDS = 3.0
+LAG_CHECK_SECONDS = 3.0
 """A copy that has gained nothing on the writers in this long is outpaced."""
 
 
 @dataclass(slots=True)
 class _NewReplica:
     credited_at: float
-    judged_at: float
-    lag_when_judged: float = math.inf
-    end_when_judged: int = 0
+    checked_at: float
+    lag_at_check: float = math.inf
+    end_at_check: int = 0
     credit_bytes: float = 0.0
     """Below zero after a batch larger than the credit, as batches are whole."""
 
-    was_held: bool = False
+    was_throttled: bool = False
     outpaced: bool = False
     throttled: bool = False
 
@@ -49,14 +49,14 @@ class ReplicationThrottle:
         """The partitions with a new replica to fill, in the whole cluster."""
 
         self._received: Counter[int] = Counter()
-        self._copies: dict[tuple[PartitionId, int], _NewReplica] = {}
+        self._new_replicas: dict[tuple[PartitionId, int], _NewReplica] = {}
         """Those from this node, by partition and new replica."""
 
         self._report_at = 0.0
 
     @property
-    def under_way(self) -> bool:
-        return bool(self._copies)
+    def is_active(self) -> bool:
+        return bool(self._new_replicas)
 
     def apply(self, change: MetadataDelta) -> None:
         """Act on a change that the view has taken in."""
@@ -67,7 +67,9 @@ class ReplicationThrottle:
         copying = [(s, n) for s in states for n in s.catching_up if view.nodes[n].alive]
         self._received = Counter(node_id for _, node_id in copying)
         ours = [(s.id, node_id) for s, node_id in copying if s.leader == self._context.me.node]
-        self._copies = {key: self._copies.get(key) or _NewReplica(now, now) for key in ours}
+        self._new_replicas = {
+            key: self._new_replicas.get(key) or _NewReplica(now, now) for key in ours
+        }
 
     def allowance_bytes(self, leader: Leader, node_id: int, now: float) -> int | None:
         """What a follower may be sent now, or `None` if there is no limit.
@@ -76,27 +78,30 @@ class ReplicationThrottle:
         it, and one that an ISR below the minimum needs.
         """
         state = leader.state
-        if state.throttle is None or (copy := self._copies.get((state.id, node_id))) is None:
+        if (
+            state.throttle is None
+            or (replica := self._new_replicas.get((state.id, node_id))) is None
+        ):
             return None
         if node_id in isr.awaited(state, leader.proposal) or not isr.meets_minimum(state):
             return None
-        share = state.throttle / max(len(self._copies), self._received[node_id])
-        earned = share * (now - copy.credited_at)
-        copy.credit_bytes = min(copy.credit_bytes + earned, max(share * BURST_SECONDS, 1))
-        copy.credited_at = now
-        copy.was_held |= copy.credit_bytes < 1
-        return max(int(copy.credit_bytes), 0)
+        share = state.throttle / max(len(self._new_replicas), self._received[node_id])
+        earned = share * (now - replica.credited_at)
+        replica.credit_bytes = min(replica.credit_bytes + earned, max(share * BURST_SECONDS, 1))
+        replica.credited_at = now
+        replica.was_throttled |= replica.credit_bytes < 1
+        return max(int(replica.credit_bytes), 0)
 
     def charge(self, partition: PartitionId, node_id: int, sent_bytes: int) -> None:
         """For what was sent under an allowance."""
-        if copy := self._copies.get((partition, node_id)):
-            copy.credit_bytes -= sent_bytes
+        if replica := self._new_replicas.get((partition, node_id)):
+            replica.credit_bytes -= sent_bytes
 
     def tick(self, now: float) -> None:
         if now < self._report_at:
             return
         self._report_at = now + REPORT_SECONDS
-        for partition in dict.fromkeys(partition for partition, _ in self._copies):
+        for partition in dict.fromkeys(partition for partition, _ in self._new_replicas):
             if leader := self._replicas.leader(partition):
                 self._context.effects.append(self._progress(leader, now))
 
@@ -105,24 +110,28 @@ class ReplicationThrottle:
         state, log = leader.state, leader.log
         records, copied_bytes, outpaced = log.end_offset - log.base_offset, 0, []
         for node_id in state.newcomers:
-            lag = log.end_offset - max(leader.reach_of(node_id), log.base_offset)
+            lag = log.end_offset - max(leader.end_offset_of(node_id), log.base_offset)
             copied_bytes += log.size_bytes * (records - lag) // max(records, 1)
-            if copy := self._copies.get((state.id, node_id)):
-                self._judge(copy, leader, lag, now)
-                outpaced += [copy] * copy.outpaced
+            if replica := self._new_replicas.get((state.id, node_id)):
+                self._check_lag(replica, leader, lag, now)
+                outpaced += [replica] * replica.outpaced
         copy_bytes = log.size_bytes * len(state.newcomers)
-        throttled = any(copy.throttled for copy in outpaced)
+        throttled = any(replica.throttled for replica in outpaced)
         return CopyProgress(state.id, copy_bytes, copied_bytes, bool(outpaced), throttled)
 
-    def _judge(self, copy: _NewReplica, leader: Leader, lag: int, now: float) -> None:
-        if now < copy.judged_at + JUDGING_SECONDS and copy.lag_when_judged < math.inf:
+    def _check_lag(self, replica: _NewReplica, leader: Leader, lag: int, now: float) -> None:
+        if now < replica.checked_at + LAG_CHECK_SECONDS and replica.lag_at_check < math.inf:
             return
         end_offset = leader.log.end_offset
         # Without writes, a copy that is held back only waits out a large batch.
-        is_excused = copy.was_held and end_offset == copy.end_when_judged
-        outpaced = lag >= max(copy.lag_when_judged, 1) and not is_excused
-        if outpaced and not copy.outpaced:
+        is_excused = replica.was_throttled and end_offset == replica.end_at_check
+        outpaced = lag >= max(replica.lag_at_check, 1) and not is_excused
+        if outpaced and not replica.outpaced:
             name = self._context.view.name_of(leader.state.id)
             logger.warning("The copy of %s to a new replica gains no ground", name)
-        copy.outpaced, copy.throttled, copy.was_held = outpaced, copy.was_held, False
-        copy.judged_at, copy.lag_when_judged, copy.end_when_judged = now, lag, end_offset
+        replica.outpaced, replica.throttled, replica.was_throttled = (
+            outpaced,
+            replica.was_throttled,
+            False,
+        )
+        replica.checked_at, replica.lag_at_check, replica.end_at_check = now, lag, end_offset

@@ -23,23 +23,23 @@ class BacklogRequests:
         if self._measuring >= _MAX_MEASURING:
             raise Busy(f"Node {self._context.me.node} is measuring lag for others.")
         sizes: list[int | None] = []
-        datings: list[TimestampLookup | None] = []
+        lookups: list[TimestampLookup | None] = []
         for partition, offset in request.places:
-            size = dating = None
+            size = lookup = None
             if (leader := self._replicas.leader(partition)) and leader.knows_its_end:
                 first = max(offset, leader.log.start_offset)
                 if size := max(leader.log.high_watermark - first, 0):
-                    dating = leader.log.plan_timestamp_lookup(first)
+                    lookup = leader.log.plan_timestamp_lookup(first)
             sizes.append(size)
-            datings.append(dating)
+            lookups.append(lookup)
 
-        def reply(outcome: JobResult[list[int | None]]) -> None:
+        def reply(result: JobResult[list[int | None]]) -> None:
             self._measuring -= 1
-            for dating in filter(None, datings):
-                dating.close()
-            found = zip(sizes, outcome.result(), strict=True)
+            for lookup in filter(None, lookups):
+                lookup.close()
+            found = zip(sizes, result.result(), strict=True)
             body = msgspec.json.encode([None if n is None else Backlog(n, at) for n, at in found])
             self._context.effects.append(Reply(caller.client, caller.header.reply(len(body)), body))
 
         self._measuring += 1
-        self._context.workers.submit(lambda: [d.run() if d else None for d in datings], reply)
+        self._context.threads.submit(lambda: [d.run() if d else None for d in lookups], reply)

@@ -23,37 +23,39 @@ class ControlRequests:
         self._replicas = replicas
         self._offsets = ListOffsetsRequests(context, replicas)
         self._deletions = DeleteRecordsRequests(context, replicas)
-        self._census = StatsRequests(context, replicas)
+        self._stats = StatsRequests(context, replicas)
         self._backlogs = BacklogRequests(context, replicas)
 
     def receive(self, caller: Caller, body: memoryview) -> None:
         request = decode_request(Route.SHARD, body)
-        self._context.guard.authorize(caller.client, request)
+        self._context.authorizer.authorize(caller.client, request)
         match request:
             case ListOffsets():
                 self._offsets.receive(caller, request)
             case DeleteRecords():
                 self._deletions.receive(caller, request)
             case GetShardStats():
-                self._census.receive(caller)
+                self._stats.receive(caller)
             case MeasureBacklogs():
                 self._backlogs.receive(caller, request)
             case GetShmTicket():
                 self._context.effects.append(IssueTicket(caller, request))
             case AddPartitionsOnLeader():
-                self._enrol_all(caller, request)
+                self._add_partitions(caller, request)
 
-    def _enrol_all(self, caller: Caller, request: AddPartitionsOnLeader) -> None:
+    def _add_partitions(self, caller: Caller, request: AddPartitionsOnLeader) -> None:
         self._context.check_coordinator(request.coordinator_epoch)
-        reply = msgspec.json.encode([self._enrol(request, p) for p in request.partitions])
+        reply = msgspec.json.encode([self._add_partition(request, p) for p in request.partitions])
         self._context.effects.append(Reply(caller.client, caller.header.reply(len(reply)), reply))
 
-    def _enrol(self, request: AddPartitionsOnLeader, partition: PartitionId) -> Failure | None:
+    def _add_partition(
+        self, request: AddPartitionsOnLeader, partition: PartitionId
+    ) -> Failure | None:
         leader = self._replicas.leader(partition)
         if leader is None:
             return Failure.of(self._replicas.refusal(partition))
         try:
-            leader.enrol(request.producer_id, request.producer_epoch, request.round)
+            leader.add_to_transaction(request.producer_id, request.producer_epoch, request.round)
         except Error as error:
             return Failure.of(error)
         return None

@@ -40,7 +40,7 @@ class _PendingFetch(NamedTuple):
 class _Borrowing:
     """What a session of the Kafka listener has beyond any other."""
 
-    lender: FileSharer
+    files: FileSharer
     max_bytes: dict[PartitionId, int] = field(default_factory=dict)
     untold: dict[PartitionId, None] = field(default_factory=dict)
     """The partitions whose marks go with the next answer, even if it has no room for records."""
@@ -52,7 +52,7 @@ class _Session:
     number: int
     committed: bool
     fetches: int = 0
-    polls: deque[_PendingFetch] = field(default_factory=deque)
+    pending: deque[_PendingFetch] = field(default_factory=deque)
     positions: dict[PartitionId, Position] = field(default_factory=dict)
     ready: dict[PartitionId, None] = field(default_factory=dict)
     """The partitions that may have news. One that is served goes to the back."""
@@ -79,32 +79,34 @@ class FetchRequests:
 
     def receive(self, caller: Caller, body: memoryview) -> None:
         request = fetch.decode_request(body)
-        self._poll(self._session_for(caller.client, request), caller, request)
+        self._add_fetch(self._session_for(caller.client, request), caller, request)
 
-    def borrow(self, caller: Caller, body: memoryview, lender: FileSharer) -> None:
+    def sendfile_fetch(self, caller: Caller, body: memoryview, files: FileSharer) -> None:
         match sendfile.decode_request(body):
             case sendfile.SendfileFetch(sequence, wait_ms, max_bytes, committed, added, removed):
                 positions = [Position(w.partition, w.leader_epoch, w.offset, None) for w in added]
                 request = Fetch(wait_ms, max_bytes, positions, committed, sequence=sequence)
                 session = self._session_for(caller.client, request)
-                borrowing = session.borrowing = session.borrowing or _Borrowing(lender)
+                borrowing = session.borrowing = session.borrowing or _Borrowing(files)
                 for partition in removed:
                     if partition in session.positions:
-                        self._forget(session, partition)
+                        self._remove(session, partition)
                 for wanted in added:
                     borrowing.max_bytes[wanted.partition] = wanted.max_bytes
                     borrowing.untold[wanted.partition] = None
                     if self._replicas.get(wanted.partition):
-                        self._context.meters.kafka_topics.add(wanted.partition.topic_id)
-                self._poll(session, caller, request)
+                        self._context.metrics.kafka_topics.add(wanted.partition.topic_id)
+                self._add_fetch(session, caller, request)
             case sendfile.EndWait():
                 if hurried := self._sessions.get(caller.client):
-                    hurried.polls = deque(poll._replace(deadline=0) for poll in hurried.polls)
+                    hurried.pending = deque(
+                        pending._replace(deadline=0) for pending in hurried.pending
+                    )
                     self._due[hurried] = None
             case sendfile.CloseSession():
                 self.end(caller.client)
 
-    def _poll(self, session: _Session, caller: Caller, request: Fetch) -> None:
+    def _add_fetch(self, session: _Session, caller: Caller, request: Fetch) -> None:
         session.fetches += 1
         for position in request.positions:
             session.positions[position.partition] = position
@@ -112,17 +114,17 @@ class FetchRequests:
             self._watchers.setdefault(position.partition, {})[session] = None
         now = self._context.clock.monotonic()
         deadline = now + min(request.wait_ms, MAX_WAIT_MS) / 1000
-        session.polls.append(
+        session.pending.append(
             _PendingFetch(caller, min(request.max_bytes, MAX_FETCH_BYTES), deadline)
         )
-        self._answer(session, now)
+        self._respond(session, now)
 
     def wake(self, partition: PartitionId) -> None:
         """Tell the sessions for which a change to the partition is news."""
         if watchers := self._watchers.get(partition):
             leader = self._replicas.leader(partition)
             for session in watchers:
-                if _has_news(leader, session.positions[partition], session.committed):
+                if _is_ready(leader, session.positions[partition], session.committed):
                     session.ready[partition] = None
                     self._due[session] = None
                     if session.borrowing:
@@ -130,17 +132,17 @@ class FetchRequests:
 
     def tick(self, now: float) -> None:
         for session in list(self._sessions.values()):
-            if session.polls:
+            if session.pending:
                 self._due[session] = None
             elif not session.filling and session.idle_since + IDLE_SECONDS <= now:
                 self._end(session)
 
-    def answer(self, now: float) -> None:
+    def respond(self, now: float) -> None:
         """Answer each open fetch that has news, or has waited long enough."""
         if self._due:
             due, self._due = self._due, {}
             for session in due:
-                self._answer(session, now)
+                self._respond(session, now)
 
     def end(self, client: bytes) -> None:
         if session := self._sessions.get(client):
@@ -163,7 +165,7 @@ class FetchRequests:
         ):
             raise Busy("The shard has no such fetch session. Begin another.")
         elif (
-            len(session.polls) >= MAX_FETCHES_IN_FLIGHT
+            len(session.pending) >= MAX_FETCHES_IN_FLIGHT
             or len(session.positions) + len(request.positions) > fetch.MAX_POSITIONS
         ):
             raise InvalidRequest(
@@ -172,55 +174,55 @@ class FetchRequests:
             )
         return session
 
-    def _answer(self, session: _Session, now: float) -> None:
-        while session.polls and not session.filling:
-            poll = session.polls[0]
-            if session.ready and not (answer := self._plan(session, poll, now)).empty:
+    def _respond(self, session: _Session, now: float) -> None:
+        while session.pending and not session.filling:
+            pending = session.pending[0]
+            if session.ready and not (response := self._plan(session, pending, now)).empty:
                 session.filling = True
-                self._context.effects.append(SendFetchResponse(poll.caller, answer))
-            elif poll.deadline <= now:
-                self._answer_empty(poll)
+                self._context.effects.append(SendFetchResponse(pending.caller, response))
+            elif pending.deadline <= now:
+                self._respond_empty(pending)
             else:
                 return
-            session.polls.popleft()
+            session.pending.popleft()
             session.idle_since = now
 
-    def _plan(self, session: _Session, poll: _PendingFetch, now: float) -> FetchResponse:
-        move_on = partial(self._move_on, session, now)
+    def _plan(self, session: _Session, pending: _PendingFetch, now: float) -> FetchResponse:
+        advance = partial(self._advance, session, now)
         if (borrowing := session.borrowing) is None:
-            answer = FetchResponse(poll.max_bytes, on_finish=move_on)
-            self._add_news(session, answer, {})
-            return answer
-        answer = SendfileResponse(poll.max_bytes, borrowing.lender, move_on)
-        self._add_news(session, answer, borrowing.max_bytes)
+            response = FetchResponse(pending.max_bytes, on_finish=advance)
+            self._add_partitions(session, response, {})
+            return response
+        response = SendfileResponse(pending.max_bytes, borrowing.files, advance)
+        self._add_partitions(session, response, borrowing.max_bytes)
         for partition in borrowing.untold:
             if leader := self._replicas.leader(partition):
-                answer.add_marks(leader.log)
+                response.add_marks(leader.log)
         borrowing.untold.clear()
-        return answer
+        return response
 
-    def _add_news(
-        self, session: _Session, answer: FetchResponse, limits: dict[PartitionId, int]
+    def _add_partitions(
+        self, session: _Session, response: FetchResponse, limits: dict[PartitionId, int]
     ) -> None:
         ready, committed = session.ready, session.committed
-        rights = self._context.guard.rights_of(session.client)
+        rights = self._context.authorizer.rights_of(session.client)
         for partition in list(ready):
             position = session.positions[partition]
             leader = self._replicas.leader(partition)
             if rights.limited and (denial := _denial(rights, partition)):
-                self._context.meters.refused(denial)
-                self._drop(session, answer, position, Refused(Failure.of(denial)))
+                self._context.metrics.refused(denial)
+                self._drop(session, response, position, Refused(Failure.of(denial)))
             elif leader is None or position.leader_epoch != leader.state.leader_epoch:
                 refusal = self._replicas.refusal(partition)
-                self._context.meters.refused(refusal)
-                self._drop(session, answer, position, Refused(Failure.of(refusal)))
+                self._context.metrics.refused(refusal)
+                self._drop(session, response, position, Refused(Failure.of(refusal)))
             elif position.offset < leader.log.start_offset:
-                self._drop(session, answer, position, Expired(leader.log.start_offset))
+                self._drop(session, response, position, Expired(leader.log.start_offset))
             elif diverged := leader.divergence(position):
-                self._drop(session, answer, position, diverged)
+                self._drop(session, response, position, diverged)
             elif session.borrowing and position.offset > leader.log.end_offset:
-                self._drop(session, answer, position, _PAST_THE_END)
-            elif answer.add_records(
+                self._drop(session, response, position, _PAST_THE_END)
+            elif response.add_records(
                 leader,
                 position,
                 visible_end(leader.log, committed),
@@ -230,18 +232,18 @@ class FetchRequests:
                 del ready[partition]
             else:
                 break
-            if answer.size > MAX_FETCH_BYTES:
+            if response.size > MAX_FETCH_BYTES:
                 break
 
     def _drop(
-        self, session: _Session, answer: FetchResponse, position: Position, notice: Notice
+        self, session: _Session, response: FetchResponse, position: Position, notice: Notice
     ) -> None:
-        answer.add_notice(position, notice)
-        self._forget(session, position.partition)
+        response.add_notice(position, notice)
+        self._remove(session, position.partition)
 
-    def _move_on(self, session: _Session, planned_at: float, reads: list[PartitionRead]) -> None:
+    def _advance(self, session: _Session, planned_at: float, reads: list[PartitionRead]) -> None:
         """An answer has gone: its partitions stand where it ended."""
-        self._context.meters.fetched(reads, self._context.clock.monotonic() - planned_at)
+        self._context.metrics.fetched(reads, self._context.clock.monotonic() - planned_at)
         session.filling = False
         self._due[session] = None
         for read in reads:
@@ -249,15 +251,15 @@ class FetchRequests:
             if session.positions.get(partition) is not read.position:
                 continue
             if read.next_offset is None:
-                self._forget(session, partition)
+                self._remove(session, partition)
                 continue
             # A leader's log only grows, so a position that it gave cannot diverge from it.
             position = Position(partition, leader_epoch, read.next_offset, None)
             session.positions[partition] = position
-            if _has_news(self._replicas.leader(partition), position, session.committed):
+            if _is_ready(self._replicas.leader(partition), position, session.committed):
                 session.ready[partition] = None
 
-    def _forget(self, session: _Session, partition: PartitionId) -> None:
+    def _remove(self, session: _Session, partition: PartitionId) -> None:
         del session.positions[partition]
         session.ready.pop(partition, None)
         if session.borrowing:
@@ -271,12 +273,12 @@ class FetchRequests:
     def _end(self, session: _Session) -> None:
         del self._sessions[session.client]
         for partition in list(session.positions):
-            self._forget(session, partition)
-        while session.polls:
-            self._answer_empty(session.polls.popleft())
+            self._remove(session, partition)
+        while session.pending:
+            self._respond_empty(session.pending.popleft())
 
-    def _answer_empty(self, poll: _PendingFetch) -> None:
-        caller = poll.caller
+    def _respond_empty(self, pending: _PendingFetch) -> None:
+        caller = pending.caller
         self._context.effects.append(Reply(caller.client, caller.header.reply(0), b""))
 
 
@@ -288,7 +290,7 @@ def _denial(rights: Rights, partition: PartitionId) -> Unauthorized | None:
     return None
 
 
-def _has_news(leader: Leader | None, position: Position, committed: bool) -> bool:
+def _is_ready(leader: Leader | None, position: Position, committed: bool) -> bool:
     return (
         leader is None
         or position.leader_epoch != leader.state.leader_epoch

@@ -57,15 +57,15 @@ class ListOffsetsRequests:
         changed = {config: config.altered(request.changes or {}) for config in configs}
         searches = [(*each, self._plan(*each, request, changed)) for each in led]
 
-        def searched(outcomes: list[int | Error]) -> None:
+        def searched(results: list[int | Error]) -> None:
             self._searching -= 1
-            for (leader, offsets, search), outcome in zip(searches, outcomes, strict=True):
+            for (leader, offsets, search), result in zip(searches, results, strict=True):
                 search.close()
-                found[leader.state.id] = _with_outcome(leader, offsets, search, outcome)
+                found[leader.state.id] = _with_result(leader, offsets, search, result)
             reply()
 
         self._searching += 1
-        self._context.workers.submit(
+        self._context.threads.submit(
             lambda: [_run(search) for _, _, search in searches], lambda job: searched(job.result())
         )
 
@@ -100,16 +100,16 @@ class ListOffsetsRequests:
             start_epoch=current if start_epoch is None else start_epoch,
             epoch_end=_epoch_end(log, request.leader_epoch, current),
             boundaries=leader.boundaries(),
-            has_kafka_clients=partition.topic_id in self._context.meters.kafka_topics,
+            has_kafka_clients=partition.topic_id in self._context.metrics.kafka_topics,
         )
 
 
-def _epoch_end(log: Log, asked: int | None, current: int) -> tuple[int, int] | None:
+def _epoch_end(log: Log, requested: int | None, current: int) -> tuple[int, int] | None:
     """The log knows only of epochs in which something was written."""
-    if asked is None or asked > current:
+    if requested is None or requested > current:
         return None
-    epoch, end_offset = log.end_of_epoch(asked)
-    return asked if epoch is None or asked == current else epoch, end_offset
+    epoch, end_offset = log.end_of_epoch(requested)
+    return requested if epoch is None or requested == current else epoch, end_offset
 
 
 def _open_transactions(log: Log) -> tuple[OpenTransaction, ...]:
@@ -129,15 +129,15 @@ def _run(search: _Search) -> int | Error:
         return error
 
 
-def _with_outcome(
-    leader: Leader, offsets: Offsets, search: _Search, outcome: int | Error
+def _with_result(
+    leader: Leader, offsets: Offsets, search: _Search, result: int | Error
 ) -> Offsets | NoOffsets:
-    if isinstance(outcome, int):
+    if isinstance(result, int):
         if isinstance(search, RetentionPreview):
-            return msgspec.structs.replace(offsets, start_if_changed=outcome)
-        record = search.record if outcome < offsets.end else None
-        return msgspec.structs.replace(offsets, at_time=outcome, record_at_time=record)
-    if not outcome.retriable:
-        cause, outcome = outcome, error_for_reader(leader, outcome)
+            return msgspec.structs.replace(offsets, start_if_changed=result)
+        record = search.record if result < offsets.end else None
+        return msgspec.structs.replace(offsets, at_time=result, record_at_time=record)
+    if not result.retriable:
+        cause, result = result, error_for_reader(leader, result)
         leader.read_failed(cause)
-    return NoOffsets(Failure.of(outcome))
+    return NoOffsets(Failure.of(result))

@@ -22,7 +22,15 @@ _Finished = deque[tuple[Reply, float]]
 
 
 class _PendingProduce:
-    __slots__ = ("_caller", "_came_at", "_meters", "_replies", "_results", "_unresolved", "starts")
+    __slots__ = (
+        "_caller",
+        "_metrics",
+        "_received_at",
+        "_replies",
+        "_results",
+        "_unresolved",
+        "starts",
+    )
 
     def __init__(
         self,
@@ -32,8 +40,8 @@ class _PendingProduce:
         mode: Mode,
         replies: _Finished,
     ) -> None:
-        self._came_at = context.clock.monotonic()
-        self._meters = context.meters
+        self._received_at = context.clock.monotonic()
+        self._metrics = context.metrics
         self._caller = caller
         self._results: list[ProduceResult] = [0] * batch_count
         self._unresolved = batch_count
@@ -44,11 +52,11 @@ class _PendingProduce:
         self._results[number] = result
         self._unresolved -= 1
         if not isinstance(result, int):
-            self._meters.refused(result)
+            self._metrics.refused(result)
         if not self._unresolved:
             client, header = self._caller
             body = produce.encode_reply(self._results, self.starts)
-            self._replies.append((Reply(client, header.reply(len(body)), body), self._came_at))
+            self._replies.append((Reply(client, header.reply(len(body)), body), self._received_at))
 
 
 class ProduceRequests:
@@ -60,7 +68,7 @@ class ProduceRequests:
     def receive(self, caller: Caller, body: memoryview) -> None:
         self._append(caller, *produce.decode_request(body), from_coordinator=False)
 
-    def receive_journal(self, caller: Caller, body: memoryview) -> None:
+    def receive_from_coordinator(self, caller: Caller, body: memoryview) -> None:
         epoch, request = produce.decode_coordinator_request(body)
         self._context.check_coordinator(epoch)
         self._append(caller, *request, from_coordinator=True)
@@ -77,7 +85,7 @@ class ProduceRequests:
         if len(self._replies) >= _MAX_WITHHELD:
             raise Busy(f"The disk of node {self._context.me.node} is behind.")
         request = _PendingProduce(self._context, caller, len(batches), mode, self._replies)
-        rights = self._context.guard.rights_of(caller.client)
+        rights = self._context.authorizer.rights_of(caller.client)
         checked_bytes = 0
         for number, (partition, batch) in enumerate(batches):
             try:
@@ -93,7 +101,7 @@ class ProduceRequests:
                     )
                 if mode.tell_starts:
                     request.starts[number] = leader.log.start_offset
-                    self._context.meters.kafka_topics.add(partition.topic_id)  # Only they ask.
+                    self._context.metrics.kafka_topics.add(partition.topic_id)  # Only they ask.
                 resolve = partial(request.resolve, number)
                 if from_coordinator and read_header(batch).control:
                     epoch = self._context.view.coordinator_epoch
@@ -111,7 +119,7 @@ class ProduceRequests:
                 if rights.limited:
                     rights.require_producer(header.producer_id)
                 if from_coordinator and header.transactional:
-                    leader.enrol(header.producer_id, header.producer_epoch)
+                    leader.add_to_transaction(header.producer_id, header.producer_epoch)
                 leader.append(batch, header, mode, resolve, placed_for[number], caller.client)
             except Error as error:
                 request.resolve(number, error)
@@ -121,7 +129,7 @@ class ProduceRequests:
         if self._replies and (despite_the_disk or not self._context.storage.congested):
             context = self._context
             now = context.clock.monotonic()
-            for reply, came_at in self._replies:
+            for reply, received_at in self._replies:
                 context.effects.append(reply)
-                observe(context.meters.produce_latencies, now - came_at)
+                observe(context.metrics.produce_latencies, now - received_at)
             self._replies.clear()

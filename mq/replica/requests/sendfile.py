@@ -24,10 +24,10 @@ class FileSharer(Protocol):
     def room(self) -> int:
         """How many more descriptors may go out."""
 
-    def lend(self, descriptors: list[int]) -> int | None:
+    def share(self, descriptors: list[int]) -> int | None:
         """Send them, from any thread. Return the loan's number, unless there is no room."""
 
-    def keep(self, loan: int, reads: list[LogRead]) -> None:
+    def keep(self, file_set: int, reads: list[LogRead]) -> None:
         """Close the reads once the loan is returned."""
 
 
@@ -35,20 +35,20 @@ class SendfileResponse(FetchResponse):
     def __init__(
         self,
         budget_bytes: int,
-        lender: FileSharer,
+        files: FileSharer,
         on_finish: Callable[[list[PartitionRead]], None],
     ) -> None:
         super().__init__(budget_bytes, on_finish=on_finish)
-        self._lender = lender
-        self._marks: dict[PartitionId, LogOffsets] = {}
+        self._files = files
+        self._offsets: dict[PartitionId, LogOffsets] = {}
         self._failures: list[tuple[PartitionId, Failure]] = []
-        self._loan: int | None = None
-        self._lent: list[PartitionRead] = []
+        self._file_set: int | None = None
+        self._shared: list[PartitionRead] = []
         self.size = _ENTRY_BYTES
 
     @property
     def empty(self) -> bool:
-        return not (self._reads or self._marks or self._failures)
+        return not (self._reads or self._offsets or self._failures)
 
     def add_notice(self, position: Position, notice: Notice) -> None:
         if isinstance(notice, Refused):
@@ -59,8 +59,8 @@ class SendfileResponse(FetchResponse):
         self.size += _ENTRY_BYTES + len(failure.message.encode())
 
     def add_marks(self, log: Log) -> None:
-        if log.id not in self._marks:
-            self._marks[log.id] = LogOffsets(
+        if log.id not in self._offsets:
+            self._offsets[log.id] = LogOffsets(
                 log.start_offset, log.stable_offset, log.high_watermark
             )
             self.size += _ENTRY_BYTES
@@ -79,7 +79,7 @@ class SendfileResponse(FetchResponse):
 
     def fill(self, buffer: memoryview, *, wait: bool) -> int:
         """As for any answer. Its last step sends the descriptors, so the reply must follow."""
-        length = self._fill(buffer, wait, self._lender.room)
+        length = self._fill(buffer, wait, self._files.room)
         if length is None:
             length = self._fill(buffer, wait, room=0)
         assert length is not None
@@ -89,40 +89,40 @@ class SendfileResponse(FetchResponse):
         """`None` if other answers have taken the lender's room meanwhile."""
         found: list[BatchRange] = []
         failures = self._failures.copy()
-        lent: list[PartitionRead] = []
+        shared: list[PartitionRead] = []
         descriptors: list[int] = []
         length = 0
-        for served in self._reads:
-            read, partition = served.read, served.position.partition
-            may_lend = len(lent) < room and read.size >= _MIN_SENDFILE_BYTES
+        for planned in self._reads:
+            read, partition = planned.read, planned.position.partition
+            may_share = len(shared) < room and read.size >= _MIN_SENDFILE_BYTES
             try:
-                where = read.locate(buffer[length:], wait, may_lend)
+                where = read.locate(buffer[length:], wait, may_share)
             except READ_ERRORS as error:
-                failures.append((partition, served.fail(error)))
+                failures.append((partition, planned.fail(error)))
                 continue
-            served.succeed(where.next_offset, where.length)
+            planned.succeed(where.next_offset, where.length)
             if where.descriptor is None:
                 found.append(BatchRange(partition, where.next_offset, None, length, where.length))
                 length += where.length
             else:
                 span = where.position, where.length
-                found.append(BatchRange(partition, where.next_offset, len(lent), *span))
-                lent.append(served)
+                found.append(BatchRange(partition, where.next_offset, len(shared), *span))
+                shared.append(planned)
                 descriptors.append(where.descriptor)
-        if lent:
-            self._loan = self._lender.lend(descriptors)
-            if self._loan is None:
+        if shared:
+            self._file_set = self._files.share(descriptors)
+            if self._file_set is None:
                 return None
-        self._lent = lent
-        marks = list(self._marks.items())
-        closing = sendfile.encode_trailer(SendfileReply(self._loan, found, marks, failures))
-        buffer[length : length + len(closing)] = closing
-        return length + len(closing)
+        self._shared = shared
+        offsets = list(self._offsets.items())
+        trailer = sendfile.encode_trailer(SendfileReply(self._file_set, found, offsets, failures))
+        buffer[length : length + len(trailer)] = trailer
+        return length + len(trailer)
 
     def _close_reads(self) -> None:
-        lent = [served.read for served in self._lent]
-        for served in self._reads:
-            if served.read not in lent:
-                served.read.close()
-        if self._loan is not None:
-            self._lender.keep(self._loan, lent)
+        shared = [planned.read for planned in self._shared]
+        for planned in self._reads:
+            if planned.read not in shared:
+                planned.read.close()
+        if self._file_set is not None:
+            self._files.keep(self._file_set, shared)

@@ -37,13 +37,13 @@ class StatsRequests:
     def _proceed(self, steps: Iterator[None]) -> None:
         if len(list(islice(steps, _STEPS_PER_TURN))) == _STEPS_PER_TURN:
             # By way of a job, whose callback comes in a later turn of the loop.
-            self._context.workers.submit(
+            self._context.threads.submit(
                 lambda: None, lambda _: self._proceed(steps), IoPool.UPKEEP
             )
 
     def _count(self) -> Iterator[None]:
         """Yields after each replica and partition, and ends with the replies."""
-        context, meters = self._context, self._context.meters
+        context, metrics = self._context, self._context.metrics
         topics: defaultdict[int, TopicStats] = defaultdict(lambda: TopicStats(0, {}))
         replicas = self._replicas.held()
         leaders = under_replicated = 0
@@ -60,8 +60,8 @@ class StatsRequests:
                 under_replicated += len(state.isr) + len(state.catching_up) < len(state.replicas)
             yield
         # These are taken together, so a topic that is deleted meanwhile counts exactly once.
-        total, counted = Traffic(), meters.traffic.copy()
-        total.add(meters.of_deleted_topics)
+        total, counted = Traffic(), metrics.traffic.copy()
+        total.add(metrics.of_deleted_topics)
         for topic_id, partitions in counted.items():
             for number, traffic in partitions.copy().items():
                 if traffic != _NO_TRAFFIC:
@@ -78,11 +78,11 @@ class StatsRequests:
             started=context.started,
             usage=own_usage(),
             traffic=total,
-            replication_bytes_in=meters.replication_bytes_in,
-            replication_bytes_out=meters.replication_bytes_out,
-            produce_latencies=meters.produce_latencies,
-            fetch_latencies=meters.fetch_latencies,
-            errors=meters.errors,
+            replication_bytes_in=metrics.replication_bytes_in,
+            replication_bytes_out=metrics.replication_bytes_out,
+            produce_latencies=metrics.produce_latencies,
+            fetch_latencies=metrics.fetch_latencies,
+            errors=metrics.errors,
             replicas=len(replicas),
             leaders=leaders,
             under_replicated=under_replicated,

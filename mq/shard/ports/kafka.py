@@ -36,23 +36,23 @@ class SharedFiles:
         self._reads: dict[int, list[LogRead]] = {}
         self.room = room
 
-    def lend(self, descriptors: list[int]) -> int | None:
+    def share(self, descriptors: list[int]) -> int | None:
         with self._lock:
             if len(descriptors) > self.room or self._out >= _MAX_FILE_SETS:
                 return None
-            loan = next(self._numbers)
+            file_set = next(self._numbers)
             try:
-                socket.send_fds(self._socket, [FILE_SET.pack(loan)], descriptors)
+                socket.send_fds(self._socket, [FILE_SET.pack(file_set)], descriptors)
             except OSError:  # The kernel has limits of its own, or the listener has stopped.
                 return None
             self.room -= len(descriptors)
             self._out += 1
-            return loan
+            return file_set
 
-    def keep(self, loan: int, reads: list[LogRead]) -> None:
-        self._reads[loan] = reads
+    def keep(self, file_set: int, reads: list[LogRead]) -> None:
+        self._reads[file_set] = reads
 
-    def take_back(self) -> None:
+    def close_released(self) -> None:
         """Nothing waits for a return, so the shard looks when it is awake anyway."""
         with suppress(BlockingIOError, ConnectionError):
             while self._reads and (packet := self._socket.recv(FILE_SET.size)):
@@ -66,16 +66,16 @@ class SharedFiles:
 
 class KafkaPort(RouterPort):
     def __init__(
-        self, loop: Loop, rings: SendfilePair, ports: PortTable, host: ReplicaHost, max_lent: int
+        self, loop: Loop, rings: SendfilePair, ports: PortTable, host: ReplicaHost, max_shared: int
     ) -> None:
         super().__init__(loop, rings, ports, host)
-        self._loans = SharedFiles(rings.loans_fd, max_lent)
-        loop.every(TICK_SECONDS, self._loans.take_back)
+        self._files = SharedFiles(rings.loans_fd, max_shared)
+        loop.every(TICK_SECONDS, self._files.close_released)
 
     def _serve(self, request: Envelope) -> None:
         client, header = self._key + request.client, decode_header(request.header)
         if header.kind is Kind.BORROW:
-            self._loans.take_back()
-            self._host.borrow(Caller(client, header), request.body, self._loans)
+            self._files.close_released()
+            self._host.sendfile_fetch(Caller(client, header), request.body, self._files)
         else:
             self._host.request(client, header, request.body)

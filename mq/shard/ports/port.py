@@ -21,7 +21,7 @@ class RequestPort(Protocol):
     def send(self, client: bytes, header: bytes, body: Buffer) -> None:
         """Reply. The body must not change afterwards. A port that has closed drops it."""
 
-    def send_from_cache(self, caller: Caller, answer: FetchResponse) -> None:
+    def send_from_cache(self, caller: Caller, response: FetchResponse) -> None:
         """Fill the answer and reply with it, or send nothing and raise `WouldBlock`."""
 
     def drain(self) -> None:

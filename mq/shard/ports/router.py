@@ -30,13 +30,13 @@ class RouterPort:
     def send(self, client: bytes, header: bytes, body: Buffer) -> None:
         self._replies.send(envelope_prefix(client[KEY_BYTES:], header), body)
 
-    def send_from_cache(self, caller: Caller, answer: FetchResponse) -> None:
+    def send_from_cache(self, caller: Caller, response: FetchResponse) -> None:
         client = caller.client[KEY_BYTES:]
         body_at = envelope_prefix_bytes(client)
-        slot = self._replies.reserve(body_at + answer.size)
-        buffer = scratch(body_at + answer.size) if slot is None else slot
+        slot = self._replies.reserve(body_at + response.size)
+        buffer = scratch(body_at + response.size) if slot is None else slot
         try:
-            length = answer.fill(buffer[body_at:], wait=False)
+            length = response.fill(buffer[body_at:], wait=False)
         except WouldBlock:
             self._replies.abort()
             raise

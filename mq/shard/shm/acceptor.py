@@ -80,8 +80,8 @@ class ShmAcceptor:
         self._name = secrets.token_bytes(TOKEN_BYTES)
         self._handshakes: dict[socket.socket, float] = {}  # when each expires, oldest first
         self._clients: dict[ShmPort, str] = {}  # each one's key
-        self._is_accepting = self._has_complained = False
-        self._why_shut = self._open() if self._max_clients else "Its `shm_limit` allows none."
+        self._is_accepting = self._has_warned = False
+        self._why_closed = self._open() if self._max_clients else "Its `shm_limit` allows none."
 
     def issue(self, effect: IssueTicket) -> None:
         caller, request = effect
@@ -91,7 +91,7 @@ class ShmAcceptor:
     def drop_revoked(self) -> None:
         """Call when keys have changed. Their clients go to the router, which tells them why."""
         for port, key in list(self._clients.items()):
-            if not self._host.guard.admits(key):
+            if not self._host.authorizer.admits(key):
                 port.close()
 
     def _open(self) -> str | None:
@@ -107,19 +107,19 @@ class ShmAcceptor:
         return None
 
     def _ticket_for(self, client: bytes, request: GetShmTicket) -> ShmTicket | NoShmTicket:
-        if self._why_shut:
-            return NoShmTicket(self._why_shut, lasting=True)
+        if self._why_closed:
+            return NoShmTicket(self._why_closed, lasting=True)
         if request.place != self._place:
             return NoShmTicket("It runs on another machine or network namespace.", lasting=True)
         if len(self._clients) >= self._max_clients:
             reason = "Other clients have all that its `shm_limit` allows, or its limit on files."
             return NoShmTicket(reason, lasting=False)
-        grant = self._tickets.issue(client, request.purpose, time.monotonic())
-        return ShmTicket(self._name, grant.secret, grant.proof)
+        ticket = self._tickets.issue(client, request.purpose, time.monotonic())
+        return ShmTicket(self._name, ticket.secret, ticket.proof)
 
     def _tick(self) -> None:
         now = time.monotonic()
-        self._has_complained = False
+        self._has_warned = False
         if not self._is_accepting:
             self._is_accepting = True
             self._loop.watch(self._listener.fileno(), self._accept)
@@ -135,7 +135,7 @@ class ShmAcceptor:
             except BlockingIOError:
                 return
             except OSError as error:
-                self._complain("Cannot accept a client on this machine: %s.", error.strerror)
+                self._warn_once("Cannot accept a client on this machine: %s.", error.strerror)
                 self._is_accepting = False  # Until the next tick, or the loop would spin.
                 self._loop.unwatch(self._listener.fileno())
                 return
@@ -143,55 +143,55 @@ class ShmAcceptor:
             if len(self._handshakes) >= MAX_HANDSHAKES:
                 self._end_handshake(next(iter(self._handshakes))).close()
             self._handshakes[peer] = time.monotonic() + TICKET_SECONDS
-            self._loop.watch(peer.fileno(), partial(self._greet, peer))
+            self._loop.watch(peer.fileno(), partial(self._check_ticket, peer))
 
     def _end_handshake(self, peer: socket.socket) -> socket.socket:
         del self._handshakes[peer]
         self._loop.unwatch(peer.fileno())
         return peer
 
-    def _greet(self, peer: socket.socket) -> None:
+    def _check_ticket(self, peer: socket.socket) -> None:
         if peer not in self._handshakes:
             return  # It was pushed out earlier in this turn.
         self._end_handshake(peer)
         try:
-            grant = self._tickets.redeem(peer.recv(TOKEN_BYTES + 1), time.monotonic())
+            ticket = self._tickets.redeem(peer.recv(TOKEN_BYTES + 1), time.monotonic())
             has_room = len(self._clients) < self._max_clients
-            if grant and has_room and self._host.guard.admits(grant.key):
-                self._admit(peer, grant)
+            if ticket and has_room and self._host.authorizer.admits(ticket.key):
+                self._admit(peer, ticket)
                 return
         except ConnectionError:
             pass
         except OSError as error:
-            self._complain("Cannot give rings to a client on this machine: %s.", error.strerror)
+            self._warn_once("Cannot give rings to a client on this machine: %s.", error.strerror)
         peer.close()
 
-    def _admit(self, peer: socket.socket, grant: IssuedTicket) -> None:
-        shape = _LAYOUTS[grant.purpose]
+    def _admit(self, peer: socket.socket, ticket: IssuedTicket) -> None:
+        layout = _LAYOUTS[ticket.purpose]
         with ExitStack() as own_copies:
-            requests = create_sealed_ring(shape.request_ring_bytes)
+            requests = create_sealed_ring(layout.request_ring_bytes)
             own_copies.callback(os.close, requests)
-            replies = create_sealed_ring(shape.reply_ring_bytes)
+            replies = create_sealed_ring(layout.reply_ring_bytes)
             own_copies.callback(os.close, replies)
             # This end is opened first, from memory that nobody else has seen.
-            largest = HEADER_BYTES + shape.max_body_bytes
+            largest = HEADER_BYTES + layout.max_body_bytes
             rings = RingConnection(peer, requests, replies, largest, scratch)
-            socket.send_fds(peer, [grant.proof], [requests, replies])
-        name = client_id(b"", grant.key)
+            socket.send_fds(peer, [ticket.proof], [requests, replies])
+        name = client_id(b"", ticket.key)
         port = ShmPort(
-            self._loop, peer, rings, shape.kind, name, self._ports, self._host, self._closed
+            self._loop, peer, rings, layout.kind, name, self._ports, self._host, self._closed
         )
-        self._clients[port] = grant.key
+        self._clients[port] = ticket.key
 
     def _closed(self, port: ShmPort, fault: Error | None) -> None:
         del self._clients[port]
         if fault:
-            self._complain("Dropped a client on this machine: %s", fault)
+            self._warn_once("Dropped a client on this machine: %s", fault)
 
-    def _complain(self, message: str, cause: object) -> None:
-        if not self._has_complained:
+    def _warn_once(self, message: str, cause: object) -> None:
+        if not self._has_warned:
             logger.warning(message, cause)
-        self._has_complained = True
+        self._has_warned = True
 
 
 def _listen(name: str) -> socket.socket:

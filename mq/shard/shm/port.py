@@ -55,7 +55,7 @@ class ShmPort:
         self._on_close = on_close
         self._key = ports.add(self)
         self._client = self._key + name
-        self._unanswered = 0
+        self._in_flight = 0
         self._stalls_at = math.inf
         loop.watch(self._fd, self.drain)
         loop.soon(self.drain)
@@ -67,17 +67,17 @@ class ShmPort:
     def send(self, client: bytes, header: bytes, body: Buffer) -> None:
         if self._rings is None:
             return
-        if self._unanswered == MAX_IN_FLIGHT:
+        if self._in_flight == MAX_IN_FLIGHT:
             self._loop.soon(self.drain)
-        self._unanswered -= 1
+        self._in_flight -= 1
         try:
             self._rings.writer.send(header, body)
         except Error as fault:
             self.close(fault)
 
-    def send_from_cache(self, caller: Caller, answer: FetchResponse) -> None:
-        body = scratch(answer.size)
-        length = answer.fill(body, wait=False)
+    def send_from_cache(self, caller: Caller, response: FetchResponse) -> None:
+        body = scratch(response.size)
+        length = response.fill(body, wait=False)
         self.send(caller.client, caller.header.reply(length), body[:length])
 
     def drain(self) -> None:
@@ -114,12 +114,12 @@ class ShmPort:
             return  # The bell rings when the client has read some.
         self._stalls_at = math.inf
         taken_bytes = 0
-        for _ in range(min(_REQUESTS_PER_TURN[self._kind], MAX_IN_FLIGHT - self._unanswered)):
+        for _ in range(min(_REQUESTS_PER_TURN[self._kind], MAX_IN_FLIGHT - self._in_flight)):
             if taken_bytes >= _BYTES_PER_TURN or (request := rings.reader.take()) is None:
                 break
             taken_bytes += len(request)
             self._serve(request)
-        if self._unanswered < MAX_IN_FLIGHT and not rings.reader.sleep():
+        if self._in_flight < MAX_IN_FLIGHT and not rings.reader.sleep():
             self._loop.soon(self.drain)
 
     def _serve(self, request: memoryview) -> None:
@@ -128,5 +128,5 @@ class ShmPort:
             raise InvalidRequest(f"Its rings carry {self._kind.name}, not {header.kind.name}.")
         if header.body_bytes != len(body):
             raise InvalidRequest(f"A header states {header.body_bytes:,} of {len(body):,} bytes.")
-        self._unanswered += 1
+        self._in_flight += 1
         self._host.request(self._client, header, body)

@@ -20,22 +20,22 @@ class IssuedTicket(NamedTuple):
 class Tickets:
     def __init__(self) -> None:
         self._by_secret: dict[bytes, IssuedTicket] = {}
-        self._by_asker: dict[tuple[bytes, Purpose], IssuedTicket] = {}
+        self._by_client: dict[tuple[bytes, Purpose], IssuedTicket] = {}
 
     def issue(self, client: bytes, purpose: Purpose, now: float) -> IssuedTicket:
         """It replaces the client's last one, so asking again and again pushes out no other's."""
         self._withdraw((client, purpose))
-        if len(self._by_asker) >= MAX_TICKETS:
-            self._withdraw(next(iter(self._by_asker)))
+        if len(self._by_client) >= MAX_TICKETS:
+            self._withdraw(next(iter(self._by_client)))
         secret, proof = secrets.token_bytes(TOKEN_BYTES), secrets.token_bytes(TOKEN_BYTES)
-        grant = IssuedTicket(key_of(client), purpose, secret, proof, now + TICKET_SECONDS)
-        self._by_secret[secret] = self._by_asker[client, purpose] = grant
-        return grant
+        ticket = IssuedTicket(key_of(client), purpose, secret, proof, now + TICKET_SECONDS)
+        self._by_secret[secret] = self._by_client[client, purpose] = ticket
+        return ticket
 
     def redeem(self, secret: bytes, now: float) -> IssuedTicket | None:
-        grant = self._by_secret.pop(secret, None)
-        return grant if grant and now < grant.expires_at else None
+        ticket = self._by_secret.pop(secret, None)
+        return ticket if ticket and now < ticket.expires_at else None
 
-    def _withdraw(self, asker: tuple[bytes, Purpose]) -> None:
-        if grant := self._by_asker.pop(asker, None):
-            self._by_secret.pop(grant.secret, None)
+    def _withdraw(self, holder: tuple[bytes, Purpose]) -> None:
+        if ticket := self._by_client.pop(holder, None):
+            self._by_secret.pop(ticket.secret, None)

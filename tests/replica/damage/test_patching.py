@@ -56,11 +56,11 @@ def consume(stage, committed=False):
     for _ in range(200):
         if offset == stage[leader].log.high_watermark:
             return values
-        news = stage.fetch(leader, offset, committed=committed, max_bytes=20_000)
-        if isinstance(news.result, list):
-            values += news.result
+        section = stage.fetch(leader, offset, committed=committed, max_bytes=20_000)
+        if isinstance(section.result, list):
+            values += section.result
             offset = stage.next_offset
-        elif isinstance(error := news.result.failure.error(), NotLeader):
+        elif isinstance(error := section.result.failure.error(), NotLeader):
             stage.wait(0.25)
         else:
             raise error
@@ -224,7 +224,7 @@ def table(compacted_on):
         stage[node_id].log._cleaner.hold()
     stage.produce(1, b"old a", b"old b", b"c" * 50, keys=[b"a", b"b", b"c"])
     for producer_id, commit in (1, False), (2, True):
-        stage.enrol(1, producer_id)
+        stage.add_partition(1, producer_id)
         value = b"committed" if commit else b"aborted"
         stage.produce(1, value, keys=[value], **in_transaction(producer_id))
         stage.journal(1, marker(producer_id, 0, commit=commit))

@@ -139,7 +139,7 @@ def test_a_change_of_leader_ends_the_wait(stage):
 
 def test_a_waiting_reader_hears_that_a_deletion_has_passed_an_open_transaction():
     stage = Stage()
-    stage.enrol(1, 5)
+    stage.add_partition(1, 5)
     stage.produce(1, b"a", b"b", **in_transaction(5))
     waiting = stage.fetch(1, committed=True, wait_ms=4000)
     assert delete(stage, 1, 1).result == stage.offsets(1).stable == 1
