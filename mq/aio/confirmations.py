@@ -22,22 +22,22 @@ def refuse_to_block(outcome: BatchResult, timeout: float | None) -> None:
 
 
 class DeliveryWaiter:
-    def __init__(self, driver: Driver, buffer: RecordAccumulator) -> None:
+    def __init__(self, driver: Driver, accumulator: RecordAccumulator) -> None:
         self._driver = driver
-        self._buffer = buffer
+        self._accumulator = accumulator
         self._callbacks: set[asyncio.Future[Any]] = set()
 
     async def wait(self, delivery: Delivery) -> Receipt:
         if not delivery.done():
             done: asyncio.Future[None] = self._driver.check().create_future()
             delivery.add_done_callback(lambda _: resolve(done))
-            self._buffer.awaited += 1
-            if self._buffer.has_open_batches:
+            self._accumulator.result_waiters += 1
+            if self._accumulator.has_open_batches:
                 self._driver.wake()
             try:
                 await done
             finally:
-                self._buffer.awaited -= 1
+                self._accumulator.result_waiters -= 1
         return delivery.result()
 
     def call(self, callback: Callable[[T], object], delivery: T) -> None:

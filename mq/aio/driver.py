@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 _CLOSED = "This client is closed. Make a new one."
 
-_LOOK_SECONDS = 0.005
+_POLL_SECONDS = 0.005
 _LOOP_GRACE_SECONDS = 5.0
 
 _contexts = Contexts()
@@ -47,14 +47,14 @@ class Driver:
     ) -> None:
         """Nothing that the session, `last` or `flush` holds may refer to the client."""
         self.session = session
-        self.turn = TimeSlice(self._attend)
+        self.turn = TimeSlice(self._begin_time_slice)
         self._name = f"mq.aio.{type(client).__name__}"
         self._last = last
         self._flush = flush
         self._loop: asyncio.AbstractEventLoop | None = None
         self._timer: asyncio.Handle | None = None
         self._timer_at = math.inf
-        self._parting: Task[None] | None = None
+        self._last_task: Task[None] | None = None
         self._loop_end: AsyncGenerator[None, None] | None = None
         self._ended: str | None = None
         weakref.finalize(client, self._dropped).atexit = False
@@ -124,25 +124,25 @@ class Driver:
         """End the client after the block, or, if that is cancelled, after the last operation."""
         if self.is_running:
             self.check()
-        if self._parting is not None:
-            self._parting.cancelled, self._parting = True, None
+        if self._last_task is not None:
+            self._last_task.cancelled, self._last_task = True, None
         try:
             yield
         except asyncio.CancelledError:
             self._release()
             raise
         finally:
-            if self._parting is None:
+            if self._last_task is None:
                 self._end(_CLOSED)
 
     def flush_at_exit(self, timeout: float) -> None:
         if self._flush and self.is_running:
             task = self.session.spawn(self._flush(timeout))
-            self._outlast(self.pump, lambda: task.done)
+            self._block_until(self.pump, lambda: task.done)
             task.result()
 
     def close_at_exit(self) -> None:
-        self._outlast(self._release, lambda: self not in shutdown.clients)
+        self._block_until(self._release, lambda: self not in shutdown.clients)
 
     def disown(self) -> None:
         self._ended = "This client was in use before a fork. Make a new one in the child."
@@ -170,13 +170,13 @@ class Driver:
         with suppress(ClientClosed):
             if self._flush:
                 await self.run(self._flush(math.inf))
-            await self.run(self._parted())
+            await self.run(self._await_last_task())
 
-    def _parted(self) -> Operation[None]:
-        while self._parting is not None:
+    def _await_last_task(self) -> Operation[None]:
+        while self._last_task is not None:
             yield math.inf
 
-    def _attend(self) -> asyncio.AbstractEventLoop:
+    def _begin_time_slice(self) -> asyncio.AbstractEventLoop:
         # After the loop was blocked, tasks run before timers: partitions may be lost by now.
         loop = self.check()
         if self.session.deadline <= time.monotonic():
@@ -198,7 +198,7 @@ class Driver:
         except BaseException as error:
             self._end(f"This client was cut short by {error!r}. Make a new one.")
             raise
-        if self._parting is not None and self._parting.done:
+        if self._last_task is not None and self._last_task.done:
             self._end(_CLOSED)
 
     def _await_more(self) -> None:
@@ -212,19 +212,19 @@ class Driver:
             self._timer.cancel()
         self._timer_at, delay = deadline, deadline - time.monotonic()
         self._timer = (
-            loop.call_later(delay, self._ring) if delay > 0 else loop.call_soon(self._ring)
+            loop.call_later(delay, self._on_timer) if delay > 0 else loop.call_soon(self._on_timer)
         )
 
-    def _ring(self) -> None:
+    def _on_timer(self) -> None:
         self._timer, self._timer_at = None, math.inf
         self._serve()
 
     def _release(self) -> None:
-        if self.is_running and self._parting is None:
-            self._parting = self.session.spawn(self._part())
+        if self.is_running and self._last_task is None:
+            self._last_task = self.session.spawn(self._run_last())
             self.pump()
 
-    def _part(self) -> Operation[None]:
+    def _run_last(self) -> Operation[None]:
         try:
             yield from self._last() if self._last else ()
         except Error as error:
@@ -247,13 +247,13 @@ class Driver:
         self.run_callbacks()
 
     def _dropped(self) -> None:
-        if self.is_running and self._parting is None:
+        if self.is_running and self._last_task is None:
             self.call_from_anywhere(self._release)
             message = f"An {self._name} was never closed. Use `async with`, or await close()."
             log.warning("%s", message)
             warnings.warn(message, ResourceWarning, stacklevel=1)
 
-    def _outlast(self, begin: Callable[[], object], is_over: Callable[[], bool]) -> None:
+    def _block_until(self, begin: Callable[[], object], is_over: Callable[[], bool]) -> None:
         """Block until it is over. The loop has stopped, or is this thread's, or is another's."""
         loop = self._loop
         assert loop is not None
@@ -263,7 +263,7 @@ class Driver:
             while loop.is_running() and not is_over():
                 if time.monotonic() > deadline:
                     raise TimedOut(f"The event loop of an {self._name} is blocked.")
-                time.sleep(_LOOK_SECONDS)
+                time.sleep(_POLL_SECONDS)
         if not is_over():
             begin()
         while not is_over() and self._ended is None:

@@ -17,12 +17,12 @@ from mq.records import Record, RecordCursor
 class TimeSlice:
     """A client's use of one round of the loop."""
 
-    def __new__(cls, attend: Callable[[], AbstractEventLoop]) -> Self:
-        """`attend` is called at the first use in each round, and may refuse it."""
+    def __new__(cls, on_begin: Callable[[], AbstractEventLoop]) -> Self:
+        """`on_begin` is called at the first use in each round, and may refuse it."""
     def is_over(self) -> bool:
         """Whether the round has lasted into another tick, so that others should have the loop."""
     async def give_way(self) -> None:
-        """Let the loop go round, and begin a new turn."""
+        """Let the loop go round, and begin a new time slice."""
     def end(self) -> None: ...
 
 @final
@@ -42,12 +42,12 @@ class Delivery:
 class AsyncAppender(Generic[K, V]):
     def __init__(
         self,
-        slots: dict[str, TopicBatches],
+        batches_by_topic: dict[str, TopicBatches],
         serializer: Callable[[V], _Field] | None,
         key_serializer: Callable[[K], _Field] | None,
-        lines: WaitingSends,
+        waiting_sends: WaitingSends,
         driver: Driver,
-        confirmations: DeliveryWaiter,
+        waiter: DeliveryWaiter,
     ) -> None: ...
     async def send(
         self,
@@ -69,10 +69,10 @@ class AsyncAppender(Generic[K, V]):
 class RecordIterator:
     def __new__(
         cls,
-        turn: TimeSlice,
-        hand: UnfinishedRecords,
-        borrow: Callable[[], Awaitable[RecordCursor | None]],
+        time_slice: TimeSlice,
+        unfinished: UnfinishedRecords,
+        next_cursor: Callable[[], Awaitable[RecordCursor | None]],
     ) -> Self:
-        """`borrow` gives the next cursor, or `None` if there will be no more."""
+        """`next_cursor` gives the next cursor, or `None` if there will be no more."""
     def __aiter__(self) -> Self: ...
     async def __anext__(self) -> Record: ...

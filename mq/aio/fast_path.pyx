@@ -10,7 +10,7 @@ from libc.stdint cimport int64_t
 from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 
 from mq.client.producer.delivery cimport BulkDelivery
-from mq.client.producer.delivery cimport Delivery as Share
+from mq.client.producer.delivery cimport Delivery as CoreDelivery
 from mq.client.producer.append cimport Appender, paired
 
 from asyncio import CancelledError, sleep
@@ -37,13 +37,13 @@ cdef inline int64_t _tick_ns() noexcept:
 
 @cython.final
 cdef class TimeSlice:
-    cdef object attend
+    cdef object on_begin
     cdef bint has_begun
     cdef unsigned long thread
     cdef int64_t began_ns
 
-    def __cinit__(self, attend):
-        self.attend = attend
+    def __cinit__(self, on_begin):
+        self.on_begin = on_begin
 
     cpdef bint is_over(self) except -1:
         self.begin()
@@ -51,7 +51,7 @@ cdef class TimeSlice:
 
     cdef inline int begin(self) except -1:
         if not self.has_begun or self.thread != PyThread_get_thread_ident():
-            self.attend().call_soon(self.end)
+            self.on_begin().call_soon(self.end)
             self.has_begun, self.thread = True, PyThread_get_thread_ident()
             self.began_ns = _tick_ns()
         return 0
@@ -70,63 +70,63 @@ cdef class TimeSlice:
 cdef class Delivery:
     """The result of a send. Await it for the `Receipt`, or for the send's error."""
 
-    cdef Share share
-    cdef object confirmations
+    cdef CoreDelivery inner
+    cdef object waiter
 
     def __init__(self):
         raise TypeError("a Delivery comes from Producer.send")
 
     def __await__(self):
-        return self.confirmations.wait(self.share).__await__()
+        return self.waiter.wait(self.inner).__await__()
 
     def done(self):
         """Whether the send has succeeded or failed."""
-        return self.share.done()
+        return self.inner.done()
 
     def result(self):
         """Where the record was written, or raises its error. The delivery must be done."""
-        return self.share.result()
+        return self.inner.result()
 
     def exception(self):
         """The send's error, or None. The delivery must be done."""
-        return self.share.exception()
+        return self.inner.exception()
 
     def add_done_callback(self, callback):
         """Call `callback(delivery)` once it is done. An async function runs as a task."""
-        self.share.add_done_callback(lambda _: self.confirmations.call(callback, self))
+        self.inner.add_done_callback(lambda _: self.waiter.call(callback, self))
 
 
 cdef class AsyncAppender(Appender):
-    cdef TimeSlice turn
-    cdef dict lines
-    cdef object confirmations
+    cdef TimeSlice time_slice
+    cdef dict waiting_sends
+    cdef object waiter
 
-    def __init__(self, slots, serializer, key_serializer, lines, driver, confirmations):
-        super().__init__(slots, serializer, key_serializer, lines.send, driver.pump)
-        self.turn, self.lines, self.confirmations = driver.turn, lines.by_topic, confirmations
+    def __init__(self, batches_by_topic, serializer, key_serializer, waiting_sends, driver, waiter):
+        super().__init__(batches_by_topic, serializer, key_serializer, waiting_sends.send, driver.pump)
+        self.time_slice, self.waiting_sends, self.waiter = driver.turn, waiting_sends.by_topic, waiter
 
     async def send(self, topic, value, key=None, *, headers=None, partition=None, timestamp=None):
         """Queue a copy of one record, and return its `Delivery`."""
-        self.turn.begin()
+        self.time_slice.begin()
         queued = self._send(topic, value, key, headers, partition, timestamp)
-        if type(queued) is not Share:
+        if type(queued) is not CoreDelivery:
             queued = await queued.delivery()
-        elif self.turn.is_over():
+        elif self.time_slice.is_over():
             await sleep(0)
         return self._delivery(queued)
 
     async def send_many(self, topic, values, keys=None):
         """Queue a record for each value, and return one `Delivery` for them all."""
         cdef BulkDelivery bulk = BulkDelivery.__new__(BulkDelivery)
-        self.turn.begin()
+        self.time_slice.begin()
         pairs = paired(values, keys)
         try:
             for value, key in pairs:
                 queued = self._send(topic, value, key, None, None, None)
-                if type(queued) is not Share:
+                if type(queued) is not CoreDelivery:
                     queued = await queued.delivery()
-                elif self.turn.is_over():
-                    await self.turn.give_way()
+                elif self.time_slice.is_over():
+                    await self.time_slice.give_way()
                 bulk.include_last(queued)
         except CancelledError:
             # The caller cannot tell how far a list has come, so all of it goes.
@@ -134,26 +134,26 @@ cdef class AsyncAppender(Appender):
                 for value, key in pairs:
                     self._send(topic, value, key, None, None, None)
             raise
-        if self.turn.is_over():
+        if self.time_slice.is_over():
             await sleep(0)
         return self._delivery(bulk)
 
-    cdef _open_slots(self, topic):
-        return None if self.lines and topic in self.lines else self.slots.get(topic)
+    cdef _batches_for(self, topic):
+        return None if self.waiting_sends and topic in self.waiting_sends else self.batches_by_topic.get(topic)
 
-    cdef Delivery _delivery(self, Share share):
+    cdef Delivery _delivery(self, CoreDelivery inner):
         cdef Delivery delivery = Delivery.__new__(Delivery)
-        delivery.share, delivery.confirmations = share, self.confirmations
+        delivery.inner, delivery.waiter = inner, self.waiter
         return delivery
 
 
 @cython.final
 cdef class RecordIterator:
-    cdef TimeSlice turn
-    cdef object hand, borrow
+    cdef TimeSlice time_slice
+    cdef object unfinished, next_cursor
 
-    def __cinit__(self, TimeSlice turn not None, hand, borrow):
-        self.turn, self.hand, self.borrow = turn, hand, borrow
+    def __cinit__(self, TimeSlice time_slice not None, unfinished, next_cursor):
+        self.time_slice, self.unfinished, self.next_cursor = time_slice, unfinished, next_cursor
 
     def __aiter__(self):
         return self
@@ -164,20 +164,20 @@ cdef class RecordIterator:
         return next_record
 
     cdef inline _take(self):
-        cursor = self.hand.iterated
+        cursor = self.unfinished.iterated
         while cursor is not None:
             if (record := next(cursor, None)) is not None:
                 return record
-            cursor = self.hand.move_on()
+            cursor = self.unfinished.move_on()
         return None
 
     async def _wait(self):
         # Every wait comes before the record is taken, so a cancelled call has taken none.
-        if self.turn.is_over():
-            self.hand.accept()
-            await self.turn.give_way()
+        if self.time_slice.is_over():
+            self.unfinished.accept()
+            await self.time_slice.give_way()
         while (record := self._take()) is None:
-            if await self.borrow() is None:
+            if await self.next_cursor() is None:
                 raise StopAsyncIteration
         return record
 
@@ -213,7 +213,7 @@ cdef class NextRecord:
         self._waiting().close()
 
     cdef inline _ready(self):
-        if self.waiting is not None or self.records.turn.is_over():
+        if self.waiting is not None or self.records.time_slice.is_over():
             return None
         return self.records._take()
 

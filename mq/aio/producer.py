@@ -59,27 +59,32 @@ class Producer(AsyncAppender[K, V]):
         session = arguments.new_session(servers, timeout, credentials, transport)
         wait = refuse_to_block
         transactor = Transactor(session, settings, transactions, wait) if transactions else None
-        buffer = (transactor or Sender(session, settings, wait)).accumulator
+        accumulator = (transactor or Sender(session, settings, wait)).accumulator
 
         def drain() -> Operation[None]:
-            lines.close()
-            yield from lines.emptied(math.inf)
-            yield from (transactor or buffer).close()
+            waiting.close()
+            yield from waiting.emptied(math.inf)
+            yield from (transactor or accumulator).close()
 
         def last() -> Operation[None]:
             yield from drain()
-            shutdown.abandon(buffer.failures, session)
+            shutdown.abandon(accumulator.failures, session)
 
-        self._transactor, self._buffer, self._drain = transactor, buffer, drain
+        self._transactor, self._accumulator, self._drain = transactor, accumulator, drain
         driver = self._driver = Driver(
-            self, session, last, lambda seconds: _flush(lines, buffer, seconds)
+            self, session, last, lambda seconds: _flush(waiting, accumulator, seconds)
         )
-        shutdown.producers.add(buffer.failures)
-        weakref.finalize(self, _abandon_if_ended, driver, buffer).atexit = False
-        lines = self._lines = WaitingSends(driver, buffer)
-        self._confirmations = DeliveryWaiter(driver, buffer)
+        shutdown.producers.add(accumulator.failures)
+        weakref.finalize(self, _abandon_if_ended, driver, accumulator).atexit = False
+        waiting = self._waiting = WaitingSends(driver, accumulator)
+        self._deliveries = DeliveryWaiter(driver, accumulator)
         super().__init__(
-            buffer.slots, serializer, key_serializer, lines, driver, self._confirmations
+            accumulator.batches_by_topic,
+            serializer,
+            key_serializer,
+            waiting,
+            driver,
+            self._deliveries,
         )
 
     async def flush(self, timeout: Duration | None = None) -> None:
@@ -89,9 +94,9 @@ class Producer(AsyncAppender[K, V]):
         """
         seconds = wait_seconds(timeout)
         await self._driver.give_way()
-        await self._driver.run(_flush(self._lines, self._buffer, seconds))
-        await self._confirmations.await_callbacks()
-        self._buffer.failures.raise_any()
+        await self._driver.run(_flush(self._waiting, self._accumulator, seconds))
+        await self._deliveries.await_callbacks()
+        self._accumulator.failures.raise_any()
 
     def transaction(self, consumer: Consumer[Any, Any] | None = None) -> Transaction:
         """An `async with` block whose sends, from any task, are committed together or not at all.
@@ -100,7 +105,7 @@ class Producer(AsyncAppender[K, V]):
         been asked for goes on, and `Transaction.committed` tells how it ended.
         """
         block = TransactionScript(self._transactor, transactional_offsets_of(consumer, Consumer))
-        return Transaction(block, self._lines, self._driver, (consumer or self)._driver)
+        return Transaction(block, self._waiting, self._driver, (consumer or self)._driver)
 
     def transports(self) -> frozenset[str]:
         """How records last went to each shard: "tcp", "shm" (shared memory), both or neither."""
@@ -112,7 +117,7 @@ class Producer(AsyncAppender[K, V]):
         If it is cancelled the flush goes on, and failures are logged. Await it again to see them.
         """
         await self._close()
-        self._buffer.failures.raise_any()
+        self._accumulator.failures.raise_any()
 
     async def __aenter__(self) -> Self:
         return self
@@ -127,19 +132,21 @@ class Producer(AsyncAppender[K, V]):
             await self.close()
         else:
             await self._close()
-            shutdown.log_beside(error, self._buffer.failures)
+            shutdown.log_beside(error, self._accumulator.failures)
 
     async def _close(self) -> None:
         with self._driver.closing():
             if self._driver.is_running:
                 await self._driver.run(self._drain())
-                await self._confirmations.await_callbacks()
+                await self._deliveries.await_callbacks()
 
 
-def _abandon_if_ended(driver: Driver, buffer: RecordAccumulator) -> None:
+def _abandon_if_ended(driver: Driver, accumulator: RecordAccumulator) -> None:
     if not driver.is_running:
-        shutdown.abandon(buffer.failures, driver.session)
+        shutdown.abandon(accumulator.failures, driver.session)
 
 
-def _flush(lines: WaitingSends, buffer: RecordAccumulator, timeout: float) -> Operation[None]:
-    yield from buffer.flush((yield from lines.emptied(timeout)))
+def _flush(
+    waiting: WaitingSends, accumulator: RecordAccumulator, timeout: float
+) -> Operation[None]:
+    yield from accumulator.flush((yield from waiting.emptied(timeout)))

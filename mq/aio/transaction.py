@@ -30,25 +30,25 @@ class Transaction:
     """What `Producer.transaction` returns, for one `async with` block."""
 
     def __init__(
-        self, block: TransactionScript, lines: WaitingSends, producer: Driver, consumer: Driver
+        self, script: TransactionScript, waiting: WaitingSends, producer: Driver, consumer: Driver
     ) -> None:
-        self._block = block
-        self._lines = lines
+        self._script = script
+        self._waiting = waiting
         self._producer = producer
         self._consumer = consumer
 
     async def committed(self, timeout: Duration | None = None) -> bool:
         """After the block, wait for its outcome. That settles `CommitUnknown` and cancellation."""
-        return await self._producer.run(self._block.is_committed(wait_seconds(timeout)))
+        return await self._producer.run(self._script.is_committed(wait_seconds(timeout)))
 
     async def __aenter__(self) -> Self:
         self._consumer.check()
         try:
             await self._producer.give_way()
         except CancelledError:
-            await follow(self._block.forgo(), self._take)
+            await follow(self._script.cancel_entry(), self._take)
             raise
-        await follow(self._block.enter(), self._take)
+        await follow(self._script.enter(), self._take)
         return self
 
     async def __aexit__(
@@ -62,18 +62,18 @@ class Transaction:
     def _commit(self) -> TransactionSteps[None]:
         """Sends that were cancelled as they waited in line are part of it too."""
         try:
-            yield TransactionStep(self._lines.emptied(math.inf))
+            yield TransactionStep(self._waiting.emptied(math.inf))
         except GeneratorExit:
             raise
         except BaseException:
             yield from self._abort()
             raise
         try:
-            self._lines.buffer.failures.raise_any()
+            self._waiting.accumulator.failures.raise_any()
         except DeliveryError as error:
-            self._block.fail(error.failures[0])
+            self._script.fail(error.failures[0])
         try:
-            yield from self._block.commit()
+            yield from self._script.commit()
         except CancelledError as cancellation:
             cancellation.add_note(_CANCELLED)
             log.warning(_CANCELLED)
@@ -81,8 +81,8 @@ class Transaction:
 
     def _abort(self) -> TransactionSteps[None]:
         # Left in line, they would go out with the next transaction.
-        self._lines.withdraw(TransactionAborted.because("Its block raised."))
-        yield from self._block.abort()
+        self._waiting.withdraw(TransactionAborted.because("Its block raised."))
+        yield from self._script.abort()
 
     def _take(self, step: TransactionStep) -> Awaitable[Any]:
         return (self._consumer if step.on_consumer else self._producer).run(step.operation)

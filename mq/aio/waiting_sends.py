@@ -1,7 +1,7 @@
 """Sends that must wait, for a new topic or for room in the buffer: one line for each topic.
 
 A line keeps its records in the order of their calls, and sends them whether or not their callers
-are still waiting. While a topic has a line, no record passes it on the fast path.
+are still waiting. While a topic has a queue, no record passes it on the fast path.
 """
 
 import asyncio
@@ -29,13 +29,13 @@ _MAX_NEW_TOPICS = 32
 
 @dataclass(eq=False, slots=True)
 class WaitingSend:
-    entry: PendingRecord
+    record: PendingRecord
     deadline: float
-    left: "asyncio.Future[None]"
+    dequeued: "asyncio.Future[None]"
     result: Delivery | BatchResult | None = None
     """An `BatchResult` holds the error of a record that was never queued."""
 
-    # As a `forwarding.Sent`, it only leads to its outcome.
+    # As a `forwarding.Sent`, it only leads to its result.
     done: bool = False
     error: Error | None = None
     read_by: object = False
@@ -43,10 +43,10 @@ class WaitingSend:
     def successors(self) -> list[BatchResult]:
         if self.result is None:
             return []
-        return [self.result._outcome if isinstance(self.result, Delivery) else self.result]
+        return [self.result._batch_result if isinstance(self.result, Delivery) else self.result]
 
     async def delivery(self) -> Delivery:
-        await self.left
+        await self.dequeued
         if isinstance(self.result, Delivery):
             return self.result
         assert self.result is not None
@@ -55,47 +55,47 @@ class WaitingSend:
         raise error
 
     def refuse(self, topic: str, error: Error) -> BatchResult:
-        self.result = outcome = BatchResult(topic, lambda *_: None, 0)
-        outcome.error, outcome.done = error.with_traceback(None), True
-        resolve(self.left)
-        return outcome
+        self.result = result = BatchResult(topic, lambda *_: None, 0)
+        result.error, result.done = error.with_traceback(None), True
+        resolve(self.dequeued)
+        return result
 
 
 class WaitingSends:
-    def __init__(self, driver: Driver, buffer: RecordAccumulator) -> None:
+    def __init__(self, driver: Driver, accumulator: RecordAccumulator) -> None:
         self.by_topic: dict[str, deque[WaitingSend]] = {}
         self._driver = driver
-        self.buffer = buffer
-        self._servers: dict[str, Task[None]] = {}
+        self.accumulator = accumulator
+        self._tasks: dict[str, Task[None]] = {}
         self._new: set[str] = set()
-        self._unserved: deque[str] = deque()
+        self._not_started: deque[str] = deque()
         self._is_closing = False
 
-    def send(self, topic: str, entry: PendingRecord) -> Delivery | WaitingSend:
+    def send(self, topic: str, record: PendingRecord) -> Delivery | WaitingSend:
         driver = self._driver
-        left = driver.check().create_future()
+        dequeued = driver.check().create_future()
         if self._is_closing:
             raise ClientClosed("This producer is closed. Make a new one.")
-        place = WaitingSend(entry, monotonic() + driver.session.timeout, left)
+        waiting = WaitingSend(record, monotonic() + driver.session.timeout, dequeued)
         if topic in self.by_topic:
-            self.by_topic[topic].append(place)
-            return place
-        if topic not in self.buffer.slots:
+            self.by_topic[topic].append(waiting)
+            return waiting
+        if topic not in self.accumulator.batches_by_topic:
             arguments.topic_name(topic)
-        self.by_topic[topic] = deque([place])
-        if topic not in self.buffer.slots and len(self._new) >= _MAX_NEW_TOPICS:
-            self._unserved.append(topic)
-            return place
+        self.by_topic[topic] = deque([waiting])
+        if topic not in self.accumulator.batches_by_topic and len(self._new) >= _MAX_NEW_TOPICS:
+            self._not_started.append(topic)
+            return waiting
         self._begin(topic)
         driver.pump()
-        return place.result if isinstance(place.result, Delivery) else place
+        return waiting.result if isinstance(waiting.result, Delivery) else waiting
 
     def emptied(self, timeout: float) -> Operation[float]:
         """Wait until those now in line have left it. Returns what remains of the timeout."""
         session = self._driver.session
         deadline = session.now + timeout
-        for place in [line[-1] for line in self.by_topic.values()]:
-            while place.result is None:
+        for waiting in [queue[-1] for queue in self.by_topic.values()]:
+            while waiting.result is None:
                 if session.now >= deadline:
                     raise still_waiting(timeout)
                 yield deadline
@@ -104,45 +104,47 @@ class WaitingSends:
     def withdraw(self, error: Error) -> None:
         """Empty the lines. Only the callers who still wait get the error."""
         self._new.clear()
-        self._unserved.clear()
+        self._not_started.clear()
         while self.by_topic:
-            topic, line = self.by_topic.popitem()
-            if server := self._servers.pop(topic, None):
-                server.cancelled = True
-            for place in line:
-                place.refuse(topic, error)
+            topic, queue = self.by_topic.popitem()
+            if task := self._tasks.pop(topic, None):
+                task.cancelled = True
+            for waiting in queue:
+                waiting.refuse(topic, error)
 
     def close(self) -> None:
         self._is_closing = True
 
     def _begin(self, topic: str) -> None:
-        if topic not in self.buffer.slots:
+        if topic not in self.accumulator.batches_by_topic:
             self._new.add(topic)
-        disband = partial(self._disband, topic)
-        self._servers[topic] = self._driver.session.spawn(self._serve(topic), disband)
+        on_drained = partial(self._on_drained, topic)
+        self._tasks[topic] = self._driver.session.spawn(self._drain(topic), on_drained)
 
-    def _serve(self, topic: str) -> Operation[None]:
-        line, session = self.by_topic[topic], self._driver.session
+    def _drain(self, topic: str) -> Operation[None]:
+        queue, session = self.by_topic[topic], self._driver.session
         for served in count(1):
-            place = line[0]
+            waiting = queue[0]
             try:
-                place.result = yield from self.buffer.send(topic, place.entry, place.deadline)
+                waiting.result = yield from self.accumulator.send(
+                    topic, waiting.record, waiting.deadline
+                )
             except Error as error:
                 # Its caller gets the error, or else the next flush does.
-                self.buffer.failures.add(place.refuse(topic, error), 1)
-            resolve(line.popleft().left)
+                self.accumulator.failures.add(waiting.refuse(topic, error), 1)
+            resolve(queue.popleft().dequeued)
             session.again()
-            if not line:
+            if not queue:
                 return
             if served % _RECORDS_A_STEP == 0:
                 yield session.now
 
-    def _disband(self, topic: str) -> None:
+    def _on_drained(self, topic: str) -> None:
         """Places are left only if the session was cut short."""
-        del self._servers[topic]
+        del self._tasks[topic]
         self._new.discard(topic)
-        if self._unserved and len(self._new) < _MAX_NEW_TOPICS:
-            self._begin(self._unserved.popleft())
-        for place in self.by_topic.pop(topic):
+        if self._not_started and len(self._new) < _MAX_NEW_TOPICS:
+            self._begin(self._not_started.popleft())
+        for waiting in self.by_topic.pop(topic):
             error = ClientClosed("This producer is closed. Make a new one.")
-            self.buffer.failures.add(place.refuse(topic, error), 1)
+            self.accumulator.failures.add(waiting.refuse(topic, error), 1)

@@ -1,4 +1,4 @@
-"""The memory that batches live in: a caller's buffer, borrowed, or a block from the pool.
+"""The memory that batches live in: a view of a caller's buffer, or a buffer from the pool.
 
 The pool exists because malloc hands large blocks back to the kernel, and fresh pages cost more
 than encoding does. A block returns to it when its last reference goes, so one that ZeroMQ is still
@@ -29,20 +29,20 @@ cdef class BufferView:
         PyBuffer_Release(&self.view)
 
 
-cdef BufferView _borrow(object buffer, int flags):
-    cdef BufferView borrowed = BufferView.__new__(BufferView)
-    PyObject_GetBuffer(buffer, &borrowed.view, flags)
-    borrowed.start = <uint8_t*>borrowed.view.buf
-    borrowed.size = borrowed.view.len
-    return borrowed
+cdef BufferView _view(object buffer, int flags):
+    cdef BufferView held = BufferView.__new__(BufferView)
+    PyObject_GetBuffer(buffer, &held.view, flags)
+    held.start = <uint8_t*>held.view.buf
+    held.size = held.view.len
+    return held
 
 
 cdef BufferView view_readable(object buffer):
-    return _borrow(buffer, PyBUF_SIMPLE)
+    return _view(buffer, PyBUF_SIMPLE)
 
 
 cdef BufferView view_writable(object buffer):
-    return _borrow(buffer, PyBUF_WRITABLE)
+    return _view(buffer, PyBUF_WRITABLE)
 
 
 cdef object window(const uint8_t* start, Py_ssize_t size):

@@ -69,25 +69,27 @@ class Producer(Appender[K, V]):
 
         # Nothing that the driver holds refers to the producer, so one that is dropped is closed.
         def wait(outcome: BatchResult, timeout: Duration | None) -> None:
-            driver.run(buffer.settled(outcome, wait_seconds(timeout)))
+            driver.run(accumulator.wait_for(outcome, wait_seconds(timeout)))
 
-        def send_slowly(topic: str, entry: PendingRecord) -> Delivery:
+        def send_slowly(topic: str, record: PendingRecord) -> Delivery:
             if sys.is_finalizing():
                 shutdown.fail("A record was sent after the interpreter had shut down, and is lost.")
-            if topic not in buffer.slots:
+            if topic not in accumulator.batches_by_topic:
                 arguments.topic_name(topic)
-            return driver.run(buffer.send(topic, entry))
+            return driver.run(accumulator.send(topic, record))
 
         transactor = Transactor(session, settings, transactions, wait) if transactions else None
-        buffer = (transactor or Sender(session, settings, wait)).accumulator
-        drain = (transactor or buffer).close
-        self._transactor, self._buffer, self._drain = transactor, buffer, drain
-        driver.on_fork = buffer.slots.clear
-        driver.flush_at_exit = partial(_flush, driver, buffer)
+        accumulator = (transactor or Sender(session, settings, wait)).accumulator
+        drain = (transactor or accumulator).close
+        self._transactor, self._accumulator, self._drain = transactor, accumulator, drain
+        driver.on_fork = accumulator.batches_by_topic.clear
+        driver.flush_at_exit = partial(_flush, driver, accumulator)
         driver.close_at_exit = partial(_close, driver, drain)
-        shutdown.producers.add(buffer.failures)
-        weakref.finalize(self, _close_dropped, driver, session, buffer, drain).atexit = False
-        super().__init__(buffer.slots, serializer, key_serializer, send_slowly, driver.pump)
+        shutdown.producers.add(accumulator.failures)
+        weakref.finalize(self, _close_dropped, driver, session, accumulator, drain).atexit = False
+        super().__init__(
+            accumulator.batches_by_topic, serializer, key_serializer, send_slowly, driver.pump
+        )
 
     def flush(self, timeout: Duration | None = None) -> None:
         """Wait for everything sent so far, and for its callbacks.
@@ -96,7 +98,7 @@ class Producer(Appender[K, V]):
         """
         seconds = wait_seconds(timeout)
         if not self._driver.is_unused:
-            self._conclude(_flush(self._driver, self._buffer, seconds))
+            self._conclude(_flush(self._driver, self._accumulator, seconds))
 
     def transaction(self, consumer: Consumer[Any, Any] | None = None) -> Transaction:
         """A `with` block whose sends are committed together, or not at all.
@@ -129,17 +131,17 @@ class Producer(Appender[K, V]):
             self.close()
         else:
             _close(self._driver, self._drain)
-            shutdown.log_beside(error, self._buffer.failures)
+            shutdown.log_beside(error, self._accumulator.failures)
 
     def _conclude(self, callbacks_ran: bool) -> None:
-        self._buffer.failures.raise_any()
+        self._accumulator.failures.raise_any()
         if not callbacks_ran:
             raise TimedOut("The sends are over, but a callback or log handler is still running.")
 
 
-def _flush(driver: Driver, buffer: RecordAccumulator, timeout: float) -> bool:
+def _flush(driver: Driver, accumulator: RecordAccumulator, timeout: float) -> bool:
     deadline = time.monotonic() + timeout
-    driver.run(buffer.flush(timeout))
+    driver.run(accumulator.flush(timeout))
     return driver.await_callbacks(deadline - time.monotonic())
 
 
@@ -153,15 +155,15 @@ def _close(driver: Driver, drain: Drain) -> bool:
 
 
 def _close_dropped(
-    driver: Driver, session: Session, buffer: RecordAccumulator, drain: Drain
+    driver: Driver, session: Session, accumulator: RecordAccumulator, drain: Drain
 ) -> None:
     if sys.is_finalizing():  # It has been flushed, and modules can no longer be imported.
         return
 
     def finish() -> Operation[None]:
         yield from drain()
-        shutdown.abandon(buffer.failures, session)
+        shutdown.abandon(accumulator.failures, session)
 
     if not driver.is_running:
-        shutdown.abandon(buffer.failures, session)
+        shutdown.abandon(accumulator.failures, session)
     driver.release(finish())

@@ -29,7 +29,7 @@ class PendingRecord:
     @property
     def size(self) -> int:
         """What counts against `max.message.bytes`."""
-    def place(self, partition_count: int) -> int | None:
+    def partition_among(self, partition_count: int) -> int | None:
         """The partition asked for, or the key's, or `None` if any will do."""
 
 @final
@@ -39,7 +39,7 @@ class OpenBatch:
     @property
     def builder(self) -> BatchBuilder: ...
     @property
-    def outcome(self) -> BatchResult: ...
+    def result(self) -> BatchResult: ...
     @property
     def number(self) -> int:
         """Its partition."""
@@ -53,9 +53,9 @@ class BufferBudget:
 
     share_bytes: int
     """The most that a batch takes before its records need it."""
-    watched: bool
+    sender_is_due: bool
     """Whether the session will advance within `linger`, so a new batch need not be announced."""
-    shut: bool
+    closed: bool
     """Whether `send` must leave every record to the accumulator."""
     def __new__(cls, total_bytes: int) -> Self: ...
     @property
@@ -72,18 +72,18 @@ class TopicBatches:
     """The partition for records without a key."""
     max_record_bytes: int
     needs_key: bool
-    def __new__(cls, budget: BufferBudget, new_outcome: Callable[[int], BatchResult]) -> Self: ...
+    def __new__(cls, budget: BufferBudget, new_result: Callable[[int], BatchResult]) -> Self: ...
     def resize(self, count: int) -> None:
         """Sets the number of partitions. Nothing more is added to those beyond it."""
-    def append(self, entry: PendingRecord, number: int, use_reserve: bool) -> Delivery | None:
+    def append(self, record: PendingRecord, number: int, use_reserve: bool) -> Delivery | None:
         """Adds a record, unless the partition's open batch or the budget is full."""
-    def close(self, slot: OpenBatch) -> None:
+    def close(self, batch: OpenBatch) -> None:
         """Takes a batch out of reach of `send`."""
 
 class Appender(Generic[K, V]):
     def __init__(
         self,
-        slots: dict[str, TopicBatches],
+        batches_by_topic: dict[str, TopicBatches],
         serializer: Callable[[V], _Field] | None,
         key_serializer: Callable[[K], _Field] | None,
         send_slowly: Callable[[str, PendingRecord], Delivery],

@@ -45,7 +45,7 @@ cdef dict in_hand = pending_sends.active_trackers
 cdef struct Field:
     const char* start
     Py_ssize_t size
-    Py_buffer* borrowed
+    Py_buffer* view
 
 
 cdef struct Fields:
@@ -72,7 +72,7 @@ cdef inline int _read(object source, Field* field, Py_buffer* view) except -1:
             ) from None
         except (BufferError, ValueError):
             PyObject_GetBuffer(memoryview(source).tobytes(), view, PyBUF_SIMPLE)  # strided
-        field.borrowed = view
+        field.view = view
         field.start, field.size = <const char*>view.buf, view.len
         if field.start == NULL:
             field.start = b""
@@ -98,7 +98,7 @@ cdef class PendingRecord:
         self.partition, self.timestamp = partition, timestamp
         self.size = len(value or b"") + len(key or b"") + len(headers)
 
-    def place(self, int32_t partition_count):
+    def partition_among(self, int32_t partition_count):
         if self.partition is not None or self.key is None:
             return self.partition
         return partition_for_raw(self.key, len(self.key), partition_count)
@@ -107,7 +107,7 @@ cdef class PendingRecord:
 @cython.final
 cdef class OpenBatch:
     cdef readonly BatchBuilder builder
-    cdef readonly object outcome
+    cdef readonly object result
     cdef readonly Py_ssize_t number
     cdef readonly list pinned
 
@@ -123,7 +123,7 @@ cdef class OpenBatch:
             return None
         if fields.partition != ANY_PARTITION and fields.key.start != NULL:
             self.pinned.append(delivery.index)
-        delivery.outcome = self.outcome
+        delivery.batch_result = self.result
         delivery.timestamp = fields.timestamp
         return delivery
 
@@ -134,7 +134,7 @@ cdef class BufferBudget:
     cdef Py_ssize_t free_bytes
     cdef public Py_ssize_t share_bytes
     cdef readonly list opened
-    cdef public bint watched, shut
+    cdef public bint sender_is_due, closed
 
     def __cinit__(self, Py_ssize_t total_bytes):
         self.total_bytes = self.free_bytes = self.share_bytes = total_bytes
@@ -165,13 +165,13 @@ cdef inline Py_ssize_t _power_of_two(Py_ssize_t least) noexcept:
 @cython.final
 cdef class TopicBatches:
     cdef BufferBudget budget
-    cdef object new_outcome
+    cdef object new_result
     cdef list by_partition, usual_bytes
     cdef public Py_ssize_t sticky, max_record_bytes
     cdef public bint needs_key
 
-    def __cinit__(self, BufferBudget budget not None, new_outcome):
-        self.budget, self.new_outcome = budget, new_outcome
+    def __cinit__(self, BufferBudget budget not None, new_result):
+        self.budget, self.new_result = budget, new_result
         self.by_partition, self.usual_bytes = [], []
 
     def resize(self, Py_ssize_t count):
@@ -181,18 +181,18 @@ cdef class TopicBatches:
         del self.by_partition[count:]
         self.sticky = self.sticky % count if count else 0
 
-    def close(self, OpenBatch slot not None):
-        if slot.number < len(self.by_partition):
-            self.by_partition[slot.number] = None
-        self.usual_bytes[slot.number] = max(slot.builder.size, self.usual_bytes[slot.number] // 2)
+    def close(self, OpenBatch batch not None):
+        if batch.number < len(self.by_partition):
+            self.by_partition[batch.number] = None
+        self.usual_bytes[batch.number] = max(batch.builder.size, self.usual_bytes[batch.number] // 2)
 
-    def append(self, PendingRecord entry not None, Py_ssize_t number, bint use_reserve):
+    def append(self, PendingRecord record not None, Py_ssize_t number, bint use_reserve):
         cdef Fields fields
-        _read(entry.key, &fields.key, NULL)
-        _read(entry.value, &fields.value, NULL)
-        _read(entry.headers, &fields.headers, NULL)
-        fields.partition = ANY_PARTITION if entry.partition is None else number
-        fields.timestamp = entry.timestamp
+        _read(record.key, &fields.key, NULL)
+        _read(record.value, &fields.value, NULL)
+        _read(record.headers, &fields.headers, NULL)
+        fields.partition = ANY_PARTITION if record.partition is None else number
+        fields.timestamp = record.timestamp
         return self._make_room(&fields, number, use_reserve)
 
     cdef inline Delivery put(self, Fields* fields):
@@ -203,13 +203,13 @@ cdef class TopicBatches:
             number = self.sticky
         elif number == ANY_PARTITION:
             number = partition_for_raw(fields.key.start, fields.key.size, count) if count > 1 else 0
-        if number >= count or _size(fields) > self.max_record_bytes or self.budget.shut:
+        if number >= count or _size(fields) > self.max_record_bytes or self.budget.closed:
             return None
         if self.needs_key and fields.key.start == NULL:
             return None
-        cdef OpenBatch slot = self.by_partition[number]
-        cdef Delivery delivery = None if slot is None else slot.put(fields)
-        if delivery is not None or (slot is None and any_will_do):
+        cdef OpenBatch batch = self.by_partition[number]
+        cdef Delivery delivery = None if batch is None else batch.put(fields)
+        if delivery is not None or (batch is None and any_will_do):
             return delivery
         return self._make_room(fields, number, False)
 
@@ -218,21 +218,21 @@ cdef class TopicBatches:
         cdef Py_ssize_t needed = _size(fields) + MAX_FRAMING_BYTES
         cdef Py_ssize_t capacity
         cdef Delivery delivery
-        cdef OpenBatch slot = self.by_partition[number]
-        if slot is None:
+        cdef OpenBatch batch = self.by_partition[number]
+        if batch is None:
             return self._open(fields, number, use_reserve)
-        delivery = slot.put(fields)
+        delivery = batch.put(fields)
         if delivery is not None:
             return delivery
-        capacity = _power_of_two(slot.builder.size + needed)
-        if not slot.builder.capacity < capacity <= MAX_BATCH:
+        capacity = _power_of_two(batch.builder.size + needed)
+        if not batch.builder.capacity < capacity <= MAX_BATCH:
             return None
-        needed = capacity - slot.builder.capacity
+        needed = capacity - batch.builder.capacity
         if not self.budget.has_room(needed, use_reserve):
             return None
-        slot.builder.grow(capacity)
+        batch.builder.grow(capacity)
         self.budget.free_bytes -= needed
-        return slot.put(fields)
+        return batch.put(fields)
 
     cdef Delivery _open(self, Fields* fields, Py_ssize_t number, bint use_reserve):
         cdef Py_ssize_t least = layout.AT_RECORDS + _size(fields) + MAX_FRAMING_BYTES
@@ -240,18 +240,18 @@ cdef class TopicBatches:
         cdef Py_ssize_t capacity = least
         if least <= MAX_BATCH:
             capacity = _power_of_two(max(least, min(usual, MAX_BATCH)))
-        cdef OpenBatch slot = OpenBatch.__new__(OpenBatch)
-        slot.number, slot.outcome = number, self.new_outcome(number)
-        slot.builder, slot.pinned = BatchBuilder(capacity), []
+        cdef OpenBatch batch = OpenBatch.__new__(OpenBatch)
+        batch.number, batch.result = number, self.new_result(number)
+        batch.builder, batch.pinned = BatchBuilder(capacity), []
         # Other threads may have run up to here.
         if number >= len(self.by_partition) or self.by_partition[number] is not None:
             return None
-        if self.budget.shut or not self.budget.has_room(capacity, use_reserve):
+        if self.budget.closed or not self.budget.has_room(capacity, use_reserve):
             return None
         self.budget.free_bytes -= capacity
-        self.by_partition[number] = slot
-        self.budget.opened.append(slot)
-        return slot.put(fields)
+        self.by_partition[number] = batch
+        self.budget.opened.append(batch)
+        return batch.put(fields)
 
 
 cdef inline Py_ssize_t _size(Fields* fields) noexcept:
@@ -295,7 +295,7 @@ cdef int64_t _timestamp(object given) except -1:
     )
 
 
-cdef _note(sent):
+cdef _hold_commits(sent):
     """Have the commits of the records now in hand wait for a send."""
     for forwards in list(in_hand):
         if sent not in <set>forwards.noted:
@@ -316,8 +316,8 @@ cdef paired(values, keys):
 
 
 cdef class Appender:
-    def __init__(self, dict slots not None, serializer, key_serializer, send_slowly, pump):
-        self.slots, self.serializer, self.key_serializer = slots, serializer, key_serializer
+    def __init__(self, dict batches_by_topic not None, serializer, key_serializer, send_slowly, pump):
+        self.batches_by_topic, self.serializer, self.key_serializer = batches_by_topic, serializer, key_serializer
         self.send_slowly, self.pump = send_slowly, pump
 
     @classmethod
@@ -337,9 +337,9 @@ cdef class Appender:
             bulk.include_last(self._send(topic, value, key, None, None, None))
         return bulk
 
-    cdef _open_slots(self, topic):
+    cdef _batches_for(self, topic):
         """The batches that a send may add to by itself, if any."""
-        return self.slots.get(topic)
+        return self.batches_by_topic.get(topic)
 
     cdef _send(self, topic, value, key, headers, partition, timestamp):
         """Returns a `Delivery`, or what `send_slowly` does."""
@@ -348,7 +348,7 @@ cdef class Appender:
         cdef bytes encoded = b"" if headers is None else encode_headers(headers)
         cdef int64_t now_ms = _now_ms()
         cdef Delivery delivery
-        cdef TopicBatches slots
+        cdef TopicBatches batches
         if self.serializer is not None and value is not None:
             value = self.serializer(value)
         if self.key_serializer is not None and key is not None:
@@ -357,32 +357,32 @@ cdef class Appender:
             ANY_PARTITION if partition is None else _whole("partition", partition, (1 << 31) - 1)
         )
         fields.timestamp = now_ms if timestamp is None else _timestamp(timestamp)
-        fields.key.borrowed = fields.value.borrowed = NULL
+        fields.key.view = fields.value.view = NULL
         try:
             _read(key, &fields.key, &key_view)
             _read(value, &fields.value, &value_view)
             _read(encoded, &fields.headers, NULL)
-            slots = self._open_slots(topic)
-            delivery = None if slots is None else slots.put(&fields)
+            batches = self._batches_for(topic)
+            delivery = None if batches is None else batches.put(&fields)
             if delivery is None:
                 number = None if partition is None else fields.partition
                 value, key = _copy(&fields.value), _copy(&fields.key)
         finally:
-            if fields.key.borrowed != NULL:
+            if fields.key.view != NULL:
                 PyBuffer_Release(&key_view)
-            if fields.value.borrowed != NULL:
+            if fields.value.view != NULL:
                 PyBuffer_Release(&value_view)
 
         if delivery is None:
             self.pumped_ms = now_ms
             queued = self.send_slowly(topic, PendingRecord(value, key, encoded, number, fields.timestamp))
             if in_hand:
-                _note((<Delivery>queued).outcome if type(queued) is Delivery else queued)
+                _hold_commits((<Delivery>queued).batch_result if type(queued) is Delivery else queued)
             return queued
         if in_hand:
-            _note(delivery.outcome)
+            _hold_commits(delivery.batch_result)
         if not 0 <= now_ms - self.pumped_ms < PUMP_EVERY_MS or (
-            delivery.index == 0 and not slots.budget.watched
+            delivery.index == 0 and not batches.budget.sender_is_due
         ):
             self.pumped_ms = now_ms
             self.pump()

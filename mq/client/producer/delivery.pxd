@@ -3,14 +3,14 @@ from libc.stdint cimport int32_t, int64_t
 
 
 cdef class Delivery:
-    cdef object outcome
+    cdef object batch_result
     cdef int64_t timestamp
     cdef int32_t index
 
 
 @cython.final
 cdef class BulkDelivery(Delivery):
-    cdef list runs  # its records, as stretches of neighbours in a batch
-    cdef dict latest  # by outcome, the run that may still grow
+    cdef list ranges  # its records, as stretches of neighbours in a batch
+    cdef dict latest  # by batch_result, the run that may still grow
 
     cdef include_last(self, Delivery delivery)

@@ -8,7 +8,7 @@ class Delivery:
     """The result of a send, once it is known."""
 
     @property
-    def _outcome(self) -> BatchResult:
+    def _batch_result(self) -> BatchResult:
         """Its batch's."""
     def done(self) -> bool:
         """Whether the send has succeeded or failed."""

@@ -28,11 +28,11 @@ NO_DATA = memoryview(b"")
 
 @dataclass(eq=False, slots=True)
 class ProducerBatch:
-    lane: "PartitionQueue"
+    queue: "PartitionQueue"
     serial: int
     opened_at: float
-    outcome: BatchResult
-    slot: OpenBatch | None
+    result: BatchResult
+    open_batch: OpenBatch | None
     """While it is open."""
 
     held_bytes: int = 0
@@ -59,11 +59,11 @@ class PartitionQueue:
     is_transactional = False
 
     def __init__(
-        self, topic: TopicInfo, number: int, slots: TopicBatches, metadata: MetadataCache
+        self, topic: TopicInfo, number: int, topic_batches: TopicBatches, metadata: MetadataCache
     ) -> None:
         self.topic = topic
         self.partition = PartitionId(topic.id, number)
-        self.slots = slots
+        self.topic_batches = topic_batches
         self.leader: PartitionLeader | None = None
         self.placed_for = len(topic.partitions)
         """The number of partitions over which keys were spread when they were put here."""
@@ -108,7 +108,7 @@ class PartitionQueue:
             return self._in_flight == 0
         return self._sent < MAX_BATCHES_IN_FLIGHT
 
-    def awaits_enrolment(self) -> bool:
+    def must_join_transaction(self) -> bool:
         """Whether its batches must wait for the partition to join a transaction."""
         return False
 
@@ -125,8 +125,8 @@ class PartitionQueue:
     def add_sealed(self, batch: ProducerBatch) -> None:
         self._sealed.append(batch)
 
-    def take_back(self) -> None:
-        """Empty a settled lane. Its sequence goes on as if the batches had never been numbered."""
+    def reset(self) -> None:
+        """Empty a settled queue. Its sequence goes on as if the batches had never been numbered."""
         for batch in self.unresolved():
             self._next_sequence -= batch.count if batch.numbered else 0
             batch.numbered = False
@@ -157,14 +157,14 @@ class PartitionQueue:
             batch.numbered = True
         return batch
 
-    def sent(self, batch: ProducerBatch) -> None:
+    def on_sent(self, batch: ProducerBatch) -> None:
         batch.in_flight = True
         batch.sent_first = self._broken or batch is self._sealed[0]
         self._in_flight += 1
         if not (self._probing or self._broken):
             self._sent += 1
 
-    def answered(self, batch: ProducerBatch, error: Error | None, now: float) -> bool:
+    def on_reply(self, batch: ProducerBatch, error: Error | None, now: float) -> bool:
         """Take in an attempt's result, and say whether it is the batch's last word."""
         batch.in_flight = False
         self._in_flight -= 1

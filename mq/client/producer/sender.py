@@ -34,9 +34,9 @@ _SECONDS_PER_BATCH = 0.0005
 """Unless somebody waits for them, batches leave ahead of `linger` at this pace only. The cost of
 tiny batches keeps them tiny: without it, keys over 64 partitions ran at 7,000 records a second."""
 
-_PATIENCE_SECONDS = 7.0  # A shard waits 5 s for its replicas before it answers.
+_REQUEST_TIMEOUT_SECONDS = 7.0  # A shard waits 5 s for its replicas before it answers.
 _RECHECK_SECONDS = 0.1
-_WATCHED_SECONDS = 0.005
+_SOON_SECONDS = 0.005
 
 
 @dataclass(eq=False, slots=True)
@@ -50,8 +50,8 @@ class _ProduceRequest:
 class _ShardQueue:
     """What waits for one shard, and what is on its way there."""
 
-    def __init__(self, shard: Destination) -> None:
-        self.shard = shard
+    def __init__(self, destination: Destination) -> None:
+        self.destination = destination
         self.sealed: OrderedDict[PartitionQueue, None] = OrderedDict()
         self.filling: OrderedDict[PartitionQueue, None] = OrderedDict()  # oldest batch first
         self.requests: set[_ProduceRequest] = set()
@@ -65,142 +65,148 @@ class Sender:
         session: Session,
         settings: ProducerSettings,
         wait: WaitForResult,
-        new_lane: QueueFactory = PartitionQueue,
+        new_queue: QueueFactory = PartitionQueue,
     ) -> None:
-        self.accumulator = RecordAccumulator(session, settings, wait, self.queue, new_lane)
+        self.accumulator = RecordAccumulator(session, settings, wait, self.schedule, new_queue)
         self._session = session
         self._settings = settings
-        self._outlets: dict[Destination, _ShardQueue] = {}
+        self._shards: dict[Destination, _ShardQueue] = {}
         self._busy: dict[_ShardQueue, None] = {}  # those with something waiting
-        self._resting: dict[PartitionQueue, None] = {}  # backing off, or without a leader
-        self._rested_at = math.inf
+        self._delayed: dict[PartitionQueue, None] = {}  # backing off, or without a leader
+        self._delayed_until = math.inf
         self._version = session.metadata.version
         session.parts.append(self)
 
     def advance(self) -> float:
         session, budget = self._session, self.accumulator.budget
-        budget.watched = False
+        budget.sender_is_due = False
         self.accumulator.register_opened()
         if self._version != session.metadata.version:
             self._version = session.metadata.version
             self._reroute()
         deadline = self.accumulator.expire()
         self.accumulator.follow_growth()
-        if session.now >= self._rested_at:
-            resting, self._resting, self._rested_at = self._resting, {}, math.inf
-            for lane in resting:
-                self.queue(lane)
-        for outlet in list(self._busy):
-            deadline = min(deadline, self._dispatch(outlet))
-            if not (outlet.sealed or outlet.filling):
-                del self._busy[outlet]
-        deadline = min(deadline, self._rested_at)
-        budget.watched = deadline <= session.now + min(self._settings.linger, _WATCHED_SECONDS)
+        if session.now >= self._delayed_until:
+            delayed, self._delayed, self._delayed_until = self._delayed, {}, math.inf
+            for queue in delayed:
+                self.schedule(queue)
+        for shard in list(self._busy):
+            deadline = min(deadline, self._dispatch(shard))
+            if not (shard.sealed or shard.filling):
+                del self._busy[shard]
+        deadline = min(deadline, self._delayed_until)
+        budget.sender_is_due = deadline <= session.now + min(self._settings.linger, _SOON_SECONDS)
         return deadline
 
     def abort(self, error: Error) -> None:
         self.accumulator.abort(error)
 
-    def queue(self, lane: PartitionQueue) -> None:
-        """Put a lane in line after any change. The lines may hold lanes with nothing to send."""
-        if not (lane.has_backlog or lane.open) or lane.awaits_enrolment():
+    def schedule(self, queue: PartitionQueue) -> None:
+        """Put a queue in line after any change. The lines may hold queues with nothing to send."""
+        if not (queue.has_backlog or queue.open) or queue.must_join_transaction():
             return
         now = self._session.now
-        if lane.leader is None or lane.retry_at > now:
-            if lane.leader is None:
+        if queue.leader is None or queue.retry_at > now:
+            if queue.leader is None:
                 self._session.metadata.request_update()
-            self._resting[lane] = None
-            due = now + _RECHECK_SECONDS if lane.leader is None else lane.retry_at
-            self._rested_at = min(self._rested_at, due)
+            self._delayed[queue] = None
+            due = now + _RECHECK_SECONDS if queue.leader is None else queue.retry_at
+            self._delayed_until = min(self._delayed_until, due)
             return
-        outlet = self._outlets.get(lane.leader.shard)
-        if outlet is None:
-            outlet = self._outlets[lane.leader.shard] = _ShardQueue(lane.leader.shard)
-        if lane.has_backlog:
-            outlet.sealed[lane] = None
-            outlet.filling.pop(lane, None)
+        shard = self._shards.get(queue.leader.shard)
+        if shard is None:
+            shard = self._shards[queue.leader.shard] = _ShardQueue(queue.leader.shard)
+        if queue.has_backlog:
+            shard.sealed[queue] = None
+            shard.filling.pop(queue, None)
         else:
-            outlet.filling[lane] = None
-        self._busy[outlet] = None
+            shard.filling[queue] = None
+        self._busy[shard] = None
 
     def _reroute(self) -> None:
-        lanes = self.accumulator.follow_directory()
-        for outlet in list(self._outlets.values()):
-            for request in list(outlet.requests):
+        queues = self.accumulator.follow_metadata()
+        for shard in list(self._shards.values()):
+            for request in list(shard.requests):
                 if _has_lost_leader(request):
                     self._session.requests.abandon(request.id)
-            outlet.sealed.clear()
-            outlet.filling.clear()
-        self._outlets = {shard: o for shard, o in self._outlets.items() if o.requests}
+            shard.sealed.clear()
+            shard.filling.clear()
+        self._shards = {at: shard for at, shard in self._shards.items() if shard.requests}
         self._busy.clear()
-        self._resting.clear()
-        for lane in lanes:
-            self.queue(lane)
+        self._delayed.clear()
+        for queue in queues:
+            self.schedule(queue)
 
-    def _dispatch(self, outlet: _ShardQueue) -> float:
+    def _dispatch(self, shard: _ShardQueue) -> float:
         """Send what is due, and say when more will be."""
         session = self._session
-        if not session.requests.ready(outlet.shard.address):
+        if not session.requests.ready(shard.destination.address):
             session.metadata.request_update()
             return session.now + _RECHECK_SECONDS
-        while outlet.bytes_in_flight < WINDOW_BYTES and len(outlet.requests) < _WINDOW_REQUESTS:
+        while shard.bytes_in_flight < WINDOW_BYTES and len(shard.requests) < _WINDOW_REQUESTS:
             request = _ProduceRequest()
             # Overdue ones go first, or a stream of full batches would hold them back for ever.
-            due = self._add_filling(outlet, request)
-            if not self._add_sealed(outlet, request) or (outlet.filling and due == math.inf):
+            due = self._add_filling(shard, request)
+            if not self._add_sealed(shard, request) or (shard.filling and due == math.inf):
                 due = session.now
             if request.batches:
-                self._send(outlet, request)
+                self._send(shard, request)
             if due > session.now:
                 return due
         return math.inf
 
-    def _add_sealed(self, outlet: _ShardQueue, request: _ProduceRequest) -> bool:
-        """Take sealed batches, from each lane in turn. Says whether the request has room left."""
-        while outlet.sealed:
-            lane = next(iter(outlet.sealed))
-            batch = lane.next_batch() if lane.retry_at <= self._session.now else None
+    def _add_sealed(self, shard: _ShardQueue, request: _ProduceRequest) -> bool:
+        """Take sealed batches, from each queue in turn. Says whether the request has room left."""
+        while shard.sealed:
+            queue = next(iter(shard.sealed))
+            batch = queue.next_batch() if queue.retry_at <= self._session.now else None
             if batch is None:
-                del outlet.sealed[lane]  # A reply, or the end of its rest, brings it back.
-                if lane.open and not lane.has_backlog:
-                    outlet.filling[lane] = None
+                del shard.sealed[queue]  # A reply, or the end of its rest, brings it back.
+                if queue.open and not queue.has_backlog:
+                    shard.filling[queue] = None
             elif _fits(request, batch.plain_bytes):
                 _add(request, batch)
-                outlet.sealed.move_to_end(lane)
+                shard.sealed.move_to_end(queue)
             else:
                 return False
         return True
 
-    def _add_filling(self, outlet: _ShardQueue, request: _ProduceRequest) -> float:
+    def _add_filling(self, shard: _ShardQueue, request: _ProduceRequest) -> float:
         """Take the open batches that should wait no longer, and say when the next should not."""
         now, linger = self._session.now, self._settings.linger
-        if outlet.bytes_in_flight >= REQUEST_BYTES:
+        if shard.bytes_in_flight >= REQUEST_BYTES:
             linger = max(linger, _SATURATED_LINGER_SECONDS)
         due = math.inf
-        if self.accumulator.hurried and not outlet.sealed:
+        if self.accumulator.drain_waiters and not shard.sealed:
             due = now
-        elif not (outlet.requests or outlet.sealed):
-            due = now if self.accumulator.awaited else outlet.paced_until
-        while outlet.filling:
-            lane = next(iter(outlet.filling))
-            batch = lane.open
-            slot = batch.slot if batch else None
-            if batch and slot and lane.may_send and lane.retry_at <= now and not lane.has_backlog:
+        elif not (shard.requests or shard.sealed):
+            due = now if self.accumulator.result_waiters else shard.paced_until
+        while shard.filling:
+            queue = next(iter(shard.filling))
+            batch = queue.open
+            open_batch = batch.open_batch if batch else None
+            if (
+                batch
+                and open_batch
+                and queue.may_send
+                and queue.retry_at <= now
+                and not queue.has_backlog
+            ):
                 if now < min(due, batch.opened_at + linger):
                     return min(due, batch.opened_at + linger)
-                if not _fits(request, slot.builder.size):
+                if not _fits(request, open_batch.builder.size):
                     return now
-                self.accumulator.seal(lane)
-                if sealed := lane.next_batch():
+                self.accumulator.seal(queue)
+                if sealed := queue.next_batch():
                     _add(request, sealed)
                 if linger <= self._settings.linger:
                     due = now  # A request is leaving anyway, so the younger ones go with it.
-            del outlet.filling[lane]
+            del shard.filling[queue]
         return math.inf
 
-    def _send(self, outlet: _ShardQueue, request: _ProduceRequest) -> None:
-        sizes = [(batch.lane.partition, len(batch.data)) for batch in request.batches]
-        placed_for = [batch.lane.placed_for for batch in request.batches]
+    def _send(self, shard: _ShardQueue, request: _ProduceRequest) -> None:
+        sizes = [(batch.queue.partition, len(batch.data)) for batch in request.batches]
+        placed_for = [batch.queue.placed_for for batch in request.batches]
         table = produce.encode_table(self._settings.acks == "all", sizes, placed_for=placed_for)
         parts: list[Buffer] = [table]
         parts += [batch.data for batch in request.batches]
@@ -209,43 +215,44 @@ class Sender:
             neighbours = list(run)
             frames += neighbours if is_large else [b"".join(neighbours)]
         request.id = self._session.requests.send(
-            outlet.shard.address,
+            shard.destination.address,
             Kind.PRODUCE,
-            outlet.shard.route,
+            shard.destination.route,
             frames,
-            partial(self._hear, outlet, request),
-            timeout=_PATIENCE_SECONDS,
+            partial(self._on_reply, shard, request),
+            timeout=_REQUEST_TIMEOUT_SECONDS,
         )
         now, cost = self._session.now, len(request.batches) * _SECONDS_PER_BATCH
-        paced_until = max(outlet.paced_until, now - _BURST_SECONDS) + cost
-        outlet.paced_until = min(paced_until, now + _MAX_PACE_SECONDS)
-        outlet.requests.add(request)
-        outlet.bytes_in_flight += request.plain_bytes
+        paced_until = max(shard.paced_until, now - _BURST_SECONDS) + cost
+        shard.paced_until = min(paced_until, now + _MAX_PACE_SECONDS)
+        shard.requests.add(request)
+        shard.bytes_in_flight += request.plain_bytes
         if self._settings.acks == 0:
             for batch in request.batches:
-                self.accumulator.announce(batch, None)
+                self.accumulator.notify(batch, None)
             self._session.again()
 
-    def _hear(self, outlet: _ShardQueue, request: _ProduceRequest, answer: ReplyOrError) -> None:
-        outlet.requests.remove(request)
-        outlet.bytes_in_flight -= request.plain_bytes
-        results = _results(answer, len(request.batches))
+    def _on_reply(self, shard: _ShardQueue, request: _ProduceRequest, reply: ReplyOrError) -> None:
+        shard.requests.remove(request)
+        shard.bytes_in_flight -= request.plain_bytes
+        results = _results(reply, len(request.batches))
         for batch, result, target in zip(request.batches, results, request.targets, strict=True):
-            lane = batch.lane
+            queue = batch.queue
             error = result if isinstance(result, Error) else None
-            if lane.answered(batch, error, self._session.now):
+            if queue.on_reply(batch, error, self._session.now):
                 self.accumulator.resolve(batch, result)
-            if error is not None and target[1] != lane.leader:
-                lane.retry_at = -math.inf
+            if error is not None and target[1] != queue.leader:
+                queue.retry_at = -math.inf
             elif error is not None and not isinstance(error, Busy | OutOfSequence):
                 self._session.metadata.request_update()
-            self.queue(lane)
+            self.schedule(queue)
 
 
 def _has_lost_leader(request: _ProduceRequest) -> bool:
     """A request for a topic that was made again is left to its reply, which ends the doubt."""
     return any(
-        batch.lane.leader != leader and (batch.lane.partition == partition or not batch.lane.leader)
+        batch.queue.leader != leader
+        and (batch.queue.partition == partition or not batch.queue.leader)
         for batch, (partition, leader) in zip(request.batches, request.targets, strict=True)
     )
 
@@ -259,18 +266,18 @@ def _fits(request: _ProduceRequest, size: int) -> bool:
 
 
 def _add(request: _ProduceRequest, batch: ProducerBatch) -> None:
-    lane = batch.lane
-    lane.sent(batch)
+    queue = batch.queue
+    queue.on_sent(batch)
     request.batches.append(batch)
-    request.targets.append((lane.partition, lane.leader))
+    request.targets.append((queue.partition, queue.leader))
     request.plain_bytes += batch.plain_bytes
 
 
-def _results(answer: ReplyOrError, count: int) -> list[ProduceResult]:
-    if isinstance(answer, Error):
-        return [answer] * count
+def _results(reply: ReplyOrError, count: int) -> list[ProduceResult]:
+    if isinstance(reply, Error):
+        return [reply] * count
     try:
-        results = produce.decode_reply(answer)
+        results = produce.decode_reply(reply)
     except InvalidRequest:
         results = []
     if len(results) != count:

@@ -31,7 +31,7 @@ def split(
     batch: ProducerBatch, partition_count: int, compression: Literal["lz4"] | None
 ) -> list[Share]:
     """Nothing if every record stays. One does if it has no key, or was sent to its partition."""
-    here, pinned = batch.lane.partition.number, set(batch.pinned)
+    here, pinned = batch.queue.partition.number, set(batch.pinned)
     set_producer(batch.data, -1, -1, -1)  # A cursor checks the CRC, which this writes.
     by_number: dict[int, list[Record]] = defaultdict(list)
     for record in RecordCursor(batch.data, "", here, 0):

@@ -17,8 +17,8 @@ class TransactionState:
     ticket: TransactionTicket | None = None
     """It has one once it has begun."""
 
-    wanted: dict["TransactionalQueue", None] = field(default_factory=dict)
-    enrolled: set[PartitionId] = field(default_factory=set)
+    to_add: dict["TransactionalQueue", None] = field(default_factory=dict)
+    added: set[PartitionId] = field(default_factory=set)
     has_sends: bool = False
     failure: Error | None = None
     """Why it can no longer be committed."""
@@ -41,43 +41,43 @@ class TransactionalQueue(PartitionQueue):
         current: Callable[[], TransactionState],
         topic: TopicInfo,
         number: int,
-        slots: TopicBatches,
+        topic_batches: TopicBatches,
         metadata: MetadataCache,
     ) -> None:
-        super().__init__(topic, number, slots, metadata)
+        super().__init__(topic, number, topic_batches, metadata)
         self._current = current
-        self._attempt = TransactionState()
+        self._transaction = TransactionState()
 
     @property
     def may_send(self) -> bool:
-        return self.partition in self._attempt.enrolled and not self._broken and super().may_send
+        return self.partition in self._transaction.added and not self._broken and super().may_send
 
-    def awaits_enrolment(self) -> bool:
-        attempt = self._current()
-        if self._attempt is not attempt:
-            assert attempt.ticket is not None, "a record was taken outside a transaction"
-            self._attempt, attempt.has_sends = attempt, True
-            self._number_under(attempt.ticket.producer_id, attempt.ticket.epoch)
-        if self.partition in attempt.enrolled:
+    def must_join_transaction(self) -> bool:
+        transaction = self._current()
+        if self._transaction is not transaction:
+            assert transaction.ticket is not None, "a record was taken outside a transaction"
+            self._transaction, transaction.has_sends = transaction, True
+            self._number_under(transaction.ticket.producer_id, transaction.ticket.epoch)
+        if self.partition in transaction.added:
             return False
-        attempt.wanted[self] = None
+        transaction.to_add[self] = None
         return True
 
-    def answered(self, batch: ProducerBatch, error: Error | None, now: float) -> bool:
+    def on_reply(self, batch: ProducerBatch, error: Error | None, now: float) -> bool:
         if isinstance(error, NotEnrolled | Fenced) and not batch.resolved:
             # The leader is new, or the transaction has ended. The coordinator will say which.
-            self._attempt.enrolled.discard(self.partition)
+            self._transaction.added.discard(self.partition)
             error = Unavailable(str(error), maybe_written=error.maybe_written)
-        return super().answered(batch, error, now)
+        return super().on_reply(batch, error, now)
 
     def resolve(self, batch: ProducerBatch, succeeded: bool) -> None:
-        if batch.outcome.error is not None:
-            self._current().fail(batch.outcome.error)
+        if batch.result.error is not None:
+            self._current().fail(batch.result.error)
         super().resolve(batch, succeeded)
 
     def break_sequence(self) -> None:
         super().break_sequence()
-        self._attempt.fail(
+        self._transaction.fail(
             OutOfSequence(
                 f"Partition {self.partition.number} of topic {self.topic.name!r} no longer has "
                 "all the records that it was sent."

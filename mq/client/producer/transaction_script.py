@@ -37,22 +37,22 @@ class TransactionScript:
             )
         self._transactor = transactor
         self._participant = participant
-        self._attempt = TransactionState()
+        self._transaction = TransactionState()
 
     def enter(self) -> TransactionSteps[None]:
-        if self._attempt.ticket is not None:
+        if self._transaction.ticket is not None:
             raise InvalidConfig("A transaction is used once. Call producer.transaction() again.")
         try:
-            yield TransactionStep(self._transactor.begin(self._attempt))
+            yield TransactionStep(self._transactor.begin(self._transaction))
             if self._participant:
                 self._participant.enlist(self)
         except GeneratorExit:
             raise
         except BaseException:
-            yield from self.forgo()
+            yield from self.cancel_entry()
             raise
 
-    def forgo(self) -> TransactionSteps[None]:
+    def cancel_entry(self) -> TransactionSteps[None]:
         """It cannot begin. Take back the records in hand, or the next would commit past them."""
         if self._participant and not self._participant.is_enlisted:
             self._participant.enlist(self)
@@ -63,7 +63,7 @@ class TransactionScript:
         try:
             if participant:
                 contribution = yield TransactionStep(participant.contribute(), on_consumer=True)
-            yield TransactionStep(self._transactor.commit(self._attempt, contribution))
+            yield TransactionStep(self._transactor.commit(self._transaction, contribution))
             yield from self._tell_consumer("committed")
         except GeneratorExit:
             raise
@@ -85,15 +85,15 @@ class TransactionScript:
 
     def fail(self, error: Error) -> None:
         """One of its sends has failed unseen, so `commit` must abort."""
-        self._attempt.fail(error)
+        self._transaction.fail(error)
 
     def is_committed(self, timeout: float) -> Operation[bool]:
-        return self._transactor.is_committed(self._attempt, timeout)
+        return self._transactor.is_committed(self._transaction, timeout)
 
     def _abort_producer(self) -> TransactionSteps[TransactionResult]:
-        outcome: TransactionResult = "aborted" if self._attempt.request is None else "unknown"
+        outcome: TransactionResult = "aborted" if self._transaction.request is None else "unknown"
         with suppress(ClientClosed):
-            outcome = yield TransactionStep(self._transactor.give_up(self._attempt))
+            outcome = yield TransactionStep(self._transactor.give_up(self._transaction))
         return outcome
 
     def _tell_consumer(self, outcome: TransactionResult) -> TransactionSteps[None]:

@@ -38,10 +38,10 @@ from mq.protocol.transactions import (
     TransactionTicket,
 )
 
-_PARTING_SECONDS = 2.0
+_ABORT_WAIT_SECONDS = 2.0
 """How long an abort holds up its caller. The coordinator's timeout stands behind it."""
 
-_ENROL_SECONDS = 5.0
+_ADD_PARTITIONS_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Transactor:
     ) -> None:
         self._session = session
         self._name = settings.transactional_id
-        self._attempt = TransactionState(is_over=True, ended=Ended("aborted"))
+        self._transaction = TransactionState(is_over=True, ended=Ended("aborted"))
         self._sender = Sender(session, sending, wait, partial(TransactionalQueue, self._current))
         self.accumulator = self._sender.accumulator
         self.accumulator.refuse(_outside())
@@ -69,117 +69,119 @@ class Transactor:
         self._ticket: TransactionTicket | None = None
         self._fenced: Fenced | None = None
         self._beginning: TransactionState | None = None
-        self._errand: Task[None] | None = None
+        self._task: Task[None] | None = None
         session.parts.append(self)
 
-    def begin(self, attempt: TransactionState) -> Operation[None]:
+    def begin(self, transaction: TransactionState) -> Operation[None]:
         """Only the first call asks the coordinator, and so fences the id's last owner."""
-        if self._beginning or not self._attempt.is_over:
+        if self._beginning or not self._transaction.is_over:
             raise InvalidConfig(
                 "This producer is in a transaction already, and transactions do not nest. Leave "
                 "that block first, or use another producer with a transactional_id of its own."
             )
-        session, self._beginning = self._session, attempt
+        session, self._beginning = self._session, transaction
         deadline = session.now + session.timeout
         try:
-            if not (yield from self._await_end(self._attempt, deadline)):
-                raise Unavailable(f"The last transaction has yet to end. {self._silence()}")
+            if not (yield from self._await_end(self._transaction, deadline)):
+                raise Unavailable(f"The last transaction has yet to end. {self._why_no_reply()}")
             if self._ticket is None and self._fenced is None:
                 yield from self._take_id(deadline)
         finally:
             self._beginning = None
         if self._fenced:
             raise copy_error(self._fenced, maybe_written=False)
-        self._drop_errand()
-        self._attempt, attempt.ticket = attempt, self._ticket
+        self._cancel_task()
+        self._transaction, transaction.ticket = transaction, self._ticket
         self.accumulator.refuse(None)
 
-    def commit(self, attempt: TransactionState, contribution: OffsetsToCommit) -> Operation[None]:
+    def commit(
+        self, transaction: TransactionState, contribution: OffsetsToCommit
+    ) -> Operation[None]:
         """Return once it is committed. After an error, call `give_up`."""
         session, (offsets, objection) = self._session, contribution
         self.accumulator.refuse(_outside())
-        has_work = attempt.has_sends or bool(offsets and offsets.commits)
+        has_work = transaction.has_sends or bool(offsets and offsets.commits)
         if has_work and objection:
-            attempt.fail(objection)
-        if attempt.failure is None:
+            transaction.fail(objection)
+        if transaction.failure is None:
             yield from self.accumulator.flush(math.inf)
-        if attempt.failure is not None:
-            yield from self.give_up(attempt)
-            raise self._refusal(attempt.failure)
+        if transaction.failure is not None:
+            yield from self.give_up(transaction)
+            raise self._refusal(transaction.failure)
         if not has_work:
-            attempt.is_over, attempt.ended = True, Ended("committed")
+            transaction.is_over, transaction.ended = True, Ended("committed")
             return
-        self._end(attempt, commit=True, offsets=offsets)
+        self._end(transaction, commit=True, offsets=offsets)
         deadline = session.now + session.timeout
-        while session.now < deadline and not (attempt.ended and attempt.ended.finished):
+        while session.now < deadline and not (transaction.ended and transaction.ended.finished):
             yield deadline
-        ended = attempt.ended
+        ended = transaction.ended
         if ended and ended.outcome == "committed":
             return
         if self._fenced:
             raise copy_error(self._fenced, self._fenced.maybe_written)
         if ended and ended.outcome == "aborted":
-            raise self._refusal(attempt.failure or TransactionAborted.because(ended.cause))
-        raise _unknown(ended.cause if ended else self._silence())
+            raise self._refusal(transaction.failure or TransactionAborted.because(ended.cause))
+        raise _unknown(ended.cause if ended else self._why_no_reply())
 
-    def give_up(self, attempt: TransactionState) -> Operation[TransactionResult]:
+    def give_up(self, transaction: TransactionState) -> Operation[TransactionResult]:
         """Abort the transaction, unless its commit has been asked for, and tell its outcome."""
-        if attempt.ticket is None:
+        if transaction.ticket is None:
             return "aborted"
-        if not attempt.is_over:
+        if not transaction.is_over:
             self.accumulator.refuse(_outside())
-            self.accumulator.fail_all(self._refusal(attempt.failure or "Its block raised."))
+            self.accumulator.fail_all(self._refusal(transaction.failure or "Its block raised."))
             self.accumulator.failures.dismiss()  # The block's exception stands for them.
-            if attempt.has_sends:
-                self._end(attempt, commit=False)
-                yield from self._await_end(attempt, self._parting_deadline())
+            if transaction.has_sends:
+                self._end(transaction, commit=False)
+                yield from self._await_end(transaction, self._abort_deadline())
             else:
-                attempt.is_over, attempt.ended = True, Ended("aborted")
-        if attempt.request is None or not attempt.request.commit:
+                transaction.is_over, transaction.ended = True, Ended("aborted")
+        if transaction.request is None or not transaction.request.commit:
             return "aborted"
-        return attempt.ended.outcome if attempt.ended else "unknown"
+        return transaction.ended.outcome if transaction.ended else "unknown"
 
-    def is_committed(self, attempt: TransactionState, timeout: float) -> Operation[bool]:
-        if not attempt.is_over:
+    def is_committed(self, transaction: TransactionState, timeout: float) -> Operation[bool]:
+        if not transaction.is_over:
             raise InvalidConfig("The transaction is not over. Ask after its `with` block.")
-        if attempt.request and not attempt.request.commit:
+        if transaction.request and not transaction.request.commit:
             return False
-        if not (yield from self._await_end(attempt, self._session.now + timeout)):
-            raise TimedOut(f"The outcome is still unknown. {self._silence()}")
-        assert attempt.ended is not None
-        if attempt.ended.outcome == "unknown":
-            raise _unknown(attempt.ended.cause)
-        return attempt.ended.outcome == "committed"
+        if not (yield from self._await_end(transaction, self._session.now + timeout)):
+            raise TimedOut(f"The outcome is still unknown. {self._why_no_reply()}")
+        assert transaction.ended is not None
+        if transaction.ended.outcome == "unknown":
+            raise _unknown(transaction.ended.cause)
+        return transaction.ended.outcome == "committed"
 
     def close(self) -> Operation[None]:
         """A transaction that is still open is aborted."""
-        if self._attempt.is_over:
-            yield from self._await_end(self._attempt, self._parting_deadline())
+        if self._transaction.is_over:
+            yield from self._await_end(self._transaction, self._abort_deadline())
         else:
-            self._attempt.fail(TransactionAborted.because("Its producer was closed."))
-            yield from self.give_up(self._attempt)
+            self._transaction.fail(TransactionAborted.because("Its producer was closed."))
+            yield from self.give_up(self._transaction)
         yield from self.accumulator.close()
 
     def advance(self) -> float:
-        attempt = self._attempt
-        if attempt.is_over:
+        transaction = self._transaction
+        if transaction.is_over:
             return math.inf
-        if attempt.failure is not None:
-            if attempt.enrolled or attempt.wanted:
-                self._drop_errand()
-                self.accumulator.refuse(refusal := self._refusal(attempt.failure))
+        if transaction.failure is not None:
+            if transaction.added or transaction.to_add:
+                self._cancel_task()
+                self.accumulator.refuse(refusal := self._refusal(transaction.failure))
                 self.accumulator.fail_all(refusal)
-                attempt.enrolled.clear()
-                attempt.wanted.clear()
-        elif attempt.wanted and (self._errand is None or self._errand.done):
-            self._errand = self._session.spawn(self._enrol(attempt))
+                transaction.added.clear()
+                transaction.to_add.clear()
+        elif transaction.to_add and (self._task is None or self._task.done):
+            self._task = self._session.spawn(self._add_partitions(transaction))
         return math.inf
 
     def abort(self, error: Error) -> None:
-        self._attempt.fail(error)
+        self._transaction.fail(error)
 
     def _current(self) -> TransactionState:
-        return self._attempt
+        return self._transaction
 
     def _take_id(self, deadline: float) -> Operation[None]:
         if not self._init.owner:
@@ -197,57 +199,59 @@ class Transactor:
     def _ask_for_id(self, deadline: float) -> Operation[TransactionTicket | IdInUse]:
         return calls.ask_coordinator(self._session, self._init, deadline)
 
-    def _enrol(self, attempt: TransactionState) -> Operation[None]:
+    def _add_partitions(self, transaction: TransactionState) -> Operation[None]:
         session, backoff = self._session, Backoff()
-        while attempt.wanted:
-            asked = {lane: lane.partition for lane in attempt.wanted}
-            request = AddPartitionsToTransaction(self._claim(attempt), tuple(asked.values()))
-            deadline = session.now + min(_ENROL_SECONDS, session.timeout / 2)
+        while transaction.to_add:
+            asked = {queue: queue.partition for queue in transaction.to_add}
+            request = AddPartitionsToTransaction(self._claim(transaction), tuple(asked.values()))
+            deadline = session.now + min(_ADD_PARTITIONS_SECONDS, session.timeout / 2)
             try:
                 missed = set((yield from calls.ask_coordinator(session, request, deadline)).missed)
             except Error as error:
                 if not error.retriable:
                     self._fenced = error if isinstance(error, Fenced) else self._fenced
-                    attempt.fail(error.with_traceback(None))
+                    transaction.fail(error.with_traceback(None))
                     return
-                for lane in asked:
-                    lane.last_error = copy_error(error, maybe_written=False)
+                for queue in asked:
+                    queue.last_error = copy_error(error, maybe_written=False)
                 continue
-            for lane, partition in asked.items():
-                if partition not in missed or not lane.unresolved():
-                    del attempt.wanted[lane]
+            for queue, partition in asked.items():
+                if partition not in missed or not queue.unresolved():
+                    del transaction.to_add[queue]
                 if partition not in missed:
-                    attempt.enrolled.add(partition)
-                    self._sender.queue(lane)
+                    transaction.added.add(partition)
+                    self._sender.schedule(queue)
             if missed:
                 session.metadata.request_update()
                 yield from calls.sleep(session, session.now + backoff.next())
 
     def _end(
-        self, attempt: TransactionState, commit: bool, offsets: GroupOffsets | None = None
+        self, transaction: TransactionState, commit: bool, offsets: GroupOffsets | None = None
     ) -> None:
-        attempt.is_over = True
-        attempt.enrolled.clear()
-        attempt.request = EndTransaction(self._claim(attempt), commit, offsets)
-        self._drop_errand()
-        self._errand = self._session.spawn(self._pursue(attempt, attempt.request))
+        transaction.is_over = True
+        transaction.added.clear()
+        transaction.request = EndTransaction(self._claim(transaction), commit, offsets)
+        self._cancel_task()
+        self._task = self._session.spawn(self._end_until_finished(transaction, transaction.request))
 
-    def _pursue(self, attempt: TransactionState, request: EndTransaction) -> Operation[None]:
-        while not (attempt.ended and attempt.ended.finished):
+    def _end_until_finished(
+        self, transaction: TransactionState, request: EndTransaction
+    ) -> Operation[None]:
+        while not (transaction.ended and transaction.ended.finished):
             try:
                 ended = yield from calls.ask_coordinator(self._session, request, math.inf)
             except Fenced as error:
                 self._fenced = error.with_traceback(None)
                 ended = Ended("unknown" if error.maybe_written else "aborted", str(error))
             except Error as error:
-                attempt.fail(error.with_traceback(None))
+                transaction.fail(error.with_traceback(None))
                 if request.commit:  # An earlier try may have decided it, which an abort will tell.
                     request = EndTransaction(request.claim, commit=False)
                     continue
                 ended = Ended("unknown", str(error))
-            if attempt.ended is None:
+            if transaction.ended is None:
                 self._adopt(ended.next)
-            attempt.ended = replace(attempt.ended or ended, finished=ended.finished)
+            transaction.ended = replace(transaction.ended or ended, finished=ended.finished)
             self._session.again()
 
     def _adopt(self, ticket: TransactionTicket | None) -> None:
@@ -256,21 +260,21 @@ class Transactor:
         if ticket is None:
             self._init = replace(self._init, owner="", replaces=self._init.owner)
 
-    def _await_end(self, attempt: TransactionState, deadline: float) -> Operation[bool]:
-        while attempt.ended is None and self._session.now < deadline:
+    def _await_end(self, transaction: TransactionState, deadline: float) -> Operation[bool]:
+        while transaction.ended is None and self._session.now < deadline:
             yield deadline
-        return attempt.ended is not None
+        return transaction.ended is not None
 
-    def _parting_deadline(self) -> float:
-        return self._session.now + min(_PARTING_SECONDS, self._session.timeout)
+    def _abort_deadline(self) -> float:
+        return self._session.now + min(_ABORT_WAIT_SECONDS, self._session.timeout)
 
-    def _claim(self, attempt: TransactionState) -> TransactionRef:
-        assert attempt.ticket is not None
-        return TransactionRef(self._name, self._init.owner, attempt.ticket.number)
+    def _claim(self, transaction: TransactionState) -> TransactionRef:
+        assert transaction.ticket is not None
+        return TransactionRef(self._name, self._init.owner, transaction.ticket.number)
 
-    def _drop_errand(self) -> None:
-        if self._errand is not None:
-            self._errand.cancelled, self._errand = True, None
+    def _cancel_task(self) -> None:
+        if self._task is not None:
+            self._task.cancelled, self._task = True, None
 
     def _refusal(self, cause: Error | str) -> Error:
         if self._fenced:
@@ -279,7 +283,7 @@ class Transactor:
             return copy_error(cause, maybe_written=False)
         return TransactionAborted.because(cause)
 
-    def _silence(self) -> str:
+    def _why_no_reply(self) -> str:
         outage = self._session.metadata.outage()
         return str(outage or "The coordinator does not answer. See `mq cluster health`.")
 

@@ -36,8 +36,8 @@ class CallbackThread:
         self._thread: threading.Thread | None = None
         self._began_at, self._reported = math.inf, -math.inf
         self._is_closed = False
-        self._started, self._bell = threading.Lock(), threading.Lock()
-        self._bell.acquire()
+        self._started, self._wakeup = threading.Lock(), threading.Lock()
+        self._wakeup.acquire()
 
     @property
     def is_idle(self) -> bool:
@@ -47,7 +47,7 @@ class CallbackThread:
         if not self._session.callbacks:
             return
         if self._started.locked() or not self._started.acquire(blocking=False):
-            self._ring()
+            self._signal_wakeup()
             return
         shutdown.clients.add(self)
         try:
@@ -56,10 +56,10 @@ class CallbackThread:
             self._run_due()
             self._started.release()
 
-    def wait(self, timeout: float = math.inf, patience: float = 0.0) -> bool:
+    def wait(self, timeout: float = math.inf, min_wait: float = 0.0) -> bool:
         """Until the callbacks now due have run, or one is stuck on a lock. False if time ran out.
 
-        `patience` is the least time for which it waits on any one of them.
+        `min_wait` is the least time for which it waits on any one of them.
         """
         if self.is_idle or threading.current_thread() is self._thread:
             return True
@@ -71,12 +71,12 @@ class CallbackThread:
             is_reported = began_at == self._reported
             if (is_queued or is_reported) and _is_at_work(self._thread):
                 seen_at_work = now
-            elif is_reported and not patience:
+            elif is_reported and not min_wait:
                 return True
-            if now > max(began_at, seen_at_work) + max(STUCK_SECONDS, patience):
+            if now > max(began_at, seen_at_work) + max(STUCK_SECONDS, min_wait):
                 self._report(began_at)
                 return True
-            if now > began_at + max(LONGEST_SECONDS, patience) or (is_queued and now > deadline):
+            if now > began_at + max(LONGEST_SECONDS, min_wait) or (is_queued and now > deadline):
                 return False
             if not is_queued:
                 is_queued = True
@@ -89,10 +89,10 @@ class CallbackThread:
         """Those that are due still run."""
         self._is_closed = True
         self.wake()
-        self._ring()
+        self._signal_wakeup()
 
     def flush_at_exit(self, timeout: float) -> None:
-        self.wait(timeout, patience=self._session.timeout)
+        self.wait(timeout, min_wait=self._session.timeout)
 
     def close_at_exit(self) -> None:
         self.flush_at_exit(math.inf)
@@ -111,10 +111,10 @@ class CallbackThread:
                 STUCK_SECONDS,
             )
 
-    def _ring(self) -> None:
-        if self._bell.locked():
+    def _signal_wakeup(self) -> None:
+        if self._wakeup.locked():
             with suppress(RuntimeError):  # Somebody else has just rung.
-                self._bell.release()
+                self._wakeup.release()
 
     def _serve(self) -> None:
         if not green_threads.threads_are_green():
@@ -122,7 +122,7 @@ class CallbackThread:
             signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
         while True:
             self._run_due()
-            if self._is_closed or not self._bell.acquire(timeout=_IDLE_SECONDS):
+            if self._is_closed or not self._wakeup.acquire(timeout=_IDLE_SECONDS):
                 shutdown.clients.discard(self)
                 self._started.release()
                 if not (self._session.callbacks and self._started.acquire(blocking=False)):

@@ -51,7 +51,7 @@ class Driver:
         self._session = session
         self._max_callbacks = max_callbacks
         self._thread: threading.Thread | None = None
-        self._alarm: int | None = None
+        self._wake_fd: int | None = None
         self._asleep_until = self._served_at = -math.inf
         self._ended: str | None = None
         self._is_green = self._is_turning = self._has_stopped = False
@@ -77,7 +77,7 @@ class Driver:
         done.acquire()
         task = self._session.spawn(operation, done.release)
         try:
-            self._prompt()
+            self._request_turn()
             if not task.done:
                 self._check_open()
                 self._wait(done, lambda: task.done)
@@ -89,15 +89,15 @@ class Driver:
     def pump(self) -> None:
         """Let the session act on what has happened."""
         if self.is_running and not self._is_within_turn():
-            self._prompt()
+            self._request_turn()
             self._let_others_run()
 
     def wake(self) -> None:
         """Have the background thread take a turn. Safe in a signal handler and in a finalizer."""
-        if self._alarm is not None:
+        if self._wake_fd is not None:
             with self._wake_lock:
-                if self._alarm is not None:
-                    os.eventfd_write(self._alarm, 1)
+                if self._wake_fd is not None:
+                    os.eventfd_write(self._wake_fd, 1)
 
     def await_callbacks(self, timeout: float = math.inf) -> bool:
         """Wait until the callbacks now due have run, unless one is stuck. False if time ran out."""
@@ -120,7 +120,7 @@ class Driver:
 
     def disown(self) -> None:
         self._ended = "This client was in use before a fork. Make a new one in the child."
-        self._thread = self._alarm = None
+        self._thread = self._wake_fd = None
         self._has_stopped = True
         self._session.callbacks.clear()
         self.on_fork()
@@ -157,9 +157,9 @@ class Driver:
 
     def _is_within_turn(self) -> bool:
         """Whether this is a signal handler that has struck in one all the same."""
-        return self._is_turning and self._turner is threading.current_thread()
+        return self._is_turning and self._turning_thread is threading.current_thread()
 
-    def _prompt(self) -> None:
+    def _request_turn(self) -> None:
         """Have a turn taken, on this thread if that is safe."""
         if not self._is_green and _may_be_interrupted():
             self.wake()
@@ -172,14 +172,14 @@ class Driver:
         if self._is_green:
             green_threads.give_way()
 
-    def _wait(self, bell: threading.Lock, is_over: Callable[[], bool]) -> None:
+    def _wait(self, done: threading.Lock, is_over: Callable[[], bool]) -> None:
         while not is_over():
             seconds = green_threads.SIGNAL_CHECK_SECONDS
             is_absent = time.monotonic() > self._served_at + _ABSENT_SECONDS
             if is_absent or threading.current_thread() is self._thread:
                 self._stand_in()
                 seconds = _STAND_IN_SECONDS
-            bell.acquire(timeout=seconds)
+            done.acquire(timeout=seconds)
 
     def _stand_in(self) -> None:
         uninterrupted(self._turn_for_caller)
@@ -192,7 +192,7 @@ class Driver:
         if self._ended is not None:
             return
         try:
-            self._turner, self._is_turning = threading.current_thread(), True
+            self._turning_thread, self._is_turning = threading.current_thread(), True
             self._links.pump()
         except BaseException as error:
             self._ended = f"This client was cut short by {error!r}. Make a new one."
@@ -221,15 +221,17 @@ class Driver:
             block_signals()
             shutdown.masked_threads.add(thread)
         try:
-            alarm = self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-            fds = self._links.fileno(), alarm
+            wake_fd = self._wake_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            fds = self._links.fileno(), wake_fd
             while self._ended is None:
                 try:
                     uninterrupted(self._turn_in_background)
                     self._callbacks.wake()
                     seconds = max(self._asleep_until - time.monotonic(), 0)
-                    if self._ended is None and self._alarm in green_threads.readable(fds, seconds):
-                        os.eventfd_read(alarm)
+                    if self._ended is None and self._wake_fd in green_threads.readable(
+                        fds, seconds
+                    ):
+                        os.eventfd_read(wake_fd)
                 except BaseException as error:
                     if not green_threads.pass_to_main(error):
                         raise
@@ -237,13 +239,13 @@ class Driver:
             self._ended = self._ended or "This client's thread has failed. Make a new one."
             shutdown.masked_threads.discard(thread)
             self._stop()
-            self._close_alarm()
+            self._close_wake_fd()
 
-    def _close_alarm(self) -> None:
-        if self._alarm is not None:
+    def _close_wake_fd(self) -> None:
+        if self._wake_fd is not None:
             with self._wake_lock:
-                alarm, self._alarm = self._alarm, None
-            os.close(alarm)
+                wake_fd, self._wake_fd = self._wake_fd, None
+            os.close(wake_fd)
 
     def _stop(self) -> None:
         if not self._has_stopped:

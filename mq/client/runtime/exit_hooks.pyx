@@ -29,7 +29,7 @@ cdef extern from *:
     int on_exit(void (*)(int, void*) noexcept nogil, void*)
 
 cdef pid_t failed = 0, deferring = 0
-cdef int bell
+cdef int wake_fd
 cdef timer_t timer
 cdef itimerspec grace
 
@@ -58,14 +58,14 @@ def sigterm_is_free():
 
 
 def defer_sigterm(int eventfd, int seconds):
-    global bell, deferring
+    global wake_fd, deferring
     cdef sigevent event
     cdef sigaction_t action
     memset(&event, 0, sizeof(event))
     event.sigev_notify, event.sigev_signo = SIGEV_SIGNAL, SIGTERM
     if timer_create(CLOCK_MONOTONIC, &event, &timer):
         PyErr_SetFromErrno(OSError)
-    bell, deferring, grace.it_value.tv_sec = eventfd, getpid(), seconds
+    wake_fd, deferring, grace.it_value.tv_sec = eventfd, getpid(), seconds
     memset(&action, 0, sizeof(action))
     action.sa_handler, action.sa_flags = _on_sigterm, SA_RESETHAND | SA_RESTART
     sigaction(SIGTERM, &action, NULL)
@@ -75,7 +75,7 @@ cdef void _on_sigterm(int number) noexcept nogil:
     global errno
     cdef uint64_t one = 1
     cdef int interrupted_errno = errno
-    # A child inherits this handler, and neither the timer nor whoever waits for the bell.
-    if deferring != getpid() or timer_settime(timer, 0, &grace, NULL) or write(bell, &one, 8) < 0:
+    # A child inherits this handler, and neither the timer nor whoever waits on `wake_fd`.
+    if deferring != getpid() or timer_settime(timer, 0, &grace, NULL) or write(wake_fd, &one, 8) < 0:
         kill(getpid(), SIGTERM)
     errno = interrupted_errno

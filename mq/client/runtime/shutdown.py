@@ -81,9 +81,9 @@ def register(client: Client) -> None:
             os._exit = partial(_exit, os._exit)
         if is_worker and sigterm_is_free():
             with suppress(RuntimeError):  # It is exiting already.
-                bell = os.eventfd(0, os.EFD_CLOEXEC)
-                threading.Thread(None, _await_sigterm, "mq-sigterm", [bell], daemon=True).start()
-                defer_sigterm(bell, _SIGTERM_GRACE_SECONDS)
+                wake_fd = os.eventfd(0, os.EFD_CLOEXEC)
+                threading.Thread(None, _await_sigterm, "mq-sigterm", [wake_fd], daemon=True).start()
+                defer_sigterm(wake_fd, _SIGTERM_GRACE_SECONDS)
 
 
 def abandon(failures: UnseenFailures, session: Session) -> None:
@@ -166,13 +166,13 @@ def _exit(exit_now: Callable[[int], NoReturn], status: int) -> NoReturn:
         exit_now(status or int(has_failed()))
 
 
-def _await_sigterm(bell: int) -> None:
+def _await_sigterm(wake_fd: int) -> None:
     """Leaving `with Pool()` terminates the workers, though their tasks have all returned."""
     pid = os.getpid()
     if not green_threads.threads_are_green():
         block_signals()
         masked_threads.add(threading.current_thread())
-    while not green_threads.readable([bell], 3600):
+    while not green_threads.readable([wake_fd], 3600):
         pass
     if os.getpid() != pid:  # Green threads live on in a forked child.
         return
