@@ -20,8 +20,7 @@ if TYPE_CHECKING:
     from mq.client.consumer.api import Consumer
     from mq.client.consumer.dead_letters import DeadLetter
     from mq.client.producer.api import Producer
-    from mq.client.producer.delivery import Delivery
-    from mq.client.producer.failures import Receipt
+    from mq.client.producer.delivery import Delivery, Receipt
     from mq.client.producer.transaction_api import Transaction
     from mq.protocol.control import CoordinatorStatus, Election, NodeInfo, PossibleLoss
     from mq.protocol.errors import (
@@ -142,7 +141,7 @@ _MODULES = {
     "PossibleLoss": "protocol.control",
     "Principal": "protocol.principals",
     "Producer": "client.producer.api",
-    "Receipt": "client.producer.failures",
+    "Receipt": "client.producer.delivery",
     "Record": "records",
     "Rule": "protocol.principals",
     "TopicDescription": "client.admin.descriptions",

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 from mq.aio.driver import Driver, resolve
 from mq.client.producer.accumulator import RecordAccumulator
-from mq.client.producer.delivery import Delivery
-from mq.client.producer.failures import BatchResult, Receipt
+from mq.client.producer.delivery import Delivery, Receipt
 from mq.protocol.errors import InvalidConfig
 
 log = logging.getLogger("mq")
@@ -17,7 +16,7 @@ log = logging.getLogger("mq")
 T = TypeVar("T")
 
 
-def refuse_to_block(outcome: BatchResult, timeout: float | None) -> None:
+def refuse_to_block(operation: object) -> None:
     raise InvalidConfig("This delivery is not done yet. Await it: `receipt = await delivery`.")
 
 

@@ -1,15 +1,12 @@
 from asyncio import AbstractEventLoop
-from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
-from datetime import datetime
+from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Generic, Self, final
 
 from mq.aio.confirmations import DeliveryWaiter
-from mq.aio.driver import Driver
 from mq.aio.waiting_sends import WaitingSends
 from mq.client.consumer.unfinished import UnfinishedRecords
-from mq.client.producer.append import TopicBatches, _Field
-from mq.client.producer.arguments import K, V
-from mq.client.producer.failures import Receipt
+from mq.client.producer.arguments import Field, K, V
+from mq.client.producer.delivery import Receipt
 from mq.protocol.errors import Error
 from mq.records import Record, RecordCursor
 
@@ -42,28 +39,16 @@ class Delivery:
 class AsyncAppender(Generic[K, V]):
     def __init__(
         self,
-        batches_by_topic: dict[str, TopicBatches],
-        serializer: Callable[[V], _Field] | None,
-        key_serializer: Callable[[K], _Field] | None,
-        waiting_sends: WaitingSends,
-        driver: Driver,
+        serializer: Callable[[V], Field] | None,
+        key_serializer: Callable[[K], Field] | None,
+        waiting: WaitingSends,
+        pump: Callable[[], object],
+        time_slice: TimeSlice,
         waiter: DeliveryWaiter,
     ) -> None: ...
-    async def send(
-        self,
-        topic: str,
-        value: V | None,
-        key: K | None = None,
-        *,
-        headers: Mapping[str, _Field] | Iterable[tuple[str, _Field]] | None = None,
-        partition: int | None = None,
-        timestamp: int | datetime | None = None,
-    ) -> Delivery:
-        """Queue a copy of one record. It waits only for a new topic, or for room in the buffer."""
-    async def send_many(
-        self, topic: str, values: Iterable[V | None], keys: Iterable[K | None] | None = None
-    ) -> Delivery:
-        """Queue a record for each value, and return one `Delivery` for them all."""
+    send: Any
+    send_many: Any
+    """`Producer` has their signatures."""
 
 @final
 class RecordIterator:

@@ -97,16 +97,18 @@ cdef class Delivery:
 
 
 cdef class AsyncAppender(Appender):
+    """The body of `mq.aio.Producer.send`. producer.py has its manual."""
+
     cdef TimeSlice time_slice
     cdef dict waiting_sends
     cdef object waiter
 
-    def __init__(self, batches_by_topic, serializer, key_serializer, waiting_sends, driver, waiter):
-        super().__init__(batches_by_topic, serializer, key_serializer, waiting_sends.send, driver.pump)
-        self.time_slice, self.waiting_sends, self.waiter = driver.turn, waiting_sends.by_topic, waiter
+    def __init__(self, serializer, key_serializer, waiting, pump, time_slice, waiter):
+        batches_by_topic = waiting.accumulator.batches_by_topic
+        super().__init__(batches_by_topic, serializer, key_serializer, waiting.send, pump)
+        self.time_slice, self.waiting_sends, self.waiter = time_slice, waiting.by_topic, waiter
 
     async def send(self, topic, value, key=None, *, headers=None, partition=None, timestamp=None):
-        """Queue a copy of one record, and return its `Delivery`."""
         self.time_slice.begin()
         queued = self._send(topic, value, key, headers, partition, timestamp)
         if type(queued) is not CoreDelivery:
@@ -116,7 +118,6 @@ cdef class AsyncAppender(Appender):
         return self._delivery(queued)
 
     async def send_many(self, topic, values, keys=None):
-        """Queue a record for each value, and return one `Delivery` for them all."""
         cdef BulkDelivery bulk = BulkDelivery.__new__(BulkDelivery)
         self.time_slice.begin()
         pairs = paired(values, keys)
@@ -139,7 +140,9 @@ cdef class AsyncAppender(Appender):
         return self._delivery(bulk)
 
     cdef _batches_for(self, topic):
-        return None if self.waiting_sends and topic in self.waiting_sends else self.batches_by_topic.get(topic)
+        if self.waiting_sends and topic in self.waiting_sends:
+            return None
+        return self.batches_by_topic.get(topic)
 
     cdef Delivery _delivery(self, CoreDelivery inner):
         cdef Delivery delivery = Delivery.__new__(Delivery)

@@ -2,14 +2,15 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from types import TracebackType
 from typing import Any, Literal, Self
 
 from mq.aio.confirmations import DeliveryWaiter, refuse_to_block
 from mq.aio.consumer import Consumer
 from mq.aio.driver import Driver
-from mq.aio.fast_path import AsyncAppender
+from mq.aio.fast_path import AsyncAppender, Delivery
 from mq.aio.transaction import Transaction
 from mq.aio.waiting_sends import WaitingSends
 from mq.client import arguments
@@ -21,6 +22,7 @@ from mq.client.producer.sender import Sender
 from mq.client.producer.transaction_script import TransactionScript
 from mq.client.producer.transactions import Transactor
 from mq.client.runtime import shutdown
+from mq.client.runtime.facade import compiled_as
 from mq.client.runtime.session import Operation
 
 
@@ -57,9 +59,9 @@ class Producer(AsyncAppender[K, V]):
         )
         transactions = transaction_settings(transactional_id, transaction_timeout, settings)
         session = arguments.new_session(servers, timeout, credentials, transport)
-        wait = refuse_to_block
-        transactor = Transactor(session, settings, transactions, wait) if transactions else None
-        accumulator = (transactor or Sender(session, settings, wait)).accumulator
+        run = refuse_to_block
+        transactor = Transactor(session, settings, transactions, run) if transactions else None
+        accumulator = (transactor or Sender(session, settings, run)).accumulator
 
         def drain() -> Operation[None]:
             waiting.close()
@@ -79,13 +81,35 @@ class Producer(AsyncAppender[K, V]):
         waiting = self._waiting = WaitingSends(driver, accumulator)
         self._deliveries = DeliveryWaiter(driver, accumulator)
         super().__init__(
-            accumulator.batches_by_topic,
-            serializer,
-            key_serializer,
-            waiting,
-            driver,
-            self._deliveries,
+            serializer, key_serializer, waiting, driver.pump, driver.turn, self._deliveries
         )
+
+    @compiled_as(AsyncAppender.send)
+    async def send(
+        self,
+        topic: str,
+        value: V | None,
+        key: K | None = None,
+        *,
+        headers: Mapping[str, Field] | Iterable[tuple[str, Field]] | None = None,
+        partition: int | None = None,
+        timestamp: int | datetime | None = None,
+    ) -> Delivery:
+        """Queue a copy of one record, and return its `Delivery`.
+
+        It waits only for a new topic, or for room in the buffer. The record goes to `partition`,
+        or else to its key's, or else to any. `timestamp` is a `datetime` or milliseconds.
+        `UnknownTopic`, `MessageTooLarge` and `MissingKey` are raised here, and any later error by
+        the delivery.
+        """
+        raise NotImplementedError  # The body is in fast_path.pyx.
+
+    @compiled_as(AsyncAppender.send_many)
+    async def send_many(
+        self, topic: str, values: Iterable[V | None], keys: Iterable[K | None] | None = None
+    ) -> Delivery:
+        """Queue a record for each value, and return one `Delivery` for them all."""
+        raise NotImplementedError
 
     async def flush(self, timeout: Duration | None = None) -> None:
         """Wait for everything sent so far, and for its callbacks.

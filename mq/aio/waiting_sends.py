@@ -15,8 +15,7 @@ from mq.aio.driver import Driver, resolve
 from mq.client import arguments
 from mq.client.producer.accumulator import RecordAccumulator, still_waiting
 from mq.client.producer.append import PendingRecord
-from mq.client.producer.delivery import Delivery
-from mq.client.producer.failures import BatchResult
+from mq.client.producer.delivery import BatchResult, Delivery
 from mq.client.runtime.session import Operation, Task
 from mq.protocol.errors import ClientClosed, Error
 

@@ -11,8 +11,8 @@ from typing import Literal
 from mq.client.net import calls
 from mq.client.net.metadata import unknown_partition
 from mq.client.producer.append import BufferBudget, PendingRecord, TopicBatches
-from mq.client.producer.delivery import Delivery
-from mq.client.producer.failures import BatchResult, UnseenFailures, WaitForResult, copy_error
+from mq.client.producer.delivery import BatchResult, Delivery
+from mq.client.producer.failures import UnseenFailures, copy_error
 from mq.client.producer.partition_queue import PartitionQueue, ProducerBatch, QueueFactory
 from mq.client.producer.splitting import split
 from mq.client.runtime.session import Operation, Session
@@ -29,6 +29,9 @@ from mq.protocol.metadata import PartitionId
 
 _STICKY_TRIES = 32
 
+RunBlocking = Callable[[Operation[None]], object]
+"""Runs an operation while its caller's thread waits, as `Delivery.result` needs."""
+
 
 @dataclass(frozen=True)
 class ProducerSettings:
@@ -43,7 +46,7 @@ class RecordAccumulator:
         self,
         session: Session,
         settings: ProducerSettings,
-        wait: WaitForResult,
+        run_blocking: RunBlocking,
         on_change: Callable[[PartitionQueue], None],
         new_queue: QueueFactory,
     ) -> None:
@@ -60,7 +63,7 @@ class RecordAccumulator:
 
         self._session = session
         self._settings = settings
-        self._wait = wait
+        self._run_blocking = run_blocking
         self._on_change = on_change
         self._new_queue = new_queue
         self._refusal: Error | None = None
@@ -125,17 +128,6 @@ class RecordAccumulator:
     def close(self) -> Operation[None]:
         self._stop_appends()
         yield from self.flush(math.inf)
-
-    def wait_for(self, result: BatchResult, timeout: float) -> Operation[None]:
-        deadline = self._session.now + timeout
-        self.result_waiters += 1
-        try:
-            while not result.done:
-                if self._session.now >= deadline:
-                    raise still_waiting(timeout)
-                yield deadline
-        finally:
-            self.result_waiters -= 1
 
     def register_opened(self) -> None:
         """Take charge of the batches that `send` has opened."""
@@ -250,6 +242,21 @@ class RecordAccumulator:
                     del self._outgrown[name]
                     self._place_again(self._queues[name])
 
+    def _block_until_done(self, result: BatchResult, timeout: float) -> None:
+        """The one method that runs on the user's thread, outside the session."""
+        self._run_blocking(self._wait_for(result, timeout))
+
+    def _wait_for(self, result: BatchResult, timeout: float) -> Operation[None]:
+        deadline = self._session.now + timeout
+        self.result_waiters += 1
+        try:
+            while not result.done:
+                if self._session.now >= deadline:
+                    raise still_waiting(timeout)
+                yield deadline
+        finally:
+            self.result_waiters -= 1
+
     def _place_again(self, queues: list[PartitionQueue]) -> None:
         topic = queues[0].topic
         # Another thread may have chosen a partition and have yet to append. It finds these shut.
@@ -352,7 +359,9 @@ class RecordAccumulator:
             self.batches_by_topic[topic.name] = topic_batches
 
     def _new_topic_batches(self, topic: TopicInfo) -> TopicBatches:
-        topic_batches = TopicBatches(self.budget, partial(BatchResult, topic.name, self._wait))
+        topic_batches = TopicBatches(
+            self.budget, partial(BatchResult, topic.name, self._block_until_done)
+        )
         topic_batches.sticky = self._session.random.randrange(len(topic.partitions))
         return topic_batches
 

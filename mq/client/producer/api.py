@@ -3,7 +3,8 @@
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from functools import partial
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -16,13 +17,13 @@ from mq.client.producer.accumulator import RecordAccumulator
 from mq.client.producer.append import Appender, PendingRecord
 from mq.client.producer.arguments import Field, K, V, producer_settings, transaction_settings
 from mq.client.producer.delivery import Delivery
-from mq.client.producer.failures import BatchResult
 from mq.client.producer.sender import Sender
 from mq.client.producer.transaction_api import Transaction
 from mq.client.producer.transaction_script import TransactionScript
 from mq.client.producer.transactions import Transactor
 from mq.client.runtime import shutdown
 from mq.client.runtime.driver import Driver
+from mq.client.runtime.facade import compiled_as
 from mq.client.runtime.session import Operation, Session
 from mq.protocol.errors import TimedOut
 
@@ -68,9 +69,6 @@ class Producer(Appender[K, V]):
         driver = self._driver = Driver(session, _MAX_CALLBACKS)
 
         # Nothing that the driver holds refers to the producer, so one that is dropped is closed.
-        def wait(outcome: BatchResult, timeout: Duration | None) -> None:
-            driver.run(accumulator.wait_for(outcome, wait_seconds(timeout)))
-
         def send_slowly(topic: str, record: PendingRecord) -> Delivery:
             if sys.is_finalizing():
                 shutdown.fail("A record was sent after the interpreter had shut down, and is lost.")
@@ -78,8 +76,10 @@ class Producer(Appender[K, V]):
                 arguments.topic_name(topic)
             return driver.run(accumulator.send(topic, record))
 
-        transactor = Transactor(session, settings, transactions, wait) if transactions else None
-        accumulator = (transactor or Sender(session, settings, wait)).accumulator
+        transactor = (
+            Transactor(session, settings, transactions, driver.run) if transactions else None
+        )
+        accumulator = (transactor or Sender(session, settings, driver.run)).accumulator
         drain = (transactor or accumulator).close
         self._transactor, self._accumulator, self._drain = transactor, accumulator, drain
         driver.on_fork = accumulator.batches_by_topic.clear
@@ -90,6 +90,33 @@ class Producer(Appender[K, V]):
         super().__init__(
             accumulator.batches_by_topic, serializer, key_serializer, send_slowly, driver.pump
         )
+
+    @compiled_as(Appender.send)
+    def send(
+        self,
+        topic: str,
+        value: V | None,
+        key: K | None = None,
+        *,
+        headers: Mapping[str, Field] | Iterable[tuple[str, Field]] | None = None,
+        partition: int | None = None,
+        timestamp: int | datetime | None = None,
+    ) -> Delivery:
+        """Queue a copy of one record, and return its `Delivery`.
+
+        It waits only for a new topic, or for room in the buffer. The record goes to `partition`,
+        or else to its key's, or else to any. `timestamp` is a `datetime` or milliseconds.
+        `UnknownTopic`, `MessageTooLarge` and `MissingKey` are raised here, and any later error by
+        the delivery.
+        """
+        raise NotImplementedError  # The body is in append.pyx.
+
+    @compiled_as(Appender.send_many)
+    def send_many(
+        self, topic: str, values: Iterable[V | None], keys: Iterable[K | None] | None = None
+    ) -> Delivery:
+        """Queue a record for each value, and return one `Delivery` for them all."""
+        raise NotImplementedError
 
     def flush(self, timeout: Duration | None = None) -> None:
         """Wait for everything sent so far, and for its callbacks.

@@ -1,15 +1,9 @@
-from collections.abc import Callable, Iterable, Mapping
-from datetime import datetime
-from typing import Generic, Self, TypeAlias, final
+from collections.abc import Callable
+from typing import Any, Generic, Self, final
 
-from typing_extensions import Buffer
-
-from mq.client.producer.arguments import K, V
-from mq.client.producer.delivery import Delivery
-from mq.client.producer.failures import BatchResult
+from mq.client.producer.arguments import Field, K, V
+from mq.client.producer.delivery import BatchResult, Delivery
 from mq.records import BatchBuilder
-
-_Field: TypeAlias = Buffer | str | None
 
 @final
 class PendingRecord:
@@ -49,12 +43,15 @@ class OpenBatch:
 
 @final
 class BufferBudget:
-    """A producer's `buffer_bytes`. A batch takes its builder's capacity from it."""
+    """A producer's `buffer_bytes`. A batch takes its builder's capacity from it.
+
+    Sending threads take bytes and fill `opened`. The accumulator drains that, and releases them.
+    """
 
     share_bytes: int
     """The most that a batch takes before its records need it."""
     sender_is_due: bool
-    """Whether the session will advance within `linger`, so a new batch need not be announced."""
+    """Whether the session will advance within `linger`, so `send` need not wake it."""
     closed: bool
     """Whether `send` must leave every record to the accumulator."""
     def __new__(cls, total_bytes: int) -> Self: ...
@@ -66,7 +63,10 @@ class BufferBudget:
 
 @final
 class TopicBatches:
-    """One topic's open batches. Any thread may open, grow and append to them at any time."""
+    """One topic's open batches. Any thread may open, grow and fill them at any time.
+
+    The accumulator drains them, in the session's turns.
+    """
 
     sticky: int
     """The partition for records without a key."""
@@ -81,26 +81,16 @@ class TopicBatches:
         """Takes a batch out of reach of `send`."""
 
 class Appender(Generic[K, V]):
+    """The compiled base of `Producer`. It calls `pump` when the session should take a turn."""
+
     def __init__(
         self,
         batches_by_topic: dict[str, TopicBatches],
-        serializer: Callable[[V], _Field] | None,
-        key_serializer: Callable[[K], _Field] | None,
+        serializer: Callable[[V], Field] | None,
+        key_serializer: Callable[[K], Field] | None,
         send_slowly: Callable[[str, PendingRecord], Delivery],
         pump: Callable[[], object],
     ) -> None: ...
-    def send(
-        self,
-        topic: str,
-        value: V | None,
-        key: K | None = None,
-        *,
-        headers: Mapping[str, _Field] | Iterable[tuple[str, _Field]] | None = None,
-        partition: int | None = None,
-        timestamp: int | datetime | None = None,
-    ) -> Delivery:
-        """Queue a copy of one record. It waits only for a new topic, or for room in the buffer."""
-    def send_many(
-        self, topic: str, values: Iterable[V | None], keys: Iterable[K | None] | None = None
-    ) -> Delivery:
-        """Queue a record for each value, and return one `Delivery` for them all."""
+    send: Any
+    send_many: Any
+    """`Producer` has their signatures."""

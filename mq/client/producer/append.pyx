@@ -1,7 +1,9 @@
-"""The fast path of `send`: a record goes into its partition's open batch.
+"""The body of `Producer.send`: a record goes into its partition's open batch.
 
-It takes no lock: each change runs no Python code, so the GIL makes it one step. It can also open
-and grow a batch. Whatever else a send needs is left to the accumulator.
+It runs on the user's threads and takes no lock: each change runs no Python code, so the GIL makes
+it one step. It can also open and grow a batch. A send that needs more (metadata, room in the
+buffer, or a full batch sealed) takes the slow path, `RecordAccumulator.send`.
+api.py has the manual of `send`, and append.pyi documents the classes here.
 """
 
 cimport cython
@@ -39,13 +41,13 @@ cdef enum:
 cdef int64_t LEAST_SECONDS = 100_000_000, MOST_SECONDS = 10_000_000_000
 cdef int64_t LAST_MS = 253_402_300_799_999  # The year 9999 ends.
 
-cdef dict in_hand = pending_sends.active_trackers
+cdef dict active_trackers = pending_sends.active_trackers
 
 
 cdef struct Field:
     const char* start
     Py_ssize_t size
-    Py_buffer* view
+    Py_buffer* view  # to be released, unless it is NULL
 
 
 cdef struct Fields:
@@ -155,7 +157,7 @@ cdef class BufferBudget:
 
 
 cdef inline Py_ssize_t _power_of_two(Py_ssize_t least) noexcept:
-    """The pool's blocks come in these sizes, so a batch may as well use all of one."""
+    """The pool's buffers come in these sizes, so a batch may as well use all of one."""
     cdef Py_ssize_t size = MIN_BATCH
     while size < least:
         size *= 2
@@ -184,7 +186,8 @@ cdef class TopicBatches:
     def close(self, OpenBatch batch not None):
         if batch.number < len(self.by_partition):
             self.by_partition[batch.number] = None
-        self.usual_bytes[batch.number] = max(batch.builder.size, self.usual_bytes[batch.number] // 2)
+        usual = self.usual_bytes[batch.number]
+        self.usual_bytes[batch.number] = max(batch.builder.size, usual // 2)
 
     def append(self, PendingRecord record not None, Py_ssize_t number, bint use_reserve):
         cdef Fields fields
@@ -296,10 +299,10 @@ cdef int64_t _timestamp(object given) except -1:
 
 
 cdef _hold_commits(sent):
-    """Have the commits of the records now in hand wait for a send."""
-    for forwards in list(in_hand):
-        if sent not in <set>forwards.noted:
-            forwards.note(sent)
+    """A consumer must not commit the records that it has just returned before this send is done."""
+    for tracker in list(active_trackers):
+        if sent not in <set>tracker.noted:
+            tracker.note(sent)
 
 
 cdef paired(values, keys):
@@ -316,22 +319,19 @@ cdef paired(values, keys):
 
 
 cdef class Appender:
-    def __init__(self, dict batches_by_topic not None, serializer, key_serializer, send_slowly, pump):
-        self.batches_by_topic, self.serializer, self.key_serializer = batches_by_topic, serializer, key_serializer
+    def __init__(self, batches_by_topic not None, serializer, key_serializer, send_slowly, pump):
+        self.batches_by_topic = batches_by_topic
+        self.serializer, self.key_serializer = serializer, key_serializer
         self.send_slowly, self.pump = send_slowly, pump
 
     @classmethod
     def __class_getitem__(cls, types):
         return GenericAlias(cls, types)
 
-    @cython.embedsignature(True)
     def send(self, topic, value, key=None, *, headers=None, partition=None, timestamp=None):
-        """Queue a copy of one record, and return its `Delivery`."""
         return self._send(topic, value, key, headers, partition, timestamp)
 
-    @cython.embedsignature(True)
     def send_many(self, topic, values, keys=None):
-        """Queue a record for each value, and return one `Delivery` for them all."""
         cdef BulkDelivery bulk = BulkDelivery.__new__(BulkDelivery)
         for value, key in paired(values, keys):
             bulk.include_last(self._send(topic, value, key, None, None, None))
@@ -375,11 +375,12 @@ cdef class Appender:
 
         if delivery is None:
             self.pumped_ms = now_ms
-            queued = self.send_slowly(topic, PendingRecord(value, key, encoded, number, fields.timestamp))
-            if in_hand:
-                _hold_commits((<Delivery>queued).batch_result if type(queued) is Delivery else queued)
+            record = PendingRecord(value, key, encoded, number, fields.timestamp)
+            queued = self.send_slowly(topic, record)
+            if active_trackers:
+                _hold_commits(queued._batch_result if type(queued) is Delivery else queued)
             return queued
-        if in_hand:
+        if active_trackers:
             _hold_commits(delivery.batch_result)
         if not 0 <= now_ms - self.pumped_ms < PUMP_EVERY_MS or (
             delivery.index == 0 and not batches.budget.sender_is_due

@@ -10,7 +10,7 @@ cdef class Delivery:
 
 @cython.final
 cdef class BulkDelivery(Delivery):
-    cdef list ranges  # its records, as stretches of neighbours in a batch
-    cdef dict latest  # by batch_result, the run that may still grow
+    cdef list ranges  # its records, as `RecordRange`s
+    cdef dict latest  # by batch result, the range that may still grow
 
     cdef include_last(self, Delivery delivery)

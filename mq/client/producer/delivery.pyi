@@ -1,15 +1,60 @@
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import final
 
 from mq.client.arguments import Duration
-from mq.client.producer.failures import BatchResult, Receipt
 from mq.protocol.errors import Error
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """Where a record was written."""
+
+    topic: str
+    partition: int
+    offset: int | None
+    """`None` with `acks=0`."""
+
+    timestamp: int
+
+@final
+class BatchResult:
+    """The session's turns complete it, and any thread may read it or add a callback.
+
+    It refers to no record data, so deliveries can be held for as long as one likes.
+    """
+
+    topic: str
+    partition: int
+    wait: Callable[[BatchResult, float], object]
+    """Blocks until the result is done, or raises after so many seconds."""
+    done: bool
+    base_offset: int | None
+    error: Error | None
+    count: int
+    """Its records, once it has failed."""
+    seen: set[int]
+    """The records, by their index in the batch, whose error the user has been given."""
+    read_by: object
+    callbacks: list[object]
+    def __init__(
+        self, topic: str, wait: Callable[[BatchResult, float], object], partition: int
+    ) -> None: ...
+    def split(self, parts: Sequence[tuple[int, Sequence[int]]]) -> list[BatchResult]:
+        """A result for each partition, given with the indexes of the records that go there."""
+    def successors(self) -> Collection[BatchResult]:
+        """Those that it has been split into."""
+    def finish(self) -> list[BatchResult]:
+        """Mark it as done. Returns it, and those of which it was the last unfinished part."""
+    def show_error(self, first: int, count: int) -> Error | None:
+        """The error of these records, which then counts as seen."""
+    def run_callback(self) -> None:
+        """Run the first that is left."""
 
 class Delivery:
     """The result of a send, once it is known."""
 
     @property
-    def _batch_result(self) -> BatchResult:
-        """Its batch's."""
+    def _batch_result(self) -> BatchResult: ...
     def done(self) -> bool:
         """Whether the send has succeeded or failed."""
     def result(self, timeout: Duration | None = None) -> Receipt:

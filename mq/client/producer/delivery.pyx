@@ -1,14 +1,133 @@
-"""`Delivery`: one record's share of its batch's batch_result. Every send makes one, so it is tiny."""
+"""What became of a send. A batch has one `BatchResult`, and each of its records a `Delivery`.
+
+They are Kafka's `ProduceRequestResult` and `FutureRecordMetadata`. Every send makes a `Delivery`,
+so it is tiny. delivery.pyi documents each call.
+"""
 
 cimport cython
+from libc.math cimport INFINITY
 
+import logging
 import time
+from contextvars import ContextVar
+from dataclasses import dataclass
 from itertools import count
 
-from mq.client.arguments import wait_seconds
+from mq.client.arguments import seconds, wait_seconds
+from mq.client.consumer import pending_sends
+
+log = logging.getLogger("mq")
+
+_in_callback = ContextVar("in_callback", default=False)
 
 
-# The only cycle ranges through an batch_result's callbacks, which are dropped once they have part.
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """Where a record was written."""
+
+    topic: str
+    partition: int
+    offset: int | None
+    """`None` with `acks=0`."""
+
+    timestamp: int
+
+
+@cython.final
+cdef class BatchResult:
+    cdef public object topic, partition, wait, base_offset, error, read_by
+    cdef public bint done
+    cdef public Py_ssize_t count
+    cdef readonly set seen
+    cdef readonly list callbacks
+    # If the batch was split when its topic grew: each record's new result and its index there.
+    # This one is then done once all those parts are, and has the first of their errors.
+    cdef list moved_to
+    cdef Py_ssize_t open_parts
+    cdef BatchResult whole  # Until it is done, the result that this one was split from.
+
+    def __init__(self, topic, wait, partition):
+        self.topic, self.wait, self.partition = topic, wait, partition
+        self.seen, self.callbacks, self.read_by = set(), [], False
+
+    def split(self, parts):
+        cdef BatchResult result
+        results = [BatchResult(self.topic, self.wait, number) for number, _ in parts]
+        moved_to = {}
+        for result, (_, indexes) in zip(results, parts, strict=True):
+            # With acks=0 its deliveries may have been told already.
+            result.done, result.whole = self.done, None if self.done else self
+            for new, old in enumerate(indexes):
+                moved_to[old] = result, new
+        if not self.done:
+            self.moved_to = [moved_to[index] for index in range(len(moved_to))]
+            self.open_parts = len(results)
+        return results
+
+    def successors(self):
+        return {result for result, _ in self.moved_to} if self.moved_to else ()
+
+    def finish(self):
+        cdef BatchResult whole = self.whole
+        self.done, self.whole = True, None
+        if whole is None:
+            return [self]
+        whole.error = whole.error or self.error
+        whole.open_parts -= 1
+        return [self] if whole.open_parts else [self, *whole.finish()]
+
+    def receipt(self, index, timestamp):
+        if self.moved_to:
+            result, index = self.moved_to[index]
+            return result.receipt(index, timestamp)
+        offset = None if self.base_offset is None else self.base_offset + index
+        return Receipt(self.topic, self.partition, offset, timestamp)
+
+    def show_error(self, first, count):
+        if self.error is None:
+            return None
+        if self.moved_to:
+            errors = [result.show_error(n, 1) for result, n in self.moved_to[first : first + count]]
+            return next(filter(None, errors), None)
+        self.seen.update(range(first, first + count))
+        if len(self.seen) >= self.count and not _in_callback.get():
+            self.read_by = pending_sends.reader()
+            pending_sends.note_error_seen(self)
+        # A new error for each reader, so that no traceback keeps memory alive.
+        return type(self.error)(str(self.error), maybe_written=self.error.maybe_written)
+
+    def add_callback(self, callback, delivery):
+        # No lock: whoever removes an entry runs it, and `done` is set before the list is read.
+        entry = callback, delivery
+        if not self.done:
+            self.callbacks.append(entry)
+            if not self.done:
+                return
+            try:
+                self.callbacks.remove(entry)
+            except ValueError:
+                return
+        self._call(callback, delivery)
+
+    def run_callback(self):
+        try:
+            callback, delivery = self.callbacks.pop(0)
+        except IndexError:
+            return
+        self._call(callback, delivery)
+
+    cdef _call(self, callback, delivery):
+        token = _in_callback.set(True) if self.error else None
+        try:
+            callback(delivery)
+        except Exception:
+            log.exception("A delivery's callback raised.")
+        finally:
+            if token:
+                _in_callback.reset(token)
+
+
+# The only cycle runs through a result's callbacks, which are dropped once they have run.
 @cython.no_gc
 @cython.freelist(8)
 cdef class Delivery:
@@ -28,7 +147,8 @@ cdef class Delivery:
     def exception(self, timeout=None):
         """Wait, and return the send's error, or None."""
         if not self.batch_result.done:
-            self.batch_result.wait(self.batch_result, timeout)
+            limit = INFINITY if timeout is None else seconds("timeout", timeout)
+            self.batch_result.wait(self.batch_result, limit)
         return self.batch_result.show_error(self.index, 1)
 
     def result(self, timeout=None):
@@ -36,7 +156,9 @@ cdef class Delivery:
         error = self.exception(timeout)
         if error is not None:
             raise error
-        return None if self.batch_result is None else self.batch_result.receipt(self.index, self.timestamp)
+        if self.batch_result is None:
+            return None
+        return self.batch_result.receipt(self.index, self.timestamp)
 
     def add_done_callback(self, callback):
         """Call `callback(delivery)` once it is done: on the producer's thread, or here if it is."""
@@ -89,5 +211,7 @@ cdef class BulkDelivery(Delivery):
 
 @cython.final
 cdef class RecordRange:
+    """Neighbouring records of one batch."""
+
     cdef object batch_result
     cdef int32_t first, count

@@ -14,7 +14,7 @@ from itertools import islice
 from mq.client.net.metadata import MetadataCache, PartitionLeader
 from mq.client.net.requests import Backoff, Requests
 from mq.client.producer.append import OpenBatch, TopicBatches
-from mq.client.producer.failures import BatchResult
+from mq.client.producer.delivery import BatchResult
 from mq.protocol.control import TopicInfo
 from mq.protocol.errors import Error, OutOfSequence, StalePlacement, Unavailable, UnknownTopic
 from mq.protocol.limits import MAX_BATCHES_IN_FLIGHT

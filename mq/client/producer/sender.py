@@ -12,8 +12,7 @@ from itertools import groupby
 
 from mq.client.net.metadata import Destination, PartitionLeader
 from mq.client.net.requests import ReplyOrError
-from mq.client.producer.accumulator import ProducerSettings, RecordAccumulator
-from mq.client.producer.failures import WaitForResult
+from mq.client.producer.accumulator import ProducerSettings, RecordAccumulator, RunBlocking
 from mq.client.producer.partition_queue import PartitionQueue, ProducerBatch, QueueFactory
 from mq.client.runtime.session import Session
 from mq.protocol import produce
@@ -64,10 +63,12 @@ class Sender:
         self,
         session: Session,
         settings: ProducerSettings,
-        wait: WaitForResult,
+        run_blocking: RunBlocking,
         new_queue: QueueFactory = PartitionQueue,
     ) -> None:
-        self.accumulator = RecordAccumulator(session, settings, wait, self.schedule, new_queue)
+        self.accumulator = RecordAccumulator(
+            session, settings, run_blocking, self.schedule, new_queue
+        )
         self._session = session
         self._settings = settings
         self._shards: dict[Destination, _ShardQueue] = {}

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from mq.client.consumer.group.transactions import OffsetsToCommit
 from mq.client.net import calls
 from mq.client.net.requests import Backoff
-from mq.client.producer.accumulator import ProducerSettings
-from mq.client.producer.failures import WaitForResult, copy_error
+from mq.client.producer.accumulator import ProducerSettings, RunBlocking
+from mq.client.producer.failures import copy_error
 from mq.client.producer.sender import Sender
 from mq.client.producer.transaction_queue import TransactionalQueue, TransactionState
 from mq.client.runtime.session import Operation, Session, Task
@@ -56,12 +56,14 @@ class Transactor:
         session: Session,
         sending: ProducerSettings,
         settings: TransactionSettings,
-        wait: WaitForResult,
+        run_blocking: RunBlocking,
     ) -> None:
         self._session = session
         self._name = settings.transactional_id
         self._transaction = TransactionState(is_over=True, ended=Ended("aborted"))
-        self._sender = Sender(session, sending, wait, partial(TransactionalQueue, self._current))
+        self._sender = Sender(
+            session, sending, run_blocking, partial(TransactionalQueue, self._current)
+        )
         self.accumulator = self._sender.accumulator
         self.accumulator.refuse(_outside())
         self._init = InitProducer(self._name, "", round(settings.timeout * 1000))

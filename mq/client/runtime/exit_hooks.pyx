@@ -76,6 +76,10 @@ cdef void _on_sigterm(int number) noexcept nogil:
     cdef uint64_t one = 1
     cdef int interrupted_errno = errno
     # A child inherits this handler, and neither the timer nor whoever waits on `wake_fd`.
-    if deferring != getpid() or timer_settime(timer, 0, &grace, NULL) or write(wake_fd, &one, 8) < 0:
+    if (
+        deferring != getpid()
+        or timer_settime(timer, 0, &grace, NULL)
+        or write(wake_fd, &one, 8) < 0
+    ):
         kill(getpid(), SIGTERM)
     errno = interrupted_errno

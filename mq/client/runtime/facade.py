@@ -1,14 +1,16 @@
-"""Public methods made from calls, so that each call's arguments and manual are written once.
+"""What the public classes are made with, so that a call's arguments and manual are written once.
 
-A call checks its arguments and returns what is to be carried out: an operation or a script.
+A call checks its arguments and returns an operation or a script. `blocking` turns it into a method
+that carries that out, as `mq.aio.facade.awaited` does for asyncio.
 """
 
 import functools
 import inspect
 from collections.abc import Callable, Generator
-from typing import Any, Concatenate, ParamSpec, TypeVar, get_args
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast, get_args
 
 P = ParamSpec("P")
+S = TypeVar("S")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -33,3 +35,31 @@ def presented_as(call: Callable[..., object], method: F) -> F:
     method.__annotations__ = call.__annotations__ | {"return": result}
     vars(method)["__signature__"] = signature.replace(return_annotation=result)
     return method
+
+
+def compiled_as(compiled: Any) -> Callable[[F], F]:
+    """Put a compiled method in the place of a `def`, which gives it its signature and manual.
+
+    The `def` never runs, so it adds no call.
+    """
+
+    def replace(declared: F) -> F:
+        return cast(F, functools.update_wrapper(compiled, declared))
+
+    return replace
+
+
+def follow(script: Generator[S, Any, T], take: Callable[[S], object]) -> T:
+    """Take each step of a script, and send it the step's result or throw in its exception."""
+    try:
+        step = next(script)
+        while True:
+            try:
+                result = take(step)
+            except BaseException as error:
+                step = script.throw(error)
+            else:
+                step = script.send(result)
+    except StopIteration as end:
+        value: T = end.value
+        return value
