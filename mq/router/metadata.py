@@ -1,39 +1,37 @@
 """Tells clients where everything is, from the node's view and with no help from the coordinator."""
 
-import msgspec
-
-from mq.auth.authorizer import Authorizer
+from mq.auth.authorizer import Rights
 from mq.protocol.control import GetMetadata, Metadata, NodeInfo, PartitionInfo, TopicInfo
 from mq.protocol.errors import Unavailable
 from mq.protocol.metadata import MetadataDelta, Node, Partition
 from mq.protocol.view import View
-from mq.router.tally import ClusterCounter
 
 
 class RouterMetadata:
-    def __init__(self, node_id: int, *, secured: bool = False) -> None:
+    def __init__(self, node_id: int) -> None:
         self._node_id = node_id
         self.view = View()
-        self.tally = ClusterCounter(self.view)
-        self.guard = Authorizer(self.view, secured=secured)
         self._described: dict[int, TopicInfo] = {}
 
     def apply(self, change: MetadataDelta) -> None:
-        self.tally.foresee(change)
         self.view.apply(change)
         self._described.clear()
 
-    def answer(self, request: GetMetadata, client: bytes = b"") -> bytes:
-        names = request.topics
-        view = self.view
+    def describe(self, request: GetMetadata, rights: Rights | None = None) -> Metadata:
+        """`rights` are the sender's, on a secured cluster."""
+        names, view = request.topics, self.view
         if not view.revision:
             raise Unavailable(f"Node {self._node_id} has not joined its cluster yet. See its log.")
-        wanted = view.topic_ids.keys() if names is None else view.topic_ids.keys() & set(names)
-        rights, secured = self.guard.rights_of(client), self.guard.secured
-        asked = (wanted if names is None else names) if rights.limited else ()
-        hidden = {name for name in asked if not rights.allows("see", "topic", name)}
-        listed = wanted - hidden if names is None and rights.limited else ()
-        metadata = Metadata(
+        shown = set(view.topic_ids) if names is None else view.topic_ids.keys() & set(names)
+        denied: set[str] = set()
+        unreadable: set[str] = set()
+        if rights and rights.limited:
+            if names is None:
+                shown = {name for name in shown if rights.sees("topic", name)}
+                unreadable = {name for name in shown if not rights.allows("read", "topic", name)}
+            else:
+                denied = {name for name in names if not rights.sees("topic", name)}
+        return Metadata(
             view.cluster_id,
             view.revision,
             answered_by=self._node_id,
@@ -41,14 +39,13 @@ class RouterMetadata:
             coordinator_epoch=view.coordinator_epoch,
             nodes=tuple(_describe_node(node) for _, node in sorted(view.nodes.items())),
             topics=tuple(
-                self._describe_topic(view.topic_ids[name]) for name in sorted(wanted - hidden)
+                self._describe_topic(view.topic_ids[name]) for name in sorted(shown - denied)
             ),
-            principal=rights.principal.name if secured else None,
-            id_space=rights.principal.id_space if secured else None,
-            denied=() if names is None else tuple(sorted(hidden)),
-            unreadable=tuple(sorted(n for n in listed if not rights.allows("read", "topic", n))),
+            principal=rights.principal.name if rights else None,
+            id_space=rights.principal.id_space if rights else None,
+            denied=tuple(sorted(denied)),
+            unreadable=tuple(sorted(unreadable)),
         )
-        return msgspec.json.encode(metadata)
 
     def _describe_topic(self, topic_id: int) -> TopicInfo:
         if topic_id not in self._described:

@@ -3,7 +3,7 @@ from msgspec.structs import replace
 from mq.protocol.metadata import MetadataDelta, Partition, PartitionId, Topic
 from mq.protocol.settings import TopicConfig
 from mq.protocol.view import View
-from mq.router.tally import ClusterCounter
+from mq.router.stats import ClusterCounter
 
 TOPIC = Topic(7, "t", 2, TopicConfig())
 FIRST, SECOND = (
@@ -14,14 +14,14 @@ FIRST, SECOND = (
 
 def test_the_counts_follow_changes_snapshots_and_deletions():
     view = View()
-    tally = ClusterCounter(view)
+    counter = ClusterCounter(view)
 
     def after(*partitions, is_snapshot=False, **records):
         base = None if is_snapshot else view.revision
         change = MetadataDelta("c", base, view.revision + 1, 1, 1, partitions=partitions, **records)
-        tally.foresee(change)
+        counter.before_apply(change)
         view.apply(change)
-        c = tally.counts()
+        c = counter.counts()
         return (c.offline, c.under_replicated, c.below_min_isr), (
             c.elections,
             c.isr_shrinks,

@@ -21,10 +21,10 @@ class Router(Process):
         self.settled_revision = 0
         self.connections = {}
         self._plane = plane
-        self._directory = RouterMetadata(self.node.id)
+        self._metadata = RouterMetadata(self.node.id)
 
     def update(self, update):
-        self._directory.apply(update.change)
+        self._metadata.apply(update.change)
         self.settled_revision = update.change.revision
         self._plane.after(0, self._plane.hear_status)
 
@@ -32,9 +32,10 @@ class Router(Process):
         header = wire.decode_header(header_frame)
         try:
             if header.route == wire.ROUTER:
-                answer = self._directory.answer(msgspec.json.decode(body, type=GetMetadata))
+                request = msgspec.json.decode(body, type=GetMetadata)
+                reply = msgspec.json.encode(self._metadata.describe(request))
                 seconds = self.node.world.shape.metadata_seconds
-                self.after(seconds, self._reply, client, header.reply(len(answer)), answer)
+                self.after(seconds, self._reply, client, header.reply(len(reply)), reply)
             elif header.route != wire.COORDINATOR:
                 shard = self._plane.shards[header.route]
                 shard.after(0, shard.host.request, client, header, memoryview(body))
