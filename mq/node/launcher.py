@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 from mq.coordinator.store.location import SqliteLocation
 from mq.machine.cpu_list import Cpus
@@ -80,13 +81,7 @@ class Launcher:
         child = Child("the coordinator", self.loop, self.clock, receive, started_at_revision=0)
         config, record = self._config, self._folder.record
         spec = CoordinatorSpec(
-            node_id=record.node_id,
-            supervisor_pid=os.getpid(),
-            pipe_fd=child.pipe_fd,
-            listener_fd=self._listeners.coordinator.fd,
-            key_file=_absolute(config.key_file),
-            log_level=config.log_level,
-            log_format=config.log_format,
+            **self._common_spec(child, self._listeners.coordinator.fd),
             store=self.store,
             store_credentials=config.store_credentials,
             address=str(self._listeners.coordinator.advertised),
@@ -115,13 +110,7 @@ class Launcher:
         child = Child("the exporter", self.loop, self.clock, lambda _: None, started_at_revision=0)
         assert self._listeners.metrics_fd is not None
         spec = ExporterSpec(
-            node_id=self._folder.record.node_id,
-            supervisor_pid=os.getpid(),
-            pipe_fd=child.pipe_fd,
-            listener_fd=self._listeners.metrics_fd,
-            key_file=_absolute(self._config.key_file),
-            log_level=self._config.log_level,
-            log_format=self._config.log_format,
+            **self._common_spec(child, self._listeners.metrics_fd),
             router_address=str(self._listeners.local_router),
             reserve_bytes=self._config.disk_reserve,
         )
@@ -140,13 +129,7 @@ class Launcher:
     def _router(self, pairs: tuple[RingPair, ...], kafka: Child | None, receive: Receive) -> Child:
         child = Child("the router", self.loop, self.clock, receive, started_at_revision=1)
         spec = RouterSpec(
-            node_id=self._folder.record.node_id,
-            supervisor_pid=os.getpid(),
-            pipe_fd=child.pipe_fd,
-            listener_fd=self._listeners.router.fd,
-            key_file=_absolute(self._config.key_file),
-            log_level=self._config.log_level,
-            log_format=self._config.log_format,
+            **self._common_spec(child, self._listeners.router.fd),
             rings=pairs,
             loop_cpus=self._cores.router.loop,
             io_threads=self._cores.router_io_threads,
@@ -159,13 +142,7 @@ class Launcher:
         assert self._listeners.kafka
         assert self._cores.kafka
         spec = KafkaSpec(
-            node_id=self._folder.record.node_id,
-            supervisor_pid=os.getpid(),
-            pipe_fd=child.pipe_fd,
-            listener_fd=self._listeners.kafka.fd,
-            key_file=_absolute(self._config.key_file),
-            log_level=self._config.log_level,
-            log_format=self._config.log_format,
+            **self._common_spec(child, self._listeners.kafka.fd),
             rings=pairs,
             loop_cpus=self._cores.kafka.loop,
             tls=_tls_files(self._config),
@@ -178,13 +155,7 @@ class Launcher:
     ) -> Child:
         child = Child(f"shard {number}", self.loop, self.clock, receive, started_at_revision=1)
         spec = ShardSpec(
-            node_id=self._folder.record.node_id,
-            supervisor_pid=os.getpid(),
-            pipe_fd=child.pipe_fd,
-            listener_fd=self._listeners.shards[number].fd,
-            key_file=_absolute(self._config.key_file),
-            log_level=self._config.log_level,
-            log_format=self._config.log_format,
+            **self._common_spec(child, self._listeners.shards[number].fd),
             number=number,
             loop_cpus=self._cores.shards[number].loop,
             rings=pair,
@@ -196,6 +167,18 @@ class Launcher:
         )
         pairs = filter(None, (pair, kafka_pair))
         return self._spawn(child, "mq.shard", spec, pairs, self._cores.shards[number].helpers)
+
+    def _common_spec(self, child: Child, listener_fd: int) -> dict[str, Any]:
+        """The fields of `ChildSpec`."""
+        return {
+            "node_id": self._folder.record.node_id,
+            "supervisor_pid": os.getpid(),
+            "pipe_fd": child.pipe_fd,
+            "listener_fd": listener_fd,
+            "key_file": _absolute(self._config.key_file),
+            "log_level": self._config.log_level,
+            "log_format": self._config.log_format,
+        }
 
     def _spawn(
         self, child: Child, module: str, spec: ChildSpec, pairs: Iterable[RingPair], cpus: Cpus

@@ -1,11 +1,18 @@
 """A node's side of cluster control: it registers, sends heartbeats and receives the metadata.
 
-There is no I/O here. Each method takes an event and returns the effects to carry out, in order.
-One instance serves one start of the node's router and shards.
+There is no I/O here. One instance serves one start of the node's router and shards. Its caller:
+
+1. Calls `hint` whenever the node's own coordinator process learns who is active.
+2. Calls `tick` at `due` or sooner, and `receive` with each notice from a coordinator.
+3. Carries out the effects that each call returns, in order. For an `Update`, it has the data folder
+   remember the cluster id and the revision, and passes the update on to the children.
+4. Calls `settled` when all children have acted on a revision, and `report` with shards' reports.
+5. To stop, calls `leave` and waits for `Left`, up to a deadline.
 """
 
 import math
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from mq.process.supervision import ActiveCoordinator, Fatal, Update
 from mq.protocol.membership import (
@@ -50,7 +57,26 @@ class Left:
 
 
 Effect = SendToCoordinator | Update | Left | Fatal
-"""The data folder should remember the cluster id and revision of each `Update`."""
+
+
+class MembershipState(Enum):
+    """
+    | MembershipState       | The node sends            | Until                      | Then    |
+    |-------------|---------------------------|----------------------------|---------|
+    | REGISTERING | `Register`, often         | it is `Admitted`           | MEMBER  |
+    |             |                           | `leave`                    | ENDED   |
+    | MEMBER      | heartbeats                | `leave`                    | LEAVING |
+    | LEAVING     | leaving heartbeats, often | it is `Dismissed`          | ENDED   |
+    | ENDED       | nothing                   |                            |         |
+
+    A refusal ends it from any state, with a `Fatal`. So does a foreign or rolled-back store while
+    it registers. A node whose children are not all healthy sends nothing, unless it is leaving.
+    """
+
+    REGISTERING = auto()
+    MEMBER = auto()
+    LEAVING = auto()
+    ENDED = auto()
 
 
 class NodeMembership:
@@ -62,36 +88,39 @@ class NodeMembership:
         self.due = 0.0
         """When `tick` next has work. Any event may bring it forward."""
 
+        self._state = MembershipState.REGISTERING
         self._registration = registration
         self._coordinator: ActiveCoordinator | None = None
         self._heard_at = 0.0
         self._healthy = False
         self._full_until = -math.inf
         self._settled = 0
-        self._leaving = False
-        self._ended = False
 
     def tick(self, now: float, *, healthy: bool, disk_full: bool = False) -> list[Effect]:
         """Call at `due` or more often. A node whose children are not all healthy falls silent."""
         self._healthy = healthy
         if disk_full:
             self._full_until = now + ROOM_SECONDS
-        return self._speak(now) if now >= self.due else []
+        return self._send_heartbeat(now) if now >= self.due else []
 
     def hint(self, active: ActiveCoordinator, now: float) -> list[Effect]:
         """The node's own coordinator process has read who holds the lease."""
-        return self._speak(now) if self._follow(active) else []
+        return self._send_heartbeat(now) if self._follow(active) else []
 
     def settled(self, revision: int, now: float) -> list[Effect]:
         """The router and every shard have acted on the metadata up to `revision`."""
         if revision <= self._settled:
             return []
         self._settled = revision
-        return self._speak(now)
+        return self._send_heartbeat(now)
 
     def report(self, reports: tuple[Report, ...]) -> list[Effect]:
         """Forward what a shard of this start has reported."""
-        if self.node_epoch is None or self._coordinator is None or self._ended:
+        if (
+            self.node_epoch is None
+            or self._coordinator is None
+            or self._state is MembershipState.ENDED
+        ):
             return []
         sender = self._registration.sender
         message = ShardReports(sender, self.view.cluster_id, self.node_epoch, reports)
@@ -99,15 +128,18 @@ class NodeMembership:
 
     def leave(self, now: float) -> list[Effect]:
         """Ask for a handover. With no coordinator `Left` never comes, so set a deadline."""
-        self._leaving = True
-        return self._end(Left()) if self.node_epoch is None else self._speak(now)
+        if self._state is MembershipState.REGISTERING:
+            return self._end(Left())
+        if self._state is MembershipState.MEMBER:
+            self._state = MembershipState.LEAVING
+        return self._send_heartbeat(now)
 
     def receive(self, notice: Notice, now: float) -> list[Effect]:
         body = notice.body
-        if self._ended or not self._is_meant_for_us(notice):
+        if self._state is MembershipState.ENDED or not self._is_meant_for_us(notice):
             return []
         if self._cluster_id() not in (None, notice.cluster_id):
-            return self._turn_down_foreign(notice)
+            return self._reject_foreign(notice)
         if self._coordinator and notice.coordinator_epoch < self._coordinator.epoch:
             return []
         self._follow(ActiveCoordinator(notice.coordinator_address, notice.coordinator_epoch))
@@ -127,11 +159,11 @@ class NodeMembership:
 
     def _is_meant_for_us(self, notice: Notice) -> bool:
         if isinstance(notice.body, MetadataDeltas):
-            return self.node_epoch is not None
+            return self._state is not MembershipState.REGISTERING
         return notice.body.recipient == self._registration.sender
 
-    def _turn_down_foreign(self, notice: Notice) -> list[Effect]:
-        if self.node_epoch is not None:
+    def _reject_foreign(self, notice: Notice) -> list[Effect]:
+        if self._state is not MembershipState.REGISTERING:
             return []  # Another cluster has taken over the address of a node that is gone.
         return self._end(
             Fatal(
@@ -142,13 +174,13 @@ class NodeMembership:
         )
 
     def _follow(self, active: ActiveCoordinator) -> bool:
-        is_news = self._coordinator is None or active.epoch > self._coordinator.epoch
-        if is_news:
+        is_newer = self._coordinator is None or active.epoch > self._coordinator.epoch
+        if is_newer:
             self._coordinator = active
-        return is_news
+        return is_newer
 
     def _enter(self, admitted: Admitted) -> list[Effect]:
-        if self.node_epoch is not None:
+        if self._state is not MembershipState.REGISTERING:
             return []
         revision, highest = admitted.snapshot.revision, self._registration.highest_revision
         if revision < highest:
@@ -158,7 +190,7 @@ class NodeMembership:
                     f"folder has seen {highest}. Point --store at the cluster's current store."
                 )
             )
-        self.node_epoch = admitted.node_epoch
+        self._state, self.node_epoch = MembershipState.MEMBER, admitted.node_epoch
         return self._apply((admitted.snapshot,))
 
     def _apply(self, changes: tuple[MetadataDelta, ...]) -> list[Effect]:
@@ -178,10 +210,16 @@ class NodeMembership:
         node_id = self._registration.sender.node_id
         return any(node.id == node_id and node.epoch != self.node_epoch for node in change.nodes)
 
-    def _speak(self, now: float) -> list[Effect]:
-        urgent = (self.node_epoch is None or self._leaving) and not self._ended
+    def _send_heartbeat(self, now: float) -> list[Effect]:
+        """Until the node is admitted, its registration stands for one."""
+        leaving = self._state is MembershipState.LEAVING
+        urgent = leaving or self._state is MembershipState.REGISTERING
         self.due = now + (URGENT_INTERVAL if urgent else HEARTBEAT_INTERVAL)
-        if self._ended or self._coordinator is None or not (self._healthy or self._leaving):
+        if (
+            self._state is MembershipState.ENDED
+            or self._coordinator is None
+            or not (self._healthy or leaving)
+        ):
             return []
         if self.node_epoch is None:
             return [SendToCoordinator(self._coordinator.address, self._registration)]
@@ -191,7 +229,7 @@ class NodeMembership:
             self.node_epoch,
             self.view.revision,
             self._settled,
-            self._leaving,
+            leaving,
             disk_full=now < self._full_until,
         )
         addresses = [self._coordinator.address]
@@ -200,6 +238,5 @@ class NodeMembership:
         return [SendToCoordinator(address, heartbeat) for address in dict.fromkeys(addresses)]
 
     def _end(self, last: Left | Fatal) -> list[Effect]:
-        effects: list[Effect] = [] if self._ended else [last]
-        self._ended = True
-        return effects
+        self._state = MembershipState.ENDED
+        return [last]

@@ -1,4 +1,15 @@
-"""Keeps a node's processes running, and stops them in the order that loses nothing."""
+"""Keeps a node's processes running, and stops them in the order that loses nothing.
+
+`Supervisor.run` goes through three phases, each a method. A signal leads to the last.
+
+| Phase           | Ends when             | If the data plane or the coordinator fails      |
+|-----------------|-----------------------|-------------------------------------------------|
+| `_start`        | the data plane serves | the node exits                                  |
+| `_keep_running` | a signal comes        | it is killed, and started again once it is gone |
+| `_stop`         | every child is gone   | a shard's failure makes the stop unclean        |
+
+The states of the data plane itself are `PlaneState`.
+"""
 
 import logging
 import time
@@ -6,8 +17,7 @@ from collections.abc import Callable, Sequence
 
 from mq.node.children import LONGEST_SLEEP_SECONDS, Child, Restarts
 from mq.node.coordinator_connections import CoordinatorConnections
-from mq.node.data_plane import DataPlane
-from mq.node.exporter import keep_exporter
+from mq.node.data_plane import DataPlane, PlaneState
 from mq.node.folder import DataFolder
 from mq.node.launcher import Launcher
 from mq.node.signals import StopSignals
@@ -22,6 +32,7 @@ _SHARD_STOP_SECONDS = 30.0
 _OTHER_STOP_SECONDS = 3.0
 _EXPLAIN_AFTER_SECONDS = 3.0
 _EXPLAIN_EVERY_SECONDS = 15.0
+_SECONDS_BETWEEN_EXPORTERS = 2.0
 
 _POLL_SECONDS = 0.005
 """The longest sleep while a process exits or the folder is written; neither wakes the loop."""
@@ -38,9 +49,11 @@ class Supervisor:
         self._loop = launcher.loop
         self._clock = launcher.clock
         self._active: ActiveCoordinator | None = None
-        self._links = CoordinatorConnections(
+        self._coordinators = CoordinatorConnections(
             self._loop, launcher.key, lambda notice: self._plane.receive(notice)
         )
+        self._exporter: Child | None = None
+        self._exporter_due = 0.0
         self._plane_restarts = Restarts(self._clock.now())
         self._coordinator_restarts = Restarts(self._clock.now())
         self._explain_at = self._clock.now() + _EXPLAIN_AFTER_SECONDS
@@ -49,11 +62,12 @@ class Supervisor:
         """Returns after a clean stop. However it ends, no child is left."""
         try:
             self._coordinator = self._launcher.coordinator(self._hear_coordinator)
-            self._plane = DataPlane(self._launcher, self._folder, self._links, is_first=True)
+            self._plane = DataPlane(self._launcher, self._folder, self._coordinators, is_first=True)
             self._loop.every(1.0, lambda: self._plane.connect_to_standbys())
             self._loop.every(1.0, self._folder.keep_up)
             if self._launcher.serves_metrics:
-                keep_exporter(self._launcher)
+                self._keep_exporter()
+                self._loop.every(LONGEST_SLEEP_SECONDS, self._keep_exporter)
             if self._start():
                 self._systemd.ready()
                 on_ready()
@@ -61,10 +75,10 @@ class Supervisor:
             self._stop()
         finally:
             self._launcher.kill_all()
-            self._links.close()
+            self._coordinators.close()
 
     def _start(self) -> bool:
-        while not (self._plane.ready or self._signals.count):
+        while self._plane.state is not PlaneState.SERVING and not self._signals.count:
             self._turn()
             self._explain_wait()
             if cause := self._plane.failure() or self._coordinator.failure():
@@ -89,7 +103,9 @@ class Supervisor:
             logger.error("Restarting the router and shards: %s.", cause)
         if _may_restart(restarts, self._plane.children, now):
             restarts.done(now)
-            self._plane = DataPlane(self._launcher, self._folder, self._links, is_first=False)
+            self._plane = DataPlane(
+                self._launcher, self._folder, self._coordinators, is_first=False
+            )
             if self._active:
                 self._plane.hint(self._active)
 
@@ -103,6 +119,19 @@ class Supervisor:
             restarts.done(now)
             self._coordinator = self._launcher.coordinator(self._hear_coordinator)
 
+    def _keep_exporter(self) -> None:
+        """The node goes on without it. It is killed last of all, so that probes see the stop."""
+        if self._exporter and (cause := self._exporter.failure()):
+            logger.error("Restarting the exporter: %s.", cause)
+            self._exporter.kill()
+            self._exporter = None
+        if self._exporter is None and (now := self._clock.now()) >= self._exporter_due:
+            self._exporter_due = now + _SECONDS_BETWEEN_EXPORTERS
+            try:
+                self._exporter = self._launcher.exporter()
+            except Unavailable as error:
+                logger.error("%s", error)
+
     def _stop(self) -> None:
         logger.info("Stopping. A second signal kills the node.")
         self._systemd.stopping()
@@ -115,7 +144,7 @@ class Supervisor:
         # The coordinator gives up its lease now, so that a standby takes over while logs sync.
         self._coordinator.send(Stop())
         self._end(plane.shards, _SHARD_STOP_SECONDS)
-        # The fronts go after the shards, so that their last replies reach the clients.
+        # The router and the Kafka listener go last, to pass on the shards' last replies.
         self._end([*plane.fronts, self._coordinator], _OTHER_STOP_SECONDS)
         if plane.node_epoch is None:
             return
@@ -144,7 +173,7 @@ class Supervisor:
 
     def _turn(self) -> None:
         timeout = LONGEST_SLEEP_SECONDS
-        if self._plane_restarts.due is None:
+        if self._plane.state is not PlaneState.KILLED:
             timeout = min(timeout, self._plane.due - time.monotonic())
             if self._plane.waits_for_disk:
                 timeout = _POLL_SECONDS
@@ -155,7 +184,8 @@ class Supervisor:
         self._clock.now()
         self._plane.step()
         admitted = self._plane.node_epoch is not None
-        recovering = admitted and not (self._plane.ready or self._signals.count)
+        serving = self._plane.state is PlaneState.SERVING
+        recovering = admitted and not (serving or self._signals.count)
         self._systemd.report(self._status(), recovering=recovering)
 
     def _hear_coordinator(self, message: FromChild) -> None:
@@ -166,7 +196,7 @@ class Supervisor:
         self._plane.hint(message)
 
     def _explain_wait(self) -> None:
-        if self._plane.ready or self._clock.now() < self._explain_at:
+        if self._plane.state is PlaneState.SERVING or self._clock.now() < self._explain_at:
             return
         self._explain_at = self._clock.now() + _EXPLAIN_EVERY_SECONDS
         logger.warning("%s", self._status())
@@ -174,12 +204,13 @@ class Supervisor:
     def _status(self) -> str:
         if self._signals.count:
             return "Stopping."
-        if self._plane.ready:
-            return f"Serving as node {self._folder.record.node_id}."
-        if self._plane_restarts.due is not None:
-            return "Waiting for killed processes to end. A disk may be holding them."
-        if self._plane.node_epoch is not None:
-            return "Waiting for the shards to open their logs."
+        match self._plane.state:
+            case PlaneState.SERVING:
+                return f"Serving as node {self._folder.record.node_id}."
+            case PlaneState.KILLED:
+                return "Waiting for killed processes to end. A disk may be holding them."
+            case PlaneState.SAVING_ADMISSION | PlaneState.OPENING_LOGS:
+                return "Waiting for the shards to open their logs."
         if self._active:
             return (
                 f"Waiting for the coordinator at {self._active.address} to admit this node. If "

@@ -1,1 +1,1 @@
-"""What the processes of a broker share."""
+"""What all of a node's processes share: how they start, log, and talk to each other."""

@@ -50,7 +50,7 @@ class SendfilePair(RingPair, frozen=True):
     """The rings between the Kafka listener and a shard."""
 
     loans_fd: int
-    """This process's end of the socket pair over which the shard lends its files."""
+    """This process's end of the socket pair over which the shard sends file descriptors."""
 
     @property
     def fds(self) -> tuple[int, ...]:
@@ -143,7 +143,7 @@ class Stop(Struct, frozen=True, tag=True):
 
 
 class KafkaReport(Struct, frozen=True, tag=True):
-    """From the Kafka listener, and passed on to the router, which answers for it."""
+    """From the Kafka listener, and passed on to the router, which reports it in its stats."""
 
     counts: KafkaCounts
 
