@@ -137,11 +137,9 @@ def _pinned(cores: list[Core], shards: int, has_kafka: bool) -> CorePlan:
         cores = _as_threads(cores)
     if shards >= len(cores):
         pins = (Cpus(cores[number % len(cores)].cpus) for number in range(shards))
-        anywhere, seats = (
-            CpuAssignment(every, every),
-            tuple(CpuAssignment(pin, pin) for pin in pins),
-        )
-        return CorePlan(every, anywhere, 1, seats, kafka=anywhere if has_kafka else None)
+        anywhere = CpuAssignment(every, every)
+        pinned = tuple(CpuAssignment(pin, pin) for pin in pins)
+        return CorePlan(every, anywhere, 1, pinned, kafka=anywhere if has_kafka else None)
     io_wanted, interrupts_wanted = _support_cores(len(cores))
     kafka_count = min(int(has_kafka), len(cores) - 1 - shards)
     left = len(cores) - 1 - kafka_count - shards

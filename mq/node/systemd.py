@@ -45,20 +45,20 @@ class Systemd:
 
     def report(self, status: str, *, recovering: bool = False) -> None:
         """Call on every turn of the loop. While logs are recovered, a start does not time out."""
-        news: dict[str, object] = {}
+        variables: dict[str, object] = {}
         if status != self._status:
             self._status = status
-            news["STATUS"] = " ".join(status.split())
+            variables["STATUS"] = " ".join(status.split())
         if (now := time.monotonic()) >= self._beat_at:
             self._beat_at = now + self._beat_seconds
             if self._watched:
-                news["WATCHDOG"] = 1
+                variables["WATCHDOG"] = 1
             if recovering:
-                news["EXTEND_TIMEOUT_USEC"] = _EXTENSION_SECONDS * 1_000_000
-        self._send(**news)
+                variables["EXTEND_TIMEOUT_USEC"] = _EXTENSION_SECONDS * 1_000_000
+        self._send(**variables)
 
-    def _send(self, **news: object) -> None:
-        self._unsent |= news
+    def _send(self, **variables: object) -> None:
+        self._unsent |= variables
         if not (self._address and self._unsent):
             return
         text = "\n".join(f"{name}={value}" for name, value in self._unsent.items())

@@ -55,7 +55,7 @@ def pin_loop(cpus: frozenset[int]) -> None:
 
 
 class SupervisorLink:
-    """Passes on updates, sends signs of life, and knows when to stop."""
+    """A child's end of the pipe: it passes on updates, sends its status, and knows when to stop."""
 
     def __init__(self, loop: Loop, spec: ChildSpec, on_update: Callable[[Update], object]) -> None:
         self.kafka_counts: KafkaCounts | None = None

@@ -37,7 +37,7 @@ Text = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 
 
 class ClassicMemberIdentity(Struct, frozen=True, omit_defaults=True):
-    """Who asks. One that commits without being a member gives the group alone."""
+    """Who sends a request. A client that commits without being a member gives only the group."""
 
     group: str
     generation: int | None = None
@@ -101,7 +101,7 @@ class JoinClassic(Request[Joined | IdOffered | Waiting], frozen=True, tag="JoinC
 
     session_timeout_ms: int
     rebalance_timeout_ms: int
-    """How long the group waits for a member to join again, and then to ask for its share."""
+    """How long the group waits for a member to join again, and then to ask for its assignment."""
 
     takes_offer: bool = True
     """Whether the client understands `IdOffered`."""

@@ -1,4 +1,4 @@
-"""The requests that clients send as JSON, and their replies.
+"""The base of the requests that travel as JSON, and those about metadata, offsets and topics.
 
 Each request is safe to repeat. Its `type` field is the `tag` that its class states, and unknown
 fields are ignored, so a later release can add some.
@@ -43,7 +43,7 @@ class Done(Struct, frozen=True):
     pass
 
 
-# Answered by any router.
+# Metadata.
 
 
 class NodeInfo(Struct, frozen=True):
@@ -119,7 +119,7 @@ class GetMetadata(Request[Metadata], frozen=True, tag="GetMetadata"):
     """`None` asks for all."""
 
 
-# Answered by the shard that leads the partitions.
+# Partitions.
 
 
 class OpenTransaction(Struct, frozen=True):
@@ -203,7 +203,7 @@ class AddPartitionsOnLeader(Request[tuple[Failure | None, ...]], frozen=True, ta
 
     It has stored them as part of the transaction first, so each is sure to get a marker. A leader
     keeps this in memory only, and answers `NotEnrolled` to a first batch if it has forgotten.
-    The reply has an entry for each partition: `None`, or why it is not enrolled.
+    The reply has an entry for each partition: `None`, or why it was not added.
     """
 
     coordinator_epoch: int
@@ -213,7 +213,7 @@ class AddPartitionsOnLeader(Request[tuple[Failure | None, ...]], frozen=True, ta
     round: Annotated[int, Meta(ge=0, le=MAX_TRANSACTION_ROUND)] = 0
 
 
-# Answered by the active coordinator, once every live node has applied the change.
+# Topics and elections. The reply comes once every live node has applied the change.
 
 
 class CreateTopic(Request[Done], frozen=True, tag="CreateTopic"):

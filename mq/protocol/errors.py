@@ -1,4 +1,8 @@
-"""Every error mq raises, and the form in which one crosses the wire."""
+"""Every error mq raises, and the form in which one crosses the wire.
+
+An error travels as its `code`. Its class's name is public too: users catch it, and the nodes count
+errors by it.
+"""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -142,7 +146,7 @@ class MissingKey(Error, ValueError, code=22):
 
 
 class NotEnrolled(Error, code=23):
-    """A partition's leader does not know of the transaction: enrol again, and send again."""
+    """A partition's leader does not know of the transaction: add the partition, and resend."""
 
 
 class TransactionAborted(Error, code=24):

@@ -9,8 +9,8 @@ A member's requests have two more errors:
 
 - `PartitionsLost`: it is not in the group, and the text says why. It owns nothing any more, and
   may join again under a new member id.
-- `Fenced`: another process has its instance id, or waits for it. It must hand out no more, say so
-  with `LeaveGroup`, and not join again.
+- `Fenced`: another process has its instance id, or waits for it. It must return no more records,
+  say so with `LeaveGroup`, and not join again.
 """
 
 from typing import Annotated, Literal
@@ -103,7 +103,7 @@ class CommittedOffset(Struct, frozen=True, array_like=True):
 
 
 class PartitionOwnership(Struct, frozen=True, omit_defaults=True):
-    """One spell of owning a partition."""
+    """A member's ownership of one partition, from when it is assigned until it is given up."""
 
     partition: PartitionId
     number: int
@@ -111,7 +111,7 @@ class PartitionOwnership(Struct, frozen=True, omit_defaults=True):
     skipped a record: drop what was read and not committed, and go on from `committed`."""
 
     committed: CommittedOffset | None = None
-    """Where a new grant begins. Ignore it for a grant that is held already."""
+    """Where a new ownership begins. Ignore it for one that the member has already."""
 
     added_later: bool = False
     """The partition came after the group began on its topic, or the topic after the member
@@ -125,19 +125,19 @@ class PartitionOwnership(Struct, frozen=True, omit_defaults=True):
 class Assignment(Struct, frozen=True, tag="Assignment"):
     """All that the member may read.
 
-    To give up a partition that is no longer listed: stop reading it, commit under its old grant,
-    wait for that reply, and only then name this version as `released`. Nobody else gets the
-    partition before that, and it does not come back before that. A deleted topic's partitions
-    drop out in the same way, but their commits are refused.
+    To give up a partition that is no longer listed: stop reading it, commit under its old ownership
+    number, wait for that reply, and only then name this version as `released`. Until then nobody
+    else gets the partition, and it does not come back. A deleted topic's partitions drop out in the
+    same way, but their commits are refused.
     """
 
     version: int
     """Above 0. Ignore an assignment unless this is the highest yet. A new coordinator sends the
-    same grants once more under a higher version."""
+    same partitions once more under a higher version."""
 
     grants: tuple[PartitionOwnership, ...]
     topic_names: dict[int, str]
-    """By id, for the topics in `grants`."""
+    """By id, for the topics of the owned partitions."""
 
     awaited: int
     """How many more partitions the member gets once their owners have let go."""
@@ -150,8 +150,8 @@ class Unchanged(Struct, frozen=True, tag="Unchanged"):
 class InstanceInUse(Struct, frozen=True, tag="InstanceInUse"):
     """To take over the instance, join again with `replaces=member_id`.
 
-    That fences the member. This is the answer once more for as long as the member may be handing
-    out records: until it leaves, or its session runs out.
+    That fences the member. The reply stays the same for as long as the member may be returning
+    records from `poll`: until it leaves, or its session runs out.
 
     A process that has been a member before takes over only from its own former member ids. Any
     other is its successor, so it counts as fenced.
@@ -162,7 +162,7 @@ class InstanceInUse(Struct, frozen=True, tag="InstanceInUse"):
 
 class CommitResult(Struct, frozen=True):
     refused: tuple[PartitionId, ...] = ()
-    """Not held under the grant named. The others are durable, or a later commit of theirs is."""
+    """Not owned under the number given. The others are durable, or a later commit is."""
 
     deleted: tuple[PartitionId, ...] = ()
     """Those of the refused whose topic is gone, if a native member asked."""
@@ -192,13 +192,13 @@ class JoinGroup(Request[Assignment | InstanceInUse], frozen=True, tag="JoinGroup
 
     replaces: MemberId | None = None
     """From `InstanceInUse`. The second step keeps the late request of a dead process from fencing
-    its successor. The new member has the same partitions under new grants."""
+    its successor. The new member has the same partitions under new ownership numbers."""
 
     is_dead: bool = False
     """The sender knows for certain that the process which it `replaces` has ended."""
 
     pattern: str | None = None
-    """What chose the topics. A topic that no member with the same pattern has named yet is new."""
+    """The one that matched the topics. A topic is new if no member with it has named it yet."""
 
 
 class PatternMatches(Struct, frozen=True):
@@ -266,7 +266,7 @@ class CommitOffsets(Request[CommitResult], frozen=True, tag="CommitOffsets"):
 
 
 class GrowthProgress(Struct, frozen=True, array_like=True):
-    """A partition's records from before its topic's growths, up to this one, are done for good."""
+    """A member has finished a partition's records from before the growth at `leader_epoch`."""
 
     partition: PartitionId
     grant: Number
@@ -283,7 +283,7 @@ class GroupGrowthProgress(Struct, frozen=True):
 
 
 class ShareGrowthProgress(Request[GroupGrowthProgress], frozen=True, tag="SharePassed"):
-    """Tell of the member's own partitions, and ask of all those of some of its topics.
+    """Report the member's own partitions, and get the whole group's for some of its topics.
 
     The coordinator keeps this in memory, so tell it again for each version of the assignment.
     """
@@ -416,7 +416,7 @@ class SeekGroup(Request[Done], frozen=True, tag="SeekGroup"):
 
 
 class SkipRecord(Request[Done], frozen=True, tag="SkipRecord"):
-    """Commit `offset + 1`, and give the owner, if there is one, a new grant from there.
+    """Commit `offset + 1`, and have the owner, if there is one, go on from there.
 
     `InvalidConfig` unless `offset` is the committed offset, or one beyond it at which the owner
     says that it is stuck. `GroupInUse` while Kafka clients are members, since none would hear.

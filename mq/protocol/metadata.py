@@ -181,8 +181,8 @@ class MetadataDelta(Struct, frozen=True, omit_defaults=True):
     topics: tuple[Topic, ...] = ()
     partitions: tuple[Partition, ...] = ()
     deleted_topics: tuple[int, ...] = ()
-    """Files are deleted on this word alone, never because a topic is absent. Snapshots repeat
-    the latest deletions, for nodes that were away."""
+    """A node deletes files only for a topic listed here, never because a topic is absent.
+    Snapshots repeat the latest deletions, for nodes that were away."""
 
     term_id: int = 0
     """Drawn at each takeover. A store that is restored uses revisions again, but not this."""

@@ -3,7 +3,9 @@
     request  flags u8, unused u8, count u16,
              count x (topic id u64, partition u32, size u32, placed for u32), then the batches
     reply    count x (base offset i64, size u32, then that many bytes of a `Failure` as JSON)
-    journal  coordinator epoch u64, then a request; the reply is the same
+
+The coordinator writes its internal topics and markers with a request that begins with its epoch, a
+u64. The reply is the same.
 
 The flags are the fields of `Mode`, from the lowest bit up. With `tell_starts`, the reply begins
 with count x (the log's start offset i64, or -1 for a batch that reached no leader).
@@ -13,9 +15,9 @@ another number takes no new batch. With 0, as for Kafka's clients, nothing is co
 
 A partition may appear several times; its batches are appended in order.
 
-Only a journal request may hold a marker (`mq.records.build_marker`). It carries a producer epoch
+Only the coordinator may send a marker (`mq.records.build_marker`). It carries a producer epoch
 above that of the transaction that it ends, or else the same epoch and, as its sequence, the
-transaction's round. If the partition is past that already, nothing is written, and the answer
+transaction's round. If the partition is past that already, nothing is written, and the reply
 comes once the producer's last batch there is committed.
 """
 

@@ -47,15 +47,15 @@ class GetShmTicket(Request[ShmTicket | NoShmTicket], frozen=True, tag="GetTicket
     """The one kind of request that the rings will carry, for which they are sized."""
 
 
-def socket_name(door: bytes) -> str:
+def socket_name(socket_id: bytes) -> str:
     """An abstract name: it needs no file, and goes when the shard does."""
-    return f"\0mq-{door.hex()}"
+    return f"\0mq-{socket_id.hex()}"
 
 
 def namespace_id() -> bytes:
     """The same for processes that see the same abstract sockets.
 
-    Anywhere else a stranger could take the name of a shard's socket, and be handed the secret.
+    Anywhere else another process could take the name of a shard's socket, and get the secret.
     """
     network_namespace = os.readlink("/proc/thread-self/ns/net")
     return hashlib.blake2b(

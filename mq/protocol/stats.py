@@ -31,7 +31,7 @@ class Usage(Struct, frozen=True):
     resident_bytes: int
 
 
-# Answered by a router.
+# A router.
 
 
 class RingFill(Struct, frozen=True):
@@ -100,7 +100,7 @@ class GetRouterStats(Request[RouterStats], frozen=True, tag="GetRouterStats"):
     pass
 
 
-# Answered by a shard.
+# A shard.
 
 
 class Traffic(Struct, array_like=True, gc=False):

@@ -36,7 +36,7 @@ TransactionResult = Literal["committed", "aborted", "unknown"]
 
 
 class TransactionTicket(Struct, frozen=True, tag="Ticket", omit_defaults=True):
-    """Good for one transaction. Each has a higher epoch or round than the last, or a new id."""
+    """The identity of one transaction: a higher epoch or round than the last's, or a new id."""
 
     number: int
     """Rises with every ticket of the cluster."""
@@ -69,7 +69,7 @@ class InitProducer(Request[TransactionTicket | IdInUse], frozen=True, tag="InitP
     """Drawn at random by the producer."""
 
     timeout_ms: int
-    """A transaction is aborted this long after its first enrolment."""
+    """A transaction is aborted this long after its first partition was added."""
 
     replaces: MemberId | None = None
     """The second step keeps the late request of a dead process from fencing its successor."""
@@ -115,7 +115,7 @@ class Ended(Struct, frozen=True):
 class EndTransaction(Request[Ended], frozen=True, tag="EndTransaction"):
     """Decide a transaction, unless it is decided, and tell its outcome.
 
-    A commit becomes an abort unless the sender of `offsets` holds every grant that they name.
+    A commit becomes an abort unless the sender of `offsets` still owns every partition in them.
     The `maybe_written` of a `Fenced` says that the transaction may have been committed.
     """
 

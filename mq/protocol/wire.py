@@ -40,7 +40,7 @@ class Kind(IntEnum):
     """A produce request from the coordinator, fenced by its epoch."""
 
     BORROW = 5
-    """A fetch from the Kafka listener, which only its own rings can carry."""
+    """A fetch from the Kafka listener, which only its own rings carry."""
 
 
 _KINDS = {kind.value: kind for kind in Kind}

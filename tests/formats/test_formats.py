@@ -21,13 +21,13 @@ import pytest
 import mq.protocol
 from mq.client.consumer.dead_letters import DeadLetter
 from mq.client.consumer.group.owned_partition import AttemptsNote, BacklogNote
-from mq.coordinator.cluster.state import MetadataEntry as StoreEntry
+from mq.coordinator.cluster.state import MetadataEntry
 from mq.coordinator.groups import records as group_records
 from mq.coordinator.offline.inventory import INVENTORY
 from mq.coordinator.store.contract import HEAD_KEY, PULSE_KEY
 from mq.coordinator.store.metadata_log import Head, chunk_key, encode_entry
 from mq.coordinator.transactions import records as transaction_records
-from mq.coordinator.transactions.records import TransactionMetadata as TransactionEntry
+from mq.coordinator.transactions.records import TransactionMetadata
 from mq.log.formats import CHECKPOINT, LABEL, ORIGIN, SNAPSHOT, SYNCED
 from mq.log.gaps import Gaps
 from mq.log.index import Index
@@ -133,12 +133,14 @@ def offsets_records():
 
 def transactions_records():
     yield transaction_records.encode("name", None)[0]
-    yield from (transaction_records.encode("name", each)[1] for each in samples(TransactionEntry))
+    yield from (
+        transaction_records.encode("name", each)[1] for each in samples(TransactionMetadata)
+    )
 
 
 def store_entries():
     """Expanded, since zlib's output differs between its builds."""
-    for entry in samples(StoreEntry):
+    for entry in samples(MetadataEntry):
         stored = b"".join(encode_entry(entry))
         assert int.from_bytes(stored[:4], "little") == len(stored) - 4
         yield zlib.decompress(stored[4:])
