@@ -35,14 +35,14 @@ class Consumer(ConsumerBase[K, V]):
     def _attach(
         self, session: Session, callbacks: RebalanceCallbacks, deserializer: Deserializer | None
     ) -> None:
-        feed = self._feed
+        core = self._core
 
         def last() -> Operation[None]:
-            yield from feed.part(finished=False)
-            yield from feed.leave()
+            yield from core.begin_close(finished=False)
+            yield from core.finish_close()
 
         self._driver = Driver(self, session, last)
-        self._reading = AsyncConsumerCalls(feed, callbacks, deserializer, self._driver.wake)
+        self._reading = AsyncConsumerCalls(core, callbacks, deserializer, self._driver.wake)
         self._calls = ConsumerCalls(self._reading)
         self._is_reading = False
 
@@ -59,18 +59,18 @@ class Consumer(ConsumerBase[K, V]):
         if self._reading.deserializer:
             return self
         records: AsyncIterator[AnyRecord] = RecordIterator(
-            self._driver.turn, self._feed.hand, lambda: self._read(self._reading.cursor())
+            self._driver.turn, self._core.unfinished, lambda: self._read(self._reading.cursor())
         )
         return records
 
     async def __anext__(self) -> Record[K, V]:
         if (deserializer := self._reading.deserializer) is None:
             return await anext(aiter(self))
-        hand, turn = self._feed.hand, self._driver.turn
+        unfinished, turn = self._core.unfinished, self._driver.turn
         if turn.is_over():
-            hand.accept()
+            unfinished.accept()
             await turn.give_way()
-        record = deserializer.try_next(hand)
+        record = deserializer.try_next(unfinished)
         if record := record or await self._read(self._reading.deserialized(deserializer)):
             return record
         raise StopAsyncIteration
@@ -103,11 +103,11 @@ class Consumer(ConsumerBase[K, V]):
         """
         self._check_function("The handler", handler)
         policy = checked.retry_policy(retries, backoff, max_backoff, transient, dead_letter)
-        await self._read(HandlerLoop(self._reading, self._letters, handler, policy).run())
+        await self._read(HandlerLoop(self._reading, self._dead_letters, handler, policy).run())
 
     def stop(self) -> None:
         """End iteration, `run` and their waits. Safe from any thread or signal handler."""
-        self._feed.stop()
+        self._core.stop()
         self._driver.call_from_anywhere(self._driver.pump)
 
     async def close(self) -> None:
@@ -169,7 +169,7 @@ class Consumer(ConsumerBase[K, V]):
             except Exception as error:
                 return Raised(item, error)
             if isinstance(item, Record) and turn.is_over():
-                self._feed.hand.accept()
+                self._core.unfinished.accept()
                 await turn.give_way()
         return None
 

@@ -26,66 +26,72 @@ T = TypeVar("T")
 _is_callback = ContextVar("is_callback", default=False)
 
 
-class _Untold(NamedTuple):
-    change: RebalanceEvent
+class _PendingEvent(NamedTuple):
+    event: RebalanceEvent
     found_by: object
 
 
 class AsyncConsumerCalls(Reading):
     def __init__(
         self,
-        feed: ConsumerCore,
+        core: ConsumerCore,
         callbacks: RebalanceCallbacks,
         deserializer: Deserializer | None,
         wake: Callable[[], object],
     ) -> None:
-        super().__init__(feed, RebalanceCallbacks(*map(_whole, callbacks)), deserializer)
+        super().__init__(core, RebalanceCallbacks(*map(_shielded, callbacks)), deserializer)
         self._wake = wake
-        self._untold: _Untold | None = None
+        self._pending_event: _PendingEvent | None = None
 
-    def loan(self, ask: PollRequest) -> Script[PollResult | None]:
-        while self._untold and not _is_callback.get():
-            yield from perform(self._told())
-        return (yield from super().loan(ask))
+    def poll_cursors(self, request: PollRequest) -> Script[PollResult | None]:
+        while self._pending_event and not _is_callback.get():
+            yield from perform(self._await_callback())
+        return (yield from super().poll_cursors(request))
 
-    def _settled(self, operation: Operation[T], refresh: bool = False) -> Script[T]:
+    def _when_assigned(self, operation: Operation[T], refresh: bool = False) -> Script[T]:
         # A callback may be waiting for the task that makes this call.
-        return perform(operation) if self._untold else super()._settled(operation, refresh)
+        return (
+            perform(operation)
+            if self._pending_event
+            else super()._when_assigned(operation, refresh)
+        )
 
-    def _through_changes(self, attempt: Callable[[], Operation[T | RebalanceEvent]]) -> Script[T]:
+    def _run_with_callbacks(
+        self, attempt: Callable[[], Operation[T | RebalanceEvent]]
+    ) -> Script[T]:
         try:
-            return (yield from super()._through_changes(partial(self._between_changes, attempt)))
+            return (yield from super()._run_with_callbacks(partial(self._between_events, attempt)))
         except CancelledError:
-            if self._untold and self._untold.found_by is attempt:
-                yield from self._announce(self._untold.change)
+            if self._pending_event and self._pending_event.found_by is attempt:
+                yield from self._run_callback(self._pending_event.event)
             raise
 
-    def _announce(self, change: RebalanceEvent) -> Script[None]:
+    def _run_callback(self, event: RebalanceEvent) -> Script[None]:
         try:
-            yield from super()._announce(change)
+            yield from super()._run_callback(event)
         finally:
-            self._untold = None
+            self._pending_event = None
             self._wake()
 
-    def _between_changes(self, attempt: Callable[[], Operation[T]]) -> Operation[T]:
+    def _between_events(self, attempt: Callable[[], Operation[T]]) -> Operation[T]:
         with closing(attempt()) as operation:
             while True:
-                yield from self._told()
+                yield from self._await_callback()
                 try:
                     wake_at = next(operation)
                 except StopIteration as end:
                     result: T = end.value
                     if isinstance(result, RebalanceEvent):
-                        self._untold = _Untold(result, attempt)
+                        self._pending_event = _PendingEvent(result, attempt)
                     return result
                 yield wake_at
 
-    def _told(self) -> Operation[None]:
-        while self._untold:
+    def _await_callback(self) -> Operation[None]:
+        while self._pending_event:
             yield math.inf
 
 
-def _whole(callback: Callback) -> Callback:
+def _shielded(callback: Callback) -> Callback:
     """The callback, run to its end whatever becomes of the call that it interrupts."""
     if callback is None:
         return None

@@ -54,8 +54,8 @@ class Consumer:
         )
         self._program = program
         self._fetcher = Fetcher(self.client.session, FetchSettings())
-        self.feed = GroupConsumerCore(self.client.session, self._fetcher, settings)
-        self._reading = Reading(self.feed, callbacks)
+        self.core = GroupConsumerCore(self.client.session, self._fetcher, settings)
+        self._reading = Reading(self.core, callbacks)
 
     def poll(self, most):
         return self._wait(self._reading.records(math.inf, most))
@@ -67,17 +67,17 @@ class Consumer:
         return self._follow(self._reading.close(finished=True, quietly=True))
 
     def stop(self):
-        self.feed.stop()
+        self.core.stop()
         self.client.wake_by(self.client.clock.now)
 
     def has_reached(self, number, offset):
-        stream = self._fetcher.streams.get((TOPIC, number))
-        is_located = stream is not None and stream.offset is not None
+        partition = self._fetcher.partitions.get((TOPIC, number))
+        is_located = partition is not None and partition.offset is not None
         return (
             self.is_waiting
             and is_located
-            and self.feed.member.is_proven
-            and stream.position >= offset
+            and self.core.member.is_session_valid
+            and partition.position >= offset
         )
 
     def _wait(self, script):
@@ -178,7 +178,7 @@ class _Handler(Program):
         if self._commit == "before":
             yield from self._work()
         # Nobody repeats what a member has committed ahead, or waits once it counts as dead.
-        if records and (self._commit == "after" or self.consumer.feed.member.is_proven):
+        if records and (self._commit == "after" or self.consumer.core.member.is_session_valid):
             self.world.handled[f"group {self._commit}"] += self._member.reads.sends[-len(records) :]
 
     def _work(self):

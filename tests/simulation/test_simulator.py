@@ -96,8 +96,10 @@ def test_a_history_with_an_anomaly_fails_the_run(monkeypatch):
     assert "duplicate" in first_failure("diverging-logs")
 
 
-def test_a_group_that_commits_records_in_hand_fails_the_run(monkeypatch):
-    monkeypatch.setattr(UnfinishedRecords, "first_undone", lambda hand, stream: stream.position)
+def test_a_group_that_commits_unfinished_records_fails_the_run(monkeypatch):
+    monkeypatch.setattr(
+        UnfinishedRecords, "first_unfinished", lambda _, partition: partition.position
+    )
     assert "nobody handled" in first_failure("busy-members-after")
 
 

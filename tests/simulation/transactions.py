@@ -68,7 +68,7 @@ class Writer(Program):
         """Each of `writes` is a function of a send's id that gives a topic and an
         `PendingRecord`."""
         block = TransactionScript(
-            self._transactor, self.consumer and self.consumer.feed.participant()
+            self._transactor, self.consumer and self.consumer.core.transactional_offsets()
         )
         yield from self._follow(block.enter())
         # Until its commit is asked for, it must stay unseen whatever becomes of this program.

@@ -149,8 +149,8 @@ class Reading:
         for topic in self._topics:
             for partition in watcher.partitions_of(topic):
                 number, end = partition.id.number, len(watcher.committed[partition.id])
-                stream = self._fetcher.streams.get((topic, number))
-                position = 0 if stream is None or stream.offset is None else stream.position
+                state = self._fetcher.partitions.get((topic, number))
+                position = 0 if state is None or state.offset is None else state.position
                 if max(position, watcher.retained_from[number]) < end:
                     return f"{self._client} is at {position} of {end} in {topic}/{number}"
         return None

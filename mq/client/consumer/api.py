@@ -40,17 +40,17 @@ class Consumer(ConsumerBase[K, V]):
     def _attach(
         self, session: Session, callbacks: RebalanceCallbacks, deserializer: Deserializer | None
     ) -> None:
-        feed = self._feed
-        self._reading = Reading(feed, callbacks, deserializer)
+        core = self._core
+        self._reading = Reading(core, callbacks, deserializer)
         self._calls = ConsumerCalls(self._reading)
 
         # Nothing that the driver holds refers to the consumer, so one that is dropped is closed.
         driver = self._driver = Driver(session)
-        driver.on_fork = feed.hand.shut
+        driver.on_fork = core.unfinished.suspend
         driver.close_at_exit = partial(
-            _close, driver, Reading(feed, RebalanceCallbacks()), False, True
+            _close, driver, Reading(core, RebalanceCallbacks()), False, True
         )
-        weakref.finalize(self, lambda: driver.release(feed.leave())).atexit = False
+        weakref.finalize(self, lambda: driver.release(core.finish_close())).atexit = False
 
     commit = blocking(ConsumerCalls.commit)
     seek = blocking(ConsumerCalls.seek)
@@ -70,11 +70,11 @@ class Consumer(ConsumerBase[K, V]):
 
     def __next__(self) -> Record[K, V]:
         if deserializer := self._reading.deserializer:
-            converted = deserializer.try_next(self._feed.hand)
+            converted = deserializer.try_next(self._core.unfinished)
             if converted := converted or self._carry_out(self._reading.deserialized(deserializer)):
                 return converted
             raise StopIteration
-        cursor = self._feed.hand.iterated
+        cursor = self._core.unfinished.iterated
         while not (cursor and (record := next(cursor, None))):
             if not (cursor := self._next_cursor()):
                 raise StopIteration
@@ -111,11 +111,11 @@ class Consumer(ConsumerBase[K, V]):
         """
         self._check_function("The handler", handler)
         policy = checked.retry_policy(retries, backoff, max_backoff, transient, dead_letter)
-        self._carry_out(HandlerLoop(self._reading, self._letters, handler, policy).run())
+        self._carry_out(HandlerLoop(self._reading, self._dead_letters, handler, policy).run())
 
     def stop(self) -> None:
         """End iteration, `run` and their waits. Safe from any thread or signal handler."""
-        self._feed.stop()
+        self._core.stop()
         self._driver.wake()
 
     def close(self) -> None:
@@ -134,7 +134,7 @@ class Consumer(ConsumerBase[K, V]):
         _close(self._driver, self._reading, finished=kind is None, quietly=kind is not None)
 
     def _next_cursor(self) -> RecordCursor | None:
-        return self._feed.hand.move_on() or self._carry_out(self._reading.cursor())
+        return self._core.unfinished.move_on() or self._carry_out(self._reading.cursor())
 
     def _check_function(self, name: str, function: object) -> None:
         checked.check_blocking(name, function)

@@ -88,23 +88,26 @@ class ConsumerBase(ABC, Generic[K, V]):
         fetcher = Fetcher(session, checked.fetch_settings(until, on_data_loss, isolation, group))
         if settings is None:
             numbers = checked.numbers(partitions)
-            subscription = StandaloneAssignor(session, fetcher, names, numbers, first, pattern)
-            feed, selection = ConsumerCore(session, fetcher, subscription), subscription.selection
+            assignor = StandaloneAssignor(session, fetcher, names, numbers, first, pattern)
+            core, subscription = (
+                ConsumerCore(session, fetcher, assignor),
+                assignor.subscription,
+            )
         else:
-            feed = GroupConsumerCore(session, fetcher, settings)
-            selection = feed.selection
-        feed.hand.has_real_clock = True
-        feed.hand.forwards.is_on = group is not None and commit == "after"
-        self._feed = feed
-        self._letters = DeadLetterSender(
-            session, selection.covers, group, lambda: time.time_ns() // 1_000_000
+            core = GroupConsumerCore(session, fetcher, settings)
+            subscription = core.subscription
+        core.unfinished.has_real_clock = True
+        core.unfinished.sends.is_on = group is not None and commit == "after"
+        self._core = core
+        self._dead_letters = DeadLetterSender(
+            session, subscription.covers, group, lambda: time.time_ns() // 1_000_000
         )
         self._attach(session, callbacks, converter)
 
     @property
     def stopped(self) -> bool:
         """Whether `stop` has been called."""
-        return self._feed.reader.stopped
+        return self._core.reader.stopped
 
     def transports(self) -> frozenset[str]:
         """How records last came from each shard: "tcp", "shm" (shared memory), both or neither."""
@@ -130,12 +133,12 @@ def transactional_offsets_of(
     if not isinstance(consumer, kind):
         name = f"{kind.__module__.removesuffix('.consumer').removesuffix('.client')}.Consumer"
         raise InvalidConfig(f"This transaction takes an {name}, not {consumer!r}.")
-    if not isinstance(consumer._feed, GroupConsumerCore):
+    if not isinstance(consumer._core, GroupConsumerCore):
         raise InvalidConfig(
             "A transaction commits a consumer's offsets to its group. Make the consumer with one, "
             'as in group="billing", and with commit="manual".'
         )
-    return consumer._feed.participant()
+    return consumer._core.transactional_offsets()
 
 
 class ConsumerCalls:

@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple
 from mq.client.consumer.fetcher import Fetcher
 from mq.client.consumer.partition import CompletedFetch, Start
 from mq.client.consumer.reader import Assigner, Reader, TopicPartition
-from mq.client.consumer.unfinished import OPEN, UnfinishedRecords
+from mq.client.consumer.unfinished import NO_LIMIT, UnfinishedRecords
 from mq.client.runtime.session import Operation, Session
 from mq.protocol.errors import InvalidConfig
 from mq.records import Record, RecordCursor
 
-_CHAINED_CHUNKS = 256
+_CHAINED_FETCHES = 256
 _CHAINED_BYTES = 1 << 20
 """A loan costs as much as a hundred records, so small chunks share one. Nothing more is fetched
 in their place until it is over."""
@@ -89,38 +89,38 @@ class ConsumerCore:
 
     def __init__(self, session: Session, fetcher: Fetcher, assigner: Assigner) -> None:
         self.reader = Reader(session, fetcher, assigner)
-        self.hand = UnfinishedRecords()
+        self.unfinished = UnfinishedRecords()
         self._session = session
         self._fetcher = fetcher
 
     def stop(self) -> None:
         """Safe from any thread or signal handler. The session must advance afterwards."""
         self.reader.stopped = True
-        self.hand.shut()
+        self.unfinished.suspend()
 
-    def lend(self, ask: PollRequest) -> Operation[PollResult | RebalanceEvent | None]:
+    def poll(self, request: PollRequest) -> Operation[PollResult | RebalanceEvent | None]:
         """Take what is in hand as done, and lend more. `None` says that there will be no more."""
-        self.hand.finish()
-        cursors = yield from self._ready(ask)
+        self.unfinished.finish()
+        cursors = yield from self._ready(request)
         if not cursors:
             return None if cursors is None else PollResult([])
-        return self._lend([OPEN] * len(self._chunks_for(ask)), ask)
+        return self._open_cursors([NO_LIMIT] * len(self._fetches_for(request)), request)
 
-    def rest(self, rest: RetryWait) -> Operation[bool | RebalanceEvent]:
+    def wait_to_retry(self, wait: RetryWait) -> Operation[bool | RebalanceEvent]:
         """Wait, and say whether the record is still this consumer's to handle."""
-        until = rest.until(self._session.now)
+        until = wait.until(self._session.now)
         while self._session.now < until and not self.reader.stopped:
             yield until
         return not self.reader.stopped
 
-    def pass_over(self, record: Record) -> Operation[None]:
+    def note_dead_lettered(self, record: Record) -> Operation[None]:
         """The record in hand has been copied to the dead-letter topic."""
         yield from ()
 
-    def seek(self, partition: TopicPartition, start: Start) -> Operation[None]:
-        return self.reader.seek(partition, start)
+    def seek(self, name: TopicPartition, start: Start) -> Operation[None]:
+        return self.reader.seek(name, start)
 
-    def settle(self, refresh: bool) -> Operation[RebalanceEvent | None]:
+    def await_assignment(self, refresh: bool) -> Operation[RebalanceEvent | None]:
         """Get the first partitions. With `refresh` and an empty hand, take in later changes too."""
         yield from ()
         return None
@@ -136,39 +136,41 @@ class ConsumerCore:
 
     def put_back(self) -> Operation[None]:
         """Have the records in hand handed out again."""
-        self.hand.shut()
-        for stream, offset in self.hand.undone():
-            self._fetcher.seek(stream, offset)
-        self.hand.finish()
+        self.unfinished.suspend()
+        for partition, offset in self.unfinished.first_offsets():
+            self._fetcher.seek(partition, offset)
+        self.unfinished.finish()
         yield from ()
 
     def rewind(self) -> Operation[None]:
         return self.put_back()
 
-    def part(self, finished: bool) -> Operation[RebalanceEvent | None]:
+    def begin_close(self, finished: bool) -> Operation[RebalanceEvent | None]:
         """Begin to close. What is in hand is done only if it is `finished`."""
-        self.hand.shut()
+        self.unfinished.suspend()
         yield from ()
         return None
 
-    def leave(self) -> Operation[None]:
+    def finish_close(self) -> Operation[None]:
         """Finish closing."""
         yield from ()
 
-    def _ready(self, ask: PollRequest) -> Operation[list[RecordCursor] | None]:
-        return self.reader.cursors(ask.remaining(self._session.now), ask.most or 1, ask.gather)
+    def _ready(self, request: PollRequest) -> Operation[list[RecordCursor] | None]:
+        return self.reader.cursors(
+            request.remaining(self._session.now), request.most or 1, request.gather
+        )
 
-    def _chunks_for(self, ask: PollRequest) -> list[CompletedFetch]:
+    def _fetches_for(self, request: PollRequest) -> list[CompletedFetch]:
         ready = self._fetcher.ready
-        if ask.most:
+        if request.most:
             return list(ready)
-        chunks = list(islice(ready, _CHAINED_CHUNKS if ask.chained else 1))
-        sizes = list(accumulate(len(chunk.batches) for chunk in chunks))
-        return chunks[: bisect_left(sizes, _CHAINED_BYTES) + 1]
+        buffered = list(islice(ready, _CHAINED_FETCHES if request.chained else 1))
+        sizes = list(accumulate(len(fetched.batches) for fetched in buffered))
+        return buffered[: bisect_left(sizes, _CHAINED_BYTES) + 1]
 
-    def _lend(self, gates: list[int], ask: PollRequest) -> PollResult:
+    def _open_cursors(self, limits: list[int], request: PollRequest) -> PollResult:
         """Lend the first chunks that are ready, one for each gate."""
-        pairs = zip(self._fetcher.ready, gates, strict=False)
-        lent = [(chunk.stream, chunk.cursor, gate) for chunk, gate in pairs]
-        self.hand.lend(lent, singly=ask.most is None)
-        return PollResult([cursor for _, cursor, _ in lent])
+        pairs = zip(self._fetcher.ready, limits, strict=False)
+        opened = [(fetched.partition, fetched.cursor, limit) for fetched, limit in pairs]
+        self.unfinished.open(opened, singly=request.most is None)
+        return PollResult([cursor for _, cursor, _ in opened])

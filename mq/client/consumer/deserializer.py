@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mq.client.consumer.dead_letters import describe_error
-from mq.client.consumer.reader import shares
+from mq.client.consumer.reader import take_from_each
 from mq.client.consumer.unfinished import UnfinishedRecords
 from mq.protocol.errors import DeserializationError
 from mq.records import Record, RecordCursor
@@ -42,7 +42,7 @@ class Deserializer:
         """Hand out a list. A failure is raised only when no good record comes before it."""
         converted: list[list[AnyRecord]] = []
         try:
-            for share in shares((cursor.copy() for cursor in cursors), most):
+            for share in take_from_each((cursor.copy() for cursor in cursors), most):
                 converted.append(done := [])
                 for raw in share:
                     done.append(self.convert(raw))
@@ -57,20 +57,20 @@ class Deserializer:
                 break
         return records
 
-    def take_next(self, hand: UnfinishedRecords) -> AnyRecord | None:
+    def take_next(self, unfinished: UnfinishedRecords) -> AnyRecord | None:
         """Hand out one record of the loan, or none if the loan is over."""
-        cursor = hand.iterated
+        cursor = unfinished.iterated
         while cursor is not None:
             if (raw := next(cursor.copy(), None)) is not None:
                 record = self.convert(raw)
                 return record if cursor.skip(1) else None
-            cursor = hand.move_on()
+            cursor = unfinished.move_on()
         return None
 
-    def try_next(self, hand: UnfinishedRecords) -> AnyRecord | None:
+    def try_next(self, unfinished: UnfinishedRecords) -> AnyRecord | None:
         """A failure is left to the next loan, by when the record before it counts as done."""
         try:
-            return self.take_next(hand)
+            return self.take_next(unfinished)
         except DeserializationError:
             return None
 

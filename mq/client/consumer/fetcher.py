@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from mq.client.consumer.fetch_session import (
     FETCH_BYTES,
-    PATIENCE_SECONDS,
+    REQUEST_TIMEOUT_SECONDS,
     FetchSession,
     InFlightFetch,
 )
@@ -53,12 +53,12 @@ class FetchSettings:
 
 class Unserved(NamedTuple):
     since: float
-    stream: PartitionState
+    partition: PartitionState
 
 
 class Fetcher:
     def __init__(self, session: Session, settings: FetchSettings) -> None:
-        self.streams: dict[tuple[str, int], PartitionState] = {}
+        self.partitions: dict[tuple[str, int], PartitionState] = {}
         self.ready: deque[CompletedFetch] = deque()
         """Every stream's chunks, in the order in which they came."""
 
@@ -66,7 +66,7 @@ class Fetcher:
         self.failed: deque[PartitionState] = deque()
         progress = StandaloneProgress(reads_to_end=settings.until == "end")
         ends = settings.until is not None
-        self.key_order = KeyOrder(session, self.streams, self._set_barrier, progress, ends)
+        self.key_order = KeyOrder(session, self.partitions, self._set_barrier, progress, ends)
         self._session = session
         self._settings = settings
         self._until_time = settings.until if isinstance(settings.until, AtTime) else None
@@ -77,7 +77,7 @@ class Fetcher:
         self._awaits_room = False
         """Whether streams are to join a session once the caller has read some more."""
 
-        self._links: set[Address] = set()
+        self._connected: set[Address] = set()
         self._turns = 0
         self._plan_at = math.inf
         self._version = session.metadata.version
@@ -92,23 +92,25 @@ class Fetcher:
         """The stream that has waited longest for its leader to answer."""
         longest = self._unserved
         for shard in self._shards.values():
-            if shard.polls and (longest is None or shard.polls[0].sent_at < longest.since):
-                longest = Unserved(shard.polls[0].sent_at, next(iter(shard.streams.values())))
+            if shard.in_flight and (longest is None or shard.in_flight[0].sent_at < longest.since):
+                longest = Unserved(
+                    shard.in_flight[0].sent_at, next(iter(shard.partitions.values()))
+                )
         return longest
 
     def assign(self, topic: TopicInfo, number: int, start: Start) -> PartitionState:
         """Begin to read a partition. The caller has the metadata watch its topic."""
-        stream = self.streams[topic.name, number] = PartitionState(topic, number, start)
-        stream.leader = self._session.metadata.leader(topic, number)
+        partition = self.partitions[topic.name, number] = PartitionState(topic, number, start)
+        partition.leader = self._session.metadata.leader(topic, number)
         if isinstance(self._settings.until, int):
-            stream.stop_at(self._settings.until)
+            partition.stop_at(self._settings.until)
         self.key_order.is_stale = True
         self._replan()
-        return stream
+        return partition
 
-    def unassign(self, stream: PartitionState) -> None:
-        self._unfetch(stream)
-        del self.streams[stream.topic.name, stream.number]
+    def unassign(self, partition: PartitionState) -> None:
+        self._unfetch(partition)
+        del self.partitions[partition.topic.name, partition.number]
         self.key_order.is_stale = True
 
     def start(self) -> None:
@@ -117,35 +119,35 @@ class Fetcher:
             self._fetching = True
             self._replan()
 
-    def seek(self, stream: PartitionState, start: Start) -> None:
-        self._unfetch(stream)
-        stream.seek(start)
+    def seek(self, partition: PartitionState, start: Start) -> None:
+        self._unfetch(partition)
+        partition.seek(start)
         self.key_order.is_stale = True
 
-    def set_paused(self, stream: PartitionState, paused: bool) -> None:
-        if stream.paused != paused:
-            self._unfetch(stream)
-            stream.paused = paused
-            stream.fix_start()
+    def set_paused(self, partition: PartitionState, paused: bool) -> None:
+        if partition.paused != paused:
+            self._unfetch(partition)
+            partition.paused = paused
+            partition.fix_start()
 
     def retire(self) -> None:
         """Let go of the chunks that have been read, and of those that a seek has put on hold."""
         if self.key_order.is_stale:
             self.key_order.review()
         while self.ready and self.ready[0].cursor.exhausted:
-            chunk = self.ready.popleft()
-            chunk.stream.chunks.popleft()
-            self.ready_bytes -= len(chunk.batches)
+            fetched = self.ready.popleft()
+            fetched.partition.buffered.popleft()
+            self.ready_bytes -= len(fetched.batches)
         if self._awaits_room and self.ready_bytes < PREFETCH_BYTES:
             self._replan()
 
     def take_failure(self) -> Error | None:
         """An error whose turn has come. Its partition is then tried again."""
-        while self.failed and not self.failed[0].chunks:
-            stream = self.failed.popleft()
-            failure, stream.failure = stream.failure, None
+        while self.failed and not self.failed[0].buffered:
+            partition = self.failed.popleft()
+            failure, partition.failure = partition.failure, None
             if failure is not None:
-                self._interrupt(stream)
+                self._interrupt(partition)
                 return failure
         return None
 
@@ -153,14 +155,17 @@ class Fetcher:
         metadata = self._session.metadata
         if self._version != metadata.version:
             self._version, self.key_order.is_stale = metadata.version, True
-            for (name, number), stream in self.streams.items():
+            for (name, number), partition in self.partitions.items():
                 topic = metadata.topics.get(name)
-                if topic is not None and topic.id == stream.topic.id:
-                    stream.topic = topic
-                    self._follow(stream, metadata.leader(topic, number))
+                if topic is not None and topic.id == partition.topic.id:
+                    partition.topic = topic
+                    self._follow(partition, metadata.leader(topic, number))
         review_at = self.key_order.advance()
-        if self._session.now >= self._plan_at or self._links != self._session.requests.connected:
-            self._links = set(self._session.requests.connected)
+        if (
+            self._session.now >= self._plan_at
+            or self._connected != self._session.requests.connected
+        ):
+            self._connected = set(self._session.requests.connected)
             self._plan()
         if self.ready_bytes < PREFETCH_BYTES:
             for shard in self._shards.values():
@@ -168,45 +173,47 @@ class Fetcher:
         return min(self._plan_at, review_at)
 
     def abort(self, error: Error) -> None:
-        for chunk in self.ready:
-            chunk.cursor.close()
+        for fetched in self.ready:
+            fetched.cursor.close()
         self.ready.clear()
-        self.streams.clear()
+        self.partitions.clear()
         self._shards.clear()
         self.key_order.is_stale = True
 
-    def _set_barrier(self, stream: PartitionState, barrier: int | None) -> None:
-        is_lower = barrier is not None and barrier < (stream.barrier or math.inf)
-        stream.barrier = barrier
-        if stream.is_held:
-            stream.is_held = False
+    def _set_barrier(self, partition: PartitionState, barrier: int | None) -> None:
+        is_lower = barrier is not None and barrier < (partition.barrier or math.inf)
+        partition.barrier = barrier
+        if partition.is_held:
+            partition.is_held = False
             self._replan()
-        if is_lower and stream.chunks and (stream.last_epoch or math.inf) >= (barrier or 0):
-            self._unfetch(stream)
+        if is_lower and partition.buffered and (partition.last_epoch or math.inf) >= (barrier or 0):
+            self._unfetch(partition)
 
-    def _follow(self, stream: PartitionState, leader: PartitionLeader | None) -> None:
-        if leader != stream.leader:
-            self._interrupt(stream)
-            stream.leader, stream.retry_at = leader, -math.inf
-            self._interrupt(stream)
+    def _follow(self, partition: PartitionState, leader: PartitionLeader | None) -> None:
+        if leader != partition.leader:
+            self._interrupt(partition)
+            partition.leader, partition.retry_at = leader, -math.inf
+            self._interrupt(partition)
 
-    def _unfetch(self, stream: PartitionState) -> None:
-        if stream.chunks:
-            self.ready_bytes -= sum(len(chunk.batches) for chunk in stream.chunks)
-            self.ready = deque(chunk for chunk in self.ready if chunk.stream is not stream)
-        stream.unfetch()
-        self._interrupt(stream)
+    def _unfetch(self, partition: PartitionState) -> None:
+        if partition.buffered:
+            self.ready_bytes -= sum(len(fetched.batches) for fetched in partition.buffered)
+            self.ready = deque(
+                fetched for fetched in self.ready if fetched.partition is not partition
+            )
+        partition.unfetch()
+        self._interrupt(partition)
 
-    def _interrupt(self, stream: PartitionState) -> None:
+    def _interrupt(self, partition: PartitionState) -> None:
         """End the session that has the stream, since it now brings the wrong thing."""
-        shard = self._session_of(stream)
+        shard = self._session_of(partition)
         if shard is not None:
             self._end(shard)
         self._replan()
 
-    def _session_of(self, stream: PartitionState) -> FetchSession | None:
-        shard = self._shards.get(stream.leader.shard) if stream.leader else None
-        return shard if shard and shard.streams.get(stream.partition) is stream else None
+    def _session_of(self, partition: PartitionState) -> FetchSession | None:
+        shard = self._shards.get(partition.leader.shard) if partition.leader else None
+        return shard if shard and shard.partitions.get(partition.id) is partition else None
 
     def _end(self, shard: FetchSession) -> None:
         del self._shards[shard.shard]
@@ -226,81 +233,87 @@ class Fetcher:
             list
         )
         self._unserved, self._awaits_room = None, False
-        for stream in self.streams.values():
-            locate = stream.failure is None and not (stream.is_located and self._knows_stop(stream))
-            is_fetched = not locate and self._session_of(stream) is not None
-            if not (locate or (has_room and stream.wants_records)):
-                self._awaits_room |= self._fetching and stream.wants_records and not is_fetched
-                stream.unserved_since, stream.is_starting = None, False
+        for partition in self.partitions.values():
+            locate = partition.failure is None and not (
+                partition.is_located and self._knows_stop(partition)
+            )
+            is_fetched = not locate and self._session_of(partition) is not None
+            if not (locate or (has_room and partition.wants_records)):
+                self._awaits_room |= self._fetching and partition.wants_records and not is_fetched
+                partition.unserved_since, partition.is_starting = None, False
                 continue
-            if stream.unserved_since is None and not is_fetched:
-                stream.unserved_since = now
-            since = stream.unserved_since
+            if partition.unserved_since is None and not is_fetched:
+                partition.unserved_since = now
+            since = partition.unserved_since
             if since is not None and (self._unserved is None or since < self._unserved.since):
-                self._unserved = Unserved(since, stream)
+                self._unserved = Unserved(since, partition)
             if is_fetched:
                 continue
-            leader = stream.leader
+            leader = partition.leader
             if leader is None or not session.requests.ready(leader.shard.address):
-                stream.is_starting = False
+                partition.is_starting = False
                 session.metadata.request_update()
                 self._plan_at = min(self._plan_at, now + _RECHECK_SECONDS)
-            elif stream.retry_at > now:
-                self._plan_at = min(self._plan_at, stream.retry_at)
+            elif partition.retry_at > now:
+                self._plan_at = min(self._plan_at, partition.retry_at)
             elif not locate:
-                to_fetch[leader.shard].append(stream)
-            elif not stream.locating:
-                to_locate[leader.shard, stream.topic.id, self._time_for(stream)].append(stream)
-        for (_, _, time), streams in to_locate.items():
-            for stream in streams:
-                stream.locating = True
-            leaders = {stream.number: stream.leader for stream in streams if stream.leader}
-            session.spawn(self._locate(streams, [s.start for s in streams], leaders, time))
-        for shard, streams in to_fetch.items():
-            (self._shards.get(shard) or self._begin(shard)).add(streams)
+                to_fetch[leader.shard].append(partition)
+            elif not partition.locating:
+                to_locate[leader.shard, partition.topic.id, self._time_for(partition)].append(
+                    partition
+                )
+        for (_, _, time), partitions in to_locate.items():
+            for partition in partitions:
+                partition.locating = True
+            leaders = {
+                partition.number: partition.leader for partition in partitions if partition.leader
+            }
+            session.spawn(self._locate(partitions, [p.start for p in partitions], leaders, time))
+        for shard, partitions in to_fetch.items():
+            (self._shards.get(shard) or self._begin(shard)).add(partitions)
 
-    def _knows_stop(self, stream: PartitionState) -> bool:
+    def _knows_stop(self, partition: PartitionState) -> bool:
         due = self._until_time is not None and self._session.now >= self._settings.until_due
-        return stream.stop_time_located or not due
+        return partition.stop_time_located or not due
 
-    def _time_for(self, stream: PartitionState) -> AtTime | None:
-        if not stream.is_located:
-            return stream.start if isinstance(stream.start, AtTime) else None
+    def _time_for(self, partition: PartitionState) -> AtTime | None:
+        if not partition.is_located:
+            return partition.start if isinstance(partition.start, AtTime) else None
         return self._until_time
 
     def _locate(
         self,
-        streams: list[PartitionState],
+        partitions: list[PartitionState],
         starts: list[Start],
         leaders: dict[int, PartitionLeader],
         time: AtTime | None,
     ) -> Operation[None]:
         session = self._session
         for_stop = time == self._until_time and session.now >= self._settings.until_due
-        deadline = session.now + PATIENCE_SECONDS
+        deadline = session.now + REQUEST_TIMEOUT_SECONDS
         timestamp_ms = time.timestamp_ms if time else None
         found = yield from calls.list_offsets(
-            session, streams[0].topic, leaders, timestamp_ms, deadline
+            session, partitions[0].topic, leaders, timestamp_ms, deadline
         )
-        for stream, start in zip(streams, starts, strict=True):
-            stream.locating = False
-            offsets = found[stream.number]
+        for partition, start in zip(partitions, starts, strict=True):
+            partition.locating = False
+            offsets = found[partition.number]
             if not isinstance(offsets, Offsets):
-                self._refused(stream, offsets)
+                self._refused(partition, offsets)
                 continue
-            self._served(stream)
-            if stream.start is start and (not isinstance(start, AtTime) or start == time):
-                stream.locate(offsets, committed=self._settings.committed)
-            if self._settings.until == "end" and stream.first_end is not None:
-                stream.stop_at(stream.first_end)
+            self._served(partition)
+            if partition.start is start and (not isinstance(start, AtTime) or start == time):
+                partition.locate(offsets, committed=self._settings.committed)
+            if self._settings.until == "end" and partition.first_end is not None:
+                partition.stop_at(partition.first_end)
             if for_stop and (stop := offsets.at_time) is not None:
                 if self._settings.is_window:
                     stop = offsets.stable if self._settings.committed else offsets.end
-                if stream.chunks and stream.chunks[-1].next_offset > stop:
-                    self._unfetch(stream)  # Or the position would pass records never handed out.
-                stream.stop_at(stop)
-                stream.stop_time_located = True
-            self._interrupt(stream)
+                if partition.buffered and partition.buffered[-1].next_offset > stop:
+                    self._unfetch(partition)  # Or the position would pass records never handed out.
+                partition.stop_at(stop)
+                partition.stop_time_located = True
+            self._interrupt(partition)
         self._replan()
         session.again()
 
@@ -308,96 +321,101 @@ class Fetcher:
         wait_ms = int(1000 * min(_WAIT_SECONDS, self._session.timeout / 4))
         number = self._sessions_begun = (self._sessions_begun + 1) % (1 << 32)
         opening = Fetch(wait_ms, FETCH_BYTES, [], self._settings.committed, number)
-        self._shards[shard] = FetchSession(self._session.requests, shard, opening, self._hear)
+        self._shards[shard] = FetchSession(self._session.requests, shard, opening, self._on_reply)
         return self._shards[shard]
 
-    def _hear(self, shard: FetchSession, poll: InFlightFetch, answer: ReplyOrError) -> None:
+    def _on_reply(self, shard: FetchSession, sent: InFlightFetch, reply: ReplyOrError) -> None:
         try:
-            if isinstance(answer, Error):
-                raise answer
-            sections = fetch.decode_reply(answer)
+            if isinstance(reply, Error):
+                raise reply
+            sections = fetch.decode_reply(reply)
         except Error as error:
             self._end(shard)
-            for stream in shard.streams.values():
-                self._refused(stream, error)
+            for partition in shard.partitions.values():
+                self._refused(partition, error)
             return
-        taken = [self._take_in(shard, position, news) for position, news in sections]
-        shard.polls.remove(poll)
-        if poll.listed:
-            for stream in poll.listed:
-                self._served(stream)
-                stream.is_starting = False
+        taken = [self._add_fetched(shard, position, section) for position, section in sections]
+        shard.in_flight.remove(sent)
+        if sent.listed:
+            for partition in sent.listed:
+                self._served(partition)
+                partition.is_starting = False
             self._replan()
-        if not (all(taken) and shard.streams):
+        if not (all(taken) and shard.partitions):
             self._end(shard)
 
-    def _take_in(self, shard: FetchSession, position: Position, news: Records | Notice) -> bool:
+    def _add_fetched(
+        self, shard: FetchSession, position: Position, section: Records | Notice
+    ) -> bool:
         """False if the stream no longer stands where the shard believes, or wants no more."""
-        stream = shard.streams.get(position.partition)
-        if stream is None or stream.offset != position.offset or not stream.wants_records:
+        partition = shard.partitions.get(position.partition)
+        if partition is None or partition.offset != position.offset or not partition.wants_records:
             return False
-        if isinstance(news, Records):
-            if (records := stream.before_barrier(news)) is not None:
-                self._turns = stream.turn = self._turns + 1
+        if isinstance(section, Records):
+            if (records := partition.before_barrier(section)) is not None:
+                self._turns = partition.turn = self._turns + 1
                 is_window = self._settings.is_window
-                self.ready.append(stream.add(records, self._until_time, is_window=is_window))
+                self.ready.append(partition.add(records, self._until_time, is_window=is_window))
                 self.ready_bytes += len(records.batches)
-            return records is news
-        shard.remove(stream)
+            return records is section
+        shard.remove(partition)
         self._replan()
-        if isinstance(news, Refused):
-            self._refused(stream, news.failure.error())
+        if isinstance(section, Refused):
+            self._refused(partition, section.failure.error())
         else:
-            self._served(stream)
-            self._lost(stream, news)
+            self._served(partition)
+            self._lost(partition, section)
         return True
 
-    def _served(self, stream: PartitionState) -> None:
-        stream.unserved_since = stream.last_error = None
-        stream.backoff.reset()
+    def _served(self, partition: PartitionState) -> None:
+        partition.unserved_since = partition.last_error = None
+        partition.backoff.reset()
 
-    def _refused(self, stream: PartitionState, error: Error) -> None:
-        stream.retry_at, stream.is_starting = self._session.now + stream.backoff.next(), False
+    def _refused(self, partition: PartitionState, error: Error) -> None:
+        partition.retry_at, partition.is_starting = (
+            self._session.now + partition.backoff.next(),
+            False,
+        )
         # A leader with no room for a new partition's folder has no record to withhold either.
         if not (calls.is_transient(error) or isinstance(error, DiskFull)):
-            self._fail(stream, type(error)(str(error)))
+            self._fail(partition, type(error)(str(error)))
             return
-        stream.last_error = error if error.retriable else Unavailable(str(error))
+        partition.last_error = error if error.retriable else Unavailable(str(error))
         if not isinstance(error, Busy):
             self._session.metadata.request_update()
 
-    def _lost(self, stream: PartitionState, notice: Diverged | Expired) -> None:
-        assert stream.offset is not None
-        subject = f"Partition {stream.number} of topic {stream.topic.name!r}"
+    def _lost(self, partition: PartitionState, notice: Diverged | Expired) -> None:
+        assert partition.offset is not None
+        subject = f"Partition {partition.number} of topic {partition.topic.name!r}"
         if isinstance(notice, Expired):
             offset, epoch = notice.start_offset, None
-            count = stream.count_expired(offset)
+            count = partition.count_expired(offset)
             cause = "retention or deletion"
             message = f"{subject} lost {count:,} records to {cause} before they were read."
         else:
-            offset, epoch = min(notice.end_offset, stream.offset), notice.epoch
-            count = stream.offset - offset
+            offset, epoch = min(notice.end_offset, partition.offset), notice.epoch
+            count = partition.offset - offset
             message = f"{subject} lost {count:,} records, already fetched, in an unclean election."
         if count > 0 and self._settings.on_data_loss == "raise":
-            advice = _way_on(
-                self._settings.group, stream, None if isinstance(notice, Expired) else offset
+            advice = _advice_on_loss(
+                self._settings.group, partition, None if isinstance(notice, Expired) else offset
             )
             error = OffsetOutOfRange(f"{message} To go on without them, {advice}.")
-            error.partition, error.count = (stream.topic.name, stream.number), count
-            self._fail(stream, error)
+            error.partition, error.count = (partition.topic.name, partition.number), count
+            self._fail(partition, error)
             return
         if count > 0:
             self._session.log(logging.WARNING, "%s Reading goes on at offset %d.", message, offset)
-        stream.offset, stream.last_epoch = offset, epoch
+        partition.offset, partition.last_epoch = offset, epoch
 
-    def _fail(self, stream: PartitionState, error: Error) -> None:
-        stream.failure = error
-        self.failed.append(stream)
+    def _fail(self, partition: PartitionState, error: Error) -> None:
+        partition.failure = error
+        self.failed.append(partition)
 
 
-def _way_on(group: str | None, stream: PartitionState, offset: int | None) -> str:
+def _advice_on_loss(group: str | None, partition: PartitionState, offset: int | None) -> str:
     """After retention no offset is named, since that would soon have expired too."""
-    name, number = stream.topic.name, stream.number
+    name, number = partition.topic.name, partition.number
     call = f"call seek({name!r}, {number}, {'earliest' if offset is None else offset!r})"
     if group is None:
         return call

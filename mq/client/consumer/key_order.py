@@ -19,8 +19,8 @@ from mq.client.runtime.session import Operation, Session
 from mq.protocol.control import Offsets, TopicInfo
 from mq.protocol.errors import Error, InvalidConfig, Unavailable
 
-_PATIENCE_SECONDS = 7.0
-_REST_SECONDS_PER_PARTITION = 0.00005
+_REQUEST_TIMEOUT_SECONDS = 7.0
+_REVIEW_GAP_SECONDS_PER_PARTITION = 0.00005
 """Between two reviews, so that they take a small share of the time however large the topics."""
 
 _EVERY_GROWTH = 1 << 63
@@ -46,15 +46,15 @@ class Stall(NamedTuple):
 class ProgressSource(Protocol):
     """Knows how far a topic's partitions are read: by this consumer, or by its group."""
 
-    def standings(
-        self, topic: TopicInfo, streams: Mapping[int, PartitionState]
+    def growths_passed(
+        self, topic: TopicInfo, partitions: Mapping[int, PartitionState]
     ) -> list[GrowthsPassed]:
         """One for each partition. `streams` are those that this consumer reads."""
 
     def follow(self, topic: TopicInfo, is_waiting: bool) -> bool:
         """Hear whether a stream has a barrier, and say whether to be asked again all the same."""
 
-    def stall(self, topic: TopicInfo, streams: Mapping[int, PartitionState]) -> Stall | None:
+    def stall(self, topic: TopicInfo, partitions: Mapping[int, PartitionState]) -> Stall | None:
         """A wait that only this consumer's caller can end."""
 
 
@@ -64,30 +64,30 @@ class StandaloneProgress:
     def __init__(self, reads_to_end: bool) -> None:
         self._reads_to_end = reads_to_end
 
-    def standings(
-        self, topic: TopicInfo, streams: Mapping[int, PartitionState]
+    def growths_passed(
+        self, topic: TopicInfo, partitions: Mapping[int, PartitionState]
     ) -> list[GrowthsPassed]:
-        return [self._standing(streams.get(number)) for number in range(len(topic.partitions))]
+        return [self._passed_by(partitions.get(number)) for number in range(len(topic.partitions))]
 
     def follow(self, topic: TopicInfo, is_waiting: bool) -> bool:
         return False
 
-    def stall(self, topic: TopicInfo, streams: Mapping[int, PartitionState]) -> Stall | None:
+    def stall(self, topic: TopicInfo, partitions: Mapping[int, PartitionState]) -> Stall | None:
         return None
 
-    def _standing(self, stream: PartitionState | None) -> GrowthsPassed:
-        if stream is None:
+    def _passed_by(self, partition: PartitionState | None) -> GrowthsPassed:
+        if partition is None:
             return GrowthsPassed(_EVERY_GROWTH)
-        if stream.offset is None:
-            is_past = stream.start == "latest" and stream.leader is None
+        if partition.offset is None:
+            is_past = partition.start == "latest" and partition.leader is None
             return GrowthsPassed(_EVERY_GROWTH if is_past else 0)
-        passed = stream.passed_at(stream.position)
-        if not stream.has_reached(stream.stop):
+        passed = partition.passed_at(partition.position)
+        if not partition.has_reached(partition.stop):
             return GrowthsPassed(passed)
         # An offset or a time picks from each partition by itself. The end is that of the topic.
         if not self._reads_to_end:
             return GrowthsPassed(_EVERY_GROWTH)
-        return GrowthsPassed(passed, stream.knows_boundaries)
+        return GrowthsPassed(passed, partition.knows_boundaries)
 
 
 def barriers(topic: TopicInfo, passed: Sequence[int]) -> list[int | None]:
@@ -113,7 +113,7 @@ class KeyOrder:
     def __init__(
         self,
         session: Session,
-        streams: Mapping[tuple[str, int], PartitionState],
+        partitions: Mapping[tuple[str, int], PartitionState],
         set_barrier: Callable[[PartitionState, int | None], None],
         progress: ProgressSource,
         ends: bool,
@@ -125,16 +125,16 @@ class KeyOrder:
         before anything is fetched or handed out."""
 
         self._session = session
-        self._streams = streams
+        self._partitions = partitions
         self._set_barrier = set_barrier
         self._ends = ends
         self._open: dict[str, dict[int, PartitionState]] = {}
         """The streams of each grown topic of which something is still to be passed."""
 
         self._stalls: dict[str, Stall] = {}
-        self._asking: set[PartitionState] = set()
+        self._requested: set[PartitionState] = set()
         self._backoff = Backoff()
-        self._ask_at = self._review_at = -math.inf
+        self._request_at = self._review_at = -math.inf
 
     def longest_stall(self) -> Stall | None:
         return min(self._stalls.values(), key=lambda stall: stall.since, default=None)
@@ -144,51 +144,55 @@ class KeyOrder:
             return math.inf
         if self.is_stale or self._session.now >= self._review_at:
             self.review()
-            return self._ask_at if self._ask_at > self._session.now else math.inf
+            return self._request_at if self._request_at > self._session.now else math.inf
         return self._review_at
 
     def review(self) -> None:
         if self.is_stale:
             self.is_stale, self._open = False, {}
-            for (name, number), stream in self._streams.items():
-                if stream.topic.growths:
-                    self._open.setdefault(name, {})[number] = stream
-            self._stalls = {name: s for name, s in self._stalls.items() if name in self._open}
-        partitions = 0
-        for name, streams in list(self._open.items()):
-            topic = max((s.topic for s in streams.values()), key=lambda t: len(t.partitions))
-            partitions += len(topic.partitions)
-            if not self._review_topic(topic, streams):
+            for (name, number), partition in self._partitions.items():
+                if partition.topic.growths:
+                    self._open.setdefault(name, {})[number] = partition
+            self._stalls = {name: p for name, p in self._stalls.items() if name in self._open}
+        count = 0
+        for name, partitions in list(self._open.items()):
+            topic = max((p.topic for p in partitions.values()), key=lambda t: len(t.partitions))
+            count += len(topic.partitions)
+            if not self._review_topic(topic, partitions):
                 del self._open[name]
-        self._review_at = self._session.now + partitions * _REST_SECONDS_PER_PARTITION
+        self._review_at = self._session.now + count * _REVIEW_GAP_SECONDS_PER_PARTITION
 
-    def _review_topic(self, topic: TopicInfo, streams: dict[int, PartitionState]) -> bool:
+    def _review_topic(self, topic: TopicInfo, partitions: dict[int, PartitionState]) -> bool:
         """Says whether anything is left to wait for."""
-        standings = self.progress.standings(topic, streams)
-        found = barriers(topic, [standing.passed for standing in standings])
-        for number, stream in streams.items():
-            if stream.barrier != found[number]:
-                self._set_barrier(stream, found[number])
+        growths_passed = self.progress.growths_passed(topic, partitions)
+        found = barriers(topic, [passed.passed for passed in growths_passed])
+        for number, partition in partitions.items():
+            if partition.barrier != found[number]:
+                self._set_barrier(partition, found[number])
         last = topic.growths[-1].leader_epoch
-        behind = [stream for n, stream in streams.items() if standings[n].passed < last]
-        self._ask([s for s in streams.values() if not s.knows_boundaries], behind)
+        behind = [
+            partition for n, partition in partitions.items() if growths_passed[n].passed < last
+        ]
+        self._request_boundaries([p for p in partitions.values() if not p.knows_boundaries], behind)
 
         def held_by(numbers: set[int]) -> list[PartitionState]:
             """The streams that stay held back for as long as just these partitions stand still."""
             if not numbers:
                 return []
-            passed = [s.passed if n in numbers else _EVERY_GROWTH for n, s in enumerate(standings)]
+            passed = [
+                p.passed if n in numbers else _EVERY_GROWTH for n, p in enumerate(growths_passed)
+            ]
             lasting = barriers(topic, passed)
-            return [s for n, s in streams.items() if s.is_held and s.barrier == lasting[n]]
+            return [p for n, p in partitions.items() if p.is_held and p.barrier == lasting[n]]
 
-        for stream in held_by({n for n, each in enumerate(standings) if each.has_ended}):
-            if self._ends and stream.offset is not None and stream.stop != stream.offset:
-                stream.stop_at(stream.offset)
+        for partition in held_by({n for n, each in enumerate(growths_passed) if each.has_ended}):
+            if self._ends and partition.offset is not None and partition.stop != partition.offset:
+                partition.stop_at(partition.offset)
                 self._session.again()
         self._note_stall(topic, behind, held_by)
-        if stall := self.progress.stall(topic, streams):
+        if stall := self.progress.stall(topic, partitions):
             self._stalls.setdefault(topic.name, stall)
-        is_waiting = any(stream.barrier is not None for stream in streams.values())
+        is_waiting = any(partition.barrier is not None for partition in partitions.values())
         return self.progress.follow(topic, is_waiting) or is_waiting
 
     def _note_stall(
@@ -198,50 +202,60 @@ class KeyOrder:
         held_by: Callable[[set[int]], list[PartitionState]],
     ) -> None:
         known = self._stalls.pop(topic.name, None)
-        unbounded = {stream.number for stream in behind if not stream.knows_boundaries}
-        for parents in (unbounded, {stream.number for stream in behind if stream.paused}):
-            if child := next((s for s in held_by(parents) if not s.paused), None):
+        unbounded = {partition.number for partition in behind if not partition.knows_boundaries}
+        for parents in (unbounded, {partition.number for partition in behind if partition.paused}):
+            if child := next((p for p in held_by(parents) if not p.paused), None):
                 error = _stalled(topic, child.number, parents, is_outage=parents is unbounded)
                 self._stalls[topic.name] = Stall(known.since if known else self._session.now, error)
                 return
 
-    def _ask(self, unbounded: list[PartitionState], behind: list[PartitionState]) -> None:
+    def _request_boundaries(
+        self, unbounded: list[PartitionState], behind: list[PartitionState]
+    ) -> None:
         """A new leader is asked again, since an unclean election can lower a boundary."""
-        if self._session.now < self._ask_at:
+        if self._session.now < self._request_at:
             return
         by_shard: dict[Destination, list[PartitionState]] = defaultdict(list)
-        led_anew = [stream for stream in behind if stream.boundaries_from != stream.leader]
-        for stream in dict.fromkeys(unbounded + led_anew):
-            if stream.leader is None:
+        led_anew = [
+            partition for partition in behind if partition.boundaries_from != partition.leader
+        ]
+        for partition in dict.fromkeys(unbounded + led_anew):
+            if partition.leader is None:
                 self._session.metadata.request_update()
-            elif stream not in self._asking:
-                by_shard[stream.leader.shard].append(stream)
-        for streams in by_shard.values():
-            self._asking.update(streams)
-            leaders = {stream.number: stream.leader for stream in streams if stream.leader}
-            deadline = self._session.now + _PATIENCE_SECONDS
-            asked = calls.list_offsets(self._session, streams[0].topic, leaders, None, deadline)
-            self._session.spawn(self._learn(streams, leaders, asked))
+            elif partition not in self._requested:
+                by_shard[partition.leader.shard].append(partition)
+        for partitions in by_shard.values():
+            self._requested.update(partitions)
+            leaders = {
+                partition.number: partition.leader for partition in partitions if partition.leader
+            }
+            deadline = self._session.now + _REQUEST_TIMEOUT_SECONDS
+            request = calls.list_offsets(
+                self._session, partitions[0].topic, leaders, None, deadline
+            )
+            self._session.spawn(self._store_boundaries(partitions, leaders, request))
 
-    def _learn(
+    def _store_boundaries(
         self,
-        streams: list[PartitionState],
+        partitions: list[PartitionState],
         leaders: dict[int, PartitionLeader],
-        asked: Operation[dict[int, Offsets | Error]],
+        request: Operation[dict[int, Offsets | Error]],
     ) -> Operation[None]:
-        found = yield from asked
-        self._asking.difference_update(streams)
+        found = yield from request
+        self._requested.difference_update(partitions)
         has_missed = False
-        for stream in streams:
-            offsets = found[stream.number]
+        for partition in partitions:
+            offsets = found[partition.number]
             if not isinstance(offsets, Offsets):
                 self._session.metadata.request_update()
-            elif offsets.boundaries and offsets.boundaries[-1].leader_epoch >= stream.bounded:
-                stream.boundaries = offsets.boundaries
-                stream.boundaries_from = leaders[stream.number]
-            has_missed |= not (stream.knows_boundaries and stream.boundaries_from == stream.leader)
+            elif offsets.boundaries and offsets.boundaries[-1].leader_epoch >= partition.bounded:
+                partition.boundaries = offsets.boundaries
+                partition.boundaries_from = leaders[partition.number]
+            has_missed |= not (
+                partition.knows_boundaries and partition.boundaries_from == partition.leader
+            )
         if has_missed:
-            self._ask_at = self._session.now + self._backoff.next()
+            self._request_at = self._session.now + self._backoff.next()
         else:
             self._backoff.reset()
 

@@ -29,7 +29,7 @@ Start = Literal["earliest", "latest"] | int | AtTime
 class CompletedFetch:
     """The records of one partition in one reply."""
 
-    stream: "PartitionState"
+    partition: "PartitionState"
     cursor: RecordCursor
     batches: memoryview
     first_offset: int
@@ -44,9 +44,9 @@ class PartitionState:
 
         self.topic = topic
         self.number = number
-        self.partition = PartitionId(topic.id, number)
+        self.id = PartitionId(topic.id, number)
         self.leader: PartitionLeader | None = None
-        self.chunks: deque[CompletedFetch] = deque()
+        self.buffered: deque[CompletedFetch] = deque()
         self.paused = False
         self.first_end: int | None = None
         """The partition's end when it was assigned."""
@@ -101,8 +101,8 @@ class PartitionState:
     @property
     def position(self) -> int:
         """The next offset to hand out."""
-        if chunk := self._front():
-            return chunk.cursor.position
+        if fetched := self._front():
+            return fetched.cursor.position
         assert self.offset is not None
         return self.offset
 
@@ -110,14 +110,16 @@ class PartitionState:
         """The leader epoch of the batch before an offset, if that is still known."""
         if offset == self.offset:
             return self.last_epoch
-        chunk = next((c for c in self.chunks if c.first_offset <= offset <= c.next_offset), None)
-        if chunk is None:
+        fetched = next(
+            (c for c in self.buffered if c.first_offset <= offset <= c.next_offset), None
+        )
+        if fetched is None:
             return None
         try:
-            earlier = [found for found in headers(chunk.batches) if found.base_offset < offset]
+            earlier = [found for found in headers(fetched.batches) if found.base_offset < offset]
         except CorruptRecord:
             return None
-        return earlier[-1].leader_epoch if earlier else chunk.epoch_before
+        return earlier[-1].leader_epoch if earlier else fetched.epoch_before
 
     @property
     def bounded(self) -> int:
@@ -145,7 +147,7 @@ class PartitionState:
     def fetch_position(self) -> Position:
         assert self.leader is not None
         assert self.offset is not None
-        return Position(self.partition, self.leader.epoch, self.offset, self.last_epoch)
+        return Position(self.id, self.leader.epoch, self.offset, self.last_epoch)
 
     def locate(self, offsets: Offsets, *, committed: bool) -> None:
         end = offsets.stable if committed else offsets.end
@@ -175,8 +177,8 @@ class PartitionState:
 
     def stop_at(self, offset: int) -> None:
         self.stop = offset if self.stop is None else min(self.stop, offset)
-        for chunk in self.chunks:
-            chunk.cursor.stop_at(self.stop)
+        for fetched in self.buffered:
+            fetched.cursor.stop_at(self.stop)
 
     def add(self, records: Records, until: AtTime | None, *, is_window: bool) -> CompletedFetch:
         assert self.offset is not None
@@ -184,10 +186,10 @@ class PartitionState:
         if until and is_window:
             cursor.keep_window(self._since_ms, until.timestamp_ms)
             until = None
-        chunk = CompletedFetch(
+        fetched = CompletedFetch(
             self, cursor, records.batches, self.offset, records.next_offset, self.last_epoch
         )
-        self.chunks.append(chunk)
+        self.buffered.append(fetched)
         self.is_starting = False
         try:
             found = headers(records.batches)
@@ -203,7 +205,7 @@ class PartitionState:
         self.offset = records.next_offset
         if self.stop is not None and self.offset > self.stop:
             self.offset, self.last_epoch = self.stop, None
-        return chunk
+        return fetched
 
     def before_barrier(self, records: Records) -> Records | None:
         """What may be added of them, if anything. Where that is not all, the stream is held."""
@@ -230,23 +232,23 @@ class PartitionState:
 
     def unfetch(self) -> None:
         """Forget what was fetched ahead, so that it will be fetched again."""
-        for chunk in self.chunks:
-            chunk.cursor.gate = 0
-        if self.chunks:
+        for fetched in self.buffered:
+            fetched.cursor.gate = 0
+        if self.buffered:
             position = self.position
             self.offset, self.last_epoch = position, self.epoch_before(position)
-        for chunk in self.chunks:
-            chunk.cursor.close()
-        self.chunks.clear()
+        for fetched in self.buffered:
+            fetched.cursor.close()
+        self.buffered.clear()
         self.failure, self.is_held = None, False
 
     def _front(self) -> CompletedFetch | None:
         """The chunk being read. Those before it have been read, and are yet to be retired."""
-        for chunk in self.chunks:
-            cursor = chunk.cursor
+        for fetched in self.buffered:
+            cursor = fetched.cursor
             is_stopped = self.stop is not None and cursor.position >= self.stop
-            if is_stopped or not cursor.exhausted or chunk is self.chunks[-1]:
-                return chunk
+            if is_stopped or not cursor.exhausted or fetched is self.buffered[-1]:
+                return fetched
         return None
 
     def _cursor(self, records: Records) -> RecordCursor:

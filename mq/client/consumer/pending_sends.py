@@ -51,9 +51,9 @@ def reader() -> object:
 
 def note_error_seen(sent: PendingSend, for_anybody: bool = False) -> None:
     """The caller is given the batch's error."""
-    for forwards in list(active_trackers):
-        if for_anybody or forwards.reader is reader():
-            forwards.release_current(sent)
+    for sends in list(active_trackers):
+        if for_anybody or sends.reader is reader():
+            sends.release_current(sent)
 
 
 class PendingSends:
@@ -66,7 +66,7 @@ class PendingSends:
     def __init__(
         self,
         progress: Callable[[], object],
-        first_in_hand: Callable[[], Mapping[PartitionState, int]],
+        current_floors: Callable[[], Mapping[PartitionState, int]],
     ) -> None:
         self.is_on = False
         self.reader: object = None
@@ -75,14 +75,14 @@ class PendingSends:
 
         self._noted_for_others: set[PendingSend] = set()
         self._progress = progress
-        self._first_in_hand = first_in_hand
+        self._current_floors = current_floors
         self._holds: dict[PendingSend, _Hold] = {}
 
     @property
     def has_holds(self) -> bool:
         return bool(self._holds)
 
-    def meet_reader(self) -> None:
+    def register_reader(self) -> None:
         """Call it on the thread, or in the task, that reads."""
         if reader() is None:
             _reader.set(object())
@@ -101,7 +101,7 @@ class PendingSends:
         is_own = _reader.get() is self.reader
         noted = self.noted if is_own else self._noted_for_others
         if sent not in noted:
-            self._add(sent, _Hold(self._progress(), self._first_in_hand(), is_own))
+            self._add(sent, _Hold(self._progress(), self._current_floors(), is_own))
             noted.add(sent)
 
     def floors(self) -> Mapping[PartitionState, int]:
@@ -145,8 +145,8 @@ class PendingSends:
     def _forget(self, starts: Mapping[PartitionState, int]) -> None:
         """The records from these offsets on will be handed out again."""
         for sent, (since, floors, is_own) in self._holds.copy().items():
-            if gone := {s for s in starts.keys() & floors.keys() if floors[s] >= starts[s]}:
-                if others := {s: offset for s, offset in floors.items() if s not in gone}:
+            if gone := {p for p in starts.keys() & floors.keys() if floors[p] >= starts[p]}:
+                if others := {p: offset for p, offset in floors.items() if p not in gone}:
                     self._holds[sent] = _Hold(since, others, is_own)
                 else:
                     self._end_hold(sent)
@@ -176,6 +176,6 @@ class PendingSends:
 def _lowest(holds: list[_Hold]) -> dict[PartitionState, int]:
     lowest: dict[PartitionState, int] = {}
     for floors in {id(hold.floors): hold.floors for hold in holds}.values():
-        for stream, offset in floors.items():
-            lowest[stream] = min(offset, lowest.get(stream, offset))
+        for partition, offset in floors.items():
+            lowest[partition] = min(offset, lowest.get(partition, offset))
     return lowest

@@ -19,7 +19,7 @@ POLL_BYTES = 16 << 20
 class Assigner(Protocol):
     """What gives the fetcher its partitions: a subscription, or a group."""
 
-    def is_settled(self) -> bool:
+    def _ensure_assigned(self) -> bool:
         """Whether the partitions are assigned. If not, it starts on that, or raises why not."""
 
 
@@ -45,7 +45,7 @@ class Reader:
         deadline, gathered_at = session.now + timeout, math.inf
         fetcher.start()
         while not self.stopped:
-            settled = self._assigner.is_settled()
+            is_assigned = self._assigner._ensure_assigned()
             fetcher.retire()
             if failure := fetcher.take_failure():
                 raise failure
@@ -56,21 +56,21 @@ class Reader:
             if session.now >= (outage_at if session.now >= deadline and not fetcher.ready else due):
                 assert unserved is not None
                 self._outage_raised_at = session.now
-                raise self._explain(unserved.stream)
+                raise self._explain(unserved.partition)
             if not fetcher.ready:
-                self._check_stall(may_wait_for_ever=timeout == math.inf)
+                self._raise_if_stalled(may_wait_for_ever=timeout == math.inf)
             if fetcher.ready:
                 gathered_at = min(gathered_at, session.now + gather)
                 if session.now >= gathered_at or self._has_gathered(wanted):
-                    return [chunk.cursor for chunk in fetcher.ready]
+                    return [fetched.cursor for fetched in fetcher.ready]
             elif (
-                settled
+                is_assigned
                 and fetcher.ends
-                and all(s.has_reached(s.stop) for s in fetcher.streams.values())
+                and all(p.has_reached(p.stop) for p in fetcher.partitions.values())
             ):
                 return None
             elif session.now >= deadline:
-                if not settled and (outage := session.metadata.lasting_outage(session.timeout)):
+                if not is_assigned and (outage := session.metadata.lasting_outage(session.timeout)):
                     raise outage
                 return []
             # The fetcher may begin to wait for a leader after this step, so look again by then.
@@ -78,60 +78,64 @@ class Reader:
             yield min(gathered_at if fetcher.ready else deadline, recheck_at)
         return None
 
-    def seek(self, partition: TopicPartition, start: Start) -> Operation[None]:
-        (stream,) = yield from self._find([partition])
-        self._fetcher.seek(stream, start)
-        yield from self._await([stream], lambda stream: stream.offset is not None)
+    def seek(self, name: TopicPartition, start: Start) -> Operation[None]:
+        (partition,) = yield from self._find([name])
+        self._fetcher.seek(partition, start)
+        yield from self._await([partition], lambda partition: partition.offset is not None)
 
-    def position(self, partition: TopicPartition) -> Operation[int]:
-        (stream,) = yield from self._find([partition])
-        yield from self._await([stream], lambda stream: stream.offset is not None)
+    def position(self, name: TopicPartition) -> Operation[int]:
+        (partition,) = yield from self._find([name])
+        yield from self._await([partition], lambda partition: partition.offset is not None)
         self._fetcher.retire()
-        return stream.position
+        return partition.position
 
     def assignment(self) -> Operation[set[TopicPartition]]:
-        streams = yield from self._find(None)
-        yield from self._await(streams, lambda stream: stream.is_located or not stream.leader)
-        return set(self._fetcher.streams)
+        partitions = yield from self._find(None)
+        yield from self._await(
+            partitions, lambda partition: partition.is_located or not partition.leader
+        )
+        return set(self._fetcher.partitions)
 
     def caught_up(self) -> Operation[bool]:
-        streams = yield from self._find(None)
-        yield from self._await(streams, lambda stream: stream.is_located or not stream.leader)
+        partitions = yield from self._find(None)
+        yield from self._await(
+            partitions, lambda partition: partition.is_located or not partition.leader
+        )
         self._fetcher.retire()
-        return all(stream.has_reached(stream.first_end) for stream in streams)
+        return all(partition.has_reached(partition.first_end) for partition in partitions)
 
-    def set_paused(self, partitions: Sequence[TopicPartition], paused: bool) -> Operation[None]:
+    def set_paused(self, names: Sequence[TopicPartition], paused: bool) -> Operation[None]:
         """With no partitions it covers them all."""
-        for stream in (yield from self._find(partitions or None)):
-            self._fetcher.set_paused(stream, paused)
+        for partition in (yield from self._find(names or None)):
+            self._fetcher.set_paused(partition, paused)
 
-    def _find(self, partitions: Iterable[TopicPartition] | None) -> Operation[list[PartitionState]]:
-        while not self._assigner.is_settled():
+    def _find(self, names: Iterable[TopicPartition] | None) -> Operation[list[PartitionState]]:
+        while not self._assigner._ensure_assigned():
             yield math.inf  # Joining has a timeout of its own.
-        streams = self._fetcher.streams
-        if partitions is None:
-            return list(streams.values())
+        partitions = self._fetcher.partitions
+        if names is None:
+            return list(partitions.values())
         try:
-            return [streams[partition] for partition in partitions]
+            return [partitions[name] for name in names]
         except KeyError as missing:
             raise InvalidConfig(
                 f"This consumer does not read {missing}. assignment() tells what it reads."
             ) from None
 
     def _await(
-        self, streams: list[PartitionState], is_known: Callable[[PartitionState], bool]
+        self, partitions: list[PartitionState], is_known: Callable[[PartitionState], bool]
     ) -> Operation[None]:
         deadline = self._session.now + self._session.timeout
-        for stream in streams:
-            while not is_known(stream):
-                self._assigner.is_settled()
-                if stream.failure is not None:
-                    raise self._fetcher.take_failure() or stream.failure
+        for partition in partitions:
+            while not is_known(partition):
+                self._assigner._ensure_assigned()
+                if partition.failure is not None:
+                    raise self._fetcher.take_failure() or partition.failure
                 if self._session.now >= deadline:
-                    raise self._explain(stream)
+                    raise self._explain(partition)
                 yield deadline
 
-    def _check_stall(self, *, may_wait_for_ever: bool) -> None:
+    def _raise_if_stalled(self, *, may_wait_for_ever: bool) -> None:
         """A caller whose poll returns can resume a paused parent, so that is no error for it."""
         session, stall = self._session, self._fetcher.key_order.longest_stall()
         if stall is None or not (may_wait_for_ever or stall.error.retriable):
@@ -144,23 +148,25 @@ class Reader:
         fetcher = self._fetcher
         if fetcher.ready_bytes >= PREFETCH_BYTES or fetcher.failed:
             return True
-        count = sum(chunk.next_offset - chunk.cursor.position for chunk in fetcher.ready)
-        streams = fetcher.streams.values()
-        return count >= wanted or not any(s.wants_records or not s.is_located for s in streams)
+        count = sum(fetched.next_offset - fetched.cursor.position for fetched in fetcher.ready)
+        partitions = fetcher.partitions.values()
+        return count >= wanted or not any(p.wants_records or not p.is_located for p in partitions)
 
-    def _explain(self, stream: PartitionState) -> Error:
-        return self._session.metadata.explain(stream.topic, stream.number, stream.last_error)
+    def _explain(self, partition: PartitionState) -> Error:
+        return self._session.metadata.explain(
+            partition.topic, partition.number, partition.last_error
+        )
 
 
 def take(cursors: Iterable[RecordCursor], most: int) -> list[Record]:
     """Hand out records. Damage is raised only when no good record comes before it."""
     records: list[Record] = []
-    for share in shares(cursors, most):
+    for share in take_from_each(cursors, most):
         records += share
     return records
 
 
-def shares(cursors: Iterable[RecordCursor], most: int) -> Iterator[list[Record]]:
+def take_from_each(cursors: Iterable[RecordCursor], most: int) -> Iterator[list[Record]]:
     """What `take` gets from each cursor in turn."""
     left, room = most, POLL_BYTES
     for cursor in cursors:

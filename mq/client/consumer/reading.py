@@ -30,104 +30,106 @@ class RebalanceCallbacks(NamedTuple):
 class Reading:
     def __init__(
         self,
-        feed: ConsumerCore,
+        core: ConsumerCore,
         callbacks: RebalanceCallbacks,
         deserializer: Deserializer | None = None,
     ) -> None:
-        self.feed = feed
+        self.core = core
         self.deserializer = deserializer
         self._callbacks = callbacks
         self._in_callback = False
 
-    def loan(self, ask: PollRequest) -> Script[PollResult | None]:
+    def poll_cursors(self, request: PollRequest) -> Script[PollResult | None]:
         if self._in_callback:
             raise InvalidConfig("A callback cannot read records. Return from it first.")
-        self.feed.hand.forwards.meet_reader()
-        loan = yield from self._through_changes(partial(self.feed.lend, ask))
+        self.core.unfinished.sends.register_reader()
+        result = yield from self._run_with_callbacks(partial(self.core.poll, request))
         # A stop that came as the loan was made may have shut the one before it.
-        return None if self.feed.reader.stopped else loan
+        return None if self.core.reader.stopped else result
 
     def cursor(self) -> Script[RecordCursor | None]:
         """For iteration: read this until it ends, then move the hand on, or else ask again."""
-        loan = yield from self.loan(PollRequest(math.inf, chained=True))
-        return loan.cursors[0] if loan else None
+        result = yield from self.poll_cursors(PollRequest(math.inf, chained=True))
+        return result.cursors[0] if result else None
 
     def deserialized(self, deserializer: Deserializer) -> Script[AnyRecord | None]:
         """For iteration: the first record of a new loan, unless there will be no more."""
         while (yield from self.cursor()):
-            if record := deserializer.take_next(self.feed.hand):
+            if record := deserializer.take_next(self.core.unfinished):
                 return record
         return None
 
     def records(self, timeout: float, most: int, gather: float = 0.0) -> Script[list[AnyRecord]]:
         """A list, which is empty only if the time ran out or there will be no more."""
-        ask, hand_out = (
+        request, take_records = (
             PollRequest(timeout, most, gather),
             self.deserializer.take if self.deserializer else take,
         )
-        while (loan := (yield from self.loan(ask))) and loan.cursors:
+        while (result := (yield from self.poll_cursors(request))) and result.cursors:
             try:
-                records = hand_out(loan.cursors, most)
+                records = take_records(result.cursors, most)
             finally:
-                self.feed.hand.shut()
+                self.core.unfinished.suspend()
             if records:
                 return records
         return []
 
-    def rest(self, rest: RetryWait) -> Script[bool]:
-        return self._through_changes(partial(self.feed.rest, rest))
+    def wait_to_retry(self, wait: RetryWait) -> Script[bool]:
+        return self._run_with_callbacks(partial(self.core.wait_to_retry, wait))
 
     def seek(self, partition: TopicPartition, start: Start) -> Script[None]:
-        return self._settled(self.feed.seek(partition, start))
+        return self._when_assigned(self.core.seek(partition, start))
 
     def position(self, partition: TopicPartition) -> Script[int]:
-        return self._settled(self.feed.reader.position(partition))
+        return self._when_assigned(self.core.reader.position(partition))
 
     def set_paused(self, partitions: Sequence[TopicPartition], paused: bool) -> Script[None]:
-        return self._settled(self.feed.reader.set_paused(partitions, paused))
+        return self._when_assigned(self.core.reader.set_paused(partitions, paused))
 
     def commit(self, offsets: Mapping[TopicPartition, int] | None) -> Script[None]:
-        return self._settled(self.feed.commit(offsets))
+        return self._when_assigned(self.core.commit(offsets))
 
     def rewind(self) -> Script[None]:
-        return perform(self.feed.rewind())
+        return perform(self.core.rewind())
 
     def assignment(self) -> Script[set[TopicPartition]]:
-        return self._settled(self.feed.assignment(), refresh=True)
+        return self._when_assigned(self.core.assignment(), refresh=True)
 
     def caught_up(self) -> Script[bool]:
-        return self._settled(self.feed.caught_up(), refresh=True)
+        return self._when_assigned(self.core.caught_up(), refresh=True)
 
     def close(self, finished: bool, quietly: bool) -> Script[None]:
         """`quietly` logs a failure to commit, so that it hides no other exception."""
         try:
-            if change := (yield from perform(self.feed.part(finished))):
-                yield from self._announce(change)
+            if event := (yield from perform(self.core.begin_close(finished))):
+                yield from self._run_callback(event)
         finally:
             try:
-                yield from perform(self.feed.leave())
+                yield from perform(self.core.finish_close())
             except Error as error:
                 if not quietly:
                     raise
                 log.error("%s", error)
 
-    def _settled(self, operation: Operation[T], refresh: bool = False) -> Script[T]:
-        if self.feed.group is not None and not self._in_callback:
-            yield from self._through_changes(partial(self.feed.settle, refresh))
+    def _when_assigned(self, operation: Operation[T], refresh: bool = False) -> Script[T]:
+        if self.core.group is not None and not self._in_callback:
+            yield from self._run_with_callbacks(partial(self.core.await_assignment, refresh))
         return (yield from perform(operation))
 
-    def _through_changes(self, attempt: Callable[[], Operation[T | RebalanceEvent]]) -> Script[T]:
+    def _run_with_callbacks(
+        self, attempt: Callable[[], Operation[T | RebalanceEvent]]
+    ) -> Script[T]:
         while isinstance(result := (yield from perform(attempt())), RebalanceEvent):
-            yield from self._announce(result)
+            yield from self._run_callback(result)
         return result
 
-    def _announce(self, change: RebalanceEvent) -> Script[None]:
-        callback: Callback = getattr(self._callbacks, change.kind)
+    def _run_callback(self, event: RebalanceEvent) -> Script[None]:
+        callback: Callback = getattr(self._callbacks, event.kind)
         if callback is None or self._in_callback:
             return
         self._in_callback = True
         try:
-            if raised := (yield from call(callback, [change.partitions])):
+            if raised := (yield from call(callback, [event.partitions])):
                 raise raised.error
         finally:
             self._in_callback = False

@@ -37,12 +37,12 @@ class HandlerLoop:
     def __init__(
         self,
         reading: Reading,
-        letters: DeadLetterSender,
+        dead_letters: DeadLetterSender,
         handler: Callable[[AnyRecord], object],
         policy: RetryPolicy,
     ) -> None:
         self._reading = reading
-        self._letters = letters
+        self._dead_letters = dead_letters
         self._handler = reading.deserializer.ahead_of(handler) if reading.deserializer else handler
         self._policy = policy
 
@@ -50,29 +50,31 @@ class HandlerLoop:
         reading, policy = self._reading, self._policy
         retries = None
         if policy.dead_letter is not None:
-            yield from perform(self._letters.check(policy.dead_letter))
+            yield from perform(self._dead_letters.check(policy.dead_letter))
             retries = policy.retries
         try:
-            while loan := (yield from reading.loan(PollRequest(math.inf, retries=retries))):
-                yield from self._work_through(loan)
+            while result := (
+                yield from reading.poll_cursors(PollRequest(math.inf, retries=retries))
+            ):
+                yield from self._handle_all(result)
         except GeneratorExit:
             raise
         except BaseException:
             # Else the caller's next read, or the end of its `with` block, would finish the record.
             with suppress(ClientClosed):
-                yield from perform(reading.feed.put_back())
+                yield from perform(reading.core.put_back())
             raise
 
-    def _work_through(self, loan: PollResult) -> Script[None]:
-        (cursor,) = loan.cursors
-        settled = True
-        if loan.is_fatal:
+    def _handle_all(self, result: PollResult) -> Script[None]:
+        (cursor,) = result.cursors
+        is_handled = True
+        if result.is_fatal:
             if record := next(cursor, None):
-                settled = yield from self._give_up(record, _DIED, loan.attempts)
+                is_handled = yield from self._give_up(record, _DIED, result.attempts)
         elif raised := (yield from call(self._handler, cursor)):
-            settled = yield from self._retry(raised.item, raised.error, loan.attempts)
-        if not settled:
-            yield from perform(self._reading.feed.put_back())
+            is_handled = yield from self._retry(raised.item, raised.error, result.attempts)
+        if not is_handled:
+            yield from perform(self._reading.core.put_back())
 
     def _retry(self, record: Record, error: Exception, attempts: int) -> Script[bool]:
         """Says whether the record was dealt with, and not stopped, skipped or moved first."""
@@ -91,7 +93,11 @@ class HandlerLoop:
                 *(_name(record), pause, describe_error(error)),
             )
             kept = None if policy.dead_letter is None else attempts
-            if not (yield from self._reading.rest(RetryWait(record, pause, kept, then_retry=True))):
+            if not (
+                yield from self._reading.wait_to_retry(
+                    RetryWait(record, pause, kept, then_retry=True)
+                )
+            ):
                 return False
             if not (raised := (yield from call(self._handler, [record]))):
                 return True
@@ -100,10 +106,12 @@ class HandlerLoop:
     def _give_up(self, record: Record, error: str, attempts: int) -> Script[bool]:
         topic = self._policy.dead_letter
         assert topic is not None
-        if not (yield from self._reading.rest(RetryWait(record, 0.0, None, then_retry=False))):
+        if not (
+            yield from self._reading.wait_to_retry(RetryWait(record, 0.0, None, then_retry=False))
+        ):
             return False
-        yield from perform(self._letters.send(topic, record, error, attempts))
-        yield from perform(self._reading.feed.pass_over(record))
+        yield from perform(self._dead_letters.send(topic, record, error, attempts))
+        yield from perform(self._reading.core.note_dead_lettered(record))
         log.warning("%s went to topic %r: %r", _name(record), topic, error)
         return True
 

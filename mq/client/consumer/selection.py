@@ -13,7 +13,7 @@ from mq.protocol.control import TopicInfo
 from mq.protocol.errors import Error, UnknownTopic
 from mq.protocol.metadata import is_internal
 
-_LOOK_SECONDS = 3.0
+_CHECK_SECONDS = 3.0
 
 
 class TopicSubscription:
@@ -32,7 +32,7 @@ class TopicSubscription:
         self._first_names: frozenset[str] | None = None
         self._seen: tuple[int, tuple[str, ...]] | None = None
         self._missing: list[str] = []
-        self._look_at = -math.inf
+        self._check_at = -math.inf
         session.metadata.watch(self._watched)
 
     def covers(self, name: str) -> bool:
@@ -77,7 +77,7 @@ class TopicSubscription:
         self._missing = [name for name in self.names if name not in known]
         for name, topic in former.items():
             is_gone = name not in self.topics or self.topics[name].id != topic.id
-            if is_gone and not self._obstacle():
+            if is_gone and not self._missing_topic_error():
                 self._warn(
                     "Topic %r is gone, with any records that were still unread. Reading goes on, "
                     "and takes a new topic of that name from its beginning.",
@@ -87,9 +87,9 @@ class TopicSubscription:
     def check(self) -> None:
         """Raise if a topic that is named is forbidden, or if none of them is left."""
         self.refresh()
-        if self._missing and (obstacle := self._obstacle()):
+        if self._missing and (error := self._missing_topic_error()):
             self._session.metadata.request_update()
-            raise obstacle
+            raise error
         if self.pattern and not self.topics:
             self._check_cluster()
 
@@ -106,11 +106,11 @@ class TopicSubscription:
         session = self._session
         if outage := session.metadata.lasting_outage(session.timeout):
             raise outage
-        if session.now >= self._look_at:
-            self._look_at = session.now + _LOOK_SECONDS
+        if session.now >= self._check_at:
+            self._check_at = session.now + _CHECK_SECONDS
             session.metadata.refresh()
 
-    def _obstacle(self) -> Error | None:
+    def _missing_topic_error(self) -> Error | None:
         for error in map(self._session.metadata.missing_topic_error, self._missing):
             if not isinstance(error, UnknownTopic):
                 return error

@@ -23,7 +23,7 @@ class StandaloneAssignor:
         start: Start,
         pattern: re.Pattern[str] | None = None,
     ) -> None:
-        self.selection = TopicSubscription(session, topics, pattern)
+        self.subscription = TopicSubscription(session, topics, pattern)
         self._session = session
         self._fetcher = fetcher
         self._numbers = partitions
@@ -34,7 +34,7 @@ class StandaloneAssignor:
         # Ahead of the fetcher, which should see the assignment that goes with new metadata.
         session.parts.insert(0, self)
 
-    def is_settled(self) -> bool:
+    def _ensure_assigned(self) -> bool:
         """Whether the partitions are assigned. If not, it starts on that, or raises why not."""
         self.advance()
         if self._failure is not None:
@@ -47,26 +47,28 @@ class StandaloneAssignor:
             self._joining = self._session.spawn(self._join(), self._session.again)
         if self._assigned is None:
             return False
-        self.selection.check()
+        self.subscription.check()
         return True
 
     def advance(self) -> float:
-        self.selection.refresh()
-        former, topics = self._assigned, self.selection.topics
+        self.subscription.refresh()
+        former, topics = self._assigned, self.subscription.topics
         if former is None or former is topics:
             return math.inf
         self._assigned = topics
         kept = {n: t for n, t in former.items() if n in topics and topics[n].id == t.id}
         if len(kept) < len(former):
-            for stream in [s for s in self._fetcher.streams.values() if s.topic.name not in kept]:
-                self._fetcher.unassign(stream)
-            if topics and not (kept or self.selection.pattern):
+            for partition in [
+                p for p in self._fetcher.partitions.values() if p.topic.name not in kept
+            ]:
+                self._fetcher.unassign(partition)
+            if topics and not (kept or self.subscription.pattern):
                 self._failure = deleted(next(iter(former)))
         for name, topic in topics.items():
             known = len(kept[name].partitions) if name in kept else 0
-            self._assign(topic, known, self.selection.beginning_of(name))
+            self._assign(topic, known, self.subscription.beginning_of(name))
             if name not in kept:
-                self._failure = self._failure or self._lack(topic)
+                self._failure = self._failure or self._missing_partition_error(topic)
         self._session.again()
         return math.inf
 
@@ -74,15 +76,15 @@ class StandaloneAssignor:
         self._assigned = None
 
     def _join(self) -> Operation[None]:
-        yield from self.selection.look_up(self._session.now + self._session.timeout)
-        topics = self.selection.topics
-        if lack := next(filter(None, map(self._lack, topics.values())), None):
-            raise lack
+        yield from self.subscription.look_up(self._session.now + self._session.timeout)
+        topics = self.subscription.topics
+        if missing := next(filter(None, map(self._missing_partition_error, topics.values())), None):
+            raise missing
         self._assigned = topics
         for topic in topics.values():
             self._assign(topic, 0, self._start)
 
-    def _lack(self, topic: TopicInfo) -> Error | None:
+    def _missing_partition_error(self, topic: TopicInfo) -> Error | None:
         highest = max(self._numbers or [0])
         return unknown_partition(topic, highest) if highest >= len(topic.partitions) else None
 

@@ -1,7 +1,7 @@
 """How many records to let go for one commit, where each must be preceded by a commit."""
 
 _MOST_RECORDS = 1024
-_BRISK_SECONDS = 0.05
+_TARGET_SECONDS = 0.05
 """Some 25 commits' worth of time, so committing costs a slow handler a few percent."""
 
 
@@ -24,10 +24,10 @@ class CommitWindow:
         self._singles = max(self._singles - 1, 0)
         self._records += size
         self._seconds += now - opened_at
-        if self._seconds > 2 * _BRISK_SECONDS:
-            self.size = max(min(int(self._records * _BRISK_SECONDS / self._seconds), self.size), 1)
+        if self._seconds > 2 * _TARGET_SECONDS:
+            self.size = max(min(int(self._records * _TARGET_SECONDS / self._seconds), self.size), 1)
         elif self._records < self.size:
             return
-        elif self._seconds < _BRISK_SECONDS and not self._singles:
+        elif self._seconds < _TARGET_SECONDS and not self._singles:
             self.size = min(2 * self.size, _MOST_RECORDS)
         self._records, self._seconds = 0, 0.0

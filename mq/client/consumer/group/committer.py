@@ -23,20 +23,20 @@ class Committer:
         self._session = session
         self._membership = membership
         self._queued: dict[OwnedPartition, Commit] = {}
-        self._answered = self._barrier = 0
+        self._acknowledged = self._barrier = 0
         session.spawn(self._serve())
 
     @property
     def is_clear(self) -> bool:
         """Whether every barrier has been answered, so that records may be handed out."""
-        return self.has_answered(self._barrier)
+        return self.has_acknowledged(self._barrier)
 
-    def has_answered(self, ticket: int) -> bool:
+    def has_acknowledged(self, ticket: int) -> bool:
         """Whether all up to the ticket is durable, or its holding `is_refused`."""
-        return self._answered >= ticket
+        return self._acknowledged >= ticket
 
-    def store(self, holding: OwnedPartition, offset: int, *, barrier: bool = False) -> None:
-        self._queued[holding] = holding.commit(offset)
+    def store(self, owned: OwnedPartition, offset: int, *, barrier: bool = False) -> None:
+        self._queued[owned] = owned.commit(offset)
         self.ticket += 1
         if barrier and self.is_clear:
             self.blocked_since = self._session.now
@@ -44,10 +44,10 @@ class Committer:
             self._barrier = self.ticket
         self._session.again()
 
-    def update(self, holding: OwnedPartition, offset: int, *, barrier: bool = False) -> None:
+    def update(self, owned: OwnedPartition, offset: int, *, barrier: bool = False) -> None:
         """Store it unless nothing would change."""
-        if holding.would_change(offset):
-            self.store(holding, offset, barrier=barrier)
+        if owned.would_change(offset):
+            self.store(owned, offset, barrier=barrier)
 
     def _serve(self) -> Operation[None]:
         membership, sequences = self._membership, count(1)
@@ -58,13 +58,13 @@ class Committer:
             ticket, queued, self._queued = self.ticket, iter(self._queued.items()), {}
             while share := dict(islice(queued, _COMMITS_A_REQUEST)):
                 # After a skip, the old grant's commit would be mistaken for the new one's.
-                latest = {commit.partition: holding for holding, commit in share.items()}
-                commits = tuple(share[holding] for holding in latest.values())
+                latest = {commit.partition: owned for owned, commit in share.items()}
+                commits = tuple(share[owned] for owned in latest.values())
                 request = CommitOffsets(membership.sender, next(sequences), commits)
-                if (reply := (yield from membership.ask(request))) is None:
+                if (reply := (yield from membership.call(request))) is None:
                     return
                 for partition in latest.keys() & reply.refused:
                     latest[partition].is_refused = True
                 for partition in latest.keys() & reply.deleted:
                     latest[partition].is_deleted = True
-            self._answered = ticket
+            self._acknowledged = ticket

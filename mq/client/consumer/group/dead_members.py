@@ -15,7 +15,7 @@ from mq.protocol.errors import Error
 from mq.protocol.groups import CommittedOffset, DescribeGroup, ProgressInfo
 from mq.protocol.metadata import PartitionId
 
-_LOOK_SECONDS = 0.25
+_CHECK_SECONDS = 0.25
 _EXPIRY_SECONDS = 1.0
 """How late the coordinator may notice that a session has run out, and say so."""
 
@@ -34,8 +34,8 @@ def wait_for_dead_members(
             others = [
                 each
                 for each in group.partitions
-                if each.partition not in member.holdings
-                and member.selection.covers(group.topic_names[each.partition.topic_id])
+                if each.partition not in member.owned
+                and member.subscription.covers(group.topic_names[each.partition.topic_id])
             ]
             for each in others:
                 has_moved = first_seen.setdefault(each.partition, each.committed) != each.committed
@@ -44,7 +44,7 @@ def wait_for_dead_members(
             silent = [each for each in others if each.owner not in alive]
             if not (yield from _any_lags(session, silent, group.topic_names, deadline)):
                 return
-        yield from calls.sleep(session, min(session.now + _LOOK_SECONDS, deadline))
+        yield from calls.sleep(session, min(session.now + _CHECK_SECONDS, deadline))
 
 
 def _any_lags(

@@ -33,7 +33,7 @@ _NOTHING = GrowthsPassed(0)
 
 
 @dataclass
-class _Account:
+class _PartitionProgress:
     """One holding's way past the growths. Each number is a leader epoch, as in `GrowthsPassed`."""
 
     committing: int = 0
@@ -49,57 +49,57 @@ class GroupProgress:
         self,
         session: Session,
         member: "GroupMember",
-        hand: UnfinishedRecords,
+        unfinished: UnfinishedRecords,
         commit: CommitMode,
     ) -> None:
         self._session = session
         self._member = member
-        self._hand = hand
+        self._unfinished = unfinished
         self._commit = commit
-        self._accounts: dict[OwnedPartition, _Account] = {}
-        self._untold: dict[OwnedPartition, None] = {}
-        self._heard: dict[PartitionId, int] = {}
+        self._by_partition: dict[OwnedPartition, _PartitionProgress] = {}
+        self._unreported: dict[OwnedPartition, None] = {}
+        self._reported: dict[PartitionId, int] = {}
         self._ended: set[PartitionId] = set()
-        self._owing: set[int] = set()
+        self._unsafe_topics: set[int] = set()
         """The topics with a holding that has yet to pass safely."""
 
         self._waiting_since: dict[int, float] = {}
-        self._ask_at = self._warned_at = -math.inf
+        self._request_at = self._warned_at = -math.inf
         self._task = session.spawn(self._serve())
 
-    def standings(
-        self, topic: TopicInfo, streams: Mapping[int, PartitionState]
+    def growths_passed(
+        self, topic: TopicInfo, partitions: Mapping[int, PartitionState]
     ) -> list[GrowthsPassed]:
-        self._owing.discard(topic.id)
-        standings = []
+        self._unsafe_topics.discard(topic.id)
+        growths_passed = []
         for number in range(len(topic.partitions)):
-            partition, stream = PartitionId(topic.id, number), streams.get(number)
-            heard = self._heard.get(partition, 0)
-            if stream is None:
-                standings.append(GrowthsPassed(heard, partition in self._ended))
+            key, partition = PartitionId(topic.id, number), partitions.get(number)
+            reported = self._reported.get(key, 0)
+            if partition is None:
+                growths_passed.append(GrowthsPassed(reported, key in self._ended))
                 continue
-            own = self._judge(self._member.holdings[stream.partition])
-            standings.append(
-                own if stream.knows_boundaries else GrowthsPassed(max(own.passed, heard))
+            own = self._update_progress(self._member.owned[partition.id])
+            growths_passed.append(
+                own if partition.knows_boundaries else GrowthsPassed(max(own.passed, reported))
             )
-        return standings
+        return growths_passed
 
     def follow(self, topic: TopicInfo, is_waiting: bool) -> bool:
         if not is_waiting:
             self._waiting_since.pop(topic.id, None)
         elif topic.id not in self._waiting_since:
-            self._waiting_since[topic.id], self._ask_at = self._session.now, -math.inf
+            self._waiting_since[topic.id], self._request_at = self._session.now, -math.inf
             self._session.again()
-        return topic.id in self._owing
+        return topic.id in self._unsafe_topics
 
-    def stall(self, topic: TopicInfo, streams: Mapping[int, PartitionState]) -> Stall | None:
+    def stall(self, topic: TopicInfo, partitions: Mapping[int, PartitionState]) -> Stall | None:
         """A program that commits by the count can wait for records that wait for its commit."""
-        if len(streams) == len(topic.partitions):
+        if len(partitions) == len(topic.partitions):
             return None
         uncommitted = [
-            (account.uncommitted_since, holding.stream.number)
-            for holding, account in self._accounts.items()
-            if account.uncommitted_since is not None and holding.stream.topic.id == topic.id
+            (progress.uncommitted_since, owned.partition.number)
+            for owned, progress in self._by_partition.items()
+            if progress.uncommitted_since is not None and owned.partition.topic.id == topic.id
         ]
         if not uncommitted:
             return None
@@ -112,63 +112,63 @@ class GroupProgress:
         if session.now >= max(since, self._warned_at) + session.timeout:
             self._warned_at = session.now
             session.log(logging.WARNING, "%s", text)
-        is_held = any(stream.is_held for stream in streams.values())
+        is_held = any(partition.is_held for partition in partitions.values())
         return Stall(since, InvalidConfig(text)) if is_held else None
 
-    def forget(self, holding: OwnedPartition) -> None:
-        self._accounts.pop(holding, None)
-        self._untold.pop(holding, None)
-        self._waiting_since.pop(holding.stream.topic.id, None)  # The next review says it anew.
+    def forget(self, owned: OwnedPartition) -> None:
+        self._by_partition.pop(owned, None)
+        self._unreported.pop(owned, None)
+        self._waiting_since.pop(owned.partition.topic.id, None)  # The next review says it anew.
 
     def close(self) -> None:
         self._task.cancelled = True
 
-    def _judge(self, holding: OwnedPartition) -> GrowthsPassed:
+    def _update_progress(self, owned: OwnedPartition) -> GrowthsPassed:
         """Bring its account up to date, and say what this member's own streams may go by."""
-        stream, committer = holding.stream, self._member.committer
-        account, partition = self._accounts.setdefault(holding, _Account()), stream.partition
+        partition, committer = owned.partition, self._member.committer
+        progress, key = self._by_partition.setdefault(owned, _PartitionProgress()), partition.id
         finished = reached = 0
-        if stream.offset is not None:
-            finished = stream.passed_at(self._hand.first_undone(stream))
-            reached = stream.passed_at(stream.position)
-        if finished <= account.committing:
-            account.uncommitted_since = None
+        if partition.offset is not None:
+            finished = partition.passed_at(self._unfinished.first_unfinished(partition))
+            reached = partition.passed_at(partition.position)
+        if finished <= progress.committing:
+            progress.uncommitted_since = None
         elif self._member.lost is None:
-            covered = min(finished, self._cover(holding, account, finished))
-            if covered > account.committing:
-                account.committing, account.ticket = covered, committer.ticket
-                account.uncommitted_since = None
-        safe = account.safe.passed
-        if committer.has_answered(account.ticket) and not holding.is_refused:
-            safe = account.committing
-        has_stopped = stream.knows_boundaries and stream.has_reached(stream.stop)
-        if account.safe != (standing := GrowthsPassed(safe, has_stopped and safe >= reached)):
-            account.safe, self._untold[holding] = standing, None
-            self._heard[partition] = max(self._heard.get(partition, 0), safe)
+            covered = min(finished, self._cover(owned, progress, finished))
+            if covered > progress.committing:
+                progress.committing, progress.ticket = covered, committer.ticket
+                progress.uncommitted_since = None
+        safe = progress.safe.passed
+        if committer.has_acknowledged(progress.ticket) and not owned.is_refused:
+            safe = progress.committing
+        has_stopped = partition.knows_boundaries and partition.has_reached(partition.stop)
+        if progress.safe != (passed := GrowthsPassed(safe, has_stopped and safe >= reached)):
+            progress.safe, self._unreported[owned] = passed, None
+            self._reported[key] = max(self._reported.get(key, 0), safe)
             self._session.again()
-        if safe < stream.topic.growths[-1].leader_epoch:
-            self._owing.add(stream.topic.id)
+        if safe < partition.topic.growths[-1].leader_epoch:
+            self._unsafe_topics.add(partition.topic.id)
         own = finished  # Manual commits cover a member's partitions together, whenever they come.
         if self._commit == "after":
-            own = min(finished, self._heard.get(partition, 0))
+            own = min(finished, self._reported.get(key, 0))
         return GrowthsPassed(own, has_stopped and own >= reached)
 
-    def _cover(self, holding: OwnedPartition, account: _Account, finished: int) -> int:
+    def _cover(self, owned: OwnedPartition, progress: _PartitionProgress, finished: int) -> int:
         """How much of what is finished will be safe once the commits so far are answered."""
-        stream = holding.stream
+        partition = owned.partition
         if self._commit == "before":
             return finished
-        if holding.offset is None:
+        if owned.offset is None:
             return 0
         if self._commit == "after":
-            self._member.commit_done(holding)
-            return stream.passed_at(holding.done or 0)
-        if not self._hand.has_handed_out(stream, holding.offset):
+            self._member.commit_done(owned)
+            return partition.passed_at(owned.done or 0)
+        if not self._unfinished.has_returned(partition, owned.offset):
             return finished
-        if (committed := stream.passed_at(holding.offset)) > account.committing:
+        if (committed := partition.passed_at(owned.offset)) > progress.committing:
             return committed
-        if account.uncommitted_since is None:
-            account.uncommitted_since = self._session.now
+        if progress.uncommitted_since is None:
+            progress.uncommitted_since = self._session.now
         return 0
 
     def _serve(self) -> Operation[None]:
@@ -176,28 +176,31 @@ class GroupProgress:
         while membership.ended is None:
             # A new coordinator knows nothing of this, and gives the assignment a new version.
             if membership.assignment and membership.assignment.version != version:
-                version, self._untold = membership.assignment.version, dict.fromkeys(self._accounts)
-            ask_at = self._ask_at if self._waiting_since else math.inf
-            if not self._untold and session.now < ask_at:
-                yield ask_at
+                version, self._unreported = (
+                    membership.assignment.version,
+                    dict.fromkeys(self._by_partition),
+                )
+            request_at = self._request_at if self._waiting_since else math.inf
+            if not self._unreported and session.now < request_at:
+                yield request_at
                 continue
             entries = []
-            for holding in list(islice(self._untold, _ENTRIES_A_REQUEST)):
-                del self._untold[holding]
-                grant, standing = holding.grant, self._accounts[holding].safe
-                entries.append(GrowthProgress(grant.partition, grant.number, *standing))
+            for owned in list(islice(self._unreported, _ENTRIES_A_REQUEST)):
+                del self._unreported[owned]
+                ownership, passed = owned.ownership, self._by_partition[owned].safe
+                entries.append(GrowthProgress(ownership.partition, ownership.number, *passed))
             request = ShareGrowthProgress(
                 membership.sender, tuple(entries), tuple(self._waiting_since)
             )
-            if reply := (yield from membership.ask(request)):
-                self._hear(reply)
+            if reply := (yield from membership.call(request)):
+                self._on_reply(reply)
 
-    def _hear(self, reply: GroupGrowthProgress) -> None:
+    def _on_reply(self, reply: GroupGrowthProgress) -> None:
         for topic_id, epochs in reply.epochs.items():
             for number, epoch in enumerate(epochs):
-                partition = PartitionId(topic_id, number)
-                self._heard[partition] = max(self._heard.get(partition, 0), epoch)
+                key = PartitionId(topic_id, number)
+                self._reported[key] = max(self._reported.get(key, 0), epoch)
         self._ended = set(reply.ended)
         now, (least, most) = self._session.now, _GAP_SECONDS
         waited = now - max(self._waiting_since.values(), default=now)
-        self._ask_at = now + min(max(waited / 4, least), most)
+        self._request_at = now + min(max(waited / 4, least), most)

@@ -27,7 +27,7 @@ from mq.protocol.groups import MAX_STUCK_RECORDS, PartitionOwnership, StuckRecor
 from mq.protocol.metadata import PartitionId
 
 _LEAST_COMMIT_INTERVAL = 0.01
-_FORWARDS_CHECK_SECONDS = 0.05
+_SENDS_CHECK_SECONDS = 0.05
 
 
 class GroupMember:
@@ -37,32 +37,32 @@ class GroupMember:
         self,
         session: Session,
         fetcher: Fetcher,
-        hand: UnfinishedRecords,
-        watch: PollTimer,
+        unfinished: UnfinishedRecords,
+        poll_timer: PollTimer,
         settings: GroupSettings,
-        selection: TopicSubscription,
+        subscription: TopicSubscription,
         may_replace: bool,
     ) -> None:
-        self.membership = GroupMembership(session, settings, selection, may_replace)
-        self.selection = selection
+        self.membership = GroupMembership(session, settings, subscription, may_replace)
+        self.subscription = subscription
         self.committer = Committer(session, self.membership)
-        self.holdings: dict[PartitionId, OwnedPartition] = {}
-        self.has_adopted = False
+        self.owned: dict[PartitionId, OwnedPartition] = {}
+        self.has_assignment = False
         self._session = session
         self._fetcher = fetcher
-        self._parents = GroupProgress(session, self, hand, settings.commit)
-        fetcher.key_order.progress = self._parents
-        self._hand = hand
-        self._watch = watch
+        self._progress = GroupProgress(session, self, unfinished, settings.commit)
+        fetcher.key_order.progress = self._progress
+        self._unfinished = unfinished
+        self._poll_timer = poll_timer
         self._settings = settings
         self._resignation: Error | None = None
-        self._is_departing = self._has_told_loss = False
+        self._is_departing = self._has_logged_loss = False
         self._unstarted: list[OwnedPartition] = []
         self._lacks_metadata = False
-        self._seen = self._news()
+        self._seen = self._versions()
         self._release_ticket = 0
         self._last_ticket: int | None = None
-        self._forwards_at = -math.inf
+        self._check_sends_at = -math.inf
         self._commit_at = session.now + settings.commit_interval
 
     @property
@@ -71,14 +71,14 @@ class GroupMember:
         return self._resignation or self.membership.ended
 
     @property
-    def has_news(self) -> bool:
+    def has_update(self) -> bool:
         """Whether `next_change` has something to do."""
-        return self._seen != self._news()
+        return self._seen != self._versions()
 
     @property
-    def is_proven(self) -> bool:
+    def is_session_valid(self) -> bool:
         """Whether it is certain that nobody else has been given its partitions."""
-        return self.lost is None and self._session.now < self.membership.proven_until
+        return self.lost is None and self._session.now < self.membership.session_valid_until
 
     @property
     def is_complete(self) -> bool:
@@ -91,46 +91,44 @@ class GroupMember:
         """When the coordinator will have held the caller up for the timeout, if nothing changes."""
         membership, timeout = self.membership, self._session.timeout
         outage_at = membership.silent_since + timeout
-        if self.holdings:
-            outage_at = max(outage_at, membership.proven_until)
+        if self.owned:
+            outage_at = max(outage_at, membership.session_valid_until)
         if not self.committer.is_clear:
             outage_at = min(outage_at, self.committer.blocked_since + timeout)
         return outage_at
 
     @property
     def must_release(self) -> bool:
-        return self.has_news and not self.holdings.keys() <= self.membership.grants.keys()
+        return self.has_update and not self.owned.keys() <= self.membership.ownerships.keys()
 
-    def next_change(self) -> RebalanceEvent | None:
+    def next_event(self) -> RebalanceEvent | None:
         """Act on the latest assignment, up to the next point where the caller must be told."""
-        self._release([h for h in self.holdings.values() if h.state == "revoked"])
-        grants = self.membership.grants
-        if change := _revoke(h for key, h in self.holdings.items() if key not in grants):
-            return change
-        assigned = self._adopt(grants.values())
-        self.has_adopted |= self.membership.assignment is not None and not self._lacks_metadata
-        self._seen = self._news()
-        return (
-            RebalanceEvent("assigned", {holding.name for holding in assigned}) if assigned else None
-        )
+        self._release([o for o in self.owned.values() if o.state == "revoked"])
+        ownerships = self.membership.ownerships
+        if event := _revoke(o for key, o in self.owned.items() if key not in ownerships):
+            return event
+        assigned = self._apply_assignment(ownerships.values())
+        self.has_assignment |= self.membership.assignment is not None and not self._lacks_metadata
+        self._seen = self._versions()
+        return RebalanceEvent("assigned", {owned.name for owned in assigned}) if assigned else None
 
     def revoke_all(self) -> RebalanceEvent | None:
-        return _revoke(holding for holding in self.holdings.values() if holding.state == "read")
+        return _revoke(owned for owned in self.owned.values() if owned.state == "read")
 
     def drop_all(self) -> RebalanceEvent | None:
         """Forget the partitions of a member that is lost."""
-        names = {holding.name for holding in self.holdings.values()}
-        for holding in list(self.holdings.values()):
-            self._drop(holding)
+        names = {owned.name for owned in self.owned.values()}
+        for owned in list(self.owned.values()):
+            self._drop(owned)
         return RebalanceEvent("lost", names) if names else None
 
     def positions(self) -> dict[OwnedPartition, int]:
         """Each partition's first record that is not done, where that is known."""
-        located = (h for h in self.holdings.values() if h.stream.offset is not None)
-        return {holding: self._hand.first_undone(holding.stream) for holding in located}
+        located = (o for o in self.owned.values() if o.partition.offset is not None)
+        return {owned: self._unfinished.first_unfinished(owned.partition) for owned in located}
 
     def find(self, offsets: Mapping[TopicPartition, int]) -> dict[OwnedPartition, int]:
-        by_name = {holding.name: holding for holding in self.holdings.values()}
+        by_name = {owned.name: owned for owned in self.owned.values()}
         if missing := sorted(offsets.keys() - by_name.keys()):
             raise PartitionsLost(
                 f"This consumer does not own {missing[:10]}, so nothing was committed. "
@@ -138,78 +136,78 @@ class GroupMember:
             )
         return {by_name[name]: offset for name, offset in offsets.items()}
 
-    def commit_asked(self, offsets: Mapping[OwnedPartition, int], barrier: bool) -> None:
+    def commit_explicit(self, offsets: Mapping[OwnedPartition, int], barrier: bool) -> None:
         """Commit for the user. In doubt even old news is sent, for the coordinator to judge."""
-        commit = self.committer.update if self.is_proven else self.committer.store
-        for holding, done in self._committable(offsets).items():
-            holding.done = done
-        for holding, offset in offsets.items():
-            commit(holding, offset, barrier=barrier)
+        commit = self.committer.update if self.is_session_valid else self.committer.store
+        for owned, done in self._committable(offsets).items():
+            owned.done = done
+        for owned, offset in offsets.items():
+            commit(owned, offset, barrier=barrier)
 
-    def commit_done(self, *holdings: OwnedPartition, barrier: bool = False) -> None:
+    def commit_done(self, *owned_partitions: OwnedPartition, barrier: bool = False) -> None:
         """With commit="after", commit what is done. An offset that the user set stays till then."""
-        for holding, done in self._committable(holdings).items():
-            if holding.stream.backlog and self._hand.has_handed_out(holding.stream, 0):
-                holding.stream.fix_start()
-            if holding.offset is not None:
-                offset = holding.offset if done == holding.done else done
-                holding.done = done
-                self.committer.update(holding, offset, barrier=barrier)
+        for owned, done in self._committable(owned_partitions).items():
+            if owned.partition.backlog and self._unfinished.has_returned(owned.partition, 0):
+                owned.partition.fix_start()
+            if owned.offset is not None:
+                offset = owned.offset if done == owned.done else done
+                owned.done = done
+                self.committer.update(owned, offset, barrier=barrier)
 
     def store_starts(self) -> None:
         """Else a successor's "latest" would lie beyond records that were meant for the group."""
-        for holding in self._unstarted:
-            if holding.offset is None and holding.stream.offset is not None:
-                holding.done = holding.stream.position
-                self.committer.store(holding, holding.done, barrier=True)
-        self._unstarted = [holding for holding in self._unstarted if holding.offset is None]
+        for owned in self._unstarted:
+            if owned.offset is None and owned.partition.offset is not None:
+                owned.done = owned.partition.position
+                self.committer.store(owned, owned.done, barrier=True)
+        self._unstarted = [owned for owned in self._unstarted if owned.offset is None]
 
     def _fix_starts(self) -> None:
         """Whatever expires before the group comes back is lost, also where it had read nothing."""
-        for holding in self.holdings.values():
-            if holding.stream.backlog and holding.offset is not None:
-                holding.stream.fix_start()
-                self.committer.update(holding, holding.offset)
+        for owned in self.owned.values():
+            if owned.partition.backlog and owned.offset is not None:
+                owned.partition.fix_start()
+                self.committer.update(owned, owned.offset)
 
     def depart(self, reason: Reason, *, fixes_starts: bool = False) -> Operation[None]:
         """Commit for the last time, then leave."""
         if not self._is_departing:
             self._is_departing = True
-            self._parents.close()
-            self._hand.shut()
-            self._commit_last(self.holdings.values())
+            self._progress.close()
+            self._unfinished.suspend()
+            self._commit_last(self.owned.values())
             self._last_ticket = self.committer.ticket
             if fixes_starts:
                 self._fix_starts()
         committer = self.committer
-        while self.membership.ended is None and not committer.has_answered(committer.ticket):
+        while self.membership.ended is None and not committer.has_acknowledged(committer.ticket):
             yield math.inf
         self.membership.leave(reason)
 
     def resign(self, reason: Reason, why: PartitionsLost) -> None:
         """Count as lost from now on, and leave in the background."""
         self._resignation = self._resignation or why
-        self._hand.shut()
+        self._unfinished.suspend()
         self._session.spawn(self.depart(reason))
 
     def has_stored_all(self) -> bool:
         """Whether every offset is. What a departure adds to their metadata does not count."""
         ticket = self.committer.ticket if self._last_ticket is None else self._last_ticket
-        return self.committer.has_answered(ticket)
+        return self.committer.has_acknowledged(ticket)
 
     def advance(self) -> float:
         now, membership = self._session.now, self.membership
-        if self.has_news or not self.is_proven:
-            self._hand.shut()
-        if isinstance(self.lost, PartitionsLost) and not self._has_told_loss:
-            self._has_told_loss = True
+        if self.has_update or not self.is_session_valid:
+            self._unfinished.suspend()
+        if isinstance(self.lost, PartitionsLost) and not self._has_logged_loss:
+            self._has_logged_loss = True
             self._session.log(logging.WARNING, "%s", self.lost)
         if membership.ended or self._is_departing:
-            self._hand.forwards.end()  # No further commit comes that a send could hold back.
+            self._unfinished.sends.end()  # No further commit comes that a send could hold back.
         if self.lost or self._is_departing:
             return math.inf
-        look_at = self._watch.advance()
-        if self._watch.has_stalled:
+        check_at = self._poll_timer.advance()
+        if self._poll_timer.has_stalled:
             self._give_up()
             return math.inf
         if self._unstarted:
@@ -219,113 +217,119 @@ class GroupMember:
         if now >= self._commit_at:
             self._commit_at = now + max(self._settings.commit_interval, _LEAST_COMMIT_INTERVAL)
             if self._settings.commit == "after":
-                self.commit_done(*self.holdings.values())
+                self.commit_done(*self.owned.values())
         membership.report(self._released(), self._stuck())
-        lapse_at = membership.proven_until if self.is_proven else math.inf
-        return min(look_at, lapse_at, self._commit_at, self._check_forwards())
+        lapse_at = membership.session_valid_until if self.is_session_valid else math.inf
+        return min(check_at, lapse_at, self._commit_at, self._check_sends())
 
-    def _committable(self, holdings: Iterable[OwnedPartition]) -> dict[OwnedPartition, int]:
+    def _committable(self, owned_partitions: Iterable[OwnedPartition]) -> dict[OwnedPartition, int]:
         """Each one's first record that is not done, or whose sends are not acknowledged."""
-        hand = self._hand
-        done = {h: hand.first_undone(h.stream) for h in holdings if h.stream.offset is not None}
-        floors = hand.forwards.floors()
-        return {h: min(offset, floors.get(h.stream, offset)) for h, offset in done.items()}
+        unfinished = self._unfinished
+        done = {
+            o: unfinished.first_unfinished(o.partition)
+            for o in owned_partitions
+            if o.partition.offset is not None
+        }
+        floors = unfinished.sends.floors()
+        return {o: min(offset, floors.get(o.partition, offset)) for o, offset in done.items()}
 
-    def _check_forwards(self) -> float:
+    def _check_sends(self) -> float:
         """They end in other sessions, so this one has to look."""
-        forwards, now = self._hand.forwards, self._session.now
-        if not forwards.has_holds:
+        sends, now = self._unfinished.sends, self._session.now
+        if not sends.has_holds:
             return math.inf
-        if now >= self._forwards_at:
-            self._forwards_at = now + _FORWARDS_CHECK_SECONDS
-            if forwards.failures():
-                self._hand.shut()
-        return self._forwards_at
+        if now >= self._check_sends_at:
+            self._check_sends_at = now + _SENDS_CHECK_SECONDS
+            if sends.failures():
+                self._unfinished.suspend()
+        return self._check_sends_at
 
-    def _news(self) -> tuple[int, int]:
+    def _versions(self) -> tuple[int, int]:
         assignment = self.membership.assignment
         metadata_version = self._session.metadata.version if self._lacks_metadata else 0
         return assignment.version if assignment else 0, metadata_version
 
-    def _adopt(self, grants: Iterable[PartitionOwnership]) -> list[OwnedPartition]:
+    def _apply_assignment(self, ownerships: Iterable[PartitionOwnership]) -> list[OwnedPartition]:
         self._lacks_metadata = False
         assigned = []
-        for grant in grants:
-            held = self.holdings.get(grant.partition)
-            if held is None and (holding := self._take_on(grant)):
-                assigned.append(holding)
-            elif held is not None and held.grant.number != grant.number:
+        for ownership in ownerships:
+            held = self.owned.get(ownership.partition)
+            if held is None and (owned := self._add_partition(ownership)):
+                assigned.append(owned)
+            elif held is not None and held.ownership.number != ownership.number:
                 self._drop(held)
-                if holding := self._take_on(grant):
-                    self._fetcher.set_paused(holding.stream, held.stream.paused)
+                if owned := self._add_partition(ownership):
+                    self._fetcher.set_paused(owned.partition, held.partition.paused)
         return assigned
 
-    def _take_on(self, grant: PartitionOwnership) -> OwnedPartition | None:
+    def _add_partition(self, ownership: PartitionOwnership) -> OwnedPartition | None:
         metadata, assignment = self._session.metadata, self.membership.assignment
         assert assignment is not None
-        topic_id, number = grant.partition
+        topic_id, number = ownership.partition
         topic = metadata.topics.get(assignment.topic_names[topic_id])
         if topic is None or topic.id != topic_id or number >= len(topic.partitions):
             self._lacks_metadata = True
             return None
         fresh = (
-            self.selection.beginning_of(topic.name) if grant.added_later else self._settings.start
+            self.subscription.beginning_of(topic.name)
+            if ownership.added_later
+            else self._settings.start
         )
-        start = grant.committed.offset if grant.committed else fresh
-        stream = self._fetcher.assign(topic, number, start)
-        holding = self.holdings[grant.partition] = OwnedPartition(grant, stream)
-        stream.on_late_start = partial(self._move_start, holding)
-        if grant.committed:
-            stream.last_epoch = grant.committed.leader_epoch
+        start = ownership.committed.offset if ownership.committed else fresh
+        partition = self._fetcher.assign(topic, number, start)
+        owned = self.owned[ownership.partition] = OwnedPartition(ownership, partition)
+        partition.on_late_start = partial(self._move_start, owned)
+        if ownership.committed:
+            partition.last_epoch = ownership.committed.leader_epoch
         else:
-            self._unstarted.append(holding)
-        return holding
+            self._unstarted.append(owned)
+        return owned
 
-    def _move_start(self, holding: OwnedPartition, former: int) -> None:
-        if holding.offset == former and not (self.lost or self._is_departing):
-            holding.done = holding.stream.position
-            self.committer.store(holding, holding.done)
+    def _move_start(self, owned: OwnedPartition, former: int) -> None:
+        if owned.offset == former and not (self.lost or self._is_departing):
+            owned.done = owned.partition.position
+            self.committer.store(owned, owned.done)
 
-    def _release(self, holdings: list[OwnedPartition]) -> None:
-        if holdings:
-            self._commit_last(holdings)
+    def _release(self, owned_partitions: list[OwnedPartition]) -> None:
+        if owned_partitions:
+            self._commit_last(owned_partitions)
             self._release_ticket = self.committer.ticket
-        for holding in holdings:
-            self._drop(holding)
+        for owned in owned_partitions:
+            self._drop(owned)
 
-    def _commit_last(self, holdings: Iterable[OwnedPartition]) -> None:
+    def _commit_last(self, owned_partitions: Iterable[OwnedPartition]) -> None:
         if self._settings.commit == "after":
-            self.commit_done(*holdings)
+            self.commit_done(*owned_partitions)
         elif self._settings.commit == "before":
             # What was committed ahead and never handed out is left for the next owner.
-            for holding in holdings:
-                if holding.stream.offset is not None:
-                    self.committer.update(holding, holding.stream.position)
+            for owned in owned_partitions:
+                if owned.partition.offset is not None:
+                    self.committer.update(owned, owned.partition.position)
 
-    def _drop(self, holding: OwnedPartition) -> None:
-        holding.state = "released"
-        del self.holdings[holding.grant.partition]
-        if holding.offset is None:
-            self._unstarted.remove(holding)
-        self._hand.forget(holding.stream, holding.offset)
-        self._parents.forget(holding)
-        self._fetcher.unassign(holding.stream)
+    def _drop(self, owned: OwnedPartition) -> None:
+        owned.state = "released"
+        del self.owned[owned.ownership.partition]
+        if owned.offset is None:
+            self._unstarted.remove(owned)
+        self._unfinished.forget(owned.partition, owned.offset)
+        self._progress.forget(owned)
+        self._fetcher.unassign(owned.partition)
 
     def _released(self) -> int:
         membership = self.membership
         if membership.assignment is None or membership.released == membership.assignment.version:
             return membership.released
-        is_clean = self.holdings.keys() <= membership.grants.keys()
-        if is_clean and self.committer.has_answered(self._release_ticket):
+        is_clean = self.owned.keys() <= membership.ownerships.keys()
+        if is_clean and self.committer.has_acknowledged(self._release_ticket):
             return membership.assignment.version
         return membership.released
 
     def _stuck(self) -> tuple[StuckRecord, ...]:
-        if not self._watch.is_stuck:
+        if not self._poll_timer.is_stuck:
             return ()
         return tuple(
-            StuckRecord(stream.partition, self.holdings[stream.partition].grant.number, offset)
-            for stream, offset in self._hand.undone()[:MAX_STUCK_RECORDS]
+            StuckRecord(partition.id, self.owned[partition.id].ownership.number, offset)
+            for partition, offset in self._unfinished.first_offsets()[:MAX_STUCK_RECORDS]
         )
 
     def _give_up(self) -> None:
@@ -337,9 +341,9 @@ class GroupMember:
         self.resign("stalled", stall)
 
 
-def _revoke(holdings: Iterable[OwnedPartition]) -> RebalanceEvent | None:
+def _revoke(owned_partitions: Iterable[OwnedPartition]) -> RebalanceEvent | None:
     names = set()
-    for holding in holdings:
-        holding.state = "revoked"
-        names.add(holding.name)
+    for owned in owned_partitions:
+        owned.state = "revoked"
+        names.add(owned.name)
     return RebalanceEvent("revoked", names) if names else None

@@ -29,7 +29,7 @@ from mq.protocol.metadata import PartitionId
 Reply = TypeVar("Reply")
 Reason = Literal["closed", "stalled", "unsure"]
 
-_TAKEOVER_LOOK_SECONDS = 0.1
+_TAKEOVER_RETRY_SECONDS = 0.1
 
 
 class GroupMembership:
@@ -37,7 +37,7 @@ class GroupMembership:
         self,
         session: Session,
         settings: GroupSettings,
-        selection: TopicSubscription,
+        subscription: TopicSubscription,
         may_replace: bool,
     ) -> None:
         """`may_replace` lets a static member take its instance id from another process."""
@@ -46,12 +46,12 @@ class GroupMembership:
             member_id += f"-{settings.processes.own_mark()}"
         self.sender = MemberIdentity(settings.group, member_id, settings.instance_id)
         self.assignment: Assignment | None = None
-        self.grants: dict[PartitionId, PartitionOwnership] = {}
+        self.ownerships: dict[PartitionId, PartitionOwnership] = {}
         self.joined_at = math.inf
         self.released = 0
         self.stuck: tuple[StuckRecord, ...] = ()
         self.ended: Error | None = None
-        self.proven_until = -math.inf
+        self.session_valid_until = -math.inf
         """Until then no coordinator can have taken the member for dead."""
 
         self.silent_since = session.now
@@ -59,13 +59,13 @@ class GroupMembership:
 
         self._session = session
         self._settings = settings
-        self._selection = selection
+        self._subscription = subscription
         self._may_replace = may_replace
         self._leaving: Reason | None = None
         self._has_asked = self._is_failing = False
         self._backoff = Backoff()
         self._last_error: Error | None = None
-        session.spawn(self._live(), session.again)
+        session.spawn(self._run(), session.again)
 
     def report(self, released: int, stuck: tuple[StuckRecord, ...]) -> None:
         """Have a heartbeat say this at once, if it is new."""
@@ -79,7 +79,7 @@ class GroupMembership:
             self._end(ClientClosed("This consumer has left its group."))
         self._session.again()
 
-    def ask(self, request: Request[Reply]) -> Operation[Reply | None]:
+    def call(self, request: Request[Reply]) -> Operation[Reply | None]:
         """Repeat a request until it is answered, or the membership has ended."""
         while self.ended is None:
             if (reply := (yield from self._attempt(request, lambda: True))) is not None:
@@ -93,26 +93,28 @@ class GroupMembership:
             f"The coordinator does not serve group {self.sender.group!r}. {cause}"
         )
 
-    def _live(self) -> Operation[None]:
+    def _run(self) -> Operation[None]:
         yield from self._check_topics()
         yield from self._join()
-        yield from self._beat()
+        yield from self._send_heartbeats()
         if self._leaving:
-            yield from self.ask(LeaveGroup(self.sender, self._leaving))
+            yield from self.call(LeaveGroup(self.sender, self._leaving))
             self._end(ClientClosed("This consumer has left its group."))
         if isinstance(self.ended, Fenced):
-            yield from self._make_way()
+            yield from self._notify_successor()
 
-    def _make_way(self) -> Operation[None]:
+    def _notify_successor(self) -> Operation[None]:
         """Tell the successor that it need not wait for this session to run out."""
         session = self._session
         yield session.now  # The member shuts the hand before the next step.
         with suppress(Error):
-            yield from calls.ask_coordinator(session, LeaveGroup(self.sender), self.proven_until)
+            yield from calls.ask_coordinator(
+                session, LeaveGroup(self.sender), self.session_valid_until
+            )
 
     def _check_topics(self) -> Operation[None]:
         try:
-            yield from self._selection.look_up(math.inf)
+            yield from self._subscription.look_up(math.inf)
         except Error as error:
             self._end(error)
 
@@ -123,7 +125,7 @@ class GroupMembership:
             request = JoinGroup(
                 self.sender,
                 settings.name(),
-                self._selection.names,
+                self._subscription.names,
                 round(settings.session_timeout * 1000),
                 round(settings.max_poll_interval * 1000),
                 replaces,
@@ -132,10 +134,10 @@ class GroupMembership:
             )
             reply = yield from self._attempt(request, self._is_staying)
             if isinstance(reply, Assignment):
-                self._adopt(reply)
+                self._apply_assignment(reply)
             elif reply is not None and self._may_replace:
                 if replaces == reply.member_id:
-                    yield from calls.sleep(session, session.now + _TAKEOVER_LOOK_SECONDS)
+                    yield from calls.sleep(session, session.now + _TAKEOVER_RETRY_SECONDS)
                 replaces = reply.member_id
             elif reply is not None:
                 self._end(
@@ -149,48 +151,48 @@ class GroupMembership:
         processes = self._settings.processes
         return bool(member_id and processes and processes.has_ended(member_id.partition("-")[2]))
 
-    def _beat(self) -> Operation[None]:
+    def _send_heartbeats(self) -> Operation[None]:
         session, timeout = self._session, self._settings.session_timeout
-        selection, told = self._selection, None
+        subscription, reported = self._subscription, None
         for sequence in count(1):
             if not self._is_staying() or self.assignment is None:
                 return
             # The proof dates from the sending, so after a silence it is renewed without a wait.
-            is_urgent = self.proven_until - session.now < timeout / 2
+            is_urgent = self.session_valid_until - session.now < timeout / 2
             wait_ms = 0 if is_urgent else min(round(timeout * 1000 / 4), MAX_HEARTBEAT_WAIT_MS)
             seen = self.assignment.version
-            names, matches = selection.names, None
-            news = names, session.metadata.coordinator()
-            if selection.pattern and news != told:
-                matches = PatternMatches(selection.pattern.pattern, names)
+            names, matches = subscription.names, None
+            current = names, session.metadata.coordinator()
+            if subscription.pattern and current != reported:
+                matches = PatternMatches(subscription.pattern.pattern, names)
             request = GroupHeartbeat(
                 self.sender, sequence, seen, self.released, wait_ms, self.stuck, matches
             )
 
             def is_current(sent: GroupHeartbeat = request, names: tuple[str, ...] = names) -> bool:
                 same = sent.released == self.released and sent.stuck is self.stuck
-                return same and names is selection.names and self._is_staying()
+                return same and names is subscription.names and self._is_staying()
 
             reply = yield from self._attempt(request, is_current, wait_ms / 1000)
-            told = None if reply is None else news
+            reported = None if reply is None else current
             if isinstance(reply, Assignment) and reply.version > seen:
-                self._adopt(reply)
+                self._apply_assignment(reply)
 
     def _attempt(
         self, request: Request[Reply], is_wanted: Callable[[], bool], wait: float = 0.0
     ) -> Operation[Reply | None]:
         session, metadata = self._session, self._session.metadata
-        sent_at, asked = session.now, metadata.coordinator()
+        sent_at, coordinator = session.now, metadata.coordinator()
         if not self._is_failing:
             self.silent_since = max(self.silent_since, sent_at + wait)
 
         def is_current() -> bool:
-            return self.ended is None and is_wanted() and metadata.coordinator() == asked
+            return self.ended is None and is_wanted() and metadata.coordinator() == coordinator
 
         try:
-            if asked is None:
+            if coordinator is None:
                 raise Unavailable("No coordinator is known.")
-            reply = yield from calls.ask(session, asked, request, math.inf, is_current, wait)
+            reply = yield from calls.ask(session, coordinator, request, math.inf, is_current, wait)
         except Error as error:
             if not error.retriable:
                 self._end(error)
@@ -200,15 +202,17 @@ class GroupMembership:
                 metadata.request_update()
                 yield from calls.sleep(session, session.now + self._backoff.next())
             return None
-        self.proven_until = max(self.proven_until, sent_at + self._settings.session_timeout)
+        self.session_valid_until = max(
+            self.session_valid_until, sent_at + self._settings.session_timeout
+        )
         self.silent_since, self._is_failing = max(self.silent_since, session.now), False
         self._backoff.reset()
         session.again()
         return reply
 
-    def _adopt(self, assignment: Assignment) -> None:
+    def _apply_assignment(self, assignment: Assignment) -> None:
         self.assignment, self.joined_at = assignment, min(self.joined_at, self._session.now)
-        self.grants = {grant.partition: grant for grant in assignment.grants}
+        self.ownerships = {ownership.partition: ownership for ownership in assignment.grants}
 
     def _is_staying(self) -> bool:
         return self.ended is None and self._leaving is None

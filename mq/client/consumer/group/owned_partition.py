@@ -33,12 +33,12 @@ def backlog_metadata(backlog: range) -> str:
 
 
 class OwnedPartition:
-    def __init__(self, grant: PartitionOwnership, stream: PartitionState) -> None:
-        self.grant = grant
-        self.stream = stream
-        self.name = stream.topic.name, stream.number
+    def __init__(self, ownership: PartitionOwnership, partition: PartitionState) -> None:
+        self.ownership = ownership
+        self.partition = partition
+        self.name = partition.topic.name, partition.number
         self.state: Literal["read", "revoked", "released"] = "read"
-        self.offset = grant.committed.offset if grant.committed else None
+        self.offset = ownership.committed.offset if ownership.committed else None
         """The latest one committed, or on its way to be."""
 
         self.done = self.offset
@@ -50,55 +50,65 @@ class OwnedPartition:
         self.is_deleted = False
         """It was refused because its topic is gone, so no commit matters any more."""
 
-        inherited = _inherited(grant)
+        inherited = _inherited(ownership)
         # An owner that vanished may have had records of the backlog in hand.
-        if isinstance(inherited, BacklogNote) and self.offset is not None and not grant.abandoned:
-            stream.backlog = range(self.offset, inherited.end)
-        self.is_abandoned = grant.abandoned
-        self.note = inherited if isinstance(inherited, AttemptsNote) and grant.abandoned else None
+        if (
+            isinstance(inherited, BacklogNote)
+            and self.offset is not None
+            and not ownership.abandoned
+        ):
+            partition.backlog = range(self.offset, inherited.end)
+        self.is_abandoned = ownership.abandoned
+        self.note = (
+            inherited if isinstance(inherited, AttemptsNote) and ownership.abandoned else None
+        )
         """True of the attempts that are over."""
 
-        self.trial: AttemptsNote | None = None
+        self.attempt_note: AttemptsNote | None = None
         """Stands in for `note` during an attempt, and will be true if this process dies."""
 
         self.suspect = self.note if self.note and not self.note.attempts else None
         """The records that the last owner died among."""
 
-        self._metadata = grant.committed.metadata if grant.committed else ""
+        self._metadata = ownership.committed.metadata if ownership.committed else ""
 
     def would_change(self, offset: int) -> bool:
         """Whether a commit of this offset would say anything new."""
-        news = offset, self._metadata_at(offset)
-        return news != (self.offset, self._metadata) or self._recovers_at(offset)
+        latest = offset, self._metadata_at(offset)
+        return latest != (self.offset, self._metadata) or self._recovers_at(offset)
 
     def commit(self, offset: int) -> Commit:
         """The commit for an offset, which counts as this holding's from now on."""
         self.offset, self._metadata = offset, self._metadata_at(offset)
         self.is_abandoned = self.is_abandoned and not self._recovers_at(offset)
-        bookmark = CommittedOffset(offset, self.stream.epoch_before(offset), self._metadata)
-        recovered = self.grant.abandoned and not self.is_abandoned
-        return Commit(self.grant.partition, self.grant.number, bookmark, recovered)
+        bookmark = CommittedOffset(offset, self.partition.epoch_before(offset), self._metadata)
+        recovered = self.ownership.abandoned and not self.is_abandoned
+        return Commit(self.ownership.partition, self.ownership.number, bookmark, recovered)
 
     def _metadata_at(self, offset: int) -> str:
-        note = self.trial or self.note
+        note = self.attempt_note or self.note
         if note and offset < note.end:
             return msgspec.json.encode(note).decode()
-        return backlog_metadata(self.stream.backlog) if offset == self.stream.backlog.start else ""
+        return (
+            backlog_metadata(self.partition.backlog)
+            if offset == self.partition.backlog.start
+            else ""
+        )
 
     def _recovers_at(self, offset: int) -> bool:
         # No earlier owner can have read past the end that the partition had when it came here.
         return (
             self.is_abandoned
-            and self.stream.first_end is not None
-            and (offset >= self.stream.first_end)
+            and self.partition.first_end is not None
+            and (offset >= self.partition.first_end)
         )
 
 
-def _inherited(grant: PartitionOwnership) -> AttemptsNote | BacklogNote | None:
-    if not (grant.committed and grant.committed.metadata):
+def _inherited(ownership: PartitionOwnership) -> AttemptsNote | BacklogNote | None:
+    if not (ownership.committed and ownership.committed.metadata):
         return None
     try:
-        found: AttemptsNote | BacklogNote = _decode(grant.committed.metadata)
+        found: AttemptsNote | BacklogNote = _decode(ownership.committed.metadata)
     except ValueError:
         return None  # The metadata is another client's.
     return found

@@ -12,7 +12,7 @@ from mq.client.consumer.group.commit_window import CommitWindow
 from mq.client.consumer.group.member import GroupMember
 from mq.client.consumer.group.owned_partition import AttemptsNote, OwnedPartition
 from mq.client.consumer.partition import CompletedFetch
-from mq.client.consumer.unfinished import OPEN
+from mq.client.consumer.unfinished import NO_LIMIT
 from mq.client.runtime.session import Session
 
 _SINGLES = 64
@@ -20,7 +20,7 @@ _SINGLES = 64
 
 
 class AttemptPlan(NamedTuple):
-    gate: int
+    limit: int
     attempts: int = 0
     is_fatal: bool = False
 
@@ -28,74 +28,74 @@ class AttemptPlan(NamedTuple):
 class PoisonSearch:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._pace = CommitWindow(_SINGLES)
+        self._window = CommitWindow(_SINGLES)
         self._tried: tuple[GroupMember, OwnedPartition] | None = None
         self._is_explained = False
         """A record has been given up for the deaths so far, so no other is charged with them."""
 
     def plan(
-        self, member: GroupMember, holding: OwnedPartition, chunk: CompletedFetch, retries: int
+        self, member: GroupMember, owned: OwnedPartition, fetched: CompletedFetch, retries: int
     ) -> AttemptPlan:
         """How far the chunk may be read once the committer is clear."""
-        first, horizon = chunk.cursor.position, holding.stream.first_end
-        if not holding.is_abandoned or horizon is None or first >= horizon:
+        first, horizon = fetched.cursor.position, owned.partition.first_end
+        if not owned.is_abandoned or horizon is None or first >= horizon:
             self._take_back()
-            return AttemptPlan(OPEN)
-        past = self._past(holding, first)
+            return AttemptPlan(NO_LIMIT)
+        past = self._past(owned, first)
         # One death on its own could be chance, unless the user allows no second attempt.
         if past.attempts >= min(2, retries + 1) and past.attempts + past.deaths > retries:
             self._is_explained = True
-            self._charge(member, holding, None)
+            self._store_attempt(member, owned, None)
             return AttemptPlan(first + 1, past.attempts + past.deaths, is_fatal=True)
-        is_suspect = holding.suspect is not None and first < holding.suspect.end
-        size = 1 if past.attempts or is_suspect else self._pace.size
-        end = max(min(first + size, chunk.next_offset, horizon), first + 1)
+        is_suspect = owned.suspect is not None and first < owned.suspect.end
+        size = 1 if past.attempts or is_suspect else self._window.size
+        end = max(min(first + size, fetched.next_offset, horizon), first + 1)
         alone = end == first + 1
-        self._charge(
-            member, holding, AttemptsNote(end, past.deaths + (not alone), past.attempts + alone)
+        self._store_attempt(
+            member, owned, AttemptsNote(end, past.deaths + (not alone), past.attempts + alone)
         )
-        self._pace.open(self._session.now, end - first)
+        self._window.open(self._session.now, end - first)
         return AttemptPlan(end, past.attempts)
 
     def failed(
         self,
         member: GroupMember,
-        holding: OwnedPartition,
+        owned: OwnedPartition,
         offset: int,
         attempts: int,
         retrying: bool,
     ) -> None:
         """Keep the count of a record's failures, with one more if the next attempt is starting."""
-        deaths = self._past(holding, offset).deaths
-        holding.note = AttemptsNote(offset + 1, deaths, attempts) if attempts else None
-        self._charge(
-            member, holding, AttemptsNote(offset + 1, deaths, attempts + 1) if retrying else None
+        deaths = self._past(owned, offset).deaths
+        owned.note = AttemptsNote(offset + 1, deaths, attempts) if attempts else None
+        self._store_attempt(
+            member, owned, AttemptsNote(offset + 1, deaths, attempts + 1) if retrying else None
         )
 
     def conclude(self) -> None:
         """The process has survived the latest attempt."""
-        self._pace.close(self._session.now)
+        self._window.close(self._session.now)
         self._take_back()
 
-    def _past(self, holding: OwnedPartition, offset: int) -> AttemptsNote:
-        note, suspect = holding.note, holding.suspect
+    def _past(self, owned: OwnedPartition, offset: int) -> AttemptsNote:
+        note, suspect = owned.note, owned.suspect
         if note is not None and note.attempts and note.end == offset + 1:
             return note
-        deaths = suspect.deaths if suspect and offset < suspect.end else int(holding.is_abandoned)
+        deaths = suspect.deaths if suspect and offset < suspect.end else int(owned.is_abandoned)
         return AttemptsNote(offset + 1, 0 if self._is_explained else deaths, 0)
 
-    def _charge(
-        self, member: GroupMember, holding: OwnedPartition, trial: AttemptsNote | None
+    def _store_attempt(
+        self, member: GroupMember, owned: OwnedPartition, attempt_note: AttemptsNote | None
     ) -> None:
         """Make this the only trial in the store."""
-        if self._tried != (member, holding):
+        if self._tried != (member, owned):
             self._take_back()
-        self._tried, holding.trial = (member, holding), trial
-        member.commit_done(holding, barrier=True)
+        self._tried, owned.attempt_note = (member, owned), attempt_note
+        member.commit_done(owned, barrier=True)
 
     def _take_back(self) -> None:
         if self._tried is not None:
-            (member, holding), self._tried = self._tried, None
-            holding.trial = None
-            if holding.state != "released":
-                member.commit_done(holding, barrier=True)
+            (member, owned), self._tried = self._tried, None
+            owned.attempt_note = None
+            if owned.state != "released":
+                member.commit_done(owned, barrier=True)

@@ -8,20 +8,22 @@ from mq.client.consumer.unfinished import UnfinishedRecords
 from mq.client.runtime.session import Session
 
 _STUCK_SECONDS = 1.0
-_LOOK_SECONDS = 0.25
+_CHECK_SECONDS = 0.25
 
 
 class PollTimer:
-    def __init__(self, session: Session, hand: UnfinishedRecords, max_poll_interval: float) -> None:
+    def __init__(
+        self, session: Session, unfinished: UnfinishedRecords, max_poll_interval: float
+    ) -> None:
         self.is_stuck = False
         """The same record has been in hand for a while, or has failed."""
 
         self.has_stalled = False
         self._session = session
-        self._hand = hand
+        self._unfinished = unfinished
         self._max_poll_interval = max_poll_interval
         self._waits = 0
-        self._progress = hand.progress
+        self._progress = unfinished.progress
         self._moved_at = self._present_at = session.now
 
     @contextmanager
@@ -36,7 +38,7 @@ class PollTimer:
 
     def moved(self) -> None:
         self.is_stuck = False
-        self._moved_at, self._progress = self._session.now, self._hand.progress
+        self._moved_at, self._progress = self._session.now, self._unfinished.progress
 
     def failed(self) -> None:
         self.moved()
@@ -44,7 +46,7 @@ class PollTimer:
 
     def advance(self) -> float:
         now = self._session.now
-        if self._progress != self._hand.progress:
+        if self._progress != self._unfinished.progress:
             self.moved()
         if self._waits:
             self.has_stalled = False
@@ -52,4 +54,4 @@ class PollTimer:
         self.is_stuck = self.is_stuck or now >= self._moved_at + _STUCK_SECONDS
         stall_at = max(self._moved_at, self._present_at) + self._max_poll_interval
         self.has_stalled = now >= stall_at
-        return min(stall_at, now + min(_LOOK_SECONDS, self._max_poll_interval / 4))
+        return min(stall_at, now + min(_CHECK_SECONDS, self._max_poll_interval / 4))

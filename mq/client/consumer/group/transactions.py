@@ -22,7 +22,7 @@ class TransactionalOffsets:
     def __init__(
         self,
         session: Session,
-        hand: UnfinishedRecords,
+        unfinished: UnfinishedRecords,
         member: Callable[[], GroupMember | None],
         rewind: Callable[[], Operation[None]],
     ) -> None:
@@ -32,7 +32,7 @@ class TransactionalOffsets:
         self.has_taken_part = False
 
         self._session = session
-        self._hand = hand
+        self._unfinished = unfinished
         self._member = member
         self._rewind = rewind
         self._block: object | None = None
@@ -58,36 +58,38 @@ class TransactionalOffsets:
 
     def contribute(self) -> Operation[OffsetsToCommit]:
         """The offsets after every record that has been handed out."""
-        if (member := self._member()) is None or not member.has_adopted:
-            return OffsetsToCommit(None, self._objection(None))
+        if (member := self._member()) is None or not member.has_assignment:
+            return OffsetsToCommit(None, self._abort_reason(None))
         yield from self._await_commits(member)
         self._offered = _advanced(member)
         commits = tuple(
             Commit(
-                h.grant.partition, h.grant.number, CommittedOffset(at, h.stream.epoch_before(at))
+                o.ownership.partition,
+                o.ownership.number,
+                CommittedOffset(at, o.partition.epoch_before(at)),
             )
-            for h, at in self._offered.items()
+            for o, at in self._offered.items()
         )
         offsets = GroupOffsets(member.membership.sender, commits)
-        return OffsetsToCommit(offsets, self._objection(member))
+        return OffsetsToCommit(offsets, self._abort_reason(member))
 
     def conclude(self, block: object, outcome: TransactionResult) -> Operation[None]:
         if self._block is not block:
             return
-        member, hand, offered = self._member(), self._hand, self._offered
+        member, unfinished, offered = self._member(), self._unfinished, self._offered
         self._block, self._offered = None, {}
         if outcome == "committed":
-            for holding, offset in offered.items():
-                holding.offset = holding.done = offset
-            hand.accept()
-            hand.has_orphans = False
+            for owned, offset in offered.items():
+                owned.offset = owned.done = offset
+            unfinished.accept()
+            unfinished.has_orphans = False
             return
-        holdings = member.holdings.values() if member else ()
-        self.must_poll |= hand.has_orphans or any(
-            hand.has_handed_out(holding.stream, holding.offset) for holding in holdings
+        owned_partitions = member.owned.values() if member else ()
+        self.must_poll |= unfinished.has_orphans or any(
+            unfinished.has_returned(owned.partition, owned.offset) for owned in owned_partitions
         )
         yield from self._rewind()
-        hand.disown()
+        unfinished.forget_returned()
         if member and offered and outcome == "unknown":
             # Under new grants it learns the true offsets, and a commit still on its way is refused.
             member.resign("unsure", _unsure(member))
@@ -101,10 +103,10 @@ class TransactionalOffsets:
                 raise TransactionAborted.because(member.membership.outage())
             yield deadline
 
-    def _objection(self, member: GroupMember | None) -> TransactionAborted | None:
+    def _abort_reason(self, member: GroupMember | None) -> TransactionAborted | None:
         if member and member.lost:
             cause = str(member.lost)
-        elif self._hand.has_orphans:
+        elif self._unfinished.has_orphans:
             cause = "Its consumer has given up a partition of which it had handed out records."
         elif self.must_poll:
             cause = "The records in hand were taken back when the last transaction failed."
@@ -114,8 +116,8 @@ class TransactionalOffsets:
 
 
 def _advanced(member: GroupMember) -> dict[OwnedPartition, int]:
-    located = (h for h in member.holdings.values() if None not in (h.offset, h.stream.offset))
-    return {h: position for h in located if (position := h.stream.position) != h.offset}
+    located = (o for o in member.owned.values() if None not in (o.offset, o.partition.offset))
+    return {o: position for o in located if (position := o.partition.position) != o.offset}
 
 
 def _unsure(member: GroupMember) -> PartitionsLost:
