@@ -6,7 +6,7 @@ from functools import partial
 
 from mq.client.consumer.fetcher import Fetcher, FetchSettings
 from mq.client.consumer.reader import Reader, take
-from mq.client.consumer.subscription import StandaloneAssignor
+from mq.client.consumer.standalone import StandaloneAssignor
 from mq.client.net import calls
 from mq.client.producer.accumulator import ProducerSettings
 from mq.client.producer.append import PendingRecord

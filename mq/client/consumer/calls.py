@@ -23,7 +23,7 @@ from mq.client.consumer.group.settings import CommitMode
 from mq.client.consumer.group.transactions import TransactionalOffsets
 from mq.client.consumer.reader import TopicPartition
 from mq.client.consumer.reading import Callback, Reading, RebalanceCallbacks
-from mq.client.consumer.subscription import StandaloneAssignor
+from mq.client.consumer.standalone import StandaloneAssignor
 from mq.client.runtime.script import Script
 from mq.client.runtime.session import Session
 from mq.protocol.errors import InvalidConfig

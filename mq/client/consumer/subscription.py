@@ -1,94 +1,124 @@
-"""Which partitions a consumer without a group reads: all of its topics', or those it names."""
+"""Which topics a consumer reads: those that it names, or those that its pattern matches."""
 
+import logging
 import math
 import re
 from collections.abc import Sequence
 
-from mq.client.consumer.fetcher import Fetcher
 from mq.client.consumer.partition import Start
-from mq.client.consumer.selection import TopicSubscription, deleted
-from mq.client.net.metadata import unknown_partition
-from mq.client.runtime.session import Operation, Session, Task
+from mq.client.net import calls
+from mq.client.net.metadata import EVERY_TOPIC
+from mq.client.runtime.session import Operation, Session
 from mq.protocol.control import TopicInfo
-from mq.protocol.errors import Error
+from mq.protocol.errors import Error, UnknownTopic
+from mq.protocol.metadata import is_internal
+
+_CHECK_SECONDS = 3.0
 
 
-class StandaloneAssignor:
+class TopicSubscription:
     def __init__(
-        self,
-        session: Session,
-        fetcher: Fetcher,
-        topics: Sequence[str],
-        partitions: Sequence[int] | None,
-        start: Start,
-        pattern: re.Pattern[str] | None = None,
+        self, session: Session, names: Sequence[str], pattern: re.Pattern[str] | None = None
     ) -> None:
-        self.subscription = TopicSubscription(session, topics, pattern)
+        self.pattern = pattern
+        self.names = tuple(names)
+        """With a pattern, its matches. Otherwise these stay, whether or not the topics do."""
+
+        self.topics: dict[str, TopicInfo] = {}
+        """Those that exist. A change makes it another dictionary."""
+
         self._session = session
-        self._fetcher = fetcher
-        self._numbers = partitions
-        self._start = start
-        self._assigned: dict[str, TopicInfo] | None = None
-        self._failure: Error | None = None
-        self._joining: Task[None] | None = None
-        # Ahead of the fetcher, which should see the assignment that goes with new metadata.
-        session.parts.insert(0, self)
+        self._watched = self.names if pattern is None else (EVERY_TOPIC,)
+        self._first_names: frozenset[str] | None = None
+        self._seen: tuple[int, tuple[str, ...]] | None = None
+        self._missing: list[str] = []
+        self._check_at = -math.inf
+        session.metadata.watch(self._watched)
 
-    def _ensure_assigned(self) -> bool:
-        """Whether the partitions are assigned. If not, it starts on that, or raises why not."""
-        self.advance()
-        if self._failure is not None:
-            failure, self._failure = self._failure, None
-            raise failure
-        if self._joining is not None and self._joining.done:
-            joining, self._joining = self._joining, None
-            joining.result()
-        elif self._joining is None and self._assigned is None:
-            self._joining = self._session.spawn(self._join(), self._session.again)
-        if self._assigned is None:
-            return False
-        self.subscription.check()
-        return True
+    def covers(self, name: str) -> bool:
+        """Whether a topic of this name would be read."""
+        if self.pattern is None:
+            return name in self.names
+        return not is_internal(name) and self.pattern.fullmatch(name) is not None
 
-    def advance(self) -> float:
-        self.subscription.refresh()
-        former, topics = self._assigned, self.subscription.topics
-        if former is None or former is topics:
-            return math.inf
-        self._assigned = topics
-        kept = {n: t for n, t in former.items() if n in topics and topics[n].id == t.id}
-        if len(kept) < len(former):
-            for partition in [
-                p for p in self._fetcher.partitions.values() if p.topic.name not in kept
-            ]:
-                self._fetcher.unassign(partition)
-            if topics and not (kept or self.subscription.pattern):
-                self._failure = deleted(next(iter(former)))
-        for name, topic in topics.items():
-            known = len(kept[name].partitions) if name in kept else 0
-            self._assign(topic, known, self.subscription.beginning_of(name))
-            if name not in kept:
-                self._failure = self._failure or self._missing_partition_error(topic)
-        self._session.again()
-        return math.inf
+    def look_up(self, deadline: float) -> Operation[None]:
+        """At first every topic that is named must exist, so that a misspelt one is noticed."""
+        metadata = self._session.metadata
+        yield from calls.look_up(self._session, self._watched, deadline)
+        if self._first_names is None:
+            for name in self.names:
+                if name not in metadata.topics:
+                    raise metadata.missing_topic_error(name)
+            self._first_names = frozenset()
+            self.refresh()
+            self._first_names = frozenset(self.names)
+            if self.pattern and not self.names:
+                self._warn(
+                    "No topic that this consumer may read matches %r yet. It is a regular "
+                    "expression for the whole name, as in 'orders-.*'.",
+                    self.pattern.pattern,
+                )
+        self.check()
 
-    def abort(self, error: Error) -> None:
-        self._assigned = None
+    def refresh(self) -> None:
+        """Follow the metadata."""
+        metadata = self._session.metadata
+        if self._first_names is None or metadata.latest is None:
+            return
+        if self._seen == (seen := (metadata.version, metadata.latest.unreadable)):
+            return
+        self._seen, known = seen, metadata.topics
+        if self.pattern:
+            matches = tuple(filter(self.covers, sorted(known.keys() - seen[1])))
+            if matches != self.names:
+                self.names = matches
+                self._session.again()
+        former, self.topics = self.topics, {n: known[n] for n in self.names if n in known}
+        self._missing = [name for name in self.names if name not in known]
+        for name, topic in former.items():
+            is_gone = name not in self.topics or self.topics[name].id != topic.id
+            if is_gone and not self._missing_topic_error():
+                self._warn(
+                    "Topic %r is gone, with any records that were still unread. Reading goes on, "
+                    "and takes a new topic of that name from its beginning.",
+                    name,
+                )
 
-    def _join(self) -> Operation[None]:
-        yield from self.subscription.look_up(self._session.now + self._session.timeout)
-        topics = self.subscription.topics
-        if missing := next(filter(None, map(self._missing_partition_error, topics.values())), None):
-            raise missing
-        self._assigned = topics
-        for topic in topics.values():
-            self._assign(topic, 0, self._start)
+    def check(self) -> None:
+        """Raise if a topic that is named is forbidden, or if none of them is left."""
+        self.refresh()
+        if self._missing and (error := self._missing_topic_error()):
+            self._session.metadata.request_update()
+            raise error
+        if self.pattern and not self.topics:
+            self._check_cluster()
 
-    def _missing_partition_error(self, topic: TopicInfo) -> Error | None:
-        highest = max(self._numbers or [0])
-        return unknown_partition(topic, highest) if highest >= len(topic.partitions) else None
+    def beginning_of(self, name: str) -> Start:
+        """Where to start a partition that came after the consumer.
 
-    def _assign(self, topic: TopicInfo, first: int, start: Start) -> None:
-        for number in range(first, len(topic.partitions)):
-            if self._numbers is None or number in self._numbers:
-                self._fetcher.assign(topic, number, start)
+        All of its records are meant for the consumer, so any that have expired are lost. But a
+        pattern may also come to match an old topic, when a right is granted.
+        """
+        return 0 if name in (self._first_names or ()) else "earliest"
+
+    def _check_cluster(self) -> None:
+        """With nothing to fetch, only a question can show an outage."""
+        session = self._session
+        if outage := session.metadata.lasting_outage(session.timeout):
+            raise outage
+        if session.now >= self._check_at:
+            self._check_at = session.now + _CHECK_SECONDS
+            session.metadata.refresh()
+
+    def _missing_topic_error(self) -> Error | None:
+        for error in map(self._session.metadata.missing_topic_error, self._missing):
+            if not isinstance(error, UnknownTopic):
+                return error
+        return deleted(self._missing[0]) if self._missing and not self.topics else None
+
+    def _warn(self, message: str, value: str) -> None:
+        self._session.log(logging.WARNING, message, value)
+
+
+def deleted(name: str) -> UnknownTopic:
+    return UnknownTopic(f"Topic {name!r} was deleted while it was being read.")

@@ -15,7 +15,7 @@ from mq.client.consumer.group.settings import GroupSettings
 from mq.client.consumer.group.transactions import TransactionalOffsets
 from mq.client.consumer.partition import Start
 from mq.client.consumer.reader import POLL_BYTES, TopicPartition
-from mq.client.consumer.selection import TopicSubscription
+from mq.client.consumer.subscription import TopicSubscription
 from mq.client.consumer.unfinished import NO_LIMIT
 from mq.client.producer.failures import copy_error
 from mq.client.runtime.session import Operation, Session, Task

@@ -19,7 +19,7 @@ from mq.client.consumer.group.owned_partition import OwnedPartition
 from mq.client.consumer.group.poll_timer import PollTimer
 from mq.client.consumer.group.settings import GroupSettings
 from mq.client.consumer.reader import TopicPartition
-from mq.client.consumer.selection import TopicSubscription
+from mq.client.consumer.subscription import TopicSubscription
 from mq.client.consumer.unfinished import UnfinishedRecords
 from mq.client.runtime.session import Operation, Session
 from mq.protocol.errors import Error, PartitionsLost

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Literal, TypeVar
 
 from mq.client.consumer.group.settings import GroupSettings
-from mq.client.consumer.selection import TopicSubscription
+from mq.client.consumer.subscription import TopicSubscription
 from mq.client.net import calls
 from mq.client.net.requests import Backoff
 from mq.client.runtime.session import Operation, Session
