@@ -11,10 +11,10 @@ from mq.aio.facade import awaited, follow
 from mq.aio.fast_path import RecordIterator
 from mq.client.arguments import Duration
 from mq.client.consumer import arguments as checked
+from mq.client.consumer.api import ConsumerBase, K, V
 from mq.client.consumer.arguments import ErrorTypes
-from mq.client.consumer.calls import ConsumerBase, ConsumerCalls, K, V
+from mq.client.consumer.calls import ConsumerCalls, RebalanceCallbacks
 from mq.client.consumer.deserializer import AnyRecord, Deserializer
-from mq.client.consumer.reading import RebalanceCallbacks
 from mq.client.consumer.retry import HandlerLoop
 from mq.client.runtime.script import Raised, Script, UserCall
 from mq.client.runtime.session import Operation, Session
@@ -27,7 +27,7 @@ T = TypeVar("T")
 class Consumer(ConsumerBase[K, V]):
     """`mq.Consumer` for asyncio. One task reads, and any may make the other calls.
 
-    A read that is cancelled hands out no record and skips none. Handlers and callbacks may be
+    A read that is cancelled returns no record and skips none. Handlers and callbacks may be
     async. Heartbeats run on the loop, so code that blocks it for `session_timeout` loses the
     group's partitions.
     """
@@ -42,8 +42,7 @@ class Consumer(ConsumerBase[K, V]):
             yield from core.finish_close()
 
         self._driver = Driver(self, session, last)
-        self._reading = AsyncConsumerCalls(core, callbacks, deserializer, self._driver.wake)
-        self._calls = ConsumerCalls(self._reading)
+        self._calls = AsyncConsumerCalls(core, callbacks, deserializer, self._driver.wake)
         self._is_reading = False
 
     commit = awaited(ConsumerCalls.commit)
@@ -56,22 +55,22 @@ class Consumer(ConsumerBase[K, V]):
     resume = awaited(ConsumerCalls.resume)
 
     def __aiter__(self) -> AsyncIterator[Record[K, V]]:
-        if self._reading.deserializer:
+        if self._calls.deserializer:
             return self
         records: AsyncIterator[AnyRecord] = RecordIterator(
-            self._driver.turn, self._core.unfinished, lambda: self._read(self._reading.cursor())
+            self._driver.turn, self._core.unfinished, lambda: self._read(self._calls.cursor())
         )
         return records
 
     async def __anext__(self) -> Record[K, V]:
-        if (deserializer := self._reading.deserializer) is None:
+        if (deserializer := self._calls.deserializer) is None:
             return await anext(aiter(self))
         unfinished, turn = self._core.unfinished, self._driver.turn
         if turn.is_over():
             unfinished.accept()
             await turn.give_way()
         record = deserializer.try_next(unfinished)
-        if record := record or await self._read(self._reading.deserialized(deserializer)):
+        if record := record or await self._read(self._calls.deserialized(deserializer)):
             return record
         raise StopAsyncIteration
 
@@ -99,11 +98,11 @@ class Consumer(ConsumerBase[K, V]):
         """Call `handler(record)` for each record and await its result, until `stop` or `until`.
 
         Retries and dead letters are those of `mq.Consumer.run`. Cancelling this cancels the
-        handler, whose record stays uncommitted and is the next to be handed out.
+        handler, whose record stays uncommitted and is the next to be returned.
         """
         self._check_function("The handler", handler)
         policy = checked.retry_policy(retries, backoff, max_backoff, transient, dead_letter)
-        await self._read(HandlerLoop(self._reading, self._dead_letters, handler, policy).run())
+        await self._read(HandlerLoop(self._calls, self._dead_letters, handler, policy).run())
 
     def stop(self) -> None:
         """End iteration, `run` and their waits. Safe from any thread or signal handler."""
@@ -111,7 +110,7 @@ class Consumer(ConsumerBase[K, V]):
         self._driver.call_from_anywhere(self._driver.pump)
 
     async def close(self) -> None:
-        """Commit what is done, and leave the group. The records last handed out are not done.
+        """Commit what is done, and leave the group. The records last returned are not done.
 
         If it is cancelled it goes on by itself, and logs a failure.
         """
@@ -136,7 +135,7 @@ class Consumer(ConsumerBase[K, V]):
     async def _close(self, finished: bool, quietly: bool) -> None:
         with self._driver.closing():
             if self._driver.is_running:
-                await follow(self._reading.close(finished, quietly), self._take)
+                await follow(self._calls.close(finished, quietly), self._take)
 
     async def _read(self, script: Script[T]) -> T:
         # A second reader would mark the first one's records as done.

@@ -1,25 +1,27 @@
-"""A consumer's scripts where several tasks call them, and any call may be cancelled.
+"""The consumer's calls under asyncio, where several tasks make them and any may be cancelled.
 
-Whichever call meets a change of partitions tells the callback of it, even if it is cancelled
-first. Until then the other calls take no further change, and hand out no record.
+The call that gets a `RebalanceEvent` runs its callback, even if it is cancelled first. Until the
+callback is over, the other calls take no further event and return no record.
 """
 
+import asyncio
 import inspect
+import logging
 import math
-from asyncio import CancelledError
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from mq.aio.cancellation import finish_first
+from mq.client.consumer.calls import Callback, ConsumerCalls, RebalanceCallbacks
 from mq.client.consumer.core import ConsumerCore, PollRequest, PollResult, RebalanceEvent
 from mq.client.consumer.deserializer import Deserializer
-from mq.client.consumer.reader import TopicPartition
-from mq.client.consumer.reading import Callback, Reading, RebalanceCallbacks
+from mq.client.consumer.partition import TopicPartition
 from mq.client.runtime.script import Script, perform
 from mq.client.runtime.session import Operation
+
+log = logging.getLogger("mq")
 
 T = TypeVar("T")
 
@@ -31,7 +33,7 @@ class _PendingEvent(NamedTuple):
     found_by: object
 
 
-class AsyncConsumerCalls(Reading):
+class AsyncConsumerCalls(ConsumerCalls):
     def __init__(
         self,
         core: ConsumerCore,
@@ -50,18 +52,16 @@ class AsyncConsumerCalls(Reading):
 
     def _when_assigned(self, operation: Operation[T], refresh: bool = False) -> Script[T]:
         # A callback may be waiting for the task that makes this call.
-        return (
-            perform(operation)
-            if self._pending_event
-            else super()._when_assigned(operation, refresh)
-        )
+        if self._pending_event:
+            return perform(operation)
+        return super()._when_assigned(operation, refresh)
 
     def _run_with_callbacks(
         self, attempt: Callable[[], Operation[T | RebalanceEvent]]
     ) -> Script[T]:
         try:
             return (yield from super()._run_with_callbacks(partial(self._between_events, attempt)))
-        except CancelledError:
+        except asyncio.CancelledError:
             if self._pending_event and self._pending_event.found_by is attempt:
                 yield from self._run_callback(self._pending_event.event)
             raise
@@ -92,13 +92,13 @@ class AsyncConsumerCalls(Reading):
 
 
 def _shielded(callback: Callback) -> Callback:
-    """The callback, run to its end whatever becomes of the call that it interrupts."""
+    """Wrap a callback so that it runs to its end, even if the call that runs it is cancelled."""
     if callback is None:
         return None
 
     def call(partitions: set[TopicPartition]) -> Awaitable[None] | None:
         result = callback(partitions)
-        return finish_first(_as_callback(result)) if inspect.isawaitable(result) else None
+        return _finish_first(_as_callback(result)) if inspect.isawaitable(result) else None
 
     return call
 
@@ -106,3 +106,16 @@ def _shielded(callback: Callback) -> Callback:
 async def _as_callback(work: Awaitable[object]) -> None:
     _is_callback.set(True)
     await work
+
+
+async def _finish_first(work: Awaitable[T]) -> T:
+    """Hold a cancellation back until the work is over. A second one interrupts it."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        try:
+            await task
+        except Exception:
+            log.exception("This was raised while its task was being cancelled.")
+        raise

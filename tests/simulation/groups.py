@@ -1,12 +1,11 @@
 """Consumer groups that read the plain topic, with members that come and go."""
 
-import math
 from functools import partial
 
+from mq.client.consumer.calls import ConsumerCalls, RebalanceCallbacks
 from mq.client.consumer.fetcher import Fetcher, FetchSettings
 from mq.client.consumer.group.core import GroupConsumerCore
 from mq.client.consumer.group.settings import GroupSettings
-from mq.client.consumer.reading import Reading, RebalanceCallbacks
 from mq.coordinator.internal_topics.creation import OFFSETS
 from mq.protocol.errors import Fenced, PartitionsLost
 from tests.history.groups import Member, Moment, check_group
@@ -39,7 +38,7 @@ class Consumer:
         world = program.world
         self.client = program.add_client()
         self.is_waiting = False
-        """It has done all that it was handed, and asks for more."""
+        """It has done all that it was given, and asks for more."""
 
         settings = GroupSettings(
             group,
@@ -55,16 +54,16 @@ class Consumer:
         self._program = program
         self._fetcher = Fetcher(self.client.session, FetchSettings())
         self.core = GroupConsumerCore(self.client.session, self._fetcher, settings)
-        self._reading = Reading(self.core, callbacks)
+        self._calls = ConsumerCalls(self.core, callbacks)
 
     def poll(self, most):
-        return self._wait(self._reading.records(math.inf, most))
+        return self._wait(self._calls.poll(None, most))
 
     def cursor(self):
-        return self._wait(self._reading.cursor())
+        return self._wait(self._calls.cursor())
 
     def close(self):
-        return self._follow(self._reading.close(finished=True, quietly=True))
+        return self._follow(self._calls.close(finished=True, quietly=True))
 
     def stop(self):
         self.core.stop()

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-from mq.client.consumer.reading import RebalanceCallbacks
+from mq.client.consumer.calls import RebalanceCallbacks
 from mq.client.producer.accumulator import ProducerSettings
 from mq.client.producer.append import PendingRecord
 from mq.client.producer.transaction_script import TransactionScript

@@ -4,9 +4,9 @@ import math
 import sys
 from functools import partial
 
+from mq.client.consumer.core import PollRequest, take
 from mq.client.consumer.fetcher import Fetcher, FetchSettings
-from mq.client.consumer.reader import Reader, take
-from mq.client.consumer.standalone import StandaloneAssignor
+from mq.client.consumer.standalone import StandaloneConsumerCore
 from mq.client.net import calls
 from mq.client.producer.accumulator import ProducerSettings
 from mq.client.producer.append import PendingRecord
@@ -136,8 +136,7 @@ class Reading:
         self._client = Client(world, reads.consumer, world.shape.client_timeout_seconds)
         session = self._client.session
         self._fetcher = Fetcher(session, FetchSettings(on_data_loss="log"))
-        subscription = StandaloneAssignor(session, self._fetcher, topics, None, "earliest")
-        self._reader = Reader(session, self._fetcher, subscription)
+        self._core = StandaloneConsumerCore(session, self._fetcher, topics, None, "earliest")
         self._topics = topics
         self._positions = {(t, n): 0 for t in topics for n in range(world.shape.partitions)}
         for name in self._positions:
@@ -167,7 +166,8 @@ class Reading:
                 raise Violation(f"{self._client} fails: {error!r}") from error
 
     def _poll(self):
-        for record in take((yield from self._reader.cursors(math.inf)), sys.maxsize):
+        cursors = yield from self._core.wait_for_records(PollRequest(math.inf))
+        for record in take(cursors, sys.maxsize):
             self._take(record)
 
     def _take(self, record):
@@ -205,6 +205,6 @@ class Consuming(Reading, Workload):
             self._seek_at = self._next_seek()
             name = self._world.random.choice(list(self._positions))
             offset = self._world.random.randint(0, self._positions[name])
-            yield from self._reader.seek(name, offset)
+            yield from self._core.seek(name, offset)
             self._reads.seek(self._world.shape.place(*name), offset)
             self._positions[name] = offset

@@ -1,27 +1,135 @@
-"""`Consumer`: reading records, for blocking code. It only follows the scripts of `Reading`."""
+"""`mq.Consumer`, for blocking code, and the constructor that it shares with `mq.aio.Consumer`.
+
+Each method gets a script from `ConsumerCalls` (`calls.py`) and runs it on the caller's thread.
+"""
 
 import inspect
+import re
+import time
 import weakref
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
 from functools import partial
 from itertools import chain
 from types import TracebackType
-from typing import Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
 
-from mq.client.arguments import Duration
+from mq.client import arguments
+from mq.client.arguments import Credentials, Duration, Servers
 from mq.client.consumer import arguments as checked
-from mq.client.consumer.arguments import ErrorTypes
-from mq.client.consumer.calls import ConsumerBase, ConsumerCalls, K, V
+from mq.client.consumer.arguments import ErrorTypes, Place
+from mq.client.consumer.calls import Callback, ConsumerCalls, RebalanceCallbacks
+from mq.client.consumer.core import ConsumerCore
+from mq.client.consumer.dead_letters import DeadLetterSender
 from mq.client.consumer.deserializer import AnyRecord, Deserializer
-from mq.client.consumer.reading import Reading, RebalanceCallbacks
+from mq.client.consumer.fetcher import Fetcher
+from mq.client.consumer.group.core import GroupConsumerCore
+from mq.client.consumer.group.settings import CommitMode
+from mq.client.consumer.group.transactions import TransactionalOffsets
 from mq.client.consumer.retry import HandlerLoop
+from mq.client.consumer.standalone import StandaloneConsumerCore
 from mq.client.runtime.driver import Driver
 from mq.client.runtime.facade import blocking
 from mq.client.runtime.script import Raised, Script, UserCall
 from mq.client.runtime.session import Session
+from mq.protocol.errors import InvalidConfig
 from mq.records import Record, RecordCursor
 
+if TYPE_CHECKING:
+    import typing_extensions
+
+    K = typing_extensions.TypeVar("K", default=bytes)
+    V = typing_extensions.TypeVar("V", default=bytes)
+else:
+    K, V = TypeVar("K"), TypeVar("V")
+
 T = TypeVar("T")
+
+
+class ConsumerBase(ABC, Generic[K, V]):
+    """Checks the arguments and builds the core. A subclass gives the session its driver."""
+
+    def __init__(
+        self,
+        servers: Servers = None,
+        topics: str | Iterable[str] | None = None,
+        *,
+        pattern: str | re.Pattern[str] | None = None,
+        group: str | None = None,
+        partitions: Iterable[int] | None = None,
+        start: Place = "earliest",
+        until: Literal["end"] | int | datetime | None = None,
+        commit: CommitMode = "after",
+        commit_interval: Duration = 1.0,
+        isolation: Literal["read_committed", "read_uncommitted"] = "read_committed",
+        instance_id: str | None = None,
+        session_timeout: Duration = 10.0,
+        max_poll_interval: Duration = 300.0,
+        on_assign: Callback = None,
+        on_revoke: Callback = None,
+        on_lost: Callback = None,
+        on_data_loss: Literal["log", "raise"] = "raise",
+        deserializer: Callable[[bytes], V] | None = None,
+        key_deserializer: Callable[[bytes], K] | None = None,
+        timeout: Duration = 30.0,
+        credentials: Credentials = None,
+        transport: str | None = None,
+    ) -> None:
+        names, pattern = checked.topic_names(topics), checked.topic_pattern(pattern)
+        if not (names or pattern):
+            raise InvalidConfig('A consumer needs topics, as in Consumer(topics=["orders"]).')
+        if pattern and (names or partitions is not None):
+            raise InvalidConfig(
+                "A pattern chooses whole topics. Leave out `topics` and `partitions`."
+            )
+        first, callbacks = checked.start(start), RebalanceCallbacks(on_assign, on_revoke, on_lost)
+        for name, callback in zip(("on_assign", "on_revoke", "on_lost"), callbacks, strict=True):
+            if callback is not None:
+                self._check_function(name, callback)
+        converter = checked.deserializer(key_deserializer, deserializer)
+        settings = checked.group_settings(
+            *(group, names, pattern, first, commit, commit_interval),
+            *(instance_id, session_timeout, max_poll_interval),
+        )
+        if settings is None and any(callbacks):
+            raise checked.needs_group("A callback")
+        if settings is not None and partitions is not None:
+            raise InvalidConfig("A group shares out all partitions. Leave out one or the other.")
+        session = self._session = arguments.new_session(servers, timeout, credentials, transport)
+        fetcher = Fetcher(session, checked.fetch_settings(until, on_data_loss, isolation, group))
+        core: ConsumerCore
+        if settings is None:
+            numbers = checked.numbers(partitions)
+            core = StandaloneConsumerCore(session, fetcher, names, numbers, first, pattern)
+        else:
+            core = GroupConsumerCore(session, fetcher, settings)
+        core.unfinished.has_real_clock = True
+        core.unfinished.sends.is_on = group is not None and commit == "after"
+        self._core = core
+        self._dead_letters = DeadLetterSender(
+            session, core.subscription.covers, group, lambda: time.time_ns() // 1_000_000
+        )
+        self._attach(session, callbacks, converter)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether `stop` has been called."""
+        return self._core.stopped
+
+    def transports(self) -> frozenset[str]:
+        """How records last came from each shard: "tcp", "shm" (shared memory), both or neither."""
+        return self._session.transports
+
+    @abstractmethod
+    def _check_function(self, name: str, function: object) -> None:
+        """Refuse a callback or handler that this kind of consumer cannot call."""
+
+    @abstractmethod
+    def _attach(
+        self, session: Session, callbacks: RebalanceCallbacks, deserializer: Deserializer | None
+    ) -> None:
+        """Give the session a driver."""
 
 
 class Consumer(ConsumerBase[K, V]):
@@ -34,22 +142,19 @@ class Consumer(ConsumerBase[K, V]):
     With `commit="after"` a record, or a list, is done once the next is asked for or the `with`
     block ends without an exception. It is committed once the sends made meanwhile are acknowledged.
     Code that holds records for longer needs `"manual"`. With `"before"` a record is committed
-    before it is handed out.
+    before it is returned.
     """
 
     def _attach(
         self, session: Session, callbacks: RebalanceCallbacks, deserializer: Deserializer | None
     ) -> None:
         core = self._core
-        self._reading = Reading(core, callbacks, deserializer)
-        self._calls = ConsumerCalls(self._reading)
+        self._calls = ConsumerCalls(core, callbacks, deserializer)
 
         # Nothing that the driver holds refers to the consumer, so one that is dropped is closed.
         driver = self._driver = Driver(session)
         driver.on_fork = core.unfinished.suspend
-        driver.close_at_exit = partial(
-            _close, driver, Reading(core, RebalanceCallbacks()), False, True
-        )
+        driver.close_at_exit = partial(_close, driver, ConsumerCalls(core), False, True)
         weakref.finalize(self, lambda: driver.release(core.finish_close())).atexit = False
 
     commit = blocking(ConsumerCalls.commit)
@@ -62,16 +167,16 @@ class Consumer(ConsumerBase[K, V]):
     resume = blocking(ConsumerCalls.resume)
 
     def __iter__(self) -> Iterator[Record[K, V]]:
-        if self._reading.deserializer:
+        if self._calls.deserializer:
             return self
         # Not `yield from`, which would close the cursor at a `break` and drop its other records.
         records: Iterator[AnyRecord] = chain.from_iterable(iter(self._next_cursor, None))
         return records
 
     def __next__(self) -> Record[K, V]:
-        if deserializer := self._reading.deserializer:
+        if deserializer := self._calls.deserializer:
             converted = deserializer.try_next(self._core.unfinished)
-            if converted := converted or self._carry_out(self._reading.deserialized(deserializer)):
+            if converted := converted or self._carry_out(self._calls.deserialized(deserializer)):
                 return converted
             raise StopIteration
         cursor = self._core.unfinished.iterated
@@ -83,7 +188,12 @@ class Consumer(ConsumerBase[K, V]):
     def poll(
         self, timeout: Duration | None = 1.0, max_records: int | None = None
     ) -> list[Record[K, V]]:
-        """The records that have come, after waiting `timeout` seconds at most for the first."""
+        """The records that have come, after waiting `timeout` seconds at most for the first.
+
+        The list is empty if none came in time, and has `max_records` at most. With a `timeout` of
+        `None` it waits until `stop` or `until`. The call marks the previous list as done, and runs
+        the rebalance callbacks that are due.
+        """
         return self._carry_out(self._calls.poll(timeout, max_records))
 
     def batches(self, size: int = 500, wait: Duration = 1.0) -> Iterator[list[Record[K, V]]]:
@@ -111,7 +221,7 @@ class Consumer(ConsumerBase[K, V]):
         """
         self._check_function("The handler", handler)
         policy = checked.retry_policy(retries, backoff, max_backoff, transient, dead_letter)
-        self._carry_out(HandlerLoop(self._reading, self._dead_letters, handler, policy).run())
+        self._carry_out(HandlerLoop(self._calls, self._dead_letters, handler, policy).run())
 
     def stop(self) -> None:
         """End iteration, `run` and their waits. Safe from any thread or signal handler."""
@@ -119,8 +229,8 @@ class Consumer(ConsumerBase[K, V]):
         self._driver.wake()
 
     def close(self) -> None:
-        """Commit what is done, and leave the group. The records last handed out are not done."""
-        _close(self._driver, self._reading, finished=False, quietly=False)
+        """Commit what is done, and leave the group. The records last returned are not done."""
+        _close(self._driver, self._calls, finished=False, quietly=False)
 
     def __enter__(self) -> Self:
         return self
@@ -131,16 +241,33 @@ class Consumer(ConsumerBase[K, V]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        _close(self._driver, self._reading, finished=kind is None, quietly=kind is not None)
+        _close(self._driver, self._calls, finished=kind is None, quietly=kind is not None)
 
     def _next_cursor(self) -> RecordCursor | None:
-        return self._core.unfinished.move_on() or self._carry_out(self._reading.cursor())
+        return self._core.unfinished.move_on() or self._carry_out(self._calls.cursor())
 
     def _check_function(self, name: str, function: object) -> None:
         checked.check_blocking(name, function)
 
     def _carry_out(self, script: Script[T]) -> T:
         return _follow(self._driver, script)
+
+
+def transactional_offsets_of(
+    consumer: object, kind: type[ConsumerBase[Any, Any]]
+) -> TransactionalOffsets | None:
+    """What commits a consumer's offsets in a transaction. The consumer must be of this kind."""
+    if consumer is None:
+        return None
+    if not isinstance(consumer, kind):
+        name = "mq.Consumer" if kind is Consumer else "mq.aio.Consumer"
+        raise InvalidConfig(f"This transaction takes an {name}, not {consumer!r}.")
+    if not isinstance(consumer._core, GroupConsumerCore):
+        raise InvalidConfig(
+            "A transaction commits a consumer's offsets to its group. Make the consumer with one, "
+            'as in group="billing", and with commit="manual".'
+        )
+    return consumer._core.transactional_offsets()
 
 
 def _follow(driver: Driver, script: Script[T]) -> T:
@@ -171,9 +298,9 @@ def _call(call: UserCall) -> Raised | None:
     return None
 
 
-def _close(driver: Driver, reading: Reading, finished: bool, quietly: bool) -> None:
+def _close(driver: Driver, calls: ConsumerCalls, finished: bool, quietly: bool) -> None:
     try:
         if driver.is_running:
-            _follow(driver, reading.close(finished, quietly))
+            _follow(driver, calls.close(finished, quietly))
     finally:
         driver.close()

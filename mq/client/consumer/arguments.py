@@ -6,6 +6,7 @@ import re
 import socket
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import Any, Literal
@@ -23,14 +24,25 @@ from mq.client.consumer.deserializer import Deserializer, Function
 from mq.client.consumer.fetcher import FetchSettings
 from mq.client.consumer.group.processes import LocalProcesses
 from mq.client.consumer.group.settings import CommitMode, GroupSettings
-from mq.client.consumer.partition import AtTime, Start
-from mq.client.consumer.reader import TopicPartition
-from mq.client.consumer.retry import RetryPolicy
+from mq.client.consumer.partition import AtTime, Start, TopicPartition
 from mq.protocol import groups
-from mq.protocol.errors import InvalidConfig
+from mq.protocol.errors import DeserializationError, InvalidConfig
 
 Place = Literal["earliest", "latest"] | int | datetime
 ErrorTypes = type[Exception] | Iterable[type[Exception]]
+
+
+@dataclass(frozen=True)
+class RetryPolicy:
+    retries: int
+    backoff: float
+    max_backoff: float
+    transient: tuple[type[Exception], ...]
+    dead_letter: str | None
+
+    def is_transient(self, error: Exception) -> bool:
+        cause = error.__cause__ if isinstance(error, DeserializationError) else None
+        return isinstance(cause or error, self.transient)
 
 
 def topic_names(topics: str | Iterable[str] | None) -> list[str]:

@@ -1,14 +1,14 @@
 """Passing records through the user's deserializers, on the thread that reads.
 
-A record is deserialized from a copy of its cursor, and counts as handed out only afterwards. So one
+A record is deserialized from a copy of its cursor, and counts as returned only afterwards. So one
 that fails, or is interrupted, is still the next in its partition, and no commit passes it.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mq.client.consumer.core import take_from_each
 from mq.client.consumer.dead_letters import describe_error
-from mq.client.consumer.reader import take_from_each
 from mq.client.consumer.unfinished import UnfinishedRecords
 from mq.protocol.errors import DeserializationError
 from mq.records import Record, RecordCursor
@@ -39,7 +39,7 @@ class Deserializer:
         return lambda raw: handler(self.convert(raw))
 
     def take(self, cursors: Sequence[RecordCursor], most: int) -> list[AnyRecord]:
-        """Hand out a list. A failure is raised only when no good record comes before it."""
+        """Take a list. A failure is raised only when no good record comes before it."""
         converted: list[list[AnyRecord]] = []
         try:
             for share in take_from_each((cursor.copy() for cursor in cursors), most):
@@ -51,14 +51,14 @@ class Deserializer:
                 raise
         records: list[AnyRecord] = []
         for cursor, done in zip(cursors, converted, strict=False):
-            count = cursor.skip(len(done))  # Fewer, if its gate has shut meanwhile.
+            count = cursor.skip(len(done))  # Fewer, if it has been suspended meanwhile.
             records += done[:count]
             if count < len(done):
                 break
         return records
 
     def take_next(self, unfinished: UnfinishedRecords) -> AnyRecord | None:
-        """Hand out one record of the loan, or none if the loan is over."""
+        """The next record of the current poll, or `None` if it has no more."""
         cursor = unfinished.iterated
         while cursor is not None:
             if (raw := next(cursor.copy(), None)) is not None:
@@ -68,7 +68,7 @@ class Deserializer:
         return None
 
     def try_next(self, unfinished: UnfinishedRecords) -> AnyRecord | None:
-        """A failure is left to the next loan, by when the record before it counts as done."""
+        """A failure is left to the next poll, by when the record before it counts as done."""
         try:
             return self.take_next(unfinished)
         except DeserializationError:

@@ -1,35 +1,55 @@
-"""Keeps a consumer's partitions fetched ahead: a session with each shard, within a bound."""
+"""Fetches a consumer's partitions ahead of its polls, within a bound. It does no I/O.
+
+The fetcher has one `FetchSession` with each shard that leads some of its partitions. A reply's
+records become a `CompletedFetch` for each partition, and wait in `Fetcher.ready` for a poll.
+"""
 
 import logging
 import math
 import shlex
 from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple
 
-from mq.client.consumer.fetch_session import (
-    FETCH_BYTES,
-    REQUEST_TIMEOUT_SECONDS,
-    FetchSession,
-    InFlightFetch,
-)
 from mq.client.consumer.key_order import KeyOrder, StandaloneProgress
-from mq.client.consumer.partition import AtTime, CompletedFetch, PartitionState, Start
+from mq.client.consumer.partition import (
+    AtTime,
+    CompletedFetch,
+    FetchState,
+    PartitionState,
+    Start,
+    TopicPartition,
+)
 from mq.client.net import calls
 from mq.client.net.metadata import Destination, PartitionLeader
-from mq.client.net.requests import ReplyOrError
+from mq.client.net.requests import ReplyOrError, Requests
 from mq.client.runtime.session import Operation, Session
 from mq.protocol import fetch
 from mq.protocol.control import Offsets, TopicInfo
 from mq.protocol.errors import Busy, DiskFull, Error, OffsetOutOfRange, Unavailable
 from mq.protocol.fetch import Diverged, Expired, Fetch, Notice, Position, Records, Refused
+from mq.protocol.limits import MAX_FETCHES_IN_FLIGHT
+from mq.protocol.metadata import PartitionId
+from mq.protocol.wire import Kind
 from mq.transport.address import Address
 
+FETCH_BYTES = 2 << 20
 PREFETCH_BYTES = 3 * FETCH_BYTES
 """No fetch is sent while this much waits to be read."""
 
+_FETCHES_WHEN_BEHIND = 3
+"""One each for the shard, the router and the socket to work on. A consumer that keeps up has a
+single fetch in flight, so that what arrives meanwhile shares the next reply."""
+
+_REQUEST_TIMEOUT_SECONDS = 7.0
 _WAIT_SECONDS = 0.5
 _RECHECK_SECONDS = 0.1
+
+
+_OffsetLookup = tuple[Destination, int, AtTime | None]
+"""Partitions with the same shard, topic id and time share a request for their offsets."""
 
 
 @dataclass(frozen=True)
@@ -52,15 +72,111 @@ class FetchSettings:
 
 
 class Unserved(NamedTuple):
+    """A partition that waits for a reply from its leader."""
+
     since: float
     partition: PartitionState
 
 
+@dataclass(eq=False, slots=True)
+class InFlightFetch:
+    sent_at: float
+    listed: dict[PartitionState, None]
+    """The partitions that it added to the session, and that the shard has not turned away."""
+
+    id: int = 0
+
+
+class FetchSession:
+    """The partitions that a shard remembers for this consumer, and the fetches in flight."""
+
+    def __init__(
+        self,
+        requests: Requests,
+        shard: Destination,
+        opening: Fetch,
+        on_reply: Callable[["FetchSession", InFlightFetch, ReplyOrError], None],
+    ) -> None:
+        """`opening` has what the session's fetches have in common."""
+        self.shard = shard
+        self.partitions: dict[PartitionId, PartitionState] = {}
+        self.in_flight: list[InFlightFetch] = []
+        self._requests = requests
+        self._opening = opening
+        self._on_reply = on_reply
+        self._joining: list[PartitionState] = []
+        self._fetches = 0
+        self._is_behind = False
+
+    def add(self, partitions: Iterable[PartitionState]) -> None:
+        """The next fetch lists them. A shard serves them in that order at first."""
+        for partition in sorted(partitions, key=lambda partition: partition.turn):
+            self.partitions[partition.id] = partition
+            self._joining.append(partition)
+
+    def remove(self, partition: PartitionState) -> None:
+        """The shard has sent a notice for it, and so has dropped it."""
+        del self.partitions[partition.id]
+        for sent in self.in_flight:
+            sent.listed.pop(partition, None)
+
+    def top_up(self) -> None:
+        """Send as many fetches as should be in flight."""
+        wanted = _FETCHES_WHEN_BEHIND if self._is_behind else 1
+        if self._joining and len(self.in_flight) < MAX_FETCHES_IN_FLIGHT:
+            self._send()
+        while len(self.in_flight) < wanted:
+            self._send()
+
+    def end(self) -> None:
+        """Stop waiting. The shard forgets the session when the next begins, or after a while."""
+        in_flight, self.in_flight = self.in_flight, []
+        if in_flight:
+            for partition in self.partitions.values():
+                if partition.unserved_since is None:
+                    partition.unserved_since = in_flight[0].sent_at
+        for sent in in_flight:
+            self._requests.abandon(sent.id)
+
+    def _send(self) -> None:
+        joining, self._joining = self._joining, []
+        wait_ms, max_bytes, _, committed, number, _ = self._opening
+        positions = [partition.fetch_position() for partition in joining]
+        request = Fetch(wait_ms, max_bytes, positions, committed, number, self._fetches)
+        self._fetches += 1
+        sent = InFlightFetch(self._requests.now, dict.fromkeys(joining))
+        self.in_flight.append(sent)
+        sent.id = self._requests.send(
+            self.shard.address,
+            Kind.FETCH,
+            self.shard.route,
+            [fetch.encode_request(request)],
+            partial(self._received, sent),
+            timeout=_REQUEST_TIMEOUT_SECONDS,
+            expected=wait_ms / 1000,
+        )
+
+    def _received(self, sent: InFlightFetch, reply: ReplyOrError) -> None:
+        if sent in self.in_flight:
+            self._is_behind = isinstance(reply, memoryview) and len(reply) >= FETCH_BYTES // 2
+            self._on_reply(self, sent, reply)
+
+
 class Fetcher:
+    """The session calls `advance`, which sends fetches. The core has these duties:
+
+    1. `assign` each partition, and call `start` at the first poll.
+    2. Before it looks at `ready`, call `retire`, and raise what `take_failure` gives.
+    3. Change a partition only through `seek`, `set_paused` and `unassign`.
+
+    Replies fill `ready` and `retire` drains it, both within the session's turn. The user's thread
+    only reads the cursors.
+    """
+
     def __init__(self, session: Session, settings: FetchSettings) -> None:
-        self.partitions: dict[tuple[str, int], PartitionState] = {}
+        self.partitions: dict[TopicPartition, PartitionState] = {}
         self.ready: deque[CompletedFetch] = deque()
-        """Every stream's chunks, in the order in which they came."""
+        """The completed fetches of all partitions, in the order in which they came."""
 
         self.ready_bytes = 0
         self.failed: deque[PartitionState] = deque()
@@ -75,7 +191,7 @@ class Fetcher:
         self._sessions_begun = 0
         self._unserved: Unserved | None = None
         self._awaits_room = False
-        """Whether streams are to join a session once the caller has read some more."""
+        """Whether partitions are to join a session once the caller has read some more."""
 
         self._connected: set[Address] = set()
         self._turns = 0
@@ -89,7 +205,7 @@ class Fetcher:
         return self._settings.until is not None
 
     def longest_unserved(self) -> Unserved | None:
-        """The stream that has waited longest for its leader to answer."""
+        """The partition that has waited longest for a reply from its leader."""
         longest = self._unserved
         for shard in self._shards.values():
             if shard.in_flight and (longest is None or shard.in_flight[0].sent_at < longest.since):
@@ -99,7 +215,7 @@ class Fetcher:
         return longest
 
     def assign(self, topic: TopicInfo, number: int, start: Start) -> PartitionState:
-        """Begin to read a partition. The caller has the metadata watch its topic."""
+        """Begin to read a partition. The caller has the metadata cache watch its topic."""
         partition = self.partitions[topic.name, number] = PartitionState(topic, number, start)
         partition.leader = self._session.metadata.leader(topic, number)
         if isinstance(self._settings.until, int):
@@ -131,7 +247,7 @@ class Fetcher:
             partition.fix_start()
 
     def retire(self) -> None:
-        """Let go of the chunks that have been read, and of those that a seek has put on hold."""
+        """Drop the fetches that have been read, and those that key order holds after a seek."""
         if self.key_order.is_stale:
             self.key_order.review()
         while self.ready and self.ready[0].cursor.exhausted:
@@ -142,7 +258,7 @@ class Fetcher:
             self._replan()
 
     def take_failure(self) -> Error | None:
-        """An error whose turn has come. Its partition is then tried again."""
+        """The next error with no unread record before it. Its partition is then tried again."""
         while self.failed and not self.failed[0].buffered:
             partition = self.failed.popleft()
             failure, partition.failure = partition.failure, None
@@ -152,7 +268,7 @@ class Fetcher:
         return None
 
     def advance(self) -> float:
-        metadata = self._session.metadata
+        session, metadata = self._session, self._session.metadata
         if self._version != metadata.version:
             self._version, self.key_order.is_stale = metadata.version, True
             for (name, number), partition in self.partitions.items():
@@ -161,11 +277,8 @@ class Fetcher:
                     partition.topic = topic
                     self._follow(partition, metadata.leader(topic, number))
         review_at = self.key_order.advance()
-        if (
-            self._session.now >= self._plan_at
-            or self._connected != self._session.requests.connected
-        ):
-            self._connected = set(self._session.requests.connected)
+        if session.now >= self._plan_at or self._connected != session.requests.connected:
+            self._connected = set(session.requests.connected)
             self._plan()
         if self.ready_bytes < PREFETCH_BYTES:
             for shard in self._shards.values():
@@ -198,14 +311,12 @@ class Fetcher:
     def _unfetch(self, partition: PartitionState) -> None:
         if partition.buffered:
             self.ready_bytes -= sum(len(fetched.batches) for fetched in partition.buffered)
-            self.ready = deque(
-                fetched for fetched in self.ready if fetched.partition is not partition
-            )
+            self.ready = deque(each for each in self.ready if each.partition is not partition)
         partition.unfetch()
         self._interrupt(partition)
 
     def _interrupt(self, partition: PartitionState) -> None:
-        """End the session that has the stream, since it now brings the wrong thing."""
+        """End the partition's fetch session, whose position for it is no longer the right one."""
         shard = self._session_of(partition)
         if shard is not None:
             self._end(shard)
@@ -224,22 +335,23 @@ class Fetcher:
         self._plan_at = -math.inf
 
     def _plan(self) -> None:
-        """Send each shard what its streams need: to be located, or to be fetched."""
+        """Request what each partition's `FetchState` calls for: its offsets, or its records."""
         session, now = self._session, self._session.now
         self._plan_at = self._settings.until_due if now < self._settings.until_due else math.inf
+        is_stop_due = self._until_time is not None and now >= self._settings.until_due
         has_room = self._fetching and self.ready_bytes < PREFETCH_BYTES
         to_fetch: dict[Destination, list[PartitionState]] = defaultdict(list)
-        to_locate: dict[tuple[Destination, int, AtTime | None], list[PartitionState]] = defaultdict(
-            list
-        )
+        to_locate: dict[_OffsetLookup, list[PartitionState]] = defaultdict(list)
         self._unserved, self._awaits_room = None, False
         for partition in self.partitions.values():
-            locate = partition.failure is None and not (
-                partition.is_located and self._knows_stop(partition)
+            state = partition.fetch_state
+            wants_records = state is FetchState.FETCHING
+            locate = state is FetchState.LOCATING or (
+                is_stop_due and state is not FetchState.FAILED and not partition.stop_time_located
             )
             is_fetched = not locate and self._session_of(partition) is not None
-            if not (locate or (has_room and partition.wants_records)):
-                self._awaits_room |= self._fetching and partition.wants_records and not is_fetched
+            if not (locate or (has_room and wants_records)):
+                self._awaits_room |= self._fetching and wants_records and not is_fetched
                 partition.unserved_since, partition.is_starting = None, False
                 continue
             if partition.unserved_since is None and not is_fetched:
@@ -259,22 +371,15 @@ class Fetcher:
             elif not locate:
                 to_fetch[leader.shard].append(partition)
             elif not partition.locating:
-                to_locate[leader.shard, partition.topic.id, self._time_for(partition)].append(
-                    partition
-                )
+                lookup = leader.shard, partition.topic.id, self._time_for(partition)
+                to_locate[lookup].append(partition)
         for (_, _, time), partitions in to_locate.items():
             for partition in partitions:
                 partition.locating = True
-            leaders = {
-                partition.number: partition.leader for partition in partitions if partition.leader
-            }
+            leaders = {p.number: p.leader for p in partitions if p.leader}
             session.spawn(self._locate(partitions, [p.start for p in partitions], leaders, time))
         for shard, partitions in to_fetch.items():
             (self._shards.get(shard) or self._begin(shard)).add(partitions)
-
-    def _knows_stop(self, partition: PartitionState) -> bool:
-        due = self._until_time is not None and self._session.now >= self._settings.until_due
-        return partition.stop_time_located or not due
 
     def _time_for(self, partition: PartitionState) -> AtTime | None:
         if not partition.is_located:
@@ -288,9 +393,10 @@ class Fetcher:
         leaders: dict[int, PartitionLeader],
         time: AtTime | None,
     ) -> Operation[None]:
+        """Look up where the partitions start and end, and where `until` has them stop."""
         session = self._session
         for_stop = time == self._until_time and session.now >= self._settings.until_due
-        deadline = session.now + REQUEST_TIMEOUT_SECONDS
+        deadline = session.now + _REQUEST_TIMEOUT_SECONDS
         timestamp_ms = time.timestamp_ms if time else None
         found = yield from calls.list_offsets(
             session, partitions[0].topic, leaders, timestamp_ms, deadline
@@ -310,7 +416,7 @@ class Fetcher:
                 if self._settings.is_window:
                     stop = offsets.stable if self._settings.committed else offsets.end
                 if partition.buffered and partition.buffered[-1].next_offset > stop:
-                    self._unfetch(partition)  # Or the position would pass records never handed out.
+                    self._unfetch(partition)  # Or the position would pass records never returned.
                 partition.stop_at(stop)
                 partition.stop_time_located = True
             self._interrupt(partition)
@@ -347,9 +453,11 @@ class Fetcher:
     def _add_fetched(
         self, shard: FetchSession, position: Position, section: Records | Notice
     ) -> bool:
-        """False if the stream no longer stands where the shard believes, or wants no more."""
+        """False if the partition is not where the shard believes, or wants no more records."""
         partition = shard.partitions.get(position.partition)
-        if partition is None or partition.offset != position.offset or not partition.wants_records:
+        if partition is None or partition.offset != position.offset:
+            return False
+        if partition.fetch_state is not FetchState.FETCHING:
             return False
         if isinstance(section, Records):
             if (records := partition.before_barrier(section)) is not None:
@@ -372,10 +480,8 @@ class Fetcher:
         partition.backoff.reset()
 
     def _refused(self, partition: PartitionState, error: Error) -> None:
-        partition.retry_at, partition.is_starting = (
-            self._session.now + partition.backoff.next(),
-            False,
-        )
+        partition.retry_at = self._session.now + partition.backoff.next()
+        partition.is_starting = False
         # A leader with no room for a new partition's folder has no record to withhold either.
         if not (calls.is_transient(error) or isinstance(error, DiskFull)):
             self._fail(partition, type(error)(str(error)))

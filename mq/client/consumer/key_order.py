@@ -2,8 +2,8 @@
 
 When a topic grows from n to m partitions, a key can go from partition q to p only if they are
 equal modulo gcd(n, m). Each such q is a *parent* of p, an old p included. A parent has *passed*
-a growth once it is read up to its boundary. A stream's *barrier* is the first growth that one of
-its parents has not passed, and no batch with that leader epoch or a later one is handed out.
+a growth once it is read up to its boundary. A partition's *barrier* is the first growth that one of
+its parents has not passed, and no batch with that leader epoch or a later one is returned.
 """
 
 import math
@@ -33,11 +33,11 @@ class GrowthsPassed(NamedTuple):
     """It has passed the growths up to this leader epoch."""
 
     has_ended: bool = False
-    """Its reader has come to `until`, so it will pass no other."""
+    """Its consumer has come to `until`, so it will pass no other."""
 
 
 class Stall(NamedTuple):
-    """A stream is held back for a parent that cannot be read just now, or is not committed."""
+    """A partition is held back for a parent that cannot be read just now, or is not committed."""
 
     since: float
     error: Error
@@ -49,17 +49,17 @@ class ProgressSource(Protocol):
     def growths_passed(
         self, topic: TopicInfo, partitions: Mapping[int, PartitionState]
     ) -> list[GrowthsPassed]:
-        """One for each partition. `streams` are those that this consumer reads."""
+        """One for each partition. `partitions` are those that this consumer reads."""
 
     def follow(self, topic: TopicInfo, is_waiting: bool) -> bool:
-        """Hear whether a stream has a barrier, and say whether to be asked again all the same."""
+        """Learn whether a partition has a barrier. True asks for more reviews even if none has."""
 
     def stall(self, topic: TopicInfo, partitions: Mapping[int, PartitionState]) -> Stall | None:
         """A wait that only this consumer's caller can end."""
 
 
 class StandaloneProgress:
-    """Without a group, records are done as they are handed out, and no other partition counts."""
+    """Without a group, records are done as they are returned, and no other partition counts."""
 
     def __init__(self, reads_to_end: bool) -> None:
         self._reads_to_end = reads_to_end
@@ -110,6 +110,8 @@ def barriers(topic: TopicInfo, passed: Sequence[int]) -> list[int | None]:
 
 
 class KeyOrder:
+    """Sets each partition's barrier. The fetcher owns it, and enforces the barriers."""
+
     def __init__(
         self,
         session: Session,
@@ -121,15 +123,15 @@ class KeyOrder:
         """`ends` says that the consumer has an `until`."""
         self.progress = progress
         self.is_stale = False
-        """A stream has come, gone or moved back, or the metadata has changed. Call `review`
-        before anything is fetched or handed out."""
+        """A partition has come, gone or moved back, or the metadata has changed. Call `review`
+        before anything is fetched or returned."""
 
         self._session = session
         self._partitions = partitions
         self._set_barrier = set_barrier
         self._ends = ends
         self._open: dict[str, dict[int, PartitionState]] = {}
-        """The streams of each grown topic of which something is still to be passed."""
+        """The partitions of each grown topic of which something is still to be passed."""
 
         self._stalls: dict[str, Stall] = {}
         self._requested: set[PartitionState] = set()
@@ -176,7 +178,7 @@ class KeyOrder:
         self._request_boundaries([p for p in partitions.values() if not p.knows_boundaries], behind)
 
         def held_by(numbers: set[int]) -> list[PartitionState]:
-            """The streams that stay held back for as long as just these partitions stand still."""
+            """The partitions that stay held back for as long as just these stand still."""
             if not numbers:
                 return []
             passed = [
@@ -248,7 +250,10 @@ class KeyOrder:
             offsets = found[partition.number]
             if not isinstance(offsets, Offsets):
                 self._session.metadata.request_update()
-            elif offsets.boundaries and offsets.boundaries[-1].leader_epoch >= partition.bounded:
+            elif (
+                offsets.boundaries
+                and offsets.boundaries[-1].leader_epoch >= partition.boundary_epoch
+            ):
                 partition.boundaries = offsets.boundaries
                 partition.boundaries_from = leaders[partition.number]
             has_missed |= not (

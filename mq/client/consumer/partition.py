@@ -1,10 +1,11 @@
-"""One partition as a consumer reads it: where it stands, and what has been fetched ahead."""
+"""One partition as a consumer reads it: its position, and what has been fetched ahead."""
 
 import math
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from mq.client.net.metadata import PartitionLeader
@@ -15,6 +16,8 @@ from mq.protocol.fetch import Position, Records
 from mq.protocol.metadata import PartitionId
 from mq.records import RecordCursor, headers
 
+TopicPartition = tuple[str, int]
+
 
 class AtTime(NamedTuple):
     """The first record with a timestamp at or after this one."""
@@ -23,6 +26,29 @@ class AtTime(NamedTuple):
 
 
 Start = Literal["earliest", "latest"] | int | AtTime
+
+
+class FetchState(Enum):
+    """What the fetcher does for a partition. Of these, the first that applies is its state.
+
+    State     Entered when                              Left when
+    FAILED    a fetch meets a lasting error or a loss   a poll has raised it, or at a seek
+    LOCATING  it is assigned, or sought by name or time its leader has given the offsets
+    PAUSED    the user calls `pause`                    the user calls `resume`
+    HELD      its next batch must wait for key order    its barrier changes, or at a seek
+    FINISHED  it is fetched up to `until`               a seek takes it back
+    FETCHING  none of the above applies
+
+    The conditions overlap: a paused partition can be located, and stays paused after a seek. So
+    `PartitionState.fetch_state` derives the state, and nothing stores it.
+    """
+
+    FAILED = auto()
+    LOCATING = auto()
+    PAUSED = auto()
+    HELD = auto()
+    FINISHED = auto()
+    FETCHING = auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -56,20 +82,22 @@ class PartitionState:
 
         self.stop_time_located = False
         self.locating = False
+        """A request for its offsets is in flight."""
+
         self.turn = 0
-        """Says how recently it got records, compared with the other streams."""
+        """Says how recently it got records, compared with the other partitions."""
 
         self.backoff = Backoff()
         self.retry_at = -math.inf
         self.unserved_since: float | None = None
         self.last_error: Error | None = None
         self.on_late_start: Callable[[int], object] | None = None
-        """Is given the former start, when retention has moved that before any record came."""
+        """Called with the former start, if retention moves it before any record has come."""
 
         self.boundaries: tuple[Boundary, ...] = ()
         self.boundaries_from: PartitionLeader | None = None
         self.barrier: int | None = None
-        """Batches of this leader epoch and later ones wait: see `mq.client.consumer.key_order`."""
+        """Batches of this leader epoch and later ones wait: see `key_order.py`."""
 
         self.seek(start)
 
@@ -85,14 +113,28 @@ class PartitionState:
         """The next batch to fetch lies behind the barrier."""
 
         self.failure: Error | None = None
-        """To be raised after the chunks. Nothing is fetched until then."""
+        """To be raised after the buffered records. Nothing is fetched until then."""
 
         self.backlog = range(0)
-        """What "earliest" found. Until the first of it comes, the reader begins with whatever is
-        left of it, and has lost nothing: it might as well have started later."""
+        """The offsets that "earliest" found. Until the first record arrives, any of them may
+        expire without counting as lost: the consumer might as well have started later."""
 
         self.is_starting = False
         """The start was looked up a moment ago, so the same holds for all that expires."""
+
+    @property
+    def fetch_state(self) -> FetchState:
+        if self.failure is not None:
+            return FetchState.FAILED
+        if self.offset is None or self.first_end is None:
+            return FetchState.LOCATING
+        if self.paused:
+            return FetchState.PAUSED
+        if self.is_held:
+            return FetchState.HELD
+        if self.stop is not None and self.offset >= self.stop:
+            return FetchState.FINISHED
+        return FetchState.FETCHING
 
     @property
     def is_located(self) -> bool:
@@ -100,7 +142,7 @@ class PartitionState:
 
     @property
     def position(self) -> int:
-        """The next offset to hand out."""
+        """The offset of the next record to be returned."""
         if fetched := self._front():
             return fetched.cursor.position
         assert self.offset is not None
@@ -122,13 +164,13 @@ class PartitionState:
         return earlier[-1].leader_epoch if earlier else fetched.epoch_before
 
     @property
-    def bounded(self) -> int:
+    def boundary_epoch(self) -> int:
         """The leader epoch of the last growth whose boundary is known."""
         return self.boundaries[-1].leader_epoch if self.boundaries else 0
 
     @property
     def knows_boundaries(self) -> bool:
-        return not self.topic.growths or self.bounded >= self.topic.growths[-1].leader_epoch
+        return not self.topic.growths or self.boundary_epoch >= self.topic.growths[-1].leader_epoch
 
     def passed_at(self, offset: int) -> int:
         """The leader epoch of the last growth whose boundary is known to lie up to the offset."""
@@ -137,12 +179,6 @@ class PartitionState:
 
     def has_reached(self, offset: int | None) -> bool:
         return offset is not None and self.is_located and self.position >= offset
-
-    @property
-    def wants_records(self) -> bool:
-        if self.offset is None or self.paused or self.is_held or self.failure is not None:
-            return False
-        return self.stop is None or self.offset < self.stop
 
     def fetch_position(self) -> Position:
         assert self.leader is not None
@@ -165,7 +201,7 @@ class PartitionState:
         self.backlog, self.is_starting = range(0), False
 
     def count_expired(self, log_start: int) -> int:
-        """How many offsets the reader has lost below the log's start. It passes any others."""
+        """How many offsets below the log's start count as lost. It skips those that do not."""
         assert self.offset is not None
         former = self.offset
         if self.is_starting or (self.backlog and self.backlog.start == former):
@@ -208,7 +244,7 @@ class PartitionState:
         return fetched
 
     def before_barrier(self, records: Records) -> Records | None:
-        """What may be added of them, if anything. Where that is not all, the stream is held."""
+        """What may be added of them, if anything. Where that is not all, the partition is held."""
         if self.barrier is None:
             return records
         try:
@@ -243,7 +279,7 @@ class PartitionState:
         self.failure, self.is_held = None, False
 
     def _front(self) -> CompletedFetch | None:
-        """The chunk being read. Those before it have been read, and are yet to be retired."""
+        """The fetch being read. Those before it have been read, and are yet to be retired."""
         for fetched in self.buffered:
             cursor = fetched.cursor
             is_stopped = self.stop is not None and cursor.position >= self.stop

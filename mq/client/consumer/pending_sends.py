@@ -1,11 +1,12 @@
-"""The sends that a process makes while a consumer has records in hand, which commits wait for.
+"""The sends that a process makes while a consumer has unfinished records. Commits wait for them.
 
-Each batch that takes such a send holds the commits at the first records that were then in hand.
-An acknowledgement ends the hold. A failure ends it only if the program has dealt with it:
+Each batch that takes such a send holds the commits at the first records that were then unfinished.
+An acknowledgement ends the hold. A failure ends it only if the program has dealt with it. The
+*reader* is the thread or task that polls the consumer.
 
     Who got the error                           The hold ends
-    The reader, with the same records in hand   yes: it goes on knowingly, or they stay undone
-    The reader, later                           no: it can no longer leave those records undone
+    The reader, still on the same records       yes: it goes on knowingly, or does not finish them
+    The reader, later                           no: it has finished those records already
     Another thread or task, from a delivery     yes, unless the reader has a send in the batch
     Another's `flush`, a callback, or nobody    no
 """
@@ -18,13 +19,13 @@ from mq.client.consumer.partition import PartitionState
 from mq.protocol.errors import Error
 
 active_trackers: dict["PendingSends", None] = {}
-"""Those of the consumers that have records in hand now. `send` tells each of them."""
+"""Those of the consumers that have unfinished records now. `send` tells each of them."""
 
 _reader: ContextVar[object] = ContextVar("reader", default=None)
 
 
 class PendingSend(Protocol):
-    """A batch's outcome, or a send that waits in line for a batch."""
+    """A batch's result, or a send that waits in line for a batch."""
 
     done: bool
     error: Error | None
@@ -37,7 +38,7 @@ class PendingSend(Protocol):
 
 class _Hold(NamedTuple):
     since: object
-    """The hand's progress at the first send."""
+    """`UnfinishedRecords.progress` at the first send."""
 
     floors: Mapping[PartitionState, int]
     is_own: bool
@@ -50,7 +51,7 @@ def reader() -> object:
 
 
 def note_error_seen(sent: PendingSend, for_anybody: bool = False) -> None:
-    """The caller is given the batch's error."""
+    """The calling thread or task has been given the batch's error."""
     for sends in list(active_trackers):
         if for_anybody or sends.reader is reader():
             sends.release_current(sent)
@@ -71,7 +72,7 @@ class PendingSends:
         self.is_on = False
         self.reader: object = None
         self.noted: set[PendingSend] = set()
-        """Those that hold the current loan's records already, for a send of the reader's."""
+        """Those that hold the current poll's records already, for a send of the reader's."""
 
         self._noted_for_others: set[PendingSend] = set()
         self._progress = progress
@@ -89,7 +90,7 @@ class PendingSends:
         self.reader = reader()
 
     def begin(self) -> None:
-        """Other records are in hand from now on."""
+        """Other records are the unfinished ones from now on."""
         if self.is_on:
             self.noted, self._noted_for_others = set(), set()
             active_trackers[self] = None
@@ -128,13 +129,13 @@ class PendingSends:
         return failed
 
     def take_back(self, failed: Iterable[PendingSend]) -> Mapping[PartitionState, int]:
-        """End these holds, and say from where their records must be handed out again."""
+        """End these holds, and say from where their records must be returned again."""
         floors = _lowest([hold for sent in failed if (hold := self._end_hold(sent))])
         self._forget(floors)
         return floors
 
     def release_current(self, only: PendingSend | None = None) -> None:
-        """End the holds, or one batch's, that concern only the records now in hand."""
+        """End the holds, or one batch's, that concern only the records that are unfinished now."""
         progress = self._progress()
         if only not in self._holds:
             self._follow_moves()
@@ -143,7 +144,7 @@ class PendingSends:
                 self._end_hold(sent)
 
     def _forget(self, starts: Mapping[PartitionState, int]) -> None:
-        """The records from these offsets on will be handed out again."""
+        """The records from these offsets on will be returned again."""
         for sent, (since, floors, is_own) in self._holds.copy().items():
             if gone := {p for p in starts.keys() & floors.keys() if floors[p] >= starts[p]}:
                 if others := {p: offset for p, offset in floors.items() if p not in gone}:

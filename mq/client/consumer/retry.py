@@ -1,18 +1,18 @@
-"""`Consumer.run` as a script: handling each record, retrying it, and giving it up."""
+"""`Consumer.run` as a script: it calls the handler, retries a record, and dead-letters it."""
 
 import logging
 import math
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 
+from mq.client.consumer.arguments import RetryPolicy
+from mq.client.consumer.calls import ConsumerCalls
 from mq.client.consumer.core import PollRequest, PollResult, RetryWait
 from mq.client.consumer.dead_letters import DeadLetterSender, describe_error
 from mq.client.consumer.deserializer import AnyRecord
-from mq.client.consumer.misuse import is_misuse
-from mq.client.consumer.reading import Reading
 from mq.client.runtime.script import Script, call, perform
-from mq.protocol.errors import ClientClosed, DeserializationError
+from mq.protocol import errors
 from mq.records import Record
 
 log = logging.getLogger("mq")
@@ -20,49 +20,52 @@ log = logging.getLogger("mq")
 _DIED = "The consumer died, or stalled past max_poll_interval, while it handled this record."
 
 
-@dataclass(frozen=True)
-class RetryPolicy:
-    retries: int = 3
-    backoff: float = 0.1
-    max_backoff: float = 30.0
-    transient: tuple[type[Exception], ...] = ()
-    dead_letter: str | None = None
-
-    def is_transient(self, error: Exception) -> bool:
-        cause = error.__cause__ if isinstance(error, DeserializationError) else None
-        return isinstance(cause or error, self.transient)
+_MISUSES = (
+    errors.InvalidConfig,
+    errors.ClientClosed,
+    errors.Fenced,
+    errors.Unauthorized,
+    errors.UnknownTopic,
+    errors.UnknownGroup,
+    errors.UnsupportedVersion,
+    errors.InvalidRequest,
+)
+_CALLERS = (
+    *("mq.client.consumer.api", "mq.aio.consumer", "mq.client.consumer.deserializer"),
+    "mq.client.producer.append.Appender._send",
+)
+"""A compiled function of the user's has no frame, so what it raises seems to come from these
+modules and functions."""
 
 
 class HandlerLoop:
     def __init__(
         self,
-        reading: Reading,
+        calls: ConsumerCalls,
         dead_letters: DeadLetterSender,
         handler: Callable[[AnyRecord], object],
         policy: RetryPolicy,
     ) -> None:
-        self._reading = reading
+        self._calls = calls
         self._dead_letters = dead_letters
-        self._handler = reading.deserializer.ahead_of(handler) if reading.deserializer else handler
+        self._handler = calls.deserializer.ahead_of(handler) if calls.deserializer else handler
         self._policy = policy
 
     def run(self) -> Script[None]:
-        reading, policy = self._reading, self._policy
+        calls, policy = self._calls, self._policy
         retries = None
         if policy.dead_letter is not None:
             yield from perform(self._dead_letters.check(policy.dead_letter))
             retries = policy.retries
         try:
-            while result := (
-                yield from reading.poll_cursors(PollRequest(math.inf, retries=retries))
-            ):
+            while result := (yield from calls.poll_cursors(PollRequest(math.inf, retries=retries))):
                 yield from self._handle_all(result)
         except GeneratorExit:
             raise
         except BaseException:
-            # Else the caller's next read, or the end of its `with` block, would finish the record.
-            with suppress(ClientClosed):
-                yield from perform(reading.core.put_back())
+            # Else the next poll, or the end of the `with` block, would mark the record as done.
+            with suppress(errors.ClientClosed):
+                yield from perform(calls.core.put_back())
             raise
 
     def _handle_all(self, result: PollResult) -> Script[None]:
@@ -74,14 +77,14 @@ class HandlerLoop:
         elif raised := (yield from call(self._handler, cursor)):
             is_handled = yield from self._retry(raised.item, raised.error, result.attempts)
         if not is_handled:
-            yield from perform(self._reading.core.put_back())
+            yield from perform(self._calls.core.put_back())
 
     def _retry(self, record: Record, error: Exception, attempts: int) -> Script[bool]:
         """Says whether the record was dealt with, and not stopped, skipped or moved first."""
         policy = self._policy
         pause = min(policy.backoff, policy.max_backoff)
         while True:
-            if is_misuse(error, policy.transient):
+            if _is_misuse(error, policy.transient):
                 raise error
             attempts += not policy.is_transient(error)
             if attempts > policy.retries and not policy.is_transient(error):
@@ -94,7 +97,7 @@ class HandlerLoop:
             )
             kept = None if policy.dead_letter is None else attempts
             if not (
-                yield from self._reading.wait_to_retry(
+                yield from self._calls.wait_to_retry(
                     RetryWait(record, pause, kept, then_retry=True)
                 )
             ):
@@ -107,14 +110,53 @@ class HandlerLoop:
         topic = self._policy.dead_letter
         assert topic is not None
         if not (
-            yield from self._reading.wait_to_retry(RetryWait(record, 0.0, None, then_retry=False))
+            yield from self._calls.wait_to_retry(RetryWait(record, 0.0, None, then_retry=False))
         ):
             return False
         yield from perform(self._dead_letters.send(topic, record, error, attempts))
-        yield from perform(self._reading.core.note_dead_lettered(record))
+        yield from perform(self._calls.core.note_dead_lettered(record))
         log.warning("%s went to topic %r: %r", _name(record), topic, error)
         return True
 
 
 def _name(record: Record) -> str:
     return f"Offset {record.offset} of partition {record.partition} of topic {record.topic!r}"
+
+
+def _is_misuse(error: BaseException, transient: tuple[type[Exception], ...]) -> bool:
+    """Whether the program is to blame for a handler's error, and not the record.
+
+    Such an error would come with every record, so to retry and dead-letter would empty the topic
+    into the dead letters. A kind that the user lists by name as `transient` is expected to pass.
+    """
+    expected = tuple(kind for kind in transient if issubclass(kind, _MISUSES))
+    return any(
+        _is_wrong_type(each) or (isinstance(each, _MISUSES) and not isinstance(each, expected))
+        for each in _with_causes(error)
+    )
+
+
+def _is_wrong_type(error: BaseException) -> bool:
+    """Whether it was the SDK that refused an argument."""
+    if not isinstance(error, TypeError):
+        return False
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not frames:
+        return False
+    module, function = str(frames[-1].f_globals.get("__name__")), frames[-1].f_code.co_name
+    return module.startswith("mq.") and module not in _CALLERS and function not in _CALLERS
+
+
+def _with_causes(error: BaseException) -> Iterator[BaseException]:
+    waiting, seen = [error], set()
+    while waiting:
+        if id(each := waiting.pop()) in seen:
+            continue
+        seen.add(id(each))
+        yield each
+        if each.__cause__ is not None:
+            waiting.append(each.__cause__)
+        if isinstance(each, BaseExceptionGroup):
+            waiting += each.exceptions
+        elif isinstance(each, errors.DeliveryError):
+            waiting += each.failures

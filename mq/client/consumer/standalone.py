@@ -1,9 +1,10 @@
-"""Which partitions a consumer without a group reads: all of its topics', or those it names."""
+"""A consumer without a group. It assigns itself all partitions of its topics, or those named."""
 
 import math
 import re
 from collections.abc import Sequence
 
+from mq.client.consumer.core import ConsumerCore
 from mq.client.consumer.fetcher import Fetcher
 from mq.client.consumer.partition import Start
 from mq.client.consumer.subscription import TopicSubscription, deleted
@@ -13,7 +14,7 @@ from mq.protocol.control import TopicInfo
 from mq.protocol.errors import Error
 
 
-class StandaloneAssignor:
+class StandaloneConsumerCore(ConsumerCore):
     def __init__(
         self,
         session: Session,
@@ -23,9 +24,7 @@ class StandaloneAssignor:
         start: Start,
         pattern: re.Pattern[str] | None = None,
     ) -> None:
-        self.subscription = TopicSubscription(session, topics, pattern)
-        self._session = session
-        self._fetcher = fetcher
+        super().__init__(session, fetcher, TopicSubscription(session, topics, pattern))
         self._numbers = partitions
         self._start = start
         self._assigned: dict[str, TopicInfo] | None = None
@@ -35,7 +34,6 @@ class StandaloneAssignor:
         session.parts.insert(0, self)
 
     def _ensure_assigned(self) -> bool:
-        """Whether the partitions are assigned. If not, it starts on that, or raises why not."""
         self.advance()
         if self._failure is not None:
             failure, self._failure = self._failure, None
@@ -51,6 +49,7 @@ class StandaloneAssignor:
         return True
 
     def advance(self) -> float:
+        """Follow the metadata: drop deleted topics, and assign new topics and partitions."""
         self.subscription.refresh()
         former, topics = self._assigned, self.subscription.topics
         if former is None or former is topics:

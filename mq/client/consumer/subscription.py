@@ -61,7 +61,7 @@ class TopicSubscription:
         self.check()
 
     def refresh(self) -> None:
-        """Follow the metadata."""
+        """Follow the metadata cache."""
         metadata = self._session.metadata
         if self._first_names is None or metadata.latest is None:
             return
@@ -102,7 +102,7 @@ class TopicSubscription:
         return 0 if name in (self._first_names or ()) else "earliest"
 
     def _check_cluster(self) -> None:
-        """With nothing to fetch, only a question can show an outage."""
+        """With nothing to fetch, only a metadata request can show an outage."""
         session = self._session
         if outage := session.metadata.lasting_outage(session.timeout):
             raise outage

@@ -1,7 +1,8 @@
-"""What a consumer has handed out and its caller has not finished.
+"""The records that a poll has returned and the user has not finished. Commits stay below them.
 
-Nothing here runs for each record. The caller reads lent cursors by itself, and how far it has come
-is read from them when somebody wants to know.
+Nothing here runs for each record. The user's thread reads the cursors by itself, and the session
+reads from them how far it has come. The session stops it by lowering a cursor's `gate`, the offset
+from which the cursor returns nothing.
 """
 
 from collections import deque
@@ -12,10 +13,12 @@ from mq.client.consumer.pending_sends import PendingSends
 from mq.records import RecordCursor
 
 NO_LIMIT = (1 << 63) - 1
-"""A gate that holds nothing back."""
+"""For a cursor that may be read to its end."""
 
 
 class UnfinishedRecords:
+    """The session's turn calls `open` and `finish`. The user's thread calls `move_on`."""
+
     def __init__(self) -> None:
         self.iterated: RecordCursor | None = None
         """The cursor whose records go out one by one. Each is done when the next is taken."""
@@ -24,7 +27,7 @@ class UnfinishedRecords:
         """Whether the session's time is `time.monotonic()`, which a cursor can read by itself."""
 
         self.has_orphans = False
-        """Whether records that were handed out and not committed have lost their partition."""
+        """Whether records that were returned and not committed have lost their partition."""
 
         self.sends = PendingSends(lambda: self.progress, self._current_floors)
         self._current: tuple[PartitionState, RecordCursor] | None = None
@@ -32,13 +35,15 @@ class UnfinishedRecords:
         self._cursors: list[tuple[PartitionState, RecordCursor]] = []
         self._last_offsets: dict[PartitionState, int] = {}
         self._floors: dict[PartitionState, int] = {}
+        """In each partition, the first offset of the current list or cursor."""
+
         self._list_floors: dict[PartitionState, int] = {}
         self._polls = 0
 
     def open(
         self, limits: Iterable[tuple[PartitionState, RecordCursor, int]], singly: bool
     ) -> None:
-        """Open each cursor up to its gate."""
+        """Let the user read each cursor up to its limit: one by one if `singly`, else as a list."""
         self._polls += 1
         for partition, cursor, limit in limits:
             if not singly and partition not in self._floors:
@@ -53,9 +58,9 @@ class UnfinishedRecords:
             self.sends.begin()
 
     def move_on(self) -> RecordCursor | None:
-        """The next cursor of the loan, if the caller has come to it and may read it.
+        """The poll's next cursor, if the user has come to it and may read it.
 
-        The caller does this by itself, while the session may be running on another thread.
+        The user's thread calls this while the session may be running on another.
         """
         last, following = self.iterated, self._following
         if not (last and last.gate and following and following[0][1].gate and last.exhausted):
@@ -64,22 +69,22 @@ class UnfinishedRecords:
         return self._iterate_next()
 
     def hold(self, partition: PartitionState, offset: int) -> None:
-        """The caller has this one record in hand again, and the stream stands after it."""
+        """This one record is unfinished again, and the partition's position is after it."""
         self._floors[partition] = self._last_offsets[partition] = offset
 
     def end_at(self, deadline: float) -> None:
-        """After a pause of the process, the caller may run before anybody can call `shut`."""
+        """Have the cursors stop by then. After a pause the user may run before `suspend` does."""
         if self.has_real_clock:
             for _, cursor in self._cursors:
                 cursor.open_until = deadline
 
     def suspend(self) -> None:
-        """Hand out no more until the next loan. Safe from any thread or signal handler."""
+        """Return no record until the next poll. Safe from any thread or signal handler."""
         for _, cursor in self._cursors:
             cursor.gate = 0
 
     def finish(self) -> None:
-        """All that was handed out is done, and the loan is over."""
+        """All that was returned is done, and the cursors return no more."""
         self.suspend()
         self.sends.end()
         self._note_last_offsets()
@@ -88,7 +93,7 @@ class UnfinishedRecords:
         self.iterated = self._current = None
 
     def accept(self) -> None:
-        """All that was handed out is done, and the loan goes on."""
+        """All that was returned is done, and the cursors stay open."""
         self._floors = {p: p.position for p in self._floors if p.offset is not None}
         self._list_floors = self._floors.copy()
 
@@ -99,17 +104,17 @@ class UnfinishedRecords:
         self._cursors = [opened for opened in self._cursors if opened[0] is not partition]
 
     def forget_returned(self) -> None:
-        """After a rewind: what was handed out so far no longer counts."""
+        """After a rewind: what was returned so far no longer counts."""
         self._last_offsets, self.has_orphans = {}, False
 
     def has_returned(self, partition: PartitionState, since: int | None) -> bool:
-        """Whether a record at or after the offset went to the caller. Markers do not count."""
+        """Whether a record at or after the offset went to the user. Markers do not count."""
         self._note_last_offsets()
         return since is not None and self._last_offsets.get(partition, -1) >= since
 
     def first_unfinished(self, partition: PartitionState) -> int:
-        """Every record of the stream before this offset is done."""
-        position = partition.position  # First, since the caller may take more meanwhile.
+        """Every record of the partition before this offset is done."""
+        position = partition.position  # First, since the user may take more meanwhile.
         floor, current = self._floors.get(partition), self._current
         if floor is None:
             return position
@@ -118,13 +123,13 @@ class UnfinishedRecords:
         return min(floor, position)
 
     def first_offsets(self) -> list[tuple[PartitionState, int]]:
-        """Each stream with records in hand, and the first of them."""
+        """Each partition with unfinished records, and the first of them."""
         firsts = [(p, self.first_unfinished(p)) for p in self._floors if p.offset is not None]
         return [(partition, first) for partition, first in firsts if first < partition.position]
 
     @property
     def progress(self) -> tuple[int, int | None]:
-        """Changes whenever the caller gets further records."""
+        """Changes whenever the user gets further records."""
         return self._polls, self.iterated and self.iterated.last_offset
 
     def _iterate_next(self) -> RecordCursor:

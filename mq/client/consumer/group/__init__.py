@@ -1,12 +1,13 @@
-"""A consumer in a group, and an administrator's view of groups. Nothing here does I/O.
+"""A consumer in a group.
 
-A read goes from `feed` down this list:
-
-    feed         what may be handed out, by commit mode
-    trials       finding the record that kills its consumer
-    vigil        not taking a dead member's partitions for the end
-    member       the partitions held: taking them on, committing what is done, letting them go
-    watch        whether the caller is stuck on a record, or has stalled
-    committer    commits, one request at a time
-    membership   joining, heartbeats, leaving, and the proof that the session is alive
+core             what a poll may return, by commit mode
+member           the owned partitions: adding them, committing what is done, releasing them
+membership       `MemberState`: joining, heartbeats and leaving
+owned_partition  `OwnershipState`, and one partition's committed offset
+committer        commits, one request at a time
+transactions     offsets that a producer's transaction commits
+poison           finding the record that kills its consumer
+dead_members     not taking a dead member's partitions for the end
+key_order        telling other members how far a grown topic is read
+processes        knowing that a static member's predecessor has died
 """

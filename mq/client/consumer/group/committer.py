@@ -12,7 +12,14 @@ _COMMITS_A_REQUEST = 4000
 """With a note in each, they stay below the 1 MiB of a control request."""
 
 
+_MOST_RECORDS = 1024
+_TARGET_SECONDS = 0.05
+"""Some 25 commits' worth of time, so committing costs a slow handler a few percent."""
+
+
 class Committer:
+    """A commit that is a *barrier* must be acknowledged before a poll returns more records."""
+
     def __init__(self, session: Session, membership: GroupMembership) -> None:
         self.ticket = 0
         """Counts the calls of `store`."""
@@ -28,11 +35,11 @@ class Committer:
 
     @property
     def is_clear(self) -> bool:
-        """Whether every barrier has been answered, so that records may be handed out."""
+        """Whether every barrier has been acknowledged, so that a poll may return records."""
         return self.has_acknowledged(self._barrier)
 
     def has_acknowledged(self, ticket: int) -> bool:
-        """Whether all up to the ticket is durable, or its holding `is_refused`."""
+        """Whether all up to the ticket is durable, or its partition `is_refused`."""
         return self._acknowledged >= ticket
 
     def store(self, owned: OwnedPartition, offset: int, *, barrier: bool = False) -> None:
@@ -57,7 +64,7 @@ class Committer:
                 continue
             ticket, queued, self._queued = self.ticket, iter(self._queued.items()), {}
             while share := dict(islice(queued, _COMMITS_A_REQUEST)):
-                # After a skip, the old grant's commit would be mistaken for the new one's.
+                # After a skip, the old ownership's commit would be mistaken for the new one's.
                 latest = {commit.partition: owned for owned, commit in share.items()}
                 commits = tuple(share[owned] for owned in latest.values())
                 request = CommitOffsets(membership.sender, next(sequences), commits)
@@ -68,3 +75,33 @@ class Committer:
                 for partition in latest.keys() & reply.deleted:
                     latest[partition].is_deleted = True
             self._acknowledged = ticket
+
+
+class CommitWindow:
+    """How many records one commit covers, where each record must be preceded by a commit."""
+
+    def __init__(self, singles: int = 1) -> None:
+        """The first `singles` windows hold one record each."""
+        self.size = 1
+        self._singles = singles
+        self._opened: tuple[float, int] | None = None
+        self._records, self._seconds = 0, 0.0
+
+    def open(self, now: float, size: int) -> None:
+        self._opened = now, size
+
+    def close(self, now: float) -> None:
+        """What was opened has been handled. Small parts add up until they fill a window."""
+        if self._opened is None:
+            return
+        (opened_at, size), self._opened = self._opened, None
+        self._singles = max(self._singles - 1, 0)
+        self._records += size
+        self._seconds += now - opened_at
+        if self._seconds > 2 * _TARGET_SECONDS:
+            self.size = max(min(int(self._records * _TARGET_SECONDS / self._seconds), self.size), 1)
+        elif self._records < self.size:
+            return
+        elif self._seconds < _TARGET_SECONDS and not self._singles:
+            self.size = min(2 * self.size, _MOST_RECORDS)
+        self._records, self._seconds = 0, 0.0

@@ -1,20 +1,29 @@
-"""Lending records in a group: only while the partitions are certainly held, and by commit mode."""
+"""The core of a consumer in a group: what a poll may return, by commit mode.
+
+A poll returns records only while the member's session is certainly valid, and only once the commits
+that must precede them are acknowledged.
+"""
 
 import math
 from collections.abc import Mapping
 
-from mq.client.consumer.core import ConsumerCore, PollRequest, PollResult, RebalanceEvent, RetryWait
+from mq.client.consumer.core import (
+    POLL_BYTES,
+    ConsumerCore,
+    PollRequest,
+    PollResult,
+    RebalanceEvent,
+    RetryWait,
+)
 from mq.client.consumer.fetcher import Fetcher
-from mq.client.consumer.group.commit_window import CommitWindow
+from mq.client.consumer.group.committer import CommitWindow
 from mq.client.consumer.group.dead_members import wait_for_dead_members
-from mq.client.consumer.group.member import GroupMember
-from mq.client.consumer.group.owned_partition import OwnedPartition
+from mq.client.consumer.group.member import GroupMember, PollTimer
+from mq.client.consumer.group.owned_partition import OwnedPartition, OwnershipState
 from mq.client.consumer.group.poison import AttemptPlan, PoisonSearch
-from mq.client.consumer.group.poll_timer import PollTimer
 from mq.client.consumer.group.settings import GroupSettings
 from mq.client.consumer.group.transactions import TransactionalOffsets
-from mq.client.consumer.partition import Start
-from mq.client.consumer.reader import POLL_BYTES, TopicPartition
+from mq.client.consumer.partition import Start, TopicPartition
 from mq.client.consumer.subscription import TopicSubscription
 from mq.client.consumer.unfinished import NO_LIMIT
 from mq.client.producer.failures import copy_error
@@ -38,13 +47,16 @@ _SENDS_GRACE_SECONDS = 0.5
 
 
 class GroupConsumerCore(ConsumerCore):
-    """It joins on first use, and again at the next read after it has been removed."""
+    """It joins on first use, and again at the next poll after it has been removed.
+
+    The caller's duties are those of `ConsumerCore`.
+    """
 
     def __init__(self, session: Session, fetcher: Fetcher, settings: GroupSettings) -> None:
-        super().__init__(session, fetcher, self)
+        subscription = TopicSubscription(session, settings.topics, settings.pattern)
+        super().__init__(session, fetcher, subscription)
         self.group = settings.group
         self.member: GroupMember | None = None
-        self.subscription = TopicSubscription(session, settings.topics, settings.pattern)
         self._transactional = TransactionalOffsets(
             session, self.unfinished, lambda: self.member, self.rewind
         )
@@ -58,7 +70,7 @@ class GroupConsumerCore(ConsumerCore):
         self._sends_failed_at = math.inf
         self._was_removed = self._is_closing = False
         self._has_failed = False
-        """What is in hand will not be finished, so a callback's `commit()` must leave it out."""
+        """The unfinished records will stay so, and a callback's `commit()` must leave them out."""
 
         session.parts.insert(0, self)
 
@@ -67,7 +79,7 @@ class GroupConsumerCore(ConsumerCore):
         self._transactional.must_poll = False
         self._finish()
         with self._poll_timer.waiting():
-            while not self.reader.stopped:
+            while not self.stopped:
                 if self._awaits_sends():
                     if request.remaining(session.now) <= 0:
                         return PollResult([])
@@ -82,7 +94,7 @@ class GroupConsumerCore(ConsumerCore):
                     waiting = None
                 else:
                     self.subscription.check()
-                    waiting = waiting or self._ready(request)
+                    waiting = waiting or self.wait_for_records(request)
                     try:
                         wake_at = next(waiting)
                     except StopIteration as ready:
@@ -101,7 +113,7 @@ class GroupConsumerCore(ConsumerCore):
 
     def wait_to_retry(self, wait: RetryWait) -> Operation[bool | RebalanceEvent]:
         session, owned, member = self._session, self._iterated, self.member
-        if owned is None or member is None or owned.state == "released":
+        if owned is None or member is None or owned.state is OwnershipState.RELEASED:
             return False
         until, offset = wait.until(session.now), wait.record.offset
         attempts = wait.attempts if self._settings.commit == "after" else None
@@ -111,7 +123,7 @@ class GroupConsumerCore(ConsumerCore):
         if attempts is not None:
             self._poison_search.failed(member, owned, offset, attempts, retrying=False)
         with self._poll_timer.waiting():
-            while not self.reader.stopped:
+            while not self.stopped:
                 if event := self._next_event():
                     return event
                 if member.owned.get(owned.ownership.partition) is not owned:
@@ -126,9 +138,14 @@ class GroupConsumerCore(ConsumerCore):
         return False
 
     def note_dead_lettered(self, record: Record) -> Operation[None]:
-        """Among transactions it is committed at once, or each abort would bring it back."""
+        """With transactions it is committed at once, or each abort would bring it back."""
         owned, member = self._iterated, self.member
-        if self._transactional.has_taken_part and member and owned and owned.state == "read":
+        if (
+            self._transactional.has_taken_part
+            and member
+            and owned
+            and owned.state is OwnershipState.READING
+        ):
             member.commit_explicit({owned: record.offset + 1}, barrier=True)
         yield from ()
 
@@ -137,11 +154,8 @@ class GroupConsumerCore(ConsumerCore):
         self._transactional.must_poll = False
 
     def await_assignment(self, refresh: bool) -> Operation[RebalanceEvent | None]:
-        if (
-            self.member
-            and self.member.has_assignment
-            and (not refresh or self.unfinished.first_offsets())
-        ):
+        has_assignment = self.member and self.member.has_assignment
+        if has_assignment and (not refresh or self.unfinished.first_offsets()):
             return None
         with self._poll_timer.waiting():
             while not (event := self._next_event()):
@@ -153,7 +167,7 @@ class GroupConsumerCore(ConsumerCore):
 
     def assignment(self) -> Operation[set[TopicPartition]]:
         member = self._joined()
-        partitions = yield from self.reader.assignment()
+        partitions = yield from super().assignment()
         member.store_starts()
         while member.lost is None and not member.committer.is_clear:
             yield self._check_outage(member)
@@ -161,7 +175,7 @@ class GroupConsumerCore(ConsumerCore):
 
     def caught_up(self) -> Operation[bool]:
         member = self._joined()
-        return (yield from self.reader.caught_up()) and member.is_complete
+        return (yield from super().caught_up()) and member.is_complete
 
     def commit(self, offsets: Mapping[TopicPartition, int] | None) -> Operation[None]:
         self._transactional.refuse_commit()
@@ -245,10 +259,6 @@ class GroupConsumerCore(ConsumerCore):
         if unsent:
             raise unsent
 
-    def _ensure_assigned(self) -> bool:
-        """For the reader: the streams that there are now are those to read."""
-        return True
-
     def advance(self) -> float:
         self.subscription.refresh()
         return self.member.advance() if self.member else math.inf
@@ -275,7 +285,7 @@ class GroupConsumerCore(ConsumerCore):
         return due
 
     def _awaits_sends(self) -> bool:
-        """Whether sends must be settled before more is handed out. It raises one that failed."""
+        """Whether the poll must first wait for pending sends. It raises for one that failed."""
         member, sends = self.member, self.unfinished.sends
         if member is None or member.lost or self._is_closing:
             return False
@@ -317,14 +327,10 @@ class GroupConsumerCore(ConsumerCore):
         self._sends_failed_at = math.inf
         floors, places = sends.take_back(failed), []
         for owned in member.owned.values():
-            partition = owned.partition
-            if (
-                partition in floors
-                and partition.offset is not None
-                and floors[partition] < partition.position
-            ):
-                self._fetcher.seek(partition, floors[partition])
-                places.append((*owned.name, floors[partition]))
+            partition, floor = owned.partition, floors.get(owned.partition)
+            if floor is not None and partition.offset is not None and floor < partition.position:
+                self._fetcher.seek(partition, floor)
+                places.append((*owned.name, floor))
         if not places:
             return None
         topic, number, offset = min(places)
@@ -345,7 +351,7 @@ class GroupConsumerCore(ConsumerCore):
         self._poll_timer.moved()
 
     def _return_again(self, owned: OwnedPartition, offset: int) -> None:
-        """A failed record is back with the caller, even if its handler's transaction rewound."""
+        """A failed record goes back to the handler, even if the handler's transaction rewound."""
         self._has_failed = False
         if self._transactional.must_poll:
             self._transactional.must_poll = False
@@ -353,6 +359,7 @@ class GroupConsumerCore(ConsumerCore):
             self.unfinished.hold(owned.partition, offset)
 
     def _next_event(self) -> RebalanceEvent | None:
+        """The next callback to run. Once a lost member has ended, it makes way for a new one."""
         if self._is_closing:
             raise ClientClosed("This client is closed. Make a new one.")
         member = self._joined()
@@ -363,18 +370,15 @@ class GroupConsumerCore(ConsumerCore):
         if isinstance(ended := member.membership.ended, Fenced):
             raise copy_error(ended, maybe_written=False)
         if ended is not None:
-            self.member, self._dead_member_wait, self._poison_search = (
-                None,
-                None,
-                PoisonSearch(self._session),
-            )
+            self.member = self._dead_member_wait = None
+            self._poison_search = PoisonSearch(self._session)
             if not isinstance(lost, PartitionsLost):
                 raise copy_error(lost, maybe_written=False)
             self._was_removed = True
         return None
 
     def _may_end(self, member: GroupMember) -> bool:
-        """Whether reading is over, given that each partition held has reached its end."""
+        """Whether reading is over, given that each owned partition has reached its end."""
         if not (self._fetcher.ends and member.is_complete):
             return False
         if self._dead_member_wait is None:
@@ -383,31 +387,26 @@ class GroupConsumerCore(ConsumerCore):
         return self._dead_member_wait.done
 
     def _try_to_return(self, member: GroupMember, request: PollRequest) -> PollResult | None:
-        """Lend what is ready, unless a commit has to be durable first."""
+        """Open the fetches that are ready, unless a commit has to be durable first."""
         request.gather = 0.0
         request.chained &= self._settings.commit != "before"
-        buffered = self._fetches_for(request)
-        owned_partitions = [member.owned[fetched.partition.id] for fetched in buffered]
-        if any(owned.is_refused for owned in owned_partitions):
+        fetches = self._fetches_for(request)
+        owned = [member.owned[fetched.partition.id] for fetched in fetches]
+        if any(each.is_refused for each in owned):
             return None
-        plan, limits, first = (
-            AttemptPlan(NO_LIMIT),
-            [NO_LIMIT] * len(buffered),
-            buffered[0].cursor.position,
-        )
+        plan, limits = AttemptPlan(NO_LIMIT), [NO_LIMIT] * len(fetches)
+        first = fetches[0].cursor.position
         if self._settings.commit == "before":
-            if first >= (owned_partitions[0].offset or 0):
+            if first >= (owned[0].offset or 0):
                 self._commit_ahead(member, request.most or self._commit_window.size)
-            limits = [owned.offset or 0 for owned in owned_partitions]
+            limits = [each.offset or 0 for each in owned]
         elif self._settings.commit == "after" and request.retries is not None:
-            plan = self._poison_search.plan(
-                member, owned_partitions[0], buffered[0], request.retries
-            )
+            plan = self._poison_search.plan(member, owned[0], fetches[0], request.retries)
             limits = [plan.limit]
         if not member.committer.is_clear:
             return None
-        self._iterated = owned_partitions[0]
-        self._commit_window.open(self._session.now, min(limits[0], buffered[0].next_offset) - first)
+        self._iterated = owned[0]
+        self._commit_window.open(self._session.now, min(limits[0], fetches[0].next_offset) - first)
         cursors = self._open_cursors(limits, request).cursors
         self.unfinished.end_at(member.membership.session_valid_until)
         return PollResult(cursors, plan.attempts, plan.is_fatal)

@@ -28,7 +28,7 @@ def wait_for_dead_members(
     first_seen: dict[PartitionId, CommittedOffset | None] = {}
     alive: set[str] = set()
     while session.now < deadline and member.lost is None:
-        with suppress(Error):  # It is asked again, and the deadline ends any outage.
+        with suppress(Error):  # The request is repeated, and the deadline ends any outage.
             request = DescribeGroup(settings.group)
             group = yield from calls.ask_coordinator(session, request, deadline)
             others = [

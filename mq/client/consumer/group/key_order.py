@@ -1,7 +1,8 @@
-"""Which growths a group's partitions have passed: a member tells of its own, and asks of the rest.
+"""Key order in a group: a member reports which growths its partitions have passed, and asks the
+coordinator about the other members' partitions.
 
-Other members hear that a partition has passed only once its records cannot come again, which a
-commit ensures. Else a successor would repeat a key's old records after its new ones.
+It reports a partition as passed only once its records cannot come again, which a commit ensures.
+Otherwise its next owner would repeat a key's old records after its new ones.
 """
 
 import logging
@@ -27,14 +28,14 @@ if TYPE_CHECKING:
 
 _ENTRIES_A_REQUEST = 4000
 _GAP_SECONDS = (0.02, 1.0)
-"""Between two questions: a quarter of the wait so far, within these bounds."""
+"""Between two requests: a quarter of the wait so far, within these bounds."""
 
 _NOTHING = GrowthsPassed(0)
 
 
 @dataclass
 class _PartitionProgress:
-    """One holding's way past the growths. Each number is a leader epoch, as in `GrowthsPassed`."""
+    """The growths that one owned partition has passed, each named by its leader epoch."""
 
     committing: int = 0
     ticket: int = 0
@@ -61,7 +62,7 @@ class GroupProgress:
         self._reported: dict[PartitionId, int] = {}
         self._ended: set[PartitionId] = set()
         self._unsafe_topics: set[int] = set()
-        """The topics with a holding that has yet to pass safely."""
+        """The topics with an owned partition that has yet to pass safely."""
 
         self._waiting_since: dict[int, float] = {}
         self._request_at = self._warned_at = -math.inf
@@ -71,18 +72,18 @@ class GroupProgress:
         self, topic: TopicInfo, partitions: Mapping[int, PartitionState]
     ) -> list[GrowthsPassed]:
         self._unsafe_topics.discard(topic.id)
-        growths_passed = []
+        found = []
         for number in range(len(topic.partitions)):
             key, partition = PartitionId(topic.id, number), partitions.get(number)
             reported = self._reported.get(key, 0)
             if partition is None:
-                growths_passed.append(GrowthsPassed(reported, key in self._ended))
+                found.append(GrowthsPassed(reported, key in self._ended))
                 continue
             own = self._update_progress(self._member.owned[partition.id])
-            growths_passed.append(
-                own if partition.knows_boundaries else GrowthsPassed(max(own.passed, reported))
-            )
-        return growths_passed
+            if not partition.knows_boundaries:
+                own = GrowthsPassed(max(own.passed, reported))
+            found.append(own)
+        return found
 
     def follow(self, topic: TopicInfo, is_waiting: bool) -> bool:
         if not is_waiting:
@@ -124,7 +125,7 @@ class GroupProgress:
         self._task.cancelled = True
 
     def _update_progress(self, owned: OwnedPartition) -> GrowthsPassed:
-        """Bring its account up to date, and say what this member's own streams may go by."""
+        """Update its progress, and return what this member's own partitions may go by."""
         partition, committer = owned.partition, self._member.committer
         progress, key = self._by_partition.setdefault(owned, _PartitionProgress()), partition.id
         finished = reached = 0
@@ -154,7 +155,7 @@ class GroupProgress:
         return GrowthsPassed(own, has_stopped and own >= reached)
 
     def _cover(self, owned: OwnedPartition, progress: _PartitionProgress, finished: int) -> int:
-        """How much of what is finished will be safe once the commits so far are answered."""
+        """How much of what is finished will be safe once the commits so far are acknowledged."""
         partition = owned.partition
         if self._commit == "before":
             return finished
@@ -176,10 +177,8 @@ class GroupProgress:
         while membership.ended is None:
             # A new coordinator knows nothing of this, and gives the assignment a new version.
             if membership.assignment and membership.assignment.version != version:
-                version, self._unreported = (
-                    membership.assignment.version,
-                    dict.fromkeys(self._by_partition),
-                )
+                version = membership.assignment.version
+                self._unreported = dict.fromkeys(self._by_partition)
             request_at = self._request_at if self._waiting_since else math.inf
             if not self._unreported and session.now < request_at:
                 yield request_at
@@ -189,9 +188,8 @@ class GroupProgress:
                 del self._unreported[owned]
                 ownership, passed = owned.ownership, self._by_partition[owned].safe
                 entries.append(GrowthProgress(ownership.partition, ownership.number, *passed))
-            request = ShareGrowthProgress(
-                membership.sender, tuple(entries), tuple(self._waiting_since)
-            )
+            waiting = tuple(self._waiting_since)
+            request = ShareGrowthProgress(membership.sender, tuple(entries), waiting)
             if reply := (yield from membership.call(request)):
                 self._on_reply(reply)
 

@@ -1,24 +1,26 @@
-"""The partitions that a consumer holds for its group.
+"""A group's member: the partitions that it owns, and their commits.
 
-Two sides work here. The caller's side takes partitions on and lets them go, in `next_change`, and
-so only between records. The background, in `advance`, commits what is done, notices a caller that
-is stuck or has stalled, and shuts the hand when the caller's side has something to do.
+A poll calls `next_event`, which adds and releases partitions, so that happens only between records.
+The session calls `advance` in the background. That commits what is done, notices a user who is
+stuck or has stalled, and suspends the cursors when a poll is needed.
+
+`MemberState` (`membership.py`) and `OwnershipState` (`owned_partition.py`) show the transitions.
 """
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 from mq.client.consumer.core import RebalanceEvent
 from mq.client.consumer.fetcher import Fetcher
 from mq.client.consumer.group.committer import Committer
 from mq.client.consumer.group.key_order import GroupProgress
-from mq.client.consumer.group.membership import GroupMembership, Reason
-from mq.client.consumer.group.owned_partition import OwnedPartition
-from mq.client.consumer.group.poll_timer import PollTimer
+from mq.client.consumer.group.membership import GroupMembership, MemberState, Reason
+from mq.client.consumer.group.owned_partition import OwnedPartition, OwnershipState
 from mq.client.consumer.group.settings import GroupSettings
-from mq.client.consumer.reader import TopicPartition
+from mq.client.consumer.partition import TopicPartition
 from mq.client.consumer.subscription import TopicSubscription
 from mq.client.consumer.unfinished import UnfinishedRecords
 from mq.client.runtime.session import Operation, Session
@@ -28,10 +30,61 @@ from mq.protocol.metadata import PartitionId
 
 _LEAST_COMMIT_INTERVAL = 0.01
 _SENDS_CHECK_SECONDS = 0.05
+_STUCK_SECONDS = 1.0
+_POLL_CHECK_SECONDS = 0.25
+_DEPARTING = MemberState.PREPARE_LEAVING, MemberState.LEAVING, MemberState.ENDED
+
+
+class PollTimer:
+    """Tells whether the user is stuck on a record, or has not polled for `max_poll_interval`."""
+
+    def __init__(
+        self, session: Session, unfinished: UnfinishedRecords, max_poll_interval: float
+    ) -> None:
+        self.is_stuck = False
+        """The same record has been unfinished for a while, or has failed."""
+
+        self.has_stalled = False
+        self._session = session
+        self._unfinished = unfinished
+        self._max_poll_interval = max_poll_interval
+        self._waits = 0
+        self._progress = unfinished.progress
+        self._moved_at = self._present_at = session.now
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """While the user waits for the consumer, it cannot stall."""
+        self._waits += 1
+        try:
+            yield
+        finally:
+            self._waits -= 1
+            self._present_at = self._session.now
+
+    def moved(self) -> None:
+        self.is_stuck = False
+        self._moved_at, self._progress = self._session.now, self._unfinished.progress
+
+    def failed(self) -> None:
+        self.moved()
+        self.is_stuck = True
+
+    def advance(self) -> float:
+        now = self._session.now
+        if self._progress != self._unfinished.progress:
+            self.moved()
+        if self._waits:
+            self.has_stalled = False
+            return math.inf
+        self.is_stuck = self.is_stuck or now >= self._moved_at + _STUCK_SECONDS
+        stall_at = max(self._moved_at, self._present_at) + self._max_poll_interval
+        self.has_stalled = now >= stall_at
+        return min(stall_at, now + min(_POLL_CHECK_SECONDS, self._max_poll_interval / 4))
 
 
 class GroupMember:
-    """One membership and all that it holds. It is of no use once it has been `lost`."""
+    """One membership and all that it owns. It is of no use once it has been `lost`."""
 
     def __init__(
         self,
@@ -56,12 +109,14 @@ class GroupMember:
         self._poll_timer = poll_timer
         self._settings = settings
         self._resignation: Error | None = None
-        self._is_departing = self._has_logged_loss = False
+        self._has_logged_loss = False
         self._unstarted: list[OwnedPartition] = []
         self._lacks_metadata = False
         self._seen = self._versions()
         self._release_ticket = 0
         self._last_ticket: int | None = None
+        """That of the last commit, once `depart` has queued it."""
+
         self._check_sends_at = -math.inf
         self._commit_at = session.now + settings.commit_interval
 
@@ -72,7 +127,7 @@ class GroupMember:
 
     @property
     def has_update(self) -> bool:
-        """Whether `next_change` has something to do."""
+        """Whether `next_event` has something to do."""
         return self._seen != self._versions()
 
     @property
@@ -102,8 +157,8 @@ class GroupMember:
         return self.has_update and not self.owned.keys() <= self.membership.ownerships.keys()
 
     def next_event(self) -> RebalanceEvent | None:
-        """Act on the latest assignment, up to the next point where the caller must be told."""
-        self._release([o for o in self.owned.values() if o.state == "revoked"])
+        """Act on the latest assignment, up to the next callback that must run."""
+        self._release([o for o in self.owned.values() if o.state is OwnershipState.REVOKED])
         ownerships = self.membership.ownerships
         if event := _revoke(o for key, o in self.owned.items() if key not in ownerships):
             return event
@@ -113,7 +168,9 @@ class GroupMember:
         return RebalanceEvent("assigned", {owned.name for owned in assigned}) if assigned else None
 
     def revoke_all(self) -> RebalanceEvent | None:
-        return _revoke(owned for owned in self.owned.values() if owned.state == "read")
+        return _revoke(
+            owned for owned in self.owned.values() if owned.state is OwnershipState.READING
+        )
 
     def drop_all(self) -> RebalanceEvent | None:
         """Forget the partitions of a member that is lost."""
@@ -122,9 +179,10 @@ class GroupMember:
             self._drop(owned)
         return RebalanceEvent("lost", names) if names else None
 
-    def positions(self) -> dict[OwnedPartition, int]:
+    def positions(self, only: Iterable[OwnedPartition] | None = None) -> dict[OwnedPartition, int]:
         """Each partition's first record that is not done, where that is known."""
-        located = (o for o in self.owned.values() if o.partition.offset is not None)
+        chosen = self.owned.values() if only is None else only
+        located = (o for o in chosen if o.partition.offset is not None)
         return {owned: self._unfinished.first_unfinished(owned.partition) for owned in located}
 
     def find(self, offsets: Mapping[TopicPartition, int]) -> dict[OwnedPartition, int]:
@@ -137,7 +195,7 @@ class GroupMember:
         return {by_name[name]: offset for name, offset in offsets.items()}
 
     def commit_explicit(self, offsets: Mapping[OwnedPartition, int], barrier: bool) -> None:
-        """Commit for the user. In doubt even old news is sent, for the coordinator to judge."""
+        """Commit for the user. If the session may have expired, even unchanged offsets are sent."""
         commit = self.committer.update if self.is_session_valid else self.committer.store
         for owned, done in self._committable(offsets).items():
             owned.done = done
@@ -155,7 +213,7 @@ class GroupMember:
                 self.committer.update(owned, offset, barrier=barrier)
 
     def store_starts(self) -> None:
-        """Else a successor's "latest" would lie beyond records that were meant for the group."""
+        """Commit where new partitions start, or a later owner's "latest" would skip records."""
         for owned in self._unstarted:
             if owned.offset is None and owned.partition.offset is not None:
                 owned.done = owned.partition.position
@@ -171,8 +229,8 @@ class GroupMember:
 
     def depart(self, reason: Reason, *, fixes_starts: bool = False) -> Operation[None]:
         """Commit for the last time, then leave."""
-        if not self._is_departing:
-            self._is_departing = True
+        if self._last_ticket is None:
+            self.membership.prepare_leaving()
             self._progress.close()
             self._unfinished.suspend()
             self._commit_last(self.owned.values())
@@ -191,7 +249,7 @@ class GroupMember:
         self._session.spawn(self.depart(reason))
 
     def has_stored_all(self) -> bool:
-        """Whether every offset is. What a departure adds to their metadata does not count."""
+        """Whether every offset is committed. What `_fix_starts` adds does not count."""
         ticket = self.committer.ticket if self._last_ticket is None else self._last_ticket
         return self.committer.has_acknowledged(ticket)
 
@@ -202,9 +260,10 @@ class GroupMember:
         if isinstance(self.lost, PartitionsLost) and not self._has_logged_loss:
             self._has_logged_loss = True
             self._session.log(logging.WARNING, "%s", self.lost)
-        if membership.ended or self._is_departing:
+        if membership.state in _DEPARTING:
             self._unfinished.sends.end()  # No further commit comes that a send could hold back.
-        if self.lost or self._is_departing:
+            return math.inf
+        if self._resignation:
             return math.inf
         check_at = self._poll_timer.advance()
         if self._poll_timer.has_stalled:
@@ -224,17 +283,12 @@ class GroupMember:
 
     def _committable(self, owned_partitions: Iterable[OwnedPartition]) -> dict[OwnedPartition, int]:
         """Each one's first record that is not done, or whose sends are not acknowledged."""
-        unfinished = self._unfinished
-        done = {
-            o: unfinished.first_unfinished(o.partition)
-            for o in owned_partitions
-            if o.partition.offset is not None
-        }
-        floors = unfinished.sends.floors()
+        done = self.positions(owned_partitions)
+        floors = self._unfinished.sends.floors()
         return {o: min(offset, floors.get(o.partition, offset)) for o, offset in done.items()}
 
     def _check_sends(self) -> float:
-        """They end in other sessions, so this one has to look."""
+        """Sends finish in a producer's session, which does not wake this one. So it polls them."""
         sends, now = self._unfinished.sends, self._session.now
         if not sends.has_holds:
             return math.inf
@@ -270,12 +324,11 @@ class GroupMember:
         if topic is None or topic.id != topic_id or number >= len(topic.partitions):
             self._lacks_metadata = True
             return None
-        fresh = (
-            self.subscription.beginning_of(topic.name)
-            if ownership.added_later
-            else self._settings.start
-        )
-        start = ownership.committed.offset if ownership.committed else fresh
+        start = self._settings.start
+        if ownership.committed:
+            start = ownership.committed.offset
+        elif ownership.added_later:
+            start = self.subscription.beginning_of(topic.name)
         partition = self._fetcher.assign(topic, number, start)
         owned = self.owned[ownership.partition] = OwnedPartition(ownership, partition)
         partition.on_late_start = partial(self._move_start, owned)
@@ -286,7 +339,7 @@ class GroupMember:
         return owned
 
     def _move_start(self, owned: OwnedPartition, former: int) -> None:
-        if owned.offset == former and not (self.lost or self._is_departing):
+        if owned.offset == former and not (self.lost or self.membership.state in _DEPARTING):
             owned.done = owned.partition.position
             self.committer.store(owned, owned.done)
 
@@ -301,13 +354,13 @@ class GroupMember:
         if self._settings.commit == "after":
             self.commit_done(*owned_partitions)
         elif self._settings.commit == "before":
-            # What was committed ahead and never handed out is left for the next owner.
+            # What was committed ahead and never returned is left for the next owner.
             for owned in owned_partitions:
                 if owned.partition.offset is not None:
                     self.committer.update(owned, owned.partition.position)
 
     def _drop(self, owned: OwnedPartition) -> None:
-        owned.state = "released"
+        owned.state = OwnershipState.RELEASED
         del self.owned[owned.ownership.partition]
         if owned.offset is None:
             self._unstarted.remove(owned)
@@ -316,6 +369,7 @@ class GroupMember:
         self._fetcher.unassign(owned.partition)
 
     def _released(self) -> int:
+        """The latest assignment whose revoked partitions are all dropped and committed."""
         membership = self.membership
         if membership.assignment is None or membership.released == membership.assignment.version:
             return membership.released
@@ -344,6 +398,6 @@ class GroupMember:
 def _revoke(owned_partitions: Iterable[OwnedPartition]) -> RebalanceEvent | None:
     names = set()
     for owned in owned_partitions:
-        owned.state = "revoked"
+        owned.state = OwnershipState.REVOKED
         names.add(owned.name)
     return RebalanceEvent("revoked", names) if names else None

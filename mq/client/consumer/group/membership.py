@@ -1,8 +1,9 @@
-"""One spell in a group, under one member id: joining, heartbeats and leaving."""
+"""A consumer's time in its group under one member id: joining, heartbeats and leaving."""
 
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum, auto
 from itertools import count
 from typing import Literal, TypeVar
 
@@ -32,6 +33,32 @@ Reason = Literal["closed", "stalled", "unsure"]
 _TAKEOVER_RETRY_SECONDS = 0.1
 
 
+class MemberState(Enum):
+    """A membership only moves down this table. To join again, the core makes a new one.
+
+    State            The member                       Next
+    NEW              checks that its topics exist     JOINING; ENDED if it is closed first
+    JOINING          sends `JoinGroup`                STABLE with an assignment; LEAVING
+    STABLE           sends heartbeats, and reads      PREPARE_LEAVING when it closes or resigns
+    PREPARE_LEAVING  sends heartbeats, and commits    LEAVING once the commits are acknowledged
+    LEAVING          sends `LeaveGroup`               ENDED at the reply
+    ENDED            owns nothing; `ended` says why
+
+    An error that cannot be retried, such as `Fenced`, leads from any state to ENDED. A rebalance
+    leaves the member STABLE, and moves single partitions: see `OwnershipState`.
+    """
+
+    NEW = auto()
+    JOINING = auto()
+    STABLE = auto()
+    PREPARE_LEAVING = auto()
+    LEAVING = auto()
+    ENDED = auto()
+
+
+_STAYING = MemberState.JOINING, MemberState.STABLE, MemberState.PREPARE_LEAVING
+
+
 class GroupMembership:
     def __init__(
         self,
@@ -45,6 +72,7 @@ class GroupMembership:
         if settings.instance_id is not None and settings.processes:
             member_id += f"-{settings.processes.own_mark()}"
         self.sender = MemberIdentity(settings.group, member_id, settings.instance_id)
+        self.state = MemberState.NEW
         self.assignment: Assignment | None = None
         self.ownerships: dict[PartitionId, PartitionOwnership] = {}
         self.joined_at = math.inf
@@ -55,14 +83,14 @@ class GroupMembership:
         """Until then no coordinator can have taken the member for dead."""
 
         self.silent_since = session.now
-        """When an answer was last had, or last became due."""
+        """When a reply last came, or last became due."""
 
         self._session = session
         self._settings = settings
         self._subscription = subscription
         self._may_replace = may_replace
-        self._leaving: Reason | None = None
-        self._has_asked = self._is_failing = False
+        self._leave_reason: Reason = "closed"
+        self._is_failing = False
         self._backoff = Backoff()
         self._last_error: Error | None = None
         session.spawn(self._run(), session.again)
@@ -73,21 +101,26 @@ class GroupMembership:
             self.released, self.stuck = released, stuck
             self._session.again()
 
+    def prepare_leaving(self) -> None:
+        if self.state is MemberState.STABLE:
+            self.state = MemberState.PREPARE_LEAVING
+
     def leave(self, reason: Reason) -> None:
-        self._leaving = self._leaving or reason
-        if not self._has_asked:
+        if self.state is MemberState.NEW:
             self._end(ClientClosed("This consumer has left its group."))
+        elif self.state in _STAYING:
+            self.state, self._leave_reason = MemberState.LEAVING, reason
         self._session.again()
 
     def call(self, request: Request[Reply]) -> Operation[Reply | None]:
-        """Repeat a request until it is answered, or the membership has ended."""
+        """Repeat a request until a reply comes, or the membership has ended."""
         while self.ended is None:
             if (reply := (yield from self._attempt(request, lambda: True))) is not None:
                 return reply
         return None
 
     def outage(self) -> Error:
-        """Why nothing has been heard."""
+        """Why the coordinator has not replied."""
         cause = self._last_error or "See `mq cluster health`."
         return self._session.metadata.outage() or Unavailable(
             f"The coordinator does not serve group {self.sender.group!r}. {cause}"
@@ -97,8 +130,8 @@ class GroupMembership:
         yield from self._check_topics()
         yield from self._join()
         yield from self._send_heartbeats()
-        if self._leaving:
-            yield from self.call(LeaveGroup(self.sender, self._leaving))
+        if self.state is MemberState.LEAVING:
+            yield from self.call(LeaveGroup(self.sender, self._leave_reason))
             self._end(ClientClosed("This consumer has left its group."))
         if isinstance(self.ended, Fenced):
             yield from self._notify_successor()
@@ -106,11 +139,10 @@ class GroupMembership:
     def _notify_successor(self) -> Operation[None]:
         """Tell the successor that it need not wait for this session to run out."""
         session = self._session
-        yield session.now  # The member shuts the hand before the next step.
+        yield session.now  # The member suspends the cursors before the next step.
+        request = LeaveGroup(self.sender)
         with suppress(Error):
-            yield from calls.ask_coordinator(
-                session, LeaveGroup(self.sender), self.session_valid_until
-            )
+            yield from calls.ask_coordinator(session, request, self.session_valid_until)
 
     def _check_topics(self) -> Operation[None]:
         try:
@@ -120,8 +152,9 @@ class GroupMembership:
 
     def _join(self) -> Operation[None]:
         session, settings, replaces = self._session, self._settings, None
-        while self._is_staying() and self.assignment is None:
-            self._has_asked = True
+        if self.state is MemberState.NEW:
+            self.state = MemberState.JOINING
+        while self.state is MemberState.JOINING:
             request = JoinGroup(
                 self.sender,
                 settings.name(),
@@ -157,7 +190,7 @@ class GroupMembership:
         for sequence in count(1):
             if not self._is_staying() or self.assignment is None:
                 return
-            # The proof dates from the sending, so after a silence it is renewed without a wait.
+            # The session counts from a heartbeat's sending, so a late one asks for no long poll.
             is_urgent = self.session_valid_until - session.now < timeout / 2
             wait_ms = 0 if is_urgent else min(round(timeout * 1000 / 4), MAX_HEARTBEAT_WAIT_MS)
             seen = self.assignment.version
@@ -202,21 +235,22 @@ class GroupMembership:
                 metadata.request_update()
                 yield from calls.sleep(session, session.now + self._backoff.next())
             return None
-        self.session_valid_until = max(
-            self.session_valid_until, sent_at + self._settings.session_timeout
-        )
+        valid_until = sent_at + self._settings.session_timeout
+        self.session_valid_until = max(self.session_valid_until, valid_until)
         self.silent_since, self._is_failing = max(self.silent_since, session.now), False
         self._backoff.reset()
         session.again()
         return reply
 
     def _apply_assignment(self, assignment: Assignment) -> None:
+        if self.state is MemberState.JOINING:
+            self.state = MemberState.STABLE
         self.assignment, self.joined_at = assignment, min(self.joined_at, self._session.now)
         self.ownerships = {ownership.partition: ownership for ownership in assignment.grants}
 
     def _is_staying(self) -> bool:
-        return self.ended is None and self._leaving is None
+        return self.state in _STAYING
 
     def _end(self, error: Error) -> None:
-        self.ended = self.ended or error.with_traceback(None)
+        self.state, self.ended = MemberState.ENDED, self.ended or error.with_traceback(None)
         self._session.again()

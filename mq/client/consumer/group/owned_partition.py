@@ -1,11 +1,27 @@
-"""One partition under one grant: what is read of it, and what is committed."""
+"""A partition that a member owns: its committed offset, and the metadata that goes with that."""
 
-from typing import Literal
+from enum import Enum, auto
 
 import msgspec
 
 from mq.client.consumer.partition import PartitionState
 from mq.protocol.groups import Commit, CommittedOffset, PartitionOwnership
+
+
+class OwnershipState(Enum):
+    """Where a partition is in a rebalance. `GroupMember` makes the transitions, during a poll.
+
+    From     To        When
+    (new)    READING   an assignment lists it. `on_assign` runs
+    READING  REVOKED   an assignment leaves it out, or the consumer closes. `on_revoke` runs
+    REVOKED  RELEASED  the poll goes on after that callback, and queues the last commit
+    either   RELEASED  the member is lost (`on_lost` runs), or an operator skips a record. After
+                       a skip a new `OwnedPartition` takes its place, with no callback
+    """
+
+    READING = auto()
+    REVOKED = auto()
+    RELEASED = auto()
 
 
 class AttemptsNote(msgspec.Struct, frozen=True, tag="mq.attempts.1"):
@@ -37,21 +53,21 @@ class OwnedPartition:
         self.ownership = ownership
         self.partition = partition
         self.name = partition.topic.name, partition.number
-        self.state: Literal["read", "revoked", "released"] = "read"
+        self.state = OwnershipState.READING
         self.offset = ownership.committed.offset if ownership.committed else None
         """The latest one committed, or on its way to be."""
 
         self.done = self.offset
-        """How far the records were done when that was last committed unasked."""
+        """How far the records were done when that was last committed automatically."""
 
         self.is_refused = False
-        """The grant has been withdrawn, and the next assignment will say how."""
+        """The coordinator has refused a commit, and the next assignment will say why."""
 
         self.is_deleted = False
         """It was refused because its topic is gone, so no commit matters any more."""
 
         inherited = _inherited(ownership)
-        # An owner that vanished may have had records of the backlog in hand.
+        # An owner that vanished may have been handling records of the backlog.
         if (
             isinstance(inherited, BacklogNote)
             and self.offset is not None
@@ -62,7 +78,7 @@ class OwnedPartition:
         self.note = (
             inherited if isinstance(inherited, AttemptsNote) and ownership.abandoned else None
         )
-        """True of the attempts that are over."""
+        """Counts the attempts that are over."""
 
         self.attempt_note: AttemptsNote | None = None
         """Stands in for `note` during an attempt, and will be true if this process dies."""
@@ -78,7 +94,7 @@ class OwnedPartition:
         return latest != (self.offset, self._metadata) or self._recovers_at(offset)
 
     def commit(self, offset: int) -> Commit:
-        """The commit for an offset, which counts as this holding's from now on."""
+        """The commit for an offset, which counts as this partition's from now on."""
         self.offset, self._metadata = offset, self._metadata_at(offset)
         self.is_abandoned = self.is_abandoned and not self._recovers_at(offset)
         bookmark = CommittedOffset(offset, self.partition.epoch_before(offset), self._metadata)

@@ -8,9 +8,9 @@ one by one, counting in the note, and only a record that was fatal on its own is
 
 from typing import NamedTuple
 
-from mq.client.consumer.group.commit_window import CommitWindow
+from mq.client.consumer.group.committer import CommitWindow
 from mq.client.consumer.group.member import GroupMember
-from mq.client.consumer.group.owned_partition import AttemptsNote, OwnedPartition
+from mq.client.consumer.group.owned_partition import AttemptsNote, OwnedPartition, OwnershipState
 from mq.client.consumer.partition import CompletedFetch
 from mq.client.consumer.unfinished import NO_LIMIT
 from mq.client.runtime.session import Session
@@ -31,12 +31,12 @@ class PoisonSearch:
         self._window = CommitWindow(_SINGLES)
         self._tried: tuple[GroupMember, OwnedPartition] | None = None
         self._is_explained = False
-        """A record has been given up for the deaths so far, so no other is charged with them."""
+        """A record has been given up for the deaths so far, so no other is blamed for them."""
 
     def plan(
         self, member: GroupMember, owned: OwnedPartition, fetched: CompletedFetch, retries: int
     ) -> AttemptPlan:
-        """How far the chunk may be read once the committer is clear."""
+        """How far the fetch may be read once the committer is clear."""
         first, horizon = fetched.cursor.position, owned.partition.first_end
         if not owned.is_abandoned or horizon is None or first >= horizon:
             self._take_back()
@@ -51,26 +51,19 @@ class PoisonSearch:
         size = 1 if past.attempts or is_suspect else self._window.size
         end = max(min(first + size, fetched.next_offset, horizon), first + 1)
         alone = end == first + 1
-        self._store_attempt(
-            member, owned, AttemptsNote(end, past.deaths + (not alone), past.attempts + alone)
-        )
+        note = AttemptsNote(end, past.deaths + (not alone), past.attempts + alone)
+        self._store_attempt(member, owned, note)
         self._window.open(self._session.now, end - first)
         return AttemptPlan(end, past.attempts)
 
     def failed(
-        self,
-        member: GroupMember,
-        owned: OwnedPartition,
-        offset: int,
-        attempts: int,
-        retrying: bool,
+        self, member: GroupMember, owned: OwnedPartition, offset: int, attempts: int, retrying: bool
     ) -> None:
         """Keep the count of a record's failures, with one more if the next attempt is starting."""
         deaths = self._past(owned, offset).deaths
         owned.note = AttemptsNote(offset + 1, deaths, attempts) if attempts else None
-        self._store_attempt(
-            member, owned, AttemptsNote(offset + 1, deaths, attempts + 1) if retrying else None
-        )
+        note = AttemptsNote(offset + 1, deaths, attempts + 1) if retrying else None
+        self._store_attempt(member, owned, note)
 
     def conclude(self) -> None:
         """The process has survived the latest attempt."""
@@ -85,17 +78,17 @@ class PoisonSearch:
         return AttemptsNote(offset + 1, 0 if self._is_explained else deaths, 0)
 
     def _store_attempt(
-        self, member: GroupMember, owned: OwnedPartition, attempt_note: AttemptsNote | None
+        self, member: GroupMember, owned: OwnedPartition, note: AttemptsNote | None
     ) -> None:
-        """Make this the only trial in the store."""
+        """Make this the only note of an attempt that is committed."""
         if self._tried != (member, owned):
             self._take_back()
-        self._tried, owned.attempt_note = (member, owned), attempt_note
+        self._tried, owned.attempt_note = (member, owned), note
         member.commit_done(owned, barrier=True)
 
     def _take_back(self) -> None:
         if self._tried is not None:
             (member, owned), self._tried = self._tried, None
             owned.attempt_note = None
-            if owned.state != "released":
+            if owned.state is not OwnershipState.RELEASED:
                 member.commit_done(owned, barrier=True)

@@ -19,6 +19,10 @@ class OffsetsToCommit(NamedTuple):
 
 
 class TransactionalOffsets:
+    """A producer's transaction calls `enlist`, then `contribute` if it is to commit, then
+    `conclude`. The last two run in the consumer's session.
+    """
+
     def __init__(
         self,
         session: Session,
@@ -27,7 +31,7 @@ class TransactionalOffsets:
         rewind: Callable[[], Operation[None]],
     ) -> None:
         self.must_poll = False
-        """Records were taken back, and the caller has neither asked for any nor moved since."""
+        """Records were taken back, and the user has neither polled nor sought since."""
 
         self.has_taken_part = False
 
@@ -57,20 +61,16 @@ class TransactionalOffsets:
             )
 
     def contribute(self) -> Operation[OffsetsToCommit]:
-        """The offsets after every record that has been handed out."""
+        """The offsets after every record that a poll has returned."""
         if (member := self._member()) is None or not member.has_assignment:
             return OffsetsToCommit(None, self._abort_reason(None))
         yield from self._await_commits(member)
         self._offered = _advanced(member)
-        commits = tuple(
-            Commit(
-                o.ownership.partition,
-                o.ownership.number,
-                CommittedOffset(at, o.partition.epoch_before(at)),
-            )
-            for o, at in self._offered.items()
-        )
-        offsets = GroupOffsets(member.membership.sender, commits)
+        commits = []
+        for owned, offset in self._offered.items():
+            committed = CommittedOffset(offset, owned.partition.epoch_before(offset))
+            commits.append(Commit(owned.partition.id, owned.ownership.number, committed))
+        offsets = GroupOffsets(member.membership.sender, tuple(commits))
         return OffsetsToCommit(offsets, self._abort_reason(member))
 
     def conclude(self, block: object, outcome: TransactionResult) -> Operation[None]:
@@ -91,7 +91,7 @@ class TransactionalOffsets:
         yield from self._rewind()
         unfinished.forget_returned()
         if member and offered and outcome == "unknown":
-            # Under new grants it learns the true offsets, and a commit still on its way is refused.
+            # As a new member it learns the true offsets, and a commit still on its way is refused.
             member.resign("unsure", _unsure(member))
 
     def _await_commits(self, member: GroupMember) -> Operation[None]:
