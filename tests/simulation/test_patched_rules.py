@@ -123,8 +123,8 @@ PATCHES = {
         "waiting-members",
         (
             GroupProgress,
-            "standings",
-            lambda _, *asked: key_order.StandaloneProgress(False).standings(*asked),
+            "growths_passed",
+            lambda _, *asked: key_order.StandaloneProgress(False).growths_passed(*asked),
         ),
     ),
     "a leader refuses what was placed before the growth": (

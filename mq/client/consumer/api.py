@@ -13,7 +13,7 @@ from datetime import datetime
 from functools import partial
 from itertools import chain
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Generic, Literal, Self, TypeVar, cast
 
 from mq.client import arguments
 from mq.client.arguments import Credentials, Duration, Servers
@@ -26,7 +26,6 @@ from mq.client.consumer.deserializer import AnyRecord, Deserializer
 from mq.client.consumer.fetcher import Fetcher
 from mq.client.consumer.group.core import GroupConsumerCore
 from mq.client.consumer.group.settings import CommitMode
-from mq.client.consumer.group.transactions import TransactionalOffsets
 from mq.client.consumer.retry import HandlerLoop
 from mq.client.consumer.standalone import StandaloneConsumerCore
 from mq.client.runtime.driver import Driver
@@ -251,23 +250,6 @@ class Consumer(ConsumerBase[K, V]):
 
     def _carry_out(self, script: Script[T]) -> T:
         return _follow(self._driver, script)
-
-
-def transactional_offsets_of(
-    consumer: object, kind: type[ConsumerBase[Any, Any]]
-) -> TransactionalOffsets | None:
-    """What commits a consumer's offsets in a transaction. The consumer must be of this kind."""
-    if consumer is None:
-        return None
-    if not isinstance(consumer, kind):
-        name = "mq.Consumer" if kind is Consumer else "mq.aio.Consumer"
-        raise InvalidConfig(f"This transaction takes an {name}, not {consumer!r}.")
-    if not isinstance(consumer._core, GroupConsumerCore):
-        raise InvalidConfig(
-            "A transaction commits a consumer's offsets to its group. Make the consumer with one, "
-            'as in group="billing", and with commit="manual".'
-        )
-    return consumer._core.transactional_offsets()
 
 
 def _follow(driver: Driver, script: Script[T]) -> T:

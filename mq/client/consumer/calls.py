@@ -9,7 +9,7 @@ import math
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from mq.client import arguments
 from mq.client.arguments import Duration, whole
@@ -24,6 +24,8 @@ from mq.client.consumer.core import (
     take,
 )
 from mq.client.consumer.deserializer import AnyRecord, Deserializer
+from mq.client.consumer.group.core import GroupConsumerCore
+from mq.client.consumer.group.transactions import TransactionalOffsets
 from mq.client.consumer.partition import TopicPartition
 from mq.client.runtime.script import Script, call, perform
 from mq.client.runtime.session import Operation
@@ -179,3 +181,19 @@ class ConsumerCalls:
                 raise raised.error
         finally:
             self._in_callback = False
+
+
+def transactional_offsets_of(consumer: object, kind: type[Any]) -> TransactionalOffsets | None:
+    """What commits a consumer's offsets in a transaction. The consumer must be of this kind."""
+    if consumer is None:
+        return None
+    if not isinstance(consumer, kind):
+        name = "mq.aio.Consumer" if kind.__module__.startswith("mq.aio") else "mq.Consumer"
+        raise InvalidConfig(f"This transaction takes an {name}, not {consumer!r}.")
+    core = consumer._calls.core
+    if not isinstance(core, GroupConsumerCore):
+        raise InvalidConfig(
+            "A transaction commits a consumer's offsets to its group. Make the consumer with one, "
+            'as in group="billing", and with commit="manual".'
+        )
+    return core.transactional_offsets()

@@ -263,7 +263,7 @@ class ConsumerCore:
         return fetches[: bisect_left(sizes, _CHAINED_BYTES) + 1]
 
     def _open_cursors(self, limits: list[int], request: PollRequest) -> PollResult:
-        """Let the caller read the first fetches that are ready, each up to an offset in `limits`."""
+        """Open the first fetches that are ready, each up to an offset in `limits`."""
         pairs = zip(self._fetcher.ready, limits, strict=False)
         opened = [(fetched.partition, fetched.cursor, limit) for fetched, limit in pairs]
         self.unfinished.open(opened, singly=request.most is None)

@@ -6,11 +6,10 @@ import re
 import pytest
 
 import mq
-from mq.client.consumer.fetch_session import FETCH_BYTES
-from mq.client.consumer.fetcher import PREFETCH_BYTES, Fetcher, FetchSettings
+from mq.client.consumer.core import PollRequest, take
+from mq.client.consumer.fetcher import FETCH_BYTES, PREFETCH_BYTES, Fetcher, FetchSettings
 from mq.client.consumer.partition import AtTime
-from mq.client.consumer.reader import Reader, take
-from mq.client.consumer.subscription import StandaloneAssignor
+from mq.client.consumer.standalone import StandaloneConsumerCore
 from mq.protocol import fetch
 from mq.protocol.errors import Busy, DiskFull, Failure, NotLeader
 from mq.records import stamp
@@ -22,13 +21,12 @@ class Consuming(ScriptedCluster):
     def __init__(self, settings=None, start="earliest", pattern=None, **options):
         super().__init__(**options)
         fetcher = Fetcher(self.session, settings or FetchSettings())
-        subscription = StandaloneAssignor(
+        self.core = StandaloneConsumerCore(
             self.session, fetcher, [] if pattern else ["t"], None, start, pattern
         )
-        self.reader = Reader(self.session, fetcher, subscription)
 
     def poll(self, timeout=0.0, most=1000):
-        task = self.start(self.reader.cursors(timeout))
+        task = self.start(self.core.wait_for_records(PollRequest(timeout)))
         self.run(timeout, until=lambda: task.done)
         return [record.offset for record in take(task.result() or [], most)]
 
@@ -37,7 +35,7 @@ class Consuming(ScriptedCluster):
         return self.expect()
 
     def position(self):
-        return self.start(self.reader.position(("t", 0))).result()
+        return self.start(self.core.position(("t", 0))).result()
 
 
 def serve(request, *sizes, epoch=0, value=b"v", timestamp=0, damaged=None, position=None):
@@ -137,7 +135,7 @@ def test_a_shard_that_falls_silent_in_mid_session_raises_after_the_timeout():
 def test_a_reply_from_before_a_seek_is_dropped():
     script = Consuming()
     stale = script.first_fetch()
-    script.start(script.reader.seek(("t", 0), 40))
+    script.start(script.core.seek(("t", 0), 40))
     serve(stale, 3)
     serve(script.expect(), 1)
     assert script.poll() == [40]
@@ -148,10 +146,10 @@ def test_after_a_pause_fetching_resumes_from_the_position_and_its_epoch():
     serve(script.first_fetch(), 3, epoch=2)
     serve(script.expect(), 3, epoch=5)
     assert script.poll(most=2) == [0, 1]
-    script.start(script.reader.set_paused([], True))
+    script.start(script.core.set_paused([], True))
     script.take()
     assert (script.poll(1), script.take()) == ([], [])
-    script.start(script.reader.set_paused([], False))
+    script.start(script.core.set_paused([], False))
     assert script.expect().positions[0][2:] == (2, 2)
 
 
@@ -184,7 +182,7 @@ def test_earliest_loses_nothing_when_retention_moves_before_the_first_read():
 def test_earliest_loses_only_what_was_written_after_it_began(log_start, lost):
     script = Consuming()
     script.offsets = offsets(10, 20)
-    script.start(script.reader.assignment())
+    script.start(script.core.assignment())
     notify(script.first_fetch(), fetch.Expired(log_start))
     if lost:
         with pytest.raises(mq.OffsetOutOfRange) as raised:
@@ -206,7 +204,7 @@ def test_a_seek_to_earliest_loses_nothing_either():
     serve(script.first_fetch(), 1)
     script.offsets = offsets(0, 40)
     script.take()
-    script.start(script.reader.seek(("t", 0), "earliest"))
+    script.start(script.core.seek(("t", 0), "earliest"))
     notify(script.expect(), fetch.Expired(30))
     serve(script.expect(), 1)
     assert script.poll() == [30]
@@ -226,7 +224,7 @@ def test_damage_is_raised_after_the_good_records_and_can_be_passed():
     with pytest.raises(mq.CorruptRecord, match="offset 2"):
         script.poll()
     script.take()
-    script.start(script.reader.seek(("t", 0), 4))
+    script.start(script.core.seek(("t", 0), 4))
     serve(script.expect(), 2)
     assert script.poll() == [4, 5]
 
@@ -310,7 +308,7 @@ def test_a_time_to_stop_that_is_still_to_come_is_waited_for():
     serve(script.first_fetch(), 2, timestamp=4000)
     assert script.poll() == [0, 1]
     script.offsets = offsets(0, 2, at_time=2)
-    waiting = script.start(script.reader.cursors(math.inf))
+    waiting = script.start(script.core.wait_for_records(PollRequest(math.inf)))
     script.run(10, until=lambda: waiting.done)
     assert (script.now, waiting.result()) == (5.0, None)
 
@@ -319,4 +317,4 @@ def test_a_record_past_the_time_to_stop_ends_reading():
     script = Consuming(FetchSettings(AtTime(5000), until_due=5.0))
     serve(script.first_fetch(), 3, timestamp=[4999, 5000, 4000])
     assert script.poll() == [0]
-    assert script.start(script.reader.cursors(1)).result() is None
+    assert script.start(script.core.wait_for_records(PollRequest(1))).result() is None
