@@ -7,8 +7,6 @@ from mq.auth.authorizer import Authorizer, Rights
 from mq.kafka.call import ApiCall
 from mq.kafka.coordinator_client import CoordinatorClient
 from mq.kafka.shard_client import ShardClient
-from mq.kafka.tasks import Future
-from mq.kafka.timers import Timers
 from mq.process.supervision import KafkaSpec
 from mq.protocol.errors import NotLeader, UnknownTopic
 from mq.protocol.metadata import MetadataDelta, PartitionId, Topic
@@ -25,40 +23,22 @@ class Broker:
         self.loop = loop
         self.view = View()
         self.guard = Authorizer(self.view, secured=key is not None)
-        self.timers = Timers()
         self.shards = ShardClient(loop, spec.rings)
-        self.coordinators = CoordinatorClient(loop, self.timers, spec.node_id, self.guard, key)
+        self.coordinators = CoordinatorClient(loop, spec.node_id, self.guard, key)
         self.refusals: Counter[str] = Counter()
         """The batches that were refused on arrival, by the error's name."""
 
         self._followers: list[Callable[[MetadataDelta], object]] = []
-        self._awaited: dict[Future[bool], Callable[[], bool]] = {}
 
     def apply(self, change: MetadataDelta) -> None:
         self.view.apply(change)
         for follower in self._followers:
             follower(change)
         self.coordinators.follow()
-        for outcome, holds in list(self._awaited.items()):
-            if not outcome.done and holds():
-                outcome.set_result(True)
 
     def on_change(self, callback: Callable[[MetadataDelta], object]) -> None:
         """Call back each time that the view has applied a change."""
         self._followers.append(callback)
-
-    async def until(self, holds: Callable[[], bool], seconds: float) -> bool:
-        """Wait for something to be true of the view. False if the time ran out."""
-        if holds():
-            return True
-        outcome: Future[bool] = Future()
-        self._awaited[outcome] = holds
-        timer = self.timers.after(seconds, lambda: outcome.set_result(False))
-        try:
-            return await outcome
-        finally:
-            timer.cancel()
-            del self._awaited[outcome]
 
     def rights(self, call: ApiCall) -> Rights:
         return self.guard.rights_of(call.connection.client)

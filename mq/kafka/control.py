@@ -10,8 +10,8 @@ from mq.kafka import decoding
 from mq.kafka.api import Api
 from mq.kafka.call import ApiCall
 from mq.kafka.encoding import encode
-from mq.kafka.tasks import spawn
 from mq.protocol.errors import Error
+from mq.transport.loop import spawn
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")

@@ -1,5 +1,6 @@
 """Native requests to this node's coordinator, and to the active one wherever that is."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,9 +9,6 @@ import msgspec
 
 from mq.auth.authorizer import Authorizer
 from mq.kafka.connections.connection import Connection
-from mq.kafka.shard_client import request_ids
-from mq.kafka.tasks import Future
-from mq.kafka.timers import Timers
 from mq.process.supervision import COORDINATOR_ENDPOINT
 from mq.protocol import wire
 from mq.protocol.control import Request
@@ -19,12 +17,13 @@ from mq.protocol.wire import Header, Kind
 from mq.transport import curve, sockets
 from mq.transport.address import Address
 from mq.transport.keys import Key
-from mq.transport.loop import Loop, ZmqPort
+from mq.transport.loop import Future, Loop, ZmqPort
+from mq.transport.rpc import PendingRequest, RequestTracker
 from mq.transport.sockets import Context, Frames
 
 Reply = TypeVar("Reply")
 
-_PATIENCE_SECONDS = 30.0
+_TIMEOUT_SECONDS = 30.0
 _RETRY_SECONDS = 0.1
 MAX_PENDING_REQUESTS = 16_384
 """More than there can be connections, all of which may be members that heartbeat at once."""
@@ -34,11 +33,8 @@ MAX_PENDING_BYTES = 64 << 20
 
 
 class CoordinatorClient:
-    def __init__(
-        self, loop: Loop, timers: Timers, node_id: int, guard: Authorizer, key: Key | None
-    ) -> None:
+    def __init__(self, loop: Loop, node_id: int, guard: Authorizer, key: Key | None) -> None:
         self._loop = loop
-        self._timers = timers
         self._node_id = node_id
         self._guard = guard
         self._view = guard.view
@@ -51,9 +47,10 @@ class CoordinatorClient:
         """To the router of the active coordinator's node. It is opened when first needed."""
 
         self._term: tuple[int, int] | None = None
-        self._ids = request_ids()
-        self._asked: dict[int, Future[bytes]] = {}
-        self._asked_bytes = 0
+        """The coordinator's epoch, and its node's if that is another. It is each request's peer."""
+
+        self._tracker: RequestTracker[PendingRequest[object, bytes]] = RequestTracker()
+        self._pending_bytes = 0
 
     def follow(self) -> None:
         """Call when the view has changed. A coordinator that has died answers nothing."""
@@ -62,26 +59,25 @@ class CoordinatorClient:
         term = view.coordinator_epoch, node.epoch if node and node.id != self._node_id else 0
         if term == self._term:
             return
-        self._term = term
+        ended, self._term = self._term, term
         if self._remote:
             self._remote.close()
             self._remote = None
-        for answer in list(self._asked.values()):
-            answer.set_error(NotCoordinator("Another coordinator has taken over."))
+        self._tracker.fail_peer(ended, NotCoordinator("Another coordinator has taken over."))
 
     async def ask(
-        self, connection: Connection, request: Request[Reply], seconds: float = _PATIENCE_SECONDS
+        self, connection: Connection, request: Request[Reply], seconds: float = _TIMEOUT_SECONDS
     ) -> Reply:
         """Ask this node's coordinator, as the connection's client."""
         if self._view.coordinator != self._node_id:
             raise NotCoordinator(f"The coordinator is node {self._view.coordinator}.")
-        answer = self._send(
+        reply = self._send(
             lambda *frames: self._local.send(connection.client, *frames), request, seconds
         )
-        return request.decode_reply(await answer)
+        return request.decode_reply(await reply)
 
     async def ask_active(
-        self, connection: Connection, request: Request[Reply], seconds: float = _PATIENCE_SECONDS
+        self, connection: Connection, request: Request[Reply], seconds: float = _TIMEOUT_SECONDS
     ) -> Reply:
         """Ask from any node, and again after a takeover.
 
@@ -99,29 +95,35 @@ class CoordinatorClient:
             except (NotCoordinator, Busy) as error:
                 if time.monotonic() + _RETRY_SECONDS >= deadline or connection.closed:
                     raise TimedOut(f"No coordinator has taken the request. {error}") from None
-            await self._timers.sleep(_RETRY_SECONDS)
+            await self._loop.sleep(_RETRY_SECONDS)
 
     def _send(
         self, send: Callable[[bytes, bytes], bool], request: Request[Any], seconds: float
     ) -> Future[bytes]:
         body = msgspec.json.encode(request)
-        header = Header(Kind.CONTROL, next(self._ids), wire.COORDINATOR, len(body))
+        size, tracker, reply = len(body), self._tracker, Future[bytes]()
+        header = Header(Kind.CONTROL, 0, wire.COORDINATOR, size)
         header.check_size()
-        if len(self._asked) >= MAX_PENDING_REQUESTS or self._asked_bytes > MAX_PENDING_BYTES:
+        if len(tracker.pending) >= MAX_PENDING_REQUESTS or self._pending_bytes > MAX_PENDING_BYTES:
             raise Busy("The coordinator has too many requests open. Try again shortly.")
-        if not send(header.encode(), body):
-            raise NotCoordinator(f"The coordinator of node {self._view.coordinator} is not ready.")
-        answer = self._asked[header.request_id] = Future[bytes]()
-        late = TimedOut(f"The coordinator has not answered within {seconds:.3g} s.")
-        timer = self._timers.after(seconds, lambda: answer.set_error(late))
-        answer.when_done(timer.cancel)
-        self._asked_bytes += header.body_bytes
-        answer.when_done(lambda: self._forget(header))
-        return answer
 
-    def _forget(self, request: Header) -> None:
-        del self._asked[request.request_id]
-        self._asked_bytes -= request.body_bytes
+        def settle(result: bytes | Error) -> None:
+            timer.cancel()
+            self._pending_bytes -= size
+            if isinstance(result, Error):
+                reply.set_error(result)
+            else:
+                reply.set_result(result)
+
+        # With thousands pending, a timer for each is cheaper than a search for the next deadline.
+        request_id = tracker.add(PendingRequest(self._term, settle, math.inf))
+        late = TimedOut(f"The coordinator has not answered within {seconds:.3g} s.")
+        timer = self._loop.after(seconds, lambda: tracker.complete(request_id, late))
+        self._pending_bytes += size
+        if not send(header._replace(request_id=request_id).encode(), body):
+            unready = f"The coordinator of node {self._view.coordinator} is not ready."
+            tracker.complete(request_id, NotCoordinator(unready))
+        return reply
 
     def _send_remote(self, header: bytes, body: bytes) -> bool:
         if not (node := self._view.nodes.get(self._view.coordinator)):
@@ -148,8 +150,4 @@ class CoordinatorClient:
             error = wire.decode_error(body) if header.kind is Kind.ERROR else None
         except Error:
             return  # No node sent this, so it counts as silence.
-        if answer := self._asked.get(header.request_id):
-            if error:
-                answer.set_error(error)
-            else:
-                answer.set_result(body)
+        self._tracker.complete(header.request_id, error or body)

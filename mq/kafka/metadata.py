@@ -128,7 +128,7 @@ class MetadataHandler:
                 self._partitions(topic, version)
                 if (encoded := encoded + topic.partition_count) >= _PARTITIONS_PER_TURN:
                     encoded = 0
-                    await self._broker.timers.sleep(0)
+                    await self._broker.loop.sleep(0)
 
     def _code_for(self, name: str, rights: Rights) -> ErrorCode:
         if not rights.sees("topic", name):

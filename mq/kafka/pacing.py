@@ -10,8 +10,7 @@ from collections.abc import AsyncIterator, Generator, Iterable
 from itertools import count
 from typing import TYPE_CHECKING, TypeVar
 
-from mq.kafka.tasks import Future
-from mq.transport.loop import Loop
+from mq.transport.loop import Future, Loop
 
 if TYPE_CHECKING:
     from mq.kafka.connections.connection import Connection

@@ -34,10 +34,8 @@ class KafkaProcess:
         loop.every(STATUS_INTERVAL, self._report)
 
     def run(self) -> None:
-        timers = self._broker.timers
         while self._supervisor.running:
-            self._loop.turn(timers.seconds_to_next())
-            timers.run_due()
+            self._loop.turn()
         self._broker.shards.drain()
         self._listener.close()
 

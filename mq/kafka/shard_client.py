@@ -1,33 +1,32 @@
 """Native requests to this node's shards, each through its ring pair."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import count
 from typing import TypeVar
 
 import msgspec
 
 from mq.kafka.connections.connection import Connection
-from mq.kafka.tasks import Future
 from mq.process.ring_port import Envelope, RingPort, envelope_prefix
 from mq.process.supervision import RingPair
 from mq.protocol import wire
 from mq.protocol.control import Request
 from mq.protocol.errors import Error
 from mq.protocol.wire import Buffer, Header, Kind
-from mq.transport.loop import Loop
+from mq.transport.loop import Future, Loop
+from mq.transport.rpc import PendingRequest, RequestTracker
 
 Reply = TypeVar("Reply")
 OnReply = Callable[[memoryview | Error], object]
 """The body is valid during the call only."""
 
-
-def request_ids() -> Iterator[int]:
-    """They fit a header, and none is 0."""
-    return (number % 0xFFFF_FFFF + 1 for number in count())
+_Request = PendingRequest[Connection, memoryview]
 
 
 class ShardClient:
+    """Its requests have no deadline: a shard that dies or hangs takes this process with it."""
+
     def __init__(self, loop: Loop, rings: Sequence[RingPair]) -> None:
         self._ports = [
             RingPort(loop, pair.replies, pair.requests, self._receive, partial(self._resume, shard))
@@ -36,8 +35,7 @@ class ShardClient:
         self._held: list[list[Callable[[], None]]] = [[] for _ in rings]
         """For each ring with a backlog, what releases the connections whose requests are in it."""
 
-        self._ids = request_ids()
-        self._asked: dict[int, tuple[Connection, OnReply]] = {}
+        self._tracker: RequestTracker[_Request] = RequestTracker()
 
     def send(
         self,
@@ -51,9 +49,10 @@ class ShardClient:
 
         If the ring is full the connection is held, so only those who use this shard wait for it.
         """
-        header = Header(kind, next(self._ids), shard, sum(map(len, parts)))
-        if on_reply:
-            self._asked[header.request_id] = connection, on_reply
+        request: _Request | None = (
+            PendingRequest(connection, on_reply, math.inf) if on_reply else None
+        )
+        header = Header(kind, self._tracker.add(request), shard, sum(map(len, parts)))
         writer = self._ports[shard].writer
         writer.send(envelope_prefix(connection.client, header.encode()), *parts)
         if writer.backlog_bytes:
@@ -62,17 +61,16 @@ class ShardClient:
             self._resume(shard)
 
     async def ask(self, connection: Connection, shard: int, request: Request[Reply]) -> Reply:
-        """It needs no timeout: a shard that dies or hangs takes this process with it."""
-        answer: Future[bytes] = Future()
+        reply: Future[bytes] = Future()
 
         def settle(body: memoryview | Error) -> None:
             if isinstance(body, Error):
-                answer.set_error(body)
+                reply.set_error(body)
             else:
-                answer.set_result(body.tobytes())
+                reply.set_result(body.tobytes())
 
         self.send(connection, shard, Kind.CONTROL, [msgspec.json.encode(request)], settle)
-        return request.decode_reply(await answer)
+        return request.decode_reply(await reply)
 
     def drain(self) -> None:
         for port in self._ports:
@@ -85,9 +83,9 @@ class ShardClient:
 
     def _receive(self, reply: Envelope) -> None:
         header = wire.decode_header(reply.header)
-        if asked := self._asked.pop(header.request_id, None):
-            connection, on_reply = asked
+        if request := self._tracker.pending.pop(header.request_id, None):
             try:
-                on_reply(wire.decode_error(reply.body) if header.kind is Kind.ERROR else reply.body)
+                is_error = header.kind is Kind.ERROR
+                request.on_reply(wire.decode_error(reply.body) if is_error else reply.body)
             except Exception as error:
-                connection.fail(error)
+                request.peer.fail(error)

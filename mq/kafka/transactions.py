@@ -217,7 +217,7 @@ async def _ask(broker: Broker, call: ApiCall, request: Request[Reply]) -> Reply:
         except errors.Unavailable as error:
             if isinstance(error, NotCoordinator) or time.monotonic() >= deadline:
                 raise
-            await broker.timers.sleep(pause_seconds)
+            await broker.loop.sleep(pause_seconds)
             if call.connection.closed:
                 raise
         pause_seconds = min(2 * pause_seconds, _PAUSE_SECONDS[1])

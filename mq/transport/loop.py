@@ -1,10 +1,18 @@
-"""The poll loop of a broker process: descriptors, ZeroMQ sockets and repeating timers."""
+"""The event loop of a broker process: descriptors, ZeroMQ sockets, timers and coroutines.
 
+One thread runs it, and nothing here may be called from another. A coroutine needs no scheduler: it
+goes on at the moment that the `Future` it awaits is settled, within the callback that settled it.
+"""
+
+import heapq
 import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Generator, Iterable
 from dataclasses import dataclass
+from itertools import count
+from typing import Any, Generic, TypeVar
 
+from mq.protocol.errors import Error
 from mq.protocol.wire import Buffer
 from mq.transport.channel import Channel
 from mq.transport.sockets import Frames, Socket
@@ -12,21 +20,33 @@ from mq.transport.sockets import Frames, Socket
 Callback = Callable[[], object]
 
 _MESSAGES_PER_TURN = 32
+_FEWEST_TIMERS_TO_PRUNE = 1024
+
+T = TypeVar("T")
 
 
-@dataclass
-class _Timer:
-    interval: float
-    due: float
-    callback: Callback
+@dataclass(eq=False, slots=True)
+class Timer:
+    callback: Callback | None
+    interval: float | None
+    """Set for a timer that repeats."""
+
+    def cancel(self) -> None:
+        self.callback = None
 
 
 class Loop:
+    """Its process calls `turn` again and again. A turn polls once, and runs what is ready."""
+
     def __init__(self) -> None:
         self.turns = 0
         self._epoll = select.epoll()
         self._callbacks: dict[int, Callback] = {}
-        self._timers: list[_Timer] = []
+        self._timers: list[tuple[float, int, Timer]] = []
+        """A heap, by when they are due and then by when they were set."""
+
+        self._timer_order = count()
+        self._prune_at = _FEWEST_TIMERS_TO_PRUNE
         self._soon: dict[Callback, None] = {}
 
     def watch(self, fd: int, callback: Callback) -> None:
@@ -44,8 +64,17 @@ class Loop:
         self._soon.pop(self._callbacks.pop(fd), None)
         self._epoll.unregister(fd)
 
-    def every(self, seconds: float, callback: Callback) -> None:
-        self._timers.append(_Timer(seconds, time.monotonic() + seconds, callback))
+    def after(self, seconds: float, callback: Callback) -> Timer:
+        return self._schedule(Timer(callback, None), time.monotonic() + seconds)
+
+    def every(self, seconds: float, callback: Callback) -> Timer:
+        return self._schedule(Timer(callback, seconds), time.monotonic() + seconds)
+
+    def sleep(self, seconds: float) -> "Future[None]":
+        """For a coroutine to await. With 0, the callbacks that are ready run first."""
+        over: Future[None] = Future()
+        self.after(seconds, lambda: over.set_result(None))
+        return over
 
     def soon(self, callback: Callback) -> None:
         """Call back once in the next turn, which will not sleep."""
@@ -54,20 +83,29 @@ class Loop:
     def turn(self, timeout: float = 60.0) -> None:
         """Sleep until something is ready, for `timeout` seconds at most, and run its callbacks."""
         self.turns += 1
-        now = time.monotonic()
-        for timer in self._timers:
-            timeout = min(timeout, timer.due - now)
+        if self._timers:
+            timeout = min(timeout, self._timers[0][0] - time.monotonic())
         ready, self._soon = self._soon, {}
         for fd, _ in self._epoll.poll(0 if ready else max(timeout, 0)):
             ready[self._callbacks[fd]] = None
         for callback in ready:
             callback()
-        # Timers go last: after a pause, what arrived meanwhile is heard before anything expires.
+        # Timers go last: after a pause, what arrived meanwhile is read before anything expires.
         now = time.monotonic()
-        for timer in self._timers:
-            if timer.due <= now:
-                timer.due = now + timer.interval
+        while self._timers and self._timers[0][0] < now:
+            timer = heapq.heappop(self._timers)[2]
+            if timer.callback:
+                if timer.interval is not None:
+                    self._schedule(timer, now + timer.interval)
                 timer.callback()
+
+    def _schedule(self, timer: Timer, due: float) -> Timer:
+        if len(self._timers) >= self._prune_at:  # Most are cancelled long before they are due.
+            self._timers = [entry for entry in self._timers if entry[2].callback]
+            heapq.heapify(self._timers)
+            self._prune_at = 2 * len(self._timers) + _FEWEST_TIMERS_TO_PRUNE
+        heapq.heappush(self._timers, (due, next(self._timer_order), timer))
+        return timer
 
 
 class ZmqPort:
@@ -100,3 +138,71 @@ class ZmqPort:
                 return
             self._receive(frames)
         self._loop.soon(self._drain)
+
+
+class Future(Generic[T]):
+    """The first result or error counts, and later ones are ignored."""
+
+    def __init__(self) -> None:
+        self.done = False
+        self._result: T
+        self._error: Exception | None = None
+        self._callbacks: list[Callable[[], object]] = []
+
+    def set_result(self, result: T) -> None:
+        if not self.done:
+            self._result = result
+            self._settle()
+
+    def set_error(self, error: Exception) -> None:
+        if not self.done:
+            self._error = error
+            self._settle()
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        if self.done:
+            callback()
+        else:
+            self._callbacks.append(callback)
+
+    def __await__(self) -> Generator["Future[T]", None, T]:
+        if not self.done:
+            yield self
+        if self._error:
+            raise self._error
+        return self._result
+
+    def _settle(self) -> None:
+        self.done = True
+        callbacks, self._callbacks = self._callbacks, []
+        for callback in callbacks:
+            callback()
+
+
+def spawn(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    """It runs up to its first wait before this returns. Its error goes to whoever awaits it."""
+    task: Future[T] = Future()
+
+    def step() -> None:
+        try:
+            awaited: Future[Any] = coroutine.send(None)
+        except StopIteration as end:
+            task.set_result(end.value)
+        except Exception as error:
+            task.set_error(error)
+        else:
+            awaited.when_done(step)
+
+    step()
+    return task
+
+
+async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T | Error]:
+    """Run them side by side. Each gives its result, or the `Error` that it raised."""
+    results: list[T | Error] = []
+    for task in [spawn(coroutine) for coroutine in coroutines]:
+        try:
+            results.append(await task)
+        except Error as error:
+            results.append(error)
+    return results

@@ -8,13 +8,12 @@ import zmq
 
 from mq.auth.authorizer import Authorizer
 from mq.kafka.coordinator_client import MAX_PENDING_BYTES, MAX_PENDING_REQUESTS, CoordinatorClient
-from mq.kafka.tasks import gather, spawn
-from mq.kafka.timers import Timers
 from mq.protocol import wire
 from mq.protocol.control import AlterTopic, DeleteTopic, Done
 from mq.protocol.errors import NotCoordinator, TimedOut
 from mq.protocol.metadata import MetadataDelta, Node
 from mq.protocol.view import View
+from mq.transport.loop import gather, spawn
 from mq.transport.sockets import Context
 from tests.kafka.rig import Rig
 
@@ -23,7 +22,7 @@ class Stage:
     """The listener of node 1, with node 2 as the coordinator."""
 
     def __init__(self, rig, context):
-        self.rig, self.view, self.timers = rig, View(), Timers()
+        self.rig, self.view = rig, View()
         self.connection = SimpleNamespace(client=b"client", closed=False)
         self.routers = {number: context.socket(zmq.ROUTER) for number in (2, 3)}
         self.nodes = []
@@ -31,8 +30,7 @@ class Stage:
             address = f"127.0.0.1:{router.bind_to_random_port('tcp://127.0.0.1')}"
             self.nodes.append(Node(number, 1, True, address, "", ()))
         guard = Authorizer(self.view, secured=False)
-        self.coordinators = CoordinatorClient(rig.loop, self.timers, 1, guard, None)
-        rig.loop.every(0.005, self.timers.run_due)
+        self.coordinators = CoordinatorClient(rig.loop, 1, guard, None)
         self.elect(2)
 
     def elect(self, node_id):

@@ -11,11 +11,11 @@ from kio.schema.errors import ErrorCode
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
 from mq.kafka.error_codes import code_of
-from mq.kafka.tasks import gather
 from mq.protocol import errors
 from mq.protocol.control import Done, Request
 from mq.protocol.errors import Error, InvalidRequest, TimedOut
 from mq.protocol.metadata import Topic
+from mq.transport.loop import gather
 
 Entry = TypeVar("Entry")
 
@@ -100,5 +100,5 @@ class TopicChanges:
                 problem = str(error)
             else:
                 return
-            await broker.timers.sleep(RETRY_SECONDS)
+            await broker.loop.sleep(RETRY_SECONDS)
         raise TimedOut(f"{problem} The change may still be made: check before you repeat it.")

@@ -20,11 +20,11 @@ from mq.kafka.call import ApiCall
 from mq.kafka.control import control
 from mq.kafka.encoding import array
 from mq.kafka.error_codes import NO_THROTTLE
-from mq.kafka.tasks import Future, gather, spawn
 from mq.protocol.control import DeleteRecords
 from mq.protocol.errors import Error, InvalidConfig, NotLeader, OffsetOutOfRange, TimedOut
 from mq.protocol.limits import MAX_REQUEST_ENTRIES
 from mq.protocol.metadata import PartitionId
+from mq.transport.loop import Future, gather, spawn
 
 _HIGH_WATERMARK = -1
 _NO_OFFSET = -1
@@ -74,10 +74,10 @@ async def _delete(
                 if not _may_pass(outcome):
                     del wanted[place]
             if wanted:
-                await broker.timers.sleep(RETRY_SECONDS)
+                await broker.loop.sleep(RETRY_SECONDS)
 
     ended: Future[None] = Future()
-    timer = broker.timers.after(deadline - time.monotonic(), lambda: ended.set_result(None))
+    timer = broker.loop.after(deadline - time.monotonic(), lambda: ended.set_result(None))
     asking = spawn(gather(ask(shard, wanted) for shard, wanted in by_shard.items()))
     asking.when_done(lambda: ended.set_result(None))
     await ended

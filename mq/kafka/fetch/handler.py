@@ -19,13 +19,12 @@ from mq.kafka.fetch.leading import find_local_leader
 from mq.kafka.fetch.loans import FileReceiver, OpenFiles
 from mq.kafka.fetch.session import KafkaFetchSession, ShardSession
 from mq.kafka.pacing import Pacer, at_once
-from mq.kafka.tasks import spawn
-from mq.kafka.timers import Timer
 from mq.protocol import sendfile
 from mq.protocol.errors import Busy, Error
 from mq.protocol.limits import MAX_FETCH_BYTES
 from mq.protocol.sendfile import CloseSession, EndWait
 from mq.protocol.wire import Kind
+from mq.transport.loop import Timer, spawn
 
 _GATHER_SECONDS = 5.0
 """How long a fetch that has borrowed files goes on waiting for its `min_bytes`."""
@@ -99,7 +98,7 @@ class _PendingFetch:
             self._respond()
         elif not self._is_ending:
             # A shard looks at its clock only a few times a second.
-            self._timer = self._broker.timers.after(self._request.max_wait_ms / 1000, self._end)
+            self._timer = self._broker.loop.after(self._request.max_wait_ms / 1000, self._end)
 
     def _poll(self, shard: int) -> None:
         now, request = time.monotonic(), self._request

@@ -115,7 +115,7 @@ class OffsetHandler:
             fetched = await self._broker.coordinators.ask(call.connection, asked)
             if not fetched.unstable or call.version >= _FIRST_FETCH_KNOWING_UNSTABLE:
                 return fetched
-            await self._broker.timers.sleep(pause_seconds)
+            await self._broker.loop.sleep(pause_seconds)
         raise Busy("The offsets wait for the outcome of a transaction.")
 
 

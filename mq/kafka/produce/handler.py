@@ -19,12 +19,12 @@ from mq.kafka.produce.codec import PartitionResult, ProduceRequest
 from mq.kafka.produce.codes import produce_code_of
 from mq.kafka.produce.shard_queue import QueuedBatch, ShardQueue
 from mq.kafka.produce.unknown_producers import UnknownProducers
-from mq.kafka.tasks import spawn
 from mq.protocol.errors import CorruptRecord, Error, InvalidRequest, MessageTooLarge, Unavailable
 from mq.protocol.limits import MAX_BATCH_BYTES
 from mq.protocol.metadata import PartitionId
 from mq.protocol.produce import ProduceResult
 from mq.records import BatchHeader, read_header, scan, stamp
+from mq.transport.loop import spawn
 
 _KEY = 0
 _VERSIONS = range(9)
@@ -258,7 +258,7 @@ class ProduceHandler:
     def _plan_sweep(self) -> None:
         if self._deadlines and not self._will_sweep:
             self._will_sweep = True
-            self._broker.timers.after(_SWEEP_SECONDS, self._sweep)
+            self._broker.loop.after(_SWEEP_SECONDS, self._sweep)
 
     def _sweep(self) -> None:
         now, self._will_sweep = time.monotonic(), False

@@ -16,7 +16,6 @@ from mq.kafka.call import ApiCall
 from mq.kafka.connections.connection import Connection
 from mq.kafka.produce.codes import produce_code_of
 from mq.kafka.produce.unknown_producers import UnknownProducers
-from mq.kafka.tasks import gather, spawn
 from mq.kafka.transactions import add_partition_again
 from mq.protocol import produce
 from mq.protocol.errors import Error, NotEnrolled, NotLeader, OutOfSequence, Unavailable
@@ -25,6 +24,7 @@ from mq.protocol.metadata import PartitionId
 from mq.protocol.produce import NO_START, ProduceResult
 from mq.protocol.wire import Buffer, Kind
 from mq.records import BatchHeader
+from mq.transport.loop import gather, spawn
 
 PATIENCE_SECONDS = 30.0
 """How long a batch is offered to a shard that has no room for it, or is not yet ready to lead."""
@@ -150,7 +150,7 @@ class ShardQueue:
         if unenrolled := [e for e, error in waiting.values() if isinstance(error, NotEnrolled)]:
             spawn(self._enrol(unenrolled))
         elif len(again) == len(entries):
-            self._broker.timers.after(_PAUSE_SECONDS, self._send)
+            self._broker.loop.after(_PAUSE_SECONDS, self._send)
         else:
             self._send()
 
@@ -169,7 +169,7 @@ class ShardQueue:
         results = await gather([self._enrol_one(entry) for entry in entries])
         outcomes = zip(entries, results, strict=True)
         self._fail_queued({e.partition: error for e, error in outcomes if isinstance(error, Error)})
-        self._broker.timers.after(_PAUSE_SECONDS, self._send)
+        self._broker.loop.after(_PAUSE_SECONDS, self._send)
 
     async def _enrol_one(self, entry: QueuedBatch) -> None:
         producer = entry.transactional_id, entry.header.producer_id, entry.header.producer_epoch

@@ -30,7 +30,7 @@ def create(rig, lost_answers):
     broker = SimpleNamespace(
         rights=lambda call: Authorizer(rig.view, secured=False).rights_of(b""),
         coordinators=SimpleNamespace(ask_active=ask_active),
-        timers=SimpleNamespace(sleep=sleep),
+        loop=SimpleNamespace(sleep=sleep),
     )
     replies = []
     body = memoryview(encode(CreateTopicsRequest(topics=(new("orders"),), timeout=TIMEOUT)))

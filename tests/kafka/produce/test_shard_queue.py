@@ -42,7 +42,7 @@ class Node:
     def __init__(self):
         self.refusals = Counter()
         self.spec = SimpleNamespace(rings=[None])
-        self.loop = self.timers = self.shards = self.coordinators = self
+        self.loop = self.shards = self.coordinators = self
         self.connection = Connection()
         self.leads = self.is_enrolled = self.has_coordinator = True
         self.is_busy = False
