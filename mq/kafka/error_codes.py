@@ -1,4 +1,8 @@
-"""Kafka's error code for each of mq's errors."""
+"""Kafka's error code for each of mq's errors.
+
+`code_of` is the general mapping. Clients retry or give up on different codes in different APIs, so
+each family of APIs has a function that departs from it.
+"""
 
 from datetime import timedelta
 
@@ -44,6 +48,24 @@ _CODES: dict[type, ErrorCode] = {
     errors.NotEnrolled: ErrorCode.invalid_txn_state,
     errors.TransactionAborted: ErrorCode.invalid_txn_state,
 }
+_MEMBER_CODES: dict[type[Error], ErrorCode] = {
+    errors.StaleGeneration: ErrorCode.illegal_generation,
+    errors.Rebalancing: ErrorCode.rebalance_in_progress,
+    errors.ProtocolMismatch: ErrorCode.inconsistent_group_protocol,
+    errors.Fenced: ErrorCode.fenced_instance_id,
+}
+_TRANSACTION_CODES: dict[type[Error], ErrorCode] = {
+    errors.Busy: ErrorCode.concurrent_transactions,
+    errors.TransactionAborted: ErrorCode.invalid_producer_id_mapping,
+    errors.StaleGeneration: ErrorCode.illegal_generation,
+    errors.InstanceFenced: ErrorCode.fenced_instance_id,
+}
+_ADMIN_CODES: dict[type[Error], ErrorCode] = {
+    errors.InvalidTopic: ErrorCode.invalid_topic_exception,
+    errors.InvalidPartitionCount: ErrorCode.invalid_partitions,
+    errors.InvalidReplicaCount: ErrorCode.invalid_replication_factor,
+    errors.InvalidPlacement: ErrorCode.invalid_replica_assignment,
+}
 
 
 def code_of(error: Error, denied: ErrorCode = ErrorCode.topic_authorization_failed) -> ErrorCode:
@@ -68,3 +90,59 @@ def coordinator_code_of(
     if error.retriable or isinstance(error, errors.DiskFull | errors.StorageFailed):
         return ErrorCode.coordinator_not_available
     return code_of(error, denied)
+
+
+def member_code_of(error: Error) -> ErrorCode:
+    """Only NOT_COORDINATOR makes every client retry each of a member's requests."""
+    if error.retriable:
+        return ErrorCode.not_coordinator
+    return _MEMBER_CODES.get(type(error)) or code_of(error, ErrorCode.group_authorization_failed)
+
+
+def commit_code_of(error: Error) -> ErrorCode:
+    if isinstance(error, errors.Busy):
+        return ErrorCode.coordinator_load_in_progress
+    if isinstance(error, errors.MessageTooLarge | errors.InvalidConfig):
+        return ErrorCode.invalid_commit_offset_size
+    return member_code_of(error)
+
+
+def transaction_code_of(error: Error) -> ErrorCode:
+    denied = ErrorCode.transactional_id_authorization_failed
+    return _TRANSACTION_CODES.get(type(error)) or coordinator_code_of(error, denied)
+
+
+def txn_commit_code_of(error: Error) -> ErrorCode:
+    """In Kafka the group's coordinator answers this request, so clients expect its codes."""
+    if isinstance(error, errors.Busy):
+        return ErrorCode.coordinator_load_in_progress
+    if isinstance(error, errors.MessageTooLarge | errors.InvalidConfig):
+        return ErrorCode.invalid_commit_offset_size
+    return transaction_code_of(error)
+
+
+def admin_code_of(error: Error) -> ErrorCode:
+    return _ADMIN_CODES.get(type(error)) or code_of(error)
+
+
+def produce_code_of(error: Error) -> ErrorCode:
+    """The code that makes a Kafka producer do the right thing about a batch."""
+    match error:
+        case errors.NotEnoughReplicas():
+            return code_of(error)
+        case Error(maybe_written=True):
+            # Clients take any other code for proof that the batch is not in the log.
+            return ErrorCode.request_timed_out
+        case errors.NotLeader():
+            return code_of(error)
+        case errors.UnknownProducer() | errors.Unconfirmed() | errors.Unavailable():
+            # To every client this means: not written, so send the same batch again. Several stop
+            # for good at UNKNOWN_PRODUCER_ID, which Kafka no longer sends either.
+            return ErrorCode.not_enough_replicas
+        case errors.NotEnrolled():
+            return ErrorCode.not_enough_replicas  # Only the coordinator's refusal is final.
+        case errors.CorruptRecord():
+            return ErrorCode.invalid_record  # CORRUPT_MESSAGE would be retried.
+        case errors.InvalidRequest():
+            return ErrorCode.invalid_txn_state  # A plain batch amid its producer's transaction.
+    return code_of(error)

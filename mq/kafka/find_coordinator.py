@@ -1,16 +1,12 @@
 """FindCoordinator: every group and every transactional id has the active coordinator's node."""
 
-from functools import partial
-
 from kio.schema.errors import ErrorCode
 from kio.schema.find_coordinator.v2 import FindCoordinatorRequest, FindCoordinatorResponse
 from kio.schema.types import BrokerId
 from kio.static.primitive import i32
 
-from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.control import control
 from mq.kafka.error_codes import NO_THROTTLE, coordinator_code_of
 from mq.protocol.errors import Error, InvalidRequest, Unavailable
 from mq.transport.address import Address
@@ -18,11 +14,7 @@ from mq.transport.address import Address
 _GROUP, _TRANSACTION = 0, 1
 
 
-def api(broker: Broker) -> Api:
-    return control(FindCoordinatorRequest, FindCoordinatorResponse, partial(_find, broker), _refuse)
-
-
-async def _find(
+async def find(
     broker: Broker, call: ApiCall, request: FindCoordinatorRequest
 ) -> FindCoordinatorResponse:
     if request.key_type not in (_GROUP, _TRANSACTION):
@@ -37,7 +29,7 @@ async def _find(
     return _response(ErrorCode.none, None, node.id, Address.parse(node.kafka_address))
 
 
-def _refuse(request: FindCoordinatorRequest, error: Error) -> FindCoordinatorResponse:
+def refuse(request: FindCoordinatorRequest, error: Error) -> FindCoordinatorResponse:
     denied = ErrorCode.transactional_id_authorization_failed
     if request.key_type == _GROUP:
         denied = ErrorCode.group_authorization_failed

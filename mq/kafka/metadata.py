@@ -13,11 +13,9 @@ from kio.schema.errors import ErrorCode
 from kio.schema.metadata.v8 import MetadataRequest
 
 from mq.auth.authorizer import Rights
-from mq.kafka.api import Api
 from mq.kafka.authorized_operations import NOT_ASKED, authorized_operations
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.control import row
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.metadata import MetadataDelta, Node, Partition, Topic, is_internal
 from mq.protocol.settings import check_topic_name
@@ -59,9 +57,6 @@ class MetadataHandler:
 
         broker.on_change(self._follow)
 
-    def api(self) -> Api:
-        return row(MetadataRequest, self._respond)
-
     def _follow(self, change: MetadataDelta) -> None:
         if self._coordinator != self._view.coordinator:
             self._listed_until[self._coordinator] = time.monotonic() + _FAREWELL_SECONDS
@@ -85,7 +80,7 @@ class MetadataHandler:
             )
         self._without_listener = without
 
-    async def _respond(self, call: ApiCall, request: MetadataRequest) -> None:
+    async def serve(self, call: ApiCall, request: MetadataRequest) -> None:
         version = call.version
         await self._prepare(self._names(call, request), version)
         rights, names = self._broker.rights(call), self._names(call, request)

@@ -1,7 +1,9 @@
-"""Serves a request with many entries a little at a time, so that others are served in between.
+"""Shares the listener's one thread, so that expensive requests delay the others only a little.
 
-Whatever works through a request's entries counts a step for each. Most requests have too few ever
-to pause. The view may change in a pause, so a step does not rely on what an earlier one saw there.
+`TimeSlicer` bounds the time for which one turn of the loop begins requests. A `Pacer` serves one
+request with many entries a little at a time: whatever works through the entries counts a step for
+each, and most requests have too few ever to pause. The view may change in a pause, so a step does
+not rely on what an earlier one saw there.
 """
 
 import heapq
@@ -10,7 +12,7 @@ from collections.abc import AsyncIterator, Generator, Iterable
 from itertools import count
 from typing import TYPE_CHECKING, TypeVar
 
-from mq.transport.loop import Future, Loop
+from mq.transport.loop import Callback, Future, Loop
 
 if TYPE_CHECKING:
     from mq.kafka.connections.connection import Connection
@@ -19,12 +21,52 @@ T = TypeVar("T")
 Steps = Generator[None, None, T]
 """Work that yields once for each entry, and returns its result."""
 
+_SLICE_SECONDS = 0.05
 _STEPS_PER_PAUSE = 256
-_TURN_SECONDS = 0.005
+_RESUME_SECONDS = 0.005
 
 _SHARED_PAUSES = 32
-"""So far, the request that has had the least goes first. Larger ones finish one after another,
-since each holds all its entries in memory until it does."""
+"""Up to this many pauses, the request that has paused least goes first. Larger ones finish one
+after another, since each holds all its entries in memory until it does."""
+
+
+class TimeSlicer:
+    """A turn that ran every ready connection could last so long that the supervisor took the
+    process for hung. So once a turn's time is up, connections queue and are served in order."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._turn = loop.turns
+        self._ends_at = 0.0
+        self._queue: dict[Callback, None] = {}
+        self._called: Callback | None = None
+
+    def admit(self, proceed: Callback) -> bool:
+        """Whether a request may begin now. If not, `proceed` is called when one may."""
+        if proceed == self._called:
+            self._called = None
+            return True
+        if not self._queue and self._has_time():
+            return True
+        self._queue[proceed] = None
+        self._loop.soon(self._serve_queue)
+        return False
+
+    def _has_time(self) -> bool:
+        now = time.monotonic()
+        if self._turn != self._loop.turns:
+            self._turn, self._ends_at = self._loop.turns, now + _SLICE_SECONDS
+        return now < self._ends_at
+
+    def _serve_queue(self) -> None:
+        for proceed in list(self._queue):
+            if not self._has_time():
+                self._loop.soon(self._serve_queue)
+                break
+            del self._queue[proceed]
+            self._called = proceed
+            proceed()
+        self._called = None
 
 
 class PausedRequests:
@@ -35,14 +77,16 @@ class PausedRequests:
         self._loop = loop
         self._waiting: list[tuple[int, int, int, Future[None]]] = []
 
-    def add(self, pauses: int, place: int) -> Future[None]:
+    def add(self, pauses: int, arrival: int) -> Future[None]:
         over: Future[None] = Future()
-        heapq.heappush(self._waiting, (min(pauses, _SHARED_PAUSES), place, next(self.order), over))
+        heapq.heappush(
+            self._waiting, (min(pauses, _SHARED_PAUSES), arrival, next(self.order), over)
+        )
         self._loop.soon(self._resume)
         return over
 
     def _resume(self) -> None:
-        ends_at = time.monotonic() + _TURN_SECONDS
+        ends_at = time.monotonic() + _RESUME_SECONDS
         while self._waiting:
             heapq.heappop(self._waiting)[-1].set_result(None)
             if time.monotonic() >= ends_at:
@@ -58,14 +102,14 @@ class Pacer:
         self._outlives_connection = outlives_connection
         self._steps = 0
         self._pauses = 0
-        self._place = 0
+        self._arrival = 0
 
     async def pause(self) -> None:
         pauses = self._connection.pauses
         if not self._pauses:
-            self._place = next(pauses.order)
+            self._arrival = next(pauses.order)
         self._steps, self._pauses = 0, self._pauses + 1
-        await pauses.add(self._pauses, self._place)
+        await pauses.add(self._pauses, self._arrival)
         if self._connection.closed and not self._outlives_connection:
             raise ConnectionAbortedError
 

@@ -2,13 +2,12 @@
 
 import socket
 
-from mq.kafka import apis
+from mq.kafka.apis import ApiTable, table
 from mq.kafka.broker import Broker
 from mq.kafka.connections.listener import KafkaListener
 from mq.kafka.connections.stream import PlainStream
 from mq.kafka.connections.tls import TlsAcceptor
 from mq.kafka.limits import Limits
-from mq.kafka.versions import ApiTable
 from mq.process.child import SupervisorLink
 from mq.process.supervision import STATUS_INTERVAL, KafkaReport, KafkaSpec, Update
 from mq.protocol.stats import KafkaCounts
@@ -24,7 +23,7 @@ class KafkaProcess:
         self._listener = KafkaListener(
             loop,
             socket.socket(fileno=spec.listener_fd),
-            ApiTable(apis.table(broker)).find,
+            ApiTable(table(broker)).find,
             TlsAcceptor(loop, spec.tls, broker.guard, limits).open if spec.tls else PlainStream,
             limits,
         )

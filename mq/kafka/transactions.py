@@ -1,9 +1,9 @@
-"""A transactional producer's requests, and its enrolment with a leader that has forgotten it."""
+"""InitProducerId and the transaction APIs. The coordinator runs the transactions."""
 
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
+from random import SystemRandom
 from typing import TypeVar
 
 from kio.schema.add_offsets_to_txn.v1 import AddOffsetsToTxnRequest, AddOffsetsToTxnResponse
@@ -27,16 +27,19 @@ from kio.schema.types import ProducerId
 from kio.static.primitive import i16
 from msgspec.structs import replace
 
-from mq.kafka.api import Api
-from mq.kafka.broker import Broker
+from mq.kafka.broker import Broker, NamedPartition
 from mq.kafka.call import ApiCall
 from mq.kafka.connections.connection import Connection
-from mq.kafka.control import control
 from mq.kafka.encoding import array
-from mq.kafka.error_codes import NO_THROTTLE, KafkaError, coordinator_code_of
-from mq.kafka.groups.offsets import offsets_to_commit
-from mq.kafka.groups.terms import check_group, sender_of
-from mq.kafka.places import NamedPartition, resolve_partitions
+from mq.kafka.error_codes import (
+    NO_THROTTLE,
+    KafkaError,
+    coordinator_code_of,
+    transaction_code_of,
+    txn_commit_code_of,
+)
+from mq.kafka.groups.members import check_group, sender_of
+from mq.kafka.groups.offsets import offsets_to_commit, partition_codes
 from mq.protocol import errors
 from mq.protocol.classic_transactions import (
     AddGroupToTransaction,
@@ -51,6 +54,7 @@ from mq.protocol.control import Request
 from mq.protocol.errors import Busy, Error, InvalidConfig, NotCoordinator, Unauthorized
 from mq.protocol.groups import check_name
 from mq.protocol.metadata import PartitionId
+from mq.protocol.principals import draw_producer_id
 from mq.protocol.transactions import TRANSACTION_TIMEOUT_MS, TransactionTicket
 
 Reply = TypeVar("Reply")
@@ -62,63 +66,28 @@ _HOLD_SECONDS = 2.0
 _PAUSE_SECONDS = (0.005, 0.1)
 """The first, which doubles, and the longest."""
 
-_REENROL_SECONDS = 5.0
+_ADD_AGAIN_SECONDS = 5.0
 _FIRST_INIT_KNOWING_FENCED = 4
 
-_CODES: dict[type[Error], ErrorCode] = {
-    errors.Busy: ErrorCode.concurrent_transactions,
-    errors.TransactionAborted: ErrorCode.invalid_producer_id_mapping,
-    errors.StaleGeneration: ErrorCode.illegal_generation,
-    errors.InstanceFenced: ErrorCode.fenced_instance_id,
-}
 
-
-def apis(broker: Broker) -> tuple[Api, ...]:
-    return (
-        control(
-            AddPartitionsToTxnRequest,
-            AddPartitionsToTxnResponse,
-            partial(_add_partitions, broker),
-            lambda request, error: _added(request, lambda _: _code_of(error)),
-        ),
-        control(
-            AddOffsetsToTxnRequest,
-            AddOffsetsToTxnResponse,
-            partial(_add_group, broker),
-            lambda _, error: _group_added(_code_of(error)),
-        ),
-        control(
-            TxnOffsetCommitRequest,
-            TxnOffsetCommitResponse,
-            partial(_stage, broker),
-            lambda request, error: _staged(request, lambda _: _staging_code_of(error)),
-        ),
-        control(
-            EndTxnRequest,
-            EndTxnResponse,
-            partial(_end, broker),
-            lambda _, error: _ended(_code_of(error)),
-        ),
-    )
-
-
-async def init_transactional(
+async def init_producer_id(
     broker: Broker, call: ApiCall, request: InitProducerIdRequest
 ) -> InitProducerIdResponse:
+    """Without a transactional id it is a random number, which any node can draw. Such a producer
+    gets a new id when it asks for its next epoch, as in Kafka (KIP-360)."""
+    if request.transactional_id is None:
+        rights = broker.rights(call)
+        if rights.limited:
+            rights.require_some_topic("write")
+        id_space = rights.principal.id_space if broker.guard.secured else None
+        return _initialized(ErrorCode.none, draw_producer_id(id_space, SystemRandom()), 0)
     try:
-        ticket = await _init(broker, call, request)
+        ticket = await _init_transactional(broker, call, request)
     except Error as error:
-        code, producer_id, epoch = _code_of(error), -1, -1
         if isinstance(error, errors.Fenced) and call.version >= _FIRST_INIT_KNOWING_FENCED:
-            code = ErrorCode.producer_fenced
-    else:
-        code, producer_id, epoch = ErrorCode.none, ticket.producer_id, ticket.epoch
-    return InitProducerIdResponse(
-        throttle_time=NO_THROTTLE,
-        error_code=code,
-        producer_id=ProducerId(producer_id),
-        producer_epoch=i16(epoch),
-    )
+            return _initialized(ErrorCode.producer_fenced)
+        return _initialized(transaction_code_of(error))
+    return _initialized(ErrorCode.none, ticket.producer_id, ticket.epoch)
 
 
 async def add_partition_again(
@@ -129,21 +98,24 @@ async def add_partition_again(
     epoch: int,
     partition: PartitionId,
 ) -> None:
-    """After `NotEnrolled`, since Kafka's clients enrol only once. Then send the batch again."""
+    """For a leader that does not know that its partition is in the transaction (`NotEnrolled`).
+    Kafka's clients add a partition only once. The caller then sends the batch again."""
     if transactional_id is None:
         raise KafkaError(ErrorCode.invalid_txn_state, "The request names no transactional id.")
     request = AddPartitionsAgain(
         transactional_id, ProducerIdAndEpoch(producer_id, epoch), (partition,)
     )
     try:
-        await broker.coordinators.ask_active(connection, request, _REENROL_SECONDS)
+        await broker.coordinators.ask_active(connection, request, _ADD_AGAIN_SECONDS)
     except Error as error:
         # The coordinator's own codes would end a produce request for good.
-        code = ErrorCode.not_enough_replicas if error.retriable else _code_of(error)
+        code = ErrorCode.not_enough_replicas if error.retriable else transaction_code_of(error)
         raise KafkaError(code, str(error)) from None
 
 
-async def _init(broker: Broker, call: ApiCall, request: InitProducerIdRequest) -> TransactionTicket:
+async def _init_transactional(
+    broker: Broker, call: ApiCall, request: InitProducerIdRequest
+) -> TransactionTicket:
     name = _allowed(broker, call, request.transactional_id or "")
     timeout_ms = request.transaction_timeout // timedelta(milliseconds=1)
     if not TRANSACTION_TIMEOUT_MS[0] <= timeout_ms <= TRANSACTION_TIMEOUT_MS[1]:
@@ -158,13 +130,13 @@ async def _init(broker: Broker, call: ApiCall, request: InitProducerIdRequest) -
     return ended.next
 
 
-async def _add_partitions(
+async def add_partitions(
     broker: Broker, call: ApiCall, request: AddPartitionsToTxnRequest
 ) -> AddPartitionsToTxnResponse:
     """All of them are added, or none."""
     name = _allowed(broker, call, request.v3_and_below_transactional_id)
     named = ((topic.name, topic.partitions) for topic in request.v3_and_below_topics)
-    partitions, codes = await resolve_partitions(broker, call, "write", named)
+    partitions, codes = await broker.resolve_partitions(call, "write", named)
     if codes:
         return _added(request, lambda place: codes.get(place, ErrorCode.operation_not_attempted))
     if partitions:
@@ -176,15 +148,15 @@ async def _add_partitions(
     return _added(request, lambda _: ErrorCode.none)
 
 
-async def _add_group(
+async def add_offsets(
     broker: Broker, call: ApiCall, request: AddOffsetsToTxnRequest
 ) -> AddOffsetsToTxnResponse:
     name = _allowed(broker, call, request.transactional_id, request.group_id)
     await _ask(broker, call, AddGroupToTransaction(name, _identity(request), request.group_id))
-    return _group_added(ErrorCode.none)
+    return AddOffsetsToTxnResponse(throttle_time=NO_THROTTLE, error_code=ErrorCode.none)
 
 
-async def _stage(
+async def commit_offsets(
     broker: Broker, call: ApiCall, request: TxnOffsetCommitRequest
 ) -> TxnOffsetCommitResponse:
     name = _allowed(broker, call, request.transactional_id, request.group_id)
@@ -197,15 +169,38 @@ async def _stage(
     return _staged(request, lambda place: codes.get(place, ErrorCode.none))
 
 
-async def _end(broker: Broker, call: ApiCall, request: EndTxnRequest) -> EndTxnResponse:
+async def end(broker: Broker, call: ApiCall, request: EndTxnRequest) -> EndTxnResponse:
     name = _allowed(broker, call, request.transactional_id)
     ended = await _ask(broker, call, EndClassic(name, _identity(request), request.committed))
     as_asked = (ended.outcome == "committed") == request.committed
-    return _ended(ErrorCode.none if as_asked else ErrorCode.invalid_txn_state)
+    code = ErrorCode.none if as_asked else ErrorCode.invalid_txn_state
+    return EndTxnResponse(throttle_time=NO_THROTTLE, error_code=code)
+
+
+def refuse_init(request: InitProducerIdRequest, error: Error) -> InitProducerIdResponse:
+    return _initialized(coordinator_code_of(error, ErrorCode.cluster_authorization_failed))
+
+
+def refuse_partitions(
+    request: AddPartitionsToTxnRequest, error: Error
+) -> AddPartitionsToTxnResponse:
+    return _added(request, lambda _: transaction_code_of(error))
+
+
+def refuse_offsets(request: AddOffsetsToTxnRequest, error: Error) -> AddOffsetsToTxnResponse:
+    return AddOffsetsToTxnResponse(throttle_time=NO_THROTTLE, error_code=transaction_code_of(error))
+
+
+def refuse_commit(request: TxnOffsetCommitRequest, error: Error) -> TxnOffsetCommitResponse:
+    return _staged(request, lambda _: txn_commit_code_of(error))
+
+
+def refuse_end(request: EndTxnRequest, error: Error) -> EndTxnResponse:
+    return EndTxnResponse(throttle_time=NO_THROTTLE, error_code=transaction_code_of(error))
 
 
 async def _ask(broker: Broker, call: ApiCall, request: Request[Reply]) -> Reply:
-    """It is never repeated once its client has gone, and so may be in its next transaction."""
+    """Not repeated once the connection is closed: its client may be in its next transaction."""
     deadline, pause_seconds = time.monotonic() + _HOLD_SECONDS, _PAUSE_SECONDS[0]
     request = replace(request, connected_at=call.connection.accepted_at)
     while True:
@@ -249,18 +244,13 @@ def _identity(
     return ProducerIdAndEpoch(request.producer_id, request.producer_epoch)
 
 
-def _code_of(error: Error) -> ErrorCode:
-    denied = ErrorCode.transactional_id_authorization_failed
-    return _CODES.get(type(error)) or coordinator_code_of(error, denied)
-
-
-def _staging_code_of(error: Error) -> ErrorCode:
-    """In Kafka the group's coordinator answers this request, so clients expect its codes."""
-    if isinstance(error, Busy):
-        return ErrorCode.coordinator_load_in_progress
-    if isinstance(error, errors.MessageTooLarge | InvalidConfig):
-        return ErrorCode.invalid_commit_offset_size
-    return _code_of(error)
+def _initialized(code: ErrorCode, producer_id: int = -1, epoch: int = -1) -> InitProducerIdResponse:
+    return InitProducerIdResponse(
+        throttle_time=NO_THROTTLE,
+        error_code=code,
+        producer_id=ProducerId(producer_id),
+        producer_epoch=i16(epoch),
+    )
 
 
 def _added(request: AddPartitionsToTxnRequest, code: _CodeAt) -> AddPartitionsToTxnResponse:
@@ -281,26 +271,8 @@ def _added(request: AddPartitionsToTxnRequest, code: _CodeAt) -> AddPartitionsTo
     )
 
 
-def _group_added(code: ErrorCode) -> AddOffsetsToTxnResponse:
-    return AddOffsetsToTxnResponse(throttle_time=NO_THROTTLE, error_code=code)
-
-
 def _staged(request: TxnOffsetCommitRequest, code: _CodeAt) -> TxnOffsetCommitResponse:
-    topics = array(
-        lambda topic: TxnOffsetCommitResponseTopic(
-            name=topic.name,
-            partitions=array(
-                lambda each: TxnOffsetCommitResponsePartition(
-                    partition_index=each.partition_index,
-                    error_code=code((topic.name, each.partition_index)),
-                ),
-                topic.partitions,
-            ),
-        ),
-        request.topics,
+    topics = partition_codes(
+        TxnOffsetCommitResponseTopic, TxnOffsetCommitResponsePartition, request.topics, code
     )
     return TxnOffsetCommitResponse(throttle_time=NO_THROTTLE, topics=topics)
-
-
-def _ended(code: ErrorCode) -> EndTxnResponse:
-    return EndTxnResponse(throttle_time=NO_THROTTLE, error_code=code)

@@ -1,13 +1,18 @@
 """ZeroMQ sockets with the options that mq relies on."""
 
+import ipaddress
+import math
 import socket
+import threading
+import time
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
 
 import zmq
 
 from mq.protocol.limits import MAX_BODY_BYTES
 from mq.transport.address import Address
-from mq.transport.ip_versions import needs_ipv6
 
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
@@ -24,6 +29,9 @@ may be given the right key later. So one that has been of no use for this long i
 _RECONNECT_MS = 50
 _RECONNECT_MAX_MS = 250
 _UNANSWERED_MS = 10_000
+
+_LOOKUP_FRESH_SECONDS = 1.0
+_FIRST_LOOKUP_SECONDS = 0.05
 
 
 def router(context: Context, *, send_queue: int, receive_queue: int) -> Socket:
@@ -92,3 +100,40 @@ def _socket(context: Context, kind: int, send_queue: int, receive_queue: int) ->
     made.tcp_keepalive_intvl = 2
     made.tcp_maxrt = _UNANSWERED_MS
     return made
+
+
+@dataclass
+class _HostLookup:
+    """A thread of its own looks it up, since a name server can take many seconds."""
+
+    host: str
+    is_ipv6_only: bool = False
+    stale_at: float = -math.inf
+    lookup: threading.Thread | None = None
+
+    def look_up(self) -> None:
+        with suppress(OSError, UnicodeError):
+            found = socket.getaddrinfo(self.host, None, type=socket.SOCK_STREAM)
+            self.is_ipv6_only = all(family == socket.AF_INET6 for family, *_ in found)
+        self.stale_at = time.monotonic() + _LOOKUP_FRESH_SECONDS
+
+
+_lookup_of = lru_cache(4096)(_HostLookup)
+
+
+def needs_ipv6(host: str) -> bool:
+    """ZeroMQ tries only one version of IP, and must be told which. The answer may lag behind the
+    name server's, so ask again while connecting fails.
+
+    A name with both kinds of address gets IPv4, as it does when a node listens on it.
+    """
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).version == 6
+    name = _lookup_of(host)
+    earlier = name.lookup
+    if time.monotonic() >= name.stale_at and not (earlier and earlier.is_alive()):
+        name.lookup = lookup = threading.Thread(target=name.look_up, name="mq-lookup", daemon=True)
+        with suppress(RuntimeError):  # The interpreter is exiting, or is out of threads.
+            lookup.start()
+            lookup.join(0 if earlier else _FIRST_LOOKUP_SECONDS)
+    return name.is_ipv6_only

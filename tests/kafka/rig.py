@@ -5,11 +5,10 @@ import struct
 import time
 from contextlib import ExitStack, suppress
 
-from mq.kafka.api import Api
+from mq.kafka.apis import Api, ApiTable
 from mq.kafka.connections.listener import KafkaListener
 from mq.kafka.connections.stream import PlainStream
 from mq.kafka.limits import MAX_REQUEST_BYTES, Limits
-from mq.kafka.versions import ApiTable
 from mq.transport.loop import Loop
 from tests.kafka.raw import PATIENCE_SECONDS, frame
 

@@ -10,8 +10,7 @@ from kio.schema.errors import ErrorCode
 
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.error_codes import code_of
-from mq.protocol import errors
+from mq.kafka.error_codes import admin_code_of
 from mq.protocol.control import Done, Request
 from mq.protocol.errors import Error, InvalidRequest, TimedOut
 from mq.protocol.metadata import Topic
@@ -28,13 +27,6 @@ _AT_ONCE = 32
 _STEPS_AT_ONCE = 4 * _AT_ONCE
 _MESSAGE_CHARACTERS = 1000
 
-_CODES: dict[type[Error], ErrorCode] = {
-    errors.InvalidTopic: ErrorCode.invalid_topic_exception,
-    errors.InvalidPartitionCount: ErrorCode.invalid_partitions,
-    errors.InvalidReplicaCount: ErrorCode.invalid_replication_factor,
-    errors.InvalidPlacement: ErrorCode.invalid_replica_assignment,
-}
-
 
 class ChangeResult(NamedTuple):
     code: ErrorCode = ErrorCode.none
@@ -44,7 +36,7 @@ class ChangeResult(NamedTuple):
     def of(cls, error: Error | None) -> "ChangeResult":
         if error is None:
             return cls()
-        return cls(_CODES.get(type(error)) or code_of(error), str(error)[:_MESSAGE_CHARACTERS])
+        return cls(admin_code_of(error), str(error)[:_MESSAGE_CHARACTERS])
 
 
 def deadline_of(timeout: timedelta | None) -> float:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
-from functools import partial
 from typing import Protocol, TypeVar
 
 from kio.schema.alter_configs.v1 import request as whole
@@ -22,10 +21,8 @@ from kio.static.primitive import i8
 from mq.kafka.admin import settings
 from mq.kafka.admin.changes import ChangeResult, TopicChanges
 from mq.kafka.admin.settings import ConfigEntry
-from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.control import control
 from mq.kafka.encoding import array
 from mq.kafka.error_codes import NO_THROTTLE, KafkaError
 from mq.protocol.control import AlterTopic
@@ -53,37 +50,11 @@ class _Resource(Protocol):
     def resource_name(self) -> str: ...
 
 
-def apis(broker: Broker) -> tuple[Api, ...]:
-    return (
-        control(
-            DescribeConfigsRequest,
-            DescribeConfigsResponse,
-            partial(_describe, broker),
-            lambda request, error: _described(_result(r, error) for r in request.resources),
-            first=1,
-        ),
-        control(
-            whole.AlterConfigsRequest,
-            whole_response.AlterConfigsResponse,
-            partial(_replace, broker),
-            lambda request, error: _replaced(
-                (r, ChangeResult.of(error)) for r in request.resources
-            ),
-        ),
-        control(
-            incremental.IncrementalAlterConfigsRequest,
-            incremental_response.IncrementalAlterConfigsResponse,
-            partial(_edit, broker),
-            lambda request, error: _edited((r, ChangeResult.of(error)) for r in request.resources),
-        ),
-    )
-
-
 def _subject(resource: _Resource) -> tuple[int, str]:
     return resource.resource_type, resource.resource_name
 
 
-async def _describe(
+async def describe(
     broker: Broker, call: ApiCall, request: DescribeConfigsRequest
 ) -> DescribeConfigsResponse:
     results = []
@@ -99,6 +70,10 @@ async def _describe(
             entries = tuple(_entry(each, request.include_synonyms) for each in listed)
             results.append(_result(resource, None, entries))
     return _described(results)
+
+
+def refuse_describe(request: DescribeConfigsRequest, error: Error) -> DescribeConfigsResponse:
+    return _described(_result(resource, error) for resource in request.resources)
 
 
 def _settings_of(broker: Broker, call: ApiCall, resource: _Resource) -> Iterator[ConfigEntry]:
@@ -160,7 +135,7 @@ def _topic_id(changes: TopicChanges, resource: _Resource) -> int:
     return changes.topic(resource.resource_name).id
 
 
-async def _replace(
+async def alter(
     broker: Broker, call: ApiCall, request: whole.AlterConfigsRequest
 ) -> whole_response.AlterConfigsResponse:
     changes = TopicChanges(broker, call)
@@ -174,6 +149,12 @@ async def _replace(
     return _replaced(await changes.each(request.resources, _subject, replace))
 
 
+def refuse_alter(
+    request: whole.AlterConfigsRequest, error: Error
+) -> whole_response.AlterConfigsResponse:
+    return _replaced((resource, ChangeResult.of(error)) for resource in request.resources)
+
+
 def _replaced(
     outcomes: Iterable[tuple[_Resource, ChangeResult]],
 ) -> whole_response.AlterConfigsResponse:
@@ -181,7 +162,7 @@ def _replaced(
     return whole_response.AlterConfigsResponse(throttle_time=NO_THROTTLE, responses=responses)
 
 
-async def _edit(
+async def alter_incrementally(
     broker: Broker, call: ApiCall, request: incremental.IncrementalAlterConfigsRequest
 ) -> incremental_response.IncrementalAlterConfigsResponse:
     changes = TopicChanges(broker, call)
@@ -217,6 +198,12 @@ def _policies_in(edit: incremental.AlterableConfig) -> str:
     if edit.name != "cleanup.policy":
         raise InvalidConfig(f"Only cleanup.policy is a list. Set {edit.name[:80]!r} instead.")
     return str(find_setting(edit.name).read(settings.require_value(edit)))
+
+
+def refuse_incremental(
+    request: incremental.IncrementalAlterConfigsRequest, error: Error
+) -> incremental_response.IncrementalAlterConfigsResponse:
+    return _edited((resource, ChangeResult.of(error)) for resource in request.resources)
 
 
 def _edited(

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from functools import partial
 
 from kio.schema.delete_records.v1.request import DeleteRecordsRequest
 from kio.schema.delete_records.v1.response import (
@@ -14,10 +13,8 @@ from kio.schema.errors import ErrorCode
 from kio.static.primitive import i32, i64
 
 from mq.kafka.admin.changes import RETRY_SECONDS, ChangeResult, deadline_of
-from mq.kafka.api import Api
-from mq.kafka.broker import Broker
+from mq.kafka.broker import Broker, NamedPartition
 from mq.kafka.call import ApiCall
-from mq.kafka.control import control
 from mq.kafka.encoding import array
 from mq.kafka.error_codes import NO_THROTTLE
 from mq.protocol.control import DeleteRecords
@@ -29,27 +26,15 @@ from mq.transport.loop import Future, gather, spawn
 _HIGH_WATERMARK = -1
 _NO_OFFSET = -1
 
-_Place = tuple[str, int]
-"""A topic's name and a partition's number."""
-
-_Wanted = dict[_Place, tuple[PartitionId, int | None]]
+_Wanted = dict[NamedPartition, tuple[PartitionId, int | None]]
 
 
-def api(broker: Broker) -> Api:
-    return control(
-        DeleteRecordsRequest,
-        DeleteRecordsResponse,
-        partial(_delete, broker),
-        lambda request, error: _response(request, {}, error),
-    )
-
-
-async def _delete(
+async def delete(
     broker: Broker, call: ApiCall, request: DeleteRecordsRequest
 ) -> DeleteRecordsResponse:
     rights, deadline = broker.rights(call), deadline_of(request.timeout)
     offsets = {(t.name, p.partition_index): p.offset for t in request.topics for p in t.partitions}
-    results: dict[_Place, int | Error] = {}
+    results: dict[NamedPartition, int | Error] = {}
     by_shard: dict[int, _Wanted] = {}
     async for place, offset in call.pace.over(offsets.items()):
         name, number = place
@@ -71,7 +56,7 @@ async def _delete(
             outcomes = await _ask_shard(broker, call, shard, [wanted[place] for place in places])
             for place, outcome in zip(places, outcomes, strict=True):
                 results[place] = outcome
-                if not _may_pass(outcome):
+                if not _is_transient(outcome):
                     del wanted[place]
             if wanted:
                 await broker.loop.sleep(RETRY_SECONDS)
@@ -87,6 +72,10 @@ async def _delete(
     )
 
 
+def refuse(request: DeleteRecordsRequest, error: Error) -> DeleteRecordsResponse:
+    return _response(request, {}, error)
+
+
 async def _ask_shard(
     broker: Broker, call: ApiCall, shard: int, below: list[tuple[PartitionId, int | None]]
 ) -> list[int | Error]:
@@ -97,13 +86,13 @@ async def _ask_shard(
     return [start if isinstance(start, int) else start.error() for start in starts]
 
 
-def _may_pass(outcome: int | Error) -> bool:
+def _is_transient(outcome: int | Error) -> bool:
     """Whether this same leader may succeed later."""
     return isinstance(outcome, Error) and outcome.retriable and not isinstance(outcome, NotLeader)
 
 
 def _response(
-    request: DeleteRecordsRequest, results: Mapping[_Place, int | Error], otherwise: Error
+    request: DeleteRecordsRequest, results: Mapping[NamedPartition, int | Error], otherwise: Error
 ) -> DeleteRecordsResponse:
     def result(name: str, number: i32) -> DeleteRecordsPartitionResult:
         start, code = _start_and_code(results.get((name, number), otherwise))

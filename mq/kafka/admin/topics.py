@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Sequence
-from functools import partial
 from operator import attrgetter
 
 from kio.schema.create_partitions.v1.request import CreatePartitionsRequest, CreatePartitionsTopic
@@ -18,14 +17,12 @@ from kio.schema.types import TopicName
 
 from mq.kafka.admin import settings
 from mq.kafka.admin.changes import ChangeResult, TopicChanges
-from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.control import control
 from mq.kafka.encoding import array
 from mq.kafka.error_codes import NO_THROTTLE
 from mq.protocol.control import AddPartitions, CreateTopic, DeleteTopic, Placement
-from mq.protocol.errors import InvalidPartitionCount, InvalidPlacement, InvalidRequest
+from mq.protocol.errors import Error, InvalidPartitionCount, InvalidPlacement, InvalidRequest
 
 _UNSAID = -1
 """Kafka's count for "as the broker likes"."""
@@ -33,39 +30,12 @@ _UNSAID = -1
 _NAME = attrgetter("name")
 
 
-def apis(broker: Broker) -> tuple[Api, ...]:
-    return (
-        control(
-            CreateTopicsRequest,
-            CreateTopicsResponse,
-            partial(_create, broker),
-            lambda request, error: _created([(t, ChangeResult.of(error)) for t in request.topics]),
-            first=2,
-        ),
-        control(
-            DeleteTopicsRequest,
-            DeleteTopicsResponse,
-            partial(_delete, broker),
-            lambda request, error: _deleted(
-                [(n, ChangeResult.of(error)) for n in request.topic_names]
-            ),
-            first=1,
-        ),
-        control(
-            CreatePartitionsRequest,
-            CreatePartitionsResponse,
-            partial(_grow, broker),
-            lambda request, error: _grown([(t, ChangeResult.of(error)) for t in request.topics]),
-        ),
-    )
-
-
-async def _create(
+async def create(
     broker: Broker, call: ApiCall, request: CreateTopicsRequest
 ) -> CreateTopicsResponse:
     changes = TopicChanges(broker, call, request.timeout)
 
-    async def create(topic: CreatableTopic) -> None:
+    async def create_one(topic: CreatableTopic) -> None:
         broker.rights(call).require("admin", "topic", topic.name)
         config = settings.to_native(topic.configs)
         partitions, replicas, placement = _shape_of(topic)
@@ -76,7 +46,7 @@ async def _create(
             )
         )
 
-    return _created(await changes.each(request.topics, _NAME, create))
+    return _created(await changes.each(request.topics, _NAME, create_one))
 
 
 def _shape_of(topic: CreatableTopic) -> tuple[int, int | None, Placement | None]:
@@ -96,6 +66,10 @@ def _shape_of(topic: CreatableTopic) -> tuple[int, int | None, Placement | None]
     return len(placement), len(placement[0]), placement
 
 
+def refuse_create(request: CreateTopicsRequest, error: Error) -> CreateTopicsResponse:
+    return _created([(topic, ChangeResult.of(error)) for topic in request.topics])
+
+
 def _created(outcomes: Sequence[tuple[CreatableTopic, ChangeResult]]) -> CreateTopicsResponse:
     def result(outcome: tuple[CreatableTopic, ChangeResult]) -> CreatableTopicResult:
         topic, (code, message) = outcome
@@ -104,15 +78,19 @@ def _created(outcomes: Sequence[tuple[CreatableTopic, ChangeResult]]) -> CreateT
     return CreateTopicsResponse(throttle_time=NO_THROTTLE, topics=array(result, outcomes))
 
 
-async def _delete(
+async def delete(
     broker: Broker, call: ApiCall, request: DeleteTopicsRequest
 ) -> DeleteTopicsResponse:
     changes = TopicChanges(broker, call, request.timeout)
 
-    async def delete(name: TopicName) -> None:
+    async def delete_one(name: TopicName) -> None:
         await changes.make(DeleteTopic(changes.topic(name).id))
 
-    return _deleted(await changes.each(request.topic_names, str, delete))
+    return _deleted(await changes.each(request.topic_names, str, delete_one))
+
+
+def refuse_delete(request: DeleteTopicsRequest, error: Error) -> DeleteTopicsResponse:
+    return _deleted([(name, ChangeResult.of(error)) for name in request.topic_names])
 
 
 def _deleted(outcomes: Sequence[tuple[TopicName, ChangeResult]]) -> DeleteTopicsResponse:
@@ -123,7 +101,7 @@ def _deleted(outcomes: Sequence[tuple[TopicName, ChangeResult]]) -> DeleteTopics
     return DeleteTopicsResponse(throttle_time=NO_THROTTLE, responses=array(result, outcomes))
 
 
-async def _grow(
+async def create_partitions(
     broker: Broker, call: ApiCall, request: CreatePartitionsRequest
 ) -> CreatePartitionsResponse:
     changes = TopicChanges(broker, call, request.timeout)
@@ -139,6 +117,10 @@ async def _grow(
         await changes.make(AddPartitions(topic.id, asked.count, placement, request.validate_only))
 
     return _grown(await changes.each(request.topics, _NAME, grow))
+
+
+def refuse_partitions(request: CreatePartitionsRequest, error: Error) -> CreatePartitionsResponse:
+    return _grown([(topic, ChangeResult.of(error)) for topic in request.topics])
 
 
 def _grown(

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 from mq.auth.principals import client_id
 from mq.kafka import decoding
-from mq.kafka.api import Api
 from mq.kafka.call import ApiCall
 from mq.kafka.connections.request_reader import RequestPrefix, RequestReader
 from mq.kafka.connections.response_writer import ResponseWriter
@@ -21,6 +20,7 @@ from mq.kafka.limits import MAX_CALLS_IN_FLIGHT
 from mq.protocol.errors import Error, InvalidRequest, MessageTooLarge
 
 if TYPE_CHECKING:
+    from mq.kafka.apis import Api
     from mq.kafka.connections.listener import KafkaListener
 
 API_VERSIONS_KEY = 18
@@ -206,7 +206,7 @@ class Connection:
         self.wake()
         return True
 
-    def _find(self, opening: RequestPrefix) -> Api:
+    def _find(self, opening: RequestPrefix) -> "Api":
         api = self._listener.find_api(opening.key, opening.version)
         if opening.length > api.max_bytes:
             raise MessageTooLarge(
@@ -215,12 +215,12 @@ class Connection:
             )
         return api
 
-    def _may_begin(self, api: Api) -> bool:
+    def _may_begin(self, api: "Api") -> bool:
         if self._holds or self._outbox.parts:
             return False
         return len(self._calls) < (MAX_CALLS_IN_FLIGHT if api.pipelined else 1)
 
-    def _begin(self, api: Api, version: int, rest: memoryview) -> None:
+    def _begin(self, api: "Api", version: int, rest: memoryview) -> None:
         if not self.client:
             self.client = client_id(self._name, self._stream.key)
             self._listener.note_first_request(self)

@@ -9,17 +9,19 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
+from typing import TYPE_CHECKING
 
-from mq.kafka.api import Api
 from mq.kafka.connections.buffer_pool import BufferPool
 from mq.kafka.connections.connection import Connection
 from mq.kafka.connections.stream import ByteStream
-from mq.kafka.connections.turns import TimeSlicer
 from mq.kafka.limits import Limits
-from mq.kafka.pacing import PausedRequests
+from mq.kafka.pacing import PausedRequests, TimeSlicer
 from mq.protocol.errors import Error
 from mq.transport.loop import Loop
 from mq.transport.refusal_log import RefusalLog
+
+if TYPE_CHECKING:
+    from mq.kafka.apis import Api
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ class KafkaListener:
         self,
         loop: Loop,
         listening: socket.socket,
-        find_api: Callable[[int, int], Api],
+        find_api: Callable[[int, int], "Api"],
         open_stream: Callable[[socket.socket], ByteStream],
         limits: Limits,
     ) -> None:

@@ -1,5 +1,16 @@
-"""Which TLS connections the listener has: it times their handshakes, names them after their
-certificates, and ends those that are no longer admitted."""
+"""The listener's TLS: each connection's stream, and which peers are admitted.
+
+A stream has a state, and `TlsAcceptor` tracks it in the first two:
+
+    State        Next state
+    HANDSHAKING  ESTABLISHED when OpenSSL accepts the peer. ENDED if it does not, if the handshake
+                 takes too long, or if it is the oldest of too many
+    ESTABLISHED  ENDED at once if the certificate names no principal or is revoked. Later, when the
+                 certificate expires or is revoked, or the peer leaves
+    ENDED        None. It reads as if the peer had left, so its connection closes it
+
+When an authority is removed from `kafka_ca_file`, every stream ends.
+"""
 
 import logging
 import math
@@ -7,17 +18,19 @@ import os
 import socket
 import ssl
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mq.auth.authorizer import Authorizer
 from mq.auth.principals import Certificate
-from mq.kafka.connections.tls_stream import TlsStream
 from mq.kafka.limits import Limits
 from mq.process.supervision import TlsFiles
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.principals import check_principal_name
+from mq.protocol.wire import Buffer
 from mq.transport.loop import Loop
 from mq.transport.refusal_log import RefusalLog
 from mq.transport.tls_files import server_context
@@ -39,6 +52,120 @@ _CAUSES = {
     "SSLV3_ALERT_CERTIFICATE_UNKNOWN": _DISTRUSTED,
 }
 
+_PIECE_BYTES = 64 << 10
+"""The most that is copied for one write, and so kept for a client that does not read."""
+
+
+class _State(Enum):
+    HANDSHAKING = auto()
+    ESTABLISHED = auto()
+    ENDED = auto()
+
+
+class TlsStream:
+    """A `ByteStream` that does its handshake within the first reads, without blocking."""
+
+    def __init__(
+        self, raw: socket.socket, context: ssl.SSLContext, acceptor: "TlsAcceptor"
+    ) -> None:
+        self.key = ""
+        self.wants_write = False
+        self._socket = context.wrap_socket(raw, server_side=True, do_handshake_on_connect=False)
+        self._acceptor = acceptor
+        self._state = _State.HANDSHAKING
+        self._piece: Buffer | None = None
+        """What a write began with and could not finish. OpenSSL must be given it again."""
+
+    @property
+    def has_pending(self) -> bool:
+        if self._state is _State.ESTABLISHED:
+            return self._socket.pending() > 0
+        return self._state is _State.ENDED
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def peer_certificate(self) -> "ssl._PeerCertRetDictType | None":
+        return self._socket.getpeercert()
+
+    def recv_into(self, view: memoryview) -> int:
+        """A read gives one record, of 16 KiB at most, so it is repeated while there is room."""
+        self.wants_write = False
+        filled = 0
+        try:
+            if self._state is _State.HANDSHAKING:
+                self._shake_hands()
+            while filled < len(view) and self._state is _State.ESTABLISHED:
+                size = self._socket.recv_into(view[filled:])
+                filled += size
+                if not size:
+                    self._state = _State.ENDED
+        except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as blocked:
+            self.wants_write = isinstance(blocked, ssl.SSLWantWriteError)
+            if not filled:
+                raise BlockingIOError from None
+        except OSError:
+            if not filled:
+                raise
+            # What came before the failure is served, as on a plain socket.
+            self._state = _State.ENDED
+        return filled
+
+    def send(self, buffers: Sequence[Buffer], more: bool) -> int:
+        """After `BlockingIOError`, the next call must begin with the same bytes."""
+        return self._write(self._piece or _first_piece(buffers))
+
+    def send_file(self, fd: int, offset: int, size: int) -> int:
+        """The kernel cannot encrypt it, so a piece is read. As `sendfile`, 0 if the file ends."""
+        piece = self._piece or os.pread(fd, min(size, _PIECE_BYTES), offset)
+        return self._write(piece) if piece else 0
+
+    def end(self) -> None:
+        """Make it read as if the peer had left, so that its connection closes it."""
+        self._state = _State.ENDED
+        with suppress(OSError):
+            # `SSLSocket.shutdown` would drop the TLS layer, and later writes go in the clear.
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._acceptor.forget(self)
+        if self._state is _State.ESTABLISHED:
+            with suppress(OSError, ValueError):
+                self._socket.unwrap()  # Sends close_notify, without waiting for the peer's.
+        self._socket.close()
+
+    def _shake_hands(self) -> None:
+        try:
+            self._socket.do_handshake()
+        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            raise
+        except OSError as error:
+            self._state = _State.ENDED
+            self._acceptor.handshake_ended(self, error)
+        else:
+            self._state = _State.ESTABLISHED
+            self._acceptor.handshake_ended(self, None)
+
+    def _write(self, piece: Buffer) -> int:
+        self._piece = None
+        try:
+            return self._socket.send(piece)
+        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            self._piece = piece
+            raise BlockingIOError from None
+        except (ssl.SSLEOFError, ssl.SSLZeroReturnError):
+            raise BrokenPipeError from None
+
+
+def _first_piece(buffers: Sequence[Buffer]) -> bytes:
+    """Small buffers are joined, or each would be a record and a packet."""
+    parts, room = [], _PIECE_BYTES
+    for buffer in buffers:
+        parts.append(part := memoryview(buffer)[:room])
+        if not (room := room - len(part)):
+            break
+    return b"".join(parts)
+
 
 class _Handshake(NamedTuple):
     host: str
@@ -55,6 +182,8 @@ class _Admission(NamedTuple):
 
 
 class TlsAcceptor:
+    """Opens streams, names each after its certificate, and ends those that are not admitted."""
+
     def __init__(self, loop: Loop, files: TlsFiles, guard: Authorizer, limits: Limits) -> None:
         assert files.ca_file or not guard.secured, (
             "A secured node's configuration names an authority."
@@ -84,7 +213,7 @@ class TlsAcceptor:
         if self._context is None:
             raise ConnectionAbortedError("The listener has no usable certificate.")
         host = raw.getpeername()[0]
-        stream = TlsStream(raw, self._context, self._finish, self._forget)
+        stream = TlsStream(raw, self._context, self)
         if len(self._handshakes) >= self._limits.handshakes:
             self._refuse(next(iter(self._handshakes)), "too many handshakes are under way")
         self._handshakes[stream] = _Handshake(
@@ -92,7 +221,7 @@ class TlsAcceptor:
         )
         return stream
 
-    def _finish(self, stream: TlsStream, error: OSError | None) -> None:
+    def handshake_ended(self, stream: TlsStream, error: OSError | None) -> None:
         if isinstance(error, ssl.SSLError) and not isinstance(
             error, ssl.SSLEOFError | ssl.SSLZeroReturnError
         ):
@@ -100,8 +229,8 @@ class TlsAcceptor:
         elif error is None:
             try:
                 certificate = self._identify(stream) if self._guard.secured else None
-            except ValueError as flaw:
-                self._refuse(stream, str(flaw))
+            except ValueError as problem:
+                self._refuse(stream, str(problem))
             else:
                 stream.key = certificate.key if certificate else ""
                 host = self._handshakes.pop(stream).host
@@ -129,7 +258,7 @@ class TlsAcceptor:
         self._refusals.add(f"The Kafka client at {peer.host}: {cause}.")
         stream.end()
 
-    def _forget(self, stream: TlsStream) -> None:
+    def forget(self, stream: TlsStream) -> None:
         self._handshakes.pop(stream, None)
         self._admitted.pop(stream, None)
 
@@ -139,8 +268,10 @@ class TlsAcceptor:
             self._refuse(
                 stream, f"its TLS handshake took over {self._limits.handshake_seconds:g} s"
             )
-        today = time.time()
-        for stream in [each for each, known in self._admitted.items() if known.expires_at < today]:
+        wall_now = time.time()
+        for stream in [
+            each for each, known in self._admitted.items() if known.expires_at < wall_now
+        ]:
             self._refuse(stream, "its certificate has expired. Issue a new one")
         if self._checked_revision != self._guard.view.revision:
             self._checked_revision = self._guard.view.revision
@@ -157,8 +288,8 @@ class TlsAcceptor:
         try:
             self._context = server_context(*self._files)
         except InvalidConfig as error:
-            outcome = "keeps its old TLS files" if old else "admits nobody"
-            logger.warning("The Kafka listener %s. %s", outcome, error)
+            effect = "keeps its old TLS files" if old else "admits nobody"
+            logger.warning("The Kafka listener %s. %s", effect, error)
             return
         if old:
             logger.info("The Kafka listener has loaded its new TLS files.")

@@ -5,29 +5,62 @@ between two fetches.
 """
 
 import math
+import os
+import socket
 import time
+from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
-from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall, FileRange
 from mq.kafka.connections.connection import Connection
 from mq.kafka.error_codes import KafkaError
 from mq.kafka.fetch import codec
 from mq.kafka.fetch.codec import NO_SESSION, FetchRequest, Records
-from mq.kafka.fetch.leading import find_local_leader
-from mq.kafka.fetch.loans import FileReceiver, OpenFiles
 from mq.kafka.fetch.session import KafkaFetchSession, ShardSession
 from mq.kafka.pacing import Pacer, at_once
 from mq.protocol import sendfile
 from mq.protocol.errors import Busy, Error
 from mq.protocol.limits import MAX_FETCH_BYTES
-from mq.protocol.sendfile import CloseSession, EndWait
+from mq.protocol.sendfile import FILE_SET, MAX_SHARED_FILES, CloseSession, EndWait
 from mq.protocol.wire import Kind
 from mq.transport.loop import Timer, spawn
 
 _GATHER_SECONDS = 5.0
 """How long a fetch that has borrowed files goes on waiting for its `min_bytes`."""
+
+
+class OpenFiles(NamedTuple):
+    number: int
+    descriptors: list[int]
+    is_whole: bool
+    """False if the process had no room for them all."""
+
+
+class FileReceiver:
+    """Those of one shard."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(False)
+        self._arrived: dict[int, OpenFiles] = {}
+
+    def take(self, number: int) -> OpenFiles:
+        """A loan is sent before the reply that names it, but may be overtaken by another's."""
+        while number not in self._arrived:
+            packet, descriptors, flags, _ = socket.recv_fds(
+                self._socket, FILE_SET.size, MAX_SHARED_FILES
+            )
+            (arrived,) = FILE_SET.unpack(packet)
+            self._arrived[arrived] = OpenFiles(arrived, descriptors, not flags & socket.MSG_CTRUNC)
+        return self._arrived.pop(number)
+
+    def give_back(self, loan: OpenFiles) -> None:
+        for descriptor in loan.descriptors:
+            os.close(descriptor)
+        with suppress(ConnectionError):  # The shard has stopped first.
+            self._socket.send(FILE_SET.pack(loan.number))
 
 
 class FetchHandler:
@@ -36,32 +69,26 @@ class FetchHandler:
         self._loans = [FileReceiver(pair.loans_fd) for pair in broker.spec.rings]
         self._sessions: dict[Connection, KafkaFetchSession] = {}
 
-    def api(self) -> Api:
-        return Api(1, "Fetch", codec.VERSIONS, lambda call: spawn(self._serve(call)))
-
-    async def _serve(self, call: ApiCall) -> None:
-        try:
-            await self._begin(call)
-        except Exception as error:
-            call.connection.fail(error)
-
-    async def _begin(self, call: ApiCall) -> None:
-        request = await call.pace.run(codec.decode_request(call.body, call.version))
+    async def serve(self, call: ApiCall) -> None:
         connection = call.connection
-        if connection.closed:
-            call.no_reply()
-            return
-        if (session := self._sessions.get(connection)) is None:
-            session = self._sessions[connection] = KafkaFetchSession()
-            connection.on_close(partial(self._leave, connection))
-        find = partial(find_local_leader, self._broker, self._broker.rights(call), "read")
         try:
-            await call.pace.run(session.begin(request, find))
-        except KafkaError as refusal:
-            encoding = codec.encode_response(call.version, NO_SESSION, (), refusal.kafka_code)
-            call.reply(*at_once(encoding))
-        else:
-            _PendingFetch(self._broker, self._loans, call, request, session).start()
+            request = await call.pace.run(codec.decode_request(call.body, call.version))
+            if connection.closed:
+                call.no_reply()
+                return
+            if (session := self._sessions.get(connection)) is None:
+                session = self._sessions[connection] = KafkaFetchSession()
+                connection.on_close(partial(self._leave, connection))
+            find = partial(self._broker.local_leader, self._broker.rights(call), "read")
+            try:
+                await call.pace.run(session.begin(request, find))
+            except KafkaError as refusal:
+                encoding = codec.encode_response(call.version, NO_SESSION, (), refusal.kafka_code)
+                call.reply(*at_once(encoding))
+            else:
+                _PendingFetch(self._broker, self._loans, call, request, session).start()
+        except Exception as error:
+            connection.fail(error)
 
     def _leave(self, connection: Connection) -> None:
         """The shards answer what is open, which ends a fetch that is under way."""

@@ -2,7 +2,6 @@
 leader epoch falls in it. Both are the native `ListOffsets`."""
 
 from collections import Counter, defaultdict
-from functools import partial
 from typing import NamedTuple
 
 from kio.schema.errors import ErrorCode
@@ -12,13 +11,10 @@ from kio.schema.offset_for_leader_epoch.v3 import request as epochs_request
 from kio.schema.offset_for_leader_epoch.v3 import response as epochs_response
 from kio.static.primitive import i32, i64
 
-from mq.kafka.api import Api
-from mq.kafka.broker import Broker
+from mq.kafka.broker import Broker, NamedPartition
 from mq.kafka.call import ApiCall
-from mq.kafka.control import control
 from mq.kafka.encoding import array
 from mq.kafka.error_codes import NO_THROTTLE, code_of
-from mq.kafka.fetch.leading import find_local_leader
 from mq.protocol.control import ListOffsets, Offsets
 from mq.protocol.errors import Error, InvalidRequest, NotLeader, Unavailable, UnsupportedVersion
 from mq.protocol.metadata import PartitionId
@@ -26,8 +22,7 @@ from mq.protocol.metadata import PartitionId
 _LATEST, _EARLIEST = -1, -2
 _UNKNOWN = -1
 
-_Key = tuple[str, int]
-_Outcomes = dict[_Key, Offsets | Error]
+_Outcomes = dict[NamedPartition, Offsets | Error]
 
 
 class _Question(NamedTuple):
@@ -38,26 +33,7 @@ class _Question(NamedTuple):
     epoch: int | None = None
 
 
-def apis(broker: Broker) -> tuple[Api, Api]:
-    return (
-        control(
-            offsets_request.ListOffsetsRequest,
-            offsets_response.ListOffsetsResponse,
-            partial(_list_offsets, broker),
-            lambda request, error: _offsets(request, defaultdict(lambda: error), version=1),
-            first=1,
-        ),
-        control(
-            epochs_request.OffsetForLeaderEpochRequest,
-            epochs_response.OffsetForLeaderEpochResponse,
-            partial(_find_epochs, broker),
-            lambda request, error: _epochs(request, defaultdict(lambda: error)),
-            first=2,
-        ),
-    )
-
-
-async def _list_offsets(
+async def list_offsets(
     broker: Broker, call: ApiCall, request: offsets_request.ListOffsetsRequest
 ) -> offsets_response.ListOffsetsResponse:
     questions = [
@@ -73,7 +49,7 @@ async def _list_offsets(
     return _offsets(request, await _ask(broker, call, questions), call.version)
 
 
-async def _find_epochs(
+async def find_epoch_ends(
     broker: Broker, call: ApiCall, request: epochs_request.OffsetForLeaderEpochRequest
 ) -> epochs_response.OffsetForLeaderEpochResponse:
     questions = [
@@ -89,16 +65,30 @@ async def _find_epochs(
     return _epochs(request, await _ask(broker, call, questions))
 
 
+def refuse_offsets(
+    request: offsets_request.ListOffsetsRequest, error: Error
+) -> offsets_response.ListOffsetsResponse:
+    return _offsets(request, defaultdict(lambda: error), version=1)
+
+
+def refuse_epochs(
+    request: epochs_request.OffsetForLeaderEpochRequest, error: Error
+) -> epochs_response.OffsetForLeaderEpochResponse:
+    return _epochs(request, defaultdict(lambda: error))
+
+
 async def _ask(broker: Broker, call: ApiCall, questions: list[_Question]) -> _Outcomes:
     """One native request at a time, since a shard runs only so many searches."""
     rights, outcomes = broker.rights(call), _Outcomes()
     times_named = Counter((question.topic, question.number) for question in questions)
-    alike: dict[tuple[int, int | None, int | None], dict[PartitionId, _Key]] = defaultdict(dict)
+    alike: dict[tuple[int, int | None, int | None], dict[PartitionId, NamedPartition]] = (
+        defaultdict(dict)
+    )
     async for topic, number, current_epoch, timestamp_ms, epoch in call.pace.over(questions):
         try:
             if times_named[topic, number] > 1:
                 raise InvalidRequest("The request names the partition twice.")
-            led = find_local_leader(broker, rights, "see", topic, number, current_epoch)
+            led = broker.local_leader(rights, "see", topic, number, current_epoch)
         except Error as error:
             outcomes[topic, number] = error.with_traceback(None)
         else:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from kio.schema.errors import ErrorCode
 
+from mq.kafka.broker import LocalLeader
 from mq.kafka.error_codes import KafkaError, code_of
 from mq.kafka.fetch.codec import (
     NEW_SESSION_EPOCH,
@@ -24,7 +25,6 @@ from mq.kafka.fetch.codec import (
     Records,
     size_of,
 )
-from mq.kafka.fetch.leading import LocalLeader
 from mq.kafka.pacing import Steps
 from mq.protocol.errors import Error, InvalidRequest, NotLeader
 from mq.protocol.fetch import MAX_POSITIONS

@@ -21,13 +21,11 @@ from kio.schema.types import GroupId, TopicName
 from kio.serial import entity_writer
 from kio.static.primitive import i32
 
-from mq.kafka.api import Api
 from mq.kafka.authorized_operations import authorized_operations
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.control import control, reply, row
 from mq.kafka.error_codes import NO_THROTTLE, coordinator_code_of
-from mq.kafka.groups.terms import check_group
+from mq.kafka.groups.members import check_group
 from mq.protocol.classic_groups import CONSUMER_PROTOCOL
 from mq.protocol.errors import Error, NotCoordinator, UnknownGroup
 from mq.protocol.groups import (
@@ -51,71 +49,64 @@ _Owned = dict[str, list[i32]]
 """The partitions' numbers by topic."""
 
 
-class GroupAdmin:
-    def __init__(self, broker: Broker) -> None:
-        self._broker = broker
-
-    def apis(self) -> tuple[Api, ...]:
-        return (
-            control(ListGroupsRequest, ListGroupsResponse, self._list, _refuse_list),
-            row(DescribeGroupsRequest, self._describe),
-            row(DeleteGroupsRequest, self._delete),
+async def list_groups(
+    broker: Broker, call: ApiCall, request: ListGroupsRequest
+) -> ListGroupsResponse:
+    """A client asks every node and adds up the replies, so only the coordinator's has any."""
+    is_here = broker.view.coordinator == broker.node_id
+    summaries = await broker.coordinators.ask(call.connection, ListGroups()) if is_here else ()
+    states = {each.strip().lower() for each in request.states_filter}
+    groups = tuple(
+        ListedGroup(
+            group_id=GroupId(each.name), protocol_type=each.protocol_type, group_state=state
         )
+        for each in summaries
+        if (state := _state(each.members, each.phase)).lower() in states or not states
+    )
+    return ListGroupsResponse(throttle_time=NO_THROTTLE, error_code=ErrorCode.none, groups=groups)
 
-    async def _list(self, call: ApiCall, request: ListGroupsRequest) -> ListGroupsResponse:
-        """A client asks every node and adds up the answers, so only the coordinator's has any."""
-        broker = self._broker
-        is_here = broker.view.coordinator == broker.node_id
-        summaries = await broker.coordinators.ask(call.connection, ListGroups()) if is_here else ()
-        states = {each.strip().lower() for each in request.states_filter}
-        groups = tuple(
-            ListedGroup(
-                group_id=GroupId(each.name), protocol_type=each.protocol_type, group_state=state
-            )
-            for each in summaries
-            if (state := _state(each.members, each.phase)).lower() in states or not states
-        )
-        return ListGroupsResponse(
-            throttle_time=NO_THROTTLE, error_code=ErrorCode.none, groups=groups
-        )
 
-    async def _describe(self, call: ApiCall, request: DescribeGroupsRequest) -> None:
-        groups = []
-        async for name in call.pace.over(dict.fromkeys(request.groups)):
-            try:
-                group = await self._describe_one(call, name)
-                if request.include_authorized_operations:
-                    allowed = authorized_operations(self._broker.rights(call), "group", name)
-                    group = replace(group, authorized_operations=i32(allowed))
-            except Error as error:
-                group = _undescribed(name, coordinator_code_of(error))
-            groups.append(group)
-        response = DescribeGroupsResponse(throttle_time=NO_THROTTLE, groups=tuple(groups))
-        await reply(call, response)
-
-    async def _describe_one(self, call: ApiCall, name: str) -> DescribedGroup:
-        check_group(name)
-        may_join = self._broker.rights(call).allows("read", "group", name)
+async def describe(
+    broker: Broker, call: ApiCall, request: DescribeGroupsRequest
+) -> DescribeGroupsResponse:
+    groups = []
+    async for name in call.pace.over(dict.fromkeys(request.groups)):
         try:
-            asked = DescribeGroup(name, with_payloads=may_join)
-            return _described(await self._broker.coordinators.ask(call.connection, asked))
-        except UnknownGroup:
-            return replace(_undescribed(name, ErrorCode.none), group_state="Dead")
+            group = await _describe_one(broker, call, name)
+            if request.include_authorized_operations:
+                allowed = authorized_operations(broker.rights(call), "group", name)
+                group = replace(group, authorized_operations=i32(allowed))
+        except Error as error:
+            group = _undescribed(name, coordinator_code_of(error))
+        groups.append(group)
+    return DescribeGroupsResponse(throttle_time=NO_THROTTLE, groups=tuple(groups))
 
-    async def _delete(self, call: ApiCall, request: DeleteGroupsRequest) -> None:
-        ask, results = self._broker.coordinators.ask, []
-        async for name in call.pace.over(dict.fromkeys(request.groups_names)):
-            code = ErrorCode.none
-            try:
-                check_group(name)
-                self._broker.rights(call).require("admin", "group", name)
-                group = await ask(call.connection, DescribeGroup(name))
-                await ask(call.connection, DeleteGroup(name, group.token))
-            except Error as error:
-                code = coordinator_code_of(error)
-            results.append(DeletableGroupResult(group_id=name, error_code=code))
-        response = DeleteGroupsResponse(throttle_time=NO_THROTTLE, results=tuple(results))
-        await reply(call, response)
+
+async def _describe_one(broker: Broker, call: ApiCall, name: str) -> DescribedGroup:
+    check_group(name)
+    may_join = broker.rights(call).allows("read", "group", name)
+    try:
+        asked = DescribeGroup(name, with_payloads=may_join)
+        return _described(await broker.coordinators.ask(call.connection, asked))
+    except UnknownGroup:
+        return replace(_undescribed(name, ErrorCode.none), group_state="Dead")
+
+
+async def delete(
+    broker: Broker, call: ApiCall, request: DeleteGroupsRequest
+) -> DeleteGroupsResponse:
+    ask, results = broker.coordinators.ask, []
+    async for name in call.pace.over(dict.fromkeys(request.groups_names)):
+        code = ErrorCode.none
+        try:
+            check_group(name)
+            broker.rights(call).require("admin", "group", name)
+            group = await ask(call.connection, DescribeGroup(name))
+            await ask(call.connection, DeleteGroup(name, group.token))
+        except Error as error:
+            code = coordinator_code_of(error)
+        results.append(DeletableGroupResult(group_id=name, error_code=code))
+    return DeleteGroupsResponse(throttle_time=NO_THROTTLE, results=tuple(results))
 
 
 def _state(members: int, phase: Phase) -> str:
@@ -185,7 +176,7 @@ def _undescribed(name: str, code: ErrorCode) -> DescribedGroup:
     )
 
 
-def _refuse_list(request: ListGroupsRequest, error: Error) -> ListGroupsResponse:
+def refuse_list(request: ListGroupsRequest, error: Error) -> ListGroupsResponse:
     """Clients take NOT_COORDINATOR for final here, since they did not look for one."""
     is_moving = isinstance(error, NotCoordinator)
     code = ErrorCode.coordinator_not_available if is_moving else coordinator_code_of(error)

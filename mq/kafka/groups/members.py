@@ -7,19 +7,16 @@ from kio.schema.errors import ErrorCode
 from kio.schema.heartbeat.v3 import HeartbeatRequest, HeartbeatResponse
 from kio.schema.join_group.v9 import JoinGroupRequest, JoinGroupResponse
 from kio.schema.join_group.v9.response import JoinGroupResponseMember
-from kio.schema.leave_group import v2 as leave_one
+from kio.schema.leave_group import v2
 from kio.schema.leave_group.v3 import LeaveGroupRequest, LeaveGroupResponse
 from kio.schema.leave_group.v3.response import MemberResponse
 from kio.schema.sync_group.v3 import SyncGroupRequest, SyncGroupResponse
 from kio.static.primitive import i32
 from msgspec import structs
 
-from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.control import control
-from mq.kafka.error_codes import NO_THROTTLE, KafkaError
-from mq.kafka.groups.terms import check_group, member_code_of, sender_of
+from mq.kafka.error_codes import NO_THROTTLE, KafkaError, member_code_of
 from mq.protocol.classic_groups import (
     ClassicHeartbeat,
     ClassicMemberIdentity,
@@ -46,21 +43,7 @@ class MemberHandler:
         self._coordinators = broker.coordinators
         self._refusals = RefusalLog()
 
-    def apis(self) -> tuple[Api, ...]:
-        return (
-            control(JoinGroupRequest, JoinGroupResponse, self._join, self._refuse_join),
-            control(SyncGroupRequest, SyncGroupResponse, self._sync, self._refuse_sync),
-            control(HeartbeatRequest, HeartbeatResponse, self._heartbeat, _refuse_heartbeat),
-            control(
-                leave_one.LeaveGroupRequest,
-                leave_one.LeaveGroupResponse,
-                self._leave_one,
-                _refuse_leave_one,
-            ),
-            control(LeaveGroupRequest, LeaveGroupResponse, self._leave, _refuse_leave, first=3),
-        )
-
-    async def _join(self, call: ApiCall, request: JoinGroupRequest) -> JoinGroupResponse:
+    async def join(self, call: ApiCall, request: JoinGroupRequest) -> JoinGroupResponse:
         join = _native_join(call, request)
         while isinstance(reply := await self._coordinators.ask(call.connection, join), Waiting):
             _check_awaited(call)
@@ -87,7 +70,7 @@ class MemberHandler:
             ),
         )
 
-    async def _sync(self, call: ApiCall, request: SyncGroupRequest) -> SyncGroupResponse:
+    async def sync(self, call: ApiCall, request: SyncGroupRequest) -> SyncGroupResponse:
         assignments = tuple((each.member_id, each.assignment) for each in request.assignments)
         sync = SyncClassic(_sender(request), assignments)
         while isinstance(reply := await self._coordinators.ask(call.connection, sync), Waiting):
@@ -96,17 +79,17 @@ class MemberHandler:
             throttle_time=NO_THROTTLE, error_code=ErrorCode.none, assignment=reply.assignment
         )
 
-    async def _heartbeat(self, call: ApiCall, request: HeartbeatRequest) -> HeartbeatResponse:
+    async def heartbeat(self, call: ApiCall, request: HeartbeatRequest) -> HeartbeatResponse:
         await self._coordinators.ask(call.connection, ClassicHeartbeat(_sender(request)))
         return HeartbeatResponse(throttle_time=NO_THROTTLE, error_code=ErrorCode.none)
 
-    async def _leave_one(
-        self, call: ApiCall, request: leave_one.LeaveGroupRequest
-    ) -> leave_one.LeaveGroupResponse:
+    async def leave_one(
+        self, call: ApiCall, request: v2.LeaveGroupRequest
+    ) -> v2.LeaveGroupResponse:
         (code,) = await self._remove(call, request.group_id, [(request.member_id, None)])
-        return leave_one.LeaveGroupResponse(throttle_time=NO_THROTTLE, error_code=code)
+        return v2.LeaveGroupResponse(throttle_time=NO_THROTTLE, error_code=code)
 
-    async def _leave(self, call: ApiCall, request: LeaveGroupRequest) -> LeaveGroupResponse:
+    async def leave(self, call: ApiCall, request: LeaveGroupRequest) -> LeaveGroupResponse:
         named = [(each.member_id, each.group_instance_id) for each in request.members]
         codes = await self._remove(call, request.group_id, named)
         members = tuple(
@@ -125,13 +108,13 @@ class MemberHandler:
         failures = await self._coordinators.ask(call.connection, LeaveClassic(group, members))
         return [member_code_of(each.error()) if each else ErrorCode.none for each in failures]
 
-    def _refuse_join(self, request: JoinGroupRequest, error: Error) -> JoinGroupResponse:
+    def refuse_join(self, request: JoinGroupRequest, error: Error) -> JoinGroupResponse:
         self._explain(request.group_id, error)
         is_full = isinstance(error, InvalidConfig)
         code = ErrorCode.group_max_size_reached if is_full else member_code_of(error)
         return _not_joined(code, request.member_id)
 
-    def _refuse_sync(self, request: SyncGroupRequest, error: Error) -> SyncGroupResponse:
+    def refuse_sync(self, request: SyncGroupRequest, error: Error) -> SyncGroupResponse:
         self._explain(request.group_id, error)
         code = member_code_of(error)
         return SyncGroupResponse(throttle_time=NO_THROTTLE, error_code=code, assignment=b"")
@@ -140,6 +123,23 @@ class MemberHandler:
         """The responses have no room for a text, so what a person must mend goes to the log."""
         if isinstance(error, KafkaError | InvalidConfig | MessageTooLarge | ProtocolMismatch):
             self._refusals.add(f"A Kafka client of group {group[:MAX_NAME_LENGTH]!r}. {error}")
+
+
+def sender_of(
+    group: str, generation: int, member_id: str, instance_id: str | None
+) -> ClassicMemberIdentity:
+    check_group(group)
+    generation_known = generation >= 0
+    return ClassicMemberIdentity(
+        group, generation if generation_known else None, member_id or None, instance_id or None
+    )
+
+
+def check_group(name: str) -> None:
+    try:
+        check_name(name, "group")
+    except InvalidConfig as error:
+        raise KafkaError(ErrorCode.invalid_group_id, str(error)) from None
 
 
 def _native_join(call: ApiCall, request: JoinGroupRequest) -> JoinClassic:
@@ -188,16 +188,14 @@ def _not_joined(code: ErrorCode, member_id: str) -> JoinGroupResponse:
     )
 
 
-def _refuse_heartbeat(request: HeartbeatRequest, error: Error) -> HeartbeatResponse:
+def refuse_heartbeat(request: HeartbeatRequest, error: Error) -> HeartbeatResponse:
     return HeartbeatResponse(throttle_time=NO_THROTTLE, error_code=member_code_of(error))
 
 
-def _refuse_leave_one(
-    request: leave_one.LeaveGroupRequest, error: Error
-) -> leave_one.LeaveGroupResponse:
-    return leave_one.LeaveGroupResponse(throttle_time=NO_THROTTLE, error_code=member_code_of(error))
+def refuse_leave_one(request: v2.LeaveGroupRequest, error: Error) -> v2.LeaveGroupResponse:
+    return v2.LeaveGroupResponse(throttle_time=NO_THROTTLE, error_code=member_code_of(error))
 
 
-def _refuse_leave(request: LeaveGroupRequest, error: Error) -> LeaveGroupResponse:
+def refuse_leave(request: LeaveGroupRequest, error: Error) -> LeaveGroupResponse:
     code = member_code_of(error)
     return LeaveGroupResponse(throttle_time=NO_THROTTLE, error_code=code, members=())

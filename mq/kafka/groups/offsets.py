@@ -1,7 +1,8 @@
-"""OffsetCommit and OffsetFetch."""
+"""OffsetCommit, OffsetFetch and OffsetDelete."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from kio.schema.errors import ErrorCode
 from kio.schema.offset_commit.v7 import OffsetCommitRequest, OffsetCommitResponse
@@ -9,6 +10,12 @@ from kio.schema.offset_commit.v7.request import OffsetCommitRequestTopic
 from kio.schema.offset_commit.v7.response import (
     OffsetCommitResponsePartition,
     OffsetCommitResponseTopic,
+)
+from kio.schema.offset_delete.v0 import OffsetDeleteRequest, OffsetDeleteResponse
+from kio.schema.offset_delete.v0.request import OffsetDeleteRequestTopic
+from kio.schema.offset_delete.v0.response import (
+    OffsetDeleteResponsePartition,
+    OffsetDeleteResponseTopic,
 )
 from kio.schema.offset_fetch.v7 import OffsetFetchRequest, OffsetFetchResponse
 from kio.schema.offset_fetch.v7.response import (
@@ -19,21 +26,22 @@ from kio.schema.txn_offset_commit.v3.request import TxnOffsetCommitRequestTopic
 from kio.schema.types import TopicName
 from kio.static.primitive import i32, i64
 
-from mq.kafka.api import Api
-from mq.kafka.broker import Broker
+from mq.kafka.broker import Broker, NamedPartition
 from mq.kafka.call import ApiCall
-from mq.kafka.control import control
 from mq.kafka.encoding import array
-from mq.kafka.error_codes import NO_THROTTLE
-from mq.kafka.groups.terms import (
-    check_group,
-    committed_offset_of,
-    locate,
+from mq.kafka.error_codes import (
+    NO_THROTTLE,
+    commit_code_of,
+    coordinator_code_of,
     member_code_of,
-    sender_of,
 )
-from mq.kafka.places import NamedPartition
-from mq.protocol.classic_groups import CommitClassic, FetchedOffsets, FetchOffsets
+from mq.kafka.groups.members import check_group, sender_of
+from mq.protocol.classic_groups import (
+    CommitClassic,
+    DeleteOffsets,
+    FetchedOffsets,
+    FetchOffsets,
+)
 from mq.protocol.errors import Busy, Error, InvalidConfig, MessageTooLarge, Unauthorized
 from mq.protocol.groups import MAX_METADATA_BYTES, MAX_NAME_LENGTH, CommittedOffset
 from mq.protocol.metadata import PartitionId
@@ -42,6 +50,9 @@ from mq.transport.refusal_log import RefusalLog
 _FIRST_FETCH_KNOWING_UNSTABLE = 7
 _STABILITY_PAUSES_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 1.0)
 """An older client cannot say whether it minds pending offsets, so it waits them out here."""
+
+_Topic = OffsetCommitRequestTopic | OffsetDeleteRequestTopic | TxnOffsetCommitRequestTopic
+_TopicResult = TypeVar("_TopicResult")
 
 _Wanted = dict[str, dict[int, None]]
 """The partitions' numbers by topic, each once."""
@@ -52,13 +63,7 @@ class OffsetHandler:
         self._broker = broker
         self._refusals = RefusalLog()
 
-    def apis(self) -> tuple[Api, ...]:
-        return (
-            control(OffsetCommitRequest, OffsetCommitResponse, self._commit, _refuse, first=2),
-            control(OffsetFetchRequest, OffsetFetchResponse, self._fetch, _refuse_fetch, first=1),
-        )
-
-    async def _commit(self, call: ApiCall, request: OffsetCommitRequest) -> OffsetCommitResponse:
+    async def commit(self, call: ApiCall, request: OffsetCommitRequest) -> OffsetCommitResponse:
         generation, instance_id = request.generation_id_or_member_epoch, request.group_instance_id
         sender = sender_of(request.group_id, generation, request.member_id, instance_id)
         self._broker.rights(call).require("read", "group", sender.group)
@@ -70,13 +75,13 @@ class OffsetHandler:
         except Error as error:
             if isinstance(error, MessageTooLarge | InvalidConfig):
                 self._refusals.add(f"A commit to group {sender.group[:MAX_NAME_LENGTH]!r}. {error}")
-            codes |= dict.fromkeys(offsets, _code_of(error))
+            codes |= dict.fromkeys(offsets, commit_code_of(error))
         else:
             unknown = ErrorCode.unknown_topic_or_partition
             codes |= {places[partition]: unknown for partition in committed.refused}
         return _commit_response(request, lambda place: codes.get(place, ErrorCode.none))
 
-    async def _fetch(self, call: ApiCall, request: OffsetFetchRequest) -> OffsetFetchResponse:
+    async def fetch(self, call: ApiCall, request: OffsetFetchRequest) -> OffsetFetchResponse:
         check_group(request.group_id)
         view, rights = self._broker.view, self._broker.rights(call)
         rights.require("see", "group", request.group_id)
@@ -119,6 +124,30 @@ class OffsetHandler:
         raise Busy("The offsets wait for the outcome of a transaction.")
 
 
+async def delete(
+    broker: Broker, call: ApiCall, request: OffsetDeleteRequest
+) -> OffsetDeleteResponse:
+    """A group forgets its offsets in topics that it no longer reads."""
+    check_group(request.group_id)
+    broker.rights(call).require("admin", "group", request.group_id)
+    partitions, codes = await _resolve(broker, call, request.topics)
+    asked = DeleteOffsets(request.group_id, tuple(partitions.values()))
+    refused = set((await broker.coordinators.ask(call.connection, asked)).refused)
+    for place, partition in partitions.items():
+        codes[place] = (
+            ErrorCode.group_subscribed_to_topic if partition in refused else ErrorCode.none
+        )
+    topics = partition_codes(
+        OffsetDeleteResponseTopic, OffsetDeleteResponsePartition, request.topics, codes.__getitem__
+    )
+    return OffsetDeleteResponse(error_code=ErrorCode.none, throttle_time=NO_THROTTLE, topics=topics)
+
+
+def refuse_delete(request: OffsetDeleteRequest, error: Error) -> OffsetDeleteResponse:
+    code = coordinator_code_of(error)
+    return OffsetDeleteResponse(error_code=code, throttle_time=NO_THROTTLE, topics=())
+
+
 async def offsets_to_commit(
     broker: Broker,
     call: ApiCall,
@@ -128,7 +157,7 @@ async def offsets_to_commit(
     dict[NamedPartition, ErrorCode],
 ]:
     """The offsets to store, and why each of the others is not."""
-    partitions, codes = await locate(broker, call, topics)
+    partitions, codes = await _resolve(broker, call, topics)
     offsets: dict[NamedPartition, tuple[PartitionId, CommittedOffset | None]] = {}
     named = ((topic.name, each) for topic in topics for each in topic.partitions)
     async for name, each in call.pace.over(named):
@@ -139,9 +168,48 @@ async def offsets_to_commit(
         if len((metadata or "").encode()) > MAX_METADATA_BYTES:
             codes[place] = ErrorCode.offset_metadata_too_large
         else:
-            at = committed_offset_of(each.committed_offset, each.committed_leader_epoch, metadata)
+            at = _committed_offset_of(each.committed_offset, each.committed_leader_epoch, metadata)
             offsets[place] = partitions[place], at
     return offsets, codes
+
+
+def partition_codes(
+    topic_result: Callable[..., _TopicResult],
+    partition_result: Callable[..., object],
+    topics: Sequence[_Topic],
+    code: Callable[[NamedPartition], ErrorCode],
+) -> tuple[_TopicResult, ...]:
+    """The topics of a response that has only an error code for each partition."""
+
+    def result(topic: _Topic) -> _TopicResult:
+        entries: Sequence[Any] = topic.partitions
+        partitions = array(
+            lambda each: partition_result(
+                partition_index=each.partition_index,
+                error_code=code((topic.name, each.partition_index)),
+            ),
+            entries,
+        )
+        return topic_result(name=topic.name, partitions=partitions)
+
+    return array(result, topics)
+
+
+async def _resolve(
+    broker: Broker, call: ApiCall, topics: Iterable[_Topic]
+) -> tuple[dict[NamedPartition, PartitionId], dict[NamedPartition, ErrorCode]]:
+    """The partitions whose offsets the client may change, and a code for each of the others."""
+    named = ((topic.name, [each.partition_index for each in topic.partitions]) for topic in topics)
+    return await broker.resolve_partitions(call, "read", named)
+
+
+def _committed_offset_of(
+    offset: int, leader_epoch: int, metadata: str | None
+) -> CommittedOffset | None:
+    """Kafka stores a negative offset, which its clients then read as none."""
+    if offset < 0:
+        return None
+    return CommittedOffset(offset, leader_epoch if leader_epoch >= 0 else None, metadata or "")
 
 
 def _wanted(request: OffsetFetchRequest) -> _Wanted:
@@ -151,29 +219,11 @@ def _wanted(request: OffsetFetchRequest) -> _Wanted:
     return wanted
 
 
-def _code_of(error: Error) -> ErrorCode:
-    if isinstance(error, Busy):
-        return ErrorCode.coordinator_load_in_progress
-    if isinstance(error, MessageTooLarge | InvalidConfig):
-        return ErrorCode.invalid_commit_offset_size
-    return member_code_of(error)
-
-
 def _commit_response(
     request: OffsetCommitRequest, code: Callable[[NamedPartition], ErrorCode]
 ) -> OffsetCommitResponse:
-    topics = array(
-        lambda topic: OffsetCommitResponseTopic(
-            name=topic.name,
-            partitions=array(
-                lambda each: OffsetCommitResponsePartition(
-                    partition_index=each.partition_index,
-                    error_code=code((topic.name, each.partition_index)),
-                ),
-                topic.partitions,
-            ),
-        ),
-        request.topics,
+    topics = partition_codes(
+        OffsetCommitResponseTopic, OffsetCommitResponsePartition, request.topics, code
     )
     return OffsetCommitResponse(throttle_time=NO_THROTTLE, topics=topics)
 
@@ -205,11 +255,11 @@ def _fetched(number: int, outcome: CommittedOffset | ErrorCode) -> OffsetFetchRe
     )
 
 
-def _refuse(request: OffsetCommitRequest, error: Error) -> OffsetCommitResponse:
-    return _commit_response(request, lambda _: _code_of(error))
+def refuse_commit(request: OffsetCommitRequest, error: Error) -> OffsetCommitResponse:
+    return _commit_response(request, lambda _: commit_code_of(error))
 
 
-def _refuse_fetch(request: OffsetFetchRequest, error: Error) -> OffsetFetchResponse:
+def refuse_fetch(request: OffsetFetchRequest, error: Error) -> OffsetFetchResponse:
     """Version 1 has a code only for each partition."""
-    code = member_code_of(error) if isinstance(error, InvalidConfig) else _code_of(error)
+    code = member_code_of(error) if isinstance(error, InvalidConfig) else commit_code_of(error)
     return _fetch_response(_wanted(request), lambda *_: code, code)

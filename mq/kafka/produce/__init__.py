@@ -1,1 +1,1 @@
-"""Kafka's producers: their ids, and their batches on the way to the shards."""
+"""Produce: `handler` splits a request by partition, and a `shard_queue` takes each batch on."""

@@ -7,16 +7,13 @@ from collections.abc import Callable
 from kio.schema.errors import ErrorCode
 
 from mq.auth.authorizer import Rights
-from mq.kafka.api import Api
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
 from mq.kafka.connections.connection import Connection
-from mq.kafka.error_codes import KafkaError
-from mq.kafka.limits import MAX_REQUEST_BYTES
+from mq.kafka.error_codes import KafkaError, produce_code_of
 from mq.kafka.pacing import Pacer, Steps, at_once
 from mq.kafka.produce import codec
 from mq.kafka.produce.codec import PartitionResult, ProduceRequest
-from mq.kafka.produce.codes import produce_code_of
 from mq.kafka.produce.shard_queue import QueuedBatch, ShardQueue
 from mq.kafka.produce.unknown_producers import UnknownProducers
 from mq.protocol.errors import CorruptRecord, Error, InvalidRequest, MessageTooLarge, Unavailable
@@ -26,11 +23,9 @@ from mq.protocol.produce import ProduceResult
 from mq.records import BatchHeader, read_header, scan, stamp
 from mq.transport.loop import spawn
 
-_KEY = 0
-_VERSIONS = range(9)
-"""Older librdkafka compresses nothing unless version 0 is offered."""
-
 _FIRST_SERVED_VERSION = 3
+"""Earlier ones are listed only because older librdkafka compresses nothing without version 0."""
+
 _ALL, _NONE, _LEADER = -1, 0, 1
 _AT_MAGIC = 16
 
@@ -140,17 +135,7 @@ class ProduceHandler:
         self._newest: OrderedDict[tuple[int, int], float] = OrderedDict()
         """By producer id and epoch, when the newest connection that wrote for it was accepted."""
 
-    def api(self) -> Api:
-        return Api(
-            _KEY,
-            "ProduceHandler",
-            _VERSIONS,
-            self._serve,
-            pipelined=True,
-            max_bytes=MAX_REQUEST_BYTES,
-        )
-
-    def _serve(self, call: ApiCall) -> None:
+    def serve(self, call: ApiCall) -> None:
         try:
             request = at_once(codec.decode_request(call.body, call.version, _ENTRIES_AT_ONCE))
         except InvalidRequest:  # Or it only has more entries than that.

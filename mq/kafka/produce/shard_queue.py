@@ -14,7 +14,7 @@ from functools import partial
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
 from mq.kafka.connections.connection import Connection
-from mq.kafka.produce.codes import produce_code_of
+from mq.kafka.error_codes import produce_code_of
 from mq.kafka.produce.unknown_producers import UnknownProducers
 from mq.kafka.transactions import add_partition_again
 from mq.protocol import produce

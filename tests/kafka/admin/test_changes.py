@@ -1,5 +1,6 @@
 """What a change does when the coordinator's answer is lost, against its real logic."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ from kio.serial import entity_reader
 
 from mq.auth.authorizer import Authorizer
 from mq.kafka.admin import topics
+from mq.kafka.apis import kio_api
 from mq.kafka.pacing import Pacer
 from mq.protocol.errors import Unavailable
 from tests.coordinator.rig import Rig
@@ -37,7 +39,7 @@ def create(rig, lost_answers):
     connection = SimpleNamespace(closed=False, fail=pytest.fail)
     call = SimpleNamespace(version=4, body=body, connection=connection, reply=replies.append)
     call.pace = Pacer(connection)
-    topics.apis(broker)[0].serve(call)
+    kio_api("CreateTopics", 2, 4, partial(topics.create, broker), topics.refuse_create).serve(call)
     response, _ = entity_reader(CreateTopicsResponse)(replies[0], 0)
     return response.topics[0].error_code
 

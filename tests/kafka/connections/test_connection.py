@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from mq.kafka.call import FileRange
 from mq.kafka.connections.stream import PlainStream
-from mq.kafka.connections.turns import TimeSlicer
 from mq.kafka.limits import MAX_CALLS_IN_FLIGHT
+from mq.kafka.pacing import TimeSlicer
 from mq.transport.loop import Loop
 from tests.kafka.raw import frame
 from tests.kafka.rig import ALONE, ECHO, PIPELINED, Rig

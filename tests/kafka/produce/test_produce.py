@@ -10,8 +10,7 @@ from kio.schema.errors import ErrorCode
 from kio.schema.init_producer_id import v0, v4
 
 import mq
-from mq.kafka.error_codes import NO_THROTTLE
-from mq.kafka.produce.codes import produce_code_of
+from mq.kafka.error_codes import NO_THROTTLE, produce_code_of
 from mq.protocol import errors
 from mq.protocol.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES, MAX_REQUEST_ENTRIES
 from mq.records import HEADER_BYTES

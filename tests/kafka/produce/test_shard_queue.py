@@ -49,7 +49,7 @@ class Node:
         self.stored = []
         self._producers = ProducerTable({})
         self._steps = []
-        self._serve = ProduceHandler(self).api().serve
+        self._serve = ProduceHandler(self).serve
 
     def produce(self, sequence):
         batch = build_batch([b"v"], **in_transaction(7, 0, sequence))
