@@ -20,7 +20,7 @@ from mq.cli.output import (
     show_table,
 )
 from mq.cli.progress import ProgressUpdate, progress
-from mq.client import arguments
+from mq.client.tooling import parse_throttle
 from mq.protocol.errors import Error
 from mq.protocol.moves import DEFAULT_THROTTLE, Goal, PlanState
 from mq.protocol.units import format_bytes
@@ -60,7 +60,7 @@ def run_plan(
 ) -> None:
     """`question` is asked first, unless the plan is running already."""
     asked = DEFAULT_THROTTLE if options.throttle is None else options.throttle
-    throttle, plan = arguments.throttle(asked), admin.describe_moves().plan
+    throttle, plan = parse_throttle(asked), admin.describe_moves().plan
     resumes = plan is not None and plan.state is PlanState.RUNNING and plan.goal == str(goal)
     if options.dry_run:
         _show_dry_run(start(throttle=throttle, dry_run=True), options.as_json)

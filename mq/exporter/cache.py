@@ -1,4 +1,4 @@
-"""Work whose result many callers share, so that asking more often costs the node no more."""
+"""A result that callers share for a short time, so that more scrapes cost the node no more."""
 
 import asyncio
 import math

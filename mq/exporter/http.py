@@ -29,7 +29,7 @@ class HttpResponse(NamedTuple):
     content_type: str = "text/plain; charset=utf-8"
 
     @classmethod
-    def saying(cls, status: HTTPStatus, sentence: str | None = None) -> "HttpResponse":
+    def text(cls, status: HTTPStatus, sentence: str | None = None) -> "HttpResponse":
         return cls(status, f"{sentence or status.phrase}\n".encode())
 
     def head(self) -> bytes:
@@ -43,7 +43,7 @@ class HttpResponse(NamedTuple):
 class Server:
     def __init__(self, pages: Mapping[str, Callable[[], Awaitable[HttpResponse]]]) -> None:
         self._pages = pages
-        self._conversations: dict[asyncio.Task[None], None] = {}
+        self._handlers: dict[asyncio.Task[None], None] = {}
         """An ordered set, the oldest first."""
 
     async def serve(self, listener: socket.socket) -> None:
@@ -54,36 +54,36 @@ class Server:
             except OSError:
                 await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
                 continue
-            conversation = asyncio.create_task(self._converse(connection))
-            self._conversations[conversation] = None
-            conversation.add_done_callback(self._conversations.pop)
-            await asyncio.sleep(0)  # It begins, and so will close its socket however it ends.
-            if len(self._conversations) > MAX_CONNECTIONS:
-                oldest = next(iter(self._conversations))
+            handler = asyncio.create_task(self._handle(connection))
+            self._handlers[handler] = None
+            handler.add_done_callback(self._handlers.pop)
+            await asyncio.sleep(0)  # Once started, it closes its socket even if it is cancelled.
+            if len(self._handlers) > MAX_CONNECTIONS:
+                oldest = next(iter(self._handlers))
                 oldest.cancel()
                 await asyncio.wait([oldest])
 
-    async def _converse(self, connection: socket.socket) -> None:
+    async def _handle(self, connection: socket.socket) -> None:
         loop = asyncio.get_running_loop()
-        with connection, suppress(OSError):  # Running out of time is one too.
+        with connection, suppress(OSError):  # `TimeoutError` is one too.
             async with asyncio.timeout(_REQUEST_SECONDS):
                 request = await _read_head(connection)
-            page = await self._page_for(request)
+            response = await self._respond(request)
             async with asyncio.timeout(_REPLY_SECONDS):
-                await loop.sock_sendall(connection, page.head())
+                await loop.sock_sendall(connection, response.head())
                 if not request.startswith(b"HEAD "):
-                    await loop.sock_sendall(connection, page.body)
+                    await loop.sock_sendall(connection, response.body)
 
-    async def _page_for(self, request: bytes) -> HttpResponse:
+    async def _respond(self, request: bytes) -> HttpResponse:
         if len(request) > MAX_REQUEST_BYTES:
-            return HttpResponse.saying(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
+            return HttpResponse.text(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
         if not (line := _REQUEST_LINE.match(request)):
-            return HttpResponse.saying(HTTPStatus.BAD_REQUEST, "This port speaks plain HTTP.")
+            return HttpResponse.text(HTTPStatus.BAD_REQUEST, "This port speaks plain HTTP.")
         if line[1] not in (b"GET", b"HEAD"):
-            return HttpResponse.saying(HTTPStatus.METHOD_NOT_ALLOWED)
+            return HttpResponse.text(HTTPStatus.METHOD_NOT_ALLOWED)
         if page := self._pages.get(line[2].decode("latin-1")):
             return await page()
-        return HttpResponse.saying(HTTPStatus.NOT_FOUND, f"The pages are {', '.join(self._pages)}.")
+        return HttpResponse.text(HTTPStatus.NOT_FOUND, f"The pages are {', '.join(self._pages)}.")
 
 
 async def _read_head(connection: socket.socket) -> bytes:

@@ -10,8 +10,7 @@ from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
 from mq import __version__
-from mq.exporter.gathering import NodeReadings, ProcessStats
-from mq.exporter.scrape import Scrape, TopicTotals
+from mq.exporter.scrape import NodeReadings, ProcessStats, Scrape, TopicTotals
 from mq.monitor import probes
 from mq.monitor.lag import GroupLag
 from mq.protocol import errors
@@ -46,17 +45,17 @@ class Metric(NamedTuple):
 
 
 def _node(read: Callable[[NodeReadings], float | None]) -> SeriesSource:
-    return SeriesSource((), lambda s: [] if (value := read(s.gathered)) is None else [((), value)])
+    return SeriesSource((), lambda s: [] if (value := read(s.readings)) is None else [((), value)])
 
 
 def _cluster(read: Callable[[ClusterCounts], float]) -> SeriesSource:
     return _node(
-        lambda g: read(g.sample.router.cluster) if g.sample and g.sample.router.revision else None
+        lambda r: read(r.sample.router.cluster) if r.sample and r.sample.router.revision else None
     )
 
 
 def _coordinator(read: Callable[[CoordinatorStatus], float]) -> SeriesSource:
-    return _node(lambda g: read(g.coordinator) if g.coordinator else None)
+    return _node(lambda r: read(r.coordinator) if r.coordinator else None)
 
 
 def _shard(read: Callable[[ShardStats], float | Latencies]) -> SeriesSource:
@@ -75,7 +74,7 @@ def _group(read: Callable[[GroupLag], float]) -> SeriesSource:
 
 def _process(read: Callable[[ProcessStats], float]) -> SeriesSource:
     return SeriesSource(
-        ("process",), lambda s: (((role,), read(p)) for role, p in s.gathered.processes.items())
+        ("process",), lambda s: (((role,), read(p)) for role, p in s.readings.processes.items())
     )
 
 
@@ -98,9 +97,9 @@ def _errors(scrape: Scrape) -> Series:
 # fmt: off
 METRICS = (
     Metric("mq_node_info",
-           SeriesSource(("node", "version"), lambda s: [((s.gathered.node_id, __version__), 1)]),
+           SeriesSource(("node", "version"), lambda s: [((s.readings.node_id, __version__), 1)]),
            "Always 1"),
-    Metric("mq_node_ready", _node(lambda g: probes.why_unready(g.sample) is None),
+    Metric("mq_node_ready", _node(lambda r: probes.why_unready(r.sample) is None),
            "1 while `/ready` succeeds"),
     Metric("mq_messages_in_total", _shard(lambda s: s.traffic.messages_in),
            "Records appended as leader. A retry counts once"),
@@ -138,15 +137,15 @@ METRICS = (
            "Replicas whose log is damaged or has failed"),
     Metric("mq_short_of_files", _shard(lambda s: s.short_of_files),
            "1 for 10 s after the shard has run out of file descriptors"),
-    Metric("mq_too_many_connections", _node(lambda g: g.sample and g.sample.router.short_of_files),
+    Metric("mq_too_many_connections", _node(lambda r: r.sample and r.sample.router.short_of_files),
            "1 for 10 s after the router has closed a connection for lack of file descriptors"),
     Metric("mq_disk_full", _shard(lambda s: s.disk_full),
            "1 while the shard takes no records for lack of space"),
-    Metric("mq_disk_size_bytes", _node(lambda g: g.disk_size_bytes),
+    Metric("mq_disk_size_bytes", _node(lambda r: r.disk_size_bytes),
            "The size of the data folder's file system"),
-    Metric("mq_disk_free_bytes", _node(lambda g: g.disk_free_bytes),
+    Metric("mq_disk_free_bytes", _node(lambda r: r.disk_free_bytes),
            "What is free on it"),
-    Metric("mq_disk_reserve_bytes", _node(lambda g: g.disk_reserve_bytes),
+    Metric("mq_disk_reserve_bytes", _node(lambda r: r.disk_reserve_bytes),
            "The free space at which the disk counts as full"),
     Metric("mq_log_bytes", _shard(lambda s: sum(t.size_bytes for t in s.topics.values())),
            "The records on disk, followers included"),
@@ -186,7 +185,7 @@ METRICS = (
            "Times that an ISR lost members"),
     Metric("mq_cluster_isr_expansions_total", _cluster(lambda c: c.isr_expansions),
            "Times that an ISR gained members"),
-    Metric("mq_coordinator_active", _node(lambda g: g.coordinator is not None),
+    Metric("mq_coordinator_active", _node(lambda r: r.coordinator is not None),
            "1 on the node whose coordinator is active"),
     Metric("mq_coordinator_store_up", _coordinator(lambda c: c.store_error is None),
            "1 while the store answers it"),
@@ -204,7 +203,7 @@ METRICS = (
            "Members of the group"),
     Metric("mq_group_unmeasured_partitions", _group(lambda g: g.unmeasured_partitions),
            "Partitions left out of the lag because no leader answered"),
-    Metric("mq_group_lag_age_seconds", _node(lambda g: g.now - g.lag.began_at if g.lag else None),
+    Metric("mq_group_lag_age_seconds", _node(lambda r: r.now - r.lag.began_at if r.lag else None),
            "How long ago the lag was measured. Absent if it could not be"),
     Metric("mq_omitted_series",
            SeriesSource(("of",), lambda s: (((of,), n) for of, n in s.omitted.items())),
@@ -215,9 +214,9 @@ METRICS = (
 _BUCKETS = (*map(str, LATENCY_BOUNDS_SECONDS), "+Inf")
 
 
-def render(gathered: NodeReadings) -> bytes:
+def render(readings: NodeReadings) -> bytes:
     """Prometheus's text format."""
-    return generate_latest(_Families(Scrape(gathered)))
+    return generate_latest(_Families(Scrape(readings)))
 
 
 class _Families(Collector):

@@ -11,8 +11,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from mq.exporter import metrics
 from mq.exporter.cache import CachedResult
-from mq.exporter.gathering import NodeReader
 from mq.exporter.http import HttpResponse, Server
+from mq.exporter.scrape import NodeReader
 from mq.monitor import probes
 from mq.monitor.samples import NodeSample
 from mq.process.child import SupervisorLink
@@ -24,7 +24,7 @@ _NICENESS = 5
 
 
 def run(spec: ExporterSpec) -> None:
-    """The main thread only gives signs of life, so nothing a scraper does can silence them."""
+    """The main thread only reports to the supervisor, so no scraper can hold that up."""
     os.nice(_NICENESS)
     loop = Loop()
     supervisor = SupervisorLink(loop, spec, lambda _: None)
@@ -36,9 +36,9 @@ def run(spec: ExporterSpec) -> None:
 
 
 async def _serve(spec: ExporterSpec) -> None:
-    gatherer = NodeReader(spec)
-    sample: CachedResult[NodeSample | None] = CachedResult(gatherer.sample)
-    exposition = CachedResult(lambda: metrics.render(gatherer.everything()))
+    reader = NodeReader(spec)
+    sample: CachedResult[NodeSample | None] = CachedResult(reader.sample)
+    exposition = CachedResult(lambda: metrics.render(reader.read_all()))
 
     async def scrape() -> HttpResponse:
         return HttpResponse(HTTPStatus.OK, await exposition.get(), CONTENT_TYPE_PLAIN_0_0_4)
@@ -57,6 +57,6 @@ def _probe(
     why_not: Callable[[NodeSample | None], str | None], sample: NodeSample | None
 ) -> HttpResponse:
     if reason := why_not(sample):
-        return HttpResponse.saying(HTTPStatus.SERVICE_UNAVAILABLE, reason)
+        return HttpResponse.text(HTTPStatus.SERVICE_UNAVAILABLE, reason)
     assert sample is not None
-    return HttpResponse.saying(HTTPStatus.OK, probes.troubles(sample))
+    return HttpResponse.text(HTTPStatus.OK, probes.known_problems(sample))

@@ -1,4 +1,7 @@
-"""The diagnosis behind `mq cluster health`: a pure function of what the cluster says of itself."""
+"""A cluster's health: a verdict, its causes, and what to do about each.
+
+`check_health` asks the cluster. `diagnose` is a pure function of what the cluster replied.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,9 +12,16 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from mq import ClusterDescription, CoordinatorStatus, PartitionDescription, PossibleLoss
-from mq.cli.output import counted
-from mq.monitor.cluster_sample import ClusterSample
+from mq import (
+    Admin,
+    ClusterDescription,
+    CoordinatorStatus,
+    PartitionDescription,
+    PossibleLoss,
+    Unavailable,
+)
+from mq.client.tooling import ControlClient
+from mq.monitor.samples import ClusterSample, sample_cluster
 from mq.protocol.metadata import is_internal
 from mq.protocol.stats import FaultyReplica
 
@@ -61,7 +71,7 @@ class Diagnosis(Struct, frozen=True):
         )
 
 
-class _Trouble(NamedTuple):
+class _NodeProblems(NamedTuple):
     """What is wrong with nodes, and with one partition's replicas on them."""
 
     dead: set[int]
@@ -69,18 +79,45 @@ class _Trouble(NamedTuple):
     faults: Mapping[int, FaultyReplica]
 
 
+class ClusterStatus(NamedTuple):
+    cluster: ClusterDescription
+    coordinator: CoordinatorStatus | None
+    """`None` if none replied."""
+
+
+def read_status(servers: str | None, timeout: float) -> ClusterStatus:
+    """Raises `Unavailable` if no node replies."""
+    with Admin(servers, timeout=timeout) as admin:
+        cluster = admin.describe_cluster()
+        try:
+            coordinator = admin.describe_coordinator()
+        except Unavailable:
+            return ClusterStatus(cluster, None)
+        # The reply may have had to wait for a takeover, which changes the metadata.
+        return ClusterStatus(admin.describe_cluster(), coordinator)
+
+
+def check_health(
+    servers: str | None, timeout: float, status: ClusterStatus | None = None
+) -> Diagnosis:
+    """Sample every node and diagnose the cluster. `status` spares reading that again."""
+    cluster, coordinator = status or read_status(servers, timeout)
+    with ControlClient(servers, timeout) as client:
+        return diagnose(cluster, coordinator, client.run(sample_cluster(client, cluster)))
+
+
 def diagnose(
     cluster: ClusterDescription,
     coordinator: CoordinatorStatus | None,
-    checkup: ClusterSample | None = None,
+    sampled: ClusterSample | None = None,
 ) -> Diagnosis:
-    """`coordinator` is `None` if none answered. Without a `checkup`, only the metadata counts."""
+    """`coordinator` is `None` if none replied. Without `sampled`, only the metadata counts."""
     full = {node.id for node in cluster.nodes if node.alive and node.disk_full}
     faults: dict[tuple[str, int], dict[int, FaultyReplica]] = defaultdict(dict)
     findings: list[Finding] = []
-    if checkup:
-        findings += [*_of_addresses(checkup.clusters), *_of_samples(cluster, checkup)]
-        for node_id, sample in checkup.samples.items():
+    if sampled:
+        findings += [*_of_addresses(sampled.cluster_ids), *_of_samples(cluster, sampled)]
+        for node_id, sample in sampled.nodes.items():
             for shard in sample.shards.values():
                 full.update([node_id] if shard.disk_full else [])
                 for fault in shard.faults:
@@ -88,7 +125,7 @@ def diagnose(
     findings += [*_of_coordinator(cluster, coordinator), *_of_nodes(cluster, full)]
     findings += [*_of_topics(cluster, full, faults), *_of_listeners(cluster)]
     if coordinator:
-        findings += _of_journals(coordinator)
+        findings += _of_internal_topics(coordinator)
     if coordinator and (losses := [p for p in coordinator.possible_losses if not p.acknowledged]):
         findings.append(_of_losses(losses))
     findings.sort(key=lambda finding: list(Verdict).index(finding.verdict), reverse=True)
@@ -111,11 +148,11 @@ def _of_addresses(clusters: Mapping[str, str]) -> Iterator[Finding]:
         )
 
 
-def _of_samples(cluster: ClusterDescription, checkup: ClusterSample) -> Iterator[Finding]:
+def _of_samples(cluster: ClusterDescription, sampled: ClusterSample) -> Iterator[Finding]:
     for node in cluster.nodes:
         if not node.alive:
             continue
-        sample = checkup.samples.get(node.id)
+        sample = sampled.nodes.get(node.id)
         if sample is None or sample.silent_shards:
             yield Finding(
                 Verdict.DEGRADED,
@@ -168,7 +205,7 @@ def _of_coordinator(
         )
 
 
-def _of_journals(status: CoordinatorStatus) -> Iterator[Finding]:
+def _of_internal_topics(status: CoordinatorStatus) -> Iterator[Finding]:
     for what, error in (("groups", status.group_error), ("transactions", status.transaction_error)):
         if error:
             yield Finding(
@@ -197,7 +234,7 @@ def _of_nodes(cluster: ClusterDescription, full: set[int]) -> Iterator[Finding]:
 
 
 def _of_listeners(cluster: ClusterDescription) -> Iterator[Finding]:
-    """It leaves the verdict alone, or the rolling restart that turns listeners on would stall."""
+    """Counts as healthy: otherwise a rolling restart that turns listeners on would stall."""
     alive = [node for node in cluster.nodes if node.alive]
     without = [node.id for node in alive if not node.kafka_address]
     if 0 < len(without) < len(alive):
@@ -214,36 +251,37 @@ def _of_topics(
     full: set[int],
     faults: Mapping[tuple[str, int], Mapping[int, FaultyReplica]],
 ) -> Iterator[Finding]:
-    """One finding for all the partitions that have the same trouble with the same nodes."""
+    """One finding for all the partitions that have the same problem with the same nodes."""
     dead = {node.id for node in cluster.nodes if not node.alive}
-    groups: dict[Finding, list[tuple[str, int]]] = defaultdict(list)
+    by_finding: dict[Finding, list[tuple[str, int]]] = defaultdict(list)
     for topic in cluster.topics:
         for partition in topic.partitions:
-            place = topic.name, partition.partition
-            trouble = _Trouble(dead, full, faults.get(place, {}))
-            if finding := _of_partition(partition, trouble, is_internal(topic.name)):
-                groups[finding].append(place)
-    for finding, places in groups.items():
-        cause = f"{counted(len(places), 'partition')} ({_named(places)}): {finding.cause}"
-        told = ((n, f) for place in places for n, f in faults.get(place, {}).items() if f.cause)
-        for node_id, fault in islice(told, 1):
+            key = topic.name, partition.partition
+            problems = _NodeProblems(dead, full, faults.get(key, {}))
+            if finding := _of_partition(partition, problems, is_internal(topic.name)):
+                by_finding[finding].append(key)
+    for finding, partitions in by_finding.items():
+        count = f"{len(partitions):,} partition{'s' * (len(partitions) != 1)}"
+        cause = f"{count} ({_named(partitions)}): {finding.cause}"
+        reported = ((n, f) for key in partitions for n, f in faults.get(key, {}).items() if f.cause)
+        for node_id, fault in islice(reported, 1):
             cause += f" Node {node_id} says: {fault.cause}"
-        yield Finding(finding.verdict, cause, finding.advice.replace("TOPIC", places[0][0]))
+        yield Finding(finding.verdict, cause, finding.advice.replace("TOPIC", partitions[0][0]))
 
 
 def _of_partition(
-    partition: PartitionDescription, trouble: _Trouble, uses_reserve: bool
+    partition: PartitionDescription, problems: _NodeProblems, uses_reserve: bool
 ) -> Finding | None:
     replicas, leader = set(partition.replicas), partition.leader
     if leader is None:
-        return _of_leaderless(partition, trouble)
-    if leader in trouble.faults and set(partition.isr) <= set(trouble.faults):
+        return _of_leaderless(partition, problems)
+    if leader in problems.faults and set(partition.isr) <= set(problems.faults):
         cause = (
             f"damaged on node {leader}, the last replica in sync, so readers stop at the damage."
-            if trouble.faults[leader].damaged
+            if problems.faults[leader].damaged
             else f"offline on node {leader} after a disk error, so no reads or writes."
         )
-        return Finding(Verdict.FAILING, cause, _mend_last_copy(leader, trouble.faults[leader]))
+        return Finding(Verdict.FAILING, cause, _repair_advice(leader, problems.faults[leader]))
     if len(replicas) < partition.min_isr:
         return Finding(
             Verdict.FAILING,
@@ -251,17 +289,17 @@ def _of_partition(
             "Add replicas with `mq topic alter TOPIC -r N`, or run "
             "`mq topic alter TOPIC --reset min.insync.replicas`.",
         )
-    full = set() if uses_reserve else replicas & trouble.full
+    full = set() if uses_reserve else replicas & problems.full
     if len(replicas - full) < partition.min_isr:
         cause = f"writes get DiskFull, for lack of space on {_nodes(full)}."
         return Finding(Verdict.FAILING, cause, _FREE_SPACE)
-    missing = replicas.difference(partition.isr, partition.newcomers).union(trouble.faults)
+    missing = replicas.difference(partition.isr, partition.newcomers).union(problems.faults)
     if len(set(partition.isr) - full) < partition.min_isr <= len(partition.isr):
         cause = f"writes stop, for lack of space on {_nodes(full)} and of other replicas in sync."
-        return Finding(Verdict.FAILING, cause, " ".join(_bring_in_sync(missing | full, trouble)))
+        return Finding(Verdict.FAILING, cause, " ".join(_catch_up_advice(missing | full, problems)))
     if not missing:
         return None
-    advice = " ".join(_bring_in_sync(missing, trouble))
+    advice = " ".join(_catch_up_advice(missing, problems))
     behind = f"Out of sync: {_nodes(missing)}."
     if len(partition.isr) < partition.min_isr:
         cause = f'below the minimum ISR, so writes with acks="all" are refused. {behind}'
@@ -269,24 +307,25 @@ def _of_partition(
     return Finding(Verdict.DEGRADED, f"under-replicated. {behind}", advice)
 
 
-def _of_leaderless(partition: PartitionDescription, trouble: _Trouble) -> Finding:
+def _of_leaderless(partition: PartitionDescription, problems: _NodeProblems) -> Finding:
     awaited = set(partition.awaited or partition.replicas)
     cause = f"no leader, so no reads or writes. The election waits for {_nodes(awaited)}."
-    if faulty := sorted(awaited.intersection(trouble.faults)):
-        advice = _mend_last_copy(faulty[0], trouble.faults[faulty[0]])
-        if awaited & trouble.dead:
-            advice = f"Bring back {_nodes(awaited & trouble.dead)}. If that is not enough: {advice}"
-    elif awaited & trouble.full and not awaited & trouble.dead:
-        advice = f"The disk is full on {_nodes(awaited & trouble.full)}. {_FREE_SPACE}"
-    elif awaited & trouble.dead:
-        advice = f"Bring back {_nodes(awaited & trouble.dead)}."
+    dead, full = awaited & problems.dead, awaited & problems.full
+    if faulty := sorted(awaited.intersection(problems.faults)):
+        advice = _repair_advice(faulty[0], problems.faults[faulty[0]])
+        if dead:
+            advice = f"Bring back {_nodes(dead)}. If that is not enough: {advice}"
+    elif full and not dead:
+        advice = f"The disk is full on {_nodes(full)}. {_FREE_SPACE}"
+    elif dead:
+        advice = f"Bring back {_nodes(dead)}."
     else:
         advice = (
             "Those it waits for are up, and it ends once their logs are open: "
             "`mq cluster health --wait`. If this lasts, see the nodes' logs."
         )
         return Finding(Verdict.FAILING, cause, advice)
-    if set(partition.replicas).difference(trouble.dead, trouble.faults):
+    if set(partition.replicas).difference(problems.dead, problems.faults):
         advice += (
             " If that cannot be done, `mq cluster elect --accept-loss` elects a replica that "
             "may lack acknowledged records."
@@ -294,7 +333,7 @@ def _of_leaderless(partition: PartitionDescription, trouble: _Trouble) -> Findin
     return Finding(Verdict.FAILING, cause, advice)
 
 
-def _mend_last_copy(node_id: int, fault: FaultyReplica) -> str:
+def _repair_advice(node_id: int, fault: FaultyReplica) -> str:
     if fault.damaged:
         return (
             f"Stop node {node_id}, run `mq log repair DATA_DIR` on its data folder, and start it. "
@@ -303,10 +342,10 @@ def _mend_last_copy(node_id: int, fault: FaultyReplica) -> str:
     return f"Mend the disk of node {node_id}, then restart that node."
 
 
-def _bring_in_sync(missing: set[int], trouble: _Trouble) -> Iterator[str]:
-    """Waiting is advised only for the replicas that it helps."""
-    dead, full = missing & trouble.dead, missing & trouble.full
-    failed = {node_id for node_id, fault in trouble.faults.items() if not fault.damaged}
+def _catch_up_advice(missing: set[int], problems: _NodeProblems) -> Iterator[str]:
+    """Advises waiting only if no replica needs more than time."""
+    dead, full = missing & problems.dead, missing & problems.full
+    failed = {node_id for node_id, fault in problems.faults.items() if not fault.damaged}
     if dead:
         yield (
             f"Bring back {_nodes(dead)}, or copy to other nodes with "
@@ -325,10 +364,10 @@ def _bring_in_sync(missing: set[int], trouble: _Trouble) -> Iterator[str]:
 
 def _of_losses(losses: list[PossibleLoss]) -> Finding:
     latest = max(losses, key=lambda loss: loss.timestamp_ms)
-    places = sorted({(loss.election.topic, loss.election.partition) for loss in losses})
+    partitions = sorted({(loss.election.topic, loss.election.partition) for loss in losses})
     return Finding(
         Verdict.DEGRADED,
-        f"Acknowledged records may have been lost from {_named(places)}, most recently at "
+        f"Acknowledged records may have been lost from {_named(partitions)}, most recently at "
         f"{format_loss_time(latest)}: {latest.cause.rstrip('.')}.",
         _ACKNOWLEDGE,
     )
@@ -338,9 +377,9 @@ def format_loss_time(loss: PossibleLoss) -> str:
     return f"{datetime.fromtimestamp(loss.timestamp_ms / 1000, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
-def _named(places: list[tuple[str, int]]) -> str:
-    named = ", ".join(f"{topic}/{number}" for topic, number in places[:_MOST_NAMED])
-    rest = len(places) - _MOST_NAMED
+def _named(partitions: list[tuple[str, int]]) -> str:
+    named = ", ".join(f"{topic}/{number}" for topic, number in partitions[:_MOST_NAMED])
+    rest = len(partitions) - _MOST_NAMED
     return f"{named} and {rest:,} more" if rest > 0 else named
 
 

@@ -1,16 +1,26 @@
-"""What `mq top` shows, worked out from two samples of each node. It is also the JSON form."""
+"""A cluster's rates, worked out from two samples of each node. `mq top --json` prints them."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from heapq import nlargest
 from itertools import accumulate
 from typing import Literal
 
 from msgspec import Struct, structs
 
-from mq.monitor.health import Diagnosis
-from mq.monitor.lag import GroupLag
-from mq.monitor.samples import NodeSample
-from mq.protocol.control import Metadata, NodeInfo
+from mq import ClusterDescription, CoordinatorStatus, Unavailable
+from mq.client.tooling import ControlClient, Operation
+from mq.monitor.health import Diagnosis, diagnose
+from mq.monitor.lag import GroupLag, LagMonitor, LagReport
+from mq.monitor.samples import (
+    ClusterSample,
+    NodeSample,
+    cluster_ids_of,
+    identify_servers,
+    sample_nodes,
+)
+from mq.protocol import wire
+from mq.protocol.control import DescribeCoordinator, Metadata, NodeInfo
 from mq.protocol.stats import (
     LATENCY_BOUNDS_SECONDS,
     ClusterCounts,
@@ -21,13 +31,14 @@ from mq.protocol.stats import (
 )
 
 MAX_HOT_PARTITIONS = 100
+_LAG_CPU_SHARE = 0.05
 
 NodeState = Literal["up", "starting", "stalled", "silent", "down"]
-"""`stalled`: a shard does not answer. `silent`: the node does not, though it counts as alive."""
+"""`stalled`: a shard does not reply. `silent`: the node does not, though it counts as alive."""
 
 
 class Rates(Struct, frozen=True):
-    """Each for a second."""
+    """Each per second."""
 
     messages_in: float = 0.0
     bytes_in: float = 0.0
@@ -80,7 +91,7 @@ class NodeRow(Struct, frozen=True):
     coordinator: bool
     drained: bool
     load: NodeLoad | None
-    """It takes two whole samples from one start of the node."""
+    """`None` until there are two complete samples from one start of the node."""
 
 
 class PartitionRow(Struct, frozen=True):
@@ -108,6 +119,49 @@ class Overview(Struct, frozen=True):
 Samples = Mapping[int, NodeSample]
 
 
+class OverviewMonitor:
+    """Samples a cluster again and again, and keeps what the next overview needs of the last."""
+
+    def __init__(self, client: ControlClient) -> None:
+        self._client = client
+        self._lag = LagMonitor(client, _LAG_CPU_SHARE)
+        self._samples: Samples = {}
+        self._cluster_ids: dict[str, str] | None = None
+        self._described: tuple[tuple[str, int], ClusterDescription] | None = None
+
+    def refresh(self, timeout: float, delay: float = 0.0) -> Overview:
+        """Wait for `delay`, sample each node within `timeout`, and give the rates since last time.
+
+        Raises if no node replies, or if the client's key may not read the cluster.
+        """
+        return self._client.run(self._refresh(timeout, delay))
+
+    def _refresh(self, timeout: float, delay: float) -> Operation[Overview]:
+        client = self._client
+        yield from client.sleep(delay)
+        metadata = yield from client.metadata([])
+        if self._cluster_ids is None:
+            replies = yield from identify_servers(client, metadata.nodes)
+            self._cluster_ids = cluster_ids_of(replies)
+        version = metadata.cluster_id, metadata.revision
+        if self._described is None or self._described[0] != version:  # It lists every partition.
+            self._described = version, (yield from client.describe_cluster())
+        deadline = client.now + timeout
+        yield from self._lag.report(client.now)  # This starts a measurement, beside the sampling.
+        addresses, before = client.live_nodes(), self._samples
+        self._samples = samples = yield from sample_nodes(client, addresses.values(), deadline)
+        lag = yield from self._lag.report(deadline)
+        groups = lag.lags if isinstance(lag, LagReport) else str(lag or "Measuring...")
+        coordinator: CoordinatorStatus | None = None
+        if metadata.coordinator in samples and (address := addresses.get(metadata.coordinator)):
+            request, deadline = DescribeCoordinator(), client.now + timeout
+            with suppress(Unavailable):
+                coordinator = yield from client.ask(address, wire.COORDINATOR, request, deadline)
+        sampled = ClusterSample(samples, self._cluster_ids)
+        health = diagnose(self._described[1], coordinator, sampled)
+        return structs.replace(overview(metadata, before, samples, groups), health=health)
+
+
 def overview(
     metadata: Metadata, before: Samples, after: Samples, groups: list[GroupLag] | str
 ) -> Overview:
@@ -123,18 +177,18 @@ def overview(
                 load = _load(old, new, rows)
         state, is_coordinator = _state(node, new), node.id == metadata.coordinator
         nodes.append(NodeRow(node.id, node.address, state, is_coordinator, node.drained, load))
-    best_informed = max((s.router for s in after.values()), key=lambda r: r.revision, default=None)
+    newest = max((s.router for s in after.values()), key=lambda r: r.revision, default=None)
     return Overview(
-        best_informed.cluster if best_informed else None,
+        newest.cluster if newest else None,
         Rates.sum([shard.per_second for shard in shards]),
         nodes,
         shards,
-        nlargest(MAX_HOT_PARTITIONS, partitions, key=lambda row: bytes_moved(row.per_second)),
+        nlargest(MAX_HOT_PARTITIONS, partitions, key=lambda row: _bytes_moved(row.per_second)),
         *(([], groups) if isinstance(groups, str) else (groups, None)),
     )
 
 
-def bytes_moved(rates: Rates) -> float:
+def _bytes_moved(rates: Rates) -> float:
     return rates.bytes_in + rates.bytes_out
 
 

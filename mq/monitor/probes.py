@@ -16,8 +16,8 @@ def why_unhealthy(sample: NodeSample | None) -> str | None:
 
 
 def why_unready(sample: NodeSample | None) -> str | None:
-    if trouble := why_unhealthy(sample):
-        return trouble
+    if reason := why_unhealthy(sample):
+        return reason
     assert sample is not None
     if sample.router.node_epoch is None:
         return "The node has not joined its cluster yet."
@@ -28,7 +28,7 @@ def why_unready(sample: NodeSample | None) -> str | None:
     return None
 
 
-def troubles(sample: NodeSample) -> str | None:
+def known_problems(sample: NodeSample) -> str | None:
     """What a node that passes the probes knows to be wrong. Failing them would not mend it."""
     shards = sample.shards.values()
     faulty = sum(shard.faulty_replicas for shard in shards)
@@ -37,6 +37,6 @@ def troubles(sample: NodeSample) -> str | None:
         f"{faulty:,} of its replicas are damaged or have failed": faulty > 0,
         "it is out of file descriptors": sample.short_of_files,
     }
-    if not (told := [text for text, holds in found.items() if holds]):
+    if not (problems := [text for text, holds in found.items() if holds]):
         return None
-    return f"The node answers, but {' and '.join(told)}. See `mq cluster health`."
+    return f"The node answers, but {' and '.join(problems)}. See `mq cluster health`."

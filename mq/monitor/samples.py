@@ -1,24 +1,25 @@
-"""Taking a sample of a node: the stats of its router and of each shard, as operations."""
+"""Asks the nodes themselves for what the metadata cannot tell: their routers' and shards' stats."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from mq.client.net import calls
-from mq.client.net.metadata import Destination
-from mq.client.runtime.session import Operation, Session
+from mq import ClusterDescription, NodeInfo
+from mq.client.tooling import ControlClient, Operation
 from mq.protocol import wire
-from mq.protocol.control import Request
-from mq.protocol.errors import Error
+from mq.protocol.control import GetMetadata, Metadata
+from mq.protocol.errors import Error, Unauthorized
 from mq.protocol.stats import GetRouterStats, GetShardStats, RouterStats, ShardStats
 from mq.transport.address import Address
 
-T = TypeVar("T")
+_TIMEOUT_SECONDS = 5.0
+_DEAD_TIMEOUT_SECONDS = 0.3
+"""For the address of a node that is down, where another cluster may have been started."""
 
 
 class NodeSample(NamedTuple):
     router: RouterStats
     shards: dict[int, ShardStats]
-    """By number. One that did not answer in time is left out."""
+    """By number. One that did not reply in time is left out."""
 
     @property
     def silent_shards(self) -> list[int]:
@@ -29,37 +30,57 @@ class NodeSample(NamedTuple):
         return self.router.short_of_files or any(s.short_of_files for s in self.shards.values())
 
 
-def sample_node(session: Session, address: Address, deadline: float) -> Operation[NodeSample]:
-    """Raises if the router does not answer."""
-    router = yield from ask_once(session, address, wire.ROUTER, GetRouterStats(), deadline)
-    numbers = range(len(router.rings))
-    replies = yield from together(
-        session, (ask_once(session, address, n, GetShardStats(), deadline) for n in numbers)
+class ClusterSample(NamedTuple):
+    nodes: Mapping[int, NodeSample]
+    """By id. One that did not reply is left out."""
+
+    cluster_ids: Mapping[str, str]
+    """By each address that the user gave, the id of the cluster that replied there."""
+
+
+def sample_node(client: ControlClient, address: Address, deadline: float) -> Operation[NodeSample]:
+    """Raises if the router does not reply."""
+    router = yield from client.ask(address, wire.ROUTER, GetRouterStats(), deadline)
+    replies = yield from client.gather(
+        client.ask(address, shard, GetShardStats(), deadline) for shard in range(len(router.rings))
     )
     return NodeSample(router, {n: r for n, r in enumerate(replies) if not isinstance(r, Error)})
 
 
-def ask_once(
-    session: Session, address: Address, route: int, request: Request[T], deadline: float
-) -> Operation[T]:
-    """Ask whichever process is there now. This needs no metadata."""
-    return calls.ask(session, Destination(address, 0, route), request, deadline, lambda: True)
+def sample_nodes(
+    client: ControlClient, addresses: Iterable[Address], deadline: float
+) -> Operation[dict[int, NodeSample]]:
+    """By node id, those that reply. Raises if the client's key may not read the cluster."""
+    results = yield from client.gather(sample_node(client, each, deadline) for each in addresses)
+    if refusal := next((each for each in results if isinstance(each, Unauthorized)), None):
+        raise refusal
+    return {each.router.node_id: each for each in results if isinstance(each, NodeSample)}
 
 
-def together(session: Session, operations: Iterable[Operation[T]]) -> Operation[list[T | Error]]:
-    """Run operations side by side, until each has its result or its error."""
-    tasks = [session.spawn(_caught(operation), session.again) for operation in operations]
-    try:
-        while not all(task.done for task in tasks):
-            yield session.now + session.timeout
-        return [task.result() for task in tasks]
-    finally:
-        for task in tasks:
-            task.cancelled = True
+def sample_cluster(client: ControlClient, cluster: ClusterDescription) -> Operation[ClusterSample]:
+    replies = yield from identify_servers(client, cluster.nodes)
+    # An address that works comes first: the advertised one may be useless from here.
+    reached = {m.answered_by: given for given, m in replies.items() if m.cluster_id == cluster.id}
+    addresses = [reached.get(n.id) or Address.parse(n.address) for n in cluster.nodes if n.alive]
+    deadline = client.now + min(client.timeout, _TIMEOUT_SECONDS)
+    nodes = yield from sample_nodes(client, addresses, deadline)
+    return ClusterSample(nodes, cluster_ids_of(replies))
 
 
-def _caught(operation: Operation[T]) -> Operation[T | Error]:
-    try:
-        return (yield from operation)
-    except Error as error:
-        return error
+def identify_servers(
+    client: ControlClient, nodes: Sequence[NodeInfo]
+) -> Operation[dict[Address, Metadata]]:
+    """The metadata from each of the client's `servers` that replies."""
+    dead = {node.address for node in nodes if not node.alive}
+
+    def ask(address: Address) -> Operation[Metadata]:
+        seconds = _DEAD_TIMEOUT_SECONDS if str(address) in dead else _TIMEOUT_SECONDS
+        deadline = client.now + min(client.timeout, seconds)
+        return client.ask(address, wire.ROUTER, GetMetadata(()), deadline)
+
+    replies = yield from client.gather(map(ask, client.servers))
+    return {a: m for a, m in zip(client.servers, replies, strict=True) if isinstance(m, Metadata)}
+
+
+def cluster_ids_of(replies: Mapping[Address, Metadata]) -> dict[str, str]:
+    return {str(address): metadata.cluster_id for address, metadata in replies.items()}

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from mq.client.admin.api import Admin
+from mq import Admin
 from mq.protocol.errors import InvalidConfig
 from mq.testing.local import LocalCluster, Settings
 from mq.testing.ports import reserved_port

@@ -1,9 +1,8 @@
 import asyncio
 
 from mq.exporter.cache import CachedResult
-from mq.exporter.gathering import NodeReadings
 from mq.exporter.metrics import render
-from mq.exporter.scrape import MAX_GROUP_TOPICS, MAX_TOPICS
+from mq.exporter.scrape import MAX_GROUP_TOPICS, MAX_TOPICS, NodeReadings
 from mq.monitor.lag import GroupLag, LagReport
 from mq.monitor.probes import why_unhealthy, why_unready
 from mq.protocol.stats import TopicStats
@@ -12,8 +11,8 @@ from tests.exporter.scraping import Scraped
 
 
 def rendered(node, lags=()):
-    gathered = NodeReadings(1, node, None, LagReport(list(lags), 0), 0, {}, 0, 0, 0)
-    return render(gathered).decode()
+    readings = NodeReadings(1, node, None, LagReport(list(lags), 0), 0, {}, 0, 0, 0)
+    return render(readings).decode()
 
 
 def test_a_scrape_keeps_the_largest_topics_and_says_how_many_series_it_left_out():

@@ -10,8 +10,8 @@ from mq import (
     PossibleLoss,
     TopicDescription,
 )
-from mq.monitor.cluster_sample import ClusterSample
 from mq.monitor.health import diagnose
+from mq.monitor.samples import ClusterSample
 from mq.protocol.stats import FaultyReplica
 from tests.exporter.samples import sample
 
@@ -95,7 +95,7 @@ def test_nodes_that_lack_the_kafka_listener_of_the_others_are_told(listening, to
         assert f"no Kafka listener {words}" in finding.cause
 
 
-def checkup(**on_node_3):
+def sampled(**on_node_3):
     samples = {1: sample(1), 2: sample(2), 3: sample(3, **on_node_3)}
     return ClusterSample(samples, {"host1:7650": "id"})
 
@@ -121,7 +121,7 @@ LEADERLESS = cluster(leader=None, isr=[], awaited=[3])
 def test_what_only_a_node_knows_counts_and_waiting_is_not_advised(
     described, found, verdict, advice
 ):
-    diagnosis = diagnose(described, WORKING, checkup(**found))
+    diagnosis = diagnose(described, WORKING, sampled(**found))
     assert diagnosis.verdict == verdict
     for finding in diagnosis.findings:
         assert advice in finding.advice
@@ -129,7 +129,7 @@ def test_what_only_a_node_knows_counts_and_waiting_is_not_advised(
 
 
 def test_a_node_that_counts_as_up_must_answer():
-    assert diagnose(cluster(), WORKING, checkup()).verdict == "healthy"
+    assert diagnose(cluster(), WORKING, sampled()).verdict == "healthy"
     silent = ClusterSample({1: sample(1), 2: sample(2)}, {})
     (finding,) = diagnose(cluster(), WORKING, silent).findings
     assert (finding.verdict, finding.cause[:6]) == ("degraded", "Node 3")
@@ -137,7 +137,7 @@ def test_a_node_that_counts_as_up_must_answer():
 
 def test_a_full_disk_that_the_isr_cannot_spare_is_failing():
     described = cluster(dead=[2], isr=[1, 3])
-    worst = diagnose(described, WORKING, checkup(disk_full=True)).findings[0]
+    worst = diagnose(described, WORKING, sampled(disk_full=True)).findings[0]
     assert worst.verdict == "failing"
     assert "Bring back node 2" in worst.advice
     assert "The disk is full on node 3" in worst.advice
@@ -147,11 +147,11 @@ def test_a_copy_that_a_move_has_yet_to_fill_does_not_make_up_for_a_full_disk():
     described = cluster(replicas=[1, 3, 2], isr=[1, 3])
     described.topics[0].partitions[0].newcomers.append(2)
     assert diagnose(described, WORKING).verdict == "healthy"
-    assert diagnose(described, WORKING, checkup(disk_full=True)).verdict == "failing"
+    assert diagnose(described, WORKING, sampled(disk_full=True)).verdict == "failing"
 
 
 @pytest.mark.parametrize("field", ["group_error", "transaction_error"])
-def test_a_journal_that_refuses_every_request_is_failing(field):
+def test_an_internal_topic_that_refuses_every_request_is_failing(field):
     (finding,) = diagnose(cluster(), replace(WORKING, **{field: "Offset 7 is strange."})).findings
     assert finding.verdict == "failing"
     assert "Offset 7" in finding.cause

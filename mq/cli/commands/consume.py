@@ -36,8 +36,7 @@ from mq.cli.options import (
     working_seconds,
 )
 from mq.cli.output import respelled, visible, visible_json
-from mq.client.arguments import timestamp_ms
-from mq.client.consumer.arguments import topic_pattern
+from mq.client.tooling import timestamp_ms, topic_pattern
 from mq.protocol.errors import InvalidConfig, OffsetOutOfRange, Unavailable
 
 app = typer.Typer()

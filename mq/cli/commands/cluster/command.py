@@ -1,21 +1,18 @@
-"""`mq cluster`: its nodes and its health. The commands that change it are gathered here."""
+"""`mq cluster`: its nodes and its health. It includes the commands of the modules beside it."""
 
 import time
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
-from mq import Admin, ClusterDescription, CoordinatorStatus, MoveStatus, NodeInfo
+from mq import Admin, MoveStatus, NodeInfo
 from mq.cli import reassignment
 from mq.cli.commands.cluster import drain, elect, moves
 from mq.cli.options import Json, Servers, Timeout, contact_seconds
 from mq.cli.output import counted, respelled, say, show, show_json, show_table
-from mq.client import arguments
-from mq.client.runtime.driver import Driver
-from mq.monitor.cluster_sample import sample_cluster
-from mq.monitor.health import Diagnosis, Verdict, diagnose
+from mq.monitor.health import Diagnosis, Verdict, check_health, read_status
 from mq.protocol.errors import Unavailable
 from mq.protocol.moves import PlanState
 
@@ -30,7 +27,7 @@ _RETRY_SECONDS = 0.25
 @app.command()
 def status(servers: Servers = None, timeout: Timeout = None, as_json: Json = False) -> None:
     """Show the nodes, and how many partitions each leads and holds."""
-    cluster, coordinator = _survey(servers, contact_seconds(timeout))
+    cluster, coordinator = found = read_status(servers, contact_seconds(timeout))
     moving = _moves(servers, contact_seconds(timeout)) if coordinator else None
     partitions = [partition for topic in cluster.topics for partition in topic.partitions]
     leads = Counter(partition.leader for partition in partitions)
@@ -55,7 +52,7 @@ def status(servers: Servers = None, timeout: Timeout = None, as_json: Json = Fal
             }
         )
         return
-    verdict = _diagnose(servers, contact_seconds(timeout), cluster, coordinator).verdict
+    verdict = check_health(servers, contact_seconds(timeout), found).verdict
     show_table(
         [
             ("Cluster", cluster.id),
@@ -90,7 +87,7 @@ def health(
     if wait:
         diagnosis = _wait_until_healthy(servers, _WAIT_SECONDS if timeout is None else timeout)
     else:
-        diagnosis = _examine(servers, contact_seconds(timeout))
+        diagnosis = check_health(servers, contact_seconds(timeout))
     if as_json:
         show_json(diagnosis)
     else:
@@ -124,43 +121,13 @@ def _moves(servers: str | None, timeout: float) -> MoveStatus | None:
     return None
 
 
-def _survey(
-    servers: str | None, timeout: float
-) -> tuple[ClusterDescription, CoordinatorStatus | None]:
-    with Admin(servers, timeout=timeout) as admin:
-        cluster = admin.describe_cluster()
-        try:
-            coordinator = admin.describe_coordinator()
-        except Unavailable:
-            return cluster, None
-        # The answer may have had to wait for a takeover, which changes the picture.
-        return admin.describe_cluster(), coordinator
-
-
-def _examine(servers: str | None, timeout: float) -> Diagnosis:
-    return _diagnose(servers, timeout, *_survey(servers, timeout))
-
-
-def _diagnose(
-    servers: str | None,
-    timeout: float,
-    cluster: ClusterDescription,
-    coordinator: CoordinatorStatus | None,
-) -> Diagnosis:
-    session = arguments.new_session(servers, timeout, None, "tcp")
-    with closing(Driver(session)) as driver:
-        given = arguments.addresses(servers)
-        checkup = driver.run(sample_cluster(session, given, cluster.id, cluster.nodes))
-    return diagnose(cluster, coordinator, checkup)
-
-
 def _wait_until_healthy(servers: str | None, seconds: float) -> Diagnosis:
     """The first diagnosis that leaves nothing to wait for, or the last one made in time."""
     deadline = time.monotonic() + seconds
-    told = None
+    reported = None
     while True:
         try:
-            diagnosis = _examine(servers, min(seconds, contact_seconds(None)))
+            diagnosis = check_health(servers, min(seconds, contact_seconds(None)))
             if diagnosis.is_final or time.monotonic() >= deadline:
                 return diagnosis
             reason = diagnosis.findings[0].cause
@@ -168,7 +135,7 @@ def _wait_until_healthy(servers: str | None, seconds: float) -> Diagnosis:
             if time.monotonic() >= deadline:
                 raise
             reason = str(error)
-        if reason != told:
+        if reason != reported:
             say(f"Waiting. {reason}")
-        told = reason
+        reported = reason
         time.sleep(_RETRY_SECONDS)

@@ -10,7 +10,7 @@ from mq.cli import reassignment
 from mq.cli.options import Json, Servers, Timeout, Yes, connect, parse_numbers
 from mq.cli.output import approximate_bytes, joined, respelled, say, show, show_json, show_table
 from mq.cli.reassignment import DryRun, NoWait, PlanOptions, Throttle
-from mq.client import arguments
+from mq.client.tooling import parse_throttle
 from mq.protocol.errors import Error
 from mq.protocol.moves import Rebalance, RemoveNodes
 
@@ -86,7 +86,7 @@ def throttle(
     as_json: Json = False,
 ) -> None:
     """Change how fast the moves under way may copy."""
-    limit = arguments.throttle(rate)
+    limit = parse_throttle(rate)
     with connect(servers, timeout) as admin:
         if admin.describe_moves().at_rest:
             raise Error("No replica is moving. Give --throttle to the command that moves them.")

@@ -38,11 +38,11 @@ def screen(overview: Overview, remark: Text, width: int, height: int) -> list[Te
     summary, sections = _summary(overview), _sections(overview)
     wanted = [max(len(section.rows), 1) for section in sections]
     room = height - len(summary) - len(sections) - 1
-    is_airy = room >= 3 * len(sections)
-    shares = _share(room - is_airy * len(sections), wanted)
+    is_spaced = room >= 3 * len(sections)
+    shares = _divide_rows(room - is_spaced * len(sections), wanted)
     lines = summary
     for section, share in zip(sections, shares, strict=True):
-        lines += [Text()] * is_airy + _table(section, share, min(width, _WIDEST))
+        lines += [Text()] * is_spaced + _table(section, share, min(width, _WIDEST))
     lines += [Text()] * height
     lines[height - 1 :] = [remark.copy()]
     for line in lines:
@@ -63,7 +63,7 @@ def _summary(overview: Overview) -> list[Text]:
     style = "" if up == len(overview.nodes) else "bold red"
     state = [Text(f"{up} of {counted(len(overview.nodes), 'node')} up", style)]
     if counts := overview.cluster:
-        troubles = [
+        problems = [
             Text(f"{count:,} {what}", style)
             for count, what, style in (
                 (counts.offline, "offline", "bold red"),
@@ -73,7 +73,7 @@ def _summary(overview: Overview) -> list[Text]:
             if count
         ]
         state += [Text(counted(counts.partitions, "partition"))]
-        state += troubles
+        state += problems
     findings = []
     if health := overview.health:
         style = _VERDICT_STYLES[health.verdict]
@@ -95,11 +95,11 @@ def _sections(overview: Overview) -> list[_Section]:
     # In steps of a tenth, so that shards which are about as busy keep their places.
     shards = sorted(overview.shards, key=lambda shard: -int(10 * shard.cpu_cores))
     has_kafka = any(node.load and node.load.kafka_cpu_cores is not None for node in nodes)
-    fronts = ("ROUTER", "KAFKA") if has_kafka else ("ROUTER",)
+    listeners = ("ROUTER", "KAFKA") if has_kafka else ("ROUTER",)
     return [
         _Section(
-            ("NODE", "STATE", "IN/s", "OUT/s", "ERR/s", *fronts, "MEM", "LOGS", "FREE"),
-            [_node_cells(node, len(fronts)) for node in nodes],
+            ("NODE", "STATE", "IN/s", "OUT/s", "ERR/s", *listeners, "MEM", "LOGS", "FREE"),
+            [_node_cells(node, len(listeners)) for node in nodes],
             "No nodes.",
         ),
         _Section(
@@ -124,18 +124,18 @@ def _sections(overview: Overview) -> list[_Section]:
     ]
 
 
-def _node_cells(node: NodeRow, fronts: int) -> list[Cell]:
+def _node_cells(node: NodeRow, listeners: int) -> list[Cell]:
     name = f"{node.id}{'*' if node.coordinator else ' '} {node.address}"
     state = "drained" if node.drained and node.state == "up" else node.state
     cells: list[Cell] = [name, Text(state, _STATE_STYLES.get(state, "bold red"))]
     if (load := node.load) is None:
-        return cells + ["-"] * (6 + fronts)
+        return cells + ["-"] * (6 + listeners)
     return [
         *cells,
         _count(load.per_second.messages_in),
         _count(load.per_second.messages_out),
         Text(_count(load.errors_per_second), "yellow" if load.errors_per_second else ""),
-        *map(_share_of_core, (load.router_cpu_cores, load.kafka_cpu_cores)[:fronts]),
+        *map(_share_of_core, (load.router_cpu_cores, load.kafka_cpu_cores)[:listeners]),
         _size(load.resident_bytes),
         _size(load.log_bytes),
         Text("full", "bold red") if load.disk_full else _size(load.disk_free_bytes),
@@ -206,7 +206,7 @@ def _heat(share: float) -> str:
     return "bold red" if share >= 0.9 else "yellow" if share >= 0.7 else ""
 
 
-def _share(room: int, wanted: list[int]) -> list[int]:
+def _divide_rows(room: int, wanted: list[int]) -> list[int]:
     """Deal out rows, one to each section in turn."""
     shares = [0] * len(wanted)
     for number in islice(cycle(range(len(wanted))), max(room, 0) * len(wanted)):

@@ -19,29 +19,29 @@ from mq.cli.output import respelled, visible
 from mq.monitor.overview import Overview
 from mq.protocol.errors import Unavailable
 
-_GLANCE_SECONDS = 0.1
+_REDRAW_SECONDS = 0.1
 """How soon a new sample, or a new size of the window, is drawn."""
 
 _FIRST_INTERVAL_SECONDS = 1.0
 _LEGEND = "* coordinator   +N rows that do not fit   q quits"
 
 
-def show_live(look_after: Callable[[float], Overview], interval: float) -> None:
-    """Returns at a `q`. The caller must then end the `look_after` that another thread is in."""
-    latest, remark, drawn_size = look_after(0), _legend(), None
+def show_live(refresh: Callable[[float], Overview], interval: float) -> None:
+    """Returns at a `q`. The caller must then end the `refresh` that another thread is in."""
+    latest, remark, drawn_size = refresh(0), _legend(), None
     console, sampler = Console(), ThreadPoolExecutor(1)
     with ExitStack() as cleanup:
         cleanup.callback(sampler.shutdown, wait=False)
         cleanup.enter_context(_single_keys())
         window = cleanup.enter_context(console.screen())
-        pending = sampler.submit(look_after, min(interval, _FIRST_INTERVAL_SECONDS))
+        pending = sampler.submit(refresh, min(interval, _FIRST_INTERVAL_SECONDS))
         while not _is_told_to_quit():
             if pending.done():
                 try:
                     latest, remark = pending.result(), _legend()
                 except Unavailable as error:
                     remark = Text(visible(f"Out of date. {respelled(str(error))}"), "reverse red")
-                pending, drawn_size = sampler.submit(look_after, interval), None
+                pending, drawn_size = sampler.submit(refresh, interval), None
             if drawn_size != (size := console.size):
                 window.update(Text("\n", no_wrap=True).join(screen(latest, remark, *size)))
                 drawn_size = size
@@ -53,7 +53,7 @@ def _legend() -> Text:
 
 @contextmanager
 def _single_keys() -> Iterator[None]:
-    """Keys come at once and unseen. Ctrl-Z is off, as it would leave the terminal so."""
+    """Read keys unbuffered and without echo. Ctrl-Z is off, as it would not restore the mode."""
     before = termios.tcgetattr(sys.stdin)
     old_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -68,7 +68,7 @@ def _single_keys() -> Iterator[None]:
 
 
 def _is_told_to_quit() -> bool:
-    if not select.select([sys.stdin], [], [], _GLANCE_SECONDS)[0]:
+    if not select.select([sys.stdin], [], [], _REDRAW_SECONDS)[0]:
         return False
     typed = os.read(sys.stdin.fileno(), 64)
     return not typed or b"q" in typed.lower()
