@@ -149,8 +149,8 @@ class Driver:
         self.turn.end()
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._links = Connections(self.session, _contexts.take(self.session.servers))
-        loop.add_reader(self._links.fileno(), self._serve)
+        self._connections = Connections(self.session, _contexts.take(self.session.servers))
+        loop.add_reader(self._connections.fileno(), self._serve)
         self._loop = loop
         shutdown.register(self)
         # A loop closes its asynchronous generators last, and has no other hook for its end.
@@ -194,7 +194,7 @@ class Driver:
         if self._ended is not None:
             return
         try:
-            uninterrupted(self._links.pump)
+            uninterrupted(self._connections.pump)
         except BaseException as error:
             self._end(f"This client was cut short by {error!r}. Make a new one.")
             raise
@@ -235,11 +235,11 @@ class Driver:
         if not was_running:
             return
         assert self._loop is not None
-        self._loop.remove_reader(self._links.fileno())
+        self._loop.remove_reader(self._connections.fileno())
         if self._timer is not None:
             self._timer.cancel()
         self.session.abort(ClientClosed(reason))
-        self._links.close()
+        self._connections.close()
         _contexts.give_back(self.session.servers)
         shutdown.clients.discard(self)
         if self._loop_end is not None:
@@ -268,7 +268,7 @@ class Driver:
             begin()
         while not is_over() and self._ended is None:
             seconds = min(max(self.session.deadline - time.monotonic(), 0), 1)
-            green_threads.readable([self._links.fileno()], seconds)
+            green_threads.readable([self._connections.fileno()], seconds)
             self._serve()
         if not loop.is_running():
             self.run_callbacks()

@@ -136,18 +136,18 @@ class Driver:
             raise ClientClosed("The interpreter has shut down. Use atexit in place of __del__.")
         shutdown.register(self)
         context: Context = zmq.Context()
-        links = Connections(self._session, context)
+        connections = Connections(self._session, context)
         callbacks = CallbackThread(self._session, signal.pthread_sigmask(signal.SIG_BLOCK, ()))
         thread = threading.Thread(target=self._serve, name="mq-client", daemon=True)
         locks = threading.RLock(), threading.RLock(), threading.Lock()
         locks[-1].acquire()
         is_green, now = green_threads.threads_are_green(), time.monotonic()
         if self._thread is not None:
-            links.close()
+            connections.close()
             context.destroy()
             return
         # No call comes between the test and these, so neither a thread nor a handler does.
-        self._context, self._links, self._callbacks = context, links, callbacks
+        self._context, self._connections, self._callbacks = context, connections, callbacks
         self._lock, self._wake_lock, self._stopped = locks
         self._is_green, self._served_at, self._thread = is_green, now, thread
         try:
@@ -193,7 +193,7 @@ class Driver:
             return
         try:
             self._turning_thread, self._is_turning = threading.current_thread(), True
-            self._links.pump()
+            self._connections.pump()
         except BaseException as error:
             self._ended = f"This client was cut short by {error!r}. Make a new one."
             self.wake()
@@ -222,7 +222,7 @@ class Driver:
             shutdown.masked_threads.add(thread)
         try:
             wake_fd = self._wake_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-            fds = self._links.fileno(), wake_fd
+            fds = self._connections.fileno(), wake_fd
             while self._ended is None:
                 try:
                     uninterrupted(self._turn_in_background)
@@ -259,7 +259,7 @@ class Driver:
                 return
             try:
                 self._session.abort(ClientClosed(str(self._ended)))
-                self._links.close()
+                self._connections.close()
                 self._context.destroy(linger=0)
             finally:
                 self._has_stopped = True

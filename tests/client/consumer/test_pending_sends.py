@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 import mq
-from mq.client.producer.failures import BatchResult
+from mq.client.producer.delivery import BatchResult
 from mq.testing import Cluster
 from tests.client.consumer.members import offsets, take
 from tests.waiting import eventually

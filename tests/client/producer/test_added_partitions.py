@@ -21,7 +21,7 @@ STAYS, MOVES = (
 class Growing(Producing):
     def keyed(self, value, key, partition=None, headers=()):
         entry = PendingRecord(value, key, encode_headers(headers), partition, 77)
-        return self.start(self.buffer.send("t", entry)).result()
+        return self.start(self.accumulator.send("t", entry)).result()
 
     def grow(self, leaders=(1, 2), epoch=1):
         self.set_topic(leaders, epoch=epoch)
@@ -64,7 +64,7 @@ def test_refused_records_are_placed_again_in_order_and_their_deliveries_follow(c
     assert requests[1].numbers == [(0, 0)]
     moved = next(RecordCursor(requests[2].batches[1], "", 0, 0))
     assert (moved.key, moved.timestamp, moved.headers) == (MOVES, 77, [("h", b"1"), ("h", None)])
-    flushed = script.start(script.buffer.flush(math.inf))
+    flushed = script.start(script.accumulator.flush(math.inf))
     requests[1].results(10)
     assert not flushed.done
     requests[2].results(20, 21)
@@ -107,7 +107,7 @@ def test_a_failure_of_one_share_is_that_of_its_records_alone_and_the_buffer_is_f
     assert called == [stays]
     assert stays.result().offset == 1
     assert isinstance(moves.exception(), mq.DiskFull)
-    script.buffer.failures.raise_any()
+    script.accumulator.failures.raise_any()
     assert script.try_send(bytes(1_000_000)).done
 
 

@@ -19,7 +19,7 @@ class ManyTopics(Producing):
         self.change(topics=tuple(replace(topic, id=n + 1, name=f"t{n}") for n in range(count)))
 
     def first_send(self, name):
-        return self.start(self.buffer.send(name, PendingRecord(b"", None, b"", 0, 0)))
+        return self.start(self.accumulator.send(name, PendingRecord(b"", None, b"", 0, 0)))
 
     def _carry_out(self, effect):
         if isinstance(effect, SendRequest) and not effect.flow:

@@ -21,10 +21,10 @@ GAP = mq.OutOfSequence("gap")
 class Producing(ScriptedCluster):
     def __init__(self, settings=None, **options):
         super().__init__(**options)
-        self.buffer = Sender(self.session, settings or ProducerSettings(), None).accumulator
+        self.accumulator = Sender(self.session, settings or ProducerSettings(), None).accumulator
 
     def try_send(self, value, partition=0):
-        return self.start(self.buffer.send("t", PendingRecord(value, None, b"", partition, 0)))
+        return self.start(self.accumulator.send("t", PendingRecord(value, None, b"", partition, 0)))
 
     def send(self, value, partition=0):
         return self.try_send(value, partition).result()
@@ -234,7 +234,7 @@ def test_a_deletion_fails_what_was_queued_and_refuses_what_follows():
     with pytest.raises(mq.UnknownTopic):
         refused.result()
     with pytest.raises(mq.DeliveryError) as raised:
-        script.buffer.failures.raise_any()
+        script.accumulator.failures.raise_any()
     assert [type(failure) for failure in raised.value.failures] == [mq.UnknownTopic] * 2
 
 
@@ -269,12 +269,12 @@ def test_with_acks_0_a_delivery_needs_no_reply_but_closing_does(caplog):
     script = Producing(ProducerSettings(acks=0))
     ((delivery, request),) = script.pipeline(b"a")
     assert delivery.result().offset is None
-    closing = script.start(script.buffer.close())
+    closing = script.start(script.accumulator.close())
     assert not closing.done
     request.results(mq.DiskFull("the disk is full"))
     assert closing.done
     assert "the disk is full" in caplog.text
-    script.buffer.failures.raise_any()
+    script.accumulator.failures.raise_any()
 
 
 def test_an_idle_producer_asks_for_metadata_only_now_and_then():
@@ -326,7 +326,7 @@ def test_whatever_befalls_its_requests_the_log_agrees_with_the_deliveries(seed):
             request.refuse(mq.Unavailable("lost", maybe_written=True))
         else:
             request.results(*results)
-    flush = script.start(script.buffer.flush(math.inf))
+    flush = script.start(script.accumulator.flush(math.inf))
     while not flush.done:
         for request in waiting + script.take():
             request.results(*[shard.append(batch) for batch in request.batches])
