@@ -19,9 +19,8 @@ if TYPE_CHECKING:
     )
     from mq.client.consumer.api import Consumer
     from mq.client.consumer.dead_letters import DeadLetter
-    from mq.client.producer.api import Producer
+    from mq.client.producer.api import Producer, Transaction
     from mq.client.producer.delivery import Delivery, Receipt
-    from mq.client.producer.transaction_api import Transaction
     from mq.protocol.control import CoordinatorStatus, Election, NodeInfo, PossibleLoss
     from mq.protocol.errors import (
         ClientClosed,
@@ -145,7 +144,7 @@ _MODULES = {
     "Record": "records",
     "Rule": "protocol.principals",
     "TopicDescription": "client.admin.descriptions",
-    "Transaction": "client.producer.transaction_api",
+    "Transaction": "client.producer.api",
     "TransactionDescription": "protocol.transactions",
 }
 """Where each name that is not an error comes from."""

@@ -1,9 +1,11 @@
 """The SDK for asyncio. Its clients run the blocking clients' state machines on the event loop.
 
-    Producer   fast_path (compiled `send`) -> lines, if it must wait -> the client's accumulator
-    Consumer   fast_path (compiled `async for`), and the client's scripts as shared by `reading`
+    producer        `Producer`. A send that cannot be queued at once goes through `waiting_sends`
+    consumer        `Consumer`, over the calls of the blocking one
+    fast_path.pyx   the bodies of `await send()` and `async for`
+    driver          takes the place of the background thread
 
-`driver` takes the place of the background thread. docs/guide/asyncio.md is the manual.
+docs/guide/asyncio.md is the manual.
 """
 
 from mq.aio.admin import Admin

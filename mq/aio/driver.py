@@ -38,6 +38,11 @@ _contexts = Contexts()
 
 
 class Driver:
+    """Only its loop's thread takes turns, until the loop has stopped and the process is exiting.
+
+    Other threads reach it through `call_from_anywhere`.
+    """
+
     def __init__(
         self,
         client: object,
@@ -268,7 +273,7 @@ class Driver:
             begin()
         while not is_over() and self._ended is None:
             seconds = min(max(self.session.deadline - time.monotonic(), 0), 1)
-            green_threads.readable([self._connections.fileno()], seconds)
+            green_threads.poller(self._connections.fileno())(seconds * 1000)
             self._serve()
         if not loop.is_running():
             self.run_callbacks()

@@ -2,7 +2,7 @@ from asyncio import AbstractEventLoop
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Generic, Self, final
 
-from mq.aio.confirmations import DeliveryWaiter
+from mq.aio.producer import DeliveryWaiter
 from mq.aio.waiting_sends import WaitingSends
 from mq.client.consumer.unfinished import UnfinishedRecords
 from mq.client.producer.arguments import Field, K, V

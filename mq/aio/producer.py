@@ -1,15 +1,17 @@
 """`Producer`: sending records, for asyncio."""
 
+import asyncio
+import inspect
+import logging
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
-from mq.aio.confirmations import DeliveryWaiter, refuse_to_block
 from mq.aio.consumer import Consumer
-from mq.aio.driver import Driver
+from mq.aio.driver import Driver, resolve
 from mq.aio.fast_path import AsyncAppender, Delivery
 from mq.aio.transaction import Transaction
 from mq.aio.waiting_sends import WaitingSends
@@ -18,12 +20,62 @@ from mq.client.arguments import Credentials, Duration, Servers, wait_seconds
 from mq.client.consumer.calls import transactional_offsets_of
 from mq.client.producer.accumulator import RecordAccumulator
 from mq.client.producer.arguments import Field, K, V, producer_settings, transaction_settings
+from mq.client.producer.delivery import Delivery as CoreDelivery
+from mq.client.producer.delivery import Receipt
 from mq.client.producer.sender import Sender
-from mq.client.producer.transaction_script import TransactionScript
-from mq.client.producer.transactions import Transactor
+from mq.client.producer.transactions import TransactionScript, Transactor
 from mq.client.runtime import shutdown
 from mq.client.runtime.facade import compiled_as
 from mq.client.runtime.session import Operation
+from mq.protocol.errors import InvalidConfig
+
+log = logging.getLogger("mq")
+
+T = TypeVar("T")
+
+
+def _refuse_to_block(operation: object) -> None:
+    raise InvalidConfig("This delivery is not done yet. Await it: `receipt = await delivery`.")
+
+
+class DeliveryWaiter:
+    """Awaits deliveries, and runs their callbacks, for the compiled `Delivery`."""
+
+    def __init__(self, driver: Driver, accumulator: RecordAccumulator) -> None:
+        self._driver = driver
+        self._accumulator = accumulator
+        self._callbacks: set[asyncio.Future[Any]] = set()
+
+    async def wait(self, delivery: CoreDelivery) -> Receipt:
+        if not delivery.done():
+            done: asyncio.Future[None] = self._driver.check().create_future()
+            delivery.add_done_callback(lambda _: resolve(done))
+            self._accumulator.result_waiters += 1
+            if self._accumulator.has_open_batches:
+                self._driver.wake()
+            try:
+                await done
+            finally:
+                self._accumulator.result_waiters -= 1
+        return delivery.result()
+
+    def call(self, callback: Callable[[T], object], delivery: T) -> None:
+        result = callback(delivery)
+        if result is not None and inspect.iscoroutine(result):
+            task = asyncio.create_task(result)
+            self._callbacks.add(task)
+            task.add_done_callback(self._forget)
+
+    async def await_callbacks(self) -> None:
+        """Wait, for the timeout at most, until the callbacks now due have run."""
+        self._driver.run_callbacks()
+        if self._callbacks and asyncio.current_task() not in self._callbacks:
+            await asyncio.wait(self._callbacks, timeout=self._driver.session.timeout)
+
+    def _forget(self, task: "asyncio.Future[Any]") -> None:
+        self._callbacks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("A delivery's callback raised.", exc_info=error)
 
 
 class Producer(AsyncAppender[K, V]):
@@ -59,7 +111,7 @@ class Producer(AsyncAppender[K, V]):
         )
         transactions = transaction_settings(transactional_id, transaction_timeout, settings)
         session = arguments.new_session(servers, timeout, credentials, transport)
-        run = refuse_to_block
+        run = _refuse_to_block
         transactor = Transactor(session, settings, transactions, run) if transactions else None
         accumulator = (transactor or Sender(session, settings, run)).accumulator
 
@@ -128,8 +180,8 @@ class Producer(AsyncAppender[K, V]):
         It is `mq.Producer.transaction` otherwise. Cancelling the block aborts; a commit that has
         been asked for goes on, and `Transaction.committed` tells how it ended.
         """
-        block = TransactionScript(self._transactor, transactional_offsets_of(consumer, Consumer))
-        return Transaction(block, self._waiting, self._driver, (consumer or self)._driver)
+        script = TransactionScript(self._transactor, transactional_offsets_of(consumer, Consumer))
+        return Transaction(script, self._waiting, self._driver, (consumer or self)._driver)
 
     def transports(self) -> frozenset[str]:
         """How records last went to each shard: "tcp", "shm" (shared memory), both or neither."""

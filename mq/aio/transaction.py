@@ -11,7 +11,7 @@ from mq.aio.driver import Driver
 from mq.aio.facade import follow
 from mq.aio.waiting_sends import WaitingSends
 from mq.client.arguments import Duration, wait_seconds
-from mq.client.producer.transaction_script import (
+from mq.client.producer.transactions import (
     TransactionScript,
     TransactionStep,
     TransactionSteps,
@@ -60,7 +60,7 @@ class Transaction:
         await follow(self._commit() if kind is None else self._abort(), self._take)
 
     def _commit(self) -> TransactionSteps[None]:
-        """Sends that were cancelled as they waited in line are part of it too."""
+        """Sends that were cancelled as they waited for the buffer are part of it too."""
         try:
             yield TransactionStep(self._waiting.emptied(math.inf))
         except GeneratorExit:
@@ -80,7 +80,7 @@ class Transaction:
             raise
 
     def _abort(self) -> TransactionSteps[None]:
-        # Left in line, they would go out with the next transaction.
+        # Left waiting, they would go out with the next transaction.
         self._waiting.withdraw(TransactionAborted.because("Its block raised."))
         yield from self._script.abort()
 

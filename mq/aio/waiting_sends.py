@@ -1,7 +1,8 @@
-"""Sends that must wait, for a new topic or for room in the buffer: one line for each topic.
+"""Sends that must wait, for a new topic or for room in the buffer: one queue for each topic.
 
-A line keeps its records in the order of their calls, and sends them whether or not their callers
-are still waiting. While a topic has a queue, no record passes it on the fast path.
+A blocking `send` holds its thread instead. Here the calling tasks fill the queue, and an operation
+of the session drains it in order, whether or not the callers are still waiting. While a topic has a
+queue, no record passes it on the fast path.
 """
 
 import asyncio
@@ -20,10 +21,10 @@ from mq.client.runtime.session import Operation, Task
 from mq.protocol.errors import ClientClosed, Error
 
 _RECORDS_A_STEP = 64
-"""A pump takes up to 8 steps, so a long line holds the loop for a few milliseconds at a time."""
+"""A pump takes up to 8 steps, so a long queue holds the loop for a few milliseconds at a time."""
 
 _MAX_NEW_TOPICS = 32
-"""So many are looked up at a time. Every pump steps each line that is being served."""
+"""So many are looked up at a time. Every pump steps each queue that is being served."""
 
 
 @dataclass(eq=False, slots=True)
@@ -32,9 +33,9 @@ class WaitingSend:
     deadline: float
     dequeued: "asyncio.Future[None]"
     result: Delivery | BatchResult | None = None
-    """An `BatchResult` holds the error of a record that was never queued."""
+    """A `BatchResult` holds the error of a record that was never queued."""
 
-    # As a `forwarding.Sent`, it only leads to its result.
+    # These make it a consumer's `PendingSend`, which only leads to its batch's result.
     done: bool = False
     error: Error | None = None
     read_by: object = False
@@ -90,7 +91,7 @@ class WaitingSends:
         return waiting.result if isinstance(waiting.result, Delivery) else waiting
 
     def emptied(self, timeout: float) -> Operation[float]:
-        """Wait until those now in line have left it. Returns what remains of the timeout."""
+        """Wait until the sends now waiting are dequeued. Returns what remains of the timeout."""
         session = self._driver.session
         deadline = session.now + timeout
         for waiting in [queue[-1] for queue in self.by_topic.values()]:
@@ -101,7 +102,7 @@ class WaitingSends:
         return max(deadline - session.now, 0.0)
 
     def withdraw(self, error: Error) -> None:
-        """Empty the lines. Only the callers who still wait get the error."""
+        """Empty the queues. Only the callers who still wait get the error."""
         self._new.clear()
         self._not_started.clear()
         while self.by_topic:
@@ -139,7 +140,7 @@ class WaitingSends:
                 yield session.now
 
     def _on_drained(self, topic: str) -> None:
-        """Places are left only if the session was cut short."""
+        """Sends are left only if the session was cut short."""
         del self._tasks[topic]
         self._new.discard(topic)
         if self._not_started and len(self._new) < _MAX_NEW_TOPICS:

@@ -1,15 +1,9 @@
 """The SDK: state machines without I/O, and the thin shell that runs them on threads.
 
-A `Session` is one client's whole state. It tracks requests (`requests`) and metadata
-(`metadata`), and runs operations: generators that wait by yielding.
+    producer, consumer, admin   one for each public class, which is in its `api`
+    runtime                     a client's `Session`, and the driver that runs it
+    net                         requests, metadata, sockets and shared memory
+    arguments                   checks of the arguments that several clients take
 
-    Producer   intake (compiled `send`) -> accumulator -> lane -> sender
-               transaction.block -> transaction.transactor
-    Consumer   handling -> reading -> feed (or group.feed) -> reader <- fetcher <- stream
-    Admin      administration, group.administration
-
-A consumer's calls are scripts (`script`): they run on the caller's thread, and yield operations and
-calls of the user's code for the facade to carry out.
-
-Only `driver`, `links` and the three public classes touch threads, sockets or clocks.
+Programs import `mq`, which has the public names.
 """

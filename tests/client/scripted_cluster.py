@@ -66,9 +66,9 @@ class Request:
     def sections(self, body):
         """Reply to a fetch, and move its session on as a shard does."""
         session = self.session
-        for position, news in fetch.decode_reply(body):
-            if session.pop(position.partition, None) and isinstance(news, fetch.Records):
-                moved = position._replace(offset=news.next_offset, last_epoch=None)
+        for position, section in fetch.decode_reply(body):
+            if session.pop(position.partition, None) and isinstance(section, fetch.Records):
+                moved = position._replace(offset=section.next_offset, last_epoch=None)
                 session[position.partition] = moved
         self.reply(body)
 

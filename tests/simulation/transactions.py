@@ -6,8 +6,7 @@ from functools import partial
 from mq.client.consumer.calls import RebalanceCallbacks
 from mq.client.producer.accumulator import ProducerSettings
 from mq.client.producer.append import PendingRecord
-from mq.client.producer.transaction_script import TransactionScript
-from mq.client.producer.transactions import TransactionSettings, Transactor
+from mq.client.producer.transactions import TransactionScript, TransactionSettings, Transactor
 from mq.coordinator.internal_topics.creation import OFFSETS, TRANSACTIONS
 from mq.protocol.errors import (
     CommitUnknown,

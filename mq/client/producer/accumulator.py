@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,8 +13,14 @@ from mq.client.net.metadata import unknown_partition
 from mq.client.producer.append import BufferBudget, PendingRecord, TopicBatches
 from mq.client.producer.delivery import BatchResult, Delivery
 from mq.client.producer.failures import UnseenFailures, copy_error
-from mq.client.producer.partition_queue import PartitionQueue, ProducerBatch, QueueFactory
-from mq.client.producer.splitting import split
+from mq.client.producer.partition_queue import (
+    CURRENT,
+    IN_FLIGHT,
+    OUTGROWN,
+    PartitionQueue,
+    ProducerBatch,
+    QueueFactory,
+)
 from mq.client.runtime.session import Operation, Session
 from mq.protocol.control import TopicInfo
 from mq.protocol.errors import (
@@ -26,6 +32,16 @@ from mq.protocol.errors import (
     UnknownTopic,
 )
 from mq.protocol.metadata import PartitionId
+from mq.records import (
+    HEADER_BYTES,
+    RECORD_FRAMING_BYTES,
+    BatchBuilder,
+    Record,
+    RecordCursor,
+    encode_headers,
+    partition_for,
+    set_producer,
+)
 
 _STICKY_TRIES = 32
 
@@ -42,6 +58,13 @@ class ProducerSettings:
 
 
 class RecordAccumulator:
+    """The user's threads fill its open batches (append.pyx). The session's turns drain them.
+
+    In each turn the sender calls, in this order: `register_opened`; `follow_metadata` if metadata
+    has changed; `expire`; `follow_growth`; and `seal` for each open batch that is due. It calls
+    `resolve` for each final reply. `on_change` tells it of a queue that may have more to send.
+    """
+
     def __init__(
         self,
         session: Session,
@@ -59,7 +82,7 @@ class RecordAccumulator:
         """How many callers wait for the buffer to drain, so that nothing should linger."""
 
         self.result_waiters = 0
-        """How many wait for a delivery."""
+        """How many callers wait for a delivery."""
 
         self._session = session
         self._settings = settings
@@ -85,7 +108,7 @@ class RecordAccumulator:
     def send(
         self, name: str, record: PendingRecord, deadline: float = math.inf
     ) -> Operation[Delivery]:
-        """Put a record in a batch, once its topic is known and the buffer has room."""
+        """The slow path of `send`: append once the topic is known and the buffer has room."""
         session = self._session
         deadline = min(deadline, session.now + session.timeout)
         expiry = self._last_expiry
@@ -95,7 +118,7 @@ class RecordAccumulator:
             if self._refusal:
                 raise copy_error(self._refusal, maybe_written=False)
             if self._rejection(name, record):
-                # The topic may be new, or have been changed since the last look.
+                # The topic may be new, or have been changed since metadata last came.
                 self._update_topic((yield from calls.add_topic(session, name, deadline)))
                 if rejection := self._rejection(name, record):
                     raise rejection
@@ -179,11 +202,14 @@ class RecordAccumulator:
                 self._session.callbacks.extend([finished.run_callback] * len(finished.callbacks))
 
     def resolve(self, batch: ProducerBatch, offset_or_error: int | Error) -> None:
+        """End a batch with its first offset or its error, and free its memory."""
         queue = batch.queue
         if batch is queue.open:
             self.seal(queue)
         if isinstance(offset_or_error, Error):
-            offset_or_error = copy_error(offset_or_error, batch.maybe_written or batch.in_flight)
+            offset_or_error = copy_error(
+                offset_or_error, batch.maybe_written or batch.state is IN_FLIGHT
+            )
             self._session.again()
         self.notify(batch, offset_or_error)
         queue.resolve(batch, succeeded=not isinstance(offset_or_error, Error))
@@ -259,7 +285,7 @@ class RecordAccumulator:
 
     def _place_again(self, queues: list[PartitionQueue]) -> None:
         topic = queues[0].topic
-        # Another thread may have chosen a partition and have yet to append. It finds these shut.
+        # Another thread may have chosen a partition and have yet to append. It finds no partitions.
         queues[0].topic_batches.resize(0)
         self.register_opened()
         topic_batches = self._new_topic_batches(topic)
@@ -274,29 +300,41 @@ class RecordAccumulator:
             if batch.queue.topic_batches is not topic_batches:
                 self._unresolved[batch] = None
                 continue
-            for share in self._split(batch, queues):
-                self._unresolved[share] = None
-                share.queue.add_sealed(share)
+            for part in self._split(batch, queues):
+                self._unresolved[part] = None
+                part.queue.add_sealed(part)
         self._update_topic(topic)
         for queue in queues:
             self._on_change(queue)
         self._session.again()
 
     def _split(self, batch: ProducerBatch, queues: list[PartitionQueue]) -> list[ProducerBatch]:
-        """The shares take over its place in the order, its deadline and its part of the buffer."""
-        shares = split(batch, len(queues), self._settings.compression)
-        if not shares:
+        """Divide a batch that is certainly unwritten among the partitions of a grown topic.
+
+        A record stays if it has no key, or was sent to its partition. The parts take over the
+        batch's place in the order, its deadline and its share of the buffer.
+        """
+        here, pinned = batch.queue.partition.number, set(batch.pinned)
+        set_producer(batch.data, -1, -1, -1)  # A cursor checks the CRC, which this writes.
+        by_number: dict[int, list[Record]] = defaultdict(list)
+        for record in RecordCursor(batch.data, "", here, 0):  # Its offset is its index.
+            key = None if record.offset in pinned else record.key
+            by_number[here if key is None else partition_for(key, len(queues))].append(record)
+        if by_number.keys() == {here}:
             return [batch]
-        results = batch.result.split([(share.number, share.indexes) for share in shares])
-        pinned, batches = set(batch.pinned), []
-        for share, result in zip(shares, results, strict=True):
-            new = ProducerBatch(queues[share.number], batch.serial, batch.opened_at, result, None)
-            new.data, new.count, new.plain_bytes = share.data, len(share.indexes), share.plain_bytes
-            new.held_bytes = batch.held_bytes * new.count // batch.count
-            new.pinned = [n for n, index in enumerate(share.indexes) if index in pinned]
-            batches.append(new)
-        batches[0].held_bytes += batch.held_bytes - sum(new.held_bytes for new in batches)
-        return batches
+        moves = [(number, [r.offset for r in records]) for number, records in by_number.items()]
+        parts = []
+        for (number, indexes), result in zip(moves, batch.result.split(moves), strict=True):
+            part = ProducerBatch(queues[number], batch.serial, batch.opened_at, result, None)
+            builder = _build(by_number[number])
+            part.count, part.plain_bytes = builder.count, builder.size
+            # A copy of just its size, so that the parts take about the memory that the batch did.
+            part.data = memoryview(bytearray(builder.finish(self._settings.compression)))
+            part.held_bytes = batch.held_bytes * part.count // batch.count
+            part.pinned = [n for n, index in enumerate(indexes) if index in pinned]
+            parts.append(part)
+        parts[0].held_bytes += batch.held_bytes - sum(part.held_bytes for part in parts)
+        return parts
 
     def _stop_appends(self) -> None:
         self._closing = True
@@ -305,6 +343,7 @@ class RecordAccumulator:
         self.register_opened()
 
     def _rejection(self, name: str, record: PendingRecord) -> Error | None:
+        """Why the record cannot be sent, going by the metadata at hand."""
         if name not in self._queues:
             return self._session.metadata.missing_topic_error(name)
         topic = self._queues[name][0].topic
@@ -350,7 +389,7 @@ class RecordAccumulator:
         )
         for queue in queues:
             queue.topic, queue.placed_for = topic, len(queues)
-            queue.is_outgrown = topic.name in self._outgrown
+            queue.placement = OUTGROWN if topic.name in self._outgrown else CURRENT
             leader = session.metadata.leader(topic, queue.partition.number)
             if leader != queue.leader:
                 queue.leader, queue.retry_at = leader, -math.inf
@@ -373,6 +412,7 @@ class RecordAccumulator:
             self._queue_count += 1
 
     def _drop(self, queues: list[PartitionQueue], keep: int, error: Error) -> None:
+        """Remove all but the first `keep` queues, and fail their batches."""
         queues[0].topic_batches.resize(keep)
         self.register_opened()
         for queue in queues[keep:]:
@@ -416,3 +456,16 @@ class RecordAccumulator:
 
 def still_waiting(timeout: float) -> TimedOut:
     return TimedOut(f"No acknowledgement came within {timeout:g} s. Sending goes on: wait again.")
+
+
+def _build(records: list[Record]) -> BatchBuilder:
+    builder = BatchBuilder(HEADER_BYTES + sum(map(_room_for, records)))
+    for record in records:
+        has_fitted = builder.append(record.value, record.key, record.headers, record.timestamp)
+        assert has_fitted
+    return builder
+
+
+def _room_for(record: Record) -> int:
+    fields = record.key or b"", record.value or b"", encode_headers(record.headers)
+    return RECORD_FRAMING_BYTES + sum(map(len, fields))

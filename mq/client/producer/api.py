@@ -1,4 +1,4 @@
-"""`Producer`: sending records, for blocking code."""
+"""`Producer` and its `Transaction`, for blocking code."""
 
 import sys
 import time
@@ -18,12 +18,10 @@ from mq.client.producer.append import Appender, PendingRecord
 from mq.client.producer.arguments import Field, K, V, producer_settings, transaction_settings
 from mq.client.producer.delivery import Delivery
 from mq.client.producer.sender import Sender
-from mq.client.producer.transaction_api import Transaction
-from mq.client.producer.transaction_script import TransactionScript
-from mq.client.producer.transactions import Transactor
+from mq.client.producer.transactions import TransactionScript, TransactionStep, Transactor
 from mq.client.runtime import shutdown
 from mq.client.runtime.driver import Driver
-from mq.client.runtime.facade import compiled_as
+from mq.client.runtime.facade import compiled_as, follow
 from mq.client.runtime.session import Operation, Session
 from mq.protocol.errors import TimedOut
 
@@ -31,6 +29,34 @@ _MAX_CALLBACKS = 1 << 16
 """Sends wait when the user's callbacks fall this far behind."""
 
 Drain = Callable[[], Operation[None]]
+
+
+class Transaction:
+    """What `Producer.transaction` returns, for one `with` block."""
+
+    def __init__(self, script: TransactionScript, producer: Driver, consumer: Driver) -> None:
+        self._script = script
+        self._producer = producer
+        self._consumer = consumer
+
+    def committed(self, timeout: Duration | None = None) -> bool:
+        """After the block, wait for its outcome. That settles a `CommitUnknown`."""
+        return self._producer.run(self._script.is_committed(wait_seconds(timeout)))
+
+    def __enter__(self) -> Self:
+        follow(self._script.enter(), self._take)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        follow(self._script.commit() if kind is None else self._script.abort(), self._take)
+
+    def _take(self, step: TransactionStep) -> object:
+        return (self._consumer if step.on_consumer else self._producer).run(step.operation)
 
 
 class Producer(Appender[K, V]):
@@ -134,8 +160,8 @@ class Producer(Appender[K, V]):
         `commit="manual"`. An exception aborts, and rewinds the consumer to its committed offsets.
         After `TransactionAborted` or `CommitUnknown`, poll again; `Fenced` is fatal.
         """
-        block = TransactionScript(self._transactor, transactional_offsets_of(consumer, Consumer))
-        return Transaction(block, self._driver, (consumer or self)._driver)
+        script = TransactionScript(self._transactor, transactional_offsets_of(consumer, Consumer))
+        return Transaction(script, self._driver, (consumer or self)._driver)
 
     def transports(self) -> frozenset[str]:
         """How records last went to each shard: "tcp", "shm" (shared memory), both or neither."""

@@ -30,8 +30,9 @@ _SATURATED_LINGER_SECONDS = 0.04
 _BURST_SECONDS = 0.002
 _MAX_PACE_SECONDS = 0.02
 _SECONDS_PER_BATCH = 0.0005
-"""Unless somebody waits for them, batches leave ahead of `linger` at this pace only. The cost of
-tiny batches keeps them tiny: without it, keys over 64 partitions ran at 7,000 records a second."""
+"""Unless somebody waits for them, batches leave ahead of `linger` at this pace only. Tiny batches
+cost so much that the next ones stay tiny: without the pace, keys over 64 partitions ran at 7,000
+records a second."""
 
 _REQUEST_TIMEOUT_SECONDS = 7.0  # A shard waits 5 s for its replicas before it answers.
 _RECHECK_SECONDS = 0.1
@@ -59,6 +60,12 @@ class _ShardQueue:
 
 
 class Sender:
+    """Drains the partitions' queues into produce requests. Only the session's turns touch it.
+
+    It makes the accumulator and joins the session, which calls `advance` in each turn and
+    `_on_reply` once for each request. Whoever changes a queue calls `schedule`.
+    """
+
     def __init__(
         self,
         session: Session,
@@ -103,7 +110,7 @@ class Sender:
         self.accumulator.abort(error)
 
     def schedule(self, queue: PartitionQueue) -> None:
-        """Put a queue in line after any change. The lines may hold queues with nothing to send."""
+        """List a queue with its shard, or as delayed. Listing one too often does no harm."""
         if not (queue.has_backlog or queue.open) or queue.must_join_transaction():
             return
         now = self._session.now
@@ -162,7 +169,7 @@ class Sender:
             queue = next(iter(shard.sealed))
             batch = queue.next_batch() if queue.retry_at <= self._session.now else None
             if batch is None:
-                del shard.sealed[queue]  # A reply, or the end of its rest, brings it back.
+                del shard.sealed[queue]  # A reply, or the end of its backoff, brings it back.
                 if queue.open and not queue.has_backlog:
                     shard.filling[queue] = None
             elif _fits(request, batch.plain_bytes):
@@ -250,7 +257,7 @@ class Sender:
 
 
 def _has_lost_leader(request: _ProduceRequest) -> bool:
-    """A request for a topic that was made again is left to its reply, which ends the doubt."""
+    """Whether to stop waiting. If its topic was made again, only the reply can end the doubt."""
     return any(
         batch.queue.leader != leader
         and (batch.queue.partition == partition or not batch.queue.leader)

@@ -1,31 +1,55 @@
-"""A producer's dealings with the coordinator: its id, enrolments, and the end of each transaction.
+"""A producer's transactions, without I/O.
 
-An end is pursued in the background until it is answered, and no transaction begins before that.
+`TransactionScript` is the `with` block. It drives the `Transactor`, which talks to the coordinator,
+and the consumer whose offsets go with the commit. A `TransactionalQueue` holds its batches back
+until the coordinator has added its partition to the transaction. Each transaction has a phase:
+
+    Phase    Sends     Ends when                                              Next
+    NEW      refused   `begin` has seen the last one end, and has a ticket    OPEN
+    OPEN     taken     `commit` or `give_up`, with nothing to end             ENDED
+                       `commit` has flushed, or `give_up` follows a send      ENDING
+    ENDING   refused   the coordinator replies, or refuses for good. Until    ENDED
+                       then a background task repeats `EndTransaction`
+    ENDED    refused   That task goes on until readers see the outcome
+
+A `failure` dooms an OPEN transaction: its batches fail, sends are refused, and `commit` aborts it.
+Once the producer is fenced, no transaction begins again.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum
 from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from mq.client.consumer.group.transactions import OffsetsToCommit
+from mq.client.consumer.group.transactions import OffsetsToCommit, TransactionalOffsets
 from mq.client.net import calls
+from mq.client.net.metadata import MetadataCache
 from mq.client.net.requests import Backoff
 from mq.client.producer.accumulator import ProducerSettings, RunBlocking
+from mq.client.producer.append import TopicBatches
 from mq.client.producer.failures import copy_error
+from mq.client.producer.partition_queue import INTACT, RESOLVED, PartitionQueue, ProducerBatch
 from mq.client.producer.sender import Sender
-from mq.client.producer.transaction_queue import TransactionalQueue, TransactionState
 from mq.client.runtime.session import Operation, Session, Task
+from mq.protocol.control import TopicInfo
 from mq.protocol.errors import (
+    ClientClosed,
     CommitUnknown,
     Error,
     Fenced,
     InvalidConfig,
+    NotEnrolled,
+    OutOfSequence,
     TimedOut,
     TransactionAborted,
     Unavailable,
 )
+from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import (
     AddPartitionsToTransaction,
     Ended,
@@ -38,10 +62,15 @@ from mq.protocol.transactions import (
     TransactionTicket,
 )
 
+T = TypeVar("T")
+
 _ABORT_WAIT_SECONDS = 2.0
 """How long an abort holds up its caller. The coordinator's timeout stands behind it."""
 
 _ADD_PARTITIONS_SECONDS = 5.0
+
+Phase = Enum("Phase", "NEW OPEN ENDING ENDED")
+NEW, OPEN, ENDING, ENDED = Phase
 
 
 @dataclass(frozen=True)
@@ -50,7 +79,97 @@ class TransactionSettings:
     timeout: float = 60.0
 
 
+@dataclass(eq=False)
+class TransactionState:
+    """One transaction as its producer knows it."""
+
+    phase: Phase = NEW
+    ticket: TransactionTicket | None = None
+    """The coordinator's producer id and epoch for it, from OPEN on."""
+
+    to_add: dict["TransactionalQueue", None] = field(default_factory=dict)
+    """The queues whose partitions the coordinator has yet to add to it."""
+
+    added: set[PartitionId] = field(default_factory=set)
+    has_sends: bool = False
+    failure: Error | None = None
+    """Why it can no longer be committed."""
+
+    request: EndTransaction | None = None
+    """From ENDING on, if it got there."""
+
+    ended: Ended | None = None
+    """Its outcome, once it is ENDED."""
+
+    def fail(self, error: Error) -> None:
+        self.failure = self.failure or error
+
+
+class TransactionalQueue(PartitionQueue):
+    """It numbers its batches under the transaction's ticket, and so can never renumber one."""
+
+    is_transactional = True
+
+    def __init__(
+        self,
+        current: Callable[[], TransactionState],
+        topic: TopicInfo,
+        number: int,
+        topic_batches: TopicBatches,
+        metadata: MetadataCache,
+    ) -> None:
+        super().__init__(topic, number, topic_batches, metadata)
+        self._current = current
+        self._transaction = TransactionState()
+
+    @property
+    def may_send(self) -> bool:
+        return (
+            self.partition in self._transaction.added
+            and self._numbering is INTACT
+            and super().may_send
+        )
+
+    def must_join_transaction(self) -> bool:
+        transaction = self._current()
+        if self._transaction is not transaction:
+            assert transaction.ticket is not None, "a record was taken outside a transaction"
+            self._transaction, transaction.has_sends = transaction, True
+            self._number_under(transaction.ticket.producer_id, transaction.ticket.epoch)
+        if self.partition in transaction.added:
+            return False
+        transaction.to_add[self] = None
+        return True
+
+    def on_reply(self, batch: ProducerBatch, error: Error | None, now: float) -> bool:
+        if isinstance(error, NotEnrolled | Fenced) and batch.state is not RESOLVED:
+            # The leader is new, or the transaction has ended. The coordinator will say which.
+            self._transaction.added.discard(self.partition)
+            error = Unavailable(str(error), maybe_written=error.maybe_written)
+        return super().on_reply(batch, error, now)
+
+    def resolve(self, batch: ProducerBatch, succeeded: bool) -> None:
+        if batch.result.error is not None:
+            self._current().fail(batch.result.error)
+        super().resolve(batch, succeeded)
+
+    def break_sequence(self) -> None:
+        super().break_sequence()
+        self._transaction.fail(
+            OutOfSequence(
+                f"Partition {self.partition.number} of topic {self.topic.name!r} no longer has "
+                "all the records that it was sent."
+            )
+        )
+
+
 class Transactor:
+    """Holds the transactional id, adds partitions to the open transaction, and ends it.
+
+    Only the producer's session runs it. For each transaction its caller runs `begin`, the sends and
+    `commit`, in that order. It runs `give_up` to abort, and after any exception. `close` is last.
+    """
+
     def __init__(
         self,
         session: Session,
@@ -60,7 +179,7 @@ class Transactor:
     ) -> None:
         self._session = session
         self._name = settings.transactional_id
-        self._transaction = TransactionState(is_over=True, ended=Ended("aborted"))
+        self._transaction = TransactionState(ENDED, ended=Ended("aborted"))
         self._sender = Sender(
             session, sending, run_blocking, partial(TransactionalQueue, self._current)
         )
@@ -76,7 +195,7 @@ class Transactor:
 
     def begin(self, transaction: TransactionState) -> Operation[None]:
         """Only the first call asks the coordinator, and so fences the id's last owner."""
-        if self._beginning or not self._transaction.is_over:
+        if self._beginning or self._transaction.phase is OPEN:
             raise InvalidConfig(
                 "This producer is in a transaction already, and transactions do not nest. Leave "
                 "that block first, or use another producer with a transactional_id of its own."
@@ -93,14 +212,12 @@ class Transactor:
         if self._fenced:
             raise copy_error(self._fenced, maybe_written=False)
         self._cancel_task()
-        self._transaction, transaction.ticket = transaction, self._ticket
+        self._transaction, transaction.phase, transaction.ticket = transaction, OPEN, self._ticket
         self.accumulator.refuse(None)
 
-    def commit(
-        self, transaction: TransactionState, contribution: OffsetsToCommit
-    ) -> Operation[None]:
+    def commit(self, transaction: TransactionState, to_commit: OffsetsToCommit) -> Operation[None]:
         """Return once it is committed. After an error, call `give_up`."""
-        session, (offsets, objection) = self._session, contribution
+        session, (offsets, objection) = self._session, to_commit
         self.accumulator.refuse(_outside())
         has_work = transaction.has_sends or bool(offsets and offsets.commits)
         if has_work and objection:
@@ -111,7 +228,7 @@ class Transactor:
             yield from self.give_up(transaction)
             raise self._refusal(transaction.failure)
         if not has_work:
-            transaction.is_over, transaction.ended = True, Ended("committed")
+            transaction.phase, transaction.ended = ENDED, Ended("committed")
             return
         self._end(transaction, commit=True, offsets=offsets)
         deadline = session.now + session.timeout
@@ -128,9 +245,9 @@ class Transactor:
 
     def give_up(self, transaction: TransactionState) -> Operation[TransactionResult]:
         """Abort the transaction, unless its commit has been asked for, and tell its outcome."""
-        if transaction.ticket is None:
+        if transaction.phase is NEW:
             return "aborted"
-        if not transaction.is_over:
+        if transaction.phase is OPEN:
             self.accumulator.refuse(_outside())
             self.accumulator.fail_all(self._refusal(transaction.failure or "Its block raised."))
             self.accumulator.failures.dismiss()  # The block's exception stands for them.
@@ -138,13 +255,13 @@ class Transactor:
                 self._end(transaction, commit=False)
                 yield from self._await_end(transaction, self._abort_deadline())
             else:
-                transaction.is_over, transaction.ended = True, Ended("aborted")
+                transaction.phase, transaction.ended = ENDED, Ended("aborted")
         if transaction.request is None or not transaction.request.commit:
             return "aborted"
         return transaction.ended.outcome if transaction.ended else "unknown"
 
     def is_committed(self, transaction: TransactionState, timeout: float) -> Operation[bool]:
-        if not transaction.is_over:
+        if transaction.phase in (NEW, OPEN):
             raise InvalidConfig("The transaction is not over. Ask after its `with` block.")
         if transaction.request and not transaction.request.commit:
             return False
@@ -157,7 +274,7 @@ class Transactor:
 
     def close(self) -> Operation[None]:
         """A transaction that is still open is aborted."""
-        if self._transaction.is_over:
+        if self._transaction.phase is not OPEN:
             yield from self._await_end(self._transaction, self._abort_deadline())
         else:
             self._transaction.fail(TransactionAborted.because("Its producer was closed."))
@@ -166,7 +283,7 @@ class Transactor:
 
     def advance(self) -> float:
         transaction = self._transaction
-        if transaction.is_over:
+        if transaction.phase is not OPEN:
             return math.inf
         if transaction.failure is not None:
             if transaction.added or transaction.to_add:
@@ -205,7 +322,9 @@ class Transactor:
         session, backoff = self._session, Backoff()
         while transaction.to_add:
             asked = {queue: queue.partition for queue in transaction.to_add}
-            request = AddPartitionsToTransaction(self._claim(transaction), tuple(asked.values()))
+            request = AddPartitionsToTransaction(
+                self._reference(transaction), tuple(asked.values())
+            )
             deadline = session.now + min(_ADD_PARTITIONS_SECONDS, session.timeout / 2)
             try:
                 missed = set((yield from calls.ask_coordinator(session, request, deadline)).missed)
@@ -230,9 +349,9 @@ class Transactor:
     def _end(
         self, transaction: TransactionState, commit: bool, offsets: GroupOffsets | None = None
     ) -> None:
-        transaction.is_over = True
+        transaction.phase = ENDED if transaction.ended else ENDING  # An outcome stays known.
         transaction.added.clear()
-        transaction.request = EndTransaction(self._claim(transaction), commit, offsets)
+        transaction.request = EndTransaction(self._reference(transaction), commit, offsets)
         self._cancel_task()
         self._task = self._session.spawn(self._end_until_finished(transaction, transaction.request))
 
@@ -251,26 +370,27 @@ class Transactor:
                     request = EndTransaction(request.claim, commit=False)
                     continue
                 ended = Ended("unknown", str(error))
-            if transaction.ended is None:
-                self._adopt(ended.next)
+            if transaction.phase is ENDING:
+                transaction.phase = ENDED
+                self._keep_ticket(ended.next)
             transaction.ended = replace(transaction.ended or ended, finished=ended.finished)
             self._session.again()
 
-    def _adopt(self, ticket: TransactionTicket | None) -> None:
+    def _keep_ticket(self, ticket: TransactionTicket | None) -> None:
         """Without one, take the id again as its own successor, which ends whatever is open."""
         self._ticket = ticket
         if ticket is None:
             self._init = replace(self._init, owner="", replaces=self._init.owner)
 
     def _await_end(self, transaction: TransactionState, deadline: float) -> Operation[bool]:
-        while transaction.ended is None and self._session.now < deadline:
+        while transaction.phase is not ENDED and self._session.now < deadline:
             yield deadline
-        return transaction.ended is not None
+        return transaction.phase is ENDED
 
     def _abort_deadline(self) -> float:
         return self._session.now + min(_ABORT_WAIT_SECONDS, self._session.timeout)
 
-    def _claim(self, transaction: TransactionState) -> TransactionRef:
+    def _reference(self, transaction: TransactionState) -> TransactionRef:
         assert transaction.ticket is not None
         return TransactionRef(self._name, self._init.owner, transaction.ticket.number)
 
@@ -303,3 +423,94 @@ def _unknown(cause: str) -> CommitUnknown:
         f"consumer will go on from the right place: poll again. {cause}",
         maybe_written=True,
     )
+
+
+class TransactionStep(NamedTuple):
+    """The facade runs it, and sends its result back in or throws any exception in."""
+
+    operation: Operation[Any]
+    on_consumer: bool = False
+
+
+TransactionSteps = Generator[TransactionStep, Any, T]
+
+
+class TransactionScript:
+    """`with producer.transaction(consumer):`, as steps that run in either client's session.
+
+    The user's thread follows `enter`; if that succeeds, it follows `commit` or `abort`.
+    """
+
+    def __init__(
+        self, transactor: Transactor | None, consumer: TransactionalOffsets | None
+    ) -> None:
+        if transactor is None:
+            raise InvalidConfig(
+                "A transaction needs a transactional_id. Give the producer one that stays the same "
+                'when its process restarts, as in Producer(transactional_id="billing-1").'
+            )
+        self._transactor = transactor
+        self._consumer = consumer
+        self._transaction = TransactionState()
+
+    def enter(self) -> TransactionSteps[None]:
+        if self._transaction.phase is not NEW:
+            raise InvalidConfig("A transaction is used once. Call producer.transaction() again.")
+        try:
+            yield TransactionStep(self._transactor.begin(self._transaction))
+            if self._consumer:
+                self._consumer.enlist(self)
+        except GeneratorExit:
+            raise
+        except BaseException:
+            yield from self.cancel_entry()
+            raise
+
+    def cancel_entry(self) -> TransactionSteps[None]:
+        """It cannot begin. Rewind the consumer, or the next would commit past its records."""
+        if self._consumer and not self._consumer.is_enlisted:
+            self._consumer.enlist(self)
+        yield from self.abort()
+
+    def commit(self) -> TransactionSteps[None]:
+        consumer, to_commit = self._consumer, OffsetsToCommit()
+        try:
+            if consumer:
+                to_commit = yield TransactionStep(consumer.contribute(), on_consumer=True)
+            yield TransactionStep(self._transactor.commit(self._transaction, to_commit))
+            yield from self._tell_consumer("committed")
+        except GeneratorExit:
+            raise
+        except BaseException:
+            yield from self.abort()
+            raise
+
+    def abort(self) -> TransactionSteps[None]:
+        """It raises no error of its own, which would hide the one that it is called for."""
+        outcome: TransactionResult = "unknown"
+        try:
+            outcome = yield from self._abort_producer()
+        except GeneratorExit:
+            raise
+        except BaseException:
+            yield from self._tell_consumer(outcome)
+            raise
+        yield from self._tell_consumer(outcome)
+
+    def fail(self, error: Error) -> None:
+        """One of its sends has failed unseen, so `commit` must abort."""
+        self._transaction.fail(error)
+
+    def is_committed(self, timeout: float) -> Operation[bool]:
+        return self._transactor.is_committed(self._transaction, timeout)
+
+    def _abort_producer(self) -> TransactionSteps[TransactionResult]:
+        outcome: TransactionResult = "aborted" if self._transaction.request is None else "unknown"
+        with suppress(ClientClosed):
+            outcome = yield TransactionStep(self._transactor.give_up(self._transaction))
+        return outcome
+
+    def _tell_consumer(self, outcome: TransactionResult) -> TransactionSteps[None]:
+        if self._consumer:
+            with suppress(ClientClosed):
+                yield TransactionStep(self._consumer.conclude(self, outcome), on_consumer=True)

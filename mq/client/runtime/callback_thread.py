@@ -28,7 +28,7 @@ _IDLE_SECONDS = 1.0
 
 
 class CallbackThread:
-    """Any thread fills the session's `callbacks`. This one exists only while there are some."""
+    """Drains the session's `callbacks`, which any thread fills. It runs only while any are due."""
 
     def __init__(self, session: Session, signal_mask: Iterable[int]) -> None:
         self._session = session

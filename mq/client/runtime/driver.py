@@ -1,6 +1,6 @@
 """Runs a session for blocking code: the lock, and the background thread.
 
-A caller takes turns at the session itself, because the background thread can wait 5 ms for the
+A caller takes the session's turns itself, because the background thread can wait 5 ms for the
 GIL. That thread sleeps on the sockets, and takes a turn when nobody else does.
 
 The user's code never runs within a turn, where it could wait for a caller or call the client:
@@ -41,6 +41,15 @@ _STAND_IN_SECONDS = 0.001
 
 
 class Driver:
+    """Any thread may call it. `_lock` lets one at a time take a turn.
+
+        unused --first `run`--> running --`release`, or an exception in a turn--> ended --> stopped
+
+    An ended client refuses calls with the reason in `_ended`. The background thread, or a caller
+    in its place, then stops it: that fails what is unfinished and closes the sockets. In a forked
+    child a running client counts as stopped at once.
+    """
+
     def __init__(self, session: Session, max_callbacks: int = 0) -> None:
         """Callers wait while more than `max_callbacks` are due. With 0 a call's log precedes it."""
         self.on_fork: Callable[[], object] = lambda: None
@@ -167,6 +176,7 @@ class Driver:
             uninterrupted(self._turn_for_caller)
 
     def _let_others_run(self) -> None:
+        """Hold the caller while too many callbacks are due, and yield to other green threads."""
         if len(self._session.callbacks) > self._max_callbacks or not self._max_callbacks:
             self.await_callbacks()
         if self._is_green:
@@ -182,6 +192,7 @@ class Driver:
             done.acquire(timeout=seconds)
 
     def _stand_in(self) -> None:
+        """Do the background thread's work on this one, because that is held up or is this one."""
         uninterrupted(self._turn_for_caller)
         if self._ended is not None:
             self._stop()
@@ -216,21 +227,21 @@ class Driver:
             self._asleep_until = min(self._session.deadline, latest)
 
     def _serve(self) -> None:
+        """The background thread."""
         thread = threading.current_thread()
         if not self._is_green:
             block_signals()
             shutdown.masked_threads.add(thread)
         try:
             wake_fd = self._wake_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-            fds = self._connections.fileno(), wake_fd
+            poll = green_threads.poller(self._connections.fileno(), wake_fd)
             while self._ended is None:
                 try:
                     uninterrupted(self._turn_in_background)
-                    self._callbacks.wake()
+                    if self._session.callbacks:
+                        self._callbacks.wake()
                     seconds = max(self._asleep_until - time.monotonic(), 0)
-                    if self._ended is None and self._wake_fd in green_threads.readable(
-                        fds, seconds
-                    ):
+                    if self._ended is None and wake_fd in dict(poll(seconds * 1000)):
                         os.eventfd_read(wake_fd)
                 except BaseException as error:
                     if not green_threads.pass_to_main(error):

@@ -1,14 +1,14 @@
 """Waiting, on native threads and on the green ones of gevent and eventlet alike.
 
 Those libraries replace parts of `select`, `threading` and `time`, perhaps after mq was imported.
-So the SDK looks their functions up when it calls them.
+So the SDK looks their functions up only when it needs them.
 """
 
 import _thread
 import select
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from types import BuiltinFunctionType
 
 SIGNAL_CHECK_SECONDS = 0.1
@@ -20,14 +20,14 @@ def threads_are_green() -> bool:
     return not isinstance(_thread.start_new_thread, BuiltinFunctionType)
 
 
-def readable(fds: Sequence[int], seconds: float) -> list[int]:
-    """Those that are, once any is or the time has run out."""
+def poller(*fds: int) -> Callable[[float], list[tuple[int, int]]]:
+    """A `select.poll().poll` for reading: it waits up to so many milliseconds for any of them."""
     if not hasattr(select, "poll"):  # eventlet, whose `select` takes descriptors of any number
-        return list(select.select(fds, [], [], seconds)[0])
-    poller = select.poll()
+        return lambda ms: [(fd, 1) for fd in select.select(fds, [], [], ms / 1000)[0]]
+    watched = select.poll()
     for fd in fds:
-        poller.register(fd, select.POLLIN)
-    return [fd for fd, _ in poller.poll(seconds * 1000)]
+        watched.register(fd, select.POLLIN)
+    return watched.poll
 
 
 def give_way() -> None:

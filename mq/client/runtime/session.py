@@ -1,7 +1,12 @@
 """One client's whole state, without I/O: events and the time go in, effects come out.
 
-Whoever drives a session reports events, then calls `advance`, carries out its effects and runs
-the `callbacks`; and calls `advance` again at `deadline` at the latest.
+A *turn* is one round of the driver's duties, which are, in order:
+
+1. Report what has happened: `connected`, `disconnected`, `refused` and `received`.
+2. Call `advance`. It steps each operation, then each part, and returns the effects.
+3. Carry out the effects, and report a request that could not be sent as `unsent`.
+4. Have the `callbacks` run, in order and outside any lock.
+5. Take the next turn at `deadline` at the latest. After the last one, call `abort`.
 """
 
 import logging
@@ -82,6 +87,11 @@ class Part(Protocol):
 
 
 class Session:
+    """Any thread may fill it with operations (`spawn`). Turns drain them, on one thread at a time.
+
+    Turns fill `callbacks`, which the driver's callback thread, or the event loop, drains.
+    """
+
     def __init__(self, servers: Sequence[Address], timeout: float, random: Random) -> None:
         self.servers = frozenset(servers)
         self.timeout = timeout

@@ -172,7 +172,7 @@ def _await_sigterm(wake_fd: int) -> None:
     if not green_threads.threads_are_green():
         block_signals()
         masked_threads.add(threading.current_thread())
-    while not green_threads.readable([wake_fd], 3600):
+    while not green_threads.poller(wake_fd)(3_600_000):
         pass
     if os.getpid() != pid:  # Green threads live on in a forked child.
         return

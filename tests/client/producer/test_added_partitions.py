@@ -93,7 +93,7 @@ def test_nothing_moves_while_a_batch_is_in_doubt(was_written):
     assert doubtful.done() == was_written
 
 
-def test_a_failure_of_one_share_is_that_of_its_records_alone_and_the_buffer_is_freed():
+def test_a_failure_of_one_part_is_that_of_its_records_alone_and_the_buffer_is_freed():
     script = Growing(ProducerSettings(linger=10, buffer_bytes=1 << 20))
     script.keyed(b"first", STAYS)
     request = script.expect()
@@ -111,7 +111,7 @@ def test_a_failure_of_one_share_is_that_of_its_records_alone_and_the_buffer_is_f
     assert script.try_send(bytes(1_000_000)).done
 
 
-def test_a_share_is_split_again_by_the_next_growth():
+def test_a_part_is_split_again_by_the_next_growth():
     script = Growing(ProducerSettings(linger=10))
     script.send(b"first")
     request = script.expect()

@@ -178,7 +178,7 @@ def test_a_silent_leader_is_left_as_soon_as_another_node_names_its_successor():
     assert delivery.result().offset == 5
 
 
-def test_old_news_from_a_node_that_is_cut_off_is_ignored():
+def test_old_metadata_from_a_node_that_is_cut_off_is_ignored():
     script = Producing()
     ((_, request),) = script.pipeline(b"a")
     script.stale[1] = script.metadata

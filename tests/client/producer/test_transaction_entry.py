@@ -19,7 +19,7 @@ def source(new_topic, producer):
     return name
 
 
-def test_a_transaction_that_cannot_begin_takes_back_the_records_in_hand(cluster, source):
+def test_a_transaction_that_cannot_begin_takes_back_the_polled_records(cluster, source):
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
         mq.Producer(
