@@ -210,7 +210,7 @@ def test_a_worker_keeps_a_sigterm_handler_that_native_code_has_set(program):
     work = """
 def work():
     import faulthandler
-    faulthandler.register(signal.SIGTERM)
+    faulthandler.register(signal.SIGTERM, all_threads=False)
     mq.Producer().send(T, b"").result()
     signal.raise_signal(signal.SIGTERM)
 """
