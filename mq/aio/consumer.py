@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
-from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from mq.aio.consumer_calls import AsyncConsumerCalls
@@ -119,12 +118,7 @@ class Consumer(ConsumerBase[K, V]):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # Another task's `run` may be halfway through its record.
         finished = kind is None and not self._is_reading
         await self._close(finished, quietly=kind is not None)

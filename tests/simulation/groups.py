@@ -5,7 +5,7 @@ from functools import partial
 from mq.client.consumer.calls import ConsumerCalls, RebalanceCallbacks
 from mq.client.consumer.fetcher import Fetcher, FetchSettings
 from mq.client.consumer.group.core import GroupConsumerCore
-from mq.client.consumer.group.settings import GroupSettings
+from mq.client.consumer.group.membership import GroupSettings
 from mq.coordinator.internal_topics.creation import OFFSETS
 from mq.protocol.errors import Fenced, PartitionsLost
 from tests.history.groups import Member, Moment, check_group

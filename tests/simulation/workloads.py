@@ -4,9 +4,8 @@ import math
 import sys
 from functools import partial
 
-from mq.client.consumer.core import PollRequest, take
+from mq.client.consumer.core import PollRequest, StandaloneConsumerCore, take
 from mq.client.consumer.fetcher import Fetcher, FetchSettings
-from mq.client.consumer.standalone import StandaloneConsumerCore
 from mq.client.net import calls
 from mq.client.producer.accumulator import ProducerSettings
 from mq.client.producer.append import PendingRecord

@@ -2,7 +2,7 @@
 
     api            `mq.Consumer`, and the constructor that `mq.aio.Consumer` shares
     calls          each call as a script, with the rebalance callbacks
-    core           what a poll returns and when; `standalone` and `group.core` extend it
+    core           what a poll returns and when; `group.core` extends it
     fetcher        fetch sessions and the buffer of completed fetches
     partition      one partition's position and `FetchState`
     unfinished     the records that a poll has returned and that are not done

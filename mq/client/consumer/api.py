@@ -12,26 +12,24 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from functools import partial
 from itertools import chain
-from types import TracebackType
-from typing import TYPE_CHECKING, Generic, Literal, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
 
 from mq.client import arguments
 from mq.client.arguments import Credentials, Duration, Servers
 from mq.client.consumer import arguments as checked
 from mq.client.consumer.arguments import ErrorTypes, Place
 from mq.client.consumer.calls import Callback, ConsumerCalls, RebalanceCallbacks
-from mq.client.consumer.core import ConsumerCore
+from mq.client.consumer.core import ConsumerCore, StandaloneConsumerCore
 from mq.client.consumer.dead_letters import DeadLetterSender
 from mq.client.consumer.deserializer import AnyRecord, Deserializer
 from mq.client.consumer.fetcher import Fetcher
 from mq.client.consumer.group.core import GroupConsumerCore
-from mq.client.consumer.group.settings import CommitMode
+from mq.client.consumer.group.membership import CommitMode
 from mq.client.consumer.retry import HandlerLoop
-from mq.client.consumer.standalone import StandaloneConsumerCore
 from mq.client.runtime.driver import Driver
-from mq.client.runtime.facade import blocking
+from mq.client.runtime.facade import blocking, follow
 from mq.client.runtime.script import Raised, Script, UserCall
-from mq.client.runtime.session import Session
+from mq.client.runtime.session import Operation, Session
 from mq.protocol.errors import InvalidConfig
 from mq.records import Record, RecordCursor
 
@@ -152,6 +150,7 @@ class Consumer(ConsumerBase[K, V]):
 
         # Nothing that the driver holds refers to the consumer, so one that is dropped is closed.
         driver = self._driver = Driver(session)
+        self._take = partial(_take, driver)
         driver.on_fork = core.unfinished.suspend
         driver.close_at_exit = partial(_close, driver, ConsumerCalls(core), False, True)
         weakref.finalize(self, lambda: driver.release(core.finish_close())).atexit = False
@@ -234,12 +233,7 @@ class Consumer(ConsumerBase[K, V]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         _close(self._driver, self._calls, finished=kind is None, quietly=kind is not None)
 
     def _next_cursor(self) -> RecordCursor | None:
@@ -249,22 +243,11 @@ class Consumer(ConsumerBase[K, V]):
         checked.check_blocking(name, function)
 
     def _carry_out(self, script: Script[T]) -> T:
-        return _follow(self._driver, script)
+        return follow(script, self._take)
 
 
-def _follow(driver: Driver, script: Script[T]) -> T:
-    try:
-        step = next(script)
-        while True:
-            try:
-                result = _call(step) if isinstance(step, UserCall) else driver.run(step)
-            except BaseException as error:
-                step = script.throw(error)
-            else:
-                step = script.send(result)
-    except StopIteration as end:
-        value: T = end.value
-        return value
+def _take(driver: Driver, step: Operation[Any] | UserCall) -> object:
+    return _call(step) if isinstance(step, UserCall) else driver.run(step)
 
 
 def _call(call: UserCall) -> Raised | None:
@@ -283,6 +266,6 @@ def _call(call: UserCall) -> Raised | None:
 def _close(driver: Driver, calls: ConsumerCalls, finished: bool, quietly: bool) -> None:
     try:
         if driver.is_running:
-            _follow(driver, calls.close(finished, quietly))
+            follow(calls.close(finished, quietly), partial(_take, driver))
     finally:
         driver.close()

@@ -22,8 +22,8 @@ from mq.client.arguments import (
 )
 from mq.client.consumer.deserializer import Deserializer, Function
 from mq.client.consumer.fetcher import FetchSettings
+from mq.client.consumer.group.membership import CommitMode, GroupSettings
 from mq.client.consumer.group.processes import LocalProcesses
-from mq.client.consumer.group.settings import CommitMode, GroupSettings
 from mq.client.consumer.partition import AtTime, Start, TopicPartition
 from mq.protocol import groups
 from mq.protocol.errors import DeserializationError, InvalidConfig

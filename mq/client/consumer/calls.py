@@ -159,7 +159,7 @@ class ConsumerCalls:
         return []
 
     def _when_assigned(self, operation: Operation[T], refresh: bool = False) -> Script[T]:
-        if self.core.group is not None and not self._in_callback:
+        if isinstance(self.core, GroupConsumerCore) and not self._in_callback:
             yield from self._run_with_callbacks(partial(self.core.await_assignment, refresh))
         return (yield from perform(operation))
 

@@ -1,10 +1,11 @@
 """The consumer's core: what a poll returns and when, seeks and pauses. It does no I/O.
 
-`ConsumerCore` has what every consumer needs. `standalone.py` adds the assignment of a consumer
-without a group, and `group/core.py` adds membership and commits.
+`ConsumerCore` has what every consumer needs. `StandaloneConsumerCore` adds the assignment of a
+consumer without a group, and `group/core.py` adds membership and commits.
 """
 
 import math
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,9 +20,11 @@ from mq.client.consumer.partition import (
     Start,
     TopicPartition,
 )
-from mq.client.consumer.subscription import TopicSubscription
+from mq.client.consumer.subscription import TopicSubscription, deleted
 from mq.client.consumer.unfinished import NO_LIMIT, UnfinishedRecords
-from mq.client.runtime.session import Operation, Session
+from mq.client.net.metadata import unknown_partition
+from mq.client.runtime.session import Operation, Session, Task
+from mq.protocol.control import TopicInfo
 from mq.protocol.errors import CorruptRecord, Error, InvalidConfig
 from mq.records import Record, RecordCursor
 
@@ -101,8 +104,8 @@ class ConsumerCore:
 
     1. Run `poll`. That marks what the last poll returned as done.
     2. If the result is a `RebalanceEvent`, run the user's callback, then `poll` again with the same
-       request. Revoked partitions are released only by that second call. `await_assignment` and
-       `wait_to_retry` are repeated in the same way.
+       request. Revoked partitions are released only by that second call. `wait_to_retry` and a
+       group's `await_assignment` are repeated in the same way.
     3. Read the cursors of the `PollResult`, on the user's thread and outside the session's lock.
        Call `unfinished.suspend` once a list is taken, or `unfinished.move_on` to iterate further.
     4. In a group, run `await_assignment` before a commit or a call that needs the partitions.
@@ -110,8 +113,6 @@ class ConsumerCore:
 
     One task at a time may poll. Any number may seek, pause and ask for positions meanwhile.
     """
-
-    group: str | None = None
 
     def __init__(self, session: Session, fetcher: Fetcher, subscription: TopicSubscription) -> None:
         self.subscription = subscription
@@ -145,6 +146,7 @@ class ConsumerCore:
         session, fetcher = self._session, self._fetcher
         timeout, gather = request.remaining(session.now), request.gather
         deadline, gathered_at = session.now + timeout, math.inf
+        partitions = fetcher.partitions.values()
         fetcher.start()
         while not self.stopped:
             is_assigned = self._ensure_assigned()
@@ -165,11 +167,7 @@ class ConsumerCore:
                 gathered_at = min(gathered_at, session.now + gather)
                 if session.now >= gathered_at or self._has_gathered(request.most or 1):
                     return [fetched.cursor for fetched in fetcher.ready]
-            elif (
-                is_assigned
-                and fetcher.ends
-                and all(p.has_reached(p.stop) for p in fetcher.partitions.values())
-            ):
+            elif is_assigned and fetcher.ends and all(p.has_reached(p.stop) for p in partitions):
                 return None
             elif session.now >= deadline:
                 if not is_assigned and (outage := session.metadata.lasting_outage(session.timeout)):
@@ -187,10 +185,6 @@ class ConsumerCore:
             yield until
         return not self.stopped
 
-    def note_dead_lettered(self, record: Record) -> Operation[None]:
-        """The unfinished record has been copied to the dead-letter topic."""
-        yield from ()
-
     def seek(self, name: TopicPartition, start: Start) -> Operation[None]:
         (partition,) = yield from self._find([name])
         self._fetcher.seek(partition, start)
@@ -206,14 +200,6 @@ class ConsumerCore:
         """With no names it covers every partition."""
         for partition in (yield from self._find(names or None)):
             self._fetcher.set_paused(partition, paused)
-
-    def await_assignment(self, refresh: bool) -> Operation[RebalanceEvent | None]:
-        """Wait for the group's first assignment.
-
-        With `refresh`, also act on a later one, unless a record is unfinished.
-        """
-        yield from ()
-        return None
 
     def assignment(self) -> Operation[set[TopicPartition]]:
         partitions = yield from self._find(None)
@@ -319,6 +305,87 @@ class ConsumerCore:
         return self._session.metadata.explain(
             partition.topic, partition.number, partition.last_error
         )
+
+
+class StandaloneConsumerCore(ConsumerCore):
+    """Without a group, a consumer assigns itself its topics' partitions, or those numbered."""
+
+    def __init__(
+        self,
+        session: Session,
+        fetcher: Fetcher,
+        topics: Sequence[str],
+        partitions: Sequence[int] | None,
+        start: Start,
+        pattern: re.Pattern[str] | None = None,
+    ) -> None:
+        super().__init__(session, fetcher, TopicSubscription(session, topics, pattern))
+        self._numbers = partitions
+        self._start = start
+        self._assigned: dict[str, TopicInfo] | None = None
+        self._failure: Error | None = None
+        self._joining: Task[None] | None = None
+        # Ahead of the fetcher, which should see the assignment that goes with new metadata.
+        session.parts.insert(0, self)
+
+    def _ensure_assigned(self) -> bool:
+        self.advance()
+        if self._failure is not None:
+            failure, self._failure = self._failure, None
+            raise failure
+        if self._joining is not None and self._joining.done:
+            joining, self._joining = self._joining, None
+            joining.result()
+        elif self._joining is None and self._assigned is None:
+            self._joining = self._session.spawn(self._join(), self._session.again)
+        if self._assigned is None:
+            return False
+        self.subscription.check()
+        return True
+
+    def advance(self) -> float:
+        """Follow the metadata: drop deleted topics, and assign new topics and partitions."""
+        self.subscription.refresh()
+        former, topics = self._assigned, self.subscription.topics
+        if former is None or former is topics:
+            return math.inf
+        self._assigned = topics
+        kept = {n: t for n, t in former.items() if n in topics and topics[n].id == t.id}
+        if len(kept) < len(former):
+            for partition in [
+                p for p in self._fetcher.partitions.values() if p.topic.name not in kept
+            ]:
+                self._fetcher.unassign(partition)
+            if topics and not (kept or self.subscription.pattern):
+                self._failure = deleted(next(iter(former)))
+        for name, topic in topics.items():
+            known = len(kept[name].partitions) if name in kept else 0
+            self._assign(topic, known, self.subscription.beginning_of(name))
+            if name not in kept:
+                self._failure = self._failure or self._missing_partition_error(topic)
+        self._session.again()
+        return math.inf
+
+    def abort(self, error: Error) -> None:
+        self._assigned = None
+
+    def _join(self) -> Operation[None]:
+        yield from self.subscription.look_up(self._session.now + self._session.timeout)
+        topics = self.subscription.topics
+        if missing := next(filter(None, map(self._missing_partition_error, topics.values())), None):
+            raise missing
+        self._assigned = topics
+        for topic in topics.values():
+            self._assign(topic, 0, self._start)
+
+    def _missing_partition_error(self, topic: TopicInfo) -> Error | None:
+        highest = max(self._numbers or [0])
+        return unknown_partition(topic, highest) if highest >= len(topic.partitions) else None
+
+    def _assign(self, topic: TopicInfo, first: int, start: Start) -> None:
+        for number in range(first, len(topic.partitions)):
+            if self._numbers is None or number in self._numbers:
+                self._fetcher.assign(topic, number, start)
 
 
 def take(cursors: Iterable[RecordCursor], most: int) -> list[Record]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
-from mq.client.consumer.key_order import KeyOrder, StandaloneProgress
+from mq.client.consumer.key_order import KeyOrder, ReadProgress
 from mq.client.consumer.partition import (
     AtTime,
     CompletedFetch,
@@ -180,7 +180,7 @@ class Fetcher:
 
         self.ready_bytes = 0
         self.failed: deque[PartitionState] = deque()
-        progress = StandaloneProgress(reads_to_end=settings.until == "end")
+        progress = ReadProgress(reads_to_end=settings.until == "end")
         ends = settings.until is not None
         self.key_order = KeyOrder(session, self.partitions, self._set_barrier, progress, ends)
         self._session = session

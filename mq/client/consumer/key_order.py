@@ -9,9 +9,9 @@ its parents has not passed, and no batch with that leader epoch or a later one i
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from mq.client.consumer.partition import PartitionState
+from mq.client.consumer.partition import PartitionState, TopicPartition
 from mq.client.net import calls
 from mq.client.net.metadata import Destination, PartitionLeader
 from mq.client.net.requests import Backoff
@@ -43,23 +43,11 @@ class Stall(NamedTuple):
     error: Error
 
 
-class ProgressSource(Protocol):
-    """Knows how far a topic's partitions are read: by this consumer, or by its group."""
+class ReadProgress:
+    """How far a topic's partitions are read. In a group, `GroupProgress` takes its place.
 
-    def growths_passed(
-        self, topic: TopicInfo, partitions: Mapping[int, PartitionState]
-    ) -> list[GrowthsPassed]:
-        """One for each partition. `partitions` are those that this consumer reads."""
-
-    def follow(self, topic: TopicInfo, is_waiting: bool) -> bool:
-        """Learn whether a partition has a barrier. True asks for more reviews even if none has."""
-
-    def stall(self, topic: TopicInfo, partitions: Mapping[int, PartitionState]) -> Stall | None:
-        """A wait that only this consumer's caller can end."""
-
-
-class StandaloneProgress:
-    """Without a group, records are done as they are returned, and no other partition counts."""
+    Without one, records are done as they are returned, and no other partition counts.
+    """
 
     def __init__(self, reads_to_end: bool) -> None:
         self._reads_to_end = reads_to_end
@@ -67,12 +55,15 @@ class StandaloneProgress:
     def growths_passed(
         self, topic: TopicInfo, partitions: Mapping[int, PartitionState]
     ) -> list[GrowthsPassed]:
+        """One for each partition. `partitions` are those that this consumer reads."""
         return [self._passed_by(partitions.get(number)) for number in range(len(topic.partitions))]
 
     def follow(self, topic: TopicInfo, is_waiting: bool) -> bool:
+        """Learn whether a partition has a barrier. True asks for more reviews even if none has."""
         return False
 
     def stall(self, topic: TopicInfo, partitions: Mapping[int, PartitionState]) -> Stall | None:
+        """A wait that only this consumer's user can end."""
         return None
 
     def _passed_by(self, partition: PartitionState | None) -> GrowthsPassed:
@@ -115,9 +106,9 @@ class KeyOrder:
     def __init__(
         self,
         session: Session,
-        partitions: Mapping[tuple[str, int], PartitionState],
+        partitions: Mapping[TopicPartition, PartitionState],
         set_barrier: Callable[[PartitionState, int | None], None],
-        progress: ProgressSource,
+        progress: ReadProgress,
         ends: bool,
     ) -> None:
         """`ends` says that the consumer has an `until`."""
@@ -155,7 +146,7 @@ class KeyOrder:
             for (name, number), partition in self._partitions.items():
                 if partition.topic.growths:
                     self._open.setdefault(name, {})[number] = partition
-            self._stalls = {name: p for name, p in self._stalls.items() if name in self._open}
+            self._stalls = {name: s for name, s in self._stalls.items() if name in self._open}
         count = 0
         for name, partitions in list(self._open.items()):
             topic = max((p.topic for p in partitions.values()), key=lambda t: len(t.partitions))
@@ -166,28 +157,24 @@ class KeyOrder:
 
     def _review_topic(self, topic: TopicInfo, partitions: dict[int, PartitionState]) -> bool:
         """Says whether anything is left to wait for."""
-        growths_passed = self.progress.growths_passed(topic, partitions)
-        found = barriers(topic, [passed.passed for passed in growths_passed])
+        read = self.progress.growths_passed(topic, partitions)
+        found = barriers(topic, [each.passed for each in read])
         for number, partition in partitions.items():
             if partition.barrier != found[number]:
                 self._set_barrier(partition, found[number])
         last = topic.growths[-1].leader_epoch
-        behind = [
-            partition for n, partition in partitions.items() if growths_passed[n].passed < last
-        ]
+        behind = [p for number, p in partitions.items() if read[number].passed < last]
         self._request_boundaries([p for p in partitions.values() if not p.knows_boundaries], behind)
 
         def held_by(numbers: set[int]) -> list[PartitionState]:
             """The partitions that stay held back for as long as just these stand still."""
             if not numbers:
                 return []
-            passed = [
-                p.passed if n in numbers else _EVERY_GROWTH for n, p in enumerate(growths_passed)
-            ]
+            passed = [each.passed if n in numbers else _EVERY_GROWTH for n, each in enumerate(read)]
             lasting = barriers(topic, passed)
             return [p for n, p in partitions.items() if p.is_held and p.barrier == lasting[n]]
 
-        for partition in held_by({n for n, each in enumerate(growths_passed) if each.has_ended}):
+        for partition in held_by({n for n, each in enumerate(read) if each.has_ended}):
             if self._ends and partition.offset is not None and partition.stop != partition.offset:
                 partition.stop_at(partition.offset)
                 self._session.again()
@@ -218,9 +205,7 @@ class KeyOrder:
         if self._session.now < self._request_at:
             return
         by_shard: dict[Destination, list[PartitionState]] = defaultdict(list)
-        led_anew = [
-            partition for partition in behind if partition.boundaries_from != partition.leader
-        ]
+        led_anew = [p for p in behind if p.boundaries_from != p.leader]
         for partition in dict.fromkeys(unbounded + led_anew):
             if partition.leader is None:
                 self._session.metadata.request_update()
@@ -228,13 +213,9 @@ class KeyOrder:
                 by_shard[partition.leader.shard].append(partition)
         for partitions in by_shard.values():
             self._requested.update(partitions)
-            leaders = {
-                partition.number: partition.leader for partition in partitions if partition.leader
-            }
-            deadline = self._session.now + _REQUEST_TIMEOUT_SECONDS
-            request = calls.list_offsets(
-                self._session, partitions[0].topic, leaders, None, deadline
-            )
+            topic, deadline = partitions[0].topic, self._session.now + _REQUEST_TIMEOUT_SECONDS
+            leaders = {p.number: p.leader for p in partitions if p.leader}
+            request = calls.list_offsets(self._session, topic, leaders, None, deadline)
             self._session.spawn(self._store_boundaries(partitions, leaders, request))
 
     def _store_boundaries(
@@ -245,21 +226,13 @@ class KeyOrder:
     ) -> Operation[None]:
         found = yield from request
         self._requested.difference_update(partitions)
-        has_missed = False
         for partition in partitions:
             offsets = found[partition.number]
             if not isinstance(offsets, Offsets):
                 self._session.metadata.request_update()
-            elif (
-                offsets.boundaries
-                and offsets.boundaries[-1].leader_epoch >= partition.boundary_epoch
-            ):
-                partition.boundaries = offsets.boundaries
-                partition.boundaries_from = leaders[partition.number]
-            has_missed |= not (
-                partition.knows_boundaries and partition.boundaries_from == partition.leader
-            )
-        if has_missed:
+            elif (told := offsets.boundaries) and told[-1].leader_epoch >= partition.boundary_epoch:
+                partition.boundaries, partition.boundaries_from = told, leaders[partition.number]
+        if not all(p.knows_boundaries and p.boundaries_from == p.leader for p in partitions):
             self._request_at = self._session.now + self._backoff.next()
         else:
             self._backoff.reset()

@@ -11,6 +11,7 @@ from mq.client.consumer.calls import ConsumerCalls
 from mq.client.consumer.core import PollRequest, PollResult, RetryWait
 from mq.client.consumer.dead_letters import DeadLetterSender, describe_error
 from mq.client.consumer.deserializer import AnyRecord
+from mq.client.consumer.group.core import GroupConsumerCore
 from mq.client.runtime.script import Script, call, perform
 from mq.protocol import errors
 from mq.records import Record
@@ -114,7 +115,8 @@ class HandlerLoop:
         ):
             return False
         yield from perform(self._dead_letters.send(topic, record, error, attempts))
-        yield from perform(self._calls.core.note_dead_lettered(record))
+        if isinstance(core := self._calls.core, GroupConsumerCore):
+            yield from perform(core.commit_dead_lettered(record))
         log.warning("%s went to topic %r: %r", _name(record), topic, error)
         return True
 

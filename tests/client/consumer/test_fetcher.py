@@ -6,10 +6,9 @@ import re
 import pytest
 
 import mq
-from mq.client.consumer.core import PollRequest, take
+from mq.client.consumer.core import PollRequest, StandaloneConsumerCore, take
 from mq.client.consumer.fetcher import FETCH_BYTES, PREFETCH_BYTES, Fetcher, FetchSettings
 from mq.client.consumer.partition import AtTime
-from mq.client.consumer.standalone import StandaloneConsumerCore
 from mq.protocol import fetch
 from mq.protocol.errors import Busy, DiskFull, Failure, NotLeader
 from mq.records import stamp

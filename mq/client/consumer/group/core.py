@@ -5,7 +5,8 @@ that must precede them are acknowledged.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from mq.client.consumer.core import (
     POLL_BYTES,
@@ -17,15 +18,16 @@ from mq.client.consumer.core import (
 )
 from mq.client.consumer.fetcher import Fetcher
 from mq.client.consumer.group.committer import CommitWindow
-from mq.client.consumer.group.dead_members import wait_for_dead_members
 from mq.client.consumer.group.member import GroupMember, PollTimer
+from mq.client.consumer.group.membership import GroupSettings
 from mq.client.consumer.group.owned_partition import OwnedPartition, OwnershipState
-from mq.client.consumer.group.poison import AttemptPlan, PoisonSearch
-from mq.client.consumer.group.settings import GroupSettings
+from mq.client.consumer.group.poison import AttemptPlan
 from mq.client.consumer.group.transactions import TransactionalOffsets
 from mq.client.consumer.partition import Start, TopicPartition
 from mq.client.consumer.subscription import TopicSubscription
 from mq.client.consumer.unfinished import NO_LIMIT
+from mq.client.net import calls
+from mq.client.net.offsets import topic_offsets
 from mq.client.producer.failures import copy_error
 from mq.client.runtime.session import Operation, Session, Task
 from mq.protocol.errors import (
@@ -38,12 +40,18 @@ from mq.protocol.errors import (
     TimedOut,
     Unavailable,
 )
+from mq.protocol.groups import CommittedOffset, DescribeGroup, ProgressInfo
+from mq.protocol.metadata import PartitionId
 from mq.records import Record
 
 _LEAST_CLOSE_SECONDS = 1.0
 _SENDS_CHECK_SECONDS = 0.005
 _SENDS_GRACE_SECONDS = 0.5
 """A thread that waits for a failed send of its own has this long to read the error."""
+
+_DEAD_MEMBER_CHECK_SECONDS = 0.25
+_EXPIRY_SECONDS = 1.0
+"""How late the coordinator may notice that a session has run out, and say so."""
 
 
 class GroupConsumerCore(ConsumerCore):
@@ -55,14 +63,12 @@ class GroupConsumerCore(ConsumerCore):
     def __init__(self, session: Session, fetcher: Fetcher, settings: GroupSettings) -> None:
         subscription = TopicSubscription(session, settings.topics, settings.pattern)
         super().__init__(session, fetcher, subscription)
-        self.group = settings.group
         self.member: GroupMember | None = None
         self._transactional = TransactionalOffsets(
             session, self.unfinished, lambda: self.member, self.rewind
         )
         self._settings = settings
         self._poll_timer = PollTimer(session, self.unfinished, settings.max_poll_interval)
-        self._poison_search = PoisonSearch(session)
         self._commit_window = CommitWindow()
         self._iterated: OwnedPartition | None = None
         self._dead_member_wait: Task[None] | None = None
@@ -108,7 +114,8 @@ class GroupConsumerCore(ConsumerCore):
                         raise member.membership.outage()
                     return PollResult([])
                 yield min(wake_at, self._check_outage(member))
-        self._poison_search.conclude()
+        if self.member:
+            self.member.poison_search.conclude()
         return None
 
     def wait_to_retry(self, wait: RetryWait) -> Operation[bool | RebalanceEvent]:
@@ -121,7 +128,7 @@ class GroupConsumerCore(ConsumerCore):
         self.unfinished.sends.release_current()  # The attempt has failed, whatever its sends do.
         self._poll_timer.failed()
         if attempts is not None:
-            self._poison_search.failed(member, owned, offset, attempts, retrying=False)
+            member.poison_search.failed(owned, offset, attempts, retrying=False)
         with self._poll_timer.waiting():
             while not self.stopped:
                 if event := self._next_event():
@@ -130,15 +137,15 @@ class GroupConsumerCore(ConsumerCore):
                     break
                 is_due = session.now >= until and member.is_session_valid and not owned.is_refused
                 if is_due and attempts is not None:
-                    self._poison_search.failed(member, owned, offset, attempts, wait.then_retry)
+                    member.poison_search.failed(owned, offset, attempts, wait.then_retry)
                 if is_due and member.committer.is_clear:
                     self._return_again(owned, offset)
                     return True
                 yield min(self._check_outage(member), until if session.now < until else math.inf)
         return False
 
-    def note_dead_lettered(self, record: Record) -> Operation[None]:
-        """With transactions it is committed at once, or each abort would bring it back."""
+    def commit_dead_lettered(self, record: Record) -> Operation[None]:
+        """With transactions a dead letter is committed at once, or each abort would repeat it."""
         owned, member = self._iterated, self.member
         if (
             self._transactional.has_taken_part
@@ -154,6 +161,7 @@ class GroupConsumerCore(ConsumerCore):
         self._transactional.must_poll = False
 
     def await_assignment(self, refresh: bool) -> Operation[RebalanceEvent | None]:
+        """Wait for an assignment. `refresh` acts on later ones too, if no record is unfinished."""
         has_assignment = self.member and self.member.has_assignment
         if has_assignment and (not refresh or self.unfinished.first_offsets()):
             return None
@@ -226,10 +234,10 @@ class GroupConsumerCore(ConsumerCore):
         self.unfinished.suspend()
         if finished:
             self.unfinished.finish()
-        self._poison_search.conclude()
         yield from ()
         if self.member is None:
             return None
+        self.member.poison_search.conclude()
         return self.member.drop_all() if self.member.lost else self.member.revoke_all()
 
     def finish_close(self) -> Operation[None]:
@@ -241,7 +249,7 @@ class GroupConsumerCore(ConsumerCore):
         self.unfinished.sends.end()
         unsent = yield from self._wait_for_sends(member, member.positions())
         membership, was_lost = member.membership, member.lost is not None
-        self._poison_search.conclude()
+        member.poison_search.conclude()
         # An ordinary commit could undo that of a transaction whose outcome is still open.
         fixes_starts = not (was_lost or self._transactional.has_taken_part)
         session.spawn(member.depart("closed", fixes_starts=fixes_starts))
@@ -253,9 +261,9 @@ class GroupConsumerCore(ConsumerCore):
                 break
             yield min(deadline, expired_at) if session.now < expired_at else deadline
         if not (was_lost or member.has_stored_all() or isinstance(member.lost, PartitionsLost)):
-            cause = member.lost or membership.outage()
+            cause, group = member.lost or membership.outage(), self._settings.group
             kind = type(cause) if member.lost else Unavailable
-            raise kind(f"The last offsets of group {self.group!r} may not be committed. {cause}")
+            raise kind(f"The last offsets of group {group!r} may not be committed. {cause}")
         if unsent:
             raise unsent
 
@@ -347,7 +355,8 @@ class GroupConsumerCore(ConsumerCore):
         self.unfinished.finish()
         self._iterated, self._has_failed = None, False
         self._commit_window.close(self._session.now)
-        self._poison_search.conclude()
+        if self.member:
+            self.member.poison_search.conclude()
         self._poll_timer.moved()
 
     def _return_again(self, owned: OwnedPartition, offset: int) -> None:
@@ -371,7 +380,6 @@ class GroupConsumerCore(ConsumerCore):
             raise copy_error(ended, maybe_written=False)
         if ended is not None:
             self.member = self._dead_member_wait = None
-            self._poison_search = PoisonSearch(self._session)
             if not isinstance(lost, PartitionsLost):
                 raise copy_error(lost, maybe_written=False)
             self._was_removed = True
@@ -382,7 +390,7 @@ class GroupConsumerCore(ConsumerCore):
         if not (self._fetcher.ends and member.is_complete):
             return False
         if self._dead_member_wait is None:
-            wait = wait_for_dead_members(self._session, member, self._settings)
+            wait = _wait_for_dead_members(self._session, member, self._settings)
             self._dead_member_wait = self._session.spawn(wait, self._session.again)
         return self._dead_member_wait.done
 
@@ -401,7 +409,7 @@ class GroupConsumerCore(ConsumerCore):
                 self._commit_ahead(member, request.most or self._commit_window.size)
             limits = [each.offset or 0 for each in owned]
         elif self._settings.commit == "after" and request.retries is not None:
-            plan = self._poison_search.plan(member, owned[0], fetches[0], request.retries)
+            plan = member.poison_search.plan(owned[0], fetches[0], request.retries)
             limits = [plan.limit]
         if not member.committer.is_clear:
             return None
@@ -429,3 +437,48 @@ class GroupConsumerCore(ConsumerCore):
 def _raise_if_lost(member: GroupMember) -> None:
     if member.lost is not None:
         raise copy_error(member.lost, maybe_written=False)
+
+
+def _wait_for_dead_members(
+    session: Session, member: GroupMember, settings: GroupSettings
+) -> Operation[None]:
+    """Wait until each other owner has caught up or committed, or would have expired by now.
+
+    A member with `until` does this before it ends. Otherwise a job that restarts after a crash
+    would get none of the partitions that its dead self still owns, and take that for the end.
+    """
+    deadline = member.membership.joined_at + settings.session_timeout + _EXPIRY_SECONDS
+    first_seen: dict[PartitionId, CommittedOffset | None] = {}
+    alive: set[str] = set()
+    while session.now < deadline and member.lost is None:
+        with suppress(Error):  # The request is repeated, and the deadline ends any outage.
+            request = DescribeGroup(settings.group)
+            group = yield from calls.ask_coordinator(session, request, deadline)
+            others = [
+                each
+                for each in group.partitions
+                if each.partition not in member.owned
+                and member.subscription.covers(group.topic_names[each.partition.topic_id])
+            ]
+            for each in others:
+                has_moved = first_seen.setdefault(each.partition, each.committed) != each.committed
+                if has_moved and each.owner is not None:
+                    alive.add(each.owner)
+            silent = [each for each in others if each.owner not in alive]
+            if not (yield from _any_lags(session, silent, group.topic_names, deadline)):
+                return
+        yield from calls.sleep(session, min(session.now + _DEAD_MEMBER_CHECK_SECONDS, deadline))
+
+
+def _any_lags(
+    session: Session, partitions: Iterable[ProgressInfo], names: dict[int, str], deadline: float
+) -> Operation[bool]:
+    committed = {
+        each.partition: each.committed.offset if each.committed else 0 for each in partitions
+    }
+    for topic_id in sorted({partition.topic_id for partition in committed}):
+        _, offsets = yield from topic_offsets(session, names[topic_id], deadline)
+        for number, found in offsets.items():
+            if committed.get(PartitionId(topic_id, number), found.end) < found.end:
+                return True
+    return False

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from mq.client.consumer.group.membership import CommitMode
 from mq.client.consumer.group.owned_partition import OwnedPartition
-from mq.client.consumer.group.settings import CommitMode
-from mq.client.consumer.key_order import GrowthsPassed, Stall
+from mq.client.consumer.key_order import GrowthsPassed, ReadProgress, Stall
 from mq.client.consumer.partition import PartitionState
 from mq.client.consumer.unfinished import UnfinishedRecords
 from mq.client.runtime.session import Operation, Session
@@ -45,7 +45,7 @@ class _PartitionProgress:
     uncommitted_since: float | None = None
 
 
-class GroupProgress:
+class GroupProgress(ReadProgress):
     def __init__(
         self,
         session: Session,

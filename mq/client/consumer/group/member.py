@@ -17,9 +17,9 @@ from mq.client.consumer.core import RebalanceEvent
 from mq.client.consumer.fetcher import Fetcher
 from mq.client.consumer.group.committer import Committer
 from mq.client.consumer.group.key_order import GroupProgress
-from mq.client.consumer.group.membership import GroupMembership, MemberState, Reason
+from mq.client.consumer.group.membership import GroupMembership, GroupSettings, MemberState, Reason
 from mq.client.consumer.group.owned_partition import OwnedPartition, OwnershipState
-from mq.client.consumer.group.settings import GroupSettings
+from mq.client.consumer.group.poison import PoisonSearch
 from mq.client.consumer.partition import TopicPartition
 from mq.client.consumer.subscription import TopicSubscription
 from mq.client.consumer.unfinished import UnfinishedRecords
@@ -100,6 +100,7 @@ class GroupMember:
         self.subscription = subscription
         self.committer = Committer(session, self.membership)
         self.owned: dict[PartitionId, OwnedPartition] = {}
+        self.poison_search = PoisonSearch(session, self.commit_done)
         self.has_assignment = False
         self._session = session
         self._fetcher = fetcher

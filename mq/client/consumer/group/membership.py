@@ -1,13 +1,16 @@
 """A consumer's time in its group under one member id: joining, heartbeats and leaving."""
 
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import count
 from typing import Literal, TypeVar
 
-from mq.client.consumer.group.settings import GroupSettings
+from mq.client.consumer.group.processes import LocalProcesses
+from mq.client.consumer.partition import Start
 from mq.client.consumer.subscription import TopicSubscription
 from mq.client.net import calls
 from mq.client.net.requests import Backoff
@@ -28,9 +31,30 @@ from mq.protocol.groups import (
 from mq.protocol.metadata import PartitionId
 
 Reply = TypeVar("Reply")
+CommitMode = Literal["after", "before", "manual"]
 Reason = Literal["closed", "stalled", "unsure"]
 
 _TAKEOVER_RETRY_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class GroupSettings:
+    group: str
+    topics: tuple[str, ...]
+    name: Callable[[], str]
+    """How operators see the member. It is asked for late, since a fork changes it."""
+
+    start: Start = "earliest"
+    commit: CommitMode = "after"
+    commit_interval: float = 1.0
+    instance_id: str | None = None
+    session_timeout: float = 10.0
+    max_poll_interval: float = 300.0
+    processes: LocalProcesses | None = None
+    """How a static member learns that it need not wait for its predecessor."""
+
+    pattern: re.Pattern[str] | None = None
+    """Chooses the topics, in place of `topics`."""
 
 
 class MemberState(Enum):

@@ -21,6 +21,7 @@ _bound: dict[str, socket.socket] = {}
 
 class LocalProcesses:
     def own_mark(self) -> str:
+        """Up to 39 letters and digits that stand for this process."""
         with suppress(OSError):
             place = _place()
             if known := next((mark for mark in list(_bound) if mark.startswith(place)), None):
@@ -32,6 +33,7 @@ class LocalProcesses:
         return ""
 
     def has_ended(self, mark: str) -> bool:
+        """True only if that is certain."""
         try:
             if (parts := _MARK.fullmatch(mark)) and parts[1] == _place():
                 with _socket() as probe:
