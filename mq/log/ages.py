@@ -20,10 +20,10 @@ _OLD_MS = 3 * GRAIN_MS
 class AgeLookup:
     """For a read from an offset. Planned on the loop, and run on any thread."""
 
-    def __init__(self, disk: Disk, contents: LogState, offset: int, now: Now) -> None:
-        times = self._times = contents.timeline.snapshot()
-        segment = contents.segments[contents.segment_number(offset)]
-        self._files = TimeFiles(disk, contents.folder, times)
+    def __init__(self, disk: Disk, state: LogState, offset: int, now: Now) -> None:
+        times = self._times = state.append_times.snapshot()
+        segment = state.segments[state.segment_number(offset)]
+        self._files = TimeFiles(disk, state.folder, times)
         self._offset = offset
         self._now = now
         self._last = AppendTime(segment.next_offset, segment.last_append_ms or now.ms)
@@ -48,31 +48,31 @@ class AgeLookup:
         return ages
 
 
-def is_new(contents: LogState, offset: int, now_ms: int) -> bool:
+def is_new(state: LogState, offset: int, now_ms: int) -> bool:
     """Whether the batch there is so young that a follower may as well use its own clock."""
-    recent = contents.timeline.recent
+    recent = state.append_times.recent
     if not recent or offset >= recent[-1].offset:
-        return now_ms - (contents.active.last_append_ms or 0) < GRAIN_MS
+        return now_ms - (state.active.last_append_ms or 0) < GRAIN_MS
     return len(recent) > 1 and offset >= recent[-2].offset and now_ms - recent[-1].ms < GRAIN_MS
 
 
-def date_copied(contents: LogState, start: int, ages: Sequence[Age], now: Now) -> bool:
+def date_copied(state: LogState, start: int, ages: Sequence[Age], now: Now) -> bool:
     """Give the batches from `start` on, which have just been appended, their leader's ages.
 
     Return whether they are old, as in a copy, and not just a moment behind.
     """
-    end = contents.active.next_offset
+    end = state.active.next_offset
     offsets = [age.offset for age in ages]
     if end == start or offsets[-1] < end:
         return False
     for offset, age_ms in ages[: bisect_left(offsets, end) + 1]:
-        contents.timeline.add_copied(min(offset, end), now.reading_ms(age_ms))
-    for segment in contents.segments[contents.segment_number(start) :]:
+        state.append_times.add_copied(min(offset, end), now.reading_ms(age_ms))
+    for segment in state.segments[state.segment_number(start) :]:
         last_ms = now.reading_ms(ages[bisect_left(offsets, segment.next_offset)].ms)
         if segment.base_offset >= start:
             first = ages[bisect_right(offsets, segment.base_offset)]
             segment.first_append_ms = now.reading_ms(first.ms)
         segment.first_append_ms = min(segment.first_append_ms or last_ms, last_ms)
         segment.last_append_ms = last_ms
-    contents.got_old_batches = ages[0].ms >= _OLD_MS
-    return contents.got_old_batches
+    state.got_old_batches = ages[0].ms >= _OLD_MS
+    return state.got_old_batches

@@ -190,9 +190,9 @@ class AppendTimeIndex:
         times = SavedTimes(self.first_block, self.end_block + blocks, tuple(rest))
         return PendingTimes(self._saved, times, full)
 
-    def note_saved(self, capture: "PendingTimes") -> None:
-        del self.recent[: len(capture.entries)]
-        self._saved = capture.times
+    def note_saved(self, pending: "PendingTimes") -> None:
+        del self.recent[: len(pending.entries)]
+        self._saved = pending.times
 
 
 class PendingTimes(NamedTuple):

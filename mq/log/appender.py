@@ -30,16 +30,16 @@ class Appender:
 
     def __init__(
         self,
-        resources: IoContext,
+        io: IoContext,
         owner: Owner,
-        contents: LogState,
+        state: LogState,
         syncer: Syncer,
         on_written: Callable[[int], None],
         on_rolled: Callable[[], None],
     ) -> None:
-        self._resources = resources
+        self._io = io
         self._owner = owner
-        self._contents = contents
+        self._state = state
         self._syncer = syncer
         self._on_written = on_written
         self._on_rolled = on_rolled
@@ -58,38 +58,38 @@ class Appender:
 
     def append(self, batch: memoryview, header: BatchHeader, leader_epoch: int, now_ms: int) -> int:
         """Stamp a producer's batch in place and store it. Return its base offset."""
-        contents = self._contents
-        assert not contents.epochs or leader_epoch >= contents.epochs[-1].epoch
-        offset = contents.active.next_offset
+        state = self._state
+        assert not state.epochs or leader_epoch >= state.epochs[-1].epoch
+        offset = state.active.next_offset
         stamp(batch, offset, leader_epoch)
         self._write(batch, offset, leader_epoch)
-        contents.record(header, offset, leader_epoch, now_ms)
+        state.record(header, offset, leader_epoch, now_ms)
         self._appended(header.count, header.transactional, now_ms)
         return offset
 
     def append_copied(self, batches: memoryview, now_ms: int) -> None:
         """Store a leader's batches as they are. After `DiskFull` the first few may be stored."""
-        contents = self._contents
-        end_offset = contents.active.next_offset
-        copied = check_copied(batches, end_offset, contents.last_epoch or 0)
+        state = self._state
+        end_offset = state.active.next_offset
+        copied = check_copied(batches, end_offset, state.last_epoch or 0)
         segment_bytes = self._owner.config.segment_bytes
         first = 0
         while first < len(copied):  # One write for each segment and epoch that they reach.
             last, length = first + 1, copied[first].size
             epoch = copied[first].leader_epoch
-            room = segment_bytes - contents.active.size_bytes
+            room = segment_bytes - state.active.size_bytes
             room = room if length <= room else segment_bytes
             while last < len(copied) and length + copied[last].size <= room:
                 if copied[last].leader_epoch != epoch:
                     break
                 length += copied[last].size
                 last += 1
-            jumps = [(contents.active.next_offset, copied[first].base_offset)]
+            jumps = [(state.active.next_offset, copied[first].base_offset)]
             jumps += [(a.next_offset, b.base_offset) for a, b in pairwise(copied[first:last])]
             jumps = [(start, end) for start, end in jumps if start < end]
             self._write(batches[:length], copied[first].base_offset, epoch, jumps)
             for header in copied[first:last]:
-                contents.record(header, header.base_offset, epoch, now_ms)
+                state.record(header, header.base_offset, epoch, now_ms)
             is_transactional = any(header.transactional for header in copied[first:last])
             self._appended(sum(each.count for each in copied[first:last]), is_transactional, now_ms)
             first, batches = last, batches[length:]
@@ -97,16 +97,16 @@ class Appender:
     def sync(self) -> None:
         """Ask for `synced_offset` to reach the present end."""
         self._unflushed_records = 0
-        if self._syncer.synced_offset < self._contents.active.next_offset:
+        if self._syncer.synced_offset < self._state.active.next_offset:
             self._syncer.sync()
 
     def roll(self) -> Segment:
-        full = self._contents.active
-        self._contents.roll()
-        self._resources.write_behind.add(full, full.size_bytes, self._owner.fail)
+        full = self._state.active
+        self._state.roll()
+        self._io.write_behind.add(full, full.size_bytes, self._owner.fail)
         self._syncer.checkpoint()
         self._on_rolled()
-        return self._contents.active
+        return self._state.active
 
     def _write(
         self, data: memoryview, offset: int, epoch: int, jumps: Sequence[tuple[int, int]] = ()
@@ -114,42 +114,42 @@ class Appender:
         if self._dead:
             raise StorageFailed(str(self._dead))
         assert not self.is_cutting
-        segment = self._contents.active
+        segment = self._state.active
         if segment.size_bytes and (
             segment.size_bytes + len(data) > self._owner.config.segment_bytes
             or (segment.index and segment.index.aborted.entries >= transaction_index.MAX_ENTRIES)
             or (jumps and segment.index and segment.index.gaps.entries >= gaps.MAX_ENTRIES)
         ):
             segment = self.roll()
-        resources = self._resources
+        io = self._io
         try:
-            if handle := resources.files.find(segment):
+            if handle := io.files.find(segment):
                 file = handle.file
             else:
-                file = resources.disk.open(segment.path, create=segment.size_bytes == 0)
-                resources.files.keep(segment, file)
+                file = io.disk.open(segment.path, create=segment.size_bytes == 0)
+                io.files.keep(segment, file)
             try:
                 if jumps:
                     self._list_gaps(segment, jumps)
                 file.write(data, segment.size_bytes)
-                if epoch != self._contents.last_epoch:
-                    path = layout.epoch_file(self._contents.folder, EpochStart(epoch, offset))
-                    resources.disk.open(path, create=True).close()
+                if epoch != self._state.last_epoch:
+                    path = layout.epoch_file(self._state.folder, EpochStart(epoch, offset))
+                    io.disk.open(path, create=True).close()
                     self._syncer.has_new_names = True
             except OSError:
                 file.truncate(segment.size_bytes)
-                if jumps and resources.disk.exists(segment.sibling(layout.GAPS)):
+                if jumps and io.disk.exists(segment.sibling(layout.GAPS)):
                     self._list_gaps(segment, ())
                 raise
         except OSError as error:
             raise self._owner.refusal(error) from None
-        resources.space.written_bytes += len(data)
+        io.space.written_bytes += len(data)
 
     def _appended(self, records: int, is_transactional: bool, now_ms: int) -> None:
-        segment = self._contents.active
+        segment = self._state.active
         whole_chunks_end = segment.size_bytes - segment.size_bytes % CHUNK_BYTES
         if whole_chunks_end > segment.written_back_bytes:
-            self._resources.write_behind.add(segment, whole_chunks_end, self._owner.fail)
+            self._io.write_behind.add(segment, whole_chunks_end, self._owner.fail)
         if not self.has_told:
             self.has_told = True
             self._on_written(now_ms)
@@ -165,7 +165,7 @@ class Appender:
         """Make these the entries after those of the stored batches."""
         assert segment.index is not None
         position = segment.index.gaps.entries * gaps.ENTRY_BYTES
-        with closing(self._resources.disk.open(segment.sibling(layout.GAPS), create=True)) as file:
+        with closing(self._io.disk.open(segment.sibling(layout.GAPS), create=True)) as file:
             self._syncer.has_new_names |= file.size() == 0
             segment.has_unsynced_gaps = True
             if jumps:

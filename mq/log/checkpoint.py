@@ -58,24 +58,24 @@ class _SegmentFiles(NamedTuple):
 class PendingCheckpoint:
     """All that a checkpoint will write. Until `note_saved`, the next one would write it too."""
 
-    def __init__(self, contents: LogState, high_watermark: int) -> None:
-        self._contents = contents
-        self._expired = tuple(contents.expired)
-        self._new_epochs = tuple(contents.unsaved_epochs)
-        self._files = [_SegmentFiles.of(segment) for segment in contents.unsaved]
-        self._times = contents.timeline.capture()
+    def __init__(self, state: LogState, high_watermark: int) -> None:
+        self._state = state
+        self._expired = tuple(state.expired)
+        self._new_epochs = tuple(state.unsaved_epochs)
+        self._files = [_SegmentFiles.of(segment) for segment in state.unsaved]
+        self._times = state.append_times.capture()
         self.checkpoint = Checkpoint(
-            tuple(segment.summary for segment in contents.segments),
+            tuple(segment.summary for segment in state.segments),
             high_watermark,
-            contents.epochs,
-            contents.producers.snapshot(),
-            contents.cleaning,
-            tuple(ended for ended in contents.ending if ended.marker_offset >= high_watermark),
-            contents.deleted_below,
+            state.epochs,
+            state.producers.snapshot(),
+            state.cleaning,
+            tuple(ended for ended in state.ending if ended.marker_offset >= high_watermark),
+            state.deleted_below,
             times=self._times.times,
-            expired_below=contents.expired_below,
+            expired_below=state.expired_below,
         )
-        contents.changed = False
+        state.changed = False
 
     @property
     def frees_space(self) -> bool:
@@ -83,7 +83,7 @@ class PendingCheckpoint:
 
     def save(self, disk: Disk, trash: Trash) -> None:
         """Off the loop. Each step is durable before the one that relies on it."""
-        folder = self._contents.folder
+        folder = self._state.folder
         for files in self._files:
             files.save(disk)
         self._times.write_blocks(disk, folder)
@@ -99,14 +99,14 @@ class PendingCheckpoint:
 
     def note_saved(self) -> list[Segment]:
         """Return the full segments whose indexes need no longer stay in memory."""
-        contents = self._contents
-        contents.saved_high_watermark = self.checkpoint.high_watermark
-        contents.saved_end_offset = self.checkpoint.segments[-1].next_offset
-        contents.saved_cleaned_offset = self.checkpoint.cleaning.offset
-        contents.saved_deleted_below = self.checkpoint.deleted_below
-        contents.timeline.note_saved(self._times)
-        del contents.expired[: len(self._expired)]
-        del contents.unsaved_epochs[: len(self._new_epochs)]
+        state = self._state
+        state.saved_high_watermark = self.checkpoint.high_watermark
+        state.saved_end_offset = self.checkpoint.segments[-1].next_offset
+        state.saved_cleaned_offset = self.checkpoint.cleaning.offset
+        state.saved_deleted_below = self.checkpoint.deleted_below
+        state.append_times.note_saved(self._times)
+        del state.expired[: len(self._expired)]
+        del state.unsaved_epochs[: len(self._new_epochs)]
         finished = []
         for segment, summary, *_ in self._files:
             segment.saved_entries = summary.index_entries
@@ -115,8 +115,8 @@ class PendingCheckpoint:
             if segment.index:
                 segment.index.gaps.saved_entries = summary.gap_entries
             segment.unsaved_snapshot = None
-            is_full = segment is not contents.active
-            if is_full and segment in contents.unsaved and segment.size_bytes == summary.size_bytes:
-                del contents.unsaved[segment]
+            is_full = segment is not state.active
+            if is_full and segment in state.unsaved and segment.size_bytes == summary.size_bytes:
+                del state.unsaved[segment]
                 finished.append(segment)
         return finished

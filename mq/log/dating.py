@@ -15,10 +15,10 @@ _REACH_BYTES = 2 * INTERVAL_BYTES
 class TimestampLookup:
     """Planned and closed on the loop, and run on any other thread."""
 
-    def __init__(self, lease: SegmentRef, offset: int) -> None:
-        self._lease = lease
+    def __init__(self, ref: SegmentRef, offset: int) -> None:
+        self._ref = ref
         self._offset = offset
-        index = lease.segment.index
+        index = ref.segment.index
         self._start = index.before_offset(offset) if index else None
 
     def run(self) -> int | None:
@@ -27,18 +27,18 @@ class TimestampLookup:
         A damaged batch gives none. It is left to reads to report that.
         """
         with suppress(LogDamaged, ReadStale, StorageFailed):
-            return self._lease.run(self._search)
+            return self._ref.run(self._search)
         return None
 
     def close(self) -> None:
-        self._lease.close()
+        self._ref.close()
 
     def _search(self) -> int | None:
-        lease = self._lease
-        index = lease.load_index()
+        ref = self._ref
+        index = ref.load_index()
         offset, position, _ = self._start or index.before_offset(self._offset)
-        end = min(position + _REACH_BYTES + lease.segment.largest_batch_bytes, lease.size_bytes)
-        for header, _ in walk(lease.open(), offset, position, end, index.gaps):
+        end = min(position + _REACH_BYTES + ref.segment.largest_batch_bytes, ref.size_bytes)
+        for header, _ in walk(ref.open(), offset, position, end, index.gaps):
             if header.next_offset > self._offset and header.count and not header.control:
                 return header.base_timestamp
         return None

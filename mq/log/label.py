@@ -14,13 +14,13 @@ from mq.protocol.metadata import PartitionId, ReplicaLabel
 class Label:
     def __init__(
         self,
-        resources: IoContext,
+        io: IoContext,
         id: PartitionId,
         folder: Path,
         text: ReplicaLabel,
         on_failure: Callable[[OSError], None],
     ) -> None:
-        self._resources = resources
+        self._io = io
         self._id = id
         self._path = folder / layout.LABEL
         self._on_failure = on_failure
@@ -32,12 +32,12 @@ class Label:
         if not self.is_saved:
             self.is_saved = True
             data = formats.LABEL.encode(self.text)
-            job = partial(replace_file, self._resources.disk, self._path, data)
-            self._resources.chores.add(self._id, job, self._saved, IoPool.RECOVERY)
+            job = partial(replace_file, self._io.disk, self._path, data)
+            self._io.folder_jobs.add(self._id, job, self._saved, IoPool.RECOVERY)
 
-    def _saved(self, outcome: JobResult[None]) -> None:
+    def _saved(self, finished: JobResult[None]) -> None:
         try:
-            outcome.result()
+            finished.result()
         except OSError as error:
             self.is_saved = False
             self._on_failure(error)

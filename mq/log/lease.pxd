@@ -4,7 +4,7 @@ from mq.log.index cimport Index
 
 
 cdef class SegmentRef:
-    cdef readonly object resources, segment, file
+    cdef readonly object io, segment, file
     cdef readonly int64_t size_bytes, next_offset
     cdef readonly tuple epochs
     cdef object on_rebuilt, handle, loaded

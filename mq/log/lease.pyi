@@ -15,8 +15,8 @@ class SegmentRef:
 
     def __init__(
         self,
-        resources: IoContext,
-        contents: LogState,
+        io: IoContext,
+        state: LogState,
         segment: Segment,
         on_rebuilt: Callable[[Segment], None],
     ) -> None: ...

@@ -25,7 +25,7 @@ from mq.log.retention import Retention
 from mq.log.segment import Segment, segments_that_may_abort
 from mq.log.state import LogState
 from mq.log.syncer import Syncer
-from mq.log.timestamps import OffsetForTimeSearch, candidates
+from mq.log.timestamps import OffsetForTimeSearch, segments_to_search
 from mq.protocol.errors import Error, StorageFailed
 from mq.protocol.fetch import Age
 from mq.protocol.metadata import PartitionId, ReplicaLabel
@@ -51,56 +51,56 @@ class Log:
 
     def __init__(
         self,
-        resources: IoContext,
+        io: IoContext,
         listener: LogListener,
         id: PartitionId,
         label: ReplicaLabel,
-        contents: LogState,
+        state: LogState,
         *,
         has_label: bool,
     ) -> None:
         self.id = id
-        self._resources = resources
+        self._io = io
         self._listener = listener
-        self._label = Label(resources, id, contents.folder, label, self._label_failed)
+        self._label = Label(io, id, state.folder, label, self._label_failed)
         self._label.is_saved = has_label
         self.config = label.topic.config
         self._dead: Error | None = None
         self._changed_ms: int | None = None
-        self.high_watermark = contents.saved_high_watermark
+        self.high_watermark = state.saved_high_watermark
         """Set by the replica and saved with checkpoints."""
 
         self.sendfile_below = 0
         """Set by the replica: batches below this may be on their way to a socket, by `sendfile`."""
 
-        self._adopt(contents)
+        self._adopt(state)
         self._label.save()
 
     @property
     def base_offset(self) -> int:
         """Where the files begin, and so does a copy of the log."""
-        return self._contents.base_offset
+        return self._state.base_offset
 
     @property
     def start_offset(self) -> int:
         """Where readers begin. That may be inside a segment, and after a deletion in a batch."""
-        contents = self._contents
-        start = max(contents.segments[0].base_offset, contents.deleted_below)
-        if contents.expired_below <= start:
+        state = self._state
+        start = max(state.segments[0].base_offset, state.deleted_below)
+        if state.expired_below <= start:
             return start
-        return max(start, min(contents.expired_below, contents.stable_offset(self.high_watermark)))
+        return max(start, min(state.expired_below, state.stable_offset(self.high_watermark)))
 
     @property
     def deleted_below(self) -> int:
-        return self._contents.deleted_below
+        return self._state.deleted_below
 
     @property
     def saved_deleted_below(self) -> int:
-        return self._contents.saved_deleted_below
+        return self._state.saved_deleted_below
 
     @property
     def end_offset(self) -> int:
-        return self._contents.active.next_offset
+        return self._state.active.next_offset
 
     @property
     def synced_offset(self) -> int:
@@ -128,13 +128,13 @@ class Log:
 
         Never below the start, though a deletion may have passed such a transaction's first record.
         """
-        contents = self._contents
-        return max(contents.stable_offset(self.high_watermark), contents.deleted_below)
+        state = self._state
+        return max(state.stable_offset(self.high_watermark), state.deleted_below)
 
     @property
     def cleaned_offset(self) -> int:
         """How far the log is durably compacted."""
-        return min(self._contents.saved_cleaned_offset, self._contents.cleaning.offset)
+        return min(self._state.saved_cleaned_offset, self._state.cleaning.offset)
 
     @property
     def cleaned_by_all(self) -> int:
@@ -149,12 +149,12 @@ class Log:
 
     @property
     def size_bytes(self) -> int:
-        return self._contents.size_bytes
+        return self._state.size_bytes
 
     @property
     def last_epoch(self) -> int | None:
         """The leader epoch of the last batch, even if retention has taken it."""
-        return self._contents.last_epoch
+        return self._state.last_epoch
 
     @property
     def is_closed(self) -> bool:
@@ -163,22 +163,22 @@ class Log:
     @property
     def may_read_more(self) -> bool:
         """Whether the shard has a descriptor to spare for a read that could wait."""
-        return self._resources.files.may_read_more
+        return self._io.files.may_read_more
 
     @property
     def was_repaired(self) -> bool:
         """Whether a repair has dropped batches that other replicas may still hold."""
-        return self._contents.was_repaired
+        return self._state.was_repaired
 
     def end_of_epoch(self, epoch: int) -> EpochEnd:
         """The largest epoch not above this one, and its end; or `None` and the history's start."""
-        return end_of_epoch(self._contents.epochs, epoch, self.end_offset)
+        return end_of_epoch(self._state.epochs, epoch, self.end_offset)
 
     def epoch_at(self, offset: int) -> int | None:
         """The leader epoch of the batch that holds the offset, if any does."""
         if offset >= self.end_offset:
             return None
-        return epoch_at(self._contents.epochs, offset, self.end_offset).epoch
+        return epoch_at(self._state.epochs, offset, self.end_offset).epoch
 
     def relabel(self, label: ReplicaLabel) -> None:
         if label.agrees_with(self._label.text) or self._dead:
@@ -193,9 +193,9 @@ class Log:
     def delete_below(self, offset: int) -> None:
         """Raise the start at once. The next checkpoint makes that durable, and then files go."""
         assert offset <= self.high_watermark
-        if offset > self._contents.deleted_below:
-            self._contents.deleted_below = offset
-            self._contents.changed = True
+        if offset > self._state.deleted_below:
+            self._state.deleted_below = offset
+            self._state.changed = True
             self._syncer.checkpoint()
             self._visit_soon()
 
@@ -203,54 +203,54 @@ class Log:
         self, offset: int, below: int, max_bytes: int, *, committed: bool = False
     ) -> LogRead | None:
         """With `committed`, aborted batches come without their records."""
-        contents = self._contents
-        segment = contents.active
+        state = self._state
+        segment = state.active
         if offset >= below or offset >= segment.next_offset:
             return None
         if offset < segment.base_offset:
-            assert offset >= contents.base_offset
-            segment = contents.segments[contents.segment_number(offset)]
+            assert offset >= state.base_offset
+            segment = state.segments[state.segment_number(offset)]
         aborts: list[SegmentRef] = []
-        if committed and contents.with_aborts:
+        if committed and state.with_aborts:
             aborts += map(
-                self._lease,
-                segments_that_may_abort(contents.with_aborts, offset, segment.next_offset),
+                self._ref,
+                segments_that_may_abort(state.with_aborts, offset, segment.next_offset),
             )
-        return LogRead(self._lease(segment), offset, below, max_bytes, aborts)
+        return LogRead(self._ref(segment), offset, below, max_bytes, aborts)
 
     def plan_time_search(self, timestamp_ms: int, below: int) -> OffsetForTimeSearch:
         offsets = range(self.start_offset, below)
-        segments = candidates(self._contents.segments, timestamp_ms, offsets)
-        return OffsetForTimeSearch([*map(self._lease, segments)], timestamp_ms, offsets)
+        segments = segments_to_search(self._state.segments, timestamp_ms, offsets)
+        return OffsetForTimeSearch([*map(self._ref, segments)], timestamp_ms, offsets)
 
     def plan_ages(self, offset: int, now_ms: int) -> AgeLookup | None:
         """What a follower needs beside a read from there, unless those batches are new."""
-        if ages.is_new(self._contents, offset, now_ms):
+        if ages.is_new(self._state, offset, now_ms):
             return None
-        now = self._resources.clock.at(now_ms)
-        return AgeLookup(self._resources.disk, self._contents, offset, now)
+        now = self._io.clock.at(now_ms)
+        return AgeLookup(self._io.disk, self._state, offset, now)
 
     def date_copied(self, start: int, leaders_ages: Sequence[Age], now_ms: int) -> None:
         """Call after `append_copied`, with where the log ended before it."""
-        if ages.date_copied(self._contents, start, leaders_ages, self._resources.clock.at(now_ms)):
+        if ages.date_copied(self._state, start, leaders_ages, self._io.clock.at(now_ms)):
             self._syncer.checkpoint()  # Recovery would take them for new.
 
     def plan_retention(self, config: TopicConfig, now_ms: int) -> RetentionPreview:
-        now = self._resources.clock.at(now_ms)
-        return RetentionPreview(self._resources.disk, self._contents, config, now, self._lease)
+        now = self._io.clock.at(now_ms)
+        return RetentionPreview(self._io.disk, self._state, config, now, self._ref)
 
     def plan_timestamp_lookup(self, offset: int) -> TimestampLookup:
-        segment = self._contents.segments[self._contents.segment_number(offset)]
-        return TimestampLookup(self._lease(segment), offset)
+        segment = self._state.segments[self._state.segment_number(offset)]
+        return TimestampLookup(self._ref(segment), offset)
 
     def origin(self) -> bytes:
         """What `restart_from` needs to continue at `base_offset`. May read one small file."""
-        contents = self._contents
+        state = self._state
         try:
-            producers = contents.segments[0].load_snapshot(self._resources.disk)
+            producers = state.segments[0].load_snapshot(self._io.disk)
         except OSError as error:
-            raise explain(error, contents.folder) from None
-        epochs = epochs_below(contents.epochs, self.base_offset)
+            raise explain(error, state.folder) from None
+        epochs = epochs_below(state.epochs, self.base_offset)
         return formats.ORIGIN.encode(Origin(self.base_offset, epochs, producers))
 
     def truncate(self, offset: int, done: Callable[[], object]) -> None:
@@ -269,14 +269,14 @@ class Log:
 
     def refusal(self, cause: OSError) -> Error:
         """Act on a failed write, and say what it means."""
-        error = explain(cause, self._contents.folder)
-        if not self._resources.note_shortage(error):
+        error = explain(cause, self._state.folder)
+        if not self._io.note_shortage(error):
             self.fail(error)
         return error
 
     def fail(self, cause: OSError | Error) -> None:
         if self._dead is None:
-            error = explain(cause, self._contents.folder)
+            error = explain(cause, self._state.folder)
             self._die(error)
 
             def report(_: object) -> None:
@@ -284,65 +284,65 @@ class Log:
                     self._listener.log_failed(self, error)
 
             # Through a job, so that the caller of a failing append is not interrupted.
-            self._resources.workers.submit(lambda: None, report, IoPool.UPKEEP)
+            self._io.threads.submit(lambda: None, report, IoPool.UPKEEP)
 
     def close(self) -> None:
         """Let go of the files, syncing nothing. The listener hears no more of this log."""
-        self._die(StorageFailed(f"{self._contents.folder} is closed."))
+        self._die(StorageFailed(f"{self._state.folder} is closed."))
 
     def stop_compaction(self) -> None:
         self._cleaner.stop()
 
     def checkpoint(self) -> None:
-        if self._contents.changed or self.high_watermark != self._contents.saved_high_watermark:
+        if self._state.changed or self.high_watermark != self._state.saved_high_watermark:
             self._syncer.checkpoint()
 
     @property
     def is_durable(self) -> bool:
         """Synced is not enough: recovery takes damage past the checkpoint for a torn tail."""
-        return self._dead is None and self._contents.saved_end_offset == self.end_offset
+        return self._dead is None and self._state.saved_end_offset == self.end_offset
 
     def _die(self, error: Error) -> None:
         self._dead = error
         self._appender.stop(error)
         self._syncer.stop()
         self._cleaner.stop()
-        self._resources.retire(self._contents.segments)
-        self._resources.alarms.cancel(self._visit)
+        self._io.retire(self._state.segments)
+        self._io.timers.cancel(self._visit)
 
-    def _adopt(self, contents: LogState) -> None:
-        self._contents = contents
-        self.producers = contents.producers
+    def _adopt(self, state: LogState) -> None:
+        self._state = state
+        self.producers = state.producers
         self.high_watermark = max(self.start_offset, min(self.high_watermark, self.end_offset))
         on_synced = partial(self._listener.log_synced, self)
-        self._syncer = Syncer(self._resources, self, contents, on_synced, self._visit_soon)
+        self._syncer = Syncer(self._io, self, state, on_synced, self._visit_soon)
         on_damage = partial(self._listener.log_damaged, self)
-        self._retention = Retention(self._resources, self, contents, self._visit_soon)
+        self._retention = Retention(self._io, self, state, self._visit_soon)
         self._cleaner = Cleaner(
-            self._resources,
+            self._io,
             self,
-            contents,
+            state,
             self._syncer,
             self._retention,
             self._visit_soon,
             on_damage,
         )
         appender = self._appender = Appender(
-            self._resources, self, contents, self._syncer, self._written, self._visit_soon
+            self._io, self, state, self._syncer, self._written, self._visit_soon
         )
-        self.patcher = OpenPatcher(self._resources, self.id, contents, appender, self._cleaner)
+        self.patcher = OpenPatcher(self._io, self.id, state, appender, self._cleaner)
         # Bound here, so that no batch pays for a call that only passes it on.
         self.append = appender.append
         self.append_copied = appender.append_copied
         self.sync = appender.sync
         self._visit_soon()
 
-    def _lease(self, segment: Segment) -> SegmentRef:
-        return SegmentRef(self._resources, self._contents, segment, self._save_rebuilt_index)
+    def _ref(self, segment: Segment) -> SegmentRef:
+        return SegmentRef(self._io, self._state, segment, self._save_rebuilt_index)
 
     def _save_rebuilt_index(self, segment: Segment) -> None:
-        self._contents.unsaved[segment] = None
-        self._contents.changed = True
+        self._state.unsaved[segment] = None
+        self._state.changed = True
         self._visit_soon()
 
     def _label_failed(self, error: OSError) -> None:
@@ -350,38 +350,38 @@ class Log:
         self._visit_soon()
 
     def _written(self, now_ms: int) -> None:
-        self._resources.alarms.set(self._visit, now_ms + _MAINTENANCE_MS)
+        self._io.timers.set(self._visit, now_ms + _MAINTENANCE_MS)
         if self._changed_ms is None:
             self._changed_ms = now_ms
 
     def _visit_soon(self) -> None:
         if self._dead is None:
-            self._resources.alarms.set(self._visit)
+            self._io.timers.set(self._visit)
 
     def _visit(self, now_ms: int) -> None:
         """Do what is due, and set the alarm for what is due next."""
         if self._dead or self._appender.is_cutting:
             return
-        contents = self._contents
+        state = self._state
         self._label.save()
         expiry = self._retention.review(now_ms)
         if expiry.rolls:
             self._appender.roll()
         if expiry.segments:
-            self._resources.retire(contents.expire(expiry.segments))
+            self._io.retire(state.expire(expiry.segments))
             self._syncer.checkpoint()
         self._appender.has_told = False
         checkpoint_ms = self._checkpoint_if_due(now_ms)
         sweep_ms, cleaning_ms = self.producers.expire(now_ms), self._cleaner.review(now_ms)
         for due_ms in (expiry.next_ms, checkpoint_ms, sweep_ms, cleaning_ms):
             if due_ms is not None:
-                self._resources.alarms.set(self._visit, max(due_ms, now_ms + _MAINTENANCE_MS))
+                self._io.timers.set(self._visit, max(due_ms, now_ms + _MAINTENANCE_MS))
 
     def _checkpoint_if_due(self, now_ms: int) -> int | None:
-        if self._contents.changed:
+        if self._state.changed:
             if self._changed_ms is None:
                 self._changed_ms = now_ms
-            due_ms = self._changed_ms + self._resources.limits.sync_interval_ms
+            due_ms = self._changed_ms + self._io.limits.sync_interval_ms
             if self._changed_ms <= now_ms < due_ms:
                 return due_ms
             self._syncer.checkpoint()
@@ -395,28 +395,28 @@ class Log:
         done: Callable[[], object],
     ) -> None:
         assert not self._appender.is_cutting
-        is_lent = offset < self.sendfile_below
-        resources, old = self._resources, self._contents
+        is_shared = offset < self.sendfile_below
+        io, old = self._io, self._state
 
-        def start(capture: PendingCheckpoint) -> None:
-            resources.retire(old.segments)
-            resources.chores.add(self.id, partial(run, capture), finish, IoPool.RECOVERY)
+        def start(pending: PendingCheckpoint) -> None:
+            io.retire(old.segments)
+            io.folder_jobs.add(self.id, partial(run, pending), finish, IoPool.RECOVERY)
 
-        def run(capture: PendingCheckpoint) -> LogState:
-            capture.save(resources.disk, resources.trash)
-            recovery = Recovery(resources.disk, resources.trash, old.folder, is_lent=is_lent)
-            return cut(recovery, capture.checkpoint)
+        def run(pending: PendingCheckpoint) -> LogState:
+            pending.save(io.disk, io.trash)
+            recovery = Recovery(io.disk, io.trash, old.folder, is_shared=is_shared)
+            return cut(recovery, pending.checkpoint)
 
-        def finish(outcome: JobResult[LogState]) -> None:
-            resources.trash.empty()
+        def finish(finished: JobResult[LogState]) -> None:
+            io.trash.empty()
             try:
-                contents = outcome.result()
+                state = finished.result()
             except (OSError, Error) as error:
                 self.fail(error)
                 return
             if self._dead is None:
                 self.sendfile_below = min(self.sendfile_below, offset)
-                self._adopt(contents)
+                self._adopt(state)
                 done()
 
         self._appender.is_cutting = True

@@ -30,21 +30,19 @@ Done = Callable[[T | Error | ReadStale], None]
 class Patcher:
     """For a log that does not open. It can only get back the very bytes that it had."""
 
-    def __init__(self, resources: IoContext, id: PartitionId, folder: Path) -> None:
-        self._resources = resources
+    def __init__(self, io: IoContext, id: PartitionId, folder: Path) -> None:
+        self._io = io
         self._id = id
         self._folder = folder
 
-    def find(self, damage: LogDamaged, done: Done[SegmentDamage | None]) -> None:
-        disk = self._resources.disk
+    def find(self, error: LogDamaged, done: Done[SegmentDamage | None]) -> None:
+        disk = self._io.disk
         self._run(
-            None, partial(patching.find_damage_in_folder, disk, self._folder, damage.path), done
+            None, partial(patching.find_damage_in_folder, disk, self._folder, error.path), done
         )
 
-    def overwrite(self, flaw: SegmentDamage, batches: Sequence[bytes], done: Done[bool]) -> None:
-        self._run(
-            flaw.segment, partial(patching.overwrite, self._resources.disk, flaw, batches), done
-        )
+    def overwrite(self, damage: SegmentDamage, batches: Sequence[bytes], done: Done[bool]) -> None:
+        self._run(damage.segment, partial(patching.overwrite, self._io.disk, damage, batches), done)
 
     def _run(self, segment: Segment | None, job: Callable[[], T], done: Done[T]) -> None:
         def run() -> T:
@@ -52,17 +50,17 @@ class Patcher:
                 raise ReadStale
             return job()
 
-        def finish(outcome: JobResult[T]) -> None:
+        def finish(finished: JobResult[T]) -> None:
             result: T | Error | ReadStale
             try:
-                result = outcome.result()
+                result = finished.result()
             except ReadStale as stale:
                 result = stale
             except (OSError, Error) as error:
                 result = ReadStale() if segment and segment.stale else explain(error, self._folder)
             done(result)
 
-        self._resources.chores.add(self._id, run, finish, IoPool.RECOVERY)
+        self._io.folder_jobs.add(self._id, run, finish, IoPool.RECOVERY)
 
 
 class OpenPatcher(Patcher):
@@ -70,22 +68,22 @@ class OpenPatcher(Patcher):
 
     def __init__(
         self,
-        resources: IoContext,
+        io: IoContext,
         id: PartitionId,
-        contents: LogState,
+        state: LogState,
         appender: Appender,
         cleaner: Cleaner,
     ) -> None:
-        super().__init__(resources, id, contents.folder)
-        self._contents = contents
+        super().__init__(io, id, state.folder)
+        self._state = state
         self._appender = appender
         self._cleaner = cleaner
 
-    def find(self, damage: LogDamaged, done: Done[SegmentDamage | None]) -> None:
+    def find(self, error: LogDamaged, done: Done[SegmentDamage | None]) -> None:
         """Compaction stands still from now until `release`."""
-        assert damage.offset is not None
-        contents, self._cleaner.is_held = self._contents, True
-        segment = next((each for each in contents.segments if each.path == damage.path), None)
+        assert error.offset is not None
+        state, self._cleaner.is_held = self._state, True
+        segment = next((each for each in state.segments if each.path == error.path), None)
         if segment is None:
             self._run(None, lambda: None, done)
             return
@@ -93,16 +91,16 @@ class OpenPatcher(Patcher):
         if index is not None:  # The loop may go on adding to these.
             index, gaps = Index(segment.base_offset, index.encode()), Gaps(index.gaps.encode())
         offsets = segment.base_offset, segment.next_offset
-        known = ScanRange(0, segment.size_bytes, *offsets, contents.epochs, gaps)
+        known = ScanRange(0, segment.size_bytes, *offsets, state.epochs, gaps)
         compacted = self._cleaner.may_have_compacted
-        disk = self._resources.disk
-        job = partial(patching.find_damage, disk, segment, known, index, damage.offset, compacted)
+        disk = self._io.disk
+        job = partial(patching.find_damage, disk, segment, known, index, error.offset, compacted)
         self._run(segment, job, done)
 
     def release(self) -> None:
         self._cleaner.release()
 
-    def prepare_rewrite(self, flaw: SegmentDamage) -> bool:
+    def prepare_rewrite(self, damage: SegmentDamage) -> bool:
         """False while a pass of compaction has yet to end.
 
         A peer that has compacted less brings back superseded records. So the log counts as not
@@ -110,23 +108,23 @@ class OpenPatcher(Patcher):
         """
         if self._cleaner.is_busy:
             return False
-        contents = self._contents
-        contents.cleaning = contents.cleaning.below(flaw.span.offsets.start)
-        contents.changed = True
+        state = self._state
+        state.cleaning = state.cleaning.below(damage.span.offsets.start)
+        state.changed = True
         return True
 
-    def rewrite(self, flaw: SegmentDamage, batches: Sequence[bytes], done: Done[bool]) -> None:
-        old, resources = flaw.segment, self._resources
-        if old is self._contents.active and not old.stale and not self._appender.is_cutting:
+    def rewrite(self, damage: SegmentDamage, batches: Sequence[bytes], done: Done[bool]) -> None:
+        old, io = damage.segment, self._io
+        if old is self._state.active and not old.stale and not self._appender.is_cutting:
             self._appender.roll()
 
         def write() -> Segment:
-            if old is self._contents.active or (old.index and old.index.gaps.crc != flaw.gaps.crc):
+            if old is self._state.active or (old.index and old.index.gaps.crc != damage.gaps.crc):
                 raise ReadStale  # It is being cut, or has grown since the flaw was found.
             try:
-                return patching.rewrite(resources.disk, flaw, batches)
+                return patching.rewrite(io.disk, damage, batches)
             except (OSError, Error):
-                resources.trash.throw(patching.next_generation(old))
+                io.trash.throw(patching.next_generation(old))
                 raise
 
         def swap(new: Segment | Error | ReadStale) -> None:

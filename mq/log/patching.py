@@ -77,12 +77,12 @@ def find_damage(
         window = memoryview(bytearray(max(0, min(WINDOW_BYTES, file.size() - start.position))))
         if len(fill_around_errors(file, window, start.position)) < len(window):
             raise OSError(errno.EIO, os.strerror(errno.EIO))  # A sweep could take hours.
-        stretch = known._replace(position=start.position, offset=start.offset, gaps=gaps)
-        holes: list[CorruptRange] = []
-        for piece in SegmentScanner(file, stretch):
+        expected = known._replace(position=start.position, offset=start.offset, gaps=gaps)
+        corrupt_ranges: list[CorruptRange] = []
+        for piece in SegmentScanner(file, expected):
             if isinstance(piece, CorruptRange):
-                holes.append(piece)
-            elif holes:
+                corrupt_ranges.append(piece)
+            elif corrupt_ranges:
                 entry = index.before_position(piece.position)
                 if entry.position == piece.position and follows(piece.header, entry.offset, gaps):
                     break
@@ -90,9 +90,9 @@ def find_damage(
                 piece.header.base_offset > offset and piece.position > start.position + WINDOW_BYTES
             ):
                 break
-    if not holes:
+    if not corrupt_ranges:
         return None
-    first, last = holes[0], holes[-1]
+    first, last = corrupt_ranges[0], corrupt_ranges[-1]
     size_bytes = last.position + last.size_bytes - first.position
     span = first._replace(
         size_bytes=size_bytes, offsets=range(first.offsets.start, last.offsets.stop)
@@ -114,23 +114,23 @@ def find_damage_in_folder(disk: Disk, folder: Path, path: Path | None) -> Segmen
     return None
 
 
-def overwrite(disk: Disk, flaw: SegmentDamage, batches: Sequence[bytes]) -> bool:
+def overwrite(disk: Disk, damage: SegmentDamage, batches: Sequence[bytes]) -> bool:
     """False, with nothing written, unless these are the batches that were there."""
-    hole, offset = flaw.corrupt, flaw.corrupt.offsets.start
+    corrupt, offset = damage.corrupt, damage.corrupt.offsets.start
     for batch in batches:
-        if not follows(header := read_header(batch), offset, flaw.gaps):
+        if not follows(header := read_header(batch), offset, damage.gaps):
             return False
         offset = header.next_offset
-    if offset != hole.offsets.stop or sum(map(len, batches)) != hole.size_bytes:
+    if offset != corrupt.offsets.stop or sum(map(len, batches)) != corrupt.size_bytes:
         return False
-    is_missing = not disk.exists(flaw.segment.path)
-    if flaw.may_be_compacted and (is_missing or not _were_there(disk, flaw, batches)):
+    is_missing = not disk.exists(damage.segment.path)
+    if damage.may_be_compacted and (is_missing or not _were_there(disk, damage, batches)):
         return False
-    with closing(disk.open(flaw.segment.path, create=is_missing)) as file:
-        _write_over(file, b"".join(batches), hole.position, flaw.segment.size_bytes)
+    with closing(disk.open(damage.segment.path, create=is_missing)) as file:
+        _write_over(file, b"".join(batches), corrupt.position, damage.segment.size_bytes)
         file.sync()
     if is_missing:
-        disk.sync_folder(flaw.segment.folder)
+        disk.sync_folder(damage.segment.folder)
     return True
 
 
@@ -150,10 +150,10 @@ def _write_over(file: File, data: bytes, position: int, size_bytes: int) -> None
         file.write(b"".join((before, data, after)), start)
 
 
-def _were_there(disk: Disk, flaw: SegmentDamage, batches: Sequence[bytes]) -> bool:
+def _were_there(disk: Disk, damage: SegmentDamage, batches: Sequence[bytes]) -> bool:
     """Compaction can change a batch and keep its size. So its CRC must agree, or all after that."""
-    position = flaw.corrupt.position
-    with closing(flaw.segment.open(disk)) as file:
+    position = damage.corrupt.position
+    with closing(damage.segment.open(disk)) as file:
         for batch in batches:
             ours = read_around_errors(file, position, len(batch))
             parts = slice(_AT_CRC, _AFTER_CRC), slice(_AFTER_CRC, None)
@@ -169,21 +169,21 @@ def next_generation(segment: Segment) -> Path:
     )
 
 
-def rewrite(disk: Disk, flaw: SegmentDamage, batches: Sequence[bytes]) -> Segment:
+def rewrite(disk: Disk, damage: SegmentDamage, batches: Sequence[bytes]) -> Segment:
     """A synced copy of a full segment, with a peer's committed records for those of the span.
 
     Their transactions are settled, as compaction leaves them: this log may have no marker any
     more. The other bytes are copied as they are, so any other damage stays in sight.
     """
-    old, span = flaw.segment, flaw.span
+    old, span = damage.segment, damage.span
     nothing_later = OffsetMap(0, 1, os.urandom(16))
     patch = [bytes(drop_obsolete_records(memoryview(batch), nothing_later, 0)) for batch in batches]
     if not patch or read_header(patch[-1]).next_offset < span.offsets.stop:
         last = span.offsets[-1]
-        stamp(filler := empty_batch(), last, epoch_at(flaw.epochs, last, 0).epoch or 0)
+        stamp(filler := empty_batch(), last, epoch_at(damage.epochs, last, 0).epoch or 0)
         patch.append(bytes(filler))
     with closing(old.open(disk)) as source:
-        new = _describe(flaw, old.index or old.load_index(disk, source)[0], patch)
+        new = _describe(damage, old.index or old.load_index(disk, source)[0], patch)
         new.unsaved_snapshot = old.load_snapshot(disk) or None
         with closing(disk.open(new.path, create=True)) as target:
             _copy(source, range(span.position), target, 0)
@@ -197,9 +197,9 @@ def rewrite(disk: Disk, flaw: SegmentDamage, batches: Sequence[bytes]) -> Segmen
     return new
 
 
-def _describe(flaw: SegmentDamage, index: Index, patch: list[bytes]) -> Segment:
+def _describe(damage: SegmentDamage, index: Index, patch: list[bytes]) -> Segment:
     """The rewritten segment, with the old one's index and lists adjusted around the patch."""
-    old, span = flaw.segment, flaw.span
+    old, span = damage.segment, damage.span
     found = [read_header(batch) for batch in patch]
     latest = max(header.max_timestamp for header in found)
     end = span.position + span.size_bytes
@@ -213,15 +213,15 @@ def _describe(flaw: SegmentDamage, index: Index, patch: list[bytes]) -> Segment:
     # An entry's timestamp may be too high, but never too low.
     bound = later[0].timestamp if later else max(old.max_timestamp, latest)
     entries = [entry for entry in entries if entry.position <= span.position]
-    offset, position = flaw.gaps.before(span.offsets.start), span.position
-    gaps = flaw.gaps.below(offset)
+    offset, position = damage.gaps.before(span.offsets.start), span.position
+    gaps = damage.gaps.below(offset)
     for header in found:
         if offset < header.base_offset:
             gaps.add(offset, header.base_offset)
         offset, position = header.next_offset, position + header.size
         if position < old.size_bytes + shift:
             entries.append(IndexEntry(offset, position, bound))
-    for start, stop in flaw.gaps:
+    for start, stop in damage.gaps:
         if start >= offset:
             gaps.add(start, stop)
     summary = structs.replace(
@@ -258,19 +258,19 @@ def salvage(disk: Disk, folder: Path, offsets: range) -> bytes:
         *(log.pieces(each) for each in log.segments if each.next_offset > offsets.start),
         (piece for _, piece in log.tail()),
     )
-    is_after_hole, confirmed_bytes = False, 0
+    follows_damage, confirmed_bytes = False, 0
     for piece in pieces:
         if isinstance(piece, CorruptRange):
             if found:  # Only the next batch confirms the offset of one that follows a hole.
                 return bytes(found[:confirmed_bytes])
-            is_after_hole = True
+            follows_damage = True
             continue
         if piece.header.next_offset > offsets.stop or len(found) > WINDOW_BYTES:
             break
         if found or piece.header.base_offset == offsets.start:
             found += piece.batch
-            confirmed_bytes = 0 if is_after_hole else len(found)
-        is_after_hole = False
+            confirmed_bytes = 0 if follows_damage else len(found)
+        follows_damage = False
     return bytes(found)
 
 

@@ -59,7 +59,7 @@ ProducerStates = dict[int, ProducerState]
 class ProducerTable:
     def __init__(self, states: ProducerStates) -> None:
         self._states = dict(states)
-        self._sweep_ms = 0
+        self._expiry_ms = 0
         self.get = self._states.get
         starts = [(at, id) for id, s in states.items() if (at := s.transaction_start) is not None]
         self.transactions = {id: start for start, id in sorted(starts)}
@@ -135,15 +135,15 @@ class ProducerTable:
 
     def expire(self, now_ms: int) -> int | None:
         """Forget idle producers. Return when to call again, if any are left."""
-        if now_ms >= self._sweep_ms:
+        if now_ms >= self._expiry_ms:
             for id, state in list(self._states.items()):
                 if state.seen_ms is None or not may_expire(state):
                     self._states[id] = structs.replace(state, seen_ms=now_ms)
                 elif now_ms - state.seen_ms >= IDLE_LIMIT_MS:
                     del self._states[id]
             oldest_ms = min((s.seen_ms or now_ms for s in self._states.values()), default=now_ms)
-            self._sweep_ms = max(oldest_ms + IDLE_LIMIT_MS, now_ms + _EXPIRY_INTERVAL_MS)
-        return self._sweep_ms if self._states else None
+            self._expiry_ms = max(oldest_ms + IDLE_LIMIT_MS, now_ms + _EXPIRY_INTERVAL_MS)
+        return self._expiry_ms if self._states else None
 
 
 def refuse_old_epoch(producer_id: int, epoch: int, state: ProducerState | None) -> None:

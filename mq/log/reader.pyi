@@ -22,7 +22,7 @@ class LogRead:
 
     def __init__(
         self,
-        lease: SegmentRef,
+        ref: SegmentRef,
         offset: int,
         below: int,
         max_bytes: int,
@@ -41,11 +41,13 @@ class LogRead:
         without `wait`, `WouldBlock`. It can be called again.
         """
 
-    def locate(self, buffer: memoryview | bytearray, wait: bool, may_lend: bool) -> FileRangeResult:
+    def locate(
+        self, buffer: memoryview | bytearray, wait: bool, may_share: bool
+    ) -> FileRangeResult:
         """Like `into`, for a Kafka client. The descriptor is good until `close`.
 
         The batches are read and checked, and their pages stay in memory until then. They are left
-        in the buffer unless `may_lend`, if no more pages can be pinned, and if empty or aborted
+        in the buffer unless `may_share`, if no more pages can be pinned, and if empty or aborted
         batches had to be taken out. A marker may then be added, for which the buffer needs 17
         bytes beyond `size`.
         """

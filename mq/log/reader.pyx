@@ -29,7 +29,7 @@ FileRangeResult = namedtuple("FileRangeResult", "length next_offset descriptor p
 
 @cython.final
 cdef class LogRead:
-    cdef SegmentRef lease
+    cdef SegmentRef ref
     cdef object aborts
     cdef int64_t offset, below, max_bytes
     cdef bint has_range, has_empty_batch
@@ -38,57 +38,57 @@ cdef class LogRead:
     cdef int64_t served_start, served_end
     cdef readonly int64_t size
 
-    def __cinit__(self, SegmentRef lease not None, offset, below, max_bytes, aborts):
-        self.lease, self.aborts = lease, aborts
+    def __cinit__(self, SegmentRef ref not None, offset, below, max_bytes, aborts):
+        self.ref, self.aborts = ref, aborts
         self.offset, self.below, self.max_bytes = offset, below, max_bytes
-        cdef int64_t span = lease.size_bytes
-        cdef int64_t largest_batch_bytes = lease.segment.largest_batch_bytes
-        if lease.index is not None:
+        cdef int64_t span = ref.size_bytes
+        cdef int64_t largest_batch_bytes = ref.segment.largest_batch_bytes
+        if ref.index is not None:
             self._look_up()
             span = self.range.end - self.range.start
         self.size = min(span, max(self.max_bytes, largest_batch_bytes))
 
     def into(self, buffer, bint wait):
         assert len(buffer) >= self.size
-        return self.lease.run(lambda: self._fill(memoryview(buffer), wait))
+        return self.ref.run(lambda: self._fill(memoryview(buffer), wait))
 
-    def locate(self, buffer, bint wait, bint may_lend):
+    def locate(self, buffer, bint wait, bint may_share):
         assert len(buffer) >= self.size
-        return self.lease.run(lambda: self._locate(memoryview(buffer), wait, may_lend))
+        return self.ref.run(lambda: self._locate(memoryview(buffer), wait, may_share))
 
     def close(self):
         self._unpin()
         if self.served_end:
-            write_behind = self.lease.resources.write_behind
-            write_behind.note_read(self.lease.segment, self.served_start, self.served_end)
-        self.lease.close()
+            write_behind = self.ref.io.write_behind
+            write_behind.note_read(self.ref.segment, self.served_start, self.served_end)
+        self.ref.close()
         for held in self.aborts:
             held.close()
 
     cdef _look_up(self):
-        self.range = self.lease.load_index().range_of(
-            self.offset, self.below, self.max_bytes, self.lease.size_bytes
+        self.range = self.ref.load_index().range_of(
+            self.offset, self.below, self.max_bytes, self.ref.size_bytes
         )
         self.has_range = True
 
     cdef list _prepare(self, bint wait):
         """Find the range. Return the indexes of aborted transactions that bear on it."""
-        if not wait and (not self.has_range or self.lease.file is None):
+        if not wait and (not self.has_range or self.ref.file is None):
             raise WouldBlock
         if not self.has_range:
             self._look_up()
         return [held.run(partial(held.load_index, wait)).aborted for held in self.aborts]
 
-    cdef _locate(self, buffer, bint wait, bint may_lend):
+    cdef _locate(self, buffer, bint wait, bint may_share):
         self._prepare(wait)
         self._unpin()
-        if may_lend:
+        if may_share:
             self._pin(wait)
         filled = self._fill(buffer, wait)
         if self.has_empty_batch:
             filled = ReadResult(_drop_empty(buffer, headers(buffer[: filled.length])), filled.next_offset)
         elif self.pin is not None and filled.length:
-            return FileRangeResult(*filled, self.lease.open().lend(), self.served_start)
+            return FileRangeResult(*filled, self.ref.open().share(), self.served_start)
         self._unpin()
         return FileRangeResult(*filled, None, 0)
 
@@ -97,11 +97,11 @@ cdef class LogRead:
         whether a page has been in memory since it was written, or has come back from the disk."""
         cdef int64_t start = self.range.start
         if not wait:  # Pinning would wait for the device. The oldest page is the first to go.
-            if start < self.lease.segment.cold_bytes:
+            if start < self.ref.segment.cold_bytes:
                 raise WouldBlock
             self._read(memoryview(bytearray(1)), start, False)
         length = min(INTERVAL_BYTES + self.size, self.range.end - start)
-        self.pin = self.lease.resources.disk.pin(self.lease.open(), start, length)
+        self.pin = self.ref.io.disk.pin(self.ref.open(), start, length)
 
     cdef _unpin(self):
         if self.pin is not None:
@@ -116,7 +116,7 @@ cdef class LogRead:
         data = self._read(buffer[: min(self.size, self.range.end - position)], position, wait)
         filled = self._accept(view_readable(data), offset)
         if filled is None:
-            raise self.lease.segment.damaged(offset, position)
+            raise self.ref.segment.damaged(offset, position)
         length, next_offset = filled
         self.served_start, self.served_end = position, position + length
         if indexes and length:
@@ -128,8 +128,8 @@ cdef class LogRead:
 
     cdef _read(self, buffer, position, bint wait):
         if wait:
-            return fill_around_errors(self.lease.open(), buffer, position)
-        if self.lease.open().read_cached_into(buffer, position) < len(buffer):
+            return fill_around_errors(self.ref.open(), buffer, position)
+        if self.ref.open().read_cached_into(buffer, position) < len(buffer):
             raise WouldBlock
         return buffer
 
@@ -144,7 +144,7 @@ cdef class LogRead:
         cdef Py_ssize_t skipped = 0
         cdef BatchHeader header
         cdef int64_t next_offset
-        gaps = self.lease.index.gaps
+        gaps = self.ref.index.gaps
         with suppress(CorruptRecord):
             while skipped < len(window):
                 header = read_header(window, skipped)
@@ -153,15 +153,15 @@ cdef class LogRead:
                     return offset, start + skipped
                 offset = next_offset
                 skipped += header.size
-        raise self.lease.segment.damaged(offset, start + skipped)
+        raise self.ref.segment.damaged(offset, start + skipped)
 
     cdef _accept(self, BufferView data, int64_t offset):
         """The batches to serve, having checked their CRCs and the two fields outside those."""
-        cdef SegmentRef lease = self.lease
+        cdef SegmentRef ref = self.ref
         cdef Py_ssize_t length = 0
         cdef int64_t epoch_end = offset
         cdef BatchHeader header
-        gaps = lease.index.gaps if lease.index.gaps.entries else None
+        gaps = ref.index.gaps if ref.index.gaps.entries else None
         epoch = None
         while length < data.size:
             try:
@@ -169,11 +169,11 @@ cdef class LogRead:
             except CorruptRecord:
                 break
             if header.base_offset >= epoch_end:
-                epoch, epoch_end = epoch_at(lease.epochs, header.base_offset, lease.next_offset)
+                epoch, epoch_end = epoch_at(ref.epochs, header.base_offset, ref.next_offset)
             if (
                 header.base_offset != (offset if gaps is None else gaps.after(offset))
                 or header.leader_epoch != epoch
-                or header.next_offset > lease.next_offset
+                or header.next_offset > ref.next_offset
             ):
                 break
             if header.next_offset > self.below:

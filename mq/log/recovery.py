@@ -32,17 +32,17 @@ _logger = logging.getLogger(__name__)
 
 
 class Recovery:
-    def __init__(self, disk: Disk, trash: Trash, folder: Path, *, is_lent: bool = False) -> None:
-        """`is_lent` says that what is cut off may still be on its way to a socket."""
-        self._is_lent = is_lent
+    def __init__(self, disk: Disk, trash: Trash, folder: Path, *, is_shared: bool = False) -> None:
+        """`is_shared` says that what is cut off may still be on its way to a socket."""
+        self._is_shared = is_shared
         self._disk = disk
         self._trash = trash
         self._folder = folder
 
     def open(self, label: ReplicaLabel) -> LogState:
-        contents = self._recover() if self._disk.exists(self._folder) else self._create(label)
+        state = self._recover() if self._disk.exists(self._folder) else self._create(label)
         self._disk.sync_folder(self._folder.parent)
-        return contents
+        return state
 
     def has_label(self, label: ReplicaLabel) -> bool:
         with suppress(LogDamaged, UnsupportedVersion):
@@ -53,12 +53,12 @@ class Recovery:
         """Cut a log, whose last checkpoint describes all of it."""
         if offset >= checkpoint.segments[-1].next_offset:
             return self._recover()
-        contents = LogState(self._folder, checkpoint)
-        if offset < contents.base_offset:
-            producers = forget_from(contents.segments[0].load_snapshot(self._disk), offset)
-            return self.restart(Origin(offset, epochs_below(contents.epochs, offset), producers))
-        number = contents.segment_number(offset)
-        segment = contents.segments[number]
+        state = LogState(self._folder, checkpoint)
+        if offset < state.base_offset:
+            producers = forget_from(state.segments[0].load_snapshot(self._disk), offset)
+            return self.restart(Origin(offset, epochs_below(state.epochs, offset), producers))
+        number = state.segment_number(offset)
+        segment = state.segments[number]
         last = self._shortened(segment, offset)
         if can_forget_from(checkpoint.producers, last.next_offset):
             producers = forget_from(checkpoint.producers, last.next_offset)
@@ -99,13 +99,13 @@ class Recovery:
             upgrade.list_gaps(self._disk, self._folder)
         checkpoint = formats.CHECKPOINT.load(self._disk, self._folder / layout.CHECKPOINT)
         names = self._disk.names(self._folder)
-        contents = LogState(self._folder, checkpoint)
-        contents.was_repaired = layout.REPAIRED in names
-        self._check_synced_part(contents)
+        state = LogState(self._folder, checkpoint)
+        state.was_repaired = layout.REPAIRED in names
+        self._check_synced_part(state)
         starts = {name: start for name in names if (start := layout.parse_epoch_file(name))}
         if not checkpoint.cutting:
-            self._read_tail(contents, {offset: epoch for epoch, offset in starts.values()})
-        point, last = flushed.beyond(self._disk, self._folder, checkpoint), contents.active
+            self._read_tail(state, {offset: epoch for epoch, offset in starts.values()})
+        point, last = flushed.beyond(self._disk, self._folder, checkpoint), state.active
         if point and last.next_offset < point.offset:
             problem = (
                 f"the batch at byte {last.size_bytes} is damaged or missing, "
@@ -119,42 +119,42 @@ class Recovery:
         if checkpoint.cutting and last.size_bytes == 0:
             last.has_snapshot = bool(checkpoint.producers)
             last.unsaved_snapshot = checkpoint.producers or None
-        for segment in contents.segments[len(checkpoint.segments) - 1 :]:
+        for segment in state.segments[len(checkpoint.segments) - 1 :]:
             self._cut_tail(segment, is_torn=not checkpoint.cutting)
-        if last.next_offset > contents.saved_end_offset:
+        if last.next_offset > state.saved_end_offset:
             self._note_synced(last)
-        kept = {None, *(segment.path.stem for segment in contents.segments)}
-        strays = [name for name in names if layout.parse_segment_file(name) not in kept]
-        strays += [name for name, start in starts.items() if start not in contents.unsaved_epochs]
+        kept = {None, *(segment.path.stem for segment in state.segments)}
+        leftovers = [name for name in names if layout.parse_segment_file(name) not in kept]
+        leftovers += [name for name, start in starts.items() if start not in state.unsaved_epochs]
         used = {None, *checkpoint.times.files}
-        strays += [name for name in names if layout.parse_times_file(name) not in used]
+        leftovers += [name for name in names if layout.parse_times_file(name) not in used]
         if checkpoint.cutting and layout.SYNCED in names:
-            strays.append(layout.SYNCED)
-        if strays:
-            for name in strays:
+            leftovers.append(layout.SYNCED)
+        if leftovers:
+            for name in leftovers:
                 self._trash.throw(self._folder / name)
             self._disk.sync_folder(self._folder)
         if checkpoint.cutting:
-            capture = PendingCheckpoint(contents, checkpoint.high_watermark)
-            capture.save(self._disk, self._trash)
-            capture.note_saved()
-        return contents
+            pending = PendingCheckpoint(state, checkpoint.high_watermark)
+            pending.save(self._disk, self._trash)
+            pending.note_saved()
+        return state
 
-    def _check_synced_part(self, contents: LogState) -> None:
-        for segment in contents.segments:
+    def _check_synced_part(self, state: LogState) -> None:
+        for segment in state.segments:
             if segment.size_bytes == 0:
                 continue
             with closing(segment.open(self._disk)) as file:
                 if (size := file.size()) < segment.size_bytes:
                     problem = f"it has {size} of the {segment.size_bytes} bytes that were synced"
                     raise LogDamaged.at(segment.path, problem, segment.base_offset)
-                if segment is contents.active:
+                if segment is state.active:
                     segment.index, segment.saved_entries = segment.load_index(self._disk, file)
-                    contents.changed = segment.has_unsaved_entries
+                    state.changed = segment.has_unsaved_entries
 
-    def _read_tail(self, contents: LogState, epoch_at: dict[int, int]) -> None:
+    def _read_tail(self, state: LogState, epoch_at: dict[int, int]) -> None:
         """Take in the whole batches that follow the checkpoint, from one file to the next."""
-        while self._disk.exists((segment := contents.active).path):
+        while self._disk.exists((segment := state.active).path):
             with closing(self._disk.open(segment.path)) as file:
                 if (size := file.size()) > segment.size_bytes:
                     # After a failed fsync the cache can show bytes that the device lacks. Only
@@ -164,17 +164,17 @@ class Recovery:
                     file.drop_cached(first_page, size - first_page)
                 start = (segment.next_offset, segment.size_bytes)
                 for header, _ in walk(file, *start, size, segment.read_later_gaps(self._disk)):
-                    if header.leader_epoch != epoch_at.get(header.base_offset, contents.last_epoch):
+                    if header.leader_epoch != epoch_at.get(header.base_offset, state.last_epoch):
                         break
-                    contents.record(header, header.base_offset, header.leader_epoch, None)
+                    state.record(header, header.base_offset, header.leader_epoch, None)
                 if segment.size_bytes and segment.last_append_ms is None:
                     segment.last_append_ms = file.modified_ms()
                     segment.first_append_ms = segment.first_append_ms or segment.last_append_ms
-                    contents.date(segment)
+                    state.date(segment)
             successor = layout.segment_file(self._folder, segment.next_offset, layout.BATCHES)
             if segment.size_bytes == 0 or not self._disk.exists(successor):
                 return
-            contents.roll()
+            state.roll()
 
     def _has_more_than(self, segment: Segment) -> bool:
         if not self._disk.exists(segment.path):
@@ -195,7 +195,7 @@ class Recovery:
     def _cut_tail(self, segment: Segment, *, is_torn: bool) -> None:
         """Make the file end, durably, where the segment does."""
         if self._disk.exists(segment.path):
-            if self._is_lent:
+            if self._is_shared:
                 self._replace_by_copy(segment)
             with closing(self._disk.open(segment.path)) as file:
                 if extra_bytes := file.size() - segment.size_bytes:

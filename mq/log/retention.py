@@ -67,15 +67,15 @@ def slack_bytes(config: TopicConfig) -> int:
 
 
 def find_expired(
-    contents: LogState, config: TopicConfig, below: int, now: Now
+    state: LogState, config: TopicConfig, below: int, now: Now
 ) -> tuple[int, int | None]:
     """How many of the oldest segments go now, and when the next is due."""
-    left_bytes, now_ms = contents.size_bytes, now.ms
-    for count, segment in enumerate(contents.segments):
+    left_bytes, now_ms = state.size_bytes, now.ms
+    for count, segment in enumerate(state.segments):
         left_bytes -= segment.size_bytes
         if segment.size_bytes == 0:
             return count, None
-        if segment.next_offset <= max(contents.deleted_below, contents.expired_below):
+        if segment.next_offset <= max(state.deleted_below, state.expired_below):
             due_ms = now_ms
         elif not config.deletes:
             return count, None
@@ -89,28 +89,28 @@ def find_expired(
             return count, None
         if due_ms > now_ms or segment.next_offset > below:
             return count, due_ms
-    return len(contents.segments), None
+    return len(state.segments), None
 
 
-def expire_before_opening(disk: Disk, contents: LogState, config: TopicConfig, now: Now) -> None:
+def expire_before_opening(disk: Disk, state: LogState, config: TopicConfig, now: Now) -> None:
     """Off the loop, so that no reader gets what expired while the log was closed."""
-    timeline = contents.timeline
+    append_times = state.append_times
     if span_ms(config) is not None:
         cutoff_ms = now.cutoff_ms(config.retention_ms)
-        files = TimeFiles(disk, contents.folder, timeline.snapshot())
-        timeline.window = files.window_at(cutoff_ms, timeline.first_block)
-        contents.expire_below(timeline.stored_by(cutoff_ms)[0])
+        files = TimeFiles(disk, state.folder, append_times.snapshot())
+        append_times.window = files.window_at(cutoff_ms, append_times.first_block)
+        state.expire_below(append_times.stored_by(cutoff_ms)[0])
 
 
 class Retention:
     """Serves one `LogState`."""
 
     def __init__(
-        self, resources: IoContext, owner: Owner, contents: LogState, on_news: Callable[[], None]
+        self, io: IoContext, owner: Owner, state: LogState, on_news: Callable[[], None]
     ) -> None:
-        self._resources = resources
+        self._io = io
         self._owner = owner
-        self._contents = contents
+        self._state = state
         self._on_news = on_news
         self._is_searching = False
         self._forgotten_below = 0
@@ -121,58 +121,56 @@ class Retention:
         self._trimmed_ms = 0
 
     def review(self, now_ms: int) -> RetentionDecision:
-        contents, config = self._contents, self._owner.config
-        _date_recovered_segments(contents, now_ms)
-        contents.date(contents.active)
-        now = self._resources.clock.at(now_ms)
+        state, config = self._state, self._owner.config
+        _date_recovered_segments(state, now_ms)
+        state.date(state.active)
+        now = self._io.clock.at(now_ms)
         record_ms = self._expire_records(now)
         self._forget_old_times()
-        decided = contents.stable_offset(self._owner.high_watermark)
-        count, segment_ms = find_expired(contents, config, decided, now)
-        roll_ms = _roll_due_ms(contents.active, config)
+        decided = state.stable_offset(self._owner.high_watermark)
+        count, segment_ms = find_expired(state, config, decided, now)
+        roll_ms = _roll_due_ms(state.active, config)
         # A copy of old batches would otherwise end a segment at every visit.
-        reached_ms = (
-            (contents.active.last_append_ms or now_ms) if contents.got_old_batches else now_ms
-        )
-        contents.got_old_batches = False
-        rolls = count == len(contents.segments) or (roll_ms is not None and roll_ms <= reached_ms)
+        reached_ms = (state.active.last_append_ms or now_ms) if state.got_old_batches else now_ms
+        state.got_old_batches = False
+        rolls = count == len(state.segments) or (roll_ms is not None and roll_ms <= reached_ms)
         due = (record_ms, segment_ms, roll_ms, self._watch_first_segment(count, now_ms))
         return RetentionDecision(
             rolls, count, min((ms for ms in due if ms is not None), default=None)
         )
 
-    def excess(self, now_ms: int) -> TrimPlan | None:
+    def plan_trim(self, now_ms: int) -> TrimPlan | None:
         """What to trim now. Whoever does so calls `note_trimmed`."""
         if self._overdue is None or now_ms < self._overdue[1] + _SETTLE_MS:
             return None
-        excess = self._find_excess(now_ms)
-        return excess if excess and excess.segment is self._overdue[0] else None
+        plan = self._find_trim(now_ms)
+        return plan if plan and plan.segment is self._overdue[0] else None
 
-    def note_trimmed(self, excess: TrimPlan, now_ms: int) -> None:
+    def note_trimmed(self, plan: TrimPlan, now_ms: int) -> None:
         """Also if nothing could go, as with one large batch: the same is not tried again."""
-        self._overdue, self._trimmed, self._trimmed_ms = None, excess, now_ms
+        self._overdue, self._trimmed, self._trimmed_ms = None, plan, now_ms
 
     def _expire_records(self, now: Now) -> int | None:
         """Return when the next are due."""
-        contents, config = self._contents, self._owner.config
+        state, config = self._state, self._owner.config
         if span_ms(config) is None:
             return None
-        timeline, cutoff_ms = contents.timeline, now.cutoff_ms(config.retention_ms)
-        offset, next_ms = timeline.stored_by(cutoff_ms)
-        contents.expire_below(offset)
+        append_times, cutoff_ms = state.append_times, now.cutoff_ms(config.retention_ms)
+        offset, next_ms = append_times.stored_by(cutoff_ms)
+        state.expire_below(offset)
         if next_ms is not None:
             return now.due_ms(next_ms, config.retention_ms)
-        if timeline.has_unread_blocks:
-            first = timeline.first_unread_block
+        if append_times.has_unread_blocks:
+            first = append_times.first_unread_block
             self._search(lambda files: files.window_at(cutoff_ms, first))
         return None
 
     def _forget_old_times(self) -> None:
         """A topic that is only compacted would gather times for ever. Its segments' will do."""
-        contents = self._contents
-        cleaned_offset = 0 if self._owner.config.deletes else contents.cleaning.offset
-        offset = max(contents.base_offset, cleaned_offset)
-        is_due = offset > self._forgotten_below and len(contents.timeline.snapshot().files) > 1
+        state = self._state
+        cleaned_offset = 0 if self._owner.config.deletes else state.cleaning.offset
+        offset = max(state.base_offset, cleaned_offset)
+        is_due = offset > self._forgotten_below and len(state.append_times.snapshot().files) > 1
         if is_due and self._search(lambda files: files.first_block_above(offset)):
             self._forgotten_below = offset
 
@@ -180,66 +178,66 @@ class Retention:
         """Look for the timeline's next window or first block, unless a search is under way."""
         if self._is_searching:
             return False
-        contents, timeline = self._contents, self._contents.timeline
-        files = TimeFiles(self._resources.disk, contents.folder, timeline.snapshot())
+        state, append_times = self._state, self._state.append_times
+        files = TimeFiles(self._io.disk, state.folder, append_times.snapshot())
 
-        def found(outcome: JobResult[TimesWindow | int]) -> None:
+        def found(finished: JobResult[TimesWindow | int]) -> None:
             self._is_searching = False
             with suppress(OutOfFiles):  # The next visit searches again.
-                if isinstance(result := outcome.result(), TimesWindow):
-                    timeline.window = result
-                elif result > timeline.first_block:
-                    timeline.first_block, contents.changed = result, True
+                if isinstance(result := finished.result(), TimesWindow):
+                    append_times.window = result
+                elif result > append_times.first_block:
+                    append_times.first_block, state.changed = result, True
             self._on_news()
 
         self._is_searching = True
-        self._resources.workers.submit(lambda: search(files), found, IoPool.UPKEEP)
+        self._io.threads.submit(lambda: search(files), found, IoPool.UPKEEP)
         return True
 
     def _watch_first_segment(self, expired_segments: int, now_ms: int) -> int | None:
         """Return when to look again."""
         if expired_segments:
             return now_ms
-        if (excess := self._find_excess(now_ms)) is None:
+        if (plan := self._find_trim(now_ms)) is None:
             self._overdue = None
             return self._trim_due_ms()
-        if self._overdue is None or self._overdue[0] is not excess.segment:
-            self._overdue = excess.segment, now_ms
+        if self._overdue is None or self._overdue[0] is not plan.segment:
+            self._overdue = plan.segment, now_ms
         return self._overdue[1] + _SETTLE_MS
 
-    def _find_excess(self, now_ms: int) -> TrimPlan | None:
-        contents, config = self._contents, self._owner.config
-        first = contents.segments[0]
-        is_decided = first.next_offset <= contents.stable_offset(self._owner.high_watermark)
-        if first is contents.active or not (config.deletes and is_decided):
+    def _find_trim(self, now_ms: int) -> TrimPlan | None:
+        state, config = self._state, self._owner.config
+        first = state.segments[0]
+        is_decided = first.next_offset <= state.stable_offset(self._owner.high_watermark)
+        if first is state.active or not (config.deletes and is_decided):
             return None
         over_bytes = 0
         if config.retention_bytes != UNLIMITED:
-            over_bytes = contents.size_bytes - config.retention_bytes
+            over_bytes = state.size_bytes - config.retention_bytes
         due_ms = self._trim_due_ms()
         if over_bytes <= slack_bytes(config) and (due_ms is None or now_ms < due_ms):
             return None
-        excess = TrimPlan(first, contents.expired_below, over_bytes)
-        return None if excess == self._trimmed else excess
+        plan = TrimPlan(first, state.expired_below, over_bytes)
+        return None if plan == self._trimmed else plan
 
     def _trim_due_ms(self) -> int | None:
         """When the first segment's expired records have stayed twice as long as is usual."""
-        contents, config = self._contents, self._owner.config
-        first, span = contents.segments[0], span_ms(config)
-        if span is None or contents.expired_below <= first.base_offset:
+        state, config = self._state, self._owner.config
+        first, span = state.segments[0], span_ms(config)
+        if span is None or state.expired_below <= first.base_offset:
             return None
         expired_ms = (first.first_append_ms or 0) + config.retention_ms
         return max(expired_ms, self._trimmed_ms) + 2 * span
 
 
-def _date_recovered_segments(contents: LogState, now_ms: int) -> None:
+def _date_recovered_segments(state: LogState, now_ms: int) -> None:
     """What neither a checkpoint nor the file system could date counts as written now."""
-    for segment in contents.unsaved:
+    for segment in state.unsaved:
         if segment.size_bytes and segment.first_append_ms is None:
             segment.first_append_ms = now_ms
         if segment.size_bytes and segment.last_append_ms is None:
             segment.last_append_ms = now_ms
-            contents.date(segment)
+            state.date(segment)
 
 
 def _roll_due_ms(active: Segment, config: TopicConfig) -> int | None:

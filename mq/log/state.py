@@ -35,7 +35,7 @@ class LogState:
         self.expired_below = checkpoint.expired_below
         """The records below this have passed `retention.ms`, committed or not."""
 
-        self.timeline = AppendTimeIndex(checkpoint.times)
+        self.append_times = AppendTimeIndex(checkpoint.times)
         for segment in self.segments:
             self.date(segment)
         self.got_old_batches = False
@@ -93,7 +93,7 @@ class LogState:
     def date(self, segment: Segment) -> None:
         """Bring the timeline up to the segment's end. Once a second does, so no batch pays."""
         if segment.size_bytes and segment.last_append_ms is not None:
-            self.timeline.add(segment.next_offset, segment.last_append_ms)
+            self.append_times.add(segment.next_offset, segment.last_append_ms)
 
     def expire_below(self, offset: int) -> None:
         if offset > self.expired_below:

@@ -30,7 +30,7 @@ class Storage:
     def __init__(
         self,
         disk: Disk,
-        workers: IoThreads,
+        threads: IoThreads,
         root: Path,
         limits: StorageLimits,
         listener: LogListener,
@@ -40,7 +40,7 @@ class Storage:
         self._disk = disk
         self._root = root
         self._listener = listener
-        self._resources = IoContext(disk, workers, root, limits)
+        self._io = IoContext(disk, threads, root, limits)
         self._logs: dict[PartitionId, Log] = {}
         self._last_opening: dict[PartitionId, object] = {}
         self._moves = 0
@@ -51,26 +51,26 @@ class Storage:
 
     @property
     def free_bytes(self) -> int:
-        return self._resources.space.free_bytes
+        return self._io.space.free_bytes
 
     @property
     def full(self) -> bool:
         """Whether free space has come down to the reserve, and is not yet well above it again."""
-        return self._resources.space.full
+        return self._io.space.full
 
     @property
     def half_of_reserve_left(self) -> bool:
-        return self._resources.space.half_of_reserve_left
+        return self._io.space.half_of_reserve_left
 
     @property
     def short_of_files(self) -> bool:
         """Whether file descriptors have run out lately."""
-        return self._resources.files.scarce
+        return self._io.files.scarce
 
     @property
     def congested(self) -> bool:
         """Whether writers are too far ahead of the device. It clears in a worker's callback."""
-        return self._resources.write_behind.congested or bool(self._resources.outrunning)
+        return self._io.write_behind.congested or bool(self._io.behind_on_checkpoints)
 
     @property
     def moving_folders(self) -> bool:
@@ -91,32 +91,32 @@ class Storage:
         self._close(id)
         opening = self._last_opening[id] = object()
         folder = layout.partition_folder(self._root, id)
-        recovery = Recovery(self._disk, self._resources.trash, folder)
+        recovery = Recovery(self._disk, self._io.trash, folder)
 
         def recover() -> tuple[LogState, bool]:
-            contents = recovery.open(label)
-            now = self._resources.clock.at(self._resources.alarms.now_ms)
-            retention.expire_before_opening(self._disk, contents, label.topic.config, now)
-            return contents, recovery.has_label(label)
+            state = recovery.open(label)
+            now = self._io.clock.at(self._io.timers.now_ms)
+            retention.expire_before_opening(self._disk, state, label.topic.config, now)
+            return state, recovery.has_label(label)
 
-        def finish(outcome: JobResult[tuple[LogState, bool]]) -> None:
+        def finish(finished: JobResult[tuple[LogState, bool]]) -> None:
             is_wanted = self._last_opening.get(id) is opening
             try:
-                contents, has_label = outcome.result()
+                state, has_label = finished.result()
             except (OSError, Error) as cause:
                 error = explain(cause, folder)
-                self._resources.note_shortage(error)
+                self._io.note_shortage(error)
                 done(error)
                 return
             has_label |= not is_wanted
-            log = Log(self._resources, self._listener, id, label, contents, has_label=has_label)
+            log = Log(self._io, self._listener, id, label, state, has_label=has_label)
             if is_wanted:
                 self._logs[id] = log
             else:
                 log.close()
             done(log)
 
-        self._resources.chores.add(id, recover, finish, IoPool.RECOVERY)
+        self._io.folder_jobs.add(id, recover, finish, IoPool.RECOVERY)
 
     def delete(self, id: PartitionId) -> None:
         self._close(id)
@@ -136,7 +136,7 @@ class Storage:
 
     def patcher(self, id: PartitionId) -> Patcher:
         """For a log that does not open. An open one has its own."""
-        return Patcher(self._resources, id, layout.partition_folder(self._root, id))
+        return Patcher(self._io, id, layout.partition_folder(self._root, id))
 
     def salvage(
         self, id: PartitionId, offsets: range, is_closed: bool, done: Callable[[bytes], object]
@@ -152,35 +152,35 @@ class Storage:
                         return batches
             return b""
 
-        self._resources.workers.submit(run, lambda job: done(job.result()), IoPool.RECOVERY)
+        self._io.threads.submit(run, lambda job: done(job.result()), IoPool.RECOVERY)
 
     def observe_clock(self, wall_ms: int, monotonic_ms: int) -> None:
         """Call with each reading of the wall clock before a log gets it, so that steps are seen."""
         last_ms, self._clock_offset_ms = self._clock_offset_ms, wall_ms - monotonic_ms
         if last_ms is not None and abs(self._clock_offset_ms - last_ms) >= LEAST_STEP_MS:
-            self._resources.clock.add_step(monotonic_ms + last_ms, wall_ms)
+            self._io.clock.add_step(monotonic_ms + last_ms, wall_ms)
 
     def tick(self, now_ms: int) -> None:
         """Call a few times a second, with the wall clock."""
-        self._resources.alarms.ring(now_ms)
-        self._resources.space.tick(now_ms)
-        self._resources.files.tick()
-        self._resources.trash.empty()
+        self._io.timers.fire(now_ms)
+        self._io.space.tick(now_ms)
+        self._io.files.tick()
+        self._io.trash.empty()
 
     def close(self) -> bool:
         """Block until every log is synced and closed. Return whether all of them are durable."""
-        workers = self._resources.workers
-        self._resources.trash.stop()
+        threads = self._io.threads
+        self._io.trash.stop()
         for log in self._logs.values():
             log.stop_compaction()
-        workers.drain()
+        threads.drain()
         for log in self._logs.values():
             log.checkpoint()
-        workers.drain()
+        threads.drain()
         is_durable = all(log.is_durable for log in self._logs.values())
         for id in list(self._logs):
             self._close(id)
-        workers.drain()
+        threads.drain()
         return is_durable
 
     def _close(self, id: PartitionId) -> None:
@@ -190,23 +190,23 @@ class Storage:
 
     def _move_folders(self, id: PartitionId, move: Callable[[], None]) -> None:
         def run() -> None:
-            self._resources.space.ballast.spend_on(move)
+            self._io.space.ballast.spend_on(move)
             self._disk.sync_folder(self._root)
 
-        def finish(outcome: JobResult[None]) -> None:
+        def finish(finished: JobResult[None]) -> None:
             self._moves -= 1
             try:
-                outcome.result()
+                finished.result()
             except OSError as error:
                 _logger.error("Cannot move %s: %s", layout.partition_folder(self._root, id), error)
-            self._resources.trash.empty()
+            self._io.trash.empty()
 
         self._moves += 1
-        self._resources.chores.add(id, run, finish, IoPool.RECOVERY)
+        self._io.folder_jobs.add(id, run, finish, IoPool.RECOVERY)
 
     def _throw(self, id: PartitionId, suffixes: tuple[str, ...]) -> None:
         for suffix in suffixes:
-            self._resources.trash.throw(layout.partition_folder(self._root, id, suffix))
+            self._io.trash.throw(layout.partition_folder(self._root, id, suffix))
 
     def _rename_aside(self, id: PartitionId) -> None:
         """The first copy stays, since later ones may be only partial copies of the leader's."""
@@ -216,5 +216,5 @@ class Storage:
         target = layout.partition_folder(self._root, id, layout.FIRST_ASIDE)
         if self._disk.exists(target):
             target = layout.partition_folder(self._root, id, layout.LATEST_ASIDE)
-            self._resources.trash.throw(target)
+            self._io.trash.throw(target)
         self._disk.rename(folder, target)

@@ -46,18 +46,18 @@ class Syncer:
 
     def __init__(
         self,
-        resources: IoContext,
+        io: IoContext,
         owner: Owner,
-        contents: LogState,
+        state: LogState,
         on_synced: Callable[[], None],
         on_postponed: Callable[[], None],
     ) -> None:
-        self._resources = resources
+        self._io = io
         self._owner = owner
-        self._contents = contents
+        self._state = state
         self._on_synced = on_synced
         self._on_postponed = on_postponed
-        self.synced_offset = contents.active.next_offset
+        self.synced_offset = state.active.next_offset
         self.has_new_names = False
         """Whether the folder needs a sync too."""
 
@@ -72,15 +72,15 @@ class Syncer:
         self._wants_sync = True
         if not self._syncing:
             self._syncing = True
-            self._resources.sync_gate.enter(self._start_sync)
+            self._io.sync_slots.acquire(self._start_sync)
 
     def checkpoint(self) -> None:
-        if len(self._contents.unsaved) > _MAX_UNSAVED_SEGMENTS:
-            self._resources.outrunning.add(self._owner.id)
+        if len(self._state.unsaved) > _MAX_UNSAVED_SEGMENTS:
+            self._io.behind_on_checkpoints.add(self._owner.id)
         self._wants_checkpoint = True
         if not self._checkpointing:
             self._checkpointing = True
-            self._resources.checkpoint_gate.enter(self._start_checkpoint)
+            self._io.checkpoint_slots.acquire(self._start_checkpoint)
 
     def hand_over(self, heir: Callable[[PendingCheckpoint], None]) -> None:
         """Sync everything, stop, and pass on a capture of the whole log, yet to be saved."""
@@ -90,10 +90,10 @@ class Syncer:
     def stop(self) -> None:
         if not self._stopped:
             self._stopped = True
-            self._resources.outrunning.discard(self._owner.id)
+            self._io.behind_on_checkpoints.discard(self._owner.id)
         if self._may_capture:
             self._may_capture = False
-            self._resources.checkpoint_gate.leave()
+            self._io.checkpoint_slots.release()
 
     def _start_checkpoint(self) -> bool:
         if self._stopped:
@@ -105,30 +105,30 @@ class Syncer:
     def _start_sync(self) -> bool:
         if self._stopped:
             return False
-        contents = self._contents
-        point, note = flushed.end_of(contents.active), None
+        state = self._state
+        point, note = flushed.end_of(state.active), None
         if point.offset > self.synced_offset and flushed.must_be_synced(self._owner.label):
             try:  # Opened here: by the time that the job runs, the path may be another log's.
-                note = flushed.open_note(self._resources.disk, contents.folder)
+                note = flushed.open_note(self._io.disk, state.folder)
             except OSError:
-                self._await_descriptor(lambda: self._resources.sync_gate.enter(self._start_sync))
+                self._await_descriptor(lambda: self._io.sync_slots.acquire(self._start_sync))
                 return False
             self.has_new_names |= not self._has_named_note
             self._has_named_note = note is not None
         unsynced = []
-        for segment in (*contents.expired, *contents.unsaved):
+        for segment in (*state.expired, *state.unsaved):
             if segment.synced_bytes < segment.size_bytes:
-                handle = self._resources.files.find(segment)
+                handle = self._io.files.find(segment)
                 held, has_gaps = handle and handle.hold(), segment.has_unsynced_gaps
                 unsynced.append(_Unsynced(segment, segment.size_bytes, held, has_gaps))
                 segment.has_unsynced_gaps = False
                 self.has_new_names |= segment.synced_bytes == 0
         then: Callable[[], None] | None = None
         if self._heir:
-            then = partial(self._pass_on, PendingCheckpoint(contents, self._owner.high_watermark))
+            then = partial(self._pass_on, PendingCheckpoint(state, self._owner.high_watermark))
         elif self._may_capture:
             self._may_capture = self._wants_checkpoint = False
-            then = partial(self._save, PendingCheckpoint(contents, self._owner.high_watermark))
+            then = partial(self._save, PendingCheckpoint(state, self._owner.high_watermark))
         job = partial(self._sync, unsynced, self.has_new_names, note, point)
         done = partial(self._sync_ended, unsynced, point, note is not None, then)
         self._wants_sync = self.has_new_names = False
@@ -138,20 +138,20 @@ class Syncer:
     def _submit(self, job: Callable[[], None], done: Callable[[JobResult[None]], None]) -> None:
         """A sync that found no descriptor has not failed. It stays in flight, and runs again."""
 
-        def ended(outcome: JobResult[None]) -> None:
+        def ended(finished: JobResult[None]) -> None:
             try:
-                outcome.result()
+                finished.result()
             except OSError as error:
                 if is_out_of_files(error):
                     self._await_descriptor(partial(self._submit, job, done))
                     return
-            done(outcome)
+            done(finished)
 
-        self._resources.workers.submit(job, ended, IoPool.SYNC)
+        self._io.threads.submit(job, ended, IoPool.SYNC)
 
     def _await_descriptor(self, then: Callable[[], None]) -> None:
-        self._resources.files.ran_out()
-        self._resources.alarms.set(lambda _: then())
+        self._io.files.ran_out()
+        self._io.timers.set(lambda _: then())
 
     def _sync(
         self,
@@ -170,7 +170,7 @@ class Syncer:
             flushed.write(note, point, sync=True)
 
     def _sync_files(self, unsynced: list[_Unsynced], has_new_names: bool) -> None:
-        disk = self._resources.disk
+        disk = self._io.disk
         for segment, _, handle, has_gaps in unsynced:
             paths = [segment.sibling(layout.GAPS)] if has_gaps else []
             if handle:
@@ -185,7 +185,7 @@ class Syncer:
                 if not segment.stale:  # An expired segment's file may go at any moment.
                     raise
         if has_new_names:
-            disk.sync_folder(self._contents.folder)
+            disk.sync_folder(self._state.folder)
 
     def _sync_ended(
         self,
@@ -193,21 +193,21 @@ class Syncer:
         point: RecoveryPoint,
         is_noted: bool,
         then: Callable[[], None] | None,
-        outcome: JobResult[None],
+        finished: JobResult[None],
     ) -> None:
         for segment, size_bytes, handle, _ in unsynced:
             segment.synced_bytes = size_bytes
             if handle:
                 handle.release()
         try:
-            outcome.result()
+            finished.result()
         except OSError as error:
             if not self._stopped:
                 self._owner.fail(error)
         if then:
             then()
         self._syncing = False
-        self._resources.sync_gate.leave()
+        self._io.sync_slots.release()
         if self._wants_sync:
             self.sync()
         if point.offset > self.synced_offset and not self._stopped and not self._heir:
@@ -220,54 +220,54 @@ class Syncer:
         """Nothing waits for this note, so a later one may overtake it."""
         if point.offset == self.synced_offset and not self._stopped and not self._heir:
             try:
-                note = flushed.open_note(self._resources.disk, self._contents.folder)
+                note = flushed.open_note(self._io.disk, self._state.folder)
             except OSError:
                 self._await_descriptor(partial(self._note, point))
                 return
             if note:
                 flushed.write(note, point, sync=False)
 
-    def _pass_on(self, capture: PendingCheckpoint) -> None:
+    def _pass_on(self, pending: PendingCheckpoint) -> None:
         if self._heir and not self._stopped:
             self.stop()
-            self._heir(capture)
+            self._heir(pending)
 
-    def _save(self, capture: PendingCheckpoint) -> None:
-        resources = self._resources
+    def _save(self, pending: PendingCheckpoint) -> None:
+        io = self._io
         if self._stopped:
-            resources.checkpoint_gate.leave()
+            io.checkpoint_slots.release()
             return
-        job = partial(capture.save, resources.disk, resources.trash)
-        if capture.frees_space:
-            job = partial(resources.space.ballast.spend_on, job)
-        resources.chores.add(self._owner.id, job, partial(self._saved, capture), IoPool.CHECKPOINT)
+        job = partial(pending.save, io.disk, io.trash)
+        if pending.frees_space:
+            job = partial(io.space.ballast.spend_on, job)
+        io.folder_jobs.add(self._owner.id, job, partial(self._saved, pending), IoPool.CHECKPOINT)
 
-    def _saved(self, capture: PendingCheckpoint, outcome: JobResult[None]) -> None:
+    def _saved(self, pending: PendingCheckpoint, finished: JobResult[None]) -> None:
         self._checkpointing = False
         marks = self._saved_marks()
         try:
-            outcome.result()
+            finished.result()
         except OSError as error:
             self._save_failed(error)
         else:
-            for segment in capture.note_saved():
+            for segment in pending.note_saved():
                 if not segment.stale:
-                    self._resources.indexes.keep(segment)
-        self._resources.checkpoint_gate.leave()
-        self._resources.trash.empty()
+                    self._io.indexes.keep(segment)
+        self._io.checkpoint_slots.release()
+        self._io.trash.empty()
         if not self._stopped:
-            self._resources.outrunning.discard(self._owner.id)
+            self._io.behind_on_checkpoints.discard(self._owner.id)
             if self._wants_checkpoint:
                 self.checkpoint()
             if self._saved_marks() != marks and not self._heir:
                 self._on_synced()
 
     def _saved_marks(self) -> tuple[int, int]:
-        return self._contents.saved_cleaned_offset, self._contents.saved_deleted_below
+        return self._state.saved_cleaned_offset, self._state.saved_deleted_below
 
     def _save_failed(self, error: OSError) -> None:
-        if self._resources.note_shortage(explain(error, self._contents.folder)):
-            self._contents.changed = True
+        if self._io.note_shortage(explain(error, self._state.folder)):
+            self._state.changed = True
             self._on_postponed()
         else:
             self._owner.fail(error)

@@ -146,15 +146,15 @@ def test_a_cut_into_a_lent_file_ends_at_the_next_opening_if_there_is_no_room_for
     assert sim.values() == values[:40]
 
 
-@pytest.mark.parametrize("may_lend", [True, False])
+@pytest.mark.parametrize("may_share", [True, False])
 def test_a_copy_of_a_compacted_log_gives_no_empty_batch_even_if_its_offsets_never_jump(
-    sim, may_lend
+    sim, may_share
 ):
     emptied = drop_all_records(stamped([b"replaced"], 1))
     batches = stamped([b"a"], 0) + emptied + stamped([b"b"], 2)
     sim.log.append_copied(memoryview(batches), sim.now_ms)
     with closing(sim.log.plan_read(0, 3, 1 << 20)) as read:
-        found = read.locate(buffer := bytearray(read.size), True, may_lend)
+        found = read.locate(buffer := bytearray(read.size), True, may_share)
     assert (found.descriptor, found.next_offset) == (None, 3)
     assert [header.base_offset for header in headers(buffer[: found.length])] == [0, 2]
 

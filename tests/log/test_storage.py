@@ -332,7 +332,7 @@ def test_a_blocked_lane_delays_no_other_and_outcomes_reach_the_calling_thread():
     threads, released, outcomes = LocalIoThreads(), threading.Event(), {}
 
     def keep(name):
-        return lambda outcome: outcomes.update({name: (outcome, threading.current_thread())})
+        return lambda finished: outcomes.update({name: (finished, threading.current_thread())})
 
     threads.submit(lambda: released.wait(60), keep("blocked"), IoPool.ERASE)
     threads.submit(lambda: 1 / 0, keep("failed"))

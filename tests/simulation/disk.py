@@ -127,10 +127,10 @@ class _SimulatedFile:
     def drop_cached(self, position, length):
         self._disk.bytes_dropped += length
 
-    def lend(self):
+    def share(self):
         return 0
 
-    def is_lent(self):
+    def is_shared(self):
         return False
 
     def close(self):
@@ -376,25 +376,25 @@ class SimulatedIoThreads:
         """The jobs and callbacks that have yet to run."""
         return len(self._finished) + sum(map(len, self._queued.values()))
 
-    def submit(self, job, done, lane=IoPool.READ):
-        self._queued.setdefault(lane, []).append((job, done))
+    def submit(self, job, done, pool=IoPool.READ):
+        self._queued.setdefault(pool, []).append((job, done))
 
     def step(self):
         """Run one job or one callback. Return whether there was any."""
-        lanes = [lane for lane in self._queued if lane not in self.paused]
-        choices = len(lanes) + bool(self._finished)
+        pools = [pool for pool in self._queued if pool not in self.paused]
+        choices = len(pools) + bool(self._finished)
         if not choices:
             return False
         choice = self._rng.randrange(choices)
-        if choice == len(lanes):
-            done, outcome = self._finished.pop(0)
-            done(outcome)
+        if choice == len(pools):
+            done, finished = self._finished.pop(0)
+            done(finished)
             return True
-        lane = lanes[choice]
-        queue = self._queued[lane]
-        job, done = queue.pop(self._rng.randrange(min(len(queue), lane.threads)))
+        pool = pools[choice]
+        queue = self._queued[pool]
+        job, done = queue.pop(self._rng.randrange(min(len(queue), pool.threads)))
         if not queue:
-            del self._queued[lane]
+            del self._queued[pool]
         self._finished.append((done, _JobResult(job)))
         return True
 

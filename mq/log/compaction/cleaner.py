@@ -62,17 +62,17 @@ class Cleaner:
 
     def __init__(
         self,
-        resources: IoContext,
+        io: IoContext,
         owner: Owner,
-        contents: LogState,
+        state: LogState,
         syncer: Syncer,
         retainer: retention.Retention,
         on_idle: Callable[[], None],
         on_damage: Callable[[LogDamaged], None],
     ) -> None:
-        self._resources = resources
+        self._io = io
         self._owner = owner
-        self._contents = contents
+        self._state = state
         self._syncer = syncer
         self._retention = retainer
         self._on_idle = on_idle
@@ -96,23 +96,23 @@ class Cleaner:
             return self._retry_ms
         if self._find_work(now_ms):
             self.is_busy = True
-            self._resources.compaction_gate.enter(self._start)
+            self._io.compaction_slots.acquire(self._start)
             return None
         if not self._owner.config.compacts:
             return None
-        if self._contents.active.base_offset > self._stable_offset():
+        if self._state.active.base_offset > self._stable_offset():
             return now_ms
-        cleaning, config = self._contents.cleaning, self._owner.config
-        now = self._resources.clock.at(now_ms)
+        cleaning, config = self._state.cleaning, self._owner.config
+        now = self._io.clock.at(now_ms)
         aged_ms = find_delete_horizon(cleaning, config, self.cleaned_by_all, now).next_ms
-        _, ripe_ms = _old_enough(self._contents.segments[:-1], config, now)
-        late_ms = self._overdue_ms(self._contents.segments[:-1])
+        _, ripe_ms = _old_enough(self._state.segments[:-1], config, now)
+        late_ms = self._overdue_ms(self._state.segments[:-1])
         due = aged_ms, ripe_ms, late_ms if late_ms is not None and late_ms > now_ms else None
         return min((due_ms for due_ms in due if due_ms is not None), default=None)
 
     @property
     def may_have_compacted(self) -> bool:
-        return self._owner.config.compacts or self._contents.cleaning.offset > 0
+        return self._owner.config.compacts or self._state.cleaning.offset > 0
 
     def hold(self) -> None:
         self.is_held = True
@@ -123,58 +123,60 @@ class Cleaner:
 
     def stop(self) -> None:
         self._stopped = True
-        self._resources.alarms.cancel(self._resume)
+        self._io.timers.cancel(self._resume)
         self._resume(0)
 
     def _stable_offset(self) -> int:
-        return self._contents.stable_offset(self._owner.high_watermark)
+        return self._state.stable_offset(self._owner.high_watermark)
 
     def _overdue_ms(self, segments: list[Segment]) -> int | None:
         """When the oldest record that no pass has seen reaches `max.compaction.lag.ms`."""
-        dirty = (each for each in segments if each.next_offset > self._contents.cleaning.offset)
+        dirty = (each for each in segments if each.next_offset > self._state.cleaning.offset)
         lag_ms = self._owner.config.max_compaction_lag_ms
         return next(((each.first_append_ms or 0) + lag_ms for each in dirty), None)
 
     def _find_work(self, now_ms: int) -> TrimPlan | CompactionPlan | None:
         if not self._is_able():
             return None
-        if excess := self._retention.excess(now_ms):
-            return excess
+        if plan := self._retention.plan_trim(now_ms):
+            return plan
         return self._plan(now_ms) if self._owner.config.compacts else None
 
     def _plan(self, now_ms: int) -> CompactionPlan | None:
-        contents, config = self._contents, self._owner.config
-        cleaning, now = contents.cleaning, self._resources.clock.at(now_ms)
-        segments = cleanable(contents.segments, self._stable_offset())
+        state, config = self._state, self._owner.config
+        cleaning, now = state.cleaning, self._io.clock.at(now_ms)
+        segments = cleanable(state.segments, self._stable_offset())
         segments, _ = _old_enough(segments, config, now)
-        successor = contents.segments[len(segments)]
-        horizon = find_delete_horizon(cleaning, config, self.cleaned_by_all, now).offset
-        dirty = range(max(cleaning.offset, contents.base_offset), successor.base_offset)
+        successor = state.segments[len(segments)]
+        delete_horizon = find_delete_horizon(cleaning, config, self.cleaned_by_all, now).offset
+        dirty = range(max(cleaning.offset, state.base_offset), successor.base_offset)
         dirty_bytes = sum(s.size_bytes for s in segments if s.next_offset > dirty.start)
         due_bytes = config.min_cleanable_dirty_ratio * sum(s.size_bytes for s in segments)
         is_late = (late_ms := self._overdue_ms(segments)) is not None and late_ms <= now_ms
         if not (dirty and (dirty_bytes >= due_bytes or is_late or dirty.start < self._goal)):
-            first = cleaning.tombstones[0].first_offset if cleaning.tombstones else horizon
-            if first >= horizon:
+            first = cleaning.tombstones[0].first_offset if cleaning.tombstones else delete_horizon
+            if first >= delete_horizon:
                 return None
-            segments = [s for s in segments if first < s.next_offset and s.base_offset < horizon]
+            segments = [
+                s for s in segments if first < s.next_offset and s.base_offset < delete_horizon
+            ]
             dirty = range(cleaning.offset, cleaning.offset)
         half_bytes = retention.segment_bytes(config) // 2
         return CompactionPlan(
             segments,
             dirty,
-            horizon,
-            max_keys=max(self._resources.limits.compaction_bytes // BYTES_PER_KEY, 1),
+            delete_horizon,
+            max_keys=max(self._io.limits.compaction_bytes // BYTES_PER_KEY, 1),
             # Merging holds on to more old files at a time.
-            merge_below_bytes=0 if self._resources.space.full else half_bytes,
+            merge_below_bytes=0 if self._io.space.full else half_bytes,
             merge_within_ms=retention.span_ms(config),
             successor=successor,
-            with_aborts=list(contents.with_aborts),
-            epochs=contents.epochs,
+            with_aborts=list(state.with_aborts),
+            epochs=state.epochs,
         )
 
     def _start(self) -> bool:
-        plan = self._find_work(self._resources.alarms.now_ms)
+        plan = self._find_work(self._io.timers.now_ms)
         if plan is None:
             self.is_busy = False
             self._on_idle()
@@ -182,9 +184,9 @@ class Cleaner:
         work: CompactionPass | TrimPass
         if isinstance(plan, CompactionPlan):
             self._goal = max(self._goal, plan.dirty.stop)
-            work = CompactionPass(self._resources.disk, plan)
+            work = CompactionPass(self._io.disk, plan)
         else:
-            work = TrimPass(self._resources.disk, plan, self._contents.epochs)
+            work = TrimPass(self._io.disk, plan, self._state.epochs)
         steps: Generator[_Step, None, None] = work.steps()
 
         def step() -> None:
@@ -196,22 +198,22 @@ class Cleaner:
             else:
                 self._add_chore(give_up, self._end)
 
-        def stepped(outcome: JobResult[_Step]) -> None:
+        def stepped(finished: JobResult[_Step]) -> None:
             try:
-                result = outcome.result()
+                result = finished.result()
             except (OSError, Error) as error:
                 self._add_chore(give_up, self._end)
                 self._note_failure(error)
                 return
             if isinstance(result, CompactionResult | TrimPlan):
                 self._finish(result)
-                self._end(outcome)
+                self._end(finished)
                 return
             if result:
                 self.swap(result)
             self._paused = step
-            if self._resources.write_behind.congested and not self._stopped:
-                self._resources.alarms.set(self._resume)  # Writers go first: one step a tick.
+            if self._io.write_behind.congested and not self._stopped:
+                self._io.timers.set(self._resume)  # Writers go first: one step a tick.
             else:
                 self._resume(0)
 
@@ -219,7 +221,7 @@ class Cleaner:
             steps.close()
             # Once the log has let go of its folder, the next recovery removes the draft.
             if work.draft and not self._stopped:
-                self._resources.trash.throw(work.draft)
+                self._io.trash.throw(work.draft)
 
         step()
         return True
@@ -228,7 +230,7 @@ class Cleaner:
         return not (self._stopped or self.is_held)
 
     def _add_chore(self, job: Callable[[], T], done: Callable[[JobResult[T]], None]) -> None:
-        self._resources.chores.add(self._owner.id, job, done, IoPool.COMPACTION)
+        self._io.folder_jobs.add(self._owner.id, job, done, IoPool.COMPACTION)
 
     def _resume(self, now_ms: int) -> None:
         step, self._paused = self._paused, None
@@ -240,41 +242,41 @@ class Cleaner:
             return
         old, new = replacement
         if any(segment.stale for segment in old):
-            self._contents.expired.append(new)
+            self._state.expired.append(new)
         else:
-            self._contents.replace(old, new)
-            self._resources.retire(old)
+            self._state.replace(old, new)
+            self._io.retire(old)
         self._syncer.checkpoint()
 
     def _finish(self, cleaned: CompactionResult | TrimPlan) -> None:
         if self._stopped:
             return
         if isinstance(cleaned, TrimPlan):
-            self._retention.note_trimmed(cleaned, self._resources.alarms.now_ms)
+            self._retention.note_trimmed(cleaned, self._io.timers.now_ms)
             return
-        contents = self._contents
-        contents.cleaning = contents.cleaning.after_pass(*cleaned, self._resources.alarms.now_ms)
-        contents.changed = True
+        state = self._state
+        state.cleaning = state.cleaning.after_pass(*cleaned, self._io.timers.now_ms)
+        state.changed = True
         self._syncer.checkpoint()
 
     def _note_failure(self, cause: OSError | Error) -> None:
         if self._stopped:
             return
-        error = explain(cause, self._contents.folder)
+        error = explain(cause, self._state.folder)
         if isinstance(error, LogDamaged):
             self.is_held = True
             self._on_damage(error)
         elif isinstance(error, SHORTAGES):
             _logger.warning("Compaction is put off. %s", error)
-            self._retry_ms = self._resources.alarms.now_ms + _RETRY_MS
+            self._retry_ms = self._io.timers.now_ms + _RETRY_MS
         else:
             self._owner.fail(error)
 
-    def _end(self, outcome: JobResult[object]) -> None:
+    def _end(self, finished: JobResult[object]) -> None:
         try:
-            outcome.result()
+            finished.result()
         except OSError as error:
             self._note_failure(error)
         self.is_busy = False
-        self._resources.compaction_gate.leave()
+        self._io.compaction_slots.release()
         self._on_idle()

@@ -36,7 +36,7 @@ class CompactionPlan(NamedTuple):
     dirty: range
     """The offsets whose keys are noted. It is empty if only tombstones are due."""
 
-    horizon: int
+    delete_horizon: int
     max_keys: int
     merge_below_bytes: int
     """A new file takes in the next segment too while it is smaller than this..."""
@@ -63,10 +63,10 @@ class CompactionResult(NamedTuple):
 
     offset: int
     first_tombstone: int | None
-    horizon: int
+    delete_horizon: int
 
 
-def landmarks(producers: ProducerStates, epochs: LeaderEpochCache) -> set[int]:
+def kept_offsets(producers: ProducerStates, epochs: LeaderEpochCache) -> set[int]:
     """The batches that stay even without records, so that a copy of the log has the same epoch
     history, and knows each producer's epoch and last sequences."""
     return {start.offset for start in epochs}.union(remembered_offsets(producers))
@@ -77,7 +77,7 @@ class CompactionPass:
         self._disk = disk
         self._plan = plan
         self._unpaused_bytes = 0
-        self._landmarks: set[int] = set()
+        self._kept_offsets: set[int] = set()
         self.draft: Path | None = None
         """The file being written, which whoever gives up the pass throws away."""
 
@@ -95,7 +95,7 @@ class CompactionPass:
         if plan.dirty:
             yield from self._note_keys(latest)
             waiting = deque(s for s in waiting if s.base_offset < latest.next_offset)
-        self._landmarks = landmarks(self._snapshot(plan.successor), plan.epochs)
+        self._kept_offsets = kept_offsets(self._snapshot(plan.successor), plan.epochs)
         while waiting := deque(segment for segment in waiting if not segment.stale):
             # Whatever is replaced turns stale, and the rest of a refused replacement comes again.
             replacement = yield from self._rewrite(waiting, latest)
@@ -103,7 +103,7 @@ class CompactionPass:
                 yield replacement
             else:
                 waiting.popleft()
-        return CompactionResult(latest.next_offset, latest.first_tombstone, plan.horizon)
+        return CompactionResult(latest.next_offset, latest.first_tombstone, plan.delete_horizon)
 
     def _note_keys(self, latest: OffsetMap) -> Iterator[None]:
         for segment in self._plan.segments:
@@ -160,18 +160,18 @@ class CompactionPass:
 
     def _copy(self, segment: Segment, latest: OffsetMap, output: "SegmentWriter") -> Iterator[None]:
         aborted = self._aborted_in(segment)
-        horizon = self._plan.horizon
+        delete_horizon = self._plan.delete_horizon
         for header, batch in self._read(segment):
             try:
                 kept = (
                     drop_all_records(batch)
                     if header in aborted
-                    else drop_obsolete_records(batch, latest, horizon)
+                    else drop_obsolete_records(batch, latest, delete_horizon)
                 )
             except (CorruptRecord, MessageTooLarge) as error:
                 raise LogDamaged.at(segment.path, str(error), header.base_offset) from None
             output.differs |= kept is not batch
-            output.add(kept, is_landmark=header.base_offset in self._landmarks)
+            output.add(kept, keeps_header=header.base_offset in self._kept_offsets)
             if self._should_pause(header):
                 yield
 
@@ -235,10 +235,10 @@ class SegmentWriter:
         self._left_out: memoryview | bytearray | None = None
         self.differs = False
 
-    def add(self, batch: memoryview | bytearray, *, is_landmark: bool) -> None:
+    def add(self, batch: memoryview | bytearray, *, keeps_header: bool) -> None:
         header = read_header(batch)
         self.differs |= self._left_out is not None
-        if not (header.count or is_landmark):
+        if not (header.count or keeps_header):
             self._left_out = batch
             return
         self._left_out = None
@@ -250,7 +250,7 @@ class SegmentWriter:
     def finish(self) -> None:
         if (last := self._left_out) is not None:
             self._left_out = None
-            self.add(last, is_landmark=True)
+            self.add(last, keeps_header=True)
         self._write()
 
     def _write(self) -> None:

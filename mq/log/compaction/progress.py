@@ -29,12 +29,12 @@ class CleanerProgress(Struct, frozen=True):
     """Every tombstone below `offset` is in one of these, which rise."""
 
     def after_pass(
-        self, offset: int, first_tombstone: int | None, horizon: int, now_ms: int
+        self, offset: int, first_tombstone: int | None, delete_horizon: int, now_ms: int
     ) -> "CleanerProgress":
         runs = [
-            structs.replace(run, first_offset=max(run.first_offset, horizon))
+            structs.replace(run, first_offset=max(run.first_offset, delete_horizon))
             for run in self.tombstones
-            if run.end_offset > horizon
+            if run.end_offset > delete_horizon
         ]
         if first_tombstone is not None:
             runs.append(TombstoneRange(first_tombstone, offset, now_ms))

@@ -29,9 +29,9 @@ class TrimPlan(NamedTuple):
 
 
 class TrimPass:
-    def __init__(self, disk: Disk, excess: TrimPlan, epochs: LeaderEpochCache) -> None:
+    def __init__(self, disk: Disk, plan: TrimPlan, epochs: LeaderEpochCache) -> None:
         self._disk = disk
-        self._excess = excess
+        self._plan = plan
         self._epochs = epochs
         self.draft: Path | None = None
         """The file being written, which whoever gives up throws away."""
@@ -41,12 +41,12 @@ class TrimPass:
         try:
             yield from self._copy_the_rest()
         except (OSError, LogDamaged):
-            if not self._excess.segment.stale:
+            if not self._plan.segment.stale:
                 raise
-        yield self._excess
+        yield self._plan
 
     def _copy_the_rest(self) -> Generator[Replacement | None, None, None]:
-        disk, (old, excess_offset, excess_bytes) = self._disk, self._excess
+        disk, (old, drop_below, drop_bytes) = self._disk, self._plan
         producers = ProducerTable(old.load_snapshot(disk))
         offset, position, paused_at = old.base_offset, 0, 0
         with closing(old.open(disk)) as source:
@@ -55,7 +55,7 @@ class TrimPass:
             batches = old.walk_all(source, start, old.size_bytes, gaps, self._epochs)
             for first in batches:
                 header = first[0]
-                if header.next_offset > excess_offset and position + header.size > excess_bytes:
+                if header.next_offset > drop_below and position + header.size > drop_bytes:
                     break
                 producers.record(header, header.base_offset, old.last_append_ms)
                 offset, position = header.next_offset, position + header.size
@@ -75,7 +75,7 @@ class TrimPass:
                     ended = producers.record(header, header.base_offset, None)
                     if ended and header.aborts:
                         new.add_aborted(ended)
-                    output.add(batch, is_landmark=True)
+                    output.add(batch, keeps_header=True)
                     position += header.size
                     if position - paused_at >= STEP_BYTES:
                         paused_at = position

@@ -22,10 +22,10 @@ _logger = logging.getLogger(__name__)
 class FileHandle:
     """An open file, and the count of those who need it to stay open."""
 
-    def __init__(self, segment: Segment, file: File, workers: IoThreads) -> None:
+    def __init__(self, segment: Segment, file: File, threads: IoThreads) -> None:
         self.file = file
         self._segment = segment
-        self._workers = workers
+        self._threads = threads
         self._holders = 1
 
     def hold(self) -> "FileHandle":
@@ -37,7 +37,7 @@ class FileHandle:
         if self._holders:
             return
         if self._segment.stale:  # The last close of a deleted file frees its blocks, slowly.
-            self._workers.submit(self._close, lambda _: None, IoPool.UPKEEP)
+            self._threads.submit(self._close, lambda _: None, IoPool.UPKEEP)
         else:  # At once, or one turn could open any number of files before the first is closed.
             self._close()
 
@@ -47,13 +47,13 @@ class FileHandle:
 
 
 class OpenFiles:
-    def __init__(self, workers: IoThreads, limits: StorageLimits) -> None:
-        self._workers = workers
+    def __init__(self, threads: IoThreads, limits: StorageLimits) -> None:
+        self._threads = threads
         self._limits = limits
         self._limit = limits.max_open_files
         self._handles: OrderedDict[Segment, FileHandle] = OrderedDict()
         self._scarce_ticks = 0
-        self.leases = 0
+        self.refs = 0
         """Those that are open. Each may hold a file that the cache has let go."""
 
     @property
@@ -63,7 +63,7 @@ class OpenFiles:
 
     @property
     def may_read_more(self) -> bool:
-        return self.leases < (1 if self._scarce_ticks else self._limits.max_read_files)
+        return self.refs < (1 if self._scarce_ticks else self._limits.max_read_files)
 
     def ran_out(self) -> None:
         """Something else has taken more descriptors than its share, so the cache gives way."""
@@ -88,7 +88,7 @@ class OpenFiles:
         return handle
 
     def keep(self, segment: Segment, file: File) -> None:
-        handle = FileHandle(segment, file, self._workers)
+        handle = FileHandle(segment, file, self._threads)
         if segment.stale or segment in self._handles:
             handle.release()
             return

@@ -18,23 +18,23 @@ from mq.protocol.metadata import PartitionId
 
 
 class IoContext:
-    def __init__(self, disk: Disk, workers: IoThreads, root: Path, limits: StorageLimits) -> None:
+    def __init__(self, disk: Disk, threads: IoThreads, root: Path, limits: StorageLimits) -> None:
         assert limits.max_open_files > 0
         self.disk = disk
-        self.workers = workers
+        self.threads = threads
         self.limits = limits
-        self.files = OpenFiles(workers, limits)
+        self.files = OpenFiles(threads, limits)
         self.indexes = IndexCache(limits.index_cache_bytes)
-        self.write_behind = WriteBehind(disk, workers, limits)
-        self.space = DiskSpace(disk, workers, root, limits)
-        self.trash = Trash(disk, workers, root)
+        self.write_behind = WriteBehind(disk, threads, limits)
+        self.space = DiskSpace(disk, threads, root, limits)
+        self.trash = Trash(disk, threads, root)
         self.clock = WallClock()
-        self.alarms = WallClockTimers()
-        self.chores = FolderJobs(workers)
-        self.sync_gate = LoopSemaphore(4 * IoPool.SYNC.threads)
-        self.checkpoint_gate = LoopSemaphore(IoPool.CHECKPOINT.threads)
-        self.compaction_gate = LoopSemaphore(IoPool.COMPACTION.threads)
-        self.outrunning: set[PartitionId] = set()
+        self.timers = WallClockTimers()
+        self.folder_jobs = FolderJobs(threads)
+        self.sync_slots = LoopSemaphore(4 * IoPool.SYNC.threads)
+        self.checkpoint_slots = LoopSemaphore(IoPool.CHECKPOINT.threads)
+        self.compaction_slots = LoopSemaphore(IoPool.COMPACTION.threads)
+        self.behind_on_checkpoints: set[PartitionId] = set()
         """The logs that roll faster than their segments are synced."""
 
     def note_shortage(self, error: Error) -> bool:

@@ -54,10 +54,10 @@ class File(Protocol):
 
     def drop_cached(self, position: int, length: int) -> None: ...
 
-    def lend(self) -> int:
+    def share(self) -> int:
         """A descriptor to send to another process. The file is lent until both have closed it."""
 
-    def is_lent(self) -> bool:
+    def is_shared(self) -> bool:
         """Whether it is lent through another open file, in whatever process."""
 
     def close(self) -> None: ...
@@ -197,11 +197,11 @@ class LocalFile:
     def drop_cached(self, position: int, length: int) -> None:
         os.posix_fadvise(self._descriptor, position, length, os.POSIX_FADV_DONTNEED)
 
-    def lend(self) -> int:
+    def share(self) -> int:
         fcntl.flock(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return self._descriptor
 
-    def is_lent(self) -> bool:
+    def is_shared(self) -> bool:
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -15,8 +15,8 @@ T = TypeVar("T")
 class FolderJobs:
     """The jobs that change a partition's folder. Each partition's run one by one, in order."""
 
-    def __init__(self, workers: IoThreads) -> None:
-        self._workers = workers
+    def __init__(self, threads: IoThreads) -> None:
+        self._threads = threads
         self._queues: dict[PartitionId, deque[Callable[[], None]]] = {}
 
     def add(
@@ -24,19 +24,19 @@ class FolderJobs:
         id: PartitionId,
         job: Callable[[], T],
         done: Callable[[JobResult[T]], object],
-        lane: IoPool,
+        pool: IoPool,
     ) -> None:
         queue = self._queues.setdefault(id, deque())
 
-        def finish(outcome: JobResult[T]) -> None:
-            done(outcome)
+        def finish(finished: JobResult[T]) -> None:
+            done(finished)
             queue.popleft()
             if queue:
                 queue[0]()
             else:
                 del self._queues[id]
 
-        queue.append(lambda: self._workers.submit(job, finish, lane))
+        queue.append(lambda: self._threads.submit(job, finish, pool))
         if len(queue) == 1:
             queue[0]()
 
@@ -48,12 +48,12 @@ class LoopSemaphore:
         self._free = places
         self._waiting: deque[Callable[[], bool]] = deque()
 
-    def enter(self, start: Callable[[], bool]) -> None:
-        """Call `start` when a place is free. If it returns true, it must `leave` later."""
+    def acquire(self, start: Callable[[], bool]) -> None:
+        """Call `start` when a place is free. If it returns true, it must `release` later."""
         self._waiting.append(start)
         self._admit()
 
-    def leave(self) -> None:
+    def release(self) -> None:
         self._free += 1
         self._admit()
 
@@ -77,32 +77,32 @@ class WallClockTimers:
         self.now_ms = 0
         """As of the last tick."""
 
-    def set(self, visit: TimerCallback, due_ms: int = 0) -> None:
+    def set(self, callback: TimerCallback, due_ms: int = 0) -> None:
         """Visit at that time, unless an earlier visit is set; by default at the next tick."""
-        if visit in self._due_ms and self._due_ms[visit] <= due_ms:
+        if callback in self._due_ms and self._due_ms[callback] <= due_ms:
             return
-        self._due_ms[visit] = due_ms
-        heapq.heappush(self._heap, (due_ms, next(self._order), visit))
+        self._due_ms[callback] = due_ms
+        heapq.heappush(self._heap, (due_ms, next(self._order), callback))
         if len(self._heap) > 2 * len(self._due_ms) + 64:
             self._drop_superseded()
 
-    def cancel(self, visit: TimerCallback) -> None:
-        self._due_ms.pop(visit, None)
+    def cancel(self, callback: TimerCallback) -> None:
+        self._due_ms.pop(callback, None)
 
-    def ring(self, now_ms: int) -> None:
+    def fire(self, now_ms: int) -> None:
         if now_ms < self.now_ms:  # The clock was set back: a sync must not wait for it.
             self._due_ms = dict.fromkeys(self._due_ms, now_ms)
             self._drop_superseded()
         self.now_ms = now_ms
-        ringing = []
+        due = []
         while self._heap and self._heap[0][0] <= now_ms:
-            due_ms, _, visit = heapq.heappop(self._heap)
-            if self._due_ms.get(visit) == due_ms:
-                del self._due_ms[visit]
-                ringing.append(visit)
-        for visit in ringing:
-            visit(now_ms)
+            due_ms, _, callback = heapq.heappop(self._heap)
+            if self._due_ms.get(callback) == due_ms:
+                del self._due_ms[callback]
+                due.append(callback)
+        for callback in due:
+            callback(now_ms)
 
     def _drop_superseded(self) -> None:
-        self._heap = [(due, next(self._order), visit) for visit, due in self._due_ms.items()]
+        self._heap = [(due, next(self._order), callback) for callback, due in self._due_ms.items()]
         heapq.heapify(self._heap)

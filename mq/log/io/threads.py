@@ -43,7 +43,7 @@ class IoThreads(Protocol):
         self,
         job: Callable[[], T],
         done: Callable[[JobResult[T]], object],
-        lane: IoPool = IoPool.READ,
+        pool: IoPool = IoPool.READ,
     ) -> None:
         """Run `job` off the loop, and later `done` on it."""
 
@@ -58,41 +58,41 @@ class LocalIoThreads:
         # A thread starts on its creator's CPUs, and the loop may be pinned to one by then.
         cpus = os.sched_getaffinity(0)
         self._pools = {
-            lane: ThreadPoolExecutor(
-                lane.threads, f"mq-{lane.name.lower()}", _enter_thread, (lane, cpus)
+            pool: ThreadPoolExecutor(
+                pool.threads, f"mq-{pool.name.lower()}", _enter_thread, (pool, cpus)
             )
-            for lane in IoPool
+            for pool in IoPool
         }
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._eventfd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._finished: deque[Callable[[], object]] = deque()
         self._pending = 0
 
     def fileno(self) -> int:
-        return self._bell
+        return self._eventfd
 
     def submit(
         self,
         job: Callable[[], T],
         done: Callable[[JobResult[T]], object],
-        lane: IoPool = IoPool.READ,
+        pool: IoPool = IoPool.READ,
     ) -> None:
         def report(future: Future[T]) -> None:
             self._finished.append(partial(done, future))
-            os.eventfd_write(self._bell, 1)
+            os.eventfd_write(self._eventfd, 1)
 
         self._pending += 1
-        self._pools[lane].submit(job).add_done_callback(report)
+        self._pools[pool].submit(job).add_done_callback(report)
 
     def run_callbacks(self) -> None:
         with suppress(BlockingIOError):
-            os.eventfd_read(self._bell)
+            os.eventfd_read(self._eventfd)
         for _ in range(len(self._finished)):
             self._pending -= 1
             self._finished.popleft()()
 
     def drain(self) -> None:
         poller = select.poll()
-        poller.register(self._bell, select.POLLIN)
+        poller.register(self._eventfd, select.POLLIN)
         self.run_callbacks()
         while self._pending:
             poller.poll()
@@ -102,13 +102,13 @@ class LocalIoThreads:
         """Wait for the jobs that have started, and drop the rest and all callbacks."""
         for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
-        os.close(self._bell)
+        os.close(self._eventfd)
 
 
-def _enter_thread(lane: IoPool, cpus: set[int]) -> None:
+def _enter_thread(pool: IoPool, cpus: set[int]) -> None:
     with suppress(OSError):  # A cpuset has taken them all away since.
         os.sched_setaffinity(0, cpus)
     # Work that no client waits for does not preempt a loop when it wakes.
-    if lane not in (IoPool.READ, IoPool.SYNC):
+    if pool not in (IoPool.READ, IoPool.SYNC):
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

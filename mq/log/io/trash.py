@@ -25,9 +25,9 @@ _logger = logging.getLogger(__name__)
 class Trash:
     """The `*.trash` names in the root. Any shard may erase any of them."""
 
-    def __init__(self, disk: Disk, workers: IoThreads, root: Path) -> None:
+    def __init__(self, disk: Disk, threads: IoThreads, root: Path) -> None:
         self._disk = disk
-        self._workers = workers
+        self._threads = threads
         self._root = root
         self._has_new = True
         self._steps: Iterator[None] | None = None
@@ -47,7 +47,7 @@ class Trash:
         if self._has_new and self._steps is None and not self._stopped:
             self._has_new = False
             self._steps = self._erase_all()
-            self._workers.submit(self._take_steps, self._stepped, IoPool.ERASE)
+            self._threads.submit(self._take_steps, self._stepped, IoPool.ERASE)
 
     def stop(self) -> None:
         """Leave the rest for the next start."""
@@ -57,10 +57,10 @@ class Trash:
         assert self._steps is not None
         return len(list(itertools.islice(self._steps, _STEPS_PER_JOB))) == _STEPS_PER_JOB
 
-    def _stepped(self, outcome: JobResult[bool]) -> None:
+    def _stepped(self, finished: JobResult[bool]) -> None:
         try:
-            if outcome.result() and not self._stopped:
-                self._workers.submit(self._take_steps, self._stepped, IoPool.ERASE)
+            if finished.result() and not self._stopped:
+                self._threads.submit(self._take_steps, self._stepped, IoPool.ERASE)
                 return
         except OSError as error:
             if is_out_of_files(error):
@@ -84,7 +84,7 @@ class Trash:
             with suppress(FileNotFoundError):  # Another shard got there first.
                 for smaller in reversed(range(0, size, step_bytes)):
                     with closing(self._disk.open(path)) as file:
-                        if file.is_lent():  # Its last close frees it, all at once.
+                        if file.is_shared():  # Its last close frees it, all at once.
                             break
                         file.truncate(min(smaller, file.size()))
                     yield

@@ -34,7 +34,7 @@ Left to the fsync at a roll, that stopped writers for 1.1 s. At 16 or 32 MiB a t
 _JOB_BYTES = 8 << 20
 """Congestion eases only when a job ends, so jobs are short."""
 
-_MAX_STRETCH = 8
+_MAX_GROWTH = 8
 """How many times its usual length the hot tail can grow."""
 
 _SHRINKAGE = 8
@@ -68,9 +68,9 @@ class _Queue:
 
 
 class WriteBehind:
-    def __init__(self, disk: Disk, workers: IoThreads, limits: StorageLimits) -> None:
+    def __init__(self, disk: Disk, threads: IoThreads, limits: StorageLimits) -> None:
         self._disk = disk
-        self._workers = workers
+        self._threads = threads
         self._limits = limits
         self._waiting, self._writing, self._cached = _Queue(), _Queue(), _Queue()
         self._job_bytes = self._unflushed_bytes = 0
@@ -100,7 +100,7 @@ class WriteBehind:
             self._drop_behind_reader(segment, start, end)
         elif (added_at := self._added_at.get((segment, start // CHUNK_BYTES))) is not None:
             lag_bytes = self._added_bytes - added_at
-            most_bytes = _MAX_STRETCH * self._limits.hot_tail_bytes
+            most_bytes = _MAX_GROWTH * self._limits.hot_tail_bytes
             self._wanted_bytes = max(self._wanted_bytes, min(2 * lag_bytes, most_bytes))
 
     def _drop_behind_reader(self, segment: Segment, start: int, end: int) -> None:
@@ -111,7 +111,7 @@ class WriteBehind:
             end -= end % CHUNK_BYTES
         if start < end:
             steps: list[_Step] = [(_drop, _WriteChunk(segment, start, end - start, lambda _: None))]
-            self._workers.submit(partial(self._run, steps), _report, IoPool.UPKEEP)
+            self._threads.submit(partial(self._run, steps), _report, IoPool.UPKEEP)
 
     def _start_job(self) -> None:
         if self._job_bytes or not self._waiting.size_bytes:
@@ -133,17 +133,17 @@ class WriteBehind:
             chunk.segment.cold_bytes = chunk.position + chunk.length
             del self._added_at[chunk.segment, chunk.position // CHUNK_BYTES]
             steps.append((_drop, chunk))
-        self._workers.submit(partial(self._run, steps), self._job_ended, IoPool.WRITE_BEHIND)
+        self._threads.submit(partial(self._run, steps), self._job_ended, IoPool.WRITE_BEHIND)
 
     def _start_flush(self, chunk: _WriteChunk) -> None:
         """On a lane of its own, so that writes queue up behind it and the device never idles."""
         self._flushing, self._unflushed_bytes = True, 0
         job = partial(self._run, [(_flush_device, chunk)])
-        self._workers.submit(job, self._flush_ended, IoPool.DEVICE_FLUSH)
+        self._threads.submit(job, self._flush_ended, IoPool.DEVICE_FLUSH)
 
-    def _flush_ended(self, outcome: JobResult[_Failures]) -> None:
+    def _flush_ended(self, finished: JobResult[_Failures]) -> None:
         self._flushing = False
-        _report(outcome)
+        _report(finished)
 
     def _run(self, steps: list[_Step]) -> _Failures:
         failures = []
@@ -157,14 +157,14 @@ class WriteBehind:
                     failures.append((chunk, error))
         return failures
 
-    def _job_ended(self, outcome: JobResult[_Failures]) -> None:
+    def _job_ended(self, finished: JobResult[_Failures]) -> None:
         self._job_bytes = 0
         self._start_job()
-        _report(outcome)
+        _report(finished)
 
 
-def _report(outcome: JobResult[_Failures]) -> None:
-    for chunk, error in outcome.result():
+def _report(finished: JobResult[_Failures]) -> None:
+    for chunk, error in finished.result():
         chunk.fail(error)
 
 

@@ -37,7 +37,7 @@ class _OpenTransaction:
     last_offset: int
     """Of its latest batch that is known."""
 
-    holes_before: int
+    ranges_before: int
     """How many holes there were when it was last known to be open."""
 
 
@@ -61,7 +61,7 @@ class LostMarkerFinder:
         """The producer and first offset of each transaction that was open across a hole."""
 
         self._open: dict[int, _OpenTransaction] = {}
-        self._holes: list[_LostOffsets] = []
+        self._corrupt_ranges: list[_LostOffsets] = []
         self._aborted: TransactionIndex | None = None
 
     def enter(self, aborted: TransactionIndex | None) -> None:
@@ -75,14 +75,15 @@ class LostMarkerFinder:
                 self._split(id, starts[id])
             if id not in starts or starts[id] > transaction.first_offset:
                 self._ended_unseen(id)
-        holes = len(self._holes)
+        corrupt_ranges = len(self._corrupt_ranges)
         self._open = {
-            id: _OpenTransaction(states[id].epoch, at, at, holes) for id, at in starts.items()
+            id: _OpenTransaction(states[id].epoch, at, at, corrupt_ranges)
+            for id, at in starts.items()
         }
 
-    def hole(self, offsets: range) -> None:
-        self._holes.append(_LostOffsets(offsets, self._aborts_in(offsets)))
-        for each in (self._holes[-1].aborts or {}).values():
+    def skip(self, offsets: range) -> None:
+        self._corrupt_ranges.append(_LostOffsets(offsets, self._aborts_in(offsets)))
+        for each in (self._corrupt_ranges[-1].aborts or {}).values():
             self._split(each.producer_id, each.first_offset)
         self.harmed.update({(id, each.first_offset): None for id, each in self._open.items()})
 
@@ -91,7 +92,7 @@ class LostMarkerFinder:
             return
         id = header.producer_id
         offsets = range(header.base_offset, header.next_offset)
-        aborts = self._aborts_in(offsets) if header.aborts and self._holes else None
+        aborts = self._aborts_in(offsets) if header.aborts and self._corrupt_ranges else None
         for each in (aborts or {}).values():
             self._split(id, each.first_offset)
         if id in self._open and not self._belongs_to(id, header, aborts):
@@ -101,14 +102,17 @@ class LostMarkerFinder:
         else:
             begun = _OpenTransaction(header.producer_epoch, header.base_offset, 0, 0)
             transaction = self._open.setdefault(id, begun)
-            transaction.last_offset, transaction.holes_before = header.base_offset, len(self._holes)
+            transaction.last_offset, transaction.ranges_before = (
+                header.base_offset,
+                len(self._corrupt_ranges),
+            )
 
     def _belongs_to(
         self, id: int, header: BatchHeader, aborts: dict[int, CompletedTransaction] | None
     ) -> bool:
         """`aborts` are those of an abort marker. A marker may carry a later epoch."""
         transaction = self._open[id]
-        if _own_aborts(id, transaction, self._holes[transaction.holes_before :]):
+        if _own_aborts(id, transaction, self._corrupt_ranges[transaction.ranges_before :]):
             return False
         if aborts is not None:
             return any(each.first_offset <= transaction.first_offset for each in aborts.values())
@@ -119,14 +123,15 @@ class LostMarkerFinder:
         seeming = self._open.get(id)
         if seeming and seeming.first_offset < first_offset <= seeming.last_offset:
             between = range(seeming.first_offset, first_offset)
-            holes = [
+            corrupt_ranges = [
                 _LostOffsets(
-                    range(hole.offsets.start, min(hole.offsets.stop, first_offset)), hole.aborts
+                    range(corrupt.offsets.start, min(corrupt.offsets.stop, first_offset)),
+                    corrupt.aborts,
                 )
-                for hole in self._holes
-                if hole.offsets.start in between
+                for corrupt in self._corrupt_ranges
+                if corrupt.offsets.start in between
             ]
-            self._note_lost(id, seeming, holes)
+            self._note_lost(id, seeming, corrupt_ranges)
             seeming.first_offset = first_offset
 
     def _aborts_in(self, offsets: range) -> dict[int, CompletedTransaction] | None:
@@ -137,31 +142,35 @@ class LostMarkerFinder:
 
     def _ended_unseen(self, id: int) -> None:
         transaction = self._open.pop(id)
-        self._note_lost(id, transaction, self._holes[transaction.holes_before :])
+        self._note_lost(id, transaction, self._corrupt_ranges[transaction.ranges_before :])
 
-    def _note_lost(self, id: int, transaction: _OpenTransaction, holes: list[_LostOffsets]) -> None:
-        aborts = {at for hole in holes for at in hole.aborts or ()}
-        own = _own_aborts(id, transaction, holes)
+    def _note_lost(
+        self, id: int, transaction: _OpenTransaction, corrupt_ranges: list[_LostOffsets]
+    ) -> None:
+        aborts = {at for corrupt in corrupt_ranges for at in corrupt.aborts or ()}
+        own = _own_aborts(id, transaction, corrupt_ranges)
         # The latest offset, so that a follower that stopped short of the true one gets it too.
         free = (
             at
-            for hole in reversed(holes)
-            for at in reversed(hole.offsets)
+            for corrupt in reversed(corrupt_ranges)
+            for at in reversed(corrupt.offsets)
             if at not in aborts and at not in self.lost
         )
         if (offset := own[0] if own else next(free, None)) is not None:
-            is_certain = bool(own) or all(hole.aborts is not None for hole in holes)
+            is_certain = bool(own) or all(corrupt.aborts is not None for corrupt in corrupt_ranges)
             commit = is_certain and not own
             self.lost[offset] = LostMarker(
                 offset, id, transaction.epoch, transaction.first_offset, commit, is_certain
             )
 
 
-def _own_aborts(id: int, transaction: _OpenTransaction, holes: list[_LostOffsets]) -> list[int]:
+def _own_aborts(
+    id: int, transaction: _OpenTransaction, corrupt_ranges: list[_LostOffsets]
+) -> list[int]:
     """The offset of its marker, if that was in one of the holes and aborted it."""
     return [
         at
-        for hole in holes
-        for at, each in (hole.aborts or {}).items()
+        for corrupt in corrupt_ranges
+        for at, each in (corrupt.aborts or {}).items()
         if each.producer_id == id and each.first_offset <= transaction.first_offset
     ]

@@ -132,8 +132,8 @@ class _Rewriter:
         Each takes one offset, since a follower's log may end anywhere in the hole.
         """
         epochs = self._log.epochs
-        landmarks = [*(start.offset for start in epochs), *offsets[-1:]]
-        batches = {offset: empty_batch() for offset in landmarks if offset in offsets}
+        kept_offsets = [*(start.offset for start in epochs), *offsets[-1:]]
+        batches = {offset: empty_batch() for offset in kept_offsets if offset in offsets}
         batches |= {each.offset: _marker(each) for each in self._markers if each.offset in offsets}
         for offset, batch in batches.items():
             stamp(batch, offset, epoch_at(epochs, offset, 0).epoch or 0)

@@ -55,18 +55,18 @@ def read_around_errors(file: File, position: int, length: int) -> memoryview:
 class SegmentScanner:
     """Iterates over pieces that cover the stretch. It holds one window, or one batch, at a time."""
 
-    def __init__(self, file: File, stretch: ScanRange) -> None:
+    def __init__(self, file: File, expected: ScanRange) -> None:
         self._file = file
-        self._stretch = stretch
+        self._expected = expected
         self._window = memoryview(b"")
         self._window_start = 0
-        self._offset = stretch.offset
+        self._offset = expected.offset
         self._epoch = 0
         self._doubtful: int | None = None
         """The position of a batch whose offsets overlap those of the one before."""
 
     def __iter__(self) -> Iterator[ValidBatch | CorruptRange]:
-        position, end, _, next_offset, _, gaps = self._stretch
+        position, end, _, next_offset, _, gaps = self._expected
         while position < end:
             found = self._judge(position, gaps)
             if isinstance(found, str):
@@ -89,7 +89,7 @@ class SegmentScanner:
 
     def _lost(self, next_offset: int) -> range:
         """The offsets from here to there, without a listed gap at either end."""
-        gaps = self._stretch.gaps or Gaps()
+        gaps = self._expected.gaps or Gaps()
         start = gaps.after(self._offset)
         return range(start, max(start, gaps.before(next_offset)))
 
@@ -107,8 +107,8 @@ class SegmentScanner:
             return f"a batch of {header.size} bytes ends after {len(batch)}"
         if scan(batch).length < header.size:
             return "a batch fails its CRC"
-        is_unvouched = gaps is None and header.base_offset > self._offset
-        if is_unvouched and self._is_contradicted(header, position):
+        is_unlisted_jump = gaps is None and header.base_offset > self._offset
+        if is_unlisted_jump and self._is_contradicted(header, position):
             self._doubtful = position + header.size
             return "two batches claim the same offsets"
         # Only the whole of a marker tells whether it aborts.
@@ -123,18 +123,18 @@ class SegmentScanner:
             return str(error)
 
     def _is_in_order(self, header: BatchHeader, position: int, gaps: Gaps | None) -> bool:
-        bound = self._stretch.next_offset
+        bound = self._expected.next_offset
         if not follows(header, self._offset, gaps) or position == self._doubtful:
             return False
         if bound is None:
             return True
         is_last_after_jump = (
-            header.base_offset > self._offset and position + header.size == self._stretch.end
+            header.base_offset > self._offset and position + header.size == self._expected.end
         )
         return header.next_offset == bound if is_last_after_jump else header.next_offset <= bound
 
     def _is_of_its_epoch(self, header: BatchHeader) -> bool:
-        if (epochs := self._stretch.epochs) is None:
+        if (epochs := self._expected.epochs) is None:
             return header.leader_epoch >= self._epoch
         return header.leader_epoch == epoch_at(epochs, header.base_offset, 0).epoch
 
@@ -152,9 +152,9 @@ class SegmentScanner:
     def _resume(self, position: int) -> ValidBatch | None:
         """A record's value may hold a batch, so a header that adds up is believed first."""
         if not isinstance(header := self._header_at(position), str):
-            gaps, after = self._stretch.gaps or Gaps(), position + header.size
+            gaps, after = self._expected.gaps or Gaps(), position + header.size
             offset = gaps.after(self._offset) + header.last_offset_delta + 1
-            if after == self._stretch.end and offset == self._stretch.next_offset:
+            if after == self._expected.end and offset == self._expected.next_offset:
                 return None
             found = self._judge(after, None)
             if isinstance(found, ValidBatch) and found.header.base_offset == gaps.after(offset):
@@ -169,7 +169,7 @@ class SegmentScanner:
         return None
 
     def _read(self, position: int, length: int) -> memoryview:
-        length = max(0, min(length, self._stretch.end - position))
+        length = max(0, min(length, self._expected.end - position))
         start = position - self._window_start
         if start < 0 or start + length > len(self._window):
             self._window = read_around_errors(self._file, position, max(length, WINDOW_BYTES))

@@ -63,12 +63,12 @@ class StoredLog:
         """Producer state and the lists of aborts were saved up to here."""
 
         self._last_saved_base = self.checkpoint.segments[-1].base_offset
-        self.epochs = self.checkpoint.epochs + self._vouched_epochs()
+        self.epochs = self.checkpoint.epochs + self._later_epochs()
         self.tail_damage: LogDamaged | None = None
         """The first bad batch after the known synced point, if it cannot be a torn tail."""
 
         if not (self.is_guessed or self.checkpoint.cutting):
-            self._take_in_promised()
+            self._extend_over_acknowledged()
         self._all = [Segment(folder, summary) for summary in self.checkpoint.segments]
         self.segments = [each for each in self._all if only in (None, each.path.name)]
         """What was synced. `tail` has the rest."""
@@ -92,8 +92,8 @@ class StoredLog:
         """The synced part of a segment."""
         offsets = segment.base_offset, segment.next_offset
         if self.disk.exists(segment.path):
-            stretch = ScanRange(0, segment.size_bytes, *offsets, self.epochs, self.gaps(segment))
-            yield from self._sweep(segment.path, stretch)
+            expected = ScanRange(0, segment.size_bytes, *offsets, self.epochs, self.gaps(segment))
+            yield from self._scan(segment.path, expected)
         elif range(*offsets):
             yield CorruptRange(0, segment.size_bytes, range(*offsets), "the file is missing")
 
@@ -104,8 +104,8 @@ class StoredLog:
         while not self.checkpoint.cutting and (size := self.size_of(path)):
             is_wanted = self.only in (None, path.name)
             gaps = None if self._may_jump_anywhere else last.read_later_gaps(self.disk)
-            stretch = ScanRange(position, size, offset, None, self.epochs, gaps)
-            for piece in self._sweep(path, stretch):
+            expected = ScanRange(position, size, offset, None, self.epochs, gaps)
+            for piece in self._scan(path, expected):
                 if isinstance(piece, CorruptRange):
                     piece = piece._replace(size_bytes=size - piece.position)
                 if is_wanted:
@@ -155,25 +155,25 @@ class StoredLog:
     def _rebuild_gaps(self, segment: Segment) -> Gaps | None:
         """From the batches, provided that they give the list which the checkpoint describes."""
         gaps, offset, summary = Gaps(), segment.base_offset, segment.summary
-        stretch = ScanRange(0, segment.size_bytes, offset, segment.next_offset, self.epochs, None)
-        for piece in self._sweep(segment.path, stretch) if self.size_of(segment.path) else ():
+        expected = ScanRange(0, segment.size_bytes, offset, segment.next_offset, self.epochs, None)
+        for piece in self._scan(segment.path, expected) if self.size_of(segment.path) else ():
             if isinstance(piece, ValidBatch):
                 if piece.header.base_offset > offset and gaps.entries < summary.gap_entries:
                     gaps.add(offset, piece.header.base_offset)
                 offset = piece.header.next_offset
         return gaps if gaps.crc == summary.gap_crc else None
 
-    def _sweep(self, path: Path, stretch: ScanRange) -> Iterator[ValidBatch | CorruptRange]:
+    def _scan(self, path: Path, expected: ScanRange) -> Iterator[ValidBatch | CorruptRange]:
         with closing(self.disk.open(path)) as file:
-            yield from SegmentScanner(file, stretch)
+            yield from SegmentScanner(file, expected)
 
-    def _vouched_epochs(self) -> LeaderEpochCache:
+    def _later_epochs(self) -> LeaderEpochCache:
         """Those that began after the checkpoint, of which each has a file."""
         starts = filter(None, map(layout.parse_epoch_file, self._names))
         by_offset = {start.offset: start for start in starts if start.offset >= self.saved_offset}
         return tuple(by_offset[offset] for offset in sorted(by_offset))
 
-    def _take_in_promised(self) -> None:
+    def _extend_over_acknowledged(self) -> None:
         """Extend the checkpoint over all that may have been acknowledged, and must not be cut."""
         last = Segment(self.folder, self.checkpoint.segments[-1])
         point = flushed.beyond(self.disk, self.folder, self.checkpoint) or flushed.end_of(last)
@@ -208,8 +208,8 @@ class StoredLog:
             if summaries and base < max(summaries[-1].next_offset, summaries[-1].base_offset + 1):
                 continue
             size, end = self.size_of(path), base
-            stretch = ScanRange(0, size, base, None, None, None if self.has_gaps else Gaps())
-            for piece in self._sweep(path, stretch) if size else ():
+            expected = ScanRange(0, size, base, None, None, None if self.has_gaps else Gaps())
+            for piece in self._scan(path, expected) if size else ():
                 if isinstance(piece, ValidBatch):
                     header, end = piece.header, piece.header.next_offset
                     if not epochs or header.leader_epoch > epochs[-1].epoch:

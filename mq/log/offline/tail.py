@@ -80,7 +80,7 @@ class TailCheck:
         self._may_follow = bool(label and len(label.replicas) > 1)
         """Only a follower appends a batch after a gap."""
 
-        self._is_unpromised = bool(
+        self._is_unacknowledged = bool(
             label and flushed.must_be_synced(label) and flushed.read(disk, folder)
         )
         """Whether it is certain that nothing after the start was acknowledged."""
@@ -90,19 +90,21 @@ class TailCheck:
         pieces = self._pieces()
         for path, base_offset, piece in pieces:
             if isinstance(piece, CorruptRange):
-                hole, after = (
+                corrupt, after = (
                     piece,
                     next((e for e in pieces if isinstance(e.piece, ValidBatch)), None),
                 )
-                data = self._read(path, hole)
+                data = self._read(path, corrupt)
                 sound = after.piece if after and isinstance(after.piece, ValidBatch) else None
-                if self._is_torn(hole, data, sound):
+                if self._is_torn(corrupt, data, sound):
                     break
-                problem = f"the batch at byte {hole.position} is damaged: {hole.problem}"
-                error = error or LogDamaged.at(path, problem, hole.offsets.start)
+                problem = f"the batch at byte {corrupt.position} is damaged: {corrupt.problem}"
+                error = error or LogDamaged.at(path, problem, corrupt.offsets.start)
                 if not (after and sound):
-                    end_offset = hole.offsets.start + _offsets_claimed(data)
-                    kept = RecoveryPoint(end_offset, base_offset, hole.position + hole.size_bytes)
+                    end_offset = corrupt.offsets.start + _offsets_claimed(data)
+                    kept = RecoveryPoint(
+                        end_offset, base_offset, corrupt.position + corrupt.size_bytes
+                    )
                     break
                 base_offset, piece = after.base_offset, sound
             size_bytes = piece.position + piece.header.size
@@ -120,21 +122,21 @@ class TailCheck:
             and name.endswith(layout.BATCHES)
         )
         while self._disk.exists(path := (segment := self._segment(base_offset)).path):
-            ends_in_hole = False
+            ends_in_damage = False
             gaps = None if self._may_jump_anywhere else segment.read_later_gaps(self._disk)
             with closing(self._disk.open(path)) as file:
                 size = file.size()
-                stretch = ScanRange(position, size, offset, None, self._epochs, gaps)
-                for piece in SegmentScanner(file, stretch):
+                expected = ScanRange(position, size, offset, None, self._epochs, gaps)
+                for piece in SegmentScanner(file, expected):
                     if isinstance(piece, ValidBatch):
                         offset = piece.header.next_offset
                     elif piece.position + piece.size_bytes == size:
                         if offset > base_offset and offset in bases:
                             break  # These bytes took no offset.
-                        ends_in_hole = True
+                        ends_in_damage = True
                     yield _TailPiece(path, base_offset, piece)
             later = next((base for base in bases if base >= max(offset, base_offset + 1)), None)
-            if later is None or not (later == offset or ends_in_hole):
+            if later is None or not (later == offset or ends_in_damage):
                 return
             offset, base_offset, position = later, later, 0
 
@@ -143,23 +145,23 @@ class TailCheck:
             return self._last_saved
         return Segment(self._folder, empty_summary(base_offset, has_snapshot=False))
 
-    def _read(self, path: Path, hole: CorruptRange) -> memoryview:
+    def _read(self, path: Path, corrupt: CorruptRange) -> memoryview:
         """The hole's first batch, and the rest of the sector in which that ends."""
         with closing(self._disk.open(path)) as file:
-            length = min(hole.size_bytes, MAX_BATCH_BYTES) + _SECTOR_BYTES
-            return read_around_errors(file, hole.position, length)
+            length = min(corrupt.size_bytes, MAX_BATCH_BYTES) + _SECTOR_BYTES
+            return read_around_errors(file, corrupt.position, length)
 
-    def _is_torn(self, hole: CorruptRange, data: memoryview, after: ValidBatch | None) -> bool:
-        if (self._is_unpromised and after is None) or _begins_blank(hole, data):
+    def _is_torn(self, corrupt: CorruptRange, data: memoryview, after: ValidBatch | None) -> bool:
+        if (self._is_unacknowledged and after is None) or _begins_blank(corrupt, data):
             return True
-        stored, header = data[: hole.size_bytes], None
+        stored, header = data[: corrupt.size_bytes], None
         with suppress(CorruptRecord):
             header = read_header(stored)
         if header and scan(stored[: header.size]).length:
-            return self._lacks_its_witness(hole, header, after)
+            return self._lacks_its_entry(corrupt, header, after)
         if _is_whole(stored) or (header and _is_one_bit_off(stored, header.size)):
             return False
-        if _has_blank_sector(hole, data, header.size if header else HEADER_BYTES):
+        if _has_blank_sector(corrupt, data, header.size if header else HEADER_BYTES):
             return True
         # A value may hold a batch, so one that the file's end cuts off proves nothing.
         if len(stored) < (header.size if header else HEADER_BYTES):
@@ -167,19 +169,19 @@ class TailCheck:
         fills_the_hole = _UNCHECKED.unpack_from(stored)[1] == len(stored) - _UNCOUNTED_BYTES
         return not (header or after or fills_the_hole)
 
-    def _lacks_its_witness(
-        self, hole: CorruptRange, header: BatchHeader, after: ValidBatch | None
+    def _lacks_its_entry(
+        self, corrupt: CorruptRange, header: BatchHeader, after: ValidBatch | None
     ) -> bool:
         """Whether a batch that passes its CRC may only have lost what vouched for it."""
-        offset = hole.offsets.start
+        offset = corrupt.offsets.start
         if header.base_offset < offset or (after and after.header.base_offset < header.next_offset):
             return False
         if header.base_offset > offset and not self._may_jump_anywhere:
             return self._may_follow or after is not None
         if any(start.offset == header.base_offset for start in self._epochs):
             return False
-        vouched = epoch_at(self._epochs, header.base_offset, 0).epoch
-        is_new = vouched is None or header.leader_epoch > vouched
+        known = epoch_at(self._epochs, header.base_offset, 0).epoch
+        is_new = known is None or header.leader_epoch > known
         return is_new and not (after and after.header.leader_epoch < header.leader_epoch)
 
 
@@ -206,15 +208,15 @@ def _is_one_bit_off(stored: memoryview, size_bytes: int) -> bool:
     return False
 
 
-def _begins_blank(hole: CorruptRange, data: memoryview) -> bool:
+def _begins_blank(corrupt: CorruptRange, data: memoryview) -> bool:
     """Of its first sector a batch may have so little that zeros are what belongs there."""
-    length = min(_SECTOR_BYTES - hole.position % _SECTOR_BYTES, HEADER_BYTES)
-    return any((hole.offsets.start or 1).to_bytes(8, "big")[:length]) and not any(data[:length])
+    length = min(_SECTOR_BYTES - corrupt.position % _SECTOR_BYTES, HEADER_BYTES)
+    return any((corrupt.offsets.start or 1).to_bytes(8, "big")[:length]) and not any(data[:length])
 
 
-def _has_blank_sector(hole: CorruptRange, data: memoryview, size_bytes: int) -> bool:
-    first = _SECTOR_BYTES - hole.position % _SECTOR_BYTES
-    starts = range(first, min(size_bytes, hole.size_bytes, len(data)), _SECTOR_BYTES)
+def _has_blank_sector(corrupt: CorruptRange, data: memoryview, size_bytes: int) -> bool:
+    first = _SECTOR_BYTES - corrupt.position % _SECTOR_BYTES
+    starts = range(first, min(size_bytes, corrupt.size_bytes, len(data)), _SECTOR_BYTES)
     return any(not any(data[start : start + _SECTOR_BYTES]) for start in starts)
 
 

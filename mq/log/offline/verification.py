@@ -141,7 +141,7 @@ def _check_segment(
             _count(piece, result)
             markers.batch(piece.header)
         else:
-            markers.hole(piece.offsets)
+            markers.skip(piece.offsets)
             result.findings.append(finding_of(Severity.DAMAGED, segment.path, piece))
         reached = piece.header.next_offset if isinstance(piece, ValidBatch) else piece.offsets.stop
         if reached == log.saved_offset and not log.is_guessed:
@@ -164,10 +164,10 @@ def _undeleted(sound: ValidBatch, start_offset: int) -> int:
     return sum(1 for _ in RecordCursor(sound.batch, "", 0, start_offset))
 
 
-def finding_of(harm: Severity, path: Path, hole: CorruptRange) -> LogFinding:
-    last = hole.offsets[-1] if hole.offsets and harm is Severity.DAMAGED else None
-    where = hole.position, hole.size_bytes, hole.offsets.start, last
-    return LogFinding(harm, str(path), hole.problem, *where)
+def finding_of(harm: Severity, path: Path, corrupt: CorruptRange) -> LogFinding:
+    last = corrupt.offsets[-1] if corrupt.offsets and harm is Severity.DAMAGED else None
+    where = corrupt.position, corrupt.size_bytes, corrupt.offsets.start, last
+    return LogFinding(harm, str(path), corrupt.problem, *where)
 
 
 def _unreadable(log: StoredLog, harm: Severity, path: Path) -> LogFinding:

@@ -40,9 +40,9 @@ def retried(rig, action):
 
 
 def open_log(rig):
-    if not isinstance(outcome := rig.try_open(), Log):
-        raise outcome
-    rig.log = outcome
+    if not isinstance(finished := rig.try_open(), Log):
+        raise finished
+    rig.log = finished
 
 
 @pytest.mark.parametrize("length", [1, 3])

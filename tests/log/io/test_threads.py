@@ -19,15 +19,15 @@ def test_helper_threads_do_not_follow_a_loop_that_is_pinned_later():
 
 def test_only_work_that_clients_wait_for_may_preempt_a_loop():
     threads, policies = LocalIoThreads(), {}
-    for lane in IoPool:
+    for pool in IoPool:
         threads.submit(
-            lambda lane=lane: policies.update({lane: os.sched_getscheduler(0)}),
+            lambda pool=pool: policies.update({pool: os.sched_getscheduler(0)}),
             lambda _: None,
-            lane,
+            pool,
         )
     threads.drain()
     threads.close()
-    assert {lane for lane in IoPool if policies[lane] != os.SCHED_BATCH} == {
+    assert {pool for pool in IoPool if policies[pool] != os.SCHED_BATCH} == {
         IoPool.READ,
         IoPool.SYNC,
     }
