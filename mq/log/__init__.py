@@ -4,22 +4,20 @@
 loop unless it says otherwise; whatever waits for the device runs on `IoThreads`.
 """
 
-from mq.log.ages import AgeLookup
-from mq.log.dating import TimestampLookup
+from mq.log.append_times import AgeLookup
 from mq.log.errors import SHORTAGES, LogDamaged, OutOfFiles, ReadStale, WouldBlock
 from mq.log.io.disk import Disk, File, LocalDisk, replace_file
 from mq.log.io.limits import StorageLimits
-from mq.log.io.spare import SpareFile
+from mq.log.io.space import SpareFile
 from mq.log.io.threads import IoPool, IoThreads, JobResult, LocalIoThreads
 from mq.log.leader_epochs import EpochEnd
 from mq.log.log import Log, LogListener
-from mq.log.patcher import Patcher
-from mq.log.patching import MAX_PATCH_BYTES, SegmentDamage, is_patchable
-from mq.log.preview import RetentionPreview
+from mq.log.patching import MAX_PATCH_BYTES, Patcher, SegmentDamage, is_patchable
 from mq.log.producer_state import ProducerState
 from mq.log.reader import LogRead, ReadResult
+from mq.log.retention import RetentionPreview
 from mq.log.storage import Storage
-from mq.log.timestamps import OffsetForTimeSearch
+from mq.log.timestamps import OffsetForTimeSearch, TimestampLookup
 
 __all__ = [
     "MAX_PATCH_BYTES",

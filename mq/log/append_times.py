@@ -19,10 +19,16 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from mq.log import layout
-from mq.log.errors import explain, is_out_of_files
+from mq.log.clock import Now
+from mq.log.errors import WouldBlock, explain, is_out_of_files
 from mq.log.io.disk import Disk, read_range, write_file
+from mq.protocol.fetch import Age
+from mq.records import headers
 
 GRAIN_MS = 1000
+OLD_MS = 3 * GRAIN_MS
+"""A follower that gets batches this old is copying the log, and not just a moment behind."""
+
 BLOCK_ENTRIES = 64
 FILE_BLOCKS = 256
 
@@ -60,25 +66,25 @@ class TimesWindow(NamedTuple):
 
 
 class TimeFiles:
-    """Reads the blocks of some `SavedTimes`. All of it blocks, and may raise `OutOfFiles`."""
+    """Reads the blocks of some `SavedTimes`. For I/O threads. May raise `OutOfFiles`."""
 
     def __init__(self, disk: Disk, folder: Path, times: SavedTimes) -> None:
         self._disk = disk
         self._folder = folder
-        self._times = times
+        self.times = times
 
     def first_block_above(self, offset: int) -> int:
-        return self._search(_OFFSET, offset, self._times.first_block)
+        return self._search(_OFFSET, offset, self.times.first_block)
 
     def entries_above(self, offset: int) -> Iterator[AppendTime]:
-        times = self._times
+        times = self.times
         blocks = range(self.first_block_above(offset), times.end_block)
         entries = chain(chain.from_iterable(map(self._read, blocks)), times.recent)
         return (entry for entry in entries if entry.offset > offset)
 
     def window_at(self, ms: int, first_block: int) -> TimesWindow:
         """It holds the last entry up to that time and the first after it, if the blocks do."""
-        end = min(self._search(_MS, ms, first_block) + 1, self._times.end_block)
+        end = min(self._search(_MS, ms, first_block) + 1, self.times.end_block)
         entries: list[AppendTime] = []
         for number in range(max(end - 2, first_block), end):
             if not (block := self._read(number)):
@@ -91,20 +97,20 @@ class TimeFiles:
 
     def cut_to(self, offset: int) -> SavedTimes:
         """What holds for a log that ends there."""
-        times, number = self._times, self.first_block_above(offset)
+        times, number = self.times, self.first_block_above(offset)
         entries = self._read(number) if number < times.end_block else times.recent
         kept = [entry for entry in entries if entry.offset < offset]
         kept += [AppendTime(offset, entry.ms) for entry in entries[len(kept) : len(kept) + 1]]
         return SavedTimes(times.first_block, number, tuple(kept))
 
     def damaged_files(self) -> list[Path]:
-        blocks = range(self._times.first_block, self._times.end_block)
+        blocks = range(self.times.first_block, self.times.end_block)
         numbers = {number // FILE_BLOCKS for number in blocks if not self._read(number)}
         return [layout.times_file(self._folder, number) for number in sorted(numbers)]
 
     def _search(self, field: "attrgetter[int]", value: int, first_block: int) -> int:
         """The first block that reaches above the value. A damaged one counts as the next."""
-        end = self._times.end_block
+        end = self.times.end_block
 
         def last_of(number: int) -> int:
             sound = filter(None, map(self._read, range(number, end)))
@@ -129,7 +135,7 @@ class TimeFiles:
 
 
 class AppendTimeIndex:
-    """A log's times as the loop keeps them."""
+    """A log's append times in memory. Only the loop may touch those of an open log."""
 
     def __init__(self, saved: SavedTimes) -> None:
         self._saved = saved
@@ -155,13 +161,20 @@ class AppendTimeIndex:
         recent.append(AppendTime(offset, ms))
 
     def add_copied(self, offset: int, ms: int) -> None:
-        """The leader's word also corrects what this replica could only date by its own clock."""
+        """The leader's time also corrects what this replica could only date by its own clock."""
         recent = self.recent
         for number in reversed(range(len(recent))):
             if recent[number].ms <= ms:
                 break
             recent[number] = AppendTime(recent[number].offset, ms)
         self.add(offset, ms)
+
+    def is_new(self, offset: int, last_append_ms: int | None, now_ms: int) -> bool:
+        """Whether the batch there is so young that a follower may as well use its own clock."""
+        recent = self.recent
+        if not recent or offset >= recent[-1].offset:
+            return now_ms - (last_append_ms or 0) < GRAIN_MS
+        return len(recent) > 1 and offset >= recent[-2].offset and now_ms - recent[-1].ms < GRAIN_MS
 
     def stored_by(self, ms: int) -> tuple[int, int | None]:
         """The offset below which all were stored by then, and the time of the next entry.
@@ -196,7 +209,7 @@ class AppendTimeIndex:
 
 
 class PendingTimes(NamedTuple):
-    """What a checkpoint does to the files, off the loop."""
+    """What a checkpoint does to the `.times` files, on an I/O thread."""
 
     before: SavedTimes
     times: SavedTimes
@@ -219,6 +232,41 @@ class PendingTimes(NamedTuple):
         first = (number - self.before.end_block) * BLOCK_ENTRIES
         data = b"".join(_ENTRY.pack(*each) for each in self.entries[first : first + BLOCK_ENTRIES])
         return data + _crc(data, number)
+
+
+class AgeLookup:
+    """The ages of the batches that a follower fetches, so that its copies expire with the leader's.
+
+    Ages travel instead of times, so the two nodes' clocks need not agree. The loop plans the
+    look-up, and any thread may run it.
+    """
+
+    def __init__(self, files: TimeFiles, offset: int, last: AppendTime, now: Now) -> None:
+        """`last` is the end of the segment that is read, and the time of its last batch."""
+        times = files.times
+        self._files = files
+        self._offset = offset
+        self._now = now
+        self._last = last
+        blocks = times.end_block - times.first_block
+        self._needs_files = blocks > 0 and not (times.recent and times.recent[0].offset <= offset)
+        self.most = len(times.recent) + 1 + (blocks * BLOCK_ENTRIES if self._needs_files else 0)
+        """The ages that `run` can give. Nor does it give more than there are batches."""
+
+    def check_in_memory(self) -> None:
+        if self._needs_files:
+            raise WouldBlock
+
+    def run(self, batches: memoryview) -> list[Age]:
+        entries: Iterator[AppendTime] = iter(self._files.times.recent)
+        if self._needs_files:
+            entries = self._files.entries_above(self._offset)
+        ages, entry = [], AppendTime(self._offset, 0)
+        for header in headers(batches):
+            if entry.offset < header.next_offset:
+                entry = next((e for e in entries if e.offset >= header.next_offset), self._last)
+                ages.append(Age(entry.offset, self._now.age_ms(min(entry.ms, self._last.ms))))
+        return ages
 
 
 def _crc(entries: bytes | memoryview, block_number: int) -> bytes:

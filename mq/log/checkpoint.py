@@ -9,8 +9,7 @@ from mq.log.index import ENTRY_BYTES, Index
 from mq.log.io.disk import Disk, replace_file, write_file
 from mq.log.io.trash import Trash
 from mq.log.producer_state import ProducerStates
-from mq.log.segment import Segment
-from mq.log.state import LogState
+from mq.log.segment import LogState, Segment
 
 
 class _SegmentFiles(NamedTuple):

@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -9,10 +10,11 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
+from mq.log import layout
 from mq.log.append_times import SavedTimes
 from mq.log.compaction.progress import CleanerProgress
-from mq.log.errors import LogDamaged
-from mq.log.io.disk import Disk, read_file
+from mq.log.errors import LogDamaged, is_out_of_files
+from mq.log.io.disk import Disk, File, read_file
 from mq.log.leader_epochs import LeaderEpochCache
 from mq.log.producer_state import CompletedTransaction, ProducerStates
 from mq.protocol.errors import CorruptRecord, UnsupportedVersion
@@ -22,6 +24,9 @@ T = TypeVar("T")
 
 VERSION = 2
 """The checkpoint's version also stands for the segments and indexes that it describes."""
+
+_SYNCED_BYTES = 256
+"""The file `synced` is padded to this, so that each write covers the last, within one sector."""
 
 _FIRST_LINE = re.compile(rb"(mq ([a-z]+) ([0-9]{1,9}) )([0-9a-f]{8})\n")
 
@@ -67,14 +72,19 @@ class Checkpoint(Struct, frozen=True):
     """The records below this were deleted on request, though the first segments may hold some."""
 
     cutting: bool = False
-    """Whatever follows the synced point is being cut off, and must not be recovered."""
+    """A truncation is under way: what follows the last segment's end must not be recovered."""
 
     times: SavedTimes = SavedTimes()
     expired_below: int = 0
 
 
 class RecoveryPoint(Struct, frozen=True):
-    """Every batch below `offset` is synced. That is so many bytes into the segment of that base."""
+    """Every batch below `offset` is synced. That is so many bytes into the segment of that base.
+
+    A sync that writes no checkpoint overwrites the file `synced` with this. That file may be old,
+    torn or missing, and each of those only understates. A truncation removes it durably before the
+    log grows again.
+    """
 
     offset: int
     base_offset: int
@@ -132,3 +142,46 @@ LABEL = Format("label", msgspec.json.Decoder(ReplicaLabel))
 ORIGIN = Format("origin", msgspec.json.Decoder(Origin))
 SYNCED = Format("synced", msgspec.json.Decoder(RecoveryPoint))
 SNAPSHOT: Format[ProducerStates] = Format("snapshot", msgspec.json.Decoder(ProducerStates))
+
+
+def must_sync_recovery_point(label: ReplicaLabel) -> bool:
+    """Whether acknowledgements wait for the file `synced`, as no other replica need have the data.
+
+    It costs a second sync. Without it, a device that zeroes or drops what it had synced just before
+    a power cut would pass for one that had not synced it yet.
+    """
+    return label.min_isr == 1 and label.topic.config.flush_messages == 1
+
+
+def open_synced_file(disk: Disk, folder: Path) -> File | None:
+    """`None` if it cannot be opened, as on a full disk. The next checkpoint will say the same.
+
+    Raises only for lack of a descriptor, which is worth waiting for.
+    """
+    try:
+        return disk.open(folder / layout.SYNCED, create=True)
+    except OSError as error:
+        if is_out_of_files(error):
+            raise
+        return None
+
+
+def write_recovery_point(synced_file: File, point: RecoveryPoint, *, sync: bool) -> None:
+    """Closes the file. Only a failed sync is an error."""
+    with closing(synced_file):
+        with suppress(OSError):
+            synced_file.write(SYNCED.encode(point).ljust(_SYNCED_BYTES, b"\0"), 0)
+        if sync:
+            synced_file.sync()
+
+
+def read_recovery_point(disk: Disk, folder: Path) -> RecoveryPoint | None:
+    with suppress(FileNotFoundError, CorruptRecord):
+        return SYNCED.decode(read_file(disk, folder / layout.SYNCED).rstrip(b"\0"))
+    return None
+
+
+def recovery_point_beyond(disk: Disk, folder: Path, checkpoint: Checkpoint) -> RecoveryPoint | None:
+    """The one in the file `synced`, if it is further than the checkpoint's."""
+    point = None if checkpoint.cutting else read_recovery_point(disk, folder)
+    return point if point and point.offset > checkpoint.segments[-1].next_offset else None

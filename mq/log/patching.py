@@ -1,4 +1,4 @@
-"""Putting another replica's batches in the place of damaged ones. All of it blocks.
+"""Putting another replica's batches in the place of damaged ones.
 
 Batches of one offset and leader epoch are the same on every replica, until compaction thins them.
 
@@ -6,6 +6,9 @@ Batches of one offset and leader epoch are the same on every replica, until comp
 |---|---|---|
 | Are those that were here | They overwrite the damaged bytes | No sound byte has changed |
 | Were compacted otherwise | The segment is copied with them | The checkpoint names one file |
+
+A patcher belongs to the loop. It runs the functions of this module on an I/O thread, each in its
+turn among the jobs that change the folder.
 """
 
 import errno
@@ -13,18 +16,23 @@ import itertools
 import mmap
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec import structs
 
 from mq.log import layout
-from mq.log.errors import LogDamaged
+from mq.log.compaction.cleaner import Cleaner
+from mq.log.compaction.passes import Replacement
+from mq.log.errors import LogDamaged, ReadStale, explain
 from mq.log.gaps import Gaps
 from mq.log.index import Index, IndexEntry
+from mq.log.io.context import IoContext
 from mq.log.io.disk import Disk, File, fill_around_errors
+from mq.log.io.threads import IoPool, JobResult
 from mq.log.leader_epochs import LeaderEpochCache, epoch_at
 from mq.log.offline.repair import empty_batch
 from mq.log.offline.scanner import (
@@ -36,8 +44,10 @@ from mq.log.offline.scanner import (
     read_around_errors,
 )
 from mq.log.offline.stored import StoredLog
-from mq.log.segment import Segment, follows
+from mq.log.segment import LogState, Segment, follows
 from mq.log.transaction_index import TransactionIndex
+from mq.protocol.errors import Error
+from mq.protocol.metadata import PartitionId
 from mq.records import OffsetMap, drop_obsolete_records, read_header, stamp
 
 MAX_PATCH_BYTES = 64 << 20
@@ -47,6 +57,11 @@ _ENTRY = struct.Struct("<qqq")
 _AT_CRC = 17
 _AFTER_CRC = 21
 
+T = TypeVar("T")
+
+_Done = Callable[[T | Error | ReadStale], None]
+"""`ReadStale` says that the segment has left the log, so that the damage must be sought again."""
+
 
 class SegmentDamage(NamedTuple):
     """Damaged bytes, and what the log knows of the batches that they held."""
@@ -54,11 +69,124 @@ class SegmentDamage(NamedTuple):
     segment: Segment
     corrupt: CorruptRange
     span: CorruptRange
-    """The hole, and any others up to where the index confirms a batch's place."""
+    """That range, and any others up to where the index confirms a batch's place."""
 
     gaps: Gaps
     epochs: LeaderEpochCache
     may_be_compacted: bool
+
+
+class Patcher:
+    """For a log that does not open. It can only get back the very bytes that it had."""
+
+    def __init__(self, io: IoContext, id: PartitionId, folder: Path) -> None:
+        self._io = io
+        self._id = id
+        self._folder = folder
+
+    def find(self, error: LogDamaged, done: _Done[SegmentDamage | None]) -> None:
+        disk = self._io.disk
+        self._run(None, partial(find_damage_in_folder, disk, self._folder, error.path), done)
+
+    def overwrite(self, damage: SegmentDamage, batches: Sequence[bytes], done: _Done[bool]) -> None:
+        self._run(damage.segment, partial(overwrite, self._io.disk, damage, batches), done)
+
+    def _run(self, segment: Segment | None, job: Callable[[], T], done: _Done[T]) -> None:
+        def run() -> T:
+            if segment and segment.stale:
+                raise ReadStale
+            return job()
+
+        def finish(finished: JobResult[T]) -> None:
+            result: T | Error | ReadStale
+            try:
+                result = finished.result()
+            except ReadStale as stale:
+                result = stale
+            except (OSError, Error) as error:
+                result = ReadStale() if segment and segment.stale else explain(error, self._folder)
+            done(result)
+
+        self._io.folder_jobs.add(self._id, run, finish, IoPool.RECOVERY)
+
+
+class OpenPatcher(Patcher):
+    """For an open log, until it is truncated. Its caller's duties, in order:
+
+    1. `find` the damage, which holds the cleaner.
+    2. `overwrite` it with a peer's batches. If those were compacted otherwise, `prepare_rewrite`,
+       wait until `Log.cleaned_offset` is not above the damage, and `rewrite`.
+    3. `release` the cleaner, once the log has no damage left.
+    """
+
+    def __init__(
+        self,
+        io: IoContext,
+        id: PartitionId,
+        state: LogState,
+        cleaner: Cleaner,
+        roll: Callable[[], None],
+    ) -> None:
+        super().__init__(io, id, state.folder)
+        self._state = state
+        self._roll = roll
+        self._cleaner = cleaner
+
+    def find(self, error: LogDamaged, done: _Done[SegmentDamage | None]) -> None:
+        """Compaction stands still from now until `release`."""
+        assert error.offset is not None
+        self._cleaner.hold()
+        state = self._state
+        segment = next((each for each in state.segments if each.path == error.path), None)
+        if segment is None:
+            self._run(None, lambda: None, done)
+            return
+        index, gaps = segment.index, None
+        if index is not None:  # The loop may go on adding to these.
+            index, gaps = Index(segment.base_offset, index.encode()), Gaps(index.gaps.encode())
+        offsets = segment.base_offset, segment.next_offset
+        known = ScanRange(0, segment.size_bytes, *offsets, state.epochs, gaps)
+        compacted = self._cleaner.may_have_compacted
+        disk = self._io.disk
+        job = partial(find_damage, disk, segment, known, index, error.offset, compacted)
+        self._run(segment, job, done)
+
+    def release(self) -> None:
+        self._cleaner.release()
+
+    def prepare_rewrite(self, damage: SegmentDamage) -> bool:
+        """False while a pass of compaction has yet to end.
+
+        A peer that has compacted less brings back superseded records. So the log counts as not
+        compacted from the damage on, which keeps their tombstones on every replica.
+        """
+        if self._cleaner.is_busy:
+            return False
+        state = self._state
+        state.cleaning = state.cleaning.below(damage.span.offsets.start)
+        state.changed = True
+        return True
+
+    def rewrite(self, damage: SegmentDamage, batches: Sequence[bytes], done: _Done[bool]) -> None:
+        old, io = damage.segment, self._io
+        if old is self._state.active and not old.stale:
+            self._roll()
+
+        def write() -> Segment:
+            if old is self._state.active or (old.index and old.index.gaps.crc != damage.gaps.crc):
+                raise ReadStale  # It is being cut, or has grown since the damage was found.
+            try:
+                return rewrite(io.disk, damage, batches)
+            except (OSError, Error):
+                io.trash.throw(old.next_generation_path())
+                raise
+
+        def swap(new: Segment | Error | ReadStale) -> None:
+            if isinstance(new, Segment):
+                self._cleaner.swap(Replacement([old], new))
+            done(True if isinstance(new, Segment) else new)
+
+        self._run(old, write, swap)
 
 
 def find_damage(
@@ -76,7 +204,7 @@ def find_damage(
         start = index.before_offset(offset)
         window = memoryview(bytearray(max(0, min(WINDOW_BYTES, file.size() - start.position))))
         if len(fill_around_errors(file, window, start.position)) < len(window):
-            raise OSError(errno.EIO, os.strerror(errno.EIO))  # A sweep could take hours.
+            raise OSError(errno.EIO, os.strerror(errno.EIO))  # A scan could take hours.
         expected = known._replace(position=start.position, offset=start.offset, gaps=gaps)
         corrupt_ranges: list[CorruptRange] = []
         for piece in SegmentScanner(file, expected):
@@ -102,7 +230,7 @@ def find_damage(
 
 
 def find_damage_in_folder(disk: Disk, folder: Path, path: Path | None) -> SegmentDamage | None:
-    """For a log that does not open: the first flaw in one of its files."""
+    """For a log that does not open: the first damage in one of its files."""
     log = StoredLog(disk, folder)
     for segment in log.segments:
         if segment.path == path and not log.is_guessed and (gaps := log.gaps(segment)):
@@ -161,12 +289,6 @@ def _were_there(disk: Disk, damage: SegmentDamage, batches: Sequence[bytes]) -> 
                 return False
             position += len(batch)
     return True
-
-
-def next_generation(segment: Segment) -> Path:
-    return layout.segment_file(
-        segment.folder, segment.base_offset, layout.BATCHES, segment.generation + 1
-    )
 
 
 def rewrite(disk: Disk, damage: SegmentDamage, batches: Sequence[bytes]) -> Segment:
@@ -261,7 +383,7 @@ def salvage(disk: Disk, folder: Path, offsets: range) -> bytes:
     follows_damage, confirmed_bytes = False, 0
     for piece in pieces:
         if isinstance(piece, CorruptRange):
-            if found:  # Only the next batch confirms the offset of one that follows a hole.
+            if found:  # Only the next batch confirms the offset of one that follows damage.
                 return bytes(found[:confirmed_bytes])
             follows_damage = True
             continue

@@ -1,7 +1,42 @@
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
-from mq.log.lease import SegmentRef
+from mq.log.index import Index
+from mq.log.io.context import IoContext
+from mq.log.io.disk import File
+from mq.log.leader_epochs import LeaderEpochCache
+from mq.log.segment import LogState, Segment
+
+_T = TypeVar("_T")
+
+class SegmentRef:
+    """A reader's reference to one segment, as it was when the read was planned.
+
+    The loop makes it and closes it, and one thread at a time may use it in between. It keeps the
+    file open. On `close`, a file or an index that it had to load goes to the shard's caches.
+    """
+
+    def __init__(
+        self,
+        io: IoContext,
+        state: LogState,
+        segment: Segment,
+        on_rebuilt: Callable[[Segment], None],
+    ) -> None: ...
+    @property
+    def segment(self) -> Segment: ...
+    @property
+    def size_bytes(self) -> int: ...
+    @property
+    def next_offset(self) -> int: ...
+    @property
+    def epochs(self) -> LeaderEpochCache: ...
+    def open(self) -> File: ...
+    def load_index(self, wait: bool = True) -> Index: ...
+    def run(self, work: Callable[[], _T]) -> _T:
+        """Raises `ReadStale`, whatever came of the work, if the segment has left the log."""
+
+    def close(self) -> None: ...
 
 class ReadResult(NamedTuple):
     length: int

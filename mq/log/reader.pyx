@@ -1,13 +1,13 @@
-"""Reads: planned and closed on the loop, run on any thread.
+"""Reading a log. The loop plans and closes a `LogRead`, and any thread may run it in between.
 
-It is compiled because every reader pays for one for each partition in each reply.
+It is compiled because every reply pays for one read for each of its partitions. reader.pyi
+describes the classes.
 """
 
 cimport cython
 from libc.stdint cimport int64_t
 
-from mq.log.index cimport Range
-from mq.log.lease cimport SegmentRef
+from mq.log.index cimport Index, Range
 from mq.records.batch cimport BatchHeader, verified_header_at
 from mq.records.memory cimport BufferView, view_readable
 
@@ -15,16 +15,84 @@ from collections import namedtuple
 from contextlib import suppress
 from functools import partial
 
-from mq.log.transaction_index import AbortedBatches
+from mq.log.errors import LogDamaged, OutOfFiles, ReadStale, WouldBlock, explain
+from mq.log.index import INTERVAL_BYTES
 from mq.log.io.disk import fill_around_errors
 from mq.log.leader_epochs import epoch_at
-from mq.log.errors import WouldBlock
-from mq.log.index import INTERVAL_BYTES
+from mq.log.transaction_index import AbortedBatches
 from mq.protocol.errors import CorruptRecord
-from mq.records import HEADER_BYTES, build_marker, headers, drop_all_records, read_header, stamp
+from mq.records import HEADER_BYTES, build_marker, drop_all_records, headers, read_header, stamp
 
 ReadResult = namedtuple("ReadResult", "length next_offset")
 FileRangeResult = namedtuple("FileRangeResult", "length next_offset descriptor position")
+
+
+@cython.final
+cdef class SegmentRef:
+    cdef readonly object io, segment, file
+    cdef readonly int64_t size_bytes, next_offset
+    cdef readonly tuple epochs
+    cdef object on_rebuilt, handle, loaded
+    cdef bint is_open, ran_out
+    cdef Index index
+
+    def __cinit__(self, io, state, segment, on_rebuilt):
+        self.io = io
+        self.segment = segment
+        self.size_bytes = segment.size_bytes
+        self.next_offset = segment.next_offset
+        self.epochs = state.epochs
+        self.on_rebuilt = on_rebuilt
+        self.handle = io.files.find(segment)
+        self.file = self.handle.hold().file if self.handle else None
+        self.index = segment.index
+        io.indexes.touch(segment)
+        io.files.refs += 1
+        self.is_open = True
+
+    cpdef object open(self):
+        if self.file is None:
+            self.file = self.segment.open(self.io.disk)
+        return self.file
+
+    cpdef Index load_index(self, bint wait=True):
+        if self.index is None:
+            if not wait:
+                raise WouldBlock
+            self.loaded = self.segment.load_index(self.io.disk, self.open())
+            self.index = self.loaded[0]
+        return self.index
+
+    cpdef object run(self, work):
+        try:
+            if not self.segment.stale:
+                result = work()
+                if not self.segment.stale:
+                    return result
+        except (OSError, LogDamaged) as error:
+            if not self.segment.stale:
+                explained = explain(error, self.segment.folder)
+                self.ran_out = isinstance(explained, OutOfFiles)
+                raise explained from None
+        raise ReadStale
+
+    cpdef close(self):
+        segment = self.segment
+        if self.handle:
+            self.handle.release()
+        elif self.file:
+            self.io.files.keep(segment, self.file)
+        if self.loaded and segment.index is None and not segment.stale:
+            segment.index, segment.saved_entries = self.loaded
+            if segment.has_unsaved_entries:
+                self.on_rebuilt(segment)
+            else:
+                self.io.indexes.keep(segment)
+        self.io.files.refs -= self.is_open
+        if self.ran_out:
+            self.io.files.ran_out()
+        self.handle = self.file = self.loaded = None
+        self.is_open = self.ran_out = False
 
 
 @cython.final

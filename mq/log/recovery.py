@@ -10,12 +10,11 @@ from pathlib import Path
 
 from msgspec import structs
 
-from mq.log import flushed, formats, gaps, layout
+from mq.log import formats, gaps, layout
 from mq.log.append_times import TimeFiles
 from mq.log.checkpoint import PendingCheckpoint
 from mq.log.errors import LogDamaged
 from mq.log.formats import Checkpoint, Origin, SegmentSummary
-from mq.log.index import NO_TIMESTAMP, IndexEntry
 from mq.log.io.disk import Disk, read_range, replace_file, write_file
 from mq.log.io.trash import Trash
 from mq.log.io.write_behind import CHUNK_BYTES
@@ -23,8 +22,7 @@ from mq.log.leader_epochs import epochs_below
 from mq.log.offline import upgrade
 from mq.log.offline.stored import StoredLog
 from mq.log.producer_state import ProducerStates, ProducerTable, can_forget_from, forget_from
-from mq.log.segment import Segment, empty_summary, walk
-from mq.log.state import LogState
+from mq.log.segment import LogState, Segment, empty_summary, walk
 from mq.protocol.errors import UnsupportedVersion
 from mq.protocol.metadata import ReplicaLabel
 
@@ -105,7 +103,10 @@ class Recovery:
         starts = {name: start for name in names if (start := layout.parse_epoch_file(name))}
         if not checkpoint.cutting:
             self._read_tail(state, {offset: epoch for epoch, offset in starts.values()})
-        point, last = flushed.beyond(self._disk, self._folder, checkpoint), state.active
+        point, last = (
+            formats.recovery_point_beyond(self._disk, self._folder, checkpoint),
+            state.active,
+        )
         if point and last.next_offset < point.offset:
             problem = (
                 f"the batch at byte {last.size_bytes} is damaged or missing, "
@@ -122,7 +123,7 @@ class Recovery:
         for segment in state.segments[len(checkpoint.segments) - 1 :]:
             self._cut_tail(segment, is_torn=not checkpoint.cutting)
         if last.next_offset > state.saved_end_offset:
-            self._note_synced(last)
+            self._write_recovery_point(last)
         kept = {None, *(segment.path.stem for segment in state.segments)}
         leftovers = [name for name in names if layout.parse_segment_file(name) not in kept]
         leftovers += [name for name, start in starts.items() if start not in state.unsaved_epochs]
@@ -187,9 +188,9 @@ class Recovery:
         if damage := StoredLog(self._disk, self._folder).tail_damage:
             raise damage
 
-    def _note_synced(self, last: Segment) -> None:
-        if note := flushed.open_note(self._disk, self._folder):
-            flushed.write(note, flushed.end_of(last), sync=True)
+    def _write_recovery_point(self, last: Segment) -> None:
+        if synced_file := formats.open_synced_file(self._disk, self._folder):
+            formats.write_recovery_point(synced_file, last.end_point(), sync=True)
             self._disk.sync_folder(self._folder)
 
     def _cut_tail(self, segment: Segment, *, is_torn: bool) -> None:
@@ -219,9 +220,7 @@ class Recovery:
         Only a loss of committed records leads here. The draft is named as compaction's would be,
         so that after a crash it is a stray.
         """
-        draft = layout.segment_file(
-            self._folder, segment.base_offset, layout.BATCHES, segment.generation + 1
-        )
+        draft = segment.next_generation_path()
         with (
             closing(self._disk.open(segment.path)) as old,
             closing(self._disk.open(draft, create=True)) as new,
@@ -260,10 +259,8 @@ class Recovery:
 
     def _replay_producers(self, segment: Segment, size: int) -> ProducerStates:
         producers = ProducerTable(segment.load_snapshot(self._disk))
-        start = IndexEntry(segment.base_offset, 0, NO_TIMESTAMP)
         with closing(segment.open(self._disk)) as file:
-            listed = segment.load_gaps(self._disk, file)
-            for header, _ in segment.walk_all(file, start, size, listed):
+            for header, _ in segment.walk_from_start(self._disk, file, size):
                 producers.record(header, header.base_offset, None)
         return producers.snapshot()
 

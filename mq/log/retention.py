@@ -9,18 +9,22 @@ follows with the segment, which is rolled while it is a small part of what the t
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
-from mq.log.append_times import TimeFiles, TimesWindow
+from mq.log.append_times import AppendTimeIndex, TimeFiles, TimesWindow
 from mq.log.clock import Now
-from mq.log.compaction.trimming import TrimPlan
+from mq.log.compaction.passes import TrimPlan
 from mq.log.errors import OutOfFiles
 from mq.log.io.context import IoContext
 from mq.log.io.disk import Disk
 from mq.log.io.threads import IoPool, JobResult
-from mq.log.segment import Segment
-from mq.log.state import LogState
+from mq.log.reader import SegmentRef
+from mq.log.segment import LogState, Segment
 from mq.protocol.settings import UNLIMITED, TopicConfig
+
+if TYPE_CHECKING:
+    from mq.log.log import Log
 
 _PARTS_OF_TIME = 16
 _PARTS_OF_SIZE = 8
@@ -28,13 +32,6 @@ _LEAST_SPAN_MS = 2000
 _LEAST_SEGMENT_BYTES = 64 << 10
 _SETTLE_MS = 2000
 """Under steady writes a first segment goes sooner than this, so trimming it would be a waste."""
-
-
-class Owner(Protocol):
-    high_watermark: int
-
-    @property
-    def config(self) -> TopicConfig: ...
 
 
 class RetentionDecision(NamedTuple):
@@ -93,25 +90,21 @@ def find_expired(
 
 
 def expire_before_opening(disk: Disk, state: LogState, config: TopicConfig, now: Now) -> None:
-    """Off the loop, so that no reader gets what expired while the log was closed."""
+    """Part of recovery, so that no reader gets what expired while the log was closed."""
     append_times = state.append_times
     if span_ms(config) is not None:
         cutoff_ms = now.cutoff_ms(config.retention_ms)
-        files = TimeFiles(disk, state.folder, append_times.snapshot())
-        append_times.window = files.window_at(cutoff_ms, append_times.first_block)
+        append_times.window = state.time_files(disk).window_at(cutoff_ms, append_times.first_block)
         state.expire_below(append_times.stored_by(cutoff_ms)[0])
 
 
 class Retention:
-    """Serves one `LogState`."""
+    """Decides what expires in one `LogState`. Only the loop may touch it."""
 
-    def __init__(
-        self, io: IoContext, owner: Owner, state: LogState, on_news: Callable[[], None]
-    ) -> None:
+    def __init__(self, io: IoContext, log: "Log", state: LogState) -> None:
         self._io = io
-        self._owner = owner
+        self._log = log
         self._state = state
-        self._on_news = on_news
         self._is_searching = False
         self._forgotten_below = 0
         self._overdue: tuple[Segment, int] | None = None
@@ -121,16 +114,17 @@ class Retention:
         self._trimmed_ms = 0
 
     def review(self, now_ms: int) -> RetentionDecision:
-        state, config = self._state, self._owner.config
+        """Move the log's start past the expired records, and say what the log must do."""
+        state, config = self._state, self._log.config
         _date_recovered_segments(state, now_ms)
         state.date(state.active)
         now = self._io.clock.at(now_ms)
         record_ms = self._expire_records(now)
         self._forget_old_times()
-        decided = state.stable_offset(self._owner.high_watermark)
+        decided = state.stable_offset(self._log.high_watermark)
         count, segment_ms = find_expired(state, config, decided, now)
         roll_ms = _roll_due_ms(state.active, config)
-        # A copy of old batches would otherwise end a segment at every visit.
+        # A copy of old batches would otherwise end a segment at every review.
         reached_ms = (state.active.last_append_ms or now_ms) if state.got_old_batches else now_ms
         state.got_old_batches = False
         rolls = count == len(state.segments) or (roll_ms is not None and roll_ms <= reached_ms)
@@ -140,7 +134,7 @@ class Retention:
         )
 
     def plan_trim(self, now_ms: int) -> TrimPlan | None:
-        """What to trim now. Whoever does so calls `note_trimmed`."""
+        """What the cleaner should trim now. Afterwards it calls `note_trimmed`."""
         if self._overdue is None or now_ms < self._overdue[1] + _SETTLE_MS:
             return None
         plan = self._find_trim(now_ms)
@@ -152,7 +146,7 @@ class Retention:
 
     def _expire_records(self, now: Now) -> int | None:
         """Return when the next are due."""
-        state, config = self._state, self._owner.config
+        state, config = self._state, self._log.config
         if span_ms(config) is None:
             return None
         append_times, cutoff_ms = state.append_times, now.cutoff_ms(config.retention_ms)
@@ -168,27 +162,27 @@ class Retention:
     def _forget_old_times(self) -> None:
         """A topic that is only compacted would gather times for ever. Its segments' will do."""
         state = self._state
-        cleaned_offset = 0 if self._owner.config.deletes else state.cleaning.offset
+        cleaned_offset = 0 if self._log.config.deletes else state.cleaning.offset
         offset = max(state.base_offset, cleaned_offset)
         is_due = offset > self._forgotten_below and len(state.append_times.snapshot().files) > 1
         if is_due and self._search(lambda files: files.first_block_above(offset)):
             self._forgotten_below = offset
 
     def _search(self, search: Callable[[TimeFiles], TimesWindow | int]) -> bool:
-        """Look for the timeline's next window or first block, unless a search is under way."""
+        """Search the `.times` files on an I/O thread. False if a search is under way already."""
         if self._is_searching:
             return False
         state, append_times = self._state, self._state.append_times
-        files = TimeFiles(self._io.disk, state.folder, append_times.snapshot())
+        files = state.time_files(self._io.disk)
 
         def found(finished: JobResult[TimesWindow | int]) -> None:
             self._is_searching = False
-            with suppress(OutOfFiles):  # The next visit searches again.
+            with suppress(OutOfFiles):  # The next review searches again.
                 if isinstance(result := finished.result(), TimesWindow):
                     append_times.window = result
                 elif result > append_times.first_block:
                     append_times.first_block, state.changed = result, True
-            self._on_news()
+            self._log.schedule_maintenance()
 
         self._is_searching = True
         self._io.threads.submit(lambda: search(files), found, IoPool.UPKEEP)
@@ -206,9 +200,9 @@ class Retention:
         return self._overdue[1] + _SETTLE_MS
 
     def _find_trim(self, now_ms: int) -> TrimPlan | None:
-        state, config = self._state, self._owner.config
+        state, config = self._state, self._log.config
         first = state.segments[0]
-        is_decided = first.next_offset <= state.stable_offset(self._owner.high_watermark)
+        is_decided = first.next_offset <= state.stable_offset(self._log.high_watermark)
         if first is state.active or not (config.deletes and is_decided):
             return None
         over_bytes = 0
@@ -222,12 +216,62 @@ class Retention:
 
     def _trim_due_ms(self) -> int | None:
         """When the first segment's expired records have stayed twice as long as is usual."""
-        state, config = self._state, self._owner.config
+        state, config = self._state, self._log.config
         first, span = state.segments[0], span_ms(config)
         if span is None or state.expired_below <= first.base_offset:
             return None
         expired_ms = (first.first_append_ms or 0) + config.retention_ms
         return max(expired_ms, self._trimmed_ms) + 2 * span
+
+
+class RetentionPreview:
+    """Where a log would start under other settings. The loop plans and closes it, and an I/O
+    thread runs it."""
+
+    def __init__(
+        self,
+        disk: Disk,
+        state: LogState,
+        config: TopicConfig,
+        now: Now,
+        reference: Callable[[Segment], SegmentRef],
+    ) -> None:
+        state.date(state.active)
+        self._files = state.time_files(disk)
+        self._cutoff_ms = None if span_ms(config) is None else now.cutoff_ms(config.retention_ms)
+        count, _ = find_expired(state, config, state.active.next_offset, now)
+        kept = state.segments[count:]
+        self._offset = kept[0].base_offset if kept else state.active.next_offset
+        self._over_bytes = 0
+        if config.deletes and config.retention_bytes != UNLIMITED:
+            self._over_bytes = sum(each.size_bytes for each in kept) - config.retention_bytes
+        is_trimmed = self._over_bytes > slack_bytes(config)
+        self._ref = reference(kept[0]) if is_trimmed else None
+
+    def run(self) -> int:
+        """Raises `LogDamaged`, `StorageFailed` or `ReadStale`."""
+        offset = self._offset
+        if self._cutoff_ms is not None:
+            append_times = AppendTimeIndex(self._files.times)
+            append_times.window = self._files.window_at(self._cutoff_ms, append_times.first_block)
+            offset = max(offset, append_times.stored_by(self._cutoff_ms)[0])
+        if self._ref:
+            offset = max(offset, self._ref.run(partial(self._find_cut, self._ref)))
+        return offset
+
+    def close(self) -> None:
+        if self._ref:
+            self._ref.close()
+
+    def _find_cut(self, ref: SegmentRef) -> int:
+        index = ref.load_index()
+        start = index.up_to(self._over_bytes).before_offset(ref.next_offset)
+        offset, position, _ = start
+        for header, _ in ref.segment.walk_all(ref.open(), start, ref.size_bytes, index.gaps):
+            if (position := position + header.size) > self._over_bytes:
+                break
+            offset = header.next_offset
+        return offset
 
 
 def _date_recovered_segments(state: LogState, now_ms: int) -> None:

@@ -1,25 +1,37 @@
-"""One segment file: what is known of it in memory, and how to walk through its batches."""
+"""A log's segments in memory: `Segment` is one file, and `LogState` is all of them.
+
+`LogState` also holds what follows from their batches: producer state, the leader epoch cache and
+the append times. Appends and recovery both add a batch through `LogState.record`.
+"""
 
 import errno
 import zlib
+from bisect import bisect_left, bisect_right, insort
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
+from operator import attrgetter
 from pathlib import Path
 
 from mq.log import formats, gaps, layout
+from mq.log.append_times import OLD_MS, AppendTimeIndex, TimeFiles
+from mq.log.clock import Now
 from mq.log.errors import LogDamaged
-from mq.log.formats import AbortedSummary, SegmentSummary
+from mq.log.formats import AbortedSummary, Checkpoint, RecoveryPoint, SegmentSummary
 from mq.log.gaps import Gaps
 from mq.log.index import ENTRY_BYTES, NO_TIMESTAMP, Index, IndexEntry
 from mq.log.io.disk import Disk, File, fill_around_errors, read_file, read_range
-from mq.log.leader_epochs import LeaderEpochCache, epoch_at
+from mq.log.leader_epochs import EpochStart, LeaderEpochCache, epoch_at
 from mq.log.producer_state import CompletedTransaction, ProducerStates, ProducerTable
 from mq.log.transaction_index import TransactionIndex
 from mq.protocol.errors import CorruptRecord
+from mq.protocol.fetch import Age
 from mq.records import HEADER_BYTES, BatchHeader, headers, read_header, scan
 
 _WALK_BYTES = 1 << 20
+
+_BASE_OFFSET = attrgetter("base_offset")
 
 
 def empty_summary(base_offset: int, generation: int = 0, *, has_snapshot: bool) -> SegmentSummary:
@@ -29,7 +41,11 @@ def empty_summary(base_offset: int, generation: int = 0, *, has_snapshot: bool) 
 
 
 class Segment:
-    """Its base offset is where the one before ends, even if its first batch begins later."""
+    """One segment file. It begins where the one before ends, even if its first batch is later.
+
+    While it is in a log only the loop changes it. I/O threads call the methods that take a `disk`
+    or a `file`, and check `stale` afterwards.
+    """
 
     def __init__(self, folder: Path, summary: SegmentSummary) -> None:
         """A segment as a checkpoint describes it: all of it is synced."""
@@ -114,6 +130,13 @@ class Segment:
         )
         return self.summary
 
+    def end_point(self) -> RecoveryPoint:
+        return RecoveryPoint(self.next_offset, self.base_offset, self.size_bytes)
+
+    def next_generation_path(self) -> Path:
+        generation = self.generation + 1
+        return layout.segment_file(self.folder, self.base_offset, layout.BATCHES, generation)
+
     def sibling(self, suffix: str) -> Path:
         return self.path.with_suffix(suffix)
 
@@ -134,11 +157,8 @@ class Segment:
     def load_index(self, disk: Disk, file: File) -> tuple[Index, int]:
         """The index that the summary describes, and how many of its entries the disk has."""
         summary = self.summary
-        index, aborted, listed = (
-            self.read_index(disk),
-            self.read_aborted(disk),
-            self.read_gaps(disk),
-        )
+        index, aborted = self.read_index(disk), self.read_aborted(disk)
+        listed = self.read_gaps(disk)
         if index is not None and aborted is not None and listed is not None:
             index.aborted, index.gaps = aborted, listed
             return index, index.entries
@@ -203,6 +223,12 @@ class Segment:
                 raise
         return stored if len(stored) == size and zlib.crc32(stored) == crc else None
 
+    def walk_from_start(
+        self, disk: Disk, file: File, end: int, epochs: LeaderEpochCache | None = None
+    ) -> Iterator[tuple[BatchHeader, memoryview]]:
+        start = IndexEntry(self.base_offset, 0, NO_TIMESTAMP)
+        return self.walk_all(file, start, end, self.load_gaps(disk, file), epochs)
+
     def walk_all(
         self,
         file: File,
@@ -231,6 +257,162 @@ class Segment:
 
     def damaged(self, offset: int, position: int) -> LogDamaged:
         return LogDamaged.at(self.path, f"the batch at byte {position} is damaged", offset)
+
+
+class LogState:
+    """Recovery builds it on an I/O thread. From then on only the loop may touch it.
+
+    A truncation replaces it with a new one. A `saved_...` field is what the last checkpoint says.
+    """
+
+    def __init__(self, folder: Path, checkpoint: Checkpoint) -> None:
+        self.folder = folder
+        self.segments = [Segment(folder, summary) for summary in checkpoint.segments]
+        self.active = self.segments[-1]
+        self.size_bytes = sum(segment.size_bytes for segment in self.segments)
+        self.epochs = checkpoint.epochs
+        self.producers = ProducerTable(checkpoint.producers)
+        self.ending = deque(checkpoint.ending)
+        """The transactions whose markers the high watermark may not have passed."""
+
+        self.with_aborts = [s for s in self.segments if s.aborts_from is not None]
+        self.was_repaired = False
+        self.cleaning = checkpoint.cleaning
+        self.saved_cleaned_offset = checkpoint.cleaning.offset
+        self.deleted_below = self.saved_deleted_below = checkpoint.deleted_below
+        self.saved_high_watermark = checkpoint.high_watermark
+        self.saved_end_offset = self.active.next_offset
+
+        self.expired_below = checkpoint.expired_below
+        """The records below this have passed `retention.ms`, committed or not."""
+
+        self.append_times = AppendTimeIndex(checkpoint.times)
+        for segment in self.segments:
+            self.date(segment)
+        self.got_old_batches = False
+        """Whether a leader's old batches have been copied since retention last looked."""
+
+        self.changed = False
+        """Whether there is anything for a new checkpoint to say."""
+
+        self.unsaved = {self.active: None}
+        """The segments that may differ from their summary or their small files, as a set."""
+
+        self.unsaved_epochs: list[EpochStart] = []
+        """Those that began after the last checkpoint. Each has a file until the next."""
+
+        self.expired: list[Segment] = []
+        """Out of the log; their files go once a checkpoint without them is durable."""
+
+    @property
+    def base_offset(self) -> int:
+        return self.segments[0].base_offset
+
+    @property
+    def last_epoch(self) -> int | None:
+        return self.epochs[-1].epoch if self.epochs else None
+
+    def segment_number(self, offset: int) -> int:
+        return bisect_right(self.segments, offset, key=_BASE_OFFSET) - 1
+
+    def stable_offset(self, high_watermark: int) -> int:
+        """Below this every transaction has ended, and its marker is committed."""
+        ending, still_open = self.ending, self.producers.transactions
+        while ending and ending[0].marker_offset < high_watermark:
+            ending.popleft()
+        if not (ending or still_open):
+            return high_watermark
+        first_open = next(iter(still_open.values()), high_watermark)
+        first = min(high_watermark, first_open, *(ended.first_offset for ended in ending))
+        return max(first, self.base_offset)
+
+    def record(self, header: BatchHeader, offset: int, epoch: int, now_ms: int | None) -> None:
+        """Take note of a batch that was written at the end of the active segment."""
+        if not self.epochs or self.epochs[-1].epoch != epoch:
+            self.epochs += (EpochStart(epoch, offset),)
+            self.unsaved_epochs.append(self.epochs[-1])
+        if ended := self.producers.record(header, offset, now_ms):
+            self.ending.append(ended)
+            if header.aborts:
+                if self.active.aborts_from is None:
+                    self.with_aborts.append(self.active)
+                self.active.add_aborted(ended)
+        self.active.add(header, offset + header.last_offset_delta + 1, now_ms)
+        self.size_bytes += header.size
+        self.changed = True
+
+    def date(self, segment: Segment) -> None:
+        """Bring the append times up to the segment's end. Maintenance does, so no batch pays."""
+        if segment.size_bytes and segment.last_append_ms is not None:
+            self.append_times.add(segment.next_offset, segment.last_append_ms)
+
+    def date_copied(self, start: int, ages: Sequence[Age], now: Now) -> bool:
+        """Give the batches from `start` on, which have just been appended, their leader's ages.
+
+        Return whether they are old, as in a copy, and not just a moment behind.
+        """
+        end = self.active.next_offset
+        offsets = [age.offset for age in ages]
+        if end == start or offsets[-1] < end:
+            return False
+        for offset, age_ms in ages[: bisect_left(offsets, end) + 1]:
+            self.append_times.add_copied(min(offset, end), now.reading_ms(age_ms))
+        for segment in self.segments[self.segment_number(start) :]:
+            last_ms = now.reading_ms(ages[bisect_left(offsets, segment.next_offset)].ms)
+            if segment.base_offset >= start:
+                first = ages[bisect_right(offsets, segment.base_offset)]
+                segment.first_append_ms = now.reading_ms(first.ms)
+            segment.first_append_ms = min(segment.first_append_ms or last_ms, last_ms)
+            segment.last_append_ms = last_ms
+        self.got_old_batches = ages[0].ms >= OLD_MS
+        return self.got_old_batches
+
+    def time_files(self, disk: Disk) -> TimeFiles:
+        """The append times as they are now, for an I/O thread to read."""
+        return TimeFiles(disk, self.folder, self.append_times.snapshot())
+
+    def expire_below(self, offset: int) -> None:
+        if offset > self.expired_below:
+            self.expired_below, self.changed = offset, True
+
+    def roll(self) -> None:
+        """Begin a new segment. Its file comes with its first batch."""
+        assert self.active.size_bytes
+        snapshot = self.producers.snapshot()
+        summary = empty_summary(self.active.next_offset, has_snapshot=bool(snapshot))
+        self.active = Segment(self.folder, summary)
+        self.active.unsaved_snapshot = snapshot or None
+        self.segments.append(self.active)
+        self.unsaved[self.active] = None
+        self.changed = True
+
+    def expire(self, count: int) -> list[Segment]:
+        """Take the oldest segments out of the log."""
+        assert count < len(self.segments)
+        expired, self.segments = self.segments[:count], self.segments[count:]
+        self._drop(expired)
+        return expired
+
+    def replace(self, old: list[Segment], new: Segment) -> None:
+        """Put a compacted or trimmed segment in the place of full ones."""
+        first = self.segment_number(old[0].base_offset)
+        assert self.segments[first : first + len(old)] == old
+        assert new.next_offset == self.segments[first + len(old)].base_offset
+        self.segments[first : first + len(old)] = [new]
+        self.size_bytes += new.size_bytes
+        self.unsaved[new] = None
+        if new.aborts_from is not None:
+            insort(self.with_aborts, new, key=_BASE_OFFSET)
+        self._drop(old)
+
+    def _drop(self, segments: list[Segment]) -> None:
+        for segment in segments:
+            self.size_bytes -= segment.size_bytes
+            self.unsaved.pop(segment, None)
+            if segment.aborts_from is not None:
+                self.with_aborts.remove(segment)
+        self.expired += segments
+        self.changed = True
 
 
 def segments_that_may_abort(with_aborts: Sequence[Segment], start: int, end: int) -> list[Segment]:

@@ -14,9 +14,9 @@ from mq.log.io.disk import Disk
 from mq.log.io.limits import StorageLimits
 from mq.log.io.threads import IoPool, IoThreads, JobResult
 from mq.log.log import Log, LogListener
-from mq.log.patcher import Patcher
+from mq.log.patching import Patcher
 from mq.log.recovery import Recovery
-from mq.log.state import LogState
+from mq.log.segment import LogState
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId, ReplicaLabel
 
@@ -25,7 +25,16 @@ _logger = logging.getLogger(__name__)
 
 
 class Storage:
-    """The shards of a node share `root`. Operations on one partition take effect in call order."""
+    """Only the shard's loop may touch it. The shards of a node share `root`.
+
+    Operations on one partition take effect in the order of the calls. The caller's duties:
+
+    1. `open` each log, and wait for `done`.
+    2. Call `observe_clock` with each reading of the wall clock, `tick` a few times a second, and
+       run the callbacks of the I/O threads.
+    3. Refuse writes while it is `full`, and hold back acknowledgements while it is `congested`.
+    4. `close` it, and report a clean stop only if that returns true.
+    """
 
     def __init__(
         self,
@@ -56,7 +65,8 @@ class Storage:
     @property
     def full(self) -> bool:
         """Whether free space has come down to the reserve, and is not yet well above it again."""
-        return self._io.space.full
+        space = self._io.space
+        return space.written_bytes >= space.writable_bytes
 
     @property
     def half_of_reserve_left(self) -> bool:
@@ -69,7 +79,7 @@ class Storage:
 
     @property
     def congested(self) -> bool:
-        """Whether writers are too far ahead of the device. It clears in a worker's callback."""
+        """Whether writers are too far ahead of the device. It clears when an I/O job ends."""
         return self._io.write_behind.congested or bool(self._io.behind_on_checkpoints)
 
     @property

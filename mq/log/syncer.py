@@ -1,15 +1,17 @@
-"""Making a log durable: group commit, checkpoints, and the hand-over to a cut.
+"""Making a log durable: group commit and checkpoints.
 
-One fdatasync is in flight at a time, and the next covers all that came meanwhile. A checkpoint
-is captured as such a sync begins and written after it ends, beside the syncs that follow.
+One fdatasync is in flight at a time, and the next covers all that came meanwhile. Each one moves
+the recovery point, and writes it to the file `synced`. A checkpoint is captured as a sync begins
+and written after that sync ends, beside the syncs that follow.
 """
 
 from collections.abc import Callable
 from contextlib import closing
+from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
-from mq.log import flushed, layout
+from mq.log import formats, layout
 from mq.log.checkpoint import PendingCheckpoint
 from mq.log.errors import explain, is_out_of_files
 from mq.log.formats import RecoveryPoint
@@ -17,21 +19,37 @@ from mq.log.io.caches import FileHandle
 from mq.log.io.context import IoContext
 from mq.log.io.disk import File
 from mq.log.io.threads import IoPool, JobResult
-from mq.log.segment import Segment
-from mq.log.state import LogState
-from mq.protocol.errors import Error
-from mq.protocol.metadata import PartitionId, ReplicaLabel
+from mq.log.segment import LogState, Segment
+
+if TYPE_CHECKING:
+    from mq.log.log import Log
 
 _MAX_UNSAVED_SEGMENTS = 64
 
 
-class Owner(Protocol):
-    id: PartitionId
-    high_watermark: int
+class _Stage(Enum):
+    """Where a log's sync stands, and separately its checkpoint. Each needs a slot of the shard's.
 
-    @property
-    def label(self) -> ReplicaLabel: ...
-    def fail(self, error: OSError | Error) -> None: ...
+    | From     | To       | A sync               | A checkpoint                      |
+    |----------|----------|----------------------|-----------------------------------|
+    | IDLE     | QUEUED   | `sync` is called     | `checkpoint` is called            |
+    | QUEUED   | RUNNING  | It gets a slot       |                                   |
+    | QUEUED   | ADMITTED |                      | It gets a slot, and calls `sync`  |
+    | ADMITTED | RUNNING  |                      | That sync begins, and captures it |
+    | RUNNING  | REPEAT   | `sync` is called     | `checkpoint` is called            |
+    | RUNNING  | IDLE     | The fdatasync ends   | Its files are written             |
+    | REPEAT   | QUEUED   | The fdatasync ends   | Its files are written             |
+    | ADMITTED | IDLE     |                      | `stop` gives its slot back        |
+
+    A call in any other stage changes nothing, since what is about to run covers it. After `stop`
+    whatever is RUNNING ends, and nothing else begins.
+    """
+
+    IDLE = auto()
+    QUEUED = auto()
+    ADMITTED = auto()
+    RUNNING = auto()
+    REPEAT = auto()
 
 
 class _Unsynced(NamedTuple):
@@ -42,96 +60,84 @@ class _Unsynced(NamedTuple):
 
 
 class Syncer:
-    """Serves one `LogState`, until `stop` or `hand_over`."""
+    """Syncs one `LogState`. It belongs to the loop, but for `_flush`, which an I/O thread runs."""
 
-    def __init__(
-        self,
-        io: IoContext,
-        owner: Owner,
-        state: LogState,
-        on_synced: Callable[[], None],
-        on_postponed: Callable[[], None],
-    ) -> None:
+    def __init__(self, io: IoContext, log: "Log", state: LogState) -> None:
         self._io = io
-        self._owner = owner
+        self._log = log
         self._state = state
-        self._on_synced = on_synced
-        self._on_postponed = on_postponed
         self.synced_offset = state.active.next_offset
-        self.has_new_names = False
-        """Whether the folder needs a sync too."""
+        self.needs_folder_sync = False
+        """Whether a file has been created since the last sync began."""
 
-        self._has_named_note = False
+        self._has_synced_file = False
+        """Whether a sync of the folder has covered the name of the file `synced`."""
+
+        self._sync_stage = self._checkpoint_stage = _Stage.IDLE
         self._stopped = False
-        self._wants_sync = self._syncing = False
-        self._wants_checkpoint = self._checkpointing = False
-        self._may_capture = False
-        self._heir: Callable[[PendingCheckpoint], None] | None = None
+        self._after_last_sync: Callable[[PendingCheckpoint], None] | None = None
 
     def sync(self) -> None:
-        self._wants_sync = True
-        if not self._syncing:
-            self._syncing = True
+        if self._sync_stage is _Stage.IDLE:
+            self._sync_stage = _Stage.QUEUED
             self._io.sync_slots.acquire(self._start_sync)
+        elif self._sync_stage is _Stage.RUNNING:
+            self._sync_stage = _Stage.REPEAT
 
     def checkpoint(self) -> None:
         if len(self._state.unsaved) > _MAX_UNSAVED_SEGMENTS:
-            self._io.behind_on_checkpoints.add(self._owner.id)
-        self._wants_checkpoint = True
-        if not self._checkpointing:
-            self._checkpointing = True
-            self._io.checkpoint_slots.acquire(self._start_checkpoint)
+            self._io.behind_on_checkpoints.add(self._log.id)
+        if self._checkpoint_stage is _Stage.IDLE:
+            self._checkpoint_stage = _Stage.QUEUED
+            self._io.checkpoint_slots.acquire(self._admit_checkpoint)
+        elif self._checkpoint_stage is _Stage.RUNNING:
+            self._checkpoint_stage = _Stage.REPEAT
 
-    def hand_over(self, heir: Callable[[PendingCheckpoint], None]) -> None:
-        """Sync everything, stop, and pass on a capture of the whole log, yet to be saved."""
-        self._heir = heir
+    def sync_and_stop(self, then: Callable[[PendingCheckpoint], None]) -> None:
+        """For a truncation: `then` gets a checkpoint of the whole log, which it must save."""
+        self._after_last_sync = then
         self.sync()
 
     def stop(self) -> None:
         if not self._stopped:
             self._stopped = True
-            self._io.behind_on_checkpoints.discard(self._owner.id)
-        if self._may_capture:
-            self._may_capture = False
+            self._io.behind_on_checkpoints.discard(self._log.id)
+        if self._checkpoint_stage is _Stage.ADMITTED:
+            self._checkpoint_stage = _Stage.IDLE
             self._io.checkpoint_slots.release()
 
-    def _start_checkpoint(self) -> bool:
-        if self._stopped:
-            return False
-        self._may_capture = True
-        self.sync()
-        return True
+    # Syncs
 
     def _start_sync(self) -> bool:
         if self._stopped:
             return False
-        state = self._state
-        point, note = flushed.end_of(state.active), None
-        if point.offset > self.synced_offset and flushed.must_be_synced(self._owner.label):
+        io, state = self._io, self._state
+        point, synced_file = state.active.end_point(), None
+        if point.offset > self.synced_offset and formats.must_sync_recovery_point(self._log.label):
             try:  # Opened here: by the time that the job runs, the path may be another log's.
-                note = flushed.open_note(self._io.disk, state.folder)
+                synced_file = formats.open_synced_file(io.disk, state.folder)
             except OSError:
-                self._await_descriptor(lambda: self._io.sync_slots.acquire(self._start_sync))
+                self._await_descriptor(lambda: io.sync_slots.acquire(self._start_sync))
                 return False
-            self.has_new_names |= not self._has_named_note
-            self._has_named_note = note is not None
+            self.needs_folder_sync |= not self._has_synced_file
+            self._has_synced_file = synced_file is not None
         unsynced = []
         for segment in (*state.expired, *state.unsaved):
             if segment.synced_bytes < segment.size_bytes:
-                handle = self._io.files.find(segment)
+                handle = io.files.find(segment)
                 held, has_gaps = handle and handle.hold(), segment.has_unsynced_gaps
                 unsynced.append(_Unsynced(segment, segment.size_bytes, held, has_gaps))
                 segment.has_unsynced_gaps = False
-                self.has_new_names |= segment.synced_bytes == 0
+                self.needs_folder_sync |= segment.synced_bytes == 0
         then: Callable[[], None] | None = None
-        if self._heir:
-            then = partial(self._pass_on, PendingCheckpoint(state, self._owner.high_watermark))
-        elif self._may_capture:
-            self._may_capture = self._wants_checkpoint = False
-            then = partial(self._save, PendingCheckpoint(state, self._owner.high_watermark))
-        job = partial(self._sync, unsynced, self.has_new_names, note, point)
-        done = partial(self._sync_ended, unsynced, point, note is not None, then)
-        self._wants_sync = self.has_new_names = False
+        if self._after_last_sync:
+            then = partial(self._hand_over, PendingCheckpoint(state, self._log.high_watermark))
+        elif self._checkpoint_stage is _Stage.ADMITTED:
+            self._checkpoint_stage = _Stage.RUNNING
+            then = partial(self._save, PendingCheckpoint(state, self._log.high_watermark))
+        job = partial(self._flush, unsynced, self.needs_folder_sync, synced_file, point)
+        done = partial(self._sync_ended, unsynced, point, synced_file is not None, then)
+        self._sync_stage, self.needs_folder_sync = _Stage.RUNNING, False
         self._submit(job, done)
         return True
 
@@ -153,45 +159,43 @@ class Syncer:
         self._io.files.ran_out()
         self._io.timers.set(lambda _: then())
 
-    def _sync(
+    def _flush(
         self,
         unsynced: list[_Unsynced],
-        has_new_names: bool,
-        note: File | None,
+        syncs_folder: bool,
+        synced_file: File | None,
         point: RecoveryPoint,
     ) -> None:
-        try:
-            self._sync_files(unsynced, has_new_names)
-        except OSError as error:
-            if note and not is_out_of_files(error):
-                note.close()
-            raise
-        if note:
-            flushed.write(note, point, sync=True)
-
-    def _sync_files(self, unsynced: list[_Unsynced], has_new_names: bool) -> None:
+        """On an I/O thread: sync the segments, then the folder, then the recovery point."""
         disk = self._io.disk
-        for segment, _, handle, has_gaps in unsynced:
-            paths = [segment.sibling(layout.GAPS)] if has_gaps else []
-            if handle:
-                handle.file.sync()
-            else:
-                paths.append(segment.path)
-            try:
-                for path in paths:
-                    with closing(disk.open(path)) as file:
-                        file.sync()
-            except FileNotFoundError:
-                if not segment.stale:  # An expired segment's file may go at any moment.
-                    raise
-        if has_new_names:
-            disk.sync_folder(self._state.folder)
+        try:
+            for segment, _, handle, has_gaps in unsynced:
+                paths = [segment.sibling(layout.GAPS)] if has_gaps else []
+                if handle:
+                    handle.file.sync()
+                else:
+                    paths.append(segment.path)
+                try:
+                    for path in paths:
+                        with closing(disk.open(path)) as file:
+                            file.sync()
+                except FileNotFoundError:
+                    if not segment.stale:  # An expired segment's file may go at any moment.
+                        raise
+            if syncs_folder:
+                disk.sync_folder(self._state.folder)
+        except OSError as error:
+            if synced_file and not is_out_of_files(error):
+                synced_file.close()
+            raise
+        if synced_file:
+            formats.write_recovery_point(synced_file, point, sync=True)
 
     def _sync_ended(
         self,
         unsynced: list[_Unsynced],
         point: RecoveryPoint,
-        is_noted: bool,
+        is_point_written: bool,
         then: Callable[[], None] | None,
         finished: JobResult[None],
     ) -> None:
@@ -203,34 +207,43 @@ class Syncer:
             finished.result()
         except OSError as error:
             if not self._stopped:
-                self._owner.fail(error)
+                self._log.fail(error)
         if then:
             then()
-        self._syncing = False
+        repeats, self._sync_stage = self._sync_stage is _Stage.REPEAT, _Stage.IDLE
         self._io.sync_slots.release()
-        if self._wants_sync:
+        if repeats:
             self.sync()
-        if point.offset > self.synced_offset and not self._stopped and not self._heir:
+        if point.offset > self.synced_offset and not self._stopped and not self._after_last_sync:
             self.synced_offset = point.offset
-            if not is_noted:
-                self._note(point)
-            self._on_synced()
+            if not is_point_written:
+                self._write_point(point)
+            self._log.listener.log_synced(self._log)
 
-    def _note(self, point: RecoveryPoint) -> None:
-        """Nothing waits for this note, so a later one may overtake it."""
-        if point.offset == self.synced_offset and not self._stopped and not self._heir:
+    def _write_point(self, point: RecoveryPoint) -> None:
+        """Without a sync. Nothing waits for this write, so a later one may overtake it."""
+        if point.offset == self.synced_offset and not self._stopped and not self._after_last_sync:
             try:
-                note = flushed.open_note(self._io.disk, self._state.folder)
+                synced_file = formats.open_synced_file(self._io.disk, self._state.folder)
             except OSError:
-                self._await_descriptor(partial(self._note, point))
+                self._await_descriptor(partial(self._write_point, point))
                 return
-            if note:
-                flushed.write(note, point, sync=False)
+            if synced_file:
+                formats.write_recovery_point(synced_file, point, sync=False)
 
-    def _pass_on(self, pending: PendingCheckpoint) -> None:
-        if self._heir and not self._stopped:
+    def _hand_over(self, pending: PendingCheckpoint) -> None:
+        if self._after_last_sync and not self._stopped:
             self.stop()
-            self._heir(pending)
+            self._after_last_sync(pending)
+
+    # Checkpoints
+
+    def _admit_checkpoint(self) -> bool:
+        if self._stopped:
+            return False
+        self._checkpoint_stage = _Stage.ADMITTED
+        self.sync()
+        return True
 
     def _save(self, pending: PendingCheckpoint) -> None:
         io = self._io
@@ -240,34 +253,30 @@ class Syncer:
         job = partial(pending.save, io.disk, io.trash)
         if pending.frees_space:
             job = partial(io.space.ballast.spend_on, job)
-        io.folder_jobs.add(self._owner.id, job, partial(self._saved, pending), IoPool.CHECKPOINT)
+        io.folder_jobs.add(self._log.id, job, partial(self._saved, pending), IoPool.CHECKPOINT)
 
     def _saved(self, pending: PendingCheckpoint, finished: JobResult[None]) -> None:
-        self._checkpointing = False
-        marks = self._saved_marks()
+        io, state = self._io, self._state
+        repeats, self._checkpoint_stage = self._checkpoint_stage is _Stage.REPEAT, _Stage.IDLE
+        before = state.saved_cleaned_offset, state.saved_deleted_below
         try:
             finished.result()
         except OSError as error:
-            self._save_failed(error)
+            if io.note_shortage(explain(error, state.folder)):
+                state.changed = True  # Maintenance tries again.
+                self._log.schedule_maintenance()
+            else:
+                self._log.fail(error)
         else:
             for segment in pending.note_saved():
                 if not segment.stale:
-                    self._io.indexes.keep(segment)
-        self._io.checkpoint_slots.release()
-        self._io.trash.empty()
+                    io.indexes.keep(segment)
+        io.checkpoint_slots.release()
+        io.trash.empty()
         if not self._stopped:
-            self._io.behind_on_checkpoints.discard(self._owner.id)
-            if self._wants_checkpoint:
+            io.behind_on_checkpoints.discard(self._log.id)
+            if repeats:
                 self.checkpoint()
-            if self._saved_marks() != marks and not self._heir:
-                self._on_synced()
-
-    def _saved_marks(self) -> tuple[int, int]:
-        return self._state.saved_cleaned_offset, self._state.saved_deleted_below
-
-    def _save_failed(self, error: OSError) -> None:
-        if self._io.note_shortage(explain(error, self._state.folder)):
-            self._state.changed = True
-            self._on_postponed()
-        else:
-            self._owner.fail(error)
+            has_risen = (state.saved_cleaned_offset, state.saved_deleted_below) != before
+            if has_risen and not self._after_last_sync:
+                self._log.listener.log_synced(self._log)

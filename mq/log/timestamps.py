@@ -1,12 +1,22 @@
-"""Look-ups by time: planned and closed on the loop, run on any other thread."""
+"""Look-ups by record timestamp: from a time to an offset, and from an offset to a time.
+
+The loop plans and closes each, and an I/O thread runs it. Retention does not use these
+timestamps, but those of append_times.py.
+"""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
-from mq.log.index import Index, IndexEntry
-from mq.log.lease import SegmentRef
-from mq.log.segment import Segment
+from mq.log.errors import LogDamaged, ReadStale
+from mq.log.index import INTERVAL_BYTES, Index, IndexEntry
+from mq.log.reader import SegmentRef
+from mq.log.segment import Segment, walk
+from mq.protocol.errors import StorageFailed
 from mq.records import RecordCursor, first_at_or_after
+
+_REACH_BYTES = 2 * INTERVAL_BYTES
+"""One interval reaches the batch that holds the offset, and another passes markers after it."""
 
 
 def segments_to_search(
@@ -34,7 +44,7 @@ class OffsetForTimeSearch:
         """The timestamp and leader epoch of the record that `run` found."""
 
     def run(self) -> int:
-        """Off the loop. Raises `LogDamaged`, `StorageFailed` or `ReadStale`."""
+        """Raises `LogDamaged`, `StorageFailed` or `ReadStale`."""
         for ref, start in zip(self._refs, self._starts, strict=True):
             offset = ref.run(partial(self._search, ref, start))
             if offset is not None:
@@ -61,3 +71,35 @@ class OffsetForTimeSearch:
                     return offset
         # Deleted records may be all that give the segment its time. Then the next is searched.
         return ref.next_offset if ref.segment.base_offset >= self._offsets.start else None
+
+
+class TimestampLookup:
+    """When the records at an offset were made, which tells how old a group's backlog is."""
+
+    def __init__(self, ref: SegmentRef, offset: int) -> None:
+        self._ref = ref
+        self._offset = offset
+        index = ref.segment.index
+        self._start = index.before_offset(offset) if index else None
+
+    def run(self) -> int | None:
+        """The timestamp at which the next batch of records begins, if one is near and readable.
+
+        A damaged batch gives none. It is left to reads to report that.
+        """
+        with suppress(LogDamaged, ReadStale, StorageFailed):
+            return self._ref.run(self._search)
+        return None
+
+    def close(self) -> None:
+        self._ref.close()
+
+    def _search(self) -> int | None:
+        ref = self._ref
+        index = ref.load_index()
+        offset, position, _ = self._start or index.before_offset(self._offset)
+        end = min(position + _REACH_BYTES + ref.segment.largest_batch_bytes, ref.size_bytes)
+        for header, _ in walk(ref.open(), offset, position, end, index.gaps):
+            if header.next_offset > self._offset and header.count and not header.control:
+                return header.base_timestamp
+        return None

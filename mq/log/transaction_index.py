@@ -1,4 +1,4 @@
-"""A segment's index of the transactions that its markers abort.
+"""A segment's transaction index: the transactions that its markers abort.
 
 On disk an entry is three little-endian 64-bit integers: the producer's id, the offset of the
 transaction's first batch, which may lie in an earlier segment, and that of its marker. As with the
@@ -19,23 +19,22 @@ MAX_ENTRIES = 1 << 15
 
 
 class TransactionIndex:
+    """The loop adds to that of the active segment while I/O threads read it."""
+
     def __init__(self, stored: bytes = b"") -> None:
         values = array("q", stored)
         self._producers, self._firsts, self._markers = values[::3], values[1::3], values[2::3]
         self._longest: int = max(map(sub, self._markers, self._firsts), default=0)
         self.crc = zlib.crc32(stored)
-        self.saved_entries = self.entries
-
-    @property
-    def entries(self) -> int:
-        return len(self._markers)
+        self.entries = self.saved_entries = len(self._markers)
 
     def add(self, transaction: CompletedTransaction) -> None:
         producer_id, first_offset, marker_offset = transaction
         self._longest = max(self._longest, marker_offset - first_offset)
         self._producers.append(producer_id)
         self._firsts.append(first_offset)
-        self._markers.append(marker_offset)  # Last, since helper threads read up to its length.
+        self._markers.append(marker_offset)  # Last, since I/O threads read up to its length.
+        self.entries += 1
         self.crc = zlib.crc32(array("q", transaction), self.crc)
 
     def encode(self, first: int = 0) -> bytes:

@@ -11,8 +11,7 @@ from mq.coordinator.cluster import isr as stored_isr
 from mq.coordinator.groups import pending, transactional
 from mq.coordinator.transactions import connections, rules
 from mq.log import Log, producer_state
-from mq.log.appender import Appender
-from mq.log.compaction import progress as cleaning
+from mq.log.compaction import progress
 from mq.replica import follower, isr, transactions
 from mq.replica.leader import Leader
 from tests.simulation.proofs import harm_done
@@ -28,7 +27,7 @@ TRY_FIRST = {
 }
 """By mix, seeds that have shown harm. They only save time, and go stale as the code changes."""
 
-_APPENDED = Appender._appended
+_APPENDED = Log._appended
 
 PATCHES = {
     "a replica counts only what it has synced": (
@@ -37,7 +36,7 @@ PATCHES = {
     ),
     "a transaction is synced whatever its topic asks for": (
         "unsynced-commits",
-        (Appender, "_appended", lambda self, count, _, now: _APPENDED(self, count, False, now)),
+        (Log, "_appended", lambda self, count, _, now: _APPENDED(self, count, False, now)),
     ),
     "a follower truncates by epoch, not to its high watermark": (
         "diverging-logs",
@@ -145,7 +144,7 @@ PATCHES = {
     ),
     "a tombstone stays until every replica has compacted past it": (
         "missed-tombstones",
-        (cleaning, "known_to_all", lambda aged_offset, cleaned_by_all: aged_offset),
+        (progress, "known_to_all", lambda aged_offset, cleaned_by_all: aged_offset),
     ),
 }
 

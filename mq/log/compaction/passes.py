@@ -1,22 +1,28 @@
-"""One pass of compaction. All of it blocks, and it changes no file that the log uses.
+"""The cleaner's two kinds of pass. An I/O thread runs one in steps, and it changes no file that
+the log uses: it writes new segments, which the cleaner swaps in.
 
-A pass notes the latest offset of each key in the dirty range, as far as its table holds them, and
-then copies the segments up to there, oldest first, to new files without the superseded records.
+A `CompactionPass` notes the latest offset of each key in the dirty range, as far as its table holds
+them. Then it copies the segments up to there, oldest first, without the superseded records.
 """
 
 import os
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from mq.log import gaps
 from mq.log.errors import LogDamaged
-from mq.log.index import NO_TIMESTAMP, IndexEntry
 from mq.log.io.disk import Disk, File
 from mq.log.leader_epochs import LeaderEpochCache
-from mq.log.producer_state import ProducerStates, remembered_offsets, without_transactions
+from mq.log.producer_state import (
+    ProducerStates,
+    ProducerTable,
+    remembered_offsets,
+    without_transactions,
+)
 from mq.log.segment import Segment, empty_summary, segments_that_may_abort
 from mq.log.transaction_index import AbortedBatches
 from mq.protocol.errors import CorruptRecord, MessageTooLarge
@@ -67,8 +73,8 @@ class CompactionResult(NamedTuple):
 
 
 def kept_offsets(producers: ProducerStates, epochs: LeaderEpochCache) -> set[int]:
-    """The batches that stay even without records, so that a copy of the log has the same epoch
-    history, and knows each producer's epoch and last sequences."""
+    """The batches that stay even without records, so that a copy of the log has the same leader
+    epoch cache, and knows each producer's epoch and last sequences."""
     return {start.offset for start in epochs}.union(remembered_offsets(producers))
 
 
@@ -177,12 +183,11 @@ class CompactionPass:
 
     def _read(self, segment: Segment) -> Iterator[tuple[BatchHeader, memoryview]]:
         """A segment's batches, each checked as for a reader. They stop if retention takes it."""
-        start, size = IndexEntry(segment.base_offset, 0, NO_TIMESTAMP), segment.size_bytes
+        size, epochs = segment.size_bytes, self._plan.epochs
         position = dropped = 0
         try:
             with closing(segment.open(self._disk)) as file:
-                listed = segment.load_gaps(self._disk, file)
-                for header, batch in segment.walk_all(file, start, size, listed, self._plan.epochs):
+                for header, batch in segment.walk_from_start(self._disk, file, size, epochs):
                     yield header, batch
                     position += header.size
                     if position == size or position - dropped >= STEP_BYTES:
@@ -223,6 +228,78 @@ class CompactionPass:
             return False
         self._unpaused_bytes = 0
         return True
+
+
+class TrimPlan(NamedTuple):
+    """Drop the batches of a full segment that end at or below `offset`, or within `size_bytes`."""
+
+    segment: Segment
+    offset: int
+    size_bytes: int
+
+
+class TrimPass:
+    """Frees the space in a first segment that is much too large or too old to wait for.
+
+    Segments are rolled small enough for retention to delete them whole. One that is not comes from
+    a burst, a copy, or a time when the topic kept more. What it must keep is copied to a new
+    segment, which begins at a later offset.
+    """
+
+    def __init__(self, disk: Disk, plan: TrimPlan, epochs: LeaderEpochCache) -> None:
+        self._disk = disk
+        self._plan = plan
+        self._epochs = epochs
+        self.draft: Path | None = None
+        """The file being written, which whoever gives up throws away."""
+
+    def steps(self) -> Generator[Replacement | TrimPlan | None, None, None]:
+        """As those of compaction. The last gives the plan that was carried out."""
+        try:
+            yield from self._copy_the_rest()
+        except (OSError, LogDamaged):
+            if not self._plan.segment.stale:
+                raise
+        yield self._plan
+
+    def _copy_the_rest(self) -> Generator[Replacement | None, None, None]:
+        disk, (old, drop_below, drop_bytes) = self._disk, self._plan
+        producers = ProducerTable(old.load_snapshot(disk))
+        offset, position, paused_at = old.base_offset, 0, 0
+        with closing(old.open(disk)) as source:
+            batches = old.walk_from_start(disk, source, old.size_bytes, self._epochs)
+            for first in batches:
+                header = first[0]
+                if header.next_offset > drop_below and position + header.size > drop_bytes:
+                    break
+                producers.record(header, header.base_offset, old.last_append_ms)
+                offset, position = header.next_offset, position + header.size
+                if position - paused_at >= STEP_BYTES:
+                    paused_at = position
+                    yield None
+            if not 0 < position < old.size_bytes:
+                return
+            snapshot = producers.snapshot()
+            summary = empty_summary(offset, old.generation + 1, has_snapshot=bool(snapshot))
+            new = Segment(old.folder, summary)
+            new.unsaved_snapshot = snapshot or None
+            self.draft = new.path
+            with closing(disk.open(new.path, create=True)) as file:
+                output = SegmentWriter(new, file)
+                for header, batch in chain([first], batches):
+                    ended = producers.record(header, header.base_offset, None)
+                    if ended and header.aborts:
+                        new.add_aborted(ended)
+                    output.add(batch, keeps_header=True)
+                    position += header.size
+                    if position - paused_at >= STEP_BYTES:
+                        paused_at = position
+                        yield None
+                output.finish()
+        new.first_append_ms, new.last_append_ms = old.first_append_ms, old.last_append_ms
+        disk.sync_folder(new.folder)
+        self.draft = None
+        yield Replacement([old], new)
 
 
 class SegmentWriter:

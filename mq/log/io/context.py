@@ -1,4 +1,4 @@
-"""What the logs of one shard share."""
+"""What the logs of one shard share: the disk, the I/O threads, the caches and the limits."""
 
 from pathlib import Path
 
@@ -7,9 +7,9 @@ from mq.log.errors import SHORTAGES
 from mq.log.io.caches import IndexCache, OpenFiles
 from mq.log.io.disk import Disk
 from mq.log.io.limits import StorageLimits
-from mq.log.io.scheduling import FolderJobs, LoopSemaphore, WallClockTimers
 from mq.log.io.space import DiskSpace
-from mq.log.io.threads import IoPool, IoThreads
+from mq.log.io.threads import FolderJobs, IoPool, IoThreads, LoopSemaphore
+from mq.log.io.timers import WallClockTimers
 from mq.log.io.trash import Trash
 from mq.log.io.write_behind import WriteBehind
 from mq.log.segment import Segment
@@ -18,6 +18,8 @@ from mq.protocol.metadata import PartitionId
 
 
 class IoContext:
+    """It belongs to the loop. I/O threads use only `disk`, `clock`, `trash` and the ballast."""
+
     def __init__(self, disk: Disk, threads: IoThreads, root: Path, limits: StorageLimits) -> None:
         assert limits.max_open_files > 0
         self.disk = disk

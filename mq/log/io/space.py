@@ -1,12 +1,15 @@
 """Free space: whether it is down to the reserve, and a way out when even that is gone."""
 
 import logging
+from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
+from mq.log.errors import is_out_of_space
 from mq.log.io.disk import Disk
 from mq.log.io.limits import StorageLimits
-from mq.log.io.spare import SpareFile
 from mq.log.io.threads import IoPool, IoThreads, JobResult
 
 _BALLAST = "ballast"
@@ -14,10 +17,17 @@ _IDLE_CHECK_MS = 1000
 _MAX_MARGIN_BYTES = 64 << 20
 _logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+_SLICES = 16
+
 
 class DiskSpace:
-    """Retention writes a checkpoint before it frees anything. So that it can on a disk that
-    something else has filled, a ballast file holds a little space for that alone."""
+    """The loop counts what it writes, and at each tick an I/O thread checks what is really free.
+
+    Retention writes a checkpoint before it frees anything. So that it can on a disk that something
+    else has filled, a ballast file holds a little space for that alone.
+    """
 
     def __init__(self, disk: Disk, threads: IoThreads, root: Path, limits: StorageLimits) -> None:
         self._disk = disk
@@ -25,14 +35,15 @@ class DiskSpace:
         self._root = root
         self.ballast = SpareFile(disk, root / _BALLAST, limits.ballast_bytes)
         self._reserve_bytes = limits.reserve_bytes
-        self._full_at_bytes = limits.reserve_bytes
-        """Higher by a margin while it is full, so that space at the reserve does not flap."""
-
         self._free_bytes = disk.free_bytes(root)
         self._checked_ms = 0
         self._is_checking = False
         self.written_bytes = 0
-        """Since the last look began."""
+        """Since the last check began."""
+
+        self.writable_bytes = self._free_bytes - limits.reserve_bytes
+        """The disk is full when `written_bytes` reaches this. It is lower by a margin while the
+        disk is full, so that space at the reserve does not flap."""
 
     @property
     def free_bytes(self) -> int:
@@ -40,7 +51,7 @@ class DiskSpace:
 
     @property
     def full(self) -> bool:
-        return self._free_bytes - self.written_bytes <= self._full_at_bytes
+        return self.written_bytes >= self.writable_bytes
 
     @property
     def half_of_reserve_left(self) -> bool:
@@ -48,7 +59,7 @@ class DiskSpace:
 
     def ran_out(self) -> None:
         """A write found no space."""
-        self._free_bytes = 0
+        self._free_bytes = self.writable_bytes = 0
 
     def tick(self, now_ms: int) -> None:
         is_due = self.written_bytes or self.full or abs(now_ms - self._checked_ms) >= _IDLE_CHECK_MS
@@ -71,6 +82,49 @@ class DiskSpace:
             self.written_bytes -= counted_bytes
         except OSError as error:
             _logger.warning("Cannot check the free space of %s: %s", self._root, error)
-        self._full_at_bytes = self._reserve_bytes + margin_bytes
+        self.writable_bytes = self._free_bytes - self._reserve_bytes - margin_bytes
         if not self.full:
-            self._full_at_bytes = self._reserve_bytes
+            self.writable_bytes += margin_bytes
+
+
+class SpareFile:
+    """A file that holds disk space for the few writes that lead out of a full disk.
+
+    It is given up a slice at a time, at the moment of need: whatever filled the disk may still be
+    writing, and would take the rest. Its calls block. Threads and processes may share it.
+    """
+
+    def __init__(self, disk: Disk, path: Path, size_bytes: int) -> None:
+        self._disk = disk
+        self._path = path
+        self._size_bytes = size_bytes
+
+    def renew(self) -> None:
+        """Make it whole, if there is ample room. Nothing depends on that succeeding."""
+        with suppress(OSError):
+            if 0 < 4 * self._size_bytes < self._disk.free_bytes(self._path.parent):
+                with closing(self._disk.open(self._path, create=True)) as file:
+                    if (size := file.size()) < self._size_bytes:
+                        file.write(bytes(self._size_bytes - size), size)
+                        file.sync()
+
+    def give_slice(self) -> bool:
+        """False if nothing is left."""
+        with suppress(OSError), closing(self._disk.open(self._path)) as file:
+            if size := file.size():
+                file.truncate(max(size - self._size_bytes // _SLICES, 0))
+                return True
+        return False
+
+    def give_all(self) -> None:
+        with suppress(FileNotFoundError):
+            self._disk.remove(self._path)
+
+    def spend_on(self, job: Callable[[], T]) -> T:
+        """Run a job that is safe to repeat, with as many slices as it takes."""
+        while True:
+            try:
+                return job()
+            except OSError as error:
+                if not (is_out_of_space(error) and self.give_slice()):
+                    raise

@@ -1,4 +1,7 @@
-"""Helper threads: work leaves the loop on a lane, and its outcome comes back to the loop."""
+"""The I/O threads. The loop submits a job to a pool, and its result comes back to the loop.
+
+`FolderJobs` and `LoopSemaphore` decide on the loop when a log's job may be submitted.
+"""
 
 import os
 import select
@@ -10,12 +13,14 @@ from enum import Enum, auto
 from functools import partial
 from typing import Protocol, TypeVar
 
+from mq.protocol.metadata import PartitionId
+
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
 class IoPool(Enum):
-    """Each lane has its own threads, so that slow work delays only its own kind."""
+    """Each pool has its own threads, so that slow work delays only its own kind."""
 
     READ = auto()
     SYNC = auto()
@@ -29,7 +34,7 @@ class IoPool(Enum):
 
     @property
     def threads(self) -> int:
-        """How many of the lane's jobs run at once. They start in the order submitted."""
+        """How many of the pool's jobs run at once. They start in the order submitted."""
         return 4 if self in (IoPool.READ, IoPool.SYNC, IoPool.CHECKPOINT, IoPool.RECOVERY) else 1
 
 
@@ -39,6 +44,8 @@ class JobResult(Protocol[T_co]):
 
 
 class IoThreads(Protocol):
+    """Only the loop calls it. The simulator has one that runs jobs in a seeded order."""
+
     def submit(
         self,
         job: Callable[[], T],
@@ -52,7 +59,8 @@ class IoThreads(Protocol):
 
 
 class LocalIoThreads:
-    """Poll `fileno()`, and call `run_callbacks()` when it is readable."""
+    """The threads fill a queue of finished jobs, and the loop drains it: it polls `fileno()`, and
+    calls `run_callbacks()` when that is readable."""
 
     def __init__(self) -> None:
         # A thread starts on its creator's CPUs, and the loop may be pinned to one by then.
@@ -103,6 +111,58 @@ class LocalIoThreads:
         for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
         os.close(self._eventfd)
+
+
+class FolderJobs:
+    """The jobs that change a partition's folder. Each partition's run one by one, in order."""
+
+    def __init__(self, threads: IoThreads) -> None:
+        self._threads = threads
+        self._queues: dict[PartitionId, deque[Callable[[], None]]] = {}
+
+    def add(
+        self,
+        id: PartitionId,
+        job: Callable[[], T],
+        done: Callable[[JobResult[T]], object],
+        pool: IoPool,
+    ) -> None:
+        queue = self._queues.setdefault(id, deque())
+
+        def finish(finished: JobResult[T]) -> None:
+            done(finished)
+            queue.popleft()
+            if queue:
+                queue[0]()
+            else:
+                del self._queues[id]
+
+        queue.append(lambda: self._threads.submit(job, finish, pool))
+        if len(queue) == 1:
+            queue[0]()
+
+
+class LoopSemaphore:
+    """Lets a few logs in at a time, so that those waiting hold no files and fill no pool."""
+
+    def __init__(self, slots: int) -> None:
+        self._free = slots
+        self._waiting: deque[Callable[[], bool]] = deque()
+
+    def acquire(self, start: Callable[[], bool]) -> None:
+        """Call `start` when a slot is free. If it returns true, it must `release` later."""
+        self._waiting.append(start)
+        self._admit()
+
+    def release(self) -> None:
+        self._free += 1
+        self._admit()
+
+    def _admit(self) -> None:
+        while self._free and self._waiting:
+            self._free -= 1
+            if not self._waiting.popleft()():
+                self._free += 1
 
 
 def _enter_thread(pool: IoPool, cpus: set[int]) -> None:

@@ -5,7 +5,7 @@ Written bytes pass, in chunks, through three queues that all of a shard's logs s
     waiting ── start writeback ──► writing ── wait for it ──► cached ── drop the pages
                                    └────────── the hot tail ────────┘
 
-The tail stretches for a reader that lags within it, since one that falls out reads from a device
+The tail grows for a reader that lags within it, since one that falls out reads from a device
 that the writers keep busy, and lags all the more.
 """
 
@@ -38,7 +38,7 @@ _MAX_GROWTH = 8
 """How many times its usual length the hot tail can grow."""
 
 _SHRINKAGE = 8
-"""A stretched tail loses one byte for this many that are written."""
+"""A tail that has grown loses one byte for this many that are written."""
 
 
 class _WriteChunk(NamedTuple):
@@ -68,20 +68,18 @@ class _Queue:
 
 
 class WriteBehind:
+    """The loop fills the queues and drains them into jobs, which an I/O thread runs in `_run`."""
+
     def __init__(self, disk: Disk, threads: IoThreads, limits: StorageLimits) -> None:
         self._disk = disk
         self._threads = threads
         self._limits = limits
         self._waiting, self._writing, self._cached = _Queue(), _Queue(), _Queue()
         self._job_bytes = self._unflushed_bytes = 0
-        self._flushing = False
+        self._flushing = self.congested = False
         self._added_bytes = self._wanted_bytes = 0
         self._added_at: dict[tuple[Segment, int], int] = {}
         """For each chunk in the queues, by its number: `_added_bytes` as it came."""
-
-    @property
-    def congested(self) -> bool:
-        return self._waiting.size_bytes + self._job_bytes > self._limits.max_backlog_bytes
 
     def add(self, segment: Segment, end: int, fail: Callable[[OSError], None]) -> None:
         """Take over a segment's bytes up to `end`."""
@@ -114,6 +112,7 @@ class WriteBehind:
             self._threads.submit(partial(self._run, steps), _report, IoPool.UPKEEP)
 
     def _start_job(self) -> None:
+        self.congested = self._waiting.size_bytes + self._job_bytes > self._limits.max_backlog_bytes
         if self._job_bytes or not self._waiting.size_bytes:
             return
         steps: list[_Step] = []
@@ -136,7 +135,7 @@ class WriteBehind:
         self._threads.submit(partial(self._run, steps), self._job_ended, IoPool.WRITE_BEHIND)
 
     def _start_flush(self, chunk: _WriteChunk) -> None:
-        """On a lane of its own, so that writes queue up behind it and the device never idles."""
+        """In a pool of its own, so that writes queue up behind it and the device never idles."""
         self._flushing, self._unflushed_bytes = True, 0
         job = partial(self._run, [(_flush_device, chunk)])
         self._threads.submit(job, self._flush_ended, IoPool.DEVICE_FLUSH)

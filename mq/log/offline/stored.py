@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from mq.log import flushed, formats, layout
+from mq.log import formats, layout
 from mq.log.errors import LogDamaged
 from mq.log.formats import Checkpoint, RecoveryPoint, SegmentSummary
 from mq.log.gaps import Gaps
@@ -176,7 +176,10 @@ class StoredLog:
     def _extend_over_acknowledged(self) -> None:
         """Extend the checkpoint over all that may have been acknowledged, and must not be cut."""
         last = Segment(self.folder, self.checkpoint.segments[-1])
-        point = flushed.beyond(self.disk, self.folder, self.checkpoint) or flushed.end_of(last)
+        point = (
+            formats.recovery_point_beyond(self.disk, self.folder, self.checkpoint)
+            or last.end_point()
+        )
         jumps = self._may_jump_anywhere
         tail = TailCheck(self.disk, last, point, self.epochs, self.label, may_jump_anywhere=jumps)
         if damage := tail.damage():

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fastcrc.crc32 import iscsi as crc32c
 from msgspec import structs
 
-from mq.log import flushed, layout
+from mq.log import formats, layout
 from mq.log.errors import LogDamaged
 from mq.log.formats import RecoveryPoint
 from mq.log.io.disk import Disk
@@ -81,7 +81,9 @@ class TailCheck:
         """Only a follower appends a batch after a gap."""
 
         self._is_unacknowledged = bool(
-            label and flushed.must_be_synced(label) and flushed.read(disk, folder)
+            label
+            and formats.must_sync_recovery_point(label)
+            and formats.read_recovery_point(disk, folder)
         )
         """Whether it is certain that nothing after the start was acknowledged."""
 

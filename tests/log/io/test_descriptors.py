@@ -4,7 +4,7 @@ import errno
 
 import pytest
 
-from mq.log import Log, OutOfFiles, flushed
+from mq.log import Log, OutOfFiles, formats
 from tests.log.rig import Rig
 
 
@@ -83,4 +83,4 @@ def test_the_synced_point_is_noted_all_the_same_and_a_lone_replica_waits_for_tha
     assert log.synced_offset == len(replicas)
     shortage.end()
     rig.tick()
-    assert flushed.read(rig.disk, rig.folder).offset == log.synced_offset == 2
+    assert formats.read_recovery_point(rig.disk, rig.folder).offset == log.synced_offset == 2
