@@ -123,7 +123,7 @@ PATCHES = {
         (
             GroupProgress,
             "growths_passed",
-            lambda _, *asked: key_order.StandaloneProgress(False).growths_passed(*asked),
+            lambda _, *asked: key_order.ReadProgress(False).growths_passed(*asked),
         ),
     ),
     "a leader refuses what was placed before the growth": (
