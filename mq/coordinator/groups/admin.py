@@ -9,7 +9,7 @@ from mq.coordinator.groups.classic import descriptions
 from mq.coordinator.groups.context import GroupContext
 from mq.coordinator.groups.ownership import UNTOUCHED
 from mq.coordinator.groups.records import GroupMetadata, GroupPartition
-from mq.coordinator.groups.state import Group, metadata_bytes
+from mq.coordinator.groups.state import Group, offset_metadata_bytes
 from mq.protocol.control import Done
 from mq.protocol.errors import GroupInUse, InvalidConfig, UnknownGroup, UnknownTopic
 from mq.protocol.groups import (
@@ -61,7 +61,7 @@ def _summarize(context: GroupContext, group: Group) -> GroupSummary:
     topics = context.view.topics
     names = {topics[topic_id].name for topic_id in group.topics if topic_id in topics}
     names |= descriptions.subscribed_topics(context, group)
-    summary = GroupSummary(group.name, group.kind, group.headcount, tuple(sorted(names)))
+    summary = GroupSummary(group.name, group.kind, group.member_count, tuple(sorted(names)))
     if generation := descriptions.generation(group):
         return replace(summary, protocol_type=generation.protocol_type, phase=generation.phase)
     return summary
@@ -69,32 +69,32 @@ def _summarize(context: GroupContext, group: Group) -> GroupSummary:
 
 def _describe(context: GroupContext, group: Group, *, with_payloads: bool) -> GroupInfo:
     members = descriptions.members(context, group, with_payloads=with_payloads) + [
-        MemberInfo(seat.member_id, seat.instance_id, seat.name, seat.topics, seat.away)
-        for seat in group.seats.values()
+        MemberInfo(member.member_id, member.instance_id, member.name, member.topics, member.away)
+        for member in group.native_members.values()
     ]
     owners = descriptions.owners(context, group) | {
-        partition: seat.member_id
-        for seat_id, seat in group.seats.items()
-        for partition in group.owned_by(seat_id)
+        partition: member.member_id
+        for member_key, member in group.native_members.items()
+        for partition in group.owned_by(member_key)
     }
-    rebalancing = bool(group.members) and group.current.phase != "stable"
+    rebalancing = bool(group.classic_members) and group.current.phase != "stable"
     stuck = _stuck_offsets(context, group)
     partitions, names = [], {}
     for partition in sorted(group.partitions.keys() | owners.keys()):
         topic, owner = context.view.topics.get(partition.topic_id), owners.get(partition)
-        progress = group.partitions.get(partition, UNTOUCHED)
-        if topic and (owner or progress.bookmark):
+        stored = group.partitions.get(partition, UNTOUCHED)
+        if topic and (owner or stored.committed):
             names[topic.id] = topic.name
             info = ProgressInfo(
                 partition,
-                cuts.surviving(context.view, partition, progress),
+                cuts.surviving(context.view, partition, stored),
                 owner,
-                moving=progress.revoked is not None or (rebalancing and owner is not None),
+                moving=stored.revoked is not None or (rebalancing and owner is not None),
                 stuck_at=stuck.get(partition),
-                abandoned=progress.abandoned,
+                abandoned=stored.abandoned,
             )
             partitions.append(info)
-    token, generation = _standing(group).token, descriptions.generation(group)
+    token, generation = _metadata_of(group).token, descriptions.generation(group)
     return GroupInfo(
         group.name, group.kind, token, tuple(members), tuple(partitions), names, generation
     )
@@ -103,32 +103,32 @@ def _describe(context: GroupContext, group: Group, *, with_payloads: bool) -> Gr
 def _seek(context: GroupContext, request: SeekGroup, sees: Sees) -> None:
     name, group = request.group, context.state.groups.get(request.group)
     unfinished = request.next_token ^ 1  # Marks a group that this request is still making.
-    token = _standing(group).token if group else None
+    token = _metadata_of(group).token if group else None
     if token == request.next_token:
         return
-    if token not in (request.token, unfinished) or (group and group.headcount):
+    if token not in (request.token, unfinished) or (group and group.member_count):
         _check_unused(_find(context, name, sees), request.token)
     pending.refuse_change(context.pending, name, None)
     topics = {each.topic_id: _topic_of(context, each) for each, _ in request.offsets}
     limits.make_room(context, name, topics.values())
-    group = group or context.write_standing(name, unfinished, empty=True)
+    group = group or context.write_metadata(name, unfinished, empty=True)
     context.begin_topics(group, topics.values())
     for partition, offset in request.offsets:
-        context.write_progress(group, partition, GroupPartition(CommittedOffset(offset)))
-    context.write_standing(name, request.next_token, empty=True)
+        context.write_partition(group, partition, GroupPartition(CommittedOffset(offset)))
+    context.write_metadata(name, request.next_token, empty=True)
 
 
 def _skip(context: GroupContext, group: Group, request: SkipRecord) -> None:
     partition, offset = request.partition, request.offset
     _check_skippable(context, group, [partition])
-    progress = group.partitions.get(partition, GroupPartition())
-    committed = progress.bookmark.offset if progress.bookmark else None
+    stored = group.partitions.get(partition, GroupPartition())
+    at_offset = stored.committed.offset if stored.committed else None
     stuck_at = _stuck_offsets(context, group).get(partition)
-    if offset in (committed, stuck_at):
-        moved = _moved(context, progress, CommittedOffset(offset + 1))
-        context.write_progress(group, partition, replace(moved, skipped=offset))
-    elif offset != progress.skipped:
-        where = "has committed nothing" if committed is None else f"is at offset {committed}"
+    if offset in (at_offset, stuck_at):
+        moved = _moved(context, stored, CommittedOffset(offset + 1))
+        context.write_partition(group, partition, replace(moved, skipped=offset))
+    elif offset != stored.skipped:
+        where = "has committed nothing" if at_offset is None else f"is at offset {at_offset}"
         stuck = "" if stuck_at is None else f", and is stuck at {stuck_at}"
         raise InvalidConfig(
             f"Group {group.name!r} {where} in {context.view.name_of(partition)}{stuck}, so it "
@@ -139,19 +139,19 @@ def _skip(context: GroupContext, group: Group, request: SkipRecord) -> None:
 def _skip_lost(context: GroupContext, group: Group, request: SkipLost) -> None:
     _check_skippable(context, group, [partition for partition, _ in request.bookmarks])
     growth_bytes = sum(
-        metadata_bytes(GroupPartition(bookmark)) for _, bookmark in request.bookmarks
+        offset_metadata_bytes(GroupPartition(committed)) for _, committed in request.bookmarks
     )
     limits.make_room_for_metadata(context, group, growth_bytes)
-    for partition, bookmark in request.bookmarks:
-        progress = group.partitions.get(partition, UNTOUCHED)
-        if progress.bookmark and progress.bookmark.offset < bookmark.offset:
-            context.write_progress(group, partition, _moved(context, progress, bookmark))
+    for partition, committed in request.bookmarks:
+        stored = group.partitions.get(partition, UNTOUCHED)
+        if stored.committed and stored.committed.offset < committed.offset:
+            context.write_partition(group, partition, _moved(context, stored, committed))
 
 
 def _check_skippable(context: GroupContext, group: Group, partitions: list[PartitionId]) -> None:
     for partition in partitions:
         _topic_of(context, partition)
-    if group.members:
+    if group.classic_members:
         raise GroupInUse(
             f"The members of group {group.name!r} are Kafka clients, which cannot be told to skip "
             "a record. Stop them, skip it, and start them again."
@@ -160,38 +160,44 @@ def _check_skippable(context: GroupContext, group: Group, partitions: list[Parti
 
 
 def _moved(
-    context: GroupContext, progress: GroupPartition, bookmark: CommittedOffset
+    context: GroupContext, stored: GroupPartition, committed: CommittedOffset
 ) -> GroupPartition:
     """A new grant tells the owner, if there is one, to go on from there."""
-    grant = context.stamp() if progress.owner else 0
-    return replace(progress, bookmark=bookmark, grant=grant, sequence=None, abandoned=False)
+    number = context.draw_number() if stored.owner else 0
+    return replace(
+        stored, committed=committed, ownership_number=number, sequence=None, abandoned=False
+    )
 
 
 def _stuck_offsets(context: GroupContext, group: Group) -> dict[PartitionId, int]:
     """What owners have reported, less what a commit or a new grant has since overtaken."""
     return {
         stuck.partition: stuck.offset
-        for seat in group.seats
-        for stuck in context.sessions[group.name, seat].stuck
-        if (progress := group.partitions.get(stuck.partition))
-        and (progress.owner, progress.grant) == (seat, stuck.grant)
-        and (progress.bookmark is None or progress.bookmark.offset <= stuck.offset)
+        for member_key in group.native_members
+        for stuck in context.sessions[group.name, member_key].stuck
+        if (stored := group.partitions.get(stuck.partition))
+        and (stored.owner, stored.ownership_number) == (member_key, stuck.grant)
+        and (stored.committed is None or stored.committed.offset <= stuck.offset)
     }
 
 
 def _check_unused(group: Group, token: int | None) -> None:
     name = group.name
-    if group.headcount:
-        names = [f"{each.client_id!r} at {each.host!r}" for each in group.members.values()] + [
-            f"{seat.name!r}" + " (closed, but static until its session ends)" * seat.away
-            for seat in group.seats.values()
+    if group.member_count:
+        names = [
+            f"{each.client_id!r} at {each.host!r}" for each in group.classic_members.values()
+        ] + [
+            f"{member.name!r}" + " (closed, but static until its session ends)" * member.away
+            for member in group.native_members.values()
         ]
         who = ", ".join(names[:_MEMBERS_NAMED])
         more = f" and {len(names) - _MEMBERS_NAMED:,} more" if len(names) > _MEMBERS_NAMED else ""
-        is_running = group.members or not all(seat.away for seat in group.seats.values())
+        is_running = group.classic_members or not all(
+            member.away for member in group.native_members.values()
+        )
         advice = "Stop them first" if is_running else "Try again after their session timeout"
         raise GroupInUse(f"Group {name!r} has members: {who}{more}. {advice}.")
-    if _standing(group).token != token:
+    if _metadata_of(group).token != token:
         raise GroupInUse(f"Group {name!r} has been used since it was described. Try again.")
 
 
@@ -205,9 +211,9 @@ def _find(context: GroupContext, name: str, sees: Sees) -> Group:
     return groups[name]
 
 
-def _standing(group: Group) -> GroupMetadata:
-    assert group.standing, "every group has one from the end of the replay on"
-    return group.standing
+def _metadata_of(group: Group) -> GroupMetadata:
+    assert group.metadata, "every group has one from the end of the replay on"
+    return group.metadata
 
 
 def _topic_of(context: GroupContext, partition: PartitionId) -> Topic:

@@ -45,40 +45,51 @@ class Balancer:
         if (group := context.state.groups.get(name)) is None:
             return
         yield from self._drop_deleted_topics(group)
-        sessions = [context.sessions[name, seat] for seat in group.seats]
-        topics = {seat: context.topics_named(each.topics) for seat, each in group.seats.items()}
+        sessions = [context.sessions[name, member_key] for member_key in group.native_members]
+        topics = {
+            member_key: context.topics_named(each.topics)
+            for member_key, each in group.native_members.items()
+        }
         counts = {topic.id: topic.partition_count for each in topics.values() for topic in each}
         for topic_id in counts:
             if topic_id not in group.topics:  # It was made after the group subscribed.
                 context.write(TopicKey(name, topic_id), TopicStart(0))
-        owners = {each: seat for seat, held in group.granted.items() for each in held}
-        revoked = [each for held in group.revoked.values() for each in held]
-        heirs = {each: heir for each in revoked if (heir := group.partitions[each].heir)}
-        subscriptions = {seat: [topic.id for topic in each] for seat, each in topics.items()}
-        target = yield from assignor.assign(subscriptions, counts, owners | heirs, heirs)
+        owners = {each: member_key for member_key, held in group.assigned.items() for each in held}
+        revoked = [each for held in group.revoking.values() for each in held]
+        next_owners = {
+            each: next_owner
+            for each in revoked
+            if (next_owner := group.partitions[each].next_owner)
+        }
+        subscriptions = {
+            member_key: [topic.id for topic in each] for member_key, each in topics.items()
+        }
+        target = yield from assignor.assign(
+            subscriptions, counts, owners | next_owners, next_owners
+        )
 
         for partition in [*target, *(each for each in (*owners, *revoked) if each not in target)]:
-            seat = target.get(partition)
-            if seat is not None and seat == owners.get(partition):
+            member_key = target.get(partition)
+            if member_key is not None and member_key == owners.get(partition):
                 yield 1
                 continue
-            if seat is None or ownership.may_own(context, group, seat, partition):
+            if member_key is None or ownership.may_own(context, group, member_key, partition):
                 if context.state.groups.get(name) is not group:
                     return
-                ownership.steer(context, group, partition, seat)
+                ownership.move_towards(context, group, partition, member_key)
             yield _STEPS_PER_WRITE
         for session in sessions:
-            if not session.version and context.sessions.get((name, session.seat)) is session:
-                context.news.get(name, {}).pop(session.seat, None)
-                ownership.announce(context, group, session)
-                yield _STEPS_PER_WRITE + len(group.granted.get(session.seat, ()))
+            if not session.version and context.sessions.get((name, session.member_key)) is session:
+                context.changed_assignments.get(name, {}).pop(session.member_key, None)
+                ownership.publish_assignment(context, group, session)
+                yield _STEPS_PER_WRITE + len(group.assigned.get(session.member_key, ()))
 
     def _drop_deleted_topics(self, group: Group) -> Iterator[int]:
         context = self._context
         existing = context.view.topics
         for partition in [each for each in group.partitions if each.topic_id not in existing]:
             if partition in group.partitions:
-                context.write_progress(group, partition, None)
+                context.write_partition(group, partition, None)
                 yield _STEPS_PER_WRITE
         for topic_id in [each for each in group.topics if each not in existing]:
             context.write(TopicKey(group.name, topic_id), None)

@@ -39,14 +39,14 @@ LONGEST_GATHER_SECONDS = 3.0
 
 def identify(context: GroupContext, sender: ClassicMemberIdentity) -> tuple[Group, str]:
     """Count a request as a sign of life, or raise why its sender is not of this generation."""
-    group, seat = _find(context, sender)
+    group, member_key = _find(context, sender)
     if sender.generation != group.current.number:
         raise StaleGeneration(
             f"Group {group.name!r} is in generation {group.current.number}, and the consumer in "
             f"{sender.generation}. Its partitions may have other owners."
         )
-    rebalance.renew_session(context, group, seat)
-    return group, seat
+    rebalance.renew_session(context, group, member_key)
+    return group, member_key
 
 
 def join(context: GroupContext, caller: object, request: JoinClassic) -> None:
@@ -56,32 +56,33 @@ def join(context: GroupContext, caller: object, request: JoinClassic) -> None:
     elif admission.take_offer(context, sender.group, sender.member_id):
         member_id = sender.member_id
     else:
-        group, seat = _find(context, sender)
+        group, member_key = _find(context, sender)
         member_id = sender.member_id
         request = replace(
-            request, sender=replace(sender, instance_id=group.members[seat].instance_id)
+            request,
+            sender=replace(sender, instance_id=group.classic_members[member_key].instance_id),
         )
     member = admission.member_from(request, member_id)
-    seat = member_key_of(member_id, member.instance_id)
-    admission.check(context, request, seat, member)
+    member_key = member_key_of(member_id, member.instance_id)
+    admission.check(context, request, member_key, member)
     if request.takes_offer and sender.member_id is None and sender.instance_id is None:
         admission.offer(context, sender.group, member)
         context.reply(caller, IdOffered(member_id))
     else:
-        _seat(context, caller, _convene(context, request), seat, member)
+        _add_member(context, caller, _create_generation(context, request), member_key, member)
 
 
 def sync(context: GroupContext, caller: object, request: SyncClassic) -> None:
-    group, seat = identify(context, request.sender)
+    group, member_key = identify(context, request.sender)
     if group.current.phase == "joining":
         raise rebalance.rebalancing(group)
-    if group.current.phase == "syncing" and seat == group.current.leader:
+    if group.current.phase == "syncing" and member_key == group.current.leader:
         rebalance.end_syncing(context, group, dict(request.assignments))
-    context.meeting(group).owing.discard(seat)
+    context.meeting(group).awaited.discard(member_key)
     if group.current.phase == "stable":
-        context.reply(caller, SyncResult(group.assignment_of(seat)))
+        context.reply(caller, SyncResult(group.assignment_of(member_key)))
     else:
-        rebalance.hold(context, group, seat, caller)
+        rebalance.hold(context, group, member_key, caller)
 
 
 def heartbeat(context: GroupContext, sender: ClassicMemberIdentity) -> None:
@@ -100,98 +101,108 @@ def leave(context: GroupContext, request: LeaveClassic) -> tuple[Failure | None,
             outcomes.append(None)
         except Error as error:
             outcomes.append(Failure.of(error))
-    if request.group in context.attendance.meetings:
+    if request.group in context.attendance.rebalances:
         rebalance.end_joining_if_complete(context, context.state.groups[request.group])
     return tuple(outcomes)
 
 
 def resume(context: GroupContext, group: Group) -> None:
     """Give the stored members a full session, and a phase that was under way its full time."""
-    meeting = context.attendance.meetings[group.name] = RebalanceState()
-    for seat, member in group.members.items():
-        meeting.attendees[seat] = ClassicSession(_topics(group, member))
-        rebalance.renew_session(context, group, seat)
+    meeting = context.attendance.rebalances[group.name] = RebalanceState()
+    for member_key, member in group.classic_members.items():
+        meeting.sessions[member_key] = ClassicSession(_topics(group, member))
+        rebalance.renew_session(context, group, member_key)
     if group.current.phase != "stable":
-        rebalance.await_everyone(context, group)
+        rebalance.await_all_members(context, group)
 
 
 def review(context: GroupContext, group: Group, *, may_write: bool) -> None:
     """Do what time has brought about."""
     meeting, now = context.meeting(group), context.clock.now
     gone: dict[str, str] = {}
-    for seat, attendee in meeting.attendees.items():
-        if now >= attendee.expires_at:
-            gone[seat] = "no heartbeat came within its session timeout"
-        elif attendee.wait and attendee.wait.deadline <= context.turn.now:
-            rebalance.end_wait(context, attendee, Waiting(group.members[seat].member_id))
+    for member_key, session in meeting.sessions.items():
+        if now >= session.expires_at:
+            gone[member_key] = "no heartbeat came within its session timeout"
+        elif session.wait and session.wait.deadline <= context.turn.now:
+            rebalance.end_wait(
+                context, session, Waiting(group.classic_members[member_key].member_id)
+            )
     if not may_write:
         return
-    was_joining, late = group.current.phase == "joining", now >= meeting.owed_by
-    for seat in sorted(meeting.owing) if late else ():
+    was_joining, late = group.current.phase == "joining", now >= meeting.deadline
+    for member_key in sorted(meeting.awaited) if late else ():
         # A static member may be restarting, and keeps its place for as long as its session lasts.
-        if not (was_joining and group.members[seat].instance_id):
-            gone.setdefault(seat, "it took no part in a rebalance within its rebalance timeout")
-    for seat, why in gone.items():
-        line = f"Removed {group.members[seat].member_id!r} from group {group.name!r}: {why}"
+        if not (was_joining and group.classic_members[member_key].instance_id):
+            gone.setdefault(
+                member_key, "it took no part in a rebalance within its rebalance timeout"
+            )
+    for member_key, why in gone.items():
+        line = f"Removed {group.classic_members[member_key].member_id!r} from group {group.name!r}: {why}"
         context.turn.emit(LogLine(WARNING, line))
-        _remove(context, group, seat)
-    if not group.members:
+        _remove(context, group, member_key)
+    if not group.classic_members:
         return
-    only_static_ones_owe = was_joining and late and meeting.owing
+    only_static_ones_owe = was_joining and late and meeting.awaited
     if not only_static_ones_owe:
         rebalance.end_joining_if_complete(context, group)
-    elif len(meeting.owing) < len(group.members):
+    elif len(meeting.awaited) < len(group.classic_members):
         rebalance.end_joining(context, group)
     else:  # Nobody is there to lead.
         rebalance.extend_deadline(context, group)
 
 
-def _convene(context: GroupContext, request: JoinClassic) -> Group:
+def _create_generation(context: GroupContext, request: JoinClassic) -> Group:
     """The group, made ready for its first member if it has none."""
     name = request.sender.group
-    if name not in context.attendance.meetings:
-        group = context.write_standing(name, context.stamp(), empty=False, kind="kafka")
+    if name not in context.attendance.rebalances:
+        group = context.write_metadata(name, context.draw_number(), empty=False, kind="kafka")
         number = group.generation.number if group.generation else 0
         context.write(GenerationKey(name), Generation(number, request.protocol_type, "joining"))
-        context.attendance.meetings[name] = RebalanceState(began_at=context.clock.now)
+        context.attendance.rebalances[name] = RebalanceState(began_at=context.clock.now)
     return context.state.groups[name]
 
 
-def _seat(
-    context: GroupContext, caller: object, group: Group, seat: str, member: ClassicMember
+def _add_member(
+    context: GroupContext, caller: object, group: Group, member_key: str, member: ClassicMember
 ) -> None:
-    meeting, former, now = context.meeting(group), group.members.get(seat), context.clock.now
-    if former is None or _upsets(group, seat, former, member):
+    meeting, former, now = (
+        context.meeting(group),
+        group.classic_members.get(member_key),
+        context.clock.now,
+    )
+    if former is None or _needs_rebalance(group, member_key, former, member):
         rebalance.begin(context, group)
     if former is None and group.current.leader is None:
         meeting.gathers_until = min(now + GATHER_SECONDS, meeting.began_at + LONGEST_GATHER_SECONDS)
-    attendee = meeting.attendees.setdefault(seat, ClassicSession())
+    session = meeting.sessions.setdefault(member_key, ClassicSession())
     if former and former.member_id != member.member_id:
         line = f"{member.member_id!r} takes over instance {member.instance_id!r}"
         context.turn.emit(LogLine(INFO, f"{line} of group {group.name!r}"))
-        rebalance.end_wait(context, attendee, _fenced(group, member))
+        rebalance.end_wait(context, session, _fenced(group, member))
     if member != former:
-        context.write(ClassicMemberKey(group.name, seat), member)
-        attendee.topics = _topics(group, member)
-    rebalance.renew_session(context, group, seat)
+        context.write(ClassicMemberKey(group.name, member_key), member)
+        session.topics = _topics(group, member)
+    rebalance.renew_session(context, group, member_key)
     if group.current.phase == "joining":
-        meeting.owing.discard(seat)
-        rebalance.hold(context, group, seat, caller)
+        meeting.awaited.discard(member_key)
+        rebalance.hold(context, group, member_key, caller)
         rebalance.end_joining_if_complete(context, group)
         return
     assert former, "a newcomer has begun a rebalance"
-    reply = rebalance.joined(group, seat)
-    if group.current.phase == "stable" and seat == group.current.leader:
+    reply = rebalance.joined(group, member_key)
+    if group.current.phase == "stable" and member_key == group.current.leader:
         reply = replace(reply, predecessor_id=former.member_id)
     context.reply(caller, reply)
 
 
-def _upsets(group: Group, seat: str, former: ClassicMember, member: ClassicMember) -> bool:
+def _needs_rebalance(
+    group: Group, member_key: str, former: ClassicMember, member: ClassicMember
+) -> bool:
     """Whether a join for a seat that is taken calls for a new assignment."""
     generation = group.current
     if former.member_id == member.member_id:
         # A leader joins again when it sees the topics change. Any other has missed the reply.
-        leads = generation.phase == "stable" and seat == generation.leader
+        leads = generation.phase == "stable" and member_key == generation.leader
         return leads or former.protocols != member.protocols
     # The leader may be assigning to the former id. Payloads differ after any restart (KIP-345).
     return (
@@ -201,17 +212,17 @@ def _upsets(group: Group, seat: str, former: ClassicMember, member: ClassicMembe
     )
 
 
-def _remove(context: GroupContext, group: Group, seat: str) -> None:
+def _remove(context: GroupContext, group: Group, member_key: str) -> None:
     meeting = context.meeting(group)
-    rebalance.end_wait(context, meeting.attendees.pop(seat), _unknown(group.name))
+    rebalance.end_wait(context, meeting.sessions.pop(member_key), _unknown(group.name))
     rebalance.begin(context, group)
-    meeting.owing.discard(seat)
-    if seat in group.allotments:
-        context.write(ClassicAssignmentKey(group.name, seat), None)
-    context.write(ClassicMemberKey(group.name, seat), None)
-    if not group.members:
-        del context.attendance.meetings[group.name]
-        context.write_standing(group.name, context.stamp(), empty=True)
+    meeting.awaited.discard(member_key)
+    if member_key in group.assignments:
+        context.write(ClassicAssignmentKey(group.name, member_key), None)
+    context.write(ClassicMemberKey(group.name, member_key), None)
+    if not group.classic_members:
+        del context.attendance.rebalances[group.name]
+        context.write_metadata(group.name, context.draw_number(), empty=True)
 
 
 def _find(
@@ -222,12 +233,18 @@ def _find(
     if group is None:
         raise _unknown(sender.group)
     named = sender.instance_id is not None
-    seat = member_key_of(member_id, sender.instance_id) if named else group.seat_of.get(member_id)
-    if seat is None or seat not in group.members:
+    member_key = (
+        member_key_of(member_id, sender.instance_id)
+        if named
+        else group.key_by_member_id.get(member_id)
+    )
+    if member_key is None or member_key not in group.classic_members:
         raise _unknown(sender.group)
-    if group.members[seat].member_id != member_id and (member_id or not by_instance_alone):
-        raise _fenced(group, group.members[seat])
-    return group, seat
+    if group.classic_members[member_key].member_id != member_id and (
+        member_id or not by_instance_alone
+    ):
+        raise _fenced(group, group.classic_members[member_key])
+    return group, member_key
 
 
 def _topics(group: Group, member: ClassicMember) -> tuple[str, ...]:

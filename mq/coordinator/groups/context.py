@@ -51,12 +51,12 @@ class GroupContext:
     unbalanced: dict[str, None] = field(default_factory=dict)
     """An ordered set: the groups whose members or topics have changed."""
 
-    news: dict[str, dict[str, None]] = field(default_factory=dict)
+    changed_assignments: dict[str, dict[str, None]] = field(default_factory=dict)
     """By group, the seats whose assignment has changed since it last got a version."""
 
     _stamps: int = 0
 
-    def stamp(self) -> int:
+    def draw_number(self) -> int:
         """A number above all that this or an earlier coordinator has drawn."""
         self._stamps += 1
         return (self.view.coordinator_epoch << _STAMP_BITS) + self._stamps
@@ -66,28 +66,33 @@ class GroupContext:
         self.state.apply(key, value)
         self.append(*records.encode(key, value))
 
-    def write_progress(
+    def write_partition(
         self, group: Group, partition: PartitionId, new: GroupPartition | None, revision: int = 0
     ) -> None:
         """`revision` is for a bookmark that was committed earlier than now, in a transaction."""
-        old, stored = group.partitions.get(partition), self.view.partitions.get(partition)
-        if new and stored and stored.cuts and not (old and old.bookmark is new.bookmark):
+        old, current = group.partitions.get(partition), self.view.partitions.get(partition)
+        if new and current and current.cuts and not (old and old.committed is new.committed):
             new = replace(new, revision=revision or self.view.revision)
         self.write(PartitionKey(group.name, *partition), new)
-        if old and new and (old.grant, old.revoked, old.heir) == (new.grant, new.revoked, new.heir):
+        if (
+            old
+            and new
+            and (old.ownership_number, old.revoked, old.next_owner)
+            == (new.ownership_number, new.revoked, new.next_owner)
+        ):
             return
-        news = self.news.setdefault(group.name, {})
-        for progress in (old, new):
-            if progress and progress.destination:
-                news[progress.destination] = None
+        changed_assignments = self.changed_assignments.setdefault(group.name, {})
+        for stored in (old, new):
+            if stored and stored.destination:
+                changed_assignments[stored.destination] = None
 
-    def write_standing(
+    def write_metadata(
         self, name: str, token: int, *, empty: bool, kind: GroupKind | None = None
     ) -> Group:
         """Without a kind, the group keeps the one that it has."""
         now_ms = self.wall_clock_ms()
         group = self.state.groups.get(name) or Group(name)
-        old = group.standing or GroupMetadata(group.kind, token, made_ms=now_ms)
+        old = group.metadata or GroupMetadata(group.kind, token, made_ms=now_ms)
         resumed = old.resumed
         if old.empty_since_ms is not None:  # Commits without a member have no runs, only pauses.
             resumed |= now_ms - (old.empty_since_ms if empty else old.made_ms) >= RESUMED_AFTER_MS
@@ -100,18 +105,18 @@ class GroupContext:
         return self.state.groups[name]
 
     def meeting(self, group: Group) -> RebalanceState:
-        return self.attendance.meetings[group.name]
+        return self.attendance.rebalances[group.name]
 
     def begin_topics(self, group: Group, topics: Iterable[Topic]) -> None:
         for topic in topics:
             if topic.id not in group.topics:
                 self.write(TopicKey(group.name, topic.id), TopicStart(topic.partition_count))
 
-    def check_headcount(self, group: Group | None) -> None:
+    def check_member_count(self, group: Group | None) -> None:
         """Refuse one more member past the limits."""
         for what, count, limit in (
-            ("in a group", group.headcount if group else 0, MAX_GROUP_MEMBERS),
-            ("in all groups", len(self.sessions) + self.state.classic_members, MAX_MEMBERS),
+            ("in a group", group.member_count if group else 0, MAX_GROUP_MEMBERS),
+            ("in all groups", len(self.sessions) + self.state.classic_member_count, MAX_MEMBERS),
         ):
             if count >= limit:
                 raise InvalidConfig(

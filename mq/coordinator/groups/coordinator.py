@@ -74,7 +74,7 @@ class GroupCoordinator:
         self,
         turn: Turn,
         view: View,
-        courier: LeaderRequests,
+        leaders: LeaderRequests,
         random: Random,
         wall_clock_ms: Callable[[], int],
         want_topic: Callable[[str], None],
@@ -84,16 +84,14 @@ class GroupCoordinator:
         def replay(key: bytes, value: bytes | None) -> None:
             state.apply(*records.decode(key, value))
 
-        self._journal = journal = StateLog(
-            OFFSETS, turn, view, courier, random, wall_clock_ms, replay
-        )
-        self._gate = gate = Gate(turn, journal)
+        self._log = log = StateLog(OFFSETS, turn, view, leaders, random, wall_clock_ms, replay)
+        self._gate = gate = Gate(turn, log)
         clock = ServiceClock(turn.now)
         pending = PendingOffsetIndex(is_known=TRANSACTIONS not in view.topic_ids)
         self._context = GroupContext(
-            turn, view, clock, wall_clock_ms, random, state, pending, journal.append, gate.reply
+            turn, view, clock, wall_clock_ms, random, state, pending, log.append, gate.reply
         )
-        self.transactional = TransactionalOffsets(self._context, journal)
+        self.transactional = TransactionalOffsets(self._context, log)
         self._balancer = Balancer(self._context)
         self._want_topic = want_topic
         self._open = False
@@ -105,31 +103,31 @@ class GroupCoordinator:
 
     @property
     def due(self) -> float:
-        due = min(self._journal.due, self._gate.due)
+        due = min(self._log.due, self._gate.due)
         if not self._open:
             return due
         if not self._gate.congested:
             due = -math.inf if self._balancer.has_work else min(due, self._cleanup_at)
-        has_members = self._context.sessions or self._context.attendance.meetings
+        has_members = self._context.sessions or self._context.attendance.rebalances
         return min(due, self._review_at if has_members else math.inf)
 
     def begin(self, *, sure_of_lease: bool) -> None:
         """Without the lease, only a write to the journal can show that nobody has taken over."""
-        context, journal = self._context, self._journal
+        context, log = self._context, self._log
         now = context.turn.now
         context.clock.advance(now, serving=self._is_serving())
-        idle = journal.durable == journal.appended
+        idle = log.durable == log.appended
         if not sure_of_lease and self._open and idle and now >= self._confirm_at:
             self._confirm_at = now + CONFIRM_INTERVAL
-            journal.append_barrier()
+            log.append_barrier()
 
     def request(
         self, caller: object, request: GroupRequest | ClassicRequest, sees: Sees = sees_all
     ) -> None:
-        turn, journal = self._context.turn, self._journal
+        turn, log = self._context.turn, self._log
         try:
             validation.check(request)
-            if not journal.exists:
+            if not log.exists:
                 if isinstance(
                     request, ListGroups | DescribeGroup | DeleteGroup | SkipRecord | SkipLost
                 ):
@@ -148,7 +146,9 @@ class GroupCoordinator:
         names = {topic.name for topic in change.topics}
         for group in self._context.state.groups.values():
             deleted = any(topic_id in group.topics for topic_id in change.deleted_topics)
-            if deleted or any(not names.isdisjoint(seat.topics) for seat in group.seats.values()):
+            if deleted or any(
+                not names.isdisjoint(each.topics) for each in group.native_members.values()
+            ):
                 self._context.unbalanced[group.name] = None
 
     def tick(self) -> None:
@@ -165,26 +165,26 @@ class GroupCoordinator:
             self._balancer.run_slice()
 
     def end(self) -> None:
-        journal = self._journal
-        if journal.failure:
-            self.close(journal.failure)
+        log = self._log
+        if log.failure:
+            self.close(log.failure)
             return
-        if journal.loaded and not self._open:
+        if log.loaded and not self._open:
             self._resume()
         if self._open:
             self.transactional.advance()
-        self._announce()
+        self._publish_assignments()
         self._gate.release()
-        journal.advance()
+        log.advance()
 
     def close(self, error: Error) -> None:
         """Answer everyone who waits."""
         if self._open:
             for session in self._context.sessions.values():
                 native_group.end_poll(self._context, session, error)
-            for meeting in self._context.attendance.meetings.values():
-                for attendee in meeting.attendees.values():
-                    rebalance.end_wait(self._context, attendee, error)
+            for meeting in self._context.attendance.rebalances.values():
+                for waiting in meeting.sessions.values():
+                    rebalance.end_wait(self._context, waiting, error)
         self._open = False
         self._gate.fail_all(error)
 
@@ -209,7 +209,7 @@ class GroupCoordinator:
                 case CommitClassic():
                     context.reply(caller, offsets.commit(context, request))
                 case FetchOffsets():
-                    self._journal.append_barrier()  # A successor would have later offsets.
+                    self._log.append_barrier()  # A successor would have later offsets.
                     context.reply(caller, offsets.fetch(context, request))
                 case DeleteOffsets():
                     context.reply(caller, offsets.delete(context, request))
@@ -231,53 +231,51 @@ class GroupCoordinator:
             if group.name in context.state.dropped:
                 limits.erase(context, group)
                 continue
-            empty = not group.headcount
-            if group.standing is None or empty != (group.standing.empty_since_ms is not None):
-                context.write_standing(group.name, context.stamp(), empty=empty)
-            for seat in group.seats:
-                native_group.open_session(context, group, seat)
-            if group.members:
+            empty = not group.member_count
+            if group.metadata is None or empty != (group.metadata.empty_since_ms is not None):
+                context.write_metadata(group.name, context.draw_number(), empty=empty)
+            for member_key in group.native_members:
+                native_group.open_session(context, group, member_key)
+            if group.classic_members:
                 classic_members.resume(context, group)
-            if group.granted or any(each not in context.view.topics for each in group.topics):
+            if group.assigned or any(each not in context.view.topics for each in group.topics):
                 context.unbalanced[group.name] = None
 
     def _is_serving(self) -> bool:
-        return (
-            self._open
-            and self._journal.stalled_seconds < STALL_SECONDS
-            and not self._gate.congested
-        )
+        return self._open and self._log.stalled_seconds < STALL_SECONDS and not self._gate.congested
 
-    def _announce(self) -> None:
+    def _publish_assignments(self) -> None:
         context = self._context
-        for name in [name for name in context.news if name != self._balancer.current]:
-            for seat in context.news.pop(name):
-                if (session := context.sessions.get((name, seat))) and session.version:
-                    ownership.announce(context, context.state.groups[name], session)
+        for name in [
+            name for name in context.changed_assignments if name != self._balancer.current
+        ]:
+            for member_key in context.changed_assignments.pop(name):
+                if (session := context.sessions.get((name, member_key))) and session.version:
+                    ownership.publish_assignment(context, context.state.groups[name], session)
 
     def _review_sessions(self) -> None:
         context = self._context
-        limit = self._journal.appended + _PARTITIONS_PER_REVIEW
+        limit = self._log.appended + _PARTITIONS_PER_REVIEW
         for session in list(context.sessions.values()):
             if reason := native_group.overdue(context, session):
-                if self._journal.appended < limit and not self._gate.congested:
+                if self._log.appended < limit and not self._gate.congested:
                     native_group.remove(context, session, reason)
             elif session.poll and session.poll.deadline <= context.turn.now:
                 native_group.end_poll(context, session)
-        for name in list(context.attendance.meetings):
-            may_write = self._journal.appended < limit and not self._gate.congested
+        for name in list(context.attendance.rebalances):
+            may_write = self._log.appended < limit and not self._gate.congested
             classic_members.review(context, context.state.groups[name], may_write=may_write)
 
     def _erase_blank_groups(self) -> None:
         context = self._context
-        limit = self._journal.appended + _PARTITIONS_PER_REVIEW
+        limit = self._log.appended + _PARTITIONS_PER_REVIEW
         now_ms = context.wall_clock_ms()
         for group in list(context.state.groups.values()):
-            since_ms = group.standing.empty_since_ms if group.standing else None
+            since_ms = group.metadata.empty_since_ms if group.metadata else None
             if group.topics or since_ms is None:
                 continue
             if now_ms - since_ms >= BLANK_GROUP_RETENTION_MS:
                 limits.erase(context, group)
-                if self._journal.appended >= limit:
+                if self._log.appended >= limit:
                     return
         self._cleanup_at = context.turn.now + CLEANUP_INTERVAL

@@ -10,10 +10,10 @@ from mq.protocol.view import View
 
 
 def surviving(
-    view: View, partition_id: PartitionId, progress: GroupPartition
+    view: View, partition_id: PartitionId, stored: GroupPartition
 ) -> CommittedOffset | None:
-    bookmark, partition = progress.bookmark, view.partitions.get(partition_id)
+    committed, partition = stored.committed, view.partitions.get(partition_id)
     for revision, offset in partition.cuts if partition else ():
-        if bookmark and progress.revision < revision and offset < bookmark.offset:
-            return CommittedOffset(offset, metadata=bookmark.metadata)
-    return bookmark
+        if committed and stored.revision < revision and offset < committed.offset:
+            return CommittedOffset(offset, metadata=committed.metadata)
+    return committed

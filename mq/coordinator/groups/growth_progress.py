@@ -12,36 +12,41 @@ from mq.protocol.metadata import PartitionId
 
 def share(context: GroupContext, request: ShareGrowthProgress) -> GroupGrowthProgress:
     group, session = native_group.identify(context, request.sender)
-    for told in request.passed:
-        progress = group.partitions.get(told.partition)
-        if progress and (progress.owner, progress.grant) == (session.seat, told.grant):
+    for reported in request.passed:
+        stored = group.partitions.get(reported.partition)
+        if stored and (stored.owner, stored.ownership_number) == (
+            session.member_key,
+            reported.grant,
+        ):
             # A late request must not take back what a later one said.
-            known = _told(context, group, told.partition) or told
-            session.passed[told.partition] = max(
-                known, told, key=lambda each: (each.leader_epoch, each.has_ended)
+            known = _reported(context, group, reported.partition) or reported
+            session.passed[reported.partition] = max(
+                known, reported, key=lambda each: (each.leader_epoch, each.has_ended)
             )
     epochs, ended = {}, []
-    names = set(group.seats[session.seat].topics)
+    names = set(group.native_members[session.member_key].topics)
     for topic_id in dict.fromkeys(request.topic_ids):
         if (topic := context.view.topics.get(topic_id)) and topic.name in names:
             partitions = [PartitionId(topic_id, n) for n in range(topic.partition_count)]
-            epochs[topic_id] = tuple(_passed(context, group, each) for each in partitions)
-            ended += [p for p in partitions if (its := _told(context, group, p)) and its.has_ended]
+            epochs[topic_id] = tuple(_epoch_passed(context, group, each) for each in partitions)
+            ended += [
+                p for p in partitions if (its := _reported(context, group, p)) and its.has_ended
+            ]
     return GroupGrowthProgress(epochs, tuple(ended))
 
 
-def _passed(context: GroupContext, group: Group, partition: PartitionId) -> int:
+def _epoch_passed(context: GroupContext, group: Group, partition: PartitionId) -> int:
     """A commit after a batch of some leader epoch proves that much, even without an owner."""
-    progress, told = group.partitions.get(partition), _told(context, group, partition)
-    committed = progress.bookmark.leader_epoch if progress and progress.bookmark else None
-    return max(committed or 0, told.leader_epoch if told else 0)
+    stored, reported = group.partitions.get(partition), _reported(context, group, partition)
+    committed = stored.committed.leader_epoch if stored and stored.committed else None
+    return max(committed or 0, reported.leader_epoch if reported else 0)
 
 
-def _told(context: GroupContext, group: Group, partition: PartitionId) -> GrowthProgress | None:
+def _reported(context: GroupContext, group: Group, partition: PartitionId) -> GrowthProgress | None:
     """What its owner has said under the present grant."""
-    progress = group.partitions.get(partition)
-    if progress is None or progress.owner is None:
+    stored = group.partitions.get(partition)
+    if stored is None or stored.owner is None:
         return None
-    session = context.sessions.get((group.name, progress.owner))
-    told = session.passed.get(partition) if session else None
-    return told if told and told.grant == progress.grant else None
+    session = context.sessions.get((group.name, stored.owner))
+    reported = session.passed.get(partition) if session else None
+    return reported if reported and reported.grant == stored.ownership_number else None

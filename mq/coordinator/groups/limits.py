@@ -63,11 +63,11 @@ def make_room(context: GroupContext, name: str, topics: Iterable[Topic]) -> None
 def make_room_for_metadata(context: GroupContext, group: Group, growth_bytes: int) -> None:
     if growth_bytes <= 0:
         return
-    total, limit = context.state.metadata_bytes + growth_bytes, MAX_CLUSTER_METADATA_BYTES
+    total, limit = context.state.offset_metadata_bytes + growth_bytes, MAX_CLUSTER_METADATA_BYTES
     whose = "all groups"
-    if group.metadata_bytes + growth_bytes > MAX_GROUP_METADATA_BYTES:
+    if group.offset_metadata_bytes + growth_bytes > MAX_GROUP_METADATA_BYTES:
         whose, limit = f"group {group.name!r}", MAX_GROUP_METADATA_BYTES
-    elif _free(context, group.name, total, limit, lambda each: each.metadata_bytes):
+    elif _free(context, group.name, total, limit, lambda each: each.offset_metadata_bytes):
         return
     raise MessageTooLarge(
         f"The metadata of {whose} would pass its limit of {limit:,} bytes. Commit less of it."
@@ -86,7 +86,7 @@ def refuse_dropped(context: GroupContext, name: str) -> None:
 def erase(context: GroupContext, group: Group) -> None:
     """The token goes last, so that a request that was cut short can be repeated."""
     for partition in list(group.partitions):
-        context.write_progress(group, partition, None)
+        context.write_partition(group, partition, None)
     for topic_id in list(group.topics):
         context.write(TopicKey(group.name, topic_id), None)
     if group.generation:
@@ -126,14 +126,14 @@ def _throwaways(
     now_ms = context.wall_clock_ms()
     idleness: dict[Group, float] = {}
     for name, group in context.state.groups.items():
-        standing = group.standing
-        if standing is None or standing.empty_since_ms is None or standing.resumed:
+        metadata = group.metadata
+        if metadata is None or metadata.empty_since_ms is None or metadata.resumed:
             continue
-        used_ms = max(standing.empty_since_ms - standing.made_ms, 1000)
+        used_ms = max(metadata.empty_since_ms - metadata.made_ms, 1000)
         is_lasting = used_ms >= _LASTING_MS and group.has_offsets and not _UUID.search(name)
-        in_use = name == spared or name in context.pending.by_group or group.headcount
+        in_use = name == spared or name in context.pending.by_group or group.member_count
         if share(group) and not (is_lasting or in_use or name.startswith(REPLAY_GROUP_PREFIX)):
-            idleness[group] = (now_ms - standing.empty_since_ms) / used_ms
+            idleness[group] = (now_ms - metadata.empty_since_ms) / used_ms
     ranked = sorted(idleness, key=idleness.__getitem__, reverse=True)
     by_pattern: defaultdict[str, list[Group]] = defaultdict(list)
     for group in ranked:

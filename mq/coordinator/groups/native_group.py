@@ -49,10 +49,15 @@ _WHY: dict[Reason, str] = {
 
 def identify(context: GroupContext, sender: MemberIdentity) -> tuple[Group, NativeSession]:
     """Count a request as a sign of life, or raise why its sender is no member."""
-    group, seat = _find_seat(context, sender)
-    if group and seat and seat.member_id == sender.member_id and not _departure(context, sender):
-        session = context.sessions[group.name, _seat_id(sender)]
-        session.expires_at = context.clock.now + seat.session_timeout_ms / 1000
+    group, member = _find_member(context, sender)
+    if (
+        group
+        and member
+        and member.member_id == sender.member_id
+        and not _departure(context, sender)
+    ):
+        session = context.sessions[group.name, _key_of(sender)]
+        session.expires_at = context.clock.now + member.session_timeout_ms / 1000
         return group, session
     raise _rejection(context, sender)
 
@@ -61,32 +66,34 @@ def join(context: GroupContext, caller: object, request: JoinGroup) -> None:
     sender = request.sender
     if _departure(context, sender):
         raise _rejection(context, sender)
-    group, former = _find_seat(context, sender)
+    group, former = _find_member(context, sender)
     if group and former and former.member_id != sender.member_id:
         is_named = former.member_id == request.replaces
         if is_named:
-            _make_room(context, group, _seat_id(sender), _seat_for(request))
-            _dismiss(context, group, context.sessions[group.name, _seat_id(sender)], "replaced")
+            _check_subscription(context, group, _key_of(sender), _member_from(request))
+            _end_membership(
+                context, group, context.sessions[group.name, _key_of(sender)], "replaced"
+            )
         if not (is_named and (former.away or request.is_dead)):
             context.reply(caller, InstanceInUse(former.member_id))
             return
     if former is None or former.member_id != sender.member_id:
-        _admit(context, request, former)
+        _add_member(context, request, former)
     group, session = identify(context, sender)
     session.pattern = request.pattern
     if session.sequence is not None:  # It sends heartbeats, so nobody waits for this copy.
         context.reply(caller, ownership.assignment(context, group, session))
     else:
-        _hold(
+        _hold_poll(
             context, group, session, HeldPoll(caller, 0, _wait_until(context, group, session), True)
         )
 
 
 def heartbeat(context: GroupContext, caller: object, request: GroupHeartbeat) -> None:
     group, session = identify(context, request.sender)
-    for partition in list(group.revoked.get(session.seat, ())):
+    for partition in list(group.revoking.get(session.member_key, ())):
         if (group.partitions[partition].revoked or 0) <= request.released:
-            ownership.pass_on(context, group, partition, abandoned=False)
+            ownership.release(context, group, partition, abandoned=False)
     while session.revocations and session.revocations[0][0] <= request.released:
         session.revocations.popleft()
     if request.sequence < (session.sequence or 0):
@@ -96,25 +103,25 @@ def heartbeat(context: GroupContext, caller: object, request: GroupHeartbeat) ->
         _resubscribe(context, group, session, request.matches)
     session.sequence, session.stuck = request.sequence, request.stuck
     deadline = min(_wait_until(context, group, session), context.turn.now + request.wait_ms / 1000)
-    _hold(context, group, session, HeldPoll(caller, request.seen, deadline, False))
+    _hold_poll(context, group, session, HeldPoll(caller, request.seen, deadline, False))
 
 
 def leave(context: GroupContext, request: LeaveGroup) -> None:
     sender = request.sender
-    group, seat = _find_seat(context, sender)
-    if not (group and seat and seat.member_id == sender.member_id):
-        _note_departure(context, sender, request.reason)  # Its join may still be on its way.
-    elif seat.away:
+    group, member = _find_member(context, sender)
+    if not (group and member and member.member_id == sender.member_id):
+        _store_departure(context, sender, request.reason)  # Its join may still be on its way.
+    elif member.away:
         return
-    elif request.reason == "closed" and seat.instance_id is not None:
-        _vacate(context, group, context.sessions[group.name, _seat_id(sender)])
+    elif request.reason == "closed" and member.instance_id is not None:
+        _mark_away(context, group, context.sessions[group.name, _key_of(sender)])
     else:
-        remove(context, context.sessions[group.name, _seat_id(sender)], request.reason)
+        remove(context, context.sessions[group.name, _key_of(sender)], request.reason)
 
 
-def open_session(context: GroupContext, group: Group, seat: str) -> None:
-    expires_at = context.clock.now + group.seats[seat].session_timeout_ms / 1000
-    context.sessions[group.name, seat] = NativeSession(group.name, seat, expires_at)
+def open_session(context: GroupContext, group: Group, member_key: str) -> None:
+    expires_at = context.clock.now + group.native_members[member_key].session_timeout_ms / 1000
+    context.sessions[group.name, member_key] = NativeSession(group.name, member_key, expires_at)
     context.unbalanced[group.name] = None
 
 
@@ -129,24 +136,24 @@ def overdue(context: GroupContext, session: NativeSession) -> Reason | None:
 def remove(context: GroupContext, session: NativeSession, reason: Reason) -> None:
     """The departure goes first: from then on the member hears nothing and commits nothing."""
     group = context.state.groups[session.group]
-    seat = group.seats[session.seat]
-    if _is_fenced(context, group, seat) and not seat.away:
-        _vacate(context, group, session)
+    member = group.native_members[session.member_key]
+    if _is_fenced(context, group, member) and not member.away:
+        _mark_away(context, group, session)
         return
-    abandoned = reason not in ("closed", "unsure") and not seat.away
+    abandoned = reason not in ("closed", "unsure") and not member.away
     if abandoned:
-        line = f"Removed {seat.name!r} from group {group.name!r}: {_WHY[reason]}"
+        line = f"Removed {member.name!r} from group {group.name!r}: {_WHY[reason]}"
         context.turn.emit(LogLine(WARNING, line))
-    _dismiss(context, group, session, reason)
-    for partition in group.owned_by(session.seat):
-        if group.partitions[partition].heir == session.seat:
-            ownership.steer(context, group, partition, None)
-        ownership.pass_on(context, group, partition, abandoned=abandoned)
-    context.write(NativeMemberKey(group.name, session.seat), None)
-    del context.sessions[group.name, session.seat]
+    _end_membership(context, group, session, reason)
+    for partition in group.owned_by(session.member_key):
+        if group.partitions[partition].next_owner == session.member_key:
+            ownership.move_towards(context, group, partition, None)
+        ownership.release(context, group, partition, abandoned=abandoned)
+    context.write(NativeMemberKey(group.name, session.member_key), None)
+    del context.sessions[group.name, session.member_key]
     context.unbalanced[group.name] = None
-    if not group.seats:
-        context.write_standing(group.name, context.stamp(), empty=True)
+    if not group.native_members:
+        context.write_metadata(group.name, context.draw_number(), empty=True)
 
 
 def end_poll(context: GroupContext, session: NativeSession, result: Result | None = None) -> None:
@@ -158,24 +165,24 @@ def end_poll(context: GroupContext, session: NativeSession, result: Result | Non
         session.poll = None
 
 
-def _vacate(context: GroupContext, group: Group, session: NativeSession) -> None:
+def _mark_away(context: GroupContext, group: Group, session: NativeSession) -> None:
     """A static member hands out no more. Its seat waits one session timeout for a successor."""
-    seat = group.seats[session.seat]
-    abandoned = _is_fenced(context, group, seat)
-    _dismiss(context, group, session, "closed")
-    session.expires_at = context.clock.now + seat.session_timeout_ms / 1000
-    for partition in list(group.revoked.get(session.seat, ())):
-        ownership.pass_on(context, group, partition, abandoned=abandoned)
+    member = group.native_members[session.member_key]
+    abandoned = _is_fenced(context, group, member)
+    _end_membership(context, group, session, "closed")
+    session.expires_at = context.clock.now + member.session_timeout_ms / 1000
+    for partition in list(group.revoking.get(session.member_key, ())):
+        ownership.release(context, group, partition, abandoned=abandoned)
     if abandoned:
-        for partition in list(group.granted.get(session.seat, ())):
-            progress = replace(group.partitions[partition], abandoned=True)
-            context.write_progress(group, partition, progress)
-    context.write(NativeMemberKey(group.name, session.seat), replace(seat, away=True))
+        for partition in list(group.assigned.get(session.member_key, ())):
+            stored = replace(group.partitions[partition], abandoned=True)
+            context.write_partition(group, partition, stored)
+    context.write(NativeMemberKey(group.name, session.member_key), replace(member, away=True))
 
 
-def _is_fenced(context: GroupContext, group: Group, seat: NativeMember) -> bool:
+def _is_fenced(context: GroupContext, group: Group, member: NativeMember) -> bool:
     return (
-        _departure(context, MemberIdentity(group.name, seat.member_id, seat.instance_id))
+        _departure(context, MemberIdentity(group.name, member.member_id, member.instance_id))
         == _REPLACED
     )
 
@@ -183,20 +190,22 @@ def _is_fenced(context: GroupContext, group: Group, seat: NativeMember) -> bool:
 def _resubscribe(
     context: GroupContext, group: Group, session: NativeSession, matches: PatternMatches
 ) -> None:
-    session.pattern, old = matches.pattern, group.seats[session.seat]
-    seat = replace(old, topics=tuple(sorted(set(matches.topics))))
-    if seat != old:
-        _make_room(context, group, session.seat, seat)
-        context.write(NativeMemberKey(group.name, session.seat), seat)
+    session.pattern, old = matches.pattern, group.native_members[session.member_key]
+    member = replace(old, topics=tuple(sorted(set(matches.topics))))
+    if member != old:
+        _check_subscription(context, group, session.member_key, member)
+        context.write(NativeMemberKey(group.name, session.member_key), member)
         context.unbalanced[group.name] = None
 
 
-def _make_room(context: GroupContext, group: Group, seat_id: str, seat: NativeMember) -> None:
-    limits.make_room(context, group.name, context.topics_named(seat.topics))
-    _check_seats(context, group, seat_id, seat)
+def _check_subscription(
+    context: GroupContext, group: Group, member_key: str, member: NativeMember
+) -> None:
+    limits.make_room(context, group.name, context.topics_named(member.topics))
+    _check_may_join(context, group, member_key, member)
 
 
-def _seat_for(request: JoinGroup) -> NativeMember:
+def _member_from(request: JoinGroup) -> NativeMember:
     return NativeMember(
         request.sender.member_id,
         request.name,
@@ -207,74 +216,83 @@ def _seat_for(request: JoinGroup) -> NativeMember:
     )
 
 
-def _admit(context: GroupContext, request: JoinGroup, former: NativeMember | None) -> None:
-    sender, seat_id, seat = request.sender, _seat_id(request.sender), _seat_for(request)
-    topics = context.topics_named(seat.topics)
+def _add_member(context: GroupContext, request: JoinGroup, former: NativeMember | None) -> None:
+    sender, member_key, member = request.sender, _key_of(request.sender), _member_from(request)
+    topics = context.topics_named(member.topics)
     group = context.state.groups.get(sender.group)
     limits.refuse_dropped(context, sender.group)
-    _check_seats(context, group, seat_id, seat)
+    _check_may_join(context, group, member_key, member)
     limits.make_room(context, sender.group, topics)
-    if group is None or not group.seats:
-        group = context.write_standing(sender.group, context.stamp(), empty=False, kind="native")
-    awaited = {name for each in group.seats.values() for name in each.topics}
-    patterns = {context.sessions[group.name, each].pattern for each in group.seats}
+    if group is None or not group.native_members:
+        group = context.write_metadata(
+            sender.group, context.draw_number(), empty=False, kind="native"
+        )
+    awaited = {name for each in group.native_members.values() for name in each.topics}
+    patterns = {context.sessions[group.name, each].pattern for each in group.native_members}
     if request.pattern is None or request.pattern not in patterns:
         context.begin_topics(group, [topic for topic in topics if topic.name not in awaited])
     if former:
-        line = f"{seat.name!r} takes over instance {seat.instance_id!r} of group {group.name!r}"
+        line = f"{member.name!r} takes over instance {member.instance_id!r} of group {group.name!r}"
         context.turn.emit(LogLine(INFO, line))
-        for partition in list(group.granted.get(seat_id, ())):
-            progress = group.partitions[partition]
-            progress = replace(progress, abandoned=progress.abandoned or not former.away)
-            context.write_progress(group, partition, ownership.granted(context, progress, seat_id))
-        for partition in list(group.revoked.get(seat_id, ())):
-            ownership.pass_on(context, group, partition, abandoned=True)
-    context.write(NativeMemberKey(group.name, seat_id), seat)
-    open_session(context, group, seat_id)
+        for partition in list(group.assigned.get(member_key, ())):
+            stored = group.partitions[partition]
+            stored = replace(stored, abandoned=stored.abandoned or not former.away)
+            context.write_partition(
+                group, partition, ownership.with_owner(context, stored, member_key)
+            )
+        for partition in list(group.revoking.get(member_key, ())):
+            ownership.release(context, group, partition, abandoned=True)
+    context.write(NativeMemberKey(group.name, member_key), member)
+    open_session(context, group, member_key)
 
 
-def _check_seats(
-    context: GroupContext, group: Group | None, seat_id: str, seat: NativeMember
+def _check_may_join(
+    context: GroupContext, group: Group | None, member_key: str, member: NativeMember
 ) -> None:
-    if group and group.members:
+    if group and group.classic_members:
         raise GroupInUse(
             f"Group {group.name!r} has Kafka clients as its members, and mq's own client cannot "
             "share it with them. Stop them first, or use another group."
         )
-    seats = group.seats if group else {}
-    if seat_id not in seats:
-        context.check_headcount(group)
-    others = sum(len(each.topics) for key, each in seats.items() if key != seat_id)
-    if others + len(seat.topics) > groups.MAX_GROUP_SUBSCRIPTIONS:
+    members = group.native_members if group else {}
+    if member_key not in members:
+        context.check_member_count(group)
+    others = sum(len(each.topics) for key, each in members.items() if key != member_key)
+    if others + len(member.topics) > groups.MAX_GROUP_SUBSCRIPTIONS:
         raise InvalidConfig(
             f"This member would pass the limit of {groups.MAX_GROUP_SUBSCRIPTIONS:,} "
             "subscriptions in a group. Run fewer consumers."
         )
 
 
-def _hold(context: GroupContext, group: Group, session: NativeSession, poll: HeldPoll) -> None:
+def _hold_poll(context: GroupContext, group: Group, session: NativeSession, poll: HeldPoll) -> None:
     end_poll(context, session)
     session.poll = poll
-    ownership.answer_poll(context, group, session)
+    ownership.reply_to_poll(context, group, session)
     if poll.deadline <= context.turn.now:
         end_poll(context, session)
 
 
 def _wait_until(context: GroupContext, group: Group, session: NativeSession) -> float:
-    wait_ms = min(group.seats[session.seat].session_timeout_ms / 3, groups.MAX_HEARTBEAT_WAIT_MS)
+    wait_ms = min(
+        group.native_members[session.member_key].session_timeout_ms / 3,
+        groups.MAX_HEARTBEAT_WAIT_MS,
+    )
     return context.turn.now + wait_ms / 1000
 
 
-def _dismiss(context: GroupContext, group: Group, session: NativeSession, reason: Reason) -> None:
-    seat = group.seats[session.seat]
-    sender = MemberIdentity(group.name, seat.member_id, seat.instance_id)
-    _note_departure(context, sender, reason)
+def _end_membership(
+    context: GroupContext, group: Group, session: NativeSession, reason: Reason
+) -> None:
+    member = group.native_members[session.member_key]
+    sender = MemberIdentity(group.name, member.member_id, member.instance_id)
+    _store_departure(context, sender, reason)
     session.revocations.clear()
     session.stuck = ()
     end_poll(context, session, _rejection(context, sender))
 
 
-def _note_departure(context: GroupContext, sender: MemberIdentity, reason: Reason) -> None:
+def _store_departure(context: GroupContext, sender: MemberIdentity, reason: Reason) -> None:
     if not _departure(context, sender):
         context.write(DepartureKey(sender.group, sender.member_id), Departure(reason))
     if len(context.state.departures) > REMEMBERED_DEPARTURES:
@@ -282,10 +300,10 @@ def _note_departure(context: GroupContext, sender: MemberIdentity, reason: Reaso
 
 
 def _rejection(context: GroupContext, sender: MemberIdentity) -> Error:
-    departure, (_, seat) = _departure(context, sender), _find_seat(context, sender)
-    is_taken = seat is not None and seat.member_id != sender.member_id
+    departure, (_, member) = _departure(context, sender), _find_member(context, sender)
+    is_taken = member is not None and member.member_id != sender.member_id
     if departure == _REPLACED or is_taken:
-        successor = repr(seat.name) if seat and is_taken else "Another process"
+        successor = repr(member.name) if member and is_taken else "Another process"
         return Fenced(
             f"{successor} has taken over instance {sender.instance_id!r} of group "
             f"{sender.group!r}. Give each running consumer an instance_id of its own."
@@ -296,18 +314,18 @@ def _rejection(context: GroupContext, sender: MemberIdentity) -> Error:
 
 def _departure(context: GroupContext, sender: MemberIdentity) -> Departure | None:
     """A seat that is away shows a departure for as long as it lasts, even a forgotten one."""
-    _, seat = _find_seat(context, sender)
-    is_away = seat is not None and seat.away and seat.member_id == sender.member_id
+    _, member = _find_member(context, sender)
+    is_away = member is not None and member.away and member.member_id == sender.member_id
     key = DepartureKey(sender.group, sender.member_id)
     return context.state.departures.get(key, Departure("closed") if is_away else None)
 
 
-def _find_seat(
+def _find_member(
     context: GroupContext, sender: MemberIdentity
 ) -> tuple[Group | None, NativeMember | None]:
     group = context.state.groups.get(sender.group)
-    return group, group.seats.get(_seat_id(sender)) if group else None
+    return group, group.native_members.get(_key_of(sender)) if group else None
 
 
-def _seat_id(sender: MemberIdentity) -> str:
+def _key_of(sender: MemberIdentity) -> str:
     return records.member_key_of(sender.member_id, sender.instance_id)

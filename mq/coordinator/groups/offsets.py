@@ -6,7 +6,7 @@ from mq.coordinator.groups import classic_group, cuts, limits, pending
 from mq.coordinator.groups.classic import descriptions, rebalance
 from mq.coordinator.groups.context import GroupContext
 from mq.coordinator.groups.records import GroupPartition, TopicKey
-from mq.coordinator.groups.state import Group, metadata_bytes
+from mq.coordinator.groups.state import Group, offset_metadata_bytes
 from mq.protocol.classic_groups import (
     ClassicMemberIdentity,
     CommitClassic,
@@ -38,11 +38,11 @@ def check_committer(
     """
     group = context.state.groups.get(sender.group)
     has_joined = sender.generation is not None or sender.member_id is not None
-    if has_joined or (sender.instance_id and group and group.members):
+    if has_joined or (sender.instance_id and group and group.classic_members):
         group, _ = classic_group.identify(context, sender)
         if group.current.phase == "syncing" and not transactional:
             raise rebalance.rebalancing(group)
-    elif group and (group.seats or (group.members and not transactional)):
+    elif group and (group.native_members or (group.classic_members and not transactional)):
         raise PartitionsLost(
             f"Group {group.name!r} has members, and only they may commit. Stop them first."
         )
@@ -53,8 +53,9 @@ def check_offsets(context: GroupContext, name: str, offsets: Offsets) -> None:
     group = context.state.groups.get(name) or Group(name)
     limits.make_room(context, name, _topics(context, offsets))
     growth_bytes = sum(
-        metadata_bytes(GroupPartition(bookmark)) - metadata_bytes(group.partitions.get(partition))
-        for partition, bookmark in dict(offsets).items()
+        offset_metadata_bytes(GroupPartition(committed))
+        - offset_metadata_bytes(group.partitions.get(partition))
+        for partition, committed in dict(offsets).items()
     )
     limits.make_room_for_metadata(context, group, growth_bytes)
 
@@ -64,15 +65,15 @@ def store(context: GroupContext, name: str, offsets: Offsets, revision: int = 0)
     topics, group = _topics(context, offsets), context.state.groups.get(name)
     if not topics:
         return
-    if group is None or not group.headcount:
+    if group is None or not group.member_count:
         kind = group.kind if group else "kafka"
-        group = context.write_standing(name, context.stamp(), empty=True, kind=kind)
+        group = context.write_metadata(name, context.draw_number(), empty=True, kind=kind)
     context.begin_topics(group, topics)
-    for partition, bookmark in offsets:
+    for partition, committed in offsets:
         if partition in context.view.partitions:
             old = group.partitions.get(partition, GroupPartition())
-            new = replace(old, bookmark=bookmark, abandoned=False)
-            context.write_progress(group, partition, new, revision)
+            new = replace(old, committed=committed, abandoned=False)
+            context.write_partition(group, partition, new, revision)
 
 
 def fetch(context: GroupContext, request: FetchOffsets) -> FetchedOffsets:
@@ -88,7 +89,7 @@ def fetch(context: GroupContext, request: FetchOffsets) -> FetchedOffsets:
         unstable = [each for each in wanted if each in held]
     found = ((each, group.partitions.get(each)) for each in wanted)
     kept = ((each, cuts.surviving(context.view, each, at)) for each, at in found if at)
-    offsets = tuple((each, bookmark) for each, bookmark in kept if bookmark)
+    offsets = tuple((each, committed) for each, committed in kept if committed)
     return FetchedOffsets(offsets, tuple(unstable))
 
 
@@ -100,7 +101,7 @@ def delete(context: GroupContext, request: DeleteOffsets) -> CommitResult:
     pending.refuse_change(context.pending, group.name, doomed)
     for partition in doomed:
         if partition in group.partitions:
-            context.write_progress(group, partition, None)
+            context.write_partition(group, partition, None)
     touched = {each.topic_id for each in doomed} & group.topics.keys()
     for topic_id in sorted(touched - {each.topic_id for each in group.partitions}):
         context.write(TopicKey(group.name, topic_id), None)
@@ -109,11 +110,13 @@ def delete(context: GroupContext, request: DeleteOffsets) -> CommitResult:
 
 def _topics_being_read(context: GroupContext, group: Group) -> set[int]:
     """A member may still hold partitions of a topic that it no longer subscribes to."""
-    if group.members and not all(a.topics for a in context.meeting(group).attendees.values()):
+    if group.classic_members and not all(
+        a.topics for a in context.meeting(group).sessions.values()
+    ):
         raise GroupInUse(f"Group {group.name!r} has members that may read any topic. Stop them.")
     names = descriptions.subscribed_topics(context, group)
-    names.update(name for seat in group.seats.values() for name in seat.topics)
-    owned = [each for seat in group.seats for each in group.owned_by(seat)]
+    names.update(name for member in group.native_members.values() for name in member.topics)
+    owned = [each for member_key in group.native_members for each in group.owned_by(member_key)]
     owned += descriptions.owners(context, group)
     return {topic.id for topic in context.topics_named(names)} | {each.topic_id for each in owned}
 

@@ -25,7 +25,7 @@ class PendingOffsets(Struct, frozen=True):
 
 class HeldOffset(NamedTuple):
     transactional_id: str
-    grant: int
+    ownership_number: int
     offsets: PendingOffsets
 
 
@@ -39,12 +39,12 @@ class PendingOffsetIndex:
         """The groups and seats whose assignments are withheld."""
 
 
-def must_wait(pending: PendingOffsetIndex, group: Group, seat: str) -> bool:
+def must_wait(pending: PendingOffsetIndex, group: Group, member_key: str) -> bool:
     """Whether the seat has a new grant whose committed offset may be out of date."""
     return not pending.is_known or any(
-        (progress := group.partitions.get(partition))
-        and progress.owner == seat
-        and progress.grant != hold.grant
+        (stored := group.partitions.get(partition))
+        and stored.owner == member_key
+        and stored.ownership_number != hold.ownership_number
         for partition, hold in pending.by_group.get(group.name, {}).items()
     )
 

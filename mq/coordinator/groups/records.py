@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from mq.protocol.classic_groups import GroupProtocol
 from mq.protocol.errors import CorruptRecord, UnsupportedVersion
@@ -27,7 +27,7 @@ class DroppedKey(_Key, frozen=True, tag="dropped"):
 
 
 class NativeMemberKey(_Key, frozen=True, tag="seat"):
-    seat: str
+    member_key: str
     """What owns partitions: a member id, or for a static member "@" and its instance id."""
 
 
@@ -49,11 +49,11 @@ class GenerationKey(_Key, frozen=True, tag="generation"):
 
 
 class ClassicMemberKey(_Key, frozen=True, tag="member"):
-    seat: str
+    member_key: str
 
 
 class ClassicAssignmentKey(_Key, frozen=True, tag="allotment"):
-    seat: str
+    member_key: str
 
 
 class _Value(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -95,16 +95,16 @@ class TopicStart(_Value, frozen=True):
 class GroupPartition(_Value, frozen=True):
     """One record has both owner and offset, so a partition never has two owners."""
 
-    bookmark: CommittedOffset | None = None
+    committed: CommittedOffset | None = field(default=None, name="bookmark")
     owner: str | None = None
-    grant: int = 0
+    ownership_number: int = field(default=0, name="grant")
     sequence: int | None = None
     """Of the last commit under this grant."""
 
     revoked: int | None = None
     """While the owner is to give it up: a version that no assignment listing it reaches."""
 
-    heir: str | None = None
+    next_owner: str | None = field(default=None, name="heir")
     """The seat that gets it then."""
 
     abandoned: bool = False
@@ -116,7 +116,7 @@ class GroupPartition(_Value, frozen=True):
 
     @property
     def destination(self) -> str | None:
-        return self.heir if self.revoked else self.owner
+        return self.next_owner if self.revoked else self.owner
 
 
 class Generation(_Value, frozen=True):

@@ -20,7 +20,7 @@ class HeldPoll(NamedTuple):
 @dataclass(slots=True, eq=False)
 class NativeSession:
     group: str
-    seat: str
+    member_key: str
     expires_at: float
     """By the `ServiceClock`, as are the deadlines in `revocations`."""
 

@@ -36,24 +36,24 @@ PartitionsByMember = dict[str, dict[PartitionId, None]]
 @dataclass(slots=True, eq=False)
 class Group:
     name: str
-    standing: GroupMetadata | None = None
-    seats: dict[str, NativeMember] = field(default_factory=dict)
+    metadata: GroupMetadata | None = None
+    native_members: dict[str, NativeMember] = field(default_factory=dict)
     topics: dict[int, TopicStart] = field(default_factory=dict)
     partitions: dict[PartitionId, GroupPartition] = field(default_factory=dict)
 
     # These follow from `partitions`.
-    granted: PartitionsByMember = field(default_factory=dict)
-    revoked: PartitionsByMember = field(default_factory=dict)
-    awaited: Counter[str] = field(default_factory=Counter)
-    metadata_bytes: int = 0
+    assigned: PartitionsByMember = field(default_factory=dict)
+    revoking: PartitionsByMember = field(default_factory=dict)
+    incoming: Counter[str] = field(default_factory=Counter)
+    offset_metadata_bytes: int = 0
 
-    # A classic group has these in place of `seats`, and its partitions have no owners.
+    # A classic group has these in place of `native_members`, and its partitions have no owners.
     generation: Generation | None = None
-    members: dict[str, ClassicMember] = field(default_factory=dict)
-    allotments: dict[str, ClassicAssignment] = field(default_factory=dict)
+    classic_members: dict[str, ClassicMember] = field(default_factory=dict)
+    assignments: dict[str, ClassicAssignment] = field(default_factory=dict)
 
-    # These follow from `members`.
-    seat_of: dict[str, str] = field(default_factory=dict)
+    # These follow from `classic_members`.
+    key_by_member_id: dict[str, str] = field(default_factory=dict)
     support: Counter[str] = field(default_factory=Counter)
     """How many members offer each protocol."""
 
@@ -61,11 +61,11 @@ class Group:
 
     @property
     def kind(self) -> GroupKind:
-        return self.standing.kind if self.standing else "native"
+        return self.metadata.kind if self.metadata else "native"
 
     @property
-    def headcount(self) -> int:
-        return len(self.seats) + len(self.members)
+    def member_count(self) -> int:
+        return len(self.native_members) + len(self.classic_members)
 
     @property
     def current(self) -> Generation:
@@ -79,44 +79,48 @@ class Group:
 
     @property
     def has_offsets(self) -> bool:
-        return any(progress.bookmark for progress in self.partitions.values())
+        return any(stored.committed for stored in self.partitions.values())
 
-    def owned_by(self, seat: str) -> list[PartitionId]:
-        return [*self.granted.get(seat, ()), *self.revoked.get(seat, ())]
+    def owned_by(self, member_key: str) -> list[PartitionId]:
+        return [*self.assigned.get(member_key, ()), *self.revoking.get(member_key, ())]
 
-    def assignment_of(self, seat: str) -> bytes:
-        return self.allotments[seat].data if seat in self.allotments else b""
+    def assignment_of(self, member_key: str) -> bytes:
+        return self.assignments[member_key].data if member_key in self.assignments else b""
 
-    def put_member(self, seat: str, new: ClassicMember | None) -> None:
-        old = self.members.get(seat)
+    def put_classic_member(self, member_key: str, new: ClassicMember | None) -> None:
+        old = self.classic_members.get(member_key)
         self.subscription_bytes += subscription_bytes(new) - subscription_bytes(old)
-        _put(self.members, seat, new)
+        _put(self.classic_members, member_key, new)
         if old:
-            self.seat_of.pop(old.member_id, None)
+            self.key_by_member_id.pop(old.member_id, None)
             for name in {each.name for each in old.protocols}:
                 _put(self.support, name, self.support[name] - 1 or None)
         if new:
-            self.seat_of[new.member_id] = seat
+            self.key_by_member_id[new.member_id] = member_key
             self.support.update({each.name for each in new.protocols})
 
-    def put(self, partition: PartitionId, new: GroupPartition | None) -> None:
+    def put_partition(self, partition: PartitionId, new: GroupPartition | None) -> None:
         old = self.partitions.get(partition)
-        self.metadata_bytes += metadata_bytes(new) - metadata_bytes(old)
+        self.offset_metadata_bytes += offset_metadata_bytes(new) - offset_metadata_bytes(old)
         _put(self.partitions, partition, new)
-        if old and new and (old.owner, old.revoked, old.heir) == (new.owner, new.revoked, new.heir):
+        if (
+            old
+            and new
+            and (old.owner, old.revoked, old.next_owner) == (new.owner, new.revoked, new.next_owner)
+        ):
             return
         if old and old.owner:
-            index = self.revoked if old.revoked else self.granted
+            index = self.revoking if old.revoked else self.assigned
             del index[old.owner][partition]
             if not index[old.owner]:
                 del index[old.owner]
-        if old and old.heir:
-            _put(self.awaited, old.heir, self.awaited[old.heir] - 1 or None)
+        if old and old.next_owner:
+            _put(self.incoming, old.next_owner, self.incoming[old.next_owner] - 1 or None)
         if new and new.owner:
-            index = self.revoked if new.revoked else self.granted
+            index = self.revoking if new.revoked else self.assigned
             index.setdefault(new.owner, {})[partition] = None
-        if new and new.heir:
-            self.awaited[new.heir] += 1
+        if new and new.next_owner:
+            self.incoming[new.next_owner] += 1
 
 
 class StoredGroups:
@@ -128,8 +132,8 @@ class StoredGroups:
         self.dropped: OrderedDict[str, RecordValue] = OrderedDict()
         """The groups whose offsets were dropped to make room, the oldest first."""
 
-        self.metadata_bytes = 0
-        self.classic_members = 0
+        self.offset_metadata_bytes = 0
+        self.classic_member_count = 0
         self.payload_bytes = 0
         """Their subscriptions and assignments."""
 
@@ -146,31 +150,31 @@ class StoredGroups:
             group = self.groups[key.group] = Group(key.group)
         if isinstance(key, PartitionKey):
             assert value is None or isinstance(value, GroupPartition)
-            self.metadata_bytes -= group.metadata_bytes
-            group.put(PartitionId(key.topic_id, key.number), value)
-            self.metadata_bytes += group.metadata_bytes
+            self.offset_metadata_bytes -= group.offset_metadata_bytes
+            group.put_partition(PartitionId(key.topic_id, key.number), value)
+            self.offset_metadata_bytes += group.offset_metadata_bytes
         elif isinstance(key, GroupKey):
             assert value is None or isinstance(value, GroupMetadata)
-            group.standing = value
+            group.metadata = value
         elif isinstance(key, NativeMemberKey):
-            _put(group.seats, key.seat, value)
+            _put(group.native_members, key.member_key, value)
         elif isinstance(key, GenerationKey):
             assert value is None or isinstance(value, Generation)
             group.generation = value
         elif isinstance(key, ClassicMemberKey):
             assert value is None or isinstance(value, ClassicMember)
-            old = group.members.get(key.seat)
-            self.classic_members += (value is not None) - (old is not None)
+            old = group.classic_members.get(key.member_key)
+            self.classic_member_count += (value is not None) - (old is not None)
             self.payload_bytes += subscription_bytes(value) - subscription_bytes(old)
-            group.put_member(key.seat, value)
+            group.put_classic_member(key.member_key, value)
         elif isinstance(key, ClassicAssignmentKey):
-            self.payload_bytes -= len(group.assignment_of(key.seat))
-            _put(group.allotments, key.seat, value)
-            self.payload_bytes += len(group.assignment_of(key.seat))
+            self.payload_bytes -= len(group.assignment_of(key.member_key))
+            _put(group.assignments, key.member_key, value)
+            self.payload_bytes += len(group.assignment_of(key.member_key))
         else:
             _put(group.topics, key.topic_id, value)
-        native = group.standing or group.partitions or group.seats or group.topics
-        if not (native or group.generation or group.members or group.allotments):
+        native = group.metadata or group.partitions or group.native_members or group.topics
+        if not (native or group.generation or group.classic_members or group.assignments):
             del self.groups[group.name]
 
 
@@ -178,8 +182,8 @@ def subscription_bytes(member: ClassicMember | None) -> int:
     return sum(len(p.name) + len(p.subscription) for p in member.protocols) if member else 0
 
 
-def metadata_bytes(progress: GroupPartition | None) -> int:
-    return len(progress.bookmark.metadata.encode()) if progress and progress.bookmark else 0
+def offset_metadata_bytes(stored: GroupPartition | None) -> int:
+    return len(stored.committed.metadata.encode()) if stored and stored.committed else 0
 
 
 def _put(table: dict[Any, Any], key: object, value: object) -> None:

@@ -18,18 +18,18 @@ Stored = Callable[[], None]
 
 
 class TransactionalOffsets:
-    def __init__(self, context: GroupContext, journal: StateLog) -> None:
+    def __init__(self, context: GroupContext, log: StateLog) -> None:
         self._context = context
-        self._journal = journal
+        self._log = log
         self._unwritten: deque[tuple[tuple[PendingOffsets, ...], Stored]] = deque()
         self._written: deque[tuple[int, Stored]] = deque()
 
     def check(self, transactional_id: str, offsets: GroupOffsets) -> None:
         """Raise `PartitionsLost` or `Fenced` if they may not be committed, or else why not yet."""
-        context, journal = self._context, self._journal
-        if journal.exists:
+        context, log = self._context, self._log
+        if log.exists:
             self._require_groups()
-        require_grants(context, offsets)
+        require_ownership(context, offsets)
         if group := context.state.groups.get(offsets.sender.group):
             added_bytes = sum(len(each.bookmark.metadata.encode()) for each in offsets.commits)
             limits.make_room_for_metadata(context, group, added_bytes)
@@ -46,7 +46,7 @@ class TransactionalOffsets:
             classic.check_committer(context, sender, transactional=True)
         except Fenced as error:
             raise InstanceFenced(str(error)) from None
-        classic.check_offsets(context, offsets.group, _ungranted(offsets))
+        classic.check_offsets(context, offsets.group, _classic_offsets(offsets))
         partitions = [each.partition for each in offsets.commits]
         pending.refuse_change(context.pending, offsets.group, partitions, by)
 
@@ -83,39 +83,39 @@ class TransactionalOffsets:
             all_offsets, stored = self._unwritten.popleft()
             for offsets in all_offsets:
                 self._write(offsets)
-            self._written.append((self._journal.appended, stored))
-        while self._written and self._written[0][0] <= self._journal.durable:
+            self._written.append((self._log.appended, stored))
+        while self._written and self._written[0][0] <= self._log.durable:
             self._written.popleft()[1]()
 
     def _require_groups(self) -> None:
-        if self._journal.failure or not self._journal.loaded:
-            raise Unavailable(f"The coordinator is waiting for the topic {self._journal.topic}.")
+        if self._log.failure or not self._log.loaded:
+            raise Unavailable(f"The coordinator is waiting for the topic {self._log.topic}.")
 
     def _write(self, offsets: PendingOffsets) -> None:
-        classic.store(self._context, offsets.group, _ungranted(offsets), offsets.revision)
+        classic.store(self._context, offsets.group, _classic_offsets(offsets), offsets.revision)
         group = self._context.state.groups.get(offsets.group)
         for each in offsets.commits:
             if each.grant and group and (old := group.partitions.get(each.partition)):
                 abandoned = old.abandoned and not each.recovered
-                new = replace(old, bookmark=each.bookmark, abandoned=abandoned)
-                self._context.write_progress(group, each.partition, new, offsets.revision)
+                new = replace(old, committed=each.bookmark, abandoned=abandoned)
+                self._context.write_partition(group, each.partition, new, offsets.revision)
 
     def _wake(self) -> None:
         context = self._context
         waiting, context.pending.waiting = context.pending.waiting, {}
-        for name, seat in waiting:
-            if session := context.sessions.get((name, seat)):
-                ownership.answer_poll(context, context.state.groups[name], session)
+        for name, member_key in waiting:
+            if session := context.sessions.get((name, member_key)):
+                ownership.reply_to_poll(context, context.state.groups[name], session)
 
 
-def _ungranted(offsets: PendingOffsets) -> Offsets:
+def _classic_offsets(offsets: PendingOffsets) -> Offsets:
     return tuple((each.partition, each.bookmark) for each in offsets.commits if not each.grant)
 
 
-def require_grants(context: GroupContext, offsets: GroupOffsets) -> None:
+def require_ownership(context: GroupContext, offsets: GroupOffsets) -> None:
     """A former owner's results would repeat those of the present one (KIP-447)."""
     group, session = native_group.identify(context, offsets.sender)
     for each in offsets.commits:
-        if not commits.is_granted(context, group, session.seat, each):
+        if not commits.is_owner(context, group, session.member_key, each):
             name = context.view.name_of(each.partition)
             raise PartitionsLost(f"The consumer no longer holds {name} as it did when it read it.")

@@ -44,17 +44,17 @@ def check(request: GroupRequest | ClassicRequest) -> None:
 
 def check_commits(commits: tuple[groups.Commit, ...]) -> None:
     for each in commits:
-        _check_bookmark(each.bookmark)
+        _check_offset(each.bookmark)
 
 
 def check_offsets(offsets: classic_groups.Offsets) -> None:
-    for _, bookmark in offsets:
-        if bookmark:
-            _check_bookmark(bookmark)
+    for _, committed in offsets:
+        if committed:
+            _check_offset(committed)
 
 
-def _check_bookmark(bookmark: groups.CommittedOffset) -> None:
-    if (size := len(bookmark.metadata.encode())) > groups.MAX_METADATA_BYTES:
+def _check_offset(committed: groups.CommittedOffset) -> None:
+    if (size := len(committed.metadata.encode())) > groups.MAX_METADATA_BYTES:
         raise MessageTooLarge(
             f"An offset's metadata has {size:,} bytes, above the limit of "
             f"{groups.MAX_METADATA_BYTES:,}. Keep it elsewhere."

@@ -37,7 +37,7 @@ SLICE_BYTES = 256 << 10
 RETRY_SECONDS = (0.01, 0.1)
 """The first pause, which doubles, and the longest."""
 
-CROWD = 3
+BUSY_REPLIES = 3
 GATHER_SECONDS = 0.005
 """A write that several replies waited for is followed by this pause, so that a busy journal syncs
 at most 200 times a second. A lone client never waits."""
@@ -54,7 +54,7 @@ class StateLog:
         topic: str,
         turn: Turn,
         view: View,
-        courier: LeaderRequests,
+        leaders: LeaderRequests,
         random: Random,
         wall_clock_ms: Callable[[], int],
         replay: Replay,
@@ -65,7 +65,7 @@ class StateLog:
         self.failure: Error | None = None
         """Why it has stopped for good."""
 
-        self.hindrance: Error | None = None
+        self.last_error: Error | None = None
         """Why the last attempt failed, if it did."""
 
         self.appended = 0
@@ -75,7 +75,7 @@ class StateLog:
         self.backlog_bytes = 0
         self._turn = turn
         self._view = view
-        self._courier = courier
+        self._leaders = leaders
         self._random = random
         self._wall_clock_ms = wall_clock_ms
         self._replay = replay
@@ -87,7 +87,7 @@ class StateLog:
         self._sequence = 0
         self._barrier_offset: int | None = None
         self._replayed = 0
-        self._asking = False
+        self._in_flight = False
         self._not_before = -math.inf
         self._retry_seconds = RETRY_SECONDS[0]
         self._waiting_since: float | None = None
@@ -101,8 +101,8 @@ class StateLog:
     def due(self) -> float:
         """When `advance` has something to do, if no answer comes first."""
         has_work = self.durable < self.appended or not self.loaded
-        may_ask = self.exists and not self._asking and self.failure is None
-        return self._not_before if has_work and may_ask else math.inf
+        may_send = self.exists and not self._in_flight and self.failure is None
+        return self._not_before if has_work and may_send else math.inf
 
     @property
     def stalled_seconds(self) -> float:
@@ -121,14 +121,14 @@ class StateLog:
 
     def served(self, replies: int) -> None:
         """How many replies the last write has set free."""
-        if replies >= CROWD and self.backlog_bytes < BATCH_BYTES:
+        if replies >= BUSY_REPLIES and self.backlog_bytes < BATCH_BYTES:
             self._not_before = max(self._not_before, self._turn.now + GATHER_SECONDS)
 
     def advance(self) -> None:
         if self._turn.now < self.due:
             return
         partition = self._view.partitions[PartitionId(self._view.topic_ids[self.topic], 0)]
-        self._asking = True
+        self._in_flight = True
         if self._waiting_since is None:
             self._waiting_since = self._turn.now
         if self.loaded or self._barrier_offset is None:
@@ -141,7 +141,7 @@ class StateLog:
             self._batch = self._take_batch()
         set_producer(self._batch, self._producer_id, 0, self._sequence)
         body = produce.encode_coordinator_request(self._epoch, [(partition.id, self._batch)])
-        self._courier.send(partition, Kind.JOURNAL, body, self._on_written)
+        self._leaders.send(partition, Kind.JOURNAL, body, self._on_written)
 
     def _take_batch(self) -> memoryview:
         room = max(min(self.backlog_bytes, BATCH_BYTES), _size(*self._queue[0]))
@@ -155,9 +155,9 @@ class StateLog:
         self._batch_records = builder.count
         return builder.finish()
 
-    def _on_written(self, answer: bytes | Error) -> None:
+    def _on_written(self, reply: bytes | Error) -> None:
         try:
-            offset = _written_at(answer)
+            offset = _written_at(reply)
         except Fenced:
             self._turn.emit(LogLine(INFO, f"Another coordinator has taken over {self.topic}"))
             self.failure = NotCoordinator("Another coordinator has taken over.")
@@ -179,11 +179,11 @@ class StateLog:
     def _read(self, partition: Partition) -> None:
         position = fetch.Position(partition.id, partition.leader_epoch, self._replayed, None)
         body = fetch.encode_request(fetch.Fetch(0, SLICE_BYTES, [position]))
-        self._courier.send(partition, Kind.FETCH, body, self._on_read)
+        self._leaders.send(partition, Kind.FETCH, body, self._on_read)
 
-    def _on_read(self, answer: bytes | Error) -> None:
+    def _on_read(self, reply: bytes | Error) -> None:
         try:
-            records, next_offset = self._unpack(answer)
+            records, next_offset = self._unpack(reply)
         except Error as error:
             self._try_again(error)
             return
@@ -200,11 +200,11 @@ class StateLog:
         self.loaded = next_offset > self._barrier_offset
         self._step_done()
 
-    def _unpack(self, answer: bytes | Error) -> tuple[list[Record], int]:
+    def _unpack(self, reply: bytes | Error) -> tuple[list[Record], int]:
         """A slice of the replay, and the offset that follows it."""
-        if isinstance(answer, Error):
-            raise answer
-        match fetch.decode_reply(answer):
+        if isinstance(reply, Error):
+            raise reply
+        match fetch.decode_reply(reply):
             case [(_, fetch.Records(batches, next_offset, _))]:
                 return list(RecordCursor(batches, self.topic, 0, self._replayed)), next_offset
             case [(_, fetch.Expired(start_offset))]:
@@ -217,13 +217,13 @@ class StateLog:
         raise Unavailable(f"The leader of {self.topic} does not show all its records yet.")
 
     def _step_done(self) -> None:
-        self._asking = False
-        self._waiting_since = self.hindrance = None
+        self._in_flight = False
+        self._waiting_since = self.last_error = None
         self._retry_seconds = RETRY_SECONDS[0]
 
     def _try_again(self, error: Error) -> None:
-        self._asking = False
-        self.hindrance = error
+        self._in_flight = False
+        self.last_error = error
         self._not_before = self._turn.now + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, RETRY_SECONDS[1])
 
@@ -232,10 +232,10 @@ def _size(key: bytes, value: bytes | None) -> int:
     return RECORD_FRAMING_BYTES + len(key) + len(value or b"")
 
 
-def _written_at(answer: bytes | Error) -> int:
-    if isinstance(answer, Error):
-        raise answer
-    match produce.decode_reply(answer):
+def _written_at(reply: bytes | Error) -> int:
+    if isinstance(reply, Error):
+        raise reply
+    match produce.decode_reply(reply):
         case [int(offset)]:
             return offset
         case [Error() as error]:

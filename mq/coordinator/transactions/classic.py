@@ -7,7 +7,7 @@ from mq.coordinator.groups.pending import PendingOffsets
 from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.transactions import rules
 from mq.coordinator.transactions.connections import ConnectionFencing
-from mq.coordinator.transactions.lifecycle import EXPIRED, GIVEN_UP, Lifecycle
+from mq.coordinator.transactions.lifecycle import EXPIRED, GIVEN_UP, TransactionLifecycle
 from mq.coordinator.transactions.records import TransactionMetadata
 from mq.coordinator.transactions.state import TransactionTable
 from mq.protocol.classic_transactions import (
@@ -39,7 +39,7 @@ class ClassicProducers:
         self,
         view: View,
         table: TransactionTable,
-        lifecycle: Lifecycle,
+        lifecycle: TransactionLifecycle,
         offsets: TransactionalOffsets,
         connections: ConnectionFencing,
     ) -> None:
@@ -63,19 +63,21 @@ class ClassicProducers:
             self._lifecycle.decide(name, entry, GIVEN_UP)
         return Ended("aborted", next=table.entries[name].ticket)
 
-    def enrol(self, request: AddPartitionsClassic | AddPartitionsAgain) -> TransactionTicket:
+    def add_partitions(
+        self, request: AddPartitionsClassic | AddPartitionsAgain
+    ) -> TransactionTicket:
         """`AddPartitionsAgain` adds nothing, so that a late write begins no transaction
         (KIP-890)."""
         entry = self._owned(request, request.identity)
         if any(each not in self._view.partitions for each in request.partitions):
             raise UnknownTopic("A partition of the transaction does not exist.")
         if isinstance(request, AddPartitionsClassic):
-            self._lifecycle.enrol(request.transactional_id, entry, request.partitions)
+            self._lifecycle.add_partitions(request.transactional_id, entry, request.partitions)
         elif not set(entry.partitions).issuperset(request.partitions):
             raise NotEnrolled("The partition is not part of an open transaction of this producer.")
         return entry.ticket
 
-    def enrol_group(self, request: AddGroupToTransaction) -> None:
+    def add_group(self, request: AddGroupToTransaction) -> None:
         entry = self._owned(request, request.identity)
         if all(each.group != request.group for each in entry.offsets):
             offsets = _within_limit((*entry.offsets, PendingOffsets(request.group)))
@@ -88,7 +90,7 @@ class ClassicProducers:
         if group not in by_group:
             raise NotEnrolled(f"Group {group!r} is not part of an open transaction of {name!r}.")
         commits = {each.partition: each for each in by_group[group].commits}
-        commits |= {place: Commit(place, 0, bookmark) for place, bookmark in request.offsets}
+        commits |= {place: Commit(place, 0, committed) for place, committed in request.offsets}
         by_group[group] = PendingOffsets(group, tuple(commits.values()), self._view.revision)
         self._offsets.check_classic(name, request.sender, by_group[group])
         self._lifecycle.stage(name, entry, _within_limit(tuple(by_group.values())))

@@ -20,14 +20,14 @@ from mq.protocol.errors import Busy, Error
 from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import Ended
 
-ANSWER_SECONDS = 2.0
+REPLY_SECONDS = 2.0
 """After so long a caller gets the outcome, although readers may not see it yet."""
 
 _MAX_CALLERS = 4
 
 
 @dataclass(eq=False)
-class _Work:
+class _Completion:
     name: str
     decision: Decision
     unmarked: set[PartitionId]
@@ -36,7 +36,7 @@ class _Work:
 
     has_stored_offsets: bool
     callers: list[tuple[object, Ended]] = field(default_factory=list)
-    answer_at: float = math.inf
+    reply_at: float = math.inf
     was_reviewed: bool = False
 
     @property
@@ -56,20 +56,20 @@ class TransactionCompleter:
         self._table = table
         self._markers = markers
         self._offsets = offsets
-        self._work: dict[str, _Work] = {}
+        self._completions: dict[str, _Completion] = {}
 
-    def take_on(self, name: str, decision: Decision) -> None:
+    def complete(self, name: str, decision: Decision) -> None:
         """Call as soon as the decision is in the table."""
         offsets = decision.offsets
-        work = _Work(name, decision, set(decision.partitions), offsets, not offsets)
-        self._work[name] = work
+        completion = _Completion(name, decision, set(decision.partitions), offsets, not offsets)
+        self._completions[name] = completion
         self._offsets.hold(name, offsets)
-        self._table.when_durable(partial(self._begin, work))
+        self._table.when_durable(partial(self._begin, completion))
 
     def unmarked(self, name: str) -> set[PartitionId] | None:
         """The partitions that lack their marker, or `None` if no work is left."""
-        work = self._work.get(name)
-        return None if work is None or work.is_done else work.unmarked
+        completion = self._completions.get(name)
+        return None if completion is None or completion.is_done else completion.unmarked
 
     def require_finished(self, name: str) -> None:
         if self.unmarked(name) is not None:
@@ -81,67 +81,67 @@ class TransactionCompleter:
     def write_finished(self, name: str, entry: TransactionMetadata) -> None:
         """Store an entry that no longer has the last decision, which must be finished."""
         self._table.write(name, entry)
-        if work := self._work.pop(name, None):
-            assert work.is_done, "a decision was dropped with work left"
-            self._release(work)
+        if completion := self._completions.pop(name, None):
+            assert completion.is_done, "a decision was dropped with work left"
+            self._release(completion)
 
     def release(self, offsets: tuple[PendingOffsets, ...]) -> None:
         """Call once the table no longer has them."""
         self._table.when_durable(partial(self._offsets.release, offsets))
 
-    def answer(self, caller: object, name: str, number: int, ended: Ended) -> None:
+    def reply(self, caller: object, name: str, number: int, ended: Ended) -> None:
         """Tell a durable outcome, if possible once readers see it."""
-        work = self._work.get(name)
-        if work is None or work.is_done or work.decision.ticket.number != number:
+        completion = self._completions.get(name)
+        if completion is None or completion.is_done or completion.decision.ticket.number != number:
             self._turn.emit(Reply(caller, ended))
             return
-        work.callers.append((caller, ended))
-        work.answer_at = min(work.answer_at, self._turn.now + ANSWER_SECONDS)
-        if len(work.callers) > _MAX_CALLERS:
-            self._answer(work)
+        completion.callers.append((caller, ended))
+        completion.reply_at = min(completion.reply_at, self._turn.now + REPLY_SECONDS)
+        if len(completion.callers) > _MAX_CALLERS:
+            self._reply(completion)
 
     def review(self) -> None:
         """Call now and then while any transaction is unfinished."""
-        for name, work in list(self._work.items()):
+        for name, completion in list(self._completions.items()):
             entry = self._table.entries[name]
-            if self._turn.now >= work.answer_at:
-                self._answer(work)
-            if not work.was_reviewed:
-                work.was_reviewed = True
-            elif work.is_done:
+            if self._turn.now >= completion.reply_at:
+                self._reply(completion)
+            if not completion.was_reviewed:
+                completion.was_reviewed = True
+            elif completion.is_done:
                 self.write_finished(name, replace(entry, decision=None, reserved=()))
-            elif work.held and work.has_stored_offsets:
+            elif completion.held and completion.has_stored_offsets:
                 # The group need not wait for a partition that cannot take its marker.
-                decision = replace(work.decision, offsets=())
+                decision = replace(completion.decision, offsets=())
                 self._table.write(name, replace(entry, decision=decision))
-                self._release(work)
+                self._release(completion)
 
     def fail_all(self, error: Error) -> None:
-        for work in self._work.values():
-            while work.callers:
-                self._turn.emit(Reply(work.callers.pop()[0], error))
+        for completion in self._completions.values():
+            while completion.callers:
+                self._turn.emit(Reply(completion.callers.pop()[0], error))
 
-    def _begin(self, work: _Work) -> None:
+    def _begin(self, completion: _Completion) -> None:
         def marked(partition: PartitionId) -> None:
-            work.unmarked.remove(partition)
-            if work.is_done:
-                self._answer(work)
+            completion.unmarked.remove(partition)
+            if completion.is_done:
+                self._reply(completion)
 
         def stored() -> None:
-            work.has_stored_offsets = True
-            if work.is_done:
-                self._answer(work)
+            completion.has_stored_offsets = True
+            if completion.is_done:
+                self._reply(completion)
 
-        self._markers.write(work.decision, marked)
-        if work.held:
-            self._offsets.store(work.held, stored)
+        self._markers.write(completion.decision, marked)
+        if completion.held:
+            self._offsets.store(completion.held, stored)
 
-    def _release(self, work: _Work) -> None:
-        if work.held:
-            self.release(work.held)
-            work.held = ()
+    def _release(self, completion: _Completion) -> None:
+        if completion.held:
+            self.release(completion.held)
+            completion.held = ()
 
-    def _answer(self, work: _Work) -> None:
-        for caller, ended in work.callers:
-            self._turn.emit(Reply(caller, replace(ended, finished=work.is_done)))
-        work.callers, work.answer_at = [], math.inf
+    def _reply(self, completion: _Completion) -> None:
+        for caller, ended in completion.callers:
+            self._turn.emit(Reply(caller, replace(ended, finished=completion.is_done)))
+        completion.callers, completion.reply_at = [], math.inf

@@ -17,7 +17,7 @@ from mq.coordinator.transactions.classic import ClassicProducers
 from mq.coordinator.transactions.completion import TransactionCompleter
 from mq.coordinator.transactions.connections import ConnectionFencing
 from mq.coordinator.transactions.hanging import HangingTransactions
-from mq.coordinator.transactions.lifecycle import Lifecycle
+from mq.coordinator.transactions.lifecycle import TransactionLifecycle
 from mq.coordinator.transactions.listing import Listing
 from mq.coordinator.transactions.markers import AddPartitionsSender, MarkerSender
 from mq.coordinator.transactions.producers import NativeProducers
@@ -61,7 +61,7 @@ class TransactionCoordinator:
         self,
         turn: Turn,
         view: View,
-        courier: LeaderRequests,
+        leaders: LeaderRequests,
         offsets: TransactionalOffsets,
         random: Random,
         wall_clock_ms: Callable[[], int],
@@ -70,18 +70,20 @@ class TransactionCoordinator:
         self._turn = turn
         self._view = view
         self._want_topic = want_topic
-        self._table = table = TransactionTable(turn, view, courier, random, wall_clock_ms)
-        self._gate = Gate(turn, table.journal)
-        self._enrolments = AddPartitionsSender(view, courier)
-        self._markers = MarkerSender(turn, view, courier, wall_clock_ms)
-        self._finisher = finisher = TransactionCompleter(turn, table, self._markers, offsets)
-        self._lifecycle = Lifecycle(turn, view, table, finisher, offsets, random, wall_clock_ms)
+        self._table = table = TransactionTable(turn, view, leaders, random, wall_clock_ms)
+        self._gate = Gate(turn, table.log)
+        self._add_partitions = AddPartitionsSender(view, leaders)
+        self._markers = MarkerSender(turn, view, leaders, wall_clock_ms)
+        self._completer = completer = TransactionCompleter(turn, table, self._markers, offsets)
+        self._lifecycle = TransactionLifecycle(
+            turn, view, table, completer, offsets, random, wall_clock_ms
+        )
         self._producers = NativeProducers(turn, view, table, self._lifecycle, offsets)
         self._connections = ConnectionFencing(turn, table)
         self._classic = ClassicProducers(view, table, self._lifecycle, offsets, self._connections)
-        self._listing = Listing(view, table, finisher, wall_clock_ms)
-        self._strays = HangingTransactions(
-            turn, view, courier, table, finisher, self._markers, self._lifecycle
+        self._listing = Listing(view, table, completer, wall_clock_ms)
+        self._hanging = HangingTransactions(
+            turn, view, leaders, table, completer, self._markers, self._lifecycle
         )
         self._announcing: dict[Callable[[], None], object] = {}
         """The callers whose enrolments are on their way to leaders."""
@@ -95,11 +97,11 @@ class TransactionCoordinator:
 
     @property
     def due(self) -> float:
-        due = min(self._table.journal.due, self._gate.due)
+        due = min(self._table.log.due, self._gate.due)
         if not self._open:
             return due
         review_at = self._review_at if self._table.unfinished else self._cleanup_at
-        return min(due, self._markers.due, self._strays.due, review_at)
+        return min(due, self._markers.due, self._hanging.due, review_at)
 
     def request(self, caller: object, request: TransactionalRequest, sees: Sees = sees_all) -> None:
         try:
@@ -107,7 +109,7 @@ class TransactionCoordinator:
         except Error as error:
             self._turn.emit(Reply(caller, error))
             return
-        if not self._table.journal.exists:
+        if not self._table.log.exists:
             if isinstance(request, ListTransactions):
                 self._turn.emit(Reply(caller, ()))
                 return
@@ -125,40 +127,40 @@ class TransactionCoordinator:
     def follow(self, change: MetadataDelta) -> None:
         """Act on a change that the view has taken in."""
         if self._open:
-            self._strays.check(partition.id for partition in change.partitions)
+            self._hanging.check(partition.id for partition in change.partitions)
 
     def tick(self) -> None:
         now = self._turn.now
         self._gate.tick()
         if self._open and now >= self._review_at:
             self._review_at = now + REVIEW_INTERVAL
-            self._finisher.review()
+            self._completer.review()
             self._lifecycle.abort_overdue()
         if self._open and now >= self._cleanup_at:
             is_clean = not self._gate.congested and self._lifecycle.erase_idle()
             self._cleanup_at = now + (CLEANUP_INTERVAL if is_clean else REVIEW_INTERVAL)
 
     def end(self) -> None:
-        journal = self._table.journal
-        if journal.failure:
-            self.close(journal.failure)
+        log = self._table.log
+        if log.failure:
+            self.close(log.failure)
             return
-        if journal.loaded and not self._open:
+        if log.loaded and not self._open:
             self._open = True
             self._connections.take_over()
             self._lifecycle.resume()
-            self._strays.check(self._view.partitions)
+            self._hanging.check(self._view.partitions)
         self._table.release()
         self._gate.release()
-        self._strays.advance()
+        self._hanging.advance()
         self._markers.advance()
-        journal.advance()
+        log.advance()
 
     def close(self, error: Error) -> None:
         """Answer everyone who waits."""
         self._open = False
         self._gate.fail_all(error)
-        self._finisher.fail_all(error)
+        self._completer.fail_all(error)
         while self._announcing:
             self._turn.emit(Reply(self._announcing.popitem()[1], error))
 
@@ -167,11 +169,13 @@ class TransactionCoordinator:
         try:
             match request:
                 case AddPartitionsToTransaction():
-                    self._announce(caller, request.partitions, *producers.enrol(request))
+                    self._announce(caller, request.partitions, *producers.add_partitions(request))
                 case EndTransaction(claim):
-                    self._tell(caller, claim.transactional_id, claim.number, producers.end(request))
+                    self._reply_when_complete(
+                        caller, claim.transactional_id, claim.number, producers.end(request)
+                    )
                 case AbortTransaction(name, number):
-                    self._tell(caller, name, number, producers.abort(request))
+                    self._reply_when_complete(caller, name, number, producers.abort(request))
                 case InitProducer():
                     gate.reply(caller, producers.init(request))
                 case ListTransactions(wanted):
@@ -181,8 +185,8 @@ class TransactionCoordinator:
 
     def _serve_classic(self, caller: object, request: ClassicTransactionRequest) -> None:
         """No number in these shows that another coordinator has taken over. Only a write can."""
-        journal = self._table.journal
-        appended = journal.appended
+        log = self._table.log
+        appended = log.appended
         try:
             respond = self._decide_classic(caller, request)
         except Error as error:
@@ -190,8 +194,8 @@ class TransactionCoordinator:
                 self._gate.reply(caller, error)
                 return
             respond = partial(self._gate.reply, caller, error)
-        if journal.appended == appended:
-            journal.append_barrier()
+        if log.appended == appended:
+            log.append_barrier()
         respond()
 
     def _decide_classic(
@@ -199,17 +203,23 @@ class TransactionCoordinator:
     ) -> Callable[[], None]:
         classic, name = self._classic, request.transactional_id
         if isinstance(request, AddPartitionsClassic | AddPartitionsAgain):
-            ticket = classic.enrol(request)
+            ticket = classic.add_partitions(request)
             return partial(self._announce, caller, request.partitions, ticket, request.partitions)
         if isinstance(request, AddGroupToTransaction | StageOffsets):
             if isinstance(request, AddGroupToTransaction):
-                classic.enrol_group(request)
+                classic.add_group(request)
             else:
                 classic.stage(request)
             return partial(self._gate.reply, caller, Done())
         ended = classic.init(request) if isinstance(request, InitClassic) else classic.end(request)
         decision = self._table.entries[name].decision
-        return partial(self._tell, caller, name, decision.ticket.number if decision else 0, ended)
+        return partial(
+            self._reply_when_complete,
+            caller,
+            name,
+            decision.ticket.number if decision else 0,
+            ended,
+        )
 
     def _announce(
         self,
@@ -222,17 +232,17 @@ class TransactionCoordinator:
 
         def announce() -> None:
             self._announcing[announce] = caller
-            self._enrolments.announce(ticket, partitions, answer)
+            self._add_partitions.announce(ticket, partitions, reply)
 
-        def answer(enrolled: set[PartitionId]) -> None:
+        def reply(added: set[PartitionId]) -> None:
             if self._announcing.pop(announce, None) is not None:
-                missed = tuple(each for each in wanted if each not in enrolled)
+                missed = tuple(each for each in wanted if each not in added)
                 self._turn.emit(Reply(caller, PartitionsAdded(missed)))
 
         self._gate.then(caller, announce)
 
-    def _tell(self, caller: object, name: str, number: int, ended: Ended) -> None:
-        self._gate.then(caller, partial(self._finisher.answer, caller, name, number, ended))
+    def _reply_when_complete(self, caller: object, name: str, number: int, ended: Ended) -> None:
+        self._gate.then(caller, partial(self._completer.reply, caller, name, number, ended))
 
 
 def _check(request: TransactionalRequest) -> None:
@@ -247,7 +257,7 @@ def _check(request: TransactionalRequest) -> None:
     elif isinstance(request, AddGroupToTransaction):
         check_name(request.group, "group")
     elif isinstance(request, StageOffsets):
-        check_commits(tuple(Commit(place, 0, bookmark) for place, bookmark in request.offsets))
+        check_commits(tuple(Commit(place, 0, committed) for place, committed in request.offsets))
     elif isinstance(request, EndTransaction) and request.offsets:
         check_commits(request.offsets.commits)
         if len(msgspec.json.encode(request.offsets)) > limits.MAX_OFFSETS_BYTES:

@@ -16,7 +16,7 @@ import msgspec
 from mq.coordinator.effects import LogLine, Turn
 from mq.coordinator.internal_topics import LeaderRequests
 from mq.coordinator.transactions.completion import TransactionCompleter
-from mq.coordinator.transactions.lifecycle import Lifecycle
+from mq.coordinator.transactions.lifecycle import TransactionLifecycle
 from mq.coordinator.transactions.markers import MarkerSender, shard_of
 from mq.coordinator.transactions.records import Decision, TransactionMetadata
 from mq.coordinator.transactions.state import TransactionTable
@@ -39,17 +39,17 @@ class HangingTransactions:
         self,
         turn: Turn,
         view: View,
-        courier: LeaderRequests,
+        leaders: LeaderRequests,
         table: TransactionTable,
-        finisher: TransactionCompleter,
+        completer: TransactionCompleter,
         markers: MarkerSender,
-        lifecycle: Lifecycle,
+        lifecycle: TransactionLifecycle,
     ) -> None:
         self._turn = turn
         self._view = view
-        self._courier = courier
+        self._leaders = leaders
         self._table = table
-        self._finisher = finisher
+        self._completer = completer
         self._markers = markers
         self._lifecycle = lifecycle
         self._unchecked: dict[PartitionId, None] = {}
@@ -71,57 +71,57 @@ class HangingTransactions:
             return
         self._round_at = self._turn.now + ROUND_SECONDS
         view = self._view
-        shares: dict[object, list[PartitionId]] = defaultdict(list)
+        by_shard: dict[object, list[PartitionId]] = defaultdict(list)
         for partition_id in list(islice(self._unchecked, _PARTITIONS_PER_ROUND)):
             del self._unchecked[partition_id]
             partition = view.partitions.get(partition_id)
             if partition and partition.leader is not None:
-                shares[shard_of(view, partition)].append(partition_id)
+                by_shard[shard_of(view, partition)].append(partition_id)
             else:
                 self._suspects.pop(partition_id, None)
-        for share in shares.values():
+        for share in by_shard.values():
             request = ListOffsets(tuple(share), with_transactions=True)
             body, first = msgspec.json.encode(request), view.partitions[share[0]]
-            self._courier.send(first, Kind.CONTROL, body, partial(self._hear, request))
+            self._leaders.send(first, Kind.CONTROL, body, partial(self._on_reply, request))
 
-    def _hear(self, request: ListOffsets, answer: bytes | Error) -> None:
-        results = () if isinstance(answer, Error) else request.decode_reply(answer)
+    def _on_reply(self, request: ListOffsets, reply: bytes | Error) -> None:
+        results = () if isinstance(reply, Error) else request.decode_reply(reply)
         found = {
             partition: result.transactions
             for partition, result in zip(request.partitions, results, strict=False)
             if isinstance(result, Offsets)
         }
         self.check(each for each in request.partitions if each not in found)
-        awaited = self._awaited() if any(found.values()) else {}
+        expected = self._expected_markers() if any(found.values()) else {}
         for partition, transactions in found.items():
-            strays = [
+            hanging = [
                 each
                 for each in transactions
-                if partition not in awaited.get((each.producer_id, each.producer_epoch), ())
+                if partition not in expected.get((each.producer_id, each.producer_epoch), ())
             ]
             earlier = self._suspects.pop(partition, set())
-            for stray in filter(earlier.__contains__, strays):
-                self._end(stray, partition)
-            if suspects := set(strays) - earlier:
+            for transaction in filter(earlier.__contains__, hanging):
+                self._end(transaction, partition)
+            if suspects := set(hanging) - earlier:
                 self._suspects[partition] = suspects
                 self.check([partition])
 
-    def _awaited(self) -> dict[_Producer, set[PartitionId]]:
+    def _expected_markers(self) -> dict[_Producer, set[PartitionId]]:
         """The markers that are sure to be written."""
-        awaited: dict[_Producer, set[PartitionId]] = defaultdict(set)
+        expected: dict[_Producer, set[PartitionId]] = defaultdict(set)
         for name, entry in self._table.unfinished.items():
-            awaited[_producer_of(entry.ticket)].update(entry.partitions)
-            if entry.decision and (unmarked := self._finisher.unmarked(name)):
-                awaited[_producer_of(entry.decision.ticket)].update(unmarked)
-        return awaited
+            expected[_producer_of(entry.ticket)].update(entry.partitions)
+            if entry.decision and (unmarked := self._completer.unmarked(name)):
+                expected[_producer_of(entry.decision.ticket)].update(unmarked)
+        return expected
 
-    def _end(self, stray: OpenTransaction, partition: PartitionId) -> None:
+    def _end(self, transaction: OpenTransaction, partition: PartitionId) -> None:
         """Only an id's last outcome is remembered. Anything that may be older is aborted."""
-        producer = producer_id, epoch = stray.producer_id, stray.producer_epoch
+        producer = producer_id, epoch = transaction.producer_id, transaction.producer_epoch
         if (producer, partition) in self._ending:
             return
         self._ending.add((producer, partition))
-        commit = any(_has_committed(entry, stray) for entry in self._table.entries.values())
+        commit = any(_has_committed(entry, transaction) for entry in self._table.entries.values())
         line = (
             f"{self._view.name_of(partition)} has lost the end of a transaction of producer "
             f"{producer_id}. What is left of it there is {'committed' if commit else 'aborted'}"
@@ -137,10 +137,10 @@ class HangingTransactions:
         )
 
 
-def _has_committed(entry: TransactionMetadata, stray: OpenTransaction) -> bool:
+def _has_committed(entry: TransactionMetadata, transaction: OpenTransaction) -> bool:
     """Whether the ticket that came right after the stray's is known to have followed a commit."""
-    id, epoch = stray.producer_id, stray.producer_epoch
-    following = (id, epoch + 1, 0), (id, epoch, stray.round + 1)
+    id, epoch = transaction.producer_id, transaction.producer_epoch
+    following = (id, epoch + 1, 0), (id, epoch, transaction.round + 1)
     tickets = None if entry.cause else entry.ticket, entry.after_commit
     return any(each and (*_producer_of(each), each.round) in following for each in tickets)
 

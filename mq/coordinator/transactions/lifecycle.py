@@ -25,13 +25,13 @@ GIVEN_UP = "Its producer gave it up."
 _ENDS_PER_REVIEW = 500
 
 
-class Lifecycle:
+class TransactionLifecycle:
     def __init__(
         self,
         turn: Turn,
         view: View,
         table: TransactionTable,
-        finisher: TransactionCompleter,
+        completer: TransactionCompleter,
         offsets: TransactionalOffsets,
         random: Random,
         wall_clock_ms: Callable[[], int],
@@ -39,7 +39,7 @@ class Lifecycle:
         self._turn = turn
         self._view = view
         self._table = table
-        self._finisher = finisher
+        self._completer = completer
         self._offsets = offsets
         self._random = random
         self._wall_clock_ms = wall_clock_ms
@@ -50,7 +50,7 @@ class Lifecycle:
         """Take on what the replay has found unfinished."""
         for name, entry in self._table.unfinished.items():
             if entry.decision:
-                self._finisher.take_on(name, entry.decision)
+                self._completer.complete(name, entry.decision)
             if entry.is_open:
                 age_ms = max(self._wall_clock_ms() - entry.since_ms, 0)
                 self._deadlines[name] = self._turn.now + (entry.timeout_ms - age_ms) / 1000
@@ -90,11 +90,11 @@ class Lifecycle:
         )
         table.write(name, entry)
 
-    def enrol(
+    def add_partitions(
         self, name: str, entry: TransactionMetadata, wanted: Iterable[PartitionId]
     ) -> list[PartitionId]:
         """Store the partitions that exist as part of the transaction, and return those."""
-        self._finisher.require_finished(name)
+        self._completer.require_finished(name)
         existing = [each for each in wanted if each in self._view.partitions]
         if any(self._view.topics[each.topic_id].internal for each in existing):
             raise InvalidRequest("You can read an internal topic but not write it.")
@@ -110,17 +110,17 @@ class Lifecycle:
             if rules.is_stored(entry, partitions):
                 self._table.assume(name, widened)
             else:
-                self._finisher.write_finished(name, replace(widened, decision=None, reserved=()))
+                self._completer.write_finished(name, replace(widened, decision=None, reserved=()))
         return existing
 
     def stage(
         self, name: str, entry: TransactionMetadata, offsets: tuple[PendingOffsets, ...]
     ) -> None:
         """Store and hold offsets that cover all those which the transaction has had so far."""
-        self._finisher.require_finished(name)
+        self._completer.require_finished(name)
         self.check_room(name, rules.count(offsets) - rules.count(entry.offsets))
         staged = replace(self._opened(name, entry), offsets=offsets, decision=None)
-        self._finisher.write_finished(name, staged)
+        self._completer.write_finished(name, staged)
         self._offsets.hold(name, offsets)
 
     def decide(
@@ -148,7 +148,7 @@ class Lifecycle:
         overdue = (
             name
             for name, deadline in self._deadlines.items()
-            if deadline <= self._turn.now and self._finisher.unmarked(name) is None
+            if deadline <= self._turn.now and self._completer.unmarked(name) is None
         )
         for name in list(islice(overdue, _ENDS_PER_REVIEW)):
             entry = self._table.entries[name]
@@ -172,10 +172,7 @@ class Lifecycle:
     def check_room(self, name: str, added: int) -> None:
         table = self._table
         count = len(table.unfinished) + (name not in table.unfinished)
-        if (
-            count > limits.MAX_OPEN_TRANSACTIONS
-            or table.enrolments + added > limits.MAX_ADDED_PARTITIONS
-        ):
+        if count > limits.MAX_OPEN_TRANSACTIONS or table.size + added > limits.MAX_ADDED_PARTITIONS:
             raise Busy("The cluster has too many unfinished transactions. See `mq txn list`.")
 
     def _opened(self, name: str, entry: TransactionMetadata) -> TransactionMetadata:
@@ -190,7 +187,7 @@ class Lifecycle:
         self, name: str, entry: TransactionMetadata, ticket: TransactionTicket, cause: str | None
     ) -> None:
         if entry.is_open:
-            self._finisher.require_finished(name)
+            self._completer.require_finished(name)
         stored = self._table.entries[name]
         ended = rules.ended(entry, ticket, self._wall_clock_ms(), cause)
         if entry.is_classic and entry.owner == stored.owner and not ticket.round:
@@ -199,7 +196,7 @@ class Lifecycle:
         if ended.decision is None or ended.decision is entry.decision:
             self._table.write(name, ended)
         else:
-            self._finisher.write_finished(name, ended)
-            self._finisher.take_on(name, ended.decision)
+            self._completer.write_finished(name, ended)
+            self._completer.complete(name, ended.decision)
         if cause and entry.offsets:
-            self._finisher.release(entry.offsets)
+            self._completer.release(entry.offsets)

@@ -20,12 +20,12 @@ class Listing:
         self,
         view: View,
         table: TransactionTable,
-        finisher: TransactionCompleter,
+        completer: TransactionCompleter,
         wall_clock_ms: Callable[[], int],
     ) -> None:
         self._view = view
         self._table = table
-        self._finisher = finisher
+        self._completer = completer
         self._wall_clock_ms = wall_clock_ms
 
     def unfinished(self, wanted: str | None, sees: Sees) -> tuple[TransactionDescription, ...]:
@@ -33,7 +33,7 @@ class Listing:
         for name, entry in self._table.unfinished.items():
             if wanted not in (None, name) or not sees("transactional-id", name):
                 continue
-            if entry.decision and self._finisher.unmarked(name) is not None:
+            if entry.decision and self._completer.unmarked(name) is not None:
                 found.append((entry.decision.opened_ms, name))
             elif entry.is_open:
                 found.append((entry.since_ms, name))
@@ -47,7 +47,7 @@ class Listing:
     ) -> TransactionDescription:
         state: Literal["open", "committing", "aborting"] = "open"
         partitions: Collection[PartitionId] = entry.partitions
-        ticket, unmarked = entry.ticket, self._finisher.unmarked(name)
+        ticket, unmarked = entry.ticket, self._completer.unmarked(name)
         if (decision := entry.decision) and unmarked is not None:
             state = "committing" if decision.commit else "aborting"
             ticket, partitions = decision.ticket, unmarked

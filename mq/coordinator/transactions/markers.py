@@ -34,9 +34,9 @@ def shard_of(view: View, partition: Partition) -> _Shard:
 
 
 class AddPartitionsSender:
-    def __init__(self, view: View, courier: LeaderRequests) -> None:
+    def __init__(self, view: View, leaders: LeaderRequests) -> None:
         self._view = view
-        self._courier = courier
+        self._leaders = leaders
         self._requests = 0
 
     def announce(
@@ -47,32 +47,32 @@ class AddPartitionsSender:
     ) -> None:
         """One attempt at each leader. `done` gets the partitions that were enrolled."""
         view = self._view
-        shares: dict[_Shard, list[PartitionId]] = defaultdict(list)
+        by_shard: dict[_Shard, list[PartitionId]] = defaultdict(list)
         for partition_id in partitions:
             if partition := view.partitions.get(partition_id):
-                shares[shard_of(view, partition)].append(partition_id)
-        enrolled: set[PartitionId] = set()
-        if not shares or self._requests >= _MAX_REQUESTS:
-            done(enrolled)
+                by_shard[shard_of(view, partition)].append(partition_id)
+        added: set[PartitionId] = set()
+        if not by_shard or self._requests >= _MAX_REQUESTS:
+            done(added)
             return
-        unanswered = set(shares)
+        waiting = set(by_shard)
 
-        def hear(shard: _Shard, request: AddPartitionsOnLeader, answer: bytes | Error) -> None:
+        def on_reply(shard: _Shard, request: AddPartitionsOnLeader, reply: bytes | Error) -> None:
             self._requests -= 1
-            failures = () if isinstance(answer, Error) else request.decode_reply(answer)
+            failures = () if isinstance(reply, Error) else request.decode_reply(reply)
             pairs = zip(request.partitions, failures, strict=False)
-            enrolled.update(each for each, failure in pairs if failure is None)
-            unanswered.remove(shard)
-            if not unanswered:
-                done(enrolled)
+            added.update(each for each, failure in pairs if failure is None)
+            waiting.remove(shard)
+            if not waiting:
+                done(added)
 
-        for shard, share in shares.items():
+        for shard, share in by_shard.items():
             self._requests += 1
             request = AddPartitionsOnLeader(
                 view.coordinator_epoch, ticket.producer_id, ticket.epoch, tuple(share), ticket.round
             )
             body, first = msgspec.json.encode(request), view.partitions[share[0]]
-            self._courier.send(first, Kind.CONTROL, body, partial(hear, shard, request))
+            self._leaders.send(first, Kind.CONTROL, body, partial(on_reply, shard, request))
 
 
 class _Marker(NamedTuple):
@@ -83,11 +83,11 @@ class _Marker(NamedTuple):
 
 class MarkerSender:
     def __init__(
-        self, turn: Turn, view: View, courier: LeaderRequests, wall_clock_ms: Callable[[], int]
+        self, turn: Turn, view: View, leaders: LeaderRequests, wall_clock_ms: Callable[[], int]
     ) -> None:
         self._turn = turn
         self._view = view
-        self._courier = courier
+        self._leaders = leaders
         self._wall_clock_ms = wall_clock_ms
         self._fresh: deque[_Marker] = deque()
         self._failed: deque[_Marker] = deque()
@@ -129,23 +129,23 @@ class MarkerSender:
 
     def _send(self, queue: deque[_Marker]) -> None:
         view = self._view
-        shares: dict[_Shard, list[_Marker]] = defaultdict(list)
+        by_shard: dict[_Shard, list[_Marker]] = defaultdict(list)
         for _ in range(min(len(queue), MAX_REQUEST_ENTRIES)):
             marker = queue.popleft()
             if partition := view.partitions.get(marker.partition):
-                shares[shard_of(view, partition)].append(marker)
+                by_shard[shard_of(view, partition)].append(marker)
             else:
                 marker.done(marker.partition)
-        for share in shares.values():
+        for share in by_shard.values():
             self._requests += 1
             batches = [(marker.partition, marker.batch) for marker in share]
             body = produce.encode_coordinator_request(view.coordinator_epoch, batches)
             first = view.partitions[share[0].partition]
-            self._courier.send(first, Kind.JOURNAL, body, partial(self._hear, share))
+            self._leaders.send(first, Kind.JOURNAL, body, partial(self._on_reply, share))
 
-    def _hear(self, share: list[_Marker], answer: bytes | Error) -> None:
+    def _on_reply(self, share: list[_Marker], reply: bytes | Error) -> None:
         self._requests -= 1
-        for marker, is_committed in zip(share, _committed(answer, len(share)), strict=True):
+        for marker, is_committed in zip(share, _committed(reply, len(share)), strict=True):
             if is_committed:
                 marker.done(marker.partition)
                 continue
@@ -154,9 +154,9 @@ class MarkerSender:
             self._failed.append(marker)
 
 
-def _committed(answer: bytes | Error, count: int) -> list[bool]:
+def _committed(reply: bytes | Error, count: int) -> list[bool]:
     try:
-        results = [] if isinstance(answer, Error) else produce.decode_reply(answer)
+        results = [] if isinstance(reply, Error) else produce.decode_reply(reply)
     except InvalidRequest:
         results = []
     if len(results) != count:

@@ -8,7 +8,7 @@ from mq.coordinator.effects import LogLine, Turn
 from mq.coordinator.groups.pending import PendingOffsets
 from mq.coordinator.groups.transactional import TransactionalOffsets
 from mq.coordinator.transactions import rules
-from mq.coordinator.transactions.lifecycle import EXPIRED, GIVEN_UP, Lifecycle
+from mq.coordinator.transactions.lifecycle import EXPIRED, GIVEN_UP, TransactionLifecycle
 from mq.coordinator.transactions.records import TransactionMetadata
 from mq.coordinator.transactions.state import TransactionTable
 from mq.protocol.errors import Fenced, NotCoordinator, PartitionsLost, TransactionAborted
@@ -34,7 +34,7 @@ class NativeProducers:
         turn: Turn,
         view: View,
         table: TransactionTable,
-        lifecycle: Lifecycle,
+        lifecycle: TransactionLifecycle,
         offsets: TransactionalOffsets,
     ) -> None:
         self._turn = turn
@@ -54,7 +54,7 @@ class NativeProducers:
             )
         return self._table.entries[name].ticket
 
-    def enrol(
+    def add_partitions(
         self, request: AddPartitionsToTransaction
     ) -> tuple[TransactionTicket, list[PartitionId]]:
         """Store the partitions that exist as part of the transaction, and return those."""
@@ -64,7 +64,7 @@ class NativeProducers:
             raise rules.fenced(entry, claim)
         if entry is None or not rules.is_current(entry, claim.number):
             raise TransactionAborted.because(entry.cause if entry else EXPIRED)
-        return entry.ticket, self._lifecycle.enrol(name, entry, request.partitions)
+        return entry.ticket, self._lifecycle.add_partitions(name, entry, request.partitions)
 
     def end(self, request: EndTransaction) -> Ended:
         claim, name = request.claim, request.claim.transactional_id

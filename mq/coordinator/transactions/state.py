@@ -19,7 +19,7 @@ class TransactionTable:
         self,
         turn: Turn,
         view: View,
-        courier: LeaderRequests,
+        leaders: LeaderRequests,
         random: Random,
         wall_clock_ms: Callable[[], int],
     ) -> None:
@@ -27,12 +27,10 @@ class TransactionTable:
         self.unfinished: dict[str, TransactionMetadata] = {}
         """Those with a transaction that is open, or has work left."""
 
-        self.enrolments = 0
+        self.size = 0
         """Their partitions and offsets."""
 
-        self.journal = StateLog(
-            TRANSACTIONS, turn, view, courier, random, wall_clock_ms, self._replay
-        )
+        self.log = StateLog(TRANSACTIONS, turn, view, leaders, random, wall_clock_ms, self._replay)
         self._last_number = view.coordinator_epoch << _NUMBER_BITS
         self._waiting: deque[tuple[int, Callable[[], None]]] = deque()
 
@@ -47,7 +45,7 @@ class TransactionTable:
 
     def write(self, name: str, entry: TransactionMetadata | None) -> None:
         self._apply(name, entry)
-        self.journal.append(*records.encode(name, entry))
+        self.log.append(*records.encode(name, entry))
 
     def assume(self, name: str, entry: TransactionMetadata) -> None:
         """Change an entry in a way that its last record allows for."""
@@ -55,10 +53,10 @@ class TransactionTable:
 
     def when_durable(self, action: Callable[[], None]) -> None:
         """Act once all that has been written so far is sure to outlive this coordinator."""
-        self._waiting.append((self.journal.appended, action))
+        self._waiting.append((self.log.appended, action))
 
     def release(self) -> None:
-        while self._waiting and self._waiting[0][0] <= self.journal.durable:
+        while self._waiting and self._waiting[0][0] <= self.log.durable:
             self._waiting.popleft()[1]()
 
     def _replay(self, key: bytes, value: bytes | None) -> None:
@@ -67,14 +65,14 @@ class TransactionTable:
 
     def _apply(self, name: str, entry: TransactionMetadata | None) -> None:
         if old := self.unfinished.pop(name, None):
-            self.enrolments -= _size(old)
+            self.size -= _size(old)
         if entry is None:
             self.entries.pop(name, None)
             return
         self.entries[name] = entry
         if entry.is_open or entry.decision:
             self.unfinished[name] = entry
-            self.enrolments += _size(entry)
+            self.size += _size(entry)
 
 
 def _size(entry: TransactionMetadata) -> int:

@@ -52,29 +52,29 @@ class Term:
         self.view.apply(stage.snapshot())
         self.turn = Turn(stage.now)
         self.sure_of_lease = True
-        self.courier = LeaderRequests(self.turn, self.view, stage.random)
+        self.leaders = LeaderRequests(self.turn, self.view, stage.random)
         self.groups = GroupCoordinator(
-            self.turn, self.view, self.courier, stage.random, stage.wall_clock_ms, lambda _: None
+            self.turn, self.view, self.leaders, stage.random, stage.wall_clock_ms, lambda _: None
         )
-        self.asks = deque()
+        self.to_routers = deque()
         self.open = []
         self._stage = stage
 
     @property
     def due(self):
-        return min(self.groups.due, self.courier.due)
+        return min(self.groups.due, self.leaders.due)
 
     def event(self, action, *arguments):
         self.turn.now = self._stage.now
         self.groups.begin(sure_of_lease=self.sure_of_lease)
         action(*arguments)
-        self.courier.review()
+        self.leaders.review()
         self.groups.end()
         effects, self.turn.effects = self.turn.effects, []
         for effect in effects:
             match effect:
                 case RouterRequest():
-                    self.asks.append(effect)
+                    self.to_routers.append(effect)
                 case Reply(call, result):
                     assert call.result is None, "a request was answered twice"
                     if not isinstance(result, Error):
@@ -188,7 +188,7 @@ class Stage(replicas.Stage):
             each.partition.number: each.committed.offset for each in partitions if each.committed
         }
 
-    def journal(self):
+    def offsets_records(self):
         """The keys and values on the leader."""
         position = fetch.Position(self.state.id, self.state.leader_epoch, 0, None)
         body = fetch.encode_request(fetch.Fetch(0, 4 << 20, [position]))
@@ -216,8 +216,8 @@ class Stage(replicas.Stage):
             self.now = max(self.now, term.due)
             term.event(term.groups.tick)
             return True
-        if term.asks:
-            ask = term.asks.popleft()
+        if term.to_routers:
+            ask = term.to_routers.popleft()
             if self.writes_allowed != 0:
                 self.writes_allowed = self.writes_allowed and self.writes_allowed - 1
                 call = self.call(int(ask.address), ask.header.kind, ask.body, bytes)
@@ -227,7 +227,7 @@ class Stage(replicas.Stage):
             if call.result is not None:
                 term.open.remove((request_id, call))
                 if not self.answers_lost:
-                    term.event(term.courier.answered, request_id, call.result)
+                    term.event(term.leaders.answered, request_id, call.result)
                 return True
         return False
 

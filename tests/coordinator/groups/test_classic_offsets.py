@@ -149,7 +149,9 @@ def test_seek_skip_and_delete_wait_until_the_group_has_stopped():
     ):
         stage.ask(request)
         assert fetched(stage) == offsets
-    assert [key for key, value in dict(stage.journal()).items() if value] == [b'["barrier"]']
+    assert [key for key, value in dict(stage.offsets_records()).items() if value] == [
+        b'["barrier"]'
+    ]
 
 
 def test_offsets_go_with_their_topic():
@@ -203,7 +205,7 @@ def test_a_stopped_group_without_offsets_is_soon_forgotten():
 def test_the_records_of_a_classic_group_keep_their_form():
     stage = Stage()
     (client,) = settled(stage, instance="a")
-    records = {key.decode(): value.decode() for key, value in stage.journal()}
+    records = {key.decode(): value.decode() for key, value in stage.offsets_records()}
     assert records['["generation","billing"]'] == (
         '[2,{"number":1,"protocol_type":"consumer","phase":"stable","protocol":"range",'
         '"leader":"@a"}]'

@@ -236,7 +236,9 @@ def test_a_deleted_topic_takes_its_offsets_with_it():
     assert member.numbers == set()
     assert stage.ask(late).refused == ((topic_id, 0),)
     assert not [
-        key for key, value in dict(stage.journal()).items() if value and b",%d" % topic_id in key
+        key
+        for key, value in dict(stage.offsets_records()).items()
+        if value and b",%d" % topic_id in key
     ]
     stage.set_topic("orders", 2)
     assert [grant.committed for grant in member.grants.values()] == [None, None]

@@ -71,7 +71,7 @@ def test_a_coordinator_without_its_lease_serves_until_it_finds_itself_fenced():
 def test_a_write_is_stored_once_through_lost_answers_and_a_change_of_leader():
     stage = Stage(nodes=3)
     member = stage.join()
-    before = len(stage.journal())
+    before = len(stage.offsets_records())
     stage.answers_lost = True
     calls = [stage.submit(member.committing({0: offset})) for offset in (1, 2)]
     stage.wait(1.5)
@@ -79,7 +79,7 @@ def test_a_write_is_stored_once_through_lost_answers_and_a_change_of_leader():
     stage.elect(2)
     stage.wait(1.5)
     assert [call.result.refused for call in calls] == [(), ()]
-    assert len(stage.journal()) == before + 2
+    assert len(stage.offsets_records()) == before + 2
     stage.take_over()
     assert stage.offsets() == {0: 2}
 

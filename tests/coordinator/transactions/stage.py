@@ -36,7 +36,7 @@ class Cores:
         self._stage = stage
         self._groups = term.groups
         self._transactions = TransactionCoordinator(
-            *(term.turn, term.view, term.courier, term.groups.transactional),
+            *(term.turn, term.view, term.leaders, term.groups.transactional),
             *(stage.random, stage.wall_clock_ms, lambda _: None),
         )
         self.begin = term.groups.begin
@@ -109,8 +109,10 @@ class Stage(groups.Stage):
         return [each.state for each in self.ask(ListTransactions())]
 
     def _step_term(self, term):
-        if term.asks and not self.unreachable.isdisjoint(self._topics_of(term, term.asks[0])):
-            term.asks.popleft()
+        if term.to_routers and not self.unreachable.isdisjoint(
+            self._topics_of(term, term.to_routers[0])
+        ):
+            term.to_routers.popleft()
             return True
         return super()._step_term(term)
 

@@ -38,17 +38,19 @@ def take_offer(context: GroupContext, name: str, member_id: str) -> bool:
     return lapses_at is not None and context.clock.now < lapses_at
 
 
-def check(context: GroupContext, request: JoinClassic, seat: str, member: ClassicMember) -> None:
+def check(
+    context: GroupContext, request: JoinClassic, member_key: str, member: ClassicMember
+) -> None:
     """Raise unless the member may take this seat, which may be taken already."""
     name = request.sender.group
     group = context.state.groups.get(name)
-    former = group.members.get(seat) if group else None
+    former = group.classic_members.get(member_key) if group else None
     if group:
         _check_protocols(group, request, former)
     limits.refuse_dropped(context, name)
     limits.make_room(context, name, ())
     if former is None:
-        context.check_headcount(group)
+        context.check_member_count(group)
     growth_bytes = subscription_bytes(member) - subscription_bytes(former)
     size = growth_bytes + (group.subscription_bytes if group else 0)
     if size > classic_groups.MAX_GROUP_SUBSCRIPTION_BYTES:
@@ -74,12 +76,12 @@ def member_from(request: JoinClassic, member_id: str) -> ClassicMember:
 
 
 def _check_protocols(group: Group, request: JoinClassic, former: ClassicMember | None) -> None:
-    if group.seats:
+    if group.native_members:
         raise ProtocolMismatch(
             f"Group {group.name!r} has members that use mq's own client, and Kafka clients cannot "
             "share it with them. Stop them first, or use another group."
         )
-    if not group.members:
+    if not group.classic_members:
         return
     if request.protocol_type != group.current.protocol_type:
         raise ProtocolMismatch(
@@ -87,7 +89,7 @@ def _check_protocols(group: Group, request: JoinClassic, former: ClassicMember |
             f"not {request.protocol_type!r}. Use another group."
         )
     own = {each.name for each in former.protocols} if former else set()
-    others = len(group.members) - (former is not None)
+    others = len(group.classic_members) - (former is not None)
     if all(group.support[each.name] - (each.name in own) < others for each in request.protocols):
         raise ProtocolMismatch(
             f"The members of group {group.name!r} share none of the assignors "

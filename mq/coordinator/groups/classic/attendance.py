@@ -28,13 +28,13 @@ class ClassicSession:
 class RebalanceState:
     """There is one for each group that has classic members."""
 
-    attendees: dict[str, ClassicSession] = field(default_factory=dict)
+    sessions: dict[str, ClassicSession] = field(default_factory=dict)
     """By seat."""
 
-    owing: set[str] = field(default_factory=set)
+    awaited: set[str] = field(default_factory=set)
     """The seats that have yet to join again or, once that phase is over, to sync."""
 
-    owed_by: float = 0.0
+    deadline: float = 0.0
     gathers_until: float = 0.0
     """A group's first members wait for others that started with them."""
 
@@ -43,6 +43,6 @@ class RebalanceState:
 
 class Attendance:
     def __init__(self) -> None:
-        self.meetings: dict[str, RebalanceState] = {}
+        self.rebalances: dict[str, RebalanceState] = {}
         self.offers: OrderedDict[tuple[str, str], float] = OrderedDict()
         """When each member id that was offered lapses, by group and id. The oldest first."""

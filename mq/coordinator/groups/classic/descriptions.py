@@ -13,7 +13,7 @@ def generation(group: Group) -> GenerationInfo | None:
     if group.kind != "kafka" or group.generation is None:
         return None
     current = group.current
-    phase = current.phase if group.members else "stable"
+    phase = current.phase if group.classic_members else "stable"
     return GenerationInfo(current.number, phase, current.protocol_type, current.protocol)
 
 
@@ -23,32 +23,34 @@ def members(context: GroupContext, group: Group, *, with_payloads: bool) -> list
             member.member_id,
             member.instance_id,
             member.client_id,
-            context.meeting(group).attendees[seat].topics,
+            context.meeting(group).sessions[member_key].topics,
             away=False,
             host=member.host,
-            payloads=Payloads(rebalance.subscription_of(group, member), group.assignment_of(seat))
+            payloads=Payloads(
+                rebalance.subscription_of(group, member), group.assignment_of(member_key)
+            )
             if with_payloads
             else None,
         )
-        for seat, member in group.members.items()
+        for member_key, member in group.classic_members.items()
     ]
 
 
 def subscribed_topics(context: GroupContext, group: Group) -> set[str]:
-    attendees = context.meeting(group).attendees.values() if group.members else ()
-    return {name for each in attendees for name in each.topics if name in context.view.topic_ids}
+    sessions = context.meeting(group).sessions.values() if group.classic_members else ()
+    return {name for each in sessions for name in each.topics if name in context.view.topic_ids}
 
 
 def owners(context: GroupContext, group: Group) -> dict[PartitionId, str]:
     """Member ids, by the last assignment. A partition that does not exist is left out."""
-    if not group.members or group.current.protocol_type != CONSUMER_PROTOCOL:
+    if not group.classic_members or group.current.protocol_type != CONSUMER_PROTOCOL:
         return {}
     view = context.view
     return {
         partition: member.member_id
-        for seat, member in group.members.items()
+        for member_key, member in group.classic_members.items()
         for name, numbers in consumer_protocol.assigned_partitions(
-            group.assignment_of(seat)
+            group.assignment_of(member_key)
         ).items()
         if name in view.topic_ids
         for number in numbers
