@@ -18,13 +18,13 @@ from mq.coordinator.cluster.registry import NodeRegistry
 from mq.coordinator.cluster.reports import ShardReports
 from mq.coordinator.cluster.state import MetadataEntry
 from mq.coordinator.effects import LogLine, Result, Script, Turn, Wait
-from mq.coordinator.groups import GroupCoordinator
-from mq.coordinator.internal_topics import LeaderRequests
+from mq.coordinator.groups.coordinator import GroupCoordinator
 from mq.coordinator.internal_topics.creation import InternalTopics
+from mq.coordinator.leader_requests import LeaderRequests
 from mq.coordinator.moves import progress
 from mq.coordinator.moves.scheduler import Scheduler
 from mq.coordinator.standby import Takeover
-from mq.coordinator.transactions import TransactionCoordinator
+from mq.coordinator.transactions.coordinator import TransactionCoordinator
 from mq.protocol.control import AddPartitions
 from mq.protocol.errors import Busy, Error, Unavailable
 from mq.protocol.membership import Heartbeat, NodeRefused, Register, ToCoordinator

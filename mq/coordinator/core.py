@@ -16,7 +16,7 @@ from mq.coordinator.standby import Standby, Takeover
 from mq.coordinator.store import StoreUnavailable
 from mq.coordinator.store.contract import StoreRefused
 from mq.coordinator.store.metadata_log import Deposed, LeaseHolder, UnusableStore
-from mq.coordinator.transactions import TransactionalRequest
+from mq.coordinator.transactions.coordinator import TransactionalRequest
 from mq.process.supervision import Fatal
 from mq.protocol.acls import AccessChange
 from mq.protocol.classic_groups import ClassicRequest

@@ -59,3 +59,13 @@ class LeaderRequests:
         if self._turn.now >= request.deadline:
             return Unavailable(f"The leader of {self._view.name_of(partition_id)} is silent.")
         return None
+
+
+Shard = tuple[int, int] | None
+"""A node id and the number of one of its shards, or `None` for a partition without a leader."""
+
+
+def leader_shard(view: View, partition: Partition) -> Shard:
+    """One request can cover all the partitions for which this is equal."""
+    leader = partition.leader
+    return None if leader is None else (leader, view.shard_of(partition, leader))

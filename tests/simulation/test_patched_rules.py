@@ -8,8 +8,8 @@ from mq.client.consumer.group.membership import GroupMembership
 from mq.client.producer.partition_queue import PartitionQueue
 from mq.coordinator.cluster import elections, nodes, topics
 from mq.coordinator.cluster import isr as stored_isr
-from mq.coordinator.groups import pending, transactional
-from mq.coordinator.transactions import connections, rules
+from mq.coordinator.groups import offsets, pending
+from mq.coordinator.transactions import connections, lifecycle
 from mq.log import Log, producer_state
 from mq.log.compaction import progress
 from mq.replica import follower, isr, transactions
@@ -96,7 +96,7 @@ PATCHES = {
     ),
     "a late commit or abort leaves the next transaction alone": (
         "late-ends",
-        (rules, "is_current", lambda entry, number: True),
+        (lifecycle, "is_current", lambda entry, number: True),
     ),
     "a Kafka producer's newer connection fences its older ones": (
         "late-kafka-ends",
@@ -108,11 +108,11 @@ PATCHES = {
     ),
     "a former owner's transaction cannot commit offsets": (
         "former-owners",
-        (transactional, "require_grants", lambda context, offsets: None),
+        (offsets, "require_ownership", lambda context, committed: None),
     ),
     "a new owner waits for the offsets of a decided transaction": (
         "pending-offsets",
-        (pending, "must_wait", lambda pending, group, seat: False),
+        (pending.PendingOffsetIndex, "must_wait", lambda index, group, member_key: False),
     ),
     "a partition's later records wait for its parents": (
         "late-growth",

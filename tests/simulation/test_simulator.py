@@ -8,7 +8,7 @@ import pytest
 
 from mq.client.consumer.group.committer import Committer
 from mq.client.consumer.unfinished import UnfinishedRecords
-from mq.coordinator.transactions import rules
+from mq.coordinator.transactions import lifecycle
 from mq.log.producer_state import ProducerTable
 from mq.replica import follower, isr
 from tests.simulation import faults
@@ -109,7 +109,7 @@ def test_a_group_that_hands_out_records_before_their_commit_fails_the_run(monkey
 
 
 def test_transactions_keep_their_promises_while_epochs_overflow(monkeypatch):
-    monkeypatch.setattr(rules, "MAX_TRANSACTION_EPOCH", 1)
+    monkeypatch.setattr(lifecycle, "MAX_TRANSACTION_EPOCH", 1)
     result = run_seed(1, "late-writes")
     assert result.failure is None
     assert result.coverage["transactions committed"] > 4

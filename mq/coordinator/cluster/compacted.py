@@ -11,8 +11,7 @@ from functools import partial
 
 import msgspec
 
-from mq.coordinator.internal_topics import LeaderRequests
-from mq.coordinator.transactions.markers import shard_of
+from mq.coordinator.leader_requests import LeaderRequests, leader_shard
 from mq.protocol.control import AddPartitions, AlterTopic, ListOffsets, NoOffsets, Offsets
 from mq.protocol.errors import Error, InvalidConfig, InvalidPartitionCount, Unavailable
 from mq.protocol.metadata import Partition, Topic
@@ -78,7 +77,7 @@ def _ask_leaders(
 ) -> None:
     shares: dict[object, list[Partition]] = defaultdict(list)
     for partition in view.partitions_of(topic):
-        shares[shard_of(view, partition), partition.leader_epoch].append(partition)
+        shares[leader_shard(view, partition), partition.leader_epoch].append(partition)
     unanswered = set(shares)
     errors: list[Error] = []
 

@@ -1,5 +1,4 @@
-"""Consumer groups: who is in them, who owns each partition, and how far it has been read."""
+"""Consumer groups, without I/O: who is in them, who owns each partition, and how far it is read.
 
-from mq.coordinator.groups.coordinator import GroupCoordinator
-
-__all__ = ["GroupCoordinator"]
+Start with `coordinator.py`, which dispatches each request.
+"""

@@ -4,12 +4,11 @@ from msgspec.structs import replace
 
 from mq.auth.authorizer import Sees
 from mq.coordinator.effects import Result
-from mq.coordinator.groups import cuts, limits, pending
-from mq.coordinator.groups.classic import descriptions
+from mq.coordinator.groups import classic_group, limits
 from mq.coordinator.groups.context import GroupContext
 from mq.coordinator.groups.ownership import UNTOUCHED
-from mq.coordinator.groups.records import GroupMetadata, GroupPartition
-from mq.coordinator.groups.state import Group, offset_metadata_bytes
+from mq.coordinator.groups.records import GroupMetadata, GroupPartition, Ownership
+from mq.coordinator.groups.state import Group, offset_metadata_bytes, surviving_offset
 from mq.protocol.control import Done
 from mq.protocol.errors import GroupInUse, InvalidConfig, UnknownGroup, UnknownTopic
 from mq.protocol.groups import (
@@ -46,7 +45,7 @@ def decide(context: GroupContext, request: GroupAdminRequest, sees: Sees) -> Res
         case DeleteGroup():
             if group := groups.get(request.group):
                 _check_unused(group, request.token)
-                pending.refuse_change(context.pending, group.name, None)
+                context.pending.refuse_change(group.name, None)
                 limits.erase(context, group)
         case SeekGroup():
             _seek(context, request, sees)
@@ -60,22 +59,22 @@ def decide(context: GroupContext, request: GroupAdminRequest, sees: Sees) -> Res
 def _summarize(context: GroupContext, group: Group) -> GroupSummary:
     topics = context.view.topics
     names = {topics[topic_id].name for topic_id in group.topics if topic_id in topics}
-    names |= descriptions.subscribed_topics(context, group)
+    names |= classic_group.subscribed_topics(context, group)
     summary = GroupSummary(group.name, group.kind, group.member_count, tuple(sorted(names)))
-    if generation := descriptions.generation(group):
+    if generation := classic_group.describe_generation(group):
         return replace(summary, protocol_type=generation.protocol_type, phase=generation.phase)
     return summary
 
 
 def _describe(context: GroupContext, group: Group, *, with_payloads: bool) -> GroupInfo:
-    members = descriptions.members(context, group, with_payloads=with_payloads) + [
+    members = classic_group.describe_members(context, group, with_payloads=with_payloads) + [
         MemberInfo(member.member_id, member.instance_id, member.name, member.topics, member.away)
         for member in group.native_members.values()
     ]
-    owners = descriptions.owners(context, group) | {
+    owners = classic_group.owners(context, group) | {
         partition: member.member_id
-        for member_key, member in group.native_members.items()
-        for partition in group.owned_by(member_key)
+        for key, member in group.native_members.items()
+        for partition in group.owned_by(key)
     }
     rebalancing = bool(group.classic_members) and group.current.phase != "stable"
     stuck = _stuck_offsets(context, group)
@@ -87,14 +86,14 @@ def _describe(context: GroupContext, group: Group, *, with_payloads: bool) -> Gr
             names[topic.id] = topic.name
             info = ProgressInfo(
                 partition,
-                cuts.surviving(context.view, partition, stored),
+                surviving_offset(context.view, partition, stored),
                 owner,
-                moving=stored.revoked is not None or (rebalancing and owner is not None),
+                moving=stored.state is Ownership.REVOKING or (rebalancing and owner is not None),
                 stuck_at=stuck.get(partition),
                 abandoned=stored.abandoned,
             )
             partitions.append(info)
-    token, generation = _metadata_of(group).token, descriptions.generation(group)
+    token, generation = _metadata_of(group).token, classic_group.describe_generation(group)
     return GroupInfo(
         group.name, group.kind, token, tuple(members), tuple(partitions), names, generation
     )
@@ -108,7 +107,7 @@ def _seek(context: GroupContext, request: SeekGroup, sees: Sees) -> None:
         return
     if token not in (request.token, unfinished) or (group and group.member_count):
         _check_unused(_find(context, name, sees), request.token)
-    pending.refuse_change(context.pending, name, None)
+    context.pending.refuse_change(name, None)
     topics = {each.topic_id: _topic_of(context, each) for each, _ in request.offsets}
     limits.make_room(context, name, topics.values())
     group = group or context.write_metadata(name, unfinished, empty=True)
@@ -156,27 +155,27 @@ def _check_skippable(context: GroupContext, group: Group, partitions: list[Parti
             f"The members of group {group.name!r} are Kafka clients, which cannot be told to skip "
             "a record. Stop them, skip it, and start them again."
         )
-    pending.refuse_change(context.pending, group.name, partitions)
+    context.pending.refuse_change(group.name, partitions)
 
 
 def _moved(
     context: GroupContext, stored: GroupPartition, committed: CommittedOffset
 ) -> GroupPartition:
-    """A new grant tells the owner, if there is one, to go on from there."""
-    number = context.draw_number() if stored.owner else 0
+    """A new ownership number tells the owner, if there is one, to go on from there."""
+    number = context.log.draw_number() if stored.owner else 0
     return replace(
         stored, committed=committed, ownership_number=number, sequence=None, abandoned=False
     )
 
 
 def _stuck_offsets(context: GroupContext, group: Group) -> dict[PartitionId, int]:
-    """What owners have reported, less what a commit or a new grant has since overtaken."""
+    """What owners have reported, less what a commit or a change of owner has overtaken."""
     return {
         stuck.partition: stuck.offset
-        for member_key in group.native_members
-        for stuck in context.sessions[group.name, member_key].stuck
+        for key in group.native_members
+        for stuck in context.sessions[group.name, key].stuck
         if (stored := group.partitions.get(stuck.partition))
-        and (stored.owner, stored.ownership_number) == (member_key, stuck.grant)
+        and (stored.owner, stored.ownership_number) == (key, stuck.grant)
         and (stored.committed is None or stored.committed.offset <= stuck.offset)
     }
 
@@ -184,17 +183,14 @@ def _stuck_offsets(context: GroupContext, group: Group) -> dict[PartitionId, int
 def _check_unused(group: Group, token: int | None) -> None:
     name = group.name
     if group.member_count:
-        names = [
-            f"{each.client_id!r} at {each.host!r}" for each in group.classic_members.values()
-        ] + [
-            f"{member.name!r}" + " (closed, but static until its session ends)" * member.away
-            for member in group.native_members.values()
+        classic, native = group.classic_members.values(), group.native_members.values()
+        names = [f"{each.client_id!r} at {each.host!r}" for each in classic] + [
+            f"{each.name!r}" + " (closed, but static until its session ends)" * each.away
+            for each in native
         ]
         who = ", ".join(names[:_MEMBERS_NAMED])
         more = f" and {len(names) - _MEMBERS_NAMED:,} more" if len(names) > _MEMBERS_NAMED else ""
-        is_running = group.classic_members or not all(
-            member.away for member in group.native_members.values()
-        )
+        is_running = classic or not all(each.away for each in native)
         advice = "Stop them first" if is_running else "Try again after their session timeout"
         raise GroupInUse(f"Group {name!r} has members: {who}{more}. {advice}.")
     if _metadata_of(group).token != token:

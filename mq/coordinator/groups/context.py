@@ -1,14 +1,20 @@
-"""What the parts of the group core have in common, and the one way in which they change state."""
+"""What the modules of the group coordinator share, and the one way in which they change state.
 
+The sessions here are not stored: a new coordinator gives every member a fresh one. Their times are
+by the `ServiceClock`, except for the deadline of a held request, which is by the real clock.
+"""
+
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from random import Random
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from mq.coordinator.effects import Result, Turn
 from mq.coordinator.groups import records
-from mq.coordinator.groups.classic.attendance import Attendance, RebalanceState
 from mq.coordinator.groups.pending import PendingOffsetIndex
 from mq.coordinator.groups.records import (
     DroppedKey,
@@ -21,14 +27,98 @@ from mq.coordinator.groups.records import (
     TopicKey,
     TopicStart,
 )
-from mq.coordinator.groups.sessions import NativeSession, ServiceClock
 from mq.coordinator.groups.state import Group, StoredGroups
+from mq.coordinator.internal_topics.state_log import StateLog
 from mq.protocol.errors import InvalidConfig
-from mq.protocol.groups import MAX_GROUP_MEMBERS, MAX_MEMBERS, RESUMED_AFTER_MS, GroupKind
+from mq.protocol.groups import (
+    MAX_GROUP_MEMBERS,
+    MAX_MEMBERS,
+    RESUMED_AFTER_MS,
+    GroupKind,
+    GrowthProgress,
+    StuckRecord,
+)
 from mq.protocol.metadata import PartitionId, Topic
 from mq.protocol.view import View
 
-_STAMP_BITS = 36
+_hand_over_of = attrgetter("ownership_number", "revoked", "next_owner")
+
+
+class ServiceClock:
+    """Runs only while the coordinator can serve, so that its own outages expire no member."""
+
+    LONGEST_STEP = 0.25
+    """Ticks come more often, so a longer gap means that the process stood still."""
+
+    def __init__(self, now: float) -> None:
+        self.now = 0.0
+        self._read_at = now
+
+    def advance(self, now: float, *, serving: bool) -> None:
+        if serving:
+            self.now += min(now - self._read_at, self.LONGEST_STEP)
+        self._read_at = now
+
+
+class HeldPoll(NamedTuple):
+    """A join or a heartbeat that waits for an assignment above `seen`."""
+
+    caller: object
+    seen: int
+    deadline: float
+    is_join: bool
+
+
+@dataclass(slots=True, eq=False)
+class NativeSession:
+    group: str
+    member_key: str
+    expires_at: float
+    version: int = 0
+    """The version of its assignment, or 0 until this coordinator has balanced the group with it."""
+
+    poll: HeldPoll | None = None
+    sequence: int | None = None
+    """The sequence number of its latest heartbeat."""
+
+    pattern: str | None = None
+    stuck: tuple[StuckRecord, ...] = ()
+    growth_progress: dict[PartitionId, GrowthProgress] = field(default_factory=dict)
+    revocations: deque[tuple[int, float]] = field(default_factory=deque)
+    """Assignment versions that it has yet to confirm as released, each with a deadline."""
+
+
+class HeldRequest(NamedTuple):
+    """A join while the group is joining, and a sync while it is syncing."""
+
+    caller: object
+    deadline: float
+
+
+@dataclass(slots=True, eq=False)
+class ClassicSession:
+    topics: tuple[str, ...] = ()
+    """Those that its subscription names."""
+
+    expires_at: float = 0.0
+    held: HeldRequest | None = None
+
+
+@dataclass(slots=True, eq=False)
+class RebalanceState:
+    """A classic group's sessions, and the members that its present phase waits for."""
+
+    sessions: dict[str, ClassicSession] = field(default_factory=dict)
+    """By member key."""
+
+    awaited: set[str] = field(default_factory=set)
+    """The members that have yet to join again or, once that phase is over, to sync."""
+
+    deadline: float = 0.0
+    gathers_until: float = 0.0
+    """A group's first members wait for others that started with them."""
+
+    began_at: float = 0.0
 
 
 @dataclass
@@ -40,51 +130,47 @@ class GroupContext:
     random: Random
     state: StoredGroups
     pending: PendingOffsetIndex
-    append: Callable[[bytes, bytes | None], None]
+    log: StateLog
     reply: Callable[[object, Result], None]
     """The reply leaves once all that was written before it is durable."""
 
     sessions: dict[tuple[str, str], NativeSession] = field(default_factory=dict)
-    """One for each seat, by group and seat."""
+    """One for each native member, by group and member key."""
 
-    attendance: Attendance = field(default_factory=Attendance)
+    rebalances: dict[str, RebalanceState] = field(default_factory=dict)
+    """One for each group that has classic members."""
+
+    offered_ids: OrderedDict[tuple[str, str], float] = field(default_factory=OrderedDict)
+    """When each member id offered to a classic client lapses, by group and id, the oldest first."""
+
     unbalanced: dict[str, None] = field(default_factory=dict)
     """An ordered set: the groups whose members or topics have changed."""
 
     changed_assignments: dict[str, dict[str, None]] = field(default_factory=dict)
-    """By group, the seats whose assignment has changed since it last got a version."""
-
-    _stamps: int = 0
-
-    def draw_number(self) -> int:
-        """A number above all that this or an earlier coordinator has drawn."""
-        self._stamps += 1
-        return (self.view.coordinator_epoch << _STAMP_BITS) + self._stamps
+    """By group, the members whose assignment has changed since it last got a version."""
 
     def write(self, key: RecordKey, value: RecordValue | None) -> None:
-        """A crash may keep any prefix of the writes, so each must leave a safe state."""
+        """Apply a record and append it to `__offsets`.
+
+        A crash may keep any prefix of the writes, so each must leave a safe state.
+        """
         self.state.apply(key, value)
-        self.append(*records.encode(key, value))
+        self.log.append(*records.encode(key, value))
 
     def write_partition(
         self, group: Group, partition: PartitionId, new: GroupPartition | None, revision: int = 0
     ) -> None:
-        """`revision` is for a bookmark that was committed earlier than now, in a transaction."""
+        """`revision` is given for an offset that a transaction brought at an earlier revision."""
         old, current = group.partitions.get(partition), self.view.partitions.get(partition)
         if new and current and current.cuts and not (old and old.committed is new.committed):
             new = replace(new, revision=revision or self.view.revision)
         self.write(PartitionKey(group.name, *partition), new)
-        if (
-            old
-            and new
-            and (old.ownership_number, old.revoked, old.next_owner)
-            == (new.ownership_number, new.revoked, new.next_owner)
-        ):
+        if old and new and _hand_over_of(old) == _hand_over_of(new):
             return
-        changed_assignments = self.changed_assignments.setdefault(group.name, {})
+        changed = self.changed_assignments.setdefault(group.name, {})
         for stored in (old, new):
             if stored and stored.destination:
-                changed_assignments[stored.destination] = None
+                changed[stored.destination] = None
 
     def write_metadata(
         self, name: str, token: int, *, empty: bool, kind: GroupKind | None = None
@@ -104,9 +190,6 @@ class GroupContext:
         )
         return self.state.groups[name]
 
-    def meeting(self, group: Group) -> RebalanceState:
-        return self.attendance.rebalances[group.name]
-
     def begin_topics(self, group: Group, topics: Iterable[Topic]) -> None:
         for topic in topics:
             if topic.id not in group.topics:
@@ -125,6 +208,6 @@ class GroupContext:
                 )
 
     def topics_named(self, names: Iterable[str]) -> list[Topic]:
-        """Those that exist."""
+        """Names of topics that do not exist are left out."""
         view = self.view
         return [view.topics[view.topic_ids[name]] for name in names if name in view.topic_ids]

@@ -1,4 +1,4 @@
-"""All groups for one term: takes requests and ticks, and ties the group core to its journal."""
+"""The group coordinator: dispatches each group request, and runs the timers of all groups."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from mq.auth.authorizer import Sees, sees_all
 from mq.coordinator.effects import Reply, Turn
 from mq.coordinator.groups import (
     admin,
-    commits,
+    classic_group,
     growth_progress,
     limits,
     native_group,
@@ -18,16 +18,15 @@ from mq.coordinator.groups import (
     records,
     validation,
 )
-from mq.coordinator.groups import classic_group as classic_members
-from mq.coordinator.groups.balancing import Balancer
-from mq.coordinator.groups.classic import rebalance
-from mq.coordinator.groups.context import GroupContext
+from mq.coordinator.groups.context import GroupContext, ServiceClock
+from mq.coordinator.groups.offsets import TransactionalOffsets
+from mq.coordinator.groups.ownership import Balancer
 from mq.coordinator.groups.pending import PendingOffsetIndex
-from mq.coordinator.groups.sessions import ServiceClock
 from mq.coordinator.groups.state import StoredGroups
-from mq.coordinator.groups.transactional import TransactionalOffsets
-from mq.coordinator.internal_topics import Gate, LeaderRequests, StateLog
 from mq.coordinator.internal_topics.creation import OFFSETS, TRANSACTIONS
+from mq.coordinator.internal_topics.service import InternalTopicService
+from mq.coordinator.internal_topics.state_log import StateLog
+from mq.coordinator.leader_requests import LeaderRequests
 from mq.protocol.classic_groups import (
     ClassicHeartbeat,
     ClassicRequest,
@@ -67,8 +66,8 @@ _PARTITIONS_PER_REVIEW = 2000
 """How many may lose their owner or their offset, beyond those of one member or group."""
 
 
-class GroupCoordinator:
-    """Call `begin` before each event and `end` after it, and `tick` at `due`."""
+class GroupCoordinator(InternalTopicService):
+    """All groups, for one term. Besides the base class's duties, call `begin` before each event."""
 
     def __init__(
         self,
@@ -84,47 +83,36 @@ class GroupCoordinator:
         def replay(key: bytes, value: bytes | None) -> None:
             state.apply(*records.decode(key, value))
 
-        self._log = log = StateLog(OFFSETS, turn, view, leaders, random, wall_clock_ms, replay)
-        self._gate = gate = Gate(turn, log)
+        log = StateLog(OFFSETS, turn, view, leaders, random, wall_clock_ms, replay)
+        super().__init__(turn, log)
         clock = ServiceClock(turn.now)
         pending = PendingOffsetIndex(is_known=TRANSACTIONS not in view.topic_ids)
         self._context = GroupContext(
-            turn, view, clock, wall_clock_ms, random, state, pending, log.append, gate.reply
+            turn, view, clock, wall_clock_ms, random, state, pending, log, self._reply
         )
-        self.transactional = TransactionalOffsets(self._context, log)
+        self.transactional = TransactionalOffsets(self._context)
         self._balancer = Balancer(self._context)
         self._want_topic = want_topic
-        self._open = False
         self._review_at = self._cleanup_at = self._confirm_at = -math.inf
 
-    @property
-    def refusal(self) -> Error | None:
-        return self._gate.refusal
-
-    @property
-    def due(self) -> float:
-        due = min(self._log.due, self._gate.due)
-        if not self._open:
-            return due
-        if not self._gate.congested:
-            due = -math.inf if self._balancer.has_work else min(due, self._cleanup_at)
-        has_members = self._context.sessions or self._context.attendance.rebalances
-        return min(due, self._review_at if has_members else math.inf)
-
     def begin(self, *, sure_of_lease: bool) -> None:
-        """Without the lease, only a write to the journal can show that nobody has taken over."""
+        """Advance the sessions' clock, and append a barrier now and then if the lease is in doubt.
+
+        Without the lease, only a write to `__offsets` can show that nobody has taken over.
+        """
         context, log = self._context, self._log
         now = context.turn.now
-        context.clock.advance(now, serving=self._is_serving())
+        is_keeping_up = log.stalled_seconds < STALL_SECONDS and not self._is_congested
+        context.clock.advance(now, serving=self._is_open and is_keeping_up)
         idle = log.durable == log.appended
-        if not sure_of_lease and self._open and idle and now >= self._confirm_at:
+        if not sure_of_lease and self._is_open and idle and now >= self._confirm_at:
             self._confirm_at = now + CONFIRM_INTERVAL
             log.append_barrier()
 
     def request(
         self, caller: object, request: GroupRequest | ClassicRequest, sees: Sees = sees_all
     ) -> None:
-        turn, log = self._context.turn, self._log
+        turn, log = self._turn, self._log
         try:
             validation.check(request)
             if not log.exists:
@@ -137,120 +125,107 @@ class GroupCoordinator:
         except Error as error:
             turn.emit(Reply(caller, error))
         else:
-            self._gate.admit(caller, partial(self._serve, caller, request, sees))
+            self._admit(caller, partial(self._serve, caller, request, sees))
 
     def follow(self, change: MetadataDelta) -> None:
         """Act on a change that the view has taken in."""
-        if not self._open or not (change.topics or change.deleted_topics):
+        if not self._is_open or not (change.topics or change.deleted_topics):
             return
         names = {topic.name for topic in change.topics}
         for group in self._context.state.groups.values():
             deleted = any(topic_id in group.topics for topic_id in change.deleted_topics)
-            if deleted or any(
-                not names.isdisjoint(each.topics) for each in group.native_members.values()
-            ):
+            members = group.native_members.values()
+            if deleted or any(not names.isdisjoint(each.topics) for each in members):
                 self._context.unbalanced[group.name] = None
 
-    def tick(self) -> None:
-        now = self._context.turn.now
-        self._gate.tick()
-        if not self._open:
-            return
-        if now >= self._review_at:
-            self._review_at = now + REVIEW_INTERVAL
-            self._review_sessions()
-        if not self._gate.congested:
-            if now >= self._cleanup_at:
-                self._erase_blank_groups()
-            self._balancer.run_slice()
-
-    def end(self) -> None:
-        log = self._log
-        if log.failure:
-            self.close(log.failure)
-            return
-        if log.loaded and not self._open:
-            self._resume()
-        if self._open:
-            self.transactional.advance()
-        self._publish_assignments()
-        self._gate.release()
-        log.advance()
-
     def close(self, error: Error) -> None:
-        """Answer everyone who waits."""
-        if self._open:
+        if self._is_open:
             for session in self._context.sessions.values():
                 native_group.end_poll(self._context, session, error)
-            for meeting in self._context.attendance.rebalances.values():
-                for waiting in meeting.sessions.values():
-                    rebalance.end_wait(self._context, waiting, error)
-        self._open = False
-        self._gate.fail_all(error)
+            for rebalance in self._context.rebalances.values():
+                for classic_session in rebalance.sessions.values():
+                    classic_group.end_wait(self._context, classic_session, error)
+        super().close(error)
 
     def _serve(self, caller: object, request: GroupRequest | ClassicRequest, sees: Sees) -> None:
         context = self._context
-        try:
-            match request:
-                case GroupHeartbeat():
-                    native_group.heartbeat(context, caller, request)
-                case CommitOffsets():
-                    context.reply(caller, commits.commit(context, request))
-                case ShareGrowthProgress():
-                    context.reply(caller, growth_progress.share(context, request))
-                case JoinGroup():
-                    native_group.join(context, caller, request)
-                case LeaveGroup():
-                    native_group.leave(context, request)
-                    context.reply(caller, Done())
-                case ClassicHeartbeat():
-                    classic_members.heartbeat(context, request.sender)
-                    context.reply(caller, Done())
-                case CommitClassic():
-                    context.reply(caller, offsets.commit(context, request))
-                case FetchOffsets():
-                    self._log.append_barrier()  # A successor would have later offsets.
-                    context.reply(caller, offsets.fetch(context, request))
-                case DeleteOffsets():
-                    context.reply(caller, offsets.delete(context, request))
-                case JoinClassic():
-                    classic_members.join(context, caller, request)
-                case SyncClassic():
-                    classic_members.sync(context, caller, request)
-                case LeaveClassic():
-                    context.reply(caller, classic_members.leave(context, request))
-                case _:
-                    context.reply(caller, admin.decide(context, request, sees))
-        except Error as error:
-            context.reply(caller, error)
+        match request:
+            case GroupHeartbeat():
+                native_group.heartbeat(context, caller, request)
+            case CommitOffsets():
+                context.reply(caller, offsets.commit_native(context, request))
+            case ShareGrowthProgress():
+                context.reply(caller, growth_progress.share(context, request))
+            case JoinGroup():
+                native_group.join(context, caller, request)
+            case LeaveGroup():
+                native_group.leave(context, request)
+                context.reply(caller, Done())
+            case ClassicHeartbeat():
+                classic_group.heartbeat(context, request.sender)
+                context.reply(caller, Done())
+            case CommitClassic():
+                context.reply(caller, offsets.commit_classic(context, request))
+            case FetchOffsets():
+                self._log.append_barrier()  # A successor would have later offsets.
+                context.reply(caller, offsets.fetch(context, request))
+            case DeleteOffsets():
+                context.reply(caller, offsets.delete(context, request))
+            case JoinClassic():
+                classic_group.join(context, caller, request)
+            case SyncClassic():
+                classic_group.sync(context, caller, request)
+            case LeaveClassic():
+                context.reply(caller, classic_group.leave(context, request))
+            case _:
+                context.reply(caller, admin.decide(context, request, sees))
 
     def _resume(self) -> None:
         """Start every member's clock, and finish what the last coordinator left half done."""
-        context, self._open = self._context, True
+        context = self._context
         for group in list(context.state.groups.values()):
             if group.name in context.state.dropped:
                 limits.erase(context, group)
                 continue
             empty = not group.member_count
             if group.metadata is None or empty != (group.metadata.empty_since_ms is not None):
-                context.write_metadata(group.name, context.draw_number(), empty=empty)
-            for member_key in group.native_members:
-                native_group.open_session(context, group, member_key)
+                context.write_metadata(group.name, context.log.draw_number(), empty=empty)
+            for key in group.native_members:
+                native_group.open_session(context, group, key)
             if group.classic_members:
-                classic_members.resume(context, group)
+                classic_group.resume(context, group)
             if group.assigned or any(each not in context.view.topics for each in group.topics):
                 context.unbalanced[group.name] = None
 
-    def _is_serving(self) -> bool:
-        return self._open and self._log.stalled_seconds < STALL_SECONDS and not self._gate.congested
+    def _advance(self) -> None:
+        self.transactional.write_committed()
+        self._log.run_durable_actions()
+        self._publish_assignments()
+        self._release_replies()
+
+    def _work_due(self) -> float:
+        has_members = self._context.sessions or self._context.rebalances
+        review_at = self._review_at if has_members else math.inf
+        if self._is_congested:
+            return review_at
+        return -math.inf if self._balancer.has_work else min(review_at, self._cleanup_at)
+
+    def _do_timed_work(self) -> None:
+        now = self._turn.now
+        if now >= self._review_at:
+            self._review_at = now + REVIEW_INTERVAL
+            self._review_sessions()
+        if not self._is_congested:
+            if now >= self._cleanup_at:
+                self._erase_blank_groups()
+            self._balancer.run_slice()
 
     def _publish_assignments(self) -> None:
         context = self._context
-        for name in [
-            name for name in context.changed_assignments if name != self._balancer.current
-        ]:
-            for member_key in context.changed_assignments.pop(name):
-                if (session := context.sessions.get((name, member_key))) and session.version:
+        changed = context.changed_assignments
+        for name in [name for name in changed if name != self._balancer.current]:
+            for key in changed.pop(name):
+                if (session := context.sessions.get((name, key))) and session.version:
                     ownership.publish_assignment(context, context.state.groups[name], session)
 
     def _review_sessions(self) -> None:
@@ -258,13 +233,13 @@ class GroupCoordinator:
         limit = self._log.appended + _PARTITIONS_PER_REVIEW
         for session in list(context.sessions.values()):
             if reason := native_group.overdue(context, session):
-                if self._log.appended < limit and not self._gate.congested:
+                if self._log.appended < limit and not self._is_congested:
                     native_group.remove(context, session, reason)
             elif session.poll and session.poll.deadline <= context.turn.now:
                 native_group.end_poll(context, session)
-        for name in list(context.attendance.rebalances):
-            may_write = self._log.appended < limit and not self._gate.congested
-            classic_members.review(context, context.state.groups[name], may_write=may_write)
+        for name in list(context.rebalances):
+            may_write = self._log.appended < limit and not self._is_congested
+            classic_group.review(context, context.state.groups[name], may_write=may_write)
 
     def _erase_blank_groups(self) -> None:
         context = self._context

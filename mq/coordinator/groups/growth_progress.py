@@ -1,6 +1,8 @@
-"""Passes on, among a group's members, how far each partition is read past its topic's growths.
+"""Tells a group's members how far each partition has been read past its topic's growths.
 
-None of it is stored: members tell each coordinator, and a new owner works it out from its grant.
+A member needs that to keep a key's records in order when another member owns the key's former
+partition. None of it is stored: members report it to each coordinator, and a new owner works it
+out from its committed offset.
 """
 
 from mq.coordinator.groups import native_group
@@ -14,13 +16,11 @@ def share(context: GroupContext, request: ShareGrowthProgress) -> GroupGrowthPro
     group, session = native_group.identify(context, request.sender)
     for reported in request.passed:
         stored = group.partitions.get(reported.partition)
-        if stored and (stored.owner, stored.ownership_number) == (
-            session.member_key,
-            reported.grant,
-        ):
+        owner = stored and (stored.owner, stored.ownership_number)
+        if owner == (session.member_key, reported.grant):
             # A late request must not take back what a later one said.
             known = _reported(context, group, reported.partition) or reported
-            session.passed[reported.partition] = max(
+            session.growth_progress[reported.partition] = max(
                 known, reported, key=lambda each: (each.leader_epoch, each.has_ended)
             )
     epochs, ended = {}, []
@@ -43,10 +43,10 @@ def _epoch_passed(context: GroupContext, group: Group, partition: PartitionId) -
 
 
 def _reported(context: GroupContext, group: Group, partition: PartitionId) -> GrowthProgress | None:
-    """What its owner has said under the present grant."""
+    """What its present owner has reported."""
     stored = group.partitions.get(partition)
     if stored is None or stored.owner is None:
         return None
     session = context.sessions.get((group.name, stored.owner))
-    reported = session.passed.get(partition) if session else None
+    reported = session.growth_progress.get(partition) if session else None
     return reported if reported and reported.grant == stored.ownership_number else None

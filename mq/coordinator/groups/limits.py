@@ -11,7 +11,6 @@ from itertools import chain, islice
 from logging import WARNING
 
 from mq.coordinator.effects import LogLine
-from mq.coordinator.groups import pending
 from mq.coordinator.groups.context import GroupContext
 from mq.coordinator.groups.records import Dropped, DroppedKey, GenerationKey, GroupKey, TopicKey
 from mq.coordinator.groups.state import Group
@@ -100,7 +99,7 @@ def _free(
     """Bring the total within the limit for the named group, or else drop nothing."""
     if total <= limit:
         return True
-    pending.refuse_change(context.pending, name, [])  # Until then, any group may be in use.
+    context.pending.refuse_change(name, [])  # Until then, any group may be in use.
     doomed, partitions = [], 0
     for group in _throwaways(context, name, limit, share):
         if total <= limit and (

@@ -1,8 +1,8 @@
-"""Who is in a group: joins, heartbeats, leaves and expiry.
+"""Who is in a native group: joins, heartbeats, leaves and expiry.
 
-A static member hands out records for as long as it can prove its session, with or without a
-connection. So a takeover has two steps. The first stores the member's departure, which fences it
-and stops its session from being renewed, and leaves it the seat. The successor gets the seat once
+A static member goes on returning records for as long as it can prove its session, with or without
+a connection. So replacing it takes two steps. The first stores its departure, which fences it and
+stops its session from being renewed, but leaves it its partitions. The successor gets those once
 the member has left, has run out of session, or is known to be dead.
 """
 
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from mq.coordinator.effects import LogLine, Result
 from mq.coordinator.groups import limits, ownership, records
-from mq.coordinator.groups.context import GroupContext
+from mq.coordinator.groups.context import GroupContext, HeldPoll, NativeSession
 from mq.coordinator.groups.records import (
     Departure,
     DepartureKey,
@@ -20,7 +20,6 @@ from mq.coordinator.groups.records import (
     NativeMemberKey,
     Reason,
 )
-from mq.coordinator.groups.sessions import HeldPoll, NativeSession
 from mq.coordinator.groups.state import Group
 from mq.protocol import groups
 from mq.protocol.errors import Busy, Error, Fenced, GroupInUse, InvalidConfig, PartitionsLost
@@ -50,12 +49,8 @@ _WHY: dict[Reason, str] = {
 def identify(context: GroupContext, sender: MemberIdentity) -> tuple[Group, NativeSession]:
     """Count a request as a sign of life, or raise why its sender is no member."""
     group, member = _find_member(context, sender)
-    if (
-        group
-        and member
-        and member.member_id == sender.member_id
-        and not _departure(context, sender)
-    ):
+    is_current = member and member.member_id == sender.member_id
+    if group and member and is_current and not _departure(context, sender):
         session = context.sessions[group.name, _key_of(sender)]
         session.expires_at = context.clock.now + member.session_timeout_ms / 1000
         return group, session
@@ -70,10 +65,9 @@ def join(context: GroupContext, caller: object, request: JoinGroup) -> None:
     if group and former and former.member_id != sender.member_id:
         is_named = former.member_id == request.replaces
         if is_named:
-            _check_subscription(context, group, _key_of(sender), _member_from(request))
-            _end_membership(
-                context, group, context.sessions[group.name, _key_of(sender)], "replaced"
-            )
+            key = _key_of(sender)
+            _check_subscription(context, group, key, _member_from(request))
+            _end_membership(context, group, context.sessions[group.name, key], "replaced")
         if not (is_named and (former.away or request.is_dead)):
             context.reply(caller, InstanceInUse(former.member_id))
             return
@@ -84,9 +78,8 @@ def join(context: GroupContext, caller: object, request: JoinGroup) -> None:
     if session.sequence is not None:  # It sends heartbeats, so nobody waits for this copy.
         context.reply(caller, ownership.assignment(context, group, session))
     else:
-        _hold_poll(
-            context, group, session, HeldPoll(caller, 0, _wait_until(context, group, session), True)
-        )
+        deadline = _wait_until(context, group, session)
+        _hold_poll(context, group, session, HeldPoll(caller, 0, deadline, is_join=True))
 
 
 def heartbeat(context: GroupContext, caller: object, request: GroupHeartbeat) -> None:
@@ -103,7 +96,7 @@ def heartbeat(context: GroupContext, caller: object, request: GroupHeartbeat) ->
         _resubscribe(context, group, session, request.matches)
     session.sequence, session.stuck = request.sequence, request.stuck
     deadline = min(_wait_until(context, group, session), context.turn.now + request.wait_ms / 1000)
-    _hold_poll(context, group, session, HeldPoll(caller, request.seen, deadline, False))
+    _hold_poll(context, group, session, HeldPoll(caller, request.seen, deadline, is_join=False))
 
 
 def leave(context: GroupContext, request: LeaveGroup) -> None:
@@ -119,9 +112,9 @@ def leave(context: GroupContext, request: LeaveGroup) -> None:
         remove(context, context.sessions[group.name, _key_of(sender)], request.reason)
 
 
-def open_session(context: GroupContext, group: Group, member_key: str) -> None:
-    expires_at = context.clock.now + group.native_members[member_key].session_timeout_ms / 1000
-    context.sessions[group.name, member_key] = NativeSession(group.name, member_key, expires_at)
+def open_session(context: GroupContext, group: Group, key: str) -> None:
+    expires_at = context.clock.now + group.native_members[key].session_timeout_ms / 1000
+    context.sessions[group.name, key] = NativeSession(group.name, key, expires_at)
     context.unbalanced[group.name] = None
 
 
@@ -134,7 +127,7 @@ def overdue(context: GroupContext, session: NativeSession) -> Reason | None:
 
 
 def remove(context: GroupContext, session: NativeSession, reason: Reason) -> None:
-    """The departure goes first: from then on the member hears nothing and commits nothing."""
+    """The departure is written first: from then on the member hears and commits nothing."""
     group = context.state.groups[session.group]
     member = group.native_members[session.member_key]
     if _is_fenced(context, group, member) and not member.away:
@@ -153,11 +146,11 @@ def remove(context: GroupContext, session: NativeSession, reason: Reason) -> Non
     del context.sessions[group.name, session.member_key]
     context.unbalanced[group.name] = None
     if not group.native_members:
-        context.write_metadata(group.name, context.draw_number(), empty=True)
+        context.write_metadata(group.name, context.log.draw_number(), empty=True)
 
 
 def end_poll(context: GroupContext, session: NativeSession, result: Result | None = None) -> None:
-    """Answer an open poll without an assignment."""
+    """Reply to a held poll, if there is one, without an assignment."""
     if poll := session.poll:
         if result is None:
             result = Busy("The group is being balanced.") if poll.is_join else Unchanged()
@@ -166,7 +159,7 @@ def end_poll(context: GroupContext, session: NativeSession, result: Result | Non
 
 
 def _mark_away(context: GroupContext, group: Group, session: NativeSession) -> None:
-    """A static member hands out no more. Its seat waits one session timeout for a successor."""
+    """A static member has stopped. Its partitions wait one session timeout for a successor."""
     member = group.native_members[session.member_key]
     abandoned = _is_fenced(context, group, member)
     _end_membership(context, group, session, "closed")
@@ -181,10 +174,8 @@ def _mark_away(context: GroupContext, group: Group, session: NativeSession) -> N
 
 
 def _is_fenced(context: GroupContext, group: Group, member: NativeMember) -> bool:
-    return (
-        _departure(context, MemberIdentity(group.name, member.member_id, member.instance_id))
-        == _REPLACED
-    )
+    identity = MemberIdentity(group.name, member.member_id, member.instance_id)
+    return _departure(context, identity) == _REPLACED
 
 
 def _resubscribe(
@@ -217,15 +208,15 @@ def _member_from(request: JoinGroup) -> NativeMember:
 
 
 def _add_member(context: GroupContext, request: JoinGroup, former: NativeMember | None) -> None:
-    sender, member_key, member = request.sender, _key_of(request.sender), _member_from(request)
+    sender, key, member = request.sender, _key_of(request.sender), _member_from(request)
     topics = context.topics_named(member.topics)
     group = context.state.groups.get(sender.group)
     limits.refuse_dropped(context, sender.group)
-    _check_may_join(context, group, member_key, member)
+    _check_may_join(context, group, key, member)
     limits.make_room(context, sender.group, topics)
     if group is None or not group.native_members:
         group = context.write_metadata(
-            sender.group, context.draw_number(), empty=False, kind="native"
+            sender.group, context.log.draw_number(), empty=False, kind="native"
         )
     awaited = {name for each in group.native_members.values() for name in each.topics}
     patterns = {context.sessions[group.name, each].pattern for each in group.native_members}
@@ -234,16 +225,14 @@ def _add_member(context: GroupContext, request: JoinGroup, former: NativeMember 
     if former:
         line = f"{member.name!r} takes over instance {member.instance_id!r} of group {group.name!r}"
         context.turn.emit(LogLine(INFO, line))
-        for partition in list(group.assigned.get(member_key, ())):
+        for partition in list(group.assigned.get(key, ())):
             stored = group.partitions[partition]
             stored = replace(stored, abandoned=stored.abandoned or not former.away)
-            context.write_partition(
-                group, partition, ownership.with_owner(context, stored, member_key)
-            )
-        for partition in list(group.revoking.get(member_key, ())):
+            context.write_partition(group, partition, ownership.with_owner(context, stored, key))
+        for partition in list(group.revoking.get(key, ())):
             ownership.release(context, group, partition, abandoned=True)
-    context.write(NativeMemberKey(group.name, member_key), member)
-    open_session(context, group, member_key)
+    context.write(NativeMemberKey(group.name, key), member)
+    open_session(context, group, key)
 
 
 def _check_may_join(
@@ -274,11 +263,8 @@ def _hold_poll(context: GroupContext, group: Group, session: NativeSession, poll
 
 
 def _wait_until(context: GroupContext, group: Group, session: NativeSession) -> float:
-    wait_ms = min(
-        group.native_members[session.member_key].session_timeout_ms / 3,
-        groups.MAX_HEARTBEAT_WAIT_MS,
-    )
-    return context.turn.now + wait_ms / 1000
+    timeout_ms = group.native_members[session.member_key].session_timeout_ms
+    return context.turn.now + min(timeout_ms / 3, groups.MAX_HEARTBEAT_WAIT_MS) / 1000
 
 
 def _end_membership(
@@ -313,7 +299,7 @@ def _rejection(context: GroupContext, sender: MemberIdentity) -> Error:
 
 
 def _departure(context: GroupContext, sender: MemberIdentity) -> Departure | None:
-    """A seat that is away shows a departure for as long as it lasts, even a forgotten one."""
+    """A member that is away counts as departed, even once its departure has been forgotten."""
     _, member = _find_member(context, sender)
     is_away = member is not None and member.away and member.member_id == sender.member_id
     key = DepartureKey(sender.group, sender.member_id)

@@ -18,9 +18,10 @@ class PendingOffsets(Struct, frozen=True):
 
     group: str
     commits: tuple[Commit, ...] = ()
+    """Those of Kafka's clients have ownership number 0, which no owner holds."""
+
     revision: int = 0
-    """Of the metadata when they were brought."""
-    """Those of Kafka's clients have grant 0, which no owner holds."""
+    """The cluster's revision when the producer sent them."""
 
 
 class HeldOffset(NamedTuple):
@@ -36,30 +37,25 @@ class PendingOffsetIndex:
 
         self.by_group: dict[str, dict[PartitionId, HeldOffset]] = {}
         self.waiting: dict[tuple[str, str], None] = {}
-        """The groups and seats whose assignments are withheld."""
+        """The groups and member keys whose assignments are withheld."""
 
-
-def must_wait(pending: PendingOffsetIndex, group: Group, member_key: str) -> bool:
-    """Whether the seat has a new grant whose committed offset may be out of date."""
-    return not pending.is_known or any(
-        (stored := group.partitions.get(partition))
-        and stored.owner == member_key
-        and stored.ownership_number != hold.ownership_number
-        for partition, hold in pending.by_group.get(group.name, {}).items()
-    )
-
-
-def refuse_change(
-    pending: PendingOffsetIndex,
-    group: str,
-    partitions: list[PartitionId] | None,
-    by: str | None = None,
-) -> None:
-    """Raise unless these offsets, or else all, may be set now, perhaps `by` a transactional id."""
-    holds = pending.by_group.get(group, {})
-    found = holds.values() if partitions is None else map(holds.get, partitions)
-    if not pending.is_known or any(hold and hold.transactional_id != by for hold in found):
-        raise Busy(
-            f"The offsets of group {group!r} wait for the outcome of a transaction. "
-            "See `mq txn list`."
+    def must_wait(self, group: Group, member_key: str) -> bool:
+        """Whether the member has a new partition whose committed offset may be out of date."""
+        return not self.is_known or any(
+            (stored := group.partitions.get(partition))
+            and stored.owner == member_key
+            and stored.ownership_number != hold.ownership_number
+            for partition, hold in self.by_group.get(group.name, {}).items()
         )
+
+    def refuse_change(
+        self, group: str, partitions: list[PartitionId] | None, by: str | None = None
+    ) -> None:
+        """Raise if a transaction other than `by` holds any of these offsets. `None` means all."""
+        holds = self.by_group.get(group, {})
+        found = holds.values() if partitions is None else map(holds.get, partitions)
+        if not self.is_known or any(hold and hold.transactional_id != by for hold in found):
+            raise Busy(
+                f"The offsets of group {group!r} wait for the outcome of a transaction. "
+                "See `mq txn list`."
+            )

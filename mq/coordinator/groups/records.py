@@ -1,12 +1,20 @@
-"""The records of `__offsets`. A key is a JSON array; a value is `[version, {...}]`, or null."""
+"""The records of `__offsets`. A key is a JSON array; a value is `[version, {...}]`, or null.
 
+The tags and field names are a stored format. Some differ from the names in Python, and are pinned.
+
+A *member key* identifies a member's place in its group, and is what owns partitions. It is the
+member id, or for a static member "@" and the instance id, so that it outlasts a restart.
+"""
+
+from enum import Enum, auto
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct, field
 
+from mq.coordinator.internal_topics.state_log import malformed, unknown_version, version_prefixes
 from mq.protocol.classic_groups import GroupProtocol
-from mq.protocol.errors import CorruptRecord, UnsupportedVersion
+from mq.protocol.errors import UnsupportedVersion
 from mq.protocol.groups import CommittedOffset, GroupKind, Phase
 
 VERSION = 2
@@ -28,7 +36,6 @@ class DroppedKey(_Key, frozen=True, tag="dropped"):
 
 class NativeMemberKey(_Key, frozen=True, tag="seat"):
     member_key: str
-    """What owns partitions: a member id, or for a static member "@" and its instance id."""
 
 
 class DepartureKey(_Key, frozen=True, tag="departure"):
@@ -63,6 +70,8 @@ class _Value(Struct, frozen=True, omit_defaults=True, gc=False):
 class GroupMetadata(_Value, frozen=True):
     kind: GroupKind
     token: int
+    """Changes when the group gains its first member, loses its last, or is sought."""
+
     empty_since_ms: int | None = None
     made_ms: int = 0
     resumed: bool = False
@@ -81,9 +90,12 @@ class NativeMember(_Value, frozen=True):
     max_poll_interval_ms: int
     instance_id: str | None = None
     away: bool = False
+    """A static member has stopped, and its partitions wait for a successor."""
 
 
 class Departure(_Value, frozen=True):
+    """Why a member id is no longer in its group. It is refused from then on."""
+
     reason: Reason
 
 
@@ -92,30 +104,47 @@ class TopicStart(_Value, frozen=True):
     """How many the topic had when the group began on it."""
 
 
+class Ownership(Enum):
+    """Where a partition of a native group stands. `ownership.py` has the transitions."""
+
+    UNOWNED = auto()
+    ASSIGNED = auto()
+    REVOKING = auto()
+
+
 class GroupPartition(_Value, frozen=True):
     """One record has both owner and offset, so a partition never has two owners."""
 
     committed: CommittedOffset | None = field(default=None, name="bookmark")
     owner: str | None = None
     ownership_number: int = field(default=0, name="grant")
+    """Drawn anew for each owner. A commit names it, so that a former owner's commit is refused."""
+
     sequence: int | None = None
-    """Of the last commit under this grant."""
+    """The sequence number of the last commit under this ownership number."""
 
     revoked: int | None = None
-    """While the owner is to give it up: a version that no assignment listing it reaches."""
+    """Set while the owner is to give it up. No assignment of this version or later lists it."""
 
     next_owner: str | None = field(default=None, name="heir")
-    """The seat that gets it then."""
+    """The key of the member that gets it then."""
 
     abandoned: bool = False
     skipped: int | None = None
     """The last offset that an operator skipped, by which a repeat of that request is known."""
 
     revision: int = 0
-    """Of the metadata when the bookmark was committed, if the partition had any cuts by then."""
+    """The cluster's revision when the offset was committed, if the partition had cuts by then."""
+
+    @property
+    def state(self) -> Ownership:
+        if self.owner is None:
+            return Ownership.UNOWNED
+        return Ownership.REVOKING if self.revoked else Ownership.ASSIGNED
 
     @property
     def destination(self) -> str | None:
+        """The member that owns the partition once any hand-over has ended."""
         return self.next_owner if self.revoked else self.owner
 
 
@@ -127,12 +156,10 @@ class Generation(_Value, frozen=True):
     phase: Phase
     protocol: str | None = None
     leader: str | None = None
-    """A seat. Neither it nor the protocol is known until the group's first members have joined."""
+    """A member key. Neither it nor the protocol is known until the first members have joined."""
 
 
 class ClassicMember(_Value, frozen=True):
-    """Of a classic group."""
-
     member_id: str
     client_id: str
     host: str
@@ -144,7 +171,7 @@ class ClassicMember(_Value, frozen=True):
 
 class ClassicAssignment(_Value, frozen=True):
     data: bytes
-    """The assignment that a classic group's leader gave the seat."""
+    """The assignment that a classic group's leader gave the member."""
 
 
 ClassicKey = GenerationKey | ClassicMemberKey | ClassicAssignmentKey
@@ -175,7 +202,7 @@ _VALUES: "dict[type[RecordKey], msgspec.json.Decoder[Any]]" = {
     ClassicMemberKey: msgspec.json.Decoder(tuple[int, ClassicMember]),
     ClassicAssignmentKey: msgspec.json.Decoder(tuple[int, ClassicAssignment]),
 }
-_OPENINGS = tuple(b"[%d," % version for version in range(1, VERSION + 1))
+_PREFIXES = version_prefixes(VERSION)
 
 
 def member_key_of(member_id: str, instance_id: str | None) -> str:
@@ -188,11 +215,8 @@ def encode(key: RecordKey, value: RecordValue | None) -> tuple[bytes, bytes | No
 
 
 def decode(key: bytes, value: bytes | None) -> tuple[RecordKey, RecordValue | None]:
-    if value is not None and not value.startswith(_OPENINGS):
-        raise UnsupportedVersion(
-            f"The record begins {value[:12]!r}, and this release reads versions 1 to {VERSION}. "
-            "Upgrade this node."
-        )
+    if value is not None and not value.startswith(_PREFIXES):
+        raise unknown_version(value, VERSION)
     try:
         decoded = _KEY.decode(key)
     except ValueError:
@@ -202,4 +226,4 @@ def decode(key: bytes, value: bytes | None) -> tuple[RecordKey, RecordValue | No
     try:
         return decoded, None if value is None else _VALUES[type(decoded)].decode(value)[1]
     except ValueError as error:
-        raise CorruptRecord(f"The record is malformed: {str(error)[:200]!r}") from None
+        raise malformed(error) from None

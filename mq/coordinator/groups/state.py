@@ -27,8 +27,9 @@ from mq.coordinator.groups.records import (
     RecordValue,
     TopicStart,
 )
-from mq.protocol.groups import GroupKind
+from mq.protocol.groups import CommittedOffset, GroupKind
 from mq.protocol.metadata import PartitionId
+from mq.protocol.view import View
 
 PartitionsByMember = dict[str, dict[PartitionId, None]]
 
@@ -41,7 +42,7 @@ class Group:
     topics: dict[int, TopicStart] = field(default_factory=dict)
     partitions: dict[PartitionId, GroupPartition] = field(default_factory=dict)
 
-    # These follow from `partitions`.
+    # These follow from `partitions`. `incoming` counts those that each member is next to own.
     assigned: PartitionsByMember = field(default_factory=dict)
     revoking: PartitionsByMember = field(default_factory=dict)
     incoming: Counter[str] = field(default_factory=Counter)
@@ -191,3 +192,17 @@ def _put(table: dict[Any, Any], key: object, value: object) -> None:
         table.pop(key, None)
     else:
         table[key] = value
+
+
+def surviving_offset(
+    view: View, partition_id: PartitionId, stored: GroupPartition
+) -> CommittedOffset | None:
+    """The committed offset, taken back if the partition has since lost the records before it.
+
+    New records get the lost ones' offsets, so a group that resumed where it stood would skip them.
+    """
+    committed, partition = stored.committed, view.partitions.get(partition_id)
+    for revision, offset in partition.cuts if partition else ():
+        if committed and stored.revision < revision and offset < committed.offset:
+            return CommittedOffset(offset, metadata=committed.metadata)
+    return committed

@@ -1,22 +1,41 @@
-"""One term's use of an internal topic: write a barrier, replay through it, then append in order.
+"""One term's use of an internal topic, in which groups or transactions keep their state.
 
-Shards take a write only under the coordinator epoch that they know. So once the barrier is
-committed, no predecessor can add to the topic, and the replay has seen all there will ever be.
+    State             The coordinator                     Next
+    WRITING_BARRIER   writes a record under its epoch     REPLAYING, once that is committed
+    REPLAYING         reads the topic up to the barrier   LOADED, or WRITING_BARRIER if a new leader
+                                                          does not show the barrier
+    LOADED            appends records, in order           FAILED, if a successor fences a write
+    FAILED            does nothing more
+
+A fenced barrier, or a record that cannot be read, also leads to FAILED.
+
+Shards accept a write only under the coordinator epoch that they know. So once the barrier is
+committed no predecessor can add to the topic, and the replay sees every record that one wrote.
 
 One batch is in flight at a time, and is repeated under the same sequence number until it is
-acknowledged. What is appended meanwhile makes the next. A crash thus keeps a prefix of the records.
+acknowledged. What is appended meanwhile goes into the next. So a crash keeps a prefix of the
+records.
 """
 
 import math
 from collections import deque
 from collections.abc import Callable
+from enum import Enum, auto
 from logging import ERROR, INFO
 from random import Random
 
 from mq.coordinator.effects import LogLine, Turn
 from mq.coordinator.leader_requests import LeaderRequests
 from mq.protocol import fetch, produce
-from mq.protocol.errors import Error, Fenced, NotCoordinator, OutOfSequence, Unavailable
+from mq.protocol.errors import (
+    CorruptRecord,
+    Error,
+    Fenced,
+    NotCoordinator,
+    OutOfSequence,
+    Unavailable,
+    UnsupportedVersion,
+)
 from mq.protocol.metadata import Partition, PartitionId
 from mq.protocol.view import View
 from mq.protocol.wire import Kind
@@ -32,23 +51,33 @@ from mq.records import (
 BARRIER_KEY = b'["barrier"]'
 BATCH_BYTES = 256 << 10
 SLICE_BYTES = 256 << 10
-"""Replayed in one event: some 1,500 offsets."""
+"""How much is replayed in one event: some 1,500 committed offsets."""
 
 RETRY_SECONDS = (0.01, 0.1)
 """The first pause, which doubles, and the longest."""
 
 BUSY_REPLIES = 3
 GATHER_SECONDS = 0.005
-"""A write that several replies waited for is followed by this pause, so that a busy journal syncs
+"""A write that several replies waited for is followed by this pause, so that a busy topic syncs
 at most 200 times a second. A lone client never waits."""
 
 _SEQUENCES = 1 << 31
+_NUMBER_BITS = 36
 
 Replay = Callable[[bytes, bytes | None], None]
 """Takes a key and a value, and raises an `Error` if it cannot read them."""
 
 
+class LoadState(Enum):
+    WRITING_BARRIER = auto()
+    REPLAYING = auto()
+    LOADED = auto()
+    FAILED = auto()
+
+
 class StateLog:
+    """After each event its owner calls `run_durable_actions`, and then `advance`."""
+
     def __init__(
         self,
         topic: str,
@@ -61,9 +90,9 @@ class StateLog:
     ) -> None:
         """It does nothing until the topic exists."""
         self.topic = topic
-        self.loaded = False
+        self.state = LoadState.WRITING_BARRIER
         self.failure: Error | None = None
-        """Why it has stopped for good."""
+        """Why the state is FAILED."""
 
         self.last_error: Error | None = None
         """Why the last attempt failed, if it did."""
@@ -85,12 +114,16 @@ class StateLog:
         self._batch_records = 0
         self._producer_id = random.getrandbits(63)
         self._sequence = 0
-        self._barrier_offset: int | None = None
+        self._barrier_offset = 0
         self._replayed = 0
         self._in_flight = False
         self._not_before = -math.inf
         self._retry_seconds = RETRY_SECONDS[0]
         self._waiting_since: float | None = None
+        self._when_durable: deque[tuple[int, Callable[[], None]]] = deque()
+        self.last_number = self._epoch << _NUMBER_BITS
+        """The latest result of `draw_number`. A higher number comes from a later coordinator."""
+
         self.append_barrier()
 
     @property
@@ -99,15 +132,20 @@ class StateLog:
 
     @property
     def due(self) -> float:
-        """When `advance` has something to do, if no answer comes first."""
-        has_work = self.durable < self.appended or not self.loaded
-        may_send = self.exists and not self._in_flight and self.failure is None
+        """When `advance` has something to do, if no reply comes first."""
+        has_work = self.durable < self.appended or self.state is not LoadState.LOADED
+        may_send = self.exists and not self._in_flight and self.state is not LoadState.FAILED
         return self._not_before if has_work and may_send else math.inf
 
     @property
     def stalled_seconds(self) -> float:
         """How long it has tried in vain to get one step further."""
         return 0.0 if self._waiting_since is None else self._turn.now - self._waiting_since
+
+    def draw_number(self) -> int:
+        """A number above all that this or an earlier coordinator has drawn for this topic."""
+        self.last_number += 1
+        return self.last_number
 
     def append(self, key: bytes, value: bytes | None) -> None:
         """Queue a record of less than a megabyte. `None` deletes the key."""
@@ -119,22 +157,31 @@ class StateLog:
         """Once this is durable, nobody had taken over when it was appended."""
         self.append(BARRIER_KEY, b"%d" % self._epoch)
 
-    def served(self, replies: int) -> None:
-        """How many replies the last write has set free."""
+    def when_durable(self, action: Callable[[], None]) -> None:
+        """Run `action` once all that has been appended so far is sure to outlive this term."""
+        self._when_durable.append((self.appended, action))
+
+    def run_durable_actions(self) -> None:
+        while self._when_durable and self._when_durable[0][0] <= self.durable:
+            self._when_durable.popleft()[1]()
+
+    def note_released(self, replies: int) -> None:
+        """Take note of how many replies were waiting for the last write."""
         if replies >= BUSY_REPLIES and self.backlog_bytes < BATCH_BYTES:
             self._not_before = max(self._not_before, self._turn.now + GATHER_SECONDS)
 
     def advance(self) -> None:
+        """Send the next write or read, if one is due."""
         if self._turn.now < self.due:
             return
         partition = self._view.partitions[PartitionId(self._view.topic_ids[self.topic], 0)]
         self._in_flight = True
         if self._waiting_since is None:
             self._waiting_since = self._turn.now
-        if self.loaded or self._barrier_offset is None:
-            self._write(partition)
-        else:
+        if self.state is LoadState.REPLAYING:
             self._read(partition)
+        else:
+            self._write(partition)
 
     def _write(self, partition: Partition) -> None:
         if self._batch is None:
@@ -160,7 +207,7 @@ class StateLog:
             offset = _written_at(reply)
         except Fenced:
             self._turn.emit(LogLine(INFO, f"Another coordinator has taken over {self.topic}"))
-            self.failure = NotCoordinator("Another coordinator has taken over.")
+            self._fail(NotCoordinator("Another coordinator has taken over."))
         except OutOfSequence as error:
             # The leader forgets an idle producer. This batch is not in its log, so begin anew.
             self._producer_id, self._sequence = self._random.getrandbits(63), 0
@@ -168,8 +215,8 @@ class StateLog:
         except Error as error:
             self._try_again(error)
         else:
-            if self._barrier_offset is None:
-                self._barrier_offset = offset
+            if self.state is LoadState.WRITING_BARRIER:
+                self.state, self._barrier_offset = LoadState.REPLAYING, offset
                 self._replayed = min(self._replayed, offset)
             self._batch = None
             self.durable += self._batch_records
@@ -192,12 +239,12 @@ class StateLog:
                 if record.key != BARRIER_KEY:
                     self._replay(record.key or b"", record.value)
             except Error as error:
-                self.failure = type(error)(f"Offset {record.offset} of {self.topic}: {error}")
+                self._fail(type(error)(f"Offset {record.offset} of {self.topic}: {error}"))
                 self._turn.emit(LogLine(ERROR, str(self.failure)))
                 return
-        assert self._barrier_offset is not None
         self._replayed = next_offset
-        self.loaded = next_offset > self._barrier_offset
+        if next_offset > self._barrier_offset:
+            self.state = LoadState.LOADED
         self._step_done()
 
     def _unpack(self, reply: bytes | Error) -> tuple[list[Record], int]:
@@ -212,9 +259,12 @@ class StateLog:
             case [(_, fetch.Refused(failure))]:
                 raise failure.error()
         # A new leader is not sure of the barrier yet, or has lost it in an unclean election.
-        self._barrier_offset = None
+        self.state = LoadState.WRITING_BARRIER
         self.append_barrier()
         raise Unavailable(f"The leader of {self.topic} does not show all its records yet.")
+
+    def _fail(self, error: Error) -> None:
+        self.state, self.failure = LoadState.FAILED, error
 
     def _step_done(self) -> None:
         self._in_flight = False
@@ -226,6 +276,22 @@ class StateLog:
         self.last_error = error
         self._not_before = self._turn.now + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, RETRY_SECONDS[1])
+
+
+def version_prefixes(latest: int) -> tuple[bytes, ...]:
+    """How a value of each readable version begins. A value is `[version, {...}]`."""
+    return tuple(b"[%d," % version for version in range(1, latest + 1))
+
+
+def unknown_version(value: bytes, latest: int) -> UnsupportedVersion:
+    return UnsupportedVersion(
+        f"The record begins {value[:12]!r}, and this release reads versions 1 to {latest}. "
+        "Upgrade this node."
+    )
+
+
+def malformed(error: ValueError) -> CorruptRecord:
+    return CorruptRecord(f"The record is malformed: {str(error)[:200]!r}")
 
 
 def _size(key: bytes, value: bytes | None) -> int:

@@ -1,9 +1,4 @@
-"""Transactions, without I/O. One record in `__transactions` decides each; the rest follows from it.
+"""Transactions, without I/O. One record in `__transactions` decides each, and the rest follows.
 
-open ──decision durable──► markers to its partitions ─┬─► finished
-                           offsets to `__offsets` ────┘
+Start with `coordinator.py`, which dispatches each request. `lifecycle.py` has the states.
 """
-
-from mq.coordinator.transactions.coordinator import TransactionalRequest, TransactionCoordinator
-
-__all__ = ["TransactionCoordinator", "TransactionalRequest"]

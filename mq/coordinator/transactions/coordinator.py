@@ -1,4 +1,4 @@
-"""All transactions for one term: takes requests and ticks, and ties the core to its journal."""
+"""The transaction coordinator: dispatches each request, and runs the timers of transactions."""
 
 import math
 from collections.abc import Callable, Collection
@@ -9,18 +9,17 @@ import msgspec
 
 from mq.auth.authorizer import Sees, sees_all
 from mq.coordinator.effects import Reply, Turn
-from mq.coordinator.groups.transactional import TransactionalOffsets
+from mq.coordinator.groups.offsets import TransactionalOffsets
 from mq.coordinator.groups.validation import check_commits
-from mq.coordinator.internal_topics import Gate, LeaderRequests
 from mq.coordinator.internal_topics.creation import OFFSETS, TRANSACTIONS
-from mq.coordinator.transactions.classic import ClassicProducers
-from mq.coordinator.transactions.completion import TransactionCompleter
+from mq.coordinator.internal_topics.service import InternalTopicService
+from mq.coordinator.leader_requests import LeaderRequests
+from mq.coordinator.transactions.add_partitions import AddPartitionsSender
+from mq.coordinator.transactions.completion import MarkerSender, TransactionCompleter
 from mq.coordinator.transactions.connections import ConnectionFencing
 from mq.coordinator.transactions.hanging import HangingTransactions
 from mq.coordinator.transactions.lifecycle import TransactionLifecycle
-from mq.coordinator.transactions.listing import Listing
-from mq.coordinator.transactions.markers import AddPartitionsSender, MarkerSender
-from mq.coordinator.transactions.producers import NativeProducers
+from mq.coordinator.transactions.producers import ProducerRequests
 from mq.coordinator.transactions.state import TransactionTable
 from mq.protocol import transactions as limits
 from mq.protocol.classic_transactions import (
@@ -28,6 +27,7 @@ from mq.protocol.classic_transactions import (
     AddPartitionsAgain,
     AddPartitionsClassic,
     ClassicTransactionRequest,
+    EndClassic,
     InitClassic,
     StageOffsets,
 )
@@ -42,7 +42,6 @@ from mq.protocol.transactions import (
     EndTransaction,
     InitProducer,
     ListTransactions,
-    PartitionsAdded,
     TransactionRequest,
     TransactionTicket,
 )
@@ -54,8 +53,8 @@ CLEANUP_INTERVAL = 60.0
 TransactionalRequest = TransactionRequest | ClassicTransactionRequest
 
 
-class TransactionCoordinator:
-    """Call `end` after each event, before that of the groups, and `tick` at `due`."""
+class TransactionCoordinator(InternalTopicService):
+    """All transactions, for one term. Call its `end` before that of the group coordinator."""
 
     def __init__(
         self,
@@ -67,41 +66,22 @@ class TransactionCoordinator:
         wall_clock_ms: Callable[[], int],
         want_topic: Callable[[str], None],
     ) -> None:
-        self._turn = turn
+        self._table = table = TransactionTable(turn, view, leaders, random, wall_clock_ms)
+        super().__init__(turn, table.log)
         self._view = view
         self._want_topic = want_topic
-        self._table = table = TransactionTable(turn, view, leaders, random, wall_clock_ms)
-        self._gate = Gate(turn, table.log)
-        self._add_partitions = AddPartitionsSender(view, leaders)
-        self._markers = MarkerSender(turn, view, leaders, wall_clock_ms)
-        self._completer = completer = TransactionCompleter(turn, table, self._markers, offsets)
-        self._lifecycle = TransactionLifecycle(
+        self._add_partitions = AddPartitionsSender(turn, view, leaders)
+        self._markers = markers = MarkerSender(turn, view, leaders, wall_clock_ms)
+        self._completer = completer = TransactionCompleter(turn, table, markers, offsets)
+        self._lifecycle = lifecycle = TransactionLifecycle(
             turn, view, table, completer, offsets, random, wall_clock_ms
         )
-        self._producers = NativeProducers(turn, view, table, self._lifecycle, offsets)
         self._connections = ConnectionFencing(turn, table)
-        self._classic = ClassicProducers(view, table, self._lifecycle, offsets, self._connections)
-        self._listing = Listing(view, table, completer, wall_clock_ms)
+        self._producers = ProducerRequests(turn, view, table, lifecycle, offsets, self._connections)
         self._hanging = HangingTransactions(
-            turn, view, leaders, table, completer, self._markers, self._lifecycle
+            turn, view, leaders, table, completer, markers, lifecycle
         )
-        self._announcing: dict[Callable[[], None], object] = {}
-        """The callers whose enrolments are on their way to leaders."""
-
-        self._open = False
         self._review_at = self._cleanup_at = -math.inf
-
-    @property
-    def refusal(self) -> Error | None:
-        return self._gate.refusal
-
-    @property
-    def due(self) -> float:
-        due = min(self._table.log.due, self._gate.due)
-        if not self._open:
-            return due
-        review_at = self._review_at if self._table.unfinished else self._cleanup_at
-        return min(due, self._markers.due, self._hanging.due, review_at)
 
     def request(self, caller: object, request: TransactionalRequest, sees: Sees = sees_all) -> None:
         try:
@@ -109,7 +89,7 @@ class TransactionCoordinator:
         except Error as error:
             self._turn.emit(Reply(caller, error))
             return
-        if not self._table.log.exists:
+        if not self._log.exists:
             if isinstance(request, ListTransactions):
                 self._turn.emit(Reply(caller, ()))
                 return
@@ -120,80 +100,75 @@ class TransactionCoordinator:
         ):
             self._want_topic(OFFSETS)
         if isinstance(request, ClassicTransactionRequest):
-            self._gate.admit(caller, partial(self._serve_classic, caller, request))
+            self._admit(caller, partial(self._serve_classic, caller, request))
         else:
-            self._gate.admit(caller, partial(self._serve, caller, request, sees))
+            self._admit(caller, partial(self._serve, caller, request, sees))
 
     def follow(self, change: MetadataDelta) -> None:
         """Act on a change that the view has taken in."""
-        if self._open:
+        if self._is_open:
             self._hanging.check(partition.id for partition in change.partitions)
 
-    def tick(self) -> None:
+    def close(self, error: Error) -> None:
+        super().close(error)
+        self._completer.fail_all(error)
+        self._add_partitions.fail_all(error)
+
+    def _resume(self) -> None:
+        self._connections.take_over()
+        self._lifecycle.resume()
+        self._hanging.check(self._view.partitions)
+
+    def _advance(self) -> None:
+        self._log.run_durable_actions()
+        self._release_replies()
+        self._hanging.advance()
+        self._markers.advance()
+
+    def _work_due(self) -> float:
+        review_at = self._review_at if self._table.unfinished else self._cleanup_at
+        return min(self._markers.due, self._hanging.due, review_at)
+
+    def _do_timed_work(self) -> None:
         now = self._turn.now
-        self._gate.tick()
-        if self._open and now >= self._review_at:
+        if now >= self._review_at:
             self._review_at = now + REVIEW_INTERVAL
             self._completer.review()
             self._lifecycle.abort_overdue()
-        if self._open and now >= self._cleanup_at:
-            is_clean = not self._gate.congested and self._lifecycle.erase_idle()
+        if now >= self._cleanup_at:
+            is_clean = not self._is_congested and self._lifecycle.erase_idle()
             self._cleanup_at = now + (CLEANUP_INTERVAL if is_clean else REVIEW_INTERVAL)
 
-    def end(self) -> None:
-        log = self._table.log
-        if log.failure:
-            self.close(log.failure)
-            return
-        if log.loaded and not self._open:
-            self._open = True
-            self._connections.take_over()
-            self._lifecycle.resume()
-            self._hanging.check(self._view.partitions)
-        self._table.release()
-        self._gate.release()
-        self._hanging.advance()
-        self._markers.advance()
-        log.advance()
-
-    def close(self, error: Error) -> None:
-        """Answer everyone who waits."""
-        self._open = False
-        self._gate.fail_all(error)
-        self._completer.fail_all(error)
-        while self._announcing:
-            self._turn.emit(Reply(self._announcing.popitem()[1], error))
-
     def _serve(self, caller: object, request: TransactionRequest, sees: Sees) -> None:
-        gate, producers = self._gate, self._producers
-        try:
-            match request:
-                case AddPartitionsToTransaction():
-                    self._announce(caller, request.partitions, *producers.add_partitions(request))
-                case EndTransaction(claim):
-                    self._reply_when_complete(
-                        caller, claim.transactional_id, claim.number, producers.end(request)
-                    )
-                case AbortTransaction(name, number):
-                    self._reply_when_complete(caller, name, number, producers.abort(request))
-                case InitProducer():
-                    gate.reply(caller, producers.init(request))
-                case ListTransactions(wanted):
-                    gate.reply(caller, self._listing.unfinished(wanted, sees))
-        except Error as error:
-            gate.reply(caller, error)
+        producers = self._producers
+        match request:
+            case AddPartitionsToTransaction():
+                ticket, stored = producers.add_partitions(request)
+                self._tell_leaders(caller, request.partitions, ticket, stored)
+            case EndTransaction(ref):
+                ended = producers.end(request)
+                self._reply_when_complete(caller, ref.transactional_id, ref.number, ended)
+            case AbortTransaction(name, number):
+                self._reply_when_complete(caller, name, number, producers.abort(request))
+            case InitProducer():
+                self._reply(caller, producers.init(request))
+            case ListTransactions(wanted):
+                self._reply(caller, self._lifecycle.describe_unfinished(wanted, sees))
 
     def _serve_classic(self, caller: object, request: ClassicTransactionRequest) -> None:
-        """No number in these shows that another coordinator has taken over. Only a write can."""
-        log = self._table.log
+        """These requests carry no ticket number that could show that a successor has taken over.
+
+        Only a write can show that, so a request that writes nothing waits for a barrier.
+        """
+        log = self._log
         appended = log.appended
         try:
             respond = self._decide_classic(caller, request)
         except Error as error:
             if error.retriable:
-                self._gate.reply(caller, error)
+                self._reply(caller, error)
                 return
-            respond = partial(self._gate.reply, caller, error)
+            respond = partial(self._reply, caller, error)
         if log.appended == appended:
             log.append_barrier()
         respond()
@@ -201,48 +176,37 @@ class TransactionCoordinator:
     def _decide_classic(
         self, caller: object, request: ClassicTransactionRequest
     ) -> Callable[[], None]:
-        classic, name = self._classic, request.transactional_id
-        if isinstance(request, AddPartitionsClassic | AddPartitionsAgain):
-            ticket = classic.add_partitions(request)
-            return partial(self._announce, caller, request.partitions, ticket, request.partitions)
-        if isinstance(request, AddGroupToTransaction | StageOffsets):
-            if isinstance(request, AddGroupToTransaction):
-                classic.add_group(request)
-            else:
-                classic.stage(request)
-            return partial(self._gate.reply, caller, Done())
-        ended = classic.init(request) if isinstance(request, InitClassic) else classic.end(request)
+        """Returns what responds. The caller runs that after it has appended any barrier."""
+        producers, name = self._producers, request.transactional_id
+        match request:
+            case AddPartitionsClassic() | AddPartitionsAgain():
+                ticket, partitions = producers.add_partitions_classic(request), request.partitions
+                return partial(self._tell_leaders, caller, partitions, ticket, partitions)
+            case AddGroupToTransaction():
+                producers.add_group(request)
+                return partial(self._reply, caller, Done())
+            case StageOffsets():
+                producers.stage_offsets(request)
+                return partial(self._reply, caller, Done())
+            case InitClassic():
+                ended = producers.init_classic(request)
+            case EndClassic():
+                ended = producers.end_classic(request)
         decision = self._table.entries[name].decision
-        return partial(
-            self._reply_when_complete,
-            caller,
-            name,
-            decision.ticket.number if decision else 0,
-            ended,
-        )
+        number = decision.ticket.number if decision else 0
+        return partial(self._reply_when_complete, caller, name, number, ended)
 
-    def _announce(
+    def _tell_leaders(
         self,
         caller: object,
         wanted: Collection[PartitionId],
         ticket: TransactionTicket,
-        partitions: Collection[PartitionId],
+        stored: Collection[PartitionId],
     ) -> None:
-        """Leaders hear of it only once it is durable: until then no marker is sure to follow."""
-
-        def announce() -> None:
-            self._announcing[announce] = caller
-            self._add_partitions.announce(ticket, partitions, reply)
-
-        def reply(added: set[PartitionId]) -> None:
-            if self._announcing.pop(announce, None) is not None:
-                missed = tuple(each for each in wanted if each not in added)
-                self._turn.emit(Reply(caller, PartitionsAdded(missed)))
-
-        self._gate.then(caller, announce)
+        self._hold(caller, partial(self._add_partitions.send, caller, wanted, ticket, stored))
 
     def _reply_when_complete(self, caller: object, name: str, number: int, ended: Ended) -> None:
-        self._gate.then(caller, partial(self._completer.reply, caller, name, number, ended))
+        self._hold(caller, partial(self._completer.reply, caller, name, number, ended))
 
 
 def _check(request: TransactionalRequest) -> None:

@@ -14,10 +14,9 @@ from logging import WARNING
 import msgspec
 
 from mq.coordinator.effects import LogLine, Turn
-from mq.coordinator.internal_topics import LeaderRequests
-from mq.coordinator.transactions.completion import TransactionCompleter
+from mq.coordinator.leader_requests import LeaderRequests, leader_shard
+from mq.coordinator.transactions.completion import MarkerSender, TransactionCompleter
 from mq.coordinator.transactions.lifecycle import TransactionLifecycle
-from mq.coordinator.transactions.markers import MarkerSender, shard_of
 from mq.coordinator.transactions.records import Decision, TransactionMetadata
 from mq.coordinator.transactions.state import TransactionTable
 from mq.protocol.control import ListOffsets, Offsets, OpenTransaction
@@ -76,7 +75,7 @@ class HangingTransactions:
             del self._unchecked[partition_id]
             partition = view.partitions.get(partition_id)
             if partition and partition.leader is not None:
-                by_shard[shard_of(view, partition)].append(partition_id)
+                by_shard[leader_shard(view, partition)].append(partition_id)
             else:
                 self._suspects.pop(partition_id, None)
         for share in by_shard.values():
@@ -116,7 +115,7 @@ class HangingTransactions:
         return expected
 
     def _end(self, transaction: OpenTransaction, partition: PartitionId) -> None:
-        """Only an id's last outcome is remembered. Anything that may be older is aborted."""
+        """Only an id's last result is remembered, so anything that may be older is aborted."""
         producer = producer_id, epoch = transaction.producer_id, transaction.producer_epoch
         if (producer, partition) in self._ending:
             return
@@ -130,7 +129,7 @@ class HangingTransactions:
         decision = Decision(TransactionTicket(0, producer_id, epoch), commit, 0, (partition,))
         # Under a live epoch, the producer's next transaction could get ahead of this marker.
         self._lifecycle.end_epoch(*producer, "A partition lost the end of an earlier transaction.")
-        self._table.when_durable(
+        self._table.log.when_durable(
             lambda: self._markers.write(
                 decision, lambda _: self._ending.remove((producer, partition))
             )
@@ -138,7 +137,7 @@ class HangingTransactions:
 
 
 def _has_committed(entry: TransactionMetadata, transaction: OpenTransaction) -> bool:
-    """Whether the ticket that came right after the stray's is known to have followed a commit."""
+    """Whether the ticket right after this transaction's is known to have followed a commit."""
     id, epoch = transaction.producer_id, transaction.producer_epoch
     following = (id, epoch + 1, 0), (id, epoch, transaction.round + 1)
     tickets = None if entry.cause else entry.ticket, entry.after_commit

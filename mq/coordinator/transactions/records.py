@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from mq.coordinator.groups.pending import PendingOffsets
+from mq.coordinator.internal_topics.state_log import malformed, unknown_version, version_prefixes
 from mq.protocol.classic_transactions import ProducerIdAndEpoch
-from mq.protocol.errors import CorruptRecord, UnsupportedVersion
 from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import TransactionTicket
 
@@ -47,7 +47,7 @@ class TransactionMetadata(Struct, frozen=True, omit_defaults=True):
     """Both are those of the open transaction. Offsets are here for each of its groups."""
 
     reserved: tuple[PartitionId, ...] = ()
-    """The transaction may take these on without a further record, so a successor counts them in.
+    """The transaction may add these without a further record, so a successor counts them in.
 
     They are those of the commit in `decision`, and lapse with it."""
 
@@ -62,7 +62,7 @@ class TransactionMetadata(Struct, frozen=True, omit_defaults=True):
     """The owner is a producer of Kafka's."""
 
     former: ProducerIdAndEpoch | None = None
-    """What that owner may still call itself, until the first transaction of the epoch ends."""
+    """The id and epoch that it may still use, until the new epoch's first transaction ends."""
 
     after_commit: TransactionTicket | None = None
     """The unused ticket of an epoch that ended on a commit, when a lost marker was repaired."""
@@ -74,7 +74,7 @@ class TransactionMetadata(Struct, frozen=True, omit_defaults=True):
 
 _KEY = msgspec.json.Decoder(tuple[Literal["id"], str])
 _VALUE = msgspec.json.Decoder(tuple[int, TransactionMetadata])
-_OPENINGS = tuple(b"[%d," % version for version in range(1, VERSION + 1))
+_PREFIXES = version_prefixes(VERSION)
 
 
 def encode(name: str, entry: TransactionMetadata | None) -> tuple[bytes, bytes | None]:
@@ -83,12 +83,9 @@ def encode(name: str, entry: TransactionMetadata | None) -> tuple[bytes, bytes |
 
 
 def decode(key: bytes, value: bytes | None) -> tuple[str, TransactionMetadata | None]:
-    if value is not None and not value.startswith(_OPENINGS):
-        raise UnsupportedVersion(
-            f"The record begins {value[:12]!r}, and this release reads versions 1 to {VERSION}. "
-            "Upgrade this node."
-        )
+    if value is not None and not value.startswith(_PREFIXES):
+        raise unknown_version(value, VERSION)
     try:
         return _KEY.decode(key)[1], None if value is None else _VALUE.decode(value)[1]
     except ValueError as error:
-        raise CorruptRecord(f"The record is malformed: {str(error)[:200]!r}") from None
+        raise malformed(error) from None

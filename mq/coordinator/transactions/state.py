@@ -1,17 +1,18 @@
-"""The state of every transactional id. A replay finds it, or more partitions enrolled."""
+"""The state of every transactional id, as `__transactions` stores it."""
 
-from collections import deque
 from collections.abc import Callable
 from random import Random
 
+from msgspec.structs import replace
+
 from mq.coordinator.effects import Turn
-from mq.coordinator.internal_topics import LeaderRequests, StateLog
+from mq.coordinator.groups.pending import PendingOffsets
 from mq.coordinator.internal_topics.creation import TRANSACTIONS
-from mq.coordinator.transactions import records, rules
+from mq.coordinator.internal_topics.state_log import StateLog
+from mq.coordinator.leader_requests import LeaderRequests
+from mq.coordinator.transactions import records
 from mq.coordinator.transactions.records import TransactionMetadata
 from mq.protocol.view import View
-
-_NUMBER_BITS = 36
 
 
 class TransactionTable:
@@ -28,42 +29,16 @@ class TransactionTable:
         """Those with a transaction that is open, or has work left."""
 
         self.size = 0
-        """Their partitions and offsets."""
+        """How many partitions and offsets those have together."""
 
         self.log = StateLog(TRANSACTIONS, turn, view, leaders, random, wall_clock_ms, self._replay)
-        self._last_number = view.coordinator_epoch << _NUMBER_BITS
-        self._waiting: deque[tuple[int, Callable[[], None]]] = deque()
-
-    def draw_number(self) -> int:
-        """One above all that this or an earlier coordinator has drawn."""
-        self._last_number += 1
-        return self._last_number
-
-    def has_drawn(self, number: int) -> bool:
-        """If not, the number is a later coordinator's."""
-        return number <= self._last_number
 
     def write(self, name: str, entry: TransactionMetadata | None) -> None:
-        self._apply(name, entry)
+        self.apply(name, entry)
         self.log.append(*records.encode(name, entry))
 
-    def assume(self, name: str, entry: TransactionMetadata) -> None:
-        """Change an entry in a way that its last record allows for."""
-        self._apply(name, entry)
-
-    def when_durable(self, action: Callable[[], None]) -> None:
-        """Act once all that has been written so far is sure to outlive this coordinator."""
-        self._waiting.append((self.log.appended, action))
-
-    def release(self) -> None:
-        while self._waiting and self._waiting[0][0] <= self.log.durable:
-            self._waiting.popleft()[1]()
-
-    def _replay(self, key: bytes, value: bytes | None) -> None:
-        name, entry = records.decode(key, value)
-        self._apply(name, entry and rules.with_reservation(entry))
-
-    def _apply(self, name: str, entry: TransactionMetadata | None) -> None:
+    def apply(self, name: str, entry: TransactionMetadata | None) -> None:
+        """Change an entry without a record. Only for a change that its last record allows for."""
         if old := self.unfinished.pop(name, None):
             self.size -= _size(old)
         if entry is None:
@@ -74,9 +49,24 @@ class TransactionTable:
             self.unfinished[name] = entry
             self.size += _size(entry)
 
+    def _replay(self, key: bytes, value: bytes | None) -> None:
+        name, entry = records.decode(key, value)
+        self.apply(name, entry and _with_reservation(entry))
+
 
 def _size(entry: TransactionMetadata) -> int:
-    size = len(entry.partitions) + rules.count(entry.offsets)
+    size = len(entry.partitions) + count_offsets(entry.offsets)
     if decision := entry.decision:
-        size += len(decision.partitions) + rules.count(decision.offsets)
+        size += len(decision.partitions) + count_offsets(decision.offsets)
     return size
+
+
+def _with_reservation(entry: TransactionMetadata) -> TransactionMetadata:
+    """A successor cannot know which reserved partitions were added, so it assumes all."""
+    partitions = tuple(dict.fromkeys((*entry.partitions, *entry.reserved)))
+    return replace(entry, partitions=partitions, reserved=())
+
+
+def count_offsets(offsets: tuple[PendingOffsets, ...]) -> int:
+    """For the limit on added partitions. A group counts as one even before it has offsets."""
+    return sum(len(each.commits) or 1 for each in offsets)

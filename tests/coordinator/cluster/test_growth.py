@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from mq.coordinator.internal_topics import LeaderRequests
+from mq.coordinator.leader_requests import LeaderRequests
 from mq.protocol.control import AddPartitions, AlterTopic, CreateTopic, Done, Offsets
 from mq.protocol.errors import InvalidPartitionCount, Unavailable
 from mq.protocol.metadata import PartitionId

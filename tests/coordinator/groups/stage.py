@@ -8,8 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from mq.coordinator.effects import LogLine, Reply, RouterRequest, Turn
-from mq.coordinator.groups import GroupCoordinator
-from mq.coordinator.internal_topics import LeaderRequests
+from mq.coordinator.groups.coordinator import GroupCoordinator
+from mq.coordinator.leader_requests import LeaderRequests
 from mq.process.supervision import Update
 from mq.protocol import fetch
 from mq.protocol.classic_groups import ClassicRequest

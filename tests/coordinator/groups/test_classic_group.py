@@ -6,8 +6,7 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from mq.coordinator.groups import context
-from mq.coordinator.groups.classic import admission
+from mq.coordinator.groups import classic_group, context
 from mq.protocol import classic_groups
 from mq.protocol.classic_groups import (
     ClassicMemberIdentity,
@@ -73,7 +72,7 @@ def test_an_offered_id_stores_nothing_and_serves_once_within_a_session():
 
 
 def test_only_the_latest_offers_are_kept(monkeypatch):
-    monkeypatch.setattr(admission, "MAX_OFFERS", 1)
+    monkeypatch.setattr(classic_group, "MAX_OFFERS", 1)
     stage = Stage()
     client = Client(stage)
     client.member_id = stage.ask(client.joining()).member_id

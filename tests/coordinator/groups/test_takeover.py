@@ -106,7 +106,7 @@ def insist(stage, request, random):
 @pytest.mark.parametrize("seed", range(8))
 def test_one_owner_at_a_time_and_no_commit_lost_through_crashes_and_repeats(seed, monkeypatch):
     monkeypatch.setattr("mq.coordinator.internal_topics.state_log.BATCH_BYTES", 1)
-    monkeypatch.setattr("mq.coordinator.groups.balancing.STEPS_PER_SLICE", 15)
+    monkeypatch.setattr("mq.coordinator.groups.ownership.STEPS_PER_SLICE", 15)
     random, stage = Random(seed), Stage(orders=6, refunds=3)
     sent, acknowledged = [], {}
     for step in range(1, 40):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from mq.auth.authorizer import sees_all
 from mq.coordinator.core import Request
 from mq.coordinator.internal_topics.creation import TRANSACTIONS
-from mq.coordinator.transactions import TransactionalRequest, TransactionCoordinator
+from mq.coordinator.transactions.coordinator import TransactionalRequest, TransactionCoordinator
 from mq.protocol import fetch, produce
 from mq.protocol.metadata import PartitionId
 from mq.protocol.transactions import (

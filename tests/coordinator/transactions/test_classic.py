@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from mq.coordinator.transactions import rules
+from mq.coordinator.transactions import lifecycle
 from mq.protocol import transactions as limits
 from mq.protocol.classic_groups import ClassicMemberIdentity, FetchOffsets
 from mq.protocol.classic_transactions import (
@@ -48,7 +48,7 @@ class Classic:
 
     def init(self, identity):
         self.ticket = self.stage.ask(InitClassic(self.name, self._timeout_ms, identity)).next
-        self.identity, self._sequences = rules.identity_of(self.ticket), [0, 0]
+        self.identity, self._sequences = lifecycle.identity_of(self.ticket), [0, 0]
 
     def enrol(self, number=0, kind=AddPartitionsClassic):
         partition = self.stage.partition(number, "results")
@@ -222,7 +222,7 @@ def test_a_native_producer_is_fenced_by_a_classic_one_and_cannot_be_spoken_for(s
     native = stage.producer()
     native.send(b"native")
     with pytest.raises(Fenced):
-        stage.ask(EndClassic("teller", rules.identity_of(native.ticket), True))
+        stage.ask(EndClassic("teller", lifecycle.identity_of(native.ticket), True))
     classic = Classic(stage)
     with pytest.raises(Fenced):
         native.end()
@@ -263,7 +263,7 @@ def test_an_abort_from_outside_ends_the_epoch_and_the_producer_may_ask_for_the_n
 
 
 def test_a_producer_that_runs_out_of_epochs_gets_a_new_id_in_its_space(stage, monkeypatch):
-    monkeypatch.setattr(rules, "MAX_TRANSACTION_EPOCH", 1)
+    monkeypatch.setattr(lifecycle, "MAX_TRANSACTION_EPOCH", 1)
     stage.ask(InitClassic("teller", 60_000, id_space=7))
     producer = Classic(stage)
     last = producer.identity
@@ -277,7 +277,7 @@ def test_a_producer_that_runs_out_of_epochs_gets_a_new_id_in_its_space(stage, mo
 
 
 def test_an_epoch_ends_with_its_last_round(stage, monkeypatch):
-    monkeypatch.setattr(rules, "MAX_TRANSACTION_ROUND", 1)
+    monkeypatch.setattr(lifecycle, "MAX_TRANSACTION_ROUND", 1)
     producer = Classic(stage)
     for value in (b"a", b"b"):
         producer.send(value)
@@ -324,7 +324,7 @@ def test_offsets_need_their_group_in_an_open_transaction(stage):
 
 
 def test_offsets_past_the_limit_are_refused_and_the_others_stay(stage, monkeypatch):
-    monkeypatch.setattr("mq.coordinator.transactions.classic.MAX_OFFSETS_BYTES", 200)
+    monkeypatch.setattr("mq.coordinator.transactions.producers.MAX_OFFSETS_BYTES", 200)
     producer = Classic(stage)
     producer.bring({0: 1})
     with pytest.raises(MessageTooLarge):

@@ -5,7 +5,7 @@ from random import Random
 from msgspec.structs import replace
 
 from mq.coordinator.internal_topics import creation
-from mq.coordinator.transactions import records, rules
+from mq.coordinator.transactions import lifecycle, records
 from mq.protocol import transactions as limits
 from mq.protocol.groups import DeleteGroup, ListGroups
 from mq.protocol.metadata import PartitionId
@@ -58,6 +58,6 @@ def test_the_largest_decision_fits_one_record():
     for count in (most // 10, most):
         partitions = tuple(PartitionId((1 << 53) - 1, 10_000 + n) for n in range(count))
         entry = records.TransactionMetadata("owner", 1, ticket, 0, 0, 0, partitions, is_hot=True)
-        ended = rules.ended(entry, rules.next_ticket(ticket, 1, Random(0)), 0, None)
+        ended = lifecycle.after_end(entry, lifecycle.next_ticket(ticket, 1, Random(0)), 0, None)
         size = sum(map(len, records.encode("x" * 255, ended))) + limits.MAX_OFFSETS_BYTES
         assert size < creation.CONFIG.max_message_bytes

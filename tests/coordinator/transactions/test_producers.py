@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from mq.coordinator.transactions import records, rules
+from mq.coordinator.transactions import lifecycle, records
 from mq.protocol import transactions as limits
 from mq.protocol.errors import (
     Busy,
@@ -186,7 +186,7 @@ def test_a_repeated_init_changes_nothing_and_a_late_one_fences_no_successor(stag
 
 
 def test_when_epochs_run_out_the_producer_gets_a_new_id(stage, monkeypatch):
-    monkeypatch.setattr(rules, "MAX_TRANSACTION_EPOCH", 1)
+    monkeypatch.setattr(lifecycle, "MAX_TRANSACTION_EPOCH", 1)
     producer, tickets = stage.producer(), []
     for value in (b"0", b"1", b"2"):
         tickets.append(producer.ticket)
