@@ -8,14 +8,14 @@
               then that many bytes: batches (kind 0), a notice as JSON (1), or for a follower the
               ages of the batches in the section before (2), each an offset i64 and an age i64
 
-A fetch is a long poll. The reply has a section only for the partitions that have news, and is
-empty when the wait ran out.
+A fetch is a long poll. The reply has a section only for the partitions that have records or a
+notice, and is empty when the wait ran out.
 
 A shard keeps one session for each connection. A fetch with sequence 0 begins one and ends the last;
 the others count up from there, and may be sent without waiting. A fetch adds its positions to the
 session. Records move a position to their next offset, and a notice takes it out. Partitions with
-news take turns. A fetch that is out of sequence, or whose session has been idle too long, is told
-`Busy`. After that, or a reply that is lost, the client begins another session.
+records take turns. A fetch that is out of sequence, or whose session has been idle too long, is
+told `Busy`. After that, or a reply that is lost, the client begins another session.
 """
 
 import struct

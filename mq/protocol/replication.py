@@ -1,20 +1,21 @@
 """What a shard says to the shards of other nodes, and reports to the coordinator.
 
 A follower shard holds one session with each leader shard. A `ReplicaFetch` lists only the
-partitions whose standing changed, so idle ones cost nothing. The leader answers a position
-once, when it has news for it, and sends at most one reply for each pull.
+partitions whose position changed, so idle ones cost nothing. The leader responds to a position
+once, when it has something to send for it, and sends at most one reply for each fetch.
 
-    pull   version u8, node u32, node epoch u64, shard u16, session u64, sequence u64,
-           then for each partition a position as in a fetch, cleaned offset i64, deleted below i64
-    reply  version u8, session u64, sequence u64, then the sections of a fetch reply
+    fetch  version u8, node u32, node epoch u64, shard u16, session u64, sequence u64, then for each
+           partition a position as in a consumer's fetch, cleaned offset i64, deleted below i64
+    reply  version u8, session u64, sequence u64, then the sections of a consumer's reply
 
-A position vouches for every record below it. Each side numbers its messages from 0. After a gap or
-a silence the follower starts a session with a higher number, whose first pull lists everything.
+A position tells the leader that the follower has every record below it. Each side numbers its
+messages from 0. After a gap or a silence the follower starts a session with a higher number, whose
+first fetch lists everything.
 
 A replica with damaged batches asks any other for them, outside all sessions, as session 0.
 
-    patch request  as a pull's opening, then one position and below i64
-    its reply      as a pull's reply, with one section
+    patch request  as the opening of a fetch, then one position and below i64
+    its reply      as the reply to a fetch, with one section
 
 There the sequence is 1 if the request is `settled`, and the position's last epoch is that of the
 last batch wanted.

@@ -1,14 +1,14 @@
-"""How the Kafka listener fetches from a shard, which lends it files in place of copying records.
+"""How the Kafka listener fetches from a shard, which shares its files instead of copying records.
 
 Requests are of kind `BORROW`, in MessagePack. They use a consumer's fetch session (see `fetch.py`),
-one for each connection and shard. The reply to a `SendfileFetch` is empty if there is no news, or
+one for each connection and shard. The reply to a `SendfileFetch` is empty if the wait ran out, or
 else
 
     | the batches that were copied | a `SendfileReply` in MessagePack | its size u32 |
 
-Beside the rings the two processes share a socket pair, whose packets are a loan's number u64. From
-the shard a packet brings the loan's descriptors, ahead of the reply. From the listener it says
-that they are closed again. Both sides are of one release, so nothing here has a version.
+Beside the rings the two processes share a socket pair, whose packets are the number u64 of a file
+set. From the shard a packet brings the set's descriptors, ahead of the reply. From the listener it
+releases them. Both sides are of one release, so nothing here has a version.
 """
 
 import struct
@@ -22,7 +22,7 @@ from mq.protocol.metadata import PartitionId
 FILE_SET = struct.Struct("<Q")
 
 MAX_SHARED_FILES = 250
-"""The descriptors that one shard has out at a time. One packet can carry them all."""
+"""The descriptors that one shard shares at a time. One packet can carry them all."""
 
 _SIZE = struct.Struct("<I")
 
@@ -35,7 +35,7 @@ class PartitionFetch(Struct, frozen=True, array_like=True):
 
 
 class SendfileFetch(Struct, frozen=True, tag="Borrow", array_like=True):
-    """A fetch. Each partition that it adds is news at once, for the sake of its `LogOffsets`."""
+    """A fetch. If it adds a partition it does not wait, so that the `LogOffsets` come at once."""
 
     sequence: int
     wait_ms: int
@@ -65,7 +65,7 @@ class BatchRange(Struct, frozen=True, array_like=True):
     partition: PartitionId
     next_offset: int
     file: int | None
-    """Which of the loan's descriptors has them. `None` if the reply does."""
+    """Which of the file set's descriptors has them. `None` if the reply does."""
 
     position: int
     size: int
@@ -84,9 +84,9 @@ decode_request = msgspec.msgpack.Decoder(SendfileFetch | EndWait | CloseSession)
 _REPLY = msgspec.msgpack.Decoder(SendfileReply)
 
 
-def encode_trailer(lent: SendfileReply) -> bytes:
+def encode_trailer(reply: SendfileReply) -> bytes:
     """What follows the copied batches."""
-    encoded = encode(lent)
+    encoded = encode(reply)
     return encoded + _SIZE.pack(len(encoded))
 
 

@@ -1,6 +1,5 @@
-"""The leader and follower state machines: everything a shard does, without sockets or clocks.
+"""Leaders and followers: a shard's core, which has no sockets, threads or clock of its own.
 
-`host.ReplicaHost` is the way in. It keeps a `Replica` for each partition, which is a `Leader`, a
-`Follower` or neither. `produce`, `fetches` and `offsets` serve clients; `downstream` serves
-followers; `upstream` pulls from leaders.
+Start at `host.py`, which takes events and gives effects. Each partition has a replica
+(`partition.py`), which is a `Leader`, a `Follower` or neither.
 """

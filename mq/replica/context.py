@@ -1,5 +1,8 @@
-"""What the parts of one shard's state machine have in common."""
+"""What the parts of a shard's core share: its clock, metadata, storage, counters and effects."""
 
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -8,10 +11,11 @@ from mq.log import IoThreads, Storage
 from mq.protocol.errors import DiskFull, Error, Fenced, NotLeader, Unavailable
 from mq.protocol.metadata import Partition, PartitionId
 from mq.protocol.replication import ShardId
+from mq.protocol.stats import LATENCY_BOUNDS_SECONDS, Latencies, Traffic
 from mq.protocol.view import View
 from mq.replica.damage.scrubber import Scrubber
-from mq.replica.effects import Effect
-from mq.replica.metrics import ShardMetrics
+from mq.replica.effects import Caller, Effect, Reply
+from mq.replica.fetch_response import PartitionRead
 from mq.replica.transactions import AddedPartitions
 
 
@@ -20,6 +24,50 @@ class Clock(Protocol):
 
     def monotonic(self) -> float: ...
     def time(self) -> float: ...
+
+
+class ShardMetrics:
+    """What a shard counts as it serves: plain numbers, updated once for a request or a batch."""
+
+    def __init__(self) -> None:
+        self.traffic: defaultdict[int, dict[int, Traffic]] = defaultdict(dict)
+        """By topic id and number, for each partition that has been led here."""
+
+        self.kafka_topics: set[int] = set()
+        """The ids of the topics that Kafka's clients have written or read here."""
+
+        self.of_deleted_topics = Traffic()
+        self.replication_bytes_in = 0
+        self.replication_bytes_out = 0
+        self.produce_latencies = Latencies([0] * (len(LATENCY_BOUNDS_SECONDS) + 1))
+        self.fetch_latencies = Latencies([0] * (len(LATENCY_BOUNDS_SECONDS) + 1))
+        self.errors: Counter[str] = Counter()
+
+    def traffic_of(self, partition: PartitionId) -> Traffic:
+        """The same for each of the partition's leaders here, so that its counts never fall."""
+        return self.traffic[partition.topic_id].setdefault(partition.number, Traffic())
+
+    def fetched(self, reads: list[PartitionRead], seconds: float) -> None:
+        for read in reads:
+            if read.next_offset is not None:
+                read.source.traffic.messages_out += read.next_offset - read.position.offset
+                read.source.traffic.bytes_out += read.size_bytes
+        if reads:
+            observe(self.fetch_latencies, seconds)
+
+    def refused(self, error: Error) -> None:
+        self.errors[type(error).__name__] += 1
+
+    def forget(self, topic_ids: Iterable[int]) -> None:
+        for topic_id in topic_ids:
+            self.kafka_topics.discard(topic_id)
+            for traffic in self.traffic.pop(topic_id, {}).values():
+                self.of_deleted_topics.add(traffic)
+
+
+def observe(latencies: Latencies, seconds: float) -> None:
+    latencies.counts[bisect_left(LATENCY_BOUNDS_SECONDS, seconds)] += 1
+    latencies.total_seconds += seconds
 
 
 @dataclass
@@ -41,7 +89,7 @@ class ShardContext:
     effects: list[Effect] = field(default_factory=list)
     added_partitions: AddedPartitions = field(default_factory=AddedPartitions)
     patch_peers: dict[ShardId, float] = field(default_factory=dict)
-    """The shards that have been asked for patches, and since when."""
+    """The shards that this one has asked for patches, and when it connected to each."""
 
     changed: dict[PartitionId, None] = field(default_factory=dict)
     """An ordered set: the partitions whose role, end or high watermark changed in this turn.
@@ -51,12 +99,11 @@ class ShardContext:
         self.authorizer = Authorizer(self.view, secured=self.secured)
         self.scrubber = Scrubber(self.threads)
 
-    def has_room_for(self, partition: PartitionId) -> bool:
-        """Internal topics may use the reserve, so that commits go on when the disk is full."""
-        return not self.storage.full or self.view.topics[partition.topic_id].internal
+    def reply(self, caller: Caller, body: bytes) -> None:
+        self.effects.append(Reply(caller.client, caller.header.reply(len(body)), body))
 
     def disk_full_error(self, state: Partition) -> Error:
-        """Why a partition that is led here takes no write: final only if no handover can help."""
+        """Why a partition that is led here takes no write. It is final if no election can help."""
         me, name = self.me.node, self.view.name_of(state.id)
         full = [
             node_id
@@ -75,7 +122,7 @@ class ShardContext:
         )
 
     def check_coordinator(self, epoch: int) -> None:
-        """A request of the coordinator's counts only in the epoch that this shard knows.
+        """Refuse a coordinator's request unless it is of the epoch that this shard knows.
 
         That needs no state on disk. Whoever leads a partition later is elected at a later
         revision, and so knows this epoch or a higher one.

@@ -1,4 +1,4 @@
-"""What the replicas of a shard ask their shell to do."""
+"""What a shard's core asks its shell to do."""
 
 from typing import NamedTuple
 
@@ -22,14 +22,14 @@ class Reply(NamedTuple):
 
 
 class SendFetchResponse(NamedTuple):
-    """Fill the answer, send it as the reply's body, then finish it."""
+    """Fill the response, send it as the reply's body, then finish it."""
 
     caller: Caller
     response: FetchResponse
 
 
 class SendPeerResponse(NamedTuple):
-    """Fill the answer, send it to the peer, then finish it."""
+    """Fill the response, send it to the peer, then finish it."""
 
     peer: bytes
     response: FetchResponse
@@ -43,15 +43,15 @@ class IssueTicket(NamedTuple):
 
 
 class SendPeerRequest(NamedTuple):
-    """Send to a leader's shard, connecting first if need be. The message may be lost."""
+    """Send a replica fetch or a patch request, connecting first if need be. It may be lost."""
 
-    leader: ShardId
+    peer: ShardId
     address: str
     message: bytes
 
 
 class Disconnect(NamedTuple):
-    leader: ShardId
+    peer: ShardId
 
 
 Effect = (

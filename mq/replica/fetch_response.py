@@ -1,6 +1,6 @@
-"""A reply to a fetch or a pull: planned on the loop, then read into the buffer that carries it."""
+"""The response to a consumer's fetch, a replica fetch or a patch request."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from msgspec import Struct
@@ -22,7 +22,7 @@ READ_ERRORS = (ReadStale, OutOfFiles, LogDamaged, StorageFailed)
 
 
 class ReadSource(Protocol):
-    """The leader from which records are read."""
+    """The replica from which records are read: a leader, or any that serves a patch."""
 
     log: Log
     traffic: Traffic
@@ -40,7 +40,7 @@ def error_for_reader(source: ReadSource, cause: Error) -> Error:
 
 
 class PartitionRead(Struct):
-    """The records of one partition in an answer."""
+    """The records of one partition in a response."""
 
     source: ReadSource
     position: Position
@@ -70,15 +70,21 @@ class PartitionRead(Struct):
         return Failure(error.code, str(error)[:_FAILURE_CHARACTERS])
 
 
+OnFinish = Callable[[list[PartitionRead]], None]
+
+
 class FetchResponse:
+    """The core plans it on the loop with the `add_` methods, which read nothing.
+
+    The shell then calls `fill` with the buffer that carries the reply: on the loop, and again on an
+    I/O thread if that would block. It sends the reply, and calls `finish` on the loop.
+    """
+
     def __init__(
-        self,
-        budget_bytes: int,
-        opening: bytes = b"",
-        on_finish: Callable[[list[PartitionRead]], None] | None = None,
+        self, budget_bytes: int, on_finish: OnFinish | None = None, opening: bytes = b""
     ) -> None:
         self._budget_bytes = budget_bytes
-        self._known = [opening]
+        self._sections = [opening]
         self._reads: list[PartitionRead] = []
         self._on_finish = on_finish
         self.size = len(opening)
@@ -86,17 +92,17 @@ class FetchResponse:
 
     @property
     def empty(self) -> bool:
-        return len(self._known) == 1 and not self._reads
+        return len(self._sections) == 1 and not self._reads
 
     def add_notice(self, position: Position, notice: Notice) -> None:
-        self._add_known(fetch.encode_notice(position, notice))
+        self._add_section(fetch.encode_notice(position, notice))
 
     def add_watermark(self, position: Position, log: Log) -> None:
-        self._add_known(fetch.encode_records_opening(position, 0, position.offset, _marks(log)))
+        self._add_section(fetch.encode_records_opening(position, 0, position.offset, _marks(log)))
 
     def add_batches(self, position: Position, batches: bytes) -> None:
         opening = len(batches), headers(batches)[-1].next_offset, (0, 0, 0)
-        self._add_known(fetch.encode_records_opening(position, *opening) + batches)
+        self._add_section(fetch.encode_records_opening(position, *opening) + batches)
 
     def add_records(
         self,
@@ -106,7 +112,7 @@ class FetchResponse:
         committed: bool = False,
         limit_bytes: int | None = None,
     ) -> bool:
-        """Plan to read from the position on. False if the answer has no room for that."""
+        """Plan to read from the position on. False if the response has no room for that."""
         log = source.log
         if self._reads and (self._budget_bytes <= 0 or not log.may_read_more):
             return False
@@ -123,6 +129,9 @@ class FetchResponse:
         self.size += room
         return True
 
+    def add_unread(self, sources: Iterable[ReadSource | None]) -> None:
+        """These partitions have changed, but found no room. A native response leaves them out."""
+
     def add_ages(self, position: Position, now_ms: int) -> None:
         """For a follower: say how old the records are that were just added, if any were."""
         if not self._reads or (planned := self._reads[-1]).position is not position:
@@ -138,15 +147,15 @@ class FetchResponse:
 
         Without `wait` this raises `WouldBlock` rather than go to the disk, and can be called again.
         """
-        known = b"".join(self._known)
-        length = len(known)
-        buffer[:length] = known
+        sections = b"".join(self._sections)
+        length = len(sections)
+        buffer[:length] = sections
         for planned in self._reads:
             length += _fill_section(planned, buffer, length, wait)
         return length
 
     def finish(self) -> None:
-        """Call on the loop, once the reply has gone."""
+        """Let go of the files, once the reply has been sent or dropped."""
         self._close_reads()
         for planned in self._reads:
             if planned.fault:
@@ -158,8 +167,8 @@ class FetchResponse:
         for planned in self._reads:
             planned.read.close()
 
-    def _add_known(self, section: bytes) -> None:
-        self._known.append(section)
+    def _add_section(self, section: bytes) -> None:
+        self._sections.append(section)
         self.size += len(section)
 
 

@@ -1,27 +1,43 @@
-"""A shard without its sockets: events go in, and `end_turn` gives the effects."""
+"""A shard's core: all that it does, without sockets, threads or a clock of its own.
+
+The shell (`mq.shard.process`, or the simulator's) has these duties, all on one thread:
+
+1. Hand over events as they come: `update` for metadata, `request`, `sendfile_fetch` and
+   `client_left` for clients, `peer_request` and `peer_response` for other shards. Run the I/O
+   threads' callbacks, and call `tick` every `TICK_SECONDS`.
+2. After each round of events, call `end_turn` and carry out its effects in order. Repeat until it
+   returns none. Every `FetchResponse` must be finished, even if it cannot be sent.
+3. Tell the supervisor the `settled_revision`.
+4. To shut down, call `stop`, end one more turn, and call `close`.
+"""
 
 from collections.abc import Callable
 
 from mq.log import IoThreads, Log, Storage
 from mq.process.supervision import Update
 from mq.protocol import fetch, replication
+from mq.protocol.apis import Route, decode_request
+from mq.protocol.control import AddPartitionsOnLeader, DeleteRecords, ListOffsets
 from mq.protocol.errors import Error, InvalidRequest
 from mq.protocol.metadata import PartitionId
 from mq.protocol.replication import ShardId
+from mq.protocol.shm import GetShmTicket
+from mq.protocol.stats import GetShardStats, MeasureBacklogs
 from mq.protocol.wire import Header, Kind
 from mq.replica.context import Clock, ShardContext
 from mq.replica.damage.patch_requests import PatchRequests
-from mq.replica.effects import Caller, Effect, Reply
+from mq.replica.effects import Caller, Effect, IssueTicket, Reply
 from mq.replica.leader import Leader
-from mq.replica.partition import Replica
-from mq.replica.replicas import HostedReplicas
+from mq.replica.partition import HostedReplicas, Replica
 from mq.replica.replication.fetcher import ReplicaFetcher
 from mq.replica.replication.follower_sessions import FollowerSessions
 from mq.replica.replication.throttle import ReplicationThrottle
-from mq.replica.requests.control import ControlRequests
+from mq.replica.requests.deletions import DeleteRecordsRequests
 from mq.replica.requests.fetch import FetchRequests
+from mq.replica.requests.offsets import ListOffsetsRequests
 from mq.replica.requests.produce import ProduceRequests
-from mq.replica.requests.sendfile import FileSharer
+from mq.replica.requests.sendfile import FileSharer, SendfileRequests
+from mq.replica.requests.stats import BacklogRequests, StatsRequests
 
 TICK_SECONDS = 0.125
 
@@ -48,6 +64,11 @@ class ReplicaHost:
         self.replicas = HostedReplicas(context)
         self._produces = ProduceRequests(context, self.replicas)
         self._fetches = FetchRequests(context, self.replicas)
+        self._sendfile = SendfileRequests(context.metrics, self.replicas, self._fetches)
+        self._offsets = ListOffsetsRequests(context, self.replicas)
+        self._deletions = DeleteRecordsRequests(context, self.replicas)
+        self._stats = StatsRequests(context, self.replicas)
+        self._backlogs = BacklogRequests(context, self.replicas)
         self._throttle = ReplicationThrottle(context, self.replicas)
         self._follower_sessions = FollowerSessions(context, self.replicas, self._throttle)
         self._fetcher = ReplicaFetcher(context)
@@ -56,7 +77,7 @@ class ReplicaHost:
             Kind.PRODUCE: self._produces.receive,
             Kind.JOURNAL: self._produces.receive_from_coordinator,
             Kind.FETCH: self._fetches.receive,
-            Kind.CONTROL: ControlRequests(context, self.replicas).receive,
+            Kind.CONTROL: self._control,
         }
         self._leaders: dict[PartitionId, Leader] = {}
         self._active: dict[PartitionId, Replica] = {}
@@ -73,7 +94,7 @@ class ReplicaHost:
             self._fetches.end_all()
         self._throttle.apply(update.change)
         for state in update.change.partitions:
-            if state.newcomers:  # One may have heard of the move first, and pulls only once.
+            if state.newcomers:  # One may have sent its position before this shard knew of it.
                 self._follower_sessions.adopt(state.id)
         self._context.metrics.forget(update.change.deleted_topics)
 
@@ -91,7 +112,7 @@ class ReplicaHost:
     def sendfile_fetch(self, caller: Caller, body: memoryview, files: FileSharer) -> None:
         """Serve a fetch of the Kafka listener."""
         try:
-            self._fetches.sendfile_fetch(caller, body, files)
+            self._sendfile.receive(caller, body, files)
         except Error as error:
             self._context.effects.append(Reply(caller.client, *caller.header.refusal(error)))
 
@@ -100,7 +121,7 @@ class ReplicaHost:
         self._fetches.end(client)
 
     def peer_request(self, peer: bytes, message: memoryview) -> None:
-        """Serve a follower, or a damaged peer. Raises an `Error` if the message is no pull."""
+        """Serve a follower, or a damaged peer. Raises an `Error` if the message is bad."""
         request = replication.decode_request(message)
         if isinstance(request, replication.PatchRequest):
             self._patch_requests.receive(peer, request)
@@ -150,9 +171,12 @@ class ReplicaHost:
             changed, context.changed = context.changed, {}
             for partition in changed:
                 self._notify(partition, now)
-        self._follower_sessions.respond(now)
-        self._fetches.respond(now)
-        self._fetcher.send_fetches(now)
+        if self._follower_sessions.due:
+            self._follower_sessions.respond(now)
+        if self._fetches.due:
+            self._fetches.respond(now)
+        if self._fetcher.due:
+            self._fetcher.send_fetches(now)
         self._produces.release()
         if self.replicas.settled:
             self.settled_revision = context.view.revision
@@ -169,18 +193,38 @@ class ReplicaHost:
         """Sync and close the logs, blocking. True if everything is durable."""
         return self._context.storage.close()
 
+    def _control(self, caller: Caller, body: memoryview) -> None:
+        request = decode_request(Route.SHARD, body)
+        self.authorizer.authorize(caller.client, request)
+        match request:
+            case ListOffsets():
+                self._offsets.receive(caller, request)
+            case DeleteRecords():
+                self._deletions.receive(caller, request)
+            case AddPartitionsOnLeader():
+                self._produces.add_partitions(caller, request)
+            case GetShardStats():
+                self._stats.receive(caller)
+            case MeasureBacklogs():
+                self._backlogs.receive(caller, request)
+            case GetShmTicket():
+                self._context.effects.append(IssueTicket(caller, request))
+
     def _notify(self, partition: PartitionId, now: float) -> None:
         """Tell everything that watches a partition that it has changed."""
         replica = self.replicas.get(partition)
-        leader = replica.leader if replica else None
+        leader, follower = (replica.leader, replica.follower) if replica else (None, None)
         if leader is None:
             self._leaders.pop(partition, None)
         elif self._leaders.get(partition) is not leader:
             self._leaders[partition] = leader
             self._follower_sessions.adopt(partition)
-        self._fetches.wake(partition)
-        self._follower_sessions.wake(partition)
-        self._fetcher.follow(partition, replica.follower if replica else None)
+        if partition in self._fetches.watchers:
+            self._fetches.wake(partition)
+        if partition in self._follower_sessions.watchers:
+            self._follower_sessions.wake(partition)
+        if follower or partition in self._fetcher.session_of:
+            self._fetcher.follow(partition, follower)
         if replica and not replica.is_idle:
             self._active[partition] = replica
             replica.report(now)

@@ -1,6 +1,7 @@
-"""A leader's account of its followers: how far all of them reach, and who belongs in the ISR."""
+"""What a leader knows of each follower, and the rules for who belongs in the ISR."""
 
 import math
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ class FollowerProgress:
     """One follower, within one leader epoch."""
 
     node_epoch: int = 0
-    """The node epoch in which it vouched for `offset`; 0 until it has."""
+    """The node epoch in which it fetched from `offset`; 0 until it has."""
 
     offset: int = 0
     cleaned_offset: int = 0
@@ -76,16 +77,14 @@ def all_have_fetched(node_ids: Iterable[int], followers: Mapping[int, FollowerPr
     return all(followers[node_id].node_epoch for node_id in node_ids if node_id in followers)
 
 
-def cleaned_by_all(
-    state: Partition, own_offset: int, followers: Mapping[int, FollowerProgress]
-) -> int:
-    """How far every replica has compacted. One that has not said counts as not at all.
+def cleaned_by_followers(state: Partition, followers: Mapping[int, FollowerProgress]) -> int:
+    """How far every follower has compacted. One that has not said counts as not at all.
 
     The ISR is not enough: a replica that is away would come back with keys whose tombstones, or
     aborted records whose markers, it can no longer get.
     """
     others = (followers[node_id] for node_id in state.replicas if node_id in followers)
-    return min((own_offset, *(progress.cleaned_offset for progress in others)))
+    return min((progress.cleaned_offset for progress in others), default=sys.maxsize)
 
 
 def deleted_by_all(
@@ -105,7 +104,7 @@ def has_caught_up(progress: FollowerProgress, high_watermark: int, epoch_start: 
 
 
 def joining_epoch(progress: FollowerProgress, node: Node) -> int | None:
-    """The node epoch under which a follower may join, if its progress is from its present life.
+    """The node epoch under which a follower may join, if it has fetched since its last restart.
 
     What it fetched before a restart may have been lost with the page cache (KIP-903).
     """

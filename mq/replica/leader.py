@@ -1,4 +1,17 @@
-"""One partition's leader for one leader epoch: appends, the high watermark, acknowledgements."""
+"""One partition's leader for one leader epoch: appends, the high watermark, acknowledgements.
+
+`append` writes a batch and queues a waiter. `advance` runs after each append, sync, replica fetch
+and change of metadata. It moves the high watermark to the least offset that this replica and each
+`awaited` follower hold, and acknowledges the waiters below it.
+
+Only the coordinator changes the ISR. The leader has at most one proposal open (`_set_proposal`):
+
+    proposal   the high watermark waits for    until
+    none       the stored ISR                  `isr.propose` finds a follower to drop or to admit,
+                                               or `early_acks` must change
+    open       the stored and the proposed     the partition's version rises, whether or not the
+               ISR together                    coordinator agreed. A timeout proves nothing
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -56,7 +69,7 @@ class Leader:
         topic = context.view.topics[state.id.topic_id]
         self.internal = topic.internal
         self._partition_count, self._growths = topic.partition_count, topic.growths
-        """They change only with the leader epoch."""
+        """These change only with the leader epoch."""
 
         self.log = log
         self.traffic = context.metrics.traffic_of(state.id)
@@ -74,7 +87,7 @@ class Leader:
         self._awaiting_isr: deque[_Waiter] = deque()
         self._awaiting_sync: deque[_Waiter] = deque()
         self._awaiting_deletion: deque[_Waiter] = deque()
-        # This replica may have missed it, or lost it. The records were committed to be deleted.
+        # This replica may have missed the stored deletion. Only committed records are deleted.
         log.high_watermark = max(log.high_watermark, deleted_below := self._stored_deletion())
         log.delete_below(deleted_below)
         self.update(state, config)
@@ -100,35 +113,38 @@ class Leader:
 
     def update(self, state: Partition, config: TopicConfig) -> None:
         """Take in a change that leaves the leader epoch as it is."""
-        if self.proposal and state.version > self.proposal.version:
-            self.proposal = None
         self.state, self.config = state, config
+        is_decided = self.proposal and state.version > self.proposal.version
+        self._set_proposal(None if is_decided else self.proposal)
+        self.meets_min_isr = isr.meets_minimum(state)
         self._is_about_to_grow = self._context.view.topics[state.id.topic_id].is_about_to_grow
         others = [node_id for node_id in state.replicas if node_id != self._context.me.node]
         with_room = isr.with_room(others, self._context.view.nodes)
         self._followers_lack_room = with_room < min(state.min_isr - 1, len(others))
-        """A record could not be committed, and would only cost the ISR its members."""
+        """If so, a new record could not be committed, and would only shrink the ISR."""
 
         self._may_ack_early = not others or self._context.me.node in state.early_acks
-        """Only once the store says so, or a change of leader could lose the records unnoticed."""
+        """Whether `acks=1` may be acknowledged before the followers have the batch. The store must
+        list this node first, or a change of leader could lose such records unnoticed."""
 
         self._has_predecessor_to_confirm = not set(others).isdisjoint(state.early_acks)
         self._may_readmit = len(state.isr) < len(state.replicas)
         for node_id in state.replicas:
             if node_id != self._context.me.node and node_id not in self._followers:
                 self._followers[node_id] = isr.FollowerProgress()
-        self.update_cleaned_by_all()
+        self._cleaned_by_followers = isr.cleaned_by_followers(state, self._followers)
+        self._update_cleaned_by_all()
         if self.log.high_watermark < self.log.end_offset:
             self._leave_followers_behind(self._context.clock.monotonic())
         if self.log.ackable_offset < self.log.end_offset:
             self.log.sync()
-        if not isr.meets_minimum(state):
+        if not self.meets_min_isr:
             _fail(self._awaiting_isr, self._too_few_replicas(maybe_written=True))
         self.advance()
 
     def take_over_from(self, predecessor: "Leader") -> None:
-        """Go on with the writes that wait in the same log. Failed, they would be sent again, and
-        a Kafka producer without idempotence would store them twice."""
+        """Keep the writes that wait under this node's previous epoch. If they failed they would be
+        sent again, and a Kafka producer without idempotence would store them twice."""
         self._awaiting_isr, predecessor._awaiting_isr = predecessor._awaiting_isr, deque()
         self._awaiting_sync, predecessor._awaiting_sync = predecessor._awaiting_sync, deque()
         predecessor.resign()
@@ -161,9 +177,8 @@ class Leader:
                 )
             if header.transactional or producers.transactions:
                 self._admit_to_transaction(header, client)
-            if not context.has_room_for(self.state.id) or (
-                self._followers_lack_room and mode.wait_for_isr and not self.internal
-            ):
+            lacks_room = context.storage.full or (self._followers_lack_room and mode.wait_for_isr)
+            if lacks_room and not self.internal:  # Internal topics may use the reserve.
                 raise context.disk_full_error(self.state)
         try:
             self._store(batch, header, offset, mode.wait_for_isr or header.transactional, resolve)
@@ -176,7 +191,7 @@ class Leader:
         self._store(batch, header, transactions.repeated_marker(header, state), True, resolve)
 
     def delete_records(self, below: int | None, resolve: Resolve) -> None:
-        """Raise the start, and resolve with it once the store and all that may lead have it."""
+        """Raise the start offset. Resolve once the store and every possible leader have it."""
         log, now = self.log, self._context.clock.monotonic()
         self.require_known_end()
         below = log.high_watermark if below is None else below
@@ -185,7 +200,7 @@ class Leader:
                 f"{self._name()} ends at offset {log.high_watermark}, so the records below "
                 f"{below} cannot be deleted. Give an offset up to its end."
             )
-        if not isr.meets_minimum(self.state):
+        if not self.meets_min_isr:
             raise self._too_few_replicas(maybe_written=False)
         log.delete_below(below)
         for progress in self._followers.values():
@@ -196,7 +211,10 @@ class Leader:
         self.advance()
 
     def boundaries(self) -> tuple[Boundary, ...]:
-        """Those that are final. One is once a later record is committed, or all replicas agree."""
+        """Where each growth of the topic falls in this log, for as many as are final.
+
+        A boundary is final once a later record is committed, or all replicas agree on it.
+        """
         log, by_offset = self.log, {}
         for _, epoch in self._growths:
             offset = log.end_of_epoch(epoch - 1).end_offset
@@ -214,7 +232,7 @@ class Leader:
             )
 
     def add_to_transaction(self, producer_id: int, producer_epoch: int, round: int = 0) -> None:
-        """One that comes after its transaction's marker would let in a write that gets none."""
+        """Let a transaction write here, unless it has ended: such a write would get no marker."""
         producers, rank = self.log.producers, Rank(producer_epoch, round)
         producers.check_epoch(producer_id, producer_epoch)
         if not transactions.has_ended(rank, producers.get(producer_id)):
@@ -239,9 +257,10 @@ class Leader:
             return
         diverges = position.offset > self.log.end_offset or self.divergence(position)
         cleaned_offset = 0 if diverges else cleaned_offset
-        if cleaned_offset != progress.cleaned_offset:  # It falls when a replica is copied afresh.
+        if cleaned_offset != progress.cleaned_offset:  # It falls when a replica starts over.
             progress.cleaned_offset = cleaned_offset
-            self.update_cleaned_by_all()
+            self._cleaned_by_followers = isr.cleaned_by_followers(self.state, self._followers)
+            self._update_cleaned_by_all()
         if diverges:
             return
         now = self._context.clock.monotonic()
@@ -261,32 +280,29 @@ class Leader:
         progress = self._followers.get(node_id)
         return progress.offset if progress else self.log.end_offset
 
-    def update_cleaned_by_all(self) -> None:
-        """Work out how far every replica has compacted, and let the followers know."""
-        offset = isr.cleaned_by_all(self.state, self.log.cleaned_offset, self._followers)
-        if offset != self.log.cleaned_by_all:
-            self.log.cleaned_by_all = offset
-            self._context.changed[self.state.id] = None
+    def synced(self) -> None:
+        self.advance()
+        self._update_cleaned_by_all()
 
     def advance(self) -> None:
         """Move the high watermark as far as it may go, and acknowledge what is now safe."""
-        reach = self.log.ackable_offset
+        safe_offset = self.log.ackable_offset
         if self._may_ack_early:
-            _acknowledge(self._awaiting_sync, reach)
-        if not isr.meets_minimum(self.state):
+            _acknowledge(self._awaiting_sync, safe_offset)
+        if not self.meets_min_isr:
             return
-        awaited = isr.awaited(self.state, self.proposal)
+        awaited = self.awaited
         if self._awaiting_deletion:
             deleted = isr.deleted_by_all(self.log.saved_deleted_below, awaited, self._followers)
             _acknowledge(self._awaiting_deletion, min(deleted, self._stored_deletion()))
         for node_id in awaited:
             if progress := self._followers.get(node_id):
-                reach = min(reach, progress.offset)
-        if reach > self.log.high_watermark:
-            self.log.high_watermark = reach
+                safe_offset = min(safe_offset, progress.offset)
+        if safe_offset > self.log.high_watermark:
+            self.log.high_watermark = safe_offset
             self._context.changed[self.state.id] = None
-            _acknowledge(self._awaiting_isr, reach)
-            _acknowledge(self._awaiting_sync, reach)
+            _acknowledge(self._awaiting_isr, safe_offset)
+            _acknowledge(self._awaiting_sync, safe_offset)
         if not self._is_established and self.knows_its_end:
             self._is_established = isr.all_have_fetched(awaited, self._followers)
 
@@ -305,6 +321,13 @@ class Leader:
                 message = f"The leader of {self._name()} has changed."
                 _fail(waiters, NotLeader(message, maybe_written=True))
 
+    def _update_cleaned_by_all(self) -> None:
+        """Work out how far every replica has compacted, and let the followers know."""
+        offset = min(self.log.cleaned_offset, self._cleaned_by_followers)
+        if offset != self.log.cleaned_by_all:
+            self.log.cleaned_by_all = offset
+            self._context.changed[self.state.id] = None
+
     def _stored_deletion(self) -> int:
         """Where the deletion that the coordinator has stored ends in this log."""
         if (deletion := self.state.deletion) is None:
@@ -319,7 +342,10 @@ class Leader:
         )
 
     def _refuse_stale_placement(self) -> None:
-        """Its producer will write the records elsewhere, so no later leader may have the batch."""
+        """Refuse a batch whose partition was chosen before the topic grew.
+
+        Its producer will write the records elsewhere, so first no later leader may have the batch.
+        """
         final = self.boundaries()[-1:]
         if self._growths and not (final and final[0].leader_epoch == self._growths[-1][1]):
             raise Unavailable(
@@ -331,7 +357,7 @@ class Leader:
         )
 
     def _await_followers(self) -> None:
-        """Even with no record to copy, one that stays silent in this epoch leaves the ISR."""
+        """Make a follower that never fetches in this epoch lag, even with no record to copy."""
         now = self._context.clock.monotonic()
         for progress in self._followers.values():
             if not progress.node_epoch:
@@ -342,13 +368,10 @@ class Leader:
         state = self.log.producers.get(header.producer_id)
         transactions.refuse_overlap(header, state)
         if header.transactional:
-            added_partitions, key = (
-                self._context.added_partitions,
-                self._producer_key(header.producer_id),
-            )
-            transactions.require_added(header, state, added_partitions.rank_of(key))
+            added, key = self._context.added_partitions, self._producer_key(header.producer_id)
+            transactions.require_added(header, state, added.rank_of(key))
             if state and state.follows_abort and state.epoch == header.producer_epoch:
-                added_partitions.require_repeat(key, header, client)
+                added.require_repeat(key, header, client)
 
     def _producer_key(self, producer_id: int) -> ProducerKey:
         return ProducerKey(self.state.id, self.state.leader_epoch, producer_id)
@@ -367,7 +390,7 @@ class Leader:
         if base_offset is not None and base_offset < log.high_watermark:
             resolve(base_offset)
             return
-        if wait_for_isr and not isr.meets_minimum(self.state):
+        if wait_for_isr and not self.meets_min_isr:
             raise self._too_few_replicas(maybe_written=base_offset is not None)
         if base_offset is None:
             base_offset = log.append(batch, header, self.state.leader_epoch, context.wall_ms())
@@ -386,22 +409,27 @@ class Leader:
         self.advance()
 
     def _maybe_propose_isr(self, now: float) -> None:
-        if self.proposal is None:
-            self.proposal = isr.propose(
-                self.state,
-                self._followers,
-                self._context.view.nodes,
-                high_watermark=self.log.high_watermark,
-                epoch_start=self._epoch_start,
-                deleted_below=self.log.deleted_below,
-                lagging_since=now - self._context.lag_seconds,
-            )
-            state = self.state
-            if (early_acks := self._early_acks()) != state.early_acks:
-                proposal = self.proposal or ProposeIsr(state.id, state.version, state.isr, {})
-                self.proposal = replace(proposal, early_acks=early_acks)
-            if self.proposal:
-                self._context.changed[self.state.id] = None
+        if self.proposal:
+            return
+        state = self.state
+        proposal = isr.propose(
+            state,
+            self._followers,
+            self._context.view.nodes,
+            high_watermark=self.log.high_watermark,
+            epoch_start=self._epoch_start,
+            deleted_below=self.log.deleted_below,
+            lagging_since=now - self._context.lag_seconds,
+        )
+        if (early_acks := self._early_acks()) != state.early_acks:
+            proposal = proposal or ProposeIsr(state.id, state.version, state.isr, {})
+            proposal = replace(proposal, early_acks=early_acks)
+        if proposal:
+            self._set_proposal(proposal)
+            self._context.changed[state.id] = None
+
+    def _set_proposal(self, proposal: ProposeIsr | None) -> None:
+        self.proposal, self.awaited = proposal, isr.awaited(self.state, proposal)
 
     def _early_acks(self) -> tuple[int, ...]:
         listed = self.state.early_acks
@@ -427,8 +455,8 @@ class Leader:
         return self._context.view.name_of(self.state.id)
 
 
-def _acknowledge(waiters: deque[_Waiter], reach: int) -> None:
-    while waiters and waiters[0].next_offset <= reach:
+def _acknowledge(waiters: deque[_Waiter], safe_offset: int) -> None:
+    while waiters and waiters[0].next_offset <= safe_offset:
         waiter = waiters.popleft()
         waiter.resolve(waiter.base_offset)
 

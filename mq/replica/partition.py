@@ -1,14 +1,39 @@
-"""One partition on this shard: opens its log, takes the role that the metadata gives it, and
-has damage patched, or else steps aside."""
+"""The partitions that live on this shard. Each has a `Replica`, which owns its log and its role.
+
+A replica's log is in one `LogStatus`:
+
+    from         event                                                       to
+    (new)        the metadata puts the partition here                        OPENING
+    OPENING      the log opens                                               OPEN
+    OPENING      it does not                                                 OFFLINE
+    OPEN         the follower must cut its log, or empty it                  TRUNCATING
+    TRUNCATING   the cut is durable                                          OPEN
+    either       the log fails                                               OFFLINE
+    OFFLINE      a tick finds no fault, or a peer has patched the files      OPENING
+    OPEN,        the log is damaged, and nobody counts on it any more: the   OPENING
+    OFFLINE      replica sets its files aside and starts over, empty
+
+A *fault* is a failure of the disk, or damage that patching has not cured. A passing shortage of
+space or descriptors is none. The replica reports its fault until the coordinator has acted on it.
+
+After each event `_reconcile` derives the role, which lasts for one leader epoch:
+
+    log        fault   the metadata's leader               role
+    OPEN       no      this node                           `Leader`
+    OPEN       no      another node                        `Follower`
+    OPEN       yes     this node, and no other may lead    `Leader`, for the records it still has
+    otherwise                                              none
+"""
 
 import logging
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
 from mq.log import SHORTAGES, Log, LogDamaged, is_patchable
 from mq.protocol.errors import Error, NotLeader
-from mq.protocol.metadata import Partition, ReplicaLabel, Topic
+from mq.protocol.metadata import MetadataDelta, Partition, PartitionId, ReplicaLabel, Topic
 from mq.protocol.replication import LogEnd, ReplicaFault, Report
 from mq.replica.context import ShardContext
 from mq.replica.damage.patching import Patching
@@ -20,10 +45,17 @@ logger = logging.getLogger(__name__)
 _REPEAT_REPORT_SECONDS = 0.4
 
 
+class LogStatus(Enum):
+    OPENING = auto()
+    OPEN = auto()
+    TRUNCATING = auto()
+    OFFLINE = auto()
+
+
 class _Fault(NamedTuple):
     error: Error
     leader_epoch: int
-    """When it was found. The replica has vouched for nothing since."""
+    """When it was found. The replica has reported no progress to a leader since."""
 
 
 class Replica:
@@ -34,14 +66,17 @@ class Replica:
         self._me = context.me.node
         self.state = state
         self._topic = topic
+        self.status = LogStatus.OPENING
         self.log: Log | None = None
+        """`None` while it is opening or offline."""
+
         self.leader: Leader | None = None
         self.follower: Follower | None = None
-        self.opening = False
-        self._truncating = False
-        self._closed = False
         self._fault: _Fault | None = None
+        self._closed = False
         self._missing = missing
+        """The node started without this log's folder, and has not been in the ISR since."""
+
         self._may_have_old_files = True
         self._last_report: Report | None = None
         self._repeat_at = 0.0
@@ -52,16 +87,12 @@ class Replica:
     def is_idle(self) -> bool:
         """Whether `tick` can have nothing to do until the next event."""
         role = self.leader or self.follower
-        return role is not None and role.is_idle and self._fault is None and self.patching.is_idle
+        return role is not None and role.is_idle and not (self._fault or self.patching.damage)
 
     @property
     def fault(self) -> Error | None:
         """How its log is damaged, or has failed."""
         return self._fault.error if self._fault else self.patching.lasting_damage
-
-    @property
-    def is_patching(self) -> bool:
-        return self.patching.has_untried_damage
 
     def update(self, state: Partition, topic: Topic) -> None:
         self.state, self._topic = state, topic
@@ -74,16 +105,16 @@ class Replica:
             return self._fault.error
         if state.leader == self._me and self.log is None and self._context.storage.full:
             return self._context.disk_full_error(state)
-        return not_leader(self._context, state)
+        return _not_leader(self._context, state)
 
     def synced(self) -> None:
+        """The log has made more of its records, compaction or deletions durable."""
         if self.leader:
-            self.leader.advance()
-            self.leader.update_cleaned_by_all()
+            self.leader.synced()
         self._context.changed[self.state.id] = None
 
     def read_failed(self, log: Log, error: Error) -> None:
-        """A read on a helper thread can end after its log has been replaced."""
+        """A read on an I/O thread can end after its log has been replaced."""
         if log is not self.log or self._closed or isinstance(error, SHORTAGES):
             return
         if isinstance(error, LogDamaged) and self._may_patch(error):
@@ -102,8 +133,8 @@ class Replica:
 
     def failed(self, error: Error) -> None:
         """The log can be neither read nor written any more."""
-        was_truncating, self._truncating = self._truncating, False
-        self.log = None
+        was_truncating = self.status is LogStatus.TRUNCATING
+        self.status, self.log = LogStatus.OFFLINE, None
         self.patching.give_up()
         if was_truncating and isinstance(error, SHORTAGES):
             self._reconcile()  # A cut is atomic, so `tick` may open the log and begin again.
@@ -113,7 +144,7 @@ class Replica:
     def tick(self, now: float) -> None:
         if role := self.leader or self.follower:
             role.tick(now)
-        elif not (self.log or self.opening or self._fault):
+        elif self.status is LogStatus.OFFLINE and not self._fault:
             self._open()
         elif self._may_start_over():
             self._start_over()
@@ -133,15 +164,16 @@ class Replica:
         self._drop_role()
 
     def _open(self) -> None:
-        self.opening = True
+        self.status = LogStatus.OPENING
         self._context.storage.open(self.state.id, self._label(), self._opened)
 
     def _opened(self, result: Log | Error) -> None:
-        self.opening = False
         if isinstance(result, Log):
-            self.log = result
-        elif not isinstance(result, SHORTAGES):  # After those, `tick` tries again.
-            self._note_fault(result)
+            self.status, self.log = LogStatus.OPEN, result
+        else:
+            self.status = LogStatus.OFFLINE
+            if not isinstance(result, SHORTAGES):  # After those, `tick` tries again.
+                self._note_fault(result)
         self._reconcile()
 
     def _may_patch(self, error: Error) -> bool:
@@ -163,10 +195,11 @@ class Replica:
 
     def _truncate(self, change: Callable[[Done], None]) -> None:
         def done() -> None:
-            self._truncating = False
+            if self.status is LogStatus.TRUNCATING:
+                self.status = LogStatus.OPEN
             self._reconcile()
 
-        self._truncating = True
+        self.status = LogStatus.TRUNCATING
         self._drop_role()
         change(done)
 
@@ -208,9 +241,8 @@ class Replica:
         return Leader(self._context, self.state, self._topic.config, log, *on_damage)
 
     def _may_serve(self) -> bool:
-        if self.log is None or self._truncating:
+        if self.status is not LogStatus.OPEN:
             return False
-        # With damage, only the last replica that may lead goes on, for the records it still has.
         state = self.state
         return not self._fault or (state.leader == self._me and not state.has_successor(self._me))
 
@@ -220,7 +252,8 @@ class Replica:
         return (
             fault is not None
             and isinstance(fault.error, LogDamaged)
-            and not (self._truncating or self.patching.has_untried_damage)
+            and self.status is not LogStatus.TRUNCATING
+            and not self.patching.has_untried_damage
             and state.leader not in (None, self._me)
             and state.leader_epoch > fault.leader_epoch
             and not state.may_lead(self._me)
@@ -238,7 +271,7 @@ class Replica:
     def _drop_role(self) -> None:
         if self.leader:
             self.leader.resign()
-        if self.follower:  # Its session learns of this only when the turn ends.
+        if self.follower:  # The fetcher learns of this only when the turn ends.
             self.follower.forget_question()
         self.leader = self.follower = None
         self._context.changed[self.state.id] = None
@@ -249,8 +282,8 @@ class Replica:
             return self.leader.proposal or self.leader.unstored_deletion
         if self.follower and self.follower.lost_tail:
             return self.follower.lost_tail
-        leads_in_vain = log is None and state.leader == self._me and len(state.replicas) > 1
-        if fault and (state.has_successor(self._me) or leads_in_vain):
+        leads_offline = log is None and state.leader == self._me and len(state.replicas) > 1
+        if fault and (state.has_successor(self._me) or leads_offline):
             counted_on = state.may_lead(self._me) or state.leader_epoch == fault.leader_epoch
             if counted_on:
                 return ReplicaFault(state.id, state.leader_epoch, str(fault.error), log is None)
@@ -258,7 +291,7 @@ class Replica:
             return None
         if log is None:
             return LogEnd(state.id, state.leader_epoch, None, 0, damaged=True) if fault else None
-        if self._truncating:
+        if self.status is LogStatus.TRUNCATING:
             return None
         missing = self._missing or (log.was_repaired and len(state.replicas) > 1)
         end = state.id, state.leader_epoch, log.last_epoch, log.end_offset
@@ -270,7 +303,101 @@ class Replica:
         return ReplicaLabel(self._topic, *places, view.cluster_id, view.revision)
 
 
-def not_leader(context: ShardContext, state: Partition) -> NotLeader:
+class HostedReplicas:
+    """The replicas that the metadata puts on this shard."""
+
+    def __init__(self, context: ShardContext) -> None:
+        self._context = context
+        self._replicas: dict[PartitionId, Replica] = {}
+        self._opening: list[Replica] = []
+        self._orphans = context.storage.stored() if context.me.number == 0 else []
+        """Folders that no replica here holds, but that this shard deletes once that is decided.
+        Shard 0 takes on all that are found at start-up."""
+
+        self._found_at_start: set[PartitionId] | None = set(context.storage.stored())
+        """Kept until the first metadata, whose replicas should all have had a folder."""
+
+        self.get = self._replicas.get
+
+    @property
+    def settled(self) -> bool:
+        """Whether every log is open, and every dropped one out of another shard's way."""
+        while self._opening and self._opening[-1].status is not LogStatus.OPENING:
+            self._opening.pop()
+        return not (self._opening or self._context.storage.moving_folders)
+
+    def held(self) -> list[Replica]:
+        return list(self._replicas.values())
+
+    def leader(self, partition: PartitionId) -> Leader | None:
+        replica = self._replicas.get(partition)
+        return replica.leader if replica else None
+
+    def require_leader(self, partition: PartitionId) -> Leader:
+        if leader := self.leader(partition):
+            return leader
+        raise self.refusal(partition)
+
+    def refusal(self, partition: PartitionId) -> Error:
+        """Why this shard does not serve the partition as its caller believes."""
+        if replica := self._replicas.get(partition):
+            return replica.refusal()
+        if state := self._context.view.partitions.get(partition):
+            return _not_leader(self._context, state)
+        return NotLeader(f"Node {self._context.me.node} does not know the partition.")
+
+    def apply(self, change: MetadataDelta) -> None:
+        """Open, update and drop replicas, after the view has taken in the change."""
+        view = self._context.view
+        affected = {state.id: None for state in change.partitions}
+        topic_ids = {topic.id for topic in change.topics}.union(change.deleted_topics)
+        # A follower that caught up while its node counted as dead may join once that is alive.
+        if change.base is None or any(node.alive for node in change.nodes):
+            affected.update(dict.fromkeys(self._replicas))
+        elif topic_ids:
+            affected.update((held, None) for held in self._replicas if held.topic_id in topic_ids)
+        for partition in affected:
+            self._place(partition)
+        self._found_at_start = None
+        orphans, self._orphans = self._orphans, []
+        for partition in orphans:
+            if self._is_dropped(partition):
+                self._context.storage.delete(partition)
+            elif partition not in view.partitions:
+                self._orphans.append(partition)
+
+    def close(self) -> None:
+        for replica in self._replicas.values():
+            replica.close()
+
+    def _place(self, partition: PartitionId) -> None:
+        view, me = self._context.view, self._context.me
+        state = view.partitions.get(partition)
+        replica = self._replicas.get(partition)
+        if state and me.node in state.replicas and view.shard_of(state, me.node) == me.number:
+            topic = view.topics[partition.topic_id]
+            if replica:
+                replica.update(state, topic)
+            else:
+                missing = self._found_at_start is not None and partition not in self._found_at_start
+                replica = self._replicas[partition] = Replica(self._context, state, topic, missing)
+                self._opening.append(replica)
+        elif replica:
+            self._replicas.pop(partition).close()
+            self._orphans.append(partition)
+
+    def _is_dropped(self, partition: PartitionId) -> bool:
+        """Whether the cluster has decided that this node shall not keep the partition.
+
+        A partition that the metadata merely lacks is no such decision, and keeps its files.
+        """
+        view = self._context.view
+        if state := view.partitions.get(partition):
+            return self._context.me.node not in state.replicas
+        return partition.topic_id in view.deleted_topics
+
+
+def _not_leader(context: ShardContext, state: Partition) -> NotLeader:
     name = context.view.name_of(state.id)
     if state.leader is None:
         return NotLeader(f"{name} has no leader. Run `mq cluster health` to see why.")

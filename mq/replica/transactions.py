@@ -2,7 +2,7 @@
 
 A producer's transactions are ordered by epoch, and then by round. A native producer has one for
 each epoch. A Kafka producer keeps its epoch, and its batches do not show the round: only the
-coordinator's enrolments and markers do.
+coordinator's requests to add a partition, and its markers, do.
 """
 
 from collections import OrderedDict
@@ -28,7 +28,7 @@ _FIRST = Rank(0, 0)
 
 
 class ProducerKey(NamedTuple):
-    """A producer on a partition under one leader, so that no enrolment outlives an election."""
+    """A producer on a partition under one leader, so that an election voids what was added."""
 
     partition: PartitionId
     leader_epoch: int
@@ -36,7 +36,7 @@ class ProducerKey(NamedTuple):
 
 
 class AddedPartitions:
-    """A shard's transactions that are announced but have no batch yet. The oldest are forgotten."""
+    """The partitions that transactions have added but not yet written. The oldest are forgotten."""
 
     def __init__(self) -> None:
         self._ranks: OrderedDict[ProducerKey, Rank] = OrderedDict()
@@ -64,7 +64,7 @@ class AddedPartitions:
             )
 
     def settle(self, key: ProducerKey, header: BatchHeader) -> None:
-        """Forget an enrolment that a stored batch proves, or that a marker ends."""
+        """Forget an entry once a stored batch makes it needless, or a marker ends it."""
         rank = self._ranks.get(key)
         if rank and (
             rank < _after(header) if header.control else rank.epoch <= header.producer_epoch

@@ -1,5 +1,5 @@
-"""A shard's sockets to the shards of other nodes: one that followers pull from, and one to each
-leader that it follows."""
+"""A shard's sockets to the shards of other nodes: one that listens, and one to each shard that it
+fetches from or asks for a patch."""
 
 import logging
 from collections.abc import Callable
@@ -28,42 +28,42 @@ class Peers:
         self._loop = loop
         self._host = host
         self._context = Context()
-        self._leaders: dict[ShardId, ZmqPort] = {}
+        self._outgoing: dict[ShardId, ZmqPort] = {}
         self._has_warned = False
         listening = sockets.router(
             self._context, send_queue=_QUEUED_MESSAGES, receive_queue=_QUEUED_MESSAGES
         )
         curve.admit_nodes(loop, listening, key, "replication")
-        self._followers = ListeningPort(loop, listening, listener_fd, self._receive_request)
+        self._listening = ListeningPort(loop, listening, listener_fd, self._receive_request)
 
-    def send_request(self, leader: ShardId, address: str, message: bytes) -> None:
-        if leader not in self._leaders:
+    def send_request(self, shard: ShardId, address: str, message: bytes) -> None:
+        if shard not in self._outgoing:
             try:
                 socket = sockets.dealer(self._context, receive_queue=_QUEUED_MESSAGES)
-            except zmq.ZMQError as error:  # It takes a descriptor. An unanswered pull is repeated.
-                logger.warning("Cannot connect to node %d for now: %s", leader.node, error)
+            except zmq.ZMQError as error:  # It takes a descriptor. The request is repeated.
+                logger.warning("Cannot connect to node %d for now: %s", shard.node, error)
                 return
-            # The first pull waits for the connection. Should it go stale, the leader can tell.
+            # The first request waits for the connection. Should it go stale, the leader can tell.
             socket.immediate = False
             curve.present(socket, self._key)
             sockets.connect(socket, Address.parse(address))
-            self._leaders[leader] = ZmqPort(
-                self._loop, socket, partial(self._receive_response, leader)
+            self._outgoing[shard] = ZmqPort(
+                self._loop, socket, partial(self._receive_response, shard)
             )
-        self._leaders[leader].send(message)
+        self._outgoing[shard].send(message)
 
-    def disconnect(self, leader: ShardId) -> None:
-        if port := self._leaders.pop(leader, None):
+    def disconnect(self, shard: ShardId) -> None:
+        if port := self._outgoing.pop(shard, None):
             port.close()
 
     def send_response(self, peer: bytes, message: memoryview) -> None:
-        self._followers.send(peer, message)
+        self._listening.send(peer, message)
 
     def _receive_request(self, frames: Frames) -> None:
         self._deliver(frames[1], partial(self._host.peer_request, bytes(frames[0])))
 
-    def _receive_response(self, leader: ShardId, frames: Frames) -> None:
-        self._deliver(frames[0], partial(self._host.peer_response, leader))
+    def _receive_response(self, shard: ShardId, frames: Frames) -> None:
+        self._deliver(frames[0], partial(self._host.peer_response, shard))
 
     def _deliver(self, frame: bytes | memoryview, handle: Callable[[memoryview], None]) -> None:
         try:

@@ -1,12 +1,15 @@
-"""The shell of a shard: it feeds the replicas their events and carries out their effects."""
+"""The shell of a shard: it gives `ReplicaHost` its events, and carries out the effects."""
 
+import resource
 import time
 from pathlib import Path
 
 from mq.log import LocalDisk, LocalIoThreads, Storage, StorageLimits
+from mq.log.io.disk import MAX_PIPES
 from mq.process.child import SupervisorLink
 from mq.process.supervision import PARTITIONS_FOLDER, ReplicaReports, ShardSpec, Update
 from mq.protocol.replication import Report, ShardId
+from mq.protocol.sendfile import MAX_SHARED_FILES
 from mq.replica.effects import (
     Disconnect,
     Effect,
@@ -17,11 +20,10 @@ from mq.replica.effects import (
     SendPeerResponse,
 )
 from mq.replica.host import TICK_SECONDS, ReplicaHost
-from mq.shard.descriptors import DescriptorBudget
 from mq.shard.peers import Peers
 from mq.shard.ports.kafka import KafkaPort
 from mq.shard.ports.router import RouterPort
-from mq.shard.ports.table import PortTable
+from mq.shard.ports.table import KEY_BYTES, PortTable
 from mq.shard.response_queue import send_to_peer
 from mq.shard.shm.acceptor import ShmAcceptor
 from mq.transport.keys import read_cluster_key
@@ -34,19 +36,22 @@ class Shard:
     def __init__(self, spec: ShardSpec) -> None:
         loop = self._loop = Loop()
         threads = self._threads = LocalIoThreads()
-        descriptors = DescriptorBudget.of_this_process()
+        # The limit on open files is divided up below. What remains is for rings, peers and the
+        # files that I/O threads have open. Those shared with the Kafka listener count as read
+        # files too, and against the listener's own limit.
+        max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         limits = StorageLimits(
             hot_tail_bytes=spec.hot_tail_bytes,
             reserve_bytes=spec.reserve_bytes,
             ballast_bytes=_BALLAST_BYTES,
-            max_open_files=descriptors.cached,
-            max_read_files=descriptors.reading,
+            max_open_files=min(max_files // 4, StorageLimits.max_open_files),
+            max_read_files=max_files // 8,
         )
         host = self._host = ReplicaHost(
             ShardId(spec.node_id, spec.number),
             time,
             lambda listener: Storage(
-                LocalDisk(descriptors.pipes),
+                LocalDisk(min(max_files // 16, MAX_PIPES)),
                 threads,
                 Path(PARTITIONS_FOLDER).absolute(),
                 limits,
@@ -59,10 +64,12 @@ class Shard:
         self._ports = PortTable(threads)
         RouterPort(loop, spec.rings, self._ports, host)
         if spec.kafka_rings:
-            KafkaPort(loop, spec.kafka_rings, self._ports, host, descriptors.shared)
-        self._shm = ShmAcceptor(loop, spec.shm_limit_bytes, descriptors.clients, self._ports, host)
+            max_shared = min(max_files // 16, MAX_SHARED_FILES)
+            KafkaPort(loop, spec.kafka_rings, self._ports, host, max_shared)
+        self._shm = ShmAcceptor(loop, spec.shm_limit_bytes, max_files // 8, self._ports, host)
         self._peers = Peers(loop, spec.listener_fd, host, read_cluster_key(spec.key_file))
         self._supervisor = SupervisorLink(loop, spec, self._update)
+        self._settled_revision = 0
         loop.watch(threads.fileno(), threads.run_callbacks)
         loop.every(TICK_SECONDS, host.tick)
 
@@ -84,28 +91,33 @@ class Shard:
             self._shm.drop_revoked()
 
     def _end_turn(self) -> None:
-        while (effects := self._host.end_turn()) or self._ports.can_proceed:
+        host, ports = self._host, self._ports
+        while (effects := host.end_turn()) or (ports.pending and ports.can_proceed):
             self._carry_out(effects)
-            self._ports.proceed()
-        self._supervisor.disk_full = self._host.storage.full
-        self._supervisor.settled(self._host.settled_revision)
+            if ports.pending:
+                ports.proceed()
+        self._supervisor.disk_full = host.storage.full
+        if host.settled_revision != self._settled_revision:
+            self._settled_revision = host.settled_revision
+            self._supervisor.settled(host.settled_revision)
 
     def _carry_out(self, effects: list[Effect]) -> None:
         reports: list[Report] = []
         for effect in effects:
             match effect:
                 case Reply():
-                    self._ports.reply(effect)
+                    if port := self._ports.by_key.get(effect.client[:KEY_BYTES]):
+                        port.send(*effect)
                 case SendFetchResponse():
                     self._ports.queue_response(effect)
                 case SendPeerResponse():
                     send_to_peer(effect, self._peers, self._threads)
                 case IssueTicket():
-                    self._shm.issue(effect)
-                case SendPeerRequest(leader, address, message):
-                    self._peers.send_request(leader, address, message)
-                case Disconnect(leader):
-                    self._peers.disconnect(leader)
+                    self._carry_out([self._shm.issue(effect)])
+                case SendPeerRequest(peer, address, message):
+                    self._peers.send_request(peer, address, message)
+                case Disconnect(peer):
+                    self._peers.disconnect(peer)
                 case _:
                     reports.append(effect)
         if reports:

@@ -1,8 +1,12 @@
-"""Reads planned answers into the buffers that carry them: from the page cache at once, and from
-the disk on a helper thread."""
+"""Reads planned responses into the buffers that carry them.
+
+The loop reads what is in the page cache at once. For anything else an I/O thread fills a buffer,
+and the loop then sends it.
+"""
 
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from mq.log import IoThreads, JobResult, WouldBlock
 from mq.protocol.errors import Busy
@@ -10,15 +14,17 @@ from mq.records import scratch
 from mq.replica.effects import SendFetchResponse, SendPeerResponse
 from mq.replica.fetch_response import FetchResponse
 from mq.shard.peers import Peers
-from mq.shard.ports.port import RequestPort
+
+if TYPE_CHECKING:
+    from mq.shard.ports.table import RequestPort
 
 _MAX_WAITING = 4096
 
 
 class ResponseQueue:
-    """The answers to the fetches of one port, which wait here until it has room."""
+    """The responses to the fetches of one port, which wait here until it has room."""
 
-    def __init__(self, port: RequestPort, threads: IoThreads) -> None:
+    def __init__(self, port: "RequestPort", threads: IoThreads) -> None:
         self._port = port
         self._threads = threads
         self._awaiting_room: deque[SendFetchResponse] = deque()
@@ -43,7 +49,7 @@ class ResponseQueue:
         response.finish()
 
     def proceed(self) -> None:
-        """Answer for as long as the port has room."""
+        """Send responses for as long as the port has room."""
         while self.can_proceed:
             if self._may_read_cold:
                 self._start_cold_read(self._awaiting_disk.popleft())
@@ -57,7 +63,7 @@ class ResponseQueue:
                 effect.response.finish()
 
     def abandon(self) -> None:
-        """Let go of what the waiting answers hold."""
+        """Let go of what the waiting responses hold."""
         for waiting in (self._awaiting_room, self._awaiting_disk):
             while waiting:
                 waiting.popleft().response.finish()
@@ -95,8 +101,8 @@ def _read_cold(
     buffer: memoryview,
     send: Callable[[memoryview], None],
 ) -> None:
-    def filled(result: JobResult[int]) -> None:
-        send(buffer[: result.result()])
+    def filled(job: JobResult[int]) -> None:
+        send(buffer[: job.result()])
         response.finish()
 
     threads.submit(lambda: response.fill(buffer, wait=True), filled)

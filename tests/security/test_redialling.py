@@ -87,9 +87,9 @@ def test_a_follower_redials_a_leader_that_refused_it(context, monkeypatch):
         follower.tick()
         for effect in follower.end_turn():
             if isinstance(effect, SendPeerRequest):
-                peers.send_request(effect.leader, port.address, effect.message)
+                peers.send_request(effect.peer, port.address, effect.message)
             elif isinstance(effect, Disconnect):
-                peers.disconnect(effect.leader)
+                peers.disconnect(effect.peer)
 
     try:
         port.await_message(tick)

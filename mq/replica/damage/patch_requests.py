@@ -15,8 +15,7 @@ from mq.protocol.stats import Traffic
 from mq.replica.context import ShardContext
 from mq.replica.effects import SendPeerResponse
 from mq.replica.fetch_response import FetchResponse
-from mq.replica.partition import Replica
-from mq.replica.replicas import HostedReplicas
+from mq.replica.partition import HostedReplicas, LogStatus, Replica
 
 _REPLY_BYTES = 1 << 20
 
@@ -42,9 +41,8 @@ class PatchRequests:
 
     def receive(self, peer: bytes, request: PatchRequest) -> None:
         position, below, settled = request
-        response = FetchResponse(_REPLY_BYTES, encode_reply_opening(PATCH_SESSION, settled))
         replica = self._replicas.get(position.partition)
-        if replica is None or replica.opening:
+        if replica is None or replica.status is LogStatus.OPENING:
             self._refuse(peer, request, Unavailable("Its log is not open yet."))
             return
         log = replica.log
@@ -55,12 +53,13 @@ class PatchRequests:
         elif settled and log.stable_offset < below:
             self._refuse(peer, request, Unavailable("It does not know them to be committed yet."))
         else:
-            response.add_records(_Source(replica, log, Traffic()), position, below, settled)
-            self._context.effects.append(SendPeerResponse(peer, response))
+            source = _Source(replica, log, Traffic())
+            self._respond(peer, request).add_records(source, position, below, settled)
 
     def _salvage(self, peer: bytes, request: PatchRequest, replica: Replica) -> None:
-        """Such a copy may be old, and hold what compaction has since removed everywhere. So it
-        serves only a peer that can tell that it had the very same batches."""
+        """Read from files that are not the open log. They may be old, and hold what compaction has
+        since removed everywhere, so they serve only a peer that can tell that it had the very same
+        batches."""
         position, below, settled = request
         if settled:
             self._salvaged(peer, request, b"")
@@ -73,16 +72,19 @@ class PatchRequests:
         if not request.settled:
             self._salvaging.discard(request.position.partition)
         if batches:
-            response = FetchResponse(0, encode_reply_opening(PATCH_SESSION, request.settled))
-            response.add_batches(request.position, batches)
-            self._context.effects.append(SendPeerResponse(peer, response))
+            self._respond(peer, request).add_batches(request.position, batches)
         else:
             self._refuse(peer, request, OffsetOutOfRange("It does not have those batches."))
 
     def _refuse(self, peer: bytes, request: PatchRequest, error: Error) -> None:
-        response = FetchResponse(0, encode_reply_opening(PATCH_SESSION, request.settled))
-        response.add_notice(request.position, Refused(Failure.of(error)))
+        self._respond(peer, request).add_notice(request.position, Refused(Failure.of(error)))
+
+    def _respond(self, peer: bytes, request: PatchRequest) -> FetchResponse:
+        """An empty response, which is sent with what it has when the turn ends."""
+        opening = encode_reply_opening(PATCH_SESSION, request.settled)
+        response = FetchResponse(_REPLY_BYTES, opening=opening)
         self._context.effects.append(SendPeerResponse(peer, response))
+        return response
 
 
 def _holds(log: Log, request: PatchRequest) -> bool:

@@ -1,28 +1,41 @@
-"""A replica's side of healing its own damage: it finds the bad bytes, and asks its peers in turn.
+"""A replica heals its own damage: it finds the bad bytes, and asks its peers for them in turn.
 
-The replica keeps its role meanwhile. Were it to step down and begin again, three replicas with one
+The replica keeps its role meanwhile. If it stepped down and started over, three replicas with one
 bad batch each could only ever copy each other up to the first.
 
-    suspect ─► find ─► ask ─► overwrite ─► find again, until nothing is left
-                                  └─ not the same batches ─► ask for settled ones ─► rewrite
+One `_Attempt` runs at a time, for one damaged place, and goes through these steps:
+
+    step                  result                                           next
+    FINDING               an I/O thread finds the extent of the damage     REQUESTING
+    REQUESTING            a peer refuses, is silent or sends only a part   REQUESTING
+    REQUESTING            all the batches have come                        WRITING
+    WRITING               they fit the damaged bytes                       FINDING, for any more
+    WRITING               they do not, as the peer has compacted otherwise STOPPING_COMPACTION
+    STOPPING_COMPACTION   the segment can be rewritten                     REQUESTING, `settled`
+
+An attempt ends in one of three ways. `_forget`: no damage is left. `_postpone`: no peer could help
+this time, so it tries again. `_abandon`: patching cannot work, so the replica has a fault.
 """
 
 import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from mq.log import MAX_PATCH_BYTES, SHORTAGES, Log, LogDamaged, Patcher, ReadStale, SegmentDamage
+from mq.log import MAX_PATCH_BYTES, SHORTAGES, LogDamaged, Patcher, ReadStale, SegmentDamage
 from mq.log.leader_epochs import epoch_at
 from mq.protocol.errors import CorruptRecord, Error, OffsetOutOfRange
 from mq.protocol.fetch import Notice, Position, Records, Refused
-from mq.protocol.metadata import Partition
 from mq.protocol.replication import PatchRequest, ShardId, encode_patch_request
 from mq.records import headers, scan
 from mq.replica.context import ShardContext
 from mq.replica.effects import SendPeerRequest
+
+if TYPE_CHECKING:
+    from mq.replica.partition import Replica
 
 logger = logging.getLogger(__name__)
 
@@ -30,31 +43,25 @@ _RESPONSE_SECONDS = 1.0
 _RETRY_SECONDS = 1.0
 _MAX_PLACES = 64
 _MAX_RECURRENCES = 8
-"""A place that is reported this often, though it was patched or found sound, is past patching."""
+"""A place that is reported this often, though it was patched or found sound, cannot be patched."""
 
 _Place = tuple[Path | None, int | None]
 
 
-class Patient(Protocol):
-    state: Partition
-    log: Log | None
-
-    def synced(self) -> None:
-        """What the log reports of itself has changed."""
-
-    def reopen_after_patch(self) -> None:
-        """A log that did not open has been written to."""
-
-    def patching_failed(self, damage: LogDamaged) -> None:
-        """No peer can help, or the patch cannot be written."""
+class _Step(Enum):
+    FINDING = auto()
+    REQUESTING = auto()
+    WRITING = auto()
+    STOPPING_COMPACTION = auto()
 
 
 @dataclass(eq=False)
 class _Attempt:
-    """One round of the peers for one flaw."""
+    """One round of the peers for one damaged place."""
 
     damage: LogDamaged
     patcher: Patcher
+    step: _Step = _Step.FINDING
     extent: SegmentDamage | None = None
     settled: bool = False
     """Whether the batches of a peer that has compacted otherwise will do."""
@@ -67,8 +74,8 @@ class _Attempt:
     offset: int = 0
     """The next that is wanted."""
 
-    deadline: float | None = None
-    """While a peer is asked, or compaction has yet to stop."""
+    deadline: float = 0.0
+    """When to stop waiting for the peer, or to look at compaction again."""
 
     @property
     def below(self) -> int:
@@ -77,32 +84,28 @@ class _Attempt:
 
 
 class Patching:
-    def __init__(self, context: ShardContext, replica: Patient) -> None:
+    def __init__(self, context: ShardContext, replica: "Replica") -> None:
         self._context = context
         self._replica = replica
-        self._damage: dict[_Place, LogDamaged] = {}
-        """In the order of their turns."""
+        self.damage: dict[_Place, LogDamaged] = {}
+        """The damaged places, in the order in which they will be tried."""
 
         self._tried: set[_Place] = set()
         self._lost: set[_Place] = set()
-        """Those that no replica which may lead can serve. They are tried again all the same."""
+        """The places that no replica which may lead can serve. They are still tried again."""
 
         self._recurrences: Counter[object] = Counter()
         self._attempt: _Attempt | None = None
         self._retry_at = 0.0
 
     @property
-    def is_idle(self) -> bool:
-        return not self._damage
-
-    @property
     def has_untried_damage(self) -> bool:
         """Whether some damage has yet to have its first round of the peers."""
-        return any(place not in self._tried for place in self._damage)
+        return any(place not in self._tried for place in self.damage)
 
     @property
     def lasting_damage(self) -> LogDamaged | None:
-        return next((each for at, each in self._damage.items() if at in self._tried), None)
+        return next((each for at, each in self.damage.items() if at in self._tried), None)
 
     def is_lost(self, damage: LogDamaged) -> bool:
         """Safe on any thread."""
@@ -110,35 +113,34 @@ class Patching:
 
     def report_damage(self, damage: LogDamaged) -> None:
         place = _place_of(damage)
-        if place not in self._damage and len(self._damage) < _MAX_PLACES:
-            self._damage = {place: damage} | self._damage
+        if place not in self.damage and len(self.damage) < _MAX_PLACES:
+            self.damage = {place: damage} | self.damage
             self._context.changed[self._replica.state.id] = None
             self._retry_at = 0.0
             self.tick(self._context.clock.monotonic())
 
     def give_up(self) -> None:
         self._attempt = None
-        self._damage, self._tried, self._lost = {}, set(), set()
+        self.damage, self._tried, self._lost = {}, set(), set()
 
     def tick(self, now: float) -> None:
         if attempt := self._attempt:
-            if attempt.deadline is not None and attempt.deadline <= now:
-                if attempt.peers:
-                    self._try_next_peer(attempt)
-                else:
-                    self._request_settled(attempt)
-        elif self._damage and self._retry_at <= now:
+            if attempt.step is _Step.REQUESTING and attempt.deadline <= now:
+                self._try_next_peer(attempt)
+            elif attempt.step is _Step.STOPPING_COMPACTION and attempt.deadline <= now:
+                self._request_settled(attempt)
+        elif self.damage and self._retry_at <= now:
             log, id = self._replica.log, self._replica.state.id
             patcher = log.patcher if log else self._context.storage.patcher(id)
-            attempt = self._attempt = _Attempt(next(iter(self._damage.values())), patcher)
+            attempt = self._attempt = _Attempt(next(iter(self.damage.values())), patcher)
             patcher.find(attempt.damage, self._then(attempt, self._found))
 
     def receive(
         self, peer: int, settled: bool, position: Position, section: Records | Notice
     ) -> None:
-        """An answer is as good from a peer that was slow as from the one that is being asked."""
+        """Batches from a peer that was slow are as good as from the one that is being asked."""
         attempt = self._attempt
-        if not (attempt and attempt.peers and attempt.deadline is not None):
+        if attempt is None or attempt.step is not _Step.REQUESTING:
             return
         if (settled, position) != (attempt.settled, self._position(attempt)):
             return
@@ -146,9 +148,8 @@ class Patching:
             self._request_or_write(attempt)
         elif peer == attempt.peers[0]:
             unfit = OffsetOutOfRange("Its batches do not fit.")
-            attempt.refusals[peer] = (
-                section.failure.error() if isinstance(section, Refused) else unfit
-            )
+            refusal = section.failure.error() if isinstance(section, Refused) else unfit
+            attempt.refusals[peer] = refusal
             self._try_next_peer(attempt)
 
     def _then(
@@ -159,11 +160,10 @@ class Patching:
                 return
             if isinstance(result, ReadStale):
                 self._attempt = None
+            elif isinstance(result, SHORTAGES):
+                self._postpone(attempt)
             elif isinstance(result, Error):
-                if isinstance(result, SHORTAGES):
-                    self._postpone(attempt)
-                else:
-                    self._abandon(attempt)
+                self._abandon(attempt)
             else:
                 step(attempt, result)
 
@@ -206,8 +206,8 @@ class Patching:
     def _request_or_write(self, attempt: _Attempt) -> None:
         context, state, log = self._context, self._replica.state, self._replica.log
         assert attempt.extent is not None
-        attempt.deadline = None
         if attempt.offset >= attempt.below:
+            attempt.step = _Step.WRITING
             done = self._then(attempt, self._written)
             if not attempt.settled:
                 attempt.patcher.overwrite(attempt.extent, attempt.batches, done)
@@ -220,6 +220,7 @@ class Patching:
         elif (node_id := attempt.peers[0]) not in state.replicas:
             self._try_next_peer(attempt)
         else:
+            attempt.step = _Step.REQUESTING
             attempt.deadline = context.clock.monotonic() + _RESPONSE_SECONDS
             self._send_request(attempt, node_id)
 
@@ -238,7 +239,7 @@ class Patching:
         self._request_or_write(attempt)
 
     def _take(self, attempt: _Attempt, records: Records) -> bool:
-        """Keep the batches that this log had too. False if the answer is no step forward."""
+        """Keep the batches that this log had too. False if they are no step forward."""
         extent, data = attempt.extent, records.batches
         assert extent is not None
         if records.next_offset <= attempt.offset or scan(data).length < len(data):
@@ -271,9 +272,8 @@ class Patching:
             self._abandon(attempt)
         else:
             first, last = extent.corrupt.offsets.start, attempt.below - 1
-            logger.warning(
-                "%s: patched offsets %d to %d from a peer", extent.segment.path, first, last
-            )
+            path = extent.segment.path
+            logger.warning("%s: patched offsets %d to %d from a peer", path, first, last)
             self._attempt, self._retry_at = None, 0.0
             if log:
                 self.tick(self._context.clock.monotonic())
@@ -282,10 +282,11 @@ class Patching:
                 self._replica.reopen_after_patch()
 
     def _request_settled(self, attempt: _Attempt) -> None:
-        """A follower asks only its leader, which hears first that it has compacted less now."""
+        """Stop compaction, then ask for the whole span. A follower asks only its leader, which
+        hears first that the follower's cleaned offset has fallen."""
         context, state, log = self._context, self._replica.state, self._replica.log
         assert attempt.extent is not None
-        attempt.peers, attempt.deadline = [], context.clock.monotonic()
+        attempt.step, attempt.deadline = _Step.STOPPING_COMPACTION, context.clock.monotonic()
         if not log or log.patcher is not attempt.patcher:
             self._attempt = None
         elif log.cleaned_offset > attempt.extent.span.offsets.start or not attempt.settled:
@@ -318,7 +319,7 @@ class Patching:
         if place not in self._tried and self._replica.log:
             logger.error("No peer has patched this yet. %s", attempt.damage)
         self._tried.add(place)
-        self._damage[place] = self._damage.pop(place)
+        self.damage[place] = self.damage.pop(place)
         self._attempt = None
         if not self.has_untried_damage:
             self._retry_at = self._context.clock.monotonic() + _RETRY_SECONDS
@@ -332,10 +333,10 @@ class Patching:
     def _forget(self, attempt: _Attempt, *, resumes_compaction: bool = True) -> None:
         place, log = _place_of(attempt.damage), self._replica.log
         self._attempt = None
-        del self._damage[place]
+        del self.damage[place]
         self._tried.discard(place)
         self._lost.discard(place)
-        if log and resumes_compaction and not self._damage:
+        if log and resumes_compaction and not self.damage:
             log.patcher.release()
 
     def _recurs_too_often(self, what: object) -> bool:

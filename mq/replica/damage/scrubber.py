@@ -7,30 +7,23 @@ sound copy is gone too. A shard reads one log at a time, and one piece in each t
 from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from mq.log import IoThreads, JobResult, Log, LogDamaged, ReadResult, ReadStale
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
 from mq.records import scratch
 
+if TYPE_CHECKING:
+    from mq.replica.partition import Replica
+
 _PIECE_BYTES = 4 << 20
 _REMEMBERED_ALERTS = 1024
 
 
-class Holder(Protocol):
-    """A replica."""
-
-    log: Log | None
-
-    @property
-    def is_patching(self) -> bool: ...
-    def read_failed(self, log: Log, error: Error) -> None: ...
-
-
 @dataclass
 class _Scrub:
-    replica: Holder
+    replica: "Replica"
     log: Log
     offset: int
     below: int
@@ -46,7 +39,7 @@ class Scrubber:
         self._alerts: OrderedDict[tuple[PartitionId, int], None] = OrderedDict()
         self._is_reading = False
 
-    def alert(self, replica: Holder, log: Log, offset: int) -> None:
+    def alert(self, replica: "Replica", log: Log, offset: int) -> None:
         """A peer asks again and again for what it cannot get, so an offset alerts only once."""
         if (id := log.id, offset) in self._alerts:
             return
@@ -59,7 +52,7 @@ class Scrubber:
         for id, scrub in list(self._scrubs.items()):
             if self._is_reading:
                 return
-            if not scrub.replica.is_patching and not self._read_on(scrub):
+            if not scrub.replica.patching.has_untried_damage and not self._read_on(scrub):
                 del self._scrubs[id]
 
     def _read_on(self, scrub: _Scrub) -> bool:

@@ -1,4 +1,4 @@
-"""The follower's side of replication: a session with each leader shard that this one pulls from."""
+"""The follower's side of replication: a session with each leader shard that this one follows."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from mq.replica.effects import Disconnect, SendPeerRequest
 from mq.replica.follower import Follower
 
 SILENCE_SECONDS = 2.0
-"""A leader answers within its keepalive, so after this long the session is taken for lost."""
+"""A leader responds within its keepalive, so after this long the session is taken for lost."""
 
 _RECONNECT_SECONDS = 10.0
 """A connection that serves only patches is made anew this often, in case its peer has moved."""
@@ -27,31 +27,31 @@ class _LeaderSession:
     requests: int = 0
     replies: int = 0
     expires_at: float | None = None
-    """`None` while the leader has no pull to answer."""
+    """`None` while the leader owes no response."""
 
 
 class ReplicaFetcher:
     def __init__(self, context: ShardContext) -> None:
         self._context = context
         self._sessions: dict[ShardId, _LeaderSession] = {}
-        self._session_of: dict[PartitionId, _LeaderSession] = {}
-        self._due: dict[_LeaderSession, None] = {}
+        self.session_of: dict[PartitionId, _LeaderSession] = {}
+        self.due: dict[_LeaderSession, None] = {}
         self._numbers = itertools.count(1)
 
     def follow(self, partition: PartitionId, follower: Follower | None) -> None:
         """Note that the partition's follower has moved on, begun or ended."""
-        session = self._session_of.get(partition)
+        session = self.session_of.get(partition)
         if session and session.followers[partition] is not follower:
-            del self._session_of[partition], session.followers[partition]
+            del self.session_of[partition], session.followers[partition]
             session.moved.pop(partition, None)
             session = None
         if follower is None:
             return
         if session is None:
-            session = self._session_of[partition] = self._session_for(follower)
+            session = self.session_of[partition] = self._session_for(follower)
             session.followers[partition] = follower
         session.moved[partition] = None
-        self._due[session] = None
+        self.due[session] = None
 
     def receive(self, leader: ShardId, reply: ReplicaFetchReply) -> None:
         session = self._sessions.get(leader)
@@ -63,7 +63,7 @@ class ReplicaFetcher:
         sections = fetch.decode_reply(reply.sections)
         session.replies += 1
         session.expires_at = None
-        self._due[session] = None
+        self.due[session] = None
         for position, section in sections:
             if follower := session.followers.get(position.partition):
                 follower.receive(position, section)
@@ -83,10 +83,10 @@ class ReplicaFetcher:
                 self._context.effects.append(Disconnect(peer))
 
     def send_fetches(self, now: float) -> None:
-        """Send the pulls that are due, unless the disk has yet to take in the last replies."""
-        if not self._due or self._context.storage.congested:
+        """Send the fetches that are due, unless the disk has yet to take in the last batches."""
+        if self._context.storage.congested:
             return
-        due, self._due = self._due, {}
+        due, self.due = self.due, {}
         for session in due:
             self._send_fetch(session, now)
 
@@ -136,9 +136,9 @@ class ReplicaFetcher:
         for partition, follower in session.followers.items():
             follower.forget_question()
             session.moved[partition] = None
-        self._due[session] = None
+        self.due[session] = None
 
     def _end(self, session: _LeaderSession) -> None:
         self._context.effects.append(Disconnect(session.leader))
         del self._sessions[session.leader]
-        self._due.pop(session, None)
+        self.due.pop(session, None)

@@ -1,4 +1,9 @@
-"""The leader's side of replication: a session with each follower shard that pulls from this one."""
+"""The leader's side of replication: a session with each follower shard that fetches from this one.
+
+A follower sends a partition's position once, and the session keeps it until it has responded to it.
+Meanwhile the position is `ready` if there is something to send for it, `throttled` if a move's
+throttle holds that back, and otherwise just waits for an append.
+"""
 
 from dataclasses import dataclass, field
 
@@ -17,11 +22,11 @@ from mq.replica.context import ShardContext
 from mq.replica.effects import SendPeerResponse
 from mq.replica.fetch_response import FetchResponse, PartitionRead
 from mq.replica.leader import Leader
-from mq.replica.replicas import HostedReplicas
+from mq.replica.partition import HostedReplicas
 from mq.replica.replication.throttle import ReplicationThrottle
 
 KEEPALIVE_SECONDS = 0.5
-"""A pull with no news is answered after this long. A high watermark that moved with no records to
+"""A fetch with nothing to send waits this long. A high watermark that moved with no records to
 carry it is sent as often."""
 
 _FIRST_REPLY_BYTES = 128 << 10
@@ -38,21 +43,19 @@ class _FollowerSession:
     requests: int = 0
     replies: int = 0
     requested_at: float | None = None
-    """When the pull that is still to be answered came."""
+    """When the fetch came that still has no response."""
 
     filling: bool = False
-    """An answer is being read from disk. The next must not overtake it."""
+    """A response is being read from disk. The next must not overtake it."""
 
     budget_bytes: int = _FIRST_REPLY_BYTES
     watermarks_sent_at: float = 0.0
     positions: dict[PartitionId, FollowerPosition] = field(default_factory=dict)
-    """Those not answered yet. One of a leader epoch that is not this shard's waits: either side
-    may be the first to hear of an election, and the other soon will."""
+    """A position of another leader epoch than this shard's waits too: either side may be the
+    first to hear of an election, and the other soon will."""
 
     ready: dict[PartitionId, None] = field(default_factory=dict)
     throttled: dict[PartitionId, None] = field(default_factory=dict)
-    """Ready but for a move's throttle. Each tick tries them again."""
-
     new_watermarks: dict[PartitionId, None] = field(default_factory=dict)
 
 
@@ -64,9 +67,9 @@ class FollowerSessions:
         self._replicas = replicas
         self._throttle = throttle
         self._sessions: dict[ShardId, _FollowerSession] = {}
-        self._due: dict[_FollowerSession, None] = {}
-        self._awaiting: dict[PartitionId, dict[ShardId, _FollowerSession]] = {}
-        """For each partition, the sessions that have an unanswered position in it."""
+        self.due: dict[_FollowerSession, None] = {}
+        self.watchers: dict[PartitionId, dict[ShardId, _FollowerSession]] = {}
+        """For each partition, the sessions that keep a position in it."""
 
     def receive(self, peer: bytes, request: ReplicaFetch) -> None:
         session = self._session_for(peer, request)
@@ -80,22 +83,23 @@ class FollowerSessions:
             session.positions[partition] = reported
             session.ready.pop(partition, None)
             session.throttled.pop(partition, None)
-            self._awaiting.setdefault(partition, {})[session.follower] = session
+            self.watchers.setdefault(partition, {})[session.follower] = session
             self._check_position(session, reported)
-        self._due[session] = None
+        self.due[session] = None
 
     def adopt(self, partition: PartitionId) -> None:
-        """Show a leader the positions that came before it, or before it knew their follower."""
-        for session in self._awaiting.get(partition, {}).values():
+        """Give a leader the positions that came before it led, or before it knew the follower."""
+        for session in self.watchers.get(partition, {}).values():
             self._check_position(session, session.positions[partition])
 
     def wake(self, partition: PartitionId) -> None:
-        for session in self._awaiting.get(partition, {}).values():
+        """A watched partition has new records, or a new high watermark."""
+        for session in self.watchers[partition].values():
             position = session.positions[partition].position
             if leader := self._leader_for(position):
                 if position.offset < leader.log.end_offset:
                     session.ready[partition] = None
-                    self._due[session] = None
+                    self.due[session] = None
                 else:
                     session.new_watermarks[partition] = None
 
@@ -104,13 +108,13 @@ class FollowerSessions:
             if session.follower.node in self._context.view.nodes:
                 session.ready.update(session.throttled)
                 session.throttled.clear()
-                self._due[session] = None
+                self.due[session] = None
             else:
                 self._end(session)
 
     def respond(self, now: float) -> None:
-        """Answer each open pull that has news, or has waited long enough."""
-        due, self._due = self._due, {}
+        """Respond to each waiting fetch that has something to send, or has waited long enough."""
+        due, self.due = self.due, {}
         for session in due:
             if session.requested_at is None or session.filling:
                 continue
@@ -119,7 +123,7 @@ class FollowerSessions:
                 self._respond(session, limits, now)
 
     def _session_for(self, peer: bytes, request: ReplicaFetch) -> _FollowerSession | None:
-        """The session that the pull continues or begins, unless the pull is stale or astray."""
+        """The session that the fetch continues or begins, unless it is stale or out of sequence."""
         session = self._sessions.get(request.follower)
         if session:
             ours = (session.node_epoch, session.number, session.requests)
@@ -127,7 +131,7 @@ class FollowerSessions:
             if theirs <= ours:
                 return session if theirs == ours else None
         if request.sequence > 0 or request.follower.node not in self._context.view.nodes:
-            lost = FetchResponse(0, encode_reply_opening(request.session, SESSION_LOST))
+            lost = FetchResponse(0, opening=encode_reply_opening(request.session, SESSION_LOST))
             self._context.effects.append(SendPeerResponse(peer, lost))
             return None
         if session:
@@ -143,7 +147,7 @@ class FollowerSessions:
             self._remove_position(session, partition)
 
     def _leader_for(self, position: Position) -> Leader | None:
-        """Every pull is checked against the current leader epoch (KIP-320)."""
+        """Every fetch is checked against the current leader epoch (KIP-320)."""
         leader = self._replicas.leader(position.partition)
         return leader if leader and leader.state.leader_epoch == position.leader_epoch else None
 
@@ -153,7 +157,7 @@ class FollowerSessions:
             leader.record_follower_fetch(session.follower.node, session.node_epoch, reported)
             if position.offset != leader.log.end_offset or leader.divergence(position):
                 session.ready[position.partition] = None
-                self._due[session] = None
+                self.due[session] = None
             else:
                 session.new_watermarks[position.partition] = None
 
@@ -178,11 +182,11 @@ class FollowerSessions:
                 if (partition := each.position.partition) in limits:
                     self._throttle.charge(partition, session.follower.node, each.size_bytes)
             self._context.metrics.replication_bytes_out += sum(read.size_bytes for read in reads)
-            self._due[session] = None
+            self.due[session] = None
 
         now_ms = self._context.wall_ms()
         opening = encode_reply_opening(session.number, session.replies)
-        response = FetchResponse(session.budget_bytes, opening, finished)
+        response = FetchResponse(session.budget_bytes, finished, opening)
         session.budget_bytes = min(2 * session.budget_bytes, MAX_FETCH_BYTES)
         for partition in list(session.ready):
             position = session.positions[partition].position
@@ -215,16 +219,16 @@ class FollowerSessions:
         session.ready.pop(partition, None)
         session.throttled.pop(partition, None)
         session.new_watermarks.pop(partition, None)
-        awaiting = self._awaiting[partition]
-        del awaiting[session.follower]
-        if not awaiting:
-            del self._awaiting[partition]
+        watchers = self.watchers[partition]
+        del watchers[session.follower]
+        if not watchers:
+            del self.watchers[partition]
 
 
 def _add_next_step(
     response: FetchResponse, leader: Leader, position: Position, limit_bytes: int | None
 ) -> bool:
-    """Add what the follower must do next. False if the answer has no room for it."""
+    """Add what the follower must do next. False if the response has no room for it."""
     log = leader.log
     if position.offset < log.base_offset:
         try:

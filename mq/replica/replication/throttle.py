@@ -1,8 +1,8 @@
-"""The new replicas that this shard's leaders are filling: their pace, and how far they have come.
+"""Throttles the copying of partitions to a move's new replicas, and reports its progress.
 
 A throttle is for a whole node, whose shards and peers share no memory. They all have the metadata,
-though, so each gives a copy an equal share: of what its leader's node may send, or of what the new
-replica's node may receive, whichever is less.
+though, so each gives a new replica an equal share: of what its leader's node may send, or of what
+its own node may receive, whichever is less.
 """
 
 import logging
@@ -12,19 +12,18 @@ from dataclasses import dataclass
 
 from mq.protocol.metadata import MetadataDelta, PartitionId
 from mq.protocol.replication import CopyProgress
-from mq.replica import isr
 from mq.replica.context import ShardContext
 from mq.replica.leader import Leader
-from mq.replica.replicas import HostedReplicas
+from mq.replica.partition import HostedReplicas
 
 logger = logging.getLogger(__name__)
 
 BURST_SECONDS = 0.5
-"""A copy may save up this much of its share, which bridges late ticks."""
+"""A new replica may save up this much of its share, which bridges late ticks."""
 
 REPORT_SECONDS = 0.5
 LAG_CHECK_SECONDS = 3.0
-"""A copy that has gained nothing on the writers in this long is outpaced."""
+"""A new replica that has gained nothing on the writers in this long is outpaced."""
 
 
 @dataclass(slots=True)
@@ -50,7 +49,7 @@ class ReplicationThrottle:
 
         self._received: Counter[int] = Counter()
         self._new_replicas: dict[tuple[PartitionId, int], _NewReplica] = {}
-        """Those from this node, by partition and new replica."""
+        """Those that this node fills, by partition and node id."""
 
         self._report_at = 0.0
 
@@ -59,7 +58,7 @@ class ReplicationThrottle:
         return bool(self._new_replicas)
 
     def apply(self, change: MetadataDelta) -> None:
-        """Act on a change that the view has taken in."""
+        """Find the new replicas, after the view has taken in the change."""
         view, now = self._context.view, self._context.clock.monotonic()
         concerned = self._moving | {each.id: None for each in change.partitions if each.newcomers}
         states = [s for each in concerned if (s := view.partitions.get(each)) and s.newcomers]
@@ -83,7 +82,7 @@ class ReplicationThrottle:
             or (replica := self._new_replicas.get((state.id, node_id))) is None
         ):
             return None
-        if node_id in isr.awaited(state, leader.proposal) or not isr.meets_minimum(state):
+        if node_id in leader.awaited or not leader.meets_min_isr:
             return None
         share = state.throttle / max(len(self._new_replicas), self._received[node_id])
         earned = share * (now - replica.credited_at)
@@ -93,7 +92,7 @@ class ReplicationThrottle:
         return max(int(replica.credit_bytes), 0)
 
     def charge(self, partition: PartitionId, node_id: int, sent_bytes: int) -> None:
-        """For what was sent under an allowance."""
+        """Count what was sent under an allowance."""
         if replica := self._new_replicas.get((partition, node_id)):
             replica.credit_bytes -= sent_bytes
 
@@ -123,7 +122,7 @@ class ReplicationThrottle:
         if now < replica.checked_at + LAG_CHECK_SECONDS and replica.lag_at_check < math.inf:
             return
         end_offset = leader.log.end_offset
-        # Without writes, a copy that is held back only waits out a large batch.
+        # Without writes, a throttled replica only waits out a large batch.
         is_excused = replica.was_throttled and end_offset == replica.end_at_check
         outpaced = lag >= max(replica.lag_at_check, 1) and not is_excused
         if outpaced and not replica.outpaced:

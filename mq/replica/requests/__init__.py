@@ -1,1 +1,1 @@
-"""Requests."""
+"""Serves the requests of clients, of the Kafka listener and of the coordinator."""

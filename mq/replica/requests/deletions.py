@@ -1,4 +1,4 @@
-"""Answers `DeleteRecords`, once the leader of each partition has seen its deletion through."""
+"""`DeleteRecords`. The reply waits until each partition's deletion is durable, or has failed."""
 
 from functools import partial
 
@@ -8,9 +8,9 @@ from mq.protocol.control import DeleteRecords
 from mq.protocol.errors import Busy, Error, Failure, InvalidConfig, InvalidTopic
 from mq.protocol.metadata import PartitionId
 from mq.replica.context import ShardContext
-from mq.replica.effects import Caller, Reply
-from mq.replica.leader import Leader, Resolve
-from mq.replica.replicas import HostedReplicas
+from mq.replica.effects import Caller
+from mq.replica.leader import Leader
+from mq.replica.partition import HostedReplicas
 
 _MAX_OPEN_REQUESTS = 64
 
@@ -31,23 +31,17 @@ class DeleteRecordsRequests:
             if len(results) == len(request.below):
                 self._open_requests -= 1
                 body = msgspec.json.encode([results[each] for each in range(len(results))])
-                reply = Reply(caller.client, caller.header.reply(len(body)), body)
-                self._context.effects.append(reply)
+                self._context.reply(caller, body)
 
         self._open_requests += 1
         for number, (partition, offset) in enumerate(request.below):
-            self._delete(partition, offset, partial(resolve, number))
-
-    def _delete(self, partition: PartitionId, offset: int | None, resolve: Resolve) -> None:
-        try:
-            self._leader_of(partition).delete_records(offset, resolve)
-        except Error as error:
-            resolve(error)
+            try:
+                self._leader_of(partition).delete_records(offset, partial(resolve, number))
+            except Error as error:
+                resolve(number, error)
 
     def _leader_of(self, partition: PartitionId) -> Leader:
-        leader = self._replicas.leader(partition)
-        if leader is None:
-            raise self._replicas.refusal(partition)
+        leader = self._replicas.require_leader(partition)
         name = self._context.view.topics[partition.topic_id].name
         if leader.internal:
             raise InvalidTopic(f"Topic {name!r} is internal, so its records cannot be deleted.")

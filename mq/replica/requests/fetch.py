@@ -1,33 +1,34 @@
-"""Consumers' fetch sessions and their long polls. They see only what lies below the high watermark.
+"""Consumers' fetch sessions and their long polls. Consumers see only what is committed.
 
-A session remembers where its client stands, so a fetch costs what its news costs, however many
-partitions are quiet.
+A session remembers its client's position in each partition, so a fetch does work only for
+partitions with new records. This module decides what to read, and plans the reads into a
+`FetchResponse`. How the records then travel is up to the response: it copies them, unless it is
+the Kafka listener's kind (see `sendfile.py`).
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 from mq.auth.authorizer import Rights
 from mq.log import Log
-from mq.protocol import fetch, sendfile
+from mq.protocol import fetch
 from mq.protocol.errors import Busy, Failure, InvalidRequest, OffsetOutOfRange, Unauthorized
 from mq.protocol.fetch import MAX_WAIT_MS, Expired, Fetch, Notice, Position, Refused
 from mq.protocol.limits import MAX_FETCH_BYTES, MAX_FETCHES_IN_FLIGHT
 from mq.protocol.metadata import PartitionId
 from mq.replica.context import ShardContext
-from mq.replica.effects import Caller, Reply, SendFetchResponse
-from mq.replica.fetch_response import FetchResponse, PartitionRead
+from mq.replica.effects import Caller, SendFetchResponse
+from mq.replica.fetch_response import FetchResponse, OnFinish, PartitionRead
 from mq.replica.leader import Leader
-from mq.replica.replicas import HostedReplicas
-from mq.replica.requests.sendfile import FileSharer, SendfileResponse
+from mq.replica.partition import HostedReplicas
 
 IDLE_SECONDS = 5.0
 """The router cannot tell that a client has left, so a session ends after this long idle."""
 
 _PAST_THE_END = Refused(Failure.of(OffsetOutOfRange("The offset is past the end of the log.")))
-"""Kafka's answer. A native consumer may wait there."""
 
 
 class _PendingFetch(NamedTuple):
@@ -36,32 +37,29 @@ class _PendingFetch(NamedTuple):
     deadline: float
 
 
-@dataclass(slots=True)
-class _Borrowing:
-    """What a session of the Kafka listener has beyond any other."""
-
-    files: FileSharer
-    max_bytes: dict[PartitionId, int] = field(default_factory=dict)
-    untold: dict[PartitionId, None] = field(default_factory=dict)
-    """The partitions whose marks go with the next answer, even if it has no room for records."""
-
-
 @dataclass(eq=False, slots=True)
-class _Session:
+class ConsumerSession:
     client: bytes
     number: int
     committed: bool
+    new_response: Callable[[int, OnFinish], FetchResponse] = FetchResponse
+    waits_past_end: bool = True
+    """Whether a position beyond the log's end waits for its record, or is out of range."""
+
+    partition_max_bytes: dict[PartitionId, int] = field(default_factory=dict)
     fetches: int = 0
     pending: deque[_PendingFetch] = field(default_factory=deque)
     positions: dict[PartitionId, Position] = field(default_factory=dict)
     ready: dict[PartitionId, None] = field(default_factory=dict)
-    """The partitions that may have news. One that is served goes to the back."""
+    """The partitions that may have records or an error. One that is served goes to the back."""
+
+    changed: dict[PartitionId, None] = field(default_factory=dict)
+    """The ready partitions that were added or woken since the last response was planned."""
 
     filling: bool = False
-    """An answer is being read. Only then is it known where the next begins."""
+    """A response is being read. Until it is, nobody knows where the next one begins."""
 
     idle_since: float = 0.0
-    borrowing: _Borrowing | None = None
 
 
 def visible_end(log: Log, committed: bool) -> int:
@@ -73,95 +71,72 @@ class FetchRequests:
     def __init__(self, context: ShardContext, replicas: HostedReplicas) -> None:
         self._context = context
         self._replicas = replicas
-        self._sessions: dict[bytes, _Session] = {}
-        self._watchers: dict[PartitionId, dict[_Session, None]] = {}
-        self._due: dict[_Session, None] = {}
+        self._sessions: dict[bytes, ConsumerSession] = {}
+        self.watchers: dict[PartitionId, dict[ConsumerSession, None]] = {}
+        self.due: dict[ConsumerSession, None] = {}
+        """The sessions that `respond` must look at."""
 
     def receive(self, caller: Caller, body: memoryview) -> None:
         request = fetch.decode_request(body)
-        self._add_fetch(self._session_for(caller.client, request), caller, request)
+        self.add_fetch(self.session_for(caller.client, request), caller, request)
 
-    def sendfile_fetch(self, caller: Caller, body: memoryview, files: FileSharer) -> None:
-        match sendfile.decode_request(body):
-            case sendfile.SendfileFetch(sequence, wait_ms, max_bytes, committed, added, removed):
-                positions = [Position(w.partition, w.leader_epoch, w.offset, None) for w in added]
-                request = Fetch(wait_ms, max_bytes, positions, committed, sequence=sequence)
-                session = self._session_for(caller.client, request)
-                borrowing = session.borrowing = session.borrowing or _Borrowing(files)
-                for partition in removed:
-                    if partition in session.positions:
-                        self._remove(session, partition)
-                for wanted in added:
-                    borrowing.max_bytes[wanted.partition] = wanted.max_bytes
-                    borrowing.untold[wanted.partition] = None
-                    if self._replicas.get(wanted.partition):
-                        self._context.metrics.kafka_topics.add(wanted.partition.topic_id)
-                self._add_fetch(session, caller, request)
-            case sendfile.EndWait():
-                if hurried := self._sessions.get(caller.client):
-                    hurried.pending = deque(
-                        pending._replace(deadline=0) for pending in hurried.pending
-                    )
-                    self._due[hurried] = None
-            case sendfile.CloseSession():
-                self.end(caller.client)
-
-    def _add_fetch(self, session: _Session, caller: Caller, request: Fetch) -> None:
+    def add_fetch(self, session: ConsumerSession, caller: Caller, request: Fetch) -> None:
         session.fetches += 1
         for position in request.positions:
             session.positions[position.partition] = position
-            session.ready[position.partition] = None
-            self._watchers.setdefault(position.partition, {})[session] = None
+            session.ready[position.partition] = session.changed[position.partition] = None
+            self.watchers.setdefault(position.partition, {})[session] = None
         now = self._context.clock.monotonic()
         deadline = now + min(request.wait_ms, MAX_WAIT_MS) / 1000
-        session.pending.append(
-            _PendingFetch(caller, min(request.max_bytes, MAX_FETCH_BYTES), deadline)
-        )
+        max_bytes = min(request.max_bytes, MAX_FETCH_BYTES)
+        session.pending.append(_PendingFetch(caller, max_bytes, deadline))
         self._respond(session, now)
 
     def wake(self, partition: PartitionId) -> None:
-        """Tell the sessions for which a change to the partition is news."""
-        if watchers := self._watchers.get(partition):
-            leader = self._replicas.leader(partition)
-            for session in watchers:
-                if _is_ready(leader, session.positions[partition], session.committed):
-                    session.ready[partition] = None
-                    self._due[session] = None
-                    if session.borrowing:
-                        session.borrowing.untold[partition] = None
+        """Mark a watched partition as ready in each session that can get something from it."""
+        leader = self._replicas.leader(partition)
+        for session in self.watchers[partition]:
+            if _is_ready(leader, session.positions[partition], session.committed):
+                session.ready[partition] = session.changed[partition] = None
+                self.due[session] = None
 
     def tick(self, now: float) -> None:
         for session in list(self._sessions.values()):
             if session.pending:
-                self._due[session] = None
+                self.due[session] = None
             elif not session.filling and session.idle_since + IDLE_SECONDS <= now:
                 self._end(session)
 
     def respond(self, now: float) -> None:
-        """Answer each open fetch that has news, or has waited long enough."""
-        if self._due:
-            due, self._due = self._due, {}
-            for session in due:
-                self._respond(session, now)
+        """Respond to each waiting fetch that has something to send, or has waited long enough."""
+        due, self.due = self.due, {}
+        for session in due:
+            self._respond(session, now)
+
+    def end_wait(self, client: bytes) -> None:
+        if session := self._sessions.get(client):
+            session.pending = deque(each._replace(deadline=0) for each in session.pending)
+            self.due[session] = None
 
     def end(self, client: bytes) -> None:
         if session := self._sessions.get(client):
             self._end(session)
 
     def end_all(self) -> None:
-        """Have every reader begin again, as its key or its rights may be gone."""
+        """Make every consumer begin a new session, as its key or its rights may be gone."""
         for session in list(self._sessions.values()):
             self._end(session)
 
-    def _session_for(self, client: bytes, request: Fetch) -> _Session:
+    def session_for(self, client: bytes, request: Fetch) -> ConsumerSession:
         session = self._sessions.get(client)
         if request.sequence == 0:
             if session:
                 self._end(session)
-            session = self._sessions[client] = _Session(client, request.session, request.committed)
-        elif not session or (session.number, session.fetches) != (
-            request.session,
-            request.sequence,
+            session = self._sessions[client] = ConsumerSession(
+                client, request.session, request.committed
+            )
+        elif (
+            not session or session.number != request.session or session.fetches != request.sequence
         ):
             raise Busy("The shard has no such fetch session. Begin another.")
         elif (
@@ -174,36 +149,22 @@ class FetchRequests:
             )
         return session
 
-    def _respond(self, session: _Session, now: float) -> None:
+    def _respond(self, session: ConsumerSession, now: float) -> None:
         while session.pending and not session.filling:
             pending = session.pending[0]
             if session.ready and not (response := self._plan(session, pending, now)).empty:
                 session.filling = True
                 self._context.effects.append(SendFetchResponse(pending.caller, response))
             elif pending.deadline <= now:
-                self._respond_empty(pending)
+                self._context.reply(pending.caller, b"")
             else:
                 return
             session.pending.popleft()
             session.idle_since = now
 
-    def _plan(self, session: _Session, pending: _PendingFetch, now: float) -> FetchResponse:
-        advance = partial(self._advance, session, now)
-        if (borrowing := session.borrowing) is None:
-            response = FetchResponse(pending.max_bytes, on_finish=advance)
-            self._add_partitions(session, response, {})
-            return response
-        response = SendfileResponse(pending.max_bytes, borrowing.files, advance)
-        self._add_partitions(session, response, borrowing.max_bytes)
-        for partition in borrowing.untold:
-            if leader := self._replicas.leader(partition):
-                response.add_marks(leader.log)
-        borrowing.untold.clear()
-        return response
-
-    def _add_partitions(
-        self, session: _Session, response: FetchResponse, limits: dict[PartitionId, int]
-    ) -> None:
+    def _plan(self, session: ConsumerSession, pending: _PendingFetch, now: float) -> FetchResponse:
+        """Plan a read of each ready partition, until the response is full."""
+        response = session.new_response(pending.max_bytes, partial(self._advance, session, now))
         ready, committed = session.ready, session.committed
         rights = self._context.authorizer.rights_of(session.client)
         for partition in list(ready):
@@ -220,38 +181,44 @@ class FetchRequests:
                 self._drop(session, response, position, Expired(leader.log.start_offset))
             elif diverged := leader.divergence(position):
                 self._drop(session, response, position, diverged)
-            elif session.borrowing and position.offset > leader.log.end_offset:
+            elif not session.waits_past_end and position.offset > leader.log.end_offset:
                 self._drop(session, response, position, _PAST_THE_END)
             elif response.add_records(
                 leader,
                 position,
                 visible_end(leader.log, committed),
                 committed,
-                limits.get(partition),
+                session.partition_max_bytes.get(partition),
             ):
                 del ready[partition]
             else:
                 break
             if response.size > MAX_FETCH_BYTES:
                 break
+        if ready:
+            response.add_unread(map(self._replicas.leader, session.changed))
+        session.changed.clear()
+        return response
 
     def _drop(
-        self, session: _Session, response: FetchResponse, position: Position, notice: Notice
+        self, session: ConsumerSession, response: FetchResponse, position: Position, notice: Notice
     ) -> None:
         response.add_notice(position, notice)
-        self._remove(session, position.partition)
+        self.remove(session, position.partition)
 
-    def _advance(self, session: _Session, planned_at: float, reads: list[PartitionRead]) -> None:
-        """An answer has gone: its partitions stand where it ended."""
+    def _advance(
+        self, session: ConsumerSession, planned_at: float, reads: list[PartitionRead]
+    ) -> None:
+        """A response has been sent, so move each of its positions to where its records ended."""
         self._context.metrics.fetched(reads, self._context.clock.monotonic() - planned_at)
         session.filling = False
-        self._due[session] = None
+        self.due[session] = None
         for read in reads:
             partition, leader_epoch, _, _ = read.position
             if session.positions.get(partition) is not read.position:
                 continue
             if read.next_offset is None:
-                self._remove(session, partition)
+                self.remove(session, partition)
                 continue
             # A leader's log only grows, so a position that it gave cannot diverge from it.
             position = Position(partition, leader_epoch, read.next_offset, None)
@@ -259,27 +226,22 @@ class FetchRequests:
             if _is_ready(self._replicas.leader(partition), position, session.committed):
                 session.ready[partition] = None
 
-    def _remove(self, session: _Session, partition: PartitionId) -> None:
+    def remove(self, session: ConsumerSession, partition: PartitionId) -> None:
         del session.positions[partition]
         session.ready.pop(partition, None)
-        if session.borrowing:
-            del session.borrowing.max_bytes[partition]
-            session.borrowing.untold.pop(partition, None)
-        watchers = self._watchers[partition]
+        session.changed.pop(partition, None)
+        session.partition_max_bytes.pop(partition, None)
+        watchers = self.watchers[partition]
         del watchers[session]
         if not watchers:
-            del self._watchers[partition]
+            del self.watchers[partition]
 
-    def _end(self, session: _Session) -> None:
+    def _end(self, session: ConsumerSession) -> None:
         del self._sessions[session.client]
         for partition in list(session.positions):
-            self._remove(session, partition)
+            self.remove(session, partition)
         while session.pending:
-            self._respond_empty(session.pending.popleft())
-
-    def _respond_empty(self, pending: _PendingFetch) -> None:
-        caller = pending.caller
-        self._context.effects.append(Reply(caller.client, caller.header.reply(0), b""))
+            self._context.reply(session.pending.popleft().caller, b"")
 
 
 def _denial(rights: Rights, partition: PartitionId) -> Unauthorized | None:

@@ -1,4 +1,4 @@
-"""Questions about where partitions start and end, and where a time falls in them."""
+"""`ListOffsets`: where partitions start and end, and where a time falls in them."""
 
 from itertools import islice
 
@@ -6,23 +6,15 @@ import msgspec
 
 from mq.log import Log, LogDamaged, OffsetForTimeSearch, OutOfFiles, ReadStale, RetentionPreview
 from mq.protocol.control import ListOffsets, NoOffsets, Offsets, OpenTransaction
-from mq.protocol.errors import (
-    Busy,
-    Error,
-    Failure,
-    InvalidRequest,
-    NotLeader,
-    StorageFailed,
-    Unavailable,
-)
+from mq.protocol.errors import Busy, Error, Failure, InvalidRequest, NotLeader, StorageFailed
 from mq.protocol.limits import MAX_LISTED_TRANSACTIONS
 from mq.protocol.metadata import PartitionId
 from mq.protocol.settings import TopicConfig
 from mq.replica.context import ShardContext
-from mq.replica.effects import Caller, Reply
+from mq.replica.effects import Caller
 from mq.replica.fetch_response import error_for_reader
 from mq.replica.leader import Leader
-from mq.replica.replicas import HostedReplicas
+from mq.replica.partition import HostedReplicas
 
 _MAX_SEARCHING = 64
 _Search = OffsetForTimeSearch | RetentionPreview
@@ -41,7 +33,7 @@ class ListOffsetsRequests:
 
         def reply() -> None:
             body = msgspec.json.encode([found[partition] for partition in request.partitions])
-            self._context.effects.append(Reply(caller.client, caller.header.reply(len(body)), body))
+            self._context.reply(caller, body)
 
         if request.timestamp_ms is None and request.changes is None:
             reply()
@@ -81,13 +73,11 @@ class ListOffsetsRequests:
         return leader.log.plan_time_search(request.timestamp_ms, offsets.end)
 
     def _offsets(self, partition: PartitionId, request: ListOffsets) -> Offsets | NoOffsets:
-        leader = self._replicas.leader(partition)
-        if leader is None:
-            return NoOffsets(Failure.of(self._replicas.refusal(partition)))
         try:
+            leader = self._replicas.require_leader(partition)
             leader.require_known_end()
-        except Unavailable as waiting:
-            return NoOffsets(Failure.of(waiting))
+        except Error as error:
+            return NoOffsets(Failure.of(error))
         log, current = leader.log, leader.state.leader_epoch
         start_epoch = log.epoch_at(log.start_offset)
         return Offsets(

@@ -1,19 +1,24 @@
-"""Produce requests: each batch is checked and given to its leader; one reply covers them all."""
+"""Produce requests: each batch is checked and given to its leader, and one reply covers them all.
+
+The coordinator writes its internal topics and the transactions' markers the same way.
+"""
 
 from collections import deque
 from functools import partial
 
+import msgspec
+
 from mq.protocol import produce
-from mq.protocol.errors import Busy, Error, InvalidRequest
+from mq.protocol.control import AddPartitionsOnLeader
+from mq.protocol.errors import Busy, Error, Failure, InvalidRequest
 from mq.protocol.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
 from mq.protocol.metadata import PartitionId
 from mq.protocol.produce import NO_START, Mode, ProduceResult
 from mq.records import check_produced, read_header
 from mq.replica import transactions
-from mq.replica.context import ShardContext
+from mq.replica.context import ShardContext, observe
 from mq.replica.effects import Caller, Reply
-from mq.replica.metrics import observe
-from mq.replica.replicas import HostedReplicas
+from mq.replica.partition import HostedReplicas
 
 _MAX_WITHHELD = 4096
 
@@ -73,6 +78,21 @@ class ProduceRequests:
         self._context.check_coordinator(epoch)
         self._append(caller, *request, from_coordinator=True)
 
+    def add_partitions(self, caller: Caller, request: AddPartitionsOnLeader) -> None:
+        """The coordinator has added partitions to a transaction, which may now write to them."""
+        self._context.check_coordinator(request.coordinator_epoch)
+        failures: list[Failure | None] = []
+        for partition in request.partitions:
+            try:
+                leader = self._replicas.require_leader(partition)
+                leader.add_to_transaction(
+                    request.producer_id, request.producer_epoch, request.round
+                )
+                failures.append(None)
+            except Error as error:
+                failures.append(Failure.of(error))
+        self._context.reply(caller, msgspec.json.encode(failures))
+
     def _append(
         self,
         caller: Caller,
@@ -99,9 +119,9 @@ class ProduceRequests:
                         f"{self._context.view.name_of(partition)} belongs to an internal topic, "
                         "which you can read but not write. Send to another topic."
                     )
-                if mode.tell_starts:
+                if mode.tell_starts:  # Only the Kafka listener asks for them.
                     request.starts[number] = leader.log.start_offset
-                    self._context.metrics.kafka_topics.add(partition.topic_id)  # Only they ask.
+                    self._context.metrics.kafka_topics.add(partition.topic_id)
                 resolve = partial(request.resolve, number)
                 if from_coordinator and read_header(batch).control:
                     epoch = self._context.view.coordinator_epoch

@@ -1,49 +1,91 @@
-"""An answer for the Kafka listener, which says where batches lie so that it can `sendfile` them."""
+"""The Kafka listener's fetches. They use the sessions of `fetch.py`, which plan the same reads.
 
-from collections.abc import Callable
+Only the delivery differs. Instead of copying batches, the response says where they lie and passes
+the files' descriptors, so that the listener can `sendfile` them. `mq.protocol.sendfile` has the
+messages.
+"""
+
+from collections.abc import Iterable
+from functools import partial
 from typing import Protocol
 
 from mq.log import Log, LogRead
 from mq.protocol import sendfile
 from mq.protocol.errors import Failure, OffsetOutOfRange
-from mq.protocol.fetch import Notice, Position, Refused
+from mq.protocol.fetch import Fetch, Notice, Position, Refused
 from mq.protocol.metadata import PartitionId
 from mq.protocol.sendfile import BatchRange, LogOffsets, SendfileReply
-from mq.replica.fetch_response import READ_ERRORS, FetchResponse, PartitionRead, ReadSource
+from mq.replica.context import ShardMetrics
+from mq.replica.effects import Caller
+from mq.replica.fetch_response import READ_ERRORS, FetchResponse, OnFinish, ReadSource
+from mq.replica.partition import HostedReplicas
+from mq.replica.requests.fetch import FetchRequests
 
 _MIN_SENDFILE_BYTES = 32 << 10
 """Less is copied, which takes fewer system calls."""
 
 _ENTRY_BYTES = 80
-"""The most that one entry of a `SendfileReply` takes, without the text of a failure. That of a
-partition's marks takes so much less that it leaves room for the marker which a read may add."""
+"""The most that one entry of a `SendfileReply` takes, without the text of a failure. An entry of
+`LogOffsets` takes so much less that it leaves room for the marker which a read may add."""
 
 
 class FileSharer(Protocol):
+    """The shell's socket to the listener, which carries descriptors."""
+
     @property
     def room(self) -> int:
         """How many more descriptors may go out."""
 
     def share(self, descriptors: list[int]) -> int | None:
-        """Send them, from any thread. Return the loan's number, unless there is no room."""
+        """Send them, from any thread. Return the file set's number, unless there is no room."""
 
     def keep(self, file_set: int, reads: list[LogRead]) -> None:
-        """Close the reads once the loan is returned."""
+        """Close the reads once the listener has released the file set."""
+
+
+class SendfileRequests:
+    def __init__(
+        self, metrics: ShardMetrics, replicas: HostedReplicas, fetches: FetchRequests
+    ) -> None:
+        self._metrics = metrics
+        self._replicas = replicas
+        self._fetches = fetches
+
+    def receive(self, caller: Caller, body: memoryview, files: FileSharer) -> None:
+        """Turn a request of the listener's into calls on its fetch session."""
+        fetches = self._fetches
+        match sendfile.decode_request(body):
+            case sendfile.SendfileFetch(sequence, wait_ms, max_bytes, committed, added, removed):
+                positions = [Position(p.partition, p.leader_epoch, p.offset, None) for p in added]
+                request = Fetch(wait_ms, max_bytes, positions, committed, sequence=sequence)
+                session = fetches.session_for(caller.client, request)
+                if sequence == 0:
+                    session.new_response = partial(SendfileResponse, files)
+                    session.waits_past_end = False  # As in Kafka.
+                for partition in removed:
+                    if partition in session.positions:
+                        fetches.remove(session, partition)
+                for each in added:
+                    session.partition_max_bytes[each.partition] = each.max_bytes
+                    if self._replicas.get(each.partition):
+                        self._metrics.kafka_topics.add(each.partition.topic_id)
+                fetches.add_fetch(session, caller, request)
+            case sendfile.EndWait():
+                fetches.end_wait(caller.client)
+            case sendfile.CloseSession():
+                fetches.end(caller.client)
 
 
 class SendfileResponse(FetchResponse):
-    def __init__(
-        self,
-        budget_bytes: int,
-        files: FileSharer,
-        on_finish: Callable[[list[PartitionRead]], None],
-    ) -> None:
-        super().__init__(budget_bytes, on_finish=on_finish)
+    """It also gives each partition's `LogOffsets`, which Kafka's responses carry."""
+
+    def __init__(self, files: FileSharer, budget_bytes: int, on_finish: OnFinish) -> None:
+        super().__init__(budget_bytes, on_finish)
         self._files = files
         self._offsets: dict[PartitionId, LogOffsets] = {}
         self._failures: list[tuple[PartitionId, Failure]] = []
         self._file_set: int | None = None
-        self._shared: list[PartitionRead] = []
+        self._shared: list[LogRead] = []
         self.size = _ENTRY_BYTES
 
     @property
@@ -58,12 +100,9 @@ class SendfileResponse(FetchResponse):
         self._failures.append((position.partition, failure))
         self.size += _ENTRY_BYTES + len(failure.message.encode())
 
-    def add_marks(self, log: Log) -> None:
-        if log.id not in self._offsets:
-            self._offsets[log.id] = LogOffsets(
-                log.start_offset, log.stable_offset, log.high_watermark
-            )
-            self.size += _ENTRY_BYTES
+    def add_unread(self, sources: Iterable[ReadSource | None]) -> None:
+        for source in filter(None, sources):
+            self._add_offsets(source.log)
 
     def add_records(
         self,
@@ -73,23 +112,29 @@ class SendfileResponse(FetchResponse):
         committed: bool = False,
         limit_bytes: int | None = None,
     ) -> bool:
-        self.add_marks(source.log)
+        self._add_offsets(source.log)
         source.log.sendfile_below = max(source.log.sendfile_below, below)
         return super().add_records(source, position, below, committed, limit_bytes)
 
     def fill(self, buffer: memoryview, *, wait: bool) -> int:
-        """As for any answer. Its last step sends the descriptors, so the reply must follow."""
+        """Its last step sends the descriptors, so the caller must then send the reply."""
         length = self._fill(buffer, wait, self._files.room)
         if length is None:
             length = self._fill(buffer, wait, room=0)
         assert length is not None
         return length
 
+    def _add_offsets(self, log: Log) -> None:
+        if log.id not in self._offsets:
+            offsets = LogOffsets(log.start_offset, log.stable_offset, log.high_watermark)
+            self._offsets[log.id] = offsets
+            self.size += _ENTRY_BYTES
+
     def _fill(self, buffer: memoryview, wait: bool, room: int) -> int | None:
-        """`None` if other answers have taken the lender's room meanwhile."""
+        """`None` if other responses have meanwhile used up the room for descriptors."""
         found: list[BatchRange] = []
         failures = self._failures.copy()
-        shared: list[PartitionRead] = []
+        shared: list[LogRead] = []
         descriptors: list[int] = []
         length = 0
         for planned in self._reads:
@@ -107,7 +152,7 @@ class SendfileResponse(FetchResponse):
             else:
                 span = where.position, where.length
                 found.append(BatchRange(partition, where.next_offset, len(shared), *span))
-                shared.append(planned)
+                shared.append(read)
                 descriptors.append(where.descriptor)
         if shared:
             self._file_set = self._files.share(descriptors)
@@ -120,9 +165,8 @@ class SendfileResponse(FetchResponse):
         return length + len(trailer)
 
     def _close_reads(self) -> None:
-        shared = [planned.read for planned in self._shared]
         for planned in self._reads:
-            if planned.read not in shared:
+            if planned.read not in self._shared:
                 planned.read.close()
         if self._file_set is not None:
-            self._files.keep(self._file_set, shared)
+            self._files.keep(self._file_set, self._shared)

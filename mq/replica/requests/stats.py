@@ -1,4 +1,4 @@
-"""Answers `GetShardStats`. It goes over the replicas a slice at a time, between other work."""
+"""The requests by which a shard is monitored: `GetShardStats` and `MeasureBacklogs`."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,21 +6,32 @@ from itertools import islice
 
 import msgspec
 
-from mq.log import IoPool, LogDamaged
+from mq.log import IoPool, JobResult, LogDamaged, TimestampLookup
 from mq.process.usage import own_usage
 from mq.protocol.errors import Busy
-from mq.protocol.stats import FaultyReplica, ShardStats, TopicStats, Traffic
+from mq.protocol.stats import (
+    Backlog,
+    FaultyReplica,
+    MeasureBacklogs,
+    ShardStats,
+    TopicStats,
+    Traffic,
+)
 from mq.replica.context import ShardContext
-from mq.replica.effects import Caller, Reply
-from mq.replica.replicas import HostedReplicas
+from mq.replica.effects import Caller
+from mq.replica.partition import HostedReplicas
 
 _STEPS_PER_TURN = 256
 _MAX_CALLERS = 32
 _MAX_CAUSES = 20
 _NO_TRAFFIC = Traffic()
+_MAX_MEASURING = 2
+"""Measurements share the threads of cold reads, and must leave some to consumers."""
 
 
 class StatsRequests:
+    """Goes over the replicas a slice at a time, between other work."""
+
     def __init__(self, context: ShardContext, replicas: HostedReplicas) -> None:
         self._context = context
         self._replicas = replicas
@@ -95,5 +106,39 @@ class StatsRequests:
         )
         body = msgspec.json.encode(stats)
         for caller in self._callers:
-            context.effects.append(Reply(caller.client, caller.header.reply(len(body)), body))
+            context.reply(caller, body)
         self._callers.clear()
+
+
+class BacklogRequests:
+    """Measures how many records lie beyond a consumer's offset, and how old the first is."""
+
+    def __init__(self, context: ShardContext, replicas: HostedReplicas) -> None:
+        self._context = context
+        self._replicas = replicas
+        self._measuring = 0
+
+    def receive(self, caller: Caller, request: MeasureBacklogs) -> None:
+        if self._measuring >= _MAX_MEASURING:
+            raise Busy(f"Node {self._context.me.node} is measuring lag for others.")
+        sizes: list[int | None] = []
+        lookups: list[TimestampLookup | None] = []
+        for partition, offset in request.places:
+            size = lookup = None
+            if (leader := self._replicas.leader(partition)) and leader.knows_its_end:
+                first = max(offset, leader.log.start_offset)
+                if size := max(leader.log.high_watermark - first, 0):
+                    lookup = leader.log.plan_timestamp_lookup(first)
+            sizes.append(size)
+            lookups.append(lookup)
+
+        def reply(result: JobResult[list[int | None]]) -> None:
+            self._measuring -= 1
+            for lookup in filter(None, lookups):
+                lookup.close()
+            found = zip(sizes, result.result(), strict=True)
+            body = msgspec.json.encode([None if n is None else Backlog(n, at) for n, at in found])
+            self._context.reply(caller, body)
+
+        self._measuring += 1
+        self._context.threads.submit(lambda: [d.run() if d else None for d in lookups], reply)

@@ -1,1 +1,1 @@
-"""Ports."""
+"""The ports by which requests reach a shard: the router's, and the Kafka listener's."""

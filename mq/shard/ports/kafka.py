@@ -1,7 +1,8 @@
-"""The port of the Kafka listener: rings like the router's, and the loans of segment files.
+"""The port of the Kafka listener: rings like the router's, and a socket that carries descriptors.
 
-A loan keeps its reads open. So the files are not shrunk, their pages are not dropped behind a
-reader that has yet to send them, and the slow last close of a deleted one is a helper thread's.
+The shard keeps the reads of a file set open until the listener releases it. So the files are not
+shrunk, their pages are not dropped before they are sent, and the slow last close of a deleted file
+falls to one of the shard's I/O threads.
 """
 
 import socket
@@ -21,11 +22,11 @@ from mq.shard.ports.table import PortTable
 from mq.transport.loop import Loop
 
 _MAX_FILE_SETS = 128
-"""Few enough for all their returns to fit in the socket's buffer."""
+"""Few enough for all their releases to fit in the socket's buffer."""
 
 
 class SharedFiles:
-    """A `Lender` over the socket that the shard shares with the listener."""
+    """A `FileSharer`. The loop and the I/O threads `share`; only the loop keeps and closes."""
 
     def __init__(self, descriptor: int, room: int = MAX_SHARED_FILES) -> None:
         self._socket = socket.socket(fileno=descriptor)
@@ -53,7 +54,7 @@ class SharedFiles:
         self._reads[file_set] = reads
 
     def close_released(self) -> None:
-        """Nothing waits for a return, so the shard looks when it is awake anyway."""
+        """Nothing waits for a release, so the shard looks when it is awake anyway."""
         with suppress(BlockingIOError, ConnectionError):
             while self._reads and (packet := self._socket.recv(FILE_SET.size)):
                 reads = self._reads.pop(*FILE_SET.unpack(packet))

@@ -9,8 +9,7 @@ from mq.records import scratch
 from mq.replica.effects import Caller
 from mq.replica.fetch_response import FetchResponse
 from mq.replica.host import ReplicaHost
-from mq.shard.ports.port import KEY_BYTES
-from mq.shard.ports.table import PortTable
+from mq.shard.ports.table import KEY_BYTES, PortTable
 from mq.transport.loop import Loop
 
 

@@ -1,7 +1,7 @@
-"""Where clients on this machine come for rings: the handshake, and the bounds on what they take.
+"""Gives rings to clients on this machine: tickets, the handshake, and the limits on both.
 
 `mq.protocol.shm` describes the handshake. Any local process can connect, but without a
-ticket it gets nothing beyond a place in a short line.
+ticket it gets nothing but one of `MAX_HANDSHAKES` places, for a short time.
 """
 
 import logging
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from mq.auth.principals import client_id
+from mq.auth.principals import client_id, key_of
 from mq.protocol.errors import Error
 from mq.protocol.limits import MAX_BODY_BYTES, MAX_CONTROL_BYTES
 from mq.protocol.shm import (
@@ -35,18 +35,18 @@ from mq.replica.host import ReplicaHost
 from mq.ring import RingConnection, create_sealed_ring
 from mq.shard.ports.table import PortTable
 from mq.shard.shm.port import ShmPort
-from mq.shard.shm.tickets import MAX_TICKETS, IssuedTicket, Tickets
 from mq.transport.loop import Loop
 
 logger = logging.getLogger(__name__)
 
 _WIDE_RING_BYTES = 6 << 20
-"""For the way that records go. It holds about a window of requests or of replies, so that the
-shard seldom waits for a client whose thread waits for the GIL."""
+"""For the direction in which records go. It holds about a window of requests or of replies, so
+that the shard seldom waits for a client whose thread waits for the GIL."""
 
 _NARROW_RING_BYTES = 256 << 10
 CLIENT_BYTES = _WIDE_RING_BYTES + _NARROW_RING_BYTES
 
+MAX_TICKETS = 1024
 MAX_HANDSHAKES = 64
 _ACCEPTS_PER_TURN = 8
 _TICK_SECONDS = 0.5
@@ -68,6 +68,40 @@ _LAYOUTS: dict[Purpose, _RingLayout] = {
 }
 
 
+class IssuedTicket(NamedTuple):
+    key: str
+    purpose: Purpose
+    secret: bytes
+    proof: bytes
+    expires_at: float
+
+
+class Tickets:
+    """The tickets that a shard has issued: whose each is, and until when it is good."""
+
+    def __init__(self) -> None:
+        self._by_secret: dict[bytes, IssuedTicket] = {}
+        self._by_client: dict[tuple[bytes, Purpose], IssuedTicket] = {}
+
+    def issue(self, client: bytes, purpose: Purpose, now: float) -> IssuedTicket:
+        """It replaces the client's last one, so asking again and again pushes out no other's."""
+        self._withdraw((client, purpose))
+        if len(self._by_client) >= MAX_TICKETS:
+            self._withdraw(next(iter(self._by_client)))
+        secret, proof = secrets.token_bytes(TOKEN_BYTES), secrets.token_bytes(TOKEN_BYTES)
+        ticket = IssuedTicket(key_of(client), purpose, secret, proof, now + TICKET_SECONDS)
+        self._by_secret[secret] = self._by_client[client, purpose] = ticket
+        return ticket
+
+    def redeem(self, secret: bytes, now: float) -> IssuedTicket | None:
+        ticket = self._by_secret.pop(secret, None)
+        return ticket if ticket and now < ticket.expires_at else None
+
+    def _withdraw(self, holder: tuple[bytes, Purpose]) -> None:
+        if ticket := self._by_client.pop(holder, None):
+            self._by_secret.pop(ticket.secret, None)
+
+
 class ShmAcceptor:
     def __init__(
         self, loop: Loop, limit_bytes: int, max_clients: int, ports: PortTable, host: ReplicaHost
@@ -83,10 +117,10 @@ class ShmAcceptor:
         self._is_accepting = self._has_warned = False
         self._why_closed = self._open() if self._max_clients else "Its `shm_limit` allows none."
 
-    def issue(self, effect: IssueTicket) -> None:
+    def issue(self, effect: IssueTicket) -> Reply:
         caller, request = effect
         body = msgspec.json.encode(self._ticket_for(caller.client, request))
-        self._ports.reply(Reply(caller.client, caller.header.reply(len(body)), body))
+        return Reply(caller.client, caller.header.reply(len(body)), body)
 
     def drop_revoked(self) -> None:
         """Call when keys have changed. Their clients go to the router, which tells them why."""

@@ -111,7 +111,7 @@ class ShmPort:
 
     def _take_requests(self, rings: RingConnection) -> None:
         if not self.has_room:
-            return  # The bell rings when the client has read some.
+            return  # The client wakes the shard when it has read some replies.
         self._stalls_at = math.inf
         taken_bytes = 0
         for _ in range(min(_REQUESTS_PER_TURN[self._kind], MAX_IN_FLIGHT - self._in_flight)):

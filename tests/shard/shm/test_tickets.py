@@ -2,7 +2,7 @@
 
 from mq.auth.principals import client_id
 from mq.protocol.shm import TICKET_SECONDS
-from mq.shard.shm.tickets import MAX_TICKETS, Tickets
+from mq.shard.shm.acceptor import MAX_TICKETS, Tickets
 
 
 def test_a_ticket_expires():
