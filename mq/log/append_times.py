@@ -113,8 +113,8 @@ class TimeFiles:
         end = self.times.end_block
 
         def last_of(number: int) -> int:
-            sound = filter(None, map(self._read, range(number, end)))
-            return next((field(entries[-1]) for entries in sound), value + 1)
+            valid = filter(None, map(self._read, range(number, end)))
+            return next((field(entries[-1]) for entries in valid), value + 1)
 
         return bisect_right(range(end), value, lo=first_block, key=last_of)
 

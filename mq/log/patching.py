@@ -206,11 +206,11 @@ def find_damage(
         if len(fill_around_errors(file, window, start.position)) < len(window):
             raise OSError(errno.EIO, os.strerror(errno.EIO))  # A scan could take hours.
         expected = known._replace(position=start.position, offset=start.offset, gaps=gaps)
-        corrupt_ranges: list[CorruptRange] = []
+        ranges: list[CorruptRange] = []
         for piece in SegmentScanner(file, expected):
             if isinstance(piece, CorruptRange):
-                corrupt_ranges.append(piece)
-            elif corrupt_ranges:
+                ranges.append(piece)
+            elif ranges:
                 entry = index.before_position(piece.position)
                 if entry.position == piece.position and follows(piece.header, entry.offset, gaps):
                     break
@@ -218,9 +218,9 @@ def find_damage(
                 piece.header.base_offset > offset and piece.position > start.position + WINDOW_BYTES
             ):
                 break
-    if not corrupt_ranges:
+    if not ranges:
         return None
-    first, last = corrupt_ranges[0], corrupt_ranges[-1]
+    first, last = ranges[0], ranges[-1]
     size_bytes = last.position + last.size_bytes - first.position
     span = first._replace(
         size_bytes=size_bytes, offsets=range(first.offsets.start, last.offsets.stop)

@@ -140,7 +140,7 @@ def test_a_power_cut_at_any_step_of_the_upgrade_loses_nothing():
     assert steps > 5
 
 
-def test_the_upgrade_vouches_for_no_offset_that_is_out_of_order_and_keeps_the_rest_readable():
+def test_the_upgrade_lists_no_offset_that_is_out_of_order_and_keeps_the_rest_readable():
     rig = copied()
     as_format_1(rig)
     flip(rig, 160, 6, 0)

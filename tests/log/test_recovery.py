@@ -125,7 +125,7 @@ def test_a_kill_loses_nothing_that_was_written(sim):
     assert sim.values() == values
 
 
-def test_recovery_reads_only_what_follows_the_synced_point(sim):
+def test_recovery_reads_only_what_follows_the_recovery_point(sim):
     sim.open(segment_bytes=4 << 20)
     sim.fill(150, size=50_000)
     sim.tick(4000)
@@ -154,7 +154,9 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize(("suffix", "number", "harm"), DAMAGE.values(), ids=DAMAGE)
-def test_damage_before_the_synced_point_is_named_and_no_byte_is_changed(sim, suffix, number, harm):
+def test_damage_before_the_recovery_point_is_named_and_no_byte_is_changed(
+    sim, suffix, number, harm
+):
     sim.fill(150)
     sim.stop()
     path = sim.files(suffix)[number]
@@ -196,7 +198,7 @@ def test_indexes_and_the_label_are_rebuilt(sim, harm):
     assert {path: sim.disk.contents(path) for path in sound} == sound
 
 
-def test_recovery_reads_from_the_device_even_the_page_that_holds_the_synced_point(sim):
+def test_recovery_reads_from_the_device_even_the_page_that_holds_the_recovery_point(sim):
     sim.fill(2)
     sim.restart()
     sim.fill(1)

@@ -86,7 +86,7 @@ def test_a_tail_that_recovery_has_synced_counts_as_synced():
     assert isinstance(reopened(rig), LogDamaged)
 
 
-def test_a_damaged_note_of_the_synced_point_is_ignored():
+def test_a_damaged_synced_file_is_ignored():
     rig = ahead_of_its_checkpoint()
     rig.disk.flip_bit(rig.folder / "synced", 40)
     assert not verify(rig).findings
@@ -102,7 +102,7 @@ def test_a_log_whose_checkpoint_and_end_are_lost_opens_after_one_repair():
 
 
 @pytest.mark.parametrize("fault", ["kill", "crash"])
-def test_a_truncation_lowers_the_synced_point_wherever_it_is_interrupted(fault):
+def test_a_truncation_lowers_the_recovery_point_wherever_it_is_interrupted(fault):
     for steps in itertools.count():
         rig = flushing(seed=steps)
         rig.fill(8)

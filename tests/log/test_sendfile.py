@@ -81,7 +81,7 @@ def drop_pages(rig):
         return not file.read_cached_into(memoryview(bytearray(1)), 0)
 
 
-def test_checked_pages_cannot_leave_memory_while_they_are_lent(real):
+def test_checked_pages_cannot_leave_memory_while_they_are_shared(real):
     real.fill(100)
     if not drop_pages(real):
         pytest.skip("this file system has no disk behind its pages")
@@ -102,7 +102,7 @@ def test_batches_are_copied_while_no_more_pages_can_be_pinned(real):
     assert locate(real, 0) == real.read(0)
 
 
-def test_a_cut_below_what_was_lent_leaves_the_borrower_its_bytes(real):
+def test_a_cut_below_what_was_shared_leaves_the_sender_its_bytes(real):
     real.fill(100)
     kept, before = real.read(0, 40)[0], real.read_all()
     real.log.sendfile_below = 100
@@ -115,7 +115,7 @@ def test_a_cut_below_what_was_lent_leaves_the_borrower_its_bytes(real):
     assert (real.read(0, 40)[0], real.log.end_offset) == (kept, 100)
 
 
-def test_a_power_cut_at_any_step_of_a_cut_into_a_lent_file_leaves_the_old_log_or_the_new():
+def test_a_power_cut_at_any_step_of_a_cut_into_a_shared_file_leaves_the_old_log_or_the_new():
     ends = set()
     for steps in itertools.count():
         rig = Rig(seed=steps)
@@ -135,7 +135,7 @@ def test_a_power_cut_at_any_step_of_a_cut_into_a_lent_file_leaves_the_old_log_or
     assert (ends, end) == ({40, 100}, 40)
 
 
-def test_a_cut_into_a_lent_file_ends_at_the_next_opening_if_there_is_no_room_for_a_copy(sim):
+def test_a_cut_into_a_shared_file_ends_at_the_next_opening_if_there_is_no_room_for_a_copy(sim):
     values = sim.fill(50)
     sim.restart().sendfile_below = 50
     sim.disk.capacity_bytes = sim.disk.used_bytes() + 10_000

@@ -328,7 +328,7 @@ def test_rolling_faster_than_the_disk_syncs_is_congestion(sim):
     assert not sim.storage.congested
 
 
-def test_a_blocked_lane_delays_no_other_and_outcomes_reach_the_calling_thread():
+def test_a_blocked_pool_delays_no_other_and_results_reach_the_calling_thread():
     threads, released, outcomes = LocalIoThreads(), threading.Event(), {}
 
     def keep(name):

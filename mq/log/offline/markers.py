@@ -37,7 +37,7 @@ class _OpenTransaction:
     last_offset: int
     """Of its latest batch that is known."""
 
-    ranges_before: int
+    skips_before: int
     """How many holes there were when it was last known to be open."""
 
 
@@ -61,7 +61,7 @@ class LostMarkerFinder:
         """The producer and first offset of each transaction that was open across a hole."""
 
         self._open: dict[int, _OpenTransaction] = {}
-        self._corrupt_ranges: list[_LostOffsets] = []
+        self._skipped: list[_LostOffsets] = []
         self._aborted: TransactionIndex | None = None
 
     def enter(self, aborted: TransactionIndex | None) -> None:
@@ -75,15 +75,14 @@ class LostMarkerFinder:
                 self._split(id, starts[id])
             if id not in starts or starts[id] > transaction.first_offset:
                 self._ended_unseen(id)
-        corrupt_ranges = len(self._corrupt_ranges)
+        skipped = len(self._skipped)
         self._open = {
-            id: _OpenTransaction(states[id].epoch, at, at, corrupt_ranges)
-            for id, at in starts.items()
+            id: _OpenTransaction(states[id].epoch, at, at, skipped) for id, at in starts.items()
         }
 
     def skip(self, offsets: range) -> None:
-        self._corrupt_ranges.append(_LostOffsets(offsets, self._aborts_in(offsets)))
-        for each in (self._corrupt_ranges[-1].aborts or {}).values():
+        self._skipped.append(_LostOffsets(offsets, self._aborts_in(offsets)))
+        for each in (self._skipped[-1].aborts or {}).values():
             self._split(each.producer_id, each.first_offset)
         self.harmed.update({(id, each.first_offset): None for id, each in self._open.items()})
 
@@ -92,7 +91,7 @@ class LostMarkerFinder:
             return
         id = header.producer_id
         offsets = range(header.base_offset, header.next_offset)
-        aborts = self._aborts_in(offsets) if header.aborts and self._corrupt_ranges else None
+        aborts = self._aborts_in(offsets) if header.aborts and self._skipped else None
         for each in (aborts or {}).values():
             self._split(id, each.first_offset)
         if id in self._open and not self._belongs_to(id, header, aborts):
@@ -102,9 +101,9 @@ class LostMarkerFinder:
         else:
             begun = _OpenTransaction(header.producer_epoch, header.base_offset, 0, 0)
             transaction = self._open.setdefault(id, begun)
-            transaction.last_offset, transaction.ranges_before = (
+            transaction.last_offset, transaction.skips_before = (
                 header.base_offset,
-                len(self._corrupt_ranges),
+                len(self._skipped),
             )
 
     def _belongs_to(
@@ -112,7 +111,7 @@ class LostMarkerFinder:
     ) -> bool:
         """`aborts` are those of an abort marker. A marker may carry a later epoch."""
         transaction = self._open[id]
-        if _own_aborts(id, transaction, self._corrupt_ranges[transaction.ranges_before :]):
+        if _own_aborts(id, transaction, self._skipped[transaction.skips_before :]):
             return False
         if aborts is not None:
             return any(each.first_offset <= transaction.first_offset for each in aborts.values())
@@ -123,15 +122,15 @@ class LostMarkerFinder:
         seeming = self._open.get(id)
         if seeming and seeming.first_offset < first_offset <= seeming.last_offset:
             between = range(seeming.first_offset, first_offset)
-            corrupt_ranges = [
+            skipped = [
                 _LostOffsets(
-                    range(corrupt.offsets.start, min(corrupt.offsets.stop, first_offset)),
-                    corrupt.aborts,
+                    range(lost.offsets.start, min(lost.offsets.stop, first_offset)),
+                    lost.aborts,
                 )
-                for corrupt in self._corrupt_ranges
-                if corrupt.offsets.start in between
+                for lost in self._skipped
+                if lost.offsets.start in between
             ]
-            self._note_lost(id, seeming, corrupt_ranges)
+            self._note_lost(id, seeming, skipped)
             seeming.first_offset = first_offset
 
     def _aborts_in(self, offsets: range) -> dict[int, CompletedTransaction] | None:
@@ -142,35 +141,33 @@ class LostMarkerFinder:
 
     def _ended_unseen(self, id: int) -> None:
         transaction = self._open.pop(id)
-        self._note_lost(id, transaction, self._corrupt_ranges[transaction.ranges_before :])
+        self._note_lost(id, transaction, self._skipped[transaction.skips_before :])
 
     def _note_lost(
-        self, id: int, transaction: _OpenTransaction, corrupt_ranges: list[_LostOffsets]
+        self, id: int, transaction: _OpenTransaction, skipped: list[_LostOffsets]
     ) -> None:
-        aborts = {at for corrupt in corrupt_ranges for at in corrupt.aborts or ()}
-        own = _own_aborts(id, transaction, corrupt_ranges)
+        aborts = {at for lost in skipped for at in lost.aborts or ()}
+        own = _own_aborts(id, transaction, skipped)
         # The latest offset, so that a follower that stopped short of the true one gets it too.
         free = (
             at
-            for corrupt in reversed(corrupt_ranges)
-            for at in reversed(corrupt.offsets)
+            for lost in reversed(skipped)
+            for at in reversed(lost.offsets)
             if at not in aborts and at not in self.lost
         )
         if (offset := own[0] if own else next(free, None)) is not None:
-            is_certain = bool(own) or all(corrupt.aborts is not None for corrupt in corrupt_ranges)
+            is_certain = bool(own) or all(lost.aborts is not None for lost in skipped)
             commit = is_certain and not own
             self.lost[offset] = LostMarker(
                 offset, id, transaction.epoch, transaction.first_offset, commit, is_certain
             )
 
 
-def _own_aborts(
-    id: int, transaction: _OpenTransaction, corrupt_ranges: list[_LostOffsets]
-) -> list[int]:
+def _own_aborts(id: int, transaction: _OpenTransaction, skipped: list[_LostOffsets]) -> list[int]:
     """The offset of its marker, if that was in one of the holes and aborted it."""
     return [
         at
-        for corrupt in corrupt_ranges
-        for at, each in (corrupt.aborts or {}).items()
+        for lost in skipped
+        for at, each in (lost.aborts or {}).items()
         if each.producer_id == id and each.first_offset <= transaction.first_offset
     ]

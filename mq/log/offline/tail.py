@@ -97,18 +97,18 @@ class TailCheck:
                     next((e for e in pieces if isinstance(e.piece, ValidBatch)), None),
                 )
                 data = self._read(path, corrupt)
-                sound = after.piece if after and isinstance(after.piece, ValidBatch) else None
-                if self._is_torn(corrupt, data, sound):
+                valid = after.piece if after and isinstance(after.piece, ValidBatch) else None
+                if self._is_torn(corrupt, data, valid):
                     break
                 problem = f"the batch at byte {corrupt.position} is damaged: {corrupt.problem}"
                 error = error or LogDamaged.at(path, problem, corrupt.offsets.start)
-                if not (after and sound):
+                if not (after and valid):
                     end_offset = corrupt.offsets.start + _offsets_claimed(data)
                     kept = RecoveryPoint(
                         end_offset, base_offset, corrupt.position + corrupt.size_bytes
                     )
                     break
-                base_offset, piece = after.base_offset, sound
+                base_offset, piece = after.base_offset, valid
             size_bytes = piece.position + piece.header.size
             kept = RecoveryPoint(piece.header.next_offset, base_offset, size_bytes)
         return TailDamage(error, kept) if error else None
@@ -168,8 +168,8 @@ class TailCheck:
         # A value may hold a batch, so one that the file's end cuts off proves nothing.
         if len(stored) < (header.size if header else HEADER_BYTES):
             return True
-        fills_the_hole = _UNCHECKED.unpack_from(stored)[1] == len(stored) - _UNCOUNTED_BYTES
-        return not (header or after or fills_the_hole)
+        fills_the_range = _UNCHECKED.unpack_from(stored)[1] == len(stored) - _UNCOUNTED_BYTES
+        return not (header or after or fills_the_range)
 
     def _lacks_its_entry(
         self, corrupt: CorruptRange, header: BatchHeader, after: ValidBatch | None

@@ -76,30 +76,30 @@ def verify(log: StoredLog) -> VerifyReport:
     start = listed[0].base_offset if log.segments else listed[0].next_offset
     start = min(max(start, log.checkpoint.deleted_below), listed[-1].next_offset)
     synced = None if log.is_guessed else log.checkpoint.segments[-1].next_offset
-    result, markers = (
+    report, markers = (
         VerifyReport(start, listed[-1].next_offset, synced),
         LostMarkerFinder(log.saved_offset),
     )
     if log.only is None:
-        result.findings += _check_folder(log)
+        report.findings += _check_folder(log)
     for segment in log.segments:
-        _check_segment(log, segment, result, markers)
+        _check_segment(log, segment, report, markers)
     for path, piece in log.tail():
         if isinstance(piece, ValidBatch):
-            _count(piece, result)
-            result.end_offset = piece.header.next_offset
+            _count(piece, report)
+            report.end_offset = piece.header.next_offset
         else:
-            result.findings.append(finding_of(Severity.TORN_TAIL, path, piece))
-    result.lost_markers = sorted(markers.lost.values(), key=lambda marker: marker.offset)
-    result.harmed_transactions = list(markers.harmed)
+            report.findings.append(finding_of(Severity.TORN_TAIL, path, piece))
+    report.lost_markers = sorted(markers.lost.values(), key=lambda marker: marker.offset)
+    report.harmed_transactions = list(markers.harmed)
     # The repair of an extended log replays its producers, which forgets the dropped batches.
-    lost = [] if log.is_extended else [finding.offsets for finding in result.damage]
-    result.harmed_producers = [
+    lost = [] if log.is_extended else [finding.offsets for finding in report.damage]
+    report.harmed_producers = [
         id
         for id, state in log.checkpoint.producers.items()
         if any(batch.offset in offsets for offsets in lost for batch in state.batches)
     ]
-    return result
+    return report
 
 
 def _check_folder(log: StoredLog) -> list[LogFinding]:
@@ -115,53 +115,53 @@ def _check_folder(log: StoredLog) -> list[LogFinding]:
 
 
 def _check_segment(
-    log: StoredLog, segment: Segment, result: VerifyReport, markers: LostMarkerFinder
+    log: StoredLog, segment: Segment, report: VerifyReport, markers: LostMarkerFinder
 ) -> None:
     snapshot, aborted = log.snapshot(segment), log.aborted(segment)
     if snapshot is not None:
         markers.compare(snapshot)
     elif segment.has_snapshot:
-        result.findings.append(
+        report.findings.append(
             _unreadable(log, Severity.DAMAGED, segment.sibling(layout.PRODUCERS))
         )
     if log.index(segment) is None:
-        result.findings.append(
+        report.findings.append(
             _unreadable(log, Severity.REBUILDABLE, segment.sibling(layout.INDEX))
         )
     if aborted is None and not log.is_guessed:
-        result.findings.append(
+        report.findings.append(
             _unreadable(log, Severity.REBUILDABLE, segment.sibling(layout.ABORTED))
         )
     if segment.read_gaps(log.disk) is None:  # The node can list them again only from sound batches.
         harm = Severity.REBUILDABLE if log.gaps(segment) else Severity.DAMAGED
-        result.findings.append(_unreadable(log, harm, segment.sibling(layout.GAPS)))
+        report.findings.append(_unreadable(log, harm, segment.sibling(layout.GAPS)))
     markers.enter(aborted)
     for piece in log.pieces(segment):
         if isinstance(piece, ValidBatch):
-            _count(piece, result)
+            _count(piece, report)
             markers.batch(piece.header)
         else:
             markers.skip(piece.offsets)
-            result.findings.append(finding_of(Severity.DAMAGED, segment.path, piece))
+            report.findings.append(finding_of(Severity.DAMAGED, segment.path, piece))
         reached = piece.header.next_offset if isinstance(piece, ValidBatch) else piece.offsets.stop
         if reached == log.saved_offset and not log.is_guessed:
             markers.compare(log.checkpoint.producers)
 
 
-def _count(sound: ValidBatch, result: VerifyReport) -> None:
-    result.batches += 1
-    result.has_transactions |= sound.header.transactional
-    if not sound.header.control:
-        result.records += _undeleted(sound, result.start_offset)
-    result.size_bytes += sound.header.size
+def _count(valid: ValidBatch, report: VerifyReport) -> None:
+    report.batches += 1
+    report.has_transactions |= valid.header.transactional
+    if not valid.header.control:
+        report.records += _undeleted(valid, report.start_offset)
+    report.size_bytes += valid.header.size
 
 
-def _undeleted(sound: ValidBatch, start_offset: int) -> int:
-    if sound.header.base_offset >= start_offset:
-        return sound.header.count
-    if sound.header.next_offset <= start_offset:
+def _undeleted(valid: ValidBatch, start_offset: int) -> int:
+    if valid.header.base_offset >= start_offset:
+        return valid.header.count
+    if valid.header.next_offset <= start_offset:
         return 0
-    return sum(1 for _ in RecordCursor(sound.batch, "", 0, start_offset))
+    return sum(1 for _ in RecordCursor(valid.batch, "", 0, start_offset))
 
 
 def finding_of(harm: Severity, path: Path, corrupt: CorruptRange) -> LogFinding:

@@ -72,7 +72,7 @@ def test_a_shortage_at_any_step_only_delays(length):
 
 
 @pytest.mark.parametrize("replicas", [(1,), (1, 2)])
-def test_the_synced_point_is_noted_all_the_same_and_a_lone_replica_waits_for_that(replicas):
+def test_the_recovery_point_is_written_all_the_same_and_a_lone_replica_waits_for_that(replicas):
     rig = Rig()
     log = rig.open(replicas=replicas, flush_messages=1)
     rig.append(b"first")

@@ -4,7 +4,7 @@ from mq.log import LocalIoThreads
 from mq.log.io.threads import IoPool
 
 
-def test_helper_threads_do_not_follow_a_loop_that_is_pinned_later():
+def test_io_threads_do_not_follow_a_loop_that_is_pinned_later():
     cpus, found = os.sched_getaffinity(0), []
     threads = LocalIoThreads()
     os.sched_setaffinity(0, {min(cpus)})

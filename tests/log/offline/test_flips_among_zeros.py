@@ -7,7 +7,7 @@ from tests.log.rig import Rig
 
 
 @pytest.mark.parametrize("position", [18, 21, 30, 1000, 3000])
-def test_it_is_damage_even_if_a_power_cut_took_the_note_of_the_sync(position):
+def test_it_is_damage_even_if_a_power_cut_took_the_synced_file(position):
     rig = Rig()
     rig.open(flush_messages=1)
     for _ in range(3):

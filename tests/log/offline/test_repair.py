@@ -85,7 +85,7 @@ def test_one_flipped_bit_costs_one_batch_and_neither_an_epoch_nor_the_end(offset
     assert rig.append(b"next", epoch=5) == 200
 
 
-def test_the_same_cut_is_a_torn_tail_after_the_synced_point_and_damage_before_it():
+def test_the_same_cut_is_a_torn_tail_after_the_recovery_point_and_damage_before_it():
     rig, _ = stopped_log()
     rig.start()
     rig.open()
@@ -113,7 +113,7 @@ def test_batches_of_an_epoch_whose_file_is_gone_are_a_torn_tail():
     assert "epoch 2" in finding.problem
 
 
-def test_a_repair_keeps_what_follows_the_synced_point():
+def test_a_repair_keeps_what_follows_the_recovery_point():
     rig, values = stopped_log()
     rig.start()
     rig.open()
@@ -251,7 +251,7 @@ def test_a_transaction_whose_outcome_is_lost_too_is_aborted_and_reported():
     assert committed(rig) == [b"second"]
 
 
-def test_a_follower_that_ends_inside_a_hole_copies_on():
+def test_a_follower_that_ends_inside_a_corrupt_range_copies_on():
     rig, values = stopped_log()
     whole = b"".join(map(rig.disk.contents, rig.files(".log")))
     follower = Rig()
