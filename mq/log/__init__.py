@@ -6,11 +6,10 @@ loop unless it says otherwise; whatever waits for the device runs on `IoThreads`
 
 from mq.log.append_times import AgeLookup
 from mq.log.errors import SHORTAGES, LogDamaged, OutOfFiles, ReadStale, WouldBlock
-from mq.log.io.disk import Disk, File, LocalDisk, replace_file
+from mq.log.io.disk import Disk, LocalDisk, replace_file
 from mq.log.io.limits import StorageLimits
 from mq.log.io.space import SpareFile
 from mq.log.io.threads import IoPool, IoThreads, JobResult, LocalIoThreads
-from mq.log.leader_epochs import EpochEnd
 from mq.log.log import Log, LogListener
 from mq.log.patching import MAX_PATCH_BYTES, Patcher, SegmentDamage, is_patchable
 from mq.log.producer_state import ProducerState
@@ -24,8 +23,6 @@ __all__ = [
     "SHORTAGES",
     "AgeLookup",
     "Disk",
-    "EpochEnd",
-    "File",
     "IoPool",
     "IoThreads",
     "JobResult",

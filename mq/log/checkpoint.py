@@ -1,57 +1,42 @@
-"""Taking a checkpoint: captured on the loop, then written off it once its batches are synced."""
+"""A checkpoint: the loop captures it, and an I/O thread saves it once its batches are synced."""
 
 from contextlib import closing, suppress
-from typing import NamedTuple
 
 from mq.log import formats, gaps, layout
-from mq.log.formats import Checkpoint, SegmentSummary
+from mq.log.formats import Checkpoint
 from mq.log.index import ENTRY_BYTES, Index
 from mq.log.io.disk import Disk, replace_file, write_file
 from mq.log.io.trash import Trash
-from mq.log.producer_state import ProducerStates
 from mq.log.segment import LogState, Segment
 
 
-class _SegmentFiles(NamedTuple):
-    segment: Segment
-    summary: SegmentSummary
-    first_entry: int
-    entries: bytes
-    first_aborted: int
-    aborted: bytes
-    first_gap: int
-    gaps: bytes
-    snapshot: ProducerStates | None
+class _SegmentFiles:
+    """What a checkpoint adds to one segment's small files: the entries that they lack."""
 
-    @classmethod
-    def of(cls, segment: Segment) -> "_SegmentFiles":
+    def __init__(self, segment: Segment) -> None:
         index = segment.index or Index(segment.base_offset)
-        first_entry = segment.saved_entries if segment.index else 0
-        return cls(
-            segment,
-            segment.summarize(),
-            first_entry,
-            index.encode(first_entry),
-            index.aborted.saved_entries,
-            index.aborted.encode(index.aborted.saved_entries),
-            index.gaps.saved_entries,
-            index.gaps.encode(index.gaps.saved_entries),
-            segment.unsaved_snapshot,
-        )
+        self.segment, self.summary = segment, segment.summarize()
+        self._first_entry = segment.saved_entries if segment.index else 0
+        self._entries = index.encode(self._first_entry)
+        self._first_aborted = index.aborted.saved_entries
+        self._aborted = index.aborted.encode(self._first_aborted)
+        self._first_gap = index.gaps.saved_entries
+        self._gaps = index.gaps.encode(self._first_gap)
+        self._snapshot = segment.unsaved_snapshot
 
     def save(self, disk: Disk) -> None:
         sibling = self.segment.sibling
-        if self.entries:
-            write_file(disk, sibling(layout.INDEX), self.entries, self.first_entry * ENTRY_BYTES)
-        if self.aborted:
-            position = self.first_aborted * ENTRY_BYTES
-            write_file(disk, sibling(layout.ABORTED), self.aborted, position)
-        if self.gaps:  # The loop may have listed more by now, so the file is not cut.
+        if self._entries:
+            write_file(disk, sibling(layout.INDEX), self._entries, self._first_entry * ENTRY_BYTES)
+        if self._aborted:
+            position = self._first_aborted * ENTRY_BYTES
+            write_file(disk, sibling(layout.ABORTED), self._aborted, position)
+        if self._gaps:  # The loop may have listed more by now, so the file is not cut.
             with closing(disk.open(sibling(layout.GAPS), create=True)) as file:
-                file.write(self.gaps, self.first_gap * gaps.ENTRY_BYTES)
+                file.write(self._gaps, self._first_gap * gaps.ENTRY_BYTES)
                 file.sync()
-        if self.snapshot:
-            replace_file(disk, sibling(layout.PRODUCERS), formats.SNAPSHOT.encode(self.snapshot))
+        if self._snapshot:
+            replace_file(disk, sibling(layout.PRODUCERS), formats.SNAPSHOT.encode(self._snapshot))
 
 
 class PendingCheckpoint:
@@ -61,7 +46,7 @@ class PendingCheckpoint:
         self._state = state
         self._expired = tuple(state.expired)
         self._new_epochs = tuple(state.unsaved_epochs)
-        self._files = [_SegmentFiles.of(segment) for segment in state.unsaved]
+        self._files = [_SegmentFiles(segment) for segment in state.unsaved]
         self._times = state.append_times.capture()
         self.checkpoint = Checkpoint(
             tuple(segment.summary for segment in state.segments),
@@ -81,7 +66,7 @@ class PendingCheckpoint:
         return bool(self._expired)
 
     def save(self, disk: Disk, trash: Trash) -> None:
-        """Off the loop. Each step is durable before the one that relies on it."""
+        """On an I/O thread. Each step is durable before the one that relies on it."""
         folder = self._state.folder
         for files in self._files:
             files.save(disk)
@@ -107,7 +92,8 @@ class PendingCheckpoint:
         del state.expired[: len(self._expired)]
         del state.unsaved_epochs[: len(self._new_epochs)]
         finished = []
-        for segment, summary, *_ in self._files:
+        for files in self._files:
+            segment, summary = files.segment, files.summary
             segment.saved_entries = summary.index_entries
             if segment.index and summary.aborted:
                 segment.index.aborted.saved_entries = summary.aborted.entries

@@ -46,7 +46,7 @@ class Now(NamedTuple):
         return min(self._lowest_readings(age_ms))
 
     def _lowest_readings(self, age_ms: int) -> list[int]:
-        """One just below each stretch between steps, going back, and last the one at that age."""
+        """One just below each span between steps, going back, and last the one at that age."""
         readings, end_ms = [], self.ms
         for before_ms, after_ms in reversed(self.steps):
             if end_ms - age_ms >= after_ms:

@@ -33,7 +33,7 @@ SHORTAGES = (DiskFull, OutOfFiles)
 
 
 class WouldBlock(Exception):
-    """The read needs the device: run it again on a helper thread."""
+    """The read needs the device: run it again on an I/O thread."""
 
 
 class ReadStale(Exception):

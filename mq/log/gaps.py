@@ -1,11 +1,11 @@
 """A segment's list of the places where its offsets jump, as they do after compaction.
 
-No CRC covers a batch's base offset. This list is the second witness: a batch begins where the one
+No CRC covers a batch's base offset. This list lets a reader check it: a batch begins where the one
 before it ends, unless a gap is listed there, and then exactly where that gap ends.
 
 On disk an entry is two little-endian 64-bit integers: where the gap starts and where it ends. The
-checkpoint holds their number and CRC. A follower writes an entry before the batch that it vouches
-for and syncs the two together, so the file may have more entries than the checkpoint knows.
+checkpoint holds their number and CRC. A follower writes an entry before the batch after the gap,
+and syncs the two together, so the file may have more entries than the checkpoint knows.
 """
 
 import zlib
@@ -42,7 +42,7 @@ class Gaps:
 
     def add(self, start: int, end: int) -> None:
         self._ends.append(end)
-        self._starts.append(start)  # Last, since helper threads read up to its length.
+        self._starts.append(start)  # Last, since I/O threads read up to its length.
         self.crc = zlib.crc32(array("q", (start, end)), self.crc)
 
     def after(self, offset: int) -> int:

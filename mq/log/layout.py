@@ -67,7 +67,7 @@ def parse_times_file(name: str) -> int | None:
 
 
 def epoch_file(folder: Path, start: EpochStart) -> Path:
-    """An empty file that vouches for the start of a leader epoch, until a checkpoint does.
+    """An empty file whose name records the start of a leader epoch, until a checkpoint does.
 
     A batch's CRC does not cover its epoch, and a log that recovered with a wrong one could win an
     election against a longer log.

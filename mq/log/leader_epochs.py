@@ -1,4 +1,4 @@
-"""A log's history of leader epochs: where the batches of each begin (KIP-101)."""
+"""The leader epoch cache: where each epoch's batches begin in a log (KIP-101)."""
 
 from bisect import bisect_left, bisect_right
 from operator import attrgetter
@@ -16,7 +16,7 @@ class EpochEnd(NamedTuple):
 
 
 LeaderEpochCache = tuple[EpochStart, ...]
-"""Rising in both fields. A tuple, so that a helper thread can keep one while the log grows."""
+"""Rising in both fields. A tuple, so that an I/O thread can keep one while the log grows."""
 
 _EPOCH = attrgetter("epoch")
 _OFFSET = attrgetter("offset")

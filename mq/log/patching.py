@@ -31,18 +31,11 @@ from mq.log.errors import LogDamaged, ReadStale, explain
 from mq.log.gaps import Gaps
 from mq.log.index import Index, IndexEntry
 from mq.log.io.context import IoContext
-from mq.log.io.disk import Disk, File, fill_around_errors
+from mq.log.io.disk import Disk, File, fill_around_errors, read_around_errors
 from mq.log.io.threads import IoPool, JobResult
 from mq.log.leader_epochs import LeaderEpochCache, epoch_at
 from mq.log.offline.repair import empty_batch
-from mq.log.offline.scanner import (
-    WINDOW_BYTES,
-    CorruptRange,
-    ScanRange,
-    SegmentScanner,
-    ValidBatch,
-    read_around_errors,
-)
+from mq.log.offline.scanner import WINDOW_BYTES, CorruptRange, ScanRange, SegmentScanner, ValidBatch
 from mq.log.offline.stored import StoredLog
 from mq.log.segment import LogState, Segment, follows
 from mq.log.transaction_index import TransactionIndex
@@ -221,10 +214,8 @@ def find_damage(
     if not ranges:
         return None
     first, last = ranges[0], ranges[-1]
-    size_bytes = last.position + last.size_bytes - first.position
-    span = first._replace(
-        size_bytes=size_bytes, offsets=range(first.offsets.start, last.offsets.stop)
-    )
+    offsets = range(first.offsets.start, last.offsets.stop)
+    span = first._replace(size_bytes=last.end - first.position, offsets=offsets)
     compacted = bool(compacted or segment.generation or gaps.entries)
     return SegmentDamage(segment, first, span, gaps, known.epochs or (), compacted)
 
@@ -310,7 +301,7 @@ def rewrite(disk: Disk, damage: SegmentDamage, batches: Sequence[bytes]) -> Segm
         with closing(disk.open(new.path, create=True)) as target:
             _copy(source, range(span.position), target, 0)
             target.write(data := b"".join(patch), span.position)
-            rest = range(span.position + span.size_bytes, old.size_bytes)
+            rest = range(span.end, old.size_bytes)
             _copy(source, rest, target, span.position + len(data))
             target.truncate(new.size_bytes)
             target.sync()
@@ -324,13 +315,12 @@ def _describe(damage: SegmentDamage, index: Index, patch: list[bytes]) -> Segmen
     old, span = damage.segment, damage.span
     found = [read_header(batch) for batch in patch]
     latest = max(header.max_timestamp for header in found)
-    end = span.position + span.size_bytes
     shift = sum(map(len, patch)) - span.size_bytes
     entries = [*map(IndexEntry._make, _ENTRY.iter_unpack(index.encode()))]
     later = [
         IndexEntry(offset, position + shift, max(timestamp, latest))
         for offset, position, timestamp in entries
-        if position > end
+        if position > span.end
     ]
     # An entry's timestamp may be too high, but never too low.
     bound = later[0].timestamp if later else max(old.max_timestamp, latest)

@@ -30,7 +30,7 @@ class ProducerState(Struct, frozen=True, array_like=True, gc=False):
     """Those of this epoch, the newest first. After a marker there may be none."""
 
     seen_ms: int | None
-    """`None` after recovery, which has no clock, until the next sweep."""
+    """`None` after recovery, which has no clock, until `expire` next runs."""
 
     transaction_start: int | None = None
     """The first offset of its open transaction."""
@@ -57,6 +57,8 @@ ProducerStates = dict[int, ProducerState]
 
 
 class ProducerTable:
+    """The producer state of one log, by producer id. That of an open log belongs to the loop."""
+
     def __init__(self, states: ProducerStates) -> None:
         self._states = dict(states)
         self._expiry_ms = 0
@@ -68,7 +70,7 @@ class ProducerTable:
     def check(self, header: BatchHeader, resumes: bool = False) -> int | None:
         """The offset that the batch already has if it is a retry, or `None` to append it.
 
-        With `resumes` its sender vouches that no earlier batch is still to come, so a producer
+        With `resumes` its sender promises that no earlier batch is still to come, so a producer
         that is not remembered may go on from any sequence.
         """
         if header.producer_id < 0:

@@ -56,12 +56,7 @@ class LogRead:
     """Whole batches from one segment, beginning with the one that holds an offset."""
 
     def __init__(
-        self,
-        ref: SegmentRef,
-        offset: int,
-        below: int,
-        max_bytes: int,
-        aborts: Sequence[SegmentRef],
+        self, ref: SegmentRef, offset: int, below: int, max_bytes: int, aborts: Sequence[SegmentRef]
     ) -> None:
         """A batch that a marker in one of `aborts` aborted is served without its records."""
 

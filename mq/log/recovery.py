@@ -1,7 +1,7 @@
-"""From a folder to a log's contents: creating, recovering and cutting. All of it blocks.
+"""From a folder to a `LogState`: creating, recovering and truncating, on an I/O thread.
 
-A cut is a checkpoint marked `cutting`, followed by an ordinary recovery. So it is atomic, and
-a crash in the middle of one needs no code of its own.
+A truncation is a checkpoint marked `cutting`, followed by an ordinary recovery. So it is atomic,
+and a crash in the middle of one needs no code of its own.
 """
 
 import logging
@@ -15,7 +15,7 @@ from mq.log.append_times import TimeFiles
 from mq.log.checkpoint import PendingCheckpoint
 from mq.log.errors import LogDamaged
 from mq.log.formats import Checkpoint, Origin, SegmentSummary
-from mq.log.io.disk import Disk, read_range, replace_file, write_file
+from mq.log.io.disk import Disk, file_size, read_range, replace_file, write_file
 from mq.log.io.trash import Trash
 from mq.log.io.write_behind import CHUNK_BYTES
 from mq.log.leader_epochs import epochs_below
@@ -31,7 +31,7 @@ _logger = logging.getLogger(__name__)
 
 class Recovery:
     def __init__(self, disk: Disk, trash: Trash, folder: Path, *, is_shared: bool = False) -> None:
-        """`is_shared` says that what is cut off may still be on its way to a socket."""
+        """`is_shared` says that `sendfile` may still be sending what is cut off."""
         self._is_shared = is_shared
         self._disk = disk
         self._trash = trash
@@ -58,23 +58,22 @@ class Recovery:
         number = state.segment_number(offset)
         segment = state.segments[number]
         last = self._shortened(segment, offset)
-        if can_forget_from(checkpoint.producers, last.next_offset):
-            producers = forget_from(checkpoint.producers, last.next_offset)
+        end = last.next_offset
+        if can_forget_from(checkpoint.producers, end):
+            producers = forget_from(checkpoint.producers, end)
         else:
             producers = self._replay_producers(segment, last.size_bytes)
         return self._cut_to(
             Checkpoint(
                 (*checkpoint.segments[:number], last),
-                min(checkpoint.high_watermark, last.next_offset),
-                epochs_below(checkpoint.epochs, last.next_offset),
+                min(checkpoint.high_watermark, end),
+                epochs_below(checkpoint.epochs, end),
                 producers,
-                checkpoint.cleaning.below(last.next_offset),
-                tuple(t for t in checkpoint.ending if t.marker_offset < last.next_offset),
-                min(checkpoint.deleted_below, last.next_offset),
-                times=TimeFiles(self._disk, self._folder, checkpoint.times).cut_to(
-                    last.next_offset
-                ),
-                expired_below=min(checkpoint.expired_below, last.next_offset),
+                checkpoint.cleaning.below(end),
+                tuple(t for t in checkpoint.ending if t.marker_offset < end),
+                min(checkpoint.deleted_below, end),
+                times=TimeFiles(self._disk, self._folder, checkpoint.times).cut_to(end),
+                expired_below=min(checkpoint.expired_below, end),
             )
         )
 
@@ -113,8 +112,10 @@ class Recovery:
                 f"and all below offset {point.offset} were synced"
             )
             raise LogDamaged.at(last.path, problem, last.next_offset)
-        if self._has_more_than(last) and not checkpoint.cutting:
-            self._refuse_damaged_tail()
+        has_tail = file_size(self._disk, last.path) > last.size_bytes and not checkpoint.cutting
+        # `mq log verify` judges a tail with the same code, so that the two cannot disagree.
+        if has_tail and (damage := StoredLog(self._disk, self._folder).tail_damage):
+            raise damage
         # Nothing above this line changes a file, and nothing below it finds damage.
         self._disk.sync_folder(self._folder)  # A kill may have left the checkpoint's name unsynced.
         if checkpoint.cutting and last.size_bytes == 0:
@@ -159,7 +160,7 @@ class Recovery:
             with closing(self._disk.open(segment.path)) as file:
                 if (size := file.size()) > segment.size_bytes:
                     # After a failed fsync the cache can show bytes that the device lacks. Only
-                    # whole pages are dropped, so the range begins before the synced point.
+                    # whole pages are dropped, so the range begins before the recovery point.
                     file.sync()
                     first_page = segment.size_bytes - segment.size_bytes % CHUNK_BYTES
                     file.drop_cached(first_page, size - first_page)
@@ -176,17 +177,6 @@ class Recovery:
             if segment.size_bytes == 0 or not self._disk.exists(successor):
                 return
             state.roll()
-
-    def _has_more_than(self, segment: Segment) -> bool:
-        if not self._disk.exists(segment.path):
-            return False
-        with closing(self._disk.open(segment.path)) as file:
-            return file.size() > segment.size_bytes
-
-    def _refuse_damaged_tail(self) -> None:
-        """By the very code of a survey, so that the two cannot disagree."""
-        if damage := StoredLog(self._disk, self._folder).tail_damage:
-            raise damage
 
     def _write_recovery_point(self, last: Segment) -> None:
         if synced_file := formats.open_synced_file(self._disk, self._folder):
@@ -218,7 +208,7 @@ class Recovery:
         """Cut in place, the file would give `sendfile` whatever is written there next.
 
         Only a loss of committed records leads here. The draft is named as compaction's would be,
-        so that after a crash it is a stray.
+        so that after a crash recovery removes it.
         """
         draft = segment.next_generation_path()
         with (

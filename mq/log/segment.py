@@ -50,11 +50,9 @@ class Segment:
     def __init__(self, folder: Path, summary: SegmentSummary) -> None:
         """A segment as a checkpoint describes it: all of it is synced."""
         self.folder = folder
-        self.path = layout.segment_file(
-            folder, summary.base_offset, layout.BATCHES, summary.generation
-        )
         self.generation = summary.generation
         self.base_offset = summary.base_offset
+        self.path = layout.segment_file(folder, self.base_offset, layout.BATCHES, self.generation)
         self.next_offset = summary.next_offset
         self.size_bytes = summary.size_bytes
         self.largest_batch_bytes = summary.largest_batch_bytes
@@ -73,8 +71,7 @@ class Segment:
 
         self.saved_entries = summary.index_entries
         self.unsaved_snapshot: ProducerStates | None = None
-        self.synced_bytes = summary.size_bytes
-        self.written_back_bytes = summary.size_bytes
+        self.synced_bytes = self.written_back_bytes = summary.size_bytes
         self.cold_bytes = summary.size_bytes
         """The length of the prefix that has left the hot tail."""
 
@@ -83,6 +80,15 @@ class Segment:
 
         self.stale = False
         """Set before the file is cut or deleted, so a reader that looks afterwards can tell."""
+
+    @classmethod
+    def empty(
+        cls, folder: Path, offset: int, generation: int = 0, snapshot: ProducerStates | None = None
+    ) -> "Segment":
+        """One that begins at `offset`, with the producer state as of there. It has no file yet."""
+        segment = cls(folder, empty_summary(offset, generation, has_snapshot=bool(snapshot)))
+        segment.unsaved_snapshot = snapshot or None
+        return segment
 
     def add(self, header: BatchHeader, next_offset: int, now_ms: int | None) -> None:
         assert self.index is not None
@@ -162,7 +168,7 @@ class Segment:
         if index is not None and aborted is not None and listed is not None:
             index.aborted, index.gaps = aborted, listed
             return index, index.entries
-        rebuilt = Segment(self.folder, empty_summary(self.base_offset, has_snapshot=False))
+        rebuilt = Segment.empty(self.folder, self.base_offset)
         producers = ProducerTable(self.load_snapshot(disk)) if summary.aborted else None
         start = IndexEntry(self.base_offset, 0, NO_TIMESTAMP)
         for header, _ in self.walk_all(file, start, summary.size_bytes, listed):
@@ -379,9 +385,7 @@ class LogState:
         """Begin a new segment. Its file comes with its first batch."""
         assert self.active.size_bytes
         snapshot = self.producers.snapshot()
-        summary = empty_summary(self.active.next_offset, has_snapshot=bool(snapshot))
-        self.active = Segment(self.folder, summary)
-        self.active.unsaved_snapshot = snapshot or None
+        self.active = Segment.empty(self.folder, self.active.next_offset, snapshot=snapshot)
         self.segments.append(self.active)
         self.unsaved[self.active] = None
         self.changed = True

@@ -14,7 +14,6 @@ from mq.log.io.disk import Disk
 from mq.log.io.limits import StorageLimits
 from mq.log.io.threads import IoPool, IoThreads, JobResult
 from mq.log.log import Log, LogListener
-from mq.log.patching import Patcher
 from mq.log.recovery import Recovery
 from mq.log.segment import LogState
 from mq.protocol.errors import Error
@@ -70,12 +69,12 @@ class Storage:
 
     @property
     def half_of_reserve_left(self) -> bool:
-        return self._io.space.half_of_reserve_left
+        return self.free_bytes > self._io.limits.reserve_bytes // 2
 
     @property
     def short_of_files(self) -> bool:
         """Whether file descriptors have run out lately."""
-        return self._io.files.scarce
+        return self._io.files.scarce_ticks > 0
 
     @property
     def congested(self) -> bool:
@@ -144,9 +143,9 @@ class Storage:
             self._with_aside.remove(id)
             self._move_folders(id, partial(self._throw, id, _ASIDES))
 
-    def patcher(self, id: PartitionId) -> Patcher:
+    def patcher(self, id: PartitionId) -> patching.Patcher:
         """For a log that does not open. An open one has its own."""
-        return Patcher(self._io, id, layout.partition_folder(self._root, id))
+        return patching.Patcher(self._io, id, layout.partition_folder(self._root, id))
 
     def salvage(
         self, id: PartitionId, offsets: range, is_closed: bool, done: Callable[[bytes], object]

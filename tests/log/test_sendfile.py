@@ -1,4 +1,4 @@
-"""Reads that say where their batches lie, and what becomes of a file that is lent."""
+"""Reads that say where their batches lie, and what becomes of a file that is shared."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""A disk in memory that loses what was not synced, and helper threads that run when told."""
+"""A disk in memory that loses what was not synced, and I/O threads that run when told."""
 
 import errno
 import os
@@ -369,7 +369,7 @@ class SimulatedIoThreads:
         self._rng = random.Random(seed)
         self._queued = {}
         self._finished = []
-        self.paused = set()  # The lanes whose jobs do not start.
+        self.paused = set()  # The pools whose jobs do not start.
 
     @property
     def pending(self):

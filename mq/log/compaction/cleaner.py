@@ -124,7 +124,7 @@ class Cleaner:
         if state.active.base_offset > state.stable_offset(self._log.high_watermark):
             return now_ms
         now = self._io.clock.at(now_ms)
-        aged_ms = find_delete_horizon(state.cleaning, config, self._log.cleaned_by_all, now).next_ms
+        _, aged_ms = find_delete_horizon(state.cleaning, config, self._log.cleaned_by_all, now)
         _, old_enough_ms = _old_enough(state.segments[:-1], config, now)
         late_ms = self._overdue_ms(state.segments[:-1])
         due = aged_ms, old_enough_ms, late_ms if late_ms is not None and late_ms > now_ms else None
@@ -171,7 +171,7 @@ class Cleaner:
         segments = cleanable(state.segments, state.stable_offset(self._log.high_watermark))
         segments, _ = _old_enough(segments, config, now)
         successor = state.segments[len(segments)]
-        delete_horizon = find_delete_horizon(cleaning, config, self._log.cleaned_by_all, now).offset
+        delete_horizon, _ = find_delete_horizon(cleaning, config, self._log.cleaned_by_all, now)
         dirty = range(max(cleaning.offset, state.base_offset), successor.base_offset)
         dirty_bytes = sum(s.size_bytes for s in segments if s.next_offset > dirty.start)
         due_bytes = config.min_cleanable_dirty_ratio * sum(s.size_bytes for s in segments)

@@ -23,7 +23,7 @@ from mq.log.producer_state import (
     remembered_offsets,
     without_transactions,
 )
-from mq.log.segment import Segment, empty_summary, segments_that_may_abort
+from mq.log.segment import Segment, segments_that_may_abort
 from mq.log.transaction_index import AbortedBatches
 from mq.protocol.errors import CorruptRecord, MessageTooLarge
 from mq.records import BatchHeader, OffsetMap, drop_all_records, drop_obsolete_records, read_header
@@ -43,6 +43,8 @@ class CompactionPlan(NamedTuple):
     """The offsets whose keys are noted. It is empty if only tombstones are due."""
 
     delete_horizon: int
+    """Tombstones and markers below this offset go."""
+
     max_keys: int
     merge_below_bytes: int
     """A new file takes in the next segment too while it is smaller than this..."""
@@ -72,18 +74,15 @@ class CompactionResult(NamedTuple):
     delete_horizon: int
 
 
-def kept_offsets(producers: ProducerStates, epochs: LeaderEpochCache) -> set[int]:
-    """The batches that stay even without records, so that a copy of the log has the same leader
-    epoch cache, and knows each producer's epoch and last sequences."""
-    return {start.offset for start in epochs}.union(remembered_offsets(producers))
-
-
 class CompactionPass:
     def __init__(self, disk: Disk, plan: CompactionPlan) -> None:
         self._disk = disk
         self._plan = plan
         self._unpaused_bytes = 0
-        self._kept_offsets: set[int] = set()
+        self._kept_offsets = {start.offset for start in plan.epochs}
+        """The batches that stay even without records, so that a copy of the log has the same leader
+        epoch cache, and knows each producer's epoch and last sequences."""
+
         self.draft: Path | None = None
         """The file being written, which whoever gives up the pass throws away."""
 
@@ -101,7 +100,7 @@ class CompactionPass:
         if plan.dirty:
             yield from self._note_keys(latest)
             waiting = deque(s for s in waiting if s.base_offset < latest.next_offset)
-        self._kept_offsets = kept_offsets(self._snapshot(plan.successor), plan.epochs)
+        self._kept_offsets.update(remembered_offsets(self._snapshot(plan.successor)))
         while waiting := deque(segment for segment in waiting if not segment.stale):
             # Whatever is replaced turns stale, and the rest of a refused replacement comes again.
             replacement = yield from self._rewrite(waiting, latest)
@@ -134,9 +133,7 @@ class CompactionPass:
         snapshot = self._snapshot(first)
         # The markers of transactions that were open here are going to be removed.
         settled = without_transactions(snapshot)
-        summary = empty_summary(first.base_offset, first.generation + 1, has_snapshot=bool(settled))
-        new = Segment(first.folder, summary)
-        new.unsaved_snapshot = settled or None
+        new = Segment.empty(first.folder, first.base_offset, first.generation + 1, settled)
         self.draft = new.path
         old: list[Segment] = []
         with closing(self._disk.open(new.path, create=True)) as file:
@@ -166,14 +163,13 @@ class CompactionPass:
 
     def _copy(self, segment: Segment, latest: OffsetMap, output: "SegmentWriter") -> Iterator[None]:
         aborted = self._aborted_in(segment)
-        delete_horizon = self._plan.delete_horizon
         for header, batch in self._read(segment):
             try:
-                kept = (
-                    drop_all_records(batch)
-                    if header in aborted
-                    else drop_obsolete_records(batch, latest, delete_horizon)
-                )
+                kept: memoryview | bytearray
+                if header in aborted:
+                    kept = drop_all_records(batch)
+                else:
+                    kept = drop_obsolete_records(batch, latest, self._plan.delete_horizon)
             except (CorruptRecord, MessageTooLarge) as error:
                 raise LogDamaged.at(segment.path, str(error), header.base_offset) from None
             output.differs |= kept is not batch
@@ -200,10 +196,8 @@ class CompactionPass:
                 raise
 
     def _aborted_in(self, segment: Segment) -> AbortedBatches:
-        indexes = []
-        for holder in segments_that_may_abort(
-            self._plan.with_aborts, segment.base_offset, segment.next_offset
-        ):
+        indexes, start, end = [], segment.base_offset, segment.next_offset
+        for holder in segments_that_may_abort(self._plan.with_aborts, start, end):
             try:
                 if (index := holder.index) is None:
                     with closing(holder.open(self._disk)) as file:
@@ -212,7 +206,7 @@ class CompactionPass:
             except (OSError, LogDamaged):
                 if not segment.stale:
                     raise
-        return AbortedBatches(indexes, segment.base_offset, segment.next_offset)
+        return AbortedBatches(indexes, start, end)
 
     def _snapshot(self, segment: Segment) -> ProducerStates:
         try:
@@ -279,10 +273,7 @@ class TrimPass:
                     yield None
             if not 0 < position < old.size_bytes:
                 return
-            snapshot = producers.snapshot()
-            summary = empty_summary(offset, old.generation + 1, has_snapshot=bool(snapshot))
-            new = Segment(old.folder, summary)
-            new.unsaved_snapshot = snapshot or None
+            new = Segment.empty(old.folder, offset, old.generation + 1, producers.snapshot())
             self.draft = new.path
             with closing(disk.open(new.path, create=True)) as file:
                 output = SegmentWriter(new, file)

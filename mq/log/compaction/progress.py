@@ -3,8 +3,6 @@
 Markers of transactions count as tombstones here.
 """
 
-from typing import NamedTuple
-
 from msgspec import Struct, structs
 
 from mq.log.clock import Now
@@ -54,24 +52,17 @@ class CleanerProgress(Struct, frozen=True):
         return CleanerProgress(min(self.offset, offset), runs)
 
 
-class DeleteHorizon(NamedTuple):
-    offset: int
-    """Tombstones below this may go."""
-
-    next_ms: int | None
-    """When time alone will next move it."""
-
-
 def find_delete_horizon(
     cleaning: CleanerProgress, config: TopicConfig, cleaned_by_all: int, now: Now
-) -> DeleteHorizon:
+) -> tuple[int, int | None]:
+    """The offset below which tombstones may go, and when time alone will next move it."""
     aged_offset, next_ms = 0, None
     for run in cleaning.tombstones:
         if (due_ms := now.due_ms(run.cleaned_ms, config.delete_retention_ms)) > now.ms:
             next_ms = due_ms
             break
         aged_offset = run.end_offset
-    return DeleteHorizon(known_to_all(aged_offset, cleaned_by_all), next_ms)
+    return known_to_all(aged_offset, cleaned_by_all), next_ms
 
 
 def known_to_all(aged_offset: int, cleaned_by_all: int) -> int:

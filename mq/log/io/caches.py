@@ -1,4 +1,7 @@
-"""The open files and the indexes that a shard keeps, each within its limit."""
+"""The open files and the indexes that a shard keeps, each within its limit.
+
+Only the loop may touch these. An I/O thread uses a file that the loop holds for it.
+"""
 
 import logging
 from collections import OrderedDict
@@ -52,31 +55,26 @@ class OpenFiles:
         self._limits = limits
         self._limit = limits.max_open_files
         self._handles: OrderedDict[Segment, FileHandle] = OrderedDict()
-        self._scarce_ticks = 0
+        self.scarce_ticks = 0
         self.refs = 0
-        """Those that are open. Each may hold a file that the cache has let go."""
-
-    @property
-    def scarce(self) -> bool:
-        """Whether descriptors have run out lately."""
-        return self._scarce_ticks > 0
+        """The segment references that are open. Each may hold a file that the cache has let go."""
 
     @property
     def may_read_more(self) -> bool:
-        return self.refs < (1 if self._scarce_ticks else self._limits.max_read_files)
+        return self.refs < (1 if self.scarce_ticks else self._limits.max_read_files)
 
     def ran_out(self) -> None:
         """Something else has taken more descriptors than its share, so the cache gives way."""
-        if not self._scarce_ticks:
+        if not self.scarce_ticks:
             _logger.warning("Out of file descriptors. Raise the node's limit on open files.")
-        self._scarce_ticks = _SCARCE_TICKS
+        self.scarce_ticks = _SCARCE_TICKS
         self._limit = max(len(self._handles) // 2, 1)
         while self._handles:
             self._handles.popitem()[1].release()
 
     def tick(self) -> None:
-        if self._scarce_ticks:
-            self._scarce_ticks -= 1
+        if self.scarce_ticks:
+            self.scarce_ticks -= 1
         else:
             self._limit = self._limits.max_open_files
 

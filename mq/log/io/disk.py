@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import math
 import os
 import threading
 from contextlib import ExitStack, closing, suppress
@@ -55,16 +56,16 @@ class File(Protocol):
     def drop_cached(self, position: int, length: int) -> None: ...
 
     def share(self) -> int:
-        """A descriptor to send to another process. The file is lent until both have closed it."""
+        """A descriptor to send to another process. The file is shared until both close it."""
 
     def is_shared(self) -> bool:
-        """Whether it is lent through another open file, in whatever process."""
+        """Whether it is shared through another open file, in whatever process."""
 
     def close(self) -> None: ...
 
 
 class Disk(Protocol):
-    """Names change durably only when their folder is synced."""
+    """Any thread may use it. Names change durably only when their folder is synced."""
 
     def open(self, path: Path, *, create: bool = False) -> File: ...
 
@@ -118,6 +119,20 @@ def fill_around_errors(
                 return buffer[:start]
             page[:] = bytes(len(page))
     return buffer
+
+
+def read_around_errors(file: File, position: int, length: int) -> memoryview:
+    """Up to `length` bytes, with zeros for the pages that the device cannot read."""
+    buffer = memoryview(bytearray(max(0, min(length, file.size() - position))))
+    return fill_around_errors(file, buffer, position, math.inf)
+
+
+def file_size(disk: Disk, path: Path) -> int:
+    """0 if it does not exist."""
+    if not disk.exists(path):
+        return 0
+    with closing(disk.open(path)) as file:
+        return file.size()
 
 
 def read_file(disk: Disk, path: Path) -> bytes:

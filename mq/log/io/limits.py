@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class StorageLimits:
     hot_tail_bytes: int = 128 << 20
     """The newest bytes of all logs together, kept in the page cache for live readers. Those who
-    lag can stretch it."""
+    lag can make it grow."""
 
     reserve_bytes: int = 256 << 20
     """The free space at which `Storage.full` turns true."""

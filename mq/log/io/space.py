@@ -53,10 +53,6 @@ class DiskSpace:
     def full(self) -> bool:
         return self.written_bytes >= self.writable_bytes
 
-    @property
-    def half_of_reserve_left(self) -> bool:
-        return self.free_bytes > self._reserve_bytes // 2
-
     def ran_out(self) -> None:
         """A write found no space."""
         self._free_bytes = self.writable_bytes = 0

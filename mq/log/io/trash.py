@@ -23,7 +23,10 @@ _logger = logging.getLogger(__name__)
 
 
 class Trash:
-    """The `*.trash` names in the root. Any shard may erase any of them."""
+    """The `*.trash` names in the root. Any shard may erase any of them.
+
+    I/O threads fill it with `throw`. The loop calls `empty`, and the erase thread drains it.
+    """
 
     def __init__(self, disk: Disk, threads: IoThreads, root: Path) -> None:
         self._disk = disk
@@ -34,7 +37,7 @@ class Trash:
         self._stopped = False
 
     def throw(self, path: Path) -> None:
-        """Off the loop: move a file or folder here, if it exists. Its name is free at once."""
+        """Move a file or folder here, if it exists. Its name is free at once."""
         if not self._disk.exists(path):
             return
         name = ".".join(path.relative_to(self._root).parts)

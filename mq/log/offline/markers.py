@@ -38,7 +38,7 @@ class _OpenTransaction:
     """Of its latest batch that is known."""
 
     skips_before: int
-    """How many holes there were when it was last known to be open."""
+    """How many corrupt ranges had been skipped when it was last known to be open."""
 
 
 @dataclass
@@ -49,7 +49,8 @@ class _LostOffsets:
 
 
 class LostMarkerFinder:
-    """Is shown a log from its start: each segment, and each batch and hole in it."""
+    """For each segment from the log's start, call `compare` with its producer snapshot, `enter`
+    with its transaction index, and then `batch` or `skip` for each piece of it."""
 
     def __init__(self, saved_offset: int) -> None:
         """No list of aborts goes beyond `saved_offset`."""
@@ -58,7 +59,7 @@ class LostMarkerFinder:
         """By offset."""
 
         self.harmed: dict[tuple[int, int], None] = {}
-        """The producer and first offset of each transaction that was open across a hole."""
+        """The producer and first offset of each transaction that was open across damage."""
 
         self._open: dict[int, _OpenTransaction] = {}
         self._skipped: list[_LostOffsets] = []
@@ -101,10 +102,8 @@ class LostMarkerFinder:
         else:
             begun = _OpenTransaction(header.producer_epoch, header.base_offset, 0, 0)
             transaction = self._open.setdefault(id, begun)
-            transaction.last_offset, transaction.skips_before = (
-                header.base_offset,
-                len(self._skipped),
-            )
+            transaction.last_offset = header.base_offset
+            transaction.skips_before = len(self._skipped)
 
     def _belongs_to(
         self, id: int, header: BatchHeader, aborts: dict[int, CompletedTransaction] | None
@@ -124,8 +123,7 @@ class LostMarkerFinder:
             between = range(seeming.first_offset, first_offset)
             skipped = [
                 _LostOffsets(
-                    range(lost.offsets.start, min(lost.offsets.stop, first_offset)),
-                    lost.aborts,
+                    range(lost.offsets.start, min(lost.offsets.stop, first_offset)), lost.aborts
                 )
                 for lost in self._skipped
                 if lost.offsets.start in between
@@ -164,7 +162,7 @@ class LostMarkerFinder:
 
 
 def _own_aborts(id: int, transaction: _OpenTransaction, skipped: list[_LostOffsets]) -> list[int]:
-    """The offset of its marker, if that was in one of the holes and aborted it."""
+    """The offset of its marker, if that was in one of these ranges and aborted it."""
     return [
         at
         for lost in skipped

@@ -1,9 +1,9 @@
 """Rewrites a damaged log without the damaged bytes.
 
 Offsets, leader epochs and the log's end stay as they were, so that other replicas still agree with
-it: a hole becomes a gap, as after compaction. Damaged segments are written anew under their next
-generation, and count only once the new checkpoint names them. Before that, a crash leaves the
-damaged log, and the repair can be run again.
+it: a corrupt range becomes a gap, as after compaction. Damaged segments are written anew under
+their next generation, and count only once the new checkpoint names them. Before that, a crash
+leaves the damaged log, and the repair can be run again.
 """
 
 import itertools
@@ -16,14 +16,14 @@ from msgspec import structs
 from mq.log import formats, layout
 from mq.log.formats import SegmentSummary
 from mq.log.gaps import Gaps
-from mq.log.io.disk import Disk, replace_file, write_file
+from mq.log.io.disk import Disk, read_around_errors, replace_file, write_file
 from mq.log.leader_epochs import epoch_at
 from mq.log.offline.markers import LostMarker
-from mq.log.offline.scanner import WINDOW_BYTES, ValidBatch, read_around_errors
+from mq.log.offline.scanner import WINDOW_BYTES, ValidBatch
 from mq.log.offline.stored import StoredLog
 from mq.log.offline.verification import VerifyReport
 from mq.log.producer_state import CompletedTransaction, ProducerTable
-from mq.log.segment import Segment, empty_summary
+from mq.log.segment import Segment
 from mq.records import (
     BatchBuilder,
     build_marker,
@@ -88,10 +88,7 @@ class _Rewriter:
         if (saved := log.snapshot(old)) is not None:
             self.producers = ProducerTable(saved)
         snapshot = self.producers.snapshot()
-        generation = old.generation + is_damaged
-        new = Segment(
-            old.folder, empty_summary(old.base_offset, generation, has_snapshot=bool(snapshot))
-        )
+        new = Segment.empty(old.folder, old.base_offset, old.generation + is_damaged, snapshot)
         batches = self._replay(old, new)
         if is_damaged:
             unsynced = _read_from(disk, old.path, old.size_bytes) if old is log.segments[-1] else ()
@@ -114,9 +111,8 @@ class _Rewriter:
     def _replay(self, old: Segment, new: Segment) -> Iterator[_Bytes]:
         """The batches of the new segment, which takes note of each as it is handed out."""
         for piece in self._log.pieces(old):
-            for batch in (
-                [piece.batch] if isinstance(piece, ValidBatch) else self._fill(piece.offsets)
-            ):
+            batches = [piece.batch] if isinstance(piece, ValidBatch) else self._fill(piece.offsets)
+            for batch in batches:
                 header = read_header(batch)
                 ended = self.producers.record(header, header.base_offset, None)
                 if ended and header.aborts:
@@ -127,9 +123,9 @@ class _Rewriter:
                 yield batch
 
     def _fill(self, offsets: range) -> list[_Bytes]:
-        """What stands for a hole: its markers, and an empty batch where it ends or an epoch begins.
+        """For lost offsets: their markers, and an empty batch where they end or an epoch begins.
 
-        Each takes one offset, since a follower's log may end anywhere in the hole.
+        Each takes one offset, since a follower's log may end anywhere among them.
         """
         epochs = self._log.epochs
         kept_offsets = [*(start.offset for start in epochs), *offsets[-1:]]

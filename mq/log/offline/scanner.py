@@ -1,12 +1,11 @@
 """A walk through a segment file that goes on after damage, from the next sound batch."""
 
-import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from mq.log.gaps import Gaps
-from mq.log.io.disk import File, fill_around_errors
+from mq.log.io.disk import File, read_around_errors
 from mq.log.leader_epochs import LeaderEpochCache, epoch_at
 from mq.log.segment import follows
 from mq.protocol.errors import CorruptRecord
@@ -33,6 +32,10 @@ class CorruptRange(NamedTuple):
     offsets: range
     problem: str
 
+    @property
+    def end(self) -> int:
+        return self.position + self.size_bytes
+
 
 class ScanRange(NamedTuple):
     """What a part of a file should hold, as far as anything says."""
@@ -46,14 +49,8 @@ class ScanRange(NamedTuple):
     """`None` if they are not listed, so that offsets may jump anywhere."""
 
 
-def read_around_errors(file: File, position: int, length: int) -> memoryview:
-    """Up to `length` bytes, with zeros for the pages that the device cannot read."""
-    buffer = memoryview(bytearray(max(0, min(length, file.size() - position))))
-    return fill_around_errors(file, buffer, position, math.inf)
-
-
 class SegmentScanner:
-    """Iterates over pieces that cover the stretch. It holds one window, or one batch, at a time."""
+    """Iterates over pieces that cover the range. It holds one window, or one batch, at a time."""
 
     def __init__(self, file: File, expected: ScanRange) -> None:
         self._file = file

@@ -12,7 +12,7 @@ from mq.log.errors import LogDamaged
 from mq.log.formats import Checkpoint, RecoveryPoint, SegmentSummary
 from mq.log.gaps import Gaps
 from mq.log.index import Index
-from mq.log.io.disk import Disk, File, LocalDisk, LocalFile
+from mq.log.io.disk import Disk, File, LocalDisk, LocalFile, file_size
 from mq.log.leader_epochs import EpochStart, LeaderEpochCache, epochs_below
 from mq.log.offline.scanner import CorruptRange, ScanRange, SegmentScanner, ValidBatch
 from mq.log.offline.tail import TailCheck
@@ -65,7 +65,7 @@ class StoredLog:
         self._last_saved_base = self.checkpoint.segments[-1].base_offset
         self.epochs = self.checkpoint.epochs + self._later_epochs()
         self.tail_damage: LogDamaged | None = None
-        """The first bad batch after the known synced point, if it cannot be a torn tail."""
+        """The first bad batch after the known recovery point, if it cannot be a torn tail."""
 
         if not (self.is_guessed or self.checkpoint.cutting):
             self._extend_over_acknowledged()
@@ -80,13 +80,7 @@ class StoredLog:
 
     @property
     def is_cut_short(self) -> bool:
-        return any(self.size_of(each.path) < each.size_bytes for each in self.segments)
-
-    def size_of(self, path: Path) -> int:
-        if not self.disk.exists(path):
-            return 0
-        with closing(self.disk.open(path)) as file:
-            return file.size()
+        return any(file_size(self.disk, each.path) < each.size_bytes for each in self.segments)
 
     def pieces(self, segment: Segment) -> Iterator[ValidBatch | CorruptRange]:
         """The synced part of a segment."""
@@ -98,10 +92,10 @@ class StoredLog:
             yield CorruptRange(0, segment.size_bytes, range(*offsets), "the file is missing")
 
     def tail(self) -> Iterator[tuple[Path, ValidBatch | CorruptRange]]:
-        """What follows the synced point, as a start would keep it. A hole is all that it cuts."""
+        """What follows the recovery point. A start keeps the batches and cuts a corrupt range."""
         last = self._all[-1]
         path, position, offset = last.path, last.size_bytes, last.next_offset
-        while not self.checkpoint.cutting and (size := self.size_of(path)):
+        while not self.checkpoint.cutting and (size := file_size(self.disk, path)):
             is_wanted = self.only in (None, path.name)
             gaps = None if self._may_jump_anywhere else last.read_later_gaps(self.disk)
             expected = ScanRange(position, size, offset, None, self.epochs, gaps)
@@ -116,7 +110,7 @@ class StoredLog:
             successor = layout.segment_file(self.folder, offset, layout.BATCHES)
             if successor == path:
                 return
-            last = Segment(self.folder, empty_summary(offset, has_snapshot=False))
+            last = Segment.empty(self.folder, offset)
             path, position = successor, 0
 
     def snapshot(self, segment: Segment) -> ProducerStates | None:
@@ -156,7 +150,9 @@ class StoredLog:
         """From the batches, provided that they give the list which the checkpoint describes."""
         gaps, offset, summary = Gaps(), segment.base_offset, segment.summary
         expected = ScanRange(0, segment.size_bytes, offset, segment.next_offset, self.epochs, None)
-        for piece in self._scan(segment.path, expected) if self.size_of(segment.path) else ():
+        for piece in (
+            self._scan(segment.path, expected) if file_size(self.disk, segment.path) else ()
+        ):
             if isinstance(piece, ValidBatch):
                 if piece.header.base_offset > offset and gaps.entries < summary.gap_entries:
                     gaps.add(offset, piece.header.base_offset)
@@ -176,10 +172,8 @@ class StoredLog:
     def _extend_over_acknowledged(self) -> None:
         """Extend the checkpoint over all that may have been acknowledged, and must not be cut."""
         last = Segment(self.folder, self.checkpoint.segments[-1])
-        point = (
-            formats.recovery_point_beyond(self.disk, self.folder, self.checkpoint)
-            or last.end_point()
-        )
+        beyond = formats.recovery_point_beyond(self.disk, self.folder, self.checkpoint)
+        point = beyond or last.end_point()
         jumps = self._may_jump_anywhere
         tail = TailCheck(self.disk, last, point, self.epochs, self.label, may_jump_anywhere=jumps)
         if damage := tail.damage():
@@ -194,7 +188,7 @@ class StoredLog:
         bases = {base for base, generation in self._segment_files() if not generation}
         for base in sorted(bases | {point.base_offset}):
             if last.base_offset < base <= point.base_offset:
-                size = max(last.size_bytes, self.size_of(Segment(self.folder, last).path))
+                size = max(last.size_bytes, file_size(self.disk, Segment(self.folder, last).path))
                 full.append(structs.replace(last, next_offset=base, size_bytes=size))
                 last = empty_summary(base, has_snapshot=False)
         last = structs.replace(last, next_offset=point.offset, size_bytes=point.size_bytes)
@@ -210,7 +204,7 @@ class StoredLog:
             path = layout.segment_file(self.folder, base, layout.BATCHES, generation)
             if summaries and base < max(summaries[-1].next_offset, summaries[-1].base_offset + 1):
                 continue
-            size, end = self.size_of(path), base
+            size, end = file_size(self.disk, path), base
             expected = ScanRange(0, size, base, None, None, None if self.has_gaps else Gaps())
             for piece in self._scan(path, expected) if size else ():
                 if isinstance(piece, ValidBatch):

@@ -1,8 +1,8 @@
-"""Tells a torn tail from damage, among the batches that follow the known synced point.
+"""Tells a torn tail from damage, among the batches that follow the known recovery point.
 
 Some of them may have been acknowledged, so a bad one is cut only if a power cut can explain it. A
 power cut leaves a file short, or sectors of it unwritten in any order, which read as zeros. It may
-also take the file that vouches for a new leader epoch, or the entry for a gap. It flips no bits.
+also take the file that records a new leader epoch, or the entry for a gap. It flips no bits.
 """
 
 import struct
@@ -17,16 +17,10 @@ from msgspec import structs
 from mq.log import formats, layout
 from mq.log.errors import LogDamaged
 from mq.log.formats import RecoveryPoint
-from mq.log.io.disk import Disk
+from mq.log.io.disk import Disk, read_around_errors
 from mq.log.leader_epochs import LeaderEpochCache, epoch_at
-from mq.log.offline.scanner import (
-    CorruptRange,
-    ScanRange,
-    SegmentScanner,
-    ValidBatch,
-    read_around_errors,
-)
-from mq.log.segment import Segment, empty_summary
+from mq.log.offline.scanner import CorruptRange, ScanRange, SegmentScanner, ValidBatch
+from mq.log.segment import Segment
 from mq.protocol.errors import CorruptRecord
 from mq.protocol.limits import MAX_BATCH_BYTES
 from mq.protocol.metadata import ReplicaLabel
@@ -92,10 +86,8 @@ class TailCheck:
         pieces = self._pieces()
         for path, base_offset, piece in pieces:
             if isinstance(piece, CorruptRange):
-                corrupt, after = (
-                    piece,
-                    next((e for e in pieces if isinstance(e.piece, ValidBatch)), None),
-                )
+                corrupt = piece
+                after = next((each for each in pieces if isinstance(each.piece, ValidBatch)), None)
                 data = self._read(path, corrupt)
                 valid = after.piece if after and isinstance(after.piece, ValidBatch) else None
                 if self._is_torn(corrupt, data, valid):
@@ -104,9 +96,7 @@ class TailCheck:
                 error = error or LogDamaged.at(path, problem, corrupt.offsets.start)
                 if not (after and valid):
                     end_offset = corrupt.offsets.start + _offsets_claimed(data)
-                    kept = RecoveryPoint(
-                        end_offset, base_offset, corrupt.position + corrupt.size_bytes
-                    )
+                    kept = RecoveryPoint(end_offset, base_offset, corrupt.end)
                     break
                 base_offset, piece = after.base_offset, valid
             size_bytes = piece.position + piece.header.size
@@ -114,7 +104,7 @@ class TailCheck:
         return TailDamage(error, kept) if error else None
 
     def _pieces(self) -> Iterator[_TailPiece]:
-        """From one file to the next. After a hole, that is whichever begins later."""
+        """From one file to the next. After damage, that is whichever begins later."""
         offset, base_offset, position = structs.astuple(self._start)
         bases = sorted(
             int(stem)
@@ -132,7 +122,7 @@ class TailCheck:
                 for piece in SegmentScanner(file, expected):
                     if isinstance(piece, ValidBatch):
                         offset = piece.header.next_offset
-                    elif piece.position + piece.size_bytes == size:
+                    elif piece.end == size:
                         if offset > base_offset and offset in bases:
                             break  # These bytes took no offset.
                         ends_in_damage = True
@@ -145,10 +135,10 @@ class TailCheck:
     def _segment(self, base_offset: int) -> Segment:
         if base_offset == self._last_saved.base_offset:
             return self._last_saved
-        return Segment(self._folder, empty_summary(base_offset, has_snapshot=False))
+        return Segment.empty(self._folder, base_offset)
 
     def _read(self, path: Path, corrupt: CorruptRange) -> memoryview:
-        """The hole's first batch, and the rest of the sector in which that ends."""
+        """The range's first batch, and the rest of the sector in which that ends."""
         with closing(self._disk.open(path)) as file:
             length = min(corrupt.size_bytes, MAX_BATCH_BYTES) + _SECTOR_BYTES
             return read_around_errors(file, corrupt.position, length)
@@ -174,7 +164,7 @@ class TailCheck:
     def _lacks_its_entry(
         self, corrupt: CorruptRange, header: BatchHeader, after: ValidBatch | None
     ) -> bool:
-        """Whether a batch that passes its CRC may only have lost what vouched for it."""
+        """Whether a batch that passes its CRC may only have lost its epoch file or gap entry."""
         offset = corrupt.offsets.start
         if header.base_offset < offset or (after and after.header.base_offset < header.next_offset):
             return False

@@ -1,4 +1,4 @@
-"""Checks every file of a log, and says what each flaw means and what a repair would cost."""
+"""`mq log verify`: checks every file of a log, and says what a repair would cost."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -76,10 +76,8 @@ def verify(log: StoredLog) -> VerifyReport:
     start = listed[0].base_offset if log.segments else listed[0].next_offset
     start = min(max(start, log.checkpoint.deleted_below), listed[-1].next_offset)
     synced = None if log.is_guessed else log.checkpoint.segments[-1].next_offset
-    report, markers = (
-        VerifyReport(start, listed[-1].next_offset, synced),
-        LostMarkerFinder(log.saved_offset),
-    )
+    report = VerifyReport(start, listed[-1].next_offset, synced)
+    markers = LostMarkerFinder(log.saved_offset)
     if log.only is None:
         report.findings += _check_folder(log)
     for segment in log.segments:
@@ -108,33 +106,27 @@ def _check_folder(log: StoredLog) -> list[LogFinding]:
         findings.append(_unreadable(log, Severity.REBUILDABLE, log.folder / layout.LABEL))
     if log.is_guessed:
         findings.append(_unreadable(log, Severity.DAMAGED, log.folder / layout.CHECKPOINT))
-    times = TimeFiles(log.disk, log.folder, log.checkpoint.times)
-    return findings + [
-        _unreadable(log, Severity.LATE_EXPIRY, path) for path in times.damaged_files()
-    ]
+    bad_times = TimeFiles(log.disk, log.folder, log.checkpoint.times).damaged_files()
+    return findings + [_unreadable(log, Severity.LATE_EXPIRY, path) for path in bad_times]
 
 
 def _check_segment(
     log: StoredLog, segment: Segment, report: VerifyReport, markers: LostMarkerFinder
 ) -> None:
+    def unreadable(harm: Severity, suffix: str) -> None:
+        report.findings.append(_unreadable(log, harm, segment.sibling(suffix)))
+
     snapshot, aborted = log.snapshot(segment), log.aborted(segment)
     if snapshot is not None:
         markers.compare(snapshot)
     elif segment.has_snapshot:
-        report.findings.append(
-            _unreadable(log, Severity.DAMAGED, segment.sibling(layout.PRODUCERS))
-        )
+        unreadable(Severity.DAMAGED, layout.PRODUCERS)
     if log.index(segment) is None:
-        report.findings.append(
-            _unreadable(log, Severity.REBUILDABLE, segment.sibling(layout.INDEX))
-        )
+        unreadable(Severity.REBUILDABLE, layout.INDEX)
     if aborted is None and not log.is_guessed:
-        report.findings.append(
-            _unreadable(log, Severity.REBUILDABLE, segment.sibling(layout.ABORTED))
-        )
+        unreadable(Severity.REBUILDABLE, layout.ABORTED)
     if segment.read_gaps(log.disk) is None:  # The node can list them again only from sound batches.
-        harm = Severity.REBUILDABLE if log.gaps(segment) else Severity.DAMAGED
-        report.findings.append(_unreadable(log, harm, segment.sibling(layout.GAPS)))
+        unreadable(Severity.REBUILDABLE if log.gaps(segment) else Severity.DAMAGED, layout.GAPS)
     markers.enter(aborted)
     for piece in log.pieces(segment):
         if isinstance(piece, ValidBatch):
@@ -171,6 +163,5 @@ def finding_of(harm: Severity, path: Path, corrupt: CorruptRange) -> LogFinding:
 
 
 def _unreadable(log: StoredLog, harm: Severity, path: Path) -> LogFinding:
-    return LogFinding(
-        harm, str(path), "it fails its checksum" if log.disk.exists(path) else "it is missing"
-    )
+    problem = "it fails its checksum" if log.disk.exists(path) else "it is missing"
+    return LogFinding(harm, str(path), problem)

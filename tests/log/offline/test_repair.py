@@ -9,8 +9,8 @@ from random import Random
 import pytest
 
 from mq.log import Log, offline
+from mq.log.io.disk import read_around_errors
 from mq.log.offline import Severity, StoredLog
-from mq.log.offline.scanner import read_around_errors
 from mq.records import headers
 from tests.log.rig import Rig, in_transaction, marker, sequenced, stamped
 from tests.simulation.disk import PowerCut

@@ -1,4 +1,4 @@
-"""A bad batch after the known synced point: torn by a power cut, or damaged since."""
+"""A bad batch after the known recovery point: torn by a power cut, or damaged since."""
 
 from random import Random
 
