@@ -31,6 +31,8 @@ class Consumer(ConsumerBase[K, V]):
     group's partitions.
     """
 
+    _check_function = staticmethod(checked.check_function)
+
     def _attach(
         self, session: Session, callbacks: RebalanceCallbacks, deserializer: Deserializer | None
     ) -> None:
@@ -122,9 +124,6 @@ class Consumer(ConsumerBase[K, V]):
         # Another task's `run` may be halfway through its record.
         finished = kind is None and not self._is_reading
         await self._close(finished, quietly=kind is not None)
-
-    def _check_function(self, name: str, function: object) -> None:
-        checked.check_function(name, function)
 
     async def _close(self, finished: bool, quietly: bool) -> None:
         with self._driver.closing():

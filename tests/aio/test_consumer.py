@@ -50,7 +50,7 @@ async def test_the_calls_of_the_blocking_consumer_work(cluster, filled, admin):
 
 @pytest.mark.parametrize("commit", ["after", "before"])
 @pytest.mark.transport("tcp", "shm")
-async def test_a_read_cancelled_at_any_point_hands_out_nothing_and_skips_nothing(
+async def test_a_read_cancelled_at_any_point_returns_nothing_and_skips_nothing(
     cluster, new_topic, commit
 ):
     name, seen, cancelled = new_topic(), [], 0
@@ -206,9 +206,7 @@ async def test_a_cancelled_close_still_commits_and_leaves(cluster, filled, admin
     assert committed(admin, name) == [2]
 
 
-async def test_partitions_lost_while_the_loop_was_blocked_hand_out_nothing(
-    cluster, filled, producer
-):
+async def test_partitions_lost_while_the_loop_was_blocked_return_nothing(cluster, filled, producer):
     name, events = filled(5), []
     options = {"group": name, "session_timeout": 1, "on_lost": lambda _: events.append("lost")}
     async with mq.aio.Consumer(cluster.servers, name, **options) as consumer:

@@ -47,6 +47,9 @@ T = TypeVar("T")
 class ConsumerBase(ABC, Generic[K, V]):
     """Checks the arguments and builds the core. A subclass gives the session its driver."""
 
+    _check_function: Callable[[str, object], None]
+    """Refuses a callback or handler that this kind of consumer cannot call."""
+
     def __init__(
         self,
         servers: Servers = None,
@@ -119,10 +122,6 @@ class ConsumerBase(ABC, Generic[K, V]):
         return self._session.transports
 
     @abstractmethod
-    def _check_function(self, name: str, function: object) -> None:
-        """Refuse a callback or handler that this kind of consumer cannot call."""
-
-    @abstractmethod
     def _attach(
         self, session: Session, callbacks: RebalanceCallbacks, deserializer: Deserializer | None
     ) -> None:
@@ -141,6 +140,8 @@ class Consumer(ConsumerBase[K, V]):
     Code that holds records for longer needs `"manual"`. With `"before"` a record is committed
     before it is returned.
     """
+
+    _check_function = staticmethod(checked.check_blocking)
 
     def _attach(
         self, session: Session, callbacks: RebalanceCallbacks, deserializer: Deserializer | None
@@ -238,9 +239,6 @@ class Consumer(ConsumerBase[K, V]):
 
     def _next_cursor(self) -> RecordCursor | None:
         return self._core.unfinished.move_on() or self._carry_out(self._calls.cursor())
-
-    def _check_function(self, name: str, function: object) -> None:
-        checked.check_blocking(name, function)
 
     def _carry_out(self, script: Script[T]) -> T:
         return follow(script, self._take)

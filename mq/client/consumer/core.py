@@ -135,7 +135,9 @@ class ConsumerCore:
         cursors = yield from self.wait_for_records(request)
         if not cursors:
             return None if cursors is None else PollResult([])
-        return self._open_cursors([NO_LIMIT] * len(self._fetches_for(request)), request)
+        fetches = self._fetches_for(request)
+        self.unfinished.open(fetches, [NO_LIMIT] * len(fetches), singly=request.most is None)
+        return PollResult(cursors[: len(fetches)])
 
     def wait_for_records(self, request: PollRequest) -> Operation[list[RecordCursor] | None]:
         """The cursors that the fetcher has ready, or `None` if there will be no more records.
@@ -248,13 +250,6 @@ class ConsumerCore:
         sizes = list(accumulate(len(fetched.batches) for fetched in fetches))
         return fetches[: bisect_left(sizes, _CHAINED_BYTES) + 1]
 
-    def _open_cursors(self, limits: list[int], request: PollRequest) -> PollResult:
-        """Open the first fetches that are ready, each up to an offset in `limits`."""
-        pairs = zip(self._fetcher.ready, limits, strict=False)
-        opened = [(fetched.partition, fetched.cursor, limit) for fetched, limit in pairs]
-        self.unfinished.open(opened, singly=request.most is None)
-        return PollResult([cursor for _, cursor, _ in opened])
-
     def _find(self, names: Iterable[TopicPartition] | None) -> Operation[list[PartitionState]]:
         while not self._ensure_assigned():
             yield math.inf  # Joining has a timeout of its own.
@@ -352,10 +347,9 @@ class StandaloneConsumerCore(ConsumerCore):
         self._assigned = topics
         kept = {n: t for n, t in former.items() if n in topics and topics[n].id == t.id}
         if len(kept) < len(former):
-            for partition in [
-                p for p in self._fetcher.partitions.values() if p.topic.name not in kept
-            ]:
-                self._fetcher.unassign(partition)
+            for partition in list(self._fetcher.partitions.values()):
+                if partition.topic.name not in kept:
+                    self._fetcher.unassign(partition)
             if topics and not (kept or self.subscription.pattern):
                 self._failure = deleted(next(iter(former)))
         for name, topic in topics.items():

@@ -98,7 +98,7 @@ class FetchSession:
         on_reply: Callable[["FetchSession", InFlightFetch, ReplyOrError], None],
     ) -> None:
         """`opening` has what the session's fetches have in common."""
-        self.shard = shard
+        self.destination = shard
         self.partitions: dict[PartitionId, PartitionState] = {}
         self.in_flight: list[InFlightFetch] = []
         self._requests = requests
@@ -147,9 +147,9 @@ class FetchSession:
         sent = InFlightFetch(self._requests.now, dict.fromkeys(joining))
         self.in_flight.append(sent)
         sent.id = self._requests.send(
-            self.shard.address,
+            self.destination.address,
             Kind.FETCH,
-            self.shard.route,
+            self.destination.route,
             [fetch.encode_request(request)],
             partial(self._received, sent),
             timeout=_REQUEST_TIMEOUT_SECONDS,
@@ -208,10 +208,8 @@ class Fetcher:
         """The partition that has waited longest for a reply from its leader."""
         longest = self._unserved
         for shard in self._shards.values():
-            if shard.in_flight and (longest is None or shard.in_flight[0].sent_at < longest.since):
-                longest = Unserved(
-                    shard.in_flight[0].sent_at, next(iter(shard.partitions.values()))
-                )
+            if (sent := shard.in_flight) and (longest is None or sent[0].sent_at < longest.since):
+                longest = Unserved(sent[0].sent_at, next(iter(shard.partitions.values())))
         return longest
 
     def assign(self, topic: TopicInfo, number: int, start: Start) -> PartitionState:
@@ -327,7 +325,7 @@ class Fetcher:
         return shard if shard and shard.partitions.get(partition.id) is partition else None
 
     def _end(self, shard: FetchSession) -> None:
-        del self._shards[shard.shard]
+        del self._shards[shard.destination]
         shard.end()
         self._replan()
 

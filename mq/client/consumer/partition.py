@@ -152,10 +152,8 @@ class PartitionState:
         """The leader epoch of the batch before an offset, if that is still known."""
         if offset == self.offset:
             return self.last_epoch
-        fetched = next(
-            (c for c in self.buffered if c.first_offset <= offset <= c.next_offset), None
-        )
-        if fetched is None:
+        around = (each for each in self.buffered if each.first_offset <= offset <= each.next_offset)
+        if (fetched := next(around, None)) is None:
             return None
         try:
             earlier = [found for found in headers(fetched.batches) if found.base_offset < offset]

@@ -97,11 +97,8 @@ class HandlerLoop:
                 *(_name(record), pause, describe_error(error)),
             )
             kept = None if policy.dead_letter is None else attempts
-            if not (
-                yield from self._calls.wait_to_retry(
-                    RetryWait(record, pause, kept, then_retry=True)
-                )
-            ):
+            wait = RetryWait(record, pause, kept, then_retry=True)
+            if not (yield from self._calls.wait_to_retry(wait)):
                 return False
             if not (raised := (yield from call(self._handler, [record]))):
                 return True
@@ -110,9 +107,8 @@ class HandlerLoop:
     def _give_up(self, record: Record, error: str, attempts: int) -> Script[bool]:
         topic = self._policy.dead_letter
         assert topic is not None
-        if not (
-            yield from self._calls.wait_to_retry(RetryWait(record, 0.0, None, then_retry=False))
-        ):
+        wait = RetryWait(record, 0.0, None, then_retry=False)
+        if not (yield from self._calls.wait_to_retry(wait)):
             return False
         yield from perform(self._dead_letters.send(topic, record, error, attempts))
         if isinstance(core := self._calls.core, GroupConsumerCore):

@@ -6,9 +6,8 @@ from which the cursor returns nothing.
 """
 
 from collections import deque
-from collections.abc import Iterable
 
-from mq.client.consumer.partition import PartitionState
+from mq.client.consumer.partition import CompletedFetch, PartitionState
 from mq.client.consumer.pending_sends import PendingSends
 from mq.records import RecordCursor
 
@@ -40,12 +39,11 @@ class UnfinishedRecords:
         self._list_floors: dict[PartitionState, int] = {}
         self._polls = 0
 
-    def open(
-        self, limits: Iterable[tuple[PartitionState, RecordCursor, int]], singly: bool
-    ) -> None:
-        """Let the user read each cursor up to its limit: one by one if `singly`, else as a list."""
+    def open(self, fetches: list[CompletedFetch], limits: list[int], singly: bool) -> None:
+        """Let the user read each fetch up to its limit: one by one if `singly`, else as a list."""
         self._polls += 1
-        for partition, cursor, limit in limits:
+        for fetched, limit in zip(fetches, limits, strict=True):
+            partition, cursor = fetched.partition, fetched.cursor
             if not singly and partition not in self._floors:
                 self._floors[partition] = partition.position
             self._cursors.append((partition, cursor))

@@ -61,16 +61,16 @@ class Running:
 
 
 class Worker:
-    """A process that notes each value in a journal as its handler begins.
+    """A process that notes each value in an output file as its handler begins.
 
     `die_on`, `stop_on`, `fail_on` and `hang_on` list values; `consumer` and `run` hold further
     arguments.
     """
 
-    def __init__(self, servers, topic, group, journal, **plan):
-        self.journal = journal
-        journal.touch()
-        plan |= {"servers": servers, "topic": topic, "group": group, "journal": str(journal)}
+    def __init__(self, servers, topic, group, output, **plan):
+        self.output = output
+        output.touch()
+        plan |= {"servers": servers, "topic": topic, "group": group, "output": str(output)}
         self.process = subprocess.Popen([sys.executable, __file__, json.dumps(plan)])
 
     def __enter__(self):
@@ -87,16 +87,16 @@ class Worker:
         return self.process.wait(60)
 
     def handled(self):
-        """By all the workers of the journal."""
-        return self.journal.read_text().split()
+        """By all the workers that share the file."""
+        return self.output.read_text().split()
 
 
 def _work(plan):
-    journal = Path(plan["journal"]).open("ab", buffering=0)  # noqa: SIM115
+    output = Path(plan["output"]).open("ab", buffering=0)  # noqa: SIM115
 
     def handle(record):
         value = record.value.decode()
-        journal.write(record.value + b"\n")
+        output.write(record.value + b"\n")
         if value in plan.get("die_on", ()):
             os.kill(os.getpid(), signal.SIGKILL)
         if value in plan.get("fail_on", ()):

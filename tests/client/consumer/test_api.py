@@ -78,7 +78,7 @@ def test_latest_and_end_are_fixed_on_assignment(cluster, producer, ten):
         assert len(list(bounded)) == 20
 
 
-def test_position_and_caught_up_follow_what_is_handed_out(cluster, ten):
+def test_position_and_caught_up_follow_what_is_returned(cluster, ten):
     with mq.Consumer(cluster.servers, ten, partitions=[0]) as consumer:
         assert [r.offset for r in consumer.poll(30, max_records=1)] == [0]
         assert (next(consumer).offset, consumer.position(ten, 0)) == (1, 2)
@@ -131,7 +131,7 @@ def test_a_batch_that_does_not_fill_is_yielded_after_its_wait(cluster, producer,
         assert len(next(consumer.batches(size=8, wait=0.05))) == 1
 
 
-def test_stop_ends_the_loop_after_the_record_in_hand(cluster, ten):
+def test_stop_ends_the_loop_after_the_current_record(cluster, ten):
     with mq.Consumer(cluster.servers, ten, partitions=[0]) as consumer:
         for record in consumer:
             if record.offset == 3:

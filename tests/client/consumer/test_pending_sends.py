@@ -1,4 +1,4 @@
-"""With commit="after", commits wait for the sends that were made with the records in hand."""
+"""With commit="after", commits wait for the sends made while the records were unfinished."""
 
 import asyncio
 import gc
@@ -185,7 +185,7 @@ def test_a_thread_that_checks_the_readers_deliveries_lets_no_commit_pass(
 
 
 @pytest.mark.parametrize("max_poll_interval", [300, 0.1])
-def test_a_consumer_that_is_left_with_records_in_hand_keeps_no_sends(
+def test_a_consumer_that_is_left_with_unfinished_records_keeps_no_sends(
     filled, join, out, new_topic, caplog, max_poll_interval
 ):
     def outcomes():

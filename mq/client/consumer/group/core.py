@@ -147,12 +147,8 @@ class GroupConsumerCore(ConsumerCore):
     def commit_dead_lettered(self, record: Record) -> Operation[None]:
         """With transactions a dead letter is committed at once, or each abort would repeat it."""
         owned, member = self._iterated, self.member
-        if (
-            self._transactional.has_taken_part
-            and member
-            and owned
-            and owned.state is OwnershipState.READING
-        ):
+        is_reading = owned is not None and owned.state is OwnershipState.READING
+        if self._transactional.has_taken_part and member and owned and is_reading:
             member.commit_explicit({owned: record.offset + 1}, barrier=True)
         yield from ()
 
@@ -415,9 +411,9 @@ class GroupConsumerCore(ConsumerCore):
             return None
         self._iterated = owned[0]
         self._commit_window.open(self._session.now, min(limits[0], fetches[0].next_offset) - first)
-        cursors = self._open_cursors(limits, request).cursors
+        self.unfinished.open(fetches, limits, singly=request.most is None)
         self.unfinished.end_at(member.membership.session_valid_until)
-        return PollResult(cursors, plan.attempts, plan.is_fatal)
+        return PollResult([each.cursor for each in fetches], plan.attempts, plan.is_fatal)
 
     def _commit_ahead(self, member: GroupMember, count: int) -> None:
         """Commit `count` of the ready records ahead, or as many as one list would take."""

@@ -169,9 +169,7 @@ class GroupMember:
         return RebalanceEvent("assigned", {owned.name for owned in assigned}) if assigned else None
 
     def revoke_all(self) -> RebalanceEvent | None:
-        return _revoke(
-            owned for owned in self.owned.values() if owned.state is OwnershipState.READING
-        )
+        return _revoke(o for o in self.owned.values() if o.state is OwnershipState.READING)
 
     def drop_all(self) -> RebalanceEvent | None:
         """Forget the partitions of a member that is lost."""

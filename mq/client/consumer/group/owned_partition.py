@@ -66,18 +66,13 @@ class OwnedPartition:
         self.is_deleted = False
         """It was refused because its topic is gone, so no commit matters any more."""
 
-        inherited = _inherited(ownership)
-        # An owner that vanished may have been handling records of the backlog.
-        if (
-            isinstance(inherited, BacklogNote)
-            and self.offset is not None
-            and not ownership.abandoned
-        ):
-            partition.backlog = range(self.offset, inherited.end)
         self.is_abandoned = ownership.abandoned
-        self.note = (
-            inherited if isinstance(inherited, AttemptsNote) and ownership.abandoned else None
-        )
+        self._metadata = ownership.committed.metadata if ownership.committed else ""
+        note = _decode_note(self._metadata)
+        # An owner that vanished may have been handling records of the backlog.
+        if isinstance(note, BacklogNote) and self.offset is not None and not self.is_abandoned:
+            partition.backlog = range(self.offset, note.end)
+        self.note = note if isinstance(note, AttemptsNote) and self.is_abandoned else None
         """Counts the attempts that are over."""
 
         self.attempt_note: AttemptsNote | None = None
@@ -85,8 +80,6 @@ class OwnedPartition:
 
         self.suspect = self.note if self.note and not self.note.attempts else None
         """The records that the last owner died among."""
-
-        self._metadata = ownership.committed.metadata if ownership.committed else ""
 
     def would_change(self, offset: int) -> bool:
         """Whether a commit of this offset would say anything new."""
@@ -97,34 +90,25 @@ class OwnedPartition:
         """The commit for an offset, which counts as this partition's from now on."""
         self.offset, self._metadata = offset, self._metadata_at(offset)
         self.is_abandoned = self.is_abandoned and not self._recovers_at(offset)
-        bookmark = CommittedOffset(offset, self.partition.epoch_before(offset), self._metadata)
+        committed = CommittedOffset(offset, self.partition.epoch_before(offset), self._metadata)
         recovered = self.ownership.abandoned and not self.is_abandoned
-        return Commit(self.ownership.partition, self.ownership.number, bookmark, recovered)
+        return Commit(self.ownership.partition, self.ownership.number, committed, recovered)
 
     def _metadata_at(self, offset: int) -> str:
         note = self.attempt_note or self.note
         if note and offset < note.end:
             return msgspec.json.encode(note).decode()
-        return (
-            backlog_metadata(self.partition.backlog)
-            if offset == self.partition.backlog.start
-            else ""
-        )
+        backlog = self.partition.backlog
+        return backlog_metadata(backlog) if offset == backlog.start else ""
 
     def _recovers_at(self, offset: int) -> bool:
         # No earlier owner can have read past the end that the partition had when it came here.
-        return (
-            self.is_abandoned
-            and self.partition.first_end is not None
-            and (offset >= self.partition.first_end)
-        )
+        end = self.partition.first_end
+        return self.is_abandoned and end is not None and offset >= end
 
 
-def _inherited(ownership: PartitionOwnership) -> AttemptsNote | BacklogNote | None:
-    if not (ownership.committed and ownership.committed.metadata):
-        return None
+def _decode_note(metadata: str) -> AttemptsNote | BacklogNote | None:
     try:
-        found: AttemptsNote | BacklogNote = _decode(ownership.committed.metadata)
+        return _decode(metadata) if metadata else None
     except ValueError:
         return None  # The metadata is another client's.
-    return found

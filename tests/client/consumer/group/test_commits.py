@@ -34,7 +34,7 @@ def test_a_group_goes_on_where_it_stopped_and_others_read_by_themselves(
     ids=["next", "iteration", "poll", "batches"],
 )
 @pytest.mark.parametrize("ending", ["close", "exception", "block"])
-def test_what_is_in_hand_is_done_only_when_the_block_ends_well(
+def test_the_last_record_is_done_only_when_the_block_ends_well(
     filled, join, committed, read, done, ending
 ):
     with suppress(ZeroDivisionError), join(filled(10)) as consumer:
@@ -101,7 +101,7 @@ def test_before_commits_first_and_gives_back_the_rest_on_closing(filled, join, c
     assert committed() == [204]
 
 
-def test_before_commits_exactly_the_list_that_it_hands_out(filled, join, committed):
+def test_before_commits_exactly_the_list_that_it_returns(filled, join, committed):
     consumer = join(filled(20), commit="before")
     assert len(consumer.poll(30, 7)) == 7
     assert committed() == [7]

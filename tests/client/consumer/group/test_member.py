@@ -82,7 +82,7 @@ def test_callbacks_name_only_the_partitions_that_move_and_can_commit(filled, joi
     assert second.position(*moved.pop()) == 3
 
 
-def test_a_partition_is_not_released_while_a_record_is_in_hand(filled, join, admin, group):
+def test_a_partition_is_not_released_while_a_record_is_unfinished(filled, join, admin, group):
     name = filled(3, partitions=2)
     first = join(name)
     next(first)
@@ -128,7 +128,7 @@ def test_reading_to_the_end_does_not_wait_for_a_member_that_has_caught_up(filled
 
 
 @pytest.mark.transport("shm")
-def test_a_killed_worker_is_followed_from_the_record_in_its_hand(filled, spawn, join, committed):
+def test_a_killed_worker_is_followed_from_its_unfinished_record(filled, spawn, join, committed):
     name = filled(10)
     worker = spawn(name, hang_on=["0:6"], consumer=QUICK)
     eventually(lambda: committed() == [6], ignoring=(mq.UnknownGroup,))
@@ -180,7 +180,7 @@ def test_a_member_that_waits_for_records_does_not_stall(new_topic, join):
 
 
 @pytest.mark.transport("shm")
-def test_a_paused_process_hands_out_nothing_that_it_fetched_before_it_expired(
+def test_a_paused_process_returns_nothing_that_it_fetched_before_it_expired(
     filled, spawn, join, admin, group
 ):
     name = filled(2000)

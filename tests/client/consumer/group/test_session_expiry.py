@@ -17,11 +17,11 @@ def test_before_covers_many_small_fetches_with_one_commit(cluster, filled, join,
         for _ in range(200):  # Each is fetched by itself, as it arrives.
             producer.send(name, b"trickle").result()
         assert offsets(take(consumer, 200)) == list(range(1, 201))
-    with mq.Consumer(cluster.servers, "__offsets", until="end") as journal:
-        assert sum(group.encode() in record.key for record in journal) < 100
+    with mq.Consumer(cluster.servers, "__offsets", until="end") as stored:
+        assert sum(group.encode() in record.key for record in stored) < 100
 
 
-def test_a_member_that_wakes_after_its_session_is_handed_no_further_record(
+def test_a_member_that_wakes_after_its_session_gets_no_further_record(
     filled, spawn, join, admin, group
 ):
     name = filled(1000)
@@ -36,7 +36,7 @@ def test_a_member_that_wakes_after_its_session_is_handed_no_further_record(
 
 
 @pytest.mark.parametrize("taken", [1, 3, 4, 11, 12])
-def test_iterating_over_many_small_chunks_commits_all_but_the_record_in_hand(
+def test_iterating_over_many_small_fetches_commits_all_but_the_current_record(
     filled, join, committed, taken
 ):
     consumer = join(filled(3, partitions=4))
