@@ -1,7 +1,7 @@
 """How a client on a node's own machine gets a pair of rings to a shard.
 
 1. Over its usual connection the client sends the shard a `GetShmTicket`.
-2. It connects a packet socket to `socket_name(ticket.door)`, and sends the ticket's `secret`.
+2. It connects a packet socket to `socket_name(ticket.socket_id)`, and sends the ticket's `secret`.
 3. The shard answers with the ticket's `proof` and two memfds: the requests' ring and the replies'.
 
 The secret tells the shard who the client is, and the proof tells the client that this is the shard
@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from mq.protocol.control import Request
 
@@ -28,7 +28,7 @@ Purpose = Literal["produce", "fetch"]
 class ShmTicket(Struct, frozen=True, tag="Ticket"):
     """Good for one use, within `TICKET_SECONDS`."""
 
-    door: Token
+    socket_id: Token = field(name="door")
     secret: Token
     proof: Token
 

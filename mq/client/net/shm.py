@@ -79,7 +79,7 @@ class ShmConnection:
         self._socket.setblocking(False)  # A green socket would not heed SOCK_NONBLOCK.
         _sockets.add(self._socket)
         try:
-            self._socket.connect(socket_name(ticket.door))
+            self._socket.connect(socket_name(ticket.socket_id))
             self._socket.send(ticket.secret, socket.MSG_NOSIGNAL)
         except OSError:
             self._socket.close()

@@ -35,7 +35,7 @@ def knock(door):
 
 def present(ticket, secret=None):
     """The socket, the proof and the memfds. The last two are empty if the shard hangs up."""
-    peer = knock(ticket.door)
+    peer = knock(ticket.socket_id)
     peer.send(secret or ticket.secret)
     proof, memories, _, _ = socket.recv_fds(peer, 64, 2)
     return peer, proof, memories

@@ -42,7 +42,7 @@ def test_a_client_elsewhere_gets_no_ticket(wire):
 
 
 def test_stalled_handshakes_take_a_bounded_number_of_descriptors(cluster, wire, unharmed):
-    door = get_ticket(wire).door
+    door = get_ticket(wire).socket_id
     with ExitStack() as stack:
         stalled = [stack.enter_context(knock(door)) for _ in range(2 * MAX_HANDSHAKES)]
         assert all(peer.recv(1) == b"" for peer in stalled[:MAX_HANDSHAKES])
@@ -65,7 +65,7 @@ def test_a_client_takes_rings_only_with_the_proof_and_the_seals(knows_proof):
     ticket = ShmTicket(os.urandom(16), os.urandom(16), os.urandom(16))
     with ExitStack() as stack:
         listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        listener.bind(socket_name(ticket.door))
+        listener.bind(socket_name(ticket.socket_id))
         listener.listen()
         attachment = ShmConnection(ticket, pytest.fail)
         stack.callback(attachment.close)
