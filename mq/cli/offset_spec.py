@@ -1,4 +1,4 @@
-"""A place in a partition, as `-o` and `--until` spell it."""
+"""Parses a position in a partition, as `-o`, `--until` and `--to` take it."""
 
 import re
 from dataclasses import dataclass
@@ -61,7 +61,7 @@ def offset_option(text: str, option: str) -> OffsetSpec:
 
 
 def timestamp_spelling(offset: int) -> str | None:
-    """The place that was meant, if the number has the digits of seconds or of milliseconds."""
+    """The time that was meant, if the number has the digits of seconds or of milliseconds."""
     return f"@{offset:0<13}" if len(str(offset)) in (10, 13) else None
 
 

@@ -128,7 +128,7 @@ def working_seconds(timeout: float | None) -> float:
 
 @contextmanager
 def connect(servers: str | None, timeout: float | None) -> Iterator[Admin]:
-    """A patient `Admin` for a cluster that has just answered an impatient one."""
+    """An `Admin` with the long timeout, once the cluster has replied within the short one."""
     with Admin(servers, timeout=contact_seconds(timeout)) as admin:
         admin.list_topics()
     with Admin(servers, timeout=working_seconds(timeout)) as admin:

@@ -1,4 +1,4 @@
-"""Shows a long wait on stderr: a bar on a terminal, and otherwise a line when there is news."""
+"""Shows a long wait on stderr: a bar on a terminal, and otherwise a line when it changes."""
 
 import sys
 import time
@@ -21,15 +21,15 @@ class ProgressUpdate(NamedTuple):
 @contextmanager
 def progress(title: str) -> Iterator[Callable[[ProgressUpdate], None]]:
     with _bar(title) if sys.stderr.isatty() else _lines(title) as draw:
-        told: tuple[str, ...] = ()
+        reported: tuple[str, ...] = ()
 
-        def advance(step: ProgressUpdate) -> None:
-            nonlocal told
-            for obstacle in step.obstacles:
-                if obstacle not in told:
+        def advance(update: ProgressUpdate) -> None:
+            nonlocal reported
+            for obstacle in update.obstacles:
+                if obstacle not in reported:
                     say(f"Warning: {obstacle}")
-            told = step.obstacles
-            draw(step)
+            reported = update.obstacles
+            draw(update)
 
         yield advance
 
@@ -38,9 +38,9 @@ def progress(title: str) -> Iterator[Callable[[ProgressUpdate], None]]:
 def _lines(title: str) -> Iterator[Callable[[ProgressUpdate], None]]:
     last, next_at = "", 0.0
 
-    def draw(step: ProgressUpdate) -> None:
+    def draw(update: ProgressUpdate) -> None:
         nonlocal last, next_at
-        line = f"{title} {step.fraction:4.0%}  {step.detail}"
+        line = f"{title} {update.fraction:4.0%}  {update.detail}"
         if line != last and time.monotonic() >= next_at:
             last, next_at = line, time.monotonic() + _LINE_SECONDS
             say(line)
@@ -62,6 +62,6 @@ def _bar(title: str) -> Iterator[Callable[[ProgressUpdate], None]]:
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
     with Progress(*columns, console=console, transient=True, auto_refresh=False) as bar:
         task = bar.add_task(visible(title), total=1, detail="")
-        yield lambda step: bar.update(
-            task, completed=step.fraction, detail=visible(step.detail), refresh=True
+        yield lambda update: bar.update(
+            task, completed=update.fraction, detail=visible(update.detail), refresh=True
         )

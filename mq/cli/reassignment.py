@@ -84,32 +84,32 @@ def run_plan(
     if options.as_json:
         show_json({"moves": moves, "copy_bytes": _copy_bytes(moves), "plan": status.plan})
     if not options.no_wait and status.plan and status.plan.goal == str(goal):
-        conclude(status.plan)
+        report_end(status.plan)
 
 
 def follow(admin: Admin, until: Callable[[MoveStatus], bool], servers: str | None) -> MoveStatus:
-    way_back = "mq cluster moves --wait"
-    with interruptible("The moves go on", way_back, servers), progress("Moving") as advance:
+    follow_command = "mq cluster moves --wait"
+    with interruptible("The moves go on", follow_command, servers), progress("Moving") as advance:
         while not until(status := admin.describe_moves()):
             obstacles = tuple(respelled(each, servers) for each in status.obstacles)
-            advance(ProgressUpdate(*_extent(status), obstacles))
+            advance(ProgressUpdate(*_progress_of(status), obstacles))
             time.sleep(_POLL_SECONDS)
     return status
 
 
-def conclude(plan: PlanProgress) -> None:
+def report_end(plan: PlanProgress) -> None:
     if plan.state is PlanState.CANCELLED:
         raise Error(f"The {summary(plan)}.")
     say(f"The {summary(plan)}.")
 
 
 @contextmanager
-def interruptible(what: str, way_back: str, servers: str | None) -> Iterator[None]:
+def interruptible(what: str, follow_command: str, servers: str | None) -> Iterator[None]:
     """Ctrl-C ends only the command, and says so."""
     try:
         yield
     except KeyboardInterrupt:
-        say(respelled(f"{what} without this command. See `{way_back}`.", servers))
+        say(respelled(f"{what} without this command. See `{follow_command}`.", servers))
         raise typer.Exit(_INTERRUPTED) from None
 
 
@@ -135,7 +135,7 @@ def _has_ended(ours: PlanProgress) -> Callable[[MoveStatus], bool]:
     return has_ended
 
 
-def _extent(status: MoveStatus) -> tuple[float, str]:
+def _progress_of(status: MoveStatus) -> tuple[float, str]:
     plan = status.plan if status.plan and status.plan.state is PlanState.RUNNING else None
     moves = [move for move in status.moves if move.planned or plan is None]
     done, total = (plan.moves_done, plan.moves) if plan else (0, len(moves))

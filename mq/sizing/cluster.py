@@ -63,16 +63,16 @@ def size_cluster(
     workload: PlannedWorkload, node: NodeCapacity, headroom: Fraction, lose_nodes: int
 ) -> Sizing:
     """`headroom` is the share of each limit that stays unused, even with `lose_nodes` gone."""
-    copies = workload.replicas
+    replicas = workload.replicas
     ingest = workload.messages_per_second * workload.message_bytes
     retained = ingest * workload.retention_seconds
     framed = 1 + FRAMING_BYTES / workload.message_bytes
-    sent = ingest * (copies - 1 + workload.readers)
-    appended = workload.messages_per_second * copies
+    sent = ingest * (replicas - 1 + workload.readers)
+    appended = workload.messages_per_second * replicas
     demands = [
-        _Demand("disk space", "B", retained * copies, framed, node.disk_bytes),
-        _Demand("disk writes", "B/s", ingest * copies, framed, node.disk_bytes_per_second),
-        _Demand("network in", "bit/s", 8 * ingest * copies, framed, _bits(node)),
+        _Demand("disk space", "B", retained * replicas, framed, node.disk_bytes),
+        _Demand("disk writes", "B/s", ingest * replicas, framed, node.disk_bytes_per_second),
+        _Demand("network in", "bit/s", 8 * ingest * replicas, framed, _bits(node)),
         _Demand("network out", "bit/s", 8 * sent, framed, _bits(node)),
         _Demand("processing", "msg/s", appended, Fraction(1), node.messages_per_second),
     ]
@@ -83,7 +83,7 @@ def size_cluster(
     def with_margins(demand: _Demand) -> int:
         return math.ceil(demand.bare_nodes * demand.framing / (1 - headroom)) + lose_nodes
 
-    nodes = max(with_margins(tightest), copies)
+    nodes = max(with_margins(tightest), replicas)
     limits = [
         Limit(
             each.name,
@@ -99,11 +99,11 @@ def size_cluster(
     return Sizing(
         float(ingest),
         float(retained),
-        float(retained * copies),
-        max(math.ceil(barest.bare_nodes), copies),
-        barest.name if math.ceil(barest.bare_nodes) >= copies else "replicas",
+        float(retained * replicas),
+        max(math.ceil(barest.bare_nodes), replicas),
+        barest.name if math.ceil(barest.bare_nodes) >= replicas else "replicas",
         nodes,
-        tightest.name if with_margins(tightest) >= copies else "replicas",
+        tightest.name if with_margins(tightest) >= replicas else "replicas",
         limits,
     )
 

@@ -43,8 +43,8 @@ class Cluster(LocalCluster):
     ) -> None:
         if nodes < 1:
             raise InvalidConfig(f"A cluster needs at least one node, not {nodes}.")
-        self._borrowed = ExitStack()
-        folder = self._borrowed.enter_context(TemporaryDirectory(prefix="mq-", dir=directory))
+        self._resources = ExitStack()
+        folder = self._resources.enter_context(TemporaryDirectory(prefix="mq-", dir=directory))
         shared = {"shards": shards, **({"store": store} if store else {}), **(config or {})}
         if secure:
             shared["key_file"] = key_file = Path(folder) / "cluster.key"
@@ -75,8 +75,8 @@ class Cluster(LocalCluster):
         self._release()
 
     def _free_address(self) -> str:
-        return f"127.0.0.1:{self._borrowed.enter_context(reserved_port())}"
+        return f"127.0.0.1:{self._resources.enter_context(reserved_port())}"
 
     def _release(self) -> None:
-        with self._borrowed:
+        with self._resources:
             super()._release()

@@ -14,7 +14,7 @@ from mq.node.folder import STORE_FILE
 from mq.protocol.control import GetMetadata
 from mq.protocol.errors import InvalidConfig, Unavailable
 from mq.protocol.wire import ROUTER, Header, Kind, decode_header
-from mq.testing.node import PATIENCE_SECONDS, LocalNode
+from mq.testing.node import TIMEOUT_SECONDS, LocalNode
 from mq.transport import curve, sockets
 from mq.transport.address import Address
 from mq.transport.channel import Channel
@@ -71,14 +71,14 @@ class LocalCluster:
             for node in self._nodes.values():
                 node.wait_until_ready()
             if len(self.ids) > 1:
-                self._wait_until_acquainted()
+                self._wait_until_nodes_see_each_other()
             on_failure.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
         try:
             for node in self._nodes.values():
-                node.ask_to_stop()
+                node.terminate()
             for node in self._nodes.values():
                 node.wait()
         finally:
@@ -161,7 +161,7 @@ class LocalCluster:
 
     def stop(self, node_id: int) -> int:
         """Stop a node as SIGTERM does, and return its exit code: 0 after a clean stop."""
-        self._node(node_id).ask_to_stop()
+        self._node(node_id).terminate()
         return self.wait(node_id)
 
     def wait(self, node_id: int) -> int:
@@ -191,8 +191,8 @@ class LocalCluster:
     def _log_file(self, node_id: int) -> Path:
         return self.folder / f"node-{node_id}.log"
 
-    def _wait_until_acquainted(self) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+    def _wait_until_nodes_see_each_other(self) -> None:
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         key = read_cluster_key(self.credentials)
         with zmq.Context() as context:
             for node_id in self.ids:

@@ -18,7 +18,7 @@ from mq.node.config_sources import variable_of
 from mq.process.discovery import processes_under
 from mq.protocol.errors import Unavailable
 
-PATIENCE_SECONDS = 60.0
+TIMEOUT_SECONDS = 60.0
 _LAST_LINES = 15
 
 
@@ -60,7 +60,7 @@ class LocalNode:
         if self._ready:
             return
         if not _readable(stdout.fileno()):
-            raise self._failure(f"was not ready within {PATIENCE_SECONDS:g} s")
+            raise self._failure(f"was not ready within {TIMEOUT_SECONDS:g} s")
         if not stdout.readline():
             self.wait()
             raise self._failure("did not start")
@@ -69,14 +69,14 @@ class LocalNode:
     def processes(self) -> dict[str, int]:
         return processes_under(self._process.pid) if self.running else {}
 
-    def ask_to_stop(self) -> None:
+    def terminate(self) -> None:
         self._process.terminate()
 
     def wait(self) -> int:
         try:
-            return self._process.wait(PATIENCE_SECONDS)
+            return self._process.wait(TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
-            raise self._failure(f"did not exit within {PATIENCE_SECONDS:g} s") from None
+            raise self._failure(f"did not exit within {TIMEOUT_SECONDS:g} s") from None
 
     def kill(self) -> None:
         """SIGKILL to all its processes at one instant. Returns when they are gone."""
@@ -106,4 +106,4 @@ class LocalNode:
 def _readable(fd: int) -> bool:
     poller = select.poll()
     poller.register(fd, select.POLLIN)
-    return bool(poller.poll(PATIENCE_SECONDS * 1000))
+    return bool(poller.poll(TIMEOUT_SECONDS * 1000))

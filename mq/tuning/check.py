@@ -1,4 +1,4 @@
-"""What one check of the machine comes to, and what it is given."""
+"""What a check of the machine is given, and its result."""
 
 from dataclasses import dataclass
 from enum import StrEnum

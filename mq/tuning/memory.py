@@ -26,13 +26,13 @@ def check_shared_memory(host: Host) -> Iterator[CheckResult]:
     if free >= needed:
         yield CheckResult("/dev/shm", Severity.OK, found)
         return
-    cramped = host.config.shards or free < per_shard
+    cannot_start = host.config.shards or free < per_shard
     yield CheckResult(
         "/dev/shm",
         Severity.CHANGE,
         found,
         "The node cannot start."
-        if cramped
+        if cannot_start
         else f"Only {len(host.plan.shards)} of {shards} shards will run.",
         "Enlarge it, with size= in its mount options or with Docker's --shm-size.",
     )

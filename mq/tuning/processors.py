@@ -133,9 +133,11 @@ def check_interrupts(host: Host) -> Iterator[CheckResult]:
 def _check_card(host: Host, card: Card) -> CheckResult:
     busy = _busy_cpus(host)
     paths = [f"proc/irq/{number}/smp_affinity_list" for number in card.interrupts]
-    astray = [path for path in paths if host.files.cpus(path) & busy]
-    found = f"{len(astray)} of {card.name}'s {len(paths)} can land on a router's or shard's core."
-    if not astray:
+    misplaced = [path for path in paths if host.files.cpus(path) & busy]
+    found = (
+        f"{len(misplaced)} of {card.name}'s {len(paths)} can land on a router's or shard's core."
+    )
+    if not misplaced:
         return CheckResult("interrupts", Severity.OK, found)
     free = host.machine.topology.within(host.plan.interrupts | host.plan.spare)
     near = cpus_of(core for core in free if core.numa_node == card.numa_node)
@@ -146,7 +148,7 @@ def _check_card(host: Host, card: Card) -> CheckResult:
         found,
         "The kernel handles packets there, ahead of the loop, and every request waits for it.",
         f"Spread them over CPUs {format_cpus(targets)}.",
-        tuple(map(Write, astray, cycle(map(str, sorted(targets))))),
+        tuple(map(Write, misplaced, cycle(map(str, sorted(targets))))),
     )
 
 

@@ -56,8 +56,8 @@ def examine(config: NodeConfig, files: SystemFiles) -> TuningReport:
     processes = [ProcessCpus("router", sorted(plan.router.loop), sorted(plan.router.helpers))]
     if plan.kafka:
         processes.append(ProcessCpus("kafka", sorted(plan.kafka.loop), sorted(plan.kafka.helpers)))
-    for number, seat in enumerate(plan.shards):
-        processes.append(ProcessCpus(f"shard {number}", sorted(seat.loop), sorted(seat.helpers)))
+    for number, cpus in enumerate(plan.shards):
+        processes.append(ProcessCpus(f"shard {number}", sorted(cpus.loop), sorted(cpus.helpers)))
     return TuningReport(
         len(plan.shards),
         plan.router_io_threads,

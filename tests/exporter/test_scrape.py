@@ -6,8 +6,8 @@ from mq.exporter.scrape import MAX_GROUP_TOPICS, MAX_TOPICS, NodeReadings
 from mq.monitor.lag import GroupLag, LagReport
 from mq.monitor.probes import why_unhealthy, why_unready
 from mq.protocol.stats import TopicStats
-from tests.exporter.samples import sample
 from tests.exporter.scraping import Scraped
+from tests.monitor.samples import sample
 
 
 def rendered(node, lags=()):

@@ -13,7 +13,7 @@ from mq import (
 from mq.monitor.health import diagnose
 from mq.monitor.samples import ClusterSample
 from mq.protocol.stats import FaultyReplica
-from tests.exporter.samples import sample
+from tests.monitor.samples import sample
 
 WORKING = CoordinatorStatus("sqlite:store.db", None, ())
 

@@ -121,7 +121,7 @@ def consume(
         for ending in signal.SIGTERM, signal.SIGHUP:
             signal.signal(ending, lambda received, _: sys.exit(128 + received))
     with connect(servers, timeout) as admin:
-        relative = any(isinstance(place, BeforeEnd) and place != END for place in (start, stop))
+        relative = any(isinstance(spec, BeforeEnd) and spec != END for spec in (start, stop))
         has_offset = isinstance(start, int) or isinstance(stop, int)
         described = _describe(admin, topics, matcher) if relative or has_offset else []
     _check_offsets(described, numbers, start, stop, to_end)
@@ -184,16 +184,16 @@ def _check_for_group(
 ) -> None:
     if partitions:
         raise InvalidConfig("A group shares out all partitions. Leave out -p, or -g.")
-    if any(isinstance(place, BeforeEnd) and place != END for place in (start, stop)):
+    if any(isinstance(spec, BeforeEnd) and spec != END for spec in (start, stop)):
         raise InvalidConfig("With -g no place counts from the end. See `mq group seek --help`.")
     if to_end and stop not in (None, END):
         raise InvalidConfig("With -g, give either -e or --until.")
 
 
-def _consumer_start(place: OffsetSpec) -> Literal["earliest", "latest"] | int | datetime:
-    if isinstance(place, Earliest):
+def _consumer_start(spec: OffsetSpec) -> Literal["earliest", "latest"] | int | datetime:
+    if isinstance(spec, Earliest):
         return "earliest"
-    return "latest" if isinstance(place, BeforeEnd) else place
+    return "latest" if isinstance(spec, BeforeEnd) else spec
 
 
 def _offsets_before_end(
@@ -230,10 +230,10 @@ def _check_offsets(
     if not ends or None in ends:
         return
     end = max(filter(None, ends), default=0)
-    for option, place in ("-o", start), ("--until", stop):
-        if isinstance(place, int) and place > end:
-            past = f"{option} {place} is past the end of every partition, which is {end:,} at most."
-            if place > 2 * end and (as_time := timestamp_spelling(place)):
+    for option, spec in ("-o", start), ("--until", stop):
+        if isinstance(spec, int) and spec > end:
+            past = f"{option} {spec} is past the end of every partition, which is {end:,} at most."
+            if spec > 2 * end and (as_time := timestamp_spelling(spec)):
                 raise InvalidConfig(f"{past} For a time, write {as_time}.")
             if to_end and option == "-o":
                 raise InvalidConfig(f"{past} To wait for that offset, leave out -e.")

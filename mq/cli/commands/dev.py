@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mq.cli.commands.welcome import suggest_first_steps
+from mq.cli.first_steps import suggest_first_steps
 from mq.cli.output import command, counted, say
 from mq.coordinator.offline.transfer import read_state
 from mq.coordinator.store.location import SqliteLocation
@@ -63,14 +63,14 @@ def dev(
         "kafka_cert_file": kafka_cert_file,
         "kafka_key_file": kafka_key_file,
     }
-    keyed: dict[str, Any] = {name: file.absolute() for name, file in files.items() if file}
+    paths: dict[str, Any] = {name: file.absolute() for name, file in files.items() if file}
     addresses = [Address("127.0.0.1", port + index) for index in range(nodes)]
     settings: dict[int, dict[str, object]] = {
-        node_id: {"listen": str(address), "shards": shards, "log_level": "warning", **keyed}
+        node_id: {"listen": str(address), "shards": shards, "log_level": "warning", **paths}
         for node_id, address in enumerate(addresses, 1)
     }
     kafka = None if kafka_listen is None else _parse_kafka_listen(kafka_listen)
-    NodeConfig(**keyed, kafka_listen=kafka)  # A mistake is told once, not by every node.
+    NodeConfig(**paths, kafka_listen=kafka)  # To report a mistake once, not per node.
     if kafka:
         for index, each in enumerate(settings.values()):
             each["kafka_listen"] = str(kafka._replace(port=kafka.port + index))

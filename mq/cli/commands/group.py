@@ -138,15 +138,15 @@ def skip(
 
     Members may stay, unless they are Kafka clients.
     """
-    place = f"offset {offset} of partition {partition} of {topic}"
+    where = f"offset {offset} of partition {partition} of {topic}"
     with connect(servers, timeout) as admin:
-        confirm(f"Have group {name} skip {place}?", _is_agreed(yes))
+        confirm(f"Have group {name} skip {where}?", _is_agreed(yes))
         record = admin.skip_record(name, topic, partition, offset)
     if record is not None:
         sys.stdout.buffer.write(visible_json(record_json.encode(record).decode()).encode() + b"\n")
     elif as_json:
         show_json(None)
-    say(f"Group {name} has skipped {place}{'' if record else ', which cannot be read'}.")
+    say(f"Group {name} has skipped {where}{'' if record else ', which cannot be read'}.")
 
 
 @app.command()
@@ -208,12 +208,12 @@ def _is_agreed(yes: bool) -> bool:
 def _target(to: str) -> Literal["earliest", "latest", "retained"] | int | datetime:
     if to == "retained":
         return "retained"
-    place = offset_option(to, "--to")
-    if isinstance(place, Earliest):
+    spec = offset_option(to, "--to")
+    if isinstance(spec, Earliest):
         return "earliest"
-    if isinstance(place, BeforeEnd):
-        return "latest" if place == END else -place.count
-    return place
+    if isinstance(spec, BeforeEnd):
+        return "latest" if spec == END else -spec.count
+    return spec
 
 
 def _consequence(changes: list[OffsetChange]) -> str:

@@ -8,7 +8,7 @@ import typer
 from mq import __version__, node
 from mq.cli.app import FAILED, WRONG_USAGE
 from mq.cli.commands.settings_check import check_settings
-from mq.cli.commands.welcome import suggest_first_steps
+from mq.cli.first_steps import suggest_first_steps
 from mq.cli.node_flags import ConfigFile, with_flags
 from mq.cli.output import say
 from mq.node.config_sources import load_with_sources

@@ -116,8 +116,8 @@ def migrate(
                 result = transfer.migrate(origin, target, dry_run=False)
     change = result.state.view.snapshot()
     if as_json:
-        places = {"from": str(old), "to": str(new)}
-        show_json(places | _counts(change) | {"dry_run": dry_run, "was_done": result.was_done})
+        locations = {"from": str(old), "to": str(new)}
+        show_json(locations | _counts(change) | {"dry_run": dry_run, "was_done": result.was_done})
     elif dry_run and not result.was_done:
         say(f"{_summary(change)} would move from {old} to {new}. Nothing was written.")
     else:

@@ -66,10 +66,10 @@ def create(
     with connect(servers, timeout) as admin:
         is_new = admin.create_topic(name, partitions, replicas, settings, exist_ok)
         topic = admin.describe_topic(name)
-    copies = counted(_replica_count(topic), "replica")
+    replication = counted(_replica_count(topic), "replica")
     size = counted(len(topic.partitions), "partition")
     state = "is ready" if is_new else "is left as it was"
-    _conclude(topic, f"Topic {name} {state}, with {size} and {copies}.", as_json)
+    _conclude(topic, f"Topic {name} {state}, with {size} and {replication}.", as_json)
 
 
 @app.command("list")

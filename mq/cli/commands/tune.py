@@ -77,8 +77,8 @@ def _show_plan(report: TuningReport) -> None:
     for (node, runs), group in alike.items():
         cpus = format_cpus(cpu for core in group for cpu in core.cpus)
         process = processes.get(runs)
-        seat = map(format_cpus, (process.loop_cpus, process.helper_cpus)) if process else [None] * 2
-        rows.append((node, len(group), cpus, runs, *seat))
+        pins = map(format_cpus, (process.loop_cpus, process.helper_cpus)) if process else [None] * 2
+        rows.append((node, len(group), cpus, runs, *pins))
     show_table(rows)
 
 

@@ -69,14 +69,14 @@ def abort(
 
 
 def _row(transaction: TransactionDescription) -> tuple[object, ...]:
-    places = [
+    partitions = [
         f"{topic}/{joined(number for _, number in pairs)}"
         for topic, pairs in groupby(transaction.partitions, lambda pair: pair[0])
     ]
     if more := transaction.partition_count - len(transaction.partitions):
-        places.append(f"and {more:,} more")
+        partitions.append(f"and {more:,} more")
     seconds = transaction.age_seconds, transaction.timeout_seconds
     return (
         *(transaction.transactional_id, transaction.state),
-        *(*map(approximate_seconds, seconds), " ".join(places) or None),
+        *(*map(approximate_seconds, seconds), " ".join(partitions) or None),
     )

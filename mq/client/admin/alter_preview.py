@@ -1,7 +1,7 @@
 """Counts the stored records that a change to a topic's settings would remove.
 
-The leaders say where retention would cut. Offsets are not records, since markers and compaction
-take some, so those are read, up to a bound. Past it every offset counts, as an upper limit.
+The leaders say where retention would cut. Markers and compaction leave offsets without a record,
+so the records are read and counted, up to a bound. Past it each offset counts, as an upper limit.
 """
 
 import math

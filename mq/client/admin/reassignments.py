@@ -40,7 +40,7 @@ _PLANNING_SECONDS = 15.0
 
 _POLL_SECONDS = 0.2
 _SIZE_SECONDS = 2.0
-"""A leader that has not told its sizes by then leaves them unknown."""
+"""If a leader has not replied by then, the sizes of its partitions stay unknown."""
 
 _SIZES_PER_REQUEST = 10_000
 

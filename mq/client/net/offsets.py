@@ -1,4 +1,4 @@
-"""Looking into a topic without consuming it: its offsets, and single records."""
+"""Reads a topic's offsets, and single records, without a consumer."""
 
 from collections import defaultdict
 
@@ -24,7 +24,7 @@ def topic_offsets(
     timestamp_ms: int | None = None,
     changes: dict[str, str | None] | None = None,
 ) -> Operation[tuple[TopicInfo, dict[int, Offsets]]]:
-    """A topic, once each partition that has a leader has told its offsets."""
+    """A topic, and the offsets of each partition that has a leader. Retries until the deadline."""
     backoff = Backoff()
     offsets: dict[int, Offsets] = {}
     session.metadata.watch([name])
@@ -80,7 +80,7 @@ def fetch_from(
     *,
     committed: bool = False,
 ) -> Operation[Records | Expired | None]:
-    """What lies at an offset below the partition's end, unless that has no leader."""
+    """Fetch from an offset below the partition's end. `None` means that it has no leader."""
     deadline, backoff = session.now + session.timeout, Backoff()
     while leader := session.metadata.leader(topic, number):
         position = Position(PartitionId(topic.id, number), leader.epoch, offset, None)
@@ -99,8 +99,8 @@ def _fetch_once(
     session: Session, leader: PartitionLeader, request: Fetch, deadline: float
 ) -> Operation[Records | Expired]:
     body = fetch.encode_request(request)
-    answer = yield from calls.send(session, leader.shard, Kind.FETCH, body, deadline, lambda: True)
-    for _, found in fetch.decode_reply(answer):
+    reply = yield from calls.send(session, leader.shard, Kind.FETCH, body, deadline, lambda: True)
+    for _, found in fetch.decode_reply(reply):
         if isinstance(found, Refused):
             raise found.failure.error()
         if isinstance(found, Records | Expired):

@@ -17,7 +17,7 @@ from mq.protocol.stats import LATENCY_BOUNDS_SECONDS, Latencies, TopicStats, Tra
 from mq.testing import Cluster
 from mq.testing.ports import reserved_port
 from tests.cli.running import Mq
-from tests.exporter.samples import sample
+from tests.monitor.samples import sample
 
 LEAVE_SCREEN = b"\x1b[?1049l"
 

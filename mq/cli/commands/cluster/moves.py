@@ -70,7 +70,7 @@ def moves(
     if as_json:
         show_json(status)
     if follows and status.plan and status.plan != before:
-        reassignment.conclude(status.plan)
+        reassignment.report_end(status.plan)
     elif not as_json:
         _show(status, servers)
 

@@ -89,38 +89,38 @@ def replay(
             admin.describe_topic(to)
         job = Replay(admin, servers, working_seconds(timeout), topic, to)
         with Consumer(servers, topic, until="end", timeout=job.timeout) as consumer:
-            backlogs = job.find(_letters(consumer, group))
+            pending = job.find(_letters(consumer, group))
             ends = {number: consumer.position(topic, number) for _, number in consumer.assignment()}
-        tally = job.preview(backlogs)
-        if topic in tally.sent:
+        counts = job.preview(pending)
+        if topic in counts.sent:
             raise InvalidConfig(f"{topic!r} holds the dead letters. Name another topic with --to.")
-        shared = to is None and _warn_of_other_groups(admin, backlogs)
-        if backlogs and not dry_run:
+        shared = to is None and _warn_of_other_groups(admin, pending)
+        if pending and not dry_run:
             confirm("Replay all the same?", yes or not shared or not sys.stdin.isatty())
-            _send_all(job, backlogs, ends)
-            tally = job.tally
+            _send_all(job, pending, ends)
+            counts = job.counts
     if as_json:
-        counts = {"replayed": tally.sent.total(), "outdated": tally.outdated}
-        show_json(counts | {"topics": dict(tally.sent), "dry_run": dry_run})
+        totals = {"replayed": counts.sent.total(), "outdated": counts.outdated}
+        show_json(totals | {"topics": dict(counts.sent), "dry_run": dry_run})
         return
     replayed, left = ("Would replay", "Would leave") if dry_run else ("Replayed", "Left")
-    for name, count in sorted(tally.sent.items()):
+    for name, count in sorted(counts.sent.items()):
         say(f"{replayed} {counted(count, 'dead letter')} to {name}.")
-    if tally.outdated:
-        letters = counted(tally.outdated, "dead letter")
+    if counts.outdated:
+        letters = counted(counts.outdated, "dead letter")
         say(f"{left} out {letters}, whose key has been written or deleted since.")
-    if not backlogs:
+    if not pending:
         say(f"Topic {topic} has no dead letters{f' of group {group}' if group else ''} to replay.")
 
 
-def _warn_of_other_groups(admin: Admin, backlogs: dict[str | None, PendingLetters]) -> bool:
+def _warn_of_other_groups(admin: Admin, pending: dict[str | None, PendingLetters]) -> bool:
     """Name the groups that have had these records already, and say whether there are any."""
     others = sorted(
         {
             (origin, summary.name)
             for summary in admin.summarize_groups()
-            for group, backlog in backlogs.items()
-            for origin in backlog.origins
+            for group, found in pending.items()
+            for origin in found.origins
             if origin in summary.topics and summary.name != group
         }
     )
@@ -133,16 +133,14 @@ def _warn_of_other_groups(admin: Admin, backlogs: dict[str | None, PendingLetter
     return bool(others)
 
 
-def _send_all(
-    job: Replay, backlogs: dict[str | None, PendingLetters], ends: dict[int, int]
-) -> None:
+def _send_all(job: Replay, pending: dict[str | None, PendingLetters], ends: dict[int, int]) -> None:
     try:
-        for group in backlogs:
+        for group in pending:
             job.send(group, ends)
     except Fenced:
         raise Error(f"Another replay of {job.topic!r} has taken over. Let it finish.") from None
     except Error as error:
-        sent = counted(job.tally.sent.total(), "dead letter")
+        sent = counted(job.counts.sent.total(), "dead letter")
         raise type(error)(
             f"The replay stopped after {sent}. Run it again to go on: none is sent twice. {error}"
         ) from None

@@ -24,7 +24,7 @@ from mq import (
     Unavailable,
     UnknownGroup,
 )
-from mq.cli.commands.dlq.replay_guard import KeyOverwritten, ReplayGuard
+from mq.cli.commands.dlq.replay_guard import KeyOverwritten, LatestByKey
 from mq.protocol.groups import MAX_NAME_LENGTH, REPLAY_GROUP_PREFIX
 from mq.records import partition_for
 
@@ -37,7 +37,7 @@ class PendingLetters:
     """One group's letters that have not been replayed."""
 
     origins: Counter[str] = field(default_factory=Counter)
-    guarded: list[Record] = field(default_factory=list)
+    compacted: list[Record] = field(default_factory=list)
     """Those that go back to a compacted topic, without their values."""
 
 
@@ -56,39 +56,39 @@ class Replay:
     ) -> None:
         self.admin, self.servers, self.timeout = admin, servers, timeout
         self.topic, self.to = topic, to
-        self.tally = ReplayCounts()
+        self.counts = ReplayCounts()
         """What has been committed."""
 
         self._describe = cache(admin.describe_topic)
-        self._guards: dict[tuple[str, int], ReplayGuard] = {}
+        self._latest: dict[tuple[str, int], LatestByKey] = {}
 
     def find(
         self, letters: Iterator[tuple[Record, DeadLetter]]
     ) -> dict[str | None, PendingLetters]:
         """Sort letters, each with the record that holds it, by the group that gave them up."""
-        backlogs: dict[str | None, PendingLetters] = {}
+        pending: dict[str | None, PendingLetters] = {}
         progress_of = cache(self._progress)
         for stored, letter in letters:
             if stored.offset >= progress_of(letter.group).get(stored.partition, 0):
-                record, backlog = letter.record, backlogs.setdefault(letter.group, PendingLetters())
-                backlog.origins[record.topic] += 1
-                if guard := self._guard_of(record):
-                    guard.watch(record)
-                    place = record.topic, record.partition, record.offset, record.timestamp
-                    backlog.guarded.append(Record(*place, record.key, None, ()))
-        return backlogs
+                record, found = letter.record, pending.setdefault(letter.group, PendingLetters())
+                found.origins[record.topic] += 1
+                if latest := self._latest_for(record):
+                    latest.watch(record)
+                    origin = record.topic, record.partition, record.offset, record.timestamp
+                    found.compacted.append(Record(*origin, record.key, None, ()))
+        return pending
 
-    def preview(self, backlogs: dict[str | None, PendingLetters]) -> ReplayCounts:
-        for guard in self._guards.values():
-            guard.catch_up()
-        tally = ReplayCounts()
-        for backlog in backlogs.values():
-            for origin, count in backlog.origins.items():
-                tally.sent[self.to or origin] += count
-            outdated = Counter(r.topic for r in backlog.guarded if self._is_outdated(r))
-            tally.sent -= outdated
-            tally.outdated += outdated.total()
-        return tally
+    def preview(self, pending: dict[str | None, PendingLetters]) -> ReplayCounts:
+        for latest in self._latest.values():
+            latest.catch_up()
+        counts = ReplayCounts()
+        for found in pending.values():
+            for origin, count in found.origins.items():
+                counts.sent[self.to or origin] += count
+            outdated = Counter(r.topic for r in found.compacted if self._is_outdated(r))
+            counts.sent -= outdated
+            counts.outdated += outdated.total()
+        return counts
 
     def send(self, group: str | None, ends: dict[int, int]) -> None:
         """Read each partition to its end, even without a letter: later ones may wait for it."""
@@ -120,8 +120,8 @@ class Replay:
                     time.sleep(_POLL_SECONDS)
                     continue
                 ends, committed_at = left, time.monotonic()
-                self.tally.sent += sent
-                self.tally.outdated += len(records) - sent.total()
+                self.counts.sent += sent
+                self.counts.outdated += len(records) - sent.total()
 
     def _take(self, consumer: Consumer, ends: dict[int, int]) -> list[Record]:
         """The next records before the ends. Those after them are put back for the next replay."""
@@ -139,28 +139,28 @@ class Replay:
 
     def _copy(self, producer: Producer, records: list[Record]) -> Counter[str]:
         """Each follows its key, or else goes back to its own partition. Counts them by topic."""
-        guarded: dict[ReplayGuard, list[tuple[bytes | None, Delivery]]] = {
-            guard: [] for guard in map(self._guard_of, records) if guard
+        compacted: dict[LatestByKey, list[tuple[bytes | None, Delivery]]] = {
+            latest: [] for latest in map(self._latest_for, records) if latest
         }
-        for each in guarded:
+        for each in compacted:
             each.catch_up()
         sent: Counter[str] = Counter()
         for record in filterfalse(self._is_outdated, records):
             topic = self.to or record.topic
-            is_pinned = self._goes_home(record) and not self._was_placed_by_key(record)
+            is_pinned = self._returns_to_origin(record) and not self._was_placed_by_key(record)
             partition = record.partition if is_pinned else None
             delivery = producer.send(
                 topic, record.value, record.key, headers=record.headers, partition=partition
             )
             sent[topic] += 1
-            if guard := self._guard_of(record):
-                guarded[guard].append((record.key, delivery))
-        for guard, copies in guarded.items():
+            if latest := self._latest_for(record):
+                compacted[latest].append((record.key, delivery))
+        for latest, copies in compacted.items():
             if copies:
-                guard.check([(key, delivery.result()) for key, delivery in copies])
+                latest.check([(key, delivery.result()) for key, delivery in copies])
         return sent
 
-    def _goes_home(self, record: Record) -> bool:
+    def _returns_to_origin(self, record: Record) -> bool:
         if self.to not in (None, record.topic):
             return False
         return 0 <= record.partition < len(self._describe(record.topic).partitions)
@@ -170,34 +170,34 @@ class Replay:
         if record.key is None:
             return False
         partitions = self._describe(record.topic).partitions
-        home = partitions[record.partition]
-        if home.end_offset is None:
+        origin = partitions[record.partition]
+        if origin.end_offset is None:
             raise Unavailable(
-                f"Partition {home.partition} of topic {record.topic!r} has no leader. "
+                f"Partition {origin.partition} of topic {record.topic!r} has no leader. "
                 "Run `mq cluster health`."
             )
-        counts = [count for count, end in home.boundaries.items() if record.offset < end]
+        earlier_sizes = [count for count, end in origin.boundaries.items() if record.offset < end]
         return any(
             partition_for(record.key, count) == record.partition
-            for count in (*counts, len(partitions))
+            for count in (*earlier_sizes, len(partitions))
         )
 
-    def _guard_of(self, record: Record) -> ReplayGuard | None:
+    def _latest_for(self, record: Record) -> LatestByKey | None:
         topic = self.to or record.topic
         if "compact" not in str(self._describe(topic).config["cleanup.policy"]):
             return None
-        if not self._goes_home(record):
+        if not self._returns_to_origin(record):
             raise InvalidConfig(
                 f"Topic {topic!r} is compacted, and has letters to take that did not come from it. "
                 "They could replace newer values: replay --to a topic that is not compacted."
             )
-        if (place := (topic, record.partition)) not in self._guards:
-            self._guards[place] = ReplayGuard(self.admin, self.servers, self.timeout, *place)
-        return self._guards[place]
+        if (origin := (topic, record.partition)) not in self._latest:
+            self._latest[origin] = LatestByKey(self.admin, self.servers, self.timeout, *origin)
+        return self._latest[origin]
 
     def _is_outdated(self, record: Record) -> bool:
-        guard = self._guard_of(record)
-        return guard is not None and not guard.is_latest(record)
+        latest = self._latest_for(record)
+        return latest is not None and not latest.is_latest(record)
 
     def _progress(self, group: str | None) -> dict[int, int]:
         try:

@@ -9,7 +9,7 @@ class KeyOverwritten(Exception):
     """Somebody wrote a key between the look at it and the copy. Abort, and look again."""
 
 
-class ReplayGuard:
+class LatestByKey:
     """Knows which dead letters of one partition still hold the latest record of their key.
 
     A copy that is not committed yet already has its offset. Whatever comes after that replaces
@@ -21,27 +21,27 @@ class ReplayGuard:
     ) -> None:
         self._admin, self._servers, self._timeout = admin, servers, timeout
         self._topic, self._partition = topic, partition
-        self._latest: dict[bytes | None, tuple[int, int] | None] = {}
+        self._by_key: dict[bytes | None, tuple[int, int] | None] = {}
         """By a letter's key, the offset and the timestamp of its latest committed record."""
 
         self._position: int | None = None
 
     def watch(self, record: Record) -> None:
         """Call for every letter before the first `catch_up`."""
-        self._latest[record.key] = None
+        self._by_key[record.key] = None
         if self._position is None or record.offset < self._position:
             self._position = record.offset
 
     def catch_up(self) -> None:
         with self._reader("read_committed", "end") as reader:
             for record in reader:
-                if record.key is not None and record.key in self._latest:
-                    self._latest[record.key] = record.offset, record.timestamp
+                if record.key is not None and record.key in self._by_key:
+                    self._by_key[record.key] = record.offset, record.timestamp
             self._position = reader.position(self._topic, self._partition)
 
     def is_latest(self, record: Record) -> bool:
         """A record that compaction has removed is not, though its tombstone may be gone too."""
-        return self._latest.get(record.key) == (record.offset, record.timestamp)
+        return self._by_key.get(record.key) == (record.offset, record.timestamp)
 
     def check(self, copies: list[tuple[bytes | None, Receipt]]) -> None:
         """Raises `KeyOverwritten`. The copies' transaction is still open."""

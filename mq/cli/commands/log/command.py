@@ -9,18 +9,19 @@ from typing import Annotated
 import typer
 from msgspec import structs
 
-from mq.cli.commands.log import log_dump, log_report, log_targets
-from mq.cli.commands.log.log_targets import LogTarget
+from mq.cli.commands.log.dump import batch_line, record_lines, scan
+from mq.cli.commands.log.report import describe, explain, repair_advice, repair_cost, verdict
+from mq.cli.commands.log.targets import LogTarget, data_dir_of, find_logs, warn_if_running
 from mq.cli.options import Json, Yes
 from mq.cli.output import confirm, counted, respelled, say, show, show_json
 from mq.log import LocalDisk, offline
 from mq.log.offline import LogFinding, Severity, StoredLog, VerifyReport
-from mq.node import offline as stopped
+from mq.node.offline import check_owner, kept_stopped
 from mq.protocol.errors import Error, InvalidConfig
 
 app = typer.Typer(name="log", help="Check, show and repair the logs on a node's disk.")
 
-_Place = Annotated[
+_Path = Annotated[
     Path,
     typer.Argument(metavar="PATH", help="A data folder, a partition's folder or a segment file."),
 ]
@@ -31,22 +32,22 @@ _Wanted = Annotated[
 
 
 @app.command()
-def verify(path: _Place, wanted: _Wanted = None, as_json: Json = False) -> None:
+def verify(path: _Path, wanted: _Wanted = None, as_json: Json = False) -> None:
     """Check every batch, index and checkpoint. Nothing is changed.
 
     The exit code is 1 if synced data is damaged. It is 0 for a torn tail or a bad index, which
     the node deals with by itself.
     """
-    targets = log_targets.find(path, wanted)
-    is_running = log_targets.warn_if_running(path)
+    targets = find_logs(path, wanted)
+    is_running = warn_if_running(path)
     reports, damaged = [], 0
     for target in targets:
-        survey = offline.verify(log := _open(target))
-        damaged += bool(survey.damage)
+        result = offline.verify(log := _open(target))
+        damaged += bool(result.damage)
         if as_json:
-            reports.append(_as_json(target, survey))
+            reports.append(_as_json(target, result))
         else:
-            for line in log_report.describe(target, log, survey):
+            for line in describe(target, log, result):
                 show(line)
     if as_json:
         show_json({"damaged": damaged, "node_running": is_running, "logs": reports})
@@ -60,7 +61,7 @@ def verify(path: _Place, wanted: _Wanted = None, as_json: Json = False) -> None:
 
 @app.command()
 def dump(
-    path: _Place,
+    path: _Path,
     wanted: _Wanted = None,
     offset: Annotated[
         int,
@@ -77,27 +78,27 @@ def dump(
 
     Damage is named on stderr and passed over, and makes the exit code 1.
     """
-    targets = log_targets.find(path, wanted)
+    targets = find_logs(path, wanted)
     if len(targets) != 1:
         example = f" Name one, as in {targets[0].name}." if targets else ""
         raise InvalidConfig(
             f"There are {counted(len(targets), 'partition')} to choose from.{example}"
         )
-    log_targets.warn_if_running(path)
+    warn_if_running(path)
     log = _open(targets[0])
     damaged = 0
 
     def lines() -> Iterator[str]:
         nonlocal damaged
         start = max(offset, log.checkpoint.deleted_below)
-        for piece in log_dump.pieces(log, start):
+        for piece in scan(log, start):
             if isinstance(piece, LogFinding):
                 damaged += piece.harm is Severity.DAMAGED
-                say(f"Warning: {piece.harm.replace('_', ' ')}: {log_report.explain(piece)}")
+                say(f"Warning: {piece.harm.replace('_', ' ')}: {explain(piece)}")
             elif records:
-                yield from log_dump.record_lines(log, piece[1], start, as_json)
+                yield from record_lines(log, piece[1], start, as_json)
             else:
-                yield log_dump.batch_line(*piece, as_json)
+                yield batch_line(*piece, as_json)
 
     for line in islice(lines(), count):
         print(line)
@@ -118,19 +119,19 @@ def repair(
     This loses records, so it is for when no healthy replica is left. It says what it costs and
     asks first. The damaged files are kept beside the partition's folder.
     """
-    targets = log_targets.find(path, wanted)
+    targets = find_logs(path, wanted)
     if any(target.segment for target in targets):
         raise InvalidConfig(f"A repair takes a whole partition. Give its folder, {path.parent}.")
-    data_dir = log_targets.data_dir_of(path)
-    with stopped.kept_stopped(data_dir) if data_dir else nullcontext():
-        surveyed = ((target, offline.verify(target.open())) for target in targets)
-        damaged = [(target, survey) for target, survey in surveyed if survey.damage]
-        reports = [_propose(target, survey, as_json) for target, survey in damaged]
+    data_dir = data_dir_of(path)
+    with kept_stopped(data_dir) if data_dir else nullcontext():
+        verified = ((target, offline.verify(target.open())) for target in targets)
+        damaged = [(target, result) for target, result in verified if result.damage]
+        reports = [_propose(target, result, as_json) for target, result in damaged]
         if damaged and not dry_run:
-            stopped.check_owner(data_dir or path)
+            check_owner(data_dir or path)
             confirm(f"Repair {counted(len(damaged), 'log')} at this cost?", yes)
-            for (target, survey), report in zip(damaged, reports, strict=True):
-                report["kept_in"] = str(offline.repair(target.open(LocalDisk()), survey))
+            for (target, result), report in zip(damaged, reports, strict=True):
+                report["kept_in"] = str(offline.repair(target.open(LocalDisk()), result))
                 say(f"{target.name} is repaired. Its damaged files are in {report['kept_in']}.")
         else:
             say("Nothing was changed." if damaged else "Nothing needs a repair.")
@@ -148,19 +149,19 @@ def _open(target: LogTarget) -> StoredLog:
     return log
 
 
-def _propose(target: LogTarget, survey: VerifyReport, as_json: bool) -> dict[str, object]:
+def _propose(target: LogTarget, result: VerifyReport, as_json: bool) -> dict[str, object]:
     log = target.open()
-    cost, advice = list(log_report.cost(log, survey)), log_report.advice(log)
+    cost, advice = list(repair_cost(log, result)), repair_advice(log)
     if not as_json:
-        for line in [*log_report.describe(target, log, survey), "  What a repair costs:"]:
+        for line in [*describe(target, log, result), "  What a repair costs:"]:
             show(line)
         for line in cost:
             show(f"    {line}")
         if advice:
             show(f"  {respelled(advice)}")
-    return {**_as_json(target, survey), "cost": cost, "advice": advice}
+    return {**_as_json(target, result), "cost": cost, "advice": advice}
 
 
-def _as_json(target: LogTarget, survey: VerifyReport) -> dict[str, object]:
+def _as_json(target: LogTarget, result: VerifyReport) -> dict[str, object]:
     about = {"name": target.name, "folder": str(target.folder)}
-    return {**about, "verdict": log_report.verdict(survey), **structs.asdict(survey)}
+    return {**about, "verdict": verdict(result), **structs.asdict(result)}

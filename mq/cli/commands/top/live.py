@@ -35,7 +35,7 @@ def show_live(refresh: Callable[[float], Overview], interval: float) -> None:
         cleanup.enter_context(_single_keys())
         window = cleanup.enter_context(console.screen())
         pending = sampler.submit(refresh, min(interval, _FIRST_INTERVAL_SECONDS))
-        while not _is_told_to_quit():
+        while not _user_quits():
             if pending.done():
                 try:
                     latest, remark = pending.result(), _legend()
@@ -67,7 +67,7 @@ def _single_keys() -> Iterator[None]:
         signal.signal(signal.SIGTERM, old_handler)
 
 
-def _is_told_to_quit() -> bool:
+def _user_quits() -> bool:
     if not select.select([sys.stdin], [], [], _REDRAW_SECONDS)[0]:
         return False
     typed = os.read(sys.stdin.fileno(), 64)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from mq.cli.commands.log.log_targets import LogTarget
+from mq.cli.commands.log.targets import LogTarget
 from mq.cli.output import approximate_bytes, counted, joined
 from mq.log import layout
 from mq.log.offline import LogFinding, Severity, StoredLog, VerifyReport
@@ -16,18 +16,18 @@ _MEANINGS = {
 _LISTED = 10
 
 
-def verdict(survey: VerifyReport) -> str:
-    """The worst harm, or `ok`."""
-    found = {finding.harm for finding in survey.findings}
-    return next((harm.value for harm in Severity if harm in found), "ok")
+def verdict(result: VerifyReport) -> str:
+    """The worst severity, or `ok`."""
+    found = {finding.harm for finding in result.findings}
+    return next((each.value for each in Severity if each in found), "ok")
 
 
-def describe(target: LogTarget, log: StoredLog, survey: VerifyReport) -> Iterator[str]:
-    held = _offsets(range(survey.start_offset, survey.end_offset))
-    sizes = f"{counted(survey.records, 'record')}, {approximate_bytes(survey.size_bytes)}"
+def describe(target: LogTarget, log: StoredLog, result: VerifyReport) -> Iterator[str]:
+    held = _offsets(range(result.start_offset, result.end_offset))
+    sizes = f"{counted(result.records, 'record')}, {approximate_bytes(result.size_bytes)}"
     earlier = ", repaired earlier" if log.was_repaired else ""
-    yield f"{target.name}: {verdict(survey).replace('_', ' ')} ({held}; {sizes}{earlier})"
-    yield from (f"  {_MEANINGS[each.harm]}: {explain(each)}" for each in survey.findings)
+    yield f"{target.name}: {verdict(result).replace('_', ' ')} ({held}; {sizes}{earlier})"
+    yield from (f"  {_MEANINGS[each.harm]}: {explain(each)}" for each in result.findings)
 
 
 def explain(finding: LogFinding) -> str:
@@ -38,13 +38,13 @@ def explain(finding: LogFinding) -> str:
     return f"{finding.file} at byte {finding.position} ({size}, {lost}): {finding.problem}"
 
 
-def cost(log: StoredLog, survey: VerifyReport) -> Iterator[str]:
+def repair_cost(log: StoredLog, result: VerifyReport) -> Iterator[str]:
     """All that a repair gives up."""
-    ranges = [finding.offsets for finding in survey.damage if finding.offsets]
+    ranges = [finding.offsets for finding in result.damage if finding.offsets]
     if ranges:
-        records = counted(sum(map(len, ranges)) - len(survey.lost_markers), "record")
+        records = counted(sum(map(len, ranges)) - len(result.lost_markers), "record")
         # Gaps and markers take offsets too, and nothing tells how many lay among these.
-        is_exact = not (log.has_gaps or survey.has_transactions)
+        is_exact = not (log.has_gaps or result.has_transactions)
         which = ", ".join(map(_offsets, ranges))
         yield f"It drops {'' if is_exact else 'up to '}{records}: {which}."
     else:
@@ -52,7 +52,7 @@ def cost(log: StoredLog, survey: VerifyReport) -> Iterator[str]:
     if log.is_guessed:
         yield (
             "The checkpoint is made again from the batches. If the log once went past offset "
-            f"{survey.end_offset}, those records are lost, and their offsets will be used again. "
+            f"{result.end_offset}, those records are lost, and their offsets will be used again. "
             "Records that were deleted by offset come back if a file still holds them."
         )
     first = log.segments[0]
@@ -61,22 +61,22 @@ def cost(log: StoredLog, survey: VerifyReport) -> Iterator[str]:
             f"Producer state from before offset {first.base_offset} is lost "
             f"({first.sibling(layout.PRODUCERS).name}), so a new replica will not know of it."
         )
-    for marker in survey.lost_markers:
+    for marker in result.lost_markers:
         outcome = "commit" if marker.commit else "abort"
         doubt = "" if marker.is_certain else " Its outcome is lost, so it may have been a commit."
         yield (
             f"The transaction of producer {marker.producer_id} from offset {marker.first_offset} "
             f"lost its marker, and gets a new {outcome} marker at offset {marker.offset}.{doubt}"
         )
-    if survey.harmed_transactions:
-        starts = _some([offset for _, offset in survey.harmed_transactions])
+    if result.harmed_transactions:
+        starts = _some([offset for _, offset in result.harmed_transactions])
         yield f"The transactions that began at offsets {starts} were open, and may be left in part."
-    if ranges and survey.has_transactions:
+    if ranges and result.has_transactions:
         yield "A transaction that loses records here keeps those in other partitions."
-    if survey.harmed_producers:
+    if result.harmed_producers:
         yield (
             "A retry of a dropped batch is acknowledged, and not stored again. "
-            f"Producers that may still retry: {_some(survey.harmed_producers)}."
+            f"Producers that may still retry: {_some(result.harmed_producers)}."
         )
     if ranges and log.label and len(log.label.replicas) > 1:
         yield (
@@ -89,7 +89,7 @@ def cost(log: StoredLog, survey: VerifyReport) -> Iterator[str]:
         yield "This topic is mq's own: groups may read records again, or transactions be aborted."
 
 
-def advice(log: StoredLog) -> str | None:
+def repair_advice(log: StoredLog) -> str | None:
     if log.label is None or len(log.label.replicas) < 2:
         return None
     return (

@@ -12,7 +12,7 @@ from mq.records import RecordCursor
 from mq.records.codecs import CODECS
 
 
-def pieces(log: StoredLog, offset: int) -> Iterator[tuple[Path, ValidBatch] | LogFinding]:
+def scan(log: StoredLog, offset: int) -> Iterator[tuple[Path, ValidBatch] | LogFinding]:
     """The batches that end after `offset`, and what is wrong between them."""
     for segment in log.segments:
         if segment.next_offset > offset or log.is_guessed:
@@ -29,8 +29,8 @@ def pieces(log: StoredLog, offset: int) -> Iterator[tuple[Path, ValidBatch] | Lo
             yield path, piece
 
 
-def batch_line(path: Path, sound: ValidBatch, as_json: bool) -> str:
-    header = sound.header
+def batch_line(path: Path, valid: ValidBatch, as_json: bool) -> str:
+    header = valid.header
     kind = "transactional" if header.transactional else "plain"
     if header.control:
         kind = "abort" if header.aborts else "commit" if header.count else "marker"
@@ -43,7 +43,7 @@ def batch_line(path: Path, sound: ValidBatch, as_json: bool) -> str:
         "max_timestamp": header.max_timestamp,
         "compression": codec.name if (codec := CODECS.get(header.codec)) else None,
         "file": path.name,
-        "position": sound.position,
+        "position": valid.position,
         "size_bytes": header.size,
     }
     if header.producer_id >= 0:
@@ -53,9 +53,9 @@ def batch_line(path: Path, sound: ValidBatch, as_json: bool) -> str:
     return _json(fields) if as_json else _pairs(fields)
 
 
-def record_lines(log: StoredLog, sound: ValidBatch, offset: int, as_json: bool) -> Iterator[str]:
+def record_lines(log: StoredLog, valid: ValidBatch, offset: int, as_json: bool) -> Iterator[str]:
     topic, number = (log.label.topic.name, log.label.number) if log.label else ("", 0)
-    for record in map(record_json.as_json_record, RecordCursor(sound.batch, topic, number, offset)):
+    for record in map(record_json.as_json_record, RecordCursor(valid.batch, topic, number, offset)):
         fields = {"offset": record.offset, "timestamp": record.timestamp, "key": record.key}
         headers = {"headers": record.headers} if record.headers else {}
         yield _json(record) if as_json else _pairs({**fields, **headers, "value": record.value})

@@ -42,7 +42,7 @@ def warn_if_running(path: Path) -> bool:
     return is_running
 
 
-def find(path: Path, wanted: str | None) -> list[LogTarget]:
+def find_logs(path: Path, wanted: str | None) -> list[LogTarget]:
     targets = _under(path)
     if wanted is None:
         return targets
