@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line: `app` finds a command in `commands`, and the commands share the rest."""
 
 import sys
 

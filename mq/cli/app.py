@@ -4,13 +4,14 @@ import io
 import logging
 import os
 import sys
+from functools import partial
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperOption
 
 from mq import __version__
-from mq.cli.credentials import offer_credentials
 from mq.cli.output import respelled, say
 from mq.protocol.errors import Error, InvalidConfig, Unavailable
 
@@ -18,6 +19,7 @@ FAILED = 1
 WRONG_USAGE = 2
 UNREACHABLE = 3
 
+_CREDENTIALS = "MQ_CREDENTIALS"
 _COMMANDS = (
     "serve",
     "dev",
@@ -37,7 +39,7 @@ _COMMANDS = (
     "tune",
     "plan",
 )
-"""Each is a module here, with a Typer called `app`. A command imports only its own."""
+"""Each is a module in `commands`, with a Typer called `app`. A command imports only its own."""
 
 
 def run(arguments: list[str]) -> int:
@@ -46,7 +48,7 @@ def run(arguments: list[str]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command = typer.main.get_command(_build(_needed(arguments[0])))
-        offer_credentials(command)
+        _add_credentials_option(command)
         code = command(arguments, prog_name="mq", standalone_mode=False)
         sys.stdout.flush()
     except typer.TyperException as error:
@@ -122,3 +124,33 @@ def _report_usage(error: typer.TyperException) -> int:
 def _report(message: str, code: int) -> int:
     say(f"Error: {respelled(message)}")
     return code
+
+
+def _add_credentials_option(command: Any) -> None:
+    """Add `--credentials` to each command, from this one down, that takes `--servers`."""
+    for below in getattr(command, "commands", {}).values():
+        _add_credentials_option(below)
+    names = [parameter.name for parameter in command.params]
+    if "servers" in names:
+        option = TyperOption(
+            param_decls=["--credentials"],
+            metavar="FILE",
+            help=f"Your key file, for a secured cluster. Default: ${_CREDENTIALS}.",
+            expose_value=False,
+            callback=_export_credentials,
+        )
+        command.params.insert(names.index("servers") + 1, option)
+
+
+def _export_credentials(context: Any, _: object, path: str | None) -> None:
+    """Through the variable it reaches each client of the command, in whatever process."""
+    if path is not None:
+        context.call_on_close(partial(_set_credentials, os.environ.get(_CREDENTIALS)))
+        _set_credentials(path)
+
+
+def _set_credentials(path: str | None) -> None:
+    if path is None:
+        del os.environ[_CREDENTIALS]
+    else:
+        os.environ[_CREDENTIALS] = path

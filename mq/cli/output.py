@@ -28,6 +28,11 @@ def visible_json(text: str) -> str:
     return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
+def json_line(value: object) -> str:
+    """Compact JSON, on one line."""
+    return visible_json(msgspec.json.encode(value).decode())
+
+
 def show(line: str = "") -> None:
     print(visible(line))
 

@@ -10,6 +10,7 @@ from typing import Self
 import msgspec
 import zmq
 
+from mq.coordinator.store.location import SqliteLocation
 from mq.node.folder import STORE_FILE
 from mq.protocol.control import GetMetadata
 from mq.protocol.errors import InvalidConfig, Unavailable
@@ -21,6 +22,14 @@ from mq.transport.channel import Channel
 from mq.transport.keys import Key, read_cluster_key
 
 Settings = Mapping[str, object]
+
+
+def node_folder(folder: Path, node_id: int) -> Path:
+    return folder / f"node-{node_id}"
+
+
+def shared_store(folder: Path) -> SqliteLocation:
+    return SqliteLocation(folder / STORE_FILE)
 
 
 class LocalCluster:
@@ -44,8 +53,8 @@ class LocalCluster:
         self._settings: dict[int, Settings] = {
             node_id: {
                 "node_id": node_id,
-                "data_dir": self.folder / f"node-{node_id}",
-                "store": f"sqlite:{self.folder / STORE_FILE}",
+                "data_dir": node_folder(self.folder, node_id),
+                "store": str(shared_store(self.folder)),
                 "standalone": len(nodes) == 1,
                 **settings,
             }
@@ -189,7 +198,7 @@ class LocalCluster:
         return self._nodes[node_id]
 
     def _log_file(self, node_id: int) -> Path:
-        return self.folder / f"node-{node_id}.log"
+        return node_folder(self.folder, node_id).with_suffix(".log")
 
     def _wait_until_nodes_see_each_other(self) -> None:
         deadline = time.monotonic() + TIMEOUT_SECONDS

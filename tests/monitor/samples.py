@@ -4,7 +4,8 @@ from msgspec import structs
 
 from mq.monitor.samples import NodeSample
 from mq.protocol import stats
-from mq.protocol.stats import ClusterCounts, Latencies, RingFill, Traffic, Usage
+from mq.protocol.control import Metadata, NodeInfo
+from mq.protocol.stats import ClusterCounts, Latencies, RingFill, TopicStats, Traffic, Usage
 
 
 def sample(node_id=1, *, shards=1, at=0.0, epoch=1, topics=None, kafka=None, **changes):
@@ -38,3 +39,13 @@ def sample(node_id=1, *, shards=1, at=0.0, epoch=1, topics=None, kafka=None, **c
         )
     )
     return NodeSample(router, dict.fromkeys(range(shards), structs.replace(shard, **changes)))
+
+
+def metadata(count, dead=()):
+    ids = range(1, count + 1)
+    nodes = tuple(NodeInfo(n, 1, f"mq{n}.example.net:7650", n not in dead, 1, None) for n in ids)
+    return Metadata("c", 1, 1, 1, 1, nodes, ())
+
+
+def written(name, *messages):
+    return {name: TopicStats(0, {n: Traffic(m, 1000 * m) for n, m in enumerate(messages)})}

@@ -1,15 +1,16 @@
-"""`mq bench`: its options and its live progress."""
+"""`mq bench`: its options, its live progress and its report."""
 
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 
-from mq.bench import Fault, Settings, Status, Values, Workload, run
-from mq.cli.commands.bench_report import show_report
+from mq.bench import Fault, Report, Settings, Status, Values, Workload, run
+from mq.bench.usage import ProcessUsage
+from mq.bench.verification import Check
 from mq.cli.options import (
     Acks,
     AcksOption,
@@ -23,13 +24,17 @@ from mq.cli.options import (
     parse_seconds,
     parser,
 )
-from mq.cli.output import say, show_json
+from mq.cli.output import approximate_bytes, counted, say, show, show_json, show_table
 from mq.protocol.errors import Error, InvalidConfig
-from mq.protocol.units import parse_bytes
+from mq.protocol.settings import find_setting
+from mq.protocol.units import format_bytes, parse_bytes
 from mq.sizing.quantities import parse_rate
 
 app = typer.Typer()
 
+Row = tuple[str, ...]
+
+_PATHS = {"tcp": "TCP", "shm": "shared memory"}
 _DEFAULT_RATES = {Workload.BOTH: 100_000.0, Workload.SINGLE: 200.0}
 
 
@@ -169,7 +174,7 @@ def bench(
     if as_json:
         show_json(report)
     else:
-        show_report(report)
+        _show_report(report)
     if report.check.problems:
         raise Error(f"The check failed: {report.check.problems[0]}.")
 
@@ -216,3 +221,123 @@ def _progress() -> Iterator[Callable[[Status], None]]:
 
 def _speed(status: Status) -> str:
     return f"{status.messages_per_second:,.0f} msg/s"
+
+
+def _show_report(report: Report) -> None:
+    show_table(_settings_rows(report))
+    for rows in (
+        _result_rows(report),
+        _latency_rows(report),
+        _process_rows(report),
+        _machine_rows(report),
+    ):
+        if table := list(rows):
+            show()
+            show_table(table)
+
+
+def _settings_rows(report: Report) -> Iterator[Row]:
+    settings = report.settings
+    pace = "flat out" if settings.rate is None else f"at {settings.rate:,.0f} msg/s"
+    load = [f"{settings.workload} for {settings.duration_seconds:g} s"]
+    if settings.workload is not Workload.IDLE:
+        load += [pace, counted(settings.producers, "producer")]
+    if settings.has_consumers:
+        load.append(counted(settings.consumers, "consumer"))
+    if settings.group:
+        groups = f"each of {settings.groups} groups" if settings.groups > 1 else "a group"
+        load.append(f"in {groups} with commit={settings.group}")
+    yield "Workload", ", ".join(load)
+    keys = counted(settings.keys, "key") if settings.keys else "no keys"
+    yield (
+        "Messages",
+        f"{settings.size_bytes:,} B {settings.values}, {keys}, acks={settings.acks}, "
+        f"{settings.compression or 'uncompressed'}, linger {settings.linger_seconds * 1000:g} ms, "
+        f"buffer {format_bytes(settings.buffer_bytes)}",
+    )
+    topic = [counted(settings.partitions, "partition"), counted(report.replicas, "replica")]
+    for name, text in report.topic_config.items():
+        setting = find_setting(name)
+        topic.append(f"{name}={setting.show(setting.read(text))}")
+    yield "Topic", ", ".join(topic)
+    temporary = (
+        f"temporary, {'secured, ' if settings.secure else ''}"
+        f"{counted(settings.nodes, 'node')} of {counted(settings.shards, 'shard')} "
+        f"in {report.directory}, ready in {report.ready_seconds} s"
+    )
+    paths = " and ".join(_PATHS[name] for name in report.transports)
+    yield "Cluster", f"{settings.servers or temporary}, over {paths}"
+    if settings.fault:
+        yield "Fault", f"{settings.fault}, {settings.duration_seconds / 4:g} s into the run"
+
+
+def _result_rows(report: Report) -> Iterator[Row]:
+    produced = "Stored" if report.settings.acks == 0 else "Acknowledged"
+    for label, flow in ((produced, report.produced), ("Consumed", report.consumed)):
+        if flow:
+            yield (
+                label,
+                f"{flow.messages_per_second:,.0f} msg/s, {flow.megabytes_per_second:,.1f} MB/s "
+                f"({counted(flow.messages, 'message')} in {flow.seconds:.2f} s)",
+            )
+    if report.schedule and report.produced:
+        unsent = report.schedule.messages - report.produced.messages
+        why = "the work ran past its schedule"
+        if unsent:
+            why = f"{unsent:,} of {report.schedule.messages:,} messages were never sent or timed"
+        yield "Rate", "held" if report.schedule.held else f"NOT HELD: {why}"
+    if rereads := report.rereads:
+        source = "what a page cache can hold may have come from there"
+        if device := report.usage.device:
+            share = min(device.read_bytes / max(rereads.stored_bytes * rereads.passes, 1), 1)
+            source = f"{share:.0%} came from the device and {1 - share:.0%} from the page cache"
+        size = approximate_bytes(rereads.stored_bytes)
+        yield "Data", f"{size}, read {rereads.passes:g} times over; {source}"
+    if seen := report.upheaval:
+        changes = counted(seen.leader_changes, "leader change")
+        yield "Upheaval", f"{changes} and {counted(seen.isr_changes, 'ISR change')} seen"
+    yield from _check_rows(report.check)
+
+
+def _check_rows(check: Check) -> Iterator[Row]:
+    for problem in check.problems:
+        yield "Check", f"FAILED: {problem}"
+    if not check.problems and not check.read_back:
+        yield "Check", f"passed: {check.stored:,} stored; none read back"
+    elif not check.problems:
+        part = "all" if check.read_back == check.stored else f"the last {check.read_back:,}"
+        yield "Check", f"passed: {check.stored:,} stored; {part} read back, in order and intact"
+
+
+def _latency_rows(report: Report) -> Iterator[Row]:
+    kinds = (("End to end", report.end_to_end), ("Acknowledgement", report.acknowledgement))
+    if report.end_to_end or report.acknowledgement:
+        yield "LATENCY (ms)", "p50", "p99", "p99.9", "max", "SAMPLES"
+    for label, latency in kinds:
+        if latency:
+            figures = (latency.p50_ms, latency.p99_ms, latency.p999_ms, latency.max_ms)
+            yield label, *(f"{figure:.2f}" for figure in figures), f"{latency.count:,}"
+
+
+def _process_rows(report: Report) -> Iterator[Row]:
+    usage = report.usage
+    yield "PROCESS", "CPU", "MEMORY"
+    for process in (*usage.clients, *usage.brokers):
+        yield _usage_row(process.name, [process])
+    if usage.brokers:
+        yield _usage_row("broker in all", usage.brokers)
+
+
+def _usage_row(name: str, processes: Sequence[ProcessUsage]) -> Row:
+    cpu_percent = sum(process.cpu_percent for process in processes)
+    return name, f"{cpu_percent:.1f}%", approximate_bytes(sum(p.memory_bytes for p in processes))
+
+
+def _machine_rows(report: Report) -> Iterator[Row]:
+    usage = report.usage
+    yield "Machine", f"{counted(usage.cores, 'core')}, {usage.steal_percent}% CPU steal"
+    if device := usage.device:
+        written, read = map(approximate_bytes, (device.written_bytes, device.read_bytes))
+        yield "Device", f"{written} written and {read} read during the run"
+    else:
+        yield "Device", "not measured: the data is on no block device of this machine"

@@ -121,7 +121,7 @@ def consume(
         for ending in signal.SIGTERM, signal.SIGHUP:
             signal.signal(ending, lambda received, _: sys.exit(128 + received))
     with connect(servers, timeout) as admin:
-        relative = any(isinstance(spec, BeforeEnd) and spec != END for spec in (start, stop))
+        relative = _counts_from_end(start, stop)
         has_offset = isinstance(start, int) or isinstance(stop, int)
         described = _describe(admin, topics, matcher) if relative or has_offset else []
     _check_offsets(described, numbers, start, stop, to_end)
@@ -184,10 +184,14 @@ def _check_for_group(
 ) -> None:
     if partitions:
         raise InvalidConfig("A group shares out all partitions. Leave out -p, or -g.")
-    if any(isinstance(spec, BeforeEnd) and spec != END for spec in (start, stop)):
+    if _counts_from_end(start, stop):
         raise InvalidConfig("With -g no place counts from the end. See `mq group seek --help`.")
     if to_end and stop not in (None, END):
         raise InvalidConfig("With -g, give either -e or --until.")
+
+
+def _counts_from_end(*specs: OffsetSpec | None) -> bool:
+    return any(isinstance(spec, BeforeEnd) and spec != END for spec in specs)
 
 
 def _consumer_start(spec: OffsetSpec) -> Literal["earliest", "latest"] | int | datetime:

@@ -13,14 +13,13 @@ import typer
 from mq.cli.first_steps import suggest_first_steps
 from mq.cli.output import command, counted, say
 from mq.coordinator.offline.transfer import read_state
-from mq.coordinator.store.location import SqliteLocation
 from mq.coordinator.store.sqlite import SqliteStore
 from mq.node.config import KAFKA_PORT, SETTINGS, NodeConfig
 from mq.node.config_sources import flag_of
-from mq.node.folder import STORE_FILE, load_record
+from mq.node.folder import load_record
 from mq.node.offline import is_data_folder
 from mq.protocol.errors import Error, InvalidConfig, Unavailable
-from mq.testing.local import LocalCluster, Settings
+from mq.testing.local import LocalCluster, Settings, node_folder, shared_store
 from mq.transport.address import DEFAULT_PORT, Address
 
 app = typer.Typer()
@@ -109,19 +108,19 @@ def _parse_kafka_listen(text: str) -> Address:
 
 
 def _removed(folder: Path, node_ids: Iterable[int]) -> list[int]:
-    """Those whose data folders the cluster refuses for good."""
-    if not (folder / STORE_FILE).exists():
+    """The nodes that were removed from the cluster, which refuses their data folders."""
+    if not (location := shared_store(folder)).path.exists():
         return []
-    with closing(SqliteStore(SqliteLocation(folder / STORE_FILE))) as store:
+    with closing(SqliteStore(location)) as store:
         removals = read_state(store).removals
-    used = {each: path for each in node_ids if is_data_folder(path := folder / f"node-{each}")}
+    used = {each: path for each in node_ids if is_data_folder(path := node_folder(folder, each))}
     return [each for each, path in used.items() if load_record(path).folder_id in removals]
 
 
 def _stays_down(folder: Path, node_id: int) -> str:
     return (
         f"Node {node_id} was removed from the cluster, and stays down. For a new node {node_id} "
-        f"at the next start, delete {folder / f'node-{node_id}'}."
+        f"at the next start, delete {node_folder(folder, node_id)}."
     )
 
 
@@ -139,7 +138,7 @@ def _watch(
                     continue
                 flags = [
                     *("--data-dir", str(cluster.data_dir(node_id))),
-                    *("--store", f"sqlite:{cluster.folder / STORE_FILE}"),
+                    *("--store", str(shared_store(cluster.folder))),
                 ]
                 for name, value in settings[node_id].items():
                     if name != "log_level":

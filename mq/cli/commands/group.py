@@ -8,7 +8,6 @@ from typing import Annotated, Literal
 import typer
 
 from mq import Admin, GroupDescription, OffsetChange, PartitionProgress
-from mq.cli import record_json
 from mq.cli.offset_spec import END, FORMS, BeforeEnd, Earliest, offset_option
 from mq.cli.options import Json, Servers, Timeout, Yes, connect, parse_numbers
 from mq.cli.output import (
@@ -16,12 +15,13 @@ from mq.cli.output import (
     command,
     confirm,
     counted,
+    json_line,
     say,
     show,
     show_json,
     show_table,
-    visible_json,
 )
+from mq.cli.record_json import as_json_record
 from mq.protocol.errors import GroupInUse, InvalidConfig
 
 app = typer.Typer(name="group", help="Inspect, move and delete consumer groups.")
@@ -143,7 +143,7 @@ def skip(
         confirm(f"Have group {name} skip {where}?", _is_agreed(yes))
         record = admin.skip_record(name, topic, partition, offset)
     if record is not None:
-        sys.stdout.buffer.write(visible_json(record_json.encode(record).decode()).encode() + b"\n")
+        sys.stdout.buffer.write(json_line(as_json_record(record)).encode() + b"\n")
     elif as_json:
         show_json(None)
     say(f"Group {name} has skipped {where}{'' if record else ', which cannot be read'}.")

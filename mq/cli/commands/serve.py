@@ -1,17 +1,25 @@
-"""`mq serve`: one node, in the foreground."""
+"""`mq serve`: runs one node in the foreground, or with `--check` shows its settings."""
 
 import logging
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from mq import __version__, node
 from mq.cli.app import FAILED, WRONG_USAGE
-from mq.cli.commands.settings_check import check_settings
 from mq.cli.first_steps import suggest_first_steps
 from mq.cli.node_flags import ConfigFile, with_flags
-from mq.cli.output import say
-from mq.node.config_sources import load_with_sources
+from mq.cli.output import say, show_json, show_table
+from mq.coordinator.store.credentials import read_password, tls_context
+from mq.coordinator.store.location import SqliteLocation
+from mq.machine.files import SystemFiles
+from mq.node.config import SETTINGS, NodeConfig
+from mq.node.config_sources import Loaded, load_with_sources
+from mq.node.cores import plan_cores, survey_for
+from mq.node.folder import STORE_FILE
+from mq.node.listeners import check_peer_ports
 from mq.node.serving import Advertised
 from mq.node.systemd import Systemd
 from mq.protocol.errors import Error, InvalidConfig, Unavailable
@@ -19,6 +27,13 @@ from mq.protocol.errors import Error, InvalidConfig, Unavailable
 logger = logging.getLogger(__name__)
 
 app = typer.Typer()
+
+
+@dataclass(frozen=True)
+class _EffectiveSetting:
+    setting: str
+    value: str | None
+    source: str
 
 
 @app.command()
@@ -42,7 +57,7 @@ def serve(
     loaded = load_with_sources(config, flags)
     systemd = Systemd.from_environment()
     if check:
-        check_settings(loaded, as_json)
+        _check_settings(loaded, as_json)
     elif systemd.listening or loaded.config.log_format == "json":
         _serve_unattended(loaded.config, systemd)
     else:
@@ -50,7 +65,7 @@ def serve(
 
 
 def _serve_unattended(config: node.NodeConfig, systemd: Systemd) -> None:
-    """Whatever is said is a line of the log."""
+    """Every message goes to the log, and none straight to stderr."""
 
     def announce(advertised: Advertised) -> None:
         address, folder = advertised.address, config.data_dir.absolute()
@@ -79,3 +94,50 @@ def _serve_for_a_person(config: node.NodeConfig) -> None:
     except Unavailable as error:
         # A node that cannot go on is this command's failure, not an unreachable cluster.
         raise Error(str(error)) from None
+
+
+def _check_settings(loaded: Loaded, as_json: bool) -> None:
+    """It binds no port and writes no file, so it can run beside the node itself."""
+    config = _with_defaults_worked_out(loaded.config)
+    read_password(config.store_credentials)
+    rows = []
+    for name, setting in SETTINGS.items():
+        value = getattr(config, name)
+        if isinstance(value, Path):
+            value = value.absolute()
+            if setting.placeholder == "FILE":
+                _check_readable(name, value)
+        spelled = None if value is None else setting.spell(value)
+        rows.append(_EffectiveSetting(name, spelled, loaded.sources.get(name, "default")))
+    tls_context(config.store_credentials)
+    if as_json:
+        show_json(rows)
+    else:
+        show_table([("SETTING", "VALUE", "SOURCE"), *map(astuple, rows)])
+        say("The settings are valid. Nothing was started.")
+
+
+def _with_defaults_worked_out(config: NodeConfig) -> NodeConfig:
+    machine = survey_for(config, SystemFiles())
+    plan = plan_cores(config, machine)
+    check_peer_ports(config, len(plan.shards))
+    advertise = config.advertise or config.listen
+    return replace(
+        config,
+        advertise=advertise._replace(port=advertise.port or config.listen.port),
+        kafka_advertise=config.kafka_address,
+        standalone=not config.expects_peers,
+        shards=len(plan.shards),
+        cpus=tuple(plan.node),
+        nic=machine.network.interface,
+        store=config.store or SqliteLocation(config.data_dir.absolute() / STORE_FILE),
+    )
+
+
+def _check_readable(setting: str, file: Path) -> None:
+    try:
+        file.open("rb").close()
+    except OSError as error:
+        raise InvalidConfig(
+            f"{setting}: cannot read {file}: {error.strerror}. Check the path and its permissions."
+        ) from None

@@ -12,45 +12,13 @@ from mq import Producer
 from mq.cli.commands.top.frame import report, screen
 from mq.monitor.lag import GroupLag
 from mq.monitor.overview import overview
-from mq.protocol.control import Metadata, NodeInfo
-from mq.protocol.stats import LATENCY_BOUNDS_SECONDS, Latencies, TopicStats, Traffic, Usage
+from mq.protocol.stats import Usage
 from mq.testing import Cluster
 from mq.testing.ports import reserved_port
 from tests.cli.running import Mq
-from tests.monitor.samples import sample
+from tests.monitor.samples import metadata, sample, written
 
 LEAVE_SCREEN = b"\x1b[?1049l"
-
-
-def metadata(count, dead=()):
-    ids = range(1, count + 1)
-    nodes = tuple(NodeInfo(n, 1, f"mq{n}.example.net:7650", n not in dead, 1, None) for n in ids)
-    return Metadata("c", 1, 1, 1, 1, nodes, ())
-
-
-def written(name, *messages):
-    return {name: TopicStats(0, {n: Traffic(m, 1000 * m) for n, m in enumerate(messages)})}
-
-
-def test_rates_come_from_the_nodes_own_clocks_and_the_hottest_partition_is_first():
-    counts = [0] * (len(LATENCY_BOUNDS_SECONDS) + 1)
-    counts[0], counts[3], counts[-1] = 900, 95, 5
-    old = sample(at=10, topics=written("t", 100, 100, 7))
-    new = sample(at=12, topics=written("t", 120, 300, 7), produce_latencies=Latencies(counts))
-    seen = overview(metadata(1), {1: old}, {1: new}, [])
-    assert [(p.partition, p.per_second.messages_in) for p in seen.partitions] == [(1, 100), (0, 10)]
-    assert (seen.per_second.messages_in, seen.per_second.bytes_in) == (110, 110_000)
-    assert (seen.shards[0].cpu_cores, seen.shards[0].produce_p99_seconds) == (0.5, 0.001)
-
-
-def test_a_node_that_restarted_or_does_not_answer_shows_no_rates():
-    before = {n: sample(n, shards=2, topics=written("t", 5)) for n in range(1, 5)}
-    after = {1: sample(1, shards=2, at=1, epoch=2), 2: sample(2, shards=2, at=1)}
-    del after[2].shards[0]
-    seen = overview(metadata(4, dead=[4]), before, after, [])
-    assert [node.state for node in seen.nodes] == ["up", "stalled", "silent", "down"]
-    assert [node.load for node in seen.nodes] == [None] * 4
-    assert [(shard.node, shard.shard) for shard in seen.shards] == [(2, 1)]
 
 
 def test_a_kafka_listener_gets_a_column_and_counts_in_the_memory():

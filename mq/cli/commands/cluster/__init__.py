@@ -1,4 +1,4 @@
-"""`mq cluster`."""
+"""`mq cluster`: `command` has status and health, and includes the other modules' commands."""
 
 from mq.cli.commands.cluster.command import app
 

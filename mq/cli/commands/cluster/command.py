@@ -1,4 +1,4 @@
-"""`mq cluster`: its nodes and its health. It includes the commands of the modules beside it."""
+"""`mq cluster status` and `health`."""
 
 import time
 from collections import Counter

@@ -7,15 +7,20 @@ from itertools import groupby, islice
 from typing import Annotated
 
 import typer
-from msgspec import Struct, json
+from msgspec import Struct
 
 from mq import Admin, Consumer, DeadLetter, Error, Fenced, InvalidConfig, Record
 from mq.cli.commands.dlq.replay import PendingLetters, Replay
 from mq.cli.options import Json, Servers, Timeout, Yes, connect, working_seconds
-from mq.cli.output import confirm, counted, say, show_json, show_table, visible_json
+from mq.cli.output import confirm, counted, json_line, say, show_json, show_table
 from mq.cli.record_json import RecordJson, as_json_record
 
 app = typer.Typer(name="dlq", help="List and replay dead letters.")
+
+Topic = Annotated[str, typer.Argument(metavar="TOPIC", help="The dead-letter topic.")]
+Group = Annotated[
+    str | None, typer.Option("-g", "--group", metavar="GROUP", help="Only this group's.")
+]
 
 _TABLE_ROWS = 1000
 """Columns are aligned for so many rows at a time, so that a large topic takes little memory."""
@@ -38,10 +43,8 @@ class LetterJson(Struct):
 
 @app.command("list")
 def list_letters(
-    topic: Annotated[str, typer.Argument(metavar="TOPIC", help="The dead-letter topic.")],
-    group: Annotated[
-        str | None, typer.Option("-g", "--group", metavar="GROUP", help="Only this group's.")
-    ] = None,
+    topic: Topic,
+    group: Group = None,
     count: Annotated[
         int | None, typer.Option("-n", "--count", min=0, metavar="COUNT", help="At most so many.")
     ] = None,
@@ -70,13 +73,11 @@ def list_letters(
 
 @app.command()
 def replay(
-    topic: Annotated[str, typer.Argument(metavar="TOPIC", help="The dead-letter topic.")],
+    topic: Topic,
     to: Annotated[
         str | None, typer.Option("--to", metavar="TOPIC", help="Default: each letter's origin.")
     ] = None,
-    group: Annotated[
-        str | None, typer.Option("-g", "--group", metavar="GROUP", help="Only this group's.")
-    ] = None,
+    group: Group = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     yes: Yes = False,
     servers: Servers = None,
@@ -167,7 +168,7 @@ def _line(stored: Record, letter: DeadLetter) -> bytes:
         letter.error,
         as_json_record(letter.record),
     )
-    return visible_json(json.encode(whole).decode()).encode() + b"\n"
+    return json_line(whole).encode() + b"\n"
 
 
 def _row(stored: Record, letter: DeadLetter) -> tuple[object, ...]:

@@ -1,4 +1,4 @@
-"""`mq log`."""
+"""`mq log`: `targets` finds the logs, and `report` and `dump` put them into words."""
 
 from mq.cli.commands.log.command import app
 

@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
-
 from mq.cli import record_json
-from mq.cli.output import visible_json
+from mq.cli.output import json_line
 from mq.log.offline import LogFinding, Severity, StoredLog, ValidBatch, finding_of
 from mq.records import RecordCursor
 from mq.records.codecs import CODECS
@@ -50,7 +48,7 @@ def batch_line(path: Path, valid: ValidBatch, as_json: bool) -> str:
         fields["producer_id"] = header.producer_id
         fields["producer_epoch"] = header.producer_epoch
         fields["sequence"] = header.base_sequence
-    return _json(fields) if as_json else _pairs(fields)
+    return json_line(fields) if as_json else _pairs(fields)
 
 
 def record_lines(log: StoredLog, valid: ValidBatch, offset: int, as_json: bool) -> Iterator[str]:
@@ -58,12 +56,8 @@ def record_lines(log: StoredLog, valid: ValidBatch, offset: int, as_json: bool) 
     for record in map(record_json.as_json_record, RecordCursor(valid.batch, topic, number, offset)):
         fields = {"offset": record.offset, "timestamp": record.timestamp, "key": record.key}
         headers = {"headers": record.headers} if record.headers else {}
-        yield _json(record) if as_json else _pairs({**fields, **headers, "value": record.value})
+        yield json_line(record) if as_json else _pairs({**fields, **headers, "value": record.value})
 
 
 def _pairs(fields: dict[str, object]) -> str:
-    return " ".join(f"{name}={_json(value)}" for name, value in fields.items())
-
-
-def _json(value: object) -> str:
-    return visible_json(msgspec.json.encode(value).decode())
+    return " ".join(f"{name}={json_line(value)}" for name, value in fields.items())

@@ -1,4 +1,4 @@
-"""`mq top`."""
+"""`mq top`: `command` has the options, `frame` draws an overview, and `live` runs the terminal."""
 
 from mq.cli.commands.top.command import app
 
