@@ -76,8 +76,8 @@ class Fetch(NamedTuple):
     sequence: int = 0
 
 
-Marks = tuple[int, int, int]
-"""The last three fields of `Records`."""
+LeaderOffsets = tuple[int, int, int]
+"""The `high_watermark`, `cleaned_by_all` and `deleted_below` of `Records`."""
 
 
 class Age(NamedTuple):
@@ -149,9 +149,11 @@ def decode_rows(layout: struct.Struct, table: memoryview) -> Iterator[tuple[int,
     return layout.iter_unpack(table)
 
 
-def encode_records_opening(position: Position, size: int, next_offset: int, marks: Marks) -> bytes:
+def encode_records_opening(
+    position: Position, size: int, next_offset: int, offsets: LeaderOffsets
+) -> bytes:
     """The part of a section that goes before its batches, which are read into place."""
-    return _SECTION.pack(*position.fields(), _RECORDS, *marks, next_offset, size)
+    return _SECTION.pack(*position.fields(), _RECORDS, *offsets, next_offset, size)
 
 
 def encode_notice(position: Position, notice: Notice) -> bytes:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from mq.log import AgeLookup, Log, LogDamaged, LogRead, OutOfFiles, ReadStale
 from mq.protocol import fetch
 from mq.protocol.errors import Error, Failure, NotLeader, StorageFailed
-from mq.protocol.fetch import AGE_BYTES, SECTION_BYTES, Marks, Notice, Position, Refused
+from mq.protocol.fetch import AGE_BYTES, SECTION_BYTES, LeaderOffsets, Notice, Position, Refused
 from mq.protocol.stats import Traffic
 from mq.records import HEADER_BYTES, headers
 
@@ -45,7 +45,7 @@ class PartitionRead(Struct):
     source: ReadSource
     position: Position
     read: LogRead
-    marks: Marks
+    offsets: LeaderOffsets
     next_offset: int | None = None
     """`None` if they were not read after all."""
 
@@ -98,7 +98,9 @@ class FetchResponse:
         self._add_section(fetch.encode_notice(position, notice))
 
     def add_watermark(self, position: Position, log: Log) -> None:
-        self._add_section(fetch.encode_records_opening(position, 0, position.offset, _marks(log)))
+        self._add_section(
+            fetch.encode_records_opening(position, 0, position.offset, _leader_offsets(log))
+        )
 
     def add_batches(self, position: Position, batches: bytes) -> None:
         opening = len(batches), headers(batches)[-1].next_offset, (0, 0, 0)
@@ -123,7 +125,7 @@ class FetchResponse:
         if self._reads and read.size > self._budget_bytes + _OVERSHOOT_BYTES:
             read.close()
             return False
-        self._reads.append(PartitionRead(source, position, read, _marks(log)))
+        self._reads.append(PartitionRead(source, position, read, _leader_offsets(log)))
         room = SECTION_BYTES + max(read.size, _FAILURE_BYTES)
         self._budget_bytes -= room
         self.size += room
@@ -172,7 +174,7 @@ class FetchResponse:
         self.size += len(section)
 
 
-def _marks(log: Log) -> Marks:
+def _leader_offsets(log: Log) -> LeaderOffsets:
     return log.high_watermark, log.cleaned_by_all, log.deleted_below
 
 
@@ -189,7 +191,7 @@ def _fill_section(planned: PartitionRead, buffer: memoryview, start: int, wait: 
         buffer[start : start + len(section)] = section
         return len(section)
     buffer[start:records_at] = fetch.encode_records_opening(
-        position, length, next_offset, planned.marks
+        position, length, next_offset, planned.offsets
     )
     planned.succeed(next_offset, length)
     if ages is None:

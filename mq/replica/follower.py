@@ -61,7 +61,7 @@ class Follower:
         self.state = state
         if self.lost_tail and self._context.me.node not in state.early_acks:
             self.lost_tail = None
-            self.forget_question()
+            self.cancel_fetch()
         if self._must_sync():
             self._log.sync()
 
@@ -77,7 +77,7 @@ class Follower:
         self._reported_offsets = offsets
         return FollowerPosition(self._position, *offsets)
 
-    def forget_question(self) -> None:
+    def cancel_fetch(self) -> None:
         """Ignore any response to the last position, as its session or this follower is over."""
         if self._phase is _Phase.FETCHING:
             self._phase = _Phase.READY

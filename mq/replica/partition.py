@@ -272,7 +272,7 @@ class Replica:
         if self.leader:
             self.leader.resign()
         if self.follower:  # The fetcher learns of this only when the turn ends.
-            self.follower.forget_question()
+            self.follower.cancel_fetch()
         self.leader = self.follower = None
         self._context.changed[self.state.id] = None
 

@@ -55,13 +55,13 @@ class Shard:
 
     def boot(self):
         self.epoch += 1
-        self.workers = SimulatedIoThreads()
+        self.threads = SimulatedIoThreads()
         limits = StorageLimits(reserve_bytes=1 << 20)
         self.host = ReplicaHost(
             self.id,
             self._stage,
-            lambda listener: Storage(self.disk, self.workers, ROOT, limits, listener),
-            self.workers,
+            lambda listener: Storage(self.disk, self.threads, ROOT, limits, listener),
+            self.threads,
             LAG_SECONDS,
         )
 
@@ -79,9 +79,9 @@ class Stage:
         self.cut_off = set()
         """Nodes whose messages to and from peers are lost."""
         self.largest_reply_bytes = math.inf
-        """A longer reply to a pull takes more time than its follower waits."""
+        """A longer reply to a replica fetch takes more time than its follower waits."""
         self.slow_disks = set()
-        """Nodes whose helper threads stand still."""
+        """Nodes whose I/O threads stand still."""
         self.stores_deletions = True
         self.shards = {node_id: Shard(self, node_id) for node_id in range(1, nodes + 1)}
         self.topic = Topic(PARTITION.topic_id, "orders", 1, TopicConfig(**settings))
@@ -120,12 +120,12 @@ class Stage:
         self.settle()
 
     def add_partition(self, node_id, producer_id, epoch=0, coordinator_epoch=1, round=0):
-        """`None`, or why the partition is not enrolled."""
+        """`None`, or why the partition was not added."""
         request = AddPartitionsOnLeader(coordinator_epoch, producer_id, epoch, (PARTITION,), round)
         result = self._control(node_id, request).result
         return result[0] and result[0].error() if isinstance(result, tuple) else result
 
-    def journal(self, node_id, batch, coordinator_epoch=1):
+    def coordinator_produce(self, node_id, batch, coordinator_epoch=1):
         body = produce.encode_coordinator_request(coordinator_epoch, [(PARTITION, batch)])
         return self.call(node_id, Kind.JOURNAL, body, lambda body: produce.decode_reply(body)[0])
 
@@ -212,7 +212,7 @@ class Stage:
 
     def _step(self, shard):
         if shard.id.node not in self.slow_disks:
-            shard.workers.drain()
+            shard.threads.drain()
         effects = shard.host.end_turn()
         for effect in effects:
             match effect:

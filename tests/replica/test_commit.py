@@ -39,7 +39,7 @@ def test_acks_1_is_answered_once_the_store_knows_of_it_but_stays_invisible_until
     assert stage.fetch(1).result == []
 
 
-def test_a_poll_with_no_news_ends_empty_at_its_deadline():
+def test_a_fetch_with_no_records_ends_empty_at_its_deadline():
     stage = Stage()
     poll = stage.fetch(1, wait_ms=500)
     stage.wait(0.375)

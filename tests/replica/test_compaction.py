@@ -63,7 +63,7 @@ def test_a_returning_replica_revives_no_aborted_record():
     stage.add_partition(1, producer_id=5)
     put(stage, b"k", b"aborted", **in_transaction(5))
     send_away(stage, 3)
-    stage.journal(1, marker(5, 0, commit=False))
+    stage.coordinator_produce(1, marker(5, 0, commit=False))
     clean(stage)
     clean(stage)
     stage.heal()
@@ -129,7 +129,7 @@ def test_a_follower_whose_compaction_meets_damage_is_patched_and_compacts_on():
     assert held(stage[2]) == held(stage[1])
 
 
-def test_an_idle_compacted_partition_is_not_mentioned_in_pulls(monkeypatch):
+def test_an_idle_compacted_partition_is_not_mentioned_in_replica_fetches(monkeypatch):
     stage = compacted()
     put(stage, b"k", None)
     clean(stage)

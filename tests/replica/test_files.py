@@ -20,7 +20,7 @@ def lose_the_segment(stage, shard):
     shard.disk.remove(*shard.segment_files())
 
 
-def test_a_leader_past_patching_steps_down_and_keeps_its_old_files_until_it_is_back_in_the_isr():
+def test_a_leader_that_no_patch_helps_steps_down_and_keeps_its_old_files_until_back_in_the_isr():
     stage = Stage()
     stage.produce(1, b"a" * 100)
     lose_the_segment(stage, stage[1])

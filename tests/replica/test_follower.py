@@ -44,7 +44,7 @@ def test_logs_that_differ_in_several_epochs_converge():
     assert stage.fetch(2).result == [b"shared", b"only on 2", b"only on 2"]
 
 
-def test_a_diverging_pull_is_no_progress():
+def test_a_diverging_fetch_is_no_progress():
     stage = Stage(nodes=2)
     stage.cut_off.add(1)
     stage.produce(1, b"old", wait_for_isr=False)
@@ -108,7 +108,7 @@ def test_a_follower_catches_up_over_a_link_too_slow_for_a_full_reply():
     assert stage[2].log.end_offset == 30
 
 
-def test_a_follower_pulls_nothing_until_its_truncation_is_on_disk():
+def test_a_follower_fetches_nothing_until_its_truncation_is_on_disk():
     stage = Stage()
     stage.cut_off.add(1)
     stage.produce(1, b"lost", wait_for_isr=False)

@@ -1,4 +1,4 @@
-"""A partition's part in a transaction: enrolment, markers, and what readers see."""
+"""A partition's part in a transaction: being added, markers, and what readers see."""
 
 import pytest
 
@@ -31,7 +31,7 @@ def write(stage, value, epoch=0, sequence=0, producer_id=ID, client=None):
 
 
 def end(stage, epoch=0, *, producer_id=ID, **options):
-    return stage.journal(stage.state.leader, marker(producer_id, epoch, **options))
+    return stage.coordinator_produce(stage.state.leader, marker(producer_id, epoch, **options))
 
 
 def committed(stage):
@@ -57,7 +57,7 @@ def test_a_reader_of_committed_records_waits_for_the_outcome_and_sees_no_aborted
     assert committed(stage) == [b"committed", b"plain"]
 
 
-def test_a_first_batch_needs_an_enrolment_of_its_own_epoch_under_this_leader():
+def test_a_first_batch_needs_its_partition_added_in_its_own_epoch_under_this_leader():
     stage = Stage()
     assert isinstance(write(stage, b"a"), NotEnrolled)
     stage.add_partition(1, ID, epoch=0)
@@ -69,7 +69,7 @@ def test_a_first_batch_needs_an_enrolment_of_its_own_epoch_under_this_leader():
     assert begin(stage, b"a") == 0
 
 
-def test_an_open_transaction_needs_no_enrolment_after_an_election():
+def test_an_open_transaction_need_not_add_its_partition_again_after_an_election():
     stage = Stage()
     begin(stage, b"a")
     stage.elect(2)
@@ -77,7 +77,7 @@ def test_an_open_transaction_needs_no_enrolment_after_an_election():
     assert write(stage, b"b", sequence=1) == 1
 
 
-def test_a_shard_forgets_its_oldest_enrolments(monkeypatch):
+def test_a_shard_forgets_the_partitions_that_were_added_first(monkeypatch):
     monkeypatch.setattr(transactions, "_MAX_ADDED", 2)
     stage = Stage()
     for producer_id in range(3):
@@ -125,7 +125,7 @@ def test_a_late_marker_cannot_end_the_next_round_of_its_epoch(leader, commit):
 
 
 @pytest.mark.parametrize("leader", [1, 2])
-def test_an_enrolment_does_not_outlive_its_round(leader):
+def test_adding_a_partition_does_not_outlive_its_round(leader):
     stage = Stage()
     begin(stage, b"first")
     stage.add_partition(1, ID)
@@ -182,13 +182,13 @@ def test_a_marker_that_an_election_cuts_off_leaves_the_transaction_open():
     assert stage.offsets(1).transactions == (OpenTransaction(ID, 0, 0),)
 
 
-def test_only_the_current_coordinator_enrols_and_writes_markers():
+def test_only_the_current_coordinator_adds_partitions_and_writes_markers():
     stage = Stage()
     begin(stage, b"a")
     stale = marker(ID, 0, commit=True, coordinator_epoch=0)
     assert isinstance(stage.add_partition(1, 6, coordinator_epoch=0), Fenced)
-    assert isinstance(stage.journal(1, stale, coordinator_epoch=0).result, Fenced)
-    assert isinstance(stage.journal(1, stale).result, CorruptRecord)
+    assert isinstance(stage.coordinator_produce(1, stale, coordinator_epoch=0).result, Fenced)
+    assert isinstance(stage.coordinator_produce(1, stale).result, CorruptRecord)
     assert isinstance(stage.send(1, marker(ID, 0, commit=True)).result, CorruptRecord)
     assert stage.offsets(1).end == 1
 
@@ -211,7 +211,7 @@ def test_a_transaction_is_synced_everywhere_whatever_its_topic_and_producer_ask_
     stage.add_partition(1, 5)
     for write in (
         lambda: stage.produce(1, b"a", wait_for_isr=False, **in_transaction(5)),
-        lambda: stage.journal(1, marker(5, 0, commit=True)),
+        lambda: stage.coordinator_produce(1, marker(5, 0, commit=True)),
     ):
         stage.slow_disks.add(slow)
         call = write()

@@ -46,12 +46,12 @@ def hold_reports(nemesis, node):
     nemesis.block([node.id], nemesis.world.nodes, Traffic.REPORTS, holds=True)
 
 
-def hold_pulls(nemesis, node):
+def hold_replica_fetches(nemesis, node):
     """Its leaders hear late how far it has come."""
     nemesis.block([node.id], nemesis.others(node), Traffic.REPLICATION, holds=True)
 
 
-def hold_news(nemesis, node):
+def hold_metadata(nemesis, node):
     """It goes on with old metadata."""
     nemesis.block(nemesis.world.nodes, [node.id], Traffic.MEMBERSHIP, holds=True)
 
@@ -298,8 +298,8 @@ WEIGHTS = {
     split: 1,
     starve: 3,
     hold_reports: 1,
-    hold_pulls: 1,
-    hold_news: 1,
+    hold_replica_fetches: 1,
+    hold_metadata: 1,
     storm: 3,
     echo: 1,
     break_connections: 2,

@@ -1,9 +1,9 @@
 """Keeps the faults within what mq promises to survive.
 
 The promise: no committed record is lost while fewer than `min.insync.replicas` replicas of its
-partition are harmed at one time. A replica is harmed when it loses bytes that it may have vouched
-for, or its disk damages or refuses them. It is whole again once the damage is gone, the store has
-heard of any restart, and it is either back in the ISR or counted on for nothing.
+partition are harmed at one time. A replica is harmed when it loses bytes that it may have reported
+to its leader, or its disk damages or refuses them. It is whole again once the damage is gone,
+the store has heard of any restart, and it is either back in the ISR or counted on for nothing.
 
 Every ISR that meets the minimum then has a member with all the records. Besides, every replica
 may be damaged at once if no two are in the same batch and nothing else harms them.
@@ -42,7 +42,7 @@ class Losses:
     def unsynced_on(self, node):
         """The partitions that a power cut would harm.
 
-        By default there are none, as a replica vouches only for what it has synced. Under any
+        By default there are none, as a replica reports only what it has synced. Under any
         setting that goes for transactions, and for the coordinator's own topics.
         """
         if self._world.shape.flush_messages is None:

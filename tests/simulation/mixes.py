@@ -7,7 +7,14 @@ from functools import partial
 from tests.simulation import changes, faults, program_faults
 from tests.simulation.classic import Counting
 from tests.simulation.deletions import Deleting
-from tests.simulation.faults import crash, hold_news, hold_reports, kill_data_plane, starve, wipe
+from tests.simulation.faults import (
+    crash,
+    hold_metadata,
+    hold_reports,
+    kill_data_plane,
+    starve,
+    wipe,
+)
 from tests.simulation.groups import Grouping
 from tests.simulation.growth import Growing, KeyedScribe, ProducingKeys
 from tests.simulation.moments import Ambush, Blow, Moment, Role
@@ -76,7 +83,7 @@ _AT_REPLICATION = {
             Moment.RANDOM,
             1.0,
             (
-                Blow(faults.hold_pulls, _OTHER, lasts_seconds=0.1),
+                Blow(faults.hold_replica_fetches, _OTHER, lasts_seconds=0.1),
                 Blow(starve, _OTHER, 0.08, lasts_seconds=0.2),
                 Blow(kill_data_plane, _LEADER, 0.25, lasts_seconds=0.1),
             ),
@@ -86,7 +93,7 @@ _AT_REPLICATION = {
     # The leader does not know how its proposal fared, and the follower concerned falls behind.
     "open-proposals": _aimed(
         _STARVE,
-        Ambush(Moment.JOINING, 0.9, (Blow(hold_news, _LEADER, lasts_seconds=1.5), _LAG)),
+        Ambush(Moment.JOINING, 0.9, (Blow(hold_metadata, _LEADER, lasts_seconds=1.5), _LAG)),
         Ambush(Moment.LEAVING, 0.7, (Blow(hold_reports, _LEADER),)),
     ),
     # Copies of old proposals arrive long after the ISR has moved on.
@@ -148,7 +155,7 @@ _AT_REPLICATION = {
         Ambush(Moment.RANDOM, 0.2, (Blow(wipe, _OTHER), Blow(faults.crash_all, _LEADER))),
         sync_interval_ms=30_000,
     ),
-    # The same with the default, under which no replica may come back with less than it vouched for.
+    # The same with the default, under which no replica may come back with less than it reported.
     "synced-blackouts": _aimed(
         Ambush(Moment.RANDOM, 0.8, (Blow(faults.crash_all, _LEADER, lasts_seconds=0.1),)),
         flush_messages=None,
@@ -248,19 +255,19 @@ _AT_GROWTH = {
     ),
     # One node hears of the growth long after the others.
     "late-growth": _aimed(
-        Ambush(Moment.GROWING, 1.0, (Blow(hold_news, _LEADER, lasts_seconds=1.0),)),
+        Ambush(Moment.GROWING, 1.0, (Blow(hold_metadata, _LEADER, lasts_seconds=1.0),)),
         workloads=(*_GROWING, Consuming),
         **_BRISK | {"partitions": 2},
     ),
     # The same, but other partitions commit without that node.
     "uneven-growth": _aimed(
-        Ambush(Moment.GROWING, 1.0, (Blow(hold_news, _LEADER, lasts_seconds=1.0),)),
+        Ambush(Moment.GROWING, 1.0, (Blow(hold_metadata, _LEADER, lasts_seconds=1.0),)),
         workloads=(*_GROWING, ProducingKeys, ProducingKeys, Consuming),
         **_BRISK | {"replicas": 1, "min_isr": 1},
     ),
     # The pause before a growth meets a node that hears nothing, or a coordinator that dies.
     "broken-pauses": _aimed(
-        Ambush(Moment.ASKED_TO_GROW, 0.5, (Blow(hold_news, _LEADER, lasts_seconds=1.0),)),
+        Ambush(Moment.ASKED_TO_GROW, 0.5, (Blow(hold_metadata, _LEADER, lasts_seconds=1.0),)),
         Ambush(Moment.ASKED_TO_GROW, 0.5, (Blow(faults.kill_coordinator, Role.COORDINATOR, 0.02),)),
         workloads=(*_GROWING, Consuming),
         **_BRISK | {"partitions": 2},

@@ -41,7 +41,7 @@ class Node:
         self.coordinator_address = f"node{node_id}:2"
         self.disk = SimulatedDisk(world.random.getrandbits(32))
         self.disk_seconds = world.shape.disk_seconds
-        """The longest wait for a helper thread."""
+        """The longest wait for an I/O thread."""
 
         self.on_power_cut = None
         self.folder = self._new_folder()

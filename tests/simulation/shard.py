@@ -29,7 +29,7 @@ class Shard(Process):
         self.settled_revision = 0
         self.stopped_durably = False
         self._plane = plane
-        self._workers = SimulatedIoThreads(world.random.getrandbits(32))
+        self._threads = SimulatedIoThreads(world.random.getrandbits(32))
         self._working = False
         limits = StorageLimits(
             reserve_bytes=world.shape.reserve_bytes,
@@ -39,11 +39,11 @@ class Shard(Process):
         )
 
         def make_storage(listener):
-            self.storage = Storage(node.disk, self._workers, ROOT, limits, listener)
+            self.storage = Storage(node.disk, self._threads, ROOT, limits, listener)
             return self.storage
 
         self.host = ReplicaHost(
-            self.id, world.clock, make_storage, self._workers, world.shape.lag_seconds
+            self.id, world.clock, make_storage, self._threads, world.shape.lag_seconds
         )
         self.after(world.random.random() * TICK_SECONDS, self._tick)
 
@@ -72,7 +72,7 @@ class Shard(Process):
         if host.settled_revision != self.settled_revision:
             self.settled_revision = host.settled_revision
             self._plane.after(0, self._plane.hear_status)
-        if not self._working and self._workers.pending:
+        if not self._working and self._threads.pending:
             self._working = True
             self.after(self.node.disk_seconds * self._world.random.random(), self._work)
 
@@ -83,7 +83,7 @@ class Shard(Process):
     def _work(self):
         self._working = False
         for _ in range(1 + self._world.random.getrandbits(3)):
-            if not self._workers.step():
+            if not self._threads.step():
                 return
 
     def _carry_out(self, effect):
@@ -113,7 +113,7 @@ class Shard(Process):
         try:
             length = response.fill(buffer, wait=False)
         except WouldBlock:
-            self._workers.submit(
+            self._threads.submit(
                 lambda: response.fill(buffer, wait=True), lambda job: filled(job.result())
             )
         else:
@@ -126,7 +126,7 @@ class Shard(Process):
         self._send(follower.node.id, follower.call, follower.host.peer_response, self.id, message)
 
     def _peer_request_arrives(self, leader, message):
-        """A pull finds whichever process listens by then. The puller is its own return address."""
+        """A request finds whichever process listens by then. The sender is its own address."""
         if plane := self._world.nodes[leader.node].plane:
             shard = plane.shards[leader.number]
             shard.call(shard.host.peer_request, self, message)

@@ -15,24 +15,24 @@ class Store:
         self._world = world
         self._values = {}
 
-    def call(self, caller, call, answered):
+    def call(self, caller, call, on_reply):
         """Make a `StoreRead` or a `Swap` for a process. It outlives the process."""
         clock, network, random = self._world.clock, self._world.network, self._world.random
 
-        def answer(seconds, result):
-            caller.after(seconds, answered, result)
+        def reply(seconds, result):
+            caller.after(seconds, on_reply, result)
 
         def arrive():
             result = self._apply(call)
             if network.block_on(OUTSIDE, caller.node.id, Traffic.STORE):
-                answer(TIMEOUT_SECONDS, StoreUnavailable("The answer was lost."))
+                reply(TIMEOUT_SECONDS, StoreUnavailable("The reply was lost."))
             else:
-                answer(network.latency(), result)
+                reply(network.latency(), result)
 
         if network.block_on(caller.node.id, OUTSIDE, Traffic.STORE):
-            answer(TIMEOUT_SECONDS * random.random(), StoreUnavailable("The store is unreachable."))
+            reply(TIMEOUT_SECONDS * random.random(), StoreUnavailable("The store is unreachable."))
         elif random.random() < self.timeouts:
-            answer(TIMEOUT_SECONDS * random.random(), StoreUnavailable("The call timed out."))
+            reply(TIMEOUT_SECONDS * random.random(), StoreUnavailable("The call timed out."))
             if (delay := random.choice((0, _LATEST_SECONDS * random.random(), None))) is not None:
                 clock.after(delay, self._apply, call)
         else:

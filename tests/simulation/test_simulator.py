@@ -87,7 +87,7 @@ def test_a_failure_gives_the_command_that_replays_it(monkeypatch):
 
 
 def test_a_cluster_that_does_not_recover_fails_the_run(monkeypatch):
-    monkeypatch.setattr(follower.Follower, "forget_question", lambda follower: None)
+    monkeypatch.setattr(follower.Follower, "cancel_fetch", lambda follower: None)
     assert "no convergence" in first_failure("open-proposals")
 
 

@@ -134,7 +134,7 @@ class ReplicaFetcher:
         session.requests = session.replies = 0
         session.expires_at = None
         for partition, follower in session.followers.items():
-            follower.forget_question()
+            follower.cancel_fetch()
             session.moved[partition] = None
         self.due[session] = None
 

@@ -227,7 +227,7 @@ def table(compacted_on):
         stage.add_partition(1, producer_id)
         value = b"committed" if commit else b"aborted"
         stage.produce(1, value, keys=[value], **in_transaction(producer_id))
-        stage.journal(1, marker(producer_id, 0, commit=commit))
+        stage.coordinator_produce(1, marker(producer_id, 0, commit=commit))
     stage.produce(1, b"new a", None, keys=[b"a", b"b"])
     for number in range(80):
         stage.produce(1, b"%1000d" % number, keys=[b"%d" % number])

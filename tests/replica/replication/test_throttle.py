@@ -93,7 +93,7 @@ def test_a_copy_that_stands_still_is_reported_unless_it_waits_out_a_large_batch(
     assert (latest(stage, CopyProgress).outpaced, latest(stage, CopyProgress).throttled) == (1, 0)
 
 
-def test_a_new_replica_that_pulls_before_its_leader_knows_of_it_joins_an_idle_partition():
+def test_a_new_replica_that_fetches_before_its_leader_knows_of_it_joins_an_idle_partition():
     stage = moving_to(records=0)
     stage.decide(tell=[3], replicas=(1, 2, 3), slots=(0, 0, 0), newcomers=(3,))
     stage.decide(tell=[1, 2])

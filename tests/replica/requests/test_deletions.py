@@ -51,7 +51,7 @@ def test_readers_begin_at_the_new_start_inside_a_batch(stage):
 
 
 @pytest.mark.parametrize("slow", [1, 3])
-def test_the_answer_waits_for_every_disk_and_survives_a_power_cut_of_all(stage, slow):
+def test_the_reply_waits_for_every_disk_and_survives_a_power_cut_of_all(stage, slow):
     stage.slow_disks.add(slow)
     call = delete(stage, 1, 2)
     assert call.result is None
@@ -154,7 +154,7 @@ def test_compacted_and_internal_topics_are_refused():
     assert delete(stage, 1, 0).result is InvalidTopic
 
 
-def test_the_answer_waits_for_the_store(stage):
+def test_the_reply_waits_for_the_store(stage):
     stage.stores_deletions = False
     call = delete(stage, 1, 2)
     assert call.result is None
