@@ -102,7 +102,8 @@ class Replica:
         """Why a request for the leader is not served here."""
         state = self.state
         if self._fault and state.may_lead(self._me) and not state.has_successor(self._me):
-            return self._fault.error
+            # Each raise would add to its traceback, whose frames hold the refused request.
+            return self._fault.error.with_traceback(None)
         if state.leader == self._me and self.log is None and self._context.storage.full:
             return self._context.disk_full_error(state)
         return _not_leader(self._context, state)

@@ -1,5 +1,7 @@
 """What becomes of a replica's files: damage, a failing disk, deletion."""
 
+import traceback
+
 from mq.log import LogDamaged
 from mq.protocol.errors import CorruptRecord, NotLeader, StorageFailed
 from mq.protocol.replication import LogEnd, ReplicaFault
@@ -161,3 +163,16 @@ def test_a_node_deletes_a_replica_that_was_dropped_while_it_was_away():
     stage.wait(1)
     assert not stage[3].segment_files()
     assert stage[2].segment_files()
+
+
+def test_an_offline_partition_keeps_nothing_of_the_requests_that_it_refuses():
+    stage = Stage(nodes=1, min_isr=1, flush_messages=1)
+    stage[1].disk.failing_syncs = True
+    stage.produce(1, b"a")
+    fault = stage[1].host.replicas.get(PARTITION).fault
+
+    def frames_held():
+        assert isinstance(stage.produce(1, b"b").result, StorageFailed)
+        return len(traceback.extract_tb(fault.__traceback__))
+
+    assert frames_held() == frames_held() == frames_held()
