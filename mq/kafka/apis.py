@@ -133,7 +133,7 @@ def kio_api(
     async def serve(call: ApiCall) -> None:
         try:
             sent = _request_schema(key, call.version)
-            request = await call.pace.run(decoding.decode(call.body, sent, schema))
+            request = await call.pacer.run(decoding.decode(call.body, sent, schema))
             try:
                 response = await handler(call, request)
             except Error as error:
@@ -141,7 +141,7 @@ def kio_api(
                     raise
                 response = refuse(request, error)
             if response is not None:
-                call.reply(await call.pace.run(encode(response, call.version)))
+                call.reply(await call.pacer.run(encode(response, call.version)))
         except Exception as error:
             call.connection.fail(error)
 

@@ -37,9 +37,9 @@ class Broker:
         self.node_id = spec.node_id
         self.loop = loop
         self.view = View()
-        self.guard = Authorizer(self.view, secured=key is not None)
+        self.authorizer = Authorizer(self.view, secured=key is not None)
         self.shards = ShardClient(loop, spec.rings)
-        self.coordinators = CoordinatorClient(loop, spec.node_id, self.guard, key)
+        self.coordinator = CoordinatorClient(loop, spec.node_id, self.authorizer, key)
         self.refusals: Counter[str] = Counter()
         """The batches that were refused on arrival, by the error's name."""
 
@@ -49,14 +49,14 @@ class Broker:
         self.view.apply(change)
         for callback in self._on_change:
             callback(change)
-        self.coordinators.follow()
+        self.coordinator.on_view_change()
 
     def on_change(self, callback: Callable[[MetadataDelta], object]) -> None:
         """Call back each time that the view has applied a change."""
         self._on_change.append(callback)
 
     def rights(self, call: ApiCall) -> Rights:
-        return self.guard.rights_of(call.connection.client)
+        return self.authorizer.rights_of(call.connection.client)
 
     def topic(self, name: str) -> Topic:
         if (topic_id := self.view.topic_ids.get(name)) is None:
@@ -76,7 +76,7 @@ class Broker:
         """The named partitions on which the client has the right, and a code for each other."""
         partitions: dict[NamedPartition, PartitionId] = {}
         codes: dict[NamedPartition, ErrorCode] = {}
-        async for name, numbers in call.pace.over(topics):
+        async for name, numbers in call.pacer.over(topics):
             try:
                 self.rights(call).require(right, "topic", name)
                 topic = self.topic(name)
@@ -85,7 +85,7 @@ class Broker:
             except Error as error:
                 codes |= dict.fromkeys([(name, number) for number in numbers], code_of(error))
                 continue
-            async for number in call.pace.over(numbers):
+            async for number in call.pacer.over(numbers):
                 if 0 <= number < topic.partition_count:
                     partitions[name, number] = PartitionId(topic.id, number)
                 else:

@@ -31,7 +31,7 @@ class ApiCall:
         "_client_id",
         "_correlation_id",
         "_header",
-        "_pace",
+        "_pacer",
         "body",
         "connection",
         "done",
@@ -61,7 +61,7 @@ class ApiCall:
         self.done: Done | None = None
         self._correlation_id = correlation_id
         self._client_id = client_id
-        self._pace: Pacer | None = None
+        self._pacer: Pacer | None = None
         self._header = _FLEXIBLE_HEADER if flexible_reply else _HEADER
 
     @property
@@ -70,9 +70,9 @@ class ApiCall:
         return self._client_id.decode(errors="replace")
 
     @property
-    def pace(self) -> Pacer:
-        self._pace = self._pace or Pacer(self.connection)
-        return self._pace
+    def pacer(self) -> Pacer:
+        self._pacer = self._pacer or Pacer(self.connection)
+        return self._pacer
 
     def reply(self, *parts: Part, done: Done | None = None) -> None:
         """The parts must not change until `done` is called, which happens exactly once: when they
@@ -80,12 +80,12 @@ class ApiCall:
         size = self._header.size - 4
         for part in parts:
             size += part.size if isinstance(part, FileRange) else len(part)
-        self._answer((self._header.pack(size, self._correlation_id), *parts), done)
+        self._complete((self._header.pack(size, self._correlation_id), *parts), done)
 
     def no_reply(self) -> None:
-        self._answer((), None)
+        self._complete((), None)
 
-    def _answer(self, parts: tuple[Part, ...], done: Done | None) -> None:
+    def _complete(self, parts: tuple[Part, ...], done: Done | None) -> None:
         assert self.parts is None, "a call is answered once"
         self.parts, self.done = parts, done
-        self.connection.answered(self)
+        self.connection.replied(self)

@@ -33,11 +33,11 @@ MAX_PENDING_BYTES = 64 << 20
 
 
 class CoordinatorClient:
-    def __init__(self, loop: Loop, node_id: int, guard: Authorizer, key: Key | None) -> None:
+    def __init__(self, loop: Loop, node_id: int, authorizer: Authorizer, key: Key | None) -> None:
         self._loop = loop
         self._node_id = node_id
-        self._guard = guard
-        self._view = guard.view
+        self._authorizer = authorizer
+        self._view = authorizer.view
         self._key = key
         self._context = Context()
         local = self._dealer()
@@ -52,7 +52,7 @@ class CoordinatorClient:
         self._tracker: RequestTracker[PendingRequest[object, bytes]] = RequestTracker()
         self._pending_bytes = 0
 
-    def follow(self) -> None:
+    def on_view_change(self) -> None:
         """Call when the view has changed. A coordinator that has died answers nothing."""
         view = self._view
         node = view.nodes.get(view.coordinator)
@@ -86,7 +86,7 @@ class CoordinatorClient:
         """
         deadline = time.monotonic() + seconds
         while True:
-            self._guard.authorize(connection.client, request)
+            self._authorizer.authorize(connection.client, request)
             left = deadline - time.monotonic()
             try:
                 if self._view.coordinator == self._node_id:

@@ -23,7 +23,7 @@ class Limits:
     stall_seconds: float = 30.0
     """For the first request, and without progress in the middle of a request or a reply."""
 
-    loan_seconds: float = 60.0
+    sendfile_seconds: float = 60.0
     """To take the whole of a reply that holds borrowed files. Clients give up sooner by default."""
 
     handshakes: int = 1024

@@ -35,7 +35,7 @@ _LISTENER_NOT_FOUND = 6
 _LEADER_EPOCH = 7
 _OPERATIONS = 8
 
-_FAREWELL_SECONDS = 10.0
+_FORMER_COORDINATOR_SECONDS = 10.0
 """A former coordinator stays listed for so long, even if it is dead. librdkafka 2.16 looks for a
 group's new coordinator only while the old one is listed: else a transaction's offsets hang."""
 
@@ -55,19 +55,19 @@ class MetadataHandler:
         self._encoded: dict[int, dict[int, bytes]] = {}
         """The partitions of each topic, by its id and then by version."""
 
-        broker.on_change(self._follow)
+        broker.on_change(self._on_change)
 
-    def _follow(self, change: MetadataDelta) -> None:
+    def _on_change(self, change: MetadataDelta) -> None:
         if self._coordinator != self._view.coordinator:
-            self._listed_until[self._coordinator] = time.monotonic() + _FAREWELL_SECONDS
+            self._listed_until[self._coordinator] = time.monotonic() + _FORMER_COORDINATOR_SECONDS
             self._coordinator = self._view.coordinator
         if change.base is None or change.nodes or change.removed_nodes:
             self._encoded.clear()
-            self._follow_nodes()
+            self._update_brokers()
         for topic_id in (*change.deleted_topics, *(each.id.topic_id for each in change.partitions)):
             self._encoded.pop(topic_id, None)
 
-    def _follow_nodes(self) -> None:
+    def _update_brokers(self) -> None:
         alive = [node for _, node in sorted(self._view.nodes.items()) if node.alive]
         self._brokers = {node.id: node for node in alive if node.kafka_address}
         without = {node.id for node in alive if not node.kafka_address}
@@ -86,7 +86,7 @@ class MetadataHandler:
         rights, names = self._broker.rights(call), self._names(call, request)
         parts: list[bytes | bytearray] = []
         written = self._cluster(version) + _INT32.pack(len(names))
-        async for name in call.pace.over(names):
+        async for name in call.pacer.over(names):
             code = self._code_for(name, rights)
             written += _INT16.pack(code) + _string(name)
             if version >= _IS_INTERNAL:
@@ -140,8 +140,8 @@ class MetadataHandler:
         now, nodes = time.monotonic(), self._view.nodes
         former = (each for each, until in self._listed_until.items() if now < until)
         # One that stops cleanly counts as dead a moment before its successor takes over.
-        coordinators = map(nodes.get, (*former, self._coordinator))
-        lingering = {node.id: node for node in coordinators if node and node.kafka_address}
+        recent = map(nodes.get, (*former, self._coordinator))
+        lingering = {node.id: node for node in recent if node and node.kafka_address}
         return list((self._brokers | lingering).values())
 
     def _cluster(self, version: int) -> bytearray:

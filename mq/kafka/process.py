@@ -18,13 +18,15 @@ class KafkaProcess:
     def __init__(self, spec: KafkaSpec) -> None:
         loop = self._loop = Loop()
         broker = self._broker = Broker(spec, loop)
-        assert spec.tls or not broker.guard.secured, "A secured node's configuration has TLS."
+        assert spec.tls or not broker.authorizer.secured, "A secured node's configuration has TLS."
         limits = Limits.of_this_process()
         self._listener = KafkaListener(
             loop,
             socket.socket(fileno=spec.listener_fd),
             ApiTable(table(broker)).find,
-            TlsAcceptor(loop, spec.tls, broker.guard, limits).open if spec.tls else PlainStream,
+            TlsAcceptor(loop, spec.tls, broker.authorizer, limits).open
+            if spec.tls
+            else PlainStream,
             limits,
         )
         self._supervisor = SupervisorLink(loop, spec, self._update)

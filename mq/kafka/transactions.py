@@ -79,7 +79,7 @@ async def init_producer_id(
         rights = broker.rights(call)
         if rights.limited:
             rights.require_some_topic("write")
-        id_space = rights.principal.id_space if broker.guard.secured else None
+        id_space = rights.principal.id_space if broker.authorizer.secured else None
         return _initialized(ErrorCode.none, draw_producer_id(id_space, SystemRandom()), 0)
     try:
         ticket = await _init_transactional(broker, call, request)
@@ -106,7 +106,7 @@ async def add_partition_again(
         transactional_id, ProducerIdAndEpoch(producer_id, epoch), (partition,)
     )
     try:
-        await broker.coordinators.ask_active(connection, request, _ADD_AGAIN_SECONDS)
+        await broker.coordinator.ask_active(connection, request, _ADD_AGAIN_SECONDS)
     except Error as error:
         # The coordinator's own codes would end a produce request for good.
         code = ErrorCode.not_enough_replicas if error.retriable else transaction_code_of(error)
@@ -138,7 +138,7 @@ async def add_partitions(
     named = ((topic.name, topic.partitions) for topic in request.v3_and_below_topics)
     partitions, codes = await broker.resolve_partitions(call, "write", named)
     if codes:
-        return _added(request, lambda place: codes.get(place, ErrorCode.operation_not_attempted))
+        return _added(request, lambda key: codes.get(key, ErrorCode.operation_not_attempted))
     if partitions:
         # A leader that misses it is told again when the first batch comes.
         identity = ProducerIdAndEpoch(
@@ -162,11 +162,11 @@ async def commit_offsets(
     name = _allowed(broker, call, request.transactional_id, request.group_id)
     member = request.generation_id, request.member_id, request.group_instance_id
     found, codes = await offsets_to_commit(broker, call, request.topics)
-    codes |= {place: ErrorCode.offset_out_of_range for place, (_, at) in found.items() if not at}
+    codes |= {key: ErrorCode.offset_out_of_range for key, (_, at) in found.items() if not at}
     offsets = tuple((partition, at) for partition, at in found.values() if at)
     staging = StageOffsets(name, _identity(request), sender_of(request.group_id, *member), offsets)
     await _ask(broker, call, staging)
-    return _staged(request, lambda place: codes.get(place, ErrorCode.none))
+    return _staged(request, lambda key: codes.get(key, ErrorCode.none))
 
 
 async def end(broker: Broker, call: ApiCall, request: EndTxnRequest) -> EndTxnResponse:
@@ -205,7 +205,7 @@ async def _ask(broker: Broker, call: ApiCall, request: Request[Reply]) -> Reply:
     request = replace(request, connected_at=call.connection.accepted_at)
     while True:
         try:
-            return await broker.coordinators.ask(call.connection, request)
+            return await broker.coordinator.ask(call.connection, request)
         except errors.StaleConnection as error:
             call.connection.close(str(error))
             raise

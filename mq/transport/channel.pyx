@@ -25,8 +25,8 @@ cdef extern from *:
     #define mq_replace(place, expected, value) \
         __atomic_compare_exchange_n(place, expected, value, 1, __ATOMIC_RELEASE, __ATOMIC_RELAXED)
     """
-    Loan* exchange "mq_exchange"(Loan** place, Loan* value) nogil
-    bint replace "mq_replace"(Loan** place, Loan** expected, Loan* value) nogil
+    SentBuffer* exchange "mq_exchange"(SentBuffer** place, SentBuffer* value) nogil
+    bint replace "mq_replace"(SentBuffer** place, SentBuffer** expected, SentBuffer* value) nogil
 
 cdef extern from *:
     """
@@ -62,42 +62,42 @@ if not load(&lib, os.fsencode(_zmq.__file__)):
     raise ImportError(f"{_zmq.__file__} is not linked to a shared libzmq. Install pyzmq's wheel.")
 
 
-cdef struct Loan:
+cdef struct SentBuffer:
     # A buffer that ZeroMQ sends from.
     Py_buffer view
-    Loan* next
+    SentBuffer* next
 
-cdef Loan* returned = NULL
+cdef SentBuffer* returned = NULL
 
 
-cdef void _return_loan(void* data, void* hint) noexcept nogil:
+cdef void _on_sent(void* data, void* hint) noexcept nogil:
     """ZeroMQ calls this on its own thread, which must not wait for the GIL."""
-    cdef Loan* loan = <Loan*>hint
-    loan.next = NULL
-    while not replace(&returned, &loan.next, loan):
+    cdef SentBuffer* sent = <SentBuffer*>hint
+    sent.next = NULL
+    while not replace(&returned, &sent.next, sent):
         pass
 
 
 cpdef void release_sent() noexcept:
-    cdef Loan* loan = exchange(&returned, NULL)
-    cdef Loan* done
-    while loan != NULL:
-        done, loan = loan, loan.next
+    cdef SentBuffer* sent = exchange(&returned, NULL)
+    cdef SentBuffer* done
+    while sent != NULL:
+        done, sent = sent, sent.next
         PyBuffer_Release(&done.view)
         free(done)
 
 
 cdef int _fill(Message* message, object frame) except -1:
-    """Makes a message that holds a copy of a small frame, or the loan of a large one."""
+    """Makes a message that holds a copy of a small frame, or a reference to a large one."""
     cdef Py_buffer view
-    cdef Loan* loan
+    cdef SentBuffer* sent
     PyObject_GetBuffer(frame, &view, PyBUF_SIMPLE)
     if view.len >= LARGE_FRAME_BYTES:
-        loan = <Loan*>malloc(sizeof(Loan))
-        if loan != NULL and lib.init_data(message, view.buf, view.len, _return_loan, loan) == 0:
-            loan.view = view
+        sent = <SentBuffer*>malloc(sizeof(SentBuffer))
+        if sent != NULL and lib.init_data(message, view.buf, view.len, _on_sent, sent) == 0:
+            sent.view = view
             return 0
-        free(loan)
+        free(sent)
     elif lib.init_size(message, view.len) == 0:
         memcpy(lib.data(message), view.buf, view.len)
         PyBuffer_Release(&view)

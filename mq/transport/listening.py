@@ -279,8 +279,8 @@ class ListeningPort(ZmqPort):
 @contextmanager
 def unowned_socket(fd: int) -> Iterator[socket.socket]:
     """One of libzmq's. A duplicate would take a descriptor, just when there may be none."""
-    borrowed = socket.socket(fileno=fd)
+    unowned = socket.socket(fileno=fd)
     try:
-        yield borrowed
+        yield unowned
     finally:
-        borrowed.detach()
+        unowned.detach()

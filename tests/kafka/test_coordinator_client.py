@@ -29,17 +29,17 @@ class Stage:
         for number, router in self.routers.items():
             address = f"127.0.0.1:{router.bind_to_random_port('tcp://127.0.0.1')}"
             self.nodes.append(Node(number, 1, True, address, "", ()))
-        guard = Authorizer(self.view, secured=False)
-        self.coordinators = CoordinatorClient(rig.loop, 1, guard, None)
+        authorizer = Authorizer(self.view, secured=False)
+        self.coordinator = CoordinatorClient(rig.loop, 1, authorizer, None)
         self.elect(2)
 
     def elect(self, node_id):
         epoch = self.view.coordinator_epoch + 1
         self.view.apply(MetadataDelta("c", None, epoch, node_id, epoch, tuple(self.nodes)))
-        self.coordinators.follow()
+        self.coordinator.on_view_change()
 
     def ask(self, request, seconds=600):
-        return spawn(gather([self.coordinators.ask_active(self.connection, request, seconds)]))
+        return spawn(gather([self.coordinator.ask_active(self.connection, request, seconds)]))
 
     def heard_by(self, node_id):
         router = self.routers[node_id]
@@ -52,7 +52,7 @@ class Stage:
         frames = heard.header.refusal(error) if error else (heard.header.reply(len(body)), body)
         self.routers[node_id].send_multipart([heard.sender, *frames])
 
-    def outcome(self, asking):
+    def result(self, asking):
         self.rig.until(lambda: asking.done)
         with pytest.raises(StopIteration) as end:
             next(asking.__await__())
@@ -78,18 +78,18 @@ def test_a_request_is_asked_again_of_the_coordinator_that_takes_over(stage):
     assert last.body == first.body
     assert not asking.done
     stage.answer(3, last)
-    assert stage.outcome(asking) == Done()
+    assert stage.result(asking) == Done()
 
 
 def test_a_takeover_ends_the_request_of_a_client_that_has_left(stage):
     asking = stage.ask(DeleteTopic(7))
     stage.connection.closed = True
     stage.elect(3)
-    assert isinstance(stage.outcome(asking), TimedOut)
+    assert isinstance(stage.result(asking), TimedOut)
 
 
 def test_a_silent_coordinator_is_given_up_on(stage):
-    assert isinstance(stage.outcome(stage.ask(DeleteTopic(7), seconds=0.01)), TimedOut)
+    assert isinstance(stage.result(stage.ask(DeleteTopic(7), seconds=0.01)), TimedOut)
 
 
 @pytest.mark.parametrize("large", [False, True])
@@ -103,7 +103,7 @@ def test_only_so_much_waits_for_the_coordinator_and_an_answer_makes_room(stage, 
     assert not any(asking.done for asking in waiting)
     refused = stage.ask(request, seconds=0)
     assert refused.done
-    assert "too many requests" in str(stage.outcome(refused))
+    assert "too many requests" in str(stage.result(refused))
     stage.answer(2, stage.heard_by(2))
-    assert stage.outcome(waiting[0]) == Done()
+    assert stage.result(waiting[0]) == Done()
     assert not stage.ask(request, seconds=0).done

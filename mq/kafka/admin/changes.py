@@ -68,11 +68,11 @@ class TopicChanges:
                 raise InvalidRequest("The request names this more than once. Name it once.")
             await change(entry)
 
-        outcomes: list[ChangeResult] = []
-        async for first in self._call.pace.over(range(0, len(distinct), _AT_ONCE), _STEPS_AT_ONCE):
+        results: list[ChangeResult] = []
+        async for first in self._call.pacer.over(range(0, len(distinct), _AT_ONCE), _STEPS_AT_ONCE):
             failures = await gather(map(change_once, distinct[first : first + _AT_ONCE]))
-            outcomes += map(ChangeResult.of, failures)
-        return list(zip(distinct, outcomes, strict=True))
+            results += map(ChangeResult.of, failures)
+        return list(zip(distinct, results, strict=True))
 
     def topic(self, name: str) -> Topic:
         """Rights come first, so that only those who have some learn whether it exists."""
@@ -85,7 +85,7 @@ class TopicChanges:
         problem = "The request's timeout ran out."
         while (left := self._deadline - time.monotonic()) > 0:
             try:
-                await broker.coordinators.ask_active(connection, request, left)
+                await broker.coordinator.ask_active(connection, request, left)
             except Error as error:
                 if not error.retriable or connection.closed:
                     raise

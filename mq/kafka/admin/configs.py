@@ -59,7 +59,7 @@ async def describe(
 ) -> DescribeConfigsResponse:
     results = []
     distinct = {_subject(each): each for each in request.resources}
-    async for resource in call.pace.over(distinct.values(), steps_each=len(SETTINGS)):
+    async for resource in call.pacer.over(distinct.values(), steps_each=len(SETTINGS)):
         wanted = set(resource.configuration_keys or ())
         try:
             shown = sorted(_settings_of(broker, call, resource))
@@ -156,9 +156,9 @@ def refuse_alter(
 
 
 def _replaced(
-    outcomes: Iterable[tuple[_Resource, ChangeResult]],
+    results: Iterable[tuple[_Resource, ChangeResult]],
 ) -> whole_response.AlterConfigsResponse:
-    responses = _responses(whole_response.AlterConfigsResourceResponse, outcomes)
+    responses = _responses(whole_response.AlterConfigsResourceResponse, results)
     return whole_response.AlterConfigsResponse(throttle_time=NO_THROTTLE, responses=responses)
 
 
@@ -207,19 +207,19 @@ def refuse_incremental(
 
 
 def _edited(
-    outcomes: Iterable[tuple[_Resource, ChangeResult]],
+    results: Iterable[tuple[_Resource, ChangeResult]],
 ) -> incremental_response.IncrementalAlterConfigsResponse:
     return incremental_response.IncrementalAlterConfigsResponse(
         throttle_time=NO_THROTTLE,
-        responses=_responses(incremental_response.AlterConfigsResourceResponse, outcomes),
+        responses=_responses(incremental_response.AlterConfigsResourceResponse, results),
     )
 
 
 def _responses(
-    make: Callable[..., Response], outcomes: Iterable[tuple[_Resource, ChangeResult]]
+    make: Callable[..., Response], results: Iterable[tuple[_Resource, ChangeResult]]
 ) -> tuple[Response, ...]:
-    def response(outcome: tuple[_Resource, ChangeResult]) -> Response:
-        resource, (code, message) = outcome
+    def response(result: tuple[_Resource, ChangeResult]) -> Response:
+        resource, (code, message) = result
         return make(
             error_code=code,
             error_message=message,
@@ -227,4 +227,4 @@ def _responses(
             resource_name=resource.resource_name,
         )
 
-    return array(response, list(outcomes))
+    return array(response, list(results))

@@ -36,8 +36,8 @@ async def delete(
     offsets = {(t.name, p.partition_index): p.offset for t in request.topics for p in t.partitions}
     results: dict[NamedPartition, int | Error] = {}
     by_shard: dict[int, _Wanted] = {}
-    async for place, offset in call.pace.over(offsets.items()):
-        name, number = place
+    async for key, offset in call.pacer.over(offsets.items()):
+        name, number = key
         try:
             rights.require("admin", "topic", name)
             partition = PartitionId(broker.topic(name).id, number)
@@ -45,19 +45,19 @@ async def delete(
             if offset < _HIGH_WATERMARK:
                 raise OffsetOutOfRange(f"{offset} is not an offset.")
         except Error as error:
-            results[place] = error.with_traceback(None)
+            results[key] = error.with_traceback(None)
         else:
             below = None if offset == _HIGH_WATERMARK else offset
-            by_shard.setdefault(shard, {})[place] = partition, below
+            by_shard.setdefault(shard, {})[key] = partition, below
 
     async def ask(shard: int, wanted: _Wanted) -> None:
         while wanted and not (ended.done or call.connection.closed):
-            places = list(wanted)[:MAX_REQUEST_ENTRIES]
-            outcomes = await _ask_shard(broker, call, shard, [wanted[place] for place in places])
-            for place, outcome in zip(places, outcomes, strict=True):
-                results[place] = outcome
-                if not _is_transient(outcome):
-                    del wanted[place]
+            keys = list(wanted)[:MAX_REQUEST_ENTRIES]
+            starts = await _ask_shard(broker, call, shard, [wanted[key] for key in keys])
+            for key, result in zip(keys, starts, strict=True):
+                results[key] = result
+                if not _is_transient(result):
+                    del wanted[key]
             if wanted:
                 await broker.loop.sleep(RETRY_SECONDS)
 
@@ -86,9 +86,9 @@ async def _ask_shard(
     return [start if isinstance(start, int) else start.error() for start in starts]
 
 
-def _is_transient(outcome: int | Error) -> bool:
+def _is_transient(result: int | Error) -> bool:
     """Whether this same leader may succeed later."""
-    return isinstance(outcome, Error) and outcome.retriable and not isinstance(outcome, NotLeader)
+    return isinstance(result, Error) and result.retriable and not isinstance(result, NotLeader)
 
 
 def _response(

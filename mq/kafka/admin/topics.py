@@ -70,12 +70,12 @@ def refuse_create(request: CreateTopicsRequest, error: Error) -> CreateTopicsRes
     return _created([(topic, ChangeResult.of(error)) for topic in request.topics])
 
 
-def _created(outcomes: Sequence[tuple[CreatableTopic, ChangeResult]]) -> CreateTopicsResponse:
-    def result(outcome: tuple[CreatableTopic, ChangeResult]) -> CreatableTopicResult:
-        topic, (code, message) = outcome
+def _created(results: Sequence[tuple[CreatableTopic, ChangeResult]]) -> CreateTopicsResponse:
+    def entry(result: tuple[CreatableTopic, ChangeResult]) -> CreatableTopicResult:
+        topic, (code, message) = result
         return CreatableTopicResult(name=topic.name, error_code=code, error_message=message)
 
-    return CreateTopicsResponse(throttle_time=NO_THROTTLE, topics=array(result, outcomes))
+    return CreateTopicsResponse(throttle_time=NO_THROTTLE, topics=array(entry, results))
 
 
 async def delete(
@@ -93,12 +93,12 @@ def refuse_delete(request: DeleteTopicsRequest, error: Error) -> DeleteTopicsRes
     return _deleted([(name, ChangeResult.of(error)) for name in request.topic_names])
 
 
-def _deleted(outcomes: Sequence[tuple[TopicName, ChangeResult]]) -> DeleteTopicsResponse:
-    def result(outcome: tuple[TopicName, ChangeResult]) -> DeletableTopicResult:
-        name, (code, _) = outcome
+def _deleted(results: Sequence[tuple[TopicName, ChangeResult]]) -> DeleteTopicsResponse:
+    def entry(result: tuple[TopicName, ChangeResult]) -> DeletableTopicResult:
+        name, (code, _) = result
         return DeletableTopicResult(name=name, error_code=code)
 
-    return DeleteTopicsResponse(throttle_time=NO_THROTTLE, responses=array(result, outcomes))
+    return DeleteTopicsResponse(throttle_time=NO_THROTTLE, responses=array(entry, results))
 
 
 async def create_partitions(
@@ -124,10 +124,10 @@ def refuse_partitions(request: CreatePartitionsRequest, error: Error) -> CreateP
 
 
 def _grown(
-    outcomes: Sequence[tuple[CreatePartitionsTopic, ChangeResult]],
+    results: Sequence[tuple[CreatePartitionsTopic, ChangeResult]],
 ) -> CreatePartitionsResponse:
-    def result(outcome: tuple[CreatePartitionsTopic, ChangeResult]) -> CreatePartitionsTopicResult:
-        topic, (code, message) = outcome
+    def entry(result: tuple[CreatePartitionsTopic, ChangeResult]) -> CreatePartitionsTopicResult:
+        topic, (code, message) = result
         return CreatePartitionsTopicResult(name=topic.name, error_code=code, error_message=message)
 
-    return CreatePartitionsResponse(throttle_time=NO_THROTTLE, results=array(result, outcomes))
+    return CreatePartitionsResponse(throttle_time=NO_THROTTLE, results=array(entry, results))

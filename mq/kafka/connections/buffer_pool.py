@@ -43,64 +43,64 @@ class _DetachedOwner:
 
 class BufferPool:
     def __init__(self, limits: Limits) -> None:
-        self.lent_bytes = 0
+        self.allocated_bytes = 0
         self._limits = limits
-        self._loans: dict[BufferOwner, _Allocation] = {}
+        self._allocations: dict[BufferOwner, _Allocation] = {}
         self._waiting: dict[BufferOwner, None] = {}
         self._spare: dict[int, list[memoryview]] = {}
         self._spare_bytes = 0
 
-    def grow(self, borrower: BufferOwner, filled: memoryview, size: int) -> memoryview | None:
+    def grow(self, owner: BufferOwner, filled: memoryview, size: int) -> memoryview | None:
         """More room for a request of `size` bytes, with what was `filled` at its start.
 
         With `None` the borrower keeps what it has, and is woken when its turn may have come.
         """
         limit, capacity = self._limits.request_memory_bytes, _capacity(size)
-        if self._waiting or self.lent_bytes + capacity > limit // 2:
+        if self._waiting or self.allocated_bytes + capacity > limit // 2:
             if not filled:
                 return memoryview(bytearray(SMALL_BYTES))
-            self._waiting[borrower] = None
-            if next(iter(self._waiting)) is not borrower:
+            self._waiting[owner] = None
+            if next(iter(self._waiting)) is not owner:
                 return None
             earned = min(capacity, 2 * len(filled))
-            if self.lent_bytes + earned <= limit:
+            if self.allocated_bytes + earned <= limit:
                 capacity = earned
-            elif not self._loans.keys() <= self._waiting.keys():
+            elif not self._allocations.keys() <= self._waiting.keys():
                 return None
             # Or else nobody can finish and make room, so this one may overdraw.
         buffer = self._take(capacity)
         buffer[: len(filled)] = filled
-        self.give_back(borrower)
-        self._loans[borrower] = _Allocation(buffer, time.monotonic())
-        self.lent_bytes += capacity
+        self.release(owner)
+        self._allocations[owner] = _Allocation(buffer, time.monotonic())
+        self.allocated_bytes += capacity
         return buffer
 
-    def hand_over(self, borrower: BufferOwner) -> Callable[[], None]:
+    def detach(self, owner: BufferOwner) -> Callable[[], None]:
         """The borrower's buffer, if it has one, stays lent until the result is called."""
-        keeper = _DetachedOwner()
-        if loan := self._loans.pop(borrower, None):
-            self._loans[keeper] = loan
-        return partial(self.give_back, keeper)
+        detached = _DetachedOwner()
+        if allocation := self._allocations.pop(owner, None):
+            self._allocations[detached] = allocation
+        return partial(self.release, detached)
 
-    def give_back(self, borrower: BufferOwner, *, reusable: bool = True) -> None:
-        if loan := self._loans.pop(borrower, None):
-            self.lent_bytes -= len(loan.buffer)
-            if reusable and len(loan.buffer) <= _MAX_SPARE_BYTES:
-                self._keep(loan.buffer)
-        self.stop_waiting(borrower)
+    def release(self, owner: BufferOwner, *, reusable: bool = True) -> None:
+        if allocation := self._allocations.pop(owner, None):
+            self.allocated_bytes -= len(allocation.buffer)
+            if reusable and len(allocation.buffer) <= _MAX_SPARE_BYTES:
+                self._keep(allocation.buffer)
+        self.stop_waiting(owner)
 
-    def stop_waiting(self, borrower: BufferOwner) -> None:
+    def stop_waiting(self, owner: BufferOwner) -> None:
         if self._waiting:
-            self._waiting.pop(borrower, None)
+            self._waiting.pop(owner, None)
             self._wake_first()
 
     def reclaim(self, now: float) -> None:
         """Call a few times a second."""
         if self._waiting:
             overdue = now - self._limits.contended_seconds
-            for borrower, loan in list(self._loans.items()):
-                if loan.since < overdue and borrower not in self._waiting:
-                    borrower.evict()
+            for owner, allocation in list(self._allocations.items()):
+                if allocation.since < overdue and owner not in self._waiting:
+                    owner.evict()
             self._wake_first()
 
     def _wake_first(self) -> None:

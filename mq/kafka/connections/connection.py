@@ -47,13 +47,13 @@ class Connection:
         self._stream = stream
         self._fd = stream.fileno()
         self._name = name
-        self._inbox = RequestReader(stream, listener.buffers, self)
-        self._outbox = ResponseWriter(stream)
+        self._reader = RequestReader(stream, listener.buffers, self)
+        self._writer = ResponseWriter(stream)
         self._api: Api | None = None
         """That of the request whose opening has come."""
 
         self._calls: deque[ApiCall] = deque()
-        self._alone: ApiCall | None = None
+        self._exclusive_call: ApiCall | None = None
         self._holds = 0
         """The reasons why the last request's buffer is still needed."""
 
@@ -72,11 +72,11 @@ class Connection:
     def hold(self) -> Callable[[], None]:
         """Until the result is called, once, no request begins and the last one's body is valid."""
         self._holds += 1
-        return self._release
+        return self._release_hold
 
     def keep_body(self) -> Callable[[], None]:
         """From `Api.serve`: the body is valid until the result is called, and reading goes on."""
-        return self._listener.buffers.hand_over(self)
+        return self._listener.buffers.detach(self)
 
     def close(self, reason: str | None = None) -> None:
         """Replies that are not yet sent are dropped. A reason is logged."""
@@ -86,11 +86,11 @@ class Connection:
         self._loop.unwatch(self._fd)
         self._stream.close()
         self._listener.forget(self, reason)
-        if self._alone or not self._holds:
-            self._inbox.close(in_use=self._holds > 0)
+        if self._exclusive_call or not self._holds:
+            self._reader.close(in_use=self._holds > 0)
         unsent = [call.done for call in self._calls if call.done]
         self._calls.clear()
-        for callback in (*self._outbox.abandon(), *unsent, *self._when_closed):
+        for callback in (*self._writer.abandon(), *unsent, *self._when_closed):
             try:
                 callback()
             except Exception as error:
@@ -107,10 +107,10 @@ class Connection:
             self._listener.log_bug(error)
             self.close()
 
-    def answered(self, call: ApiCall) -> None:
-        if call is self._alone:
-            self._alone = None
-            self._release()
+    def replied(self, call: ApiCall) -> None:
+        if call is self._exclusive_call:
+            self._exclusive_call = None
+            self._release_hold()
         if not self.closed:
             self.wake()
         elif call.done:
@@ -120,43 +120,45 @@ class Connection:
         self._loop.soon(self._proceed)
 
     def evict(self) -> None:
-        if self._alone or not self._holds:
+        if self._exclusive_call or not self._holds:
             self.close("Its request kept memory that others were waiting for.")
 
     def flush(self) -> None:
         calls = self._calls
         while calls and (parts := calls[0].parts) is not None:
-            self._outbox.add(parts, calls.popleft().done)
-        self._outbox.flush()
+            self._writer.add(parts, calls.popleft().done)
+        self._writer.flush()
 
     def expire(self, now: float) -> None:
         """Close it if the peer has kept it waiting for too long. Call this every few seconds."""
-        limits, inbox = self._listener.limits, self._inbox
-        moved = inbox.received_bytes + self._outbox.sent_bytes
-        is_our_turn = not self._outbox.parts and (self._calls or self._holds or inbox.lacks_room)
-        if self._outbox.has_loan_from_before(now - limits.loan_seconds):
-            self.close(f"It did not take the response to a fetch within {limits.loan_seconds:g} s.")
-        elif moved != self._moved_bytes or is_our_turn:
+        limits, reader = self._listener.limits, self._reader
+        moved = reader.received_bytes + self._writer.sent_bytes
+        waits_for_us = not self._writer.parts and (self._calls or self._holds or reader.lacks_room)
+        if self._writer.has_files_from_before(now - limits.sendfile_seconds):
+            self.close(
+                f"It did not take the response to a fetch within {limits.sendfile_seconds:g} s."
+            )
+        elif moved != self._moved_bytes or waits_for_us:
             self._moved_bytes, self._moved_at = moved, now
         elif now - self._moved_at > limits.stall_seconds:
-            if self._outbox.parts:
+            if self._writer.parts:
                 self.close(f"It read nothing of its reply for {limits.stall_seconds:g} s.")
-            elif inbox.has_begun:
+            elif reader.has_begun:
                 self.close(f"It stalled for {limits.stall_seconds:g} s inside a request.")
             elif not self.client or now - self._moved_at > limits.idle_seconds:
                 self.close()
 
-    def _release(self) -> None:
+    def _release_hold(self) -> None:
         self._holds -= 1
         if not self._holds:
-            self._let_go()
+            self._release_buffer()
             self.wake()
 
-    def _let_go(self) -> None:
+    def _release_buffer(self) -> None:
         if self.closed:
-            self._inbox.close(in_use=False)
+            self._reader.close(in_use=False)
         else:
-            self._inbox.release()
+            self._reader.release()
 
     def _proceed(self) -> None:
         if self.closed:
@@ -165,7 +167,7 @@ class Connection:
             self.flush()
             wants_bytes = self._read()
             # A request that has just waited for the outbox is woken only by a writable socket.
-            if not self._outbox.parts:
+            if not self._writer.parts:
                 self.flush()
         except Exception as error:
             self.fail(error)
@@ -174,49 +176,49 @@ class Connection:
                 self._watch(wants_bytes)
 
     def _watch(self, wants_bytes: bool) -> None:
-        interest = wants_bytes, bool(self._outbox.parts) or self._stream.wants_write
+        interest = wants_bytes, bool(self._writer.parts) or self._stream.wants_write
         if interest != self._interest:
             self._interest = interest
             self._loop.watch_for(self._fd, *interest)
-        self._listener.note_unsent(self, self._outbox.memory_bytes)
+        self._listener.note_unsent(self, self._writer.memory_bytes)
 
     def _read(self) -> bool:
         """Begin the requests that have come. False if the next one must wait for something else."""
-        inbox = self._inbox
-        enough = inbox.received_bytes + _BYTES_PER_TURN
+        reader = self._reader
+        enough = reader.received_bytes + _BYTES_PER_TURN
         try:
             for _ in range(_REQUESTS_PER_TURN):
-                if self.closed or inbox.received_bytes > enough:
+                if self.closed or reader.received_bytes > enough:
                     break
-                if not self._listener.turns.admit(self._proceed):
+                if not self._listener.slicer.admit(self._proceed):
                     return True
-                opening = inbox.opening or inbox.read_opening()
-                api = self._api = self._api or self._find(opening)
+                prefix = reader.prefix or reader.read_prefix()
+                api = self._api = self._api or self._find(prefix)
                 if not self._may_begin(api):
-                    inbox.pause()
+                    reader.pause()
                     return False
-                if (rest := inbox.read_rest()) is None:
+                if (rest := reader.read_rest()) is None:
                     return False
                 self._api = None
-                self._begin(api, opening.version, rest)
-                if not (inbox.has_begun or self._stream.has_pending):
+                self._begin(api, prefix.version, rest)
+                if not (reader.has_begun or self._stream.has_pending):
                     return True
         except BlockingIOError:
             return True
         self.wake()
         return True
 
-    def _find(self, opening: RequestPrefix) -> "Api":
-        api = self._listener.find_api(opening.key, opening.version)
-        if opening.length > api.max_bytes:
+    def _find(self, prefix: RequestPrefix) -> "Api":
+        api = self._listener.find_api(prefix.key, prefix.version)
+        if prefix.length > api.max_bytes:
             raise MessageTooLarge(
-                f"Its {api.name} request has {opening.length:,} bytes, and the limit is "
+                f"Its {api.name} request has {prefix.length:,} bytes, and the limit is "
                 f"{api.max_bytes:,}."
             )
         return api
 
     def _may_begin(self, api: "Api") -> bool:
-        if self._holds or self._outbox.parts:
+        if self._holds or self._writer.parts:
             return False
         return len(self._calls) < (MAX_CALLS_IN_FLIGHT if api.pipelined else 1)
 
@@ -239,11 +241,11 @@ class Connection:
         self._calls.append(call)
         self._holds += 1
         if not api.pipelined:
-            self._alone = call
+            self._exclusive_call = call
             self._holds += 1
         try:
             api.serve(call)
         finally:
             self._holds -= 1
             if not self._holds:
-                self._let_go()
+                self._release_buffer()

@@ -44,12 +44,12 @@ class KafkaListener:
         self.limits = limits
         self.find_api = find_api
         self.buffers = BufferPool(limits)
-        self.turns = TimeSlicer(loop)
+        self.slicer = TimeSlicer(loop)
         self.pauses = PausedRequests(loop)
         self.connections: dict[Connection, None] = {}
         self._listening = listening
         self._open_stream = open_stream
-        self._silent: dict[Connection, None] = {}
+        self._without_request: dict[Connection, None] = {}
         """Those that have yet to send a request, the oldest first."""
 
         self._unsent: dict[Connection, int] = {}
@@ -64,7 +64,7 @@ class KafkaListener:
         self._is_accepting = False
         listening.setblocking(False)
         loop.every(limits.contended_seconds / 8, self._reclaim)
-        loop.every(min(limits.stall_seconds, limits.loan_seconds) / 10, self._expire)
+        loop.every(min(limits.stall_seconds, limits.sendfile_seconds) / 10, self._expire)
 
     @property
     def is_crowded(self) -> bool:
@@ -85,7 +85,7 @@ class KafkaListener:
             connection.close()
 
     def note_first_request(self, connection: Connection) -> None:
-        del self._silent[connection]
+        del self._without_request[connection]
 
     def note_unsent(self, connection: Connection, size_bytes: int) -> None:
         self._unsent_bytes += size_bytes - self._unsent.get(connection, 0)
@@ -98,7 +98,7 @@ class KafkaListener:
 
     def forget(self, connection: Connection, reason: str | None) -> None:
         del self.connections[connection]
-        self._silent.pop(connection, None)
+        self._without_request.pop(connection, None)
         self.note_unsent(connection, 0)
         if reason:
             self._refusals.add(f"The connection from {connection.host} is closed. {reason}")
@@ -140,10 +140,10 @@ class KafkaListener:
         except OSError:
             peer.close()  # It has left already.
         else:
-            self.connections[connection] = self._silent[connection] = None
+            self.connections[connection] = self._without_request[connection] = None
 
     def _make_room(self) -> bool:
-        if oldest := next(iter(self._silent), None):
+        if oldest := next(iter(self._without_request), None):
             oldest.close("It had sent no request, and another needed its place.")
         else:
             self._crowded_until = time.monotonic() + _CROWDED_SECONDS

@@ -15,7 +15,7 @@ from mq.kafka.connections.stream import ByteStream
 from mq.kafka.limits import MAX_REQUEST_BYTES
 from mq.protocol.errors import InvalidRequest
 
-_OPENING = struct.Struct(">ihh")
+_PREFIX = struct.Struct(">ihh")
 _SHORTEST_REQUEST_BYTES = 10
 _NOTHING = memoryview(b"")
 
@@ -29,16 +29,16 @@ class RequestPrefix(NamedTuple):
 class RequestReader:
     """Reads raise `EOFError` once the peer has closed, and whatever the stream raises."""
 
-    def __init__(self, stream: ByteStream, buffers: BufferPool, borrower: BufferOwner) -> None:
-        self.opening: RequestPrefix | None = None
+    def __init__(self, stream: ByteStream, buffers: BufferPool, owner: BufferOwner) -> None:
+        self.prefix: RequestPrefix | None = None
         """That of the request which `read_rest` reads."""
 
         self.received_bytes = 0
         self.lacks_room = False
         self._stream = stream
         self._buffers = buffers
-        self._borrower = borrower
-        self._start = memoryview(bytearray(_OPENING.size))
+        self._owner = owner
+        self._start = memoryview(bytearray(_PREFIX.size))
         self._start_bytes = 0
         self._buffer = _NOTHING
         self._filled_bytes = 0
@@ -49,52 +49,52 @@ class RequestReader:
         """Whether a part of a request has come."""
         return self._start_bytes > 0
 
-    def read_opening(self) -> RequestPrefix:
-        while self._start_bytes < _OPENING.size:
+    def read_prefix(self) -> RequestPrefix:
+        while self._start_bytes < _PREFIX.size:
             if self._start_bytes >= 4:
                 _check_length(self._start)
             self._start_bytes += self._receive(self._start[self._start_bytes :])
         _check_length(self._start)
-        self.opening = RequestPrefix._make(_OPENING.unpack(self._start))
-        return self.opening
+        self.prefix = RequestPrefix._make(_PREFIX.unpack(self._start))
+        return self.prefix
 
     def read_rest(self) -> memoryview | None:
         """The request after its opening, valid until `release`. `None` while it waits for room."""
-        assert self.opening
+        assert self.prefix
         self._is_reading = True
-        size = self.opening.length - 4
-        wanted = size + _OPENING.size
+        size = self.prefix.length - 4
+        wanted = size + _PREFIX.size
         while (filled := self._filled_bytes) < size:
             if filled == len(self._buffer) and not self._grow(wanted):
                 return None
             self._filled_bytes += self._receive(self._buffer[filled:wanted])
         self._start_bytes = filled - size
         self._start[: filled - size] = self._buffer[size:filled]
-        self.opening, self._is_reading = None, False
+        self.prefix, self._is_reading = None, False
         return self._buffer[:size]
 
     def pause(self) -> None:
         """It will not be read for a while, so nobody may queue behind it for room."""
         if self.lacks_room:
             self.lacks_room = False
-            self._buffers.stop_waiting(self._borrower)
+            self._buffers.stop_waiting(self._owner)
 
     def release(self) -> None:
         """The last request is served. If the next is being read already, that goes on."""
         if not self._is_reading:
             self._buffer, self._filled_bytes = _NOTHING, 0
-            self._buffers.give_back(self._borrower)
+            self._buffers.release(self._owner)
 
     def close(self, *, in_use: bool) -> None:
         """A buffer that is in use stays valid for whoever has it, and is never lent again."""
         self._buffer, self._filled_bytes = _NOTHING, 0
-        self._buffers.give_back(self._borrower, reusable=not in_use)
+        self._buffers.release(self._owner, reusable=not in_use)
 
     def _grow(self, wanted: int) -> bool:
         if wanted <= SMALL_BYTES:
             self._buffer = memoryview(bytearray(wanted))
             return True
-        larger = self._buffers.grow(self._borrower, self._buffer, wanted)
+        larger = self._buffers.grow(self._owner, self._buffer, wanted)
         self.lacks_room = larger is None
         self._buffer = larger or self._buffer
         return not self.lacks_room

@@ -22,7 +22,7 @@ class ResponseWriter:
         self._waiting: deque[tuple[int, Done, float]] = deque()
         """Each is called once `sent_bytes` has reached its number. Last is when it was added."""
 
-    def has_loan_from_before(self, moment: float) -> bool:
+    def has_files_from_before(self, moment: float) -> bool:
         """Whether the owner of some parts has been waiting since then to have them back."""
         return bool(self._waiting) and self._waiting[0][2] < moment
 

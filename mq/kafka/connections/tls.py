@@ -184,8 +184,8 @@ class _Admission(NamedTuple):
 class TlsAcceptor:
     """Opens streams, names each after its certificate, and ends those that are not admitted."""
 
-    def __init__(self, loop: Loop, files: TlsFiles, guard: Authorizer, limits: Limits) -> None:
-        assert files.ca_file or not guard.secured, (
+    def __init__(self, loop: Loop, files: TlsFiles, authorizer: Authorizer, limits: Limits) -> None:
+        assert files.ca_file or not authorizer.secured, (
             "A secured node's configuration names an authority."
         )
         self._files = (
@@ -193,7 +193,7 @@ class TlsAcceptor:
             Path(files.key_file) if files.key_file else None,
             Path(files.ca_file) if files.ca_file else None,
         )
-        self._guard = guard
+        self._authorizer = authorizer
         self._limits = limits
         self._refusals = RefusalLog()
         self._handshakes: dict[TlsStream, _Handshake] = {}
@@ -228,7 +228,7 @@ class TlsAcceptor:
             self._refuse(stream, _cause_of(error))
         elif error is None:
             try:
-                certificate = self._identify(stream) if self._guard.secured else None
+                certificate = self._identify(stream) if self._authorizer.secured else None
             except ValueError as problem:
                 self._refuse(stream, str(problem))
             else:
@@ -249,7 +249,7 @@ class TlsAcceptor:
                 "small letters, digits and '._@-', beginning with a letter or a digit"
             ) from None
         certificate = Certificate(names[0], ssl.cert_time_to_seconds(fields["notBefore"]) * 1000)
-        if self._guard.has_revoked(certificate):
+        if self._authorizer.has_revoked(certificate):
             raise ValueError(_revoked(certificate))
         return certificate
 
@@ -273,10 +273,10 @@ class TlsAcceptor:
             each for each, known in self._admitted.items() if known.expires_at < wall_now
         ]:
             self._refuse(stream, "its certificate has expired. Issue a new one")
-        if self._checked_revision != self._guard.view.revision:
-            self._checked_revision = self._guard.view.revision
+        if self._checked_revision != self._authorizer.view.revision:
+            self._checked_revision = self._authorizer.view.revision
             for stream, (_, certificate, _) in list(self._admitted.items()):
-                if certificate and self._guard.has_revoked(certificate):
+                if certificate and self._authorizer.has_revoked(certificate):
                     self._refuse(stream, _revoked(certificate))
         self._load_changed_files()
 

@@ -16,7 +16,7 @@ from mq.protocol.wire import take, unpack
 VERSIONS = range(4, 12)
 
 NO_EPOCH = -1
-NO_MARKS = LogOffsets(-1, -1, -1)
+NO_OFFSETS = LogOffsets(-1, -1, -1)
 
 NO_SESSION = 0
 NEW_SESSION_EPOCH = 0
@@ -24,12 +24,14 @@ NO_SESSION_EPOCH = -1
 
 _INT16 = struct.Struct(">h")
 _INT32 = struct.Struct(">i")
-_OPENING = struct.Struct(">4xiiib")  # The replica id is skipped: followers do not come this way.
+_FIXED_FIELDS = struct.Struct(
+    ">4xiiib"
+)  # The replica id is skipped: followers do not come this way.
 _SESSION = struct.Struct(">ii")
-_ASKED_4, _ASKED_5, _ASKED_9 = map(struct.Struct, (">iqi", ">iq8xi", ">iiq8xi"))
+_POSITION_4, _POSITION_5, _POSITION_9 = map(struct.Struct, (">iqi", ">iq8xi", ">iiq8xi"))
 
-_OUTCOME = struct.Struct(">hi")
-_FOUND = struct.Struct(">ihqq")
+_CODE_AND_SESSION = struct.Struct(">hi")
+_PARTITION = struct.Struct(">ihqq")
 _START_OFFSET = struct.Struct(">q")
 _NONE_ABORTED = _INT32.pack(0)
 """The shard takes aborted records out, so a client has none to skip."""
@@ -61,7 +63,7 @@ class FetchedPartition(NamedTuple):
     topic: str
     number: int
     code: int
-    marks: LogOffsets
+    offsets: LogOffsets
     records: Sequence[Records]
 
 
@@ -100,11 +102,11 @@ class _BodyReader:
 def decode_request(body: memoryview, version: int) -> Steps[FetchRequest]:
     """The rack that ends version 11 is not read: only leaders serve."""
     reader = _BodyReader(body)
-    max_wait_ms, min_bytes, max_bytes, isolation = reader.fields(_OPENING)
+    max_wait_ms, min_bytes, max_bytes, isolation = reader.fields(_FIXED_FIELDS)
     if isolation not in (0, 1):
         raise InvalidRequest(f"A fetch has an isolation level of 0 or 1, not {isolation}.")
     session_id, epoch = reader.fields(_SESSION) if version >= 7 else (NO_SESSION, NO_SESSION_EPOCH)
-    layout = _ASKED_9 if version >= 9 else _ASKED_5 if version >= 5 else _ASKED_4
+    layout = _POSITION_9 if version >= 9 else _POSITION_5 if version >= 5 else _POSITION_4
     partitions, forgotten = {}, []
     for name, rows in reader.topics(layout):
         yield
@@ -133,17 +135,17 @@ def encode_response(
     parts: list[bytearray | Records] = []
     out = bytearray(_INT32.pack(0))  # No throttle time.
     if version >= 7:
-        out += _OUTCOME.pack(code, session_id)
+        out += _CODE_AND_SESSION.pack(code, session_id)
     out += _INT32.pack(len(topics))
     before_records = _NONE_ABORTED + (_NO_PREFERRED_REPLICA if version >= 11 else b"")
-    for name, found in topics:
+    for name, fetched in topics:
         encoded = name.encode()
-        out += _INT16.pack(len(encoded)) + encoded + _INT32.pack(len(found))
-        for _, number, error, marks, records in found:
+        out += _INT16.pack(len(encoded)) + encoded + _INT32.pack(len(fetched))
+        for _, number, error, offsets, records in fetched:
             yield
-            out += _FOUND.pack(number, error, marks.high_watermark, marks.stable_offset)
+            out += _PARTITION.pack(number, error, offsets.high_watermark, offsets.stable_offset)
             if version >= 5:
-                out += _START_OFFSET.pack(marks.start_offset)
+                out += _START_OFFSET.pack(offsets.start_offset)
             out += before_records
             out += _INT32.pack(sum(map(size_of, records)))
             for piece in records:

@@ -27,7 +27,7 @@ from mq.protocol.sendfile import FILE_SET, MAX_SHARED_FILES, CloseSession, EndWa
 from mq.protocol.wire import Kind
 from mq.transport.loop import Timer, spawn
 
-_GATHER_SECONDS = 5.0
+_MAX_WAIT_WITH_FILES_SECONDS = 5.0
 """How long a fetch that has borrowed files goes on waiting for its `min_bytes`."""
 
 
@@ -56,41 +56,41 @@ class FileReceiver:
             self._arrived[arrived] = OpenFiles(arrived, descriptors, not flags & socket.MSG_CTRUNC)
         return self._arrived.pop(number)
 
-    def give_back(self, loan: OpenFiles) -> None:
-        for descriptor in loan.descriptors:
+    def release(self, files: OpenFiles) -> None:
+        for descriptor in files.descriptors:
             os.close(descriptor)
         with suppress(ConnectionError):  # The shard has stopped first.
-            self._socket.send(FILE_SET.pack(loan.number))
+            self._socket.send(FILE_SET.pack(files.number))
 
 
 class FetchHandler:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._loans = [FileReceiver(pair.loans_fd) for pair in broker.spec.rings]
+        self._receivers = [FileReceiver(pair.loans_fd) for pair in broker.spec.rings]
         self._sessions: dict[Connection, KafkaFetchSession] = {}
 
     async def serve(self, call: ApiCall) -> None:
         connection = call.connection
         try:
-            request = await call.pace.run(codec.decode_request(call.body, call.version))
+            request = await call.pacer.run(codec.decode_request(call.body, call.version))
             if connection.closed:
                 call.no_reply()
                 return
             if (session := self._sessions.get(connection)) is None:
                 session = self._sessions[connection] = KafkaFetchSession()
-                connection.on_close(partial(self._leave, connection))
+                connection.on_close(partial(self._close_session, connection))
             find = partial(self._broker.local_leader, self._broker.rights(call), "read")
             try:
-                await call.pace.run(session.begin(request, find))
+                await call.pacer.run(session.begin(request, find))
             except KafkaError as refusal:
                 encoding = codec.encode_response(call.version, NO_SESSION, (), refusal.kafka_code)
                 call.reply(*at_once(encoding))
             else:
-                _PendingFetch(self._broker, self._loans, call, request, session).start()
+                _PendingFetch(self._broker, self._receivers, call, request, session).start()
         except Exception as error:
             connection.fail(error)
 
-    def _leave(self, connection: Connection) -> None:
+    def _close_session(self, connection: Connection) -> None:
         """The shards answer what is open, which ends a fetch that is under way."""
         for shard in self._sessions.pop(connection).shards:
             _notify(self._broker, connection, shard, CloseSession())
@@ -100,26 +100,28 @@ class _PendingFetch:
     def __init__(
         self,
         broker: Broker,
-        lenders: list[FileReceiver],
+        receivers: list[FileReceiver],
         call: ApiCall,
         request: FetchRequest,
         session: KafkaFetchSession,
     ) -> None:
         self._broker = broker
-        self._lenders = lenders
+        self._receivers = receivers
         self._call = call
         self._request = request
         self._session = session
         self._deadline = time.monotonic() + request.max_wait_ms / 1000
         self._lacking_bytes = min(request.min_bytes, max(request.max_bytes, 1), MAX_FETCH_BYTES)
-        self._is_ending = bool(session.news) or min(request.max_wait_ms, self._lacking_bytes) <= 0
+        self._is_ending = (
+            bool(session.updated) or min(request.max_wait_ms, self._lacking_bytes) <= 0
+        )
         self._polled: set[int] = set()
-        self._loans: list[tuple[FileReceiver, OpenFiles]] = []
+        self._open_files: list[tuple[FileReceiver, OpenFiles]] = []
         self._timer: Timer | None = None
 
     def start(self) -> None:
         for shard, session in self._session.shards.items():
-            if session.places:
+            if session.partitions:
                 self._poll(shard)
         if not self._polled:
             self._respond()
@@ -130,18 +132,18 @@ class _PendingFetch:
     def _poll(self, shard: int) -> None:
         now, request = time.monotonic(), self._request
         wait_ms = 0 if self._is_ending else max(math.ceil((self._deadline - now) * 1000), 0)
-        borrow = self._session.shards[shard].next_request(
+        fetch = self._session.shards[shard].next_request(
             wait_ms, max(request.max_bytes, 1), request.committed, now
         )
         self._polled.add(shard)
-        parts, heard = (sendfile.encode(borrow),), partial(self._heard, shard)
-        self._broker.shards.send(self._call.connection, shard, Kind.BORROW, parts, heard)
+        parts, on_reply = (sendfile.encode(fetch),), partial(self._on_reply, shard)
+        self._broker.shards.send(self._call.connection, shard, Kind.BORROW, parts, on_reply)
 
-    def _heard(self, shard: int, reply: memoryview | Error) -> None:
+    def _on_reply(self, shard: int, reply: memoryview | Error) -> None:
         self._polled.remove(shard)
         session, is_closed = self._session.shards[shard], self._call.connection.closed
         if not isinstance(reply, Error):
-            is_enough = self._take_in(session, self._lenders[shard], reply)
+            is_enough = self._collect(session, self._receivers[shard], reply)
         elif session.is_new or is_closed:
             is_enough = self._fail_all(session, reply)
         else:  # The shard has ended the session.
@@ -155,39 +157,43 @@ class _PendingFetch:
         elif not self._polled:
             self._respond()
 
-    def _take_in(self, session: ShardSession, lender: FileReceiver, reply: memoryview) -> bool:
+    def _collect(self, session: ShardSession, receiver: FileReceiver, body: memoryview) -> bool:
         """True if the client should wait no longer."""
-        lent = sendfile.decode_reply(reply)
+        reply = sendfile.decode_reply(body)
         descriptors: list[int] = []
-        if lent.loan is not None:
-            loan = lender.take(lent.loan)
-            self._loans.append((lender, loan))
-            if not loan.is_whole:
+        if reply.loan is not None:
+            files = receiver.take(reply.loan)
+            self._open_files.append((receiver, files))
+            if not files.is_whole:
                 return self._fail_all(session, Busy("The listener has too many open files."))
-            descriptors = loan.descriptors
-            self._deadline = min(self._deadline, time.monotonic() + _GATHER_SECONDS)
-        for partition, marks in lent.marks:
-            place = session.places[partition]
-            place.marks = marks
-            self._session.news[place] = None
+            descriptors = files.descriptors
+            self._deadline = min(self._deadline, time.monotonic() + _MAX_WAIT_WITH_FILES_SECONDS)
+        for partition, offsets in reply.marks:
+            cached = session.partitions[partition]
+            cached.offsets = offsets
+            self._session.updated[cached] = None
         is_full = False
-        for batches in lent.batches:
-            place, start, size = session.places[batches.partition], batches.position, batches.size
+        for batches in reply.batches:
+            cached, start, size = (
+                session.partitions[batches.partition],
+                batches.position,
+                batches.size,
+            )
             records: Records
             if batches.file is None:
-                records = reply[start : start + size].tobytes()
+                records = body[start : start + size].tobytes()
             else:
                 records = FileRange(descriptors[batches.file], start, size)
-            self._session.add_records(place, records, batches.next_offset)
+            self._session.add_records(cached, records, batches.next_offset)
             self._lacking_bytes -= size
-            is_full |= not size or place.size_bytes >= place.asked.max_bytes
-        for partition, failure in lent.failures:
-            self._session.fail(session.places[partition], failure.error())
-        return is_full or self._lacking_bytes <= 0 or bool(lent.failures)
+            is_full |= not size or cached.size_bytes >= cached.requested.max_bytes
+        for partition, failure in reply.failures:
+            self._session.fail(session.partitions[partition], failure.error())
+        return is_full or self._lacking_bytes <= 0 or bool(reply.failures)
 
     def _fail_all(self, session: ShardSession, error: Error) -> bool:
-        for place in list(session.places.values()):
-            self._session.fail(place, error)
+        for cached in list(session.partitions.values()):
+            self._session.fail(cached, error)
         return True
 
     def _end(self) -> None:
@@ -203,17 +209,17 @@ class _PendingFetch:
 
     async def _reply(self) -> None:
         call, session = self._call, self._session
-        pace = Pacer(call.connection, outlives_connection=True)  # The reply returns the loans.
+        pacer = Pacer(call.connection, outlives_connection=True)  # The reply returns the loans.
         try:
-            found = await pace.run(session.finish(self._request))
-            parts = await pace.run(codec.encode_response(call.version, session.id, found))
-            call.reply(*parts, done=self._give_back if self._loans else None)
+            fetched = await pacer.run(session.finish(self._request))
+            parts = await pacer.run(codec.encode_response(call.version, session.id, fetched))
+            call.reply(*parts, done=self._release_files if self._open_files else None)
         except Exception as error:
             call.connection.fail(error)
 
-    def _give_back(self) -> None:
-        for lender, loan in self._loans:
-            lender.give_back(loan)
+    def _release_files(self) -> None:
+        for receiver, files in self._open_files:
+            receiver.release(files)
 
 
 def _notify(

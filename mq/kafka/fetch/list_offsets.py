@@ -22,10 +22,10 @@ from mq.protocol.metadata import PartitionId
 _LATEST, _EARLIEST = -1, -2
 _UNKNOWN = -1
 
-_Outcomes = dict[NamedPartition, Offsets | Error]
+_Results = dict[NamedPartition, Offsets | Error]
 
 
-class _Question(NamedTuple):
+class _Query(NamedTuple):
     topic: str
     number: int
     current_epoch: int
@@ -36,33 +36,33 @@ class _Question(NamedTuple):
 async def list_offsets(
     broker: Broker, call: ApiCall, request: offsets_request.ListOffsetsRequest
 ) -> offsets_response.ListOffsetsResponse:
-    questions = [
-        _Question(
+    queries = [
+        _Query(
             topic.name,
             asked.partition_index,
             asked.current_leader_epoch,
             timestamp_ms=asked.timestamp if asked.timestamp >= 0 else None,
         )
         for topic in request.topics
-        async for asked in call.pace.over(topic.partitions)
+        async for asked in call.pacer.over(topic.partitions)
     ]
-    return _offsets(request, await _ask(broker, call, questions), call.version)
+    return _offsets(request, await _ask(broker, call, queries), call.version)
 
 
 async def find_epoch_ends(
     broker: Broker, call: ApiCall, request: epochs_request.OffsetForLeaderEpochRequest
 ) -> epochs_response.OffsetForLeaderEpochResponse:
-    questions = [
-        _Question(
+    queries = [
+        _Query(
             topic.topic,
             asked.partition,
             asked.current_leader_epoch,
             epoch=asked.leader_epoch if asked.leader_epoch >= 0 else None,
         )
         for topic in request.topics
-        async for asked in call.pace.over(topic.partitions)
+        async for asked in call.pacer.over(topic.partitions)
     ]
-    return _epochs(request, await _ask(broker, call, questions))
+    return _epochs(request, await _ask(broker, call, queries))
 
 
 def refuse_offsets(
@@ -77,50 +77,50 @@ def refuse_epochs(
     return _epochs(request, defaultdict(lambda: error))
 
 
-async def _ask(broker: Broker, call: ApiCall, questions: list[_Question]) -> _Outcomes:
+async def _ask(broker: Broker, call: ApiCall, queries: list[_Query]) -> _Results:
     """One native request at a time, since a shard runs only so many searches."""
-    rights, outcomes = broker.rights(call), _Outcomes()
-    times_named = Counter((question.topic, question.number) for question in questions)
+    rights, results = broker.rights(call), _Results()
+    times_named = Counter((query.topic, query.number) for query in queries)
     alike: dict[tuple[int, int | None, int | None], dict[PartitionId, NamedPartition]] = (
         defaultdict(dict)
     )
-    async for topic, number, current_epoch, timestamp_ms, epoch in call.pace.over(questions):
+    async for topic, number, current_epoch, timestamp_ms, epoch in call.pacer.over(queries):
         try:
             if times_named[topic, number] > 1:
                 raise InvalidRequest("The request names the partition twice.")
-            led = broker.local_leader(rights, "see", topic, number, current_epoch)
+            leader = broker.local_leader(rights, "see", topic, number, current_epoch)
         except Error as error:
-            outcomes[topic, number] = error.with_traceback(None)
+            results[topic, number] = error.with_traceback(None)
         else:
-            alike[led.shard, timestamp_ms, epoch][led.partition] = topic, number
+            alike[leader.shard, timestamp_ms, epoch][leader.partition] = topic, number
     for (shard, timestamp_ms, epoch), keys in alike.items():
         request = ListOffsets(tuple(keys), timestamp_ms, leader_epoch=epoch)
         found = await broker.shards.ask(call.connection, shard, request)
         for key, offsets in zip(keys.values(), found, strict=True):
-            outcomes[key] = offsets if isinstance(offsets, Offsets) else offsets.failure.error()
-    return outcomes
+            results[key] = offsets if isinstance(offsets, Offsets) else offsets.failure.error()
+    return results
 
 
 def _offsets(
-    request: offsets_request.ListOffsetsRequest, outcomes: _Outcomes, version: int
+    request: offsets_request.ListOffsetsRequest, results: _Results, version: int
 ) -> offsets_response.ListOffsetsResponse:
-    def answer(
+    def response(
         topic: str, asked: offsets_request.ListOffsetsPartition
     ) -> offsets_response.ListOffsetsPartitionResponse:
-        outcome = outcomes[topic, asked.partition_index]
+        result = results[topic, asked.partition_index]
         code, offset, timestamp_ms, epoch = ErrorCode.none, _UNKNOWN, _UNKNOWN, _UNKNOWN
-        if isinstance(outcome, Error):
-            code = _offsets_code(outcome, version)
+        if isinstance(result, Error):
+            code = _offsets_code(result, version)
         elif asked.timestamp < _EARLIEST:
             code = code_of(UnsupportedVersion("Later versions have other special times."))
         else:
-            end = outcome.stable if request.isolation_level else outcome.end
+            end = result.stable if request.isolation_level else result.end
             if asked.timestamp == _EARLIEST:
-                offset, epoch = outcome.start, outcome.start_epoch
+                offset, epoch = result.start, result.start_epoch
             elif asked.timestamp == _LATEST:
-                offset, epoch = end, outcome.leader_epoch
-            elif outcome.record_at_time and outcome.at_time is not None and outcome.at_time < end:
-                offset, (timestamp_ms, epoch) = outcome.at_time, outcome.record_at_time
+                offset, epoch = end, result.leader_epoch
+            elif result.record_at_time and result.at_time is not None and result.at_time < end:
+                offset, (timestamp_ms, epoch) = result.at_time, result.record_at_time
         return offsets_response.ListOffsetsPartitionResponse(
             partition_index=asked.partition_index,
             error_code=code,
@@ -132,7 +132,7 @@ def _offsets(
     topics = array(
         lambda topic: offsets_response.ListOffsetsTopicResponse(
             name=topic.name,
-            partitions=array(lambda each: answer(topic.name, each), topic.partitions),
+            partitions=array(lambda each: response(topic.name, each), topic.partitions),
         ),
         request.topics,
     )
@@ -147,19 +147,19 @@ def _offsets_code(error: Error, version: int) -> ErrorCode:
 
 
 def _epochs(
-    request: epochs_request.OffsetForLeaderEpochRequest, outcomes: _Outcomes
+    request: epochs_request.OffsetForLeaderEpochRequest, results: _Results
 ) -> epochs_response.OffsetForLeaderEpochResponse:
-    def answer(
+    def response(
         topic: str, asked: epochs_request.OffsetForLeaderPartition
     ) -> epochs_response.EpochEndOffset:
-        outcome = outcomes[topic, asked.partition]
+        result = results[topic, asked.partition]
         code, epoch, end_offset = ErrorCode.none, _UNKNOWN, _UNKNOWN
-        if isinstance(outcome, Unavailable):  # The one code after which every client asks again.
+        if isinstance(result, Unavailable):  # The one code after which every client asks again.
             code = ErrorCode.not_leader_or_follower
-        elif isinstance(outcome, Error):
-            code = code_of(outcome)
-        elif outcome.epoch_end:
-            epoch, end_offset = outcome.epoch_end
+        elif isinstance(result, Error):
+            code = code_of(result)
+        elif result.epoch_end:
+            epoch, end_offset = result.epoch_end
         return epochs_response.EpochEndOffset(
             error_code=code,
             partition=asked.partition,
@@ -169,7 +169,8 @@ def _epochs(
 
     topics = array(
         lambda each: epochs_response.OffsetForLeaderTopicResult(
-            topic=each.topic, partitions=array(lambda one: answer(each.topic, one), each.partitions)
+            topic=each.topic,
+            partitions=array(lambda one: response(each.topic, one), each.partitions),
         ),
         request.topics,
     )

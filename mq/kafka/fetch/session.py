@@ -16,7 +16,7 @@ from mq.kafka.broker import LocalLeader
 from mq.kafka.error_codes import KafkaError, code_of
 from mq.kafka.fetch.codec import (
     NEW_SESSION_EPOCH,
-    NO_MARKS,
+    NO_OFFSETS,
     NO_SESSION,
     NO_SESSION_EPOCH,
     FetchedPartition,
@@ -44,13 +44,13 @@ class CachedPartition:
 
     topic: str
     number: int
-    asked: FetchPosition
-    led: LocalLeader | None = None
-    """Set while it is in a shard's session, which then stands at `standing`."""
+    requested: FetchPosition
+    leader: LocalLeader | None = None
+    """Set while it is in a shard's session, which then stands at `shard_position`."""
 
-    standing: FetchPosition | None = None
-    marks: LogOffsets = NO_MARKS
-    told_marks: LogOffsets | None = None
+    shard_position: FetchPosition | None = None
+    offsets: LogOffsets = NO_OFFSETS
+    reported_offsets: LogOffsets | None = None
     served_in: int = 0
     """The number of the last fetch that brought it records."""
 
@@ -64,7 +64,7 @@ class ShardSession:
     """The listener's end of a session in a shard."""
 
     def __init__(self) -> None:
-        self.places: dict[PartitionId, CachedPartition] = {}
+        self.partitions: dict[PartitionId, CachedPartition] = {}
         self._changed: dict[PartitionId, None] = {}
         self._sequence = 0
         self._committed = False
@@ -75,14 +75,14 @@ class ShardSession:
         """Whether its last request began it."""
         return self._sequence == 1
 
-    def add(self, partition: PartitionId, place: CachedPartition) -> None:
-        self.places[partition] = place
+    def add(self, partition: PartitionId, cached: CachedPartition) -> None:
+        self.partitions[partition] = cached
         self._changed[partition] = None
 
     def remove(self, partition: PartitionId) -> None:
-        del self.places[partition]
+        del self.partitions[partition]
         self._changed[partition] = None
-        if len(self._changed) > MAX_POSITIONS or not self.places:
+        if len(self._changed) > MAX_POSITIONS or not self.partitions:
             self.renew()
 
     def renew(self) -> None:
@@ -92,13 +92,17 @@ class ShardSession:
     def next_request(
         self, wait_ms: int, max_bytes: int, committed: bool, now: float
     ) -> SendfileFetch:
-        places = self.places
+        partitions = self.partitions
         changed: Iterable[PartitionId] = self._changed
         if now >= self._renew_at or committed != self._committed:
             self._sequence, self._committed, self._renew_at = 0, committed, now + _RENEW_SECONDS
-            changed = sorted(places, key=lambda partition: places[partition].served_in)
-        added = [_wanted(places[partition]) for partition in changed if partition in places]
-        removed = [partition for partition in changed if partition not in places]
+            changed = sorted(partitions, key=lambda partition: partitions[partition].served_in)
+        added = [
+            _partition_fetch(partitions[partition])
+            for partition in changed
+            if partition in partitions
+        ]
+        removed = [partition for partition in changed if partition not in partitions]
         self._changed.clear()
         self._sequence += 1
         return SendfileFetch(self._sequence - 1, wait_ms, max_bytes, committed, added, removed)
@@ -108,72 +112,74 @@ class KafkaFetchSession:
     def __init__(self) -> None:
         self.id = NO_SESSION
         self.shards: defaultdict[int, ShardSession] = defaultdict(ShardSession)
-        self.news: dict[CachedPartition, None] = {}
+        self.updated: dict[CachedPartition, None] = {}
         """Those that the fetch under way has learnt something about."""
 
         self._epoch = NO_SESSION_EPOCH
         self._is_incremental = False
         self._fetches = 0
-        self._places: dict[tuple[str, int], CachedPartition] = {}
-        self._unsettled: dict[CachedPartition, None] = {}
+        self._partitions: dict[tuple[str, int], CachedPartition] = {}
+        self._to_compare: dict[CachedPartition, None] = {}
         """Those that a shard may not have as the client asks."""
 
     def begin(
         self, request: FetchRequest, find: Callable[[str, int, int], LocalLeader]
     ) -> Steps[None]:
         """Take in a request. A `KafkaError` is for the whole of it, and changes nothing."""
-        self._follow(request.session_id, request.session_epoch)
-        places, asked = self._places, request.partitions
-        left = request.forgotten if self._is_incremental else places.keys() - asked.keys()
+        self._check_session(request.session_id, request.session_epoch)
+        partitions, requested = self._partitions, request.partitions
+        left = request.forgotten if self._is_incremental else partitions.keys() - requested.keys()
         for key in left:
-            if place := places.pop(key, None):
-                self._take_out(place)
-                self._unsettled.pop(place, None)
-        for key, wish in asked.items():
-            if (place := places.get(key)) is None:
-                place = places[key] = CachedPartition(*key, wish)
+            if cached := partitions.pop(key, None):
+                self._remove_from_shard(cached)
+                self._to_compare.pop(cached, None)
+        for key, position in requested.items():
+            if (cached := partitions.get(key)) is None:
+                cached = partitions[key] = CachedPartition(*key, position)
                 yield
-            place.asked = wish
-            if place.standing != wish:
-                self._unsettled[place] = None
-        if len(places) > MAX_POSITIONS:
+            cached.requested = position
+            if cached.shard_position != position:
+                self._to_compare[cached] = None
+        if len(partitions) > MAX_POSITIONS:
             raise InvalidRequest(f"A connection fetches from {MAX_POSITIONS:,} partitions at most.")
-        unsettled, self._unsettled = self._unsettled, {}
-        for place in unsettled:
-            if place.standing != place.asked:
-                self._put_in(place, find)
+        to_compare, self._to_compare = self._to_compare, {}
+        for cached in to_compare:
+            if cached.shard_position != cached.requested:
+                self._add_to_shard(cached, find)
                 yield
 
-    def add_records(self, place: CachedPartition, records: Records, next_offset: int) -> None:
-        assert place.standing is not None
-        place.standing = place.standing._replace(offset=next_offset)
-        place.records.append(records)
-        place.size_bytes += size_of(records)
-        self.news[place] = self._unsettled[place] = None
+    def add_records(self, cached: CachedPartition, records: Records, next_offset: int) -> None:
+        assert cached.shard_position is not None
+        cached.shard_position = cached.shard_position._replace(offset=next_offset)
+        cached.records.append(records)
+        cached.size_bytes += size_of(records)
+        self.updated[cached] = self._to_compare[cached] = None
 
-    def fail(self, place: CachedPartition, error: Error) -> None:
-        self._take_out(place)
+    def fail(self, cached: CachedPartition, error: Error) -> None:
+        self._remove_from_shard(cached)
         # The Java consumer gives up on most codes that say to try again.
-        place.error = NotLeader(str(error)) if error.retriable else error
-        self.news[place] = self._unsettled[place] = None
+        cached.error = NotLeader(str(error)) if error.retriable else error
+        self.updated[cached] = self._to_compare[cached] = None
 
     def finish(self, request: FetchRequest) -> Steps[list[FetchedPartition]]:
         """End a fetch, with what its response says."""
-        news, self.news = self.news, {}
+        updated, self.updated = self.updated, {}
         self._fetches += 1
-        self._share_out([place for place in news if place.records], request.max_bytes)
+        self._trim_to_limits([cached for cached in updated if cached.records], request.max_bytes)
         if self._is_incremental:
-            told = [p for p in news if p.error or p.records or p.marks != p.told_marks]
-            told.sort(key=lambda place: place.topic)
+            reported = [
+                p for p in updated if p.error or p.records or p.offsets != p.reported_offsets
+            ]
+            reported.sort(key=lambda cached: cached.topic)
         else:
-            told = [self._places[key] for key in request.partitions]
-        found = []
-        for place in told:
+            reported = [self._partitions[key] for key in request.partitions]
+        fetched = []
+        for cached in reported:
             yield
-            found.append(_tell(place))
-        return found
+            fetched.append(_report(cached))
+        return fetched
 
-    def _follow(self, session_id: int, epoch: int) -> None:
+    def _check_session(self, session_id: int, epoch: int) -> None:
         self._is_incremental = epoch not in (NEW_SESSION_EPOCH, NO_SESSION_EPOCH)
         if epoch == NO_SESSION_EPOCH:
             self.id = NO_SESSION
@@ -187,48 +193,59 @@ class KafkaFetchSession:
             raise KafkaError(ErrorCode.invalid_fetch_session_epoch, "The fetch is out of sequence.")
         self._epoch = epoch % _MAX_INT32 + 1
 
-    def _put_in(self, place: CachedPartition, find: Callable[[str, int, int], LocalLeader]) -> None:
-        self._take_out(place)
+    def _add_to_shard(
+        self, cached: CachedPartition, find: Callable[[str, int, int], LocalLeader]
+    ) -> None:
+        self._remove_from_shard(cached)
         try:
-            led = find(place.topic, place.number, place.asked.leader_epoch)
+            leader = find(cached.topic, cached.number, cached.requested.leader_epoch)
         except Error as error:
-            self.fail(place, error.with_traceback(None))
+            self.fail(cached, error.with_traceback(None))
         else:
-            place.led, place.standing = led, place.asked
-            self.shards[led.shard].add(led.partition, place)
+            cached.leader, cached.shard_position = leader, cached.requested
+            self.shards[leader.shard].add(leader.partition, cached)
 
-    def _take_out(self, place: CachedPartition) -> None:
-        if place.led:
-            self.shards[place.led.shard].remove(place.led.partition)
-        place.led = place.standing = None
+    def _remove_from_shard(self, cached: CachedPartition) -> None:
+        if cached.leader:
+            self.shards[cached.leader.shard].remove(cached.leader.partition)
+        cached.leader = cached.shard_position = None
 
-    def _share_out(self, places: list[CachedPartition], room_bytes: int) -> None:
+    def _trim_to_limits(self, partitions: list[CachedPartition], room_bytes: int) -> None:
         """Each shard has filled the response as if it were alone. Those who have waited longest
         go first, and only the very first batch may pass a limit (KIP-74)."""
         is_first = True
-        for place in sorted(places, key=lambda place: place.served_in):
-            own_room_bytes = place.asked.max_bytes
-            for number, size in enumerate(map(size_of, place.records)):
+        for cached in sorted(partitions, key=lambda cached: cached.served_in):
+            own_room_bytes = cached.requested.max_bytes
+            for number, size in enumerate(map(size_of, cached.records)):
                 if size > min(room_bytes, own_room_bytes) and not is_first:
-                    del place.records[number:]
+                    del cached.records[number:]
                     break
                 room_bytes, own_room_bytes = room_bytes - size, own_room_bytes - size
-                place.served_in, is_first = self._fetches, is_first and not size
+                cached.served_in, is_first = self._fetches, is_first and not size
 
 
-def _wanted(place: CachedPartition) -> PartitionFetch:
-    assert place.led is not None
-    assert place.standing is not None
-    _, offset, max_bytes = place.standing
-    return PartitionFetch(place.led.partition, place.led.leader_epoch, offset, max(max_bytes, 1))
+def _partition_fetch(cached: CachedPartition) -> PartitionFetch:
+    assert cached.leader is not None
+    assert cached.shard_position is not None
+    _, offset, max_bytes = cached.shard_position
+    return PartitionFetch(
+        cached.leader.partition, cached.leader.leader_epoch, offset, max(max_bytes, 1)
+    )
 
 
-def _tell(place: CachedPartition) -> FetchedPartition:
-    if place.error:
-        found = FetchedPartition(place.topic, place.number, code_of(place.error), NO_MARKS, ())
-    else:
-        found = FetchedPartition(
-            place.topic, place.number, ErrorCode.none, place.marks, place.records
+def _report(cached: CachedPartition) -> FetchedPartition:
+    if cached.error:
+        fetched = FetchedPartition(
+            cached.topic, cached.number, code_of(cached.error), NO_OFFSETS, ()
         )
-    place.told_marks, place.error, place.records, place.size_bytes = found.marks, None, [], 0
-    return found
+    else:
+        fetched = FetchedPartition(
+            cached.topic, cached.number, ErrorCode.none, cached.offsets, cached.records
+        )
+    cached.reported_offsets, cached.error, cached.records, cached.size_bytes = (
+        fetched.offsets,
+        None,
+        [],
+        0,
+    )
+    return fetched

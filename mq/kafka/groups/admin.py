@@ -54,7 +54,7 @@ async def list_groups(
 ) -> ListGroupsResponse:
     """A client asks every node and adds up the replies, so only the coordinator's has any."""
     is_here = broker.view.coordinator == broker.node_id
-    summaries = await broker.coordinators.ask(call.connection, ListGroups()) if is_here else ()
+    summaries = await broker.coordinator.ask(call.connection, ListGroups()) if is_here else ()
     states = {each.strip().lower() for each in request.states_filter}
     groups = tuple(
         ListedGroup(
@@ -70,7 +70,7 @@ async def describe(
     broker: Broker, call: ApiCall, request: DescribeGroupsRequest
 ) -> DescribeGroupsResponse:
     groups = []
-    async for name in call.pace.over(dict.fromkeys(request.groups)):
+    async for name in call.pacer.over(dict.fromkeys(request.groups)):
         try:
             group = await _describe_one(broker, call, name)
             if request.include_authorized_operations:
@@ -87,7 +87,7 @@ async def _describe_one(broker: Broker, call: ApiCall, name: str) -> DescribedGr
     may_join = broker.rights(call).allows("read", "group", name)
     try:
         asked = DescribeGroup(name, with_payloads=may_join)
-        return _described(await broker.coordinators.ask(call.connection, asked))
+        return _described(await broker.coordinator.ask(call.connection, asked))
     except UnknownGroup:
         return replace(_undescribed(name, ErrorCode.none), group_state="Dead")
 
@@ -95,8 +95,8 @@ async def _describe_one(broker: Broker, call: ApiCall, name: str) -> DescribedGr
 async def delete(
     broker: Broker, call: ApiCall, request: DeleteGroupsRequest
 ) -> DeleteGroupsResponse:
-    ask, results = broker.coordinators.ask, []
-    async for name in call.pace.over(dict.fromkeys(request.groups_names)):
+    ask, results = broker.coordinator.ask, []
+    async for name in call.pacer.over(dict.fromkeys(request.groups_names)):
         code = ErrorCode.none
         try:
             check_group(name)

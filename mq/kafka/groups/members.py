@@ -40,7 +40,7 @@ _MILLISECOND = timedelta(milliseconds=1)
 
 class MemberHandler:
     def __init__(self, broker: Broker) -> None:
-        self._coordinators = broker.coordinators
+        self._coordinators = broker.coordinator
         self._refusals = RefusalLog()
 
     async def join(self, call: ApiCall, request: JoinGroupRequest) -> JoinGroupResponse:

@@ -68,25 +68,25 @@ class OffsetHandler:
         sender = sender_of(request.group_id, generation, request.member_id, instance_id)
         self._broker.rights(call).require("read", "group", sender.group)
         offsets, codes = await offsets_to_commit(self._broker, call, request.topics)
-        places = {partition: place for place, (partition, _) in offsets.items()}
+        keys = {partition: key for key, (partition, _) in offsets.items()}
         try:
             commit = CommitClassic(sender, tuple(offsets.values()))
-            committed = await self._broker.coordinators.ask(call.connection, commit)
+            committed = await self._broker.coordinator.ask(call.connection, commit)
         except Error as error:
             if isinstance(error, MessageTooLarge | InvalidConfig):
                 self._refusals.add(f"A commit to group {sender.group[:MAX_NAME_LENGTH]!r}. {error}")
             codes |= dict.fromkeys(offsets, commit_code_of(error))
         else:
             unknown = ErrorCode.unknown_topic_or_partition
-            codes |= {places[partition]: unknown for partition in committed.refused}
-        return _commit_response(request, lambda place: codes.get(place, ErrorCode.none))
+            codes |= {keys[partition]: unknown for partition in committed.refused}
+        return _commit_response(request, lambda key: codes.get(key, ErrorCode.none))
 
     async def fetch(self, call: ApiCall, request: OffsetFetchRequest) -> OffsetFetchResponse:
         check_group(request.group_id)
         view, rights = self._broker.view, self._broker.rights(call)
         rights.require("see", "group", request.group_id)
         wanted, denied = _wanted(request), set()
-        async for name in call.pace.over(wanted):
+        async for name in call.pacer.over(wanted):
             try:
                 rights.require("see", "topic", name)
             except Unauthorized:
@@ -104,7 +104,7 @@ class OffsetHandler:
                     ids[topic.name] = topic.id
                     wanted[topic.name][partition.number] = None
 
-        def outcome(name: str, number: int) -> CommittedOffset | ErrorCode:
+        def result_of(name: str, number: int) -> CommittedOffset | ErrorCode:
             if name in denied:
                 return ErrorCode.topic_authorization_failed
             if name not in ids:
@@ -113,11 +113,11 @@ class OffsetHandler:
                 return ErrorCode.unstable_offset_commit
             return found.get(partition) or ErrorCode.none
 
-        return _fetch_response(wanted, outcome, ErrorCode.none)
+        return _fetch_response(wanted, result_of, ErrorCode.none)
 
     async def _read(self, call: ApiCall, asked: FetchOffsets) -> FetchedOffsets:
         for pause_seconds in _STABILITY_PAUSES_SECONDS:
-            fetched = await self._broker.coordinators.ask(call.connection, asked)
+            fetched = await self._broker.coordinator.ask(call.connection, asked)
             if not fetched.unstable or call.version >= _FIRST_FETCH_KNOWING_UNSTABLE:
                 return fetched
             await self._broker.loop.sleep(pause_seconds)
@@ -132,11 +132,9 @@ async def delete(
     broker.rights(call).require("admin", "group", request.group_id)
     partitions, codes = await _resolve(broker, call, request.topics)
     asked = DeleteOffsets(request.group_id, tuple(partitions.values()))
-    refused = set((await broker.coordinators.ask(call.connection, asked)).refused)
-    for place, partition in partitions.items():
-        codes[place] = (
-            ErrorCode.group_subscribed_to_topic if partition in refused else ErrorCode.none
-        )
+    refused = set((await broker.coordinator.ask(call.connection, asked)).refused)
+    for key, partition in partitions.items():
+        codes[key] = ErrorCode.group_subscribed_to_topic if partition in refused else ErrorCode.none
     topics = partition_codes(
         OffsetDeleteResponseTopic, OffsetDeleteResponsePartition, request.topics, codes.__getitem__
     )
@@ -160,16 +158,16 @@ async def offsets_to_commit(
     partitions, codes = await _resolve(broker, call, topics)
     offsets: dict[NamedPartition, tuple[PartitionId, CommittedOffset | None]] = {}
     named = ((topic.name, each) for topic in topics for each in topic.partitions)
-    async for name, each in call.pace.over(named):
-        place: NamedPartition = name, each.partition_index
+    async for name, each in call.pacer.over(named):
+        key: NamedPartition = name, each.partition_index
         metadata = each.committed_metadata
-        if place not in partitions:
+        if key not in partitions:
             continue
         if len((metadata or "").encode()) > MAX_METADATA_BYTES:
-            codes[place] = ErrorCode.offset_metadata_too_large
+            codes[key] = ErrorCode.offset_metadata_too_large
         else:
             at = _committed_offset_of(each.committed_offset, each.committed_leader_epoch, metadata)
-            offsets[place] = partitions[place], at
+            offsets[key] = partitions[key], at
     return offsets, codes
 
 
@@ -229,28 +227,28 @@ def _commit_response(
 
 
 def _fetch_response(
-    wanted: _Wanted, outcome: Callable[[str, int], CommittedOffset | ErrorCode], code: ErrorCode
+    wanted: _Wanted, result: Callable[[str, int], CommittedOffset | ErrorCode], code: ErrorCode
 ) -> OffsetFetchResponse:
     topics = array(
         lambda name: OffsetFetchResponseTopic(
             name=TopicName(name),
-            partitions=array(lambda number: _fetched(number, outcome(name, number)), wanted[name]),
+            partitions=array(lambda number: _fetched(number, result(name, number)), wanted[name]),
         ),
         wanted,
     )
     return OffsetFetchResponse(throttle_time=NO_THROTTLE, topics=topics, error_code=code)
 
 
-def _fetched(number: int, outcome: CommittedOffset | ErrorCode) -> OffsetFetchResponsePartition:
-    if isinstance(outcome, ErrorCode):
+def _fetched(number: int, result: CommittedOffset | ErrorCode) -> OffsetFetchResponsePartition:
+    if isinstance(result, ErrorCode):
         return OffsetFetchResponsePartition(
-            partition_index=i32(number), committed_offset=i64(-1), metadata="", error_code=outcome
+            partition_index=i32(number), committed_offset=i64(-1), metadata="", error_code=result
         )
     return OffsetFetchResponsePartition(
         partition_index=i32(number),
-        committed_offset=i64(outcome.offset),
-        committed_leader_epoch=i32(-1 if outcome.leader_epoch is None else outcome.leader_epoch),
-        metadata=outcome.metadata,
+        committed_offset=i64(result.offset),
+        committed_leader_epoch=i32(-1 if result.leader_epoch is None else result.leader_epoch),
+        metadata=result.metadata,
         error_code=ErrorCode.none,
     )
 

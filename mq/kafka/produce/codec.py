@@ -25,7 +25,7 @@ NO_OFFSET = -1
 
 _I16 = struct.Struct(">h")
 _I32 = struct.Struct(">i")
-_OPENING = struct.Struct(">hii")
+_FIXED_FIELDS = struct.Struct(">hii")
 _PARTITION = struct.Struct(">ii")
 _RESULT_0 = struct.Struct(">ihq")
 _RESULT_2 = struct.Struct(">ihqq")
@@ -72,8 +72,8 @@ def decode_request(
 
 def _decode_request(body: memoryview, version: int, most_entries: int) -> Steps[ProduceRequest]:
     transactional_id, at = _text(body, 0) if version >= 3 else (None, 0)
-    acks, timeout_ms, topic_count = _OPENING.unpack_from(body, at)
-    at += _OPENING.size
+    acks, timeout_ms, topic_count = _FIXED_FIELDS.unpack_from(body, at)
+    at += _FIXED_FIELDS.size
     room = _room_after(most_entries, topic_count)
     topics = []
     for _ in range(topic_count):
@@ -122,10 +122,10 @@ def _room_after(room: int, more: int) -> int:
 
 
 def encode_response(
-    layout: Layout, outcomes: Iterable[PartitionResult], version: int
+    layout: Layout, results: Iterable[PartitionResult], version: int
 ) -> Steps[bytes]:
-    """`outcomes` has one for each partition of the layout, in order."""
-    rest = iter(outcomes)
+    """`results` has one for each partition of the layout, in order."""
+    rest = iter(results)
     parts = [_I32.pack(len(layout))]
     for name, numbers in layout:
         yield
@@ -133,14 +133,14 @@ def encode_response(
         parts += _I16.pack(len(encoded)), encoded, _I32.pack(len(numbers))
         for number in numbers:
             yield
-            parts.append(_encode_outcome(number, next(rest), version))
+            parts.append(_encode_result(number, next(rest), version))
     if version >= 1:
         parts.append(_NO_THROTTLE)
     return b"".join(parts)
 
 
-def _encode_outcome(number: int, outcome: PartitionResult, version: int) -> bytes:
-    code, offset, start, message = outcome
+def _encode_result(number: int, result: PartitionResult, version: int) -> bytes:
+    code, offset, start, message = result
     if version < 2:
         return _RESULT_0.pack(number, code, offset)
     if version < 5:

@@ -47,9 +47,11 @@ class _ProducerConnection:
     """What one connection has on its way to the shards."""
 
     def __init__(self, broker: Broker, connection: Connection) -> None:
-        self.strangers = UnknownProducers()
+        self.unknown_producers = UnknownProducers()
         shards = range(len(broker.spec.rings))
-        self.feeders = [ShardQueue(broker, connection, shard, self.strangers) for shard in shards]
+        self.queues = [
+            ShardQueue(broker, connection, shard, self.unknown_producers) for shard in shards
+        ]
         self._connection = connection
         self._bytes = 0
         self._resume: Callable[[], None] | None = None
@@ -66,7 +68,7 @@ class _ProducerConnection:
 class _PendingProduce:
     """The outcomes of one request. Batches outside a transaction go on after a timeout."""
 
-    __slots__ = ("_acks", "_call", "_end", "_is_encoding", "_unsettled", "layout", "outcomes")
+    __slots__ = ("_acks", "_call", "_end", "_is_encoding", "_unsettled", "layout", "results")
 
     def __init__(
         self, call: ApiCall, request: ProduceRequest, end: Callable[["_PendingProduce"], None]
@@ -77,37 +79,37 @@ class _PendingProduce:
         self._is_encoding = False
         self._unsettled = 1
         self.layout: codec.Layout = []
-        self.outcomes: list[PartitionResult] = []
+        self.results: list[PartitionResult] = []
 
     def expect(self) -> int:
         """The number under which one more batch will be settled."""
         self._unsettled += 1
-        self.outcomes.append(_TIMED_OUT)
-        return len(self.outcomes) - 1
+        self.results.append(_TIMED_OUT)
+        return len(self.results) - 1
 
     def settle(self, entry: QueuedBatch, result: ProduceResult, log_start_offset: int) -> None:
         if isinstance(result, int):
-            self.outcomes[entry.number] = PartitionResult(0, result, log_start_offset)
+            self.results[entry.number] = PartitionResult(0, result, log_start_offset)
         else:
             if isinstance(result, CorruptRecord) and scan(entry.batch).damaged:
                 result = KafkaError(ErrorCode.corrupt_message, str(result))  # Worth a retry.
-            self.outcomes[entry.number] = _failure(result, log_start_offset)
+            self.results[entry.number] = _failure(result, log_start_offset)
         self.count_down()
 
     def count_down(self) -> None:
         """Once for each batch, and once when all are on their way."""
         self._unsettled -= 1
         if not self._unsettled:
-            self.answer()
+            self.reply()
             self._end(self)
 
-    def answer(self) -> None:
+    def reply(self) -> None:
         call = self._call
         if call.parts is not None or self._is_encoding:
             return
         if self._acks != _NONE:
-            encoding = codec.encode_response(self.layout, self.outcomes, call.version)
-            if len(self.layout) + len(self.outcomes) <= _ENTRIES_AT_ONCE:
+            encoding = codec.encode_response(self.layout, self.results, call.version)
+            if len(self.layout) + len(self.results) <= _ENTRIES_AT_ONCE:
                 call.reply(at_once(encoding))
             else:
                 self._is_encoding = True
@@ -115,13 +117,13 @@ class _PendingProduce:
             return
         call.no_reply()
         # Nothing else would make the client look for the new leader.
-        if failure := next((outcome for outcome in self.outcomes if outcome.code), None):
+        if failure := next((result for result in self.results if result.code), None):
             call.connection.close(f"A batch that it sent with acks=0 failed: {failure.message}")
 
     async def _reply_paced(self, encoding: Steps[bytes]) -> None:
         call = self._call
         try:
-            call.reply(await call.pace.run(encoding))
+            call.reply(await call.pacer.run(encoding))
         except Exception as error:
             call.connection.fail(error)
 
@@ -131,7 +133,7 @@ class ProduceHandler:
         self._broker = broker
         self._producers: dict[Connection, _ProducerConnection] = {}
         self._deadlines: dict[_PendingProduce, float] = {}
-        self._will_sweep = False
+        self._is_sweep_scheduled = False
         self._newest: OrderedDict[tuple[int, int], float] = OrderedDict()
         """By producer id and epoch, when the newest connection that wrote for it was accepted."""
 
@@ -141,71 +143,69 @@ class ProduceHandler:
         except InvalidRequest:  # Or it only has more entries than that.
             spawn(self._serve_paced(call, call.connection.keep_body(), call.connection.hold()))
         else:
-            for _ in self._feed(call, request, call.connection.keep_body()):
+            for _ in self._enqueue(call, request, call.connection.keep_body()):
                 pass
 
     async def _serve_paced(
-        self, call: ApiCall, let_go: Callable[[], None], read_on: Callable[[], None]
+        self, call: ApiCall, release_body: Callable[[], None], resume_reading: Callable[[], None]
     ) -> None:
-        pace, request = Pacer(call.connection, outlives_connection=True), None
+        pacer, request = Pacer(call.connection, outlives_connection=True), None
         try:
-            request = await pace.run(codec.decode_request(call.body, call.version))
-            await pace.run(self._feed(call, request, let_go))
+            request = await pacer.run(codec.decode_request(call.body, call.version))
+            await pacer.run(self._enqueue(call, request, release_body))
         except Exception as error:
             call.connection.fail(error)
             if request is None:
-                let_go()
+                release_body()
         finally:
-            read_on()
+            resume_reading()
 
-    def _feed(
-        self, call: ApiCall, request: ProduceRequest, let_go: Callable[[], None]
+    def _enqueue(
+        self, call: ApiCall, request: ProduceRequest, release_body: Callable[[], None]
     ) -> Steps[None]:
-        producer = self._producers.get(call.connection) or self._welcome(call.connection)
+        producer = self._producers.get(call.connection) or self._add_producer(call.connection)
         size, now = len(call.body), time.monotonic()
 
-        def end(gathering: _PendingProduce) -> None:
-            self._deadlines.pop(gathering, None)
-            let_go()
+        def end(pending: _PendingProduce) -> None:
+            self._deadlines.pop(pending, None)
+            release_body()
             producer.count(-size)
 
         # Some clients ask for acks=1 by default, and their users never chose to risk records.
         waits_for_isr = request.acks == _ALL or (
             request.acks == _LEADER and not self._broker.spec.leader_acks
         )
-        gathering = _PendingProduce(call, request, end)
+        pending = _PendingProduce(call, request, end)
         producer.count(size)
         for name, partitions in request.topics:
             yield
-            gathering.layout.append((name, [number for number, _ in partitions]))
+            pending.layout.append((name, [number for number, _ in partitions]))
             try:
                 _check_request(call.version, request.acks)
                 topic_id = self._writable_topic(self._broker.rights(call), name)
             except Error as error:
-                self._refuse(gathering, error, len(partitions))
+                self._refuse(pending, error, len(partitions))
                 continue
             for number, batch in partitions:
                 yield
                 partition = PartitionId(topic_id, number)
                 try:
-                    feeder = producer.feeders[self._broker.shard_leading(partition)]
+                    queue = producer.queues[self._broker.shard_leading(partition)]
                     header = _only_batch(batch)
                     if header.transactional:
                         self._fence(call.connection, header)
                 except Error as error:
-                    producer.strangers.forget(partition)
-                    self._refuse(gathering, error, 1)
+                    producer.unknown_producers.forget(partition)
+                    self._refuse(pending, error, 1)
                     continue
-                terms = waits_for_isr, request.transactional_id, call, now
-                feeder.add(
-                    QueuedBatch(
-                        partition, batch, header, *terms, gathering.settle, gathering.expect()
-                    )
+                shared = waits_for_isr, request.transactional_id, call, now
+                queue.add(
+                    QueuedBatch(partition, batch, header, *shared, pending.settle, pending.expect())
                 )
         if waits_for_isr:
-            self._deadlines[gathering] = now + max(request.timeout_ms / 1000, _SWEEP_SECONDS)
-            self._plan_sweep()
-        gathering.count_down()
+            self._deadlines[pending] = now + max(request.timeout_ms / 1000, _SWEEP_SECONDS)
+            self._schedule_sweep()
+        pending.count_down()
 
     def _fence(self, connection: Connection, header: BatchHeader) -> None:
         """A batch that a newer connection has overtaken could join the next transaction."""
@@ -219,12 +219,12 @@ class ProduceHandler:
         if len(self._newest) > _MAX_WRITERS:
             self._newest.popitem(last=False)
 
-    def _refuse(self, gathering: _PendingProduce, error: Error, batches: int) -> None:
-        gathering.outcomes += [_failure(error)] * batches
+    def _refuse(self, pending: _PendingProduce, error: Error, batches: int) -> None:
+        pending.results += [_failure(error)] * batches
         kind = InvalidRequest if isinstance(error, KafkaError) else type(error)
         self._broker.refusals[kind.__name__] += batches
 
-    def _welcome(self, connection: Connection) -> _ProducerConnection:
+    def _add_producer(self, connection: Connection) -> _ProducerConnection:
         producer = self._producers[connection] = _ProducerConnection(self._broker, connection)
         connection.on_close(lambda: self._producers.pop(connection))
         return producer
@@ -240,17 +240,17 @@ class ProduceHandler:
             )
         return topic.id
 
-    def _plan_sweep(self) -> None:
-        if self._deadlines and not self._will_sweep:
-            self._will_sweep = True
+    def _schedule_sweep(self) -> None:
+        if self._deadlines and not self._is_sweep_scheduled:
+            self._is_sweep_scheduled = True
             self._broker.loop.after(_SWEEP_SECONDS, self._sweep)
 
     def _sweep(self) -> None:
-        now, self._will_sweep = time.monotonic(), False
-        for gathering in [each for each, due in self._deadlines.items() if due <= now]:
-            del self._deadlines[gathering]
-            gathering.answer()
-        self._plan_sweep()
+        now, self._is_sweep_scheduled = time.monotonic(), False
+        for pending in [each for each, due in self._deadlines.items() if due <= now]:
+            del self._deadlines[pending]
+            pending.reply()
+        self._schedule_sweep()
 
 
 def _check_request(version: int, acks: int) -> None:

@@ -26,7 +26,7 @@ from mq.protocol.wire import Buffer, Kind
 from mq.records import BatchHeader
 from mq.transport.loop import gather, spawn
 
-PATIENCE_SECONDS = 30.0
+RETRY_FOR_SECONDS = 30.0
 """How long a batch is offered to a shard that has no room for it, or is not yet ready to lead."""
 
 _PAUSE_SECONDS = 0.02
@@ -44,7 +44,7 @@ class QueuedBatch:
     wait_for_isr: bool
     transactional_id: str | None
     call: ApiCall
-    came_at: float
+    arrived_at: float
     settle: Callable[["QueuedBatch", ProduceResult, int], None]
     """Called once, with the result and the log's start offset."""
 
@@ -59,14 +59,18 @@ class QueuedBatch:
 
 class ShardQueue:
     def __init__(
-        self, broker: Broker, connection: Connection, shard: int, strangers: UnknownProducers
+        self,
+        broker: Broker,
+        connection: Connection,
+        shard: int,
+        unknown_producers: UnknownProducers,
     ) -> None:
         self._broker = broker
         self._connection = connection
         self._shard = shard
         self._queue: deque[QueuedBatch] = deque()
         self._is_idle = True
-        self._strangers = strangers
+        self._unknown_producers = unknown_producers
 
     def add(self, entry: QueuedBatch) -> None:
         self._queue.append(entry)
@@ -114,7 +118,9 @@ class ShardQueue:
             results: list[tuple[ProduceResult, int]] = [(reply, NO_START)] * len(entries)
         else:
             results = produce.decode_reply_with_starts(reply, len(entries))
-        if self._strangers.earliest or any(isinstance(result, Error) for result, _ in results):
+        if self._unknown_producers.earliest or any(
+            isinstance(result, Error) for result, _ in results
+        ):
             self._recover(entries, results)
             return
         self._send()
@@ -125,37 +131,37 @@ class ShardQueue:
         self, entries: list[QueuedBatch], results: list[tuple[ProduceResult, int]]
     ) -> None:
         """A partition's later batches share the fate of one that is to be sent again."""
-        again: list[QueuedBatch] = []
+        resent: list[QueuedBatch] = []
         waiting: dict[PartitionId, tuple[QueuedBatch, Error]] = {}
-        returned: dict[PartitionId, Error] = {}
+        refused: dict[PartitionId, Error] = {}
         for entry, (result, start) in zip(entries, results, strict=True):
             partition = entry.partition
             if isinstance(result, int):
-                self._strangers.forget(partition)
+                self._unknown_producers.forget(partition)
                 entry.settle(entry, result, start)
             elif partition in waiting and not result.maybe_written:
-                again.append(entry)
-            elif partition in returned:
-                is_knock_on = isinstance(result, OutOfSequence)
-                self._refuse(entry, returned[partition] if is_knock_on else result, start)
+                resent.append(entry)
+            elif partition in refused:
+                follows_from_it = isinstance(result, OutOfSequence)
+                self._refuse(entry, refused[partition] if follows_from_it else result, start)
             elif self._may_wait(entry, result):
                 waiting[partition] = entry, result
-                again.append(entry)
+                resent.append(entry)
             else:
                 if produce_code_of(result).retriable:
-                    returned[partition] = result
+                    refused[partition] = result
                 self._refuse(entry, result, start)
-        self._queue.extendleft(reversed(again))
-        self._fail_queued(returned)
-        if unenrolled := [e for e, error in waiting.values() if isinstance(error, NotEnrolled)]:
-            spawn(self._enrol(unenrolled))
-        elif len(again) == len(entries):
+        self._queue.extendleft(reversed(resent))
+        self._fail_queued(refused)
+        if not_added := [e for e, error in waiting.values() if isinstance(error, NotEnrolled)]:
+            spawn(self._add_partitions(not_added))
+        elif len(resent) == len(entries):
             self._broker.loop.after(_PAUSE_SECONDS, self._send)
         else:
             self._send()
 
     def _may_wait(self, entry: QueuedBatch, error: Error) -> bool:
-        if error.maybe_written or time.monotonic() - entry.came_at > PATIENCE_SECONDS:
+        if error.maybe_written or time.monotonic() - entry.arrived_at > RETRY_FOR_SECONDS:
             return False
         if isinstance(error, NotLeader):  # The shard may still be opening the log.
             try:
@@ -164,14 +170,14 @@ class ShardQueue:
                 return False
         return isinstance(error, Unavailable | NotEnrolled)
 
-    async def _enrol(self, entries: list[QueuedBatch]) -> None:
+    async def _add_partitions(self, entries: list[QueuedBatch]) -> None:
         """A new leader knows no enrolments, and Kafka's clients never repeat theirs."""
-        results = await gather([self._enrol_one(entry) for entry in entries])
-        outcomes = zip(entries, results, strict=True)
-        self._fail_queued({e.partition: error for e, error in outcomes if isinstance(error, Error)})
+        results = await gather([self._add_partition(entry) for entry in entries])
+        pairs = zip(entries, results, strict=True)
+        self._fail_queued({e.partition: error for e, error in pairs if isinstance(error, Error)})
         self._broker.loop.after(_PAUSE_SECONDS, self._send)
 
-    async def _enrol_one(self, entry: QueuedBatch) -> None:
+    async def _add_partition(self, entry: QueuedBatch) -> None:
         producer = entry.transactional_id, entry.header.producer_id, entry.header.producer_epoch
         await add_partition_again(self._broker, self._connection, *producer, entry.partition)
 
@@ -184,8 +190,8 @@ class ShardQueue:
                     self._refuse(entry, errors[entry.partition], NO_START)
 
     def _refuse(self, entry: QueuedBatch, error: Error, start: int) -> None:
-        self._strangers.note_refusal(entry.partition, entry.header, error)
+        self._unknown_producers.note_refusal(entry.partition, entry.header, error)
         entry.settle(entry, error, start)
 
     def _resumes(self, entry: QueuedBatch) -> bool:
-        return self._strangers.may_resume(entry.partition, entry.header)
+        return self._unknown_producers.may_resume(entry.partition, entry.header)

@@ -31,14 +31,14 @@ def create(rig, lost_answers):
 
     broker = SimpleNamespace(
         rights=lambda call: Authorizer(rig.view, secured=False).rights_of(b""),
-        coordinators=SimpleNamespace(ask_active=ask_active),
+        coordinator=SimpleNamespace(ask_active=ask_active),
         loop=SimpleNamespace(sleep=sleep),
     )
     replies = []
     body = memoryview(encode(CreateTopicsRequest(topics=(new("orders"),), timeout=TIMEOUT)))
     connection = SimpleNamespace(closed=False, fail=pytest.fail)
     call = SimpleNamespace(version=4, body=body, connection=connection, reply=replies.append)
-    call.pace = Pacer(connection)
+    call.pacer = Pacer(connection)
     kio_api("CreateTopics", 2, 4, partial(topics.create, broker), topics.refuse_create).serve(call)
     response, _ = entity_reader(CreateTopicsResponse)(replies[0], 0)
     return response.topics[0].error_code

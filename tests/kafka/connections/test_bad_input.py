@@ -61,10 +61,10 @@ def test_a_request_that_is_cut_off_gives_its_memory_back():
     with Rig() as rig:
         peer = rig.connect()
         peer.send(frame(ECHO, 0, bytes(MIB))[:-1])
-        rig.until(lambda: rig.listener.buffers.lent_bytes)
+        rig.until(lambda: rig.listener.buffers.allocated_bytes)
         peer.socket.close()
         rig.until(lambda: not rig.listener.connections)
-        assert rig.listener.buffers.lent_bytes == 0
+        assert rig.listener.buffers.allocated_bytes == 0
 
 
 @pytest.mark.parametrize("sent_bytes", [0, 3, 9, 20_000])
@@ -73,11 +73,11 @@ def test_a_connection_that_stalls_is_closed(sent_bytes):
         peer = rig.connect()
         peer.send(frame(ECHO, 0, bytes(MIB))[:sent_bytes])
         rig.until(peer.is_closed)
-        assert rig.listener.buffers.lent_bytes == 0
+        assert rig.listener.buffers.allocated_bytes == 0
 
 
 def test_a_connection_that_waits_for_its_reply_or_rests_has_not_stalled():
-    with Rig(stall_seconds=0.05, loan_seconds=0.05) as rig:
+    with Rig(stall_seconds=0.05, sendfile_seconds=0.05) as rig:
         peers = []
         for key in ALONE, ECHO:
             peers.append(rig.connect())
@@ -88,7 +88,10 @@ def test_a_connection_that_waits_for_its_reply_or_rests_has_not_stalled():
 
 
 def test_a_reader_has_only_so_long_to_take_borrowed_files_however_long_it_may_stall():
-    with Rig(stall_seconds=3600, loan_seconds=0.05) as rig, open(os.memfd_create("log")) as file:
+    with (
+        Rig(stall_seconds=3600, sendfile_seconds=0.05) as rig,
+        open(os.memfd_create("log")) as file,
+    ):
         peer, returned = rig.connect(), []
         peer.send(frame(ALONE, 0, b""))
         rig.until(lambda: rig.calls)
@@ -121,7 +124,7 @@ def test_those_who_stall_with_all_the_memory_lose_it_to_one_who_waits():
         for _ in range(20):
             rig.connect().send(frame(ECHO, 0, bytes(120_000))[:-1])
             rig.settle()
-            assert rig.listener.buffers.lent_bytes <= MIB + (128 << 10)
+            assert rig.listener.buffers.allocated_bytes <= MIB + (128 << 10)
         peer = rig.connect()
         peer.send(frame(ECHO, 0, bytes(30_000)))
         assert peer.receive() == (0, bytes(30_000))
@@ -135,7 +138,7 @@ def test_more_large_requests_at_once_than_fit_are_all_served():
             peer.offer(frame(ECHO, 0, body))
 
         def all_answered():
-            assert rig.listener.buffers.lent_bytes <= MIB + (512 << 10)
+            assert rig.listener.buffers.allocated_bytes <= MIB + (512 << 10)
             return all([peer.push() and peer.has_reply() for peer in peers])  # noqa: C419
 
         rig.until(all_answered)

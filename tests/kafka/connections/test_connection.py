@@ -44,7 +44,7 @@ def test_requests_arrive_whole_however_their_bytes_are_cut(sizes, cuts, memory):
             rig.loop.turn(0)
         peer.send(stream)
         assert [peer.receive() for _ in bodies] == list(enumerate(bodies))
-        assert rig.listener.buffers.lent_bytes == 0
+        assert rig.listener.buffers.allocated_bytes == 0
 
 
 def test_replies_go_in_the_order_of_their_requests_and_some_have_none(rig):

@@ -45,9 +45,9 @@ class TlsRig(Rig):
     def __init__(self, files, secured=True, **limits):
         self.view = View()
         named = TlsFiles(str(files.cert), str(files.key), files.ca and str(files.ca))
-        guard = Authorizer(self.view, secured=secured)
+        authorizer = Authorizer(self.view, secured=secured)
         super().__init__(
-            lambda loop, limits: TlsAcceptor(loop, named, guard, limits).open, **limits
+            lambda loop, limits: TlsAcceptor(loop, named, authorizer, limits).open, **limits
         )
         self._thread = self.enter_context(ThreadPoolExecutor(1))
 

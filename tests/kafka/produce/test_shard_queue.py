@@ -32,7 +32,7 @@ class Connection:
     def on_close(self, callback):
         pass
 
-    def answered(self, call):
+    def replied(self, call):
         pass
 
 
@@ -42,9 +42,9 @@ class Node:
     def __init__(self):
         self.refusals = Counter()
         self.spec = SimpleNamespace(rings=[None])
-        self.loop = self.shards = self.coordinators = self
+        self.loop = self.shards = self.coordinator = self
         self.connection = Connection()
-        self.leads = self.is_enrolled = self.has_coordinator = True
+        self.leads = self.is_in_transaction = self.has_coordinator = True
         self.is_busy = False
         self.stored = []
         self._producers = ProducerTable({})
@@ -88,7 +88,7 @@ class Node:
     async def ask_active(self, connection, request, seconds):
         if not self.has_coordinator:
             raise TimedOut("")
-        self.is_enrolled = True
+        self.is_in_transaction = True
 
     def send(self, connection, shard, kind, parts, on_reply):
         mode, batches, *_ = produce.decode_request(memoryview(b"".join(parts)))
@@ -102,7 +102,7 @@ class Node:
             self._producers.check(header, mode.resumes)
         except Error as error:
             return error
-        if not self.is_enrolled:
+        if not self.is_in_transaction:
             return NotEnrolled("")
         self._producers.record(header, len(self.stored), 0)
         self.stored.append(header.base_sequence)
@@ -119,7 +119,7 @@ def node():
     return Node()
 
 
-@pytest.mark.parametrize("lacks", [["leads"], ["is_enrolled", "has_coordinator"]])
+@pytest.mark.parametrize("lacks", [["leads"], ["is_in_transaction", "has_coordinator"]])
 def test_a_retry_does_not_overtake_a_first_batch_that_the_listener_itself_refused(node, lacks):
     for _ in range(3):
         vars(node).update(dict.fromkeys(lacks, False))
@@ -130,7 +130,7 @@ def test_a_retry_does_not_overtake_a_first_batch_that_the_listener_itself_refuse
 
 
 def test_a_forgotten_producer_resumes_at_a_leader_that_must_enrol_it_again(node):
-    node.is_enrolled = False
+    node.is_in_transaction = False
     assert [node.ask(5), node.ask(6), node.ask(5), node.ask(6)] == [AGAIN, AGAIN, 0, 1]
 
 
@@ -148,6 +148,6 @@ def test_a_batch_that_its_client_may_have_aborted_is_kept_from_the_next_transact
 
 
 def test_only_the_coordinator_says_that_a_batch_is_outside_its_transaction(node, monkeypatch):
-    monkeypatch.setattr(shard_queue, "PATIENCE_SECONDS", -1)
-    node.is_enrolled = False
+    monkeypatch.setattr(shard_queue, "RETRY_FOR_SECONDS", -1)
+    node.is_in_transaction = False
     assert node.ask(0) == AGAIN
