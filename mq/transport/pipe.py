@@ -21,12 +21,14 @@ class Pipe(Generic[Incoming]):
         fd: int,
         decoder: "msgspec.json.Decoder[Incoming]",
         receive: Callable[[Incoming], object],
+        on_close: Callable[[], object] = lambda: None,
     ) -> None:
         self._loop = loop
         self._socket = socket.socket(fileno=fd)
         self._socket.setblocking(False)
         self._decoder = decoder
         self._receive = receive
+        self._on_close = on_close
         self._incoming = bytearray()
         self._outgoing = bytearray()
         self.closed = False
@@ -42,6 +44,7 @@ class Pipe(Generic[Incoming]):
             self.closed = True
             self._loop.unwatch(self._socket.fileno())
             self._socket.close()
+            self._on_close()
 
     def _on_ready(self) -> None:
         if self._outgoing and not self.closed:
