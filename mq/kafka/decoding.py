@@ -1,6 +1,6 @@
 """Reads a request into kio's classes, from the fields that those declare.
 
-kio's own reader is not for strangers' bytes. It allocates for an array's count before it reads, so
+kio's own reader is unsafe on untrusted bytes. It allocates for an array's count before it reads, so
 four bytes abort the process. It also refuses unknown tagged fields, and lets null stand for any
 array.
 """

@@ -24,7 +24,7 @@ class Limits:
     """For the first request, and without progress in the middle of a request or a reply."""
 
     sendfile_seconds: float = 60.0
-    """To take the whole of a reply that holds borrowed files. Clients give up sooner by default."""
+    """To take the whole of a reply that keeps a shard's files open. Clients give up sooner."""
 
     handshakes: int = 1024
     """Of TLS. One more ends the oldest, so that peers that stall cannot keep others out."""

@@ -139,7 +139,7 @@ class MetadataHandler:
     def _listed(self) -> list[Node]:
         now, nodes = time.monotonic(), self._view.nodes
         former = (each for each, until in self._listed_until.items() if now < until)
-        # One that stops cleanly counts as dead a moment before its successor takes over.
+        # A coordinator that stops cleanly counts as dead just before its successor takes over.
         recent = map(nodes.get, (*former, self._coordinator))
         lingering = {node.id: node for node in recent if node and node.kafka_address}
         return list((self._brokers | lingering).values())

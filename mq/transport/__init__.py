@@ -1,1 +1,1 @@
-"""Addresses, sockets and the poll loop."""
+"""Addresses, keys, sockets, the event loop of a broker process, and the request tracker."""

@@ -66,14 +66,14 @@ class CurveAuthenticator:
         """Handshakes wait for this, so that a node that knows no keys yet refuses nobody."""
         self._is_open = True
         while self._held:
-            self._answer(self._held.popleft())
+            self._reply(self._held.popleft())
 
     def _receive(self, frames: Frames) -> None:
         self._held.append([bytes(frame) for frame in frames])
         if self._is_open:
-            self._answer(self._held.pop())
+            self._reply(self._held.pop())
 
-    def _answer(self, request: list[bytes]) -> None:
+    def _reply(self, request: list[bytes]) -> None:
         session, empty, version, number, _domain, host, _id, _mechanism, proved = request
         key = public_text(proved)
         if key == self._cluster_key or self._admits(key):

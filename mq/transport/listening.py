@@ -49,14 +49,14 @@ _SWEEP_GROWTH_BYTES = 2 << 20
 """The process's memory is watched often, which is cheap. Connections are looked at once it has
 grown by this much, and else seldom."""
 
-_SHARED_PLACES = 16
+_NEWEST_CONNECTIONS = 16
 """At the limit on connections, each new one closes the oldest of this many before it. So those
 that were there first are left alone, and a short visit such as `mq cluster health` gets in."""
 
 _CROWDED_SECONDS = 10.0
 
 _COMMAND_INTERVAL = 100
-"""libzmq hears of a connection's first waiting message after so many receives at most."""
+"""libzmq learns of a connection's first waiting message after so many receives at most."""
 
 
 @dataclass(eq=False, slots=True)
@@ -118,7 +118,9 @@ class _ConnectionUsage:
         self.read_bytes, self.acked_bytes, self.messages = read, acked, traffic.messages
         return added
 
-    def blame(self, share: int, unexplained_before: int, memory: int, explained: int) -> None:
+    def charge_growth(
+        self, share: int, unexplained_before: int, memory: int, explained: int
+    ) -> None:
         """Growth that has gone again, or that others account for, was not its message's. What
         others have freed may stay resident, so their peak counts."""
         if self.base_bytes is None:
@@ -161,16 +163,16 @@ class ListeningPort(ZmqPort):
         events.connect(address)
         self._events = Channel(events)
         self._local_port = sockets.adopt(unbound, listener_fd).port
-        loop.watch(events.fileno(), self._hear_events)
+        loop.watch(events.fileno(), self._read_events)
         loop.every(_WATCH_SECONDS, self._watch)
-        self._hear_events()
+        self._read_events()
 
     @property
     def is_crowded(self) -> bool:
         """Whether it has lately closed a connection because there were too many."""
         return time.monotonic() < self._crowded_until
 
-    def _hear_events(self) -> None:
+    def _read_events(self) -> None:
         while frames := self._events.receive():
             event = int.from_bytes(frames[0][:2], sys.byteorder)
             fd = int.from_bytes(frames[0][2:], sys.byteorder)
@@ -184,7 +186,7 @@ class ListeningPort(ZmqPort):
         # Only now, since libzmq may have given an earlier event's descriptor to another.
         while len(self._connections) > self._most_connections:
             self._crowded_until = time.monotonic() + _CROWDED_SECONDS
-            *_, oldest = islice(reversed(self._connections.values()), _SHARED_PLACES + 1)
+            *_, oldest = islice(reversed(self._connections.values()), _NEWEST_CONNECTIONS + 1)
             self._drop(oldest, "There are too many. Raise the node's limit on open files.")
 
     def _measure_memory(self) -> int:
@@ -198,7 +200,7 @@ class ListeningPort(ZmqPort):
         if growth < _SWEEP_GROWTH_BYTES and now < self._sweep_at:
             return
         self._memory_bytes, self._sweep_at = memory, now + _SWEEP_SECONDS
-        self._hear_events()
+        self._read_events()
         self._measure_connections(now, memory, growth)
         self._bound_unfinished(now)
         self._bound_unread(now)
@@ -212,7 +214,7 @@ class ListeningPort(ZmqPort):
         all_added = sum(added for _, added in additions) or 1
         for each, added in additions:
             share = min(growth * added // all_added, added * _MOST_EXPANSION)
-            each.blame(share, self._unexplained_bytes, memory, explained)
+            each.charge_growth(share, self._unexplained_bytes, memory, explained)
         self._unexplained_bytes = memory - explained
 
     def _bound_unfinished(self, now: float) -> None:

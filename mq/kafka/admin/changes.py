@@ -1,4 +1,4 @@
-"""What the requests that change topics share: a time limit, and an outcome for each entry."""
+"""What the requests that change topics share: a time limit, and a result for each entry."""
 
 import time
 from collections import Counter
@@ -40,13 +40,13 @@ class ChangeResult(NamedTuple):
 
 
 def deadline_of(timeout: timedelta | None) -> float:
-    """Zero lets a broker answer before it knows the outcome. This one finds out all the same."""
+    """With a timeout of 0, Kafka replies before it knows the result. mq waits for it anyway."""
     seconds = timeout.total_seconds() if timeout else 0
     return time.monotonic() + (min(seconds, _LONGEST_SECONDS) if seconds > 0 else _USUAL_SECONDS)
 
 
 class TopicChanges:
-    """Those of one call."""
+    """The changes that one call asks for."""
 
     def __init__(self, broker: Broker, call: ApiCall, timeout: timedelta | None = None) -> None:
         self._broker = broker
@@ -59,7 +59,7 @@ class TopicChanges:
         subject: Callable[[Entry], Hashable],
         change: Callable[[Entry], Coroutine[Any, Any, None]],
     ) -> list[tuple[Entry, ChangeResult]]:
-        """One outcome for each subject. One that is named twice is left as it is, as in Kafka."""
+        """One result for each subject. One that is named twice is left as it is, as in Kafka."""
         mentions = Counter(map(subject, entries))
         distinct = list({subject(entry): entry for entry in entries}.values())
 

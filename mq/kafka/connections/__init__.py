@@ -1,1 +1,5 @@
-"""Clients' sockets: bytes become calls and replies become bytes, within `mq.kafka.limits`."""
+"""Clients' sockets, within `mq.kafka.limits`.
+
+The `listener` accepts a `connection`, whose `request_reader` turns bytes into calls and whose
+`response_writer` sends the replies, over a plain `stream` or over `tls`.
+"""

@@ -1,8 +1,8 @@
-"""Lends the memory that requests are read into, within one limit for all connections.
+"""Allocates the memory that requests are read into, within one limit for all connections.
 
-While half of it is free a request gets room for the whole length that it promises. After that room
-must be earned: a request gets twice what it has sent. So promises alone keep nobody waiting, and
-when somebody does wait, those who have kept their room too long lose it.
+While half of it is free, a request gets room for the whole length that it announces. After that it
+gets only twice what it has sent, so a client that announces much and sends little keeps nobody
+waiting. When a request does wait, connections that have kept their room too long are closed.
 """
 
 import mmap
@@ -34,7 +34,7 @@ class _Allocation(NamedTuple):
 
 
 class _DetachedOwner:
-    """Has a whole request, and gives it back unasked as soon as a shard has answered."""
+    """Holds a whole request, and releases it unasked as soon as a shard has replied."""
 
     def wake(self) -> None: ...
 
@@ -53,7 +53,7 @@ class BufferPool:
     def grow(self, owner: BufferOwner, filled: memoryview, size: int) -> memoryview | None:
         """More room for a request of `size` bytes, with what was `filled` at its start.
 
-        With `None` the borrower keeps what it has, and is woken when its turn may have come.
+        With `None` the owner keeps what it has, and is woken when its turn may have come.
         """
         limit, capacity = self._limits.request_memory_bytes, _capacity(size)
         if self._waiting or self.allocated_bytes + capacity > limit // 2:
@@ -76,7 +76,7 @@ class BufferPool:
         return buffer
 
     def detach(self, owner: BufferOwner) -> Callable[[], None]:
-        """The borrower's buffer, if it has one, stays lent until the result is called."""
+        """The owner's buffer, if it has one, stays allocated until the result is called."""
         detached = _DetachedOwner()
         if allocation := self._allocations.pop(owner, None):
             self._allocations[detached] = allocation

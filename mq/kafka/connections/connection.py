@@ -1,7 +1,14 @@
 """One client's connection: when each request may begin, and its replies in the order asked.
 
-Backpressure is not reading. The next request is left in the socket while an earlier one runs alone,
-too many are in flight, a reply is unsent, the connection is held, or there is no memory for it.
+`request_reader.py` has the states of reading a request. Backpressure is not reading: the next
+request stays in ADMISSION, and its body in the socket, while any of these is true.
+
+    Reason                                                      Ends when
+    It is not pipelined, and an earlier call is unanswered      that call is answered
+    `MAX_CALLS_IN_FLIGHT` calls are unanswered                  the oldest is answered
+    A reply is partly unsent                                    the socket has taken it
+    The connection is held, by a call that is not pipelined,    each `hold` is released
+    a full ring, or too many bytes on their way to the shards
 """
 
 import struct
@@ -13,7 +20,7 @@ from typing import TYPE_CHECKING
 from mq.auth.principals import client_id
 from mq.kafka import decoding
 from mq.kafka.call import ApiCall
-from mq.kafka.connections.request_reader import RequestPrefix, RequestReader
+from mq.kafka.connections.request_reader import ReadState, RequestPrefix, RequestReader
 from mq.kafka.connections.response_writer import ResponseWriter
 from mq.kafka.connections.stream import ByteStream
 from mq.kafka.limits import MAX_CALLS_IN_FLIGHT
@@ -37,7 +44,7 @@ class Connection:
     ) -> None:
         self.host = host
         self.client = b""
-        """Who it is to shards, the coordinator and the guard. Known from its first request on."""
+        """Who it is to shards, the coordinator and the authorizer. Its first request sets this."""
 
         self.accepted_at = time.monotonic()
         self.closed = False
@@ -49,11 +56,13 @@ class Connection:
         self._name = name
         self._reader = RequestReader(stream, listener.buffers, self)
         self._writer = ResponseWriter(stream)
-        self._api: Api | None = None
-        """That of the request whose opening has come."""
+        self._api: Api
+        """That of the reader's latest prefix."""
 
         self._calls: deque[ApiCall] = deque()
         self._exclusive_call: ApiCall | None = None
+        """The unanswered call that is not pipelined, if there is one. It is one of the holds."""
+
         self._holds = 0
         """The reasons why the last request's buffer is still needed."""
 
@@ -133,7 +142,8 @@ class Connection:
         """Close it if the peer has kept it waiting for too long. Call this every few seconds."""
         limits, reader = self._listener.limits, self._reader
         moved = reader.received_bytes + self._writer.sent_bytes
-        waits_for_us = not self._writer.parts and (self._calls or self._holds or reader.lacks_room)
+        lacks_memory = reader.state is ReadState.NO_MEMORY
+        waits_for_us = not self._writer.parts and (self._calls or self._holds or lacks_memory)
         if self._writer.has_files_from_before(now - limits.sendfile_seconds):
             self.close(
                 f"It did not take the response to a fetch within {limits.sendfile_seconds:g} s."
@@ -166,7 +176,7 @@ class Connection:
         try:
             self.flush()
             wants_bytes = self._read()
-            # A request that has just waited for the outbox is woken only by a writable socket.
+            # A request that has just waited for the writer is woken only by a writable socket.
             if not self._writer.parts:
                 self.flush()
         except Exception as error:
@@ -192,15 +202,14 @@ class Connection:
                     break
                 if not self._listener.slicer.admit(self._proceed):
                     return True
-                prefix = reader.prefix or reader.read_prefix()
-                api = self._api = self._api or self._find(prefix)
-                if not self._may_begin(api):
+                if reader.state is ReadState.PREFIX:
+                    self._api = self._find(reader.read_prefix())
+                if not self._may_begin(self._api):
                     reader.pause()
                     return False
                 if (rest := reader.read_rest()) is None:
                     return False
-                self._api = None
-                self._begin(api, prefix.version, rest)
+                self._begin(self._api, reader.prefix.version, rest)
                 if not (reader.has_begun or self._stream.has_pending):
                     return True
         except BlockingIOError:

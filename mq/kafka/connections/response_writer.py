@@ -23,7 +23,7 @@ class ResponseWriter:
         """Each is called once `sent_bytes` has reached its number. Last is when it was added."""
 
     def has_files_from_before(self, moment: float) -> bool:
-        """Whether the owner of some parts has been waiting since then to have them back."""
+        """Whether a reply that keeps files open was added before then, and is still unsent."""
         return bool(self._waiting) and self._waiting[0][2] < moment
 
     def add(self, parts: Iterable[Part], done: Done | None) -> None:

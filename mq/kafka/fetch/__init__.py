@@ -1,1 +1,1 @@
-"""Kafka's readers: records that the shards lend, and the offsets to read from."""
+"""Kafka's readers: Fetch, which sends records from the shards' files, and the offset queries."""

@@ -1,7 +1,8 @@
 """Fetch: a long poll at each shard that has one of the partitions, and one response from them all.
 
-Once there is enough to answer with, the shards that still wait are hurried, so nothing stays open
-between two fetches.
+A shard replies with ranges of its files, and passes their descriptors (`mq.protocol.sendfile`).
+Once there is enough for a response, the shards that still wait get `EndWait`, so no request stays
+open between two fetches.
 """
 
 import math
@@ -28,7 +29,7 @@ from mq.protocol.wire import Kind
 from mq.transport.loop import Timer, spawn
 
 _MAX_WAIT_WITH_FILES_SECONDS = 5.0
-"""How long a fetch that has borrowed files goes on waiting for its `min_bytes`."""
+"""How long a fetch that holds a shard's files open goes on waiting for its `min_bytes`."""
 
 
 class OpenFiles(NamedTuple):
@@ -39,7 +40,7 @@ class OpenFiles(NamedTuple):
 
 
 class FileReceiver:
-    """Those of one shard."""
+    """Receives the descriptors that one shard shares, and tells it when they are closed."""
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
@@ -47,7 +48,7 @@ class FileReceiver:
         self._arrived: dict[int, OpenFiles] = {}
 
     def take(self, number: int) -> OpenFiles:
-        """A loan is sent before the reply that names it, but may be overtaken by another's."""
+        """A set of files is sent before the reply that names it, but others may come first."""
         while number not in self._arrived:
             packet, descriptors, flags, _ = socket.recv_fds(
                 self._socket, FILE_SET.size, MAX_SHARED_FILES
@@ -91,12 +92,14 @@ class FetchHandler:
             connection.fail(error)
 
     def _close_session(self, connection: Connection) -> None:
-        """The shards answer what is open, which ends a fetch that is under way."""
+        """The shards reply to the open polls, which ends a fetch that is under way."""
         for shard in self._sessions.pop(connection).shards:
             _notify(self._broker, connection, shard, CloseSession())
 
 
 class _PendingFetch:
+    """Polls each shard again until `_end`, and responds when the last poll has returned."""
+
     def __init__(
         self,
         broker: Broker,
@@ -174,11 +177,8 @@ class _PendingFetch:
             self._session.updated[cached] = None
         is_full = False
         for batches in reply.batches:
-            cached, start, size = (
-                session.partitions[batches.partition],
-                batches.position,
-                batches.size,
-            )
+            cached = session.partitions[batches.partition]
+            start, size = batches.position, batches.size
             records: Records
             if batches.file is None:
                 records = body[start : start + size].tobytes()
@@ -209,7 +209,7 @@ class _PendingFetch:
 
     async def _reply(self) -> None:
         call, session = self._call, self._session
-        pacer = Pacer(call.connection, outlives_connection=True)  # The reply returns the loans.
+        pacer = Pacer(call.connection, outlives_connection=True)  # The reply closes the files.
         try:
             fetched = await pacer.run(session.finish(self._request))
             parts = await pacer.run(codec.encode_response(call.version, session.id, fetched))

@@ -34,8 +34,8 @@ from mq.protocol.sendfile import LogOffsets, PartitionFetch, SendfileFetch
 _MAX_INT32 = (1 << 31) - 1
 
 _RENEW_SECONDS = 4.0
-"""A shard's session is begun anew after this long, which brings the marks that changed without
-any news, such as the start offset. It is less than the time in which an idle one expires."""
+"""A shard's session is begun anew after this long. That brings the offsets which changed without
+new records, such as the start offset. It is less than the time in which an idle session expires."""
 
 
 @dataclass(eq=False, slots=True)
@@ -46,7 +46,7 @@ class CachedPartition:
     number: int
     requested: FetchPosition
     leader: LocalLeader | None = None
-    """Set while it is in a shard's session, which then stands at `shard_position`."""
+    """Set while it is in a shard's session, where it is at `shard_position`."""
 
     shard_position: FetchPosition | None = None
     offsets: LogOffsets = NO_OFFSETS
@@ -113,14 +113,14 @@ class KafkaFetchSession:
         self.id = NO_SESSION
         self.shards: defaultdict[int, ShardSession] = defaultdict(ShardSession)
         self.updated: dict[CachedPartition, None] = {}
-        """Those that the fetch under way has learnt something about."""
+        """The partitions with new records, offsets or an error in the fetch under way."""
 
         self._epoch = NO_SESSION_EPOCH
         self._is_incremental = False
         self._fetches = 0
         self._partitions: dict[tuple[str, int], CachedPartition] = {}
         self._to_compare: dict[CachedPartition, None] = {}
-        """Those that a shard may not have as the client asks."""
+        """The partitions whose position in a shard may differ from the requested one."""
 
     def begin(
         self, request: FetchRequest, find: Callable[[str, int, int], LocalLeader]

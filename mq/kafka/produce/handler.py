@@ -66,7 +66,7 @@ class _ProducerConnection:
 
 
 class _PendingProduce:
-    """The outcomes of one request. Batches outside a transaction go on after a timeout."""
+    """The results of one request. Batches outside a transaction go on after a timeout."""
 
     __slots__ = ("_acks", "_call", "_end", "_is_encoding", "_unsettled", "layout", "results")
 

@@ -49,7 +49,7 @@ class QueuedBatch:
     """Called once, with the result and the log's start offset."""
 
     number: int
-    """Its place in its request."""
+    """Its index in its request."""
 
     @property
     def is_abandoned(self) -> bool:
@@ -90,9 +90,8 @@ class ShardQueue:
             self._broker.loop.soon(self._send)
             return
         first, sizes = entries[0], [(entry.partition, len(entry.batch)) for entry in entries]
-        table = produce.encode_table(
-            first.wait_for_isr, sizes, resumes=self._resumes(first), tell_starts=True
-        )
+        resumes = self._unknown_producers.may_resume(first.partition, first.header)
+        table = produce.encode_table(first.wait_for_isr, sizes, resumes=resumes, tell_starts=True)
         parts: list[Buffer] = [table, *[entry.batch for entry in entries]]
         self._broker.shards.send(
             self._connection, self._shard, Kind.PRODUCE, parts, partial(self._receive, entries)
@@ -100,15 +99,16 @@ class ShardQueue:
 
     def _take(self) -> list[QueuedBatch]:
         """As many as can share a request. One that resumes a sequence goes alone."""
-        queue = self._queue
+        queue, may_resume = self._queue, self._unknown_producers.may_resume
         entries = [first := queue.popleft()]
-        if self._resumes(first):
+        if may_resume(first.partition, first.header):
             return entries
         room = _REQUEST_BYTES - len(first.batch)
         while queue and len(entries) < MAX_REQUEST_ENTRIES:
             entry = queue[0]
             room -= len(entry.batch)
-            if room < 0 or entry.wait_for_isr != first.wait_for_isr or self._resumes(entry):
+            is_alike = entry.wait_for_isr == first.wait_for_isr
+            if room < 0 or not is_alike or may_resume(entry.partition, entry.header):
                 break
             entries.append(queue.popleft())
         return entries
@@ -171,7 +171,7 @@ class ShardQueue:
         return isinstance(error, Unavailable | NotEnrolled)
 
     async def _add_partitions(self, entries: list[QueuedBatch]) -> None:
-        """A new leader knows no enrolments, and Kafka's clients never repeat theirs."""
+        """A new leader does not know that its partition is in the transaction, so add it again."""
         results = await gather([self._add_partition(entry) for entry in entries])
         pairs = zip(entries, results, strict=True)
         self._fail_queued({e.partition: error for e, error in pairs if isinstance(error, Error)})
@@ -192,6 +192,3 @@ class ShardQueue:
     def _refuse(self, entry: QueuedBatch, error: Error, start: int) -> None:
         self._unknown_producers.note_refusal(entry.partition, entry.header, error)
         entry.settle(entry, error, start)
-
-    def _resumes(self, entry: QueuedBatch) -> bool:
-        return self._unknown_producers.may_resume(entry.partition, entry.header)

@@ -14,7 +14,7 @@ _SEQUENCES = 1 << 31
 
 
 class UnknownProducers:
-    """Those of one connection. Tell it of every batch that the client hears is refused."""
+    """Those of one connection. Tell it of every refusal that is sent to the client."""
 
     def __init__(self) -> None:
         self.earliest: dict[PartitionId, BatchHeader] = {}

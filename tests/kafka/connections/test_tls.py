@@ -1,4 +1,4 @@
-"""The TLS stream and its gate, on a listener in this process."""
+"""The TLS stream and its acceptor, on a listener in this process."""
 
 import logging
 import os

@@ -114,7 +114,7 @@ def test_kio_reads_a_response_as_it_was_meant(version, session_id, found):
     assert getattr(response, "session_id", session_id) == session_id
     read = [(topic.topic, each) for topic in response.responses for each in topic.partitions]
     for (name, each), meant in zip(read, found, strict=True):
-        start = each.log_start_offset if version >= 5 else meant.marks.start_offset
+        start = each.log_start_offset if version >= 5 else meant.offsets.start_offset
         marks = LogOffsets(start, each.last_stable_offset, each.high_watermark)
         assert (name, each.partition_index, each.error_code, marks) == meant[:4]
         assert each.records == joined(meant.records)
