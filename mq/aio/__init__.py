@@ -11,7 +11,6 @@ docs/guide/asyncio.md is the manual.
 from mq.aio.admin import Admin
 from mq.aio.consumer import Consumer
 from mq.aio.fast_path import Delivery
-from mq.aio.producer import Producer
-from mq.aio.transaction import Transaction
+from mq.aio.producer import Producer, Transaction
 
 __all__ = ["Admin", "Consumer", "Delivery", "Producer", "Transaction"]

@@ -1,19 +1,19 @@
-"""`Producer`: sending records, for asyncio."""
+"""`Producer` and its `Transaction`, for asyncio."""
 
 import asyncio
 import inspect
 import logging
 import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import datetime
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
 from mq.aio.consumer import Consumer
 from mq.aio.driver import Driver, resolve
+from mq.aio.facade import follow
 from mq.aio.fast_path import AsyncAppender, Delivery
-from mq.aio.transaction import Transaction
 from mq.aio.waiting_sends import WaitingSends
 from mq.client import arguments
 from mq.client.arguments import Credentials, Duration, Servers, wait_seconds
@@ -23,15 +23,25 @@ from mq.client.producer.arguments import Field, K, V, producer_settings, transac
 from mq.client.producer.delivery import Delivery as CoreDelivery
 from mq.client.producer.delivery import Receipt
 from mq.client.producer.sender import Sender
-from mq.client.producer.transactions import TransactionScript, Transactor
+from mq.client.producer.transactions import (
+    TransactionScript,
+    TransactionStep,
+    TransactionSteps,
+    Transactor,
+)
 from mq.client.runtime import shutdown
 from mq.client.runtime.facade import compiled_as
 from mq.client.runtime.session import Operation
-from mq.protocol.errors import InvalidConfig
+from mq.protocol.errors import DeliveryError, InvalidConfig, TransactionAborted
 
 log = logging.getLogger("mq")
 
 T = TypeVar("T")
+
+_CANCELLED = (
+    "A transaction was cancelled as it was being committed, so it may be committed all the same. "
+    "`await transaction.committed()` tells, and its consumer goes on from the right place."
+)
 
 
 def _refuse_to_block(operation: object) -> None:
@@ -76,6 +86,68 @@ class DeliveryWaiter:
         self._callbacks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("A delivery's callback raised.", exc_info=error)
+
+
+class Transaction:
+    """What `Producer.transaction` returns, for one `async with` block."""
+
+    def __init__(
+        self, script: TransactionScript, waiting: WaitingSends, producer: Driver, consumer: Driver
+    ) -> None:
+        self._script = script
+        self._waiting = waiting
+        self._producer = producer
+        self._consumer = consumer
+
+    async def committed(self, timeout: Duration | None = None) -> bool:
+        """After the block, wait for its outcome. That settles `CommitUnknown` and cancellation."""
+        return await self._producer.run(self._script.is_committed(wait_seconds(timeout)))
+
+    async def __aenter__(self) -> Self:
+        self._consumer.check()
+        try:
+            await self._producer.give_way()
+        except asyncio.CancelledError:
+            await follow(self._script.cancel_entry(), self._take)
+            raise
+        await follow(self._script.enter(), self._take)
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await follow(self._commit() if kind is None else self._abort(), self._take)
+
+    def _commit(self) -> TransactionSteps[None]:
+        """Sends that were cancelled as they waited for the buffer are part of it too."""
+        try:
+            yield TransactionStep(self._waiting.emptied(math.inf))
+        except GeneratorExit:
+            raise
+        except BaseException:
+            yield from self._abort()
+            raise
+        try:
+            self._waiting.accumulator.failures.raise_any()
+        except DeliveryError as error:
+            self._script.fail(error.failures[0])
+        try:
+            yield from self._script.commit()
+        except asyncio.CancelledError as cancellation:
+            cancellation.add_note(_CANCELLED)
+            log.warning(_CANCELLED)
+            raise
+
+    def _abort(self) -> TransactionSteps[None]:
+        # Left waiting, they would go out with the next transaction.
+        self._waiting.withdraw(TransactionAborted.because("Its block raised."))
+        yield from self._script.abort()
+
+    def _take(self, step: TransactionStep) -> Awaitable[Any]:
+        return (self._consumer if step.on_consumer else self._producer).run(step.operation)
 
 
 class Producer(AsyncAppender[K, V]):

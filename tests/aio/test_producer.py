@@ -65,7 +65,7 @@ async def test_the_error_of_a_cancelled_send_comes_from_flush(cluster, topic, fr
     assert [type(failure) for failure in raised.value.failures] == [mq.UnknownTopic]
 
 
-async def test_sends_in_line_each_time_out_from_their_own_call():
+async def test_waiting_sends_each_time_out_from_their_own_call():
     with reserved_port() as port:
         async with mq.aio.Producer(f"127.0.0.1:{port}", timeout=0.2) as producer:
             async with asyncio.timeout(60):  # One after another they would take 200 s.

@@ -122,8 +122,8 @@ class Producing(Workload):
             self._world.clock.after(0, self._world.breach, text)
 
 
-def never_wait(outcome, _timeout):
-    assert outcome.done, "a simulated client never blocks"
+def never_wait(_operation):
+    raise AssertionError("a simulated client never blocks")
 
 
 class Reading:
