@@ -22,7 +22,7 @@ from mq.coordinator.groups.coordinator import GroupCoordinator
 from mq.coordinator.internal_topics.creation import InternalTopics
 from mq.coordinator.leader_requests import LeaderRequests
 from mq.coordinator.moves import progress
-from mq.coordinator.moves.scheduler import Scheduler
+from mq.coordinator.moves.scheduler import MoveScheduler
 from mq.coordinator.standby import Takeover
 from mq.coordinator.transactions.coordinator import TransactionCoordinator
 from mq.protocol.control import AddPartitions
@@ -33,7 +33,7 @@ from mq.protocol.moves import MoveStatus
 
 RENEW_INTERVAL = 0.4
 
-CONFIDENT_SECONDS = 0.9
+SURE_OF_LEASE_SECONDS = 0.9
 """This long after its last write the coordinator stops answering heartbeats, so that nodes look
 for a successor."""
 
@@ -54,44 +54,44 @@ class Term:
         self._random = random
         self._wall_clock_ms = wall_clock_ms
         self.state = takeover.state
-        self._ledger = takeover.ledger
-        view, holder = self.state.view, self._ledger.head.holder
+        self._metadata_log = takeover.metadata_log
+        view, holder = self.state.view, self._metadata_log.head.holder
         predecessor = takeover.predecessor.node_id if takeover.predecessor else None
         self.liveness = Liveness(holder.node_id, predecessor, turn.now)
         self.liveness.follow(view.nodes.values(), turn.now)
         self.requests = AdminQueue(turn)
         self._publisher = MetadataPublisher(turn, view, holder.address, takeover.changes)
-        self._roster = NodeRegistry(turn, self.state, self.liveness, self._publisher)
+        self._registry = NodeRegistry(turn, self.state, self.liveness, self._publisher)
         self._reports = ShardReports(view)
         self._dropped_in = dict.fromkeys(view.nodes, view.revision)
         """By node, the last revision that may have dropped a replica from it. A dead node counts
         too: it may only be paused, and go on from where it stood."""
 
-        self._return_at: OrderedDict[PartitionId, float] = OrderedDict()
+        self._preferred_election_at: OrderedDict[PartitionId, float] = OrderedDict()
         """When each partition goes back to its preferred leader, the soonest first."""
 
         for partition in view.partitions.values():
-            self._schedule_return(partition)
+            self._schedule_preferred_election(partition)
         self._internal = InternalTopics(turn, self._is_dropping, random)
-        self._scheduler = Scheduler(turn, self.state, self._is_dropping)
-        self.courier = LeaderRequests(turn, view, random)
+        self._scheduler = MoveScheduler(turn, self.state, self._is_dropping)
+        self.leaders = LeaderRequests(turn, view, random)
         want = self._internal.want
-        self.groups = GroupCoordinator(turn, view, self.courier, random, wall_clock_ms, want)
+        self.groups = GroupCoordinator(turn, view, self.leaders, random, wall_clock_ms, want)
         self.transactions = TransactionCoordinator(
-            turn, view, self.courier, self.groups.transactional, random, wall_clock_ms, want
+            turn, view, self.leaders, self.groups.transactional, random, wall_clock_ms, want
         )
 
     @property
-    def is_confident(self) -> bool:
+    def is_sure_of_lease(self) -> bool:
         """Whether it has renewed its lease too recently for anyone to have taken over."""
-        return self._turn.now - self._ledger.written_at < CONFIDENT_SECONDS
+        return self._turn.now - self._metadata_log.written_at < SURE_OF_LEASE_SECONDS
 
     def describe_moves(self) -> MoveStatus:
         return progress.describe(self.state, self._reports)
 
     def receive(self, peer: bytes, message: ToCoordinator) -> None:
         if isinstance(message, Register):
-            self._roster.register(peer, message)
+            self._registry.register(peer, message)
             return
         view, sender = self.state.view, message.sender
         node = view.nodes.get(sender.node_id)
@@ -104,16 +104,16 @@ class Term:
             return
         if message.node_epoch < node.epoch:
             self._publisher.send(peer, NodeRefused(sender, nodes.superseded(node)))
-        elif message.node_epoch == node.epoch and self._roster.is_current(sender):
+        elif message.node_epoch == node.epoch and self._registry.is_current(sender):
             if isinstance(message, Heartbeat):
-                self._hear(peer, message)
+                self._on_heartbeat(peer, message)
             else:
                 for report in message.reports:
                     self._reports.add(node, report)
 
     def serve(self, *, may_resign: bool, stopping: Callable[[], bool]) -> Script[None]:
         """Returns when the lease should be released, and raises `Deposed` if it is lost."""
-        turn, ledger = self._turn, self._ledger
+        turn, metadata_log = self._turn, self._metadata_log
         yield from self._resume_writes()
         while not stopping():
             expired = self.liveness.expired(turn.now)
@@ -122,11 +122,11 @@ class Term:
             elif expired and may_resign:
                 turn.emit(LogLine(WARNING, "Most nodes are silent, so another coordinator may try"))
                 return
-            self._answer_requests()
-            has_news = expired or self._roster.has_news or self._reports.have_news
+            self._reply_to_requests()
+            has_pending = expired or self._registry.has_pending or self._reports.has_pending
             due = min(self._internal.due, self._scheduler.due)
-            is_due = self._is_return_due() or turn.now >= due
-            if has_news or is_due or self.requests.any_queued:
+            is_due = self._is_preferred_election_due() or turn.now >= due
+            if has_pending or is_due or self.requests.any_queued:
                 yield from self._decide_for_nodes(expired)
                 if turn.now >= self._internal.due:
                     yield from self._decide_for_internal_topics()
@@ -134,39 +134,39 @@ class Term:
                     yield from self._decide_for_plan()
                 if self.requests.any_queued:
                     yield from self._decide_request()
-                if ledger.needs_snapshot(self.state):
-                    yield from ledger.append(self.state.snapshot())
-            elif turn.now >= (renew_at := ledger.written_at + RENEW_INTERVAL):
-                yield from ledger.renew()
+                if metadata_log.needs_snapshot(self.state):
+                    yield from metadata_log.append(self.state.snapshot())
+            elif turn.now >= (renew_at := metadata_log.written_at + RENEW_INTERVAL):
+                yield from metadata_log.renew()
             else:
                 yield Wait(min(renew_at, due, self.liveness.next_expiry(turn.now)))
 
-    def _hear(self, peer: bytes, heartbeat: Heartbeat) -> None:
+    def _on_heartbeat(self, peer: bytes, heartbeat: Heartbeat) -> None:
         if heartbeat.revision > self.state.view.revision:
             return  # It has heard from a successor, which the next write will reveal.
         self._publisher.catch_up(peer, heartbeat)
-        if self.is_confident:
-            self._publisher.reassure(heartbeat.sender.node_id)
-        self._roster.hear(peer, heartbeat)
-        self._answer_requests()
+        if self.is_sure_of_lease:
+            self._publisher.acknowledge_heartbeat(heartbeat.sender.node_id)
+        self._registry.on_heartbeat(peer, heartbeat)
+        self._reply_to_requests()
 
-    def _answer_requests(self) -> None:
+    def _reply_to_requests(self) -> None:
         if self.requests.any_stored:
-            self.requests.answer(self._publisher.settled_everywhere())
+            self.requests.send_replies(self._publisher.settled_everywhere())
 
     def _decide_for_nodes(self, expired: list[int]) -> Script[None]:
         draft = Draft(self.state, self._wall_clock_ms())
-        answers = self._roster.decide(draft, expired)
-        partitions.hear(draft, self._reports)
-        while self._is_return_due():
-            partition_id, _ = self._return_at.popitem(last=False)
+        replies = self._registry.decide(draft, expired)
+        partitions.apply_reports(draft, self._reports)
+        while self._is_preferred_election_due():
+            partition_id, _ = self._preferred_election_at.popitem(last=False)
             if partition_id in self.state.view.partitions:
-                partitions.hand_to_rightful_leader(draft, partition_id)
+                partitions.elect_better_leader(draft, partition_id)
         partitions.settle(draft, self._reports)
         entry = draft.entry()
-        if entry or answers.refused:
+        if entry or replies.refused:
             yield from self._store(entry, draft.lines)
-        self._roster.answer(answers)
+        self._registry.send_replies(replies)
 
     def _decide_for_internal_topics(self) -> Script[None]:
         draft = Draft(self.state, self._wall_clock_ms())
@@ -192,7 +192,7 @@ class Term:
         except Error as error:
             result = error
         if isinstance(result, Error) or admin.is_dry_run(request):
-            yield from self._ledger.renew()
+            yield from self._metadata_log.renew()
         else:
             partitions.settle(draft, self._reports)
             yield from self._store(draft.entry(), draft.lines)
@@ -207,13 +207,13 @@ class Term:
         partition, and afterwards to its old one, whose records are read first.
         """
         if not isinstance(request, AddPartitions):
-            yield from self._vet(request, deadline)
+            yield from self._check_compaction(request, deadline)
             return
         trial = Draft(self.state, self._wall_clock_ms())
         topics.add_partitions(trial, request, self._random)
         if not trial.topics:
             return
-        yield from self._vet(request, deadline)
+        yield from self._check_compaction(request, deadline)
         if request.dry_run:
             return
         topic = self.state.view.topics[request.id]
@@ -222,7 +222,7 @@ class Term:
         topics.pause_writes(draft, topic)
         yield from self._store(draft.entry(), draft.lines)
         yield from self._await_replicas(topic, deadline)
-        yield from self._vet(request, deadline)
+        yield from self._check_compaction(request, deadline)
 
     def _resume_writes(self) -> Script[None]:
         """After a growth that was given up, in this term or an earlier one."""
@@ -231,11 +231,13 @@ class Term:
         if entry := draft.entry():
             yield from self._store(entry, draft.lines)
 
-    def _vet(self, request: admin.Request, deadline: float) -> Script[None]:
+    def _check_compaction(self, request: admin.Request, deadline: float) -> Script[None]:
         refusals: list[Error | None] = []
-        compacted.vet(self.state.view, self.courier, request, refusals.append)
+        compacted.check(self.state.view, self.leaders, request, refusals.append)
         while not refusals:
-            yield from self._tend_nodes(deadline, "A leader of the topic has not answered.")
+            yield from self._serve_nodes_meanwhile(
+                deadline, "A leader of the topic has not answered."
+            )
         if refusals[0]:
             raise refusals[0]
 
@@ -256,18 +258,18 @@ class Term:
             if not (late := [n for n in in_sync if self._publisher.settled_on(n) < needed]):
                 return
             why = f"Topic {topic.name!r} cannot grow yet, since node {min(late)} is behind."
-            yield from self._tend_nodes(deadline, why)
+            yield from self._serve_nodes_meanwhile(deadline, why)
 
-    def _tend_nodes(self, deadline: float, why_waiting: str) -> Script[None]:
+    def _serve_nodes_meanwhile(self, deadline: float, why_waiting: str) -> Script[None]:
         """One step of `serve` amid a request, since elections must not wait for that."""
         now = self._turn.now
         expired = self.liveness.expired(now)
         if now >= deadline or (expired and self.liveness.may_be_cut_off(now)):
             raise Unavailable(f"{why_waiting} See `mq cluster health`, and try again.")
-        if expired or self._roster.has_news or self._reports.have_news:
+        if expired or self._registry.has_pending or self._reports.has_pending:
             yield from self._decide_for_nodes(expired)
-        elif now >= (renew_at := self._ledger.written_at + RENEW_INTERVAL):
-            yield from self._ledger.renew()
+        elif now >= (renew_at := self._metadata_log.written_at + RENEW_INTERVAL):
+            yield from self._metadata_log.renew()
         else:
             yield Wait(min(renew_at, deadline, self.liveness.next_expiry(now)))
 
@@ -280,19 +282,19 @@ class Term:
             except StopIteration as end:
                 result: Result = end.value
                 return result
-            yield from self._ledger.renew()
+            yield from self._metadata_log.renew()
             if self.liveness.expired(self._turn.now):
                 raise Busy("A node has failed, and its partitions come first. Try again shortly.")
 
     def _store(self, entry: MetadataEntry | None, lines: list[LogLine]) -> Script[None]:
-        yield from self._ledger.append(entry) if entry else self._ledger.renew()
+        yield from self._metadata_log.append(entry) if entry else self._metadata_log.renew()
         self._turn.effects += lines
         if entry:
             self._apply(entry)
 
     def _apply(self, entry: MetadataEntry) -> None:
         change, view = entry.change, self.state.view
-        self._turn.effects += log_lines.narrate(entry, view)
+        self._turn.effects += log_lines.describe_entry(entry, view)
         for node in change.nodes:
             if node.id in view.nodes and node.epoch != view.nodes[node.id].epoch:
                 self._publisher.disconnect(node.id)
@@ -307,12 +309,12 @@ class Term:
         ]
         self.state.apply(entry)
         self.liveness.follow(change.nodes, self._turn.now)
-        self._reports.forget_moot(change)
+        self._reports.drop_obsolete(change)
         for partition in change.partitions:
-            self._schedule_return(partition)
+            self._schedule_preferred_election(partition)
         for node_id in relieved:
             for partition_id in self.state.loads[node_id].partitions:
-                self._schedule_return(view.partitions[partition_id])
+                self._schedule_preferred_election(view.partitions[partition_id])
         self._publisher.publish(change)
         self._internal.follow(entry)
         self._scheduler.follow(entry)
@@ -329,12 +331,14 @@ class Term:
     def _is_dropping(self, node_id: int) -> bool:
         return self._publisher.settled_on(node_id) < self._dropped_in.get(node_id, 0)
 
-    def _schedule_return(self, partition: Partition) -> None:
-        if elections.rightful_leader(partition, self.state.view.nodes) is not None:
-            self._return_at.setdefault(partition.id, self._turn.now + PREFERRED_LEADER_DELAY)
+    def _schedule_preferred_election(self, partition: Partition) -> None:
+        if elections.better_leader(partition, self.state.view.nodes) is not None:
+            self._preferred_election_at.setdefault(
+                partition.id, self._turn.now + PREFERRED_LEADER_DELAY
+            )
         else:
-            self._return_at.pop(partition.id, None)
+            self._preferred_election_at.pop(partition.id, None)
 
-    def _is_return_due(self) -> bool:
-        soonest = next(iter(self._return_at.values()), None)
+    def _is_preferred_election_due(self) -> bool:
+        soonest = next(iter(self._preferred_election_at.values()), None)
         return soonest is not None and soonest <= self._turn.now

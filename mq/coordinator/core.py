@@ -66,7 +66,7 @@ class Coordinator:
         self.finished = False
         """After `stop` or a `Fatal`: it will not call the store again."""
 
-        self.guard: Authorizer | None = None
+        self.authorizer: Authorizer | None = None
         """While it is active: the rights that requests are to be checked against."""
 
         self._secured = holder.key is not None
@@ -130,20 +130,20 @@ class Coordinator:
             self._term.requests.add(caller, request)
         return self._end()
 
-    def store_answered(self, answer: StoreResult, now: float) -> list[Effect]:
+    def store_answered(self, result: StoreResult, now: float) -> list[Effect]:
         """What the open `Read` or `Swap` returned or raised."""
         self._begin(now)
         if not self.finished:
             assert self._wait is None, "no store call is open"
-            self._note_store_health(answer)
-            self._resume(answer)
+            self._note_store_health(result)
+            self._resume(result)
         return self._end(resume=False)
 
-    def router_answered(self, request_id: int, answer: bytes | Error, now: float) -> list[Effect]:
+    def router_answered(self, request_id: int, reply: bytes | Error, now: float) -> list[Effect]:
         """The body of the reply to an `Ask`, or the error that failed it."""
         self._begin(now)
         if self._term:
-            self._term.courier.answered(request_id, answer)
+            self._term.leaders.answered(request_id, reply)
         return self._end()
 
     def stop(self, now: float) -> list[Effect]:
@@ -155,7 +155,7 @@ class Coordinator:
     def _live(self) -> Script[None]:
         not_before, resigned = -math.inf, False
         while not self._stopping:
-            values = yield from self._standby.wait_for_vacancy(not_before)
+            values = yield from self._standby.wait_for_free_lease(not_before)
             try:
                 takeover = yield from self._standby.take_over(values)
             except Deposed:
@@ -166,28 +166,28 @@ class Coordinator:
             except Deposed:
                 self._turn.emit(LogLine(INFO, "Another coordinator has taken over"))
                 resigned = False
-            self._standby.remember(takeover.ledger.head)
+            self._standby.remember(takeover.metadata_log.head)
 
     def _serve(self, takeover: Takeover, *, may_resign: bool) -> Script[None]:
-        epoch = takeover.ledger.head.epoch
+        epoch = takeover.metadata_log.head.epoch
         self._turn.emit(LogLine(INFO, f"This is the active coordinator, in epoch {epoch}"))
         self._term = term = Term(self._turn, takeover, self._random, self._wall_clock_ms)
-        self.guard = Authorizer(term.state.view, secured=self._secured)
+        self.authorizer = Authorizer(term.state.view, secured=self._secured)
         try:
             yield from term.serve(may_resign=may_resign, stopping=lambda: self._stopping)
-            yield from takeover.ledger.release()
+            yield from takeover.metadata_log.release()
         finally:
-            self._term = self.guard = None
+            self._term = self.authorizer = None
             term.requests.fail_all(not_coordinator())
             term.transactions.close(not_coordinator())
             term.groups.close(not_coordinator())
 
     def _begin(self, now: float) -> None:
         if self._term and now - self._turn.now > PAUSE_SECONDS:
-            self._term.liveness.excuse(now)
+            self._term.liveness.extend_sessions(now)
         self._turn.now = now
         if self._term:
-            self._term.groups.begin(sure_of_lease=self._term.is_confident)
+            self._term.groups.begin(sure_of_lease=self._term.is_sure_of_lease)
 
     def _end(self, *, resume: bool = True) -> list[Effect]:
         if self._stopping and (self._term is None or self._store_error is not None):
@@ -199,17 +199,17 @@ class Coordinator:
         if self._wait and not self.finished:
             self.due = min(self.due, self._wait.until)
         if term := self._term:
-            term.courier.review()
+            term.leaders.review()
             term.transactions.end()
             term.groups.end()
-            self.due = min(self.due, term.courier.due, term.groups.due, term.transactions.due)
+            self.due = min(self.due, term.leaders.due, term.groups.due, term.transactions.due)
         effects, self._turn.effects = self._turn.effects, []
         return effects
 
-    def _resume(self, answer: StoreResult | None) -> None:
+    def _resume(self, result: StoreResult | None) -> None:
         script = self._script
         try:
-            step = script.throw(answer) if isinstance(answer, Exception) else script.send(answer)
+            step = script.throw(result) if isinstance(result, Exception) else script.send(result)
         except StopIteration:
             self.finished = True
         except UnusableStore as error:
@@ -220,22 +220,22 @@ class Coordinator:
             if not isinstance(step, Wait):
                 self._turn.emit(step)
 
-    def _note_store_health(self, answer: StoreResult) -> None:
+    def _note_store_health(self, result: StoreResult) -> None:
         was_down = self._store_error is not None
-        self._store_error = str(answer) if isinstance(answer, StoreUnavailable) else None
+        self._store_error = str(result) if isinstance(result, StoreUnavailable) else None
         if self._store_error is not None:
             # A store that was merely down may come up, and then turn this node down.
-            is_new_refusal = isinstance(answer, StoreRefused) and str(answer) not in self._logged
+            is_new_refusal = isinstance(result, StoreRefused) and str(result) not in self._logged
             if is_new_refusal or not was_down:
-                self._logged.add(str(answer))
-                self._turn.emit(LogLine(WARNING, f"Waiting for the store: {answer}"))
+                self._logged.add(str(result))
+                self._turn.emit(LogLine(WARNING, f"Waiting for the store: {result}"))
             if self._term and not was_down:
                 self._term.requests.fail_all(self._store_is_down())
         elif was_down:
             self._logged.clear()
             self._turn.emit(LogLine(INFO, "The store answers again"))
             if self._term:
-                self._term.liveness.excuse(self._turn.now)
+                self._term.liveness.extend_sessions(self._turn.now)
 
     def _store_is_down(self) -> Unavailable:
         return Unavailable(f"Nothing can change while the store is down. {self._store_error}")

@@ -44,7 +44,7 @@ from mq.transport.loop import Loop, ZmqPort
 RELEASE_SECONDS = 1.0
 """How long a stop waits for the store. A lease that is not released soon lapses anyway."""
 
-COMPLAINT_INTERVAL = 10.0
+WARNING_INTERVAL = 10.0
 
 GC_THRESHOLD = 50_000
 """At Python's default, loading 50,000 partitions takes 690 ms, and at this 270 ms."""
@@ -66,7 +66,7 @@ class CoordinatorProcess:
         self._loop = loop
         self._link = link
         self._store = store
-        self._store_thread = StoreThread(loop, store, self._on_store_answer)
+        self._store_thread = StoreThread(loop, store, self._on_store_result)
         key = read_cluster_key(spec.key_file)
         self._core = Coordinator(
             LeaseHolder(spec.node_id, spec.folder_id, spec.address, key.public if key else None),
@@ -84,9 +84,9 @@ class CoordinatorProcess:
         for_clients = sockets.router(context, send_queue=32_768, receive_queue=64)
         for_clients.bind(COORDINATOR_ENDPOINT)
         self._clients = ZmqPort(loop, for_clients, self._hold_request)
-        self._routers = RouterConnections(loop, context, key, self._on_router_answer)
+        self._routers = RouterConnections(loop, context, key, self._on_router_reply)
         self._held_requests: list[list[bytes]] = []
-        self._complained_at = -math.inf
+        self._warned_at = -math.inf
 
     def run(self) -> None:
         while self._link.running:
@@ -107,19 +107,19 @@ class CoordinatorProcess:
         if (now := time.monotonic()) >= self._core.due:
             self._carry_out(self._core.tick(now))
 
-    def _on_store_answer(self, answer: StoreResult) -> None:
-        self._carry_out(self._core.store_answered(answer, time.monotonic()))
+    def _on_store_result(self, result: StoreResult) -> None:
+        self._carry_out(self._core.store_answered(result, time.monotonic()))
 
-    def _on_router_answer(self, request_id: int, answer: bytes | Error) -> None:
-        self._carry_out(self._core.router_answered(request_id, answer, time.monotonic()))
+    def _on_router_reply(self, request_id: int, reply: bytes | Error) -> None:
+        self._carry_out(self._core.router_answered(request_id, reply, time.monotonic()))
 
     def _on_node_message(self, frames: sockets.Frames) -> None:
         now = time.monotonic()
         try:
             message = _read_node_message(bytes(frames[-1]))
         except Error as error:
-            if now - self._complained_at > COMPLAINT_INTERVAL:
-                self._complained_at = now
+            if now - self._warned_at > WARNING_INTERVAL:
+                self._warned_at = now
                 log.warning("Ignoring a message on the port for nodes. %s", error)
         else:
             self._carry_out(self._core.receive(bytes(frames[0]), message, now))
@@ -132,7 +132,7 @@ class CoordinatorProcess:
         try:
             header = wire.decode_header(frames[2] if len(frames) > 2 else b"")
             request = _read_request(header, b"".join(frames[3:]))
-            if (authorizer := self._core.guard) is None:
+            if (authorizer := self._core.authorizer) is None:
                 raise not_coordinator()
             rights = authorizer.authorize(envelope[1], request)
             request = authorizer.with_id_space(request, rights)

@@ -22,43 +22,43 @@ class RouterConnections:
         loop: Loop,
         context: sockets.Context,
         key: Key | None,
-        on_answer: Callable[[int, bytes | Error], None],
+        on_reply: Callable[[int, bytes | Error], None],
     ) -> None:
         self._loop = loop
         self._context = context
         self._key = key
-        self._on_answer = on_answer
+        self._on_reply = on_reply
         self._ports: dict[str, ZmqPort] = {}
         self._used: set[str] = set()
-        self._unanswered_since: dict[str, float] = {}
+        self._silent_since: dict[str, float] = {}
         loop.every(IDLE_SECONDS, self._close_idle)
 
-    def send(self, ask: RouterRequest) -> None:
+    def send(self, request: RouterRequest) -> None:
         """Or drop it: the core asks again."""
         now = time.monotonic()
-        if now - self._unanswered_since.setdefault(ask.address, now) > sockets.REDIAL_SECONDS:
-            self._close(ask.address)
-        if ask.address not in self._ports:
+        if now - self._silent_since.setdefault(request.address, now) > sockets.REDIAL_SECONDS:
+            self._close(request.address)
+        if request.address not in self._ports:
             socket = sockets.dealer(self._context)
             socket.immediate = False  # The first request waits for the connection.
             curve.present(socket, self._key)
-            sockets.connect(socket, Address.parse(ask.address))
-            self._ports[ask.address] = ZmqPort(
-                self._loop, socket, partial(self._receive, ask.address)
+            sockets.connect(socket, Address.parse(request.address))
+            self._ports[request.address] = ZmqPort(
+                self._loop, socket, partial(self._receive, request.address)
             )
-        self._used.add(ask.address)
-        self._ports[ask.address].send(ask.header.encode(), ask.body)
+        self._used.add(request.address)
+        self._ports[request.address].send(request.header.encode(), request.body)
 
     def _receive(self, address: str, frames: sockets.Frames) -> None:
-        self._unanswered_since.pop(address, None)
+        self._silent_since.pop(address, None)
         first, *rest = frames
         body = b"".join(rest)
         try:
             header = wire.decode_header(first)
-            answer = wire.decode_error(body) if header.kind is wire.Kind.ERROR else body
+            reply = wire.decode_error(body) if header.kind is wire.Kind.ERROR else body
         except Error:
             return  # No router sent this, so it counts as silence.
-        self._on_answer(header.request_id, answer)
+        self._on_reply(header.request_id, reply)
 
     def _close_idle(self) -> None:
         for address in self._ports.keys() - self._used:
@@ -67,4 +67,4 @@ class RouterConnections:
 
     def _close(self, address: str) -> None:
         self._ports.pop(address).close()
-        self._unanswered_since.pop(address, None)
+        self._silent_since.pop(address, None)

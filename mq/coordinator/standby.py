@@ -36,7 +36,7 @@ _ADVICE = (
 
 @dataclass(frozen=True)
 class Takeover:
-    ledger: MetadataLog
+    metadata_log: MetadataLog
     state: ClusterState
     changes: list[MetadataDelta]
     """The latest, for nodes that are behind."""
@@ -64,7 +64,7 @@ class Standby:
         self._has_held_lease = False
         self._has_seen_own_key = False
 
-    def wait_for_vacancy(self, not_before: float) -> Script[Mapping[str, bytes]]:
+    def wait_for_free_lease(self, not_before: float) -> Script[Mapping[str, bytes]]:
         """Returns all that the store holds, as of a moment when the lease was free."""
         turn = self._turn
         watched: Mapping[str, bytes] | None = None
@@ -114,16 +114,16 @@ class Standby:
             head.cluster_id, base, revision, self._holder.node_id, head.epoch, term_id=term_id
         )
         claim = MetadataEntry(change, terms=(TermStart(revision, term_id),))
-        ledger = MetadataLog(self._turn, head, values.get(HEAD_KEY), entries)
-        yield from ledger.append(claim)
+        metadata_log = MetadataLog(self._turn, head, values.get(HEAD_KEY), entries)
+        yield from metadata_log.append(claim)
         state.apply(claim)
         self._has_held_lease = True
         if found and found.holder.key != self._holder.key:
             keys = (found.holder.key or "none", self._holder.key or "none")
             self._turn.emit(LogLine(WARNING, "The cluster key was {}, and is now {}".format(*keys)))
-        self.remember(ledger.head)
+        self.remember(metadata_log.head)
         changes = [entry.change for entry in [*entries, claim][1:]]
-        return Takeover(ledger, state, changes, found.holder if found else None)
+        return Takeover(metadata_log, state, changes, found.holder if found else None)
 
     def remember(self, head: Head) -> None:
         """The store has held this, and must never be found behind it."""

@@ -8,7 +8,7 @@ from mq.coordinator.cluster.draft import Draft
 from mq.coordinator.cluster.reports import ShardReports
 from mq.coordinator.effects import Result
 from mq.coordinator.moves import drain, plan
-from mq.coordinator.moves.move import IsDropping, move
+from mq.coordinator.moves.move import IsDropping, start_requested
 from mq.protocol.acls import AccessChange
 from mq.protocol.control import (
     AcknowledgeLosses,
@@ -58,7 +58,7 @@ def decide(
         case AddPartitions():
             topics.add_partitions(draft, request, random)
         case MoveReplicas():
-            move(draft, request, is_dropping)
+            start_requested(draft, request, is_dropping)
         case StartPlan():
             result = yield from plan.start(draft, request)
         case CancelPlan():
@@ -92,7 +92,7 @@ def _elect(
     partitions.settle(draft, reports)  # An election that loses nothing may have become possible.
     held = []
     for partition in [draft.partition(each.id) for each in asked]:
-        if partition.leader is not None or not partitions.able_replicas(draft, partition):
+        if partition.leader is not None or not partitions.usable_replicas(draft, partition):
             continue
         cause = "an operator accepted the loss"
         election = partitions.elect_accepting_loss(draft, partition, reports, cause)

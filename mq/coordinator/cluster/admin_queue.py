@@ -57,7 +57,7 @@ class AdminQueue:
                 self._stored.append(_Stored(reply, revision, self._turn.now + SETTLE_SECONDS))
         self._begun = []
 
-    def answer(self, settled: int) -> None:
+    def send_replies(self, settled: int) -> None:
         while self._stored and self._stored[0].revision <= settled:
             self._turn.emit(self._stored.popleft().reply)
         while self._stored and self._stored[0].deadline <= self._turn.now:

@@ -22,15 +22,15 @@ Done = Callable[[Error | None], None]
 _Check = Callable[[Topic, Offsets], Error | None]
 
 
-def vet(view: View, courier: LeaderRequests, request: object, done: Done) -> None:
+def check(view: View, leaders: LeaderRequests, request: object, done: Done) -> None:
     """Tell `done` why the request is refused, if it is. That may take an answer of each leader."""
     topic = view.topics.get(request.id) if isinstance(request, AddPartitions | AlterTopic) else None
     if topic is None or topic.internal:
         done(None)
     elif isinstance(request, AddPartitions) and _grows_compacted(topic, request):
-        _ask_leaders(view, courier, topic, _check_empty, done)
+        _check_on_leaders(view, leaders, topic, _check_empty, done)
     elif isinstance(request, AlterTopic) and topic.growths and _begins_compaction(topic, request):
-        _ask_leaders(view, courier, topic, _check_all_since_growth, done)
+        _check_on_leaders(view, leaders, topic, _check_all_since_growth, done)
     else:
         done(None)
 
@@ -72,32 +72,32 @@ def _check_all_since_growth(topic: Topic, offsets: Offsets) -> Error | None:
     )
 
 
-def _ask_leaders(
-    view: View, courier: LeaderRequests, topic: Topic, check: _Check, done: Done
+def _check_on_leaders(
+    view: View, leaders: LeaderRequests, topic: Topic, check: _Check, done: Done
 ) -> None:
-    shares: dict[object, list[Partition]] = defaultdict(list)
+    by_shard: dict[object, list[Partition]] = defaultdict(list)
     for partition in view.partitions_of(topic):
-        shares[leader_shard(view, partition), partition.leader_epoch].append(partition)
-    unanswered = set(shares)
+        by_shard[leader_shard(view, partition), partition.leader_epoch].append(partition)
+    waiting = set(by_shard)
     errors: list[Error] = []
 
-    def hear(shard: object, request: ListOffsets, answer: bytes | Error) -> None:
-        if isinstance(answer, Error):
-            errors.append(_unknown(topic, answer))
+    def on_reply(shard: object, request: ListOffsets, reply: bytes | Error) -> None:
+        if isinstance(reply, Error):
+            errors.append(_unknown(topic, reply))
         else:
-            for found in request.decode_reply(answer):
+            for found in request.decode_reply(reply):
                 if isinstance(found, NoOffsets):
                     errors.append(_unknown(topic, found.failure.error()))
                 elif error := check(topic, found):
                     errors.append(error)
-        unanswered.remove(shard)
-        if not unanswered:
+        waiting.remove(shard)
+        if not waiting:
             done(min(errors, key=lambda error: error.retriable, default=None))
 
-    for shard, share in shares.items():
+    for shard, share in by_shard.items():
         request = ListOffsets(tuple(each.id for each in share), leader_epoch=share[0].leader_epoch)
         body = msgspec.json.encode(request)
-        courier.send(share[0], Kind.CONTROL, body, partial(hear, shard, request))
+        leaders.send(share[0], Kind.CONTROL, body, partial(on_reply, shard, request))
 
 
 def _unknown(topic: Topic, cause: Error) -> Unavailable:

@@ -22,7 +22,7 @@ class Draft:
     def __init__(self, state: ClusterState, timestamp_ms: int) -> None:
         self.state = state
         self.nodes = dict(state.view.nodes)
-        self.members = dict(state.members)
+        self.registrations = dict(state.registrations)
         self.topics: dict[int, Topic] = {}
         self.deleted_topics: list[int] = []
         self.principals: list[Principal] = []
@@ -78,8 +78,8 @@ class Draft:
         if notes != self.notes(notes.id):
             self._notes[notes.id] = notes
 
-    def put_member(self, member: Registration) -> None:
-        self.members[member.identity.node_id] = member
+    def put_registration(self, registration: Registration) -> None:
+        self.registrations[registration.identity.node_id] = registration
 
     def log(self, level: int, text: str) -> None:
         self.lines.append(LogLine(level, text))
@@ -117,10 +117,12 @@ class Draft:
             principals=tuple(self.principals),
             removed_nodes=tuple(sorted(view.nodes.keys() - self.nodes.keys())),
         )
-        members = tuple(new for key, new in self.members.items() if new != state.members.get(key))
+        registrations = tuple(
+            new for key, new in self.registrations.items() if new != state.registrations.get(key)
+        )
         losses = tuple(self._losses[-REMEMBERED_LOSSES:])
         plan = None if self.plan == state.plan else self.plan
         notes, removals = tuple(self._notes.values()), tuple(self.removals)
-        entry = MetadataEntry(change, members, notes, losses, plan=plan, removals=removals)
+        entry = MetadataEntry(change, registrations, notes, losses, plan=plan, removals=removals)
         entry = replace(entry, acknowledged_ms=self._acknowledged_ms)
         return None if entry == MetadataEntry(nothing) else entry

@@ -77,7 +77,7 @@ def unfitness(node: Node) -> tuple[bool, bool]:
     return node.disk_full, node.drained
 
 
-def rightful_leader(partition: Partition, nodes: Mapping[int, Node]) -> int | None:
+def better_leader(partition: Partition, nodes: Mapping[int, Node]) -> int | None:
     """The in-sync replica that should take over: the preferred one, or any on a fitter node."""
     leader, preferred = partition.leader, partition.replicas[0]
     if leader is None:

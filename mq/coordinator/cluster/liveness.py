@@ -15,7 +15,7 @@ PREDECESSOR_GRACE = 0.75
 RECENT_SECONDS = 1.0
 """Every healthy node within reach is heard in this long."""
 
-_MAX_RIVALS = 1024
+_MAX_CLAIMS = 1024
 
 
 class Liveness:
@@ -25,7 +25,7 @@ class Liveness:
         self._own_node = own_node
         self._deadlines: dict[int, float] = {}
         self._heard_at: dict[int, float] = {}
-        self._rivals: dict[NodeIdentity, float] = {}
+        self._claimed_at: dict[NodeIdentity, float] = {}
         self._predecessor = predecessor if predecessor != own_node else None
         self._grace_ends = now + PREDECESSOR_GRACE
 
@@ -40,14 +40,14 @@ class Liveness:
         self._deadlines.pop(node_id, None)
         self._heard_at.pop(node_id, None)
 
-    def hear(self, node_id: int, now: float) -> None:
+    def renew_session(self, node_id: int, now: float) -> None:
         self._heard_at[node_id] = now
         if node_id in self._deadlines:
             self._deadlines[node_id] = now + SESSION_SECONDS
         if node_id == self._predecessor:
             self._predecessor = None
 
-    def excuse(self, now: float) -> None:
+    def extend_sessions(self, now: float) -> None:
         """The coordinator was paused or without its store: silence until now proves nothing."""
         self._grace_ends = max(self._grace_ends, now + PREDECESSOR_GRACE)
         for node_id, deadline in self._deadlines.items():
@@ -79,15 +79,15 @@ class Liveness:
         )
         return 2 * unheard > len(self._deadlines)
 
-    def outlasts(self, rival: NodeIdentity, now: float) -> bool:
+    def outlasts(self, claimant: NodeIdentity, now: float) -> bool:
         """Whether the node whose id another data folder claims has been heard well after that.
 
         A heartbeat just after the claim may be the last of a node whose disk was then replaced.
         """
-        claimed_at = self._rivals.setdefault(rival, now)
-        if len(self._rivals) > _MAX_RIVALS:
-            del self._rivals[next(iter(self._rivals))]
-        return self._last_heard(rival.node_id) > claimed_at + RECENT_SECONDS
+        claimed_at = self._claimed_at.setdefault(claimant, now)
+        if len(self._claimed_at) > _MAX_CLAIMS:
+            del self._claimed_at[next(iter(self._claimed_at))]
+        return self._last_heard(claimant.node_id) > claimed_at + RECENT_SECONDS
 
     def _last_heard(self, node_id: int) -> float:
         return self._heard_at.get(node_id, -math.inf)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 LINES_PER_KIND = 10
 
 
-def narrate(entry: MetadataEntry, before: View) -> Iterator[LogLine]:
+def describe_entry(entry: MetadataEntry, before: View) -> Iterator[LogLine]:
     change = entry.change
     for topic_id in change.deleted_topics:
         yield LogLine(INFO, f"Deleted topic {before.topics[topic_id].name}")
@@ -43,15 +43,15 @@ def narrate(entry: MetadataEntry, before: View) -> Iterator[LogLine]:
             f"ISR {list(partition.isr)} of {list(partition.replicas)}"
         )
 
-    yield from briefly(INFO, elected, describe, "partitions have a new leader")
-    yield from briefly(INFO, leaderless, describe, "partitions have no leader")
-    yield from briefly(INFO, regrouped, describe, "partitions have a new ISR or new replicas")
+    yield from summarized(INFO, elected, describe, "partitions have a new leader")
+    yield from summarized(INFO, leaderless, describe, "partitions have no leader")
+    yield from summarized(INFO, regrouped, describe, "partitions have a new ISR or new replicas")
     or_more = "or more " * (len(entry.losses) == REMEMBERED_LOSSES)
     summary = f"{or_more}partitions may have lost acknowledged records"
-    yield from briefly(WARNING, entry.losses, _describe_loss, summary)
+    yield from summarized(WARNING, entry.losses, _describe_loss, summary)
 
 
-def briefly(
+def summarized(
     level: int, items: Sequence[T], describe: Callable[[T], str], summary: str
 ) -> Iterator[LogLine]:
     if len(items) <= LINES_PER_KIND:

@@ -18,40 +18,40 @@ _FIND_THE_STORE = (
 )
 
 
-def objection(draft: Draft, registration: Register) -> str | None:
+def refusal_reason(draft: Draft, request: Register) -> str | None:
     """Why the node must not run, whatever the other nodes do."""
-    view, sender = draft.state.view, registration.sender
-    if registration.cluster_id not in (None, view.cluster_id):
+    view, sender = draft.state.view, request.sender
+    if request.cluster_id not in (None, view.cluster_id):
         return (
             f"Node {sender.node_id}'s data folder belongs to another cluster, "
-            f"{registration.cluster_id!r}, and this is {view.cluster_id!r}. "
+            f"{request.cluster_id!r}, and this is {view.cluster_id!r}. "
             "Point --store at the folder's own cluster, or use an empty data folder."
         )
-    if is_rolled_back(view.revision, registration.highest_revision):
+    if is_rolled_back(view.revision, request.highest_revision):
         return (
             f"The store was rolled back: it is at revision {view.revision}, and node "
-            f"{sender.node_id} has seen {registration.highest_revision}. {_FIND_THE_STORE}"
+            f"{sender.node_id} has seen {request.highest_revision}. {_FIND_THE_STORE}"
         )
-    if draft.state.has_forked_from(registration.highest_revision, registration.term_id):
+    if draft.state.has_forked_from(request.highest_revision, request.term_id):
         return (
             f"The store was rolled back and written again: node {sender.node_id} has seen another "
-            f"revision {registration.highest_revision}. {_FIND_THE_STORE}"
+            f"revision {request.highest_revision}. {_FIND_THE_STORE}"
         )
-    if _was_removed(draft, registration):
+    if _was_removed(draft, request):
         return removed(sender.node_id)
-    member = draft.members.get(sender.node_id)
-    if member is None:
-        full = len(draft.members) >= MAX_NODES
+    registration = draft.registrations.get(sender.node_id)
+    if registration is None:
+        full = len(draft.registrations) >= MAX_NODES
         return f"A cluster has {MAX_NODES:,} nodes at most. Reuse a node id." if full else None
-    if member.identity == sender:
+    if registration.identity == sender:
         return None
-    if _has_run_since_inventory(registration, member):
+    if _has_run_since_inventory(request, registration):
         return (
             f"Node {sender.node_id} has run since the inventory from which this store was rebuilt, "
             "so the store could drop its later records. Stop every node, take new inventories, "
             "and run `mq store rebuild` into an empty store."
         )
-    for known in (member.identity, member.replaced):
+    for known in (registration.identity, registration.replaced):
         if known and known.folder_id == sender.folder_id:
             is_stale = sender.incarnation <= known.incarnation
             return superseded(draft.nodes[sender.node_id]) if is_stale else None
@@ -84,65 +84,67 @@ def is_rolled_back(store_revision: int, highest_seen: int) -> bool:
     return store_revision < highest_seen
 
 
-def is_clean_return(registration: Register, node: Node) -> bool:
+def is_clean_return(request: Register, node: Node) -> bool:
     """A clean stop in an earlier epoch says nothing about how the last one ended."""
-    return registration.clean_epoch == node.epoch
+    return request.clean_epoch == node.epoch
 
 
 def is_taken(draft: Draft, sender: NodeIdentity) -> bool:
     """Whether a live node on another data folder has the id."""
-    member = draft.members.get(sender.node_id)
-    other_folder = member is not None and member.identity.folder_id != sender.folder_id
+    registration = draft.registrations.get(sender.node_id)
+    other_folder = registration is not None and registration.identity.folder_id != sender.folder_id
     return other_folder and draft.nodes[sender.node_id].alive
 
 
-def admit(draft: Draft, registration: Register) -> None:
+def admit(draft: Draft, request: Register) -> None:
     """Give the node its next epoch, unless this start has one already."""
-    sender = registration.sender
+    sender = request.sender
     node_id = sender.node_id
-    before, member = draft.nodes.get(node_id), draft.members.get(node_id)
-    if member and member.identity == sender:
+    before, registration = draft.nodes.get(node_id), draft.registrations.get(node_id)
+    if registration and registration.identity == sender:
         return
     draft.nodes[node_id] = Node(
         node_id,
         epoch=(before.epoch if before else _last_epoch_of_removed(draft, node_id)) + 1,
         alive=True,
-        address=registration.address,
-        coordinator_address=registration.coordinator_address,
-        shard_addresses=registration.shard_addresses,
-        rack=registration.rack,
-        kafka_address=registration.kafka_address,
+        address=request.address,
+        coordinator_address=request.coordinator_address,
+        shard_addresses=request.shard_addresses,
+        rack=request.rack,
+        kafka_address=request.kafka_address,
         drained=before is not None and before.drained,
         removing=before is not None and before.removing,
     )
-    is_new_cluster = member is None or member.expects_peers is not None
+    is_new_cluster = registration is None or registration.expects_peers is not None
     joined = Registration(
         sender,
-        expects_peers=registration.expects_peers if is_new_cluster else None,
-        settled_revision=registration.settled_revision,
+        expects_peers=request.expects_peers if is_new_cluster else None,
+        settled_revision=request.settled_revision,
     )
-    if before is None or member is None:
-        draft.put_member(joined)
-        draft.log(INFO, f"Node {node_id} has joined, at {registration.address}")
+    if before is None or registration is None:
+        draft.put_registration(joined)
+        draft.log(INFO, f"Node {node_id} has joined, at {request.address}")
         return
-    new_disk = _has_new_disk(registration, member)
-    draft.put_member(replace(joined, replaced=member.identity if new_disk else member.replaced))
-    clean = not new_disk and is_clean_return(registration, before)
+    new_disk = _has_new_disk(request, registration)
+    draft.put_registration(
+        replace(joined, replaced=registration.identity if new_disk else registration.replaced)
+    )
+    clean = not new_disk and is_clean_return(request, before)
     after_return = isr.after_clean_return if clean else isr.after_unclean_return
     for partition in draft.partitions_on(node_id):
         draft.update(after_return(partition, node_id))
         partitions.note_restarted(draft, partition.id, node_id)
         if new_disk:
             partitions.note_emptied(draft, partition.id, node_id)
-        elif registration.rebooted:
+        elif request.rebooted:
             partitions.note_rebooted(draft, partition.id, node_id)
     stop = "from a clean stop" if clean else "from an unclean stop"
-    stop += " and a reboot" * registration.rebooted
+    stop += " and a reboot" * request.rebooted
     how = "with an empty disk" if new_disk else stop
-    draft.log(INFO, f"Node {node_id} is back {how}, at {registration.address}")
+    draft.log(INFO, f"Node {node_id} is back {how}, at {request.address}")
 
 
-def bury(draft: Draft, node_ids: Collection[int]) -> None:
+def mark_dead(draft: Draft, node_ids: Collection[int]) -> None:
     """Nodes that go together leave each ISR in one step, so all of them stay eligible."""
     for node_id in node_ids:
         draft.nodes[node_id] = replace(draft.nodes[node_id], alive=False)
@@ -150,7 +152,7 @@ def bury(draft: Draft, node_ids: Collection[int]) -> None:
             draft.update(isr.without(partition, node_ids))
 
 
-def revive(draft: Draft, node_id: int) -> None:
+def mark_alive(draft: Draft, node_id: int) -> None:
     draft.nodes[node_id] = replace(draft.nodes[node_id], alive=True)
     draft.unsettled.update(draft.state.loads[node_id].partitions)
 
@@ -167,45 +169,45 @@ def note_disk(draft: Draft, node_id: int, *, full: bool) -> None:
         draft.log(INFO, f"Node {node_id}'s disk has room again")
 
 
-def forget(draft: Draft, node_id: int) -> None:
+def remove(draft: Draft, node_id: int) -> None:
     """Its id is free again, but its data folders are refused from now on."""
     assert not draft.state.loads[node_id].partitions, f"node {node_id} still has replicas"
-    node, member = draft.nodes.pop(node_id), draft.members.pop(node_id)
-    for folder_id in _folders(member):
+    node, registration = draft.nodes.pop(node_id), draft.registrations.pop(node_id)
+    for folder_id in _folders(registration):
         name = _unknown_folder_of(node_id) if folder_id == UNKNOWN_FOLDER else folder_id
         draft.removals.append(Removal(name, node_id, node.epoch))
     draft.log(INFO, f"Node {node_id} is removed")
 
 
-def _was_removed(draft: Draft, registration: Register) -> bool:
+def _was_removed(draft: Draft, request: Register) -> bool:
     """If a rebuilt store never learned the node's folder, any used one that is strange is it."""
-    sender, removals = registration.sender, draft.state.removals
+    sender, removals = request.sender, draft.state.removals
     if sender.folder_id in removals:
         return True
-    member = draft.members.get(sender.node_id)
-    is_strange = member is None or sender.folder_id not in _folders(member)
-    is_used = registration.cluster_id is not None
-    return is_used and is_strange and _unknown_folder_of(sender.node_id) in removals
+    registration = draft.registrations.get(sender.node_id)
+    is_unknown = registration is None or sender.folder_id not in _folders(registration)
+    is_used = request.cluster_id is not None
+    return is_used and is_unknown and _unknown_folder_of(sender.node_id) in removals
 
 
-def _folders(member: Registration) -> list[str]:
-    return [start.folder_id for start in (member.replaced, member.identity) if start]
+def _folders(registration: Registration) -> list[str]:
+    return [start.folder_id for start in (registration.replaced, registration.identity) if start]
 
 
 def _unknown_folder_of(node_id: int) -> str:
     return f"unknown-{node_id}"
 
 
-def _has_run_since_inventory(registration: Register, member: Registration) -> bool:
+def _has_run_since_inventory(request: Register, registration: Registration) -> bool:
     """A start serves nothing until it has saved a new revision. One that found no store has not."""
-    described = member.inventory_revision
-    return described is not None and registration.highest_revision > described
+    described = registration.inventory_revision
+    return described is not None and request.highest_revision > described
 
 
-def _has_new_disk(registration: Register, member: Registration) -> bool:
-    if member.identity.folder_id == UNKNOWN_FOLDER:
-        return registration.cluster_id is None
-    return member.identity.folder_id != registration.sender.folder_id
+def _has_new_disk(request: Register, registration: Registration) -> bool:
+    if registration.identity.folder_id == UNKNOWN_FOLDER:
+        return request.cluster_id is None
+    return registration.identity.folder_id != request.sender.folder_id
 
 
 def _last_epoch_of_removed(draft: Draft, node_id: int) -> int:

@@ -12,10 +12,10 @@ from mq.protocol.metadata import Deletion, Partition, PartitionId
 from mq.protocol.replication import LogEnd, LostTail, ProposeIsr, RecordsDeleted, ReplicaFault
 
 
-def hear(draft: Draft, reports: ShardReports) -> None:
+def apply_reports(draft: Draft, reports: ShardReports) -> None:
     """Act on what shards have reported since the last draft."""
     faults = []
-    for node_id, node_epoch, report in reports.take_petitions():
+    for node_id, node_epoch, report in reports.take_pending():
         if node_id not in draft.nodes or node_epoch != draft.nodes[node_id].epoch:
             continue
         partition = draft.partition(report.partition)
@@ -32,7 +32,7 @@ def hear(draft: Draft, reports: ShardReports) -> None:
         elif _act_on_fault(draft, partition, node_id, report):
             name = draft.state.view.name_of(partition.id)
             faults.append(f"Node {node_id}'s replica of {name} failed: {report.cause[:300]!r}")
-    draft.lines += log_lines.briefly(WARNING, faults, str, "replicas have failed")
+    draft.lines += log_lines.summarized(WARNING, faults, str, "replicas have failed")
     draft.unsettled.update(dict.fromkeys(reports.take_partitions_with_new_ends()))
 
 
@@ -57,14 +57,14 @@ def note_restarted(draft: Draft, partition_id: PartitionId, node_id: int) -> Non
         draft.put_notes(replace(notes, offline=None))
 
 
-def able_replicas(draft: Draft, partition: Partition) -> list[int]:
+def usable_replicas(draft: Draft, partition: Partition) -> list[int]:
     offline = draft.notes(partition.id).offline
     return [each for each in partition.replicas if draft.nodes[each].alive and each != offline]
 
 
-def hand_to_rightful_leader(draft: Draft, partition_id: PartitionId) -> None:
+def elect_better_leader(draft: Draft, partition_id: PartitionId) -> None:
     partition = draft.partition(partition_id)
-    if (successor := elections.rightful_leader(partition, draft.nodes)) is not None:
+    if (successor := elections.better_leader(partition, draft.nodes)) is not None:
         draft.put(elections.led_by(partition, successor))
 
 
@@ -82,7 +82,7 @@ def settle(draft: Draft, reports: ShardReports) -> None:
             if node_id not in draft.partition(partition_id).replicas:
                 _lose_early_acks(draft, partition_id, node_id, "is no longer a replica")
         if unfit and draft.partition(partition_id).leader in unfit:
-            hand_to_rightful_leader(draft, partition_id)
+            elect_better_leader(draft, partition_id)
         if notes.offline is not None and draft.partition(partition_id).leader is not None:
             draft.put_notes(replace(draft.notes(partition_id), offline=None))
         if notes.emptied or notes.rebooted:
@@ -95,7 +95,7 @@ def elect_accepting_loss(
 ) -> Election | None:
     """Elect the furthest live replica, provided that there is one and all have reported."""
     ends = reports.log_ends(partition, draft.nodes)
-    live = able_replicas(draft, partition)
+    live = usable_replicas(draft, partition)
     if not live or any(node_id not in ends for node_id in live):
         return None
     leader = elections.furthest(live, ends, live, draft.notes(partition.id).emptied)
@@ -141,14 +141,14 @@ def _elect(draft: Draft, partition: Partition, reports: ShardReports) -> None:
     ends, notes = reports.log_ends(partition, draft.nodes), draft.notes(partition.id)
     if any(node_id == notes.offline and not end.damaged for node_id, end in ends.items()):
         draft.put_notes(replace(notes, offline=None))  # A peer has patched its log.
-    live = able_replicas(draft, partition)
+    live = usable_replicas(draft, partition)
     leader = elections.complete_replica(partition, live)
     if leader is not None:
         draft.put(elections.led_by(partition, leader))
         return
     for node_id, end in ends.items():
         # A node that died before it had made a new partition's folder has lost nothing.
-        is_new = partition.created > draft.members[node_id].settled_revision
+        is_new = partition.created > draft.registrations[node_id].settled_revision
         if end.missing and not (is_new and end.end_offset == 0):
             note_emptied(draft, partition.id, node_id)
     any_heard = not ends.keys().isdisjoint(partition.last_full_isr)
@@ -208,7 +208,7 @@ def _end_move(draft: Draft, partition: Partition, target: tuple[int, ...]) -> No
     if isr.may_end_move(partition, target) and not _compare_first(draft, partition, target):
         min_isr = isr.min_isr_for(draft.topic(partition.id.topic_id).config, len(target))
         draft.update(isr.after_move(partition, target, min_isr))
-        hand_to_rightful_leader(draft, partition.id)
+        elect_better_leader(draft, partition.id)
         notes = draft.notes(partition.id)
         planned = () if notes.planned == target else notes.planned
         draft.put_notes(replace(notes, target=(), planned=planned))

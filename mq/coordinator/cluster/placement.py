@@ -71,8 +71,8 @@ def place(
     led = Counter(leaders)
     racks: dict[str | None, list[_ReplicaCount]] = {}
     for node in pool:
-        burden = _ReplicaCount(held[node.id], len(state.loads[node.id].partitions), 0, node.id)
-        heapq.heappush(racks.setdefault(node.rack, []), burden.plus(led[node.id], random))
+        load = _ReplicaCount(held[node.id], len(state.loads[node.id].partitions), 0, node.id)
+        heapq.heappush(racks.setdefault(node.rack, []), load.plus(led[node.id], random))
     nodes = state.view.nodes
     return [
         (leader, *_choose_followers(racks, nodes[leader], replicas - 1, random))
@@ -123,14 +123,14 @@ def _choose_followers(
     followers: list[int] = []
     while len(followers) < wanted:
         _, _, rack = min((copies[name], queue[0], name) for name, queue in racks.items() if queue)
-        burden = heapq.heappop(racks[rack])
-        if burden.node_id != leader.id:
-            followers.append(burden.node_id)
+        load = heapq.heappop(racks[rack])
+        if load.node_id != leader.id:
+            followers.append(load.node_id)
             copies[rack] += 1
-            burden = burden.plus(1, random)
-        drawn.append((rack, burden))
-    for rack, burden in drawn:
-        heapq.heappush(racks[rack], burden)
+            load = load.plus(1, random)
+        drawn.append((rack, load))
+    for rack, load in drawn:
+        heapq.heappush(racks[rack], load)
     # The first follower takes over from the leader, and that work should spread too.
     random.shuffle(followers)
     return followers

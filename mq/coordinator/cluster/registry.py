@@ -32,29 +32,29 @@ class NodeRegistry:
         self._state = state
         self._liveness = liveness
         self._publisher = publisher
-        self._registrations: dict[NodeIdentity, tuple[bytes, Register]] = {}
+        self._requests: dict[NodeIdentity, tuple[bytes, Register]] = {}
         self._leaving: dict[NodeIdentity, bytes] = {}
         self._resumed: dict[NodeIdentity, None] = {}
         self._disks: dict[NodeIdentity, bool] = {}
         """Whether each is full, where a heartbeat differed from the store."""
 
     @property
-    def has_news(self) -> bool:
-        return bool(self._registrations or self._leaving or self._resumed or self._disks)
+    def has_pending(self) -> bool:
+        return bool(self._requests or self._leaving or self._resumed or self._disks)
 
     def is_current(self, identity: NodeIdentity) -> bool:
-        member = self._state.members.get(identity.node_id)
-        return member is not None and member.identity == identity
+        registration = self._state.registrations.get(identity.node_id)
+        return registration is not None and registration.identity == identity
 
-    def register(self, peer: bytes, registration: Register) -> None:
-        if len(self._registrations) < MAX_NODES:
-            self._registrations[registration.sender] = peer, registration
+    def register(self, peer: bytes, request: Register) -> None:
+        if len(self._requests) < MAX_NODES:
+            self._requests[request.sender] = peer, request
 
-    def hear(self, peer: bytes, heartbeat: Heartbeat) -> None:
+    def on_heartbeat(self, peer: bytes, heartbeat: Heartbeat) -> None:
         """A heartbeat from a node's current start."""
         view, sender = self._state.view, heartbeat.sender
-        self._liveness.hear(sender.node_id, self._turn.now)
-        if self._state.members[sender.node_id].left:
+        self._liveness.renew_session(sender.node_id, self._turn.now)
+        if self._state.registrations[sender.node_id].left:
             self._publisher.send(peer, Dismissed(sender, view.revision))
         elif heartbeat.leaving:
             self._leaving[sender] = peer
@@ -64,51 +64,51 @@ class NodeRegistry:
             self._disks[sender] = heartbeat.disk_full
 
     def decide(self, draft: Draft, expired: list[int]) -> NodeReplies:
-        answers = NodeReplies()
-        self._decide_departures(draft, expired, answers)
+        replies = NodeReplies()
+        self._decide_departures(draft, expired, replies)
         resumed, self._resumed = self._resumed, {}
         for identity in filter(self.is_current, resumed):
             node_id = identity.node_id
-            if not draft.members[node_id].left and not draft.nodes[node_id].alive:
-                nodes.revive(draft, node_id)
+            if not draft.registrations[node_id].left and not draft.nodes[node_id].alive:
+                nodes.mark_alive(draft, node_id)
                 draft.log(INFO, f"Node {node_id} is alive again")
         disks, self._disks = self._disks, {}
         for identity in filter(self.is_current, disks):
             nodes.note_disk(draft, identity.node_id, full=disks[identity])
-        registrations, self._registrations = self._registrations, {}
-        for peer, registration in registrations.values():
-            sender = registration.sender
-            if reason := nodes.objection(draft, registration) or self._duplicate(draft, sender):
-                answers.refused.append((peer, NodeRefused(sender, reason)))
-                draft.log(WARNING, f"Refused the node at {registration.address}. {reason}")
+        requests, self._requests = self._requests, {}
+        for peer, request in requests.values():
+            sender = request.sender
+            if reason := nodes.refusal_reason(draft, request) or self._duplicate(draft, sender):
+                replies.refused.append((peer, NodeRefused(sender, reason)))
+                draft.log(WARNING, f"Refused the node at {request.address}. {reason}")
             elif not nodes.is_taken(draft, sender):
-                nodes.admit(draft, registration)
-                self._liveness.hear(sender.node_id, self._turn.now)
-                answers.admitted.append((peer, sender))
-        return answers
+                nodes.admit(draft, request)
+                self._liveness.renew_session(sender.node_id, self._turn.now)
+                replies.admitted.append((peer, sender))
+        return replies
 
-    def answer(self, answers: NodeReplies) -> None:
-        for peer, identity in answers.admitted:
+    def send_replies(self, replies: NodeReplies) -> None:
+        for peer, identity in replies.admitted:
             if self.is_current(identity):
                 self._publisher.admit(peer, identity)
-        for peer, identity in answers.dismissed:
+        for peer, identity in replies.dismissed:
             self._publisher.send(peer, Dismissed(identity, self._state.view.revision))
-        for peer, refusal in answers.refused:
+        for peer, refusal in replies.refused:
             self._publisher.send(peer, refusal)
 
-    def _decide_departures(self, draft: Draft, expired: list[int], answers: NodeReplies) -> None:
+    def _decide_departures(self, draft: Draft, expired: list[int], replies: NodeReplies) -> None:
         gone = dict.fromkeys(expired)
         for node_id in expired:
             draft.log(WARNING, f"Node {node_id} is dead: it has fallen silent")
         leaving, self._leaving = self._leaving, {}
         for identity in filter(self.is_current, leaving):
-            member = draft.members[identity.node_id]
-            if not member.left:
-                draft.put_member(replace(member, left=True))
+            registration = draft.registrations[identity.node_id]
+            if not registration.left:
+                draft.put_registration(replace(registration, left=True))
                 draft.log(INFO, f"Node {identity.node_id} is leaving")
-                answers.dismissed.append((leaving[identity], identity))
+                replies.dismissed.append((leaving[identity], identity))
                 gone[identity.node_id] = None
-        nodes.bury(draft, gone)
+        nodes.mark_dead(draft, gone)
 
     def _duplicate(self, draft: Draft, sender: NodeIdentity) -> str | None:
         if nodes.is_taken(draft, sender) and self._liveness.outlasts(sender, self._turn.now):

@@ -28,14 +28,14 @@ class ShardReports:
 
     def __init__(self, view: View) -> None:
         self._view = view
-        self._petitions: dict[tuple[PartitionId, int, type], ReplicaReport] = {}
+        self._pending: dict[tuple[PartitionId, int, type], ReplicaReport] = {}
         self._ends: dict[PartitionId, dict[int, tuple[LogEnd, int]]] = {}
         self._with_new_ends: dict[PartitionId, None] = {}
         self.copies: dict[PartitionId, CopyProgress] = {}
 
     @property
-    def have_news(self) -> bool:
-        return bool(self._petitions or self._with_new_ends)
+    def has_pending(self) -> bool:
+        return bool(self._pending or self._with_new_ends)
 
     def add(self, node: Node, report: Report) -> None:
         partition = self._view.partitions.get(report.partition)
@@ -45,8 +45,8 @@ class ShardReports:
             if partition.newcomers and node.id == partition.leader:
                 self.copies[partition.id] = report
         elif not isinstance(report, LogEnd):
-            petition = ReplicaReport(node.id, node.epoch, report)
-            self._petitions[partition.id, node.id, type(report)] = petition
+            pending = ReplicaReport(node.id, node.epoch, report)
+            self._pending[partition.id, node.id, type(report)] = pending
         elif partition.leader is None and elections.still_holds(
             report, node.epoch, partition, node
         ):
@@ -55,8 +55,8 @@ class ShardReports:
                 ends[node.id] = report, node.epoch
                 self._with_new_ends[partition.id] = None
 
-    def take_petitions(self) -> list[ReplicaReport]:
-        taken, self._petitions = self._petitions.values(), {}
+    def take_pending(self) -> list[ReplicaReport]:
+        taken, self._pending = self._pending.values(), {}
         return [each for each in taken if each.report.partition in self._view.partitions]
 
     def take_partitions_with_new_ends(self) -> list[PartitionId]:
@@ -71,7 +71,7 @@ class ShardReports:
             and elections.still_holds(end, node_epoch, partition, nodes[node_id])
         }
 
-    def forget_moot(self, change: MetadataDelta) -> None:
+    def drop_obsolete(self, change: MetadataDelta) -> None:
         for partition in change.partitions:
             if partition.leader is not None:
                 self._ends.pop(partition.id, None)

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -92,7 +93,7 @@ class MetadataEntry(Struct, frozen=True, omit_defaults=True):
     """Decisions that take effect together. Nodes see `change` alone."""
 
     change: MetadataDelta
-    members: tuple[Registration, ...] = ()
+    registrations: tuple[Registration, ...] = msgspec.field(default=(), name="members")
     notes: tuple[PartitionNotes, ...] = ()
     losses: tuple[PossibleLoss, ...] = ()
     terms: tuple[TermStart, ...] = ()
@@ -116,7 +117,7 @@ class NodeLoad:
 class ClusterState:
     def __init__(self) -> None:
         self.view = View()
-        self.members: dict[int, Registration] = {}
+        self.registrations: dict[int, Registration] = {}
         self.notes: dict[PartitionId, PartitionNotes] = {}
         self.losses: deque[PossibleLoss] = deque(maxlen=REMEMBERED_LOSSES)
         self.terms: deque[TermStart] = deque(maxlen=REMEMBERED_TERMS)
@@ -150,11 +151,13 @@ class ClusterState:
                     self._unload(old)
                 self._load(partition)
         self.view.apply(change)
-        self.members.update((member.identity.node_id, member) for member in entry.members)
+        self.registrations.update(
+            (registration.identity.node_id, registration) for registration in entry.registrations
+        )
         for notes in entry.notes:
             self._note(notes)
         for node_id in change.removed_nodes:
-            del self.members[node_id]
+            del self.registrations[node_id]
         self.removals.update((removal.folder_id, removal) for removal in entry.removals)
         while len(self.removals) > REMEMBERED_REMOVALS:
             del self.removals[next(iter(self.removals))]
@@ -176,7 +179,7 @@ class ClusterState:
     def snapshot(self) -> MetadataEntry:
         return MetadataEntry(
             self.view.snapshot(),
-            tuple(self.members.values()),
+            tuple(self.registrations.values()),
             tuple(self.notes.values()),
             tuple(self.losses),
             tuple(self.terms),

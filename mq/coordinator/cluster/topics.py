@@ -230,9 +230,9 @@ def default_replica_count(draft: Draft) -> int:
 
 def require_peers(draft: Draft) -> None:
     """The first node of a new cluster would acknowledge on one copy, where users count on two."""
-    if len(draft.members) == 1 and not draft.state.removals:
-        ((node_id, member),) = draft.members.items()
-        if member.expects_peers:
+    if len(draft.registrations) == 1 and not draft.state.removals:
+        ((node_id, registration),) = draft.registrations.items()
+        if registration.expects_peers:
             raise Unavailable(
                 f"Only node {node_id} has joined this cluster, so a topic would have one replica. "
                 "Start another node. If this one is to run alone, start it with --standalone."

@@ -33,7 +33,7 @@ class InternalTopics:
         self._is_dropping = is_dropping
         self._random = random
         self._wanted: set[str] = set()
-        self._complaint = ""
+        self._last_warning = ""
 
     def want(self, name: str) -> None:
         if name not in self._wanted:
@@ -58,8 +58,8 @@ class InternalTopics:
                 return True
         except Error as error:
             self.due = self._turn.now + RETRY_SECONDS
-            if not isinstance(error, Busy) and str(error) != self._complaint:
-                self._complaint = str(error)
+            if not isinstance(error, Busy) and str(error) != self._last_warning:
+                self._last_warning = str(error)
                 self._turn.emit(
                     LogLine(
                         WARNING, f"An internal topic, or a further replica, has to wait. {error}"

@@ -54,6 +54,6 @@ def _choose(
         spare, key=lambda n: (racks.count(n.rack), len(loads[n.id].partitions) + added[n.id], n.id)
     )
     topics.check_room(draft, 0, added.total() + 1)
-    if node.id not in partition.replicas and (error := move.objection(node, is_dropping)):
+    if node.id not in partition.replicas and (error := move.refusal(node, is_dropping)):
         raise error
     return node.id

@@ -60,7 +60,7 @@ def _check_can_be_spared(draft: Draft, node_id: int) -> None:
 def _hand_over(draft: Draft, node_id: int) -> tuple[Handover, ...]:
     handovers = []
     for before in draft.partitions_on(node_id):
-        partitions.hand_to_rightful_leader(draft, before.id)
+        partitions.elect_better_leader(draft, before.id)
         leader, successor = before.leader, draft.partition(before.id).leader
         if leader is not None and successor is not None and leader != successor:
             topic = draft.topic(before.id.topic_id).name

@@ -28,7 +28,7 @@ class Layout:
         self.targets: list[tuple[int, ...]] = []
         self.replica_counts = {n: len(state.loads[n].partitions) for n in nodes}
         self.leader_counts = {n: state.loads[n].leader_slots.total() for n in nodes}
-        self.shelves: dict[int, defaultdict[ReplicaKind, OrderedDict[int, None]]] = {
+        self.by_kind: dict[int, defaultdict[ReplicaKind, OrderedDict[int, None]]] = {
             node_id: defaultdict(OrderedDict) for node_id in nodes
         }
         self._racks = {self.rack_of[node_id] for node_id in takers}
@@ -48,14 +48,14 @@ class Layout:
         old, self.targets[number] = self.targets[number], target
         for rank, node_id in enumerate(old):
             if target[rank : rank + 1] != (node_id,):
-                del self.shelves[node_id][ReplicaKind(not rank, self.shard_of(number, node_id))][
+                del self.by_kind[node_id][ReplicaKind(not rank, self.shard_of(number, node_id))][
                     number
                 ]
                 self.replica_counts[node_id] -= 1
                 self.leader_counts[node_id] -= not rank
         for rank, node_id in enumerate(target):
             if old[rank : rank + 1] != (node_id,):
-                self.shelves[node_id][ReplicaKind(not rank, self.shard_of(number, node_id))][
+                self.by_kind[node_id][ReplicaKind(not rank, self.shard_of(number, node_id))][
                     number
                 ] = None
                 self.replica_counts[node_id] += 1

@@ -44,30 +44,30 @@ def level_leaders(layout: Layout) -> Iterator[None]:
     yield from _level(layout.takers, leaders)
 
 
-def _level(nodes: list[int], goods: _Leveller) -> Iterator[None]:
-    counts, order = goods.counts, list(nodes)
+def _level(nodes: list[int], leveller: _Leveller) -> Iterator[None]:
+    counts, order = leveller.counts, list(nodes)
     while order:
         order.sort(key=counts.__getitem__)
         donor = order[-1]
         if counts[donor] - counts[order[0]] <= 1:
             return
         steps: dict[int, _Step | None] = {donor: None}
-        step = yield from _search(steps, order, goods)
+        step = yield from _search(steps, order, leveller)
         if step is None:  # All that it reaches are about as full, and reach nobody else.
             order = [node_id for node_id in order if node_id not in steps]
         while step:
-            goods.give(step.number, step.giver, step.taker)
+            leveller.give(step.number, step.giver, step.taker)
             if (step := steps[step.giver]) is None:
                 break
             # The step just made may have changed the partition that was found for this one.
-            if (number := goods.find(step.giver, step.taker)) is None:
+            if (number := leveller.find(step.giver, step.taker)) is None:
                 order.remove(donor)
                 break
             step = step._replace(number=number)
 
 
 def _search(
-    steps: dict[int, _Step | None], order: list[int], goods: _Leveller
+    steps: dict[int, _Step | None], order: list[int], leveller: _Leveller
 ) -> Generator[None, None, _Step | None]:
     """The last step to a node with two fewer than the donor, which alone is in `steps` at first.
 
@@ -80,9 +80,9 @@ def _search(
             if taker in steps:
                 continue
             yield
-            if (number := goods.find(giver, taker)) is not None:
+            if (number := leveller.find(giver, taker)) is not None:
                 steps[taker] = _Step(number, giver, taker)
-                if goods.counts[taker] <= goods.counts[donor] - 2:
+                if leveller.counts[taker] <= leveller.counts[donor] - 2:
                     return steps[taker]
                 frontier.append(taker)
     return None
@@ -101,8 +101,8 @@ class _Replicas:
         rack, is_closed = layout.rack_of[taker], True
         if rack in self._closed_racks[donor]:
             return None
-        for shelf in self._shelves_in_turn(donor, taker):
-            numbers = layout.shelves[donor][shelf]
+        for kind in self._kinds_in_turn(donor, taker):
+            numbers = layout.by_kind[donor][kind]
             for _ in range(len(numbers)):
                 number = next(iter(numbers))
                 if layout.keeps_spread(number, donor, taker):
@@ -120,9 +120,9 @@ class _Replicas:
             if node_id == taker or self._layout.rack_of[donor] != self._layout.rack_of[taker]:
                 self._closed_racks[node_id].clear()
 
-    def _shelves_in_turn(self, donor: int, taker: int) -> list[ReplicaKind]:
+    def _kinds_in_turn(self, donor: int, taker: int) -> list[ReplicaKind]:
         """First what is free to move, then the kind that evens out leaders too, by shard."""
-        shelves, leaders = self._layout.shelves[donor], self._layout.leader_counts
+        by_kind, leaders = self._layout.by_kind[donor], self._layout.leader_counts
         surplus = self.counts[donor] - self.counts[taker]
         leader_surplus = leaders[donor] - leaders[taker]
         # Leaders go in proportion, so that every donor gives up its share of them.
@@ -130,10 +130,10 @@ class _Replicas:
             leader_surplus > 1 and leader_surplus * self.counts[donor] >= surplus * leaders[donor]
         )
         movable = [
-            s for s, held in shelves.items() if held and (s.shard is None or not self._only_new)
+            s for s, held in by_kind.items() if held and (s.shard is None or not self._only_new)
         ]
         return sorted(
-            movable, key=lambda s: (s.shard is not None, s.leads != leads, -len(shelves[s]))
+            movable, key=lambda s: (s.shard is not None, s.leads != leads, -len(by_kind[s]))
         )
 
 
@@ -155,7 +155,7 @@ class _Leaders:
 
         def leaders_beside(number: int, node_id: int) -> int:
             shard = layout.shard_of(number, node_id)
-            return 0 if shard is None else len(layout.shelves[node_id][ReplicaKind(True, shard)])
+            return 0 if shard is None else len(layout.by_kind[node_id][ReplicaKind(True, shard)])
 
         return min(
             islice(reversed(self._followed.get((donor, taker), {})), _CANDIDATES),

@@ -14,7 +14,7 @@ IsDropping = Callable[[int], bool]
 """Whether a node may still have, or be removing, the files of a dropped replica."""
 
 
-def move(draft: Draft, request: MoveReplicas, is_dropping: IsDropping) -> None:
+def start_requested(draft: Draft, request: MoveReplicas, is_dropping: IsDropping) -> None:
     """Check a move that was asked for by itself, and begin it at once."""
     partition, target = topics.find_partition(draft, request.partition), request.replicas
     if not target or len(set(target)) < len(target):
@@ -29,14 +29,14 @@ def move(draft: Draft, request: MoveReplicas, is_dropping: IsDropping) -> None:
     added = added_by(target, partition)
     topics.check_room(draft, 0, len(added))
     for node_id in added:
-        if error := objection(draft.nodes[node_id], is_dropping):
+        if error := refusal(draft.nodes[node_id], is_dropping):
             raise error
     if (notes := draft.notes(partition.id)).planned:
         draft.put_notes(replace(notes, planned=target))
     begin(draft, partition, target, request.throttle, placement.SlotAllocator(draft.state))
 
 
-def objection(node: Node, is_dropping: IsDropping) -> Error | None:
+def refusal(node: Node, is_dropping: IsDropping) -> Error | None:
     """Why the node cannot take a replica of an existing partition now.
 
     It may have held one before. Until it has acted on that drop, one shard could open the folder
@@ -61,7 +61,7 @@ def begin(
     throttle: int | None,
     slots: placement.SlotAllocator,
 ) -> None:
-    """No node that it adds has an `objection`. It takes the place of any move under way."""
+    """No node that it adds has an `refusal`. It takes the place of any move under way."""
     added = added_by(target, partition)
     added_slots = tuple(slots.take(node_id, preferred=node_id == target[0]) for node_id in added)
     newcomers = partition.newcomers + added
@@ -79,7 +79,7 @@ def begin(
         draft.put_notes(replace(notes, target=target))
 
 
-def call_off(draft: Draft, partition: Partition) -> None:
+def cancel(draft: Draft, partition: Partition) -> None:
     """Go back to the replicas from before the move: at once, or when they can stand alone."""
     origin, notes = partition.origin, draft.notes(partition.id)
     if len(origin) < partition.min_isr:

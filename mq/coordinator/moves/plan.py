@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from mq.coordinator.cluster import nodes
 from mq.coordinator.cluster.draft import Draft
 from mq.coordinator.cluster.state import MovePlan
-from mq.coordinator.moves import move as single
-from mq.coordinator.moves import planner
+from mq.coordinator.moves import move, planner
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
 from mq.protocol.moves import CancelPlan, Move, PlanState, RemoveNodes, StartPlan, ThrottleMoves
@@ -39,7 +38,7 @@ def start(draft: Draft, request: StartPlan) -> Generator[None, None, tuple[Move,
     return (yield from _describe(draft, targets))
 
 
-def finish(draft: Draft, is_dropping: single.IsDropping) -> None:
+def finish(draft: Draft, is_dropping: move.IsDropping) -> None:
     """End the running plan if all its moves have ended. A live node first deletes its copies."""
     plan = draft.state.running_plan
     if plan is None or draft.state.planned:
@@ -48,7 +47,7 @@ def finish(draft: Draft, is_dropping: single.IsDropping) -> None:
     if any(node.alive and is_dropping(node.id) for node in leaving):
         return
     for node in leaving:
-        nodes.forget(draft, node.id)
+        nodes.remove(draft, node.id)
     draft.plan = replace(plan, state=PlanState.DONE)
     draft.log(INFO, f"The {plan.goal} is done")
 
@@ -61,7 +60,7 @@ def cancel(draft: Draft, request: CancelPlan) -> Generator[None, None, None]:
         notes = draft.notes(partition_id)
         draft.put_notes(replace(notes, planned=()))
         if notes.target == notes.planned:
-            single.call_off(draft, draft.partition(partition_id))
+            move.cancel(draft, draft.partition(partition_id))
         yield
     draft.plan = replace(plan, state=PlanState.CANCELLED, cancelled=len(draft.state.planned))
     _mark_leaving(draft, plan, removing=False)

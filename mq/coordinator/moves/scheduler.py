@@ -12,8 +12,8 @@ from mq.coordinator.cluster import placement
 from mq.coordinator.cluster.draft import Draft
 from mq.coordinator.cluster.state import ClusterState, MetadataEntry, PartitionNotes
 from mq.coordinator.effects import Turn
-from mq.coordinator.moves import plan as lifecycle
-from mq.coordinator.moves.move import IsDropping, added_by, begin, objection
+from mq.coordinator.moves import plan as plan_module
+from mq.coordinator.moves.move import IsDropping, added_by, begin, refusal
 from mq.protocol.metadata import Partition, PartitionId
 
 COPIES_PER_NODE = 4
@@ -26,7 +26,7 @@ _COPYLESS_PER_PASS = 500
 _RETRY_SECONDS = 0.1
 
 
-class Scheduler:
+class MoveScheduler:
     def __init__(self, turn: Turn, state: ClusterState, is_dropping: IsDropping) -> None:
         self.due = -math.inf
         """When to call `decide`."""
@@ -71,7 +71,7 @@ class Scheduler:
                     queue[each] = None
             if not queue:
                 del self._queues[first_added]
-        lifecycle.finish(draft, self._is_dropping)
+        plan_module.finish(draft, self._is_dropping)
 
     def _enqueue(self, written: Iterable[PartitionNotes]) -> None:
         for notes in filter(_waits, written):
@@ -87,7 +87,7 @@ class Scheduler:
     def _can_take(self, node_ids: tuple[int, ...], traffic: "_Traffic") -> bool:
         return all(
             traffic.received[node_id] < COPIES_PER_NODE
-            and not objection(self._state.view.nodes[node_id], self._is_dropping)
+            and not refusal(self._state.view.nodes[node_id], self._is_dropping)
             for node_id in node_ids
         )
 

@@ -50,9 +50,9 @@ def choose(copies: Mapping[int, LogExtent], unknown: int, min_isr: int) -> Candi
     )
 
 
-def deletion(copies: Mapping[int, LogExtent], heir: int) -> Deletion | None:
+def deletion(copies: Mapping[int, LogExtent], chosen: int) -> Deletion | None:
     """The furthest that any copy has saved, as far as the heir has the same records."""
-    kept = copies[heir]
+    kept = copies[chosen]
     offset = max(min(copy.deleted_below, _shared(copy, kept)) for copy in copies.values())
     return Deletion(offset, kept.epochs[-1].epoch) if offset and kept.epochs else None
 

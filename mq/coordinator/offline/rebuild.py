@@ -139,7 +139,7 @@ class _Builder:
         )
         entry = MetadataEntry(
             change,
-            members=tuple(self._member(node.id) for node in nodes),
+            registrations=tuple(self._registration(node.id) for node in nodes),
             notes=tuple(self._notes),
             losses=tuple(self._stored_losses[-REMEMBERED_LOSSES:]),
             terms=(TermStart(revision, term_id),),
@@ -172,7 +172,7 @@ class _Builder:
             for name in sorted(deleted)
         ]
 
-    def _member(self, node_id: int) -> Registration:
+    def _registration(self, node_id: int) -> Registration:
         if (given := self._given.get(node_id)) is None:
             return Registration(NodeIdentity(node_id, UNKNOWN_FOLDER, 0), left=True)
         identity = NodeIdentity(node_id, given.folder_id, given.incarnation)
@@ -230,7 +230,7 @@ class _Builder:
             self._notes.append(PartitionNotes(id, target=replicas))
         copies = {node_id: held[node_id] for node_id in replicas if node_id in held}
         promised = min(min_isr, label.min_isr) if label else 1
-        chosen = self._heirs(topic, id.number, replicas, copies, promised)
+        chosen = self._candidates(topic, id.number, replicas, copies, promised)
         readable = {node_id: copy.reach for node_id, copy in copies.items() if copy.reach}
         return Partition(
             id,
@@ -245,7 +245,7 @@ class _Builder:
             deletion=candidates.deletion(readable, chosen[0]) if readable else None,
         )
 
-    def _heirs(
+    def _candidates(
         self,
         topic: Topic,
         number: int,

@@ -92,9 +92,9 @@ class EtcdStore:
             "success": operations
             or [{"request_range": {"key": self._key(""), "count_only": True}}],
         }
-        outcome = self._gateway.call("kv/txn", request, _TxnReply, repeatable=not operations)
-        self._drop_history_before(outcome.header.revision - self._kept_revisions)
-        return outcome.succeeded
+        reply = self._gateway.call("kv/txn", request, _TxnReply, repeatable=not operations)
+        self._drop_history_before(reply.header.revision - self._kept_revisions)
+        return reply.succeeded
 
     def close(self) -> None:
         self._gateway.close()

@@ -14,14 +14,16 @@ from mq.transport.loop import Loop
 class StoreThread:
     """One call is open at a time. Its answer is passed on from the loop's own thread."""
 
-    def __init__(self, loop: Loop, store: Store, answered: Callable[[StoreResult], object]) -> None:
+    def __init__(
+        self, loop: Loop, store: Store, on_result: Callable[[StoreResult], object]
+    ) -> None:
         self._store = store
-        self._answered = answered
+        self._on_result = on_result
         self._calls: SimpleQueue[StoreRead | StoreSwap] = SimpleQueue()
-        self._answers: SimpleQueue[StoreResult | Exception] = SimpleQueue()
-        self._bell = os.eventfd(0)
+        self._results: SimpleQueue[StoreResult | Exception] = SimpleQueue()
+        self._eventfd = os.eventfd(0)
         self.is_idle = True
-        loop.watch(self._bell, self._deliver)
+        loop.watch(self._eventfd, self._deliver)
         threading.Thread(target=self._work, name="store", daemon=True).start()
 
     def call(self, call: StoreRead | StoreSwap) -> None:
@@ -33,17 +35,17 @@ class StoreThread:
             call = self._calls.get()
             try:
                 if isinstance(call, StoreRead):
-                    self._answers.put(self._store.read(call.prefix))
+                    self._results.put(self._store.read(call.prefix))
                 else:
-                    self._answers.put(self._store.swap(call.expected, call.writes))
+                    self._results.put(self._store.swap(call.expected, call.writes))
             except Exception as error:
-                self._answers.put(error)
-            os.eventfd_write(self._bell, 1)
+                self._results.put(error)
+            os.eventfd_write(self._eventfd, 1)
 
     def _deliver(self) -> None:
-        os.eventfd_read(self._bell)
-        answer = self._answers.get()
+        os.eventfd_read(self._eventfd)
+        result = self._results.get()
         self.is_idle = True
-        if isinstance(answer, Exception) and not isinstance(answer, StoreUnavailable):
-            raise answer
-        self._answered(answer)
+        if isinstance(result, Exception) and not isinstance(result, StoreUnavailable):
+            raise result
+        self._on_result(result)

@@ -72,7 +72,7 @@ def log_ends(monkeypatch):
     """Where the leader's log ends at each question. Nothing in it is committed."""
     ends = []
 
-    def send(courier, partition, kind, body, done):
+    def send(leaders, partition, kind, body, done):
         epoch_end = partition.leader_epoch, ends.pop(0)
         done(msgspec.json.encode([Offsets(0, 0, 0, 0, epoch_end=epoch_end)]))
 

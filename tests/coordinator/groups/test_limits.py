@@ -164,7 +164,7 @@ def test_a_dropped_group_that_returns_is_told_so_until_it_is_given_a_place(monke
 
 
 def test_a_group_stored_by_the_first_release_counts_as_long_in_use():
-    _, standing = records.decode(
+    _, metadata = records.decode(
         b'["group","g"]', b'[1,{"kind":"native","token":1,"empty_since_ms":1700000000000}]'
     )
-    assert standing.empty_since_ms - standing.made_ms > YEAR * 1000
+    assert metadata.empty_since_ms - metadata.made_ms > YEAR * 1000

@@ -37,7 +37,7 @@ def test_a_partition_goes_to_its_new_owner_only_once_the_old_one_lets_go():
     assert not second.grant(3).abandoned
 
 
-def test_a_revocation_stands_when_its_heir_leaves():
+def test_a_revocation_stands_when_its_next_owner_leaves():
     stage = Stage()
     first = stage.join()
     old = first.grant(3).number
@@ -252,7 +252,7 @@ def test_nobody_expires_while_the_coordinator_is_paused():
     assert member.error is None
 
 
-def test_nobody_expires_while_the_journal_is_stalled():
+def test_nobody_expires_while_the_state_log_is_stalled():
     stage = Stage()
     member = stage.join()
     member.alive, stage.writes_allowed = False, 0

@@ -82,10 +82,10 @@ class Watched(Member):
         super()._hear(assignment)
         self.holds |= set(self.grants)
         for other in self.stage.members:
-            same_seat = (
+            same_instance = (
                 self.sender.instance_id and other.sender.instance_id == self.sender.instance_id
             )
-            if other is not self and other.alive and not other.error and not same_seat:
+            if other is not self and other.alive and not other.error and not same_instance:
                 assert not self.holds & other.holds, "a partition has two owners"
 
 

@@ -111,7 +111,7 @@ def test_users_cannot_change_or_delete_it():
             rig.ask(request)
 
 
-def test_cluster_control_goes_on_while_the_journal_gets_no_answer():
+def test_cluster_control_goes_on_while_the_state_log_gets_no_answer():
     rig = Rig(3)
     offsets_partition(rig)
     assert rig.create().partition_count == 1

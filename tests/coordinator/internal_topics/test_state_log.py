@@ -122,7 +122,7 @@ def test_a_replay_comes_in_slices(monkeypatch):
     assert stage.offsets() == {0: 16, 1: 17, 2: 18, 3: 19}
 
 
-def test_a_stalled_journal_says_why_and_takes_no_more_than_its_bound(monkeypatch):
+def test_a_stalled_state_log_says_why_and_takes_no_more_than_its_bound(monkeypatch):
     monkeypatch.setattr("mq.coordinator.internal_topics.service.MAX_BACKLOG_BYTES", 1000)
     stage = Stage(nodes=3)
     member = stage.join()
@@ -153,7 +153,7 @@ def test_a_record_that_cannot_be_read_stops_groups_and_is_named(key, value, erro
         stage.ask(ListGroups())
 
 
-def test_the_coordinator_s_status_has_what_a_stalled_journal_refuses_with():
+def test_the_coordinator_s_status_has_what_a_stalled_state_log_refuses_with():
     rig = Rig()  # No shard answers there.
     assert rig.ask(DescribeCoordinator()).group_error is None
     rig.submit(JoinGroup(MemberIdentity("billing", "m", None), "host:1", ("orders",), 3000, 10_000))

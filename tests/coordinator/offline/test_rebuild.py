@@ -41,7 +41,7 @@ def build(*inventories):
     return built, state
 
 
-def heirs_among(*copies):
+def candidates_among(*copies):
     built, state = build(*(node(n, each) for n, each in enumerate(copies, 1) if each))
     return state.view.partitions[FIRST].last_full_isr, built.losses
 
@@ -67,13 +67,13 @@ def test_a_second_rebuild_uses_no_epoch_of_the_first_even_where_no_given_disk_sh
 
 
 def test_a_copy_that_lags_cannot_lead():
-    assert heirs_among(copy(3), copy(9), copy(8)) == ((2, 3), [])
+    assert candidates_among(copy(3), copy(9), copy(8)) == ((2, 3), [])
 
 
 def test_a_copy_that_missed_a_deletion_of_records_cannot_lead_unless_it_alone_has_the_rest():
     trimmed = replace(copy(9), reach=replace(copy(9).reach, deleted_below=4))
-    assert heirs_among(copy(9), trimmed, trimmed) == ((2, 3), [])
-    assert heirs_among(copy(12), copy(12), trimmed) == ((1, 2), [])
+    assert candidates_among(copy(9), trimmed, trimmed) == ((2, 3), [])
+    assert candidates_among(copy(12), copy(12), trimmed) == ((1, 2), [])
 
 
 def test_a_deletion_that_any_copy_has_saved_is_stored_for_the_leader():
@@ -84,21 +84,21 @@ def test_a_deletion_that_any_copy_has_saved_is_stored_for_the_leader():
 
 def test_a_longer_tail_of_an_older_epoch_does_not_lead():
     later = copy(7, ((1, 0), (2, 5)))
-    assert heirs_among(copy(50), later, later) == ((2, 3), [])
+    assert candidates_among(copy(50), later, later) == ((2, 3), [])
 
 
 def test_a_late_epoch_on_one_copy_does_not_beat_an_older_tail_that_may_be_committed():
-    assert heirs_among(copy(9), copy(6, ((1, 0), (2, 5))), copy(9)) == ((1, 3), [])
+    assert candidates_among(copy(9), copy(6, ((1, 0), (2, 5))), copy(9)) == ((1, 3), [])
 
 
 def test_what_a_high_watermark_has_passed_is_kept():
-    heirs, _ = heirs_among(copy(9, mark=9), copy(6, ((1, 0), (2, 5))), None)
-    assert heirs == (1,)
+    candidates, _ = candidates_among(copy(9, mark=9), copy(6, ((1, 0), (2, 5))), None)
+    assert candidates == (1,)
 
 
 def test_tails_that_conflict_while_a_node_is_missing_are_a_possible_loss():
-    heirs, (loss,) = heirs_among(copy(9), copy(6, ((1, 0), (2, 5))), None)
-    assert heirs == (2,)
+    candidates, (loss,) = candidates_among(copy(9), copy(6, ((1, 0), (2, 5))), None)
+    assert candidates == (2,)
     assert "node 1 has other records at offsets 5 to 8" in loss
 
 
@@ -168,7 +168,7 @@ def test_a_copy_that_a_finished_move_dropped_does_not_count():
 
 
 def test_a_copy_whose_label_is_lost_still_counts():
-    assert heirs_among(replace(copy(9, mark=9), label=None), copy(), copy()) == ((1,), [])
+    assert candidates_among(replace(copy(9, mark=9), label=None), copy(), copy()) == ((1,), [])
 
 
 def test_a_partition_folder_from_another_cluster_is_left_out():

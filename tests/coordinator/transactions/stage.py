@@ -137,7 +137,7 @@ class Producer:
     def claim(self):
         return TransactionRef(self.init.transactional_id, self.init.owner, self.ticket.number)
 
-    def enrolling(self, *numbers):
+    def adding(self, *numbers):
         partitions = tuple(self.stage.partition(number, "results") for number in numbers)
         return AddPartitionsToTransaction(self.claim, partitions)
 
@@ -150,7 +150,7 @@ class Producer:
 
     def send(self, value, number=0):
         """The transaction's first record to that partition."""
-        assert self.stage.ask(self.enrolling(number)).missed == ()
+        assert self.stage.ask(self.adding(number)).missed == ()
         assert isinstance(self.write(value, number), int)
 
     def ending(self, commit=True, member=None, offsets=None):

@@ -50,7 +50,7 @@ class Classic:
         self.ticket = self.stage.ask(InitClassic(self.name, self._timeout_ms, identity)).next
         self.identity, self._sequences = lifecycle.identity_of(self.ticket), [0, 0]
 
-    def enrol(self, number=0, kind=AddPartitionsClassic):
+    def add_partition(self, number=0, kind=AddPartitionsClassic):
         partition = self.stage.partition(number, "results")
         return self.stage.ask(kind(self.name, self.identity, (partition,)))
 
@@ -64,7 +64,7 @@ class Classic:
         self._sequences[number] += 1
 
     def send(self, value, number=0):
-        self.enrol(number)
+        self.add_partition(number)
         self.write(value, number)
 
     def staging(self, offsets, sender=BILLING, **bookmark):
@@ -143,7 +143,7 @@ def test_all_that_a_coordinator_has_told_leaders_may_arrive_again_at_any_time(st
     monkeypatch.setattr(stage, "call", record)
     producer = Classic(stage)
     for value, commit in ((b"a", True), (b"b", False), (b"c", True), (b"d", False)):
-        producer.enrol()
+        producer.add_partition()
         repeat()
         producer.write(value)
         repeat()
@@ -158,18 +158,18 @@ def test_all_that_a_coordinator_has_told_leaders_may_arrive_again_at_any_time(st
 def test_a_leader_hears_again_only_of_an_open_transaction(stage):
     producer = Classic(stage)
     stage.unreachable = {"results"}
-    assert producer.enrol().missed
+    assert producer.add_partition().missed
     stage.unreachable = set()
     stage.take_over()
     with pytest.raises(NotEnrolled):
         producer.write(b"a")
     with pytest.raises(NotEnrolled):
-        producer.enrol(1, AddPartitionsAgain)
-    producer.enrol(0, AddPartitionsAgain)
+        producer.add_partition(1, AddPartitionsAgain)
+    producer.add_partition(0, AddPartitionsAgain)
     producer.write(b"a")
     producer.end()
     with pytest.raises(NotEnrolled):
-        producer.enrol(0, AddPartitionsAgain)
+        producer.add_partition(0, AddPartitionsAgain)
     assert (stage.results(), stage.states()) == ([b"a"], [])
 
 
@@ -178,7 +178,7 @@ def test_the_next_transaction_waits_for_the_last_ones_markers(stage):
     producer.send(b"a")
     stage.unreachable = {"results"}
     assert not stage.ask(producer.ending()).finished
-    for begin in (lambda: producer.enrol(1), lambda: producer.bring({0: 1})):
+    for begin in (lambda: producer.add_partition(1), lambda: producer.bring({0: 1})):
         with pytest.raises(Busy):
             begin()
     assert not stage.ask(InitClassic("teller", 60_000)).finished
@@ -206,7 +206,7 @@ def test_a_successor_of_either_kind_aborts_and_fences(stage, successor):
     new = successor(stage)
     for act in (
         lambda: old.write(b"late"),
-        old.enrol,
+        old.add_partition,
         old.end,
         lambda: old.end(False),
         lambda: old.bring({0: 6}),
@@ -283,7 +283,7 @@ def test_an_epoch_ends_with_its_last_round(stage, monkeypatch):
         producer.send(value)
         assert (producer.end(), producer.end()) == ("committed", "committed")
     with pytest.raises(Fenced):
-        producer.enrol()
+        producer.add_partition()
     assert stage.results() == [b"a", b"b"]
 
 
@@ -293,7 +293,7 @@ def test_a_producer_whose_id_has_expired_may_take_it_again(stage):
     stage.take_over()
     stage.wait(0.5)
     with pytest.raises(TransactionAborted):
-        producer.enrol()
+        producer.add_partition()
     producer.init(producer.identity)
     producer.send(b"a")
 
@@ -376,19 +376,19 @@ def test_results_and_offsets_stay_together_wherever_the_coordinator_dies(stage, 
 
 
 @pytest.mark.parametrize(
-    ("outcomes", "kept"), [([True], [b"stray"]), ([False], []), ([False, True], [])]
+    ("outcomes", "kept"), [([True], [b"hanging"]), ([False], []), ([False, True], [])]
 )
 def test_a_lost_marker_is_written_again_and_ends_the_epoch(stage, outcomes, kept):
     producer = Classic(stage)
     stage.wait(1)
-    leave_unmarked(stage, producer.ticket, b"stray")
+    leave_unmarked(stage, producer.ticket, b"hanging")
     for commit in outcomes:
         producer.send(b"elsewhere")
         producer.end(commit)
     stage.publish()
     stage.wait(1)
     with pytest.raises(Fenced):
-        producer.enrol(1)
+        producer.add_partition(1)
     producer.init(producer.identity)
     producer.send(b"next", 1)
     assert (producer.end(), stage.results(1)) == ("committed", [*kept, b"next"])
@@ -399,7 +399,7 @@ def test_all_the_lost_markers_of_a_commit_are_commits_under_any_coordinator(stag
     producer = Classic(stage)
     stage.wait(1)
     for number in (0, 1):
-        leave_unmarked(stage, producer.ticket, b"stray", number)
+        leave_unmarked(stage, producer.ticket, b"hanging", number)
     producer.bring({0: 1})
     producer.end()
     stage.wait(0.5)
@@ -408,7 +408,7 @@ def test_all_the_lost_markers_of_a_commit_are_commits_under_any_coordinator(stag
     stage.wait(1)
     stage.take_over()
     stage.wait(1)
-    assert stage.results(0) == stage.results(1) == [b"stray"]
+    assert stage.results(0) == stage.results(1) == [b"hanging"]
 
 
 def test_a_successor_finds_rounds_and_pending_offsets_in_compacted_topics():
@@ -444,14 +444,14 @@ def test_a_new_coordinator_refuses_a_connection_from_before_it_took_over(stage):
 def test_offsets_have_a_connection_of_their_own_which_is_fenced_if_they_are_given_up(stage):
     producer = Classic(stage)
     for_groups, newer = stage.now, stage.now + 0.001
-    enrolling = AddGroupToTransaction(producer.name, producer.identity, "billing")
+    adding = AddGroupToTransaction(producer.name, producer.identity, "billing")
     stage.wait(1)
-    over(stage, newer, enrolling)
+    over(stage, newer, adding)
     over(stage, for_groups, producer.staging({0: 1}))
     over(stage, newer, producer.ending())
-    over(stage, newer, enrolling)
+    over(stage, newer, adding)
     over(stage, newer, producer.ending(commit=False))
-    over(stage, newer, enrolling)
+    over(stage, newer, adding)
     with pytest.raises(StaleConnection):
         over(stage, for_groups, producer.staging({0: 2}))
 

@@ -25,12 +25,12 @@ def leave_unmarked(stage, ticket, value, number=1):
 
 @pytest.mark.parametrize("event", ["publish", "take_over"])
 @pytest.mark.parametrize(
-    ("outcomes", "kept"), [([True], [b"stray"]), ([False], []), ([False, True], [])]
+    ("outcomes", "kept"), [([True], [b"hanging"]), ([False], []), ([False, True], [])]
 )
 def test_a_lost_marker_is_written_again(stage, event, outcomes, kept):
     producer, other = stage.producer(), stage.producer("other")
     stage.wait(1)
-    leave_unmarked(stage, producer.ticket, b"stray")
+    leave_unmarked(stage, producer.ticket, b"hanging")
     for commit in outcomes:
         producer.send(b"elsewhere", 0)
         producer.end(commit)
@@ -43,7 +43,7 @@ def test_a_lost_marker_is_written_again(stage, event, outcomes, kept):
     assert sum("has lost the end" in line for line in stage.log) == 1
 
 
-def test_an_open_transaction_is_no_stray(stage):
+def test_an_open_transaction_is_not_taken_for_hanging(stage):
     producer = stage.producer()
     producer.send(b"slow")
     stage.take_over()

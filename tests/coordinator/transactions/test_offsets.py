@@ -42,11 +42,11 @@ def test_a_former_owner_cannot_commit(stage, loss):
 def test_a_member_commits_for_a_partition_that_it_has_yet_to_give_up(stage):
     member, producer = stage.join(), stage.producer()
     request, member.yielding = producer.ending(True, member, {0: 5, 1: 5}), False
-    heir = stage.join()
+    successor = stage.join()
     assert stage.ask(request).outcome == "committed"
     member.yielding = True
     stage.wait(0.5)
-    assert [grant.committed.offset for grant in heir.grants.values()] == [5]
+    assert [grant.committed.offset for grant in successor.grants.values()] == [5]
 
 
 def test_a_new_owner_waits_for_pending_offsets(stage):

@@ -1,4 +1,5 @@
-"""Transactions without offsets: tickets, enrolment, markers, fencing, timeouts and takeovers."""
+"""Transactions without offsets: tickets, adding partitions, markers, fencing, timeouts and
+takeovers."""
 
 import pytest
 from msgspec.structs import replace
@@ -36,14 +37,14 @@ def test_readers_see_a_whole_commit_by_the_time_it_is_answered_and_nothing_of_an
 
 
 @pytest.mark.parametrize("commit", [True, False])
-def test_a_late_write_or_enrolment_cannot_reach_the_next_transaction(stage, commit):
+def test_a_late_write_or_added_partition_cannot_reach_the_next_transaction(stage, commit):
     producer = stage.producer()
     producer.send(b"first")
-    old, enrolling = producer.ticket, producer.enrolling(1)
+    old, adding = producer.ticket, producer.adding(1)
     producer.end(commit)
     assert isinstance(producer.write(b"late", sequence=1, ticket=old), Fenced)
     with pytest.raises(TransactionAborted):
-        stage.ask(enrolling)
+        stage.ask(adding)
     producer.send(b"second")
     producer.end()
     assert stage.results() == [b"first"] * commit + [b"second"]
@@ -62,10 +63,10 @@ def test_a_late_end_gets_the_true_outcome_and_leaves_the_next_transaction_open(s
     assert stage.ask(late[0]).outcome == "unknown"
 
 
-def test_a_leader_hears_of_an_enrolment_only_once_it_is_durable(stage):
+def test_a_leader_hears_of_an_added_partition_only_once_it_is_durable(stage):
     producer = stage.producer()
     stage.unreachable = {"__transactions"}
-    call = stage.submit(producer.enrolling(0))
+    call = stage.submit(producer.adding(0))
     assert call.result is None
     assert isinstance(producer.write(b"early"), NotEnrolled)
     stage.unreachable = set()
@@ -74,9 +75,9 @@ def test_a_leader_hears_of_an_enrolment_only_once_it_is_durable(stage):
     assert producer.write(b"in time") == 0
 
 
-def test_an_enrolment_names_the_partitions_whose_leaders_missed_it(stage):
+def test_the_reply_to_adding_names_the_partitions_whose_leaders_missed_it(stage):
     producer, stage.unreachable = stage.producer(), {"results"}
-    assert stage.ask(request := producer.enrolling(0, 99)).missed == request.partitions
+    assert stage.ask(request := producer.adding(0, 99)).missed == request.partitions
 
 
 def test_no_marker_is_written_before_the_decision_is_durable(stage):
@@ -99,7 +100,7 @@ def test_markers_are_retried_and_the_next_transaction_waits_for_them(stage):
     assert (producer.hear(ended), ended.finished) == ("committed", False)
     assert stage.states() == ["committing"]
     with pytest.raises(Busy):
-        stage.ask(producer.enrolling(1))
+        stage.ask(producer.adding(1))
     stage.unreachable = set()
     stage.wait(1.5)
     assert (stage.results(), stage.states()) == ([b"slow"], [])
@@ -124,14 +125,14 @@ def test_a_new_coordinator_finishes_what_was_decided(stage, commit):
     assert stage.ask(request).outcome == ("committed" if commit else "aborted")
 
 
-def test_back_to_back_transactions_enrol_without_a_write_and_a_successor_still_marks_them(stage):
+def test_back_to_back_transactions_add_without_a_write_and_a_successor_still_marks_them(stage):
     producer = stage.producer()
     for value in (b"1", b"2"):
         producer.send(value)
         producer.end()
     stage.unreachable = {"__transactions"}
     producer.send(b"3")
-    assert stage.submit(producer.enrolling(1)).result is None
+    assert stage.submit(producer.adding(1)).result is None
     stage.term, stage.unreachable = None, set()
     stage.take_over()
     assert (stage.states(), stage.results()) == (["open"], [b"1", b"2"])
@@ -153,7 +154,7 @@ def test_a_second_producer_fences_the_first_and_aborts_its_transaction(stage):
     first.send(b"zombie")
     second = stage.producer()
     assert isinstance(first.write(b"zombie", sequence=1), Fenced)
-    for request in (first.enrolling(1), first.ending()):
+    for request in (first.adding(1), first.ending()):
         with pytest.raises(Fenced) as raised:
             stage.ask(request)
         assert not raised.value.maybe_written
@@ -263,8 +264,8 @@ def test_limits_are_refused_and_leave_the_transaction_as_it_was(stage, monkeypat
         (InitProducer("third", "p", 1000), InvalidConfig),
         (InitProducer("first", "p", 0), InvalidConfig),
         (InitProducer("\x1b", "p", 1000), InvalidConfig),
-        (first.enrolling(1), MessageTooLarge),
-        (second.enrolling(0), Busy),
+        (first.adding(1), MessageTooLarge),
+        (second.adding(0), Busy),
     ):
         with pytest.raises(error):
             stage.ask(request)
