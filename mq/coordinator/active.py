@@ -1,4 +1,4 @@
-"""One term as the active coordinator: hear the nodes, decide in batches, store, publish.
+"""One term as the active coordinator: it gathers reports, decides in batches, stores, publishes.
 
 What arrives during a write waits for the next batch. Nobody learns of a decision, a refusal
 included, before a write that began after it has succeeded: only that proves the lease was held.
@@ -10,19 +10,19 @@ from logging import WARNING
 from random import Random
 
 from mq.coordinator.cluster import admin, compacted, elections, log_lines, nodes, partitions, topics
-from mq.coordinator.cluster.admin_queue import AdminQueue
+from mq.coordinator.cluster.admin import AdminQueue
 from mq.coordinator.cluster.draft import Draft
 from mq.coordinator.cluster.liveness import Liveness
+from mq.coordinator.cluster.nodes import NodeRegistry
+from mq.coordinator.cluster.partitions import ShardReports
 from mq.coordinator.cluster.publisher import MetadataPublisher
-from mq.coordinator.cluster.registry import NodeRegistry
-from mq.coordinator.cluster.reports import ShardReports
 from mq.coordinator.cluster.state import MetadataEntry
 from mq.coordinator.effects import LogLine, Result, Script, Turn, Wait
 from mq.coordinator.groups.coordinator import GroupCoordinator
 from mq.coordinator.internal_topics.creation import InternalTopics
 from mq.coordinator.leader_requests import LeaderRequests
 from mq.coordinator.moves import progress
-from mq.coordinator.moves.scheduler import MoveScheduler
+from mq.coordinator.moves.plan import MoveScheduler
 from mq.coordinator.standby import Takeover
 from mq.coordinator.transactions.coordinator import TransactionCoordinator
 from mq.protocol.control import AddPartitions
@@ -43,7 +43,7 @@ PREPARE_SECONDS = 5.0
 """How long a request may wait for the nodes before it is decided, while later requests wait too."""
 
 STEPS_PER_RENEWAL = 5000
-"""Of a long decision. That many take some tens of milliseconds."""
+"""The steps of a long decision between renewals of the lease: some tens of milliseconds."""
 
 
 class Term:
@@ -155,13 +155,13 @@ class Term:
             self.requests.send_replies(self._publisher.settled_everywhere())
 
     def _decide_for_nodes(self, expired: list[int]) -> Script[None]:
-        draft = Draft(self.state, self._wall_clock_ms())
+        draft = self._new_draft()
         replies = self._registry.decide(draft, expired)
         partitions.apply_reports(draft, self._reports)
         while self._is_preferred_election_due():
             partition_id, _ = self._preferred_election_at.popitem(last=False)
             if partition_id in self.state.view.partitions:
-                partitions.elect_better_leader(draft, partition_id)
+                draft.elect_better_leader(partition_id)
         partitions.settle(draft, self._reports)
         entry = draft.entry()
         if entry or replies.refused:
@@ -169,13 +169,13 @@ class Term:
         self._registry.send_replies(replies)
 
     def _decide_for_internal_topics(self) -> Script[None]:
-        draft = Draft(self.state, self._wall_clock_ms())
+        draft = self._new_draft()
         if self._internal.decide(draft):
             partitions.settle(draft, self._reports)
             yield from self._store(draft.entry(), draft.lines)
 
     def _decide_for_plan(self) -> Script[None]:
-        draft = Draft(self.state, self._wall_clock_ms())
+        draft = self._new_draft()
         self._scheduler.decide(draft)
         partitions.settle(draft, self._reports)
         if entry := draft.entry():
@@ -186,7 +186,7 @@ class Term:
         result: Result
         try:
             yield from self._prepare(request, self._turn.now + PREPARE_SECONDS)
-            draft = Draft(self.state, self._wall_clock_ms())
+            draft = self._new_draft()
             steps = admin.decide(draft, request, self._reports, self._is_dropping, self._random)
             result = yield from self._keeping_lease(steps)
         except Error as error:
@@ -209,7 +209,7 @@ class Term:
         if not isinstance(request, AddPartitions):
             yield from self._check_compaction(request, deadline)
             return
-        trial = Draft(self.state, self._wall_clock_ms())
+        trial = self._new_draft()
         topics.add_partitions(trial, request, self._random)
         if not trial.topics:
             return
@@ -218,7 +218,7 @@ class Term:
             return
         topic = self.state.view.topics[request.id]
         yield from self._await_replicas(topic, deadline)  # One that lags already costs no pause.
-        draft = Draft(self.state, self._wall_clock_ms())
+        draft = self._new_draft()
         topics.pause_writes(draft, topic)
         yield from self._store(draft.entry(), draft.lines)
         yield from self._await_replicas(topic, deadline)
@@ -226,7 +226,7 @@ class Term:
 
     def _resume_writes(self) -> Script[None]:
         """After a growth that was given up, in this term or an earlier one."""
-        draft = Draft(self.state, self._wall_clock_ms())
+        draft = self._new_draft()
         topics.resume_writes(draft)
         if entry := draft.entry():
             yield from self._store(entry, draft.lines)
@@ -285,6 +285,9 @@ class Term:
             yield from self._metadata_log.renew()
             if self.liveness.expired(self._turn.now):
                 raise Busy("A node has failed, and its partitions come first. Try again shortly.")
+
+    def _new_draft(self) -> Draft:
+        return Draft(self.state, self._wall_clock_ms())
 
     def _store(self, entry: MetadataEntry | None, lines: list[LogLine]) -> Script[None]:
         yield from self._metadata_log.append(entry) if entry else self._metadata_log.renew()

@@ -1,17 +1,25 @@
 """The coordinator without I/O: events and the time go in, and effects come out.
 
-It stands by until the lease is free, serves a term, and stands by again. That life is one script,
-which stops at each store call and goes on when the answer comes in as an event.
+    Role     Event                                             Next role
+    STANDBY  The lease is free, and its claim is stored        ACTIVE
+    STANDBY  `stop`, or the store is not this cluster's        STOPPED
+    ACTIVE   A write finds that another has taken the lease    STANDBY
+    ACTIVE   Most nodes are silent, so it releases the lease   STANDBY, for at least a second
+    ACTIVE   `stop`: it releases the lease if the store is up  STOPPED
+
+`_live` is that life as one script: a generator that pauses at each store call, and goes on when the
+result comes in as an event.
 """
 
 import math
 from collections.abc import Callable
+from enum import Enum, auto
 from logging import INFO, WARNING
 from random import Random
 
 from mq.auth.authorizer import Authorizer, Sees, sees_all
 from mq.coordinator.active import Term
-from mq.coordinator.effects import Effect, LogLine, Reply, Script, Turn, Wait
+from mq.coordinator.effects import Effect, LogLine, Reply, Script, StoreResult, Turn, Wait
 from mq.coordinator.standby import Standby, Takeover
 from mq.coordinator.store import StoreUnavailable
 from mq.coordinator.store.contract import StoreRefused
@@ -35,7 +43,6 @@ Request = (
     | ClassicRequest
     | TransactionalRequest
 )
-StoreResult = dict[str, bytes] | bool | StoreUnavailable
 
 TICK_INTERVAL = 0.4
 PAUSE_SECONDS = 0.7
@@ -45,8 +52,23 @@ RESIGNED_SECONDS = 1.0
 """How long a coordinator that resigned leaves the lease to the others."""
 
 
+class Role(Enum):
+    STANDBY = auto()
+    ACTIVE = auto()
+    STOPPED = auto()
+
+
 class Coordinator:
-    """Each method returns the effects to carry out, in order. Times are monotonic."""
+    """Each method takes the monotonic time, and returns effects. The caller's duties, in order:
+
+    1. Pass in each event: `receive` for a node's message, and `request` for a client's request that
+       `authorizer` has allowed.
+    2. Carry out the effects in the order given.
+    3. Report the result of a store call with `store_answered`, and any reply to a `RouterRequest`
+       with `router_answered`.
+    4. Call `tick` once `due` has come.
+    5. To end, call `stop`, and go on with steps 2 to 4 until the role is STOPPED.
+    """
 
     def __init__(
         self,
@@ -63,8 +85,8 @@ class Coordinator:
         self.due = -math.inf
         """When to call `tick`. Any event may change it."""
 
-        self.finished = False
-        """After `stop` or a `Fatal`: it will not call the store again."""
+        self.role = Role.STANDBY
+        """As far as it knows: an ACTIVE one learns of a successor only from the store."""
 
         self.authorizer: Authorizer | None = None
         """While it is active: the rights that requests are to be checked against."""
@@ -85,11 +107,6 @@ class Coordinator:
         """What has been logged about the store's present outage."""
 
         self._stopping = False
-
-    @property
-    def is_active(self) -> bool:
-        """As far as it knows."""
-        return self._term is not None
 
     def tick(self, now: float) -> list[Effect]:
         self._begin(now)
@@ -131,23 +148,23 @@ class Coordinator:
         return self._end()
 
     def store_answered(self, result: StoreResult, now: float) -> list[Effect]:
-        """What the open `Read` or `Swap` returned or raised."""
+        """What the open `StoreRead` or `StoreSwap` returned or raised."""
         self._begin(now)
-        if not self.finished:
+        if self.role is not Role.STOPPED:
             assert self._wait is None, "no store call is open"
             self._note_store_health(result)
             self._resume(result)
         return self._end(resume=False)
 
     def router_answered(self, request_id: int, reply: bytes | Error, now: float) -> list[Effect]:
-        """The body of the reply to an `Ask`, or the error that failed it."""
+        """The body of the reply to a `RouterRequest`, or the error that failed it."""
         self._begin(now)
         if self._term:
             self._term.leaders.answered(request_id, reply)
         return self._end()
 
     def stop(self, now: float) -> list[Effect]:
-        """Release the lease if the store allows. Go on passing events in until `finished`."""
+        """Release the lease if the store allows. Go on passing events in until it is STOPPED."""
         self._begin(now)
         self._stopping = True
         return self._end()
@@ -172,12 +189,12 @@ class Coordinator:
         epoch = takeover.metadata_log.head.epoch
         self._turn.emit(LogLine(INFO, f"This is the active coordinator, in epoch {epoch}"))
         self._term = term = Term(self._turn, takeover, self._random, self._wall_clock_ms)
-        self.authorizer = Authorizer(term.state.view, secured=self._secured)
+        self.role, self.authorizer = Role.ACTIVE, Authorizer(term.state.view, secured=self._secured)
         try:
             yield from term.serve(may_resign=may_resign, stopping=lambda: self._stopping)
             yield from takeover.metadata_log.release()
         finally:
-            self._term = self.authorizer = None
+            self.role, self._term, self.authorizer = Role.STANDBY, None, None
             term.requests.fail_all(not_coordinator())
             term.transactions.close(not_coordinator())
             term.groups.close(not_coordinator())
@@ -192,11 +209,11 @@ class Coordinator:
     def _end(self, *, resume: bool = True) -> list[Effect]:
         if self._stopping and (self._term is None or self._store_error is not None):
             self._script.close()
-            self.finished = True
-        if resume and self._wait and not self.finished:
+            self.role = Role.STOPPED
+        if resume and self._wait and self.role is not Role.STOPPED:
             self._resume(None)
         self.due = self._turn.now + TICK_INTERVAL
-        if self._wait and not self.finished:
+        if self._wait and self.role is not Role.STOPPED:
             self.due = min(self.due, self._wait.until)
         if term := self._term:
             term.leaders.review()
@@ -211,9 +228,9 @@ class Coordinator:
         try:
             step = script.throw(result) if isinstance(result, Exception) else script.send(result)
         except StopIteration:
-            self.finished = True
+            self.role = Role.STOPPED
         except UnusableStore as error:
-            self.finished = True
+            self.role = Role.STOPPED
             self._turn.emit(Fatal(f"The store {self._store_name} {error}"))
         else:
             self._wait = step if isinstance(step, Wait) else None

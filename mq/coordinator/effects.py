@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from mq.coordinator.store.contract import Values
+from mq.coordinator.store.contract import StoreUnavailable, Values
 from mq.process.supervision import ActiveCoordinator, Fatal
 from mq.protocol.errors import Error
 from mq.protocol.membership import Notice
@@ -14,11 +14,12 @@ from mq.protocol.wire import Header
 
 T = TypeVar("T")
 Result = Struct | tuple[Struct | None, ...] | Error
+StoreResult = dict[str, bytes] | bool | StoreUnavailable
 
 
 @dataclass(frozen=True)
 class StoreRead:
-    """Call the store, and pass on its answer or its error. One call is open at a time."""
+    """Call the store, and pass on its result or its error. One call is open at a time."""
 
     prefix: str
 
@@ -49,7 +50,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class RouterRequest:
-    """Send to the router at this address, as a client would, and pass on its answer, if any."""
+    """Send to the router at this address, as a client would, and pass on its reply, if any."""
 
     address: str
     header: Header
@@ -76,7 +77,7 @@ class Wait:
 
 
 Script = Generator[StoreRead | StoreSwap | Wait, Any, T]
-"""A conversation with the store. It yields a call, and is sent the answer or thrown the error."""
+"""A conversation with the store. It yields a call, and is sent the result or thrown the error."""
 
 
 @dataclass

@@ -12,7 +12,7 @@ import msgspec
 from mq.auth.authorizer import Rights
 from mq.auth.visibility import visible_part
 from mq.coordinator.cluster import principals
-from mq.coordinator.core import Coordinator, Request, StoreResult, not_coordinator
+from mq.coordinator.core import Coordinator, Request, Role, not_coordinator
 from mq.coordinator.effects import (
     Effect,
     LogLine,
@@ -21,6 +21,7 @@ from mq.coordinator.effects import (
     Result,
     RouterRequest,
     StoreRead,
+    StoreResult,
     StoreSwap,
 )
 from mq.coordinator.router_connections import RouterConnections
@@ -93,7 +94,7 @@ class CoordinatorProcess:
             self._turn()
         self._carry_out(self._core.stop(time.monotonic()))
         deadline = time.monotonic() + RELEASE_SECONDS
-        while not self._core.finished and time.monotonic() < deadline:
+        while self._core.role is not Role.STOPPED and time.monotonic() < deadline:
             self._turn()
         if self._store_thread.is_idle:
             self._store.close()

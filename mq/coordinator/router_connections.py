@@ -34,7 +34,7 @@ class RouterConnections:
         loop.every(IDLE_SECONDS, self._close_idle)
 
     def send(self, request: RouterRequest) -> None:
-        """Or drop it: the core asks again."""
+        """The request may be dropped, in which case the core sends it again."""
         now = time.monotonic()
         if now - self._silent_since.setdefault(request.address, now) > sockets.REDIAL_SECONDS:
             self._close(request.address)

@@ -7,7 +7,7 @@ import itertools
 from collections import deque
 from random import Random
 
-from mq.coordinator.core import Coordinator
+from mq.coordinator.core import Coordinator, Role
 from mq.coordinator.effects import LogLine, Notify, Reply, StoreRead, StoreSwap
 from mq.coordinator.store.contract import StoreUnavailable, check_limits
 from mq.coordinator.store.metadata_log import LeaseHolder
@@ -167,7 +167,7 @@ class Rig:
         self.until(lambda: host.left)
         host.clean_epoch = host.node_epoch
         self._carry_out(host, host.coordinator.stop(self.now))
-        self.until(lambda: host.coordinator.finished)
+        self.until(lambda: host.coordinator.role is Role.STOPPED)
         self.kill(name)
 
     def restart(self, *names):
@@ -205,7 +205,7 @@ class Rig:
     @property
     def active(self):
         running = [host for host in self._running() if host.coordinator]
-        return next((host for host in running if host.coordinator.is_active), None)
+        return next((host for host in running if host.coordinator.role is Role.ACTIVE), None)
 
     @property
     def view(self):

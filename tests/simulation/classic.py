@@ -89,11 +89,11 @@ class _Counter(Program):
         transaction.outcome = Outcome.FAILED
         self._transactions.append(transaction)
         nemesis.reached(Moment.WRITING, self)
-        receipts, enrolled = {}, set()
+        receipts, added = {}, set()
         for _ in range(random.randint(1, 4)):
             partition = PartitionId(self._topic_id, random.randrange(self.world.shape.partitions))
-            if partition not in enrolled:
-                enrolled.add(partition)
+            if partition not in added:
+                added.add(partition)
                 yield from self._ask(AddPartitionsClassic(self._id, self._identity, (partition,)))
             yield from self._sleep(random.choices((0, 0.05, 1.3), (40, 20, 1))[0])
             send = self._sends.invoke()
@@ -162,7 +162,7 @@ class _Counter(Program):
             if isinstance(result, Fenced):
                 raise result
             if isinstance(result, NotEnrolled):
-                self.world.coverage["enrolments made again"] += 1
+                self.world.coverage["partitions added again"] += 1
                 yield from self._ask(AddPartitionsAgain(self._id, identity, (partition,)))
             yield from self._back_off()
 

@@ -45,8 +45,8 @@ class CoordinatorProcess(Process):
 
     def received(self, address, frames):
         header, body = wire.decode_header(bytes(frames[0])), bytes(frames[1])
-        answer = wire.decode_error(body) if header.kind is wire.Kind.ERROR else body
-        self._carry_out(self._core.router_answered(header.request_id, answer, self.clock.now))
+        reply = wire.decode_error(body) if header.kind is wire.Kind.ERROR else body
+        self._carry_out(self._core.router_answered(header.request_id, reply, self.clock.now))
 
     def disconnected(self, address):
         del self._connections[address]
@@ -64,8 +64,8 @@ class CoordinatorProcess(Process):
             self._carry_out(self._core.tick(self.clock.now))
         self.wake_by(self._core.due)
 
-    def _store_answered(self, answer):
-        self._carry_out(self._core.store_answered(answer, self.clock.now))
+    def _store_answered(self, result):
+        self._carry_out(self._core.store_answered(result, self.clock.now))
 
     def _carry_out(self, effects):
         world = self._world
@@ -83,10 +83,10 @@ class CoordinatorProcess(Process):
                 case Reply():
                     _reply(*effect.caller, effect.result)
                 case RouterRequest():
-                    self._ask(effect)
+                    self._send(effect)
                     weather, random = world.network.weather, world.random.random
                     if weather.duplicated and random() < weather.duplicated:
-                        self.after(weather.longest_delay_seconds * random(), self._ask, effect)
+                        self.after(weather.longest_delay_seconds * random(), self._send, effect)
                 case LogLine():
                     self.clock.note(self, "%s", effect.text)
                 case ActiveCoordinator():
@@ -94,16 +94,16 @@ class CoordinatorProcess(Process):
                 case _:
                     raise Violation(f"{self} gives up: {effect}")
 
-    def _ask(self, ask):
+    def _send(self, request):
         """A router that is down never hears it."""
-        world, address = self._world, ask.address
+        world, address = self._world, request.address
         plane = next(node.plane for node in world.nodes.values() if str(node.address) == address)
         if plane and address not in self._connections:
             self._connections[address] = Connection(
                 world, self, address, plane.router, self.node.id
             )
         if connection := self._connections.get(address):
-            connection.send([ask.header.encode(), ask.body])
+            connection.send([request.header.encode(), request.body])
 
 
 def _reply(plane, client, header, result):

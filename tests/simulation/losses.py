@@ -103,9 +103,9 @@ class Losses:
         return [h for h in self._harms if (h.partition_id, h.node_id) == (partition_id, node_id)]
 
     def _is_unreported(self, harm):
-        member = self._watcher.state.members.get(harm.node_id)
+        registration = self._watcher.state.registrations.get(harm.node_id)
         starts = self._world.nodes[harm.node_id].starts
-        return member is not None and starts.index(member.identity) < harm.needs_start
+        return registration is not None and starts.index(registration.identity) < harm.needs_start
 
     def _is_over(self, harm):
         if harm.lingers() or self._is_unreported(harm):

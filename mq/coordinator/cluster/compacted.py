@@ -23,7 +23,7 @@ _Check = Callable[[Topic, Offsets], Error | None]
 
 
 def check(view: View, leaders: LeaderRequests, request: object, done: Done) -> None:
-    """Tell `done` why the request is refused, if it is. That may take an answer of each leader."""
+    """Tell `done` why the request is refused, if it is. That may take a reply from each leader."""
     topic = view.topics.get(request.id) if isinstance(request, AddPartitions | AlterTopic) else None
     if topic is None or topic.internal:
         done(None)

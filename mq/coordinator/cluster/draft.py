@@ -4,6 +4,7 @@ from logging import INFO
 
 from msgspec.structs import replace
 
+from mq.coordinator.cluster import elections
 from mq.coordinator.cluster.state import (
     REMEMBERED_LOSSES,
     ClusterState,
@@ -73,6 +74,12 @@ class Draft:
         if partition != self.partition(partition.id):
             self.put(partition)
         self.unsettled[partition.id] = None
+
+    def elect_better_leader(self, partition_id: PartitionId) -> None:
+        """Hand the partition to its preferred leader, or away from an unfit node, if possible."""
+        partition = self.partition(partition_id)
+        if (successor := elections.better_leader(partition, self.nodes)) is not None:
+            self.put(elections.led_by(partition, successor))
 
     def put_notes(self, notes: PartitionNotes) -> None:
         if notes != self.notes(notes.id):

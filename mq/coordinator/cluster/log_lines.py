@@ -1,4 +1,4 @@
-"""Says in the log what an entry changes."""
+"""Describes in the node's log what a metadata entry changes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from logging import INFO, WARNING

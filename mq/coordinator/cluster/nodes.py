@@ -1,15 +1,32 @@
-"""Decides who may join the cluster, and what a node's coming and going does to partitions."""
+"""A node's life: who may join the cluster, and what its coming and going does to partitions.
+
+    State        Event                          Next state                   Function
+    (unknown)    It registers                   ALIVE                        _admit
+    ALIVE        Its session expires            DEAD                         _mark_dead
+    DEAD         Its heartbeats resume          ALIVE, in the same epoch     _mark_alive
+    ALIVE, DEAD  It says that it is stopping    LEFT                         _decide_departures
+    Any          It registers after a restart   ALIVE, in a new node epoch   _admit
+    Any          A plan has moved its replicas  (unknown)                    remove
+
+Only a restart leads out of LEFT: a heartbeat does not. Apart from its state, a node may be drained,
+be in the course of removal, or have a full disk. Those affect only placement and leadership.
+"""
 
 from collections.abc import Collection
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from logging import INFO, WARNING
 
 from msgspec.structs import replace
 
 from mq.coordinator.cluster import isr, partitions
 from mq.coordinator.cluster.draft import Draft
-from mq.coordinator.cluster.state import UNKNOWN_FOLDER, Registration, Removal
+from mq.coordinator.cluster.liveness import Liveness
+from mq.coordinator.cluster.publisher import MetadataPublisher
+from mq.coordinator.cluster.state import UNKNOWN_FOLDER, ClusterState, Registration, Removal
+from mq.coordinator.effects import Turn
 from mq.protocol.limits import MAX_NODES
-from mq.protocol.membership import NodeIdentity, Register
+from mq.protocol.membership import Dismissed, Heartbeat, NodeIdentity, NodeRefused, Register
 from mq.protocol.metadata import Node
 
 _FIND_THE_STORE = (
@@ -18,7 +35,125 @@ _FIND_THE_STORE = (
 )
 
 
-def refusal_reason(draft: Draft, request: Register) -> str | None:
+class NodeState(Enum):
+    ALIVE = auto()
+    DEAD = auto()
+    LEFT = auto()
+
+
+def state_of(cluster: ClusterState | Draft, node: Node) -> NodeState:
+    if cluster.registrations[node.id].left:
+        return NodeState.LEFT
+    return NodeState.ALIVE if node.alive else NodeState.DEAD
+
+
+@dataclass
+class NodeReplies:
+    """By peer: what to say once the draft is stored."""
+
+    admitted: list[tuple[bytes, NodeIdentity]] = field(default_factory=list)
+    dismissed: list[tuple[bytes, NodeIdentity]] = field(default_factory=list)
+    refused: list[tuple[bytes, NodeRefused]] = field(default_factory=list)
+
+
+class NodeRegistry:
+    """Gathers what nodes say about themselves until the next batch of decisions.
+
+    The term then calls `decide`, stores the draft, and passes the result to `send_replies`.
+    """
+
+    def __init__(
+        self, turn: Turn, state: ClusterState, liveness: Liveness, publisher: MetadataPublisher
+    ) -> None:
+        self._turn = turn
+        self._state = state
+        self._liveness = liveness
+        self._publisher = publisher
+        self._requests: dict[NodeIdentity, tuple[bytes, Register]] = {}
+        self._leaving: dict[NodeIdentity, bytes] = {}
+        self._resumed: dict[NodeIdentity, None] = {}
+        self._disks: dict[NodeIdentity, bool] = {}
+        """Whether each is full, where a heartbeat differed from the store."""
+
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._requests or self._leaving or self._resumed or self._disks)
+
+    def is_current(self, identity: NodeIdentity) -> bool:
+        registration = self._state.registrations.get(identity.node_id)
+        return registration is not None and registration.identity == identity
+
+    def register(self, peer: bytes, request: Register) -> None:
+        if len(self._requests) < MAX_NODES:
+            self._requests[request.sender] = peer, request
+
+    def on_heartbeat(self, peer: bytes, heartbeat: Heartbeat) -> None:
+        """A heartbeat from a node's current start."""
+        view, sender = self._state.view, heartbeat.sender
+        self._liveness.renew_session(sender.node_id, self._turn.now)
+        state = state_of(self._state, view.nodes[sender.node_id])
+        if state is NodeState.LEFT:
+            self._publisher.send(peer, Dismissed(sender, view.revision))
+        elif heartbeat.leaving:
+            self._leaving[sender] = peer
+        elif state is NodeState.DEAD:
+            self._resumed[sender] = None
+        if heartbeat.disk_full != view.nodes[sender.node_id].disk_full:
+            self._disks[sender] = heartbeat.disk_full
+
+    def decide(self, draft: Draft, expired: list[int]) -> NodeReplies:
+        replies = NodeReplies()
+        self._decide_departures(draft, expired, replies)
+        resumed, self._resumed = self._resumed, {}
+        for identity in filter(self.is_current, resumed):
+            node_id = identity.node_id
+            if state_of(draft, draft.nodes[node_id]) is NodeState.DEAD:
+                _mark_alive(draft, node_id)
+                draft.log(INFO, f"Node {node_id} is alive again")
+        disks, self._disks = self._disks, {}
+        for identity in filter(self.is_current, disks):
+            _note_disk(draft, identity.node_id, full=disks[identity])
+        requests, self._requests = self._requests, {}
+        for peer, request in requests.values():
+            sender = request.sender
+            if reason := _refusal_reason(draft, request) or self._duplicate(draft, sender):
+                replies.refused.append((peer, NodeRefused(sender, reason)))
+                draft.log(WARNING, f"Refused the node at {request.address}. {reason}")
+            elif not _is_taken(draft, sender):
+                _admit(draft, request)
+                self._liveness.renew_session(sender.node_id, self._turn.now)
+                replies.admitted.append((peer, sender))
+        return replies
+
+    def send_replies(self, replies: NodeReplies) -> None:
+        for peer, identity in replies.admitted:
+            if self.is_current(identity):
+                self._publisher.admit(peer, identity)
+        for peer, identity in replies.dismissed:
+            self._publisher.send(peer, Dismissed(identity, self._state.view.revision))
+        for peer, refusal in replies.refused:
+            self._publisher.send(peer, refusal)
+
+    def _decide_departures(self, draft: Draft, expired: list[int], replies: NodeReplies) -> None:
+        gone = dict.fromkeys(expired)
+        for node_id in expired:
+            draft.log(WARNING, f"Node {node_id} is dead: it has fallen silent")
+        leaving, self._leaving = self._leaving, {}
+        for identity in filter(self.is_current, leaving):
+            if state_of(draft, draft.nodes[identity.node_id]) is not NodeState.LEFT:
+                draft.put_registration(replace(draft.registrations[identity.node_id], left=True))
+                draft.log(INFO, f"Node {identity.node_id} is leaving")
+                replies.dismissed.append((leaving[identity], identity))
+                gone[identity.node_id] = None
+        _mark_dead(draft, gone)
+
+    def _duplicate(self, draft: Draft, sender: NodeIdentity) -> str | None:
+        if _is_taken(draft, sender) and self._liveness.outlasts(sender, self._turn.now):
+            return _duplicate_id(draft.nodes[sender.node_id])
+        return None
+
+
+def _refusal_reason(draft: Draft, request: Register) -> str | None:
     """Why the node must not run, whatever the other nodes do."""
     view, sender = draft.state.view, request.sender
     if request.cluster_id not in (None, view.cluster_id):
@@ -73,7 +208,7 @@ def removed(node_id: int) -> str:
     )
 
 
-def duplicate(node: Node) -> str:
+def _duplicate_id(node: Node) -> str:
     return (
         f"Two nodes have the id {node.id}: the other is running at {node.address}. "
         "Give this one another --node-id, or stop the other first."
@@ -89,14 +224,14 @@ def is_clean_return(request: Register, node: Node) -> bool:
     return request.clean_epoch == node.epoch
 
 
-def is_taken(draft: Draft, sender: NodeIdentity) -> bool:
+def _is_taken(draft: Draft, sender: NodeIdentity) -> bool:
     """Whether a live node on another data folder has the id."""
     registration = draft.registrations.get(sender.node_id)
     other_folder = registration is not None and registration.identity.folder_id != sender.folder_id
     return other_folder and draft.nodes[sender.node_id].alive
 
 
-def admit(draft: Draft, request: Register) -> None:
+def _admit(draft: Draft, request: Register) -> None:
     """Give the node its next epoch, unless this start has one already."""
     sender = request.sender
     node_id = sender.node_id
@@ -144,7 +279,7 @@ def admit(draft: Draft, request: Register) -> None:
     draft.log(INFO, f"Node {node_id} is back {how}, at {request.address}")
 
 
-def mark_dead(draft: Draft, node_ids: Collection[int]) -> None:
+def _mark_dead(draft: Draft, node_ids: Collection[int]) -> None:
     """Nodes that go together leave each ISR in one step, so all of them stay eligible."""
     for node_id in node_ids:
         draft.nodes[node_id] = replace(draft.nodes[node_id], alive=False)
@@ -152,13 +287,13 @@ def mark_dead(draft: Draft, node_ids: Collection[int]) -> None:
             draft.update(isr.without(partition, node_ids))
 
 
-def mark_alive(draft: Draft, node_id: int) -> None:
+def _mark_alive(draft: Draft, node_id: int) -> None:
     draft.nodes[node_id] = replace(draft.nodes[node_id], alive=True)
     draft.unsettled.update(draft.state.loads[node_id].partitions)
 
 
-def note_disk(draft: Draft, node_id: int, *, full: bool) -> None:
-    """Its leaderships go at once. Each returns as after a restart, once it has caught up."""
+def _note_disk(draft: Draft, node_id: int, *, full: bool) -> None:
+    """A full node's leaderships go at once. They return as after a restart."""
     if draft.nodes[node_id].disk_full == full:
         return
     draft.nodes[node_id] = replace(draft.nodes[node_id], disk_full=full)
@@ -180,7 +315,7 @@ def remove(draft: Draft, node_id: int) -> None:
 
 
 def _was_removed(draft: Draft, request: Register) -> bool:
-    """If a rebuilt store never learned the node's folder, any used one that is strange is it."""
+    """If a rebuilt store never learned the node's folder, any used but unknown one is it."""
     sender, removals = request.sender, draft.state.removals
     if sender.folder_id in removals:
         return True

@@ -1,15 +1,95 @@
-"""Applies the ISR and election rules to a draft, as reports and other decisions call for."""
+"""Applies the rules of `isr.py` and `elections.py` to a draft, and to what shards report."""
 
+from collections.abc import Mapping
 from logging import WARNING
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from mq.coordinator.cluster import elections, isr, log_lines
 from mq.coordinator.cluster.draft import Draft
-from mq.coordinator.cluster.reports import ShardReports
+from mq.coordinator.moves import move
 from mq.protocol.control import Election
-from mq.protocol.metadata import Deletion, Partition, PartitionId
-from mq.protocol.replication import LogEnd, LostTail, ProposeIsr, RecordsDeleted, ReplicaFault
+from mq.protocol.metadata import Deletion, MetadataDelta, Node, Partition, PartitionId
+from mq.protocol.replication import (
+    CopyProgress,
+    LogEnd,
+    LostTail,
+    ProposeIsr,
+    RecordsDeleted,
+    ReplicaFault,
+    Report,
+)
+from mq.protocol.view import View
+
+
+class ReplicaReport(NamedTuple):
+    node_id: int
+    node_epoch: int
+    report: ProposeIsr | ReplicaFault | LostTail | RecordsDeleted
+
+
+class ShardReports:
+    """What shards have reported and the coordinator has yet to act on. None of it is stored.
+
+    It keeps only the latest report of each kind from each replica, so the cluster's size bounds it.
+    """
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._pending: dict[tuple[PartitionId, int, type], ReplicaReport] = {}
+        self._ends: dict[PartitionId, dict[int, tuple[LogEnd, int]]] = {}
+        self._with_new_ends: dict[PartitionId, None] = {}
+        self.copies: dict[PartitionId, CopyProgress] = {}
+
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._pending or self._with_new_ends)
+
+    def add(self, node: Node, report: Report) -> None:
+        partition = self._view.partitions.get(report.partition)
+        if partition is None or node.id not in partition.replicas:
+            return
+        if isinstance(report, CopyProgress):
+            if partition.newcomers and node.id == partition.leader:
+                self.copies[partition.id] = report
+        elif not isinstance(report, LogEnd):
+            pending = ReplicaReport(node.id, node.epoch, report)
+            self._pending[partition.id, node.id, type(report)] = pending
+        elif partition.leader is None and elections.still_holds(
+            report, node.epoch, partition, node
+        ):
+            ends = self._ends.setdefault(partition.id, {})
+            if ends.get(node.id) != (report, node.epoch):
+                ends[node.id] = report, node.epoch
+                self._with_new_ends[partition.id] = None
+
+    def take_pending(self) -> list[ReplicaReport]:
+        taken, self._pending = self._pending.values(), {}
+        return [each for each in taken if each.report.partition in self._view.partitions]
+
+    def take_partitions_with_new_ends(self) -> list[PartitionId]:
+        taken, self._with_new_ends = self._with_new_ends, {}
+        return [each for each in taken if each in self._view.partitions]
+
+    def log_ends(self, partition: Partition, nodes: Mapping[int, Node]) -> elections.LogEnds:
+        return {
+            node_id: end
+            for node_id, (end, node_epoch) in self._ends.get(partition.id, {}).items()
+            if node_id in partition.replicas
+            and elections.still_holds(end, node_epoch, partition, nodes[node_id])
+        }
+
+    def drop_obsolete(self, change: MetadataDelta) -> None:
+        for partition in change.partitions:
+            if partition.leader is not None:
+                self._ends.pop(partition.id, None)
+            if self.copies and not partition.newcomers:
+                self.copies.pop(partition.id, None)
+        if change.deleted_topics:
+            known = self._view.partitions
+            self._ends = {key: ends for key, ends in self._ends.items() if key in known}
+            self.copies = {key: copy for key, copy in self.copies.items() if key in known}
 
 
 def apply_reports(draft: Draft, reports: ShardReports) -> None:
@@ -62,12 +142,6 @@ def usable_replicas(draft: Draft, partition: Partition) -> list[int]:
     return [each for each in partition.replicas if draft.nodes[each].alive and each != offline]
 
 
-def elect_better_leader(draft: Draft, partition_id: PartitionId) -> None:
-    partition = draft.partition(partition_id)
-    if (successor := elections.better_leader(partition, draft.nodes)) is not None:
-        draft.put(elections.led_by(partition, successor))
-
-
 def settle(draft: Draft, reports: ShardReports) -> None:
     """Hold the elections, and end the moves, that the draft has made possible."""
     unfit = {node.id for node in draft.nodes.values() if any(elections.unfitness(node))}
@@ -77,12 +151,12 @@ def settle(draft: Draft, reports: ShardReports) -> None:
             _elect(draft, partition, reports)
         notes = draft.notes(partition_id)
         if notes.target:
-            _end_move(draft, draft.partition(partition_id), notes.target)
+            move.end_if_ready(draft, draft.partition(partition_id), notes.target)
         for node_id in partition.early_acks:
             if node_id not in draft.partition(partition_id).replicas:
                 _lose_early_acks(draft, partition_id, node_id, "is no longer a replica")
         if unfit and draft.partition(partition_id).leader in unfit:
-            elect_better_leader(draft, partition_id)
+            draft.elect_better_leader(partition_id)
         if notes.offline is not None and draft.partition(partition_id).leader is not None:
             draft.put_notes(replace(draft.notes(partition_id), offline=None))
         if notes.emptied or notes.rebooted:
@@ -202,32 +276,6 @@ def _harm(end: LogEnd) -> str:
     if end.last_epoch is None:
         return "an empty disk, or without this partition's folder"
     return "a log that was repaired, or had not been copied again in full"
-
-
-def _end_move(draft: Draft, partition: Partition, target: tuple[int, ...]) -> None:
-    if isr.may_end_move(partition, target) and not _compare_first(draft, partition, target):
-        min_isr = isr.min_isr_for(draft.topic(partition.id.topic_id).config, len(target))
-        draft.update(isr.after_move(partition, target, min_isr))
-        elect_better_leader(draft, partition.id)
-        notes = draft.notes(partition.id)
-        planned = () if notes.planned == target else notes.planned
-        draft.put_notes(replace(notes, target=(), planned=planned))
-
-
-def _compare_first(draft: Draft, partition: Partition, target: tuple[int, ...]) -> bool:
-    """A replica that has acknowledged ahead of the others follows one of them before it is dropped.
-
-    That shows whether any record is lost. Else every such move would count as a possible loss.
-    """
-    leader = partition.leader
-    if leader is None or set(partition.early_acks).intersection(partition.isr) <= set(target):
-        return False
-    if leader in partition.early_acks and leader not in target:
-        successor = min(target, key=lambda node_id: elections.unfitness(draft.nodes[node_id]))
-        if elections.unfitness(draft.nodes[successor]) > elections.unfitness(draft.nodes[leader]):
-            return False  # It would hand the leadership straight back.
-        draft.put(elections.led_by(partition, successor))
-    return True
 
 
 def _forget_refilled(draft: Draft, partition: Partition) -> None:

@@ -116,7 +116,7 @@ def _choose_leaders(
 def _choose_followers(
     racks: dict[str | None, list[_ReplicaCount]], leader: Node, wanted: int, random: Random
 ) -> list[int]:
-    """Each is the least burdened node of the racks that have the fewest copies so far."""
+    """Each is the least loaded node of the racks that have the fewest copies so far."""
     copies = dict.fromkeys(racks, 0)
     copies[leader.rack] = 1
     drawn: list[tuple[str | None, _ReplicaCount]] = []

@@ -23,7 +23,7 @@ RECENT_PARTITIONS = 50_000
 """A node that is further behind than either gets a snapshot."""
 
 ACKNOWLEDGE_SECONDS = 0.4
-"""Answering every second heartbeat keeps a node from looking for another coordinator."""
+"""Acknowledging every second heartbeat keeps a node from looking for another coordinator."""
 
 RESEND_SECONDS = 0.2
 SECONDS_PER_PARTITION = 20e-6

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 import msgspec
@@ -69,6 +70,14 @@ class MovePlan(Struct, frozen=True, omit_defaults=True):
     """The moves that were left when it was cancelled."""
 
 
+class MoveState(Enum):
+    """`moves/move.py` has the transitions."""
+
+    IDLE = auto()
+    WAITING = auto()
+    MOVING = auto()
+
+
 class PartitionNotes(Struct, frozen=True, omit_defaults=True):
     """What only the coordinator knows about a partition."""
 
@@ -87,6 +96,12 @@ class PartitionNotes(Struct, frozen=True, omit_defaults=True):
 
     offline: int | None = None
     """The last replica that may lead, from when it cannot use its log until its node restarts."""
+
+    @property
+    def move_state(self) -> MoveState:
+        if self.planned and self.planned != self.target:
+            return MoveState.WAITING
+        return MoveState.MOVING if self.target else MoveState.IDLE
 
 
 class MetadataEntry(Struct, frozen=True, omit_defaults=True):

@@ -4,7 +4,6 @@ from logging import INFO
 
 from msgspec.structs import replace
 
-from mq.coordinator.cluster import partitions
 from mq.coordinator.cluster.draft import Draft
 from mq.coordinator.moves.move import find_node
 from mq.protocol.errors import Error
@@ -60,7 +59,7 @@ def _check_can_be_spared(draft: Draft, node_id: int) -> None:
 def _hand_over(draft: Draft, node_id: int) -> tuple[Handover, ...]:
     handovers = []
     for before in draft.partitions_on(node_id):
-        partitions.elect_better_leader(draft, before.id)
+        draft.elect_better_leader(before.id)
         leader, successor = before.leader, draft.partition(before.id).leader
         if leader is not None and successor is not None and leader != successor:
             topic = draft.topic(before.id.topic_id).name

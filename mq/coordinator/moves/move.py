@@ -1,10 +1,23 @@
-"""Begins one partition's move, or calls it off. `partitions.settle` ends it."""
+"""One partition's move to other replicas.
+
+    State    Event                                  Next state  Function
+    IDLE     A plan gives it other replicas         WAITING     plan.start
+    WAITING  Its nodes have room for another copy   MOVING      begin, called by MoveScheduler
+    IDLE     An operator or a new node asks for it  MOVING      begin
+    MOVING   All target replicas are in the ISR     IDLE        end_if_ready
+    WAITING  The plan is cancelled                  IDLE        plan.cancel
+    MOVING   The plan is cancelled                  IDLE        cancel
+
+`begin` adds the new replicas, the *newcomers*, beside the old. `end_if_ready` drops the old ones in
+one revision, and only then do nodes delete files. If the minimum ISR already rests on a newcomer,
+`cancel` begins a move back instead. A WAITING partition may still be finishing an earlier move.
+"""
 
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from mq.coordinator.cluster import isr, placement, topics
+from mq.coordinator.cluster import elections, isr, placement, topics
 from mq.coordinator.cluster.draft import Draft
 from mq.protocol.control import MoveReplicas
 from mq.protocol.errors import Busy, Error, InvalidConfig
@@ -61,7 +74,7 @@ def begin(
     throttle: int | None,
     slots: placement.SlotAllocator,
 ) -> None:
-    """No node that it adds has an `refusal`. It takes the place of any move under way."""
+    """Takes the place of any move under way. No node that it adds may have a `refusal`."""
     added = added_by(target, partition)
     added_slots = tuple(slots.take(node_id, preferred=node_id == target[0]) for node_id in added)
     newcomers = partition.newcomers + added
@@ -77,6 +90,33 @@ def begin(
     notes = draft.notes(partition.id)
     if notes.target or notes.planned or target != partition.replicas:
         draft.put_notes(replace(notes, target=target))
+
+
+def end_if_ready(draft: Draft, partition: Partition, target: tuple[int, ...]) -> None:
+    """`partitions.settle` calls it for each moving partition that a draft has touched."""
+    if isr.may_end_move(partition, target) and not _compare_first(draft, partition, target):
+        min_isr = isr.min_isr_for(draft.topic(partition.id.topic_id).config, len(target))
+        draft.update(isr.after_move(partition, target, min_isr))
+        draft.elect_better_leader(partition.id)
+        notes = draft.notes(partition.id)
+        planned = () if notes.planned == target else notes.planned
+        draft.put_notes(replace(notes, target=(), planned=planned))
+
+
+def _compare_first(draft: Draft, partition: Partition, target: tuple[int, ...]) -> bool:
+    """A replica that has acknowledged ahead of the others follows one of them before it is dropped.
+
+    That shows whether any record is lost. Else every such move would count as a possible loss.
+    """
+    leader = partition.leader
+    if leader is None or set(partition.early_acks).intersection(partition.isr) <= set(target):
+        return False
+    if leader in partition.early_acks and leader not in target:
+        successor = min(target, key=lambda node_id: elections.unfitness(draft.nodes[node_id]))
+        if elections.unfitness(draft.nodes[successor]) > elections.unfitness(draft.nodes[leader]):
+            return False  # It would hand the leadership straight back.
+        draft.put(elections.led_by(partition, successor))
+    return True
 
 
 def cancel(draft: Draft, partition: Partition) -> None:

@@ -8,8 +8,7 @@ from random import Random
 
 from mq.coordinator.cluster import topics
 from mq.coordinator.cluster.draft import Draft
-from mq.coordinator.moves.layout import Layout
-from mq.coordinator.moves.levelling import level_leaders, level_replicas
+from mq.coordinator.moves.layout import Layout, level_leaders, level_replicas
 from mq.coordinator.moves.move import find_node
 from mq.protocol.errors import Error, InvalidConfig, UnknownTopic
 from mq.protocol.metadata import Partition, PartitionId

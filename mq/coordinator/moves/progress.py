@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from mq.coordinator.cluster.reports import ShardReports
+from mq.coordinator.cluster.partitions import ShardReports
 from mq.coordinator.cluster.state import ClusterState
 from mq.coordinator.moves.move import added_by
 from mq.protocol.metadata import Partition

@@ -19,7 +19,7 @@ class Candidates(NamedTuple):
     """The furthest first. Each holds all that the choice saves."""
 
     dropped: dict[int, range]
-    """By node, the offsets that may have been acknowledged and that the heirs lack."""
+    """By node, the offsets that may have been acknowledged and that the candidates lack."""
 
 
 def choose(copies: Mapping[int, LogExtent], unknown: int, min_isr: int) -> Candidates:
@@ -51,7 +51,7 @@ def choose(copies: Mapping[int, LogExtent], unknown: int, min_isr: int) -> Candi
 
 
 def deletion(copies: Mapping[int, LogExtent], chosen: int) -> Deletion | None:
-    """The furthest that any copy has saved, as far as the heir has the same records."""
+    """The furthest that any copy has saved, as far as the chosen one has the same records."""
     kept = copies[chosen]
     offset = max(min(copy.deleted_below, _shared(copy, kept)) for copy in copies.values())
     return Deletion(offset, kept.epochs[-1].epoch) if offset and kept.epochs else None

@@ -24,7 +24,7 @@ class ReplicaInventory(Struct, frozen=True, omit_defaults=True):
     """`None` if the log does not open."""
 
     is_partial: bool = False
-    """It was repaired, or is being copied again, so it may lack what it once vouched for."""
+    """It was repaired, or is being copied again, so it may lack what it once reported having."""
 
 
 class Inventory(Struct, frozen=True):

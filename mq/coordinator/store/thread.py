@@ -5,14 +5,16 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from mq.coordinator.core import StoreResult
-from mq.coordinator.effects import StoreRead, StoreSwap
+from mq.coordinator.effects import StoreRead, StoreResult, StoreSwap
 from mq.coordinator.store import Store, StoreUnavailable
 from mq.transport.loop import Loop
 
 
 class StoreThread:
-    """One call is open at a time. Its answer is passed on from the loop's own thread."""
+    """The loop's thread fills `_calls`, one call at a time, and the store's thread drains it.
+
+    `_results` goes the other way. An eventfd wakes the loop, whose thread runs `on_result`.
+    """
 
     def __init__(
         self, loop: Loop, store: Store, on_result: Callable[[StoreResult], object]

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from mq.coordinator.cluster import topics
-from mq.coordinator.cluster.admin_queue import MAX_OPEN_REQUESTS
+from mq.coordinator.cluster.admin import MAX_OPEN_REQUESTS
 from mq.protocol.control import AddPartitions, AlterTopic, CreateTopic, DeleteTopic, Done
 from mq.protocol.errors import Busy, InvalidConfig, InvalidRequest, TopicExists, UnknownTopic
 from tests.coordinator.rig import Rig

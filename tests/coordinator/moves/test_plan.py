@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from mq.coordinator import active
-from mq.coordinator.moves.scheduler import COPIES_PER_NODE
+from mq.coordinator.moves.plan import COPIES_PER_NODE
 from mq.coordinator.store import metadata_log
 from mq.protocol.control import AlterTopic, DeleteTopic, MoveReplicas
 from mq.protocol.errors import Busy, Error, InvalidConfig, UnknownTopic

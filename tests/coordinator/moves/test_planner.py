@@ -7,7 +7,7 @@ import pytest
 
 from mq.coordinator.cluster import isr, partitions, placement, topics
 from mq.coordinator.cluster.draft import Draft
-from mq.coordinator.cluster.reports import ShardReports
+from mq.coordinator.cluster.partitions import ShardReports
 from mq.coordinator.cluster.state import ClusterState
 from mq.coordinator.moves import move, planner
 from mq.protocol.control import CreateTopic

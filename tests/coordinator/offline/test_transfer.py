@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from mq.coordinator.core import Coordinator
+from mq.coordinator.core import Coordinator, Role
 from mq.coordinator.effects import StoreRead, StoreSwap
 from mq.coordinator.offline.transfer import migrate
 from mq.coordinator.store import StoreUnavailable
@@ -44,7 +44,7 @@ def run_coordinator(store, seed=0):
             return effect.reason
         if isinstance(effect, StoreRead | StoreSwap):
             effects += coordinator.store_answered(store.answer(effect), 0.0)
-    assert coordinator.is_active
+    assert coordinator.role is Role.ACTIVE
     return None
 
 

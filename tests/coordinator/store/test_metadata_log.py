@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from mq.coordinator.core import Role
 from mq.coordinator.effects import StoreSwap
 from mq.coordinator.store import metadata_log
 from mq.protocol.control import AlterTopic, CreateTopic, DescribeCoordinator
@@ -33,7 +34,7 @@ def test_a_coordinator_that_wakes_after_its_successor_writes_nothing(rig):
     rig.until(lambda: not rig.view.nodes[1].alive)
     sleeper.paused, sleeper.cut_off = False, True
     before = dict(rig.store.values)
-    assert sleeper.coordinator.is_active
+    assert sleeper.coordinator.role is Role.ACTIVE
     caller = rig.submit(ORDERS, sleeper)
     assert isinstance(rig.replies[caller], NotCoordinator)
     assert rig.store.values == before
@@ -52,7 +53,7 @@ def test_a_deposed_coordinator_does_not_take_a_newer_node_for_a_rolled_back_stor
     sleeper.coordinator.due = rig.now + 1
     rig.start_data_plane(3)
     rig.run(2)
-    assert not sleeper.coordinator.is_active
+    assert sleeper.coordinator.role is Role.STANDBY
     assert host.fatal is None
     host.membership.hint(new_hint, rig.now)
     rig.until(lambda: host.node_epoch)
