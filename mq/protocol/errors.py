@@ -4,6 +4,7 @@ An error travels as its `code`. Its class's name is public too: users catch it, 
 errors by it.
 """
 
+import shlex
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -87,6 +88,24 @@ class OffsetOutOfRange(Error, code=8):
 
     count = 0
     """For a consumer: how many offsets they took."""
+
+    loss = ""
+    """For a consumer: the sentence that says what was lost, without any advice."""
+
+    group: str | None = None
+    resume_offset: int | None = None
+    """Where to go on. After retention it is `None`, since an offset would soon expire too."""
+
+    def with_advice(self, alternative: str, options: str = "") -> str:
+        """The loss, the command that moves the group past it, and the `alternative` to that."""
+        if self.group is not None and self.partition is not None:
+            (topic, number), offset = self.partition, self.resume_offset
+            to = "--to retained" if offset is None else f"--topic={topic} -p {number} --to {offset}"
+            flags, name = f"{to} {options}".rstrip(), shlex.quote(self.group)
+            words = f"{flags} -- {name}" if self.group.startswith("-") else f"{name} {flags}"
+            verb = "run" if offset is None else "stop the group and run"
+            alternative = f"{verb} `mq group seek {words}`, or {alternative}"
+        return f"{self.loss} To go on without them, {alternative}."
 
 
 class DiskFull(Error, code=9):

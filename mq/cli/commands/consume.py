@@ -4,6 +4,7 @@ import math
 import os
 import re
 import select
+import shlex
 import signal
 import sys
 import threading
@@ -35,7 +36,7 @@ from mq.cli.options import (
     parse_separator,
     working_seconds,
 )
-from mq.cli.output import respelled, visible, visible_json
+from mq.cli.output import visible, visible_json
 from mq.client.tooling import timestamp_ms, topic_pattern
 from mq.protocol.errors import InvalidConfig, OffsetOutOfRange, Unavailable
 
@@ -169,14 +170,14 @@ def _describe(
 
 @contextmanager
 def _advice_on_loss(servers: str | None) -> Iterator[None]:
-    """The SDK's advice ends with a call, which is of no use at a shell."""
+    """The SDK's advice is to call `seek`, which is of no use at a shell."""
     try:
         yield
     except OffsetOutOfRange as error:
-        loss, found, _ = str(error).rpartition("call seek(")
-        if not found:
+        if not error.loss:
             raise
-        raise OffsetOutOfRange(f"{respelled(loss, servers)}add --on-data-loss log.") from None
+        options = f"-s {shlex.quote(servers)}" if servers else ""
+        raise OffsetOutOfRange(error.with_advice("add --on-data-loss log", options)) from None
 
 
 def _check_for_group(

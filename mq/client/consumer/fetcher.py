@@ -6,7 +6,6 @@ records become a `CompletedFetch` for each partition, and wait in `Fetcher.ready
 
 import logging
 import math
-import shlex
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -492,20 +491,20 @@ class Fetcher:
         assert partition.offset is not None
         subject = f"Partition {partition.number} of topic {partition.topic.name!r}"
         if isinstance(notice, Expired):
-            offset, epoch = notice.start_offset, None
+            offset, epoch, resume_offset = notice.start_offset, None, None
             count = partition.count_expired(offset)
             cause = "retention or deletion"
             message = f"{subject} lost {count:,} records to {cause} before they were read."
         else:
             offset, epoch = min(notice.end_offset, partition.offset), notice.epoch
-            count = partition.offset - offset
+            count, resume_offset = partition.offset - offset, offset
             message = f"{subject} lost {count:,} records, already fetched, in an unclean election."
         if count > 0 and self._settings.on_data_loss == "raise":
-            advice = _advice_on_loss(
-                self._settings.group, partition, None if isinstance(notice, Expired) else offset
-            )
-            error = OffsetOutOfRange(f"{message} To go on without them, {advice}.")
-            error.partition, error.count = (partition.topic.name, partition.number), count
+            error, name = OffsetOutOfRange(message), (partition.topic.name, partition.number)
+            error.partition, error.count, error.loss = name, count, message
+            error.group, error.resume_offset = self._settings.group, resume_offset
+            to = "earliest" if resume_offset is None else resume_offset
+            error.args = (error.with_advice(f"call seek({name[0]!r}, {name[1]}, {to!r})"),)
             self._fail(partition, error)
             return
         if count > 0:
@@ -515,16 +514,3 @@ class Fetcher:
     def _fail(self, partition: PartitionState, error: Error) -> None:
         partition.failure = error
         self.failed.append(partition)
-
-
-def _advice_on_loss(group: str | None, partition: PartitionState, offset: int | None) -> str:
-    """After retention no offset is named, since that would soon have expired too."""
-    name, number = partition.topic.name, partition.number
-    call = f"call seek({name!r}, {number}, {'earliest' if offset is None else offset!r})"
-    if group is None:
-        return call
-    to = "--to retained" if offset is None else f"--topic={name} -p {number} --to {offset}"
-    words = f"{to} -- {shlex.quote(group)}" if group[0] == "-" else f"{shlex.quote(group)} {to}"
-    return (
-        f"{'' if offset is None else 'stop the group and '}run `mq group seek {words}`, or {call}"
-    )

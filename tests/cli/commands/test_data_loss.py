@@ -25,6 +25,18 @@ def test_a_loss_fails_with_a_command_that_goes_on(mq, cluster, new_topic):
     assert (warned.lines, "lost 2 records" in warned.err) == (["d", "e"], True)
 
 
+def test_the_command_works_for_a_group_whose_name_starts_with_a_dash(mq, cluster, new_topic):
+    with Producer(cluster.servers) as producer:
+        producer.send_many(name := new_topic(), list("abcde"))
+    reading = "consume", name, f"--group=-{name}", "-s", cluster.servers
+    assert mq(*reading, "-n", 1).lines == ["a"]
+    expire(cluster, name, 3)
+    _, *advice = shlex.split(re.search("`(.*)`", mq(*reading, "-e").refusal(1))[1])
+    assert advice[-4:] == ["-s", cluster.servers, "--", f"-{name}"]
+    assert mq(*advice).code == 0
+    assert mq(*reading, "-e").lines == ["d", "e"]
+
+
 def test_a_group_reads_by_pattern_and_drops_one_topics_offsets(mq, cluster, admin, topic):
     stem = topic()
     with Producer(cluster.servers) as producer:
