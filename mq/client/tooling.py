@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 from mq.client import arguments
 from mq.client.admin import cluster, steps
 from mq.client.admin.descriptions import ClusterDescription
-from mq.client.arguments import Credentials, Servers, timestamp_ms
+from mq.client.arguments import Credentials, Servers
 from mq.client.arguments import throttle as parse_throttle
 from mq.client.consumer.arguments import topic_pattern
 from mq.client.net import calls
@@ -21,7 +21,7 @@ from mq.protocol.control import Metadata, Request, TopicInfo
 from mq.protocol.errors import Error
 from mq.transport.address import Address
 
-__all__ = ["ControlClient", "Operation", "Task", "parse_throttle", "timestamp_ms", "topic_pattern"]
+__all__ = ["ControlClient", "Operation", "Task", "parse_throttle", "topic_pattern"]
 
 T = TypeVar("T")
 

@@ -1,6 +1,5 @@
 """`mq consume`: one line for each record of some topics."""
 
-import math
 import os
 import re
 import select
@@ -37,7 +36,7 @@ from mq.cli.options import (
     working_seconds,
 )
 from mq.cli.output import visible, visible_json
-from mq.client.tooling import timestamp_ms, topic_pattern
+from mq.client.tooling import topic_pattern
 from mq.protocol.errors import InvalidConfig, OffsetOutOfRange, Unavailable
 
 app = typer.Typer()
@@ -128,8 +127,8 @@ def consume(
     _check_offsets(described, numbers, start, stop, to_end)
     offsets_before_end = partial(_offsets_before_end, described, numbers)
 
-    # A consumer takes one bound for all its partitions. Any other is applied to what it returns.
-    bound: Literal["end"] | int | datetime | None = "end"
+    # A consumer takes one offset for all its partitions. Any other is applied to what it returns.
+    bound: Literal["end"] | int | datetime | tuple[Literal["end"], datetime] | None = "end"
     is_wanted: Callable[[Record], bool] | None = None
     if isinstance(stop, Earliest):
         bound = 0
@@ -137,8 +136,10 @@ def consume(
         is_wanted = _before_offsets(offsets_before_end(stop.count)) if stop != END else None
     elif not to_end:
         bound = stop
+    elif isinstance(stop, datetime):
+        bound = "end", stop
     elif stop is not None:
-        is_wanted = _between(start, stop)
+        is_wanted = _before_offset(stop)
 
     consumer = Consumer(
         servers,
@@ -158,7 +159,7 @@ def consume(
                 if (topic, number) in assigned:
                     consumer.seek(topic, number, first)
         threading.Thread(target=_stop_when_unread, args=[consumer], daemon=True).start()
-        _write(_batches(consumer, count, is_wanted, skips=not isinstance(stop, datetime)), render)
+        _write(_batches(consumer, count, is_wanted), render)
 
 
 def _describe(
@@ -248,27 +249,22 @@ def _before_offsets(stops: dict[TopicPartition, int]) -> Callable[[Record], bool
     return lambda record: record.offset < stops.get((record.topic, record.partition), 0)
 
 
-def _between(start: OffsetSpec, stop: int | datetime) -> Callable[[Record], bool]:
-    if isinstance(stop, int):
-        return lambda record: record.offset < stop
-    since_ms = timestamp_ms(start) if isinstance(start, datetime) else -math.inf
-    until_ms = timestamp_ms(stop)
-    return lambda record: since_ms <= record.timestamp < until_ms
+def _before_offset(stop: int) -> Callable[[Record], bool]:
+    return lambda record: record.offset < stop
 
 
 def _batches(
-    consumer: Consumer, count: int | None, is_wanted: Callable[[Record], bool] | None, skips: bool
+    consumer: Consumer, count: int | None, is_wanted: Callable[[Record], bool] | None
 ) -> Iterator[list[Record]]:
     """It takes no more than it yields, since a group would count the rest as done.
 
-    If it `skips`, a partition ends at its first record that is not wanted.
+    A partition ends at its first record that is not wanted.
     """
     left = sys.maxsize if count is None else count
     while left and (batch := consumer.poll(None, min(left, _RECORDS_A_WRITE))):
         if is_wanted:
-            if skips:
-                for ended in {(r.topic, r.partition) for r in batch if not is_wanted(r)}:
-                    consumer.seek(*ended, "latest")
+            for ended in {(r.topic, r.partition) for r in batch if not is_wanted(r)}:
+                consumer.seek(*ended, "latest")
             batch = list(filter(is_wanted, batch))
         left -= len(batch)
         yield batch

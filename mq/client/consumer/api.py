@@ -9,7 +9,6 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
@@ -17,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
 from mq.client import arguments
 from mq.client.arguments import Credentials, Duration, Servers
 from mq.client.consumer import arguments as checked
-from mq.client.consumer.arguments import ErrorTypes, Place
+from mq.client.consumer.arguments import ErrorTypes, Place, Until
 from mq.client.consumer.calls import Callback, ConsumerCalls, RebalanceCallbacks
 from mq.client.consumer.core import ConsumerCore, StandaloneConsumerCore
 from mq.client.consumer.dead_letters import DeadLetterSender
@@ -59,7 +58,7 @@ class ConsumerBase(ABC, Generic[K, V]):
         group: str | None = None,
         partitions: Iterable[int] | None = None,
         start: Place = "earliest",
-        until: Literal["end"] | int | datetime | None = None,
+        until: Until = None,
         commit: CommitMode = "after",
         commit_interval: Duration = 1.0,
         isolation: Literal["read_committed", "read_uncommitted"] = "read_committed",

@@ -29,6 +29,7 @@ from mq.protocol import groups
 from mq.protocol.errors import DeserializationError, InvalidConfig
 
 Place = Literal["earliest", "latest"] | int | datetime
+Until = Literal["end"] | int | datetime | tuple[Literal["end"], datetime] | None
 ErrorTypes = type[Exception] | Iterable[type[Exception]]
 
 
@@ -98,7 +99,10 @@ def fetch_settings(
     if isinstance(until, datetime):
         moment = AtTime(timestamp_ms(until))
         due = time.monotonic() + moment.timestamp_ms / 1000 - time.time()
-        return settings(moment, due, is_window=group is None)
+        return settings(moment, due, window_end=moment if group is None else None)
+    match until:
+        case ("end", datetime() as end) if group is None:
+            return settings("end", window_end=AtTime(timestamp_ms(end)))
     if isinstance(until, int):
         return settings(whole("until", until, 0))
     if until not in (None, "end"):

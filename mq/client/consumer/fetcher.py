@@ -57,10 +57,10 @@ class FetchSettings:
     until_due: float = -math.inf
     """When a time in `until` passes, on the session's clock."""
 
-    is_window: bool = False
-    """Timestamps need not rise with offsets. A window reads to the end that a partition has once
-    the time in `until` has passed, and leaves out what is stamped outside it. A group, which must
-    not commit past a record that it has not seen, stops at the first that is too late instead."""
+    window_end: AtTime | None = None
+    """Records stamped from then on are left out. Timestamps need not rise with offsets, so a window
+    reads to the end that a partition has once a time in `until` has passed. A group must not commit
+    past a record that it has not seen, so it has no window and stops at the first late record."""
 
     on_data_loss: Literal["log", "raise"] = "raise"
     group: str | None = None
@@ -410,7 +410,7 @@ class Fetcher:
             if self._settings.until == "end" and partition.first_end is not None:
                 partition.stop_at(partition.first_end)
             if for_stop and (stop := offsets.at_time) is not None:
-                if self._settings.is_window:
+                if self._settings.window_end:
                     stop = offsets.stable if self._settings.committed else offsets.end
                 if partition.buffered and partition.buffered[-1].next_offset > stop:
                     self._unfetch(partition)  # Or the position would pass records never returned.
@@ -459,8 +459,8 @@ class Fetcher:
         if isinstance(section, Records):
             if (records := partition.before_barrier(section)) is not None:
                 self._turns = partition.turn = self._turns + 1
-                is_window = self._settings.is_window
-                self.ready.append(partition.add(records, self._until_time, is_window=is_window))
+                window = self._settings.window_end
+                self.ready.append(partition.add(records, self._until_time, window))
                 self.ready_bytes += len(records.batches)
             return records is section
         shard.remove(partition)

@@ -214,11 +214,12 @@ class PartitionState:
         for fetched in self.buffered:
             fetched.cursor.stop_at(self.stop)
 
-    def add(self, records: Records, until: AtTime | None, *, is_window: bool) -> CompletedFetch:
+    def add(self, records: Records, until: AtTime | None, window: AtTime | None) -> CompletedFetch:
+        """Buffer them. `window` ends a time window. Without one, `until` ends the reading."""
         assert self.offset is not None
         cursor = self._cursor(records)
-        if until and is_window:
-            cursor.keep_window(self._since_ms, until.timestamp_ms)
+        if window:
+            cursor.keep_window(self._since_ms, window.timestamp_ms)
             until = None
         fetched = CompletedFetch(
             self, cursor, records.batches, self.offset, records.next_offset, self.last_epoch

@@ -31,6 +31,7 @@ def minutes(cluster):
         ("-o @2026-01-31T09:01Z --until @2026-01-31T09:03Z", "a1 a2 b1 b2"),
         ("-o 3 --until 5 -e", "a3 a4 b3"),
         ("--until @2026-01-31T09:01Z -e", "a0 b0"),
+        ("-o 3 --until @2999-01-01T00:00Z -e", "a3 a4 a5 b3"),
     ],
 )
 def test_it_reads_from_one_place_to_another(mq, minutes, flags, values):

@@ -1,6 +1,7 @@
 """`Consumer` without a group, on a real node."""
 
 import threading
+import time
 from datetime import UTC, datetime
 
 import pytest
@@ -53,6 +54,19 @@ def test_a_time_window_passes_over_late_records_and_a_group_stops_before_them(
     for until, offsets in (second(5), [0]), ("end", [1, 2, 3]):
         with mq.Consumer(cluster.servers, name, group=name, until=until) as member:
             assert [record.offset for record in member] == offsets
+
+
+def test_a_time_window_can_end_with_the_partitions_before_its_time_has_come(
+    cluster, producer, new_topic, read
+):
+    name, now = new_topic(), int(time.time())
+    for at in (now - 7200, now, now + 7200, now + 1800):
+        producer.send(name, b"", timestamp=at * 1000)
+    producer.flush()
+    until = "end", second(now + 3600)
+    assert [r.offset for r in read(name, start=second(now - 3600), until=until)] == [1, 3]
+    with pytest.raises(mq.InvalidConfig, match="until is"):
+        mq.Consumer(cluster.servers, name, group=name, until=until)
 
 
 def test_a_naive_datetime_is_refused(cluster):
