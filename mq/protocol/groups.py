@@ -15,7 +15,7 @@ A member's requests have two more errors:
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from mq.protocol.control import Done, Request
 from mq.protocol.errors import InvalidConfig
@@ -135,7 +135,7 @@ class Assignment(Struct, frozen=True, tag="Assignment"):
     """Above 0. Ignore an assignment unless this is the highest yet. A new coordinator sends the
     same partitions once more under a higher version."""
 
-    grants: tuple[PartitionOwnership, ...]
+    ownerships: tuple[PartitionOwnership, ...] = field(name="grants")
     topic_names: dict[int, str]
     """By id, for the topics of the owned partitions."""
 
@@ -212,7 +212,7 @@ class StuckRecord(Struct, frozen=True, array_like=True):
     """A record that the member has been working on or retrying for a while."""
 
     partition: PartitionId
-    grant: Number
+    ownership_number: Number
     offset: Number
 
 
@@ -246,8 +246,8 @@ class GroupHeartbeat(
 
 class Commit(Struct, frozen=True, array_like=True):
     partition: PartitionId
-    grant: Number
-    bookmark: CommittedOffset
+    ownership_number: Number
+    committed: CommittedOffset
     """It may lie before the one stored."""
 
     recovered: bool = False
@@ -269,7 +269,7 @@ class GrowthProgress(Struct, frozen=True, array_like=True):
     """A member has finished a partition's records from before the growth at `leader_epoch`."""
 
     partition: PartitionId
-    grant: Number
+    ownership_number: Number
     leader_epoch: LeaderEpoch
     has_ended: bool = False
     """Its owner reads no further, because of `until`."""
@@ -431,7 +431,7 @@ class SkipLost(Request[Done], frozen=True, tag="SkipLost"):
     """Commit each of these where the committed offset is lower, as `SkipRecord` does."""
 
     group: str
-    bookmarks: tuple[tuple[PartitionId, CommittedOffset], ...]
+    offsets: tuple[tuple[PartitionId, CommittedOffset], ...] = field(name="bookmarks")
 
 
 MemberRequest = JoinGroup | GroupHeartbeat | CommitOffsets | ShareGrowthProgress | LeaveGroup

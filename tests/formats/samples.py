@@ -8,7 +8,7 @@ import zlib
 
 from msgspec import inspect
 
-SAVED_AS = {"member_key": "seat"}
+SAVED_AS = {"ownership_number": "grant", "member_key": "seat"}
 """A field that is encoded by position can be renamed freely. Its sample stays the same if the name
 under which it was saved is entered here, by the field's present name."""
 

@@ -136,12 +136,12 @@ def _skip(context: GroupContext, group: Group, request: SkipRecord) -> None:
 
 
 def _skip_lost(context: GroupContext, group: Group, request: SkipLost) -> None:
-    _check_skippable(context, group, [partition for partition, _ in request.bookmarks])
+    _check_skippable(context, group, [partition for partition, _ in request.offsets])
     growth_bytes = sum(
-        offset_metadata_bytes(GroupPartition(committed)) for _, committed in request.bookmarks
+        offset_metadata_bytes(GroupPartition(committed)) for _, committed in request.offsets
     )
     limits.make_room_for_metadata(context, group, growth_bytes)
-    for partition, committed in request.bookmarks:
+    for partition, committed in request.offsets:
         stored = group.partitions.get(partition, UNTOUCHED)
         if stored.committed and stored.committed.offset < committed.offset:
             context.write_partition(group, partition, _moved(context, stored, committed))
@@ -175,7 +175,7 @@ def _stuck_offsets(context: GroupContext, group: Group) -> dict[PartitionId, int
         for key in group.native_members
         for stuck in context.sessions[group.name, key].stuck
         if (stored := group.partitions.get(stuck.partition))
-        and (stored.owner, stored.ownership_number) == (key, stuck.grant)
+        and (stored.owner, stored.ownership_number) == (key, stuck.ownership_number)
         and (stored.committed is None or stored.committed.offset <= stuck.offset)
     }
 

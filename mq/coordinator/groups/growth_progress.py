@@ -17,7 +17,7 @@ def share(context: GroupContext, request: ShareGrowthProgress) -> GroupGrowthPro
     for reported in request.passed:
         stored = group.partitions.get(reported.partition)
         owner = stored and (stored.owner, stored.ownership_number)
-        if owner == (session.member_key, reported.grant):
+        if owner == (session.member_key, reported.ownership_number):
             # A late request must not take back what a later one said.
             known = _reported(context, group, reported.partition) or reported
             session.growth_progress[reported.partition] = max(
@@ -49,4 +49,4 @@ def _reported(context: GroupContext, group: Group, partition: PartitionId) -> Gr
         return None
     session = context.sessions.get((group.name, stored.owner))
     reported = session.growth_progress.get(partition) if session else None
-    return reported if reported and reported.grant == stored.ownership_number else None
+    return reported if reported and reported.ownership_number == stored.ownership_number else None

@@ -40,7 +40,9 @@ def _is_owner(context: GroupContext, group: Group, key: str, commit: Commit) -> 
     stored = group.partitions.get(commit.partition)
     exists = commit.partition.topic_id in context.view.topics
     return bool(
-        stored and exists and (stored.owner, stored.ownership_number) == (key, commit.grant)
+        stored
+        and exists
+        and (stored.owner, stored.ownership_number) == (key, commit.ownership_number)
     )
 
 
@@ -58,7 +60,7 @@ def commit_native(context: GroupContext, request: CommitOffsets) -> CommitResult
         if old.sequence is None or old.sequence < request.sequence:
             abandoned = old.abandoned and not each.recovered
             new = replace(
-                old, committed=each.bookmark, sequence=request.sequence, abandoned=abandoned
+                old, committed=each.committed, sequence=request.sequence, abandoned=abandoned
             )
             accepted[each.partition] = new
             growth_bytes += offset_metadata_bytes(new) - offset_metadata_bytes(old)
@@ -196,7 +198,7 @@ class TransactionalOffsets:
             self._require_groups()
         require_ownership(context, offsets)
         if group := context.state.groups.get(offsets.sender.group):
-            added_bytes = sum(len(each.bookmark.metadata.encode()) for each in offsets.commits)
+            added_bytes = sum(len(each.committed.metadata.encode()) for each in offsets.commits)
             limits.make_room_for_metadata(context, group, added_bytes)
         partitions = [each.partition for each in offsets.commits]
         context.pending.refuse_change(offsets.sender.group, partitions, transactional_id)
@@ -219,7 +221,7 @@ class TransactionalOffsets:
         for offsets in all_offsets:
             for each in offsets.commits:
                 holds = self._context.pending.by_group.setdefault(offsets.group, {})
-                holds[each.partition] = HeldOffset(transactional_id, each.grant, offsets)
+                holds[each.partition] = HeldOffset(transactional_id, each.ownership_number, offsets)
 
     def all_are_held(self) -> None:
         """The replay of `__transactions` is over."""
@@ -258,9 +260,9 @@ class TransactionalOffsets:
         _store_classic(self._context, offsets.group, _classic_offsets(offsets), offsets.revision)
         group = self._context.state.groups.get(offsets.group)
         for each in offsets.commits:
-            if each.grant and group and (old := group.partitions.get(each.partition)):
+            if each.ownership_number and group and (old := group.partitions.get(each.partition)):
                 abandoned = old.abandoned and not each.recovered
-                new = replace(old, committed=each.bookmark, abandoned=abandoned)
+                new = replace(old, committed=each.committed, abandoned=abandoned)
                 self._context.write_partition(group, each.partition, new, offsets.revision)
 
     def _reply_to_withheld(self) -> None:
@@ -272,7 +274,9 @@ class TransactionalOffsets:
 
 
 def _classic_offsets(offsets: PendingOffsets) -> Offsets:
-    return tuple((each.partition, each.bookmark) for each in offsets.commits if not each.grant)
+    return tuple(
+        (each.partition, each.committed) for each in offsets.commits if not each.ownership_number
+    )
 
 
 def require_ownership(context: GroupContext, offsets: GroupOffsets) -> None:

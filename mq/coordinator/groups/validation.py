@@ -33,7 +33,7 @@ def check(request: GroupRequest | ClassicRequest) -> None:
     elif isinstance(request, GroupHeartbeat) and request.matches:
         _check_topics(request.matches.topics, least=0)
     elif isinstance(request, SkipLost):
-        check_offsets(request.bookmarks)
+        check_offsets(request.offsets)
     elif isinstance(request, CommitOffsets):
         check_commits(request.commits)
     elif isinstance(request, JoinClassic):
@@ -44,7 +44,7 @@ def check(request: GroupRequest | ClassicRequest) -> None:
 
 def check_commits(commits: tuple[groups.Commit, ...]) -> None:
     for each in commits:
-        _check_offset(each.bookmark)
+        _check_offset(each.committed)
 
 
 def check_offsets(offsets: classic_groups.Offsets) -> None:

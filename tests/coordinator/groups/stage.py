@@ -252,15 +252,15 @@ class Member:
         self._sequence = itertools.count()
 
     @property
-    def grants(self):
-        return {grant.partition: grant for grant in self.assignment.grants}
+    def ownerships(self):
+        return {ownership.partition: ownership for ownership in self.assignment.ownerships}
 
     @property
     def numbers(self):
-        return {partition.number for partition in self.grants}
+        return {partition.number for partition in self.ownerships}
 
-    def grant(self, number):
-        return self.grants[self.stage.partition(number)]
+    def ownership(self, number):
+        return self.ownerships[self.stage.partition(number)]
 
     def join(self):
         reply = self.stage.ask(self.joining)
@@ -281,15 +281,15 @@ class Member:
         self.stage.run()
 
     def committing(self, offsets, recovered=False, **bookmark):
-        grants = {number: self.grant(number) for number in offsets}
+        ownerships = {number: self.ownership(number) for number in offsets}
         commits = tuple(
             Commit(
-                grant.partition,
-                grant.number,
+                ownership.partition,
+                ownership.number,
                 CommittedOffset(offsets[number], **bookmark),
                 recovered,
             )
-            for number, grant in grants.items()
+            for number, ownership in ownerships.items()
         )
         return CommitOffsets(self.sender, next(self._sequence), commits)
 

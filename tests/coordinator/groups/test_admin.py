@@ -61,8 +61,8 @@ def test_a_seek_makes_a_group_and_its_repeat_undoes_nothing():
     stage.ask(first)
     stage.ask(first)
     member = stage.join()
-    assert member.grant(0).committed.offset == 3
-    assert not any(grant.added_later for grant in member.grants.values())
+    assert member.ownership(0).committed.offset == 3
+    assert not any(ownership.added_later for ownership in member.ownerships.values())
     member.commit({0: 8})
     member.leave()
     with pytest.raises(GroupInUse, match="has been used"):
@@ -83,7 +83,7 @@ def test_a_deleted_group_leaves_nothing_and_a_late_delete_spares_its_successor()
     stage.take_over()
     assert stage.ask(ListGroups()) == ()
     member = stage.join()
-    assert member.grant(0).committed is None
+    assert member.ownership(0).committed is None
     member.leave()
     with pytest.raises(GroupInUse):
         stage.ask(delete)
@@ -93,12 +93,14 @@ def test_a_skip_moves_the_owner_on_and_voids_its_commits_in_flight():
     stage = Stage()
     member = stage.join()
     member.commit({0: 5}, metadata="attempt 3")
-    in_flight, grants = member.committing({0: 5}), member.grants
+    in_flight, ownerships = member.committing({0: 5}), member.ownerships
     skip = SkipRecord("billing", stage.partition(0), 5)
     stage.ask(skip)
-    assert member.grant(0).committed.offset == 6
+    assert member.ownership(0).committed.offset == 6
     assert [
-        each.number for each in grants if grants[each].number != member.grants[each].number
+        each.number
+        for each in ownerships
+        if ownerships[each].number != member.ownerships[each].number
     ] == [0]
     assert stage.ask(in_flight).refused == (stage.partition(0),)
     member.commit({0: 9})
@@ -112,7 +114,7 @@ def test_only_the_committed_offset_or_the_stuck_record_can_be_skipped():
     member.commit({0: 5})
     with pytest.raises(InvalidConfig, match="is at offset 5 in orders/0"):
         stage.ask(SkipRecord("billing", stage.partition(0), 8))
-    member.stuck = (StuckRecord(stage.partition(0), member.grant(0).number, 8),)
+    member.stuck = (StuckRecord(stage.partition(0), member.ownership(0).number, 8),)
     member.beat()
     assert stage.describe().partitions[0].stuck_at == 8
     stage.ask(SkipRecord("billing", stage.partition(0), 8))

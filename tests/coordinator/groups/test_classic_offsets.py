@@ -106,7 +106,7 @@ def test_a_stopped_group_resumes_from_either_side_and_a_running_one_from_neither
     client.leave()
 
     member = stage.join()
-    assert (member.grant(0).committed, stage.describe().kind) == (CommittedOffset(5), "native")
+    assert (member.ownership(0).committed, stage.describe().kind) == (CommittedOffset(5), "native")
     member.commit({0: 6})
     with pytest.raises(ProtocolMismatch, match="mq's own client"):
         stage.ask(Client(stage).joining())

@@ -38,9 +38,9 @@ def joining(group, topic):
     return JoinGroup(MemberIdentity(group, uuid.uuid4().hex), "test", (topic,), 60_000, 60_000)
 
 
-def committing(sender, grant, offset):
+def committing(sender, ownership, offset):
     return CommitOffsets(
-        sender, offset, (Commit(grant.partition, grant.number, CommittedOffset(offset)),)
+        sender, offset, (Commit(ownership.partition, ownership.number, CommittedOffset(offset)),)
     )
 
 
@@ -57,13 +57,13 @@ def test_a_partition_passes_from_one_member_to_another_with_its_offset(cluster, 
     with WireClient(cluster.servers) as one, WireClient(cluster.servers) as two:
         whole = insist(one, first)
         waiting = insist(two, second)
-        assert (len(whole.grants), waiting.grants, waiting.awaited) == (2, (), 1)
+        assert (len(whole.ownerships), waiting.ownerships, waiting.awaited) == (2, (), 1)
         half = insist(one, GroupHeartbeat(first.sender, 1, whole.version, whole.version))
-        (moving,) = set(whole.grants) - set(half.grants)
+        (moving,) = set(whole.ownerships) - set(half.ownerships)
         assert insist(one, committing(first.sender, moving, 7)).refused == ()
         insist(one, GroupHeartbeat(first.sender, 2, half.version, half.version, wait_ms=0))
-        (grant,) = insist(two, GroupHeartbeat(second.sender, 1, waiting.version, 0)).grants
-        assert (grant.partition, grant.committed) == (moving.partition, CommittedOffset(7))
+        (ownership,) = insist(two, GroupHeartbeat(second.sender, 1, waiting.version, 0)).ownerships
+        assert (ownership.partition, ownership.committed) == (moving.partition, CommittedOffset(7))
         assert insist(one, committing(first.sender, moving, 8)).refused == (moving.partition,)
 
 
@@ -80,15 +80,15 @@ def test_users_can_read_the_offsets_topic_but_not_write_it(cluster, name):
 def test_mangled_requests_are_answered_and_harm_nobody(cluster, name):
     random, join = Random(0), joining(name, name)
     with WireClient(cluster.servers) as client:
-        grant = insist(client, join).grants[0]
+        ownership = insist(client, join).ownerships[0]
         other = joining(f"{name}-mangled", name)
         samples = [
             other,
-            committing(other.sender, grant, 1),
+            committing(other.sender, ownership, 1),
             GroupHeartbeat(other.sender, 1, 0, 0, wait_ms=0),
             groups.LeaveGroup(other.sender),
-            groups.SeekGroup(f"{name}-sought", None, 5, ((grant.partition, 3),)),
-            groups.SkipRecord(f"{name}-sought", grant.partition, 3),
+            groups.SeekGroup(f"{name}-sought", None, 5, ((ownership.partition, 3),)),
+            groups.SkipRecord(f"{name}-sought", ownership.partition, 3),
         ]
         junk = [None, -1, 1 << 80, 1.5, "", "\x00", "x" * 5000, [], [[-1, 1 << 70]], {}, True]
 
@@ -105,7 +105,7 @@ def test_mangled_requests_are_answered_and_harm_nobody(cluster, name):
             assert not isinstance(client.ask(Kind.CONTROL, COORDINATOR, body), Unavailable), body
         for body in (b"", b"\x01" * 8, b"\x01" + bytes(11)):
             assert isinstance(client.ask(Kind.JOURNAL, 0, body), InvalidRequest)
-        assert insist(client, committing(join.sender, grant, 2)).refused == ()
+        assert insist(client, committing(join.sender, ownership, 2)).refused == ()
 
 
 def test_members_and_offsets_outlive_the_coordinators_node(tmp_path):
@@ -115,10 +115,15 @@ def test_members_and_offsets_outlive_the_coordinators_node(tmp_path):
         first = admin.describe_cluster().coordinator
         with WireClient(cluster.address(first)) as client:
             before = insist(client, join)
-            insist(client, committing(join.sender, before.grants[0], 7))
+            insist(client, committing(join.sender, before.ownerships[0], 7))
         cluster.kill(first)
         eventually(lambda: admin.describe_cluster().coordinator != first, ignoring=(Unavailable,))
         with WireClient(cluster.address(admin.describe_cluster().coordinator)) as client:
-            (grant,) = insist(client, GroupHeartbeat(join.sender, 1, before.version, 0)).grants
-            assert (grant.number, grant.committed) == (before.grants[0].number, CommittedOffset(7))
-            assert insist(client, committing(join.sender, grant, 8)).refused == ()
+            (ownership,) = insist(
+                client, GroupHeartbeat(join.sender, 1, before.version, 0)
+            ).ownerships
+            assert (ownership.number, ownership.committed) == (
+                before.ownerships[0].number,
+                CommittedOffset(7),
+            )
+            assert insist(client, committing(join.sender, ownership, 8)).refused == ()

@@ -11,7 +11,7 @@ def test_the_next_owner_gets_offset_leader_epoch_and_metadata():
     first.commit({0: 5}, leader_epoch=3, metadata="attempt 2 ✓")
     first.leave()
     stage.take_over()
-    assert stage.join().grant(0).committed == CommittedOffset(5, 3, "attempt 2 ✓")
+    assert stage.join().ownership(0).committed == CommittedOffset(5, 3, "attempt 2 ✓")
 
 
 def test_a_commit_from_a_former_owner_is_refused():
@@ -54,7 +54,7 @@ def test_a_partition_stays_abandoned_until_a_commit_says_recovered():
     second.leave()
     stage.take_over()
     third = stage.join()
-    assert [third.grant(number).abandoned for number in range(4)] == [True, False, True, True]
+    assert [third.ownership(number).abandoned for number in range(4)] == [True, False, True, True]
 
 
 @pytest.mark.parametrize(("scope", "whose"), [("GROUP", "billing"), ("CLUSTER", "all groups")])

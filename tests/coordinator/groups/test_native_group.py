@@ -13,12 +13,14 @@ ALL = {0, 1, 2, 3}
 def test_a_join_moves_only_what_it_must_and_takes_no_waiting():
     stage = Stage()
     first = stage.join()
-    grants, began = first.grants, stage.now
+    ownerships, began = first.ownerships, stage.now
     second = stage.join()
     assert stage.now - began < 0.05
     assert (len(first.numbers), first.numbers | second.numbers) == (2, ALL)
     assert first.history == [ALL, first.numbers]
-    assert all(grants[partition] == grant for partition, grant in first.grants.items())
+    assert all(
+        ownerships[partition] == ownership for partition, ownership in first.ownerships.items()
+    )
 
 
 def test_a_partition_goes_to_its_new_owner_only_once_the_old_one_lets_go():
@@ -33,21 +35,21 @@ def test_a_partition_goes_to_its_new_owner_only_once_the_old_one_lets_go():
     first.yielding = True
     stage.run()
     assert (second.numbers, second.assignment.awaited) == ({2, 3}, 0)
-    assert second.grant(3).committed.offset == 7
-    assert not second.grant(3).abandoned
+    assert second.ownership(3).committed.offset == 7
+    assert not second.ownership(3).abandoned
 
 
 def test_a_revocation_stands_when_its_next_owner_leaves():
     stage = Stage()
     first = stage.join()
-    old = first.grant(3).number
+    old = first.ownership(3).number
     first.yielding = False
     stage.join().leave()
     assert (first.numbers, first.assignment.awaited) == ({0, 1}, 2)
     first.yielding = True
     stage.run()
     assert first.numbers == ALL
-    assert first.grant(3).number != old
+    assert first.ownership(3).number != old
 
 
 def test_a_late_heartbeat_releases_nothing_and_leaves_the_open_poll_alone():
@@ -68,7 +70,7 @@ def test_the_partitions_of_a_member_that_leaves_flow_again_at_once():
     second.leave()
     assert first.numbers == ALL
     assert stage.now - began < 0.05
-    assert not any(grant.abandoned for grant in first.grants.values())
+    assert not any(ownership.abandoned for ownership in first.ownerships.values())
 
 
 def test_groups_and_subscriptions_are_independent():
@@ -86,7 +88,7 @@ def test_a_silent_member_expires_and_is_told_why():
     stage.wait(2.75)
     assert len(first.numbers) == 2
     stage.wait(0.5)
-    assert {number for number in ALL if first.grant(number).abandoned} == second.numbers
+    assert {number for number in ALL if first.ownership(number).abandoned} == second.numbers
     stage.take_over()
     with pytest.raises(PartitionsLost, match="session_timeout"):
         stage.ask(second.heartbeat())
@@ -108,7 +110,7 @@ def test_a_stalled_member_is_removed_even_if_static():
     stage = Stage()
     first, second = stage.join(instance="a"), stage.join()
     first.leave("stalled")
-    assert all(second.grant(number).abandoned for number in first.numbers)
+    assert all(second.ownership(number).abandoned for number in first.numbers)
     with pytest.raises(PartitionsLost, match="max_poll_interval"):
         first.commit({min(first.numbers): 1})
 
@@ -138,7 +140,7 @@ def test_a_static_member_restarts_and_nothing_moves(closes):
     restarted = stage.join(instance="a")
     stage.wait(5)
     assert restarted.history == [former.numbers]
-    assert {grant.abandoned for grant in restarted.grants.values()} == {not closes}
+    assert {ownership.abandoned for ownership in restarted.ownerships.values()} == {not closes}
     assert other.history == history
 
 
@@ -171,9 +173,9 @@ def test_a_successor_waits_until_its_predecessor_can_hand_out_no_more(ends_by):
         stage.ask(former.heartbeat())
     assert stage.ask(taking) == in_use
     former.leave() if ends_by == "leaving" else stage.wait(0.75)
-    grants = stage.ask(taking).grants
-    assert {(each.partition, each.abandoned) for each in grants} == {
-        (partition, True) for partition in former.grants
+    ownerships = stage.ask(taking).ownerships
+    assert {(each.partition, each.abandoned) for each in ownerships} == {
+        (partition, True) for partition in former.ownerships
     }
     assert all(numbers == history[-1] for numbers in other.history[len(history) :])
 
@@ -191,8 +193,8 @@ def test_a_member_takes_on_the_topics_that_its_pattern_comes_to_match():
     stage.set_topic("returns", 1)
     late.join()
     stage.wait(0.25)
-    assert member.grants[stage.partition(0, "refunds")].added_later
-    assert late.grants[stage.partition(0, "returns")].added_later
+    assert member.ownerships[stage.partition(0, "refunds")].added_later
+    assert late.ownerships[stage.partition(0, "returns")].added_later
 
 
 def test_the_late_join_of_a_dead_process_does_not_fence_its_successor():
@@ -210,7 +212,7 @@ def test_a_static_member_that_stays_away_loses_its_partitions_without_abandoning
     assert len(other.numbers) == 2
     stage.wait(3.25)
     assert other.numbers == ALL
-    assert not any(grant.abandoned for grant in other.grants.values())
+    assert not any(ownership.abandoned for ownership in other.ownerships.values())
 
 
 def test_partitions_and_topics_that_come_later_are_assigned_and_marked():
@@ -219,7 +221,7 @@ def test_partitions_and_topics_that_come_later_are_assigned_and_marked():
     stage.set_topic("orders", 2)
     stage.set_topic("refunds", 1)
     stage.take_over()
-    assert {each: grant.added_later for each, grant in member.grants.items()} == {
+    assert {each: ownership.added_later for each, ownership in member.ownerships.items()} == {
         stage.partition(0): False,
         stage.partition(1): True,
         stage.partition(0, "refunds"): True,
@@ -241,7 +243,7 @@ def test_a_deleted_topic_takes_its_offsets_with_it():
         if value and b",%d" % topic_id in key
     ]
     stage.set_topic("orders", 2)
-    assert [grant.committed for grant in member.grants.values()] == [None, None]
+    assert [ownership.committed for ownership in member.ownerships.values()] == [None, None]
 
 
 def test_nobody_expires_while_the_coordinator_is_paused():

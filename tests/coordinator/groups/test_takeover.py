@@ -19,7 +19,7 @@ def test_a_change_of_coordinator_moves_no_partition_and_restarts_the_clocks():
     members[0].alive = True
     stage.run()
     for member, old in zip(members, before, strict=True):
-        assert (member.error, member.assignment.grants) == (None, old.grants)
+        assert (member.error, member.assignment.ownerships) == (None, old.ownerships)
         assert member.assignment.version > old.version
 
 
@@ -74,13 +74,13 @@ class Watched(Member):
 
     def heartbeat(self):
         if self.released == self.assignment.version:
-            self.holds = set(self.grants)
+            self.holds = set(self.ownerships)
         self.sent.append(super().heartbeat())
         return self.sent[-1]
 
     def _hear(self, assignment):
         super()._hear(assignment)
-        self.holds |= set(self.grants)
+        self.holds |= set(self.ownerships)
         for other in self.stage.members:
             same_instance = (
                 self.sender.instance_id and other.sender.instance_id == self.sender.instance_id
@@ -136,7 +136,7 @@ def test_one_owner_at_a_time_and_no_commit_lost_through_crashes_and_repeats(seed
             insist(stage, sent[-1], random)
         elif action == "commit":
             numbers = [
-                each.number for each in member.grants if each == stage.partition(each.number)
+                each.number for each in member.ownerships if each == stage.partition(each.number)
             ]
             sent.append(member.committing(dict.fromkeys(numbers, step)))
             refused = insist(stage, sent[-1], random).refused

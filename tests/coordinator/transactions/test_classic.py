@@ -356,7 +356,7 @@ def test_nobody_else_moves_or_takes_over_pending_offsets(stage):
     assert joining.result is None
     producer.end()
     stage.wait(0.5)
-    assert joining.result.grants[0].committed.offset == 5
+    assert joining.result.ownerships[0].committed.offset == 5
     with pytest.raises(PartitionsLost):
         other.bring({0: 6})
 

@@ -1,4 +1,4 @@
-"""Offsets in a transaction: fenced by grants, and one with the decision whatever crashes."""
+"""Offsets in a transaction: fenced by ownerships, and one with the decision whatever crashes."""
 
 import pytest
 
@@ -46,7 +46,7 @@ def test_a_member_commits_for_a_partition_that_it_has_yet_to_give_up(stage):
     assert stage.ask(request).outcome == "committed"
     member.yielding = True
     stage.wait(0.5)
-    assert [grant.committed.offset for grant in successor.grants.values()] == [5]
+    assert [ownership.committed.offset for ownership in successor.ownerships.values()] == [5]
 
 
 def test_a_new_owner_waits_for_pending_offsets(stage):
@@ -60,7 +60,7 @@ def test_a_new_owner_waits_for_pending_offsets(stage):
     stage.unreachable = set()
     stage.wait(1.5)
     assert isinstance(joining.result, Busy)
-    assert stage.ask(joining.request).grants[0].committed.offset == 5
+    assert stage.ask(joining.request).ownerships[0].committed.offset == 5
 
 
 def test_nothing_else_moves_pending_offsets(stage):
@@ -101,7 +101,7 @@ def test_a_partition_that_cannot_take_its_marker_does_not_hold_up_the_group(stag
     stage.unreachable = {"results"}
     producer.end(True, member, {0: 5})
     member.leave()
-    assert stage.join().grant(0).committed.offset == 5
+    assert stage.join().ownership(0).committed.offset == 5
 
 
 def test_a_new_coordinator_assigns_nothing_until_it_knows_what_is_pending(stage):
@@ -115,7 +115,7 @@ def test_a_new_coordinator_assigns_nothing_until_it_knows_what_is_pending(stage)
     assert joining.result is None
     stage.unreachable = set()
     stage.wait(1.5)
-    assert stage.ask(joining.request).grants[0].committed.offset == 5
+    assert stage.ask(joining.request).ownerships[0].committed.offset == 5
 
 
 @pytest.mark.parametrize("writes", range(5))

@@ -270,7 +270,7 @@ class GroupMembership:
         if self.state is MemberState.JOINING:
             self.state = MemberState.STABLE
         self.assignment, self.joined_at = assignment, min(self.joined_at, self._session.now)
-        self.ownerships = {ownership.partition: ownership for ownership in assignment.grants}
+        self.ownerships = {ownership.partition: ownership for ownership in assignment.ownerships}
 
     def _is_staying(self) -> bool:
         return self.state in _STAYING
