@@ -143,12 +143,8 @@ class AppendTimeIndex:
         self.recent = list(saved.recent)
         self.window = TimesWindow([], saved.first_block)
 
-    @property
-    def end_block(self) -> int:
-        return self._saved.end_block
-
     def snapshot(self) -> SavedTimes:
-        return SavedTimes(self.first_block, self.end_block, tuple(self.recent))
+        return SavedTimes(self.first_block, self._saved.end_block, tuple(self.recent))
 
     def add(self, offset: int, ms: int) -> None:
         recent = self.recent
@@ -188,19 +184,24 @@ class AppendTimeIndex:
         next_ms = entries[count].ms if count < len(entries) else None
         return entries[count - 1].offset if count else 0, next_ms
 
+    def read_stored_by(self, files: TimeFiles, ms: int) -> int:
+        """As `stored_by`, having first read the window for that time. It blocks."""
+        self.window = files.window_at(ms, self.first_block)
+        return self.stored_by(ms)[0]
+
     @property
     def first_unread_block(self) -> int:
         return max(self.window.end_block, self.first_block)
 
     @property
     def has_unread_blocks(self) -> bool:
-        return self.first_unread_block < self.end_block
+        return self.first_unread_block < self._saved.end_block
 
     def capture(self) -> "PendingTimes":
         """The last entry can still change, so it never goes into a block."""
         blocks = max(len(self.recent) - 1, 0) // BLOCK_ENTRIES
         full, rest = self.recent[: blocks * BLOCK_ENTRIES], self.recent[blocks * BLOCK_ENTRIES :]
-        times = SavedTimes(self.first_block, self.end_block + blocks, tuple(rest))
+        times = SavedTimes(self.first_block, self._saved.end_block + blocks, tuple(rest))
         return PendingTimes(self._saved, times, full)
 
     def note_saved(self, pending: "PendingTimes") -> None:

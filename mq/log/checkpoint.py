@@ -45,6 +45,7 @@ class PendingCheckpoint:
     def __init__(self, state: LogState, high_watermark: int) -> None:
         self._state = state
         self._expired = tuple(state.expired)
+        self.frees_space = bool(self._expired)
         self._new_epochs = tuple(state.unsaved_epochs)
         self._files = [_SegmentFiles(segment) for segment in state.unsaved]
         self._times = state.append_times.capture()
@@ -60,10 +61,6 @@ class PendingCheckpoint:
             expired_below=state.expired_below,
         )
         state.changed = False
-
-    @property
-    def frees_space(self) -> bool:
-        return bool(self._expired)
 
     def save(self, disk: Disk, trash: Trash) -> None:
         """On an I/O thread. Each step is durable before the one that relies on it."""

@@ -24,7 +24,7 @@ class Gaps:
         values = array("q", stored[: len(stored) - len(stored) % ENTRY_BYTES])
         self._starts, self._ends = values[::2], values[1::2]
         self.crc = zlib.crc32(values)
-        self.saved_entries = self.entries
+        self.entries = self.saved_entries = len(self._starts)
 
     @classmethod
     def of(cls, gaps: Iterable[tuple[int, int]]) -> "Gaps":
@@ -36,13 +36,10 @@ class Gaps:
     def __iter__(self) -> Iterator[tuple[int, int]]:
         return zip(self._starts, self._ends, strict=False)
 
-    @property
-    def entries(self) -> int:
-        return len(self._starts)
-
     def add(self, start: int, end: int) -> None:
         self._ends.append(end)
         self._starts.append(start)  # Last, since I/O threads read up to its length.
+        self.entries += 1
         self.crc = zlib.crc32(array("q", (start, end)), self.crc)
 
     def after(self, offset: int) -> int:

@@ -91,11 +91,9 @@ def find_expired(
 
 def expire_before_opening(disk: Disk, state: LogState, config: TopicConfig, now: Now) -> None:
     """Part of recovery, so that no reader gets what expired while the log was closed."""
-    append_times = state.append_times
     if span_ms(config) is not None:
         cutoff_ms = now.cutoff_ms(config.retention_ms)
-        append_times.window = state.time_files(disk).window_at(cutoff_ms, append_times.first_block)
-        state.expire_below(append_times.stored_by(cutoff_ms)[0])
+        state.expire_below(state.append_times.read_stored_by(state.time_files(disk), cutoff_ms))
 
 
 class Retention:
@@ -129,9 +127,8 @@ class Retention:
         state.got_old_batches = False
         rolls = count == len(state.segments) or (roll_ms is not None and roll_ms <= reached_ms)
         due = (record_ms, segment_ms, roll_ms, self._watch_first_segment(count, now_ms))
-        return RetentionDecision(
-            rolls, count, min((ms for ms in due if ms is not None), default=None)
-        )
+        next_ms = min((ms for ms in due if ms is not None), default=None)
+        return RetentionDecision(rolls, count, next_ms)
 
     def plan_trim(self, now_ms: int) -> TrimPlan | None:
         """What the cleaner should trim now. Afterwards it calls `note_trimmed`."""
@@ -253,8 +250,7 @@ class RetentionPreview:
         offset = self._offset
         if self._cutoff_ms is not None:
             append_times = AppendTimeIndex(self._files.times)
-            append_times.window = self._files.window_at(self._cutoff_ms, append_times.first_block)
-            offset = max(offset, append_times.stored_by(self._cutoff_ms)[0])
+            offset = max(offset, append_times.read_stored_by(self._files, self._cutoff_ms))
         if self._ref:
             offset = max(offset, self._ref.run(partial(self._find_cut, self._ref)))
         return offset

@@ -59,6 +59,16 @@ class _Unsynced(NamedTuple):
     has_gaps: bool
 
 
+class _Sync(NamedTuple):
+    """What one sync covers. The loop fills it in, and an I/O thread carries it out."""
+
+    segments: list[_Unsynced]
+    syncs_folder: bool
+    point: RecoveryPoint
+    synced_file: File | None
+    then: Callable[[], None] | None
+
+
 class Syncer:
     """Syncs one `LogState`. It belongs to the loop, but for `_flush`, which an I/O thread runs."""
 
@@ -135,41 +145,24 @@ class Syncer:
         elif self._checkpoint_stage is _Stage.ADMITTED:
             self._checkpoint_stage = _Stage.RUNNING
             then = partial(self._save, PendingCheckpoint(state, self._log.high_watermark))
-        job = partial(self._flush, unsynced, self.needs_folder_sync, synced_file, point)
-        done = partial(self._sync_ended, unsynced, point, synced_file is not None, then)
+        sync = _Sync(unsynced, self.needs_folder_sync, point, synced_file, then)
         self._sync_stage, self.needs_folder_sync = _Stage.RUNNING, False
-        self._submit(job, done)
+        self._submit(sync)
         return True
 
-    def _submit(self, job: Callable[[], None], done: Callable[[JobResult[None]], None]) -> None:
-        """A sync that found no descriptor has not failed. It stays in flight, and runs again."""
-
-        def ended(finished: JobResult[None]) -> None:
-            try:
-                finished.result()
-            except OSError as error:
-                if is_out_of_files(error):
-                    self._await_descriptor(partial(self._submit, job, done))
-                    return
-            done(finished)
-
-        self._io.threads.submit(job, ended, IoPool.SYNC)
+    def _submit(self, sync: _Sync) -> None:
+        job, done = partial(self._flush, sync), partial(self._sync_ended, sync)
+        self._io.threads.submit(job, done, IoPool.SYNC)
 
     def _await_descriptor(self, then: Callable[[], None]) -> None:
         self._io.files.ran_out()
         self._io.timers.set(lambda _: then())
 
-    def _flush(
-        self,
-        unsynced: list[_Unsynced],
-        syncs_folder: bool,
-        synced_file: File | None,
-        point: RecoveryPoint,
-    ) -> None:
+    def _flush(self, sync: _Sync) -> None:
         """On an I/O thread: sync the segments, then the folder, then the recovery point."""
-        disk = self._io.disk
+        disk, synced_file = self._io.disk, sync.synced_file
         try:
-            for segment, _, handle, has_gaps in unsynced:
+            for segment, _, handle, has_gaps in sync.segments:
                 paths = [segment.sibling(layout.GAPS)] if has_gaps else []
                 if handle:
                     handle.file.sync()
@@ -182,41 +175,39 @@ class Syncer:
                 except FileNotFoundError:
                     if not segment.stale:  # An expired segment's file may go at any moment.
                         raise
-            if syncs_folder:
+            if sync.syncs_folder:
                 disk.sync_folder(self._state.folder)
         except OSError as error:
             if synced_file and not is_out_of_files(error):
                 synced_file.close()
             raise
         if synced_file:
-            formats.write_recovery_point(synced_file, point, sync=True)
+            formats.write_recovery_point(synced_file, sync.point, sync=True)
 
-    def _sync_ended(
-        self,
-        unsynced: list[_Unsynced],
-        point: RecoveryPoint,
-        is_point_written: bool,
-        then: Callable[[], None] | None,
-        finished: JobResult[None],
-    ) -> None:
-        for segment, size_bytes, handle, _ in unsynced:
+    def _sync_ended(self, sync: _Sync, finished: JobResult[None]) -> None:
+        point, error = sync.point, None
+        try:
+            finished.result()
+        except OSError as cause:
+            if is_out_of_files(cause):  # Not a failure: the sync stays in flight, and runs again.
+                self._await_descriptor(partial(self._submit, sync))
+                return
+            error = cause
+        for segment, size_bytes, handle, _ in sync.segments:
             segment.synced_bytes = size_bytes
             if handle:
                 handle.release()
-        try:
-            finished.result()
-        except OSError as error:
-            if not self._stopped:
-                self._log.fail(error)
-        if then:
-            then()
+        if error and not self._stopped:
+            self._log.fail(error)
+        if sync.then:
+            sync.then()
         repeats, self._sync_stage = self._sync_stage is _Stage.REPEAT, _Stage.IDLE
         self._io.sync_slots.release()
         if repeats:
             self.sync()
         if point.offset > self.synced_offset and not self._stopped and not self._after_last_sync:
             self.synced_offset = point.offset
-            if not is_point_written:
+            if not sync.synced_file:
                 self._write_point(point)
             self._log.listener.log_synced(self._log)
 

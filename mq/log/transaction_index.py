@@ -14,6 +14,7 @@ from operator import sub
 from mq.log.producer_state import CompletedTransaction
 from mq.records import BatchHeader
 
+_ENTRY_BYTES = 24
 MAX_ENTRIES = 1 << 15
 """A segment rolls at this many, so that its entries take 768 KiB however small its batches are."""
 
@@ -47,21 +48,13 @@ class TransactionIndex:
 
     def below(self, offset: int) -> "TransactionIndex":
         """The entries of a segment that is cut to this offset."""
-        kept = TransactionIndex()
-        for number in range(bisect_left(self._markers, offset)):
-            kept.add(self._entry(number))
-        return kept
+        return TransactionIndex(self.encode()[: bisect_left(self._markers, offset) * _ENTRY_BYTES])
 
     def overlapping(self, start: int, end: int) -> Iterator[CompletedTransaction]:
         last = bisect_left(self._markers, end + self._longest)
         for number in range(bisect_left(self._markers, start), last):
-            if self._firsts[number] < end:
-                yield self._entry(number)
-
-    def _entry(self, number: int) -> CompletedTransaction:
-        return CompletedTransaction(
-            self._producers[number], self._firsts[number], self._markers[number]
-        )
+            if (first := self._firsts[number]) < end:
+                yield CompletedTransaction(self._producers[number], first, self._markers[number])
 
 
 class AbortedBatches:

@@ -23,7 +23,7 @@ from mq.log.compaction.passes import (
 from mq.log.compaction.progress import find_delete_horizon
 from mq.log.errors import SHORTAGES, LogDamaged, explain
 from mq.log.io.context import IoContext
-from mq.log.io.threads import IoPool, JobResult
+from mq.log.io.threads import IoPool, JobDone, JobResult
 from mq.log.segment import LogState, Segment
 from mq.log.syncer import Syncer
 from mq.protocol.errors import Error
@@ -229,7 +229,7 @@ class Cleaner:
         else:
             self._submit(self._give_up, self._end)
 
-    def _submit(self, job: Callable[[], T], done: Callable[[JobResult[T]], None]) -> None:
+    def _submit(self, job: Callable[[], T], done: JobDone[T]) -> None:
         self._io.folder_jobs.add(self._log.id, job, done, IoPool.COMPACTION)
 
     def _stepped(self, finished: JobResult[_StepResult]) -> None:

@@ -15,11 +15,10 @@ from mq.log.io.threads import IoPool, IoThreads, JobResult
 _BALLAST = "ballast"
 _IDLE_CHECK_MS = 1000
 _MAX_MARGIN_BYTES = 64 << 20
+_SLICES = 16
 _logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-_SLICES = 16
 
 
 class DiskSpace:
@@ -62,9 +61,8 @@ class DiskSpace:
         if is_due and not self._is_checking:
             self._is_checking = True
             self._checked_ms = now_ms
-            self._threads.submit(
-                self._check, partial(self._checked, self.written_bytes), IoPool.UPKEEP
-            )
+            done = partial(self._checked, self.written_bytes)
+            self._threads.submit(self._check, done, IoPool.UPKEEP)
 
     def _check(self) -> int:
         self.ballast.renew()

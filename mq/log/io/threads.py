@@ -43,15 +43,13 @@ class JobResult(Protocol[T_co]):
         """Return what the job returned, or raise what it raised."""
 
 
+JobDone = Callable[[JobResult[T]], object]
+
+
 class IoThreads(Protocol):
     """Only the loop calls it. The simulator has one that runs jobs in a seeded order."""
 
-    def submit(
-        self,
-        job: Callable[[], T],
-        done: Callable[[JobResult[T]], object],
-        pool: IoPool = IoPool.READ,
-    ) -> None:
+    def submit(self, job: Callable[[], T], done: JobDone[T], pool: IoPool = IoPool.READ) -> None:
         """Run `job` off the loop, and later `done` on it."""
 
     def drain(self) -> None:
@@ -78,12 +76,7 @@ class LocalIoThreads:
     def fileno(self) -> int:
         return self._eventfd
 
-    def submit(
-        self,
-        job: Callable[[], T],
-        done: Callable[[JobResult[T]], object],
-        pool: IoPool = IoPool.READ,
-    ) -> None:
+    def submit(self, job: Callable[[], T], done: JobDone[T], pool: IoPool = IoPool.READ) -> None:
         def report(future: Future[T]) -> None:
             self._finished.append(partial(done, future))
             os.eventfd_write(self._eventfd, 1)
@@ -120,13 +113,7 @@ class FolderJobs:
         self._threads = threads
         self._queues: dict[PartitionId, deque[Callable[[], None]]] = {}
 
-    def add(
-        self,
-        id: PartitionId,
-        job: Callable[[], T],
-        done: Callable[[JobResult[T]], object],
-        pool: IoPool,
-    ) -> None:
+    def add(self, id: PartitionId, job: Callable[[], T], done: JobDone[T], pool: IoPool) -> None:
         queue = self._queues.setdefault(id, deque())
 
         def finish(finished: JobResult[T]) -> None:

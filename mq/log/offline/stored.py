@@ -11,7 +11,6 @@ from mq.log import formats, layout
 from mq.log.errors import LogDamaged
 from mq.log.formats import Checkpoint, RecoveryPoint, SegmentSummary
 from mq.log.gaps import Gaps
-from mq.log.index import Index
 from mq.log.io.disk import Disk, File, LocalDisk, LocalFile, file_size
 from mq.log.leader_epochs import EpochStart, LeaderEpochCache, epochs_below
 from mq.log.offline.scanner import CorruptRange, ScanRange, SegmentScanner, ValidBatch
@@ -128,9 +127,6 @@ class StoredLog:
         """The transactions that the segment's markers abort, unless that list is lost."""
         return None if self.is_guessed else segment.read_aborted(self.disk)
 
-    def index(self, segment: Segment) -> Index | None:
-        return segment.read_index(self.disk)
-
     def gaps(self, segment: Segment) -> Gaps | None:
         """Where the segment's offsets jump. `None` if nothing tells that for certain."""
         if self._may_jump_anywhere:
@@ -150,9 +146,8 @@ class StoredLog:
         """From the batches, provided that they give the list which the checkpoint describes."""
         gaps, offset, summary = Gaps(), segment.base_offset, segment.summary
         expected = ScanRange(0, segment.size_bytes, offset, segment.next_offset, self.epochs, None)
-        for piece in (
-            self._scan(segment.path, expected) if file_size(self.disk, segment.path) else ()
-        ):
+        has_bytes = file_size(self.disk, segment.path) > 0
+        for piece in self._scan(segment.path, expected) if has_bytes else ():
             if isinstance(piece, ValidBatch):
                 if piece.header.base_offset > offset and gaps.entries < summary.gap_entries:
                     gaps.add(offset, piece.header.base_offset)

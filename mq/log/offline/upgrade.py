@@ -21,7 +21,7 @@ def list_gaps(disk: Disk, folder: Path) -> None:
     log = StoredLog(disk, folder)
     lists: dict[Path, Gaps] = {}
     for segment in log.segments:
-        index = log.index(segment) or Index(segment.base_offset)
+        index = segment.read_index(disk) or Index(segment.base_offset)
         lists[segment.path] = Gaps.of(_gaps_among(log.pieces(segment), index))
     offset = log.segments[-1].next_offset
     for path, piece in log.tail():

@@ -121,7 +121,7 @@ def _check_segment(
         markers.compare(snapshot)
     elif segment.has_snapshot:
         unreadable(Severity.DAMAGED, layout.PRODUCERS)
-    if log.index(segment) is None:
+    if segment.read_index(log.disk) is None:
         unreadable(Severity.REBUILDABLE, layout.INDEX)
     if aborted is None and not log.is_guessed:
         unreadable(Severity.REBUILDABLE, layout.ABORTED)
