@@ -102,15 +102,13 @@ def table(broker: Broker) -> tuple[Api, ...]:
         row("TxnOffsetCommit", 0, 3, txn.commit_offsets, txn.refuse_commit),
         row("EndTxn", 0, 1, txn.end, txn.refuse_end),
         # Topics
-        row("CreateTopics", 2, 4, topics.create, topics.refuse_create),
-        row("DeleteTopics", 1, 3, topics.delete, topics.refuse_delete),
-        row("CreatePartitions", 0, 1, topics.create_partitions, topics.refuse_partitions),
+        row("CreateTopics", 2, 4, topics.create),
+        row("DeleteTopics", 1, 3, topics.delete),
+        row("CreatePartitions", 0, 1, topics.create_partitions),
         row("DeleteRecords", 0, 1, delete_records.delete, delete_records.refuse),
-        row("DescribeConfigs", 1, 2, configs.describe, configs.refuse_describe),
-        row("AlterConfigs", 0, 1, configs.alter, configs.refuse_alter),
-        row(
-            "IncrementalAlterConfigs", 0, 0, configs.alter_incrementally, configs.refuse_incremental
-        ),
+        row("DescribeConfigs", 1, 2, configs.describe),
+        row("AlterConfigs", 0, 1, configs.alter),
+        row("IncrementalAlterConfigs", 0, 0, configs.alter_incrementally),
     )
 
 

@@ -110,10 +110,7 @@ class CoordinatorClient:
         def settle(result: bytes | Error) -> None:
             timer.cancel()
             self._pending_bytes -= size
-            if isinstance(result, Error):
-                reply.set_error(result)
-            else:
-                reply.set_result(result)
+            reply.settle(result)
 
         # With thousands pending, a timer for each is cheaper than a search for the next deadline.
         request_id = tracker.add(PendingRequest(self._term, settle, math.inf))

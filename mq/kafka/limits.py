@@ -7,7 +7,7 @@ MAX_REQUEST_BYTES = 100 << 20
 """Kafka's `socket.request.max.bytes`. A producer would send a refused request again for ever."""
 
 MAX_ENTRIES = 1 << 16
-"""In all the arrays of one control request."""
+"""In all the arrays of one request, other than a Fetch."""
 
 MAX_CALLS_IN_FLIGHT = 64
 """Per connection. Beyond this it is not read."""

@@ -88,7 +88,7 @@ class PausedRequests:
     def _resume(self) -> None:
         ends_at = time.monotonic() + _RESUME_SECONDS
         while self._waiting:
-            heapq.heappop(self._waiting)[-1].set_result(None)
+            heapq.heappop(self._waiting)[-1].settle(None)
             if time.monotonic() >= ends_at:
                 self._loop.soon(self._resume)
                 return

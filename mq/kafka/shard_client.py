@@ -64,10 +64,7 @@ class ShardClient:
         reply: Future[bytes] = Future()
 
         def settle(body: memoryview | Error) -> None:
-            if isinstance(body, Error):
-                reply.set_error(body)
-            else:
-                reply.set_result(body.tobytes())
+            reply.settle(body if isinstance(body, Error) else body.tobytes())
 
         self.send(connection, shard, Kind.CONTROL, [msgspec.json.encode(request)], settle)
         return request.decode_reply(await reply)

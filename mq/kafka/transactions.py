@@ -56,6 +56,7 @@ from mq.protocol.groups import check_name
 from mq.protocol.metadata import PartitionId
 from mq.protocol.principals import draw_producer_id
 from mq.protocol.transactions import TRANSACTION_TIMEOUT_MS, TransactionTicket
+from mq.records import BatchHeader
 
 Reply = TypeVar("Reply")
 _CodeAt = Callable[[NamedPartition], ErrorCode]
@@ -94,17 +95,15 @@ async def add_partition_again(
     broker: Broker,
     connection: Connection,
     transactional_id: str | None,
-    producer_id: int,
-    epoch: int,
+    batch: BatchHeader,
     partition: PartitionId,
 ) -> None:
     """For a leader that does not know that its partition is in the transaction (`NotEnrolled`).
     Kafka's clients add a partition only once. The caller then sends the batch again."""
     if transactional_id is None:
         raise KafkaError(ErrorCode.invalid_txn_state, "The request names no transactional id.")
-    request = AddPartitionsAgain(
-        transactional_id, ProducerIdAndEpoch(producer_id, epoch), (partition,)
-    )
+    producer = ProducerIdAndEpoch(batch.producer_id, batch.producer_epoch)
+    request = AddPartitionsAgain(transactional_id, producer, (partition,))
     try:
         await broker.coordinator.ask_active(connection, request, _ADD_AGAIN_SECONDS)
     except Error as error:

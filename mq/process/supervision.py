@@ -49,12 +49,12 @@ class RingPair(Struct, frozen=True):
 class SendfilePair(RingPair, frozen=True):
     """The rings between the Kafka listener and a shard."""
 
-    loans_fd: int
+    files_fd: int
     """This process's end of the socket pair over which the shard sends file descriptors."""
 
     @property
     def fds(self) -> tuple[int, ...]:
-        return (*super().fds, self.loans_fd)
+        return (*super().fds, self.files_fd)
 
 
 class RouterSpec(ChildSpec, frozen=True):

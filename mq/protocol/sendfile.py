@@ -1,8 +1,8 @@
 """How the Kafka listener fetches from a shard, which shares its files instead of copying records.
 
-Requests are of kind `BORROW`, in MessagePack. They use a consumer's fetch session (see `fetch.py`),
-one for each connection and shard. The reply to a `SendfileFetch` is empty if the wait ran out, or
-else
+Requests are of kind `SENDFILE_FETCH`, in MessagePack. They use a consumer's fetch session (see
+`fetch.py`), one for each connection and shard. The reply to a `SendfileFetch` is empty if the wait
+ran out, or else
 
     | the batches that were copied | a `SendfileReply` in MessagePack | its size u32 |
 

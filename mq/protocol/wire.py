@@ -36,15 +36,15 @@ class Kind(IntEnum):
     PRODUCE = 1
     FETCH = 2
     CONTROL = 3
-    JOURNAL = 4
+    COORDINATOR_PRODUCE = 4
     """A produce request from the coordinator, fenced by its epoch."""
 
-    BORROW = 5
+    SENDFILE_FETCH = 5
     """A fetch from the Kafka listener, which only its own rings carry."""
 
 
 _KINDS = {kind.value: kind for kind in Kind}
-_WITH_BATCHES = (Kind.PRODUCE, Kind.JOURNAL)
+_WITH_BATCHES = (Kind.PRODUCE, Kind.COORDINATOR_PRODUCE)
 
 
 class Header(NamedTuple):

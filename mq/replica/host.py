@@ -75,7 +75,7 @@ class ReplicaHost:
         self._patch_requests = PatchRequests(context, self.replicas)
         self._handlers = {
             Kind.PRODUCE: self._produces.receive,
-            Kind.JOURNAL: self._produces.receive_from_coordinator,
+            Kind.COORDINATOR_PRODUCE: self._produces.receive_from_coordinator,
             Kind.FETCH: self._fetches.receive,
             Kind.CONTROL: self._control,
         }

@@ -73,7 +73,7 @@ class Loop:
     def sleep(self, seconds: float) -> "Future[None]":
         """For a coroutine to await. With 0, the callbacks that are ready run first."""
         over: Future[None] = Future()
-        self.after(seconds, lambda: over.set_result(None))
+        self.after(seconds, lambda: over.settle(None))
         return over
 
     def soon(self, callback: Callback) -> None:
@@ -141,23 +141,19 @@ class ZmqPort:
 
 
 class Future(Generic[T]):
-    """The first result or error counts, and later ones are ignored."""
+    """It is settled once, with a result or with an exception to raise. Later ones are ignored."""
 
     def __init__(self) -> None:
         self.done = False
-        self._result: T
-        self._error: Exception | None = None
+        self._result: T | Exception
         self._callbacks: list[Callable[[], object]] = []
 
-    def set_result(self, result: T) -> None:
+    def settle(self, result: T | Exception) -> None:
         if not self.done:
-            self._result = result
-            self._settle()
-
-    def set_error(self, error: Exception) -> None:
-        if not self.done:
-            self._error = error
-            self._settle()
+            self.done, self._result = True, result
+            callbacks, self._callbacks = self._callbacks, []
+            for callback in callbacks:
+                callback()
 
     def when_done(self, callback: Callable[[], object]) -> None:
         if self.done:
@@ -168,15 +164,9 @@ class Future(Generic[T]):
     def __await__(self) -> Generator["Future[T]", None, T]:
         if not self.done:
             yield self
-        if self._error:
-            raise self._error
+        if isinstance(self._result, Exception):
+            raise self._result
         return self._result
-
-    def _settle(self) -> None:
-        self.done = True
-        callbacks, self._callbacks = self._callbacks, []
-        for callback in callbacks:
-            callback()
 
 
 def spawn(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
@@ -187,9 +177,9 @@ def spawn(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         try:
             awaited: Future[Any] = coroutine.send(None)
         except StopIteration as end:
-            task.set_result(end.value)
+            task.settle(end.value)
         except Exception as error:
-            task.set_error(error)
+            task.settle(error)
         else:
             awaited.when_done(step)
 

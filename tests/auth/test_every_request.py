@@ -135,7 +135,14 @@ def test_every_type_of_request_has_a_row_and_a_case():
     cases = [request for _, request, _ in ANSWERED_WITH_NOTHING]
     cases += [each for listed in denied_requests(PartitionId(1, 0)).values() for each in listed]
     assert types == set(API_OF) == set(map(type, cases))
-    assert set(Kind.__members__) == {"ERROR", "CONTROL", "PRODUCE", "FETCH", "JOURNAL", "BORROW"}
+    assert set(Kind.__members__) == {
+        "ERROR",
+        "CONTROL",
+        "PRODUCE",
+        "FETCH",
+        "COORDINATOR_PRODUCE",
+        "SENDFILE_FETCH",
+    }
 
 
 @pytest.mark.parametrize("topic_exists", [True, False])
@@ -165,13 +172,13 @@ def test_a_fetch_is_denied(nobody, place):
 
 def test_no_key_borrows_files_as_the_kafka_listener_does(secured):
     with User(secured, admin={"cluster": True}).wire() as wire:
-        assert isinstance(wire.ask(Kind.BORROW, SHARD, b""), mq.InvalidRequest)
+        assert isinstance(wire.ask(Kind.SENDFILE_FETCH, SHARD, b""), mq.InvalidRequest)
 
 
 def test_not_even_an_administrator_sends_what_the_coordinator_does(secured, place):
     with User(secured, admin={"cluster": True}).wire() as wire:
         epoch = wire.control(ROUTER, control.GetMetadata()).coordinator_epoch
         journal = produce.encode_coordinator_request(epoch, [(place, batch())])
-        assert isinstance(wire.ask(Kind.JOURNAL, SHARD, journal), mq.Unauthorized)
+        assert isinstance(wire.ask(Kind.COORDINATOR_PRODUCE, SHARD, journal), mq.Unauthorized)
         enrol = control.AddPartitionsOnLeader(epoch, 1, 1, (place,))
         assert isinstance(wire.control(SHARD, enrol), mq.Unauthorized)

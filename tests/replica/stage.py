@@ -127,7 +127,9 @@ class Stage:
 
     def coordinator_produce(self, node_id, batch, coordinator_epoch=1):
         body = produce.encode_coordinator_request(coordinator_epoch, [(PARTITION, batch)])
-        return self.call(node_id, Kind.JOURNAL, body, lambda body: produce.decode_reply(body)[0])
+        return self.call(
+            node_id, Kind.COORDINATOR_PRODUCE, body, lambda body: produce.decode_reply(body)[0]
+        )
 
     # Clients.
 

@@ -188,7 +188,7 @@ class StateLog:
             self._batch = self._take_batch()
         set_producer(self._batch, self._producer_id, 0, self._sequence)
         body = produce.encode_coordinator_request(self._epoch, [(partition.id, self._batch)])
-        self._leaders.send(partition, Kind.JOURNAL, body, self._on_written)
+        self._leaders.send(partition, Kind.COORDINATOR_PRODUCE, body, self._on_written)
 
     def _take_batch(self) -> memoryview:
         room = max(min(self.backlog_bytes, BATCH_BYTES), _size(*self._queue[0]))

@@ -109,7 +109,9 @@ class MarkerSender:
             batches = [(marker.partition, marker.batch) for marker in share]
             body = produce.encode_coordinator_request(view.coordinator_epoch, batches)
             first = view.partitions[share[0].partition]
-            self._leaders.send(first, Kind.JOURNAL, body, partial(self._on_reply, share))
+            self._leaders.send(
+                first, Kind.COORDINATOR_PRODUCE, body, partial(self._on_reply, share)
+            )
 
     def _on_reply(self, share: list[_Marker], reply: bytes | Error) -> None:
         self._requests -= 1

@@ -10,6 +10,7 @@ from kio.schema.errors import ErrorCode
 
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
+from mq.kafka.encoding import array
 from mq.kafka.error_codes import admin_code_of
 from mq.protocol.control import Done, Request
 from mq.protocol.errors import Error, InvalidRequest, TimedOut
@@ -17,6 +18,7 @@ from mq.protocol.metadata import Topic
 from mq.transport.loop import gather
 
 Entry = TypeVar("Entry")
+Result = TypeVar("Result")
 
 RETRY_SECONDS = 0.1
 _USUAL_SECONDS = 25.0
@@ -58,8 +60,12 @@ class TopicChanges:
         entries: Sequence[Entry],
         subject: Callable[[Entry], Hashable],
         change: Callable[[Entry], Coroutine[Any, Any, None]],
-    ) -> list[tuple[Entry, ChangeResult]]:
-        """One result for each subject. One that is named twice is left as it is, as in Kafka."""
+        describe: Callable[[Entry, ChangeResult], Result],
+    ) -> tuple[Result, ...]:
+        """Make the changes, and return the response's array, with an entry for each subject.
+
+        This raises no `Error`. A subject that is named twice is left as it is, as in Kafka.
+        """
         mentions = Counter(map(subject, entries))
         distinct = list({subject(entry): entry for entry in entries}.values())
 
@@ -72,7 +78,7 @@ class TopicChanges:
         async for first in self._call.pacer.over(range(0, len(distinct), _AT_ONCE), _STEPS_AT_ONCE):
             failures = await gather(map(change_once, distinct[first : first + _AT_ONCE]))
             results += map(ChangeResult.of, failures)
-        return list(zip(distinct, results, strict=True))
+        return array(lambda pair: describe(*pair), list(zip(distinct, results, strict=True)))
 
     def topic(self, name: str) -> Topic:
         """Rights come first, so that only those who have some learn whether it exists."""

@@ -1,8 +1,9 @@
 """DescribeConfigs, from this node's view, and the two requests that alter a topic's settings."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
-from typing import Protocol, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from kio.schema.alter_configs.v1 import request as whole
 from kio.schema.alter_configs.v1 import response as whole_response
@@ -23,13 +24,13 @@ from mq.kafka.admin.changes import ChangeResult, TopicChanges
 from mq.kafka.admin.settings import ConfigEntry
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.encoding import array
 from mq.kafka.error_codes import NO_THROTTLE, KafkaError
 from mq.protocol.control import AlterTopic
 from mq.protocol.errors import Error, InvalidConfig, InvalidRequest, Unauthorized
 from mq.protocol.settings import SETTINGS, find_setting
 
 Response = TypeVar("Response")
+_Resource = DescribeConfigsResource | whole.AlterConfigsResource | incremental.AlterConfigsResource
 
 _TOPIC, _BROKER = 2, 4
 _EVERY_BROKER = ""
@@ -43,13 +44,6 @@ class _ConfigOperation(IntEnum):
     SUBTRACT = 3
 
 
-class _Resource(Protocol):
-    @property
-    def resource_type(self) -> i8: ...
-    @property
-    def resource_name(self) -> str: ...
-
-
 def _subject(resource: _Resource) -> tuple[int, str]:
     return resource.resource_type, resource.resource_name
 
@@ -60,20 +54,15 @@ async def describe(
     results = []
     distinct = {_subject(each): each for each in request.resources}
     async for resource in call.pacer.over(distinct.values(), steps_each=len(SETTINGS)):
-        wanted = set(resource.configuration_keys or ())
+        wanted, result = set(resource.configuration_keys or ()), ChangeResult()
         try:
             shown = sorted(_settings_of(broker, call, resource))
         except Error as error:
-            results.append(_result(resource, error))
-        else:
-            listed = (each for each in shown if not wanted or each.value.name in wanted)
-            entries = tuple(_entry(each, request.include_synonyms) for each in listed)
-            results.append(_result(resource, None, entries))
-    return _described(results)
-
-
-def refuse_describe(request: DescribeConfigsRequest, error: Error) -> DescribeConfigsResponse:
-    return _described(_result(resource, error) for resource in request.resources)
+            shown, result = [], ChangeResult.of(error)
+        listed = (each for each in shown if not wanted or each.value.name in wanted)
+        entries = tuple(_entry(each, request.include_synonyms) for each in listed)
+        results.append(_result(partial(DescribeConfigsResult, configs=entries), resource, result))
+    return DescribeConfigsResponse(throttle_time=NO_THROTTLE, results=tuple(results))
 
 
 def _settings_of(broker: Broker, call: ApiCall, resource: _Resource) -> Iterator[ConfigEntry]:
@@ -108,23 +97,13 @@ def _entry(shown: ConfigEntry, with_synonyms: bool) -> DescribeConfigsResourceRe
     )
 
 
-def _result(
-    resource: DescribeConfigsResource,
-    error: Error | None,
-    entries: tuple[DescribeConfigsResourceResult, ...] = (),
-) -> DescribeConfigsResult:
-    code, message = ChangeResult.of(error)
-    return DescribeConfigsResult(
-        error_code=code,
-        error_message=message,
+def _result(make: Callable[..., Response], resource: _Resource, result: ChangeResult) -> Response:
+    return make(
+        error_code=result.code,
+        error_message=result.message,
         resource_type=resource.resource_type,
         resource_name=resource.resource_name,
-        configs=entries,
     )
-
-
-def _described(results: Iterable[DescribeConfigsResult]) -> DescribeConfigsResponse:
-    return DescribeConfigsResponse(throttle_time=NO_THROTTLE, results=tuple(results))
 
 
 def _topic_id(changes: TopicChanges, resource: _Resource) -> int:
@@ -146,20 +125,9 @@ async def alter(
         config = defaults | settings.to_native(resource.configs)
         await changes.make(AlterTopic(id, config, dry_run=request.validate_only))
 
-    return _replaced(await changes.each(request.resources, _subject, replace))
-
-
-def refuse_alter(
-    request: whole.AlterConfigsRequest, error: Error
-) -> whole_response.AlterConfigsResponse:
-    return _replaced((resource, ChangeResult.of(error)) for resource in request.resources)
-
-
-def _replaced(
-    results: Iterable[tuple[_Resource, ChangeResult]],
-) -> whole_response.AlterConfigsResponse:
-    responses = _responses(whole_response.AlterConfigsResourceResponse, results)
-    return whole_response.AlterConfigsResponse(throttle_time=NO_THROTTLE, responses=responses)
+    result = partial(_result, whole_response.AlterConfigsResourceResponse)
+    results = await changes.each(request.resources, _subject, replace, result)
+    return whole_response.AlterConfigsResponse(throttle_time=NO_THROTTLE, responses=results)
 
 
 async def alter_incrementally(
@@ -171,7 +139,11 @@ async def alter_incrementally(
         id = _topic_id(changes, resource)
         await changes.make(_alteration(id, resource.configs, request.validate_only))
 
-    return _edited(await changes.each(request.resources, _subject, edit))
+    result = partial(_result, incremental_response.AlterConfigsResourceResponse)
+    results = await changes.each(request.resources, _subject, edit, result)
+    return incremental_response.IncrementalAlterConfigsResponse(
+        throttle_time=NO_THROTTLE, responses=results
+    )
 
 
 def _alteration(id: int, edits: Sequence[incremental.AlterableConfig], dry_run: bool) -> AlterTopic:
@@ -198,33 +170,3 @@ def _policies_in(edit: incremental.AlterableConfig) -> str:
     if edit.name != "cleanup.policy":
         raise InvalidConfig(f"Only cleanup.policy is a list. Set {edit.name[:80]!r} instead.")
     return str(find_setting(edit.name).read(settings.require_value(edit)))
-
-
-def refuse_incremental(
-    request: incremental.IncrementalAlterConfigsRequest, error: Error
-) -> incremental_response.IncrementalAlterConfigsResponse:
-    return _edited((resource, ChangeResult.of(error)) for resource in request.resources)
-
-
-def _edited(
-    results: Iterable[tuple[_Resource, ChangeResult]],
-) -> incremental_response.IncrementalAlterConfigsResponse:
-    return incremental_response.IncrementalAlterConfigsResponse(
-        throttle_time=NO_THROTTLE,
-        responses=_responses(incremental_response.AlterConfigsResourceResponse, results),
-    )
-
-
-def _responses(
-    make: Callable[..., Response], results: Iterable[tuple[_Resource, ChangeResult]]
-) -> tuple[Response, ...]:
-    def response(result: tuple[_Resource, ChangeResult]) -> Response:
-        resource, (code, message) = result
-        return make(
-            error_code=code,
-            error_message=message,
-            resource_type=resource.resource_type,
-            resource_name=resource.resource_name,
-        )
-
-    return array(response, list(results))

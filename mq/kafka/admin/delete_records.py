@@ -62,9 +62,9 @@ async def delete(
                 await broker.loop.sleep(RETRY_SECONDS)
 
     ended: Future[None] = Future()
-    timer = broker.loop.after(deadline - time.monotonic(), lambda: ended.set_result(None))
+    timer = broker.loop.after(deadline - time.monotonic(), lambda: ended.settle(None))
     asking = spawn(gather(ask(shard, wanted) for shard, wanted in by_shard.items()))
-    asking.when_done(lambda: ended.set_result(None))
+    asking.when_done(lambda: ended.settle(None))
     await ended
     timer.cancel()
     return _response(

@@ -1,7 +1,6 @@
 """CreateTopics, DeleteTopics and CreatePartitions. Any node passes them on to the coordinator."""
 
 import secrets
-from collections.abc import Sequence
 from operator import attrgetter
 
 from kio.schema.create_partitions.v1.request import CreatePartitionsRequest, CreatePartitionsTopic
@@ -19,14 +18,11 @@ from mq.kafka.admin import settings
 from mq.kafka.admin.changes import ChangeResult, TopicChanges
 from mq.kafka.broker import Broker
 from mq.kafka.call import ApiCall
-from mq.kafka.encoding import array
 from mq.kafka.error_codes import NO_THROTTLE
 from mq.protocol.control import AddPartitions, CreateTopic, DeleteTopic, Placement
-from mq.protocol.errors import Error, InvalidPartitionCount, InvalidPlacement, InvalidRequest
+from mq.protocol.errors import InvalidPartitionCount, InvalidPlacement, InvalidRequest
 
-_UNSAID = -1
-"""Kafka's count for "as the broker likes"."""
-
+_BROKER_DEFAULT = -1
 _NAME = attrgetter("name")
 
 
@@ -46,16 +42,21 @@ async def create(
             )
         )
 
-    return _created(await changes.each(request.topics, _NAME, create_one))
+    def describe(topic: CreatableTopic, result: ChangeResult) -> CreatableTopicResult:
+        code, message = result
+        return CreatableTopicResult(name=topic.name, error_code=code, error_message=message)
+
+    results = await changes.each(request.topics, _NAME, create_one, describe)
+    return CreateTopicsResponse(throttle_time=NO_THROTTLE, topics=results)
 
 
 def _shape_of(topic: CreatableTopic) -> tuple[int, int | None, Placement | None]:
     """Its partitions, its replicas, and their nodes."""
     partitions, replicas = topic.num_partitions, topic.replication_factor
     if not topic.assignments:
-        count = settings.DEFAULT_PARTITIONS if partitions == _UNSAID else partitions
-        return count, None if replicas == _UNSAID else replicas, None
-    if (partitions, replicas) != (_UNSAID, _UNSAID):
+        count = settings.DEFAULT_PARTITIONS if partitions == _BROKER_DEFAULT else partitions
+        return count, None if replicas == _BROKER_DEFAULT else replicas, None
+    if (partitions, replicas) != (_BROKER_DEFAULT, _BROKER_DEFAULT):
         raise InvalidRequest(
             "Give either a replica assignment, or the numbers of partitions and replicas."
         )
@@ -66,18 +67,6 @@ def _shape_of(topic: CreatableTopic) -> tuple[int, int | None, Placement | None]
     return len(placement), len(placement[0]), placement
 
 
-def refuse_create(request: CreateTopicsRequest, error: Error) -> CreateTopicsResponse:
-    return _created([(topic, ChangeResult.of(error)) for topic in request.topics])
-
-
-def _created(results: Sequence[tuple[CreatableTopic, ChangeResult]]) -> CreateTopicsResponse:
-    def entry(result: tuple[CreatableTopic, ChangeResult]) -> CreatableTopicResult:
-        topic, (code, message) = result
-        return CreatableTopicResult(name=topic.name, error_code=code, error_message=message)
-
-    return CreateTopicsResponse(throttle_time=NO_THROTTLE, topics=array(entry, results))
-
-
 async def delete(
     broker: Broker, call: ApiCall, request: DeleteTopicsRequest
 ) -> DeleteTopicsResponse:
@@ -86,19 +75,11 @@ async def delete(
     async def delete_one(name: TopicName) -> None:
         await changes.make(DeleteTopic(changes.topic(name).id))
 
-    return _deleted(await changes.each(request.topic_names, str, delete_one))
+    def describe(name: TopicName, result: ChangeResult) -> DeletableTopicResult:
+        return DeletableTopicResult(name=name, error_code=result.code)
 
-
-def refuse_delete(request: DeleteTopicsRequest, error: Error) -> DeleteTopicsResponse:
-    return _deleted([(name, ChangeResult.of(error)) for name in request.topic_names])
-
-
-def _deleted(results: Sequence[tuple[TopicName, ChangeResult]]) -> DeleteTopicsResponse:
-    def entry(result: tuple[TopicName, ChangeResult]) -> DeletableTopicResult:
-        name, (code, _) = result
-        return DeletableTopicResult(name=name, error_code=code)
-
-    return DeleteTopicsResponse(throttle_time=NO_THROTTLE, responses=array(entry, results))
+    results = await changes.each(request.topic_names, str, delete_one, describe)
+    return DeleteTopicsResponse(throttle_time=NO_THROTTLE, responses=results)
 
 
 async def create_partitions(
@@ -116,18 +97,9 @@ async def create_partitions(
         placement = tuple(each.broker_ids for each in asked.assignments or ()) or None
         await changes.make(AddPartitions(topic.id, asked.count, placement, request.validate_only))
 
-    return _grown(await changes.each(request.topics, _NAME, grow))
-
-
-def refuse_partitions(request: CreatePartitionsRequest, error: Error) -> CreatePartitionsResponse:
-    return _grown([(topic, ChangeResult.of(error)) for topic in request.topics])
-
-
-def _grown(
-    results: Sequence[tuple[CreatePartitionsTopic, ChangeResult]],
-) -> CreatePartitionsResponse:
-    def entry(result: tuple[CreatePartitionsTopic, ChangeResult]) -> CreatePartitionsTopicResult:
-        topic, (code, message) = result
+    def describe(topic: CreatePartitionsTopic, result: ChangeResult) -> CreatePartitionsTopicResult:
+        code, message = result
         return CreatePartitionsTopicResult(name=topic.name, error_code=code, error_message=message)
 
-    return CreatePartitionsResponse(throttle_time=NO_THROTTLE, results=array(entry, results))
+    results = await changes.each(request.topics, _NAME, grow, describe)
+    return CreatePartitionsResponse(throttle_time=NO_THROTTLE, results=results)

@@ -67,7 +67,7 @@ class FileReceiver:
 class FetchHandler:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._receivers = [FileReceiver(pair.loans_fd) for pair in broker.spec.rings]
+        self._receivers = [FileReceiver(pair.files_fd) for pair in broker.spec.rings]
         self._sessions: dict[Connection, KafkaFetchSession] = {}
 
     async def serve(self, call: ApiCall) -> None:
@@ -140,7 +140,7 @@ class _PendingFetch:
         )
         self._polled.add(shard)
         parts, on_reply = (sendfile.encode(fetch),), partial(self._on_reply, shard)
-        self._broker.shards.send(self._call.connection, shard, Kind.BORROW, parts, on_reply)
+        self._broker.shards.send(self._call.connection, shard, Kind.SENDFILE_FETCH, parts, on_reply)
 
     def _on_reply(self, shard: int, reply: memoryview | Error) -> None:
         self._polled.remove(shard)
@@ -225,4 +225,4 @@ class _PendingFetch:
 def _notify(
     broker: Broker, connection: Connection, shard: int, message: EndWait | CloseSession
 ) -> None:
-    broker.shards.send(connection, shard, Kind.BORROW, (sendfile.encode(message),), None)
+    broker.shards.send(connection, shard, Kind.SENDFILE_FETCH, (sendfile.encode(message),), None)

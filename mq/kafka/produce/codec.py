@@ -14,11 +14,9 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from mq.kafka.limits import MAX_ENTRIES
 from mq.kafka.pacing import Steps
 from mq.protocol.errors import InvalidRequest
-
-MAX_ENTRIES = 1 << 16
-"""The topics and partitions of one request together."""
 
 MAX_MESSAGE_BYTES = 1000
 NO_OFFSET = -1

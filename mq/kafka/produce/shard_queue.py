@@ -172,14 +172,11 @@ class ShardQueue:
 
     async def _add_partitions(self, entries: list[QueuedBatch]) -> None:
         """A new leader does not know that its partition is in the transaction, so add it again."""
-        results = await gather([self._add_partition(entry) for entry in entries])
+        add = partial(add_partition_again, self._broker, self._connection)
+        results = await gather([add(e.transactional_id, e.header, e.partition) for e in entries])
         pairs = zip(entries, results, strict=True)
         self._fail_queued({e.partition: error for e, error in pairs if isinstance(error, Error)})
         self._broker.loop.after(_PAUSE_SECONDS, self._send)
-
-    async def _add_partition(self, entry: QueuedBatch) -> None:
-        producer = entry.transactional_id, entry.header.producer_id, entry.header.producer_epoch
-        await add_partition_again(self._broker, self._connection, *producer, entry.partition)
 
     def _fail_queued(self, errors: dict[PartitionId, Error]) -> None:
         if errors:

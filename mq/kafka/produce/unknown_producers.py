@@ -38,10 +38,7 @@ class UnknownProducers:
     def _distance(self, partition: PartitionId, header: BatchHeader) -> int | None:
         """How far the sequence is ahead of the noted one, if that is of its producer and epoch."""
         noted = self.earliest.get(partition)
-        if noted is None or _producer_of(noted) != _producer_of(header):
+        producer = header.producer_id, header.producer_epoch
+        if noted is None or (noted.producer_id, noted.producer_epoch) != producer:
             return None
         return (header.base_sequence - noted.base_sequence) % _SEQUENCES
-
-
-def _producer_of(header: BatchHeader) -> tuple[int, int]:
-    return header.producer_id, header.producer_epoch

@@ -70,12 +70,12 @@ class KafkaPort(RouterPort):
         self, loop: Loop, rings: SendfilePair, ports: PortTable, host: ReplicaHost, max_shared: int
     ) -> None:
         super().__init__(loop, rings, ports, host)
-        self._files = SharedFiles(rings.loans_fd, max_shared)
+        self._files = SharedFiles(rings.files_fd, max_shared)
         loop.every(TICK_SECONDS, self._files.close_released)
 
     def _serve(self, request: Envelope) -> None:
         client, header = self._key + request.client, decode_header(request.header)
-        if header.kind is Kind.BORROW:
+        if header.kind is Kind.SENDFILE_FETCH:
             self._files.close_released()
             self._host.sendfile_fetch(Caller(client, header), request.body, self._files)
         else:

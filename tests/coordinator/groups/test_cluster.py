@@ -104,7 +104,7 @@ def test_mangled_requests_are_answered_and_harm_nobody(cluster, name):
             body = msgspec.json.encode(mangled(plain))
             assert not isinstance(client.ask(Kind.CONTROL, COORDINATOR, body), Unavailable), body
         for body in (b"", b"\x01" * 8, b"\x01" + bytes(11)):
-            assert isinstance(client.ask(Kind.JOURNAL, 0, body), InvalidRequest)
+            assert isinstance(client.ask(Kind.COORDINATOR_PRODUCE, 0, body), InvalidRequest)
         assert insist(client, committing(join.sender, ownership, 2)).refused == ()
 
 

@@ -23,7 +23,9 @@ def write(stage, key, value, epoch=None):
     batch = builder.finish()
     set_producer(batch, -1, -1, -1)
     body = produce.encode_coordinator_request(epoch or stage.epoch, [(stage.state.id, batch)])
-    return stage.call(1, Kind.JOURNAL, body, lambda body: produce.decode_reply(body)[0]).result
+    return stage.call(
+        1, Kind.COORDINATOR_PRODUCE, body, lambda body: produce.decode_reply(body)[0]
+    ).result
 
 
 def test_users_cannot_write_an_internal_topic():

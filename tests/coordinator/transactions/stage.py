@@ -118,7 +118,7 @@ class Stage(groups.Stage):
 
     def _topics_of(self, term, ask):
         body = memoryview(ask.body)
-        if ask.header.kind is Kind.JOURNAL:
+        if ask.header.kind is Kind.COORDINATOR_PRODUCE:
             ids = [each for each, _ in produce.decode_coordinator_request(body)[1].batches]
         elif ask.header.kind is Kind.FETCH:
             ids = [each.partition for each in fetch.decode_request(body).positions]

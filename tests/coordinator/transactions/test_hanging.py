@@ -20,7 +20,9 @@ def leave_unmarked(stage, ticket, value, number=1):
     body = produce.encode_coordinator_request(
         stage.epoch, [(stage.partition(number, "results"), batch)]
     )
-    assert isinstance(stage.call(1, Kind.JOURNAL, body, produce.decode_reply).result[0], int)
+    assert isinstance(
+        stage.call(1, Kind.COORDINATOR_PRODUCE, body, produce.decode_reply).result[0], int
+    )
 
 
 @pytest.mark.parametrize("event", ["publish", "take_over"])

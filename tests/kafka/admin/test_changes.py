@@ -39,7 +39,7 @@ def create(rig, lost_answers):
     connection = SimpleNamespace(closed=False, fail=pytest.fail)
     call = SimpleNamespace(version=4, body=body, connection=connection, reply=replies.append)
     call.pacer = Pacer(connection)
-    kio_api("CreateTopics", 2, 4, partial(topics.create, broker), topics.refuse_create).serve(call)
+    kio_api("CreateTopics", 2, 4, partial(topics.create, broker)).serve(call)
     response, _ = entity_reader(CreateTopicsResponse)(replies[0], 0)
     return response.topics[0].error_code
 

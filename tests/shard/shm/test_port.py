@@ -109,7 +109,7 @@ FAULTS = {
     "huge message": lambda client: client.send(bytes(18 << 20)),
     "no header": lambda client: client.rings.writer.send(b"mq"),
     "size": lambda client: client.rings.writer.send(Header(Kind.PRODUCE, 1, 0, 9).encode()),
-    "journal": lambda client: client.send(bytes(64), Kind.JOURNAL),
+    "journal": lambda client: client.send(bytes(64), Kind.COORDINATOR_PRODUCE),
     "control": lambda client: client.send(b"{}", Kind.CONTROL),
     "other purpose": lambda client: client.send(bytes(64), Kind.FETCH),
 }

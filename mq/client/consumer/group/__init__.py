@@ -7,7 +7,6 @@ owned_partition  `OwnershipState`, and one partition's committed offset
 committer        commits, one request at a time
 transactions     offsets that a producer's transaction commits
 poison           finding the record that kills its consumer
-dead_members     not taking a dead member's partitions for the end
 key_order        telling other members how far a grown topic is read
 processes        knowing that a static member's predecessor has died
 """
