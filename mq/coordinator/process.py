@@ -40,7 +40,8 @@ from mq.transport import curve, sockets
 from mq.transport.address import Address
 from mq.transport.keys import read_cluster_key
 from mq.transport.listening import ListeningPort
-from mq.transport.loop import Loop, ZmqPort
+from mq.transport.loop import Loop
+from mq.transport.zmq_port import ZmqPort
 
 RELEASE_SECONDS = 1.0
 """How long a stop waits for the store. A lease that is not released soon lapses anyway."""

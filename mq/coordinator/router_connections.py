@@ -10,7 +10,8 @@ from mq.protocol.errors import Error
 from mq.transport import curve, sockets
 from mq.transport.address import Address
 from mq.transport.keys import Key
-from mq.transport.loop import Loop, ZmqPort
+from mq.transport.loop import Loop
+from mq.transport.zmq_port import ZmqPort
 
 IDLE_SECONDS = 30.0
 """A socket that has sent nothing for this long, or twice that at most, is closed."""

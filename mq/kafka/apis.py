@@ -34,7 +34,7 @@ from mq.kafka.pacing import at_once
 from mq.kafka.produce.handler import ProduceHandler
 from mq.protocol.errors import Error, UnsupportedVersion
 from mq.protocol.limits import MAX_CONTROL_BYTES
-from mq.transport.loop import spawn
+from mq.transport.futures import spawn
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")

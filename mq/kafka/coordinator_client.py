@@ -16,10 +16,12 @@ from mq.protocol.errors import Busy, Error, NotCoordinator, TimedOut
 from mq.protocol.wire import Header, Kind
 from mq.transport import curve, sockets
 from mq.transport.address import Address
+from mq.transport.futures import Future
 from mq.transport.keys import Key
-from mq.transport.loop import Future, Loop, ZmqPort
+from mq.transport.loop import Loop
 from mq.transport.rpc import PendingRequest, RequestTracker
 from mq.transport.sockets import Context, Frames
+from mq.transport.zmq_port import ZmqPort
 
 Reply = TypeVar("Reply")
 
@@ -102,8 +104,7 @@ class CoordinatorClient:
     ) -> Future[bytes]:
         body = msgspec.json.encode(request)
         size, tracker, reply = len(body), self._tracker, Future[bytes]()
-        header = Header(Kind.CONTROL, 0, wire.COORDINATOR, size)
-        header.check_size()
+        Header(Kind.CONTROL, 0, wire.COORDINATOR, size).check_size()
         if len(tracker.pending) >= MAX_PENDING_REQUESTS or self._pending_bytes > MAX_PENDING_BYTES:
             raise Busy("The coordinator has too many requests open. Try again shortly.")
 
@@ -117,7 +118,9 @@ class CoordinatorClient:
         late = TimedOut(f"The coordinator has not answered within {seconds:.3g} s.")
         timer = self._loop.after(seconds, lambda: tracker.complete(request_id, late))
         self._pending_bytes += size
-        if not send(header._replace(request_id=request_id).encode(), body):
+        if not send(
+            Header(Kind.CONTROL, request_id, wire.COORDINATOR, size).encode(), body
+        ):
             unready = f"The coordinator of node {self._view.coordinator} is not ready."
             tracker.complete(request_id, NotCoordinator(unready))
         return reply

@@ -12,7 +12,8 @@ from collections.abc import AsyncIterator, Generator, Iterable
 from itertools import count
 from typing import TYPE_CHECKING, TypeVar
 
-from mq.transport.loop import Callback, Future, Loop
+from mq.transport.futures import Future
+from mq.transport.loop import Callback, Loop
 
 if TYPE_CHECKING:
     from mq.kafka.connections.connection import Connection

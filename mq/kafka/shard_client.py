@@ -14,7 +14,8 @@ from mq.protocol import wire
 from mq.protocol.control import Request
 from mq.protocol.errors import Error
 from mq.protocol.wire import Buffer, Header, Kind
-from mq.transport.loop import Future, Loop
+from mq.transport.futures import Future
+from mq.transport.loop import Loop
 from mq.transport.rpc import PendingRequest, RequestTracker
 
 Reply = TypeVar("Reply")

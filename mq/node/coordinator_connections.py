@@ -11,7 +11,8 @@ from mq.protocol.membership import Notice, ToCoordinator, decode_notice, encode
 from mq.transport import curve, sockets
 from mq.transport.address import Address
 from mq.transport.keys import Key
-from mq.transport.loop import Loop, ZmqPort
+from mq.transport.loop import Loop
+from mq.transport.zmq_port import ZmqPort
 
 logger = logging.getLogger(__name__)
 

@@ -20,6 +20,19 @@ LATENCY_BOUNDS_SECONDS = (
 MAX_BACKLOGS = 128
 """In one request. Each may cost a small read from the disk."""
 
+TURN_BOUNDS = (0.0001, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.5, 2.0)
+STALL_SECONDS = 0.005
+"""A turn of a process's loop that takes longer is a stall."""
+
+
+class TurnTimes(Struct, frozen=True):
+    counts: tuple[int, ...]
+    """The turns that ended within each of `TURN_BOUNDS` but no earlier one, and then the rest."""
+
+    seconds: float
+    stalls: dict[str, float]
+    """The seconds that stalls took, by cause."""
+
 
 class Usage(Struct, frozen=True):
     """What one process has taken of its machine."""

@@ -6,12 +6,11 @@ from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from libc.stdint cimport uint8_t, uint64_t
 from libc.string cimport memcpy
 
-from mq.ring.doorbell cimport Doorbell, open_doorbell
+from mq.ring.doorbell cimport open_doorbell
 from mq.ring.layout cimport (
     PADDING,
     PREFIX_BYTES,
     VERSION,
-    Prefix,
     finish_loads,
     footprint,
     load,
@@ -25,18 +24,6 @@ from mq.protocol.errors import MessageTooLarge
 
 @cython.final
 cdef class RingReader:
-    cdef RingMemory ring
-    cdef Doorbell own_bell, writer_bell
-    cdef uint64_t max_message_bytes
-    cdef object allocate
-    cdef uint64_t head
-
-    # The message that `peek` found: in the record at the head, or else in `assembly`.
-    cdef bint holding
-    cdef Prefix prefix  # a private copy, which cannot change after it is checked
-    cdef object assembly  # a memoryview
-    cdef uint64_t missing_bytes  # of `assembly`
-
     def __cinit__(self, files, uint64_t max_message_bytes, allocate=bytearray):
         self.allocate = allocate
         self.ring = RingMemory(files.memory)
@@ -50,21 +37,33 @@ cdef class RingReader:
     def fileno(self):
         return self.own_bell.fd
 
-    def peek(self):
+    cdef uint8_t* peek_at(self, Py_ssize_t* size) except? NULL:
+        cdef Py_buffer* copy
         while not self.holding:
             if not self._find_record():
-                return None
+                return NULL
             if self.assembly is None and self.prefix.following == 0:
                 self.holding = True
             else:
                 self._assemble()
                 self.holding = self.missing_bytes == 0
         if self.assembly is not None:
+            copy = PyMemoryView_GET_BUFFER(self.assembly)
+            size[0] = copy.len
+            return <uint8_t*>copy.buf
+        size[0] = self.prefix.size
+        return self.ring.data + self._payload_position()
+
+    cpdef peek(self):
+        cdef Py_ssize_t size
+        if self.peek_at(&size) == NULL:
+            return None
+        if self.assembly is not None:
             return self.assembly
         cdef Py_ssize_t start = self._payload_position()
-        return self.ring.view[start : start + self.prefix.size]
+        return self.ring.view[start : start + size]
 
-    def release(self):
+    cpdef release(self):
         if not self.holding:
             raise ValueError("there is no message to release: peek first")
         self.holding = False
@@ -72,7 +71,7 @@ cdef class RingReader:
             self._free_record()
         self.assembly = None
 
-    def take(self):
+    cpdef take(self):
         if self.holding:
             raise ValueError("release the message that was peeked at first")
         while self._find_record():
@@ -86,14 +85,14 @@ cdef class RingReader:
         self.assembly = None
         self.ring.discard()
 
-    def sleep(self):
+    cpdef bint sleep(self) except -1:
         self.own_bell.announce()
         if self.holding or load(self.ring.tail) != self.head:
             self.own_bell.withdraw()
             return False
         return True
 
-    def wake(self):
+    cpdef wake(self):
         self.own_bell.withdraw()
 
     cdef bint _find_record(self) except -1:
@@ -130,11 +129,11 @@ cdef class RingReader:
         self.head = at
         return True
 
-    cdef inline void _read_prefix(self, uint64_t at) noexcept:
+    cdef void _read_prefix(self, uint64_t at) noexcept:
         cdef uint64_t raw = load(<uint64_t*>(self.ring.data + at % self.ring.capacity))
         memcpy(&self.prefix, &raw, PREFIX_BYTES)
 
-    cdef inline Py_ssize_t _payload_position(self) noexcept:
+    cdef Py_ssize_t _payload_position(self) noexcept:
         return self.head % self.ring.capacity + PREFIX_BYTES
 
     cdef int _assemble(self) except -1:

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Self, final
 
 from typing_extensions import Buffer
@@ -15,6 +16,11 @@ class RingWriter:
     @property
     def backlog_bytes(self) -> int:
         """What `send` has taken that is not yet in the ring. The caller must bound it."""
+    def defer_bell(self, on_due: Callable[[], object]) -> None:
+        """From now on writes do not wake the reader. The first after each `ring_bell` calls
+        `on_due`, which must see to the next."""
+    def ring_bell(self) -> None:
+        """Wakes the reader, if it sleeps."""
     def reserve(self, size: int) -> memoryview | None:
         """Room for one message, to fill and then `commit` or `abort` before any other write.
 

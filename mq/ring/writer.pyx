@@ -6,7 +6,7 @@ from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from libc.stdint cimport UINT32_MAX, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from mq.ring.doorbell cimport Doorbell, open_doorbell
+from mq.ring.doorbell cimport open_doorbell
 from mq.ring.layout cimport (
     PADDING,
     PREFIX_BYTES,
@@ -27,10 +27,6 @@ from mq.protocol.errors import MessageTooLarge
 @cython.final
 cdef class _Message:
     """A message, and how much of it has gone into the ring."""
-
-    cdef list parts  # memoryviews, which stop their owners from being resized
-    cdef Py_ssize_t part_index, part_position, unsent_bytes
-    cdef bint spans
 
     def __cinit__(self, tuple parts):
         cdef Py_buffer* part
@@ -60,15 +56,6 @@ cdef class _Message:
 
 @cython.final
 cdef class RingWriter:
-    cdef RingMemory ring
-    cdef Doorbell reader_bell, own_bell
-    cdef uint64_t tail, restart
-    cdef uint64_t claimed_at  # where the record being written starts, past any padding
-    cdef bint reserving
-    cdef Py_ssize_t reserved_bytes
-    cdef object backlog
-    cdef readonly Py_ssize_t max_record_bytes, backlog_bytes
-
     def __cinit__(self, files):
         self.ring = RingMemory(files.memory)
         self.reader_bell = open_doorbell(files.readable, self.ring.reader_sleeps)
@@ -83,24 +70,36 @@ cdef class RingWriter:
     def fileno(self):
         return self.own_bell.fd
 
-    def reserve(self, Py_ssize_t size):
+    def defer_bell(self, on_due):
+        self.on_bell_due = on_due
+
+    cpdef ring_bell(self):
+        self.is_bell_due = False
+        self.reader_bell.ring()
+
+    cdef uint8_t* reserve_at(self, Py_ssize_t size) except? NULL:
         self._require_no_reservation()
         if size < 0:
             raise ValueError(f"cannot reserve {size} bytes")
         if size > self.max_record_bytes or self.backlog or not self._claim(size):
-            return None
+            return NULL
         self.reserving = True
         self.reserved_bytes = size
+        return self.ring.data + self._payload_position()
+
+    cpdef reserve(self, Py_ssize_t size):
+        if self.reserve_at(size) == NULL:
+            return None
         cdef Py_ssize_t start = self._payload_position()
         return self.ring.view[start : start + size]
 
-    def commit(self, Py_ssize_t size):
+    cpdef commit(self, Py_ssize_t size):
         if not self.reserving or not 0 <= size <= self.reserved_bytes:
             raise ValueError(f"cannot commit {size} bytes that were not reserved")
         self.reserving = False
         self._publish(size, 0)
 
-    def abort(self):
+    cpdef abort(self):
         self.reserving = False
 
     def send(self, *parts):
@@ -114,7 +113,7 @@ cdef class RingWriter:
             self.backlog.append(message)
             self.flush()
 
-    def flush(self):
+    cpdef flush(self):
         self.own_bell.withdraw()
         if not self._drain():
             self.own_bell.announce()
@@ -171,10 +170,10 @@ cdef class RingWriter:
         self.claimed_at = self.tail if position + footprint(size) <= capacity else next_lap
         return self.claimed_at + footprint(size) - head <= capacity
 
-    cdef inline Py_ssize_t _payload_position(self) noexcept:
+    cdef Py_ssize_t _payload_position(self) noexcept:
         return self.claimed_at % self.ring.capacity + PREFIX_BYTES
 
-    cdef inline void _put_prefix(self, uint64_t at, uint32_t size, uint32_t following) noexcept:
+    cdef void _put_prefix(self, uint64_t at, uint32_t size, uint32_t following) noexcept:
         (<Prefix*>(self.ring.data + at % self.ring.capacity))[0] = Prefix(size, following)
 
     cdef int _publish(self, Py_ssize_t size, Py_ssize_t following) except -1:
@@ -183,4 +182,9 @@ cdef class RingWriter:
         self._put_prefix(self.claimed_at, size, following)
         self.tail = self.claimed_at + footprint(size)
         store(self.ring.tail, self.tail)
-        return self.reader_bell.ring()
+        if self.on_bell_due is None:
+            self.reader_bell.ring()
+        elif not self.is_bell_due:
+            self.is_bell_due = True
+            self.on_bell_due()
+        return 0

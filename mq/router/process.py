@@ -29,8 +29,9 @@ from mq.transport import sockets
 from mq.transport.channel import LARGE_FRAME_BYTES, release_sent
 from mq.transport.keys import read_cluster_key
 from mq.transport.listening import ListeningPort
-from mq.transport.loop import Loop, ZmqPort
+from mq.transport.loop import Loop
 from mq.transport.sockets import Context, Frames
+from mq.transport.zmq_port import ZmqPort
 
 _QUEUED_REQUESTS = 8
 _QUEUED_REPLIES = 512

@@ -14,8 +14,9 @@ from mq.transport import curve, sockets
 from mq.transport.address import Address
 from mq.transport.keys import Key
 from mq.transport.listening import ListeningPort
-from mq.transport.loop import Loop, ZmqPort
+from mq.transport.loop import Loop
 from mq.transport.sockets import Context, Frames
+from mq.transport.zmq_port import ZmqPort
 
 logger = logging.getLogger(__name__)
 

@@ -81,6 +81,7 @@ class Shard:
         self._host.stop()
         self._ports.drain()
         self._end_turn()
+        self._loop.finish_turn()
         durable = self._host.close()
         self._threads.close()
         return durable

@@ -8,9 +8,10 @@ import zmq
 
 from mq.transport import sockets
 from mq.transport.keys import Key, public_bytes, public_text
-from mq.transport.loop import Loop, ZmqPort
+from mq.transport.loop import Loop
 from mq.transport.refusal_log import RefusalLog
 from mq.transport.sockets import Context, Frames, Socket
+from mq.transport.zmq_port import ZmqPort
 
 CONNECTION_ID_BYTES = 16
 """Replies go to whoever claims a connection's id, and those that ZeroMQ gives can be guessed. So

@@ -23,9 +23,10 @@ import zmq
 
 from mq.transport import sockets
 from mq.transport.channel import Channel, Traffic, tcp_counts
-from mq.transport.loop import Loop, ZmqPort
+from mq.transport.loop import Loop
 from mq.transport.refusal_log import RefusalLog
 from mq.transport.sockets import MAX_FRAME_BYTES, Frames, Socket
+from mq.transport.zmq_port import ZmqPort
 
 MAX_MESSAGE_BYTES = MAX_FRAME_BYTES + (1 << 20)
 """On the wire, with all its frames."""

@@ -13,7 +13,7 @@ from mq.protocol.control import AlterTopic, DeleteTopic, Done
 from mq.protocol.errors import NotCoordinator, TimedOut
 from mq.protocol.metadata import MetadataDelta, Node
 from mq.protocol.view import View
-from mq.transport.loop import gather, spawn
+from mq.transport.futures import gather, spawn
 from mq.transport.sockets import Context
 from tests.kafka.rig import Rig
 

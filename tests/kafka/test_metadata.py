@@ -11,7 +11,7 @@ from mq.kafka.metadata import MetadataHandler
 from mq.kafka.pacing import Pacer
 from mq.protocol.metadata import MetadataDelta, Node
 from mq.protocol.view import View
-from mq.transport.loop import spawn
+from mq.transport.futures import spawn
 
 
 class Listener:

@@ -17,7 +17,8 @@ from mq.shard.peers import Peers
 from mq.transport import sockets
 from mq.transport.curve import CurveAuthenticator
 from mq.transport.keys import Key
-from mq.transport.loop import Loop, ZmqPort
+from mq.transport.loop import Loop
+from mq.transport.zmq_port import ZmqPort
 from tests.replica.stage import Stage
 from tests.waiting import eventually
 

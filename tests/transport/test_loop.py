@@ -1,24 +1,25 @@
 """The loop's timers and coroutines, on a clock that the test moves."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from mq.protocol.errors import TimedOut
-from mq.transport.loop import Loop, gather, spawn
+from mq.transport.futures import gather, spawn
+from mq.transport.loop import Loop
+
+
+class SteppedLoop(Loop):
+    def __init__(self):
+        self.seconds = 0.0
+        super().__init__(clock=lambda: self.seconds)
+
+    def advance(self, seconds):
+        self.seconds += seconds
+        self.turn(0)
 
 
 @pytest.fixture
-def loop(monkeypatch):
-    made, now = Loop(), [0.0]
-    monkeypatch.setattr("mq.transport.loop.time", SimpleNamespace(monotonic=lambda: now[0]))
-
-    def advance(seconds):
-        now[0] += seconds
-        made.turn(0)
-
-    made.advance = advance
-    return made
+def loop():
+    return SteppedLoop()
 
 
 def test_timers_run_when_due_unless_cancelled_and_only_some_repeat(loop):
@@ -41,6 +42,22 @@ def test_after_a_pause_what_is_ready_runs_first_and_no_repeat_is_made_up_for(loo
     loop.advance(60)
     loop.advance(0.5)
     assert ran == ["ready", "timer"]
+
+
+def test_what_is_left_for_the_end_of_a_turn_runs_once_and_before_any_sleep(loop):
+    ran = []
+
+    def write():
+        ran.append("write")
+        loop.at_end(lambda: ran.append("bell"))
+
+    loop.soon(lambda: (loop.at_end(write), loop.at_end(write)))
+    loop.after(1, lambda: ran.append("timer"))
+    loop.advance(2)
+    assert ran == ["timer", "write", "bell"]
+    loop.at_end(lambda: loop.soon(lambda: ran.append("between turns")))
+    loop.turn(600)
+    assert ran[3:] == ["between turns"]
 
 
 def test_cancelled_timers_do_not_pile_up(loop):

@@ -9,7 +9,8 @@ import zmq
 from mq.transport import sockets
 from mq.transport.address import Address
 from mq.transport.channel import LARGE_FRAME_BYTES, Channel, release_sent
-from mq.transport.loop import Loop, ZmqPort
+from mq.transport.loop import Loop
+from mq.transport.zmq_port import ZmqPort
 from tests.waiting import eventually
 
 

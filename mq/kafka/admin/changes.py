@@ -15,7 +15,7 @@ from mq.kafka.error_codes import admin_code_of
 from mq.protocol.control import Done, Request
 from mq.protocol.errors import Error, InvalidRequest, TimedOut
 from mq.protocol.metadata import Topic
-from mq.transport.loop import gather
+from mq.transport.futures import gather
 
 Entry = TypeVar("Entry")
 Result = TypeVar("Result")

@@ -21,7 +21,7 @@ from mq.protocol.control import DeleteRecords
 from mq.protocol.errors import Error, InvalidConfig, NotLeader, OffsetOutOfRange, TimedOut
 from mq.protocol.limits import MAX_REQUEST_ENTRIES
 from mq.protocol.metadata import PartitionId
-from mq.transport.loop import Future, gather, spawn
+from mq.transport.futures import Future, gather, spawn
 
 _HIGH_WATERMARK = -1
 _NO_OFFSET = -1

@@ -26,7 +26,8 @@ from mq.protocol.errors import Busy, Error
 from mq.protocol.limits import MAX_FETCH_BYTES
 from mq.protocol.sendfile import FILE_SET, MAX_SHARED_FILES, CloseSession, EndWait
 from mq.protocol.wire import Kind
-from mq.transport.loop import Timer, spawn
+from mq.transport.futures import spawn
+from mq.transport.loop import Timer
 
 _MAX_WAIT_WITH_FILES_SECONDS = 5.0
 """How long a fetch that holds a shard's files open goes on waiting for its `min_bytes`."""

@@ -21,7 +21,7 @@ from mq.protocol.limits import MAX_BATCH_BYTES
 from mq.protocol.metadata import PartitionId
 from mq.protocol.produce import ProduceResult
 from mq.records import BatchHeader, read_header, scan, stamp
-from mq.transport.loop import spawn
+from mq.transport.futures import spawn
 
 _FIRST_SERVED_VERSION = 3
 """Earlier ones are listed only because older librdkafka compresses nothing without version 0."""

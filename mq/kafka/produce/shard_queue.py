@@ -24,7 +24,7 @@ from mq.protocol.metadata import PartitionId
 from mq.protocol.produce import NO_START, ProduceResult
 from mq.protocol.wire import Buffer, Kind
 from mq.records import BatchHeader
-from mq.transport.loop import gather, spawn
+from mq.transport.futures import gather, spawn
 
 RETRY_FOR_SECONDS = 30.0
 """How long a batch is offered to a shard that has no room for it, or is not yet ready to lead."""
