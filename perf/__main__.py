@@ -21,7 +21,7 @@ from perf.mq_runs import PAGE_CACHE
 from perf.process import ROOT
 from perf.report import page
 from perf.results import Results
-from perf.scenarios import CELLS, QUICK, REQUIREMENT, SCENARIOS
+from perf.scenarios import CELLS, GOALS, QUICK, REQUIREMENT, SCENARIOS
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -174,12 +174,12 @@ def list_cells() -> None:
 
 
 def _chosen(names: Collection[str]) -> Iterable[Scenario]:
-    known = [*CELLS, *(scenario.name for scenario in SCENARIOS)]
+    known = [*CELLS, *(each.name for s in SCENARIOS + GOALS for each in (s, *s.cells))]
     for name in names:
         if name not in known:
             hint = did_you_mean(name, known) or "`scripts/perf list` names them."
             raise typer.BadParameter(f"There is no scenario or cell {name!r}. {hint}")
-    for scenario in SCENARIOS:
+    for scenario in SCENARIOS + GOALS:
         if scenario.name in names:
             yield scenario
         elif cells := tuple(cell for cell in scenario.cells if cell.name in names):

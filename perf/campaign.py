@@ -56,7 +56,16 @@ def summary(run: Run) -> str:
         parts.append(f"ready in {got.ready_seconds:.2f} s")
     if got.compiling_percent:
         parts.append(f"compilers {got.compiling_percent:.0f}%")
-    return ", ".join([*parts, f"steal {got.usage.steal_percent:.0f}%"])
+    line = ", ".join([*parts, f"steal {got.usage.steal_percent:.0f}%"])
+    if not got.messages:
+        return line
+    unit, each = ("request", run.cell.batch_records) if run.cell.waiting else ("message", 1)
+    costs = (
+        f"{process.name} {process.cpu_percent * 1e4 * each / got.rate:.2f}"
+        for process in (*got.usage.brokers, *got.usage.clients)
+        if process.cpu_percent >= 1
+    )
+    return f"{line}\n      µs of CPU a {unit}: {', '.join(costs)}"
 
 
 class Campaign:

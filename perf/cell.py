@@ -25,6 +25,9 @@ class Driver(StrEnum):
     REPLAY = "mq bench, beside a consumer of cold data"
     RESTART = "mq bench, then SIGKILL"
     WAITING = "mq.aio"
+    LIGHT_KAFKA = "light driver, Kafka's protocol"
+    LIGHT_NATIVE = "light driver, mq's protocol"
+    ONE_BY_ONE = "mq.Producer"
     CONFLUENT = "confluent-kafka"
     JAVA_TOOL = "Java perf tool"
     JAVA = "Java client"
@@ -38,7 +41,9 @@ class BrokerSpec(Struct, frozen=True):
     in_memory: bool = False
     """Whether its data is on tmpfs."""
 
-    variant: Literal["metrics", "curve", "syncing", "listener", "synced"] | None = None
+    variant: (
+        Literal["metrics", "curve", "syncing", "listener", "synced", "synced-listener"] | None
+    ) = None
     config: tuple[tuple[str, str], ...] = ()
     """mq's node settings that are not the defaults."""
 
@@ -64,6 +69,7 @@ class Cell(Struct, frozen=True):
     waiting: int = 0
     """How many producers, all in one process, wait for each acknowledgement."""
 
+    batch_records: int = 1
     from_disk: bool = False
     """Whether a backlog is dropped from the page cache before each pass over it."""
 

@@ -25,6 +25,9 @@ _SAMPLE_SECONDS = 1.0
 _PYTHON_DRIVERS = {
     Driver.CONFLUENT: "confluent",
     Driver.WAITING: "waiting",
+    Driver.LIGHT_KAFKA: "light kafka",
+    Driver.LIGHT_NATIVE: "light native",
+    Driver.ONE_BY_ONE: "one_by_one",
     Driver.BARE: "bare",
     Driver.REPLAY: "replay",
 }
@@ -37,7 +40,7 @@ def driver_with(order: Order, cell: Cell, broker: Broker) -> Iterator[Program]:
     elif cell.driver is Driver.JNATS:
         command = [*java_program(*CLIENT_JVM), "NatsIngest"]
     else:
-        command = python_program(f"perf.drivers.{_PYTHON_DRIVERS[cell.driver]}")
+        command = python_program(*f"perf.drivers.{_PYTHON_DRIVERS[cell.driver]}".split())
     with Program(cell.driver, command, broker.folder / "driver.log", talks=True) as driver:
         driver.tell(msgspec.json.encode(order))
         yield driver

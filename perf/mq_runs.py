@@ -39,7 +39,7 @@ class Mq(Broker):
         self.cluster = Cluster(
             self.spec.nodes,
             config=dict(self.spec.config),
-            kafka=variant == "listener",
+            kafka="listener" in (variant or ""),
             metrics=variant == "metrics",
             secure=variant == "curve",
             directory=self.folder,
@@ -59,7 +59,7 @@ class Mq(Broker):
         self._admin.create_topic(topic, load.partitions, self.spec.nodes, config)
 
     def with_promise(self, load: Settings) -> Settings:
-        is_synced = self.spec.variant == "synced"
+        is_synced = "synced" in (self.spec.variant or "")
         return load if is_synced else replace(load, config=PAGE_CACHE | load.config)
 
     def stored(self, topic: str) -> int:

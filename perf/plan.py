@@ -16,6 +16,9 @@ WARM_UP_SECONDS = {
     Driver.JNATS: 4.0,
     Driver.CONFLUENT: 2.0,
     Driver.WAITING: 0.5,
+    Driver.LIGHT_KAFKA: 1.0,
+    Driver.LIGHT_NATIVE: 1.0,
+    Driver.ONE_BY_ONE: 1.0,
 }
 """The bench has none: it connects, and is then timed from cold."""
 

@@ -222,5 +222,31 @@ SCENARIOS = (
     Scenario("asyncio", seconds=30, feature=aio.against_blocking),
 )
 
+
+def _goal(name: str, driver: Driver, nodes: int = 1, **rest: Any) -> Scenario:
+    listener = driver is Driver.LIGHT_KAFKA
+    synced = BrokerSpec(System.MQ, nodes, variant="synced-listener" if listener else "synced")
+    cell = Cell(f"{name}-mq", synced, driver, **rest)
+    unsynced = replace(synced, variant="listener" if listener else None)
+    return Scenario(name, (cell, replace(cell, name=f"{name}-mq-unsynced", broker=unsynced)), 3, 1)
+
+
+_SMALL: dict[str, Any] = {"load": _load(size_bytes=100, **_BRIEF), "waiting": 200}
+_16K: dict[str, Any] = {"load": _load(**_BRIEF), "waiting": 50, "batch_records": 16}
+_REQUIRED: dict[str, Any] = _BOTH | _BRIEF | {"rate": 20_000, "group": "after", "groups": 2}
+GOALS = (
+    _goal("listener", Driver.LIGHT_KAFKA, **_SMALL),
+    _goal("router", Driver.LIGHT_NATIVE, **_SMALL),
+    _goal("listener-16k", Driver.LIGHT_KAFKA, **_16K),
+    _goal("router-16k", Driver.LIGHT_NATIVE, **_16K),
+    _goal("required", Driver.BENCH, 3, load=_load(**_REQUIRED, **_KEYED)),
+    _goal("required-1p", Driver.BENCH, 3, load=_load(**_REQUIRED)),
+    _goal("send", Driver.ONE_BY_ONE, load=_load(size_bytes=100, **_BRIEF)),
+    _goal("aio", Driver.WAITING, load=_load(**_BRIEF), waiting=200),
+    _goal("ingest", Driver.BENCH, load=_load(**_BRIEF)),
+    _goal("ingest-keyed", Driver.BENCH, load=_load(**_BRIEF, **_KEYED)),
+    _goal("records", Driver.BENCH, load=_load(workload=Workload.CONSUME, keep_bytes=100 << 20)),
+)
+
 CELLS = {cell.name: cell for scenario in SCENARIOS for cell in scenario.cells}
 QUICK = ("bare", "mq", "ingest-synced", "mq-shm", "mq-keyed", "mq-keyed-200k", "mq-waiting", "mq-3")

@@ -95,9 +95,16 @@ class Session:
                 _signal(broker, signal.SIGCONT)
             else:
                 broker = _start(cell.broker, parent, cleanup)
+            print("pids:", broker.pids(), flush=True)
             warm_up_seconds = step.warm_up_seconds(cold=not warm)
             order = Order(
-                broker.servers, topic, cell.load, cell.tuning, cell.waiting, warm_up_seconds
+                broker.servers,
+                topic,
+                cell.load,
+                cell.tuning,
+                cell.waiting,
+                warm_up_seconds,
+                cell.batch_records,
             )
             measurement = _load(order, cell, broker)
             if step.shares_broker:
@@ -114,7 +121,7 @@ def _reason(error: Exception) -> str:
 def _start(spec: BrokerSpec, parent: Path, cleanup: ExitStack) -> Broker:
     folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="mq-perf-", dir=parent)))
     match spec.system:
-        case System.MQ if spec.variant == "listener":
+        case System.MQ if "listener" in (spec.variant or ""):
             # Only this and Kafka need confluent-kafka.
             from perf.listener import Listener
 

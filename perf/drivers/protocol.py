@@ -25,6 +25,7 @@ class Order(Struct, frozen=True):
     tuning: dict[str, str]
     waiting: int
     warm_up_seconds: float
+    batch_records: int
 
     def values(self) -> list[bytes]:
         """A pool as large as the bench's, and as incompressible."""

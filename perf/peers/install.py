@@ -51,6 +51,16 @@ def java_program(*options: str, sources: Path = _DRIVERS) -> tuple[str, ...]:
     )
 
 
+def closed_loop_library() -> Path:
+    source, library = _DRIVERS / "closed_loop.c", CACHE / "closed-loop" / "closed_loop.so"
+    _rebuild(
+        library.parent,
+        [source],
+        lambda _: _run("cc", "-O2", "-shared", "-fPIC", "-o", library, source),
+    )
+    return library
+
+
 def nats_server() -> str:
     """Debian's package is unpacked and not installed, which would need root and start a service."""
     unpacked = CACHE / "nats"
@@ -88,7 +98,7 @@ def _jar_version(artifact: str) -> str:
 
 def _run(*command: str | Path, folder: Path = ROOT) -> str:
     if not shutil.which(command[0]):
-        raise Failed(f"{command[0]} is missing. On Debian: apt install default-jdk-headless maven")
+        raise Failed(f"{command[0]} is missing. On Debian: apt install gcc default-jdk maven")
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode:
         raise Failed(f"{command[0]} failed: {(done.stdout + done.stderr)[-1500:]}")
