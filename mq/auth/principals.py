@@ -20,10 +20,6 @@ def client_id(connection: bytes, key: str) -> bytes:
     return connection + _SEPARATOR + key.encode()
 
 
-def connection_of(client: bytes) -> bytes:
-    return client.rpartition(_SEPARATOR)[0]
-
-
 def key_of(client: bytes) -> str:
     return client.rpartition(_SEPARATOR)[2].decode("latin-1")
 

@@ -1,6 +1,5 @@
 """The coordinator's process: its sockets, its clock and its store, around the core."""
 
-import gc
 import logging
 import math
 import time
@@ -47,9 +46,6 @@ RELEASE_SECONDS = 1.0
 """How long a stop waits for the store. A lease that is not released soon lapses anyway."""
 
 WARNING_INTERVAL = 10.0
-
-GC_THRESHOLD = 50_000
-"""At Python's default, loading 50,000 partitions takes 690 ms, and at this 270 ms."""
 
 log = logging.getLogger(__name__)
 
@@ -200,7 +196,6 @@ def _read_request(header: wire.Header, body: bytes) -> Request | AccessQuery:
 
 def main() -> None:
     spec = start_child(CoordinatorSpec, lambda _: "coordinator")
-    gc.set_threshold(GC_THRESHOLD)
     loop = Loop()
     link = SupervisorLink(loop, spec, on_update=lambda _: None)
     try:

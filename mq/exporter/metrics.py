@@ -89,6 +89,15 @@ def _ring_backlogs(scrape: Scrape) -> Series:
     return (((number,), fill.backlog_bytes) for number, fill in enumerate(rings))
 
 
+def _turn_durations(scrape: Scrape) -> Series:
+    return (((role,), turns.durations) for role, turns in scrape.turns.items())
+
+
+def _stalls(scrape: Scrape) -> Series:
+    for role, turns in scrape.turns.items():
+        yield from (((role, cause), seconds) for cause, seconds in turns.stall_seconds.items())
+
+
 def _errors(scrape: Scrape) -> Series:
     usual = {error.__name__ for error in _USUAL_ERRORS if scrape.has_totals}
     return (((name,), scrape.errors[name]) for name in sorted(usual | set(scrape.errors)))
@@ -155,6 +164,10 @@ METRICS = (
            "Resident memory. A ring counts at both its ends"),
     Metric("mq_process_start_time_seconds", _process(lambda p: p.started_at),
            "When the process started, in Unix time"),
+    Metric("mq_loop_turn_duration_seconds", SeriesSource(("process",), _turn_durations),
+           "How long a turn of the loop of `router`, `kafka` or `shard-N` takes"),
+    Metric("mq_loop_stall_seconds_total", SeriesSource(("process", "cause"), _stalls),
+           "The time in turns of over 5 ms, by cause: `work`, `gc`, `gil` or `off_cpu`"),
     Metric("mq_topic_messages_in_total", _topic(lambda t: t.traffic.messages_in),
            "Records appended to the topic on this node"),
     Metric("mq_topic_bytes_in_total", _topic(lambda t: t.traffic.bytes_in),

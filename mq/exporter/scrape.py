@@ -18,7 +18,7 @@ from mq.process.supervision import PARTITIONS_FOLDER, ExporterSpec
 from mq.protocol import wire
 from mq.protocol.control import CoordinatorStatus, DescribeCoordinator
 from mq.protocol.errors import Error
-from mq.protocol.stats import KafkaCounts, RouterStats, ShardStats, Traffic
+from mq.protocol.stats import KafkaCounts, RouterStats, ShardStats, Traffic, TurnTimes
 from mq.transport.address import Address
 
 MAX_TOPICS = 1000
@@ -114,6 +114,12 @@ class Scrape:
         self.router: RouterStats | None = sample.router if sample else None
         self.kafka: KafkaCounts | None = self.router.kafka_counts if self.router else None
         self.shards: dict[int, ShardStats] = sample.shards if sample else {}
+        usages = {f"shard-{number}": shard.usage for number, shard in self.shards.items()}
+        if self.router:
+            usages["router"] = self.router.usage
+            if self.router.kafka_usage:
+                usages["kafka"] = self.router.kafka_usage
+        self.turns: dict[str, TurnTimes] = {role: u.turns for role, u in usages.items() if u.turns}
         # A sum that lacked a shard would fall, which Prometheus takes for a restart.
         whole = [*self.shards.values()] if sample and not sample.silent_shards else []
         self.errors: Counter[str] = Counter(self.router.errors if self.router and whole else {})

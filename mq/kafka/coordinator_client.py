@@ -118,9 +118,7 @@ class CoordinatorClient:
         late = TimedOut(f"The coordinator has not answered within {seconds:.3g} s.")
         timer = self._loop.after(seconds, lambda: tracker.complete(request_id, late))
         self._pending_bytes += size
-        if not send(
-            Header(Kind.CONTROL, request_id, wire.COORDINATOR, size).encode(), body
-        ):
+        if not send(Header(Kind.CONTROL, request_id, wire.COORDINATOR, size).encode(), body):
             unready = f"The coordinator of node {self._view.coordinator} is not ready."
             tracker.complete(request_id, NotCoordinator(unready))
         return reply

@@ -12,6 +12,10 @@ from mq.process.child import SupervisorLink
 from mq.process.supervision import STATUS_INTERVAL, KafkaReport, KafkaSpec, Update
 from mq.protocol.stats import KafkaCounts
 from mq.transport.loop import Loop
+from mq.transport.turn_timer import turn_times
+
+_REPORT_SECONDS = 2.0
+"""The times of its turns always change, so they alone are no reason to report sooner."""
 
 
 class KafkaProcess:
@@ -31,6 +35,7 @@ class KafkaProcess:
         )
         self._supervisor = SupervisorLink(loop, spec, self._update)
         self._reported: KafkaCounts | None = None
+        self._report_at = loop.now
         self._report()
         loop.every(STATUS_INTERVAL, self._report)
 
@@ -43,9 +48,9 @@ class KafkaProcess:
     def _report(self) -> None:
         listener, refusals = self._listener, dict(self._broker.refusals)
         counts = KafkaCounts(len(listener.connections), refusals, listener.is_crowded)
-        if counts != self._reported:
-            self._reported = counts
-            self._supervisor.send(KafkaReport(counts))
+        if counts != self._reported or self._loop.now >= self._report_at:
+            self._reported, self._report_at = counts, self._loop.now + _REPORT_SECONDS
+            self._supervisor.send(KafkaReport(counts, turn_times()))
 
     def _update(self, update: Update) -> None:
         self._broker.apply(update.change)

@@ -20,7 +20,6 @@ from mq.process.supervision import (
     ToChild,
     Update,
 )
-from mq.protocol.stats import KafkaCounts
 from mq.transport.loop import Loop
 from mq.transport.pipe import Pipe
 
@@ -29,6 +28,13 @@ Spec = TypeVar("Spec", bound=ChildSpec)
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+
+_GC_THRESHOLD = 50_000
+"""Steady traffic frees what it allocates, and then never starts a collection. At Python's default,
+a coordinator takes 690 ms to load 50,000 partitions, and at this 270 ms."""
+
+_SWITCH_SECONDS = 0.0005
+"""How long a helper thread may keep the GIL from the loop. Python's default is 5 ms."""
 
 
 def start_child(spec_type: type[Spec], role: Callable[[Spec], str]) -> Spec:
@@ -46,6 +52,8 @@ def start_child(spec_type: type[Spec], role: Callable[[Spec], str]) -> Spec:
     libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
     configure_logging(spec.log_level, spec.log_format, spec.node_id, role(spec))
     gc.freeze()
+    gc.set_threshold(_GC_THRESHOLD)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     return spec
 
 
@@ -58,8 +66,8 @@ class SupervisorLink:
     """A child's end of the pipe: it passes on updates, sends its status, and knows when to stop."""
 
     def __init__(self, loop: Loop, spec: ChildSpec, on_update: Callable[[Update], object]) -> None:
-        self.kafka_counts: KafkaCounts | None = None
-        """Only a router is told them."""
+        self.kafka_report: KafkaReport | None = None
+        """Only a router is given it."""
 
         self.disk_full = False
         """Set by a shard, for its next sign of life."""
@@ -91,6 +99,6 @@ class SupervisorLink:
         if isinstance(message, Update):
             self._on_update(message)
         elif isinstance(message, KafkaReport):
-            self.kafka_counts = message.counts
+            self.kafka_report = message
         else:
             self._told_to_stop = True

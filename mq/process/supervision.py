@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from mq.protocol.metadata import MetadataDelta
 from mq.protocol.replication import Report
-from mq.protocol.stats import KafkaCounts
+from mq.protocol.stats import KafkaCounts, TurnTimes
 from mq.ring import RingFiles
 
 STATUS_INTERVAL = 0.25
@@ -146,6 +146,7 @@ class KafkaReport(Struct, frozen=True, tag=True):
     """From the Kafka listener, and passed on to the router, which reports it in its stats."""
 
     counts: KafkaCounts
+    turns: TurnTimes
 
 
 ToChild = Update | Stop | KafkaReport

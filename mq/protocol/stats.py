@@ -20,18 +20,23 @@ LATENCY_BOUNDS_SECONDS = (
 MAX_BACKLOGS = 128
 """In one request. Each may cost a small read from the disk."""
 
-TURN_BOUNDS = (0.0001, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.5, 2.0)
 STALL_SECONDS = 0.005
 """A turn of a process's loop that takes longer is a stall."""
 
 
-class TurnTimes(Struct, frozen=True):
-    counts: tuple[int, ...]
-    """The turns that ended within each of `TURN_BOUNDS` but no earlier one, and then the rest."""
+class Latencies(Struct):
+    """A histogram over `LATENCY_BOUNDS_SECONDS`. Each duration counts in one bucket only."""
 
-    seconds: float
-    stalls: dict[str, float]
-    """The seconds that stalls took, by cause."""
+    counts: list[int]
+    total_seconds: float = 0.0
+
+
+class TurnTimes(Struct, frozen=True):
+    """Of a process's loop."""
+
+    durations: Latencies
+    stall_seconds: dict[str, float]
+    """By cause."""
 
 
 class Usage(Struct, frozen=True):
@@ -42,6 +47,7 @@ class Usage(Struct, frozen=True):
 
     cpu_seconds: float
     resident_bytes: int
+    turns: TurnTimes | None = None
 
 
 # A router.
@@ -129,13 +135,6 @@ class Traffic(Struct, array_like=True, gc=False):
         self.bytes_in += other.bytes_in
         self.messages_out += other.messages_out
         self.bytes_out += other.bytes_out
-
-
-class Latencies(Struct):
-    """A histogram over `LATENCY_BOUNDS_SECONDS`. Each request counts in one bucket only."""
-
-    counts: list[int]
-    total_seconds: float = 0.0
 
 
 class TopicStats(Struct, gc=False):

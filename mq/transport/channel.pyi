@@ -38,11 +38,8 @@ class Channel:
     def receive(self) -> list[bytes | memoryview] | None:
         """The frames of the next message, if there is one. The large ones are memoryviews."""
 
-    def user_id(self) -> str:
-        """What the ZAP handler called the sender of the message that has just been received."""
-
-    def source_fd(self) -> int:
-        """The descriptor of the TCP connection that it came by, which may have closed since."""
+    def has_message(self) -> bool:
+        """If false, the descriptor will signal the next, as when `receive` has found none."""
 
     def count_traffic(self) -> None:
         """From now on. Only for a ROUTER, whose mechanism is set."""

@@ -8,11 +8,10 @@ cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.errno cimport EAGAIN, EHOSTUNREACH, EINTR, errno
-from libc.stdint cimport int64_t
-from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy
+from libc.stdlib cimport free, malloc, realloc
+from libc.string cimport memcmp, memcpy
 
-from mq.transport.libzmq cimport DONTWAIT, SNDMORE, SRCFD, Library, Message, load
+from mq.transport.libzmq cimport DONTWAIT, EVENTS, POLLIN, SNDMORE, SRCFD, Library, load
 
 import os
 
@@ -53,9 +52,7 @@ cdef extern from *:
 cdef enum:
     CURVE_BYTES = 33  # around each frame
     ALLOWANCE_BYTES = 64  # with each message, for a peer's pings
-
-cpdef enum:
-    LARGE_FRAME_BYTES = 32 << 10
+    USUAL_FRAMES = 64  # a channel keeps room for so many
 
 cdef Library lib
 if not load(&lib, os.fsencode(_zmq.__file__)):
@@ -107,9 +104,8 @@ cdef int _fill(Message* message, object frame) except -1:
 
 
 @cython.final
-@cython.freelist(8)
 cdef class _Frame:
-    """A frame that has been received, where ZeroMQ put it."""
+    """A large frame that has been received, where ZeroMQ put it."""
 
     cdef Message message
 
@@ -122,12 +118,6 @@ cdef class _Frame:
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, lib.data(&self.message), lib.size(&self.message), 0, flags)
 
-    cdef object contents(self):
-        cdef size_t size = lib.size(&self.message)
-        if size >= LARGE_FRAME_BYTES:
-            return memoryview(self)
-        return PyBytes_FromStringAndSize(<char*>lib.data(&self.message), size)
-
 
 def tcp_counts(int fd):
     cdef int64_t read, acked
@@ -139,20 +129,151 @@ def tcp_counts(int fd):
 
 @cython.final
 cdef class Traffic:
-    cdef public int64_t messages, received_bytes, sent_bytes
-    cdef object peer
+    def __cinit__(self):
+        self.peer = b""
 
 
 @cython.final
 cdef class Channel:
-    cdef object socket
-    cdef void* handle
-    cdef _Frame first  # of the message received last
-    cdef dict traffic_by_fd, traffic_by_peer
-    cdef size_t wrapping_bytes
-
     def __cinit__(self, socket):
         self.socket, self.handle = socket, <void*><size_t>socket.underlying
+
+    def __dealloc__(self):
+        self._drop_frames()
+        free(self.frames)
+
+    def close(self):
+        self.handle = NULL
+        self.socket.close()
+
+    # Receiving.
+
+    cpdef list receive(self):
+        if not self.advance():
+            return None
+        frames = self.take_frames()
+        self._drop_frames()
+        return frames
+
+    cpdef bint has_message(self) except -1:
+        cdef int events = 0
+        cdef size_t size = sizeof(events)
+        while self.handle != NULL and lib.getsockopt(self.handle, EVENTS, &events, &size) < 0:
+            if errno != EINTR:
+                raise zmq.ZMQError(errno)
+        return events & POLLIN
+
+    cdef bint advance(self) except -1:
+        cdef Message* frame
+        release_sent()
+        self._drop_frames()
+        while self.handle != NULL:
+            if self.frame_count == self.frame_capacity:
+                self._make_room()
+            frame = &self.frames[self.frame_count]
+            lib.init(frame)
+            if lib.recv(frame, self.handle, DONTWAIT) >= 0:
+                self.frame_count += 1
+                self.message_bytes += lib.size(frame)
+                if not lib.more(frame):
+                    if self.traffic_by_fd is not None:
+                        self._count_received()
+                    return True
+            elif errno == EAGAIN:
+                break
+            elif errno != EINTR:
+                raise zmq.ZMQError(errno)
+        return False
+
+    cdef uint8_t* frame_data(self, Py_ssize_t number) noexcept:
+        return <uint8_t*>lib.data(&self.frames[number]) if number < self.frame_count else NULL
+
+    cdef Py_ssize_t frame_size(self, Py_ssize_t number) noexcept:
+        """A frame that the message lacks is empty."""
+        return lib.size(&self.frames[number]) if number < self.frame_count else 0
+
+    cdef bytes copy_frame(self, Py_ssize_t number):
+        return PyBytes_FromStringAndSize(<char*>self.frame_data(number), self.frame_size(number))
+
+    cdef list take_frames(self):
+        cdef list frames = []
+        cdef _Frame large
+        cdef Py_ssize_t number
+        for number in range(self.frame_count):
+            if self.frame_size(number) < LARGE_FRAME_BYTES:
+                frames.append(self.copy_frame(number))
+            else:
+                large = _Frame.__new__(_Frame)
+                lib.move(&large.message, &self.frames[number])
+                frames.append(memoryview(large))
+        return frames
+
+    cdef const char* user_id(self) noexcept:
+        cdef const char* text = NULL
+        if self.frame_count:
+            text = lib.gets(&self.frames[self.frame_count - 1], b"User-Id")
+        return <const char*>b"" if text == NULL else text
+
+    cdef int _make_room(self) except -1:
+        cdef Py_ssize_t capacity = max(2 * self.frame_capacity, <Py_ssize_t>USUAL_FRAMES)
+        cdef Message* frames = <Message*>realloc(self.frames, capacity * sizeof(Message))
+        if frames == NULL:
+            raise MemoryError
+        self.frames, self.frame_capacity = frames, capacity
+        return 0
+
+    cdef void _drop_frames(self) noexcept:
+        cdef Py_ssize_t number
+        for number in range(self.frame_count):
+            lib.close(&self.frames[number])
+        self.frame_count = self.message_bytes = 0
+        if self.frame_capacity > USUAL_FRAMES:
+            free(self.frames)
+            self.frames, self.frame_capacity = NULL, 0
+
+    # Sending.
+
+    cpdef bint send(self, frames) except -1:
+        cdef Py_ssize_t following = len(frames)
+        release_sent()
+        for frame in frames:
+            following -= 1
+            if not self.send_frame(frame, following > 0):
+                return False
+        return True
+
+    cdef bint send_frame(self, object frame, bint more) except -1:
+        cdef Message message
+        _fill(&message, frame)
+        return self._send(&message, more)
+
+    cdef bint send_copy(self, const void* data, Py_ssize_t size, bint more) except -1:
+        cdef Message message
+        if lib.init_size(&message, size) != 0:
+            raise MemoryError
+        memcpy(lib.data(&message), data, size)
+        return self._send(&message, more)
+
+    cdef bint _send(self, Message* message, bint more) except -1:
+        cdef Py_ssize_t size = lib.size(message)
+        cdef bint is_first = not self.is_sending
+        cdef int error
+        if is_first and self.traffic_by_peer is not None:
+            self.recipient = self.traffic_by_peer.get((<char*>lib.data(message))[:size])
+        self.is_sending = False
+        while lib.send(message, self.handle, DONTWAIT | (SNDMORE if more else 0)) < 0:
+            error = errno
+            if error != EINTR:
+                lib.close(message)
+                if error == EAGAIN or error == EHOSTUNREACH:
+                    return False
+                raise zmq.ZMQError(error)
+        self.is_sending = more
+        if not is_first and self.recipient is not None:
+            self.recipient.sent_bytes += self._wire_bytes(size)
+        return True
+
+    # Counting. The first frame of a ROUTER's message names the peer, and does not travel.
 
     def count_traffic(self):
         self.traffic_by_fd, self.traffic_by_peer = {}, {}
@@ -171,78 +292,20 @@ cdef class Channel:
         if self.traffic_by_peer.get(traffic.peer) is traffic:
             del self.traffic_by_peer[traffic.peer]
 
-    cdef int64_t _wire_bytes(self, frames) except -1:
-        """The first frame names the peer, and does not travel."""
-        cdef int64_t total = 0, size
-        cdef Py_ssize_t number
-        for number in range(1, len(frames)):
-            size = len(frames[number]) + self.wrapping_bytes
-            total += size + (2 if size < 256 else 9)
-        return total
+    cdef int64_t _wire_bytes(self, Py_ssize_t size) noexcept:
+        size += self.wrapping_bytes
+        return size + (2 if size < 256 else 9)
 
-    cdef _count_received(self, list frames):
-        cdef Traffic traffic = self.traffic(lib.get(&self.first.message, SRCFD))
+    cdef int _count_received(self) except -1:
+        cdef Py_ssize_t number, size = self.frame_size(0)
+        self.fd = lib.get(&self.frames[self.frame_count - 1], SRCFD)
+        cdef Traffic traffic = self.traffic(self.fd)
         traffic.messages += 1
-        traffic.received_bytes += self._wire_bytes(frames) + ALLOWANCE_BYTES
-        if traffic.peer != frames[0]:
+        traffic.received_bytes += ALLOWANCE_BYTES
+        for number in range(1, self.frame_count):
+            traffic.received_bytes += self._wire_bytes(self.frame_size(number))
+        if len(traffic.peer) != size or memcmp(<char*>traffic.peer, self.frame_data(0), size):
             self._forget_peer(traffic)
-            traffic.peer = frames[0]
+            traffic.peer = self.copy_frame(0)
             self.traffic_by_peer[traffic.peer] = traffic
-
-    def send(self, frames):
-        cdef Message message
-        cdef Py_ssize_t following = len(frames)
-        cdef int error
-        cdef Traffic traffic
-        release_sent()
-        for frame in frames:
-            following -= 1
-            _fill(&message, frame)
-            while lib.send(&message, self.handle, DONTWAIT | (SNDMORE if following else 0)) < 0:
-                error = errno
-                if error != EINTR:
-                    lib.close(&message)
-                    if error == EAGAIN or error == EHOSTUNREACH:
-                        return False
-                    raise zmq.ZMQError(error)
-        if self.traffic_by_peer:
-            traffic = self.traffic_by_peer.get(frames[0])
-            if traffic is not None:
-                traffic.sent_bytes += self._wire_bytes(frames)
-        return True
-
-    def receive(self):
-        cdef list frames = []
-        cdef _Frame frame
-        release_sent()
-        self.first = None
-        while self.handle != NULL:
-            frame = _Frame.__new__(_Frame)
-            if lib.recv(&frame.message, self.handle, DONTWAIT) >= 0:
-                if not frames:
-                    self.first = frame
-                frames.append(frame.contents())
-                if not lib.more(&frame.message):
-                    if self.traffic_by_fd is not None:
-                        self._count_received(frames)
-                    return frames
-            elif errno == EAGAIN:
-                break
-            elif errno != EINTR:
-                raise zmq.ZMQError(errno)
-        return None
-
-    def user_id(self):
-        if self.first is None:
-            raise ValueError("no message has just been received")
-        cdef const char* text = lib.gets(&self.first.message, b"User-Id")
-        return "" if text == NULL else text.decode()
-
-    def source_fd(self):
-        if self.first is None:
-            raise ValueError("no message has just been received")
-        return lib.get(&self.first.message, SRCFD)
-
-    def close(self):
-        self.handle, self.first = NULL, None
-        self.socket.close()
+        return 0

@@ -18,15 +18,17 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
+from time import process_time
 
 import zmq
 
 from mq.transport import sockets
 from mq.transport.channel import Channel, Traffic, tcp_counts
+from mq.transport.cpu_alarm import CpuAlarm
 from mq.transport.loop import Loop
 from mq.transport.refusal_log import RefusalLog
 from mq.transport.sockets import MAX_FRAME_BYTES, Frames, Socket
-from mq.transport.zmq_port import ZmqPort
+from mq.transport.zmq_port import Receiver, ZmqPort
 
 MAX_MESSAGE_BYTES = MAX_FRAME_BYTES + (1 << 20)
 """On the wire, with all its frames."""
@@ -49,6 +51,10 @@ _SWEEP_SECONDS = 0.5
 _SWEEP_GROWTH_BYTES = 2 << 20
 """The process's memory is watched often, which is cheap. Connections are looked at once it has
 grown by this much, and else seldom."""
+
+_BUSY_CPU_SECONDS = 0.002
+"""Memory cannot grow much without CPU time. A process that has used less than this since it last
+looked sleeps until it has, or until the next sweep."""
 
 _NEWEST_CONNECTIONS = 16
 """At the limit on connections, each new one closes the oldest of this many before it. So those
@@ -137,7 +143,7 @@ class ListeningPort(ZmqPort):
         loop: Loop,
         unbound: Socket,
         listener_fd: int,
-        receive: Callable[[Frames], object],
+        receive: Receiver | Callable[[Frames], object],
         most_unread_bytes: float = math.inf,
         most_connections: float = math.inf,
         kept_bytes: Callable[[], int] = lambda: 0,
@@ -145,7 +151,7 @@ class ListeningPort(ZmqPort):
         """Beyond `most_unread_bytes`, even peers that read slowly are dropped. `kept_bytes` tells
         how much of the messages that it has received the process still holds."""
         super().__init__(loop, unbound, receive)
-        self._channel.count_traffic()
+        self.channel.count_traffic()
         self._most_unread_bytes = most_unread_bytes
         self._most_connections = most_connections
         self._kept_bytes = kept_bytes
@@ -165,7 +171,10 @@ class ListeningPort(ZmqPort):
         self._events = Channel(events)
         self._local_port = sockets.adopt(unbound, listener_fd).port
         loop.watch(events.fileno(), self._read_events)
-        loop.every(_WATCH_SECONDS, self._watch)
+        self._after = loop.after
+        self._alarm = CpuAlarm(loop, self._keep_watch)
+        self._next_watch = loop.after(_WATCH_SECONDS, self._keep_watch)
+        self._cpu_seconds = process_time()
         self._read_events()
 
     @property
@@ -179,10 +188,10 @@ class ListeningPort(ZmqPort):
             fd = int.from_bytes(frames[0][2:], sys.byteorder)
             # A connection that another has replaced under its id ends without an event.
             if self._connections.pop(fd, None):
-                self._channel.forget_traffic(fd)
+                self.channel.forget_traffic(fd)
             if event == zmq.EVENT_ACCEPTED:
                 self._connections[fd] = _ConnectionUsage(
-                    fd, self._channel.traffic(fd), time.monotonic()
+                    fd, self.channel.traffic(fd), time.monotonic()
                 )
         # Only now, since libzmq may have given an earlier event's descriptor to another.
         while len(self._connections) > self._most_connections:
@@ -193,6 +202,15 @@ class ListeningPort(ZmqPort):
     def _measure_memory(self) -> int:
         _, resident, shared, *_ = os.pread(self._statm, 128, 0).split()
         return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+    def _keep_watch(self) -> None:
+        is_busy = process_time() - self._cpu_seconds >= _BUSY_CPU_SECONDS
+        self._watch()
+        self._cpu_seconds = process_time()
+        self._alarm.set(0 if is_busy else _BUSY_CPU_SECONDS)
+        seconds = 0 if is_busy else self._sweep_at - time.monotonic()
+        self._next_watch.cancel()
+        self._next_watch = self._after(max(seconds, _WATCH_SECONDS), self._keep_watch)
 
     def _watch(self) -> None:
         now, memory = time.monotonic(), self._measure_memory()
@@ -225,7 +243,7 @@ class ListeningPort(ZmqPort):
             return
         # Whole messages may only be waiting for this process. Connections take turns, so each
         # that has one delivers it now.
-        self._drain(2 * len(self._connections) + _COMMAND_INTERVAL)
+        self.drain(2 * len(self._connections) + _COMMAND_INTERVAL)
         self._sweep_at = now
         holders = [each for each in holders if each.traffic.messages == each.messages]
         for each in holders:
@@ -269,7 +287,7 @@ class ListeningPort(ZmqPort):
 
     def _drop(self, connection: _ConnectionUsage, reason: str) -> None:
         del self._connections[connection.fd]
-        self._channel.forget_traffic(connection.fd)
+        self.channel.forget_traffic(connection.fd)
         # The descriptor is libzmq's, and may have been closed and become something else's.
         with suppress(OSError), unowned_socket(connection.fd) as peer:
             if peer.getsockname()[1:2] == (self._local_port,):

@@ -2,7 +2,6 @@ from collections.abc import Callable
 from typing import TypeAlias, final
 
 from mq.transport.futures import Future
-from mq.transport.turn_timer import TurnTimer
 
 Callback: TypeAlias = Callable[[], object]
 
@@ -21,8 +20,6 @@ class Loop:
         """When this turn began, so that its work need not read the clock."""
     @property
     def turns(self) -> int: ...
-    @property
-    def turn_timer(self) -> TurnTimer: ...
     def watch(self, fd: int, callback: Callback) -> None:
         """Call back whenever the descriptor is readable."""
     def watch_for(self, fd: int, readable: bool, writable: bool) -> None:

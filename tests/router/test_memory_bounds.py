@@ -131,7 +131,7 @@ def test_when_memory_is_short_the_stalled_go_first_and_the_earliest_may_finish(m
 
         def begin():
             peer = cleanup.enter_context(begin_message(address, LARGE_FRAME, 0))
-            port._hear_events()
+            port._read_events()
             return peer
 
         def spend_a_second(*senders):

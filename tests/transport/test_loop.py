@@ -1,10 +1,16 @@
 """The loop's timers and coroutines, on a clock that the test moves."""
 
+import gc
+import threading
+import time
+
 import pytest
 
 from mq.protocol.errors import TimedOut
+from mq.transport.cpu_alarm import CpuAlarm
 from mq.transport.futures import gather, spawn
 from mq.transport.loop import Loop
+from mq.transport.turn_timer import turn_times
 
 
 class SteppedLoop(Loop):
@@ -58,6 +64,44 @@ def test_what_is_left_for_the_end_of_a_turn_runs_once_and_before_any_sleep(loop)
     loop.at_end(lambda: loop.soon(lambda: ran.append("between turns")))
     loop.turn(600)
     assert ran[3:] == ["between turns"]
+
+
+def spin():
+    until = time.thread_time() + 0.02
+    while time.thread_time() < until:
+        pass
+
+
+def collect():
+    until = time.thread_time() + 0.02
+    while time.thread_time() < until:
+        gc.collect()
+
+
+@pytest.mark.parametrize(
+    ("cause", "stall"), [("work", spin), ("gc", collect), ("off_cpu", lambda: time.sleep(0.02))]
+)
+def test_a_long_turn_is_counted_under_its_cause(loop, cause, stall):
+    before = turn_times()
+    loop.soon(stall)
+    loop.turn(0)
+    loop.turn(0)
+    after = turn_times()
+    assert sum(after.durations.counts) == sum(before.durations.counts) + 1
+    assert after.stall_seconds[cause] - before.stall_seconds[cause] > 0.01
+
+
+def test_a_busy_thread_wakes_a_sleeping_loop_through_a_cpu_alarm(loop):
+    sounded = []
+    CpuAlarm(loop, lambda: sounded.append(True)).set(0.002)
+
+    def work():
+        while not sounded:
+            spin()
+
+    threading.Thread(target=work, daemon=True).start()
+    loop.turn(60)
+    assert sounded
 
 
 def test_cancelled_timers_do_not_pile_up(loop):
