@@ -72,7 +72,7 @@ def test_a_node_redials_a_coordinator_that_refused_it(context):
 
 def test_a_coordinator_redials_a_router_that_refused_it(context):
     port = Grudging(loop := Loop(), context)
-    routers = RouterConnections(loop, context, KEY, on_answer=print)
+    routers = RouterConnections(loop, context, KEY, on_reply=print)
     ask = RouterRequest(port.address, Header(Kind.CONTROL, 1, ROUTER, 0), b"")
     port.await_message(lambda: routers.send(ask))
 
