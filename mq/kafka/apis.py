@@ -80,7 +80,7 @@ def table(broker: Broker) -> tuple[Api, ...]:
         row("FindCoordinator", 0, 2, find_coordinator.find, find_coordinator.refuse),
         # Records
         Api(0, "Produce", range(9), produce.serve, pipelined=True, max_bytes=MAX_REQUEST_BYTES),
-        Api(1, "Fetch", fetch_codec.VERSIONS, lambda call: spawn(fetch.serve(call))),
+        Api(1, "Fetch", fetch_codec.VERSIONS, fetch.serve),
         row("ListOffsets", 1, 5, list_offsets.list_offsets, list_offsets.refuse_offsets),
         row("OffsetForLeaderEpoch", 2, 3, list_offsets.find_epoch_ends, list_offsets.refuse_epochs),
         # Groups

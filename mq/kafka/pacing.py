@@ -1,9 +1,8 @@
 """Shares the listener's one thread, so that expensive requests delay the others only a little.
 
-`TimeSlicer` bounds the time for which one turn of the loop begins requests. A `Pacer` serves one
-request with many entries a little at a time: whatever works through the entries counts a step for
-each, and most requests have too few ever to pause. The view may change in a pause, so a step does
-not rely on what an earlier one saw there.
+A `Pacer` serves one request with many entries a little at a time: whatever works through the
+entries counts a step for each, and most requests have too few ever to pause. The view may change in
+a pause, so a step does not rely on what an earlier one saw there.
 """
 
 import heapq
@@ -13,7 +12,7 @@ from itertools import count
 from typing import TYPE_CHECKING, TypeVar
 
 from mq.transport.futures import Future
-from mq.transport.loop import Callback, Loop
+from mq.transport.loop import Loop
 
 if TYPE_CHECKING:
     from mq.kafka.connections.connection import Connection
@@ -22,52 +21,12 @@ T = TypeVar("T")
 Steps = Generator[None, None, T]
 """Work that yields once for each entry, and returns its result."""
 
-_SLICE_SECONDS = 0.05
-_STEPS_PER_PAUSE = 256
+STEPS_PER_PAUSE = 256
 _RESUME_SECONDS = 0.005
 
 _SHARED_PAUSES = 32
 """Up to this many pauses, the request that has paused least goes first. Larger ones finish one
 after another, since each holds all its entries in memory until it does."""
-
-
-class TimeSlicer:
-    """A turn that ran every ready connection could last so long that the supervisor took the
-    process for hung. So once a turn's time is up, connections queue and are served in order."""
-
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        self._turn = loop.turns
-        self._ends_at = 0.0
-        self._queue: dict[Callback, None] = {}
-        self._called: Callback | None = None
-
-    def admit(self, proceed: Callback) -> bool:
-        """Whether a request may begin now. If not, `proceed` is called when one may."""
-        if proceed == self._called:
-            self._called = None
-            return True
-        if not self._queue and self._has_time():
-            return True
-        self._queue[proceed] = None
-        self._loop.soon(self._serve_queue)
-        return False
-
-    def _has_time(self) -> bool:
-        now = time.monotonic()
-        if self._turn != self._loop.turns:
-            self._turn, self._ends_at = self._loop.turns, now + _SLICE_SECONDS
-        return now < self._ends_at
-
-    def _serve_queue(self) -> None:
-        for proceed in list(self._queue):
-            if not self._has_time():
-                self._loop.soon(self._serve_queue)
-                break
-            del self._queue[proceed]
-            self._called = proceed
-            proceed()
-        self._called = None
 
 
 class PausedRequests:
@@ -117,7 +76,7 @@ class Pacer:
     async def over(self, entries: Iterable[T], steps_each: int = 1) -> AsyncIterator[T]:
         for entry in entries:
             self._steps += steps_each
-            if self._steps >= _STEPS_PER_PAUSE:
+            if self._steps >= STEPS_PER_PAUSE:
                 await self.pause()
             yield entry
 
@@ -129,7 +88,7 @@ class Pacer:
                 result: T = end.value
                 return result
             self._steps += 1
-            if self._steps >= _STEPS_PER_PAUSE:
+            if self._steps >= STEPS_PER_PAUSE:
                 await self.pause()
 
 

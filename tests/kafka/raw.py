@@ -27,6 +27,16 @@ def frame(key, version, body, correlation_id=0, client_id=b"raw", flexible=False
     return struct.pack(">i", len(whole)) + whole
 
 
+def mangled(body, rng):
+    """A copy with a few bytes changed, added or taken out."""
+    changed = bytearray(body)
+    for _ in range(rng.randrange(1, 4)):
+        at, byte = rng.randrange(len(changed)), rng.choice([0, 1, 2, 0x7F, 0x80, 0xFE, 0xFF])
+        old, new = rng.choice([(1, 1), (1, 1), (1, 1), (2, 2), (4, 4), (0, 1), (1, 0)])
+        changed[at : at + old] = [byte] * new
+    return bytes(changed)
+
+
 class RawClient:
     def __init__(self, address, tls=None, client_id="raw"):
         host, port = Address.parse(address)

@@ -16,7 +16,9 @@ ECHO, PIPELINED, ALONE, BROKEN = 1000, 1001, 1002, 1003
 
 
 class Rig(ExitStack):
-    def __init__(self, make_opener=lambda loop, limits: PlainStream, **limits):
+    def __init__(
+        self, make_opener=lambda loop, limits: PlainStream, more_apis=lambda rig: (), **limits
+    ):
         super().__init__()
         self.loop = Loop()
         self.calls = []
@@ -28,6 +30,7 @@ class Rig(ExitStack):
             Api(ECHO, "Echo", version, echo, pipelined=True, max_bytes=MAX_REQUEST_BYTES),
             Api(PIPELINED, "Pipelined", version, self.calls.append, pipelined=True),
             Api(ALONE, "Alone", version, self.calls.append),
+            *more_apis(self),
             Api(BROKEN, "Broken", version, lambda call: 1 / 0),
         )
         limits = Limits(**limits)

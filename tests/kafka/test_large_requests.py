@@ -9,9 +9,11 @@ from kio.index import load_request_schema
 from kio.schema.api_versions.v0 import ApiVersionsRequest
 
 import mq
+from mq.kafka.body_reader import BodyReader
 from mq.kafka.decoding import blanks, shape_of
 from mq.kafka.fetch import codec as fetch
 from mq.kafka.produce import codec as produce
+from mq.protocol.sendfile import LogOffsets
 from mq.testing import Cluster
 from tests.faults.observing import paused
 from tests.kafka.raw import RawClient, encode, frame
@@ -78,12 +80,13 @@ def test_another_clients_requests_are_answered_in_the_meantime(node, key, versio
 
 def test_the_codecs_of_produce_and_fetch_can_pause_at_every_entry():
     def body(key, version):
-        return memoryview(encode(naming(load_request_schema(key, version), 100)))
+        return BodyReader(bytearray(encode(naming(load_request_schema(key, version), 100))))
 
+    request = produce.ProduceRequest(body(0, 8), 8)
+    assert not any(request.decode(1) for _ in range(99))
+    fetched = fetch.FetchedPartition("t", 0, 0, LogOffsets(0, 0, 0), [])
     for steps in (
-        produce.decode_request(body(0, 8), 8),
-        produce.encode_response([("t", list(range(100)))], [produce.PartitionResult(0)] * 100, 8),
         fetch.decode_request(body(1, 11), 11),
-        fetch.encode_response(11, 0, [fetch.FetchedPartition("t", 0, 0, fetch.NO_MARKS, ())] * 100),
+        fetch.encode_response(11, 0, [fetched] * 100),
     ):
         assert list(steps).count(None) >= 100

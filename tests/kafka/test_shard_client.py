@@ -33,7 +33,7 @@ class FullRing:
         assert not self.peer.has_reply()
 
     def send(self, connection, body):
-        self._shards.send(connection, 0, Kind.PRODUCE, [body], None)
+        self._shards.send(connection, 0, Kind.PRODUCE, [body])
 
     def take(self):
         bodies = []

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 from mq.kafka.connections.buffer_pool import BufferPool
 from mq.kafka.connections.connection import Connection
 from mq.kafka.connections.stream import ByteStream
+from mq.kafka.connections.time_slicer import TimeSlicer
 from mq.kafka.limits import Limits
-from mq.kafka.pacing import PausedRequests, TimeSlicer
+from mq.kafka.pacing import PausedRequests
 from mq.protocol.errors import Error
 from mq.transport.loop import Loop
 from mq.transport.refusal_log import RefusalLog
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _ACCEPTS_PER_TURN = 64
+_SLICE_SECONDS = 0.05
 _BUG_LOG_SECONDS = 10.0
 _CROWDED_SECONDS = 10.0
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -44,7 +46,7 @@ class KafkaListener:
         self.limits = limits
         self.find_api = find_api
         self.buffers = BufferPool(limits)
-        self.slicer = TimeSlicer(loop)
+        self.slicer = TimeSlicer(loop, _SLICE_SECONDS)
         self.pauses = PausedRequests(loop)
         self.connections: dict[Connection, None] = {}
         self._listening = listening

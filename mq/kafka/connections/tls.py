@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 
 from mq.auth.authorizer import Authorizer
 from mq.auth.principals import Certificate
+from mq.kafka.connections.stream import ByteStream
 from mq.kafka.limits import Limits
 from mq.process.supervision import TlsFiles
 from mq.protocol.errors import InvalidConfig
@@ -62,14 +63,12 @@ class _State(Enum):
     ENDED = auto()
 
 
-class TlsStream:
-    """A `ByteStream` that does its handshake within the first reads, without blocking."""
+class TlsStream(ByteStream):
+    """It does its handshake within the first reads, without blocking."""
 
     def __init__(
         self, raw: socket.socket, context: ssl.SSLContext, acceptor: "TlsAcceptor"
     ) -> None:
-        self.key = ""
-        self.wants_write = False
         self._socket = context.wrap_socket(raw, server_side=True, do_handshake_on_connect=False)
         self._acceptor = acceptor
         self._state = _State.HANDSHAKING

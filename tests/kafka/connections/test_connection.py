@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from mq.kafka.call import FileRange
 from mq.kafka.connections.stream import PlainStream
+from mq.kafka.connections.time_slicer import TimeSlicer
 from mq.kafka.limits import MAX_CALLS_IN_FLIGHT
-from mq.kafka.pacing import TimeSlicer
 from mq.transport.loop import Loop
 from tests.kafka.raw import frame
 from tests.kafka.rig import ALONE, ECHO, PIPELINED, Rig
@@ -184,17 +184,16 @@ def test_a_close_ends_every_reply_once_whether_queued_or_yet_to_come(rig):
     assert ended == ["second", "connection", "first"]
 
 
-def test_connections_with_dear_requests_take_turns_and_the_loop_goes_on(monkeypatch):
-    now, served, loop = [0.0], [], Loop()
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    turns = TimeSlicer(loop)
+def test_connections_with_dear_requests_take_turns_and_the_loop_goes_on():
+    served, loop = [], Loop()
+    turns = TimeSlicer(loop, 0.001)
 
     def greedy(name):
         def proceed():
             loop.soon(proceed)
             while turns.admit(proceed):
                 served.append(name)
-                now[0] += 1
+                time.sleep(0.002)
 
         return proceed
 
