@@ -15,9 +15,10 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from mq.client.consumer.calls import Callback, ConsumerCalls, RebalanceCallbacks
-from mq.client.consumer.core import ConsumerCore, PollRequest, PollResult, RebalanceEvent
+from mq.client.consumer.core import ConsumerCore, RebalanceEvent
 from mq.client.consumer.deserializer import Deserializer
 from mq.client.consumer.partition import TopicPartition
+from mq.client.consumer.poller import PollRequest, PollResult
 from mq.client.runtime.script import Script, perform
 from mq.client.runtime.session import Operation
 

@@ -43,75 +43,43 @@ cdef inline int64_t _weight(RawRecord* record) noexcept:
     return record.key.size + record.value.size + record.headers.size + (1 + count) * OBJECT_BYTES
 
 
+# A cursor refers to nothing that could refer to it, so the collector need not track it.
 @cython.final
+@cython.no_gc
+@cython.freelist(128)
 cdef class RecordCursor:
-    cdef BufferView reply
-    cdef str topic
-    cdef int32_t partition
-    cdef int64_t next_offset, stop_offset
-    cdef int64_t first_timestamp, last_timestamp
-    cdef public int64_t gate
-    cdef public double open_until
-    cdef int64_t handed_offset
-    cdef readonly int64_t handed_bytes
-    cdef bint closed
-    cdef str damage  # what is wrong at `next_offset`, once that is known
-
-    # The batch being read.
-    cdef BatchHeader batch
-    cdef Py_ssize_t batch_end  # its end in the reply
-    cdef bint is_packed  # it is compressed, and stays so until a record is wanted
-    cdef bint is_placed  # although it is packed, a record is known to lie at `next_offset`
-    cdef bytes expanded  # holds `unread` if the batch is compressed
-    cdef Span unread
-    cdef int32_t unread_count
-    cdef int64_t last_offset_delta
-
-    # The record to hand out next, parsed but not yet copied.
-    cdef bint has_ahead
-    cdef RawRecord ahead
-
     def __init__(self, buffer, str topic not None, int32_t partition, int64_t start_offset):
-        self.reply = view_readable(buffer)
-        self.topic = topic
-        self.partition = partition
-        self.next_offset = start_offset
-        self.stop_offset = self.gate = self.last_timestamp = INT64_MAX
-        self.first_timestamp = INT64_MIN
-        self.open_until = INFINITY
-        self.handed_offset = -1
+        cdef BufferView reply = view_readable(buffer)
+        _begin(self, reply, Span(reply.start, reply.size), topic, partition, start_offset)
 
     def __iter__(self):
         return self
 
     def __next__(self):
-        if self._look_ahead(True) and self.next_offset < self.gate and self._is_in_time():
-            return self._hand_out()
-        self._raise_damage()
+        if _look_ahead(self, True) and self.next_offset < self.gate and _is_in_time(self):
+            return _hand_out(self)
+        _raise_damage(self)
         raise StopIteration
 
     def take(self, Py_ssize_t n, int64_t max_bytes=INT64_MAX):
         cdef list records = []
-        cdef int64_t before = self.handed_bytes
-        while len(records) < n and self.handed_bytes - before < max_bytes and self._may_go_on():
-            records.append(self._hand_out())
-        if not records:
-            self._raise_damage()
+        take_into(self, records, n, max_bytes)
         return records
 
     def skip(self, Py_ssize_t n, int64_t max_bytes=INT64_MAX):
         cdef Py_ssize_t count = 0
         cdef int64_t before = self.handed_bytes
-        while count < n and self.handed_bytes - before < max_bytes and self._may_go_on():
-            if not self._is_in_time():
+        while count < n and self.handed_bytes - before < max_bytes and _may_go_on(self):
+            if not _is_in_time(self):
                 break
-            self._pass()
+            _pass(self)
             count += 1
         return count
 
     def copy(self):
         cdef RecordCursor new = RecordCursor.__new__(RecordCursor)
-        new.reply, new.topic, new.partition = self.reply, self.topic, self.partition
+        new.reply, new.batches = self.reply, self.batches
+        new.topic, new.partition = self.topic, self.partition
         new.next_offset, new.stop_offset = self.next_offset, self.stop_offset
         new.gate, new.open_until, new.handed_offset = self.gate, self.open_until, -1
         new.first_timestamp, new.last_timestamp = self.first_timestamp, self.last_timestamp
@@ -125,8 +93,7 @@ cdef class RecordCursor:
 
     @property
     def position(self):
-        self._look_ahead(False)
-        return self.next_offset
+        return position_of(self)
 
     @property
     def last_offset(self):
@@ -134,7 +101,7 @@ cdef class RecordCursor:
 
     @property
     def exhausted(self):
-        return not self._look_ahead(False) and (self.damage is None or self._stopped())
+        return is_exhausted(self)
 
     def stop_at(self, int64_t offset):
         self.stop_offset = offset
@@ -146,139 +113,189 @@ cdef class RecordCursor:
     def close(self):
         self.closed = True
 
-    cdef inline bint _stopped(self) noexcept:
-        return self.closed or self.next_offset >= self.stop_offset
 
-    cdef inline bint _may_go_on(self) except -1:
-        return self._look_ahead(True) and self.next_offset < self.gate
+cdef RecordCursor open_cursor(
+    BufferView reply, Span batches, str topic, int32_t partition, int64_t start_offset
+):
+    """A cursor over a part of the reply."""
+    cdef RecordCursor cursor = RecordCursor.__new__(RecordCursor)
+    _begin(cursor, reply, batches, topic, partition, start_offset)
+    return cursor
 
-    cdef inline bint _is_in_time(self) noexcept:
-        cdef timespec now
-        if self.open_until == INFINITY:
-            return True
-        clock_gettime(CLOCK_MONOTONIC_COARSE, &now)  # Up to a tick behind, and much cheaper.
-        return now.tv_sec + now.tv_nsec * 1e-9 < self.open_until
 
-    cdef inline void _move_to(self, int64_t offset) noexcept:
-        self.next_offset = max(self.next_offset, min(offset, self.stop_offset))
+cdef int64_t position_of(RecordCursor cursor) except? -1:
+    _look_ahead(cursor, False)
+    return cursor.next_offset
 
-    cdef int _raise_damage(self) except -1:
-        if self.damage is not None and not self._stopped():
-            raise CorruptRecord(
-                f"cannot read topic {self.topic!r}, partition {self.partition}, at offset "
-                f"{self.next_offset}: {self.damage}. Read it again, or seek past it"
-            )
-        return 0
 
-    cdef bint _look_ahead(self, bint to_read) except -1:
-        """Moves up to the next record to hand out, and says whether there is one.
+cdef bint is_exhausted(RecordCursor cursor) except -1:
+    return not _look_ahead(cursor, False) and (cursor.damage is None or _stopped(cursor))
 
-        Unless it is `to_read` that record, it leaves no further batch expanded: a consumer asks
-        for the positions of many cursors at once.
-        """
-        cdef bint has_expanded = False
-        while not self._stopped() and self.damage is None:
-            if self.has_ahead:
-                self._move_to(self.batch.base_offset + self.ahead.offset_delta)
-                if has_expanded and not to_read:
-                    self._pack(is_placed=True)
-                return not self._stopped()
-            if self.is_packed:
-                if self.is_placed and not to_read:
-                    return True
-                has_expanded = self._expand()
-            elif self.unread_count > 0:
-                self._parse_record()
-            elif self.unread.size > 0:
-                self.damage = "a batch has bytes after its last record"
-            elif self.batch is not None and self.next_offset < self.batch.next_offset:
-                self._move_to(self.batch.next_offset)
-            elif self.batch_end < self.reply.size:
-                self._enter_batch()
-                has_expanded = False
-            else:
-                self.expanded = None
-                break
-        return False
 
-    cdef inline int _parse_record(self) except -1:
-        if not (
-            take_record(&self.unread, self.batch.base_timestamp, &self.ahead)
-            and self.last_offset_delta < self.ahead.offset_delta <= self.batch.last_offset_delta
-        ):
-            self.damage = "a record is malformed"
-            return 0
-        self.unread_count -= 1
-        self.last_offset_delta = self.ahead.offset_delta
-        self.has_ahead = (
-            self.batch.base_offset + self.ahead.offset_delta >= self.next_offset
-            and self.first_timestamp <= self.ahead.timestamp <= self.last_timestamp
-        )
-        return 0
+cdef int take_into(RecordCursor cursor, list records, Py_ssize_t most, int64_t max_bytes) except -1:
+    """Fills the list up to `most` records. It raises for damage only if the list stays empty."""
+    cdef int64_t before = cursor.handed_bytes
+    while len(records) < most and cursor.handed_bytes - before < max_bytes and _may_go_on(cursor):
+        records.append(_hand_out(cursor))
+    return 0 if records else _raise_damage(cursor)
 
-    cdef int _enter_batch(self) except -1:
-        cdef Py_ssize_t start = self.batch_end
-        cdef BatchHeader batch
-        try:
-            batch = verified_header_at(self.reply.start + start, self.reply.size - start)
-        except (CorruptRecord, MessageTooLarge) as error:
-            self.damage = str(error)
-            return 0
-        if self.batch_end != start:
-            return 0  # That call releases the GIL, and a thread that read `position` got ahead.
-        if self.batch is not None and batch.base_offset < self.batch.next_offset:
-            self.damage = f"a batch goes back to offset {batch.base_offset}"
-            return 0
-        self.batch = batch
-        self.batch_end = start + batch.size
-        cdef bint has_no_gap = (
-            batch.count == <int64_t>batch.last_offset_delta + 1 and self.last_timestamp == INT64_MAX
-        )
-        self._pack(is_placed=has_no_gap and self.next_offset < batch.next_offset)
-        if batch.attributes & layout.CONTROL or not batch.attributes & layout.CODEC_MASK:
-            self._expand()
-        elif self.is_placed:
-            self._move_to(batch.base_offset)
-        return 0
 
-    cdef inline void _pack(self, bint is_placed) noexcept:
-        self.is_packed, self.is_placed, self.has_ahead = True, is_placed, False
-        self.expanded = None
+cdef inline void _begin(
+    RecordCursor cursor, BufferView reply, Span batches, str topic, int32_t partition, int64_t start
+) noexcept:
+    cursor.reply, cursor.batches = reply, batches
+    cursor.topic, cursor.partition, cursor.next_offset = topic, partition, start
+    cursor.stop_offset = cursor.gate = cursor.last_timestamp = INT64_MAX
+    cursor.first_timestamp = INT64_MIN
+    cursor.open_until = INFINITY
+    cursor.handed_offset = -1
 
-    cdef bint _expand(self) except -1:
-        """Makes the records of the batch readable, and says whether it was this call that did."""
-        cdef BatchHeader batch = self.batch
-        cdef Span records
-        try:
-            expanded = find_records(self.reply.start + self.batch_end - batch.size, batch, &records)
-        except (CorruptRecord, MessageTooLarge) as error:
-            self.damage = str(error)
-            return False
-        if self.batch is not batch or not self.is_packed:
-            return False  # Another thread got ahead, as above.
-        self.is_packed = False
-        self.expanded = expanded
-        self.unread = records
-        self.unread_count = batch.count
-        self.last_offset_delta = -1
-        if batch.attributes & layout.CONTROL:
-            self.unread.size = self.unread_count = 0
+
+cdef inline bint _stopped(RecordCursor cursor) noexcept:
+    return cursor.closed or cursor.next_offset >= cursor.stop_offset
+
+
+cdef inline bint _may_go_on(RecordCursor cursor) except -1:
+    return _look_ahead(cursor, True) and cursor.next_offset < cursor.gate
+
+
+cdef inline bint _is_in_time(RecordCursor cursor) noexcept:
+    cdef timespec now
+    if cursor.open_until == INFINITY:
         return True
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now)  # Up to a tick behind, and much cheaper.
+    return now.tv_sec + now.tv_nsec * 1e-9 < cursor.open_until
 
-    cdef inline Record _hand_out(self):
-        cdef Record record = Record.__new__(Record)
-        record.topic = self.topic
-        record.partition = self.partition
-        record.offset = self.next_offset
-        record.timestamp = self.ahead.timestamp
-        record.key = _copy(self.ahead.key)
-        record.value = _copy(self.ahead.value)
-        record.header_pairs = _header_pairs(self.ahead.headers) if self.ahead.headers.size else ()
-        self._pass()
-        return record
 
-    cdef inline void _pass(self) noexcept:
-        self.has_ahead = False
-        self.handed_offset = self.next_offset
-        self.handed_bytes += _weight(&self.ahead)
-        self.next_offset += 1
+cdef inline void _move_to(RecordCursor cursor, int64_t offset) noexcept:
+    cursor.next_offset = max(cursor.next_offset, min(offset, cursor.stop_offset))
+
+
+cdef int _raise_damage(RecordCursor cursor) except -1:
+    if cursor.damage is not None and not _stopped(cursor):
+        raise CorruptRecord(
+            f"cannot read topic {cursor.topic!r}, partition {cursor.partition}, at offset "
+            f"{cursor.next_offset}: {cursor.damage}. Read it again, or seek past it"
+        )
+    return 0
+
+
+cdef bint _look_ahead(RecordCursor cursor, bint to_read) except -1:
+    """Moves up to the next record to hand out, and says whether there is one.
+
+    Unless it is `to_read` that record, it leaves no further batch expanded: a consumer asks
+    for the positions of many cursors at once.
+    """
+    cdef bint has_expanded = False
+    while not _stopped(cursor) and cursor.damage is None:
+        if cursor.has_ahead:
+            _move_to(cursor, cursor.batch.base_offset + cursor.ahead.offset_delta)
+            if has_expanded and not to_read:
+                _pack(cursor, is_placed=True)
+            return not _stopped(cursor)
+        if cursor.is_packed:
+            if cursor.is_placed and not to_read:
+                return True
+            has_expanded = _expand(cursor)
+        elif cursor.unread_count > 0:
+            _parse_record(cursor)
+        elif cursor.unread.size > 0:
+            cursor.damage = "a batch has bytes after its last record"
+        elif cursor.batch is not None and cursor.next_offset < cursor.batch.next_offset:
+            _move_to(cursor, cursor.batch.next_offset)
+        elif cursor.batch_end < cursor.batches.size:
+            _enter_batch(cursor)
+            has_expanded = False
+        else:
+            cursor.expanded = None
+            break
+    return False
+
+
+cdef inline int _parse_record(RecordCursor cursor) except -1:
+    if not (
+        take_record(&cursor.unread, cursor.batch.base_timestamp, &cursor.ahead)
+        and cursor.last_offset_delta < cursor.ahead.offset_delta <= cursor.batch.last_offset_delta
+    ):
+        cursor.damage = "a record is malformed"
+        return 0
+    cursor.unread_count -= 1
+    cursor.last_offset_delta = cursor.ahead.offset_delta
+    cursor.has_ahead = (
+        cursor.batch.base_offset + cursor.ahead.offset_delta >= cursor.next_offset
+        and cursor.first_timestamp <= cursor.ahead.timestamp <= cursor.last_timestamp
+    )
+    return 0
+
+
+cdef int _enter_batch(RecordCursor cursor) except -1:
+    cdef Py_ssize_t start = cursor.batch_end
+    cdef BatchHeader batch
+    try:
+        batch = verified_header_at(cursor.batches.start + start, cursor.batches.size - start)
+    except (CorruptRecord, MessageTooLarge) as error:
+        cursor.damage = str(error)
+        return 0
+    if cursor.batch_end != start:
+        return 0  # That call releases the GIL, and a thread that read `position` got ahead.
+    if cursor.batch is not None and batch.base_offset < cursor.batch.next_offset:
+        cursor.damage = f"a batch goes back to offset {batch.base_offset}"
+        return 0
+    cursor.batch = batch
+    cursor.batch_end = start + batch.size
+    cdef bint has_no_gap = (
+        batch.count == <int64_t>batch.last_offset_delta + 1 and cursor.last_timestamp == INT64_MAX
+    )
+    _pack(cursor, is_placed=has_no_gap and cursor.next_offset < batch.next_offset)
+    if batch.attributes & layout.CONTROL or not batch.attributes & layout.CODEC_MASK:
+        _expand(cursor)
+    elif cursor.is_placed:
+        _move_to(cursor, batch.base_offset)
+    return 0
+
+
+cdef inline void _pack(RecordCursor cursor, bint is_placed) noexcept:
+    cursor.is_packed, cursor.is_placed, cursor.has_ahead = True, is_placed, False
+    cursor.expanded = None
+
+
+cdef bint _expand(RecordCursor cursor) except -1:
+    """Makes the records of the batch readable, and says whether it was this call that did."""
+    cdef BatchHeader batch = cursor.batch
+    cdef Span records
+    cdef Py_ssize_t start = cursor.batch_end - batch.size
+    try:
+        expanded = find_records(cursor.batches.start + start, batch, &records)
+    except (CorruptRecord, MessageTooLarge) as error:
+        cursor.damage = str(error)
+        return False
+    if cursor.batch is not batch or not cursor.is_packed:
+        return False  # Another thread got ahead, as above.
+    cursor.is_packed = False
+    cursor.expanded = expanded
+    cursor.unread = records
+    cursor.unread_count = batch.count
+    cursor.last_offset_delta = -1
+    if batch.attributes & layout.CONTROL:
+        cursor.unread.size = cursor.unread_count = 0
+    return True
+
+
+cdef inline Record _hand_out(RecordCursor cursor):
+    cdef Record record = Record.__new__(Record)
+    record.topic = cursor.topic
+    record.partition = cursor.partition
+    record.offset = cursor.next_offset
+    record.timestamp = cursor.ahead.timestamp
+    record.key = _copy(cursor.ahead.key)
+    record.value = _copy(cursor.ahead.value)
+    record.header_pairs = _header_pairs(cursor.ahead.headers) if cursor.ahead.headers.size else ()
+    _pass(cursor)
+    return record
+
+
+cdef inline void _pass(RecordCursor cursor) noexcept:
+    cursor.has_ahead = False
+    cursor.handed_offset = cursor.next_offset
+    cursor.handed_bytes += _weight(&cursor.ahead)
+    cursor.next_offset += 1

@@ -4,8 +4,10 @@ import math
 import sys
 from functools import partial
 
-from mq.client.consumer.core import PollRequest, StandaloneConsumerCore, take
+from mq.client.consumer.buffer import take
+from mq.client.consumer.core import StandaloneConsumerCore
 from mq.client.consumer.fetcher import Fetcher, FetchSettings
+from mq.client.consumer.poller import PollRequest
 from mq.client.net import calls
 from mq.client.producer.accumulator import ProducerSettings
 from mq.client.producer.append import PendingRecord
@@ -165,8 +167,8 @@ class Reading:
                 raise Violation(f"{self._client} fails: {error!r}") from error
 
     def _poll(self):
-        cursors = yield from self._core.wait_for_records(PollRequest(math.inf))
-        for record in take(cursors, sys.maxsize):
+        result = yield from self._core.poll(PollRequest(math.inf, sys.maxsize))
+        for record in take(result.cursors, sys.maxsize):
             self._take(record)
 
     def _take(self, record):

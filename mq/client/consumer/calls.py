@@ -15,18 +15,13 @@ from mq.client import arguments
 from mq.client.arguments import Duration, whole
 from mq.client.consumer import arguments as checked
 from mq.client.consumer.arguments import Place
-from mq.client.consumer.core import (
-    ConsumerCore,
-    PollRequest,
-    PollResult,
-    RebalanceEvent,
-    RetryWait,
-    take,
-)
+from mq.client.consumer.buffer import take
+from mq.client.consumer.core import ConsumerCore, RebalanceEvent, RetryWait
 from mq.client.consumer.deserializer import AnyRecord, Deserializer
 from mq.client.consumer.group.core import GroupConsumerCore
 from mq.client.consumer.group.transactions import TransactionalOffsets
 from mq.client.consumer.partition import TopicPartition
+from mq.client.consumer.poller import PollRequest, PollResult
 from mq.client.runtime.script import Script, call, perform
 from mq.client.runtime.session import Operation
 from mq.protocol.errors import Error, InvalidConfig

@@ -1,4 +1,4 @@
-"""The consumer's core: what a poll returns and when, seeks and pauses. It does no I/O.
+"""The consumer's core: seeks, pauses and positions, beside the polls of `poller.pyx`. No I/O.
 
 `ConsumerCore` has what every consumer needs. `StandaloneConsumerCore` adds the assignment of a
 consumer without a group, and `group/core.py` adds membership and commits.
@@ -6,72 +6,20 @@ consumer without a group, and `group/core.py` adds membership and commits.
 
 import math
 import re
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, islice
 from typing import Literal, NamedTuple
 
-from mq.client.consumer.fetcher import PREFETCH_BYTES, Fetcher
-from mq.client.consumer.partition import (
-    CompletedFetch,
-    FetchState,
-    PartitionState,
-    Start,
-    TopicPartition,
-)
+from mq.client.consumer.fetcher import Fetcher
+from mq.client.consumer.partition import PartitionState, Start, TopicPartition
+from mq.client.consumer.poller import Poller
 from mq.client.consumer.subscription import TopicSubscription, deleted
-from mq.client.consumer.unfinished import NO_LIMIT, UnfinishedRecords
+from mq.client.consumer.unfinished import UnfinishedRecords
 from mq.client.net.metadata import unknown_partition
 from mq.client.runtime.session import Operation, Session, Task
 from mq.protocol.control import TopicInfo
-from mq.protocol.errors import CorruptRecord, Error, InvalidConfig
-from mq.records import Record, RecordCursor
-
-POLL_BYTES = 16 << 20
-"""A list takes no further record once it fills this much memory, however well they compress."""
-
-_MAY_BRING_RECORDS = FetchState.LOCATING, FetchState.FETCHING
-_CHAINED_FETCHES = 256
-_CHAINED_BYTES = 1 << 20
-"""A poll costs as much as a hundred records, so iteration takes several small fetches in one.
-Nothing more is fetched in their place until the next poll."""
-
-
-@dataclass
-class PollRequest:
-    """A request for records. It keeps its deadline when it is repeated after a `RebalanceEvent`."""
-
-    timeout: float
-    most: int | None = None
-    """The size of a list, or `None` for records one by one."""
-
-    gather: float = 0.0
-    """How long a list waits to fill."""
-
-    retries: int | None = None
-    """If given, a record may be blamed for the death of a consumer, after so many retries."""
-
-    chained: bool = False
-    """Whether records that go one by one may come from several fetches."""
-
-    deadline: float | None = None
-
-    def remaining(self, now: float) -> float:
-        if self.deadline is None:
-            self.deadline = now + self.timeout
-        return self.deadline - now
-
-
-class PollResult(NamedTuple):
-    """Cursors for the caller to read until they stop. There are none if the time ran out."""
-
-    cursors: list[RecordCursor]
-    attempts: int = 0
-    """How often an earlier consumer has tried the first record."""
-
-    is_fatal: bool = False
-    """The first record has used up its attempts, and the last one ended its consumer."""
+from mq.protocol.errors import Error, InvalidConfig
+from mq.records import Record
 
 
 class RebalanceEvent(NamedTuple):
@@ -99,7 +47,7 @@ class RetryWait:
         return self.deadline
 
 
-class ConsumerCore:
+class ConsumerCore(Poller):
     """The caller (`ConsumerCalls`, or a test) has the session run these operations. Its duties:
 
     1. Run `poll`. That marks what the last poll returned as done.
@@ -115,70 +63,12 @@ class ConsumerCore:
     """
 
     def __init__(self, session: Session, fetcher: Fetcher, subscription: TopicSubscription) -> None:
-        self.subscription = subscription
-        self.unfinished = UnfinishedRecords()
-        self.stopped = False
-        """Any thread may set this. Waits then end, and no further record is returned."""
-
-        self._session = session
-        self._fetcher = fetcher
-        self._fetch_outage_raised_at = -math.inf
+        super().__init__(session, fetcher, subscription, UnfinishedRecords())
 
     def stop(self) -> None:
         """Safe from any thread or signal handler. The session must advance afterwards."""
         self.stopped = True
         self.unfinished.suspend()
-
-    def poll(self, request: PollRequest) -> Operation[PollResult | RebalanceEvent | None]:
-        """Mark the last records as done, and wait for more. `None` says that there will be none."""
-        self.unfinished.finish()
-        cursors = yield from self.wait_for_records(request)
-        if not cursors:
-            return None if cursors is None else PollResult([])
-        fetches = self._fetches_for(request)
-        self.unfinished.open(fetches, [NO_LIMIT] * len(fetches), singly=request.most is None)
-        return PollResult(cursors[: len(fetches)])
-
-    def wait_for_records(self, request: PollRequest) -> Operation[list[RecordCursor] | None]:
-        """The cursors that the fetcher has ready, or `None` if there will be no more records.
-
-        It waits for a first record, and then up to `request.gather` for a list to fill. No position
-        moves until the caller reads a cursor, so a cancelled call loses nothing.
-        """
-        session, fetcher = self._session, self._fetcher
-        timeout, gather = request.remaining(session.now), request.gather
-        deadline, gathered_at = session.now + timeout, math.inf
-        partitions = fetcher.partitions.values()
-        fetcher.start()
-        while not self.stopped:
-            is_assigned = self._ensure_assigned()
-            fetcher.retire()
-            if failure := fetcher.take_failure():
-                raise failure
-            unserved = fetcher.longest_unserved()
-            outage_at = unserved.since + session.timeout if unserved else math.inf
-            # A lasting outage is raised by each empty poll, and now and then between records.
-            due = max(outage_at, self._fetch_outage_raised_at + session.timeout)
-            if session.now >= (outage_at if session.now >= deadline and not fetcher.ready else due):
-                assert unserved is not None
-                self._fetch_outage_raised_at = session.now
-                raise self._explain(unserved.partition)
-            if not fetcher.ready:
-                self._raise_if_stalled(may_wait_for_ever=timeout == math.inf)
-            if fetcher.ready:
-                gathered_at = min(gathered_at, session.now + gather)
-                if session.now >= gathered_at or self._has_gathered(request.most or 1):
-                    return [fetched.cursor for fetched in fetcher.ready]
-            elif is_assigned and fetcher.ends and all(p.has_reached(p.stop) for p in partitions):
-                return None
-            elif session.now >= deadline:
-                if not is_assigned and (outage := session.metadata.lasting_outage(session.timeout)):
-                    raise outage
-                return []
-            # The fetcher may begin to wait for a leader after this step, so look again by then.
-            recheck_at = min(due, session.now + session.timeout)
-            yield min(gathered_at if fetcher.ready else deadline, recheck_at)
-        return None
 
     def wait_to_retry(self, wait: RetryWait) -> Operation[bool | RebalanceEvent]:
         """Wait, and say whether the record is still this consumer's to handle."""
@@ -242,14 +132,6 @@ class ConsumerCore:
         """Whether the fetcher has its partitions. If not, start to get them, or raise why not."""
         return True
 
-    def _fetches_for(self, request: PollRequest) -> list[CompletedFetch]:
-        ready = self._fetcher.ready
-        if request.most:
-            return list(ready)
-        fetches = list(islice(ready, _CHAINED_FETCHES if request.chained else 1))
-        sizes = list(accumulate(len(fetched.batches) for fetched in fetches))
-        return fetches[: bisect_left(sizes, _CHAINED_BYTES) + 1]
-
     def _find(self, names: Iterable[TopicPartition] | None) -> Operation[list[PartitionState]]:
         while not self._ensure_assigned():
             yield math.inf  # Joining has a timeout of its own.
@@ -275,26 +157,6 @@ class ConsumerCore:
                 if self._session.now >= deadline:
                     raise self._explain(partition)
                 yield deadline
-
-    def _raise_if_stalled(self, *, may_wait_for_ever: bool) -> None:
-        """Raise if key order has held records back for the timeout.
-
-        A paused parent is no error if the poll has a timeout, since the user can then resume it.
-        """
-        session, stall = self._session, self._fetcher.key_order.longest_stall()
-        if stall is None or not (may_wait_for_ever or stall.error.retriable):
-            return
-        if session.now >= max(stall.since, self._fetch_outage_raised_at) + session.timeout:
-            self._fetch_outage_raised_at = session.now
-            raise stall.error
-
-    def _has_gathered(self, wanted: int) -> bool:
-        fetcher = self._fetcher
-        if fetcher.ready_bytes >= PREFETCH_BYTES or fetcher.failed:
-            return True
-        count = sum(fetched.next_offset - fetched.cursor.position for fetched in fetcher.ready)
-        partitions = fetcher.partitions.values()
-        return count >= wanted or not any(p.fetch_state in _MAY_BRING_RECORDS for p in partitions)
 
     def _explain(self, partition: PartitionState) -> Error:
         return self._session.metadata.explain(
@@ -380,28 +242,3 @@ class StandaloneConsumerCore(ConsumerCore):
         for number in range(first, len(topic.partitions)):
             if self._numbers is None or number in self._numbers:
                 self._fetcher.assign(topic, number, start)
-
-
-def take(cursors: Iterable[RecordCursor], most: int) -> list[Record]:
-    """A list of records. Damage is raised only when no good record comes before it."""
-    records: list[Record] = []
-    for share in take_from_each(cursors, most):
-        records += share
-    return records
-
-
-def take_from_each(cursors: Iterable[RecordCursor], most: int) -> Iterator[list[Record]]:
-    """What `take` gets from each cursor in turn."""
-    left, room = most, POLL_BYTES
-    for cursor in cursors:
-        before = cursor.handed_bytes
-        try:
-            share = cursor.take(left, room)
-        except CorruptRecord:
-            if left == most:
-                raise
-            return
-        yield share
-        left, room = left - len(share), room - (cursor.handed_bytes - before)
-        if not left or room <= 0 or not cursor.exhausted:
-            return

@@ -7,7 +7,7 @@ that fails, or is interrupted, is still the next in its partition, and no commit
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mq.client.consumer.core import take_from_each
+from mq.client.consumer.buffer import take
 from mq.client.consumer.dead_letters import describe_error
 from mq.client.consumer.unfinished import UnfinishedRecords
 from mq.protocol.errors import DeserializationError
@@ -40,22 +40,22 @@ class Deserializer:
 
     def take(self, cursors: Sequence[RecordCursor], most: int) -> list[AnyRecord]:
         """Take a list. A failure is raised only when no good record comes before it."""
-        converted: list[list[AnyRecord]] = []
+        counts: list[int] = []
+        converted: list[AnyRecord] = []
         try:
-            for share in take_from_each((cursor.copy() for cursor in cursors), most):
-                converted.append(done := [])
-                for raw in share:
-                    done.append(self.convert(raw))
+            for raw in take((cursor.copy() for cursor in cursors), most, counts):
+                converted.append(self.convert(raw))
         except DeserializationError:
-            if not any(converted):
+            if not converted:
                 raise
-        records: list[AnyRecord] = []
-        for cursor, done in zip(cursors, converted, strict=False):
-            count = cursor.skip(len(done))  # Fewer, if it has been suspended meanwhile.
-            records += done[:count]
-            if count < len(done):
+        returned = 0
+        for cursor, count in zip(cursors, counts, strict=False):
+            # It skips fewer if it has been suspended meanwhile.
+            skipped = cursor.skip(min(count, len(converted) - returned))
+            returned += skipped
+            if skipped < count:
                 break
-        return records
+        return converted[:returned]
 
     def take_next(self, unfinished: UnfinishedRecords) -> AnyRecord | None:
         """The next record of the current poll, or `None` if it has no more."""

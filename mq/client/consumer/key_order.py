@@ -124,13 +124,13 @@ class KeyOrder:
         self._open: dict[str, dict[int, PartitionState]] = {}
         """The partitions of each grown topic of which something is still to be passed."""
 
-        self._stalls: dict[str, Stall] = {}
+        self.stalls: dict[str, Stall] = {}
         self._requested: set[PartitionState] = set()
         self._backoff = Backoff()
         self._request_at = self._review_at = -math.inf
 
     def longest_stall(self) -> Stall | None:
-        return min(self._stalls.values(), key=lambda stall: stall.since, default=None)
+        return min(self.stalls.values(), key=lambda stall: stall.since, default=None)
 
     def advance(self) -> float:
         if not (self.is_stale or self._open):
@@ -146,7 +146,7 @@ class KeyOrder:
             for (name, number), partition in self._partitions.items():
                 if partition.topic.growths:
                     self._open.setdefault(name, {})[number] = partition
-            self._stalls = {name: s for name, s in self._stalls.items() if name in self._open}
+            self.stalls = {name: s for name, s in self.stalls.items() if name in self._open}
         count = 0
         for name, partitions in list(self._open.items()):
             topic = max((p.topic for p in partitions.values()), key=lambda t: len(t.partitions))
@@ -180,7 +180,7 @@ class KeyOrder:
                 self._session.again()
         self._note_stall(topic, behind, held_by)
         if stall := self.progress.stall(topic, partitions):
-            self._stalls.setdefault(topic.name, stall)
+            self.stalls.setdefault(topic.name, stall)
         is_waiting = any(partition.barrier is not None for partition in partitions.values())
         return self.progress.follow(topic, is_waiting) or is_waiting
 
@@ -190,12 +190,12 @@ class KeyOrder:
         behind: list[PartitionState],
         held_by: Callable[[set[int]], list[PartitionState]],
     ) -> None:
-        known = self._stalls.pop(topic.name, None)
+        known = self.stalls.pop(topic.name, None)
         unbounded = {partition.number for partition in behind if not partition.knows_boundaries}
         for parents in (unbounded, {partition.number for partition in behind if partition.paused}):
             if child := next((p for p in held_by(parents) if not p.paused), None):
                 error = _stalled(topic, child.number, parents, is_outage=parents is unbounded)
-                self._stalls[topic.name] = Stall(known.since if known else self._session.now, error)
+                self.stalls[topic.name] = Stall(known.since if known else self._session.now, error)
                 return
 
     def _request_boundaries(

@@ -1,20 +1,18 @@
-"""One partition as a consumer reads it: its position, and what has been fetched ahead."""
+"""One partition as a consumer reads it: where it starts and stops, and how it moves back."""
 
 import math
 from bisect import bisect_left, bisect_right
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from mq.client.consumer.buffer import BufferedPartition, CompletedFetch
 from mq.client.net.metadata import PartitionLeader
 from mq.client.net.requests import Backoff
 from mq.protocol.control import Boundary, Offsets, TopicInfo
 from mq.protocol.errors import CorruptRecord, Error
 from mq.protocol.fetch import Position, Records
 from mq.protocol.metadata import PartitionId
-from mq.records import RecordCursor, headers
+from mq.records import headers
 
 TopicPartition = tuple[str, int]
 
@@ -28,64 +26,17 @@ class AtTime(NamedTuple):
 Start = Literal["earliest", "latest"] | int | AtTime
 
 
-class FetchState(Enum):
-    """What the fetcher does for a partition. Of these, the first that applies is its state.
-
-    State     Entered when                              Left when
-    FAILED    a fetch meets a lasting error or a loss   a poll has raised it, or at a seek
-    LOCATING  it is assigned, or sought by name or time its leader has given the offsets
-    PAUSED    the user calls `pause`                    the user calls `resume`
-    HELD      its next batch must wait for key order    its barrier changes, or at a seek
-    FINISHED  it is fetched up to `until`               a seek takes it back
-    FETCHING  none of the above applies
-
-    The conditions overlap: a paused partition can be located, and stays paused after a seek. So
-    `PartitionState.fetch_state` derives the state, and nothing stores it.
-    """
-
-    FAILED = auto()
-    LOCATING = auto()
-    PAUSED = auto()
-    HELD = auto()
-    FINISHED = auto()
-    FETCHING = auto()
-
-
-@dataclass(eq=False, slots=True)
-class CompletedFetch:
-    """The records of one partition in one reply."""
-
-    partition: "PartitionState"
-    cursor: RecordCursor
-    batches: memoryview
-    first_offset: int
-    next_offset: int
-    epoch_before: int | None
-
-
-class PartitionState:
+class PartitionState(BufferedPartition):
     def __init__(self, topic: TopicInfo, number: int, start: Start) -> None:
+        super().__init__(topic.name, PartitionId(topic.id, number))
         self._since_ms: int | None = None
         """Where a time window begins. A seek to an offset stays within it."""
 
         self.topic = topic
-        self.number = number
-        self.id = PartitionId(topic.id, number)
         self.leader: PartitionLeader | None = None
-        self.buffered: deque[CompletedFetch] = deque()
-        self.paused = False
-        self.first_end: int | None = None
-        """The partition's end when it was assigned."""
-
-        self.stop: int | None = None
-        """The offset at which reading ends."""
-
         self.stop_time_located = False
         self.locating = False
         """A request for its offsets is in flight."""
-
-        self.turn = 0
-        """Says how recently it got records, compared with the other partitions."""
 
         self.backoff = Backoff()
         self.retry_at = -math.inf
@@ -96,9 +47,6 @@ class PartitionState:
 
         self.boundaries: tuple[Boundary, ...] = ()
         self.boundaries_from: PartitionLeader | None = None
-        self.barrier: int | None = None
-        """Batches of this leader epoch and later ones wait: see `key_order.py`."""
-
         self.seek(start)
 
     def seek(self, start: Start) -> None:
@@ -106,47 +54,15 @@ class PartitionState:
         if not isinstance(start, int):
             self._since_ms = start.timestamp_ms if isinstance(start, AtTime) else None
         self.offset = start if isinstance(start, int) else None
-        """The next one to fetch, once `start` has been located."""
-
-        self.last_epoch: int | None = None
-        self.is_held = False
-        """The next batch to fetch lies behind the barrier."""
-
-        self.failure: Error | None = None
-        """To be raised after the buffered records. Nothing is fetched until then."""
-
+        self.last_epoch = self.failure = None
+        self.is_held = self.is_starting = False
         self.backlog = range(0)
         """The offsets that "earliest" found. Until the first record arrives, any of them may
         expire without counting as lost: the consumer might as well have started later."""
 
-        self.is_starting = False
-        """The start was looked up a moment ago, so the same holds for all that expires."""
-
-    @property
-    def fetch_state(self) -> FetchState:
-        if self.failure is not None:
-            return FetchState.FAILED
-        if self.offset is None or self.first_end is None:
-            return FetchState.LOCATING
-        if self.paused:
-            return FetchState.PAUSED
-        if self.is_held:
-            return FetchState.HELD
-        if self.stop is not None and self.offset >= self.stop:
-            return FetchState.FINISHED
-        return FetchState.FETCHING
-
     @property
     def is_located(self) -> bool:
         return self.offset is not None and self.first_end is not None
-
-    @property
-    def position(self) -> int:
-        """The offset of the next record to be returned."""
-        if fetched := self._front():
-            return fetched.cursor.position
-        assert self.offset is not None
-        return self.offset
 
     def epoch_before(self, offset: int) -> int | None:
         """The leader epoch of the batch before an offset, if that is still known."""
@@ -214,33 +130,16 @@ class PartitionState:
         for fetched in self.buffered:
             fetched.cursor.stop_at(self.stop)
 
-    def add(self, records: Records, until: AtTime | None, window: AtTime | None) -> CompletedFetch:
-        """Buffer them. `window` ends a time window. Without one, `until` ends the reading."""
-        assert self.offset is not None
-        cursor = self._cursor(records)
+    def apply_times(
+        self, fetched: CompletedFetch, until: AtTime | None, window: AtTime | None
+    ) -> None:
+        """For a new fetch. `window` ends a time window. Without one, `until` ends the reading."""
         if window:
-            cursor.keep_window(self._since_ms, window.timestamp_ms)
-            until = None
-        fetched = CompletedFetch(
-            self, cursor, records.batches, self.offset, records.next_offset, self.last_epoch
-        )
-        self.buffered.append(fetched)
-        self.is_starting = False
-        try:
-            found = headers(records.batches)
-            self.last_epoch = found[-1].leader_epoch if found else self.last_epoch
-            if until and any(header.max_timestamp >= until.timestamp_ms for header in found):
-                late = (r for r in self._cursor(records) if r.timestamp >= until.timestamp_ms)
-                if first := next(late, None):
-                    self.stop_at(first.offset)
-        except CorruptRecord:
-            self.last_epoch = None  # The cursor reports the damage when it gets there.
-        if self.stop is not None:
-            cursor.stop_at(self.stop)
-        self.offset = records.next_offset
-        if self.stop is not None and self.offset > self.stop:
-            self.offset, self.last_epoch = self.stop, None
-        return fetched
+            fetched.cursor.keep_window(self._since_ms, window.timestamp_ms)
+        elif until and any(h.max_timestamp >= until.timestamp_ms for h in headers(fetched.batches)):
+            records = fetched.cursor.copy()
+            if late := next((r for r in records if r.timestamp >= until.timestamp_ms), None):
+                self.stop_at(late.offset)
 
     def before_barrier(self, records: Records) -> Records | None:
         """What may be added of them, if anything. Where that is not all, the partition is held."""
@@ -276,16 +175,3 @@ class PartitionState:
             fetched.cursor.close()
         self.buffered.clear()
         self.failure, self.is_held = None, False
-
-    def _front(self) -> CompletedFetch | None:
-        """The fetch being read. Those before it have been read, and are yet to be retired."""
-        for fetched in self.buffered:
-            cursor = fetched.cursor
-            is_stopped = self.stop is not None and cursor.position >= self.stop
-            if is_stopped or not cursor.exhausted or fetched is self.buffered[-1]:
-                return fetched
-        return None
-
-    def _cursor(self, records: Records) -> RecordCursor:
-        assert self.offset is not None
-        return RecordCursor(records.batches, self.topic.name, self.number, self.offset)

@@ -77,11 +77,7 @@ class PendingSends:
         self._noted_for_others: set[PendingSend] = set()
         self._progress = progress
         self._current_floors = current_floors
-        self._holds: dict[PendingSend, _Hold] = {}
-
-    @property
-    def has_holds(self) -> bool:
-        return bool(self._holds)
+        self.holds: dict[PendingSend, _Hold] = {}
 
     def register_reader(self) -> None:
         """Call it on the thread, or in the task, that reads."""
@@ -108,18 +104,18 @@ class PendingSends:
     def floors(self) -> Mapping[PartitionState, int]:
         """The offsets that commits must not pass."""
         self.failures()
-        return _lowest(list(self._holds.values()))
+        return _lowest(list(self.holds.values()))
 
     def is_pending(self) -> bool:
         """Whether a send is neither acknowledged nor has failed."""
         self._follow_moves()
-        return not all(sent.done for sent in list(self._holds))
+        return not all(sent.done for sent in list(self.holds))
 
     def failures(self) -> dict[PendingSend, Error]:
         """End the holds that are over, and give those that have failed."""
         failed = {}
         self._follow_moves()
-        for sent, hold in self._holds.copy().items():
+        for sent, hold in self.holds.copy().items():
             if sent.done:
                 is_foreign = sent.read_by is not False and sent.read_by is not self.reader
                 if sent.error is None or (is_foreign and not hold.is_own):
@@ -137,37 +133,37 @@ class PendingSends:
     def release_current(self, only: PendingSend | None = None) -> None:
         """End the holds, or one batch's, that concern only the records that are unfinished now."""
         progress = self._progress()
-        if only not in self._holds:
+        if only not in self.holds:
             self._follow_moves()
-        for sent in list(self._holds) if only is None else [only]:
-            if (hold := self._holds.get(sent)) and hold.since == progress:
+        for sent in list(self.holds) if only is None else [only]:
+            if (hold := self.holds.get(sent)) and hold.since == progress:
                 self._end_hold(sent)
 
     def _forget(self, starts: Mapping[PartitionState, int]) -> None:
         """The records from these offsets on will be returned again."""
-        for sent, (since, floors, is_own) in self._holds.copy().items():
+        for sent, (since, floors, is_own) in self.holds.copy().items():
             if gone := {p for p in starts.keys() & floors.keys() if floors[p] >= starts[p]}:
                 if others := {p: offset for p, offset in floors.items() if p not in gone}:
-                    self._holds[sent] = _Hold(since, others, is_own)
+                    self.holds[sent] = _Hold(since, others, is_own)
                 else:
                     self._end_hold(sent)
 
     def _end_hold(self, sent: PendingSend) -> _Hold | None:
-        hold = self._holds.pop(sent, None)
+        hold = self.holds.pop(sent, None)
         self.noted.discard(sent)
         self._noted_for_others.discard(sent)
         return hold
 
     def _add(self, sent: PendingSend, hold: _Hold) -> None:
-        if earlier := self._holds.get(sent):
+        if earlier := self.holds.get(sent):
             since = hold.since if hold.since == earlier.since else None
             hold = _Hold(since, _lowest([earlier, hold]), hold.is_own or earlier.is_own)
-        self._holds[sent] = hold
+        self.holds[sent] = hold
 
     def _follow_moves(self) -> None:
-        moved = list(self._holds)
+        moved = list(self.holds)
         for sent in moved:
-            if (successors := sent.successors()) and (hold := self._holds.get(sent)):
+            if (successors := sent.successors()) and (hold := self.holds.get(sent)):
                 for successor in successors:
                     self._add(successor, hold)
                 moved += successors

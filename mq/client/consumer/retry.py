@@ -5,13 +5,16 @@ import math
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 
 from mq.client.consumer.arguments import RetryPolicy
 from mq.client.consumer.calls import ConsumerCalls
-from mq.client.consumer.core import PollRequest, PollResult, RetryWait
+from mq.client.consumer.core import RetryWait
 from mq.client.consumer.dead_letters import DeadLetterSender, describe_error
 from mq.client.consumer.deserializer import AnyRecord
 from mq.client.consumer.group.core import GroupConsumerCore
+from mq.client.consumer.poller import PollRequest, PollResult
 from mq.client.runtime.script import Script, call, perform
 from mq.protocol import errors
 from mq.records import Record
@@ -58,8 +61,9 @@ class HandlerLoop:
         if policy.dead_letter is not None:
             yield from perform(self._dead_letters.check(policy.dead_letter))
             retries = policy.retries
+        request = partial(PollRequest, math.inf, retries=retries, chained=True)
         try:
-            while result := (yield from calls.poll_cursors(PollRequest(math.inf, retries=retries))):
+            while result := (yield from calls.poll_cursors(request())):
                 yield from self._handle_all(result)
         except GeneratorExit:
             raise
@@ -70,13 +74,15 @@ class HandlerLoop:
             raise
 
     def _handle_all(self, result: PollResult) -> Script[None]:
-        (cursor,) = result.cursors
-        is_handled = True
+        cursor, is_handled = result.cursors[0], True
         if result.is_fatal:
             if record := next(cursor, None):
                 is_handled = yield from self._give_up(record, _DIED, result.attempts)
-        elif raised := (yield from call(self._handler, cursor)):
-            is_handled = yield from self._retry(raised.item, raised.error, result.attempts)
+        else:
+            following = iter(self._calls.core.unfinished.move_on, None)
+            records = chain(cursor, chain.from_iterable(following))
+            if raised := (yield from call(self._handler, records)):
+                is_handled = yield from self._retry(raised.item, raised.error, result.attempts)
         if not is_handled:
             yield from perform(self._calls.core.put_back())
 

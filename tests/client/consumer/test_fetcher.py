@@ -6,9 +6,12 @@ import re
 import pytest
 
 import mq
-from mq.client.consumer.core import PollRequest, StandaloneConsumerCore, take
-from mq.client.consumer.fetcher import FETCH_BYTES, PREFETCH_BYTES, Fetcher, FetchSettings
+from mq.client.consumer.buffer import take
+from mq.client.consumer.core import StandaloneConsumerCore
+from mq.client.consumer.fetcher import Fetcher, FetchSettings
 from mq.client.consumer.partition import AtTime
+from mq.client.consumer.poller import PollRequest
+from mq.client.consumer.prefetcher import FETCH_BYTES, PREFETCH_BYTES
 from mq.protocol import fetch
 from mq.protocol.errors import Busy, DiskFull, Failure, NotLeader
 from mq.records import stamp
@@ -25,9 +28,9 @@ class Consuming(ScriptedCluster):
         )
 
     def poll(self, timeout=0.0, most=1000):
-        task = self.start(self.core.wait_for_records(PollRequest(timeout)))
+        task = self.start(self.core.poll(PollRequest(timeout, most)))
         self.run(timeout, until=lambda: task.done)
-        return [record.offset for record in take(task.result() or [], most)]
+        return [record.offset for record in take(task.result().cursors, most)]
 
     def first_fetch(self):
         assert self.poll() == []
@@ -307,7 +310,7 @@ def test_a_time_to_stop_that_is_still_to_come_is_waited_for():
     serve(script.first_fetch(), 2, timestamp=4000)
     assert script.poll() == [0, 1]
     script.offsets = offsets(0, 2, at_time=2)
-    waiting = script.start(script.core.wait_for_records(PollRequest(math.inf)))
+    waiting = script.start(script.core.poll(PollRequest(math.inf)))
     script.run(10, until=lambda: waiting.done)
     assert (script.now, waiting.result()) == (5.0, None)
 
@@ -316,4 +319,4 @@ def test_a_record_past_the_time_to_stop_ends_reading():
     script = Consuming(FetchSettings(AtTime(5000), until_due=5.0))
     serve(script.first_fetch(), 3, timestamp=[4999, 5000, 4000])
     assert script.poll() == [0]
-    assert script.start(script.core.wait_for_records(PollRequest(1))).result() is None
+    assert script.start(script.core.poll(PollRequest(1))).result() is None

@@ -36,7 +36,7 @@ class Committer:
     @property
     def is_clear(self) -> bool:
         """Whether every barrier has been acknowledged, so that a poll may return records."""
-        return self.has_acknowledged(self._barrier)
+        return self._acknowledged >= self._barrier
 
     def has_acknowledged(self, ticket: int) -> bool:
         """Whether all up to the ticket is durable, or its partition `is_refused`."""

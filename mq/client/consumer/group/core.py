@@ -1,27 +1,16 @@
-"""The core of a consumer in a group: what a poll may return, by commit mode.
-
-A poll returns records only while the member's session is certainly valid, and only once the commits
-that must precede them are acknowledged.
-"""
+"""The core of a consumer in a group: commits, retries and closing. `poller.pyx` has its polls."""
 
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from mq.client.consumer.core import (
-    POLL_BYTES,
-    ConsumerCore,
-    PollRequest,
-    PollResult,
-    RebalanceEvent,
-    RetryWait,
-)
+from mq.client.consumer.buffer import POLL_BYTES
+from mq.client.consumer.core import ConsumerCore, RebalanceEvent, RetryWait
 from mq.client.consumer.fetcher import Fetcher
-from mq.client.consumer.group.committer import CommitWindow
-from mq.client.consumer.group.member import GroupMember, PollTimer
+from mq.client.consumer.group.member import GroupMember
 from mq.client.consumer.group.membership import GroupSettings
 from mq.client.consumer.group.owned_partition import OwnedPartition, OwnershipState
-from mq.client.consumer.group.poison import AttemptPlan
+from mq.client.consumer.group.poller import SENDS_CHECK_SECONDS, GroupPoller
 from mq.client.consumer.group.transactions import TransactionalOffsets
 from mq.client.consumer.partition import Start, TopicPartition
 from mq.client.consumer.subscription import TopicSubscription
@@ -31,7 +20,6 @@ from mq.client.net.offsets import topic_offsets
 from mq.client.producer.failures import copy_error
 from mq.client.runtime.session import Operation, Session, Task
 from mq.protocol.errors import (
-    ClientClosed,
     DeliveryError,
     Error,
     Fenced,
@@ -45,7 +33,6 @@ from mq.protocol.metadata import PartitionId
 from mq.records import Record
 
 _LEAST_CLOSE_SECONDS = 1.0
-_SENDS_CHECK_SECONDS = 0.005
 _SENDS_GRACE_SECONDS = 0.5
 """A thread that waits for a failed send of its own has this long to read the error."""
 
@@ -54,7 +41,7 @@ _EXPIRY_SECONDS = 1.0
 """How late the coordinator may notice that a session has run out, and say so."""
 
 
-class GroupConsumerCore(ConsumerCore):
+class GroupConsumerCore(GroupPoller, ConsumerCore):
     """It joins on first use, and again at the next poll after it has been removed.
 
     The caller's duties are those of `ConsumerCore`.
@@ -62,65 +49,19 @@ class GroupConsumerCore(ConsumerCore):
 
     def __init__(self, session: Session, fetcher: Fetcher, settings: GroupSettings) -> None:
         subscription = TopicSubscription(session, settings.topics, settings.pattern)
-        super().__init__(session, fetcher, subscription)
-        self.member: GroupMember | None = None
+        ConsumerCore.__init__(self, session, fetcher, subscription)
+        self._prepare(settings)
         self._transactional = TransactionalOffsets(
             session, self.unfinished, lambda: self.member, self.rewind
         )
         self._settings = settings
-        self._poll_timer = PollTimer(session, self.unfinished, settings.max_poll_interval)
-        self._commit_window = CommitWindow()
-        self._iterated: OwnedPartition | None = None
         self._dead_member_wait: Task[None] | None = None
-        self._outage_raised_at = -math.inf
-        self._sends_failed_at = math.inf
-        self._was_removed = self._is_closing = False
-        self._has_failed = False
-        """The unfinished records will stay so, and a callback's `commit()` must leave them out."""
-
+        self._was_removed = False
         session.parts.insert(0, self)
 
-    def poll(self, request: PollRequest) -> Operation[PollResult | RebalanceEvent | None]:
-        session, waiting = self._session, None
-        self._transactional.must_poll = False
-        self._finish()
-        with self._poll_timer.waiting():
-            while not self.stopped:
-                if self._awaits_sends():
-                    if request.remaining(session.now) <= 0:
-                        return PollResult([])
-                    waiting = None
-                    yield session.now + _SENDS_CHECK_SECONDS
-                    continue
-                if event := self._next_event():
-                    return event
-                member = self._joined()
-                wake_at = session.now + request.remaining(session.now)
-                if not member.is_session_valid or member.membership.assignment is None:
-                    waiting = None
-                else:
-                    self.subscription.check()
-                    waiting = waiting or self.wait_for_records(request)
-                    try:
-                        wake_at = next(waiting)
-                    except StopIteration as ready:
-                        waiting = None
-                        if ready.value and (result := self._try_to_return(member, request)):
-                            return result
-                        if ready.value is None and self._may_end(member):
-                            break
-                if waiting is None and request.remaining(session.now) <= 0:
-                    if session.now >= member.outage_at:
-                        raise member.membership.outage()
-                    return PollResult([])
-                yield min(wake_at, self._check_outage(member))
-        if self.member:
-            self.member.poison_search.conclude()
-        return None
-
     def wait_to_retry(self, wait: RetryWait) -> Operation[bool | RebalanceEvent]:
-        session, owned, member = self._session, self._iterated, self.member
-        if owned is None or member is None or owned.state is OwnershipState.RELEASED:
+        session, owned, member = self._session, self._iterated(), self.member
+        if owned is None or member is None:
             return False
         until, offset = wait.until(session.now), wait.record.offset
         attempts = wait.attempts if self._settings.commit == "after" else None
@@ -129,7 +70,7 @@ class GroupConsumerCore(ConsumerCore):
         self._poll_timer.failed()
         if attempts is not None:
             member.poison_search.failed(owned, offset, attempts, retrying=False)
-        with self._poll_timer.waiting():
+        with self._poll_timer:
             while not self.stopped:
                 if event := self._next_event():
                     return event
@@ -146,7 +87,7 @@ class GroupConsumerCore(ConsumerCore):
 
     def commit_dead_lettered(self, record: Record) -> Operation[None]:
         """With transactions a dead letter is committed at once, or each abort would repeat it."""
-        owned, member = self._iterated, self.member
+        owned, member = self._iterated(), self.member
         is_reading = owned is not None and owned.state is OwnershipState.READING
         if self._transactional.has_taken_part and member and owned and is_reading:
             member.commit_explicit({owned: record.offset + 1}, barrier=True)
@@ -161,7 +102,7 @@ class GroupConsumerCore(ConsumerCore):
         has_assignment = self.member and self.member.has_assignment
         if has_assignment and (not refresh or self.unfinished.first_offsets()):
             return None
-        with self._poll_timer.waiting():
+        with self._poll_timer:
             while not (event := self._next_event()):
                 member = self._joined()
                 if member.has_assignment and member.lost is None:
@@ -263,40 +204,21 @@ class GroupConsumerCore(ConsumerCore):
         if unsent:
             raise unsent
 
-    def advance(self) -> float:
-        self.subscription.refresh()
-        return self.member.advance() if self.member else math.inf
-
     def abort(self, error: Error) -> None:
         self.unfinished.finish()
 
-    def _joined(self) -> GroupMember:
-        if self.member is None:
-            # A member that was removed must not take its instance id back from a successor.
-            self.member = GroupMember(
-                *(self._session, self._fetcher, self.unfinished, self._poll_timer, self._settings),
-                self.subscription,
-                may_replace=not self._was_removed,
-            )
-        return self.member
+    def _new_member(self) -> GroupMember:
+        # A member that was removed must not take its instance id back from a successor.
+        return GroupMember(
+            *(self._session, self._fetcher, self._poll_timer, self._settings, self.subscription),
+            may_replace=not self._was_removed,
+        )
 
-    def _check_outage(self, member: GroupMember) -> float:
-        """Raise an outage once in each timeout, or say when that is due."""
-        due = max(member.outage_at, self._outage_raised_at + self._session.timeout)
-        if self._session.now >= due:
-            self._outage_raised_at = self._session.now
-            raise member.membership.outage()
-        return due
-
-    def _awaits_sends(self) -> bool:
-        """Whether the poll must first wait for pending sends. It raises for one that failed."""
-        member, sends = self.member, self.unfinished.sends
-        if member is None or member.lost or self._is_closing:
-            return False
-        if failure := self._rewind_to_failed_sends(member):
-            raise failure
-        is_in_grace = self._sends_failed_at < math.inf
-        return is_in_grace or (member.must_release and sends.is_pending())
+    def _iterated(self) -> OwnedPartition | None:
+        """The partition of the record last returned, unless it has been released since."""
+        partition, member = self.unfinished.iterated_partition, self.member
+        owned = member.owned.get(partition.id) if member and partition else None
+        return owned if owned and owned.partition is partition else None
 
     def _wait_for_sends(
         self, member: GroupMember, offsets: Mapping[OwnedPartition, int]
@@ -304,9 +226,9 @@ class GroupConsumerCore(ConsumerCore):
         """Wait until no send holds these offsets back, or give the reason why one does."""
         session, sends = self._session, self.unfinished.sends
         deadline = session.now + session.timeout
-        if not sends.has_holds:
+        if not sends.holds:
             return None
-        with self._poll_timer.waiting():
+        with self._poll_timer:
             while member.lost is None:
                 floors = sends.floors()
                 if all(floors.get(o.partition, offset) >= offset for o, offset in offsets.items()):
@@ -318,13 +240,13 @@ class GroupConsumerCore(ConsumerCore):
                         f"Sends were not acknowledged within {session.timeout:g} s, so the records "
                         "that were in hand when they were made are not committed."
                     )
-                yield session.now + _SENDS_CHECK_SECONDS
+                yield session.now + SENDS_CHECK_SECONDS
         return None
 
     def _rewind_to_failed_sends(self, member: GroupMember) -> DeliveryError | None:
         """Go back to the records whose sends have failed, if any have, and the grace is over."""
         now, sends = self._session.now, self.unfinished.sends
-        failed = sends.failures() if sends.has_holds else {}
+        failed = sends.failures() if sends.holds else {}
         self._sends_failed_at = min(self._sends_failed_at, now) if failed else math.inf
         if now < self._sends_failed_at + _SENDS_GRACE_SECONDS:
             return None
@@ -347,14 +269,6 @@ class GroupConsumerCore(ConsumerCore):
             errors,
         )
 
-    def _finish(self) -> None:
-        self.unfinished.finish()
-        self._iterated, self._has_failed = None, False
-        self._commit_window.close(self._session.now)
-        if self.member:
-            self.member.poison_search.conclude()
-        self._poll_timer.moved()
-
     def _return_again(self, owned: OwnedPartition, offset: int) -> None:
         """A failed record goes back to the handler, even if the handler's transaction rewound."""
         self._has_failed = False
@@ -363,13 +277,8 @@ class GroupConsumerCore(ConsumerCore):
             self._fetcher.seek(owned.partition, offset + 1)
             self.unfinished.hold(owned.partition, offset)
 
-    def _next_event(self) -> RebalanceEvent | None:
-        """The next callback to run. Once a lost member has ended, it makes way for a new one."""
-        if self._is_closing:
-            raise ClientClosed("This client is closed. Make a new one.")
-        member = self._joined()
-        if (lost := member.lost) is None:
-            return member.next_event() if member.has_update else None
+    def _replace(self, member: GroupMember, lost: Error) -> RebalanceEvent | None:
+        """Drop a lost member's partitions. Once it has ended, it makes way for a new one."""
         if event := member.drop_all():
             return event
         if isinstance(ended := member.membership.ended, Fenced):
@@ -389,31 +298,6 @@ class GroupConsumerCore(ConsumerCore):
             wait = _wait_for_dead_members(self._session, member, self._settings)
             self._dead_member_wait = self._session.spawn(wait, self._session.again)
         return self._dead_member_wait.done
-
-    def _try_to_return(self, member: GroupMember, request: PollRequest) -> PollResult | None:
-        """Open the fetches that are ready, unless a commit has to be durable first."""
-        request.gather = 0.0
-        request.chained &= self._settings.commit != "before"
-        fetches = self._fetches_for(request)
-        owned = [member.owned[fetched.partition.id] for fetched in fetches]
-        if any(each.is_refused for each in owned):
-            return None
-        plan, limits = AttemptPlan(NO_LIMIT), [NO_LIMIT] * len(fetches)
-        first = fetches[0].cursor.position
-        if self._settings.commit == "before":
-            if first >= (owned[0].offset or 0):
-                self._commit_ahead(member, request.most or self._commit_window.size)
-            limits = [each.offset or 0 for each in owned]
-        elif self._settings.commit == "after" and request.retries is not None:
-            plan = member.poison_search.plan(owned[0], fetches[0], request.retries)
-            limits = [plan.limit]
-        if not member.committer.is_clear:
-            return None
-        self._iterated = owned[0]
-        self._commit_window.open(self._session.now, min(limits[0], fetches[0].next_offset) - first)
-        self.unfinished.open(fetches, limits, singly=request.most is None)
-        self.unfinished.end_at(member.membership.session_valid_until)
-        return PollResult([each.cursor for each in fetches], plan.attempts, plan.is_fatal)
 
     def _commit_ahead(self, member: GroupMember, count: int) -> None:
         """Commit `count` of the ready records ahead, or as many as one list would take."""

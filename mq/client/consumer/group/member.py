@@ -1,140 +1,55 @@
 """A group's member: the partitions that it owns, and their commits.
 
 A poll calls `next_event`, which adds and releases partitions, so that happens only between records.
-The session calls `advance` in the background. That commits what is done, notices a user who is
-stuck or has stalled, and suspends the cursors when a poll is needed.
+The session calls `advance` (`checks.pyx`) in the background. That commits what is done, notices a
+user who is stuck or has stalled, and suspends the cursors when a poll is needed.
 
 `MemberState` (`membership.py`) and `OwnershipState` (`owned_partition.py`) show the transitions.
 """
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 from mq.client.consumer.core import RebalanceEvent
 from mq.client.consumer.fetcher import Fetcher
+from mq.client.consumer.group.checks import MemberChecks, PollTimer
 from mq.client.consumer.group.committer import Committer
 from mq.client.consumer.group.key_order import GroupProgress
-from mq.client.consumer.group.membership import GroupMembership, GroupSettings, MemberState, Reason
+from mq.client.consumer.group.membership import DEPARTING, GroupMembership, GroupSettings, Reason
 from mq.client.consumer.group.owned_partition import OwnedPartition, OwnershipState
 from mq.client.consumer.group.poison import PoisonSearch
 from mq.client.consumer.partition import TopicPartition
 from mq.client.consumer.subscription import TopicSubscription
-from mq.client.consumer.unfinished import UnfinishedRecords
 from mq.client.runtime.session import Operation, Session
-from mq.protocol.errors import Error, PartitionsLost
+from mq.protocol.errors import PartitionsLost
 from mq.protocol.groups import MAX_STUCK_RECORDS, PartitionOwnership, StuckRecord
-from mq.protocol.metadata import PartitionId
-
-_LEAST_COMMIT_INTERVAL = 0.01
-_SENDS_CHECK_SECONDS = 0.05
-_STUCK_SECONDS = 1.0
-_POLL_CHECK_SECONDS = 0.25
-_DEPARTING = MemberState.PREPARE_LEAVING, MemberState.LEAVING, MemberState.ENDED
 
 
-class PollTimer:
-    """Tells whether the user is stuck on a record, or has not polled for `max_poll_interval`."""
-
-    def __init__(
-        self, session: Session, unfinished: UnfinishedRecords, max_poll_interval: float
-    ) -> None:
-        self.is_stuck = False
-        """The same record has been unfinished for a while, or has failed."""
-
-        self.has_stalled = False
-        self._session = session
-        self._unfinished = unfinished
-        self._max_poll_interval = max_poll_interval
-        self._waits = 0
-        self._progress = unfinished.progress
-        self._moved_at = self._present_at = session.now
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        """While the user waits for the consumer, it cannot stall."""
-        self._waits += 1
-        try:
-            yield
-        finally:
-            self._waits -= 1
-            self._present_at = self._session.now
-
-    def moved(self) -> None:
-        self.is_stuck = False
-        self._moved_at, self._progress = self._session.now, self._unfinished.progress
-
-    def failed(self) -> None:
-        self.moved()
-        self.is_stuck = True
-
-    def advance(self) -> float:
-        now = self._session.now
-        if self._progress != self._unfinished.progress:
-            self.moved()
-        if self._waits:
-            self.has_stalled = False
-            return math.inf
-        self.is_stuck = self.is_stuck or now >= self._moved_at + _STUCK_SECONDS
-        stall_at = max(self._moved_at, self._present_at) + self._max_poll_interval
-        self.has_stalled = now >= stall_at
-        return min(stall_at, now + min(_POLL_CHECK_SECONDS, self._max_poll_interval / 4))
-
-
-class GroupMember:
+class GroupMember(MemberChecks):
     """One membership and all that it owns. It is of no use once it has been `lost`."""
 
     def __init__(
         self,
         session: Session,
         fetcher: Fetcher,
-        unfinished: UnfinishedRecords,
         poll_timer: PollTimer,
         settings: GroupSettings,
         subscription: TopicSubscription,
         may_replace: bool,
     ) -> None:
-        self.membership = GroupMembership(session, settings, subscription, may_replace)
+        membership = GroupMembership(session, settings, subscription, may_replace)
+        super().__init__(session, settings, membership, Committer(session, membership), poll_timer)
         self.subscription = subscription
-        self.committer = Committer(session, self.membership)
-        self.owned: dict[PartitionId, OwnedPartition] = {}
         self.poison_search = PoisonSearch(session, self.commit_done)
         self.has_assignment = False
-        self._session = session
         self._fetcher = fetcher
-        self._progress = GroupProgress(session, self, unfinished, settings.commit)
+        self._progress = GroupProgress(session, self, self._unfinished, settings.commit)
         fetcher.key_order.progress = self._progress
-        self._unfinished = unfinished
-        self._poll_timer = poll_timer
-        self._settings = settings
-        self._resignation: Error | None = None
-        self._has_logged_loss = False
-        self._unstarted: list[OwnedPartition] = []
-        self._lacks_metadata = False
-        self._seen = self._versions()
         self._release_ticket = 0
         self._last_ticket: int | None = None
         """That of the last commit, once `depart` has queued it."""
-
-        self._check_sends_at = -math.inf
-        self._commit_at = session.now + settings.commit_interval
-
-    @property
-    def lost(self) -> Error | None:
-        """Why the member owns nothing any more."""
-        return self._resignation or self.membership.ended
-
-    @property
-    def has_update(self) -> bool:
-        """Whether `next_event` has something to do."""
-        return self._seen != self._versions()
-
-    @property
-    def is_session_valid(self) -> bool:
-        """Whether it is certain that nobody else has been given its partitions."""
-        return self.lost is None and self._session.now < self.membership.session_valid_until
 
     @property
     def is_complete(self) -> bool:
@@ -143,19 +58,8 @@ class GroupMember:
         return bool(assignment and not (assignment.awaited or self._lacks_metadata))
 
     @property
-    def outage_at(self) -> float:
-        """When the coordinator will have held the caller up for the timeout, if nothing changes."""
-        membership, timeout = self.membership, self._session.timeout
-        outage_at = membership.silent_since + timeout
-        if self.owned:
-            outage_at = max(outage_at, membership.session_valid_until)
-        if not self.committer.is_clear:
-            outage_at = min(outage_at, self.committer.blocked_since + timeout)
-        return outage_at
-
-    @property
     def must_release(self) -> bool:
-        return self.has_update and not self.owned.keys() <= self.membership.ownerships.keys()
+        return not self.owned.keys() <= self.membership.ownerships.keys()
 
     def next_event(self) -> RebalanceEvent | None:
         """Act on the latest assignment, up to the next callback that must run."""
@@ -165,7 +69,7 @@ class GroupMember:
             return event
         assigned = self._apply_assignment(ownerships.values())
         self.has_assignment |= self.membership.assignment is not None and not self._lacks_metadata
-        self._seen = self._versions()
+        self._note_update()
         return RebalanceEvent("assigned", {owned.name for owned in assigned}) if assigned else None
 
     def revoke_all(self) -> RebalanceEvent | None:
@@ -252,55 +156,11 @@ class GroupMember:
         ticket = self.committer.ticket if self._last_ticket is None else self._last_ticket
         return self.committer.has_acknowledged(ticket)
 
-    def advance(self) -> float:
-        now, membership = self._session.now, self.membership
-        if self.has_update or not self.is_session_valid:
-            self._unfinished.suspend()
-        if isinstance(self.lost, PartitionsLost) and not self._has_logged_loss:
-            self._has_logged_loss = True
-            self._session.log(logging.WARNING, "%s", self.lost)
-        if membership.state in _DEPARTING:
-            self._unfinished.sends.end()  # No further commit comes that a send could hold back.
-            return math.inf
-        if self._resignation:
-            return math.inf
-        check_at = self._poll_timer.advance()
-        if self._poll_timer.has_stalled:
-            self._give_up()
-            return math.inf
-        if self._unstarted:
-            self.store_starts()
-        if self._lacks_metadata:
-            self._session.metadata.request_update()
-        if now >= self._commit_at:
-            self._commit_at = now + max(self._settings.commit_interval, _LEAST_COMMIT_INTERVAL)
-            if self._settings.commit == "after":
-                self.commit_done(*self.owned.values())
-        membership.report(self._released(), self._stuck())
-        lapse_at = membership.session_valid_until if self.is_session_valid else math.inf
-        return min(check_at, lapse_at, self._commit_at, self._check_sends())
-
     def _committable(self, owned_partitions: Iterable[OwnedPartition]) -> dict[OwnedPartition, int]:
         """Each one's first record that is not done, or whose sends are not acknowledged."""
         done = self.positions(owned_partitions)
         floors = self._unfinished.sends.floors()
         return {o: min(offset, floors.get(o.partition, offset)) for o, offset in done.items()}
-
-    def _check_sends(self) -> float:
-        """Sends finish in a producer's session, which does not wake this one. So it polls them."""
-        sends, now = self._unfinished.sends, self._session.now
-        if not sends.has_holds:
-            return math.inf
-        if now >= self._check_sends_at:
-            self._check_sends_at = now + _SENDS_CHECK_SECONDS
-            if sends.failures():
-                self._unfinished.suspend()
-        return self._check_sends_at
-
-    def _versions(self) -> tuple[int, int]:
-        assignment = self.membership.assignment
-        metadata_version = self._session.metadata.version if self._lacks_metadata else 0
-        return assignment.version if assignment else 0, metadata_version
 
     def _apply_assignment(self, ownerships: Iterable[PartitionOwnership]) -> list[OwnedPartition]:
         self._lacks_metadata = False
@@ -338,7 +198,7 @@ class GroupMember:
         return owned
 
     def _move_start(self, owned: OwnedPartition, former: int) -> None:
-        if owned.offset == former and not (self.lost or self.membership.state in _DEPARTING):
+        if owned.offset == former and not (self.lost or self.membership.state in DEPARTING):
             owned.done = owned.partition.position
             self.committer.store(owned, owned.done)
 
@@ -367,19 +227,16 @@ class GroupMember:
         self._progress.forget(owned)
         self._fetcher.unassign(owned.partition)
 
-    def _released(self) -> int:
-        """The latest assignment whose revoked partitions are all dropped and committed."""
-        membership = self.membership
-        if membership.assignment is None or membership.released == membership.assignment.version:
-            return membership.released
-        is_clean = self.owned.keys() <= membership.ownerships.keys()
-        if is_clean and self.committer.has_acknowledged(self._release_ticket):
-            return membership.assignment.version
-        return membership.released
+    def _has_released(self) -> bool:
+        """Whether the latest assignment's revoked partitions are all dropped and committed."""
+        return not self.must_release and self.committer.has_acknowledged(self._release_ticket)
+
+    def _log_loss(self) -> bool:
+        if is_loss := isinstance(self.lost, PartitionsLost):
+            self._session.log(logging.WARNING, "%s", self.lost)
+        return is_loss
 
     def _stuck(self) -> tuple[StuckRecord, ...]:
-        if not self._poll_timer.is_stuck:
-            return ()
         return tuple(
             StuckRecord(partition.id, self.owned[partition.id].ownership.number, offset)
             for partition, offset in self._unfinished.first_offsets()[:MAX_STUCK_RECORDS]

@@ -81,6 +81,7 @@ class MemberState(Enum):
 
 
 _STAYING = MemberState.JOINING, MemberState.STABLE, MemberState.PREPARE_LEAVING
+DEPARTING = MemberState.PREPARE_LEAVING, MemberState.LEAVING, MemberState.ENDED
 
 
 class GroupMembership:
@@ -120,10 +121,9 @@ class GroupMembership:
         session.spawn(self._run(), session.again)
 
     def report(self, released: int, stuck: tuple[StuckRecord, ...]) -> None:
-        """Have a heartbeat say this at once, if it is new."""
-        if (released, stuck) != (self.released, self.stuck):
-            self.released, self.stuck = released, stuck
-            self._session.again()
+        """Have a heartbeat say this at once."""
+        self.released, self.stuck = released, stuck
+        self._session.again()
 
     def prepare_leaving(self) -> None:
         if self.state is MemberState.STABLE:

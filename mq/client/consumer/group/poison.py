@@ -9,9 +9,9 @@ one by one, counting in the note, and only a record that was fatal on its own is
 from collections.abc import Callable
 from typing import NamedTuple
 
+from mq.client.consumer.buffer import CompletedFetch
 from mq.client.consumer.group.committer import CommitWindow
 from mq.client.consumer.group.owned_partition import AttemptsNote, OwnedPartition, OwnershipState
-from mq.client.consumer.partition import CompletedFetch
 from mq.client.consumer.unfinished import NO_LIMIT
 from mq.client.runtime.session import Session
 
