@@ -29,7 +29,7 @@ _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
-_GC_THRESHOLD = 50_000
+GC_THRESHOLD = 50_000
 """Steady traffic frees what it allocates, and then never starts a collection. At Python's default,
 a coordinator takes 690 ms to load 50,000 partitions, and at this 270 ms."""
 
@@ -52,7 +52,7 @@ def start_child(spec_type: type[Spec], role: Callable[[Spec], str]) -> Spec:
     libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
     configure_logging(spec.log_level, spec.log_format, spec.node_id, role(spec))
     gc.freeze()
-    gc.set_threshold(_GC_THRESHOLD)
+    gc.set_threshold(GC_THRESHOLD)
     sys.setswitchinterval(_SWITCH_SECONDS)
     return spec
 

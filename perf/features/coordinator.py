@@ -15,8 +15,8 @@ from statistics import median
 
 from mq.coordinator.core import Coordinator, Request
 from mq.coordinator.effects import Effect, Notify, Reply, Result, StoreRead, StoreSwap
-from mq.coordinator.process import GC_THRESHOLD
 from mq.coordinator.store.metadata_log import LeaseHolder
+from mq.process.child import GC_THRESHOLD
 from mq.protocol import membership
 from mq.protocol.control import CreateTopic
 from mq.protocol.errors import Error
