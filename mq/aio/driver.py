@@ -1,4 +1,4 @@
-"""Runs a session on an event loop: its descriptor, its timer, and its end.
+"""Runs a session on an event loop: its start and its end. turns.pyx takes its turns.
 
 A client that is dropped, or whose `close` is cancelled, runs a last operation by itself.
 `asyncio.run` waits for that, and for the sends of a producer that is still open. What a loop
@@ -19,17 +19,15 @@ from typing import TypeVar
 
 from mq.aio.contexts import Contexts
 from mq.aio.fast_path import TimeSlice
+from mq.aio.turns import CLOSED, LoopTurns, resolve
 from mq.client.net.connections import Connections
 from mq.client.runtime import green_threads, shutdown
-from mq.client.runtime.session import Operation, Session, Task
-from mq.client.runtime.signals import uninterrupted
+from mq.client.runtime.session import Operation, Session
 from mq.protocol.errors import ClientClosed, Error, TimedOut
 
 log = logging.getLogger("mq")
 
 T = TypeVar("T")
-
-_CLOSED = "This client is closed. Make a new one."
 
 _POLL_SECONDS = 0.005
 _LOOP_GRACE_SECONDS = 5.0
@@ -37,7 +35,7 @@ _LOOP_GRACE_SECONDS = 5.0
 _contexts = Contexts()
 
 
-class Driver:
+class Driver(LoopTurns):
     """Only its loop's thread takes turns, until the loop has stopped and the process is exiting.
 
     Other threads reach it through `call_from_anywhere`.
@@ -51,17 +49,12 @@ class Driver:
         flush: Callable[[float], Operation[None]] | None = None,
     ) -> None:
         """Nothing that the session, `last` or `flush` holds may refer to the client."""
-        self.session = session
+        super().__init__(session)
         self.turn = TimeSlice(self._begin_time_slice)
         self._name = f"mq.aio.{type(client).__name__}"
         self._last = last
         self._flush = flush
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._timer: asyncio.Handle | None = None
-        self._timer_at = math.inf
-        self._last_task: Task[None] | None = None
         self._loop_end: AsyncGenerator[None, None] | None = None
-        self._ended: str | None = None
         weakref.finalize(client, self._dropped).atexit = False
 
     @property
@@ -71,20 +64,6 @@ class Driver:
     @property
     def is_unused(self) -> bool:
         return self._loop is None and self._ended is None
-
-    def check(self) -> asyncio.AbstractEventLoop:
-        """The client's loop, which must be the running one. The first call starts the client."""
-        if self._ended is not None:
-            raise ClientClosed(self._ended)
-        loop = asyncio.get_running_loop()
-        if self._loop is None:
-            self._start(loop)
-        elif self._loop is not loop:
-            raise ClientClosed(
-                f"This {self._name} belongs to the event loop that first used it. "
-                "Make one in each loop, or use asyncio.run_coroutine_threadsafe."
-            )
-        return loop
 
     async def give_way(self) -> None:
         """Every call begins here, so that a loop of calls that never wait starves nothing."""
@@ -104,25 +83,11 @@ class Driver:
                 self.wake()
         return task.result()
 
-    def pump(self) -> None:
-        """Let the session act on what has happened."""
-        self._turn_session()
-        self._await_more()
-
-    def wake(self) -> None:
-        """Have the loop pump in its next round."""
-        self._wake_at(-math.inf)
-
     def call_from_anywhere(self, function: Callable[[], object]) -> None:
         """Safe from any thread, signal handler or finalizer."""
         if self._loop is not None and self._ended is None:
             with suppress(RuntimeError):  # The loop is closed.
                 self._loop.call_soon_threadsafe(function)
-
-    def run_callbacks(self) -> None:
-        callbacks = self.session.callbacks
-        while callbacks:
-            callbacks.popleft()()
 
     @contextmanager
     def closing(self) -> Iterator[None]:
@@ -138,7 +103,7 @@ class Driver:
             raise
         finally:
             if self._last_task is None:
-                self._end(_CLOSED)
+                self._end(CLOSED)
 
     def flush_at_exit(self, timeout: float) -> None:
         if self._flush and self.is_running:
@@ -180,49 +145,6 @@ class Driver:
     def _await_last_task(self) -> Operation[None]:
         while self._last_task is not None:
             yield math.inf
-
-    def _begin_time_slice(self) -> asyncio.AbstractEventLoop:
-        # After the loop was blocked, tasks run before timers: partitions may be lost by now.
-        loop = self.check()
-        if self.session.deadline <= time.monotonic():
-            self.pump()
-        return loop
-
-    def _serve(self) -> None:
-        self._turn_session()
-        try:
-            self.run_callbacks()
-        finally:
-            self._await_more()
-
-    def _turn_session(self) -> None:
-        if self._ended is not None:
-            return
-        try:
-            uninterrupted(self._connections.pump)
-        except BaseException as error:
-            self._end(f"This client was cut short by {error!r}. Make a new one.")
-            raise
-        if self._last_task is not None and self._last_task.done:
-            self._end(_CLOSED)
-
-    def _await_more(self) -> None:
-        self._wake_at(-math.inf if self.session.callbacks else self.session.deadline)
-
-    def _wake_at(self, deadline: float) -> None:
-        loop = self._loop
-        if deadline >= self._timer_at or loop is None or loop.is_closed() or self._ended:
-            return
-        if self._timer is not None:
-            self._timer.cancel()
-        self._timer_at, delay = deadline, deadline - time.monotonic()
-        self._timer = (
-            loop.call_later(delay, self._on_timer) if delay > 0 else loop.call_soon(self._on_timer)
-        )
-
-    def _on_timer(self) -> None:
-        self._timer, self._timer_at = None, math.inf
-        self._serve()
 
     def _release(self) -> None:
         if self.is_running and self._last_task is None:
@@ -282,12 +204,6 @@ class Driver:
 def _step(awaitable: Awaitable[None]) -> None:
     """Run what is known not to wait."""
     next(awaitable.__await__(), None)
-
-
-def resolve(future: "asyncio.Future[None]") -> None:
-    """Wake whoever waits, unless it or its loop is gone."""
-    if not future.done() and not future.get_loop().is_closed():
-        future.set_result(None)
 
 
 _inherited: list[Contexts] = []

@@ -2,7 +2,7 @@ from asyncio import AbstractEventLoop
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Generic, Self, final
 
-from mq.aio.producer import DeliveryWaiter
+from mq.aio.driver import Driver
 from mq.aio.waiting_sends import WaitingSends
 from mq.client.consumer.unfinished import UnfinishedRecords
 from mq.client.producer.arguments import Field, K, V
@@ -42,9 +42,8 @@ class AsyncAppender(Generic[K, V]):
         serializer: Callable[[V], Field] | None,
         key_serializer: Callable[[K], Field] | None,
         waiting: WaitingSends,
-        pump: Callable[[], object],
-        time_slice: TimeSlice,
-        waiter: DeliveryWaiter,
+        driver: Driver,
+        run_callback: Callable[[Callable[[Delivery], object], Delivery], None],
     ) -> None: ...
     send: Any
     send_many: Any

@@ -9,12 +9,16 @@ from cpython.ref cimport Py_INCREF, PyObject
 from libc.stdint cimport int64_t
 from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 
+from mq.aio.turns cimport LoopTurns
+from mq.client.producer.buffer cimport BatchBuffer
 from mq.client.producer.delivery cimport BulkDelivery
 from mq.client.producer.delivery cimport Delivery as CoreDelivery
 from mq.client.producer.append cimport Appender, paired
 
 from asyncio import CancelledError, sleep
 from collections.abc import Sized
+
+from mq.aio.turns import resolve
 
 cdef extern from "Python.h":
     unsigned long PyThread_get_thread_ident()
@@ -65,19 +69,52 @@ cdef class TimeSlice:
 
 
 @cython.final
+cdef class _DeliveryContext:
+    """What a producer's deliveries need of it. They must not keep the producer itself alive."""
+
+    cdef LoopTurns driver
+    cdef BatchBuffer buffer
+    cdef object run_callback
+
+
+@cython.final
+@cython.freelist(8)
+cdef class _Resolver:
+    """A delivery's callback that wakes the task which awaits it."""
+
+    cdef object future
+
+    def __call__(self, delivery):
+        resolve(self.future)
+
+
+@cython.final
 @cython.no_gc
 @cython.freelist(8)
 cdef class Delivery:
     """The result of a send. Await it for the `Receipt`, or for the send's error."""
 
     cdef CoreDelivery inner
-    cdef object waiter
+    cdef _DeliveryContext context
 
     def __init__(self):
         raise TypeError("a Delivery comes from Producer.send")
 
     def __await__(self):
-        return self.waiter.wait(self.inner).__await__()
+        cdef _DeliveryContext context = self.context
+        cdef _Resolver resolver
+        if not self.inner.done():
+            resolver = _Resolver.__new__(_Resolver)
+            resolver.future = context.driver.check().create_future()
+            self.inner.add_done_callback(resolver)
+            if context.buffer.has_open_batches():
+                context.driver.wake()
+            context.buffer.result_waiters += 1
+            try:
+                yield from resolver.future
+            finally:
+                context.buffer.result_waiters -= 1
+        return self.inner.result()
 
     def done(self):
         """Whether the send has succeeded or failed."""
@@ -93,7 +130,7 @@ cdef class Delivery:
 
     def add_done_callback(self, callback):
         """Call `callback(delivery)` once it is done. An async function runs as a task."""
-        self.inner.add_done_callback(lambda _: self.waiter.call(callback, self))
+        self.inner.add_done_callback(lambda _: self.context.run_callback(callback, self))
 
 
 cdef class AsyncAppender(Appender):
@@ -101,12 +138,17 @@ cdef class AsyncAppender(Appender):
 
     cdef TimeSlice time_slice
     cdef dict waiting_sends
-    cdef object waiter
+    cdef _DeliveryContext context
 
-    def __init__(self, serializer, key_serializer, waiting, pump, time_slice, waiter):
-        batches_by_topic = waiting.accumulator.batches_by_topic
-        super().__init__(batches_by_topic, serializer, key_serializer, waiting.send, pump)
-        self.time_slice, self.waiting_sends, self.waiter = time_slice, waiting.by_topic, waiter
+    def __init__(self, serializer, key_serializer, waiting, driver not None, run_callback):
+        accumulator, pump = waiting.accumulator, driver.pump
+        super().__init__(
+            accumulator.batches_by_topic, serializer, key_serializer, waiting.send, pump, pump
+        )
+        self.time_slice, self.waiting_sends = driver.turn, waiting.by_topic
+        self.context = _DeliveryContext.__new__(_DeliveryContext)
+        self.context.driver, self.context.buffer = driver, accumulator
+        self.context.run_callback = run_callback
 
     async def send(self, topic, value, key=None, *, headers=None, partition=None, timestamp=None):
         self.time_slice.begin()
@@ -146,7 +188,7 @@ cdef class AsyncAppender(Appender):
 
     cdef Delivery _delivery(self, CoreDelivery inner):
         cdef Delivery delivery = Delivery.__new__(Delivery)
-        delivery.inner, delivery.waiter = inner, self.waiter
+        delivery.inner, delivery.context = inner, self.context
         return delivery
 
 

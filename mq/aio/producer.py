@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
 from mq.aio.consumer import Consumer
-from mq.aio.driver import Driver, resolve
+from mq.aio.driver import Driver
 from mq.aio.facade import follow
 from mq.aio.fast_path import AsyncAppender, Delivery
 from mq.aio.waiting_sends import WaitingSends
@@ -20,8 +20,6 @@ from mq.client.arguments import Credentials, Duration, Servers, wait_seconds
 from mq.client.consumer.calls import transactional_offsets_of
 from mq.client.producer.accumulator import RecordAccumulator
 from mq.client.producer.arguments import Field, K, V, producer_settings, transaction_settings
-from mq.client.producer.delivery import Delivery as CoreDelivery
-from mq.client.producer.delivery import Receipt
 from mq.client.producer.sender import Sender
 from mq.client.producer.transactions import (
     TransactionScript,
@@ -48,26 +46,12 @@ def _refuse_to_block(operation: object) -> None:
     raise InvalidConfig("This delivery is not done yet. Await it: `receipt = await delivery`.")
 
 
-class DeliveryWaiter:
-    """Awaits deliveries, and runs their callbacks, for the compiled `Delivery`."""
+class DeliveryCallbacks:
+    """Runs the callbacks of the compiled `Delivery`, and keeps the tasks of the async ones."""
 
-    def __init__(self, driver: Driver, accumulator: RecordAccumulator) -> None:
+    def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._accumulator = accumulator
         self._callbacks: set[asyncio.Future[Any]] = set()
-
-    async def wait(self, delivery: CoreDelivery) -> Receipt:
-        if not delivery.done():
-            done: asyncio.Future[None] = self._driver.check().create_future()
-            delivery.add_done_callback(lambda _: resolve(done))
-            self._accumulator.result_waiters += 1
-            if self._accumulator.has_open_batches:
-                self._driver.wake()
-            try:
-                await done
-            finally:
-                self._accumulator.result_waiters -= 1
-        return delivery.result()
 
     def call(self, callback: Callable[[T], object], delivery: T) -> None:
         result = callback(delivery)
@@ -203,10 +187,8 @@ class Producer(AsyncAppender[K, V]):
         shutdown.producers.add(accumulator.failures)
         weakref.finalize(self, _abandon_if_ended, driver, accumulator).atexit = False
         waiting = self._waiting = WaitingSends(driver, accumulator)
-        self._deliveries = DeliveryWaiter(driver, accumulator)
-        super().__init__(
-            serializer, key_serializer, waiting, driver.pump, driver.turn, self._deliveries
-        )
+        self._deliveries = DeliveryCallbacks(driver)
+        super().__init__(serializer, key_serializer, waiting, driver, self._deliveries.call)
 
     @compiled_as(AsyncAppender.send)
     async def send(

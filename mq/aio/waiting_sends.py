@@ -12,10 +12,12 @@ from functools import partial
 from itertools import count
 from time import monotonic
 
-from mq.aio.driver import Driver, resolve
+from mq.aio.driver import Driver
+from mq.aio.turns import resolve
 from mq.client import arguments
-from mq.client.producer.accumulator import RecordAccumulator, still_waiting
+from mq.client.producer.accumulator import RecordAccumulator
 from mq.client.producer.append import PendingRecord
+from mq.client.producer.buffer import still_waiting
 from mq.client.producer.delivery import BatchResult, Delivery
 from mq.client.runtime.session import Operation, Task
 from mq.protocol.errors import ClientClosed, Error

@@ -15,6 +15,8 @@ cdef class BatchBuilder:
     cdef readonly int32_t count
     cdef int64_t base_timestamp, max_timestamp
 
+    cdef int begin(self, Py_ssize_t capacity) except -1
+
     # Says whether the record fitted. A null key or value is a NULL pointer with size 0.
     # `headers` comes from `encode_headers`; size 0 means none. It never releases the GIL.
     cdef bint append_raw(
@@ -29,5 +31,9 @@ cdef class BatchBuilder:
     ) noexcept
     cpdef grow(self, Py_ssize_t capacity)
 
+    # As `finish`: the batch is the first `size[0]` bytes of the block.
+    cdef PooledBuffer finish_block(self, compression, Py_ssize_t* size)
 
+
+cdef BatchBuilder new_builder(Py_ssize_t capacity)
 cpdef bytes encode_headers(object headers)

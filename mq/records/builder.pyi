@@ -13,7 +13,7 @@ RECORD_FRAMING_BYTES: Final = 32
 class BatchBuilder:
     """One batch being filled. Compiled callers use `append_raw`, declared in `builder.pxd`."""
 
-    def __new__(cls, capacity: int) -> BatchBuilder: ...
+    def __init__(self, capacity: int) -> None: ...
     @property
     def size(self) -> int:
         """The bytes so far, header included, before any compression."""

@@ -48,12 +48,22 @@ cdef PooledBuffer _block_for(Py_ssize_t capacity):
     return take_buffer(capacity)
 
 
+cdef BatchBuilder new_builder(Py_ssize_t capacity):
+    cdef BatchBuilder builder = BatchBuilder.__new__(BatchBuilder)
+    builder.begin(capacity)
+    return builder
+
+
 @cython.final
+@cython.no_gc
 cdef class BatchBuilder:
-    def __cinit__(self, Py_ssize_t capacity):
+    def __init__(self, Py_ssize_t capacity):
+        self.begin(capacity)
+
+    cdef int begin(self, Py_ssize_t capacity) except -1:
         self.block = _block_for(capacity)
-        self.capacity = capacity
-        self.size = layout.AT_RECORDS
+        self.capacity, self.size, self.count = capacity, layout.AT_RECORDS, 0
+        return 0
 
     cdef bint append_raw(
         self,
@@ -124,6 +134,11 @@ cdef class BatchBuilder:
         self.capacity = capacity
 
     def finish(self, compression=None):
+        cdef Py_ssize_t size
+        block = self.finish_block(compression, &size)
+        return memoryview(block)[:size]
+
+    cdef PooledBuffer finish_block(self, compression, Py_ssize_t* finished_size):
         if compression is not None and compression != "lz4":
             raise ValueError(f"compression is None or 'lz4', not {compression!r}")
         if self.block is None or self.count == 0:
@@ -145,7 +160,8 @@ cdef class BatchBuilder:
                 block = take_buffer(size)
                 memcpy(block.start + layout.AT_RECORDS, <const char*>frame, len(frame))
         _write_header(self, block.start, size, codec)
-        return memoryview(block)[:size]
+        finished_size[0] = size
+        return block
 
 
 cdef void _write_header(BatchBuilder batch, uint8_t* start, Py_ssize_t size, int codec) noexcept:

@@ -5,7 +5,7 @@ import pytest
 from mq.client.consumer import key_order
 from mq.client.consumer.group.key_order import GroupProgress
 from mq.client.consumer.group.membership import GroupMembership
-from mq.client.producer.partition_queue import PartitionQueue
+from mq.client.producer import partition_queue
 from mq.coordinator.cluster import elections, nodes, topics
 from mq.coordinator.cluster import isr as stored_isr
 from mq.coordinator.groups import offsets, pending
@@ -136,7 +136,7 @@ PATCHES = {
     ),
     "a producer settles the batches in doubt before it places them again": (
         "open-boundaries",
-        (PartitionQueue, "_has_doubt", lambda lane: False),
+        (partition_queue, "has_doubt", lambda batches: False),
     ),
     "a static member's successor waits until it can hand out no more": (
         "takeovers",

@@ -8,7 +8,7 @@ from posix.unistd cimport close
 
 cdef extern from "<sys/epoll.h>":
     enum:
-        EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLIN
+        EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLIN
     ctypedef union epoll_data_t:
         int fd
     struct epoll_event:
@@ -18,14 +18,9 @@ cdef extern from "<sys/epoll.h>":
     int epoll_ctl(int, int, int, epoll_event*)
     int epoll_wait(int, epoll_event*, int, int)
 
-cdef enum:
-    MOST = 64
-
 
 @cython.final
 cdef class Epoll:
-    cdef int fd
-
     def __cinit__(self):
         self.fd = epoll_create1(EPOLL_CLOEXEC)
         _check(self.fd)
@@ -45,10 +40,19 @@ cdef class Epoll:
     def unregister(self, int fd):
         _check(epoll_ctl(self.fd, EPOLL_CTL_DEL, fd, NULL))
 
-    def ready_now(self):
-        cdef epoll_event[MOST] events
-        cdef int number, count = _check(epoll_wait(self.fd, events, MOST, 0))
-        return [events[number].data.fd for number in range(count)]
+    cdef int mute(self, int fd, bint is_muted) except -1:
+        """While a registered descriptor is muted, it wakes nobody who waits on this set."""
+        cdef epoll_event event
+        event.events, event.data.fd = 0 if is_muted else EPOLLIN, fd
+        return _check(epoll_ctl(self.fd, EPOLL_CTL_MOD, fd, &event))
+
+    cdef int ready_now(self, int* fds) except -1:
+        """Lists up to `MOST_READY` descriptors that are readable, and returns how many."""
+        cdef epoll_event[MOST_READY] events
+        cdef int number, count = _check(epoll_wait(self.fd, events, MOST_READY, 0))
+        for number in range(count):
+            fds[number] = events[number].data.fd
+        return count
 
     def close(self):
         if self.fd >= 0:

@@ -114,7 +114,12 @@ class Producer(Appender[K, V]):
         shutdown.producers.add(accumulator.failures)
         weakref.finalize(self, _close_dropped, driver, session, accumulator, drain).atexit = False
         super().__init__(
-            accumulator.batches_by_topic, serializer, key_serializer, send_slowly, driver.pump
+            accumulator.batches_by_topic,
+            serializer,
+            key_serializer,
+            send_slowly,
+            driver.pump,
+            driver.keep_up,
         )
 
     @compiled_as(Appender.send)

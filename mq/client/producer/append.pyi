@@ -1,9 +1,10 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, Self, final
 
+from mq.client.net.requests import Requests
 from mq.client.producer.arguments import Field, K, V
 from mq.client.producer.delivery import BatchResult, Delivery
-from mq.records import BatchBuilder
+from mq.client.producer.partition_queue import PartitionQueue
 
 @final
 class PendingRecord:
@@ -27,39 +28,18 @@ class PendingRecord:
         """The partition asked for, or the key's, or `None` if any will do."""
 
 @final
-class OpenBatch:
-    """An open batch, as far as `send` needs to know it. It is never empty."""
-
-    @property
-    def builder(self) -> BatchBuilder: ...
-    @property
-    def result(self) -> BatchResult: ...
-    @property
-    def number(self) -> int:
-        """Its partition."""
-    @property
-    def pinned(self) -> list[int]:
-        """The indexes of the records that have a key and yet named their partition."""
-
-@final
 class BufferBudget:
     """A producer's `buffer_bytes`. A batch takes its builder's capacity from it.
 
-    Sending threads take bytes and fill `opened`. The accumulator drains that, and releases them.
+    Sending threads take bytes and list the batches that they open or fill up. `BatchBuffer` takes
+    those in, and gives the bytes back.
     """
 
     share_bytes: int
     """The most that a batch takes before its records need it."""
-    sender_is_due: bool
-    """Whether the session will advance within `linger`, so `send` need not wake it."""
     closed: bool
     """Whether `send` must leave every record to the accumulator."""
     def __new__(cls, total_bytes: int) -> Self: ...
-    @property
-    def opened(self) -> list[OpenBatch]: ...
-    def take_opened(self) -> list[OpenBatch]:
-        """The batches opened since the last call."""
-    def release(self, size: int) -> None: ...
 
 @final
 class TopicBatches:
@@ -72,16 +52,23 @@ class TopicBatches:
     """The partition for records without a key."""
     max_record_bytes: int
     needs_key: bool
-    def __new__(cls, budget: BufferBudget, new_result: Callable[[int], BatchResult]) -> Self: ...
-    def resize(self, count: int) -> None:
-        """Sets the number of partitions. Nothing more is added to those beyond it."""
-    def append(self, record: PendingRecord, number: int, use_reserve: bool) -> Delivery | None:
-        """Adds a record, unless the partition's open batch or the budget is full."""
-    def close(self, batch: OpenBatch) -> None:
-        """Takes a batch out of reach of `send`."""
+    def __new__(
+        cls,
+        name: str,
+        budget: BufferBudget,
+        requests: Requests,
+        wait: Callable[[BatchResult, float], object],
+    ) -> Self: ...
+    def set_queues(self, queues: Sequence[PartitionQueue]) -> None:
+        """Those of its partitions. Nothing more is added to any other."""
+    def append(self, record: PendingRecord) -> Delivery | None:
+        """Adds a record, unless the budget is full or its partition has no queue."""
 
 class Appender(Generic[K, V]):
-    """The compiled base of `Producer`. It calls `pump` when the session should take a turn."""
+    """The compiled base of `Producer`.
+
+    It calls `pump` when the session should take a turn, and `keep_up` now and then when busy.
+    """
 
     def __init__(
         self,
@@ -90,6 +77,7 @@ class Appender(Generic[K, V]):
         key_serializer: Callable[[K], Field] | None,
         send_slowly: Callable[[str, PendingRecord], Delivery],
         pump: Callable[[], object],
+        keep_up: Callable[[], object],
     ) -> None: ...
     send: Any
     send_many: Any

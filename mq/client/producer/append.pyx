@@ -1,8 +1,8 @@
 """The body of `Producer.send`: a record goes into its partition's open batch.
 
 It runs on the user's threads and takes no lock: each change runs no Python code, so the GIL makes
-it one step. It can also open and grow a batch. A send that needs more (metadata, room in the
-buffer, or a full batch sealed) takes the slow path, `RecordAccumulator.send`.
+it one step. It also opens, grows and closes batches. A send that needs more (metadata, or room in
+the buffer) takes the slow path, `RecordAccumulator.send`.
 api.py has the manual of `send`, and append.pyi documents the classes here.
 """
 
@@ -12,9 +12,11 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from libc.stdint cimport int32_t, int64_t
 from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
-from mq.client.producer.delivery cimport BulkDelivery, Delivery
+from mq.client.net.requests cimport Requests
+from mq.client.producer.delivery cimport BulkDelivery, Delivery, new_result
+from mq.client.producer.partition_queue cimport PartitionQueue, ProducerBatch
 from mq.records cimport layout
-from mq.records.builder cimport MAX_FRAMING_BYTES, BatchBuilder, encode_headers
+from mq.records.builder cimport MAX_FRAMING_BYTES, encode_headers, new_builder
 from mq.records.partitioner cimport partition_for_raw
 
 from datetime import datetime
@@ -33,9 +35,10 @@ cdef enum:
     ANY_PARTITION = -1
     MAX_BATCH = 512 << 10
     MIN_BATCH = 1 << 10
-    # A thread that sends without pause keeps the GIL from the background thread, so it reads the
-    # replies itself this often.
-    PUMP_EVERY_MS = 2
+    STICKY_TRIES = 32
+    # A thread that sends without pause keeps the GIL, or the event loop, from whoever would read
+    # the replies. So it lets the session keep up this often.
+    KEEP_UP_EVERY_MS = 2
 
 # As seconds these lie between 1973 and 2286, and as milliseconds in the first months of 1970.
 cdef int64_t LEAST_SECONDS = 100_000_000, MOST_SECONDS = 10_000_000_000
@@ -106,51 +109,31 @@ cdef class PendingRecord:
         return partition_for_raw(self.key, len(self.key), partition_count)
 
 
-@cython.final
-cdef class OpenBatch:
-    cdef readonly BatchBuilder builder
-    cdef readonly object result
-    cdef readonly Py_ssize_t number
-    cdef readonly list pinned
-
-    cdef inline Delivery put(self, Fields* fields):
-        cdef Delivery delivery = Delivery.__new__(Delivery)
-        delivery.index = self.builder.count
-        if not self.builder.append_raw(
-            fields.key.start, fields.key.size,
-            fields.value.start, fields.value.size,
-            fields.headers.start, fields.headers.size,
-            fields.timestamp,
-        ):
-            return None
-        if fields.partition != ANY_PARTITION and fields.key.start != NULL:
-            self.pinned.append(delivery.index)
-        delivery.batch_result = self.result
-        delivery.timestamp = fields.timestamp
-        return delivery
+cdef inline Delivery _put(ProducerBatch batch, Fields* fields):
+    """Adds the record if it fits."""
+    cdef Delivery delivery = Delivery.__new__(Delivery)
+    delivery.index = batch.builder.count
+    if not batch.builder.append_raw(
+        fields.key.start, fields.key.size,
+        fields.value.start, fields.value.size,
+        fields.headers.start, fields.headers.size,
+        fields.timestamp,
+    ):
+        return None
+    if fields.partition != ANY_PARTITION and fields.key.start != NULL:
+        batch.pinned.append(delivery.index)
+    delivery.batch_result = batch.result
+    delivery.timestamp = fields.timestamp
+    return delivery
 
 
 @cython.final
 cdef class BufferBudget:
-    cdef readonly Py_ssize_t total_bytes
-    cdef Py_ssize_t free_bytes
-    cdef public Py_ssize_t share_bytes
-    cdef readonly list opened
-    cdef public bint sender_is_due, closed
-
     def __cinit__(self, Py_ssize_t total_bytes):
         self.total_bytes = self.free_bytes = self.share_bytes = total_bytes
-        self.opened = []
+        self.changed = []
 
-    def release(self, Py_ssize_t size):
-        self.free_bytes += size
-
-    def take_opened(self):
-        cdef list empty = []
-        taken, self.opened = self.opened, empty
-        return taken
-
-    cdef inline bint has_room(self, Py_ssize_t size, bint use_reserve) noexcept:
+    cdef bint has_room(self, Py_ssize_t size, bint use_reserve) noexcept:
         # The last eighth is kept for partitions that keep up, so a stuck one cannot take it all.
         cdef Py_ssize_t reserve = 0 if use_reserve else self.total_bytes // 8
         return size <= self.free_bytes - reserve or self.free_bytes == self.total_bytes
@@ -167,39 +150,31 @@ cdef inline Py_ssize_t _power_of_two(Py_ssize_t least) noexcept:
 @cython.final
 cdef class TopicBatches:
     cdef BufferBudget budget
-    cdef object new_result
-    cdef list by_partition, usual_bytes
+    cdef Requests requests
+    cdef object name, wait
+    cdef list queues
     cdef public Py_ssize_t sticky, max_record_bytes
     cdef public bint needs_key
 
-    def __cinit__(self, BufferBudget budget not None, new_result):
-        self.budget, self.new_result = budget, new_result
-        self.by_partition, self.usual_bytes = [], []
+    def __cinit__(self, name, BufferBudget budget not None, Requests requests not None, wait):
+        self.name, self.budget, self.requests, self.wait = name, budget, requests, wait
+        self.queues = []
 
-    def resize(self, Py_ssize_t count):
-        cdef Py_ssize_t added = count - len(self.by_partition)
-        self.usual_bytes += [0] * added
-        self.by_partition += [None] * added
-        del self.by_partition[count:]
-        self.sticky = self.sticky % count if count else 0
+    def set_queues(self, queues):
+        cdef list copied = [<PartitionQueue?>queue for queue in queues]
+        self.queues, self.sticky = copied, self.sticky % len(copied) if copied else 0
 
-    def close(self, OpenBatch batch not None):
-        if batch.number < len(self.by_partition):
-            self.by_partition[batch.number] = None
-        usual = self.usual_bytes[batch.number]
-        self.usual_bytes[batch.number] = max(batch.builder.size, usual // 2)
-
-    def append(self, PendingRecord record not None, Py_ssize_t number, bint use_reserve):
+    def append(self, PendingRecord record not None):
         cdef Fields fields
         _read(record.key, &fields.key, NULL)
         _read(record.value, &fields.value, NULL)
         _read(record.headers, &fields.headers, NULL)
-        fields.partition = ANY_PARTITION if record.partition is None else number
+        fields.partition = ANY_PARTITION if record.partition is None else record.partition
         fields.timestamp = record.timestamp
-        return self._make_room(&fields, number, use_reserve)
+        return self.put(&fields)
 
     cdef inline Delivery put(self, Fields* fields):
-        cdef Py_ssize_t count = len(self.by_partition)
+        cdef Py_ssize_t count = len(self.queues)
         cdef Py_ssize_t number = fields.partition
         cdef bint any_will_do = number == ANY_PARTITION and fields.key.start == NULL and count > 1
         if any_will_do:
@@ -210,51 +185,68 @@ cdef class TopicBatches:
             return None
         if self.needs_key and fields.key.start == NULL:
             return None
-        cdef OpenBatch batch = self.by_partition[number]
-        cdef Delivery delivery = None if batch is None else batch.put(fields)
-        if delivery is not None or (batch is None and any_will_do):
-            return delivery
-        return self._make_room(fields, number, False)
+        cdef Delivery delivery = self._fill(<PartitionQueue>self.queues[number], fields)
+        if delivery is None and any_will_do:
+            number = self._move_sticky()
+            delivery = self._fill(<PartitionQueue>self.queues[number], fields)
+        return self._open(number, fields) if delivery is None else delivery
 
-    cdef Delivery _make_room(self, Fields* fields, Py_ssize_t number, bint use_reserve):
-        """Adds the record to the open batch, doubled if need be, or else to a new one."""
-        cdef Py_ssize_t needed = _size(fields) + MAX_FRAMING_BYTES
-        cdef Py_ssize_t capacity
-        cdef Delivery delivery
-        cdef OpenBatch batch = self.by_partition[number]
+    cdef inline Delivery _fill(self, PartitionQueue queue, Fields* fields):
+        """Adds the record to the open batch, doubled if need be. A full one is closed instead."""
+        cdef ProducerBatch batch = queue.filling
         if batch is None:
-            return self._open(fields, number, use_reserve)
-        delivery = batch.put(fields)
-        if delivery is not None:
-            return delivery
-        capacity = _power_of_two(batch.builder.size + needed)
-        if not batch.builder.capacity < capacity <= MAX_BATCH:
             return None
-        needed = capacity - batch.builder.capacity
-        if not self.budget.has_room(needed, use_reserve):
-            return None
-        batch.builder.grow(capacity)
-        self.budget.free_bytes -= needed
-        return batch.put(fields)
+        cdef Delivery delivery = _put(batch, fields)
+        if delivery is None and self._grow(batch, _size(fields) + MAX_FRAMING_BYTES):
+            delivery = _put(batch, fields)
+        if delivery is None:
+            queue.stop_filling(batch)
+            queue.has_full, self.budget.sender_is_due = True, False
+            self.budget.changed.append(batch)
+        return delivery
 
-    cdef Delivery _open(self, Fields* fields, Py_ssize_t number, bint use_reserve):
+    cdef bint _grow(self, ProducerBatch batch, Py_ssize_t needed) except -1:
+        cdef Py_ssize_t capacity = _power_of_two(batch.builder.size + needed)
+        cdef Py_ssize_t added = capacity - batch.builder.capacity
+        if added <= 0 or capacity > MAX_BATCH:
+            return False
+        if not self.budget.has_room(added, batch.queue.keeps_up()):
+            return False
+        batch.builder.grow(capacity)
+        self.budget.free_bytes -= added
+        return True
+
+    cdef Py_ssize_t _move_sticky(self) except -1:
+        """The next partition for records without a key. Any that are stuck are passed over."""
+        cdef Py_ssize_t count = len(self.queues)
+        for _ in range(min(count, <Py_ssize_t>STICKY_TRIES)):
+            self.sticky = (self.sticky + 1) % count
+            if (<PartitionQueue>self.queues[self.sticky]).is_flowing(self.requests):
+                return self.sticky
+        # Under a backlog everywhere they take turns.
+        self.sticky = (self.sticky + 1) % count
+        return self.sticky
+
+    cdef Delivery _open(self, Py_ssize_t number, Fields* fields):
+        cdef list queues = self.queues
+        cdef PartitionQueue queue = <PartitionQueue>queues[number]
         cdef Py_ssize_t least = layout.AT_RECORDS + _size(fields) + MAX_FRAMING_BYTES
-        cdef Py_ssize_t usual = min(<Py_ssize_t>self.usual_bytes[number], self.budget.share_bytes)
+        cdef Py_ssize_t usual = min(queue.usual_bytes, self.budget.share_bytes)
         cdef Py_ssize_t capacity = least
         if least <= MAX_BATCH:
-            capacity = _power_of_two(max(least, min(usual, MAX_BATCH)))
-        cdef OpenBatch batch = OpenBatch.__new__(OpenBatch)
-        batch.number, batch.result = number, self.new_result(number)
-        batch.builder, batch.pinned = BatchBuilder(capacity), []
+            capacity = _power_of_two(max(least, min(usual, <Py_ssize_t>MAX_BATCH)))
+        cdef ProducerBatch batch = ProducerBatch.__new__(ProducerBatch)
+        batch.queue, batch.result = queue, new_result(self.name, self.wait, number)
+        batch.builder, batch.pinned = new_builder(capacity), []
         # Other threads may have run up to here.
-        if number >= len(self.by_partition) or self.by_partition[number] is not None:
+        if self.queues is not queues or queue.filling is not None or self.budget.closed:
             return None
-        if self.budget.closed or not self.budget.has_room(capacity, use_reserve):
+        if not self.budget.has_room(capacity, queue.keeps_up()):
             return None
         self.budget.free_bytes -= capacity
-        self.by_partition[number] = batch
-        self.budget.opened.append(batch)
-        return batch.put(fields)
+        queue.filling = batch
+        self.budget.changed.append(batch)
+        return _put(batch, fields)
 
 
 cdef inline Py_ssize_t _size(Fields* fields) noexcept:
@@ -319,10 +311,12 @@ cdef paired(values, keys):
 
 
 cdef class Appender:
-    def __init__(self, batches_by_topic not None, serializer, key_serializer, send_slowly, pump):
+    def __init__(
+        self, batches_by_topic not None, serializer, key_serializer, send_slowly, pump, keep_up
+    ):
         self.batches_by_topic = batches_by_topic
         self.serializer, self.key_serializer = serializer, key_serializer
-        self.send_slowly, self.pump = send_slowly, pump
+        self.send_slowly, self.pump, self.keep_up = send_slowly, pump, keep_up
 
     @classmethod
     def __class_getitem__(cls, types):
@@ -374,7 +368,6 @@ cdef class Appender:
                 PyBuffer_Release(&value_view)
 
         if delivery is None:
-            self.pumped_ms = now_ms
             record = PendingRecord(value, key, encoded, number, fields.timestamp)
             queued = self.send_slowly(topic, record)
             if active_trackers:
@@ -382,9 +375,9 @@ cdef class Appender:
             return queued
         if active_trackers:
             _hold_commits(delivery.batch_result)
-        if not 0 <= now_ms - self.pumped_ms < PUMP_EVERY_MS or (
-            delivery.index == 0 and not batches.budget.sender_is_due
-        ):
-            self.pumped_ms = now_ms
+        if batches.budget.changed and not batches.budget.sender_is_due:
             self.pump()
+        elif not 0 <= now_ms - self.kept_up_ms < KEEP_UP_EVERY_MS:
+            self.kept_up_ms = now_ms
+            self.keep_up()
         return delivery

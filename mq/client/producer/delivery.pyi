@@ -1,4 +1,4 @@
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass
 from typing import final
 
@@ -32,10 +32,9 @@ class BatchResult:
     error: Error | None
     count: int
     """Its records, once it has failed."""
-    seen: set[int]
+    seen: Set[int]
     """The records, by their index in the batch, whose error the user has been given."""
     read_by: object
-    callbacks: list[object]
     def __init__(
         self, topic: str, wait: Callable[[BatchResult, float], object], partition: int
     ) -> None: ...
@@ -43,12 +42,8 @@ class BatchResult:
         """A result for each partition, given with the indexes of the records that go there."""
     def successors(self) -> Collection[BatchResult]:
         """Those that it has been split into."""
-    def finish(self) -> list[BatchResult]:
-        """Mark it as done. Returns it, and those of which it was the last unfinished part."""
     def show_error(self, first: int, count: int) -> Error | None:
         """The error of these records, which then counts as seen."""
-    def run_callback(self) -> None:
-        """Run the first that is left."""
 
 class Delivery:
     """The result of a send, once it is known."""

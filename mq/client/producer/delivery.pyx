@@ -5,12 +5,14 @@ so it is tiny. delivery.pyi documents each call.
 """
 
 cimport cython
+from cpython.object cimport PyObject_GenericSetAttr
 from libc.math cimport INFINITY
 
 import logging
 import time
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 from mq.client.arguments import seconds, wait_seconds
@@ -33,22 +35,33 @@ class Receipt:
     timestamp: int
 
 
+cdef _new_receipt(topic, partition, offset, timestamp):
+    """A frozen dataclass's own `__init__` is interpreted, and takes several times as long."""
+    receipt = object.__new__(Receipt)
+    PyObject_GenericSetAttr(receipt, "topic", topic)
+    PyObject_GenericSetAttr(receipt, "partition", partition)
+    PyObject_GenericSetAttr(receipt, "offset", offset)
+    PyObject_GenericSetAttr(receipt, "timestamp", timestamp)
+    return receipt
+
+
+cdef BatchResult new_result(topic, wait, partition):
+    cdef BatchResult result = BatchResult.__new__(BatchResult)
+    result.topic, result.wait, result.partition = topic, wait, partition
+    return result
+
+
 @cython.final
 cdef class BatchResult:
-    cdef public object topic, partition, wait, base_offset, error, read_by
-    cdef public bint done
-    cdef public Py_ssize_t count
-    cdef readonly set seen
-    cdef readonly list callbacks
-    # If the batch was split when its topic grew: each record's new result and its index there.
-    # This one is then done once all those parts are, and has the first of their errors.
-    cdef list moved_to
-    cdef Py_ssize_t open_parts
-    cdef BatchResult whole  # Until it is done, the result that this one was split from.
+    def __cinit__(self):
+        self.read_by = False
 
     def __init__(self, topic, wait, partition):
         self.topic, self.wait, self.partition = topic, wait, partition
-        self.seen, self.callbacks, self.read_by = set(), [], False
+
+    @property
+    def seen(self):
+        return self.shown or frozenset()
 
     def split(self, parts):
         cdef BatchResult result
@@ -67,38 +80,49 @@ cdef class BatchResult:
     def successors(self):
         return {result for result, _ in self.moved_to} if self.moved_to else ()
 
-    def finish(self):
+    cdef int finish(self, due_callbacks) except -1:
+        """Mark it as done, and likewise those of which it was the last unfinished part."""
         cdef BatchResult whole = self.whole
         self.done, self.whole = True, None
-        if whole is None:
-            return [self]
-        whole.error = whole.error or self.error
-        whole.open_parts -= 1
-        return [self] if whole.open_parts else [self, *whole.finish()]
+        if self.callbacks:
+            due_callbacks.extend([self.run_callback] * len(self.callbacks))
+        if whole is not None:
+            whole.error = whole.error or self.error
+            whole.open_parts -= 1
+            if not whole.open_parts:
+                whole.finish(due_callbacks)
+        return 0
 
-    def receipt(self, index, timestamp):
+    cdef receipt(self, int32_t index, int64_t timestamp):
+        cdef BatchResult result
         if self.moved_to:
             result, index = self.moved_to[index]
             return result.receipt(index, timestamp)
         offset = None if self.base_offset is None else self.base_offset + index
-        return Receipt(self.topic, self.partition, offset, timestamp)
+        return _new_receipt(self.topic, self.partition, offset, timestamp)
 
-    def show_error(self, first, count):
+    cpdef show_error(self, first, count):
         if self.error is None:
             return None
         if self.moved_to:
             errors = [result.show_error(n, 1) for result, n in self.moved_to[first : first + count]]
             return next(filter(None, errors), None)
-        self.seen.update(range(first, first + count))
-        if len(self.seen) >= self.count and not _in_callback.get():
+        cdef set empty = set()  # Another thread may run while this is made.
+        if self.shown is None:
+            self.shown = empty
+        self.shown.update(range(first, first + count))
+        if len(self.shown) >= self.count and not _in_callback.get():
             self.read_by = pending_sends.reader()
             pending_sends.note_error_seen(self)
         # A new error for each reader, so that no traceback keeps memory alive.
         return type(self.error)(str(self.error), maybe_written=self.error.maybe_written)
 
-    def add_callback(self, callback, delivery):
+    cdef add_callback(self, callback, delivery):
         # No lock: whoever removes an entry runs it, and `done` is set before the list is read.
         entry = callback, delivery
+        cdef list empty = []
+        if self.callbacks is None:
+            self.callbacks = empty
         if not self.done:
             self.callbacks.append(entry)
             if not self.done:
@@ -140,18 +164,18 @@ cdef class Delivery:
     def _batch_result(self):
         return self.batch_result
 
-    def done(self):
+    cpdef bint done(self) except -1:
         """Whether the send has succeeded or failed."""
         return self.batch_result.done
 
-    def exception(self, timeout=None):
+    cpdef exception(self, timeout=None):
         """Wait, and return the send's error, or None."""
         if not self.batch_result.done:
             limit = INFINITY if timeout is None else seconds("timeout", timeout)
             self.batch_result.wait(self.batch_result, limit)
         return self.batch_result.show_error(self.index, 1)
 
-    def result(self, timeout=None):
+    cpdef result(self, timeout=None):
         """Wait, and return where the record was written, or raise its error."""
         error = self.exception(timeout)
         if error is not None:
@@ -160,7 +184,7 @@ cdef class Delivery:
             return None
         return self.batch_result.receipt(self.index, self.timestamp)
 
-    def add_done_callback(self, callback):
+    cpdef add_done_callback(self, callback):
         """Call `callback(delivery)` once it is done: on the producer's thread, or here if it is."""
         self.batch_result.add_callback(callback, self)
 
@@ -184,10 +208,10 @@ cdef class BulkDelivery(Delivery):
         self.batch_result, self.index = delivery.batch_result, delivery.index
         self.timestamp = delivery.timestamp
 
-    def done(self):
+    cpdef bint done(self) except -1:
         return all([batch_result.done for batch_result in self.latest])
 
-    def exception(self, timeout=None):
+    cpdef exception(self, timeout=None):
         cdef RecordRange part
         deadline = time.monotonic() + wait_seconds(timeout)
         for batch_result in self.latest:
@@ -196,17 +220,18 @@ cdef class BulkDelivery(Delivery):
         errors = [part.batch_result.show_error(part.first, part.count) for part in self.ranges]
         return next(filter(None, errors), None)
 
-    def add_done_callback(self, callback):
-        finished = count(1)
-
-        def after_one(delivery):
-            if next(finished) == len(self.latest):
-                callback(delivery)
-
+    cpdef add_done_callback(self, callback):
+        cdef BatchResult batch_result
+        after_one = partial(_after_one, count(1), len(self.latest), callback)
         for batch_result in self.latest:
             batch_result.add_callback(after_one, self)
         if not self.latest:
             callback(self)
+
+
+def _after_one(finished, total, callback, delivery):
+    if next(finished) == total:
+        callback(delivery)
 
 
 @cython.final

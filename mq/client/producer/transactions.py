@@ -31,9 +31,8 @@ from mq.client.net import calls
 from mq.client.net.metadata import MetadataCache
 from mq.client.net.requests import Backoff
 from mq.client.producer.accumulator import ProducerSettings, RunBlocking
-from mq.client.producer.append import TopicBatches
 from mq.client.producer.failures import copy_error
-from mq.client.producer.partition_queue import INTACT, RESOLVED, PartitionQueue, ProducerBatch
+from mq.client.producer.partition_queue import PartitionQueue, ProducerBatch
 from mq.client.producer.sender import Sender
 from mq.client.runtime.session import Operation, Session, Task
 from mq.protocol.control import TopicInfo
@@ -108,27 +107,20 @@ class TransactionState:
 class TransactionalQueue(PartitionQueue):
     """It numbers its batches under the transaction's ticket, and so can never renumber one."""
 
-    is_transactional = True
-
     def __init__(
         self,
         current: Callable[[], TransactionState],
         topic: TopicInfo,
         number: int,
-        topic_batches: TopicBatches,
         metadata: MetadataCache,
     ) -> None:
-        super().__init__(topic, number, topic_batches, metadata)
+        super().__init__(topic, number, metadata)
+        self.is_transactional = True
         self._current = current
         self._transaction = TransactionState()
 
-    @property
     def may_send(self) -> bool:
-        return (
-            self.partition in self._transaction.added
-            and self._numbering is INTACT
-            and super().may_send
-        )
+        return self.partition in self._transaction.added and self.is_intact and super().may_send()
 
     def must_join_transaction(self) -> bool:
         transaction = self._current()
@@ -142,7 +134,7 @@ class TransactionalQueue(PartitionQueue):
         return True
 
     def on_reply(self, batch: ProducerBatch, error: Error | None, now: float) -> bool:
-        if isinstance(error, NotEnrolled | Fenced) and batch.state is not RESOLVED:
+        if isinstance(error, NotEnrolled | Fenced) and not batch.is_resolved:
             # The leader is new, or the transaction has ended. The coordinator will say which.
             self._transaction.added.discard(self.partition)
             error = Unavailable(str(error), maybe_written=error.maybe_written)

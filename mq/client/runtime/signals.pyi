@@ -5,6 +5,3 @@ def uninterrupted(function: Callable[[], object]) -> None:
 
 def block_signals() -> None:
     """For the rest of this thread's life."""
-
-def has_handlers() -> bool:
-    """Whether the program has a signal handler of its own."""

@@ -5,7 +5,7 @@ It is compiled because Python could run either between any two lines that hold t
 
 from cpython.exc cimport PyErr_CheckSignals
 from libc.signal cimport SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV
-from posix.signal cimport SIG_BLOCK, SIG_SETMASK, sigdelset, sigfillset, sigset_t
+from posix.signal cimport SIG_BLOCK, SIG_SETMASK, sigdelset, sigfillset
 
 import os
 from _signal import NSIG, default_int_handler, getsignal
@@ -30,27 +30,42 @@ cdef Py_ssize_t changes = 0, threshold = 0
 cdef double fully_collected_at = 0
 
 
-def uninterrupted(function):
-    cdef sigset_t before
-    pthread_sigmask(SIG_BLOCK, &held, &before)
+cdef int hold_interruptions(sigset_t* before) except -1:
+    pthread_sigmask(SIG_BLOCK, &held, before)
     try:
         PyErr_CheckSignals()
         _pause_collector()
-        try:
-            function()
-        finally:
-            _resume_collector()
+    except BaseException:
+        pthread_sigmask(SIG_SETMASK, before, NULL)
+        raise
+    return 0
+
+
+cdef int allow_interruptions(const sigset_t* before) except -1:
+    try:
+        _resume_collector()
     finally:
-        pthread_sigmask(SIG_SETMASK, &before, NULL)
+        pthread_sigmask(SIG_SETMASK, before, NULL)
     if changes:
         _collect_if_overdue()
+    return 0
+
+
+def uninterrupted(function):
+    cdef sigset_t before
+    hold_interruptions(&before)
+    try:
+        function()
+    finally:
+        allow_interruptions(&before)
 
 
 def block_signals():
     pthread_sigmask(SIG_BLOCK, &held, NULL)
 
 
-def has_handlers():
+cdef bint has_handlers() except -1:
+    """Whether the program has a signal handler of its own."""
     look_up, default = getsignal, default_int_handler
     for number in numbers:
         handler = look_up(number)

@@ -9,6 +9,7 @@ import mq
 from mq.client.producer.accumulator import ProducerSettings
 from mq.client.producer.append import PendingRecord
 from mq.client.producer.sender import REQUEST_BYTES, WINDOW_BYTES, Sender
+from mq.protocol import produce
 from mq.protocol.errors import Busy, NotLeader
 from mq.protocol.limits import MAX_BATCHES_IN_FLIGHT
 from mq.records import RecordCursor, read_header
@@ -53,10 +54,59 @@ def test_without_a_reply_records_gather_for_linger():
     assert script.now == pytest.approx(0.05)
 
 
-def test_requests_and_the_bytes_in_flight_are_bounded():
+@pytest.mark.parametrize(("round_trip", "gathered"), [(0.004, 0.005), (0.03, 0.015), (0.2, 0.04)])
+def test_behind_a_request_records_gather_for_half_a_long_round_trip(round_trip, gathered):
     script = Producing()
-    for _ in range(200):
-        script.send(bytes(100_000))
+    for offset in range(30):
+        ((_, request),) = script.pipeline(b"a")
+        script.run(round_trip)
+        request.results(offset)
+    script.pipeline(b"b")
+    began = script.now
+    script.pipeline(b"c")
+    assert script.now - began == pytest.approx(gathered, rel=0.01)
+
+
+def test_large_and_small_batches_of_one_request_keep_their_places():
+    script = Producing(ProducerSettings(linger=10), leaders=[1] * 6)
+    ((_, first),) = script.pipeline(b"first")
+    sizes = 100_000, 10, 20_000, 20_000, 50_000, 50_000
+    values = [bytes([number]) * size for number, size in enumerate(sizes)]
+    for number, value in enumerate(values):
+        script.send(value, number)
+    first.results(0)
+    request = script.expect()
+    assert request.values == values
+    assert [p.number for p, _ in produce.decode_request(request.body).batches] == list(range(6))
+
+
+def test_a_garbled_reply_is_read_as_the_codec_reads_it():
+    random = Random(0)
+    for _ in range(300):
+        script = Producing()
+        ((delivery, request),) = script.pipeline(b"a")
+        results = random.choices([7, mq.DiskFull("full")], k=random.choice([1, 1, 1, 2]))
+        body = bytearray(produce.encode_reply(results))
+        if random.random() < 0.5:
+            body[random.randrange(len(body))] = random.randrange(256)
+        else:
+            del body[random.randrange(len(body) + 1) :]
+        request.reply(bytes(body))
+        try:
+            (expected,) = produce.decode_reply(body)
+        except (mq.InvalidRequest, ValueError):
+            expected = mq.InvalidRequest("unreadable", maybe_written=True)
+        if isinstance(expected, int):
+            assert delivery.result().offset == expected
+        elif not expected.retriable:
+            error = delivery.exception()
+            assert (type(error), error.maybe_written) == (type(expected), expected.maybe_written)
+
+
+def test_requests_and_the_bytes_in_flight_are_bounded():
+    script = Producing(leaders=[1] * 100)
+    for number in range(200):
+        script.send(bytes(100_000), number % 100)
     script.run(0.1)
     sizes = [request.header.body_bytes for request in script.take()]
     assert max(sizes) <= REQUEST_BYTES + 100

@@ -61,6 +61,12 @@ def test_green_threads_share_clients_and_run_while_others_wait(program, read, li
 def test_ctrl_c_reaches_the_main_green_thread_and_the_exit_flushes(program, read):
     code = """
         producer = mq.Producer()
+        class Part:  # The profiler sees no compiled code, so this shows it a turn.
+            def advance(self):
+                return float("inf")
+            def abort(self, error):
+                pass
+        producer._session.parts.append(Part())
         producer.send(T, b"").result()
         def strike(frame, event, argument):
             is_background = threading.current_thread().name == "mq-client"

@@ -128,10 +128,15 @@ def test_a_finalizer_that_holds_up_the_clients_thread_stops_no_caller(program, r
                     struck.set()
                     with lock:
                         pass
+        def collect_between_turns(frame, event, argument):  # An idle thread allocates too little.
+            if frame.f_code.co_name == "_serve":
+                if lock.locked():
+                    gc.collect()
+                return collect_between_turns
+        threading.settrace(collect_between_turns)
         producer.send(T, "first").result()
         with lock:
             Garbage()
-            gc.set_threshold(1)
             struck.wait()
             producer.send(T, "second").result()
             producer.send(T, "third")
@@ -181,6 +186,12 @@ def test_a_signal_handler_may_send_and_close_during_result(program, read, functi
                 _thread.interrupt_main(signal.SIGTERM)
         signal.signal(signal.SIGTERM, leave)
         producer, armed = mq.Producer(), []
+        class Part:  # The profiler sees no compiled code, so this shows it a turn.
+            def advance(self):
+                return float("inf")
+            def abort(self, error):
+                pass
+        producer._session.parts.append(Part())
         threading.setprofile(strike)
         sys.setprofile(strike)
         if {function != "_start"}:
