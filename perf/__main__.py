@@ -15,13 +15,13 @@ from msgspec.structs import replace
 import mq
 from mq.protocol.settings import did_you_mean
 from perf import machine, requirement, results
+from perf.broker import Broker
 from perf.campaign import Campaign, say, say_attempt
-from perf.cell import Failed, Scenario
-from perf.mq_runs import PAGE_CACHE
+from perf.cell import Cell, Driver, Failed, Scenario
 from perf.process import ROOT
-from perf.report import page
+from perf.report import capacity, page
 from perf.results import Results
-from perf.scenarios import CELLS, GOALS, QUICK, REQUIREMENT, SCENARIOS
+from perf.scenarios import CELLS, QUICK, SCENARIOS, bounded
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -42,8 +42,11 @@ Directory = Annotated[
 ]
 ResultsFile = Annotated[Path, typer.Option("--results", dir_okay=False, help="The file of runs.")]
 Docs = Annotated[Path, typer.Option(exists=True, file_okay=False, help="Where the page goes.")]
-PageCache = Annotated[
-    bool, typer.Option(help="Have mq acknowledge from the page cache, as Kafka does.")
+Rate = Annotated[
+    float | None, typer.Option(min=1, help="In place of a fixed rate, or a search's first.")
+]
+WarmUp = Annotated[
+    float | None, typer.Option(min=0, max=3600, help="The longest warm-up of a JVM, in seconds.")
 ]
 _SECONDS = typer.Option(min=0.1, max=3600, help="The length of each run.")
 _ROUNDS = typer.Option(min=1, max=99, help="How often each cell is run.")
@@ -61,14 +64,21 @@ def report(
     ] = None,
     seconds: Annotated[float | None, _SECONDS] = None,
     rounds: Annotated[int | None, _ROUNDS] = None,
+    rate: Rate = None,
+    warm_up: WarmUp = None,
     directory: Directory = _DIRECTORY,
     file: ResultsFile = _RESULTS,
     docs: Docs = _DOCS,
 ) -> None:
-    """Run mq beside its peers, and rewrite the performance page. It needs the machine to itself."""
+    """Run mq beside Kafka, and rewrite the performance page. It needs the machine to itself."""
     deadline = math.inf if minutes is None else time.monotonic() + 60 * minutes
     scenarios = [
-        replace(each, seconds=seconds or each.seconds, rounds=rounds or each.rounds)
+        replace(
+            each,
+            cells=tuple(_adjusted(cell, rate, warm_up) for cell in each.cells),
+            seconds=seconds or each.seconds,
+            rounds=rounds or each.rounds,
+        )
         for each in (_chosen(names) if names else SCENARIOS)
     ]
     adding = (names or resume) and file.exists()
@@ -79,20 +89,18 @@ def report(
         found.runs = [run for run in found.runs if run.cell.name not in again]
         for scenario in scenarios:
             found.features.pop(scenario.name, None)
-        if any(scenario.name == REQUIREMENT for scenario in scenarios):
-            found.requirement = None
     campaign = Campaign(scenarios, found)
     campaign.announce()
     campaign.prepare()
     campaign.run(directory, deadline, lambda: found.save(file))
-    say(f"Wrote {page.write(found, docs)}.")
+    _write(found, file, docs)
     _exit_if_any_failed(found)
 
 
 @app.command()
 def render(file: ResultsFile = _RESULTS, docs: Docs = _DOCS) -> None:
-    """Write the page and its plots from the saved results, and run nothing."""
-    say(f"Wrote {page.write(results.load(file), docs)}.")
+    """Write the page from the saved results, and run nothing."""
+    _write(results.load(file), file, docs)
 
 
 @app.command()
@@ -100,27 +108,34 @@ def quick(
     names: Annotated[
         list[str] | None, typer.Argument(help="Scenarios or cells. Default: mq's main rows.")
     ] = None,
-    seconds: Annotated[float, _SECONDS] = 5,
+    seconds: Annotated[float | None, _SECONDS] = None,
     rounds: Annotated[int, _ROUNDS] = 1,
-    rate: Annotated[
-        float | None, typer.Option(min=1, help="For cells with a fixed rate, in its place.")
+    rate: Rate = None,
+    warm_up: WarmUp = None,
+    pids: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="A file for the broker's pids, as `perf -p` takes them."),
     ] = None,
     directory: Directory = _DIRECTORY,
 ) -> None:
-    """Run a few cells briefly and print their figures. Nothing is saved."""
+    """Run a few cells briefly and print their figures. Nothing is saved.
+
+    A cell that searches for the highest rate runs at its first rate only.
+    """
     chosen = list(_chosen(names or QUICK))
-    cells = [
-        replace(cell, load=replace(cell.load, rate=rate))
-        if rate and (cell.share or cell.load.rate)
-        else cell
-        for scenario in chosen
-        for cell in scenario.cells
-    ]
+    cells = [_adjusted(cell, rate, warm_up) for scenario in chosen for cell in scenario.cells]
+    cells = [replace(c, driver=Driver.BENCH) if c.driver is Driver.SEARCH else c for c in cells]
+    features = [replace(each, seconds=seconds or each.seconds) for each in chosen if each.feature]
+
+    def show_pids(broker: Broker) -> None:
+        print("pids:", broker.pids(), flush=True)
+        if pids:
+            pids.write_text(",".join(map(str, broker.pids().values())))
+
     found = Results([machine.describe(directory)])
-    features = [replace(scenario, seconds=seconds) for scenario in chosen if scenario.feature]
-    campaign = Campaign([Scenario("quick", tuple(cells), seconds, rounds), *features], found)
+    campaign = Campaign([Scenario("quick", tuple(cells), seconds or 3, rounds), *features], found)
     campaign.prepare()
-    campaign.run(directory, math.inf, lambda: None)
+    campaign.run(directory, math.inf, lambda: None, show_pids)
     _exit_if_any_failed(found)
 
 
@@ -139,30 +154,37 @@ def check_requirement(
         ),
     ] = max(1, len(os.sched_getaffinity(0)) // 8),
     partitions: Annotated[
-        int | None, typer.Option("-p", "--partitions", min=1, help="Default: as many as --clients.")
-    ] = None,
+        int, typer.Option("-p", "--partitions", min=1, help="With 1, the messages have no keys.")
+    ] = requirement.PARTITIONS,
+    rate: Annotated[
+        float, typer.Option(min=1, help="Where the search begins.")
+    ] = requirement.FIRST_RATE,
     transport: Annotated[str, typer.Option(help="tcp, shm or auto.")] = "tcp",
-    page_cache: PageCache = False,
+    synced: Annotated[
+        bool, typer.Option("--synced/--unsynced", help="Unsynced is `flush.messages=-1`.")
+    ] = True,
     directory: Directory = _DIRECTORY,
 ) -> None:
-    """Try 1,000,000 msg/s with 3 replicas, two groups reading and p99 under 20 ms.
+    """Try 1,000,000 keyed msg/s with 3 replicas, two groups reading and p99 under 20 ms.
 
     It makes a topic and two groups, and removes them. It exits with 1 unless the requirement holds.
     """
-    here = {"nodes": requirement.REPLICAS, "directory": str(directory)}
-    settings = requirement.settings_for(
-        **({"servers": servers} if servers else here),
+    settings = replace(
+        requirement.workload(partitions),
+        rate=rate,
+        servers=servers,
         credentials=credentials,
         transport=transport,
-        config=PAGE_CACHE if page_cache else {},
+        config={} if synced else {"flush.messages": "-1"},
         duration_seconds=seconds,
         producers=clients,
-        consumers=clients,
-        partitions=partitions or clients,
+        consumers=min(clients, partitions),
     )
-    found = requirement.check(settings, say_attempt)
-    print(found.setup, requirement.verdict(found), sep="\n")
-    raise typer.Exit(0 if requirement.passed(found) else 1)
+    if not servers:
+        settings = replace(bounded(settings), nodes=requirement.REPLICAS, directory=str(directory))
+    attempts = requirement.check(settings, say_attempt).attempts
+    print(requirement.verdict(attempts, seconds))
+    raise typer.Exit(0 if requirement.passed(attempts, seconds) else 1)
 
 
 @app.command("list")
@@ -173,13 +195,25 @@ def list_cells() -> None:
     Campaign(SCENARIOS, Results([])).announce()
 
 
+def _write(found: Results, file: Path, docs: Path) -> None:
+    say(f"Wrote {page.write(found, docs)}.")
+    if file.resolve() == _RESULTS.resolve():
+        capacity.save_costs(found)
+
+
+def _adjusted(cell: Cell, rate: float | None, warm_up: float | None) -> Cell:
+    if rate and cell.load.rate:
+        cell = replace(cell, load=replace(cell.load, rate=rate))
+    return cell if warm_up is None else replace(cell, warm_up_seconds=warm_up)
+
+
 def _chosen(names: Collection[str]) -> Iterable[Scenario]:
-    known = [*CELLS, *(each.name for s in SCENARIOS + GOALS for each in (s, *s.cells))]
+    known = [*CELLS, *(scenario.name for scenario in SCENARIOS)]
     for name in names:
         if name not in known:
             hint = did_you_mean(name, known) or "`scripts/perf list` names them."
             raise typer.BadParameter(f"There is no scenario or cell {name!r}. {hint}")
-    for scenario in SCENARIOS + GOALS:
+    for scenario in SCENARIOS:
         if scenario.name in names:
             yield scenario
         elif cells := tuple(cell for cell in scenario.cells if cell.name in names):

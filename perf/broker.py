@@ -1,27 +1,17 @@
 """What the harness needs of a running broker, whichever system it is."""
 
+import os
 from abc import ABC, abstractmethod
-from contextlib import ExitStack
 from pathlib import Path
 
 from mq.bench import Settings
-from perf.cell import BrokerSpec
 
 
 class Broker(ABC):
-    """Ready once it is made. Closing `cleanup` ends its processes."""
+    """Ready once it is made. The `ExitStack` that it was given ends its processes."""
 
     servers: str
-    ready_seconds: float
-    """From launching its processes until every node serves."""
-
-    def __init__(self, spec: BrokerSpec, folder: Path, cleanup: ExitStack) -> None:
-        self.spec = spec
-        self.folder = folder
-        self._start(cleanup)
-
-    @abstractmethod
-    def _start(self, cleanup: ExitStack) -> None: ...
+    folder: Path
 
     @abstractmethod
     def pids(self) -> dict[str, int]:
@@ -29,16 +19,35 @@ class Broker(ABC):
 
     @abstractmethod
     def create(self, topic: str, load: Settings) -> None:
-        """Make a topic that has a replica on every node, and is bounded as `load` says."""
+        """Make a topic that is bounded and synced as `load` says."""
 
     @abstractmethod
-    def stored(self, topic: str) -> int:
-        """How many messages the topic has taken, by the broker's own count."""
+    def stored(self, topic: str) -> int | None:
+        """How many messages the topic has taken, by the broker's own count if it keeps one."""
 
     def empty(self, topic: str) -> None:
-        """Drop what a warm-up wrote, so that retention has no more to do than in mq's runs."""
+        """Drop what a long warm-up wrote, which only Kafka needs."""
         return
 
-    def delete(self, topic: str) -> None:
-        """Free the topic's disk space. Only a broker that serves several runs needs to."""
+    def drop_from_cache(self) -> None:
+        os.sync()
+        for path in self.folder.rglob("*.log"):
+            with path.open("rb") as segment:
+                os.posix_fadvise(segment.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+class Device(Broker):
+    """No broker at all: the driver takes `servers` for a folder, and writes there itself."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.servers = str(folder)
+
+    def pids(self) -> dict[str, int]:
+        return {}
+
+    def create(self, topic: str, load: Settings) -> None:
         return
+
+    def stored(self, topic: str) -> None:
+        return None

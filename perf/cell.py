@@ -3,79 +3,78 @@
 from collections.abc import Callable, Iterable
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal
 
 from msgspec import Struct, field
 
-from mq.bench import Settings, Workload
+from mq.bench import Settings
 
 
 class System(StrEnum):
     MQ = "mq"
     KAFKA = "Kafka"
-    NATS = "NATS JetStream"
-    BARE = "bare pipeline"
+    DEVICE = "the device"
 
 
 class Driver(StrEnum):
     """What puts the load on. The values are how the report names them."""
 
-    NONE = "none: the broker is only started"
+    NONE = "none"
     BENCH = "mq bench"
+    SEARCH = "mq bench, at one rate after another"
     REPLAY = "mq bench, beside a consumer of cold data"
-    RESTART = "mq bench, then SIGKILL"
+    LIGHT_KAFKA = "light driver for Kafka's protocol"
+    LIGHT_NATIVE = "light driver for mq's protocol"
     WAITING = "mq.aio"
-    LIGHT_KAFKA = "light driver, Kafka's protocol"
-    LIGHT_NATIVE = "light driver, mq's protocol"
     ONE_BY_ONE = "mq.Producer"
     CONFLUENT = "confluent-kafka"
-    JAVA_TOOL = "Java perf tool"
-    JAVA = "Java client"
-    JNATS = "jnats"
-    BARE = "ready-made buffers"
+    JAVA_PRODUCER = "Java producer"
+    JAVA_CONSUMER = "Java consumer"
+    DIRECT_WRITES = "direct writes"
+
+    @property
+    def is_java(self) -> bool:
+        return self in (Driver.JAVA_PRODUCER, Driver.JAVA_CONSUMER)
+
+    @property
+    def speaks_kafka(self) -> bool:
+        return self.is_java or self in (Driver.LIGHT_KAFKA, Driver.CONFLUENT)
 
 
-class BrokerSpec(Struct, frozen=True):
-    system: System
-    nodes: int = 1
-    in_memory: bool = False
-    """Whether its data is on tmpfs."""
+class Cell(Struct, frozen=True, omit_defaults=True):
+    work: str
+    """Cells of the same work differ in the broker and in whether it syncs."""
 
-    variant: (
-        Literal["metrics", "curve", "syncing", "listener", "synced", "synced-listener"] | None
-    ) = None
-    config: tuple[tuple[str, str], ...] = ()
-    """mq's node settings that are not the defaults."""
-
-
-class Share(Struct, frozen=True):
-    """A rate that is a fraction of the highest median among other cells."""
-
-    fraction: float
-    of: tuple[str, ...]
-
-
-class Cell(Struct, frozen=True):
-    name: str
-    broker: BrokerSpec
     driver: Driver
     load: Settings
     """In the bench's terms, whichever the driver."""
 
-    tuning: dict[str, str] = field(default_factory=dict)
-    """A peer's client settings, by that client's names."""
+    system: System = System.MQ
+    synced: bool = True
+    """Whether a record is on the disk before it is acknowledged."""
 
-    share: Share | None = None
+    nodes: int = 1
+    tuning: dict[str, str] = field(default_factory=dict)
+    """A Kafka client's settings, by that client's names."""
+
     waiting: int = 0
     """How many producers, all in one process, wait for each acknowledgement."""
 
     batch_records: int = 1
-    from_disk: bool = False
-    """Whether a backlog is dropped from the page cache before each pass over it."""
+    """In each of the light driver's requests."""
+
+    warm_up_seconds: float = 0.0
+    """The longest that a JVM which is new to this work is given to level off."""
 
     @property
-    def reads_backlog(self) -> bool:
-        return self.load.workload is Workload.CONSUME and self.driver is not Driver.BENCH
+    def name(self) -> str:
+        """It says whether the broker syncs only where that is not its default."""
+        match self.system:
+            case System.MQ:
+                return f"{self.work}-mq{'' if self.synced else '-unsynced'}"
+            case System.KAFKA:
+                return f"{self.work}-kafka{'-synced' if self.synced else ''}"
+            case System.DEVICE:
+                return self.work
 
 
 class Cost(Struct, frozen=True, omit_defaults=True):
@@ -97,9 +96,11 @@ class Scenario(Struct, frozen=True):
 
     name: str
     cells: tuple[Cell, ...] = ()
-    seconds: float = 30.0
-    rounds: int = 3
+    seconds: float = 3.0
+    rounds: int = 2
     feature: Feature | None = None
+    set_up_seconds: float = 0.0
+    """About what the feature takes beyond `seconds`."""
 
 
 class Failed(Exception):

@@ -1,120 +1,164 @@
 """Runs a driver against a broker, and checks its count against the broker's own."""
 
-import base64
 import os
-import re
-import signal
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import msgspec
+from msgspec.structs import replace
 
-from mq.bench.latency import LatencyCounts, summarise
-from mq.bench.usage import Meter
+from mq.bench.usage import Meter, ProcessUsage
 from perf.broker import Broker
 from perf.cell import Cell, Driver, Failed
 from perf.drivers.protocol import Account, Order
-from perf.peers.compilers import Compilers
-from perf.peers.install import java_program
-from perf.peers.tuning import CLIENT_JVM
+from perf.peers.tuning import CONFLUENT_INGEST
 from perf.process import Program, python_program
 from perf.results import Measurement
+from perf.threads import ThreadMeter
+from perf.warm_up import Slice, warm_up
+
+_LEAD_IN_SECONDS = 1.0
+"""Unmeasured, for connections to be made and a frozen Kafka's timers to catch up."""
 
 _SAMPLE_SECONDS = 1.0
+_SETTLE_SECONDS = 1.0
 _PYTHON_DRIVERS = {
-    Driver.CONFLUENT: "confluent",
-    Driver.WAITING: "waiting",
-    Driver.LIGHT_KAFKA: "light kafka",
-    Driver.LIGHT_NATIVE: "light native",
-    Driver.ONE_BY_ONE: "one_by_one",
-    Driver.BARE: "bare",
-    Driver.REPLAY: "replay",
+    Driver.CONFLUENT: ("confluent",),
+    Driver.LIGHT_KAFKA: ("light", "kafka"),
+    Driver.LIGHT_NATIVE: ("light", "native"),
+    Driver.WAITING: ("waiting",),
+    Driver.ONE_BY_ONE: ("one_by_one",),
+    Driver.REPLAY: ("replay",),
+    Driver.DIRECT_WRITES: ("direct_writes",),
 }
 
 
+def python_driver(driver: Driver, broker: Broker) -> Program:
+    module, *arguments = _PYTHON_DRIVERS[driver]
+    command = python_program(f"perf.drivers.{module}", *arguments)
+    return Program(driver, command, broker.folder / "driver.log", talks=True)
+
+
 @contextmanager
-def driver_with(order: Order, cell: Cell, broker: Broker) -> Iterator[Program]:
-    if cell.driver is Driver.JAVA:
-        command = [*java_program(*CLIENT_JVM), "KafkaWaiting" if cell.waiting else "KafkaTimed"]
-    elif cell.driver is Driver.JNATS:
-        command = [*java_program(*CLIENT_JVM), "NatsIngest"]
-    else:
-        command = python_program(*f"perf.drivers.{_PYTHON_DRIVERS[cell.driver]}".split())
-    with Program(cell.driver, command, broker.folder / "driver.log", talks=True) as driver:
-        driver.tell(msgspec.json.encode(order))
-        yield driver
+def ordered(driver: Program, order: Order) -> Iterator[None]:
+    driver.tell(msgspec.json.encode(order))
+    driver.hear()
+    yield
+    driver.tell(b"")
+    driver.hear()
 
 
-def drive(order: Order, cell: Cell, broker: Broker) -> Measurement:
-    with driver_with(order, cell, broker) as driver:
-        driver.hear()
-        meter, compilers = _begin(order, driver, broker)
-        driver.tell(b"go")
-        while not driver.speaks_within(_SAMPLE_SECONDS):
-            meter.sample()
-        usage, compiling_percent = meter.finish(), compilers.percent()
-        account = msgspec.json.decode(driver.hear(), type=Account)
-    sent, stored = account.warm_up_messages + account.messages, broker.stored(order.topic)
-    if sent != stored:
-        raise Failed(f"{sent:,} messages were acknowledged, but the broker has {stored:,}")
-    ages = LatencyCounts()
-    ages.add_counts(account.ages)
+def drive(driver: Program, order: Order, cell: Cell, broker: Broker, is_cold: bool) -> Measurement:
+    """`is_cold` says that the broker or the driver is a JVM which has not done this work yet."""
+    broker.create(order.topic, cell.load)
+    load = (_Reading if cell.driver is Driver.JAVA_CONSUMER else _Sending)(driver, order, broker)
+    pids = {driver.name: driver.pid, **broker.pids()}
+
+    def work(seconds: float) -> Slice:
+        threads = ThreadMeter(pids)
+        account = load.run(seconds)
+        return Slice(account.messages / account.seconds, threads.compiling_percent())
+
+    with ordered(driver, order):
+        warmed = warm_up(work, cell.warm_up_seconds) if is_cold else None
+        load.get_ready(is_cold)
+        os.sync()
+        meter = Meter({driver.name: driver.pid}, broker.pids, broker.folder)
+        threads, began = ThreadMeter(pids), time.monotonic()
+        account = load.run(cell.load.duration_seconds, meter)
+        stretch = (time.monotonic() - began) / account.seconds
+        busiest, compiling = threads.busiest_percent(), threads.compiling_percent()
+        usage = meter.finish()
+    load.check()
     return Measurement(
         messages=account.messages,
         seconds=account.seconds,
         path=account.path,
-        usage=usage,
-        compiling_percent=compiling_percent,
-        held=cell.load.held(account.messages, account.seconds) if cell.load.rate else None,
-        latency=summarise([ages.encode()]),
+        # So that all the CPU spent is charged to the messages.
+        usage=replace(
+            usage, clients=_scaled(usage.clients, stretch), brokers=_scaled(usage.brokers, stretch)
+        ),
+        busiest_thread_percent=busiest,
+        compiling_percent=compiling,
+        warm_up=warmed,
     )
 
 
-def drive_java_tool(order: Order, broker: Broker) -> Measurement:
-    """kafka-producer-perf-test sends a count and not for a time, so it is cut off.
-
-    The figure is how far the end offsets moved, which with acks=all is what was acknowledged.
-    """
-    # Without a file of values the tool makes up each one, byte by byte, and that is its limit.
-    payloads = broker.folder / "payloads.txt"
-    size = order.load.size_bytes
-    payloads.write_bytes(b"\n".join(base64.b64encode(value)[:size] for value in order.values()))
-    command = [*java_program(*CLIENT_JVM), "org.apache.kafka.tools.ProducerPerformance"]
-    command += ["--bootstrap-server", order.servers, "--topic", order.topic, "--throughput", "-1"]
-    command += ["--num-records", "2000000000", "--payload-file", str(payloads)]
-    command += ["--command-property", *map("=".join, order.tuning.items())]
-    with Program(Driver.JAVA_TOOL, command, broker.folder / "driver.log") as tool:
-        while not broker.stored(order.topic):
-            tool.check_running()
-            time.sleep(0.2)
-        time.sleep(order.warm_up_seconds)
-        os.kill(tool.pid, signal.SIGSTOP)
-        meter, compilers = _begin(order, tool, broker)
-        before, began = broker.stored(order.topic), time.monotonic()
-        os.kill(tool.pid, signal.SIGCONT)
-        while (left := began + order.load.duration_seconds - time.monotonic()) > 0:
-            time.sleep(min(left, _SAMPLE_SECONDS))
-            meter.sample()
-        after, seconds = broker.stored(order.topic), time.monotonic() - began
-        usage, compiling_percent = meter.finish(), compilers.percent()
-        tool.check_running()
-    said = tool.log.read_text()
-    claimed = sum(map(int, re.findall(r"^(\d+) records sent", said, re.MULTILINE)))
-    if "Exception" in said or claimed > broker.stored(order.topic):
-        raise tool.failure("had errors, or counted more than the broker has")
-    return Measurement(
-        messages=after - before,
-        seconds=seconds,
-        path="tcp",
-        usage=usage,
-        compiling_percent=compiling_percent,
-    )
+def rest(order: Order, broker: Broker) -> Measurement:
+    """A broker with one topic and no clients. The kernel's ticks are too coarse for so little."""
+    broker.create(order.topic, order.load)
+    time.sleep(min(_SETTLE_SECONDS, seconds := order.load.duration_seconds))
+    meter, threads = Meter({}, broker.pids, None), ThreadMeter(broker.pids())
+    time.sleep(seconds)
+    percent: Counter[str] = Counter()
+    for thread in threads.threads():
+        percent.update({thread.process: thread.cpu_percent})
+    usage = meter.finish()
+    brokers = tuple(replace(p, cpu_percent=round(percent[p.name], 2)) for p in usage.brokers)
+    return Measurement(messages=0, seconds=seconds, path="", usage=replace(usage, brokers=brokers))
 
 
-def _begin(order: Order, driver: Program, broker: Broker) -> tuple[Meter, Compilers]:
-    """Clear the warm-up away, and start measuring."""
-    broker.empty(order.topic)
-    os.sync()
-    meter = Meter({driver.name: driver.pid}, broker.pids, broker.folder)
-    return meter, Compilers([driver.pid, *broker.pids().values()])
+class _Sending:
+    def __init__(self, driver: Program, order: Order, broker: Broker) -> None:
+        self._driver, self._topic, self._broker = driver, order.topic, broker
+        self._lead_in_seconds = min(_LEAD_IN_SECONDS, order.load.duration_seconds / 2)
+        self._acknowledged = 0
+
+    def run(self, seconds: float, meter: Meter | None = None) -> Account:
+        account = _ask(self._driver, seconds, meter)
+        self._acknowledged += account.messages
+        return account
+
+    def get_ready(self, after_warm_up: bool) -> None:
+        if after_warm_up:
+            self._broker.empty(self._topic)
+        self.run(self._lead_in_seconds)
+
+    def check(self) -> None:
+        _check_stored(self._broker, self._topic, self._acknowledged)
+
+
+class _Reading:
+    """Whole passes over a backlog, which is dropped from the page cache before each."""
+
+    def __init__(self, driver: Program, order: Order, broker: Broker) -> None:
+        # It alone needs confluent-kafka.
+        from perf.drivers.confluent import fill
+
+        self._driver, self._broker = driver, broker
+        self._stored = fill(replace(order, tuning=CONFLUENT_INGEST))
+        self._counts: set[int] = set()
+        _check_stored(broker, order.topic, self._stored)
+
+    def run(self, seconds: float, meter: Meter | None = None) -> Account:
+        passes: list[Account] = []
+        while sum(each.seconds for each in passes) < seconds:
+            self._broker.drop_from_cache()
+            passes.append(_ask(self._driver, seconds, meter))
+        self._counts.update(each.messages for each in passes)
+        return Account(self._stored * len(passes), sum(each.seconds for each in passes))
+
+    def get_ready(self, after_warm_up: bool) -> None:
+        """The fill was the lead-in."""
+
+    def check(self) -> None:
+        if self._counts != {self._stored}:
+            raise Failed(f"Passes over {self._stored:,} messages read {sorted(self._counts)}")
+
+
+def _ask(driver: Program, seconds: float, meter: Meter | None) -> Account:
+    driver.tell(str(seconds).encode())
+    while meter and not driver.speaks_within(_SAMPLE_SECONDS):
+        meter.sample()
+    return msgspec.json.decode(driver.hear(), type=Account)
+
+
+def _check_stored(broker: Broker, topic: str, acknowledged: int) -> None:
+    if (stored := broker.stored(topic)) not in (acknowledged, None):
+        raise Failed(f"{acknowledged:,} messages were acknowledged, but the broker has {stored:,}")
+
+
+def _scaled(processes: tuple[ProcessUsage, ...], factor: float) -> tuple[ProcessUsage, ...]:
+    return tuple(replace(p, cpu_percent=round(p.cpu_percent * factor, 1)) for p in processes)

@@ -1,105 +1,131 @@
-"""The full requirement: 1,000,000 msg/s, three replicas, two groups reading, p99 under 20 ms."""
+"""The full requirement: 1,000,000 msg/s of 1,000 B with keys over 64 partitions, three replicas,
+two groups reading, and p99 under 20 ms."""
 
-from collections.abc import Callable
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 import mq
 from mq import bench
 from mq.bench import Report, Settings, Workload
-from perf.results import Attempt, Requirement
+from perf.cell import Failed
+from perf.mq_runs import measurement_of
+from perf.results import Attempt, Measurement
 
 RATE = 1_000_000
 P99_MS = 20.0
 REPLICAS = 3
 GROUPS = 2
+PARTITIONS = 64
+KEYS = 10_000
 
-LADDER = tuple(1000 * n for n in (5, 10, 20, 30, 50, 70, 100, 140, 200, 280, 400, 550, 750, 1000))
-"""The rates that are tried. Each is about 40% above the one before."""
+LADDER = tuple(
+    1000 * n for n in (2, 5, 10, 20, 30, 50, 70, 100, 140, 200, 280, 400, 550, 750, 1000)
+)
+"""The rates that are tried."""
 
-_PROBE_SECONDS = 3.0
-_MOST_FULL_RUNS = 3
+FIRST_RATE = 50_000
+PROBE_SECONDS = 3.0
+_ATTEMPT_OVERHEAD_SECONDS = 2.0
 
 Try = Callable[[float, float], Attempt]
 """Takes a rate and a duration."""
 
 
-def settings_for(**where: object) -> Settings:
-    """`where` has the bench's settings for the cluster and the number of clients."""
-    return replace(
-        Settings(workload=Workload.BOTH, replicas=REPLICAS, read_back=False),
+def workload(partitions: int) -> Settings:
+    """With one partition the messages have no keys."""
+    return Settings(
+        workload=Workload.BOTH,
+        rate=FIRST_RATE,
+        partitions=partitions,
+        keys=KEYS if partitions > 1 else 0,
+        replicas=REPLICAS,
         group="after",
         groups=GROUPS,
-        **where,
+        transport="tcp",
+        read_back=False,
     )
 
 
-def check(settings: Settings, tell: Callable[[Attempt], object]) -> Requirement:
-    """Errors that a lower rate would not cure, such as a cluster of two nodes, are raised."""
-    paths: set[str] = set()
+def expected_seconds(seconds: float) -> float:
+    """Of a search with three probes and two whole runs."""
+    probes = 3 * (min(seconds, PROBE_SECONDS) + _ATTEMPT_OVERHEAD_SECONDS)
+    return probes + (2 * (seconds + _ATTEMPT_OVERHEAD_SECONDS) if seconds > PROBE_SECONDS else 0)
+
+
+def check(settings: Settings, tell: Callable[[Attempt], object]) -> Measurement:
+    """Search from the rate in `settings`, and return the run that held, or else the last one.
+
+    Errors that a lower rate would not cure, such as a cluster of two nodes, are raised.
+    """
+    runs: dict[Attempt, Measurement] = {}
 
     def attempt(rate: float, seconds: float) -> Attempt:
+        # The deletion of the topic before is no burden on this one.
+        os.sync()
         try:
             report = bench.run(replace(settings, rate=rate, duration_seconds=seconds))
         except (mq.OffsetOutOfRange, mq.DeliveryError, mq.TimedOut) as error:
             result = Attempt(rate, seconds, None, str(error))
         else:
-            paths.update(report.transports)
             p99_ms = report.end_to_end.p99_ms if report.end_to_end else None
             result = Attempt(rate, seconds, p99_ms, _shortfall(report))
+            runs[result] = measurement_of(report)
         tell(result)
         return result
 
-    attempts = search(attempt, settings.duration_seconds)
-    where = settings.servers or f"{settings.nodes} nodes on the clients' machine"
-    setup = (
-        f"{where}; partitions: {settings.partitions}; producers: {settings.producers}; "
-        f"consumers in each group: {settings.consumers}; path: {'+'.join(sorted(paths))}"
-    )
-    return Requirement(setup, settings.duration_seconds, tuple(attempts))
+    attempts = search(attempt, settings.rate or FIRST_RATE, settings.duration_seconds)
+    best = highest(attempts, settings.duration_seconds)
+    if not (run := runs.get(best or attempts[-1])):
+        raise Failed(f"At {attempts[-1].rate:,.0f} msg/s: {attempts[-1].shortfall}")
+    return replace(run, held=best is not None, attempts=tuple(attempts))
 
 
-def search(attempt: Try, seconds: float) -> list[Attempt]:
-    """Bisect the ladder with short probes, then step down until a rate holds for `seconds`."""
+def search(attempt: Try, first_rate: float, seconds: float) -> list[Attempt]:
+    """Walk the ladder with short probes, then step down until a rate holds for `seconds`.
+
+    It makes three whole runs at most, and the third is not above `first_rate`.
+    """
     attempts: list[Attempt] = []
 
-    def holds(rung: int, duration: float) -> bool:
+    def holds(rung: int, duration: float = min(seconds, PROBE_SECONDS)) -> bool:
         attempts.append(attempt(LADDER[rung], duration))
         return attempts[-1].shortfall is None
 
-    low, high = 0, len(LADDER) - 1
-    rung = high
-    while low < high:
-        low, high = (rung, high) if holds(rung, min(seconds, _PROBE_SECONDS)) else (low, rung - 1)
-        rung = (low + high + 1) // 2
-    for rung in range(low, -1, -1)[:_MOST_FULL_RUNS]:
-        if holds(rung, seconds):
-            break
+    rung = first = max(0, bisect_right(LADDER, first_rate) - 1)
+    if holds(rung):
+        while rung + 1 < len(LADDER) and holds(rung + 1):
+            rung += 1
+    else:
+        rung = next((lower for lower in reversed(range(first)) if holds(lower)), 0)
+    if seconds > PROBE_SECONDS:
+        for whole in rung, rung - 1, min(rung - 2, first):
+            if whole < 0 or holds(whole, seconds):
+                break
     return attempts
 
 
-def highest(requirement: Requirement) -> Attempt | None:
-    """The highest rate that held for the whole duration."""
-    whole = [
-        a for a in requirement.attempts if a.seconds == requirement.seconds and not a.shortfall
-    ]
-    return max(whole, key=lambda each: each.rate, default=None)
+def highest(attempts: Sequence[Attempt], seconds: float) -> Attempt | None:
+    """The highest rate that held for `seconds`."""
+    held = [each for each in attempts if each.seconds == seconds and not each.shortfall]
+    return max(held, key=lambda each: each.rate, default=None)
 
 
-def passed(requirement: Requirement) -> bool:
-    best = highest(requirement)
+def passed(attempts: Sequence[Attempt], seconds: float) -> bool:
+    best = highest(attempts, seconds)
     return best is not None and best.rate >= RATE
 
 
-def verdict(requirement: Requirement) -> str:
-    word = "PASS" if passed(requirement) else "FAIL"
-    if best := highest(requirement):
+def verdict(attempts: Sequence[Attempt], seconds: float) -> str:
+    word = "PASS" if passed(attempts, seconds) else "FAIL"
+    if best := highest(attempts, seconds):
         return (
-            f"{word}: the highest rate that held for {best.seconds:g} s was "
+            f"{word}: the highest rate that held for {seconds:g} s was "
             f"{best.rate:,.0f} msg/s, at p99 {best.p99_ms:.1f} ms."
         )
-    lowest = requirement.attempts[-1].rate
-    return f"{word}: no rate held for {requirement.seconds:g} s, down to {lowest:,.0f} msg/s."
+    return f"{word}: no rate held for {seconds:g} s, down to {attempts[-1].rate:,.0f} msg/s."
 
 
 def _shortfall(report: Report) -> str | None:

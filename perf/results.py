@@ -13,10 +13,27 @@ from mq.bench.usage import Usage
 from perf.cell import Cell, Cost, Failed
 from perf.machine import Machine
 
-VERSION = 2
+VERSION = 3
 
 
-class Measurement(Struct, frozen=True, kw_only=True):
+class Attempt(Struct, frozen=True):
+    """One try at the requirement."""
+
+    rate: float
+    seconds: float
+    p99_ms: float | None
+    shortfall: str | None
+    """Why the rate did not hold, if it did not."""
+
+
+class WarmUp(Struct, frozen=True):
+    seconds: float
+    levelled: bool
+    rates: tuple[int, ...]
+    """Of its slices, in order."""
+
+
+class Measurement(Struct, frozen=True, kw_only=True, omit_defaults=True):
     messages: int
     """Acknowledged in `seconds`, or read where the load is only reading."""
 
@@ -31,8 +48,12 @@ class Measurement(Struct, frozen=True, kw_only=True):
     latency: Latency | None = None
     """End to end, from when each message was due."""
 
-    ready_seconds: float | None = None
-    """Where the run is of a start, or of a start after a kill."""
+    attempts: tuple[Attempt, ...] = ()
+    """Where the run was a search. The other figures are of the rate that held, or of the last."""
+
+    warm_up: WarmUp | None = None
+    busiest_thread_percent: dict[str, float] = msgspec.field(default_factory=dict)
+    """By process, of one core."""
 
     compiling_percent: float = 0.0
     """Of one core, in the compiler threads of every JVM. It is low once they are warm."""
@@ -45,10 +66,37 @@ class Measurement(Struct, frozen=True, kw_only=True):
     def broker_bytes(self) -> int:
         return sum(process.memory_bytes for process in self.usage.brokers)
 
-    def cpu_microseconds(self, role: str = "") -> float:
-        """For each message, in the broker's processes that have `role` in their name."""
-        percent = sum(each.cpu_percent for each in self.usage.brokers if role in each.name)
-        return percent * 1e4 / self.rate
+    @property
+    def held_rate(self) -> float:
+        """What a search found, or 0."""
+        held = [each.rate for each in self.attempts if self.held and not each.shortfall]
+        return held[-1] if held else 0.0
+
+    @property
+    def broker_cpu_percent(self) -> float:
+        return sum(process.cpu_percent for process in self.usage.brokers)
+
+    @property
+    def broker_microseconds(self) -> float:
+        return self.microseconds(self.broker_cpu_percent)
+
+    @property
+    def client_microseconds(self) -> float:
+        return self.microseconds(sum(process.cpu_percent for process in self.usage.clients))
+
+    def cpu_microseconds(self, role: str) -> float:
+        """In the processes that have `role` in their name."""
+        processes = *self.usage.brokers, *self.usage.clients
+        return self.microseconds(sum(each.cpu_percent for each in processes if role in each.name))
+
+    def thread_microseconds(self, role: str) -> float:
+        """In the busiest thread of those processes."""
+        threads = (cpu for name, cpu in self.busiest_thread_percent.items() if role in name)
+        return self.microseconds(max(threads, default=0.0))
+
+    def microseconds(self, cpu_percent: float) -> float:
+        """That share of a core, for each message."""
+        return cpu_percent * 1e4 / self.rate if self.messages else 0.0
 
 
 class Run(Struct, frozen=True):
@@ -72,25 +120,6 @@ class FeatureRun(Struct, frozen=True):
     sitting: int = 0
 
 
-class Attempt(Struct, frozen=True):
-    """One try at the requirement."""
-
-    rate: float
-    seconds: float
-    p99_ms: float | None
-    shortfall: str | None
-    """Why the rate did not hold, if it did not."""
-
-
-class Requirement(Struct, frozen=True):
-    setup: str
-    seconds: float
-    """How long a rate must hold. Shorter attempts only guided the search."""
-
-    attempts: tuple[Attempt, ...]
-    sitting: int = 0
-
-
 class Figure(Struct, frozen=True):
     """One quantity over the runs of a cell."""
 
@@ -106,7 +135,6 @@ class Results(Struct):
     peer_settings: dict[str, str] = msgspec.field(default_factory=dict)
     runs: list[Run] = msgspec.field(default_factory=list)
     features: dict[str, FeatureRun] = msgspec.field(default_factory=dict)
-    requirement: Requirement | None = None
     version: int = VERSION
 
     @property
@@ -125,10 +153,10 @@ class Results(Struct):
         return Figure(statistics.median(values), min(values), max(values)) if values else None
 
     def rate(self, cell: str) -> Figure | None:
-        return self.figure(cell, lambda each: each.rate)
+        return self.figure(cell, lambda each: each.rate or None)
 
-    def p99(self, cell: str) -> Figure | None:
-        return self.figure(cell, lambda each: each.latency.p99_ms if each.latency else None)
+    def median(self, cell: str, read: Callable[[Measurement], float | None]) -> float | None:
+        return figure.median if (figure := self.figure(cell, read)) else None
 
     def held(self, cell: str) -> bool:
         """Whether most of its runs kept to their schedule."""

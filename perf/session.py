@@ -4,175 +4,170 @@ import os
 import shutil
 import signal
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import FrameType
-from typing import Self
+from typing import TYPE_CHECKING, Self
 from unittest.mock import patch
 
 from msgspec.structs import replace
 
-from mq.bench.usage import Meter
-from perf.backlog import read_backlog
-from perf.broker import Broker
-from perf.cell import BrokerSpec, Cell, Driver, Failed, Feature, System
+from perf import requirement
+from perf.broker import Broker, Device
+from perf.cell import Cell, Driver, Failed, Feature, System
 from perf.drivers.protocol import Order
-from perf.driving import drive, drive_java_tool
-from perf.mq_runs import Mq, run_bench, run_beside_replay, run_restart
-from perf.peers.bare import Bare
-from perf.peers.nats import Nats
-from perf.plan import Step
-from perf.results import FeatureRun, Measurement, Results, Run
+from perf.driving import drive, python_driver, rest
+from perf.mq_runs import Mq, run_bench, run_beside_replay
+from perf.peers.install import java_program
+from perf.peers.tuning import CLIENT_JVM
+from perf.plan import Step, jvm_work
+from perf.process import Program
+from perf.results import Attempt, FeatureRun, Measurement, Run
 
-_TMPFS = Path("/dev/shm")
-_SPARE_SECONDS = 40
-_FEATURE_SPARE_SECONDS = 180
+if TYPE_CHECKING:
+    from perf.peers.kafka import Kafka
+
+_SPARE_SECONDS = 60
+_SPARE_BYTES = 2 << 30
 _CALLS_SHOWN = 6
 
 
 class Session:
-    """Leaving the `with` block ends every broker, and removes its data."""
+    """mq starts afresh for each run. One Kafka and one JVM of Java clients serve all their runs,
+    and so stay warm. Leaving the `with` block ends them, and removes their data."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        on_attempt: Callable[[Attempt], object],
+        on_start: Callable[[Broker], object],
+    ) -> None:
         # The user's key is for no cluster that is started here.
         os.environ.pop("MQ_CREDENTIALS", None)
         self._directory = directory
-        self._frozen: dict[BrokerSpec, tuple[Broker, ExitStack]] = {}
-        """The brokers that serve many runs. Between those they are stopped, and cost no CPU."""
+        self._on_attempt = on_attempt
+        self._on_start = on_start
         self._topics = (f"perf{number}" for number in count())
+        self._jvms = ExitStack()
+        self._kafka: Kafka | None = None
+        self._java_clients: Program | None = None
+        self._warm: set[tuple[str, str]] = set()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for _broker, cleanup in self._frozen.values():
-            cleanup.close()
+        self._end_jvms()
 
     def expected_seconds(self, step: Step) -> float:
-        return step.expected_seconds(cold=step.cell.broker not in self._frozen)
+        return step.expected_seconds(self._is_cold(step.cell))
 
-    def run(self, step: Step, earlier: Results) -> Run:
+    def run(self, step: Step, sitting: int) -> Run:
         """Whatever goes wrong, a hang included, is this run's outcome and no more."""
         began = datetime.now(UTC).replace(microsecond=0)
         outcome: Measurement | str
         try:
-            step = replace(step, cell=_with_rate(step.cell, earlier))
             with time_limit(self.expected_seconds(step) * 1.5 + _SPARE_SECONDS):
-                outcome = self._measure(step)
+                outcome = self._measure(step.cell)
+            self._warm |= jvm_work(step.cell) if step.cell.warm_up_seconds else set()
         except Exception as error:
             outcome = _reason(error)
-        return Run(step.cell, step.round, began, outcome, earlier.sitting)
+            if jvm_work(step.cell):
+                self._end_jvms()
+        return Run(step.cell, step.round, began, outcome, sitting)
 
-    def run_feature(self, feature: Feature, seconds: float, sitting: int) -> FeatureRun:
+    def run_feature(
+        self, feature: Feature, seconds: float, limit: float, sitting: int
+    ) -> FeatureRun:
         """As `run`. The clients talk over TCP, as they would from other machines."""
         began = datetime.now(UTC).replace(microsecond=0)
         os.sync()
         try:
+            _check_room(self._directory, 2 * _SPARE_BYTES)
             with (
-                TemporaryDirectory(prefix="mq-perf-", dir=self._directory) as folder,
+                ExitStack() as cleanup,
                 patch.dict(os.environ, MQ_TRANSPORT="tcp"),
-                time_limit(seconds * 1.5 + _FEATURE_SPARE_SECONDS),
+                time_limit(limit * 1.5 + _SPARE_SECONDS),
             ):
-                return FeatureRun(began, tuple(feature(Path(folder), seconds)), sitting)
+                return FeatureRun(began, tuple(feature(self._folder(cleanup), seconds)), sitting)
         except Exception as error:
             return FeatureRun(began, _reason(error), sitting)
 
-    def _measure(self, step: Step) -> Measurement:
-        cell, topic = step.cell, next(self._topics)
-        parent = _TMPFS if cell.broker.in_memory else self._directory
-        _check_room(cell, parent)
+    def _is_cold(self, cell: Cell) -> bool:
+        return bool(cell.warm_up_seconds) and not jvm_work(cell) <= self._warm
+
+    def _measure(self, cell: Cell) -> Measurement:
+        _check_room(self._directory, cell.load.disk_bytes() * cell.nodes)
         # What the run before wrote and deleted is no burden on this one.
         os.sync()
-        with ExitStack() as cleanup:
-            warm = step.shares_broker and cell.broker in self._frozen
-            if warm:
-                broker, kept = self._frozen.pop(cell.broker)
-                cleanup.push(kept)
-                _signal(broker, signal.SIGCONT)
-            else:
-                broker = _start(cell.broker, parent, cleanup)
-            print("pids:", broker.pids(), flush=True)
-            warm_up_seconds = step.warm_up_seconds(cold=not warm)
+        topic = next(self._topics)
+        with self._broker(cell, topic) as broker:
+            self._on_start(broker)
             order = Order(
-                broker.servers,
-                topic,
-                cell.load,
-                cell.tuning,
-                cell.waiting,
-                warm_up_seconds,
-                cell.batch_records,
+                broker.servers, topic, cell.load, cell.tuning, cell.waiting, cell.batch_records
             )
-            measurement = _load(order, cell, broker)
-            if step.shares_broker:
-                broker.delete(topic)
-                _signal(broker, signal.SIGSTOP)
-                self._frozen[cell.broker] = broker, cleanup.pop_all()
-        return measurement
+            return self._load(order, cell, broker)
+
+    def _load(self, order: Order, cell: Cell, broker: Broker) -> Measurement:
+        match cell.driver:
+            case Driver.NONE:
+                return rest(order, broker)
+            case Driver.BENCH:
+                return run_bench(order)
+            case Driver.SEARCH:
+                return requirement.check(
+                    replace(cell.load, servers=order.servers), self._on_attempt
+                )
+            case Driver.REPLAY:
+                return run_beside_replay(order, broker)
+        if cell.driver.is_java:
+            return drive(self._java(), order, cell, broker, self._is_cold(cell))
+        with python_driver(cell.driver, broker) as driver:
+            return drive(driver, order, cell, broker, self._is_cold(cell))
+
+    @contextmanager
+    def _broker(self, cell: Cell, topic: str) -> Iterator[Broker]:
+        if cell.system is System.KAFKA:
+            # Only Kafka needs confluent-kafka.
+            from perf.peers.kafka import Kafka
+
+            self._kafka = self._kafka or Kafka(self._folder(self._jvms), self._jvms)
+            self._kafka.thaw()
+            yield self._kafka
+            self._kafka.delete(topic)
+            self._kafka.freeze()
+        else:
+            with ExitStack() as cleanup:
+                folder = self._folder(cleanup)
+                yield Mq(cell, folder, cleanup) if cell.system is System.MQ else Device(folder)
+
+    def _java(self) -> Program:
+        if not self._java_clients:
+            command = [*java_program(*CLIENT_JVM), "KafkaClients"]
+            log = self._folder(self._jvms) / "clients.log"
+            program = Program("Java client", command, log, talks=True)
+            self._java_clients = self._jvms.enter_context(program)
+        return self._java_clients
+
+    def _end_jvms(self) -> None:
+        self._kafka = self._java_clients = None
+        self._warm.clear()
+        self._jvms.close()
+
+    def _folder(self, cleanup: ExitStack) -> Path:
+        return Path(cleanup.enter_context(TemporaryDirectory("", "mq-perf-", self._directory)))
 
 
 def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, Failed) else f"{type(error).__name__}: {error}"
 
 
-def _start(spec: BrokerSpec, parent: Path, cleanup: ExitStack) -> Broker:
-    folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="mq-perf-", dir=parent)))
-    match spec.system:
-        case System.MQ if "listener" in (spec.variant or ""):
-            # Only this and Kafka need confluent-kafka.
-            from perf.listener import Listener
-
-            return Listener(spec, folder, cleanup)
-        case System.MQ:
-            return Mq(spec, folder, cleanup)
-        case System.NATS:
-            return Nats(spec, folder, cleanup)
-        case System.BARE:
-            return Bare(spec, folder, cleanup)
-        case System.KAFKA:
-            from perf.peers.kafka import Kafka
-
-            return Kafka(spec, folder, cleanup)
-
-
-def _signal(broker: Broker, number: signal.Signals) -> None:
-    for pid in broker.pids().values():
-        os.kill(pid, number)
-
-
-def _load(order: Order, cell: Cell, broker: Broker) -> Measurement:
-    match cell.driver, broker:
-        case Driver.NONE, _:
-            usage, ready = Meter({}, broker.pids, None).finish(), broker.ready_seconds
-            return Measurement(messages=0, seconds=ready, path="", usage=usage, ready_seconds=ready)
-        case Driver.BENCH, Mq() as node:
-            return run_bench(cell.load, node)
-        case Driver.REPLAY, Mq() as node:
-            return run_beside_replay(order, cell, node)
-        case Driver.RESTART, Mq() as node:
-            return run_restart(order, node)
-    broker.create(order.topic, cell.load)
-    if cell.reads_backlog:
-        return read_backlog(order, cell, broker)
-    if cell.driver is Driver.JAVA_TOOL:
-        return drive_java_tool(order, broker)
-    return drive(order, cell, broker)
-
-
-def _with_rate(cell: Cell, earlier: Results) -> Cell:
-    if not cell.share or cell.load.rate:
-        return cell
-    peaks = [figure.median for name in cell.share.of if (figure := earlier.rate(name))]
-    if not peaks:
-        raise Failed(f"Its rate follows from {' and '.join(cell.share.of)}, which have no figure")
-    return replace(cell, load=replace(cell.load, rate=round(max(peaks) * cell.share.fraction, -2)))
-
-
-def _check_room(cell: Cell, parent: Path) -> None:
-    needed, free = cell.load.disk_bytes() * cell.broker.nodes, shutil.disk_usage(parent).free
+def _check_room(directory: Path, data_bytes: int) -> None:
+    needed, free = data_bytes + _SPARE_BYTES, shutil.disk_usage(directory).free
     if free < needed:
         raise Failed(f"It can take {needed / 2**30:.0f} GiB, and {free / 2**30:.0f} GiB are free")
 

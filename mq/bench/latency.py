@@ -1,6 +1,6 @@
 """Latencies: counted cheaply while the load runs, and summed up in an HdrHistogram after it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from hdrh.histogram import HdrHistogram
 from msgspec import Struct
@@ -42,11 +42,6 @@ class LatencyCounts:
         count_ages(self._pending, records, now_steps, interval_steps, lap_length)
         if len(self._pending) > _MOST_PENDING:
             self._fold()
-
-    def add_counts(self, counts: Mapping[int, int]) -> None:
-        """Add what was counted elsewhere, by whole steps."""
-        self._fold()
-        self._pending.update(counts)
 
     def encode(self) -> bytes:
         self._fold()

@@ -11,6 +11,8 @@ import psutil
 from msgspec import Struct
 
 _SECTOR_BYTES = 512
+_GROWTH = 1.05
+"""By how much a process's resident size must grow for its memory to be measured again."""
 
 
 class ProcessUsage(Struct, frozen=True):
@@ -62,8 +64,9 @@ class Meter:
         self._brokers.sample()
 
     def finish(self) -> Usage:
-        self.sample()
         seconds = time.monotonic() - self._began
+        self._clients.sample(is_last=True)
+        self._brokers.sample(is_last=True)
         stolen = (psutil.cpu_times().steal - self._steal_seconds) / (os.cpu_count() or 1)
         before, after = self._traffic, _device_traffic(self._directory)
         device = None
@@ -81,25 +84,38 @@ class Meter:
 
 
 class _Processes:
-    """Follows processes by name, through restarts."""
+    """Follows processes by name, through restarts.
+
+    A sample must not show in the latencies. Finding the processes, or the proportional set size of
+    one, takes milliseconds, so each is done only when something has changed.
+    """
 
     def __init__(self, find: Callable[[], Mapping[str, int]]) -> None:
         self._find = find
+        self._pids = find()
+        self._count = len(self._pids)
         self._last_cpu_seconds: dict[int, float] = {}
         self._cpu_seconds: dict[str, float] = {}
+        self._measured_resident_bytes: Counter[int] = Counter()
         self._peak_bytes: Counter[str] = Counter()
         self.sample()
         self._cpu_seconds.clear()
 
-    def sample(self) -> None:
-        for name, pid in self._find().items():
+    def sample(self, is_last: bool = False) -> None:
+        if sum(map(psutil.pid_exists, self._pids.values())) < self._count:
+            self._pids = self._find()
+        for name, pid in self._pids.items():
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
                 times = process.cpu_times()
                 spent = times.user + times.system - self._last_cpu_seconds.get(pid, 0.0)
                 self._last_cpu_seconds[pid] = times.user + times.system
                 self._cpu_seconds[name] = self._cpu_seconds.get(name, 0.0) + spent
-                self._peak_bytes[name] = max(self._peak_bytes[name], process.memory_full_info().pss)
+                resident = process.memory_info().rss
+                if is_last or resident > _GROWTH * self._measured_resident_bytes[pid]:
+                    self._measured_resident_bytes[pid] = resident
+                    proportional = process.memory_full_info().pss
+                    self._peak_bytes[name] = max(self._peak_bytes[name], proportional)
 
     def usage(self, seconds: float) -> tuple[ProcessUsage, ...]:
         return tuple(

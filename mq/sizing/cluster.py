@@ -4,6 +4,10 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
+from mq.sizing.costs import Costs
+
+DEFAULT_HEADROOM = Fraction(30, 100)
+
 FRAMING_BYTES = 10
 """About what the batch format adds to a record: its lengths, its offset and its timestamp."""
 
@@ -22,11 +26,13 @@ class PlannedWorkload:
 class NodeCapacity:
     """What is `None` sets no limit."""
 
-    disk_bytes: Fraction
+    disk_bytes: Fraction | None
     disk_bytes_per_second: Fraction | None = None
     nic_bytes_per_second: Fraction | None = None
     messages_per_second: Fraction | None = None
     """How many it can append, as leader and follower together."""
+
+    cores: Fraction | None = None
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ class Sizing:
 
 
 def size_cluster(
-    workload: PlannedWorkload, node: NodeCapacity, headroom: Fraction, lose_nodes: int
+    workload: PlannedWorkload, node: NodeCapacity, headroom: Fraction, lose_nodes: int, costs: Costs
 ) -> Sizing:
     """`headroom` is the share of each limit that stays unused, even with `lose_nodes` gone."""
     replicas = workload.replicas
@@ -69,12 +75,16 @@ def size_cluster(
     framed = 1 + FRAMING_BYTES / workload.message_bytes
     sent = ingest * (replicas - 1 + workload.readers)
     appended = workload.messages_per_second * replicas
+    written = ingest * replicas * Fraction(costs.write_amplification)
+    cpu_seconds = costs.cpu_seconds(float(workload.message_bytes), replicas, workload.readers)
+    cores = workload.messages_per_second * Fraction(cpu_seconds)
     demands = [
         _Demand("disk space", "B", retained * replicas, framed, node.disk_bytes),
-        _Demand("disk writes", "B/s", ingest * replicas, framed, node.disk_bytes_per_second),
+        _Demand("disk writes", "B/s", written, framed, node.disk_bytes_per_second),
         _Demand("network in", "bit/s", 8 * ingest * replicas, framed, _bits(node)),
         _Demand("network out", "bit/s", 8 * sent, framed, _bits(node)),
         _Demand("processing", "msg/s", appended, Fraction(1), node.messages_per_second),
+        _Demand("CPU", "cores", cores, Fraction(1), node.cores),
     ]
     # The fullest limit binds, even where rounding up gives another as many nodes.
     barest = max(demands, key=lambda demand: demand.bare_nodes)

@@ -1,4 +1,4 @@
-"""Sends flat out through confluent-kafka, with one `produce()` call for each message."""
+"""Sends through confluent-kafka, a `produce()` for each message: flat out, or waiting for each."""
 
 import time
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def main() -> None:
     order = read_order()
     producer, values, keys = _connect(order), order.values(), cycle(keys_of(order.load) or [None])
 
-    def load(seconds: float) -> tuple[int, float]:
+    def flat_out(seconds: float) -> tuple[int, float]:
         sent, began = 0, time.monotonic()
         while time.monotonic() < began + seconds:
             _send(producer, order.topic, values, keys)
@@ -32,7 +32,15 @@ def main() -> None:
         producer.flush()
         return sent, time.monotonic() - began
 
-    carry_out(order, load)
+    def one_by_one(seconds: float) -> tuple[int, float]:
+        sent, began = 0, time.monotonic()
+        while time.monotonic() < began + seconds:
+            producer.produce(order.topic, values[sent % len(values)])
+            producer.flush()
+            sent += 1
+        return sent, time.monotonic() - began
+
+    carry_out(one_by_one if order.waiting else flat_out)
 
 
 def _connect(order: Order) -> Producer:

@@ -66,7 +66,7 @@ def main() -> None:
     )
     connections = [_connect(Address.parse(order.servers), is_native) for _ in range(order.waiting)]
     fds = (ctypes.c_int * len(connections))(*(each.fileno() for each in connections))
-    run = ctypes.CDLL(closed_loop_library()).run_closed_loop
+    run = ctypes.CDLL(str(closed_loop_library())).run_closed_loop
     run.restype = ctypes.c_int64
 
     def load(seconds: float) -> tuple[int, float]:
@@ -77,7 +77,7 @@ def main() -> None:
             sys.exit(f"{os.strerror(-replies)}. It last read {last!r}, and expects {reply!r}.")
         return replies * order.batch_records, time.monotonic() - began
 
-    carry_out(order, load)
+    carry_out(load)
 
 
 def _batch(order: Order) -> bytes:

@@ -19,7 +19,7 @@ def main() -> None:
             sent += 1
         return sent, time.monotonic() - began
 
-    carry_out(order, load, lambda: "+".join(sorted(producer.transports())))
+    carry_out(load, lambda: "+".join(sorted(producer.transports())))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """How the harness and a driver talk: one line at a time, on the driver's stdin and stdout.
 
 harness   an `Order`, as JSON
-driver    connects, warms up, waits for its acknowledgements, and says "ready"
-harness   "go"
-driver    runs the load and answers with an `Account`, as JSON; it stays until it is killed
+driver    connects, and says "ready"
+harness   a number of seconds, as often as it likes
+driver    runs the load for that long, and answers each with an `Account`, as JSON
+harness   an empty line
+driver    says "done". The Java driver then waits for another order
 """
 
 import gc
@@ -24,7 +26,6 @@ class Order(Struct, frozen=True):
     load: Settings
     tuning: dict[str, str]
     waiting: int
-    warm_up_seconds: float
     batch_records: int
 
     def values(self) -> list[bytes]:
@@ -34,14 +35,11 @@ class Order(Struct, frozen=True):
 
 
 class Account(Struct, frozen=True):
-    warm_up_messages: int
     messages: int
     seconds: float
     """Until the last acknowledgement, or the last record received."""
 
     path: str = "tcp"
-    ages: dict[int, int] = msgspec.field(default_factory=dict)
-    """How many records were received this many whole steps of 10 µs after they were due."""
 
 
 def read_order() -> Order:
@@ -49,15 +47,12 @@ def read_order() -> Order:
 
 
 def carry_out(
-    order: Order,
-    load: Callable[[float], tuple[int, float]],
-    path: Callable[[], str] = lambda: "tcp",
+    load: Callable[[float], tuple[int, float]], path: Callable[[], str] = lambda: "tcp"
 ) -> None:
     """`load(seconds)` sends for that long, and returns the count acknowledged and its time."""
-    warm_up_messages, _ = load(order.warm_up_seconds)
     gc.freeze()
     print("ready", flush=True)
-    sys.stdin.readline()
-    account = Account(warm_up_messages, *load(order.load.duration_seconds), path())
-    print(msgspec.json.encode(account).decode(), flush=True)
-    sys.stdin.read()
+    while seconds := sys.stdin.readline().strip():
+        account = Account(*load(float(seconds)), path())
+        print(msgspec.json.encode(account).decode(), flush=True)
+    print("done", flush=True)

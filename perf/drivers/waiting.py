@@ -34,7 +34,7 @@ def main() -> None:
         return "+".join(sorted({name for each in producers for name in each.transports()}))
 
     with asyncio.Runner() as runner:
-        carry_out(order, lambda seconds: runner.run(load(seconds)), path)
+        carry_out(lambda seconds: runner.run(load(seconds)), path)
 
 
 if __name__ == "__main__":

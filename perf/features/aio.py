@@ -17,8 +17,8 @@ from mq.testing import Cluster
 from perf.cell import Cost
 
 TOPIC = "aio"
-RUN_BYTES = 500_000_000
-MOST_RECORDS = 2_000_000
+RUN_BYTES = 200_000_000
+MOST_RECORDS = 600_000
 
 
 def produce(servers: str, value: bytes, count: int) -> float:

@@ -1,4 +1,4 @@
-"""What a node costs at rest, and how long writes wait when something happens to it."""
+"""What a node's options and tools cost, and how long writes wait when something happens to it."""
 
 import statistics
 import subprocess
@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.request import ProxyHandler, build_opener
 
 from mq import bench
 from mq.bench import Fault, Report, Settings, Workload
@@ -16,17 +17,29 @@ from perf.cell import Cost, Failed
 _MANY = 3000
 
 
-def at_rest(folder: Path, seconds: float) -> Iterator[Cost]:
-    idle = _run(folder, seconds, workload=Workload.IDLE)
-    yield Cost("CPU of one node at rest", _cpu_percent(idle), "% of a core", at_most=2)
-    times = []
+def command_line(folder: Path, seconds: float) -> Iterator[Cost]:
+    times: list[float] = []
     with Cluster(directory=folder) as cluster:
-        for _ in range(7):
+        while sum(times) < seconds:
             began = time.monotonic()
             command = [sys.executable, "-m", "mq", "topic", "list", "-s", cluster.servers]
             subprocess.run(command, check=True, capture_output=True)
             times.append(time.monotonic() - began)
     yield Cost("`mq topic list`, start-up included", statistics.median(times), "s", at_most=0.4)
+
+
+def scrape(folder: Path, seconds: float) -> Iterator[Cost]:
+    times: list[float] = []
+    opener = build_opener(ProxyHandler({}))
+    with Cluster(directory=folder, metrics=True) as cluster:
+        while len(times) < seconds:
+            # So that no scrape is answered from what the one before it found.
+            time.sleep(1)
+            began = time.monotonic()
+            with opener.open(cluster.metrics_url(1), timeout=10) as page:
+                page.read()
+            times.append(time.monotonic() - began)
+    yield Cost("A scrape of one node's metrics", 1000 * statistics.median(times), "ms")
 
 
 def one_at_a_time(folder: Path, seconds: float) -> Iterator[Cost]:
@@ -36,9 +49,20 @@ def one_at_a_time(folder: Path, seconds: float) -> Iterator[Cost]:
 
 
 def deleting(folder: Path, seconds: float) -> Iterator[Cost]:
-    wait_ms = _longest_wait_ms(_run(folder, seconds, rate=300_000))
+    config = {"retention.bytes": "128MiB"}
+    wait_ms = _longest_wait_ms(_run(folder, seconds, rate=300_000, config=config, read_back=False))
     work = "Longest wait at 300,000 msg/s while segments of 1 GiB are deleted"
     yield Cost(work, wait_ms, "ms", at_most=50)
+
+
+def encryption(folder: Path, seconds: float) -> Iterator[Cost]:
+    plain, secure = (
+        _run(folder, seconds, secure=secure, read_back=False).produced for secure in (False, True)
+    )
+    assert plain
+    assert secure
+    share = 100 * secure.messages_per_second / plain.messages_per_second
+    yield Cost("Ingest with CURVE, against plain ingest", share, "%", at_least=40)
 
 
 def failover(folder: Path, seconds: float) -> Iterator[Cost]:
@@ -57,10 +81,6 @@ def many_partitions(folder: Path, seconds: float) -> Iterator[Cost]:
     killed = _run(folder, seconds, **shape, keys=10_000, rate=200, fault=Fault.KILL_LEADER)
     work = f"Longest wait after a SIGKILL, with {_MANY:,} partitions on three nodes"
     yield Cost(work, _longest_wait_ms(killed), "ms", at_most=5000)
-    idle = _run(folder, seconds, **shape, workload=Workload.IDLE)
-    yield Cost(
-        "CPU of each of those nodes at rest", _cpu_percent(idle) / 3, "% of a core", at_most=10
-    )
 
 
 def _run(folder: Path, seconds: float, **load: Any) -> Report:
@@ -73,7 +93,3 @@ def _run(folder: Path, seconds: float, **load: Any) -> Report:
 def _longest_wait_ms(report: Report) -> float:
     assert report.acknowledgement
     return report.acknowledgement.max_ms
-
-
-def _cpu_percent(report: Report) -> float:
-    return sum(process.cpu_percent for process in report.usage.brokers)

@@ -1,4 +1,4 @@
-"""Fetches the peers into perf/.cache, through Maven and apt, and compiles the Java drivers."""
+"""Fetches Kafka into perf/.cache through Maven, and compiles the Java and C drivers there."""
 
 import re
 import shutil
@@ -9,7 +9,7 @@ from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
-from perf.cell import Failed, System
+from perf.cell import Failed
 from perf.process import ROOT
 
 CACHE = ROOT / "perf" / ".cache"
@@ -18,15 +18,10 @@ _POM = Path(__file__).with_name("pom.xml")
 _DRIVERS = ROOT / "perf" / "drivers"
 
 
-def prepare(system: System) -> dict[str, str]:
-    """Fetch what `system` and its drivers need, and return their versions by name."""
-    if system not in (System.KAFKA, System.NATS):
-        return {}
-    java = {"Java": _run(*java_program(), "--version").split()[1]}
-    if system is System.NATS:
-        server = _run(nats_server(), "--version").split()[-1].lstrip("v")
-        return java | {"nats-server": server, "jnats": _jar_version("jnats")}
-    return java | {
+def prepare_kafka() -> dict[str, str]:
+    """Fetch what Kafka and its clients need, and return their versions by name."""
+    return {
+        "Java": _run(*java_program(), "--version").split()[1],
         "Kafka": _jar_version("kafka_2.13"),
         "confluent-kafka": version("confluent-kafka"),
     }
@@ -61,14 +56,7 @@ def closed_loop_library() -> Path:
     return library
 
 
-def nats_server() -> str:
-    """Debian's package is unpacked and not installed, which would need root and start a service."""
-    unpacked = CACHE / "nats"
-    _rebuild(unpacked, [], _unpack_nats)
-    return str(next(unpacked.glob("usr/*bin/nats-server")))
-
-
-def _rebuild(folder: Path, sources: list[Path], build: Callable[[Path], None]) -> None:
+def _rebuild(folder: Path, sources: list[Path], build: Callable[[Path], object]) -> None:
     stamp = folder / f"made-from-{zlib.crc32(b''.join(map(Path.read_bytes, sources))):08x}"
     if not stamp.exists():
         shutil.rmtree(folder, ignore_errors=True)
@@ -87,19 +75,14 @@ def _compile(files: list[Path], folder: Path) -> None:
     _run("javac", "-proc:none", "-cp", f"{_JARS}/*", "-d", folder, *files)
 
 
-def _unpack_nats(folder: Path) -> None:
-    _run("apt-get", "download", "nats-server", folder=folder)
-    _run("dpkg", "--extract", next(folder.glob("*.deb")), folder)
-
-
 def _jar_version(artifact: str) -> str:
     return re.sub(r".*-", "", next(_JARS.glob(f"{artifact}-*.jar")).stem)
 
 
-def _run(*command: str | Path, folder: Path = ROOT) -> str:
+def _run(*command: str | Path) -> str:
     if not shutil.which(command[0]):
         raise Failed(f"{command[0]} is missing. On Debian: apt install gcc default-jdk maven")
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
         raise Failed(f"{command[0]} failed: {(done.stdout + done.stderr)[-1500:]}")
     return done.stdout

@@ -30,10 +30,5 @@
       <artifactId>slf4j-simple</artifactId>
       <version>1.7.36</version>
     </dependency>
-    <dependency>
-      <groupId>io.nats</groupId>
-      <artifactId>jnats</artifactId>
-      <version>2.21.4</version>
-    </dependency>
   </dependencies>
 </project>

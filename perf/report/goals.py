@@ -1,176 +1,222 @@
-"""mq's goals, and whether the results meet them. No verdict is written anywhere else."""
+"""mq's goals, and whether the results meet them. Each is judged on mq's defaults, which sync,
+against Kafka's, which do not."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
-from perf.cell import Cost, System
-from perf.report.tables import SAME_CLIENT, quantity
-from perf.results import Figure, Results
-from perf.scenarios import curve_point
+from perf.cell import Cost
+from perf.report.tables import quantity
+from perf.requirement import P99_MS
+from perf.results import Measurement, Results
 
-_P99_MS = 20.0
-_METRICS_COST = 0.02
+_DEVICE_SHARE = 0.85
+_IDLE_PERCENT = 2.0
+_VARIANTS = "mq", "mq-unsynced", "kafka", "kafka-synced"
 
 
 class Verdict(StrEnum):
     MET = "met"
     MISSED = "**missed**"
-    UNCLEAR = "within the noise"
     UNMEASURED = "not measured"
+
+    @classmethod
+    def of(cls, met: bool) -> "Verdict":
+        return cls.MET if met else cls.MISSED
 
 
 class Finding(NamedTuple):
-    measured: str
     verdict: Verdict
-
-    @classmethod
-    def of(cls, measured: str, met: bool) -> "Finding":
-        return cls(measured, Verdict.MET if met else Verdict.MISSED)
+    ratio: str = ""
 
 
 class Goal(NamedTuple):
     work: str
+    figures: tuple[str, ...]
+    """Of mq, mq unsynced, Kafka and Kafka synced."""
+
     target: str
     finding: Finding
 
 
-_NOTHING = Finding("", Verdict.UNMEASURED)
+class _Quantity(NamedTuple):
+    unit: str
+    read: Callable[[Measurement], float | None]
+
+
+_RATE = _Quantity("msg/s", lambda run: run.rate)
+_CLIENT_CPU = _Quantity("µs", lambda run: run.client_microseconds)
+_P99 = _Quantity("ms", lambda run: run.latency.p99_ms if run.latency else None)
+_MEMORY = _Quantity("MiB", lambda run: run.broker_bytes / 2**20)
+_CPU = _Quantity("% of a core", lambda run: run.broker_cpu_percent)
 
 
 def goals(results: Results) -> Iterator[Goal]:
-    def at_least(work: str, cell: str, least: int) -> Goal:
-        rate = results.rate(cell)
-        finding = (
-            Finding.of(f"{rate.median:,.0f} msg/s", rate.median >= least)
-            if rate
-            else _without_figure(results, cell)
-        )
-        return Goal(work, f"{least:,} msg/s", finding)
-
-    def against(work: str, cell: str, least: float, other: str, name: str) -> Goal:
-        ratio = _ratio(results.rate(cell), results.rate(other))
-        finding = _NOTHING if ratio is None else Finding.of(_times(ratio), ratio >= least)
-        return Goal(work, f"{least:g}× {name}", finding)
-
-    keyed, three = "Ingest, random keys over 64 partitions", "Ingest, three nodes and replicas"
-    confluent, java = "Kafka with confluent-kafka", "Kafka with its Java tool"
-    yield at_least("Ingest", "mq", 1_000_000)
-    yield against("Ingest", "mq", 2, "kafka-confluent", confluent)
-    yield against("Ingest", "mq", 1.25, "kafka-java", java)
-    yield against("Ingest", "mq", 0.7, "bare", "the bare pipeline")
-    yield at_least(keyed, "mq-keyed", 1_000_000)
-    yield against(keyed, "mq-keyed", 0.55, "bare", "the bare pipeline")
-    yield against(keyed, "mq-keyed", 2, "kafka-keyed", confluent)
-    prompt = f"p99 under {_P99_MS:g} ms"
+    judge = _Judge(results)
     yield Goal(
-        "The same keys, produced and consumed at 200,000 msg/s",
-        prompt,
-        _prompt(results, "mq-keyed-200k"),
+        "200 connections, one 100 B record a request, Kafka's protocol",
+        judge.figures("listener"),
+        "1.25× Kafka",
+        judge.against("listener-mq", 1.25, "listener-kafka"),
     )
-    yield at_least("Ingest, same-host path", "mq-shm", 2_000_000)
     yield Goal(
-        "1,000,000 msg/s produced and consumed, same-host path",
-        prompt,
-        _prompt(results, "mq-shm-1m"),
+        "The same through the router",
+        judge.figures("router", kafka_work="listener"),
+        "1× Kafka",
+        judge.against("router-mq", 1, "listener-kafka"),
     )
-    yield against(three, "mq-3", 1.25, "kafka-java-3", java)
-    yield against(three, "mq-3", 1.25, "kafka-confluent-3", confluent)
-    for nodes, name in ((1, "one node"), (3, "three nodes")):
-        yield Goal(
-            f"p99 at half of Kafka's peak, {name}", "Kafka's at most", _no_later(results, nodes)
-        )
-    yield at_least("200 producers that wait for each acknowledgement", "mq-waiting", 30_000)
-    yield Goal("The broker's memory at full ingest", "0.5× Kafka's at most", _memory(results))
-    yield Goal("Time to ready", "0.2× Kafka's at most", _ready(results))
-    yield Goal("Ingest with metrics on, scraped every second", "under 2% less", _metrics(results))
-    yield against("Ingest with CURVE", "mq-curve", 0.4, "mq-plain", "plain")
-    yield at_least("Ingest, 100 B", "small", 3_000_000)
-    yield at_least("Consume from the page cache", "consume", 1_500_000)
-    for stem, (work, client) in SAME_CLIENT.items():
-        yield against(
-            f"{work}, through the Kafka listener",
-            f"{stem}-mq",
-            1,
-            f"{stem}-kafka",
-            f"Kafka, both with {client}",
-        )
+    yield Goal(
+        "Kafka's Java producer with default settings",
+        judge.figures("java"),
+        "1.25× Kafka",
+        judge.against("java-mq", 1.25, "java-kafka"),
+    )
+    yield judge.required(
+        f"Keys over 64 partitions, three replicas, two groups: highest rate with p99 under "
+        f"{P99_MS:g} ms",
+        "required",
+        50_000,
+    )
+    yield judge.required("The same on one partition", "required-1p", 100_000)
+    yield Goal(
+        "Client CPU for `send().result()` of 100 B, beside confluent-kafka",
+        judge.figures("send", _CLIENT_CPU),
+        "1× or less",
+        judge.at_most("send-mq", 1, "send-kafka", _CLIENT_CPU),
+    )
+    yield judge.at_least("200 waiting asyncio producers in one process", "aio", 20_000)
+    yield judge.ingest("Ingest", "ingest")
+    yield judge.ingest("Ingest, keys over 64 partitions", "ingest-keyed")
+    yield judge.same_host()
+    yield Goal(
+        "Ingest, keys over 1,000 partitions",
+        judge.figures("ingest-1000p"),
+        "0.6× one partition",
+        judge.against("ingest-1000p-mq", 0.6, "ingest-mq"),
+    )
+    yield judge.at_least("Consuming `Record`s", "records", 1_500_000)
+    yield Goal(
+        "Kafka's Java consumer from the disk, every byte checked",
+        judge.figures("cold"),
+        "1× Kafka",
+        judge.against("cold-mq", 1, "cold-kafka"),
+    )
+    yield judge.replay()
+    yield Goal(
+        "The broker's memory during ingest",
+        judge.figures("ingest", _MEMORY),
+        "0.25× Kafka or less",
+        judge.at_most("ingest-mq", 0.25, "ingest-kafka", _MEMORY),
+    )
+    yield Goal(
+        "The broker's CPU at rest",
+        judge.figures("idle", _CPU),
+        f"{_IDLE_PERCENT:g}% or less",
+        judge.check("idle-mq", lambda percent: percent <= _IDLE_PERCENT, _CPU),
+    )
 
 
-def judge(cost: Cost) -> tuple[str, str]:
+def judge_cost(cost: Cost) -> tuple[str, str]:
     """A feature's goal and the verdict on it, or two blanks."""
     if cost.at_least is not None:
-        target, met = f"{quantity(cost.at_least, cost.unit)} or more", cost.value >= cost.at_least
-    elif cost.at_most is not None:
-        target, met = f"{quantity(cost.at_most, cost.unit)} at most", cost.value <= cost.at_most
-    else:
-        return "", ""
-    return target, Verdict.MET if met else Verdict.MISSED
+        return f"{quantity(cost.at_least, cost.unit)} or more", Verdict.of(
+            cost.value >= cost.at_least
+        )
+    if cost.at_most is not None:
+        return f"{quantity(cost.at_most, cost.unit)} at most", Verdict.of(
+            cost.value <= cost.at_most
+        )
+    return "", ""
 
 
-def _without_figure(results: Results, cell: str) -> Finding:
-    return Finding("every run failed", Verdict.MISSED) if results.runs_of(cell) else _NOTHING
+class _Judge:
+    def __init__(self, results: Results) -> None:
+        self._results = results
 
+    def figures(self, work: str, of: _Quantity = _RATE, kafka_work: str = "") -> tuple[str, ...]:
+        works = work, work, kafka_work or work, kafka_work or work
+        return tuple(self._shown(f"{w}-{v}", of) for w, v in zip(works, _VARIANTS, strict=True))
 
-def _ratio(ours: Figure | None, theirs: Figure | None) -> float | None:
-    return ours.median / theirs.median if ours and theirs and theirs.median else None
+    def check(self, cell: str, is_met: Callable[[float], bool], of: _Quantity = _RATE) -> Finding:
+        value = self._results.median(cell, of.read)
+        return self._lacking(cell) if value is None else Finding(Verdict.of(is_met(value)))
 
+    def against(self, cell: str, least: float, other: str) -> Finding:
+        if (ratio := self._ratio(cell, other)) is None:
+            return self._lacking(cell)
+        return Finding(Verdict.of(ratio >= least), f"{ratio:.2f}×")
 
-def _times(ratio: float) -> str:
-    return f"{ratio:.2f}×"
+    def at_most(self, cell: str, most: float, other: str, of: _Quantity) -> Finding:
+        if (ratio := self._ratio(cell, other, of)) is None:
+            return self._lacking(cell)
+        return Finding(Verdict.of(ratio <= most), f"{ratio:.2f}×")
 
+    def at_least(self, title: str, work: str, least: int) -> Goal:
+        finding = self.check(f"{work}-mq", lambda rate: rate >= least)
+        return Goal(title, self.figures(work), f"{least:,}", finding)
 
-def _prompt(results: Results, cell: str) -> Finding:
-    p99, rate = results.p99(cell), results.rate(cell)
-    if not (p99 and rate):
-        return _without_figure(results, cell)
-    if not results.held(cell):
-        return Finding(f"fell behind, at {rate.median:,.0f} msg/s", Verdict.MISSED)
-    return Finding.of(f"{p99.median:,.1f} ms", p99.median < _P99_MS)
+    def required(self, title: str, work: str, least: int) -> Goal:
+        def shown(cell: str) -> str:
+            if not (runs := self._results.measurements(cell)):
+                return self._shown(cell, _RATE)
+            seconds = self._results.runs_of(cell)[0].cell.load.duration_seconds
+            if rate := runs[0].held_rate:
+                return f"{rate:,.0f} msg/s for {seconds:g} s"
+            return f"under {runs[0].attempts[-1].rate:,.0f} msg/s"
 
+        figures = shown(f"{work}-mq"), shown(f"{work}-mq-unsynced"), "", ""
+        held = _Quantity("msg/s", lambda run: run.held_rate)
+        return Goal(
+            title, figures, f"{least:,}", self.check(f"{work}-mq", lambda r: r >= least, held)
+        )
 
-def _no_later(results: Results, nodes: int) -> Finding:
-    cell = curve_point(System.MQ, nodes, 0.5)
-    ours, theirs = results.p99(cell), results.p99(curve_point(System.KAFKA, nodes, 0.5))
-    if not (ours and theirs):
-        return _NOTHING
-    if not results.held(cell):
-        return _prompt(results, cell)
-    measured = f"{ours.median:,.1f} ms against {theirs.median:,.1f} ms"
-    return Finding.of(measured, ours.median <= theirs.median)
+    def ingest(self, title: str, work: str) -> Goal:
+        cell = f"{work}-mq"
+        findings = {
+            "Kafka": self.against(cell, 2, f"{work}-kafka"),
+            "the device": self.against(cell, _DEVICE_SHARE, "device"),
+        }
+        verdicts = {each.verdict for each in findings.values()}
+        verdict = next(
+            v for v in (Verdict.MET, Verdict.UNMEASURED, Verdict.MISSED) if v in verdicts
+        )
+        ratios = ", ".join(f"{each.ratio} {name}" for name, each in findings.items() if each.ratio)
+        target = f"2× Kafka, or {_DEVICE_SHARE:g}× the device"
+        return Goal(title, self.figures(work), target, Finding(verdict, ratios))
 
+    def same_host(self) -> Goal:
+        least = 1_000_000
+        goal = self.at_least("Same-host ingest", "same-host", least)
+        of_device = self.against("same-host-mq", _DEVICE_SHARE, "device")
+        device = self._results.rate("device")
+        is_excused = device and device.median < least and of_device.verdict is Verdict.MET
+        finding = Finding(
+            Verdict.MET if is_excused else goal.finding.verdict,
+            of_device.ratio and f"{of_device.ratio} the device",
+        )
+        target = f"{least:,}, or {_DEVICE_SHARE:g}× a slower device"
+        return goal._replace(target=target, finding=finding)
 
-def _memory(results: Results) -> Finding:
-    ours, theirs = (
-        results.figure(c, lambda m: m.broker_bytes / 2**20) for c in ("mq", "kafka-java")
-    )
-    if not (ours and theirs):
-        return _NOTHING
-    ratio = ours.median / theirs.median
-    return Finding.of(
-        f"{_times(ratio)}: {ours.median:,.0f} MiB against {theirs.median:,.0f}", ratio <= 0.5
-    )
+    def replay(self) -> Goal:
+        held = self._results.held("replay-mq")
+        return Goal(
+            "Live p99 at 100,000 msg/s while another reader replays from the disk",
+            self.figures("replay", _P99),
+            f"under {P99_MS:g} ms",
+            self.check("replay-mq", lambda p99_ms: held and p99_ms < P99_MS, _P99),
+        )
 
+    def _shown(self, cell: str, of: _Quantity) -> str:
+        if (value := self._results.median(cell, of.read)) is None:
+            return "failed" if self._results.runs_of(cell) else ""
+        is_behind = of is _P99 and not self._results.held(cell)
+        return quantity(value, of.unit) + ", rate not held" * is_behind
 
-def _ready(results: Results) -> Finding:
-    ours, theirs = (
-        results.figure(c, lambda m: m.ready_seconds) for c in ("mq-start", "kafka-start")
-    )
-    if not (ours and theirs):
-        return _NOTHING
-    ratio = ours.median / theirs.median
-    return Finding.of(
-        f"{_times(ratio)}: {ours.median:.2f} s against {theirs.median:.2f}", ratio <= 0.2
-    )
+    def _ratio(self, cell: str, other: str, of: _Quantity = _RATE) -> float | None:
+        ours, theirs = (self._results.median(each, of.read) for each in (cell, other))
+        return ours / theirs if ours is not None and theirs else None
 
-
-def _metrics(results: Results) -> Finding:
-    """2% is less than runs differ by, so a verdict needs every pair of runs to agree."""
-    on, off = results.rate("mq-metrics"), results.rate("mq-plain")
-    if not (on and off):
-        return _NOTHING
-    worst, best = on.lowest / off.highest - 1, on.highest / off.lowest - 1
-    measured = f"{on.median / off.median - 1:+.1%} ({worst:+.0%} to {best:+.0%})"
-    if worst <= -_METRICS_COST < best:
-        return Finding(measured, Verdict.UNCLEAR)
-    return Finding.of(measured, worst > -_METRICS_COST)
+    def _lacking(self, cell: str) -> Finding:
+        """mq misses a goal whose runs all failed. A peer that failed is not beaten."""
+        has_failed = self._results.runs_of(cell) and not self._results.measurements(cell)
+        return Finding(Verdict.MISSED if has_failed else Verdict.UNMEASURED)

@@ -5,61 +5,54 @@ from pathlib import Path
 from string import Template
 
 from mq.protocol.units import format_bytes
-from perf import plan, requirement
-from perf.cell import Failed
+from mq.sizing.costs import MESSAGE_BYTES
+from perf import plan
 from perf.machine import Machine
-from perf.report import tables
-from perf.report.goals import Verdict, goals, judge
+from perf.mq_runs import BACKLOG_BYTES
+from perf.report import capacity, tables
+from perf.report.goals import Verdict, goals, judge_cost
 from perf.results import FeatureRun, Results, Run
-from perf.scenarios import BACKLOG_BYTES, BACKLOG_HOT_TAIL, KEEP_BYTES, REQUIREMENT, SCENARIOS
+from perf.scenarios import FEATURES, GOALS, LIVE_BYTES, SCENARIOS
 
 _TEMPLATE = Path(__file__).with_name("template.md")
-_MOST_ERROR_CHARACTERS = 200
+_GOAL_COLUMNS = "Work", "mq", "mq unsynced", "Kafka", "Kafka synced", "Goal", "Ratio", "Verdict"
 
 
 def write(results: Results, docs: Path) -> Path:
-    # Only a whole report needs matplotlib, which is slow to import.
-    from perf.report import plots
-
     page = docs / "performance.md"
     page.write_text(text(results))
-    (docs / "plots").mkdir(exist_ok=True)
-    plots.throughput(results, docs / "plots" / "throughput.png")
-    plots.latency(results, docs / "plots" / "latency.png")
     return page
 
 
 def text(results: Results) -> str:
-    if not results.runs:
-        raise Failed("There are no runs to write a page about.")
     found = list(goals(results))
     counts = Counter(goal.finding.verdict for goal in found)
     tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
-    return Template(_TEMPLATE.read_text()).substitute(
+    rows = ((g.work, *g.figures, g.target, g.finding.ratio, g.finding.verdict) for g in found)
+    page = Template(_TEMPLATE.read_text()).substitute(
         sittings=_sittings(results),
         tally=f"Of {len(found)} goals: {tally}.",
-        goals=tables.table(
-            ("Work", "Goal", "Measured", "Verdict"),
-            ((goal.work, goal.target, *goal.finding) for goal in found),
-        ),
-        requirement=_requirement(results),
-        throughput=tables.throughput(results, tables.COMPARISONS),
-        limits=tables.throughput(results, tables.LIMITS),
-        durability=tables.durability(results),
-        same_client=tables.same_client(results),
-        backlog=format_bytes(BACKLOG_BYTES),
-        hot_tail=BACKLOG_HOT_TAIL,
-        latency=tables.latency(results),
-        growth=tables.growth(results),
-        restarts=tables.restarts(results),
-        saturation=tables.saturation(results),
+        goals=tables.table(_GOAL_COLUMNS, rows),
+        device=_device(results),
+        attempts=tables.attempts(results),
+        needs=capacity.needs(results),
+        node_cores=capacity.NODE_CORES,
+        caps=capacity.caps(results),
         features=_features(results),
-        keep=format_bytes(KEEP_BYTES),
-        warm_up=_warm_up(),
-        compilers=_compilers(results),
+        live=format_bytes(LIVE_BYTES),
+        backlog=format_bytes(BACKLOG_BYTES),
+        warm_ups=tables.warm_ups(results),
         settings=_settings(results),
+        cells=tables.cells(results),
+        minutes=round(report_seconds() / 60),
         failures=_failures(results),
     )
+    return page.rstrip() + "\n"
+
+
+def report_seconds() -> float:
+    steps = (step for scenario in GOALS for step in plan.steps_of(scenario))
+    return sum(plan.expected_seconds(steps)) + sum(f.seconds + f.set_up_seconds for f in FEATURES)
 
 
 def _sittings(results: Results) -> str:
@@ -69,9 +62,7 @@ def _sittings(results: Results) -> str:
         cells[run.sitting].add(run.cell.name)
     for name, feature in results.features.items():
         cells[feature.sitting].add(name)
-    if results.requirement:
-        cells[results.requirement.sitting].add(REQUIREMENT)
-    most = max(cells, key=lambda sitting: len(cells[sitting]))
+    most = max(cells, key=lambda sitting: len(cells[sitting]), default=0)
     others = "All but those named here" if len(cells) > 1 else "All"
 
     def row(sitting: int) -> tables.Row:
@@ -80,7 +71,7 @@ def _sittings(results: Results) -> str:
         times = [run.began for run in runs if run.sitting == sitting]
         return (
             others if sitting == most else _scenario_names(cells[sitting]),
-            f"{min(times):%Y-%m-%d %H:%M} UTC" if times else "",
+            f"{min(times):%Y-%m-%d %H:%M} UTC",
             _machine(machine),
             ", ".join(map(" ".join, machine.versions.items())),
         )
@@ -105,20 +96,14 @@ def _machine(machine: Machine) -> str:
     )
 
 
-def _requirement(results: Results) -> str:
-    if not (found := results.requirement):
-        return "Not measured."
-    rows = (
-        (
-            f"{a.rate:,.0f}",
-            f"{a.seconds:g} s",
-            f"{a.p99_ms:,.1f}" if a.p99_ms else "",
-            _cell(a.shortfall or "held"),
-        )
-        for a in found.attempts
-    )
-    attempts = tables.table(("msg/s", "For", "p99 ms", "Outcome"), rows)
-    return f"**{requirement.verdict(found)}** ({found.setup})\n\n{attempts}"
+def _device(results: Results) -> str:
+    if not (rate := results.rate("device")):
+        return "The device's speed was not measured."
+    speeds = (each * MESSAGE_BYTES / 1e6 for each in (rate.median, rate.lowest, rate.highest))
+    return (
+        "In turns with the ingest runs, the device took {:,.0f} MB/s ({:,.0f} to {:,.0f}) in "
+        "synced direct writes of 1 MiB, from four threads to allocated files."
+    ).format(*speeds)
 
 
 def _features(results: Results) -> str:
@@ -127,40 +112,19 @@ def _features(results: Results) -> str:
             f"`{scenario.name}`" * (not at),
             cost.work,
             tables.quantity(cost.value, cost.unit),
-            *judge(cost),
+            *judge_cost(cost),
         )
-        for scenario in SCENARIOS
+        for scenario in FEATURES
         if (run := results.features.get(scenario.name)) and not isinstance(run.outcome, str)
         for at, cost in enumerate(run.outcome)
     ]
     return tables.table(("Scenario", "Work", "Measured", "Goal", "Verdict"), rows)
 
 
-def _warm_up() -> str:
-    each = ", ".join(f"{driver} {seconds:g} s" for driver, seconds in plan.WARM_UP_SECONDS.items())
-    one, three = plan.COLD_KAFKA_SECONDS.values()
-    return (
-        f"Before a run its client works unmeasured ({each}), and a new cluster {one:g} s more, "
-        f"or {three:g} s on three nodes."
-    )
-
-
-def _compilers(results: Results) -> str:
-    medians = [
-        figure.median
-        for cell in {run.cell.name for run in results.runs}
-        if (figure := results.figure(cell, lambda each: each.compiling_percent or None))
-    ]
-    if not medians:
-        return ""
-    span = f"{min(medians):.0f}% to {max(medians):.0f}%"
-    return f"During the runs the JVMs' compilers still took {span} of one core, by cell."
-
-
 def _settings(results: Results) -> str:
     users: dict[tuple[str, str], set[str]] = defaultdict(set)
     for cell in (run.cell for run in results.runs if run.cell.tuning):
-        users[cell.driver, " ".join(map("=".join, cell.tuning.items()))].add(cell.name)
+        users[cell.driver, " ".join(map("=".join, cell.tuning.items()))].add(f"`{cell.work}`")
     rows = [(who, f"`{settings}`") for who, settings in results.peer_settings.items()]
     rows += [
         (f"{driver} ({', '.join(sorted(cells))})", f"`{settings}`")
@@ -170,12 +134,7 @@ def _settings(results: Results) -> str:
 
 
 def _failures(results: Results) -> str:
-    rows = [(name, str(round_), _cell(why)) for name, round_, why, _ in results.failures()]
+    rows = [(name, str(round_), tables.fitted(why)) for name, round_, why, _ in results.failures()]
     return (
         f"\n## Runs that failed\n\n{tables.table(('Cell', 'Round', 'Why'), rows)}" if rows else ""
     )
-
-
-def _cell(words: str) -> str:
-    """An error's words, fit for a table."""
-    return " ".join(words.replace("|", "/").replace("<", "&lt;").split())[:_MOST_ERROR_CHARACTERS]

@@ -7,56 +7,72 @@ from msgspec.structs import replace
 
 from perf.campaign import Campaign
 from perf.cell import Failed, Scenario
-from perf.plan import expected_seconds, steps_of
+from perf.plan import steps_of
+from perf.report.page import report_seconds
 from perf.scenarios import CELLS, SCENARIOS
 from perf.session import time_limit
+from perf.warm_up import Slice, has_levelled
 from tests.perf.made_up import measured, no_results, results_with
 
 
-def tiny(*names, rounds=1):
-    """A rate bounds the disk that a run asks for. Where it is a share, it comes later."""
-    cells = [CELLS[name] for name in names]
-    small = [c if c.share else replace(c, load=replace(c.load, rate=1000)) for c in cells]
-    return [Scenario("tiny", tuple(small), seconds=0.2, rounds=rounds)]
+def tiny(*names, rounds=1, **changes):
+    """A rate bounds the disk that a run asks for."""
+    cells = [replace(CELLS[n], load=replace(CELLS[n].load, rate=1000, **changes)) for n in names]
+    return [Scenario("tiny", tuple(cells), seconds=0.2, rounds=rounds)]
+
+
+def too_large(name, rounds=1):
+    """No disk has room for it."""
+    (scenario,) = tiny(name, rounds=rounds, config={"retention.bytes": "-1"})
+    (cell,) = scenario.cells
+    return replace(scenario, cells=(replace(cell, load=replace(cell.load, rate=1e9)),), seconds=999)
 
 
 def test_every_second_round_runs_backwards():
-    (scenario,) = tiny("mq", "kafka-java", rounds=3)
-    names = [step.cell.name for step in steps_of(scenario)]
-    assert names == ["mq", "kafka-java", "kafka-java", "mq", "mq", "kafka-java"]
+    (scenario,) = tiny("java-mq", "java-kafka", rounds=3)
+    names = [step.cell.name.removeprefix("java-") for step in steps_of(scenario)]
+    assert names == ["mq", "kafka", "kafka", "mq", "mq", "kafka"]
 
 
-def test_the_report_takes_under_80_minutes_and_measures_each_peak_before_its_shares():
-    steps = [step for scenario in SCENARIOS for step in steps_of(scenario)]
-    assert sum(expected_seconds(steps)) < 80 * 60
-    names = [step.cell.name for step in steps]
-    for at, step in enumerate(steps):
-        if step.cell.share:
-            assert set(step.cell.share.of) <= set(names[:at]) - set(names[at:])
+def test_the_report_is_planned_to_take_under_22_minutes():
+    assert report_seconds() < 22 * 60
+
+
+@pytest.mark.parametrize(
+    ("rates", "compiling_percent", "levelled"),
+    [
+        ([50, 100, 101, 98, 102], 1, True),
+        ([50, 100, 101, 98, 110], 1, False),
+        ([50, 100, 101, 98, 102], 30, False),
+        ([100, 100, 100], 1, False),
+    ],
+)
+def test_a_warm_up_ends_when_the_rate_and_the_compilers_are_still(
+    rates, compiling_percent, levelled
+):
+    assert has_levelled([Slice(rate, compiling_percent) for rate in rates]) is levelled
 
 
 def test_runs_go_on_after_a_failure_are_saved_one_by_one_and_leave_nothing_behind(tmp_path):
-    results, saved = results_with({"kafka-java": [measured(2000)]}), []
+    results, saved = no_results(), []
     before = set(psutil.Process().children())
-    campaign = Campaign(tiny("mq-3-at-50", "mq-1-at-50", "mq-shm"), results)
+    campaign = Campaign([too_large("ingest-mq"), *tiny("same-host-mq")], results)
     campaign.run(tmp_path, math.inf, lambda: saved.append(len(results.runs)))
-    _, no_peak, half, same_host = results.runs
-    assert saved == [2, 3, 4]
-    assert "kafka-java-3" in no_peak.outcome
-    assert half.cell.load.rate == 1000
-    assert half.outcome.messages == half.outcome.latency.count == 200
-    assert (half.outcome.path, same_host.outcome.path) == ("tcp", "shm")
-    assert any("router" in process.name for process in half.outcome.usage.brokers)
+    no_room, same_host = (run.outcome for run in results.runs)
+    assert saved == [1, 2]
+    assert "GiB are free" in no_room
+    assert (same_host.messages, same_host.path) == (200, "shm")
+    assert any("router" in process.name for process in same_host.usage.brokers)
     assert not any(tmp_path.iterdir())
     assert set(psutil.Process().children()) <= before
 
 
 def test_resuming_repeats_only_what_failed_or_is_missing(tmp_path):
-    results = results_with({"mq-3-at-50": [measured(), "it died"]})
-    Campaign(tiny("mq-3-at-50", rounds=3), results).run(tmp_path, math.inf, lambda: None)
+    results = results_with({"ingest-mq": [measured(), "it died"]})
+    Campaign([too_large("ingest-mq", rounds=3)], results).run(tmp_path, math.inf, lambda: None)
     first, *others = results.runs
     assert first.outcome == measured()
-    assert [(run.round, "no figure" in run.outcome) for run in others] == [(2, True), (3, True)]
+    assert [(run.round, "are free" in run.outcome) for run in others] == [(2, True), (3, True)]
 
 
 def test_a_features_figures_or_its_failure_are_kept_and_only_the_failure_is_run_again(tmp_path):
@@ -80,7 +96,7 @@ def test_a_features_figures_or_its_failure_are_kept_and_only_the_failure_is_run_
 
 def test_a_run_that_would_end_too_late_is_not_begun(tmp_path):
     results = no_results()
-    Campaign(tiny("mq"), results).run(tmp_path, time.monotonic(), lambda: None)
+    Campaign(tiny("ingest-mq"), results).run(tmp_path, time.monotonic(), lambda: None)
     assert results.runs == []
 
 

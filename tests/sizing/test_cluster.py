@@ -3,8 +3,10 @@ from fractions import Fraction
 import pytest
 
 from mq.sizing.cluster import NodeCapacity, PlannedWorkload, size_cluster
+from mq.sizing.costs import Costs
 
 DAY, GB, TB = 86_400, 10**9, 10**12
+COSTS = Costs(router_microseconds=6, shard_microseconds=20, write_amplification=1.5)
 
 
 def size(rate=10**6, message=1000, kept=7 * DAY, readers=1, headroom=0, lose=0, **node):
@@ -16,7 +18,7 @@ def size(rate=10**6, message=1000, kept=7 * DAY, readers=1, headroom=0, lose=0, 
         readers=readers,
     )
     capacities = {name: Fraction(value) for name, value in ({"disk_bytes": 20 * TB} | node).items()}
-    return size_cluster(workload, NodeCapacity(**capacities), Fraction(headroom, 100), lose)
+    return size_cluster(workload, NodeCapacity(**capacities), Fraction(headroom, 100), lose, COSTS)
 
 
 def test_a_million_kilobytes_a_second_for_a_week_need_91_nodes_of_20_tb():
@@ -29,10 +31,13 @@ def test_a_million_kilobytes_a_second_for_a_week_need_91_nodes_of_20_tb():
 @pytest.mark.parametrize(
     ("given", "nodes", "limit"),
     [
-        ({"disk_bytes_per_second": GB // 4}, 12, "disk writes"),
+        ({"disk_bytes_per_second": GB // 4}, 18, "disk writes"),
         ({"nic_bytes_per_second": GB // 8, "readers": 0}, 24, "network in"),
         ({"nic_bytes_per_second": GB // 8, "readers": 5}, 56, "network out"),
         ({"messages_per_second": 600_000}, 5, "processing"),
+        ({"cores": 4, "readers": 2}, 7, "CPU"),
+        ({"cores": 4, "readers": 0, "message": 100}, 4, "CPU"),
+        ({"cores": 8, "readers": 2, "message": 2000}, 7, "CPU"),
         ({}, 3, "replicas"),
     ],
 )

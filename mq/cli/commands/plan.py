@@ -12,6 +12,7 @@ from mq.cli.options import Json, parser
 from mq.cli.output import counted, show, show_json, show_table
 from mq.sizing import quantities
 from mq.sizing.cluster import (
+    DEFAULT_HEADROOM,
     FRAMING_BYTES,
     Limit,
     NodeCapacity,
@@ -19,10 +20,9 @@ from mq.sizing.cluster import (
     Sizing,
     size_cluster,
 )
+from mq.sizing.costs import MEASURED
 
 app = typer.Typer()
-
-_DEFAULT_HEADROOM = Fraction(30, 100)
 
 
 def _option(parse: Callable[[str], Fraction], metavar: str, meaning: str) -> Any:
@@ -62,6 +62,9 @@ def plan(
         Fraction | None,
         _option(quantities.parse_rate, "rate", "One node's messages a second, from `mq bench`."),
     ] = None,
+    cores: Annotated[
+        int | None, typer.Option(min=1, max=10**4, metavar="N", help="One node's cores.")
+    ] = None,
     headroom: Annotated[
         Fraction | None,
         _option(
@@ -89,9 +92,10 @@ def plan(
         disk_bytes_per_second=disk_speed,
         nic_bytes_per_second=nic,
         messages_per_second=node_rate,
+        cores=Fraction(cores) if cores else None,
     )
-    headroom = _DEFAULT_HEADROOM if headroom is None else headroom
-    sizing = size_cluster(workload, node, headroom, lose_nodes)
+    headroom = DEFAULT_HEADROOM if headroom is None else headroom
+    sizing = size_cluster(workload, node, headroom, lose_nodes, MEASURED)
     assumptions = list(_assumptions(workload, node, lose_nodes))
     if as_json:
         margins = {"headroom": float(headroom), "lose_nodes": lose_nodes}
@@ -148,6 +152,13 @@ def _assumptions(workload: PlannedWorkload, node: NodeCapacity, lose_nodes: int)
         "page cache. The network is full duplex."
     )
     yield (
+        "CPU and disk writes are scaled from a measurement with keys over 64 partitions: for 1 KB "
+        f"with three replicas and two readers, {MEASURED.router_microseconds:g} microseconds in "
+        f"routers and {MEASURED.shard_microseconds:g} in shards, and "
+        f"{MEASURED.write_amplification:g} bytes written for each byte stored. Large batches cost "
+        "less."
+    )
+    yield (
         "Headroom covers peaks, readers and replicas that catch up, TCP and file system overhead, "
         "and up to one segment a partition beyond retention."
     )
@@ -161,6 +172,7 @@ def _assumptions(workload: PlannedWorkload, node: NodeCapacity, lose_nodes: int)
         "--nic": node.nic_bytes_per_second,
         "--disk-speed": node.disk_bytes_per_second,
         "--node-rate": node.messages_per_second,
+        "--cores": node.cores,
     }
     if missing := [flag for flag, capacity in given.items() if capacity is None]:
         yield f"Not given, so taken to be enough for the load shown: {', '.join(missing)}."
@@ -169,6 +181,8 @@ def _assumptions(workload: PlannedWorkload, node: NodeCapacity, lose_nodes: int)
 def _amount(amount: float, unit: str) -> str:
     """Three digits, with a decimal prefix."""
     amount = float(f"{amount:.3g}")
+    if unit == "cores":
+        return f"{amount:,g} {unit}"
     prefixes = ["", *"KMGTPE"]
     while amount >= 1000 and len(prefixes) > 1:
         amount /= 1000
