@@ -178,11 +178,12 @@ class Authorizer:
             )
         return rights
 
-    def authorize_kind(self, client: bytes, kind: Kind) -> None:
+    def authorize_kind(self, client: bytes, kind: Kind) -> Rights:
         """For a shard, before it reads a request's body. The handler checks each topic in it."""
         rights = self.rights_of(client)
         if rights.limited and kind not in CLIENT_KINDS:
             rights.refuse_as_client(f"requests of kind {kind.name}")
+        return rights
 
     def with_id_space(self, request: R, rights: Rights) -> R:
         """A producer gets an id in its principal's own range, whichever range it asked for."""

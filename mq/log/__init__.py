@@ -10,12 +10,14 @@ from mq.log.io.disk import Disk, LocalDisk, replace_file
 from mq.log.io.limits import StorageLimits
 from mq.log.io.space import SpareFile
 from mq.log.io.threads import IoPool, IoThreads, JobResult, LocalIoThreads
+from mq.log.journal.replay import replay_journals
 from mq.log.log import Log, LogListener
 from mq.log.patching import MAX_PATCH_BYTES, Patcher, SegmentDamage, is_patchable
 from mq.log.producer_state import ProducerState
 from mq.log.reader import LogRead, ReadResult
 from mq.log.retention import RetentionPreview
 from mq.log.storage import Storage
+from mq.log.tail import TailRead
 from mq.log.timestamps import OffsetForTimeSearch, TimestampLookup
 
 __all__ = [
@@ -43,8 +45,10 @@ __all__ = [
     "SpareFile",
     "Storage",
     "StorageLimits",
+    "TailRead",
     "TimestampLookup",
     "WouldBlock",
     "is_patchable",
     "replace_file",
+    "replay_journals",
 ]

@@ -165,13 +165,6 @@ class AppendTimeIndex:
             recent[number] = AppendTime(recent[number].offset, ms)
         self.add(offset, ms)
 
-    def is_new(self, offset: int, last_append_ms: int | None, now_ms: int) -> bool:
-        """Whether the batch there is so young that a follower may as well use its own clock."""
-        recent = self.recent
-        if not recent or offset >= recent[-1].offset:
-            return now_ms - (last_append_ms or 0) < GRAIN_MS
-        return len(recent) > 1 and offset >= recent[-2].offset and now_ms - recent[-1].ms < GRAIN_MS
-
     def stored_by(self, ms: int) -> tuple[int, int | None]:
         """The offset below which all were stored by then, and the time of the next entry.
 

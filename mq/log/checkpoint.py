@@ -59,6 +59,7 @@ class PendingCheckpoint:
             state.deleted_below,
             times=self._times.times,
             expired_below=state.expired_below,
+            journal_tag=state.journal_tag,
         )
         state.changed = False
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from mq.protocol.errors import Busy, CorruptRecord, DiskFull, Error, StorageFailed
 
+LOST_JOURNAL_PROBLEM = "the node's journal was damaged, and may have had this log's last batches"
+
 
 class LogDamaged(CorruptRecord):
     """Something that was synced is missing or has changed."""

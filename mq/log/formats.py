@@ -1,6 +1,7 @@
 """The small files of a log. Each is a line, `mq KIND VERSION CRC`, and then JSON."""
 
 import re
+import secrets
 import zlib
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -76,6 +77,17 @@ class Checkpoint(Struct, frozen=True):
 
     times: SavedTimes = SavedTimes()
     expired_below: int = 0
+    journal_tag: int = 0
+    """Only the journal's entries with this tag are of this log as it now is."""
+
+
+def new_journal_tag() -> int:
+    return 10**17 + secrets.randbelow(9 * 10**17)
+
+
+class JournalHeader(Struct, frozen=True):
+    lap: int
+    """How many times the file has been begun. Frames of other laps do not count."""
 
 
 class RecoveryPoint(Struct, frozen=True):
@@ -138,6 +150,7 @@ class Format(Generic[T]):
 
 
 CHECKPOINT = Format("checkpoint", msgspec.json.Decoder(Checkpoint))
+JOURNAL = Format("journal", msgspec.json.Decoder(JournalHeader))
 LABEL = Format("label", msgspec.json.Decoder(ReplicaLabel))
 ORIGIN = Format("origin", msgspec.json.Decoder(Origin))
 SYNCED = Format("synced", msgspec.json.Decoder(RecoveryPoint))
@@ -145,7 +158,7 @@ SNAPSHOT: Format[ProducerStates] = Format("snapshot", msgspec.json.Decoder(Produ
 
 
 def must_sync_recovery_point(label: ReplicaLabel) -> bool:
-    """Whether acknowledgements wait for the file `synced`, as no other replica need have the data.
+    """Whether a sync of segments includes the file `synced`, as no other replica need have them.
 
     It costs a second sync. Without it, a device that zeroes or drops what it had synced just before
     a power cut would pass for one that had not synced it yet.

@@ -13,4 +13,5 @@ cdef class Index:
     cdef readonly object crc
     cdef public object aborted, gaps
 
+    cpdef add(self, int64_t offset, int64_t position, int64_t timestamp)
     cdef Range range_of(self, int64_t offset, int64_t below, int64_t most, int64_t size) noexcept

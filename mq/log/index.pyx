@@ -14,6 +14,7 @@ from cpython cimport array
 from libc.stdint cimport int64_t
 
 import array
+import struct
 import zlib
 from bisect import bisect_left
 from collections import namedtuple
@@ -26,6 +27,8 @@ cdef int64_t INTERVAL = 32 << 10
 INTERVAL_BYTES = INTERVAL
 ENTRY_BYTES = 24
 NO_TIMESTAMP = -(1 << 63)
+
+_ENTRY = struct.Struct("<qqq")
 
 
 IndexEntry = namedtuple("IndexEntry", "offset position timestamp")
@@ -58,17 +61,17 @@ cdef class Index:
         self.aborted = TransactionIndex()
         self.gaps = Gaps()
 
-    def add(self, offset, position, timestamp):
-        if <int64_t>position - self.positions.data.as_longlongs[self.entries] >= INTERVAL:
+    cpdef add(self, int64_t offset, int64_t position, int64_t timestamp):
+        if position - self.positions.data.as_longlongs[self.entries] >= INTERVAL:
             self.entries += 1
-            self.crc = zlib.crc32(array.array("q", (offset, position, timestamp)), self.crc)
+            self.crc = zlib.crc32(_ENTRY.pack(offset, position, timestamp), self.crc)
             if len(self.offsets) > self.entries:
                 del self.offsets[self.entries :]
                 del self.positions[self.entries :]
                 del self.timestamps[self.entries :]
-        self.offsets.append(offset)
-        self.positions.append(position)
-        self.timestamps.append(timestamp)
+        array.extend_buffer(self.offsets, <char*>&offset, 1)
+        array.extend_buffer(self.positions, <char*>&position, 1)
+        array.extend_buffer(self.timestamps, <char*>&timestamp, 1)
 
     def encode(self, first=0):
         wanted = slice(1 + first, 1 + self.entries)

@@ -15,6 +15,16 @@ UNLISTED_GAPS = "gaps"
 REPAIRED = "repaired"
 """An empty file, in a log from which a repair has dropped batches."""
 
+LOST_JOURNAL = "lost-journal"
+"""An empty file, in a log whose last batches may have been in a journal that is damaged."""
+
+JOURNAL = "journal"
+"""Beside the partitions' folders. Its files have one of the next three suffixes."""
+
+JOURNAL_FILE = ".journal"
+UNREPLAYED = ".unreplayed"
+DAMAGED_JOURNAL = ".damaged"
+
 BATCHES = ".log"
 INDEX = ".index"
 ABORTED = ".aborted"
@@ -55,6 +65,10 @@ def parse_segment_file(name: str) -> str | None:
     """The stem that a segment's files share, if this is the name of one."""
     match = _SEGMENT_FILE.fullmatch(name)
     return match[1] if match else None
+
+
+def journal_file_name(random: bytes) -> str:
+    return random.hex() + JOURNAL_FILE
 
 
 def times_file(folder: Path, number: int) -> Path:

@@ -1,25 +1,25 @@
-"""One partition's log: appending, planning reads, truncating, and periodic maintenance.
+"""One partition's log: writing its files, planning reads, truncating, and periodic maintenance.
 
-`Log.append` stamps a batch, `_write` puts it in the active segment's file, `LogState.record` takes
-note of it, and `_appended` asks the `Syncer` for an fdatasync. Nothing here waits for the device.
+`Log.append` and all else that runs for every batch is in the compiled base, `append.pyx`. It calls
+the methods here when a batch needs a file. Nothing in either waits for the device.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from enum import Enum, auto
 from functools import partial
-from itertools import pairwise
 from typing import Protocol
 
 from mq.log import formats, gaps, layout, transaction_index
+from mq.log.append import BaseLog
 from mq.log.append_times import AgeLookup, AppendTime
 from mq.log.checkpoint import PendingCheckpoint
 from mq.log.compaction.cleaner import Cleaner
-from mq.log.errors import explain
+from mq.log.errors import OutOfFiles, explain
 from mq.log.formats import Checkpoint, Origin
 from mq.log.gaps import Gaps
 from mq.log.io.context import IoContext
-from mq.log.io.disk import replace_file
+from mq.log.io.disk import File, replace_file
 from mq.log.io.threads import IoPool, JobResult
 from mq.log.io.write_behind import CHUNK_BYTES
 from mq.log.leader_epochs import EpochEnd, EpochStart, end_of_epoch, epoch_at, epochs_below
@@ -27,24 +27,32 @@ from mq.log.patching import OpenPatcher
 from mq.log.reader import LogRead, SegmentRef
 from mq.log.recovery import Recovery
 from mq.log.retention import Retention, RetentionPreview
-from mq.log.segment import LogState, Segment, check_copied, segments_that_may_abort
+from mq.log.segment import LogState, Segment, segments_that_may_abort
 from mq.log.syncer import Syncer
+from mq.log.tail import BATCH_OVERHEAD_BYTES
 from mq.log.timestamps import OffsetForTimeSearch, TimestampLookup, segments_to_search
 from mq.protocol.errors import Error, StorageFailed
 from mq.protocol.fetch import Age
 from mq.protocol.metadata import PartitionId, ReplicaLabel
 from mq.protocol.settings import UNLIMITED, TopicConfig
-from mq.records import BatchHeader, stamp
+from mq.records import BatchHeader
 
 _MAINTENANCE_MS = 1000
 """How often `_maintain` runs for a log that is written to, or that waits for something."""
+
+_LEAST_ALLOCATION_BYTES = 16 << 10
+_MOST_ALLOCATION_BYTES = 4 << 20
+"""Space is set aside an eighth of the segment at a time, within these."""
 
 
 class LogListener(Protocol):
     """How a log tells the layer above it what has happened. Called on the shard's loop."""
 
     def log_synced(self, log: "Log") -> None:
-        """`synced_offset`, `cleaned_offset` or `saved_deleted_below` rose."""
+        """`ackable_offset` or `synced_offset` rose."""
+
+    def log_checkpointed(self, log: "Log") -> None:
+        """`cleaned_offset` or `saved_deleted_below` rose."""
 
     def log_damaged(self, log: "Log", error: Error) -> None:
         """The cleaner found damage and has stopped. The rest of the log can still be used."""
@@ -72,7 +80,7 @@ class _Phase(Enum):
     CLOSED = auto()
 
 
-class Log:
+class Log(BaseLog):
     """Only the shard's loop may touch it. What a `plan_...` method returns runs on any thread."""
 
     def __init__(
@@ -87,9 +95,9 @@ class Log:
     ) -> None:
         self.id = id
         self.listener = listener
-        self.label = label
-        self.config = label.topic.config
         self._io = io
+        self._appended_logs, self._journal_queue = io.appended, io.journal.queue
+        self._configure(label)
         self._is_label_saved = has_label
         """True from the moment that the write is queued, unless it fails."""
 
@@ -100,71 +108,35 @@ class Log:
         """Since when a change has waited for a checkpoint."""
 
         self.high_watermark = state.saved_high_watermark
-        """Set by the replica and saved with checkpoints."""
-
-        self.sendfile_below = 0
-        """Set by the replica: `sendfile` may still be sending the batches below this."""
-
         self._open(state)
         self._save_label()
 
     def _open(self, state: LogState) -> None:
         """Begin to serve what recovery has found, at the start and after each truncation."""
-        self._phase = _Phase.OPEN
         self._state = state
+        self._set_phase(_Phase.OPEN)
         self.producers = state.producers
+        self.synced_offset = self._written_offset = self.end_offset
         self.high_watermark = max(self.start_offset, min(self.high_watermark, self.end_offset))
-        self._cleaned_by_all = self._unflushed_records = 0
-        self._transactional_below = 0
-        """Where the last batch of a transaction ends."""
-
+        self._cleaned_by_all = self._unflushed_records = self._transactional_below = 0
         self._has_write_timer = False
-        """Whether a write has set the timer since `_maintain` ran, so that the next need not."""
-
         self._syncer = Syncer(self._io, self, state)
+        state.sync_segments = self._syncer.sync
         self._retention = Retention(self._io, self, state)
         self._cleaner = Cleaner(self._io, self, state, self._syncer, self._retention)
-        self.patcher = OpenPatcher(self._io, self.id, state, self._cleaner, self._roll_if_open)
+        self.patcher = OpenPatcher(self._io, self, state, self._cleaner)
         self.schedule_maintenance()
 
+    def _configure(self, label: ReplicaLabel) -> None:
+        self.label, self.config = label, label.topic.config
+        self._flush_messages = self.config.flush_messages
+        self._acks_wait_for_sync = self.config.flush_messages == 1
+        self._room_bytes = 0
+
+    def _set_phase(self, phase: _Phase) -> None:
+        self._phase, self._is_open, self._room_bytes = phase, phase is _Phase.OPEN, 0
+
     # Appending
-
-    def append(self, batch: memoryview, header: BatchHeader, leader_epoch: int, now_ms: int) -> int:
-        """Stamp a producer's batch in place and store it. Return its base offset."""
-        state = self._state
-        assert not state.epochs or leader_epoch >= state.epochs[-1].epoch
-        offset = state.active.next_offset
-        stamp(batch, offset, leader_epoch)
-        self._write(batch, offset, leader_epoch)
-        state.record(header, offset, leader_epoch, now_ms)
-        self._appended(header.count, header.transactional, now_ms)
-        return offset
-
-    def append_copied(self, batches: memoryview, now_ms: int) -> None:
-        """Store a leader's batches as they are. After `DiskFull` the first few may be stored."""
-        state = self._state
-        copied = check_copied(batches, state.active.next_offset, state.last_epoch or 0)
-        segment_bytes = self.config.segment_bytes
-        first = 0
-        while first < len(copied):  # One write for each segment and epoch that they reach.
-            last, length = first + 1, copied[first].size
-            epoch = copied[first].leader_epoch
-            room = segment_bytes - state.active.size_bytes
-            room = room if length <= room else segment_bytes
-            while last < len(copied) and length + copied[last].size <= room:
-                if copied[last].leader_epoch != epoch:
-                    break
-                length += copied[last].size
-                last += 1
-            jumps = [(state.active.next_offset, copied[first].base_offset)]
-            jumps += [(a.next_offset, b.base_offset) for a, b in pairwise(copied[first:last])]
-            jumps = [(start, end) for start, end in jumps if start < end]
-            self._write(batches[:length], copied[first].base_offset, epoch, jumps)
-            for header in copied[first:last]:
-                state.record(header, header.base_offset, epoch, now_ms)
-            is_transactional = any(header.transactional for header in copied[first:last])
-            self._appended(sum(each.count for each in copied[first:last]), is_transactional, now_ms)
-            first, batches = last, batches[length:]
 
     def date_copied(self, start: int, leaders_ages: Sequence[Age], now_ms: int) -> None:
         """Call after `append_copied`, with where the log ended before it."""
@@ -173,65 +145,142 @@ class Log:
 
     def sync(self) -> None:
         """Ask for `synced_offset` to reach the present end. The listener hears when it has."""
-        self._unflushed_records = 0
-        if self._syncer.synced_offset < self._state.active.next_offset:
-            self._syncer.sync()
+        self.request_sync()
+        self._io.journal.write()
 
-    def _write(
-        self, data: memoryview, offset: int, epoch: int, jumps: Sequence[tuple[int, int]] = ()
-    ) -> None:
-        """Put batches of one epoch at the end of the log. If that fails, no byte of them stays."""
+    def sync_segments(self) -> None:
+        self._syncer.sync()
+
+    def write_tail(self) -> bool:
+        """Put what only the tail has into the segment's file. False if that failed.
+
+        The space was set aside, so a failure that is not final is rare. It is tried again.
+        """
+        try:
+            self._write_tail()
+        except Error:
+            self.schedule_maintenance()
+            return False
+        return True
+
+    def _write_tail(self) -> None:
+        segment = self._state.active
+        if segment.written_bytes == segment.size_bytes:
+            return
         if self._offline_error:
             raise StorageFailed(str(self._offline_error))
-        assert self._phase is _Phase.OPEN
-        io, segment = self._io, self._state.active
-        if segment.size_bytes and (
-            segment.size_bytes + len(data) > self.config.segment_bytes
-            or (segment.index and segment.index.aborted.entries >= transaction_index.MAX_ENTRIES)
-            or (jumps and segment.index and segment.index.gaps.entries >= gaps.MAX_ENTRIES)
-        ):
-            segment = self._roll()
+        assert self._tail
         try:
-            if handle := io.files.find(segment):
-                file = handle.file
-            else:
-                file = io.disk.open(segment.path, create=segment.size_bytes == 0)
-                io.files.keep(segment, file)
+            data = self._tail.bytes_from(segment.written_bytes)
+            self._file_of(segment).write(data, segment.written_bytes)
+        except OSError as error:
+            raise self._write_failed(error) from None
+        self._note_written(segment.size_bytes, segment.next_offset)
+
+    def _make_room(self, size_bytes: int) -> bool:
+        """Whether the tail can take a batch, now that all has been done to let it."""
+        segment, needed_bytes = self._segment_for(size_bytes), size_bytes + BATCH_OVERHEAD_BYTES
+        if not segment.size_bytes:  # The file's name must be synced, which the journal cannot do.
+            return False
+        if self._tail is None or self._tail.room_bytes < needed_bytes:
+            self._write_tail()
+            unread = min(self.high_watermark, self.ackable_offset)
+            wanted_bytes = self._tail.size_from(unread) if self._tail else 0
+            self._tail = self._io.tails.renew(self._tail, segment, needed_bytes, wanted_bytes)
+        if self._tail is None or not self._allocate(segment, segment.size_bytes + size_bytes):
+            return False
+        file_bytes = min(segment.allocated_bytes, self.config.segment_bytes) - segment.size_bytes
+        self._room_bytes = min(self._tail.room_bytes, file_bytes + BATCH_OVERHEAD_BYTES)
+        return True
+
+    def _allocate(self, segment: Segment, size_bytes: int) -> bool:
+        """A batch is acknowledged before it is in the file, so its space must be certain."""
+        if size_bytes > (start := segment.allocated_bytes):
+            step = min(max(start // 8, _LEAST_ALLOCATION_BYTES), _MOST_ALLOCATION_BYTES)
+            end = min(size_bytes + step, self.config.segment_bytes)
+            try:
+                self._file_of(segment).allocate(start, end - start)
+            except OSError:
+                return False  # The batch alone may fit, and if not, its write will say why.
+            self._io.space.note_written(end - start)
+            segment.allocated_bytes = end
+        return True
+
+    def _write_through(self, batch: memoryview, offset: int, epoch: int, offsets: int) -> None:
+        """Put a batch into the segment's file, which leaves the log without a tail."""
+        jumps = [(self.end_offset, offset)] if offset > self.end_offset else []
+        io, segment = self._io, self._segment_for(len(batch), has_gap=bool(jumps))
+        self._write_tail()
+        self._drop_tail()
+        try:
+            file = self._file_of(segment)
             try:
                 if jumps:
                     self._write_gaps(segment, jumps)
-                file.write(data, segment.size_bytes)
+                file.write(batch, segment.size_bytes)
                 if epoch != self._state.last_epoch:
                     path = layout.epoch_file(self._state.folder, EpochStart(epoch, offset))
                     io.disk.open(path, create=True).close()
                     self._syncer.needs_folder_sync = True
             except OSError:
+                segment.allocated_bytes = segment.size_bytes
                 file.truncate(segment.size_bytes)
                 if jumps and io.disk.exists(segment.sibling(layout.GAPS)):
                     self._write_gaps(segment, ())
                 raise
         except OSError as error:
             raise self._write_failed(error) from None
-        io.space.written_bytes += len(data)
+        if (size_bytes := segment.size_bytes + len(batch)) > segment.allocated_bytes:
+            io.space.note_written(size_bytes - segment.allocated_bytes)
+            segment.allocated_bytes = size_bytes
+        self._note_written(size_bytes, offset + offsets)
 
-    def _appended(self, records: int, is_transactional: bool, now_ms: int) -> None:
-        """Start what follows a write: write-behind, the maintenance timer, and a sync if due."""
+    def _segment_for(self, size_bytes: int, *, has_gap: bool = False) -> Segment:
+        """The active segment, after a roll if it cannot take a batch."""
+        if self._offline_error:
+            raise StorageFailed(str(self._offline_error))
+        assert self._phase is _Phase.OPEN
         segment = self._state.active
-        whole_chunks_end = segment.size_bytes - segment.size_bytes % CHUNK_BYTES
+        assert segment.index
+        if segment.size_bytes and (
+            segment.size_bytes + size_bytes > self.config.segment_bytes
+            or segment.index.aborted.entries >= transaction_index.MAX_ENTRIES
+            or (has_gap and segment.index.gaps.entries >= gaps.MAX_ENTRIES)
+        ):
+            self._write_tail()
+            self._roll()
+        return self._state.active
+
+    def _file_of(self, segment: Segment) -> File:
+        if handle := self._io.files.find(segment):
+            return handle.file
+        file = self._io.disk.open(segment.path, create=segment.size_bytes == 0)
+        self._io.files.keep(segment, file)
+        return file
+
+    def _note_written(self, size_bytes: int, offset: int) -> None:
+        segment = self._state.active
+        segment.written_bytes, self._written_offset = size_bytes, offset
+        whole_chunks_end = size_bytes - size_bytes % CHUNK_BYTES
         if whole_chunks_end > segment.written_back_bytes:
             self._io.write_behind.add(segment, whole_chunks_end, self.fail)
-        if not self._has_write_timer:
-            self._has_write_timer = True
-            self._io.timers.set(self._maintain, now_ms + _MAINTENANCE_MS)
-            if self._changed_ms is None:
-                self._changed_ms = now_ms
-        if is_transactional:
-            self._transactional_below = segment.next_offset
-            self.sync()
-        elif (flush_messages := self.config.flush_messages) != UNLIMITED:
-            self._unflushed_records += max(records, 1)  # An empty batch is waited for too.
-            if self._unflushed_records >= flush_messages:
-                self.sync()
+
+    def _drop_tail(self) -> None:
+        self._io.tails.release(self._tail)
+        self._tail, self._room_bytes = None, 0
+
+    def _set_write_timer(self, now_ms: int) -> None:
+        self._has_write_timer = True
+        self._io.timers.set(self._maintain, now_ms + _MAINTENANCE_MS)
+        if self._changed_ms is None:
+            self._changed_ms = now_ms
+
+    def _note_transactional(self, header: BatchHeader) -> bool:
+        """Return whether the batch must be synced, whatever its topic asks for."""
+        self._transactional_below = self.end_offset
+        if header.aborts:
+            self._room_bytes = 0  # The list of aborts may now be full.
+        return True
 
     def _write_gaps(self, segment: Segment, jumps: Sequence[tuple[int, int]]) -> None:
         """Make these the entries of the `.gaps` file that follow those of the stored batches."""
@@ -252,17 +301,23 @@ class Log:
             self.fail(error)
         return error
 
-    def _roll(self) -> Segment:
+    def _roll(self) -> None:
+        """The tail must have been written."""
         full = self._state.active
+        self._drop_tail()
+        if full.allocated_bytes > full.size_bytes:
+            with suppress(OSError):
+                self._file_of(full).truncate(full.size_bytes)
         self._state.roll()
         self._io.write_behind.add(full, full.size_bytes, self.fail)
         self._syncer.checkpoint()
         self.schedule_maintenance()
-        return self._state.active
 
-    def _roll_if_open(self) -> None:
-        if self._phase is _Phase.OPEN:
+    def roll(self) -> bool:
+        """False if it cannot be done for now."""
+        if may_roll := self._phase is _Phase.OPEN and self.write_tail():
             self._roll()
+        return may_roll
 
     # Offsets and other facts
 
@@ -272,66 +327,12 @@ class Log:
         return self._state.base_offset
 
     @property
-    def start_offset(self) -> int:
-        """Where readers begin. That may be inside a segment, and after a deletion in a batch."""
-        state = self._state
-        start = max(state.segments[0].base_offset, state.deleted_below)
-        if state.expired_below <= start:
-            return start
-        return max(start, min(state.expired_below, state.stable_offset(self.high_watermark)))
-
-    @property
     def deleted_below(self) -> int:
         return self._state.deleted_below
 
     @property
     def saved_deleted_below(self) -> int:
         return self._state.saved_deleted_below
-
-    @property
-    def end_offset(self) -> int:
-        return self._state.active.next_offset
-
-    @property
-    def synced_offset(self) -> int:
-        """The recovery point: every batch below it is on the disk."""
-        return self._syncer.synced_offset
-
-    @property
-    def ackable_offset(self) -> int:
-        """How far this replica counts towards an acknowledgement.
-
-        A topic may ask for no more than the page cache. A transaction's batches are synced all the
-        same, since its decision and its offsets are, and would outlive them.
-        """
-        synced = self._syncer.synced_offset
-        if self.config.flush_messages == 1 or synced < self._transactional_below:
-            return synced
-        return self.end_offset
-
-    @property
-    def stable_offset(self) -> int:
-        """The high watermark, or the start of the first transaction that is undecided below it.
-
-        Never below the start, though a deletion may have passed such a transaction's first record.
-        """
-        return max(self._state.stable_offset(self.high_watermark), self._state.deleted_below)
-
-    @property
-    def cleaned_offset(self) -> int:
-        """How far the log is durably compacted."""
-        return min(self._state.saved_cleaned_offset, self._state.cleaning.offset)
-
-    @property
-    def cleaned_by_all(self) -> int:
-        """The lowest `cleaned_offset` of all replicas. Tombstones and markers go only below it."""
-        return self._cleaned_by_all
-
-    @cleaned_by_all.setter
-    def cleaned_by_all(self, offset: int) -> None:
-        if offset != self._cleaned_by_all:
-            self._cleaned_by_all = offset
-            self.schedule_maintenance()
 
     @property
     def size_bytes(self) -> int:
@@ -353,9 +354,9 @@ class Log:
         return not self.is_closed and self._state.saved_end_offset == self.end_offset
 
     @property
-    def may_read_more(self) -> bool:
-        """Whether the shard has a descriptor to spare for a read that could wait."""
-        return self._io.files.may_read_more
+    def has_too_many_reads(self) -> bool:
+        """Whether the shard cannot spare a descriptor for the read that was planned last."""
+        return self._io.files.has_too_many_reads
 
     @property
     def was_repaired(self) -> bool:
@@ -374,22 +375,20 @@ class Log:
 
     # Reading
 
-    def plan_read(
-        self, offset: int, below: int, max_bytes: int, *, committed: bool = False
-    ) -> LogRead | None:
-        """With `committed`, aborted batches come without their records."""
-        state = self._state
-        segment = state.active
-        if offset >= below or offset >= segment.next_offset:
-            return None
-        if offset < segment.base_offset:
-            assert offset >= state.base_offset
-            segment = state.segments[state.segment_number(offset)]
-        aborts: list[SegmentRef] = []
-        if committed and state.with_aborts:
-            aborting = segments_that_may_abort(state.with_aborts, offset, segment.next_offset)
-            aborts += map(self._reference, aborting)
-        return LogRead(self._reference(segment), offset, below, max_bytes, aborts)
+    def _plan_file_read(
+        self, offset: int, below: int, max_bytes: int, aborting: Sequence[Segment]
+    ) -> LogRead:
+        aborts = [*map(self._reference, aborting)]
+        return LogRead(self._reference(self._segment_at(offset)), offset, below, max_bytes, aborts)
+
+    def _aborting(self, offset: int) -> list[Segment]:
+        """The segments whose markers may abort a batch of a read from there."""
+        end_offset = self._segment_at(offset).next_offset
+        return segments_that_may_abort(self._state.with_aborts, offset, end_offset)
+
+    def _segment_at(self, offset: int) -> Segment:
+        assert offset >= self._state.base_offset
+        return self._state.segments[self._state.segment_number(offset)]
 
     def plan_time_search(self, timestamp_ms: int, below: int) -> OffsetForTimeSearch:
         offsets = range(self.start_offset, below)
@@ -397,15 +396,11 @@ class Log:
         return OffsetForTimeSearch([*map(self._reference, segments)], timestamp_ms, offsets)
 
     def plan_timestamp_lookup(self, offset: int) -> TimestampLookup:
-        segment = self._state.segments[self._state.segment_number(offset)]
-        return TimestampLookup(self._reference(segment), offset)
+        return TimestampLookup(self._reference(self._segment_at(offset)), offset)
 
-    def plan_ages(self, offset: int, now_ms: int) -> AgeLookup | None:
-        """The ages that a follower needs beside a read from there, unless those batches are new."""
-        state = self._state
-        if state.append_times.is_new(offset, state.active.last_append_ms, now_ms):
-            return None
-        segment = state.segments[state.segment_number(offset)]
+    def plan_ages(self, offset: int, now_ms: int) -> AgeLookup:
+        """The ages that a follower needs beside a read from there."""
+        state, segment = self._state, self._segment_at(offset)
         last = AppendTime(segment.next_offset, segment.last_append_ms or now_ms)
         return AgeLookup(state.time_files(self._io.disk), offset, last, self._io.clock.at(now_ms))
 
@@ -424,7 +419,10 @@ class Log:
         return formats.ORIGIN.encode(Origin(self.base_offset, epochs, producers))
 
     def _reference(self, segment: Segment) -> SegmentRef:
-        return SegmentRef(self._io, self._state, segment, self._save_rebuilt_index)
+        ref = SegmentRef(self._io, self._state, segment, self._save_rebuilt_index)
+        if segment is self._state.active and not self.write_tail():
+            ref.refuse(OutOfFiles(f"{segment.path} cannot be written for now."))
+        return ref
 
     def _save_rebuilt_index(self, segment: Segment) -> None:
         self._state.unsaved[segment] = None
@@ -468,6 +466,7 @@ class Log:
         io, old = self._io, self._state
 
         def start(pending: PendingCheckpoint) -> None:
+            self._drop_tail()
             io.retire(old.segments)
             io.folder_jobs.add(self.id, partial(run, pending), finish, IoPool.RECOVERY)
 
@@ -488,7 +487,7 @@ class Log:
                 self._open(state)
                 done()
 
-        self._phase = _Phase.TRUNCATING
+        self._set_phase(_Phase.TRUNCATING)
         self._cleaner.stop()
         self._syncer.sync_and_stop(start)
 
@@ -497,8 +496,8 @@ class Log:
     def relabel(self, label: ReplicaLabel) -> None:
         if label.agrees_with(self.label) or self._offline_error:
             return
-        self.label, self._is_label_saved = label, False
-        self.config = label.topic.config
+        self._configure(label)
+        self._is_label_saved = False
         self._save_label()
         self.schedule_maintenance()
         if self.config.flush_messages != UNLIMITED:
@@ -532,17 +531,28 @@ class Log:
             return
         self._save_label()
         retention = self._retention.review(now_ms)
-        if retention.rolls:
-            self._roll()
+        if retention.rolls and not self.roll():
+            return
         if retention.segments:
             self._io.retire(self._state.expire(retention.segments))
             self._syncer.checkpoint()
+        tail_ms = self._retire_idle_tail(now_ms)
+        if self.is_closed:
+            return
         self._has_write_timer = False
         checkpoint_ms = self._checkpoint_if_due(now_ms)
         producers_ms, cleaner_ms = self.producers.expire(now_ms), self._cleaner.review(now_ms)
-        for due_ms in (retention.next_ms, checkpoint_ms, producers_ms, cleaner_ms):
+        for due_ms in (retention.next_ms, tail_ms, checkpoint_ms, producers_ms, cleaner_ms):
             if due_ms is not None:
                 self._io.timers.set(self._maintain, max(due_ms, now_ms + _MAINTENANCE_MS))
+
+    def _retire_idle_tail(self, now_ms: int) -> int | None:
+        """Return when to look again, if the log still has a tail."""
+        last_ms = self._state.active.last_append_ms or 0
+        if self._tail and abs(now_ms - last_ms) >= _MAINTENANCE_MS and self.write_tail():
+            self._drop_tail()
+            self.listener.log_synced(self)  # That write may have failed when it was due.
+        return now_ms if self._tail else None
 
     def _checkpoint_if_due(self, now_ms: int) -> int | None:
         """Return when it will be due, if a change is waiting."""
@@ -576,12 +586,17 @@ class Log:
         # Through a job, so that the caller of a failing append is not interrupted.
         self._io.threads.submit(lambda: None, report, IoPool.UPKEEP)
 
-    def close(self) -> None:
-        """Let go of the files, syncing nothing."""
+    def close(self, *, discard: bool = False) -> None:
+        """Let go of the files, syncing nothing. Unless they are discarded, the journal keeps what
+        it has of them."""
+        self.write_tail()
+        self._state.is_discarded = discard
         self._go_offline(_Phase.CLOSED, StorageFailed(f"{self._state.folder} is closed."))
 
     def _go_offline(self, phase: _Phase, error: Error) -> None:
-        self._phase, self._offline_error = phase, error
+        self._set_phase(phase)
+        self._offline_error, self._state.is_abandoned = error, True
+        self._drop_tail()
         self._syncer.stop()
         self._cleaner.stop()
         self._io.retire(self._state.segments)

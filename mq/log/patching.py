@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from msgspec import structs
 
@@ -42,6 +42,9 @@ from mq.log.transaction_index import TransactionIndex
 from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
 from mq.records import OffsetMap, drop_obsolete_records, read_header, stamp
+
+if TYPE_CHECKING:
+    from mq.log.log import Log
 
 MAX_PATCH_BYTES = 64 << 20
 """A patch is held in memory. A replica that has lost more in one piece is copied afresh."""
@@ -112,17 +115,10 @@ class OpenPatcher(Patcher):
     3. `release` the cleaner, once the log has no damage left.
     """
 
-    def __init__(
-        self,
-        io: IoContext,
-        id: PartitionId,
-        state: LogState,
-        cleaner: Cleaner,
-        roll: Callable[[], None],
-    ) -> None:
-        super().__init__(io, id, state.folder)
+    def __init__(self, io: IoContext, log: "Log", state: LogState, cleaner: Cleaner) -> None:
+        super().__init__(io, log.id, state.folder)
+        self._log = log
         self._state = state
-        self._roll = roll
         self._cleaner = cleaner
 
     def find(self, error: LogDamaged, done: _Done[SegmentDamage | None]) -> None:
@@ -134,6 +130,7 @@ class OpenPatcher(Patcher):
         if segment is None:
             self._run(None, lambda: None, done)
             return
+        self._log.write_tail()
         index, gaps = segment.index, None
         if index is not None:  # The loop may go on adding to these.
             index, gaps = Index(segment.base_offset, index.encode()), Gaps(index.gaps.encode())
@@ -163,7 +160,7 @@ class OpenPatcher(Patcher):
     def rewrite(self, damage: SegmentDamage, batches: Sequence[bytes], done: _Done[bool]) -> None:
         old, io = damage.segment, self._io
         if old is self._state.active and not old.stale:
-            self._roll()
+            self._log.roll()
 
         def write() -> Segment:
             if old is self._state.active or (old.index and old.index.gaps.crc != damage.gaps.crc):

@@ -6,6 +6,7 @@ from mq.log.io.context import IoContext
 from mq.log.io.disk import File
 from mq.log.leader_epochs import LeaderEpochCache
 from mq.log.segment import LogState, Segment
+from mq.protocol.errors import Error
 
 _T = TypeVar("_T")
 
@@ -31,6 +32,9 @@ class SegmentRef:
     def next_offset(self) -> int: ...
     @property
     def epochs(self) -> LeaderEpochCache: ...
+    def refuse(self, error: Error) -> None:
+        """The file lacks some of the segment's batches, so any use of it raises this."""
+
     def open(self) -> File: ...
     def load_index(self, wait: bool = True) -> Index: ...
     def run(self, work: Callable[[], _T]) -> _T:

@@ -32,7 +32,7 @@ cdef class SegmentRef:
     cdef readonly object io, segment, file
     cdef readonly int64_t size_bytes, next_offset
     cdef readonly tuple epochs
-    cdef object on_rebuilt, handle, loaded
+    cdef object on_rebuilt, handle, loaded, refusal
     cdef bint is_open, ran_out
     cdef Index index
 
@@ -50,7 +50,12 @@ cdef class SegmentRef:
         io.files.refs += 1
         self.is_open = True
 
+    def refuse(self, error):
+        self.refusal = error
+
     cpdef object open(self):
+        if self.refusal is not None:
+            raise self.refusal
         if self.file is None:
             self.file = self.segment.open(self.io.disk)
         return self.file

@@ -13,7 +13,7 @@ from msgspec import structs
 from mq.log import formats, gaps, layout
 from mq.log.append_times import TimeFiles
 from mq.log.checkpoint import PendingCheckpoint
-from mq.log.errors import LogDamaged
+from mq.log.errors import LOST_JOURNAL_PROBLEM, LogDamaged
 from mq.log.formats import Checkpoint, Origin, SegmentSummary
 from mq.log.io.disk import Disk, file_size, read_range, replace_file, write_file
 from mq.log.io.trash import Trash
@@ -21,7 +21,8 @@ from mq.log.io.write_behind import CHUNK_BYTES
 from mq.log.leader_epochs import epochs_below
 from mq.log.offline import upgrade
 from mq.log.offline.stored import StoredLog
-from mq.log.producer_state import ProducerStates, ProducerTable, can_forget_from, forget_from
+from mq.log.producer_state import ProducerStates, can_forget_from, forget_from
+from mq.log.producer_table import ProducerTable
 from mq.log.segment import LogState, Segment, empty_summary, walk
 from mq.protocol.errors import UnsupportedVersion
 from mq.protocol.metadata import ReplicaLabel
@@ -85,7 +86,7 @@ class Recovery:
         draft = self._folder.with_suffix(layout.DRAFT)
         self._disk.make_folder(draft)
         write_file(self._disk, draft / layout.LABEL, formats.LABEL.encode(label))
-        checkpoint = _checkpoint_at(Origin(0, (), {}))
+        checkpoint = _with_new_tag(_checkpoint_at(Origin(0, (), {})))
         write_file(self._disk, draft / layout.CHECKPOINT, formats.CHECKPOINT.encode(checkpoint))
         self._disk.sync_folder(draft)
         self._disk.rename(draft, self._folder)
@@ -96,6 +97,8 @@ class Recovery:
             upgrade.list_gaps(self._disk, self._folder)
         checkpoint = formats.CHECKPOINT.load(self._disk, self._folder / layout.CHECKPOINT)
         names = self._disk.names(self._folder)
+        if layout.LOST_JOURNAL in names:
+            raise LogDamaged.at(self._folder / layout.LOST_JOURNAL, LOST_JOURNAL_PROBLEM)
         state = LogState(self._folder, checkpoint)
         state.was_repaired = layout.REPAIRED in names
         self._check_synced_part(state)
@@ -123,6 +126,7 @@ class Recovery:
             last.unsaved_snapshot = checkpoint.producers or None
         for segment in state.segments[len(checkpoint.segments) - 1 :]:
             self._cut_tail(segment, is_torn=not checkpoint.cutting)
+        state.segments_synced_offset = last.next_offset
         if last.next_offset > state.saved_end_offset:
             self._write_recovery_point(last)
         kept = {None, *(segment.path.stem for segment in state.segments)}
@@ -201,7 +205,7 @@ class Recovery:
             with closing(self._disk.open(listed)) as file:
                 file.truncate(min(file.size(), segment.index.gaps.entries * gaps.ENTRY_BYTES))
                 file.sync()
-        segment.synced_bytes = segment.size_bytes
+        segment.synced_bytes = segment.written_bytes = segment.allocated_bytes = segment.size_bytes
         segment.written_back_bytes = segment.cold_bytes = segment.size_bytes
 
     def _replace_by_copy(self, segment: Segment) -> None:
@@ -255,9 +259,14 @@ class Recovery:
         return producers.snapshot()
 
     def _cut_to(self, checkpoint: Checkpoint) -> LogState:
-        data = formats.CHECKPOINT.encode(structs.replace(checkpoint, cutting=True))
+        data = formats.CHECKPOINT.encode(structs.replace(_with_new_tag(checkpoint), cutting=True))
         replace_file(self._disk, self._folder / layout.CHECKPOINT, data)
         return self._recover()
+
+
+def _with_new_tag(checkpoint: Checkpoint) -> Checkpoint:
+    """So that no replay brings back what a journal holds of the log as it was."""
+    return structs.replace(checkpoint, journal_tag=formats.new_journal_tag())
 
 
 def _checkpoint_at(origin: Origin) -> Checkpoint:

@@ -1,7 +1,8 @@
 """A log's segments in memory: `Segment` is one file, and `LogState` is all of them.
 
 `LogState` also holds what follows from their batches: producer state, the leader epoch cache and
-the append times. Appends and recovery both add a batch through `LogState.record`.
+the append times. Appends and recovery both add a batch through `LogState.record`, which is in
+`append.pyx` with all else that runs for every batch.
 """
 
 import errno
@@ -15,6 +16,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from mq.log import formats, gaps, layout
+from mq.log.append import BaseLogState, BaseSegment
 from mq.log.append_times import OLD_MS, AppendTimeIndex, TimeFiles
 from mq.log.clock import Now
 from mq.log.errors import LogDamaged
@@ -23,7 +25,8 @@ from mq.log.gaps import Gaps
 from mq.log.index import ENTRY_BYTES, NO_TIMESTAMP, Index, IndexEntry
 from mq.log.io.disk import Disk, File, fill_around_errors, read_file, read_range
 from mq.log.leader_epochs import EpochStart, LeaderEpochCache, epoch_at
-from mq.log.producer_state import CompletedTransaction, ProducerStates, ProducerTable
+from mq.log.producer_state import CompletedTransaction, ProducerStates
+from mq.log.producer_table import ProducerTable
 from mq.log.transaction_index import TransactionIndex
 from mq.protocol.errors import CorruptRecord
 from mq.protocol.fetch import Age
@@ -40,7 +43,7 @@ def empty_summary(base_offset: int, generation: int = 0, *, has_snapshot: bool) 
     )
 
 
-class Segment:
+class Segment(BaseSegment):
     """One segment file. It begins where the one before ends, even if its first batch is later.
 
     While it is in a log only the loop changes it. I/O threads call the methods that take a `disk`
@@ -67,11 +70,13 @@ class Segment:
         """As of the last call to `summarize`."""
 
         self.index = None if summary.size_bytes else Index(summary.base_offset)
-        """Always there for the active segment, and until the entries are saved."""
-
         self.saved_entries = summary.index_entries
         self.unsaved_snapshot: ProducerStates | None = None
         self.synced_bytes = self.written_back_bytes = summary.size_bytes
+        self.written_bytes = self.allocated_bytes = summary.size_bytes
+        """How much of it is in its file, and how much the file has space for. The rest of an
+        active segment is in its log's tail."""
+
         self.cold_bytes = summary.size_bytes
         """The length of the prefix that has left the hot tail."""
 
@@ -89,22 +94,6 @@ class Segment:
         segment = cls(folder, empty_summary(offset, generation, has_snapshot=bool(snapshot)))
         segment.unsaved_snapshot = snapshot or None
         return segment
-
-    def add(self, header: BatchHeader, next_offset: int, now_ms: int | None) -> None:
-        assert self.index is not None
-        if self.size_bytes == 0:
-            self.first_append_ms = now_ms
-        else:
-            self.index.add(self.next_offset, self.size_bytes, self.max_timestamp)
-        if (base_offset := next_offset - header.last_offset_delta - 1) > self.next_offset:
-            self.index.gaps.add(self.next_offset, base_offset)
-        self.last_append_ms = now_ms
-        self.next_offset = next_offset
-        self.size_bytes += header.size
-        if header.size > self.largest_batch_bytes:
-            self.largest_batch_bytes = header.size
-        if header.max_timestamp > self.max_timestamp:
-            self.max_timestamp = header.max_timestamp
 
     def add_aborted(self, transaction: CompletedTransaction) -> None:
         assert self.index is not None
@@ -265,7 +254,7 @@ class Segment:
         return LogDamaged.at(self.path, f"the batch at byte {position} is damaged", offset)
 
 
-class LogState:
+class LogState(BaseLogState):
     """Recovery builds it on an I/O thread. From then on only the loop may touch it.
 
     A truncation replaces it with a new one. A `saved_...` field is what the last checkpoint says.
@@ -277,10 +266,10 @@ class LogState:
         self.active = self.segments[-1]
         self.size_bytes = sum(segment.size_bytes for segment in self.segments)
         self.epochs = checkpoint.epochs
+        self.newest_epoch = self.epochs[-1].epoch if self.epochs else -1
+        self.journal_tag = checkpoint.journal_tag
         self.producers = ProducerTable(checkpoint.producers)
         self.ending = deque(checkpoint.ending)
-        """The transactions whose markers the high watermark may not have passed."""
-
         self.with_aborts = [s for s in self.segments if s.aborts_from is not None]
         self.was_repaired = False
         self.cleaning = checkpoint.cleaning
@@ -288,10 +277,7 @@ class LogState:
         self.deleted_below = self.saved_deleted_below = checkpoint.deleted_below
         self.saved_high_watermark = checkpoint.high_watermark
         self.saved_end_offset = self.active.next_offset
-
         self.expired_below = checkpoint.expired_below
-        """The records below this have passed `retention.ms`, committed or not."""
-
         self.append_times = AppendTimeIndex(checkpoint.times)
         for segment in self.segments:
             self.date(segment)
@@ -299,8 +285,6 @@ class LogState:
         """Whether a leader's old batches have been copied since retention last looked."""
 
         self.changed = False
-        """Whether there is anything for a new checkpoint to say."""
-
         self.unsaved = {self.active: None}
         """The segments that may differ from their summary or their small files, as a set."""
 
@@ -309,6 +293,14 @@ class LogState:
 
         self.expired: list[Segment] = []
         """Out of the log; their files go once a checkpoint without them is durable."""
+
+        self.segments_synced_offset = self.active.next_offset
+        """The recovery point: the segments' own files have every batch below it durably."""
+
+        self.sync_segments: Callable[[], None] = lambda: None
+        self.is_abandoned = self.is_discarded = False
+        """Whether its segments will not be synced again, and whether nobody needs them to be. An
+        open log sets these three, for the journal."""
 
     @property
     def base_offset(self) -> int:
@@ -321,31 +313,17 @@ class LogState:
     def segment_number(self, offset: int) -> int:
         return bisect_right(self.segments, offset, key=_BASE_OFFSET) - 1
 
-    def stable_offset(self, high_watermark: int) -> int:
-        """Below this every transaction has ended, and its marker is committed."""
-        ending, still_open = self.ending, self.producers.transactions
-        while ending and ending[0].marker_offset < high_watermark:
-            ending.popleft()
-        if not (ending or still_open):
-            return high_watermark
-        first_open = next(iter(still_open.values()), high_watermark)
-        first = min(high_watermark, first_open, *(ended.first_offset for ended in ending))
-        return max(first, self.base_offset)
+    def _begin_epoch(self, epoch: int, offset: int) -> None:
+        self.newest_epoch = epoch
+        self.epochs += (EpochStart(epoch, offset),)
+        self.unsaved_epochs.append(self.epochs[-1])
 
-    def record(self, header: BatchHeader, offset: int, epoch: int, now_ms: int | None) -> None:
-        """Take note of a batch that was written at the end of the active segment."""
-        if not self.epochs or self.epochs[-1].epoch != epoch:
-            self.epochs += (EpochStart(epoch, offset),)
-            self.unsaved_epochs.append(self.epochs[-1])
-        if ended := self.producers.record(header, offset, now_ms):
-            self.ending.append(ended)
-            if header.aborts:
-                if self.active.aborts_from is None:
-                    self.with_aborts.append(self.active)
-                self.active.add_aborted(ended)
-        self.active.add(header, offset + header.last_offset_delta + 1, now_ms)
-        self.size_bytes += header.size
-        self.changed = True
+    def _end_transaction(self, ended: CompletedTransaction, aborts: bool) -> None:
+        self.ending.append(ended)
+        if aborts:
+            if self.active.aborts_from is None:
+                self.with_aborts.append(self.active)
+            self.active.add_aborted(ended)
 
     def date(self, segment: Segment) -> None:
         """Bring the append times up to the segment's end. Maintenance does, so no batch pays."""
@@ -428,22 +406,6 @@ def segments_that_may_abort(with_aborts: Sequence[Segment], start: int, end: int
         if segment.aborts_from is not None and segment.aborts_from < end:
             found.append(segment)
     return found[::-1]
-
-
-def check_copied(batches: memoryview, offset: int, epoch: int) -> list[BatchHeader]:
-    """The headers of batches that can follow `offset` and `epoch`."""
-    good_bytes = scan(batches).length
-    if good_bytes < len(batches):
-        raise CorruptRecord(f"The batches copied from offset {offset} on fail their checksum.")
-    copied = headers(batches)
-    for header in copied:
-        if header.base_offset < offset or header.leader_epoch < epoch:
-            raise CorruptRecord(
-                f"A copied batch at offset {header.base_offset}, epoch {header.leader_epoch}, "
-                f"cannot follow one that ends at offset {offset}, epoch {epoch}."
-            )
-        offset, epoch = header.next_offset, header.leader_epoch
-    return copied
 
 
 def follows(header: BatchHeader, offset: int, gaps: Gaps | None) -> bool:

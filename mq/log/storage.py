@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from mq.log import layout, patching, retention
+from mq.log.append import end_appends
 from mq.log.clock import LEAST_STEP_MS
 from mq.log.errors import explain
 from mq.log.io.context import IoContext
 from mq.log.io.disk import Disk
 from mq.log.io.limits import StorageLimits
 from mq.log.io.threads import IoPool, IoThreads, JobResult
+from mq.log.journal.replay import finish_replay
 from mq.log.log import Log, LogListener
 from mq.log.recovery import Recovery
 from mq.log.segment import LogState
@@ -28,11 +30,12 @@ class Storage:
 
     Operations on one partition take effect in the order of the calls. The caller's duties:
 
-    1. `open` each log, and wait for `done`.
-    2. Call `observe_clock` with each reading of the wall clock, `tick` a few times a second, and
+    1. Before any shard of the node makes one, call `replay_journals`.
+    2. `open` each log, and wait for `done`. After each round of appends, call `end_turn`.
+    3. Call `observe_clock` with each reading of the wall clock, `tick` a few times a second, and
        run the callbacks of the I/O threads.
-    3. Refuse writes while it is `full`, and hold back acknowledgements while it is `congested`.
-    4. `close` it, and report a clean stop only if that returns true.
+    4. Refuse writes while it is `full`, and hold back acknowledgements while it is `congested`.
+    5. `close` it, and report a clean stop only if that returns true.
     """
 
     def __init__(
@@ -49,6 +52,8 @@ class Storage:
         self._root = root
         self._listener = listener
         self._io = IoContext(disk, threads, root, limits)
+        self.space = self._io.space
+        self.journal = self._io.journal
         self._logs: dict[PartitionId, Log] = {}
         self._last_opening: dict[PartitionId, object] = {}
         self._moves = 0
@@ -64,8 +69,7 @@ class Storage:
     @property
     def full(self) -> bool:
         """Whether free space has come down to the reserve, and is not yet well above it again."""
-        space = self._io.space
-        return space.written_bytes >= space.writable_bytes
+        return self.space.full
 
     @property
     def half_of_reserve_left(self) -> bool:
@@ -103,6 +107,7 @@ class Storage:
         recovery = Recovery(self._disk, self._io.trash, folder)
 
         def recover() -> tuple[LogState, bool]:
+            finish_replay(self._disk, self._root, id)
             state = recovery.open(label)
             now = self._io.clock.at(self._io.timers.now_ms)
             retention.expire_before_opening(self._disk, state, label.topic.config, now)
@@ -128,13 +133,13 @@ class Storage:
         self._io.folder_jobs.add(id, recover, finish, IoPool.RECOVERY)
 
     def delete(self, id: PartitionId) -> None:
-        self._close(id)
+        self._close(id, discard=True)
         self._with_aside.discard(id)
         self._move_folders(id, partial(self._throw, id, ("", layout.DRAFT, *_ASIDES)))
 
     def set_aside(self, id: PartitionId) -> None:
         """Keep the files under another name, so that the next `open` starts empty."""
-        self._close(id)
+        self._close(id, discard=True)
         self._with_aside.add(id)
         self._move_folders(id, partial(self._rename_aside, id))
 
@@ -169,8 +174,15 @@ class Storage:
         if last_ms is not None and abs(self._clock_offset_ms - last_ms) >= LEAST_STEP_MS:
             self._io.clock.add_step(monotonic_ms + last_ms, wall_ms)
 
+    def end_turn(self) -> None:
+        """Start to write and sync what has been appended. The listener may be called."""
+        if self._io.appended:
+            end_appends(self._io.appended)
+        self.journal.write()
+
     def tick(self, now_ms: int) -> None:
         """Call a few times a second, with the wall clock."""
+        self.journal.tick(now_ms)
         self._io.timers.fire(now_ms)
         self._io.space.tick(now_ms)
         self._io.files.tick()
@@ -189,13 +201,14 @@ class Storage:
         is_durable = all(log.is_durable for log in self._logs.values())
         for id in list(self._logs):
             self._close(id)
+        self.journal.close()
         threads.drain()
         return is_durable
 
-    def _close(self, id: PartitionId) -> None:
+    def _close(self, id: PartitionId, *, discard: bool = False) -> None:
         self._last_opening.pop(id, None)
         if log := self._logs.pop(id, None):
-            log.close()
+            log.close(discard=discard)
 
     def _move_folders(self, id: PartitionId, move: Callable[[], None]) -> None:
         def run() -> None:

@@ -1,4 +1,4 @@
-"""Making a log durable: group commit and checkpoints.
+"""Syncing a log's own files: group commit for what the journal does not take, and checkpoints.
 
 One fdatasync is in flight at a time, and the next covers all that came meanwhile. Each one moves
 the recovery point, and writes it to the file `synced`. A checkpoint is captured as a sync begins
@@ -76,7 +76,6 @@ class Syncer:
         self._io = io
         self._log = log
         self._state = state
-        self.synced_offset = state.active.next_offset
         self.needs_folder_sync = False
         """Whether a file has been created since the last sync began."""
 
@@ -122,8 +121,12 @@ class Syncer:
         if self._stopped:
             return False
         io, state = self._io, self._state
+        if not self._log.write_tail():
+            io.timers.set(lambda _: io.sync_slots.acquire(self._start_sync))
+            return False
         point, synced_file = state.active.end_point(), None
-        if point.offset > self.synced_offset and formats.must_sync_recovery_point(self._log.label):
+        is_further = point.offset > state.segments_synced_offset
+        if is_further and formats.must_sync_recovery_point(self._log.label):
             try:  # Opened here: by the time that the job runs, the path may be another log's.
                 synced_file = formats.open_synced_file(io.disk, state.folder)
             except OSError:
@@ -199,21 +202,23 @@ class Syncer:
                 handle.release()
         if error and not self._stopped:
             self._log.fail(error)
+        if is_further := not error and point.offset > self._state.segments_synced_offset:
+            self._state.segments_synced_offset = point.offset
         if sync.then:
             sync.then()
         repeats, self._sync_stage = self._sync_stage is _Stage.REPEAT, _Stage.IDLE
         self._io.sync_slots.release()
         if repeats:
             self.sync()
-        if point.offset > self.synced_offset and not self._stopped and not self._after_last_sync:
-            self.synced_offset = point.offset
+        if is_further and not self._stopped and not self._after_last_sync:
             if not sync.synced_file:
                 self._write_point(point)
-            self._log.listener.log_synced(self._log)
+            self._log.synced_to(point.offset)
 
     def _write_point(self, point: RecoveryPoint) -> None:
         """Without a sync. Nothing waits for this write, so a later one may overtake it."""
-        if point.offset == self.synced_offset and not self._stopped and not self._after_last_sync:
+        is_latest = point.offset == self._state.segments_synced_offset
+        if is_latest and not self._stopped and not self._after_last_sync:
             try:
                 synced_file = formats.open_synced_file(self._io.disk, self._state.folder)
             except OSError:
@@ -270,4 +275,4 @@ class Syncer:
                 self.checkpoint()
             has_risen = (state.saved_cleaned_offset, state.saved_deleted_below) != before
             if has_risen and not self._after_last_sync:
-                self._log.listener.log_synced(self._log)
+                self._log.listener.log_checkpointed(self._log)

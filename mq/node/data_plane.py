@@ -29,6 +29,7 @@ class PlaneState(Enum):
     | State            | It waits until                  | Because                                |
     |------------------|---------------------------------|----------------------------------------|
     | SAVING_START     | node.json has this incarnation  | no message may carry it before         |
+    |                  | and the journals are replayed   | no log may open before                 |
     | REGISTERING      | the coordinator admits the node | no child has a role before             |
     | SAVING_ADMISSION | node.json says that it writes   | a crash must not pass for a clean stop |
     | OPENING_LOGS     | every child has acted on the    | only then can the node serve           |

@@ -13,7 +13,7 @@ from typing import Self
 
 from msgspec import Struct, structs
 
-from mq.log import LocalDisk, SpareFile, replace_file
+from mq.log import LocalDisk, SpareFile, replace_file, replay_journals
 from mq.log.layout import parse_folder
 from mq.process.supervision import PARTITIONS_FOLDER
 from mq.protocol import checked_json
@@ -29,6 +29,7 @@ _RECORD_COPY = "node.json.copy"
 STORE_FILE = "store.db"
 
 _SPARE_FILE = "spare"
+_REPLAY_THREADS = 8
 _SPARE_BYTES = 4 << 20
 """For a start on a full disk, which must write before anything can be deleted."""
 
@@ -131,8 +132,9 @@ class DataFolder:
             self.record = structs.replace(self.record, clean_stop=None)
 
     def begin_incarnation(self) -> Future[None]:
-        """No message may carry the new incarnation until this is done."""
-        return self._save(incarnation=self.record.incarnation + 1, pid=os.getpid())
+        """No message may carry the new incarnation, and no log may open, until this is done."""
+        saved = self._save(incarnation=self.record.incarnation + 1, pid=os.getpid())
+        return self._writer.submit(self._replay_after, saved)
 
     def begin_writing(self, view: View) -> Future[None]:
         """No shard may write until this is done, or a crash could pass for a clean stop.
@@ -178,6 +180,17 @@ class DataFolder:
         if not self._saving or self._saving.running() or self._saving.done():
             self._saving = self._writer.submit(self._write_latest)
         return self._saving
+
+    def _replay_after(self, saved: Future[None]) -> None:
+        saved.result()
+        try:
+            with ThreadPoolExecutor(_REPLAY_THREADS) as threads:
+                replay = partial(replay_journals, LocalDisk(), self._partitions, threads.map)
+                self._spare.spend_on(replay)
+        except OSError as error:
+            raise StorageFailed(
+                f"Cannot replay the journal in {self._partitions}: {error}. Check the disk."
+            ) from None
 
     def _write_latest(self) -> None:
         vital_saves, write = self._vital_saves, partial(write_record, self.path, self.record)

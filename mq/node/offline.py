@@ -9,7 +9,7 @@ from pathlib import Path
 from mq.coordinator.offline.inventory import Inventory, LogExtent, ReplicaInventory
 from mq.log import layout
 from mq.log.leader_epochs import epochs_below
-from mq.log.offline import ReadOnlyDisk, StoredLog, ValidBatch
+from mq.log.offline import ReadOnlyDisk, ReplayedDisk, StoredLog, ValidBatch
 from mq.log.offline.stored import read_label
 from mq.node.folder import (
     RECORD_FILE,
@@ -106,6 +106,7 @@ def take_inventory(data_dir: Path) -> Inventory:
                 f"{data_dir} knows no nodes, since it has not run after `mq store repair-node`. "
                 "Leave it out, and start it on the rebuilt store."
             )
+        disk, folders = ReplayedDisk(data_dir / PARTITIONS_FOLDER), partition_folders(data_dir)
         return Inventory(
             record.cluster_id,
             record.node_id,
@@ -115,15 +116,14 @@ def take_inventory(data_dir: Path) -> Inventory:
             record.coordinator_epoch,
             record.nodes,
             record.deleted_topics,
-            tuple(_describe(id, folder) for id, folder in partition_folders(data_dir).items()),
+            tuple(_describe(disk, id, folder) for id, folder in folders.items()),
         )
 
 
-def _describe(id: PartitionId, folder: Path) -> ReplicaInventory:
-    disk = ReadOnlyDisk()
+def _describe(disk: ReplayedDisk, id: PartitionId, folder: Path) -> ReplicaInventory:
     aside = folder.with_suffix(layout.FIRST_ASIDE)
     log = StoredLog(disk, folder)
-    if log.is_guessed or log.is_cut_short:
+    if log.is_guessed or log.is_cut_short or log.lost_journal:
         return ReplicaInventory(id, log.label, None)
     end = log.segments[-1].next_offset
     for _, piece in log.tail():

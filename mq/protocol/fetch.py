@@ -76,10 +76,6 @@ class Fetch(NamedTuple):
     sequence: int = 0
 
 
-LeaderOffsets = tuple[int, int, int]
-"""The `high_watermark`, `cleaned_by_all` and `deleted_below` of `Records`."""
-
-
 class Age(NamedTuple):
     """The records below `offset` were first stored at least so long ago."""
 
@@ -149,13 +145,6 @@ def decode_rows(layout: struct.Struct, table: memoryview) -> Iterator[tuple[int,
     return layout.iter_unpack(table)
 
 
-def encode_records_opening(
-    position: Position, size: int, next_offset: int, offsets: LeaderOffsets
-) -> bytes:
-    """The part of a section that goes before its batches, which are read into place."""
-    return _SECTION.pack(*position.fields(), _RECORDS, *offsets, next_offset, size)
-
-
 def encode_notice(position: Position, notice: Notice) -> bytes:
     payload = msgspec.json.encode(notice)
     return _SECTION.pack(*position.fields(), _NOTICE_KIND, 0, 0, 0, 0, len(payload)) + payload
@@ -164,6 +153,15 @@ def encode_notice(position: Position, notice: Notice) -> bytes:
 def encode_ages(position: Position, ages: Sequence[Age]) -> bytes:
     payload = b"".join(_AGE.pack(*age) for age in ages)
     return _SECTION.pack(*position.fields(), _AGES, 0, 0, 0, 0, len(payload)) + payload
+
+
+def decode_notice(payload: Buffer) -> Notice:
+    notice: Notice = decode_json(payload, _NOTICE)
+    return notice
+
+
+def decode_ages(payload: memoryview) -> tuple[Age, ...]:
+    return tuple(map(Age._make, decode_rows(_AGE, payload)))
 
 
 def decode_reply(body: Buffer) -> list[tuple[Position, Records | Notice]]:
@@ -178,10 +176,10 @@ def decode_reply(body: Buffer) -> list[tuple[Position, Records | Notice]]:
         if kind == _AGES:
             if not (sections and isinstance(records := sections[-1][1], Records)):
                 raise InvalidRequest("The message has ages without their records.")
-            ages = tuple(map(Age._make, decode_rows(_AGE, payload)))
+            ages = decode_ages(payload)
             sections[-1] = sections[-1][0], records._replace(ages=ages)
         elif kind:
-            sections.append((position, decode_json(payload, _NOTICE)))
+            sections.append((position, decode_notice(payload)))
         else:
             sections.append((position, Records(payload, next_offset, watermark, cleaned, deleted)))
         start += SECTION_BYTES + size

@@ -7,8 +7,12 @@
 The coordinator writes its internal topics and markers with a request that begins with its epoch, a
 u64. The reply is the same.
 
-The flags are the fields of `Mode`, from the lowest bit up. With `tell_starts`, the reply begins
-with count x (the log's start offset i64, or -1 for a batch that reached no leader).
+The flags are, from the lowest bit up:
+
+    wait for ISR   acknowledge only what the whole ISR has
+    resumes        no earlier batch of these producers is to come, so a forgotten one may go on
+    tell starts    the reply begins with count x (the log's start offset i64, or -1 for a batch
+                   that reached no leader)
 
 "Placed for" is the number of partitions over which the sender spread its keys. A leader that knows
 another number takes no new batch. With 0, as for Kafka's clients, nothing is compared.
@@ -23,12 +27,8 @@ comes once the producer's last batch there is committed.
 
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import msgspec
-
-from mq.protocol.errors import Error, Failure, InvalidRequest
-from mq.protocol.limits import MAX_REQUEST_ENTRIES
+from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
 from mq.protocol.wire import Buffer, decode_error, take, unpack
 
@@ -37,28 +37,9 @@ _ENTRY = struct.Struct("<QIII")
 _EPOCH = struct.Struct("<Q")
 _RESULT = struct.Struct("<qI")
 _START = struct.Struct("<q")
-NO_START = -1
 
 ProduceResult = int | Error
 """The offset of a batch's first record, or why it has none."""
-
-
-class Mode(NamedTuple):
-    wait_for_isr: bool
-    resumes: bool = False
-    """No earlier batch of these producers is to come, so a forgotten one may go on."""
-
-    tell_starts: bool = False
-
-
-_MODES = [Mode(bool(flags & 1), bool(flags & 2), bool(flags & 4)) for flags in range(8)]
-
-
-class Produce(NamedTuple):
-    mode: Mode
-    batches: list[tuple[PartitionId, memoryview]]
-    placed_for: list[int]
-    """One for each batch."""
 
 
 def encode_table(
@@ -76,44 +57,9 @@ def encode_table(
     return _OPENING.pack(flags, len(entries)) + b"".join(entries)
 
 
-def decode_request(body: memoryview) -> Produce:
-    flags, count = unpack(_OPENING, body)
-    if flags >= len(_MODES) or not 0 < count <= MAX_REQUEST_ENTRIES:
-        raise InvalidRequest(
-            f"A produce request has flags below {len(_MODES)} and 1 to {MAX_REQUEST_ENTRIES} "
-            f"batches, not flags {flags} and {count}."
-        )
-    table = take(body, _OPENING.size, count * _ENTRY.size)
-    position = _OPENING.size + len(table)
-    batches, placed_for = [], []
-    for topic_id, number, size, partition_count in _ENTRY.iter_unpack(table):
-        batches.append((PartitionId(topic_id, number), body[position : position + size]))
-        placed_for.append(partition_count)
-        position += size
-    if position != len(body):
-        raise InvalidRequest(f"The request lists {position:,} bytes but has {len(body):,}.")
-    return Produce(_MODES[flags], batches, placed_for)
-
-
 def encode_coordinator_request(epoch: int, batches: Sequence[tuple[PartitionId, Buffer]]) -> bytes:
     table = encode_table(True, [(partition, len(batch)) for partition, batch in batches])
     return b"".join([_EPOCH.pack(epoch), table, *(batch for _, batch in batches)])
-
-
-def decode_coordinator_request(body: memoryview) -> tuple[int, Produce]:
-    (epoch,) = unpack(_EPOCH, body)
-    return epoch, decode_request(body[_EPOCH.size :])
-
-
-def encode_reply(results: Sequence[ProduceResult], starts: Sequence[int] = ()) -> bytes:
-    parts = list(map(_START.pack, starts))
-    for result in results:
-        if isinstance(result, int):
-            parts.append(_RESULT.pack(result, 0))
-        else:
-            failure = msgspec.json.encode(Failure.of(result))
-            parts += _RESULT.pack(0, len(failure)), failure
-    return b"".join(parts)
 
 
 def decode_reply_with_starts(body: memoryview, count: int) -> list[tuple[ProduceResult, int]]:

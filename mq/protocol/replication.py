@@ -27,12 +27,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from mq.protocol.errors import UnsupportedVersion
-from mq.protocol.fetch import POSITION, Position, decode_rows
+from mq.protocol.fetch import POSITION, Position
 from mq.protocol.metadata import PartitionId
 from mq.protocol.wire import VERSION, unpack
 
 _REQUEST = struct.Struct("<BIQHQQ")
-_FOLLOWER_POSITION = struct.Struct(POSITION.format + "qq")
 _WANTED = struct.Struct(POSITION.format + "q")
 _REPLY = struct.Struct("<BQQ")
 
@@ -47,21 +46,13 @@ class ShardId(NamedTuple):
     number: int
 
 
-class FollowerPosition(NamedTuple):
-    position: Position
-    cleaned_offset: int
-    """How far the follower's log is durably compacted."""
-
-    deleted_below: int
-    """How far it has durably deleted records on request."""
-
-
 class ReplicaFetch(NamedTuple):
     follower: ShardId
     node_epoch: int
     session: int
     sequence: int
-    positions: list[FollowerPosition]
+    positions: bytes
+    """Each is a `FollowerPosition` of `sections.pxd`."""
 
 
 class PatchRequest(NamedTuple):
@@ -82,11 +73,7 @@ def encode_replica_fetch(request: ReplicaFetch) -> bytes:
     opening = _REQUEST.pack(
         VERSION, node, request.node_epoch, shard, request.session, request.sequence
     )
-    rows = (
-        _FOLLOWER_POSITION.pack(*position.fields(), *offsets)
-        for position, *offsets in request.positions
-    )
-    return b"".join([opening, *rows])
+    return opening + request.positions
 
 
 def decode_request(message: memoryview) -> ReplicaFetch | PatchRequest:
@@ -95,8 +82,7 @@ def decode_request(message: memoryview) -> ReplicaFetch | PatchRequest:
     if session == PATCH_SESSION:
         *fields, below = unpack(_WANTED, message, _REQUEST.size)
         return PatchRequest(Position.from_fields(fields), below, bool(sequence))
-    rows = decode_rows(_FOLLOWER_POSITION, message[_REQUEST.size :])
-    positions = [FollowerPosition(Position.from_fields(row[:-2]), *row[-2:]) for row in rows]
+    positions = message[_REQUEST.size :].tobytes()
     return ReplicaFetch(ShardId(node, shard), node_epoch, session, sequence, positions)
 
 

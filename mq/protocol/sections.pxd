@@ -18,6 +18,12 @@ cdef packed struct WirePosition:
     int64_t offset
     int32_t last_epoch  # or NO_EPOCH
 
+cdef packed struct FollowerPosition:
+    # In a replica fetch, which `replication.py` describes.
+    WirePosition position
+    int64_t cleaned_offset  # how far the follower's log is durably compacted
+    int64_t deleted_below  # how far it has durably deleted records on request
+
 cdef packed struct SectionOpening:
     WirePosition position
     uint8_t kind

@@ -1,4 +1,4 @@
-from libc.stdint cimport int16_t, int32_t, int64_t, uint8_t
+from libc.stdint cimport int16_t, int32_t, int64_t, uint8_t, uint32_t
 
 
 cdef class BatchHeader:
@@ -13,4 +13,5 @@ cdef class BatchHeader:
 cdef BatchHeader header_at(const uint8_t* start, Py_ssize_t available)
 cdef BatchHeader verified_header_at(const uint8_t* start, Py_ssize_t available)
 cdef BatchHeader whole_header_at(const uint8_t* start, Py_ssize_t available)
+cdef uint32_t checksum(const uint8_t* start, Py_ssize_t size) except? 0
 cdef int seal(uint8_t* start, Py_ssize_t size) except -1

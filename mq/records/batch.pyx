@@ -72,8 +72,12 @@ cdef str _flaw(const uint8_t* start):
     return None
 
 
+cdef uint32_t checksum(const uint8_t* start, Py_ssize_t size) except? 0:
+    return crc32c(window(start, size))
+
+
 cdef uint32_t _crc(const uint8_t* start, Py_ssize_t size) except? 0:
-    return crc32c(window(start + layout.AT_ATTRIBUTES, size - layout.AT_ATTRIBUTES))
+    return checksum(start + layout.AT_ATTRIBUTES, size - layout.AT_ATTRIBUTES)
 
 
 cdef bint _crc_matches(const uint8_t* start, Py_ssize_t size) except -1:

@@ -62,24 +62,33 @@ cdef int64_t _check_records(
     return max_timestamp
 
 
-cdef int _correct_max_timestamp(batch, BatchHeader header, int64_t timestamp) except -1:
-    """Searches by time rely on it, and some Kafka clients leave it for the broker to fill in."""
-    cdef BufferView data = view_writable(batch)
-    layout.put64(data.start + layout.AT_MAX_TIMESTAMP, timestamp)
-    header.max_timestamp = timestamp
-    return seal(data.start, data.size)
+cdef BatchHeader check_batch(
+    uint8_t* start,
+    Py_ssize_t size,
+    Py_ssize_t max_record_bytes,
+    bint needs_keys,
+    Py_ssize_t* expanded_bytes,
+):
+    """`check_produced`, for a batch in writable memory."""
+    cdef BatchHeader header = verified_header_at(start, size)
+    cdef Span records
+    _check_header(header, size)
+    keep_alive = find_records(start, header, &records)
+    cdef int64_t max_timestamp = _check_records(header, records, max_record_bytes, needs_keys)
+    if max_timestamp != header.max_timestamp:
+        # Searches by time rely on it, and some Kafka clients leave it for the broker to fill in.
+        layout.put64(start + layout.AT_MAX_TIMESTAMP, max_timestamp)
+        header.max_timestamp = max_timestamp
+        seal(start, size)
+    expanded_bytes[0] = layout.AT_RECORDS + records.size
+    return header
 
 
 def check_produced(batch, Py_ssize_t max_record_bytes, bint needs_keys=False):
-    cdef BufferView data = view_readable(batch)
-    cdef BatchHeader header = verified_header_at(data.start, data.size)
-    cdef Span records
-    _check_header(header, data.size)
-    keep_alive = find_records(data.start, header, &records)
-    cdef int64_t max_timestamp = _check_records(header, records, max_record_bytes, needs_keys)
-    if max_timestamp != header.max_timestamp:
-        _correct_max_timestamp(batch, header, max_timestamp)
-    return header, layout.AT_RECORDS + records.size
+    cdef BufferView data = view_writable(batch)
+    cdef Py_ssize_t expanded_bytes = 0
+    header = check_batch(data.start, data.size, max_record_bytes, needs_keys, &expanded_bytes)
+    return header, expanded_bytes
 
 
 def first_at_or_after(batch, int64_t timestamp, int64_t from_offset=0):

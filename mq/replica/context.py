@@ -1,22 +1,20 @@
 """What the parts of a shard's core share: its clock, metadata, storage, counters and effects."""
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Protocol
 
 from mq.auth.authorizer import Authorizer
-from mq.log import IoThreads, Storage
+from mq.log import IoThreads, Log, Storage
 from mq.protocol.errors import DiskFull, Error, Fenced, NotLeader, Unavailable
 from mq.protocol.metadata import Partition, PartitionId
 from mq.protocol.replication import ShardId
 from mq.protocol.stats import LATENCY_BOUNDS_SECONDS, Latencies, Traffic
 from mq.protocol.view import View
 from mq.replica.damage.scrubber import Scrubber
-from mq.replica.effects import Caller, Effect, Reply
-from mq.replica.fetch_response import PartitionRead
+from mq.replica.effects import Caller, Reply
 from mq.replica.transactions import AddedPartitions
+from mq.replica.turn import BaseContext
 
 
 class Clock(Protocol):
@@ -24,6 +22,18 @@ class Clock(Protocol):
 
     def monotonic(self) -> float: ...
     def time(self) -> float: ...
+
+
+class ReadSource(Protocol):
+    """The replica from which records are read: a leader, or any that serves a patch."""
+
+    log: Log
+    traffic: Traffic
+
+    def may_recover_from(self, error: Error) -> bool:
+        """Whether a reader should ask again. Safe on any thread."""
+
+    def read_failed(self, error: Error) -> None: ...
 
 
 class ShardMetrics:
@@ -47,14 +57,6 @@ class ShardMetrics:
         """The same for each of the partition's leaders here, so that its counts never fall."""
         return self.traffic[partition.topic_id].setdefault(partition.number, Traffic())
 
-    def fetched(self, reads: list[PartitionRead], seconds: float) -> None:
-        for read in reads:
-            if read.next_offset is not None:
-                read.source.traffic.messages_out += read.next_offset - read.position.offset
-                read.source.traffic.bytes_out += read.size_bytes
-        if reads:
-            observe(self.fetch_latencies, seconds)
-
     def refused(self, error: Error) -> None:
         self.errors[type(error).__name__] += 1
 
@@ -65,39 +67,35 @@ class ShardMetrics:
                 self.of_deleted_topics.add(traffic)
 
 
-def observe(latencies: Latencies, seconds: float) -> None:
-    latencies.counts[bisect_left(LATENCY_BOUNDS_SECONDS, seconds)] += 1
-    latencies.total_seconds += seconds
+class ShardContext(BaseContext):
+    def __init__(
+        self,
+        me: ShardId,
+        clock: Clock,
+        storage: Storage,
+        threads: IoThreads,
+        lag_seconds: float,
+        secured: bool,
+    ) -> None:
+        self.me = me
+        self.clock = clock
+        self.storage, self.space = storage, storage.space
+        self.threads = threads
+        self.lag_seconds = lag_seconds
+        """A follower that has not caught up for this long leaves the ISR."""
 
+        self.secured = secured
+        self.node_epoch = 0
+        self.started = False
+        """Whether the logs that the first metadata put here have been opened."""
 
-@dataclass
-class ShardContext:
-    me: ShardId
-    clock: Clock
-    storage: Storage
-    threads: IoThreads
-    lag_seconds: float
-    """A follower that has not caught up for this long leaves the ISR."""
-
-    secured: bool = False
-    node_epoch: int = 0
-    started: bool = False
-    """Whether the logs that the first metadata put here have been opened."""
-
-    metrics: ShardMetrics = field(default_factory=ShardMetrics)
-    view: View = field(default_factory=View)
-    effects: list[Effect] = field(default_factory=list)
-    added_partitions: AddedPartitions = field(default_factory=AddedPartitions)
-    patch_peers: dict[ShardId, float] = field(default_factory=dict)
-    """The shards that this one has asked for patches, and when it connected to each."""
-
-    changed: dict[PartitionId, None] = field(default_factory=dict)
-    """An ordered set: the partitions whose role, end or high watermark changed in this turn.
-    Their readers are woken when the turn ends, so that many appends share one reply."""
-
-    def __post_init__(self) -> None:
-        self.authorizer = Authorizer(self.view, secured=self.secured)
-        self.scrubber = Scrubber(self.threads)
+        self.metrics = ShardMetrics()
+        self.view = View()
+        self.authorizer = Authorizer(self.view, secured=secured)
+        self.scrubber = Scrubber(threads)
+        self.added_partitions = AddedPartitions()
+        self.patch_peers: dict[ShardId, float] = {}
+        """The shards that this one has asked for patches, and when it connected to each."""
 
     def reply(self, caller: Caller, body: bytes) -> None:
         self.effects.append(Reply(caller.client, caller.header.reply(len(body)), body))
@@ -132,8 +130,3 @@ class ShardContext:
             raise Fenced(f"The coordinator of epoch {epoch} has a successor, in epoch {known}.")
         if epoch > known:
             raise Unavailable(f"Node {self.me.node} has yet to hear of coordinator epoch {epoch}.")
-
-    def wall_ms(self) -> int:
-        now_ms = int(self.clock.time() * 1000)
-        self.storage.observe_clock(now_ms, int(self.clock.monotonic() * 1000))
-        return now_ms

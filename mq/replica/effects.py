@@ -1,21 +1,25 @@
 """What a shard's core asks its shell to do."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec import Struct
 
 from mq.protocol.replication import Report, ShardId
 from mq.protocol.shm import GetShmTicket
 from mq.protocol.wire import Header
-from mq.replica.fetch_response import FetchResponse
+
+if TYPE_CHECKING:
+    from mq.replica.fetch_response import FetchResponse
 
 
-class Caller(NamedTuple):
+class Caller(Struct, frozen=True, gc=False):
     """A request that awaits its reply."""
 
     client: bytes
     header: Header
 
 
-class Reply(NamedTuple):
+class Reply(Struct, frozen=True, gc=False):
     client: bytes
     header: bytes
     body: bytes
@@ -25,14 +29,14 @@ class SendFetchResponse(NamedTuple):
     """Fill the response, send it as the reply's body, then finish it."""
 
     caller: Caller
-    response: FetchResponse
+    response: "FetchResponse"
 
 
 class SendPeerResponse(NamedTuple):
     """Fill the response, send it to the peer, then finish it."""
 
     peer: bytes
-    response: FetchResponse
+    response: "FetchResponse"
 
 
 class IssueTicket(NamedTuple):

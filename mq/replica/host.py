@@ -9,6 +9,8 @@ The shell (`mq.shard.process`, or the simulator's) has these duties, all on one 
    returns none. Every `FetchResponse` must be finished, even if it cannot be sent.
 3. Tell the supervisor the `settled_revision`.
 4. To shut down, call `stop`, end one more turn, and call `close`.
+
+`request` and `end_turn` are in the compiled base, `dispatch.pyx`.
 """
 
 from collections.abc import Callable
@@ -18,17 +20,17 @@ from mq.process.supervision import Update
 from mq.protocol import fetch, replication
 from mq.protocol.apis import Route, decode_request
 from mq.protocol.control import AddPartitionsOnLeader, DeleteRecords, ListOffsets
-from mq.protocol.errors import Error, InvalidRequest
+from mq.protocol.errors import Error
 from mq.protocol.metadata import PartitionId
 from mq.protocol.replication import ShardId
 from mq.protocol.shm import GetShmTicket
 from mq.protocol.stats import GetShardStats, MeasureBacklogs
-from mq.protocol.wire import Header, Kind
 from mq.replica.context import Clock, ShardContext
 from mq.replica.damage.patch_requests import PatchRequests
-from mq.replica.effects import Caller, Effect, IssueTicket, Reply
+from mq.replica.dispatch import BaseHost
+from mq.replica.effects import Caller, IssueTicket, Reply
 from mq.replica.leader import Leader
-from mq.replica.partition import HostedReplicas, Replica
+from mq.replica.partition import HostedReplicas
 from mq.replica.replication.fetcher import ReplicaFetcher
 from mq.replica.replication.follower_sessions import FollowerSessions
 from mq.replica.replication.throttle import ReplicationThrottle
@@ -42,7 +44,7 @@ from mq.replica.requests.stats import BacklogRequests, StatsRequests
 TICK_SECONDS = 0.125
 
 
-class ReplicaHost:
+class ReplicaHost(BaseHost):
     def __init__(
         self,
         me: ShardId,
@@ -70,23 +72,16 @@ class ReplicaHost:
         self._stats = StatsRequests(context, self.replicas)
         self._backlogs = BacklogRequests(context, self.replicas)
         self._throttle = ReplicationThrottle(context, self.replicas)
-        self._follower_sessions = FollowerSessions(context, self.replicas, self._throttle)
+        self._follower_sessions = FollowerSessions(context, self._throttle)
         self._fetcher = ReplicaFetcher(context)
         self._patch_requests = PatchRequests(context, self.replicas)
-        self._handlers = {
-            Kind.PRODUCE: self._produces.receive,
-            Kind.COORDINATOR_PRODUCE: self._produces.receive_from_coordinator,
-            Kind.FETCH: self._fetches.receive,
-            Kind.CONTROL: self._control,
-        }
         self._leaders: dict[PartitionId, Leader] = {}
-        self._active: dict[PartitionId, Replica] = {}
-        """The replicas that a tick looks at, so that idle ones cost nothing."""
-
+        self._active = {}
         self.settled_revision = 0
         """The last metadata for which every log is open."""
 
     def update(self, update: Update) -> None:
+        self._is_settled = False
         self._context.node_epoch = update.node_epoch
         self._context.view.apply(update.change)
         self.replicas.apply(update.change)
@@ -97,17 +92,6 @@ class ReplicaHost:
             if state.newcomers:  # One may have sent its position before this shard knew of it.
                 self._follower_sessions.adopt(state.id)
         self._context.metrics.forget(update.change.deleted_topics)
-
-    def request(self, client: bytes, header: Header, body: memoryview) -> None:
-        """Serve a client. The body may be written to, and is not kept."""
-        try:
-            if header.kind not in self._handlers:
-                raise InvalidRequest(f"A shard serves no request of kind {header.kind.name}.")
-            self.authorizer.authorize_kind(client, header.kind)
-            self._handlers[header.kind](Caller(client, header), body)
-        except Error as error:
-            self._context.metrics.refused(error)
-            self._context.effects.append(Reply(client, *header.refusal(error)))
 
     def sendfile_fetch(self, caller: Caller, body: memoryview, files: FileSharer) -> None:
         """Serve a fetch of the Kafka listener."""
@@ -137,9 +121,9 @@ class ReplicaHost:
             if replica := self.replicas.get(position.partition):
                 replica.patching.receive(sender.node, bool(reply.sequence), position, section)
 
-    def log_synced(self, log: Log) -> None:
+    def log_checkpointed(self, log: Log) -> None:
         if (replica := self.replicas.get(log.id)) and replica.log is log:
-            replica.synced()
+            replica.checkpointed()
 
     def log_damaged(self, log: Log, error: Error) -> None:
         if replica := self.replicas.get(log.id):
@@ -158,42 +142,22 @@ class ReplicaHost:
         self._follower_sessions.tick()
         self._fetcher.tick(now)
         self._context.scrubber.tick()
-        for partition, replica in list(self._active.items()):
-            replica.tick(now)
-            if replica.is_idle:
+        for partition in list(self._active):
+            if (replica := self.replicas.get(partition)) and not replica.is_idle:
+                replica.tick(now)
+            else:
                 del self._active[partition]
-
-    def end_turn(self) -> list[Effect]:
-        """Act on what the turn's events changed. Repeat until this returns nothing."""
-        context = self._context
-        now = context.clock.monotonic()
-        while context.changed:
-            changed, context.changed = context.changed, {}
-            for partition in changed:
-                self._notify(partition, now)
-        if self._follower_sessions.due:
-            self._follower_sessions.respond(now)
-        if self._fetches.due:
-            self._fetches.respond(now)
-        if self._fetcher.due:
-            self._fetcher.send_fetches(now)
-        self._produces.release()
-        if self.replicas.settled:
-            self.settled_revision = context.view.revision
-            context.started = self.settled_revision > 0
-        effects, context.effects = context.effects, []
-        return effects
 
     def stop(self) -> None:
         """Give up every role. The next `end_turn` tells the clients that still wait."""
         self.replicas.close()
-        self._produces.release(despite_the_disk=True)
+        self._is_stopped = True
 
     def close(self) -> bool:
         """Sync and close the logs, blocking. True if everything is durable."""
         return self._context.storage.close()
 
-    def _control(self, caller: Caller, body: memoryview) -> None:
+    def _control(self, caller: Caller, body: bytes) -> None:
         request = decode_request(Route.SHARD, body)
         self.authorizer.authorize(caller.client, request)
         match request:
@@ -210,6 +174,11 @@ class ReplicaHost:
             case GetShmTicket():
                 self._context.effects.append(IssueTicket(caller, request))
 
+    def _settle(self) -> None:
+        if self.replicas.settled:
+            self.settled_revision, self._is_settled = self.view.revision, True
+            self._context.started = self.settled_revision > 0
+
     def _notify(self, partition: PartitionId, now: float) -> None:
         """Tell everything that watches a partition that it has changed."""
         replica = self.replicas.get(partition)
@@ -219,14 +188,11 @@ class ReplicaHost:
         elif self._leaders.get(partition) is not leader:
             self._leaders[partition] = leader
             self._follower_sessions.adopt(partition)
-        if partition in self._fetches.watchers:
-            self._fetches.wake(partition)
-        if partition in self._follower_sessions.watchers:
-            self._follower_sessions.wake(partition)
-        if follower or partition in self._fetcher.session_of:
-            self._fetcher.follow(partition, follower)
+        self._fetches.wake(partition)
+        self._follower_sessions.wake(partition)
+        self._fetcher.follow(partition, follower)
         if replica and not replica.is_idle:
-            self._active[partition] = replica
+            self._active[partition] = None
             replica.report(now)
         else:
             self._active.pop(partition, None)

@@ -1,58 +1,12 @@
-"""What a leader knows of each follower, and the rules for who belongs in the ISR."""
+"""The rules for who belongs in the ISR, from what a leader knows of each follower."""
 
 import math
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from mq.protocol.metadata import Node, Partition
 from mq.protocol.replication import ProposeIsr
-
-
-@dataclass(slots=True)
-class FollowerProgress:
-    """One follower, within one leader epoch."""
-
-    node_epoch: int = 0
-    """The node epoch in which it fetched from `offset`; 0 until it has."""
-
-    offset: int = 0
-    cleaned_offset: int = 0
-    deleted_below: int = 0
-    deleting_since: float | None = None
-    """While it has yet to confirm a deletion: when that came, or when it last confirmed one."""
-
-    behind_since: float | None = None
-    """When it last had all that the leader had; `None` while it still does."""
-
-    target: int = 0
-    target_time: float = 0.0
-    """The leader's end, and when it was that. Under load a follower never draws level with the
-    end, so it counts as caught up as of the last target that it reached."""
-
-    def fall_behind(self, leader_end: int, now: float) -> None:
-        if self.behind_since is None:
-            self.behind_since = now
-            self.target, self.target_time = leader_end, now
-
-    def advance(self, node_epoch: int, offset: int, leader_end: int, now: float) -> None:
-        self.node_epoch, self.offset = node_epoch, offset
-        if offset >= leader_end:
-            self.behind_since = None
-        elif self.behind_since is None:
-            self.fall_behind(leader_end, now)
-        elif offset >= self.target:
-            self.behind_since = self.target_time
-            self.target, self.target_time = leader_end, now
-
-    def await_deletion(self, leader_deleted_below: int, now: float) -> None:
-        if self.deleted_below >= leader_deleted_below:
-            self.deleting_since = None
-        elif self.deleting_since is None:
-            self.deleting_since = now
-
-    def lags(self, since: float) -> bool:
-        return any(at is not None and at < since for at in (self.behind_since, self.deleting_since))
+from mq.replica.commit import FollowerProgress
 
 
 def awaited(state: Partition, proposal: ProposeIsr | None) -> tuple[int, ...]:
@@ -70,11 +24,6 @@ def meets_minimum(state: Partition) -> bool:
     fit to lead (KIP-966).
     """
     return len(state.isr) >= state.min_isr
-
-
-def all_have_fetched(node_ids: Iterable[int], followers: Mapping[int, FollowerProgress]) -> bool:
-    """Whether each has shown, in this leader epoch, that its log does not diverge."""
-    return all(followers[node_id].node_epoch for node_id in node_ids if node_id in followers)
 
 
 def cleaned_by_followers(state: Partition, followers: Mapping[int, FollowerProgress]) -> int:

@@ -1,8 +1,6 @@
-"""One partition's leader for one leader epoch: appends, the high watermark, acknowledgements.
+"""One partition's leader for one leader epoch: its ISR, transactions, deletions and refusals.
 
-`append` writes a batch and queues a waiter. `advance` runs after each append, sync, replica fetch
-and change of metadata. It moves the high watermark to the least offset that this replica and each
-`awaited` follower hold, and acknowledges the waiters below it.
+Appends, the high watermark and acknowledgements are in the compiled base, `commit.pyx`.
 
 Only the coordinator changes the ISR. The leader has at most one proposal open (`_set_proposal`):
 
@@ -15,14 +13,12 @@ Only the coordinator changes the ISR. The leader has at most one proposal open (
 
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from mq.log import Log
 from mq.protocol.control import Boundary
 from mq.protocol.errors import (
-    DiskFull,
     Error,
     NotEnoughReplicas,
     NotLeader,
@@ -32,28 +28,27 @@ from mq.protocol.errors import (
 )
 from mq.protocol.fetch import Diverged, Position
 from mq.protocol.metadata import Partition
-from mq.protocol.produce import Mode, ProduceResult
-from mq.protocol.replication import FollowerPosition, ProposeIsr, RecordsDeleted
+from mq.protocol.produce import ProduceResult
+from mq.protocol.replication import ProposeIsr, RecordsDeleted
 from mq.protocol.settings import TopicConfig
 from mq.records import BatchHeader
 from mq.replica import isr, transactions
+from mq.replica.commit import ACKNOWLEDGE_SECONDS, BaseLeader, FollowerProgress, Waiter, acknowledge
 from mq.replica.context import ShardContext
 from mq.replica.transactions import ProducerKey, Rank
 
-ACKNOWLEDGE_SECONDS = 5.0
-"""How long a batch waits for replicas or the disk before its producer is told to try again."""
 
-Resolve = Callable[[ProduceResult], None]
+class _Deletion(Waiter):
+    def __init__(self, log: Log, now: float, done: Callable[[ProduceResult], None]) -> None:
+        self.base_offset, self.next_offset = log.start_offset, log.deleted_below
+        self.deadline = now + ACKNOWLEDGE_SECONDS
+        self._done = done
 
-
-class _Waiter(NamedTuple):
-    base_offset: int
-    next_offset: int
-    deadline: float
-    resolve: Resolve
+    def resolve(self, result: ProduceResult) -> None:
+        self._done(result)
 
 
-class Leader:
+class Leader(BaseLeader):
     def __init__(
         self,
         context: ShardContext,
@@ -63,15 +58,13 @@ class Leader:
         read_failed: Callable[[Error], None],
         may_recover_from: Callable[[Error], bool],
     ) -> None:
-        self._context = context
-        self.state = state
+        super().__init__(context, state, log)
         self.config = config
         topic = context.view.topics[state.id.topic_id]
         self.internal = topic.internal
         self._partition_count, self._growths = topic.partition_count, topic.growths
         """These change only with the leader epoch."""
 
-        self.log = log
         self.traffic = context.metrics.traffic_of(state.id)
         self.read_failed = read_failed
         self.may_recover_from = may_recover_from
@@ -80,13 +73,8 @@ class Leader:
         """New metadata may let a follower join that has caught up already."""
 
         self._epoch_start = log.end_offset
-        self._is_established = False
-        """Every replica that may lead has this log's records of earlier epochs, and no others."""
-
-        self._followers: dict[int, isr.FollowerProgress] = {}
-        self._awaiting_isr: deque[_Waiter] = deque()
-        self._awaiting_sync: deque[_Waiter] = deque()
-        self._awaiting_deletion: deque[_Waiter] = deque()
+        self._followers = {}
+        self._awaiting_isr, self._awaiting_sync, self._awaiting_deletion = deque(), deque(), deque()
         # This replica may have missed the stored deletion. Only committed records are deleted.
         log.high_watermark = max(log.high_watermark, deleted_below := self._stored_deletion())
         log.delete_below(deleted_below)
@@ -114,28 +102,24 @@ class Leader:
     def update(self, state: Partition, config: TopicConfig) -> None:
         """Take in a change that leaves the leader epoch as it is."""
         self.state, self.config = state, config
-        is_decided = self.proposal and state.version > self.proposal.version
-        self._set_proposal(None if is_decided else self.proposal)
+        self._compacts, self._max_record_bytes = config.compacts, config.max_message_bytes
         self.meets_min_isr = isr.meets_minimum(state)
         self._is_about_to_grow = self._context.view.topics[state.id.topic_id].is_about_to_grow
         others = [node_id for node_id in state.replicas if node_id != self._context.me.node]
         with_room = isr.with_room(others, self._context.view.nodes)
         self._followers_lack_room = with_room < min(state.min_isr - 1, len(others))
-        """If so, a new record could not be committed, and would only shrink the ISR."""
-
         self._may_ack_early = not others or self._context.me.node in state.early_acks
-        """Whether `acks=1` may be acknowledged before the followers have the batch. The store must
-        list this node first, or a change of leader could lose such records unnoticed."""
-
         self._has_predecessor_to_confirm = not set(others).isdisjoint(state.early_acks)
         self._may_readmit = len(state.isr) < len(state.replicas)
-        for node_id in state.replicas:
-            if node_id != self._context.me.node and node_id not in self._followers:
-                self._followers[node_id] = isr.FollowerProgress()
-        self._cleaned_by_followers = isr.cleaned_by_followers(state, self._followers)
-        self._update_cleaned_by_all()
+        for node_id in others:
+            self._followers.setdefault(node_id, FollowerProgress())
+        for node_id, progress in self._followers.items():
+            progress.is_in_isr = node_id in state.isr
+        is_decided = self.proposal and state.version > self.proposal.version
+        self._set_proposal(None if is_decided else self.proposal)
+        self._note_cleaned_by_followers()
         if self.log.high_watermark < self.log.end_offset:
-            self._leave_followers_behind(self._context.clock.monotonic())
+            self._leave_followers_behind()
         if self.log.ackable_offset < self.log.end_offset:
             self.log.sync()
         if not self.meets_min_isr:
@@ -149,48 +133,7 @@ class Leader:
         self._awaiting_sync, predecessor._awaiting_sync = predecessor._awaiting_sync, deque()
         predecessor.resign()
 
-    def append(
-        self,
-        batch: memoryview,
-        header: BatchHeader,
-        mode: Mode,
-        resolve: Resolve,
-        placed_for: int,
-        client: bytes,
-    ) -> None:
-        """Write a checked batch, unless it is a retry, and resolve it once it is safe.
-
-        An error raised here means that this call wrote nothing, unless it says otherwise.
-        """
-        context, producers = self._context, self.log.producers
-        if placed_for > self._partition_count:
-            raise NotLeader(f"The leader of {self._name()} has yet to hear that its topic grew.")
-        offset = producers.check(header, mode.resumes)
-        if offset is None:
-            if 0 < placed_for < self._partition_count:
-                self._refuse_stale_placement()
-            # Kafka's clients keep no order across a growth, but a compacted topic must stay empty.
-            if self._is_about_to_grow and (placed_for or self.config.compacts):
-                raise Unavailable(
-                    f"{self._name()} takes no writes until the coordinator has added partitions to "
-                    "its topic. If this lasts, run `mq cluster health`."
-                )
-            if header.transactional or producers.transactions:
-                self._admit_to_transaction(header, client)
-            lacks_room = context.storage.full or (self._followers_lack_room and mode.wait_for_isr)
-            if lacks_room and not self.internal:  # Internal topics may use the reserve.
-                raise context.disk_full_error(self.state)
-        try:
-            self._store(batch, header, offset, mode.wait_for_isr or header.transactional, resolve)
-        except DiskFull:
-            raise context.disk_full_error(self.state) from None
-
-    def append_marker(self, batch: memoryview, header: BatchHeader, resolve: Resolve) -> None:
-        """Like `append`, but on a full disk too: readers wait until the transaction has ended."""
-        state = self.log.producers.get(header.producer_id)
-        self._store(batch, header, transactions.repeated_marker(header, state), True, resolve)
-
-    def delete_records(self, below: int | None, resolve: Resolve) -> None:
+    def delete_records(self, below: int | None, resolve: Callable[[ProduceResult], None]) -> None:
         """Raise the start offset. Resolve once the store and every possible leader have it."""
         log, now = self.log, self._context.clock.monotonic()
         self.require_known_end()
@@ -205,8 +148,7 @@ class Leader:
         log.delete_below(below)
         for progress in self._followers.values():
             progress.await_deletion(log.deleted_below, now)
-        waiter = _Waiter(log.start_offset, log.deleted_below, now + ACKNOWLEDGE_SECONDS, resolve)
-        self._awaiting_deletion.append(waiter)
+        self._awaiting_deletion.append(_Deletion(log, now, resolve))
         self._context.changed[self.state.id] = None
         self.advance()
 
@@ -247,64 +189,14 @@ class Leader:
             return None
         return Diverged(epoch, end_offset)
 
-    def record_follower_fetch(
-        self, node_id: int, node_epoch: int, reported: FollowerPosition
-    ) -> None:
-        """Count a position of the current leader epoch as progress, unless it diverges."""
-        position, cleaned_offset, deleted_below = reported
-        progress = self._followers.get(node_id)
-        if progress is None or node_epoch < progress.node_epoch:
-            return
-        diverges = position.offset > self.log.end_offset or self.divergence(position)
-        cleaned_offset = 0 if diverges else cleaned_offset
-        if cleaned_offset != progress.cleaned_offset:  # It falls when a replica starts over.
-            progress.cleaned_offset = cleaned_offset
-            self._cleaned_by_followers = isr.cleaned_by_followers(self.state, self._followers)
-            self._update_cleaned_by_all()
-        if diverges:
-            return
-        now = self._context.clock.monotonic()
-        if deleted_below > self.log.deleted_below:  # The store was rebuilt without that replica.
-            self.log.delete_below(min(deleted_below, self.log.high_watermark))
-            self._context.changed[self.state.id] = None
-        if deleted_below != progress.deleted_below:
-            progress.deleted_below, progress.deleting_since = deleted_below, None
-            progress.await_deletion(self.log.deleted_below, now)
-        progress.advance(node_epoch, position.offset, self.log.end_offset, now)
-        self.advance()
-        if node_id not in self.state.isr:
-            self._maybe_propose_isr(now)
-
     def end_offset_of(self, node_id: int) -> int:
         """The end of a replica's log, as far as this leader knows."""
         progress = self._followers.get(node_id)
         return progress.offset if progress else self.log.end_offset
 
-    def synced(self) -> None:
+    def checkpointed(self) -> None:
         self.advance()
         self._update_cleaned_by_all()
-
-    def advance(self) -> None:
-        """Move the high watermark as far as it may go, and acknowledge what is now safe."""
-        safe_offset = self.log.ackable_offset
-        if self._may_ack_early:
-            _acknowledge(self._awaiting_sync, safe_offset)
-        if not self.meets_min_isr:
-            return
-        awaited = self.awaited
-        if self._awaiting_deletion:
-            deleted = isr.deleted_by_all(self.log.saved_deleted_below, awaited, self._followers)
-            _acknowledge(self._awaiting_deletion, min(deleted, self._stored_deletion()))
-        for node_id in awaited:
-            if progress := self._followers.get(node_id):
-                safe_offset = min(safe_offset, progress.offset)
-        if safe_offset > self.log.high_watermark:
-            self.log.high_watermark = safe_offset
-            self._context.changed[self.state.id] = None
-            _acknowledge(self._awaiting_isr, safe_offset)
-            _acknowledge(self._awaiting_sync, safe_offset)
-        if not self._is_established and self.knows_its_end:
-            self._is_established = isr.all_have_fetched(awaited, self._followers)
 
     def tick(self, now: float) -> None:
         """Give up on waits that have lasted too long, and on followers that lag."""
@@ -321,6 +213,22 @@ class Leader:
                 message = f"The leader of {self._name()} has changed."
                 _fail(waiters, NotLeader(message, maybe_written=True))
 
+    def _note_cleaned_by_followers(self) -> None:
+        self._cleaned_by_followers = isr.cleaned_by_followers(self.state, self._followers)
+        self._update_cleaned_by_all()
+
+    def _note_deleted_by_follower(self, progress: FollowerProgress, deleted_below: int) -> None:
+        if deleted_below > self.log.deleted_below:  # The store was rebuilt without that replica.
+            self.log.delete_below(min(deleted_below, self.log.high_watermark))
+            self._context.changed[self.state.id] = None
+        if deleted_below != progress.deleted_below:
+            progress.deleted_below, progress.deleting_since = deleted_below, None
+            progress.await_deletion(self.log.deleted_below, self._context.clock.monotonic())
+
+    def _acknowledge_deletions(self) -> None:
+        deleted = isr.deleted_by_all(self.log.saved_deleted_below, self.awaited, self._followers)
+        acknowledge(self._awaiting_deletion, min(deleted, self._stored_deletion()))
+
     def _update_cleaned_by_all(self) -> None:
         """Work out how far every replica has compacted, and let the followers know."""
         offset = min(self.log.cleaned_offset, self._cleaned_by_followers)
@@ -334,11 +242,20 @@ class Leader:
             return 0
         return min(deletion.offset, self.log.end_of_epoch(deletion.leader_epoch).end_offset)
 
-    def _waits(self) -> tuple[tuple[deque[_Waiter], str], ...]:
+    def _waits(self) -> tuple[tuple[deque[Waiter], str], ...]:
         return (
             (self._awaiting_isr, "replicas"),
             (self._awaiting_sync, "disk" if self._may_ack_early else "replicas or the store"),
             (self._awaiting_deletion, "replicas"),
+        )
+
+    def _unaware_of_growth(self) -> Error:
+        return NotLeader(f"The leader of {self._name()} has yet to hear that its topic grew.")
+
+    def _paused_for_growth(self) -> Error:
+        return Unavailable(
+            f"{self._name()} takes no writes until the coordinator has added partitions to its "
+            "topic. If this lasts, run `mq cluster health`."
         )
 
     def _refuse_stale_placement(self) -> None:
@@ -376,37 +293,8 @@ class Leader:
     def _producer_key(self, producer_id: int) -> ProducerKey:
         return ProducerKey(self.state.id, self.state.leader_epoch, producer_id)
 
-    def _store(
-        self,
-        batch: memoryview,
-        header: BatchHeader,
-        base_offset: int | None,
-        wait_for_isr: bool,
-        resolve: Resolve,
-    ) -> None:
-        """Write a batch, unless it has its `base_offset` already, and wait for it to be safe."""
-        context, log = self._context, self.log
-        now = context.clock.monotonic()
-        if base_offset is not None and base_offset < log.high_watermark:
-            resolve(base_offset)
-            return
-        if wait_for_isr and not self.meets_min_isr:
-            raise self._too_few_replicas(maybe_written=base_offset is not None)
-        if base_offset is None:
-            base_offset = log.append(batch, header, self.state.leader_epoch, context.wall_ms())
-            if not header.control:
-                self.traffic.messages_in += header.count
-                self.traffic.bytes_in += len(batch)
-            context.changed[self.state.id] = None
-            self._leave_followers_behind(now)
-            if header.transactional:
-                context.added_partitions.settle(self._producer_key(header.producer_id), header)
-        waiters = self._awaiting_isr if wait_for_isr else self._awaiting_sync
-        next_offset = base_offset + header.last_offset_delta + 1
-        waiters.append(_Waiter(base_offset, next_offset, now + ACKNOWLEDGE_SECONDS, resolve))
-        if not (wait_for_isr or self._may_ack_early):
-            self._maybe_propose_isr(now)
-        self.advance()
+    def _note_transactional(self, header: BatchHeader) -> None:
+        self._context.added_partitions.settle(self._producer_key(header.producer_id), header)
 
     def _maybe_propose_isr(self, now: float) -> None:
         if self.proposal:
@@ -430,6 +318,8 @@ class Leader:
 
     def _set_proposal(self, proposal: ProposeIsr | None) -> None:
         self.proposal, self.awaited = proposal, isr.awaited(self.state, proposal)
+        followers = self._followers
+        self._awaited_followers = [followers[each] for each in self.awaited if each in followers]
 
     def _early_acks(self) -> tuple[int, ...]:
         listed = self.state.early_acks
@@ -437,12 +327,6 @@ class Leader:
             listed = isr.still_unconfirmed(self.state, self._followers)
         wants_to = self._awaiting_sync and not self._may_ack_early
         return (*listed, self._context.me.node) if wants_to else listed
-
-    def _leave_followers_behind(self, now: float) -> None:
-        end_offset = self.log.end_offset
-        for progress in self._followers.values():
-            if progress.offset < end_offset:
-                progress.fall_behind(end_offset, now)
 
     def _too_few_replicas(self, *, maybe_written: bool) -> NotEnoughReplicas:
         return NotEnoughReplicas(
@@ -455,12 +339,6 @@ class Leader:
         return self._context.view.name_of(self.state.id)
 
 
-def _acknowledge(waiters: deque[_Waiter], safe_offset: int) -> None:
-    while waiters and waiters[0].next_offset <= safe_offset:
-        waiter = waiters.popleft()
-        waiter.resolve(waiter.base_offset)
-
-
-def _fail(waiters: deque[_Waiter], error: Error) -> None:
+def _fail(waiters: deque[Waiter], error: Error) -> None:
     while waiters:
         waiters.popleft().resolve(error)

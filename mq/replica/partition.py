@@ -37,7 +37,7 @@ from mq.protocol.metadata import MetadataDelta, Partition, PartitionId, ReplicaL
 from mq.protocol.replication import LogEnd, ReplicaFault, Report
 from mq.replica.context import ShardContext
 from mq.replica.damage.patching import Patching
-from mq.replica.follower import Done, Follower
+from mq.replica.follower import Follower
 from mq.replica.leader import Leader
 
 logger = logging.getLogger(__name__)
@@ -108,10 +108,10 @@ class Replica:
             return self._context.disk_full_error(state)
         return _not_leader(self._context, state)
 
-    def synced(self) -> None:
-        """The log has made more of its records, compaction or deletions durable."""
+    def checkpointed(self) -> None:
+        """The log has made more of its compaction or deletions durable."""
         if self.leader:
-            self.leader.synced()
+            self.leader.checkpointed()
         self._context.changed[self.state.id] = None
 
     def read_failed(self, log: Log, error: Error) -> None:
@@ -194,7 +194,7 @@ class Replica:
                 self.patching.report_damage(error)
             self._reconcile()
 
-    def _truncate(self, change: Callable[[Done], None]) -> None:
+    def _truncate(self, change: Callable[[Callable[[], None]], None]) -> None:
         def done() -> None:
             if self.status is LogStatus.TRUNCATING:
                 self.status = LogStatus.OPEN
@@ -216,8 +216,7 @@ class Replica:
         role, predecessor = self.leader or self.follower, self.leader
         if predecessor and state.leader == self._me and log and self._may_serve():
             if predecessor.state.leader_epoch != state.leader_epoch:
-                self.leader = self._new_leader(log)
-                self.leader.take_over_from(predecessor)
+                self._lead(log).take_over_from(predecessor)
         elif role and (role.state.leader_epoch != state.leader_epoch or not self._may_serve()):
             self._drop_role()
         if self._may_start_over():
@@ -230,16 +229,19 @@ class Replica:
         elif self.follower:
             self.follower.update(state)
         elif state.leader == self._me:
-            self.leader = self._new_leader(log)
+            self._lead(log)
         elif state.leader is not None:
             self.follower = Follower(self._context, state, log, self._truncate)
+            self._context.roles[state.id] = self.follower
         if self._may_have_old_files and self._fault is None and self._me in state.isr:
             self._may_have_old_files = self._missing = False
             self._context.storage.discard_set_aside(state.id)
 
-    def _new_leader(self, log: Log) -> Leader:
+    def _lead(self, log: Log) -> Leader:
         on_damage = partial(self.read_failed, log), self._may_recover_from
-        return Leader(self._context, self.state, self._topic.config, log, *on_damage)
+        self.leader = Leader(self._context, self.state, self._topic.config, log, *on_damage)
+        self._context.roles[self.state.id] = self.leader
+        return self.leader
 
     def _may_serve(self) -> bool:
         if self.status is not LogStatus.OPEN:
@@ -275,6 +277,7 @@ class Replica:
         if self.follower:  # The fetcher learns of this only when the turn ends.
             self.follower.cancel_fetch()
         self.leader = self.follower = None
+        self._context.roles.pop(self.state.id, None)
         self._context.changed[self.state.id] = None
 
     def _pending_report(self) -> Report | None:

@@ -104,11 +104,13 @@ class Shard:
 
     def _carry_out(self, effects: list[Effect]) -> None:
         reports: list[Report] = []
+        ports = self._ports.by_key
         for effect in effects:
+            if isinstance(effect, Reply):  # There is one for every request, and `match` is slow.
+                if port := ports.get(effect.client[:KEY_BYTES]):
+                    port.send(effect.client, effect.header, effect.body)
+                continue
             match effect:
-                case Reply():
-                    if port := self._ports.by_key.get(effect.client[:KEY_BYTES]):
-                        port.send(*effect)
                 case SendFetchResponse():
                     self._ports.queue_response(effect)
                 case SendPeerResponse():

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from mq.client.net.requests import Connect
 from mq.client.runtime.session import Session
-from mq.protocol import control, fetch, produce, wire
+from mq.protocol import control, fetch, wire
 from mq.protocol.control import Metadata, NodeInfo, PartitionInfo, TopicInfo
 from mq.protocol.settings import TopicConfig
 from mq.records import RecordCursor, read_header
 from mq.transport.address import Address
+from tests.protocol import shard_side
 
 ADDRESSES = {node: Address(f"node-{node}", 7650) for node in (1, 2, 3)}
 
@@ -43,7 +44,7 @@ class Request:
 
     @property
     def batches(self):
-        return [batch for _, batch in produce.decode_request(self.body).batches]
+        return [batch for _, batch in shard_side.decode_produce(self.body).batches]
 
     @property
     def numbers(self):
@@ -76,7 +77,7 @@ class Request:
         self._deliver([self.header.reply(len(body)), body])
 
     def results(self, *results):
-        self.reply(produce.encode_reply(results))
+        self.reply(shard_side.encode_produce_reply(results))
 
     def refuse(self, error):
         self._deliver(self.header.refusal(error))

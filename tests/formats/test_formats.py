@@ -45,6 +45,7 @@ from mq.protocol.wire import COORDINATOR, ROUTER, Header, Kind
 from mq.records import Record
 from mq.transport.keys import Key, write_key
 from tests.formats.samples import samples_of
+from tests.protocol import shard_side
 
 SAVED = Path(__file__).with_name("saved")
 PROTOCOL = [
@@ -99,20 +100,20 @@ def produce_bodies():
     yield produce.encode_table(False, sizes, resumes=True)
     yield produce.encode_table(False, sizes, tell_starts=True)
     yield encode_coordinator_request(9, [(PartitionId(1, 2), b"batch")])
-    yield produce.encode_reply([1, NotLeader("text")])
-    yield produce.encode_reply([1, NotLeader("text", maybe_written=True)], [2, -1])
+    yield shard_side.encode_produce_reply([1, NotLeader("text")])
+    yield shard_side.encode_produce_reply([1, NotLeader("text", maybe_written=True)], [2, -1])
 
 
 def fetch_bodies():
     position = samples(fetch.Position)[0]
     yield from map(fetch.encode_request, samples(fetch.Fetch))
-    yield fetch.encode_records_opening(position, 1, 2, (3, 4, 5))
+    yield shard_side.encode_records_opening(position, 1, 2, (3, 4, 5))
     yield fetch.encode_ages(position, samples(fetch.Age))
     yield from (fetch.encode_notice(position, notice) for notice in samples(fetch.Notice))
 
 
 def replication_bodies():
-    yield from map(encode_replica_fetch, samples(ReplicaFetch))
+    yield encode_replica_fetch(ReplicaFetch(ShardId(1, 2), 3, 4, 5, b"positions"))
     for request in samples(PatchRequest):
         yield replication.encode_patch_request(ShardId(1, 2), request)
     yield replication.encode_reply_opening(1, replication.SESSION_LOST)

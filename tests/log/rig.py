@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mq.log import LocalDisk, LocalIoThreads, Log, Storage, StorageLimits
+from mq.log import LocalDisk, LocalIoThreads, Log, Storage, StorageLimits, replay_journals
 from mq.protocol.metadata import PartitionId, ReplicaLabel, Topic
 from mq.protocol.settings import TopicConfig
 from mq.records import RecordCursor, build_marker, read_header, set_producer, stamp
@@ -69,11 +69,20 @@ class Rig:
         self.failures.append(error)
 
     log_damaged = log_failed
+    log_checkpointed = log_synced
+
+    def sync(self):
+        """Run turns and I/O until nothing is left to do."""
+        self.storage.end_turn()
+        self.threads.drain()
+        if self.storage.journal.queue:
+            self.sync()
 
     def start(self):
         self.seed += 1
         if not self.is_real:
             self.threads = SimulatedIoThreads(self.seed)
+        replay_journals(self.disk, self.root)
         self.storage = Storage(self.disk, self.threads, self.root, self.limits, self)
 
     def try_open(self, id=ID):
@@ -110,7 +119,9 @@ class Rig:
         self.threads.drain()
 
     def append_batch(self, batch, epoch=0):
-        return self.log.append(memoryview(batch), read_header(batch), epoch, self.now_ms)
+        offset = self.log.append(memoryview(batch), read_header(batch), epoch, self.now_ms)
+        self.storage.end_turn()
+        return offset
 
     def append(self, *values, epoch=0, **options):
         return self.append_batch(build_batch(values, **options), epoch)

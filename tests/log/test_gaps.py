@@ -31,7 +31,7 @@ def copied(seed=0, **settings):
         stamped([v], at, keys=[v[-4:]], timestamp=at) for at, v in zip(OFFSETS, VALUES, strict=True)
     ]
     rig.log.append_copied(memoryview(b"".join(batches)), rig.now_ms)
-    rig.threads.drain()
+    rig.sync()
     return rig
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from mq.log import IoPool, LogDamaged, offline
+from mq.log import IoPool, LogDamaged, offline, replay_journals
 from mq.log.offline import Severity, StoredLog
 from tests.log.offline.test_repair import committed, files, harm, places, repair, verify
 from tests.log.rig import Rig, in_transaction, marker, sequenced
@@ -38,7 +38,9 @@ def ahead_of_its_checkpoint():
         if sequence < 9:
             rig.threads.drain()
     assert rig.log.synced_offset == 9
+    rig.log.write_tail()
     rig.disk.kill()
+    replay_journals(rig.disk, rig.root)
     return rig
 
 

@@ -30,9 +30,9 @@ def real(tmp_path):
 def locate(rig, offset, below=None, max_bytes=1 << 20, wait=True):
     """The bytes that the listener would send, and the next offset."""
     with closing(rig.log.plan_read(offset, below or rig.log.end_offset, max_bytes)) as read:
-        found = read.locate(bytearray(read.size), wait, True)
-        if not found.length:
-            return b"", found.next_offset
+        found = read.locate(buffer := bytearray(read.size), wait, True)
+        if found.descriptor is None:
+            return buffer[: found.length], found.next_offset
         return os.pread(found.descriptor, found.length, found.position), found.next_offset
 
 

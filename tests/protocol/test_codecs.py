@@ -1,5 +1,6 @@
 """Every message survives its codec, and no bytes get anything from a decoder but a named error."""
 
+import struct
 from contextlib import suppress
 
 import msgspec
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from mq.protocol import control, fetch, produce, replication, wire
 from mq.protocol.errors import Error, Failure, NotEnoughReplicas, UnsupportedVersion
 from mq.protocol.metadata import PartitionId
+from tests.protocol import shard_side
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 
@@ -39,7 +41,7 @@ fetches = st.builds(
 )
 
 POSITION = fetch.Position(PartitionId(1, 2), 3, 4, None)
-STANDING = replication.FollowerPosition(POSITION, 7, 8)
+STANDING = fetch.POSITION.pack(*POSITION.fields()) + struct.pack("<qq", 7, 8)
 ONE_POSITION = "0100000000000000 02000000 03000000 0400000000000000 ffffffff"
 REQUESTS = msgspec.json.Decoder(control.CoordinatorRequest)
 
@@ -51,13 +53,8 @@ SAMPLES = [
         "6d71 02 02 07000000 0100 0000 00010000",
     ),
     (
-        produce.decode_request,
-        produce.encode_table(True, [(PartitionId(1, 2), 2)]) + b"ab",
-        "01 00 0100 0100000000000000 02000000 02000000 00000000 6162",
-    ),
-    (
         produce.decode_reply,
-        produce.encode_reply([5, NotEnoughReplicas("x")]),
+        shard_side.encode_produce_reply([5, NotEnoughReplicas("x")]),
         "0500000000000000 00000000 0000000000000000 19000000" + b'{"code":14,"message":"x"}'.hex(),
     ),
     (
@@ -69,7 +66,7 @@ SAMPLES = [
     ),
     (
         fetch.decode_reply,
-        fetch.encode_records_opening(POSITION, 2, 5, (6, 3, 1)) + b"ab",
+        shard_side.encode_records_opening(POSITION, 2, 5, (6, 3, 1)) + b"ab",
         ONE_POSITION
         + "00 0600000000000000 0300000000000000 0100000000000000"
         + "0500000000000000 02000000 6162",
@@ -77,7 +74,7 @@ SAMPLES = [
     (
         replication.decode_request,
         replication.encode_replica_fetch(
-            replication.ReplicaFetch(replication.ShardId(2, 1), 3, 4, 5, [STANDING])
+            replication.ReplicaFetch(replication.ShardId(2, 1), 3, 4, 5, STANDING)
         ),
         "02 02000000 0300000000000000 0100 0400000000000000 0500000000000000"
         + ONE_POSITION
@@ -137,8 +134,8 @@ def test_produce_requests_round_trip(wait_for_isr, batches):
     sizes, placed_for = [(p, len(batch)) for p, batch in batches], list(range(len(batches)))
     table = produce.encode_table(wait_for_isr, sizes, placed_for=placed_for)
     body = table + b"".join(batch for _, batch in batches)
-    mode = produce.Mode(wait_for_isr)
-    assert produce.decode_request(memoryview(body)) == (mode, batches, placed_for)
+    mode = shard_side.Mode(wait_for_isr)
+    assert shard_side.decode_produce(memoryview(body)) == (mode, batches, placed_for)
 
 
 @quick

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from mq.log import Storage, StorageLimits
+from mq.log import Storage, StorageLimits, replay_journals
 from mq.process.supervision import Update
 from mq.protocol import fetch, produce
 from mq.protocol.control import AddPartitionsOnLeader, ListOffsets
@@ -56,6 +56,7 @@ class Shard:
     def boot(self):
         self.epoch += 1
         self.threads = SimulatedIoThreads()
+        replay_journals(self.disk, ROOT)
         limits = StorageLimits(reserve_bytes=1 << 20)
         self.host = ReplicaHost(
             self.id,
@@ -239,7 +240,7 @@ class Stage:
                     self.decide(deletion=Deletion(below, leader_epoch))
                 case report:
                     shard.reports.append(report)
-        return len(effects)
+        return len(effects) + (shard.id.node not in self.slow_disks and shard.threads.pending)
 
 
 def _read(response):

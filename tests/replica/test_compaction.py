@@ -139,5 +139,5 @@ def test_an_idle_compacted_partition_is_not_mentioned_in_replica_fetches(monkeyp
     )
     steps = stage[1].disk.steps
     stage.wait(5)
-    assert sizes == {len(encode_replica_fetch(ReplicaFetch(stage[2].id, 0, 0, 0, [])))}
+    assert sizes == {len(encode_replica_fetch(ReplicaFetch(stage[2].id, 0, 0, 0, b"")))}
     assert stage[1].disk.steps == steps

@@ -61,7 +61,8 @@ def test_a_fresh_copy_that_is_restarted_and_then_leads_keeps_each_records_age(re
 
 def test_a_followers_own_clock_does_not_change_an_age():
     stage = Stage(nodes=2, min_isr=1, retention_ms=60_000)
-    stage[2].host._context.wall_ms = lambda: int((stage.now + DAY) * 1000)
+    set_clock(stage, 2, DAY)
+    stage[2].host.storage._clock_offset_ms = None  # It was never right, so this is no step.
     stage.cut_off.add(2)
     stage.decide(isr=(1,))
     stored = write(stage, 20, every=1)

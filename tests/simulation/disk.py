@@ -23,6 +23,11 @@ class _Inode:
         self.durable = bytearray()
         self.clean_bytes = 0  # The prefix in which the two agree.
         self.bad_pages = set()  # Where each begins.
+        self.allocated_bytes = 0
+
+    @property
+    def used_bytes(self):
+        return max(len(self.data), self.allocated_bytes)
 
     def bad_pages_in(self, start, end):
         end = min(end, len(self.data))
@@ -100,7 +105,7 @@ class _SimulatedFile:
             inode.bad_pages.remove(page)
         fitting = len(data)
         if disk.capacity_bytes is not None:
-            fitting = min(fitting, max(len(inode.data) + disk.free_bytes() - position, 0))
+            fitting = min(fitting, max(inode.used_bytes + disk.free_bytes() - position, 0))
         if fitting:
             inode.clean_bytes = min(inode.clean_bytes, position)
             inode.data += bytes(max(position - len(inode.data), 0))
@@ -108,8 +113,17 @@ class _SimulatedFile:
         if fitting < len(data):
             raise _error(errno.ENOSPC)
 
+    def allocate(self, position, length):
+        inode = self._inode
+        if self._disk.failing_writes:
+            raise _error(errno.EIO)
+        if position + length > inode.used_bytes + self._disk.free_bytes():
+            raise _error(errno.ENOSPC)
+        inode.allocated_bytes = max(inode.allocated_bytes, position + length)
+
     def truncate(self, size):
         inode = self._inode
+        inode.allocated_bytes = 0
         if size != len(inode.data):
             self._disk.step()
             inode.clean_bytes = min(inode.clean_bytes, size)
@@ -211,7 +225,7 @@ class SimulatedDisk:
     def used_bytes(self):
         def total(node):
             if isinstance(node, _Inode):
-                return len(node.data)
+                return node.used_bytes
             return sum(map(total, node.entries.values()))
 
         return total(self._top)
@@ -225,6 +239,10 @@ class SimulatedDisk:
         if create and not self.exists(path):
             self._change((self._get(path.parent), path.name, _Inode()))
         return _SimulatedFile(self, self._get(path))
+
+    def create_synced(self, path):
+        assert not self.exists(path)
+        return self.open(path, create=True)
 
     def exists(self, path):
         return self._find(path) is not None
@@ -378,6 +396,17 @@ class SimulatedIoThreads:
 
     def submit(self, job, done, pool=IoPool.READ):
         self._queued.setdefault(pool, []).append((job, done))
+
+    def write_synced(self, file, data, position, done):
+        def write():
+            try:
+                file.write(data, position)
+                file.sync()
+            except OSError as error:
+                return error
+            return None
+
+        self.submit(write, lambda job: done(job.result()), IoPool.SYNC)
 
     def step(self):
         """Run one job or one callback. Return whether there was any."""

@@ -3,6 +3,7 @@
 
 from dataclasses import dataclass
 
+from mq.log import replay_journals
 from mq.node.children import QUIET_SECONDS
 from mq.node.membership import Left, NodeMembership, SendToCoordinator
 from mq.process.supervision import Update
@@ -14,7 +15,7 @@ from tests.simulation.disk import SimulatedDisk
 from tests.simulation.events import Process, Violation
 from tests.simulation.network import Traffic
 from tests.simulation.router import Router
-from tests.simulation.shard import Shard
+from tests.simulation.shard import ROOT, Shard
 
 _HANDOVER_SECONDS = 3.0
 _RESTART_SECONDS = 0.5
@@ -140,6 +141,7 @@ class DataPlane(Process):
         world = self._world = node.world
         super().__init__(world.clock, f"supervisor {node.id}")
         self.node = node
+        replay_journals(node.disk, ROOT)
         self.router = Router(self)
         self.shards = [Shard(self, number) for number in range(world.shape.shards)]
         self.children = [self.router, *self.shards]

@@ -39,6 +39,8 @@ class Shape:
     value_bytes: int
     client_timeout_seconds: float
     reserve_bytes: int
+    journal_file_bytes: int
+    tails_bytes: int
 
     # Only a mix changes these.
     topics: tuple[str, ...] = (TOPIC,)
@@ -69,6 +71,8 @@ class Shape:
             value_bytes=pick((16, 16, 3000, 12_000)),
             client_timeout_seconds=pick((1.5, 4.0, 30.0)),
             reserve_bytes=pick((0, 64 << 10)),
+            journal_file_bytes=pick((64 << 10, 1 << 20)),
+            tails_bytes=pick((16 << 10, 1 << 20, 1 << 20)),
         )
 
     @property

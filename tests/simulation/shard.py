@@ -36,6 +36,9 @@ class Shard(Process):
             ballast_bytes=world.shape.reserve_bytes // 16,
             sync_interval_ms=world.shape.sync_interval_ms,
             compaction_bytes=world.shape.compaction_keys * BYTES_PER_KEY,
+            journal_file_bytes=world.shape.journal_file_bytes,
+            journal_file_ms=world.shape.sync_interval_ms,
+            tails_bytes=world.shape.tails_bytes,
         )
 
         def make_storage(listener):

@@ -12,6 +12,7 @@ from mq.coordinator.groups import offsets, pending
 from mq.coordinator.transactions import connections, lifecycle
 from mq.log import Log, producer_state
 from mq.log.compaction import progress
+from mq.log.journal import replay
 from mq.replica import follower, isr, transactions
 from mq.replica.leader import Leader
 from tests.simulation.proofs import harm_done
@@ -27,16 +28,26 @@ TRY_FIRST = {
 }
 """By mix, seeds that have shown harm. They only save time, and go stale as the code changes."""
 
-_APPENDED = Log._appended
+_CONFIGURE = Log._configure
+
+
+def configure_not_to_wait(log, label):
+    _CONFIGURE(log, label)
+    log._acks_wait_for_sync = False
+
 
 PATCHES = {
     "a replica counts only what it has synced": (
         "synced-blackouts",
-        (Log, "ackable_offset", Log.end_offset),
+        (Log, "_configure", configure_not_to_wait),
+    ),
+    "a start replays the journal": (
+        "synced-blackouts",
+        (replay, "_replay", lambda disk, folder, entries: None),
     ),
     "a transaction is synced whatever its topic asks for": (
         "unsynced-commits",
-        (Log, "_appended", lambda self, count, _, now: _APPENDED(self, count, False, now)),
+        (Log, "_note_transactional", lambda log, header: False),
     ),
     "a follower truncates by epoch, not to its high watermark": (
         "diverging-logs",

@@ -19,10 +19,10 @@ from mq.log.io.disk import Disk, File
 from mq.log.leader_epochs import LeaderEpochCache
 from mq.log.producer_state import (
     ProducerStates,
-    ProducerTable,
     remembered_offsets,
     without_transactions,
 )
+from mq.log.producer_table import ProducerTable
 from mq.log.segment import Segment, segments_that_may_abort
 from mq.log.transaction_index import AbortedBatches
 from mq.protocol.errors import CorruptRecord, MessageTooLarge

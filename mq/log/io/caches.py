@@ -1,4 +1,4 @@
-"""The open files and the indexes that a shard keeps, each within its limit.
+"""The open files, indexes and tails that a shard keeps, each within its limit.
 
 Only the loop may touch these. An I/O thread uses a file that the loop holds for it.
 """
@@ -12,12 +12,17 @@ from mq.log.io.disk import File
 from mq.log.io.limits import StorageLimits
 from mq.log.io.threads import IoPool, IoThreads
 from mq.log.segment import Segment
+from mq.log.tail import Tail
 
 _INDEX_OVERHEAD_BYTES = 16 << 10
 """The most that an index holds beyond its stored entries."""
 
 _SCARCE_TICKS = 80
 """For this long after descriptors ran out, the cache stays small and the shard reports it."""
+
+_LEAST_TAIL_BYTES = 4 << 10
+_USUAL_TAIL_BYTES = 128 << 10
+_MOST_TAIL_BYTES = 2 << 20
 
 _logger = logging.getLogger(__name__)
 
@@ -60,8 +65,8 @@ class OpenFiles:
         """The segment references that are open. Each may hold a file that the cache has let go."""
 
     @property
-    def may_read_more(self) -> bool:
-        return self.refs < (1 if self.scarce_ticks else self._limits.max_read_files)
+    def has_too_many_reads(self) -> bool:
+        return self.refs > (1 if self.scarce_ticks else self._limits.max_read_files)
 
     def ran_out(self) -> None:
         """Something else has taken more descriptors than its share, so the cache gives way."""
@@ -123,3 +128,42 @@ class IndexCache:
 
     def forget(self, segment: Segment) -> None:
         self._room_bytes += self._sizes.pop(segment, 0)
+
+
+class TailMemory:
+    """Shares the memory for tails among the logs that are written to."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self._used_bytes = self._tails = 0
+
+    def renew(
+        self, old: Tail | None, segment: Segment, batch_bytes: int, wanted_bytes: int
+    ) -> Tail | None:
+        """A tail with room for a batch, in the place of one that is full and written out.
+
+        It keeps the last `wanted_bytes` of that, if it can. A busy log's tails grow, so that its
+        segment is written in large pieces.
+        """
+        self.release(old)
+        least = max(_power_of_two(4 * batch_bytes), _LEAST_TAIL_BYTES)
+        if self._used_bytes + least > 2 * self._limit_bytes:
+            return None
+        grown = min(2 * old.capacity, _USUAL_TAIL_BYTES) if old else 0
+        wish = min(_power_of_two(max(grown, 4 * wanted_bytes)), _MOST_TAIL_BYTES)
+        share = min(self._limit_bytes // (self._tails + 1), self._limit_bytes - self._used_bytes)
+        capacity = max(least, min(wish, _power_of_two(share + 1) // 2))
+        self._used_bytes += capacity
+        self._tails += 1
+        if old and old.size:
+            return old.successor(capacity, min(wanted_bytes + capacity // 16, capacity // 2))
+        return Tail(capacity, segment.size_bytes, segment.next_offset)
+
+    def release(self, tail: Tail | None) -> None:
+        if tail:
+            self._used_bytes -= tail.capacity
+            self._tails -= 1
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()

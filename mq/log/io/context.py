@@ -1,10 +1,11 @@
 """What the logs of one shard share: the disk, the I/O threads, the caches and the limits."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mq.log.clock import WallClock
 from mq.log.errors import SHORTAGES
-from mq.log.io.caches import IndexCache, OpenFiles
+from mq.log.io.caches import IndexCache, OpenFiles, TailMemory
 from mq.log.io.disk import Disk
 from mq.log.io.limits import StorageLimits
 from mq.log.io.space import DiskSpace
@@ -12,9 +13,13 @@ from mq.log.io.threads import FolderJobs, IoPool, IoThreads, LoopSemaphore
 from mq.log.io.timers import WallClockTimers
 from mq.log.io.trash import Trash
 from mq.log.io.write_behind import WriteBehind
+from mq.log.journal.writer import Journal
 from mq.log.segment import Segment
 from mq.protocol.errors import DiskFull, Error
 from mq.protocol.metadata import PartitionId
+
+if TYPE_CHECKING:
+    from mq.log.log import Log
 
 
 class IoContext:
@@ -29,6 +34,11 @@ class IoContext:
         self.indexes = IndexCache(limits.index_cache_bytes)
         self.write_behind = WriteBehind(disk, threads, limits)
         self.space = DiskSpace(disk, threads, root, limits)
+        self.journal = Journal(disk, threads, root, limits, self.space)
+        self.tails = TailMemory(limits.tails_bytes)
+        self.appended: list[Log] = []
+        """The logs that have gained batches in this turn."""
+
         self.trash = Trash(disk, threads, root)
         self.clock = WallClock()
         self.timers = WallClockTimers()

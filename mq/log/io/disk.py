@@ -14,6 +14,7 @@ from mq.log.errors import SyncFailed
 
 _START_WRITEBACK = 2
 _FINISH_WRITEBACK = 7
+_KEEP_SIZE = 1
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _PIPE_BYTES = 1 << 20
 """The most that Linux lets a pipe hold, by default."""
@@ -26,6 +27,7 @@ MAX_PIPES = 48
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+_libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
 
 class File(Protocol):
@@ -45,7 +47,11 @@ class File(Protocol):
     def write(self, data: bytes | memoryview, position: int) -> None:
         """Write everything. After an error, a part may have been written."""
 
-    def truncate(self, size: int) -> None: ...
+    def allocate(self, position: int, length: int) -> None:
+        """Set disk space aside for a range, so that a later write finds it. The size stays."""
+
+    def truncate(self, size: int) -> None:
+        """It gives back any space that was allocated beyond."""
 
     def sync(self) -> None:
         """Make the bytes and the size durable, or raise `SyncFailed`."""
@@ -68,6 +74,9 @@ class Disk(Protocol):
     """Any thread may use it. Names change durably only when their folder is synced."""
 
     def open(self, path: Path, *, create: bool = False) -> File: ...
+
+    def create_synced(self, path: Path) -> File:
+        """A new file for `IoThreads.write_synced`. Its writes are of whole, aligned blocks."""
 
     def exists(self, path: Path) -> bool: ...
 
@@ -194,6 +203,12 @@ class LocalFile:
         while written < len(data):
             written += os.pwrite(self._descriptor, data[written:], position + written)
 
+    def allocate(self, position: int, length: int) -> None:
+        if _libc.fallocate(self._descriptor, _KEEP_SIZE, position, length):
+            code = ctypes.get_errno()
+            if code not in (errno.EOPNOTSUPP, errno.EINTR):  # A write that finds no space waits.
+                raise OSError(code, os.strerror(code))
+
     def truncate(self, size: int) -> None:
         os.ftruncate(self._descriptor, size)
 
@@ -234,6 +249,12 @@ class LocalDisk:
 
     def open(self, path: Path, *, create: bool = False) -> File:
         return LocalFile(os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o600))
+
+    def create_synced(self, path: Path) -> File:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_DSYNC, 0o600)
+        with suppress(OSError):  # Not every file system can bypass the page cache.
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        return LocalFile(descriptor)
 
     def exists(self, path: Path) -> bool:
         return path.exists()

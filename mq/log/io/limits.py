@@ -30,5 +30,13 @@ class StorageLimits:
     compaction_bytes: int = 64 << 20
     """The table of keys. A pass of compaction ends where it is full, and another follows."""
 
+    tails_bytes: int = 64 << 20
+    """The logs' tails together. Past this each new one is small, and past twice this a log has
+    none, and writes each batch to its file."""
+
+    journal_file_bytes: int = 128 << 20
+    journal_file_ms: int = 5000
+    """The size and the age at which the journal goes on in another file. It has four at most."""
+
     sync_interval_ms: int = 3000
     """How long a change waits for its checkpoint."""

@@ -37,31 +37,36 @@ class DiskSpace:
         self._free_bytes = disk.free_bytes(root)
         self._checked_ms = 0
         self._is_checking = False
-        self.written_bytes = 0
+        self._written_bytes = 0
         """Since the last check began."""
 
-        self.writable_bytes = self._free_bytes - limits.reserve_bytes
-        """The disk is full when `written_bytes` reaches this. It is lower by a margin while the
-        disk is full, so that space at the reserve does not flap."""
+        self._writable_bytes = self._free_bytes - limits.reserve_bytes
+        """The disk is full when that much is written. It is lower by a margin while the disk is
+        full, so that space at the reserve does not flap."""
+
+        self.full = self._writable_bytes <= 0
 
     @property
     def free_bytes(self) -> int:
-        return max(self._free_bytes - self.written_bytes, 0)
+        return max(self._free_bytes - self._written_bytes, 0)
 
-    @property
-    def full(self) -> bool:
-        return self.written_bytes >= self.writable_bytes
+    def note_written(self, size_bytes: int) -> None:
+        self._written_bytes += size_bytes
+        self.full = self._written_bytes >= self._writable_bytes
 
     def ran_out(self) -> None:
         """A write found no space."""
-        self._free_bytes = self.writable_bytes = 0
+        self._free_bytes = self._writable_bytes = 0
+        self.full = True
 
     def tick(self, now_ms: int) -> None:
-        is_due = self.written_bytes or self.full or abs(now_ms - self._checked_ms) >= _IDLE_CHECK_MS
+        is_due = (
+            self._written_bytes or self.full or abs(now_ms - self._checked_ms) >= _IDLE_CHECK_MS
+        )
         if is_due and not self._is_checking:
             self._is_checking = True
             self._checked_ms = now_ms
-            done = partial(self._checked, self.written_bytes)
+            done = partial(self._checked, self._written_bytes)
             self._threads.submit(self._check, done, IoPool.UPKEEP)
 
     def _check(self) -> int:
@@ -73,12 +78,13 @@ class DiskSpace:
         margin_bytes = min(self._reserve_bytes // 4, _MAX_MARGIN_BYTES) if self.full else 0
         try:
             self._free_bytes = finished.result()
-            self.written_bytes -= counted_bytes
+            self._written_bytes -= counted_bytes
         except OSError as error:
             _logger.warning("Cannot check the free space of %s: %s", self._root, error)
-        self.writable_bytes = self._free_bytes - self._reserve_bytes - margin_bytes
+        self._writable_bytes = self._free_bytes - self._reserve_bytes - margin_bytes
+        self.full = self._written_bytes >= self._writable_bytes
         if not self.full:
-            self.writable_bytes += margin_bytes
+            self._writable_bytes += margin_bytes
 
 
 class SpareFile:

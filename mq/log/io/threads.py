@@ -11,8 +11,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
+from threading import Thread
 from typing import Protocol, TypeVar
 
+from mq.log.io.disk import File, LocalFile
+from mq.log.io.synced_writer import SyncedWriter
 from mq.protocol.metadata import PartitionId
 
 T = TypeVar("T")
@@ -24,6 +27,7 @@ class IoPool(Enum):
 
     READ = auto()
     SYNC = auto()
+    JOURNAL = auto()
     CHECKPOINT = auto()
     WRITE_BEHIND = auto()
     DEVICE_FLUSH = auto()
@@ -44,6 +48,7 @@ class JobResult(Protocol[T_co]):
 
 
 JobDone = Callable[[JobResult[T]], object]
+WriteDone = Callable[[OSError | None], object]
 
 
 class IoThreads(Protocol):
@@ -51,6 +56,9 @@ class IoThreads(Protocol):
 
     def submit(self, job: Callable[[], T], done: JobDone[T], pool: IoPool = IoPool.READ) -> None:
         """Run `job` off the loop, and later `done` on it."""
+
+    def write_synced(self, file: File, data: memoryview, position: int, done: WriteDone) -> None:
+        """Write durably to a file from `Disk.create_synced`. One such write runs at a time."""
 
     def drain(self) -> None:
         """Block, running callbacks, until no job is left."""
@@ -72,6 +80,10 @@ class LocalIoThreads:
         self._eventfd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._finished: deque[Callable[[], object]] = deque()
         self._pending = 0
+        self._writer = SyncedWriter(self._eventfd)
+        self._write_done: WriteDone = lambda _: None
+        self._writer_thread = Thread(target=self._writer.serve, name="mq-journal", daemon=True)
+        self._writer_thread.start()
 
     def fileno(self) -> int:
         return self._eventfd
@@ -84,9 +96,20 @@ class LocalIoThreads:
         self._pending += 1
         self._pools[pool].submit(job).add_done_callback(report)
 
+    def write_synced(self, file: File, data: memoryview, position: int, done: WriteDone) -> None:
+        assert isinstance(file, LocalFile)
+        self._pending += 1
+        self._write_done = done
+        self._writer.start(file.fileno(), data, position)
+
     def run_callbacks(self) -> None:
-        with suppress(BlockingIOError):
+        try:  # noqa: SIM105, since this runs for every write and `suppress` is slow
             os.eventfd_read(self._eventfd)
+        except BlockingIOError:
+            pass
+        if (code := self._writer.take_result()) is not None:
+            self._pending -= 1
+            self._write_done(OSError(code, os.strerror(code)) if code else None)
         for _ in range(len(self._finished)):
             self._pending -= 1
             self._finished.popleft()()
@@ -103,6 +126,8 @@ class LocalIoThreads:
         """Wait for the jobs that have started, and drop the rest and all callbacks."""
         for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
+        self._writer.stop()
+        self._writer_thread.join()
         os.close(self._eventfd)
 
 

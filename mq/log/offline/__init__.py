@@ -5,9 +5,10 @@ repair would cost, and `repair` carries that out.
 """
 
 from mq.log.offline.markers import LostMarker
+from mq.log.offline.read_only import ReadOnlyDisk, ReplayedDisk
 from mq.log.offline.repair import repair
 from mq.log.offline.scanner import CorruptRange, ValidBatch
-from mq.log.offline.stored import ReadOnlyDisk, StoredLog, read_label
+from mq.log.offline.stored import StoredLog, read_label
 from mq.log.offline.verification import LogFinding, Severity, VerifyReport, finding_of, verify
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "LogFinding",
     "LostMarker",
     "ReadOnlyDisk",
+    "ReplayedDisk",
     "Severity",
     "StoredLog",
     "ValidBatch",

@@ -22,7 +22,8 @@ from mq.log.offline.markers import LostMarker
 from mq.log.offline.scanner import WINDOW_BYTES, ValidBatch
 from mq.log.offline.stored import StoredLog
 from mq.log.offline.verification import VerifyReport
-from mq.log.producer_state import CompletedTransaction, ProducerTable
+from mq.log.producer_state import CompletedTransaction
+from mq.log.producer_table import ProducerTable
 from mq.log.segment import Segment
 from mq.records import (
     BatchBuilder,
@@ -56,7 +57,8 @@ def repair(log: StoredLog, report: VerifyReport) -> Path:
             summaries.append(rewriter.redo(segment, is_damaged))
         else:
             summaries.append(segment.summary)
-    checkpoint = structs.replace(log.checkpoint, segments=tuple(summaries))
+    tag = formats.new_journal_tag()
+    checkpoint = structs.replace(log.checkpoint, segments=tuple(summaries), journal_tag=tag)
     if log.is_guessed or log.is_extended:
         producers, ending = rewriter.producers.snapshot(), (*checkpoint.ending, *rewriter.ending)
         checkpoint = structs.replace(checkpoint, producers=producers, ending=ending)
@@ -65,6 +67,9 @@ def repair(log: StoredLog, report: VerifyReport) -> Path:
     disk.sync_folder(folder)
     replace_file(disk, folder / layout.CHECKPOINT, formats.CHECKPOINT.encode(checkpoint))
 
+    if log.lost_journal:
+        disk.remove(folder / layout.LOST_JOURNAL)
+        disk.sync_folder(folder)
     replaced = [segment for segment in log.segments if segment.path in damaged]
     for segment, suffix in itertools.product(replaced, layout.SEGMENT_FILES):
         with suppress(FileNotFoundError):

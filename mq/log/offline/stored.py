@@ -1,6 +1,5 @@
 """A log as its folder holds it, however damaged. Nothing here changes a file."""
 
-import os
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from mq.log import formats, layout
 from mq.log.errors import LogDamaged
 from mq.log.formats import Checkpoint, RecoveryPoint, SegmentSummary
 from mq.log.gaps import Gaps
-from mq.log.io.disk import Disk, File, LocalDisk, LocalFile, file_size
+from mq.log.io.disk import Disk, file_size
 from mq.log.leader_epochs import EpochStart, LeaderEpochCache, epochs_below
 from mq.log.offline.scanner import CorruptRange, ScanRange, SegmentScanner, ValidBatch
 from mq.log.offline.tail import TailCheck
@@ -19,14 +18,6 @@ from mq.log.producer_state import ProducerStates
 from mq.log.segment import Segment, empty_summary
 from mq.log.transaction_index import TransactionIndex
 from mq.protocol.metadata import ReplicaLabel
-
-
-class ReadOnlyDisk(LocalDisk):
-    """It needs no right to write, so it reads a disk that is mounted read-only too."""
-
-    def open(self, path: Path, *, create: bool = False) -> File:
-        assert not create
-        return LocalFile(os.open(path, os.O_RDONLY))
 
 
 def read_label(disk: Disk, folder: Path) -> ReplicaLabel | None:
@@ -49,6 +40,7 @@ class StoredLog:
             name.endswith(layout.GAPS) for name in self._names
         )
         self.was_repaired = layout.REPAIRED in self._names
+        self.lost_journal = layout.LOST_JOURNAL in self._names
         self.is_guessed = False
         """Whether the checkpoint is lost, so that `checkpoint` is made up from the batches."""
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from mq.log import layout
 from mq.log.append_times import TimeFiles
+from mq.log.errors import LOST_JOURNAL_PROBLEM
 from mq.log.offline.markers import LostMarker, LostMarkerFinder
 from mq.log.offline.scanner import CorruptRange, ValidBatch
 from mq.log.offline.stored import StoredLog
@@ -104,6 +105,9 @@ def _check_folder(log: StoredLog) -> list[LogFinding]:
     findings = []
     if log.label is None:
         findings.append(_unreadable(log, Severity.REBUILDABLE, log.folder / layout.LABEL))
+    if log.lost_journal:
+        marker = str(log.folder / layout.LOST_JOURNAL)
+        findings.append(LogFinding(Severity.DAMAGED, marker, LOST_JOURNAL_PROBLEM))
     if log.is_guessed:
         findings.append(_unreadable(log, Severity.DAMAGED, log.folder / layout.CHECKPOINT))
     bad_times = TimeFiles(log.disk, log.folder, log.checkpoint.times).damaged_files()

@@ -14,7 +14,7 @@ from mq.protocol.replication import PATCH_SESSION, PatchRequest, encode_reply_op
 from mq.protocol.stats import Traffic
 from mq.replica.context import ShardContext
 from mq.replica.effects import SendPeerResponse
-from mq.replica.fetch_response import FetchResponse
+from mq.replica.fetch_response import FetchPosition, FetchResponse
 from mq.replica.partition import HostedReplicas, LogStatus, Replica
 
 _REPLY_BYTES = 1 << 20
@@ -54,7 +54,9 @@ class PatchRequests:
             self._refuse(peer, request, Unavailable("It does not know them to be committed yet."))
         else:
             source = _Source(replica, log, Traffic())
-            self._respond(peer, request).add_records(source, position, below, settled)
+            self._respond(peer, request).add_records(
+                source, FetchPosition(position), below, settled
+            )
 
     def _salvage(self, peer: bytes, request: PatchRequest, replica: Replica) -> None:
         """Read from files that are not the open log. They may be old, and hold what compaction has
@@ -72,12 +74,14 @@ class PatchRequests:
         if not request.settled:
             self._salvaging.discard(request.position.partition)
         if batches:
-            self._respond(peer, request).add_batches(request.position, batches)
+            self._respond(peer, request).add_batches(FetchPosition(request.position), batches)
         else:
             self._refuse(peer, request, OffsetOutOfRange("It does not have those batches."))
 
     def _refuse(self, peer: bytes, request: PatchRequest, error: Error) -> None:
-        self._respond(peer, request).add_notice(request.position, Refused(Failure.of(error)))
+        self._respond(peer, request).add_notice(
+            FetchPosition(request.position), Refused(Failure.of(error))
+        )
 
     def _respond(self, peer: bytes, request: PatchRequest) -> FetchResponse:
         """An empty response, which is sent with what it has when the turn ends."""

@@ -291,7 +291,7 @@ class Patching:
             self._attempt = None
         elif log.cleaned_offset > attempt.extent.span.offsets.start or not attempt.settled:
             attempt.settled = log.patcher.prepare_rewrite(attempt.extent)
-            self._replica.synced()
+            self._replica.checkpointed()
         else:
             leads = state.leader == context.me.node
             attempt.peers = [each for each in self._peers() if leads or each == state.leader]

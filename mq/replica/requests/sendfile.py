@@ -5,7 +5,7 @@ the files' descriptors, so that the listener can `sendfile` them. `mq.protocol.s
 messages.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
@@ -15,9 +15,9 @@ from mq.protocol.errors import Failure, OffsetOutOfRange
 from mq.protocol.fetch import Fetch, Notice, Position, Refused
 from mq.protocol.metadata import PartitionId
 from mq.protocol.sendfile import BatchRange, LogOffsets, SendfileReply
-from mq.replica.context import ShardMetrics
+from mq.replica.context import ReadSource, ShardMetrics
 from mq.replica.effects import Caller
-from mq.replica.fetch_response import READ_ERRORS, FetchResponse, OnFinish, ReadSource
+from mq.replica.fetch_response import READ_ERRORS, FetchPosition, FetchResponse, PartitionRead
 from mq.replica.partition import HostedReplicas
 from mq.replica.requests.fetch import FetchRequests
 
@@ -66,10 +66,12 @@ class SendfileRequests:
                     if partition in session.positions:
                         fetches.remove(session, partition)
                 for each in added:
-                    session.partition_max_bytes[each.partition] = each.max_bytes
                     if self._replicas.get(each.partition):
                         self._metrics.kafka_topics.add(each.partition.topic_id)
-                fetches.add_fetch(session, caller, request)
+                limits = (each.max_bytes for each in added)
+                fetches.add_fetch(
+                    session, caller, request, [*map(FetchPosition, positions, limits)]
+                )
             case sendfile.EndWait():
                 fetches.end_wait(caller.client)
             case sendfile.CloseSession():
@@ -79,7 +81,9 @@ class SendfileRequests:
 class SendfileResponse(FetchResponse):
     """It also gives each partition's `LogOffsets`, which Kafka's responses carry."""
 
-    def __init__(self, files: FileSharer, budget_bytes: int, on_finish: OnFinish) -> None:
+    def __init__(
+        self, files: FileSharer, budget_bytes: int, on_finish: Callable[[list[PartitionRead]], None]
+    ) -> None:
         super().__init__(budget_bytes, on_finish)
         self._files = files
         self._offsets: dict[PartitionId, LogOffsets] = {}
@@ -88,11 +92,10 @@ class SendfileResponse(FetchResponse):
         self._shared: list[LogRead] = []
         self.size = _ENTRY_BYTES
 
-    @property
-    def empty(self) -> bool:
+    def is_empty(self) -> bool:
         return not (self._reads or self._offsets or self._failures)
 
-    def add_notice(self, position: Position, notice: Notice) -> None:
+    def add_notice(self, position: FetchPosition, notice: Notice) -> None:
         if isinstance(notice, Refused):
             failure = notice.failure
         else:
@@ -105,16 +108,11 @@ class SendfileResponse(FetchResponse):
             self._add_offsets(source.log)
 
     def add_records(
-        self,
-        source: ReadSource,
-        position: Position,
-        below: int,
-        committed: bool = False,
-        limit_bytes: int | None = None,
+        self, source: ReadSource, position: FetchPosition, below: int, committed: bool = False
     ) -> bool:
         self._add_offsets(source.log)
         source.log.sendfile_below = max(source.log.sendfile_below, below)
-        return super().add_records(source, position, below, committed, limit_bytes)
+        return super().add_records(source, position, below, committed)
 
     def fill(self, buffer: memoryview, *, wait: bool) -> int:
         """Its last step sends the descriptors, so the caller must then send the reply."""
@@ -152,6 +150,7 @@ class SendfileResponse(FetchResponse):
             else:
                 span = where.position, where.length
                 found.append(BatchRange(partition, where.next_offset, len(shared), *span))
+                assert isinstance(read, LogRead)
                 shared.append(read)
                 descriptors.append(where.descriptor)
         if shared:

@@ -11,10 +11,9 @@ from contextlib import suppress
 from itertools import count
 
 from mq.log import LogRead
-from mq.process.ring_port import Envelope
 from mq.process.supervision import SendfilePair
 from mq.protocol.sendfile import FILE_SET, MAX_SHARED_FILES
-from mq.protocol.wire import Kind, decode_header
+from mq.protocol.wire import Header
 from mq.replica.effects import Caller
 from mq.replica.host import TICK_SECONDS, ReplicaHost
 from mq.shard.ports.router import RouterPort
@@ -69,14 +68,11 @@ class KafkaPort(RouterPort):
     def __init__(
         self, loop: Loop, rings: SendfilePair, ports: PortTable, host: ReplicaHost, max_shared: int
     ) -> None:
-        super().__init__(loop, rings, ports, host)
+        super().__init__(loop, rings, ports, host, self._sendfile_fetch)
+        self._host = host
         self._files = SharedFiles(rings.files_fd, max_shared)
         loop.every(TICK_SECONDS, self._files.close_released)
 
-    def _serve(self, request: Envelope) -> None:
-        client, header = self._key + request.client, decode_header(request.header)
-        if header.kind is Kind.SENDFILE_FETCH:
-            self._files.close_released()
-            self._host.sendfile_fetch(Caller(client, header), request.body, self._files)
-        else:
-            self._host.request(client, header, request.body)
+    def _sendfile_fetch(self, client: bytes, header: Header, body: memoryview) -> None:
+        self._files.close_released()
+        self._host.sendfile_fetch(Caller(client, header), body, self._files)

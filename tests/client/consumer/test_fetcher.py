@@ -16,6 +16,7 @@ from mq.protocol import fetch
 from mq.protocol.errors import Busy, DiskFull, Failure, NotLeader
 from mq.records import stamp
 from tests.client.scripted_cluster import ScriptedCluster, offsets
+from tests.protocol import shard_side
 from tests.records.batches import build_batch
 
 
@@ -50,7 +51,7 @@ def serve(request, *sizes, epoch=0, value=b"v", timestamp=0, damaged=None, posit
         batch[-1] ^= number == damaged
         offset, data = offset + size, data + batch
     request.sections(
-        fetch.encode_records_opening(position, len(data), offset, (offset, 0, 0)) + data
+        shard_side.encode_records_opening(position, len(data), offset, (offset, 0, 0)) + data
     )
 
 

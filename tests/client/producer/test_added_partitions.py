@@ -7,10 +7,10 @@ import pytest
 import mq
 from mq.client.producer.accumulator import ProducerSettings
 from mq.client.producer.append import PendingRecord
-from mq.protocol import produce
 from mq.protocol.errors import StalePlacement, Unavailable
 from mq.records import RecordCursor, encode_headers, partition_for
 from tests.client.producer.test_sender import Producing
+from tests.protocol import shard_side
 
 STAYS, MOVES = (
     next(key for n in range(99) if partition_for(key := b"%d" % n, 2) == number)
@@ -41,7 +41,7 @@ class Growing(Producing):
 
 
 def placed_for(request):
-    return produce.decode_request(request.body).placed_for
+    return shard_side.decode_produce(request.body).placed_for
 
 
 @pytest.mark.parametrize("compression", [None, "lz4"])

@@ -24,6 +24,7 @@ from mq.protocol.wire import Kind
 from mq.records import RecordCursor
 from tests.coordinator.groups import stage as groups
 from tests.log.rig import in_transaction
+from tests.protocol import shard_side
 from tests.records.batches import build_batch
 
 _REQUEST = msgspec.json.Decoder(Request)
@@ -119,7 +120,7 @@ class Stage(groups.Stage):
     def _topics_of(self, term, ask):
         body = memoryview(ask.body)
         if ask.header.kind is Kind.COORDINATOR_PRODUCE:
-            ids = [each for each, _ in produce.decode_coordinator_request(body)[1].batches]
+            ids = [each for each, _ in shard_side.decode_coordinator_produce(body).batches]
         elif ask.header.kind is Kind.FETCH:
             ids = [each.partition for each in fetch.decode_request(body).positions]
         else:

@@ -13,10 +13,9 @@ from mq.kafka.apis import Api
 from mq.kafka.produce import retries
 from mq.kafka.produce.handler import ProduceHandler
 from mq.kafka.shard_client import ShardClient
-from mq.log.producer_state import ProducerTable
+from mq.log.producer_table import ProducerTable
 from mq.process.ring_port import RingPort, envelope_prefix
 from mq.process.supervision import RingPair
-from mq.protocol import produce
 from mq.protocol.errors import Busy, Error, NotEnrolled, NotLeader, TimedOut
 from mq.protocol.view import View
 from mq.protocol.wire import decode_header
@@ -26,6 +25,7 @@ from tests.kafka.producing import results_of, to_first_partition
 from tests.kafka.raw import encode, frame
 from tests.kafka.rig import Rig
 from tests.log.rig import in_transaction
+from tests.protocol import shard_side
 from tests.records.batches import build_batch
 
 AGAIN = "not_enough_replicas"
@@ -97,10 +97,10 @@ class Node:
 
     def _receive(self, request):
         self.requests += 1
-        mode, batches, *_ = produce.decode_request(request.body)
+        mode, batches, *_ = shard_side.decode_produce(request.body)
         is_busy = self.is_busy()
         results = [Busy("") if is_busy else self._append(read_header(b), mode) for _, b in batches]
-        body = produce.encode_reply(results, [0] * len(results))
+        body = shard_side.encode_produce_reply(results, [0] * len(results))
         header = decode_header(request.header).reply(len(body))
         self.replies.append((envelope_prefix(request.client, header), body))
         if not self.holds_replies:

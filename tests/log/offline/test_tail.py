@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from mq.log import Log, LogDamaged
+from mq.log import Log, LogDamaged, replay_journals
 from mq.log.offline import Severity
 from tests.log.offline.test_repair import files, places, repair, verify
 from tests.log.rig import Rig, stamped
@@ -73,6 +73,8 @@ def test_a_lone_replica_knows_all_that_it_acknowledged_even_after_a_power_cut(ha
         for _ in range(5):
             rig.fill(1)
             rig.threads.drain()
+        rig.disk.crash()
+        replay_journals(rig.disk, rig.root)
         path, position, _ = places(rig)[4]
         rig.disk.crash()
         if harm == "zeros":

@@ -23,7 +23,15 @@ def filled(count=200, **settings):
     values = [b"%1000d" % number for number in range(count)]
     for value in values:
         stage.produce(1, value, keys=[value[-4:]])
+    for shard in stage.shards.values():
+        forget_tail(shard)
     return stage, values
+
+
+def forget_tail(shard):
+    """As after an idle second: the newest batches are in their file, and not in memory."""
+    if (log := shard.log) and not log.is_closed and log.write_tail():
+        log._drop_tail()
 
 
 def place(shard, offset):
@@ -152,6 +160,7 @@ def test_a_sole_leader_is_patched_by_the_follower_that_its_damage_keeps_from_cat
     stage.decide(isr=(1, 2))
     stage.produce(1, values[-1])
     stage.decide(isr=(1,))
+    forget_tail(stage[1])
     flip(stage[1], 100)
     stage.heal()
     stage.wait(2)
@@ -182,6 +191,7 @@ def test_a_batch_of_another_leader_epoch_is_no_patch():
     stage.produce(2, b"kept" * 30)
     assert [stage[n].log.end_offset for n in (1, 2, 3)] == [2, 2, 1]
     stage.decide(tell=(2, 3))
+    forget_tail(stage[2])
     flip(stage[2], 1)
     stage.cut_off = set()  # Node 1 still takes itself for the leader, and has cut nothing.
     stage[3].host.stop()

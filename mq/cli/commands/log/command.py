@@ -14,7 +14,7 @@ from mq.cli.commands.log.report import describe, explain, repair_advice, repair_
 from mq.cli.commands.log.targets import LogTarget, data_dir_of, find_logs, warn_if_running
 from mq.cli.options import Json, Yes
 from mq.cli.output import confirm, counted, respelled, say, show, show_json
-from mq.log import LocalDisk, offline
+from mq.log import LocalDisk, offline, replay_journals
 from mq.log.offline import LogFinding, Severity, StoredLog, VerifyReport
 from mq.node.offline import check_owner, kept_stopped
 from mq.protocol.errors import Error, InvalidConfig
@@ -119,17 +119,20 @@ def repair(
     This loses records, so it is for when no healthy replica is left. It says what it costs and
     asks first. The damaged files are kept beside the partition's folder.
     """
-    targets = find_logs(path, wanted)
-    if any(target.segment for target in targets):
-        raise InvalidConfig(f"A repair takes a whole partition. Give its folder, {path.parent}.")
     data_dir = data_dir_of(path)
     with kept_stopped(data_dir) if data_dir else nullcontext():
+        targets = find_logs(path, wanted)
+        if any(target.segment for target in targets):
+            raise InvalidConfig(
+                f"A repair takes a whole partition. Give its folder, {path.parent}."
+            )
         verified = ((target, offline.verify(target.open())) for target in targets)
         damaged = [(target, result) for target, result in verified if result.damage]
         reports = [_propose(target, result, as_json) for target, result in damaged]
         if damaged and not dry_run:
             check_owner(data_dir or path)
             confirm(f"Repair {counted(len(damaged), 'log')} at this cost?", yes)
+            replay_journals(LocalDisk(), targets[0].folder.parent)
             for (target, result), report in zip(damaged, reports, strict=True):
                 report["kept_in"] = str(offline.repair(target.open(LocalDisk()), result))
                 say(f"{target.name} is repaired. Its damaged files are in {report['kept_in']}.")

@@ -49,6 +49,11 @@ def repair_cost(log: StoredLog, result: VerifyReport) -> Iterator[str]:
         yield f"It drops {'' if is_exact else 'up to '}{records}: {which}."
     else:
         yield "It drops no batch that is known to have been synced."
+    if log.lost_journal:
+        yield (
+            f"If the damaged journal had records from offset {result.end_offset} on, they are "
+            "lost, and their offsets will be used again."
+        )
     if log.is_guessed:
         yield (
             "The checkpoint is made again from the batches. If the log once went past offset "

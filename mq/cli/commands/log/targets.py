@@ -1,17 +1,20 @@
 """Finds the logs that a path and a `TOPIC/PARTITION` name."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
 from mq.cli.output import say
 from mq.log import Disk, layout
-from mq.log.offline import ReadOnlyDisk, StoredLog, read_label
+from mq.log.offline import ReplayedDisk, StoredLog, read_label
 from mq.node import offline
+from mq.process.supervision import PARTITIONS_FOLDER
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.metadata import ReplicaLabel
 
 
 class LogTarget(NamedTuple):
+    disk: ReplayedDisk
     folder: Path
     label: ReplicaLabel | None
     segment: str | None = None
@@ -23,7 +26,7 @@ class LogTarget(NamedTuple):
         return self.segment or self.folder.name
 
     def open(self, disk: Disk | None = None) -> StoredLog:
-        return StoredLog(disk or ReadOnlyDisk(), self.folder, self.segment)
+        return StoredLog(disk or self.disk, self.folder, self.segment)
 
 
 def data_dir_of(path: Path) -> Path | None:
@@ -67,17 +70,21 @@ def find_logs(path: Path, wanted: str | None) -> list[LogTarget]:
 
 
 def _under(path: Path) -> list[LogTarget]:
-    disk = ReadOnlyDisk()
     if not path.exists():
         raise InvalidConfig(f"{path} does not exist. Give a node's data folder, such as mq-data.")
     if offline.is_data_folder(path):
-        folders = offline.partition_folders(path).values()
-        targets = [LogTarget(folder, read_label(disk, folder)) for folder in folders]
+        disk, folders = (
+            ReplayedDisk(path / PARTITIONS_FOLDER),
+            offline.partition_folders(path).values(),
+        )
+        targets = [LogTarget(disk, folder, read_label(disk, folder)) for folder in folders]
         return sorted(targets, key=lambda each: each.label.topic.name if each.label else "")
     if path.is_file() and path.suffix == layout.BATCHES and layout.parse_segment_file(path.name):
-        return [LogTarget(path.parent, read_label(disk, path.parent), path.name)]
-    if path.is_dir() and any(map(_belongs_to_a_log, disk.names(path))):
-        return [LogTarget(path.resolve(), read_label(disk, path))]
+        disk = ReplayedDisk(path.resolve().parents[1])
+        return [LogTarget(disk, path.parent, read_label(disk, path.parent), path.name)]
+    if path.is_dir() and any(map(_belongs_to_a_log, os.listdir(path))):
+        disk = ReplayedDisk(path.resolve().parent)
+        return [LogTarget(disk, path.resolve(), read_label(disk, path))]
     raise InvalidConfig(
         f"{path} is not a data folder, a partition's folder or a segment's {layout.BATCHES} file."
     )
