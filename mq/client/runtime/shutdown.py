@@ -64,7 +64,7 @@ _inherited: list[Client] = []
 """Kept for ever: their sockets are the parent's, and not even a finalizer may touch them."""
 
 _once: dict[str, object] = {}
-_once_in_this_process: dict[str, object] = {}
+_once_in_this_process: dict[str, Any] = {}
 
 
 def register(client: Client) -> None:
@@ -149,11 +149,13 @@ def _flush(timeout: float) -> None:
 
 
 def _report() -> None:
-    for failures in producers.copy():
-        abandoned.take_over(failures)
-    if error := abandoned.summary():
-        fail(f"This process is ending, and nobody has read these errors. {error}")
-        abandoned.clear()
+    """A worker may be terminated as it exits. Then two threads come here, and each ends it."""
+    with _once_in_this_process.setdefault("report", threading.RLock()):
+        for failures in producers.copy():
+            abandoned.take_over(failures)
+        if error := abandoned.summary():
+            fail(f"This process is ending, and nobody has read these errors. {error}")
+            abandoned.clear()
 
 
 def _exit(exit_now: Callable[[int], NoReturn], status: int) -> NoReturn:
