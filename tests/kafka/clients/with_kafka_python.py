@@ -37,17 +37,22 @@ def consume(role):
 
 def copy(role):
     """kafka-python 3.0 forgets a transaction's request if it cannot connect to the coordinator,
-    and its caller waits for ever. Such a producer cannot even be closed: a new one fences it."""
+    and its caller waits for ever. Such a producer cannot even be closed: a new one fences it.
+
+    On a busy machine a transaction may only be slow, so each that is given up doubles the wait.
+    """
     consumer = _member(role, enable_auto_commit=False, isolation_level="read_committed")
-    producer = _transactional(role)
+    producer, seconds = _transactional(role), _STUCK_SECONDS
     while role.polls_again():
         if not (polled := consumer.poll(POLL_SECONDS * 1000)):
             continue
         try:
-            committed = _in_time(_transact, role, producer, polled, consumer.group_metadata())
+            membership = consumer.group_metadata()
+            committed = _in_time(seconds, _transact, role, producer, polled, membership)
+            seconds = _STUCK_SECONDS
             role.say("committed" if committed else "aborted")
         except TimeoutError:
-            producer, committed = _transactional(role), False
+            producer, committed, seconds = _transactional(role), False, 2 * seconds
         if not committed:
             for partition in consumer.assignment():
                 consumer.seek(partition, consumer.committed(partition))
@@ -56,15 +61,16 @@ def copy(role):
 
 
 def _transactional(role):
+    seconds = _STUCK_SECONDS
     while True:
         producer = KafkaProducer(
             bootstrap_servers=role.servers.split(","), transactional_id=role.order.name
         )
         try:
-            _in_time(producer.init_transactions)
+            _in_time(seconds, producer.init_transactions)
             return producer
         except TimeoutError:
-            continue
+            seconds *= 2
 
 
 def _transact(role, producer, polled, membership):
@@ -87,8 +93,8 @@ def _transact(role, producer, polled, membership):
     return False
 
 
-def _in_time(call, *arguments):
-    return ThreadPoolExecutor(1).submit(call, *arguments).result(_STUCK_SECONDS)
+def _in_time(seconds, call, *arguments):
+    return ThreadPoolExecutor(1).submit(call, *arguments).result(seconds)
 
 
 def _member(role, **settings):
