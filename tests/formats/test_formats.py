@@ -28,7 +28,7 @@ from mq.coordinator.store.contract import HEAD_KEY, PULSE_KEY
 from mq.coordinator.store.metadata_log import Head, chunk_key, encode_entry
 from mq.coordinator.transactions import records as transaction_records
 from mq.coordinator.transactions.records import TransactionMetadata
-from mq.log.formats import CHECKPOINT, LABEL, ORIGIN, SNAPSHOT, SYNCED
+from mq.log.formats import CHECKPOINT, JOURNAL, LABEL, ORIGIN, SNAPSHOT, SYNCED
 from mq.log.gaps import Gaps
 from mq.log.index import Index
 from mq.log.producer_state import CompletedTransaction
@@ -194,7 +194,7 @@ def all_formats():
     yield "stored/segment-lists", segment_lists()
     yield "stored/dead-letter", dead_letter_headers()
     yield "stored/commit-metadata", as_json(AttemptsNote | BacklogNote)
-    for file in CHECKPOINT, LABEL, ORIGIN, SYNCED, SNAPSHOT, INVENTORY:
+    for file in CHECKPOINT, JOURNAL, LABEL, ORIGIN, SYNCED, SNAPSHOT, INVENTORY:
         yield f"stored/{file.kind}", map(file.encode, samples(file.decoder.type))
 
 
