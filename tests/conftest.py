@@ -6,6 +6,8 @@ import uuid
 
 import pytest
 
+import mq
+
 SLOWEST_FIRST = [
     "chaos",
     "simulation",
@@ -21,6 +23,9 @@ SLOWEST_FIRST = [
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "transport(*names): see tests/client/conftest.py")
+    # pytest parses mq's modules, as a plugin's. Python 3.11 can fail at that on two threads.
+    for name in mq.__all__:
+        getattr(mq, name)
     # A shell's background job ignores SIGINT, and so would the processes that tests send it to.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
