@@ -15,11 +15,15 @@ cdef class ApiCall:
     cdef bint has_flexible_reply
     cdef tuple parts  # What to send, once the call is answered.
     cdef object done, _pacer
+    cdef ApiCall next  # The connection's next call.
 
     cdef int read_header(self, RequestBuffer buffer, Py_ssize_t size, bint flexible) except -1
     cdef BodyReader read_body(self)
     cdef int answer(self, tuple parts, object done) except -1
+    cdef Py_ssize_t reply_header_bytes(self) noexcept
+    cdef int answer_in_place(self, bytes reply) except -1
     cpdef no_reply(self)
+    cdef int _put_header(self, bytes start, Py_ssize_t body_bytes) except -1
     cdef int _complete(self, tuple parts, object done) except -1
 
 

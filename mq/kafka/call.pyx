@@ -7,6 +7,7 @@ The request's length, API key and version come before that: see `connections/req
 """
 
 cimport cython
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport INT32_MAX, uint8_t
 
 from mq.kafka.body_reader cimport reader_of
@@ -67,16 +68,30 @@ cdef class ApiCall:
         return reader_of(self.buffer, self.buffer.start + self.body_at, self.body_bytes)
 
     cdef int answer(self, tuple parts, object done) except -1:
-        cdef uint8_t[REPLY_HEADER_BYTES + 1] header
-        cdef Py_ssize_t header_bytes = REPLY_HEADER_BYTES + self.has_flexible_reply
-        cdef Py_ssize_t length = header_bytes - 4
+        cdef bytes header = PyBytes_FromStringAndSize(NULL, self.reply_header_bytes())
+        cdef Py_ssize_t body_bytes = 0
         for part in parts:
-            length += size_of(part)
-        assert length <= INT32_MAX
+            body_bytes += size_of(part)
+        self._put_header(header, body_bytes)
+        return self._complete((header,) + parts, done)
+
+    cdef Py_ssize_t reply_header_bytes(self) noexcept:
+        return REPLY_HEADER_BYTES + self.has_flexible_reply
+
+    cdef int answer_in_place(self, bytes reply) except -1:
+        """The reply is new, and begins with `reply_header_bytes` of room."""
+        self._put_header(reply, len(reply) - self.reply_header_bytes())
+        return self._complete((reply,), None)
+
+    cdef int _put_header(self, bytes start, Py_ssize_t body_bytes) except -1:
+        cdef uint8_t* header = <uint8_t*>PyBytes_AS_STRING(start)
+        cdef Py_ssize_t length = self.reply_header_bytes() - 4 + body_bytes
+        assert 0 <= body_bytes and length <= INT32_MAX
         put32(header, length)
         put32(header + 4, self.correlation_id)
-        header[REPLY_HEADER_BYTES] = 0
-        return self._complete((<bytes>header[:header_bytes],) + parts, done)
+        if self.has_flexible_reply:
+            header[REPLY_HEADER_BYTES] = 0
+        return 0
 
     cdef int _complete(self, tuple parts, object done) except -1:
         assert self.parts is None, "a call is answered once"

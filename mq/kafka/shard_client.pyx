@@ -4,11 +4,11 @@ They have no deadline: a shard that dies or hangs takes this process with it.
 """
 
 cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport UINT32_MAX
 from libc.string cimport memcpy
 
 from mq.protocol.wire cimport KIND_CONTROL, KIND_ERROR, Header, new_header
-from mq.records.memory cimport BufferView, view_readable
 
 import msgspec
 
@@ -56,11 +56,10 @@ cdef class ShardPort(RingPort):
         """
         cdef bytes client = connection.client
         cdef Py_ssize_t size = 0
-        cdef BufferView view
+        cdef Py_buffer view
         cdef uint8_t* at
-        cdef list views = [view_readable(part) for part in parts]
-        for view in views:
-            size += view.size
+        for part in parts:
+            size += len(part)
         self._last_id = self._last_id % UINT32_MAX + 1
         if request is not None:
             request.connection = connection
@@ -71,9 +70,11 @@ cdef class ShardPort(RingPort):
             self.writer.send(envelope_prefix(client, header.encode()), *parts)
         else:
             at = self.reserve(client, len(client), size)
-            for view in views:
-                memcpy(at, view.start, view.size)
-                at += view.size
+            for part in parts:
+                PyObject_GetBuffer(part, &view, PyBUF_SIMPLE)
+                memcpy(at, view.buf, len(part))
+                at += len(part)
+                PyBuffer_Release(&view)
             self.commit(header, size)
         if self.writer.backlog_bytes:
             self._held.append(connection.hold())

@@ -36,7 +36,8 @@ cdef class Connection:
     cdef RequestReader _reader
     cdef ResponseWriter _writer
     cdef _ApiVersion _api  # That of the reader's latest prefix.
-    cdef list _calls
+    cdef ApiCall _first_call, _last_call  # Of those whose replies have yet to go to the writer.
+    cdef Py_ssize_t _call_count
     cdef ApiCall _exclusive_call  # The unanswered call that is not pipelined. It is a hold.
     cdef Py_ssize_t _holds  # The reasons why the last request's buffer is still needed.
     cdef list _when_closed
@@ -46,6 +47,7 @@ cdef class Connection:
     cdef object _proceed_callback, _send_callback  # Bound once, since the loop gets them often.
 
     cpdef flush(self)
+    cdef ApiCall _pop_call(self)
     cpdef wake(self)
     cdef RequestBuffer keep_body(self)
     cpdef _release_hold(self)

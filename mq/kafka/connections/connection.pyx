@@ -57,7 +57,6 @@ cdef class Connection:
         self._name = name
         self._reader = RequestReader(stream, self.buffers, self)
         self._writer = ResponseWriter(stream)
-        self._calls = []
         self._when_closed = []
         self._wants_bytes = True
         self._proceed_callback, self._send_callback = self._proceed, self._send_replies
@@ -81,7 +80,6 @@ cdef class Connection:
         return self.buffers.detach(self)
 
     def close(self, reason=None):
-        cdef ApiCall call
         if self.closed:
             return
         self.closed = True
@@ -90,8 +88,10 @@ cdef class Connection:
         self._listener.forget(self, reason)
         if self._exclusive_call is not None or not self._holds:
             self._reader.close(self._holds > 0)
-        unsent = [call.done for call in self._calls if call.done is not None]
-        self._calls.clear()
+        unsent = []
+        while self._call_count:
+            if (done := self._pop_call().done) is not None:
+                unsent.append(done)
         for callback in self._writer.abandon() + unsent + self._when_closed:
             try:
                 callback()
@@ -126,16 +126,25 @@ cdef class Connection:
 
     cpdef flush(self):
         cdef ApiCall call
-        while self._calls and (<ApiCall>self._calls[0]).parts is not None:
-            call = self._calls.pop(0)
+        while self._call_count and self._first_call.parts is not None:
+            call = self._pop_call()
             self._writer.add(call.parts, call.done, self._loop.now)
+            call.parts, call.done = (), None  # Whoever still has the call need not keep these.
         self._writer.flush()
+
+    cdef ApiCall _pop_call(self):
+        cdef ApiCall call = self._first_call
+        self._first_call, call.next = call.next, None
+        self._call_count -= 1
+        if not self._call_count:
+            self._last_call = None
+        return call
 
     def expire(self, double now):
         allowed = self._listener.limits
         cdef RequestReader reader = self._reader
         cdef int64_t moved = reader.received_bytes + self._writer.sent_bytes
-        cdef bint is_busy = self._calls or self._holds or reader.state == NO_MEMORY
+        cdef bint is_busy = self._call_count or self._holds or reader.state == NO_MEMORY
         if self._writer.has_files_from_before(now - allowed.sendfile_seconds):
             self.close(
                 f"It did not take the response to a fetch within {allowed.sendfile_seconds:g} s."
@@ -242,7 +251,7 @@ cdef class Connection:
     cdef bint _may_begin(self) except -1:
         if self._holds or self._writer.parts:
             return False
-        return len(self._calls) < (MAX_CALLS_IN_FLIGHT if self._api.is_pipelined else 1)
+        return self._call_count < (MAX_CALLS_IN_FLIGHT if self._api.is_pipelined else 1)
 
     cdef int _begin(self, RequestBuffer rest) except -1:
         cdef _ApiVersion api = self._api
@@ -253,7 +262,12 @@ cdef class Connection:
         call.connection, call.version = self, api.version
         call.has_flexible_reply = api.is_flexible and api.key != API_VERSIONS_KEY
         call.read_header(rest, self._reader.rest_bytes, api.is_flexible)
-        self._calls.append(call)
+        if self._call_count:
+            self._last_call.next = call
+        else:
+            self._first_call = call
+        self._last_call = call
+        self._call_count += 1
         self._holds += 1
         if not api.is_pipelined:
             self._exclusive_call = call

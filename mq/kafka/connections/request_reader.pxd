@@ -32,6 +32,7 @@ cdef class RequestReader:
     cdef int pause(self) except -1
     cdef int release(self) except -1
     cdef int close(self, bint in_use) except -1
+    cdef int _release_large(self, bint reusable) except -1
     cdef RequestBuffer _read_small(self)
     cdef RequestBuffer _read_large(self)
     cdef bint _read_ahead(self, Py_ssize_t size) except -1

@@ -83,13 +83,17 @@ cdef class RequestReader:
     cdef int release(self) except -1:
         """The last request is served. If the next is being read already, that goes on."""
         if self._large is not None and self.state in (PREFIX, ADMISSION):
-            self.close(False)
+            self._release_large(True)
         return 0
 
     cdef int close(self, bint in_use) except -1:
         """A buffer that is in use stays valid for whoever has it, and is never reused."""
+        self._ahead, self._ahead_at, self._ahead_bytes = small_buffer(0), 0, 0
+        return self._release_large(not in_use)
+
+    cdef int _release_large(self, bint reusable) except -1:
         self._large, self._large_bytes = None, 0
-        return self._buffers.release(self._owner, not in_use)
+        return self._buffers.release(self._owner, reusable)
 
     cdef RequestBuffer _read_small(self):
         if not self._read_ahead(self.rest_bytes):
@@ -135,7 +139,7 @@ cdef class RequestReader:
             memmove(self._ahead.start, self._ahead.start + self._ahead_at, self._ahead_bytes)
             self._ahead_at = 0
             count = self._stream.receive(
-                self._ahead.start + self._ahead_bytes, SMALL_BYTES - self._ahead_bytes
+                self._ahead.start + self._ahead_bytes, self._ahead.capacity - self._ahead_bytes
             )
             self._ahead_bytes += count
             self.received_bytes += count

@@ -75,7 +75,8 @@ cdef class ResponseWriter:
         cdef Py_ssize_t count = 1, whole = 0
         while count < min(len(parts), MAX_BUFFERS_PER_SEND) and type(parts[count]) is not FileRange:
             count += 1
-        cdef Py_ssize_t sent = self._stream.send(parts[:count], count < len(parts))
+        cdef bint has_more = count < len(parts)
+        cdef Py_ssize_t sent = self._stream.send(parts[:count] if has_more else parts, has_more)
         self.sent_bytes += sent
         self.memory_bytes -= sent
         while whole < count and sent >= len(parts[whole]):

@@ -16,6 +16,7 @@ cdef extern from "<sys/socket.h>":
 
     int MSG_MORE, MSG_NOSIGNAL
     ssize_t recv(int fd, void* room, size_t size, int flags)
+    ssize_t send(int fd, const void* start, size_t size, int flags)
     ssize_t sendmsg(int fd, const msghdr* message, int flags)
 
 
@@ -63,14 +64,18 @@ cdef class PlainStream(ByteStream):
         cdef iovec[MAX_BUFFERS_PER_SEND] pieces
         cdef msghdr message
         cdef Py_ssize_t sent, index, count = 0
+        cdef int flags = MSG_NOSIGNAL | (MSG_MORE if more else 0)
         try:
             while count < min(len(buffers), MAX_BUFFERS_PER_SEND):
                 PyObject_GetBuffer(buffers[count], &views[count], PyBUF_SIMPLE)
                 pieces[count].iov_base, pieces[count].iov_len = views[count].buf, views[count].len
                 count += 1
-            memset(&message, 0, sizeof(message))
-            message.msg_iov, message.msg_iovlen = &pieces[0], count
-            sent = sendmsg(self._fd, &message, MSG_NOSIGNAL | (MSG_MORE if more else 0))
+            if count == 1:  # The kernel has less to copy and check.
+                sent = send(self._fd, views[0].buf, views[0].len, flags)
+            else:
+                memset(&message, 0, sizeof(message))
+                message.msg_iov, message.msg_iovlen = &pieces[0], count
+                sent = sendmsg(self._fd, &message, flags)
             if sent < 0:
                 PyErr_SetFromErrno(OSError)
             return sent

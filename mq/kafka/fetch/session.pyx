@@ -53,8 +53,8 @@ cdef class CachedPartition:
 
     cdef object partition_fetch(self):
         cdef FetchPosition at = self.shard_position
-        leader = self.leader
-        return PartitionFetch(leader.partition, leader.leader_epoch, at.offset, max(at.max_bytes, 1))
+        partition, leader_epoch, _ = self.leader
+        return PartitionFetch(partition, leader_epoch, at.offset, max(at.max_bytes, 1))
 
     cdef FetchedPartition report(self):
         """What the response says of it, which ends its part in the fetch."""

@@ -37,7 +37,7 @@ cdef class ProduceRequest:
 
     cdef int open(self, BodyReader reader, int version) except -1
     cpdef bint decode(self, Py_ssize_t entries) except -1
-    cpdef bytes encode_response(self)
+    cpdef bytes encode_response(self, size_t header_bytes)
     cdef Py_ssize_t _count(self) except -1
     cdef str _nullable_text(self)
     cdef TopicRecords _topic(self)

@@ -10,6 +10,7 @@ class PartitionRecords:
 
     @property
     def number(self) -> int: ...
+    def __len__(self) -> int: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def set_result(
         self, code: int, base_offset: int, log_start_offset: int, message: str | None
@@ -38,5 +39,5 @@ class ProduceRequest:
     def topics(self) -> list[TopicRecords]: ...
     def decode(self, entries: int) -> bool:
         """Reads up to so many more topics and partitions. True once it has read them all."""
-    def encode_response(self) -> bytes:
-        """Gives each partition the result that was last set."""
+    def encode_response(self, header_bytes: int) -> bytes:
+        """Gives each partition the result that was last set, after room for a header."""

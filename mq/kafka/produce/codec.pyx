@@ -34,6 +34,9 @@ cdef enum:
 @cython.freelist(64)
 @cython.no_gc
 cdef class PartitionRecords:
+    def __len__(self):
+        return self.size
+
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, self.start, self.size, True, flags)
 
@@ -84,19 +87,19 @@ cdef class ProduceRequest:
                 self._topics_left -= 1
         return True
 
-    cpdef bytes encode_response(self):
+    cpdef bytes encode_response(self, size_t header_bytes):
         cdef TopicRecords topic
         cdef PartitionRecords records
         cdef const char* name
         cdef int version = self.version
-        cdef Py_ssize_t name_bytes = 0, size = 4 + 4 * (version >= 1)
+        cdef Py_ssize_t name_bytes = 0, size = header_bytes + 4 + 4 * (version >= 1)
         for topic in self.topics:
             PyUnicode_AsUTF8AndSize(topic.name, &name_bytes)
             size += 2 + name_bytes + 4
             for records in topic.partitions:
                 size += _result_bytes(records, version)
         cdef bytes response = PyBytes_FromStringAndSize(NULL, size)
-        cdef uint8_t* at = <uint8_t*>PyBytes_AS_STRING(response)
+        cdef uint8_t* at = <uint8_t*>PyBytes_AS_STRING(response) + header_bytes
         put32(at, len(self.topics))
         at += 4
         for topic in self.topics:

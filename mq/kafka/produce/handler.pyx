@@ -72,6 +72,7 @@ cdef class _ProducerConnection:
 
 @cython.final
 @cython.freelist(8)
+@cython.no_gc
 cdef class _Dispatch:
     """How far a request's batches have been queued."""
 
@@ -149,7 +150,7 @@ cdef class ProduceHandler:
             topic = pending.request.topics[dispatch.topic_index]
             start = dispatch.partition_index
             end = min(len(topic.partitions), start + entries)
-            self._enqueue_topic(dispatch, topic.name, topic.partitions[start:end])
+            self._enqueue_topic(dispatch, topic, start, end)
             entries -= 1 + end - start
             dispatch.partition_index = end
             if end == len(topic.partitions):
@@ -160,15 +161,20 @@ cdef class ProduceHandler:
         pending.count_down()
         return True
 
-    cdef int _enqueue_topic(self, _Dispatch dispatch, str name, list partitions) except -1:
+    cdef int _enqueue_topic(
+        self, _Dispatch dispatch, TopicRecords named, Py_ssize_t start, Py_ssize_t end
+    ) except -1:
         cdef _WritableTopic topic
         cdef PartitionRecords records
+        cdef Py_ssize_t index
+        cdef str name = named.name
         try:
             _check_request(dispatch.pending.request)
             topic = dispatch.producer.topics.get(name) or self._find_topic(dispatch, name)
         except Error as error:
-            return self._refuse(partitions, error)
-        for records in partitions:
+            return self._refuse(named.partitions[start:end], error)
+        for index in range(start, end):
+            records = named.partitions[index]
             try:
                 self._enqueue(dispatch, topic, records)
             except Error as error:

@@ -59,6 +59,7 @@ cdef class Timeouts:
 
 @cython.final
 @cython.freelist(64)
+@cython.no_gc
 cdef class PendingProduce:
     cdef int begin(self, ApiCall call, ProduceRequest request, Window window) except -1:
         """From `Api.serve`. Keeps the body until the last `count_down`, or until `release`."""
@@ -102,7 +103,8 @@ cdef class PendingProduce:
         if self.call.parts is not None:
             return 0
         if self.request.acks != ACKS_NONE:
-            return self.call.answer((self.request.encode_response(),), None)
+            reply = self.request.encode_response(self.call.reply_header_bytes())
+            return self.call.answer_in_place(reply)
         self.call.no_reply()
         for topic in self.request.topics:
             for records in topic.partitions:

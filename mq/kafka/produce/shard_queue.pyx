@@ -48,6 +48,7 @@ cdef enum:
 
 @cython.final
 @cython.freelist(64)
+@cython.no_gc
 cdef class QueuedBatch:
     @property
     def transactional_id(self):
@@ -180,8 +181,9 @@ cdef class ShardQueue:
             if self._resumes(batch) or not self._may_join(batch):
                 break
             count += 1
-        cdef list batches = self.queued[:count]
-        del self.queued[:count]
+        cdef list batches = self.queued
+        self.queued = batches[count:]
+        del batches[count:]
         return batches
 
     cdef int _request(self, list batches) except -1:

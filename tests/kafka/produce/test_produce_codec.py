@@ -49,7 +49,7 @@ def respond(topics, version):
     for topic, (_, each) in zip(request.topics, topics, strict=True):
         for records, (_, outcome) in zip(topic.partitions, each, strict=True):
             records.set_result(*outcome)
-    return read_response(request.encode_response(), version)
+    return read_response(request.encode_response(0), version)
 
 
 def read_response(body, version):
@@ -117,4 +117,4 @@ def test_a_mangled_request_gets_a_named_error_or_lies_within_its_bytes():
             found = [records for _, each in records_of(request) for _, records in each]
             assert all(records in body for records in found)
             assert sum(map(len, found)) + 8 * len(found) < len(body)
-            assert len(request.encode_response()) <= 5 * len(body)
+            assert len(request.encode_response(0)) <= 5 * len(body)
