@@ -16,7 +16,6 @@ def envelope_prefix(client: bytes, header: bytes) -> bytes:
     """What goes before the body."""
 
 def envelope_prefix_bytes(client: bytes) -> int: ...
-def decode_envelope(message: memoryview) -> Envelope: ...
 
 class RingPort:
     """A compiled subclass overrides `receive` and sends as `ring_port.pxd` describes."""

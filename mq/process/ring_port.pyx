@@ -38,12 +38,6 @@ def envelope_prefix_bytes(bytes client):
     return _body_position(len(client))
 
 
-def decode_envelope(message):
-    cdef Py_ssize_t body_at = _body_position(message[0])
-    client, header = message[1 : body_at - HEADER_SIZE], message[body_at - HEADER_SIZE : body_at]
-    return Envelope(client.tobytes(), header.tobytes(), message[body_at:])
-
-
 cdef inline Py_ssize_t _body_position(Py_ssize_t client_bytes) noexcept:
     return 1 + client_bytes + HEADER_SIZE
 

@@ -52,9 +52,10 @@ _SWEEP_GROWTH_BYTES = 2 << 20
 """The process's memory is watched often, which is cheap. Connections are looked at once it has
 grown by this much, and else seldom."""
 
-_BUSY_CPU_SECONDS = 0.002
-"""Memory cannot grow much without CPU time. A process that has used less than this since it last
-looked sleeps until it has, or until the next sweep."""
+_BUSY_SHARE = 0.1
+_ALARM_CPU_SECONDS = 0.005
+"""Memory cannot grow much without CPU time. So a process that uses less than this share of a core
+looks again only once it has used so much more, or at the next sweep."""
 
 _NEWEST_CONNECTIONS = 16
 """At the limit on connections, each new one closes the oldest of this many before it. So those
@@ -174,7 +175,7 @@ class ListeningPort(ZmqPort):
         self._after = loop.after
         self._alarm = CpuAlarm(loop, self._keep_watch)
         self._next_watch = loop.after(_WATCH_SECONDS, self._keep_watch)
-        self._cpu_seconds = process_time()
+        self._watched_at, self._cpu_seconds = time.monotonic(), process_time()
         self._read_events()
 
     @property
@@ -204,11 +205,12 @@ class ListeningPort(ZmqPort):
         return (int(resident) - int(shared)) * mmap.PAGESIZE
 
     def _keep_watch(self) -> None:
-        is_busy = process_time() - self._cpu_seconds >= _BUSY_CPU_SECONDS
+        now, cpu_seconds = time.monotonic(), process_time()
+        is_busy = cpu_seconds - self._cpu_seconds >= _BUSY_SHARE * (now - self._watched_at)
+        self._watched_at, self._cpu_seconds = now, cpu_seconds
         self._watch()
-        self._cpu_seconds = process_time()
-        self._alarm.set(0 if is_busy else _BUSY_CPU_SECONDS)
-        seconds = 0 if is_busy else self._sweep_at - time.monotonic()
+        self._alarm.set(0 if is_busy else _ALARM_CPU_SECONDS)
+        seconds = 0 if is_busy else self._sweep_at - now
         self._next_watch.cancel()
         self._next_watch = self._after(max(seconds, _WATCH_SECONDS), self._keep_watch)
 

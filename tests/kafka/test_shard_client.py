@@ -3,9 +3,9 @@
 import pytest
 
 from mq.kafka.shard_client import ShardClient
-from mq.process.ring_port import MAX_MESSAGE_BYTES, decode_envelope
+from mq.process.ring_port import MAX_MESSAGE_BYTES
 from mq.process.supervision import RingPair
-from mq.protocol.wire import Kind
+from mq.protocol.wire import HEADER_BYTES, Kind
 from mq.ring import RingReader, create_ring
 from tests.kafka.raw import frame
 from tests.kafka.rig import ECHO, PIPELINED, Rig
@@ -38,7 +38,7 @@ class FullRing:
     def take(self):
         bodies = []
         while (message := self._reader.peek()) is not None:
-            bodies.append(bytes(decode_envelope(message).body))
+            bodies.append(bytes(message[1 + message[0] + HEADER_BYTES :]))
             self._reader.release()
         return bodies
 
