@@ -28,6 +28,7 @@ LADDER = tuple(
 
 FIRST_RATE = 50_000
 PROBE_SECONDS = 3.0
+_NARROW_MISS_MS = 3 * P99_MS
 _ATTEMPT_OVERHEAD_SECONDS = 2.0
 
 Try = Callable[[float, float], Attempt]
@@ -50,8 +51,8 @@ def workload(partitions: int) -> Settings:
 
 
 def expected_seconds(seconds: float) -> float:
-    """Of a search with three probes and two whole runs."""
-    probes = 3 * (min(seconds, PROBE_SECONDS) + _ATTEMPT_OVERHEAD_SECONDS)
+    """Of a search with five probes and two whole runs."""
+    probes = 5 * (min(seconds, PROBE_SECONDS) + _ATTEMPT_OVERHEAD_SECONDS)
     return probes + (2 * (seconds + _ATTEMPT_OVERHEAD_SECONDS) if seconds > PROBE_SECONDS else 0)
 
 
@@ -90,16 +91,24 @@ def search(attempt: Try, first_rate: float, seconds: float) -> list[Attempt]:
     """
     attempts: list[Attempt] = []
 
-    def holds(rung: int, duration: float = min(seconds, PROBE_SECONDS)) -> bool:
+    def holds(rung: int, duration: float) -> bool:
         attempts.append(attempt(LADDER[rung], duration))
         return attempts[-1].shortfall is None
 
+    def probe(rung: int) -> bool:
+        """One stall of the machine fails so short a run, so a narrow miss gets a second try."""
+        duration = min(seconds, PROBE_SECONDS)
+        if holds(rung, duration):
+            return True
+        p99_ms = attempts[-1].p99_ms
+        return p99_ms is not None and P99_MS <= p99_ms < _NARROW_MISS_MS and holds(rung, duration)
+
     rung = first = max(0, bisect_right(LADDER, first_rate) - 1)
-    if holds(rung):
-        while rung + 1 < len(LADDER) and holds(rung + 1):
+    if probe(rung):
+        while rung + 1 < len(LADDER) and probe(rung + 1):
             rung += 1
     else:
-        rung = next((lower for lower in reversed(range(first)) if holds(lower)), 0)
+        rung = next((lower for lower in reversed(range(first)) if probe(lower)), 0)
     if seconds > PROBE_SECONDS:
         for whole in rung, rung - 1, min(rung - 2, first):
             if whole < 0 or holds(whole, seconds):

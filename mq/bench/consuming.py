@@ -10,7 +10,6 @@ from mq import Admin, Consumer, Error, Record
 from mq.bench.job import Finish, Job, JobResult
 from mq.bench.latency import LatencyCounts
 from mq.bench.messages import pool_length
-from mq.bench.producing import WARM_UP_MESSAGES
 
 _RECORDS_BETWEEN_CLOCKS = 1024
 _POLL_SECONDS = 0.1
@@ -63,7 +62,10 @@ class Following:
         self._job = job
         self._parent = parent
         self._consumer = _connect(job, "latest")
+        # So that it is connected, and its fetches wait, before the start.
+        self._consumer.poll(_POLL_SECONDS)
         self._latencies = LatencyCounts()
+        self._warm_up_messages = job.settings.warm_up_messages
         self._pool_length = pool_length(job.settings)
         self.done = 0
 
@@ -89,7 +91,7 @@ class Following:
         settings = self._job.settings
         if settings.rate is not None:
             interval = settings.producers / settings.rate
-            now = elapsed + WARM_UP_MESSAGES * interval
+            now = elapsed + self._warm_up_messages * interval
             self._latencies.add_ages(records, now, interval, self._pool_length)
 
     def _has_reached(self, finish: Finish) -> bool:

@@ -10,9 +10,6 @@ from mq.bench.latency import LatencyCounts
 from mq.bench.messages import Messages
 from mq.bench.settings import Workload
 
-WARM_UP_MESSAGES = 1
-"""Sent before the start, so that connecting is not timed. They are checked but not counted."""
-
 _BURST_MESSAGES = 1024
 _BURST_BYTES = 512 << 10
 """A burst takes about half a millisecond to send, and gives one sample of acknowledgement time."""
@@ -42,13 +39,16 @@ class Producing:
             credentials=job.credentials,
             transport=settings.transport,
         )
-        self._send(self._messages.take(WARM_UP_MESSAGES)).result()
+        self._warm_up_messages = settings.warm_up_messages
+        while self._sent < 0:
+            self._send(self._messages.take(-self._sent))
+        self._producer.flush()
         self._failure: Error | None = None
         self.done = 0
 
     @property
     def _sent(self) -> int:
-        return self._messages.taken - WARM_UP_MESSAGES
+        return self._messages.taken - self._warm_up_messages
 
     def run(self, start: float) -> JobResult:
         settings = self._settings

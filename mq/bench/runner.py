@@ -8,7 +8,6 @@ from mq import Consumer
 from mq.bench.faults import ClusterWatcher, injecting
 from mq.bench.job import Finish, Job, Role, Start
 from mq.bench.latency import summarise
-from mq.bench.producing import WARM_UP_MESSAGES
 from mq.bench.report import Phase, Report, Rereads, Schedule, Status, Throughput
 from mq.bench.settings import Settings, Workload
 from mq.bench.target import Target, open_target
@@ -100,7 +99,7 @@ class _Run:
         check = self._check()
         produced = consumed = None
         if settings.workload not in (Workload.CONSUME, Workload.IDLE):
-            stored = check.stored - WARM_UP_MESSAGES * settings.producers
+            stored = check.stored - settings.warm_up_messages * settings.producers
             messages = min(stored, workers.messages("producer")) if settings.acks == 0 else None
             produced = self._throughput("producer", start, messages)
         if settings.has_consumers:
@@ -171,7 +170,8 @@ class _Run:
         return start
 
     def _sent(self) -> list[int]:
-        return [result.messages + WARM_UP_MESSAGES for result in self._workers.results("producer")]
+        warm_up = self._settings.warm_up_messages
+        return [result.messages + warm_up for result in self._workers.results("producer")]
 
     def _settled_offsets(self) -> list[range]:
         deadline = time.monotonic() + _SETTLE_SECONDS

@@ -18,6 +18,8 @@ _FRAMING_BYTES = 80
 """What the log adds to a message that is alone in its batch."""
 
 _BATCHED_FRAMING_BYTES = 12
+_WARM_UP_KEYS_A_PARTITION = 8
+_MOST_WARM_UP_BYTES = 16 << 20
 _RETENTION_LAG_BYTES = 4 << 30
 """What a replica can write between a segment being due for deletion and its space coming back."""
 
@@ -117,6 +119,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     @property
     def has_consumers(self) -> bool:
         return self.workload in (Workload.CONSUME, Workload.BOTH, Workload.SINGLE)
+
+    @property
+    def warm_up_messages(self) -> int:
+        """What each producer sends before the start, so that connecting to the partitions' leaders
+        is not timed. They are checked but not counted."""
+        enough = _WARM_UP_KEYS_A_PARTITION * (self.partitions - 1)
+        return max(1, min(self.keys, enough, _MOST_WARM_UP_BYTES // self.size_bytes))
 
     @property
     def messages_per_producer(self) -> int | None:

@@ -6,7 +6,7 @@ import mq
 from mq.bench import Fault, Settings, Workload, run
 from mq.bench.consuming import Rereading
 from mq.bench.job import Job
-from mq.bench.producing import WARM_UP_MESSAGES, Producing
+from mq.bench.producing import Producing
 
 
 def benchmark_topics(admin):
@@ -28,7 +28,7 @@ def test_every_message_is_counted_timed_and_checked_and_the_topic_is_removed(clu
     )
     report = run(settings)
     assert report.produced.messages == report.consumed.messages == report.end_to_end.count == 2000
-    assert (report.check.read_back, report.check.problems) == (2002, ())
+    assert (report.check.read_back, report.check.problems) == (2000 + 2 * 16, ())
     assert [process.name for process in report.usage.clients] == [
         *("producer 0", "producer 1", "consumer 0", "consumer 1")
     ]
@@ -72,7 +72,7 @@ def test_workers_that_wake_after_the_end_still_have_something_to_report(cluster,
     long_ago = time.monotonic() - 60
     produced = Producing(Job("producer", 0, settings, cluster.servers, None, name)).run(long_ago)
     consumed = Rereading(Job("consumer", 0, settings, cluster.servers, None, name)).run(long_ago)
-    assert (produced.messages, consumed.messages) == (10, 10 + WARM_UP_MESSAGES)
+    assert (produced.messages, consumed.messages) == (10, 10 + settings.warm_up_messages)
 
 
 def test_a_temporary_cluster_outlives_its_leader_and_is_removed(tmp_path):

@@ -36,3 +36,13 @@ def test_the_last_whole_run_falls_back_to_the_first_rate():
 def test_the_search_ends_when_nothing_holds():
     verdict = requirement.verdict(searched(0, 0), 30)
     assert verdict == "FAIL: no rate held for 30 s, down to 2,000 msg/s."
+
+
+def test_one_narrow_miss_does_not_end_the_climb():
+    tails_ms = iter([25, 5, 5, 25, 25, 5])
+
+    def attempt(rate, seconds):
+        p99_ms = next(tails_ms)
+        return Attempt(rate, seconds, p99_ms, None if p99_ms < 20 else "too slow")
+
+    assert requirement.highest(requirement.search(attempt, 50_000, 30), 30).rate == 70_000
