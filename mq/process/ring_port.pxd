@@ -10,7 +10,7 @@ cdef class RingPort:
     cdef readonly RingWriter writer
     cdef Loop loop
     cdef RingReader _reader
-    cdef object _receive, _on_room
+    cdef object _callback
     cdef uint8_t* _reserved  # the envelope that is being written
     cdef Py_ssize_t _reserved_bytes
     cdef bytes _overflow  # holds it, if the ring had no room

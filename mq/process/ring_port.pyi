@@ -1,21 +1,14 @@
 from collections.abc import Callable
-from typing import NamedTuple
 
+from mq.protocol.wire import Header
 from mq.ring import RingFiles, RingWriter
 from mq.transport.loop import Loop
 
 MAX_MESSAGE_BYTES: int
 """The largest reply leaves room for what goes before it."""
 
-class Envelope(NamedTuple):
-    client: bytes
-    header: bytes
-    body: memoryview
-
 def envelope_prefix(client: bytes, header: bytes) -> bytes:
     """What goes before the body."""
-
-def envelope_prefix_bytes(client: bytes) -> int: ...
 
 class RingPort:
     """A compiled subclass overrides `receive` and sends as `ring_port.pxd` describes."""
@@ -25,9 +18,10 @@ class RingPort:
         loop: Loop,
         incoming: RingFiles,
         outgoing: RingFiles,
-        receive: Callable[[Envelope], object] | None = None,
-        on_room: Callable[[], object] | None = None,
-    ) -> None: ...
+        receive: Callable[[bytes, Header, memoryview], object] | None = None,
+    ) -> None:
+        """Unless it is overridden, `receive` is called with each message's client, header and
+        body. The body is valid during the call only."""
     @property
     def writer(self) -> RingWriter: ...
     def drain(self) -> None:

@@ -14,7 +14,6 @@ from libc.string cimport memcpy
 from mq.protocol.wire cimport HEADER_SIZE, read_header
 from mq.ring.memory cimport damaged
 
-from collections import namedtuple
 from functools import partial
 
 from mq.protocol.errors import InvalidRequest
@@ -27,15 +26,9 @@ cdef enum:
     BYTES_PER_TURN = 1 << 20
     BYTES_PER_MESSAGE = 1024  # what each counts for beside its size
 
-Envelope = namedtuple("Envelope", "client header body")
-
 
 def envelope_prefix(bytes client, bytes header):
     return bytes((len(client),)) + client + header
-
-
-def envelope_prefix_bytes(bytes client):
-    return _body_position(len(client))
 
 
 cdef inline Py_ssize_t _body_position(Py_ssize_t client_bytes) noexcept:
@@ -43,9 +36,9 @@ cdef inline Py_ssize_t _body_position(Py_ssize_t client_bytes) noexcept:
 
 
 cdef class RingPort:
-    def __init__(self, Loop loop not None, incoming, outgoing, receive=None, on_room=None):
+    def __init__(self, Loop loop not None, incoming, outgoing, receive=None):
         self.loop = loop
-        self._receive, self._on_room = receive, on_room
+        self._callback = receive
         self._reader = RingReader(incoming, MAX_MESSAGE_BYTES)
         self.writer = RingWriter(outgoing)
         self.writer.defer_bell(partial(loop.at_end, self.writer.ring_bell))
@@ -86,7 +79,7 @@ cdef class RingPort:
         uint8_t* body,
         Py_ssize_t body_bytes,
     ) except -1:
-        self._receive(Envelope(client[:client_bytes], header.encode(), self.body_view()))
+        self._callback(client[:client_bytes], header, self.body_view())
         return 0
 
     cdef object body_view(self):
@@ -140,8 +133,7 @@ cdef class RingPort:
         return self.commit(header, body_bytes)
 
     cpdef on_room(self):
-        if self._on_room is not None:
-            self._on_room()
+        pass
 
     def _flush(self):
         self.writer.flush()

@@ -35,13 +35,13 @@ def test_a_mutated_envelope_is_refused_or_delivered_within_its_bounds():
     rng, delivered = random.Random(2), []
     for message in [ENVELOPE, *(mutate(rng, ENVELOPE) for _ in range(200))]:
         incoming, outgoing = create_ring(256), create_ring(256)
-        port = RingPort(Loop(), incoming, outgoing, delivered.append)
+        port = RingPort(Loop(), incoming, outgoing, lambda *parts: delivered.append(parts))
         RingWriter(incoming).send(message)
         incoming.close()
         outgoing.close()
         with suppress(InvalidRequest, UnsupportedVersion):
             port.drain()
-            client, header, body = delivered[-1]
-            assert 1 + len(client) + len(header) + len(body) == len(message)
+            client, _, body = delivered[-1]
+            assert 1 + len(client) + len(HEADER) + len(body) == len(message)
         gc.collect(0)  # A port and its loop refer to each other, and hold descriptors.
-    assert delivered[0] == (b"id", HEADER, b"body")
+    assert delivered[0] == (b"id", decode_header(HEADER), b"body")

@@ -18,7 +18,6 @@ from mq.process.ring_port import RingPort, envelope_prefix
 from mq.process.supervision import RingPair
 from mq.protocol.errors import Busy, Error, NotEnrolled, NotLeader, TimedOut
 from mq.protocol.view import View
-from mq.protocol.wire import decode_header
 from mq.records import read_header
 from mq.ring import create_ring
 from tests.kafka.producing import results_of, to_first_partition
@@ -95,14 +94,13 @@ class Node:
             raise TimedOut("")
         self.is_in_transaction = True
 
-    def _receive(self, request):
+    def _receive(self, client, header, request):
         self.requests += 1
-        mode, batches, *_ = shard_side.decode_produce(request.body)
+        mode, batches, *_ = shard_side.decode_produce(request)
         is_busy = self.is_busy()
         results = [Busy("") if is_busy else self._append(read_header(b), mode) for _, b in batches]
         body = shard_side.encode_produce_reply(results, [0] * len(results))
-        header = decode_header(request.header).reply(len(body))
-        self.replies.append((envelope_prefix(request.client, header), body))
+        self.replies.append((envelope_prefix(client, header.reply(len(body))), body))
         if not self.holds_replies:
             self.release()
 
