@@ -77,7 +77,8 @@ class AsyncConsumerCalls(ConsumerCalls):
     def _between_events(self, attempt: Callable[[], Operation[T]]) -> Operation[T]:
         with closing(attempt()) as operation:
             while True:
-                yield from self._await_callback()
+                while self._pending_event:
+                    yield math.inf
                 try:
                     wake_at = next(operation)
                 except StopIteration as end:

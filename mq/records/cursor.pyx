@@ -15,7 +15,12 @@ from mq.records.record cimport Record
 
 from mq.protocol.errors import CorruptRecord, MessageTooLarge
 
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(const void*)
+
 cdef enum:
+    CACHE_LINE_BYTES = 64
+    MOST_PREFETCHED_BYTES = 2048
     OBJECT_BYTES = 160  # roughly what Python adds to a record, and to each of its headers
 
 
@@ -291,7 +296,17 @@ cdef inline Record _hand_out(RecordCursor cursor):
     record.value = _copy(cursor.ahead.value)
     record.header_pairs = _header_pairs(cursor.ahead.headers) if cursor.ahead.headers.size else ()
     _pass(cursor)
+    _prefetch_next(cursor)
     return record
+
+
+cdef inline void _prefetch_next(RecordCursor cursor) noexcept:
+    """Has the next record loaded while the user handles this one, taking it to be of like size."""
+    cdef Py_ssize_t size = min(cursor.ahead.value.size, MOST_PREFETCHED_BYTES) + CACHE_LINE_BYTES
+    cdef Py_ssize_t at = CACHE_LINE_BYTES
+    while at <= size and at < cursor.unread.size:
+        prefetch(cursor.unread.start + at)
+        at += CACHE_LINE_BYTES
 
 
 cdef inline void _pass(RecordCursor cursor) noexcept:

@@ -162,9 +162,11 @@ class ConsumerCalls:
         self, attempt: Callable[[], Operation[T | RebalanceEvent]]
     ) -> Script[T]:
         """Repeat an operation, with the user's callback after each `RebalanceEvent` from it."""
-        while isinstance(result := (yield from perform(attempt())), RebalanceEvent):
+        while True:
+            result: T | RebalanceEvent = yield attempt()
+            if not isinstance(result, RebalanceEvent):
+                return result
             yield from self._run_callback(result)
-        return result
 
     def _run_callback(self, event: RebalanceEvent) -> Script[None]:
         callback: Callback = getattr(self._callbacks, event.kind)

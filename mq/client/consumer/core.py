@@ -197,12 +197,12 @@ class StandaloneConsumerCore(ConsumerCore):
             self._joining = self._session.spawn(self._join(), self._session.again)
         if self._assigned is None:
             return False
-        self.subscription.check()
+        self._check_subscription()
         return True
 
     def advance(self) -> float:
         """Follow the metadata: drop deleted topics, and assign new topics and partitions."""
-        self.subscription.refresh()
+        self._refresh_subscription()
         former, topics = self._assigned, self.subscription.topics
         if former is None or former is topics:
             return math.inf

@@ -121,7 +121,7 @@ class KeyOrder:
         self._partitions = partitions
         self._set_barrier = set_barrier
         self._ends = ends
-        self._open: dict[str, dict[int, PartitionState]] = {}
+        self.open: dict[str, dict[int, PartitionState]] = {}
         """The partitions of each grown topic of which something is still to be passed."""
 
         self.stalls: dict[str, Stall] = {}
@@ -133,8 +133,7 @@ class KeyOrder:
         return min(self.stalls.values(), key=lambda stall: stall.since, default=None)
 
     def advance(self) -> float:
-        if not (self.is_stale or self._open):
-            return math.inf
+        """Call it in each turn in which it `is_stale` or has `open` topics."""
         if self.is_stale or self._session.now >= self._review_at:
             self.review()
             return self._request_at if self._request_at > self._session.now else math.inf
@@ -142,17 +141,17 @@ class KeyOrder:
 
     def review(self) -> None:
         if self.is_stale:
-            self.is_stale, self._open = False, {}
+            self.is_stale, self.open = False, {}
             for (name, number), partition in self._partitions.items():
                 if partition.topic.growths:
-                    self._open.setdefault(name, {})[number] = partition
-            self.stalls = {name: s for name, s in self.stalls.items() if name in self._open}
+                    self.open.setdefault(name, {})[number] = partition
+            self.stalls = {name: s for name, s in self.stalls.items() if name in self.open}
         count = 0
-        for name, partitions in list(self._open.items()):
+        for name, partitions in list(self.open.items()):
             topic = max((p.topic for p in partitions.values()), key=lambda t: len(t.partitions))
             count += len(topic.partitions)
             if not self._review_topic(topic, partitions):
-                del self._open[name]
+                del self.open[name]
         self._review_at = self._session.now + count * _REVIEW_GAP_SECONDS_PER_PARTITION
 
     def _review_topic(self, topic: TopicInfo, partitions: dict[int, PartitionState]) -> bool:

@@ -81,9 +81,9 @@ class PendingSends:
 
     def register_reader(self) -> None:
         """Call it on the thread, or in the task, that reads."""
-        if reader() is None:
+        if _reader.get() is None:
             _reader.set(object())
-        self.reader = reader()
+        self.reader = _reader.get()
 
     def begin(self) -> None:
         """Other records are the unfinished ones from now on."""

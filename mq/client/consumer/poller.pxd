@@ -2,6 +2,7 @@ cimport cython
 
 from mq.client.consumer.open_fetches cimport OpenFetches
 from mq.client.consumer.prefetcher cimport Prefetcher
+from mq.client.runtime.session cimport Session
 
 
 cdef enum Outlook:
@@ -36,9 +37,13 @@ cdef class Poller:
     cdef public bint stopped
     cdef readonly OpenFetches unfinished
     cdef readonly Prefetcher _fetcher
-    cdef readonly object _session, subscription
+    cdef readonly Session _session
+    cdef readonly object subscription
     cdef double fetch_outage_raised_at
+    cdef object seen_metadata, seen_version
 
+    cpdef _refresh_subscription(self)
+    cpdef _check_subscription(self)
     cdef Outlook look(self, PollRequest request, double now, bint is_assigned) except *
     cdef list fetches_for(self, PollRequest request)
     cdef bint has_gathered(self, Py_ssize_t wanted) except -1

@@ -56,3 +56,6 @@ class Poller:
 
         No position moves until the caller reads a cursor, so a cancelled call loses nothing.
         """
+    def _refresh_subscription(self) -> None:
+        """Have it follow the metadata, if that has changed."""
+    def _check_subscription(self) -> None: ...

@@ -58,7 +58,7 @@ cdef class Poller:
         self.unfinished.finish()
         request.gathered_at = INFINITY
         while not self.stopped:
-            outlook = self.look(request, self._session.now, self._ensure_assigned())
+            outlook = self.look(request, self._session.requests.now, self._ensure_assigned())
             if outlook == READY:
                 fetches = self.fetches_for(request)
                 return poll_result(self.unfinished.open(fetches, None, not request.most, INFINITY))
@@ -66,6 +66,17 @@ cdef class Poller:
                 return poll_result([]) if outlook == TIMED_OUT else None
             yield request.wake_at
         return None
+
+    cpdef _refresh_subscription(self):
+        metadata = self._session.metadata
+        if metadata.latest is not self.seen_metadata or metadata.version != self.seen_version:
+            self.seen_metadata, self.seen_version = metadata.latest, metadata.version
+            self.subscription.refresh()
+
+    cpdef _check_subscription(self):
+        self._refresh_subscription()
+        if self.subscription.lacks_topics:
+            self.subscription.check()
 
     cdef Outlook look(self, PollRequest request, double now, bint is_assigned) except *:
         """One step of the wait for a first record, and then for a list to fill."""

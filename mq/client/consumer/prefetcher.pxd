@@ -1,5 +1,7 @@
 from libc.stdint cimport int64_t
 
+from mq.client.runtime.session cimport Session
+
 
 cdef class Prefetcher:
     cdef readonly list ready
@@ -7,7 +9,8 @@ cdef class Prefetcher:
     cdef readonly object failed
     cdef readonly bint ends
     cdef public object key_order
-    cdef readonly object _session, _until_time, _window_end
+    cdef readonly Session _session
+    cdef readonly object _until_time, _window_end
     cdef readonly dict _shards
     cdef public object _unserved
     cdef public double _unserved_since, _plan_at

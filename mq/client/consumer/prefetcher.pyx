@@ -9,6 +9,7 @@ from libc.math cimport INFINITY
 from libc.stdint cimport uint8_t
 
 from mq.client.consumer.buffer cimport BufferedPartition, CompletedFetch, FetchState
+from mq.client.net.requests cimport Requests
 from mq.protocol.sections cimport RECORDS, SectionOpening, payload_of, take_section
 from mq.records.cursor cimport is_exhausted
 from mq.records.framing cimport Span
@@ -18,7 +19,7 @@ from collections import deque
 from operator import attrgetter
 
 from mq.protocol.errors import Error, InvalidRequest
-from mq.protocol.fetch import Fetch, Records, decode_reply, encode_request
+from mq.protocol.fetch import Records, decode_reply, encode_request
 from mq.protocol.limits import MAX_FETCHES_IN_FLIGHT
 from mq.protocol.wire import Kind
 
@@ -56,7 +57,8 @@ cdef class FetchSession:
     cdef readonly object destination
     cdef readonly dict partitions
     cdef Prefetcher fetcher
-    cdef object requests, opening
+    cdef Requests requests
+    cdef object opening
     cdef list in_flight, joining
     cdef int64_t fetches
     cdef bint is_behind
@@ -107,17 +109,12 @@ cdef class FetchSession:
             positions.append(partition.fetch_position())
         del self.joining[:]
         wait_ms, max_bytes, _, committed, number, _ = self.opening
-        request = Fetch(wait_ms, max_bytes, positions, committed, number, self.fetches)
+        request = encode_request((wait_ms, max_bytes, positions, committed, number, self.fetches))
         self.fetches += 1
         self.in_flight.append(sent)
+        address, route, body = self.destination.address, self.destination.route, [request]
         sent.id = self.requests.send(
-            self.destination.address,
-            FETCH,
-            self.destination.route,
-            [encode_request(request)],
-            sent,
-            timeout=REQUEST_TIMEOUT_SECONDS,
-            expected=wait_ms / 1000,
+            address, FETCH, route, body, sent, REQUEST_TIMEOUT_SECONDS, wait_ms / 1000
         )
 
     cdef on_reply(self, InFlightFetch sent, reply):
@@ -215,13 +212,15 @@ cdef class Prefetcher:
 
     def advance(self):
         cdef FetchSession shard
-        session = self._session
-        cdef double now = session.now
+        cdef Session session = self._session
+        cdef double now = session.requests.now
         cdef int64_t version = session.metadata.version
         if self.metadata_version != version:
             self.metadata_version = version
             self._follow_metadata()
-        cdef double review_at = self.key_order.advance()
+        cdef double review_at = INFINITY
+        if self.key_order.is_stale or self.key_order.open:
+            review_at = self.key_order.advance()
         connected = session.requests.connected
         if now >= self._plan_at or self.connected != connected:
             self.connected = set(connected)

@@ -27,6 +27,9 @@ class TopicSubscription:
         self.topics: dict[str, TopicInfo] = {}
         """Those that exist. A change makes it another dictionary."""
 
+        self.lacks_topics = True
+        """Only then can `check` find a fault."""
+
         self._session = session
         self._watched = self.names if pattern is None else (EVERY_TOPIC,)
         self._first_names: frozenset[str] | None = None
@@ -75,6 +78,7 @@ class TopicSubscription:
                 self._session.again()
         former, self.topics = self.topics, {n: known[n] for n in self.names if n in known}
         self._missing = [name for name in self.names if name not in known]
+        self.lacks_topics = bool(self._missing) or not self.topics
         for name, topic in former.items():
             is_gone = name not in self.topics or self.topics[name].id != topic.id
             if is_gone and not self._missing_topic_error():

@@ -81,10 +81,16 @@ def ask(
     deadline: float,
     is_current: Callable[[], bool],
     wait: float = 0.0,
+    on_sent: Callable[[int], object] | None = None,
 ) -> Operation[Reply]:
-    """One attempt, which ends early once the destination is no longer the right one."""
+    """One attempt, which ends early once the destination is no longer the right one.
+
+    `on_sent` is told the request's id.
+    """
     body = msgspec.json.encode(request)
-    reply = yield from send(session, destination, Kind.CONTROL, body, deadline, is_current, wait)
+    reply = yield from send(
+        session, destination, Kind.CONTROL, body, deadline, is_current, wait, on_sent
+    )
     return request.decode_reply(reply)
 
 
@@ -96,6 +102,7 @@ def send(
     deadline: float,
     is_current: Callable[[], bool],
     wait: float = 0.0,
+    on_sent: Callable[[int], object] | None = None,
 ) -> Operation[memoryview]:
     """As `ask`, for a request of any kind. The node may hold it for `wait` seconds."""
     requests, address = session.requests, destination.address
@@ -115,6 +122,8 @@ def send(
                     timeout=_TIMEOUT_SECONDS + wait,
                     expected=wait,
                 )
+                if on_sent:
+                    on_sent(request_id)
             elif request_id is None:
                 session.metadata.request_update()
             yield deadline

@@ -1,7 +1,9 @@
 """The consumer's core against scripted shards: prefetching, lost records and outages."""
 
 import math
+import random
 import re
+from contextlib import suppress
 
 import pytest
 
@@ -18,6 +20,7 @@ from mq.records import stamp
 from tests.client.scripted_cluster import ScriptedCluster, offsets
 from tests.protocol import shard_side
 from tests.records.batches import build_batch
+from tests.records.oracle import exact
 
 
 class Consuming(ScriptedCluster):
@@ -41,18 +44,20 @@ class Consuming(ScriptedCluster):
         return self.start(self.core.position(("t", 0))).result()
 
 
-def serve(request, *sizes, epoch=0, value=b"v", timestamp=0, damaged=None, position=None):
-    """Reply for the first partition asked for, with batches of these numbers of records."""
-    position = position or request.positions[0]
+def serve(request, *sizes, position=None, **contents):
+    """Reply for the first partition asked for."""
+    request.sections(section(position or request.positions[0], *sizes, **contents))
+
+
+def section(position, *sizes, epoch=0, value=b"v", timestamp=0, damaged=None):
+    """With batches of these numbers of records."""
     offset, data = position.offset, b""
     for number, size in enumerate(sizes):
         batch = build_batch([value] * size, timestamp=timestamp)
         stamp(batch, offset, epoch)
         batch[-1] ^= number == damaged
         offset, data = offset + size, data + batch
-    request.sections(
-        shard_side.encode_records_opening(position, len(data), offset, (offset, 0, 0)) + data
-    )
+    return shard_side.encode_records_opening(position, len(data), offset, (offset, 0, 0)) + data
 
 
 def notify(request, notice):
@@ -91,6 +96,30 @@ def test_records_after_a_lost_reply_are_not_taken():
     serve(request, 2, position=request.positions[0]._replace(offset=5))
     assert script.poll() == []
     assert script.expect().fetch.positions[0].offset == 0
+
+
+def test_one_poll_returns_what_all_partitions_have():
+    script = Consuming(leaders=(1,) * 30)
+    request = script.first_fetch()
+    request.sections(b"".join(section(position, 2) for position in request.positions[::3]))
+    assert script.poll() == [0, 1] * 10
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_mangled_reply_gives_an_error_or_sound_records(seed):
+    rng = random.Random(seed)
+    for _ in range(60):
+        script = Consuming(leaders=(1, 1, 1))
+        request = script.first_fetch()
+        first, second, third = request.positions
+        notice = fetch.encode_notice(second, fetch.Expired(3))
+        body = bytearray(section(first, 2, 1) + notice + section(third, 3))
+        for _ in range(rng.randint(0, 3)):
+            body[rng.randrange(len(body))] = rng.choice((0, 1, 2, 0x7F, 0xFF, rng.randrange(256)))
+        request.reply(exact(body[: rng.choice((len(body), rng.randrange(len(body))))]))
+        task = script.start(script.core.poll(PollRequest(0, 100)))
+        with suppress(mq.Error):
+            assert {record.value for record in take(task.result().cursors, 100)} <= {b"v"}
 
 
 def test_a_consumer_that_is_behind_has_several_fetches_in_flight_until_it_catches_up():

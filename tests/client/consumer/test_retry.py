@@ -264,3 +264,24 @@ def test_kills_by_chance_dead_letter_nothing(filled, new_topic, spawn, letters):
         spawn(name, die_on=[unlucky], **options).wait()
     assert len(restart_until_done(spawn, name, dead, 1)) == 10
     assert letters(dead) == []
+
+
+@pytest.mark.parametrize("dead_letters", [False, True])
+def test_a_failure_in_one_partition_leaves_the_others_of_its_poll_whole(
+    new_topic, producer, join, committed, dead_letters
+):
+    name, seen = new_topic(partitions=4), Counter()
+    for number in [0, 1, 2, 3] * 3:
+        producer.send(name, "v", partition=number)
+    producer.flush()
+
+    def handle(record):
+        seen[record.partition, record.offset] += 1
+        if record.offset == 1 and record.partition % 2 and seen[record.partition, 1] == 1:
+            raise ValueError("once")
+
+    with join(name, until="end") as consumer:
+        consumer.run(handle, backoff=0, dead_letter=new_topic() if dead_letters else None)
+    assert len(seen) == 12
+    assert {place: count for place, count in seen.items() if count > 1} == {(1, 1): 2, (3, 1): 2}
+    assert committed() == [3] * 4

@@ -2,13 +2,14 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from mq.client.consumer.open_fetches cimport OpenFetches
+from mq.client.runtime.session cimport Session
 
 
 @cython.final
 cdef class PollTimer:
     cdef readonly bint is_stuck
     cdef bint has_stalled
-    cdef object session
+    cdef Session session
     cdef OpenFetches unfinished
     cdef double max_poll_interval, moved_at, present_at
     cdef int64_t polls, last_iterated  # the user's progress at `moved_at`
@@ -23,7 +24,8 @@ cdef class PollTimer:
 cdef class MemberChecks:
     cdef readonly object membership, committer
     cdef readonly dict owned
-    cdef readonly object _session, _settings
+    cdef readonly Session _session
+    cdef readonly object _settings
     cdef readonly OpenFetches _unfinished
     cdef readonly PollTimer _poll_timer
     cdef public object _resignation

@@ -15,7 +15,7 @@ cdef double POLL_CHECK_SECONDS = 0.25
 cdef class PollTimer:
     def __init__(self, session, OpenFetches unfinished not None, double max_poll_interval):
         self.session, self.unfinished = session, unfinished
-        self.max_poll_interval, self.present_at = max_poll_interval, session.now
+        self.max_poll_interval, self.present_at = max_poll_interval, session.requests.now
         self.moved(self.present_at)
 
     def __enter__(self):
@@ -25,7 +25,7 @@ cdef class PollTimer:
         self.end_wait()
 
     def failed(self):
-        self.moved(self.session.now)
+        self.moved(self.session.requests.now)
         self.is_stuck = True
 
     cdef void begin_wait(self) noexcept:
@@ -33,7 +33,7 @@ cdef class PollTimer:
 
     cdef end_wait(self):
         self.waits -= 1
-        self.present_at = self.session.now
+        self.present_at = self.session.requests.now
 
     cdef void moved(self, double now) noexcept:
         self.is_stuck, self.moved_at = False, now
@@ -60,7 +60,7 @@ cdef class MemberChecks:
         self.owned, self._unstarted = {}, []
         self.seen = self.versions()
         self.check_sends_at = -INFINITY
-        self.commit_at = session.now + settings.commit_interval
+        self.commit_at = session.requests.now + settings.commit_interval
 
     @property
     def lost(self):
@@ -68,13 +68,13 @@ cdef class MemberChecks:
 
     @property
     def is_session_valid(self):
-        return self.is_valid_at(self._session.now)
+        return self.is_valid_at(self._session.requests.now)
 
     def _note_update(self):
         self.seen = self.versions()
 
     def advance(self):
-        cdef double now = self._session.now
+        cdef double now = self._session.requests.now
         cdef bint is_valid = self.is_valid_at(now)
         if not is_valid or self.is_updated():
             self._unfinished.suspend()
@@ -118,9 +118,7 @@ cdef class MemberChecks:
         cdef double outage_at = <double>self.membership.silent_since + timeout
         if self.owned:
             outage_at = max(outage_at, <double>self.membership.session_valid_until)
-        if not self.committer.is_clear:
-            outage_at = min(outage_at, <double>self.committer.blocked_since + timeout)
-        return outage_at
+        return min(outage_at, <double>self.committer.blocked_since + timeout)
 
     cdef (int64_t, int64_t) versions(self) except *:
         """Those of the assignment, and of the metadata if the member is waiting for that."""

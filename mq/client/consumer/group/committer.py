@@ -5,7 +5,7 @@ from itertools import count, islice
 
 from mq.client.consumer.group.membership import GroupMembership
 from mq.client.consumer.group.owned_partition import OwnedPartition
-from mq.client.runtime.session import Operation, Session
+from mq.client.runtime.session import Operation, Session, Task
 from mq.protocol.groups import Commit, CommitOffsets
 
 _COMMITS_A_REQUEST = 4000
@@ -24,14 +24,15 @@ class Committer:
         self.ticket = 0
         """Counts the calls of `store`."""
 
-        self.blocked_since = -math.inf
-        """When it last ceased to be clear."""
+        self.blocked_since = math.inf
+        """When it ceased to be clear. Infinity while it is."""
 
         self._session = session
         self._membership = membership
         self._queued: dict[OwnedPartition, Commit] = {}
         self._acknowledged = self._barrier = 0
-        session.spawn(self._serve())
+        self._sequences = count(1)
+        self._sending: Task[None] | None = None
 
     @property
     def is_clear(self) -> bool:
@@ -49,6 +50,8 @@ class Committer:
             self.blocked_since = self._session.now
         if barrier:
             self._barrier = self.ticket
+        if self._sending is None or self._sending.done:
+            self._sending = self._session.spawn(self._send_queued())
         self._session.again()
 
     def update(self, owned: OwnedPartition, offset: int, *, barrier: bool = False) -> None:
@@ -56,18 +59,15 @@ class Committer:
         if owned.would_change(offset):
             self.store(owned, offset, barrier=barrier)
 
-    def _serve(self) -> Operation[None]:
-        membership, sequences = self._membership, count(1)
-        while membership.ended is None:
-            if not self._queued:
-                yield math.inf
-                continue
+    def _send_queued(self) -> Operation[None]:
+        membership = self._membership
+        while self._queued and membership.ended is None:
             ticket, queued, self._queued = self.ticket, iter(self._queued.items()), {}
             while share := dict(islice(queued, _COMMITS_A_REQUEST)):
                 # After a skip, the old ownership's commit would be mistaken for the new one's.
                 latest = {commit.partition: owned for owned, commit in share.items()}
                 commits = tuple(share[owned] for owned in latest.values())
-                request = CommitOffsets(membership.sender, next(sequences), commits)
+                request = CommitOffsets(membership.sender, next(self._sequences), commits)
                 if (reply := (yield from membership.call(request))) is None:
                     return
                 for partition in latest.keys() & reply.refused:
@@ -75,6 +75,8 @@ class Committer:
                 for partition in latest.keys() & reply.deleted:
                     latest[partition].is_deleted = True
             self._acknowledged = ticket
+            if self.is_clear:
+                self.blocked_since = math.inf
 
 
 class CommitWindow:

@@ -17,7 +17,7 @@ from mq.client.consumer.group.owned_partition import OwnedPartition
 from mq.client.consumer.key_order import GrowthsPassed, ReadProgress, Stall
 from mq.client.consumer.partition import PartitionState
 from mq.client.consumer.unfinished import UnfinishedRecords
-from mq.client.runtime.session import Operation, Session
+from mq.client.runtime.session import Operation, Session, Task
 from mq.protocol.control import TopicInfo
 from mq.protocol.errors import InvalidConfig
 from mq.protocol.groups import GroupGrowthProgress, GrowthProgress, ShareGrowthProgress
@@ -66,11 +66,16 @@ class GroupProgress(ReadProgress):
 
         self._waiting_since: dict[int, float] = {}
         self._request_at = self._warned_at = -math.inf
-        self._task = session.spawn(self._serve())
+        self._task: Task[None] | None = None
+        """It begins at the first review, so it costs nothing unless a topic has grown."""
+
+        self._is_closed = False
 
     def growths_passed(
         self, topic: TopicInfo, partitions: Mapping[int, PartitionState]
     ) -> list[GrowthsPassed]:
+        if self._task is None and not self._is_closed:
+            self._task = self._session.spawn(self._serve())
         self._unsafe_topics.discard(topic.id)
         found = []
         for number in range(len(topic.partitions)):
@@ -122,7 +127,9 @@ class GroupProgress(ReadProgress):
         self._waiting_since.pop(owned.partition.topic.id, None)  # The next review says it anew.
 
     def close(self) -> None:
-        self._task.cancelled = True
+        self._is_closed = True
+        if self._task:
+            self._task.cancelled = True
 
     def _update_progress(self, owned: OwnedPartition) -> GrowthsPassed:
         """Update its progress, and return what this member's own partitions may go by."""

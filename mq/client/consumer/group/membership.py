@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import count
@@ -118,7 +118,8 @@ class GroupMembership:
         self._is_failing = False
         self._backoff = Backoff()
         self._last_error: Error | None = None
-        session.spawn(self._run(), session.again)
+        self._heartbeat_id: int | None = None
+        session.spawn(self._dozing(self._run()), session.again)
 
     def report(self, released: int, stuck: tuple[StuckRecord, ...]) -> None:
         """Have a heartbeat say this at once."""
@@ -149,6 +150,29 @@ class GroupMembership:
         return self._session.metadata.outage() or Unavailable(
             f"The coordinator does not serve group {self.sender.group!r}. {cause}"
         )
+
+    def _dozing(self, operation: Operation[None]) -> Operation[None]:
+        """Leave the operation alone while a heartbeat is in flight and still says what it should.
+
+        That is nearly always, and the session resumes its operations after every fetch and poll.
+        """
+        is_pending, metadata = self._session.requests.is_pending, self._session.metadata
+        subscription = self._subscription
+        with closing(operation):
+            for wake_at in operation:
+                state, released, stuck = self.state, self.released, self.stuck
+                latest, names = metadata.latest, subscription.names
+                yield wake_at
+                while (
+                    self._heartbeat_id is not None
+                    and is_pending(self._heartbeat_id)
+                    and (self.state is state and self.released == released and self.stuck is stuck)
+                    and (metadata.latest is latest and subscription.names is names)
+                ):
+                    yield wake_at
+
+    def _on_heartbeat_sent(self, request_id: int) -> None:
+        self._heartbeat_id = request_id
 
     def _run(self) -> Operation[None]:
         yield from self._check_topics()
@@ -230,13 +254,19 @@ class GroupMembership:
                 same = sent.released == self.released and sent.stuck is self.stuck
                 return same and names is subscription.names and self._is_staying()
 
-            reply = yield from self._attempt(request, is_current, wait_ms / 1000)
+            reply = yield from self._attempt(
+                request, is_current, wait_ms / 1000, self._on_heartbeat_sent
+            )
             reported = None if reply is None else current
             if isinstance(reply, Assignment) and reply.version > seen:
                 self._apply_assignment(reply)
 
     def _attempt(
-        self, request: Request[Reply], is_wanted: Callable[[], bool], wait: float = 0.0
+        self,
+        request: Request[Reply],
+        is_wanted: Callable[[], bool],
+        wait: float = 0.0,
+        on_sent: Callable[[int], object] | None = None,
     ) -> Operation[Reply | None]:
         session, metadata = self._session, self._session.metadata
         sent_at, coordinator = session.now, metadata.coordinator()
@@ -249,7 +279,9 @@ class GroupMembership:
         try:
             if coordinator is None:
                 raise Unavailable("No coordinator is known.")
-            reply = yield from calls.ask(session, coordinator, request, math.inf, is_current, wait)
+            reply = yield from calls.ask(
+                session, coordinator, request, math.inf, is_current, wait, on_sent
+            )
         except Error as error:
             if not error.retriable:
                 self._end(error)

@@ -27,6 +27,9 @@ class AttemptPlan(NamedTuple):
 
 class PoisonSearch:
     def __init__(self, session: Session, commit_done: Callable[..., None]) -> None:
+        self.has_begun = False
+        """Until then there is nothing to `conclude`."""
+
         self._commit_done = commit_done
         self._session = session
         self._window = CommitWindow(_SINGLES)
@@ -78,7 +81,7 @@ class PoisonSearch:
         """Make this the only note of an attempt that is committed."""
         if self._tried is not owned:
             self._take_back()
-        self._tried, owned.attempt_note = owned, note
+        self.has_begun, self._tried, owned.attempt_note = True, owned, note
         self._commit_done(owned, barrier=True)
 
     def _take_back(self) -> None:

@@ -45,7 +45,7 @@ cdef class GroupPoller(Poller):
         self._poll_timer.begin_wait()
         try:
             while not self.stopped:
-                now = self._session.now
+                now = self._session.requests.now
                 deadline = request.deadline_from(now)
                 if self.awaits_sends():
                     if now >= deadline:
@@ -58,7 +58,7 @@ cdef class GroupPoller(Poller):
                 member = self._joined()
                 request.wake_at, outlook = deadline, Outlook.TIMED_OUT
                 if member.is_valid_at(now) and member.membership.assignment is not None:
-                    self.subscription.check()
+                    self._check_subscription()
                     outlook = self.look(request, now, True)
                 if outlook != Outlook.WAITING:
                     request.gathered_at = INFINITY
@@ -79,7 +79,7 @@ cdef class GroupPoller(Poller):
         return None
 
     def advance(self):
-        self.subscription.refresh()
+        self._refresh_subscription()
         return INFINITY if self.member is None else self.member.advance()
 
     cpdef MemberChecks _joined(self):
@@ -88,7 +88,7 @@ cdef class GroupPoller(Poller):
         return self.member
 
     cpdef double _check_outage(self, MemberChecks member) except? -1:
-        cdef double now = self._session.now, timeout = self._session.timeout
+        cdef double now = self._session.requests.now, timeout = self._session.timeout
         cdef double due = max(member.next_outage_at(), self.outage_raised_at + timeout)
         if now >= due:
             self.outage_raised_at = now
@@ -96,12 +96,12 @@ cdef class GroupPoller(Poller):
         return due
 
     cpdef _finish(self):
-        cdef double now = self._session.now
+        cdef double now = self._session.requests.now
         self.unfinished.finish()
         self.unfinished.iterated_partition, self._has_failed = None, False
         if self.commits_before:
             self.commit_window.close(now)
-        if self.member is not None:
+        if self.member is not None and self.member.poison_search.has_begun:
             self.member.poison_search.conclude()
         self._poll_timer.moved(now)
 
