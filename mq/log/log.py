@@ -40,6 +40,9 @@ from mq.records import BatchHeader
 _MAINTENANCE_MS = 1000
 """How often `_maintain` runs for a log that is written to, or that waits for something."""
 
+_MOST_RECOVERED_BYTES = 64 << 20
+"""A busy log puts off its checkpoint only while recovery would have less than this to read."""
+
 _LEAST_ALLOCATION_BYTES = 16 << 10
 _MOST_ALLOCATION_BYTES = 4 << 20
 """Space is set aside an eighth of the segment at a time, within these."""
@@ -120,6 +123,7 @@ class Log(BaseLog):
         self.high_watermark = max(self.start_offset, min(self.high_watermark, self.end_offset))
         self._cleaned_by_all = self._unflushed_records = self._transactional_below = 0
         self._has_write_timer = False
+        self._checkpointed_bytes = state.active.size_bytes
         self._syncer = Syncer(self._io, self, state)
         state.sync_segments = self._syncer.sync
         self._retention = Retention(self._io, self, state)
@@ -309,6 +313,7 @@ class Log(BaseLog):
             with suppress(OSError):
                 self._file_of(full).truncate(full.size_bytes)
         self._state.roll()
+        self._checkpointed_bytes = 0
         self._io.write_behind.add(full, full.size_bytes, self.fail)
         self._syncer.checkpoint()
         self.schedule_maintenance()
@@ -559,12 +564,20 @@ class Log(BaseLog):
         if self._state.changed:
             if self._changed_ms is None:
                 self._changed_ms = now_ms
-            due_ms = self._changed_ms + self._io.limits.sync_interval_ms
+            due_ms = self._changed_ms + self._checkpoint_wait_ms()
             if self._changed_ms <= now_ms < due_ms:
                 return due_ms
             self._syncer.checkpoint()
-        self._changed_ms = None
+        self._changed_ms, self._checkpointed_bytes = None, self._state.active.size_bytes
         return None
+
+    def _checkpoint_wait_ms(self) -> int:
+        limits = self._io.limits
+        unread_bytes = self._state.active.size_bytes - self._checkpointed_bytes
+        if self._tail and self._acks_wait_for_sync and unread_bytes < _MOST_RECOVERED_BYTES:
+            turn = self.id.number * 13 % 64  # So that a topic's partitions are not all due at once.
+            return limits.busy_checkpoint_ms * (96 + turn) // 128
+        return limits.sync_interval_ms
 
     def checkpoint(self) -> None:
         if self._state.changed or self.high_watermark != self._state.saved_high_watermark:

@@ -14,7 +14,6 @@ from mq.replica.effects import (
     Disconnect,
     Effect,
     IssueTicket,
-    Reply,
     SendFetchResponse,
     SendPeerRequest,
     SendPeerResponse,
@@ -22,8 +21,9 @@ from mq.replica.effects import (
 from mq.replica.host import TICK_SECONDS, ReplicaHost
 from mq.shard.peers import Peers
 from mq.shard.ports.kafka import KafkaPort
+from mq.shard.ports.replies import send_replies
 from mq.shard.ports.router import RouterPort
-from mq.shard.ports.table import KEY_BYTES, PortTable
+from mq.shard.ports.table import PortTable
 from mq.shard.response_queue import send_to_peer
 from mq.shard.shm.acceptor import ShmAcceptor
 from mq.transport.keys import read_cluster_key
@@ -97,19 +97,14 @@ class Shard:
             self._carry_out(effects)
             if ports.pending:
                 ports.proceed()
-        self._supervisor.disk_full = host.storage.full
+        self._supervisor.disk_full = host.storage.space.full
         if host.settled_revision != self._settled_revision:
             self._settled_revision = host.settled_revision
             self._supervisor.settled(host.settled_revision)
 
     def _carry_out(self, effects: list[Effect]) -> None:
         reports: list[Report] = []
-        ports = self._ports.by_key
-        for effect in effects:
-            if isinstance(effect, Reply):  # There is one for every request, and `match` is slow.
-                if port := ports.get(effect.client[:KEY_BYTES]):
-                    port.send(effect.client, effect.header, effect.body)
-                continue
+        for effect in send_replies(effects, self._ports.by_key):
             match effect:
                 case SendFetchResponse():
                     self._ports.queue_response(effect)

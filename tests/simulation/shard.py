@@ -36,6 +36,7 @@ class Shard(Process):
             ballast_bytes=world.shape.reserve_bytes // 16,
             sync_interval_ms=world.shape.sync_interval_ms,
             compaction_bytes=world.shape.compaction_keys * BYTES_PER_KEY,
+            busy_checkpoint_ms=2 * world.shape.sync_interval_ms,
             journal_file_bytes=world.shape.journal_file_bytes,
             journal_file_ms=world.shape.sync_interval_ms,
             tails_bytes=world.shape.tails_bytes,

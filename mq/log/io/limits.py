@@ -35,8 +35,12 @@ class StorageLimits:
     none, and writes each batch to its file."""
 
     journal_file_bytes: int = 128 << 20
-    journal_file_ms: int = 5000
+    journal_file_ms: int = 10_000
     """The size and the age at which the journal goes on in another file. It has four at most."""
 
     sync_interval_ms: int = 3000
     """How long a change waits for its checkpoint."""
+
+    busy_checkpoint_ms: int = 30_000
+    """About how long it waits in a log that goes on being written to, and syncs each batch anyway.
+    There a checkpoint only shortens recovery, and those of many logs would delay their writes."""

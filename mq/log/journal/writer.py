@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from mq.log.log import Log
 
 _MAX_FILES = 4
+_HURRIED_SYNCS = 64
 _LEAST_PADDING_BYTES = 16 << 10
 _UNUSED_MS = 30_000
 _REST_MS = 5000
@@ -56,6 +57,9 @@ class _JournalFile:
 
     ends: dict[LogState, int] = field(default_factory=dict)
     """The offset up to which it has each log's batches."""
+
+    asked: set[LogState] = field(default_factory=set)
+    """Those that it has told to sync their segments."""
 
     must_stay: bool = False
 
@@ -125,7 +129,8 @@ class Journal:
         if self._current:
             self._retire()
         for each in self._free + self._draining:
-            each.must_stay |= not self._is_drained(each)
+            if _unsynced_logs(each, 1):
+                each.must_stay = True
             self._remove(each)
         self._free, self._draining = [], []
 
@@ -166,33 +171,31 @@ class Journal:
             self._recycle()
 
     def _retire(self) -> None:
-        """The logs' checkpoints will sync their segments. If room is short, that cannot wait."""
         assert self._current
-        retired, self._current, self._is_sealed = self._current, None, True
-        self._draining.append(retired)
-        if retired.position >= self._limits.journal_file_bytes or self._space.full:
-            for state, end_offset in retired.ends.items():
-                if state.segments_synced_offset < end_offset:
-                    state.sync_segments()
+        self._draining.append(self._current)
+        self._current, self._is_sealed = None, True
 
     def _recycle(self) -> None:
-        for drained in [*filter(self._is_drained, self._draining)]:
-            self._draining.remove(drained)
-            if drained.must_stay or self._space.full:
-                self._remove(drained)
-            else:
-                self._prepare(drained)
+        """Have the oldest file's logs sync their segments, and use it again once they have.
 
-    def _is_drained(self, draining: _JournalFile) -> bool:
-        while draining.ends:
-            state, end_offset = draining.ends.popitem()
-            if state.segments_synced_offset >= end_offset or state.is_discarded:
-                continue
-            if not state.is_abandoned:
-                draining.ends[state] = end_offset
-                return False
-            draining.must_stay = True
-        return True
+        A frame's write waits for those syncs in the device, so they go one by one unless the
+        journal is running out of files.
+        """
+        while self._draining:
+            oldest = self._draining[0]
+            hurries = len(self._draining) > 1 or self._space.full or not self._current
+            if unsynced := _unsynced_logs(oldest, _HURRIED_SYNCS if hurries else 1):
+                for state in unsynced:
+                    if state not in oldest.asked:
+                        oldest.asked.add(state)
+                        state.sync_segments()
+                return
+            del self._draining[0]
+            oldest.asked.clear()
+            if oldest.must_stay or self._space.full:
+                self._remove(oldest)
+            else:
+                self._prepare(oldest)
 
     def _add_file(self) -> None:
         is_resting = self._failed_ms and abs(self._now_ms - self._failed_ms) < _REST_MS
@@ -256,3 +259,18 @@ class Journal:
                     step()
 
         self._threads.submit(run, lambda _: None, IoPool.JOURNAL)
+
+
+def _unsynced_logs(journal_file: _JournalFile, most: int) -> list[LogState]:
+    """Some of the logs whose segments may lack what the file has. It forgets those that do not."""
+    found: list[tuple[LogState, int]] = []
+    while journal_file.ends and len(found) < most:
+        state, end_offset = journal_file.ends.popitem()
+        if state.segments_synced_offset >= end_offset or state.is_discarded:
+            continue
+        if state.is_abandoned:
+            journal_file.must_stay = True
+        else:
+            found.append((state, end_offset))
+    journal_file.ends.update(reversed(found))
+    return [state for state, _ in found]
