@@ -16,14 +16,14 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from itertools import islice
 from time import process_time
 
 import zmq
 
 from mq.transport import sockets
-from mq.transport.channel import Channel, Traffic, tcp_counts
+from mq.transport.channel import Channel
+from mq.transport.connection_usage import NEGLIGIBLE_BYTES, ConnectionUsage
 from mq.transport.cpu_alarm import CpuAlarm
 from mq.transport.loop import Loop
 from mq.transport.refusal_log import RefusalLog
@@ -41,8 +41,6 @@ ALL_UNREAD_BYTES = 64 << 20
 """Beyond this, peers that have stopped reading are dropped."""
 
 _STALLED_SECONDS = 1.0
-_NEGLIGIBLE_BYTES = 64 << 10
-_HANDSHAKE_BYTES = 1024
 _MOST_EXPANSION = 256
 """A frame of a few dozen bytes can keep one of libzmq's buffers of 8 KiB."""
 
@@ -67,77 +65,6 @@ _COMMAND_INTERVAL = 100
 """libzmq learns of a connection's first waiting message after so many receives at most."""
 
 
-@dataclass(eq=False, slots=True)
-class _ConnectionUsage:
-    fd: int
-    traffic: Traffic
-    delivered_at: float
-    """When it connected, or the last sweep that found its messages getting through."""
-
-    read_bytes: int = 0
-    acked_bytes: int = 0
-    messages: int = 0
-    """These three are as of the last sweep."""
-
-    undelivered_bytes: int = 0
-    growth_bytes: int = 0
-    """Its share of the process's unexplained growth since its last whole message."""
-
-    base_bytes: int | None = None
-    most_explained_bytes: int = 0
-    """The unexplained memory before that growth, and the most that was explained during it."""
-
-    unread_bytes: int = 0
-    advanced_bytes: int = 0
-    advanced_at: float = math.inf
-    drained_at: float = math.inf
-    """The last sweeps that found its incoming, and its outgoing, bytes on the move."""
-
-    @property
-    def unfinished_bytes(self) -> int:
-        return max(self.undelivered_bytes, self.growth_bytes)
-
-    @property
-    def is_oversized(self) -> bool:
-        return (
-            self.undelivered_bytes > MAX_MESSAGE_BYTES
-            or self.growth_bytes > MAX_MESSAGE_MEMORY_BYTES
-        )
-
-    def measure(self, now: float) -> int:
-        """Returns what it has added to an unfinished message since the last time."""
-        if (counts := tcp_counts(self.fd)) is None:
-            self.undelivered_bytes = self.growth_bytes = self.unread_bytes = 0
-            return 0
-        traffic, (read, acked, is_sending) = self.traffic, counts
-        # Handshakes and pings pass the channel by. Whatever it is behind, it catches up here.
-        traffic.received_bytes = min(traffic.received_bytes, read)
-        traffic.sent_bytes = max(traffic.sent_bytes, acked)
-        self.undelivered_bytes = read - traffic.received_bytes
-        self.unread_bytes = traffic.sent_bytes - acked if is_sending else 0
-        if acked != self.acked_bytes or not self.unread_bytes:
-            self.drained_at = now
-        if read - self.advanced_bytes >= _NEGLIGIBLE_BYTES:
-            self.advanced_bytes, self.advanced_at = read, now
-        added = read - self.read_bytes
-        if traffic.messages != self.messages or self.undelivered_bytes <= _HANDSHAKE_BYTES:
-            self.delivered_at = self.advanced_at = now
-            self.growth_bytes, self.base_bytes, added = 0, None, 0
-        self.read_bytes, self.acked_bytes, self.messages = read, acked, traffic.messages
-        return added
-
-    def charge_growth(
-        self, share: int, unexplained_before: int, memory: int, explained: int
-    ) -> None:
-        """Growth that has gone again, or that others account for, was not its message's. What
-        others have freed may stay resident, so their peak counts."""
-        if self.base_bytes is None:
-            self.base_bytes, self.most_explained_bytes = unexplained_before, 0
-        self.most_explained_bytes = max(self.most_explained_bytes, explained)
-        unexplained = memory - self.most_explained_bytes - self.base_bytes
-        self.growth_bytes = max(min(self.growth_bytes + share, unexplained), 0)
-
-
 class ListeningPort(ZmqPort):
     def __init__(
         self,
@@ -157,7 +84,7 @@ class ListeningPort(ZmqPort):
         self._most_connections = most_connections
         self._kept_bytes = kept_bytes
         self._crowded_until = -math.inf
-        self._connections: dict[int, _ConnectionUsage] = {}
+        self._connections: dict[int, ConnectionUsage] = {}
         """The oldest first."""
 
         self._refusals = RefusalLog()
@@ -191,7 +118,7 @@ class ListeningPort(ZmqPort):
             if self._connections.pop(fd, None):
                 self.channel.forget_traffic(fd)
             if event == zmq.EVENT_ACCEPTED:
-                self._connections[fd] = _ConnectionUsage(
+                self._connections[fd] = ConnectionUsage(
                     fd, self.channel.traffic(fd), time.monotonic()
                 )
         # Only now, since libzmq may have given an earlier event's descriptor to another.
@@ -229,7 +156,7 @@ class ListeningPort(ZmqPort):
     def _measure_connections(self, now: float, memory: int, growth: int) -> None:
         explained, additions = self._kept_bytes(), []
         for each in self._connections.values():
-            if (added := each.measure(now)) or each.base_bytes is not None:
+            if (added := each.measure(now)) or each.is_charged:
                 additions.append((each, added))
             explained += each.undelivered_bytes + each.unread_bytes
         all_added = sum(added for _, added in additions) or 1
@@ -239,17 +166,17 @@ class ListeningPort(ZmqPort):
         self._unexplained_bytes = memory - explained
 
     def _bound_unfinished(self, now: float) -> None:
-        holders = [c for c in self._connections.values() if c.unfinished_bytes > _NEGLIGIBLE_BYTES]
+        holders = [c for c in self._connections.values() if c.unfinished_bytes > NEGLIGIBLE_BYTES]
         is_over = sum(each.unfinished_bytes for each in holders) > ALL_UNFINISHED_BYTES
-        if not (is_over or any(each.is_oversized for each in holders)):
+        if not (is_over or any(map(_is_oversized, holders))):
             return
         # Whole messages may only be waiting for this process. Connections take turns, so each
         # that has one delivers it now.
         self.drain(2 * len(self._connections) + _COMMAND_INTERVAL)
         self._sweep_at = now
-        holders = [each for each in holders if each.traffic.messages == each.messages]
+        holders = [each for each in holders if not each.has_delivered]
         for each in holders:
-            if each.is_oversized:
+            if _is_oversized(each):
                 self._drop(each, "Its message is above the limit.")
         # First those that have stalled. Then the latest to begin, so that the others finish.
         holders.sort(key=lambda c: (now - c.advanced_at < _STALLED_SECONDS, -c.delivered_at))
@@ -261,7 +188,7 @@ class ListeningPort(ZmqPort):
         )
 
     def _bound_unread(self, now: float) -> None:
-        holders = [c for c in self._connections.values() if c.unread_bytes > _NEGLIGIBLE_BYTES]
+        holders = [c for c in self._connections.values() if c.unread_bytes > NEGLIGIBLE_BYTES]
         holders.sort(key=lambda each: (each.drained_at, -each.unread_bytes))
         moving = sum(c.unread_bytes for c in holders if now - c.drained_at < _STALLED_SECONDS)
         self._shed(
@@ -273,8 +200,8 @@ class ListeningPort(ZmqPort):
 
     def _shed(
         self,
-        holders: Iterable[_ConnectionUsage],
-        size_of: Callable[[_ConnectionUsage], int],
+        holders: Iterable[ConnectionUsage],
+        size_of: Callable[[ConnectionUsage], int],
         most_bytes: float,
         reason: str,
     ) -> None:
@@ -287,7 +214,7 @@ class ListeningPort(ZmqPort):
             total -= size
             self._drop(each, reason)
 
-    def _drop(self, connection: _ConnectionUsage, reason: str) -> None:
+    def _drop(self, connection: ConnectionUsage, reason: str) -> None:
         del self._connections[connection.fd]
         self.channel.forget_traffic(connection.fd)
         # The descriptor is libzmq's, and may have been closed and become something else's.
@@ -297,6 +224,13 @@ class ListeningPort(ZmqPort):
                 peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 peer.shutdown(socket.SHUT_RDWR)
                 self._refusals.add(f"The connection from {host} is closed. {reason}")
+
+
+def _is_oversized(connection: ConnectionUsage) -> bool:
+    return (
+        connection.undelivered_bytes > MAX_MESSAGE_BYTES
+        or connection.growth_bytes > MAX_MESSAGE_MEMORY_BYTES
+    )
 
 
 @contextmanager
