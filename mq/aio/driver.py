@@ -119,9 +119,7 @@ class Driver(LoopTurns):
         self.turn.end()
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._connections = Connections(self.session, _contexts.take(self.session.servers))
-        loop.add_reader(self._connections.fileno(), self._serve)
-        self._loop = loop
+        self._join_loop(loop, Connections(self.session, _contexts.take(self.session.servers)))
         shutdown.register(self)
         # A loop closes its asynchronous generators last, and has no other hook for its end.
         self._loop_end = self._await_loop_end()
@@ -161,10 +159,7 @@ class Driver(LoopTurns):
         was_running, self._ended = self.is_running, self._ended or reason
         if not was_running:
             return
-        assert self._loop is not None
-        self._loop.remove_reader(self._connections.fileno())
-        if self._timer is not None:
-            self._timer.cancel()
+        self._leave_loop()
         self.session.abort(ClientClosed(reason))
         self._connections.close()
         _contexts.give_back(self.session.servers)

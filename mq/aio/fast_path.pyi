@@ -1,8 +1,8 @@
-from asyncio import AbstractEventLoop
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Generic, Self, final
 
 from mq.aio.driver import Driver
+from mq.aio.turns import LoopClients
 from mq.aio.waiting_sends import WaitingSends
 from mq.client.consumer.unfinished import UnfinishedRecords
 from mq.client.producer.arguments import Field, K, V
@@ -14,7 +14,7 @@ from mq.records import Record, RecordCursor
 class TimeSlice:
     """A client's use of one round of the loop."""
 
-    def __new__(cls, on_begin: Callable[[], AbstractEventLoop]) -> Self:
+    def __new__(cls, on_begin: Callable[[], LoopClients]) -> Self:
         """`on_begin` is called at the first use in each round, and may refuse it."""
     def is_over(self) -> bool:
         """Whether the round has lasted into another tick, so that others should have the loop."""

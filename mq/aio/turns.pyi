@@ -1,16 +1,20 @@
-from asyncio import AbstractEventLoop, Future, Handle
-from typing import Final
+from asyncio import AbstractEventLoop, Future
+from collections.abc import Callable
+from typing import Final, final
 
 from mq.client.net.connections import Connections
 from mq.client.runtime.session import Session, Task
 
 CLOSED: Final[str]
 
+@final
+class LoopClients:
+    def call_soon(self, callback: Callable[[], object]) -> None: ...
+
 class LoopTurns:
     session: Final[Session]
     _connections: Connections
     _loop: AbstractEventLoop | None
-    _timer: Handle | None
     _ended: str | None
     _last_task: Task[None] | None
     def __init__(self, session: Session) -> None: ...
@@ -21,7 +25,9 @@ class LoopTurns:
     def wake(self) -> None:
         """Have the loop pump in its next round."""
     def run_callbacks(self) -> None: ...
-    def _begin_time_slice(self) -> AbstractEventLoop: ...
+    def _join_loop(self, loop: AbstractEventLoop, connections: Connections) -> None: ...
+    def _leave_loop(self) -> None: ...
+    def _begin_time_slice(self) -> LoopClients: ...
     def _serve(self) -> None:
         """Take a turn, and run the callbacks."""
 

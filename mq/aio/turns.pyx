@@ -3,17 +3,65 @@
 driver.py starts and ends them, and turns.pyi documents the calls.
 """
 
+cimport cython
 from cpython.time cimport monotonic
 from libc.math cimport INFINITY
 from posix.signal cimport sigset_t
 
+from mq.client.net.epoll cimport MOST_READY
 from mq.client.runtime.signals cimport allow_interruptions, hold_interruptions
 
+import os
 from asyncio import get_running_loop
+from contextvars import copy_context
 
 from mq.protocol.errors import ClientClosed
 
 CLOSED = "This client is closed. Make a new one."
+
+
+@cython.final
+cdef class LoopClients:
+    """The running clients of one loop. It hears their sockets, and ends their time slices, in one
+    callback for all: the loop's own handling of a callback costs as much as a turn."""
+
+    def __init__(self, loop):
+        self.loop, self.epoll, self.by_fd, self.soon = loop, Epoll(), {}, []
+        loop.add_reader(self.epoll.fd, self._serve)
+
+    def add(self, LoopTurns client):
+        self.epoll.register(client._connections.epoll.fd)
+        self.by_fd[client._connections.epoll.fd] = client
+
+    def remove(self, LoopTurns client):
+        self.epoll.unregister(client._connections.epoll.fd)
+        del self.by_fd[client._connections.epoll.fd]
+        if not self.by_fd:
+            del clients_by_loop[self.loop]
+            self.loop.remove_reader(self.epoll.fd)
+            self.epoll.close()
+
+    def call_soon(self, callback):
+        if not self.soon:
+            self.loop.call_soon(self._call_all)
+        self.soon.append(callback)
+
+    def _call_all(self):
+        callbacks, self.soon = self.soon, []
+        for callback in callbacks:
+            callback()
+
+    def _serve(self):
+        cdef int[MOST_READY] fds
+        cdef int number
+        cdef LoopTurns client
+        for number in range(self.epoll.ready_now(fds)):
+            if (client := self.by_fd.get(fds[number])) is not None:
+                client.context.run(client._serve)
+
+
+cdef dict clients_by_loop = {}
+os.register_at_fork(after_in_child=clients_by_loop.clear)  # A child must not touch their sets.
 
 
 cdef class LoopTurns:
@@ -47,12 +95,25 @@ cdef class LoopTurns:
         while callbacks:
             callbacks.popleft()()
 
+    def _join_loop(self, loop, Connections connections not None):
+        if loop not in clients_by_loop:
+            clients_by_loop[loop] = LoopClients(loop)
+        self._connections, self.context = connections, copy_context()
+        self.clients = clients_by_loop[loop]
+        self.clients.add(self)
+        self._loop = loop
+
+    def _leave_loop(self):
+        self.clients.remove(self)
+        if self.timer is not None:
+            self.timer.cancel()
+
     def _begin_time_slice(self):
         # After the loop was blocked, tasks run before timers: partitions may be lost by now.
-        loop = self.check()
+        self.check()
         if self.session.deadline <= monotonic():
             self.pump()
-        return loop
+        return self.clients
 
     cpdef _serve(self):
         self.turn_session()
@@ -62,7 +123,7 @@ cdef class LoopTurns:
             self.await_more()
 
     def _on_timer(self):
-        self._timer, self.timer_at = None, INFINITY
+        self.timer, self.timer_at = None, INFINITY
         self._serve()
 
     cdef int turn_session(self) except -1:
@@ -89,11 +150,11 @@ cdef class LoopTurns:
         loop = self._loop
         if deadline >= self.timer_at or loop is None or loop.is_closed() or self._ended:
             return 0
-        if self._timer is not None:
-            self._timer.cancel()
+        if self.timer is not None:
+            self.timer.cancel()
         cdef double delay = deadline - monotonic()
         self.timer_at = deadline
-        self._timer = (
+        self.timer = (
             loop.call_later(delay, self._on_timer) if delay > 0 else loop.call_soon(self._on_timer)
         )
         return 0

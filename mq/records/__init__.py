@@ -13,11 +13,16 @@ from mq.records.batch import (
     headers,
     read_header,
     scan,
-    set_producer,
     skip_to,
     stamp,
 )
-from mq.records.builder import RECORD_FRAMING_BYTES, BatchBuilder, build_marker, encode_headers
+from mq.records.builder import (
+    RECORD_FRAMING_BYTES,
+    BatchBuilder,
+    build_marker,
+    encode_headers,
+    set_producer,
+)
 from mq.records.contents import check_produced, first_at_or_after
 from mq.records.cursor import RecordCursor
 from mq.records.filtering import drop_all_records, drop_obsolete_records

@@ -66,11 +66,6 @@ def read_header(buffer: Buffer, position: int = 0) -> BatchHeader:
 def stamp(batch: Buffer, base_offset: int, leader_epoch: int) -> None:
     """Gives a batch its place in the log. Neither field is under the CRC."""
 
-def set_producer(
-    batch: Buffer, producer_id: int, epoch: int, base_sequence: int, transactional: bool = False
-) -> None:
-    """Numbers a batch, or renumbers it, and writes its CRC. Three times -1 means no producer."""
-
 def scan(buffer: Buffer, below: int = ...) -> Scan:
     """The longest run of whole batches with good CRCs and rising offsets, all under `below`.
 

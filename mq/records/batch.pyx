@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport INT32_MAX, INT64_MAX, uint32_t
 
 from mq.records cimport layout
-from mq.records.layout cimport get16, get32, get64, put16, put32, put64
+from mq.records.layout cimport get16, get32, get64, put32, put64
 from mq.records.memory cimport BufferView, view_readable, view_writable, window
 
 from fastcrc.crc32 import iscsi as crc32c
@@ -142,19 +142,6 @@ def stamp(batch, int64_t base_offset, int32_t leader_epoch):
         raise CorruptRecord(f"a batch ends after {data.size} bytes, inside its header")
     put64(data.start + layout.AT_BASE_OFFSET, base_offset)
     put32(data.start + layout.AT_LEADER_EPOCH, leader_epoch)
-
-
-def set_producer(
-    batch, int64_t producer_id, int16_t epoch, int32_t base_sequence, bint transactional=False
-):
-    cdef BufferView data = view_writable(batch)
-    cdef BatchHeader header = whole_header_at(data.start, data.size)
-    cdef int flag = layout.TRANSACTIONAL if transactional else 0
-    put16(data.start + layout.AT_ATTRIBUTES, header.attributes & ~layout.TRANSACTIONAL | flag)
-    put64(data.start + layout.AT_PRODUCER_ID, producer_id)
-    put16(data.start + layout.AT_PRODUCER_EPOCH, epoch)
-    put32(data.start + layout.AT_BASE_SEQUENCE, base_sequence)
-    seal(data.start, header.size)
 
 
 def scan(buffer, int64_t below=INT64_MAX):

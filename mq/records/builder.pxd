@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int16_t, int32_t, int64_t, uint8_t
 
 from mq.records.memory cimport PooledBuffer
 
@@ -36,4 +36,11 @@ cdef class BatchBuilder:
 
 
 cdef BatchBuilder new_builder(Py_ssize_t capacity)
+
+# As `set_producer`, for a batch that `finish_block` has made.
+cdef int write_producer(
+    uint8_t* start, Py_ssize_t size, int64_t producer_id, int16_t epoch, int32_t base_sequence,
+    bint transactional,
+) except -1
+
 cpdef bytes encode_headers(object headers)

@@ -35,6 +35,11 @@ class BatchBuilder:
         the last view of it goes.
         """
 
+def set_producer(
+    batch: Buffer, producer_id: int, epoch: int, base_sequence: int, transactional: bool = False
+) -> None:
+    """Numbers a batch, or renumbers it, and writes its CRC. Three times -1 means no producer."""
+
 def build_marker(
     producer_id: int, epoch: int, *, commit: bool, coordinator_epoch: int, timestamp: int
 ) -> memoryview:

@@ -5,14 +5,14 @@ from libc.stdint cimport uint8_t
 from libc.string cimport memcpy, memset
 
 from mq.records cimport layout
+from mq.records.batch cimport seal, whole_header_at
 from mq.records.compression cimport compress
 from mq.records.layout cimport put16, put32, put64, put_varint, subtract_overflows, varint_size
-from mq.records.memory cimport take_buffer
+from mq.records.memory cimport BufferView, take_buffer, view_writable
 
 import struct
 
 from mq.protocol import limits
-from mq.records.batch import set_producer
 
 cdef extern from *:
     void __builtin_prefetch(const void*, int for_writing, int locality) noexcept
@@ -174,6 +174,26 @@ cdef void _write_header(BatchBuilder batch, uint8_t* start, Py_ssize_t size, int
     put64(start + layout.AT_BASE_TIMESTAMP, batch.base_timestamp)
     put64(start + layout.AT_MAX_TIMESTAMP, batch.max_timestamp)
     put32(start + layout.AT_COUNT, batch.count)
+
+
+cdef int write_producer(
+    uint8_t* start, Py_ssize_t size, int64_t producer_id, int16_t epoch, int32_t base_sequence,
+    bint transactional,
+) except -1:
+    cdef int attributes = layout.get16(start + layout.AT_ATTRIBUTES) & ~layout.TRANSACTIONAL
+    put16(start + layout.AT_ATTRIBUTES, attributes | (layout.TRANSACTIONAL if transactional else 0))
+    put64(start + layout.AT_PRODUCER_ID, producer_id)
+    put16(start + layout.AT_PRODUCER_EPOCH, epoch)
+    put32(start + layout.AT_BASE_SEQUENCE, base_sequence)
+    return seal(start, size)
+
+
+def set_producer(
+    batch, int64_t producer_id, int16_t epoch, int32_t base_sequence, bint transactional=False
+):
+    cdef BufferView data = view_writable(batch)
+    cdef Py_ssize_t size = whole_header_at(data.start, data.size).size
+    write_producer(data.start, size, producer_id, epoch, base_sequence, transactional)
 
 
 def build_marker(producer_id, epoch, *, bint commit, coordinator_epoch, timestamp):

@@ -8,6 +8,7 @@ from cpython.time cimport monotonic
 
 from mq.client.net.epoll cimport MOST_READY
 from mq.client.net.requests cimport SendRequest
+from mq.transport.channel cimport Channel
 
 import sys
 
@@ -15,7 +16,6 @@ import zmq
 
 from mq.client.net.handshakes import GreetingProbe, HandshakeFailures
 from mq.transport import curve, sockets
-from mq.transport.channel import Channel
 
 cdef enum:
     ROUNDS_PER_PUMP = 8
@@ -34,8 +34,9 @@ _WATCHED_EVENTS = (
 
 @cython.final
 cdef class _NodeConnection:
-    cdef object address, dealer, channel
-    cdef object monitor, events  # ZeroMQ reports the dealer's handshakes and disconnections there.
+    cdef object address, dealer
+    cdef object monitor  # ZeroMQ reports the dealer's handshakes and disconnections on it.
+    cdef Channel channel, events
     cdef object failures, probe
     cdef Session session
 

@@ -108,6 +108,7 @@ class Producer(Appender[K, V]):
         accumulator = (transactor or Sender(session, settings, driver.run)).accumulator
         drain = (transactor or accumulator).close
         self._transactor, self._accumulator, self._drain = transactor, accumulator, drain
+        accumulator.watch = driver.watch
         driver.on_fork = accumulator.batches_by_topic.clear
         driver.flush_at_exit = partial(_flush, driver, accumulator)
         driver.close_at_exit = partial(_close, driver, drain)

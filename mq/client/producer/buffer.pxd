@@ -11,6 +11,7 @@ cdef class BatchBuffer:
     cdef readonly object failures, last_expiry
     cdef public Py_ssize_t drain_waiters, result_waiters
     cdef readonly dict outgrown
+    cdef public object watch
     cdef Session session
     cdef object compression, run_blocking, on_change
     cdef LinkedList unresolved  # oldest first

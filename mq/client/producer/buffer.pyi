@@ -15,6 +15,8 @@ class BatchBuffer:
     """How many callers wait for the buffer to drain, so that nothing should linger."""
     outgrown: Final[dict[str, None]]
     """The topics whose records are still placed for an earlier number of partitions."""
+    watch: Callable[[BatchResult, float], object] | None
+    """A blocking driver's, which spares most waits for a result an operation and a turn."""
     def __init__(
         self,
         session: Session,

@@ -3,6 +3,7 @@
 This is the accumulator's steady half. buffer.pyi documents the calls that Python makes.
 """
 
+from cpython.time cimport monotonic
 from libc.math cimport INFINITY
 
 from mq.client.producer.delivery cimport BatchResult
@@ -131,11 +132,19 @@ cdef class BatchBuffer:
         finally:
             self.drain_waiters -= 1
 
-    def block_until_done(self, result, timeout):
-        self.run_blocking(self._wait_for(result, timeout))
+    def block_until_done(self, BatchResult result not None, double timeout):
+        cdef double began_at = monotonic()
+        if self.watch is not None and not self.has_open_batches():
+            self.result_waiters += 1
+            try:
+                self.watch(result, timeout)
+            finally:
+                self.result_waiters -= 1
+        if not result.done:
+            self.run_blocking(self._wait_for(result, timeout, monotonic() - began_at))
 
-    def _wait_for(self, BatchResult result not None, double timeout):
-        cdef double deadline = self.session.requests.now + timeout
+    def _wait_for(self, BatchResult result, double timeout, double waited):
+        cdef double deadline = self.session.requests.now + timeout - waited
         self.result_waiters += 1
         try:
             while not result.done:

@@ -1,11 +1,12 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t
 
+from mq.client.runtime.session cimport Completion
+
 
 @cython.final
-cdef class BatchResult:
+cdef class BatchResult(Completion):
     cdef public object topic, partition, wait, base_offset, error, read_by
-    cdef public bint done
     cdef public Py_ssize_t count
     cdef set shown  # Most results need neither, so each is None until it has a member.
     cdef list callbacks

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from typing import final
 
 from mq.client.arguments import Duration
+from mq.client.runtime.session import Completion
 from mq.protocol.errors import Error
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +18,7 @@ class Receipt:
     timestamp: int
 
 @final
-class BatchResult:
+class BatchResult(Completion):
     """The session's turns complete it, and any thread may read it or add a callback.
 
     It refers to no record data, so deliveries can be held for as long as one likes.
@@ -27,7 +28,6 @@ class BatchResult:
     partition: int
     wait: Callable[[BatchResult, float], object]
     """Blocks until the result is done, or raises after so many seconds."""
-    done: bool
     base_offset: int | None
     error: Error | None
     count: int

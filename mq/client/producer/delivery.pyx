@@ -52,7 +52,7 @@ cdef BatchResult new_result(topic, wait, partition):
 
 
 @cython.final
-cdef class BatchResult:
+cdef class BatchResult(Completion):
     def __cinit__(self):
         self.read_by = False
 

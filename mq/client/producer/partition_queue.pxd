@@ -33,7 +33,7 @@ cdef class ProducerBatch(Link):
 
     # From its sealing on. The bytes are gone once it is resolved.
     cdef object memory
-    cdef const uint8_t* start
+    cdef uint8_t* start
     cdef Py_ssize_t size, plain_bytes
     cdef readonly Py_ssize_t count
     cdef public Py_ssize_t held_bytes  # what it takes of the buffer
@@ -68,8 +68,7 @@ cdef class PartitionQueue(Link):
     cdef Numbering numbering
     cdef Placement placement
     cdef Backoff backoff
-    cdef object producer_id
-    cdef int64_t epoch, next_sequence
+    cdef int64_t producer_id, epoch, next_sequence
     cdef public bint is_transactional
 
     cdef inline bint has_backlog(self) noexcept:

@@ -32,6 +32,7 @@ cimport cython
 from cpython.bytearray cimport PyByteArray_AS_STRING
 from libc.math cimport INFINITY
 
+from mq.records.builder cimport write_producer
 from mq.records.memory cimport PooledBuffer
 
 from collections.abc import Callable
@@ -39,7 +40,6 @@ from collections.abc import Callable
 from mq.protocol import limits
 from mq.protocol.errors import OutOfSequence, StalePlacement, Unavailable, UnknownTopic
 from mq.protocol.metadata import PartitionId
-from mq.records import set_producer
 
 _LAST_EPOCH = (1 << 15) - 1
 _LAST_SEQUENCE = (1 << 31) - 1
@@ -73,7 +73,7 @@ cdef class ProducerBatch(Link):
         part.seal(compression)
         # A copy of just its size, so that the parts take about the memory that the batch did.
         part.memory = bytearray(part.data)
-        part.start = <const uint8_t*>PyByteArray_AS_STRING(part.memory)
+        part.start = <uint8_t*>PyByteArray_AS_STRING(part.memory)
         return part
 
 
@@ -167,8 +167,8 @@ cdef class PartitionQueue(Link):
             if self.next_sequence + batch.count > <int64_t>_LAST_SEQUENCE:
                 self.break_sequence()
                 return self.next_batch()
-            set_producer(
-                batch.memory, self.producer_id, self.epoch, self.next_sequence,
+            write_producer(
+                batch.start, batch.size, self.producer_id, self.epoch, self.next_sequence,
                 self.is_transactional,
             )
             self.next_sequence += batch.count

@@ -3,9 +3,12 @@ cimport cython
 from mq.client.net.requests cimport Requests
 
 
+cdef class Completion:
+    cdef public bint done
+
+
 @cython.final
-cdef class Task:
-    cdef readonly bint done
+cdef class Task(Completion):
     cdef public bint cancelled
     cdef object operation, on_done, value, error
 

@@ -17,14 +17,15 @@ Transport: TypeAlias = Literal["auto", "tcp", "shm"]
 Operation: TypeAlias = Generator[float, None, _T]
 """A call that takes time. It is resumed after every event, and by the time that it yields."""
 
+class Completion:
+    done: bool
+
 @final
-class Task(Generic[_T]):
+class Task(Completion, Generic[_T]):
     """An operation that a session is running."""
 
     cancelled: bool
     """Set this, from any thread, to have the operation dropped at its next step."""
-    @property
-    def done(self) -> bool: ...
     def result(self) -> _T: ...
 
 class _Part(Protocol):

@@ -37,8 +37,12 @@ Transport = Literal["auto", "tcp", "shm"]
 Operation = Generator[float, None, TypeVar("T")]
 
 
+cdef class Completion:
+    """Something that a turn will make `done`, so that a caller can watch for it."""
+
+
 @cython.final
-cdef class Task:
+cdef class Task(Completion):
     @classmethod
     def __class_getitem__(cls, result_type):
         return GenericAlias(cls, result_type)

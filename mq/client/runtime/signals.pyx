@@ -69,7 +69,7 @@ cdef bint has_handlers() except -1:
     look_up, default = getsignal, default_int_handler
     for number in numbers:
         handler = look_up(number)
-        if callable(handler) and handler is not default:
+        if type(handler) is not int and callable(handler) and handler is not default:
             return True
     return False
 

@@ -3,7 +3,7 @@ from typing import TypeVar
 
 from mq.client.net.connections import Connections
 from mq.client.runtime.callback_thread import CallbackThread
-from mq.client.runtime.session import Operation, Session
+from mq.client.runtime.session import Completion, Operation, Session
 from mq.transport.sockets import Context
 
 _T = TypeVar("_T")
@@ -25,6 +25,8 @@ class Turns:
     def is_running(self) -> bool: ...
     def run(self, operation: Operation[_T]) -> _T:
         """Carry out an operation, and wait for its result."""
+    def watch(self, awaited: Completion, timeout: float) -> None:
+        """Wait for it as the watcher, if this thread can be that. It may return early."""
     def pump(self) -> None:
         """Let the session act on what has happened."""
     def keep_up(self) -> None:

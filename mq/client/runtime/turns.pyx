@@ -16,7 +16,7 @@ from posix.unistd cimport close
 
 from mq.client.net.connections cimport Connections
 from mq.client.net.epoll cimport Epoll
-from mq.client.runtime.session cimport Session, Task
+from mq.client.runtime.session cimport Completion, Session, Task
 from mq.client.runtime.signals cimport allow_interruptions, has_handlers, hold_interruptions
 
 import threading
@@ -24,6 +24,13 @@ from functools import partial
 
 from mq.client.runtime import green_threads, shutdown
 from mq.protocol.errors import ClientClosed
+
+cdef extern from "Python.h":
+    ctypedef struct PyInterpreterState
+    ctypedef struct PyThreadState
+    PyInterpreterState* PyInterpreterState_Get()
+    PyThreadState* PyInterpreterState_ThreadHead(PyInterpreterState*)
+    PyThreadState* PyThreadState_Next(PyThreadState*)
 
 cdef extern from "<sys/eventfd.h>" nogil:
     enum:
@@ -50,6 +57,8 @@ cdef double LONGEST_SLEEP_SECONDS = 0.5
 cdef double ABSENT_SECONDS = 1.5  # A background thread without a turn for this long is held up.
 cdef double HANDOVER_SECONDS = 0.0002
 cdef int SIGNAL_CHECK_MS = round(green_threads.SIGNAL_CHECK_SECONDS * 1000)
+
+cdef set masked_threads = shutdown.masked_threads
 
 
 @cython.final
@@ -94,6 +103,7 @@ cdef class Turns:
     cdef public object _thread, _ended
     cdef public double _served_at
     cdef Py_ssize_t max_callbacks
+    cdef object lock_turn, unlock_turn  # the methods of `_lock`
     cdef object get_ident, main_ident
     cdef object turning_ident  # that of the thread which is in a turn
 
@@ -105,7 +115,7 @@ cdef class Turns:
     cdef volatile_bint wants_gil
 
     # The watcher.
-    cdef Task watched
+    cdef Completion watched
     cdef _Wakeup watcher_wakeup
     cdef bint is_watcher_asleep
 
@@ -133,7 +143,7 @@ cdef class Turns:
         cdef Task task = self._session.spawn(operation, done.release)
         try:
             if self.request_turn() and not task.done:
-                self.watch(task)
+                self.watch_until(task, INFINITY)
             if not task.done:
                 self._check_open()
                 self._wait(done, partial(getattr, task, "done"))
@@ -141,6 +151,12 @@ cdef class Turns:
             task.cancelled = True
         self.let_others_run()
         return task.result()
+
+    def watch(self, Completion awaited not None, double timeout):
+        if self.is_open() and not (self._is_within_turn() or self.may_be_interrupted()):
+            self.watch_until(awaited, monotonic() + timeout)
+            if awaited.done:
+                self.let_others_run()
 
     cpdef pump(self):
         if self.is_open() and not self._is_within_turn():
@@ -169,12 +185,14 @@ cdef class Turns:
         sleep_set.register(wakeup.fd)
         lock, stopped = threading.RLock(), threading.Lock()
         stopped.acquire()
+        acquire, release = lock.acquire, lock.release
         get_ident, main_ident = threading.get_ident, threading.main_thread().ident
         cdef bint is_green = green_threads.threads_are_green()
         if self._thread is not None:
             return False
         # No call comes between the test and these, so neither a thread nor a handler does.
         self._context, self._stopped = context, stopped
+        self.lock_turn, self.unlock_turn = acquire, release
         self.sleep_set, self.wakeup, self.watcher_wakeup = sleep_set, wakeup, watcher_wakeup
         self._lock, self.get_ident, self.main_ident = lock, get_ident, main_ident
         self._connections, self._callbacks, self._is_green = connections, callbacks, is_green
@@ -222,23 +240,25 @@ cdef class Turns:
             while self.wants_gil and monotonic() < latest:
                 sched_yield()
 
-    cdef int watch(self, Task task) except -1:
-        """Take turns as replies come, until the task is done or this thread should not go on."""
+    cdef int watch_until(self, Completion awaited, double deadline) except -1:
+        """Take turns as replies come, until it is done or this thread should not go on."""
         cdef int sockets = self._connections.epoll.fd
         cdef bint is_main = self.get_ident() == self.main_ident
         if self._is_green or self.watched is not None or not self.is_open():
             return 0
         self.sleep_set.mute(sockets, True)
-        self.watched = task
+        self.watched = awaited
         try:
-            while not task.done and self.is_open():
+            while not awaited.done and self.is_open():
+                if deadline - monotonic() < SIGNAL_CHECK_MS / 1000.0:
+                    break
                 if not self.await_sockets(sockets):
                     PyErr_CheckSignals()
                     if self._is_unserved():
                         break
                 elif is_main and _has_unmasked_threads():
                     break
-                elif not task.done:
+                elif not awaited.done:
                     self._turn_for_caller()
         finally:
             self.watched = None
@@ -247,7 +267,7 @@ cdef class Turns:
         return 0
 
     cdef bint await_sockets(self, int sockets) noexcept:
-        """For the watcher. It returns early for a signal, or if another thread ends its task."""
+        """For the watcher. It returns early for a signal, or if another thread ends its wait."""
         cdef pollfd[2] fds
         fds[0] = pollfd(sockets, POLLIN, 0)
         fds[1] = pollfd(self.watcher_wakeup.fd, POLLIN, 0)
@@ -274,20 +294,26 @@ cdef class Turns:
         cdef sigset_t mask
         hold_interruptions(&mask)
         try:
-            with self._lock:
+            self.lock_turn()
+            try:
                 self.advance()
-                if is_background:
-                    self._served_at = monotonic()
-                    latest = self._served_at + LONGEST_SLEEP_SECONDS
-                    self.asleep_until = min(self._session.deadline, latest)
-                elif self._session.deadline < self.asleep_until or self._session.callbacks:
-                    self.asleep_until = -INFINITY
-                    self.wake()
-                if self.is_watcher_asleep and self.watched.done:
-                    self.watcher_wakeup.ring()
+                self.tell_sleepers(is_background)
+            finally:
+                self.unlock_turn()
         finally:
             allow_interruptions(&mask)
         return 0
+
+    cdef void tell_sleepers(self, bint is_background) noexcept:
+        """After a turn, wake those for whom it has changed something."""
+        if is_background:
+            self._served_at = monotonic()
+            self.asleep_until = min(self._session.deadline, self._served_at + LONGEST_SLEEP_SECONDS)
+        elif self._session.deadline < self.asleep_until or len(self._session.callbacks):
+            self.asleep_until = -INFINITY
+            self.wake()
+        if self.is_watcher_asleep and self.watched.done:
+            self.watcher_wakeup.ring()
 
     cdef int advance(self) except -1:
         if self._ended is not None:
@@ -325,4 +351,9 @@ cdef class Turns:
 
 cdef bint _has_unmasked_threads() except -1:
     """Whether any but the main thread could take a signal."""
-    return threading.active_count() > 1 + len(shutdown.masked_threads)
+    cdef Py_ssize_t count = 0
+    cdef PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get())
+    while thread != NULL:
+        count += 1
+        thread = PyThreadState_Next(thread)
+    return count > 1 + len(masked_threads)

@@ -104,6 +104,8 @@ def test_a_finalizer_may_send_whenever_the_collector_runs(program, read):
         gc.set_threshold(5)
         Garbage()
         while left:
+            litter = []  # A flush alone leaves nothing that would start the collector.
+            litter.append(litter)
             producer.flush()
         print(gc.isenabled())
         producer.close()
