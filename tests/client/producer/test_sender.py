@@ -15,6 +15,7 @@ from mq.protocol.limits import MAX_BATCHES_IN_FLIGHT
 from mq.records import RecordCursor, read_header
 from mq.transport.address import Address
 from tests.client.scripted_cluster import ADDRESSES, ScriptedCluster
+from tests.protocol import shard_side
 
 GAP = mq.OutOfSequence("gap")
 
@@ -77,7 +78,7 @@ def test_large_and_small_batches_of_one_request_keep_their_places():
     first.results(0)
     request = script.expect()
     assert request.values == values
-    assert [p.number for p, _ in produce.decode_request(request.body).batches] == list(range(6))
+    assert [p.number for p, _ in shard_side.decode_produce(request.body).batches] == list(range(6))
 
 
 def test_a_garbled_reply_is_read_as_the_codec_reads_it():
@@ -86,7 +87,7 @@ def test_a_garbled_reply_is_read_as_the_codec_reads_it():
         script = Producing()
         ((delivery, request),) = script.pipeline(b"a")
         results = random.choices([7, mq.DiskFull("full")], k=random.choice([1, 1, 1, 2]))
-        body = bytearray(produce.encode_reply(results))
+        body = bytearray(shard_side.encode_produce_reply(results))
         if random.random() < 0.5:
             body[random.randrange(len(body))] = random.randrange(256)
         else:
