@@ -1,9 +1,17 @@
+from array import array
+
 from mq import Record
 
 def count_ages(
-    counts: dict[int, int], records: list[Record], now: float, interval: float, lap_length: int
+    low_counts: array[int],
+    counts: dict[int, int],
+    records: list[Record],
+    now: float,
+    interval: float,
+    lap_length: int,
 ) -> None:
     """Count each record under `int(now - number * interval)`, by the number in its value's stamp.
 
-    A value without a stamp is left for the check to report.
+    It goes in `low_counts` if that is long enough. A value without a stamp is left for the check
+    to report.
     """

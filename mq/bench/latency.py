@@ -1,5 +1,6 @@
 """Latencies: counted cheaply while the load runs, and summed up in an HdrHistogram after it."""
 
+from array import array
 from collections.abc import Iterable
 
 from hdrh.histogram import HdrHistogram
@@ -13,6 +14,7 @@ _STEP_SECONDS = 10e-6
 
 _MOST_STEPS = 1 << 34
 _MOST_PENDING = 100_000
+_LOW_STEPS = 100_000
 
 
 class Latency(Struct, frozen=True):
@@ -24,10 +26,12 @@ class Latency(Struct, frozen=True):
 
 
 class LatencyCounts:
-    """Counts by step in a dict, since a histogram takes over a microsecond an entry."""
+    """Counts by step, since a histogram takes over a microsecond an entry: ages under a second in
+    an array, and all else in a dict."""
 
     def __init__(self) -> None:
         self._pending: dict[int, int] = {}
+        self._low_counts = array("q", bytes(8 * _LOW_STEPS))
         self._histogram = _new_histogram()
 
     def add(self, seconds: float) -> None:
@@ -39,11 +43,14 @@ class LatencyCounts:
     def add_ages(self, records: list[Record], now: float, interval: float, lap_length: int) -> None:
         """Add how late each record is `now`, where message number `n` was due at `n * interval`."""
         now_steps, interval_steps = now / _STEP_SECONDS, interval / _STEP_SECONDS
-        count_ages(self._pending, records, now_steps, interval_steps, lap_length)
+        count_ages(self._low_counts, self._pending, records, now_steps, interval_steps, lap_length)
         if len(self._pending) > _MOST_PENDING:
             self._fold()
 
     def encode(self) -> bytes:
+        self._fold()
+        self._pending = {steps: count for steps, count in enumerate(self._low_counts) if count}
+        self._low_counts = array("q", bytes(8 * _LOW_STEPS))
         self._fold()
         return bytes(self._histogram.encode())
 
