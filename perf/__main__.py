@@ -17,17 +17,18 @@ from mq.protocol.settings import did_you_mean
 from perf import machine, requirement, results
 from perf.broker import Broker
 from perf.campaign import Campaign, say, say_attempt
-from perf.cell import Cell, Driver, Failed, Scenario
+from perf.cell import ALLOWANCE_BYTES, Cell, Driver, Failed, Scenario
 from perf.process import ROOT
 from perf.report import capacity, page
 from perf.results import Results
-from perf.scenarios import CELLS, QUICK, SCENARIOS, bounded
+from perf.scenarios import CELLS, QUICK, SCENARIOS
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 _RESULTS = ROOT / "perf" / "results.json"
 _DOCS = ROOT / "docs" / "operations"
 _DIRECTORY = Path(os.environ.get("TMPDIR") or "/var/tmp")
+_GIGABYTES = ALLOWANCE_BYTES / 1e9
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 Directory = Annotated[
@@ -44,6 +45,9 @@ ResultsFile = Annotated[Path, typer.Option("--results", dir_okay=False, help="Th
 Docs = Annotated[Path, typer.Option(exists=True, file_okay=False, help="Where the page goes.")]
 Rate = Annotated[
     float | None, typer.Option(min=1, help="In place of a fixed rate, or a search's first.")
+]
+Gigabytes = Annotated[
+    float, typer.Option(min=0.1, help="What all replicas of a run's topic may take on the disk.")
 ]
 WarmUp = Annotated[
     float | None, typer.Option(min=0, max=3600, help="The longest warm-up of a JVM, in seconds.")
@@ -66,6 +70,7 @@ def report(
     rounds: Annotated[int | None, _ROUNDS] = None,
     rate: Rate = None,
     warm_up: WarmUp = None,
+    gigabytes: Gigabytes = _GIGABYTES,
     directory: Directory = _DIRECTORY,
     file: ResultsFile = _RESULTS,
     docs: Docs = _DOCS,
@@ -75,7 +80,7 @@ def report(
     scenarios = [
         replace(
             each,
-            cells=tuple(_adjusted(cell, rate, warm_up) for cell in each.cells),
+            cells=tuple(_adjusted(cell, rate, warm_up, gigabytes) for cell in each.cells),
             seconds=seconds or each.seconds,
             rounds=rounds or each.rounds,
         )
@@ -116,6 +121,7 @@ def quick(
         Path | None,
         typer.Option(dir_okay=False, help="A file for the broker's pids, as `perf -p` takes them."),
     ] = None,
+    gigabytes: Gigabytes = _GIGABYTES,
     directory: Directory = _DIRECTORY,
 ) -> None:
     """Run a few cells briefly and print their figures. Nothing is saved.
@@ -123,7 +129,9 @@ def quick(
     A cell that searches for the highest rate runs at its first rate only.
     """
     chosen = list(_chosen(names or QUICK))
-    cells = [_adjusted(cell, rate, warm_up) for scenario in chosen for cell in scenario.cells]
+    cells = [
+        _adjusted(cell, rate, warm_up, gigabytes) for scenario in chosen for cell in scenario.cells
+    ]
     cells = [replace(c, driver=Driver.BENCH) if c.driver is Driver.SEARCH else c for c in cells]
     features = [replace(each, seconds=seconds or each.seconds) for each in chosen if each.feature]
 
@@ -163,6 +171,7 @@ def check_requirement(
     synced: Annotated[
         bool, typer.Option("--synced/--unsynced", help="Unsynced is `flush.messages=-1`.")
     ] = True,
+    gigabytes: Gigabytes = _GIGABYTES,
     directory: Directory = _DIRECTORY,
 ) -> None:
     """Try 1,000,000 keyed msg/s with 3 replicas, two groups reading and p99 under 20 ms.
@@ -181,8 +190,8 @@ def check_requirement(
         consumers=min(clients, partitions),
     )
     if not servers:
-        settings = replace(bounded(settings), nodes=requirement.REPLICAS, directory=str(directory))
-    attempts = requirement.check(settings, say_attempt).attempts
+        settings = replace(settings, nodes=requirement.REPLICAS, directory=str(directory))
+    attempts = requirement.check(settings, int(gigabytes * 1e9), say_attempt).attempts
     print(requirement.verdict(attempts, seconds))
     raise typer.Exit(0 if requirement.passed(attempts, seconds) else 1)
 
@@ -201,7 +210,8 @@ def _write(found: Results, file: Path, docs: Path) -> None:
         capacity.save_costs(found)
 
 
-def _adjusted(cell: Cell, rate: float | None, warm_up: float | None) -> Cell:
+def _adjusted(cell: Cell, rate: float | None, warm_up: float | None, gigabytes: float) -> Cell:
+    cell = replace(cell, allowance_bytes=int(gigabytes * 1e9))
     if rate and cell.load.rate:
         cell = replace(cell, load=replace(cell.load, rate=rate))
     return cell if warm_up is None else replace(cell, warm_up_seconds=warm_up)

@@ -8,6 +8,8 @@ from msgspec import Struct, field
 
 from mq.bench import Settings
 
+ALLOWANCE_BYTES = 5 * 10**9
+
 
 class System(StrEnum):
     MQ = "mq"
@@ -61,6 +63,9 @@ class Cell(Struct, frozen=True, omit_defaults=True):
 
     batch_records: int = 1
     """In each of the light driver's requests."""
+
+    allowance_bytes: int = ALLOWANCE_BYTES
+    """What all replicas of its topic may take on the disk."""
 
     warm_up_seconds: float = 0.0
     """The longest that a JVM which is new to this work is given to level off."""

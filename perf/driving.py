@@ -52,7 +52,7 @@ def ordered(driver: Program, order: Order) -> Iterator[None]:
 
 def drive(driver: Program, order: Order, cell: Cell, broker: Broker, is_cold: bool) -> Measurement:
     """`is_cold` says that the broker or the driver is a JVM which has not done this work yet."""
-    broker.create(order.topic, cell.load)
+    broker.create(order.topic, order.load)
     load = (_Reading if cell.driver is Driver.JAVA_CONSUMER else _Sending)(driver, order, broker)
     pids = {driver.name: driver.pid, **broker.pids()}
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 import mq
 from mq import bench
 from mq.bench import Report, Settings, Workload
+from perf import bounds
 from perf.cell import Failed
 from perf.mq_runs import measurement_of
 from perf.results import Attempt, Measurement
@@ -29,7 +30,7 @@ LADDER = tuple(
 FIRST_RATE = 50_000
 PROBE_SECONDS = 3.0
 _NARROW_MISS_MS = 3 * P99_MS
-_ATTEMPT_OVERHEAD_SECONDS = 2.0
+_ATTEMPT_OVERHEAD_SECONDS = bounds.LEAD_IN_SECONDS + 2
 
 Try = Callable[[float, float], Attempt]
 """Takes a rate and a duration."""
@@ -56,7 +57,9 @@ def expected_seconds(seconds: float) -> float:
     return probes + (2 * (seconds + _ATTEMPT_OVERHEAD_SECONDS) if seconds > PROBE_SECONDS else 0)
 
 
-def check(settings: Settings, tell: Callable[[Attempt], object]) -> Measurement:
+def check(
+    settings: Settings, allowance_bytes: int, tell: Callable[[Attempt], object]
+) -> Measurement:
     """Search from the rate in `settings`, and return the run that held, or else the last one.
 
     Errors that a lower rate would not cure, such as a cluster of two nodes, are raised.
@@ -66,8 +69,9 @@ def check(settings: Settings, tell: Callable[[Attempt], object]) -> Measurement:
     def attempt(rate: float, seconds: float) -> Attempt:
         # The deletion of the topic before is no burden on this one.
         os.sync()
+        load = replace(settings, rate=rate, duration_seconds=seconds)
         try:
-            report = bench.run(replace(settings, rate=rate, duration_seconds=seconds))
+            report = bench.run(bounds.for_bench(load, allowance_bytes))
         except (mq.OffsetOutOfRange, mq.DeliveryError, mq.TimedOut) as error:
             result = Attempt(rate, seconds, None, str(error))
         else:

@@ -5,27 +5,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from mq.bench import Settings, Workload
-from mq.protocol.settings import TopicConfig
 from perf import requirement
 from perf.cell import Cell, Driver, Scenario, System
 from perf.features import aio, compaction, coordinator, groups, node, transactions
 from perf.mq_runs import BACKLOG_BYTES
 from perf.peers import tuning
 
-LIVE_BYTES = 3 << 30
-"""The segments that all replicas of a run's topic are writing take this much at most."""
-
-_LEAST_RETAINED_BYTES = 256 << 20
 _KEYED: dict[str, Any] = {"partitions": requirement.PARTITIONS, "keys": requirement.KEYS}
-
-
-def bounded(load: Settings) -> Settings:
-    """Segments as large as `LIVE_BYTES` allows, for a roll is rare in real use."""
-    copy_bytes = LIVE_BYTES // (load.replicas or 1)
-    segment_bytes = min(copy_bytes // load.partitions, TopicConfig().segment_bytes)
-    retained = max(copy_bytes - segment_bytes * load.partitions, _LEAST_RETAINED_BYTES)
-    config = {"segment.bytes": segment_bytes, "retention.bytes": retained // load.partitions}
-    return replace(load, config=load.config | {name: str(n) for name, n in config.items()})
 
 
 def with_sync(cell: Cell, synced: bool) -> Cell:
@@ -37,8 +23,7 @@ def with_sync(cell: Cell, synced: bool) -> Cell:
 
 
 def _load(**changes: Any) -> Settings:
-    load = replace(Settings(transport="tcp", read_back=False), **changes)
-    return load if load.workload is Workload.CONSUME else bounded(load)
+    return replace(Settings(transport="tcp", read_back=False), **changes)
 
 
 def _mq(work: str, driver: Driver, load: Settings, **rest: Any) -> tuple[Cell, Cell]:
@@ -59,7 +44,7 @@ def _both(work: str, driver: Driver, load: Settings, **rest: Any) -> tuple[Cell,
 
 
 def _required(work: str, partitions: int, first_rate: int) -> tuple[Cell, Cell]:
-    load = bounded(replace(requirement.workload(partitions), rate=first_rate))
+    load = replace(requirement.workload(partitions), rate=first_rate)
     return _mq(work, Driver.SEARCH, load, nodes=requirement.REPLICAS)
 
 

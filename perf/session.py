@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
-from perf import requirement
+from perf import bounds, requirement
 from perf.broker import Broker, Device
 from perf.cell import Cell, Driver, Failed, Feature, System
 from perf.drivers.protocol import Order
@@ -101,14 +101,18 @@ class Session:
         return bool(cell.warm_up_seconds) and not jvm_work(cell) <= self._warm
 
     def _measure(self, cell: Cell) -> Measurement:
-        _check_room(self._directory, cell.load.disk_bytes() * cell.nodes)
+        _check_room(self._directory, cell.allowance_bytes)
         # What the run before wrote and deleted is no burden on this one.
         os.sync()
         topic = next(self._topics)
         with self._broker(cell, topic) as broker:
             self._on_start(broker)
+            is_bench = cell.driver in (Driver.BENCH, Driver.REPLAY)
+            load = (bounds.for_bench if is_bench else bounds.for_driver)(
+                cell.load, cell.allowance_bytes
+            )
             order = Order(
-                broker.servers, topic, cell.load, cell.tuning, cell.waiting, cell.batch_records
+                broker.servers, topic, load, cell.tuning, cell.waiting, cell.batch_records
             )
             return self._load(order, cell, broker)
 
@@ -119,9 +123,8 @@ class Session:
             case Driver.BENCH:
                 return run_bench(order)
             case Driver.SEARCH:
-                return requirement.check(
-                    replace(cell.load, servers=order.servers), self._on_attempt
-                )
+                settings = replace(cell.load, servers=order.servers)
+                return requirement.check(settings, cell.allowance_bytes, self._on_attempt)
             case Driver.REPLAY:
                 return run_beside_replay(order, broker)
         if cell.driver.is_java:

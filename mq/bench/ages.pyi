@@ -9,9 +9,10 @@ def count_ages(
     now: float,
     interval: float,
     lap_length: int,
+    first: int,
 ) -> None:
     """Count each record under `int(now - number * interval)`, by the number in its value's stamp.
 
-    It goes in `low_counts` if that is long enough. A value without a stamp is left for the check
-    to report.
+    It goes in `low_counts` if that is long enough. Numbers below `first` are left out. A value
+    without a stamp is left for the check to report.
     """

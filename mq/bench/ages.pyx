@@ -11,8 +11,9 @@ def count_ages(
     double now,
     double interval,
     int lap_length,
+    int64_t first,
 ):
-    cdef int64_t steps, index, lap, low_steps = len(low_counts)
+    cdef int64_t steps, index, lap, number, low_steps = len(low_counts)
     cdef const uint8_t* stamp
     cdef bytes value
     if low_counts.typecode != "q":
@@ -24,7 +25,10 @@ def count_ages(
         stamp = value
         index = stamp[2] | stamp[3] << 8
         lap = stamp[4] | stamp[5] << 8 | stamp[6] << 16 | <int64_t>stamp[7] << 24
-        steps = <int64_t>(now - (lap * lap_length + index) * interval)
+        number = lap * lap_length + index
+        if number < first:
+            continue
+        steps = <int64_t>(now - number * interval)
         if 0 <= steps < low_steps:
             low_counts.data.as_longlongs[steps] += 1
         else:

@@ -92,7 +92,8 @@ class Following:
         if settings.rate is not None:
             interval = settings.producers / settings.rate
             now = elapsed + self._warm_up_messages * interval
-            self._latencies.add_ages(records, now, interval, self._pool_length)
+            first = self._warm_up_messages + round(settings.untimed_seconds / interval)
+            self._latencies.add_ages(records, now, interval, self._pool_length, first)
 
     def _has_reached(self, finish: Finish) -> bool:
         return all(

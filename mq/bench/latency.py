@@ -40,10 +40,17 @@ class LatencyCounts:
         if len(self._pending) > _MOST_PENDING:
             self._fold()
 
-    def add_ages(self, records: list[Record], now: float, interval: float, lap_length: int) -> None:
-        """Add how late each record is `now`, where message number `n` was due at `n * interval`."""
+    def add_ages(
+        self, records: list[Record], now: float, interval: float, lap_length: int, first: int = 0
+    ) -> None:
+        """Add how late each record is `now`, where message number `n` was due at `n * interval`.
+
+        Numbers below `first` are left out.
+        """
         now_steps, interval_steps = now / _STEP_SECONDS, interval / _STEP_SECONDS
-        count_ages(self._low_counts, self._pending, records, now_steps, interval_steps, lap_length)
+        count_ages(
+            self._low_counts, self._pending, records, now_steps, interval_steps, lap_length, first
+        )
         if len(self._pending) > _MOST_PENDING:
             self._fold()
 

@@ -44,6 +44,7 @@ class Producing:
             self._send(self._messages.take(-self._sent))
         self._producer.flush()
         self._failure: Error | None = None
+        self._timed_from = -math.inf
         self.done = 0
 
     @property
@@ -55,12 +56,14 @@ class Producing:
         end = start + settings.duration_seconds
         total = settings.messages_per_producer
         if total is None:
-            while (now := time.monotonic()) < end:
+            most = (settings.most_bytes or math.inf) / settings.size_bytes / settings.producers
+            while (now := time.monotonic()) < end and self._sent < most:
                 self._send_burst(self._burst_length, now)
         elif settings.rate is None:
             while self._sent < total:
                 self._send_burst(total - self._sent, time.monotonic())
         else:
+            self._timed_from = start + settings.untimed_seconds
             self._follow_schedule(start, end, total, settings.producers / settings.rate)
         # This raises unless every send was acknowledged.
         self._producer.flush()
@@ -108,5 +111,6 @@ class Producing:
         except Error as error:
             self._failure = error
         else:
-            self._latencies.add(time.monotonic() - due_at)
+            if due_at >= self._timed_from:
+                self._latencies.add(time.monotonic() - due_at)
             self.done = max(self.done, sent)

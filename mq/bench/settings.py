@@ -48,6 +48,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     rate: float | None = None
     """Messages a second from all producers together, or `None` for as many as possible."""
 
+    untimed_seconds: float = 0.0
+    """At a fixed rate: what is due this early is counted and checked, but is in no latency."""
+
+    most_bytes: int | None = None
+    """Without a rate: the run ends early once the producers have sent about this much."""
+
     size_bytes: int = 1000
     values: Values = Values.RANDOM
     keys: int = 0
@@ -89,6 +95,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         _check("The duration in seconds", self.duration_seconds, 0.01, 86_400)
+        _check("The untimed seconds", self.untimed_seconds, 0, self.duration_seconds)
         _check("The size in bytes", self.size_bytes, STAMP_BYTES, MAX_RECORD_BYTES - KEY_BYTES)
         _check("The number of keys", self.keys, 0, 1_000_000)
         _check("The number of producers", self.producers, 1, 256)
@@ -166,7 +173,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     def expected_bytes(self) -> int | None:
         """About how much the run writes to each replica, where that is known beforehand."""
         if self.messages_per_producer is None:
-            return None
+            return self.most_bytes
         framing = _BATCHED_FRAMING_BYTES if self.rate is None else _FRAMING_BYTES
         message_bytes = self.size_bytes + KEY_BYTES + framing
         return self.messages_per_producer * self.producers * message_bytes

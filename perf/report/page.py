@@ -7,12 +7,13 @@ from string import Template
 from mq.protocol.units import format_bytes
 from mq.sizing.costs import MESSAGE_BYTES
 from perf import plan
+from perf.cell import ALLOWANCE_BYTES
 from perf.machine import Machine
 from perf.mq_runs import BACKLOG_BYTES
 from perf.report import capacity, tables
 from perf.report.goals import Verdict, goals, judge_cost
 from perf.results import FeatureRun, Results, Run
-from perf.scenarios import FEATURES, GOALS, LIVE_BYTES, SCENARIOS
+from perf.scenarios import FEATURES, GOALS, SCENARIOS
 
 _TEMPLATE = Path(__file__).with_name("template.md")
 _GOAL_COLUMNS = "Work", "mq", "mq unsynced", "Kafka", "Kafka synced", "Goal", "Ratio", "Verdict"
@@ -39,7 +40,7 @@ def text(results: Results) -> str:
         node_cores=capacity.NODE_CORES,
         caps=capacity.caps(results),
         features=_features(results),
-        live=format_bytes(LIVE_BYTES),
+        allowance=_allowance(results),
         backlog=format_bytes(BACKLOG_BYTES),
         warm_ups=tables.warm_ups(results),
         settings=_settings(results),
@@ -94,6 +95,11 @@ def _machine(machine: Machine) -> str:
         f"{machine.cores} {'virtual ' * machine.virtual}cores ({machine.processor}), "
         f"{machine.memory_bytes / 2**30:.0f} GiB, {machine.file_system}"
     )
+
+
+def _allowance(results: Results) -> str:
+    most = max((run.cell.allowance_bytes for run in results.runs), default=ALLOWANCE_BYTES)
+    return f"{most / 1e9:g} GB"
 
 
 def _device(results: Results) -> str:

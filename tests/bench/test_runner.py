@@ -65,6 +65,12 @@ def test_consume_rereads_what_it_filled(cluster):
     assert report.rereads.passes >= 1
 
 
+def test_a_lead_in_is_counted_but_not_timed(cluster):
+    load = {"rate": 100, "duration_seconds": 0.2, "untimed_seconds": 0.15}
+    report = run(Settings(workload=Workload.BOTH, servers=cluster.servers, **load))
+    assert (report.consumed.messages, report.end_to_end.count) == (20, 5)
+
+
 def test_workers_that_wake_after_the_end_still_have_something_to_report(cluster, topic):
     settings = Settings(servers=cluster.servers, duration_seconds=1, rate=10, partitions=1)
     with mq.Admin(cluster.servers) as admin:

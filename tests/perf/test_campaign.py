@@ -5,6 +5,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from perf.bounds import for_bench
 from perf.campaign import Campaign
 from perf.cell import Failed, Scenario
 from perf.plan import steps_of
@@ -15,17 +16,22 @@ from perf.warm_up import Slice, has_levelled
 from tests.perf.made_up import measured, no_results, results_with
 
 
-def tiny(*names, rounds=1, **changes):
-    """A rate bounds the disk that a run asks for."""
-    cells = [replace(CELLS[n], load=replace(CELLS[n].load, rate=1000, **changes)) for n in names]
+def tiny(*names, rounds=1, allowance_bytes=10**7):
+    cells = (replace(CELLS[name], allowance_bytes=allowance_bytes) for name in names)
     return [Scenario("tiny", tuple(cells), seconds=0.2, rounds=rounds)]
 
 
 def too_large(name, rounds=1):
     """No disk has room for it."""
-    (scenario,) = tiny(name, rounds=rounds, config={"retention.bytes": "-1"})
-    (cell,) = scenario.cells
-    return replace(scenario, cells=(replace(cell, load=replace(cell.load, rate=1e9)),), seconds=999)
+    return tiny(name, rounds=rounds, allowance_bytes=10**18)[0]
+
+
+@pytest.mark.parametrize(("rate", "retention"), [(50_000, "-1"), (70_000, "20833333")])
+def test_a_fixed_rate_has_a_lead_in_and_retention_only_if_it_would_not_fit(rate, retention):
+    cell = CELLS["required-mq"]
+    load = for_bench(replace(cell.load, rate=rate, duration_seconds=30), cell.allowance_bytes)
+    assert (load.duration_seconds, load.untimed_seconds) == (32, 2)
+    assert load.topic_config()["retention.bytes"] == retention
 
 
 def test_every_second_round_runs_backwards():
@@ -61,7 +67,8 @@ def test_runs_go_on_after_a_failure_are_saved_one_by_one_and_leave_nothing_behin
     no_room, same_host = (run.outcome for run in results.runs)
     assert saved == [1, 2]
     assert "GiB are free" in no_room
-    assert (same_host.messages, same_host.path) == (200, "shm")
+    assert same_host.path == "shm"
+    assert 0 < same_host.messages < 10_000
     assert any("router" in process.name for process in same_host.usage.brokers)
     assert not any(tmp_path.iterdir())
     assert set(psutil.Process().children()) <= before

@@ -8,9 +8,8 @@ from perf.session import Session
 
 
 def outcome_of(name, folder, **config):
-    cell = CELLS[name]
-    small = {"segment.bytes": "1MiB", "retention.bytes": "1MiB", **config}
-    load = replace(cell.load, duration_seconds=0.05, rate=1000, config=small)
+    cell = replace(CELLS[name], allowance_bytes=10**7)
+    load = replace(cell.load, duration_seconds=0.05, config=config)
     with Session(folder, print, print) as session:
         return session.run(Step(replace(cell, load=load, waiting=2), 1), 0).outcome
 
