@@ -43,9 +43,8 @@ _MAINTENANCE_MS = 1000
 _MOST_RECOVERED_BYTES = 64 << 20
 """A busy log puts off its checkpoint only while recovery would have less than this to read."""
 
-_LEAST_ALLOCATION_BYTES = 16 << 10
 _MOST_ALLOCATION_BYTES = 4 << 20
-"""Space is set aside an eighth of the segment at a time, within these."""
+"""Space is set aside an eighth of the segment or one tail at a time, up to this."""
 
 
 class LogListener(Protocol):
@@ -191,16 +190,16 @@ class Log(BaseLog):
             unread = min(self.high_watermark, self.ackable_offset)
             wanted_bytes = self._tail.size_from(unread) if self._tail else 0
             self._tail = self._io.tails.renew(self._tail, segment, needed_bytes, wanted_bytes)
-        if self._tail is None or not self._allocate(segment, segment.size_bytes + size_bytes):
+        if self._tail is None or not self._allocate(segment, size_bytes, self._tail.capacity):
             return False
         file_bytes = min(segment.allocated_bytes, self.config.segment_bytes) - segment.size_bytes
         self._room_bytes = min(self._tail.room_bytes, file_bytes + BATCH_OVERHEAD_BYTES)
         return True
 
-    def _allocate(self, segment: Segment, size_bytes: int) -> bool:
+    def _allocate(self, segment: Segment, batch_bytes: int, tail_bytes: int) -> bool:
         """A batch is acknowledged before it is in the file, so its space must be certain."""
-        if size_bytes > (start := segment.allocated_bytes):
-            step = min(max(start // 8, _LEAST_ALLOCATION_BYTES), _MOST_ALLOCATION_BYTES)
+        if (size_bytes := segment.size_bytes + batch_bytes) > (start := segment.allocated_bytes):
+            step = min(max(start // 8, tail_bytes), _MOST_ALLOCATION_BYTES)
             end = min(size_bytes + step, self.config.segment_bytes)
             try:
                 self._file_of(segment).allocate(start, end - start)

@@ -149,7 +149,7 @@ class TailMemory:
         least = max(_power_of_two(4 * batch_bytes), _LEAST_TAIL_BYTES)
         if self._used_bytes + least > 2 * self._limit_bytes:
             return None
-        grown = min(2 * old.capacity, _USUAL_TAIL_BYTES) if old else 0
+        grown = min(4 * old.capacity, _USUAL_TAIL_BYTES) if old else 0
         wish = min(_power_of_two(max(grown, 4 * wanted_bytes)), _MOST_TAIL_BYTES)
         share = min(self._limit_bytes // (self._tails + 1), self._limit_bytes - self._used_bytes)
         capacity = max(least, min(wish, _power_of_two(share + 1) // 2))
