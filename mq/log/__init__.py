@@ -10,7 +10,7 @@ from mq.log.io.disk import Disk, LocalDisk, replace_file
 from mq.log.io.limits import StorageLimits
 from mq.log.io.space import SpareFile
 from mq.log.io.threads import IoPool, IoThreads, JobResult, LocalIoThreads
-from mq.log.journal.replay import replay_journals
+from mq.log.journal.replay import finish_replay, replay_journals
 from mq.log.log import Log, LogListener
 from mq.log.patching import MAX_PATCH_BYTES, Patcher, SegmentDamage, is_patchable
 from mq.log.producer_state import ProducerState
@@ -48,6 +48,7 @@ __all__ = [
     "TailRead",
     "TimestampLookup",
     "WouldBlock",
+    "finish_replay",
     "is_patchable",
     "replace_file",
     "replay_journals",

@@ -218,7 +218,89 @@ def test_damage_that_hides_entries_stops_every_log_until_it_is_repaired():
     assert isinstance(reopened(rig), LogDamaged)
     assert [path.suffix for path in journal_files(rig)] == [".damaged"]
     repair(rig)
-    assert rig.stored[: rig.log.end_offset] == rig.values()
+    assert rig.values() == rig.stored[:2] + rig.stored[3:]
+
+
+@pytest.mark.parametrize("harm", ["head", "table", "page"])
+def test_a_frame_that_is_beyond_reading_costs_no_later_one(harm):
+    rig = journalling()
+    write(rig, 6)
+    path, lost = used_file(rig), rig.stored.pop(5)
+    rig.disk.kill()
+    at = rig.disk.contents(path).index(lost[-4:]) // BLOCK_BYTES * BLOCK_BYTES
+    if harm == "page":
+        rig.disk.spoil_page(path, at)
+    else:
+        rig.disk.flip_bit(path, at + (20 if harm == "head" else 40))
+    assert isinstance(reopened(rig), LogDamaged)
+    repair(rig)
+    assert (rig.values(), rig.log.end_offset) == (rig.stored, 9)
+
+
+def test_a_damaged_header_of_a_used_or_a_free_file_costs_nothing():
+    rig = journalling()
+    write(rig, 3)
+    assert len(journal_files(rig)) == 2
+    for path in journal_files(rig):
+        rig.disk.flip_bit(path, 5)
+    assert isinstance(reopened(rig), Log)
+    assert rig.values() == rig.stored
+
+
+def test_a_damaged_file_that_must_stay_does_not_undo_a_repair():
+    rig, other = journalling(), PartitionId(8, 0)
+    log = rig.try_open(other)
+    for _ in range(2):
+        batch = build_batch([b"other"])
+        log.append(memoryview(batch), read_header(batch), 0, rig.now_ms)
+        rig.sync()
+    rig.disk.spoil_page(rig.root / "8-0" / "checkpoint", 0)
+    rig.disk.flip_bit(used_file(rig), BLOCK_BYTES + 20)
+    assert isinstance(reopened(rig), LogDamaged)
+    repair(rig)
+    assert isinstance(reopened(rig), Log)
+
+
+def test_a_file_that_is_damaged_while_it_stays_lets_no_log_open_short():
+    rig = journalling()
+    write(rig, 4)
+    rig.disk.crash()
+    rig.disk.failing_writes = True
+    rig.start()
+    rig.disk.failing_writes = False
+    rig.disk.flip_bit(used_file(rig), BLOCK_BYTES + 20)
+    assert "restart the node" in str(rig.try_open())
+    assert "journal was damaged" in str(reopened(rig))
+
+
+@pytest.mark.parametrize("place", [30, -5], ids=["elsewhere", "in the tag"])
+@pytest.mark.parametrize("later", [0, 3])
+def test_a_log_with_a_damaged_checkpoint_gets_its_last_batches_and_no_cut_ones(place, later):
+    rig = journalling()
+    write(rig, 5)
+    rig.truncate(4)
+    del rig.stored[4:]
+    write(rig, later, size=300)
+    checkpoint = rig.folder / "checkpoint"
+    rig.disk.flip_bit(checkpoint, place % len(rig.disk.contents(checkpoint)), 0)
+    assert isinstance(reopened(rig), LogDamaged)
+    repair(rig)
+    assert rig.values() == rig.stored
+
+
+def test_a_log_without_a_checkpoint_gets_the_batches_of_every_file():
+    rig = journalling(journal_file_ms=10)
+    for _ in range(2):
+        rig.tick(20)
+        write(rig, 2)
+    by_age = sorted(journal_files(rig), key=lambda path: rig.disk.open(path).modified_ms())
+    for number, path in enumerate(by_age):
+        rig.disk.rename(path, path.with_stem(str(9 - number)))
+    rig.disk.remove(rig.folder / "checkpoint")
+    rig.disk.kill()
+    rig.start()
+    repair(rig)
+    assert rig.values() == rig.stored
 
 
 def test_a_log_that_fails_leaves_its_batches_in_the_journal_for_the_next_start():

@@ -24,6 +24,7 @@ class _Inode:
         self.clean_bytes = 0  # The prefix in which the two agree.
         self.bad_pages = set()  # Where each begins.
         self.allocated_bytes = 0
+        self.modified = None  # Only a journal's files have a time, which counts the disk's syncs.
 
     @property
     def used_bytes(self):
@@ -76,7 +77,7 @@ class _SimulatedFile:
         return self._open_inode
 
     def modified_ms(self):
-        return None
+        return self._inode.modified
 
     def size(self):
         return len(self._inode.data)
@@ -103,6 +104,8 @@ class _SimulatedFile:
             if page < position or end < min(page + PAGE_BYTES, len(inode.data)):
                 raise _error(errno.EIO)  # The kernel would have to read the rest of the page.
             inode.bad_pages.remove(page)
+        if inode.modified is not None:
+            inode.modified = disk.syncs
         fitting = len(data)
         if disk.capacity_bytes is not None:
             fitting = min(fitting, max(inode.used_bytes + disk.free_bytes() - position, 0))
@@ -242,7 +245,9 @@ class SimulatedDisk:
 
     def create_synced(self, path):
         assert not self.exists(path)
-        return self.open(path, create=True)
+        file = self.open(path, create=True)
+        self._get(path).modified = self.syncs
+        return file
 
     def exists(self, path):
         return self._find(path) is not None

@@ -42,8 +42,11 @@ class JournalEntry(NamedTuple):
 class FrameReader:
     """The entries of one file, without those of a torn last frame."""
 
-    def __init__(self, contents: bytes | memoryview, lap: int) -> None: ...
+    def __init__(self, contents: bytes | memoryview, lap: int | None) -> None:
+        """Without a lap it takes the first frame's. Should that be an earlier one, the file has
+        had no frame since, and its entries are in their segments already."""
+
     def __iter__(self) -> Iterator[JournalEntry]: ...
     @property
     def lost_entries(self) -> bool:
-        """After the last entry: whether damage hides further ones, which may be of any log."""
+        """After the last entry: whether damage has hidden others, which may be of any log."""

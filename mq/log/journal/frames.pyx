@@ -188,17 +188,23 @@ cdef class FrameReader:
     cdef Stamp stamp
     cdef readonly bint lost_entries
 
-    def __cinit__(self, contents, uint64_t lap):
+    def __cinit__(self, contents, lap):
         self.file = view_readable(contents)
         self.position = BLOCK_BYTES
-        self.stamp = Stamp(_mark(lap), 0)
+        self.stamp = Stamp(0, 0)
+        if lap is not None:
+            self.stamp.lap_mark = _mark(lap)
+        elif self.file.size >= BLOCK_BYTES + SECTOR_BYTES:
+            self.stamp.lap_mark = (<Stamp*>(self.file.start + BLOCK_BYTES)).lap_mark
+        else:
+            self.lost_entries = self.file.size != BLOCK_BYTES
 
     def __iter__(self):
         while (entries := self._next_frame()) is not None:
             yield from entries
 
     cdef list _next_frame(self):
-        """`None` at the end, or where it can no longer tell what the frames held."""
+        """`None` at the end."""
         cdef Head head
         cdef bytes stored = self._payload(0, sizeof(Head))
         memcpy(&head, <const char*>stored, sizeof(Head))
@@ -239,7 +245,17 @@ cdef class FrameReader:
         return found
 
     cdef list _give_up(self, Py_ssize_t payload_bytes):
-        self.lost_entries = not self._is_torn(payload_bytes)
+        """Nothing tells what this frame held. Unless it is torn, go on with any later one."""
+        cdef Py_ssize_t at
+        cdef Stamp* stamp
+        if self._is_torn(payload_bytes):
+            return None
+        self.lost_entries = True
+        for at in range(self.position + BLOCK_BYTES, self.file.size - SECTOR_BYTES + 1, BLOCK_BYTES):
+            stamp = <Stamp*>(self.file.start + at)
+            if stamp.lap_mark == self.stamp.lap_mark and stamp.frame > self.stamp.frame:
+                self.position, self.stamp = at, stamp[0]
+                return []
         return None
 
     cdef bint _is_torn(self, Py_ssize_t payload_bytes) noexcept:

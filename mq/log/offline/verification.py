@@ -101,13 +101,16 @@ def verify(log: StoredLog) -> VerifyReport:
     return report
 
 
+def lost_journal_finding(log: StoredLog) -> LogFinding:
+    return LogFinding(Severity.DAMAGED, str(log.folder / layout.LOST_JOURNAL), LOST_JOURNAL_PROBLEM)
+
+
 def _check_folder(log: StoredLog) -> list[LogFinding]:
     findings = []
     if log.label is None:
         findings.append(_unreadable(log, Severity.REBUILDABLE, log.folder / layout.LABEL))
     if log.lost_journal:
-        marker = str(log.folder / layout.LOST_JOURNAL)
-        findings.append(LogFinding(Severity.DAMAGED, marker, LOST_JOURNAL_PROBLEM))
+        findings.append(lost_journal_finding(log))
     if log.is_guessed:
         findings.append(_unreadable(log, Severity.DAMAGED, log.folder / layout.CHECKPOINT))
     bad_times = TimeFiles(log.disk, log.folder, log.checkpoint.times).damaged_files()

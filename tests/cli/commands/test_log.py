@@ -1,11 +1,16 @@
 """`mq log` on the files of real nodes."""
 
+import errno
 import json
+import shutil
 
 from mq import Admin, Consumer, Producer
+from mq.cli.app import run
+from mq.log.io.disk import LocalFile
 from mq.testing import Cluster
 from tests.cli.running import Mq
 from tests.log.rig import Rig
+from tests.log.test_journal import journalling
 from tests.waiting import eventually
 
 mq = Mq("")
@@ -47,6 +52,25 @@ def test_deleted_records_are_neither_shown_nor_counted(tmp_path):
     assert [line.split()[0] for line in mq("log", "dump", segment, "--records").lines] == [
         "offset=2"
     ]
+
+
+def test_a_repair_does_not_go_on_without_batches_that_the_replay_failed_to_write(
+    tmp_path, monkeypatch
+):
+    rig = journalling(tmp_path / "running")
+    folder = shutil.copytree(rig.root, tmp_path / "killed") / rig.folder.name
+    rig.stop()
+    rig.threads.close()
+    flip_a_bit(*folder.glob("*.log"), rig.stored[0])
+
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(LocalFile, "write", fail_once)
+    assert run(["log", "repair", str(folder), "--yes"]) == 0
+    dumped = mq("log", "dump", folder, "--records", "--json").lines
+    assert [json.loads(line)["value"].encode() for line in dumped] == rig.stored[1:]
 
 
 def test_a_single_nodes_damage_is_found_shown_and_repaired(tmp_path):

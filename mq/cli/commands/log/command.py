@@ -14,7 +14,7 @@ from mq.cli.commands.log.report import describe, explain, repair_advice, repair_
 from mq.cli.commands.log.targets import LogTarget, data_dir_of, find_logs, warn_if_running
 from mq.cli.options import Json, Yes
 from mq.cli.output import confirm, counted, respelled, say, show, show_json
-from mq.log import LocalDisk, offline, replay_journals
+from mq.log import LocalDisk, finish_replay, layout, offline, replay_journals
 from mq.log.offline import LogFinding, Severity, StoredLog, VerifyReport
 from mq.node.offline import check_owner, kept_stopped
 from mq.protocol.errors import Error, InvalidConfig
@@ -132,7 +132,7 @@ def repair(
         if damaged and not dry_run:
             check_owner(data_dir or path)
             confirm(f"Repair {counted(len(damaged), 'log')} at this cost?", yes)
-            replay_journals(LocalDisk(), targets[0].folder.parent)
+            _replay([target.folder for target, _ in damaged])
             for (target, result), report in zip(damaged, reports, strict=True):
                 report["kept_in"] = str(offline.repair(target.open(LocalDisk()), result))
                 say(f"{target.name} is repaired. Its damaged files are in {report['kept_in']}.")
@@ -150,6 +150,14 @@ def _open(target: LogTarget) -> StoredLog:
             "To read it all the same, copy it to an empty folder."
         )
     return log
+
+
+def _replay(folders: list[Path]) -> None:
+    """Make the files what was verified. A repair voids whatever only a journal still has."""
+    disk, root = LocalDisk(), folders[0].parent
+    replay_journals(disk, root)
+    for id, _ in filter(None, (layout.parse_folder(folder.name) for folder in folders)):
+        finish_replay(disk, root, id)
 
 
 def _propose(target: LogTarget, result: VerifyReport, as_json: bool) -> dict[str, object]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from mq.cli import record_json
 from mq.cli.output import json_line
 from mq.log.offline import LogFinding, Severity, StoredLog, ValidBatch, finding_of
+from mq.log.offline.verification import lost_journal_finding
 from mq.records import RecordCursor
 from mq.records.codecs import CODECS
 
@@ -25,6 +26,8 @@ def scan(log: StoredLog, offset: int) -> Iterator[tuple[Path, ValidBatch] | LogF
             yield finding_of(Severity.TORN_TAIL, path, piece)
         elif piece.header.next_offset > offset:
             yield path, piece
+    if log.lost_journal:
+        yield lost_journal_finding(log)
 
 
 def batch_line(path: Path, valid: ValidBatch, as_json: bool) -> str:
