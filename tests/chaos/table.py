@@ -1,6 +1,7 @@
 """The compaction workload: keys that are rewritten, deleted, and then left alone for good."""
 
 import time
+from contextlib import suppress
 from itertools import chain
 from random import Random
 
@@ -48,6 +49,11 @@ class Table(Writes):
     def anomalies(self):
         with mq.Consumer(self.servers, self.topic, until="end") as consumer:
             self._final = list(consumer)
+        with suppress(AssertionError):  # The last batches reach their segments a moment later.
+            eventually(lambda: not self._check_copies(), 10, interval=1)
+        return self._check_copies()
+
+    def _check_copies(self):
         copies = {"the final read": self._final}
         for node_id in NODES:
             copies[f"node {node_id}"] = eventually(

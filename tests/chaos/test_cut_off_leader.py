@@ -60,7 +60,7 @@ def cut_off_the_leader(bed):
     bed.await_health()
     eventually(lambda: partitions(cluster, topic)[0].leader == old)
     assert values(cluster, topic) == [b"before", b"during"]
-    assert not disagreements(cluster)
+    eventually(lambda: not disagreements(cluster))
     with mq.Admin(cluster.servers) as admin:
         (loss,) = admin.describe_coordinator().possible_losses
     assert "drops offsets 1 to 2" in loss.cause

@@ -6,7 +6,12 @@ from contextlib import contextmanager, suppress
 import psutil
 
 import mq
+from mq.log import LocalDisk, replay_journals
 from tests.waiting import eventually
+
+LARGE = bytes(128 << 10)
+"""It goes straight to its segment. So once it is acknowledged, the files have all that came before
+it, and reads come from them."""
 
 
 def create(cluster, topic="orders", **options):
@@ -36,6 +41,12 @@ def values(cluster, topic):
 def segment_files(cluster, node_id):
     """Of every partition on the node, those set aside too."""
     return sorted(cluster.data_dir(node_id).glob("partitions/*/*.log"))
+
+
+def kill_and_replay(cluster, node_id):
+    """Leave all of its batches in its segments, as its next start would before a log opens."""
+    cluster.kill(node_id)
+    replay_journals(LocalDisk(), cluster.data_dir(node_id) / "partitions")
 
 
 def flip_a_bit(path, position, bit=0):

@@ -9,10 +9,10 @@ import pytest
 import mq
 from mq.testing import Cluster
 from tests.chaos.replicas import folders
-from tests.faults.observing import await_isr, create, partitions
+from tests.faults.observing import LARGE, await_isr, create, partitions
 from tests.waiting import eventually
 
-SENT = [b"pay 100 %d " % number + bytes(8000) for number in range(24)]
+SENT = [b"pay 100 %d " % number + bytes(8000) for number in range(24)] + [LARGE]
 
 
 @pytest.fixture(scope="module")

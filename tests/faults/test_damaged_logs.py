@@ -16,7 +16,7 @@ from mq.log.offline import ReadOnlyDisk, StoredLog, verify
 from mq.records import headers, stamp
 from mq.testing import Cluster
 from tests.chaos.replicas import folders
-from tests.faults.observing import create, flip_a_bit, partitions, values
+from tests.faults.observing import create, flip_a_bit, kill_and_replay, partitions, values
 from tests.log.rig import Rig, in_transaction, marker, stamped
 from tests.waiting import eventually
 
@@ -153,7 +153,7 @@ def cluster():
             lambda: len(list(cluster.folder.glob("*/partitions/*/label"))) >= 4 * len(HARMS) + 12
         )
         for node_id in cluster.ids:
-            cluster.kill(node_id)
+            kill_and_replay(cluster, node_id)
         cluster.folders = {node_id: folders(cluster, node_id) for node_id in cluster.ids}
         for topic in topics["sole"], topics["shared"]:
             for partition, harm in zip(topic.partitions, HARMS.values(), strict=True):

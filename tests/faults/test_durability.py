@@ -9,7 +9,15 @@ import mq
 from mq.records import headers
 from mq.testing import Cluster
 from tests.cli.running import Mq
-from tests.faults.observing import await_isr, create, flip_a_bit, partitions, segment_files, values
+from tests.faults.observing import (
+    await_isr,
+    create,
+    flip_a_bit,
+    kill_and_replay,
+    partitions,
+    segment_files,
+    values,
+)
 from tests.kafka.admin.test_admin import purge
 from tests.kafka.raw import RawClient
 from tests.kafka.test_transactions import Producer
@@ -55,7 +63,7 @@ def test_a_group_whose_offset_outlived_its_records_skips_none_that_take_their_pl
         assert len(read_as(cluster, topic, "native")) == 10
         for group, offset in (("kafka", 10), ("taken-over", 10), ("behind", 3)):
             commit(cluster, topic, group, offset)
-        cluster.kill(1)
+        kill_and_replay(cluster, 1)
         for path in segment.parent.iterdir():  # The power failed before the topic's next sync.
             os.remove(path)
         for path, data in synced.items():
@@ -78,7 +86,7 @@ def test_a_flipped_bit_after_a_kill_is_named_and_kept_and_costs_one_record(confi
     with Cluster() as cluster:
         topic, sent = create(cluster, config=config), [b"record %d" % n for n in range(50)]
         send(cluster, topic, sent)
-        cluster.kill(1)
+        kill_and_replay(cluster, 1)
         (segment,) = segment_files(cluster, 1)
         flip_a_bit(segment, 3 * headers(segment.read_bytes())[0].size - 3)
         damaged, command = segment.read_bytes(), Mq(cluster.servers)

@@ -8,6 +8,7 @@ import mq
 from mq.testing import Cluster
 from tests.faults.load import Load
 from tests.faults.observing import (
+    LARGE,
     await_isr,
     create,
     describe,
@@ -110,13 +111,13 @@ def test_a_follower_returns_after_retention_has_passed_it(cluster):
 
 def test_a_flipped_bit_is_never_served_and_is_patched(cluster):
     topic = create(cluster)
-    sent = [b"%d" % number * 100 for number in range(100)]
+    sent = [b"%d" % number * 100 for number in range(100)] + [LARGE]
     with mq.Producer(cluster.servers) as producer:
         producer.send_many(topic, sent)
     leader = partitions(cluster, topic)[0].leader
     (segment,) = segment_files(cluster, leader)
     whole = segment.read_bytes()
-    flip_a_bit(segment, len(whole) // 2)
+    flip_a_bit(segment, (len(whole) - len(LARGE)) // 2)
 
     assert values(cluster, topic) == sent
 

@@ -92,6 +92,7 @@ def test_commits_that_arrive_during_a_write_share_the_next():
     for offset in range(50):
         stage.submit(member.committing({0: offset}), run=False)
     stage.run()
+    stage.wait(2.5)  # An idle log writes out its tail.
     (segment,) = stage[1].segment_files()
     assert [header.count for header in headers(stage[1].disk.contents(segment))][-2:] == [1, 49]
 
