@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from mq.log.journal.frames import BLOCK_BYTES
 from tests.chaos.bed import ALL_HOSTS, ETCD_HOSTS, NODE_HOSTS, NODES, SHARDS, peers_of, witness_of
 from tests.chaos.replicas import folders
 from tests.faults.load import PATIENCE_SECONDS
@@ -206,6 +207,21 @@ def damage_while_down(scene):
         harm(_some_file(scene, scene.leader, pattern), scene.random)
 
 
+def damage_journal(scene):
+    """Near the start of a block lie a frame's head, its entries and its first batches."""
+    with scene.down(scene.leader):
+        blocks = []
+        for path in sorted(
+            scene.cluster.data_dir(scene.leader).glob("partitions/journal/*.journal")
+        ):
+            contents = path.read_bytes()
+            starts = range(0, len(contents) - BLOCK_BYTES + 1, BLOCK_BYTES)
+            blocks += [(path, start) for start in starts if any(contents[start : start + 4])]
+        if blocks:
+            path, start = scene.random.choice(blocks)
+            flip_a_bit(path, start + scene.random.randrange(300), scene.random.randrange(8))
+
+
 def damage_while_up(scene, harm):
     """Only a read finds it. Reads go to the leader, which the preferred one is or soon will be."""
     path = _some_file(scene, scene.partition.replicas[0], "*.log")
@@ -276,6 +292,7 @@ FAULTS = (
     Fault("power-cut-everywhere", partial(kill_all, cut_power=True), True),
     Fault("wipe-disk", wipe_disk),
     Fault("damage-while-down", damage_while_down),
+    Fault("damage-journal", damage_journal),
     Fault("truncate-segment", partial(damage_while_up, harm=_cut)),
     Fault("flip-bit", partial(damage_while_up, harm=_flip)),
     Fault("fill-disk-to-reserve", partial(fill_disk, leaving_bytes=100 << 20), True),

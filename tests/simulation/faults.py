@@ -3,8 +3,11 @@
 One that does not apply just now, or would pass what mq promises to survive, returns `SPARED`.
 """
 
+from contextlib import closing
+
 from mq.client.admin import reassignments, topics
 from mq.log import layout
+from mq.log.journal.frames import BLOCK_BYTES
 from mq.log.offline import StoredLog, ValidBatch
 from mq.records import HEADER_BYTES
 from tests.simulation.network import OUTSIDE, Traffic, Weather
@@ -227,6 +230,33 @@ def flip_everywhere(nemesis, node):
     return None if taken else SPARED
 
 
+def flip_journal(nemesis, node):
+    """After a kill. That may harm all of the node's replicas, most of all at a frame's start."""
+    world, disk, folder = nemesis.world, node.disk, ROOT / layout.JOURNAL
+    held = world.losses.held_by(node)
+
+    def age(path):  # Their names are not drawn from the seed.
+        with closing(disk.open(path)) as file:
+            return file.modified_ms()
+
+    blocks = [
+        (path, start)
+        for path in sorted(disk.files(folder) if disk.exists(folder) else (), key=age)
+        if path.suffix == layout.JOURNAL_FILE and (contents := disk.contents(path))
+        for start in range(0, len(contents) - BLOCK_BYTES + 1, BLOCK_BYTES)
+        if any(contents[start : start + 4])
+    ]
+    if not (blocks and world.losses.can_bear(node, held)):
+        return SPARED
+    world.losses.note_loss(node, held)
+    node.kill()
+    path, start = nemesis.random.choice(blocks[-nemesis.random.choice((4, len(blocks))) :])
+    position = start + nemesis.random.randrange(nemesis.random.choice((80, 300)))
+    world.clock.note(node, "has a bit flipped at byte %d of a file of its journal", position)
+    disk.flip_bit(path, position)
+    return nemesis.later(node.start)
+
+
 def _flip(world, node, partition, path, position):
     disk = node.disk
     world.clock.note(node, "has a bit flipped at byte %d of %s", position, path)
@@ -318,6 +348,7 @@ WEIGHTS = {
     wipe: 3,
     flip_bit: 3,
     flip_everywhere: 2,
+    flip_journal: 2,
     fail_disk: 1,
     fill_disk: 1,
     slow_disk: 1,
