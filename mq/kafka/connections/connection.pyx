@@ -88,6 +88,8 @@ cdef class Connection:
         self._listener.forget(self, reason)
         if self._exclusive_call is not None or not self._holds:
             self._reader.close(self._holds > 0)
+        # Or it would keep its body until the garbage collector frees this connection.
+        self._exclusive_call = None
         unsent = []
         while self._call_count:
             if (done := self._pop_call().done) is not None:

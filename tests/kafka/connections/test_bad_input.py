@@ -1,5 +1,6 @@
 """Whatever one connection sends, or fails to, costs bounded memory and that connection alone."""
 
+import gc
 import os
 import resource
 import socket
@@ -11,7 +12,7 @@ import pytest
 from kio.schema.api_versions.v0 import ApiVersionsRequest
 from kio.schema.errors import ErrorCode
 
-from mq.kafka.call import FileRange
+from mq.kafka.call import ApiCall, FileRange
 from mq.transport.address import Address
 from tests.kafka.raw import RawClient, frame
 from tests.kafka.rig import ALONE, BROKEN, ECHO, Rig
@@ -65,6 +66,17 @@ def test_a_request_that_is_cut_off_gives_its_memory_back():
         peer.socket.close()
         rig.until(lambda: not rig.listener.connections)
         assert rig.listener.buffers.allocated_bytes == 0
+
+
+def test_a_request_that_is_never_answered_is_freed_with_its_connection():
+    """The pool no longer counts it, and a listener's garbage collector seldom runs."""
+    with Rig() as rig:
+        rig.connect().send(frame(ALONE, 0, bytes(MIB // 2)))
+        rig.until(lambda: rig.calls)
+        connection = rig.calls.pop().connection
+        connection.close()
+        calls = [each for each in gc.get_objects() if type(each) is ApiCall]
+        assert not [call for call in calls if call.connection is connection]
 
 
 @pytest.mark.parametrize("sent_bytes", [0, 3, 9, 20_000])
