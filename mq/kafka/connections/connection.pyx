@@ -15,6 +15,7 @@ The replies of one turn leave at its end, in one write.
 
 cimport cython
 
+from mq.kafka.connections.buffer_pool cimport SMALL_BYTES
 from mq.kafka.connections.request_reader cimport NO_MEMORY, PREFIX
 
 import time
@@ -274,6 +275,8 @@ cdef class Connection:
         if not api.is_pipelined:
             self._exclusive_call = call
             self._holds += 1
+            if rest.capacity >= SMALL_BYTES:
+                self._listener.note_large_request(call.body_bytes)
         try:
             api.serve(call)
         finally:

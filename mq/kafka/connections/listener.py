@@ -1,6 +1,7 @@
 """Accepts connections, and keeps what they cost together within the limits."""
 
 import errno
+import gc
 import logging
 import math
 import os
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _ACCEPTS_PER_TURN = 64
 _SLICE_SECONDS = 0.05
+_BYTES_PER_COLLECTION = 8 << 20
 _BUG_LOG_SECONDS = 10.0
 _CROWDED_SECONDS = 10.0
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -49,6 +51,7 @@ class KafkaListener:
         self.slicer = TimeSlicer(loop, _SLICE_SECONDS)
         self.pauses = PausedRequests(loop)
         self.connections: dict[Connection, None] = {}
+        self._uncollected_bytes = 0
         self._listening = listening
         self._open_stream = open_stream
         self._without_request: dict[Connection, None] = {}
@@ -88,6 +91,14 @@ class KafkaListener:
 
     def note_first_request(self, connection: Connection) -> None:
         del self._without_request[connection]
+
+    def note_large_request(self, size_bytes: int) -> None:
+        """An error's traceback can keep a decoded request in a cycle. The garbage collector counts
+        objects and not their bytes, so by itself it would let gigabytes of those gather."""
+        self._uncollected_bytes += size_bytes
+        if self._uncollected_bytes >= _BYTES_PER_COLLECTION:
+            self._uncollected_bytes = 0
+            gc.collect(1)
 
     def note_unsent(self, connection: Connection, size_bytes: int) -> None:
         self._unsent_bytes += size_bytes - self._unsent.get(connection, 0)

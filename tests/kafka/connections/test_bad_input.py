@@ -11,6 +11,7 @@ import psutil
 import pytest
 from kio.schema.api_versions.v0 import ApiVersionsRequest
 from kio.schema.errors import ErrorCode
+from kio.schema.sync_group.v0.request import SyncGroupRequest, SyncGroupRequestAssignment
 
 from mq.kafka.call import ApiCall, FileRange
 from mq.transport.address import Address
@@ -214,6 +215,19 @@ def test_an_array_that_promises_billions_ends_only_its_connection(kafka):
     with RawClient(kafka.kafka_servers) as client:
         assert client.ask(ApiVersionsRequest()).error_code is ErrorCode.none
     assert kafka.processes(1) == before
+
+
+def test_large_requests_that_are_refused_do_not_pile_up(kafka):
+    listener = psutil.Process(kafka.processes(1)["kafka"])
+    share = SyncGroupRequestAssignment(member_id="m", assignment=bytes(MIB // 2))
+    request = SyncGroupRequest(
+        group_id="no-such-group", generation_id=1, member_id="m", assignments=(share,)
+    )
+    before = listener.memory_info().rss
+    with RawClient(kafka.kafka_servers) as client:
+        for _ in range(200):
+            assert client.ask(request).error_code is not ErrorCode.none
+    assert listener.memory_info().rss - before < 60 * MIB
 
 
 def test_hundreds_of_connections_that_each_promise_a_megabyte_cost_little(kafka):
