@@ -5,7 +5,7 @@ rolls, transactions, truncation and upkeep. A small batch takes this way:
 
 1. `append` stamps it, and `_store` copies it into the log's tail, in memory.
 2. When the shard's turn ends, `end_appends` queues the log for the journal.
-3. The journal writes what the queued logs have gained, in one synced write, and calls `note_synced`.
+3. The journal syncs what the queued logs have gained, in one write, and calls `note_synced`.
 4. Later, `Log.write_tail` puts many batches into the segment file at once.
 
 A batch that is large, or that begins a segment or an epoch or follows a gap, goes straight to the

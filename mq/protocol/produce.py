@@ -36,7 +36,6 @@ _OPENING = struct.Struct("<BxH")
 _ENTRY = struct.Struct("<QIII")
 _EPOCH = struct.Struct("<Q")
 _RESULT = struct.Struct("<qI")
-_START = struct.Struct("<q")
 
 ProduceResult = int | Error
 """The offset of a batch's first record, or why it has none."""
@@ -60,12 +59,6 @@ def encode_table(
 def encode_coordinator_request(epoch: int, batches: Sequence[tuple[PartitionId, Buffer]]) -> bytes:
     table = encode_table(True, [(partition, len(batch)) for partition, batch in batches])
     return b"".join([_EPOCH.pack(epoch), table, *(batch for _, batch in batches)])
-
-
-def decode_reply_with_starts(body: memoryview, count: int) -> list[tuple[ProduceResult, int]]:
-    starts = take(body, 0, count * _START.size)
-    results = decode_reply(body[len(starts) :])
-    return list(zip(results, (start for (start,) in _START.iter_unpack(starts)), strict=True))
 
 
 def decode_reply(body: Buffer) -> list[ProduceResult]:

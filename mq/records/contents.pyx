@@ -101,6 +101,7 @@ def first_at_or_after(batch, int64_t timestamp, int64_t from_offset=0):
     for index in range(header.count):
         if not take_record(&rest, header.base_timestamp, &record):
             raise CorruptRecord(f"record {index} of a batch is malformed")
-        if record.timestamp >= timestamp and header.base_offset + record.offset_delta >= from_offset:
-            return header.base_offset + record.offset_delta
+        offset = header.base_offset + record.offset_delta
+        if record.timestamp >= timestamp and offset >= from_offset:
+            return offset
     return None

@@ -3,9 +3,9 @@
 This is the compiled base of `Leader`, which adds all that is rare: the ISR, transactions, deletions
 and the reasons for a refusal.
 
-`append` stores a batch and queues its waiter. `move_watermark` runs after each append, sync, replica
-fetch and change of metadata. It moves the high watermark to the least offset that this replica and
-each awaited follower hold, and acknowledges the waiters below it.
+`append` stores a batch and queues its waiter. `move_watermark` runs after each sync, replica fetch
+and change of metadata. It moves the high watermark to the least offset that this replica and each
+awaited follower hold, and acknowledges the waiters below it.
 """
 
 cimport cython
@@ -166,7 +166,8 @@ cdef class BaseLeader(Role):
             acknowledge(self._awaiting_isr, safe_offset)
             acknowledge(self._awaiting_sync, safe_offset)
         if not self._is_established and self.log.high_watermark >= self._epoch_start:
-            self._is_established = all([progress.node_epoch for progress in self._awaited_followers])
+            # Each has then shown, in this leader epoch, that its log does not diverge.
+            self._is_established = all([each.node_epoch for each in self._awaited_followers])
         return 0
 
     cdef int leave_behind(self) except -1:

@@ -9,8 +9,11 @@ import pytest
 from mq.client.consumer.group.committer import Committer
 from mq.client.consumer.unfinished import UnfinishedRecords
 from mq.coordinator.transactions import lifecycle
-from mq.log.producer_state import ProducerTable
-from mq.replica import follower, isr
+from mq.protocol.wire import Kind
+from mq.records import set_producer
+from mq.replica import isr
+from mq.replica.host import ReplicaHost
+from tests.protocol import shard_side
 from tests.simulation import faults
 from tests.simulation.mixes import AIMED, GENERAL
 from tests.simulation.runs import run_seed
@@ -87,12 +90,18 @@ def test_a_failure_gives_the_command_that_replays_it(monkeypatch):
 
 
 def test_a_cluster_that_does_not_recover_fails_the_run(monkeypatch):
-    monkeypatch.setattr(follower.Follower, "cancel_fetch", lambda follower: None)
+    monkeypatch.setattr(isr, "has_caught_up", lambda progress, high_watermark, epoch_start: False)
     assert "no convergence" in first_failure("open-proposals")
 
 
 def test_a_history_with_an_anomaly_fails_the_run(monkeypatch):
-    monkeypatch.setattr(ProducerTable, "check", lambda producers, header, resumes: None)
+    def without_idempotence(host, client, header, body, serve=ReplicaHost.request):
+        if header.kind is Kind.PRODUCE:
+            for _, batch in shard_side.decode_produce(body).batches:
+                set_producer(batch, -1, -1, -1)
+        serve(host, client, header, body)
+
+    monkeypatch.setattr(ReplicaHost, "request", without_idempotence)
     assert "duplicate" in first_failure("diverging-logs")
 
 
@@ -104,7 +113,14 @@ def test_a_group_that_commits_unfinished_records_fails_the_run(monkeypatch):
 
 
 def test_a_group_that_hands_out_records_before_their_commit_fails_the_run(monkeypatch):
+    def send_late(committer, send=Committer._send_queued):
+        due = committer._session.now + 0.3
+        while committer._session.now < due:
+            yield due
+        yield from send(committer)
+
     monkeypatch.setattr(Committer, "is_clear", True)
+    monkeypatch.setattr(Committer, "_send_queued", send_late)
     assert "was handled again" in first_failure("busy-members-before")
 
 

@@ -1,7 +1,7 @@
 """The format of a journal file. Numbers are little-endian.
 
 A file is a header of one block, which names its *lap*, and then frames. A frame is one write, and
-is padded to whole blocks. Each of its sectors begins with a stamp, and the rest of them, joined, are
+is padded to whole blocks. Each of its sectors begins with a stamp, and the rest, joined, are
 
     | head | an `Entry` for each log | each entry's batches, as they lie in its segment |
 
@@ -251,7 +251,8 @@ cdef class FrameReader:
         if self._is_torn(payload_bytes):
             return None
         self.lost_entries = True
-        for at in range(self.position + BLOCK_BYTES, self.file.size - SECTOR_BYTES + 1, BLOCK_BYTES):
+        cdef Py_ssize_t last = self.file.size - SECTOR_BYTES
+        for at in range(self.position + BLOCK_BYTES, last + 1, BLOCK_BYTES):
             stamp = <Stamp*>(self.file.start + at)
             if stamp.lap_mark == self.stamp.lap_mark and stamp.frame > self.stamp.frame:
                 self.position, self.stamp = at, stamp[0]
@@ -279,7 +280,8 @@ cdef class FrameReader:
         cdef Py_ssize_t at, step, done = 0
         while done < size:
             step = min(size - done, PAYLOAD_BYTES - (start + done) % PAYLOAD_BYTES)
-            at = self.position + start + done + ((start + done) // PAYLOAD_BYTES + 1) * sizeof(Stamp)
+            at = start + done
+            at += self.position + (at // PAYLOAD_BYTES + 1) * sizeof(Stamp)
             if at + step > self.file.size:
                 break
             memcpy(<char*>joined + done, self.file.start + at, step)

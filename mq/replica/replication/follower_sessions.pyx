@@ -89,7 +89,8 @@ cdef class FollowerSessions:
                 session.ready.pop(place, None)
                 session.throttled.pop(place, None)
             # A response that is being filled still has the last position, so this is a new one.
-            partition, place.position = place.position.partition, FetchPosition.__new__(FetchPosition)
+            partition = place.position.partition
+            place.position = FetchPosition.__new__(FetchPosition)
             place.position.partition, place.position.wire = partition, reported.position
             place.cleaned_offset = reported.cleaned_offset
             place.deleted_below = reported.deleted_below

@@ -220,7 +220,8 @@ cdef int _append(
     waiter.request, waiter.number = request, number
     cdef BatchHeader header
     if from_coordinator and header_at(batch, entry.size).attributes & layout.CONTROL:
-        header = transactions.check_marker(window(batch, entry.size), context.view.coordinator_epoch)
+        epoch = context.view.coordinator_epoch
+        header = transactions.check_marker(window(batch, entry.size), epoch)
         return leader.append_marker(batch, header, waiter)
     if request.checked_bytes >= MAX_BODY_BYTES:
         raise Busy("The request expands to more than a shard checks at one time.")

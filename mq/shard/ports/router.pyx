@@ -70,8 +70,9 @@ cdef class RouterPort:
         cdef uint8_t* body = self._rings.reserve(
             <const uint8_t*>client + KEY_BYTES, len(client) - KEY_BYTES, size
         )
+        buffer = PyMemoryView_FromMemory(<char*>body, size, PyBUF_WRITE)
         try:
-            size = response.fill(PyMemoryView_FromMemory(<char*>body, size, PyBUF_WRITE), wait=False)
+            size = response.fill(buffer, wait=False)
         except WouldBlock:
             self._rings.abort()
             raise

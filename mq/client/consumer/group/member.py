@@ -67,6 +67,8 @@ class GroupMember(MemberChecks):
         ownerships = self.membership.ownerships
         if event := _revoke(o for key, o in self.owned.items() if key not in ownerships):
             return event
+        if not self.is_session_valid:
+            return None  # After a pause these partitions may be another member's already.
         assigned = self._apply_assignment(ownerships.values())
         self.has_assignment |= self.membership.assignment is not None and not self._lacks_metadata
         self._note_update()
