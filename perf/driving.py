@@ -2,14 +2,13 @@
 
 import os
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import msgspec
 from msgspec.structs import replace
 
-from mq.bench.usage import Meter, ProcessUsage
+from mq.bench.usage import Meter
 from perf.broker import Broker
 from perf.cell import Cell, Driver, Failed
 from perf.drivers.protocol import Account, Order
@@ -59,6 +58,7 @@ def drive(driver: Program, order: Order, cell: Cell, broker: Broker, is_cold: bo
     def work(seconds: float) -> Slice:
         threads = ThreadMeter(pids)
         account = load.run(seconds)
+        threads.stop(account.seconds)
         return Slice(account.messages / account.seconds, threads.compiling_percent())
 
     with ordered(driver, order):
@@ -66,38 +66,30 @@ def drive(driver: Program, order: Order, cell: Cell, broker: Broker, is_cold: bo
         load.get_ready(is_cold)
         os.sync()
         meter = Meter({driver.name: driver.pid}, broker.pids, broker.folder)
-        threads, began = ThreadMeter(pids), time.monotonic()
+        threads = ThreadMeter(pids)
         account = load.run(cell.load.duration_seconds, meter)
-        stretch = (time.monotonic() - began) / account.seconds
-        busiest, compiling = threads.busiest_percent(), threads.compiling_percent()
-        usage = meter.finish()
+        threads.stop(account.seconds)
+        usage = threads.refined(meter.finish())
     load.check()
     return Measurement(
         messages=account.messages,
         seconds=account.seconds,
         path=account.path,
-        # So that all the CPU spent is charged to the messages.
-        usage=replace(
-            usage, clients=_scaled(usage.clients, stretch), brokers=_scaled(usage.brokers, stretch)
-        ),
-        busiest_thread_percent=busiest,
-        compiling_percent=compiling,
+        usage=usage,
+        busiest_thread_percent=threads.busiest_percent(),
+        compiling_percent=threads.compiling_percent(),
         warm_up=warmed,
     )
 
 
 def rest(order: Order, broker: Broker) -> Measurement:
-    """A broker with one topic and no clients. The kernel's ticks are too coarse for so little."""
+    """A broker with one topic and no clients."""
     broker.create(order.topic, order.load)
     time.sleep(min(_SETTLE_SECONDS, seconds := order.load.duration_seconds))
     meter, threads = Meter({}, broker.pids, None), ThreadMeter(broker.pids())
     time.sleep(seconds)
-    percent: Counter[str] = Counter()
-    for thread in threads.threads():
-        percent.update({thread.process: thread.cpu_percent})
-    usage = meter.finish()
-    brokers = tuple(replace(p, cpu_percent=round(percent[p.name], 2)) for p in usage.brokers)
-    return Measurement(messages=0, seconds=seconds, path="", usage=replace(usage, brokers=brokers))
+    threads.stop(seconds)
+    return Measurement(messages=0, seconds=seconds, path="", usage=threads.refined(meter.finish()))
 
 
 class _Sending:
@@ -158,7 +150,3 @@ def _ask(driver: Program, seconds: float, meter: Meter | None) -> Account:
 def _check_stored(broker: Broker, topic: str, acknowledged: int) -> None:
     if (stored := broker.stored(topic)) not in (acknowledged, None):
         raise Failed(f"{acknowledged:,} messages were acknowledged, but the broker has {stored:,}")
-
-
-def _scaled(processes: tuple[ProcessUsage, ...], factor: float) -> tuple[ProcessUsage, ...]:
-    return tuple(replace(p, cpu_percent=round(p.cpu_percent * factor, 1)) for p in processes)

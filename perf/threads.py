@@ -4,38 +4,49 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
+from msgspec.structs import replace
 
-class ThreadUsage(NamedTuple):
-    process: str
-    name: str
-    cpu_percent: float
-    """Of one core."""
+from mq.bench.usage import ProcessUsage, Usage
 
 
 class ThreadMeter:
-    """Measures from when it is made, with the scheduler's own count of nanoseconds."""
+    """Measures from when it is made until `stop`, by the scheduler's own count of nanoseconds. The
+    kernel's ticks are too coarse for a short run or an idle broker."""
 
     def __init__(self, pids: Mapping[str, int]) -> None:
         self._pids = pids
-        self._began = time.monotonic()
-        self._before = self._nanoseconds()
+        self._processes, self._threads = self._process_nanoseconds(), self._nanoseconds()
 
-    def threads(self) -> list[ThreadUsage]:
-        seconds = time.monotonic() - self._began
-        return [
-            ThreadUsage(*thread[:2], (spent - self._before.get(thread, 0)) / seconds / 1e7)
+    def stop(self, seconds: float) -> None:
+        """All the CPU spent is charged to `seconds`, the time in which the load ran."""
+        self._thread_percent = {
+            thread: (spent - self._threads.get(thread, 0)) / seconds / 1e7
             for thread, spent in self._nanoseconds().items()
-        ]
+        }
+        self._process_percent = {
+            name: round((spent - self._processes[name]) / seconds / 1e7, 2)
+            for name, spent in self._process_nanoseconds().items()
+        }
 
     def compiling_percent(self) -> float:
-        return round(sum(t.cpu_percent for t in self.threads() if " Compiler" in t.name), 1)
+        threads = self._thread_percent.items()
+        return round(sum(percent for (_, name, _), percent in threads if " Compiler" in name), 1)
 
     def busiest_percent(self) -> dict[str, float]:
         """By process."""
-        rising = sorted(self.threads(), key=lambda thread: thread.cpu_percent)
-        return {thread.process: round(thread.cpu_percent, 1) for thread in rising}
+        rising = sorted(self._thread_percent.items(), key=lambda item: item[1])
+        return {process: round(percent, 2) for (process, _, _), percent in rising}
+
+    def refined(self, usage: Usage) -> Usage:
+        def exact(processes: tuple[ProcessUsage, ...]) -> tuple[ProcessUsage, ...]:
+            return tuple(replace(p, cpu_percent=self._process_percent[p.name]) for p in processes)
+
+        return replace(usage, clients=exact(usage.clients), brokers=exact(usage.brokers))
+
+    def _process_nanoseconds(self) -> dict[str, int]:
+        """These include threads that have ended. The clock's id is `clock_getcpuclockid`'s."""
+        return {name: time.clock_gettime_ns(~pid << 3 | 2) for name, pid in self._pids.items()}
 
     def _nanoseconds(self) -> dict[tuple[str, str, str], int]:
         spent = {}

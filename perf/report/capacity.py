@@ -74,8 +74,8 @@ def needs(results: Results) -> str:
         f"**{sizing.nodes} nodes of {NODE_CORES} cores**.",
         f"Each then writes {writes.load / 1e9:.1f} GB/s, at {measured.write_amplification:g} "
         "bytes for each byte of a replica,",
-        f"and receives {limits['network in'].load / 1e9:.0f} and sends "
-        f"{limits['network out'].load / 1e9:.0f} Gbit/s.",
+        f"and receives {limits['network in'].load / 1e9:.1f} and sends "
+        f"{limits['network out'].load / 1e9:.1f} Gbit/s.",
     ]
     if device := results.rate("device"):
         speed = device.median * MESSAGE_BYTES
