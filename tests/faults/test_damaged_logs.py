@@ -63,7 +63,7 @@ def write_template():
     rig.restart()
     for number in range(3):
         copy(stamped([b"late %9d" % number] * 2, 0), epoch=1)
-    rig.threads.drain()
+    rig.sync()
     rig.log.high_watermark = rig.log.end_offset
     records = [(record.offset, record.value) for record in rig.records(committed=True)]
     return {path.name: rig.disk.contents(path) for path in rig.disk.files(rig.folder)}, records
