@@ -86,4 +86,7 @@ class LogRead:
         bytes beyond `size`.
         """
 
+    def read_ahead(self) -> None:
+        """On the loop, after `locate`: have as much again read from the disk, if it is cold."""
+
     def close(self) -> None: ...

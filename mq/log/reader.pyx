@@ -129,6 +129,10 @@ cdef class LogRead:
         assert len(buffer) >= self.size
         return self.ref.run(lambda: self._locate(memoryview(buffer), wait, may_share))
 
+    def read_ahead(self):
+        cdef int64_t length = self.served_end - self.served_start
+        self.ref.io.write_behind.read_ahead(self.ref.segment, self.served_end, length)
+
     def close(self):
         self._unpin()
         if self.served_end:

@@ -168,4 +168,6 @@ class SendfileResponse(FetchResponse):
             if planned.read not in self._shared:
                 planned.read.close()
         if self._file_set is not None:
+            for read in self._shared:  # The disk works while the listener sends.
+                read.read_ahead()
             self._files.keep(self._file_set, self._shared)
