@@ -85,6 +85,7 @@ cdef class ProduceRequest:
             else:
                 self.topics.append(self._topic())
                 self._topics_left -= 1
+        self._reader = None
         return True
 
     cpdef bytes encode_response(self, size_t header_bytes):

@@ -19,7 +19,7 @@ from mq.kafka.produce.pending cimport (
     Timeouts,
     Window,
 )
-from mq.kafka.produce.shard_queue cimport QueuedBatch, ShardQueue
+from mq.kafka.produce.shard_queue cimport DueQueues, QueuedBatch, ShardQueue
 from mq.records cimport layout
 from mq.records.batch cimport BatchHeader, header_at
 from mq.transport.loop cimport Loop
@@ -53,6 +53,7 @@ cdef Py_ssize_t MAX_BATCH_BYTES = limits.MAX_BATCH_BYTES
 @cython.final
 cdef class _WritableTopic:
     cdef uint64_t id
+    cdef str name
     cdef dict led  # By number, a `_LedPartition` for those that have been written to.
 
 
@@ -87,6 +88,7 @@ cdef class ProduceHandler:
     cdef Loop _loop
     cdef bint _has_leader_acks
     cdef Timeouts _timeouts
+    cdef DueQueues _due
     cdef dict _producers
     cdef dict _writable  # By `Rights`, the `_WritableTopic`s by name.
 
@@ -98,6 +100,7 @@ cdef class ProduceHandler:
         self._loop = broker.loop
         self._has_leader_acks = broker.spec.leader_acks
         self._timeouts = Timeouts(broker.loop)
+        self._due = DueQueues(broker.loop, broker.shards)
         self._producers = {}
         self._writable = {}
         self._newest = OrderedDict()
@@ -173,6 +176,7 @@ cdef class ProduceHandler:
             topic = dispatch.producer.topics.get(name) or self._find_topic(dispatch, name)
         except Error as error:
             return self._refuse(named.partitions[start:end], error)
+        named.name = topic.name  # The response then reads memory that is in the cache.
         for index in range(start, end):
             records = named.partitions[index]
             try:
@@ -197,7 +201,7 @@ cdef class ProduceHandler:
         cdef ShardQueue queue = producer.queues[led.shard]
         if queue is None:
             queue = producer.queues[led.shard] = RetryingQueue(
-                self._broker, pending.connection, led.shard, producer.unknown_producers
+                self._broker, self._due, pending.connection, led.shard, producer.unknown_producers
             )
         pending.expect(records)
         return queue.add(batch)
@@ -242,7 +246,7 @@ cdef class ProduceHandler:
                 f"{name} is an internal topic, which you can read but not write.",
             )
         cdef _WritableTopic topic = _WritableTopic()
-        topic.id, topic.led = found.id, {}
+        topic.id, topic.name, topic.led = found.id, name, {}
         dispatch.producer.topics = self._writable.setdefault(rights, {})
         return dispatch.producer.topics.setdefault(name, topic)
 

@@ -6,7 +6,7 @@ from functools import partial
 from mq.kafka.broker import Broker
 from mq.kafka.connections.connection import Connection
 from mq.kafka.error_codes import produce_code_of
-from mq.kafka.produce.shard_queue import QueuedBatch, ShardQueue
+from mq.kafka.produce.shard_queue import DueQueues, QueuedBatch, ShardQueue
 from mq.kafka.produce.unknown_producers import UnknownProducers
 from mq.kafka.transactions import add_partition_again
 from mq.protocol.errors import Error, NotEnrolled, NotLeader, OutOfSequence, Unavailable
@@ -24,11 +24,12 @@ class RetryingQueue(ShardQueue):
     def __init__(
         self,
         broker: Broker,
+        due: DueQueues,
         connection: Connection,
         shard: int,
         unknown_producers: UnknownProducers,
     ) -> None:
-        super().__init__(broker.loop, broker.shards, connection, shard, unknown_producers)
+        super().__init__(due, connection, shard, unknown_producers)
         self._broker = broker
         self._shard = shard
 

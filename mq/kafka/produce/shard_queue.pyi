@@ -26,13 +26,16 @@ class QueuedBatch:
     def acknowledge(self) -> None: ...
     def refuse(self, error: Error) -> None: ...
 
+@final
+class DueQueues:
+    def __init__(self, loop: Loop, shards: ShardClient) -> None: ...
+
 class ShardQueue:
     """A subclass has `recover` and `give_up`."""
 
     def __init__(
         self,
-        loop: Loop,
-        shards: ShardClient,
+        due: DueQueues,
         connection: Connection,
         shard: int,
         unknown_producers: UnknownProducers,

@@ -15,7 +15,7 @@ from libc.stdint cimport uint8_t
 from libc.string cimport memcpy
 
 from mq.kafka.produce.pending cimport NO_OFFSET
-from mq.kafka.shard_client cimport ShardClient, ShardRequest
+from mq.kafka.shard_client cimport ShardRequest
 from mq.protocol.produce_layout cimport (
     RESUMES,
     TELL_STARTS,
@@ -39,6 +39,8 @@ from mq.records import scan
 cdef Py_ssize_t MAX_REQUEST_ENTRIES = limits.MAX_REQUEST_ENTRIES
 
 cdef enum:
+    QUEUES_PER_WAKE_UP = 32
+
     # As many as Kafka's idempotent producers keep in flight.
     MAX_REQUESTS_OUT = 5
 
@@ -115,23 +117,47 @@ cdef class _SentBatches(ShardRequest):
         return self.queue._settle()
 
 
+@cython.final
+cdef class DueQueues:
+    """The queues that have something new to send. They send at the turn's end, or once there are
+    many: else the shards would stand idle through a long turn, and the listener through theirs."""
+
+    def __init__(self, Loop loop not None, ShardClient shards not None):
+        self._loop = loop
+        self._shards = shards
+        self._queues = []
+
+    cdef int add(self, ShardQueue queue) except -1:
+        cdef ShardPort port
+        if len(self._queues) >= QUEUES_PER_WAKE_UP:
+            self._send()
+            for port in self._shards.ports:
+                if port.writer.is_bell_due:
+                    port.writer.ring_bell()
+        if not self._queues:
+            self._loop.at_end(self._send)
+        self._queues.append(queue)
+        return 0
+
+    cpdef _send(self):
+        cdef ShardQueue queue
+        cdef list queues = self._queues
+        self._queues = []
+        for queue in queues:
+            queue._send()
+
+
 cdef class ShardQueue:
     def __init__(
-        self,
-        Loop loop not None,
-        ShardClient shards not None,
-        Connection connection not None,
-        shard,
-        unknown_producers,
+        self, DueQueues due not None, Connection connection not None, shard, unknown_producers
     ):
         self.connection = connection
         self.unknown_producers = unknown_producers
         self.queued = []
         self._resumable = unknown_producers.earliest
-        self._loop = loop
-        self._port = shards.ports[shard]
+        self._due = due
+        self._port = due._shards.ports[shard]
         self._sent = []
-        self._send_callback = self._send
 
     def resume(self):
         self._is_paused = False
@@ -139,11 +165,11 @@ cdef class ShardQueue:
 
     cdef int add(self, QueuedBatch batch) except -1:
         if not self.queued:  # Or else they go on when a request returns, or at `resume`.
-            self._loop.at_end(self._send_callback)
+            self._due.add(self)
         self.queued.append(batch)
         return 0
 
-    cpdef _send(self):
+    cdef int _send(self) except -1:
         cdef QueuedBatch batch
         cdef list batches, given_up
         while self.queued and not self._is_paused and self._may_join(self.queued[0]):
@@ -154,6 +180,7 @@ cdef class ShardQueue:
                 self.give_up(given_up)
             else:
                 self._request(batches)
+        return 0
 
     cdef bint _may_join(self, QueuedBatch batch) except -1:
         """Whether it may go out beside the requests that are out already."""
@@ -227,8 +254,7 @@ cdef class ShardQueue:
                 self._sent, self._has_refusal, self._is_paused = [], False, True
                 self.recover(returned)
                 return 0
-        self._send()
-        return 0
+        return self._send()
 
 
 cdef bint _is_sequenced_by(QueuedBatch batch, BatchHeader other) noexcept:
