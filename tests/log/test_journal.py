@@ -9,6 +9,7 @@ import pytest
 
 from mq.log import IoPool, Log, LogDamaged, TailRead, offline, replay_journals
 from mq.log.journal.frames import BLOCK_BYTES, FrameReader
+from mq.log.syncer import Syncer
 from mq.protocol.errors import StorageFailed
 from mq.protocol.metadata import PartitionId
 from mq.records import RecordCursor, read_header
@@ -288,8 +289,11 @@ def test_a_log_with_a_damaged_checkpoint_gets_its_last_batches_and_no_cut_ones(p
     assert rig.values() == rig.stored
 
 
-def test_a_log_without_a_checkpoint_gets_the_batches_of_every_file():
+def test_a_log_without_a_checkpoint_gets_the_batches_of_every_file(monkeypatch):
     rig = journalling(journal_file_ms=10)
+    (segment,) = rig.files(".log")
+    synced_bytes = len(rig.disk.contents(segment))
+    monkeypatch.setattr(Syncer, "_submit", lambda *_: None)  # So no file is used again.
     for _ in range(2):
         rig.tick(20)
         write(rig, 2)
@@ -297,6 +301,8 @@ def test_a_log_without_a_checkpoint_gets_the_batches_of_every_file():
     for number, path in enumerate(by_age):
         rig.disk.rename(path, path.with_stem(str(9 - number)))
     rig.disk.remove(rig.folder / "checkpoint")
+    rig.disk.cut_file(segment, synced_bytes)
+    monkeypatch.undo()
     rig.disk.kill()
     rig.start()
     repair(rig)
