@@ -154,8 +154,8 @@ FEATURES = tuple(
         ("command-line", node.command_line, 2, 1),
         ("scrape", node.scrape, 3, 1),
         ("members", groups.members, 4, 20),
-        ("many-partitions", node.many_partitions, 7, 25),
         ("large-cluster", coordinator.large_cluster, 1, 19),
+        ("many-partitions", node.many_partitions, 7, 25),
     )
 )
 

@@ -14,7 +14,7 @@ from mq.bench import Fault, Report, Settings, Workload
 from mq.testing import Cluster
 from perf.cell import Cost, Failed
 
-_MANY = 3000
+_MANY = 1000
 
 
 def command_line(folder: Path, seconds: float) -> Iterator[Cost]:
