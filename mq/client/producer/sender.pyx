@@ -438,6 +438,10 @@ cdef class Sender:
             self.accumulator.result_waiters or self.accumulator.drain_waiters
         ):
             shard.paced_until = -INFINITY  # Its sender waits for each, so pacing gathers nothing.
+        elif len(request.batches) > 1:
+            # Back to back, requests would fill a small cluster with their fixed costs, and then
+            # queue behind each other. No record waits longer than `linger` for this.
+            shard.paced_until = max(shard.paced_until, now + shard.round_trip_seconds)
         for number in range(len(results)):
             batch, result = request.batches[number], results[number]
             if type(result) is not int:
