@@ -1,25 +1,26 @@
-"""The import contracts fail when they should. CI runs `lint-imports` on the real tree."""
+"""The import contracts fail when they should. CI checks the real tree."""
 
 import shutil
 import subprocess
 import sys
-from pathlib import Path
+
+import pytest
 
 from tests.docs.pages import ROOT
 
 PACKAGES = ["cli", "exporter", "monitor", "bench", "testing", "node"]
 
 
-def lint_with(folder, imports):
+def lint_with(folder, imports, suffix=".py"):
     """Lint a copy of the source in which each new module imports what is given for it."""
     shutil.copy(ROOT / "pyproject.toml", folder)
     for package in "mq", "perf":
-        ignored = shutil.ignore_patterns("__pycache__", "*.so", "*.c")
+        ignored = shutil.ignore_patterns("__pycache__", "*.so", ".cache")
         shutil.copytree(ROOT / package, folder / package, ignore=ignored)
     for module, imported in imports:
-        with (folder / f"{module.replace('.', '/')}.py").open("a") as file:
+        with (folder / f"{module.replace('.', '/')}{suffix}").open("a") as file:
             file.write(f"import {imported}\n")
-    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
+    command = [sys.executable, ROOT / "scripts/check_imports.py"]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
@@ -34,7 +35,8 @@ def test_an_import_of_the_sdks_insides_is_refused(tmp_path):
         assert refused == insides
 
 
-def test_an_import_that_points_up_is_refused(tmp_path):
-    linted = lint_with(tmp_path, [("mq.monitor.added", "mq.cli.output")])
+@pytest.mark.parametrize("suffix", [".py", ".pyx"])
+def test_an_import_that_points_up_is_refused(tmp_path, suffix):
+    linted = lint_with(tmp_path, [("mq.monitor.added", "mq.cli.output")], suffix)
     assert linted.returncode == 1
     assert "mq.monitor.added -> mq.cli.output" in linted.stdout

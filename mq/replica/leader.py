@@ -205,7 +205,8 @@ class Leader(BaseLeader):
                 message = f"{self._name()} waited {ACKNOWLEDGE_SECONDS:g} s for its {awaited}."
                 waiters.popleft().resolve(Unavailable(message, maybe_written=True))
         self._may_readmit = False
-        self._maybe_propose_isr(now)
+        if self._followers:
+            self._maybe_propose_isr(now)
 
     def resign(self) -> None:
         for waiters, _ in self._waits():

@@ -263,7 +263,7 @@ _AT_GROWTH = {
     "uneven-growth": _aimed(
         Ambush(Moment.GROWING, 1.0, (Blow(hold_metadata, _LEADER, lasts_seconds=1.0),)),
         workloads=(*_GROWING, ProducingKeys, ProducingKeys, Consuming),
-        **_BRISK | {"replicas": 1, "min_isr": 1},
+        **_BRISK | {"partitions": 3, "replicas": 1, "min_isr": 1},
     ),
     # The pause before a growth meets a node that hears nothing, or a coordinator that dies.
     "broken-pauses": _aimed(
