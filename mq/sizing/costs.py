@@ -28,4 +28,4 @@ class Costs:
 
 
 # `scripts/perf report` rewrites this line.
-MEASURED = Costs(router_microseconds=10.0, shard_microseconds=30.0, write_amplification=2.0)
+MEASURED = Costs(router_microseconds=91.01, shard_microseconds=386.05, write_amplification=3.33)
