@@ -81,6 +81,14 @@ class ProducingKeys(Producing):
         return send, _keyed_entry(self._world, send, key)
 
 
+class ProducingWatchfully(ProducingKeys):
+    """It hears of a growth before any leader has refused it, and so before other producers do."""
+
+    def hurry(self):
+        self._client.call(self._client.session.metadata.request_update)
+        super().hurry()
+
+
 class KeyedScribe(Writer):
     """For `Transacting`: its transactions write to the topic that grows."""
 

@@ -16,7 +16,7 @@ from tests.simulation.faults import (
     wipe,
 )
 from tests.simulation.groups import Grouping
-from tests.simulation.growth import Growing, KeyedScribe, ProducingKeys
+from tests.simulation.growth import Growing, KeyedScribe, ProducingKeys, ProducingWatchfully
 from tests.simulation.moments import Ambush, Blow, Moment, Role
 from tests.simulation.program_faults import (
     double_program,
@@ -262,8 +262,8 @@ _AT_GROWTH = {
     # The same, but other partitions commit without that node.
     "uneven-growth": _aimed(
         Ambush(Moment.GROWING, 1.0, (Blow(hold_metadata, _LEADER, lasts_seconds=1.0),)),
-        workloads=(*_GROWING, ProducingKeys, ProducingKeys, Consuming),
-        **_BRISK | {"partitions": 3, "replicas": 1, "min_isr": 1},
+        workloads=(*_GROWING, ProducingWatchfully, ProducingWatchfully, Consuming),
+        **_BRISK | {"replicas": 1, "min_isr": 1},
     ),
     # The pause before a growth meets a node that hears nothing, or a coordinator that dies.
     "broken-pauses": _aimed(
