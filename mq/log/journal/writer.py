@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 _MAX_FILES = 4
 _HURRIED_SYNCS = 64
+_HURRY_SHARE = 0.9
 _LEAST_PADDING_BYTES = 16 << 10
 _UNUSED_MS = 30_000
 _REST_MS = 5000
@@ -57,6 +58,9 @@ class _JournalFile:
 
     ends: dict[LogState, int] = field(default_factory=dict)
     """The offset up to which it has each log's batches."""
+
+    log_count: int = 0
+    """How many logs it had when it began to drain."""
 
     asked: set[LogState] = field(default_factory=set)
     """Those that it has told to sync their segments."""
@@ -135,8 +139,11 @@ class Journal:
         self._free, self._draining = [], []
 
     def _is_over(self, current: _JournalFile) -> bool:
-        is_old = abs(self._now_ms - current.since_ms) >= self._limits.journal_file_ms
-        return is_old or current.position >= self._limits.journal_file_bytes or self._space.full
+        return self._used_share(current) >= 1 or self._space.full
+
+    def _used_share(self, current: _JournalFile) -> float:
+        age_ms, limits = abs(self._now_ms - current.since_ms), self._limits
+        return max(age_ms / limits.journal_file_ms, current.position / limits.journal_file_bytes)
 
     def _write_frame(self, queue: "list[Log]") -> None:
         current, frame, is_seal = self._current, self._frame, not queue
@@ -167,24 +174,28 @@ class Journal:
             self._frame.fail()
         else:
             self._frame.succeed()
-        if self._draining:
+        if self._draining and self._current:
             self._recycle()
 
     def _retire(self) -> None:
         assert self._current
+        self._current.log_count = len(self._current.ends)
         self._draining.append(self._current)
         self._current, self._is_sealed = None, True
 
     def _recycle(self) -> None:
         """Have the oldest file's logs sync their segments, and use it again once they have.
 
-        A frame's write waits for those syncs in the device, so they go one by one unless the
-        journal is running out of files.
+        Those syncs compete with frames for the device and the processors. So they go one by one,
+        spread over most of the current file's life, unless the journal is running out of files.
         """
         while self._draining:
             oldest = self._draining[0]
-            hurries = len(self._draining) > 1 or self._space.full or not self._current
+            used = self._used_share(self._current) if self._current else 1
+            hurries = len(self._draining) > 1 or self._space.full or used >= _HURRY_SHARE
             if unsynced := _unsynced_logs(oldest, _HURRIED_SYNCS if hurries else 1):
+                if not hurries and len(oldest.ends) <= oldest.log_count * (1 - used / _HURRY_SHARE):
+                    return
                 for state in unsynced:
                     if state not in oldest.asked:
                         oldest.asked.add(state)
