@@ -274,7 +274,7 @@ class Log(BaseLog):
 
     def _set_write_timer(self, now_ms: int) -> None:
         self._has_write_timer = True
-        self._io.timers.set(self._maintain, now_ms + _MAINTENANCE_MS)
+        self._io.timers.set(self._maintain, self._next_maintenance_ms(now_ms))
         if self._changed_ms is None:
             self._changed_ms = now_ms
 
@@ -548,7 +548,12 @@ class Log(BaseLog):
         producers_ms, cleaner_ms = self.producers.expire(now_ms), self._cleaner.review(now_ms)
         for due_ms in (retention.next_ms, tail_ms, checkpoint_ms, producers_ms, cleaner_ms):
             if due_ms is not None:
-                self._io.timers.set(self._maintain, max(due_ms, now_ms + _MAINTENANCE_MS))
+                self._io.timers.set(self._maintain, max(due_ms, self._next_maintenance_ms(now_ms)))
+
+    def _next_maintenance_ms(self, now_ms: int) -> int:
+        """Each log has its moment in the second. All at once, they would stall the loop."""
+        moment_ms = self.id.number * 137
+        return now_ms + _MAINTENANCE_MS - (now_ms - moment_ms) % _MAINTENANCE_MS
 
     def _retire_idle_tail(self, now_ms: int) -> int | None:
         """Return when to look again, if the log still has a tail."""
