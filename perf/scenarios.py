@@ -68,6 +68,20 @@ GOALS = (
     ),
     Scenario("required", _REQUIRED, seconds=30, rounds=1),
     Scenario("required-unsynced", _REQUIRED_UNSYNCED, requirement.PROBE_SECONDS, rounds=1),
+    # Near the most that keeps up. At a lower rate the costs would be of turns, not messages.
+    Scenario(
+        "keyed-costs",
+        (
+            Cell(
+                "keyed-costs",
+                Driver.BENCH,
+                replace(requirement.workload(requirement.PARTITIONS), rate=40_000),
+                nodes=requirement.REPLICAS,
+            ),
+        ),
+        seconds=10,
+        rounds=1,
+    ),
     Scenario("java", _both("java", Driver.JAVA_PRODUCER, _load(), warm_up_seconds=44)),
     Scenario(
         "16k-requests",

@@ -28,7 +28,7 @@ _FRONT_ENDS = {
 
 
 def costs_of(results: Results) -> Costs | None:
-    if not (run := _required(results)):
+    if not (run := _keyed_run(results)):
         return None
     stored = run.messages * MESSAGE_BYTES * requirement.REPLICAS
     written = run.usage.device.written_bytes if run.usage.device else 0
@@ -47,7 +47,7 @@ def save_costs(results: Results, file: Path = Path(costs.__file__)) -> None:
 
 
 def needs(results: Results) -> str:
-    run, measured = _required(results), costs_of(results)
+    run, measured = _keyed_run(results), costs_of(results)
     if not (run and measured):
         return "Not measured."
     rate = requirement.RATE
@@ -104,5 +104,5 @@ def _cap(results: Results, cell: str, name: str, role: str) -> Row | None:
     return name, *figures, Verdict.of(cap >= requirement.RATE)
 
 
-def _required(results: Results) -> Measurement | None:
-    return next(iter(results.measurements("required-mq")), None)
+def _keyed_run(results: Results) -> Measurement | None:
+    return next(iter(results.measurements("keyed-costs-mq")), None)

@@ -71,7 +71,7 @@ def test_a_large_node_is_capped_by_its_busiest_thread():
 
 
 def test_the_page_and_mq_plan_get_the_same_costs(tmp_path):
-    found = results_with({"required-mq": [measured(50_000, router=20, shard=100)]})
+    found = results_with({"keyed-costs-mq": [measured(50_000, router=20, shard=100)]})
     assert "The brokers need **24 cores**" in page.text(found)
     capacity.save_costs(found, file := Path(shutil.copy(costs.__file__, tmp_path)))
     saved = asdict(runpy.run_path(file)["MEASURED"])
