@@ -28,4 +28,4 @@ class Costs:
 
 
 # `scripts/perf report` rewrites this line.
-MEASURED = Costs(router_microseconds=91.01, shard_microseconds=386.05, write_amplification=3.33)
+MEASURED = Costs(router_microseconds=4.05, shard_microseconds=24.03, write_amplification=2.53)
