@@ -20,11 +20,13 @@ from tests.simulation.runs import run_seed
 
 SEEDS = range(1, 201)
 TRY_FIRST = {
-    "synced-blackouts": [20],
-    "late-markers": [91],
-    "pending-offsets": [13],
-    "uneven-growth": [25],
-    "takeovers": [27],
+    "synced-blackouts": [20, 34],
+    "repeated-proposals": [10],
+    "trailing-watermark": [14],
+    "late-markers": [11],
+    "pending-offsets": [43],
+    "uneven-growth": [56],
+    "missed-tombstones": [7],
 }
 """By mix, seeds that have shown harm. They only save time, and go stale as the code changes."""
 

@@ -1,10 +1,14 @@
 """How far a member may read by itself, without a word from the coordinator."""
 
+import time
+
 import psutil
 import pytest
 
 import mq
+from mq.testing import Cluster
 from tests.client.consumer.members import offsets, take
+from tests.faults.observing import paused
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.transport("shm")
@@ -33,6 +37,25 @@ def test_a_member_that_wakes_after_its_session_gets_no_further_record(
     process.resume()
     eventually(lambda: len(admin.describe_group(group).members) == 2)
     assert worker.handled() == ["0:0", "0:1", "0:2", "0:3"]
+
+
+def test_an_assignment_waits_while_the_session_may_be_over():
+    assigned = []
+    with Cluster() as cluster, mq.Admin(cluster.servers) as admin:
+        admin.create_topic("t")
+        options = {"group": "g", "session_timeout": 1, "on_assign": assigned.append}
+        with mq.Consumer(cluster.servers, "t", **options) as consumer:
+            consumer.poll(0)
+            eventually(
+                lambda: any(each.member for each in admin.describe_group("g").partitions),
+                ignoring=(mq.UnknownGroup,),
+            )
+            before = len(assigned)
+            with paused(cluster.processes(1)["coordinator"]):
+                time.sleep(1.1)
+                consumer.poll(0.1)
+                assert len(assigned) == before
+            eventually(lambda: consumer.poll(0.1) or assigned)
 
 
 @pytest.mark.parametrize("taken", [1, 3, 4, 11, 12])
