@@ -14,7 +14,9 @@ def compiler_flags():
     """`CFLAGS` may choose another level of optimization, or ask for debugging information. That is
     a large part of the compiler's time, and profilers name functions without it."""
     chosen = {flag[:2] for flag in os.environ.get("CFLAGS", "").split()}
-    return [*(flag for flag in ("-O2", "-g0") if flag[:2] not in chosen), "-fno-plt", "-pipe"]
+    usual = [flag for flag in ("-O2", "-g0") if flag[:2] not in chosen]
+    # GCC refuses such pointers from version 14 on, so no earlier compiler may let them in.
+    return [*usual, "-fno-plt", "-pipe", "-Werror=incompatible-pointer-types"]
 
 
 class CythonizingBuild(build_ext):

@@ -41,7 +41,8 @@ cdef class RingPort:
         self._callback = receive
         self._reader = RingReader(incoming, MAX_MESSAGE_BYTES)
         self.writer = RingWriter(outgoing)
-        self.writer.defer_bell(partial(loop.at_end, self.writer.ring_bell))
+        # As bound methods: the C that Cython writes to wrap them instead has wrong pointer types.
+        self.writer.defer_bell(partial((<object>loop).at_end, (<object>self.writer).ring_bell))
         loop.watch(self._reader.fileno(), self.drain)
         loop.watch(self.writer.fileno(), self._flush)
         loop.soon(self.drain)

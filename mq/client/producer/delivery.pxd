@@ -37,7 +37,6 @@ cdef class Delivery:
     cpdef add_done_callback(self, callback)
 
 
-@cython.final
 cdef class BulkDelivery(Delivery):
     cdef list ranges  # its records, as `RecordRange`s
     cdef dict latest  # by batch result, the range that may still grow

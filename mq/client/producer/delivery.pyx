@@ -189,7 +189,6 @@ cdef class Delivery:
         self.batch_result.add_callback(callback, self)
 
 
-@cython.final
 @cython.no_gc
 cdef class BulkDelivery(Delivery):
     """The result of `send_many`: the last record's receipt, or the first error."""
