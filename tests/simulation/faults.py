@@ -309,10 +309,13 @@ def move_replicas(nemesis, _):
     world = nemesis.world
     count = nemesis.random.randint(world.shape.min_isr, min(len(world.nodes), 4))
     replicas = nemesis.random.sample(list(world.nodes), max(count, world.shape.replicas - 1))
-    topic_id, number = nemesis.some_partition().id
+    topic_id, number = partition_id = nemesis.some_partition().id
+    if len(replicas) == 1 and world.losses.is_damaged(partition_id, replicas[0]):
+        return SPARED  # The move would give up the only sound copy of a batch.
     topic = world.watcher.view.topics[topic_id].name
     world.clock.note("admin", "moves partition %d of %s to %s", number, topic, replicas)
     world.administer(reassignments.move_replicas, topic, number, replicas, throttle=None)
+    return None
 
 
 def change_min_isr(nemesis, _):
